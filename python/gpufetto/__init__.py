@@ -1,0 +1,110 @@
+"""A GPU tracer native to Perfetto.
+
+>>> with gpufetto.record("step.pftrace"):
+...     with gpufetto.range("forward"):
+...         loss = model(batch)
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from . import _library
+
+__all__ = ["Error", "counter", "is_recording", "mark", "range", "record", "register", "trigger"]
+
+
+class Error(Exception):
+    """A recording could not be started or finished."""
+
+
+@contextlib.contextmanager
+def record(
+    path: str | os.PathLike[str], settings: str = "", *, operators: bool = False
+) -> Iterator[None]:
+    """Records this process's GPU work and ranges to the file at `path`.
+
+    CUDA may already be running. `settings` are KEY=VALUE pairs separated by spaces.
+    With `operators`, and if the program has imported torch, each kernel
+    is labelled with the PyTorch operator that launched it.
+    """
+    pid = os.getpid()
+    handle = _library.waiting().gpufetto_record(os.fsencode(path), _library.encode(settings))
+    _check(handle != 0)
+    try:
+        with _serve_nvtx(), _operator_ranges() if operators else contextlib.nullcontext():
+            yield
+    finally:
+        # A forked child's copy is not the recording.
+        if os.getpid() == pid:
+            _check(_library.waiting().gpufetto_finish(handle) == 0)
+
+
+def register(settings: str = "") -> None:
+    """Makes this process a dormant data source of `traced`, which need not be running yet."""
+    _check(_library.waiting().gpufetto_register(_library.encode(settings)) == 0)
+
+
+class range(contextlib.ContextDecorator):
+    """A range on this thread, as a context manager or a decorator.
+
+    It is also drawn on the GPU, over the work launched inside it.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = _library.encode(name)
+
+    def __enter__(self) -> None:
+        _library.quick().gpufetto_range_push(self._name)
+
+    def __exit__(self, *exception: object) -> None:
+        _library.quick().gpufetto_range_pop()
+
+
+def mark(name: str) -> None:
+    """Marks this moment on this thread."""
+    _library.quick().gpufetto_mark(_library.encode(name))
+
+
+def counter(name: str, value: float) -> None:
+    """Sets the process's counter track called `name`."""
+    _library.quick().gpufetto_counter(_library.encode(name), float(value))
+
+
+def trigger(name: str) -> None:
+    """Fires a trigger in the `traced` sessions that wait for `name`. Needs `register`."""
+    _library.quick().gpufetto_trigger(_library.encode(name))
+
+
+def is_recording() -> bool:
+    """Whether any session is recording."""
+    return bool(_library.quick().gpufetto_is_recording())
+
+
+def _check(succeeded: bool) -> None:
+    if not succeeded:
+        raise Error(_library.waiting().gpufetto_last_error().decode(errors="replace"))
+
+
+@contextlib.contextmanager
+def _serve_nvtx() -> Iterator[None]:
+    """A library reads this variable at its first NVTX call, and remembers what it found."""
+    name = "NVTX_INJECTION64_PATH"
+    is_ours = name not in os.environ
+    os.environ.setdefault(name, _library.PATH)
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(name, None)
+
+
+def _operator_ranges() -> contextlib.AbstractContextManager[object]:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_available():
+        return contextlib.nullcontext()
+    ranges: contextlib.AbstractContextManager[object] = torch.autograd.profiler.emit_nvtx()
+    return ranges

@@ -1,0 +1,65 @@
+//! GPUs, and what identifies them beyond one process.
+
+use std::fmt;
+
+use super::DeviceId;
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub id: DeviceId,
+    /// The same for this GPU in every process of the trace, unlike the ordinal.
+    pub machine_index: u32,
+    pub name: String,
+    pub vendor: String,
+    pub architecture: Option<String>,
+    pub uuid: Option<[u8; 16]>,
+    pub pci: Option<PciAddress>,
+    pub properties: Vec<(String, String)>,
+}
+
+impl Device {
+    /// A GPU known by name only, whose ordinal stands in for its index.
+    pub fn new(id: DeviceId, name: String, vendor: &str) -> Self {
+        Self {
+            id,
+            machine_index: id.ordinal,
+            name,
+            vendor: vendor.to_owned(),
+            architecture: None,
+            uuid: None,
+            pci: None,
+            properties: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PciAddress {
+    pub domain: u32,
+    pub bus: u8,
+    pub device: u8,
+    pub function: u8,
+}
+
+impl PciAddress {
+    /// Reads `domain:bus:device.function`, in hexadecimal of any width.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok());
+        let domain = parts.next()??;
+        let mut byte = || u8::try_from(parts.next()??).ok();
+        Some(Self { domain, bus: byte()?, device: byte()?, function: byte()? })
+    }
+
+    /// From the packed bus, device and function that AMD calls a location id.
+    pub fn from_location(domain: u32, location: u32) -> Self {
+        let [slot, bus, ..] = location.to_le_bytes();
+        Self { domain, bus, device: slot >> 3, function: slot & 7 }
+    }
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { domain, bus, device, function } = self;
+        write!(f, "{domain:04x}:{bus:02x}:{device:02x}.{function:x}")
+    }
+}

@@ -1,0 +1,147 @@
+//! What happens on the host's threads.
+
+use super::{Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, StreamId, ThreadId};
+
+#[derive(Clone, Debug)]
+pub enum HostEvent {
+    Call(Call),
+    /// A slice that needs no correlation.
+    Slice(Slice),
+    Mark { place: Place, time: Nanos, name: Name, category: Option<Name>, args: Args },
+    RangeBegin { thread: ThreadId, time: Nanos, id: RangeId, name: Name, args: Args },
+    RangeEnd { thread: ThreadId, time: Nanos, id: RangeId },
+    Counter { time: Nanos, name: Name, value: f64 },
+    /// Device memory was allocated, or freed if `bytes` is negative.
+    Allocation { time: Nanos, device: DeviceId, bytes: i64 },
+    /// A node joined a graph: by capture on `thread`, or as a copy of `original`.
+    GraphNode { thread: ThreadId, time: Nanos, node: u64, original: Option<u64> },
+}
+
+impl HostEvent {
+    pub fn time(&self) -> Interval {
+        match *self {
+            Self::Call(Call { time, .. }) | Self::Slice(Slice { time, .. }) => time,
+            Self::Mark { time, .. }
+            | Self::RangeBegin { time, .. }
+            | Self::RangeEnd { time, .. }
+            | Self::Counter { time, .. }
+            | Self::Allocation { time, .. }
+            | Self::GraphNode { time, .. } => Interval::new(time, time),
+        }
+    }
+}
+
+/// A call into the GPU's runtime or driver.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub name: Name,
+    pub role: Role,
+    pub thread: ThreadId,
+    pub time: Interval,
+    pub correlation: Option<CorrelationId>,
+    /// The call's error code; 0 is success.
+    pub status: u32,
+    pub dependency: Option<Dependency>,
+    pub category: Option<Name>,
+    pub args: Args,
+}
+
+impl Call {
+    /// A call that succeeded, with no details.
+    pub fn new(name: Name, role: Role, thread: ThreadId, time: Interval) -> Self {
+        Self {
+            name,
+            role,
+            thread,
+            time,
+            correlation: None,
+            status: 0,
+            dependency: None,
+            category: None,
+            args: Args::default(),
+        }
+    }
+}
+
+/// What a call does to the GPU's timeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    LaunchKernel,
+    LaunchGraph,
+    /// A copy or a fill.
+    Transfer,
+    RecordEvent,
+    StreamWaitEvent,
+    SynchronizeEvent,
+    SynchronizeStream,
+    SynchronizeDevice,
+    BeginCapture,
+    EndCapture,
+    Other,
+}
+
+impl Role {
+    /// Whether such a call starts an arrow to GPU work.
+    pub fn launches(self) -> bool {
+        matches!(self, Self::LaunchKernel | Self::LaunchGraph | Self::Transfer)
+    }
+
+    /// Whether such a call is, or causes, the end of an arrow from GPU work.
+    pub fn waits(self) -> bool {
+        matches!(
+            self,
+            Self::StreamWaitEvent
+                | Self::SynchronizeEvent
+                | Self::SynchronizeStream
+                | Self::SynchronizeDevice
+        )
+    }
+}
+
+/// The streams and events that a call names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dependency {
+    RecordEvent { event: EventId, stream: StreamId },
+    StreamWaitEvent { stream: StreamId, event: EventId },
+    SynchronizeEvent(EventId),
+    SynchronizeStream(StreamId),
+    SynchronizeContext { api: super::Api, context: u32 },
+    /// The stream that a graph was launched into.
+    LaunchGraph(StreamId),
+}
+
+/// How the two ends of a range find each other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RangeId {
+    /// By the thread's stack for this domain.
+    Nested { domain: Option<Name> },
+    /// By a number, from any thread.
+    Numbered { domain: Option<Name>, number: u64 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Slice {
+    pub place: Place,
+    pub time: Interval,
+    pub name: Name,
+    pub category: Option<Name>,
+    pub args: Args,
+    /// Numbers shared with other slices, which are joined by arrows in time order.
+    pub flows: Box<[u64]>,
+}
+
+impl Slice {
+    pub fn new(place: Place, time: Interval, name: Name, args: Args) -> Self {
+        Self { place, time, name, category: None, args, flows: Box::default() }
+    }
+}
+
+/// The track that a slice or a mark goes on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    Thread(ThreadId),
+    /// A named track of the process.
+    Process(Name),
+    /// A named track beside a GPU's streams.
+    Device(DeviceId, Name),
+}

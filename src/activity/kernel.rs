@@ -1,0 +1,118 @@
+//! A kernel's names and launch settings, as the args that Perfetto's UI reads.
+
+use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
+use rustc_hash::FxHashMap;
+
+use super::{Arg, ByAddress, Name, NameCache, SharedArgs, name_from_bytes};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Launch {
+    /// In blocks, not threads.
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub registers_per_thread: Option<u32>,
+    pub static_shared_bytes: Option<u32>,
+    pub dynamic_shared_bytes: Option<u32>,
+}
+
+impl Launch {
+    /// For vendors that count the grid in threads.
+    pub fn from_threads(threads: [u32; 3], block: [u32; 3]) -> Self {
+        let grid = [0, 1, 2].map(|axis| threads[axis].div_ceil(block[axis].max(1)));
+        Self { grid, block, ..Self::default() }
+    }
+
+    pub fn blocks(&self) -> u64 {
+        volume(self.grid)
+    }
+
+    pub fn threads_per_block(&self) -> u64 {
+        volume(self.block)
+    }
+
+    pub fn append_args(&self, args: &mut Vec<Arg>) {
+        for (name, sizes) in [("grid_size", self.grid), ("workgroup_size", self.block)] {
+            for (axis, size) in ["x", "y", "z"].into_iter().zip(sizes) {
+                args.push(Arg::new(&format!("launch.{name}.{axis}"), size));
+            }
+            args.push(Arg::new(name, volume(sizes)));
+        }
+        args.push(Arg::new("thread_count", self.blocks().saturating_mul(self.threads_per_block())));
+        let resources = [
+            ("registers_per_thread", self.registers_per_thread),
+            ("shared_mem_static", self.static_shared_bytes),
+            ("shared_mem_dynamic", self.dynamic_shared_bytes),
+        ];
+        args.extend(resources.into_iter().filter_map(|(name, value)| Some(Arg::new(name, value?))));
+    }
+}
+
+fn volume(sizes: [u32; 3]) -> u64 {
+    sizes.into_iter().fold(1, |product, size| product.saturating_mul(size.into()))
+}
+
+/// All that is the same each time a kernel is launched the same way.
+#[derive(Clone)]
+pub struct Kernel {
+    pub name: Name,
+    pub args: SharedArgs,
+}
+
+/// Demangles each symbol once and builds each launch's args once.
+#[derive(Default)]
+pub struct KernelCache {
+    /// The symbol and its demangled form.
+    names: NameCache<(Name, Name)>,
+    kernels: FxHashMap<(ByAddress<str>, Option<Launch>, u64), Kernel>,
+    bytes: usize,
+}
+
+impl KernelCache {
+    const BUDGET: usize = 4 << 20;
+    const BYTES_PER_ARG: usize = 80;
+
+    /// `more_args` must give the same args whenever `variant` is the same.
+    pub fn get(
+        &mut self,
+        symbol: &[u8],
+        launch: Option<Launch>,
+        variant: u64,
+        more_args: impl FnOnce(&mut Vec<Arg>),
+    ) -> Kernel {
+        let (symbol, name) = self.names.get_or_make(symbol, |bytes| {
+            let symbol = name_from_bytes(if bytes.is_empty() { b"(unnamed)" } else { bytes });
+            (symbol.clone(), demangle(&symbol).unwrap_or(symbol))
+        });
+        if self.bytes > Self::BUDGET {
+            self.kernels.clear();
+            self.bytes = 0;
+        }
+        let key = (ByAddress(symbol.clone()), launch, variant);
+        let kernel = self.kernels.entry(key).or_insert_with(|| {
+            let name_bytes = symbol.len() + name.len();
+            let mut args = vec![
+                Arg::new("kernel_name", symbol),
+                Arg::new("kernel_demangled_name", name.clone()),
+            ];
+            if let Some(launch) = launch {
+                launch.append_args(&mut args);
+            }
+            more_args(&mut args);
+            self.bytes += name_bytes + args.len() * Self::BYTES_PER_ARG;
+            Kernel { name, args: args.into() }
+        });
+        kernel.clone()
+    }
+}
+
+fn demangle(symbol: &str) -> Option<Name> {
+    // Deep enough for PyTorch's nested lambdas, shallow enough for a vendor thread's stack.
+    const DEPTH: u32 = 192;
+    // Without the prefix, a kernel named `f` would come out as `float`.
+    if !symbol.starts_with("_Z") {
+        return None;
+    }
+    let parsed = Symbol::new_with_options(symbol, &ParseOptions::default().recursion_limit(DEPTH));
+    let text = parsed.ok()?.demangle_with_options(&DemangleOptions::new().recursion_limit(DEPTH));
+    Some(name_from_bytes(text.ok()?.as_bytes()))
+}

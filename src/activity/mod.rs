@@ -1,0 +1,73 @@
+//! Vendor-neutral records: plain data, typed ids, and times in one clock.
+
+mod args;
+mod count;
+mod device;
+mod host;
+mod ids;
+mod kernel;
+mod name;
+mod work;
+
+pub use args::{Arg, Args, SharedArgs, Value};
+pub use count::{Count, Counts};
+pub use device::{Device, PciAddress};
+pub use host::{Call, Dependency, HostEvent, Place, RangeId, Role, Slice};
+pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
+pub use kernel::{Kernel, KernelCache, Launch};
+pub use name::{ByAddress, Name, NameCache, name_from_bytes};
+pub use work::{Direction, GraphNode, Queue, Timing, Work, WorkKind};
+
+/// Nanoseconds of `CLOCK_BOOTTIME`, the clock of ftrace, or a length in them.
+pub type Nanos = u64;
+
+pub const MILLISECOND: Nanos = 1_000_000;
+pub const SECOND: Nanos = 1_000_000_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Interval {
+    pub start: Nanos,
+    pub end: Nanos,
+}
+
+impl Interval {
+    pub fn new(start: Nanos, end: Nanos) -> Self {
+        Self { start, end }
+    }
+
+    pub fn duration(self) -> Nanos {
+        self.end.saturating_sub(self.start)
+    }
+}
+
+/// Anything that a backend or an importer reports.
+#[derive(Clone, Debug)]
+pub enum Activity {
+    Work(Work),
+    Host(HostEvent),
+    /// What a call depends on, where the vendor reports that apart from the call.
+    Dependency(CorrelationId, Dependency),
+    Fact(Fact),
+}
+
+/// What holds for the whole trace rather than at one time in it.
+#[derive(Clone, Debug)]
+pub enum Fact {
+    Device(Box<Device>),
+    /// The name that the operating system has for a thread.
+    ThreadName(ThreadId, Name),
+    /// A name that the program gave for tracers. It wins over `ThreadName`.
+    ThreadLabel(ThreadId, Name),
+    StreamLabel(StreamId, Name),
+    /// The runtime was already up, so earlier allocations are unknown.
+    JoinedMidRun(Api),
+    Notice(Notice),
+}
+
+/// A line of text for whoever reads the trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Info(String),
+    /// Also goes to standard error.
+    Warning(String),
+}

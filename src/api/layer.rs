@@ -1,0 +1,136 @@
+//! A program's `tracing` spans and events, in the same trace as its GPU work.
+
+use std::fmt;
+
+use tracing::field::{self, Visit};
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Level, Subscriber};
+use tracing_subscriber::layer::Context;
+use tracing_subscriber::registry::LookupSpan;
+
+use super::abi::{Datum, Event, Field, Span};
+use super::{emit, is_recording, text};
+
+/// A `tracing` layer. Each time a span is entered it becomes a range, with its
+/// fields as args, and is drawn on the GPU over the work launched inside it.
+/// Events become marks.
+///
+/// ```
+/// use tracing_subscriber::prelude::*;
+///
+/// tracing_subscriber::registry().with(gpufetto::Layer::new()).init();
+/// let _step = tracing::info_span!("step", number = 1).entered();
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Layer;
+
+impl Layer {
+    /// A layer that writes to whichever sessions are recording.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for Layer {
+    /// Fields are kept even while idle, since a session may start before the span is entered.
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        let mut fields = Fields::default();
+        attributes.record(&mut fields);
+        context.span(id).inspect(|span| _ = span.extensions_mut().replace(fields));
+    }
+
+    fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
+        if let Some(span) = context.span(id)
+            && let Some(fields) = span.extensions_mut().get_mut::<Fields>()
+        {
+            values.record(fields);
+        }
+    }
+
+    fn on_enter(&self, id: &Id, context: Context<'_, S>) {
+        let Some(span) = is_recording().then(|| context.span(id)).flatten() else { return };
+        let extensions = span.extensions();
+        let fields = extensions.get::<Fields>().map(Fields::borrowed).unwrap_or_default();
+        emit(&Event::Push { name: text(span.name()), fields: Span::new(&fields) });
+    }
+
+    fn on_exit(&self, _: &Id, _: Context<'_, S>) {
+        emit(&Event::Pop);
+    }
+
+    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+        if !is_recording() {
+            return;
+        }
+        let mut fields = Fields::default();
+        event.record(&mut fields);
+        let message = fields.0.extract_if(.., |(name, _)| *name == "message").last();
+        let name = match &message {
+            Some((_, Owned::Text(message))) => message,
+            _ => event.metadata().name(),
+        };
+        let mut fields = fields.borrowed();
+        let level = Level::as_str(event.metadata().level());
+        fields.push(Field { name: text("level"), value: Datum::Text(text(level)) });
+        emit(&Event::Mark { name: text(name), fields: Span::new(&fields) });
+    }
+}
+
+#[derive(Default)]
+struct Fields(Vec<(&'static str, Owned)>);
+
+enum Owned {
+    Bool(bool),
+    Int(i64),
+    Uint(u64),
+    Float(f64),
+    Text(String),
+}
+
+impl Fields {
+    fn set(&mut self, field: &field::Field, value: Owned) {
+        self.0.retain(|&(name, _)| name != field.name());
+        self.0.push((field.name(), value));
+    }
+
+    fn borrowed(&self) -> Vec<Field<'_>> {
+        let fields = self.0.iter().map(|(name, value)| Field {
+            name: text(name),
+            value: match *value {
+                Owned::Bool(value) => Datum::Bool(value),
+                Owned::Int(value) => Datum::Int(value),
+                Owned::Uint(value) => Datum::Uint(value),
+                Owned::Float(value) => Datum::Float(value),
+                Owned::Text(ref value) => Datum::Text(text(value)),
+            },
+        });
+        fields.collect()
+    }
+}
+
+impl Visit for Fields {
+    fn record_bool(&mut self, field: &field::Field, value: bool) {
+        self.set(field, Owned::Bool(value));
+    }
+
+    fn record_i64(&mut self, field: &field::Field, value: i64) {
+        self.set(field, Owned::Int(value));
+    }
+
+    fn record_u64(&mut self, field: &field::Field, value: u64) {
+        self.set(field, Owned::Uint(value));
+    }
+
+    fn record_f64(&mut self, field: &field::Field, value: f64) {
+        self.set(field, Owned::Float(value));
+    }
+
+    fn record_str(&mut self, field: &field::Field, value: &str) {
+        self.set(field, Owned::Text(value.to_owned()));
+    }
+
+    fn record_debug(&mut self, field: &field::Field, value: &dyn fmt::Debug) {
+        self.set(field, Owned::Text(format!("{value:?}")));
+    }
+}

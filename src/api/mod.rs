@@ -1,0 +1,131 @@
+//! The Rust API: recordings, ranges, marks, counters and triggers.
+
+pub mod abi;
+pub mod accelerator;
+#[cfg(feature = "tracing")]
+pub mod layer;
+mod service;
+
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use abi::{Event, Request, Span, table};
+
+/// Why a recording could not be started or finished. Its text names the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+/// Starts recording this process's GPU work and ranges to the file at `path`.
+///
+/// CUDA may already be running. `settings` are `KEY=VALUE` pairs separated by
+/// spaces, as in `"layout=track-event"`; `""` gives the defaults.
+///
+/// # Errors
+/// If a setting is bad or the file cannot be created. An older file at `path` is then untouched.
+pub fn record(path: impl AsRef<Path>, settings: &str) -> Result<Recording, Error> {
+    let path = Span::new(path.as_ref().as_os_str().as_bytes());
+    let handle = table().request(&Request::Record { path, settings: text(settings) }).map_err(Error)?;
+    Ok(Recording { handle, pid: std::process::id() })
+}
+
+/// Makes this process a dormant data source of `traced`, which sessions then start and stop.
+///
+/// It is fine if `traced` is not running yet. `settings` are the defaults for
+/// those sessions. Calls after the first change nothing.
+///
+/// # Errors
+/// If a setting is bad.
+pub fn register(settings: &str) -> Result<(), Error> {
+    table().request(&Request::Register { settings: text(settings) }).map(drop).map_err(Error)
+}
+
+/// A recording to a file, which ends when this is finished or dropped.
+#[derive(Debug)]
+#[must_use = "the recording ends when this is dropped"]
+pub struct Recording {
+    handle: u64,
+    pid: u32,
+}
+
+impl Recording {
+    /// Ends the recording, and waits until the file is whole.
+    ///
+    /// # Errors
+    /// If the file could not be written in full. What was written still opens.
+    pub fn finish(self) -> Result<(), Error> {
+        ManuallyDrop::new(self).end()
+    }
+
+    fn end(&self) -> Result<(), Error> {
+        // A forked child's copy is not the recording.
+        if self.pid != std::process::id() {
+            return Ok(());
+        }
+        table().request(&Request::Finish { handle: self.handle }).map(drop).map_err(Error)
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        if let Err(error) = self.end() {
+            crate::os::warn(&error.0);
+        }
+    }
+}
+
+/// Whether any session is recording. Use it to skip making names that nobody would see.
+#[inline]
+pub fn is_recording() -> bool {
+    (table().is_recording)()
+}
+
+/// Begins a range on this thread. It is also drawn on the GPU, over the work launched inside it.
+#[inline]
+pub fn range(name: &str) -> Range {
+    emit(&Event::Push { name: text(name), fields: Span::EMPTY });
+    Range(PhantomData)
+}
+
+/// A range, which ends when this is dropped. Ranges nest, so drop the inner one first.
+#[derive(Debug)]
+#[must_use = "the range ends when this is dropped"]
+pub struct Range(PhantomData<*const ()>);
+
+impl Drop for Range {
+    #[inline]
+    fn drop(&mut self) {
+        emit(&Event::Pop);
+    }
+}
+
+/// Marks this moment on this thread.
+#[inline]
+pub fn mark(name: &str) {
+    emit(&Event::Mark { name: text(name), fields: Span::EMPTY });
+}
+
+/// Sets the process's counter track called `name`.
+#[inline]
+pub fn counter(name: &str, value: f64) {
+    emit(&Event::Counter { name: text(name), value });
+}
+
+/// Fires a trigger in the `traced` sessions that wait for `name`, such as a flight recorder.
+///
+/// This needs [`register`], or `gpufetto run`.
+pub fn trigger(name: &str) {
+    emit(&Event::Trigger { name: text(name) });
+}
+
+#[inline]
+pub fn emit(event: &Event<'_>) {
+    (table().event)(event);
+}
+
+#[inline]
+fn text(text: &str) -> Span<'_> {
+    Span::new(text.as_bytes())
+}

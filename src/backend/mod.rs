@@ -1,0 +1,77 @@
+//! Backends load a vendor's library, switch it on and off, and translate its
+//! records. They know nothing of protobuf, sessions or each other.
+
+pub mod cuda;
+pub mod custom;
+mod lender;
+mod pool;
+pub mod ranges;
+mod record;
+pub mod registry;
+pub mod rocm;
+pub mod xpu;
+
+pub use registry::CallRule;
+
+use crate::activity::{Api, Nanos};
+
+/// All methods are called on the worker. Records go to the process's `Intake`.
+pub trait Backend: Send {
+    fn api(&self) -> Api;
+
+    /// Starts collecting. The error is a line for the user, and the next session tries again.
+    fn start(&mut self, collection: &Collection) -> Result<(), String>;
+
+    /// Has the vendor hand over what is complete. Returns a time such that all
+    /// work launched before it has been handed over, if the vendor lets us know one.
+    fn flush(&mut self, now: Nanos) -> Option<Nanos>;
+
+    /// Stops making new records. Those of work in flight still come.
+    fn pause(&mut self) {}
+
+    /// Hands over the rest, finished or not.
+    fn stop(&mut self) {}
+
+    /// After the trace is written: a step towards costing nothing. Returns whether that was the last.
+    fn detach(&mut self) -> bool {
+        true
+    }
+}
+
+/// What to collect.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Collection {
+    pub host_calls: HostCalls,
+    pub calls: Vec<CallRule>,
+    pub sync: SyncSource,
+    pub event_timestamps: bool,
+    pub stay_attached: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HostCalls {
+    /// All but the noise, by the cheapest means.
+    #[default]
+    Chosen,
+    /// The same calls, from the vendor's own records.
+    Records,
+    All,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SyncSource {
+    #[default]
+    Callbacks,
+    Records,
+}
+
+impl Collection {
+    pub fn uses_sync_records(&self) -> bool {
+        match self.host_calls {
+            HostCalls::Records => true,
+            HostCalls::None => false,
+            HostCalls::Chosen | HostCalls::All => self.sync == SyncSource::Records,
+        }
+    }
+}

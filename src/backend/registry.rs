@@ -1,0 +1,212 @@
+//! Which host calls matter, for every vendor.
+//!
+//! Calls are known by the names that the vendor gives them at run time, and
+//! sorted by pattern. So a launch call that a later release adds needs no change here.
+
+use std::sync::LazyLock;
+
+use wildmatch::WildMatch;
+
+use super::{Collection, HostCalls};
+use crate::activity::Role;
+use crate::intake::CallType;
+
+/// Patterns for a name without its vendor's prefix and suffixes. The first match decides.
+const ROLES: &[(&str, Role)] = &[
+    ("LaunchHostFunc", Role::Other),
+    ("GraphLaunch", Role::LaunchGraph),
+    ("Graph*", Role::Other),
+    ("Launch*", Role::LaunchKernel),
+    ("*LaunchKernel*", Role::LaunchKernel),
+    ("*LaunchCooperativeKernel*", Role::LaunchKernel),
+    ("Memcpy*", Role::Transfer),
+    ("Memset*", Role::Transfer),
+    ("*AppendMemoryCopy*", Role::Transfer),
+    ("*AppendMemoryFill*", Role::Transfer),
+    ("EnqueueUSM*", Role::Transfer),
+    ("EnqueueKernelLaunch*", Role::LaunchKernel),
+    // Backends read the parameters of these, so their names are exact.
+    ("EventRecord", Role::RecordEvent),
+    ("EventRecordWithFlags", Role::RecordEvent),
+    ("StreamWaitEvent", Role::StreamWaitEvent),
+    ("EventSynchronize", Role::SynchronizeEvent),
+    ("StreamSynchronize", Role::SynchronizeStream),
+    ("DeviceSynchronize", Role::SynchronizeDevice),
+    ("ThreadSynchronize", Role::SynchronizeDevice),
+    ("CtxSynchronize", Role::SynchronizeDevice),
+    ("StreamBeginCapture*", Role::BeginCapture),
+    ("StreamEndCapture*", Role::EndCapture),
+];
+
+/// Calls that programs make all the time and that never wait for a GPU.
+const NOISE: &[&str] = &[
+    "*Get*",
+    "*Query*",
+    "*SetAttribute*",
+    "*SetCacheConfig",
+    "*SetArgument*",
+    "*SetGroupSize",
+    "*SuggestGroupSize",
+    "*CallConfiguration",
+    "SetDevice",
+    "Ctx*Current",
+    "PeekAtLastError",
+    "EventCreate*",
+    "EventDestroy*",
+    "EventElapsedTime",
+    "EventHostReset",
+    "StreamIsCapturing",
+    "ThreadExchangeStreamCaptureMode",
+    "DeviceCanAccessPeer",
+    "DeviceTotalMem",
+    "Occupancy*",
+    "TensorMap*",
+    "KernelNameRef*",
+    "Register*",
+    "Unregister*",
+];
+
+/// Ids are small numbers, but not dense: this is how far a vendor is asked for names.
+pub const MAX_CALL_ID: u32 = 4096;
+
+/// One item of the setting `calls`: `+GLOB` or `-GLOB`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CallRule {
+    record: bool,
+    pattern: WildMatch,
+}
+
+impl CallRule {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let record = !text.starts_with('-');
+        match text.strip_prefix(['+', '-']).unwrap_or(text) {
+            "" => Err("write names or globs, as in +cudaGetDevice,-cudaMemset*".to_owned()),
+            pattern => Ok(Self { record, pattern: WildMatch::new(pattern) }),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Function {
+    pub call: CallType,
+    is_noise: bool,
+    /// Whether a null stream means the calling thread's own.
+    pub per_thread_stream: bool,
+}
+
+impl Function {
+    pub fn named(vendor_name: &str) -> Self {
+        static NOISE_PATTERNS: LazyLock<Vec<WildMatch>> =
+            LazyLock::new(|| NOISE.iter().map(|pattern| WildMatch::new(pattern)).collect());
+        let name = without_release(vendor_name);
+        let role = role_of(name);
+        let is_noise = role == Role::Other && NOISE_PATTERNS.iter().any(|noise| noise.matches(stem(name)));
+        let per_thread_stream = ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
+        Self { call: CallType { name: name.into(), role }, is_noise, per_thread_stream }
+    }
+
+    /// The user's last matching rule decides, else the mode.
+    pub fn is_wanted(&self, collection: &Collection) -> bool {
+        let rule = collection.calls.iter().rfind(|rule| rule.pattern.matches(&self.call.name));
+        rule.map_or_else(
+            || match collection.host_calls {
+                HostCalls::Chosen | HostCalls::Records => !self.is_noise,
+                HostCalls::All => true,
+                HostCalls::None => false,
+            },
+            |rule| rule.record,
+        )
+    }
+}
+
+/// One domain's functions, by the vendor's id.
+#[derive(Debug, Default)]
+pub struct Registry(Vec<Option<Function>>);
+
+impl Registry {
+    pub fn new(name_of: impl Fn(u32) -> Option<String>) -> Self {
+        let mut functions: Vec<_> =
+            (0..MAX_CALL_ID).map(|id| name_of(id).map(|name| Function::named(&name))).collect();
+        functions.truncate(functions.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+        Self(functions)
+    }
+
+    #[inline]
+    pub fn get(&self, id: u32) -> Option<&Function> {
+        self.0.get(id as usize)?.as_ref()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &Function)> {
+        (0..).zip(&self.0).filter_map(|(id, function)| Some((id, function.as_ref()?)))
+    }
+
+    /// Whether each id is to be recorded.
+    pub fn wanted(&self, collection: &Collection) -> Vec<bool> {
+        let is_wanted = |function: &Function| function.is_wanted(collection);
+        self.0.iter().map(|function| function.as_ref().is_some_and(is_wanted)).collect()
+    }
+}
+
+pub fn role_of(name: &str) -> Role {
+    static PATTERNS: LazyLock<Vec<(WildMatch, Role)>> =
+        LazyLock::new(|| ROLES.iter().map(|&(pattern, role)| (WildMatch::new(pattern), role)).collect());
+    let stem = stem(name);
+    PATTERNS.iter().find(|(pattern, _)| pattern.matches(stem)).map_or(Role::Other, |&(_, role)| role)
+}
+
+/// Drops the release that CUPTI appends, as in `_v7000`, but not a revision such as `_v2`.
+fn without_release(name: &str) -> &str {
+    match name.rsplit_once("_v") {
+        Some((stem, digits)) if digits.len() >= 4 && digits.bytes().all(|c| c.is_ascii_digit()) => stem,
+        _ => name,
+    }
+}
+
+/// `__cudaLaunchKernel_ptsz` becomes `LaunchKernel`.
+fn stem(name: &str) -> &str {
+    let name = name.trim_start_matches(|c: char| !c.is_ascii_uppercase());
+    name.split('_').next().unwrap_or(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_release_is_stripped() {
+        for (vendor_name, ours) in [
+            ("cudaLaunchKernel_v7000", "cudaLaunchKernel"),
+            ("cudaStreamGetCaptureInfo_v3_v12030", "cudaStreamGetCaptureInfo_v3"),
+            ("cuMemcpyHtoD_v2_ptds", "cuMemcpyHtoD_v2_ptds"),
+            ("cuMemAlloc_v2", "cuMemAlloc_v2"),
+            ("cudaThing_v123", "cudaThing_v123"),
+        ] {
+            assert_eq!(&*Function::named(vendor_name).call.name, ours);
+        }
+    }
+
+    #[test]
+    fn roles_and_noise_follow_from_names() {
+        use Role::*;
+        for (name, role, is_noise) in [
+            ("__cudaLaunchKernel_ptsz_v13000", LaunchKernel, false),
+            ("cudaLaunchSomethingNew_v15000", LaunchKernel, false),
+            ("hipExtModuleLaunchKernel", LaunchKernel, false),
+            ("zeCommandListAppendLaunchKernel", LaunchKernel, false),
+            ("cuGraphLaunch_ptsz", LaunchGraph, false),
+            ("cudaLaunchHostFunc_v10000", Other, false),
+            ("cu64MemsetD2D8Async", Transfer, false),
+            ("cudaGraphAddMemcpyNode_v10000", Other, false),
+            ("cuCtxSynchronize_v2", SynchronizeDevice, false),
+            ("cudaMalloc_v3020", Other, false),
+            ("cudaGetDevice_v3020", Other, true),
+            ("cudaSetDevice_v3020", Other, true),
+            ("cudaGetLastError_v3020", Other, true),
+            ("cudaEventCreateWithFlags_v3020", Other, true),
+            ("cudaEventDestroy_v3020", Other, true),
+        ] {
+            let function = Function::named(name);
+            assert_eq!((function.call.role, function.is_noise), (role, is_noise), "{name}");
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The SDK's callbacks on the program's threads: HIP calls, ROCTx and kernel names.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
+
+use super::sdk::{CallbackRecord, callback_kind, sized};
+use super::tag::{Numbering, Tag};
+use super::{TOOL, Tool};
+use crate::activity::{Api, CorrelationId, Dependency, EventId, Fact, Interval, Role, ThreadId, name_from_bytes};
+use crate::backend::ranges;
+use crate::backend::record::{Malformed, Record};
+use crate::backend::registry::Function;
+use crate::intake::{self, Entry};
+use crate::os::library::string_at;
+use crate::os::{self, clock, lock};
+
+pub const KERNEL_SYMBOL: u32 = 2;
+const PHASE_ENTER: u32 = 1;
+/// A payload is its size, then the call's arguments.
+const ARGUMENTS: usize = 8;
+/// Keeps the SDK's range numbers clear of NVTX's and our own.
+const ROCTX_RANGES: u64 = 1 << 62;
+
+static STREAMS: Numbering = Numbering::new();
+static GRAPHS: Numbering = Numbering::new();
+
+/// What is kept for each HIP function.
+#[derive(Default)]
+pub struct CallState {
+    pub wanted: AtomicBool,
+    /// Where its stream argument is, learned from the SDK at its first call.
+    stream_offset: OnceLock<Option<usize>>,
+}
+
+thread_local! {
+    static DEVICE: Cell<u32> = const { Cell::new(0) };
+    /// For the dispatches and copies of the call that the thread is in.
+    static TAG: Cell<Option<Tag>> = const { Cell::new(None) };
+}
+
+/// # Safety
+/// Only the SDK calls this, and its version has records of this layout.
+pub unsafe extern "C" fn on_callback<const ADDED: usize>(record: CallbackRecord<ADDED>, scratch: *mut u64, _: *mut c_void) {
+    let Some(tool) = TOOL.get() else { return };
+    // SAFETY: the caller's promise: the payload goes with the kind, and its strings are live.
+    let handled = os::contain(Err(Malformed), || unsafe {
+        let (payload, is_enter) = (sized(record.payload), record.phase == PHASE_ENTER);
+        match record.kind {
+            callback_kind::HIP => on_hip_call(tool, record, payload, scratch.as_mut()),
+            callback_kind::MARKER => on_marker(record.operation, is_enter, payload),
+            callback_kind::MARKER_NAME if is_enter => on_thread_name(record.thread, payload),
+            callback_kind::CODE_OBJECT => on_kernel_symbol(tool, is_enter, payload),
+            _ => Ok(()),
+        }
+    });
+    if let (Err(Malformed), Some(intake)) = (handled, intake::recording()) {
+        intake.count(crate::activity::Count::LostMalformed, 1);
+    }
+}
+
+/// # Safety
+/// Only the SDK calls this, with a word to write to.
+pub unsafe extern "C" fn on_tag_request(_: u64, _: u64, _: u32, _: u32, _: u64, word: *mut u64, _: *mut c_void) -> i32 {
+    let tag = TAG.get();
+    TAG.set(tag.map(|tag| Tag { node: tag.node.wrapping_add(1), ..tag }));
+    // SAFETY: the caller's promise.
+    unsafe { word.write(tag.map_or(0, Tag::pack)) };
+    0
+}
+
+fn on_hip_call<const ADDED: usize>(
+    tool: &'static Tool,
+    record: CallbackRecord<ADDED>,
+    payload: Record,
+    start: Option<&mut u64>,
+) -> Result<(), Malformed> {
+    let id = record.operation;
+    let (Some(function), Some(start)) = (tool.functions.get(id), start) else { return Ok(()) };
+    if Some(id) == tool.set_device {
+        DEVICE.set(payload.u32(ARGUMENTS)?);
+    }
+    let state = &tool.calls[id as usize];
+    if record.phase == PHASE_ENTER {
+        if function.call.role != Role::Other {
+            let offset = *state.stream_offset.get_or_init(|| tool.sdk.stream_offset(record));
+            TAG.set(tag_for(function, payload, offset)?);
+        }
+        *start = clock::now();
+        return Ok(());
+    }
+    let tag = if function.call.role == Role::Other { None } else { TAG.take() };
+    if let Some(intake) = intake::recording().filter(|_| state.wanted.load(Ordering::Relaxed)) {
+        let entry = Entry::Call {
+            function: &function.call,
+            time: Interval::new(*start, clock::now()),
+            correlation: CorrelationId::new(Api::Hip, record.correlation),
+            status: 0,
+            dependency: tag.map_or(Ok(None), |tag| dependency(function.call.role, tag, payload))?,
+        };
+        intake.write(&[], entry);
+    }
+    Ok(())
+}
+
+/// A call with no stream argument uses the null stream.
+fn tag_for(function: &Function, payload: Record, offset: Option<usize>) -> Result<Option<Tag>, Malformed> {
+    const LEGACY: u64 = 1;
+    const PER_THREAD: u64 = 2;
+    let own_stream = || STREAMS.number(DEVICE.with(|device| std::ptr::from_ref(device).addr() as u64));
+    let stream = match offset.map_or(Ok(0), |offset| payload.u64(ARGUMENTS + offset))? {
+        0 if function.per_thread_stream => own_stream(),
+        0 | LEGACY => Some(0),
+        PER_THREAD => own_stream(),
+        handle => STREAMS.number(handle),
+    };
+    let graph = match function.call.role {
+        Role::LaunchGraph => GRAPHS.number(payload.u64(ARGUMENTS)?).unwrap_or(0),
+        _ => 0,
+    };
+    Ok(stream.map(|stream| Tag { device: DEVICE.get(), stream, graph, node: 0 }))
+}
+
+fn dependency(role: Role, tag: Tag, payload: Record) -> Result<Option<Dependency>, Malformed> {
+    let event = |index: usize| payload.u64(ARGUMENTS + 8 * index).map(EventId);
+    let stream = tag.stream_id();
+    Ok(Some(match role {
+        Role::RecordEvent => Dependency::RecordEvent { event: event(0)?, stream },
+        Role::StreamWaitEvent => Dependency::StreamWaitEvent { stream, event: event(1)? },
+        Role::SynchronizeEvent => Dependency::SynchronizeEvent(event(0)?),
+        Role::SynchronizeStream => Dependency::SynchronizeStream(stream),
+        Role::SynchronizeDevice => Dependency::SynchronizeContext { api: Api::Hip, context: tag.device },
+        Role::LaunchGraph => Dependency::LaunchGraph(stream),
+        _ => return Ok(None),
+    }))
+}
+
+/// # Safety
+/// `payload` is that of a ROCTx call in progress.
+unsafe fn on_marker(operation: u32, is_enter: bool, payload: Record) -> Result<(), Malformed> {
+    // SAFETY: the first argument of the three calls that use this is a string.
+    let message = || payload.u64(ARGUMENTS).map(|address| unsafe { string_at(address) });
+    match (operation, is_enter) {
+        (0, true) => ranges::mark(message()?, None, None),
+        (1, false) => ranges::push(message()?, None, None),
+        (2, true) => ranges::pop(None),
+        (3, false) => {
+            // The call's result is the payload's last word.
+            let number = payload.u64(payload.0.len().saturating_sub(8))?;
+            ranges::start(ROCTX_RANGES | number, message()?, None, None);
+        }
+        (4, true) => ranges::end(ROCTX_RANGES | payload.u64(ARGUMENTS)?, None),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `payload` is that of a `roctxNameOsThread` in progress.
+unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> {
+    // SAFETY: the caller's promise.
+    let name = name_from_bytes(unsafe { string_at(payload.u64(ARGUMENTS)?) });
+    intake::current().inspect(|intake| intake.state(Fact::ThreadLabel(ThreadId(thread as u32), name)));
+    Ok(())
+}
+
+/// # Safety
+/// `payload` is that of a kernel symbol being loaded or unloaded.
+unsafe fn on_kernel_symbol(tool: &Tool, is_load: bool, payload: Record) -> Result<(), Malformed> {
+    const ID: usize = 8;
+    const NAME: usize = 24;
+    const VECTOR_REGISTERS: usize = 60;
+    let id = payload.u64(ID)?;
+    if is_load {
+        // SAFETY: the caller's promise.
+        let (name, registers) = (unsafe { string_at(payload.u64(NAME)?) }, payload.u32(VECTOR_REGISTERS)?);
+        lock(&tool.symbols).load(id, name, registers);
+    } else {
+        lock(&tool.symbols).unload(id);
+    }
+    Ok(())
+}

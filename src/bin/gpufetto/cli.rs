@@ -1,0 +1,255 @@
+//! Flags and help.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use gpufetto::internal::encode;
+use gpufetto::internal::session::settings::{Author, SettingError, Settings};
+use gpufetto::internal::sink::file::FileOptions;
+
+/// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
+#[derive(Parser)]
+#[command(version, before_help = "\
+Examples:
+  gpufetto demo                                       a first trace, with or without a GPU
+  gpufetto record -o train.pftrace -- python train.py
+  gpufetto record --system -- ./app                   with the kernel's scheduler beside it
+  gpufetto report train.pftrace                       why was the GPU idle?
+  gpufetto convert rank*.json -o job.pftrace --open   PyTorch profiler files, on one timeline")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program and trace it, with all its processes, into one file
+    #[command(before_help = "\
+Examples:
+  gpufetto record -o train.pftrace -- python train.py
+  gpufetto record --delay 1m --duration 10s -- torchrun --nproc-per-node 8 train.py
+  gpufetto record --system --duration 10s             every program started with `gpufetto run`")]
+    Record(RecordArgs),
+    /// Trace a small built-in CUDA workload, or play a recorded one if there is no GPU
+    #[command(before_help = "Examples:\n  gpufetto demo --open\n  gpufetto demo --system -o demo.pftrace")]
+    Demo(RecordingArgs),
+    /// Start a program dormant, to be traced later through `traced`
+    #[command(before_help = "Example:\n  gpufetto run -- python train.py")]
+    Run(RunArgs),
+    /// Print the variables that make programs start dormant
+    #[command(before_help = "Example:\n  eval \"$(gpufetto env)\"")]
+    Env(SettingArgs),
+    /// Print a trace's top kernels, copies, launch delays, and the causes of idle time
+    #[command(before_help = "Examples:\n  gpufetto report train.pftrace\n  gpufetto report --json train.pftrace")]
+    Report(ReportArgs),
+    /// Make one trace of PyTorch profiler JSON, rocprofv3 JSON or gpufetto files
+    #[command(before_help = "\
+Examples:
+  gpufetto convert trace.json.gz -o trace.pftrace
+  gpufetto convert logs/ -o job.pftrace --from 2s --to 2.5s
+  gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace")]
+    Convert(ConvertArgs),
+    /// Show a trace in ui.perfetto.dev. The file stays on your machine
+    #[command(before_help = "Example:\n  gpufetto open train.pftrace")]
+    Open(OpenArgs),
+    /// List the drivers, libraries and services found, and the fix for what is missing
+    Doctor,
+    /// Print a shell's completion script
+    #[command(before_help = "Example:\n  source <(gpufetto completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// The program that `demo` traces.
+    #[command(hide = true)]
+    DemoWorkload {
+        #[arg(long)]
+        play: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct RecordArgs {
+    #[command(flatten)]
+    pub recording: RecordingArgs,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, required_unless_present = "system")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct RecordingArgs {
+    /// The trace to write
+    #[arg(short, long, value_name = "FILE", default_value = "gpufetto.pftrace")]
+    pub output: PathBuf,
+    /// Add the kernel's scheduling and process names, through Perfetto's `traced`
+    #[arg(long)]
+    pub system: bool,
+    /// Start recording after this long, as in 30s
+    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    pub delay: Option<Duration>,
+    /// Stop recording after this long. The program runs on
+    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
+    pub duration: Option<Duration>,
+    /// Record only while an NVTX, ROCTx or gpufetto range of this name is open
+    #[arg(long, value_name = "NAME")]
+    pub capture_range: Option<String>,
+    /// Stop recording at this size, as in 500M. The program runs on
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_size: Option<u64>,
+    #[command(flatten)]
+    pub settings: SettingArgs,
+    #[command(flatten)]
+    pub file: FileArgs,
+}
+
+#[derive(Args)]
+pub struct FileArgs {
+    /// How GPU work is written [default: gpu]
+    #[arg(long)]
+    pub layout: Option<Layout>,
+    /// Write the packets as they are
+    #[arg(long)]
+    pub no_compress: bool,
+    /// The file's permissions, in octal
+    #[arg(long, default_value = "600", value_parser = parse_mode)]
+    pub mode: u32,
+    /// Show the trace in ui.perfetto.dev afterwards
+    #[arg(long)]
+    pub open: bool,
+    #[command(flatten)]
+    pub viewer: ViewerArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Layout {
+    /// Perfetto's GPU model, with queue tracks and the GPU Compute tabs. Needs Perfetto 55
+    Gpu,
+    /// Plain tracks, for any version of Perfetto
+    TrackEvent,
+}
+
+#[derive(Args)]
+pub struct SettingArgs {
+    /// A setting, such as host_calls=all. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
+    pub set: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub settings: SettingArgs,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// A trace with GPU work in it
+    #[arg(required_unless_present = "sql")]
+    pub file: Option<PathBuf>,
+    /// Print JSON, with times in nanoseconds
+    #[arg(long)]
+    pub json: bool,
+    /// Print the PerfettoSQL behind the report, to paste into the UI
+    #[arg(long, conflicts_with_all = ["file", "json"])]
+    pub sql: bool,
+}
+
+#[derive(Args)]
+pub struct ConvertArgs {
+    /// Files, folders of them, or - for standard input
+    #[arg(required = true, value_name = "INPUT")]
+    pub inputs: Vec<PathBuf>,
+    /// The trace to write
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Leave out what ends before this time, counted from the first event, as in 1.5s
+    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
+    pub from: Option<Duration>,
+    /// Leave out what starts after this time
+    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
+    pub to: Option<Duration>,
+    #[command(flatten)]
+    pub file: FileArgs,
+}
+
+#[derive(Args)]
+pub struct OpenArgs {
+    /// The trace to show
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub viewer: ViewerArgs,
+}
+
+#[derive(Args)]
+pub struct ViewerArgs {
+    /// The Perfetto UI to open the trace in
+    #[arg(long, value_name = "URL", default_value = "https://ui.perfetto.dev")]
+    pub ui: String,
+    /// The loopback port to serve the trace on. ui.perfetto.dev accepts only the default
+    #[arg(long, default_value_t = 9001)]
+    pub port: u16,
+}
+
+impl RecordingArgs {
+    /// `--set`, then the flags that stand for settings.
+    pub fn all_settings(&self) -> Vec<String> {
+        let layout = self.file.layout.and_then(|layout| layout.to_possible_value());
+        let layout = layout.map(|layout| format!("layout={}", layout.get_name()));
+        let range = self.capture_range.as_ref().map(|name| format!("capture_range={name}"));
+        self.settings.set.iter().cloned().chain(layout).chain(range).collect()
+    }
+}
+
+impl FileArgs {
+    pub fn options(&self, max_bytes: Option<u64>) -> FileOptions {
+        FileOptions { compress: !self.no_compress, max_bytes, mode: self.mode }
+    }
+}
+
+impl From<Layout> for encode::Layout {
+    fn from(layout: Layout) -> Self {
+        match layout {
+            Layout::Gpu => Self::Gpu,
+            Layout::TrackEvent => Self::TrackEvent,
+        }
+    }
+}
+
+fn parse_setting(setting: &str) -> Result<String, SettingError> {
+    Settings::default().set(setting, Author::Owner).map(|()| setting.to_owned())
+}
+
+fn parse_mode(text: &str) -> Result<u32, &'static str> {
+    u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777).ok_or("write three octal digits, as in 644")
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    const SMALLEST: f64 = (256 << 10) as f64;
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let unit = unit.to_ascii_uppercase();
+    let power = ["", "K", "M", "G", "T"].iter().position(|prefix| *prefix == unit.trim_end_matches('B').trim_end_matches('I'));
+    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024_f64.powi(power as i32));
+    bytes.filter(|&bytes| bytes >= SMALLEST).map(|bytes| bytes as u64).ok_or("write a size of 256K or more, as in 500M or 2G")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_however_they_are_spelled() {
+        assert_eq!(["1M", "1mb", "1MiB", "1024K", "1048576"].map(parse_size), [Ok(1 << 20); 5]);
+        assert_eq!(parse_size("1.5G"), Ok(3 << 29));
+        assert!(["", "M", "1X", "-1G", "10K"].map(parse_size).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn the_flags_of_the_program_are_its_own() {
+        let cli = Cli::parse_from(["gpufetto", "record", "-o", "a", "python", "-o", "b"]);
+        let Command::Record(args) = cli.command else { panic!("not record") };
+        assert_eq!((args.recording.output.to_str(), args.command.len()), (Some("a"), 3));
+    }
+}

@@ -1,0 +1,29 @@
+//! `gpufetto demo`: traces this executable as it runs a small workload, or plays one.
+
+mod playback;
+mod workload;
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::child::Ending;
+use crate::cli::RecordingArgs;
+use crate::{doctor, record, say};
+
+pub fn run(args: &RecordingArgs) -> Result<Ending> {
+    let mut command: Vec<OsString> = vec![std::env::current_exe()?.into(), "demo-workload".into()];
+    if let Err(why) = doctor::cuda_gpus() {
+        say!("no NVIDIA GPU ({why}), so this plays records that were captured on an H200");
+        command.push("--play".into());
+    }
+    let ending = record::run(args, &command)?;
+    if ending == Ending::Code(0) && !args.file.open {
+        say!("look at it with `gpufetto open {}`", args.output.display());
+    }
+    Ok(ending)
+}
+
+pub fn workload(play: bool) -> Result<()> {
+    if play { playback::run() } else { workload::run() }
+}

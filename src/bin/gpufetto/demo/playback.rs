@@ -1,0 +1,48 @@
+//! Stands in for the workload where there is no GPU: its real CUPTI records, as if made now.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use gpufetto::internal::activity::{Activity, HostEvent, Interval, Nanos};
+use gpufetto::internal::backend::cuda::capture::Capture;
+use gpufetto::internal::os::{self, clock};
+use gpufetto::internal::session::runtime::Runtime;
+
+static CAPTURE: &[u8] = include_bytes!("h200.capture");
+
+pub fn run() -> Result<()> {
+    let damaged = |_| anyhow!("the built-in capture is damaged");
+    let mut capture = Capture::parse(CAPTURE).map_err(damaged)?;
+    let mut records = Vec::from_iter(capture.devices());
+    capture.decode(&mut records).map_err(damaged)?;
+
+    let intake = Runtime::injected().intake;
+    intake.inform("No GPU ran here: these records were captured on an H200 and played back".to_owned());
+    let (mut first, mut last) = (Nanos::MAX, 0);
+    records.iter_mut().flat_map(times).for_each(|time| (first, last) = (first.min(*time), last.max(*time)));
+    let start = clock::now();
+    for record in &mut records {
+        times(record).for_each(|time| *time = *time - first + start);
+        if let Activity::Host(HostEvent::Call(call)) = record {
+            call.thread = os::thread::current();
+        }
+    }
+    thread::sleep(Duration::from_nanos(last - first));
+    intake.submit_all(&mut records);
+    Ok(())
+}
+
+fn times(record: &mut Activity) -> impl Iterator<Item = &mut Nanos> {
+    fn ends(time: &mut Interval) -> Vec<&mut Nanos> {
+        vec![&mut time.start, &mut time.end]
+    }
+    match record {
+        Activity::Work(work) => ends(&mut work.time),
+        Activity::Host(HostEvent::Call(call)) => ends(&mut call.time),
+        Activity::Host(HostEvent::Slice(slice)) => ends(&mut slice.time),
+        Activity::Host(HostEvent::Allocation { time, .. }) => vec![time],
+        _ => Vec::new(),
+    }
+    .into_iter()
+}

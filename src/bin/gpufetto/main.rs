@@ -1,0 +1,56 @@
+//! The command line: turns flags into calls of the library.
+
+mod child;
+mod cli;
+mod convert;
+mod demo;
+mod doctor;
+mod injection;
+mod open;
+mod record;
+mod report;
+mod shared_library;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use child::Ending;
+use cli::{Cli, Command};
+
+/// Prints a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
+macro_rules! say {
+    ($($argument:tt)*) => { gpufetto::internal::os::warn(&format!($($argument)*)) };
+}
+pub(crate) use say;
+
+fn main() -> ExitCode {
+    match run(Cli::parse().command) {
+        Ok(ending) => ending.adopt(),
+        Err(error) => {
+            say!("error: {error:#}");
+            error.downcast_ref::<child::NotStarted>().map_or(ExitCode::FAILURE, child::NotStarted::exit_code)
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<Ending> {
+    match command {
+        Command::Record(args) => return record::run(&args.recording, &args.command),
+        Command::Demo(args) => return demo::run(&args),
+        Command::Doctor => return doctor::run(),
+        Command::Run(args) => injection::exec(&args)?,
+        Command::Env(args) => injection::print(&args)?,
+        Command::Report(args) => report::run(&args)?,
+        Command::Convert(args) => convert::run(&args)?,
+        Command::Open(args) => open::run(&args.file, &args.viewer)?,
+        Command::DemoWorkload { play } => demo::workload(play)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "gpufetto", &mut script);
+            text::print(&String::from_utf8_lossy(&script))?;
+        }
+    }
+    Ok(Ending::Code(0))
+}

@@ -1,0 +1,141 @@
+//! Writes what all of the command's processes send into the one file.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use gpufetto::internal::os::lock;
+use gpufetto::internal::proto::collector::delivery::Content;
+use gpufetto::internal::proto::collector::{Bundle, Delivery, Summary};
+use gpufetto::internal::sink::file::{Stopped, TraceFile};
+use gpufetto::internal::sink::frame::FrameReader;
+
+use super::previous::Previous;
+use crate::say;
+
+const MAX_FRAME: usize = 64 << 20;
+/// How long processes that outlive the command get to send what they have.
+const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
+
+pub struct Collector {
+    socket: PathBuf,
+    shared: Arc<Shared>,
+    acceptor: JoinHandle<Vec<Reader>>,
+}
+
+type Reader = (Arc<UnixStream>, JoinHandle<()>);
+
+struct Shared {
+    output: Mutex<Option<Collected>>,
+    /// Under a lock of their own, so that they are taken while the file is stuck.
+    summaries: Mutex<BTreeMap<u64, Summary>>,
+    is_finishing: AtomicBool,
+}
+
+pub struct Collected {
+    pub file: TraceFile,
+    pub is_published: bool,
+    pub previous: Previous,
+    /// One for each recording.
+    pub summaries: Vec<Summary>,
+}
+
+impl Collector {
+    pub fn listen(socket: &Path, file: TraceFile) -> io::Result<Self> {
+        let listener = UnixListener::bind(socket)?;
+        let output = Collected { file, is_published: false, previous: Previous::default(), summaries: Vec::new() };
+        let shared = Arc::new(Shared { output: Mutex::new(Some(output)), summaries: Mutex::default(), is_finishing: false.into() });
+        let for_acceptor = shared.clone();
+        let acceptor = thread::spawn(move || accept(&listener, &for_acceptor));
+        Ok(Self { socket: socket.to_owned(), shared, acceptor })
+    }
+
+    /// Takes all that was sent, however long the file needs for it.
+    pub fn finish(self) -> Collected {
+        self.shared.is_finishing.store(true, Ordering::SeqCst);
+        // The connection wakes the acceptor. If the socket was deleted, it sleeps on.
+        let is_awake = UnixStream::connect(&self.socket).is_ok();
+        let readers = if is_awake { self.acceptor.join().unwrap_or_default() } else { Vec::new() };
+        let deadline = Instant::now() + STRAGGLER_WAIT;
+        while Instant::now() < deadline && !(is_awake && readers.iter().all(|(_, thread)| thread.is_finished())) {
+            thread::sleep(Duration::from_millis(2));
+        }
+        for (stream, thread) in readers {
+            // What is already in the socket can still be read. Neither failure loses more.
+            let _ = stream.shutdown(Shutdown::Read);
+            let _ = thread.join();
+        }
+        let mut collected = lock(&self.shared.output).take().expect("only `finish` takes the output");
+        collected.summaries = lock(&self.shared.summaries).values().cloned().collect();
+        collected
+    }
+}
+
+fn accept(listener: &UnixListener, shared: &Arc<Shared>) -> Vec<Reader> {
+    let mut readers: Vec<Reader> = Vec::new();
+    loop {
+        let accepted = listener.accept();
+        readers.retain(|(_, thread)| !thread.is_finished());
+        match accepted {
+            Ok((stream, _)) => {
+                let (stream, shared) = (Arc::new(stream), shared.clone());
+                readers.push((stream.clone(), thread::spawn(move || shared.read(&stream))));
+            }
+            Err(_) if shared.is_finishing.load(Ordering::SeqCst) => return readers,
+            Err(_) => thread::sleep(Duration::from_millis(10)),
+        }
+        if shared.is_finishing.load(Ordering::SeqCst) && listener.set_nonblocking(true).is_err() {
+            return readers;
+        }
+    }
+}
+
+impl Shared {
+    /// Half a frame from a process that died is dropped here, and shows as lost.
+    fn read(&self, mut stream: &UnixStream) {
+        let (mut frames, mut bytes) = (FrameReader::new(MAX_FRAME), vec![0; 128 << 10]);
+        'connection: while let Ok(read @ 1..) = stream.read(&mut bytes) {
+            frames.extend(&bytes[..read]);
+            while let Some(delivery) = frames.next_message::<Delivery>().transpose() {
+                match delivery.map(|delivery| delivery.content) {
+                    Ok(Some(Content::Summary(summary))) => _ = lock(&self.summaries).insert(summary.recording, summary),
+                    Ok(Some(Content::Bundle(bundle))) if self.write(&bundle) => {}
+                    _ => break 'connection,
+                }
+            }
+        }
+        // This tells the process to stop recording.
+        let _ = stream.shutdown(Shutdown::Both);
+    }
+
+    /// Returns whether more is wanted. After a failure it is, so that the loss can be counted.
+    fn write(&self, bundle: &Bundle) -> bool {
+        let Some(output) = &mut *lock(&self.output) else { return false };
+        let was_stopped = output.file.stopped().is_some();
+        output.file.append(bundle);
+        if let (Some(Stopped::Failed(error)), false) = (output.file.stopped(), was_stopped) {
+            say!("cannot write {}: {error}; the program runs on", output.file.path().display());
+        }
+        // From the first record on the file has its real name, in case we are killed.
+        if !output.is_published && output.file.written().records > 0 {
+            output.publish();
+        }
+        !matches!(output.file.stopped(), Some(Stopped::AtSizeLimit))
+    }
+}
+
+impl Collected {
+    fn publish(&mut self) {
+        self.previous = Previous::set_aside(self.file.path());
+        match self.file.publish() {
+            Ok(()) => self.is_published = true,
+            Err(error) => say!("cannot write {}: {error}", self.file.path().display()),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! What `record` says when it ends.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use gpufetto::internal::activity::{Count, Counts};
+use gpufetto::internal::proto::collector::Summary;
+use gpufetto::internal::sink::file::Stopped;
+
+use super::collector::Collected;
+use crate::cli::RecordingArgs;
+use crate::{say, text};
+
+const TOP_KERNELS: usize = 5;
+
+/// Also writes the file's last note.
+pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool) {
+    let Collected { file, summaries, is_published, .. } = collected;
+    let mut totals = Counts::default();
+    summaries.iter().for_each(|summary| totals += &summary.totals());
+    file.finish(&mut totals);
+    if !*is_published && totals.lost() == 0 {
+        return say!("nothing was recorded, so no file was written: {}", why_empty(summaries, args, ended_early));
+    }
+    print_counts(&totals, summaries.len());
+    let (busy, span) = summaries.iter().fold((0.0, 0.0), |(busy, span), summary| {
+        (busy + summary.busy_nanos as f64, span + summary.span_nanos as f64)
+    });
+    if span > 0.0 {
+        let share = text::percent(busy, span);
+        say!("the GPU was busy {share} of the time from its first work to its last{}", top_kernels(summaries));
+    }
+    let (path, size) = (args.output.display(), text::size(file.written().bytes));
+    match file.stopped() {
+        _ if !*is_published => say!("no record could be written, so there is no new {path}"),
+        None => say!("wrote {path} ({size})"),
+        Some(Stopped::AtSizeLimit) => say!("wrote {path} ({size}), which ends where --max-size was reached"),
+        Some(Stopped::Failed(error)) => say!("wrote {path} ({size}), which ends early: {error}"),
+    }
+}
+
+pub fn print_counts(totals: &Counts, processes: usize) {
+    let processes = if processes == 1 { String::new() } else { format!("{processes} processes: ") };
+    say!("{processes}{}", text::counts(totals));
+    if totals[Count::Unfinished] > 0 {
+        say!("{} of them had not finished when the recording ended", totals[Count::Unfinished]);
+    }
+}
+
+fn why_empty(summaries: &[Summary], args: &RecordingArgs, ended_early: bool) -> String {
+    match &args.capture_range {
+        _ if ended_early => "the program ended before --delay was over".to_owned(),
+        _ if summaries.is_empty() => "no process started CUDA, HIP or Level Zero while recording was on. A container \
+            or sudo in the command hides it from us; `gpufetto doctor` checks this machine"
+            .to_owned(),
+        Some(name) => format!("no range named `{name}` was opened"),
+        None => "the program started its GPU runtime, but no work was seen; any reason is given above".to_owned(),
+    }
+}
+
+fn top_kernels(summaries: &[Summary]) -> String {
+    let mut by_name: BTreeMap<&str, (u64, u64)> = BTreeMap::new();
+    for kernel in summaries.iter().flat_map(|summary| &summary.top_kernels) {
+        let (nanos, count) = by_name.entry(&kernel.name).or_default();
+        (*nanos, *count) = (nanos.saturating_add(kernel.nanos), *count + kernel.count);
+    }
+    let mut kernels = Vec::from_iter(by_name);
+    kernels.sort_by_key(|&(_, totals)| Reverse(totals));
+    let rows = kernels.iter().take(TOP_KERNELS).map(|&(name, (nanos, count))| {
+        vec![text::duration(nanos as f64), format!("{count}×"), text::name(name)]
+    });
+    match text::table(&Vec::from_iter(rows)).trim_end() {
+        "" => String::new(),
+        table => format!("; top kernels:\n{table}"),
+    }
+}

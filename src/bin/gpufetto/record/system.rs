@@ -1,0 +1,115 @@
+//! `gpufetto record --system`: one session of `traced`, with our data source and the scheduler's.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{BufReader, Read, Write};
+use std::path::Path;
+use std::process::Stdio;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use gpufetto::internal::import;
+use gpufetto::internal::session::settings::{self, Author, Settings};
+use gpufetto::internal::sink::file::stage;
+
+use super::previous::Previous;
+use super::service::{Helper, Service};
+use super::summary;
+use crate::child::{Child, Ending};
+use crate::cli::RecordingArgs;
+use crate::{injection, say, text};
+
+const CONFIG: &str = include_str!("../../../../configs/long-trace.pbtxt");
+/// Dormant programs look for a service once a second.
+const RECONNECT_WAIT: Duration = Duration::from_millis(1200);
+
+/// Returns how the program ended, and whether there is a trace.
+pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, bool)> {
+    let config = config(args, command.is_empty())?;
+    let staging = stage(&args.output, args.file.mode);
+    let (_, path, staged) = staging.with_context(|| format!("cannot write {}", args.output.display()))?;
+    let staged = staged.context("--system needs a regular file to write to")?;
+    let mut variables = injection::variables(&args.all_settings())?;
+    let service = Service::find_or_start(command.is_empty())?;
+    variables.extend(service.sockets.clone());
+    if command.is_empty() && service.is_private() {
+        thread::sleep(RECONNECT_WAIT);
+    }
+
+    // With no delay the session comes first, so that it sees the program's first call.
+    let early_session = args.delay.is_none().then(|| start_session(&service, &config, &staged)).transpose()?;
+    let mut child = Child::spawn(command, variables)?;
+    let session = match (early_session, args.delay) {
+        (Some(session), _) => session,
+        (None, delay) => match child.wait_until(delay.map(|delay| Instant::now() + delay))? {
+            None => start_session(&service, &config, &staged)?,
+            Some(ending) => {
+                say!("nothing was recorded, so no file was written: the program ended before --delay was over");
+                return Ok((ending, false));
+            }
+        },
+    };
+    let previous = Previous::set_aside(&path);
+    staged.persist(&path)?;
+    if command.is_empty() && args.duration.is_none() {
+        say!("recording; press Ctrl-C to stop");
+    }
+    let ending = child.wait_until(args.duration.map(|duration| Instant::now() + duration))?;
+    drop(session);
+    drop(service);
+    let ending = match ending {
+        None if !command.is_empty() => child.wait()?,
+        ending => ending.unwrap_or(Ending::Code(0)),
+    };
+    child.release_signals();
+
+    match import::totals(&mut BufReader::new(File::open(&path)?)) {
+        Ok((_, 0)) if command.is_empty() => say!("no GPU program answered; start programs with `gpufetto run -- CMD`"),
+        Ok((_, 0)) => say!("no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it was cut off"),
+        Ok((totals, processes)) => summary::print_counts(&totals, processes),
+        Err(error) => say!("the trace cannot be summarised: {error}"),
+    }
+    say!("wrote {} ({})", args.output.display(), text::size(fs::metadata(&path)?.len()));
+    previous.settle(ending == Ending::Code(0));
+    Ok((ending, true))
+}
+
+/// A program that we start has the settings in its environment. Others get them from the session.
+fn config(args: &RecordingArgs, for_all: bool) -> Result<String> {
+    let given = if for_all { args.all_settings() } else { Vec::new() };
+    given.iter().try_for_each(|setting| Settings::default().set(setting, Author::Session))?;
+    let quoted = Vec::from_iter(given.iter().map(|setting| settings::quote(setting))).join(" ");
+    let escaped = quoted.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let mut config = CONFIG.replace(r#"legacy_config: """#, &format!(r#"legacy_config: "{escaped}""#));
+    if args.file.no_compress {
+        config = config.replace("compression_type: COMPRESSION_TYPE_DEFLATE", "");
+    }
+    config.extend(args.max_size.map(|bytes| format!("max_file_size_bytes: {bytes}\n")));
+    Ok(config)
+}
+
+/// Returns when every data source has started. Dropping the client ends the session and the file.
+fn start_session(service: &Service, config: &str, output: &Path) -> Result<Helper> {
+    let log = tempfile::tempfile()?;
+    let mut command = service.client();
+    command.args(["--txt", "--config", "-", "--notify-fd", "1", "--out"]).arg(output);
+    let mut client = Helper::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?))?;
+    let (Some(mut input), Some(mut notices)) = (client.0.stdin.take(), client.0.stdout.take()) else {
+        bail!("perfetto has no pipes");
+    };
+    let mut status = [1];
+    let told = input.write_all(config.as_bytes()).and_then(|()| {
+        drop(input);
+        notices.read_exact(&mut status)
+    });
+    // A data source that is slow to start, such as a stopped process's, is no reason to give up.
+    let is_running = told.is_ok() && (status == [0] || client.0.try_wait()?.is_none());
+    ensure!(is_running, "perfetto did not start a session: {}", read_from_start(&log)?.trim());
+    Ok(client)
+}
+
+fn read_from_start(mut file: &File) -> std::io::Result<String> {
+    std::io::Seek::rewind(&mut file)?;
+    std::io::read_to_string(file)
+}

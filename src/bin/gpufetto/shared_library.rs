@@ -1,0 +1,62 @@
+//! The library that is injected into programs. A release build carries it, so that it works alone.
+
+use std::fs::{self, DirBuilder};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::env;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use gpufetto::internal::os::library::check_trusted;
+
+const FILE_NAME: &str = "libgpufetto.so";
+static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto.so"));
+
+pub fn path() -> Result<PathBuf> {
+    if EMBEDDED.is_empty() {
+        let executable = env::current_exe()?;
+        let beside = [executable.with_file_name("deps").join(FILE_NAME), executable.with_file_name(FILE_NAME)];
+        let found = beside.into_iter().find(|path| path.exists());
+        return found.context("this debug build needs libgpufetto.so beside it; a release build does not");
+    }
+    let mut failure = anyhow!("there is no cache folder");
+    for folder in cache_folders() {
+        match unpack(&folder) {
+            Ok(path) => return Ok(path),
+            Err(error) => failure = error.context(folder.display().to_string()),
+        }
+    }
+    Err(failure.context("cannot unpack the tracing library; set XDG_CACHE_HOME to a folder of your own"))
+}
+
+/// A home folder is best: the other hosts of a cluster usually see it too.
+fn cache_folders() -> impl Iterator<Item = PathBuf> {
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let caches = variable("XDG_CACHE_HOME").into_iter().chain(variable("HOME").map(|home| home.join(".cache")));
+    let temporary = env::temp_dir().join(format!("gpufetto-{}", rustix::process::geteuid().as_raw()));
+    caches.map(|cache| cache.join("gpufetto")).chain([temporary]).filter(|folder| folder.is_absolute())
+}
+
+fn unpack(cache: &Path) -> Result<PathBuf> {
+    // Each build has a folder of its own, so an upgrade changes nothing under a running job.
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(EMBEDDED);
+    let folder = cache.join(format!("{}-{hash:016x}", env!("CARGO_PKG_VERSION")));
+    for level in [cache, &folder] {
+        DirBuilder::new().recursive(true).mode(0o700).create(level)?;
+        let metadata = fs::symlink_metadata(level)?;
+        let is_private = metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0;
+        ensure!(is_private, "it is not private to this user");
+    }
+    let flags = rustix::fs::statvfs(&folder)?.f_flag;
+    ensure!(!flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+    let path = folder.join(FILE_NAME);
+    if !fs::read(&path).is_ok_and(|unpacked| unpacked == EMBEDDED) {
+        // Renamed into place whole, so that of two starts at once neither sees half a library.
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        file.write_all(EMBEDDED)?;
+        file.persist(&path)?;
+    }
+    check_trusted(&path).map_err(anyhow::Error::msg)?;
+    Ok(path)
+}

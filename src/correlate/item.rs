@@ -1,0 +1,81 @@
+//! What correlation hands on: records, with all that ties them together.
+
+use crate::activity::{
+    Args, Call, CorrelationId, DeviceId, Interval, Name, Nanos, Place, Slice, StreamId, ThreadId,
+    Work,
+};
+
+pub trait Timeline {
+    /// Returns nothing if the item did not make it into the trace.
+    fn draw(&mut self, item: Item<'_>) -> Option<Anchor>;
+}
+
+pub enum Item<'a> {
+    Call(&'a Call, CallLinks),
+    Work(&'a Work, WorkLinks<'a>),
+    Slice(&'a Slice),
+    Mark { place: &'a Place, time: Nanos, name: &'a str, category: Option<&'a str>, args: &'a Args },
+    RangeBegin { track: &'a RangeTrack, time: Nanos, name: &'a str, args: &'a Args },
+    /// Comes only for a range whose beginning was drawn.
+    RangeEnd { track: &'a RangeTrack, time: Nanos, name: &'a str },
+    Counter { time: Nanos, name: &'a Name, value: f64 },
+    /// The bytes allocated on a GPU since the recording began.
+    Memory { time: Nanos, device: DeviceId, bytes: i64 },
+}
+
+/// Where something was drawn, for arrows that start there later.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Anchor {
+    pub id: u64,
+    pub track: u64,
+    pub time: Interval,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CallLinks {
+    /// The call has an arrow to each work whose index is at most this one's.
+    pub launched: Option<WorkId>,
+    /// How much of its work could not be drawn.
+    pub untimed: u32,
+    pub waits_on: Option<EventRecord>,
+    /// The work that the call blocked on.
+    pub awaited: Option<Anchor>,
+}
+
+/// The call that last recorded an event, and where.
+#[derive(Clone, Copy, Debug)]
+pub struct EventRecord {
+    pub stream: StreamId,
+    pub correlation: Option<CorrelationId>,
+}
+
+pub struct WorkLinks<'a> {
+    pub id: WorkId,
+    /// False if the launch is not in the trace, or was written before this work arrived.
+    pub with_launch: bool,
+    /// Work on other streams that this work waited for.
+    pub awaited: &'a [Anchor],
+    /// The innermost range that it was launched or captured in.
+    pub range: Option<&'a Name>,
+    /// The stream that the driver picked, for a graph's work shown on the launch's.
+    pub replay_stream: Option<u64>,
+}
+
+/// Index 0 is a launch's only work, or work that came too late to be counted.
+/// Where a launch has several, they count from 1.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkId {
+    pub correlation: CorrelationId,
+    pub index: u32,
+}
+
+/// A row on which ranges nest.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RangeTrack {
+    pub thread: ThreadId,
+    pub domain: Option<Name>,
+    /// 0 holds the thread's stack. Numbered ranges need not nest, so each takes a lane.
+    pub lane: u32,
+    /// Set for the copy of the row that is drawn over a stream's work.
+    pub over: Option<(DeviceId, StreamId)>,
+}

@@ -1,0 +1,159 @@
+//! Joins records that arrive in any order into one story, in bounded memory.
+//!
+//! Host events wait here until the work that they launched has arrived too.
+//! They then leave in time order, each launch directly followed by its work.
+//! In that order the rest is a replay of what the program did: an event stands
+//! for the last work on its stream, and work belongs to the ranges then open.
+
+mod backlog;
+mod item;
+mod ranges;
+mod recent;
+mod replay;
+mod waits;
+
+use std::cmp::Reverse;
+
+pub use item::{Anchor, CallLinks, Item, RangeTrack, Timeline, WorkId, WorkLinks};
+pub use recent::Recent;
+
+use crate::activity::{
+    Call, CorrelationId, Counts, Dependency, HostEvent, MILLISECOND, Nanos, Role, SECOND, Work,
+};
+use backlog::Backlog;
+use replay::{Arrival, Replay};
+
+/// The longest that unfinished work holds back what came after it. Readers of
+/// long traces discard what arrives much later than this.
+pub const MAX_HOLD: Nanos = 5 * SECOND;
+/// Beyond this many waiting events or works, none waits any longer.
+const MAX_HELD: usize = 40 << 10;
+/// A blocking call is reported a little after the work that it launched.
+const CALL_GRACE: Nanos = 20 * MILLISECOND;
+/// Where it is not known what is in flight: a graph is taken to be finished
+/// after this much silence, and a copy or fill to have needed no GPU work.
+const SETTLE: Nanos = 400 * MILLISECOND;
+
+/// How far the records received so far can be relied on to be complete.
+#[derive(Clone, Copy, Debug)]
+pub struct Horizon {
+    /// All host events that ended before this have arrived.
+    pub now: Nanos,
+    /// So has the work of all launches that ended before this. None if a source cannot tell.
+    pub delivered: Option<Nanos>,
+}
+
+#[derive(Default)]
+pub struct Correlator {
+    /// With the order of arrival, which breaks ties between one thread's ranges.
+    events: Vec<(u64, HostEvent)>,
+    arrivals: u64,
+    backlog: Backlog,
+    dependencies: Recent<CorrelationId, Dependency, { 16 << 10 }>,
+    replay: Replay,
+    works: Vec<Work>,
+}
+
+impl Correlator {
+    pub fn push_event(&mut self, event: HostEvent) {
+        self.arrivals += 1;
+        self.events.push((self.arrivals, event));
+    }
+
+    pub fn push_work(&mut self, work: Work) {
+        self.backlog.push(work);
+    }
+
+    pub fn push_dependency(&mut self, call: CorrelationId, dependency: Dependency) {
+        self.dependencies.insert(call, dependency);
+    }
+
+    pub fn counts(&self) -> &Counts {
+        &self.replay.counts
+    }
+
+    /// Draws all that no record still to come can change.
+    pub fn advance(&mut self, horizon: Horizon, out: &mut impl Timeline) {
+        self.release(horizon, true, out);
+        if self.events.len().max(self.backlog.len()) > MAX_HELD {
+            self.release(horizon, false, out);
+        }
+    }
+
+    /// Draws everything. Unfinished work is shown as lasting until `end`.
+    pub fn finish(&mut self, end: Nanos, out: &mut impl Timeline) {
+        self.replay.stop_at(end);
+        self.release(Horizon { now: Nanos::MAX, delivered: Some(Nanos::MAX) }, false, out);
+        self.replay.finish(out);
+    }
+
+    fn release(&mut self, horizon: Horizon, patient: bool, out: &mut impl Timeline) {
+        self.backlog.sort();
+        let mut events = std::mem::take(&mut self.events);
+        events.sort_unstable_by_key(|(arrival, event)| order(event, *arrival));
+
+        let mut released = 0;
+        let mut complete_until = horizon.now;
+        for (_, event) in &events {
+            let start = event.time().start;
+            let arrival = match event {
+                HostEvent::Call(call) => self.arrival(call, horizon),
+                _ => Arrival::Complete,
+            };
+            let in_flight = arrival == Arrival::InFlight && horizon.now < start + MAX_HOLD;
+            if patient && (start >= horizon.now || in_flight) {
+                complete_until = complete_until.min(start);
+                break;
+            }
+            match event {
+                HostEvent::Call(call) => self.release_call(call, arrival, out),
+                other => self.replay.event(other, out),
+            }
+            released += 1;
+        }
+        events.drain(..released);
+        self.events = events;
+
+        let limit = if patient { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
+        self.backlog.take_ended_before(limit, &mut self.works);
+        self.works.drain(..).for_each(|work| self.replay.work_without_launch(work, out));
+    }
+
+    fn release_call(&mut self, call: &Call, arrival: Arrival, out: &mut impl Timeline) {
+        let mut dependency = call.dependency;
+        if let Some(correlation) = call.correlation {
+            self.backlog.take(correlation, &mut self.works);
+            dependency = self.dependencies.remove(&correlation).or(dependency);
+        }
+        self.replay.call(call, dependency, &mut self.works, arrival, out);
+        self.works.clear();
+    }
+
+    fn arrival(&self, call: &Call, horizon: Horizon) -> Arrival {
+        let Some(correlation) = call.correlation.filter(|_| self.replay.expects_work(call)) else {
+            return Arrival::Complete;
+        };
+        let settled = |since: Nanos| horizon.now.saturating_sub(since) > SETTLE;
+        let last_end = || self.backlog.last_end(correlation);
+        let complete = match (horizon.delivered, call.role) {
+            (Some(delivered), _) if call.time.end < delivered => true,
+            (Some(_), Role::LaunchGraph) => false,
+            (None, Role::LaunchGraph) => last_end().is_some_and(settled),
+            (None, Role::Transfer) => last_end().is_some() || settled(call.time.end),
+            _ => last_end().is_some(),
+        };
+        if complete { Arrival::Complete } else { Arrival::InFlight }
+    }
+}
+
+/// Earlier first, and what encloses before what it encloses.
+fn order(event: &HostEvent, arrival: u64) -> impl Ord + use<> {
+    let time = event.time();
+    match event {
+        HostEvent::Call(call) => (time.start, Reverse(time.end), call.correlation, arrival),
+        HostEvent::Slice(_) | HostEvent::Mark { .. } => {
+            (time.start, Reverse(time.end), None, arrival)
+        }
+        _ => (time.start, Reverse(Nanos::MAX), None, arrival),
+    }
+}

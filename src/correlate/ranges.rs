@@ -1,0 +1,181 @@
+//! Which range owns which work, and each range's shadow on the GPU.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::item::{Item, RangeTrack, Timeline};
+use super::recent::Recent;
+use crate::activity::{Args, Count, DeviceId, Name, Nanos, RangeId, StreamId, ThreadId, Work};
+
+/// Perfetto nests slices 512 deep, and calls need room under the ranges.
+const MAX_DEPTH: usize = 480;
+/// Bounds what a program that never ends its ranges can make us keep.
+const MAX_OPEN: usize = 16 << 10;
+const MAX_ROWS_PER_THREAD: usize = 256;
+const IDLE_THREADS_KEPT: usize = 1024;
+
+#[derive(Default)]
+pub struct Ranges {
+    threads: FxHashMap<ThreadId, Vec<Row>>,
+    /// The thread that began each open numbered range.
+    numbered: FxHashMap<u64, ThreadId>,
+    open: usize,
+    /// The range that each graph node was captured in.
+    nodes: Recent<u64, Name, { 32 << 10 }>,
+}
+
+struct Row {
+    track: RangeTrack,
+    stack: Vec<Open>,
+    /// Ranges begun beyond the limits, whose ends must not close others.
+    skipped: usize,
+}
+
+struct Open {
+    name: Name,
+    began: Nanos,
+    number: Option<u64>,
+    drawn: bool,
+    shadows: SmallVec<[Shadow; 1]>,
+}
+
+/// The stretch of one stream that a range's work covers.
+struct Shadow {
+    over: (DeviceId, StreamId),
+    end: Nanos,
+    drawn: bool,
+}
+
+impl Ranges {
+    pub fn begin(
+        &mut self,
+        (thread, time): (ThreadId, Nanos),
+        id: &RangeId,
+        (name, args): (&Name, &Args),
+        out: &mut impl Timeline,
+    ) -> Result<(), Count> {
+        if self.threads.len() > IDLE_THREADS_KEPT + self.open {
+            self.threads.retain(|_, rows| rows.iter().any(|row| !row.stack.is_empty()));
+        }
+        let (domain, number) = match id {
+            RangeId::Nested { domain } => (domain, None),
+            RangeId::Numbered { domain, number } => (domain, Some(*number)),
+        };
+        let rows = self.threads.entry(thread).or_default();
+        let row = row_for(rows, thread, domain, number.is_some()).ok_or(Count::LostRanges)?;
+        if row.skipped > 0 || row.stack.len() == MAX_DEPTH || self.open == MAX_OPEN {
+            row.skipped += usize::from(number.is_none());
+            return Err(Count::LostRanges);
+        }
+        let drawn = out.draw(Item::RangeBegin { track: &row.track, time, name, args }).is_some();
+        let shadows = SmallVec::new();
+        row.stack.push(Open { name: name.clone(), began: time, number, drawn, shadows });
+        self.numbered.extend(number.map(|number| (number, thread)));
+        self.open += 1;
+        Ok(())
+    }
+
+    pub fn end(
+        &mut self,
+        (thread, time): (ThreadId, Nanos),
+        id: &RangeId,
+        out: &mut impl Timeline,
+    ) -> Result<(), Count> {
+        let row = self.row_of(thread, id).ok_or(Count::UnmatchedRangeEnds)?;
+        if row.skipped > 0 {
+            row.skipped -= 1;
+            return Ok(());
+        }
+        let range = row.stack.pop().ok_or(Count::UnmatchedRangeEnds)?;
+        range.end_shadows(&row.track, out);
+        if range.drawn {
+            out.draw(Item::RangeEnd { track: &row.track, time, name: &range.name });
+        }
+        self.open -= 1;
+        Ok(())
+    }
+
+    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<&mut Row> {
+        match id {
+            RangeId::Nested { domain } => (self.threads.get_mut(&thread)?.iter_mut())
+                .find(|row| row.track.lane == 0 && row.track.domain == *domain),
+            RangeId::Numbered { number, .. } => {
+                let rows = self.threads.get_mut(&self.numbered.remove(number)?)?;
+                let holds = |open: &Open| open.number == Some(*number);
+                rows.iter_mut().find(|row| row.stack.last().is_some_and(holds))
+            }
+        }
+    }
+
+    /// Stretches every range that is open on `thread` over `work`.
+    pub fn cover(&mut self, thread: ThreadId, work: &Work, out: &mut impl Timeline) {
+        let over = (work.device, work.stream);
+        for row in self.threads.get_mut(&thread).into_iter().flatten() {
+            for range in &mut row.stack {
+                if let Some(shadow) = range.shadows.iter_mut().find(|shadow| shadow.over == over) {
+                    shadow.end = shadow.end.max(work.time.end);
+                    continue;
+                }
+                let track = &RangeTrack { over: Some(over), ..row.track.clone() };
+                let (time, name, args) = (work.time.start, &range.name, &Args::default());
+                let drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
+                range.shadows.push(Shadow { over, end: work.time.end, drawn });
+            }
+        }
+    }
+
+    /// The range that `work` was captured in, else the innermost one open on `thread`.
+    pub fn owner(&self, thread: Option<ThreadId>, work: &Work) -> Option<&Name> {
+        work.graph.and_then(|graph| self.nodes.get(&graph.node)).or_else(|| self.innermost(thread?))
+    }
+
+    fn innermost(&self, thread: ThreadId) -> Option<&Name> {
+        let tops = self.threads.get(&thread)?.iter().filter_map(|row| row.stack.last());
+        tops.max_by_key(|range| range.began).map(|range| &range.name)
+    }
+
+    pub fn on_graph_node(&mut self, thread: ThreadId, node: u64, original: Option<u64>) {
+        let name = match original {
+            Some(original) => self.nodes.get(&original),
+            None => self.innermost(thread),
+        };
+        match name.cloned() {
+            Some(name) => self.nodes.insert(node, name),
+            None => drop(self.nodes.remove(&node)),
+        }
+    }
+
+    /// Ranges that are still open stay so on the host, where Perfetto shows
+    /// them as unfinished. Their shadows end with their work.
+    pub fn finish(&mut self, out: &mut impl Timeline) {
+        for row in self.threads.drain().flat_map(|(_, rows)| rows) {
+            row.stack.iter().rev().for_each(|range| range.end_shadows(&row.track, out));
+        }
+    }
+}
+
+fn row_for<'a>(
+    rows: &'a mut Vec<Row>,
+    thread: ThreadId,
+    domain: &Option<Name>,
+    numbered: bool,
+) -> Option<&'a mut Row> {
+    let alike = |row: &Row| row.track.domain == *domain && (row.track.lane > 0) == numbered;
+    let found = rows.iter().position(|row| alike(row) && (!numbered || row.stack.is_empty()));
+    let index = found.unwrap_or(rows.len());
+    if found.is_none() && rows.len() < MAX_ROWS_PER_THREAD {
+        let lane = if numbered { 1 + rows.iter().filter(|row| alike(row)).count() } else { 0 };
+        let track = RangeTrack { thread, domain: domain.clone(), lane: lane as u32, over: None };
+        rows.push(Row { track, stack: Vec::new(), skipped: 0 });
+    }
+    rows.get_mut(index)
+}
+
+impl Open {
+    fn end_shadows(&self, host: &RangeTrack, out: &mut impl Timeline) {
+        for shadow in self.shadows.iter().filter(|shadow| shadow.drawn) {
+            let track = &RangeTrack { over: Some(shadow.over), ..host.clone() };
+            out.draw(Item::RangeEnd { track, time: shadow.end, name: &self.name });
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! A map that forgets its oldest entries.
+
+use std::hash::Hash;
+use std::mem;
+
+use rustc_hash::FxHashMap;
+
+/// Keeps at least the `CAPACITY` entries written last, and at most twice as many.
+pub struct Recent<K, V, const CAPACITY: usize> {
+    newer: FxHashMap<K, V>,
+    older: FxHashMap<K, V>,
+}
+
+impl<K, V, const CAPACITY: usize> Default for Recent<K, V, CAPACITY> {
+    fn default() -> Self {
+        Self { newer: FxHashMap::default(), older: FxHashMap::default() }
+    }
+}
+
+impl<K: Hash + Eq, V, const CAPACITY: usize> Recent<K, V, CAPACITY> {
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.newer.get(key).or_else(|| self.older.get(key))
+    }
+
+    pub fn insert(&mut self, key: K, value: V) {
+        self.older.remove(&key);
+        self.make_room(&key);
+        self.newer.insert(key, value);
+    }
+
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        self.newer.remove(key).or_else(|| self.older.remove(key))
+    }
+
+    pub fn get_or_default(&mut self, key: K) -> &mut V
+    where
+        V: Default,
+    {
+        let old = self.older.remove(&key);
+        self.make_room(&key);
+        self.newer.entry(key).or_insert_with(|| old.unwrap_or_default())
+    }
+
+    fn make_room(&mut self, key: &K) {
+        if self.newer.len() >= CAPACITY && !self.newer.contains_key(key) {
+            mem::swap(&mut self.newer, &mut self.older);
+            self.newer.clear();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_what_is_in_use_and_forgets_the_rest() {
+        let mut map = Recent::<u32, u32, 4>::default();
+        for key in 1..1000 {
+            map.insert(key, key);
+            *map.get_or_default(0) += 1;
+        }
+        assert_eq!(map.get(&0), Some(&999));
+        assert_eq!(map.get(&997), Some(&997));
+        assert!(map.newer.len() + map.older.len() <= 8);
+    }
+}

@@ -1,0 +1,231 @@
+//! Follows the program's calls in order, and draws each with what it caused.
+
+use rustc_hash::FxHashMap;
+
+use super::item::{Anchor, CallLinks, Item, Timeline, WorkId, WorkLinks};
+use super::ranges::Ranges;
+use super::recent::Recent;
+use super::waits::Waits;
+use crate::activity::{
+    Call, CorrelationId, Count, Counts, Dependency, DeviceId, HostEvent, Interval, Nanos, Role,
+    SECOND, StreamId, ThreadId, Timing, Work, WorkKind,
+};
+
+/// Clocks disagree by microseconds. Work this far ahead of its launch has a wrong time.
+const MAX_SKEW: Nanos = SECOND;
+
+/// Whether all of a launch's work is here.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrival {
+    Complete,
+    InFlight,
+}
+
+#[derive(Default)]
+pub struct Replay {
+    pub counts: Counts,
+    waits: Waits,
+    ranges: Ranges,
+    /// Each thread's latest outermost call, and when it ends.
+    outermost: Recent<ThreadId, (Option<CorrelationId>, Nanos), 1024>,
+    /// When the launches returned that were drawn before their work had arrived.
+    overdue: Recent<CorrelationId, Nanos, 4096>,
+    /// While a stream is captured into a graph, launches and waits reach no GPU.
+    captures: u32,
+    allocated: FxHashMap<DeviceId, i64>,
+    unlinked: u64,
+    stopped_at: Nanos,
+}
+
+impl Replay {
+    pub fn stop_at(&mut self, end: Nanos) {
+        self.stopped_at = end;
+    }
+
+    pub fn finish(&mut self, out: &mut impl Timeline) {
+        self.ranges.finish(out);
+    }
+
+    pub fn expects_work(&self, call: &Call) -> bool {
+        call.role.launches() && call.status == 0 && self.captures == 0 && !self.is_nested(call)
+    }
+
+    /// Whether `call` is the driver's side of a runtime call that was already seen.
+    fn is_nested(&self, call: &Call) -> bool {
+        self.outermost.get(&call.thread).is_some_and(|&(correlation, end)| {
+            correlation.is_some() && correlation == call.correlation && call.time.end <= end
+        })
+    }
+
+    pub fn event(&mut self, event: &HostEvent, out: &mut impl Timeline) {
+        let item = match *event {
+            HostEvent::Call(ref call) => Item::Call(call, CallLinks::default()),
+            HostEvent::Slice(ref slice) => Item::Slice(slice),
+            HostEvent::Mark { ref place, time, ref name, ref category, ref args } => {
+                Item::Mark { place, time, name, category: category.as_deref(), args }
+            }
+            HostEvent::Counter { time, ref name, value } => Item::Counter { time, name, value },
+            HostEvent::Allocation { time, device, bytes } => {
+                let total = self.allocated.entry(device).or_default();
+                *total = total.saturating_add(bytes);
+                Item::Memory { time, device, bytes: *total }
+            }
+            HostEvent::RangeBegin { thread, time, ref id, ref name, ref args } => {
+                let begun = self.ranges.begin((thread, time), id, (name, args), out);
+                return self.count_failure(begun);
+            }
+            HostEvent::RangeEnd { thread, time, ref id } => {
+                let ended = self.ranges.end((thread, time), id, out);
+                return self.count_failure(ended);
+            }
+            HostEvent::GraphNode { thread, node, original, .. } => {
+                return self.ranges.on_graph_node(thread, node, original);
+            }
+        };
+        out.draw(item);
+    }
+
+    fn count_failure(&mut self, result: Result<(), Count>) {
+        if let Err(count) = result {
+            self.counts[count] += 1;
+        }
+    }
+
+    /// Draws `call` and then `works`, which it launched.
+    pub fn call(
+        &mut self,
+        call: &Call,
+        dependency: Option<Dependency>,
+        works: &mut Vec<Work>,
+        arrival: Arrival,
+        out: &mut impl Timeline,
+    ) {
+        let mut links = CallLinks::default();
+        if works.is_empty() && self.is_nested(call) {
+            out.draw(Item::Call(call, links));
+            return;
+        }
+        let expects_work = self.expects_work(call);
+        self.outermost.insert(call.thread, (call.correlation, call.time.end));
+        self.follow(call, dependency, &mut links);
+        if expects_work && works.is_empty() {
+            self.counts[Count::LaunchesWithoutWork] += u64::from(call.role == Role::LaunchKernel);
+        }
+        if arrival == Arrival::InFlight {
+            self.waits.on_blind_launch(call.time.start);
+            call.correlation.inspect(|&id| self.overdue.insert(id, call.time.end));
+        }
+
+        for work in works.extract_if(.., |work| !is_drawable(work, call)) {
+            self.waits.on_work(&work, call.time.start, None);
+            self.counts[Count::LostUntimed] += 1;
+            links.untimed += 1;
+        }
+        // A graph's work may come late in part, and must then find index 0 free.
+        let first_index = u32::from(works.len() > 1 || call.role == Role::LaunchGraph);
+        let last_index = (first_index + works.len() as u32).saturating_sub(1);
+        let correlation = call.correlation.filter(|_| expects_work || !works.is_empty());
+        links.launched = correlation.map(|correlation| WorkId { correlation, index: last_index });
+        out.draw(Item::Call(call, links));
+
+        let Some(correlation) = correlation else { return };
+        let graph_stream = graph_stream(dependency, works);
+        for (index, work) in (first_index..).zip(works) {
+            self.launched_work(call, work, WorkId { correlation, index }, graph_stream, out);
+        }
+    }
+
+    fn follow(&mut self, call: &Call, dependency: Option<Dependency>, links: &mut CallLinks) {
+        match call.role {
+            // A capture also ends when ending it fails.
+            Role::EndCapture => self.captures = self.captures.saturating_sub(1),
+            _ if call.status != 0 => {}
+            Role::BeginCapture => self.captures += 1,
+            _ if self.captures > 0 => {
+                self.counts[Count::UnresolvedWaits] += u64::from(call.role.waits());
+            }
+            role => {
+                let resolved = match dependency {
+                    Some(dependency) => self.waits.on_call(call, dependency, links).is_ok(),
+                    None => !role.waits(),
+                };
+                self.counts[Count::UnresolvedWaits] += u64::from(!resolved);
+            }
+        }
+    }
+
+    fn launched_work(
+        &mut self,
+        call: &Call,
+        work: &mut Work,
+        id: WorkId,
+        graph_stream: Option<StreamId>,
+        out: &mut impl Timeline,
+    ) {
+        let replay_stream = graph_stream.filter(|_| work.graph.is_some());
+        let replay_stream = replay_stream.map(|to| std::mem::replace(&mut work.stream, to).number);
+        self.bound_unfinished(work, call.time.end);
+        self.counts[Count::Inversions] += u64::from(work.time.start < call.time.start);
+
+        let awaited = &self.waits.awaited_by(work);
+        let range = self.ranges.owner(Some(call.thread), work);
+        let links = WorkLinks { id, with_launch: true, awaited, range, replay_stream };
+        let anchor: Option<Anchor> = out.draw(Item::Work(work, links));
+        self.waits.on_work(work, call.time.start, anchor);
+        self.ranges.cover(call.thread, work, out);
+    }
+
+    /// Work whose launch came before the recording, was left out, or is already written.
+    pub fn work_without_launch(&mut self, mut work: Work, out: &mut impl Timeline) {
+        if work.timing == Timing::Untimed {
+            self.counts[Count::LostUntimed] += 1;
+            return;
+        }
+        let launched = work.correlation.and_then(|id| self.overdue.get(&id).copied());
+        self.bound_unfinished(&mut work, launched.unwrap_or(self.stopped_at));
+        if work.kind == WorkKind::Kernel {
+            let missing = &mut self.counts[Count::LaunchesWithoutWork];
+            *missing = missing.saturating_sub(1);
+        }
+        self.unlinked += 1;
+        let correlation = work.correlation.unwrap_or(CorrelationId::unlinked(self.unlinked));
+        let links = WorkLinks {
+            id: WorkId { correlation, index: 0 },
+            with_launch: false,
+            awaited: &[],
+            range: self.ranges.owner(None, &work),
+            replay_stream: None,
+        };
+        let anchor = out.draw(Item::Work(&work, links));
+        if work.timing == Timing::Unfinished {
+            self.waits.on_work(&work, self.stopped_at, anchor);
+        }
+    }
+
+    /// Shows unfinished work from the earliest that it can have started until the stop.
+    fn bound_unfinished(&mut self, work: &mut Work, launched: Nanos) {
+        if work.timing == Timing::Unfinished {
+            self.counts[Count::Unfinished] += 1;
+            let earliest = launched.max(self.waits.busy_until(work.stream));
+            let start = if work.time.start == 0 { earliest } else { work.time.start };
+            work.time = Interval::new(start, self.stopped_at.max(start));
+        }
+    }
+}
+
+fn is_drawable(work: &Work, launch: &Call) -> bool {
+    match work.timing {
+        Timing::Measured => launch.time.start.saturating_sub(work.time.start) < MAX_SKEW,
+        Timing::Unfinished => true,
+        Timing::Untimed => false,
+    }
+}
+
+/// The one stream on which to show a replay that the driver spreads over many:
+/// the launch's, which is also where the graph's first node runs.
+fn graph_stream(dependency: Option<Dependency>, works: &[Work]) -> Option<StreamId> {
+    if let Some(Dependency::LaunchGraph(stream)) = dependency {
+        return Some(stream);
+    }
+    works.iter().filter_map(|work| Some((work.graph?, work.stream))).min().map(|(_, stream)| stream)
+}

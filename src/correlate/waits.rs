@@ -1,0 +1,160 @@
+//! Who waited for whom: replays streams and events in the order of the host's calls.
+
+use smallvec::SmallVec;
+
+use super::item::{Anchor, CallLinks, EventRecord};
+use super::recent::Recent;
+use crate::activity::{Api, Call, Dependency, EventId, Nanos, SECOND, StreamId, Work};
+
+/// Work that ended longer ago than this held nobody up. An arrow from it would
+/// also reach back past what a reader of a long trace still accepts.
+const LONG_FINISHED: Nanos = 5 * SECOND;
+const MAX_WAITS_PER_STREAM: usize = 256;
+
+pub type Awaited = SmallVec<[Anchor; 2]>;
+
+/// A wait whose other end is not known for certain.
+pub struct Unresolved;
+
+#[derive(Default)]
+pub struct Waits {
+    streams: Recent<StreamId, Stream, 4096>,
+    /// The work that ends last in each context.
+    contexts: Recent<(Api, u32), Launched, 256>,
+    events: Recent<EventId, Event, 8192>,
+    /// When the latest launch of unknown destination was made.
+    blind_launch: Option<Nanos>,
+}
+
+#[derive(Default)]
+struct Stream {
+    last: Option<Launched>,
+    /// What the next work on this stream waits for.
+    awaited: Awaited,
+}
+
+#[derive(Clone, Copy)]
+struct Launched {
+    at: Nanos,
+    /// None if the work was not drawn.
+    anchor: Option<Anchor>,
+}
+
+#[derive(Clone, Copy)]
+struct Event {
+    record: EventRecord,
+    at: Nanos,
+    after: Option<Launched>,
+    blind_launch: Option<Nanos>,
+}
+
+impl Waits {
+    /// Applies a call, and puts what it waits for in `links`.
+    pub fn on_call(
+        &mut self,
+        call: &Call,
+        dependency: Dependency,
+        links: &mut CallLinks,
+    ) -> Result<(), Unresolved> {
+        let at = call.time.start;
+        match dependency {
+            Dependency::RecordEvent { event, stream } => {
+                let record = EventRecord { stream, correlation: call.correlation };
+                let (after, blind_launch) = (self.last_on(stream), self.blind_launch);
+                self.events.insert(event, Event { record, at, after, blind_launch });
+            }
+            Dependency::StreamWaitEvent { stream, event } => {
+                let (recorded_on, source) = self.wait_for(event, at, links)?;
+                let awaited = &mut self.streams.get_or_default(stream).awaited;
+                if let Some(source) = source.filter(|_| recorded_on != stream)
+                    && !awaited.contains(&source)
+                {
+                    if awaited.len() == MAX_WAITS_PER_STREAM {
+                        return Err(Unresolved);
+                    }
+                    awaited.push(source);
+                }
+            }
+            Dependency::SynchronizeEvent(event) => {
+                links.awaited = self.wait_for(event, at, links)?.1;
+            }
+            Dependency::SynchronizeStream(stream) => {
+                links.awaited = source(self.last_on(stream), at, self.blind_launch)?;
+            }
+            Dependency::SynchronizeContext { api, context } => {
+                let last = self.contexts.get(&(api, context)).copied();
+                links.awaited = source(last, at, self.blind_launch)?;
+            }
+            Dependency::LaunchGraph(_) => {}
+        }
+        links.awaited = links.awaited.filter(|source| still_matters(source, at));
+        Ok(())
+    }
+
+    /// Takes what `work`, the next on its stream, waited for.
+    pub fn awaited_by(&mut self, work: &Work) -> Awaited {
+        let mut awaited = std::mem::take(&mut self.streams.get_or_default(work.stream).awaited);
+        awaited.retain(|source| still_matters(source, work.time.start));
+        awaited
+    }
+
+    pub fn on_work(&mut self, work: &Work, launched_at: Nanos, anchor: Option<Anchor>) {
+        let launched = Launched { at: launched_at, anchor };
+        let ends_later = |other: &Launched| {
+            other.anchor.is_some_and(|other| anchor.is_some() && other.time.end > work.time.end)
+        };
+        let last = &mut self.streams.get_or_default(work.stream).last;
+        // Within one launch, as of a graph, the last work is the one that ends last.
+        if !last.is_some_and(|last| last.at == launched_at && ends_later(&last)) {
+            *last = Some(launched);
+        }
+        let context = (work.stream.api, work.context);
+        if !self.contexts.get(&context).is_some_and(ends_later) {
+            self.contexts.insert(context, launched);
+        }
+    }
+
+    /// When the work last drawn on `stream` ends.
+    pub fn busy_until(&self, stream: StreamId) -> Nanos {
+        self.last_on(stream).and_then(|last| last.anchor).map_or(0, |anchor| anchor.time.end)
+    }
+
+    /// A launch was written before its work arrived: it may be the last on any stream.
+    pub fn on_blind_launch(&mut self, at: Nanos) {
+        self.blind_launch = Some(at);
+    }
+
+    fn last_on(&self, stream: StreamId) -> Option<Launched> {
+        self.streams.get(&stream)?.last
+    }
+
+    fn wait_for(
+        &self,
+        event: EventId,
+        at: Nanos,
+        links: &mut CallLinks,
+    ) -> Result<(StreamId, Option<Anchor>), Unresolved> {
+        let event = self.events.get(&event).filter(|event| event.at <= at).ok_or(Unresolved)?;
+        links.waits_on = Some(event.record);
+        Ok((event.record.stream, source(event.after, event.at, event.blind_launch)?))
+    }
+}
+
+/// The start of an arrow to what waited at `at`, given the last work known then.
+fn source(
+    last: Option<Launched>,
+    at: Nanos,
+    blind_launch: Option<Nanos>,
+) -> Result<Option<Anchor>, Unresolved> {
+    match last {
+        _ if blind_launch > last.map(|last| last.at) => Err(Unresolved),
+        None => Ok(None),
+        // The waiting call blocked for so long that later launches overtook it.
+        Some(last) if last.at > at => Err(Unresolved),
+        Some(last) => last.anchor.map(Some).ok_or(Unresolved),
+    }
+}
+
+fn still_matters(source: &Anchor, at: Nanos) -> bool {
+    at.saturating_sub(source.time.end) < LONG_FINISHED
+}

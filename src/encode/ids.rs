@@ -1,0 +1,40 @@
+//! Event and flow ids. Perfetto has one namespace for a whole trace, and every
+//! process counts its correlation ids from 1, so each recording has a random base.
+
+use crate::activity::CorrelationId;
+use crate::correlate::WorkId;
+
+#[derive(Clone, Copy)]
+pub struct Ids {
+    base: u64,
+    arrows: u64,
+}
+
+impl Ids {
+    /// Keeps imported flows clear of the ids of work.
+    const FLOWS: u64 = 1 << 62;
+
+    pub fn new(base: u64) -> Self {
+        Self { base, arrows: 0 }
+    }
+
+    #[inline]
+    pub fn of_work(self, id: WorkId) -> u64 {
+        self.offset(u64::from(id.index) << CorrelationId::BITS | id.correlation.bits())
+    }
+
+    pub fn of_flow(self, flow: u64) -> u64 {
+        self.offset(Self::FLOWS | flow)
+    }
+
+    pub fn next_arrow(&mut self) -> u64 {
+        self.arrows += 1;
+        self.offset(self.arrows)
+    }
+
+    /// The top bit stays clear, because it would cost a tenth byte.
+    #[inline]
+    fn offset(self, by: u64) -> u64 {
+        self.base.wrapping_add(by) & u64::MAX >> 1
+    }
+}

@@ -1,0 +1,213 @@
+//! Correlated records to `TracePacket`s, in either layout.
+
+mod args;
+mod ids;
+mod intern;
+mod lanes;
+mod render_stage;
+mod sequence;
+mod shape;
+mod subject;
+mod track_event;
+mod tracks;
+mod wire;
+
+pub use subject::Process;
+
+use crate::activity::{Arg, ByAddress, Count, Counts, Fact, Nanos, ThreadId, Work};
+use crate::correlate::{Anchor, Item, Timeline, WorkLinks};
+use crate::proto::TracePacket;
+use crate::sink::Sink;
+use ids::Ids;
+use render_stage::RenderStages;
+use sequence::Sequence;
+use shape::{Encoded, Shape};
+use subject::Subject;
+use track_event::Label;
+use tracks::{Track, Tracks};
+
+/// How GPU work is written. Both have the same slices, args and arrows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Layout {
+    /// Perfetto's own GPU model. Needs Perfetto 55 or later.
+    #[default]
+    Gpu,
+    /// Plain tracks, for any version.
+    TrackEvent,
+}
+
+pub struct Encoder<S> {
+    pub sink: S,
+    layout: Layout,
+    subject: Subject,
+    sequence: Sequence,
+    ids: Ids,
+    tracks: Tracks,
+    /// The main thread's track, which its events need not name.
+    default_track: u64,
+    render_stages: RenderStages,
+    shapes: Encoded<Shape>,
+    shared_args: Encoded<ByAddress<[Arg]>>,
+    counts: Counts,
+}
+
+impl<S: Sink> Encoder<S> {
+    /// `random` makes this recording's ids differ from every other's.
+    pub fn new(sink: S, layout: Layout, process: Process, random: u64) -> Self {
+        let tracks = Tracks::new(random);
+        Self {
+            layout,
+            sequence: Sequence::new(sink.medium(), random.rotate_left(32)),
+            sink,
+            ids: Ids::new(random),
+            default_track: tracks.uuid(&Track::thread(ThreadId(process.pid)), 0),
+            tracks,
+            subject: Subject::new(process),
+            render_stages: RenderStages::default(),
+            shapes: Encoded::default(),
+            shared_args: Encoded::default(),
+            counts: Counts::default(),
+        }
+    }
+
+    /// What the sink took and what it refused.
+    pub fn counts(&self) -> &Counts {
+        &self.counts
+    }
+
+    /// Sends all interned state again, so that what follows stands alone.
+    pub fn start_afresh(&mut self) {
+        self.sequence.invalidate();
+    }
+
+    /// Flags in the trace that records were lost before they got here.
+    pub fn note_loss(&mut self) {
+        self.sequence.note_loss();
+    }
+
+    pub fn knows_thread(&self, thread: ThreadId) -> bool {
+        self.subject.thread_name(thread).is_some()
+    }
+
+    pub fn learn(&mut self, fact: &Fact) {
+        match *fact {
+            Fact::Device(ref device) => {
+                self.subject.add_device(*device.clone());
+                self.start_afresh();
+            }
+            Fact::ThreadName(thread, ref name) => {
+                if self.subject.name_thread(thread, name) {
+                    self.tracks.rename(&Track::thread(thread));
+                }
+            }
+            Fact::ThreadLabel(thread, ref label) => {
+                self.subject.label_thread(thread, label.clone());
+                self.tracks.rename(&Track::thread(thread));
+            }
+            Fact::StreamLabel(stream, ref label) => {
+                self.subject.label_stream(stream, label.clone());
+                self.start_afresh();
+            }
+            Fact::JoinedMidRun(api) => self.subject.set_joined_mid_run(api),
+            Fact::Notice(_) => {}
+        }
+    }
+
+    /// Draws an item of gpufetto's own, which does not count as a record.
+    pub fn annotate(&mut self, item: Item<'_>) -> bool {
+        self.write(item, 0).is_some()
+    }
+
+    #[inline]
+    fn write(&mut self, item: Item<'_>, records: u64) -> Option<Anchor> {
+        // Without this, each refused record would pay for a fresh start.
+        if self.sink.is_full() {
+            self.sequence.note_loss();
+            return None;
+        }
+        if self.sequence.needs_fresh_start() {
+            self.write_fresh_start(time_of(&item));
+        }
+        let anchor = self.encode(item);
+        self.sequence.commit(&mut self.sink, records).then_some(anchor)
+    }
+
+    #[cold]
+    fn write_fresh_start(&mut self, time: Nanos) {
+        self.render_stages.clear();
+        self.shapes.clear();
+        self.shared_args.clear();
+        self.tracks.forget_descriptors();
+        self.sequence.start_afresh(time, self.default_track);
+        // Render stages name the process by its pid alone.
+        self.first_lane(&Track::Process);
+        if let gpu_info @ Some(_) = self.subject.gpu_info() {
+            self.sequence.describe(&TracePacket { gpu_info, ..Default::default() });
+        }
+    }
+
+    #[inline]
+    fn encode(&mut self, item: Item<'_>) -> Anchor {
+        match item {
+            Item::Work(work, links) => return self.work(work, &links),
+            Item::Call(call, links) => self.call(call, &links),
+            Item::Slice(slice) => self.slice(slice),
+            Item::Mark { place, time, name, category, args } => {
+                self.mark(place, time, Label { name, category, args });
+            }
+            Item::RangeBegin { track, time, name, args } => {
+                let category = Some(if track.over.is_some() { "gpu_range" } else { "range" });
+                self.range(track, time, Some(Label { name, category, args }));
+            }
+            Item::RangeEnd { track, time, .. } => self.range(track, time, None),
+            Item::Counter { time, name, value } => {
+                self.counter(&Track::Counter(name.clone()), time, value);
+            }
+            Item::Memory { time, device, bytes } => {
+                self.counter(&Track::Memory(device), time, bytes as f64);
+            }
+        }
+        Anchor::default()
+    }
+
+    #[inline]
+    fn work(&mut self, work: &Work, links: &WorkLinks<'_>) -> Anchor {
+        let id = self.ids.of_work(links.id);
+        let track = match self.layout {
+            Layout::Gpu => {
+                self.render_stages.write((work, links), id, &self.subject, &mut self.sequence);
+                0
+            }
+            Layout::TrackEvent => self.work_on_stream(work, links, id),
+        };
+        Anchor { id, track, time: work.time }
+    }
+}
+
+impl<S: Sink> Timeline for Encoder<S> {
+    #[inline]
+    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+        // A range's shadows are our doing, not records of the program's.
+        let records = match item {
+            Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. } => track.over.is_none(),
+            _ => true,
+        };
+        let anchor = self.write(item, records.into());
+        let outcome = if anchor.is_some() { Count::Written } else { Count::LostInSink };
+        self.counts[outcome] += u64::from(records);
+        anchor
+    }
+}
+
+fn time_of(item: &Item<'_>) -> Nanos {
+    match *item {
+        Item::Call(call, _) => call.time.start,
+        Item::Work(work, _) => work.time.start,
+        Item::Slice(slice) => slice.time.start,
+        Item::Mark { time, .. }
+        | Item::RangeBegin { time, .. }
+        | Item::RangeEnd { time, .. }
+        | Item::Counter { time, .. }
+        | Item::Memory { time, .. } => time,
+    }
+}

@@ -1,0 +1,148 @@
+//! GPU work in the `gpu` layout: one `GpuRenderStageEvent` each.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::args;
+use super::intern::Interner;
+use super::sequence::{Sequence, Stamp};
+use super::shape::{Encoded, Shape};
+use super::subject::Subject;
+use super::wire::Fields;
+use crate::activity::{Api, Name, Queue, Work, WorkKind};
+use crate::correlate::WorkLinks;
+use crate::proto::field::gpu_render_stage_event as event;
+use crate::proto::field::{
+    compute_kernel_launch, interned_compute_kernel, interned_data, trace_packet,
+};
+use crate::proto::interned_gpu_render_stage_specification::RenderStageCategory;
+use crate::proto::{
+    InternedGpuRenderStageSpecification, InternedGraphicsContext, interned_graphics_context,
+};
+
+#[derive(Default)]
+pub struct RenderStages {
+    shapes: Encoded<Shape>,
+    defined: Defined,
+}
+
+/// What was interned since the last fresh start.
+#[derive(Default)]
+struct Defined {
+    kernels: u64,
+    stages: FxHashMap<(Name, bool), u64>,
+    queues: FxHashSet<u64>,
+    contexts: FxHashSet<Api>,
+}
+
+impl RenderStages {
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+
+    /// `id` is what the launch and any waiting work refer to.
+    #[inline]
+    pub fn write(
+        &mut self,
+        (work, links): (&Work, &WorkLinks<'_>),
+        id: u64,
+        subject: &Subject,
+        sequence: &mut Sequence,
+    ) {
+        sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
+            let shape = self.shapes.get_or_encode(Shape::of(work), interner, |fields, interner| {
+                self.defined.encode_shape(work, subject, fields, interner);
+            });
+            packet.nested(trace_packet::GPU_RENDER_STAGE_EVENT, |fields| {
+                fields.encoded(shape);
+                fields.nested_unless_empty(event::LAUNCH, |launch| {
+                    let field = compute_kernel_launch::ARGS;
+                    args::of_work(work, links, &mut args::compute_args(launch, field, interner));
+                });
+                for source in links.awaited {
+                    fields.varint(event::EVENT_WAIT_IDS, source.id);
+                }
+                fields.varint(event::EVENT_ID, id);
+                fields.varint(event::DURATION, work.time.duration());
+            });
+        });
+    }
+}
+
+impl Defined {
+    fn encode_shape(
+        &mut self,
+        work: &Work,
+        subject: &Subject,
+        fields: &mut Fields<'_>,
+        interner: &mut Interner,
+    ) {
+        self.kernels += 1;
+        let mut kernel = Vec::new();
+        let mut entry = Fields(&mut kernel);
+        entry.varint(interned_compute_kernel::IID, self.kernels);
+        // Perfetto copies a kernel's args to each of its slices, so all that does
+        // not change goes there, also for copies and fills.
+        let field = interned_compute_kernel::ARGS;
+        args::of_shape(work, subject, &mut args::compute_args(&mut entry, field, interner));
+        interner.define(interned_data::COMPUTE_KERNELS, |entry| entry.encoded(&kernel));
+
+        fields.varint(event::CONTEXT, self.context(work.device.api, subject, interner));
+        fields.varint(event::GPU_ID, subject.gpu_index(work.device).into());
+        fields.varint(event::HW_QUEUE_IID, self.queue(work, interner));
+        fields.varint(event::STAGE_IID, self.stage(work, interner));
+        fields.varint(event::KERNEL_IID, self.kernels);
+    }
+
+    /// Ties slices to the process. Perfetto keeps one row per iid across processes.
+    fn context(&mut self, api: Api, subject: &Subject, interner: &mut Interner) -> u64 {
+        let iid = u64::from(subject.process.pid) << 2 | api as u64;
+        if self.contexts.insert(api) {
+            let api = match api {
+                Api::Cuda => Some(interned_graphics_context::Api::Cuda.into()),
+                Api::Hip => Some(interned_graphics_context::Api::Hip.into()),
+                Api::LevelZero | Api::Custom => None,
+            };
+            let pid = Some(subject.process.pid.cast_signed());
+            let context = InternedGraphicsContext { iid: Some(iid), pid, api };
+            interner.define(interned_data::GRAPHICS_CONTEXTS, |entry| entry.merge(&context));
+        }
+        iid
+    }
+
+    /// Queues and stages share a table: queues take the odd iids. A queue's iid
+    /// is part of its track's identity, so it depends on nothing but the queue.
+    fn queue(&mut self, work: &Work, interner: &mut Interner) -> u64 {
+        let (class, label, number) = match work.queue {
+            Queue::Compute(number) => (0, "Compute queue", number.into()),
+            Queue::Copy(number) => (1, "Copy queue", number.into()),
+            Queue::Unknown => (2, "Stream", work.stream.number),
+        };
+        let iid = (number << 2 | class) << 1 | 1;
+        if self.queues.insert(iid) {
+            define_specification(iid, format!("{label} {number}"), None, interner);
+        }
+        iid
+    }
+
+    /// The stage gives the slice its name.
+    fn stage(&mut self, work: &Work, interner: &mut Interner) -> u64 {
+        let is_kernel = work.kind == WorkKind::Kernel;
+        let next = (self.stages.len() as u64 + 1) << 1;
+        *self.stages.entry((work.name.clone(), is_kernel)).or_insert_with(|| {
+            let category = is_kernel.then_some(RenderStageCategory::Compute);
+            define_specification(next, work.name.to_string(), category, interner);
+            next
+        })
+    }
+}
+
+fn define_specification(
+    iid: u64,
+    name: String,
+    category: Option<RenderStageCategory>,
+    interner: &mut Interner,
+) {
+    let category = category.map(Into::into);
+    let entry = InternedGpuRenderStageSpecification { iid: Some(iid), name: Some(name), category };
+    interner.define(interned_data::GPU_SPECIFICATIONS, |fields| fields.merge(&entry));
+}

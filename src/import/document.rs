@@ -1,0 +1,170 @@
+//! One JSON trace in memory, in the vocabulary of Kineto, to which other formats are brought.
+//!
+//! All of it is read before any is written, because the files are in no useful
+//! order: a launch and its kernel are often half the file apart.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::store::{Packed, Scalar, Strings, Text, pack};
+
+/// Args that differ from one event to the next. All others are stored, and encoded, once per set.
+const VARYING: [&str; 19] = [
+    "correlation", "External id", "external id", "Ev Idx", "Record function id", "Sequence number",
+    "Python id", "Python parent id", "bytes", "memory bandwidth (GB/s)", "Addr", "Bytes",
+    "Total Allocated", "Total Reserved", "queued", "src", "dst", "dispatch_id",
+    "wait_on_cuda_event_record_corr_id",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Kernel,
+    Copy,
+    Fill,
+    Call,
+    /// Kineto's account of what a call waited for.
+    Wait,
+    Slice,
+    Instant,
+    Counter,
+    /// One end of an arrow, with its id where a duration would be.
+    Flow,
+}
+
+impl Class {
+    pub fn is_work(self) -> bool {
+        matches!(self, Self::Kernel | Self::Copy | Self::Fill)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    pub start: i64,
+    pub duration: u64,
+    pub name: Text,
+    pub category: Text,
+    pub track: u32,
+    pub args: ArgsPlace,
+    pub class: Class,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ArgsPlace {
+    pub shared: u32,
+    own: usize,
+}
+
+/// A `pid` and a `tid`, as the file spells them.
+pub type Track = (Text, Text);
+
+pub struct Document {
+    pub strings: Strings,
+    pub events: Vec<Event>,
+    pub tracks: Vec<Track>,
+    /// What to add to the events' times to get nanoseconds since 1970.
+    pub base_time: i64,
+    /// False if the times count from some boot instead.
+    pub has_wall_clock: bool,
+    pub process_names: FxHashMap<Text, Text>,
+    pub process_labels: FxHashMap<Text, Text>,
+    pub thread_names: FxHashMap<Track, Text>,
+    /// Everything beside the events, as JSON text by key.
+    pub metadata: Vec<(String, String)>,
+    track_numbers: FxHashMap<Track, u32>,
+    own_args: Vec<u8>,
+    shared_args: Vec<Arc<[u8]>>,
+    shared_numbers: FxHashMap<Arc<[u8]>, u32>,
+    scratch: Vec<u8>,
+    correlation_key: Text,
+}
+
+impl Default for Document {
+    fn default() -> Self {
+        let mut strings = Strings::default();
+        // Interned first, so that a key's number tells whether it is one of them.
+        let [correlation_key, ..] = VARYING.map(|key| strings.intern(key.as_bytes()));
+        Self {
+            strings,
+            events: Vec::new(),
+            tracks: Vec::new(),
+            base_time: 0,
+            has_wall_clock: true,
+            process_names: FxHashMap::default(),
+            process_labels: FxHashMap::default(),
+            thread_names: FxHashMap::default(),
+            metadata: Vec::new(),
+            track_numbers: FxHashMap::default(),
+            own_args: Vec::new(),
+            shared_args: Vec::new(),
+            shared_numbers: FxHashMap::default(),
+            scratch: Vec::new(),
+            correlation_key,
+        }
+    }
+}
+
+impl Document {
+    #[inline]
+    pub fn track(&mut self, track: Track) -> u32 {
+        *self.track_numbers.entry(track).or_insert_with(|| {
+            self.tracks.push(track);
+            self.tracks.len() as u32 - 1
+        })
+    }
+
+    #[inline]
+    pub fn store_args(&mut self, args: &[(Text, Scalar)]) -> ArgsPlace {
+        let own = self.own_args.len();
+        self.scratch.clear();
+        for &(key, value) in args {
+            let varies = (1..=VARYING.len()).contains(&key.index());
+            pack(key, value, if varies { &mut self.own_args } else { &mut self.scratch });
+        }
+        self.own_args.push(0);
+        let shared = self.shared_numbers.get(&self.scratch[..]).copied().unwrap_or_else(|| {
+            let (bytes, number) = (Arc::<[u8]>::from(&self.scratch[..]), self.shared_args.len() as u32);
+            self.shared_numbers.insert(bytes.clone(), number);
+            self.shared_args.push(bytes);
+            number
+        });
+        ArgsPlace { shared, own }
+    }
+
+    pub fn own_args(&self, event: &Event) -> Packed<'_> {
+        Packed(&self.own_args[event.args.own..])
+    }
+
+    pub fn shared_args(&self, event: &Event) -> Packed<'_> {
+        Packed(&self.shared_args[event.args.shared as usize])
+    }
+
+    pub fn args(&self, event: &Event) -> impl Iterator<Item = (Text, Scalar)> {
+        self.own_args(event).chain(self.shared_args(event))
+    }
+
+    pub fn arg(&self, event: &Event, name: &str) -> Option<Scalar> {
+        self.args(event).find(|&(key, _)| **self.strings.get(key) == *name).map(|(_, value)| value)
+    }
+
+    pub fn number(&self, event: &Event, name: &str) -> Option<u64> {
+        self.strings.number(self.arg(event, name)?)
+    }
+
+    pub fn text(&self, event: &Event, name: &str) -> Option<&str> {
+        match self.arg(event, name)? {
+            Scalar::Text(text) => Some(self.strings.get(text)),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn correlation(&self, event: &Event) -> Option<u64> {
+        let (_, value) = self.own_args(event).find(|&(key, _)| key == self.correlation_key)?;
+        self.strings.number(value).filter(|&id| id != 0)
+    }
+
+    pub fn metadata(&self, key: &str) -> Option<serde_json::Value> {
+        serde_json::from_str(&self.metadata.iter().find(|(name, _)| name == key)?.1).ok()
+    }
+}

@@ -1,0 +1,177 @@
+//! Reads the events of PyTorch's profiler, which are in Chrome's trace format.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::document::{Class, Document, Event};
+use super::json::{self, Kind, Scan, Scanner, Stop, Token};
+use super::store::{Scalar, Text};
+
+/// The members of one event, before any of them is interpreted.
+#[derive(Default)]
+struct Members {
+    phase: Option<Token>,
+    name: Option<Token>,
+    category: Option<Token>,
+    pid: Option<Token>,
+    tid: Option<Token>,
+    start: Option<Token>,
+    duration: Option<Token>,
+    id: Option<Token>,
+}
+
+/// What pairs a slice's end with its beginning: a track, or a category and an id.
+type Pairing = (u32, Text, Text);
+
+#[derive(Default)]
+pub struct Reader {
+    pub document: Document,
+    /// The indexes of the slices that have begun and not ended.
+    open: FxHashMap<Pairing, Vec<usize>>,
+    arg_tokens: Vec<(Token, Token)>,
+    args: Vec<(Text, Scalar)>,
+}
+
+impl Reader {
+    #[inline]
+    pub fn event(&mut self, scanner: &mut Scanner<'_>) -> Scan<()> {
+        if scanner.peek()? != b'{' {
+            return Err(scanner.unexpected("an event"));
+        }
+        let (at, mut members) = (scanner.at, Members::default());
+        self.arg_tokens.clear();
+        scanner.object(|scanner, key| {
+            let member = match &*scanner.text(key) {
+                b"ph" => &mut members.phase,
+                b"name" => &mut members.name,
+                b"cat" => &mut members.category,
+                b"pid" => &mut members.pid,
+                b"tid" => &mut members.tid,
+                b"ts" => &mut members.start,
+                b"dur" => &mut members.duration,
+                b"id" | b"id2" => &mut members.id,
+                b"args" if scanner.peek()? == b'{' => {
+                    return scanner.object(|scanner, key| scanner.value().map(|value| self.arg_tokens.push((key, value))));
+                }
+                // How a flow binds and how far an instant reaches follow from where they are.
+                b"bp" | b"s" => return scanner.value().map(drop),
+                _ => return scanner.value().map(|value| self.arg_tokens.push((key, value))),
+            };
+            *member = Some(scanner.value()?);
+            Ok(())
+        })?;
+        self.add(scanner, &members).map_err(|cause| Stop::Invalid(at, cause.into()))
+    }
+
+    #[inline]
+    fn add(&mut self, scanner: &Scanner<'_>, members: &Members) -> Result<(), &'static str> {
+        let text = |token: Option<Token>| token.map(|token| scanner.text(token)).unwrap_or_default();
+        let (phase, category) = (text(members.phase), text(members.category));
+        let phase = match *phase {
+            [phase] => phase,
+            // Some writers end their list with an empty object.
+            [] if members.name.is_none() && members.start.is_none() => return Ok(()),
+            _ => return Err("this event has no phase (`ph`) of one letter"),
+        };
+        // Arrows from launches come from correlation ids, which survive when these are stripped.
+        if matches!(phase, b's' | b'f') && matches!(&*category, b"ac2g" | b"async_gpu" | b"async_cpu_to_gpu" | b"async") {
+            return Ok(());
+        }
+
+        let strings = &mut self.document.strings;
+        self.args.clear();
+        for &(key, value) in &self.arg_tokens {
+            self.args.push((strings.intern(&scanner.text(key)), strings.scalar(scanner, value)));
+        }
+        let [name, pid, tid] = [members.name, members.pid, members.tid].map(|token| strings.intern(&text(token)));
+        if phase == b'M' {
+            self.add_metadata(name, (pid, tid));
+            return Ok(());
+        }
+        let time = |token| json::nanos_from_micros(text(token).trim_ascii());
+        let start = time(members.start).ok_or("this event's time (`ts`) is missing or not a number of microseconds")?;
+        let has_duration = members.duration.is_some_and(|token| token.kind != Kind::Word || *text(Some(token)) != *b"null");
+        let duration = match has_duration {
+            true => time(members.duration).ok_or("this event's duration (`dur`) is not a number of microseconds")?,
+            false => 0,
+        };
+        let mut event = Event {
+            start,
+            // Profilers write -1 for what had not ended.
+            duration: duration.max(0).cast_unsigned(),
+            name,
+            category: strings.intern(&category),
+            class: class_of(&category),
+            track: self.document.track((pid, tid)),
+            args: self.document.store_args(&self.args),
+        };
+        match phase {
+            b'X' => {}
+            b'B' | b'E' => return self.pair(event, (event.track, Text::EMPTY, Text::EMPTY), phase == b'B'),
+            b'b' | b'e' => {
+                let id = self.document.strings.intern(&text(members.id));
+                return self.pair(event, (u32::MAX, event.category, id), phase == b'b');
+            }
+            b's' | b't' | b'f' => {
+                event.class = Class::Flow;
+                event.duration = FxBuildHasher.hash_one((&*category, &*text(members.id))) >> 4;
+            }
+            b'C' => event.class = Class::Counter,
+            _ => event.class = Class::Instant,
+        }
+        self.document.events.push(event);
+        Ok(())
+    }
+
+    fn pair(&mut self, event: Event, pairing: Pairing, begins: bool) -> Result<(), &'static str> {
+        let events = &mut self.document.events;
+        if begins {
+            self.open.entry(pairing).or_default().push(events.len());
+            events.push(event);
+        } else if let Some(index) = self.open.get_mut(&pairing).and_then(Vec::pop) {
+            let begun = events[index];
+            self.args.splice(..0, self.document.args(&begun));
+            let (duration, args) = (event.start.saturating_sub(begun.start).max(0), self.document.store_args(&self.args));
+            self.document.events[index] = Event { duration: duration.cast_unsigned(), args, ..begun };
+        } else {
+            events.push(Event { class: Class::Instant, ..event });
+        }
+        Ok(())
+    }
+
+    /// The other kinds only say in what order Chrome's viewer should list its rows.
+    fn add_metadata(&mut self, kind: Text, (pid, tid): (Text, Text)) {
+        let Some(&(_, Scalar::Text(value))) = self.args.first() else { return };
+        let document = &mut self.document;
+        match &**document.strings.get(kind) {
+            "process_name" => document.process_names.insert(pid, value),
+            "process_labels" => document.process_labels.insert(pid, value),
+            "thread_name" => document.thread_names.insert((pid, tid), value),
+            _ => None,
+        };
+    }
+
+    /// Slices that never ended last until the end of the trace.
+    pub fn finish(mut self) -> Document {
+        let events = &mut self.document.events;
+        let timed = events.iter().filter(|event| event.class != Class::Flow);
+        let end = timed.map(|event| event.start.saturating_add_unsigned(event.duration)).max().unwrap_or(0);
+        for index in self.open.into_values().flatten() {
+            events[index].duration = end.abs_diff(events[index].start);
+        }
+        self.document
+    }
+}
+
+#[inline]
+fn class_of(category: &[u8]) -> Class {
+    match category {
+        b"kernel" | b"Kernel" => Class::Kernel,
+        b"gpu_memcpy" | b"Memcpy" | b"memcpy" => Class::Copy,
+        b"gpu_memset" | b"Memset" | b"memset" => Class::Fill,
+        b"cuda_runtime" | b"cuda_driver" | b"Runtime" | b"runtime" | b"hip_runtime" | b"xpu_runtime" | b"xpu_driver" => Class::Call,
+        b"cuda_sync" => Class::Wait,
+        _ => Class::Slice,
+    }
+}

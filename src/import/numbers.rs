@@ -1,0 +1,61 @@
+//! Keeps the pids, thread ids and GPUs of several inputs apart.
+//! An input keeps its own numbers unless an earlier one has them.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// Above any pid that Linux gives.
+const FIRST_SPARE_TASK: u32 = 10_000_000;
+
+#[derive(Default)]
+pub struct Numbers {
+    tasks: Pool,
+    gpus: Pool,
+    /// The current input's numbers, by its own spelling of them.
+    own_tasks: FxHashMap<String, u32>,
+    own_gpus: FxHashMap<u32, u32>,
+    gpus_by_uuid: FxHashMap<Vec<u8>, u32>,
+    inputs: u32,
+}
+
+#[derive(Default)]
+struct Pool {
+    taken: FxHashSet<u32>,
+    spares_tried: u32,
+}
+
+impl Pool {
+    fn claim(&mut self, wanted: Option<u32>, first_spare: u32) -> u32 {
+        let mut number = wanted;
+        while !number.is_some_and(|number| self.taken.insert(number)) {
+            number = Some(first_spare + self.spares_tried);
+            self.spares_tried += 1;
+        }
+        number.unwrap_or_default()
+    }
+}
+
+impl Numbers {
+    /// Returns how many came before.
+    pub fn next_input(&mut self) -> u32 {
+        self.own_tasks.clear();
+        self.own_gpus.clear();
+        self.inputs += 1;
+        self.inputs - 1
+    }
+
+    /// A pid or a thread id. They share a space, and a main thread has its process's number.
+    pub fn task(&mut self, spelled: &str) -> u32 {
+        let wanted = spelled.parse::<i32>().ok().filter(|&number| number > 0).map(i32::cast_unsigned);
+        *self.own_tasks.entry(spelled.to_owned()).or_insert_with(|| self.tasks.claim(wanted, FIRST_SPARE_TASK))
+    }
+
+    /// A GPU is the same one in two inputs only if both know its UUID.
+    pub fn gpu(&mut self, own: u32, uuid: Option<&[u8]>) -> u32 {
+        const MAX_KEPT: u32 = 1024;
+        let known = self.own_gpus.get(&own).or_else(|| self.gpus_by_uuid.get(uuid?)).copied();
+        let index = known.unwrap_or_else(|| self.gpus.claim(Some(own).filter(|&own| own < MAX_KEPT), 0));
+        self.own_gpus.insert(own, index);
+        self.gpus_by_uuid.extend(uuid.map(|uuid| (uuid.to_vec(), index)));
+        index
+    }
+}

@@ -1,0 +1,164 @@
+//! What has to be known about a whole document before its first event is written.
+
+use std::cmp::Reverse;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use super::document::{Class, Document, Event};
+use super::store::Text;
+use crate::activity::{Api, Dependency, EventId, SECOND, StreamId};
+
+pub struct Plan {
+    pub api: Api,
+    /// The `pid`s that are processes, the one that the GPUs' rows belong to first.
+    pub processes: Vec<Text>,
+    /// The `pid`s that stand for GPUs.
+    pub gpu_pids: FxHashSet<Text>,
+    /// The events, each with the time at which it is to be fed in, in that order.
+    pub order: Vec<(i64, u32)>,
+    /// The process of each launch, where it is not the first.
+    pub foreign_launches: FxHashMap<u64, Text>,
+    pub dependencies: FxHashMap<u64, Dependency>,
+    /// The arrows of each slice that has some. Flow events found here are done with.
+    pub flows: FxHashMap<u32, SmallVec<[u64; 1]>>,
+    /// The first and last time of the events that have true ones.
+    pub span: (i64, i64),
+}
+
+impl Plan {
+    pub fn new(document: &Document) -> Self {
+        let api = api_of(document);
+        let (processes, gpu_pids) = sort_pids(document);
+        let mut plan = Self {
+            api,
+            processes,
+            gpu_pids,
+            order: Vec::new(),
+            foreign_launches: FxHashMap::default(),
+            dependencies: dependencies(document, api),
+            flows: FxHashMap::default(),
+            span: span(document),
+        };
+        plan.order_events(document);
+        plan.bind_flows(document);
+        plan
+    }
+
+    /// Profilers write a time of zero for work that they could not time.
+    pub fn is_untimed(&self, event: &Event) -> bool {
+        event.start < self.span.0
+    }
+
+    /// Work goes in with its launch, so that the correlator need not wait for it.
+    fn order_events(&mut self, document: &Document) {
+        let mut launches = FxHashMap::default();
+        for event in document.events.iter().filter(|event| event.class == Class::Call) {
+            let Some(id) = document.correlation(event) else { continue };
+            let start = launches.entry(id).or_insert(event.start);
+            *start = event.start.min(*start);
+            let pid = document.tracks[event.track as usize].0;
+            if self.processes[1..].contains(&pid) {
+                self.foreign_launches.insert(id, pid);
+            }
+        }
+        let time = |event: &Event| match event.class.is_work() {
+            true => document.correlation(event).and_then(|id| launches.get(&id).copied()).unwrap_or(event.start),
+            false => event.start,
+        };
+        self.order = document.events.iter().map(time).zip(0..).collect();
+        self.order.sort();
+    }
+
+    /// A flow event belongs to the innermost slice around it on its track.
+    fn bind_flows(&mut self, document: &Document) {
+        let events = &document.events;
+        let tracks: FxHashSet<_> = events.iter().filter(|e| e.class == Class::Flow).map(|e| e.track).collect();
+        let is_involved = |event: &Event| matches!(event.class, Class::Slice | Class::Flow) && tracks.contains(&event.track);
+        let mut involved = Vec::from_iter((0..events.len() as u32).filter(|&index| is_involved(&events[index as usize])));
+        involved.sort_by_key(|&index| {
+            let event = &events[index as usize];
+            (event.track, event.start, event.class == Class::Flow, Reverse(event.duration))
+        });
+        let mut open: Vec<u32> = Vec::new();
+        for index in involved {
+            let event = &events[index as usize];
+            let is_over = |slice: &Event| slice.track != event.track || slice.start.saturating_add_unsigned(slice.duration) < event.start;
+            while open.pop_if(|slice| is_over(&events[*slice as usize])).is_some() {}
+            match (event.class, open.last()) {
+                (Class::Flow, Some(&slice)) => {
+                    self.flows.entry(slice).or_default().push(event.duration);
+                    self.flows.insert(index, SmallVec::new());
+                }
+                (Class::Flow, None) => {}
+                _ => open.push(index),
+            }
+        }
+    }
+}
+
+fn span(document: &Document) -> (i64, i64) {
+    const DAY: i64 = 86_400 * SECOND as i64;
+    let timed = || document.events.iter().filter(|event| event.class != Class::Flow);
+    let end = timed().map(|event| event.start.saturating_add_unsigned(event.duration)).max().unwrap_or(0);
+    let start = timed().map(|event| event.start).filter(|&start| start != 0 || end < DAY / 24).min();
+    (start.unwrap_or(0), end)
+}
+
+fn api_of(document: &Document) -> Api {
+    let mut calls = document.events.iter().filter(|event| event.class == Class::Call);
+    let first_call = calls.next().map(|call| (&**document.strings.get(call.name), &**document.strings.get(call.category)));
+    match first_call {
+        _ if !document.has_wall_clock => Api::Hip,
+        Some((name, _)) if name.starts_with("hip") => Api::Hip,
+        Some((_, category)) if category.starts_with("xpu") => Api::LevelZero,
+        _ => Api::Cuda,
+    }
+}
+
+/// Kineto gives each GPU a `pid`, and has others, such as "Spans", that are only rows.
+fn sort_pids(document: &Document) -> (Vec<Text>, FxHashSet<Text>) {
+    let mut gpus = FxHashSet::default();
+    let mut weights: FxHashMap<Text, (u64, u64)> = FxHashMap::default();
+    for event in &document.events {
+        let pid = document.tracks[event.track as usize].0;
+        if event.class.is_work() || event.class == Class::Wait || document.strings.get(event.category).starts_with("gpu_") {
+            gpus.insert(pid);
+        } else {
+            let (calls, events) = weights.entry(pid).or_default();
+            *calls += u64::from(event.class == Class::Call);
+            *events += 1;
+        }
+    }
+    // In a container, the program's own pid may well be as small as a GPU's.
+    gpus.retain(|pid| weights.get(pid).is_none_or(|&(calls, _)| calls == 0));
+    let is_process = |pid: &Text| !gpus.contains(pid) && document.strings.get(*pid).parse::<u32>().is_ok();
+    let mut processes = Vec::from_iter(weights.keys().copied().filter(is_process));
+    processes.sort_by_key(|pid| (Reverse(weights[pid]), document.strings.get(*pid)));
+    if processes.is_empty() {
+        let named = document.process_names.keys().copied().filter(is_process).max();
+        processes.push(named.unwrap_or(Text::EMPTY));
+    }
+    (processes, gpus)
+}
+
+/// Kineto has already matched waits with records. Each record becomes an event of its own.
+fn dependencies(document: &Document, api: Api) -> FxHashMap<u64, Dependency> {
+    let mut dependencies = FxHashMap::default();
+    for wait in document.events.iter().filter(|event| event.class == Class::Wait) {
+        let device = document.number(wait, "device").unwrap_or(0) as u32;
+        let stream = |key| document.number(wait, key).map(|number| StreamId { api, scope: device, number });
+        let record = document.number(wait, "wait_on_cuda_event_record_corr_id").zip(stream("wait_on_stream"));
+        dependencies.extend(record.map(|(id, stream)| (id, Dependency::RecordEvent { event: EventId(id), stream })));
+        let event = record.map(|(id, _)| EventId(id));
+        let dependency = match &**document.strings.get(wait.name) {
+            "Stream Wait Event" => stream("stream").zip(event).map(|(stream, event)| Dependency::StreamWaitEvent { stream, event }),
+            "Event Sync" => event.map(Dependency::SynchronizeEvent),
+            "Stream Sync" => stream("stream").map(Dependency::SynchronizeStream),
+            "Context Sync" => Some(Dependency::SynchronizeContext { api, context: device }),
+            _ => None,
+        };
+        dependencies.extend(document.correlation(wait).zip(dependency));
+    }
+    dependencies
+}

@@ -1,0 +1,116 @@
+//! What the program's threads write down, and how it becomes activity.
+
+use crate::activity::{
+    Activity, Arg, Args, Call, CorrelationId, Dependency, Fact, HostEvent, Interval, Name,
+    NameCache, Nanos, Place, RangeId, Role, ThreadId,
+};
+
+/// One function of a vendor's API.
+#[derive(Debug)]
+pub struct CallType {
+    pub name: Name,
+    pub role: Role,
+}
+
+/// A domain of ranges, which lives as long as the process.
+pub type Domain = Option<&'static Name>;
+
+/// Plain data that a thread can store without allocating.
+#[derive(Clone, Copy, Debug)]
+pub enum Entry {
+    /// The first entry of every block.
+    Thread { id: ThreadId, name: [u8; 16] },
+    /// A piece of the name of the entry that follows.
+    Text { len: u8, bytes: [u8; Entry::TEXT_BYTES] },
+    Call {
+        function: &'static CallType,
+        time: Interval,
+        correlation: CorrelationId,
+        status: u32,
+        dependency: Option<Dependency>,
+    },
+    /// `number` is none for a range that nests on its thread.
+    RangeBegin { time: Nanos, domain: Domain, number: Option<u64>, payload: Option<f64> },
+    RangeEnd { time: Nanos, domain: Domain, number: Option<u64> },
+    Mark { time: Nanos, domain: Domain, payload: Option<f64> },
+    Counter { time: Nanos, value: f64 },
+    GraphNode { time: Nanos, node: u64, original: Option<u64> },
+}
+
+impl Entry {
+    pub const TEXT_BYTES: usize = 64;
+
+    pub fn text(piece: &[u8]) -> Self {
+        let mut bytes = [0; Self::TEXT_BYTES];
+        bytes[..piece.len()].copy_from_slice(piece);
+        Self::Text { len: piece.len() as u8, bytes }
+    }
+}
+
+#[derive(Default)]
+pub struct Translator {
+    text: Vec<u8>,
+    names: NameCache,
+}
+
+impl Translator {
+    pub fn translate(&mut self, thread: ThreadId, entry: Entry) -> Option<Activity> {
+        let event = match entry {
+            Entry::Thread { id, name } => {
+                let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
+                return Some(Activity::Fact(Fact::ThreadName(id, self.names.get(name))));
+            }
+            Entry::Text { len, bytes } => {
+                self.text.extend_from_slice(&bytes[..len.into()]);
+                return None;
+            }
+            Entry::Call { function, time, correlation, status, dependency } => {
+                HostEvent::Call(Call {
+                    correlation: Some(correlation),
+                    status,
+                    dependency,
+                    ..Call::new(function.name.clone(), function.role, thread, time)
+                })
+            }
+            Entry::RangeBegin { time, domain, number, payload } => {
+                let (id, name) = (range_id(domain, number), self.take_name());
+                HostEvent::RangeBegin { thread, time, id, name, args: payload_args(payload) }
+            }
+            Entry::RangeEnd { time, domain, number } => {
+                HostEvent::RangeEnd { thread, time, id: range_id(domain, number) }
+            }
+            Entry::Mark { time, domain, payload } => HostEvent::Mark {
+                place: Place::Thread(thread),
+                time,
+                name: self.take_name(),
+                category: domain.cloned(),
+                args: payload_args(payload),
+            },
+            Entry::Counter { time, value } => {
+                HostEvent::Counter { time, name: self.take_name(), value }
+            }
+            Entry::GraphNode { time, node, original } => {
+                HostEvent::GraphNode { thread, time, node, original }
+            }
+        };
+        Some(Activity::Host(event))
+    }
+
+    fn take_name(&mut self) -> Name {
+        let name = self.names.get(&self.text);
+        self.text.clear();
+        name
+    }
+}
+
+fn range_id(domain: Domain, number: Option<u64>) -> RangeId {
+    let domain = domain.cloned();
+    match number {
+        Some(number) => RangeId::Numbered { domain, number },
+        None => RangeId::Nested { domain },
+    }
+}
+
+fn payload_args(payload: Option<f64>) -> Args {
+    Vec::from_iter(payload.map(|payload| Arg::new("payload", payload))).into()
+}

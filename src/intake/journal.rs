@@ -1,0 +1,151 @@
+//! Per-thread buffers that the program's threads append to without a lock or
+//! an allocation, and that one reader drains.
+//!
+//! Memory is a fixed pool of blocks. A block goes round this cycle:
+//!
+//! ```text
+//!          a writer claims it            its writer seals it
+//!   free ----------------------> open ------------------------> sealed
+//!     ^                    (one writer appends)                    |
+//!     +------------------ the reader has read all -----------------+
+//! ```
+//!
+//! A writer publishes entries by storing the block's length, and the reader
+//! never looks beyond that length, so the two never touch the same entry.
+
+// The model checker includes this file with its own `sync`.
+use super::sync::{AtomicU64, AtomicUsize, Ordering, UnsafeCell};
+use std::mem::MaybeUninit;
+
+/// Set in a block's length once nothing more will be appended.
+const SEALED: usize = 1 << (usize::BITS - 1);
+
+pub struct Journal<T> {
+    /// One bit per block, set while it is not free.
+    claimed: Box<[AtomicU64]>,
+    blocks: Box<[Block]>,
+    entries: Box<[MaybeUninit<UnsafeCell<T>>]>,
+    block_len: usize,
+}
+
+/// Alone in its cache line, so that writers do not slow each other down.
+#[repr(align(128))]
+struct Block {
+    len: AtomicUsize,
+}
+
+// SAFETY: an entry is written by the one holder of the block's `Writer`, and
+// read only after the release store of a length that covers it.
+unsafe impl<T: Send> Sync for Journal<T> {}
+
+impl<T: Copy> Journal<T> {
+    pub fn new(blocks: usize, block_len: usize) -> Self {
+        // Left untouched, so that only the blocks in use become resident.
+        let mut entries = Box::new_uninit_slice(blocks * block_len);
+        super::sync::prepare(&mut entries);
+        Self {
+            claimed: (0..blocks.div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
+            blocks: (0..blocks).map(|_| Block { len: AtomicUsize::new(0) }).collect(),
+            entries,
+            block_len,
+        }
+    }
+
+    /// Takes the lowest free block, if there is one.
+    pub fn claim(&self) -> Option<Writer<'_, T>> {
+        for (word_index, word) in self.claimed.iter().enumerate() {
+            let mut bits = word.load(Ordering::Relaxed);
+            while bits != u64::MAX {
+                let bit = bits.trailing_ones();
+                let block = word_index * 64 + bit as usize;
+                if block >= self.blocks.len() {
+                    return None;
+                }
+                bits = word.fetch_or(1 << bit, Ordering::Acquire);
+                if bits & 1 << bit == 0 {
+                    return Some(Writer { journal: self, block, len: 0 });
+                }
+            }
+        }
+        None
+    }
+
+    /// # Safety
+    /// A journal has one reader.
+    pub unsafe fn reader(&self) -> Reader<'_, T> {
+        Reader { journal: self, read: vec![0; self.blocks.len()] }
+    }
+
+    fn entry(&self, block: usize, index: usize) -> &UnsafeCell<T> {
+        // SAFETY: the cell wraps a `MaybeUninit`, and `prepare` did what else it needs.
+        unsafe { self.entries[block * self.block_len + index].assume_init_ref() }
+    }
+}
+
+/// The right to append to one block. Dropping it seals the block.
+pub struct Writer<'a, T> {
+    journal: &'a Journal<T>,
+    block: usize,
+    len: usize,
+}
+
+impl<T: Copy> Writer<'_, T> {
+    pub fn has_room(&self, entries: usize) -> bool {
+        self.len + entries <= self.journal.block_len
+    }
+
+    pub fn belongs_to(&self, journal: &Journal<T>) -> bool {
+        std::ptr::eq(self.journal, journal)
+    }
+
+    /// Appends as many entries as fit. The reader sees all of them or none.
+    pub fn append(&mut self, entries: impl IntoIterator<Item = T>) {
+        for entry in entries.into_iter().take(self.journal.block_len - self.len) {
+            // SAFETY: the block is ours, and this entry is beyond its published length.
+            self.journal.entry(self.block, self.len).with_mut(|slot| unsafe { (*slot).write(entry) });
+            self.len += 1;
+        }
+        self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
+    }
+}
+
+impl<T> Drop for Writer<'_, T> {
+    fn drop(&mut self) {
+        self.journal.blocks[self.block].len.store(self.len | SEALED, Ordering::Release);
+    }
+}
+
+pub struct Reader<'a, T> {
+    journal: &'a Journal<T>,
+    /// How many entries of each block were read before.
+    read: Vec<usize>,
+}
+
+impl<T: Copy> Reader<'_, T> {
+    /// Calls `visit` with each new entry and the first entry of its block.
+    pub fn drain(&mut self, mut visit: impl FnMut(T, T)) {
+        let journal = self.journal;
+        for (word_index, word) in journal.claimed.iter().enumerate() {
+            let mut bits = word.load(Ordering::Relaxed);
+            while bits != 0 {
+                let bit = bits.trailing_zeros();
+                bits &= bits - 1;
+                let block = word_index * 64 + bit as usize;
+                let state = journal.blocks[block].len.load(Ordering::Acquire);
+                let len = state & !SEALED;
+                // SAFETY: entries below the published length are written, and
+                // stay so until the block is freed below.
+                let get = |index| journal.entry(block, index).with(|slot| unsafe { (*slot).assume_init() });
+                for index in self.read[block]..len {
+                    visit(get(0), get(index));
+                }
+                self.read[block] = len;
+                if state & SEALED != 0 {
+                    self.read[block] = 0;
+                    journal.blocks[block].len.store(0, Ordering::Relaxed);
+                    word.fetch_and(!(1 << bit), Ordering::Release);
+                }
+            }
+        }
+    }
+}

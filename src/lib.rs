@@ -1,0 +1,67 @@
+//! A GPU tracer native to [Perfetto](https://perfetto.dev), for NVIDIA, AMD and Intel GPUs.
+//!
+//! The command line traces unmodified programs. This library is for a program
+//! that wants to choose when it is traced, or to say what it is doing:
+//!
+//! ```
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("step.pftrace");
+//! let recording = gpufetto::record(&path, "")?;
+//! for step in 0..3 {
+//!     let _range = gpufetto::range("step");
+//!     // Kernels launched here are recorded, and the range is drawn over them.
+//!     gpufetto::counter("loss", 1.0 / f64::from(step + 1));
+//! }
+//! recording.finish()?;
+//! # assert!(path.exists());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`register`] makes the program a data source of the system's `traced` instead,
+//! at no cost until a session starts. [`Accelerator`] adds a kind of device that
+//! gpufetto has no backend for.
+//!
+//! # Features
+//! - `cli` (default): the command line. Libraries should set `default-features = false`.
+//! - `tracing`: `Layer`, which records the spans and events of the `tracing` crate.
+
+// Without the command line, the parts that only it uses are unreachable.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
+mod activity;
+#[warn(missing_docs)]
+mod api;
+mod backend;
+mod correlate;
+mod encode;
+#[cfg(feature = "cli")]
+mod import;
+mod inject;
+mod intake;
+mod os;
+mod proto;
+mod session;
+mod sink;
+
+pub use api::accelerator::{Accelerator, Launch, Work, now};
+#[cfg(feature = "tracing")]
+pub use api::layer::Layer;
+pub use api::{Error, Range, Recording, counter, is_recording, mark, range, record, register, trigger};
+
+/// Not part of the API, and changed without notice: for this package's own
+/// command line, benchmarks and fuzzers.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod internal {
+    macro_rules! expose {
+        ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
+    }
+    expose!(activity, backend, correlate, encode, import, intake, os, proto, session, sink);
+}
+
+/// Property tests run the same cases every time, so that a failure repeats.
+#[cfg(test)]
+fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(0x6770_7566), failure_persistence: None, ..Config::default() }
+}

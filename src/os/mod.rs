@@ -1,0 +1,35 @@
+//! The operating system, as a guest in someone else's process has to use it.
+
+pub mod clock;
+pub mod fd;
+pub mod library;
+pub mod pci;
+pub mod per_process;
+pub mod process;
+pub mod thread;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Runs `body` so that a panic of ours never unwinds into the program.
+pub fn contain<T>(fallback: T, body: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(fallback)
+}
+
+/// Prints one line to standard error, taking no lock that a fork could inherit.
+pub fn warn(message: &str) {
+    let line = format!("gpufetto: {message}\n");
+    // There is nowhere left to report that standard error failed.
+    let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+}
+
+/// Locks `mutex` even if a contained panic poisoned it.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A number that differs between calls, processes and machines.
+pub fn random() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    // A forked child inherits the hasher's keys.
+    RandomState::new().hash_one((std::process::id(), clock::now()))
+}

@@ -1,0 +1,48 @@
+//! One numbering of a machine's GPUs that every process arrives at alone.
+
+use std::fs;
+use std::path::Path;
+
+use crate::activity::{Device, PciAddress};
+
+const NVIDIA: u32 = 0x10de;
+const AMD: u32 = 0x1002;
+const INTEL: u32 = 0x8086;
+
+/// The machine's GPUs and their vendors, in address order. Containers and
+/// `CUDA_VISIBLE_DEVICES` do not change this list.
+pub fn gpus() -> Vec<(PciAddress, &'static str)> {
+    let devices = fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten();
+    let mut gpus: Vec<_> = devices.filter_map(|device| gpu_at(&device.path())).collect();
+    gpus.sort_unstable();
+    gpus
+}
+
+fn gpu_at(path: &Path) -> Option<(PciAddress, &'static str)> {
+    const DISPLAY: u32 = 0x03;
+    const ACCELERATOR: u32 = 0x12;
+    let number = |file| {
+        let text = fs::read_to_string(path.join(file)).ok()?;
+        u32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+    };
+    if !matches!(number("class")? >> 16, DISPLAY | ACCELERATOR) {
+        return None;
+    }
+    let vendor = match number("vendor")? {
+        NVIDIA => "NVIDIA",
+        AMD => "AMD",
+        INTEL => "Intel",
+        _ => return None,
+    };
+    Some((PciAddress::parse(path.file_name()?.to_str()?)?, vendor))
+}
+
+/// Numbers `device` by its place in [`gpus`]. Where sysfs does not list it, as in
+/// some sandboxes, by a number made from its address, which also needs no agreement.
+pub fn number(device: &mut Device) {
+    let Some(address) = device.pci else { return };
+    let gpus = gpus();
+    let unlisted = address.bus.wrapping_add(address.device).wrapping_add(address.domain as u8);
+    let place = gpus.iter().position(|&(listed, _)| listed == address);
+    device.machine_index = place.unwrap_or(gpus.len() + usize::from(unlisted)) as u32;
+}

@@ -1,0 +1,58 @@
+//! Who this process is.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// The program's name, with the script's if it is an interpreter, and its rank.
+pub fn name() -> String {
+    let command = fs::read("/proc/self/cmdline").unwrap_or_default();
+    let command = String::from_utf8_lossy(&command);
+    let mut words = command.split('\0').map(|word| word.rsplit('/').next().unwrap_or(word));
+    let mut name = words.next().unwrap_or_default().to_owned();
+    if let Some(script) = words.find(|word| word.ends_with(".py")) {
+        name = format!("{name} {script}");
+    }
+    let rank = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
+        .into_iter()
+        .find_map(|variable| std::env::var(variable).ok()?.parse::<u32>().ok());
+    match rank {
+        Some(rank) => format!("{name} (rank {rank})"),
+        None => name,
+    }
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The files mapped into this process, each once, in address order.
+pub fn mapped_files() -> Vec<PathBuf> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let mut files: Vec<PathBuf> = String::from_utf8_lossy(&maps)
+        .lines()
+        .filter_map(|line| Some(Path::new(&line[line.find('/')?..]).to_owned()))
+        .collect();
+    files.dedup();
+    files
+}
+
+/// The first mapped file whose name starts with `prefix`.
+pub fn mapped_library(prefix: &str) -> Option<PathBuf> {
+    mapped_files().into_iter().find(|path| super::library::is_named(path, prefix))
+}
+
+/// Whether the process at the other end of `socket` numbers processes as we do.
+#[allow(unsafe_code)]
+pub fn shares_pid_namespace(socket: &super::fd::GuardedFd) -> bool {
+    use std::os::fd::AsRawFd;
+    let Ok(socket) = socket.get() else { return true };
+    let mut peer = libc::ucred { pid: 1, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    // `rustix` cannot be used here: its pid type rules out the 0 that we look for.
+    // SAFETY: `peer` is valid for `len` bytes.
+    unsafe {
+        let peer = (&raw mut peer).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, peer, &mut len);
+    }
+    peer.pid != 0
+}

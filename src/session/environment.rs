@@ -1,0 +1,53 @@
+//! The variables through which the command line talks to the injected library.
+
+use std::env;
+use std::path::PathBuf;
+
+use super::settings::{Author, Settings};
+use crate::activity::{Interval, Nanos};
+
+/// Settings for every session of the process.
+pub const SETTINGS: &str = "GPUFETTO_SETTINGS";
+/// The injected library, to which any other copy of gpufetto in the process defers.
+pub const LIBRARY: &str = "GPUFETTO_LIBRARY";
+/// Private to `gpufetto record`: `START,END,SOCKET`, with the times in the trace's clock.
+pub const COLLECTOR: &str = "GPUFETTO_COLLECTOR";
+
+/// The recording that `gpufetto record` wants of this process.
+#[derive(Clone, Debug)]
+pub struct Assignment {
+    pub window: Interval,
+    pub socket: PathBuf,
+}
+
+impl Assignment {
+    pub fn to_variable(&self) -> String {
+        format!("{},{},{}", self.window.start, self.window.end, self.socket.display())
+    }
+
+    pub fn from_environment() -> Option<Self> {
+        let variable = env::var(COLLECTOR).ok()?;
+        let mut parts = variable.splitn(3, ',');
+        let mut time = || parts.next()?.parse::<Nanos>().ok();
+        Some(Self { window: Interval::new(time()?, time()?), socket: parts.next()?.into() })
+    }
+}
+
+/// The environment's settings, and what was wrong with them.
+pub fn settings() -> (Settings, Vec<String>) {
+    let text = env::var_os(SETTINGS).unwrap_or_default();
+    let mut settings = Settings::default();
+    let errors = settings.apply(&text.to_string_lossy(), Author::Owner);
+    (settings, errors.iter().map(|error| format!("{SETTINGS} has a {error}")).collect())
+}
+
+/// Whether the process runs under `gpufetto record`, `run` or `env`.
+pub fn is_injected() -> bool {
+    env::var_os(LIBRARY).is_some()
+}
+
+/// Whether it does, and this code is that library rather than one that the program links.
+pub fn is_the_injected_copy() -> bool {
+    let ours = crate::os::library::file_of(is_injected as *const _).and_then(|path| path.canonicalize().ok());
+    ours.is_some() && ours == env::var_os(LIBRARY).and_then(|path| std::fs::canonicalize(path).ok())
+}

@@ -1,0 +1,17 @@
+//! Settings, lifecycle and loss counts: wires backends to sinks.
+//!
+//! ```text
+//! program's threads ── Runtime ──commands──► Worker ── Sessions ─┬─ Sources (backends)
+//!                                              ▲                 └─ Recording ── Pipeline ── sink
+//!                          traced's socket ────┘
+//! ```
+
+pub mod environment;
+pub mod pipeline;
+mod recording;
+pub mod runtime;
+mod sessions;
+pub mod settings;
+mod sources;
+mod tally;
+mod worker;

@@ -1,0 +1,162 @@
+//! One live session: what belongs in it, and when it ends.
+
+use super::pipeline::Pipeline;
+use super::settings::Settings;
+use crate::activity::{
+    Activity, Count, Fact, HostEvent, Interval, Nanos, Notice, Place, SECOND, ThreadId,
+    Timing, Work, WorkKind,
+};
+use crate::correlate::Horizon;
+use crate::encode::{Layout, Process};
+use crate::os;
+use crate::sink::Sink;
+
+/// Times further than this from the session are in some other clock.
+const PLAUSIBLE_BEFORE: Nanos = 3600 * SECOND;
+const PLAUSIBLE_AFTER: Nanos = 60 * SECOND;
+
+pub type LiveSink = Box<dyn Sink + Send>;
+
+/// Who asked for a recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Collector,
+    Traced { instance: u64 },
+    Program { handle: u64 },
+}
+
+pub struct Request {
+    pub owner: Owner,
+    pub sink: LiveSink,
+    pub settings: Settings,
+    /// What was wrong with the settings.
+    pub warnings: Vec<String>,
+    /// Whether the trace's reader numbers processes as this one does.
+    pub shares_pid_namespace: bool,
+}
+
+pub struct Recording {
+    pub owner: Owner,
+    pub pipeline: Pipeline<LiveSink>,
+    window: Interval,
+    slow_kernel_limit: Option<Nanos>,
+    saw_slow_kernel: bool,
+    last_thread: Option<ThreadId>,
+}
+
+impl Recording {
+    pub fn new(request: Request, start: Nanos) -> Self {
+        let Request { owner, sink, settings, warnings, shares_pid_namespace } = request;
+        // Perfetto translates the pids of tracks between namespaces, but not those of render stages.
+        let fitting_layout = if shares_pid_namespace { Layout::Gpu } else { Layout::TrackEvent };
+        let process = Process {
+            pid: std::process::id(),
+            name: os::process::name(),
+            labels: Vec::new(),
+        };
+        let mut pipeline = Pipeline::new(sink, settings.layout.unwrap_or(fitting_layout), process);
+        if let Some(name) = settings.capture_range {
+            pipeline.capture_only(name);
+        }
+        let mut recording = Self {
+            owner,
+            pipeline,
+            window: Interval::new(start, Nanos::MAX),
+            slow_kernel_limit: settings.trigger_on_kernel_over,
+            saw_slow_kernel: false,
+            last_thread: None,
+        };
+        warnings.into_iter().for_each(|warning| recording.warn(warning));
+        recording
+    }
+
+    pub fn warn(&mut self, message: String) {
+        os::warn(&message);
+        self.pipeline.push(Activity::Fact(Fact::Notice(Notice::Warning(message))));
+    }
+
+    #[inline]
+    pub fn push(&mut self, mut record: Activity, now: Nanos) {
+        let belongs = match &mut record {
+            Activity::Work(work) => self.admit_work(work, now),
+            Activity::Host(event) => self.admit_event(event, now),
+            Activity::Dependency(..) | Activity::Fact(_) => true,
+        };
+        if belongs {
+            self.pipeline.push(record);
+        }
+    }
+
+    fn admit_work(&mut self, work: &mut Work, now: Nanos) -> bool {
+        if work.timing == Timing::Unfinished && work.time.start == 0 {
+            return true;
+        }
+        let end = if work.timing == Timing::Unfinished { now } else { work.time.end };
+        if !self.is_plausible(Interval::new(work.time.start, end), now) {
+            (work.timing, work.time) = (Timing::Untimed, Interval::new(now, now));
+            return true;
+        }
+        let is_slow = self.slow_kernel_limit.is_some_and(|limit| work.time.duration() > limit);
+        self.saw_slow_kernel |= is_slow && work.kind == WorkKind::Kernel;
+        end >= self.window.start
+    }
+
+    fn admit_event(&mut self, event: &HostEvent, now: Nanos) -> bool {
+        let time = event.time();
+        if !self.is_plausible(time, now) {
+            self.pipeline.upstream_counts()[Count::LostUntimed] += 1;
+            return false;
+        }
+        if let HostEvent::Call(crate::activity::Call { thread, .. })
+        | HostEvent::RangeBegin { thread, .. }
+        | HostEvent::Mark { place: Place::Thread(thread), .. } = *event
+        {
+            self.look_up_name(thread);
+        }
+        time.end >= self.window.start && time.start <= self.window.end
+    }
+
+    fn is_plausible(&self, time: Interval, now: Nanos) -> bool {
+        time.start > self.window.start.saturating_sub(PLAUSIBLE_BEFORE)
+            && time.start <= time.end
+            && time.end < now + PLAUSIBLE_AFTER
+    }
+
+    /// Threads state their names now and then, but a vendor's records have only their ids.
+    fn look_up_name(&mut self, thread: ThreadId) {
+        if self.last_thread.replace(thread) != Some(thread) && !self.pipeline.knows_thread(thread) {
+            let name = os::thread::name_of(thread).unwrap_or_else(|| "exited thread".into());
+            self.pipeline.push(Activity::Fact(Fact::ThreadName(thread, name)));
+        }
+    }
+
+    pub fn advance(&mut self, horizon: Horizon) {
+        self.pipeline.advance(horizon);
+        self.pipeline.checkpoint(horizon.now);
+    }
+
+    pub fn take_slow_kernel(&mut self) -> bool {
+        std::mem::take(&mut self.saw_slow_kernel)
+    }
+
+    /// Later calls are left out. The work of earlier ones is still taken.
+    pub fn end_at(&mut self, end: Nanos) {
+        self.window.end = end;
+        self.pipeline.end_at(end);
+    }
+
+    pub fn finish(mut self, now: Nanos) {
+        self.pipeline.drain(now);
+        let counts = self.pipeline.counts();
+        let missing = counts[Count::LaunchesWithoutWork];
+        // A few are normal: a graph captured since before the session, or work still queued.
+        if missing > counts[Count::Kernels] / 2 && !self.pipeline.sink().is_closed() {
+            self.warn(format!(
+                "{missing} kernel launches got no kernel from the GPU vendor's library, which \
+                 reported {} in all; `gpufetto doctor` shows its version",
+                counts[Count::Kernels]
+            ));
+        }
+        self.pipeline.close(now);
+    }
+}

@@ -1,0 +1,238 @@
+//! The program's handle on the worker. Every wait here is bounded.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Mutex, Once};
+use std::time::{Duration, Instant};
+
+use super::environment::{self, Assignment};
+use super::recording::{Owner, Request};
+use super::sessions::Sessions;
+use super::settings::{Author, Settings};
+use super::worker::{Command, Done, Worker};
+use crate::backend::Backend;
+use crate::intake::{self, Intake};
+use crate::os::per_process::{PerProcess, on_exit, on_fork};
+use crate::os::{self, lock};
+use crate::sink::bundle::{BundleSink, WhenFull};
+use crate::sink::file::{FileOptions, Origin, TraceFile};
+use crate::sink::traced::{Address, spawn_producer};
+
+/// For the worker to attach or detach. It usually takes milliseconds.
+const COMMAND_WAIT: Duration = Duration::from_secs(3);
+/// For everything to be written out at exit.
+const EXIT_WAIT: Duration = Duration::from_secs(2);
+/// For a file to be written out when the program asks for that.
+const FINISH_WAIT: Duration = Duration::from_secs(30);
+
+static RUNTIME: PerProcess<Runtime> = PerProcess::new();
+
+pub struct Runtime {
+    pub intake: &'static Intake,
+    pid: u32,
+    commands: Sender<Command>,
+    /// The environment's, and what was wrong with them.
+    settings: Settings,
+    warnings: Vec<String>,
+    started: Once,
+    injected: Once,
+    registered: AtomicBool,
+    exited: AtomicBool,
+    /// Where the outcomes of the program's own recordings arrive.
+    files: Mutex<HashMap<u64, Receiver<io::Result<()>>>>,
+    inbox: Mutex<Option<Receiver<Command>>>,
+}
+
+impl Runtime {
+    /// This process's runtime, started if need be.
+    pub fn get() -> &'static Self {
+        let runtime = RUNTIME.get_or_init(Self::new);
+        runtime.started.call_once(|| runtime.start_worker());
+        runtime
+    }
+
+    pub fn if_started() -> Option<&'static Self> {
+        RUNTIME.get()
+    }
+
+    /// As [`Self::get`], and doing what `gpufetto record` or `run` asked for.
+    pub fn injected() -> &'static Self {
+        let runtime = Self::get();
+        runtime.injected.call_once(|| {
+            if let Some(assignment) = Assignment::from_environment() {
+                runtime.call(|done| Command::Assign(assignment, done));
+            }
+            if !runtime.settings.ignore_traced {
+                runtime.register(runtime.settings.clone());
+            }
+        });
+        runtime
+    }
+
+    /// For an entry point that a program using the API can reach as well.
+    pub fn for_tool() -> &'static Self {
+        if environment::is_injected() { Self::injected() } else { Self::get() }
+    }
+
+    fn new() -> Self {
+        let (commands, inbox) = mpsc::channel();
+        let (settings, warnings) = environment::settings();
+        Self {
+            intake: intake::install(|| RUNTIME.get().into_iter().for_each(|r| r.send(Command::Wake))),
+            pid: std::process::id(),
+            commands,
+            settings,
+            warnings,
+            started: Once::new(),
+            injected: Once::new(),
+            registered: AtomicBool::new(false),
+            exited: AtomicBool::new(false),
+            files: Mutex::default(),
+            inbox: Mutex::new(Some(inbox)),
+        }
+    }
+
+    fn start_worker(&'static self) {
+        static FORK_HANDLER: AtomicBool = AtomicBool::new(false);
+        if !FORK_HANDLER.swap(true, Ordering::Relaxed) {
+            os::library::pin_ourselves();
+            on_fork(forget_parent);
+        }
+        finish_first_at_exit();
+        let (Some(inbox), Some(outlet)) = (lock(&self.inbox).take(), self.intake.outlet()) else {
+            return;
+        };
+        let spawned = os::thread::spawn("gpufetto", move || {
+            let sessions = Sessions::new(self.intake, outlet);
+            let worker = Worker::new(sessions, self.settings.clone(), self.warnings.clone());
+            if os::contain(None, || Some(worker.run(inbox))).is_none() {
+                intake::set_recording(false);
+                os::warn("tracing stopped after an internal error; the program runs on");
+            }
+        });
+        if let Err(error) = spawned {
+            os::warn(&format!("nothing is traced: cannot start a thread: {error}"));
+        }
+    }
+
+    /// The environment's settings with the program's `text` on top.
+    pub fn settings_with(&self, text: &str) -> Result<Settings, String> {
+        let mut settings = self.settings.clone();
+        match settings.apply(text, Author::Owner).first() {
+            Some(error) => Err(error.to_string()),
+            None => Ok(settings),
+        }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Returns once the backend is collecting, if a session is under way.
+    pub fn add_backend(&self, backend: impl Backend + 'static) {
+        self.call(|done| Command::AddBackend(Box::new(backend), done));
+    }
+
+    /// Becomes a data source of `traced`, once. Returns when a running session has been joined.
+    pub fn register(&self, settings: Settings) {
+        if self.registered.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let (done, settled) = mpsc::channel();
+        self.send(Command::AwaitTraced(Box::new(settings), done));
+        let commands = self.commands.clone();
+        let report = move |event| commands.send(Command::Traced(event)).is_ok();
+        match spawn_producer(Address::from_environment(), report) {
+            Ok(()) => drop(settled.recv_timeout(COMMAND_WAIT)),
+            Err(error) => os::warn(&format!("cannot connect to traced: {error}")),
+        }
+    }
+
+    /// Starts a recording, and returns its handle.
+    pub fn record(&self, path: &Path, settings: Settings) -> io::Result<u64> {
+        // Not per process, so that a forked child cannot mistake its parent's for its own.
+        static HANDLES: AtomicU64 = AtomicU64::new(1);
+        let mut file = TraceFile::create(path, FileOptions::default())?;
+        file.begin(Origin::here_and_now())?;
+        let (sink, outcome) = BundleSink::spawn(file, WhenFull::Refuse)?;
+        let handle = HANDLES.fetch_add(1, Ordering::Relaxed);
+        lock(&self.files).insert(handle, outcome);
+        let request = Request {
+            owner: Owner::Program { handle },
+            sink: Box::new(sink),
+            settings,
+            warnings: self.warnings.clone(),
+            shares_pid_namespace: true,
+        };
+        self.call(|done| Command::Start(Box::new(request), done));
+        Ok(handle)
+    }
+
+    /// Stops a recording, and waits until its file is whole.
+    pub fn finish(&self, handle: u64) -> io::Result<()> {
+        let outcome = lock(&self.files).remove(&handle);
+        let outcome = outcome.ok_or_else(|| io::Error::other("this process has no such recording"))?;
+        self.call(|done| Command::Stop(Owner::Program { handle }, done));
+        outcome.recv_timeout(FINISH_WAIT).unwrap_or_else(|error| match error {
+            RecvTimeoutError::Timeout => Err(io::ErrorKind::TimedOut.into()),
+            RecvTimeoutError::Disconnected => Err(io::Error::other("an internal error")),
+        })
+    }
+
+    pub fn trigger(&self, name: String) {
+        self.send(Command::Trigger(name));
+    }
+
+    fn send(&self, command: Command) {
+        // After exit, or an internal error, there is nobody left to tell.
+        let _ = self.commands.send(command);
+    }
+
+    fn call(&self, command: impl FnOnce(Done) -> Command) {
+        let (done, answered) = mpsc::channel();
+        self.send(command(done));
+        // If the worker is slow the program goes on, and the command takes effect later.
+        let _ = answered.recv_timeout(COMMAND_WAIT);
+    }
+
+    fn exit(&self) {
+        let deadline = Instant::now() + EXIT_WAIT;
+        let left = || deadline.saturating_duration_since(Instant::now());
+        let (reply, answer) = mpsc::channel();
+        self.send(Command::Exit(reply));
+        if let Ok(Some(sent_to_collector)) = answer.recv_timeout(left()) {
+            let _ = sent_to_collector.recv_timeout(left());
+        }
+        for (_, outcome) in lock(&self.files).drain() {
+            if let Ok(Err(error)) = outcome.recv_timeout(left()) {
+                os::warn(&format!("a trace is incomplete: {error}"));
+            }
+        }
+    }
+}
+
+/// Exit handlers run last to first, and ours needs the vendors' libraries alive.
+/// So it is registered again after each of them has loaded.
+pub fn finish_first_at_exit() {
+    on_exit(finish_at_exit);
+}
+
+/// Ends all tracing for good. Only the first call in a process acts.
+pub extern "C" fn finish_at_exit() {
+    // A raw `clone` runs no fork handler, so the pid is checked too.
+    if let Some(runtime) = RUNTIME.get().filter(|runtime| runtime.pid == std::process::id())
+        && !runtime.exited.swap(true, Ordering::Relaxed)
+    {
+        os::contain((), || runtime.exit());
+    }
+}
+
+/// A forked child starts from nothing, and so never writes where its parent does.
+extern "C" fn forget_parent() {
+    RUNTIME.forget();
+    intake::forget_in_child();
+    os::fd::close_all_in_child();
+}

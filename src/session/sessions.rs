@@ -1,0 +1,136 @@
+//! The recordings under way, and the one collection that feeds them all.
+
+use std::collections::VecDeque;
+use std::thread;
+use std::time::Duration;
+
+use super::recording::{Owner, Recording, Request};
+use super::sources::Sources;
+use crate::activity::{Activity, Fact, Nanos, Notice};
+use crate::backend::{Backend, Collection};
+use crate::correlate::Horizon;
+use crate::intake::{self, Intake, Outlet};
+use crate::os::{self, clock};
+
+const MAX_LABELS: usize = 4096;
+const MAX_FACTS: usize = 256;
+const SETTLE_POLL: Duration = Duration::from_millis(2);
+
+pub struct Sessions {
+    pub sources: Sources,
+    pub recordings: Vec<Recording>,
+    outlet: Outlet,
+    /// What the backends were started with. None while idle.
+    collection: Option<Collection>,
+    /// What a recording that starts later has to be told: this collection's
+    /// devices and notices, and the program's labels since it began.
+    facts: Vec<Fact>,
+    labels: VecDeque<Fact>,
+}
+
+impl Sessions {
+    pub fn new(intake: &'static Intake, outlet: Outlet) -> Self {
+        Self {
+            sources: Sources::new(intake),
+            recordings: Vec::new(),
+            outlet,
+            collection: None,
+            facts: Vec::new(),
+            labels: VecDeque::new(),
+        }
+    }
+
+    pub fn add_backend(&mut self, backend: Box<dyn Backend>) {
+        self.sources.add(backend);
+        if let Some(collection) = &self.collection {
+            self.sources.start(collection);
+        }
+    }
+
+    pub fn start(&mut self, request: Request) {
+        // What is waiting, and what was lost so far, is not the new recording's.
+        self.tick();
+        let wanted = request.settings.collection.clone();
+        let mut recording = Recording::new(request, clock::now());
+        let collection = self.collection.get_or_insert_with(|| {
+            self.facts.clear();
+            wanted.clone()
+        });
+        if *collection != wanted {
+            recording.warn("another session is running, and its settings for what to collect apply".into());
+        }
+        let mid_run = self.sources.apis().map(Fact::JoinedMidRun);
+        for fact in self.facts.iter().chain(&self.labels).cloned().chain(mid_run) {
+            recording.pipeline.push(Activity::Fact(fact));
+        }
+        self.recordings.push(recording);
+        intake::set_recording(true);
+        self.sources.start(collection);
+    }
+
+    /// Ends the recordings that `chosen` picks, waiting up to `patience` for work in flight.
+    pub fn stop(&mut self, chosen: impl Fn(Owner) -> bool, patience: Nanos) {
+        let ending = self.recordings.iter().filter(|recording| chosen(recording.owner)).count();
+        if ending == 0 {
+            return;
+        }
+        let is_last = ending == self.recordings.len();
+        if is_last {
+            self.sources.pause();
+            intake::set_recording(false);
+        }
+        let end = clock::now();
+        self.recordings.iter_mut().filter(|r| chosen(r.owner)).for_each(|r| r.end_at(end));
+        while self.tick().is_some_and(|delivered| delivered < end) && clock::now() < end + patience {
+            thread::sleep(SETTLE_POLL);
+        }
+        if is_last {
+            self.sources.stop();
+            self.collection = None;
+            self.distribute();
+        }
+        let now = clock::now();
+        self.recordings.extract_if(.., |r| chosen(r.owner)).for_each(|r| r.finish(now));
+    }
+
+    /// Moves all that is ready into the sinks. Returns how far the work is known to be complete.
+    pub fn tick(&mut self) -> Option<Nanos> {
+        let now = clock::now();
+        let delivered = self.sources.flush(now);
+        self.distribute();
+        self.recordings.iter_mut().for_each(|recording| recording.advance(Horizon { now, delivered }));
+        delivered
+    }
+
+    fn distribute(&mut self) {
+        let Self { outlet, recordings, facts, labels, .. } = self;
+        let now = clock::now();
+        let counted = outlet.drain(|record| {
+            if let Activity::Fact(fact) = &record {
+                remember(fact, facts, labels);
+            }
+            if let Some((last, others)) = recordings.split_last_mut() {
+                others.iter_mut().for_each(|recording| recording.push(record.clone(), now));
+                last.push(record, now);
+            }
+        });
+        recordings.iter_mut().for_each(|recording| *recording.pipeline.upstream_counts() += &counted);
+    }
+}
+
+fn remember(fact: &Fact, facts: &mut Vec<Fact>, labels: &mut VecDeque<Fact>) {
+    if let Fact::Notice(Notice::Warning(message)) = fact {
+        os::warn(message);
+    }
+    match fact {
+        Fact::ThreadName(..) => {}
+        Fact::ThreadLabel(..) | Fact::StreamLabel(..) => {
+            if labels.len() == MAX_LABELS {
+                labels.pop_front();
+            }
+            labels.push_back(fact.clone());
+        }
+        _ if facts.len() < MAX_FACTS => facts.push(fact.clone()),
+        _ => {}
+    }
+}

@@ -1,0 +1,185 @@
+//! The `KEY=VALUE` settings, wherever they come from.
+
+use std::path::PathBuf;
+
+use crate::activity::{Name, Nanos};
+use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
+use crate::encode::Layout;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    /// None lets the session choose.
+    pub layout: Option<Layout>,
+    pub capture_range: Option<Name>,
+    pub trigger_on_kernel_over: Option<Nanos>,
+    pub collection: Collection,
+    pub ignore_traced: bool,
+    pub cupti_library: Option<PathBuf>,
+    pub pti_library: Option<PathBuf>,
+}
+
+/// Who wrote the settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Author {
+    /// Whoever started the program, or the program itself.
+    Owner,
+    /// Anyone who can reach `traced`, and who must not get to run code in the program.
+    Session,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("bad setting `{setting}`: {problem}")]
+pub struct SettingError {
+    setting: String,
+    problem: String,
+}
+
+const KEYS: &str = "layout, host_calls, calls, sync, event_timestamps, finalize, capture_range, \
+                    trigger_on_kernel_over, traced, cupti_library, pti_library";
+const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
+
+impl Settings {
+    /// Applies each setting in `text` that is good, and returns what was wrong with the others.
+    pub fn apply(&mut self, text: &str, author: Author) -> Vec<SettingError> {
+        let failures = words(text).filter_map(|word| match word {
+            Ok(setting) => self.set(&setting, author).err(),
+            Err(setting) => Some(SettingError { setting, problem: "a quote is not closed".into() }),
+        });
+        failures.collect()
+    }
+
+    /// Applies one `KEY=VALUE`, taken literally.
+    pub fn set(&mut self, setting: &str, author: Author) -> Result<(), SettingError> {
+        let applied = match setting.split_once('=') {
+            Some((key, value)) => self.set_value(key, value, author),
+            None => Err("write it as KEY=VALUE".to_owned()),
+        };
+        applied.map_err(|problem| SettingError { setting: setting.to_owned(), problem })
+    }
+
+    fn set_value(&mut self, key: &str, value: &str, author: Author) -> Result<(), String> {
+        let collection = &mut self.collection;
+        match key {
+            "layout" => {
+                let layouts = [("gpu", Layout::Gpu), ("track-event", Layout::TrackEvent)];
+                self.layout = Some(one_of(value, &layouts)?);
+            }
+            "host_calls" => {
+                use HostCalls::*;
+                let modes = [("default", Chosen), ("records", Records), ("all", All), ("none", None)];
+                collection.host_calls = one_of(value, &modes)?;
+            }
+            "calls" => {
+                let rules: Result<Vec<_>, _> = value.split(',').map(CallRule::parse).collect();
+                collection.calls.extend(rules?);
+            }
+            "sync" => {
+                let sources = [("callbacks", SyncSource::Callbacks), ("records", SyncSource::Records)];
+                collection.sync = one_of(value, &sources)?;
+            }
+            "event_timestamps" => collection.event_timestamps = one_of(value, SWITCH)?,
+            "finalize" => collection.stay_attached = !one_of(value, SWITCH)?,
+            "capture_range" => self.capture_range = (!value.is_empty()).then(|| value.into()),
+            "trigger_on_kernel_over" => {
+                let limit = humantime::parse_duration(value)
+                    .map_err(|error| format!("{error}; write a duration such as 50ms"))?;
+                self.trigger_on_kernel_over = Some(limit.as_nanos().try_into().unwrap_or(Nanos::MAX));
+            }
+            "traced" | "cupti_library" | "pti_library" if author == Author::Session => {
+                return Err("a session may not set this; use GPUFETTO_SETTINGS".to_owned());
+            }
+            "traced" => self.ignore_traced = !one_of(value, SWITCH)?,
+            "cupti_library" => self.cupti_library = Some(absolute(value)?),
+            "pti_library" => self.pti_library = Some(absolute(value)?),
+            _ => return Err(format!("the keys are {KEYS}")),
+        }
+        Ok(())
+    }
+}
+
+/// Writes one setting so that [`Settings::apply`] reads it back as it is.
+pub fn quote(setting: &str) -> String {
+    if !setting.contains(|c| is_separator(c) || c == '"' || c == '\'') {
+        return setting.to_owned();
+    }
+    format!("'{}'", setting.replace('\'', r#"'"'"'"#))
+}
+
+fn is_separator(c: char) -> bool {
+    c.is_whitespace() || c == ';'
+}
+
+/// Splits at separators outside quotes. A word whose quote stays open is an error.
+fn words(text: &str) -> impl Iterator<Item = Result<String, String>> {
+    let mut chars = text.chars().peekable();
+    std::iter::from_fn(move || {
+        while chars.next_if(|&c| is_separator(c)).is_some() {}
+        chars.peek()?;
+        let (mut word, mut open_quote) = (String::new(), None);
+        for c in chars.by_ref() {
+            match open_quote {
+                Some(quote) if c == quote => open_quote = None,
+                None if c == '"' || c == '\'' => open_quote = Some(c),
+                None if is_separator(c) => break,
+                _ => word.push(c),
+            }
+        }
+        Some(if open_quote.is_none() { Ok(word) } else { Err(word) })
+    })
+}
+
+fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let chosen = choices.iter().find(|(name, _)| *name == value).map(|&(_, choice)| choice);
+    chosen.ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("the values are {}", names.join(", "))
+    })
+}
+
+fn absolute(value: &str) -> Result<PathBuf, String> {
+    let path = PathBuf::from(value);
+    if path.is_absolute() { Ok(path) } else { Err("the path must be absolute".to_owned()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_bad_setting_does_not_spoil_its_neighbours() {
+        let mut settings = Settings::default();
+        let text = "layout=gpu; host_calls=some\n capture_range=\"a b\" layout=track-event x='";
+        let errors = Vec::from_iter(settings.apply(text, Author::Owner).iter().map(|e| e.to_string()));
+        assert_eq!(settings.layout, Some(Layout::TrackEvent));
+        assert_eq!(settings.capture_range.as_deref(), Some("a b"));
+        assert_eq!(
+            errors,
+            [
+                "bad setting `host_calls=some`: the values are default, records, all, none",
+                "bad setting `x=`: a quote is not closed"
+            ]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(1024))]
+        #[test]
+        fn quoting_keeps_any_value(name in "[a-z ;'\"=\n\\\\é]{1,12}") {
+            let mut settings = Settings::default();
+            let errors = settings.apply(&quote(&format!("capture_range={name}")), Author::Owner);
+            prop_assert_eq!((errors, settings.capture_range.as_deref()), (vec![], Some(&*name)));
+        }
+
+        #[test]
+        fn no_session_text_names_a_library(
+            text in "((cupti_library|pti_library|calls|traced|layout)=|/lib|off|[ ;'\"=+*,-]|\\PC){0,12}"
+        ) {
+            let mut settings = Settings::default();
+            settings.apply(&text, Author::Session);
+            prop_assert_eq!((settings.cupti_library, settings.pti_library), (None, None));
+            prop_assert!(!settings.ignore_traced);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The figures of a recording's summary, in bounded memory.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::activity::{ByAddress, Count, Counts, DeviceId, Interval, Nanos, Work, WorkKind};
+use crate::proto::collector::{Summary, summary};
+
+const MAX_KERNEL_NAMES: usize = 2048;
+const TOP_KERNELS: usize = 12;
+const NAME_CHARS: usize = 400;
+const MAX_INTERVALS: usize = 8192;
+
+#[derive(Default)]
+pub struct Tally {
+    pub counts: Counts,
+    /// How often each kernel ran, and for how long.
+    kernels: FxHashMap<ByAddress<str>, (u64, Nanos)>,
+    busy: BTreeMap<DeviceId, Busy>,
+}
+
+/// The union of a GPU's work, of which only the recent part can still change.
+#[derive(Default)]
+struct Busy {
+    recent: Vec<Interval>,
+    settled: Nanos,
+    settled_until: Nanos,
+    span: Option<Interval>,
+}
+
+impl Tally {
+    #[inline]
+    pub fn add(&mut self, work: &Work) {
+        self.busy.entry(work.device).or_default().add(work.time);
+        match work.kind {
+            WorkKind::Kernel => self.add_kernel(work),
+            WorkKind::Copy(_) => self.counts[Count::Copies] += 1,
+            WorkKind::Fill => self.counts[Count::Fills] += 1,
+            WorkKind::Barrier => {}
+        }
+    }
+
+    #[inline]
+    fn add_kernel(&mut self, work: &Work) {
+        self.counts[Count::Kernels] += 1;
+        if self.kernels.len() > MAX_KERNEL_NAMES {
+            let mut kernels: Vec<_> = self.kernels.drain().collect();
+            kernels.sort_unstable_by_key(|&(_, (_, nanos))| Reverse(nanos));
+            self.kernels.extend(kernels.into_iter().take(MAX_KERNEL_NAMES / 2));
+        }
+        let (count, nanos) = self.kernels.entry(ByAddress(work.name.clone())).or_default();
+        *count += 1;
+        *nanos = nanos.saturating_add(work.time.duration());
+    }
+
+    pub fn summary(&mut self, recording: u64, counts: &Counts) -> Summary {
+        let mut kernels: Vec<_> = self.kernels.iter().collect();
+        kernels.sort_unstable_by_key(|&(_, &(_, nanos))| Reverse(nanos));
+        let top_kernels = kernels.into_iter().take(TOP_KERNELS).map(|(name, &(count, nanos))| {
+            summary::Kernel { name: name.0.chars().take(NAME_CHARS).collect(), count, nanos }
+        });
+        let mut summary = Summary {
+            recording,
+            counts: counts.0.into(),
+            top_kernels: top_kernels.collect(),
+            ..Summary::default()
+        };
+        for busy in self.busy.values_mut() {
+            summary.busy_nanos = summary.busy_nanos.saturating_add(busy.total());
+            summary.span_nanos = summary.span_nanos.saturating_add(busy.span.unwrap_or_default().duration());
+        }
+        summary
+    }
+}
+
+impl Busy {
+    #[inline]
+    fn add(&mut self, time: Interval) {
+        let span = self.span.get_or_insert(time);
+        *span = Interval::new(span.start.min(time.start), span.end.max(time.end));
+        self.recent.push(time);
+        if self.recent.len() == MAX_INTERVALS {
+            self.recent.sort_unstable();
+            let older = self.recent.drain(..MAX_INTERVALS / 2);
+            (self.settled, self.settled_until) = union((self.settled, self.settled_until), older);
+        }
+    }
+
+    fn total(&mut self) -> Nanos {
+        self.recent.sort_unstable();
+        union((self.settled, self.settled_until), self.recent.iter().copied()).0
+    }
+}
+
+/// Extends a covered length and its end by `intervals`, which are in order.
+fn union(covered: (Nanos, Nanos), intervals: impl Iterator<Item = Interval>) -> (Nanos, Nanos) {
+    intervals.fold(covered, |(length, until), time| {
+        (length + time.end.saturating_sub(time.start.max(until)), until.max(time.end))
+    })
+}

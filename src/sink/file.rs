@@ -1,0 +1,272 @@
+//! A `.pftrace` file that is valid after every bundle.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use flate2::{Compress, Compression, FlushCompress, Status};
+use prost::Message;
+use tempfile::TempPath;
+
+use super::bundle::Destination;
+use crate::activity::{Count, Counts, Nanos};
+use crate::os::fd::GuardedFd;
+use crate::os::{self, clock};
+use crate::proto::clock_snapshot::Clock;
+use crate::proto::collector::{Bundle, Summary};
+use crate::proto::trace_stats::BufferStats;
+use crate::proto::{
+    BuiltinClock, ClockSnapshot, DebugAnnotation, SystemInfo, Trace, TracePacket, TraceStats,
+    TrackDescriptor, TrackEvent, track_event,
+};
+
+/// Perfetto's limit on a compressed packet, with room for deflate's framing.
+const MAX_COMPRESSIBLE: usize = 500_000;
+/// Kept free under a size limit for the note on losses.
+const TRAILER_ROOM: u64 = 512;
+
+#[derive(Clone, Debug)]
+pub struct FileOptions {
+    pub compress: bool,
+    pub max_bytes: Option<u64>,
+    pub mode: u32,
+}
+
+impl Default for FileOptions {
+    fn default() -> Self {
+        Self { compress: true, max_bytes: None, mode: 0o600 }
+    }
+}
+
+/// Where and when a trace was taken.
+pub struct Origin {
+    /// The same moment in the trace's clock and in nanoseconds since 1970.
+    pub time: Nanos,
+    pub wall_time: Nanos,
+    pub host: Option<String>,
+}
+
+impl Origin {
+    pub fn here_and_now() -> Self {
+        Self { time: clock::now(), wall_time: clock::wall(), host: Some(os::process::host_name()) }
+    }
+}
+
+/// Why a file takes no more. It never resumes: later bundles depend on the one refused.
+#[derive(Debug)]
+pub enum Stopped {
+    AtSizeLimit,
+    Failed(io::Error),
+}
+
+pub struct TraceFile {
+    fd: GuardedFd,
+    path: PathBuf,
+    /// Until it is published the file has another name, and an older one at `path` is safe.
+    staged: Option<TempPath>,
+    options: FileOptions,
+    deflate: Compress,
+    end: Position,
+    before_last_bundle: Position,
+    stopped: Option<Stopped>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Position {
+    pub bytes: u64,
+    pub records: u64,
+}
+
+/// Opens a private file beside `path`, or `path` itself if that is a pipe or a device.
+pub fn stage(path: &Path, mode: u32) -> io::Result<(File, PathBuf, Option<TempPath>)> {
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    if let Ok(existing) = fs::metadata(&path) {
+        // This also refuses a folder, and a file that its owner made read-only.
+        let file = File::options().write(true).open(&path)?;
+        if !existing.is_file() {
+            return Ok((file, path, None));
+        }
+    }
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidFilename)?;
+    // The name that `tempfile` puts in its errors would only confuse.
+    let staged = tempfile::Builder::new().prefix(".gpufetto-").tempfile_in(folder);
+    let (file, staged) = staged.map_err(|error| io::Error::from(error.kind()))?.into_parts();
+    file.set_permissions(Permissions::from_mode(mode))?;
+    Ok((file, path, Some(staged)))
+}
+
+impl TraceFile {
+    pub fn create(path: &Path, options: FileOptions) -> io::Result<Self> {
+        let (file, path, staged) = stage(path, options.mode)?;
+        Ok(Self {
+            fd: GuardedFd::new(file),
+            path,
+            staged,
+            options,
+            deflate: Compress::new(Compression::default(), true),
+            end: Position::default(),
+            before_last_bundle: Position::default(),
+            stopped: None,
+        })
+    }
+
+    /// Writes the header, which ties the trace's clock to the wall clock.
+    pub fn begin(&mut self, origin: Origin) -> io::Result<()> {
+        let clocks = [(BuiltinClock::Boottime, origin.time), (BuiltinClock::Realtime, origin.wall_time)]
+            .map(|(id, time)| Clock { clock_id: Some(id as u32), timestamp: Some(time), ..Default::default() });
+        let primary_trace_clock = Some(BuiltinClock::Boottime.into());
+        let clock_snapshot = Some(ClockSnapshot { clocks: clocks.into(), primary_trace_clock });
+        let system_info = origin.host.map(|host| SystemInfo { machine_name: Some(host) });
+        let mut packet = vec![TracePacket { clock_snapshot, ..Default::default() }];
+        packet.extend(system_info.is_some().then(|| TracePacket { system_info, ..Default::default() }));
+        self.write(&Trace { packet }.encode_to_vec())?;
+        self.before_last_bundle = self.end;
+        Ok(())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn written(&self) -> Position {
+        self.end
+    }
+
+    pub fn stopped(&self) -> Option<&Stopped> {
+        self.stopped.as_ref()
+    }
+
+    /// Gives the file its real name, replacing any older file of that name.
+    pub fn publish(&mut self) -> io::Result<()> {
+        self.staged.take().map_or(Ok(()), |staged| Ok(staged.persist(&self.path)?))
+    }
+
+    /// Writes all of `bundle` or, from the first failure on, nothing.
+    pub fn append(&mut self, bundle: &Bundle) {
+        if self.stopped.is_some() {
+            return;
+        }
+        let compressed = self.compress(&bundle.packets);
+        let bytes = compressed.as_deref().unwrap_or(&bundle.packets);
+        let (before, needed) = (self.end, self.end.bytes + bytes.len() as u64 + TRAILER_ROOM);
+        if self.options.max_bytes.is_some_and(|limit| needed > limit) {
+            self.stopped = Some(Stopped::AtSizeLimit);
+        } else if let Err(error) = self.write(bytes) {
+            self.stopped = Some(Stopped::Failed(error));
+        } else {
+            self.before_last_bundle = before;
+            self.end.records += bundle.records;
+        }
+    }
+
+    /// Adds to `totals` what never reached the file, and notes all losses in it.
+    pub fn finish(&mut self, totals: &mut Counts) {
+        let sent = totals[Count::Written].max(self.end.records);
+        let at_limit = matches!(self.stopped, Some(Stopped::AtSizeLimit));
+        for last_try in [false, true] {
+            totals[Count::Written] = self.end.records;
+            // What comes after a limit that the user set is not lost.
+            totals[Count::LostInFile] = if at_limit { 0 } else { sent - self.end.records };
+            if totals.lost() == 0 || self.write(&loss_note(totals)).is_ok() || last_try {
+                return;
+            }
+            // The disk is full: the note is worth more than the last bundle.
+            if self.truncate(self.before_last_bundle.bytes).is_ok() {
+                self.end = self.before_last_bundle;
+            }
+        }
+    }
+
+    fn compress(&mut self, packets: &[u8]) -> Option<Vec<u8>> {
+        if !self.options.compress || packets.len() > MAX_COMPRESSIBLE {
+            return None;
+        }
+        self.deflate.reset();
+        let mut deflated = Vec::with_capacity(packets.len());
+        let status = self.deflate.compress_vec(packets, &mut deflated, FlushCompress::Finish);
+        // Anything else means that it did not get smaller.
+        (status.ok()? == Status::StreamEnd).then(|| {
+            let packet = TracePacket { compressed_packets: Some(deflated), ..Default::default() };
+            Trace { packet: vec![packet] }.encode_to_vec()
+        })
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let mut rest = bytes;
+        while !rest.is_empty() {
+            let fd = self.fd.get()?;
+            match rustix::io::retry_on_intr(|| rustix::io::write(fd, rest)) {
+                Ok(written) => rest = &rest[written..],
+                Err(error) => {
+                    // A pipe cannot take back half a packet, and has no reader left to mind.
+                    let _ = self.truncate(self.end.bytes);
+                    return Err(error.into());
+                }
+            }
+        }
+        self.end.bytes += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        rustix::fs::ftruncate(self.fd.get()?, len)?;
+        rustix::fs::seek(self.fd.get()?, rustix::fs::SeekFrom::Start(len))?;
+        Ok(())
+    }
+}
+
+/// The statistic that makes the UI warn of data loss, and an instant that has it by stage.
+fn loss_note(totals: &Counts) -> Vec<u8> {
+    let uuid = Some(os::random());
+    let on_sequence = || TracePacket { trusted_packet_sequence_id: Some(1), ..Default::default() };
+    let track = TrackDescriptor { uuid, name: Some("gpufetto".into()), ..Default::default() };
+    let stages = totals.losses().map(|(stage, lost)| DebugAnnotation {
+        name: Some(stage.name().into()),
+        uint_value: Some(lost),
+        ..Default::default()
+    });
+    let event = TrackEvent {
+        r#type: Some(track_event::Type::Instant.into()),
+        track_uuid: uuid,
+        name: Some("Records lost in all".into()),
+        debug_annotations: stages.collect(),
+        ..Default::default()
+    };
+    let buffer_stats = vec![BufferStats { trace_writer_packet_loss: Some(totals.lost()) }];
+    let packet = vec![
+        TracePacket { track_descriptor: Some(track), ..on_sequence() },
+        TracePacket { timestamp: Some(clock::now()), track_event: Some(event), ..on_sequence() },
+        TracePacket { trace_stats: Some(TraceStats { buffer_stats }), ..Default::default() },
+    ];
+    Trace { packet }.encode_to_vec()
+}
+
+/// A file that one recording has to itself.
+impl Destination for TraceFile {
+    type Outcome = io::Result<()>;
+
+    fn deliver(&mut self, bundle: &mut Bundle) -> bool {
+        self.append(bundle);
+        if self.stopped.is_none() {
+            self.stopped = self.publish().err().map(Stopped::Failed);
+        }
+        true
+    }
+
+    fn finish(mut self, summary: Option<Summary>) -> io::Result<()> {
+        TraceFile::finish(&mut self, &mut summary.map(|summary| summary.totals()).unwrap_or_default());
+        match self.stopped {
+            Some(Stopped::Failed(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Summary {
+    pub fn totals(&self) -> Counts {
+        let mut totals = Counts::default();
+        totals.0.iter_mut().zip(&self.counts).for_each(|(total, &count)| *total = count);
+        totals
+    }
+}

@@ -1,0 +1,12 @@
+//! A Perfetto producer: `traced`'s socket protocol and its shared-memory ABI.
+
+mod connection;
+mod producer;
+mod shared_memory;
+mod socket;
+mod writer;
+
+pub use connection::Connection;
+pub use producer::{DATA_SOURCE_NAME, Event, spawn_producer};
+pub use socket::Address;
+pub use writer::TraceWriter;

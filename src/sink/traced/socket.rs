@@ -1,0 +1,102 @@
+//! Finds `traced`'s producer socket, and reads frames and descriptors from it.
+
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::{env, fmt};
+
+use rustix::fs::Access;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+
+use crate::os::fd::GuardedFd;
+use crate::proto::IpcFrame;
+use crate::sink::frame::FrameReader;
+
+/// The service disconnects a peer that sends more, and sends no more itself.
+pub const MAX_FRAME: usize = 128 << 10;
+
+const SYSTEM_FOLDER: &str = "/run/perfetto";
+const FALLBACK: &str = "/tmp/perfetto-producer";
+
+#[derive(Clone, Debug)]
+pub struct Address(Option<String>);
+
+impl Address {
+    pub fn from_environment() -> Self {
+        Self(env::var("PERFETTO_PRODUCER_SOCK_NAME").ok().filter(|name| !name.is_empty()))
+    }
+
+    /// The default is looked up each time: the system's folder appears with `traced`.
+    fn name(&self) -> String {
+        self.0.clone().unwrap_or_else(|| match rustix::fs::access(SYSTEM_FOLDER, Access::EXEC_OK) {
+            Ok(()) => format!("{SYSTEM_FOLDER}/traced-producer.sock"),
+            Err(_) => FALLBACK.to_owned(),
+        })
+    }
+
+    pub fn connect(&self) -> io::Result<GuardedFd> {
+        let name = self.name();
+        let address = match name.strip_prefix('@') {
+            Some(name) => SocketAddr::from_abstract_name(name)?,
+            None if name.contains(':') && !name.starts_with('/') => {
+                let why = "only UNIX sockets are supported; run traced_relay for a remote service";
+                return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+            }
+            None => SocketAddr::from_pathname(&name)?,
+        };
+        // Any user can put a socket in /tmp, and would get to see what we run.
+        let trusted = [0, rustix::process::geteuid().as_raw()];
+        if self.0.is_none() && name == FALLBACK && !trusted.contains(&std::fs::metadata(&name)?.uid()) {
+            let why = "another user owns it; name it in PERFETTO_PRODUCER_SOCK_NAME to trust it";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        }
+        UnixStream::connect_addr(&address).map(GuardedFd::new)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
+    }
+}
+
+pub struct Incoming {
+    frames: FrameReader,
+    /// A descriptor may arrive before the rest of the frame that it goes with.
+    pub descriptor: Option<OwnedFd>,
+}
+
+impl Incoming {
+    pub fn new() -> Self {
+        Self { frames: FrameReader::new(MAX_FRAME), descriptor: None }
+    }
+
+    /// Sleeps until a whole frame is here.
+    pub fn next_frame(&mut self, socket: &GuardedFd) -> io::Result<IpcFrame> {
+        loop {
+            if let Some(frame) = self.frames.next_message()? {
+                return Ok(frame);
+            }
+            let mut bytes = [0; 4096];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let fd = socket.get()?;
+            let received = rustix::io::retry_on_intr(|| {
+                let parts = &mut [IoSliceMut::new(&mut bytes)];
+                rustix::net::recvmsg(fd, parts, &mut control, RecvFlags::CMSG_CLOEXEC)
+            })?;
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                    self.descriptor = descriptors.last();
+                }
+            }
+            if received.bytes == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            self.frames.extend(&bytes[..received.bytes]);
+        }
+    }
+}

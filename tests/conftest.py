@@ -1,0 +1,60 @@
+import functools
+
+import pytest
+from harness.build import Builds
+from harness.lab import Lab
+from harness.trace import NativeEngine, modern_processor
+
+NO_PROCESSOR = "no trace processor of v55 or later in TRACE_PROCESSOR or on PATH"
+
+
+@pytest.fixture(scope="session")
+def ui():
+    from harness.ui import Ui
+
+    ui = Ui()
+    yield ui
+    ui.close()
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory):
+    return Builds(tmp_path_factory.mktemp("standins"))
+
+
+def make_lab(request, reader, builds):
+    version, layout = reader.split(":")
+    if version == "v52":
+        from harness.ui import WasmEngine
+
+        lab = Lab(layout, functools.partial(WasmEngine, request.getfixturevalue("ui")))
+    elif modern_processor():
+        lab = Lab(layout, NativeEngine)
+    else:
+        pytest.skip(NO_PROCESSOR)
+    request.addfinalizer(lab.cleanup.close)
+    if builds:
+        lab.use_standins(builds.cuda)
+    return lab
+
+
+def best_reader():
+    return "modern:gpu" if modern_processor() else "v52:track-event"
+
+
+@pytest.fixture(params=["v52:track-event", "modern:gpu", "modern:track-event"])
+def each(request, builds):
+    """A lab for each layout, on each trace processor that reads it."""
+    return make_lab(request, request.param, builds)
+
+
+@pytest.fixture
+def lab(request, builds):
+    """One lab, for what does not depend on the layout."""
+    return make_lab(request, best_reader(), builds)
+
+
+@pytest.fixture
+def gpu(request):
+    """A lab with no stand-ins."""
+    return make_lab(request, best_reader(), None)

@@ -1,0 +1,161 @@
+"""PyTorch, Triton and JAX on a real GPU."""
+
+import json
+import sys
+
+from harness import GPUFETTO, MS, ROOT
+from harness.lab import Puppet
+
+KINDS = "SELECT kind, count() AS n FROM gpufetto_work GROUP BY 1"
+PUPPET = """
+    import json, time, torch, training
+    step = training.make_step()
+    def steps(count):
+        return [step() for _ in range(count)] and "done"
+    def profiled(count):
+        with training.kineto() as profile:
+            steps(count)
+        names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+        copy, fill = (sum(name.startswith(word) for name in names) for word in ("Memcpy", "Memset"))
+        return json.dumps({"kernel": len(names) - copy - fill, "copy": copy, "fill": fill})
+    print("ready")
+    for line in sys.stdin:
+        print(eval(line))"""
+
+
+def test_the_training_loop_has_what_torch_profiler_has_in_few_bytes(gpu, python):
+    expected = json.loads(Puppet(gpu.spawn(*python(PUPPET))).do("profiled(60)"))
+    program = python("""
+        import torch, training
+        step = training.make_step()
+        with torch.cuda.nvtx.range("steps"):
+            for _ in range(60):
+                step()""")
+    for flags, limit in [(["--no-compress"], 150), ([], 35)]:
+        trace = gpu.record(program, "--capture-range", "steps", *flags)
+        assert dict(trace.tuples(KINDS)) == expected
+        assert trace.count("launch_id IS NULL") == 0
+        size = gpu.output.stat().st_size / expected["kernel"]
+        print(expected, f"{size:.1f} bytes a kernel", flags, trace.totals())
+        assert size <= limit or gpu.layout != "gpu"
+
+
+def test_triton(gpu, python):
+    trace = gpu.record(python("""
+        import torch, triton, triton.language as tl
+        @triton.jit
+        def double(values, BLOCK: tl.constexpr):
+            at = values + tl.arange(0, BLOCK)
+            tl.store(at, tl.load(at) * 2)
+        values = torch.ones(128, device="cuda")
+        for _ in range(3):
+            double[(1,)](values, 128)
+        assert values[0] == 8"""))
+    assert trace.count("name = 'double' AND launch_id IS NOT NULL") == 3
+
+
+def test_jax(gpu, python):
+    program = python("""
+        import jax, jax.numpy as jnp
+        step = jax.jit(lambda x: jnp.tanh(x @ x).sum())
+        for _ in range(5):
+            step(jnp.ones((512, 512))).block_until_ready()
+        print(*{line.split()[-1] for line in open("/proc/self/maps") if "libcupti" in line})""")
+    trace = gpu.record(program, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+    print(trace.stderr)
+    assert trace.count("kind = 'kernel'") >= 10 and trace.count("launch_id IS NULL") == 0
+    assert len(trace.stdout.split()) == 1
+
+
+def test_a_pytorch_graph_and_its_operators(gpu, python):
+    trace = gpu.record(python("""
+        import torch
+        x = torch.ones(256, 256, device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        with torch.autograd.profiler.emit_nvtx():
+            x.cos()
+        with torch.cuda.graph(graph):
+            with torch.cuda.nvtx.range("first"):
+                y = x.sin()
+            with torch.cuda.nvtx.range("second"):
+                y.tanh()
+        for _ in range(3):
+            graph.replay()
+        torch.cuda.synchronize()"""))
+    replayed = trace.work("launch_id IN (SELECT id FROM slice WHERE name = 'cudaGraphLaunch')")
+    assert [item.range_name for item in replayed] == ["first", "second"] * 3
+    assert trace.work("name GLOB '*cos_kernel*'")[0].range_name.startswith("aten::cos")
+
+
+def test_a_dormant_pytorch_is_recorded_twice_beside_ftrace(gpu, python):
+    gpu.start_traced()
+    gpu.start_probes()
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", *python(PUPPET)))
+    config = (ROOT / "configs/gpu-and-scheduling.pbtxt").read_text()
+    for _ in range(2):
+        session = gpu.session(config.replace('legacy_config: ""', f'legacy_config: "layout={gpu.layout}"'))
+        program.do("steps(10)")
+        trace = session.stop().load(clean=False)
+        program.do("steps(5)")
+        running = "SELECT state FROM thread_state t WHERE t.utid = launch_utid AND t.ts <= launch_ts ORDER BY t.ts DESC LIMIT 1"
+        total, on_cpu = trace.count(), trace.count(f"({running}) = 'Running'")
+        print(f"{on_cpu} of {total} launches began on a running thread", trace.problems())
+        assert total > 4000 and on_cpu >= 0.99 * total
+        assert trace.count(f"abs(ts - launch_ts) > {100 * MS}") == 0
+    assert program.finish().stderr.count("gpufetto:") == 0
+
+
+def test_row_20_torch_profiler_works_before_during_and_after(gpu, python):
+    gpu.start_traced()
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", *python(PUPPET)))
+
+    def ours(settings="", doing="steps(2)"):
+        session = gpu.session(gpu.config(settings))
+        answer = program.do(doing)
+        trace = session.stop().load(clean=False)
+        program.do("steps(2)")
+        print(settings, doing, answer, trace.count(), trace.notices())
+        return trace
+
+    assert ours().count() > 800
+    after = json.loads(program.do("profiled(2)"))
+    assert after["kernel"] > 800
+    # torch.profiler may keep CUPTI once it has had it. Then we say so, and records still work.
+    refused = ours()
+    assert refused.count() > 800 or "another tool" in refused.notices()
+    assert ours("host_calls=records").count("launch_id IS NOT NULL") > 800
+    assert json.loads(program.do("profiled(2)")) == after
+    assert "another tool" in ours("host_calls=records", "profiled(2)").notices()
+    assert json.loads(program.do("profiled(2)")) == after
+    program.finish()
+
+
+def test_row_24_torchrun_with_dataloader_workers(gpu, python):
+    _, script = python("""
+        import torch
+        if __name__ == "__main__":
+            torch.zeros(1, device="cuda")
+            for method in ["fork", "spawn"]:
+                data = torch.utils.data.TensorDataset(torch.ones(8, 4))
+                for (batch,) in torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context=method):
+                    batch.cuda().sin()
+            torch.cuda.synchronize()""")
+    trace = gpu.record([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", script])
+    own = "gpufetto_work w JOIN thread ON utid = launch_utid JOIN process p ON p.upid = w.upid AND p.upid = thread.upid"
+    ranks = trace.tuples(f"SELECT substr(p.name, -8) AS rank, count() AS n FROM {own} WHERE w.name GLOB '*sin_kernel*' GROUP BY 1")
+    assert ranks == [("(rank 0)", 16), ("(rank 1)", 16)]
+
+
+def test_the_module_records_two_regions_of_a_running_program(gpu, python):
+    gpu.run(*python("""
+        import gpufetto, training
+        step = training.make_step()
+        with gpufetto.record("first.pftrace"), gpufetto.range("one step"):
+            step()
+        step()
+        with gpufetto.record("second.pftrace", operators=True):
+            step(), step()""".replace('.pftrace"', f'.pftrace", "layout={gpu.layout}"')))
+    first, second = (gpu.load(gpu.folder / f"{name}.pftrace") for name in ("first", "second"))
+    assert 2 * first.count() == second.count() > 800
+    assert first.count("range_name = 'one step'") > 100
+    assert second.count("range_name GLOB 'aten::*'") > 0.9 * second.count()

@@ -1,0 +1,142 @@
+"""CUDA C++ programs on a real GPU."""
+
+import glob
+import json
+import os
+import signal
+import time
+
+import pytest
+from harness import GPUFETTO, MS
+from harness.lab import Puppet, need_ftrace
+
+LAUNCH = "cudaLaunchKernel"
+CUPTI_12 = os.environ.get("GPUFETTO_TEST_CUPTI_12") or next(
+    iter(glob.glob("/opt/nvidia/nsight-*/*/*/target-linux-x64/libcupti.so.12.9")), None
+)
+
+
+@pytest.mark.parametrize("layout", ["gpu", "track-event"])
+@pytest.mark.parametrize("setting", ["sync=callbacks", "sync=records", "host_calls=records", "cupti 12"])
+def test_a_reused_event_gives_exactly_the_expected_arrows(gpu, scenes, setting, layout):
+    if setting == "cupti 12":
+        setting = f"cupti_library={CUPTI_12 or pytest.skip('no libcupti 12.9')}"
+    gpu.layout = layout if gpu.layout == "gpu" else gpu.layout
+    trace = gpu.record([scenes, "waits"], "--set", setting)
+    waits = [("a", "b"), ("b", "c"), ("b", "cudaEventSynchronize"), ("c", "cudaStreamSynchronize"), ("d", "cudaDeviceSynchronize")]
+    assert trace.arrows() == sorted(waits + [(LAUNCH, name) for name in "abcd"])
+    a, b = trace.work()[:2]
+    records = [trace.args(call)["correlation"] for call in trace.slices("cudaEventRecord")]
+    found = [trace.args(call) for call in trace.slices("cudaStreamWaitEvent")]
+    assert [(args["wait_on_stream"], args["wait_on_cuda_event_record_corr_id"]) for args in found] == [
+        (a.stream, records[0]),
+        (b.stream, records[1]),
+    ]
+    assert ("CUPTI 12.9" in trace.notices()) == setting.startswith("cupti_library")
+    assert trace.args(a)["occupancy_limit_warps"] > 0
+
+
+def test_rows_10_and_11_a_replay_stays_on_one_stream_with_its_captured_ranges(gpu, scenes):
+    trace = gpu.record([scenes, "graph"])
+    grouped = "SELECT name, range_name, count() AS n, count(DISTINCT launch_id) AS launches FROM gpufetto_work GROUP BY 1, 2"
+    assert trace.tuples(grouped) == [("a", "left", 120, 3), ("b", "right", 120, 3)]
+    assert len({item.stream for item in trace.work()}) == 1
+    replay_streams = "SELECT count(DISTINCT int_value) AS n FROM args WHERE key GLOB '*replay_stream'"
+    assert trace.value(replay_streams) > 10
+
+
+def test_row_12_the_passes_of_a_while_node_are_kept_as_far_as_cupti_reports_them(gpu, scenes):
+    passes = gpu.record([scenes, "loop"]).count("name = 'pass' AND launch_id IS NOT NULL")
+    print(f"CUPTI reported {passes} of 5 passes")
+    assert 1 <= passes <= 5
+
+
+def test_row_1_dependent_launches_overlap(gpu, scenes):
+    trace = gpu.record([scenes, "overlap"])
+    work = trace.work()
+    assert len(work) == 3 and all(item.launch_id is not None for item in work)
+    assert all(item.dur >= wanted * 0.99 * MS for item, wanted in zip(work, [1, 2, 3], strict=True))
+
+
+def test_row_35_ranges_names_and_memory(gpu, scenes):
+    trace = gpu.record([scenes, "ranges"])
+    a, b = trace.work()
+    assert (a.range_name, b.range_name, trace.args(a)["stream_name"]) == ("outer", "inner", "compute")
+    shadows = trace.tuples("SELECT name, ts, ts + dur AS end FROM slice WHERE category = 'gpu_range' ORDER BY ts")
+    assert shadows == [("outer", a.ts, b.ts + b.dur), ("inner", b.ts, b.ts + b.dur)]
+    assert len(trace.slices("before CUDA")) == 1
+    assert trace.column("SELECT value FROM counter ORDER BY ts") == [64 << 20, 0]
+
+
+def test_row_4_exit_with_a_kernel_running(gpu, scenes):
+    trace = gpu.record([scenes, "unfinished"], status=7)
+    assert trace.count("name = 'b'") == 1000
+    assert trace.args(trace.work("name = 'a'")[0])["unfinished"] == 1
+
+
+def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
+    trace = gpu.record([scenes, "fault"], status=1, clean=False)
+    print(trace.stderr)
+    assert trace.calls().count(LAUNCH) == 2
+    assert trace.args(trace.slices("cudaDeviceSynchronize")[0])["status"] == 700
+
+
+@pytest.mark.parametrize("number", [0, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGABRT, signal.SIGSEGV])
+def test_row_25_any_end_loses_under_a_second(gpu, scenes, number):
+    trace = gpu.record([scenes, int(number)], status=-number or 7)
+    assert int(trace.stdout) - trace.value("SELECT max(ts) AS last FROM gpufetto_work") < 1000 * MS
+
+
+def test_row_24_forks_under_load_leave_the_trace_exact(gpu, scenes):
+    assert gpu.record([scenes, "forks"]).count("launch_id IS NOT NULL") == 100_000
+
+
+def test_planted_stalls_get_their_causes(gpu, scenes):
+    need_ftrace(gpu)
+    trace = gpu.record([scenes, "stalls"], "--system", clean=False)
+    report = json.loads(gpu.gpufetto("report", "--json", gpu.output).stdout)
+    found = {row["cause"]: row["ns"] for row in report["gpus"][0]["idle"]}
+    print(found, trace.problems())
+    for cause in ["host late: sleeping", "host late: running", "host late: runnable but off CPU", "waiting for another stream"]:
+        assert found[cause] == pytest.approx(300 * MS, rel=0.1)
+
+
+def test_row_3_each_of_many_sessions_has_all_its_kernels(gpu, scenes):
+    gpu.start_traced()
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", scenes, "batches"))
+    sessions = []
+    for number in range(20):
+        sessions.append(gpu.session())
+        program.do("")
+        sessions[-1].stop()
+        # Some find CUPTI finalized and some do not.
+        time.sleep(0.1 * (number % 2))
+        program.do("")
+    assert program.finish().stderr == ""
+    near = "launch_id IS NOT NULL AND abs(ts - launch_ts) < 1e9"
+    assert [session.load().count(near) for session in sessions] == [50] * 20
+
+
+def test_rows_15_to_17_two_hundred_sessions_against_nine_threads(gpu, scenes):
+    gpu.start_traced()
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", scenes, "threads"))
+    for number in range(200):
+        session = gpu.session()
+        time.sleep(0.02)
+        session.stop()
+        time.sleep(0.05 * (number % 4 == 0))
+    print(set(program.finish().stderr.splitlines()))
+    assert session.load().count("launch_id IS NOT NULL") > 0
+
+
+def test_the_rust_example_shows_its_spans_over_its_kernels(gpu):
+    gpu.run(GPUFETTO.parent / "examples/tracing_cuda", gpu.output)
+    trace = gpu.load()
+    layers = trace.tuples("SELECT ts, dur FROM slice WHERE category = 'gpu_range' AND name = 'layer' ORDER BY ts")
+    assert layers == [(kernel.ts, kernel.dur) for kernel in trace.work()] and len(layers) == 6
+
+
+def test_the_demo_runs_on_the_gpu(gpu):
+    assert "no NVIDIA GPU" not in gpu.gpufetto("demo", "-o", gpu.output).stderr
+    trace = gpu.load()
+    assert trace.count("launch_id IS NOT NULL") == trace.count() == 78

@@ -1,0 +1,21 @@
+"""What the tests share: where things are, and how a trace is made and read."""
+
+import os
+import pathlib
+import time
+
+ROOT = pathlib.Path(__file__).resolve().parents[2]
+DEPS = pathlib.Path(os.environ.get("GPUFETTO_TEST_DEPS", ROOT / "target/test-deps"))
+GPUFETTO = pathlib.Path(os.environ.get("GPUFETTO_TEST_BINARY", ROOT / "target/debug/gpufetto"))
+CAPTURE = ROOT / "src/bin/gpufetto/demo/h200.capture"
+REAL_TRACES = ROOT.parent / "shared/traces"
+US, MS = 1_000, 1_000_000
+
+
+def wait_for(condition, what="a condition", seconds=60):
+    """The limit is only there to turn a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result

@@ -1,0 +1,70 @@
+"""Compiles the stand-ins for the hardware that the test machine lacks."""
+
+import functools
+import json
+import re
+import subprocess
+
+from . import DEPS, ROOT
+
+SOURCES = ROOT / "tests/standin"
+CUDA_13 = DEPS / "cuda-13/nvidia/cu13/include"
+CUPTI_HEADERS = {"13": CUDA_13, "12": DEPS / "cuda-12/nvidia/cuda_cupti/include"}
+# Calls that no release has yet.
+FUTURE_CALLS = {1000: "cudaLaunchTomorrow_v15000", 1001: "cudaMystery_v15000"}
+
+
+def compile_c(source, output, *flags):
+    output.parent.mkdir(exist_ok=True)
+    if ".so" in output.suffixes:
+        flags = ("-shared", "-fPIC", f"-Wl,-soname,{output.name}", *flags)
+    command = ["cc", "-O1", "-g", "-Wall", "-Wextra", "-Werror", source, "-o", output, *flags]
+    subprocess.run(command, check=True)
+    return output
+
+
+class Builds:
+    def __init__(self, folder):
+        self.folder = folder
+
+    @functools.cached_property
+    def cuda(self):
+        names = {}
+        for domain, api in [(1, "driver"), (2, "runtime")]:
+            header = (CUDA_13 / f"cupti_{api}_cbid.h").read_text()
+            found = re.findall(r"_TRACE_CBID_(\w*cu\w+)\s*= (\d+)", header)
+            names |= {(domain, int(number)): name for name, number in found}
+        names |= {(2, number): name for number, name in FUTURE_CALLS.items()}
+        table = "".join(f'[{domain}][{id}] = "{name}",\n' for (domain, id), name in names.items())
+        (self.folder / "callback_names.inc").write_text(table)
+        ids = {name: number for (_, number), name in names.items()}
+        (self.folder / "callback_ids.json").write_text(json.dumps(ids))
+
+        driver = compile_c(SOURCES / "cuda_driver.c", self.folder / "driver/libcuda.so.1")
+        for major, headers in CUPTI_HEADERS.items():
+            includes = ["-isystem", headers, "-isystem", CUDA_13, "-I", self.folder]
+            output = self.folder / f"cuda-{major}/libcupti.so.{major}"
+            compile_c(SOURCES / "cupti.c", output, *includes, driver, f"-Wl,-rpath,{driver.parent}")
+        compile_c(SOURCES / "nvtx_user.c", self.folder / "libnvtx_user.so", "-isystem", CUDA_13)
+        return self.folder
+
+    @functools.cache  # noqa: B019 (there is one of these, for the whole run)
+    def rocm(self, major):
+        output = self.folder / f"rocm-{major}/librocprofiler-sdk.so.{major - 6}"
+        return compile_c(SOURCES / "rocprofiler_sdk.c", output, f"-DROCM={major}", "-Wl,-Bsymbolic")
+
+    @functools.cached_property
+    def level_zero(self):
+        """The driver, and a program that knows nothing of tracing."""
+        includes = ["-isystem", DEPS / "debian/root/usr/include"]
+        headers = "".join(path.read_text() for path in includes[1].glob("level_zero/ze[st]_ddi.h"))
+        tables = sorted(set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", headers)))
+        empty = "".join(f"ze_result_t {name}(void) {{ return 0; }}\n" for name in tables)
+        (self.folder / "ze_empty_tables.inc").write_text(empty)
+        includes += ["-I", self.folder]
+        loader = DEPS / "level-zero/env/lib/libze_loader.so.1"
+        link = [loader, f"-Wl,-rpath-link,{loader.parent}"]
+        return (
+            compile_c(SOURCES / "ze_driver.c", self.folder / "libze_standin.so", *includes),
+            compile_c(SOURCES / "ze_program.c", self.folder / "ze_program", *includes, *link),
+        )

@@ -1,0 +1,188 @@
+"""The CUDA program's side of the stand-ins: calls, and the streams' clocks."""
+
+import collections
+import ctypes as c
+import functools
+import json
+import os
+import pathlib
+import random
+import struct
+import time
+
+BUILD = pathlib.Path(os.environ["SIM_BUILD"])
+KERNEL, COPY, FILL, PEER_COPY = 10, 1, 2, 22
+US, MS = 1_000, 1_000_000
+u32, u64 = c.c_uint32, c.c_uint64
+
+
+def fields(kind, names):
+    return [(name, kind) for name in names.split()]
+
+
+class Work(c.Structure):
+    _fields_ = [
+        *fields(u32, "kind device stream graph"),
+        *fields(u64, "node bytes"),
+        ("name", c.c_char_p),
+        *fields(u64, "start end duration"),
+        ("exact", u32),
+    ]
+
+
+class Call(c.Structure):
+    _fields_ = [
+        *fields(u32, "runtime_id driver_id status"),
+        ("parameters", u64 * 2),
+        ("until", u64),
+        *fields(u32, "sync_type is_event_record stream event"),
+        ("works", c.POINTER(Work)),
+        *fields(u32, "work_count correlation"),
+    ]
+
+
+class State(c.Structure):
+    _fields_ = fields(
+        u64, "subscribed kinds finalized finalized_in_callback clock_registrations other_records"
+    )
+
+
+IDS = json.loads((BUILD / "callback_ids.json").read_text())
+driver = c.CDLL(str(BUILD / "driver/libcuda.so.1"))
+free_at = collections.defaultdict(int)
+events = {}
+
+
+def now():
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+
+
+@functools.cache
+def cupti():
+    return c.CDLL(os.environ.get("SIM_CUPTI", str(BUILD / "cuda-13/libcupti.so.13")))
+
+
+@functools.cache
+def nvtx():
+    return c.CDLL(str(BUILD / "libnvtx_user.so"))
+
+
+def state():
+    return State.in_dll(cupti(), "sim_state")
+
+
+def init(load_cupti=True):
+    """Starts CUDA. As with PyTorch, the program has its own libcupti loaded by then."""
+    if load_cupti:
+        cupti()
+    driver.cuInit(0)
+
+
+def wait_for(condition, what="a condition"):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.002)
+
+
+def prepare(name, under=None, parameters=(0, 0), works=(), **more):
+    ids = (IDS[name], IDS.get(under, 0)) if name.startswith("cuda") else (0, IDS[name])
+    return Call(
+        *ids,
+        parameters=parameters,
+        works=(Work * len(works))(*works),
+        work_count=len(works),
+        **more,
+    )
+
+
+def call(name, **details):
+    made = prepare(name, **details)
+    driver.sim_call(c.byref(made))
+    for work in made.works[: made.work_count]:
+        if not work.exact:
+            free_at[work.stream] = max(free_at[work.stream], work.end)
+    return made.correlation
+
+
+def work(name="k", stream=7, duration=10 * US, kind=KERNEL, at=None, **more):
+    """`at` gives the start and end exactly. Otherwise the work queues on its stream."""
+    start, end = at or (free_at[stream], 0)
+    name = name.encode() if isinstance(name, str) else name
+    return Work(
+        kind, stream=stream, name=name, start=start, end=end, duration=duration, exact=bool(at), **more
+    )
+
+
+def launch(name="k", api="cudaLaunchKernel_v7000", **details):
+    return call(api, under="cuLaunchKernel", works=[work(name, **details)])
+
+
+def copy(size, kind=COPY, **details):
+    api = "cudaMemsetAsync_v3020" if kind == FILL else "cudaMemcpyAsync_v3020"
+    return call(api, works=[work(kind=kind, bytes=size, **details)])
+
+
+def launch_graph(works, stream=7):
+    return call("cudaGraphLaunch_v10000", parameters=(1, stream << 8), works=works)
+
+
+def storm(count, name="k", period=0, **details):
+    made = prepare("cudaLaunchKernel_v7000", works=[work(name, duration=1, **details)])
+    driver.sim_storm(c.byref(made), u64(count), u64(period))
+
+
+def record(event, stream):
+    events[event] = free_at[stream]
+    details = {"is_event_record": 1, "stream": stream, "event": event}
+    return call("cudaEventRecord_v3020", parameters=(event, stream << 8), **details)
+
+
+def wait(stream, event):
+    free_at[stream] = max(free_at[stream], events.get(event, 0))
+    details = {"sync_type": 2, "stream": stream, "event": event}
+    call("cudaStreamWaitEvent_v3020", parameters=(stream << 8, event), **details)
+
+
+def sync_event(event):
+    details = {"sync_type": 1, "event": event, "until": events[event]}
+    call("cudaEventSynchronize_v3020", parameters=(event, 0), **details)
+
+
+def sync_stream(stream):
+    details = {"sync_type": 3, "stream": stream, "until": free_at[stream]}
+    call("cudaStreamSynchronize_v3020", parameters=(stream << 8, 0), **details)
+
+
+def sync():
+    call("cudaDeviceSynchronize_v3020", sync_type=4, until=max(free_at.values(), default=0))
+
+
+def raw(record, size=0):
+    cupti().sim_record(record, c.c_size_t(size), u64(0))
+
+
+def play(capture, seed=None):
+    """Plays a real capture's records as if made just now, shuffled if given a seed."""
+    data, chunks = pathlib.Path(capture).read_bytes(), collections.defaultdict(list)
+    while data:
+        end = 5 + struct.unpack_from("<I", data, 1)[0]
+        chunks[chr(data[0])].append(bytearray(data[5:end]))
+        data = data[end:]
+    strings = {bytes(s[:8]): c.create_string_buffer(bytes(s[8:])) for s in chunks["S"]}
+    times = {1: (16, 24), 2: (16, 24), 10: (16, 24), 4: (8, 16), 5: (8, 16), 17: (24, 32), 49: (32,)}
+    stamps = [(r, at) for r in chunks["R"] for at in times.get(r[0], ())]
+    values = [struct.unpack_from("<Q", r, at)[0] for r, at in stamps]
+    # In the future, so that no timer releases some of them before all are in.
+    shift = now() + 20_000 * MS - min(values)
+    for (item, at), value in zip(stamps, values, strict=True):
+        struct.pack_into("<Q", item, at, value + shift)
+    if seed is not None:
+        random.Random(seed).shuffle(chunks["R"])
+    for item in chunks["R"]:
+        if item[0] == KERNEL:
+            struct.pack_into("<Q", item, 104, c.addressof(strings[bytes(item[104:112])]))
+            struct.pack_into("<Q", item, 32, 0)
+        elif item[0] in (4, 5):
+            struct.pack_into("<I", item, 28, os.getpid())
+        raw(bytes(item))

@@ -1,0 +1,289 @@
+/* A stand-in for libcupti, built from NVIDIA's headers, with the real one's habits: one
+ * subscriber, one pair of buffer callbacks, a wall clock unless told otherwise, and no
+ * plain flush of a buffer with unfinished work in it. It is harsher in two ways: it holds
+ * its lock while it calls back, and it spoils each kernel's name right afterwards.
+ *
+ * SIM_VERSION changes the version, SIM_FAIL names a function that fails, and SIM_PAD
+ * lengthens every record as a future release might. */
+#define _GNU_SOURCE
+#include <cupti.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "sim.h"
+
+#if CUPTI_API_VERSION >= 130000
+typedef CUpti_ActivityKernel10 Kernel;
+#else
+typedef CUpti_ActivityKernel9 Kernel;
+#endif
+
+#define IDS 1024
+static const char *names[3][IDS] = {
+#include "callback_names.inc"
+};
+
+/* What tests look at. */
+struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, clock_registrations, other_records; } sim_state;
+
+static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
+static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
+static size_t dropped, padding;
+static uint32_t correlations, version;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static CUpti_BuffersCallbackRequestFunc request;
+static CUpti_BuffersCallbackCompleteFunc complete;
+static CUpti_TimestampCallbackFunc tool_clock;
+static CUpti_CallbackFunc volatile subscriber;
+static uint8_t enabled[4][IDS];
+static __thread int in_callback;
+static const char *failing;
+
+#define MAY_FAIL if (failing && !strcmp(failing, __func__)) return CUPTI_ERROR_UNKNOWN
+#define IS_ON(kind) (sim_state.kinds >> (kind) & 1)
+#define KIND(name) CUPTI_ACTIVITY_KIND_##name
+
+static uint64_t wall_clock(void) { return sim_clock(CLOCK_REALTIME); }
+
+static uint64_t stamp(uint64_t boot_time) {
+  if (tool_clock && tool_clock != wall_clock) return boot_time;
+  return boot_time + sim_clock(CLOCK_REALTIME) - sim_clock(CLOCK_BOOTTIME);
+}
+
+static size_t size_of(uint32_t kind) {
+  size_t sizes[64] = {
+      [KIND(CONCURRENT_KERNEL)] = sizeof(Kernel),          [KIND(MEMCPY)] = sizeof(CUpti_ActivityMemcpy6),
+      [KIND(MEMCPY2)] = sizeof(CUpti_ActivityMemcpyPtoP4), [KIND(MEMSET)] = sizeof(CUpti_ActivityMemset4),
+      [KIND(RUNTIME)] = sizeof(CUpti_ActivityAPI),         [KIND(DRIVER)] = sizeof(CUpti_ActivityAPI),
+      [KIND(OVERHEAD)] = sizeof(CUpti_ActivityOverhead3),  [KIND(MEMORY2)] = sizeof(CUpti_ActivityMemory4),
+      [KIND(CUDA_EVENT)] = sizeof(CUpti_ActivityCudaEvent2),
+      [KIND(SYNCHRONIZATION)] = sizeof(CUpti_ActivitySynchronization2)};
+  return (kind < 64 && sizes[kind] ? sizes[kind] : 16) + padding;
+}
+
+static void deliver(int forced) {
+  uint64_t now = sim_clock(CLOCK_BOOTTIME);
+  int kept = 0;
+  for (int i = 0; i < buffer_count; i++) {
+    struct buffer buffer = buffers[i];
+    if (!forced && buffer.busy_until > now) {
+      buffers[kept++] = buffer;
+      continue;
+    }
+    char *kernel_names[buffer.used / sizeof(Kernel) + 1];
+    int name_count = 0;
+    for (size_t at = 0; at + sizeof(Kernel) <= buffer.used; at += size_of(*(uint32_t *)(buffer.data + at))) {
+      Kernel *kernel = (Kernel *)(buffer.data + at);
+      if (kernel->kind != KIND(CONCURRENT_KERNEL)) continue;
+      if (kernel->completed > now) kernel->start = kernel->end = 0;
+      if (kernel->name) kernel_names[name_count++] = (char *)kernel->name;
+    }
+    complete(NULL, 0, buffer.data, buffer.size, buffer.used);
+    while (name_count--) free(memset(kernel_names[name_count], '#', strlen(kernel_names[name_count])));
+  }
+  buffer_count = kept;
+  last_is_open = 0;
+}
+
+/* Adds `size` bytes as they are, or with a size of 0 a whole record of a kind that is on. */
+void sim_record(const void *record, size_t size, uint64_t busy_until) {
+  uint32_t kind = *(uint32_t *)record;
+  if (!size && !IS_ON(kind)) return;
+  size_t room = size ? size : size_of(kind);
+  pthread_mutex_lock(&lock);
+  if (!last_is_open || buffers[buffer_count - 1].used + room > buffers[buffer_count - 1].size) {
+    deliver(0);
+    struct buffer fresh = {0};
+    size_t max_records;
+    request(&fresh.data, &fresh.size, &max_records);
+    if (!fresh.data && version < 27) abort();
+    if (fresh.data) buffers[buffer_count++] = fresh, last_is_open = 1;
+  }
+  if (last_is_open) {
+    struct buffer *buffer = &buffers[buffer_count - 1];
+    Kernel *copy = memcpy(memset(buffer->data + buffer->used, 0x5a, room), record, size ? size : room - padding);
+    if (kind == KIND(CONCURRENT_KERNEL) && room >= sizeof(Kernel) && copy->name) copy->name = strdup(copy->name);
+    buffer->used += room;
+    if (busy_until > buffer->busy_until) buffer->busy_until = busy_until;
+  } else {
+    dropped++;
+  }
+  pthread_mutex_unlock(&lock);
+}
+
+#define WORK_FIELDS                                                                                      \
+  .kind = work->kind, .start = work->exact ? work->start : stamp(work->start),                           \
+  .end = work->exact ? work->end : stamp(work->end), .deviceId = work->device,                           \
+  .contextId = 1 + work->device, .streamId = work->stream, .correlationId = correlation,                 \
+  .graphId = work->graph, .graphNodeId = work->node, .channelID = work->stream % 4
+
+static void record_work(struct work *work, uint32_t correlation) {
+  uint64_t busy_until = work->exact ? 0 : work->end;
+  Kernel kernel = {WORK_FIELDS, .channelType = CUPTI_CHANNEL_TYPE_COMPUTE, .name = work->name, .completed = busy_until,
+                   .gridX = 264, .gridY = 2, .gridZ = 1, .blockX = 256, .blockY = 1, .blockZ = 1,
+                   .registersPerThread = 64, .staticSharedMemory = 1024, .dynamicSharedMemory = 2048};
+  CUpti_ActivityMemcpy6 copy = {WORK_FIELDS, .channelType = CUPTI_CHANNEL_TYPE_ASYNC_MEMCPY, .bytes = work->bytes,
+                                .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_PINNED,
+                                .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE};
+  CUpti_ActivityMemcpyPtoP4 peer = {WORK_FIELDS, .bytes = work->bytes, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP,
+                                    .srcKind = 3, .dstKind = 3, .srcDeviceId = 0, .dstDeviceId = 1};
+  CUpti_ActivityMemset4 fill = {WORK_FIELDS, .bytes = work->bytes, .value = 7, .memoryKind = 3};
+  void *records[] = {[KIND(CONCURRENT_KERNEL)] = &kernel, [KIND(MEMCPY)] = &copy, [KIND(MEMCPY2)] = &peer, [KIND(MEMSET)] = &fill};
+  sim_record(records[work->kind], 0, busy_until);
+}
+
+static void call_back(uint32_t domain, uint32_t id, const void *data) {
+  CUpti_CallbackFunc callback = subscriber;
+  if (!callback || !id || !enabled[domain][id]) return;
+  in_callback++;
+  callback(NULL, domain, id, data);
+  in_callback--;
+}
+
+static void intercept(struct call *call, void (*body)(struct call *)) {
+  uint64_t start = stamp(sim_clock(CLOCK_BOOTTIME)), scratch;
+  uint32_t correlation = call->correlation = __atomic_add_fetch(&correlations, 1, __ATOMIC_RELAXED);
+  CUpti_CallbackData data = {.callbackSite = CUPTI_API_ENTER, .functionParams = call->parameters, .contextUid = 1,
+                             .functionReturnValue = &call->status, .correlationData = &scratch, .correlationId = correlation};
+  call_back(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_id, &data);
+  call_back(CUPTI_CB_DOMAIN_DRIVER_API, call->driver_id, &data);
+  body(call);
+  for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
+  if (call->sync_type)
+    sim_record(&(CUpti_ActivitySynchronization2){.kind = KIND(SYNCHRONIZATION), .type = call->sync_type, .contextId = 1,
+               .correlationId = correlation, .streamId = call->stream, .cudaEventId = call->event}, 0, 0);
+  if (call->is_event_record)
+    sim_record(&(CUpti_ActivityCudaEvent2){.kind = KIND(CUDA_EVENT), .correlationId = correlation, .streamId = call->stream,
+               .eventId = call->event, .deviceTimestamp = event_timestamps ? start : 0}, 0, 0);
+  CUpti_ActivityAPI api = {.kind = call->runtime_id ? KIND(RUNTIME) : KIND(DRIVER), .correlationId = correlation,
+                           .cbid = call->runtime_id ? call->runtime_id : call->driver_id, .returnValue = call->status,
+                           .start = start, .end = stamp(sim_clock(CLOCK_BOOTTIME))};
+  if (IS_ON(api.kind)) api.threadId = system_thread_ids ? (uint32_t)gettid() : (uint32_t)pthread_self();
+  sim_record(&api, 0, 0);
+  data.callbackSite = CUPTI_API_EXIT;
+  call_back(CUPTI_CB_DOMAIN_DRIVER_API, call->driver_id, &data);
+  call_back(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_id, &data);
+}
+
+void sim_graph_node(uint64_t node, uint64_t original) {
+  CUpti_GraphData graph = {.node = (CUgraphNode)node, .originalNode = (CUgraphNode)original};
+  call_back(CUPTI_CB_DOMAIN_RESOURCE, original ? CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED : CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED,
+            &(CUpti_ResourceData){.resourceDescriptor = &graph});
+}
+
+void sim_allocate(int64_t bytes) {
+  sim_record(&(CUpti_ActivityMemory4){.kind = KIND(MEMORY2), .memoryOperationType = bytes > 0 ? 1 : 2, .bytes = llabs(bytes),
+             .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, .timestamp = stamp(sim_clock(CLOCK_BOOTTIME))}, 0, 0);
+}
+
+/* Another tool, which like torch.profiler takes the buffers over without asking. Its
+ * buffer is static, so that freeing it by mistake aborts. */
+static void other_request(uint8_t **data, size_t *size, size_t *max_records) {
+  static uint64_t buffer[8192];
+  *data = (uint8_t *)buffer, *size = sizeof buffer, *max_records = 0;
+}
+static void other_complete(CUcontext c, uint32_t s, uint8_t *data, size_t size, size_t used) {
+  (void)c, (void)s, (void)data, (void)size;
+  sim_state.other_records += used / sizeof(Kernel);
+}
+void sim_other_tool(int brings_clock) {
+  cuptiActivityRegisterCallbacks(other_request, other_complete);
+  if (brings_clock) tool_clock = wall_clock;
+  cuptiActivityEnable(KIND(CONCURRENT_KERNEL));
+}
+
+__attribute__((constructor)) static void load(void) {
+  version = getenv("SIM_VERSION") ? atoi(getenv("SIM_VERSION")) : CUPTI_API_VERSION;
+  padding = getenv("SIM_PAD") ? atoi(getenv("SIM_PAD")) : 0;
+  failing = getenv("SIM_FAIL");
+  sim_interceptor = intercept;
+}
+
+CUptiResult cuptiGetVersion(uint32_t *out) { MAY_FAIL; return *out = version, 0; }
+CUptiResult cuptiGetResultString(CUptiResult result, const char **text) { MAY_FAIL; return *text = result ? "CUPTI_ERROR" : "", 0; }
+CUptiResult cuptiGetTimestamp(uint64_t *time) { MAY_FAIL; return *time = tool_clock ? tool_clock() : wall_clock(), 0; }
+CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id) { MAY_FAIL; return *id = (uint64_t)node, 0; }
+CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) { MAY_FAIL; return system_thread_ids = type, 0; }
+CUptiResult cuptiActivityEnableCudaEventDeviceTimestamps(uint8_t on) { MAY_FAIL; return event_timestamps = on, 0; }
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { MAY_FAIL; return sim_state.kinds |= 1ull << kind, 0; }
+CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { MAY_FAIL; return sim_state.kinds &= ~(1ull << kind), 0; }
+
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
+  MAY_FAIL;
+  return id < IDS && (*name = names[domain][id]) ? 0 : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+CUptiResult cuptiGetStreamIdEx(CUcontext context, CUstream stream, uint8_t per_thread, uint32_t *id) {
+  MAY_FAIL;
+  (void)context;
+  return *id = stream ? (uintptr_t)stream >> 8 : per_thread ? 99 : 7, 0;
+}
+
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, void *data) {
+  MAY_FAIL;
+  (void)data;
+  if (sim_state.subscribed) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  *handle = (CUpti_SubscriberHandle)&sim_state;
+  return subscriber = callback, sim_state.subscribed = 1, 0;
+}
+
+CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
+  MAY_FAIL;
+  if (!handle || !sim_state.subscribed) abort();
+  return memset(enabled, 0, sizeof enabled), subscriber = NULL, sim_state.subscribed = 0;
+}
+
+CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain, CUpti_CallbackId id) {
+  MAY_FAIL;
+  return enabled[domain][id] = on && handle, 0;
+}
+
+CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain) {
+  MAY_FAIL;
+  return memset(enabled[domain], on && handle, IDS), 0;
+}
+
+CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc clock) {
+  MAY_FAIL;
+  /* Registering a second time has been seen to put records in another clock. */
+  tool_clock = tool_clock == clock ? wall_clock : clock;
+  return sim_state.clock_registrations++, 0;
+}
+
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request, CUpti_BuffersCallbackCompleteFunc on_complete) {
+  MAY_FAIL;
+  pthread_mutex_lock(&lock);
+  request = on_request, complete = on_complete;
+  return pthread_mutex_unlock(&lock);
+}
+
+CUptiResult cuptiActivityFlushAll(uint32_t flags) {
+  MAY_FAIL;
+  pthread_mutex_lock(&lock);
+  deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  return pthread_mutex_unlock(&lock);
+}
+
+CUptiResult cuptiActivityGetNextRecord(uint8_t *data, size_t used, CUpti_Activity **record) {
+  MAY_FAIL;
+  uint8_t *next = *record ? (uint8_t *)*record + size_of((*record)->kind) : data;
+  return next >= data + used ? CUPTI_ERROR_MAX_LIMIT_REACHED : (*record = (CUpti_Activity *)next, 0);
+}
+
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *count) {
+  MAY_FAIL;
+  (void)context, (void)stream;
+  pthread_mutex_lock(&lock);
+  *count = dropped, dropped = 0;
+  return pthread_mutex_unlock(&lock);
+}
+
+CUptiResult cuptiFinalize(void) {
+  MAY_FAIL;
+  if (sim_state.subscribed || sim_state.kinds) abort();
+  tool_clock = NULL, system_thread_ids = 0;
+  sim_state.finalized_in_callback += in_callback > 0;
+  return sim_state.finalized++, 0;
+}

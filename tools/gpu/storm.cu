@@ -1,0 +1,42 @@
+// Launch-bound workloads for bench.py: `storm one|eight|graph COMMANDS ANSWERS`.
+// For each count read it makes that many launches, and answers with the nanoseconds for one.
+#include <chrono>
+#include <fstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+__global__ void empty() {}
+
+int main(int, char** argv) {
+  const std::string mode = argv[1];
+  std::vector<cudaStream_t> streams(mode == "eight" ? 8 : 1);
+  for (auto& stream : streams) cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+
+  constexpr int kNodes = 100;
+  cudaGraph_t graph;
+  cudaGraphExec_t replay;
+  cudaStreamBeginCapture(streams[0], cudaStreamCaptureModeGlobal);
+  for (int node = 0; node < kNodes; node++) empty<<<1, 1, 0, streams[0]>>>();
+  cudaStreamEndCapture(streams[0], &graph);
+  cudaGraphInstantiate(&replay, graph);
+
+  std::ifstream commands(argv[2]);
+  std::ofstream answers(argv[3]);
+  for (long count; commands >> count;) {
+    auto launch = [&](cudaStream_t stream) {
+      if (mode == "graph")
+        for (long done = 0; done < count; done += kNodes) cudaGraphLaunch(replay, stream);
+      else
+        for (long done = 0; done < count; done += streams.size()) empty<<<1, 1, 0, stream>>>();
+      cudaStreamSynchronize(stream);
+    };
+    auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> others;
+    for (size_t index = 1; index < streams.size(); index++) others.emplace_back(launch, streams[index]);
+    launch(streams[0]);
+    for (auto& thread : others) thread.join();
+    answers << double((std::chrono::steady_clock::now() - start).count()) / count << std::endl;
+  }
+  return cudaDeviceSynchronize();
+}

@@ -1,0 +1,62 @@
+"""A launch-bound training loop, the worst common case for a tracer.
+
+For bench.py: `training.py plain|kineto|pause COMMANDS ANSWERS`. For each count read it
+runs that many steps, and answers with the median step's nanoseconds. With `pause` it
+records them, and answers with the time for which stopping holds up the caller.
+"""
+
+import contextlib
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def make_step() -> Callable[[], float]:
+    """Returns a function that runs one step of a warmed-up model, and gives the nanoseconds it took."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 6).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(8, 64, 256, device="cuda")
+
+    def step() -> float:
+        start = time.perf_counter_ns()
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        torch.cuda.synchronize()
+        return time.perf_counter_ns() - start
+
+    for _ in range(10):
+        step()
+    return step
+
+
+def kineto() -> torch.profiler.profile:
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+
+
+def pause(step: Callable[[], float], steps: int) -> float:
+    import gpufetto
+
+    with gpufetto.record("pause.pftrace"):
+        for _ in range(steps):
+            step()
+        stopping = time.perf_counter_ns()
+    return time.perf_counter_ns() - stopping
+
+
+def main(mode: str, commands: str, answers: str) -> None:
+    step = make_step()
+    with open(commands) as counts, open(answers, "w") as out:
+        for count in map(int, counts):
+            with kineto() if mode == "kineto" else contextlib.nullcontext():
+                times = [pause(step, count)] if mode == "pause" else [step() for _ in range(count)]
+            print(statistics.median(times), file=out, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
