@@ -20,7 +20,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for launch in jobs {
             let start = gpufetto::now();
             thread::sleep(Duration::from_millis(2));
-            npu.submit(Work::kernel("matmul", start..gpufetto::now()).launched_by(launch).arg("tiles", 64));
+            npu.submit(
+                Work::kernel("matmul", start..gpufetto::now()).launched_by(launch).arg("tiles", 64),
+            );
         }
     });
     for batch in 0..3 {

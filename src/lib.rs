@@ -46,7 +46,9 @@ mod sink;
 pub use api::accelerator::{Accelerator, Launch, Work, now};
 #[cfg(feature = "tracing")]
 pub use api::layer::Layer;
-pub use api::{Error, Range, Recording, counter, is_recording, mark, range, record, register, trigger};
+pub use api::{
+    Error, Range, Recording, counter, is_recording, mark, range, record, register, trigger,
+};
 
 /// Not part of the API, and changed without notice: for this package's own
 /// command line, benchmarks and fuzzers.
@@ -63,5 +65,10 @@ pub mod internal {
 #[cfg(test)]
 fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { cases, rng_seed: RngSeed::Fixed(0x6770_7566), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0x6770_7566),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

@@ -93,9 +93,9 @@ def test_calls_are_on_their_named_threads(each, mode):
         thread.join()"""
     trace = each.record(source, "--set", f"host_calls={mode}")
     launcher = "gpufetto_work w JOIN thread ON utid = launch_utid JOIN process p ON p.upid = w.upid"
-    assert trace.tuples(f"SELECT tid, thread.name, p.name GLOB 'python* program0.py' AS ok FROM {launcher}") == [
-        (int(trace.stdout), "feeder", 1)
-    ]
+    assert trace.tuples(
+        f"SELECT tid, thread.name, p.name GLOB 'python* program0.py' AS ok FROM {launcher}"
+    ) == [(int(trace.stdout), "feeder", 1)]
 
 
 def test_row_7_calls_that_are_new_or_unknown_get_their_arrows(each):
@@ -157,7 +157,10 @@ def test_row_5_untimed_kernels_are_counted_and_not_drawn(each):
     trace = each.record(source, clean=False)
     assert [item.name for item in trace.work()] == ["good"]
     assert trace.totals()["lost_untimed"] == 4
-    assert [trace.args(call).get("untimed_work") for call in trace.slices(LAUNCH)] == [None, *[1] * 4]
+    assert [trace.args(call).get("untimed_work") for call in trace.slices(LAUNCH)] == [
+        None,
+        *[1] * 4,
+    ]
     assert trace.value("SELECT end_ts - start_ts AS span FROM trace_bounds") < 60_000 * MS
     assert trace.problems() == {"traced_buf_trace_writer_packet_loss": 4}
 
@@ -217,11 +220,16 @@ def test_row_18_a_spent_pool_is_refused_only_where_cupti_survives_that(lab, vers
     ("env", "said"),
     [
         ({"SIM_CUPTI": "cuda-12/libcupti.so.12"}, "CUPTI 12.9 from"),
-        ({"SIM_VERSION": "150200", "SIM_PAD": "64"}, "CUPTI 15.2 is newer than this gpufetto knows"),
+        (
+            {"SIM_VERSION": "150200", "SIM_PAD": "64"},
+            "CUPTI 15.2 is newer than this gpufetto knows",
+        ),
     ],
 )
 def test_other_versions_are_read(lab, builds, env, said):
-    env = {key: str(builds.cuda / value) if key == "SIM_CUPTI" else value for key, value in env.items()}
+    env = {
+        key: str(builds.cuda / value) if key == "SIM_CUPTI" else value for key, value in env.items()
+    }
     trace = lab.record("init(); launch('a'); copy(64); launch('b'); sync()", env=env)
     assert [item.kind for item in trace.work()] == ["kernel", "copy", "kernel"]
     assert said in trace.notices()
@@ -268,7 +276,10 @@ def test_row_31_gpus_are_known_by_identity_not_by_ordinal(each):
                 launch(f"on {mask[0]}", device=0); launch(f"on {mask[2]}", device=1); sync()
                 sys.exit()
             os.wait()""")
-    assert trace.tuples("SELECT name, count(DISTINCT gpu) AS n FROM gpufetto_work GROUP BY 1") == [("on 0", 1), ("on 1", 1)]
+    assert trace.tuples("SELECT name, count(DISTINCT gpu) AS n FROM gpufetto_work GROUP BY 1") == [
+        ("on 0", 1),
+        ("on 1", 1),
+    ]
     assert len({item.gpu for item in trace.work()}) == 2
     assert [trace.args(item)["device"] for item in trace.work("name = 'on 0'")] == [0, 1]
     if each.layout == "gpu":
@@ -297,7 +308,9 @@ def test_row_37_no_arrow_crosses_between_processes(each):
         for _ in range(8):
             os.wait()""")
     launcher = "gpufetto_work w JOIN thread ON utid = launch_utid"
-    assert trace.tuples(f"SELECT count() AS n, sum(thread.upid = w.upid) AS own FROM {launcher}") == [(1600, 1600)]
+    assert trace.tuples(
+        f"SELECT count() AS n, sum(thread.upid = w.upid) AS own FROM {launcher}"
+    ) == [(1600, 1600)]
     assert len(trace.arrows()) == 1600
     assert trace.value("SELECT count() AS n FROM process WHERE name GLOB '* (rank [0-7])'") == 8
     assert "8 processes: 1600 kernels" in trace.stderr

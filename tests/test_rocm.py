@@ -22,7 +22,10 @@ def record(lab, sdk, source, **options):
 
 
 def test_dispatches_copies_waits_and_ranges(each, sdk):
-    trace = record(each, sdk, """
+    trace = record(
+        each,
+        sdk,
+        """
         hip.load("_Z4gemmv", "reduce")
         print(c.c_char_p.in_dll(hip.sdk, "sim_client_name").value)
         hip.call("hipGetDevice")
@@ -36,7 +39,8 @@ def test_dispatches_copies_waits_and_ranges(each, sdk):
         hip.call("hipStreamSynchronize", 0x2000)
         hip.call("hipSetDevice", 1)
         hip.launch(0, kernel=2, gpu=1)
-        hip.call("hipDeviceSynchronize")""")
+        hip.call("hipDeviceSynchronize")""",
+    )
     gemm, _, copy, other = trace.work()
     expected = {
         "kernel_name": "_Z4gemmv",
@@ -66,21 +70,31 @@ def test_dispatches_copies_waits_and_ranges(each, sdk):
 
 
 def test_row_32_eight_streams_on_four_queues_stay_apart(lab, sdk):
-    trace = record(lab, sdk, """
+    trace = record(
+        lab,
+        sdk,
+        """
         hip.load("k")
         for index in range(8):
             hip.launch(index << 32 | 0x1000, queue=index % 4)
-            hip.copy(index << 32 | 0x1000)""")
-    streams = "SELECT count() AS n, count(DISTINCT kind) AS kinds FROM gpufetto_work GROUP BY stream"
+            hip.copy(index << 32 | 0x1000)""",
+    )
+    streams = (
+        "SELECT count() AS n, count(DISTINCT kind) AS kinds FROM gpufetto_work GROUP BY stream"
+    )
     assert trace.tuples(streams) == [(2, 2)] * 8
     assert [trace.args(item)["queue"] for item in trace.work("kind = 'kernel'")] == [0, 1, 2, 3] * 2
 
 
 def test_row_13_replays_number_their_nodes_alike(each, sdk):
-    trace = record(each, sdk, """
+    trace = record(
+        each,
+        sdk,
+        """
         hip.load(*"abcd")
         for _ in range(2):
-            hip.call("hipGraphLaunch", 0x6000, 0x1000, works=[hip.work(n, queue=n) for n in range(1, 5)])""")
+            hip.call("hipGraphLaunch", 0x6000, 0x1000, works=[hip.work(n, queue=n) for n in range(1, 5)])""",
+    )
     nodes = [(item.name, trace.args(item)["graph_node_id"]) for item in trace.work()]
     assert nodes[:4] == nodes[4:] and len({node for _, node in nodes}) == 4
     assert trace.arrows() == sorted([("hipGraphLaunch", name) for name in "abcd"] * 2)
@@ -120,9 +134,18 @@ def test_tracing_starts_and_stops_with_sessions_and_earlier_names_are_known(lab,
     assert program.do("hip.sdk.sim_contexts_on()") == "1"
 
 
-@pytest.mark.parametrize("function", ["create_context", "create_buffer", "query_available_agents", "start_context",
-                                      "configure_callback_tracing_service", "configure_buffer_tracing_service",
-                                      "configure_external_correlation_id_request_service"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        "create_context",
+        "create_buffer",
+        "query_available_agents",
+        "start_context",
+        "configure_callback_tracing_service",
+        "configure_buffer_tracing_service",
+        "configure_external_correlation_id_request_service",
+    ],
+)
 def test_row_26_a_failing_sdk_makes_the_backend_inert(lab, builds, function):
     env = {"SIM_SDK": str(builds.rocm(7)), "SIM_FAIL": function}
     result = lab.run(*lab.record_command(START + "hip.launch(0); sys.exit(7)"), env=env, status=7)
@@ -140,7 +163,10 @@ def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, sdk):
     path = REAL_TRACES / "amd-mi350x-rocprofv3.json.gz"
     if not path.exists():
         pytest.skip(f"{path.name} is not here")
-    trace = record(lab, sdk, f"""
+    trace = record(
+        lab,
+        sdk,
+        f"""
         import gzip, json
         (data,) = json.load(gzip.open({str(path)!r}))["rocprofiler-sdk-tool"]
         for symbol in data["kernel_symbols"]:
@@ -152,11 +178,20 @@ def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, sdk):
             info, at = record["dispatch_info"], [record[f"{{end}}_timestamp"] + shift for end in ("start", "end")]
             hip.launch(record["stream_id"]["handle"] << 8, kernel=info["kernel_id"], queue=info["queue_id"]["handle"], at=at)
             wait_for(lambda: hip.sdk.sim_buffered() < 8000)
-        print(shift)""")
+        print(shift)""",
+    )
     (data,) = json.loads(gzip.decompress(path.read_bytes()))["rocprofiler-sdk-tool"]
-    names = {symbol["kernel_id"]: symbol["kernel_name"].removesuffix(".kd") for symbol in data["kernel_symbols"]}
+    names = {
+        symbol["kernel_id"]: symbol["kernel_name"].removesuffix(".kd")
+        for symbol in data["kernel_symbols"]
+    }
     expected = collections.Counter(
-        (names[r["dispatch_info"]["kernel_id"]], r["start_timestamp"], r["end_timestamp"], r["dispatch_info"]["queue_id"]["handle"])
+        (
+            names[r["dispatch_info"]["kernel_id"]],
+            r["start_timestamp"],
+            r["end_timestamp"],
+            r["dispatch_info"]["queue_id"]["handle"],
+        )
         for r in data["buffer_records"]["kernel_dispatch"]
     )
     prefix, shift = "debug." * (lab.layout != "gpu"), int(trace.stdout)

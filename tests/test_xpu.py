@@ -24,13 +24,24 @@ def check_one_round(trace):
     work = trace.work("kind != 'barrier'")
     assert [(item.kind, item.dur) for item in work] == WORK
     assert [item.bytes for item in work] == [128, 256, None]
-    assert (work[1].direction, work[2].name, len({item.stream for item in trace.work()})) == ("HtoD", "gemm", 1)
-    launches = trace.column("SELECT s.name FROM gpufetto_work w JOIN slice s ON s.id = launch_id WHERE kind != 'barrier' ORDER BY w.ts")
-    assert launches == [f"zeCommandListAppend{what}" for what in ("MemoryFill", "MemoryCopy", "LaunchKernel")]
+    assert (work[1].direction, work[2].name, len({item.stream for item in trace.work()})) == (
+        "HtoD",
+        "gemm",
+        1,
+    )
+    launches = trace.column(
+        "SELECT s.name FROM gpufetto_work w JOIN slice s ON s.id = launch_id WHERE kind != 'barrier' ORDER BY w.ts"
+    )
+    assert launches == [
+        f"zeCommandListAppend{what}" for what in ("MemoryFill", "MemoryCopy", "LaunchKernel")
+    ]
     assert all(abs(item.ts - item.launch_ts) < 1e9 for item in work)
 
     (barrier,) = trace.work("kind = 'barrier'")
-    assert (barrier.name, trace.args(barrier)["api"]) == ("Execution barrier", "zeCommandListAppendBarrier")
+    assert (barrier.name, trace.args(barrier)["api"]) == (
+        "Execution barrier",
+        "zeCommandListAppendBarrier",
+    )
     event_wait = trace.args(trace.slices("Event wait")[0])
     assert event_wait["api"] == "zeEventHostSynchronize" and event_wait["event_handle"] != 0
     assert {"context_handle", "queue_handle", "wait_events", "return_code"} <= event_wait.keys()
@@ -63,13 +74,17 @@ def test_a_loader_with_no_driver_does_not_abort_the_program(lab, intel):
 
 def test_without_pti_there_is_one_line_and_the_program_runs(lab, intel):
     program, env = intel
-    result = lab.run(*lab.record_command([program], "--set", "pti_library=/nowhere/libpti_view.so"), env=env)
+    result = lab.run(
+        *lab.record_command([program], "--set", "pti_library=/nowhere/libpti_view.so"), env=env
+    )
     assert result.stderr.count("Level Zero is not traced: /nowhere/libpti_view.so") == 1
     assert result.stdout == "ready\n"
 
 
 def test_the_preload_starts_nothing_in_a_program_without_level_zero(lab, intel):
-    script = "echo $LD_PRELOAD; ls /proc/$$/task | wc -l; grep -c 'libpti\\|libze' /proc/$$/maps; exit 7"
+    script = (
+        "echo $LD_PRELOAD; ls /proc/$$/task | wc -l; grep -c 'libpti\\|libze' /proc/$$/maps; exit 7"
+    )
     result = lab.run(*lab.record_command(["sh", "-c", script]), env=intel[1], status=7)
     preload, threads, libraries = result.stdout.split()
     assert (preload.endswith("libgpufetto.so"), threads, libraries) == (True, "1", "0")

@@ -7,14 +7,43 @@ pub enum HostEvent {
     Call(Call),
     /// A slice that needs no correlation.
     Slice(Slice),
-    Mark { place: Place, time: Nanos, name: Name, category: Option<Name>, args: Args },
-    RangeBegin { thread: ThreadId, time: Nanos, id: RangeId, name: Name, args: Args },
-    RangeEnd { thread: ThreadId, time: Nanos, id: RangeId },
-    Counter { time: Nanos, name: Name, value: f64 },
+    Mark {
+        place: Place,
+        time: Nanos,
+        name: Name,
+        category: Option<Name>,
+        args: Args,
+    },
+    RangeBegin {
+        thread: ThreadId,
+        time: Nanos,
+        id: RangeId,
+        name: Name,
+        args: Args,
+    },
+    RangeEnd {
+        thread: ThreadId,
+        time: Nanos,
+        id: RangeId,
+    },
+    Counter {
+        time: Nanos,
+        name: Name,
+        value: f64,
+    },
     /// Device memory was allocated, or freed if `bytes` is negative.
-    Allocation { time: Nanos, device: DeviceId, bytes: i64 },
+    Allocation {
+        time: Nanos,
+        device: DeviceId,
+        bytes: i64,
+    },
     /// A node joined a graph: by capture on `thread`, or as a copy of `original`.
-    GraphNode { thread: ThreadId, time: Nanos, node: u64, original: Option<u64> },
+    GraphNode {
+        thread: ThreadId,
+        time: Nanos,
+        node: u64,
+        original: Option<u64>,
+    },
 }
 
 impl HostEvent {
@@ -101,11 +130,20 @@ impl Role {
 /// The streams and events that a call names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dependency {
-    RecordEvent { event: EventId, stream: StreamId },
-    StreamWaitEvent { stream: StreamId, event: EventId },
+    RecordEvent {
+        event: EventId,
+        stream: StreamId,
+    },
+    StreamWaitEvent {
+        stream: StreamId,
+        event: EventId,
+    },
     SynchronizeEvent(EventId),
     SynchronizeStream(StreamId),
-    SynchronizeContext { api: super::Api, context: u32 },
+    SynchronizeContext {
+        api: super::Api,
+        context: u32,
+    },
     /// The stream that a graph was launched into.
     LaunchGraph(StreamId),
 }

@@ -73,13 +73,28 @@ pub enum Kind {
 /// What the program says. None of these can fail or wait.
 #[repr(C)]
 pub enum Event<'a> {
-    Push { name: Span<'a>, fields: Span<'a, Field<'a>> },
+    Push {
+        name: Span<'a>,
+        fields: Span<'a, Field<'a>>,
+    },
     Pop,
-    Mark { name: Span<'a>, fields: Span<'a, Field<'a>> },
-    Counter { name: Span<'a>, value: f64 },
-    Trigger { name: Span<'a> },
+    Mark {
+        name: Span<'a>,
+        fields: Span<'a, Field<'a>>,
+    },
+    Counter {
+        name: Span<'a>,
+        value: f64,
+    },
+    Trigger {
+        name: Span<'a>,
+    },
     /// A call on this thread, from `start` until now.
-    Launch { name: Span<'a>, start: u64, id: u64 },
+    Launch {
+        name: Span<'a>,
+        start: u64,
+        id: u64,
+    },
     /// `launch` and `bytes` are 0 for none.
     Work {
         kind: Kind,
@@ -97,11 +112,21 @@ pub enum Event<'a> {
 #[repr(C)]
 pub enum Request<'a> {
     /// Answers with a handle.
-    Record { path: Span<'a>, settings: Span<'a> },
-    Finish { handle: u64 },
-    Register { settings: Span<'a> },
+    Record {
+        path: Span<'a>,
+        settings: Span<'a>,
+    },
+    Finish {
+        handle: u64,
+    },
+    Register {
+        settings: Span<'a>,
+    },
     /// Answers with the device's number.
-    AddDevice { name: Span<'a>, vendor: Span<'a> },
+    AddDevice {
+        name: Span<'a>,
+        vendor: Span<'a>,
+    },
     /// Answers with a number that no launch has had.
     NextLaunch,
 }
@@ -153,7 +178,9 @@ fn injected_table() -> Option<&'static Table> {
     let path = env::var_os(environment::LIBRARY)?;
     let found = Library::load(Path::new(&path)).and_then(|library| {
         // SAFETY: this is the signature above.
-        unsafe { library.function::<extern "C" fn() -> &'static Table>("gpufetto_internal_table_v1") }
+        unsafe {
+            library.function::<extern "C" fn() -> &'static Table>("gpufetto_internal_table_v1")
+        }
     });
     found.inspect_err(|why| os::warn(why)).ok().map(|get_table| get_table())
 }
@@ -167,11 +194,14 @@ extern "C" fn event(event: &Event<'_>) {
 }
 
 extern "C" fn request(request: &Request<'_>, answer: &mut Answer) {
-    match os::contain(None, || Some(service::on_request(request))).unwrap_or(Err("an internal error".into())) {
+    match os::contain(None, || Some(service::on_request(request)))
+        .unwrap_or(Err("an internal error".into()))
+    {
         Ok(value) => answer.value = value,
         Err(message) => {
             answer.error_len = message.len().min(answer.error.len());
-            answer.error[..answer.error_len].copy_from_slice(&message.as_bytes()[..answer.error_len]);
+            answer.error[..answer.error_len]
+                .copy_from_slice(&message.as_bytes()[..answer.error_len]);
         }
     }
 }

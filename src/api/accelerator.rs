@@ -33,7 +33,8 @@ pub struct Launch(u64);
 impl Accelerator {
     /// Adds a device to this and all later recordings. Call it once for each device.
     pub fn new(name: &str, vendor: &str) -> Self {
-        let device = table().request(&Request::AddDevice { name: text(name), vendor: text(vendor) });
+        let device =
+            table().request(&Request::AddDevice { name: text(name), vendor: text(vendor) });
         Self { device: device.unwrap_or_default() as u32 }
     }
 
@@ -51,7 +52,10 @@ impl Accelerator {
 
     /// Records finished work. Submit it within five seconds of its launch, to have it placed in its ranges.
     pub fn submit(&self, work: Work<'_>) {
-        let fields = work.args.iter().map(|&(name, value)| Field { name: text(name), value: Datum::Int(value) });
+        let fields = work
+            .args
+            .iter()
+            .map(|&(name, value)| Field { name: text(name), value: Datum::Int(value) });
         emit(&Event::Work {
             kind: work.kind,
             name: text(work.name),
@@ -81,7 +85,15 @@ pub struct Work<'a> {
 impl<'a> Work<'a> {
     /// A kernel, on stream 0.
     pub fn kernel(name: &'a str, time: Range<u64>) -> Self {
-        Self { kind: Kind::Kernel, name, time, stream: 0, launch: Launch(0), bytes: 0, args: Vec::new() }
+        Self {
+            kind: Kind::Kernel,
+            name,
+            time,
+            stream: 0,
+            launch: Launch(0),
+            bytes: 0,
+            args: Vec::new(),
+        }
     }
 
     /// A copy of `bytes`, on stream 0.

@@ -27,7 +27,8 @@ pub struct Error(String);
 /// If a setting is bad or the file cannot be created. An older file at `path` is then untouched.
 pub fn record(path: impl AsRef<Path>, settings: &str) -> Result<Recording, Error> {
     let path = Span::new(path.as_ref().as_os_str().as_bytes());
-    let handle = table().request(&Request::Record { path, settings: text(settings) }).map_err(Error)?;
+    let handle =
+        table().request(&Request::Record { path, settings: text(settings) }).map_err(Error)?;
     Ok(Recording { handle, pid: std::process::id() })
 }
 

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::abi::{Datum, Event, Field, Kind, Request, Span};
 use crate::activity::{
-    Activity, Api, Arg, Args, Call, CorrelationId, Device, DeviceId, Direction, HostEvent, Interval,
-    KernelCache, Name, NameCache, Place, RangeId, Role, StreamId, Value, Work, WorkKind,
+    Activity, Api, Arg, Args, Call, CorrelationId, Device, DeviceId, Direction, HostEvent,
+    Interval, KernelCache, Name, NameCache, Place, RangeId, Role, StreamId, Value, Work, WorkKind,
     name_from_bytes,
 };
 use crate::backend::cuda::{Cuda, driver};
@@ -38,11 +38,14 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
         Request::Record { path, settings } => {
             let (runtime, settings) = prepare(settings)?;
             let path = Path::new(OsStr::from_bytes(path.get()));
-            runtime.record(path, settings).map_err(|error| format!("cannot write {}: {error}", path.display()))
+            runtime
+                .record(path, settings)
+                .map_err(|error| format!("cannot write {}: {error}", path.display()))
         }
-        Request::Finish { handle } => {
-            Runtime::get().finish(handle).map(|()| 0).map_err(|error| format!("the trace is incomplete: {error}"))
-        }
+        Request::Finish { handle } => Runtime::get()
+            .finish(handle)
+            .map(|()| 0)
+            .map_err(|error| format!("the trace is incomplete: {error}")),
         Request::Register { settings } => {
             let (runtime, settings) = prepare(settings)?;
             runtime.register(settings);
@@ -73,12 +76,17 @@ fn prepare(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
 #[inline]
 pub fn on_event(event: &Event<'_>) {
     match *event {
-        Event::Push { name, fields } if fields.get().is_empty() => ranges::push(name.get(), None, None),
-        Event::Mark { name, fields } if fields.get().is_empty() => ranges::mark(name.get(), None, None),
+        Event::Push { name, fields } if fields.get().is_empty() => {
+            ranges::push(name.get(), None, None)
+        }
+        Event::Mark { name, fields } if fields.get().is_empty() => {
+            ranges::mark(name.get(), None, None)
+        }
         Event::Pop => ranges::pop(None),
         Event::Counter { name, value } => ranges::counter(name.get(), value),
         Event::Trigger { name } => {
-            Runtime::if_started().inspect(|runtime| runtime.trigger(name_from_bytes(name.get()).to_string()));
+            Runtime::if_started()
+                .inspect(|runtime| runtime.trigger(name_from_bytes(name.get()).to_string()));
         }
         // The rest does not fit the journal's fixed entries.
         _ => {
@@ -97,17 +105,37 @@ impl Caches {
         Some(Activity::Host(match *event {
             Event::Push { name, fields } => {
                 let id = RangeId::Nested { domain: None };
-                HostEvent::RangeBegin { thread, time, id, name: self.name(name), args: self.args(fields) }
+                HostEvent::RangeBegin {
+                    thread,
+                    time,
+                    id,
+                    name: self.name(name),
+                    args: self.args(fields),
+                }
             }
             Event::Mark { name, fields } => {
                 let (name, args) = (self.name(name), self.args(fields));
                 HostEvent::Mark { place: Place::Thread(thread), time, name, category: None, args }
             }
             Event::Launch { name, start, id } => {
-                let call = Call::new(self.name(name), Role::LaunchKernel, thread, Interval::new(start, time));
+                let call = Call::new(
+                    self.name(name),
+                    Role::LaunchKernel,
+                    thread,
+                    Interval::new(start, time),
+                );
                 HostEvent::Call(Call { correlation: correlation(id), ..call })
             }
-            Event::Work { kind, name, device, stream, time: [start, end], launch, bytes, fields } => {
+            Event::Work {
+                kind,
+                name,
+                device,
+                stream,
+                time: [start, end],
+                launch,
+                bytes,
+                fields,
+            } => {
                 let mut args = self.args(fields);
                 let (kind, name) = match kind {
                     Kind::Kernel => {
@@ -119,9 +147,15 @@ impl Caches {
                     Kind::Fill => (WorkKind::Fill, self.name(name)),
                 };
                 let stream = StreamId { api: Api::Custom, scope: device, number: stream.into() };
-                let work = Work::new(kind, name, Interval::new(start, end), device_id(device), stream);
+                let work =
+                    Work::new(kind, name, Interval::new(start, end), device_id(device), stream);
                 let bytes = Some(bytes).filter(|&bytes| bytes > 0);
-                return Some(Activity::Work(Work { correlation: correlation(launch), bytes, args, ..work }));
+                return Some(Activity::Work(Work {
+                    correlation: correlation(launch),
+                    bytes,
+                    args,
+                    ..work
+                }));
             }
             Event::Pop | Event::Counter { .. } | Event::Trigger { .. } => return None,
         }))

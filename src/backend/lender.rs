@@ -24,7 +24,12 @@ pub struct Lender<D> {
 
 impl<D> Default for Lender<D> {
     fn default() -> Self {
-        Self { decoder: Mutex::new(None), pool: Mutex::default(), requests: 0.into(), scratch: Mutex::default() }
+        Self {
+            decoder: Mutex::new(None),
+            pool: Mutex::default(),
+            requests: 0.into(),
+            scratch: Mutex::default(),
+        }
     }
 }
 
@@ -60,14 +65,19 @@ impl<D> Lender<D> {
         find_records: impl FnOnce(&mut [u8], &mut Vec<usize>) -> bool,
         decode: impl Fn(&mut D, &[u8], &mut Vec<Activity>) -> Result<(), Malformed>,
     ) {
-        let Some(intake) = intake::current().filter(|_| lock(&self.pool).has_lent(address)) else { return };
+        let Some(intake) = intake::current().filter(|_| lock(&self.pool).has_lent(address)) else {
+            return;
+        };
         // SAFETY: the buffer is ours, this long, and unused until the pool has it back.
         let buffer = unsafe { slice::from_raw_parts_mut(address, valid.min(BUFFER_BYTES)) };
         let malformed = os::contain(1, || {
             let (mut offsets, mut records) = mem::take(&mut *lock(&self.scratch));
-            let mut malformed = u64::from(!buffer.is_empty() && !find_records(buffer, &mut offsets));
+            let mut malformed =
+                u64::from(!buffer.is_empty() && !find_records(buffer, &mut offsets));
             if let Some(decoder) = &mut *lock(&self.decoder) {
-                let failed = offsets.iter().filter(|&&at| decode(decoder, &buffer[at..], &mut records).is_err());
+                let failed = offsets
+                    .iter()
+                    .filter(|&&at| decode(decoder, &buffer[at..], &mut records).is_err());
                 malformed += failed.count() as u64;
             }
             intake.submit_all(&mut records);

@@ -100,8 +100,10 @@ impl Function {
             LazyLock::new(|| NOISE.iter().map(|pattern| WildMatch::new(pattern)).collect());
         let name = without_release(vendor_name);
         let role = role_of(name);
-        let is_noise = role == Role::Other && NOISE_PATTERNS.iter().any(|noise| noise.matches(stem(name)));
-        let per_thread_stream = ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
+        let is_noise =
+            role == Role::Other && NOISE_PATTERNS.iter().any(|noise| noise.matches(stem(name)));
+        let per_thread_stream =
+            ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
         Self { call: CallType { name: name.into(), role }, is_noise, per_thread_stream }
     }
 
@@ -148,16 +150,22 @@ impl Registry {
 }
 
 pub fn role_of(name: &str) -> Role {
-    static PATTERNS: LazyLock<Vec<(WildMatch, Role)>> =
-        LazyLock::new(|| ROLES.iter().map(|&(pattern, role)| (WildMatch::new(pattern), role)).collect());
+    static PATTERNS: LazyLock<Vec<(WildMatch, Role)>> = LazyLock::new(|| {
+        ROLES.iter().map(|&(pattern, role)| (WildMatch::new(pattern), role)).collect()
+    });
     let stem = stem(name);
-    PATTERNS.iter().find(|(pattern, _)| pattern.matches(stem)).map_or(Role::Other, |&(_, role)| role)
+    PATTERNS
+        .iter()
+        .find(|(pattern, _)| pattern.matches(stem))
+        .map_or(Role::Other, |&(_, role)| role)
 }
 
 /// Drops the release that CUPTI appends, as in `_v7000`, but not a revision such as `_v2`.
 fn without_release(name: &str) -> &str {
     match name.rsplit_once("_v") {
-        Some((stem, digits)) if digits.len() >= 4 && digits.bytes().all(|c| c.is_ascii_digit()) => stem,
+        Some((stem, digits)) if digits.len() >= 4 && digits.bytes().all(|c| c.is_ascii_digit()) => {
+            stem
+        }
         _ => name,
     }
 }

@@ -14,13 +14,36 @@ pub enum Item<'a> {
     Call(&'a Call, CallLinks),
     Work(&'a Work, WorkLinks<'a>),
     Slice(&'a Slice),
-    Mark { place: &'a Place, time: Nanos, name: &'a str, category: Option<&'a str>, args: &'a Args },
-    RangeBegin { track: &'a RangeTrack, time: Nanos, name: &'a str, args: &'a Args },
+    Mark {
+        place: &'a Place,
+        time: Nanos,
+        name: &'a str,
+        category: Option<&'a str>,
+        args: &'a Args,
+    },
+    RangeBegin {
+        track: &'a RangeTrack,
+        time: Nanos,
+        name: &'a str,
+        args: &'a Args,
+    },
     /// Comes only for a range whose beginning was drawn.
-    RangeEnd { track: &'a RangeTrack, time: Nanos, name: &'a str },
-    Counter { time: Nanos, name: &'a Name, value: f64 },
+    RangeEnd {
+        track: &'a RangeTrack,
+        time: Nanos,
+        name: &'a str,
+    },
+    Counter {
+        time: Nanos,
+        name: &'a Name,
+        value: f64,
+    },
     /// The bytes allocated on a GPU since the recording began.
-    Memory { time: Nanos, device: DeviceId, bytes: i64 },
+    Memory {
+        time: Nanos,
+        device: DeviceId,
+        bytes: i64,
+    },
 }
 
 /// Where something was drawn, for arrows that start there later.

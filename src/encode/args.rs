@@ -129,7 +129,8 @@ fn annotation(
     if let Some((outer, inner)) = name.split_once('.').filter(|_| is_path) {
         fields.varint(NAME_IID, interner.iid(Table::AnnotationName, outer));
         let is_path = outer == "launch";
-        return fields.nested(DICT_ENTRIES, |entry| annotation(entry, interner, inner, is_path, datum));
+        return fields
+            .nested(DICT_ENTRIES, |entry| annotation(entry, interner, inner, is_path, datum));
     }
     fields.varint(NAME_IID, interner.iid(Table::AnnotationName, name));
     match datum {

@@ -68,7 +68,10 @@ impl Subject {
     }
 
     pub fn thread_name(&self, thread: ThreadId) -> Option<&str> {
-        self.thread_labels.get(&thread).or_else(|| self.thread_names.get(&thread)).map(|name| &**name)
+        self.thread_labels
+            .get(&thread)
+            .or_else(|| self.thread_names.get(&thread))
+            .map(|name| &**name)
     }
 
     pub fn stream_label(&self, stream: StreamId) -> Option<&str> {
@@ -97,7 +100,8 @@ impl Subject {
     /// Entries for GPUs that this process does not see are empty, which leaves
     /// what other processes say about them intact.
     pub fn gpu_info(&self) -> Option<GpuInfo> {
-        let listed = || self.devices.values().filter(|device| device.machine_index < MAX_LISTED_GPUS);
+        let listed =
+            || self.devices.values().filter(|device| device.machine_index < MAX_LISTED_GPUS);
         let last = listed().map(|device| device.machine_index).max()?;
         let mut gpus = vec![Gpu::default(); last as usize + 1];
         for device in listed() {

@@ -24,7 +24,8 @@ pub struct Label<'a> {
 impl<S> Encoder<S> {
     pub(super) fn call(&mut self, call: &Call, links: &CallLinks) {
         let track = self.place(&Track::thread(call.thread), call.time, Nesting::Allowed);
-        let label = Label { name: &call.name, category: call.category.as_deref(), args: &call.args };
+        let label =
+            Label { name: &call.name, category: call.category.as_deref(), args: &call.args };
         let (ids, layout) = (self.ids, self.layout);
         let launched = links.launched.into_iter().flat_map(|last| {
             (0..=last.index).map(move |index| ids.of_work(WorkId { index, ..last }))
@@ -164,7 +165,14 @@ impl<S> Encoder<S> {
     }
 
     #[inline]
-    fn labelled(&mut self, stamp: Stamp, track: u64, kind: Type, label: Label<'_>, more: impl Body) {
+    fn labelled(
+        &mut self,
+        stamp: Stamp,
+        track: u64,
+        kind: Type,
+        label: Label<'_>,
+        more: impl Body,
+    ) {
         let default_track = self.default_track;
         self.sequence.packet(stamp, |packet, interner| {
             packet.nested(trace_packet::TRACK_EVENT, |fields| {
@@ -172,9 +180,13 @@ impl<S> Encoder<S> {
                 name(fields, interner, label.name, label.category);
                 if let Some(shared) = &label.args.shared {
                     let key = ByAddress(shared.clone());
-                    fields.encoded(self.shared_args.get_or_encode(key, interner, |fields, interner| {
-                        args::listed(shared, &mut args::annotations(fields, interner));
-                    }));
+                    fields.encoded(self.shared_args.get_or_encode(
+                        key,
+                        interner,
+                        |fields, interner| {
+                            args::listed(shared, &mut args::annotations(fields, interner));
+                        },
+                    ));
                 }
                 args::listed(&label.args.own, &mut args::annotations(fields, interner));
                 more(fields, interner);

@@ -19,6 +19,7 @@ use super::subject::Subject;
 use crate::activity::{DeviceId, Interval, Name, Nanos, Place, StreamId, ThreadId};
 use crate::correlate::RangeTrack;
 use crate::proto::counter_descriptor::Unit;
+use crate::proto::track_descriptor::SiblingMergeBehavior;
 use crate::proto::{
     CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TracePacket, TrackDescriptor,
 };
@@ -127,7 +128,8 @@ impl Tracks {
         let uuid = self.uuid(track, lane);
         descriptor.uuid = Some(uuid);
         descriptor.parent_uuid = parent.map(|parent| self.described(&parent, 0, subject, sequence));
-        sequence.describe(&TracePacket { track_descriptor: Some(descriptor), ..Default::default() });
+        sequence
+            .describe(&TracePacket { track_descriptor: Some(descriptor), ..Default::default() });
         let uuids = &mut self.state(track).uuids;
         uuids.resize(uuids.len().max(index + 1), 0);
         uuids[index] = uuid;
@@ -143,9 +145,14 @@ impl Tracks {
     }
 }
 
-/// A lane's parent and descriptor. Lanes share a name, so the UI shows them as one track.
+/// A lane's parent and descriptor.
 fn describe(track: &Track, lane: u32, subject: &Subject) -> (Option<Track>, TrackDescriptor) {
     let named = |name: String| TrackDescriptor { name: Some(name), ..Default::default() };
+    // A flow event cannot find a slice on a track that Perfetto may merge with others.
+    let with_arrows = |name: String| TrackDescriptor {
+        sibling_merge_behavior: Some(SiblingMergeBehavior::None.into()),
+        ..named(name)
+    };
     let counter = |name: &str, unit: Option<Unit>| TrackDescriptor {
         counter: Some(CounterDescriptor { unit: unit.map(Into::into) }),
         ..named(name.to_owned())
@@ -165,16 +172,23 @@ fn describe(track: &Track, lane: u32, subject: &Subject) -> (Option<Track>, Trac
             let thread = ThreadDescriptor { pid, tid: Some(thread.0.into()), thread_name };
             (Track::Process, TrackDescriptor { thread: Some(thread), ..Default::default() })
         }
-        Track::Place(Place::Thread(thread)) => (Track::thread(thread), named("Overlapping".into())),
+        Track::Place(Place::Thread(thread)) => {
+            (Track::thread(thread), with_arrows("Overlapping".into()))
+        }
         Track::Place(Place::Process(ref name)) => (Track::Process, named(name.to_string())),
         Track::Place(Place::Device(id, ref name)) => (Track::Device(id), named(name.to_string())),
         Track::Device(id) => (Track::Process, named(subject.device_title(id))),
-        Track::Stream(id, stream) => (Track::Device(id), named(subject.stream_title(stream))),
+        Track::Stream(id, stream) => (Track::Device(id), with_arrows(subject.stream_title(stream))),
         Track::Ranges(RangeTrack { thread, ref domain, over, .. }) => match (over, domain) {
-            (None, _) => (Track::thread(thread), named(domain.as_deref().unwrap_or("Ranges").into())),
+            (None, _) => {
+                (Track::thread(thread), named(domain.as_deref().unwrap_or("Ranges").into()))
+            }
             (Some((id, stream)), domain) => {
                 let domain = domain.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-                (Track::Device(id), named(format!("{} ranges{domain}", subject.stream_title(stream))))
+                (
+                    Track::Device(id),
+                    named(format!("{} ranges{domain}", subject.stream_title(stream))),
+                )
             }
         },
         Track::Counter(ref name) => (Track::Process, counter(name, None)),

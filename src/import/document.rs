@@ -11,9 +11,24 @@ use super::store::{Packed, Scalar, Strings, Text, pack};
 
 /// Args that differ from one event to the next. All others are stored, and encoded, once per set.
 const VARYING: [&str; 19] = [
-    "correlation", "External id", "external id", "Ev Idx", "Record function id", "Sequence number",
-    "Python id", "Python parent id", "bytes", "memory bandwidth (GB/s)", "Addr", "Bytes",
-    "Total Allocated", "Total Reserved", "queued", "src", "dst", "dispatch_id",
+    "correlation",
+    "External id",
+    "external id",
+    "Ev Idx",
+    "Record function id",
+    "Sequence number",
+    "Python id",
+    "Python parent id",
+    "bytes",
+    "memory bandwidth (GB/s)",
+    "Addr",
+    "Bytes",
+    "Total Allocated",
+    "Total Reserved",
+    "queued",
+    "src",
+    "dst",
+    "dispatch_id",
     "wait_on_cuda_event_record_corr_id",
 ];
 
@@ -123,7 +138,8 @@ impl Document {
         }
         self.own_args.push(0);
         let shared = self.shared_numbers.get(&self.scratch[..]).copied().unwrap_or_else(|| {
-            let (bytes, number) = (Arc::<[u8]>::from(&self.scratch[..]), self.shared_args.len() as u32);
+            let (bytes, number) =
+                (Arc::<[u8]>::from(&self.scratch[..]), self.shared_args.len() as u32);
             self.shared_numbers.insert(bytes.clone(), number);
             self.shared_args.push(bytes);
             number

@@ -25,17 +25,31 @@ pub fn open<'a>(mut input: Box<dyn Read + 'a>) -> Result<Input<'a>, ReadError> {
         let rest = |skip: usize, input| Cursor::new(head[skip..].to_vec()).chain(input);
         input = match head[..] {
             [] => return unsupported("it is empty"),
-            [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, rest(0, input)))),
+            [0x1f, 0x8b, ..] => {
+                Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, rest(0, input))))
+            }
             [0xef, 0xbb, 0xbf, ..] => Box::new(rest(3, input)),
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [_, 0, _, 0] | [0, _, 0, _] => {
-                return unsupported("it is UTF-16; save it as UTF-8, as with `iconv -f UTF-16 -t UTF-8`");
+                return unsupported(
+                    "it is UTF-16; save it as UTF-8, as with `iconv -f UTF-16 -t UTF-8`",
+                );
             }
-            [b'P', b'K', 3, 4] | [0x28, 0xb5, 0x2f, 0xfd] | [0xfd, b'7', b'z', b'X'] | [b'B', b'Z', b'h', _] => {
-                return unsupported("it is compressed with something other than gzip; unpack it first");
+            [b'P', b'K', 3, 4]
+            | [0x28, 0xb5, 0x2f, 0xfd]
+            | [0xfd, b'7', b'z', b'X']
+            | [b'B', b'Z', b'h', _] => {
+                return unsupported(
+                    "it is compressed with something other than gzip; unpack it first",
+                );
             }
             // JSON can start with a line feed too, but no JSON goes on as a packet does.
-            [b'\n', length, field, ..] if !b"{[ \t\r\n".contains(&length) || (field == b'2' && length != b'[') => {
-                return Ok(Input::Packets(Box::new(BufReader::with_capacity(1 << 16, rest(0, input)))));
+            [b'\n', length, field, ..]
+                if !b"{[ \t\r\n".contains(&length) || (field == b'2' && length != b'[') =>
+            {
+                return Ok(Input::Packets(Box::new(BufReader::with_capacity(
+                    1 << 16,
+                    rest(0, input),
+                ))));
             }
             _ => return Ok(Input::Json(Box::new(rest(0, input)))),
         };
@@ -87,7 +101,9 @@ fn add_metadata(document: &mut Document, key: &[u8], value: &[u8]) -> Result<(),
     let [key, text] = [key, value].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
     if key == "baseTimeNanoseconds" {
         let base = json::nanos_from_micros(&[value, b"e-3"].concat());
-        document.base_time = base.ok_or_else(|| ReadError::Unsupported(format!("`{key}` is not a whole number: {text}")))?;
+        document.base_time = base.ok_or_else(|| {
+            ReadError::Unsupported(format!("`{key}` is not a whole number: {text}"))
+        })?;
     }
     document.metadata.push((key, text));
     Ok(())

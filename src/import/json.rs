@@ -156,9 +156,13 @@ impl<'a> Scanner<'a> {
         let (start, rest) = (self.at, &self.bytes[self.at..]);
         let digits = rest.iter().position(|&byte| !byte.is_ascii_digit() && byte != b'.');
         let digits = digits.ok_or(Stop::Incomplete)?;
-        let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'+' | b'-');
-        let len = digits + rest[digits..].iter().position(|byte| !is_part(byte)).ok_or(Stop::Incomplete)?;
-        let is_word = || matches!(&rest[..len], b"true" | b"false" | b"null") || float(&rest[..len]).is_some();
+        let is_part =
+            |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'+' | b'-');
+        let len = digits
+            + rest[digits..].iter().position(|byte| !is_part(byte)).ok_or(Stop::Incomplete)?;
+        let is_word = || {
+            matches!(&rest[..len], b"true" | b"false" | b"null") || float(&rest[..len]).is_some()
+        };
         if len == 0 || (len > digits && !is_word()) {
             return Err(self.unexpected("a value"));
         }
@@ -190,7 +194,8 @@ fn quote_or_backslash(bytes: &[u8]) -> Option<usize> {
     let mut at = 0;
     while let Some(&chunk) = bytes[at..].first_chunk().filter(|_| at < 32) {
         let word = u64::from_le_bytes(chunk);
-        let hits = zero_bytes(word ^ (ONES * u64::from(b'"'))) | zero_bytes(word ^ (ONES * u64::from(b'\\')));
+        let hits = zero_bytes(word ^ (ONES * u64::from(b'"')))
+            | zero_bytes(word ^ (ONES * u64::from(b'\\')));
         if hits != 0 {
             return Some(at + hits.trailing_zeros() as usize / 8);
         }
@@ -214,7 +219,8 @@ fn unescape(mut raw: &[u8]) -> Vec<u8> {
             text.extend_from_slice(String::from_utf16_lossy(&units).as_bytes());
             continue;
         }
-        let escape = raw.get(1).and_then(|letter| br#""\/bfnrt"#.iter().position(|known| known == letter));
+        let escape =
+            raw.get(1).and_then(|letter| br#""\/bfnrt"#.iter().position(|known| known == letter));
         text.push(escape.map_or(b'\\', |index| b"\"\\/\x08\x0c\n\r\t"[index]));
         raw = &raw[1 + usize::from(escape.is_some())..];
     }
@@ -265,9 +271,15 @@ pub fn nanos_from_micros(text: &[u8]) -> Option<i64> {
     if whole.is_empty() || !whole.iter().chain(fraction).all(u8::is_ascii_digit) {
         return None;
     }
-    let mut digits = whole.iter().chain(fraction).map(|byte| i64::from(byte - b'0')).chain(std::iter::repeat(0));
-    let Ok(places) = usize::try_from(whole.len() as isize + 3 + isize::from(exponent)) else { return Some(0) };
-    let nanos = digits.by_ref().take(places).try_fold(0_i64, |value, digit| value.checked_mul(10)?.checked_add(digit))?;
+    let mut digits =
+        whole.iter().chain(fraction).map(|byte| i64::from(byte - b'0')).chain(std::iter::repeat(0));
+    let Ok(places) = usize::try_from(whole.len() as isize + 3 + isize::from(exponent)) else {
+        return Some(0);
+    };
+    let nanos = digits
+        .by_ref()
+        .take(places)
+        .try_fold(0_i64, |value, digit| value.checked_mul(10)?.checked_add(digit))?;
     let nanos = nanos.checked_add((digits.next() >= Some(5)).into())?;
     Some(if is_negative { -nanos } else { nanos })
 }

@@ -52,7 +52,9 @@ impl Reader {
                 b"dur" => &mut members.duration,
                 b"id" | b"id2" => &mut members.id,
                 b"args" if scanner.peek()? == b'{' => {
-                    return scanner.object(|scanner, key| scanner.value().map(|value| self.arg_tokens.push((key, value))));
+                    return scanner.object(|scanner, key| {
+                        scanner.value().map(|value| self.arg_tokens.push((key, value)))
+                    });
                 }
                 // How a flow binds and how far an instant reaches follow from where they are.
                 b"bp" | b"s" => return scanner.value().map(drop),
@@ -66,7 +68,8 @@ impl Reader {
 
     #[inline]
     fn add(&mut self, scanner: &Scanner<'_>, members: &Members) -> Result<(), &'static str> {
-        let text = |token: Option<Token>| token.map(|token| scanner.text(token)).unwrap_or_default();
+        let text =
+            |token: Option<Token>| token.map(|token| scanner.text(token)).unwrap_or_default();
         let (phase, category) = (text(members.phase), text(members.category));
         let phase = match *phase {
             [phase] => phase,
@@ -75,7 +78,9 @@ impl Reader {
             _ => return Err("this event has no phase (`ph`) of one letter"),
         };
         // Arrows from launches come from correlation ids, which survive when these are stripped.
-        if matches!(phase, b's' | b'f') && matches!(&*category, b"ac2g" | b"async_gpu" | b"async_cpu_to_gpu" | b"async") {
+        if matches!(phase, b's' | b'f')
+            && matches!(&*category, b"ac2g" | b"async_gpu" | b"async_cpu_to_gpu" | b"async")
+        {
             return Ok(());
         }
 
@@ -84,16 +89,21 @@ impl Reader {
         for &(key, value) in &self.arg_tokens {
             self.args.push((strings.intern(&scanner.text(key)), strings.scalar(scanner, value)));
         }
-        let [name, pid, tid] = [members.name, members.pid, members.tid].map(|token| strings.intern(&text(token)));
+        let [name, pid, tid] =
+            [members.name, members.pid, members.tid].map(|token| strings.intern(&text(token)));
         if phase == b'M' {
             self.add_metadata(name, (pid, tid));
             return Ok(());
         }
         let time = |token| json::nanos_from_micros(text(token).trim_ascii());
-        let start = time(members.start).ok_or("this event's time (`ts`) is missing or not a number of microseconds")?;
-        let has_duration = members.duration.is_some_and(|token| token.kind != Kind::Word || *text(Some(token)) != *b"null");
+        let start = time(members.start)
+            .ok_or("this event's time (`ts`) is missing or not a number of microseconds")?;
+        let has_duration = members
+            .duration
+            .is_some_and(|token| token.kind != Kind::Word || *text(Some(token)) != *b"null");
         let duration = match has_duration {
-            true => time(members.duration).ok_or("this event's duration (`dur`) is not a number of microseconds")?,
+            true => time(members.duration)
+                .ok_or("this event's duration (`dur`) is not a number of microseconds")?,
             false => 0,
         };
         let mut event = Event {
@@ -108,7 +118,9 @@ impl Reader {
         };
         match phase {
             b'X' => {}
-            b'B' | b'E' => return self.pair(event, (event.track, Text::EMPTY, Text::EMPTY), phase == b'B'),
+            b'B' | b'E' => {
+                return self.pair(event, (event.track, Text::EMPTY, Text::EMPTY), phase == b'B');
+            }
             b'b' | b'e' => {
                 let id = self.document.strings.intern(&text(members.id));
                 return self.pair(event, (u32::MAX, event.category, id), phase == b'b');
@@ -132,8 +144,12 @@ impl Reader {
         } else if let Some(index) = self.open.get_mut(&pairing).and_then(Vec::pop) {
             let begun = events[index];
             self.args.splice(..0, self.document.args(&begun));
-            let (duration, args) = (event.start.saturating_sub(begun.start).max(0), self.document.store_args(&self.args));
-            self.document.events[index] = Event { duration: duration.cast_unsigned(), args, ..begun };
+            let (duration, args) = (
+                event.start.saturating_sub(begun.start).max(0),
+                self.document.store_args(&self.args),
+            );
+            self.document.events[index] =
+                Event { duration: duration.cast_unsigned(), args, ..begun };
         } else {
             events.push(Event { class: Class::Instant, ..event });
         }
@@ -156,7 +172,10 @@ impl Reader {
     pub fn finish(mut self) -> Document {
         let events = &mut self.document.events;
         let timed = events.iter().filter(|event| event.class != Class::Flow);
-        let end = timed.map(|event| event.start.saturating_add_unsigned(event.duration)).max().unwrap_or(0);
+        let end = timed
+            .map(|event| event.start.saturating_add_unsigned(event.duration))
+            .max()
+            .unwrap_or(0);
         for index in self.open.into_values().flatten() {
             events[index].duration = end.abs_diff(events[index].start);
         }
@@ -170,7 +189,8 @@ fn class_of(category: &[u8]) -> Class {
         b"kernel" | b"Kernel" => Class::Kernel,
         b"gpu_memcpy" | b"Memcpy" | b"memcpy" => Class::Copy,
         b"gpu_memset" | b"Memset" | b"memset" => Class::Fill,
-        b"cuda_runtime" | b"cuda_driver" | b"Runtime" | b"runtime" | b"hip_runtime" | b"xpu_runtime" | b"xpu_driver" => Class::Call,
+        b"cuda_runtime" | b"cuda_driver" | b"Runtime" | b"runtime" | b"hip_runtime"
+        | b"xpu_runtime" | b"xpu_driver" => Class::Call,
         b"cuda_sync" => Class::Wait,
         _ => Class::Slice,
     }

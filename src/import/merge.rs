@@ -12,7 +12,9 @@ use crate::activity::{Count, Counts};
 use crate::os;
 use crate::proto::gpu_info::Gpu;
 use crate::proto::trace_packet::SequenceFlags;
-use crate::proto::{BuiltinClock, GpuInfo, InternedData, Trace, TracePacket, TrackDescriptor, TrackEvent};
+use crate::proto::{
+    BuiltinClock, GpuInfo, InternedData, Trace, TracePacket, TrackDescriptor, TrackEvent,
+};
 use crate::session::pipeline::END_MARK;
 use crate::sink::Sink;
 
@@ -55,16 +57,26 @@ impl EndMarks {
         if let Some(interned) = &packet.interned_data {
             let end_mark = interned.event_names.iter().find(|name| name.name() == END_MARK);
             names.end_mark = end_mark.and_then(|name| name.iid).or(names.end_mark);
-            names.annotations.extend(interned.debug_annotation_names.iter().map(|name| (name.iid(), name.name().into())));
-            names.compute_args.extend(interned.compute_arg_names.iter().map(|name| (name.iid(), name.name().into())));
+            names.annotations.extend(
+                interned.debug_annotation_names.iter().map(|name| (name.iid(), name.name().into())),
+            );
+            names.compute_args.extend(
+                interned.compute_arg_names.iter().map(|name| (name.iid(), name.name().into())),
+            );
         }
-        let Some(event) = packet.track_event.as_ref().filter(|event| event.name_iid.is_some() && event.name_iid == names.end_mark) else {
+        let Some(event) = packet
+            .track_event
+            .as_ref()
+            .filter(|event| event.name_iid.is_some() && event.name_iid == names.end_mark)
+        else {
             return;
         };
         self.recordings += 1;
         for annotation in &event.debug_annotations {
             let name = names.annotations.get(&annotation.name_iid());
-            if let Some(&count) = Count::ALL.iter().find(|count| name.is_some_and(|name| name == count.name())) {
+            if let Some(&count) =
+                Count::ALL.iter().find(|count| name.is_some_and(|name| name == count.name()))
+            {
                 self.totals[count] = self.totals[count].saturating_add(annotation.uint_value());
             }
         }
@@ -74,7 +86,15 @@ impl EndMarks {
 impl<'a, S: Sink> Merger<'a, S> {
     pub fn new(sink: &'a mut S, numbers: &'a mut Numbers) -> Self {
         let salt = if numbers.next_input() == 0 { 0 } else { os::random() >> 16 };
-        Self { sink, numbers, shift: None, host: None, salt, sequence_ids: FxHashMap::default(), reader: EndMarks::default() }
+        Self {
+            sink,
+            numbers,
+            shift: None,
+            host: None,
+            salt,
+            sequence_ids: FxHashMap::default(),
+            reader: EndMarks::default(),
+        }
     }
 
     pub fn copy(&mut self, mut packet: TracePacket, is_foreign: bool) -> Result<(), ReadError> {
@@ -97,7 +117,8 @@ impl<'a, S: Sink> Merger<'a, S> {
         self.renumber(&mut packet, sequence);
         if sequence != 1 {
             let fresh = || (os::random() % (1 << 31)) as u32 | 1 << 31;
-            packet.trusted_packet_sequence_id = Some(*self.sequence_ids.entry(sequence).or_insert_with(fresh));
+            packet.trusted_packet_sequence_id =
+                Some(*self.sequence_ids.entry(sequence).or_insert_with(fresh));
         }
         // A sink for files waits for room, and refuses only when its file has failed, which it reports.
         let _ = self.sink.write(&Trace { packet: vec![packet] }.encode_to_vec(), 0);
@@ -106,8 +127,12 @@ impl<'a, S: Sink> Merger<'a, S> {
 
     fn read_header(&mut self, packet: &TracePacket) {
         if let Some(snapshot) = &packet.clock_snapshot {
-            let time = |id: BuiltinClock| snapshot.clocks.iter().find(|clock| clock.clock_id() == id as u32)?.timestamp;
-            self.shift = time(BuiltinClock::Realtime).zip(time(BuiltinClock::Boottime)).map(|(wall, own)| wall.wrapping_sub(own));
+            let time = |id: BuiltinClock| {
+                snapshot.clocks.iter().find(|clock| clock.clock_id() == id as u32)?.timestamp
+            };
+            self.shift = time(BuiltinClock::Realtime)
+                .zip(time(BuiltinClock::Boottime))
+                .map(|(wall, own)| wall.wrapping_sub(own));
         }
         if let Some(info) = &packet.system_info {
             self.host = info.machine_name.clone();
@@ -116,14 +141,21 @@ impl<'a, S: Sink> Merger<'a, S> {
 
     fn renumber(&mut self, packet: &mut TracePacket, sequence: u32) {
         let salt = self.salt;
-        let defaults = packet.trace_packet_defaults.as_mut().and_then(|defaults| defaults.track_event_defaults.as_mut());
-        defaults.into_iter().flat_map(|defaults| &mut defaults.track_uuid).for_each(|uuid| *uuid ^= salt);
+        let defaults = packet
+            .trace_packet_defaults
+            .as_mut()
+            .and_then(|defaults| defaults.track_event_defaults.as_mut());
+        defaults
+            .into_iter()
+            .flat_map(|defaults| &mut defaults.track_uuid)
+            .for_each(|uuid| *uuid ^= salt);
         packet.gpu_info = packet.gpu_info.take().map(|info| self.gpu_info(info));
         packet.track_descriptor.iter_mut().for_each(|track| self.track(track));
         packet.interned_data.iter_mut().for_each(|interned| self.interned(interned, sequence));
         packet.track_event.iter_mut().for_each(|event| self.track_event(event, sequence));
         if let Some(event) = &mut packet.gpu_render_stage_event {
-            event.gpu_id = event.gpu_id.map(|gpu| self.numbers.gpu(gpu.cast_unsigned(), None).cast_signed());
+            event.gpu_id =
+                event.gpu_id.map(|gpu| self.numbers.gpu(gpu.cast_unsigned(), None).cast_signed());
             event.context = event.context.map(|context| self.context(context));
             event.event_id.iter_mut().chain(&mut event.event_wait_ids).for_each(|id| *id ^= salt);
         }
@@ -144,18 +176,22 @@ impl<'a, S: Sink> Merger<'a, S> {
         track.uuid.iter_mut().chain(&mut track.parent_uuid).for_each(|uuid| *uuid ^= self.salt);
         if let Some(process) = &mut track.process {
             let pid = self.task(process.pid().into());
-            process.process_labels.extend((pid != process.pid()).then(|| format!("pid {}", process.pid())));
+            process
+                .process_labels
+                .extend((pid != process.pid()).then(|| format!("pid {}", process.pid())));
             process.process_labels.extend(self.host.as_ref().map(|host| format!("host {host}")));
             process.pid = Some(pid);
         }
         if let Some(thread) = &mut track.thread {
-            (thread.pid, thread.tid) = (Some(self.task(thread.pid().into())), Some(self.task(thread.tid()).into()));
+            (thread.pid, thread.tid) =
+                (Some(self.task(thread.pid().into())), Some(self.task(thread.tid()).into()));
         }
     }
 
     fn interned(&mut self, interned: &mut InternedData, sequence: u32) {
         for context in &mut interned.graphics_contexts {
-            (context.iid, context.pid) = (Some(self.context(context.iid())), Some(self.task(context.pid().into())));
+            (context.iid, context.pid) =
+                (Some(self.context(context.iid())), Some(self.task(context.pid().into())));
         }
         for arg in interned.compute_kernels.iter_mut().flat_map(|kernel| &mut kernel.args) {
             self.arg(sequence, |names| names.compute_args.get(&arg.name_iid?), &mut arg.uint_value);
@@ -164,25 +200,45 @@ impl<'a, S: Sink> Merger<'a, S> {
 
     fn track_event(&mut self, event: &mut TrackEvent, sequence: u32) {
         let correlated = event.gpu_correlation.iter_mut().flat_map(|ids| {
-            ids.render_stage_submission_event_ids.iter_mut().chain(&mut ids.render_stage_wait_event_ids)
+            ids.render_stage_submission_event_ids
+                .iter_mut()
+                .chain(&mut ids.render_stage_wait_event_ids)
         });
         let flows = event.flow_ids.iter_mut().chain(&mut event.terminating_flow_ids);
         let arrow = event.legacy_event.iter_mut().flat_map(|legacy| &mut legacy.unscoped_id);
-        correlated.chain(flows).chain(arrow).chain(&mut event.track_uuid).for_each(|id| *id ^= self.salt);
+        correlated
+            .chain(flows)
+            .chain(arrow)
+            .chain(&mut event.track_uuid)
+            .for_each(|id| *id ^= self.salt);
         // Only GPU work names its process and its GPU, and it has a kind to tell it by.
         let names = self.reader.sequences.get(&sequence);
-        let first = event.debug_annotations.first().and_then(|first| names?.annotations.get(&first.name_iid?));
+        let first = event
+            .debug_annotations
+            .first()
+            .and_then(|first| names?.annotations.get(&first.name_iid?));
         if first.is_some_and(|name| name == "kind") {
             for arg in &mut event.debug_annotations {
-                self.arg(sequence, |names| names.annotations.get(&arg.name_iid?), &mut arg.uint_value);
+                self.arg(
+                    sequence,
+                    |names| names.annotations.get(&arg.name_iid?),
+                    &mut arg.uint_value,
+                );
             }
         }
     }
 
-    fn arg(&mut self, sequence: u32, name: impl FnOnce(&Names) -> Option<&String>, value: &mut Option<u64>) {
+    fn arg(
+        &mut self,
+        sequence: u32,
+        name: impl FnOnce(&Names) -> Option<&String>,
+        value: &mut Option<u64>,
+    ) {
         match (self.reader.sequences.get(&sequence).and_then(name).map(String::as_str), *value) {
             (Some("gpu"), Some(gpu)) => *value = Some(self.numbers.gpu(gpu as u32, None).into()),
-            (Some("process_id"), Some(pid)) => *value = Some(self.numbers.task(&pid.to_string()).into()),
+            (Some("process_id"), Some(pid)) => {
+                *value = Some(self.numbers.task(&pid.to_string()).into())
+            }
             _ => {}
         }
     }

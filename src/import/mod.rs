@@ -52,7 +52,13 @@ pub struct Converter<S> {
 
 impl<S: Sink> Converter<S> {
     pub fn new(sink: S, options: Options) -> Self {
-        Self { sink, options, numbers: Numbers::default(), waiting: Vec::new(), counts: Counts::default() }
+        Self {
+            sink,
+            options,
+            numbers: Numbers::default(),
+            waiting: Vec::new(),
+            counts: Counts::default(),
+        }
     }
 
     /// Adds one input. Returns what the user should know about it.
@@ -62,10 +68,14 @@ impl<S: Sink> Converter<S> {
         let is_cut_short = match input::open(Box::new(input))? {
             Input::Json(mut input) => {
                 let (documents, is_cut_short) = input::read_json(&mut input)?;
-                if self.options.has_several_inputs && documents.iter().any(|document| !document.has_wall_clock) {
+                if self.options.has_several_inputs
+                    && documents.iter().any(|document| !document.has_wall_clock)
+                {
                     warnings.push("rocprofv3 records no wall clock, so it lines up only with its files from the same boot");
                 }
-                let planned = documents.into_iter().map(|document| (name.to_owned(), Plan::new(&document), document));
+                let planned = documents
+                    .into_iter()
+                    .map(|document| (name.to_owned(), Plan::new(&document), document));
                 self.waiting.extend(planned.map(|(name, plan, document)| (name, document, plan)));
                 is_cut_short
             }
@@ -104,13 +114,24 @@ impl<S: Sink> Converter<S> {
     }
 
     fn write_waiting(&mut self) {
-        let starts = self.waiting.iter().map(|(_, document, plan)| plan.span.0.saturating_add(write::shift_of(document, plan)));
+        let starts = self
+            .waiting
+            .iter()
+            .map(|(_, document, plan)| plan.span.0.saturating_add(write::shift_of(document, plan)));
         let origin = starts.min().unwrap_or(0).cast_unsigned();
         let Options { layout, from, to, has_several_inputs } = self.options;
-        let window = from.map_or(0, |from| origin.saturating_add(from))..=origin.saturating_add(to.unwrap_or(Nanos::MAX));
+        let window = from.map_or(0, |from| origin.saturating_add(from))
+            ..=origin.saturating_add(to.unwrap_or(Nanos::MAX));
         for (name, document, plan) in self.waiting.drain(..) {
-            let (layout, label) = (layout.unwrap_or_default(), has_several_inputs.then_some(&*name));
-            let writer = write::Writer { document: &document, plan: &plan, layout, window: window.clone(), label };
+            let (layout, label) =
+                (layout.unwrap_or_default(), has_several_inputs.then_some(&*name));
+            let writer = write::Writer {
+                document: &document,
+                plan: &plan,
+                layout,
+                window: window.clone(),
+                label,
+            };
             self.counts += &writer.write(&mut self.sink, &mut self.numbers);
         }
     }

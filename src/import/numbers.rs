@@ -45,15 +45,20 @@ impl Numbers {
 
     /// A pid or a thread id. They share a space, and a main thread has its process's number.
     pub fn task(&mut self, spelled: &str) -> u32 {
-        let wanted = spelled.parse::<i32>().ok().filter(|&number| number > 0).map(i32::cast_unsigned);
-        *self.own_tasks.entry(spelled.to_owned()).or_insert_with(|| self.tasks.claim(wanted, FIRST_SPARE_TASK))
+        let wanted =
+            spelled.parse::<i32>().ok().filter(|&number| number > 0).map(i32::cast_unsigned);
+        *self
+            .own_tasks
+            .entry(spelled.to_owned())
+            .or_insert_with(|| self.tasks.claim(wanted, FIRST_SPARE_TASK))
     }
 
     /// A GPU is the same one in two inputs only if both know its UUID.
     pub fn gpu(&mut self, own: u32, uuid: Option<&[u8]>) -> u32 {
         const MAX_KEPT: u32 = 1024;
         let known = self.own_gpus.get(&own).or_else(|| self.gpus_by_uuid.get(uuid?)).copied();
-        let index = known.unwrap_or_else(|| self.gpus.claim(Some(own).filter(|&own| own < MAX_KEPT), 0));
+        let index =
+            known.unwrap_or_else(|| self.gpus.claim(Some(own).filter(|&own| own < MAX_KEPT), 0));
         self.own_gpus.insert(own, index);
         self.gpus_by_uuid.extend(uuid.map(|uuid| (uuid.to_vec(), index)));
         index

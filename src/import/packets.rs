@@ -17,8 +17,12 @@ pub fn read_packets(
     let (mut bytes, mut inflated, mut number) = (Vec::new(), Vec::new(), 0_u64);
     while !input.fill_buf().map_err(cut_short)?.is_empty() {
         number += 1;
-        let damaged = |cause: &dyn std::fmt::Display| ReadError::Unsupported(format!("packet {number} is damaged: {cause}"));
-        let len = read_header(input).map_err(cut_short)?.ok_or_else(|| damaged(&"it has a bad header"))?;
+        let damaged = |cause: &dyn std::fmt::Display| {
+            ReadError::Unsupported(format!("packet {number} is damaged: {cause}"))
+        };
+        let len = read_header(input)
+            .map_err(cut_short)?
+            .ok_or_else(|| damaged(&"it has a bad header"))?;
         bytes.resize(len, 0);
         input.read_exact(&mut bytes).map_err(cut_short)?;
         let packet = TracePacket::decode(&bytes[..]).map_err(|error| damaged(&error))?;

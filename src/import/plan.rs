@@ -63,7 +63,10 @@ impl Plan {
             }
         }
         let time = |event: &Event| match event.class.is_work() {
-            true => document.correlation(event).and_then(|id| launches.get(&id).copied()).unwrap_or(event.start),
+            true => document
+                .correlation(event)
+                .and_then(|id| launches.get(&id).copied())
+                .unwrap_or(event.start),
             false => event.start,
         };
         self.order = document.events.iter().map(time).zip(0..).collect();
@@ -73,9 +76,14 @@ impl Plan {
     /// A flow event belongs to the innermost slice around it on its track.
     fn bind_flows(&mut self, document: &Document) {
         let events = &document.events;
-        let tracks: FxHashSet<_> = events.iter().filter(|e| e.class == Class::Flow).map(|e| e.track).collect();
-        let is_involved = |event: &Event| matches!(event.class, Class::Slice | Class::Flow) && tracks.contains(&event.track);
-        let mut involved = Vec::from_iter((0..events.len() as u32).filter(|&index| is_involved(&events[index as usize])));
+        let tracks: FxHashSet<_> =
+            events.iter().filter(|e| e.class == Class::Flow).map(|e| e.track).collect();
+        let is_involved = |event: &Event| {
+            matches!(event.class, Class::Slice | Class::Flow) && tracks.contains(&event.track)
+        };
+        let mut involved = Vec::from_iter(
+            (0..events.len() as u32).filter(|&index| is_involved(&events[index as usize])),
+        );
         involved.sort_by_key(|&index| {
             let event = &events[index as usize];
             (event.track, event.start, event.class == Class::Flow, Reverse(event.duration))
@@ -83,7 +91,10 @@ impl Plan {
         let mut open: Vec<u32> = Vec::new();
         for index in involved {
             let event = &events[index as usize];
-            let is_over = |slice: &Event| slice.track != event.track || slice.start.saturating_add_unsigned(slice.duration) < event.start;
+            let is_over = |slice: &Event| {
+                slice.track != event.track
+                    || slice.start.saturating_add_unsigned(slice.duration) < event.start
+            };
             while open.pop_if(|slice| is_over(&events[*slice as usize])).is_some() {}
             match (event.class, open.last()) {
                 (Class::Flow, Some(&slice)) => {
@@ -100,14 +111,18 @@ impl Plan {
 fn span(document: &Document) -> (i64, i64) {
     const DAY: i64 = 86_400 * SECOND as i64;
     let timed = || document.events.iter().filter(|event| event.class != Class::Flow);
-    let end = timed().map(|event| event.start.saturating_add_unsigned(event.duration)).max().unwrap_or(0);
-    let start = timed().map(|event| event.start).filter(|&start| start != 0 || end < DAY / 24).min();
+    let end =
+        timed().map(|event| event.start.saturating_add_unsigned(event.duration)).max().unwrap_or(0);
+    let start =
+        timed().map(|event| event.start).filter(|&start| start != 0 || end < DAY / 24).min();
     (start.unwrap_or(0), end)
 }
 
 fn api_of(document: &Document) -> Api {
     let mut calls = document.events.iter().filter(|event| event.class == Class::Call);
-    let first_call = calls.next().map(|call| (&**document.strings.get(call.name), &**document.strings.get(call.category)));
+    let first_call = calls
+        .next()
+        .map(|call| (&**document.strings.get(call.name), &**document.strings.get(call.category)));
     match first_call {
         _ if !document.has_wall_clock => Api::Hip,
         Some((name, _)) if name.starts_with("hip") => Api::Hip,
@@ -122,7 +137,10 @@ fn sort_pids(document: &Document) -> (Vec<Text>, FxHashSet<Text>) {
     let mut weights: FxHashMap<Text, (u64, u64)> = FxHashMap::default();
     for event in &document.events {
         let pid = document.tracks[event.track as usize].0;
-        if event.class.is_work() || event.class == Class::Wait || document.strings.get(event.category).starts_with("gpu_") {
+        if event.class.is_work()
+            || event.class == Class::Wait
+            || document.strings.get(event.category).starts_with("gpu_")
+        {
             gpus.insert(pid);
         } else {
             let (calls, events) = weights.entry(pid).or_default();
@@ -132,7 +150,8 @@ fn sort_pids(document: &Document) -> (Vec<Text>, FxHashSet<Text>) {
     }
     // In a container, the program's own pid may well be as small as a GPU's.
     gpus.retain(|pid| weights.get(pid).is_none_or(|&(calls, _)| calls == 0));
-    let is_process = |pid: &Text| !gpus.contains(pid) && document.strings.get(*pid).parse::<u32>().is_ok();
+    let is_process =
+        |pid: &Text| !gpus.contains(pid) && document.strings.get(*pid).parse::<u32>().is_ok();
     let mut processes = Vec::from_iter(weights.keys().copied().filter(is_process));
     processes.sort_by_key(|pid| (Reverse(weights[pid]), document.strings.get(*pid)));
     if processes.is_empty() {
@@ -147,12 +166,19 @@ fn dependencies(document: &Document, api: Api) -> FxHashMap<u64, Dependency> {
     let mut dependencies = FxHashMap::default();
     for wait in document.events.iter().filter(|event| event.class == Class::Wait) {
         let device = document.number(wait, "device").unwrap_or(0) as u32;
-        let stream = |key| document.number(wait, key).map(|number| StreamId { api, scope: device, number });
-        let record = document.number(wait, "wait_on_cuda_event_record_corr_id").zip(stream("wait_on_stream"));
-        dependencies.extend(record.map(|(id, stream)| (id, Dependency::RecordEvent { event: EventId(id), stream })));
+        let stream =
+            |key| document.number(wait, key).map(|number| StreamId { api, scope: device, number });
+        let record = document
+            .number(wait, "wait_on_cuda_event_record_corr_id")
+            .zip(stream("wait_on_stream"));
+        dependencies.extend(
+            record.map(|(id, stream)| (id, Dependency::RecordEvent { event: EventId(id), stream })),
+        );
         let event = record.map(|(id, _)| EventId(id));
         let dependency = match &**document.strings.get(wait.name) {
-            "Stream Wait Event" => stream("stream").zip(event).map(|(stream, event)| Dependency::StreamWaitEvent { stream, event }),
+            "Stream Wait Event" => stream("stream")
+                .zip(event)
+                .map(|(stream, event)| Dependency::StreamWaitEvent { stream, event }),
             "Event Sync" => event.map(Dependency::SynchronizeEvent),
             "Stream Sync" => stream("stream").map(Dependency::SynchronizeStream),
             "Context Sync" => Some(Dependency::SynchronizeContext { api, context: device }),

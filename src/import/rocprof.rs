@@ -10,7 +10,8 @@ use super::stream::{ReadError, Stream};
 use crate::activity::{Launch, PciAddress};
 
 /// Fields that become an event's time, name or place rather than an arg.
-const CONSUMED: [&str; 8] = ["size", "kind", "start_timestamp", "end_timestamp", "x", "y", "z", "internal"];
+const CONSUMED: [&str; 8] =
+    ["size", "kind", "start_timestamp", "end_timestamp", "x", "y", "z", "internal"];
 
 #[derive(Default)]
 pub struct Reader {
@@ -31,7 +32,9 @@ impl Reader {
                 let section = self.document.strings.intern(section);
                 stream.array(|stream| stream.scan(|scanner| self.record(section, scanner)))
             }),
-            b"kernel_symbols" => stream.array(|stream| table(stream).map(|symbol| self.add_kernel(&symbol))),
+            b"kernel_symbols" => {
+                stream.array(|stream| table(stream).map(|symbol| self.add_kernel(&symbol)))
+            }
             b"metadata" | b"agents" | b"strings" => {
                 self.tables.insert(String::from_utf8_lossy(key).into(), table(stream)?);
                 Ok(())
@@ -43,10 +46,15 @@ impl Reader {
     fn add_kernel(&mut self, symbol: &Value) {
         let mut text = |key: &str| {
             let name = symbol[key].as_str().map(|name| name.strip_suffix(".kd").unwrap_or(name));
-            name.filter(|name| !name.is_empty()).map(|name| self.document.strings.intern(name.as_bytes()))
+            name.filter(|name| !name.is_empty())
+                .map(|name| self.document.strings.intern(name.as_bytes()))
         };
         let mangled = text("kernel_name").unwrap_or_default();
-        let names = (mangled, text("formatted_kernel_name").unwrap_or(mangled), symbol["arch_vgpr_count"].as_u64());
+        let names = (
+            mangled,
+            text("formatted_kernel_name").unwrap_or(mangled),
+            symbol["arch_vgpr_count"].as_u64(),
+        );
         self.kernels.extend(symbol["kernel_id"].as_u64().map(|id| (id, names)));
     }
 
@@ -99,11 +107,19 @@ impl Reader {
 
     fn restate(&mut self, section: Text, fields: Packed<'_>, context: &Context<'_>) {
         let strings = &self.document.strings;
-        let number = |path: &str| strings.number({ fields }.find(|&(key, _)| **strings.get(key) == *path)?.1);
-        let gpu = |path| context.gpus.iter().position(|&handle| handle.is_some() && handle == number(path));
-        let sizes = |path: &str| ["x", "y", "z"].map(|axis| number(&format!("{path}.{axis}")).unwrap_or(1) as u32);
+        let number = |path: &str| {
+            strings.number({ fields }.find(|&(key, _)| **strings.get(key) == *path)?.1)
+        };
+        let gpu = |path| {
+            context.gpus.iter().position(|&handle| handle.is_some() && handle == number(path))
+        };
+        let sizes = |path: &str| {
+            ["x", "y", "z"].map(|axis| number(&format!("{path}.{axis}")).unwrap_or(1) as u32)
+        };
         let index = |path| number(path).unwrap_or(u64::MAX) as usize;
-        let operation = context.strings["buffer_records"][index("kind")]["operations"][index("operation")].as_str();
+        let operation = context.strings["buffer_records"][index("kind")]["operations"]
+            [index("operation")]
+        .as_str();
         let mut name = operation.unwrap_or(strings.get(section)).to_owned();
 
         let correlation = number("correlation_id.internal");
@@ -112,13 +128,24 @@ impl Reader {
         let class = match &**strings.get(section) {
             "kernel_dispatch" => {
                 let kernel = number("dispatch_info.kernel_id").and_then(|id| self.kernels.get(&id));
-                let &(symbol, readable, registers) = kernel.unwrap_or(&(Text::EMPTY, Text::EMPTY, None));
+                let &(symbol, readable, registers) =
+                    kernel.unwrap_or(&(Text::EMPTY, Text::EMPTY, None));
                 name = strings.get(readable).to_string();
-                let launch = Launch::from_threads(sizes("dispatch_info.grid_size"), sizes("dispatch_info.workgroup_size"));
-                texts.extend([("grid", json!(launch.grid).to_string()), ("block", json!(launch.block).to_string())]);
+                let launch = Launch::from_threads(
+                    sizes("dispatch_info.grid_size"),
+                    sizes("dispatch_info.workgroup_size"),
+                );
+                texts.extend([
+                    ("grid", json!(launch.grid).to_string()),
+                    ("block", json!(launch.block).to_string()),
+                ]);
                 texts.push(("kernel_name", strings.get(symbol).to_string()));
-                numbers.push(("device", gpu("dispatch_info.agent_id.handle").map(|gpu| gpu as u64)));
-                numbers.extend([("queue", number("dispatch_info.queue_id.handle")), ("registers per thread", registers)]);
+                numbers
+                    .push(("device", gpu("dispatch_info.agent_id.handle").map(|gpu| gpu as u64)));
+                numbers.extend([
+                    ("queue", number("dispatch_info.queue_id.handle")),
+                    ("registers per thread", registers),
+                ]);
                 numbers.push(("shared memory", number("dispatch_info.group_segment_size")));
                 Class::Kernel
             }
@@ -129,28 +156,49 @@ impl Reader {
             }
             "hip_api" | "hsa_api" => Class::Call,
             "marker_api" => {
-                name = correlation.and_then(|id| context.markers.get(&id)).map_or(name, |&message| message.to_owned());
+                name = correlation
+                    .and_then(|id| context.markers.get(&id))
+                    .map_or(name, |&message| message.to_owned());
                 Class::Slice
             }
             _ => Class::Slice,
         };
         if class.is_work() {
             // Before ROCm 7 there is no stream, and the queue is the nearest thing.
-            numbers.push(("stream", number("stream_id.handle").or(number("dispatch_info.queue_id.handle"))));
+            numbers.push((
+                "stream",
+                number("stream_id.handle").or(number("dispatch_info.queue_id.handle")),
+            ));
         }
         let start = number("start_timestamp").unwrap_or(0).min(i64::MAX as u64);
         let duration = number("end_timestamp").unwrap_or(0).saturating_sub(start);
         let thread = number("thread_id").unwrap_or(0).to_string();
-        let kept = Vec::from_iter(fields.filter_map(|(key, value)| Some((arg_name(strings.get(key))?.to_owned(), value))));
+        let kept = Vec::from_iter(
+            fields.filter_map(|(key, value)| Some((arg_name(strings.get(key))?.to_owned(), value))),
+        );
 
         let document = &mut self.document;
         let mut intern = |text: &str| document.strings.intern(text.as_bytes());
-        let mut args = Vec::from_iter(numbers.iter().filter_map(|&(key, value)| Some((intern(key), Scalar::Uint(value?)))));
+        let mut args = Vec::from_iter(
+            numbers.iter().filter_map(|&(key, value)| Some((intern(key), Scalar::Uint(value?)))),
+        );
         args.extend(texts.iter().map(|(key, value)| (intern(key), Scalar::Text(intern(value)))));
         args.extend(kept.iter().map(|(key, value)| (intern(key), *value)));
-        let (name, pid, tid) = (intern(&name), if class.is_work() { intern("GPU") } else { context.pid }, intern(&thread));
+        let (name, pid, tid) = (
+            intern(&name),
+            if class.is_work() { intern("GPU") } else { context.pid },
+            intern(&thread),
+        );
         let (track, args) = (document.track((pid, tid)), document.store_args(&args));
-        document.events.push(Event { start: start.cast_signed(), duration, name, category: section, track, args, class });
+        document.events.push(Event {
+            start: start.cast_signed(),
+            duration,
+            name,
+            category: section,
+            track,
+            args,
+            class,
+        });
     }
 }
 
@@ -163,7 +211,10 @@ struct Context<'a> {
 }
 
 fn pairs(list: &Value) -> impl Iterator<Item = (u64, &str)> {
-    list.as_array().into_iter().flatten().filter_map(|pair| Some((pair["key"].as_u64()?, pair["value"].as_str()?)))
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|pair| Some((pair["key"].as_u64()?, pair["value"].as_str()?)))
 }
 
 /// `dispatch_info.agent_id.handle` becomes `agent_id`.
@@ -176,11 +227,18 @@ fn arg_name(path: &str) -> Option<&str> {
 fn table(stream: &mut Stream<'_>) -> Result<Value, ReadError> {
     let text = stream.text()?;
     let text = String::from_utf8_lossy(&text).replace(|c: char| c.is_ascii_control(), " ");
-    serde_json::from_str(&text).map_err(|error| ReadError::Unsupported(format!("a table of rocprofv3 is damaged: {error}")))
+    serde_json::from_str(&text).map_err(|error| {
+        ReadError::Unsupported(format!("a table of rocprofv3 is damaged: {error}"))
+    })
 }
 
 /// Lists the values in an object and in those within it, by dotted path.
-fn flatten(scanner: &mut Scanner<'_>, path: &mut Vec<u8>, depth: usize, leaves: &mut Vec<(Vec<u8>, Token)>) -> Scan<()> {
+fn flatten(
+    scanner: &mut Scanner<'_>,
+    path: &mut Vec<u8>,
+    depth: usize,
+    leaves: &mut Vec<(Vec<u8>, Token)>,
+) -> Scan<()> {
     if depth > MAX_DEPTH {
         return Err(too_deep(scanner.at));
     }

@@ -39,7 +39,8 @@ impl Strings {
         if let Some(&text) = self.numbers.get(bytes) {
             return text;
         }
-        let (text, name) = (Text(self.names.len() as u32), Name::from(String::from_utf8_lossy(bytes)));
+        let (text, name) =
+            (Text(self.names.len() as u32), Name::from(String::from_utf8_lossy(bytes)));
         // Valid text, which is nearly all, is kept only once.
         let key = if name.as_bytes() == bytes { name.clone().into() } else { bytes.into() };
         self.numbers.insert(key, text);
@@ -62,7 +63,10 @@ impl Strings {
             // SQLite would turn NaN into null.
             (None, text) => json::float(text).filter(|value| value.is_finite()).map(Scalar::Float),
         };
-        (token.kind == Kind::Word).then(word).flatten().unwrap_or_else(|| Scalar::Text(self.intern(&text)))
+        (token.kind == Kind::Word)
+            .then(word)
+            .flatten()
+            .unwrap_or_else(|| Scalar::Text(self.intern(&text)))
     }
 
     pub fn value(&self, scalar: Scalar) -> Value {
@@ -97,7 +101,10 @@ pub enum Scalar {
 
 impl Scalar {
     fn from_integer(value: i128) -> Option<Self> {
-        u64::try_from(value).map(Self::Uint).or_else(|_| i64::try_from(value).map(Self::Negative)).ok()
+        u64::try_from(value)
+            .map(Self::Uint)
+            .or_else(|_| i64::try_from(value).map(Self::Negative))
+            .ok()
     }
 }
 

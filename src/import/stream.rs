@@ -33,13 +33,24 @@ pub struct Stream<'a> {
 
 impl<'a> Stream<'a> {
     pub fn new(input: &'a mut dyn Read) -> Self {
-        Self { input, buffer: vec![0; FIRST_CAPACITY], at: 0, len: 0, bytes_before: 0, lines_before: 0, depth: 0 }
+        Self {
+            input,
+            buffer: vec![0; FIRST_CAPACITY],
+            at: 0,
+            len: 0,
+            bytes_before: 0,
+            lines_before: 0,
+            depth: 0,
+        }
     }
 
     /// Runs `scan` on what comes next. It is run again with more bytes if they
     /// run out, so it must change nothing until it has scanned all that it needs.
     #[inline]
-    pub fn scan<T>(&mut self, mut scan: impl FnMut(&mut Scanner<'_>) -> Scan<T>) -> Result<T, ReadError> {
+    pub fn scan<T>(
+        &mut self,
+        mut scan: impl FnMut(&mut Scanner<'_>) -> Scan<T>,
+    ) -> Result<T, ReadError> {
         loop {
             let mut scanner = Scanner { bytes: &self.buffer[..self.len], at: self.at };
             match scan(&mut scanner) {
@@ -58,14 +69,21 @@ impl<'a> Stream<'a> {
     }
 
     /// Calls `member` for each key of an object. It has to consume the value.
-    pub fn object(&mut self, mut member: impl FnMut(&mut Self, &[u8]) -> Result<(), ReadError>) -> Result<(), ReadError> {
+    pub fn object(
+        &mut self,
+        mut member: impl FnMut(&mut Self, &[u8]) -> Result<(), ReadError>,
+    ) -> Result<(), ReadError> {
         self.items((b'{', b'}', "an object"), |stream| {
-            let key = stream.scan(|scanner| scanner.key().map(|key| scanner.text(key).into_owned()))?;
+            let key =
+                stream.scan(|scanner| scanner.key().map(|key| scanner.text(key).into_owned()))?;
             member(stream, &key)
         })
     }
 
-    pub fn array(&mut self, element: impl FnMut(&mut Self) -> Result<(), ReadError>) -> Result<(), ReadError> {
+    pub fn array(
+        &mut self,
+        element: impl FnMut(&mut Self) -> Result<(), ReadError>,
+    ) -> Result<(), ReadError> {
         self.items((b'[', b']', "an array"), element)
     }
 
@@ -143,7 +161,8 @@ impl<'a> Stream<'a> {
 
     fn locate(&self, stop: Stop) -> ReadError {
         let Stop::Invalid(at, cause) = stop else { return ReadError::CutShort };
-        let line = self.lines_before + memchr::memchr_iter(b'\n', &self.buffer[..at]).count() as u64 + 1;
+        let line =
+            self.lines_before + memchr::memchr_iter(b'\n', &self.buffer[..at]).count() as u64 + 1;
         ReadError::Invalid { line, offset: self.bytes_before + at as u64, cause: cause.into() }
     }
 }

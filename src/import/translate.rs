@@ -8,15 +8,16 @@ use super::plan::Plan;
 use super::store::{Scalar, Text};
 use crate::activity::{
     Activity, Arg, Args, Call, CorrelationId, Dependency, DeviceId, Direction, Fact, HostEvent,
-    Interval, Launch, Name, Place, Queue, Role, SharedArgs, Slice, StreamId, ThreadId, Timing, Work,
-    WorkKind,
+    Interval, Launch, Name, Place, Queue, Role, SharedArgs, Slice, StreamId, ThreadId, Timing,
+    Work, WorkKind,
 };
 use crate::backend::registry::role_of;
 
 /// Args of work that we write ourselves, with the same meaning.
 const MODELLED: [&str; 3] = ["device", "stream", "queue"];
 /// Names that mean something else on our work, so the file's get a prefix.
-const TAKEN: [&str; 8] = ["kind", "gpu", "direction", "range", "description", "upid", "context_id", "submission_id"];
+const TAKEN: [&str; 8] =
+    ["kind", "gpu", "direction", "range", "description", "upid", "context_id", "submission_id"];
 const MAX_CACHED_ARGS: usize = 16 << 10;
 
 pub struct Translator<'a> {
@@ -60,18 +61,33 @@ impl<'a> Translator<'a> {
             return out(Activity::Work(self.work(event, time)));
         }
         let name = document.strings.get(event.name).clone();
-        let category = (event.category != Text::EMPTY).then(|| document.strings.get(event.category).clone());
+        let category =
+            (event.category != Text::EMPTY).then(|| document.strings.get(event.category).clone());
         let place = self.place(event, numbers, out);
         out(Activity::Host(match (event.class, place) {
-            (Class::Call, Place::Thread(thread)) => HostEvent::Call(Call { category, ..self.call(event, thread, time) }),
+            (Class::Call, Place::Thread(thread)) => {
+                HostEvent::Call(Call { category, ..self.call(event, thread, time) })
+            }
             (Class::Counter, _) => return self.counters(event, start, out),
             (Class::Flow, _) if self.plan.flows.contains_key(&index) => return,
-            (Class::Instant | Class::Flow, place) => {
-                HostEvent::Mark { place, time: start, name, category, args: self.args(event, |_| true) }
-            }
+            (Class::Instant | Class::Flow, place) => HostEvent::Mark {
+                place,
+                time: start,
+                name,
+                category,
+                args: self.args(event, |_| true),
+            },
             (_, place) => {
-                let flows = self.plan.flows.get(&index).map(|flows| flows[..].into()).unwrap_or_default();
-                HostEvent::Slice(Slice { place, time, name, category, args: self.args(event, |_| true), flows })
+                let flows =
+                    self.plan.flows.get(&index).map(|flows| flows[..].into()).unwrap_or_default();
+                HostEvent::Slice(Slice {
+                    place,
+                    time,
+                    name,
+                    category,
+                    args: self.args(event, |_| true),
+                    flows,
+                })
             }
         }));
     }
@@ -79,7 +95,8 @@ impl<'a> Translator<'a> {
     /// The GPU that an event of a GPU's row is on.
     pub fn device(&self, event: &Event) -> u32 {
         let pid = self.document.tracks[event.track as usize].0;
-        self.document.number(event, "device").or_else(|| self.trailing_number(pid)).unwrap_or(0) as u32
+        self.document.number(event, "device").or_else(|| self.trailing_number(pid)).unwrap_or(0)
+            as u32
     }
 
     /// The 7 of `7` or of `stream 7`.
@@ -87,14 +104,24 @@ impl<'a> Translator<'a> {
         self.document.strings.get(text).trim_end().rsplit(' ').next()?.parse().ok()
     }
 
-    fn place(&mut self, event: &Event, numbers: &mut Numbers, out: &mut impl FnMut(Activity)) -> Place {
+    fn place(
+        &mut self,
+        event: &Event,
+        numbers: &mut Numbers,
+        out: &mut impl FnMut(Activity),
+    ) -> Place {
         let document = self.document;
         let track @ (pid, tid) = document.tracks[event.track as usize];
         let [pid_text, tid_text] = [pid, tid].map(|text| document.strings.get(text));
         if self.plan.gpu_pids.contains(&pid) {
             let what = if event.class == Class::Wait { "waits" } else { "annotations" };
-            let row = self.trailing_number(tid).map_or(format!("Device {what}"), |stream| format!("Stream {stream} {what}"));
-            return Place::Device(DeviceId { api: self.plan.api, ordinal: self.device(event) }, row.into());
+            let row = self
+                .trailing_number(tid)
+                .map_or(format!("Device {what}"), |stream| format!("Stream {stream} {what}"));
+            return Place::Device(
+                DeviceId { api: self.plan.api, ordinal: self.device(event) },
+                row.into(),
+            );
         }
         let place = self.places.entry(event.track).or_insert_with(|| {
             if !self.plan.processes.contains(&pid) {
@@ -105,9 +132,15 @@ impl<'a> Translator<'a> {
                 return Place::Process(row.into());
             }
             let thread = ThreadId(numbers.task(tid_text));
-            let given = document.thread_names.get(&track).map(|&name| document.strings.get(name).clone());
-            let original = || (*thread.0.to_string() != **tid_text).then(|| format!("thread {tid_text}").into());
-            given.or_else(original).into_iter().for_each(|name| out(Activity::Fact(Fact::ThreadName(thread, name))));
+            let given =
+                document.thread_names.get(&track).map(|&name| document.strings.get(name).clone());
+            let original = || {
+                (*thread.0.to_string() != **tid_text).then(|| format!("thread {tid_text}").into())
+            };
+            given
+                .or_else(original)
+                .into_iter()
+                .for_each(|name| out(Activity::Fact(Fact::ThreadName(thread, name))));
             Place::Thread(thread)
         });
         place.clone()
@@ -121,7 +154,8 @@ impl<'a> Translator<'a> {
         let dependency = id.and_then(|id| self.plan.dependencies.get(&id).copied());
         Call {
             correlation: id.map(|id| CorrelationId::new(api, id)),
-            dependency: dependency.or(whole_device.map(|context| Dependency::SynchronizeContext { api, context })),
+            dependency: dependency
+                .or(whole_device.map(|context| Dependency::SynchronizeContext { api, context })),
             // The encoder writes a record's id by itself.
             args: self.args(event, |key| role != Role::RecordEvent || key != "correlation"),
             ..Call::new(name.clone(), role, thread, time)
@@ -130,18 +164,21 @@ impl<'a> Translator<'a> {
 
     #[inline]
     fn work(&mut self, event: &Event, time: Interval) -> Work {
-        let (document, key) = (self.document, (event.name, event.category, event.track, event.args.shared));
+        let (document, key) =
+            (self.document, (event.name, event.category, event.track, event.args.shared));
         if !self.prototypes.contains_key(&key) {
             if self.prototypes.len() > MAX_CACHED_ARGS {
                 self.prototypes.clear();
             }
             self.prototypes.insert(key, self.prototype(event));
         }
-        let bytes = (event.class != Class::Kernel).then(|| document.number(event, "bytes")).flatten();
+        let bytes =
+            (event.class != Class::Kernel).then(|| document.number(event, "bytes")).flatten();
         let own = self.list(document.own_args(event), |key| key != "bytes" || bytes.is_none());
         let mut work = self.prototypes[&key].clone();
         (work.time, work.bytes, work.args.own) = (time, bytes, own.collect());
-        work.correlation = document.correlation(event).map(|id| CorrelationId::new(self.plan.api, id));
+        work.correlation =
+            document.correlation(event).map(|id| CorrelationId::new(self.plan.api, id));
         if self.plan.is_untimed(event) {
             work.timing = Timing::Untimed;
         }
@@ -150,9 +187,14 @@ impl<'a> Translator<'a> {
 
     fn prototype(&self, event: &Event) -> Work {
         let (document, api) = (self.document, self.plan.api);
-        let name = if event.name == Text::EMPTY { "(unnamed)".into() } else { document.strings.get(event.name).clone() };
+        let name = if event.name == Text::EMPTY {
+            "(unnamed)".into()
+        } else {
+            document.strings.get(event.name).clone()
+        };
         let tid = document.tracks[event.track as usize].1;
-        let number = document.number(event, "stream").or_else(|| self.trailing_number(tid)).unwrap_or(0);
+        let number =
+            document.number(event, "stream").or_else(|| self.trailing_number(tid)).unwrap_or(0);
         let ordinal = self.device(event);
         let is_kept = |key: &str| !MODELLED.contains(&key);
         let mut args = Vec::from_iter(self.list(document.shared_args(event), is_kept));
@@ -169,7 +211,9 @@ impl<'a> Translator<'a> {
         };
         let stream = StreamId { api, scope: ordinal, number };
         Work {
-            queue: document.number(event, "queue").map_or(Queue::Unknown, |queue| Queue::Compute(queue as u32)),
+            queue: document
+                .number(event, "queue")
+                .map_or(Queue::Unknown, |queue| Queue::Compute(queue as u32)),
             args: SharedArgs::from(args).into(),
             ..Work::new(kind, name, Interval::default(), DeviceId { api, ordinal }, stream)
         }
@@ -184,7 +228,8 @@ impl<'a> Translator<'a> {
         args.push(Arg::new("kernel_demangled_name", name.clone()));
         let sizes = |key| serde_json::from_str::<[u32; 3]>(document.text(event, key)?).ok();
         if let Some((grid, block)) = sizes("grid").zip(sizes("block")) {
-            let registers_per_thread = document.number(event, "registers per thread").map(|count| count as u32);
+            let registers_per_thread =
+                document.number(event, "registers per thread").map(|count| count as u32);
             Launch { grid, block, registers_per_thread, ..Launch::default() }.append_args(args);
         }
     }
@@ -210,15 +255,21 @@ impl<'a> Translator<'a> {
             if self.shared_args.len() > MAX_CACHED_ARGS {
                 self.shared_args.clear();
             }
-            let shared = SharedArgs::from_iter(self.list(self.document.shared_args(event), |_| true));
-            self.shared_args.insert(event.args.shared, Some(shared).filter(|args| !args.is_empty()));
+            let shared =
+                SharedArgs::from_iter(self.list(self.document.shared_args(event), |_| true));
+            self.shared_args
+                .insert(event.args.shared, Some(shared).filter(|args| !args.is_empty()));
         }
         let own = self.list(self.document.own_args(event), keep_own).collect();
         Args { shared: self.shared_args[&event.args.shared].clone(), own }
     }
 
     #[inline]
-    fn list(&self, args: impl Iterator<Item = (Text, Scalar)>, keep: impl Fn(&str) -> bool) -> impl Iterator<Item = Arg> {
+    fn list(
+        &self,
+        args: impl Iterator<Item = (Text, Scalar)>,
+        keep: impl Fn(&str) -> bool,
+    ) -> impl Iterator<Item = Arg> {
         let strings = &self.document.strings;
         let kept = args.filter(move |&(key, _)| keep(strings.get(key)));
         kept.map(|(key, value)| Arg { name: strings.get(key).clone(), value: strings.value(value) })
@@ -227,8 +278,15 @@ impl<'a> Translator<'a> {
 
 /// Each vendor spells the direction its own way in a copy's name.
 fn direction_in(name: &str) -> Direction {
-    let name = name.to_uppercase().replace("HOST", "H").replace("DEVICE", "D").replace("_TO_", "TO").replace('2', "TO");
+    let name = name
+        .to_uppercase()
+        .replace("HOST", "H")
+        .replace("DEVICE", "D")
+        .replace("_TO_", "TO")
+        .replace('2', "TO");
     let name = name.replace("MTOD", "HTOD").replace("DTOM", "DTOH");
-    let named = Direction::KNOWN.into_iter().find(|direction| name.contains(&direction.name().to_uppercase()));
+    let named = Direction::KNOWN
+        .into_iter()
+        .find(|direction| name.contains(&direction.name().to_uppercase()));
     named.unwrap_or(Direction::Unknown)
 }

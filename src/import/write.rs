@@ -10,7 +10,9 @@ use super::numbers::Numbers;
 use super::plan::Plan;
 use super::store::Text;
 use super::translate::Translator;
-use crate::activity::{Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, HostEvent, Nanos, PciAddress, Place};
+use crate::activity::{
+    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, HostEvent, Nanos, PciAddress, Place,
+};
 use crate::correlate::Horizon;
 use crate::encode::{Layout, Process};
 use crate::session::pipeline::Pipeline;
@@ -39,26 +41,48 @@ impl Writer<'_> {
         let mut counts = Counts::default();
         numbers.next_input();
         for &pid in &self.plan.processes {
-            counts += &self.write_process(pid, Pipeline::new(Lent(sink), self.layout, self.process(pid, numbers)), numbers);
+            counts += &self.write_process(
+                pid,
+                Pipeline::new(Lent(sink), self.layout, self.process(pid, numbers)),
+                numbers,
+            );
         }
         counts
     }
 
-    fn write_process(&self, pid: Text, mut pipeline: Pipeline<impl Sink>, numbers: &mut Numbers) -> Counts {
+    fn write_process(
+        &self,
+        pid: Text,
+        mut pipeline: Pipeline<impl Sink>,
+        numbers: &mut Numbers,
+    ) -> Counts {
         let (document, plan) = (self.document, self.plan);
         let mut translator = Translator::new(document, plan, shift_of(document, plan));
-        let [first, last] = [plan.span.0, plan.span.1].map(|time| translator.time(time).clamp(*self.window.start(), *self.window.end()));
+        let [first, last] = [plan.span.0, plan.span.1]
+            .map(|time| translator.time(time).clamp(*self.window.start(), *self.window.end()));
         let devices = self.devices_in_use(&translator);
         translator.only_device = devices.first().copied().filter(|_| devices.len() == 1);
         let properties = document.metadata("deviceProperties").unwrap_or_default();
         for ordinal in devices {
-            let device = Device { machine_index: numbers.gpu(ordinal, None), ..self.device(ordinal, &properties) };
+            let device = Device {
+                machine_index: numbers.gpu(ordinal, None),
+                ..self.device(ordinal, &properties)
+            };
             pipeline.push(Activity::Fact(Fact::Device(Box::new(device))));
         }
         if pid == plan.processes[0] && !document.metadata.is_empty() {
-            let args = Vec::from_iter(document.metadata.iter().map(|(key, value)| Arg::new(key, &**value))).into();
+            let args = Vec::from_iter(
+                document.metadata.iter().map(|(key, value)| Arg::new(key, &**value)),
+            )
+            .into();
             let (place, name) = (Place::Process("gpufetto".into()), "Trace metadata".into());
-            pipeline.push(Activity::Host(HostEvent::Mark { place, time: first, name, category: None, args }));
+            pipeline.push(Activity::Host(HostEvent::Mark {
+                place,
+                time: first,
+                name,
+                category: None,
+                args,
+            }));
         }
 
         let mut waiting = 0;
@@ -94,7 +118,8 @@ impl Writer<'_> {
     #[inline]
     fn owner(&self, event: &Event) -> Text {
         let (processes, pid) = (&self.plan.processes, self.document.tracks[event.track as usize].0);
-        let launcher = || self.plan.foreign_launches.get(&self.document.correlation(event)?).copied();
+        let launcher =
+            || self.plan.foreign_launches.get(&self.document.correlation(event)?).copied();
         match processes[..] {
             [only] => only,
             _ if event.class.is_work() => launcher().unwrap_or(processes[0]),
@@ -105,8 +130,16 @@ impl Writer<'_> {
 
     fn devices_in_use(&self, translator: &Translator<'_>) -> BTreeSet<u32> {
         let mut seen = rustc_hash::FxHashSet::default();
-        let on_gpu = |event: &&Event| event.class.is_work() || self.plan.gpu_pids.contains(&self.document.tracks[event.track as usize].0);
-        let distinct = self.document.events.iter().filter(on_gpu).filter(|event| seen.insert((event.track, event.args.shared)));
+        let on_gpu = |event: &&Event| {
+            event.class.is_work()
+                || self.plan.gpu_pids.contains(&self.document.tracks[event.track as usize].0)
+        };
+        let distinct = self
+            .document
+            .events
+            .iter()
+            .filter(on_gpu)
+            .filter(|event| seen.insert((event.track, event.args.shared)));
         distinct.map(|event| translator.device(event)).collect()
     }
 
@@ -123,8 +156,15 @@ impl Writer<'_> {
         };
         let number = numbers.task(spelled);
         let mut labels = Vec::from_iter(text(document.process_labels.get(&pid)));
-        labels.extend(document.metadata("host_name").and_then(|host| Some(format!("host {}", host.as_str()?))));
-        labels.extend((number.to_string() != **spelled && pid != Text::EMPTY).then(|| format!("pid {spelled}")));
+        labels.extend(
+            document
+                .metadata("host_name")
+                .and_then(|host| Some(format!("host {}", host.as_str()?))),
+        );
+        labels.extend(
+            (number.to_string() != **spelled && pid != Text::EMPTY)
+                .then(|| format!("pid {spelled}")),
+        );
         Process { pid: number, name, labels }
     }
 
@@ -139,13 +179,19 @@ impl Writer<'_> {
             Api::LevelZero => "Intel",
             Api::Cuda | Api::Custom => "NVIDIA",
         };
-        let properties = described.as_object().into_iter().flatten().filter(|(key, _)| *key != "id");
-        let as_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let properties =
+            described.as_object().into_iter().flatten().filter(|(key, _)| *key != "id");
+        let as_text =
+            |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         Device {
             architecture: text("architecture"),
             pci: listed.and(text("pci")).and_then(|address| PciAddress::parse(&address)),
             properties: properties.map(|(key, value)| (key.clone(), as_text(value))).collect(),
-            ..Device::new(DeviceId { api, ordinal }, text("name").unwrap_or_else(|| "GPU".to_owned()), vendor)
+            ..Device::new(
+                DeviceId { api, ordinal },
+                text("name").unwrap_or_else(|| "GPU".to_owned()),
+                vendor,
+            )
         }
     }
 }

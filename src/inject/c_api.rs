@@ -20,7 +20,9 @@ unsafe fn span<'a>(text: *const c_char) -> Span<'a> {
 
 fn request(request: &Request<'_>) -> Option<u64> {
     os::contain(None, || {
-        let keep = |message: String| LAST_ERROR.set(CString::new(message.replace('\0', "")).unwrap_or_default());
+        let keep = |message: String| {
+            LAST_ERROR.set(CString::new(message.replace('\0', "")).unwrap_or_default())
+        };
         table().request(request).map_err(keep).ok()
     })
 }

@@ -16,9 +16,15 @@ extern "C" fn zeInit(flags: u32) -> u32 {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn zeInitDrivers(count: *mut u32, drivers: *mut c_void, description: *mut c_void) -> u32 {
+unsafe extern "C" fn zeInitDrivers(
+    count: *mut u32,
+    drivers: *mut c_void,
+    description: *mut c_void,
+) -> u32 {
     // SAFETY: the program's arguments, passed on as they are.
-    let result = os::contain(loader::UNINITIALIZED, || unsafe { loader::init_drivers(count, drivers, description) });
+    let result = os::contain(loader::UNINITIALIZED, || unsafe {
+        loader::init_drivers(count, drivers, description)
+    });
     // This one can succeed and yet find no driver, which `zeInit` cannot.
     // SAFETY: after a success, `count` is valid.
     if result == loader::SUCCESS && unsafe { count.as_ref() }.is_some_and(|&count| count > 0) {
@@ -33,7 +39,8 @@ unsafe extern "C" fn zeInitDrivers(count: *mut u32, drivers: *mut c_void, descri
 static AT_LOAD: extern "C" fn() = {
     extern "C" fn attach_before_sycl() {
         os::contain((), || {
-            let is_preloaded = std::env::var_os("LD_PRELOAD").is_some() && environment::is_injected();
+            let is_preloaded =
+                std::env::var_os("LD_PRELOAD").is_some() && environment::is_injected();
             if is_preloaded && process::mapped_library("libsycl.so").is_some() {
                 zeInit(loader::GPUS_ONLY);
             }
@@ -46,7 +53,10 @@ fn attach_on_success(result: u32) -> u32 {
     // Also keeps out PTI's own call of `zeInit`.
     static ATTACHED: AtomicBool = AtomicBool::new(false);
     os::contain((), || {
-        if result == loader::SUCCESS && environment::is_the_injected_copy() && !ATTACHED.swap(true, Ordering::Relaxed) {
+        if result == loader::SUCCESS
+            && environment::is_the_injected_copy()
+            && !ATTACHED.swap(true, Ordering::Relaxed)
+        {
             let runtime = Runtime::injected();
             match Pti::load(runtime.settings().pti_library.as_deref()) {
                 Ok(pti) => runtime.add_backend(Xpu::new(runtime.intake, pti)),

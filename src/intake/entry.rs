@@ -19,9 +19,15 @@ pub type Domain = Option<&'static Name>;
 #[derive(Clone, Copy, Debug)]
 pub enum Entry {
     /// The first entry of every block.
-    Thread { id: ThreadId, name: [u8; 16] },
+    Thread {
+        id: ThreadId,
+        name: [u8; 16],
+    },
     /// A piece of the name of the entry that follows.
-    Text { len: u8, bytes: [u8; Entry::TEXT_BYTES] },
+    Text {
+        len: u8,
+        bytes: [u8; Entry::TEXT_BYTES],
+    },
     Call {
         function: &'static CallType,
         time: Interval,
@@ -30,11 +36,31 @@ pub enum Entry {
         dependency: Option<Dependency>,
     },
     /// `number` is none for a range that nests on its thread.
-    RangeBegin { time: Nanos, domain: Domain, number: Option<u64>, payload: Option<f64> },
-    RangeEnd { time: Nanos, domain: Domain, number: Option<u64> },
-    Mark { time: Nanos, domain: Domain, payload: Option<f64> },
-    Counter { time: Nanos, value: f64 },
-    GraphNode { time: Nanos, node: u64, original: Option<u64> },
+    RangeBegin {
+        time: Nanos,
+        domain: Domain,
+        number: Option<u64>,
+        payload: Option<f64>,
+    },
+    RangeEnd {
+        time: Nanos,
+        domain: Domain,
+        number: Option<u64>,
+    },
+    Mark {
+        time: Nanos,
+        domain: Domain,
+        payload: Option<f64>,
+    },
+    Counter {
+        time: Nanos,
+        value: f64,
+    },
+    GraphNode {
+        time: Nanos,
+        node: u64,
+        original: Option<u64>,
+    },
 }
 
 impl Entry {

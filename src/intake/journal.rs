@@ -102,7 +102,9 @@ impl<T: Copy> Writer<'_, T> {
     pub fn append(&mut self, entries: impl IntoIterator<Item = T>) {
         for entry in entries.into_iter().take(self.journal.block_len - self.len) {
             // SAFETY: the block is ours, and this entry is beyond its published length.
-            self.journal.entry(self.block, self.len).with_mut(|slot| unsafe { (*slot).write(entry) });
+            self.journal
+                .entry(self.block, self.len)
+                .with_mut(|slot| unsafe { (*slot).write(entry) });
             self.len += 1;
         }
         self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
@@ -135,7 +137,9 @@ impl<T: Copy> Reader<'_, T> {
                 let len = state & !SEALED;
                 // SAFETY: entries below the published length are written, and
                 // stay so until the block is freed below.
-                let get = |index| journal.entry(block, index).with(|slot| unsafe { (*slot).assume_init() });
+                let get = |index| {
+                    journal.entry(block, index).with(|slot| unsafe { (*slot).assume_init() })
+                };
                 for index in self.read[block]..len {
                     visit(get(0), get(index));
                 }

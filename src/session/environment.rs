@@ -48,6 +48,7 @@ pub fn is_injected() -> bool {
 
 /// Whether it does, and this code is that library rather than one that the program links.
 pub fn is_the_injected_copy() -> bool {
-    let ours = crate::os::library::file_of(is_injected as *const _).and_then(|path| path.canonicalize().ok());
+    let ours = crate::os::library::file_of(is_injected as *const _)
+        .and_then(|path| path.canonicalize().ok());
     ours.is_some() && ours == env::var_os(LIBRARY).and_then(|path| std::fs::canonicalize(path).ok())
 }

@@ -81,7 +81,9 @@ impl<S: Sink> Pipeline<S> {
         match record {
             Activity::Work(work) => self.correlator.push_work(work),
             Activity::Host(event) => self.correlator.push_event(event),
-            Activity::Dependency(call, dependency) => self.correlator.push_dependency(call, dependency),
+            Activity::Dependency(call, dependency) => {
+                self.correlator.push_dependency(call, dependency)
+            }
             Activity::Fact(Fact::Notice(notice)) => self.notices.push(notice),
             Activity::Fact(fact) => self.output.encoder.learn(&fact),
         }
@@ -155,7 +157,13 @@ impl<S: Sink> Pipeline<S> {
 
     fn mark(&mut self, time: Nanos, name: &str, args: Vec<Arg>) -> bool {
         let (place, args) = (&Place::Process(OWN_TRACK.into()), &args.into());
-        self.output.encoder.annotate(Item::Mark { place, time, name, category: Some(OWN_TRACK), args })
+        self.output.encoder.annotate(Item::Mark {
+            place,
+            time,
+            name,
+            category: Some(OWN_TRACK),
+            args,
+        })
     }
 }
 
@@ -170,7 +178,9 @@ impl<S: Sink> Timeline for Output<S> {
             return None;
         }
         match item {
-            Item::Work(work, ref links) if !links.with_launch && work.time.start > self.ended_at => {
+            Item::Work(work, ref links)
+                if !links.with_launch && work.time.start > self.ended_at =>
+            {
                 return None;
             }
             Item::Work(work, _) => self.tally.add(work),
@@ -186,7 +196,9 @@ impl<S: Sink> Timeline for Output<S> {
 impl CaptureRange {
     fn admits(&mut self, item: &Item<'_>) -> bool {
         match *item {
-            Item::RangeBegin { track, name, time, .. } if track.over.is_none() && *name == *self.name => {
+            Item::RangeBegin { track, name, time, .. }
+                if track.over.is_none() && *name == *self.name =>
+            {
                 self.open += 1;
                 self.latest = Some(Interval::new(time, Nanos::MAX));
             }
@@ -199,7 +211,9 @@ impl CaptureRange {
             }
             // Such work comes out of order, so only its own time can tell.
             Item::Work(work, ref links) if !links.with_launch => {
-                return self.latest.is_some_and(|open| (open.start..open.end).contains(&work.time.start));
+                return self
+                    .latest
+                    .is_some_and(|open| (open.start..open.end).contains(&work.time.start));
             }
             _ => {}
         }

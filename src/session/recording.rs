@@ -3,8 +3,8 @@
 use super::pipeline::Pipeline;
 use super::settings::Settings;
 use crate::activity::{
-    Activity, Count, Fact, HostEvent, Interval, Nanos, Notice, Place, SECOND, ThreadId,
-    Timing, Work, WorkKind,
+    Activity, Count, Fact, HostEvent, Interval, Nanos, Notice, Place, SECOND, ThreadId, Timing,
+    Work, WorkKind,
 };
 use crate::correlate::Horizon;
 use crate::encode::{Layout, Process};
@@ -49,11 +49,8 @@ impl Recording {
         let Request { owner, sink, settings, warnings, shares_pid_namespace } = request;
         // Perfetto translates the pids of tracks between namespaces, but not those of render stages.
         let fitting_layout = if shares_pid_namespace { Layout::Gpu } else { Layout::TrackEvent };
-        let process = Process {
-            pid: std::process::id(),
-            name: os::process::name(),
-            labels: Vec::new(),
-        };
+        let process =
+            Process { pid: std::process::id(), name: os::process::name(), labels: Vec::new() };
         let mut pipeline = Pipeline::new(sink, settings.layout.unwrap_or(fitting_layout), process);
         if let Some(name) = settings.capture_range {
             pipeline.capture_only(name);

@@ -81,7 +81,9 @@ impl Runtime {
         let (commands, inbox) = mpsc::channel();
         let (settings, warnings) = environment::settings();
         Self {
-            intake: intake::install(|| RUNTIME.get().into_iter().for_each(|r| r.send(Command::Wake))),
+            intake: intake::install(|| {
+                RUNTIME.get().into_iter().for_each(|r| r.send(Command::Wake))
+            }),
             pid: std::process::id(),
             commands,
             settings,
@@ -174,7 +176,8 @@ impl Runtime {
     /// Stops a recording, and waits until its file is whole.
     pub fn finish(&self, handle: u64) -> io::Result<()> {
         let outcome = lock(&self.files).remove(&handle);
-        let outcome = outcome.ok_or_else(|| io::Error::other("this process has no such recording"))?;
+        let outcome =
+            outcome.ok_or_else(|| io::Error::other("this process has no such recording"))?;
         self.call(|done| Command::Stop(Owner::Program { handle }, done));
         outcome.recv_timeout(FINISH_WAIT).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => Err(io::ErrorKind::TimedOut.into()),

@@ -57,7 +57,9 @@ impl Sessions {
             wanted.clone()
         });
         if *collection != wanted {
-            recording.warn("another session is running, and its settings for what to collect apply".into());
+            recording.warn(
+                "another session is running, and its settings for what to collect apply".into(),
+            );
         }
         let mid_run = self.sources.apis().map(Fact::JoinedMidRun);
         for fact in self.facts.iter().chain(&self.labels).cloned().chain(mid_run) {
@@ -81,7 +83,8 @@ impl Sessions {
         }
         let end = clock::now();
         self.recordings.iter_mut().filter(|r| chosen(r.owner)).for_each(|r| r.end_at(end));
-        while self.tick().is_some_and(|delivered| delivered < end) && clock::now() < end + patience {
+        while self.tick().is_some_and(|delivered| delivered < end) && clock::now() < end + patience
+        {
             thread::sleep(SETTLE_POLL);
         }
         if is_last {
@@ -98,7 +101,9 @@ impl Sessions {
         let now = clock::now();
         let delivered = self.sources.flush(now);
         self.distribute();
-        self.recordings.iter_mut().for_each(|recording| recording.advance(Horizon { now, delivered }));
+        self.recordings
+            .iter_mut()
+            .for_each(|recording| recording.advance(Horizon { now, delivered }));
         delivered
     }
 
@@ -114,7 +119,9 @@ impl Sessions {
                 last.push(record, now);
             }
         });
-        recordings.iter_mut().for_each(|recording| *recording.pipeline.upstream_counts() += &counted);
+        recordings
+            .iter_mut()
+            .for_each(|recording| *recording.pipeline.upstream_counts() += &counted);
     }
 }
 

@@ -66,7 +66,8 @@ impl Settings {
             }
             "host_calls" => {
                 use HostCalls::*;
-                let modes = [("default", Chosen), ("records", Records), ("all", All), ("none", None)];
+                let modes =
+                    [("default", Chosen), ("records", Records), ("all", All), ("none", None)];
                 collection.host_calls = one_of(value, &modes)?;
             }
             "calls" => {
@@ -74,7 +75,8 @@ impl Settings {
                 collection.calls.extend(rules?);
             }
             "sync" => {
-                let sources = [("callbacks", SyncSource::Callbacks), ("records", SyncSource::Records)];
+                let sources =
+                    [("callbacks", SyncSource::Callbacks), ("records", SyncSource::Records)];
                 collection.sync = one_of(value, &sources)?;
             }
             "event_timestamps" => collection.event_timestamps = one_of(value, SWITCH)?,
@@ -83,7 +85,8 @@ impl Settings {
             "trigger_on_kernel_over" => {
                 let limit = humantime::parse_duration(value)
                     .map_err(|error| format!("{error}; write a duration such as 50ms"))?;
-                self.trigger_on_kernel_over = Some(limit.as_nanos().try_into().unwrap_or(Nanos::MAX));
+                self.trigger_on_kernel_over =
+                    Some(limit.as_nanos().try_into().unwrap_or(Nanos::MAX));
             }
             "traced" | "cupti_library" | "pti_library" if author == Author::Session => {
                 return Err("a session may not set this; use GPUFETTO_SETTINGS".to_owned());
@@ -151,7 +154,8 @@ mod tests {
     fn a_bad_setting_does_not_spoil_its_neighbours() {
         let mut settings = Settings::default();
         let text = "layout=gpu; host_calls=some\n capture_range=\"a b\" layout=track-event x='";
-        let errors = Vec::from_iter(settings.apply(text, Author::Owner).iter().map(|e| e.to_string()));
+        let errors =
+            Vec::from_iter(settings.apply(text, Author::Owner).iter().map(|e| e.to_string()));
         assert_eq!(settings.layout, Some(Layout::TrackEvent));
         assert_eq!(settings.capture_range.as_deref(), Some("a b"));
         assert_eq!(

@@ -69,7 +69,8 @@ impl Tally {
         };
         for busy in self.busy.values_mut() {
             summary.busy_nanos = summary.busy_nanos.saturating_add(busy.total());
-            summary.span_nanos = summary.span_nanos.saturating_add(busy.span.unwrap_or_default().duration());
+            summary.span_nanos =
+                summary.span_nanos.saturating_add(busy.span.unwrap_or_default().duration());
         }
         summary
     }

@@ -79,7 +79,9 @@ impl Worker {
     pub fn run(mut self, commands: Receiver<Command>) {
         loop {
             let command = match self.next_deadline() {
-                Some(at) => commands.recv_timeout(Duration::from_nanos(at.saturating_sub(clock::now()))),
+                Some(at) => {
+                    commands.recv_timeout(Duration::from_nanos(at.saturating_sub(clock::now())))
+                }
                 None => commands.recv().map_err(RecvTimeoutError::from),
             };
             match command {
@@ -213,7 +215,8 @@ impl Worker {
             }
             (Event::ClearIncrementalState { instances }, _) => {
                 for recording in &mut self.sessions.recordings {
-                    if matches!(recording.owner, Owner::Traced { instance } if instances.contains(&instance)) {
+                    if matches!(recording.owner, Owner::Traced { instance } if instances.contains(&instance))
+                    {
                         recording.pipeline.start_afresh();
                     }
                 }

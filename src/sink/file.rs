@@ -113,13 +113,20 @@ impl TraceFile {
 
     /// Writes the header, which ties the trace's clock to the wall clock.
     pub fn begin(&mut self, origin: Origin) -> io::Result<()> {
-        let clocks = [(BuiltinClock::Boottime, origin.time), (BuiltinClock::Realtime, origin.wall_time)]
-            .map(|(id, time)| Clock { clock_id: Some(id as u32), timestamp: Some(time), ..Default::default() });
+        let clocks =
+            [(BuiltinClock::Boottime, origin.time), (BuiltinClock::Realtime, origin.wall_time)]
+                .map(|(id, time)| Clock {
+                    clock_id: Some(id as u32),
+                    timestamp: Some(time),
+                    ..Default::default()
+                });
         let primary_trace_clock = Some(BuiltinClock::Boottime.into());
         let clock_snapshot = Some(ClockSnapshot { clocks: clocks.into(), primary_trace_clock });
         let system_info = origin.host.map(|host| SystemInfo { machine_name: Some(host) });
         let mut packet = vec![TracePacket { clock_snapshot, ..Default::default() }];
-        packet.extend(system_info.is_some().then(|| TracePacket { system_info, ..Default::default() }));
+        packet.extend(
+            system_info.is_some().then(|| TracePacket { system_info, ..Default::default() }),
+        );
         self.write(&Trace { packet }.encode_to_vec())?;
         self.before_last_bundle = self.end;
         Ok(())
@@ -255,7 +262,10 @@ impl Destination for TraceFile {
     }
 
     fn finish(mut self, summary: Option<Summary>) -> io::Result<()> {
-        TraceFile::finish(&mut self, &mut summary.map(|summary| summary.totals()).unwrap_or_default());
+        TraceFile::finish(
+            &mut self,
+            &mut summary.map(|summary| summary.totals()).unwrap_or_default(),
+        );
         match self.stopped {
             Some(Stopped::Failed(error)) => Err(error),
             _ => Ok(()),

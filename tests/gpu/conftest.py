@@ -1,4 +1,5 @@
 import fcntl
+import os
 import subprocess
 import sys
 import textwrap
@@ -25,8 +26,8 @@ def python(gpu):
 
     def command(source):
         path = gpu.folder / f"program{next(gpu.numbers)}.py"
-        preamble = f"import sys; sys.path.append('{ROOT}/tools/gpu')\n"
+        preamble = f"import sys; sys.path += ['{ROOT}/tools/gpu', '{ROOT}/python']\n"
         path.write_text(preamble + textwrap.dedent(source))
-        return [sys.executable, path]
+        return [os.environ.get("GPUFETTO_TEST_PYTHON", sys.executable), path]
 
     return command

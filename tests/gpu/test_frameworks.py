@@ -1,7 +1,6 @@
 """PyTorch, Triton and JAX on a real GPU."""
 
 import json
-import sys
 
 from harness import GPUFETTO, MS, ROOT
 from harness.lab import Puppet
@@ -16,6 +15,7 @@ PUPPET = """
         with training.kineto() as profile:
             steps(count)
         names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+        names = [name for name in names if not name.endswith(" Sync")]
         copy, fill = (sum(name.startswith(word) for name in names) for word in ("Memcpy", "Memset"))
         return json.dumps({"kernel": len(names) - copy - fill, "copy": copy, "fill": fill})
     print("ready")
@@ -41,7 +41,8 @@ def test_the_training_loop_has_what_torch_profiler_has_in_few_bytes(gpu, python)
 
 
 def test_triton(gpu, python):
-    trace = gpu.record(python("""
+    trace = gpu.record(
+        python("""
         import torch, triton, triton.language as tl
         @triton.jit
         def double(values, BLOCK: tl.constexpr):
@@ -50,7 +51,8 @@ def test_triton(gpu, python):
         values = torch.ones(128, device="cuda")
         for _ in range(3):
             double[(1,)](values, 128)
-        assert values[0] == 8"""))
+        assert values[0] == 8""")
+    )
     assert trace.count("name = 'double' AND launch_id IS NOT NULL") == 3
 
 
@@ -68,7 +70,8 @@ def test_jax(gpu, python):
 
 
 def test_a_pytorch_graph_and_its_operators(gpu, python):
-    trace = gpu.record(python("""
+    trace = gpu.record(
+        python("""
         import torch
         x = torch.ones(256, 256, device="cuda")
         graph = torch.cuda.CUDAGraph()
@@ -81,7 +84,8 @@ def test_a_pytorch_graph_and_its_operators(gpu, python):
                 y.tanh()
         for _ in range(3):
             graph.replay()
-        torch.cuda.synchronize()"""))
+        torch.cuda.synchronize()""")
+    )
     replayed = trace.work("launch_id IN (SELECT id FROM slice WHERE name = 'cudaGraphLaunch')")
     assert [item.range_name for item in replayed] == ["first", "second"] * 3
     assert trace.work("name GLOB '*cos_kernel*'")[0].range_name.startswith("aten::cos")
@@ -93,7 +97,9 @@ def test_a_dormant_pytorch_is_recorded_twice_beside_ftrace(gpu, python):
     program = Puppet(gpu.spawn(GPUFETTO, "run", "--", *python(PUPPET)))
     config = (ROOT / "configs/gpu-and-scheduling.pbtxt").read_text()
     for _ in range(2):
-        session = gpu.session(config.replace('legacy_config: ""', f'legacy_config: "layout={gpu.layout}"'))
+        session = gpu.session(
+            config.replace('legacy_config: ""', f'legacy_config: "layout={gpu.layout}"')
+        )
         program.do("steps(10)")
         trace = session.stop().load(clean=False)
         program.do("steps(5)")
@@ -131,7 +137,7 @@ def test_row_20_torch_profiler_works_before_during_and_after(gpu, python):
 
 
 def test_row_24_torchrun_with_dataloader_workers(gpu, python):
-    _, script = python("""
+    interpreter, script = python("""
         import torch
         if __name__ == "__main__":
             torch.zeros(1, device="cuda")
@@ -140,21 +146,40 @@ def test_row_24_torchrun_with_dataloader_workers(gpu, python):
                 for (batch,) in torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context=method):
                     batch.cuda().sin()
             torch.cuda.synchronize()""")
-    trace = gpu.record([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", script])
+    trace = gpu.record(
+        [
+            interpreter,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            script,
+        ]
+    )
     own = "gpufetto_work w JOIN thread ON utid = launch_utid JOIN process p ON p.upid = w.upid AND p.upid = thread.upid"
-    ranks = trace.tuples(f"SELECT substr(p.name, -8) AS rank, count() AS n FROM {own} WHERE w.name GLOB '*sin_kernel*' GROUP BY 1")
+    ranks = trace.tuples(
+        f"SELECT substr(p.name, -8) AS rank, count() AS n FROM {own} WHERE w.name GLOB '*sin_kernel*' GROUP BY 1"
+    )
     assert ranks == [("(rank 0)", 16), ("(rank 1)", 16)]
 
 
 def test_the_module_records_two_regions_of_a_running_program(gpu, python):
-    gpu.run(*python("""
+    # An installed wheel comes first, and needs nothing. A checkout's module is told of its library.
+    built = GPUFETTO.parent / "deps/libgpufetto.so"
+    env = {"GPUFETTO_LIBRARY": str(built)} if built.exists() else {}
+    gpu.run(
+        *python(
+            """
         import gpufetto, training
         step = training.make_step()
         with gpufetto.record("first.pftrace"), gpufetto.range("one step"):
             step()
         step()
         with gpufetto.record("second.pftrace", operators=True):
-            step(), step()""".replace('.pftrace"', f'.pftrace", "layout={gpu.layout}"')))
+            step(), step()""".replace('.pftrace"', f'.pftrace", "layout={gpu.layout}"')
+        ),
+        env=env,
+    )
     first, second = (gpu.load(gpu.folder / f"{name}.pftrace") for name in ("first", "second"))
     assert 2 * first.count() == second.count() > 800
     assert first.count("range_name = 'one step'") > 100

@@ -30,7 +30,9 @@ class Lab:
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(shutil.rmtree, self.folder)
         self.numbers = itertools.count()
-        self.env = {key: value for key, value in os.environ.items() if not key.startswith("GPUFETTO")}
+        self.env = {
+            key: value for key, value in os.environ.items() if not key.startswith("GPUFETTO")
+        }
         self.env |= {
             "PERFETTO_PRODUCER_SOCK_NAME": str(self.folder / "producer"),
             "PERFETTO_CONSUMER_SOCK_NAME": str(self.folder / "consumer"),
@@ -47,7 +49,9 @@ class Lab:
         """Starts a process that is killed, with all its children, when the test ends."""
         options = PIPES | {"cwd": self.folder, "text": True, "errors": "replace"} | options
         words = [str(word) for word in command]
-        process = subprocess.Popen(words, env=self.env | (env or {}), start_new_session=True, **options)
+        process = subprocess.Popen(
+            words, env=self.env | (env or {}), start_new_session=True, **options
+        )
         self.cleanup.callback(kill_group, process)
         return process
 
@@ -65,7 +69,17 @@ class Lab:
 
     def record_command(self, program, *flags):
         program = self.program(program) if isinstance(program, str) else program
-        return [GPUFETTO, "record", "-o", self.output, "--layout", self.layout, *flags, "--", *program]
+        return [
+            GPUFETTO,
+            "record",
+            "-o",
+            self.output,
+            "--layout",
+            self.layout,
+            *flags,
+            "--",
+            *program,
+        ]
 
     def record(self, program, *flags, clean=True, **options):
         """Records a program and loads its trace, which also gets the run's `stdout` and `stderr`."""
@@ -87,7 +101,9 @@ class Lab:
         """Starts a program under `gpufetto run` that then runs each line that it is told."""
         obey = "\nprint('ready')\nfor line in sys.stdin: print(eval(line))\n"
         command = options.pop("under", [GPUFETTO, "run", "--"])
-        return Puppet(self.spawn(*command, *self.program(textwrap.dedent(source) + obey), **options))
+        return Puppet(
+            self.spawn(*command, *self.program(textwrap.dedent(source) + obey), **options)
+        )
 
     def need(self, program):
         if not shutil.which(program, path=self.env["PATH"]):
@@ -100,7 +116,9 @@ class Lab:
         return traced
 
     def service_state(self):
-        return self.run("perfetto", "--query-raw", status=None, text=False, errors=None, input=b"").stdout
+        return self.run(
+            "perfetto", "--query-raw", status=None, text=False, errors=None, input=b""
+        ).stdout
 
     def wait_for_producers(self, count=1):
         wait_for(lambda: self.service_state().count(b"\x08gpufetto") >= count, "producers")

@@ -61,7 +61,9 @@ class Trace:
     def problems(self):
         """The statistics that the UI shows as errors or data loss."""
         severe = "severity IN ('error', 'data_loss') AND value > 0"
-        return dict(self.tuples(f"SELECT name, sum(value) AS n FROM stats WHERE {severe} GROUP BY 1"))
+        return dict(
+            self.tuples(f"SELECT name, sum(value) AS n FROM stats WHERE {severe} GROUP BY 1")
+        )
 
     def work(self, where="1"):
         return self.rows(f"SELECT * FROM gpufetto_work WHERE {where} ORDER BY ts, id")

@@ -64,7 +64,9 @@ class Ui:
         page = self.browser.new_page(service_workers="block", **options)
         page.route("http://127.0.0.1:9001/status", lambda route: route.abort())
         page.goto(url)
-        page.wait_for_function("() => window.app?.trace?.engine && !window.app.isLoadingTrace", timeout=120_000)
+        page.wait_for_function(
+            "() => window.app?.trace?.engine && !window.app.isLoadingTrace", timeout=120_000
+        )
         return page
 
     def serve(self, path):
@@ -74,7 +76,9 @@ class Ui:
     @functools.cached_property
     def engines(self):
         """A tab that lends its engine's class, so that other traces load without the UI around them."""
-        page = self.page(f"{self.url}/#!/?url={self.serve(pathlib.Path(__file__).with_name('tiny.json'))}")
+        page = self.page(
+            f"{self.url}/#!/?url={self.serve(pathlib.Path(__file__).with_name('tiny.json'))}"
+        )
         page.evaluate("() => { window.Engine = window.app.trace.engine.engine.constructor }")
         return page
 

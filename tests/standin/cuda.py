@@ -110,7 +110,14 @@ def work(name="k", stream=7, duration=10 * US, kind=KERNEL, at=None, **more):
     start, end = at or (free_at[stream], 0)
     name = name.encode() if isinstance(name, str) else name
     return Work(
-        kind, stream=stream, name=name, start=start, end=end, duration=duration, exact=bool(at), **more
+        kind,
+        stream=stream,
+        name=name,
+        start=start,
+        end=end,
+        duration=duration,
+        exact=bool(at),
+        **more,
     )
 
 
@@ -170,7 +177,15 @@ def play(capture, seed=None):
         chunks[chr(data[0])].append(bytearray(data[5:end]))
         data = data[end:]
     strings = {bytes(s[:8]): c.create_string_buffer(bytes(s[8:])) for s in chunks["S"]}
-    times = {1: (16, 24), 2: (16, 24), 10: (16, 24), 4: (8, 16), 5: (8, 16), 17: (24, 32), 49: (32,)}
+    times = {
+        1: (16, 24),
+        2: (16, 24),
+        10: (16, 24),
+        4: (8, 16),
+        5: (8, 16),
+        17: (24, 32),
+        49: (32,),
+    }
     stamps = [(r, at) for r in chunks["R"] for at in times.get(r[0], ())]
     values = [struct.unpack_from("<Q", r, at)[0] for r, at in stamps]
     # In the future, so that no timer releases some of them before all are in.

@@ -29,7 +29,6 @@ int cuDeviceGet(int *device, int ordinal) { return *device = physical(ordinal), 
 int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Stand-in %c", 'A' + device), 0; }
 int cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, 0xa0 + device, 16), 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = (80ull + device) << 30, 0; }
-int cuStreamGetId(void *stream, uint64_t *id) { return *id = (uintptr_t)stream >> 8, 0; }
 
 /* An H100's. */
 int cuDeviceGetAttribute(int *value, int attribute, int device) {

@@ -114,7 +114,7 @@ API(flush_buffer, uint64_t) {
 static void call_back(uint32_t kind, uint32_t operation, uint32_t phase, void *payload, uint64_t correlation, rocprofiler_user_data_t *scratch) {
   for (struct context *context = contexts; context < contexts + context_count; context++, scratch++) {
     /* A context that saw a call begin sees it end, and no other does. */
-    int sees = phase == ROCPROFILER_CALLBACK_PHASE_ENTER ? context->is_on : scratch[8].value;
+    int sees = phase == ROCPROFILER_CALLBACK_PHASE_ENTER ? context->is_on : scratch[8].value != 0;
     if (!(scratch[8].value = sees && context->callbacks[kind] && context->operations[kind] >> operation & 1)) continue;
     context->callbacks[kind]((Record){.thread_id = gettid(), .correlation_id.internal = correlation, .kind = kind,
                                       .operation = operation, .phase = phase, .payload = payload}, scratch, NULL);

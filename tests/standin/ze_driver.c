@@ -93,7 +93,7 @@ TABLE(CommandList, command_list, SET(Create, create_4), SET(CreateImmediate, cre
       SET(GetContextHandle, get_context), SET(GetOrdinal, get_zero), SET(ImmediateGetIndex, get_zero), SET(IsImmediate, get_true))
 TABLE(EventPool, event_pool, SET(Create, create_5), SET(GetContextHandle, get_context), SET(GetFlags, get_pool_flags))
 TABLE(Event, event, SET(Create, create_3), SET(QueryKernelTimestamp, get_timestamp), SET(GetEventPool, get_context))
-TABLE(Module, module, SET(Create, create_5))
+TABLE(Module, module, SET(Create, create_4))
 TABLE(Kernel, kernel, SET(Create, create_kernel), SET(GetName, get_name))
 TABLE(Mem, mem, SET(AllocDevice, allocate), SET(GetAllocProperties, get_allocation))
 TABLE(Fence, fence)

@@ -37,9 +37,13 @@ class Bench:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.files = 0
         nvcc = ["nvcc", "-O2", "-std=c++17"]
-        storm = subprocess.Popen([*nvcc, "-arch=native", HERE / "storm.cu", "-o", self.folder / "storm"])
+        storm = subprocess.Popen(
+            [*nvcc, "-arch=native", HERE / "storm.cu", "-o", self.folder / "storm"]
+        )
         library = ["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-lcupti", "-lcuda"]
-        subprocess.run([*nvcc, HERE / "consumer.cc", *library, "-o", self.folder / "floor.so"], check=True)
+        subprocess.run(
+            [*nvcc, HERE / "consumer.cc", *library, "-o", self.folder / "floor.so"], check=True
+        )
         if storm.wait():
             sys.exit("the storm did not compile")
 
@@ -47,10 +51,18 @@ class Bench:
         self.files += 1
         return str(self.folder / f"{self.files}.{suffix}")
 
-    def spawn(self, command: list[str], env: dict[str, str], log: str = os.devnull) -> subprocess.Popen[bytes]:
+    def spawn(
+        self, command: list[str], env: dict[str, str], log: str = os.devnull
+    ) -> subprocess.Popen[bytes]:
         with open(log, "w") as errors:
-            process = subprocess.Popen(command, env=os.environ | env, cwd=self.folder, stdout=subprocess.PIPE,
-                                       stderr=errors, start_new_session=True)
+            process = subprocess.Popen(
+                command,
+                env=os.environ | env,
+                cwd=self.folder,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,
+            )
         self.stack.callback(kill, process)
         return process
 
@@ -65,7 +77,9 @@ class Bench:
     def session(self, env: dict[str, str], output: str) -> subprocess.Popen[bytes]:
         config = self.path("pbtxt")
         Path(config).write_text(SESSION)
-        client = self.spawn(["perfetto", "--txt", "-c", config, "-o", output, "--notify-fd", "1"], env)
+        client = self.spawn(
+            ["perfetto", "--txt", "-c", config, "-o", output, "--notify-fd", "1"], env
+        )
         assert client.stdout and client.stdout.read(1) == b"\0"
         return client
 
@@ -84,7 +98,17 @@ class Runner:
         wrapper = {
             "floor": ["env", f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"],
             "file": ["gpufetto", "record", "-o", self.trace, "--"],
-            "nsys": ["nsys", "profile", "-t", "cuda", "-s", "none", "--cpuctxsw=none", "-o", self.trace],
+            "nsys": [
+                "nsys",
+                "profile",
+                "-t",
+                "cuda",
+                "-s",
+                "none",
+                "--cpuctxsw=none",
+                "-o",
+                self.trace,
+            ],
         } | dict.fromkeys(("dormant", "after a session", "traced"), ["gpufetto", "run", "--"])
         self.process = bench.spawn([*wrapper.get(tracer, []), *program, *self.pipes], env, self.log)
         self.stack = bench.stack
@@ -121,7 +145,9 @@ def stop(client: subprocess.Popen[bytes]) -> None:
 def check_session(trace: str, processes: int) -> None:
     counts = "slice JOIN args USING (arg_set_id) WHERE name = 'Recording ended'"
     sql = f"SELECT sum(key = 'debug.kernels' AND int_value > 0), sum((key GLOB '*lost_*') * int_value) FROM {counts}"
-    output = subprocess.check_output(["trace_processor_shell", "-Q", sql, trace], stderr=subprocess.DEVNULL, text=True)
+    output = subprocess.check_output(
+        ["trace_processor_shell", "-Q", sql, trace], stderr=subprocess.DEVNULL, text=True
+    )
     if output.split()[-1] != f"{processes},0":
         sys.exit(f"the session lost records or processes: {output}")
 
@@ -131,7 +157,11 @@ def compare(bench: Bench, workload: str, copies: int, rounds: int) -> None:
     tracers += ["kineto"] * (workload == "train") + ["nsys"] * bool(shutil.which("nsys"))
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"after a session": after, "traced": live}
-    runners = [Runner(bench, workload, name, envs.get(name, idle)) for name in tracers for _ in range(copies)]
+    runners = [
+        Runner(bench, workload, name, envs.get(name, idle))
+        for name in tracers
+        for _ in range(copies)
+    ]
     for runner in runners:
         runner.connect()
     trace = bench.path("pftrace")
@@ -154,10 +184,15 @@ def compare(bench: Bench, workload: str, copies: int, rounds: int) -> None:
     print("| tracer | median, µs | quartiles | added | 95% interval |\n|---|---|---|---|---|")
     for name, samples in times.items():
         low, median, high = (value / 1000 for value in statistics.quantiles(samples))
-        resampled = (added(*(random.choices(s, k=len(s)) for s in (samples, times["untraced"]))) for _ in range(1000))
+        resampled = (
+            added(*(random.choices(s, k=len(s)) for s in (samples, times["untraced"])))
+            for _ in range(1000)
+        )
         least, *_, most = statistics.quantiles(resampled, n=40)
         cost = added(samples, times["untraced"])
-        print(f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} | {cost:+.1%} | {least:+.1%} to {most:+.1%} |")
+        print(
+            f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} | {cost:+.1%} | {least:+.1%} to {most:+.1%} |"
+        )
 
 
 def added(traced: list[float], untraced: list[float]) -> float:
@@ -168,7 +203,9 @@ def pause(bench: Bench) -> None:
     runner = Runner(bench, "train", "pause", bench.service())
     runner.connect()
     for steps in (30, 300):
-        print(f"\nstopping after {steps} steps holds up its caller for {runner.burst(steps) / 1e6:.1f} ms")
+        print(
+            f"\nstopping after {steps} steps holds up its caller for {runner.burst(steps) / 1e6:.1f} ms"
+        )
     runner.finish()
 
 
@@ -181,19 +218,28 @@ def memory(bench: Bench) -> None:
         runner.burst(count)
         pid = runner.process.pid
         (pid_text,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() or [str(pid)]
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid_text}/status").read_text())[0]) / 1024
+        return (
+            int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid_text}/status").read_text())[0])
+            / 1024
+        )
 
     floor.connect()
     ours.connect()
     base = peak(floor, 1_000_000)
     for total, count in [("1", 1_000_000), ("10", 9_000_000)]:
-        print(f"\nmemory at {total} million kernels: {peak(ours, count) - base:.1f} MiB over the floor's")
+        print(
+            f"\nmemory at {total} million kernels: {peak(ours, count) - base:.1f} MiB over the floor's"
+        )
     print(ours.finish())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=[*BURSTS, "pause", "memory"], help="default: %(default)s")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "parts", nargs="*", default=[*BURSTS, "pause", "memory"], help="default: %(default)s"
+    )
     parser.add_argument("--copies", type=int, default=4, help="processes for each tracer")
     parser.add_argument("--rounds", type=int, default=12)
     options = parser.parse_args()

@@ -129,13 +129,15 @@ impl Attachment {
         }
         if collection.uses_sync_records() || collection.event_timestamps {
             // Older versions send these with the synchronization records, unasked.
-            let list = if cupti.version >= Version::CUDA_12_9 { &mut required } else { &mut optional };
+            let list =
+                if cupti.version >= Version::CUDA_12_9 { &mut required } else { &mut optional };
             list.push(kind::EVENT);
         }
         if collection.host_calls == HostCalls::Records {
             required.extend([kind::DRIVER_CALL, kind::RUNTIME_CALL]);
         }
-        self.kinds.extend(optional.into_iter().filter(|&kind| cupti.switch_kind(kind, true).is_ok()));
+        self.kinds
+            .extend(optional.into_iter().filter(|&kind| cupti.switch_kind(kind, true).is_ok()));
         for kind in required {
             cupti.switch_kind(kind, true)?;
             self.kinds.push(kind);
@@ -161,7 +163,9 @@ impl Attachment {
     }
 
     fn switch_unwanted_records(&self, on: bool) {
-        for id in domain::API.into_iter().filter(|_| self.collection.host_calls == HostCalls::Records) {
+        for id in
+            domain::API.into_iter().filter(|_| self.collection.host_calls == HostCalls::Records)
+        {
             let functions = self.cupti.registry(id).iter();
             let unwanted = functions.filter(|(_, function)| !function.is_wanted(&self.collection));
             self.cupti.switch_call_records(id, unwanted.map(|(call, _)| call), on);

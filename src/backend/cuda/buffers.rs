@@ -12,7 +12,11 @@ pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::new();
 
 /// # Safety
 /// Only CUPTI calls this, with pointers to write to.
-pub unsafe extern "C" fn on_request(buffer: *mut *mut u8, size: *mut usize, max_records: *mut usize) {
+pub unsafe extern "C" fn on_request(
+    buffer: *mut *mut u8,
+    size: *mut usize,
+    max_records: *mut usize,
+) {
     let may_refuse = CUPTI.get().is_some_and(|cupti| cupti.version >= Version::CUDA_12_9);
     let lent = os::contain(None, || LENDER.get_or_init(Lender::default).lend(may_refuse));
     // SAFETY: the caller's promise.

@@ -92,7 +92,13 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
 /// # Safety
 /// `data` is CUPTI's for the function `id`.
 #[inline]
-unsafe fn on_call(cupti: &'static Cupti, intake: &'static Intake, domain: u32, id: u32, data: &CallData) {
+unsafe fn on_call(
+    cupti: &'static Cupti,
+    intake: &'static Intake,
+    domain: u32,
+    id: u32,
+    data: &CallData,
+) {
     let open = OPEN.with(|[driver, runtime]| {
         let slot = if domain == domain::RUNTIME { runtime } else { driver };
         let is_this = |open: &Open| open.correlation == data.correlation;
@@ -108,7 +114,11 @@ unsafe fn on_call(cupti: &'static Cupti, intake: &'static Intake, domain: u32, i
     let time = Interval::new(open.start, clock::now());
     let role = function.call.role;
     // SAFETY: every function that has a role returns an error code.
-    let status = if role == Role::Other { 0 } else { unsafe { data.result.as_ref() }.map_or(0, |&code| code) };
+    let status = if role == Role::Other {
+        0
+    } else {
+        unsafe { data.result.as_ref() }.map_or(0, |&code| code)
+    };
     let dependency = match role {
         _ if status != 0 => None,
         Role::LaunchKernel => {
@@ -134,7 +144,8 @@ unsafe fn dependency(cupti: &Cupti, function: &Function, data: &CallData) -> Opt
     }
     // SAFETY: the roles below are given by exact name, to functions whose
     // parameters start with the handles that are read for them.
-    let handle = |index| (!data.parameters.is_null()).then(|| unsafe { *data.parameters.add(index) });
+    let handle =
+        |index| (!data.parameters.is_null()).then(|| unsafe { *data.parameters.add(index) });
     let event = |index| Some(EventId(handle(index)?.addr() as u64));
     // SAFETY: the call accepted the stream, and has not returned yet.
     let stream = |index| unsafe {
@@ -142,10 +153,14 @@ unsafe fn dependency(cupti: &Cupti, function: &Function, data: &CallData) -> Opt
     };
     Some(match role {
         Role::RecordEvent => Dependency::RecordEvent { event: event(0)?, stream: stream(1)? },
-        Role::StreamWaitEvent => Dependency::StreamWaitEvent { stream: stream(0)?, event: event(1)? },
+        Role::StreamWaitEvent => {
+            Dependency::StreamWaitEvent { stream: stream(0)?, event: event(1)? }
+        }
         Role::SynchronizeEvent => Dependency::SynchronizeEvent(event(0)?),
         Role::SynchronizeStream => Dependency::SynchronizeStream(stream(0)?),
-        Role::SynchronizeDevice => Dependency::SynchronizeContext { api: Api::Cuda, context: data.context_id },
+        Role::SynchronizeDevice => {
+            Dependency::SynchronizeContext { api: Api::Cuda, context: data.context_id }
+        }
         Role::LaunchGraph => Dependency::LaunchGraph(stream(1)?),
         _ => return None,
     })
@@ -161,7 +176,8 @@ unsafe fn on_graph_node(cupti: &Cupti, intake: &'static Intake, id: u32, data: &
     unsafe {
         let Some(graph) = data.graph.as_ref() else { return };
         let Some(node) = cupti.graph_node_id(graph.node) else { return };
-        let original = (id == GRAPH_NODE_CLONED).then(|| cupti.graph_node_id(graph.original_node)).flatten();
+        let original =
+            (id == GRAPH_NODE_CLONED).then(|| cupti.graph_node_id(graph.original_node)).flatten();
         intake.write(&[], Entry::GraphNode { time: clock::now(), node, original });
     }
 }
@@ -176,11 +192,23 @@ mod tests {
 
     #[test]
     fn structs_agree_with_the_bindings_of_cudarc() {
-        assert_eq!(offset_of!(CallData, parameters), offset_of!(CUpti_CallbackData, functionParams));
-        assert_eq!(offset_of!(CallData, result), offset_of!(CUpti_CallbackData, functionReturnValue));
+        assert_eq!(
+            offset_of!(CallData, parameters),
+            offset_of!(CUpti_CallbackData, functionParams)
+        );
+        assert_eq!(
+            offset_of!(CallData, result),
+            offset_of!(CUpti_CallbackData, functionReturnValue)
+        );
         assert_eq!(offset_of!(CallData, context_id), offset_of!(CUpti_CallbackData, contextUid));
-        assert_eq!(offset_of!(CallData, correlation), offset_of!(CUpti_CallbackData, correlationId));
-        assert_eq!(offset_of!(ResourceData, graph), offset_of!(CUpti_ResourceData, resourceDescriptor));
+        assert_eq!(
+            offset_of!(CallData, correlation),
+            offset_of!(CUpti_CallbackData, correlationId)
+        );
+        assert_eq!(
+            offset_of!(ResourceData, graph),
+            offset_of!(CUpti_ResourceData, resourceDescriptor)
+        );
         assert_eq!(offset_of!(GraphData, original_node), offset_of!(CUpti_GraphData, originalNode));
     }
 }

@@ -47,14 +47,22 @@ impl<'a> Capture<'a> {
                 b'D' => {
                     let attribute = |id| fields.u32(ATTRIBUTES + id as usize * 4).unwrap_or(0);
                     let (uuid, memory) = (Some(fields.array(4)?), fields.u64(20)?);
-                    gpus.push(Gpu::new(fields.u32(0)?, tail(DEVICE_NAME)?, uuid, memory, attribute));
+                    gpus.push(Gpu::new(
+                        fields.u32(0)?,
+                        tail(DEVICE_NAME)?,
+                        uuid,
+                        memory,
+                        attribute,
+                    ));
                 }
                 _ => return Err(Malformed),
             }
             bytes = rest;
         }
         let registries = domain::API.map(|domain| {
-            Registry::new(|id| names.get(&(domain, id)).map(|name| String::from_utf8_lossy(name).into()))
+            Registry::new(|id| {
+                names.get(&(domain, id)).map(|name| String::from_utf8_lossy(name).into())
+            })
         });
         let collection = Collection { host_calls: HostCalls::Records, ..Collection::default() };
         let mut decoder = Decoder::new(Version(version), registries.each_ref(), &collection);

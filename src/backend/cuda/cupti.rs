@@ -126,7 +126,8 @@ impl Cupti {
         if cupti.version < Version::CUDA_12_0 {
             return Err(format!("{} is older than CUDA 12", cupti.path().display()));
         }
-        cupti.registries = domain::API.map(|domain| Registry::new(|id| cupti.callback_name(domain, id)));
+        cupti.registries =
+            domain::API.map(|domain| Registry::new(|id| cupti.callback_name(domain, id)));
         Ok(cupti)
     }
 
@@ -181,7 +182,8 @@ impl Cupti {
         };
         // SAFETY: this is the signature of both, and the arguments are numbers.
         unsafe {
-            if let Ok(switch) = self.library.function::<unsafe extern "C" fn(u32, u8) -> u32>(name) {
+            if let Ok(switch) = self.library.function::<unsafe extern "C" fn(u32, u8) -> u32>(name)
+            {
                 ids.for_each(|id| _ = switch(id, on.into()));
             }
         }
@@ -190,7 +192,8 @@ impl Cupti {
     pub fn switch_event_timestamps(&self, on: bool) -> Result<(), String> {
         const NAME: &str = "cuptiActivityEnableCudaEventDeviceTimestamps";
         // SAFETY: this is its signature, and the argument is a number.
-        let code = unsafe { self.library.function::<unsafe extern "C" fn(u8) -> u32>(NAME)?(on.into()) };
+        let code =
+            unsafe { self.library.function::<unsafe extern "C" fn(u8) -> u32>(NAME)?(on.into()) };
         self.check(NAME, code).map_err(|error| error.to_string())
     }
 
@@ -207,7 +210,11 @@ impl Cupti {
         call!(self.set_thread_id_type(1), "cuptiSetThreadIdType")
     }
 
-    pub fn register_buffers(&self, request: BufferRequested, complete: BufferCompleted) -> Result<(), Error> {
+    pub fn register_buffers(
+        &self,
+        request: BufferRequested,
+        complete: BufferCompleted,
+    ) -> Result<(), Error> {
         call!(self.register_buffers(request, complete), "cuptiActivityRegisterCallbacks")
     }
 
@@ -219,7 +226,10 @@ impl Cupti {
 
     pub fn dropped_records(&self) -> Result<u64, Error> {
         let mut dropped = 0;
-        call!(self.dropped_records(ptr::null_mut(), 0, &mut dropped), "cuptiActivityGetNumDroppedRecords")?;
+        call!(
+            self.dropped_records(ptr::null_mut(), 0, &mut dropped),
+            "cuptiActivityGetNumDroppedRecords"
+        )?;
         Ok(dropped as u64)
     }
 
@@ -230,19 +240,26 @@ impl Cupti {
     /// Appends where each record of `buffer` starts. Returns false if it ends in damage.
     pub fn record_offsets(&self, buffer: &mut [u8], offsets: &mut Vec<usize>) -> bool {
         // SAFETY: the buffer is valid for its length, and `cursor` is CUPTI's own in it.
-        let step = |start, len, cursor: &mut _| unsafe { (self.api.next_record)(start, len, cursor) };
+        let step =
+            |start, len, cursor: &mut _| unsafe { (self.api.next_record)(start, len, cursor) };
         crate::backend::record::walk(buffer, offsets, MAX_LIMIT_REACHED, step)
     }
 
     /// # Safety
-    /// `context` and `stream` are those of a call that succeeded and has not returned yet.
+    /// `stream` is live, and so is `context` unless it is null.
     #[inline]
-    pub unsafe fn stream_id(&self, context: Handle, stream: Handle, per_thread: bool) -> Option<u32> {
+    pub unsafe fn stream_id(
+        &self,
+        context: Handle,
+        stream: Handle,
+        per_thread: bool,
+    ) -> Option<u32> {
         // Only the three special streams need a context, and another may be of a different one.
         let context = if stream.addr() <= 2 { context } else { ptr::null_mut() };
         let mut id = 0;
         // SAFETY: the caller's promise.
-        (unsafe { (self.api.get_stream_id)(context, stream, per_thread.into(), &mut id) } == 0).then_some(id)
+        (unsafe { (self.api.get_stream_id)(context, stream, per_thread.into(), &mut id) } == 0)
+            .then_some(id)
     }
 
     /// # Safety

@@ -15,8 +15,16 @@ use crate::backend::registry::Registry;
 use crate::backend::{Collection, HostCalls};
 
 const MAX_TRANSFER_SHAPES: usize = 1024;
-const MEMORY_KINDS: [&str; 8] =
-    ["Unknown", "Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static"];
+const MEMORY_KINDS: [&str; 8] = [
+    "Unknown",
+    "Pageable",
+    "Pinned",
+    "Device",
+    "Array",
+    "Managed",
+    "Device Static",
+    "Managed Static",
+];
 
 type Decoded<T = ()> = Result<T, Malformed>;
 
@@ -38,7 +46,8 @@ impl Decoder {
     pub fn new(version: Version, registries: [&Registry; 2], collection: &Collection) -> Self {
         let calls = registries.map(|registry| {
             let wanted = (0..).zip(registry.wanted(collection));
-            let call = |id| registry.get(id).map(|known| (known.call.name.clone(), known.call.role));
+            let call =
+                |id| registry.get(id).map(|known| (known.call.name.clone(), known.call.role));
             let uses_records = collection.host_calls == HostCalls::Records;
             wanted.map(|(id, wanted)| call(id).filter(|_| wanted && uses_records)).collect()
         });
@@ -93,7 +102,14 @@ impl Decoder {
     }
 
     #[inline]
-    fn work(&self, record: Record, at: &WorkLayout, kind: WorkKind, name: Name, args: SharedArgs) -> Decoded<Work> {
+    fn work(
+        &self,
+        record: Record,
+        at: &WorkLayout,
+        kind: WorkKind,
+        name: Name,
+        args: SharedArgs,
+    ) -> Decoded<Work> {
         const COPY_CHANNEL: u32 = 2;
         let time = record.interval(at.time)?;
         let [ordinal, context, stream] = record.dimensions(at.place)?;
@@ -107,7 +123,11 @@ impl Decoder {
             kind,
             name,
             time,
-            timing: if self.forced && time.end == 0 { Timing::Unfinished } else { Timing::Measured },
+            timing: if self.forced && time.end == 0 {
+                Timing::Unfinished
+            } else {
+                Timing::Measured
+            },
             correlation: Some(record.u32(at.correlation)?).filter(|&id| id != 0).map(correlation),
             device: device(ordinal),
             context,
@@ -137,10 +157,16 @@ impl Decoder {
                 gpu.append_args(&launch, args);
             }
         });
-        self.work(record, &layout::KERNEL, WorkKind::Kernel, kernel.name, kernel.args).map(Activity::Work)
+        self.work(record, &layout::KERNEL, WorkKind::Kernel, kernel.name, kernel.args)
+            .map(Activity::Work)
     }
 
-    fn copy(&mut self, record: Record, at: &WorkLayout, peers: Option<[u32; 2]>) -> Decoded<Activity> {
+    fn copy(
+        &mut self,
+        record: Record,
+        at: &WorkLayout,
+        peers: Option<[u32; 2]>,
+    ) -> Decoded<Activity> {
         let [copy_kind, source, destination] = record.array(layout::transfer::KINDS)?;
         let direction = match copy_kind {
             1 | 3 => Direction::HostToDevice,
@@ -153,8 +179,10 @@ impl Decoder {
         let [from, to] = peers.unwrap_or([u32::MAX; 2]);
         let key = [u16::from_le_bytes([source, destination]).into(), from, to];
         self.transfer(record, at, WorkKind::Copy(direction), key, || {
-            let (source, destination) = (memory_kind(source.into()), memory_kind(destination.into()));
-            let peers = peers.map(|_| [Arg::new("source_device", from), Arg::new("destination_device", to)]);
+            let (source, destination) =
+                (memory_kind(source.into()), memory_kind(destination.into()));
+            let peers = peers
+                .map(|_| [Arg::new("source_device", from), Arg::new("destination_device", to)]);
             let name = format!("Memcpy {} ({source} -> {destination})", direction.name());
             (name, peers.into_iter().flatten().collect())
         })
@@ -217,7 +245,8 @@ impl Decoder {
             _ => "Unknown overhead",
         };
         let place = Place::Process(self.names.get(b"CUPTI overhead"));
-        let (time, name) = (record.interval(layout::overhead::TIME)?, self.names.get(name.as_bytes()));
+        let (time, name) =
+            (record.interval(layout::overhead::TIME)?, self.names.get(name.as_bytes()));
         Ok(Activity::Host(HostEvent::Slice(Slice::new(place, time, name, Args::default()))))
     }
 
@@ -227,7 +256,10 @@ impl Decoder {
         if self.version < Version::CUDA_12_8 || record.u64(DEVICE_TIME)? == 0 {
             return Ok(None);
         }
-        let args = vec![Arg::new("on_stream", record.u32(STREAM)?), Arg::new("correlation", record.u32(CORRELATION)?)];
+        let args = vec![
+            Arg::new("on_stream", record.u32(STREAM)?),
+            Arg::new("correlation", record.u32(CORRELATION)?),
+        ];
         Ok(Some(Activity::Host(HostEvent::Mark {
             place: Place::Device(device(record.u32(DEVICE)?), self.names.get(b"Events")),
             time: record.u64(DEVICE_TIME)?,

@@ -3,7 +3,6 @@
 
 use std::ffi::c_char;
 
-use super::cupti::Handle;
 use super::gpu::Gpu;
 use crate::os::library::{Library, function_table};
 
@@ -19,7 +18,6 @@ function_table! {
         get_uuid = "cuDeviceGetUuid_v2"(*mut [u8; 16], i32) -> u32;
         get_memory = "cuDeviceTotalMem_v2"(*mut usize, i32) -> u32;
         get_attribute = "cuDeviceGetAttribute"(*mut i32, u32, i32) -> u32;
-        get_stream_id = "cuStreamGetId"(Handle, *mut u64) -> u32;
     }
 }
 
@@ -61,18 +59,12 @@ impl Driver {
             let name = name.split(|&byte| byte == 0).next()?;
             let uuid = output(|uuid| (self.get_uuid)(uuid, device));
             let memory = output(|bytes| (self.get_memory)(bytes, device)).unwrap_or(0) as u64;
-            let attribute = |id| output(|value| (self.get_attribute)(value, id, device)).unwrap_or(0);
-            Some(Gpu::new(ordinal.cast_unsigned(), name, uuid, memory, |id| attribute(id).cast_unsigned()))
+            let attribute =
+                |id| output(|value| (self.get_attribute)(value, id, device)).unwrap_or(0);
+            Some(Gpu::new(ordinal.cast_unsigned(), name, uuid, memory, |id| {
+                attribute(id).cast_unsigned()
+            }))
         }
-    }
-
-    /// The id that CUPTI's records have for a stream.
-    ///
-    /// # Safety
-    /// `stream` is a live stream of the program's.
-    pub unsafe fn stream_id(&self, stream: Handle) -> Option<u64> {
-        // SAFETY: the caller's promise, and the pointer is valid for the call.
-        output(|id| unsafe { (self.get_stream_id)(stream, id) })
     }
 }
 

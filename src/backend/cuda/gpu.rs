@@ -82,7 +82,8 @@ impl Gpu {
             return;
         }
         let amount = |value: Option<u32>| u64::from(value.unwrap_or(0));
-        let registers_per_warp = (amount(launch.registers_per_thread) * WARP).next_multiple_of(REGISTER_UNIT);
+        let registers_per_warp =
+            (amount(launch.registers_per_thread) * WARP).next_multiple_of(REGISTER_UNIT);
         let warps_per_file = (self.registers / REGISTER_FILES).checked_div(registers_per_warp);
         let shared_per_block = amount(launch.static_shared_bytes)
             + amount(launch.dynamic_shared_bytes)
@@ -90,8 +91,14 @@ impl Gpu {
         let limits = [
             ("occupancy_limit_blocks", Some(self.blocks)),
             ("occupancy_limit_warps", Some(self.warps / warps_per_block)),
-            ("occupancy_limit_registers", warps_per_file.map(|warps| warps * REGISTER_FILES / warps_per_block)),
-            ("occupancy_limit_shared_mem", self.shared_bytes.checked_div(shared_per_block.next_multiple_of(SHARED_UNIT))),
+            (
+                "occupancy_limit_registers",
+                warps_per_file.map(|warps| warps * REGISTER_FILES / warps_per_block),
+            ),
+            (
+                "occupancy_limit_shared_mem",
+                self.shared_bytes.checked_div(shared_per_block.next_multiple_of(SHARED_UNIT)),
+            ),
         ];
         let limits = limits.map(|(name, limit)| (name, limit.unwrap_or(self.blocks)));
         let blocks = limits.iter().map(|&(_, limit)| limit).min().unwrap_or(0);

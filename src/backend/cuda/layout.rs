@@ -114,10 +114,16 @@ mod tests {
     macro_rules! assert_work {
         ($record:ty, $layout:ident) => {
             assert_offsets!($record {
-                start: $layout.time, end: $layout.time + 8, deviceId: $layout.place,
-                contextId: $layout.place + 4, streamId: $layout.place + 8,
-                correlationId: $layout.correlation, graphNodeId: $layout.graph_node,
-                graphId: $layout.graph, channelID: $layout.channel, channelType: $layout.channel + 4
+                start: $layout.time,
+                end: $layout.time + 8,
+                deviceId: $layout.place,
+                contextId: $layout.place + 4,
+                streamId: $layout.place + 8,
+                correlationId: $layout.correlation,
+                graphNodeId: $layout.graph_node,
+                graphId: $layout.graph,
+                channelID: $layout.channel,
+                channelType: $layout.channel + 4
             });
         };
     }
@@ -130,34 +136,57 @@ mod tests {
         assert_work!(CUpti_ActivityMemset4, TRANSFER);
         assert_work!(CUpti_ActivityMemcpyPtoP4, PEER_COPY);
         assert_offsets!(CUpti_ActivityKernel9 {
-            registersPerThread: kernel::REGISTERS, gridX: kernel::GRID, blockX: kernel::BLOCK,
-            staticSharedMemory: kernel::STATIC_SHARED, dynamicSharedMemory: kernel::DYNAMIC_SHARED,
-            name: kernel::NAME, sharedMemoryExecuted: kernel::SHARED_CONFIGURED
+            registersPerThread: kernel::REGISTERS,
+            gridX: kernel::GRID,
+            blockX: kernel::BLOCK,
+            staticSharedMemory: kernel::STATIC_SHARED,
+            dynamicSharedMemory: kernel::DYNAMIC_SHARED,
+            name: kernel::NAME,
+            sharedMemoryExecuted: kernel::SHARED_CONFIGURED
         });
         assert_offsets!(CUpti_ActivityMemcpyPtoP4 {
-            copyKind: transfer::KINDS, dstKind: transfer::KINDS + 2, bytes: transfer::BYTES,
-            srcDeviceId: transfer::SOURCE_DEVICE, dstDeviceId: transfer::DESTINATION_DEVICE
+            copyKind: transfer::KINDS,
+            dstKind: transfer::KINDS + 2,
+            bytes: transfer::BYTES,
+            srcDeviceId: transfer::SOURCE_DEVICE,
+            dstDeviceId: transfer::DESTINATION_DEVICE
         });
         assert_offsets!(CUpti_ActivityMemset4 {
-            value: transfer::FILL_VALUE, bytes: transfer::BYTES, memoryKind: transfer::FILL_MEMORY
+            value: transfer::FILL_VALUE,
+            bytes: transfer::BYTES,
+            memoryKind: transfer::FILL_MEMORY
         });
         assert_offsets!(CUpti_ActivityAPI {
-            cbid: call::ID, start: call::TIME, threadId: call::THREAD,
-            correlationId: call::CORRELATION, returnValue: call::STATUS
+            cbid: call::ID,
+            start: call::TIME,
+            threadId: call::THREAD,
+            correlationId: call::CORRELATION,
+            returnValue: call::STATUS
         });
-        assert_offsets!(CUpti_ActivityOverhead3 { overheadKind: overhead::KIND, start: overhead::TIME });
+        assert_offsets!(CUpti_ActivityOverhead3 {
+            overheadKind: overhead::KIND,
+            start: overhead::TIME
+        });
         assert_offsets!(CUpti_ActivitySynchronization2 {
-            type_: synchronization::TYPE, correlationId: synchronization::CORRELATION,
-            contextId: synchronization::CONTEXT, streamId: synchronization::STREAM,
+            type_: synchronization::TYPE,
+            correlationId: synchronization::CORRELATION,
+            contextId: synchronization::CONTEXT,
+            streamId: synchronization::STREAM,
             cudaEventId: synchronization::EVENT
         });
         assert_offsets!(CUpti_ActivityCudaEvent2 {
-            correlationId: event::CORRELATION, streamId: event::STREAM, eventId: event::ID,
-            deviceId: event::DEVICE, deviceTimestamp: event::DEVICE_TIME
+            correlationId: event::CORRELATION,
+            streamId: event::STREAM,
+            eventId: event::ID,
+            deviceId: event::DEVICE,
+            deviceTimestamp: event::DEVICE_TIME
         });
         assert_offsets!(CUpti_ActivityMemory4 {
-            memoryOperationType: memory::OPERATION, memoryKind: memory::KIND, bytes: memory::BYTES,
-            timestamp: memory::TIME, deviceId: memory::DEVICE
+            memoryOperationType: memory::OPERATION,
+            memoryKind: memory::KIND,
+            bytes: memory::BYTES,
+            timestamp: memory::TIME,
+            deviceId: memory::DEVICE
         });
     }
 }

@@ -43,7 +43,9 @@ pub fn candidates(driver_major: Option<u32>) -> Vec<PathBuf> {
     let majors = runtime_major.into_iter().chain((OLDEST_MAJOR..=newest).rev());
     let folders = folders(runtime.as_deref());
     let mut found: Vec<PathBuf> = Vec::new();
-    for path in majors.flat_map(|major| folders.iter().map(move |folder| folder.join(file_name(major)))) {
+    for path in
+        majors.flat_map(|major| folders.iter().map(move |folder| folder.join(file_name(major))))
+    {
         if let Ok(real) = fs::canonicalize(path)
             && !found.contains(&real)
         {
@@ -61,9 +63,11 @@ fn folders(runtime: Option<&Path>) -> Vec<PathBuf> {
         let wheels = fs::read_dir(folder.join("nvidia")).into_iter().flatten().flatten();
         wheels.map(|wheel| wheel.path().join("lib"))
     });
-    let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let toolkits =
+        ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let toolkits = toolkits.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
-    let toolkits = toolkits.flat_map(|root| ["lib64", "extras/CUPTI/lib64"].map(|lib| root.join(lib)));
+    let toolkits =
+        toolkits.flat_map(|root| ["lib64", "extras/CUPTI/lib64"].map(|lib| root.join(lib)));
     (wheels.chain(runtime.and_then(Path::parent).map(Path::to_owned)))
         .chain(library::search_path())
         .chain(prefixes.iter().map(|prefix| prefix.join("lib")))

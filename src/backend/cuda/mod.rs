@@ -22,7 +22,7 @@ use crate::activity::{Api, Nanos};
 use crate::intake::Intake;
 use crate::os;
 use attachment::{Attachment, Ending};
-pub use callbacks::on_callback;
+use callbacks::on_callback;
 use cupti::{Cupti, Subscriber, Version, domain};
 use driver::Driver;
 
@@ -64,7 +64,8 @@ impl Cuda {
         if let Some(cupti) = CUPTI.get() {
             return Ok(cupti);
         }
-        let driver_major = Driver::loaded().and_then(|driver| driver.version()).map(|(major, _)| major);
+        let driver_major =
+            Driver::loaded().and_then(|driver| driver.version()).map(|(major, _)| major);
         let cupti = Cupti::new(locate::cupti(self.library_setting.as_deref(), driver_major)?)?;
         Ok(CUPTI.get_or_init(|| cupti))
     }
@@ -91,7 +92,11 @@ impl Cuda {
         }
     }
 
-    fn attach(&mut self, attachment: &mut Attachment, collection: &Collection) -> Result<(), cupti::Error> {
+    fn attach(
+        &mut self,
+        attachment: &mut Attachment,
+        collection: &Collection,
+    ) -> Result<(), cupti::Error> {
         if collection.host_calls != HostCalls::Records {
             self.subscriber = Some(attachment.cupti.subscribe(on_callback)?);
         }
@@ -183,7 +188,9 @@ impl Backend for Cuda {
                 teardown::Progress::Waiting => self.state = State::Watching,
                 teardown::Progress::Finalized => self.subscriber = None,
                 teardown::Progress::Busy => {
-                    self.stay_attached(Reason::Say("detaching is unsafe while several threads call CUDA"));
+                    self.stay_attached(Reason::Say(
+                        "detaching is unsafe while several threads call CUDA",
+                    ));
                 }
             },
             State::Detached | State::Recording(_) => {}
@@ -191,4 +198,3 @@ impl Backend for Cuda {
         !matches!(self.state, State::Watching)
     }
 }
-

@@ -8,9 +8,10 @@ use std::ffi::{c_char, c_void};
 use std::sync::Mutex;
 use std::{ptr, slice};
 
+use super::CUPTI;
 use super::cupti::Handle;
-use super::driver::Driver;
-use crate::activity::{Api, Fact, Name, StreamId, ThreadId, name_from_bytes};
+use super::decode::stream_id;
+use crate::activity::{Fact, Name, ThreadId, name_from_bytes};
 use crate::backend::ranges;
 use crate::intake::{self, Domain};
 use crate::os::library::c_bytes;
@@ -75,7 +76,8 @@ impl Message for Wide {
         }
         // SAFETY: the caller's promise; a wide string ends in a zero.
         let units = unsafe { slice::from_raw_parts(self, libc::wcslen(self.cast())) };
-        let chars = units.iter().map(|&unit| char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER));
+        let chars =
+            units.iter().map(|&unit| char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER));
         String::from_iter(chars).into_bytes().into()
     }
 }
@@ -87,7 +89,9 @@ impl Message for Extended {
             match whole(self).map(|attributes| (attributes.message_type, attributes.message)) {
                 Some((1, message)) => (message as Narrow).text(),
                 Some((2, message)) => (message as Wide).text(),
-                Some((3, handle)) => handle.cast::<Name>().as_ref().map_or(&[][..], |name| name.as_bytes()).into(),
+                Some((3, handle)) => {
+                    handle.cast::<Name>().as_ref().map_or(&[][..], |name| name.as_bytes()).into()
+                }
                 _ => Cow::default(),
             }
         }
@@ -239,9 +243,11 @@ extern "C" fn name_thread<M: Message>(thread: u32, message: M) {
 
 extern "C" fn name_stream<M: Message>(stream: Handle, message: M) {
     label(|| {
+        // Only CUPTI knows the number that its records have, and asking it while idle would attach it.
+        let cupti = intake::recording().and(CUPTI.get())?;
         // SAFETY: the program is naming the stream, so it has it.
-        let number = unsafe { Driver::loaded()?.stream_id(stream) }?;
-        Some(Fact::StreamLabel(StreamId::new(Api::Cuda, number), name_of(message)))
+        let number = unsafe { cupti.stream_id(ptr::null_mut(), stream, false) }?;
+        Some(Fact::StreamLabel(stream_id(number), name_of(message)))
     });
 }
 

@@ -2,9 +2,9 @@
 //!
 //! `cuptiFinalize` waits for the GPU, stops other threads' calls meanwhile, and
 //! races with threads that are inside CUPTI. So it runs only in a quiet moment:
-//! at the exit of a call, on a thread that has had CUDA to itself for a while,
-//! or on the worker if the program makes no calls at all. If no such moment
-//! comes, CUPTI stays attached. Nobody ever waits for the program.
+//! at the exit of a call, in a program whose threads take turns with CUDA, or
+//! on the worker if the program makes no calls at all. If no such moment comes,
+//! CUPTI stays attached. Nobody ever waits for the program.
 //!
 //! ```text
 //! Off --watch--> Watching --one thread wins--> Finalizing --> Finalized
@@ -14,7 +14,7 @@
 
 use std::cell::Cell;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use super::cupti::{Cupti, Subscriber};
 use crate::activity::{MILLISECOND, Nanos, SECOND};
@@ -22,8 +22,9 @@ use crate::os::{self, clock, lock};
 
 /// How long one thread must have been the only caller.
 const ALONE: Nanos = MILLISECOND;
-/// How long without any call before the program counts as idle.
-const IDLE: Nanos = 20 * MILLISECOND;
+/// How long without any call before the program counts as idle, and without
+/// two calls at once before its threads count as taking turns.
+const QUIET: Nanos = 20 * MILLISECOND;
 const GIVE_UP: Nanos = SECOND;
 
 const OFF: u8 = 0;
@@ -37,6 +38,8 @@ static SUBSCRIBER: Mutex<Option<Subscriber>> = Mutex::new(None);
 static WATCHING_SINCE: AtomicU64 = AtomicU64::new(0);
 static THREADS_INSIDE: AtomicU32 = AtomicU32::new(0);
 static LAST_CALL: AtomicU64 = AtomicU64::new(0);
+/// Whether two threads were inside CUDA at once during this watch.
+static HAS_OVERLAPPED: AtomicBool = AtomicBool::new(false);
 static LAST_CALLER: AtomicU64 = AtomicU64::new(0);
 static SAME_CALLER_SINCE: AtomicU64 = AtomicU64::new(0);
 
@@ -57,6 +60,7 @@ pub fn watch(subscriber: Subscriber) {
     let now = clock::now();
     *lock(&SUBSCRIBER) = Some(subscriber);
     THREADS_INSIDE.store(0, SeqCst);
+    HAS_OVERLAPPED.store(false, SeqCst);
     for time in [&WATCHING_SINCE, &LAST_CALL, &SAME_CALLER_SINCE] {
         time.store(now, SeqCst);
     }
@@ -82,12 +86,13 @@ pub struct StillFinalizing;
 /// Called by the worker until the answer is not `Waiting`.
 pub fn poll(cupti: &Cupti) -> Progress {
     let now = clock::now();
-    if THREADS_INSIDE.load(SeqCst) == 0 && now.saturating_sub(LAST_CALL.load(SeqCst)) > IDLE {
+    if THREADS_INSIDE.load(SeqCst) == 0 && now.saturating_sub(LAST_CALL.load(SeqCst)) > QUIET {
         finalize_if_first(cupti);
     }
+    let is_hopeless = HAS_OVERLAPPED.load(SeqCst) || now - WATCHING_SINCE.load(SeqCst) > GIVE_UP;
     if STATE.load(SeqCst) == FINALIZED {
         Progress::Finalized
-    } else if now - WATCHING_SINCE.load(SeqCst) > GIVE_UP && matches!(withdraw(), Ok(true)) {
+    } else if is_hopeless && matches!(withdraw(), Ok(true)) {
         Progress::Busy
     } else {
         Progress::Waiting
@@ -102,13 +107,18 @@ pub fn on_call(cupti: &Cupti, is_exit: bool) {
     if LAST_CALLER.swap(thread, SeqCst) != thread {
         SAME_CALLER_SINCE.store(now, SeqCst);
     }
-    let depth = Some(DEPTH.get()).filter(|&(_, counted_in)| counted_in == watch).map_or(0, |(depth, _)| depth);
+    let depth = Some(DEPTH.get())
+        .filter(|&(_, counted_in)| counted_in == watch)
+        .map_or(0, |(depth, _)| depth);
     DEPTH.set((if is_exit { depth.saturating_sub(1) } else { depth + 1 }, watch));
     match (is_exit, depth) {
-        (false, 0) => _ = THREADS_INSIDE.fetch_add(1, SeqCst),
+        (false, 0) if THREADS_INSIDE.fetch_add(1, SeqCst) > 0 => {
+            HAS_OVERLAPPED.store(true, SeqCst);
+        }
         (true, 1) => {
             let was_last_inside = THREADS_INSIDE.fetch_sub(1, SeqCst) == 1;
-            if was_last_inside && now.saturating_sub(SAME_CALLER_SINCE.load(SeqCst)) >= ALONE {
+            let is_alone = now.saturating_sub(SAME_CALLER_SINCE.load(SeqCst)) >= ALONE;
+            if was_last_inside && is_alone && now.saturating_sub(watch) > QUIET {
                 finalize_if_first(cupti);
             }
         }
@@ -117,7 +127,9 @@ pub fn on_call(cupti: &Cupti, is_exit: bool) {
 }
 
 fn finalize_if_first(cupti: &Cupti) {
-    if STATE.compare_exchange(WATCHING, FINALIZING, SeqCst, SeqCst).is_err() {
+    if HAS_OVERLAPPED.load(SeqCst)
+        || STATE.compare_exchange(WATCHING, FINALIZING, SeqCst, SeqCst).is_err()
+    {
         return;
     }
     let subscriber = lock(&SUBSCRIBER).take();

@@ -26,12 +26,19 @@ impl Agent {
     pub const BYTES_READ: usize = PRODUCT + 8;
 
     /// None for a CPU.
-    pub fn read<'a>(agent: Record, ordinal: u32, string: impl Fn(u64) -> &'a [u8]) -> Result<Option<Self>, Malformed> {
+    pub fn read<'a>(
+        agent: Record,
+        ordinal: u32,
+        string: impl Fn(u64) -> &'a [u8],
+    ) -> Result<Option<Self>, Malformed> {
         if agent.u32(TYPE)? != TYPE_GPU {
             return Ok(None);
         }
         let text = |offset| Ok(name_from_bytes(string(agent.u64(offset)?)).to_string());
-        let properties = [("compute_units", agent.u32(COMPUTE_UNITS)?), ("wavefront_size", agent.u32(WAVEFRONT)?)];
+        let properties = [
+            ("compute_units", agent.u32(COMPUTE_UNITS)?),
+            ("wavefront_size", agent.u32(WAVEFRONT)?),
+        ];
         let device = Device {
             architecture: Some(text(ARCHITECTURE)?),
             uuid: agent.array(UUID).ok(),

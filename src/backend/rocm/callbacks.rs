@@ -3,13 +3,15 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::sdk::{CallbackRecord, callback_kind, sized};
 use super::tag::{Numbering, Tag};
 use super::{TOOL, Tool};
-use crate::activity::{Api, CorrelationId, Dependency, EventId, Fact, Interval, Role, ThreadId, name_from_bytes};
+use crate::activity::{
+    Api, CorrelationId, Dependency, EventId, Fact, Interval, Role, ThreadId, name_from_bytes,
+};
 use crate::backend::ranges;
 use crate::backend::record::{Malformed, Record};
 use crate::backend::registry::Function;
@@ -43,7 +45,11 @@ thread_local! {
 
 /// # Safety
 /// Only the SDK calls this, and its version has records of this layout.
-pub unsafe extern "C" fn on_callback<const ADDED: usize>(record: CallbackRecord<ADDED>, scratch: *mut u64, _: *mut c_void) {
+pub unsafe extern "C" fn on_callback<const ADDED: usize>(
+    record: CallbackRecord<ADDED>,
+    scratch: *mut u64,
+    _: *mut c_void,
+) {
     let Some(tool) = TOOL.get() else { return };
     // SAFETY: the caller's promise: the payload goes with the kind, and its strings are live.
     let handled = os::contain(Err(Malformed), || unsafe {
@@ -63,7 +69,15 @@ pub unsafe extern "C" fn on_callback<const ADDED: usize>(record: CallbackRecord<
 
 /// # Safety
 /// Only the SDK calls this, with a word to write to.
-pub unsafe extern "C" fn on_tag_request(_: u64, _: u64, _: u32, _: u32, _: u64, word: *mut u64, _: *mut c_void) -> i32 {
+pub unsafe extern "C" fn on_tag_request(
+    _: u64,
+    _: u64,
+    _: u32,
+    _: u32,
+    _: u64,
+    word: *mut u64,
+    _: *mut c_void,
+) -> i32 {
     let tag = TAG.get();
     TAG.set(tag.map(|tag| Tag { node: tag.node.wrapping_add(1), ..tag }));
     // SAFETY: the caller's promise.
@@ -106,10 +120,15 @@ fn on_hip_call<const ADDED: usize>(
 }
 
 /// A call with no stream argument uses the null stream.
-fn tag_for(function: &Function, payload: Record, offset: Option<usize>) -> Result<Option<Tag>, Malformed> {
+fn tag_for(
+    function: &Function,
+    payload: Record,
+    offset: Option<usize>,
+) -> Result<Option<Tag>, Malformed> {
     const LEGACY: u64 = 1;
     const PER_THREAD: u64 = 2;
-    let own_stream = || STREAMS.number(DEVICE.with(|device| std::ptr::from_ref(device).addr() as u64));
+    let own_stream =
+        || STREAMS.number(DEVICE.with(|device| std::ptr::from_ref(device).addr() as u64));
     let stream = match offset.map_or(Ok(0), |offset| payload.u64(ARGUMENTS + offset))? {
         0 if function.per_thread_stream => own_stream(),
         0 | LEGACY => Some(0),
@@ -131,7 +150,9 @@ fn dependency(role: Role, tag: Tag, payload: Record) -> Result<Option<Dependency
         Role::StreamWaitEvent => Dependency::StreamWaitEvent { stream, event: event(1)? },
         Role::SynchronizeEvent => Dependency::SynchronizeEvent(event(0)?),
         Role::SynchronizeStream => Dependency::SynchronizeStream(stream),
-        Role::SynchronizeDevice => Dependency::SynchronizeContext { api: Api::Hip, context: tag.device },
+        Role::SynchronizeDevice => {
+            Dependency::SynchronizeContext { api: Api::Hip, context: tag.device }
+        }
         Role::LaunchGraph => Dependency::LaunchGraph(stream),
         _ => return Ok(None),
     }))
@@ -162,7 +183,8 @@ unsafe fn on_marker(operation: u32, is_enter: bool, payload: Record) -> Result<(
 unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> {
     // SAFETY: the caller's promise.
     let name = name_from_bytes(unsafe { string_at(payload.u64(ARGUMENTS)?) });
-    intake::current().inspect(|intake| intake.state(Fact::ThreadLabel(ThreadId(thread as u32), name)));
+    intake::current()
+        .inspect(|intake| intake.state(Fact::ThreadLabel(ThreadId(thread as u32), name)));
     Ok(())
 }
 
@@ -175,7 +197,8 @@ unsafe fn on_kernel_symbol(tool: &Tool, is_load: bool, payload: Record) -> Resul
     let id = payload.u64(ID)?;
     if is_load {
         // SAFETY: the caller's promise.
-        let (name, registers) = (unsafe { string_at(payload.u64(NAME)?) }, payload.u32(VECTOR_REGISTERS)?);
+        let (name, registers) =
+            (unsafe { string_at(payload.u64(NAME)?) }, payload.u32(VECTOR_REGISTERS)?);
         lock(&tool.symbols).load(id, name, registers);
     } else {
         lock(&tool.symbols).unload(id);

@@ -6,8 +6,8 @@ use super::sdk::record_kind;
 use super::symbols::Symbol;
 use super::tag::Tag;
 use crate::activity::{
-    Api, Arg, CorrelationId, Direction, KernelCache, Launch, Name, NameCache, Queue, StreamId, Work,
-    WorkKind,
+    Api, Arg, CorrelationId, Direction, KernelCache, Launch, Name, NameCache, Queue, StreamId,
+    Work, WorkKind,
 };
 use crate::backend::record::{Malformed, Record};
 
@@ -46,7 +46,12 @@ impl Decoder {
         Self { gpus, kernels: KernelCache::default(), names: NameCache::default() }
     }
 
-    pub fn decode(&mut self, kind: u32, record: &[u8], symbol: impl Fn(u64) -> Option<Symbol>) -> Result<Work, Malformed> {
+    pub fn decode(
+        &mut self,
+        kind: u32,
+        record: &[u8],
+        symbol: impl Fn(u64) -> Option<Symbol>,
+    ) -> Result<Work, Malformed> {
         let record = Record(record);
         match kind {
             record_kind::DISPATCH => self.dispatch(record, symbol(record.u64(dispatch::KERNEL)?)),
@@ -56,20 +61,37 @@ impl Decoder {
     }
 
     fn dispatch(&mut self, record: Record, symbol: Option<Symbol>) -> Result<Work, Malformed> {
-        let gpu = self.gpus.iter().position(|gpu| Ok(gpu.handle) == record.u64(dispatch::AGENT)).ok_or(Malformed)?;
+        let gpu = self
+            .gpus
+            .iter()
+            .position(|gpu| Ok(gpu.handle) == record.u64(dispatch::AGENT))
+            .ok_or(Malformed)?;
         let launch = Launch {
             registers_per_thread: symbol.as_ref().map(|symbol| symbol.registers),
             static_shared_bytes: Some(record.u32(dispatch::SHARED_BYTES)?),
-            ..Launch::from_threads(record.dimensions(dispatch::GRID)?, record.dimensions(dispatch::WORKGROUP)?)
+            ..Launch::from_threads(
+                record.dimensions(dispatch::GRID)?,
+                record.dimensions(dispatch::WORKGROUP)?,
+            )
         };
         let scratch = record.u32(dispatch::SCRATCH_BYTES)?;
         let name = symbol.as_ref().map_or(&[][..], |symbol| &symbol.name);
-        let kernel = self.kernels.get(name, Some(launch), (gpu as u64) << 32 | u64::from(scratch), |args| {
-            args.push(Arg::new("local_mem_per_thread", scratch));
-            args.extend(self.gpus[gpu].device.architecture.as_deref().map(|name| Arg::new("arch", name)));
-        });
+        let kernel =
+            self.kernels.get(name, Some(launch), (gpu as u64) << 32 | u64::from(scratch), |args| {
+                args.push(Arg::new("local_mem_per_thread", scratch));
+                args.extend(
+                    self.gpus[gpu]
+                        .device
+                        .architecture
+                        .as_deref()
+                        .map(|name| Arg::new("arch", name)),
+                );
+            });
         let queue = Queue::Compute(record.u64(dispatch::QUEUE)? as u32);
-        Ok(Work { args: kernel.args.into(), ..self.work(record, WorkKind::Kernel, kernel.name, gpu, queue)? })
+        Ok(Work {
+            args: kernel.args.into(),
+            ..self.work(record, WorkKind::Kernel, kernel.name, gpu, queue)?
+        })
     }
 
     fn copy(&mut self, record: Record) -> Result<Work, Malformed> {
@@ -88,7 +110,14 @@ impl Decoder {
         Ok(Work { bytes: Some(record.u64(copy::BYTES)?), ..work })
     }
 
-    fn work(&self, record: Record, kind: WorkKind, name: Name, gpu: usize, queue: Queue) -> Result<Work, Malformed> {
+    fn work(
+        &self,
+        record: Record,
+        kind: WorkKind,
+        name: Name,
+        gpu: usize,
+        queue: Queue,
+    ) -> Result<Work, Malformed> {
         let tag = Tag::unpack(record.u64(TAG)?);
         let device = self.gpus.get(gpu).ok_or(Malformed)?.device.id;
         let stream = tag.map(Tag::stream_id).unwrap_or_else(|| match queue {
@@ -96,7 +125,9 @@ impl Decoder {
             _ => StreamId::new(Api::Hip, NO_STREAM),
         });
         Ok(Work {
-            correlation: Some(record.u64(CORRELATION)?).filter(|&id| id != 0).map(|id| CorrelationId::new(Api::Hip, id)),
+            correlation: Some(record.u64(CORRELATION)?)
+                .filter(|&id| id != 0)
+                .map(|id| CorrelationId::new(Api::Hip, id)),
             context: tag.map_or(u32::MAX, |tag| tag.device),
             graph: tag.and_then(Tag::graph_node),
             queue,

@@ -49,11 +49,16 @@ pub struct Rocm {
 impl Rocm {
     /// Must be called from the tool's `initialize`. Sessions can record only the
     /// HIP calls that `collection` wants, and those that launch or wait.
-    pub fn configure(sdk: Sdk, collection: &Collection, intake: &'static Intake) -> Result<Self, String> {
+    pub fn configure(
+        sdk: Sdk,
+        collection: &Collection,
+        intake: &'static Intake,
+    ) -> Result<Self, String> {
         let functions = sdk.hip_functions();
         let mut gpus = sdk.gpus()?;
         gpus.iter_mut().for_each(|gpu| pci::number(&mut gpu.device));
-        let set_device = functions.iter().find(|(_, function)| &*function.call.name == "hipSetDevice");
+        let set_device =
+            functions.iter().find(|(_, function)| &*function.call.name == "hipSetDevice");
         let tool = Tool {
             calls: functions.wanted(collection).iter().map(|_| CallState::default()).collect(),
             set_device: set_device.map(|(id, _)| id),
@@ -75,13 +80,20 @@ impl Rocm {
 
         let context = sdk.create_context()?;
         let buffer = sdk.create_buffer(context, on_records)?;
-        record_kind::ALL.into_iter().try_for_each(|kind| sdk.trace_to_buffer(context, kind, buffer))?;
+        record_kind::ALL
+            .into_iter()
+            .try_for_each(|kind| sdk.trace_to_buffer(context, kind, buffer))?;
         sdk.request_tags(context, callbacks::on_tag_request)?;
         sdk.trace_by_callback(context, callback_kind::MARKER, &[])?;
         let calls = tool.functions.iter().filter(|&(id, function)| {
-            Some(id) != tool.set_device && (function.call.role != Role::Other || function.is_wanted(collection))
+            Some(id) != tool.set_device
+                && (function.call.role != Role::Other || function.is_wanted(collection))
         });
-        sdk.trace_by_callback(context, callback_kind::HIP, &Vec::from_iter(calls.map(|(id, _)| id)))?;
+        sdk.trace_by_callback(
+            context,
+            callback_kind::HIP,
+            &Vec::from_iter(calls.map(|(id, _)| id)),
+        )?;
 
         sdk.switch_context(always, true)?;
         Ok(Self { intake, tool, context, buffer })
@@ -98,8 +110,10 @@ impl Backend for Rocm {
         for (call, wanted) in calls.iter().zip(functions.wanted(collection)) {
             call.wanted.store(wanted, Ordering::Relaxed);
         }
-        sdk.switch_context(self.context, true).map_err(|why| format!("HIP is not traced: {why}"))?;
-        let (major, minor, path) = (sdk.version / 10_000, sdk.version / 100 % 100, sdk.library.path.display());
+        sdk.switch_context(self.context, true)
+            .map_err(|why| format!("HIP is not traced: {why}"))?;
+        let (major, minor, path) =
+            (sdk.version / 10_000, sdk.version / 100 % 100, sdk.library.path.display());
         self.intake.inform(format!("rocprofiler-sdk {major}.{minor} from {path}"));
         gpus.iter().for_each(|gpu| self.intake.state(Fact::Device(Box::new(gpu.device.clone()))));
         Ok(())
@@ -125,7 +139,14 @@ impl Backend for Rocm {
 /// # Safety
 /// Only the SDK calls this, with `len` headers of live records.
 #[allow(unsafe_code)]
-unsafe extern "C" fn on_records(_: u64, _: u64, headers: *const *const RecordHeader, len: usize, _: *mut c_void, dropped: u64) {
+unsafe extern "C" fn on_records(
+    _: u64,
+    _: u64,
+    headers: *const *const RecordHeader,
+    len: usize,
+    _: *mut c_void,
+    dropped: u64,
+) {
     const TRACING: u32 = 1;
     let (Some(tool), Some(intake)) = (TOOL.get(), intake::current()) else { return };
     intake.count(Count::LostByVendor, dropped);
@@ -136,7 +157,10 @@ unsafe extern "C" fn on_records(_: u64, _: u64, headers: *const *const RecordHea
         records.extend(headers.filter(|header| header.category == TRACING).filter_map(|header| {
             // SAFETY: the caller's promise.
             let record = unsafe { sdk::sized(header.payload) };
-            decoder.decode(header.kind, record.0, |id| lock(&tool.symbols).get(id)).ok().map(Activity::Work)
+            decoder
+                .decode(header.kind, record.0, |id| lock(&tool.symbols).get(id))
+                .ok()
+                .map(Activity::Work)
         }));
         let decoded = records.len();
         intake.submit_all(records);

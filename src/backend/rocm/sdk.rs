@@ -49,11 +49,21 @@ pub struct RecordHeader {
     pub payload: *const u64,
 }
 
-pub type BufferCallback = unsafe extern "C" fn(u64, u64, *const *const RecordHeader, usize, *mut c_void, u64);
+pub type BufferCallback =
+    unsafe extern "C" fn(u64, u64, *const *const RecordHeader, usize, *mut c_void, u64);
 pub type TagCallback = unsafe extern "C" fn(u64, u64, u32, u32, u64, *mut u64, *mut c_void) -> i32;
 type AgentsCallback = unsafe extern "C" fn(u32, *const *const u64, usize, *mut c_void) -> u32;
 type ArgumentCallback = unsafe extern "C" fn(
-    u32, u32, u32, *const c_void, i32, *const c_char, *const c_char, *const c_char, i32, *mut c_void,
+    u32,
+    u32,
+    u32,
+    *const c_void,
+    i32,
+    *const c_char,
+    *const c_char,
+    *const c_char,
+    i32,
+    *mut c_void,
 ) -> i32;
 
 function_table! {
@@ -113,7 +123,15 @@ impl Sdk {
         const BYTES: usize = 4 << 20;
         const DISCARD: u32 = 1;
         let mut buffer = 0;
-        call!(self.create_buffer(context, BYTES, BYTES / 4, DISCARD, on_full, ptr::null_mut(), &mut buffer))?;
+        call!(self.create_buffer(
+            context,
+            BYTES,
+            BYTES / 4,
+            DISCARD,
+            on_full,
+            ptr::null_mut(),
+            &mut buffer
+        ))?;
         Ok(buffer)
     }
 
@@ -126,13 +144,25 @@ impl Sdk {
     }
 
     /// An empty list of operations means all of them.
-    pub fn trace_by_callback(&self, context: u64, kind: u32, operations: &[u32]) -> Result<(), String> {
+    pub fn trace_by_callback(
+        &self,
+        context: u64,
+        kind: u32,
+        operations: &[u32],
+    ) -> Result<(), String> {
         let callback = match Self::is_rocm_7(self.version) {
             true => super::callbacks::on_callback::<1> as *const c_void,
             false => super::callbacks::on_callback::<0> as *const c_void,
         };
         let list = if operations.is_empty() { ptr::null() } else { operations.as_ptr() };
-        call!(self.trace_by_callback(context, kind, list, operations.len(), callback, ptr::null_mut()))
+        call!(self.trace_by_callback(
+            context,
+            kind,
+            list,
+            operations.len(),
+            callback,
+            ptr::null_mut()
+        ))
     }
 
     /// Has `callback` asked for a word to store in each dispatch and copy record.
@@ -146,39 +176,66 @@ impl Sdk {
             let mut name = ptr::null();
             call!(self.query_name(callback_kind::HIP, id, &mut name, ptr::null_mut())).ok()?;
             // SAFETY: the name is null or a static string.
-            Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned()).filter(|name| !name.is_empty())
+            Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
+                .filter(|name| !name.is_empty())
         })
     }
 
     /// The GPUs among the agents, numbered from 0.
     pub fn gpus(&self) -> Result<Vec<Agent>, String> {
-        unsafe extern "C" fn collect(_: u32, agents: *const *const u64, len: usize, out: *mut c_void) -> u32 {
+        unsafe extern "C" fn collect(
+            _: u32,
+            agents: *const *const u64,
+            len: usize,
+            out: *mut c_void,
+        ) -> u32 {
             // SAFETY: `out` is the list below, and the SDK passes `len` agents with their strings.
             crate::os::contain((), || unsafe {
                 let gpus = &mut *out.cast::<Vec<Agent>>();
                 for index in 0..len {
                     let agent = sized(agents.add(index).read());
-                    gpus.extend(Agent::read(agent, gpus.len() as u32, |address| string_at(address)).ok().flatten());
+                    gpus.extend(
+                        Agent::read(agent, gpus.len() as u32, |address| string_at(address))
+                            .ok()
+                            .flatten(),
+                    );
                 }
             });
             0
         }
         const INFO_VERSION_0: u32 = 1;
         let mut gpus = Vec::new();
-        call!(self.query_agents(INFO_VERSION_0, collect, Agent::BYTES_READ, (&raw mut gpus).cast()))?;
+        call!(self.query_agents(
+            INFO_VERSION_0,
+            collect,
+            Agent::BYTES_READ,
+            (&raw mut gpus).cast()
+        ))?;
         Ok(gpus)
     }
 
     /// Where the first `hipStream_t` is among the arguments of the call in `record`.
     /// Only distances between the addresses that the SDK reports mean anything.
-    pub fn stream_offset<const ADDED: usize>(&self, record: CallbackRecord<ADDED>) -> Option<usize> {
+    pub fn stream_offset<const ADDED: usize>(
+        &self,
+        record: CallbackRecord<ADDED>,
+    ) -> Option<usize> {
         type Search = (usize, Option<usize>);
         unsafe extern "C" fn visit(
-            _: u32, _: u32, index: u32, address: *const c_void, _: i32, type_name: *const c_char,
-            _: *const c_char, _: *const c_char, _: i32, search: *mut c_void,
+            _: u32,
+            _: u32,
+            index: u32,
+            address: *const c_void,
+            _: i32,
+            type_name: *const c_char,
+            _: *const c_char,
+            _: *const c_char,
+            _: i32,
+            search: *mut c_void,
         ) -> i32 {
             // SAFETY: `search` is the pair below, and the type's name is a static string.
-            let ((first, found), type_name) = unsafe { (&mut *search.cast::<Search>(), c_bytes(type_name)) };
+            let ((first, found), type_name) =
+                unsafe { (&mut *search.cast::<Search>(), c_bytes(type_name)) };
             if index == 0 {
                 *first = address.addr();
             }
@@ -187,7 +244,8 @@ impl Sdk {
             }
             found.is_some().into()
         }
-        type Iterate<const N: usize> = unsafe extern "C" fn(CallbackRecord<N>, ArgumentCallback, i32, *mut c_void) -> u32;
+        type Iterate<const N: usize> =
+            unsafe extern "C" fn(CallbackRecord<N>, ArgumentCallback, i32, *mut c_void) -> u32;
         let mut search: Search = (0, None);
         // SAFETY: this is the function's signature in this version, and `record` is live.
         unsafe {
@@ -204,5 +262,7 @@ impl Sdk {
 /// `start` is null, or such a struct that lives for `'a`.
 pub unsafe fn sized<'a>(start: *const u64) -> Record<'a> {
     // SAFETY: the caller's promise.
-    Record(unsafe { start.as_ref().map_or(&[], |&size| slice::from_raw_parts(start.cast(), size as usize)) })
+    Record(unsafe {
+        start.as_ref().map_or(&[], |&size| slice::from_raw_parts(start.cast(), size as usize))
+    })
 }

@@ -24,11 +24,14 @@ const FIELDS: [(u32, u32); 4] = [(56, 7), (40, 16), (24, 16), (0, 24)];
 impl Tag {
     pub fn pack(self) -> u64 {
         let values = [self.device, self.stream, self.graph, self.node].into_iter().zip(FIELDS);
-        values.fold(PRESENT, |word, (value, (shift, bits))| word | (u64::from(value) % (1 << bits)) << shift)
+        values.fold(PRESENT, |word, (value, (shift, bits))| {
+            word | (u64::from(value) % (1 << bits)) << shift
+        })
     }
 
     pub fn unpack(word: u64) -> Option<Self> {
-        let [device, stream, graph, node] = FIELDS.map(|(shift, bits)| ((word >> shift) % (1 << bits)) as u32);
+        let [device, stream, graph, node] =
+            FIELDS.map(|(shift, bits)| ((word >> shift) % (1 << bits)) as u32);
         (word & PRESENT != 0).then_some(Self { device, stream, graph, node })
     }
 
@@ -54,17 +57,22 @@ pub struct Numbering {
 
 impl Numbering {
     pub const fn new() -> Self {
-        Self { slots: [const { (AtomicU64::new(0), AtomicU32::new(0)) }; SLOTS], last: AtomicU32::new(0) }
+        Self {
+            slots: [const { (AtomicU64::new(0), AtomicU32::new(0)) }; SLOTS],
+            last: AtomicU32::new(0),
+        }
     }
 
     /// A number from 1 for a handle that is not 0. None if the table is full.
     pub fn number(&self, handle: u64) -> Option<u32> {
         let home = (handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize;
-        let (_, number) = (home..home + MAX_PROBES).map(|index| &self.slots[index % SLOTS]).find(|(key, _)| {
-            let claim_if_vacant = |held| (held == 0).then_some(handle);
-            let held = key.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim_if_vacant);
-            held.is_ok() || held == Err(handle)
-        })?;
+        let (_, number) = (home..home + MAX_PROBES).map(|index| &self.slots[index % SLOTS]).find(
+            |(key, _)| {
+                let claim_if_vacant = |held| (held == 0).then_some(handle);
+                let held = key.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim_if_vacant);
+                held.is_ok() || held == Err(handle)
+            },
+        )?;
         if number.load(Ordering::Relaxed) == 0 {
             // Of threads that race here one wins, and a number goes unused.
             let next = self.last.fetch_add(1, Ordering::Relaxed) + 1;

@@ -37,10 +37,21 @@ struct Layout {
     bytes: Option<usize>,
 }
 
-const KERNEL: Layout = Layout { queue: 8, name: 24, pci: 64, uuid: 80, correlation: 56, time: 104, bytes: None };
-const COPY: Layout = Layout { queue: 16, name: 32, pci: 40, uuid: 56, correlation: 80, time: 96, bytes: Some(120) };
-const PEER_COPY: Layout = Layout { queue: 16, name: 32, pci: 40, uuid: 72, correlation: 112, time: 128, bytes: Some(152) };
-const FILL: Layout = Layout { queue: 8, name: 24, pci: 32, uuid: 48, correlation: 72, time: 88, bytes: Some(112) };
+const KERNEL: Layout =
+    Layout { queue: 8, name: 24, pci: 64, uuid: 80, correlation: 56, time: 104, bytes: None };
+const COPY: Layout =
+    Layout { queue: 16, name: 32, pci: 40, uuid: 56, correlation: 80, time: 96, bytes: Some(120) };
+const PEER_COPY: Layout = Layout {
+    queue: 16,
+    name: 32,
+    pci: 40,
+    uuid: 72,
+    correlation: 112,
+    time: 128,
+    bytes: Some(152),
+};
+const FILL: Layout =
+    Layout { queue: 8, name: 24, pci: 32, uuid: 48, correlation: 72, time: 88, bytes: Some(112) };
 
 const SYNCHRONIZATIONS: [&str; 8] = [
     "Unknown synchronization",
@@ -52,7 +63,8 @@ const SYNCHRONIZATIONS: [&str; 8] = [
     "Command queue wait",
     "Device wait",
 ];
-const OVERHEADS: [&str; 6] = ["Unknown overhead", "Unknown overhead", "Resource", "Buffer flush", "Driver", "Collection"];
+const OVERHEADS: [&str; 6] =
+    ["Unknown overhead", "Unknown overhead", "Resource", "Buffer flush", "Driver", "Collection"];
 const MAX_DEVICES: usize = 256;
 const MAX_QUEUES: usize = 16 << 10;
 const MAX_EXTERNAL_IDS: usize = 64;
@@ -76,7 +88,9 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(registries: &[Registry], collection: &Collection) -> Self {
         let functions = registries.iter().map(|registry| {
-            let describe = |(id, wanted)| registry.get(id).map(|known| (known.call.name.clone(), known.call.role, wanted));
+            let describe = |(id, wanted)| {
+                registry.get(id).map(|known| (known.call.name.clone(), known.call.role, wanted))
+            };
             (0..).zip(registry.wanted(collection)).map(describe).collect()
         });
         Self {
@@ -91,7 +105,12 @@ impl Decoder {
     }
 
     /// Appends what `record` says to `out`. `string` reads the text at an address in it.
-    pub fn decode<'a>(&mut self, record: &[u8], string: impl Fn(u64) -> &'a [u8], out: &mut Vec<Activity>) -> Decoded {
+    pub fn decode<'a>(
+        &mut self,
+        record: &[u8],
+        string: impl Fn(u64) -> &'a [u8],
+        out: &mut Vec<Activity>,
+    ) -> Decoded {
         let record = Record(record);
         let (kind, layout) = match record.u32(0)? {
             kind::KERNEL => (WorkKind::Kernel, &KERNEL),
@@ -123,7 +142,12 @@ impl Decoder {
         Ok(())
     }
 
-    fn device(&mut self, address: [u8; 16], uuid: [u8; 16], out: &mut Vec<Activity>) -> Decoded<DeviceId> {
+    fn device(
+        &mut self,
+        address: [u8; 16],
+        uuid: [u8; 16],
+        out: &mut Vec<Activity>,
+    ) -> Decoded<DeviceId> {
         let known = self.devices.iter().position(|&device| device == (address, uuid));
         let id = device_id(known.unwrap_or(self.devices.len()) as u32);
         if known.is_none() {
@@ -131,7 +155,9 @@ impl Decoder {
                 return Err(Malformed);
             }
             self.devices.push((address, uuid));
-            let text = String::from_utf8_lossy(address.split(|&byte| byte == 0).next().unwrap_or_default());
+            let text = String::from_utf8_lossy(
+                address.split(|&byte| byte == 0).next().unwrap_or_default(),
+            );
             let mut device = Device::new(id, "Intel GPU".to_owned(), "Intel");
             (device.pci, device.uuid) = (PciAddress::parse(&text), Some(uuid));
             pci::number(&mut device);
@@ -160,7 +186,8 @@ impl Decoder {
 
     fn call(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
         let (time, group, id) = (record.interval(8)?, record.u32(24)?, record.u32(28)?);
-        let (thread, number, status) = (ThreadId(record.u32(36)?), record.u32(40)?, record.u32(44)?);
+        let (thread, number, status) =
+            (ThreadId(record.u32(36)?), record.u32(40)?, record.u32(44)?);
         let external_ids = self.external_ids.extract_if(.., |(call, _)| *call == number);
         let args = Vec::from_iter(external_ids.map(|(_, arg)| arg)).into();
         // A call that PTI cannot name may still be a launch, which its correlation id will show.
@@ -169,7 +196,12 @@ impl Decoder {
             Some((name, role, true)) => (name, role),
             None => (self.names.get(b"(unnamed call)"), Role::Other),
         };
-        let call = Call { correlation: correlation(number), status, args, ..Call::new(name, role, thread, time) };
+        let call = Call {
+            correlation: correlation(number),
+            status,
+            args,
+            ..Call::new(name, role, thread, time)
+        };
         out.push(Activity::Host(HostEvent::Call(call)));
         Ok(())
     }
@@ -198,7 +230,9 @@ impl Decoder {
         ];
         let function = self.function(record.u32(68)?, record.u32(64)?);
         args.extend(function.map(|(name, ..)| Arg::new("api", name.clone())));
-        let name = self.names.get(SYNCHRONIZATIONS.get(kind as usize).unwrap_or(&SYNCHRONIZATIONS[0]).as_bytes());
+        let name = self
+            .names
+            .get(SYNCHRONIZATIONS.get(kind as usize).unwrap_or(&SYNCHRONIZATIONS[0]).as_bytes());
         if matches!(kind, 1 | 2) {
             let (stream, device) = self.queue(queue, None);
             let barrier = Work::new(WorkKind::Barrier, name, time, device, stream);
@@ -206,18 +240,33 @@ impl Decoder {
             return Ok(());
         }
         if let (5 | 6, 1.., Some(call)) = (kind, queue, correlation) {
-            out.push(Activity::Dependency(call, Dependency::SynchronizeStream(self.queue(queue, None).0)));
+            out.push(Activity::Dependency(
+                call,
+                Dependency::SynchronizeStream(self.queue(queue, None).0),
+            ));
         }
-        out.push(Activity::Host(HostEvent::Slice(Slice::new(Place::Thread(thread), time, name, args.into()))));
+        out.push(Activity::Host(HostEvent::Slice(Slice::new(
+            Place::Thread(thread),
+            time,
+            name,
+            args.into(),
+        ))));
         Ok(())
     }
 
     fn overhead(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
-        let name = self.names.get(OVERHEADS.get(record.u32(48)? as usize).unwrap_or(&OVERHEADS[0]).as_bytes());
+        let name = self
+            .names
+            .get(OVERHEADS.get(record.u32(48)? as usize).unwrap_or(&OVERHEADS[0]).as_bytes());
         // PTI sums many short costs into one record.
         let args = vec![Arg::new("count", record.u64(32)?), Arg::new("total_ns", record.u64(40)?)];
         let place = Place::Process(self.names.get(b"PTI overhead"));
-        out.push(Activity::Host(HostEvent::Slice(Slice::new(place, record.interval(8)?, name, args.into()))));
+        out.push(Activity::Host(HostEvent::Slice(Slice::new(
+            place,
+            record.interval(8)?,
+            name,
+            args.into(),
+        ))));
         Ok(())
     }
 }

@@ -24,13 +24,17 @@ pub fn init(flags: u32) -> u32 {
 pub unsafe fn init_drivers(count: *mut u32, drivers: *mut c_void, description: *mut c_void) -> u32 {
     type InitDrivers = unsafe extern "C" fn(*mut u32, *mut c_void, *mut c_void) -> u32;
     // SAFETY: this is its signature, and the rest is the caller's promise.
-    unsafe { function::<InitDrivers>("zeInitDrivers").map_or(UNINITIALIZED, |init| init(count, drivers, description)) }
+    unsafe {
+        function::<InitDrivers>("zeInitDrivers")
+            .map_or(UNINITIALIZED, |init| init(count, drivers, description))
+    }
 }
 
 /// # Safety
 /// `F` is the type of the function.
 unsafe fn function<F: Copy>(name: &str) -> Option<F> {
-    let loader = Library::already_loaded(LIBRARY_NAME).or_else(|| Library::system(LIBRARY_NAME).ok())?;
+    let loader =
+        Library::already_loaded(LIBRARY_NAME).or_else(|| Library::system(LIBRARY_NAME).ok())?;
     // SAFETY: the caller's promise.
     unsafe { loader.function(name).ok() }
 }

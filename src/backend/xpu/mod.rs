@@ -46,7 +46,8 @@ impl Xpu {
         if collection.host_calls != HostCalls::None || !collection.calls.is_empty() {
             optional.extend([kind::DRIVER_CALL, kind::RUNTIME_CALL, kind::EXTERNAL_ID]);
         }
-        self.kinds.extend(optional.into_iter().filter(|&kind| self.pti.switch_kind(kind, true).is_ok()));
+        self.kinds
+            .extend(optional.into_iter().filter(|&kind| self.pti.switch_kind(kind, true).is_ok()));
         Ok(())
     }
 

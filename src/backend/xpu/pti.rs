@@ -51,14 +51,22 @@ macro_rules! call {
 impl Pti {
     /// Level Zero must have initialised: with a loader but no driver, PTI aborts the process.
     pub fn load(setting: Option<&Path>) -> Result<Self, String> {
-        let library = match process::mapped_library("libpti_view.so").and_then(Library::already_loaded) {
-            Some(library) => library,
-            None => load_with_neighbours(&setting.map(Path::to_owned).or_else(find).ok_or(NOT_FOUND)?)?,
-        };
+        let library =
+            match process::mapped_library("libpti_view.so").and_then(Library::already_loaded) {
+                Some(library) => library,
+                None => load_with_neighbours(
+                    &setting.map(Path::to_owned).or_else(find).ok_or(NOT_FOUND)?,
+                )?,
+            };
         Ok(Self { api: Functions::from_library(&library)?, path: library.path })
     }
 
-    pub fn take_over(&self, request: BufferRequested, complete: BufferCompleted, clock: extern "C" fn() -> u64) -> Result<(), String> {
+    pub fn take_over(
+        &self,
+        request: BufferRequested,
+        complete: BufferCompleted,
+        clock: extern "C" fn() -> u64,
+    ) -> Result<(), String> {
         call!(self.set_callbacks(request, complete))?;
         call!(self.set_clock(clock))
     }
@@ -84,7 +92,8 @@ impl Pti {
     /// only the library knows them. Returns false if the buffer ends in damage.
     pub fn record_offsets(&self, buffer: &mut [u8], offsets: &mut Vec<usize>) -> bool {
         // SAFETY: the buffer is valid for its length, and `cursor` is PTI's own in it.
-        let step = |start, len, cursor: &mut _| unsafe { (self.api.next_record)(start, len, cursor) };
+        let step =
+            |start, len, cursor: &mut _| unsafe { (self.api.next_record)(start, len, cursor) };
         crate::backend::record::walk(buffer, offsets, END_OF_BUFFER, step)
     }
 }
@@ -101,10 +110,25 @@ pub fn find() -> Option<PathBuf> {
     folders.flat_map(|folder| names.map(|name| folder.join(name))).find(|path| path.exists())
 }
 
+/// Looks at the files only: without a driver, asking PTI anything aborts the process.
+pub fn check_installation(view: &Path) -> Result<(), String> {
+    library::check_trusted(view)?;
+    let mut folders = view
+        .parent()
+        .map(Path::to_owned)
+        .into_iter()
+        .chain(library::search_path())
+        .chain(library::system_folders());
+    let has_runtime = folders.any(|folder| folder.join("libxptifw.so").exists());
+    has_runtime
+        .then_some(())
+        .ok_or(format!("{} needs libxptifw.so; `pip install intel-cmplr-lib-rt`", view.display()))
+}
+
 /// PTI's wheels rely on the library path to find what lies right beside them.
 fn load_with_neighbours(path: &Path) -> Result<Library, String> {
     library::check_trusted(path)?;
-    for name in ["libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so", "libxptifw.so"] {
+    for name in ["libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so"] {
         // Whichever is both needed and missing is named by the errors below.
         let _ = Library::load(&path.with_file_name(name));
     }

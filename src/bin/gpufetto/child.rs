@@ -38,7 +38,10 @@ impl Ending {
             Self::Code(code) => code.into(),
             Self::Signal(signal) => {
                 // Our core would overwrite the program's. If either fails, the shell's code is next best.
-                let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+                let _ = rustix::process::setrlimit(
+                    Resource::Core,
+                    Rlimit { current: Some(0), maximum: Some(0) },
+                );
                 let _ = low_level::emulate_default_handler(signal);
                 (128 + signal as u8).into()
             }
@@ -73,8 +76,11 @@ pub fn command(words: &[OsString], variables: Variables) -> Command {
 /// Looks on PATH, and where Debian puts daemons.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    let folders = env::split_paths(&path).chain([PathBuf::from("/usr/sbin")]).filter(|folder| folder.is_absolute());
-    let is_executable = |path: &Path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
+    let folders = env::split_paths(&path)
+        .chain([PathBuf::from("/usr/sbin")])
+        .filter(|folder| folder.is_absolute());
+    let is_executable =
+        |path: &Path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
     folders.map(|folder| folder.join(name)).find(|path| is_executable(path))
 }
 
@@ -89,7 +95,9 @@ impl Child {
         // A handler would reach the program as the default action, and so undo `nohup`.
         let ignored = ignored_signals();
         let caught = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ];
-        let signals = SignalsInfo::<WithOrigin>::new(caught.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0))?;
+        let signals = SignalsInfo::<WithOrigin>::new(
+            caught.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0),
+        )?;
         let process = (!words.is_empty()).then(|| command(words, variables).spawn()).transpose();
         Ok(Self { process: process.map_err(|error| NotStarted::new(words, error))?, signals })
     }
@@ -100,11 +108,15 @@ impl Child {
             for origin in self.signals.pending().filter(|origin| origin.signal != SIGXFSZ) {
                 let Some(process) = &self.process else { return Ok(Some(Ending::Code(0))) };
                 // One from the terminal, such as Ctrl-C, has reached the program already.
-                if let (Some(_), Some(signal)) = (origin.process, Signal::from_named_raw(origin.signal)) {
+                if let (Some(_), Some(signal)) =
+                    (origin.process, Signal::from_named_raw(origin.signal))
+                {
                     rustix::process::kill_process(Pid::from_child(process), signal)?;
                 }
             }
-            if let Some(status) = self.process.as_mut().map(std::process::Child::try_wait).transpose()?.flatten() {
+            if let Some(status) =
+                self.process.as_mut().map(std::process::Child::try_wait).transpose()?.flatten()
+            {
                 return Ok(Some(status.into()));
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {

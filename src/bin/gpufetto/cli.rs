@@ -11,13 +11,16 @@ use gpufetto::internal::sink::file::FileOptions;
 
 /// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
 #[derive(Parser)]
-#[command(version, before_help = "\
+#[command(
+    version,
+    before_help = "\
 Examples:
   gpufetto demo                                       a first trace, with or without a GPU
   gpufetto record -o train.pftrace -- python train.py
   gpufetto record --system -- ./app                   with the kernel's scheduler beside it
   gpufetto report train.pftrace                       why was the GPU idle?
-  gpufetto convert rank*.json -o job.pftrace --open   PyTorch profiler files, on one timeline")]
+  gpufetto convert rank*.json -o job.pftrace --open   PyTorch profiler files, on one timeline"
+)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -33,7 +36,9 @@ Examples:
   gpufetto record --system --duration 10s             every program started with `gpufetto run`")]
     Record(RecordArgs),
     /// Trace a small built-in CUDA workload, or play a recorded one if there is no GPU
-    #[command(before_help = "Examples:\n  gpufetto demo --open\n  gpufetto demo --system -o demo.pftrace")]
+    #[command(
+        before_help = "Examples:\n  gpufetto demo --open\n  gpufetto demo --system -o demo.pftrace"
+    )]
     Demo(RecordingArgs),
     /// Start a program dormant, to be traced later through `traced`
     #[command(before_help = "Example:\n  gpufetto run -- python train.py")]
@@ -42,7 +47,9 @@ Examples:
     #[command(before_help = "Example:\n  eval \"$(gpufetto env)\"")]
     Env(SettingArgs),
     /// Print a trace's top kernels, copies, launch delays, and the causes of idle time
-    #[command(before_help = "Examples:\n  gpufetto report train.pftrace\n  gpufetto report --json train.pftrace")]
+    #[command(
+        before_help = "Examples:\n  gpufetto report train.pftrace\n  gpufetto report --json train.pftrace"
+    )]
     Report(ReportArgs),
     /// Make one trace of PyTorch profiler JSON, rocprofv3 JSON or gpufetto files
     #[command(before_help = "\
@@ -223,16 +230,30 @@ fn parse_setting(setting: &str) -> Result<String, SettingError> {
 }
 
 fn parse_mode(text: &str) -> Result<u32, &'static str> {
-    u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777).ok_or("write three octal digits, as in 644")
+    u32::from_str_radix(text, 8)
+        .ok()
+        .filter(|&mode| mode <= 0o777)
+        .ok_or("write three octal digits, as in 644")
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
     const SMALLEST: f64 = (256 << 10) as f64;
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
-    let power = ["", "K", "M", "G", "T"].iter().position(|prefix| *prefix == unit.trim_end_matches('B').trim_end_matches('I'));
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024_f64.powi(power as i32));
-    bytes.filter(|&bytes| bytes >= SMALLEST).map(|bytes| bytes as u64).ok_or("write a size of 256K or more, as in 500M or 2G")
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|prefix| *prefix == unit.trim_end_matches('B').trim_end_matches('I'));
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * 1024_f64.powi(power as i32));
+    bytes
+        .filter(|&bytes| bytes >= SMALLEST)
+        .map(|bytes| bytes as u64)
+        .ok_or("write a size of 256K or more, as in 500M or 2G")
 }
 
 #[cfg(test)]

@@ -36,17 +36,27 @@ impl Destination for Staged {
 }
 
 pub fn run(args: &ConvertArgs) -> Result<()> {
-    ensure!(args.from.zip(args.to).is_none_or(|(from, to)| from < to), "--from must be before --to");
+    ensure!(
+        args.from.zip(args.to).is_none_or(|(from, to)| from < to),
+        "--from must be before --to"
+    );
     let inputs = list_inputs(args)?;
     let unwritable = || format!("cannot write {}", args.output.display());
-    let mut file = TraceFile::create(&args.output, args.file.options(None)).with_context(unwritable)?;
+    let mut file =
+        TraceFile::create(&args.output, args.file.options(None)).with_context(unwritable)?;
     // The merged trace's clock is the wall clock.
     file.begin(Origin { time: 0, wall_time: 0, host: None }).with_context(unwritable)?;
     let (sink, written) = BundleSink::spawn(Staged(file), WhenFull::Wait)?;
 
-    let (layout, from, to) = (args.file.layout.map(Into::into), args.from.map(nanos), args.to.map(nanos));
-    let mut converter = Converter::new(sink, Options { layout, from, to, has_several_inputs: inputs.len() > 1 });
-    let total = inputs.iter().filter_map(|path| fs::metadata(path).ok()).map(|metadata| metadata.len()).sum();
+    let (layout, from, to) =
+        (args.file.layout.map(Into::into), args.from.map(nanos), args.to.map(nanos));
+    let mut converter =
+        Converter::new(sink, Options { layout, from, to, has_several_inputs: inputs.len() > 1 });
+    let total = inputs
+        .iter()
+        .filter_map(|path| fs::metadata(path).ok())
+        .map(|metadata| metadata.len())
+        .sum();
     let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes} {wide_msg}")?;
     let progress = ProgressBar::new(total).with_style(style);
     let added = inputs.iter().try_for_each(|path| add(&mut converter, path, &progress));
@@ -95,9 +105,14 @@ fn list_inputs(args: &ConvertArgs) -> Result<Vec<PathBuf>> {
             continue;
         }
         let before = inputs.len();
-        find_traces(input, &mut inputs).with_context(|| format!("cannot read {}", input.display()))?;
+        find_traces(input, &mut inputs)
+            .with_context(|| format!("cannot read {}", input.display()))?;
         inputs.retain(|path| !is_output(path));
-        ensure!(inputs.len() > before, "{} has no .json, .json.gz or .pftrace file", input.display());
+        ensure!(
+            inputs.len() > before,
+            "{} has no .json, .json.gz or .pftrace file",
+            input.display()
+        );
     }
     Ok(inputs)
 }
@@ -108,7 +123,9 @@ fn find_traces(folder: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
     entries.sort_by_key(|entry| (entry.file_name().len(), entry.file_name()));
     for entry in entries {
         let name = entry.file_name().to_string_lossy().to_lowercase();
-        let is_trace = [".json", ".pftrace"].iter().any(|ending| name.trim_end_matches(".gz").ends_with(ending));
+        let is_trace = [".json", ".pftrace"]
+            .iter()
+            .any(|ending| name.trim_end_matches(".gz").ends_with(ending));
         match entry.file_type()?.is_dir() {
             _ if name.starts_with('.') => {}
             true => find_traces(&entry.path(), found)?,

@@ -24,7 +24,8 @@ type Finding = (&'static str, Result<String, String>);
 /// Exits with 0 whatever it finds: few machines have all three vendors.
 pub fn run() -> Result<Ending> {
     let (settings, problems) = environment::settings();
-    let mut own = vec![("library", shared_library::path().map(shown).map_err(|error| format!("{error:#}")))];
+    let mut own =
+        vec![("library", shared_library::path().map(shown).map_err(|error| format!("{error:#}")))];
     own.extend(problems.into_iter().map(|problem| ("settings", Err(problem))));
     let sections = [
         (concat!("gpufetto ", env!("CARGO_PKG_VERSION")), own),
@@ -36,7 +37,8 @@ pub fn run() -> Result<Ending> {
     for (title, findings) in sections {
         text::print(&format!("{title}\n"))?;
         for (what, finding) in findings {
-            let (status, detail) = finding.map_or_else(|fix| ("missing", fix), |found| ("ok", found));
+            let (status, detail) =
+                finding.map_or_else(|fix| ("missing", fix), |found| ("ok", found));
             text::print(&format!("  {status:8}{what:17}{detail}\n"))?;
         }
     }
@@ -49,25 +51,45 @@ pub fn cuda_gpus() -> Result<(Library, Driver, Vec<Device>), String> {
     let driver = Driver::from_library(&library)?;
     driver.initialize().map_err(|code| format!("cuInit failed with error {code}"))?;
     let gpus = Vec::from_iter(driver.gpus().into_iter().flatten().map(|gpu| gpu.device));
-    if gpus.is_empty() { Err("the driver sees none".to_owned()) } else { Ok((library, driver, gpus)) }
+    if gpus.is_empty() {
+        Err("the driver sees none".to_owned())
+    } else {
+        Ok((library, driver, gpus))
+    }
 }
 
 fn nvidia(settings: &Settings) -> Vec<Finding> {
     let (library, driver, gpus) = match cuda_gpus() {
         Ok(found) => found,
         Err(why) => {
-            let fix = format!("{why}; install NVIDIA's driver, or give the container its GPUs (--gpus all)");
+            let fix = format!(
+                "{why}; install NVIDIA's driver, or give the container its GPUs (--gpus all)"
+            );
             return on_bus("NVIDIA").chain([("driver", Err(fix))]).collect();
         }
     };
     let (major, minor) = driver.version().unwrap_or_default();
-    let mut findings = vec![("driver", Ok(format!("{}, for CUDA {major}.{minor}", library.path.display())))];
+    let mut findings =
+        vec![("driver", Ok(format!("{}, for CUDA {major}.{minor}", library.path.display())))];
     findings.extend(gpus.iter().map(|gpu| {
         let address = gpu.pci.map(|address| address.to_string()).unwrap_or_default();
-        ("GPU", Ok(format!("{}, {}, at {address}", gpu.name, gpu.architecture.as_deref().unwrap_or_default())))
+        (
+            "GPU",
+            Ok(format!(
+                "{}, {}, at {address}",
+                gpu.name,
+                gpu.architecture.as_deref().unwrap_or_default()
+            )),
+        )
     }));
     let cupti = locate::cupti(settings.cupti_library.as_deref(), Some(major)).and_then(Cupti::new);
-    let describe = |cupti: Cupti| format!("{}, version {}; a program's own copy comes first", cupti.path().display(), cupti.version);
+    let describe = |cupti: Cupti| {
+        format!(
+            "{}, version {}; a program's own copy comes first",
+            cupti.path().display(),
+            cupti.version
+        )
+    };
     findings.push(("CUPTI", cupti.map(describe)));
     findings
 }
@@ -76,7 +98,8 @@ fn amd() -> Vec<Finding> {
     let root = std::env::var_os("ROCM_PATH").map_or("/opt/rocm".into(), PathBuf::from);
     let folders = library::search_path().chain([root.join("lib")]).chain(library::system_folders());
     let names = ["librocprofiler-sdk.so.1", "librocprofiler-sdk.so.0"];
-    let sdk = folders.flat_map(|folder| names.map(|name| folder.join(name))).find(|path| path.exists());
+    let sdk =
+        folders.flat_map(|folder| names.map(|name| folder.join(name))).find(|path| path.exists());
     let driver = Path::new("/dev/kfd");
     let no_driver = "/dev/kfd is not there; install amdgpu, or give the container --device /dev/kfd --device /dev/dri";
     let no_sdk = "librocprofiler-sdk was not found; install rocprofiler-sdk from ROCm 6.2 or later";
@@ -90,31 +113,39 @@ fn amd() -> Vec<Finding> {
 fn intel(settings: &Settings) -> Vec<Finding> {
     let driver = match injection::has_level_zero().then(|| loader::init(loader::GPUS_ONLY)) {
         None => Err(format!("{} was not found; install Level Zero (libze1)", loader::LIBRARY_NAME)),
-        Some(loader::SUCCESS) => Library::system(loader::LIBRARY_NAME).map(|library| with_version(library.path)),
-        Some(code) => Err(format!("the loader has no GPU driver (zeInit gave {code:#x}); install libze-intel-gpu1")),
+        Some(loader::SUCCESS) => {
+            Library::system(loader::LIBRARY_NAME).map(|library| with_version(library.path))
+        }
+        Some(code) => Err(format!(
+            "the loader has no GPU driver (zeInit gave {code:#x}); install libze-intel-gpu1"
+        )),
     };
     let path = settings.pti_library.clone().or_else(pti::find).ok_or(pti::NOT_FOUND.to_owned());
-    // Without a driver, asking PTI anything would abort this process.
-    let pti = path.and_then(|path| match driver {
-        Ok(_) => pti::Pti::load(Some(&path)).and_then(|pti| pti.flush()).map(|()| with_version(path)),
-        Err(_) => Ok(with_version(path)),
-    });
+    let pti = path.and_then(|path| pti::check_installation(&path).map(|()| with_version(path)));
     on_bus("Intel").chain([("Level Zero", driver), ("PTI", pti)]).collect()
 }
 
 fn perfetto() -> Vec<Finding> {
     let address = Address::from_environment();
     let traced = address.connect().map(|_| format!("listening at {address}"));
-    let traced = traced.map_err(|error| format!("not at {address} ({error}); `record --system` starts one of its own"));
+    let traced = traced.map_err(|error| {
+        format!("not at {address} ({error}); `record --system` starts one of its own")
+    });
     let service = Service::existing().map_err(|error| error.to_string());
     let sources = service.as_ref().ok().and_then(Service::data_sources).unwrap_or_default();
-    let mut findings = vec![("traced", traced), ("perfetto", service.map(|service| shown(service.client().get_program())))];
+    let mut findings = vec![
+        ("traced", traced),
+        ("perfetto", service.map(|service| shown(service.client().get_program()))),
+    ];
     let prefix = format!("{DATA_SOURCE_NAME}-");
     let producers = sources.lines().filter(|line| line.starts_with(DATA_SOURCE_NAME));
     let pids = producers.filter_map(|line| line.split_once(&prefix)?.1.split_whitespace().next());
     findings.extend(pids.map(|pid| ("dormant program", Ok(format!("pid {pid}")))));
     findings.push(("ftrace", ftrace_problem().map_or(Ok("permitted".to_owned()), Err)));
-    findings.push(("trace processor", report::installed_processor().map(shown).ok_or(report::NO_PROCESSOR.to_owned())));
+    findings.push((
+        "trace processor",
+        report::installed_processor().map(shown).ok_or(report::NO_PROCESSOR.to_owned()),
+    ));
     findings
 }
 

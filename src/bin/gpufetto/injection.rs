@@ -5,9 +5,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use gpufetto::internal::backend::xpu::loader;
+use gpufetto::internal::backend::xpu::{loader, pti};
 use gpufetto::internal::os::library;
-use gpufetto::internal::session::{environment, settings};
+use gpufetto::internal::session::environment;
+use gpufetto::internal::session::settings::{self, Author};
 
 use crate::cli::{RunArgs, SettingArgs};
 use crate::{child, say, shared_library, text};
@@ -23,7 +24,9 @@ pub fn variables(given: &[String]) -> Result<Variables> {
     let path = path.to_str().context("the tracing library's path is not UTF-8")?;
     let mut variables = vec![(environment::LIBRARY, path.to_owned())];
     for name in ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"] {
-        if let Some(other) = env::var(name).ok().filter(|other| !other.is_empty() && !is_ours(other)) {
+        if let Some(other) =
+            env::var(name).ok().filter(|other| !other.is_empty() && !is_ours(other))
+        {
             say!("{name} had {other}, which is left out: only one tool can be there");
         }
         variables.push((name, path.to_owned()));
@@ -33,9 +36,12 @@ pub fn variables(given: &[String]) -> Result<Variables> {
     // Without a Level Zero loader there is nothing to preload for, and no process need carry us.
     if has_level_zero() {
         variables.push(("LD_PRELOAD", with_others("LD_PRELOAD", path, "")));
+        variables.extend(path_for_pti(given)?.map(|path| ("LD_LIBRARY_PATH", path)));
     }
     let inherited = env::var(environment::SETTINGS).ok();
-    let all = Vec::from_iter(inherited.into_iter().chain(given.iter().map(|setting| settings::quote(setting))));
+    let all = Vec::from_iter(
+        inherited.into_iter().chain(given.iter().map(|setting| settings::quote(setting))),
+    );
     variables.extend((!all.is_empty()).then(|| (environment::SETTINGS, all.join(" "))));
     Ok(variables)
 }
@@ -46,6 +52,23 @@ pub fn has_level_zero() -> bool {
     folders.any(|folder| folder.join(loader::LIBRARY_NAME).exists())
 }
 
+/// PTI asks for two of its own files by bare name. Their whole folder, often a
+/// Python environment's, could change which libraries the program gets.
+fn path_for_pti(given: &[String]) -> Result<Option<String>> {
+    let mut settings = environment::settings().0;
+    given.iter().try_for_each(|setting| settings.set(setting, Author::Owner))?;
+    let Some(view) = settings.pti_library.or_else(pti::find) else { return Ok(None) };
+    let files = ["libpti.so", "libxptifw.so"].map(|name| view.with_file_name(name));
+    let files =
+        Vec::from_iter(files.into_iter().filter(|file| library::check_trusted(file).is_ok()));
+    if files.is_empty() {
+        return Ok(None);
+    }
+    let folder = shared_library::folder_of_links(&files)?.display().to_string();
+    let others = env::var("LD_LIBRARY_PATH").ok().filter(|others| !others.is_empty());
+    Ok(Some(others.map_or(folder.clone(), |others| format!("{others}:{folder}"))))
+}
+
 fn is_ours(path: &str) -> bool {
     library::is_named(Path::new(path), "libgpufetto")
 }
@@ -53,8 +76,13 @@ fn is_ours(path: &str) -> bool {
 /// The list in the variable `name`, with `path` in place of any earlier copy of ours.
 fn with_others(name: &str, path: &str, list_end: &str) -> String {
     let list = env::var(name).unwrap_or_default();
-    let others = Vec::from_iter(list.split(':').filter(|other| !other.is_empty() && !is_ours(other)));
-    if others.is_empty() { path.to_owned() } else { format!("{}:{path}{list_end}", others.join(":")) }
+    let others =
+        Vec::from_iter(list.split(':').filter(|other| !other.is_empty() && !is_ours(other)));
+    if others.is_empty() {
+        path.to_owned()
+    } else {
+        format!("{}:{path}{list_end}", others.join(":"))
+    }
 }
 
 /// `gpufetto run`: becomes the program, so that its pid, signals and status are its own.
@@ -65,6 +93,7 @@ pub fn exec(args: &RunArgs) -> Result<()> {
 
 /// `gpufetto env`.
 pub fn print(args: &SettingArgs) -> Result<()> {
-    let export = |(name, value): &(&str, String)| format!("export {name}={}\n", text::shell_word(value));
+    let export =
+        |(name, value): &(&str, String)| format!("export {name}={}\n", text::shell_word(value));
     Ok(text::print(&String::from_iter(variables(&args.set)?.iter().map(export)))?)
 }

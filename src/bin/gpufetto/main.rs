@@ -30,7 +30,9 @@ fn main() -> ExitCode {
         Ok(ending) => ending.adopt(),
         Err(error) => {
             say!("error: {error:#}");
-            error.downcast_ref::<child::NotStarted>().map_or(ExitCode::FAILURE, child::NotStarted::exit_code)
+            error
+                .downcast_ref::<child::NotStarted>()
+                .map_or(ExitCode::FAILURE, child::NotStarted::exit_code)
         }
     }
 }

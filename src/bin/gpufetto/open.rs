@@ -26,8 +26,15 @@ struct Offer {
 
 pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let metadata = File::open(file).and_then(|file| file.metadata());
-    ensure!(metadata.with_context(|| format!("cannot read {}", file.display()))?.is_file(), "{} is not a file", file.display());
-    let (scheme, rest) = viewer.ui.split_once("://").context("--ui must be a URL, such as https://ui.perfetto.dev")?;
+    ensure!(
+        metadata.with_context(|| format!("cannot read {}", file.display()))?.is_file(),
+        "{} is not a file",
+        file.display()
+    );
+    let (scheme, rest) = viewer
+        .ui
+        .split_once("://")
+        .context("--ui must be a URL, such as https://ui.perfetto.dev")?;
     let origin = format!("{scheme}://{}", rest.split('/').next().unwrap_or(rest));
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, viewer.port)).with_context(|| {
         format!("cannot listen on port {}; another `gpufetto open` or a trace processor may be using it", viewer.port)
@@ -36,14 +43,20 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && !".-".contains(c), "_");
     let target = format!("/{:016x}{:016x}/{name}", os::random(), os::random());
-    show_link(&format!("{}/#!/?url=http://127.0.0.1:{port}{target}", viewer.ui.trim_end_matches('/')), port);
+    show_link(
+        &format!("{}/#!/?url=http://127.0.0.1:{port}{target}", viewer.ui.trim_end_matches('/')),
+        port,
+    );
 
-    let (offer, (served, is_served)) = (Arc::new(Offer { file: file.to_owned(), origin, target }), mpsc::channel());
+    let (offer, (served, is_served)) =
+        (Arc::new(Offer { file: file.to_owned(), origin, target }), mpsc::channel());
     thread::spawn(move || {
         // Browsers open connections that they never use, so each gets a thread.
         for stream in listener.incoming().flatten() {
             let (offer, served) = (offer.clone(), served.clone());
-            thread::spawn(move || offer.answer(&stream).is_ok_and(|was_sent| was_sent && served.send(()).is_ok()));
+            thread::spawn(move || {
+                offer.answer(&stream).is_ok_and(|was_sent| was_sent && served.send(()).is_ok())
+            });
         }
     });
     Ok(is_served.recv()?)
@@ -52,11 +65,19 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
 fn show_link(link: &str, port: u16) {
     let browser = env::var_os("BROWSER").filter(|browser| !browser.is_empty());
     if browser.is_none() && env::var_os("SSH_CONNECTION").is_some() {
-        say!("on your own machine, forward the port:\n  ssh -N -L {port}:127.0.0.1:{port} {}", os::process::host_name());
+        say!(
+            "on your own machine, forward the port:\n  ssh -N -L {port}:127.0.0.1:{port} {}",
+            os::process::host_name()
+        );
     } else {
         let mut command = Command::new(browser.unwrap_or("xdg-open".into()));
         // Without a browser, the link below is still there to copy.
-        let _ = command.arg(link).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        let _ = command
+            .arg(link)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn();
     }
     say!("waiting for a browser to open\n  {link}");
 }
@@ -66,17 +87,28 @@ impl Offer {
     fn answer(&self, mut stream: &TcpStream) -> io::Result<bool> {
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
         let lines = BufReader::new(stream.take(MAX_REQUEST_BYTES)).lines();
-        let head: Vec<_> = lines.map_while(|line| line.ok().filter(|line| !line.is_empty())).collect();
+        let head: Vec<_> =
+            lines.map_while(|line| line.ok().filter(|line| !line.is_empty())).collect();
         let mut request = head.first().map_or("", String::as_str).split(' ');
         let (method, target) = (request.next(), request.next());
         let mut headers = head.iter().filter_map(|line| line.split_once(':'));
-        let is_from_ui = headers.any(|(name, value)| name.eq_ignore_ascii_case("origin") && value.trim() == self.origin);
-        let allow = format!("Access-Control-Allow-Origin: {}\r\nAccess-Control-Allow-Private-Network: true\r\n", self.origin);
+        let is_from_ui = headers.any(|(name, value)| {
+            name.eq_ignore_ascii_case("origin") && value.trim() == self.origin
+        });
+        let allow = format!(
+            "Access-Control-Allow-Origin: {}\r\nAccess-Control-Allow-Private-Network: true\r\n",
+            self.origin
+        );
         let mut reply = |status: &str, headers: &str, len: u64| {
-            write!(stream, "HTTP/1.1 {status}\r\n{headers}Content-Length: {len}\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n")
+            write!(
+                stream,
+                "HTTP/1.1 {status}\r\n{headers}Content-Length: {len}\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n"
+            )
         };
         match method {
-            _ if !is_from_ui || target != Some(&self.target) => reply("404 Not Found", "", 0).map(|()| false),
+            _ if !is_from_ui || target != Some(&self.target) => {
+                reply("404 Not Found", "", 0).map(|()| false)
+            }
             Some("OPTIONS") => reply("204 No Content", &allow, 0).map(|()| false),
             Some("GET") => {
                 let file = File::open(&self.file)?;

@@ -1,11 +1,11 @@
 //! The library that is injected into programs. A release build carries it, so that it works alone.
 
-use std::fs::{self, DirBuilder};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
 use std::env;
+use std::fs::{self, DirBuilder};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpufetto::internal::os::library::check_trusted;
@@ -16,44 +16,79 @@ static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto.s
 pub fn path() -> Result<PathBuf> {
     if EMBEDDED.is_empty() {
         let executable = env::current_exe()?;
-        let beside = [executable.with_file_name("deps").join(FILE_NAME), executable.with_file_name(FILE_NAME)];
+        let beside = [
+            executable.with_file_name("deps").join(FILE_NAME),
+            executable.with_file_name(FILE_NAME),
+        ];
         let found = beside.into_iter().find(|path| path.exists());
-        return found.context("this debug build needs libgpufetto.so beside it; a release build does not");
+        return found
+            .context("this debug build needs libgpufetto.so beside it; a release build does not");
     }
+    in_cache(EMBEDDED, unpack).context("cannot unpack the tracing library")
+}
+
+/// A folder of links to `files`, for a library path that is to have those and nothing else.
+pub fn folder_of_links(files: &[PathBuf]) -> Result<PathBuf> {
+    in_cache(files, |folder| {
+        for (file, name) in files.iter().filter_map(|file| Some((file, file.file_name()?))) {
+            match symlink(file, folder.join(name)) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(folder.to_owned())
+    })
+}
+
+/// Calls `fill` with a private folder that is named after `content`, so that
+/// an upgrade changes nothing under a running job.
+fn in_cache(content: impl Hash, fill: impl Fn(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(content);
     let mut failure = anyhow!("there is no cache folder");
-    for folder in cache_folders() {
-        match unpack(&folder) {
+    for cache in cache_folders() {
+        let folder = cache.join(format!("{}-{hash:016x}", env!("CARGO_PKG_VERSION")));
+        match [&cache, &folder]
+            .into_iter()
+            .try_for_each(|level| make_private(level))
+            .and_then(|()| fill(&folder))
+        {
             Ok(path) => return Ok(path),
             Err(error) => failure = error.context(folder.display().to_string()),
         }
     }
-    Err(failure.context("cannot unpack the tracing library; set XDG_CACHE_HOME to a folder of your own"))
+    Err(failure.context("set XDG_CACHE_HOME to a folder of your own"))
 }
 
 /// A home folder is best: the other hosts of a cluster usually see it too.
 fn cache_folders() -> impl Iterator<Item = PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
-    let caches = variable("XDG_CACHE_HOME").into_iter().chain(variable("HOME").map(|home| home.join(".cache")));
-    let temporary = env::temp_dir().join(format!("gpufetto-{}", rustix::process::geteuid().as_raw()));
-    caches.map(|cache| cache.join("gpufetto")).chain([temporary]).filter(|folder| folder.is_absolute())
+    let caches = variable("XDG_CACHE_HOME")
+        .into_iter()
+        .chain(variable("HOME").map(|home| home.join(".cache")));
+    let temporary =
+        env::temp_dir().join(format!("gpufetto-{}", rustix::process::geteuid().as_raw()));
+    caches
+        .map(|cache| cache.join("gpufetto"))
+        .chain([temporary])
+        .filter(|folder| folder.is_absolute())
 }
 
-fn unpack(cache: &Path) -> Result<PathBuf> {
-    // Each build has a folder of its own, so an upgrade changes nothing under a running job.
-    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(EMBEDDED);
-    let folder = cache.join(format!("{}-{hash:016x}", env!("CARGO_PKG_VERSION")));
-    for level in [cache, &folder] {
-        DirBuilder::new().recursive(true).mode(0o700).create(level)?;
-        let metadata = fs::symlink_metadata(level)?;
-        let is_private = metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0;
-        ensure!(is_private, "it is not private to this user");
-    }
-    let flags = rustix::fs::statvfs(&folder)?.f_flag;
+fn make_private(folder: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let metadata = fs::symlink_metadata(folder)?;
+    let is_private =
+        metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0;
+    ensure!(is_private, "it is not private to this user");
+    Ok(())
+}
+
+fn unpack(folder: &Path) -> Result<PathBuf> {
+    let flags = rustix::fs::statvfs(folder)?.f_flag;
     ensure!(!flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC), "it is mounted noexec");
     let path = folder.join(FILE_NAME);
     if !fs::read(&path).is_ok_and(|unpacked| unpacked == EMBEDDED) {
         // Renamed into place whole, so that of two starts at once neither sees half a library.
-        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(EMBEDDED)?;
         file.persist(&path)?;
     }

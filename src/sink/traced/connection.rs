@@ -62,7 +62,8 @@ impl Connection {
 
     /// This answers all earlier flushes too, in every session.
     pub fn acknowledge_flush(&self, request_id: u64) {
-        let request = CommitDataRequest { flush_request_id: Some(request_id), ..Default::default() };
+        let request =
+            CommitDataRequest { flush_request_id: Some(request_id), ..Default::default() };
         self.notify("CommitData", &request);
     }
 
@@ -114,7 +115,8 @@ impl Connection {
     fn invoke(&self, method: &str, arguments: &impl Message, drop_reply: bool) -> io::Result<u64> {
         let unknown = || io::Error::other(format!("the service has no method {method}"));
         let service = self.service.get().ok_or_else(unknown)?;
-        let known = service.methods.iter().find(|known| known.name() == method).ok_or_else(unknown)?;
+        let known =
+            service.methods.iter().find(|known| known.name() == method).ok_or_else(unknown)?;
         self.send(Msg::MsgInvokeMethod(InvokeMethod {
             service_id: service.service_id,
             method_id: known.id,
@@ -129,7 +131,8 @@ impl Connection {
         if outbox.backlog() > MAX_BACKLOG {
             return Err(io::Error::other("the service does not read"));
         }
-        outbox.send(&self.socket, &IpcFrame { request_id: Some(request_id), msg: Some(message) })?;
+        outbox
+            .send(&self.socket, &IpcFrame { request_id: Some(request_id), msg: Some(message) })?;
         Ok(request_id)
     }
 }

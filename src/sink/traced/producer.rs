@@ -30,10 +30,20 @@ pub enum Event {
     Connected(Arc<Connection>),
     /// Every session that was already running has been announced, or there is no service.
     Settled,
-    Start { instance: u64, buffer: u32, settings: String },
-    Stop { instance: u64 },
-    Flush { request: u64 },
-    ClearIncrementalState { instances: Vec<u64> },
+    Start {
+        instance: u64,
+        buffer: u32,
+        settings: String,
+    },
+    Stop {
+        instance: u64,
+    },
+    Flush {
+        request: u64,
+    },
+    ClearIncrementalState {
+        instances: Vec<u64>,
+    },
     Disconnected,
 }
 
@@ -76,7 +86,10 @@ pub fn spawn_producer(
 /// Having no service is normal, and worth no message.
 fn is_absence(error: &io::Error) -> bool {
     use io::ErrorKind::*;
-    matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe)
+    matches!(
+        error.kind(),
+        NotFound | ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe
+    )
 }
 
 fn serve(
@@ -139,7 +152,11 @@ fn introduce(connection: &Connection, incoming: &mut Incoming) -> io::Result<[u6
     Ok([initialize, commands, sync])
 }
 
-fn obey(command: Cmd, connection: &Connection, incoming: &mut Incoming) -> io::Result<Option<Event>> {
+fn obey(
+    command: Cmd,
+    connection: &Connection,
+    incoming: &mut Incoming,
+) -> io::Result<Option<Event>> {
     Ok(Some(match command {
         Cmd::SetupTracing(_) if connection.transport.get().is_some() => return Ok(None),
         Cmd::SetupTracing(setup) => {

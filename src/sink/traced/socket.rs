@@ -49,7 +49,10 @@ impl Address {
         };
         // Any user can put a socket in /tmp, and would get to see what we run.
         let trusted = [0, rustix::process::geteuid().as_raw()];
-        if self.0.is_none() && name == FALLBACK && !trusted.contains(&std::fs::metadata(&name)?.uid()) {
+        if self.0.is_none()
+            && name == FALLBACK
+            && !trusted.contains(&std::fs::metadata(&name)?.uid())
+        {
             let why = "another user owns it; name it in PERFETTO_PRODUCER_SOCK_NAME to trust it";
             return Err(io::Error::new(io::ErrorKind::Unsupported, why));
         }

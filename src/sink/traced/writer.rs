@@ -61,7 +61,15 @@ impl TraceWriter {
             Some(Transport::Shared(memory)) => memory.payload_len(),
             _ => RELAYED_PAYLOAD_BYTES,
         };
-        Self { connection, id, target_buffer, next_chunk_id: 0, payload_len, chunk: None, refusals_left: 0 }
+        Self {
+            connection,
+            id,
+            target_buffer,
+            next_chunk_id: 0,
+            payload_len,
+            chunk: None,
+            refusals_left: 0,
+        }
     }
 
     /// Whether `packets` are sure to fit. The file format's framing is no shorter than ours.
@@ -94,7 +102,11 @@ impl TraceWriter {
             let mut flags = 0;
             loop {
                 let capacity = self.payload_len - MAX_LENGTH_BYTES;
-                if self.chunk.as_ref().is_some_and(|c| c.used >= capacity || c.fragments == MAX_FRAGMENTS) {
+                if self
+                    .chunk
+                    .as_ref()
+                    .is_some_and(|c| c.used >= capacity || c.fragments == MAX_FRAGMENTS)
+                {
                     self.commit_chunk()?;
                 }
                 let chunk = match self.chunk {
@@ -126,7 +138,9 @@ impl TraceWriter {
         self.next_chunk_id = id.wrapping_add(1);
         let storage = match self.connection.transport.get() {
             Some(Transport::Shared(memory)) => Storage::Shared(memory.acquire(self.id, id)?),
-            _ => Storage::Private([&id.to_le_bytes()[..], &self.id.to_le_bytes(), &[0; 2]].concat()),
+            _ => {
+                Storage::Private([&id.to_le_bytes()[..], &self.id.to_le_bytes(), &[0; 2]].concat())
+            }
         };
         Ok(Chunk { storage, used: 0, fragments: 0, flags })
     }
@@ -139,8 +153,10 @@ impl TraceWriter {
             Storage::Private(data) => (0, Some(data)),
         };
         let target_buffer = Some(self.target_buffer);
-        let chunks_to_move = vec![ChunksToMove { page: Some(page), chunk: Some(0), target_buffer, data }];
-        self.connection.notify("CommitData", &CommitDataRequest { chunks_to_move, flush_request_id: None });
+        let chunks_to_move =
+            vec![ChunksToMove { page: Some(page), chunk: Some(0), target_buffer, data }];
+        self.connection
+            .notify("CommitData", &CommitDataRequest { chunks_to_move, flush_request_id: None });
         Ok(())
     }
 
@@ -180,7 +196,8 @@ impl Chunk {
         match &mut self.storage {
             Storage::Shared(page) => page.publish(word),
             Storage::Private(data) => {
-                data[CHUNK_HEADER_BYTES - 2..CHUNK_HEADER_BYTES].copy_from_slice(&word.to_le_bytes());
+                data[CHUNK_HEADER_BYTES - 2..CHUNK_HEADER_BYTES]
+                    .copy_from_slice(&word.to_le_bytes());
             }
         }
     }

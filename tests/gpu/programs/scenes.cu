@@ -160,7 +160,7 @@ void threads() {
   cudaMalloc(&sum, sizeof found), cudaMemset(sum, 0, sizeof found), cudaDeviceSynchronize();
   auto replay = capture([&] { for (int node = 0; node < 20; node++) add<<<1, 1, 0, one>>>(sum); });
   std::vector<std::thread> all;
-  for (int index = 0; index < 9; index++)
+  for (int index = getenv("FROM") ? atoi(getenv("FROM")) : 0; index < (getenv("TO") ? atoi(getenv("TO")) : 9); index++)
     all.emplace_back([&, index, own = stream()] {
       for (; !stop; expected += 20, cudaStreamSynchronize(own), std::this_thread::sleep_for(2ms)) {
         if (index == 0) cudaGraphLaunch(replay, own);
@@ -171,7 +171,7 @@ void threads() {
   std::cin.ignore(1 << 20), stop = true;
   for (auto& thread : all) thread.join();
   cudaMemcpy(&found, sum, sizeof found, cudaMemcpyDeviceToHost);
-  if (found != expected) exit(3);
+  if (found != expected) std::cerr << found << " of " << expected << ": " << cudaGetErrorName(cudaGetLastError()) << std::endl, exit(3);
 }
 
 // Fifty kernels for each line of standard input.

@@ -18,9 +18,14 @@ pub fn run() -> Result<()> {
     capture.decode(&mut records).map_err(damaged)?;
 
     let intake = Runtime::injected().intake;
-    intake.inform("No GPU ran here: these records were captured on an H200 and played back".to_owned());
+    intake.inform(
+        "No GPU ran here: these records were captured on an H200 and played back".to_owned(),
+    );
     let (mut first, mut last) = (Nanos::MAX, 0);
-    records.iter_mut().flat_map(times).for_each(|time| (first, last) = (first.min(*time), last.max(*time)));
+    records
+        .iter_mut()
+        .flat_map(times)
+        .for_each(|time| (first, last) = (first.min(*time), last.max(*time)));
     let start = clock::now();
     for record in &mut records {
         times(record).for_each(|time| *time = *time - first + start);

@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
+};
 
 const VALUES: usize = 1 << 20;
 const STEPS: usize = 12;
 /// Each kernel's name, and how long it is.
-const KERNELS: [(&str, u32); 4] = [("embed", 2000), ("attention", 9000), ("feed_forward", 5000), ("optimizer", 3000)];
+const KERNELS: [(&str, u32); 4] =
+    [("embed", 2000), ("attention", 9000), ("feed_forward", 5000), ("optimizer", 3000)];
 
 /// PTX, which the driver compiles, so that the demo needs no toolkit.
 fn ptx() -> String {
@@ -37,9 +40,15 @@ fn ptx() -> String {
     format!(".version 7.0\n.target sm_50\n.address_size 64\n{}", KERNELS.map(kernel).concat())
 }
 
-fn launch(stream: &Arc<CudaStream>, kernel: &CudaFunction, values: &mut CudaSlice<f32>) -> Result<()> {
+fn launch(
+    stream: &Arc<CudaStream>,
+    kernel: &CudaFunction,
+    values: &mut CudaSlice<f32>,
+) -> Result<()> {
     // SAFETY: each kernel takes one pointer, and each thread touches one of the values.
-    unsafe { stream.launch_builder(kernel).arg(values).launch(LaunchConfig::for_num_elems(VALUES as u32)) }?;
+    unsafe {
+        stream.launch_builder(kernel).arg(values).launch(LaunchConfig::for_num_elems(VALUES as u32))
+    }?;
     Ok(())
 }
 
@@ -48,9 +57,12 @@ pub fn run() -> Result<()> {
     // SAFETY: the streams below are ordered by events of our own.
     unsafe { context.disable_event_tracking() };
     let module = context.load_module(ptx().into())?;
-    let [embed, attention, feed_forward, optimizer] = KERNELS.map(|(name, _)| module.load_function(name));
-    let (embed, attention, feed_forward, optimizer) = (embed?, attention?, feed_forward?, optimizer?);
-    let (upload, compute, update) = (context.new_stream()?, context.new_stream()?, context.new_stream()?);
+    let [embed, attention, feed_forward, optimizer] =
+        KERNELS.map(|(name, _)| module.load_function(name));
+    let (embed, attention, feed_forward, optimizer) =
+        (embed?, attention?, feed_forward?, optimizer?);
+    let (upload, compute, update) =
+        (context.new_stream()?, context.new_stream()?, context.new_stream()?);
     let mut host = vec![1.0_f32; VALUES];
     let mut batches = [upload.alloc_zeros::<f32>(VALUES)?, upload.alloc_zeros(VALUES)?];
     let mut weights = update.alloc_zeros::<f32>(VALUES)?;
@@ -62,7 +74,9 @@ pub fn run() -> Result<()> {
         compute.wait(&upload.record_event(None)?)?;
         {
             let _forward = gpufetto::range("forward");
-            [&embed, &attention, &feed_forward].into_iter().try_for_each(|kernel| launch(&compute, kernel, batch))?;
+            [&embed, &attention, &feed_forward]
+                .into_iter()
+                .try_for_each(|kernel| launch(&compute, kernel, batch))?;
         }
         update.wait(&compute.record_event(None)?)?;
         launch(&update, &optimizer, &mut weights)?;
@@ -73,8 +87,11 @@ pub fn run() -> Result<()> {
     }
 
     compute.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-    [&embed, &attention, &feed_forward].into_iter().try_for_each(|kernel| launch(&compute, kernel, &mut weights))?;
-    let graph = compute.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
+    [&embed, &attention, &feed_forward]
+        .into_iter()
+        .try_for_each(|kernel| launch(&compute, kernel, &mut weights))?;
+    let graph = compute
+        .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
     let graph = graph.context("no graph was captured")?;
     let _replay = gpufetto::range("graph replay");
     (0..3).try_for_each(|_| graph.launch())?;

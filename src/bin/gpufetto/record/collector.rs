@@ -49,8 +49,17 @@ pub struct Collected {
 impl Collector {
     pub fn listen(socket: &Path, file: TraceFile) -> io::Result<Self> {
         let listener = UnixListener::bind(socket)?;
-        let output = Collected { file, is_published: false, previous: Previous::default(), summaries: Vec::new() };
-        let shared = Arc::new(Shared { output: Mutex::new(Some(output)), summaries: Mutex::default(), is_finishing: false.into() });
+        let output = Collected {
+            file,
+            is_published: false,
+            previous: Previous::default(),
+            summaries: Vec::new(),
+        };
+        let shared = Arc::new(Shared {
+            output: Mutex::new(Some(output)),
+            summaries: Mutex::default(),
+            is_finishing: false.into(),
+        });
         let for_acceptor = shared.clone();
         let acceptor = thread::spawn(move || accept(&listener, &for_acceptor));
         Ok(Self { socket: socket.to_owned(), shared, acceptor })
@@ -63,7 +72,9 @@ impl Collector {
         let is_awake = UnixStream::connect(&self.socket).is_ok();
         let readers = if is_awake { self.acceptor.join().unwrap_or_default() } else { Vec::new() };
         let deadline = Instant::now() + STRAGGLER_WAIT;
-        while Instant::now() < deadline && !(is_awake && readers.iter().all(|(_, thread)| thread.is_finished())) {
+        while Instant::now() < deadline
+            && !(is_awake && readers.iter().all(|(_, thread)| thread.is_finished()))
+        {
             thread::sleep(Duration::from_millis(2));
         }
         for (stream, thread) in readers {
@@ -71,7 +82,8 @@ impl Collector {
             let _ = stream.shutdown(Shutdown::Read);
             let _ = thread.join();
         }
-        let mut collected = lock(&self.shared.output).take().expect("only `finish` takes the output");
+        let mut collected =
+            lock(&self.shared.output).take().expect("only `finish` takes the output");
         collected.summaries = lock(&self.shared.summaries).values().cloned().collect();
         collected
     }
@@ -104,7 +116,9 @@ impl Shared {
             frames.extend(&bytes[..read]);
             while let Some(delivery) = frames.next_message::<Delivery>().transpose() {
                 match delivery.map(|delivery| delivery.content) {
-                    Ok(Some(Content::Summary(summary))) => _ = lock(&self.summaries).insert(summary.recording, summary),
+                    Ok(Some(Content::Summary(summary))) => {
+                        _ = lock(&self.summaries).insert(summary.recording, summary)
+                    }
                     Ok(Some(Content::Bundle(bundle))) if self.write(&bundle) => {}
                     _ => break 'connection,
                 }

@@ -24,8 +24,12 @@ use crate::{injection, open};
 use collector::Collector;
 
 pub fn run(args: &RecordingArgs, command: &[OsString]) -> Result<Ending> {
-    let (ending, has_trace) = if args.system { system::record(args, command)? } else { to_file(args, command)? };
-    if args.file.open && has_trace && let Err(error) = open::run(&args.output, &args.file.viewer) {
+    let (ending, has_trace) =
+        if args.system { system::record(args, command)? } else { to_file(args, command)? };
+    if args.file.open
+        && has_trace
+        && let Err(error) = open::run(&args.output, &args.file.viewer)
+    {
         crate::say!("error: {error:#}");
     }
     Ok(ending)
@@ -35,14 +39,19 @@ pub fn run(args: &RecordingArgs, command: &[OsString]) -> Result<Ending> {
 fn to_file(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, bool)> {
     let mut variables = injection::variables(&args.all_settings())?;
     let unwritable = || format!("cannot write {}", args.output.display());
-    let mut file = TraceFile::create(&args.output, args.file.options(args.max_size)).with_context(unwritable)?;
+    let mut file = TraceFile::create(&args.output, args.file.options(args.max_size))
+        .with_context(unwritable)?;
     file.begin(Origin::here_and_now()).with_context(unwritable)?;
 
     let folder = socket_folder()?;
     let start = clock::now().saturating_add(args.delay.map_or(0, nanos));
-    let window = Interval::new(start, args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length))));
+    let window = Interval::new(
+        start,
+        args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length))),
+    );
     let assignment = Assignment { window, socket: folder.path().join("collector") };
-    let collector = Collector::listen(&assignment.socket, file).context("cannot listen for traced processes")?;
+    let collector = Collector::listen(&assignment.socket, file)
+        .context("cannot listen for traced processes")?;
     variables.push((environment::COLLECTOR, assignment.to_variable()));
 
     let ending = Child::spawn(command, variables).and_then(|mut child| {
@@ -61,9 +70,17 @@ fn to_file(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, bool)>
 /// A private folder whose path is short enough for a socket's.
 fn socket_folder() -> Result<TempDir> {
     let folders = [std::env::temp_dir(), "/tmp".into()].into_iter();
-    let mut usable = folders.filter(|folder| folder.is_absolute() && folder.as_os_str().len() < 70 && folder.to_str().is_some());
+    let mut usable = folders.filter(|folder| {
+        folder.is_absolute() && folder.as_os_str().len() < 70 && folder.to_str().is_some()
+    });
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let made = usable.find_map(|folder| tempfile::Builder::new().prefix("gpufetto-").permissions(Clone::clone(&private)).tempdir_in(folder).ok());
+    let made = usable.find_map(|folder| {
+        tempfile::Builder::new()
+            .prefix("gpufetto-")
+            .permissions(Clone::clone(&private))
+            .tempdir_in(folder)
+            .ok()
+    });
     made.context("cannot make a temporary folder; set TMPDIR to one that you can write to")
 }
 

@@ -26,7 +26,8 @@ impl Helper {
     /// Out of the way of Ctrl-C, which is for the program, and never outliving us.
     #[allow(unsafe_code)]
     pub fn spawn(command: &mut Command) -> Result<Self> {
-        let end_with_parent = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
+        let end_with_parent =
+            || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
         // SAFETY: the closure makes one system call.
         let child = unsafe { command.process_group(0).pre_exec(end_with_parent) }.spawn();
         Ok(Self(child.with_context(|| format!("cannot run {}", command.get_program().display()))?))
@@ -35,7 +36,9 @@ impl Helper {
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        if matches!(self.0.try_wait(), Ok(None)) && rustix::process::kill_process(Pid::from_child(&self.0), Signal::TERM).is_ok() {
+        if matches!(self.0.try_wait(), Ok(None))
+            && rustix::process::kill_process(Pid::from_child(&self.0), Signal::TERM).is_ok()
+        {
             let _ = self.0.wait();
         }
     }
@@ -53,7 +56,12 @@ pub struct Service {
 impl Service {
     /// Whatever service the environment leads to, which may not be running.
     pub fn existing() -> Result<Self> {
-        Ok(Self { client: program("perfetto")?, sockets: Vec::new(), daemons: Vec::new(), folder: None })
+        Ok(Self {
+            client: program("perfetto")?,
+            sockets: Vec::new(),
+            daemons: Vec::new(),
+            folder: None,
+        })
     }
 
     /// With `for_all`, a private service listens where dormant programs are looking for one.
@@ -61,7 +69,9 @@ impl Service {
         let mut service = Self::existing()?;
         match service.data_sources() {
             Some(sources) if sources.contains(FTRACE) => return Ok(service),
-            Some(_) => bail!("traced is running, but traced_probes is not; start it as root, for scheduling data"),
+            Some(_) => bail!(
+                "traced is running, but traced_probes is not; start it as root, for scheduling data"
+            ),
             None => {}
         }
         let [traced, probes] = [program("traced")?, program("traced_probes")?];
@@ -79,7 +89,11 @@ impl Service {
             let deadline = Instant::now() + START_WAIT;
             while !service.data_sources().is_some_and(|sources| sources.contains(sign)) {
                 if Instant::now() > deadline || helper.0.try_wait()?.is_some() {
-                    bail!("{} did not start: {}", daemon.display(), fs::read_to_string(&log)?.trim());
+                    bail!(
+                        "{} did not start: {}",
+                        daemon.display(),
+                        fs::read_to_string(&log)?.trim()
+                    );
                 }
                 thread::sleep(Duration::from_millis(10));
             }
@@ -120,13 +134,18 @@ fn program(name: &str) -> Result<PathBuf> {
 
 /// Why a `traced_probes` started by this user could not record scheduling.
 pub fn ftrace_problem() -> Option<String> {
-    let switches = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"].map(|root| Path::new(root).join("tracing_on"));
+    let switches = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"]
+        .map(|root| Path::new(root).join("tracing_on"));
     let results = switches.map(|switch| rustix::fs::access(switch, Access::WRITE_OK));
     match results {
         [Ok(()), _] | [_, Ok(())] => None,
-        [Err(rustix::io::Errno::NOENT), _] => {
-            Some("ftrace is not mounted; run `sudo mount -t tracefs nodev /sys/kernel/tracing`".to_owned())
-        }
-        _ => Some("ftrace is not permitted; run as root, or `sudo chown -R $USER /sys/kernel/tracing`".to_owned()),
+        [Err(rustix::io::Errno::NOENT), _] => Some(
+            "ftrace is not mounted; run `sudo mount -t tracefs nodev /sys/kernel/tracing`"
+                .to_owned(),
+        ),
+        _ => Some(
+            "ftrace is not permitted; run as root, or `sudo chown -R $USER /sys/kernel/tracing`"
+                .to_owned(),
+        ),
     }
 }

@@ -20,7 +20,10 @@ pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool)
     summaries.iter().for_each(|summary| totals += &summary.totals());
     file.finish(&mut totals);
     if !*is_published && totals.lost() == 0 {
-        return say!("nothing was recorded, so no file was written: {}", why_empty(summaries, args, ended_early));
+        return say!(
+            "nothing was recorded, so no file was written: {}",
+            why_empty(summaries, args, ended_early)
+        );
     }
     print_counts(&totals, summaries.len());
     let (busy, span) = summaries.iter().fold((0.0, 0.0), |(busy, span), summary| {
@@ -28,13 +31,18 @@ pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool)
     });
     if span > 0.0 {
         let share = text::percent(busy, span);
-        say!("the GPU was busy {share} of the time from its first work to its last{}", top_kernels(summaries));
+        say!(
+            "the GPU was busy {share} of the time from its first work to its last{}",
+            top_kernels(summaries)
+        );
     }
     let (path, size) = (args.output.display(), text::size(file.written().bytes));
     match file.stopped() {
         _ if !*is_published => say!("no record could be written, so there is no new {path}"),
         None => say!("wrote {path} ({size})"),
-        Some(Stopped::AtSizeLimit) => say!("wrote {path} ({size}), which ends where --max-size was reached"),
+        Some(Stopped::AtSizeLimit) => {
+            say!("wrote {path} ({size}), which ends where --max-size was reached")
+        }
         Some(Stopped::Failed(error)) => say!("wrote {path} ({size}), which ends early: {error}"),
     }
 }
@@ -50,11 +58,16 @@ pub fn print_counts(totals: &Counts, processes: usize) {
 fn why_empty(summaries: &[Summary], args: &RecordingArgs, ended_early: bool) -> String {
     match &args.capture_range {
         _ if ended_early => "the program ended before --delay was over".to_owned(),
-        _ if summaries.is_empty() => "no process started CUDA, HIP or Level Zero while recording was on. A container \
+        _ if summaries.is_empty() => {
+            "no process started CUDA, HIP or Level Zero while recording was on. A container \
             or sudo in the command hides it from us; `gpufetto doctor` checks this machine"
-            .to_owned(),
+                .to_owned()
+        }
         Some(name) => format!("no range named `{name}` was opened"),
-        None => "the program started its GPU runtime, but no work was seen; any reason is given above".to_owned(),
+        None => {
+            "the program started its GPU runtime, but no work was seen; any reason is given above"
+                .to_owned()
+        }
     }
 }
 

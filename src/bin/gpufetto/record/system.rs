@@ -28,7 +28,8 @@ const RECONNECT_WAIT: Duration = Duration::from_millis(1200);
 pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, bool)> {
     let config = config(args, command.is_empty())?;
     let staging = stage(&args.output, args.file.mode);
-    let (_, path, staged) = staging.with_context(|| format!("cannot write {}", args.output.display()))?;
+    let (_, path, staged) =
+        staging.with_context(|| format!("cannot write {}", args.output.display()))?;
     let staged = staged.context("--system needs a regular file to write to")?;
     let mut variables = injection::variables(&args.all_settings())?;
     let service = Service::find_or_start(command.is_empty())?;
@@ -38,14 +39,17 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, boo
     }
 
     // With no delay the session comes first, so that it sees the program's first call.
-    let early_session = args.delay.is_none().then(|| start_session(&service, &config, &staged)).transpose()?;
+    let early_session =
+        args.delay.is_none().then(|| start_session(&service, &config, &staged)).transpose()?;
     let mut child = Child::spawn(command, variables)?;
     let session = match (early_session, args.delay) {
         (Some(session), _) => session,
         (None, delay) => match child.wait_until(delay.map(|delay| Instant::now() + delay))? {
             None => start_session(&service, &config, &staged)?,
             Some(ending) => {
-                say!("nothing was recorded, so no file was written: the program ended before --delay was over");
+                say!(
+                    "nothing was recorded, so no file was written: the program ended before --delay was over"
+                );
                 return Ok((ending, false));
             }
         },
@@ -65,8 +69,12 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, boo
     child.release_signals();
 
     match import::totals(&mut BufReader::new(File::open(&path)?)) {
-        Ok((_, 0)) if command.is_empty() => say!("no GPU program answered; start programs with `gpufetto run -- CMD`"),
-        Ok((_, 0)) => say!("no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it was cut off"),
+        Ok((_, 0)) if command.is_empty() => {
+            say!("no GPU program answered; start programs with `gpufetto run -- CMD`")
+        }
+        Ok((_, 0)) => say!(
+            "no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it was cut off"
+        ),
         Ok((totals, processes)) => summary::print_counts(&totals, processes),
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
@@ -81,7 +89,8 @@ fn config(args: &RecordingArgs, for_all: bool) -> Result<String> {
     given.iter().try_for_each(|setting| Settings::default().set(setting, Author::Session))?;
     let quoted = Vec::from_iter(given.iter().map(|setting| settings::quote(setting))).join(" ");
     let escaped = quoted.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    let mut config = CONFIG.replace(r#"legacy_config: """#, &format!(r#"legacy_config: "{escaped}""#));
+    let mut config =
+        CONFIG.replace(r#"legacy_config: """#, &format!(r#"legacy_config: "{escaped}""#));
     if args.file.no_compress {
         config = config.replace("compression_type: COMPRESSION_TYPE_DEFLATE", "");
     }
@@ -94,8 +103,11 @@ fn start_session(service: &Service, config: &str, output: &Path) -> Result<Helpe
     let log = tempfile::tempfile()?;
     let mut command = service.client();
     command.args(["--txt", "--config", "-", "--notify-fd", "1", "--out"]).arg(output);
-    let mut client = Helper::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?))?;
-    let (Some(mut input), Some(mut notices)) = (client.0.stdin.take(), client.0.stdout.take()) else {
+    let mut client = Helper::spawn(
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?),
+    )?;
+    let (Some(mut input), Some(mut notices)) = (client.0.stdin.take(), client.0.stdout.take())
+    else {
         bail!("perfetto has no pipes");
     };
     let mut status = [1];

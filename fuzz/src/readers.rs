@@ -1,0 +1,128 @@
+//! Everything that reads bytes from outside, each driven through to the encoder.
+//! The fuzzer and `tests/properties.rs` share these. None may panic or write a broken packet.
+
+use gpufetto::internal::activity::{Activity, Api, Count, Device, DeviceId};
+use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda};
+use gpufetto::internal::backend::registry::Registry;
+use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
+use gpufetto::internal::backend::xpu::decode as xpu;
+use gpufetto::internal::backend::{Collection, HostCalls};
+use gpufetto::internal::encode::{Layout, Process};
+use gpufetto::internal::import::{Converter, Options};
+use gpufetto::internal::proto::IpcFrame;
+use gpufetto::internal::session::pipeline::Pipeline;
+use gpufetto::internal::session::settings::{Author, Settings};
+use gpufetto::internal::sink::frame::FrameReader;
+use gpufetto::internal::sink::{Full, Medium, Packets, Sink};
+
+pub type Reader = fn(&[u8]);
+
+pub const ALL: [(&str, Reader); 6] = [
+    ("convert", convert),
+    ("frames", frames),
+    ("settings", settings),
+    ("cuda", cuda),
+    ("rocm", rocm),
+    ("xpu", xpu),
+];
+/// The decoders take their input as records of this length.
+pub const RECORD_BYTES: usize = 184;
+
+pub struct CheckedSink;
+
+impl Sink for CheckedSink {
+    fn medium(&self) -> Medium {
+        Medium::File
+    }
+
+    fn write(&mut self, packets: &[u8], _: u64) -> Result<(), Full> {
+        let mut packets = Packets(packets);
+        assert!(packets.by_ref().count() > 0 && packets.0.is_empty());
+        Ok(())
+    }
+
+    fn is_full(&mut self) -> bool {
+        false
+    }
+}
+
+fn layout(bytes: &[u8]) -> Layout {
+    if bytes.len().is_multiple_of(2) { Layout::Gpu } else { Layout::TrackEvent }
+}
+
+fn convert(bytes: &[u8]) {
+    let layout = Some(layout(bytes)).filter(|&layout| layout != Layout::Gpu);
+    let mut converter = Converter::new(CheckedSink, Options { layout, ..Options::default() });
+    if let Err(error) = converter.add("input", bytes) {
+        assert!(!error.to_string().is_empty());
+    }
+    converter.finish();
+}
+
+fn frames(bytes: &[u8]) {
+    let mut reader = FrameReader::new(256);
+    reader.extend(bytes);
+    let frames = std::iter::from_fn(|| reader.next_message::<IpcFrame>().ok()?);
+    assert!(frames.count() <= bytes.len() / 4);
+}
+
+fn settings(bytes: &[u8]) {
+    let mut settings = Settings::default();
+    settings.apply(&String::from_utf8_lossy(bytes), Author::Session);
+    assert_eq!((settings.cupti_library, settings.pti_library), (None, None));
+}
+
+fn registry() -> Registry {
+    let names = [
+        "cudaLaunchKernel",
+        "cudaGraphLaunch",
+        "cudaEventRecord",
+        "cudaStreamWaitEvent",
+        "cudaStreamSynchronize",
+    ];
+    Registry::new(|id| Some((*names.get(id as usize)?).to_owned()))
+}
+
+fn cuda(bytes: &[u8]) {
+    let (registry, collection) =
+        (registry(), Collection { host_calls: HostCalls::Records, ..Collection::default() });
+    let mut decoder = cuda::Decoder::new(Version(130_001), [&registry; 2], &collection);
+    decode(bytes, |record, out| _ = decoder.decode(record, |at| name(bytes, at), out));
+}
+
+fn rocm(bytes: &[u8]) {
+    let device = Device::new(DeviceId { api: Api::Hip, ordinal: 0 }, "GPU".to_owned(), "AMD");
+    let mut decoder = rocm::Decoder::new(vec![Agent { handle: 0, device }]);
+    decode(bytes, |record, out| {
+        out.extend(decoder.decode(record[0].into(), record, |_| None).map(Activity::Work))
+    });
+}
+
+fn xpu(bytes: &[u8]) {
+    let mut decoder = xpu::Decoder::new(&[registry()], &Collection::default());
+    decode(bytes, |record, out| _ = decoder.decode(record, |at| name(bytes, at), out));
+}
+
+fn name(bytes: &[u8], at: u64) -> &[u8] {
+    bytes
+        .get(at as usize..)
+        .and_then(|rest| rest.split(|&byte| byte == 0).next())
+        .unwrap_or_default()
+}
+
+/// Whatever is decoded must come out as written or as lost.
+fn decode(bytes: &[u8], mut one: impl FnMut(&[u8], &mut Vec<Activity>)) {
+    let mut records = Vec::new();
+    bytes.chunks(RECORD_BYTES).for_each(|record| one(record, &mut records));
+    let drawable = records
+        .iter()
+        .filter(|record| matches!(record, Activity::Work(_) | Activity::Host(_)))
+        .count();
+    let process = Process { pid: 1, name: "fuzz".to_owned(), labels: Vec::new() };
+    let mut pipeline = Pipeline::new(CheckedSink, layout(bytes), process);
+    records.into_iter().for_each(|record| pipeline.push(record));
+    pipeline.drain(0);
+    pipeline.close(0);
+    let counts = pipeline.counts();
+    assert_eq!(counts[Count::Written] + counts.lost(), drawable as u64);
+}

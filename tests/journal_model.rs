@@ -1,0 +1,59 @@
+//! Checks the lock-free journal under every interleaving that `loom` can find.
+#![allow(unsafe_code, dead_code)]
+
+#[path = "../src/intake/journal.rs"]
+mod journal;
+
+mod sync {
+    use std::mem::MaybeUninit;
+
+    pub use loom::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+    pub type UnsafeCell<T> = loom::cell::UnsafeCell<MaybeUninit<T>>;
+
+    pub fn prepare<T>(cells: &mut [MaybeUninit<UnsafeCell<T>>]) {
+        cells.iter_mut().for_each(|cell| _ = cell.write(UnsafeCell::new(MaybeUninit::uninit())));
+    }
+}
+
+use journal::Journal;
+use loom::thread;
+
+/// Each writer appends each of its batches to a block of its own, if it can get one.
+fn check(blocks: usize, writers: &'static [&'static [[u32; 2]]]) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(move || {
+        let journal: &'static Journal<u32> = Box::leak(Box::new(Journal::new(blocks, 2)));
+        let write = |batch: &[u32; 2]| {
+            let mut writer = journal.claim()?;
+            batch.iter().for_each(|&entry| writer.append([entry]));
+            Some(*batch)
+        };
+        let spawn = |batches: &&'static [[u32; 2]]| {
+            let batches = *batches;
+            thread::spawn(move || Vec::from_iter(batches.iter().filter_map(write)))
+        };
+        let threads = Vec::from_iter(writers.iter().map(spawn));
+
+        // SAFETY: this is the only reader.
+        let (mut reader, mut read) = (unsafe { journal.reader() }, Vec::new());
+        reader.drain(|first, entry| read.push((first, entry)));
+        let written = Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()));
+        reader.drain(|first, entry| read.push((first, entry)));
+
+        read.sort_unstable();
+        assert_eq!(read, Vec::from_iter(written.iter().flat_map(|&[a, b]| [(a, a), (a, b)])));
+        assert!(journal.claim().is_some());
+    });
+}
+
+#[test]
+fn two_writers_race_for_blocks() {
+    check(2, &[&[[1, 2]], &[[3, 4]]]);
+}
+
+#[test]
+fn a_block_is_reused_only_after_it_was_read() {
+    check(1, &[&[[1, 2], [3, 4]], &[[5, 6]]]);
+}

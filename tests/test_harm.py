@@ -1,0 +1,297 @@
+"""The program is never harmed, and nothing is lost without a count."""
+
+import os
+import re
+import shutil
+import signal
+import threading
+
+import pytest
+from harness import MS, wait_for
+from harness.lab import Puppet, finish
+
+STEADY = """
+    init()
+    end = now() + 1500 * MS
+    while now() < end:
+        launch(); time.sleep(0.002)
+    print(now())
+"""
+WORKED = "init(); launch(); time.sleep(0.5)"
+LOSSES = "Records lost in all"
+MEMORY = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) >> 10"
+HANDLES = "len(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task'))"
+
+
+def last_kernel(trace):
+    return trace.value("SELECT max(ts) AS last FROM gpufetto_work")
+
+
+def lost(stderr):
+    found = re.search(r"(\d+) records LOST", stderr)
+    return int(found[1]) if found else 0
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("os.kill(os.getpid(), 9)", -9),
+        ("os.kill(os.getpid(), 15)", -15),
+        ("raise KeyboardInterrupt", -2),
+        ("os.abort()", -6),
+        ("c.string_at(0)", -11),
+        ("os._exit(7)", 7),
+        ("os.execlp('true', 'true')", 0),
+    ],
+)
+def test_row_25_any_end_of_the_program_loses_under_a_second(lab, ending, status):
+    trace = lab.record(f"{STEADY}    {ending}", status=status)
+    assert int(trace.stdout) - last_kernel(trace) < 1000 * MS
+
+
+def test_row_25_the_trace_and_the_program_outlive_record(lab):
+    trace = lab.record(
+        f"{STEADY}    os.kill(os.getppid(), 9); storm(50_000, period=10_000); print('ran on')",
+        status=-9,
+    )
+    killed, after = trace.stdout.splitlines()
+    assert int(killed) - last_kernel(trace) < 1000 * MS and after == "ran on"
+
+
+def test_row_24_children_forked_under_load_neither_hang_nor_write(lab):
+    trace = lab.record("""
+        import warnings; warnings.simplefilter("ignore")
+        init(); nvtx().push(b"parent")
+        load = threading.Thread(target=storm, args=[30_000, "parent", 30_000]); load.start()
+        for number in range(100):
+            if os.fork() == 0:
+                nvtx().push(b"child"); nvtx().pop()
+                links = [os.readlink(entry) for entry in os.scandir("/proc/self/fd")if os.path.exists(entry)]
+                c.CDLL(None).exit(any("socket" in link for link in links))
+            assert os.wait()[1] == 0
+        load.join(); sync()""")
+    assert trace.count("launch_id IS NOT NULL") == trace.count() == 30_000
+    assert trace.slices("child") == []
+
+
+def test_row_24_a_forked_child_that_starts_cuda_is_traced_as_itself(lab):
+    trace = lab.record("""
+        import warnings; warnings.simplefilter("ignore")
+        nvtx().mark(b"the parent is recording")
+        if child := os.fork():
+            os.wait(); print(child)
+        else:
+            init(); launch(); sync()""")
+    assert trace.value(
+        "SELECT pid FROM gpufetto_work JOIN thread ON utid = launch_utid JOIN process p ON p.upid = thread.upid"
+    ) == int(trace.stdout)
+    assert len(trace.slices("the parent is recording")) == 1
+
+
+def test_no_descriptor_of_ours_crosses_exec(lab):
+    lab.start_traced()
+    lab.session()
+    trace = lab.record(f"{WORKED}; os.execlp('ls', 'ls', '/proc/self/fd')")
+    assert trace.stdout.split() == ["0", "1", "2", "3"]
+
+
+def test_a_program_that_closes_all_descriptors_gets_none_of_our_bytes(lab):
+    lab.start_traced()
+    lab.session()
+    trace = lab.record(f"""
+        import socket
+        {WORKED}
+        os.closerange(3, 1024)
+        pairs = [socket.socketpair() for _ in range(4)]
+        files = [open(f"own{{number}}", "wb") for number in range(8)]
+        storm(5000, period=100_000); time.sleep(0.3)
+        import select
+        print(select.select([end for pair in pairs for end in pair], [], [], 0)[0], [os.fstat(f.fileno()).st_size for f in files])""")
+    assert trace.stdout == f"[] {[0] * 8}\n"
+
+
+def test_row_33_ten_million_kernels_take_flat_memory(lab):
+    lab.output, lab.layout = "/dev/null", "gpu"
+    program = lab.dormant("init()", under=lab.record_command([], "--no-compress"))
+    step = (
+        "[(storm(2000, period=2500), record(5, stream=7), wait(8, 5), launch(stream=8)) for _ in range({})] and "
+        + MEMORY
+    )
+    before, first, last = (
+        int(program.do(step.format(rounds) if rounds else MEMORY)) for rounds in (0, 500, 4500)
+    )
+    assert first - before < 64 and last - before < 64
+    stderr = program.finish().stderr
+    kernels, calls = map(int, re.search(r"(\d+) kernels.* (\d+) host calls", stderr).groups())
+    in_sink = re.search(r"(\d+) sink", stderr)
+    # Each wait's event record is a call, and what the sink refused was counted as seen too.
+    assert (
+        kernels + calls + lost(stderr) - int(in_sink[1] if in_sink else 0)
+        == 2 * 10_005_000 + 10_000
+    )
+
+
+def test_row_33_short_lived_threads_streams_and_names_stay_bounded(lab):
+    source = """
+        init()
+        def one(number):
+            nvtx().push(b"range %d" % number); launch(f"kernel {number} " + "x" * 2000, stream=number); nvtx().pop()
+        def churn(first, count):
+            for number in range(first, first + count):
+                thread = threading.Thread(target=one, args=[number]); thread.start(); thread.join()
+                time.sleep(0.0002)
+            time.sleep(0.3)"""
+    program = lab.dormant(source, under=lab.record_command([]))
+    before, handles = int(program.do(MEMORY)), program.do(HANDLES)
+    program.do("churn(100, 12_000)")
+    assert int(program.do(MEMORY)) - before < 64 and program.do(HANDLES) == handles
+    assert "12000 kernels" in program.finish().stderr
+    assert (
+        lab.load().count("launch_id IS NOT NULL AND name GLOB 'kernel ' || stream || ' *'")
+        == 12_000
+    )
+
+
+def test_max_size_stops_cleanly_and_detaches(lab):
+    source = "init()\nwhile state().subscribed: storm(1000, period=20_000)"
+    trace = lab.record(source, "--max-size", "1M", "--no-compress")
+    assert 700_000 < lab.output.stat().st_size <= 1 << 20
+    assert (
+        trace.count() > 1000
+        and "--max-size was reached" in trace.stderr
+        and "nothing lost" in trace.stderr
+    )
+
+
+def test_a_full_disk_loses_records_and_says_exactly_how_many(lab):
+    command = lab.record_command(
+        "init(); storm(20_000, period=20_000); time.sleep(0.1); sys.exit(7)", "--no-compress"
+    )
+    # A limit on file size fails a write part-way, as a full disk does, and needs no mount.
+    stderr = lab.run("prlimit", "--fsize=500000", *command, status=7).stderr
+    trace = lab.load(clean=False)
+    assert trace.count() + len(trace.calls()) + lost(stderr) == 40_000
+    assert trace.totals(LOSSES) == {"lost_file": lost(stderr)} and "ends early" in stderr
+    assert trace.problems() == {"traced_buf_trace_writer_packet_loss": lost(stderr)}
+
+
+def test_a_stalled_file_does_not_hold_the_program_and_every_loss_is_counted(lab):
+    os.mkfifo(lab.output)
+    source = (
+        "init(); storm(200_000, period=5000); time.sleep(0.1); print('ready'); print(os.getpid())"
+    )
+    process = lab.spawn(*lab.record_command(source, "--no-compress"))
+    with lab.output.open("rb") as pipe:
+        pid = Puppet(process).process.stdout.readline().strip()
+        wait_for(lambda: not os.path.exists(f"/proc/{pid}"), "the program to exit")
+        (lab.folder / "copy").write_bytes(pipe.read())
+    stderr = finish(process).stderr
+    trace = lab.load(lab.folder / "copy", clean=False)
+    assert lost(stderr) > 0 and trace.count() + len(trace.calls()) + lost(stderr) == 400_000
+    assert sum(trace.totals(LOSSES).values()) == lost(stderr)
+
+
+def test_a_closed_pipe_is_no_signal_for_the_program(lab):
+    os.mkfifo(lab.output)
+    threading.Thread(target=lambda: lab.output.open("rb").read(10)).start()
+    source = "import signal; signal.signal(13, signal.SIG_DFL); init(); time.sleep(0.3); storm(5000, period=50_000); time.sleep(0.1); sys.exit(7)"
+    stderr = lab.run(*lab.record_command(source), status=7).stderr
+    assert "Broken pipe" in stderr and lost(stderr) == 10_000
+
+
+def test_our_threads_take_no_signals_and_install_no_handlers(lab):
+    trace = lab.record("""
+        field = lambda task, name: int(open(f"/proc/self/task/{task}/status").read().split(name)[1].split()[0], 16)
+        before = field(os.getpid(), "SigCgt:")
+        init(); launch(); sync()
+        ours = [task for task in os.listdir("/proc/self/task") if int(task) != os.getpid()]
+        # The C library takes two real-time signals for itself when a first thread starts.
+        print((field(os.getpid(), "SigCgt:") ^ before) % 2**31, {field(task, "SigBlk:") >> 14 & 1 for task in ours})""")
+    assert trace.stdout == "0 {1}\n"
+
+
+CUPTI_FUNCTIONS = """GetVersion GetResultString GetTimestamp GetCallbackName GetStreamIdEx GetGraphNodeId SetThreadIdType
+    Subscribe Unsubscribe EnableCallback EnableDomain Finalize ActivityEnable ActivityDisable ActivityFlushAll
+    ActivityGetNextRecord ActivityRegisterCallbacks ActivityRegisterTimestampCallback"""
+
+
+@pytest.mark.parametrize("function", CUPTI_FUNCTIONS.split())
+def test_row_26_each_cupti_call_may_fail(lab, function):
+    source = """
+        import gpufetto
+        init()
+        for mode in ["default", "records"]:
+            with gpufetto.record(f"{mode}.pftrace", f"host_calls={mode}"):
+                launch(); record(5, stream=7); cupti().sim_graph_node(u64(1), u64(0)); sync()
+        sys.exit(7)"""
+    result = lab.gpufetto(
+        "run", "--", *lab.program(source), env={"SIM_FAIL": f"cupti{function}"}, status=7
+    )
+    assert result.stdout == "" and "panicked" not in result.stderr
+    for mode in ["default", "records"]:
+        trace = lab.load(lab.folder / f"{mode}.pftrace", clean=False)
+        totals = trace.totals()
+        is_owned_up_to = (
+            "is not traced" in trace.notices()
+            or totals["lost_malformed"]
+            or totals["vendor_loss_unknown"]
+        )
+        assert trace.count() == 1 or is_owned_up_to
+
+
+def test_truncated_and_unknown_records_are_skipped_and_counted(lab):
+    source = """
+        init(); launch("before")
+        raw(bytes([61]).ljust(16, b"\\0"), 16); launch("after"); sync()
+        cupti().cuptiActivityFlushAll(0)
+        raw(bytes([KERNEL]).ljust(40, b"\\0"), 40)"""
+    trace = lab.record(source, clean=False)
+    assert ([item.name for item in trace.work()], trace.totals()["lost_malformed"]) == (
+        ["before", "after"],
+        2,
+    )
+
+
+def test_row_29_a_step_of_the_wall_clock_moves_nothing(lab):
+    shim = lab.folder / "step.c"
+    shim.write_text("""
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <time.h>
+        long step;
+        int clock_gettime(clockid_t id, struct timespec *time) {
+          int result = ((int (*)(clockid_t, struct timespec *))dlsym(RTLD_NEXT, "clock_gettime"))(id, time);
+          return time->tv_sec += id == CLOCK_REALTIME ? step : 0, result;
+        }""")
+    lab.run("cc", "-shared", "-fPIC", shim, "-o", "step.so")
+    source = "init(); launch(); sync(); c.c_long.in_dll(c.CDLL(None), 'step').value = 3600; launch(); sync()"
+    command = lab.record_command(["env", f"LD_PRELOAD={lab.folder}/step.so", *lab.program(source)])
+    # A time namespace puts a day of suspend between BOOTTIME and MONOTONIC.
+    suspended = ["unshare", "--time", "--fork", "--boottime", "86400"]
+    if lab.run(*suspended, "true", status=None).returncode != 0:
+        pytest.skip("time namespaces are not permitted here")
+    lab.run(*suspended, *command)
+    assert lab.load().count(f"ts - launch_ts BETWEEN 0 AND {1000 * MS}") == 2
+
+
+@pytest.mark.parametrize("place", ["the current folder", "a folder that others can write to"])
+def test_no_library_is_loaded_from_an_unsafe_place(lab, builds, place):
+    folder = lab.folder if place == "the current folder" else lab.folder / "shared"
+    folder.mkdir(exist_ok=True)
+    shutil.copy(builds.cuda / "cuda-13/libcupti.so.13", folder)
+    if folder != lab.folder:
+        folder.chmod(0o1777)
+    source = "init(load_cupti=False); print('libcupti' in open('/proc/self/maps').read())"
+    path = ":." if folder == lab.folder else str(folder)
+    result = lab.run(*lab.record_command(source), env={"LD_LIBRARY_PATH": path})
+    assert result.stdout == "False\n" and "CUDA is not traced" in result.stderr
+    assert ("others can write to" in result.stderr) == (folder != lab.folder)
+
+
+def test_exit_during_a_session_with_traced_frozen_does_not_hang(lab):
+    traced = lab.start_traced()
+    program = lab.dormant("init()")
+    lab.session()
+    traced.send_signal(signal.SIGSTOP)
+    program.do("storm(150_000, period=3000), launch(duration=60_000 * MS)")
+    program.finish()

@@ -1,0 +1,321 @@
+"""gpufetto as a data source of the real `traced`, driven by the stock client."""
+
+import os
+import signal
+
+import pytest
+from harness import GPUFETTO, ROOT, wait_for
+from harness.lab import Puppet, need_ftrace
+
+STATE = "state().subscribed, state().kinds"
+DETACHED = "wait_for(lambda: not state().subscribed and not state().kinds)"
+LINKED = "launch_id IS NOT NULL"
+
+
+def shipped(lab, name):
+    config = (ROOT / f"configs/{name}.pbtxt").read_text()
+    return config.replace('legacy_config: "', f'legacy_config: "layout={lab.layout} ').replace(
+        "262144", "32768"
+    )
+
+
+@pytest.fixture
+def program(lab):
+    lab.traced = lab.start_traced()
+    return lab.dormant("init()")
+
+
+def one_session(lab, program, doing="launch(), sync()", settings=""):
+    session = lab.session(lab.config(settings))
+    program.do(doing)
+    return session.stop().load()
+
+
+@pytest.mark.parametrize("config", ["gpu-and-scheduling", "long-trace"])
+def test_two_producers_share_a_trace_with_the_scheduler(each, config):
+    each.start_traced()
+    each.start_probes()
+    programs = [each.dormant("init()") for _ in range(2)]
+    session = each.session(shipped(each, config))
+    for program in programs:
+        program.do("time.sleep(0.05), storm(500), sync()")
+    trace = session.stop().load(clean=False)
+    assert not any(
+        name.startswith(("traced", "clock", "flow", "gpu", "track", "sorter"))
+        for name in trace.problems()
+    )
+    state = "SELECT state FROM thread_state t WHERE t.utid = launch_utid AND t.ts <= launch_ts ORDER BY t.ts DESC LIMIT 1"
+    found = trace.tuples(
+        f"SELECT tid, count() AS n FROM gpufetto_work JOIN thread ON utid = launch_utid WHERE ({state}) = 'Running' GROUP BY 1"
+    )
+    assert found == sorted((program.pid, 500) for program in programs)
+
+
+def test_row_14_idle_means_detached(lab, program):
+    assert program.do(STATE) == "(0, 0)"
+    assert one_session(lab, program).count(LINKED) == 1
+    program.do("wait_for(lambda: state().finalized == 1)")
+    assert program.do(STATE) == "(0, 0)"
+    assert program.do("len(os.listdir('/proc/self/task'))") == "3"
+
+
+def test_row_17_a_busy_program_is_finalized_at_the_exit_of_a_call(lab, program):
+    session = lab.session()
+    program.do(
+        "threading.Thread(target=lambda: [call('cudaGetDevice_v3020', until=now() + 2 * MS) for _ in iter(lambda: state().finalized, 1)]).start()"
+    )
+    session.stop()
+    program.do("wait_for(lambda: state().finalized)")
+    assert program.do("state().finalized, state().finalized_in_callback") == "(1, 1)"
+
+
+def test_row_17_threads_that_call_at_once_are_never_finalized_under(lab, program):
+    session = lab.session()
+    program.do(
+        "[threading.Thread(target=lambda: [call('cudaGetDevice_v3020', until=now() + 5 * MS) for _ in iter(int, 1)], daemon=True).start() for _ in range(4)]"
+    )
+    session.stop()
+    program.do(DETACHED)
+    assert program.do("state().finalized") == "0"
+    assert "unsafe while several threads call CUDA" in program.finish().stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "version", "said"),
+    [("finalize=off", "130001", ""), ("", "23", "before CUDA 12.6")],
+)
+def test_rows_3_and_15_cupti_stays_when_asked_or_old_and_keeps_its_clock(
+    lab, settings, version, said
+):
+    lab.start_traced()
+    program = lab.dormant("init()", env={"SIM_VERSION": version})
+    for _ in range(3):
+        assert one_session(lab, program, settings=settings).count(LINKED) == 1
+        program.do(DETACHED)
+    assert program.do("state().finalized, state().clock_registrations") == "(0, 1)"
+    assert said in program.finish().stderr
+
+
+def test_row_16_two_hundred_sessions_without_a_gap(lab, program):
+    for number in range(200):
+        session = lab.session(lab.config(size_kb=512))
+        program.do("storm(50)")
+        session.stop()
+        if number % 50 == 49:
+            assert session.load().count(LINKED) == 50
+    assert program.finish().stderr == ""
+
+
+def test_sessions_overlap_with_each_other_and_a_file(each):
+    each.start_traced()
+    program = each.dormant("init(); launch('file only'); sync()", under=each.record_command([]))
+    first = each.session()
+    program.do("launch('a'), sync()")
+    second = each.session()
+    program.do("launch('b'), sync()")
+    first.stop()
+    program.do("launch('c'), sync()")
+    second.stop()
+    program.finish()
+    names = [
+        [item.name for item in trace.work(LINKED)]
+        for trace in (first.load(), second.load(), each.load())
+    ]
+    assert names == [["a", "b"], ["b", "c"], ["file only", "a", "b", "c"]]
+
+
+def test_a_running_session_has_a_new_program_from_its_first_call(lab):
+    lab.start_traced()
+    session = lab.session()
+    lab.gpufetto("run", "--", *lab.program("init(); launch(); sync()"))
+    exports = lab.gpufetto("env", "--set", "capture_range=it's $HOME").stdout
+    program = lab.program(
+        'nvtx().push(b"it\'s $HOME"); init(); launch(); sync(); nvtx().pop(); launch()'
+    )
+    lab.run("sh", "-c", exports + 'exec "$@"', "sh", *program)
+    assert session.stop().load().count(LINKED) == 2
+
+
+def test_a_session_wins_over_the_environment_and_a_bad_setting_is_reported(lab):
+    lab.start_traced()
+    program = lab.dormant("init()", env={"GPUFETTO_SETTINGS": "host_calls=none"})
+    assert one_session(lab, program).calls() == []
+    trace = one_session(
+        lab, program, settings="host_calls=default colour=red cupti_library=/tmp/evil.so"
+    )
+    assert trace.count(LINKED) == 1
+    stderr = program.finish().stderr
+    for said in ["bad setting `colour=red`", "a session may not set this"]:
+        assert said in trace.notices() and said in stderr
+
+
+def test_row_20_another_subscriber_is_left_alone_and_the_next_session_tries_again(lab, program):
+    assert program.do("cupti().cuptiSubscribe(c.byref(c.c_void_p()), None, None)") == "0"
+    trace = one_session(lab, program)
+    assert trace.count() == 0 and "another tool" in trace.notices()
+    assert program.do(STATE) == "(1, 0)"
+    assert one_session(lab, program, settings="host_calls=records").count(LINKED) == 1
+    assert program.do(f"time.sleep(0.1), {STATE}, state().finalized") == "(None, 1, 0, 0)"
+    program.do("cupti().cuptiUnsubscribe(c.byref(c.c_void_p()))")
+    assert one_session(lab, program).count(LINKED) == 1
+    assert "host_calls=records" in program.finish().stderr
+
+
+@pytest.mark.parametrize("brings_clock", [0, 1])
+def test_row_20_a_tool_that_takes_our_buffers_is_reported_and_not_disturbed(
+    lab, program, brings_clock
+):
+    take = f"launch(), cupti().sim_other_tool({brings_clock}), [(launch(), time.sleep(0.1)) for _ in range(12)]"
+    assert "has taken its buffers" in one_session(lab, program, take).notices()
+    assert (
+        program.do("time.sleep(0.1), state().kinds >> 10 & 1, state().finalized") == "(None, 1, 0)"
+    )
+    # Its buffer comes to us when we register again, and must be neither read nor freed.
+    program.do("launch('theirs')")
+    assert "theirs" not in [item.name for item in one_session(lab, program).work()]
+    assert one_session(lab, program).count(LINKED) == 1
+
+
+def test_row_27_traced_may_start_late_die_and_come_back(lab):
+    program = lab.dormant("init()")
+    for _ in range(2):
+        traced = lab.start_traced()
+        lab.wait_for_producers()
+        assert one_session(lab, program).count(LINKED) == 1
+        lab.session()
+        traced.kill()
+        program.do(f"storm(1000), {DETACHED}")
+    assert program.finish().stderr == ""
+
+
+def test_rows_9_and_27_a_frozen_traced_costs_records_and_they_are_counted(each):
+    traced = each.start_traced()
+    program = each.dormant("init()")
+    tiny = (
+        f'producers {{ producer_name: "gpufetto-{program.pid}" shm_size_kb: 64 page_size_kb: 4 }}'
+    )
+    session = each.session(each.config(more=tiny))
+    traced.send_signal(signal.SIGSTOP)
+    program.do("storm(1_000_000, period=1500), time.sleep(0.5)")
+    traced.send_signal(signal.SIGCONT)
+    program.do("time.sleep(0.5), launch('after'), time.sleep(0.01)")
+    trace = session.stop().load(clean=False)
+    totals = trace.totals()
+    lost = sum(value for name, value in totals.items() if name.startswith("lost_"))
+    assert totals["lost_sink"] > 0 and trace.count() + len(trace.calls()) + lost == 2 * 1_000_001
+    assert trace.count(f"name = 'after' AND {LINKED}") == 1
+    assert (
+        set(trace.problems())
+        <= {"traced_buf_sequence_packet_loss", "traced_buf_trace_writer_packet_loss"}
+        and trace.problems()
+    )
+
+
+def test_a_frozen_traced_holds_up_neither_start_nor_exit(lab):
+    lab.start_traced().send_signal(signal.SIGSTOP)
+    assert (
+        lab.gpufetto("run", "--", *lab.program("init(); launch(); sys.exit(7)"), status=7).stderr
+        == ""
+    )
+
+
+def test_a_wrapped_ring_buffer_still_has_names_and_arrows(each):
+    each.start_traced()
+    program = each.dormant("init()")
+    session = each.session(each.config(size_kb=2048))
+    program.do("storm(60_000, name='named', period=10_000), sync()")
+    trace = session.stop().load(clean=False)
+    assert 2_000 < trace.count() < 60_000
+    assert trace.count(f"name = 'named' AND {LINKED}") >= trace.count() - 1
+
+
+def test_a_killed_program_is_scraped(lab, program):
+    session = lab.session()
+    program.do("storm(20), time.sleep(1)")
+    program.process.kill()
+    wait_for(lambda: b"\x08gpufetto" not in lab.service_state())
+    assert session.stop().load().count(LINKED) == 20
+
+
+@pytest.mark.parametrize(
+    "cause",
+    ["launch('slow', duration=60 * MS), sync()", "launch('slow'), gpufetto.trigger('save')"],
+)
+def test_the_flight_recorder_saves_on_a_trigger(lab, cause):
+    lab.start_traced()
+    program = lab.dormant("import gpufetto; init()")
+    session = lab.session(shipped(lab, "flight-recorder"))
+    program.do("launch('quick', duration=40 * MS), sync(), time.sleep(1)")
+    assert session.client.poll() is None
+    program.do(cause)
+    assert [item.name for item in session.wait().load().work()] == ["quick", "slow"]
+
+
+def test_row_30_two_containers_that_are_both_pid_1_stay_apart(lab):
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc"]
+    if lab.run(*unshare, "true", status=None).returncode != 0:
+        pytest.skip("pid namespaces are not permitted here")
+    lab.start_traced()
+    programs = [lab.dormant("init()", under=[*unshare, GPUFETTO, "run", "--"]) for _ in range(2)]
+    session = lab.session(lab.config().replace(f"layout={lab.layout}", ""))
+    for program in programs:
+        assert program.do("storm(100) or os.getpid()") == "1"
+    trace = session.stop().load()
+    own = "gpufetto_work w JOIN thread ON utid = launch_utid WHERE thread.upid = w.upid"
+    assert trace.column(f"SELECT count() AS n FROM {own} GROUP BY w.upid") == [100, 100]
+    assert len(trace.arrows()) == 200
+
+
+def test_behind_a_relay_chunks_go_over_the_socket(lab):
+    lab.need("traced_relay")
+    lab.start_traced("--enable-relay-endpoint")
+    local = {"PERFETTO_PRODUCER_SOCK_NAME": str(lab.folder / "local")}
+    lab.spawn(
+        "traced_relay", env=local | {"PERFETTO_RELAY_SOCK_NAME": str(lab.folder / "producer")}
+    )
+    program = lab.dormant("init()", env=local)
+    lab.wait_for_producers()
+    session = lab.session(lab.config(more="trace_all_machines: true"))
+    program.do("storm(5000, period=20_000), sync()")
+    assert program.do("'perfetto_shmem' in open('/proc/self/maps').read()") == "False"
+    assert session.stop().load(clean=False).count(LINKED) == 5000
+
+
+def test_record_system_starts_private_daemons_and_stops_them(lab):
+    need_ftrace(lab)
+    trace = lab.record("init(); storm(10); sync(); sys.exit(7)", "--system", status=7, clean=False)
+    assert trace.count(LINKED) == 10 and trace.value("SELECT count() AS n FROM sched") > 0
+    assert "10 kernels" in trace.stderr and os.stat(lab.output).st_mode & 0o777 == 0o600
+    assert lab.run("pgrep", "-f", f"{lab.folder}/.gpufetto-", status=1) and not list(
+        lab.folder.glob("gpufetto-*")
+    )
+    lab.gpufetto("demo", "--system", "--layout", lab.layout, "-o", lab.output)
+    assert lab.load(clean=False).count(LINKED) == 78
+
+
+@pytest.mark.parametrize("service_is_running", [True, False])
+def test_record_system_with_no_command_takes_every_dormant_program(lab, service_is_running):
+    if service_is_running:
+        lab.start_traced()
+        lab.start_probes()
+    else:
+        need_ftrace(lab)
+    source = "init(); print('ready')\nwhile True: launch(); time.sleep(0.01)"
+    programs = [Puppet(lab.spawn(GPUFETTO, "run", "--", *lab.program(source))) for _ in range(2)]
+    assert ("pid " in lab.gpufetto("doctor").stdout) == service_is_running
+    trace = lab.record([], "--system", "--duration", "1500ms", clean=False)
+    assert trace.column(
+        "SELECT DISTINCT pid FROM gpufetto_work JOIN process USING (upid) ORDER BY 1"
+    ) == sorted(p.pid for p in programs)
+
+
+def test_record_system_names_what_is_missing(lab):
+    command = lab.record_command(["true"], "--system")
+    if not os.path.exists("/usr/sbin/perfetto"):
+        assert (
+            "apt install perfetto"
+            in lab.run(*command, env={"PATH": str(lab.folder)}, status=1).stderr
+        )
+    lab.start_traced()
+    assert "traced_probes is not" in lab.run(*command, status=1).stderr
+    assert not lab.output.exists()
