@@ -42,9 +42,8 @@ def story(trace):
         "SELECT id, name, ts, dur, depth FROM slice WHERE name != 'Trace metadata' ORDER BY ts, depth, name"
     )
     first = slices[0].ts
-    plain = [
-        {k: v for k, v in trace.args(item).items() if k not in ("upid", "arch")} for item in slices
-    ]
+    varying = ("upid", "arch", "gpu_correlation")
+    plain = [{k: v for k, v in trace.args(s).items() if not k.startswith(varying)} for s in slices]
     return [
         (s.name, s.ts - first, s.dur, args) for s, args in zip(slices, plain, strict=True)
     ], trace.arrows()
@@ -75,11 +74,11 @@ def test_a_real_kineto_file_keeps_every_event_to_the_nanosecond(each, name):
     calls = {
         e["args"]["correlation"] for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver")
     }
-    linked = trace.value("""
-        WITH id AS MATERIALIZED (SELECT slice.id, int_value AS number FROM slice JOIN args USING (arg_set_id) WHERE key GLOB '*correlation'),
-        same AS (SELECT DISTINCT w.id FROM flow JOIN id a ON a.id = slice_out JOIN id b ON b.id = slice_in AND a.number = b.number
-                 JOIN gpufetto_work w ON w.id IN (slice_in, slice_out))
-        SELECT count() AS n FROM same""")
+    numbered = "slice JOIN args USING (arg_set_id) WHERE key GLOB '*correlation'"
+    number = dict(trace.tuples(f"SELECT slice.id, int_value FROM {numbered}"))
+    arrows = trace.tuples("SELECT slice_out, slice_in FROM flow")
+    ends = {end for a, b in arrows if a in number and number[a] == number.get(b) for end in (a, b)}
+    linked = len(ends.intersection(trace.column("SELECT id FROM gpufetto_work")))
     assert linked == sum(event["args"]["correlation"] in calls for event in work)
     keys = {key.replace(".", "_") for event in events for key in event.get("args", {})} - {"kind"}
     assert keys <= {

@@ -8,11 +8,13 @@ from grpc_tools import protoc
 from harness import DEPS, ROOT
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as upstream
 
-# In no published schema yet. Tests on a trace processor of v55 or later depend on all three.
+# In no published schema yet. Tests on a trace processor of v55 or later depend on them all.
 EXTENSIONS = {
     "InternedData.compute_kernels",
     "InternedData.compute_arg_names",
     "TrackEvent.gpu_correlation",
+    "GpuCorrelation.render_stage_submission_event_ids",
+    "GpuCorrelation.render_stage_wait_event_ids",
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 
 import pytest
 from harness import GPUFETTO, ROOT, wait_for
@@ -172,7 +173,8 @@ def test_row_20_a_tool_that_takes_our_buffers_is_reported_and_not_disturbed(
     )
     # Its buffer comes to us when we register again, and must be neither read nor freed.
     program.do("launch('theirs')")
-    assert "theirs" not in [item.name for item in one_session(lab, program).work()]
+    session = lab.session()
+    assert session.stop().load(clean=False).work() == []
     assert one_session(lab, program).count(LINKED) == 1
 
 
@@ -268,11 +270,11 @@ def test_row_30_two_containers_that_are_both_pid_1_stay_apart(lab):
 
 def test_behind_a_relay_chunks_go_over_the_socket(lab):
     lab.need("traced_relay")
-    lab.start_traced("--enable-relay-endpoint")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    lab.start_traced("--enable-relay-endpoint", env={"PERFETTO_PRODUCER_SOCK_NAME": address})
     local = {"PERFETTO_PRODUCER_SOCK_NAME": str(lab.folder / "local")}
-    lab.spawn(
-        "traced_relay", env=local | {"PERFETTO_RELAY_SOCK_NAME": str(lab.folder / "producer")}
-    )
+    lab.spawn("traced_relay", env=local | {"PERFETTO_RELAY_SOCK_NAME": address})
     program = lab.dormant("init()", env=local)
     lab.wait_for_producers()
     session = lab.session(lab.config(more="trace_all_machines: true"))

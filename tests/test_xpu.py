@@ -45,7 +45,7 @@ def check_one_round(trace):
     event_wait = trace.args(trace.slices("Event wait")[0])
     assert event_wait["api"] == "zeEventHostSynchronize" and event_wait["event_handle"] != 0
     assert {"context_handle", "queue_handle", "wait_events", "return_code"} <= event_wait.keys()
-    assert ("gemm", "zeCommandListHostSynchronize") in trace.arrows()
+    assert trace.args(trace.slices("Command list wait")[0])["api"] == "zeCommandListHostSynchronize"
 
 
 def test_an_unmodified_program_is_recorded(each, intel):

@@ -116,7 +116,8 @@ impl<'a, S: Sink> Merger<'a, S> {
         }
         self.renumber(&mut packet, sequence);
         if sequence != 1 {
-            let fresh = || (os::random() % (1 << 31)) as u32 | 1 << 31;
+            // Perfetto 52 refuses the clocks of a sequence whose id has the top bit set.
+            let fresh = || (os::random() % (1 << 30)) as u32 | 1 << 30;
             packet.trusted_packet_sequence_id =
                 Some(*self.sequence_ids.entry(sequence).or_insert_with(fresh));
         }

@@ -70,7 +70,8 @@ impl Writer<'_> {
             };
             pipeline.push(Activity::Fact(Fact::Device(Box::new(device))));
         }
-        if pid == plan.processes[0] && !document.metadata.is_empty() {
+        let is_cut_away = first > translator.time(plan.span.1);
+        if pid == plan.processes[0] && !document.metadata.is_empty() && !is_cut_away {
             let args = Vec::from_iter(
                 document.metadata.iter().map(|(key, value)| Arg::new(key, &**value)),
             )

@@ -135,9 +135,9 @@ impl<T: Copy> Reader<'_, T> {
                 let block = word_index * 64 + bit as usize;
                 let state = journal.blocks[block].len.load(Ordering::Acquire);
                 let len = state & !SEALED;
-                // SAFETY: entries below the published length are written, and
-                // stay so until the block is freed below.
                 let get = |index| {
+                    // SAFETY: entries below the published length are written, and
+                    // stay so until the block is freed below.
                     journal.entry(block, index).with(|slot| unsafe { (*slot).assume_init() })
                 };
                 for index in self.read[block]..len {

@@ -28,7 +28,7 @@ const QUEUE_CAPACITY: usize = 48 << 10;
 /// The worker is woken ahead of its timer when this many records are waiting.
 const QUEUE_WAKE_LEVEL: usize = QUEUE_CAPACITY / 6;
 
-static INTAKE: PerProcess<Intake> = PerProcess::new();
+static INTAKE: PerProcess<Intake> = PerProcess::empty();
 static RECORDING: AtomicBool = AtomicBool::new(false);
 
 pub struct Intake {

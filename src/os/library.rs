@@ -102,7 +102,7 @@ pub fn file_of(address: *const c_void) -> Option<PathBuf> {
     // and the name that it returns lives as long as the mapping.
     let name = unsafe {
         let mut info = std::mem::zeroed::<libc::Dl_info>();
-        (libc::dladdr(address, &mut info) != 0).then(|| c_bytes(info.dli_fname))
+        (libc::dladdr(address.cast(), &mut info) != 0).then(|| c_bytes(info.dli_fname))
     }?;
     Some(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(name).into())
 }

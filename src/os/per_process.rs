@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 pub struct PerProcess<T: 'static>(AtomicPtr<T>, PhantomData<&'static T>);
 
 impl<T: Sync> PerProcess<T> {
-    pub const fn new() -> Self {
+    pub const fn empty() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
     }
 

@@ -28,7 +28,7 @@ const EXIT_WAIT: Duration = Duration::from_secs(2);
 /// For a file to be written out when the program asks for that.
 const FINISH_WAIT: Duration = Duration::from_secs(30);
 
-static RUNTIME: PerProcess<Runtime> = PerProcess::new();
+static RUNTIME: PerProcess<Runtime> = PerProcess::empty();
 
 pub struct Runtime {
     pub intake: &'static Intake,
@@ -110,7 +110,11 @@ impl Runtime {
         let spawned = os::thread::spawn("gpufetto", move || {
             let sessions = Sessions::new(self.intake, outlet);
             let worker = Worker::new(sessions, self.settings.clone(), self.warnings.clone());
-            if os::contain(None, || Some(worker.run(inbox))).is_none() {
+            let has_panicked = os::contain(true, || {
+                worker.run(inbox);
+                false
+            });
+            if has_panicked {
                 intake::set_recording(false);
                 os::warn("tracing stopped after an internal error; the program runs on");
             }

@@ -94,7 +94,7 @@ class Lab:
         self.cleanup.callback(engine.close)
         trace = Trace(engine)
         if clean:
-            assert trace.problems() == {}
+            assert trace.problems() == {}, trace.problems()
         return trace
 
     def dormant(self, source, **options):

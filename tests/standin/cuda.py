@@ -165,8 +165,8 @@ def sync():
     call("cudaDeviceSynchronize_v3020", sync_type=4, until=max(free_at.values(), default=0))
 
 
-def raw(record, size=0):
-    cupti().sim_record(record, c.c_size_t(size), u64(0))
+def raw(record, size=0, busy_until=0):
+    cupti().sim_record(record, c.c_size_t(size), u64(busy_until))
 
 
 def play(capture, seed=None):
@@ -188,8 +188,7 @@ def play(capture, seed=None):
     }
     stamps = [(r, at) for r in chunks["R"] for at in times.get(r[0], ())]
     values = [struct.unpack_from("<Q", r, at)[0] for r, at in stamps]
-    # In the future, so that no timer releases some of them before all are in.
-    shift = now() + 20_000 * MS - min(values)
+    shift = now() - min(values)
     for (item, at), value in zip(stamps, values, strict=True):
         struct.pack_into("<Q", item, at, value + shift)
     if seed is not None:
@@ -200,4 +199,6 @@ def play(capture, seed=None):
             struct.pack_into("<Q", item, 32, 0)
         elif item[0] in (4, 5):
             struct.pack_into("<I", item, 28, os.getpid())
-        raw(bytes(item))
+        # Held until exit, so that no timer releases some records before all are in.
+        raw(bytes(item), busy_until=2**63)
+    time.sleep((max(values) - min(values)) / 1e9)

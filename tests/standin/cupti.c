@@ -282,7 +282,7 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream
 
 CUptiResult cuptiFinalize(void) {
   MAY_FAIL;
-  if (sim_state.subscribed || sim_state.kinds) abort();
+  if (!failing && (sim_state.subscribed || sim_state.kinds)) abort();
   tool_clock = NULL, system_thread_ids = 0;
   sim_state.finalized_in_callback += in_callback > 0;
   return sim_state.finalized++, 0;

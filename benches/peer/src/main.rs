@@ -1,1 +1,50 @@
-fn main(){}
+//! Writes a kernel's packet to `traced` with Google's SDK, as `benches/pipeline.rs` does with ours.
+
+use std::time::Duration;
+
+use perfetto_sdk::data_source::{
+    DataSource, DataSourceArgsBuilder, DataSourceBufferExhaustedPolicy, TraceContext,
+};
+use perfetto_sdk::producer::{Backends, Producer, ProducerInitArgsBuilder};
+use perfetto_sdk::protos::trace::trace_packet::TracePacket;
+use rustix::time::{ClockId, clock_gettime};
+
+const PACKETS: u64 = 2_000_000;
+
+fn write_kernel(packet: &mut TracePacket, number: u64) {
+    const GPU_RENDER_STAGE_EVENT: u32 = 53;
+    // Context, GPU, queue, stage, kernel, id and duration, as in protos/trace.proto.
+    let fields = [(5, 4), (11, 0), (13, 1), (14, 2), (19, 1), (1, 1 << 60 | number), (2, 3000)];
+    packet.set_timestamp(5000).set_sequence_flags(2);
+    packet.msg.append_nested(GPU_RENDER_STAGE_EVENT, |event| {
+        for (field, value) in fields {
+            event.append_type0_field(field, value);
+        }
+    });
+}
+
+fn main() {
+    let producer = ProducerInitArgsBuilder::new().backends(Backends::SYSTEM);
+    Producer::init(producer.shmem_size_hint_kb(8 << 10).build());
+    let wait_for_room = DataSourceBufferExhaustedPolicy::StallAndAbort;
+    let mut source = DataSource::new();
+    let arguments = DataSourceArgsBuilder::new().buffer_exhausted_policy(wait_for_room).build();
+    source.register("peer", arguments).expect("the name is new");
+    while !source.is_enabled() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+
+    let write = |count| {
+        for number in 0..count {
+            source.trace(|context: &mut TraceContext| {
+                context.add_packet(|packet| write_kernel(packet, number));
+            });
+        }
+    };
+    let cpu = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    write(PACKETS / 4);
+    let start = cpu();
+    write(PACKETS);
+    let nanos = (cpu() - start).as_nanos() as f64 / PACKETS as f64;
+    println!("| the same with `perfetto-sdk` | {nanos:.1} | |");
+}

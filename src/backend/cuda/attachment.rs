@@ -212,7 +212,9 @@ impl Attachment {
             decoder.forced = forced;
         }
         // After a fault on the device this fails, and yet delivers what it has.
-        let _ = self.cupti.flush(forced);
+        if self.cupti.flush(forced).is_err() && forced {
+            self.intake.count(Count::VendorLossUnknown, 1);
+        }
         match self.cupti.dropped_records() {
             Ok(dropped) => self.intake.count(Count::LostByVendor, dropped),
             Err(_) => self.intake.count(Count::VendorLossUnknown, 1),

@@ -8,7 +8,7 @@ use crate::backend::lender::{Lender, hand_over};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, library};
 
-pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::new();
+pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
 
 /// # Safety
 /// Only CUPTI calls this, with pointers to write to.

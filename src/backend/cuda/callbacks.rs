@@ -113,10 +113,10 @@ unsafe fn on_call(
     let (Some(open), Some(function)) = (open, cupti.registry(domain).get(id)) else { return };
     let time = Interval::new(open.start, clock::now());
     let role = function.call.role;
-    // SAFETY: every function that has a role returns an error code.
     let status = if role == Role::Other {
         0
     } else {
+        // SAFETY: every function that has a role returns an error code.
         unsafe { data.result.as_ref() }.map_or(0, |&code| code)
     };
     let dependency = match role {

@@ -253,5 +253,5 @@ extern "C" fn name_stream<M: Message>(stream: Handle, message: M) {
 
 /// Labels are kept while idle too, for sessions to come.
 fn label(fact: impl FnOnce() -> Option<Fact>) {
-    os::contain(None, || Some(intake::current()?.state(fact()?)));
+    os::contain(None, || intake::current().zip(fact()).map(|(intake, fact)| intake.state(fact)));
 }

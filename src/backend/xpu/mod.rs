@@ -17,7 +17,7 @@ use decode::{Decoder, kind};
 use pti::{API_GROUPS, Pti};
 
 static PTI: OnceLock<Pti> = OnceLock::new();
-static LENDER: PerProcess<Lender<Decoder>> = PerProcess::new();
+static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
 
 pub struct Xpu {
     intake: &'static Intake,

@@ -160,7 +160,7 @@ void threads() {
   cudaMalloc(&sum, sizeof found), cudaMemset(sum, 0, sizeof found), cudaDeviceSynchronize();
   auto replay = capture([&] { for (int node = 0; node < 20; node++) add<<<1, 1, 0, one>>>(sum); });
   std::vector<std::thread> all;
-  for (int index = getenv("FROM") ? atoi(getenv("FROM")) : 0; index < (getenv("TO") ? atoi(getenv("TO")) : 9); index++)
+  for (int index = 0; index < 9; index++)
     all.emplace_back([&, index, own = stream()] {
       for (; !stop; expected += 20, cudaStreamSynchronize(own), std::this_thread::sleep_for(2ms)) {
         if (index == 0) cudaGraphLaunch(replay, own);
