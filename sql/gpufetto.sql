@@ -125,7 +125,9 @@ WITH
   late AS MATERIALIZED (SELECT * FROM _gpufetto_explained WHERE utid IS NOT NULL),
   state AS MATERIALIZED (
     SELECT
-      lane, utid, ts, iif(dur < 0, trace_end(), ts + dur) AS ts_end,
+      lane, utid, ts,
+      -- A state with no end lasts only if it is the thread's last. Otherwise its end was missed.
+      iif(dur >= 0, ts + dur, iif(lead(ts) OVER (PARTITION BY lane, utid ORDER BY ts) IS NULL, trace_end(), ts)) AS ts_end,
       CASE WHEN state = 'Running' THEN 1 WHEN state GLOB 'R*' THEN 2 WHEN io_wait OR state GLOB 'D*' THEN 4 ELSE 3 END AS code
     FROM (SELECT DISTINCT lane, utid FROM late)
     CROSS JOIN thread_state USING (utid)

@@ -47,6 +47,7 @@ impl<'a, T> Span<'a, T> {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "tracing"), allow(dead_code))]
 pub enum Datum<'a> {
     Bool(bool),
     Int(i64),

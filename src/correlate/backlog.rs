@@ -47,10 +47,10 @@ impl Backlog {
         into.extend(self.entries[range].iter_mut().filter_map(|entry| entry.work.take()));
     }
 
-    /// Moves out, in order of start, the work that ended before `time`.
-    pub fn take_ended_before(&mut self, time: Nanos, into: &mut Vec<Work>) {
+    /// Moves out, in order of start, the work that had ended by `time`.
+    pub fn take_ended_by(&mut self, time: Nanos, into: &mut Vec<Work>) {
         self.entries.retain_mut(|entry| {
-            into.extend(entry.work.take_if(|work| work.time.end < time));
+            into.extend(entry.work.take_if(|work| work.time.end <= time));
             entry.work.is_some()
         });
         into.sort_unstable_by_key(|work| (work.time, work.correlation, work.device, work.stream));

@@ -115,7 +115,7 @@ impl Correlator {
         self.events = events;
 
         let limit = if patient { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
-        self.backlog.take_ended_before(limit, &mut self.works);
+        self.backlog.take_ended_by(limit, &mut self.works);
         self.works.drain(..).for_each(|work| self.replay.work_without_launch(work, out));
     }
 

@@ -21,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -152,9 +153,11 @@ def check_session(trace: str, processes: int) -> None:
         sys.exit(f"the session lost records or processes: {output}")
 
 
-def compare(bench: Bench, workload: str, copies: int, rounds: int) -> None:
-    tracers = ["untraced", "floor", "dormant", "after a session", "file", "traced"]
-    tracers += ["kineto"] * (workload == "train") + ["nsys"] * bool(shutil.which("nsys"))
+def compare(bench: Bench, workload: str, copies: int, rounds: int, idle_only: bool) -> None:
+    tracers = ["untraced", "dormant", "after a session"]
+    if not idle_only:
+        tracers += ["floor", "file", "traced"]
+        tracers += ["kineto"] * (workload == "train") + ["nsys"] * bool(shutil.which("nsys"))
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"after a session": after, "traced": live}
     runners = [
@@ -178,7 +181,8 @@ def compare(bench: Bench, workload: str, copies: int, rounds: int) -> None:
     for runner in runners:
         runner.finish()
     stop(session)
-    check_session(trace, copies)
+    if not idle_only:
+        check_session(trace, copies)
 
     print(f"\n{workload}: {copies} processes and {copies * rounds} bursts a tracer; nothing lost")
     print("| tracer | median, µs | quartiles | added | 95% interval |\n|---|---|---|---|---|")
@@ -210,7 +214,7 @@ def pause(bench: Bench) -> None:
 
 
 def memory(bench: Bench) -> None:
-    """The peak beyond that of the same program under the floor's consumer, which has CUPTI's share."""
+    """The peak, and that of the same program under the floor's consumer, which has CUPTI's share."""
     idle = bench.service()
     floor, ours = (Runner(bench, "one", tracer, idle) for tracer in ("floor", "file"))
 
@@ -225,11 +229,10 @@ def memory(bench: Bench) -> None:
 
     floor.connect()
     ours.connect()
-    base = peak(floor, 1_000_000)
-    for total, count in [("1", 1_000_000), ("10", 9_000_000)]:
-        print(
-            f"\nmemory at {total} million kernels: {peak(ours, count) - base:.1f} MiB over the floor's"
-        )
+    for total, count in [(1, 1_000_000), (10, 9_000_000)]:
+        with ThreadPoolExecutor() as pool:
+            base, own = pool.map(peak, (floor, ours), (count, count))
+        print(f"\npeak at {total} million kernels: {own:.0f} MiB; the floor's is {base:.0f} MiB")
     print(ours.finish())
 
 
@@ -242,12 +245,13 @@ def main() -> None:
     )
     parser.add_argument("--copies", type=int, default=4, help="processes for each tracer")
     parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--idle", action="store_true", help="only tracers that are not recording")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         bench = Bench(stack)
         for part in options.parts:
             if part in BURSTS:
-                compare(bench, part, options.copies, options.rounds)
+                compare(bench, part, options.copies, options.rounds, options.idle)
             else:
                 {"pause": pause, "memory": memory}[part](bench)
 
