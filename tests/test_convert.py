@@ -184,6 +184,9 @@ FORMS = {
     "pids as strings": lambda: each_event(
         lambda e: e | {"pid": str(e["pid"]), "tid": str(e["tid"])}
     ),
+    "pids as floats": lambda: each_event(
+        lambda e: e | {key: float(e[key]) for key in ("pid", "tid") if isinstance(e[key], int)}
+    ),
     "old categories": lambda: each_event(
         lambda e: e | {"cat": OLD[e["cat"]]} if e.get("cat") in OLD else e
     ),

@@ -221,7 +221,7 @@ def test_row_26_each_cupti_call_may_fail(lab, function):
         import gpufetto
         init()
         for mode in ["default", "records"]:
-            with gpufetto.record(f"{mode}.pftrace", f"host_calls={mode}"):
+            with gpufetto.record(f"{mode}.pftrace", f"host_calls={mode} layout=track-event"):
                 launch(); record(5, stream=7); cupti().sim_graph_node(u64(1), u64(0)); sync()
         sys.exit(7)"""
     result = lab.gpufetto(

@@ -89,8 +89,11 @@ impl Reader {
         for &(key, value) in &self.arg_tokens {
             self.args.push((strings.intern(&scanner.text(key)), strings.scalar(scanner, value)));
         }
-        let [name, pid, tid] =
-            [members.name, members.pid, members.tid].map(|token| strings.intern(&text(token)));
+        let name = strings.intern(&text(members.name));
+        // A file that went through a data frame spells its ids as floats.
+        let [pid, tid] = [members.pid, members.tid]
+            .map(text)
+            .map(|id| strings.intern(id.strip_suffix(b".0").unwrap_or(&id)));
         if phase == b'M' {
             self.add_metadata(name, (pid, tid));
             return Ok(());

@@ -39,6 +39,10 @@ impl CollectorSink {
     }
 
     fn send(&mut self, summary: &Summary) {
+        // The collector wants no more, so what was refused since is not lost.
+        if self.bundles.is_closed() {
+            return;
+        }
         let delivery = Delivery { content: Some(Content::Summary(summary.clone())) };
         // If the collector is gone, the other connection finds out too.
         let _ = self.outbox.send(&self.summaries, &delivery);
