@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import threading
 
 import pytest
@@ -66,12 +67,26 @@ def test_row_24_children_forked_under_load_neither_hang_nor_write(lab):
         for number in range(100):
             if os.fork() == 0:
                 nvtx().push(b"child"); nvtx().pop()
-                links = [os.readlink(entry) for entry in os.scandir("/proc/self/fd")if os.path.exists(entry)]
-                c.CDLL(None).exit(any("socket" in link for link in links))
-            assert os.wait()[1] == 0
+                os.write(1, b"%d" % sockets())
+                c.CDLL(None).exit(0)
+            assert (status := os.wait()[1]) == 0, status
         load.join(); sync()""")
+    assert trace.stdout == "0" * 100
     assert trace.count("launch_id IS NOT NULL") == trace.count() == 30_000
     assert trace.slices("child") == []
+
+
+def test_row_24_a_child_forked_while_we_connect_does_not_inherit_the_socket(lab):
+    with socket.socket(socket.AF_UNIX) as busy, socket.socket(socket.AF_UNIX) as first_in_line:
+        busy.bind(lab.env["PERFETTO_PRODUCER_SOCK_NAME"])
+        busy.listen(0)
+        first_in_line.connect(busy.getsockname())
+        program = lab.program("""
+            init(); wait_for(sockets)
+            if os.fork() == 0:
+                os._exit(sockets())
+            print(os.wait()[1])""")
+        assert lab.gpufetto("run", "--", *program).stdout == "0\n"
 
 
 def test_row_24_a_forked_child_that_starts_cuda_is_traced_as_itself(lab):

@@ -1,11 +1,15 @@
 //! Descriptors that the program may close, reuse or hand to a forked child.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
-use rustix::net::SendFlags;
+use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::lock;
 
 /// A descriptor of ours that is checked before each use.
 ///
@@ -13,41 +17,57 @@ use rustix::net::SendFlags;
 /// numbers. Writing to or closing our number after that would harm them.
 #[derive(Debug)]
 pub struct GuardedFd {
+    opened: Opened,
+    is_socket: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Opened {
     fd: RawFd,
-    identity: u64,
-    slot: Option<&'static Slot>,
+    identity: Option<Identity>,
 }
 
-/// Where the fork handler, which can take no lock, finds a descriptor.
-#[derive(Debug)]
-struct Slot {
-    fd: AtomicI32,
-    identity: AtomicU64,
-}
+/// A file's device and inode.
+type Identity = (libc::dev_t, libc::ino_t);
 
-const VACANT: RawFd = -1;
-static SLOTS: [Slot; 32] =
-    [const { Slot { fd: AtomicI32::new(VACANT), identity: AtomicU64::new(0) } }; 32];
+/// What a forked child closes: its copy of a socket would keep a connection alive after
+/// its parent's death. `fork` holds this lock, so nothing that can block runs under it.
+static OPEN: Mutex<Vec<Opened>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static HELD_FOR_FORK: ManuallyDrop<Cell<Option<MutexGuard<'static, Vec<Opened>>>>> =
+        const { ManuallyDrop::new(Cell::new(None)) };
+}
 
 impl GuardedFd {
-    pub fn new(fd: impl Into<OwnedFd>) -> Self {
-        let fd = fd.into().into_raw_fd();
-        let identity = identify(fd).unwrap_or_default();
-        let slot = SLOTS.iter().find(|slot| {
-            slot.fd.compare_exchange(VACANT, fd, Ordering::AcqRel, Ordering::Relaxed).is_ok()
-        });
-        if let Some(slot) = slot {
-            slot.identity.store(identity, Ordering::Release);
-        }
-        Self { fd, identity, slot }
+    pub fn for_file(file: impl Into<OwnedFd>) -> Self {
+        let opened = Opened::new(file.into());
+        lock(&OPEN).push(opened);
+        Self { opened, is_socket: false }
+    }
+
+    /// No child inherits the socket, at whatever moment it is forked.
+    pub fn connect(address: &SocketAddrUnix) -> io::Result<Self> {
+        let socket = Self::unconnected()?;
+        rustix::net::connect(socket.get()?, address)?;
+        Ok(socket)
+    }
+
+    fn unconnected() -> io::Result<Self> {
+        let mut open = lock(&OPEN);
+        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        let opened =
+            Opened::new(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?);
+        open.push(opened);
+        Ok(Self { opened, is_socket: true })
     }
 
     pub fn get(&self) -> io::Result<BorrowedFd<'_>> {
-        if identify(self.fd) != Some(self.identity) {
+        if !self.opened.is_still_ours() {
             return Err(io::Error::other("the program closed our descriptor"));
         }
         // SAFETY: the number still refers to the file that we opened.
-        Ok(unsafe { BorrowedFd::borrow_raw(self.fd) })
+        Ok(unsafe { BorrowedFd::borrow_raw(self.opened.fd) })
     }
 
     /// Sends on a socket without raising SIGPIPE.
@@ -67,36 +87,56 @@ impl GuardedFd {
 
 impl Drop for GuardedFd {
     fn drop(&mut self) {
-        if let Some(slot) = self.slot {
-            slot.fd.store(VACANT, Ordering::Release);
+        let mut open = lock(&OPEN);
+        open.retain(|other| *other != self.opened);
+        // Closing a file can wait for a remote disk.
+        if !self.is_socket {
+            drop(open);
         }
-        close_if_ours(self.fd, self.identity);
+        self.opened.close();
     }
 }
 
-/// Closes a forked child's copies, which would keep its parent's connections
-/// alive after the parent's death. Async-signal-safe.
-pub fn close_all_in_child() {
-    for slot in &SLOTS {
-        let fd = slot.fd.swap(VACANT, Ordering::AcqRel);
-        if fd != VACANT {
-            close_if_ours(fd, slot.identity.load(Ordering::Acquire));
+impl Opened {
+    fn new(fd: OwnedFd) -> Self {
+        let fd = fd.into_raw_fd();
+        Self { fd, identity: identify(fd) }
+    }
+
+    fn is_still_ours(self) -> bool {
+        self.identity.is_some() && identify(self.fd) == self.identity
+    }
+
+    fn close(self) {
+        if self.is_still_ours() {
+            // SAFETY: the number still refers to our file, and its owner is done with it.
+            unsafe { libc::close(self.fd) };
         }
     }
 }
 
-fn close_if_ours(fd: RawFd, identity: u64) {
-    if identify(fd) == Some(identity) {
-        // SAFETY: the number still refers to our file, and its owner is done with it.
-        unsafe { libc::close(fd) };
-    }
-}
-
-fn identify(fd: RawFd) -> Option<u64> {
+fn identify(fd: RawFd) -> Option<Identity> {
     // SAFETY: `stat` is plain integers, and `fstat` is harmless on any number.
     let stat = unsafe {
         let mut stat = std::mem::zeroed::<libc::stat>();
         (libc::fstat(fd, &mut stat) == 0).then_some(stat)
     }?;
-    Some(stat.st_ino ^ stat.st_dev.rotate_left(40))
+    Some((stat.st_dev, stat.st_ino))
+}
+
+/// From now on, every forked child closes its copies of our descriptors. Call it once.
+pub fn close_in_forked_children() {
+    extern "C" fn before() {
+        HELD_FOR_FORK.with(|held| held.set(Some(lock(&OPEN))));
+    }
+    extern "C" fn in_parent() {
+        HELD_FOR_FORK.with(|held| held.set(None));
+    }
+    extern "C" fn in_child() {
+        if let Some(mut open) = HELD_FOR_FORK.with(|held| held.take()) {
+            open.drain(..).for_each(Opened::close);
+        }
+    }
+    // SAFETY: our library is never unloaded, and the child's handler allocates nothing.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }

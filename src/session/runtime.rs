@@ -101,6 +101,7 @@ impl Runtime {
         static FORK_HANDLER: AtomicBool = AtomicBool::new(false);
         if !FORK_HANDLER.swap(true, Ordering::Relaxed) {
             os::library::pin_ourselves();
+            os::fd::close_in_forked_children();
             on_fork(forget_parent);
         }
         finish_first_at_exit();
@@ -241,5 +242,4 @@ pub extern "C" fn finish_at_exit() {
 extern "C" fn forget_parent() {
     RUNTIME.forget();
     intake::forget_in_child();
-    os::fd::close_all_in_child();
 }

@@ -3,12 +3,11 @@
 //! With one writer, a process that dies cannot tear another's packets, and
 //! compression costs the program nothing.
 
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::{io, mem};
 
-use rustix::net::SendFlags;
+use rustix::net::{SendFlags, SocketAddrUnix};
 
 use super::bundle::{BundleSink, Destination, WhenFull};
 use super::frame::{Outbox, append_frame};
@@ -28,7 +27,8 @@ pub struct CollectorSink {
 impl CollectorSink {
     /// Also returns where word arrives once all is sent.
     pub fn connect(path: &Path) -> io::Result<(Self, Receiver<()>)> {
-        let connect = || UnixStream::connect(path).map(GuardedFd::new);
+        let address = SocketAddrUnix::new(path)?;
+        let connect = || GuardedFd::connect(&address);
         let upload = Upload { socket: connect()?, frame: Vec::new() };
         let (bundles, sent) = BundleSink::spawn(upload, WhenFull::Refuse)?;
         Ok((Self { bundles, summaries: connect()?, outbox: Outbox::default() }, sent))

@@ -100,7 +100,7 @@ impl TraceFile {
     pub fn create(path: &Path, options: FileOptions) -> io::Result<Self> {
         let (file, path, staged) = stage(path, options.mode)?;
         Ok(Self {
-            fd: GuardedFd::new(file),
+            fd: GuardedFd::for_file(file),
             path,
             staged,
             options,

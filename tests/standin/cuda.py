@@ -85,6 +85,11 @@ def wait_for(condition, what="a condition"):
         time.sleep(0.002)
 
 
+def sockets():
+    """How many this process has open."""
+    return sum(path.is_socket() for path in pathlib.Path("/proc/self/fd").iterdir())
+
+
 def prepare(name, under=None, parameters=(0, 0), works=(), **more):
     ids = (IDS[name], IDS.get(under, 0)) if name.startswith("cuda") else (0, IDS[name])
     return Call(

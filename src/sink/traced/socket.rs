@@ -3,13 +3,11 @@
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
 use std::{env, fmt};
 
 use rustix::fs::Access;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketAddrUnix};
 
 use crate::os::fd::GuardedFd;
 use crate::proto::IpcFrame;
@@ -40,12 +38,12 @@ impl Address {
     pub fn connect(&self) -> io::Result<GuardedFd> {
         let name = self.name();
         let address = match name.strip_prefix('@') {
-            Some(name) => SocketAddr::from_abstract_name(name)?,
+            Some(name) => SocketAddrUnix::new_abstract_name(name.as_bytes())?,
             None if name.contains(':') && !name.starts_with('/') => {
                 let why = "only UNIX sockets are supported; run traced_relay for a remote service";
                 return Err(io::Error::new(io::ErrorKind::Unsupported, why));
             }
-            None => SocketAddr::from_pathname(&name)?,
+            None => SocketAddrUnix::new(&*name)?,
         };
         // Any user can put a socket in /tmp, and would get to see what we run.
         let trusted = [0, rustix::process::geteuid().as_raw()];
@@ -56,7 +54,7 @@ impl Address {
             let why = "another user owns it; name it in PERFETTO_PRODUCER_SOCK_NAME to trust it";
             return Err(io::Error::new(io::ErrorKind::Unsupported, why));
         }
-        UnixStream::connect_addr(&address).map(GuardedFd::new)
+        GuardedFd::connect(&address)
     }
 }
 
