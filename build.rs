@@ -30,7 +30,8 @@ fn compile_protos(out: &Path) -> Result {
     println!("cargo::rerun-if-changed=protos");
     let files = protox::compile(["trace.proto", "ipc.proto", "collector.proto"], ["protos"])?;
     let pool = DescriptorPool::from_file_descriptor_set(files.clone())?;
-    prost_build::Config::new().compile_fds(files)?;
+    // As `Bytes`, a call's arguments can borrow a buffer that is used again.
+    prost_build::Config::new().bytes(["InvokeMethod.args_proto"]).compile_fds(files)?;
 
     // Hot packets are written field by field, with the numbers of the schema.
     let mut fields = String::new();

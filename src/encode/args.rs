@@ -35,7 +35,7 @@ pub fn listed(args: &[Arg], put: &mut impl Put) {
     }
 }
 
-/// The args that all work of one `Shape` has in common.
+/// The args that all work of one shape has in common.
 pub fn of_shape(work: &Work, subject: &Subject, put: &mut impl Put) {
     put("kind", Datum::Text(work.kind.name()));
     put("gpu", Datum::Uint(subject.gpu_index(work.device).into()));

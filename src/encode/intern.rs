@@ -1,6 +1,10 @@
 //! Strings that a sequence sends once and then refers to by number.
 
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 
 use super::wire::Fields;
 use crate::proto::field::{event_name, interned_data};
@@ -25,9 +29,17 @@ impl Table {
     ];
 }
 
+struct Entry {
+    iid: u64,
+    /// Where its string is in `texts`.
+    text: Range<usize>,
+}
+
+/// Clearing keeps the memory, so interning the same strings again allocates nothing.
 #[derive(Default)]
 pub struct Interner {
-    tables: [FxHashMap<Box<str>, u64>; Table::FIELDS.len()],
+    tables: [HashTable<Entry>; Table::FIELDS.len()],
+    texts: Vec<u8>,
     /// Fields of an `InternedData` that the next packet has to carry.
     pending: Vec<u8>,
     /// Roughly the memory that goes with the sequence's state, here and in caches of it.
@@ -39,20 +51,25 @@ impl Interner {
 
     #[inline]
     pub fn iid(&mut self, table: Table, text: &str) -> u64 {
-        match self.tables[table as usize].get(text) {
-            Some(&iid) => iid,
+        let text = text.as_bytes();
+        let is_match = |entry: &Entry| self.texts[entry.text.clone()] == *text;
+        match self.tables[table as usize].find(hash(text), is_match) {
+            Some(entry) => entry.iid,
             None => self.insert(table, text),
         }
     }
 
     #[cold]
-    fn insert(&mut self, table: Table, text: &str) -> u64 {
+    fn insert(&mut self, table: Table, text: &[u8]) -> u64 {
         let entries = &mut self.tables[table as usize];
         let iid = entries.len() as u64 + 1;
-        entries.insert(text.into(), iid);
+        let start = self.texts.len();
+        self.texts.extend_from_slice(text);
+        let entry = Entry { iid, text: start..self.texts.len() };
+        entries.insert_unique(hash(text), entry, |entry| hash(&self.texts[entry.text.clone()]));
         self.define(Table::FIELDS[table as usize], |entry| {
             entry.varint(event_name::IID, iid);
-            entry.bytes(event_name::NAME, text.as_bytes());
+            entry.bytes(event_name::NAME, text);
         });
         iid
     }
@@ -82,8 +99,14 @@ impl Interner {
     }
 
     pub fn clear(&mut self) {
-        self.tables.iter_mut().for_each(FxHashMap::clear);
+        self.tables.iter_mut().for_each(HashTable::clear);
+        self.texts.clear();
         self.pending.clear();
         self.footprint = 0;
     }
+}
+
+#[inline]
+fn hash(text: &[u8]) -> u64 {
+    FxBuildHasher.hash_one(text)
 }

@@ -1,6 +1,7 @@
 //! Correlated records to `TracePacket`s, in either layout.
 
 mod args;
+mod descriptor;
 mod ids;
 mod intern;
 mod lanes;
@@ -14,14 +15,14 @@ mod wire;
 
 pub use subject::Process;
 
-use crate::activity::{Arg, ByAddress, Count, Counts, Fact, Nanos, ThreadId, Work};
+use crate::activity::{Count, Counts, Fact, Nanos, SharedArgs, ThreadId, Work};
 use crate::correlate::{Anchor, Item, Timeline, WorkLinks};
-use crate::proto::TracePacket;
+use crate::proto::field::trace_packet;
 use crate::sink::Sink;
 use ids::Ids;
 use render_stage::RenderStages;
-use sequence::Sequence;
-use shape::{Encoded, Shape};
+use sequence::{Sequence, Stamp};
+use shape::Encoded;
 use subject::Subject;
 use track_event::Label;
 use tracks::{Track, Tracks};
@@ -46,8 +47,8 @@ pub struct Encoder<S> {
     /// The main thread's track, which its events need not name.
     default_track: u64,
     render_stages: RenderStages,
-    shapes: Encoded<Shape>,
-    shared_args: Encoded<ByAddress<[Arg]>>,
+    shapes: Encoded<Work>,
+    shared_args: Encoded<SharedArgs>,
     counts: Counts,
 }
 
@@ -141,8 +142,9 @@ impl<S: Sink> Encoder<S> {
         self.sequence.start_afresh(time, self.default_track);
         // Render stages name the process by its pid alone.
         self.first_lane(&Track::Process);
-        if let gpu_info @ Some(_) = self.subject.gpu_info() {
-            self.sequence.describe(&TracePacket { gpu_info, ..Default::default() });
+        if let Some(info) = self.subject.encoded_gpu_info() {
+            self.sequence
+                .packet(Stamp::None, |packet, _| packet.bytes(trace_packet::GPU_INFO, info));
         }
     }
 
@@ -175,7 +177,7 @@ impl<S: Sink> Encoder<S> {
         let id = self.ids.of_work(links.id);
         let track = match self.layout {
             Layout::Gpu => {
-                self.render_stages.write((work, links), id, &self.subject, &mut self.sequence);
+                self.render_stages.write(work, links, id, &self.subject, &mut self.sequence);
                 0
             }
             Layout::TrackEvent => self.work_on_stream(work, links, id),

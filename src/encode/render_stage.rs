@@ -1,27 +1,29 @@
 //! GPU work in the `gpu` layout: one `GpuRenderStageEvent` each.
 
+use std::fmt::Display;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::args;
 use super::intern::Interner;
 use super::sequence::{Sequence, Stamp};
-use super::shape::{Encoded, Shape};
+use super::shape::Encoded;
 use super::subject::Subject;
 use super::wire::Fields;
 use crate::activity::{Api, Name, Queue, Work, WorkKind};
 use crate::correlate::WorkLinks;
 use crate::proto::field::gpu_render_stage_event as event;
 use crate::proto::field::{
-    compute_kernel_launch, interned_compute_kernel, interned_data, trace_packet,
+    compute_kernel_launch, interned_compute_kernel, interned_data,
+    interned_gpu_render_stage_specification as specification, interned_graphics_context as context,
+    trace_packet,
 };
 use crate::proto::interned_gpu_render_stage_specification::RenderStageCategory;
-use crate::proto::{
-    InternedGpuRenderStageSpecification, InternedGraphicsContext, interned_graphics_context,
-};
+use crate::proto::interned_graphics_context::Api as ContextApi;
 
 #[derive(Default)]
 pub struct RenderStages {
-    shapes: Encoded<Shape>,
+    shapes: Encoded<Work>,
     defined: Defined,
 }
 
@@ -32,24 +34,28 @@ struct Defined {
     stages: FxHashMap<(Name, bool), u64>,
     queues: FxHashSet<u64>,
     contexts: FxHashSet<Api>,
+    /// A kernel's entry, while the strings that it refers to are being interned.
+    kernel: Vec<u8>,
 }
 
 impl RenderStages {
     pub fn clear(&mut self) {
-        *self = Self::default();
+        self.shapes.clear();
+        self.defined.clear();
     }
 
     /// `id` is what the launch and any waiting work refer to.
     #[inline]
     pub fn write(
         &mut self,
-        (work, links): (&Work, &WorkLinks<'_>),
+        work: &Work,
+        links: &WorkLinks<'_>,
         id: u64,
         subject: &Subject,
         sequence: &mut Sequence,
     ) {
         sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
-            let shape = self.shapes.get_or_encode(Shape::of(work), interner, |fields, interner| {
+            let shape = self.shapes.get_or_encode(work, interner, |fields, interner| {
                 self.defined.encode_shape(work, subject, fields, interner);
             });
             packet.nested(trace_packet::GPU_RENDER_STAGE_EVENT, |fields| {
@@ -69,6 +75,13 @@ impl RenderStages {
 }
 
 impl Defined {
+    fn clear(&mut self) {
+        self.kernels = 0;
+        self.stages.clear();
+        self.queues.clear();
+        self.contexts.clear();
+    }
+
     fn encode_shape(
         &mut self,
         work: &Work,
@@ -77,14 +90,14 @@ impl Defined {
         interner: &mut Interner,
     ) {
         self.kernels += 1;
-        let mut kernel = Vec::new();
-        let mut entry = Fields(&mut kernel);
+        self.kernel.clear();
+        let mut entry = Fields(&mut self.kernel);
         entry.varint(interned_compute_kernel::IID, self.kernels);
         // Perfetto copies a kernel's args to each of its slices, so all that does
         // not change goes there, also for copies and fills.
         let field = interned_compute_kernel::ARGS;
         args::of_shape(work, subject, &mut args::compute_args(&mut entry, field, interner));
-        interner.define(interned_data::COMPUTE_KERNELS, |entry| entry.encoded(&kernel));
+        interner.define(interned_data::COMPUTE_KERNELS, |entry| entry.encoded(&self.kernel));
 
         fields.varint(event::CONTEXT, self.context(work.device.api, subject, interner));
         fields.varint(event::GPU_ID, subject.gpu_index(work.device).into());
@@ -97,14 +110,15 @@ impl Defined {
     fn context(&mut self, api: Api, subject: &Subject, interner: &mut Interner) -> u64 {
         let iid = u64::from(subject.process.pid) << 2 | api as u64;
         if self.contexts.insert(api) {
-            let api = match api {
-                Api::Cuda => Some(interned_graphics_context::Api::Cuda.into()),
-                Api::Hip => Some(interned_graphics_context::Api::Hip.into()),
-                Api::LevelZero | Api::Custom => None,
-            };
-            let pid = Some(subject.process.pid.cast_signed());
-            let context = InternedGraphicsContext { iid: Some(iid), pid, api };
-            interner.define(interned_data::GRAPHICS_CONTEXTS, |entry| entry.merge(&context));
+            interner.define(interned_data::GRAPHICS_CONTEXTS, |entry| {
+                entry.varint(context::IID, iid);
+                entry.int32(context::PID, subject.process.pid.cast_signed());
+                match api {
+                    Api::Cuda => entry.varint(context::API, ContextApi::Cuda as u64),
+                    Api::Hip => entry.varint(context::API, ContextApi::Hip as u64),
+                    Api::LevelZero | Api::Custom => {}
+                }
+            });
         }
         iid
     }
@@ -119,7 +133,7 @@ impl Defined {
         };
         let iid = (number << 2 | class) << 1 | 1;
         if self.queues.insert(iid) {
-            define_specification(iid, format!("{label} {number}"), None, interner);
+            define_specification(iid, format_args!("{label} {number}"), None, interner);
         }
         iid
     }
@@ -130,7 +144,7 @@ impl Defined {
         let next = (self.stages.len() as u64 + 1) << 1;
         *self.stages.entry((work.name.clone(), is_kernel)).or_insert_with(|| {
             let category = is_kernel.then_some(RenderStageCategory::Compute);
-            define_specification(next, work.name.to_string(), category, interner);
+            define_specification(next, &work.name, category, interner);
             next
         })
     }
@@ -138,11 +152,15 @@ impl Defined {
 
 fn define_specification(
     iid: u64,
-    name: String,
+    name: impl Display,
     category: Option<RenderStageCategory>,
     interner: &mut Interner,
 ) {
-    let category = category.map(Into::into);
-    let entry = InternedGpuRenderStageSpecification { iid: Some(iid), name: Some(name), category };
-    interner.define(interned_data::GPU_SPECIFICATIONS, |fields| fields.merge(&entry));
+    interner.define(interned_data::GPU_SPECIFICATIONS, |entry| {
+        entry.varint(specification::IID, iid);
+        entry.text(specification::NAME, name);
+        if let Some(category) = category {
+            entry.varint(specification::CATEGORY, category as u64);
+        }
+    });
 }

@@ -3,12 +3,11 @@
 use super::intern::Interner;
 use super::wire::Fields;
 use crate::activity::Nanos;
-use crate::proto::clock_snapshot::Clock;
-use crate::proto::field::{trace, trace_packet};
-use crate::proto::trace_packet::SequenceFlags;
-use crate::proto::{
-    BuiltinClock, ClockSnapshot, TracePacket, TracePacketDefaults, TrackEventDefaults,
+use crate::proto::BuiltinClock;
+use crate::proto::field::{
+    clock, clock_snapshot, trace, trace_packet, trace_packet_defaults, track_event_defaults,
 };
+use crate::proto::trace_packet::SequenceFlags;
 use crate::sink::{Medium, Sink};
 
 /// Each of the two timelines mostly moves forward, so each gets an incremental
@@ -101,24 +100,20 @@ impl Sequence {
         self.snapshot_time = self.snapshot_time.max(time);
         (self.host_time, self.gpu_time) = (self.snapshot_time, self.snapshot_time);
         self.bytes_since_start = 0;
-        let clocks = [BOOTTIME, HOST_CLOCK, GPU_CLOCK].map(|id| Clock {
-            clock_id: Some(id),
-            timestamp: Some(self.snapshot_time),
-            is_incremental: (id != BOOTTIME).then_some(true),
+        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+            if let Some(id) = self.id {
+                packet.varint(trace_packet::TRUSTED_PACKET_SEQUENCE_ID, id.into());
+            }
+            let cleared = SequenceFlags::SeqIncrementalStateCleared;
+            packet.varint(trace_packet::SEQUENCE_FLAGS, cleared as u64);
+            match self.state {
+                State::Unused => packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1),
+                State::AfterLoss => packet.varint(trace_packet::PREVIOUS_PACKET_DROPPED, 1),
+                State::Valid | State::Stale => {}
+            }
+            write_clocks(packet, self.snapshot_time);
+            write_defaults(packet, default_track);
         });
-        let packet = TracePacket {
-            trusted_packet_sequence_id: self.id,
-            sequence_flags: Some(SequenceFlags::SeqIncrementalStateCleared as u32),
-            first_packet_on_sequence: (self.state == State::Unused).then_some(true),
-            previous_packet_dropped: (self.state == State::AfterLoss).then_some(1),
-            clock_snapshot: Some(ClockSnapshot { clocks: clocks.into(), ..Default::default() }),
-            trace_packet_defaults: Some(TracePacketDefaults {
-                timestamp_clock_id: Some(HOST_CLOCK),
-                track_event_defaults: Some(TrackEventDefaults { track_uuid: Some(default_track) }),
-            }),
-            ..Default::default()
-        };
-        Fields(&mut self.group).nested(trace::PACKET, |fields| fields.merge(&packet));
         self.state = State::Valid;
     }
 
@@ -150,11 +145,6 @@ impl Sequence {
         });
     }
 
-    /// Adds a packet that has no time and is too rare to be written by hand.
-    pub fn describe(&mut self, packet: &TracePacket) {
-        self.packet(Stamp::None, |fields, _| fields.merge(packet));
-    }
-
     /// Hands the group to `sink`. Returns whether it was taken.
     #[inline]
     pub fn commit(&mut self, sink: &mut impl Sink, records: u64) -> bool {
@@ -166,6 +156,29 @@ impl Sequence {
         }
         taken
     }
+}
+
+fn write_clocks(packet: &mut Fields<'_>, time: Nanos) {
+    packet.nested(trace_packet::CLOCK_SNAPSHOT, |snapshot| {
+        for id in [BOOTTIME, HOST_CLOCK, GPU_CLOCK] {
+            snapshot.nested(clock_snapshot::CLOCKS, |fields| {
+                fields.varint(clock::CLOCK_ID, id.into());
+                fields.varint(clock::TIMESTAMP, time);
+                if id != BOOTTIME {
+                    fields.varint(clock::IS_INCREMENTAL, 1);
+                }
+            });
+        }
+    });
+}
+
+fn write_defaults(packet: &mut Fields<'_>, track: u64) {
+    packet.nested(trace_packet::TRACE_PACKET_DEFAULTS, |defaults| {
+        defaults.varint(trace_packet_defaults::TIMESTAMP_CLOCK_ID, HOST_CLOCK.into());
+        defaults.nested(trace_packet_defaults::TRACK_EVENT_DEFAULTS, |fields| {
+            fields.varint(track_event_defaults::TRACK_UUID, track);
+        });
+    });
 }
 
 /// The clock and value for `time`. A time in the past leaves the clock where it is.

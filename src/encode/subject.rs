@@ -1,6 +1,10 @@
 //! What is known about the traced process: its GPUs, and its names for things.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::fmt;
+
+use prost::Message;
 
 use crate::activity::{Api, Device, DeviceId, Name, StreamId, ThreadId};
 use crate::correlate::Recent;
@@ -17,9 +21,24 @@ pub struct Process {
     pub labels: Vec<String>,
 }
 
+/// What a stream or a GPU is called, as in "Stream 7 nccl".
+pub struct Title<'a> {
+    noun: &'static str,
+    number: u64,
+    label: Option<&'a str>,
+}
+
+impl fmt::Display for Title<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.noun, self.number)?;
+        self.label.map_or(Ok(()), |label| write!(f, " {label}"))
+    }
+}
+
 pub struct Subject {
     pub process: Process,
     devices: BTreeMap<DeviceId, Device>,
+    encoded_gpu_info: OnceCell<Option<Vec<u8>>>,
     thread_names: Recent<ThreadId, Name, 4096>,
     thread_labels: Recent<ThreadId, Name, 4096>,
     stream_labels: Recent<StreamId, Name, 4096>,
@@ -31,6 +50,7 @@ impl Subject {
         Self {
             process,
             devices: BTreeMap::new(),
+            encoded_gpu_info: OnceCell::new(),
             thread_names: Recent::default(),
             thread_labels: Recent::default(),
             stream_labels: Recent::default(),
@@ -40,6 +60,7 @@ impl Subject {
 
     pub fn add_device(&mut self, device: Device) {
         self.devices.insert(device.id, device);
+        self.encoded_gpu_info.take();
     }
 
     /// Returns whether the name is new.
@@ -78,11 +99,8 @@ impl Subject {
         self.stream_labels.get(&stream).map(|label| &**label)
     }
 
-    pub fn stream_title(&self, stream: StreamId) -> String {
-        match self.stream_label(stream) {
-            Some(label) => format!("Stream {} {label}", stream.number),
-            None => format!("Stream {}", stream.number),
-        }
+    pub fn stream_title(&self, stream: StreamId) -> Title<'_> {
+        Title { noun: "Stream", number: stream.number, label: self.stream_label(stream) }
     }
 
     /// The number that the GPU has in the whole trace.
@@ -90,16 +108,19 @@ impl Subject {
         self.devices.get(&id).map_or(id.ordinal, |device| device.machine_index)
     }
 
-    pub fn device_title(&self, id: DeviceId) -> String {
-        match self.devices.get(&id) {
-            Some(device) => format!("GPU {} {}", device.machine_index, device.name),
-            None => format!("GPU {}", id.ordinal),
-        }
+    pub fn device_title(&self, id: DeviceId) -> Title<'_> {
+        let label = self.devices.get(&id).map(|device| &*device.name);
+        Title { noun: "GPU", number: self.gpu_index(id).into(), label }
+    }
+
+    pub fn encoded_gpu_info(&self) -> Option<&[u8]> {
+        let encode = || self.gpu_info().map(|info| info.encode_to_vec());
+        self.encoded_gpu_info.get_or_init(encode).as_deref()
     }
 
     /// Entries for GPUs that this process does not see are empty, which leaves
     /// what other processes say about them intact.
-    pub fn gpu_info(&self) -> Option<GpuInfo> {
+    fn gpu_info(&self) -> Option<GpuInfo> {
         let listed =
             || self.devices.values().filter(|device| device.machine_index < MAX_LISTED_GPUS);
         let last = listed().map(|device| device.machine_index).max()?;

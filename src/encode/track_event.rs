@@ -4,11 +4,10 @@
 use super::intern::{Interner, Table};
 use super::lanes::Nesting;
 use super::sequence::Stamp;
-use super::shape::Shape;
 use super::tracks::Track;
 use super::wire::Fields;
 use super::{Encoder, Layout, args};
-use crate::activity::{Args, ByAddress, Call, Interval, Nanos, Place, Slice, Work};
+use crate::activity::{Args, Call, Interval, Nanos, Place, Slice, Work};
 use crate::correlate::{Anchor, CallLinks, RangeTrack, WorkId, WorkLinks};
 use crate::proto::field::{gpu_correlation, legacy_event, trace_packet, track_event as event};
 use crate::proto::track_event::Type;
@@ -59,7 +58,7 @@ impl<S> Encoder<S> {
         // An arrow that ends here is ignored if its launch is not in the trace.
         let arrow = if links.with_launch { event::FLOW_IDS } else { event::TERMINATING_FLOW_IDS };
         self.sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
-            let shape = self.shapes.get_or_encode(Shape::of(work), interner, |fields, interner| {
+            let shape = self.shapes.get_or_encode(work, interner, |fields, interner| {
                 fields.varint(event::TYPE, Type::SliceBegin as u64);
                 name(fields, interner, &work.name, Some(work.kind.name()));
                 args::of_shape(work, &self.subject, &mut args::annotations(fields, interner));
@@ -152,7 +151,7 @@ impl<S> Encoder<S> {
 
     #[inline]
     fn place(&mut self, track: &Track, time: Interval, nesting: Nesting) -> u64 {
-        self.tracks.place(track, (time, nesting), &self.subject, &mut self.sequence)
+        self.tracks.place(track, time, nesting, &self.subject, &mut self.sequence)
     }
 
     pub(super) fn first_lane(&mut self, track: &Track) -> u64 {
@@ -179,14 +178,10 @@ impl<S> Encoder<S> {
                 header(fields, kind, track, default_track);
                 name(fields, interner, label.name, label.category);
                 if let Some(shared) = &label.args.shared {
-                    let key = ByAddress(shared.clone());
-                    fields.encoded(self.shared_args.get_or_encode(
-                        key,
-                        interner,
-                        |fields, interner| {
-                            args::listed(shared, &mut args::annotations(fields, interner));
-                        },
-                    ));
+                    let encode = |fields: &mut Fields<'_>, interner: &mut Interner| {
+                        args::listed(shared, &mut args::annotations(fields, interner));
+                    };
+                    fields.encoded(self.shared_args.get_or_encode(shared, interner, encode));
                 }
                 args::listed(&label.args.own, &mut args::annotations(fields, interner));
                 more(fields, interner);

@@ -1,4 +1,4 @@
-//! The tree of tracks: their uuids, names and descriptors.
+//! The tree of tracks: their uuids, their lanes, and which have been described.
 //!
 //! ```text
 //! process ─┬─ thread ─┬─ a domain's ranges
@@ -13,16 +13,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use rustc_hash::FxHashMap;
 
+use super::descriptor;
 use super::lanes::{Lanes, Nesting};
-use super::sequence::Sequence;
+use super::sequence::{Sequence, Stamp};
 use super::subject::Subject;
 use crate::activity::{DeviceId, Interval, Name, Nanos, Place, StreamId, ThreadId};
 use crate::correlate::RangeTrack;
-use crate::proto::counter_descriptor::Unit;
-use crate::proto::track_descriptor::SiblingMergeBehavior;
-use crate::proto::{
-    CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TracePacket, TrackDescriptor,
-};
+use crate::proto::field::{trace_packet, track_descriptor};
 
 /// Seven bytes on the wire. A million tracks in one trace collide once in a thousand traces.
 const UUID_BITS: u32 = 49;
@@ -50,6 +47,21 @@ impl Track {
             RangeTrack { thread, domain: None, lane: 0, over: None } => Self::thread(thread),
             _ => Self::Ranges(track.clone()),
         }
+    }
+
+    fn parent(&self, lane: u32) -> Option<Self> {
+        Some(match *self {
+            Self::Process => return None,
+            Self::Place(Place::Thread(thread)) if lane > 0 => Self::thread(thread),
+            Self::Ranges(RangeTrack { thread, over: None, .. }) => Self::thread(thread),
+            Self::Place(Place::Device(device, _))
+            | Self::Stream(device, _)
+            | Self::Ranges(RangeTrack { over: Some((device, _)), .. })
+            | Self::Memory(device) => Self::Device(device),
+            Self::Place(Place::Thread(_) | Place::Process(_))
+            | Self::Device(_)
+            | Self::Counter(_) => Self::Process,
+        })
     }
 }
 
@@ -93,7 +105,8 @@ impl Tracks {
     pub fn place(
         &mut self,
         track: &Track,
-        (time, nesting): (Interval, Nesting),
+        time: Interval,
+        nesting: Nesting,
         subject: &Subject,
         sequence: &mut Sequence,
     ) -> u64 {
@@ -124,12 +137,17 @@ impl Tracks {
         if let Some(&uuid) = self.state(track).uuids.get(index).filter(|&&uuid| uuid != 0) {
             return uuid;
         }
-        let (parent, mut descriptor) = describe(track, lane, subject);
         let uuid = self.uuid(track, lane);
-        descriptor.uuid = Some(uuid);
-        descriptor.parent_uuid = parent.map(|parent| self.described(&parent, 0, subject, sequence));
-        sequence
-            .describe(&TracePacket { track_descriptor: Some(descriptor), ..Default::default() });
+        let parent = track.parent(lane).map(|parent| self.described(&parent, 0, subject, sequence));
+        sequence.packet(Stamp::None, |packet, _| {
+            packet.nested(trace_packet::TRACK_DESCRIPTOR, |fields| {
+                fields.varint(track_descriptor::UUID, uuid);
+                if let Some(parent) = parent {
+                    fields.varint(track_descriptor::PARENT_UUID, parent);
+                }
+                descriptor::write(fields, track, lane, subject);
+            });
+        });
         let uuids = &mut self.state(track).uuids;
         uuids.resize(uuids.len().max(index + 1), 0);
         uuids[index] = uuid;
@@ -143,62 +161,4 @@ impl Tracks {
         }
         self.states.entry(track.clone()).or_default()
     }
-}
-
-/// A lane's parent and descriptor.
-fn describe(track: &Track, lane: u32, subject: &Subject) -> (Option<Track>, TrackDescriptor) {
-    let named = |name: String| TrackDescriptor { name: Some(name), ..Default::default() };
-    // A flow event cannot find a slice on a track that Perfetto may merge with others.
-    let with_arrows = |name: String| TrackDescriptor {
-        sibling_merge_behavior: Some(SiblingMergeBehavior::None.into()),
-        ..named(name)
-    };
-    let counter = |name: &str, unit: Option<Unit>| TrackDescriptor {
-        counter: Some(CounterDescriptor { unit: unit.map(Into::into) }),
-        ..named(name.to_owned())
-    };
-    let pid = Some(subject.process.pid.cast_signed());
-    let (parent, descriptor) = match *track {
-        Track::Process => {
-            let process = ProcessDescriptor {
-                pid,
-                process_name: Some(subject.process.name.clone()),
-                process_labels: subject.process.labels.clone(),
-            };
-            return (None, TrackDescriptor { process: Some(process), ..Default::default() });
-        }
-        Track::Place(Place::Thread(thread)) if lane == 0 => {
-            let thread_name = subject.thread_name(thread).map(str::to_owned);
-            let thread = ThreadDescriptor { pid, tid: Some(thread.0.into()), thread_name };
-            (Track::Process, TrackDescriptor { thread: Some(thread), ..Default::default() })
-        }
-        Track::Place(Place::Thread(thread)) => {
-            (Track::thread(thread), with_arrows("Overlapping".into()))
-        }
-        Track::Place(Place::Process(ref name)) => (Track::Process, named(name.to_string())),
-        Track::Place(Place::Device(id, ref name)) => (Track::Device(id), named(name.to_string())),
-        Track::Device(id) => (Track::Process, named(subject.device_title(id))),
-        Track::Stream(id, stream) => (Track::Device(id), with_arrows(subject.stream_title(stream))),
-        Track::Ranges(RangeTrack { thread, ref domain, over, .. }) => match (over, domain) {
-            (None, _) => {
-                (Track::thread(thread), named(domain.as_deref().unwrap_or("Ranges").into()))
-            }
-            (Some((id, stream)), domain) => {
-                let domain = domain.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-                (
-                    Track::Device(id),
-                    named(format!("{} ranges{domain}", subject.stream_title(stream))),
-                )
-            }
-        },
-        Track::Counter(ref name) => (Track::Process, counter(name, None)),
-        Track::Memory(id) => {
-            let name = match subject.joined_mid_run(id.api) {
-                true => "Memory allocated since the trace began",
-                false => "Memory allocated",
-            };
-            (Track::Device(id), counter(name, Some(Unit::SizeBytes)))
-        }
-    };
-    (Some(parent), descriptor)
 }

@@ -1,6 +1,7 @@
-//! Writes protobuf fields straight into a buffer, for the packets that are hot.
+//! Writes protobuf fields straight into a buffer, with no message built first.
 
-use prost::Message;
+use std::fmt::{self, Write as _};
+
 use prost::encoding::{WireType, encode_varint, encoded_len_varint, key_len};
 
 /// The fields of one message, appended to the end of a buffer.
@@ -11,6 +12,10 @@ impl Fields<'_> {
     pub fn varint(&mut self, field: u32, value: u64) {
         self.key(field, WireType::Varint);
         self.raw_varint(value);
+    }
+
+    pub fn int32(&mut self, field: u32, value: i32) {
+        self.varint(field, i64::from(value).cast_unsigned());
     }
 
     #[inline]
@@ -32,9 +37,9 @@ impl Fields<'_> {
         self.0.extend_from_slice(fields);
     }
 
-    /// Appends the fields of a generated message.
-    pub fn merge(&mut self, message: &impl Message) {
-        message.encode_raw(self.0);
+    pub fn text(&mut self, field: u32, value: impl fmt::Display) {
+        // Writing to a vector cannot fail.
+        self.nested(field, |text| _ = write!(text, "{value}"));
     }
 
     #[inline]
@@ -82,9 +87,17 @@ impl Fields<'_> {
     }
 }
 
+impl fmt::Write for Fields<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.encoded(text.as_bytes());
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use prost::Message;
 
     use super::*;
     use crate::proto::field::{trace_packet, track_event};
@@ -101,7 +114,7 @@ mod tests {
             let mut packet = Fields(&mut ours);
             packet.varint(trace_packet::TIMESTAMP, time);
             packet.nested(trace_packet::TRACK_EVENT, |event| {
-                event.bytes(track_event::NAME, name.as_bytes());
+                event.text(track_event::NAME, &name);
                 event.fixed64(track_event::FLOW_IDS, flow);
             });
             let event = TrackEvent { name: Some(name), flow_ids: vec![flow], ..Default::default() };

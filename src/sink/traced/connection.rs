@@ -4,6 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use bytes::{Bytes, BytesMut};
 use prost::Message;
 
 use super::shared_memory::SharedMemory;
@@ -32,6 +33,7 @@ pub struct Connection {
     pub(super) service: OnceLock<BindServiceReply>,
     pub(super) transport: OnceLock<Transport>,
     outbox: Mutex<Outbox>,
+    arguments: Mutex<BytesMut>,
     requests: AtomicU64,
     writers: AtomicU16,
     ended: AtomicBool,
@@ -44,6 +46,7 @@ impl Connection {
             service: OnceLock::new(),
             transport: OnceLock::new(),
             outbox: Mutex::default(),
+            arguments: Mutex::default(),
             requests: AtomicU64::new(1),
             writers: AtomicU16::new(0),
             ended: AtomicBool::new(false),
@@ -120,9 +123,16 @@ impl Connection {
         self.send(Msg::MsgInvokeMethod(InvokeMethod {
             service_id: service.service_id,
             method_id: known.id,
-            args_proto: Some(arguments.encode_to_vec()),
+            args_proto: Some(self.encode(arguments)),
             drop_reply: Some(drop_reply),
         }))
+    }
+
+    /// The buffer's memory comes back once the result is dropped.
+    fn encode(&self, arguments: &impl Message) -> Bytes {
+        let mut buffer = lock(&self.arguments);
+        arguments.encode_raw(&mut *buffer);
+        buffer.split().freeze()
     }
 
     pub(super) fn send(&self, message: Msg) -> io::Result<u64> {

@@ -33,6 +33,8 @@ pub struct TraceWriter {
     next_chunk_id: u32,
     payload_len: usize,
     chunk: Option<Chunk>,
+    /// Empty between commits, and kept for its memory.
+    commit: CommitDataRequest,
     refusals_left: u32,
 }
 
@@ -68,6 +70,7 @@ impl TraceWriter {
             next_chunk_id: 0,
             payload_len,
             chunk: None,
+            commit: CommitDataRequest::default(),
             refusals_left: 0,
         }
     }
@@ -153,10 +156,10 @@ impl TraceWriter {
             Storage::Private(data) => (0, Some(data)),
         };
         let target_buffer = Some(self.target_buffer);
-        let chunks_to_move =
-            vec![ChunksToMove { page: Some(page), chunk: Some(0), target_buffer, data }];
-        self.connection
-            .notify("CommitData", &CommitDataRequest { chunks_to_move, flush_request_id: None });
+        let to_move = ChunksToMove { page: Some(page), chunk: Some(0), target_buffer, data };
+        self.commit.chunks_to_move.push(to_move);
+        self.connection.notify("CommitData", &self.commit);
+        self.commit.chunks_to_move.clear();
         Ok(())
     }
 
