@@ -54,8 +54,8 @@ impl CorrelationId {
         Self::in_space(api as u64, number)
     }
 
-    /// An id that no call has, for work whose source gave it none.
-    pub fn unlinked(number: u64) -> Self {
+    /// An id that no vendor hands out, for work that we number ourselves.
+    pub fn ours(number: u64) -> Self {
         Self::in_space(7, number)
     }
 

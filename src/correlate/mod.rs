@@ -98,7 +98,7 @@ impl Correlator {
             let start = event.time().start;
             let arrival = match event {
                 HostEvent::Call(call) => self.arrival(call, horizon),
-                _ => Arrival::Complete,
+                _ => Arrival::Certain,
             };
             let in_flight = arrival == Arrival::InFlight && horizon.now < start + MAX_HOLD;
             if patient && (start >= horizon.now || in_flight) {
@@ -131,18 +131,18 @@ impl Correlator {
 
     fn arrival(&self, call: &Call, horizon: Horizon) -> Arrival {
         let Some(correlation) = call.correlation.filter(|_| self.replay.expects_work(call)) else {
-            return Arrival::Complete;
+            return Arrival::Likely;
         };
         let settled = |since: Nanos| horizon.now.saturating_sub(since) > SETTLE;
         let last_end = || self.backlog.last_end(correlation);
         let complete = match (horizon.delivered, call.role) {
-            (Some(delivered), _) if call.time.end < delivered => true,
+            (Some(delivered), _) if call.time.end < delivered => return Arrival::Certain,
             (Some(_), Role::LaunchGraph) => false,
             (None, Role::LaunchGraph) => last_end().is_some_and(settled),
             (None, Role::Transfer) => last_end().is_some() || settled(call.time.end),
             _ => last_end().is_some(),
         };
-        if complete { Arrival::Complete } else { Arrival::InFlight }
+        if complete { Arrival::Likely } else { Arrival::InFlight }
     }
 }
 

@@ -17,7 +17,10 @@ const MAX_SKEW: Nanos = SECOND;
 /// Whether all of a launch's work is here.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arrival {
-    Complete,
+    /// The source says so.
+    Certain,
+    /// It looks so, but more may come.
+    Likely,
     InFlight,
 }
 
@@ -33,7 +36,7 @@ pub struct Replay {
     /// While a stream is captured into a graph, launches and waits reach no GPU.
     captures: u32,
     allocated: FxHashMap<DeviceId, i64>,
-    unlinked: u64,
+    ids_made: u64,
     stopped_at: Nanos,
 }
 
@@ -124,7 +127,12 @@ impl Replay {
         // A graph's work may come late in part, and must then find index 0 free.
         let first_index = u32::from(works.len() > 1 || call.role == Role::LaunchGraph);
         let last_index = (first_index + works.len() as u32).saturating_sub(1);
-        let correlation = call.correlation.filter(|_| expects_work || !works.is_empty());
+        let correlation = match (arrival, works.len()) {
+            // Nothing will look for the vendor's id, and consecutive ones compress better.
+            (Arrival::Certain, 1) if call.role != Role::LaunchGraph => Some(self.make_id()),
+            (_, 0) if !expects_work => None,
+            _ => call.correlation,
+        };
         links.launched = correlation.map(|correlation| WorkId { correlation, index: last_index });
         out.draw(Item::Call(call, links));
 
@@ -187,8 +195,7 @@ impl Replay {
             let missing = &mut self.counts[Count::LaunchesWithoutWork];
             *missing = missing.saturating_sub(1);
         }
-        self.unlinked += 1;
-        let correlation = work.correlation.unwrap_or(CorrelationId::unlinked(self.unlinked));
+        let correlation = work.correlation.unwrap_or_else(|| self.make_id());
         let links = WorkLinks {
             id: WorkId { correlation, index: 0 },
             with_launch: false,
@@ -200,6 +207,11 @@ impl Replay {
         if work.timing == Timing::Unfinished {
             self.waits.on_work(&work, self.stopped_at, anchor);
         }
+    }
+
+    fn make_id(&mut self) -> CorrelationId {
+        self.ids_made += 1;
+        CorrelationId::ours(self.ids_made)
     }
 
     /// Shows unfinished work from the earliest that it can have started until the stop.

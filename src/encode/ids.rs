@@ -32,9 +32,11 @@ impl Ids {
         self.offset(self.arrows)
     }
 
-    /// The top bit stays clear, because it would cost a tenth byte.
+    /// The top bit stays clear, because it would cost a tenth byte. The seven bits that
+    /// change most move to the last byte, so that deflate takes the rest in one match.
     #[inline]
     fn offset(self, by: u64) -> u64 {
-        self.base.wrapping_add(by) & u64::MAX >> 1
+        let id = self.base.wrapping_add(by) & u64::MAX >> 1;
+        id >> 7 | (id & 0x7f) << 56
     }
 }

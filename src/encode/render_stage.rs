@@ -67,8 +67,9 @@ impl RenderStages {
                 for source in links.awaited {
                     fields.varint(event::EVENT_WAIT_IDS, source.id);
                 }
-                fields.varint(event::EVENT_ID, id);
+                // A shape tends to take the same time, so together they compress better.
                 fields.varint(event::DURATION, work.time.duration());
+                fields.varint(event::EVENT_ID, id);
             });
         });
     }

@@ -134,12 +134,12 @@ impl Sequence {
                 let needs_state = SequenceFlags::SeqNeedsIncrementalState;
                 packet.varint(trace_packet::SEQUENCE_FLAGS, needs_state as u64);
             }
+            if let Some((clock, _)) = timestamp.filter(|&(clock, _)| clock != HOST_CLOCK) {
+                packet.varint(trace_packet::TIMESTAMP_CLOCK_ID, clock.into());
+            }
             body(packet, &mut self.interner);
             self.interner.write_pending(packet, trace_packet::INTERNED_DATA);
-            if let Some((clock, time)) = timestamp {
-                if clock != HOST_CLOCK {
-                    packet.varint(trace_packet::TIMESTAMP_CLOCK_ID, clock.into());
-                }
+            if let Some((_, time)) = timestamp {
                 packet.varint(trace_packet::TIMESTAMP, time);
             }
         });
