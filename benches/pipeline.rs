@@ -4,25 +4,22 @@
 //! its peer if that is built: `cargo build --release --manifest-path benches/peer/Cargo.toml`.
 #![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
+#[path = "../tests/support/mod.rs"]
+mod support;
+
 use std::hint::black_box;
 use std::io::Write;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use gpufetto::internal::activity::{
-    Activity, Api, Call, CorrelationId, HostEvent, Interval, Nanos, Role, SECOND, Slice, Work,
-};
+use gpufetto::internal::activity::{Activity, Api, CorrelationId, Interval, Role};
 use gpufetto::internal::backend::cuda::capture::Capture;
 use gpufetto::internal::backend::ranges;
-use gpufetto::internal::correlate::{
-    Anchor, Correlator, Horizon, Item, Timeline, WorkId, WorkLinks,
-};
-use gpufetto::internal::encode::{self, Encoder, Process};
+use gpufetto::internal::correlate::{Anchor, Correlator, Item, Timeline, WorkId, WorkLinks};
+use gpufetto::internal::encode::{Encoder, Layout};
 use gpufetto::internal::intake::{self, CallType, Entry};
 use gpufetto::internal::os::clock;
 use gpufetto::internal::proto::collector::Bundle;
@@ -31,38 +28,20 @@ use gpufetto::internal::sink::file::{FileOptions, TraceFile};
 use gpufetto::internal::sink::traced::{Address, Event, TraceWriter, spawn_producer};
 use gpufetto::internal::sink::{Full, Medium, Sink};
 use rustix::time::{ClockId, clock_gettime};
+use support::{ALL_ARRIVED, CAPTURE, allocations, next_round, process};
 
-const CAPTURE: &[u8] = include_bytes!("../src/bin/gpufetto/demo/h200.capture");
 const ROUNDS: usize = 2000;
 /// As many as the peer writes.
 const PACKETS: usize = 2_000_000;
-
-struct Counting;
-static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: it only passes calls on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 /// Prints the thread's CPU time and the allocations for one of the items that `round` says it did.
 fn measure(name: &str, rounds: usize, mut round: impl FnMut() -> usize) {
     let cpu = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
     (0..rounds / 4).for_each(|_| _ = round());
-    let (start, allocations) = (cpu(), ALLOCATIONS.load(Ordering::Relaxed));
+    let start = cpu();
+    let before = allocations();
     let items = (0..rounds).map(|_| round()).sum::<usize>() as f64;
-    let allocations = (ALLOCATIONS.load(Ordering::Relaxed) - allocations) as f64 / items;
+    let allocations = (allocations() - before) as f64 / items;
     println!("| {name} | {:.1} | {allocations:.3} |", (cpu() - start).as_nanos() as f64 / items);
 }
 
@@ -95,25 +74,7 @@ impl Sink for Memory {
     }
 }
 
-fn process() -> Process {
-    Process { pid: 1, name: "bench".to_owned(), labels: Vec::new() }
-}
-
-/// The capture's records, later each time, so that they do not pile up on one moment.
-fn next_round(records: &mut [Activity]) -> impl Iterator<Item = Activity> {
-    records.iter_mut().map(|record| {
-        if let Activity::Work(Work { time, .. })
-        | Activity::Host(HostEvent::Call(Call { time, .. }))
-        | Activity::Host(HostEvent::Slice(Slice { time, .. })) = record
-        {
-            *time = Interval::new(time.start + SECOND, time.end + SECOND);
-        }
-        record.clone()
-    })
-}
-
 fn main() {
-    const ALL: Horizon = Horizon { now: Nanos::MAX / 2, delivered: Some(Nanos::MAX) };
     println!("| stage | ns for one | allocations for one |\n|---|---|---|");
     let (mut capture, mut records) = (Capture::parse(CAPTURE).unwrap(), Vec::new());
     measure("decode a CUPTI record", ROUNDS, || {
@@ -130,14 +91,12 @@ fn main() {
             Activity::Dependency(call, dependency) => correlator.push_dependency(call, dependency),
             Activity::Fact(_) => {}
         });
-        correlator.advance(ALL, &mut Nowhere);
+        correlator.advance(ALL_ARRIVED, &mut Nowhere);
         records.len()
     });
 
     let mut bundle = Bundle::default();
-    for (name, layout) in
-        [("track-event", encode::Layout::TrackEvent), ("gpu", encode::Layout::Gpu)]
-    {
+    for (name, layout) in [("track-event", Layout::TrackEvent), ("gpu", Layout::Gpu)] {
         let mut pipeline = Pipeline::new(Memory::default(), layout, process());
         measure(&format!("correlate and encode a record, `{name}`"), ROUNDS, || {
             if pipeline.sink().0.packets.len() > 192 << 10 {
@@ -146,7 +105,7 @@ fn main() {
                 pipeline.sink().0.packets.clear();
             }
             next_round(&mut records).for_each(|record| pipeline.push(record));
-            pipeline.advance(ALL);
+            pipeline.advance(ALL_ARRIVED);
             records.len()
         });
     }
@@ -245,7 +204,7 @@ fn into_traced(folder: &Path, records: &[Activity]) -> std::io::Result<()> {
     });
     let mut encoder = Encoder::new(
         TraceWriter::new(connection.unwrap(), buffer.unwrap()),
-        encode::Layout::Gpu,
+        Layout::Gpu,
         process(),
         1 << 60,
     );
