@@ -19,7 +19,13 @@ pub struct Lender<D> {
     pub decoder: Mutex<Option<D>>,
     pool: Mutex<Pool>,
     requests: AtomicU64,
-    scratch: Mutex<(Vec<usize>, Vec<Activity>)>,
+    scratch: Mutex<Scratch>,
+}
+
+#[derive(Default)]
+struct Scratch {
+    offsets: Vec<usize>,
+    records: Vec<Activity>,
 }
 
 impl<D> Default for Lender<D> {
@@ -61,7 +67,8 @@ impl<D> Lender<D> {
     /// The vendor is done with the buffer.
     pub unsafe fn take_back(
         &self,
-        (address, valid): (*mut u8, usize),
+        address: *mut u8,
+        valid: usize,
         find_records: impl FnOnce(&mut [u8], &mut Vec<usize>) -> bool,
         decode: impl Fn(&mut D, &[u8], &mut Vec<Activity>) -> Result<(), Malformed>,
     ) {
@@ -70,22 +77,23 @@ impl<D> Lender<D> {
         };
         // SAFETY: the buffer is ours, this long, and unused until the pool has it back.
         let buffer = unsafe { slice::from_raw_parts_mut(address, valid.min(BUFFER_BYTES)) };
-        let malformed = os::contain(1, || {
-            let (mut offsets, mut records) = mem::take(&mut *lock(&self.scratch));
-            let mut malformed =
-                u64::from(!buffer.is_empty() && !find_records(buffer, &mut offsets));
-            if let Some(decoder) = &mut *lock(&self.decoder) {
-                let failed = offsets
-                    .iter()
-                    .filter(|&&at| decode(decoder, &buffer[at..], &mut records).is_err());
-                malformed += failed.count() as u64;
-            }
-            intake.submit_all(&mut records);
-            offsets.clear();
-            *lock(&self.scratch) = (offsets, records);
-            malformed
-        });
+        let Scratch { mut offsets, mut records } = mem::take(&mut *lock(&self.scratch));
+        let is_whole =
+            buffer.is_empty() || os::contain(false, || find_records(buffer, &mut offsets));
+        let mut malformed = u64::from(!is_whole);
+        if let Some(decoder) = &mut *lock(&self.decoder) {
+            // Counted down, so that the records after a panic stay counted as lost.
+            malformed += offsets.len() as u64;
+            os::contain((), || {
+                for &at in &offsets {
+                    malformed -= u64::from(decode(decoder, &buffer[at..], &mut records).is_ok());
+                }
+            });
+        }
+        intake.submit_all(&mut records);
         intake.count(Count::LostMalformed, malformed);
+        offsets.clear();
+        *lock(&self.scratch) = Scratch { offsets, records };
         // Only now, so that nobody takes its records for delivered before they are.
         lock(&self.pool).take_back(address);
     }
@@ -100,5 +108,34 @@ pub unsafe fn hand_over(lent: Option<*mut u8>, buffer: *mut *mut u8, size: *mut 
     unsafe {
         buffer.write(lent.unwrap_or(ptr::null_mut()));
         size.write(if lent.is_some() { BUFFER_BYTES } else { 0 });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::activity::{Api, Fact};
+
+    #[test]
+    fn a_panic_in_the_decoder_loses_the_rest_of_one_buffer_and_counts_it() {
+        let mut outlet = intake::install(|| {}).outlet().unwrap();
+        let lender = Lender { decoder: Mutex::new(Some(0)), ..Lender::default() };
+        let find_five = |_: &mut [u8], offsets: &mut Vec<usize>| {
+            offsets.extend(0..5);
+            true
+        };
+        let fail_at_third = |seen: &mut u32, _: &[u8], records: &mut Vec<Activity>| {
+            *seen += 1;
+            assert_ne!(*seen, 3, "a bug of ours");
+            records.push(Activity::Fact(Fact::JoinedMidRun(Api::Cuda)));
+            Ok(())
+        };
+        for _ in 0..2 {
+            // SAFETY: no vendor has the buffer.
+            unsafe { lender.take_back(lender.lend(true).unwrap(), 5, find_five, fail_at_third) };
+        }
+        let mut delivered = 0;
+        let counts = outlet.drain(|_| delivered += 1);
+        assert_eq!((delivered, counts[Count::LostMalformed], lender.close()), (7, 3, 0));
     }
 }

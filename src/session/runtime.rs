@@ -81,9 +81,7 @@ impl Runtime {
         let (commands, inbox) = mpsc::channel();
         let (settings, warnings) = environment::settings();
         Self {
-            intake: intake::install(|| {
-                RUNTIME.get().into_iter().for_each(|r| r.send(Command::Wake))
-            }),
+            intake: intake::install(wake_worker),
             pid: std::process::id(),
             commands,
             settings,
@@ -110,15 +108,7 @@ impl Runtime {
         };
         let spawned = os::thread::spawn("gpufetto", move || {
             let sessions = Sessions::new(self.intake, outlet);
-            let worker = Worker::new(sessions, self.settings.clone(), self.warnings.clone());
-            let has_panicked = os::contain(true, || {
-                worker.run(inbox);
-                false
-            });
-            if has_panicked {
-                intake::set_recording(false);
-                os::warn("tracing stopped after an internal error; the program runs on");
-            }
+            Worker::new(sessions, self.settings.clone(), self.warnings.clone()).run(&inbox);
         });
         if let Err(error) = spawned {
             os::warn(&format!("nothing is traced: cannot start a thread: {error}"));
@@ -219,6 +209,12 @@ impl Runtime {
                 os::warn(&format!("a trace is incomplete: {error}"));
             }
         }
+    }
+}
+
+fn wake_worker() {
+    if let Some(runtime) = RUNTIME.get() {
+        runtime.send(Command::Wake);
     }
 }
 

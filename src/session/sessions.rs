@@ -96,6 +96,15 @@ impl Sessions {
         self.recordings.extract_if(.., |r| chosen(r.owner)).for_each(|r| r.finish(now));
     }
 
+    /// Ends all recordings with what their sinks already have, since a panic left them in doubt.
+    pub fn abandon(&mut self) {
+        intake::set_recording(false);
+        self.sources.pause();
+        self.sources.stop();
+        self.collection = None;
+        self.recordings.clear();
+    }
+
     /// Moves all that is ready into the sinks. Returns how far the work is known to be complete.
     pub fn tick(&mut self) -> Option<Nanos> {
         let now = clock::now();

@@ -24,6 +24,8 @@ const DETACH_POLL: Nanos = MILLISECOND;
 const STOP_PATIENCE: Nanos = SECOND;
 /// How long a starting program waits to learn whether a session is running.
 const HANDSHAKE_WAIT: Nanos = 200 * MILLISECOND;
+/// After this many the worker ends, since it would only go on to panic again.
+const MAX_PANICS: usize = 3;
 
 /// Dropped or sent to when a command is done.
 pub type Done = Sender<()>;
@@ -76,7 +78,17 @@ impl Worker {
         }
     }
 
-    pub fn run(mut self, commands: Receiver<Command>) {
+    pub fn run(mut self, commands: &Receiver<Command>) {
+        for _ in 0..MAX_PANICS {
+            if os::contain(None, || Some(self.serve(commands))).is_some() {
+                return;
+            }
+            os::warn("recording stopped after an internal error; the program runs on");
+            self.sessions.abandon();
+        }
+    }
+
+    fn serve(&mut self, commands: &Receiver<Command>) {
         loop {
             let command = match self.next_deadline() {
                 Some(at) => {
@@ -151,7 +163,8 @@ impl Worker {
 
     fn tick(&mut self) {
         self.sessions.tick();
-        let (mut saw_slow_kernel, mut closed) = (false, Vec::new());
+        let mut saw_slow_kernel = false;
+        let mut closed = Vec::new();
         for recording in &mut self.sessions.recordings {
             saw_slow_kernel |= recording.take_slow_kernel();
             closed.extend(recording.pipeline.sink().is_closed().then_some(recording.owner));
@@ -215,7 +228,8 @@ impl Worker {
             }
             (Event::ClearIncrementalState { instances }, _) => {
                 for recording in &mut self.sessions.recordings {
-                    if matches!(recording.owner, Owner::Traced { instance } if instances.contains(&instance))
+                    if let Owner::Traced { instance } = recording.owner
+                        && instances.contains(&instance)
                     {
                         recording.pipeline.start_afresh();
                     }
@@ -240,11 +254,95 @@ impl Worker {
     }
 
     /// Does not detach: tearing a vendor's library down beside its own exit handlers is a race.
-    fn exit(mut self) -> Option<Receiver<()>> {
+    fn exit(&mut self) -> Option<Receiver<()>> {
         self.sessions.stop(|_| true, 0);
         if let Some(traced) = &self.traced {
             traced.send_backlog();
         }
-        self.sent_to_collector
+        self.sent_to_collector.take()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+
+    use super::*;
+    use crate::activity::Api;
+    use crate::backend::Collection;
+    use crate::intake::Intake;
+    use crate::sink::{Full, Medium, Sink};
+
+    /// Reports what it is told to do.
+    struct Watched(Sender<&'static str>);
+
+    impl Backend for Watched {
+        fn api(&self) -> Api {
+            Api::Custom
+        }
+
+        fn start(&mut self, _: &Collection) -> Result<(), String> {
+            self.0.send("start").map_err(|error| error.to_string())
+        }
+
+        fn flush(&mut self, now: Nanos) -> Option<Nanos> {
+            Some(now)
+        }
+
+        fn stop(&mut self) {
+            self.0.send("stop").unwrap();
+        }
+
+        fn detach(&mut self) -> bool {
+            self.0.send("detach").is_ok()
+        }
+    }
+
+    struct Buggy;
+
+    impl Sink for Buggy {
+        fn medium(&self) -> Medium {
+            Medium::File
+        }
+
+        fn write(&mut self, _: &[u8], _: u64) -> Result<(), Full> {
+            panic!("a bug of ours")
+        }
+
+        fn is_full(&mut self) -> bool {
+            false
+        }
+    }
+
+    fn doomed_recording() -> Box<Request> {
+        Box::new(Request {
+            owner: Owner::Collector,
+            sink: Box::new(Buggy),
+            settings: Settings::default(),
+            warnings: vec!["something to write".to_owned()],
+            shares_pid_namespace: true,
+        })
+    }
+
+    #[test]
+    fn a_panic_detaches_the_backends_and_a_later_session_starts() {
+        let intake = Box::leak(Box::new(Intake::new(|| {})));
+        let sessions = Sessions::new(intake, intake.outlet().unwrap());
+        let (commands, inbox) = mpsc::channel();
+        let worker = Worker::new(sessions, Settings::default(), Vec::new());
+        let worker = thread::spawn(move || worker.run(&inbox));
+
+        let (report, steps) = mpsc::channel();
+        let (done, _) = mpsc::channel();
+        commands.send(Command::AddBackend(Box::new(Watched(report)), done.clone())).unwrap();
+        for _ in 0..2 {
+            commands.send(Command::Start(doomed_recording(), done.clone())).unwrap();
+            for expected in ["start", "stop", "detach"] {
+                assert_eq!(steps.recv_timeout(Duration::from_secs(60)), Ok(expected));
+            }
+        }
+        drop(commands);
+        worker.join().unwrap();
     }
 }

@@ -33,7 +33,8 @@ pub unsafe extern "C" fn on_complete(_: Handle, _: u32, address: *mut u8, _: usi
     // SAFETY: the caller's promise; and the address that the decoder follows is a kernel's name.
     unsafe {
         lender.take_back(
-            (address, valid),
+            address,
+            valid,
             |buffer, offsets| cupti.record_offsets(buffer, offsets),
             |decoder, record, out| decoder.decode(record, |name| library::string_at(name), out),
         );

@@ -109,7 +109,8 @@ unsafe extern "C" fn on_complete(address: *mut u8, _: usize, valid: usize) {
     // SAFETY: the caller's promise; and the addresses that the decoder follows are names.
     unsafe {
         lender.take_back(
-            (address, valid),
+            address,
+            valid,
             |buffer, offsets| pti.record_offsets(buffer, offsets),
             |decoder, record, out| decoder.decode(record, |name| os::library::string_at(name), out),
         );
