@@ -12,8 +12,8 @@ use std::sync::OnceLock;
 use std::{env, slice};
 
 use super::service;
+use crate::os;
 use crate::os::library::Library;
-use crate::os::{self};
 use crate::session::environment;
 
 /// A borrowed slice.

@@ -258,6 +258,11 @@ pub fn integer(text: &[u8]) -> Option<i128> {
     Some(if digits.len() < text.len() { -i128::from(magnitude) } else { magnitude.into() })
 }
 
+/// A file that went through a data frame spells its whole numbers as floats.
+pub fn whole_from_float(value: f64) -> Option<u64> {
+    (value >= 0.0 && value.fract() == 0.0).then_some(value as u64)
+}
+
 /// Decimal microseconds to the nearest nanosecond. Through a double, times since 1970 would be off by hundreds.
 #[inline]
 pub fn nanos_from_micros(text: &[u8]) -> Option<i64> {

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use super::document::{Class, Document, Event};
-use super::json::{MAX_DEPTH, Scan, Scanner, Token, too_deep};
+use super::json::{MAX_DEPTH, Scan, Scanner, Token, too_deep, whole_from_float};
 use super::store::{Packed, Scalar, Text, pack};
 use super::stream::{ReadError, Stream};
 use crate::activity::{Launch, PciAddress};
@@ -257,7 +257,6 @@ fn flatten(
 
 /// The value as a whole number, also where the file has it in quotes or with a decimal point.
 fn whole(value: &Value) -> Option<u64> {
-    let float =
-        || value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as u64);
+    let float = || whole_from_float(value.as_f64()?);
     value.as_u64().or_else(float).or_else(|| value.as_str()?.parse().ok())
 }

@@ -83,7 +83,7 @@ impl Strings {
     pub fn number(&self, scalar: Scalar) -> Option<u64> {
         match scalar {
             Scalar::Uint(value) => Some(value),
-            Scalar::Float(value) => (value >= 0.0 && value.fract() == 0.0).then_some(value as u64),
+            Scalar::Float(value) => json::whole_from_float(value),
             Scalar::Text(text) => self.get(text).parse().ok(),
             Scalar::Bool(_) | Scalar::Negative(_) => None,
         }

@@ -11,7 +11,7 @@ use super::plan::Plan;
 use super::store::Text;
 use super::translate::Translator;
 use crate::activity::{
-    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, HostEvent, Nanos, PciAddress, Place,
+    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, Nanos, PciAddress,
 };
 use crate::correlate::Horizon;
 use crate::encode::{Layout, Process};
@@ -70,20 +70,9 @@ impl Writer<'_> {
             };
             pipeline.push(Activity::Fact(Fact::Device(Box::new(device))));
         }
-        let is_cut_away = first > translator.time(plan.span.1);
-        if pid == plan.processes[0] && !document.metadata.is_empty() && !is_cut_away {
-            let args = Vec::from_iter(
-                document.metadata.iter().map(|(key, value)| Arg::new(key, &**value)),
-            )
-            .into();
-            let (place, name) = (Place::Process("gpufetto".into()), "Trace metadata".into());
-            pipeline.push(Activity::Host(HostEvent::Mark {
-                place,
-                time: first,
-                name,
-                category: None,
-                args,
-            }));
+        if pid == plan.processes[0] && !document.metadata.is_empty() {
+            let args = document.metadata.iter().map(|(key, value)| Arg::new(key, &**value));
+            pipeline.mark(first, "Trace metadata", args.collect());
         }
 
         let mut waiting = 0;

@@ -1,7 +1,8 @@
 //! Finds and loads vendor libraries, from trustworthy places only.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -97,14 +98,15 @@ pub unsafe fn string_at<'a>(address: u64) -> &'a [u8] {
 }
 
 /// The file that is mapped at `address`.
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "the address is only compared")]
 pub fn file_of(address: *const c_void) -> Option<PathBuf> {
     // SAFETY: `Dl_info` is plain pointers; `dladdr` only compares the address,
     // and the name that it returns lives as long as the mapping.
     let name = unsafe {
         let mut info = std::mem::zeroed::<libc::Dl_info>();
-        (libc::dladdr(address.cast(), &mut info) != 0).then(|| c_bytes(info.dli_fname))
+        (libc::dladdr(address, &mut info) != 0).then(|| c_bytes(info.dli_fname))
     }?;
-    Some(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(name).into())
+    Some(OsStr::from_bytes(name).into())
 }
 
 /// Keeps our own code mapped when whoever loaded it closes it again.

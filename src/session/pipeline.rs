@@ -155,14 +155,14 @@ impl<S: Sink> Pipeline<S> {
         }
     }
 
-    fn mark(&mut self, time: Nanos, name: &str, args: Vec<Arg>) -> bool {
-        let (place, args) = (&Place::Process(OWN_TRACK.into()), &args.into());
+    /// Puts an instant on gpufetto's own track. Returns whether the sink took it.
+    pub fn mark(&mut self, time: Nanos, name: &str, args: Vec<Arg>) -> bool {
         self.output.encoder.annotate(Item::Mark {
-            place,
+            place: &Place::Process(OWN_TRACK.into()),
             time,
             name,
             category: Some(OWN_TRACK),
-            args,
+            args: &args.into(),
         })
     }
 }

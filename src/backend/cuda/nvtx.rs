@@ -253,5 +253,11 @@ extern "C" fn name_stream<M: Message>(stream: Handle, message: M) {
 
 /// Labels are kept while idle too, for sessions to come.
 fn label(fact: impl FnOnce() -> Option<Fact>) {
-    os::contain(None, || intake::current().zip(fact()).map(|(intake, fact)| intake.state(fact)));
+    os::contain((), || {
+        if let Some(intake) = intake::current()
+            && let Some(fact) = fact()
+        {
+            intake.state(fact);
+        }
+    });
 }
