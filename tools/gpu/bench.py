@@ -26,6 +26,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BURSTS = {"train": 10, "one": 20_000, "eight": 20_000, "graph": 50_000}
+# Each rung adds to the floor one more thing that gpufetto asks of CUPTI, as in consumer.cc.
+LADDER = ["+ small buffers", "+ flushes", "+ our clock", "+ more kinds", "+ empty callbacks"]
+IDLE = ["untraced", "dormant", "after a session"]
+RECORDING = ["floor", "file", "traced"]
 SESSION = """write_into_file: true file_write_period_ms: 1000 buffers { size_kb: 262144 }
              data_sources { config { name: "gpufetto" } }"""
 
@@ -96,23 +100,24 @@ class Runner:
         mode = tracer if tracer in ("kineto", "pause") else "plain"
         training = [sys.executable, str(HERE / "training.py"), mode]
         program = training if workload == "train" else [str(bench.folder / "storm"), workload]
-        wrapper = {
-            "floor": ["env", f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"],
-            "file": ["gpufetto", "record", "-o", self.trace, "--"],
-            "nsys": [
-                "nsys",
-                "profile",
-                "-t",
-                "cuda",
-                "-s",
-                "none",
-                "--cpuctxsw=none",
-                "-o",
-                self.trace,
-            ],
-        } | dict.fromkeys(("dormant", "after a session", "traced"), ["gpufetto", "run", "--"])
-        self.process = bench.spawn([*wrapper.get(tracer, []), *program, *self.pipes], env, self.log)
+        self.process = bench.spawn([*self.wrapper(bench), *program, *self.pipes], env, self.log)
         self.stack = bench.stack
+
+    def wrapper(self, bench: Bench) -> list[str]:
+        floor = ["env", f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"]
+        match self.tracer:
+            case "floor":
+                return floor
+            case rung if rung in LADDER:
+                return [*floor, f"RUNGS={LADDER.index(rung) + 1}"]
+            case "file":
+                return ["gpufetto", "record", "-o", self.trace, "--"]
+            case "dormant" | "after a session" | "traced":
+                return ["gpufetto", "run", "--"]
+            case "nsys":
+                only_cuda = ["-t", "cuda", "-s", "none", "--cpuctxsw=none"]
+                return ["nsys", "profile", *only_cuda, "-o", self.trace]
+        return []
 
     def connect(self) -> None:
         self.commands = self.stack.enter_context(Path(self.pipes[0]).open("w"))  # noqa: SIM115
@@ -124,10 +129,10 @@ class Runner:
 
     def finish(self) -> str:
         self.commands.close()
-        if self.tracer in ("file", "floor", "traced"):
+        if self.tracer in RECORDING + LADDER:
             self.process.wait()
         log = Path(self.log).read_text()
-        if self.tracer in ("file", "floor") and "nothing lost" not in log:
+        if self.tracer in ["file", "floor", *LADDER] and "nothing lost" not in log:
             sys.exit(f"{self.tracer} lost records:\n{log}")
         kill(self.process)
         return log
@@ -153,11 +158,16 @@ def check_session(trace: str, processes: int) -> None:
         sys.exit(f"the session lost records or processes: {output}")
 
 
-def compare(bench: Bench, workload: str, copies: int, rounds: int, idle_only: bool) -> None:
-    tracers = ["untraced", "dormant", "after a session"]
-    if not idle_only:
-        tracers += ["floor", "file", "traced"]
-        tracers += ["kineto"] * (workload == "train") + ["nsys"] * bool(shutil.which("nsys"))
+def tracers_for(workload: str, options: argparse.Namespace) -> list[str]:
+    if options.idle:
+        return IDLE
+    if options.ladder:
+        return ["untraced", "floor", *LADDER, "file", "traced"]
+    peers = ["kineto"] * (workload == "train") + ["nsys"] * bool(shutil.which("nsys"))
+    return IDLE + RECORDING + peers
+
+
+def compare(bench: Bench, workload: str, tracers: list[str], copies: int, rounds: int) -> None:
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"after a session": after, "traced": live}
     runners = [
@@ -181,7 +191,7 @@ def compare(bench: Bench, workload: str, copies: int, rounds: int, idle_only: bo
     for runner in runners:
         runner.finish()
     stop(session)
-    if not idle_only:
+    if "traced" in tracers:
         check_session(trace, copies)
 
     print(f"\n{workload}: {copies} processes and {copies * rounds} bursts a tracer; nothing lost")
@@ -245,13 +255,15 @@ def main() -> None:
     )
     parser.add_argument("--copies", type=int, default=4, help="processes for each tracer")
     parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--idle", action="store_true", help="only tracers that are not recording")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--idle", action="store_true", help="only tracers that are not recording")
+    choice.add_argument("--ladder", action="store_true", help="what lies between the floor and us")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         bench = Bench(stack)
         for part in options.parts:
             if part in BURSTS:
-                compare(bench, part, options.copies, options.rounds, options.idle)
+                compare(bench, part, tracers_for(part, options), options.copies, options.rounds)
             else:
                 {"pause": pause, "memory": memory}[part](bench)
 

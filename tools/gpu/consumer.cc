@@ -1,6 +1,8 @@
 // The least that any CUPTI tool must do, as an injection library. It has two uses.
 //
 // As it is, it only counts kernel, copy and fill records: the floor in the benchmarks.
+// With RUNGS=N it also asks CUPTI for the first N of the things that gpufetto asks for (see Rung),
+// and does nothing with them, which shows what each costs.
 //
 // With CAPTURE=FILE it saves every record, in the format of src/backend/cuda/capture.rs:
 //   CAPTURE=h200.capture CUDA_INJECTION64_PATH=$PWD/consumer.so gpufetto demo-workload
@@ -8,13 +10,21 @@
 #include <cupti.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <ctime>
+#include <mutex>
 #include <string>
+#include <thread>
 
 namespace {
 
-constexpr size_t kBufferBytes = 1 << 20;
+// In the order of LADDER in bench.py.
+enum Rung { kSmallBuffers = 1, kFlushes, kClock, kMoreKinds, kCallbacks };
+
+size_t buffer_bytes = 1 << 20;
+std::mutex flushing;
 std::atomic<size_t> records;
 FILE* capture;
 
@@ -36,8 +46,8 @@ void Save(CUpti_Activity* record, uint8_t* end) {
 }
 
 void OnRequest(uint8_t** buffer, size_t* size, size_t* max_records) {
-  *buffer = static_cast<uint8_t*>(malloc(kBufferBytes));
-  *size = kBufferBytes;
+  *buffer = static_cast<uint8_t*>(malloc(buffer_bytes));
+  *size = buffer_bytes;
   *max_records = 0;
 }
 
@@ -69,7 +79,42 @@ void SaveContext() {
   Chunk('D', name, uint32_t{0}, CUuuid{}, memory, attributes);
 }
 
+uint64_t Now() {
+  timespec now;
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  return now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
+}
+
+void FlushEveryTick() {
+  for (;;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    std::lock_guard<std::mutex> lock(flushing);
+    cuptiActivityFlushAll(0);
+  }
+}
+
+void SubscribeToLaunches() {
+  CUpti_SubscriberHandle subscriber;
+  cuptiSubscribe(&subscriber, [](void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*) {}, nullptr);
+  const char* name;
+  for (auto domain : {CUPTI_CB_DOMAIN_RUNTIME_API, CUPTI_CB_DOMAIN_DRIVER_API})
+    for (uint32_t id = 1; id < 4096; id++)
+      if (cuptiGetCallbackName(domain, id, &name) == CUPTI_SUCCESS && std::string(name).find("Launch") != std::string::npos)
+        cuptiEnableCallback(1, subscriber, domain, id);
+}
+
+void Climb(int rungs) {
+  if (rungs >= kSmallBuffers) buffer_bytes = 64 << 10;
+  if (rungs >= kFlushes) std::thread(FlushEveryTick).detach();
+  if (rungs >= kClock) cuptiActivityRegisterTimestampCallback(Now);
+  if (rungs >= kMoreKinds)
+    for (auto kind : {CUPTI_ACTIVITY_KIND_OVERHEAD, CUPTI_ACTIVITY_KIND_MEMORY2}) cuptiActivityEnable(kind);
+  if (rungs >= kCallbacks) SubscribeToLaunches();
+}
+
 void AtExit() {
+  // For good: CUPTI's own exit handlers come next.
+  flushing.lock();
   cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   size_t dropped = 0;
   cuptiActivityGetNumDroppedRecords(nullptr, 0, &dropped);
@@ -81,6 +126,7 @@ void AtExit() {
 
 extern "C" int InitializeInjection() {
   cuptiActivityRegisterCallbacks(OnRequest, OnComplete);
+  if (const char* rungs = getenv("RUNGS")) Climb(atoi(rungs));
   for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
     cuptiActivityEnable(kind);
   if (const char* path = getenv("CAPTURE")) {
