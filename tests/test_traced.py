@@ -7,6 +7,7 @@ import socket
 import pytest
 from harness import GPUFETTO, ROOT, wait_for
 from harness.lab import Puppet, need_ftrace
+from harness.trace import LAUNCHED_ON_CPU
 
 STATE = "state().subscribed, state().kinds"
 DETACHED = "wait_for(lambda: not state().subscribed and not state().kinds)"
@@ -46,8 +47,7 @@ def test_two_producers_share_a_trace_with_the_scheduler(each, config):
         name.startswith(("traced", "clock", "flow", "gpu", "track", "sorter"))
         for name in trace.problems()
     )
-    state = "SELECT state FROM thread_state t WHERE t.utid = launch_utid AND t.ts <= launch_ts ORDER BY t.ts DESC LIMIT 1"
-    counts = f"tid, count() AS launches, sum(({state}) = 'Running') AS running"
+    counts = f"tid, count() AS launches, sum({LAUNCHED_ON_CPU}) AS running"
     found = trace.rows(
         f"SELECT {counts} FROM gpufetto_work JOIN thread ON utid = launch_utid GROUP BY 1"
     )

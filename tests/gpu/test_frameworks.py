@@ -4,6 +4,7 @@ import json
 
 from harness import GPUFETTO, MS, ROOT
 from harness.lab import Puppet
+from harness.trace import LAUNCHED_ON_CPU
 
 KINDS = "SELECT kind, count() AS n FROM gpufetto_work GROUP BY 1"
 PUPPET = """
@@ -103,8 +104,7 @@ def test_a_dormant_pytorch_is_recorded_twice_beside_ftrace(gpu, python):
         program.do("steps(10)")
         trace = session.stop().load(clean=False)
         program.do("steps(5)")
-        running = "SELECT state FROM thread_state t WHERE t.utid = launch_utid AND t.ts <= launch_ts ORDER BY t.ts DESC LIMIT 1"
-        total, on_cpu = trace.count(), trace.count(f"({running}) = 'Running'")
+        total, on_cpu = trace.count(), trace.count(LAUNCHED_ON_CPU)
         print(f"{on_cpu} of {total} launches began on a running thread", trace.problems())
         assert total > 4000 and on_cpu >= 0.99 * total
         assert trace.count(f"abs(ts - launch_ts) > {100 * MS}") == 0

@@ -3,7 +3,6 @@
 import glob
 import json
 import os
-import signal
 import time
 
 import pytest
@@ -84,31 +83,6 @@ def test_row_35_ranges_names_and_memory(gpu, scenes):
     assert shadows == [("outer", a.ts, b.ts + b.dur), ("inner", b.ts, b.ts + b.dur)]
     assert len(trace.slices("before CUDA")) == 1
     assert trace.column("SELECT value FROM counter ORDER BY ts") == [64 << 20, 0]
-
-
-def test_row_4_exit_with_a_kernel_running(gpu, scenes):
-    trace = gpu.record([scenes, "unfinished"], status=7)
-    assert trace.count("name = 'b'") == 1000
-    assert trace.args(trace.work("name = 'a'")[0])["unfinished"] == 1
-
-
-def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
-    trace = gpu.record([scenes, "fault"], status=1, clean=False)
-    print(trace.stderr)
-    assert trace.calls().count(LAUNCH) == 2
-    assert trace.args(trace.slices("cudaDeviceSynchronize")[0])["status"] == 700
-
-
-@pytest.mark.parametrize(
-    "number", [0, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGABRT, signal.SIGSEGV]
-)
-def test_row_25_any_end_loses_under_a_second(gpu, scenes, number):
-    trace = gpu.record([scenes, int(number)], status=-number or 7)
-    assert int(trace.stdout) - trace.value("SELECT max(ts) AS last FROM gpufetto_work") < 1000 * MS
-
-
-def test_row_24_forks_under_load_leave_the_trace_exact(gpu, scenes):
-    assert gpu.record([scenes, "forks"]).count("launch_id IS NOT NULL") == 100_000
 
 
 def test_planted_stalls_get_their_causes(gpu, scenes):

@@ -9,6 +9,12 @@ from types import SimpleNamespace
 
 from . import ROOT
 
+# A condition on `gpufetto_work`.
+LAUNCHED_ON_CPU = """(
+    SELECT state FROM thread_state t
+    WHERE t.utid = launch_utid AND t.ts <= launch_ts ORDER BY t.ts DESC LIMIT 1
+) = 'Running'"""
+
 
 @functools.cache
 def modern_processor():

@@ -184,6 +184,18 @@ void batches() {
   }
 }
 
+// For each count on standard input, that many threads in turn, each with a stream and a range of its own.
+void churn() {
+  std::cout << "ready" << std::endl;
+  for (int count, made = 0; std::cin >> count; std::cout << "done" << std::endl)
+    for (; count > 0; count--)
+      std::thread([name = "range " + std::to_string(made++)] {
+        auto own = stream();
+        nvtxRangePushA(name.c_str()), a<<<1, 1, 0, own>>>(1), nvtxRangePop();
+        cudaStreamSynchronize(own), cudaStreamDestroy(own);
+      }).join();
+}
+
 void unfinished() {
   a<<<1, 1, 0, one>>>(4'000'000);
   for (int launch = 0; launch < 1000; launch++) b<<<1, 1, 0, two>>>(1);
@@ -215,7 +227,8 @@ int main(int, char** argv) {
 
   std::map<std::string, void (*)()> scenes = {
       {"waits", waits}, {"graph", graph}, {"loop", loop}, {"overlap", overlap}, {"ranges", ranges},
-      {"stalls", stalls}, {"threads", threads}, {"batches", batches}, {"unfinished", unfinished}, {"forks", forks},
+      {"stalls", stalls}, {"churn", churn},
+      {"threads", threads}, {"batches", batches}, {"unfinished", unfinished}, {"forks", forks},
       {"fault", [] { a<<<1, 1, 0, one>>>(100), fault<<<1, 1, 0, one>>>(nullptr); }}};
   scenes.count(argv[1]) ? scenes[argv[1]]() : die(atoi(argv[1]));
   return cudaDeviceSynchronize() != cudaSuccess;

@@ -1,0 +1,74 @@
+"""Ends, forks and long runs on a real GPU."""
+
+import os
+import pathlib
+import signal
+import time
+
+import pytest
+from harness import MS
+from harness.lab import Puppet
+
+LAUNCH = "cudaLaunchKernel"
+
+
+def footprint(record):
+    """The peak MiB, descriptors and threads of the program that `record` runs."""
+    (pid,) = pathlib.Path(f"/proc/{record.pid}/task/{record.pid}/children").read_text().split()
+    peak = int(pathlib.Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return peak >> 10, len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
+
+
+def test_row_4_exit_with_a_kernel_running(gpu, scenes):
+    trace = gpu.record([scenes, "unfinished"], status=7)
+    assert trace.count("name = 'b'") == 1000
+    assert trace.args(trace.work("name = 'a'")[0])["unfinished"] == 1
+
+
+def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
+    trace = gpu.record([scenes, "fault"], status=1, clean=False)
+    print(trace.stderr)
+    assert trace.calls().count(LAUNCH) == 2
+    assert trace.args(trace.slices("cudaDeviceSynchronize")[0])["status"] == 700
+
+
+@pytest.mark.parametrize(
+    "number", [0, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGABRT, signal.SIGSEGV]
+)
+def test_row_25_any_end_loses_under_a_second(gpu, scenes, number):
+    trace = gpu.record([scenes, int(number)], status=-number or 7)
+    assert int(trace.stdout) - trace.value("SELECT max(ts) AS last FROM gpufetto_work") < 1000 * MS
+
+
+def test_row_24_forks_under_load_leave_the_trace_exact(gpu, scenes):
+    assert gpu.record([scenes, "forks"]).count("launch_id IS NOT NULL") == 100_000
+
+
+def test_row_25_the_trace_and_the_program_outlive_record(gpu, scenes):
+    program = Puppet(gpu.spawn(*gpu.record_command([scenes, "batches"])))
+    program.do("")
+    time.sleep(1)
+    program.process.kill()
+    assert [program.do("") for _ in range(200)] == ["done"] * 200
+    assert gpu.load().count("launch_id IS NOT NULL") == 50
+
+
+def test_row_33_short_lived_threads_streams_and_names_stay_bounded(gpu, scenes):
+    program = Puppet(gpu.spawn(*gpu.record_command([scenes, "churn"])))
+    program.do(1000)
+    memory, *handles = footprint(program)
+    program.do(9000)
+    later_memory, *later_handles = footprint(program)
+    print(f"{memory} MiB, then {later_memory}")
+    assert later_memory - memory < 64 and later_handles == handles
+    program.finish()
+    assert gpu.load().value("SELECT count(DISTINCT range_name) AS n FROM gpufetto_work") == 10_000
+
+
+def test_max_size_stops_cleanly_and_the_results_stay_right(gpu, scenes):
+    command = gpu.record_command([scenes, "threads"], "--max-size", "1M", "--no-compress")
+    program = Puppet(gpu.spawn(*command))
+    time.sleep(3)
+    assert "--max-size was reached" in program.finish().stderr
+    assert gpu.output.stat().st_size <= 1 << 20
+    assert gpu.load().count("launch_id IS NOT NULL") > 1000
