@@ -76,7 +76,8 @@ impl Sink for Memory {
 
 fn main() {
     println!("| stage | ns for one | allocations for one |\n|---|---|---|");
-    let (mut capture, mut records) = (Capture::parse(CAPTURE).unwrap(), Vec::new());
+    let mut capture = Capture::parse(CAPTURE).unwrap();
+    let mut records = Vec::new();
     measure("decode a CUPTI record", ROUNDS, || {
         records.clear();
         capture.decode(&mut records).unwrap();
@@ -110,7 +111,8 @@ fn main() {
         });
     }
 
-    let (folder, mut copy) = (tempfile::tempdir().unwrap(), bundle.packets.clone());
+    let folder = tempfile::tempdir().unwrap();
+    let mut copy = bundle.packets.clone();
     measure("copy a record's bytes: the lower bound", ROUNDS, || {
         black_box(&mut copy).copy_from_slice(&bundle.packets);
         bundle.records as usize
@@ -146,8 +148,8 @@ fn on_the_programs_thread() {
         ranges::pop(None);
     };
     let call = || {
-        let (time, correlation) =
-            (Interval::new(clock::now(), clock::now()), CorrelationId::new(Api::Cuda, 1));
+        let time = Interval::new(clock::now(), clock::now());
+        let correlation = CorrelationId::new(Api::Cuda, 1);
         intake.write(&[], Entry::Call { function, time, correlation, status: 0, dependency: None });
     };
     let cases: [(&str, bool, &dyn Fn()); 3] = [
@@ -211,7 +213,8 @@ fn into_traced(folder: &Path, records: &[Activity]) -> std::io::Result<()> {
     let mut works = records
         .iter()
         .filter_map(|record| if let Activity::Work(work) = record { Some(work) } else { None });
-    let (mut kernel, mut number) = (works.find(|work| work.bytes.is_none()).unwrap().clone(), 0);
+    let mut kernel = works.find(|work| work.bytes.is_none()).unwrap().clone();
+    let mut number = 0;
     measure("encode a kernel's packet into `traced`", 100, || {
         for _ in 0..PACKETS / 100 {
             number += 1;

@@ -12,8 +12,8 @@ const PTX: &str = ".version 7.0\n.target sm_70\n.address_size 64
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     tracing_subscriber::registry().with(gpufetto::Layer::new()).init();
     let context = CudaContext::new(0)?;
-    let (stream, nap) =
-        (context.new_stream()?, context.load_module(PTX.into())?.load_function("nap")?);
+    let stream = context.new_stream()?;
+    let nap = context.load_module(PTX.into())?.load_function("nap")?;
 
     let path = std::env::args().nth(1).unwrap_or_else(|| "spans.pftrace".to_owned());
     let recording = gpufetto::record(path, "")?;

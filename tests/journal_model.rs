@@ -37,7 +37,8 @@ fn check(blocks: usize, writers: &'static [&'static [[u32; 2]]]) {
         let threads = Vec::from_iter(writers.iter().map(spawn));
 
         // SAFETY: this is the only reader.
-        let (mut reader, mut read) = (unsafe { journal.reader() }, Vec::new());
+        let mut reader = unsafe { journal.reader() };
+        let mut read = Vec::new();
         reader.drain(|first, entry| read.push((first, entry)));
         let written = Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()));
         reader.drain(|first, entry| read.push((first, entry)));

@@ -84,8 +84,8 @@ fn registry() -> Registry {
 }
 
 fn cuda(bytes: &[u8]) {
-    let (registry, collection) =
-        (registry(), Collection { host_calls: HostCalls::Records, ..Collection::default() });
+    let registry = registry();
+    let collection = Collection { host_calls: HostCalls::Records, ..Collection::default() };
     let mut decoder = cuda::Decoder::new(Version(130_001), [&registry; 2], &collection);
     decode(bytes, |record, out| _ = decoder.decode(record, |at| name(bytes, at), out));
 }

@@ -52,7 +52,8 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
             Ok(0)
         }
         Request::AddDevice { name, vendor } => {
-            let (runtime, ordinal) = (Runtime::get(), DEVICES.fetch_add(1, Ordering::Relaxed));
+            let runtime = Runtime::get();
+            let ordinal = DEVICES.fetch_add(1, Ordering::Relaxed);
             let name = name_from_bytes(name.get()).to_string();
             let mut device = Device::new(device_id(ordinal), name, &name_from_bytes(vendor.get()));
             device.machine_index += pci::gpus().len() as u32;
@@ -101,7 +102,8 @@ pub fn on_event(event: &Event<'_>) {
 
 impl Caches {
     fn translate(&mut self, event: &Event<'_>) -> Option<Activity> {
-        let (thread, time) = (os::thread::current(), clock::now());
+        let thread = os::thread::current();
+        let time = clock::now();
         Some(Activity::Host(match *event {
             Event::Push { name, fields } => {
                 let id = RangeId::Nested { domain: None };
@@ -114,7 +116,8 @@ impl Caches {
                 }
             }
             Event::Mark { name, fields } => {
-                let (name, args) = (self.name(name), self.args(fields));
+                let name = self.name(name);
+                let args = self.args(fields);
                 HostEvent::Mark { place: Place::Thread(thread), time, name, category: None, args }
             }
             Event::Launch { name, start, id } => {

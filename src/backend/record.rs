@@ -52,7 +52,8 @@ pub fn walk(
     end: u32,
     step: impl Fn(*mut u8, usize, &mut *mut u8) -> u32,
 ) -> bool {
-    let (start, mut cursor) = (buffer.as_mut_ptr(), std::ptr::null_mut());
+    let start = buffer.as_mut_ptr();
+    let mut cursor = std::ptr::null_mut();
     loop {
         match step(start, buffer.len(), &mut cursor) {
             0 => {}

@@ -49,9 +49,11 @@ struct Shadow {
 impl Ranges {
     pub fn begin(
         &mut self,
-        (thread, time): (ThreadId, Nanos),
+        thread: ThreadId,
+        time: Nanos,
         id: &RangeId,
-        (name, args): (&Name, &Args),
+        name: &Name,
+        args: &Args,
         out: &mut impl Timeline,
     ) -> Result<(), Count> {
         if self.threads.len() > IDLE_THREADS_KEPT + self.open {
@@ -77,7 +79,8 @@ impl Ranges {
 
     pub fn end(
         &mut self,
-        (thread, time): (ThreadId, Nanos),
+        thread: ThreadId,
+        time: Nanos,
         id: &RangeId,
         out: &mut impl Timeline,
     ) -> Result<(), Count> {
@@ -117,7 +120,9 @@ impl Ranges {
                     continue;
                 }
                 let track = &RangeTrack { over: Some(over), ..row.track.clone() };
-                let (time, name, args) = (work.time.start, &range.name, &Args::default());
+                let time = work.time.start;
+                let name = &range.name;
+                let args = &Args::default();
                 let drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
                 range.shadows.push(Shadow { over, end: work.time.end, drawn });
             }

@@ -74,11 +74,11 @@ impl Replay {
                 Item::Memory { time, device, bytes: *total }
             }
             HostEvent::RangeBegin { thread, time, ref id, ref name, ref args } => {
-                let begun = self.ranges.begin((thread, time), id, (name, args), out);
+                let begun = self.ranges.begin(thread, time, id, name, args, out);
                 return self.count_failure(begun);
             }
             HostEvent::RangeEnd { thread, time, ref id } => {
-                let ended = self.ranges.end((thread, time), id, out);
+                let ended = self.ranges.end(thread, time, id, out);
                 return self.count_failure(ended);
             }
             HostEvent::GraphNode { thread, node, original, .. } => {

@@ -60,7 +60,8 @@ impl Waits {
         match dependency {
             Dependency::RecordEvent { event, stream } => {
                 let record = EventRecord { stream, correlation: call.correlation };
-                let (after, blind_launch) = (self.last_on(stream), self.blind_launch);
+                let after = self.last_on(stream);
+                let blind_launch = self.blind_launch;
                 self.events.insert(event, Event { record, at, after, blind_launch });
             }
             Dependency::StreamWaitEvent { stream, event } => {

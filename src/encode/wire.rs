@@ -109,7 +109,8 @@ mod tests {
         fn equals_the_generated_encoder(
             number: u64, shift in 0..64u32, flow: u64, len in 0..20_000usize,
         ) {
-            let (time, name) = (number >> shift, "n".repeat(len >> (shift % 10)));
+            let time = number >> shift;
+            let name = "n".repeat(len >> (shift % 10));
             let mut ours = Vec::new();
             let mut packet = Fields(&mut ours);
             packet.varint(trace_packet::TIMESTAMP, time);

@@ -138,8 +138,8 @@ impl Document {
         }
         self.own_args.push(0);
         let shared = self.shared_numbers.get(&self.scratch[..]).copied().unwrap_or_else(|| {
-            let (bytes, number) =
-                (Arc::<[u8]>::from(&self.scratch[..]), self.shared_args.len() as u32);
+            let bytes = Arc::<[u8]>::from(&self.scratch[..]);
+            let number = self.shared_args.len() as u32;
             self.shared_numbers.insert(bytes.clone(), number);
             self.shared_args.push(bytes);
             number

@@ -60,7 +60,8 @@ pub fn open<'a>(mut input: Box<dyn Read + 'a>) -> Result<Input<'a>, ReadError> {
 /// The documents in a JSON file, and whether it was cut short.
 pub fn read_json(input: &mut dyn Read) -> Result<(Vec<Document>, bool), ReadError> {
     let mut stream = Stream::new(input);
-    let (mut kineto, mut has_events) = (kineto::Reader::default(), false);
+    let mut kineto = kineto::Reader::default();
+    let mut has_events = false;
     let mut processes = Vec::new();
     let mut read = || {
         if stream.peek()? == b'[' {

@@ -153,7 +153,8 @@ impl<'a> Scanner<'a> {
 
     #[inline]
     fn word(&mut self) -> Scan<Token> {
-        let (start, rest) = (self.at, &self.bytes[self.at..]);
+        let start = self.at;
+        let rest = &self.bytes[self.at..];
         let digits = rest.iter().position(|&byte| !byte.is_ascii_digit() && byte != b'.');
         let digits = digits.ok_or(Stop::Incomplete)?;
         let is_part =
@@ -272,7 +273,8 @@ pub fn nanos_from_micros(text: &[u8]) -> Option<i64> {
         None => (text, 0),
     };
     let point = digits.iter().position(|&byte| byte == b'.').unwrap_or(digits.len());
-    let (whole, fraction) = (&digits[..point], digits.get(point + 1..).unwrap_or_default());
+    let whole = &digits[..point];
+    let fraction = digits.get(point + 1..).unwrap_or_default();
     if whole.is_empty() || !whole.iter().chain(fraction).all(u8::is_ascii_digit) {
         return None;
     }

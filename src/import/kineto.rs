@@ -39,7 +39,8 @@ impl Reader {
         if scanner.peek()? != b'{' {
             return Err(scanner.unexpected("an event"));
         }
-        let (at, mut members) = (scanner.at, Members::default());
+        let at = scanner.at;
+        let mut members = Members::default();
         self.arg_tokens.clear();
         scanner.object(|scanner, key| {
             let member = match &*scanner.text(key) {
@@ -70,7 +71,8 @@ impl Reader {
     fn add(&mut self, scanner: &Scanner<'_>, members: &Members) -> Result<(), &'static str> {
         let text =
             |token: Option<Token>| token.map(|token| scanner.text(token)).unwrap_or_default();
-        let (phase, category) = (text(members.phase), text(members.category));
+        let phase = text(members.phase);
+        let category = text(members.category);
         let phase = match *phase {
             [phase] => phase,
             // Some writers end their list with an empty object.
@@ -95,7 +97,7 @@ impl Reader {
             .map(text)
             .map(|id| strings.intern(id.strip_suffix(b".0").unwrap_or(&id)));
         if phase == b'M' {
-            self.add_metadata(name, (pid, tid));
+            self.add_metadata(name, pid, tid);
             return Ok(());
         }
         let time = |token| json::nanos_from_micros(text(token).trim_ascii());
@@ -147,10 +149,8 @@ impl Reader {
         } else if let Some(index) = self.open.get_mut(&pairing).and_then(Vec::pop) {
             let begun = events[index];
             self.args.splice(..0, self.document.args(&begun));
-            let (duration, args) = (
-                event.start.saturating_sub(begun.start).max(0),
-                self.document.store_args(&self.args),
-            );
+            let duration = event.start.saturating_sub(begun.start).max(0);
+            let args = self.document.store_args(&self.args);
             self.document.events[index] =
                 Event { duration: duration.cast_unsigned(), args, ..begun };
         } else {
@@ -160,7 +160,7 @@ impl Reader {
     }
 
     /// The other kinds only say in what order Chrome's viewer should list its rows.
-    fn add_metadata(&mut self, kind: Text, (pid, tid): (Text, Text)) {
+    fn add_metadata(&mut self, kind: Text, pid: Text, tid: Text) {
         let Some(&(_, Scalar::Text(value))) = self.args.first() else { return };
         let document = &mut self.document;
         match &**document.strings.get(kind) {

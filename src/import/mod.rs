@@ -100,7 +100,8 @@ impl<S: Sink> Converter<S> {
     }
 
     fn merge(&mut self, input: &mut dyn BufRead) -> Result<bool, ReadError> {
-        let (mut merger, mut packets) = (Merger::new(&mut self.sink, &mut self.numbers), 0);
+        let mut merger = Merger::new(&mut self.sink, &mut self.numbers);
+        let mut packets = 0;
         let read = packets::read_packets(input, |packet, is_foreign| {
             packets += 1;
             merger.copy(packet, is_foreign)
@@ -123,8 +124,8 @@ impl<S: Sink> Converter<S> {
         let window = from.map_or(0, |from| origin.saturating_add(from))
             ..=origin.saturating_add(to.unwrap_or(Nanos::MAX));
         for (name, document, plan) in self.waiting.drain(..) {
-            let (layout, label) =
-                (layout.unwrap_or_default(), has_several_inputs.then_some(&*name));
+            let layout = layout.unwrap_or_default();
+            let label = has_several_inputs.then_some(&*name);
             let writer = write::Writer {
                 document: &document,
                 plan: &plan,

@@ -14,7 +14,9 @@ pub fn read_packets(
     input: &mut dyn BufRead,
     mut visit: impl FnMut(TracePacket, bool) -> Result<(), ReadError>,
 ) -> Result<(), ReadError> {
-    let (mut bytes, mut inflated, mut number) = (Vec::new(), Vec::new(), 0_u64);
+    let mut bytes = Vec::new();
+    let mut inflated = Vec::new();
+    let mut number = 0_u64;
     while !input.fill_buf().map_err(cut_short)?.is_empty() {
         number += 1;
         let damaged = |cause: &dyn std::fmt::Display| {

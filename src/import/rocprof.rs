@@ -185,12 +185,11 @@ impl Reader {
         );
         args.extend(texts.iter().map(|(key, value)| (intern(key), Scalar::Text(intern(value)))));
         args.extend(kept.iter().map(|(key, value)| (intern(key), *value)));
-        let (name, pid, tid) = (
-            intern(&name),
-            if class.is_work() { intern("GPU") } else { context.pid },
-            intern(&thread),
-        );
-        let (track, args) = (document.track((pid, tid)), document.store_args(&args));
+        let name = intern(&name);
+        let pid = if class.is_work() { intern("GPU") } else { context.pid };
+        let tid = intern(&thread);
+        let track = document.track((pid, tid));
+        let args = document.store_args(&args);
         document.events.push(Event {
             start: start.cast_signed(),
             duration,

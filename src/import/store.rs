@@ -39,8 +39,8 @@ impl Strings {
         if let Some(&text) = self.numbers.get(bytes) {
             return text;
         }
-        let (text, name) =
-            (Text(self.names.len() as u32), Name::from(String::from_utf8_lossy(bytes)));
+        let text = Text(self.names.len() as u32);
+        let name = Name::from(String::from_utf8_lossy(bytes));
         // Valid text, which is nearly all, is kept only once.
         let key = if name.as_bytes() == bytes { name.clone().into() } else { bytes.into() };
         self.numbers.insert(key, text);

@@ -73,7 +73,7 @@ impl<'a> Stream<'a> {
         &mut self,
         mut member: impl FnMut(&mut Self, &[u8]) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
-        self.items((b'{', b'}', "an object"), |stream| {
+        self.items(b'{', b'}', "an object", |stream| {
             let key =
                 stream.scan(|scanner| scanner.key().map(|key| scanner.text(key).into_owned()))?;
             member(stream, &key)
@@ -84,13 +84,15 @@ impl<'a> Stream<'a> {
         &mut self,
         element: impl FnMut(&mut Self) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
-        self.items((b'[', b']', "an array"), element)
+        self.items(b'[', b']', "an array", element)
     }
 
     #[inline]
     fn items(
         &mut self,
-        (open, close, what): (u8, u8, &'static str),
+        open: u8,
+        close: u8,
+        what: &'static str,
         mut item: impl FnMut(&mut Self) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
         self.scan(|scanner| scanner.expect(open, what))?;

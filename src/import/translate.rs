@@ -54,7 +54,8 @@ impl<'a> Translator<'a> {
 
     #[inline]
     pub fn translate(&mut self, index: u32, numbers: &mut Numbers, out: &mut impl FnMut(Activity)) {
-        let (document, event) = (self.document, &self.document.events[index as usize]);
+        let document = self.document;
+        let event = &self.document.events[index as usize];
         let start = self.time(event.start);
         let time = Interval::new(start, start.saturating_add(event.duration).min(i64::MAX as u64));
         if event.class.is_work() {
@@ -147,7 +148,8 @@ impl<'a> Translator<'a> {
     }
 
     fn call(&mut self, event: &Event, thread: ThreadId, time: Interval) -> Call {
-        let (api, name) = (self.plan.api, self.document.strings.get(event.name));
+        let api = self.plan.api;
+        let name = self.document.strings.get(event.name);
         let role = *self.roles.entry(event.name).or_insert_with(|| role_of(name));
         let id = self.document.correlation(event);
         let whole_device = self.only_device.filter(|_| role == Role::SynchronizeDevice);
@@ -164,8 +166,8 @@ impl<'a> Translator<'a> {
 
     #[inline]
     fn work(&mut self, event: &Event, time: Interval) -> Work {
-        let (document, key) =
-            (self.document, (event.name, event.category, event.track, event.args.shared));
+        let document = self.document;
+        let key = (event.name, event.category, event.track, event.args.shared);
         if !self.prototypes.contains_key(&key) {
             if self.prototypes.len() > MAX_CACHED_ARGS {
                 self.prototypes.clear();
@@ -186,7 +188,8 @@ impl<'a> Translator<'a> {
     }
 
     fn prototype(&self, event: &Event) -> Work {
-        let (document, api) = (self.document, self.plan.api);
+        let document = self.document;
+        let api = self.plan.api;
         let name = if event.name == Text::EMPTY {
             "(unnamed)".into()
         } else {

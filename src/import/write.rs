@@ -107,7 +107,8 @@ impl Writer<'_> {
 
     #[inline]
     fn owner(&self, event: &Event) -> Text {
-        let (processes, pid) = (&self.plan.processes, self.document.tracks[event.track as usize].0);
+        let processes = &self.plan.processes;
+        let pid = self.document.tracks[event.track as usize].0;
         let launcher =
             || self.plan.foreign_launches.get(&self.document.correlation(event)?).copied();
         match processes[..] {
@@ -136,7 +137,8 @@ impl Writer<'_> {
     fn process(&self, pid: Text, numbers: &mut Numbers) -> Process {
         let document = self.document;
         let text = |text: Option<&Text>| text.map(|&text| document.strings.get(text).to_string());
-        let (spelled, name) = (document.strings.get(pid), text(document.process_names.get(&pid)));
+        let spelled = document.strings.get(pid);
+        let name = text(document.process_names.get(&pid));
         let rank = document.metadata("distributedInfo").and_then(|info| info["rank"].as_u64());
         let name = name.unwrap_or_else(|| "process".to_owned());
         let name = match (rank, self.label) {

@@ -99,7 +99,8 @@ impl Translator {
                 })
             }
             Entry::RangeBegin { time, domain, number, payload } => {
-                let (id, name) = (range_id(domain, number), self.take_name());
+                let id = range_id(domain, number);
+                let name = self.take_name();
                 HostEvent::RangeBegin { thread, time, id, name, args: payload_args(payload) }
             }
             Entry::RangeEnd { time, domain, number } => {

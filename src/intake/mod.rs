@@ -114,7 +114,8 @@ impl Intake {
     #[cold]
     fn claim_block(&'static self) -> Option<Writer<'static, Entry>> {
         let mut writer = self.journal.claim()?;
-        let (id, name) = (os::thread::current(), os::thread::current_name());
+        let id = os::thread::current();
+        let name = os::thread::current_name();
         writer.append([Entry::Thread { id, name }]);
         Some(writer)
     }

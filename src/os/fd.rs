@@ -55,7 +55,8 @@ impl GuardedFd {
 
     fn unconnected() -> io::Result<Self> {
         let mut open = lock(&OPEN);
-        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        let family = AddressFamily::UNIX;
+        let kind = SocketType::STREAM;
         let opened =
             Opened::new(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?);
         open.push(opened);

@@ -15,7 +15,8 @@ thread_local! {
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     // SAFETY: signal sets are plain bits, and both are valid for the calls.
     let previous = unsafe {
-        let (mut all, mut previous) = (mem::zeroed(), mem::zeroed());
+        let mut all = mem::zeroed();
+        let mut previous = mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
         previous

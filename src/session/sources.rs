@@ -45,7 +45,8 @@ impl Sources {
 
     /// Starts those that are not collecting, including any that were refused before.
     pub fn start(&mut self, collection: &Collection) {
-        let (intake, mut started) = (self.intake, std::mem::take(&mut self.started));
+        let intake = self.intake;
+        let mut started = std::mem::take(&mut self.started);
         self.each(&[State::Idle, State::Detaching], |backend| match backend.start(collection) {
             Ok(()) => {
                 if !started.contains(&backend.api()) {

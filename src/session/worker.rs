@@ -80,7 +80,11 @@ impl Worker {
 
     pub fn run(mut self, commands: &Receiver<Command>) {
         for _ in 0..MAX_PANICS {
-            if os::contain(None, || Some(self.serve(commands))).is_some() {
+            let has_panicked = os::contain(true, || {
+                self.serve(commands);
+                false
+            });
+            if !has_panicked {
                 return;
             }
             os::warn("recording stopped after an internal error; the program runs on");

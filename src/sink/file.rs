@@ -156,7 +156,8 @@ impl TraceFile {
         }
         let compressed = self.compress(&bundle.packets);
         let bytes = compressed.as_deref().unwrap_or(&bundle.packets);
-        let (before, needed) = (self.end, self.end.bytes + bytes.len() as u64 + TRAILER_ROOM);
+        let before = self.end;
+        let needed = self.end.bytes + bytes.len() as u64 + TRAILER_ROOM;
         if self.options.max_bytes.is_some_and(|limit| needed > limit) {
             self.stopped = Some(Stopped::AtSizeLimit);
         } else if let Err(error) = self.write(bytes) {

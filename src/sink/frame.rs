@@ -82,7 +82,8 @@ mod tests {
     use crate::proto::IpcFrame;
 
     fn read_all(bytes: &[u8], piece: usize) -> io::Result<Vec<IpcFrame>> {
-        let (mut reader, mut frames) = (FrameReader::new(64), Vec::new());
+        let mut reader = FrameReader::new(64);
+        let mut frames = Vec::new();
         for piece in bytes.chunks(piece) {
             reader.extend(piece);
             while let Some(frame) = reader.next_message()? {

@@ -116,7 +116,8 @@ impl Attachment {
     }
 
     fn enable_kinds(&mut self) -> Result<(), cupti::Error> {
-        let (cupti, collection) = (self.cupti, &self.collection);
+        let cupti = self.cupti;
+        let collection = &self.collection;
         if collection.event_timestamps
             && let Err(why) = cupti.switch_event_timestamps(true)
         {

@@ -131,7 +131,8 @@ unsafe fn on_call(
         // SAFETY: the caller's promise, and the call succeeded.
         _ => unsafe { dependency(cupti, function, data) },
     };
-    let (function, correlation) = (&function.call, correlation(data.correlation));
+    let function = &function.call;
+    let correlation = correlation(data.correlation);
     intake.write(&[], Entry::Call { function, time, correlation, status, dependency });
 }
 

@@ -33,12 +33,14 @@ pub struct Capture<'a> {
 impl<'a> Capture<'a> {
     pub fn parse(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
         let mut version = 0;
-        let (mut names, mut strings) = (HashMap::new(), HashMap::new());
+        let mut names = HashMap::new();
+        let mut strings = HashMap::new();
         let (mut gpus, mut records) = (Vec::new(), Vec::new());
         while let Some((&tag, rest)) = bytes.split_first() {
             let len = Record(rest).u32(0)? as usize;
             let (content, rest) = rest[4..].split_at_checked(len).ok_or(Malformed)?;
-            let (fields, tail) = (Record(content), |from| content.get(from..).ok_or(Malformed));
+            let fields = Record(content);
+            let tail = |from| content.get(from..).ok_or(Malformed);
             match tag {
                 b'V' => version = fields.u32(0)?,
                 b'N' => _ = names.insert((fields.u32(0)?, fields.u32(4)?), tail(8)?),
@@ -46,7 +48,8 @@ impl<'a> Capture<'a> {
                 b'R' => records.push(content),
                 b'D' => {
                     let attribute = |id| fields.u32(ATTRIBUTES + id as usize * 4).unwrap_or(0);
-                    let (uuid, memory) = (Some(fields.array(4)?), fields.u64(20)?);
+                    let uuid = Some(fields.array(4)?);
+                    let memory = fields.u64(20)?;
                     gpus.push(Gpu::new(
                         fields.u32(0)?,
                         tail(DEVICE_NAME)?,

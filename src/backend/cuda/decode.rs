@@ -113,7 +113,8 @@ impl Decoder {
         const COPY_CHANNEL: u32 = 2;
         let time = record.interval(at.time)?;
         let [ordinal, context, stream] = record.dimensions(at.place)?;
-        let (graph, node) = (record.u32(at.graph)?, record.u64(at.graph_node)?);
+        let graph = record.u32(at.graph)?;
+        let node = record.u64(at.graph_node)?;
         let queue = match (record.u32(at.channel)?, record.u32(at.channel + 4)?) {
             (_, 0) => Queue::Unknown,
             (channel, COPY_CHANNEL) => Queue::Copy(channel),
@@ -149,7 +150,8 @@ impl Decoder {
             static_shared_bytes: Some(record.u32(STATIC_SHARED)?),
             dynamic_shared_bytes: Some(record.u32(DYNAMIC_SHARED)?),
         };
-        let (ordinal, shared) = (record.u32(layout::KERNEL.place)?, record.u32(SHARED_CONFIGURED)?);
+        let ordinal = record.u32(layout::KERNEL.place)?;
+        let shared = record.u32(SHARED_CONFIGURED)?;
         let variant = u64::from(ordinal) << 32 | u64::from(shared);
         let kernel = self.kernels.get(symbol, Some(launch), variant, |args| {
             args.push(Arg::new("shared_mem_config_size", shared));
@@ -179,8 +181,8 @@ impl Decoder {
         let [from, to] = peers.unwrap_or([u32::MAX; 2]);
         let key = [u16::from_le_bytes([source, destination]).into(), from, to];
         self.transfer(record, at, WorkKind::Copy(direction), key, || {
-            let (source, destination) =
-                (memory_kind(source.into()), memory_kind(destination.into()));
+            let source = memory_kind(source.into());
+            let destination = memory_kind(destination.into());
             let peers = peers
                 .map(|_| [Arg::new("source_device", from), Arg::new("destination_device", to)]);
             let name = format!("Memcpy {} ({source} -> {destination})", direction.name());
@@ -245,8 +247,8 @@ impl Decoder {
             _ => "Unknown overhead",
         };
         let place = Place::Process(self.names.get(b"CUPTI overhead"));
-        let (time, name) =
-            (record.interval(layout::overhead::TIME)?, self.names.get(name.as_bytes()));
+        let time = record.interval(layout::overhead::TIME)?;
+        let name = self.names.get(name.as_bytes());
         Ok(Activity::Host(HostEvent::Slice(Slice::new(place, time, name, Args::default()))))
     }
 
@@ -272,14 +274,16 @@ impl Decoder {
 
 fn event_record(record: Record) -> Decoded<Activity> {
     use layout::event::*;
-    let (event, stream) = (EventId(record.u32(ID)?.into()), stream_id(record.u32(STREAM)?));
+    let event = EventId(record.u32(ID)?.into());
+    let stream = stream_id(record.u32(STREAM)?);
     let call = correlation(record.u32(CORRELATION)?);
     Ok(Activity::Dependency(call, Dependency::RecordEvent { event, stream }))
 }
 
 fn synchronization(record: Record) -> Decoded<Option<Activity>> {
     use layout::synchronization::*;
-    let (event, stream) = (EventId(record.u32(EVENT)?.into()), stream_id(record.u32(STREAM)?));
+    let event = EventId(record.u32(EVENT)?.into());
+    let stream = stream_id(record.u32(STREAM)?);
     let dependency = match record.u32(TYPE)? {
         1 => Dependency::SynchronizeEvent(event),
         2 => Dependency::StreamWaitEvent { stream, event },
@@ -299,7 +303,8 @@ fn allocation(record: Record) -> Decoded<Option<Activity>> {
         2 if on_device => -size,
         _ => return Ok(None),
     };
-    let (time, device) = (record.u64(TIME)?, device(record.u32(DEVICE)?));
+    let time = record.u64(TIME)?;
+    let device = device(record.u32(DEVICE)?);
     Ok(Some(Activity::Host(HostEvent::Allocation { time, device, bytes })))
 }
 

@@ -46,7 +46,8 @@ impl Gpu {
         get: impl Fn(u32) -> u32,
     ) -> Self {
         use attribute::*;
-        let (bus, slot) = (get(PCI_BUS) as u8, get(PCI_DEVICE) as u8);
+        let bus = get(PCI_BUS) as u8;
+        let slot = get(PCI_DEVICE) as u8;
         let get_wide = |attribute| u64::from(get(attribute));
         let properties = [
             ("memory_bytes", memory_bytes),

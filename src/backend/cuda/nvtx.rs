@@ -226,7 +226,8 @@ extern "C" fn end(number: u64) {
 extern "C" fn handle_for<M: Message>(message: M) -> Domain {
     static HANDLES: Mutex<BTreeMap<Name, &'static Name>> = Mutex::new(BTreeMap::new());
     os::contain(None, || {
-        let (name, mut handles) = (name_of(message), lock(&HANDLES));
+        let name = name_of(message);
+        let mut handles = lock(&HANDLES);
         let has_room = handles.len() < MAX_HANDLES || handles.contains_key(&name);
         let name = if has_room { name } else { "(too many names)".into() };
         Some(*handles.entry(name.clone()).or_insert_with(|| Box::leak(Box::new(name))))

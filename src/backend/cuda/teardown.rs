@@ -101,7 +101,8 @@ pub fn poll(cupti: &Cupti) -> Progress {
 
 /// Called on a program's thread as it enters or leaves any CUDA call.
 pub fn on_call(cupti: &Cupti, is_exit: bool) {
-    let (now, watch) = (clock::now(), WATCHING_SINCE.load(SeqCst));
+    let now = clock::now();
+    let watch = WATCHING_SINCE.load(SeqCst);
     let thread = DEPTH.with(|depth| std::ptr::from_ref(depth).addr() as u64);
     LAST_CALL.store(now, SeqCst);
     if LAST_CALLER.swap(thread, SeqCst) != thread {

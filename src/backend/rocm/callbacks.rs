@@ -53,7 +53,8 @@ pub unsafe extern "C" fn on_callback<const ADDED: usize>(
     let Some(tool) = TOOL.get() else { return };
     // SAFETY: the caller's promise: the payload goes with the kind, and its strings are live.
     let handled = os::contain(Err(Malformed), || unsafe {
-        let (payload, is_enter) = (sized(record.payload), record.phase == PHASE_ENTER);
+        let payload = sized(record.payload);
+        let is_enter = record.phase == PHASE_ENTER;
         match record.kind {
             callback_kind::HIP => on_hip_call(tool, record, payload, scratch.as_mut()),
             callback_kind::MARKER => on_marker(record.operation, is_enter, payload),
@@ -197,8 +198,8 @@ unsafe fn on_kernel_symbol(tool: &Tool, is_load: bool, payload: Record) -> Resul
     let id = payload.u64(ID)?;
     if is_load {
         // SAFETY: the caller's promise.
-        let (name, registers) =
-            (unsafe { string_at(payload.u64(NAME)?) }, payload.u32(VECTOR_REGISTERS)?);
+        let name = unsafe { string_at(payload.u64(NAME)?) };
+        let registers = payload.u32(VECTOR_REGISTERS)?;
         lock(&tool.symbols).load(id, name, registers);
     } else {
         lock(&tool.symbols).unload(id);

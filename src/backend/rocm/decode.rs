@@ -96,7 +96,8 @@ impl Decoder {
 
     fn copy(&mut self, record: Record) -> Result<Work, Malformed> {
         let gpu_at = |offset| self.gpus.iter().position(|gpu| Ok(gpu.handle) == record.u64(offset));
-        let (source, destination) = (gpu_at(copy::SOURCE), gpu_at(copy::DESTINATION));
+        let source = gpu_at(copy::SOURCE);
+        let destination = gpu_at(copy::DESTINATION);
         let (direction, name): (_, &[u8]) = match record.u32(OPERATION)? {
             1 => (Direction::HostToHost, b"Memcpy HtoH"),
             2 => (Direction::HostToDevice, b"Memcpy HtoD"),
@@ -105,7 +106,8 @@ impl Decoder {
             4 => (Direction::DeviceToDevice, b"Memcpy DtoD"),
             _ => (Direction::Unknown, b"Memcpy"),
         };
-        let (name, gpu) = (self.names.get(name), source.or(destination).unwrap_or(0));
+        let name = self.names.get(name);
+        let gpu = source.or(destination).unwrap_or(0);
         let work = self.work(record, WorkKind::Copy(direction), name, gpu, Queue::Copy(0))?;
         Ok(Work { bytes: Some(record.u64(copy::BYTES)?), ..work })
     }

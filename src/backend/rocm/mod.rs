@@ -112,8 +112,9 @@ impl Backend for Rocm {
         }
         sdk.switch_context(self.context, true)
             .map_err(|why| format!("HIP is not traced: {why}"))?;
-        let (major, minor, path) =
-            (sdk.version / 10_000, sdk.version / 100 % 100, sdk.library.path.display());
+        let major = sdk.version / 10_000;
+        let minor = sdk.version / 100 % 100;
+        let path = sdk.library.path.display();
         self.intake.inform(format!("rocprofiler-sdk {major}.{minor} from {path}"));
         gpus.iter().for_each(|gpu| self.intake.state(Fact::Device(Box::new(gpu.device.clone()))));
         Ok(())

@@ -185,9 +185,12 @@ impl Decoder {
     }
 
     fn call(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
-        let (time, group, id) = (record.interval(8)?, record.u32(24)?, record.u32(28)?);
-        let (thread, number, status) =
-            (ThreadId(record.u32(36)?), record.u32(40)?, record.u32(44)?);
+        let time = record.interval(8)?;
+        let group = record.u32(24)?;
+        let id = record.u32(28)?;
+        let thread = ThreadId(record.u32(36)?);
+        let number = record.u32(40)?;
+        let status = record.u32(44)?;
         let external_ids = self.external_ids.extract_if(.., |(call, _)| *call == number);
         let args = Vec::from_iter(external_ids.map(|(_, arg)| arg)).into();
         // A call that PTI cannot name may still be a launch, which its correlation id will show.
@@ -219,8 +222,11 @@ impl Decoder {
     }
 
     fn synchronization(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
-        let (kind, queue, time) = (record.u32(4)?, record.u64(16)?, record.interval(32)?);
-        let (thread, correlation) = (ThreadId(record.u32(48)?), correlation(record.u32(52)?));
+        let kind = record.u32(4)?;
+        let queue = record.u64(16)?;
+        let time = record.interval(32)?;
+        let thread = ThreadId(record.u32(48)?);
+        let correlation = correlation(record.u32(52)?);
         let mut args = vec![
             Arg::new("context_handle", record.u64(8)?),
             Arg::new("queue_handle", queue),

@@ -48,8 +48,9 @@ pub fn run(args: &ConvertArgs) -> Result<()> {
     file.begin(Origin { time: 0, wall_time: 0, host: None }).with_context(unwritable)?;
     let (sink, written) = BundleSink::spawn(Staged(file), WhenFull::Wait)?;
 
-    let (layout, from, to) =
-        (args.file.layout.map(Into::into), args.from.map(nanos), args.to.map(nanos));
+    let layout = args.file.layout.map(Into::into);
+    let from = args.from.map(nanos);
+    let to = args.to.map(nanos);
     let mut converter =
         Converter::new(sink, Options { layout, from, to, has_several_inputs: inputs.len() > 1 });
     let total = inputs

@@ -53,7 +53,8 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     thread::spawn(move || {
         // Browsers open connections that they never use, so each gets a thread.
         for stream in listener.incoming().flatten() {
-            let (offer, served) = (offer.clone(), served.clone());
+            let offer = offer.clone();
+            let served = served.clone();
             thread::spawn(move || {
                 offer.answer(&stream).is_ok_and(|was_sent| was_sent && served.send(()).is_ok())
             });
@@ -90,7 +91,8 @@ impl Offer {
         let head: Vec<_> =
             lines.map_while(|line| line.ok().filter(|line| !line.is_empty())).collect();
         let mut request = head.first().map_or("", String::as_str).split(' ');
-        let (method, target) = (request.next(), request.next());
+        let method = request.next();
+        let target = request.next();
         let mut headers = head.iter().filter_map(|line| line.split_once(':'));
         let is_from_ui = headers.any(|(name, value)| {
             name.eq_ignore_ascii_case("origin") && value.trim() == self.origin

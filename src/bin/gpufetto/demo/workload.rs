@@ -59,10 +59,13 @@ pub fn run() -> Result<()> {
     let module = context.load_module(ptx().into())?;
     let [embed, attention, feed_forward, optimizer] =
         KERNELS.map(|(name, _)| module.load_function(name));
-    let (embed, attention, feed_forward, optimizer) =
-        (embed?, attention?, feed_forward?, optimizer?);
-    let (upload, compute, update) =
-        (context.new_stream()?, context.new_stream()?, context.new_stream()?);
+    let embed = embed?;
+    let attention = attention?;
+    let feed_forward = feed_forward?;
+    let optimizer = optimizer?;
+    let upload = context.new_stream()?;
+    let compute = context.new_stream()?;
+    let update = context.new_stream()?;
     let mut host = vec![1.0_f32; VALUES];
     let mut batches = [upload.alloc_zeros::<f32>(VALUES)?, upload.alloc_zeros(VALUES)?];
     let mut weights = update.alloc_zeros::<f32>(VALUES)?;

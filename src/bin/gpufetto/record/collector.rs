@@ -96,7 +96,8 @@ fn accept(listener: &UnixListener, shared: &Arc<Shared>) -> Vec<Reader> {
         readers.retain(|(_, thread)| !thread.is_finished());
         match accepted {
             Ok((stream, _)) => {
-                let (stream, shared) = (Arc::new(stream), shared.clone());
+                let stream = Arc::new(stream);
+                let shared = shared.clone();
                 readers.push((stream.clone(), thread::spawn(move || shared.read(&stream))));
             }
             Err(_) if shared.is_finishing.load(Ordering::SeqCst) => return readers,

@@ -7,6 +7,8 @@ mod summary;
 mod system;
 
 use std::ffi::OsString;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -73,11 +75,10 @@ fn socket_folder() -> Result<TempDir> {
     let mut usable = folders.filter(|folder| {
         folder.is_absolute() && folder.as_os_str().len() < 70 && folder.to_str().is_some()
     });
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     let made = usable.find_map(|folder| {
         tempfile::Builder::new()
             .prefix("gpufetto-")
-            .permissions(Clone::clone(&private))
+            .permissions(Permissions::from_mode(0o700))
             .tempdir_in(folder)
             .ok()
     });

@@ -36,7 +36,8 @@ pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool)
             top_kernels(summaries)
         );
     }
-    let (path, size) = (args.output.display(), text::size(file.written().bytes));
+    let path = args.output.display();
+    let size = text::size(file.written().bytes);
     match file.stopped() {
         _ if !*is_published => say!("no record could be written, so there is no new {path}"),
         None => say!("wrote {path} ({size})"),
