@@ -24,9 +24,11 @@ REGIONS = """
     def step(name):
         launch(name); sync()
     for name in ["one", "two"]:
-        with gpufetto.record(f"{name}.pftrace", f"layout={sys.argv[1]}", operators=True), gpufetto.range("region"):
+        layout = f"layout={sys.argv[1]}"
+        with gpufetto.record(f"{name}.pftrace", layout, operators=True), gpufetto.range("region"):
             assert gpufetto.is_recording()
-            step(name); gpufetto.mark("here"); gpufetto.counter("loss", 0.5); nvtx().mark(b"from NVTX")
+            step(name)
+            gpufetto.mark("here"); gpufetto.counter("loss", 0.5); nvtx().mark(b"from NVTX")
         step("between")
     print("torch" in sys.modules, state().subscribed)"""
 
@@ -102,9 +104,9 @@ def test_a_fourth_accelerator_with_tracing_spans_over_its_work(each):
         work = trace.work()
         assert trace.arrows() == [("npuEnqueue", "matmul")] * 3
         assert (work[0].range_name, trace.args(work[0])["tiles"]) == ("enqueue", 64)
-        shadows = trace.tuples(
-            "SELECT ts, dur FROM slice WHERE category = 'gpu_range' AND name = 'inference' ORDER BY ts"
-        )
+        shadows = trace.tuples("""
+            SELECT ts, dur FROM slice
+            WHERE category = 'gpu_range' AND name = 'inference' ORDER BY ts""")
         assert shadows == [(item.ts, item.dur) for item in work]
         span = trace.rows(
             "SELECT id FROM slice WHERE category = 'range' AND name = 'inference' ORDER BY ts"

@@ -10,7 +10,8 @@ import struct
 
 import pytest
 
-METHODS = "InitializeConnection GetAsyncCommand RegisterDataSource Sync RegisterTraceWriter CommitData NotifyDataSourceStarted"
+METHODS = """InitializeConnection GetAsyncCommand RegisterDataSource Sync RegisterTraceWriter
+    CommitData NotifyDataSourceStarted"""
 # The third request, after the bind and the first call.
 COMMANDS = 3
 

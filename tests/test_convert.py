@@ -37,10 +37,10 @@ def convert(lab, *inputs, flags=(), **options):
 
 
 def story(trace):
-    """Every slice with its args, and every arrow. Not the file's own header, which forms may lack."""
-    slices = trace.rows(
-        "SELECT id, name, ts, dur, depth FROM slice WHERE name != 'Trace metadata' ORDER BY ts, depth, name"
-    )
+    """Every slice with its args, and every arrow. Not the file's header, which forms may lack."""
+    slices = trace.rows("""
+        SELECT id, name, ts, dur, depth FROM slice
+        WHERE name != 'Trace metadata' ORDER BY ts, depth, name""")
     first = slices[0].ts
     varying = ("upid", "arch", "gpu_correlation")
     plain = [{k: v for k, v in trace.args(s).items() if not k.startswith(varying)} for s in slices]
@@ -266,10 +266,11 @@ def test_from_and_to_count_from_the_first_event(lab):
 
 
 def own_arrows(trace):
-    joined = "gpufetto_work w JOIN thread ON utid = launch_utid AND thread.upid = w.upid JOIN process p ON p.upid = w.upid"
-    return trace.rows(
-        f"SELECT p.name, count() AS n, min(gpu) AS gpu, min(w.ts) AS ts FROM {joined} GROUP BY w.upid ORDER BY 4"
-    )
+    return trace.rows("""
+        SELECT p.name, count() AS n, min(gpu) AS gpu, min(w.ts) AS ts
+        FROM gpufetto_work w JOIN thread ON utid = launch_utid AND thread.upid = w.upid
+        JOIN process p ON p.upid = w.upid
+        GROUP BY w.upid ORDER BY 4""")
 
 
 def test_a_folder_of_ranks_with_equal_ids_makes_one_timeline(each):
@@ -288,7 +289,9 @@ def test_a_folder_of_ranks_with_equal_ids_makes_one_timeline(each):
 
 
 def test_our_own_files_from_several_hosts_merge_by_wall_clock(each):
-    source = "init(); print(time.time_ns()); launch(stream=1); record(5, stream=1); wait(2, 5); launch(stream=2); sync()"
+    source = """
+        init(); print(time.time_ns())
+        launch(stream=1); record(5, stream=1); wait(2, 5); launch(stream=2); sync()"""
     began = int(each.run(*each.record_command(source, "--no-compress")).stdout)
     here = each.output.rename(each.folder / "here.pftrace")
     # The same pids and ids, on other GPUs.

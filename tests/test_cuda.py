@@ -151,7 +151,8 @@ def test_row_5_untimed_kernels_are_counted_and_not_drawn(each):
     source = """
         init()
         launch("good")
-        for at in [(0, now()), (now(), 0), (now(), now() - MS), (now() + 10**14, now() + 10**14 + 1)]:
+        far = now() + 10**14
+        for at in [(0, now()), (now(), 0), (now(), now() - MS), (far, far + 1)]:
             launch("bad", at=at)
         time.sleep(0.3)"""
     trace = each.record(source, clean=False)
@@ -177,8 +178,10 @@ def test_row_6_the_order_of_records_does_not_matter(each):
     stories = trace.tuples("""
         WITH first AS (SELECT upid, min(ts) AS zero FROM gpufetto_work GROUP BY 1),
         line AS (
-          SELECT upid, printf('%s %d %d %d < %s %d', w.name, w.ts - zero, w.dur, stream, a.name, a.ts - zero) AS text
-          FROM gpufetto_work w JOIN first USING (upid) JOIN flow ON slice_in = w.id JOIN slice a ON a.id = slice_out
+          SELECT upid, printf(
+            '%s %d %d %d < %s %d', w.name, w.ts - zero, w.dur, stream, a.name, a.ts - zero) AS text
+          FROM gpufetto_work w JOIN first USING (upid)
+          JOIN flow ON slice_in = w.id JOIN slice a ON a.id = slice_out
           ORDER BY 1, 2),
         story AS (SELECT group_concat(text) AS text, count() AS arrows FROM line GROUP BY upid)
         SELECT count() AS processes, arrows FROM story GROUP BY text""")
@@ -283,14 +286,17 @@ def test_row_31_gpus_are_known_by_identity_not_by_ordinal(each):
     assert len({item.gpu for item in trace.work()}) == 2
     assert [trace.args(item)["device"] for item in trace.work("name = 'on 0'")] == [0, 1]
     if each.layout == "gpu":
-        named = "SELECT DISTINCT w.name, substr(gpu.name, 1, 10) AS gpu FROM gpufetto_work w JOIN gpu USING (gpu)"
+        named = """
+            SELECT DISTINCT w.name, substr(gpu.name, 1, 10) AS gpu
+            FROM gpufetto_work w JOIN gpu USING (gpu)"""
         assert sorted(trace.tuples(named)) == [("on 0", "Stand-in A"), ("on 1", "Stand-in B")]
 
 
 def test_row_34_any_name_stays_text(each):
     trace = each.record(r"""
         init()
-        for name in [b"bad\xff", b"say \"hi\"\x1b[2J", None, b"x" * (1 << 20), b"_Z" + b"N1aI" * 3000]:
+        huge, deep = b"x" * (1 << 20), b"_Z" + b"N1aI" * 3000
+        for name in [b"bad\xff", b"say \"hi\"\x1b[2J", None, huge, deep]:
             launch(name)
         sync()""")
     names = [item.name for item in trace.work()]

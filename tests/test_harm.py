@@ -97,9 +97,10 @@ def test_row_24_a_forked_child_that_starts_cuda_is_traced_as_itself(lab):
             os.wait(); print(child)
         else:
             init(); launch(); sync()""")
-    assert trace.value(
-        "SELECT pid FROM gpufetto_work JOIN thread ON utid = launch_utid JOIN process p ON p.upid = thread.upid"
-    ) == int(trace.stdout)
+    launcher = trace.value("""
+        SELECT pid FROM gpufetto_work JOIN thread ON utid = launch_utid
+        JOIN process p ON p.upid = thread.upid""")
+    assert launcher == int(trace.stdout)
     assert len(trace.slices("the parent is recording")) == 1
 
 
@@ -121,19 +122,21 @@ def test_a_program_that_closes_all_descriptors_gets_none_of_our_bytes(lab):
         files = [open(f"own{{number}}", "wb") for number in range(8)]
         storm(5000, period=100_000); time.sleep(0.3)
         import select
-        print(select.select([end for pair in pairs for end in pair], [], [], 0)[0], [os.fstat(f.fileno()).st_size for f in files])""")
+        readable = select.select([end for pair in pairs for end in pair], [], [], 0)[0]
+        print(readable, [os.fstat(file.fileno()).st_size for file in files])""")
     assert trace.stdout == f"[] {[0] * 8}\n"
 
 
 def test_row_33_ten_million_kernels_take_flat_memory(lab):
     lab.output, lab.layout = "/dev/null", "gpu"
-    program = lab.dormant("init()", under=lab.record_command([], "--no-compress"))
-    step = (
-        "[(storm(2000, period=2500), record(5, stream=7), wait(8, 5), launch(stream=8)) for _ in range({})] and "
-        + MEMORY
-    )
+    source = """
+        init()
+        def run(rounds):
+            for _ in range(rounds):
+                storm(2000, period=2500); record(5, stream=7); wait(8, 5); launch(stream=8)"""
+    program = lab.dormant(source, under=lab.record_command([], "--no-compress"))
     before, first, last = (
-        int(program.do(step.format(rounds) if rounds else MEMORY)) for rounds in (0, 500, 4500)
+        int(program.do(f"run({rounds}) or {MEMORY}")) for rounds in (0, 500, 4500)
     )
     assert first - before < 64 and last - before < 64
     stderr = program.finish().stderr
@@ -150,7 +153,9 @@ def test_row_33_short_lived_threads_streams_and_names_stay_bounded(lab):
     source = """
         init()
         def one(number):
-            nvtx().push(b"range %d" % number); launch(f"kernel {number} " + "x" * 2000, stream=number); nvtx().pop()
+            nvtx().push(b"range %d" % number)
+            launch(f"kernel {number} " + "x" * 2000, stream=number)
+            nvtx().pop()
         def churn(first, count):
             for number in range(first, first + count):
                 thread = threading.Thread(target=one, args=[number]); thread.start(); thread.join()
@@ -209,25 +214,30 @@ def test_a_stalled_file_does_not_hold_the_program_and_every_loss_is_counted(lab)
 def test_a_closed_pipe_is_no_signal_for_the_program(lab):
     os.mkfifo(lab.output)
     threading.Thread(target=lambda: lab.output.open("rb").read(10)).start()
-    source = "import signal; signal.signal(13, signal.SIG_DFL); init(); time.sleep(0.3); storm(5000, period=50_000); time.sleep(0.1); sys.exit(7)"
+    source = """
+        import signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        init(); time.sleep(0.3); storm(5000, period=50_000); time.sleep(0.1); sys.exit(7)"""
     stderr = lab.run(*lab.record_command(source), status=7).stderr
     assert "Broken pipe" in stderr and lost(stderr) == 10_000
 
 
 def test_our_threads_take_no_signals_and_install_no_handlers(lab):
     trace = lab.record("""
-        field = lambda task, name: int(open(f"/proc/self/task/{task}/status").read().split(name)[1].split()[0], 16)
+        def field(task, name):
+            return int(open(f"/proc/self/task/{task}/status").read().split(name)[1].split()[0], 16)
         before = field(os.getpid(), "SigCgt:")
         init(); launch(); sync()
         ours = [task for task in os.listdir("/proc/self/task") if int(task) != os.getpid()]
         # The C library takes two real-time signals for itself when a first thread starts.
-        print((field(os.getpid(), "SigCgt:") ^ before) % 2**31, {field(task, "SigBlk:") >> 14 & 1 for task in ours})""")
+        newly_caught = (field(os.getpid(), "SigCgt:") ^ before) % 2**31
+        print(newly_caught, {field(task, "SigBlk:") >> 14 & 1 for task in ours})""")
     assert trace.stdout == "0 {1}\n"
 
 
-CUPTI_FUNCTIONS = """GetVersion GetResultString GetTimestamp GetCallbackName GetStreamIdEx GetGraphNodeId SetThreadIdType
-    Subscribe Unsubscribe EnableCallback EnableDomain Finalize ActivityEnable ActivityDisable ActivityFlushAll
-    ActivityGetNextRecord ActivityRegisterCallbacks ActivityRegisterTimestampCallback"""
+CUPTI_FUNCTIONS = """GetVersion GetResultString GetTimestamp GetCallbackName GetStreamIdEx
+    GetGraphNodeId SetThreadIdType Subscribe Unsubscribe EnableCallback EnableDomain Finalize
+    ActivityEnable ActivityDisable ActivityFlushAll ActivityGetNextRecord ActivityRegisterCallbacks
+    ActivityRegisterTimestampCallback"""
 
 
 @pytest.mark.parametrize("function", CUPTI_FUNCTIONS.split())
@@ -275,11 +285,15 @@ def test_row_29_a_step_of_the_wall_clock_moves_nothing(lab):
         #include <time.h>
         long step;
         int clock_gettime(clockid_t id, struct timespec *time) {
-          int result = ((int (*)(clockid_t, struct timespec *))dlsym(RTLD_NEXT, "clock_gettime"))(id, time);
+          int (*real)(clockid_t, struct timespec *) = dlsym(RTLD_NEXT, "clock_gettime");
+          int result = real(id, time);
           return time->tv_sec += id == CLOCK_REALTIME ? step : 0, result;
         }""")
     lab.run("cc", "-shared", "-fPIC", shim, "-o", "step.so")
-    source = "init(); launch(); sync(); c.c_long.in_dll(c.CDLL(None), 'step').value = 3600; launch(); sync()"
+    source = """
+        init(); launch(); sync()
+        c.c_long.in_dll(c.CDLL(None), "step").value = 3600
+        launch(); sync()"""
     command = lab.record_command(["env", f"LD_PRELOAD={lab.folder}/step.so", *lab.program(source)])
     # A time namespace puts a day of suspend between BOOTTIME and MONOTONIC.
     suspended = ["unshare", "--time", "--fork", "--boottime", "86400"]

@@ -48,7 +48,8 @@ def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
     free_at[1] += 300 * MS  # As behind a host function.
     record(5, stream=1); wait(2, 5); launch(stream=2); sync()
     copy(1 << 30, stream=1, duration=200 * MS); launch("compute", stream=1, duration=100 * MS)
-    free_at[3] = free_at[1] - 40 * MS; launch("ncclDevKernel", stream=3, duration=50 * MS); sync()"""
+    free_at[3] = free_at[1] - 40 * MS
+    launch("ncclDevKernel", stream=3, duration=50 * MS); sync()"""
     )
     result = json.loads(report("--json"))
     (gpu,) = result["gpus"]
@@ -82,8 +83,11 @@ def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
 def test_a_stream_waits_for_another_although_the_gpu_is_busy(each):
     trace = each.record("""
         init(); launch(stream=2); sync()
-        launch(stream=1, duration=500 * MS); record(5, stream=1); wait(2, 5); launch(stream=2); sync()""")
-    idle = "SELECT coalesce(sum(dur), 0) AS ns FROM gpufetto_idle WHERE cause = 'waiting for another stream' AND stream"
+        launch(stream=1, duration=500 * MS); record(5, stream=1)
+        wait(2, 5); launch(stream=2); sync()""")
+    idle = """
+        SELECT coalesce(sum(dur), 0) AS ns FROM gpufetto_idle
+        WHERE cause = 'waiting for another stream' AND stream"""
     assert trace.value(f"{idle} = 2") == pytest.approx(500 * MS, rel=0.1)
     assert trace.value(f"{idle} IS NULL") == 0
 

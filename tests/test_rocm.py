@@ -93,7 +93,8 @@ def test_row_13_replays_number_their_nodes_alike(each, sdk):
         """
         hip.load(*"abcd")
         for _ in range(2):
-            hip.call("hipGraphLaunch", 0x6000, 0x1000, works=[hip.work(n, queue=n) for n in range(1, 5)])""",
+            nodes = [hip.work(n, queue=n) for n in range(1, 5)]
+            hip.call("hipGraphLaunch", 0x6000, 0x1000, works=nodes)""",
     )
     nodes = [(item.name, trace.args(item)["graph_node_id"]) for item in trace.work()]
     assert nodes[:4] == nodes[4:] and len({node for _, node in nodes}) == 4
@@ -175,8 +176,9 @@ def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, sdk):
         # Ahead of the clock, so that no kernel comes before its launch.
         shift = now() + 20_000 * MS - min(record["start_timestamp"] for record in records)
         for record in records:
-            info, at = record["dispatch_info"], [record[f"{{end}}_timestamp"] + shift for end in ("start", "end")]
-            hip.launch(record["stream_id"]["handle"] << 8, kernel=info["kernel_id"], queue=info["queue_id"]["handle"], at=at)
+            info, stream = record["dispatch_info"], record["stream_id"]["handle"] << 8
+            at = [record["start_timestamp"] + shift, record["end_timestamp"] + shift]
+            hip.launch(stream, kernel=info["kernel_id"], queue=info["queue_id"]["handle"], at=at)
             wait_for(lambda: hip.sdk.sim_buffered() < 8000)
         print(shift)""",
     )

@@ -1,4 +1,4 @@
-"""Our subset of Perfetto's schema against upstream's, and our packets against upstream's decoder."""
+"""Our subset of Perfetto's schema against upstream's, and our packets against its decoder."""
 
 import zlib
 
@@ -69,7 +69,8 @@ def test_the_gpu_layout_decodes_with_upstreams_classes(lab):
     lab.layout = "gpu"
     lab.run(
         *lab.record_command("""
-        init(); launch("a", stream=1, duration=5 * MS); record(5, stream=1); wait(2, 5); launch("b", stream=2); sync()""")
+        init(); launch("a", stream=1, duration=5 * MS); record(5, stream=1)
+        wait(2, 5); launch("b", stream=2); sync()""")
     )
     decoded = list(packets(lab.output.read_bytes()))
     specifications = {

@@ -66,9 +66,7 @@ def test_row_14_idle_means_detached(lab, program):
 
 def test_row_17_a_busy_program_is_finalized_at_the_exit_of_a_call(lab, program):
     session = lab.session()
-    program.do(
-        "threading.Thread(target=lambda: [call('cudaGetDevice_v3020', until=now() + 2 * MS) for _ in iter(lambda: state().finalized, 1)]).start()"
-    )
+    program.do("keep_calling(2 * MS, done=lambda: state().finalized)")
     session.stop()
     program.do("wait_for(lambda: state().finalized)")
     assert program.do("state().finalized, state().finalized_in_callback") == "(1, 1)"
@@ -76,9 +74,7 @@ def test_row_17_a_busy_program_is_finalized_at_the_exit_of_a_call(lab, program):
 
 def test_row_17_threads_that_call_at_once_are_never_finalized_under(lab, program):
     session = lab.session()
-    program.do(
-        "[threading.Thread(target=lambda: [call('cudaGetDevice_v3020', until=now() + 5 * MS) for _ in iter(int, 1)], daemon=True).start() for _ in range(4)]"
-    )
+    program.do("[keep_calling(5 * MS, done=lambda: False) for _ in range(4)]")
     session.stop()
     program.do(DETACHED)
     assert program.do("state().finalized") == "0"
@@ -170,7 +166,8 @@ def test_row_20_another_subscriber_is_left_alone_and_the_next_session_tries_agai
 def test_row_20_a_tool_that_takes_our_buffers_is_reported_and_not_disturbed(
     lab, program, brings_clock
 ):
-    take = f"launch(), cupti().sim_other_tool({brings_clock}), [(launch(), time.sleep(0.1)) for _ in range(12)]"
+    go_on = "[(launch(), time.sleep(0.1)) for _ in range(12)]"
+    take = f"launch(), cupti().sim_other_tool({brings_clock}), {go_on}"
     assert "has taken its buffers" in one_session(lab, program, take).notices()
     assert (
         program.do("time.sleep(0.1), state().kinds >> 10 & 1, state().finalized") == "(None, 1, 0)"

@@ -165,7 +165,8 @@ def test_rows_10_and_12_a_replay_takes_few_lanes_and_keeps_repeated_nodes(each, 
             for side, stream in enumerate([7, 100 + step]):
                 at = (base + step * 1000 + side, base + step * 1000 + 900 + side)
                 works.append(work(f"side {side}", stream=stream, at=at, graph=3, node=1 + side))
-        launch_graph(works); record(5, stream=7); wait(8, 5); launch("next", stream=8, at=(base + MS, base + 2 * MS))"""
+        launch_graph(works); record(5, stream=7)
+        wait(8, 5); launch("next", stream=8, at=(base + MS, base + 2 * MS))"""
     trace = each.record(source, "--set", f"host_calls={mode}")
     replayed = trace.work("name GLOB 'side*'")
     assert {item.stream for item in replayed} == {7} and len(replayed) == 80
@@ -191,7 +192,8 @@ def test_row_11_a_captured_kernel_keeps_its_range(each):
         for number in [1, 2]:
             node(10 + number, 0); node(10 + number, number)
         for _ in range(3):
-            launch_graph([work(f"k{n}", graph=2, node=10 + n, duration=n * US) for n in [1, 2]]); sync()""")
+            launch_graph([work(f"k{n}", graph=2, node=10 + n, duration=n * US) for n in [1, 2]])
+            sync()""")
     grouped = (
         "SELECT name, range_name, count(DISTINCT launch_id) AS n FROM gpufetto_work GROUP BY 1, 2"
     )

@@ -29,9 +29,9 @@ def check_one_round(trace):
         "gemm",
         1,
     )
-    launches = trace.column(
-        "SELECT s.name FROM gpufetto_work w JOIN slice s ON s.id = launch_id WHERE kind != 'barrier' ORDER BY w.ts"
-    )
+    launches = trace.column("""
+        SELECT s.name FROM gpufetto_work w JOIN slice s ON s.id = launch_id
+        WHERE kind != 'barrier' ORDER BY w.ts""")
     assert launches == [
         f"zeCommandListAppend{what}" for what in ("MemoryFill", "MemoryCopy", "LaunchKernel")
     ]

@@ -143,7 +143,8 @@ def test_row_24_torchrun_with_dataloader_workers(gpu, python):
             torch.zeros(1, device="cuda")
             for method in ["fork", "spawn"]:
                 data = torch.utils.data.TensorDataset(torch.ones(8, 4))
-                for (batch,) in torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context=method):
+                workers = {"num_workers": 2, "multiprocessing_context": method}
+                for (batch,) in torch.utils.data.DataLoader(data, **workers):
                     batch.cuda().sin()
             torch.cuda.synchronize()""")
     trace = gpu.record(
@@ -156,10 +157,11 @@ def test_row_24_torchrun_with_dataloader_workers(gpu, python):
             script,
         ]
     )
-    own = "gpufetto_work w JOIN thread ON utid = launch_utid JOIN process p ON p.upid = w.upid AND p.upid = thread.upid"
-    ranks = trace.tuples(
-        f"SELECT substr(p.name, -8) AS rank, count() AS n FROM {own} WHERE w.name GLOB '*sin_kernel*' GROUP BY 1"
-    )
+    ranks = trace.tuples("""
+        SELECT substr(p.name, -8) AS rank, count() AS n
+        FROM gpufetto_work w JOIN thread ON utid = launch_utid
+        JOIN process p ON p.upid = w.upid AND p.upid = thread.upid
+        WHERE w.name GLOB '*sin_kernel*' GROUP BY 1""")
     assert ranks == [("(rank 0)", 16), ("(rank 1)", 16)]
 
 

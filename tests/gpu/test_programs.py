@@ -47,7 +47,9 @@ def test_a_reused_event_gives_exactly_the_expected_arrows(gpu, scenes, setting, 
 
 def test_rows_10_and_11_a_replay_stays_on_one_stream_with_its_captured_ranges(gpu, scenes):
     trace = gpu.record([scenes, "graph"])
-    grouped = "SELECT name, range_name, count() AS n, count(DISTINCT launch_id) AS launches FROM gpufetto_work GROUP BY 1, 2"
+    grouped = """
+        SELECT name, range_name, count() AS n, count(DISTINCT launch_id) AS launches
+        FROM gpufetto_work GROUP BY 1, 2"""
     assert trace.tuples(grouped) == [("a", "left", 120, 3), ("b", "right", 120, 3)]
     assert len({item.stream for item in trace.work()}) == 1
     replay_streams = (

@@ -82,7 +82,7 @@ class Lab:
         ]
 
     def record(self, program, *flags, clean=True, **options):
-        """Records a program and loads its trace, which also gets the run's `stdout` and `stderr`."""
+        """Records a program and loads its trace, which gets the run's `stdout` and `stderr`."""
         result = self.run(*self.record_command(program, *flags), **options)
         assert self.output.exists(), result.stderr
         trace = self.load(clean=clean)

@@ -18,7 +18,8 @@ from . import DEPS
 LOAD = """async (url) => {
   const engine = new window.Engine("test");
   await engine.resetTraceProcessor({tokenizeOnly: false, cropTrackEvents: false,
-      ingestFtraceInRawTable: true, analyzeTraceProtoContent: false, ftraceDropUntilAllCpusValid: true});
+      ingestFtraceInRawTable: true, analyzeTraceProtoContent: false,
+      ftraceDropUntilAllCpusValid: true});
   await engine.parse(new Uint8Array(await (await fetch(url, {cache: "no-store"})).arrayBuffer()));
   await engine.notifyEof();
   return engine;
@@ -75,7 +76,7 @@ class Ui:
 
     @functools.cached_property
     def engines(self):
-        """A tab that lends its engine's class, so that other traces load without the UI around them."""
+        """A tab that lends its engine's class, so that other traces load without the UI."""
         page = self.page(
             f"{self.url}/#!/?url={self.serve(pathlib.Path(__file__).with_name('tiny.json'))}"
         )

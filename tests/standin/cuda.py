@@ -8,6 +8,7 @@ import os
 import pathlib
 import random
 import struct
+import threading
 import time
 
 BUILD = pathlib.Path(os.environ["SIM_BUILD"])
@@ -207,3 +208,13 @@ def play(capture, seed=None):
         # Held until exit, so that no timer releases some records before all are in.
         raw(bytes(item), busy_until=2**63)
     time.sleep((max(values) - min(values)) / 1e9)
+
+
+def keep_calling(duration, done):
+    """Starts a thread that makes one call of `duration` after another, until `done()`."""
+
+    def loop():
+        while not done():
+            call("cudaGetDevice_v3020", until=now() + duration)
+
+    threading.Thread(target=loop, daemon=True).start()

@@ -10,7 +10,7 @@ clock = 0
 
 
 def work(kernel=1, queue=1, gpu=0, at=None, threads=1024, workgroup=256):
-    """A dispatch, or with a kernel of 0 a copy. Unless `at` says when, it follows all earlier work."""
+    """A dispatch, or with a kernel of 0 a copy. Without `at` it follows all earlier work."""
     global clock
     if at is None:
         start = max(clock, time.clock_gettime_ns(time.CLOCK_BOOTTIME) + 1_000_000)

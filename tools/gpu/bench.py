@@ -149,8 +149,9 @@ def stop(client: subprocess.Popen[bytes]) -> None:
 
 
 def check_session(trace: str, processes: int) -> None:
-    counts = "slice JOIN args USING (arg_set_id) WHERE name = 'Recording ended'"
-    sql = f"SELECT sum(key = 'debug.kernels' AND int_value > 0), sum((key GLOB '*lost_*') * int_value) FROM {counts}"
+    sql = """
+        SELECT sum(key = 'debug.kernels' AND int_value > 0), sum((key GLOB '*lost_*') * int_value)
+        FROM slice JOIN args USING (arg_set_id) WHERE name = 'Recording ended'"""
     output = subprocess.check_output(
         ["trace_processor_shell", "-Q", sql, trace], stderr=subprocess.DEVNULL, text=True
     )
@@ -204,9 +205,8 @@ def compare(bench: Bench, workload: str, tracers: list[str], copies: int, rounds
         )
         least, *_, most = statistics.quantiles(resampled, n=40)
         cost = added(samples, times["untraced"])
-        print(
-            f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} | {cost:+.1%} | {least:+.1%} to {most:+.1%} |"
-        )
+        time_cells = f"{median:.2f} | {low:.2f} to {high:.2f}"
+        print(f"| {name} | {time_cells} | {cost:+.1%} | {least:+.1%} to {most:+.1%} |")
 
 
 def added(traced: list[float], untraced: list[float]) -> float:
@@ -217,14 +217,13 @@ def pause(bench: Bench) -> None:
     runner = Runner(bench, "train", "pause", bench.service())
     runner.connect()
     for steps in (30, 300):
-        print(
-            f"\nstopping after {steps} steps holds up its caller for {runner.burst(steps) / 1e6:.1f} ms"
-        )
+        millis = runner.burst(steps) / 1e6
+        print(f"\nstopping after {steps} steps holds up its caller for {millis:.1f} ms")
     runner.finish()
 
 
 def memory(bench: Bench) -> None:
-    """The peak, and that of the same program under the floor's consumer, which has CUPTI's share."""
+    """The peak, and that of the same program under the floor, which has CUPTI's share."""
     idle = bench.service()
     floor, ours = (Runner(bench, "one", tracer, idle) for tracer in ("floor", "file"))
 

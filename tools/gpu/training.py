@@ -15,7 +15,7 @@ import torch
 
 
 def make_step() -> Callable[[], float]:
-    """Returns a function that runs one step of a warmed-up model, and gives the nanoseconds it took."""
+    """Returns a function that runs one step of a warmed-up model, and gives its nanoseconds."""
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 6).cuda()
