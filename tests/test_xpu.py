@@ -1,7 +1,10 @@
 """The Intel backend: the real PTI and the real Level Zero loader, over a stand-in driver."""
 
+import pathlib
+
 import pytest
 from harness import DEPS, GPUFETTO
+from harness.build import compile_c
 from harness.lab import Puppet
 
 WORK = [("fill", 10_000), ("copy", 20_000), ("kernel", 50_000)]
@@ -88,3 +91,29 @@ def test_the_preload_starts_nothing_in_a_program_without_level_zero(lab, intel):
     result = lab.run(*lab.record_command(["sh", "-c", script]), env=intel[1], status=7)
     preload, threads, libraries = result.stdout.split()
     assert (preload.endswith("libgpufetto.so"), threads, libraries) == (True, "1", "0")
+
+
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        ("ptiViewSetCallbacks", "Level Zero is not traced"),
+        ("ptiViewSetTimestampCallback", "Level Zero is not traced"),
+        ("ptiViewEnable", "Level Zero is not traced"),
+        ("ptiViewDisable", "Level Zero tracing stays on"),
+        ("ptiFlushAllViews", "could not say whether it lost any"),
+        ("ptiViewGetNextRecord", "malformed"),
+        ("ptiViewGetApiIdName", "1 kernel"),
+    ],
+)
+def test_each_pti_call_may_fail(lab, intel, function, said):
+    program, env = intel
+    folder = pathlib.Path(env["VIRTUAL_ENV"]) / "lib"
+    # The real library, behind one that answers for a single function.
+    source = lab.folder / "failing.c"
+    source.write_text(f"int {function}(void) {{ return 200; }}")
+    real = min(folder.glob("libpti_view.so*"))
+    failing = compile_c(source, lab.folder / "pti/libfailing.so", "-Wl,--no-as-needed", real)
+    env["LD_LIBRARY_PATH"] += f":{folder}"
+    result = lab.run(*lab.record_command([program], "--set", f"pti_library={failing}"), env=env)
+    assert result.stdout == "ready\n" and "panicked" not in result.stderr
+    assert said in result.stderr
