@@ -46,8 +46,22 @@ def lost(stderr):
     ],
 )
 def test_row_25_any_end_of_the_program_loses_under_a_second(lab, ending, status):
-    trace = lab.record(f"{STEADY}    {ending}", status=status)
+    trace = lab.record(f"{STEADY}    {ending}", status=status, clean=False)
     assert int(trace.stdout) - last_kernel(trace) < 1000 * MS
+    assert trace.has_only_lost_in_transit()
+
+
+def test_what_dies_with_the_program_on_its_way_to_record_is_counted(lab):
+    program = lab.dormant(WORKED, under=lab.record_command([]))
+    pid = int(program.do("os.getpid()"))
+    program.process.send_signal(signal.SIGSTOP)
+    program.do("storm(40_000, period=40_000), time.sleep(1)")
+    os.kill(pid, signal.SIGKILL)
+    program.process.send_signal(signal.SIGCONT)
+    stderr = program.finish(status=-signal.SIGKILL).stderr
+    trace = lab.load(clean=False)
+    assert lost(stderr) > 0 and trace.has_only_lost_in_transit()
+    assert trace.count() + len(trace.calls()) + lost(stderr) == 2 * 40_001
 
 
 def test_row_25_the_trace_and_the_program_outlive_record(lab):

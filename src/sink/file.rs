@@ -171,11 +171,19 @@ impl TraceFile {
     /// Adds to `totals` what never reached the file, and notes all losses in it.
     pub fn finish(&mut self, totals: &mut Counts) {
         let sent = totals[Count::Written].max(self.end.records);
-        let at_limit = matches!(self.stopped, Some(Stopped::AtSizeLimit));
+        let stage = match self.stopped {
+            Some(Stopped::Failed(_)) => Some(Count::LostInFile),
+            // What comes after a limit that the user set is not lost.
+            Some(Stopped::AtSizeLimit) => None,
+            // The file took all that came, so a process died with the rest on its way.
+            None => Some(Count::LostInSink),
+        };
+        let reported = totals.clone();
         for last_try in [false, true] {
             totals[Count::Written] = self.end.records;
-            // What comes after a limit that the user set is not lost.
-            totals[Count::LostInFile] = if at_limit { 0 } else { sent - self.end.records };
+            if let Some(stage) = stage {
+                totals[stage] = reported[stage].saturating_add(sent - self.end.records);
+            }
             if totals.lost() == 0 || self.write(&loss_note(totals)).is_ok() || last_try {
                 return;
             }

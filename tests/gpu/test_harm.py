@@ -36,7 +36,8 @@ def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
     "number", [0, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGABRT, signal.SIGSEGV]
 )
 def test_row_25_any_end_loses_under_a_second(gpu, scenes, number):
-    trace = gpu.record([scenes, int(number)], status=-number or 7)
+    trace = gpu.record([scenes, int(number)], status=-number or 7, clean=False)
+    assert trace.has_only_lost_in_transit()
     assert int(trace.stdout) - trace.value("SELECT max(ts) AS last FROM gpufetto_work") < 1000 * MS
 
 

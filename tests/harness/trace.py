@@ -71,6 +71,11 @@ class Trace:
             self.tuples(f"SELECT name, sum(value) AS n FROM stats WHERE {severe} GROUP BY 1")
         )
 
+    def has_only_lost_in_transit(self):
+        """A sudden end can catch records between the program and `record`, which counts them."""
+        lost = self.totals("Records lost in all").get("lost_sink")
+        return self.problems() == ({"traced_buf_trace_writer_packet_loss": lost} if lost else {})
+
     def work(self, where="1"):
         return self.rows(f"SELECT * FROM gpufetto_work WHERE {where} ORDER BY ts, id")
 
