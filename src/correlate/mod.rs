@@ -100,7 +100,8 @@ impl Correlator {
                 HostEvent::Call(call) => self.arrival(call, horizon),
                 _ => Arrival::Certain,
             };
-            let in_flight = arrival == Arrival::InFlight && horizon.now < start + MAX_HOLD;
+            let waited = horizon.now.saturating_sub(start);
+            let in_flight = arrival == Arrival::InFlight && waited < MAX_HOLD;
             if patient && (start >= horizon.now || in_flight) {
                 complete_until = complete_until.min(start);
                 break;
