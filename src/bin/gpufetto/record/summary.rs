@@ -64,6 +64,9 @@ fn why_empty(summaries: &[Summary], args: &RecordingArgs, ended_early: bool) -> 
             or sudo in the command hides it from us; `gpufetto doctor` checks this machine"
                 .to_owned()
         }
+        _ if summaries.iter().any(|summary| summary.totals()[Count::VendorLossUnknown] > 0) => {
+            "the vendor handed over no record, and could not say whether it lost any".to_owned()
+        }
         Some(name) => format!("no range named `{name}` was opened"),
         None => {
             "the program started its GPU runtime, but no work was seen; any reason is given above"
