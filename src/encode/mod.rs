@@ -177,7 +177,8 @@ impl<S: Sink> Encoder<S> {
         let id = self.ids.of_work(links.id);
         let track = match self.layout {
             Layout::Gpu => {
-                self.render_stages.write(work, links, id, &self.subject, &mut self.sequence);
+                let Self { render_stages, subject, shapes, sequence, .. } = self;
+                render_stages.write(work, links, id, subject, shapes, sequence);
                 0
             }
             Layout::TrackEvent => self.work_on_stream(work, links, id),

@@ -21,15 +21,9 @@ use crate::proto::field::{
 use crate::proto::interned_gpu_render_stage_specification::RenderStageCategory;
 use crate::proto::interned_graphics_context::Api as ContextApi;
 
-#[derive(Default)]
-pub struct RenderStages {
-    shapes: Encoded<Work>,
-    defined: Defined,
-}
-
 /// What was interned since the last fresh start.
 #[derive(Default)]
-struct Defined {
+pub struct RenderStages {
     kernels: u64,
     stages: FxHashMap<(Name, bool), u64>,
     queues: FxHashSet<u64>,
@@ -40,8 +34,10 @@ struct Defined {
 
 impl RenderStages {
     pub fn clear(&mut self) {
-        self.shapes.clear();
-        self.defined.clear();
+        self.kernels = 0;
+        self.stages.clear();
+        self.queues.clear();
+        self.contexts.clear();
     }
 
     /// `id` is what the launch and any waiting work refer to.
@@ -52,11 +48,12 @@ impl RenderStages {
         links: &WorkLinks<'_>,
         id: u64,
         subject: &Subject,
+        shapes: &mut Encoded<Work>,
         sequence: &mut Sequence,
     ) {
         sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
-            let shape = self.shapes.get_or_encode(work, interner, |fields, interner| {
-                self.defined.encode_shape(work, subject, fields, interner);
+            let shape = shapes.get_or_encode(work, interner, |fields, interner| {
+                self.encode_shape(work, subject, fields, interner);
             });
             packet.nested(trace_packet::GPU_RENDER_STAGE_EVENT, |fields| {
                 fields.encoded(shape);
@@ -72,15 +69,6 @@ impl RenderStages {
                 fields.varint(event::EVENT_ID, id);
             });
         });
-    }
-}
-
-impl Defined {
-    fn clear(&mut self) {
-        self.kernels = 0;
-        self.stages.clear();
-        self.queues.clear();
-        self.contexts.clear();
     }
 
     fn encode_shape(
