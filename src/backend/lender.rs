@@ -90,7 +90,7 @@ impl<D> Lender<D> {
                 }
             });
         }
-        intake.submit_all(&mut records);
+        os::contain((), || intake.submit_all(&mut records));
         intake.count(Count::LostMalformed, malformed);
         offsets.clear();
         *lock(&self.scratch) = Scratch { offsets, records };
