@@ -118,10 +118,13 @@ mod tests {
                 event.text(track_event::NAME, &name);
                 event.fixed64(track_event::FLOW_IDS, flow);
             });
+            packet.bytes(trace_packet::COMPRESSED_PACKETS, name.as_bytes());
+            let compressed_packets = Some(name.clone().into_bytes());
             let event = TrackEvent { name: Some(name), flow_ids: vec![flow], ..Default::default() };
             let generated = TracePacket {
                 timestamp: Some(time),
                 track_event: Some(event),
+                compressed_packets,
                 ..Default::default()
             };
             prop_assert_eq!(ours, generated.encode_to_vec());
