@@ -22,7 +22,7 @@ pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool)
     if !*is_published && totals.lost() == 0 {
         return say!(
             "nothing was recorded, so no file was written: {}",
-            why_empty(summaries, args, ended_early)
+            why_empty(summaries, &totals, args, ended_early)
         );
     }
     print_counts(&totals, summaries.len());
@@ -56,7 +56,12 @@ pub fn print_counts(totals: &Counts, processes: usize) {
     }
 }
 
-fn why_empty(summaries: &[Summary], args: &RecordingArgs, ended_early: bool) -> String {
+fn why_empty(
+    summaries: &[Summary],
+    totals: &Counts,
+    args: &RecordingArgs,
+    ended_early: bool,
+) -> String {
     match &args.capture_range {
         _ if ended_early => "the program ended before --delay was over".to_owned(),
         _ if summaries.is_empty() => {
@@ -64,7 +69,7 @@ fn why_empty(summaries: &[Summary], args: &RecordingArgs, ended_early: bool) -> 
             or sudo in the command hides it from us; `gpufetto doctor` checks this machine"
                 .to_owned()
         }
-        _ if summaries.iter().any(|summary| summary.totals()[Count::VendorLossUnknown] > 0) => {
+        _ if totals[Count::VendorLossUnknown] > 0 => {
             "the vendor handed over no record, and could not say whether it lost any".to_owned()
         }
         Some(name) => format!("no range named `{name}` was opened"),
