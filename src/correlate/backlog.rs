@@ -7,6 +7,8 @@ use crate::activity::{CorrelationId, Nanos, Work};
 #[derive(Default)]
 pub struct Backlog {
     entries: Vec<Entry>,
+    /// Where the last taking ended. Launches mostly come in order, so this saves a search.
+    likely_next: usize,
 }
 
 struct Entry {
@@ -44,6 +46,7 @@ impl Backlog {
     /// Moves a launch's work to `into`, in order of start.
     pub fn take(&mut self, correlation: CorrelationId, into: &mut Vec<Work>) {
         let range = self.range_of(correlation);
+        self.likely_next = range.end;
         into.extend(self.entries[range].iter_mut().filter_map(|entry| entry.work.take()));
     }
 
@@ -58,7 +61,10 @@ impl Backlog {
 
     fn range_of(&self, correlation: CorrelationId) -> std::ops::Range<usize> {
         let key = Some(correlation);
-        let start = self.entries.partition_point(|entry| entry.correlation < key);
+        let is_earlier = |entry: &Entry| entry.correlation < key;
+        let (before, after) = self.entries.split_at(self.likely_next.min(self.entries.len()));
+        let fits = before.last().is_none_or(is_earlier) && !after.first().is_some_and(is_earlier);
+        let start = if fits { before.len() } else { self.entries.partition_point(is_earlier) };
         start..start + self.entries[start..].iter().take_while(|e| e.correlation == key).count()
     }
 }
