@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Measures gpufetto beside its peers, on a machine with an NVIDIA GPU and nvcc.
 
-Every tracer gets several processes of each workload. All stay alive, and take turns to
-run a short burst, in a new order each round. So drift in the machine hits all alike,
-and no one process's luck with memory or cores decides a figure.
+A team is one process of the workload under each tracer. In a round they each run a short
+burst, in a new order, and are compared with each other alone, so drift in the machine cancels.
+There are several teams, so that no one process's luck with memory or cores decides a figure.
 
 Needs gpufetto, traced, perfetto and trace_processor_shell on PATH, and for `train`
 PyTorch and the gpufetto module. Nsight Systems is measured if `nsys` is on PATH.
@@ -16,7 +16,6 @@ import random
 import re
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,13 +23,19 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import figures
+
 HERE = Path(__file__).resolve().parent
-BURSTS = {"train": 10, "one": 20_000, "eight": 20_000, "graph": 50_000}
-# Each rung adds to the floor one more thing that gpufetto asks of CUPTI, as in consumer.cc.
-LADDER = ["+ small buffers", "+ flushes", "+ our clock", "+ more kinds", "+ empty callbacks"]
+# Each outlasts gpufetto's 100 ms tick, so that it bears its own flushing and encoding.
+BURSTS = {"train": 10, "one": 20_000, "eight": 80_000, "graph": 80_000}
+PROGRAMS = {"train": ["train"], "storm": ["one", "eight", "graph"]}
+# What CUPTI charges beyond the floor for what gpufetto asks of it, by the names in consumer.cc.
+LADDER = ["floor + settings", "floor + settings + callbacks"]
+STATES = ["recording", "idle"]
 IDLE = ["untraced", "dormant", "after a session"]
 RECORDING = ["floor", "file", "traced"]
-SESSION = """write_into_file: true file_write_period_ms: 1000 buffers { size_kb: 262144 }
+# A ring, since the whole would take minutes to load. Each process's counts come last.
+SESSION = """buffers { size_kb: 32768 } incremental_state_config { clear_period_ms: 1000 }
              data_sources { config { name: "gpufetto" } }"""
 
 
@@ -92,24 +97,22 @@ class Bench:
 class Runner:
     """One process of a workload under one tracer."""
 
-    def __init__(self, bench: Bench, workload: str, tracer: str, env: dict[str, str]) -> None:
+    def __init__(self, bench: Bench, program: str, tracer: str, env: dict[str, str]) -> None:
         self.tracer, self.log, self.trace = tracer, bench.path("log"), bench.path("pftrace")
         self.pipes = [bench.path("commands"), bench.path("answers")]
         for pipe in self.pipes:
             os.mkfifo(pipe)
         mode = tracer if tracer in ("kineto", "pause") else "plain"
         training = [sys.executable, str(HERE / "training.py"), mode]
-        program = training if workload == "train" else [str(bench.folder / "storm"), workload]
-        self.process = bench.spawn([*self.wrapper(bench), *program, *self.pipes], env, self.log)
+        command = training if program == "train" else [str(bench.folder / "storm")]
+        self.process = bench.spawn([*self.wrapper(bench), *command, *self.pipes], env, self.log)
         self.stack = bench.stack
 
     def wrapper(self, bench: Bench) -> list[str]:
-        floor = ["env", f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"]
         match self.tracer:
-            case "floor":
-                return floor
-            case rung if rung in LADDER:
-                return [*floor, f"RUNGS={LADDER.index(rung) + 1}"]
+            case name if name.startswith("floor"):
+                floor = f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"
+                return ["env", floor, "WITH=" + ",".join(name.split(" + ")[1:])]
             case "file":
                 return ["gpufetto", "record", "-o", self.trace, "--"]
             case "dormant" | "after a session" | "traced":
@@ -123,8 +126,8 @@ class Runner:
         self.commands = self.stack.enter_context(Path(self.pipes[0]).open("w"))  # noqa: SIM115
         self.answers = self.stack.enter_context(Path(self.pipes[1]).open())  # noqa: SIM115
 
-    def burst(self, count: int) -> float:
-        print(count, file=self.commands, flush=True)
+    def burst(self, workload: str, count: int) -> float:
+        print(workload, count, file=self.commands, flush=True)
         return float(self.answers.readline())
 
     def finish(self) -> str:
@@ -159,65 +162,63 @@ def check_session(trace: str, processes: int) -> None:
         sys.exit(f"the session lost records or processes: {output}")
 
 
-def tracers_for(workload: str, options: argparse.Namespace) -> list[str]:
-    if options.idle:
+def tracers_for(program: str, state: str) -> list[str]:
+    if state == "idle":
         return IDLE
-    if options.ladder:
-        return ["untraced", "floor", *LADDER, "file", "traced"]
-    peers = ["kineto"] * (workload == "train") + ["nsys"] * bool(shutil.which("nsys"))
-    return IDLE + RECORDING + peers
+    peers = ["kineto"] if program == "train" else LADDER
+    return ["untraced", *RECORDING, *peers] + ["nsys"] * bool(shutil.which("nsys"))
 
 
-def compare(bench: Bench, workload: str, tracers: list[str], copies: int, rounds: int) -> None:
+def compare(bench: Bench, program: str, state: str, options: argparse.Namespace) -> None:
+    workloads = [name for name in PROGRAMS[program] if name in options.parts]
+    if not workloads:
+        return
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"after a session": after, "traced": live}
-    runners = [
-        Runner(bench, workload, name, envs.get(name, idle))
-        for name in tracers
-        for _ in range(copies)
+    tracers = tracers_for(program, state)
+    teams = [
+        [Runner(bench, program, name, envs.get(name, idle)) for name in tracers]
+        for _ in range(options.copies)
     ]
+    runners = [runner for team in teams for runner in team]
     for runner in runners:
         runner.connect()
+    # An idle tracer has no ticks for a burst to span, and short bursts pair better.
+    sizes = {name: BURSTS[name] // (5 if state == "idle" else 1) for name in workloads}
     trace = bench.path("pftrace")
     earlier, session = bench.session(after, bench.path("pftrace")), bench.session(live, trace)
     for runner in runners:
-        runner.burst(BURSTS[workload])
+        runner.burst(workloads[0], sizes[workloads[0]])
     stop(earlier)
     time.sleep(0.5)
 
-    times: dict[str, list[float]] = {name: [] for name in tracers}
-    for _ in range(rounds):
-        for runner in random.sample(runners, len(runners)):
-            times[runner.tracer].append(runner.burst(BURSTS[workload]))
+    for name, size in sizes.items():
+        print(figures.table(name, measure(teams, name, size, options.rounds)))
+    # Past a clearing, so that the counts need nothing that the ring has overwritten.
+    time.sleep(1.5)
     for runner in runners:
         runner.finish()
     stop(session)
     if "traced" in tracers:
-        check_session(trace, copies)
-
-    print(f"\n{workload}: {copies} processes and {copies * rounds} bursts a tracer; nothing lost")
-    print("| tracer | median, µs | quartiles | added | 95% interval |\n|---|---|---|---|---|")
-    for name, samples in times.items():
-        low, median, high = (value / 1000 for value in statistics.quantiles(samples))
-        resampled = (
-            added(*(random.choices(s, k=len(s)) for s in (samples, times["untraced"])))
-            for _ in range(1000)
-        )
-        least, *_, most = statistics.quantiles(resampled, n=40)
-        cost = added(samples, times["untraced"])
-        time_cells = f"{median:.2f} | {low:.2f} to {high:.2f}"
-        print(f"| {name} | {time_cells} | {cost:+.1%} | {least:+.1%} to {most:+.1%} |")
+        check_session(trace, options.copies)
+        print("\nNeither gpufetto nor the floor lost a record.")
 
 
-def added(traced: list[float], untraced: list[float]) -> float:
-    return statistics.median(traced) / statistics.median(untraced) - 1
+def measure(teams: list[list[Runner]], workload: str, size: int, rounds: int) -> figures.Teams:
+    results: figures.Teams = [[] for _ in teams]
+    for _ in range(rounds):
+        for team, result in zip(teams, results, strict=True):
+            shuffled = random.sample(team, len(team))
+            times = {runner: runner.burst(workload, size) for runner in shuffled}
+            result.append({runner.tracer: times[runner] for runner in team})
+    return results
 
 
 def pause(bench: Bench) -> None:
     runner = Runner(bench, "train", "pause", bench.service())
     runner.connect()
     for steps in (30, 300):
-        millis = runner.burst(steps) / 1e6
+        millis = runner.burst("train", steps) / 1e6
         print(f"\nstopping after {steps} steps holds up its caller for {millis:.1f} ms")
     runner.finish()
 
@@ -225,10 +226,10 @@ def pause(bench: Bench) -> None:
 def memory(bench: Bench) -> None:
     """The peak, and that of the same program under the floor, which has CUPTI's share."""
     idle = bench.service()
-    floor, ours = (Runner(bench, "one", tracer, idle) for tracer in ("floor", "file"))
+    floor, ours = (Runner(bench, "storm", tracer, idle) for tracer in ("floor", "file"))
 
     def peak(runner: Runner, count: int) -> float:
-        runner.burst(count)
+        runner.burst("one", count)
         pid = runner.process.pid
         (pid_text,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() or [str(pid)]
         return (
@@ -252,19 +253,20 @@ def main() -> None:
     parser.add_argument(
         "parts", nargs="*", default=[*BURSTS, "pause", "memory"], help="default: %(default)s"
     )
-    parser.add_argument("--copies", type=int, default=4, help="processes for each tracer")
-    parser.add_argument("--rounds", type=int, default=12)
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--idle", action="store_true", help="only tracers that are not recording")
-    choice.add_argument("--ladder", action="store_true", help="what lies between the floor and us")
+    parser.add_argument("--copies", type=int, default=4, help="teams")
+    parser.add_argument("--rounds", type=int, default=12, help="for each team")
+    parser.add_argument("--only", choices=STATES, help="default: both, in turn")
     options = parser.parse_args()
+    if unknown := set(options.parts) - set(parser.get_default("parts")):
+        parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     with contextlib.ExitStack() as stack:
         bench = Bench(stack)
-        for part in options.parts:
-            if part in BURSTS:
-                compare(bench, part, tracers_for(part, options), options.copies, options.rounds)
-            else:
-                {"pause": pause, "memory": memory}[part](bench)
+        for program in PROGRAMS:
+            for state in [options.only] if options.only else STATES:
+                compare(bench, program, state, options)
+        for part in (pause, memory):
+            if part.__name__ in options.parts:
+                part(bench)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 // The least that any CUPTI tool must do, as an injection library. It has two uses.
 //
 // As it is, it only counts kernel, copy and fill records: the floor in the benchmarks.
-// With RUNGS=N it also asks CUPTI for the first N of the things that gpufetto asks for (see Rung),
-// and does nothing with them, which shows what each costs.
+// With WITH=settings,callbacks, or either, it also asks CUPTI for what gpufetto asks for,
+// and does nothing with it, which shows how much of our cost is CUPTI's.
 //
 // With CAPTURE=FILE it saves every record, in the format of src/backend/cuda/capture.rs:
 //   CAPTURE=h200.capture CUDA_INJECTION64_PATH=$PWD/consumer.so gpufetto demo-workload
@@ -15,13 +15,11 @@
 #include <cstdlib>
 #include <ctime>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <thread>
 
 namespace {
-
-// In the order of LADDER in bench.py.
-enum Rung { kSmallBuffers = 1, kFlushes, kClock, kMoreKinds, kCallbacks };
 
 size_t buffer_bytes = 1 << 20;
 std::mutex flushing;
@@ -103,13 +101,18 @@ void SubscribeToLaunches() {
         cuptiEnableCallback(1, subscriber, domain, id);
 }
 
-void Climb(int rungs) {
-  if (rungs >= kSmallBuffers) buffer_bytes = 64 << 10;
-  if (rungs >= kFlushes) std::thread(FlushEveryTick).detach();
-  if (rungs >= kClock) cuptiActivityRegisterTimestampCallback(Now);
-  if (rungs >= kMoreKinds)
-    for (auto kind : {CUPTI_ACTIVITY_KIND_OVERHEAD, CUPTI_ACTIVITY_KIND_MEMORY2}) cuptiActivityEnable(kind);
-  if (rungs >= kCallbacks) SubscribeToLaunches();
+// All that gpufetto asks for, but callbacks.
+void UseOurSettings() {
+  buffer_bytes = 64 << 10;
+  std::thread(FlushEveryTick).detach();
+  cuptiActivityRegisterTimestampCallback(Now);
+  for (auto kind : {CUPTI_ACTIVITY_KIND_OVERHEAD, CUPTI_ACTIVITY_KIND_MEMORY2}) cuptiActivityEnable(kind);
+}
+
+void Add(const std::string& name) {
+  if (name == "settings") UseOurSettings();
+  else if (name == "callbacks") SubscribeToLaunches();
+  else fprintf(stderr, "WITH names an unknown thing: %s\n", name.c_str()), abort();
 }
 
 void AtExit() {
@@ -126,7 +129,8 @@ void AtExit() {
 
 extern "C" int InitializeInjection() {
   cuptiActivityRegisterCallbacks(OnRequest, OnComplete);
-  if (const char* rungs = getenv("RUNGS")) Climb(atoi(rungs));
+  std::istringstream additions(getenv("WITH") ?: "");
+  for (std::string name; std::getline(additions, name, ',');) Add(name);
   for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
     cuptiActivityEnable(kind);
   if (const char* path = getenv("CAPTURE")) {

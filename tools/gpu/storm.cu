@@ -1,5 +1,5 @@
-// Launch-bound workloads for bench.py: `storm one|eight|graph COMMANDS ANSWERS`.
-// For each count read it makes that many launches, and answers with the nanoseconds for one.
+// Launch-bound workloads for bench.py: `storm COMMANDS ANSWERS`.
+// For each `one|eight|graph COUNT` read it makes that many launches, and answers with the nanoseconds for one.
 #include <chrono>
 #include <fstream>
 #include <string>
@@ -9,8 +9,7 @@
 __global__ void empty() {}
 
 int main(int, char** argv) {
-  const std::string mode = argv[1];
-  std::vector<cudaStream_t> streams(mode == "eight" ? 8 : 1);
+  std::vector<cudaStream_t> streams(8);
   for (auto& stream : streams) cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
 
   constexpr int kNodes = 100;
@@ -21,19 +20,21 @@ int main(int, char** argv) {
   cudaStreamEndCapture(streams[0], &graph);
   cudaGraphInstantiate(&replay, graph);
 
-  std::ifstream commands(argv[2]);
-  std::ofstream answers(argv[3]);
-  for (long count; commands >> count;) {
+  std::ifstream commands(argv[1]);
+  std::ofstream answers(argv[2]);
+  std::string mode;
+  for (long count; commands >> mode >> count;) {
+    const size_t threads = mode == "eight" ? streams.size() : 1;
     auto launch = [&](cudaStream_t stream) {
       if (mode == "graph")
         for (long done = 0; done < count; done += kNodes) cudaGraphLaunch(replay, stream);
       else
-        for (long done = 0; done < count; done += streams.size()) empty<<<1, 1, 0, stream>>>();
+        for (long done = 0; done < count; done += threads) empty<<<1, 1, 0, stream>>>();
       cudaStreamSynchronize(stream);
     };
     auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> others;
-    for (size_t index = 1; index < streams.size(); index++) others.emplace_back(launch, streams[index]);
+    for (size_t index = 1; index < threads; index++) others.emplace_back(launch, streams[index]);
     launch(streams[0]);
     for (auto& thread : others) thread.join();
     answers << double((std::chrono::steady_clock::now() - start).count()) / count << std::endl;
