@@ -10,6 +10,8 @@ from harness import MS
 from harness.lab import Puppet
 
 LAUNCH = "cudaLaunchKernel"
+# Whatever the end, the trace holds all that is older than this.
+PROMISED_SECONDS = 1
 
 
 def footprint(record):
@@ -38,17 +40,44 @@ def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
 def test_row_25_any_end_loses_under_a_second(gpu, scenes, number):
     trace = gpu.record([scenes, int(number)], status=-number or 7, clean=False)
     assert trace.has_only_lost_in_transit()
-    assert int(trace.stdout) - trace.value("SELECT max(ts) AS last FROM gpufetto_work") < 1000 * MS
+    last = trace.value("SELECT max(ts) AS last FROM gpufetto_work")
+    assert int(trace.stdout) - last < PROMISED_SECONDS * 1000 * MS
 
 
 def test_row_24_forks_under_load_leave_the_trace_exact(gpu, scenes):
     assert gpu.record([scenes, "forks"]).count("launch_id IS NOT NULL") == 100_000
 
 
+def test_row_24_a_forked_child_that_starts_cuda_is_traced_as_itself(gpu, scenes):
+    trace = gpu.record([scenes, "waits", "in-child"])
+    launchers = trace.column("""
+        SELECT pid FROM gpufetto_work JOIN thread ON utid = launch_utid
+        JOIN process p ON p.upid = thread.upid""")
+    assert launchers == [int(trace.stdout)] * 4
+    assert len(trace.slices("before CUDA")) == 1
+
+
+def test_tracing_adds_no_descriptor_to_those_that_cross_exec(gpu, scenes):
+    trace = gpu.record([scenes, "exec"])
+    assert len(trace.stdout.split()) == len(gpu.run(scenes, "exec").stdout.split())
+    assert trace.count() == 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_row_25_a_signal_to_record_ends_the_program_and_keeps_the_trace(gpu, scenes, number):
+    program = Puppet(gpu.spawn(*gpu.record_command([scenes, "batches"])))
+    program.do("")
+    time.sleep(PROMISED_SECONDS)
+    program.process.send_signal(number)
+    program.process.wait()
+    program.finish(status=-number)
+    assert gpu.load().count("launch_id IS NOT NULL") == 50
+
+
 def test_row_25_the_trace_and_the_program_outlive_record(gpu, scenes):
     program = Puppet(gpu.spawn(*gpu.record_command([scenes, "batches"])))
     program.do("")
-    time.sleep(1)
+    time.sleep(PROMISED_SECONDS)
     program.process.kill()
     assert [program.do("") for _ in range(200)] == ["done"] * 200
     assert gpu.load().count("launch_id IS NOT NULL") == 50
@@ -69,7 +98,7 @@ def test_row_33_short_lived_threads_streams_and_names_stay_bounded(gpu, scenes):
 def test_max_size_stops_cleanly_and_the_results_stay_right(gpu, scenes):
     command = gpu.record_command([scenes, "threads"], "--max-size", "1M", "--no-compress")
     program = Puppet(gpu.spawn(*command))
-    time.sleep(3)
+    program.do(50_000)
     assert "--max-size was reached" in program.finish().stderr
     assert gpu.output.stat().st_size <= 1 << 20
     assert gpu.load().count("launch_id IS NOT NULL") > 1000

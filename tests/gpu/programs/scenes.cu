@@ -1,4 +1,4 @@
-// Small CUDA programs with known traces: `scenes NAME`.
+// Small CUDA programs with known traces: `scenes NAME [in-child]`.
 #include <cuda_runtime.h>
 #include <nvtx3/nvToolsExtCudaRt.h>
 #include <sched.h>
@@ -153,6 +153,7 @@ void stalls() {
 }
 
 // Eight launching threads and a replaying graph, until standard input ends. Checks every result.
+// Answers each count on standard input once that many kernels have been launched.
 void threads() {
   unsigned long long *sum, found;
   std::atomic<unsigned long long> expected = 0;
@@ -168,7 +169,9 @@ void threads() {
       }
     });
   std::cout << "ready" << std::endl;
-  std::cin.ignore(1 << 20), stop = true;
+  for (unsigned long long count; std::cin >> count; std::cout << "done" << std::endl)
+    while (expected < count) std::this_thread::sleep_for(10ms);
+  stop = true;
   for (auto& thread : all) thread.join();
   cudaMemcpy(&found, sum, sizeof found, cudaMemcpyDeviceToHost);
   if (found != expected) std::cerr << found << " of " << expected << ": " << cudaGetErrorName(cudaGetLastError()) << std::endl, exit(3);
@@ -217,8 +220,20 @@ void forks() {
   load.join();
 }
 
-int main(int, char** argv) {
+void list_descriptors_after_exec() {
+  waits(), cudaDeviceSynchronize(), std::this_thread::sleep_for(1s);
+  execlp("ls", "ls", "/proc/self/fd", nullptr);
+}
+
+// Returns in the child alone. The parent names it, and waits for it.
+void become_child() {
+  int status;
+  if (fork()) std::cout << wait(&status) << std::endl, exit(status != 0);
+}
+
+int main(int count, char** argv) {
   nvtxRangePushA("before CUDA"), nvtxRangePop(), nvtxRangePop();
+  if (count > 2) become_child();
   one = stream(), two = stream();
   cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
   // Loading a kernel at its first launch would wait for those that are running.
@@ -227,7 +242,7 @@ int main(int, char** argv) {
 
   std::map<std::string, void (*)()> scenes = {
       {"waits", waits}, {"graph", graph}, {"loop", loop}, {"overlap", overlap}, {"ranges", ranges},
-      {"stalls", stalls}, {"churn", churn},
+      {"stalls", stalls}, {"churn", churn}, {"exec", list_descriptors_after_exec},
       {"threads", threads}, {"batches", batches}, {"unfinished", unfinished}, {"forks", forks},
       {"fault", [] { a<<<1, 1, 0, one>>>(100), fault<<<1, 1, 0, one>>>(nullptr); }}};
   scenes.count(argv[1]) ? scenes[argv[1]]() : die(atoi(argv[1]));
