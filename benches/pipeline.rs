@@ -126,7 +126,7 @@ fn main() {
         )
         .unwrap();
         measure(name, 100, || {
-            file.append(&bundle);
+            file.append(&mut bundle.clone());
             bundle.records as usize
         });
     }

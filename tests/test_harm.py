@@ -209,12 +209,13 @@ def test_a_full_disk_loses_records_and_says_exactly_how_many(lab):
     assert trace.problems() == {"traced_buf_trace_writer_packet_loss": lost(stderr)}
 
 
-def test_a_stalled_file_does_not_hold_the_program_and_every_loss_is_counted(lab):
+@pytest.mark.parametrize("flags", [[], ["--no-compress"]])
+def test_a_stalled_file_does_not_hold_the_program_and_every_loss_is_counted(lab, flags):
     os.mkfifo(lab.output)
     source = (
         "init(); storm(200_000, period=5000); time.sleep(0.1); print('ready'); print(os.getpid())"
     )
-    process = lab.spawn(*lab.record_command(source, "--no-compress"))
+    process = lab.spawn(*lab.record_command(source, *flags))
     with lab.output.open("rb") as pipe:
         pid = Puppet(process).process.stdout.readline().strip()
         wait_for(lambda: not os.path.exists(f"/proc/{pid}"), "the program to exit")

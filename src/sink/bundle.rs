@@ -1,6 +1,7 @@
 //! Gathers packets into bundles for a thread that may be slow: one that
 //! compresses, or writes to a disk or a socket.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::{io, mem};
 
@@ -10,7 +11,7 @@ use crate::proto::collector::{Bundle, Summary};
 
 const BUNDLE_BYTES: usize = 192 << 10;
 /// With the size above, the memory that a stalled destination can tie up.
-const MAX_IN_FLIGHT: usize = 48;
+pub(super) const MAX_IN_FLIGHT: usize = 48;
 
 /// What the output thread does with the bundles.
 pub trait Destination: Send + 'static {
@@ -57,12 +58,18 @@ impl BundleSink {
         let (give_back, returned) = mpsc::channel();
         let (done, outcome) = mpsc::channel();
         os::thread::spawn("gpufetto-out", move || {
+            let mut queue = VecDeque::new();
             let summary = loop {
-                let mut bundle = match incoming.recv() {
-                    Ok(Message::Bundle(bundle)) => bundle,
-                    Ok(Message::End(summary)) => break Some(summary),
-                    Err(_) => break None,
+                queue.extend(incoming.try_iter());
+                let mut bundle = match queue.pop_front().or_else(|| incoming.recv().ok()) {
+                    Some(Message::Bundle(bundle)) => bundle,
+                    Some(Message::End(summary)) => break Some(summary),
+                    None => break None,
                 };
+                // Input that can wait is never in a hurry, so its file is the same every time.
+                if when_full == WhenFull::Refuse {
+                    bundle.waiting = queue.len() as u32;
+                }
                 if !destination.deliver(&mut bundle) {
                     break None;
                 }
@@ -93,7 +100,8 @@ impl BundleSink {
             return false;
         }
         if !self.bundle.packets.is_empty() {
-            let next = Bundle { packets: self.spare.pop().unwrap_or_default(), records: 0 };
+            let packets = self.spare.pop().unwrap_or_default();
+            let next = Bundle { packets, ..Bundle::default() };
             let message = Message::Bundle(mem::replace(&mut self.bundle, next));
             self.closed = self.outgoing.send(message).is_err();
             self.in_flight += 1;
@@ -152,5 +160,41 @@ impl Sink for BundleSink {
         self.limit = usize::MAX;
         self.try_send();
         self.closed = self.outgoing.send(Message::End(summary.clone())).is_err();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stalls until its gate is dropped, and notes how many bundles each one says are waiting.
+    struct Gated(Receiver<()>, Vec<u32>);
+
+    impl Destination for Gated {
+        type Outcome = Vec<u32>;
+
+        fn deliver(&mut self, bundle: &mut Bundle) -> bool {
+            self.1.push(bundle.waiting);
+            self.0.recv().is_err()
+        }
+
+        fn finish(self, _: Option<Summary>) -> Vec<u32> {
+            self.1
+        }
+    }
+
+    #[test]
+    fn only_a_live_recording_tells_of_its_backlog() {
+        for (when_full, expected) in [(WhenFull::Refuse, [2, 1, 0]), (WhenFull::Wait, [0; 3])] {
+            let (gate, stall) = mpsc::channel();
+            let (mut sink, seen) = BundleSink::spawn(Gated(stall, Vec::new()), when_full).unwrap();
+            for _ in 0..4 {
+                sink.write(b"packets", 1).unwrap();
+                sink.checkpoint(&Summary::default());
+            }
+            drop((sink, gate));
+            // The first may have left before the others came.
+            assert_eq!(seen.recv().unwrap()[1..], expected);
+        }
     }
 }

@@ -5,11 +5,11 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use flate2::{Compress, Compression, FlushCompress, Status};
 use prost::Message;
 use tempfile::TempPath;
 
 use super::bundle::Destination;
+use super::deflate::Deflater;
 use crate::activity::{Count, Counts, Nanos};
 use crate::os::fd::GuardedFd;
 use crate::os::{self, clock};
@@ -21,8 +21,6 @@ use crate::proto::{
     TrackDescriptor, TrackEvent, track_event,
 };
 
-/// Perfetto's limit on a compressed packet, with room for deflate's framing.
-const MAX_COMPRESSIBLE: usize = 500_000;
 /// Kept free under a size limit for the note on losses.
 const TRAILER_ROOM: u64 = 512;
 
@@ -66,7 +64,7 @@ pub struct TraceFile {
     /// Until it is published the file has another name, and an older one at `path` is safe.
     staged: Option<TempPath>,
     options: FileOptions,
-    deflate: Compress,
+    deflater: Deflater,
     end: Position,
     before_last_bundle: Position,
     stopped: Option<Stopped>,
@@ -104,7 +102,7 @@ impl TraceFile {
             path,
             staged,
             options,
-            deflate: Compress::new(Compression::default(), true),
+            deflater: Deflater::default(),
             end: Position::default(),
             before_last_bundle: Position::default(),
             stopped: None,
@@ -136,6 +134,10 @@ impl TraceFile {
         &self.path
     }
 
+    pub fn is_compressed(&self) -> bool {
+        self.options.compress
+    }
+
     pub fn written(&self) -> Position {
         self.end
     }
@@ -149,18 +151,24 @@ impl TraceFile {
         self.staged.take().map_or(Ok(()), |staged| Ok(staged.persist(&self.path)?))
     }
 
+    /// Compresses `bundle` if the file is to be compressed, and writes it.
+    pub fn append(&mut self, bundle: &mut Bundle) {
+        if self.is_compressed() && self.stopped.is_none() {
+            self.deflater.pack(bundle);
+        }
+        self.append_as_is(bundle);
+    }
+
     /// Writes all of `bundle` or, from the first failure on, nothing.
-    pub fn append(&mut self, bundle: &Bundle) {
+    pub fn append_as_is(&mut self, bundle: &Bundle) {
         if self.stopped.is_some() {
             return;
         }
-        let compressed = self.compress(&bundle.packets);
-        let bytes = compressed.as_deref().unwrap_or(&bundle.packets);
         let before = self.end;
-        let needed = self.end.bytes + bytes.len() as u64 + TRAILER_ROOM;
+        let needed = self.end.bytes + bundle.packets.len() as u64 + TRAILER_ROOM;
         if self.options.max_bytes.is_some_and(|limit| needed > limit) {
             self.stopped = Some(Stopped::AtSizeLimit);
-        } else if let Err(error) = self.write(bytes) {
+        } else if let Err(error) = self.write(&bundle.packets) {
             self.stopped = Some(Stopped::Failed(error));
         } else {
             self.before_last_bundle = before;
@@ -192,20 +200,6 @@ impl TraceFile {
                 self.end = self.before_last_bundle;
             }
         }
-    }
-
-    fn compress(&mut self, packets: &[u8]) -> Option<Vec<u8>> {
-        if !self.options.compress || packets.len() > MAX_COMPRESSIBLE {
-            return None;
-        }
-        self.deflate.reset();
-        let mut deflated = Vec::with_capacity(packets.len());
-        let status = self.deflate.compress_vec(packets, &mut deflated, FlushCompress::Finish);
-        // Anything else means that it did not get smaller.
-        (status.ok()? == Status::StreamEnd).then(|| {
-            let packet = TracePacket { compressed_packets: Some(deflated), ..Default::default() };
-            Trace { packet: vec![packet] }.encode_to_vec()
-        })
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {

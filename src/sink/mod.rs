@@ -2,6 +2,7 @@
 
 pub mod bundle;
 pub mod collector;
+pub mod deflate;
 pub mod file;
 pub mod frame;
 pub mod traced;

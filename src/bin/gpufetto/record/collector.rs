@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use gpufetto::internal::os::lock;
 use gpufetto::internal::proto::collector::delivery::Content;
 use gpufetto::internal::proto::collector::{Bundle, Delivery, Summary};
+use gpufetto::internal::sink::deflate::Deflater;
 use gpufetto::internal::sink::file::{Stopped, TraceFile};
 use gpufetto::internal::sink::frame::FrameReader;
 
@@ -35,6 +36,7 @@ struct Shared {
     output: Mutex<Option<Collected>>,
     /// Under a lock of their own, so that they are taken while the file is stuck.
     summaries: Mutex<BTreeMap<u64, Summary>>,
+    is_compressed: bool,
     is_finishing: AtomicBool,
 }
 
@@ -49,6 +51,7 @@ pub struct Collected {
 impl Collector {
     pub fn listen(socket: &Path, file: TraceFile) -> io::Result<Self> {
         let listener = UnixListener::bind(socket)?;
+        let is_compressed = file.is_compressed();
         let output = Collected {
             file,
             is_published: false,
@@ -58,6 +61,7 @@ impl Collector {
         let shared = Arc::new(Shared {
             output: Mutex::new(Some(output)),
             summaries: Mutex::default(),
+            is_compressed,
             is_finishing: false.into(),
         });
         let for_acceptor = shared.clone();
@@ -113,6 +117,7 @@ impl Shared {
     /// Half a frame from a process that died is dropped here, and shows as lost.
     fn read(&self, mut stream: &UnixStream) {
         let (mut frames, mut bytes) = (FrameReader::new(MAX_FRAME), vec![0; 128 << 10]);
+        let mut deflater = Deflater::default();
         'connection: while let Ok(read @ 1..) = stream.read(&mut bytes) {
             frames.extend(&bytes[..read]);
             while let Some(delivery) = frames.next_message::<Delivery>().transpose() {
@@ -120,7 +125,15 @@ impl Shared {
                     Ok(Some(Content::Summary(summary))) => {
                         _ = lock(&self.summaries).insert(summary.recording, summary)
                     }
-                    Ok(Some(Content::Bundle(bundle))) if self.write(&bundle) => {}
+                    Ok(Some(Content::Bundle(mut bundle))) => {
+                        // Outside the file's lock, so that many processes do not share one core.
+                        if self.is_compressed {
+                            deflater.pack(&mut bundle);
+                        }
+                        if !self.write(&bundle) {
+                            break 'connection;
+                        }
+                    }
                     _ => break 'connection,
                 }
             }
@@ -133,7 +146,7 @@ impl Shared {
     fn write(&self, bundle: &Bundle) -> bool {
         let Some(output) = &mut *lock(&self.output) else { return false };
         let was_stopped = output.file.stopped().is_some();
-        output.file.append(bundle);
+        output.file.append_as_is(bundle);
         if let (Some(Stopped::Failed(error)), false) = (output.file.stopped(), was_stopped) {
             say!("cannot write {}: {error}; the program runs on", output.file.path().display());
         }
