@@ -1,0 +1,150 @@
+"""The processes of a benchmark: workloads under tracers, and private copies of traced."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+# A ring, since the whole would take minutes to load. Each process's counts come last.
+SESSION = """buffers { size_kb: 32768 } incremental_state_config { clear_period_ms: 1000 }
+             data_sources { config { name: "gpufetto" } }"""
+
+
+class Bench:
+    """A scratch folder, and the processes that are killed when it goes."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self.stack = stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.files = 0
+        nvcc = ["nvcc", "-O2", "-std=c++17"]
+        storm = subprocess.Popen(
+            [*nvcc, "-arch=native", HERE / "storm.cu", "-o", self.folder / "storm"]
+        )
+        library = ["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-lcupti", "-lcuda"]
+        subprocess.run(
+            [*nvcc, HERE / "consumer.cc", *library, "-o", self.folder / "floor.so"], check=True
+        )
+        if storm.wait():
+            sys.exit("the storm did not compile")
+
+    def path(self, suffix: str) -> str:
+        self.files += 1
+        return str(self.folder / f"{self.files}.{suffix}")
+
+    def spawn(
+        self, command: list[str], env: dict[str, str], log: str = os.devnull
+    ) -> subprocess.Popen[bytes]:
+        with open(log, "w") as errors:
+            process = subprocess.Popen(
+                command,
+                env=os.environ | env,
+                cwd=self.folder,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,
+            )
+        self.stack.callback(kill, process)
+        return process
+
+    def service(self) -> dict[str, str]:
+        """Starts a private traced, and returns the variables that lead to it."""
+        env = {f"PERFETTO_{side}_SOCK_NAME": self.path("sock") for side in ("PRODUCER", "CONSUMER")}
+        self.spawn(["traced"], env)
+        while not all(map(os.path.exists, env.values())):
+            time.sleep(0.01)
+        return env
+
+    def session(self, env: dict[str, str], output: str) -> subprocess.Popen[bytes]:
+        config = self.path("pbtxt")
+        Path(config).write_text(SESSION)
+        client = self.spawn(
+            ["perfetto", "--txt", "-c", config, "-o", output, "--notify-fd", "1"], env
+        )
+        assert client.stdout and client.stdout.read(1) == b"\0"
+        return client
+
+
+class Runner:
+    """One process of a workload under one tracer."""
+
+    def __init__(self, bench: Bench, program: str, tracer: str, env: dict[str, str]) -> None:
+        self.tracer, self.log, self.trace = tracer, bench.path("log"), bench.path("pftrace")
+        self.pipes = [bench.path("commands"), bench.path("answers")]
+        for pipe in self.pipes:
+            os.mkfifo(pipe)
+        mode = tracer if tracer in ("kineto", "pause") else "plain"
+        training = [sys.executable, str(HERE / "training.py"), mode]
+        command = training if program == "train" else [str(bench.folder / "storm")]
+        self.process = bench.spawn([*self.wrapper(bench), *command, *self.pipes], env, self.log)
+        self.stack = bench.stack
+
+    def wrapper(self, bench: Bench) -> list[str]:
+        match self.tracer:
+            case name if name.startswith("floor"):
+                floor = f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"
+                return ["env", floor, "WITH=" + ",".join(name.split(" + ")[1:])]
+            case "file":
+                return ["gpufetto", "record", "-o", self.trace, "--"]
+            case "dormant" | "after a session" | "traced":
+                return ["gpufetto", "run", "--"]
+            case "nsys":
+                only_cuda = ["-t", "cuda", "-s", "none", "--cpuctxsw=none"]
+                return ["nsys", "profile", *only_cuda, "-o", self.trace]
+        return []
+
+    def connect(self) -> None:
+        self.commands = self.stack.enter_context(Path(self.pipes[0]).open("w"))  # noqa: SIM115
+        self.answers = self.stack.enter_context(Path(self.pipes[1]).open())  # noqa: SIM115
+
+    def burst(self, workload: str, count: int) -> float:
+        print(workload, count, file=self.commands, flush=True)
+        return float(self.answers.readline())
+
+    def finish(self) -> str:
+        self.commands.close()
+        reports_losses = self.tracer.startswith(("file", "floor"))
+        if reports_losses or self.tracer == "traced":
+            self.process.wait()
+        log = Path(self.log).read_text()
+        if reports_losses and "nothing lost" not in log:
+            sys.exit(f"{self.tracer} lost records:\n{log}")
+        kill(self.process)
+        return log
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def stop(client: subprocess.Popen[bytes]) -> None:
+    client.terminate()
+    client.wait()
+
+
+def check_session(trace: str, processes: int) -> None:
+    sql = """
+        SELECT sum(key = 'debug.kernels' AND int_value > 0), sum((key GLOB '*lost_*') * int_value)
+        FROM slice JOIN args USING (arg_set_id) WHERE name = 'Recording ended'"""
+    output = subprocess.check_output(
+        ["trace_processor_shell", "-Q", sql, trace], stderr=subprocess.DEVNULL, text=True
+    )
+    if output.split()[-1] != f"{processes},0":
+        sys.exit(f"the session lost records or processes: {output}")
+
+
+def finish_and_check(runners: list[Runner], session: subprocess.Popen[bytes], trace: str) -> None:
+    # Past a clearing, so that the counts need nothing that the ring has overwritten.
+    time.sleep(1.5)
+    for runner in runners:
+        runner.finish()
+    stop(session)
+    if processes := sum(runner.tracer == "traced" for runner in runners):
+        check_session(trace, processes)
+        print("\nNeither gpufetto nor the floor lost a record.")
