@@ -26,7 +26,8 @@ BURSTS = {"train": 10, "one": 20_000, "eight": 80_000, "graph": 80_000}
 PROGRAMS = {"train": ["train"], "storm": ["one", "eight", "graph"]}
 # What CUPTI charges beyond the floor for what gpufetto asks of it, by the names in consumer.cc.
 LADDER = ["floor + settings", "floor + settings + callbacks"]
-STATES = ["recording", "idle"]
+# Teams, and rounds for each: enough for about ±2 points when recording, and ±1 when idle.
+STATES = {"recording": (6, 16), "idle": (12, 100)}
 IDLE = ["untraced", "dormant", "after a session"]
 RECORDING = ["floor", "file", "traced"]
 
@@ -45,9 +46,10 @@ def compare(bench: Bench, program: str, state: str, options: argparse.Namespace)
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"after a session": after, "traced": live}
     tracers = tracers_for(program, state)
+    copies, rounds = STATES[state]
     teams = [
         [Runner(bench, program, name, envs.get(name, idle)) for name in tracers]
-        for _ in range(options.copies)
+        for _ in range(options.copies or copies)
     ]
     runners = [runner for team in teams for runner in team]
     for runner in runners:
@@ -62,7 +64,7 @@ def compare(bench: Bench, program: str, state: str, options: argparse.Namespace)
     time.sleep(0.5)
 
     for name, size in sizes.items():
-        print(figures.table(name, measure(teams, name, size, options.rounds)))
+        print(figures.table(name, measure(teams, name, size, options.rounds or rounds)))
     finish_and_check(runners, session, trace)
 
 
@@ -133,8 +135,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("parts", nargs="*", default=[*BURSTS, *CHECKS], help="default: %(default)s")
-    parser.add_argument("--copies", type=int, default=4, help="teams")
-    parser.add_argument("--rounds", type=int, default=12, help="for each team")
+    parser.add_argument("--copies", type=int, help="how many teams")
+    parser.add_argument("--rounds", type=int, help="how many for each team")
     parser.add_argument("--only", choices=STATES, help="default: both, in turn")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parser.get_default("parts")):
