@@ -66,7 +66,7 @@ impl BundleSink {
                     Some(Message::End(summary)) => break Some(summary),
                     None => break None,
                 };
-                // Input that can wait is never in a hurry, so its file is the same every time.
+                // Input that can wait is never in a hurry, however far ahead it is.
                 if when_full == WhenFull::Refuse {
                     bundle.waiting = queue.len() as u32;
                 }

@@ -1,7 +1,7 @@
 //! A traced process's side of `gpufetto record`, which owns the file.
 //!
 //! With one writer, a process that dies cannot tear another's packets, and
-//! compression costs the program nothing.
+//! compression runs outside the program.
 
 use std::path::Path;
 use std::sync::mpsc::Receiver;
