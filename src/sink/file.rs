@@ -134,8 +134,9 @@ impl TraceFile {
         &self.path
     }
 
-    pub fn is_compressed(&self) -> bool {
-        self.options.compress
+    /// Whether the next bundle is worth compressing. A stopped file would only discard it.
+    pub fn wants_compression(&self) -> bool {
+        self.options.compress && self.stopped.is_none()
     }
 
     pub fn written(&self) -> Position {
@@ -153,7 +154,7 @@ impl TraceFile {
 
     /// Compresses `bundle` if the file is to be compressed, and writes it.
     pub fn append(&mut self, bundle: &mut Bundle) {
-        if self.is_compressed() && self.stopped.is_none() {
+        if self.wants_compression() {
             self.deflater.pack(bundle);
         }
         self.append_as_is(bundle);

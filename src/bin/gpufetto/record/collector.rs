@@ -36,7 +36,8 @@ struct Shared {
     output: Mutex<Option<Collected>>,
     /// Under a lock of their own, so that they are taken while the file is stuck.
     summaries: Mutex<BTreeMap<u64, Summary>>,
-    is_compressed: bool,
+    /// The file's answer as of its last write, to be read without its lock.
+    wants_compression: AtomicBool,
     is_finishing: AtomicBool,
 }
 
@@ -51,7 +52,7 @@ pub struct Collected {
 impl Collector {
     pub fn listen(socket: &Path, file: TraceFile) -> io::Result<Self> {
         let listener = UnixListener::bind(socket)?;
-        let is_compressed = file.is_compressed();
+        let wants_compression = file.wants_compression().into();
         let output = Collected {
             file,
             is_published: false,
@@ -61,7 +62,7 @@ impl Collector {
         let shared = Arc::new(Shared {
             output: Mutex::new(Some(output)),
             summaries: Mutex::default(),
-            is_compressed,
+            wants_compression,
             is_finishing: false.into(),
         });
         let for_acceptor = shared.clone();
@@ -127,7 +128,7 @@ impl Shared {
                     }
                     Ok(Some(Content::Bundle(mut bundle))) => {
                         // Outside the file's lock, so that many processes do not share one core.
-                        if self.is_compressed {
+                        if self.wants_compression.load(Ordering::Relaxed) {
                             deflater.pack(&mut bundle);
                         }
                         if !self.write(&bundle) {
@@ -147,6 +148,7 @@ impl Shared {
         let Some(output) = &mut *lock(&self.output) else { return false };
         let was_stopped = output.file.stopped().is_some();
         output.file.append_as_is(bundle);
+        self.wants_compression.store(output.file.wants_compression(), Ordering::Relaxed);
         if let (Some(Stopped::Failed(error)), false) = (output.file.stopped(), was_stopped) {
             say!("cannot write {}: {error}; the program runs on", output.file.path().display());
         }
