@@ -56,6 +56,31 @@ def test_two_producers_share_a_trace_with_the_scheduler(each, config):
     assert all(row.running >= 300 for row in found), found
 
 
+def test_a_process_and_a_thread_born_during_the_session_appear_once(each):
+    each.start_traced()
+    each.start_probes()
+    # The file begins before both births, and gets our packets ahead of the scheduler's.
+    config = shipped(each, "long-trace").replace("period_ms: 2500", "period_ms: 100")
+    session = each.session(
+        config.replace("ftrace_config {", "ftrace_config { drain_period_ms: 60000")
+    )
+    wait_for(lambda: session.path.stat().st_size, "the first write")
+    program = each.dormant("""
+        def launch_on_a_new_thread():
+            thread = threading.Thread(target=launch)
+            thread.start(); thread.join()
+            return thread.native_id
+        init(); wait_for(lambda: state().kinds); launch()""")
+    tids = [program.pid, int(program.do("launch_on_a_new_thread()"))]
+    program.do("sync()")
+    trace = session.stop().load(clean=False)
+    (upid,) = trace.column(f"SELECT upid FROM process WHERE pid = {program.pid}")
+    launchers = trace.tuples("""
+        SELECT tid, thread.upid, work.upid AS owner, utid IN (SELECT utid FROM sched) AS scheduled
+        FROM gpufetto_work work JOIN thread ON utid = launch_utid ORDER BY launch_ts""")
+    assert launchers == [(tid, upid, upid, 1) for tid in tids]
+
+
 def test_row_14_idle_means_detached(lab, program):
     assert program.do(STATE) == "(0, 0)"
     assert one_session(lab, program).count(LINKED) == 1

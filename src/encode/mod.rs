@@ -141,7 +141,7 @@ impl<S: Sink> Encoder<S> {
         self.tracks.forget_descriptors();
         self.sequence.start_afresh(time, self.default_track);
         // Render stages name the process by its pid alone.
-        self.first_lane(&Track::Process);
+        self.first_lane(&Track::Process, time);
         if let Some(info) = self.subject.encoded_gpu_info() {
             self.sequence
                 .packet(Stamp::None, |packet, _| packet.bytes(trace_packet::GPU_INFO, info));

@@ -93,7 +93,7 @@ impl<S> Encoder<S> {
     }
 
     pub(super) fn mark(&mut self, place: &Place, time: Nanos, label: Label<'_>) {
-        let track = self.first_lane(&Track::Place(place.clone()));
+        let track = self.first_lane(&Track::Place(place.clone()), time);
         self.labelled(Stamp::Host(time), track, Type::Instant, label, |_, _| {});
     }
 
@@ -102,7 +102,7 @@ impl<S> Encoder<S> {
         let track = Track::ranges(row);
         let time = self.tracks.range_time(&track, time);
         let stamp = if row.over.is_some() { Stamp::Gpu(time) } else { Stamp::Host(time) };
-        let track = self.first_lane(&track);
+        let track = self.first_lane(&track, time);
         match label {
             Some(label) => self.begin(stamp, track, label, |_, _| {}),
             None => self.event(stamp, track, Type::SliceEnd, |_, _| {}),
@@ -110,7 +110,7 @@ impl<S> Encoder<S> {
     }
 
     pub(super) fn counter(&mut self, track: &Track, time: Nanos, value: f64) {
-        let track = self.first_lane(track);
+        let track = self.first_lane(track, time);
         self.event(Stamp::Host(time), track, Type::Counter, |fields, _| {
             fields.fixed64(event::DOUBLE_COUNTER_VALUE, value.to_bits());
         });
@@ -154,8 +154,8 @@ impl<S> Encoder<S> {
         self.tracks.place(track, time, nesting, &self.subject, &mut self.sequence)
     }
 
-    pub(super) fn first_lane(&mut self, track: &Track) -> u64 {
-        self.tracks.described(track, 0, &self.subject, &mut self.sequence)
+    pub(super) fn first_lane(&mut self, track: &Track, time: Nanos) -> u64 {
+        self.tracks.described(track, 0, time, &self.subject, &mut self.sequence)
     }
 
     #[inline]

@@ -68,6 +68,8 @@ impl Track {
 pub struct Tracks {
     salt: u64,
     states: FxHashMap<Track, State>,
+    /// Never goes back, so that a track's last name is the one that stands.
+    descriptor_time: Nanos,
 }
 
 #[derive(Default)]
@@ -80,7 +82,7 @@ struct State {
 
 impl Tracks {
     pub fn new(salt: u64) -> Self {
-        Self { salt, states: FxHashMap::default() }
+        Self { salt, states: FxHashMap::default(), descriptor_time: 0 }
     }
 
     /// Uuids are computed, not counted, so that a forgotten track comes back as itself.
@@ -114,7 +116,7 @@ impl Tracks {
         let lane = state.lanes.place(time, nesting);
         match state.uuids.get(lane as usize) {
             Some(&uuid) if uuid != 0 => uuid,
-            _ => self.described(track, lane, subject, sequence),
+            _ => self.described(track, lane, time.start, subject, sequence),
         }
     }
 
@@ -125,11 +127,12 @@ impl Tracks {
         *last
     }
 
-    /// The uuid of a lane, after writing its descriptor and its ancestors' if need be.
+    /// The uuid of a lane used at `time`, after writing its descriptor and its ancestors' if need be.
     pub fn described(
         &mut self,
         track: &Track,
         lane: u32,
+        time: Nanos,
         subject: &Subject,
         sequence: &mut Sequence,
     ) -> u64 {
@@ -138,8 +141,12 @@ impl Tracks {
             return uuid;
         }
         let uuid = self.uuid(track, lane);
-        let parent = track.parent(lane).map(|parent| self.described(&parent, 0, subject, sequence));
-        sequence.packet(Stamp::None, |packet, _| {
+        let parent =
+            track.parent(lane).map(|parent| self.described(&parent, 0, time, subject, sequence));
+        // Perfetto dates a packet with no time by those that it has read so far. If that is before
+        // ftrace saw the process or thread born, it takes the newborn for a second one.
+        self.descriptor_time = self.descriptor_time.max(time);
+        sequence.packet(Stamp::Absolute(self.descriptor_time), |packet, _| {
             packet.nested(trace_packet::TRACK_DESCRIPTOR, |fields| {
                 fields.varint(track_descriptor::UUID, uuid);
                 if let Some(parent) = parent {
