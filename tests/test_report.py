@@ -39,6 +39,19 @@ def causes(lane):
     return {row["cause"]: row["ns"] for row in lane["idle"]}
 
 
+def record_with_whole_scheduling(lab, command):
+    """Some kernels now and then omit a switch. The state before it then has no end to measure."""
+    endless_states = """
+        SELECT count() AS n FROM thread_state
+        WHERE dur < 0 AND utid IN (SELECT launch_utid FROM gpufetto_work)
+          AND ts < (SELECT max(launch_ts) FROM gpufetto_work)"""
+    for _ in range(5):
+        trace = lab.record(command, "--system", clean=False)
+        if trace.value(endless_states) == 0:
+            return trace
+    pytest.skip("ftrace omitted switches of the launching thread in every recording")
+
+
 def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
     trace = lab.record(
         STALLS
@@ -110,8 +123,8 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab, repo
     # Real-time priority keeps the rest of the machine from turning running into runnable.
     if lab.run("chrt", "--fifo", "1", "true", status=None).returncode != 0:
         pytest.skip("real-time priority is not permitted here")
-    trace = lab.record(
-        ["chrt", "--reset-on-fork", "--fifo", "1", *lab.program(source)], "--system", clean=False
+    trace = record_with_whole_scheduling(
+        lab, ["chrt", "--reset-on-fork", "--fifo", "1", *lab.program(source)]
     )
     found = causes(json.loads(report("--json"))["gpus"][0])
     for line in trace.stdout.splitlines():
