@@ -1,5 +1,6 @@
 """`gpufetto report`, on programs with planted stalls."""
 
+import itertools
 import json
 import sys
 
@@ -111,13 +112,14 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab, repo
         STALLS
         + """
     import subprocess
-    stall("sleeping", lambda: time.sleep(0.4))
-    stall("running", spin)
-    # A hog on the same core, which this thread gives way to.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     hog = subprocess.Popen(["sh", "-c", "read go; while :; do :; done"], stdin=subprocess.PIPE)
-    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-    stall("runnable but off CPU", lambda: (hog.stdin.close(), spin()))
+    def give_way_to_the_hog():
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        hog.stdin.close(); spin()
+    stall("sleeping", lambda: time.sleep(0.4))
+    stall("running", spin)
+    stall("runnable but off CPU", give_way_to_the_hog)
     launch(stream=1); sync(); hog.kill()"""
     )
     # Real-time priority keeps the rest of the machine from turning running into runnable.
@@ -127,9 +129,11 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab, repo
         lab, ["chrt", "--reset-on-fork", "--fifo", "1", *lab.program(source)]
     )
     found = causes(json.loads(report("--json"))["gpus"][0])
-    for line in trace.stdout.splitlines():
-        state, length = line.split("=")
-        assert found[f"host late: {state}"] == pytest.approx(int(length), rel=0.1)
+    # The thread can also starve after it has timed a stall, which only the next launch shows.
+    returns = [item.launch_ts + item.launch_dur for item in trace.work()]
+    states = ["sleeping", "running", "runnable but off CPU"]
+    for state, (start, end) in zip(states, itertools.pairwise(returns), strict=True):
+        assert found[f"host late: {state}"] == pytest.approx(end - start, rel=0.1)
 
 
 def test_without_a_processor_the_message_says_where_to_get_one(lab):
