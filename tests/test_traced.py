@@ -159,6 +159,7 @@ def test_a_running_session_has_a_new_program_from_its_first_call(lab):
         'nvtx().push(b"it\'s $HOME"); init(); launch(); sync(); nvtx().pop(); launch()'
     )
     lab.run("sh", "-c", exports + 'exec "$@"', "sh", *program)
+    lab.wait_for_producers_to_leave()
     assert session.stop().load().count(LINKED) == 2
 
 
@@ -261,7 +262,7 @@ def test_a_killed_program_is_scraped(lab, program):
     session = lab.session()
     program.do("storm(20), time.sleep(1)")
     program.process.kill()
-    wait_for(lambda: b"\x08gpufetto" not in lab.service_state())
+    lab.wait_for_producers_to_leave()
     assert session.stop().load().count(LINKED) == 20
 
 

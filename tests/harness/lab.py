@@ -123,6 +123,10 @@ class Lab:
     def wait_for_producers(self, count=1):
         wait_for(lambda: self.service_state().count(b"\x08gpufetto") >= count, "producers")
 
+    def wait_for_producers_to_leave(self):
+        """A stop that overtakes the news of an exit fails to flush the dead producer."""
+        wait_for(lambda: b"\x08gpufetto" not in self.service_state(), "producers to leave")
+
     def start_probes(self):
         need_ftrace(self)
         self.spawn("traced_probes", stderr=subprocess.DEVNULL)

@@ -60,6 +60,8 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, boo
         say!("recording; press Ctrl-C to stop");
     }
     let ending = child.wait_until(args.duration.map(|duration| Instant::now() + duration))?;
+    // A question lets the service notice who has exited. It would wait 5 s for their last flush.
+    service.data_sources();
     drop(session);
     drop(service);
     let ending = match ending {
