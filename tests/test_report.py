@@ -12,9 +12,9 @@ from harness.trace import modern_processor
 # Each stall prints how long it really was, so that a slow machine fails no test.
 STALLS = """
     init()
-    def stall(name, body):
+    def stall(body):
         launch(stream=1); sync()
-        start = now(); body(); print(name, now() - start, sep="=")
+        start = now(); body(); print(now() - start)
     def spin():
         end = now() + 400 * MS
         while now() < end: pass
@@ -57,7 +57,7 @@ def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
     trace = lab.record(
         STALLS
         + """
-    stall("host late", lambda: time.sleep(0.4))
+    stall(lambda: time.sleep(0.4))
     launch(stream=1)
     free_at[1] += 300 * MS  # As behind a host function.
     record(5, stream=1); wait(2, 5); launch(stream=2); sync()
@@ -68,7 +68,7 @@ def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
     result = json.loads(report("--json"))
     (gpu,) = result["gpus"]
     planted = {
-        "host late": int(trace.stdout.split("=")[1]),
+        "host late": int(trace.stdout),
         "waiting for another stream": 300 * MS,
         "waiting for a copy": 200 * MS,
     }
@@ -117,9 +117,9 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab, repo
     def give_way_to_the_hog():
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         hog.stdin.close(); spin()
-    stall("sleeping", lambda: time.sleep(0.4))
-    stall("running", spin)
-    stall("runnable but off CPU", give_way_to_the_hog)
+    stall(lambda: time.sleep(0.4))
+    stall(spin)
+    stall(give_way_to_the_hog)
     launch(stream=1); sync(); hog.kill()"""
     )
     # Real-time priority keeps the rest of the machine from turning running into runnable.

@@ -120,12 +120,15 @@ class Lab:
             "perfetto", "--query-raw", status=None, text=False, errors=None, input=b""
         ).stdout
 
+    def producer_count(self):
+        return self.service_state().count(b"\x08gpufetto")
+
     def wait_for_producers(self, count=1):
-        wait_for(lambda: self.service_state().count(b"\x08gpufetto") >= count, "producers")
+        wait_for(lambda: self.producer_count() >= count, "producers")
 
     def wait_for_producers_to_leave(self):
         """A stop that overtakes the news of an exit fails to flush the dead producer."""
-        wait_for(lambda: b"\x08gpufetto" not in self.service_state(), "producers to leave")
+        wait_for(lambda: self.producer_count() == 0, "producers to leave")
 
     def start_probes(self):
         need_ftrace(self)
