@@ -8,7 +8,7 @@
 
 use std::marker::PhantomData;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{env, slice};
 
 use super::service;
@@ -171,8 +171,14 @@ extern "C" fn gpufetto_internal_table_v1() -> &'static Table {
 /// The table of the copy that traces this process.
 #[inline]
 pub fn table() -> &'static Table {
-    static TABLE: OnceLock<&Table> = OnceLock::new();
-    TABLE.get_or_init(|| injected_table().unwrap_or(&OWN))
+    // No `OnceLock`: a child forked during the search would wait for its end for good.
+    static TABLE: AtomicPtr<Table> = AtomicPtr::new(std::ptr::null_mut());
+    // SAFETY: the pointer is null, or the static reference stored below.
+    unsafe { TABLE.load(Ordering::Acquire).as_ref() }.unwrap_or_else(|| {
+        let table = injected_table().unwrap_or(&OWN);
+        TABLE.store(std::ptr::from_ref(table).cast_mut(), Ordering::Release);
+        table
+    })
 }
 
 fn injected_table() -> Option<&'static Table> {

@@ -1,5 +1,5 @@
 //! Ranges, marks and counters, from NVTX, ROCTx and our own API.
-//! Each costs one load while nothing is being recorded.
+//! Each costs a few loads while nothing is being recorded.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -3,13 +3,12 @@
 //! Calls are known by the names that the vendor gives them at run time, and
 //! sorted by pattern. So a launch call that a later release adds needs no change here.
 
-use std::sync::LazyLock;
-
 use wildmatch::WildMatch;
 
 use super::{Collection, HostCalls};
 use crate::activity::Role;
 use crate::intake::CallType;
+use crate::os::per_process::PerProcess;
 
 /// Patterns for a name without its vendor's prefix and suffixes. The first match decides.
 const ROLES: &[(&str, Role)] = &[
@@ -96,12 +95,12 @@ pub struct Function {
 
 impl Function {
     pub fn named(vendor_name: &str) -> Self {
-        static NOISE_PATTERNS: LazyLock<Vec<WildMatch>> =
-            LazyLock::new(|| NOISE.iter().map(|pattern| WildMatch::new(pattern)).collect());
+        static NOISE_PATTERNS: PerProcess<Vec<WildMatch>> = PerProcess::empty();
+        let noise =
+            NOISE_PATTERNS.get_or_init(|| NOISE.iter().copied().map(WildMatch::new).collect());
         let name = without_release(vendor_name);
         let role = role_of(name);
-        let is_noise =
-            role == Role::Other && NOISE_PATTERNS.iter().any(|noise| noise.matches(stem(name)));
+        let is_noise = role == Role::Other && noise.iter().any(|noise| noise.matches(stem(name)));
         let per_thread_stream =
             ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
         Self { call: CallType { name: name.into(), role }, is_noise, per_thread_stream }
@@ -150,11 +149,12 @@ impl Registry {
 }
 
 pub fn role_of(name: &str) -> Role {
-    static PATTERNS: LazyLock<Vec<(WildMatch, Role)>> = LazyLock::new(|| {
+    static PATTERNS: PerProcess<Vec<(WildMatch, Role)>> = PerProcess::empty();
+    let patterns = PATTERNS.get_or_init(|| {
         ROLES.iter().map(|&(pattern, role)| (WildMatch::new(pattern), role)).collect()
     });
     let stem = stem(name);
-    PATTERNS
+    patterns
         .iter()
         .find(|(pattern, _)| pattern.matches(stem))
         .map_or(Role::Other, |&(_, role)| role)

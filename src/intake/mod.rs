@@ -29,9 +29,9 @@ const QUEUE_CAPACITY: usize = 48 << 10;
 const QUEUE_WAKE_LEVEL: usize = QUEUE_CAPACITY / 6;
 
 static INTAKE: PerProcess<Intake> = PerProcess::empty();
-static RECORDING: AtomicBool = AtomicBool::new(false);
 
 pub struct Intake {
+    is_recording: AtomicBool,
     journal: Journal<Entry>,
     has_reader: AtomicBool,
     queue: Mutex<Vec<Activity>>,
@@ -39,10 +39,10 @@ pub struct Intake {
     wake_worker: Box<dyn Fn() + Send + Sync>,
 }
 
-/// This process's intake, if a recording is under way. One load when none is.
+/// This process's intake, if a recording is under way.
 #[inline]
 pub fn recording() -> Option<&'static Intake> {
-    if RECORDING.load(Ordering::Relaxed) { INTAKE.get() } else { None }
+    INTAKE.get().filter(|intake| intake.is_recording.load(Ordering::Relaxed))
 }
 
 /// This process's intake, whether or not anything is being recorded.
@@ -52,16 +52,6 @@ pub fn current() -> Option<&'static Intake> {
 
 pub fn install(wake_worker: impl Fn() + Send + Sync + 'static) -> &'static Intake {
     INTAKE.get_or_init(|| Intake::new(wake_worker))
-}
-
-pub fn set_recording(recording: bool) {
-    RECORDING.store(recording, Ordering::Relaxed);
-}
-
-/// Async-signal-safe.
-pub fn forget_in_child() {
-    set_recording(false);
-    INTAKE.forget();
 }
 
 thread_local! {
@@ -82,12 +72,17 @@ impl Drop for SealAtExit {
 impl Intake {
     pub fn new(wake_worker: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
+            is_recording: AtomicBool::new(false),
             journal: Journal::new(BLOCKS, BLOCK_ENTRIES),
             has_reader: AtomicBool::new(false),
             queue: Mutex::default(),
             counts: [const { AtomicU64::new(0) }; _],
             wake_worker: Box::new(wake_worker),
         }
+    }
+
+    pub fn set_recording(&self, recording: bool) {
+        self.is_recording.store(recording, Ordering::Relaxed);
     }
 
     /// Writes `entry`, named `text`, to the calling thread's buffer.

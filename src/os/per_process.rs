@@ -1,13 +1,23 @@
 //! Global state that a forked child does not inherit.
+//!
+//! A child has none of its parent's threads, so a lock that one of them held stays locked for
+//! good. That goes for the locks inside `OnceLock` and `LazyLock` too, so statics use this instead.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 
-/// Like `OnceLock`, but a fork handler can empty it: the child has none of
-/// the parent's threads, so it must not touch their locks and queues.
-pub struct PerProcess<T: 'static>(AtomicPtr<T>, PhantomData<&'static T>);
+/// How many forks lie between this process and the one that loaded us.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// Like `OnceLock`, but it never waits, and a forked child finds it empty.
+pub struct PerProcess<T: 'static>(AtomicPtr<Born<T>>, PhantomData<&'static T>);
+
+struct Born<T> {
+    generation: u32,
+    value: T,
+}
 
 impl<T: Sync> PerProcess<T> {
     pub const fn empty() -> Self {
@@ -16,41 +26,52 @@ impl<T: Sync> PerProcess<T> {
 
     #[inline]
     pub fn get(&self) -> Option<&'static T> {
-        // SAFETY: the pointer is null or a leaked box, which is never freed.
-        unsafe { self.0.load(Ordering::Acquire).as_ref() }
+        Self::if_ours(self.0.load(Ordering::Acquire))
     }
 
     /// Racing threads may each call `make`; all get the one value that won.
     pub fn get_or_init(&self, make: impl FnOnce() -> T) -> &'static T {
-        if let Some(value) = self.get() {
+        let found = self.0.load(Ordering::Acquire);
+        if let Some(value) = Self::if_ours(found) {
             return value;
         }
-        let made = Box::into_raw(Box::new(make()));
-        match self.0.compare_exchange(ptr::null_mut(), made, Ordering::AcqRel, Ordering::Acquire) {
+        count_generations();
+        let generation = GENERATION.load(Ordering::Relaxed);
+        let made = Box::into_raw(Box::new(Born { generation, value: make() }));
+        match self.0.compare_exchange(found, made, Ordering::AcqRel, Ordering::Acquire) {
             // SAFETY: the box is leaked from here on.
-            Ok(_) => unsafe { &*made },
+            Ok(_) => unsafe { &(*made).value },
             // SAFETY: ours was never shared, and the winner's is leaked.
             Err(winner) => unsafe {
                 drop(Box::from_raw(made));
-                &*winner
+                &(*winner).value
             },
         }
     }
 
-    /// Leaks the value. Async-signal-safe.
-    pub fn forget(&self) {
-        self.0.store(ptr::null_mut(), Ordering::Release);
+    #[inline]
+    fn if_ours(born: *const Born<T>) -> Option<&'static T> {
+        // SAFETY: the pointer is null or a leaked box, which is never freed.
+        let born = unsafe { born.as_ref() }?;
+        (born.generation == GENERATION.load(Ordering::Relaxed)).then_some(&born.value)
     }
 }
 
-/// Has `handler`, which must be async-signal-safe, run in every forked child.
-pub fn on_fork(handler: extern "C" fn()) {
-    // SAFETY: our library is never unloaded, so the handler stays valid.
-    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+/// Racing threads may each install the handler, which does no harm.
+fn count_generations() {
+    static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Ordering::Relaxed);
+    }
+    if !IS_COUNTING.load(Ordering::Acquire) {
+        // SAFETY: the handler is async-signal-safe, and the C library drops it if we are unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        IS_COUNTING.store(true, Ordering::Release);
+    }
 }
 
 /// Has `handler` run at `exit`, before all that was registered earlier.
 pub fn on_exit(handler: extern "C" fn()) {
-    // SAFETY: as in `on_fork`.
+    // SAFETY: our library is never unloaded, so the handler stays valid.
     unsafe { libc::atexit(handler) };
 }

@@ -15,7 +15,7 @@ use super::settings::{Author, Settings};
 use super::worker::{Command, Done, Worker};
 use crate::backend::Backend;
 use crate::intake::{self, Intake};
-use crate::os::per_process::{PerProcess, on_exit, on_fork};
+use crate::os::per_process::{PerProcess, on_exit};
 use crate::os::{self, lock};
 use crate::sink::bundle::{BundleSink, WhenFull};
 use crate::sink::file::{FileOptions, Origin, TraceFile};
@@ -28,6 +28,7 @@ const EXIT_WAIT: Duration = Duration::from_secs(2);
 /// For a file to be written out when the program asks for that.
 const FINISH_WAIT: Duration = Duration::from_secs(30);
 
+/// A forked child starts from nothing, and so never writes where its parent does.
 static RUNTIME: PerProcess<Runtime> = PerProcess::empty();
 
 pub struct Runtime {
@@ -100,7 +101,6 @@ impl Runtime {
         if !FORK_HANDLER.swap(true, Ordering::Relaxed) {
             os::library::pin_ourselves();
             os::fd::close_in_forked_children();
-            on_fork(forget_parent);
         }
         finish_first_at_exit();
         let (Some(inbox), Some(outlet)) = (lock(&self.inbox).take(), self.intake.outlet()) else {
@@ -232,10 +232,4 @@ pub extern "C" fn finish_at_exit() {
     {
         os::contain((), || runtime.exit());
     }
-}
-
-/// A forked child starts from nothing, and so never writes where its parent does.
-extern "C" fn forget_parent() {
-    RUNTIME.forget();
-    intake::forget_in_child();
 }

@@ -9,7 +9,7 @@ use super::sources::Sources;
 use crate::activity::{Activity, Fact, Nanos, Notice};
 use crate::backend::{Backend, Collection};
 use crate::correlate::Horizon;
-use crate::intake::{self, Intake, Outlet};
+use crate::intake::{Intake, Outlet};
 use crate::os::{self, clock};
 
 const MAX_LABELS: usize = 4096;
@@ -19,6 +19,7 @@ const SETTLE_POLL: Duration = Duration::from_millis(2);
 pub struct Sessions {
     pub sources: Sources,
     pub recordings: Vec<Recording>,
+    intake: &'static Intake,
     outlet: Outlet,
     /// What the backends were started with. None while idle.
     collection: Option<Collection>,
@@ -33,6 +34,7 @@ impl Sessions {
         Self {
             sources: Sources::new(intake),
             recordings: Vec::new(),
+            intake,
             outlet,
             collection: None,
             facts: Vec::new(),
@@ -66,7 +68,7 @@ impl Sessions {
             recording.pipeline.push(Activity::Fact(fact));
         }
         self.recordings.push(recording);
-        intake::set_recording(true);
+        self.intake.set_recording(true);
         self.sources.start(collection);
     }
 
@@ -79,7 +81,7 @@ impl Sessions {
         let is_last = ending == self.recordings.len();
         if is_last {
             self.sources.pause();
-            intake::set_recording(false);
+            self.intake.set_recording(false);
         }
         let end = clock::now();
         self.recordings.iter_mut().filter(|r| chosen(r.owner)).for_each(|r| r.end_at(end));
@@ -98,7 +100,7 @@ impl Sessions {
 
     /// Ends all recordings with what their sinks already have, since a panic left them in doubt.
     pub fn abandon(&mut self) {
-        intake::set_recording(false);
+        self.intake.set_recording(false);
         self.sources.pause();
         self.sources.stop();
         self.collection = None;

@@ -14,19 +14,18 @@ pub mod nvtx;
 mod teardown;
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::{Backend, Collection, HostCalls};
 use crate::activity::{Api, Nanos};
 use crate::intake::Intake;
-use crate::os;
+use crate::os::{self, per_process::PerProcess};
 use attachment::{Attachment, Ending};
 use callbacks::on_callback;
 use cupti::{Cupti, Subscriber, Version, domain};
 use driver::Driver;
 
-static CUPTI: OnceLock<Cupti> = OnceLock::new();
+static CUPTI: PerProcess<Cupti> = PerProcess::empty();
 
 const HELD_BY_OTHER: &str = "CUDA is not traced in this session: another tool (such as \
     torch.profiler or Nsight Systems) holds CUPTI. Stop it; after torch.profiler, either run with \

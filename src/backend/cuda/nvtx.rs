@@ -1,4 +1,4 @@
-//! NVTX, served by us rather than through CUPTI: a range then costs one load
+//! NVTX, served by us rather than through CUPTI: a range then costs a few loads
 //! while idle, and works before CUDA starts and after CUPTI is finalized.
 #![allow(unsafe_code)]
 
@@ -15,6 +15,7 @@ use crate::activity::{Fact, Name, ThreadId, name_from_bytes};
 use crate::backend::ranges;
 use crate::intake::{self, Domain};
 use crate::os::library::c_bytes;
+use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
 
 pub type GetExportTable = unsafe extern "C" fn(u32) -> *const CallbackExports;
@@ -224,10 +225,10 @@ extern "C" fn end(number: u64) {
 
 /// The handle of a domain or a registered string is the address of its name.
 extern "C" fn handle_for<M: Message>(message: M) -> Domain {
-    static HANDLES: Mutex<BTreeMap<Name, &'static Name>> = Mutex::new(BTreeMap::new());
+    static HANDLES: PerProcess<Mutex<BTreeMap<Name, &'static Name>>> = PerProcess::empty();
     os::contain(None, || {
         let name = name_of(message);
-        let mut handles = lock(&HANDLES);
+        let mut handles = lock(HANDLES.get_or_init(Mutex::default));
         let has_room = handles.len() < MAX_HANDLES || handles.contains_key(&name);
         let name = if has_room { name } else { "(too many names)".into() };
         Some(*handles.entry(name.clone()).or_insert_with(|| Box::leak(Box::new(name))))

@@ -12,13 +12,14 @@ pub mod symbols;
 mod tag;
 
 use std::ffi::c_void;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering;
-use std::sync::{Mutex, OnceLock};
 
 use super::registry::Registry;
 use super::{Backend, Collection};
 use crate::activity::{Activity, Api, Count, Fact, Nanos, Role};
 use crate::intake::{self, Intake};
+use crate::os::per_process::PerProcess;
 use crate::os::{self, lock, pci};
 use agent::Agent;
 use callbacks::CallState;
@@ -26,7 +27,7 @@ use decode::Decoder;
 use sdk::{RecordHeader, Sdk, callback_kind, record_kind};
 use symbols::Symbols;
 
-static TOOL: OnceLock<Tool> = OnceLock::new();
+static TOOL: PerProcess<Tool> = PerProcess::empty();
 
 /// What the callbacks need.
 struct Tool {

@@ -4,8 +4,6 @@ pub mod decode;
 pub mod loader;
 pub mod pti;
 
-use std::sync::OnceLock;
-
 use super::lender::Lender;
 use super::registry::Registry;
 use super::{Backend, Collection, HostCalls};
@@ -16,7 +14,7 @@ use crate::os::{self, clock, lock};
 use decode::{Decoder, kind};
 use pti::{API_GROUPS, Pti};
 
-static PTI: OnceLock<Pti> = OnceLock::new();
+static PTI: PerProcess<Pti> = PerProcess::empty();
 static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
 
 pub struct Xpu {
