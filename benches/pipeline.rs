@@ -150,7 +150,17 @@ fn on_the_programs_thread() {
     let call = || {
         let time = Interval::new(clock::now(), clock::now());
         let correlation = CorrelationId::new(Api::Cuda, 1);
-        intake.write(&[], Entry::Call { function, time, correlation, status: 0, dependency: None });
+        intake.write(
+            &[],
+            Entry::Call {
+                function,
+                time,
+                correlation,
+                status: 0,
+                is_captured: None,
+                dependency: None,
+            },
+        );
     };
     let cases: [(&str, bool, &dyn Fn()); 3] = [
         ("a range, idle", false, &range),
@@ -158,7 +168,7 @@ fn on_the_programs_thread() {
         ("time and store a host call", true, &call),
     ];
     for (name, is_recording, once) in cases {
-        intake::set_recording(is_recording);
+        intake.set_recording(is_recording);
         measure(name, ROUNDS, || {
             (0..BURST).for_each(|_| once());
             outlet.drain(|record| drop(black_box(record)));

@@ -98,7 +98,7 @@ def test_calls_are_on_their_named_threads(each, mode):
     ) == [(int(trace.stdout), "feeder", 1)]
 
 
-def test_row_7_calls_that_are_new_or_unknown_get_their_arrows(each):
+def test_calls_that_are_new_or_unknown_get_their_arrows(each):
     trace = each.record("""
         init()
         launch("a", api="cudaLaunchTomorrow_v15000")
@@ -112,7 +112,7 @@ def test_row_7_calls_that_are_new_or_unknown_get_their_arrows(each):
     ]
 
 
-def test_row_1_kernels_that_overlap_on_a_stream_keep_their_times(each):
+def test_kernels_that_overlap_on_a_stream_keep_their_times(each):
     trace = each.record("""
         init()
         base = now() + 500 * MS
@@ -124,7 +124,7 @@ def test_row_1_kernels_that_overlap_on_a_stream_keep_their_times(each):
     assert trace.arrows() == [(LAUNCH, name) for name in "ABC"]
 
 
-def test_row_4_a_running_kernel_is_flagged_and_holds_nothing_back_for_good(each):
+def test_a_running_kernel_is_flagged_and_holds_nothing_back_for_good(each):
     trace = each.record("""
         init()
         launch("long", stream=13, duration=60_000 * MS)
@@ -147,7 +147,7 @@ def test_work_that_outlasts_the_hold_still_gets_its_arrow(each):
     assert trace.totals()["unresolved_waits"] == 1
 
 
-def test_row_5_untimed_kernels_are_counted_and_not_drawn(each):
+def test_untimed_kernels_are_counted_and_not_drawn(each):
     source = """
         init()
         launch("good")
@@ -166,7 +166,7 @@ def test_row_5_untimed_kernels_are_counted_and_not_drawn(each):
     assert trace.problems() == {"traced_buf_trace_writer_packet_loss": 4}
 
 
-def test_row_6_the_order_of_records_does_not_matter(each):
+def test_the_order_of_records_does_not_matter(each):
     source = f"""
         for seed in [None, *range(100)]:
             if os.fork() == 0:
@@ -190,7 +190,7 @@ def test_row_6_the_order_of_records_does_not_matter(each):
     assert trace.totals()["unresolved_waits"] == 0
 
 
-def test_row_8_launches_without_kernels_are_warned_of(lab):
+def test_launches_without_kernels_are_warned_of(lab):
     trace = lab.record("""
         init()
         for _ in range(100):
@@ -199,7 +199,7 @@ def test_row_8_launches_without_kernels_are_warned_of(lab):
     assert "100 kernel launches got no kernel" in trace.notices()
 
 
-def test_row_9_a_failed_query_for_drops_means_unknown(lab):
+def test_a_failed_query_for_drops_means_unknown(lab):
     env = {"SIM_FAIL": "cuptiActivityGetNumDroppedRecords"}
     trace = lab.record("init(); launch(); sync()", env=env)
     assert trace.totals()["vendor_loss_unknown"] > 0
@@ -207,7 +207,7 @@ def test_row_9_a_failed_query_for_drops_means_unknown(lab):
 
 
 @pytest.mark.parametrize("version", ["26", "130001"])
-def test_row_18_a_spent_pool_is_refused_only_where_cupti_survives_that(lab, version):
+def test_a_spent_pool_is_refused_only_where_cupti_survives_that(lab, version):
     source = """
         init()
         for _ in range(450):
@@ -239,7 +239,7 @@ def test_other_versions_are_read(lab, builds, env, said):
 
 
 @pytest.mark.parametrize("program_loads_first", [True, False])
-def test_row_22_there_is_one_libcupti_and_it_is_the_programs(lab, builds, program_loads_first):
+def test_there_is_one_libcupti_and_it_is_the_programs(lab, builds, program_loads_first):
     wheel = lab.folder / "venv/lib/python3.11/site-packages/nvidia/cu13/lib"
     shutil.copytree(builds.cuda / "cuda-13", wheel)
     env = {
@@ -258,7 +258,7 @@ def test_row_22_there_is_one_libcupti_and_it_is_the_programs(lab, builds, progra
     assert trace.count() == 1
 
 
-def test_row_28_a_kernel_stamped_before_its_launch_keeps_its_link_and_time(each):
+def test_a_kernel_stamped_before_its_launch_keeps_its_link_and_time(each):
     trace = each.record("""
         init()
         early = now() - 2 * US
@@ -270,7 +270,7 @@ def test_row_28_a_kernel_stamped_before_its_launch_keeps_its_link_and_time(each)
     assert trace.totals()["inversions"] == 1
 
 
-def test_row_31_gpus_are_known_by_identity_not_by_ordinal(each):
+def test_gpus_are_known_by_identity_not_by_ordinal(each):
     trace = each.record("""
         for mask in ["0,1", "1,0"]:
             if os.fork() == 0:
@@ -292,7 +292,7 @@ def test_row_31_gpus_are_known_by_identity_not_by_ordinal(each):
         assert sorted(trace.tuples(named)) == [("on 0", "Stand-in A"), ("on 1", "Stand-in B")]
 
 
-def test_row_34_any_name_stays_text(each):
+def test_any_name_stays_text(each):
     trace = each.record(r"""
         init()
         huge, deep = b"x" * (1 << 20), b"_Z" + b"N1aI" * 3000
@@ -305,7 +305,7 @@ def test_row_34_any_name_stays_text(each):
     assert "\x1b" not in trace.stderr
 
 
-def test_row_37_no_arrow_crosses_between_processes(each):
+def test_no_arrow_crosses_between_processes(each):
     trace = each.record("""
         for rank in range(8):
             if os.fork() == 0:

@@ -45,7 +45,7 @@ def lost(stderr):
         ("os.execlp('true', 'true')", 0),
     ],
 )
-def test_row_25_any_end_of_the_program_loses_under_a_second(lab, ending, status):
+def test_any_end_of_the_program_loses_under_a_second(lab, ending, status):
     trace = lab.record(f"{STEADY}    {ending}", status=status, clean=False)
     assert int(trace.stdout) - last_kernel(trace) < 1000 * MS
     assert trace.has_only_lost_in_transit()
@@ -64,7 +64,7 @@ def test_what_dies_with_the_program_on_its_way_to_record_is_counted(lab):
     assert trace.count() + len(trace.calls()) + lost(stderr) == 2 * 40_001
 
 
-def test_row_25_the_trace_and_the_program_outlive_record(lab):
+def test_the_trace_and_the_program_outlive_record(lab):
     trace = lab.record(
         f"{STEADY}    os.kill(os.getppid(), 9); storm(50_000, period=10_000); print('ran on')",
         status=-9,
@@ -73,7 +73,7 @@ def test_row_25_the_trace_and_the_program_outlive_record(lab):
     assert int(killed) - last_kernel(trace) < 1000 * MS and after == "ran on"
 
 
-def test_row_24_children_forked_under_load_neither_hang_nor_write(lab):
+def test_children_forked_under_load_neither_hang_nor_write(lab):
     trace = lab.record("""
         import warnings; warnings.simplefilter("ignore")
         init(); nvtx().push(b"parent")
@@ -90,7 +90,21 @@ def test_row_24_children_forked_under_load_neither_hang_nor_write(lab):
     assert trace.slices("child") == []
 
 
-def test_row_24_a_child_forked_while_we_connect_does_not_inherit_the_socket(lab):
+def test_a_child_forked_while_a_thread_registers_strings_can_register_its_own(lab):
+    program = lab.program("""
+        import signal, warnings; warnings.simplefilter("ignore")
+        nvtx().mark(b"first"); on_a_thread(nvtx().register_for_ever)
+        registered = c.c_long.in_dll(nvtx(), "registered")
+        for _ in range(50):
+            before = registered.value; wait_for(lambda: registered.value > before)
+            if os.fork() == 0:
+                signal.alarm(20); nvtx().push_registered_in(b"domain", b"child", 0); os._exit(0)
+            assert (status := os.wait()[1]) == 0, status
+        os._exit(0)""")
+    lab.gpufetto("run", "--", *program)
+
+
+def test_a_child_forked_while_we_connect_does_not_inherit_the_socket(lab):
     with socket.socket(socket.AF_UNIX) as busy, socket.socket(socket.AF_UNIX) as first_in_line:
         busy.bind(lab.env["PERFETTO_PRODUCER_SOCK_NAME"])
         busy.listen(0)
@@ -103,7 +117,7 @@ def test_row_24_a_child_forked_while_we_connect_does_not_inherit_the_socket(lab)
         assert lab.gpufetto("run", "--", *program).stdout == "0\n"
 
 
-def test_row_24_a_forked_child_that_starts_cuda_is_traced_as_itself(lab):
+def test_a_forked_child_that_starts_cuda_is_traced_as_itself(lab):
     trace = lab.record("""
         import warnings; warnings.simplefilter("ignore")
         nvtx().mark(b"the parent is recording")
@@ -141,7 +155,7 @@ def test_a_program_that_closes_all_descriptors_gets_none_of_our_bytes(lab):
     assert trace.stdout == f"[] {[0] * 8}\n"
 
 
-def test_row_33_ten_million_kernels_take_flat_memory(lab):
+def test_ten_million_kernels_take_flat_memory(lab):
     lab.output, lab.layout = "/dev/null", "gpu"
     source = """
         init()
@@ -149,10 +163,9 @@ def test_row_33_ten_million_kernels_take_flat_memory(lab):
             for _ in range(rounds):
                 storm(2000, period=2500); record(5, stream=7); wait(8, 5); launch(stream=8)"""
     program = lab.dormant(source, under=lab.record_command([], "--no-compress"))
-    before, first, last = (
-        int(program.do(f"run({rounds}) or {MEMORY}")) for rounds in (0, 500, 4500)
-    )
-    assert first - before < 64 and last - before < 64
+    before, *peaks = (int(program.do(f"run({rounds}) or {MEMORY}")) for rounds in (0, 2500, 2500))
+    # Five million kernels more would show a leak of four bytes each.
+    assert peaks[1] - before < 64 and peaks[1] - peaks[0] < 16
     stderr = program.finish().stderr
     kernels, calls = map(int, re.search(r"(\d+) kernels.* (\d+) host calls", stderr).groups())
     in_sink = re.search(r"(\d+) sink", stderr)
@@ -163,7 +176,7 @@ def test_row_33_ten_million_kernels_take_flat_memory(lab):
     )
 
 
-def test_row_33_short_lived_threads_streams_and_names_stay_bounded(lab):
+def test_short_lived_threads_streams_and_names_stay_bounded(lab):
     source = """
         init()
         def one(number):
@@ -250,13 +263,13 @@ def test_our_threads_take_no_signals_and_install_no_handlers(lab):
 
 
 CUPTI_FUNCTIONS = """GetVersion GetResultString GetTimestamp GetCallbackName GetStreamIdEx
-    GetGraphNodeId SetThreadIdType Subscribe Unsubscribe EnableCallback EnableDomain Finalize
+    GetGraphNodeId SetThreadIdType Subscribe Unsubscribe EnableCallback GetContextId Finalize
     ActivityEnable ActivityDisable ActivityFlushAll ActivityGetNextRecord ActivityRegisterCallbacks
     ActivityRegisterTimestampCallback"""
 
 
 @pytest.mark.parametrize("function", CUPTI_FUNCTIONS.split())
-def test_row_26_each_cupti_call_may_fail(lab, function):
+def test_each_cupti_call_may_fail(lab, function):
     source = """
         import gpufetto
         init()
@@ -292,7 +305,7 @@ def test_truncated_and_unknown_records_are_skipped_and_counted(lab):
     )
 
 
-def test_row_29_a_step_of_the_wall_clock_moves_nothing(lab):
+def test_a_step_of_the_wall_clock_moves_nothing(lab):
     shim = lab.folder / "step.c"
     shim.write_text("""
         #define _GNU_SOURCE
@@ -332,10 +345,11 @@ def test_no_library_is_loaded_from_an_unsafe_place(lab, builds, place):
     assert ("others can write to" in result.stderr) == (folder != lab.folder)
 
 
-def test_exit_during_a_session_with_traced_frozen_does_not_hang(lab):
-    traced = lab.start_traced()
-    program = lab.dormant("init()")
-    lab.session()
-    traced.send_signal(signal.SIGSTOP)
-    program.do("storm(150_000, period=3000), launch(duration=60_000 * MS)")
-    program.finish()
+@pytest.mark.parametrize(("version", "warnings"), [("130001", 1), ("130500", 0)])
+def test_a_cupti_that_leaks_after_graphs_is_named_once_that_matters(lab, version, warnings):
+    lab.output = "/dev/null"
+    source = """
+        init(); storm(1_100_000, period=1000); time.sleep(0.3); print("graph", file=sys.stderr)
+        cupti().sim_graph_node(u64(2), u64(1)); storm(1_100_000, period=1000); time.sleep(0.3)"""
+    stderr = lab.run(*lab.record_command(source), env={"SIM_VERSION": version}).stderr
+    assert [part.count("leaks 32 MB") for part in stderr.split("graph\n")] == [0, warnings]

@@ -69,7 +69,7 @@ def test_dispatches_copies_waits_and_ranges(each, sdk):
     assert trace.stdout == "b'gpufetto'\n"
 
 
-def test_row_32_eight_streams_on_four_queues_stay_apart(lab, sdk):
+def test_eight_streams_on_four_queues_stay_apart(lab, sdk):
     trace = record(
         lab,
         sdk,
@@ -86,7 +86,7 @@ def test_row_32_eight_streams_on_four_queues_stay_apart(lab, sdk):
     assert [trace.args(item)["queue"] for item in trace.work("kind = 'kernel'")] == [0, 1, 2, 3] * 2
 
 
-def test_row_13_replays_number_their_nodes_alike(each, sdk):
+def test_replays_number_their_nodes_alike(each, sdk):
     trace = record(
         each,
         sdk,
@@ -102,7 +102,7 @@ def test_row_13_replays_number_their_nodes_alike(each, sdk):
     assert "rocprofiler-sdk " in trace.notices()
 
 
-def test_row_23_the_sdk_that_calls_is_used_and_children_are_traced(lab, sdk, builds):
+def test_the_sdk_that_calls_is_used_and_children_are_traced(lab, sdk, builds):
     decoy = shutil.copy(sdk["SIM_SDK"], lab.folder / "librocprofiler-sdk.so.9")
     source = f"""
         import subprocess
@@ -115,7 +115,7 @@ def test_row_23_the_sdk_that_calls_is_used_and_children_are_traced(lab, sdk, bui
     assert sdk["SIM_SDK"] in trace.notices() and str(decoy) not in trace.notices()
 
 
-def test_row_9_what_the_sdk_drops_is_counted(lab, sdk):
+def test_what_the_sdk_drops_is_counted(lab, sdk):
     source = """
         hip.load("k")
         hip.call("hipGraphLaunch", 1, 0x1000, works=[hip.work() for _ in range(60_000)])"""
@@ -147,7 +147,7 @@ def test_tracing_starts_and_stops_with_sessions_and_earlier_names_are_known(lab,
         "configure_external_correlation_id_request_service",
     ],
 )
-def test_row_26_a_failing_sdk_makes_the_backend_inert(lab, builds, function):
+def test_a_failing_sdk_makes_the_backend_inert(lab, builds, function):
     env = {"SIM_SDK": str(builds.rocm(7)), "SIM_FAIL": function}
     result = lab.run(*lab.record_command(START + "hip.launch(0); sys.exit(7)"), env=env, status=7)
     assert result.stderr.count("HIP is not traced: rocprofiler-sdk gave status 1") == 1

@@ -9,7 +9,6 @@ from harness import GPUFETTO, ROOT, wait_for
 from harness.lab import Puppet, need_ftrace
 from harness.trace import LAUNCHED_ON_CPU
 
-STATE = "state().subscribed, state().kinds"
 DETACHED = "wait_for(lambda: not state().subscribed and not state().kinds)"
 LINKED = "launch_id IS NOT NULL"
 
@@ -81,57 +80,6 @@ def test_a_process_and_a_thread_born_during_the_session_appear_once(each):
     assert launchers == [(tid, upid, upid, 1) for tid in tids]
 
 
-def test_row_14_idle_means_detached(lab, program):
-    assert program.do(STATE) == "(0, 0)"
-    assert one_session(lab, program).count(LINKED) == 1
-    program.do("wait_for(lambda: state().finalized == 1)")
-    assert program.do(STATE) == "(0, 0)"
-    assert program.do("len(os.listdir('/proc/self/task'))") == "3"
-
-
-def test_row_17_a_busy_program_is_finalized_at_the_exit_of_a_call(lab, program):
-    session = lab.session()
-    program.do("keep_calling(2 * MS, done=lambda: state().finalized)")
-    session.stop()
-    program.do("wait_for(lambda: state().finalized)")
-    assert program.do("state().finalized, state().finalized_in_callback") == "(1, 1)"
-
-
-def test_row_17_threads_that_call_at_once_are_never_finalized_under(lab, program):
-    session = lab.session()
-    program.do("[keep_calling(5 * MS, done=lambda: False) for _ in range(4)]")
-    session.stop()
-    program.do(DETACHED)
-    assert program.do("state().finalized") == "0"
-    assert "unsafe while several threads call CUDA" in program.finish().stderr
-
-
-@pytest.mark.parametrize(
-    ("settings", "version", "said"),
-    [("finalize=off", "130001", ""), ("", "23", "before CUDA 12.6")],
-)
-def test_rows_3_and_15_cupti_stays_when_asked_or_old_and_keeps_its_clock(
-    lab, settings, version, said
-):
-    lab.start_traced()
-    program = lab.dormant("init()", env={"SIM_VERSION": version})
-    for _ in range(3):
-        assert one_session(lab, program, settings=settings).count(LINKED) == 1
-        program.do(DETACHED)
-    assert program.do("state().finalized, state().clock_registrations") == "(0, 1)"
-    assert said in program.finish().stderr
-
-
-def test_row_16_two_hundred_sessions_without_a_gap(lab, program):
-    for number in range(200):
-        session = lab.session(lab.config(size_kb=512))
-        program.do("storm(50)")
-        session.stop()
-        if number % 50 == 49:
-            assert session.load().count(LINKED) == 50
-    assert program.finish().stderr == ""
-
-
 def test_sessions_overlap_with_each_other_and_a_file(each):
     each.start_traced()
     program = each.dormant("init(); launch('file only'); sync()", under=each.record_command([]))
@@ -176,36 +124,7 @@ def test_a_session_wins_over_the_environment_and_a_bad_setting_is_reported(lab):
         assert said in trace.notices() and said in stderr
 
 
-def test_row_20_another_subscriber_is_left_alone_and_the_next_session_tries_again(lab, program):
-    assert program.do("cupti().cuptiSubscribe(c.byref(c.c_void_p()), None, None)") == "0"
-    trace = one_session(lab, program)
-    assert trace.count() == 0 and "another tool" in trace.notices()
-    assert program.do(STATE) == "(1, 0)"
-    assert one_session(lab, program, settings="host_calls=records").count(LINKED) == 1
-    assert program.do(f"time.sleep(0.1), {STATE}, state().finalized") == "(None, 1, 0, 0)"
-    program.do("cupti().cuptiUnsubscribe(c.byref(c.c_void_p()))")
-    assert one_session(lab, program).count(LINKED) == 1
-    assert "host_calls=records" in program.finish().stderr
-
-
-@pytest.mark.parametrize("brings_clock", [0, 1])
-def test_row_20_a_tool_that_takes_our_buffers_is_reported_and_not_disturbed(
-    lab, program, brings_clock
-):
-    go_on = "[(launch(), time.sleep(0.1)) for _ in range(12)]"
-    take = f"launch(), cupti().sim_other_tool({brings_clock}), {go_on}"
-    assert "has taken its buffers" in one_session(lab, program, take).notices()
-    assert (
-        program.do("time.sleep(0.1), state().kinds >> 10 & 1, state().finalized") == "(None, 1, 0)"
-    )
-    # Its buffer comes to us when we register again, and must be neither read nor freed.
-    program.do("launch('theirs')")
-    session = lab.session()
-    assert session.stop().load(clean=False).work() == []
-    assert one_session(lab, program).count(LINKED) == 1
-
-
-def test_row_27_traced_may_start_late_die_and_come_back(lab):
+def test_traced_may_start_late_die_and_come_back(lab):
     program = lab.dormant("init()")
     for _ in range(2):
         traced = lab.start_traced()
@@ -217,7 +136,7 @@ def test_row_27_traced_may_start_late_die_and_come_back(lab):
     assert program.finish().stderr == ""
 
 
-def test_rows_9_and_27_a_frozen_traced_costs_records_and_they_are_counted(each):
+def test_a_frozen_traced_costs_records_and_they_are_counted(each):
     traced = each.start_traced()
     program = each.dormant("init()")
     tiny = (
@@ -237,14 +156,6 @@ def test_rows_9_and_27_a_frozen_traced_costs_records_and_they_are_counted(each):
         set(trace.problems())
         <= {"traced_buf_sequence_packet_loss", "traced_buf_trace_writer_packet_loss"}
         and trace.problems()
-    )
-
-
-def test_a_frozen_traced_holds_up_neither_start_nor_exit(lab):
-    lab.start_traced().send_signal(signal.SIGSTOP)
-    assert (
-        lab.gpufetto("run", "--", *lab.program("init(); launch(); sys.exit(7)"), status=7).stderr
-        == ""
     )
 
 
@@ -280,7 +191,7 @@ def test_the_flight_recorder_saves_on_a_trigger(lab, cause):
     assert [item.name for item in session.wait().load().work()] == ["quick", "slow"]
 
 
-def test_row_30_two_containers_that_are_both_pid_1_stay_apart(lab):
+def test_two_containers_that_are_both_pid_1_stay_apart(lab):
     unshare = ["unshare", "--pid", "--fork", "--mount-proc"]
     if lab.run(*unshare, "true", status=None).returncode != 0:
         pytest.skip("pid namespaces are not permitted here")

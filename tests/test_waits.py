@@ -9,7 +9,7 @@ LAUNCH = "cudaLaunchKernel"
 @pytest.mark.parametrize(
     "setting", ["sync=callbacks", "sync=records", "host_calls=records", "host_calls=all"]
 )
-def test_row_6_a_wait_refers_to_the_latest_record_of_a_reused_event(each, setting):
+def test_a_wait_refers_to_the_latest_record_of_a_reused_event(each, setting):
     source = """
         init()
         launch("a", stream=1, duration=20 * MS); print(record(5, stream=1))
@@ -55,9 +55,7 @@ def test_what_cannot_be_resolved_is_left_out_and_counted(lab):
     trace = lab.record("""
         init()
         launch("a", stream=1); wait(2, 99); launch("b", stream=2)
-        call("cudaStreamBeginCapture_v10000")
-        record(5, stream=1); wait(2, 5)
-        call("cudaStreamEndCapture_v10000")
+        begin_capture(1); record(5, stream=1); wait(2, 5); end_capture()
         launch("c", stream=2); time.sleep(0.01)""")
     assert trace.arrows() == [(LAUNCH, name) for name in "abc"]
     assert trace.totals()["unresolved_waits"] == 2
@@ -66,7 +64,56 @@ def test_what_cannot_be_resolved_is_left_out_and_counted(lab):
     )
 
 
-def test_row_2_a_synchronize_that_straddles_two_kernels_stays_on_its_thread(each):
+@pytest.mark.parametrize("setting", ["host_calls=default", "host_calls=records"])
+def test_a_capture_leaves_other_threads_their_arrows_and_waits(lab, setting):
+    source = """
+        def elsewhere():
+            launch("a", stream=1, duration=300 * MS)
+            record(5, stream=1); wait(2, 5); launch("b", stream=2); sync_stream(2)
+        init(); begin_capture(); launch(); on_a_thread(elsewhere).join(); end_capture()"""
+    trace = lab.record(source, "--set", setting)
+    waits = [("a", "b"), ("b", "cudaStreamSynchronize")]
+    assert trace.arrows() == [*waits, (LAUNCH, "a"), (LAUNCH, "b")]
+
+
+@pytest.mark.parametrize("began", ["in the session", "before the session"])
+def test_a_long_capture_from_two_threads_raises_no_alarm(lab, began):
+    lab.start_traced()
+    program = lab.dormant(
+        "init(); slowly = lambda: [(launch(), time.sleep(0.1)) for _ in range(6)]"
+    )
+    if began == "before the session":
+        program.do("begin_capture()")
+    session = lab.session()
+    if began == "in the session":
+        program.do("begin_capture()")
+    program.do("slowly(), on_a_thread(slowly).join(), end_capture()")
+    trace = session.stop().load()
+    assert (trace.calls().count(LAUNCH), trace.totals()["launches_without_work"]) == (12, 0)
+    assert program.finish().stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("prefix", "suffix", "green", "synchronize"),
+    [
+        ("cudaExecutionCtx", "_v13010", 0, "cudaExecutionCtxSynchronize_v13010"),
+        ("cuCtx", "", 0, "cuCtxSynchronize_v2"),
+        ("cuGreenCtx", "", 1, "cuCtxSynchronize_v2"),
+    ],
+)
+def test_whole_contexts_wait_and_are_waited_for(each, prefix, suffix, green, synchronize):
+    trace = each.record(f"""
+        init()
+        launch("a", stream=1, context=4, duration=20 * MS); launch("other", stream=3, context=6)
+        call("{prefix}RecordEvent{suffix}", parameters=((4 << 8) + {green}, 9))
+        call("{prefix}WaitEvent{suffix}", parameters=((5 << 8) + {green}, 9))
+        free_at[2] = free_at[1]; launch("b", stream=2, context=5)
+        call("{synchronize}", parameters=(5 << 8, 0), until=free_at[2])""")
+    waits = [arrow for arrow in trace.arrows() if arrow[0] != LAUNCH]
+    assert waits == [("a", "b"), ("b", synchronize.removesuffix("_v13010"))]
+
+
+def test_a_synchronize_that_straddles_two_kernels_stays_on_its_thread(each):
     trace = each.record(
         "init(); launch('a', duration=50 * MS); launch('b', duration=50 * MS); sync_stream(7)"
     )
@@ -77,7 +124,7 @@ def test_row_2_a_synchronize_that_straddles_two_kernels_stays_on_its_thread(each
     assert trace.calls()[-1] == "cudaStreamSynchronize"
 
 
-def test_row_35_nvtx_is_on_the_host_and_over_its_work(each):
+def test_nvtx_is_on_the_host_and_over_its_work(each):
     trace = each.record("""
         n = nvtx()
         n.push(b"before CUDA"); n.pop(); n.pop()
@@ -131,7 +178,7 @@ def test_row_35_nvtx_is_on_the_host_and_over_its_work(each):
     assert (len(trace.slices("done")), trace.totals()["unmatched_range_ends"]) == (1, 1)
 
 
-def test_row_35_ranges_open_across_a_session_or_after_it_are_harmless(lab):
+def test_ranges_open_across_a_session_or_after_it_are_harmless(lab):
     lab.start_traced()
     program = lab.dormant("init(); n = nvtx(); n.push(b'before')")
     session = lab.session()
@@ -157,7 +204,7 @@ def test_capture_range_records_only_inside_it(lab):
 
 
 @pytest.mark.parametrize("mode", ["default", "records"])
-def test_rows_10_and_12_a_replay_takes_few_lanes_and_keeps_repeated_nodes(each, mode):
+def test_a_replay_takes_few_lanes_and_keeps_repeated_nodes(each, mode):
     source = """
         init()
         base, works = now() + 50 * MS, []
@@ -181,14 +228,14 @@ def test_rows_10_and_12_a_replay_takes_few_lanes_and_keeps_repeated_nodes(each, 
         )
 
 
-def test_row_11_a_captured_kernel_keeps_its_range(each):
+def test_a_captured_kernel_keeps_its_range(each):
     trace = each.record("""
         init()
         node = lambda *ids: cupti().sim_graph_node(*map(u64, ids))
-        call("cudaStreamBeginCapture_v10000")
+        begin_capture()
         for number, name in enumerate([b"a", b"b"], 1):
-            nvtx().push(name); node(number, 0); call("cudaLaunchKernel_v7000"); nvtx().pop()
-        call("cudaStreamEndCapture_v10000")
+            nvtx().push(name); call("cudaLaunchKernel_v7000", node=number); nvtx().pop()
+        end_capture()
         for number in [1, 2]:
             node(10 + number, 0); node(10 + number, number)
         for _ in range(3):

@@ -1,6 +1,8 @@
 //! What happens on the host's threads.
 
-use super::{Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, StreamId, ThreadId};
+use super::{
+    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, StreamId, ThreadId,
+};
 
 #[derive(Clone, Debug)]
 pub enum HostEvent {
@@ -25,6 +27,19 @@ pub enum HostEvent {
         thread: ThreadId,
         time: Nanos,
         id: RangeId,
+    },
+    /// Stands for the ends and beginnings of a thread's nested ranges that were lost: `ended`
+    /// of those that were open had ended by `time`, and `begun` others are open now.
+    RangeGap {
+        thread: ThreadId,
+        time: Nanos,
+        domain: Option<Name>,
+        ended: u32,
+        begun: u32,
+    },
+    /// The end of some numbered range was lost, so none that is open can be trusted.
+    NumberedRangeGap {
+        time: Nanos,
     },
     Counter {
         time: Nanos,
@@ -53,6 +68,8 @@ impl HostEvent {
             Self::Mark { time, .. }
             | Self::RangeBegin { time, .. }
             | Self::RangeEnd { time, .. }
+            | Self::RangeGap { time, .. }
+            | Self::NumberedRangeGap { time }
             | Self::Counter { time, .. }
             | Self::Allocation { time, .. }
             | Self::GraphNode { time, .. } => Interval::new(time, time),
@@ -71,6 +88,8 @@ pub struct Call {
     /// The call's error code; 0 is success.
     pub status: u32,
     pub dependency: Option<Dependency>,
+    /// Whether the call went into a graph instead of to a GPU. None if the source cannot tell.
+    pub is_captured: Option<bool>,
     pub category: Option<Name>,
     pub args: Args,
 }
@@ -86,6 +105,7 @@ impl Call {
             correlation: None,
             status: 0,
             dependency: None,
+            is_captured: None,
             category: None,
             args: Args::default(),
         }
@@ -101,11 +121,16 @@ pub enum Role {
     Transfer,
     RecordEvent,
     StreamWaitEvent,
+    /// As the two above, for all the streams of a context.
+    RecordContextEvent,
+    ContextWaitEvent,
     SynchronizeEvent,
     SynchronizeStream,
     SynchronizeDevice,
     BeginCapture,
     EndCapture,
+    /// Creates, destroys or resets a context.
+    ChangeContext,
     Other,
 }
 
@@ -117,13 +142,12 @@ impl Role {
 
     /// Whether such a call is, or causes, the end of an arrow from GPU work.
     pub fn waits(self) -> bool {
-        matches!(
-            self,
-            Self::StreamWaitEvent
-                | Self::SynchronizeEvent
-                | Self::SynchronizeStream
-                | Self::SynchronizeDevice
-        )
+        self.synchronizes() || matches!(self, Self::StreamWaitEvent | Self::ContextWaitEvent)
+    }
+
+    /// Whether such a call holds its thread until GPU work has ended.
+    pub fn synchronizes(self) -> bool {
+        matches!(self, Self::SynchronizeEvent | Self::SynchronizeStream | Self::SynchronizeDevice)
     }
 }
 
@@ -138,10 +162,20 @@ pub enum Dependency {
         stream: StreamId,
         event: EventId,
     },
+    RecordContextEvent {
+        event: EventId,
+        api: Api,
+        context: u32,
+    },
+    ContextWaitEvent {
+        api: Api,
+        context: u32,
+        event: EventId,
+    },
     SynchronizeEvent(EventId),
     SynchronizeStream(StreamId),
     SynchronizeContext {
-        api: super::Api,
+        api: Api,
         context: u32,
     },
     /// The stream that a graph was launched into.

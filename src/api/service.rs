@@ -18,7 +18,7 @@ use crate::backend::ranges;
 use crate::intake;
 use crate::os::library::Library;
 use crate::os::{self, clock, pci};
-use crate::session::runtime::Runtime;
+use crate::session::runtime::{REQUEST_WAIT, Runtime};
 use crate::session::settings::Settings;
 
 thread_local! {
@@ -57,7 +57,7 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
             let name = name_from_bytes(name.get()).to_string();
             let mut device = Device::new(device_id(ordinal), name, &name_from_bytes(vendor.get()));
             device.machine_index += pci::gpus().len() as u32;
-            runtime.add_backend(Custom { intake: runtime.intake, device });
+            runtime.add_backend(Custom { intake: runtime.intake, device }, REQUEST_WAIT);
             Ok(ordinal.into())
         }
         Request::NextLaunch => Ok(LAUNCHES.fetch_add(1, Ordering::Relaxed)),
@@ -69,7 +69,8 @@ fn prepare(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
     let runtime = Runtime::get();
     let settings = runtime.settings_with(&String::from_utf8_lossy(settings.get()))?;
     if Library::system(driver::LIBRARY_NAME).is_ok() {
-        runtime.add_backend(Cuda::new(runtime.intake, settings.cupti_library.clone()));
+        runtime
+            .add_backend(Cuda::new(runtime.intake, settings.cupti_library.clone()), REQUEST_WAIT);
     }
     Ok((runtime, settings))
 }
@@ -93,8 +94,10 @@ pub fn on_event(event: &Event<'_>) {
         _ => {
             let Some(intake) = intake::recording() else { return };
             let cached = CACHES.try_with(|caches| caches.borrow_mut().translate(event));
-            if let Some(record) = cached.unwrap_or_else(|_| Caches::default().translate(event)) {
-                intake.submit(record);
+            let record = cached.unwrap_or_else(|_| Caches::default().translate(event));
+            let is_lost = record.is_some_and(|record| !intake.submit(record));
+            if is_lost && matches!(event, Event::Push { .. }) {
+                ranges::push_lost();
             }
         }
     }

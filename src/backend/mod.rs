@@ -11,11 +11,13 @@ pub mod registry;
 pub mod rocm;
 pub mod xpu;
 
+use std::time::Duration;
+
 pub use registry::CallRule;
 
 use crate::activity::{Api, Nanos};
 
-/// All methods are called on the worker. Records go to the process's `Intake`.
+/// Methods are called by one thread at a time, mostly the worker. Records go to the process's `Intake`.
 pub trait Backend: Send {
     fn api(&self) -> Api;
 
@@ -26,26 +28,44 @@ pub trait Backend: Send {
     /// work launched before it has been handed over, if the vendor lets us know one.
     fn flush(&mut self, now: Nanos) -> Option<Nanos>;
 
-    /// Stops making new records. Those of work in flight still come.
+    /// Nothing launched from here on is wanted. The records of work in flight still are.
     fn pause(&mut self) {}
 
     /// Hands over the rest, finished or not.
     fn stop(&mut self) {}
 
-    /// After the trace is written: a step towards costing nothing. Returns whether that was the last.
-    fn detach(&mut self) -> bool {
+    /// After the trace is written: a try at costing nothing. Returns whether no more are needed.
+    fn detach(&mut self, _is_last_try: bool) -> bool {
         true
     }
+
+    /// In place of further tries, at exit: ends all collecting, and tears nothing down.
+    fn switch_off(&mut self) {}
 }
 
 /// What to collect.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Collection {
     pub host_calls: HostCalls,
     pub calls: Vec<CallRule>,
     pub sync: SyncSource,
     pub event_timestamps: bool,
     pub stay_attached: bool,
+    /// How long attaching may hold the program up, waiting for its running kernels.
+    pub attach_wait: Duration,
+}
+
+impl Default for Collection {
+    fn default() -> Self {
+        Self {
+            host_calls: HostCalls::default(),
+            calls: Vec::new(),
+            sync: SyncSource::default(),
+            event_timestamps: false,
+            stay_attached: false,
+            attach_wait: Duration::from_secs(2),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

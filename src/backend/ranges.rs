@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::intake::{self, Domain, Entry};
+use crate::intake::{self, Domain, Entry, Gap};
 use crate::os::clock;
 
 #[inline]
@@ -14,6 +14,11 @@ pub fn push(name: &[u8], domain: Domain, payload: Option<f64>) {
 #[inline]
 pub fn pop(domain: Domain) {
     write(&[], |time| Entry::RangeEnd { time, domain, number: None });
+}
+
+/// Stands in for a beginning that was lost elsewhere, so that its `pop` ends no other range.
+pub fn push_lost() {
+    write(&[], |time| Entry::RangeGap(Gap::of_beginning(time, None)));
 }
 
 /// A number for [`start`], where the vendor has none.

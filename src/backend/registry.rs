@@ -28,13 +28,25 @@ const ROLES: &[(&str, Role)] = &[
     ("EventRecord", Role::RecordEvent),
     ("EventRecordWithFlags", Role::RecordEvent),
     ("StreamWaitEvent", Role::StreamWaitEvent),
+    ("CtxRecordEvent", Role::RecordContextEvent),
+    ("GreenCtxRecordEvent", Role::RecordContextEvent),
+    ("ExecutionCtxRecordEvent", Role::RecordContextEvent),
+    ("CtxWaitEvent", Role::ContextWaitEvent),
+    ("GreenCtxWaitEvent", Role::ContextWaitEvent),
+    ("ExecutionCtxWaitEvent", Role::ContextWaitEvent),
     ("EventSynchronize", Role::SynchronizeEvent),
     ("StreamSynchronize", Role::SynchronizeStream),
     ("DeviceSynchronize", Role::SynchronizeDevice),
     ("ThreadSynchronize", Role::SynchronizeDevice),
     ("CtxSynchronize", Role::SynchronizeDevice),
+    ("ExecutionCtxSynchronize", Role::SynchronizeDevice),
     ("StreamBeginCapture*", Role::BeginCapture),
     ("StreamEndCapture*", Role::EndCapture),
+    ("*CtxCreate", Role::ChangeContext),
+    ("*CtxDestroy", Role::ChangeContext),
+    ("DeviceReset", Role::ChangeContext),
+    ("DevicePrimaryCtxReset", Role::ChangeContext),
+    ("ThreadExit", Role::ChangeContext),
 ];
 
 /// Calls that programs make all the time and that never wait for a GPU.
@@ -88,7 +100,9 @@ impl CallRule {
 #[derive(Debug)]
 pub struct Function {
     pub call: CallType,
-    is_noise: bool,
+    pub is_noise: bool,
+    /// Whether the caller waits for the GPU.
+    pub is_blocking: bool,
     /// Whether a null stream means the calling thread's own.
     pub per_thread_stream: bool,
 }
@@ -101,9 +115,16 @@ impl Function {
         let name = without_release(vendor_name);
         let role = role_of(name);
         let is_noise = role == Role::Other && noise.iter().any(|noise| noise.matches(stem(name)));
+        let is_blocking =
+            role.synchronizes() || stem(name).starts_with("Memcpy") && !name.contains("Async");
         let per_thread_stream =
             ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
-        Self { call: CallType { name: name.into(), role }, is_noise, per_thread_stream }
+        Self {
+            call: CallType { name: name.into(), role },
+            is_noise,
+            is_blocking,
+            per_thread_stream,
+        }
     }
 
     /// The user's last matching rule decides, else the mode.
@@ -206,6 +227,11 @@ mod tests {
             ("cu64MemsetD2D8Async", Transfer, false),
             ("cudaGraphAddMemcpyNode_v10000", Other, false),
             ("cuCtxSynchronize_v2", SynchronizeDevice, false),
+            ("cudaExecutionCtxSynchronize_v13010", SynchronizeDevice, false),
+            ("cudaExecutionCtxWaitEvent_v13010", ContextWaitEvent, false),
+            ("cuGreenCtxRecordEvent", RecordContextEvent, false),
+            ("cuGreenCtxStreamCreate", Other, false),
+            ("cuCtxCreate_v4", ChangeContext, false),
             ("cudaMalloc_v3020", Other, false),
             ("cudaGetDevice_v3020", Other, true),
             ("cudaSetDevice_v3020", Other, true),

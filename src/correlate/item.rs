@@ -68,7 +68,8 @@ pub struct CallLinks {
 /// The call that last recorded an event, and where.
 #[derive(Clone, Copy, Debug)]
 pub struct EventRecord {
-    pub stream: StreamId,
+    /// None for an event that stands for a whole context.
+    pub stream: Option<StreamId>,
     pub correlation: Option<CorrelationId>,
 }
 

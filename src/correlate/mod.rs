@@ -6,6 +6,7 @@
 //! for the last work on its stream, and work belongs to the ranges then open.
 
 mod backlog;
+mod captures;
 mod item;
 mod ranges;
 mod recent;
@@ -78,6 +79,11 @@ impl Correlator {
         if self.events.len().max(self.backlog.len()) > MAX_HELD {
             self.release(horizon, false, out);
         }
+    }
+
+    /// From here on, work that starts after `end` is left out unless its launch is in.
+    pub fn end_at(&mut self, end: Nanos) {
+        self.replay.end_at(end);
     }
 
     /// Draws everything. Unfinished work is shown as lasting until `end`.

@@ -27,7 +27,8 @@ pub struct Ranges {
 struct Row {
     track: RangeTrack,
     stack: Vec<Open>,
-    /// Ranges begun beyond the limits, whose ends must not close others.
+    /// Ranges open inside the top one that were lost or beyond the limits. Their ends must not
+    /// close others.
     skipped: usize,
 }
 
@@ -36,6 +37,8 @@ struct Open {
     began: Nanos,
     number: Option<u64>,
     drawn: bool,
+    /// The row's `skipped` when this began.
+    skipped_outside: usize,
     shadows: SmallVec<[Shadow; 1]>,
 }
 
@@ -65,13 +68,19 @@ impl Ranges {
         };
         let rows = self.threads.entry(thread).or_default();
         let row = row_for(rows, thread, domain, number.is_some()).ok_or(Count::LostRanges)?;
-        if row.skipped > 0 || row.stack.len() == MAX_DEPTH || self.open == MAX_OPEN {
+        if row.stack.len() == MAX_DEPTH || self.open == MAX_OPEN {
             row.skipped += usize::from(number.is_none());
             return Err(Count::LostRanges);
         }
         let drawn = out.draw(Item::RangeBegin { track: &row.track, time, name, args }).is_some();
-        let shadows = SmallVec::new();
-        row.stack.push(Open { name: name.clone(), began: time, number, drawn, shadows });
+        row.stack.push(Open {
+            name: name.clone(),
+            began: time,
+            number,
+            drawn,
+            skipped_outside: std::mem::take(&mut row.skipped),
+            shadows: SmallVec::new(),
+        });
         self.numbered.extend(number.map(|number| (number, thread)));
         self.open += 1;
         Ok(())
@@ -90,12 +99,37 @@ impl Ranges {
             return Ok(());
         }
         let range = row.stack.pop().ok_or(Count::UnmatchedRangeEnds)?;
+        row.skipped = range.skipped_outside;
         range.end_shadows(&row.track, out);
         if range.drawn {
             out.draw(Item::RangeEnd { track: &row.track, time, name: &range.name });
         }
         self.open -= 1;
         Ok(())
+    }
+
+    /// Makes up for lost records: ends `ended` ranges, and expects the ends of `begun` unknown ones.
+    pub fn bridge_gap(
+        &mut self,
+        thread: ThreadId,
+        time: Nanos,
+        domain: &Option<Name>,
+        [ended, begun]: [u32; 2],
+        out: &mut impl Timeline,
+    ) {
+        let id = RangeId::Nested { domain: domain.clone() };
+        // The rest began before the recording.
+        let _ = (0..ended).try_for_each(|_| self.end(thread, time, &id, out));
+        if let Some(row) = row_for(self.threads.entry(thread).or_default(), thread, domain, false) {
+            row.skipped += begun as usize;
+        }
+    }
+
+    pub fn end_all_numbered(&mut self, time: Nanos, out: &mut impl Timeline) {
+        for (number, thread) in self.numbered.clone() {
+            // It is open, so it matches.
+            let _ = self.end(thread, time, &RangeId::Numbered { domain: None, number }, out);
+        }
     }
 
     fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<&mut Row> {

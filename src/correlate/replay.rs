@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::captures::Captures;
 use super::item::{Anchor, CallLinks, Item, Timeline, WorkId, WorkLinks};
 use super::ranges::Ranges;
 use super::recent::Recent;
@@ -33,14 +34,19 @@ pub struct Replay {
     outermost: Recent<ThreadId, (Option<CorrelationId>, Nanos), 1024>,
     /// When the launches returned that were drawn before their work had arrived.
     overdue: Recent<CorrelationId, Nanos, 4096>,
-    /// While a stream is captured into a graph, launches and waits reach no GPU.
-    captures: u32,
+    captures: Captures,
     allocated: FxHashMap<DeviceId, i64>,
     ids_made: u64,
     stopped_at: Nanos,
+    /// Work that starts later than this is left out, unless its launch is in.
+    ended_at: Option<Nanos>,
 }
 
 impl Replay {
+    pub fn end_at(&mut self, end: Nanos) {
+        self.ended_at = Some(end);
+    }
+
     pub fn stop_at(&mut self, end: Nanos) {
         self.stopped_at = end;
     }
@@ -50,7 +56,10 @@ impl Replay {
     }
 
     pub fn expects_work(&self, call: &Call) -> bool {
-        call.role.launches() && call.status == 0 && self.captures == 0 && !self.is_nested(call)
+        call.role.launches()
+            && call.status == 0
+            && !self.captures.holds(call)
+            && !self.is_nested(call)
     }
 
     /// Whether `call` is the driver's side of a runtime call that was already seen.
@@ -81,6 +90,10 @@ impl Replay {
                 let ended = self.ranges.end(thread, time, id, out);
                 return self.count_failure(ended);
             }
+            HostEvent::RangeGap { thread, time, ref domain, ended, begun } => {
+                return self.ranges.bridge_gap(thread, time, domain, [ended, begun], out);
+            }
+            HostEvent::NumberedRangeGap { time } => return self.ranges.end_all_numbered(time, out),
             HostEvent::GraphNode { thread, node, original, .. } => {
                 return self.ranges.on_graph_node(thread, node, original);
             }
@@ -111,7 +124,7 @@ impl Replay {
         let expects_work = self.expects_work(call);
         self.outermost.insert(call.thread, (call.correlation, call.time.end));
         self.follow(call, dependency, &mut links);
-        if expects_work && works.is_empty() {
+        if expects_work && works.is_empty() && !self.captures.may_hold(call) {
             self.counts[Count::LaunchesWithoutWork] += u64::from(call.role == Role::LaunchKernel);
         }
         if arrival == Arrival::InFlight {
@@ -144,12 +157,10 @@ impl Replay {
     }
 
     fn follow(&mut self, call: &Call, dependency: Option<Dependency>, links: &mut CallLinks) {
+        self.captures.follow(call);
         match call.role {
-            // A capture also ends when ending it fails.
-            Role::EndCapture => self.captures = self.captures.saturating_sub(1),
             _ if call.status != 0 => {}
-            Role::BeginCapture => self.captures += 1,
-            _ if self.captures > 0 => {
+            _ if self.captures.holds(call) => {
                 self.counts[Count::UnresolvedWaits] += u64::from(call.role.waits());
             }
             role => {
@@ -191,6 +202,9 @@ impl Replay {
         }
         let launched = work.correlation.and_then(|id| self.overdue.get(&id).copied());
         self.bound_unfinished(&mut work, launched.unwrap_or(self.stopped_at));
+        if launched.is_none() && self.ended_at.is_some_and(|end| work.time.start > end) {
+            return;
+        }
         if work.kind == WorkKind::Kernel {
             let missing = &mut self.counts[Count::LaunchesWithoutWork];
             *missing = missing.saturating_sub(1);

@@ -9,7 +9,7 @@ use crate::activity::{Api, Call, Dependency, EventId, Nanos, SECOND, StreamId, W
 /// Work that ended longer ago than this held nobody up. An arrow from it would
 /// also reach back past what a reader of a long trace still accepts.
 const LONG_FINISHED: Nanos = 5 * SECOND;
-const MAX_WAITS_PER_STREAM: usize = 256;
+const MAX_WAITS_PER_QUEUE: usize = 256;
 
 pub type Awaited = SmallVec<[Anchor; 2]>;
 
@@ -18,19 +18,32 @@ pub struct Unresolved;
 
 #[derive(Default)]
 pub struct Waits {
-    streams: Recent<StreamId, Stream, 4096>,
-    /// The work that ends last in each context.
-    contexts: Recent<(Api, u32), Launched, 256>,
+    streams: Recent<StreamId, Queue, 4096>,
+    /// A context's last work is the one that ends last.
+    contexts: Recent<(Api, u32), Queue, 256>,
     events: Recent<EventId, Event, 8192>,
     /// When the latest launch of unknown destination was made.
     blind_launch: Option<Nanos>,
 }
 
+/// A stream, or all the streams of a context.
 #[derive(Default)]
-struct Stream {
+struct Queue {
     last: Option<Launched>,
-    /// What the next work on this stream waits for.
+    /// What the next work here waits for.
     awaited: Awaited,
+}
+
+impl Queue {
+    fn wait_for(&mut self, source: Option<Anchor>) -> Result<(), Unresolved> {
+        if let Some(source) = source.filter(|source| !self.awaited.contains(source)) {
+            if self.awaited.len() == MAX_WAITS_PER_QUEUE {
+                return Err(Unresolved);
+            }
+            self.awaited.push(source);
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -59,22 +72,19 @@ impl Waits {
         let at = call.time.start;
         match dependency {
             Dependency::RecordEvent { event, stream } => {
-                let record = EventRecord { stream, correlation: call.correlation };
-                let after = self.last_on(stream);
-                let blind_launch = self.blind_launch;
-                self.events.insert(event, Event { record, at, after, blind_launch });
+                self.record(call, event, Some(stream), self.last_on(stream));
+            }
+            Dependency::RecordContextEvent { event, api, context } => {
+                self.record(call, event, None, self.last_in(api, context));
             }
             Dependency::StreamWaitEvent { stream, event } => {
                 let (recorded_on, source) = self.wait_for(event, at, links)?;
-                let awaited = &mut self.streams.get_or_default(stream).awaited;
-                if let Some(source) = source.filter(|_| recorded_on != stream)
-                    && !awaited.contains(&source)
-                {
-                    if awaited.len() == MAX_WAITS_PER_STREAM {
-                        return Err(Unresolved);
-                    }
-                    awaited.push(source);
-                }
+                let source = source.filter(|_| recorded_on != Some(stream));
+                self.streams.get_or_default(stream).wait_for(source)?;
+            }
+            Dependency::ContextWaitEvent { api, context, event } => {
+                let source = self.wait_for(event, at, links)?.1;
+                self.contexts.get_or_default((api, context)).wait_for(source)?;
             }
             Dependency::SynchronizeEvent(event) => {
                 links.awaited = self.wait_for(event, at, links)?.1;
@@ -83,8 +93,7 @@ impl Waits {
                 links.awaited = source(self.last_on(stream), at, self.blind_launch)?;
             }
             Dependency::SynchronizeContext { api, context } => {
-                let last = self.contexts.get(&(api, context)).copied();
-                links.awaited = source(last, at, self.blind_launch)?;
+                links.awaited = source(self.last_in(api, context), at, self.blind_launch)?;
             }
             Dependency::LaunchGraph(_) => {}
         }
@@ -95,6 +104,8 @@ impl Waits {
     /// Takes what `work`, the next on its stream, waited for.
     pub fn awaited_by(&mut self, work: &Work) -> Awaited {
         let mut awaited = std::mem::take(&mut self.streams.get_or_default(work.stream).awaited);
+        let context = self.contexts.get_or_default((work.stream.api, work.context));
+        awaited.append(&mut context.awaited);
         awaited.retain(|source| still_matters(source, work.time.start));
         awaited
     }
@@ -109,9 +120,9 @@ impl Waits {
         if !last.is_some_and(|last| last.at == launched_at && ends_later(&last)) {
             *last = Some(launched);
         }
-        let context = (work.stream.api, work.context);
-        if !self.contexts.get(&context).is_some_and(ends_later) {
-            self.contexts.insert(context, launched);
+        let last = &mut self.contexts.get_or_default((work.stream.api, work.context)).last;
+        if !last.as_ref().is_some_and(ends_later) {
+            *last = Some(launched);
         }
     }
 
@@ -129,12 +140,28 @@ impl Waits {
         self.streams.get(&stream)?.last
     }
 
+    fn last_in(&self, api: Api, context: u32) -> Option<Launched> {
+        self.contexts.get(&(api, context))?.last
+    }
+
+    fn record(
+        &mut self,
+        call: &Call,
+        event: EventId,
+        stream: Option<StreamId>,
+        after: Option<Launched>,
+    ) {
+        let record = EventRecord { stream, correlation: call.correlation };
+        let (at, blind_launch) = (call.time.start, self.blind_launch);
+        self.events.insert(event, Event { record, at, after, blind_launch });
+    }
+
     fn wait_for(
         &self,
         event: EventId,
         at: Nanos,
         links: &mut CallLinks,
-    ) -> Result<(StreamId, Option<Anchor>), Unresolved> {
+    ) -> Result<(Option<StreamId>, Option<Anchor>), Unresolved> {
         let event = self.events.get(&event).filter(|event| event.at <= at).ok_or(Unresolved)?;
         links.waits_on = Some(event.record);
         Ok((event.record.stream, source(event.after, event.at, event.blind_launch)?))

@@ -90,11 +90,15 @@ pub fn of_work(work: &Work, links: &WorkLinks<'_>, put: &mut impl Put) {
 #[inline]
 pub fn of_call(call: &Call, links: &CallLinks, put: &mut impl Put) {
     // Launches are tied to their work by arrows. Only waits refer to a call by number.
-    if let (Role::RecordEvent, Some(correlation)) = (call.role, call.correlation) {
+    if let (Role::RecordEvent | Role::RecordContextEvent, Some(correlation)) =
+        (call.role, call.correlation)
+    {
         put("correlation", Datum::Uint(correlation.number()));
     }
     if let Some(record) = links.waits_on {
-        put("wait_on_stream", Datum::Uint(record.stream.number));
+        if let Some(stream) = record.stream {
+            put("wait_on_stream", Datum::Uint(stream.number));
+        }
         if let Some(correlation) = record.correlation {
             put("wait_on_cuda_event_record_corr_id", Datum::Uint(correlation.number()));
         }

@@ -13,10 +13,12 @@ mod track_event;
 mod tracks;
 mod wire;
 
+use std::collections::VecDeque;
+
 pub use subject::Process;
 
 use crate::activity::{Count, Counts, Fact, Nanos, SharedArgs, ThreadId, Work};
-use crate::correlate::{Anchor, Item, Timeline, WorkLinks};
+use crate::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::proto::field::trace_packet;
 use crate::sink::Sink;
 use ids::Ids;
@@ -49,6 +51,9 @@ pub struct Encoder<S> {
     render_stages: RenderStages,
     shapes: Encoded<Work>,
     shared_args: Encoded<SharedArgs>,
+    /// The ends of ranges that the sink had no room for. They go first once it has, or later
+    /// ranges would seem to lie inside theirs.
+    owed_ends: VecDeque<(RangeTrack, Nanos)>,
     counts: Counts,
 }
 
@@ -67,6 +72,7 @@ impl<S: Sink> Encoder<S> {
             render_stages: RenderStages::default(),
             shapes: Encoded::default(),
             shared_args: Encoded::default(),
+            owed_ends: VecDeque::new(),
             counts: Counts::default(),
         }
     }
@@ -116,7 +122,19 @@ impl<S: Sink> Encoder<S> {
 
     /// Draws an item of gpufetto's own, which does not count as a record.
     pub fn annotate(&mut self, item: Item<'_>) -> bool {
+        self.write_owed_ends();
         self.write(item, 0).is_some()
+    }
+
+    /// Returns whether none is left.
+    fn write_owed_ends(&mut self) -> bool {
+        while let Some((track, time)) = self.owed_ends.pop_front() {
+            if self.write(Item::RangeEnd { track: &track, time, name: "" }, 0).is_none() {
+                self.owed_ends.push_front((track, time));
+                return false;
+            }
+        }
+        true
     }
 
     #[inline]
@@ -195,7 +213,14 @@ impl<S: Sink> Timeline for Encoder<S> {
             Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. } => track.over.is_none(),
             _ => true,
         };
-        let anchor = self.write(item, records.into());
+        let end = match item {
+            Item::RangeEnd { track, time, .. } => Some((track, time)),
+            _ => None,
+        };
+        let anchor = self.write_owed_ends().then(|| self.write(item, records.into())).flatten();
+        if let (None, Some((track, time))) = (anchor, end) {
+            self.owed_ends.push_back((track.clone(), time));
+        }
         let outcome = if anchor.is_some() { Count::Written } else { Count::LostInSink };
         self.counts[outcome] += u64::from(records);
         anchor

@@ -2,14 +2,15 @@
 
 use crate::backend::cuda::{Cuda, nvtx};
 use crate::os;
-use crate::session::runtime::Runtime;
+use crate::session::runtime::{Runtime, START_WAIT};
 
 /// Called by the CUDA driver, as it starts, in the library named by `CUDA_INJECTION64_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> i32 {
     os::contain((), || {
         let runtime = Runtime::injected();
-        runtime.add_backend(Cuda::new(runtime.intake, runtime.settings().cupti_library.clone()));
+        let cuda = Cuda::new(runtime.intake, runtime.settings().cupti_library.clone());
+        runtime.add_backend(cuda, START_WAIT);
     });
     // Whatever went wrong has been reported, and is no reason for CUDA to fail.
     1

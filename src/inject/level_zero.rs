@@ -8,7 +8,7 @@ use crate::backend::xpu::pti::Pti;
 use crate::backend::xpu::{Xpu, loader};
 use crate::os::{self, process};
 use crate::session::environment;
-use crate::session::runtime::Runtime;
+use crate::session::runtime::{Runtime, START_WAIT};
 
 #[unsafe(no_mangle)]
 extern "C" fn zeInit(flags: u32) -> u32 {
@@ -59,7 +59,7 @@ fn attach_on_success(result: u32) -> u32 {
         {
             let runtime = Runtime::injected();
             match Pti::load(runtime.settings().pti_library.as_deref()) {
-                Ok(pti) => runtime.add_backend(Xpu::new(runtime.intake, pti)),
+                Ok(pti) => runtime.add_backend(Xpu::new(runtime.intake, pti), START_WAIT),
                 Err(why) => runtime.intake.warn(format!("Level Zero is not traced: {why}")),
             }
         }

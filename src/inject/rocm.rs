@@ -10,7 +10,7 @@ use crate::backend::rocm::sdk::Sdk;
 use crate::os::library::{self, Library};
 use crate::os::{self, lock};
 use crate::session::environment;
-use crate::session::runtime::{self, Runtime};
+use crate::session::runtime::{self, Runtime, START_WAIT};
 
 /// `rocprofiler_tool_configure_result_t`.
 #[repr(C)]
@@ -63,7 +63,7 @@ extern "C" fn initialize(_finalize_client: *const c_void, _data: *mut c_void) ->
         let Some(sdk) = lock(&SDK).take() else { return };
         let runtime = Runtime::for_tool();
         match Rocm::configure(sdk, &runtime.settings().collection, runtime.intake) {
-            Ok(backend) => runtime.add_backend(backend),
+            Ok(backend) => runtime.add_backend(backend, START_WAIT),
             Err(why) => runtime.intake.warn(format!("HIP is not traced: {why}")),
         }
     });

@@ -33,6 +33,7 @@ pub enum Entry {
         time: Interval,
         correlation: CorrelationId,
         status: u32,
+        is_captured: Option<bool>,
         dependency: Option<Dependency>,
     },
     /// `number` is none for a range that nests on its thread.
@@ -47,6 +48,7 @@ pub enum Entry {
         domain: Domain,
         number: Option<u64>,
     },
+    RangeGap(Gap),
     Mark {
         time: Nanos,
         domain: Domain,
@@ -61,6 +63,21 @@ pub enum Entry {
         node: u64,
         original: Option<u64>,
     },
+}
+
+/// See [`HostEvent::RangeGap`].
+#[derive(Clone, Copy, Debug)]
+pub struct Gap {
+    pub time: Nanos,
+    pub domain: Domain,
+    pub ended: u32,
+    pub begun: u32,
+}
+
+impl Gap {
+    pub fn of_beginning(time: Nanos, domain: Domain) -> Self {
+        Self { time, domain, ended: 0, begun: 1 }
+    }
 }
 
 impl Entry {
@@ -90,11 +107,12 @@ impl Translator {
                 self.text.extend_from_slice(&bytes[..len.into()]);
                 return None;
             }
-            Entry::Call { function, time, correlation, status, dependency } => {
+            Entry::Call { function, time, correlation, status, is_captured, dependency } => {
                 HostEvent::Call(Call {
                     correlation: Some(correlation),
                     status,
                     dependency,
+                    is_captured,
                     ..Call::new(function.name.clone(), function.role, thread, time)
                 })
             }
@@ -105,6 +123,9 @@ impl Translator {
             }
             Entry::RangeEnd { time, domain, number } => {
                 HostEvent::RangeEnd { thread, time, id: range_id(domain, number) }
+            }
+            Entry::RangeGap(Gap { time, domain, ended, begun }) => {
+                HostEvent::RangeGap { thread, time, domain: domain.cloned(), ended, begun }
             }
             Entry::Mark { time, domain, payload } => HostEvent::Mark {
                 place: Place::Thread(thread),

@@ -4,6 +4,7 @@
 //! threads use a bounded queue. When either is full, records are dropped and counted.
 
 mod entry;
+mod gaps;
 #[allow(unsafe_code)]
 mod journal;
 mod sync;
@@ -11,16 +12,19 @@ mod sync;
 use std::cell::Cell;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
-pub use entry::{CallType, Domain, Entry};
+pub use entry::{CallType, Domain, Entry, Gap};
 use journal::{Journal, Reader, Writer};
 
-use crate::activity::{Activity, Count, Counts, Fact, Notice};
+use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Notice};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
 
-const BLOCKS: usize = 2048;
+/// Enough for a burst of 100,000 ranges, which outruns the worker. Unused blocks take no memory.
+const BLOCKS: usize = 5120;
+/// The worker is woken ahead of its timer when this many blocks were begun since it last came.
+const JOURNAL_WAKE_LEVEL: usize = BLOCKS / 10;
 const BLOCK_ENTRIES: usize = 64;
 /// A name and its entry share a block. Longer names are cut.
 pub const MAX_TEXT_BYTES: usize = 48 * Entry::TEXT_BYTES;
@@ -33,6 +37,9 @@ static INTAKE: PerProcess<Intake> = PerProcess::empty();
 pub struct Intake {
     is_recording: AtomicBool,
     journal: Journal<Entry>,
+    blocks_begun: AtomicUsize,
+    /// When the end of a numbered range was last lost, or 0.
+    numbered_end_lost: AtomicU64,
     has_reader: AtomicBool,
     queue: Mutex<Vec<Activity>>,
     counts: [AtomicU64; Count::ALL.len()],
@@ -74,6 +81,8 @@ impl Intake {
         Self {
             is_recording: AtomicBool::new(false),
             journal: Journal::new(BLOCKS, BLOCK_ENTRIES),
+            blocks_begun: AtomicUsize::new(0),
+            numbered_end_lost: AtomicU64::new(0),
             has_reader: AtomicBool::new(false),
             queue: Mutex::default(),
             counts: [const { AtomicU64::new(0) }; _],
@@ -96,9 +105,9 @@ impl Intake {
             };
             let (mut writer, keep) = match slot.take().filter(usable) {
                 Some(writer) => (writer, true),
-                None => match self.claim_block() {
+                None => match self.next_block(pieces.len() + 1) {
                     Some(writer) => (writer, SEAL_AT_EXIT.try_with(|_| ()).is_ok()),
-                    None => return self.count(Count::LostInThreadBuffers, 1),
+                    None => return self.lose(&entry),
                 },
             };
             writer.append(pieces.map(Entry::text).chain([entry]));
@@ -106,9 +115,40 @@ impl Intake {
         });
     }
 
+    /// A block with room for `entries`, after all that the thread has to say about its losses.
     #[cold]
+    fn next_block(&'static self, entries: usize) -> Option<Writer<'static, Entry>> {
+        loop {
+            let mut writer = self.claim_block()?;
+            let mut gaps = gaps::take();
+            let unwritten = gaps.split_off(gaps.len().min(BLOCK_ENTRIES - 1));
+            gaps::keep(unwritten);
+            writer.append(gaps.into_iter().map(Entry::RangeGap));
+            if writer.has_room(entries) {
+                return Some(writer);
+            }
+        }
+    }
+
+    #[cold]
+    fn lose(&self, entry: &Entry) {
+        gaps::note_lost(entry);
+        match *entry {
+            // What it stands for was counted when it was lost.
+            Entry::RangeGap(_) => return,
+            Entry::RangeEnd { time, number: Some(_), .. } => {
+                self.numbered_end_lost.fetch_max(time, Ordering::Relaxed);
+            }
+            _ => {}
+        }
+        self.count(Count::LostInThreadBuffers, 1);
+    }
+
     fn claim_block(&'static self) -> Option<Writer<'static, Entry>> {
         let mut writer = self.journal.claim()?;
+        if self.blocks_begun.fetch_add(1, Ordering::Relaxed) == JOURNAL_WAKE_LEVEL {
+            (self.wake_worker)();
+        }
         let id = os::thread::current();
         let name = os::thread::current_name();
         writer.append([Entry::Thread { id, name }]);
@@ -120,11 +160,12 @@ impl Intake {
         self.enqueue(records.drain(..));
     }
 
-    pub fn submit(&self, record: Activity) {
-        self.enqueue([record].into_iter());
+    /// Returns whether there was room.
+    pub fn submit(&self, record: Activity) -> bool {
+        self.enqueue([record].into_iter()) == 1
     }
 
-    fn enqueue(&self, records: impl Iterator<Item = Activity>) {
+    fn enqueue(&self, records: impl Iterator<Item = Activity>) -> usize {
         let mut queue = lock(&self.queue);
         let before = queue.len();
         for record in records {
@@ -136,11 +177,12 @@ impl Intake {
                 self.count(Count::LostInQueue, 1);
             }
         }
-        let wake = before < QUEUE_WAKE_LEVEL && queue.len() >= QUEUE_WAKE_LEVEL;
+        let after = queue.len();
         drop(queue);
-        if wake {
+        if before < QUEUE_WAKE_LEVEL && after >= QUEUE_WAKE_LEVEL {
             (self.wake_worker)();
         }
+        after - before
     }
 
     pub fn state(&self, fact: Fact) {
@@ -181,6 +223,10 @@ impl Outlet {
     pub fn drain(&mut self, mut receive: impl FnMut(Activity)) -> Counts {
         mem::swap(&mut self.taken, &mut lock(&self.intake.queue));
         self.taken.drain(..).for_each(&mut receive);
+        if let time @ 1.. = self.intake.numbered_end_lost.swap(0, Ordering::Relaxed) {
+            receive(Activity::Host(HostEvent::NumberedRangeGap { time }));
+        }
+        self.intake.blocks_begun.store(0, Ordering::Relaxed);
         self.reader.drain(|first, entry| {
             if let Entry::Thread { id, .. } = first
                 && let Some(record) = self.translator.translate(id, entry)
@@ -189,5 +235,24 @@ impl Outlet {
             }
         });
         Counts(self.intake.counts.each_ref().map(|count| count.swap(0, Ordering::Relaxed)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_wakes_the_worker_once_and_long_before_anything_is_lost() {
+        static WAKES: AtomicUsize = AtomicUsize::new(0);
+        let wake = || _ = WAKES.fetch_add(1, Ordering::Relaxed);
+        let intake = Box::leak(Box::new(Intake::new(wake)));
+        let mut outlet = intake.outlet().unwrap();
+        for round in 1..=2 {
+            for time in 0..50_000 {
+                intake.write(&[], Entry::RangeEnd { time, domain: None, number: None });
+            }
+            assert_eq!((WAKES.load(Ordering::Relaxed), outlet.drain(drop).lost()), (round, 0));
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The operating system, as a guest in someone else's process has to use it.
 
 pub mod clock;
+pub mod exit;
 pub mod fd;
 pub mod library;
 pub mod pci;

@@ -69,9 +69,3 @@ fn count_generations() {
         IS_COUNTING.store(true, Ordering::Release);
     }
 }
-
-/// Has `handler` run at `exit`, before all that was registered earlier.
-pub fn on_exit(handler: extern "C" fn()) {
-    // SAFETY: our library is never unloaded, so the handler stays valid.
-    unsafe { libc::atexit(handler) };
-}

@@ -7,32 +7,66 @@ use std::{fs, io, mem, ptr, thread};
 use crate::activity::{Name, ThreadId, name_from_bytes};
 
 thread_local! {
-    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+    static WORKS_FOR: Cell<Employer> = const { Cell::new(Employer::Program) };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Employer {
+    Program,
+    UsForNow,
+    Us,
 }
 
 /// Starts a thread that takes no signals: they are the program's to handle, and
 /// a SIGPIPE or SIGXFSZ caused by our output must not end it.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    // SAFETY: signal sets are plain bits, and both are valid for the calls.
-    let previous = unsafe {
-        let mut all = mem::zeroed();
-        let mut previous = mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
-        previous
-    };
+    let _borrowed = Borrowed::new();
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(|| {
-        IS_OURS.set(true);
+        WORKS_FOR.set(Employer::Us);
         body();
     });
-    // SAFETY: `previous` is the mask that the call above stored.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut()) };
     spawned.map(drop)
 }
 
-/// Whether [`spawn`] started the calling thread.
+/// While this lives, the calling thread counts as ours. It takes no signals meanwhile, and so
+/// neither do the threads that it starts.
+pub struct Borrowed {
+    signals: libc::sigset_t,
+    employer: Employer,
+}
+
+impl Borrowed {
+    pub fn new() -> Self {
+        let employer = WORKS_FOR.get();
+        if employer == Employer::Program {
+            WORKS_FOR.set(Employer::UsForNow);
+        }
+        // SAFETY: signal sets are plain bits, and both are valid for the calls.
+        unsafe {
+            let (mut all, mut signals) = (mem::zeroed(), mem::zeroed());
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut signals);
+            Self { signals, employer }
+        }
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        WORKS_FOR.set(self.employer);
+        // SAFETY: this is the mask that `new` stored.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.signals, ptr::null_mut()) };
+    }
+}
+
+/// Whether the calling thread is doing our work, be it spawned or borrowed.
 pub fn is_ours() -> bool {
-    IS_OURS.get()
+    WORKS_FOR.get() != Employer::Program
+}
+
+/// Whether [`spawn`] started the calling thread.
+pub fn is_spawned() -> bool {
+    WORKS_FOR.get() == Employer::Us
 }
 
 pub fn current() -> ThreadId {

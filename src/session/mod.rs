@@ -14,4 +14,5 @@ mod sessions;
 pub mod settings;
 mod sources;
 mod tally;
+mod turns;
 mod worker;

@@ -31,7 +31,6 @@ struct Output<S> {
     encoder: Encoder<S>,
     tally: Tally,
     capture_range: Option<CaptureRange>,
-    ended_at: Nanos,
 }
 
 /// Lets through only what happens while a range of this name is open on some thread.
@@ -48,7 +47,6 @@ impl<S: Sink> Pipeline<S> {
             encoder: Encoder::new(sink, layout, process, id),
             tally: Tally::default(),
             capture_range: None,
-            ended_at: Nanos::MAX,
         };
         Self {
             id,
@@ -97,9 +95,8 @@ impl<S: Sink> Pipeline<S> {
         self.correlator.advance(horizon, &mut self.output);
     }
 
-    /// From here on, work that starts after `end` is left out unless its launch is in.
     pub fn end_at(&mut self, end: Nanos) {
-        self.output.ended_at = end;
+        self.correlator.end_at(end);
     }
 
     /// Draws all that is still held.
@@ -178,11 +175,6 @@ impl<S: Sink> Timeline for Output<S> {
             return None;
         }
         match item {
-            Item::Work(work, ref links)
-                if !links.with_launch && work.time.start > self.ended_at =>
-            {
-                return None;
-            }
             Item::Work(work, _) => self.tally.add(work),
             Item::Call(..) => self.tally.counts[Count::HostCalls] += 1,
             _ => {}

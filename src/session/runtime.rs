@@ -1,4 +1,8 @@
 //! The program's handle on the worker. Every wait here is bounded.
+//!
+//! What starts tracing is done on the calling thread, in a turn with the worker's state. The
+//! caller may be in a library's constructor, where it holds the loader's lock. No other thread
+//! can then load a library, or even get going, so waiting for one would be in vain.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,17 +16,25 @@ use super::environment::{self, Assignment};
 use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
-use super::worker::{Command, Done, Worker};
+use super::turns::Turns;
+use super::worker::{self, Command, Worker};
 use crate::backend::Backend;
 use crate::intake::{self, Intake};
-use crate::os::per_process::{PerProcess, on_exit};
+use crate::os::per_process::PerProcess;
+use crate::os::thread::Borrowed;
 use crate::os::{self, lock};
 use crate::sink::bundle::{BundleSink, WhenFull};
 use crate::sink::file::{FileOptions, Origin, TraceFile};
 use crate::sink::traced::{Address, spawn_producer};
 
-/// For the worker to attach or detach. It usually takes milliseconds.
-const COMMAND_WAIT: Duration = Duration::from_secs(3);
+/// To learn whether `traced` has a session running. With `START_WAIT`, the 200 ms that we promise.
+const HANDSHAKE_WAIT: Duration = Duration::from_millis(150);
+/// For a turn, as a GPU's runtime starts.
+pub const START_WAIT: Duration = Duration::from_millis(50);
+/// For a turn or an answer, when the program has asked for something. It usually takes no time.
+pub const REQUEST_WAIT: Duration = Duration::from_secs(3);
+/// For a safe moment to detach in, when the program ends a recording.
+const DETACH_WAIT: Duration = Duration::from_secs(1);
 /// For everything to be written out at exit.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 /// For a file to be written out when the program asks for that.
@@ -34,6 +46,7 @@ static RUNTIME: PerProcess<Runtime> = PerProcess::empty();
 pub struct Runtime {
     pub intake: &'static Intake,
     pid: u32,
+    worker: Turns<Worker>,
     commands: Sender<Command>,
     /// The environment's, and what was wrong with them.
     settings: Settings,
@@ -64,10 +77,10 @@ impl Runtime {
         let runtime = Self::get();
         runtime.injected.call_once(|| {
             if let Some(assignment) = Assignment::from_environment() {
-                runtime.call(|done| Command::Assign(assignment, done));
+                runtime.perform(Command::Assign(assignment), START_WAIT);
             }
             if !runtime.settings.ignore_traced {
-                runtime.register(runtime.settings.clone());
+                runtime.connect_to_traced(runtime.settings.clone());
             }
         });
         runtime
@@ -83,6 +96,7 @@ impl Runtime {
         let (settings, warnings) = environment::settings();
         Self {
             intake: intake::install(wake_worker),
+            worker: Turns::empty(),
             pid: std::process::id(),
             commands,
             settings,
@@ -103,13 +117,13 @@ impl Runtime {
             os::fd::close_in_forked_children();
         }
         finish_first_at_exit();
+        os::exit::watch_this_thread();
         let (Some(inbox), Some(outlet)) = (lock(&self.inbox).take(), self.intake.outlet()) else {
             return;
         };
-        let spawned = os::thread::spawn("gpufetto", move || {
-            let sessions = Sessions::new(self.intake, outlet);
-            Worker::new(sessions, self.settings.clone(), self.warnings.clone()).run(&inbox);
-        });
+        let sessions = Sessions::new(self.intake, outlet);
+        self.worker.fill(Worker::new(sessions, self.settings.clone(), self.warnings.clone()));
+        let spawned = os::thread::spawn("gpufetto", move || worker::serve(&self.worker, &inbox));
         if let Err(error) = spawned {
             os::warn(&format!("nothing is traced: cannot start a thread: {error}"));
         }
@@ -129,12 +143,18 @@ impl Runtime {
     }
 
     /// Returns once the backend is collecting, if a session is under way.
-    pub fn add_backend(&self, backend: impl Backend + 'static) {
-        self.call(|done| Command::AddBackend(Box::new(backend), done));
+    pub fn add_backend(&self, backend: impl Backend + 'static, patience: Duration) {
+        self.perform(Command::AddBackend(Box::new(backend)), patience);
     }
 
     /// Becomes a data source of `traced`, once. Returns when a running session has been joined.
     pub fn register(&self, settings: Settings) {
+        self.connect_to_traced(settings);
+        // The worker may be in the middle of joining.
+        self.worker.take(REQUEST_WAIT);
+    }
+
+    fn connect_to_traced(&self, settings: Settings) {
         if self.registered.swap(true, Ordering::Relaxed) {
             return;
         }
@@ -143,7 +163,7 @@ impl Runtime {
         let commands = self.commands.clone();
         let report = move |event| commands.send(Command::Traced(event)).is_ok();
         match spawn_producer(Address::from_environment(), report) {
-            Ok(()) => drop(settled.recv_timeout(COMMAND_WAIT)),
+            Ok(()) => drop(settled.recv_timeout(HANDSHAKE_WAIT)),
             Err(error) => os::warn(&format!("cannot connect to traced: {error}")),
         }
     }
@@ -164,7 +184,7 @@ impl Runtime {
             warnings: self.warnings.clone(),
             shares_pid_namespace: true,
         };
-        self.call(|done| Command::Start(Box::new(request), done));
+        self.perform(Command::Start(Box::new(request)), REQUEST_WAIT);
         Ok(handle)
     }
 
@@ -173,7 +193,11 @@ impl Runtime {
         let outcome = lock(&self.files).remove(&handle);
         let outcome =
             outcome.ok_or_else(|| io::Error::other("this process has no such recording"))?;
-        self.call(|done| Command::Stop(Owner::Program { handle }, done));
+        // Through the queue, where the start may still be.
+        let (done, stopped) = mpsc::channel();
+        self.send(Command::Stop(Owner::Program { handle }, done));
+        let _ = stopped.recv_timeout(REQUEST_WAIT);
+        self.detach();
         outcome.recv_timeout(FINISH_WAIT).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => Err(io::ErrorKind::TimedOut.into()),
             RecvTimeoutError::Disconnected => Err(io::Error::other("an internal error")),
@@ -189,11 +213,26 @@ impl Runtime {
         let _ = self.commands.send(command);
     }
 
-    fn call(&self, command: impl FnOnce(Done) -> Command) {
-        let (done, answered) = mpsc::channel();
-        self.send(command(done));
-        // If the worker is slow the program goes on, and the command takes effect later.
-        let _ = answered.recv_timeout(COMMAND_WAIT);
+    /// Without a turn in time the program goes on, and the command takes effect later.
+    fn perform(&self, command: Command, patience: Duration) {
+        let Some(mut worker) = self.worker.take(patience) else { return self.send(command) };
+        let _borrowed = Borrowed::new();
+        worker.step(Some(command));
+        self.send(Command::Wake);
+    }
+
+    /// Leaves the vendors' libraries free for the next tool. The calling thread does it, since
+    /// it may be the only one on which that is safe.
+    fn detach(&self) {
+        let deadline = Instant::now() + DETACH_WAIT;
+        while let Some(mut worker) = self.worker.take(REQUEST_WAIT) {
+            let borrowed = Borrowed::new();
+            if worker.detach(Instant::now() >= deadline) {
+                return;
+            }
+            drop((borrowed, worker));
+            std::thread::sleep(Duration::from_nanos(worker::DETACH_POLL));
+        }
     }
 
     fn exit(&self) {
@@ -221,7 +260,7 @@ fn wake_worker() {
 /// Exit handlers run last to first, and ours needs the vendors' libraries alive.
 /// So it is registered again after each of them has loaded.
 pub fn finish_first_at_exit() {
-    on_exit(finish_at_exit);
+    os::exit::on_exit(finish_at_exit);
 }
 
 /// Ends all tracing for good. Only the first call in a process acts.

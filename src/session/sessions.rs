@@ -85,8 +85,7 @@ impl Sessions {
         }
         let end = clock::now();
         self.recordings.iter_mut().filter(|r| chosen(r.owner)).for_each(|r| r.end_at(end));
-        while self.tick().is_some_and(|delivered| delivered < end) && clock::now() < end + patience
-        {
+        while self.tick() < end && clock::now() < end + patience {
             thread::sleep(SETTLE_POLL);
         }
         if is_last {
@@ -107,15 +106,15 @@ impl Sessions {
         self.recordings.clear();
     }
 
-    /// Moves all that is ready into the sinks. Returns how far the work is known to be complete.
-    pub fn tick(&mut self) -> Option<Nanos> {
+    /// Moves all that is ready into the sinks. Returns how far the work is complete, among the
+    /// backends that can tell.
+    pub fn tick(&mut self) -> Nanos {
         let now = clock::now();
         let delivered = self.sources.flush(now);
         self.distribute();
-        self.recordings
-            .iter_mut()
-            .for_each(|recording| recording.advance(Horizon { now, delivered }));
-        delivered
+        let horizon = Horizon { now, delivered: delivered.is_of_all.then_some(delivered.until) };
+        self.recordings.iter_mut().for_each(|recording| recording.advance(horizon));
+        delivered.until
     }
 
     fn distribute(&mut self) {
@@ -150,5 +149,73 @@ fn remember(fact: &Fact, facts: &mut Vec<Fact>, labels: &mut VecDeque<Fact>) {
         }
         _ if facts.len() < MAX_FACTS => facts.push(fact.clone()),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+    use crate::activity::{Api, Device, DeviceId, SECOND};
+    use crate::backend::custom::Custom;
+    use crate::session::settings::Settings;
+    use crate::sink::{Full, Medium, Sink};
+
+    /// Has work in flight for this many more flushes.
+    struct Busy(Arc<AtomicU32>);
+
+    impl Backend for Busy {
+        fn api(&self) -> Api {
+            Api::Cuda
+        }
+
+        fn start(&mut self, _: &Collection) -> Result<(), String> {
+            Ok(())
+        }
+
+        fn flush(&mut self, now: Nanos) -> Option<Nanos> {
+            let count_down = |left: u32| left.checked_sub(1);
+            let is_busy =
+                self.0.fetch_update(Ordering::SeqCst, Ordering::SeqCst, count_down).is_ok();
+            Some(if is_busy { 0 } else { now })
+        }
+    }
+
+    struct Bottomless;
+
+    impl Sink for Bottomless {
+        fn medium(&self) -> Medium {
+            Medium::File
+        }
+
+        fn write(&mut self, _: &[u8], _: u64) -> Result<(), Full> {
+            Ok(())
+        }
+
+        fn is_full(&mut self) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn a_stop_waits_for_work_in_flight_beside_an_accelerator_that_cannot_tell() {
+        let intake = Box::leak(Box::new(Intake::new(|| {})));
+        let mut sessions = Sessions::new(intake, intake.outlet().unwrap());
+        let flushes_left = Arc::new(AtomicU32::new(10));
+        let device =
+            Device::new(DeviceId { api: Api::Custom, ordinal: 0 }, "NPU".into(), "Example");
+        sessions.add_backend(Box::new(Custom { intake, device }));
+        sessions.add_backend(Box::new(Busy(flushes_left.clone())));
+        sessions.start(Request {
+            owner: Owner::Collector,
+            sink: Box::new(Bottomless),
+            settings: Settings::default(),
+            warnings: Vec::new(),
+            shares_pid_namespace: true,
+        });
+        sessions.stop(|_| true, 600 * SECOND);
+        assert_eq!(flushes_left.load(Ordering::SeqCst), 0);
     }
 }

@@ -1,6 +1,7 @@
 //! The `KEY=VALUE` settings, wherever they come from.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::activity::{Name, Nanos};
 use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
@@ -34,8 +35,8 @@ pub struct SettingError {
     problem: String,
 }
 
-const KEYS: &str = "layout, host_calls, calls, sync, event_timestamps, finalize, capture_range, \
-                    trigger_on_kernel_over, traced, cupti_library, pti_library";
+const KEYS: &str = "layout, host_calls, calls, sync, event_timestamps, finalize, attach_wait, \
+                    capture_range, trigger_on_kernel_over, traced, cupti_library, pti_library";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -81,12 +82,11 @@ impl Settings {
             }
             "event_timestamps" => collection.event_timestamps = one_of(value, SWITCH)?,
             "finalize" => collection.stay_attached = !one_of(value, SWITCH)?,
+            "attach_wait" => collection.attach_wait = duration(value)?,
             "capture_range" => self.capture_range = (!value.is_empty()).then(|| value.into()),
             "trigger_on_kernel_over" => {
-                let limit = humantime::parse_duration(value)
-                    .map_err(|error| format!("{error}; write a duration such as 50ms"))?;
-                self.trigger_on_kernel_over =
-                    Some(limit.as_nanos().try_into().unwrap_or(Nanos::MAX));
+                let limit = duration(value)?.as_nanos();
+                self.trigger_on_kernel_over = Some(limit.try_into().unwrap_or(Nanos::MAX));
             }
             "traced" | "cupti_library" | "pti_library" if author == Author::Session => {
                 return Err("a session may not set this; use GPUFETTO_SETTINGS".to_owned());
@@ -137,6 +137,11 @@ fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
         let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
         format!("the values are {}", names.join(", "))
     })
+}
+
+fn duration(value: &str) -> Result<Duration, String> {
+    humantime::parse_duration(value)
+        .map_err(|error| format!("{error}; write a duration such as 50ms"))
 }
 
 fn absolute(value: &str) -> Result<PathBuf, String> {

@@ -1,15 +1,27 @@
 //! The backends of the process, switched together. One that fails becomes inert.
 
-use crate::activity::{Api, Nanos};
+use crate::activity::{Api, Nanos, SECOND};
 use crate::backend::{Backend, Collection};
 use crate::intake::Intake;
-use crate::os;
+use crate::os::{self, clock};
+
+/// How long a backend may look for a safe moment to detach in, at the cost of recording.
+const DETACH_PATIENCE: Nanos = 5 * SECOND;
 
 pub struct Sources {
     intake: &'static Intake,
     sources: Vec<Source>,
     /// Those whose vendor library has been loaded, with exit handlers of its own.
     started: Vec<Api>,
+    detach_deadline: Nanos,
+}
+
+/// How far the work of launches has been handed over.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Delivered {
+    pub until: Nanos,
+    /// False if some backend cannot tell, and so is left out of `until`.
+    pub is_of_all: bool,
 }
 
 struct Source {
@@ -29,7 +41,7 @@ enum State {
 
 impl Sources {
     pub fn new(intake: &'static Intake) -> Self {
-        Self { intake, sources: Vec::new(), started: Vec::new() }
+        Self { intake, sources: Vec::new(), started: Vec::new(), detach_deadline: 0 }
     }
 
     /// A vendor's backend is added once, however many ways it is announced.
@@ -63,11 +75,13 @@ impl Sources {
         self.started = started;
     }
 
-    /// Returns the time before which every launch's work has been delivered, if that is known.
-    pub fn flush(&mut self, now: Nanos) -> Option<Nanos> {
-        let mut delivered = Some(now);
+    pub fn flush(&mut self, now: Nanos) -> Delivered {
+        let mut delivered = Delivered { until: now, is_of_all: true };
         self.each(&[State::Collecting], |backend| {
-            delivered = delivered.zip(backend.flush(now)).map(|(all, this)| all.min(this));
+            match backend.flush(now) {
+                Some(until) => delivered.until = delivered.until.min(until),
+                None => delivered.is_of_all = false,
+            }
             State::Collecting
         });
         delivered
@@ -81,6 +95,7 @@ impl Sources {
     }
 
     pub fn stop(&mut self) {
+        self.detach_deadline = clock::now() + DETACH_PATIENCE;
         self.each(&[State::Collecting], |backend| {
             backend.stop();
             State::Detaching
@@ -88,8 +103,21 @@ impl Sources {
     }
 
     pub fn detach(&mut self) {
+        let is_last_try = clock::now() >= self.detach_deadline;
         self.each(&[State::Detaching], |backend| {
-            if backend.detach() { State::Idle } else { State::Detaching }
+            if backend.detach(is_last_try) { State::Idle } else { State::Detaching }
+        });
+    }
+
+    /// Makes the next try at detaching the last.
+    pub fn run_out_of_time(&mut self) {
+        self.detach_deadline = 0;
+    }
+
+    pub fn switch_off(&mut self) {
+        self.each(&[State::Detaching], |backend| {
+            backend.switch_off();
+            State::Idle
         });
     }
 
@@ -138,7 +166,7 @@ mod tests {
         sources.add(Box::new(Fake(Api::Cuda)));
         for _ in 0..2 {
             sources.start(&Collection::default());
-            assert_eq!(sources.flush(9), Some(7));
+            assert_eq!(sources.flush(9), Delivered { until: 7, is_of_all: true });
         }
         let mut notices = Vec::new();
         intake.outlet().unwrap().drain(|record| {

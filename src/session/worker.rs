@@ -1,4 +1,4 @@
-//! The thread that owns all tracing state, and does whatever may be slow.
+//! All tracing state, and the thread that does with it whatever may be slow.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
@@ -8,6 +8,7 @@ use super::environment::Assignment;
 use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
+use super::turns::Turns;
 use crate::activity::{MILLISECOND, Nanos, SECOND};
 use crate::backend::Backend;
 use crate::os::{self, clock};
@@ -19,11 +20,9 @@ const SLOW_KERNEL_TRIGGER: &str = "gpufetto.slow_kernel";
 
 /// How often records are collected, which bounds what a crash loses.
 const TICK: Nanos = 100 * MILLISECOND;
-const DETACH_POLL: Nanos = MILLISECOND;
+pub const DETACH_POLL: Nanos = 5 * MILLISECOND;
 /// How long a stop waits for work in flight before calling it unfinished.
 const STOP_PATIENCE: Nanos = SECOND;
-/// How long a starting program waits to learn whether a session is running.
-const HANDSHAKE_WAIT: Nanos = 200 * MILLISECOND;
 /// After this many the worker ends, since it would only go on to panic again.
 const MAX_PANICS: usize = 3;
 
@@ -31,13 +30,13 @@ const MAX_PANICS: usize = 3;
 pub type Done = Sender<()>;
 
 pub enum Command {
-    AddBackend(Box<dyn Backend>, Done),
+    AddBackend(Box<dyn Backend>),
     /// Record for `gpufetto record`, during its window.
-    Assign(Assignment, Done),
+    Assign(Assignment),
     /// Wait for the first word from the producer's thread, with these settings for its sessions.
     AwaitTraced(Box<Settings>, Done),
     Traced(Event),
-    Start(Box<Request>, Done),
+    Start(Box<Request>),
     Stop(Owner, Done),
     Trigger(String),
     Wake,
@@ -55,10 +54,29 @@ pub struct Worker {
     sent_to_collector: Option<Receiver<()>>,
     traced: Option<Arc<Connection>>,
     traced_settings: Settings,
-    handshake: Option<(Done, Nanos)>,
-    /// Callers of `Stop`, who are answered once the backends have detached.
-    stopping: Vec<Done>,
+    handshake: Option<Done>,
     next_tick: Nanos,
+    panics: usize,
+    has_ended: bool,
+}
+
+/// The worker's thread. Between its turns, the program's threads may take one.
+pub fn serve(worker: &Turns<Worker>, commands: &Receiver<Command>) {
+    let mut command = None;
+    while let Some(mut turn) = worker.take(Duration::MAX) {
+        turn.step(command);
+        turn.detach(false);
+        if turn.has_ended {
+            return;
+        }
+        let deadline = turn.next_deadline();
+        drop(turn);
+        let wait = deadline.map(|at| Duration::from_nanos(at.saturating_sub(clock::now())));
+        command = match commands.recv_timeout(wait.unwrap_or(Duration::MAX)) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            received => received.ok(),
+        };
+    }
 }
 
 impl Worker {
@@ -73,41 +91,45 @@ impl Worker {
             sent_to_collector: None,
             traced: None,
             handshake: None,
-            stopping: Vec::new(),
             next_tick: 0,
+            panics: 0,
+            has_ended: false,
         }
     }
 
-    pub fn run(mut self, commands: &Receiver<Command>) {
-        for _ in 0..MAX_PANICS {
-            let has_panicked = os::contain(true, || {
-                self.serve(commands);
-                false
-            });
-            if !has_panicked {
-                return;
+    /// Obeys `command`, and does what is due.
+    pub fn step(&mut self, command: Option<Command>) {
+        if self.has_ended {
+            return;
+        }
+        let has_panicked = os::contain(true, || {
+            if let Some(command) = command {
+                self.obey(command);
             }
+            if !self.has_ended {
+                self.do_what_is_due();
+            }
+            false
+        });
+        if has_panicked {
             os::warn("recording stopped after an internal error; the program runs on");
             self.sessions.abandon();
+            self.panics += 1;
+            if self.panics == MAX_PANICS {
+                self.has_ended = true;
+                self.sessions.sources.switch_off();
+            }
         }
     }
 
-    fn serve(&mut self, commands: &Receiver<Command>) {
-        loop {
-            let command = match self.next_deadline() {
-                Some(at) => {
-                    commands.recv_timeout(Duration::from_nanos(at.saturating_sub(clock::now())))
-                }
-                None => commands.recv().map_err(RecvTimeoutError::from),
-            };
-            match command {
-                Ok(Command::Exit(reply)) => return drop(reply.send(self.exit())),
-                Ok(command) => self.obey(command),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-            self.do_what_is_due();
+    /// Returns whether the backends are done with detaching.
+    pub fn detach(&mut self, is_last_try: bool) -> bool {
+        let sources = &mut self.sessions.sources;
+        if is_last_try {
+            sources.run_out_of_time();
         }
+        sources.detach();
+        !sources.is_detaching()
     }
 
     /// None while idle: then the thread sleeps until it is told something.
@@ -118,37 +140,31 @@ impl Worker {
             self.sessions.sources.is_detaching().then(|| clock::now() + DETACH_POLL),
             self.assignment.as_ref().map(|assignment| assignment.window.start),
             self.assignment_end,
-            self.handshake.as_ref().map(|&(_, deadline)| deadline),
         ];
         deadlines.into_iter().flatten().min()
     }
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::AddBackend(backend, _done) => self.sessions.add_backend(backend),
-            Command::Assign(assignment, _done) => {
-                self.assignment = Some(assignment);
-                self.do_what_is_due();
-            }
+            Command::AddBackend(backend) => self.sessions.add_backend(backend),
+            Command::Assign(assignment) => self.assignment = Some(assignment),
             Command::AwaitTraced(settings, done) => {
                 self.traced_settings = *settings;
-                self.handshake = Some((done, clock::now() + HANDSHAKE_WAIT));
+                self.handshake = Some(done);
             }
             Command::Traced(event) => self.on_traced(event),
-            Command::Start(request, _done) => self.sessions.start(*request),
-            Command::Stop(owner, done) => {
-                self.sessions.stop(|other| other == owner, STOP_PATIENCE);
-                self.stopping.push(done);
+            Command::Start(request) => self.sessions.start(*request),
+            Command::Stop(owner, _done) => {
+                self.sessions.stop(|other| other == owner, STOP_PATIENCE)
             }
             Command::Trigger(name) => self.trigger(&name),
             Command::Wake => self.next_tick = 0,
-            Command::Exit(_) => {}
+            Command::Exit(reply) => drop(reply.send(self.exit())),
         }
     }
 
     fn do_what_is_due(&mut self) {
         let now = clock::now();
-        self.handshake.take_if(|&mut (_, deadline)| deadline <= now);
         if let Some(assignment) = self.assignment.take_if(|due| due.window.start <= now) {
             self.start_assignment(&assignment, now);
         }
@@ -158,10 +174,6 @@ impl Worker {
         if self.next_tick <= now {
             self.next_tick = now + TICK;
             self.tick();
-        }
-        self.sessions.sources.detach();
-        if !self.sessions.sources.is_detaching() {
-            self.stopping.clear();
         }
     }
 
@@ -259,7 +271,9 @@ impl Worker {
 
     /// Does not detach: tearing a vendor's library down beside its own exit handlers is a race.
     fn exit(&mut self) -> Option<Receiver<()>> {
+        self.has_ended = true;
         self.sessions.stop(|_| true, 0);
+        self.sessions.sources.switch_off();
         if let Some(traced) = &self.traced {
             traced.send_backlog();
         }
@@ -298,7 +312,7 @@ mod tests {
             self.0.send("stop").unwrap();
         }
 
-        fn detach(&mut self) -> bool {
+        fn detach(&mut self, _: bool) -> bool {
             self.0.send("detach").is_ok()
         }
     }
@@ -334,14 +348,14 @@ mod tests {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
         let sessions = Sessions::new(intake, intake.outlet().unwrap());
         let (commands, inbox) = mpsc::channel();
-        let worker = Worker::new(sessions, Settings::default(), Vec::new());
-        let worker = thread::spawn(move || worker.run(&inbox));
+        let turns = Turns::empty();
+        turns.fill(Worker::new(sessions, Settings::default(), Vec::new()));
+        let worker = thread::spawn(move || serve(&turns, &inbox));
 
         let (report, steps) = mpsc::channel();
-        let (done, _) = mpsc::channel();
-        commands.send(Command::AddBackend(Box::new(Watched(report)), done.clone())).unwrap();
+        commands.send(Command::AddBackend(Box::new(Watched(report)))).unwrap();
         for _ in 0..2 {
-            commands.send(Command::Start(doomed_recording(), done.clone())).unwrap();
+            commands.send(Command::Start(doomed_recording())).unwrap();
             for expected in ["start", "stop", "detach"] {
                 assert_eq!(steps.recv_timeout(Duration::from_secs(60)), Ok(expected));
             }

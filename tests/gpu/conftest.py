@@ -7,17 +7,36 @@ import textwrap
 import pytest
 from harness import ROOT
 
+# Copies of libcupti to repeat some tests with, in place of the one that would be found.
+CUPTI_COPIES = os.environ.get("GPUFETTO_TEST_CUPTI", "").split(":")
 
-@pytest.fixture(scope="session")
-def scenes(tmp_path_factory):
-    """tests/gpu/programs/scenes.cu, compiled once for all of pytest's workers."""
-    path = tmp_path_factory.getbasetemp().parent / "scenes"
-    source = ROOT / "tests/gpu/programs/scenes.cu"
+
+def compiled(name, tmp_path_factory):
+    """A program from tests/gpu/programs, compiled once for all of pytest's workers."""
+    path = tmp_path_factory.getbasetemp().parent / name
+    source = ROOT / f"tests/gpu/programs/{name}.cu"
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists() or path.stat().st_mtime < source.stat().st_mtime:
-            subprocess.run(["nvcc", "-std=c++17", "-arch=native", source, "-o", path], check=True)
+            command = ["nvcc", "-std=c++17", "-arch=native", source, "-lcuda", "-o", path]
+            subprocess.run(command, check=True)
     return path
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    return compiled("scenes", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def rounds(tmp_path_factory):
+    return compiled("rounds", tmp_path_factory)
+
+
+@pytest.fixture(params=CUPTI_COPIES)
+def cupti(request):
+    """The environment that gives a program this copy."""
+    return {"LD_PRELOAD": request.param}
 
 
 @pytest.fixture

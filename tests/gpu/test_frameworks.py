@@ -111,7 +111,7 @@ def test_a_dormant_pytorch_is_recorded_twice_beside_ftrace(gpu, python):
     assert program.finish().stderr.count("gpufetto:") == 0
 
 
-def test_row_20_torch_profiler_works_before_during_and_after(gpu, python):
+def test_torch_profiler_works_before_during_and_after(gpu, python):
     gpu.start_traced()
     program = Puppet(gpu.spawn(GPUFETTO, "run", "--", *python(PUPPET)))
 
@@ -136,7 +136,7 @@ def test_row_20_torch_profiler_works_before_during_and_after(gpu, python):
     program.finish()
 
 
-def test_row_24_torchrun_with_dataloader_workers(gpu, python):
+def test_torchrun_with_dataloader_workers(gpu, python):
     interpreter, script = python("""
         import torch
         if __name__ == "__main__":

@@ -21,7 +21,7 @@ def footprint(record):
     return peak >> 10, len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
 
 
-def test_row_4_exit_with_a_kernel_running(gpu, scenes):
+def test_exit_with_a_kernel_running(gpu, scenes):
     trace = gpu.record([scenes, "unfinished"], status=7)
     assert trace.count("name = 'b'") == 1000
     assert trace.args(trace.work("name = 'a'")[0])["unfinished"] == 1
@@ -37,18 +37,18 @@ def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
 @pytest.mark.parametrize(
     "number", [0, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGABRT, signal.SIGSEGV]
 )
-def test_row_25_any_end_loses_under_a_second(gpu, scenes, number):
+def test_any_end_loses_under_a_second(gpu, scenes, number):
     trace = gpu.record([scenes, int(number)], status=-number or 7, clean=False)
     assert trace.has_only_lost_in_transit()
     last = trace.value("SELECT max(ts) AS last FROM gpufetto_work")
     assert int(trace.stdout) - last < PROMISED_SECONDS * 1000 * MS
 
 
-def test_row_24_forks_under_load_leave_the_trace_exact(gpu, scenes):
+def test_forks_under_load_leave_the_trace_exact(gpu, scenes):
     assert gpu.record([scenes, "forks"]).count("launch_id IS NOT NULL") == 100_000
 
 
-def test_row_24_a_forked_child_that_starts_cuda_is_traced_as_itself(gpu, scenes):
+def test_a_forked_child_that_starts_cuda_is_traced_as_itself(gpu, scenes):
     trace = gpu.record([scenes, "waits", "in-child"])
     launchers = trace.column("""
         SELECT pid FROM gpufetto_work JOIN thread ON utid = launch_utid
@@ -64,7 +64,7 @@ def test_tracing_adds_no_descriptor_to_those_that_cross_exec(gpu, scenes):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_row_25_a_signal_to_record_ends_the_program_and_keeps_the_trace(gpu, scenes, number):
+def test_a_signal_to_record_ends_the_program_and_keeps_the_trace(gpu, scenes, number):
     program = Puppet(gpu.spawn(*gpu.record_command([scenes, "batches"])))
     program.do("")
     time.sleep(PROMISED_SECONDS)
@@ -74,7 +74,7 @@ def test_row_25_a_signal_to_record_ends_the_program_and_keeps_the_trace(gpu, sce
     assert gpu.load().count("launch_id IS NOT NULL") == 50
 
 
-def test_row_25_the_trace_and_the_program_outlive_record(gpu, scenes):
+def test_the_trace_and_the_program_outlive_record(gpu, scenes):
     program = Puppet(gpu.spawn(*gpu.record_command([scenes, "batches"])))
     program.do("")
     time.sleep(PROMISED_SECONDS)
@@ -83,7 +83,7 @@ def test_row_25_the_trace_and_the_program_outlive_record(gpu, scenes):
     assert gpu.load().count("launch_id IS NOT NULL") == 50
 
 
-def test_row_33_short_lived_threads_streams_and_names_stay_bounded(gpu, scenes):
+def test_short_lived_threads_streams_and_names_stay_bounded(gpu, scenes):
     program = Puppet(gpu.spawn(*gpu.record_command([scenes, "churn"])))
     program.do(1000)
     memory, *handles = footprint(program)

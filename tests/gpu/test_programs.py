@@ -45,7 +45,7 @@ def test_a_reused_event_gives_exactly_the_expected_arrows(gpu, scenes, setting, 
     assert trace.args(a)["occupancy_limit_warps"] > 0
 
 
-def test_rows_10_and_11_a_replay_stays_on_one_stream_with_its_captured_ranges(gpu, scenes):
+def test_a_replay_stays_on_one_stream_with_its_captured_ranges(gpu, scenes):
     trace = gpu.record([scenes, "graph"])
     grouped = """
         SELECT name, range_name, count() AS n, count(DISTINCT launch_id) AS launches
@@ -58,20 +58,18 @@ def test_rows_10_and_11_a_replay_stays_on_one_stream_with_its_captured_ranges(gp
     assert trace.value(replay_streams) > 1
 
 
-def test_row_12_the_passes_of_a_while_node_are_kept_although_cupti_ties_none_to_the_launch(
-    gpu, scenes
-):
+def test_the_passes_of_a_while_node_are_kept_although_cupti_ties_none_to_the_launch(gpu, scenes):
     assert gpu.record([scenes, "loop"]).count("name = 'pass'") == 5
 
 
-def test_row_1_dependent_launches_overlap(gpu, scenes):
+def test_dependent_launches_overlap(gpu, scenes):
     trace = gpu.record([scenes, "overlap"])
     work = trace.work()
     assert len(work) == 3 and all(item.launch_id is not None for item in work)
     assert all(item.dur >= wanted * 0.99 * MS for item, wanted in zip(work, [1, 2, 3], strict=True))
 
 
-def test_row_35_ranges_names_and_memory(gpu, scenes):
+def test_ranges_names_and_memory(gpu, scenes):
     trace = gpu.record([scenes, "ranges"])
     a, b = trace.work()
     assert (a.range_name, b.range_name, trace.args(a)["stream_name"]) == (
@@ -102,7 +100,7 @@ def test_planted_stalls_get_their_causes(gpu, scenes):
         assert found[cause] == pytest.approx(300 * MS, rel=0.1)
 
 
-def test_row_3_each_of_many_sessions_has_all_its_kernels(gpu, scenes):
+def test_each_of_many_sessions_has_all_its_kernels(gpu, scenes):
     gpu.start_traced()
     program = Puppet(gpu.spawn(GPUFETTO, "run", "--", scenes, "batches"))
     sessions = []
@@ -118,16 +116,16 @@ def test_row_3_each_of_many_sessions_has_all_its_kernels(gpu, scenes):
     assert [session.load().count(near) for session in sessions] == [50] * 20
 
 
-def test_rows_15_to_17_two_hundred_sessions_against_nine_threads(gpu, scenes):
-    gpu.start_traced()
-    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", scenes, "threads"))
-    for number in range(200):
-        session = gpu.session()
-        time.sleep(0.02)
-        session.stop()
-        time.sleep(0.05 * (number % 4 == 0))
-    print(set(program.finish().stderr.splitlines()))
-    assert session.load().count("launch_id IS NOT NULL") > 0
+def test_a_capture_leaves_other_threads_their_arrows_and_raises_no_alarm(gpu, scenes):
+    trace = gpu.record([scenes, "beside-capture"])
+    waits = [("a", "b"), ("b", "cudaStreamSynchronize"), ("b", "cudaDeviceSynchronize")]
+    assert trace.arrows() == sorted([*waits, (LAUNCH, "a"), (LAUNCH, "b")])
+    assert trace.totals()["launches_without_work"] == 0 and "another tool" not in trace.stderr
+
+
+def test_green_contexts_wait_for_each_other(gpu, scenes):
+    arrows = gpu.record([scenes, "green"]).arrows()
+    assert {("a", "b"), ("b", "cuCtxSynchronize_v2")} <= set(arrows)
 
 
 def test_the_rust_example_shows_its_spans_over_its_kernels(gpu):

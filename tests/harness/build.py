@@ -12,6 +12,12 @@ CUDA_13 = DEPS / "cuda-13/nvidia/cu13/include"
 CUPTI_HEADERS = {"13": CUDA_13, "12": DEPS / "cuda-12/nvidia/cuda_cupti/include"}
 # Calls that no release has yet.
 FUTURE_CALLS = {1000: "cudaLaunchTomorrow_v15000", 1001: "cudaMystery_v15000"}
+# Calls that are newer than the headers, with their ids in CUPTI 13.5.
+RECENT_CALLS = {
+    534: "cudaExecutionCtxSynchronize_v13010",
+    543: "cudaExecutionCtxRecordEvent_v13010",
+    544: "cudaExecutionCtxWaitEvent_v13010",
+}
 
 
 def compile_c(source, output, *flags):
@@ -34,7 +40,7 @@ class Builds:
             header = (CUDA_13 / f"cupti_{api}_cbid.h").read_text()
             found = re.findall(r"_TRACE_CBID_(\w*cu\w+)\s*= (\d+)", header)
             names |= {(domain, int(number)): name for name, number in found}
-        names |= {(2, number): name for number, name in FUTURE_CALLS.items()}
+        names |= {(2, number): name for number, name in (RECENT_CALLS | FUTURE_CALLS).items()}
         table = "".join(f'[{domain}][{id}] = "{name}",\n' for (domain, id), name in names.items())
         (self.folder / "callback_names.inc").write_text(table)
         ids = {name: number for (_, number), name in names.items()}

@@ -3,6 +3,7 @@
 import collections
 import ctypes as c
 import functools
+import itertools
 import json
 import os
 import pathlib
@@ -27,7 +28,7 @@ class Work(c.Structure):
         *fields(u64, "node bytes"),
         ("name", c.c_char_p),
         *fields(u64, "start end duration"),
-        ("exact", u32),
+        *fields(u32, "exact context"),
     ]
 
 
@@ -38,20 +39,24 @@ class Call(c.Structure):
         ("until", u64),
         *fields(u32, "sync_type is_event_record stream event"),
         ("works", c.POINTER(Work)),
-        *fields(u32, "work_count correlation"),
+        *fields(u32, "work_count correlation graph node changes_context begins_capture"),
     ]
 
 
 class State(c.Structure):
-    _fields_ = fields(
-        u64, "subscribed kinds finalized finalized_in_callback clock_registrations other_records"
-    )
+    _fields_ = [
+        *fields(u64, "subscribed kinds finalized finalized_in_callback waits_for_work"),
+        *fields(u64, "clock_registrations other_records flushes flushes_held"),
+    ]
 
 
 IDS = json.loads((BUILD / "callback_ids.json").read_text())
 driver = c.CDLL(str(BUILD / "driver/libcuda.so.1"))
 free_at = collections.defaultdict(int)
 events = {}
+is_capturing = (c.c_uint8 * 256).in_dll(driver, "sim_gpu")
+captured_events = set()
+nodes = itertools.count(1 << 20)
 
 
 def now():
@@ -105,6 +110,7 @@ def prepare(name, under=None, parameters=(0, 0), works=(), **more):
 def call(name, **details):
     made = prepare(name, **details)
     driver.sim_call(c.byref(made))
+    assert made.status == details.get("status", 0), f"{name} gave {made.status}"
     for work in made.works[: made.work_count]:
         if not work.exact:
             free_at[work.stream] = max(free_at[work.stream], work.end)
@@ -128,7 +134,9 @@ def work(name="k", stream=7, duration=10 * US, kind=KERNEL, at=None, **more):
 
 
 def launch(name="k", api="cudaLaunchKernel_v7000", **details):
-    return call(api, under="cuLaunchKernel", works=[work(name, **details)])
+    kernel = work(name, **details)
+    effect = {"node": next(nodes)} if is_capturing[kernel.stream % 256] else {"works": [kernel]}
+    return call(api, under="cuLaunchKernel", **effect)
 
 
 def copy(size, kind=COPY, **details):
@@ -136,8 +144,25 @@ def copy(size, kind=COPY, **details):
     return call(api, works=[work(kind=kind, bytes=size, **details)])
 
 
-def launch_graph(works, stream=7):
-    return call("cudaGraphLaunch_v10000", parameters=(1, stream << 8), works=works)
+def launch_graph(works, stream=7, graph=1):
+    details = {"parameters": (graph, stream << 8), "works": works, "graph": graph}
+    return call("cudaGraphLaunch_v10000", under="cuGraphLaunch", **details)
+
+
+def begin_capture(stream=7):
+    is_capturing[stream] = 1
+    call("cudaStreamBeginCapture_v10000", under="cuStreamBeginCapture_v2", begins_capture=1)
+
+
+def end_capture():
+    """Ends the capture, on all the streams that have joined it."""
+    is_capturing[:] = bytes(256)
+    captured_events.clear()
+    call("cudaStreamEndCapture_v10000", under="cuStreamEndCapture")
+
+
+def change_context(api, duration):
+    call(api, changes_context=1, until=now() + duration)
 
 
 def storm(count, name="k", period=0, **details):
@@ -147,12 +172,15 @@ def storm(count, name="k", period=0, **details):
 
 def record(event, stream):
     events[event] = free_at[stream]
+    if is_capturing[stream]:
+        captured_events.add(event)
     details = {"is_event_record": 1, "stream": stream, "event": event}
     return call("cudaEventRecord_v3020", parameters=(event, stream << 8), **details)
 
 
 def wait(stream, event):
     free_at[stream] = max(free_at[stream], events.get(event, 0))
+    is_capturing[stream] |= event in captured_events
     details = {"sync_type": 2, "stream": stream, "event": event}
     call("cudaStreamWaitEvent_v3020", parameters=(stream << 8, event), **details)
 
@@ -210,11 +238,24 @@ def play(capture, seed=None):
     time.sleep((max(values) - min(values)) / 1e9)
 
 
-def keep_calling(duration, done):
-    """Starts a thread that makes one call of `duration` after another, until `done()`."""
+def on_a_thread(body):
+    thread = threading.Thread(target=body, daemon=True)
+    thread.start()
+    return thread
+
+
+def keep(*steps):
+    """Starts a thread that goes through `steps` for ever. Returns a list that grows each time."""
+    rounds = []
 
     def loop():
-        while not done():
-            call("cudaGetDevice_v3020", until=now() + duration)
+        while True:
+            rounds.append([step() for step in steps] and None)
 
-    threading.Thread(target=loop, daemon=True).start()
+    on_a_thread(loop)
+    return rounds
+
+
+def wait_for_rounds(rounds, more=2):
+    target = len(rounds) + more
+    wait_for(lambda: len(rounds) >= target, "the thread's next rounds")

@@ -7,7 +7,8 @@
 
 #include "sim.h"
 
-void (*sim_interceptor)(struct call *, void (*)(struct call *));
+struct gpu sim_gpu = {.gate = PTHREAD_MUTEX_INITIALIZER};
+void (*volatile sim_interceptor)(struct call *, void (*)(struct call *));
 static int ready;
 
 static int physical(int ordinal) {
@@ -36,18 +37,41 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
   return *value = values[attribute], 0;
 }
 
+/* Handles are numbers, shifted. A green context's handle is not that of its context. */
+int cuStreamIsCapturing(uintptr_t stream, int *status) { return *status = sim_gpu.is_capturing[(stream >> 8) % SIM_HANDLES], 0; }
+int cuCtxFromGreenCtx(uintptr_t *context, uintptr_t green) { return *context = green - 1, 0; }
+
+/* Holds up all calls, and waits for the GPU. Once CUPTI has been attached, it is not supported. */
+int cuCheckpointProcessLock(int pid, unsigned *timeout_ms) {
+  (void)pid;
+  if (sim_gpu.has_had_tool) return 801;
+  pthread_mutex_lock(&sim_gpu.gate);
+  uint64_t deadline = *timeout_ms ? sim_clock(CLOCK_BOOTTIME) + *timeout_ms * 1000000ull : UINT64_MAX;
+  if (sim_gpu.busy_until <= deadline) return sim_sleep_until(sim_gpu.busy_until), 0;
+  return sim_sleep_until(deadline), pthread_mutex_unlock(&sim_gpu.gate), 600;
+}
+int cuCheckpointProcessUnlock(void) { return pthread_mutex_unlock(&sim_gpu.gate); }
+
 static void body(struct call *call) {
+  sim_gpu.has_faulted |= sim_gpu.is_spoiled[call->graph];
+  if (sim_gpu.has_faulted) call->status = SIM_LAUNCH_FAILED;
   for (struct work *work = call->works; work < call->works + call->work_count; work++) {
     if (work->exact) continue;
     uint64_t earliest = sim_clock(CLOCK_BOOTTIME) + 3000;
     if (work->start < earliest) work->start = earliest;
     work->end = work->start + work->duration;
+    if (work->end > sim_gpu.busy_until) sim_gpu.busy_until = work->end;
   }
-  struct timespec until = {call->until / 1000000000, call->until % 1000000000};
-  while (call->until && clock_nanosleep(CLOCK_BOOTTIME, TIMER_ABSTIME, &until, NULL)) continue;
+  if (call->until) sim_sleep_until(call->until);
 }
 
-void sim_call(struct call *call) { sim_interceptor ? sim_interceptor(call, body) : body(call); }
+void sim_call(struct call *call) {
+  pthread_mutex_lock(&sim_gpu.gate), pthread_mutex_unlock(&sim_gpu.gate);
+  __atomic_add_fetch(&sim_gpu.contexts_changing, call->changes_context, __ATOMIC_SEQ_CST);
+  typeof(sim_interceptor) interceptor = sim_interceptor;
+  interceptor ? interceptor(call, body) : body(call);
+  __atomic_sub_fetch(&sim_gpu.contexts_changing, call->changes_context, __ATOMIC_SEQ_CST);
+}
 
 /* Makes `call` again and again, no faster than once in `period` nanoseconds. */
 void sim_storm(struct call *call, uint64_t count, uint64_t period) {

@@ -3,11 +3,17 @@
  * plain flush of a buffer with unfinished work in it. It is harsher in two ways: it holds
  * its lock while it calls back, and it spoils each kernel's name right afterwards.
  *
+ * It attaches and finalizes as CUPTI 13.0 and 13.5 were measured to on an H100. Both wait for
+ * running work, and attaching holds up the program's calls meanwhile. Finalizing spoils each graph
+ * last launched with records off or launched during it, and crashes beside a capture or a change
+ * of contexts.
+ *
  * SIM_VERSION changes the version, SIM_FAIL names a function that fails, and SIM_PAD
  * lengthens every record as a future release might. */
 #define _GNU_SOURCE
 #include <cupti.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -26,7 +32,8 @@ static const char *names[3][IDS] = {
 };
 
 /* What tests look at. */
-struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, clock_registrations, other_records; } sim_state;
+struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for_work, clock_registrations, other_records,
+                  flushes, flushes_held; } sim_state;
 
 static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
@@ -40,6 +47,8 @@ static CUpti_CallbackFunc volatile subscriber;
 static uint8_t enabled[4][IDS];
 static __thread int in_callback;
 static const char *failing;
+static volatile int is_finalizing, has_seen_capture, holds_flushes;
+static uint8_t was_launched_unrecorded[SIM_HANDLES];
 
 #define MAY_FAIL if (failing && !strcmp(failing, __func__)) return CUPTI_ERROR_UNKNOWN
 #define IS_ON(kind) (sim_state.kinds >> (kind) & 1)
@@ -116,7 +125,8 @@ void sim_record(const void *record, size_t size, uint64_t busy_until) {
 #define WORK_FIELDS                                                                                      \
   .kind = work->kind, .start = work->exact ? work->start : stamp(work->start),                           \
   .end = work->exact ? work->end : stamp(work->end), .deviceId = work->device,                           \
-  .contextId = 1 + work->device, .streamId = work->stream, .correlationId = correlation,                 \
+  .contextId = work->context ?: 1 + work->device, .streamId = work->stream,                              \
+  .correlationId = correlation,                                                                          \
   .graphId = work->graph, .graphNodeId = work->node, .channelID = work->stream % 4
 
 static void record_work(struct work *work, uint32_t correlation) {
@@ -142,6 +152,12 @@ static void call_back(uint32_t domain, uint32_t id, const void *data) {
   in_callback--;
 }
 
+void sim_graph_node(uint64_t node, uint64_t original) {
+  CUpti_GraphData graph = {.node = (CUgraphNode)node, .originalNode = (CUgraphNode)original};
+  call_back(CUPTI_CB_DOMAIN_RESOURCE, original ? CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED : CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED,
+            &(CUpti_ResourceData){.resourceDescriptor = &graph});
+}
+
 static void intercept(struct call *call, void (*body)(struct call *)) {
   uint64_t start = stamp(sim_clock(CLOCK_BOOTTIME)), scratch;
   uint32_t correlation = call->correlation = __atomic_add_fetch(&correlations, 1, __ATOMIC_RELAXED);
@@ -149,6 +165,9 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
                              .functionReturnValue = &call->status, .correlationData = &scratch, .correlationId = correlation};
   call_back(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_id, &data);
   call_back(CUPTI_CB_DOMAIN_DRIVER_API, call->driver_id, &data);
+  if (call->graph) was_launched_unrecorded[call->graph] = is_finalizing || !IS_ON(KIND(CONCURRENT_KERNEL));
+  if (call->begins_capture || call->node) has_seen_capture = 1;
+  if (call->node) sim_graph_node(call->node, 0);
   body(call);
   for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
   if (call->sync_type)
@@ -165,12 +184,6 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   data.callbackSite = CUPTI_API_EXIT;
   call_back(CUPTI_CB_DOMAIN_DRIVER_API, call->driver_id, &data);
   call_back(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_id, &data);
-}
-
-void sim_graph_node(uint64_t node, uint64_t original) {
-  CUpti_GraphData graph = {.node = (CUgraphNode)node, .originalNode = (CUgraphNode)original};
-  call_back(CUPTI_CB_DOMAIN_RESOURCE, original ? CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED : CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED,
-            &(CUpti_ResourceData){.resourceDescriptor = &graph});
 }
 
 void sim_allocate(int64_t bytes) {
@@ -198,7 +211,19 @@ __attribute__((constructor)) static void load(void) {
   version = getenv("SIM_VERSION") ? atoi(getenv("SIM_VERSION")) : CUPTI_API_VERSION;
   padding = getenv("SIM_PAD") ? atoi(getenv("SIM_PAD")) : 0;
   failing = getenv("SIM_FAIL");
-  sim_interceptor = intercept;
+}
+
+static void wait_for_work(void) {
+  sim_state.waits_for_work += sim_gpu.busy_until > sim_clock(CLOCK_BOOTTIME);
+  sim_sleep_until(sim_gpu.busy_until);
+}
+
+static void attach(void) {
+  if (sim_interceptor) return;
+  pthread_mutex_lock(&sim_gpu.gate);
+  wait_for_work();
+  sim_interceptor = intercept, sim_gpu.has_had_tool = 1;
+  pthread_mutex_unlock(&sim_gpu.gate);
 }
 
 CUptiResult cuptiGetVersion(uint32_t *out) { MAY_FAIL; return *out = version, 0; }
@@ -207,7 +232,7 @@ CUptiResult cuptiGetTimestamp(uint64_t *time) { MAY_FAIL; return *time = tool_cl
 CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id) { MAY_FAIL; return *id = (uint64_t)node, 0; }
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) { MAY_FAIL; return system_thread_ids = type, 0; }
 CUptiResult cuptiActivityEnableCudaEventDeviceTimestamps(uint8_t on) { MAY_FAIL; return event_timestamps = on, 0; }
-CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { MAY_FAIL; return sim_state.kinds |= 1ull << kind, 0; }
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { MAY_FAIL; return attach(), sim_state.kinds |= 1ull << kind, 0; }
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { MAY_FAIL; return sim_state.kinds &= ~(1ull << kind), 0; }
 
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
@@ -221,10 +246,16 @@ CUptiResult cuptiGetStreamIdEx(CUcontext context, CUstream stream, uint8_t per_t
   return *id = stream ? (uintptr_t)stream >> 8 : per_thread ? 99 : 7, 0;
 }
 
+CUptiResult cuptiGetContextId(CUcontext context, uint32_t *id) {
+  MAY_FAIL;
+  return *id = (uintptr_t)context >> 8, (uintptr_t)context & 1 ? CUPTI_ERROR_INVALID_CONTEXT : 0;
+}
+
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, void *data) {
   MAY_FAIL;
   (void)data;
   if (sim_state.subscribed) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  attach();
   *handle = (CUpti_SubscriberHandle)&sim_state;
   return subscriber = callback, sim_state.subscribed = 1, 0;
 }
@@ -259,8 +290,11 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_r
   return pthread_mutex_unlock(&lock);
 }
 
+void sim_hold_flushes(int hold) { holds_flushes = hold; }
+
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   MAY_FAIL;
+  for (sim_state.flushes++; (sim_state.flushes_held = holds_flushes);) usleep(1000);
   pthread_mutex_lock(&lock);
   deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   return pthread_mutex_unlock(&lock);
@@ -283,7 +317,16 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream
 CUptiResult cuptiFinalize(void) {
   MAY_FAIL;
   if (!failing && (sim_state.subscribed || sim_state.kinds)) abort();
-  tool_clock = NULL, system_thread_ids = 0;
+  if (sim_gpu.contexts_changing || (has_seen_capture && memchr(sim_gpu.is_capturing, 1, SIM_HANDLES))) {
+    pthread_sigmask(SIG_SETMASK, &(sigset_t){0}, NULL);
+    raise(SIGSEGV);
+  }
+  is_finalizing = 1;
+  wait_for_work();
+  usleep(3000);
+  for (int graph = 0; graph < SIM_HANDLES; graph++) sim_gpu.is_spoiled[graph] |= was_launched_unrecorded[graph];
+  sim_interceptor = NULL, is_finalizing = has_seen_capture = system_thread_ids = 0;
+  if (version < 130500) tool_clock = NULL, dropped = 1;
   sim_state.finalized_in_callback += in_callback > 0;
   return sim_state.finalized++, 0;
 }

@@ -20,3 +20,12 @@ void push_registered_in(const char *domain_name, const char *name, int payload) 
                                       .message.registered = nvtxDomainRegisterStringA(domain, name)};
   nvtxDomainRangePushEx(domain, &attributes);
 }
+
+volatile long registered;
+void register_for_ever(void) {
+  for (;; registered++) nvtxDomainRegisterStringA(NULL, "step");
+}
+
+void burst(int count) {
+  while (count--) nvtxRangePushA("burst"), nvtxRangePop();
+}

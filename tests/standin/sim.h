@@ -1,4 +1,5 @@
 /* What the stand-in CUDA driver and the stand-in CUPTI share. cuda.py mirrors these structs. */
+#include <pthread.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -8,7 +9,7 @@ struct work {
   const char *name;
   /* Unless `exact`, the work starts after its launch and not before `start`. Both are written back. */
   uint64_t start, end, duration;
-  uint32_t exact;
+  uint32_t exact, context;
 };
 
 struct call {
@@ -20,13 +21,33 @@ struct call {
   uint32_t sync_type, is_event_record, stream, event;
   struct work *works;
   uint32_t work_count, correlation;
+  /* The graph that the call launches, and the node that it adds to a capture. */
+  uint32_t graph, node;
+  uint32_t changes_context, begins_capture;
 };
 
-/* CUPTI sets this when it is loaded. It runs `body` in the middle of the call. */
-extern void (*sim_interceptor)(struct call *, void (*body)(struct call *));
+enum { SIM_HANDLES = 256, SIM_LAUNCH_FAILED = 719 };
+
+extern struct gpu {
+  /* By stream. The program's side sets these. */
+  uint8_t is_capturing[SIM_HANDLES];
+  /* By graph. Launching such a one faults, and every call fails from then on. */
+  uint8_t is_spoiled[SIM_HANDLES];
+  uint64_t has_faulted, has_had_tool, busy_until, contexts_changing;
+  /* No call begins while this is held. */
+  pthread_mutex_t gate;
+} sim_gpu;
+
+/* Set while CUPTI is attached. It runs `body` in the middle of the call. */
+extern void (*volatile sim_interceptor)(struct call *, void (*body)(struct call *));
 
 static inline uint64_t sim_clock(clockid_t clock) {
   struct timespec time;
   clock_gettime(clock, &time);
   return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+static inline void sim_sleep_until(uint64_t time) {
+  struct timespec until = {time / 1000000000, time % 1000000000};
+  while (clock_nanosleep(CLOCK_BOOTTIME, TIMER_ABSTIME, &until, NULL)) continue;
 }

@@ -1,13 +1,13 @@
-//! What one session has switched on in CUPTI, and whether it is still ours.
+//! What we have switched on in CUPTI, and whether it is still ours.
 
 use std::sync::atomic::Ordering;
 
 use super::buffers::{self, LENDER};
-use super::callbacks;
 use super::cupti::{self, Cupti, Subscriber, Version, domain};
 use super::decode::Decoder;
 use super::driver::Driver;
 use super::layout::kind;
+use super::{callbacks, leak, traffic};
 use crate::activity::{Count, Fact, MILLISECOND, Nanos};
 use crate::backend::lender::Lender;
 use crate::backend::{Collection, HostCalls};
@@ -22,58 +22,66 @@ const DISPLACED: &str = "CUPTI stopped giving us records: another tool (such as 
     has taken its buffers, so GPU work is missing from here on. The next session tries again";
 
 pub struct Attachment {
-    pub cupti: &'static Cupti,
-    pub collection: Collection,
+    cupti: &'static Cupti,
     intake: &'static Intake,
     lender: &'static Lender<Decoder>,
+    subscriber: Option<Subscriber>,
+    /// The latest session's.
+    collection: Collection,
     kinds: Vec<u32>,
     knows_gpus: bool,
+    paused_at: Nanos,
     requests_seen: u64,
     silent_flushes: u32,
     displaced: bool,
 }
 
-pub enum Ending {
-    Drained,
-    WorkRunning,
-    /// Another tool is using CUPTI's records now.
-    Displaced,
-}
-
 impl Attachment {
-    pub fn new(cupti: &'static Cupti, intake: &'static Intake, collection: Collection) -> Self {
+    pub fn new(cupti: &'static Cupti, intake: &'static Intake) -> Self {
         let lender = LENDER.get_or_init(Lender::default);
         Self {
             cupti,
-            collection,
             intake,
             lender,
+            subscriber: None,
+            collection: Collection::default(),
             kinds: Vec::new(),
             knows_gpus: false,
+            paused_at: 0,
             requests_seen: lender.requests(),
             silent_flushes: 0,
             displaced: false,
         }
     }
 
-    pub fn enable(&mut self, subscriber: Option<Subscriber>) -> Result<(), cupti::Error> {
+    /// Starts a session. If the last one's records of work are still on, they stay on throughout.
+    pub fn enable(&mut self, collection: &Collection, watch: bool) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
+        self.disable_kinds(|kind| !WORK_KINDS.contains(&kind));
+        self.collection = collection.clone();
+        (self.knows_gpus, self.silent_flushes, self.displaced) = (false, 0, false);
+        if collection.host_calls == HostCalls::Records {
+            self.unsubscribe();
+            cupti.use_system_thread_ids()?;
+        } else if self.subscriber.is_none() {
+            traffic::begin_watch();
+            self.subscriber = Some(cupti.subscribe(callbacks::on_callback)?);
+        }
         // Registering twice has put records in another clock, and finalizing forgets it.
         if !has_our_clock(cupti) {
             cupti.register_clock(clock::now_for_vendor)?;
         }
-        if self.collection.host_calls == HostCalls::Records {
-            cupti.use_system_thread_ids()?;
-        }
+        self.enable_callbacks(watch)?;
         let registries = domain::API.map(|id| cupti.registry(id));
-        let mut decoder = Decoder::new(cupti.version, registries, &self.collection);
-        decoder.own_thread = Some(os::thread::current());
-        *lock(&self.lender.decoder) = Some(decoder);
+        *lock(&self.lender.decoder) = Some(Decoder::new(cupti.version, registries, collection));
         cupti.register_buffers(buffers::on_request, buffers::on_complete)?;
         self.learn_gpus();
-        // Kinds before callbacks, so that no launch is seen whose work is not.
         self.enable_kinds()?;
-        subscriber.map_or(Ok(()), |subscriber| self.enable_callbacks(subscriber))
+        // Drops so far are not this session's. CUPTI 13.0 has one from its last finalize.
+        let _ = cupti.dropped_records();
+        // Last, so that no launch is recorded whose work is not.
+        callbacks::record(cupti, collection);
+        Ok(())
     }
 
     /// Returns the time before which the work of every launch has been delivered.
@@ -83,24 +91,26 @@ impl Attachment {
             return now;
         }
         self.flush_vendor(false);
+        if let Some(warning) = leak::take_warning(self.cupti.version) {
+            self.intake.warn(warning);
+        }
         // A launch's record is put in a buffer during the call, and filled in later.
         self.lender.oldest_loan().map_or(now, |oldest| oldest.min(now))
     }
 
-    pub fn disable(&mut self, subscriber: Option<Subscriber>) {
-        for id in [domain::DRIVER, domain::RUNTIME, domain::RESOURCE] {
-            // Calls that still come are ignored, since nothing is being recorded.
-            let _ = subscriber.map(|subscriber| self.cupti.switch_domain(subscriber, id, false));
-        }
-        // If the kinds are another tool's now, it is not to be disturbed.
-        if !self.check_displaced() {
-            self.disable_kinds();
-        }
+    pub fn pause(&mut self) {
+        callbacks::record_nothing();
+        self.paused_at = clock::now();
     }
 
-    /// Takes all that CUPTI still has.
-    pub fn finish(&mut self) -> Ending {
-        let is_running = self.lender.oldest_loan().is_some();
+    /// Whether the work of all launches before the pause has come.
+    pub fn has_delivered_all(&self) -> bool {
+        !self.displaced && self.lender.oldest_loan().is_none_or(|lent| lent > self.paused_at)
+    }
+
+    /// Switches records off, and takes all that CUPTI still has, finished or not.
+    pub fn take_the_rest(&mut self) {
+        self.switch_records_off();
         if !self.displaced {
             self.flush_vendor(true);
         }
@@ -108,11 +118,59 @@ impl Attachment {
             self.intake.count(Count::VendorLossUnknown, 1);
             self.set_displaced(true);
         }
-        match (self.displaced, is_running) {
-            (true, _) => Ending::Displaced,
-            (false, true) => Ending::WorkRunning,
-            (false, false) => Ending::Drained,
+    }
+
+    pub fn stop_decoding(&mut self) {
+        *lock(&self.lender.decoder) = None;
+    }
+
+    /// CUPTI keeps a buffer for as long as any work in it is unfinished.
+    pub fn is_gpu_idle(&self) -> bool {
+        self.cupti.flush(false).is_ok() && self.lender.oldest_loan().is_none()
+    }
+
+    pub fn is_displaced(&self) -> bool {
+        self.displaced
+    }
+
+    pub fn has_another_clock(&self) -> bool {
+        self.cupti.timestamp().is_ok() && !has_our_clock(self.cupti)
+    }
+
+    pub fn switch_records_off(&mut self) {
+        // If the kinds are another tool's now, it is not to be disturbed.
+        if self.displaced || self.has_another_clock() {
+            self.kinds.clear();
         }
+        self.disable_kinds(|_| true);
+    }
+
+    /// Leaves CUPTI attached, with nothing on, for any tool to take.
+    pub fn release(mut self) {
+        self.unsubscribe();
+        self.discard_records();
+    }
+
+    pub fn finalize(mut self) -> Result<(), cupti::Error> {
+        self.discard_records();
+        self.cupti.finalize()
+    }
+
+    fn discard_records(&mut self) {
+        let had_records = !self.kinds.is_empty() && !self.displaced && !self.has_another_clock();
+        self.switch_records_off();
+        if had_records {
+            // No session wants them, so nothing is lost if this fails.
+            let _ = self.cupti.flush(true);
+        }
+        self.lender.close();
+    }
+
+    /// Returns whether that worked.
+    pub fn unsubscribe(&mut self) -> bool {
+        let unsubscribed = self.subscriber.take().map_or(Ok(()), |s| self.cupti.unsubscribe(s));
+        let complain = |error: &_| os::warn(&format!("other tools may find CUPTI taken: {error}"));
+        unsubscribed.inspect_err(complain).is_ok()
     }
 
     fn enable_kinds(&mut self) -> Result<(), cupti::Error> {
@@ -124,6 +182,7 @@ impl Attachment {
             self.intake.warn(format!("events get no device timestamps: {why}"));
         }
         let mut required = Vec::from(WORK_KINDS);
+        required.retain(|kind| !self.kinds.contains(kind));
         let mut optional = vec![kind::OVERHEAD, kind::MEMORY];
         if collection.uses_sync_records() {
             required.push(kind::SYNCHRONIZATION);
@@ -147,12 +206,13 @@ impl Attachment {
         Ok(())
     }
 
-    pub fn disable_kinds(&mut self) {
+    fn disable_kinds(&mut self, chosen: impl Fn(u32) -> bool) {
         if self.kinds.is_empty() {
             return;
         }
         self.switch_unwanted_records(true);
-        for kind in self.kinds.drain(..).rev() {
+        self.kinds.reverse();
+        for kind in self.kinds.extract_if(.., |kind| chosen(*kind)) {
             if let Err(error) = self.cupti.switch_kind(kind, false) {
                 os::warn(&format!("CUPTI goes on recording: {error}"));
             }
@@ -173,20 +233,18 @@ impl Attachment {
         }
     }
 
-    fn enable_callbacks(&self, subscriber: Subscriber) -> Result<(), cupti::Error> {
-        let collection = &self.collection;
-        callbacks::KEEP_NESTED.store(collection.host_calls == HostCalls::All, Ordering::Relaxed);
-        callbacks::READ_WAITS.store(!collection.uses_sync_records(), Ordering::Relaxed);
-        for id in [callbacks::GRAPH_NODE_CREATED, callbacks::GRAPH_NODE_CLONED] {
-            self.cupti.enable_callback(subscriber, domain::RESOURCE, id)?;
+    /// With `watch`, also on the calls that are not recorded but that finalizing has to know of.
+    fn enable_callbacks(&self, watch: bool) -> Result<(), cupti::Error> {
+        let cupti = self.cupti;
+        let Some(subscriber) = self.subscriber else { return Ok(()) };
+        for id in callbacks::RESOURCE_EVENTS {
+            cupti.switch_callback(subscriber, domain::RESOURCE, id, true)?;
         }
-        // The runtime's first, or a driver call under one would pass for the program's own.
-        for id in [domain::RUNTIME, domain::DRIVER] {
-            for (call, function) in self.cupti.registry(id).iter() {
-                if function.is_wanted(collection) {
-                    // Some named ids are retired, and refuse.
-                    let _ = self.cupti.enable_callback(subscriber, id, call);
-                }
+        for id in domain::API {
+            for (call, function) in cupti.registry(id).iter() {
+                let on = function.is_wanted(&self.collection) || watch && !function.is_noise;
+                // Some named ids are retired, and refuse.
+                let _ = cupti.switch_callback(subscriber, id, call, on);
             }
         }
         Ok(())
@@ -211,6 +269,9 @@ impl Attachment {
     fn flush_vendor(&self, forced: bool) {
         if let Some(decoder) = &mut *lock(&self.lender.decoder) {
             decoder.forced = forced;
+            if os::thread::is_spawned() {
+                decoder.own_thread = Some(os::thread::current());
+            }
         }
         // After a fault on the device this fails, and yet delivers what it has.
         if self.cupti.flush(forced).is_err() && forced {
@@ -232,8 +293,7 @@ impl Attachment {
         } else if launched {
             self.silent_flushes += 1;
         }
-        let has_other_clock = self.cupti.timestamp().is_ok() && !has_our_clock(self.cupti);
-        self.set_displaced(has_other_clock || self.silent_flushes >= SILENT_FLUSHES);
+        self.set_displaced(self.has_another_clock() || self.silent_flushes >= SILENT_FLUSHES);
         self.displaced
     }
 

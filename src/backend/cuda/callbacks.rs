@@ -1,5 +1,5 @@
 //! CUPTI's callbacks on the program's own threads: the tuned path for host calls.
-//! Nothing here locks or allocates.
+//! While recording, nothing here locks or allocates.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -7,22 +7,32 @@ use std::ffi::{c_char, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cupti::{Cupti, Handle, domain};
-use super::decode::{correlation, stream_id};
-use super::{CUPTI, teardown};
-use crate::activity::{Api, Dependency, EventId, Interval, Nanos, Role};
-use crate::backend::registry::Function;
+use super::decode::correlation;
+use super::dependency::Parameters;
+use super::traffic::{self, CallId};
+use super::{CUPTI, leak, lifecycle};
+use crate::activity::{Interval, Nanos, Role};
+use crate::backend::registry::{Function, MAX_CALL_ID};
+use crate::backend::{Collection, HostCalls};
 use crate::intake::{self, Entry, Intake};
 use crate::os::{self, clock};
 
 /// `CUpti_CallbackIdResource`.
-pub const GRAPH_NODE_CREATED: u32 = 13;
-pub const GRAPH_NODE_CLONED: u32 = 20;
+const CONTEXT_CREATED: u32 = 1;
+const CONTEXT_ENDING: u32 = 2;
+const GRAPH_NODE_CREATED: u32 = 13;
+const GRAPH_NODE_CLONED: u32 = 20;
+pub const RESOURCE_EVENTS: [u32; 4] =
+    [CONTEXT_CREATED, CONTEXT_ENDING, GRAPH_NODE_CREATED, GRAPH_NODE_CLONED];
 
+/// Which of the driver's and the runtime's functions are recorded. Others are only watched.
+static RECORDED: [[AtomicBool; MAX_CALL_ID as usize]; 2] =
+    [const { [const { AtomicBool::new(false) }; _] }; _];
 /// Whether a driver call under a runtime call is recorded too.
-pub static KEEP_NESTED: AtomicBool = AtomicBool::new(false);
+static KEEP_NESTED: AtomicBool = AtomicBool::new(false);
 /// Whether waits are read from the calls' parameters.
-pub static READ_WAITS: AtomicBool = AtomicBool::new(false);
-/// Set by each kernel launch, for the worker to clear.
+static READ_WAITS: AtomicBool = AtomicBool::new(false);
+/// Set by each kernel launch that reaches a GPU, for the worker to clear.
 pub static LAUNCHED: AtomicBool = AtomicBool::new(false);
 
 /// `CUpti_CallbackData`.
@@ -30,11 +40,11 @@ pub static LAUNCHED: AtomicBool = AtomicBool::new(false);
 pub struct CallData {
     is_exit: u32,
     function_name: *const c_char,
-    parameters: *const Handle,
+    pub parameters: *const Handle,
     result: *const u32,
     symbol_name: *const c_char,
-    context: Handle,
-    context_id: u32,
+    pub context: Handle,
+    pub context_id: u32,
     scratch: *mut u64,
     correlation: u32,
 }
@@ -66,6 +76,28 @@ struct Open {
 thread_local! {
     /// The thread's open driver call, and its open runtime call.
     static OPEN: [Cell<Option<Open>>; 2] = const { [Cell::new(None), Cell::new(None)] };
+    /// Whether a graph got a node since the thread last entered a launch.
+    static HAS_MADE_NODE: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn record(cupti: &Cupti, collection: &Collection) {
+    KEEP_NESTED.store(collection.host_calls == HostCalls::All, Ordering::Relaxed);
+    READ_WAITS.store(!collection.uses_sync_records(), Ordering::Relaxed);
+    // The runtime's first, or a driver call under one would pass for the program's own.
+    for domain in [domain::RUNTIME, domain::DRIVER] {
+        for (id, function) in cupti.registry(domain).iter() {
+            is_recorded(domain, id).store(function.is_wanted(collection), Ordering::Relaxed);
+        }
+    }
+}
+
+pub fn record_nothing() {
+    RECORDED.as_flattened().iter().for_each(|flag| flag.store(false, Ordering::Relaxed));
+}
+
+#[inline]
+fn is_recorded(domain: u32, id: u32) -> &'static AtomicBool {
+    &RECORDED[usize::from(domain == domain::RUNTIME)][id as usize]
 }
 
 /// # Safety
@@ -76,14 +108,18 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
     };
     // SAFETY: the caller's promise.
     os::contain((), || unsafe {
-        match (domain, intake::recording()) {
-            (domain::DRIVER | domain::RUNTIME, _) if teardown::is_watching() => {
-                teardown::on_call(cupti, (*data.cast::<CallData>()).is_exit != 0);
+        match (domain, id) {
+            (domain::DRIVER | domain::RUNTIME, _) => on_call(cupti, domain, id, &*data.cast()),
+            (domain::RESOURCE, CONTEXT_CREATED | CONTEXT_ENDING) => traffic::on_context_change(),
+            (domain::RESOURCE, GRAPH_NODE_CREATED | GRAPH_NODE_CLONED) => {
+                HAS_MADE_NODE.set(true);
+                if id == GRAPH_NODE_CLONED {
+                    leak::on_instantiation();
+                }
+                if let Some(intake) = intake::recording() {
+                    on_graph_node(cupti, intake, id, &*data.cast());
+                }
             }
-            (domain::DRIVER | domain::RUNTIME, Some(intake)) => {
-                on_call(cupti, intake, domain, id, &*data.cast());
-            }
-            (domain::RESOURCE, Some(intake)) => on_graph_node(cupti, intake, id, &*data.cast()),
             _ => {}
         }
     });
@@ -92,87 +128,97 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
 /// # Safety
 /// `data` is CUPTI's for the function `id`.
 #[inline]
-unsafe fn on_call(
-    cupti: &'static Cupti,
-    intake: &'static Intake,
-    domain: u32,
-    id: u32,
-    data: &CallData,
-) {
-    let open = OPEN.with(|[driver, runtime]| {
-        let slot = if domain == domain::RUNTIME { runtime } else { driver };
-        let is_this = |open: &Open| open.correlation == data.correlation;
-        if data.is_exit != 0 {
-            return slot.take().filter(is_this);
-        }
-        let is_nested = domain == domain::DRIVER && runtime.get().as_ref().is_some_and(is_this);
-        let is_recorded = !is_nested || KEEP_NESTED.load(Ordering::Relaxed);
-        slot.set(is_recorded.then(|| Open { correlation: data.correlation, start: clock::now() }));
-        None
-    });
-    let (Some(open), Some(function)) = (open, cupti.registry(domain).get(id)) else { return };
-    let time = Interval::new(open.start, clock::now());
+unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) {
+    let Some(function) = cupti.registry(domain).get(id) else { return };
     let role = function.call.role;
-    let status = if role == Role::Other {
-        0
-    } else {
+    let call = CallId { domain, correlation: data.correlation };
+    if data.is_exit == 0 {
+        if !function.is_noise {
+            traffic::on_entry(call, role);
+        }
+        if role.launches() {
+            HAS_MADE_NODE.set(false);
+        }
+        return open(call, is_recorded(domain, id).load(Ordering::Relaxed));
+    }
+    let status = match role {
+        Role::Other => 0,
         // SAFETY: every function that has a role returns an error code.
-        unsafe { data.result.as_ref() }.map_or(0, |&code| code)
+        _ => unsafe { data.result.as_ref() }.map_or(0, |&code| code),
     };
-    let dependency = match role {
-        _ if status != 0 => None,
-        Role::LaunchKernel => {
+    if matches!(role, Role::LaunchKernel | Role::Transfer) && HAS_MADE_NODE.get() {
+        traffic::on_captured_launch();
+    }
+    if let (Some(start), Some(intake)) = (close(call), intake::recording()) {
+        let time = Interval::new(start, clock::now());
+        // SAFETY: the caller's promise, and this is the exit.
+        intake.write(&[], unsafe { entry_for(cupti, function, data, time, status) });
+    }
+    if !function.is_noise && traffic::on_exit(call, role, status) && function.is_blocking {
+        lifecycle::offer_moment();
+    }
+}
+
+#[inline]
+fn open(call: CallId, is_wanted: bool) {
+    OPEN.with(|[driver, runtime]| {
+        let is_this = |open: Open| open.correlation == call.correlation;
+        let is_nested = call.domain == domain::DRIVER && runtime.get().is_some_and(is_this);
+        let is_recorded = is_wanted && (!is_nested || KEEP_NESTED.load(Ordering::Relaxed));
+        let slot = if call.domain == domain::RUNTIME { runtime } else { driver };
+        slot.set(is_recorded.then(|| Open { correlation: call.correlation, start: clock::now() }));
+    });
+}
+
+/// When the call began, if it is being recorded.
+#[inline]
+fn close(call: CallId) -> Option<Nanos> {
+    let open = OPEN.with(|slots| slots[usize::from(call.domain == domain::RUNTIME)].take())?;
+    (open.correlation == call.correlation).then_some(open.start)
+}
+
+/// # Safety
+/// `data` is CUPTI's for the exit of a call of `function`, which returned `status`.
+#[inline]
+unsafe fn entry_for(
+    cupti: &Cupti,
+    function: &'static Function,
+    data: &CallData,
+    time: Interval,
+    status: u32,
+) -> Entry {
+    let (is_captured, dependency) = match function.call.role {
+        _ if status != 0 => (false, None),
+        Role::LaunchKernel if !HAS_MADE_NODE.get() => {
             // A plain store would bounce the cache line between launching threads.
             if !LAUNCHED.load(Ordering::Relaxed) {
                 LAUNCHED.store(true, Ordering::Relaxed);
             }
-            None
+            leak::on_launch();
+            (false, None)
         }
-        // SAFETY: the caller's promise, and the call succeeded.
-        _ => unsafe { dependency(cupti, function, data) },
+        Role::LaunchKernel | Role::Transfer => (HAS_MADE_NODE.get(), None),
+        role => {
+            // SAFETY: the caller's promise, and the call succeeded.
+            let parameters = unsafe { Parameters::new(cupti, function, data) };
+            let is_read = role == Role::LaunchGraph || READ_WAITS.load(Ordering::Relaxed);
+            let is_captured = traffic::is_capturing() && parameters.is_captured();
+            (is_captured, is_read.then(|| parameters.dependency()).flatten())
+        }
     };
-    let function = &function.call;
-    let correlation = correlation(data.correlation);
-    intake.write(&[], Entry::Call { function, time, correlation, status, dependency });
-}
-
-/// # Safety
-/// `data` is CUPTI's for the exit of a successful call of `function`.
-unsafe fn dependency(cupti: &Cupti, function: &Function, data: &CallData) -> Option<Dependency> {
-    let role = function.call.role;
-    if role != Role::LaunchGraph && !READ_WAITS.load(Ordering::Relaxed) {
-        return None;
+    Entry::Call {
+        function: &function.call,
+        time,
+        correlation: correlation(data.correlation),
+        status,
+        is_captured: Some(is_captured),
+        dependency,
     }
-    // SAFETY: the roles below are given by exact name, to functions whose
-    // parameters start with the handles that are read for them.
-    let handle =
-        |index| (!data.parameters.is_null()).then(|| unsafe { *data.parameters.add(index) });
-    let event = |index| Some(EventId(handle(index)?.addr() as u64));
-    // SAFETY: the call accepted the stream, and has not returned yet.
-    let stream = |index| unsafe {
-        cupti.stream_id(data.context, handle(index)?, function.per_thread_stream).map(stream_id)
-    };
-    Some(match role {
-        Role::RecordEvent => Dependency::RecordEvent { event: event(0)?, stream: stream(1)? },
-        Role::StreamWaitEvent => {
-            Dependency::StreamWaitEvent { stream: stream(0)?, event: event(1)? }
-        }
-        Role::SynchronizeEvent => Dependency::SynchronizeEvent(event(0)?),
-        Role::SynchronizeStream => Dependency::SynchronizeStream(stream(0)?),
-        Role::SynchronizeDevice => {
-            Dependency::SynchronizeContext { api: Api::Cuda, context: data.context_id }
-        }
-        Role::LaunchGraph => Dependency::LaunchGraph(stream(1)?),
-        _ => return None,
-    })
 }
 
 /// # Safety
-/// `data` is CUPTI's for the resource callback `id`.
+/// `data` is CUPTI's for `id`, which is one of the two callbacks on graph nodes.
 unsafe fn on_graph_node(cupti: &Cupti, intake: &'static Intake, id: u32, data: &ResourceData) {
-    if id != GRAPH_NODE_CREATED && id != GRAPH_NODE_CLONED {
-        return;
-    }
     // SAFETY: these two callbacks come with graph data, whose nodes are live.
     unsafe {
         let Some(graph) = data.graph.as_ref() else { return };

@@ -32,12 +32,12 @@ function_table! {
         get_callback_name = "cuptiGetCallbackName"(u32, u32, *mut *const c_char) -> u32;
         get_timestamp = "cuptiGetTimestamp"(*mut u64) -> u32;
         get_stream_id = "cuptiGetStreamIdEx"(Handle, Handle, u8, *mut u32) -> u32;
+        get_context_id = "cuptiGetContextId"(Handle, *mut u32) -> u32;
         get_graph_node_id = "cuptiGetGraphNodeId"(Handle, *mut u64) -> u32;
         set_thread_id_type = "cuptiSetThreadIdType"(u32) -> u32;
         subscribe = "cuptiSubscribe"(*mut Handle, Callback, *mut c_void) -> u32;
         unsubscribe = "cuptiUnsubscribe"(Handle) -> u32;
         enable_callback = "cuptiEnableCallback"(u32, Handle, u32, u32) -> u32;
-        enable_domain = "cuptiEnableDomain"(u32, Handle, u32) -> u32;
         register_clock = "cuptiActivityRegisterTimestampCallback"(extern "C" fn() -> u64) -> u32;
         register_buffers = "cuptiActivityRegisterCallbacks"(BufferRequested, BufferCompleted) -> u32;
         enable = "cuptiActivityEnable"(u32) -> u32;
@@ -63,6 +63,10 @@ impl Version {
     pub const CUDA_12_9: Self = Self(27);
     /// Up to here, records have only ever grown at the end.
     const NEWEST_KNOWN: Self = Self(130_599);
+
+    pub fn leaks_after_graphs(self) -> bool {
+        (130_000..130_400).contains(&self.0)
+    }
 
     pub fn is_newer_than_known(self) -> bool {
         self > Self::NEWEST_KNOWN
@@ -159,12 +163,14 @@ impl Cupti {
         call!(self.unsubscribe(subscriber.handle()), "cuptiUnsubscribe")
     }
 
-    pub fn enable_callback(&self, to: Subscriber, domain: u32, id: u32) -> Result<(), Error> {
-        call!(self.enable_callback(1, to.handle(), domain, id), "cuptiEnableCallback")
-    }
-
-    pub fn switch_domain(&self, to: Subscriber, domain: u32, on: bool) -> Result<(), Error> {
-        call!(self.enable_domain(on.into(), to.handle(), domain), "cuptiEnableDomain")
+    pub fn switch_callback(
+        &self,
+        to: Subscriber,
+        domain: u32,
+        id: u32,
+        on: bool,
+    ) -> Result<(), Error> {
+        call!(self.enable_callback(on.into(), to.handle(), domain, id), "cuptiEnableCallback")
     }
 
     pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), Error> {
@@ -260,6 +266,14 @@ impl Cupti {
         // SAFETY: the caller's promise.
         (unsafe { (self.api.get_stream_id)(context, stream, per_thread.into(), &mut id) } == 0)
             .then_some(id)
+    }
+
+    /// # Safety
+    /// `context` is live.
+    pub unsafe fn context_id(&self, context: Handle) -> Option<u32> {
+        let mut id = 0;
+        // SAFETY: the caller's promise.
+        (unsafe { (self.api.get_context_id)(context, &mut id) } == 0).then_some(id)
     }
 
     /// # Safety

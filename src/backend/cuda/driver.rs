@@ -1,15 +1,18 @@
-//! Asks the CUDA driver about its GPUs. Never initialises it or makes a context.
+//! What we ask the CUDA driver. We never initialise it or make a context.
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
+use std::time::Duration;
 
+use super::cupti::Handle;
 use super::gpu::Gpu;
 use crate::os::library::{Library, function_table};
+use crate::os::per_process::PerProcess;
 
 pub const LIBRARY_NAME: &str = "libcuda.so.1";
 
 function_table! {
-    Driver {
+    Functions {
         init = "cuInit"(u32) -> u32;
         get_version = "cuDriverGetVersion"(*mut i32) -> u32;
         get_count = "cuDeviceGetCount"(*mut i32) -> u32;
@@ -18,19 +21,115 @@ function_table! {
         get_uuid = "cuDeviceGetUuid_v2"(*mut [u8; 16], i32) -> u32;
         get_memory = "cuDeviceTotalMem_v2"(*mut usize, i32) -> u32;
         get_attribute = "cuDeviceGetAttribute"(*mut i32, u32, i32) -> u32;
+        is_capturing = "cuStreamIsCapturing"(Handle, *mut u32) -> u32;
     }
+}
+
+function_table! {
+    /// Since CUDA 12.8.
+    Checkpoints {
+        lock = "cuCheckpointProcessLock"(i32, *mut CheckpointArguments) -> u32;
+        unlock = "cuCheckpointProcessUnlock"(i32, *mut CheckpointArguments) -> u32;
+    }
+}
+
+function_table! {
+    /// Since CUDA 12.4.
+    GreenContexts {
+        as_context = "cuCtxFromGreenCtx"(*mut Handle, Handle) -> u32;
+    }
+}
+
+/// `CUcheckpointLockArgs`, which starts with a timeout, and `CUcheckpointUnlockArgs`.
+#[derive(Default)]
+#[repr(C, align(8))]
+pub struct CheckpointArguments([u32; 16]);
+
+static DRIVER: PerProcess<Driver> = PerProcess::empty();
+
+pub struct Driver {
+    api: Functions,
+    checkpoints: Option<Checkpoints>,
+    green_contexts: Option<GreenContexts>,
+}
+
+/// Whether CUPTI could attach now without a wait.
+pub enum Readiness {
+    Ready,
+    Busy,
+    /// The driver stops answering once CUPTI has been attached, by whichever tool.
+    Unknown,
 }
 
 impl Driver {
     /// The driver that the process has already loaded.
-    pub fn loaded() -> Option<Self> {
-        Self::from_library(&Library::already_loaded(LIBRARY_NAME)?).ok()
+    pub fn loaded() -> Option<&'static Self> {
+        Self::known().or_else(|| {
+            let library = Library::already_loaded(LIBRARY_NAME)?;
+            let driver = Self::from_library(&library).ok()?;
+            Some(DRIVER.get_or_init(|| driver))
+        })
+    }
+
+    /// What [`Self::loaded`] has found before. This takes no lock.
+    pub fn known() -> Option<&'static Self> {
+        DRIVER.get()
+    }
+
+    pub fn from_library(library: &Library) -> Result<Self, String> {
+        Ok(Self {
+            api: Functions::from_library(library)?,
+            checkpoints: Checkpoints::from_library(library).ok(),
+            green_contexts: GreenContexts::from_library(library).ok(),
+        })
+    }
+
+    /// Waits for the process's GPU work to end. New work waits too, but no longer than `patience`.
+    ///
+    /// Locking the process for a checkpoint is the one wait for the GPU that has a time limit,
+    /// needs no context, and does not invalidate a capture.
+    pub fn await_idle(&self, patience: Duration) -> Readiness {
+        const NOT_READY: u32 = 600;
+        const NOT_SUPPORTED: u32 = 801;
+        let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| self.gpu_count().is_some())
+        else {
+            return Readiness::Ready;
+        };
+        let pid = std::process::id().cast_signed();
+        let mut arguments = CheckpointArguments::default();
+        // To the driver, 0 means for ever.
+        arguments.0[0] = patience.as_millis().clamp(1, u32::MAX.into()) as u32;
+        // SAFETY: the pointers are valid for the calls.
+        unsafe {
+            match (checkpoints.lock)(pid, &mut arguments) {
+                0 => _ = (checkpoints.unlock)(pid, &mut CheckpointArguments::default()),
+                NOT_READY => return Readiness::Busy,
+                NOT_SUPPORTED => return Readiness::Unknown,
+                _ => {}
+            }
+        }
+        Readiness::Ready
+    }
+
+    /// # Safety
+    /// `stream` is live.
+    pub unsafe fn is_capturing(&self, stream: Handle) -> bool {
+        // SAFETY: the caller's promise, and the pointer is valid for the call.
+        output(|status| unsafe { (self.api.is_capturing)(stream, status) }).is_some_and(|s| s != 0)
+    }
+
+    /// # Safety
+    /// `green` is a live green context.
+    pub unsafe fn context_of(&self, green: Handle) -> Option<Handle> {
+        let as_context = self.green_contexts.as_ref()?.as_context;
+        // SAFETY: the caller's promise, and the pointer is valid for the call.
+        output(|context| unsafe { as_context(context, green) })
     }
 
     /// Only for our own command line: a traced program starts CUDA when it chooses.
     pub fn initialize(&self) -> Result<(), u32> {
         // SAFETY: the argument is a number.
-        match unsafe { (self.init)(0) } {
+        match unsafe { (self.api.init)(0) } {
             0 => Ok(()),
             code => Err(code),
         }
@@ -39,28 +138,31 @@ impl Driver {
     /// The newest CUDA that the driver runs, as major and minor.
     pub fn version(&self) -> Option<(u32, u32)> {
         // SAFETY: the pointer is valid for the call.
-        let version = output(|version| unsafe { (self.get_version)(version) })?.cast_unsigned();
+        let version = output(|version| unsafe { (self.api.get_version)(version) })?.cast_unsigned();
         Some((version / 1000, version % 1000 / 10))
     }
 
     /// None until the program has initialised the driver.
     pub fn gpus(&self) -> Option<Vec<Gpu>> {
+        Some((0..self.gpu_count()?).filter_map(|ordinal| self.gpu(ordinal)).collect())
+    }
+
+    fn gpu_count(&self) -> Option<i32> {
         // SAFETY: the pointer is valid for the call.
-        let count = output(|count| unsafe { (self.get_count)(count) })?;
-        Some((0..count).filter_map(|ordinal| self.gpu(ordinal)).collect())
+        output(|count| unsafe { (self.api.get_count)(count) })
     }
 
     fn gpu(&self, ordinal: i32) -> Option<Gpu> {
         let mut name = [0_u8; 256];
         // SAFETY: each pointer is valid for its call, and `name` for the length given.
         unsafe {
-            let device = output(|device| (self.get_device)(device, ordinal))?;
-            (self.get_name)(name.as_mut_ptr().cast(), name.len() as i32 - 1, device);
+            let device = output(|device| (self.api.get_device)(device, ordinal))?;
+            (self.api.get_name)(name.as_mut_ptr().cast(), name.len() as i32 - 1, device);
             let name = name.split(|&byte| byte == 0).next()?;
-            let uuid = output(|uuid| (self.get_uuid)(uuid, device));
-            let memory = output(|bytes| (self.get_memory)(bytes, device)).unwrap_or(0) as u64;
+            let uuid = output(|uuid| (self.api.get_uuid)(uuid, device));
+            let memory = output(|bytes| (self.api.get_memory)(bytes, device)).unwrap_or(0) as u64;
             let attribute =
-                |id| output(|value| (self.get_attribute)(value, id, device)).unwrap_or(0);
+                |id| output(|value| (self.api.get_attribute)(value, id, device)).unwrap_or(0);
             Some(Gpu::new(ordinal.cast_unsigned(), name, uuid, memory, |id| {
                 attribute(id).cast_unsigned()
             }))

@@ -113,6 +113,7 @@ fn on_hip_call<const ADDED: usize>(
             time: Interval::new(*start, clock::now()),
             correlation: CorrelationId::new(Api::Hip, record.correlation),
             status: 0,
+            is_captured: None,
             dependency: tag.map_or(Ok(None), |tag| dependency(function.call.role, tag, payload))?,
         };
         intake.write(&[], entry);

@@ -1,4 +1,5 @@
 // Small CUDA programs with known traces: `scenes NAME [in-child]`.
+#include <cuda.h>
 #include <cuda_runtime.h>
 #include <nvtx3/nvToolsExtCudaRt.h>
 #include <sched.h>
@@ -91,6 +92,39 @@ void graph() {
     }
   });
   for (int time = 0; time < 3; time++) cudaGraphLaunch(replay, one);
+}
+
+// One thread works for real while two others spend a second launching into a capture.
+void beside_capture() {
+  auto slowly = [] {
+    for (int node = 0; node < 5; node++) c<<<1, 1, 0, one>>>(1), std::this_thread::sleep_for(100ms);
+  };
+  capture([&] {
+    slowly(), std::thread(slowly).join();
+    std::thread([own = stream()] {
+      a<<<1, 1, 0, own>>>(200'000), order(own, two), b<<<1, 1, 0, two>>>(100), cudaStreamSynchronize(two);
+    }).join();
+  });
+}
+
+void green() {
+  CUdevResource all, parts[2];
+  CUgreenCtx contexts[2];
+  CUstream streams[2];
+  unsigned count = 2;
+  cuDeviceGetDevResource(0, &all, CU_DEV_RESOURCE_TYPE_SM);
+  cuDevSmResourceSplitByCount(parts, &count, &all, nullptr, 0, 16);
+  for (int index : {0, 1}) {
+    CUdevResourceDesc description;
+    cuDevResourceGenerateDesc(&description, &parts[index], 1);
+    cuGreenCtxCreate(&contexts[index], description, 0, CU_GREEN_CTX_DEFAULT_STREAM);
+    cuGreenCtxStreamCreate(&streams[index], contexts[index], CU_STREAM_NON_BLOCKING, 0);
+  }
+  a<<<1, 1, 0, streams[0]>>>(20'000);
+  cuGreenCtxRecordEvent(contexts[0], event), cuGreenCtxWaitEvent(contexts[1], event);
+  b<<<1, 1, 0, streams[1]>>>(2000);
+  CUcontext second;
+  cuCtxFromGreenCtx(&second, contexts[1]), cuCtxSynchronize_v2(second);
 }
 
 void loop() {
@@ -242,7 +276,8 @@ int main(int count, char** argv) {
 
   std::map<std::string, void (*)()> scenes = {
       {"waits", waits}, {"graph", graph}, {"loop", loop}, {"overlap", overlap}, {"ranges", ranges},
-      {"stalls", stalls}, {"churn", churn}, {"exec", list_descriptors_after_exec},
+      {"stalls", stalls}, {"churn", churn}, {"beside-capture", beside_capture}, {"green", green},
+      {"exec", list_descriptors_after_exec},
       {"threads", threads}, {"batches", batches}, {"unfinished", unfinished}, {"forks", forks},
       {"fault", [] { a<<<1, 1, 0, one>>>(100), fault<<<1, 1, 0, one>>>(nullptr); }}};
   scenes.count(argv[1]) ? scenes[argv[1]]() : die(atoi(argv[1]));

@@ -1,0 +1,278 @@
+//! When CUPTI is attached to the program, and when it is finalized.
+//!
+//! ```text
+//!             start               stop
+//! Detached ----------> Recording ------> Leaving ----> a safe moment: finalize ----> Detached
+//!                       ^     ^           |   |
+//!                       |     +-- start --+   +------> none came: all off ---------> Parked
+//!                       +----------------------- start ------------------------------+
+//! ```
+//!
+//! The rule. A graph that is launched with records off, or while CUPTI is being finalized, faults
+//! on the GPU afterwards. Finalizing also crashes beside a capture or a change of contexts, and
+//! waits for running kernels. So records stay on, unread, until a safe moment: no work is in
+//! flight, no capture is open, no thread is in a call, the process is not exiting, and no thread
+//! but the finalizing one has ever used graphs or changed contexts. If records go off in any other
+//! way, CUPTI is parked, and is never finalized in this process.
+//!
+//! Other threads cannot be held back meanwhile: one that waits in a callback crashes on its return.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+
+use super::attachment::Attachment;
+use super::cupti::{Cupti, Version};
+use super::driver::{Driver, Readiness};
+use super::traffic::{self, Pilot};
+use crate::activity::{MILLISECOND, Nanos};
+use crate::backend::{Collection, HostCalls};
+use crate::intake::Intake;
+use crate::os::per_process::PerProcess;
+use crate::os::{self, clock, lock};
+
+/// How long the worker leaves finalizing to the program's own threads. They are the better
+/// choice, since a thread that is finalizing cannot start on a graph.
+const HEAD_START: Nanos = 200 * MILLISECOND;
+/// For threads that CUPTI was just calling back to get out of it.
+const CALLBACK_GRACE: Duration = Duration::from_millis(1);
+
+const HELD_BY_OTHER: &str = "CUDA is not traced in this session: another tool (such as \
+    torch.profiler or Nsight Systems) holds CUPTI. Stop it; after torch.profiler, either run with \
+    TEARDOWN_CUPTI=1 or use the setting host_calls=records. The next session tries again";
+
+static LIFECYCLE: PerProcess<Mutex<Lifecycle>> = PerProcess::empty();
+/// Spares the program's threads the lock, except while a safe moment is wanted.
+static WANTS_SAFE_MOMENT: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+pub struct Lifecycle {
+    state: State,
+    /// Once set, for good.
+    ban: Option<Ban>,
+    has_been_attached: bool,
+    /// Another tool had CUPTI first, and may have launched graphs with its records off.
+    came_second: bool,
+    has_explained_ban: bool,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Detached,
+    Recording(Attachment),
+    Leaving {
+        attachment: Attachment,
+        since: Nanos,
+    },
+    Parked,
+}
+
+/// Why CUPTI is not to be finalized.
+#[derive(Clone, Copy)]
+enum Ban {
+    /// The user asked for it, or has been told already.
+    Known,
+    Because(&'static str),
+}
+
+pub fn get() -> MutexGuard<'static, Lifecycle> {
+    lock(LIFECYCLE.get_or_init(Mutex::default))
+}
+
+/// Called on a program's thread that has waited for the GPU, and is about to leave CUDA.
+#[inline]
+pub fn offer_moment() {
+    if WANTS_SAFE_MOMENT.load(Ordering::Relaxed)
+        && let Some(Ok(mut lifecycle)) = LIFECYCLE.get().map(Mutex::try_lock)
+    {
+        let _ = lifecycle.finalize_if_safe();
+    }
+}
+
+impl Lifecycle {
+    pub fn start(
+        &mut self,
+        cupti: &'static Cupti,
+        intake: &'static Intake,
+        collection: &Collection,
+    ) -> Result<(), String> {
+        if matches!(self.state, State::Detached) {
+            self.check_attaching(collection.attach_wait)?;
+        }
+        self.has_been_attached = true;
+        self.ban = self.ban.or(ban_for(cupti.version, collection));
+        let mut attachment = match self.enter(State::Parked) {
+            State::Recording(attachment) | State::Leaving { attachment, .. } => attachment,
+            State::Detached | State::Parked => Attachment::new(cupti, intake),
+        };
+        let enabled = attachment.enable(collection, self.ban.is_none());
+        self.enter(State::Recording(attachment));
+        enabled.map_err(|error| {
+            self.park(Ban::Known);
+            match error.is_other_subscriber() {
+                true => HELD_BY_OTHER.to_owned(),
+                false => format!("CUDA is not traced: {error}"),
+            }
+        })
+    }
+
+    /// Attaching waits for all running kernels, and stops the program's launches meanwhile.
+    fn check_attaching(&mut self, patience: Duration) -> Result<(), String> {
+        match Driver::loaded().map_or(Readiness::Ready, |driver| driver.await_idle(patience)) {
+            Readiness::Ready => Ok(()),
+            Readiness::Unknown => {
+                self.came_second |= !self.has_been_attached;
+                Ok(())
+            }
+            Readiness::Busy => Err(format!(
+                "CUDA is not traced in this session: a kernel has been running for {}, and \
+                 attaching CUPTI would freeze the program until it ends. Record from the \
+                 program's start, or raise the setting attach_wait. The next session tries again",
+                humantime::format_duration(patience)
+            )),
+        }
+    }
+
+    pub fn flush(&mut self, now: Nanos) -> Nanos {
+        match &mut self.state {
+            State::Recording(attachment) => attachment.flush(now),
+            _ => now,
+        }
+    }
+
+    pub fn pause(&mut self) {
+        self.update_ban();
+        if let State::Recording(attachment) = &mut self.state {
+            attachment.pause();
+            if self.ban.is_some() {
+                attachment.switch_records_off();
+            }
+        }
+    }
+
+    pub fn stop(&mut self) {
+        let State::Recording(mut attachment) = self.enter(State::Parked) else { return };
+        if self.ban.is_some() || !attachment.has_delivered_all() {
+            // This takes the records of running work too, so that we never hear of its end.
+            attachment.take_the_rest();
+            let running = Ban::Because("a kernel was still running when the recording ended");
+            self.ban.get_or_insert(if attachment.is_displaced() { Ban::Known } else { running });
+        }
+        attachment.stop_decoding();
+        self.enter(State::Leaving { attachment, since: clock::now() });
+    }
+
+    /// Returns whether CUPTI is now detached or parked.
+    pub fn leave(&mut self, is_last_try: bool) -> bool {
+        let State::Leaving { since, .. } = self.state else { return true };
+        if os::thread::is_spawned() && clock::now() < since + HEAD_START && !is_last_try {
+            self.update_ban();
+        } else if let (Err(obstacle), true) = (self.finalize_if_safe(), is_last_try) {
+            self.ban.get_or_insert(Ban::Because(obstacle));
+        }
+        if let Some(ban) = self.ban {
+            self.park(ban);
+        }
+        !matches!(self.state, State::Leaving { .. })
+    }
+
+    pub fn park_for_exit(&mut self) {
+        self.ban = Some(Ban::Known);
+        self.park(Ban::Known);
+    }
+
+    fn park(&mut self, ban: Ban) {
+        if let State::Recording(attachment) | State::Leaving { attachment, .. } =
+            self.enter(State::Parked)
+        {
+            attachment.release();
+        }
+        if let Ban::Because(why) = *self.ban.get_or_insert(ban)
+            && !std::mem::replace(&mut self.has_explained_ban, true)
+        {
+            os::warn(&format!("CUPTI stays attached, which adds under 1 µs to a launch: {why}"));
+        }
+    }
+
+    /// The error is what stood in the way.
+    fn finalize_if_safe(&mut self) -> Result<(), &'static str> {
+        self.update_ban();
+        let (State::Leaving { attachment, .. }, None) = (&mut self.state, self.ban) else {
+            return Ok(());
+        };
+        check_threads()?;
+        if !attachment.is_gpu_idle() {
+            return Err("the GPU was never idle");
+        }
+        // Asking took a while.
+        check_threads()?;
+        let is_unsubscribed = attachment.unsubscribe();
+        std::thread::sleep(CALLBACK_GRACE);
+        // The last callbacks may have brought news, and there is no watching for another moment.
+        if let Err(obstacle) = check_graphs_and_contexts() {
+            self.park(Ban::Because(obstacle));
+        } else if !is_unsubscribed {
+            self.park(Ban::Known);
+        } else if let State::Leaving { attachment, .. } = self.enter(State::Detached)
+            && let Err(why) = attachment.finalize()
+        {
+            os::warn(&format!("CUPTI stays attached: {why}"));
+            self.park(Ban::Known);
+        }
+        Ok(())
+    }
+
+    fn update_ban(&mut self) {
+        let (State::Recording(attachment) | State::Leaving { attachment, .. }) = &self.state else {
+            return;
+        };
+        self.ban = self.ban.or(match traffic::pilot() {
+            _ if attachment.is_displaced() || attachment.has_another_clock() => Some(Ban::Known),
+            Pilot::Several => Some(Ban::Because("several threads use graphs or change contexts")),
+            Pilot::ThisThread | Pilot::Another if self.came_second => {
+                Some(Ban::Because("another tool may have had it while graphs were launched"))
+            }
+            _ => None,
+        });
+    }
+
+    /// Returns the state that was left.
+    fn enter(&mut self, state: State) -> State {
+        WANTS_SAFE_MOMENT.store(matches!(state, State::Leaving { .. }), Ordering::Relaxed);
+        std::mem::replace(&mut self.state, state)
+    }
+}
+
+fn ban_for(version: Version, collection: &Collection) -> Option<Ban> {
+    if collection.stay_attached {
+        Some(Ban::Known)
+    } else if version < Version::CUDA_12_6 {
+        Some(Ban::Because("before CUDA 12.6 it can crash when started again"))
+    } else if collection.host_calls == HostCalls::Records {
+        Some(Ban::Because("host_calls=records does not show when detaching is safe"))
+    } else {
+        None
+    }
+}
+
+fn check_threads() -> Result<(), &'static str> {
+    check_graphs_and_contexts()?;
+    if os::exit::has_begun() {
+        Err("the program is exiting")
+    } else if traffic::is_anyone_inside() {
+        Err("some thread was always in a CUDA call")
+    } else {
+        Ok(())
+    }
+}
+
+fn check_graphs_and_contexts() -> Result<(), &'static str> {
+    if traffic::is_capturing() {
+        Err("a stream was being captured")
+    } else if matches!(traffic::pilot(), Pilot::Another | Pilot::Several) {
+        Err("the thread that uses graphs or changes contexts did not wait for an idle GPU")
+    } else {
+        Ok(())
+    }
+}

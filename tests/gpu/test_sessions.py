@@ -1,0 +1,137 @@
+"""Sessions come and go on a real GPU, and the program computes what it should."""
+
+import os
+import re
+
+import pytest
+from harness import GPUFETTO, ROOT
+from harness.build import compile_c
+from harness.lab import Puppet
+
+SESSIONS = int(os.environ.get("GPUFETTO_TEST_SESSIONS", 200))
+STAYS = "CUPTI stays attached"
+SEVERAL = "several threads use graphs or change contexts"
+
+# Like programs/rounds.cu, this answers a number after that many steps, and steps on meanwhile.
+STEP_FOR_EVER = """
+    import select
+    for _ in range(5):
+        step()
+    print("ready")
+    while True:
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            step()
+        if not (line := sys.stdin.readline()):
+            break
+        for _ in range(int(line)):
+            step()
+        print("done")"""
+COMPILED = """
+    import torch
+    weights = torch.randint(0, 3, (64, 64), device="cuda").float()
+    def model(x):
+        return ((x @ weights) % 7 @ weights) % 5
+    compiled = torch.compile(model, mode="reduce-overhead")
+    inputs = [torch.randint(0, 3, (64, 64), device="cuda").float() for _ in range(4)]
+    cases = [(x, model(x)) for x in inputs]
+    def step():
+        for x, expected in cases:
+            assert torch.equal(compiled(x), expected)"""
+# Each epoch starts from the same weights, so its losses are the first epoch's, bit for bit.
+TRAINING = """
+    import copy, torch
+    from torch import nn
+    from torch.utils import data
+    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)).cuda()
+    start = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    samples = data.TensorDataset(torch.randn(2048, 64), torch.randn(2048, 64))
+    loader = data.DataLoader(samples, 32, num_workers=2, pin_memory=True, persistent_workers=True)
+    def train():
+        losses = {}
+        while True:
+            model.load_state_dict(start)
+            for number, batch in enumerate(loader):
+                x, y = (part.cuda(non_blocking=True) for part in batch)
+                optimizer.zero_grad()
+                loss = nn.functional.mse_loss(model(x), y)
+                loss.backward()
+                optimizer.step()
+                assert losses.setdefault(number, loss.item()) == loss.item()
+                yield
+    step = train().__next__"""
+
+
+def run_sessions(gpu, cupti, command, launch="cudaLaunchKernel", rounds_between=2):
+    """Returns how many sessions ended with CUPTI finalized, and what the program said."""
+    source = ROOT / "tests/gpu/programs/count_finalize.c"
+    counter = compile_c(source, gpu.folder / "count_finalize.so", "-O2")
+    log = gpu.folder / "finalized"
+    log.touch()
+    gpu.start_traced()
+    preload = {"LD_PRELOAD": f"{counter} {cupti['LD_PRELOAD']}"}
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", *command, env=preload))
+    gpu.wait_for_producers()
+    for number in range(SESSIONS):
+        session = gpu.session()
+        program.do(2)
+        session.stop()
+        program.do(rounds_between)
+        if number % 100 == 0 or number == SESSIONS - 1:
+            trace = session.load(clean=False)
+            assert not trace.problems(), f"{number}: {trace.totals()} {trace.notices()}"
+            assert f"from {cupti['LD_PRELOAD']}" in trace.notices()
+            assert trace.count(f"launch_id IN (SELECT id FROM slice WHERE name = '{launch}')") > 0
+        session.path.unlink()
+    said = re.findall("gpufetto: .*", program.finish().stderr)
+    finalized = log.stat().st_size
+    print(f"{finalized} of {SESSIONS} sessions finalized", said, trace.notices())
+    return finalized, said
+
+
+@pytest.mark.parametrize(
+    ("scene", "launch"),
+    [
+        ("replay", "cudaGraphLaunch"),
+        ("capture", "cudaGraphLaunch"),
+        ("reset", "cudaLaunchKernel"),
+        ("contexts", "cudaLaunchKernel"),
+    ],
+)
+def test_sessions_end_in_a_finalize_that_does_no_harm(gpu, cupti, rounds, scene, launch):
+    finalized, said = run_sessions(gpu, cupti, [rounds, scene], launch)
+    assert finalized >= 0.95 * SESSIONS and said == []
+
+
+@pytest.mark.parametrize("scene", ["replay-beside-launches", "launch-on-several"])
+def test_a_finalize_does_no_harm_to_other_threads_that_launch(gpu, cupti, rounds, scene):
+    # Whether all threads pause at once before the next session is up to chance.
+    finalized, said = run_sessions(gpu, cupti, [rounds, scene], rounds_between=8)
+    assert finalized >= 0.2 * SESSIONS and said == []
+
+
+@pytest.mark.parametrize("scene", ["replay-on-several", "contexts-on-several"])
+def test_cupti_stays_where_no_moment_is_safe(gpu, cupti, rounds, scene):
+    _, said = run_sessions(gpu, cupti, [rounds, scene])
+    assert len(said) == 1 and STAYS in said[0] and SEVERAL in said[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "launch"),
+    [(COMPILED, "cudaGraphLaunch"), (TRAINING, "cudaLaunchKernel")],
+    ids=["compiled", "training"],
+)
+def test_pytorch_returns_to_full_speed(gpu, cupti, python, source, launch):
+    finalized, said = run_sessions(gpu, cupti, python(source + STEP_FOR_EVER), launch)
+    assert finalized >= 0.95 * SESSIONS and said == []
+
+
+def test_a_session_is_refused_rather_than_wait_for_a_persistent_kernel(gpu, cupti, rounds):
+    gpu.start_traced()
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", rounds, "persistent", env=cupti))
+    gpu.wait_for_producers()
+    session = gpu.session(gpu.config("attach_wait=300ms"))
+    program.do(5)
+    session.stop()
+    program.finish()
+    assert "a kernel has been running for 300ms" in session.load().notices()

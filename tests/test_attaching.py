@@ -1,0 +1,250 @@
+"""When CUPTI attaches and is finalized. The stand-in faults and crashes where a GPU would."""
+
+import shutil
+
+import pytest
+from harness import GPUFETTO, ROOT
+from harness.build import compile_c
+
+STATE = "state().subscribed, state().kinds"
+FINALIZED = "state().finalized"
+RELEASED = "wait_for(lambda: not state().subscribed and not state().kinds)"
+LINKED = "launch_id IS NOT NULL"
+STAYS = "CUPTI stays attached"
+STEPS = """
+    def replay(graph=1, stream=7):
+        launch_graph([work(stream=stream, graph=graph, node=1)], stream, graph); sync_stream(stream)
+    def step(stream=7):
+        launch(stream=stream); sync_stream(stream)
+    pause = lambda: time.sleep(0.002)
+    init()"""
+# Long enough for the worker to have tried, but not to have given up.
+A_WHILE = "time.sleep(0.6)"
+
+
+@pytest.fixture
+def program(lab):
+    lab.start_traced()
+    return lab.dormant(STEPS)
+
+
+def one_session(lab, program, doing="step()", settings=""):
+    session = lab.session(lab.config(settings))
+    program.do(doing)
+    return session.stop()
+
+
+def await_finalize(program, number=1):
+    program.do(f"wait_for(lambda: {FINALIZED} == {number}, 'finalize {number}')")
+
+
+def test_idle_means_detached(lab, program):
+    assert program.do(STATE) == "(0, 0)"
+    assert one_session(lab, program).load().count(LINKED) == 1
+    await_finalize(program)
+    assert program.do(STATE) == "(0, 0)"
+    assert program.do("len(os.listdir('/proc/self/task'))") == "3"
+
+
+def test_two_hundred_sessions_over_graph_replays_each_finalize_and_spoil_nothing(lab, program):
+    program.do("(rounds := keep(replay, pause))")
+    for number in range(1, 201):
+        session = lab.session(lab.config(size_kb=2048))
+        program.do("wait_for_rounds(rounds), storm(50, name='eager', stream=8)")
+        session.stop()
+        await_finalize(program, number)
+        if number % 50 == 0:
+            assert session.load().count(f"name = 'eager' AND {LINKED}") == 50
+    program.do("wait_for_rounds(rounds)")
+    assert program.do("state().finalized_in_callback") == "200"
+    assert program.finish().stderr == ""
+
+
+def test_a_session_that_starts_before_the_finalize_leaves_no_gap_in_the_records(lab, program):
+    for graph in [1, 2, 3]:
+        one_session(lab, program, f"replay({graph})", "sync=records" * (graph == 2))
+        program.do(f"launch_graph([], graph={graph + 10})")
+    assert program.do(FINALIZED) == "0"
+    assert program.do(f"sync(), {FINALIZED}, {STATE}") == "(None, 1, 0, 0)"
+    program.do("[replay(graph) for graph in [1, 2, 3, 11, 12, 13]]")
+    assert program.finish().stderr == ""
+
+
+def test_graphs_on_two_threads_keep_cupti_attached_for_good(lab, program):
+    program.do("(rounds := [keep(lambda n=n: replay(n, stream=n), pause) for n in [1, 2]])")
+    for _ in range(3):
+        session = one_session(lab, program, "[wait_for_rounds(each) for each in rounds]")
+        assert session.load().count(LINKED) >= 2
+        program.do(RELEASED)
+    assert program.do(f"[wait_for_rounds(each) for each in rounds] and {FINALIZED}") == "0"
+    (said,) = program.finish().stderr.splitlines()
+    assert STAYS in said and "several threads use graphs" in said
+
+
+def test_only_the_thread_that_uses_graphs_finalizes(lab, program):
+    one_session(lab, program, "replay()")
+    assert program.do(f"on_a_thread(step).join(), {A_WHILE}, {FINALIZED}") == "(None, None, 0)"
+    assert program.do(f"replay(), {FINALIZED}") == "(None, 1)"
+
+
+def test_once_records_were_off_no_later_session_finalizes(lab, program):
+    one_session(lab, program, settings="finalize=off")
+    program.do(f"{RELEASED}, replay()")
+    one_session(lab, program)
+    assert program.do(f"{RELEASED}, step(), replay(), {FINALIZED}") == "(None, None, None, 0)"
+
+
+def test_graphs_that_another_tool_may_have_spoiled_are_not_finalized_under(lab, program):
+    program.do("cupti().cuptiActivityEnable(KERNEL), cupti().cuptiActivityDisable(KERNEL)")
+    program.do("replay(1)")
+    one_session(lab, program, "replay(2)")
+    assert program.do(f"step(), {RELEASED}, replay(1), {FINALIZED}") == "(None, None, None, 0)"
+    assert "another tool" in program.finish().stderr
+
+
+def test_training_with_helper_threads_is_finalized_at_every_stop(lab, program):
+    program.do("keep(lambda: call('cudaHostAlloc_v3020', until=now() + MS), pause)")
+    program.do("(rounds := keep(step, lambda: on_a_thread(step).join(), pause))")
+    for number in range(1, 21):
+        one_session(lab, program, "wait_for_rounds(rounds)")
+        await_finalize(program, number)
+    assert program.finish().stderr == ""
+
+
+@pytest.mark.parametrize("began", ["in the session", "before the session"])
+def test_no_finalize_during_a_capture(lab, program, began):
+    if began == "before the session":
+        program.do("begin_capture()")
+    one_session(lab, program, "begin_capture()" if began == "in the session" else "launch()")
+    assert program.do(f"step(stream=8), {A_WHILE}, {FINALIZED}") == "(None, None, 0)"
+    assert program.do(f"end_capture(), step(), {FINALIZED}") == "(None, None, 1)"
+
+
+@pytest.mark.parametrize("api", ["cudaDeviceReset_v3020", "cuCtxCreate_v4", "cuGreenCtxDestroy"])
+def test_sessions_that_overlap_a_change_of_contexts_finalize_outside_it(lab, program, api):
+    program.do(f"(rounds := keep(lambda: change_context('{api}', 60 * MS), step))")
+    for number in range(1, 6):
+        one_session(lab, program, "wait_for_rounds(rounds)")
+        await_finalize(program, number)
+    assert program.finish().stderr == ""
+
+
+@pytest.mark.parametrize("settings", ["", "host_calls=none"])
+def test_no_finalize_under_a_call_that_began_in_the_session(lab, program, settings):
+    enter = "on_a_thread(lambda: call('cudaMalloc_v3020', until=now() + 3000 * MS))"
+    one_session(lab, program, f"(inside := {enter}), time.sleep(0.2)", settings)
+    answer = program.do(f"step(), {A_WHILE}, {FINALIZED}, inside.is_alive()")
+    assert answer == "(None, None, 0, True)"
+    await_finalize(program)
+
+
+def test_no_finalize_under_a_kernel_launched_after_the_stop(lab, program):
+    one_session(lab, program, "replay()")
+    program.do("launch(stream=8, duration=1000 * MS), step()")
+    assert program.do(f"{FINALIZED}, sync(), {FINALIZED}") == "(0, None, 1)"
+    assert program.do("state().waits_for_work") == "0"
+
+
+@pytest.mark.parametrize(
+    ("doing", "why"),
+    [
+        ("launch(duration=60_000 * MS)", "a kernel was still running"),
+        ("replay()", "did not wait for an idle GPU"),
+    ],
+)
+def test_without_a_safe_moment_all_goes_off_and_the_reason_is_given(lab, program, doing, why):
+    one_session(lab, program, doing)
+    assert program.do(f"{RELEASED}, {FINALIZED}, state().waits_for_work") == "(None, 0, 0)"
+    (said,) = program.finish().stderr.splitlines()
+    assert STAYS in said and why in said
+
+
+def test_no_finalize_from_an_exit_handler(lab, builds, program):
+    source = ROOT / "tests/standin/sync_at_exit.c"
+    cupti = builds.cuda / "cuda-13/libcupti.so.13"
+    handler = compile_c(source, lab.folder / "handler.so", cupti)
+    one_session(lab, program, "replay()")
+    # Registered last, it runs before ours.
+    program.do(f"c.CDLL('{handler}').sync_at_exit(IDS['cudaDeviceSynchronize_v3020'])")
+    assert program.finish().stdout == "subscribed 1, finalized 0\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "version", "reason"),
+    [
+        ("finalize=off", "130001", None),
+        ("", "23", "before CUDA 12.6"),
+        ("host_calls=records", "130001", "host_calls=records"),
+    ],
+)
+def test_cupti_stays_when_asked_old_or_unwatched_and_keeps_its_clock(
+    lab, settings, version, reason
+):
+    lab.start_traced()
+    program = lab.dormant(STEPS, env={"SIM_VERSION": version})
+    for _ in range(3):
+        assert one_session(lab, program, settings=settings).load().count(LINKED) == 1
+        program.do(f"{RELEASED}, step()")
+    assert program.do(f"{FINALIZED}, state().clock_registrations") == "(0, 1)"
+    said = program.finish().stderr.splitlines()
+    assert [reason in line for line in said] == ([True] if reason else [])
+
+
+def test_a_cupti_that_keeps_our_clock_through_a_finalize_is_not_given_it_again(lab):
+    lab.start_traced()
+    program = lab.dormant(STEPS, env={"SIM_VERSION": "130500"})
+    for number in [1, 2]:
+        assert one_session(lab, program).load().count(LINKED) == 1
+        await_finalize(program, number)
+    assert program.do("state().clock_registrations") == "1"
+
+
+def test_the_program_finalizes_as_it_ends_its_own_recording_of_graphs(lab):
+    shutil.copytree(ROOT / "python/gpufetto", lab.folder / "gpufetto")
+    shutil.copy(GPUFETTO.parent / "deps/libgpufetto.so", lab.folder / "gpufetto")
+    source = """
+    import gpufetto
+    rounds = keep(lambda: step(stream=8), lambda: time.sleep(0.02))
+    for number in range(1, 4):
+        with gpufetto.record("own.pftrace"):
+            replay()
+        print(state().finalized, state().subscribed); replay()"""
+    result = lab.run(*lab.program(STEPS + source))
+    assert (result.stdout, result.stderr) == ("1 0\n2 0\n3 0\n", "")
+
+
+def test_a_session_is_refused_rather_than_wait_for_a_persistent_kernel(lab, program):
+    program.do("launch('persistent', stream=8, duration=30_000 * MS)")
+    trace = one_session(lab, program, settings="attach_wait=100ms").load()
+    assert program.do(f"state().waits_for_work, {STATE}") == "(0, 0, 0)"
+    for said in [trace.notices(), program.finish().stderr]:
+        assert "a kernel has been running for 100ms" in said
+
+
+def test_a_session_waits_for_a_kernel_that_ends_in_time(lab, program):
+    program.do("launch(duration=500 * MS)")
+    assert one_session(lab, program).load().count(LINKED) == 1
+
+
+def test_another_subscriber_is_left_alone_and_the_next_session_tries_again(lab, program):
+    assert program.do("cupti().cuptiSubscribe(c.byref(c.c_void_p()), None, None)") == "0"
+    trace = one_session(lab, program).load()
+    assert trace.count() == 0 and "another tool" in trace.notices()
+    assert program.do(STATE) == "(1, 0)"
+    assert one_session(lab, program, settings="host_calls=records").load().count(LINKED) == 1
+    assert program.do(f"{A_WHILE}, {STATE}, {FINALIZED}") == "(None, 1, 0, 0)"
+    program.do("cupti().cuptiUnsubscribe(c.byref(c.c_void_p()))")
+    assert one_session(lab, program).load().count(LINKED) == 1
+    assert "host_calls=records" in program.finish().stderr
+
+
+@pytest.mark.parametrize("brings_clock", [0, 1])
+def test_a_tool_that_takes_our_buffers_is_reported_and_not_disturbed(lab, program, brings_clock):
+    go_on = "[(launch(), time.sleep(0.1)) for _ in range(12)]"
+    take = f"launch(), cupti().sim_other_tool({brings_clock}), {go_on}"
+    assert "has taken its buffers" in one_session(lab, program, take).load().notices()
+    assert program.do(f"{A_WHILE}, state().kinds >> KERNEL & 1, {FINALIZED}") == "(None, 1, 0)"
+    # Its buffer comes to us when we register again, and must be neither read nor freed.
+    program.do("launch('theirs')")
+    assert lab.session().stop().load(clean=False).work() == []
+    assert one_session(lab, program).load().count(LINKED) == 1
