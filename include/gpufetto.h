@@ -15,7 +15,10 @@ extern "C" {
 #endif
 
 /* Starts recording this process to the file at `path`. CUDA may already be
- * running. Returns a handle for gpufetto_finish, or 0 on error. */
+ * running. In `path`, %r is the rank, %p the pid, %h the host and %% a percent
+ * sign. A trace that cannot have that name, as when another recording has it, is
+ * kept under one that is given on standard error.
+ * Returns a handle for gpufetto_finish, or 0 on error. */
 uint64_t gpufetto_record(const char *path, const char *settings);
 
 /* Ends a recording and waits until its file is whole. One that is still running

@@ -27,6 +27,10 @@ def record(
 ) -> Iterator[None]:
     """Records this process's GPU work and ranges to the file at `path`.
 
+    In `path`, %r is the rank, %p the pid, %h the host and %% a percent sign. A trace that
+    cannot have that name, as when another recording has it, is kept under one that is
+    given on standard error.
+
     CUDA may already be running. `settings` are KEY=VALUE pairs separated by spaces.
     With `operators`, and if the program has imported torch, each kernel
     is labelled with the PyTorch operator that launched it.

@@ -12,13 +12,17 @@ pub fn name() -> String {
     if let Some(script) = words.find(|word| word.ends_with(".py")) {
         name = format!("{name} {script}");
     }
-    let rank = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
-        .into_iter()
-        .find_map(|variable| std::env::var(variable).ok()?.parse::<u32>().ok());
-    match rank {
+    match rank() {
         Some(rank) => format!("{name} (rank {rank})"),
         None => name,
     }
+}
+
+/// As torchrun, Open MPI, MPICH or Slurm has it.
+pub fn rank() -> Option<u32> {
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
+        .into_iter()
+        .find_map(|variable| std::env::var(variable).ok()?.parse().ok())
 }
 
 pub fn host_name() -> String {

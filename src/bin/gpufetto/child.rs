@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
@@ -32,6 +32,11 @@ impl From<ExitStatus> for Ending {
 }
 
 impl Ending {
+    /// The program's own failure says more than ours.
+    pub fn failing_if(self, has_failed: bool) -> Self {
+        if has_failed && self == Self::Code(0) { Self::Code(1) } else { self }
+    }
+
     /// Ends this process the same way.
     pub fn adopt(self) -> ExitCode {
         match self {
@@ -91,14 +96,16 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(words: &[OsString], variables: Variables) -> anyhow::Result<Self> {
+    pub fn spawn(words: &[OsString], variables: Variables, stdout: Stdio) -> anyhow::Result<Self> {
         // A handler would reach the program as the default action, and so undo `nohup`.
         let ignored = ignored_signals();
         let caught = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ];
         let signals = SignalsInfo::<WithOrigin>::new(
             caught.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0),
         )?;
-        let process = (!words.is_empty()).then(|| command(words, variables).spawn()).transpose();
+        let process = (!words.is_empty())
+            .then(|| command(words, variables).stdout(stdout).spawn())
+            .transpose();
         Ok(Self { process: process.map_err(|error| NotStarted::new(words, error))?, signals })
     }
 

@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpufetto::internal::encode;
 use gpufetto::internal::session::settings::{Author, SettingError, Settings};
-use gpufetto::internal::sink::file::FileOptions;
+use gpufetto::internal::sink::file::{self, FileOptions};
 
 /// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
 #[derive(Parser)]
@@ -85,8 +86,9 @@ pub struct RecordArgs {
 
 #[derive(Args)]
 pub struct RecordingArgs {
-    /// The trace to write
+    /// The trace to write. %r, %p and %h stand for the rank, the pid and the host
     #[arg(short, long, value_name = "FILE", default_value = "gpufetto.pftrace")]
+    #[arg(value_parser = output_parser())]
     pub output: PathBuf,
     /// Add the kernel's scheduling and process names, through Perfetto's `traced`
     #[arg(long)]
@@ -169,8 +171,8 @@ pub struct ConvertArgs {
     /// Files, folders of them, or - for standard input
     #[arg(required = true, value_name = "INPUT")]
     pub inputs: Vec<PathBuf>,
-    /// The trace to write
-    #[arg(short, long, value_name = "FILE")]
+    /// The trace to write. %r, %p and %h stand for the rank, the pid and the host
+    #[arg(short, long, value_name = "FILE", value_parser = output_parser())]
     pub output: PathBuf,
     /// Leave out what ends before this time, counted from the first event, as in 1.5s
     #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
@@ -223,6 +225,10 @@ impl From<Layout> for encode::Layout {
             Layout::TrackEvent => Self::TrackEvent,
         }
     }
+}
+
+fn output_parser() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(|pattern| file::expand(&pattern))
 }
 
 fn parse_setting(setting: &str) -> Result<String, SettingError> {

@@ -10,9 +10,10 @@ use gpufetto::internal::import::{Converter, Options};
 use gpufetto::internal::proto::collector::{Bundle, Summary};
 use gpufetto::internal::sink::Sink;
 use gpufetto::internal::sink::bundle::{BundleSink, Destination, WhenFull};
-use gpufetto::internal::sink::file::{Origin, Stopped, TraceFile};
+use gpufetto::internal::sink::file::{Origin, Output, Stopped, TraceFile};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::child::Ending;
 use crate::cli::ConvertArgs;
 use crate::record::nanos;
 use crate::{open, say, text};
@@ -35,15 +36,15 @@ impl Destination for Staged {
     }
 }
 
-pub fn run(args: &ConvertArgs) -> Result<()> {
+pub fn run(args: &ConvertArgs) -> Result<Ending> {
     ensure!(
         args.from.zip(args.to).is_none_or(|(from, to)| from < to),
         "--from must be before --to"
     );
     let inputs = list_inputs(args)?;
     let unwritable = || format!("cannot write {}", args.output.display());
-    let mut file =
-        TraceFile::create(&args.output, args.file.options(None)).with_context(unwritable)?;
+    let output = Output::create(&args.output, args.file.mode).with_context(unwritable)?;
+    let mut file = TraceFile::new(output, args.file.options(None));
     // The merged trace's clock is the wall clock.
     file.begin(Origin { time: 0, wall_time: 0, host: None }).with_context(unwritable)?;
     let (sink, written) = BundleSink::spawn(Staged(file), WhenFull::Wait)?;
@@ -73,11 +74,17 @@ pub fn run(args: &ConvertArgs) -> Result<()> {
     }
     let records = counts[Count::Written];
     ensure!(records > 0 || from.or(to).is_none(), "no event lies between --from and --to");
-    file.publish().with_context(unwritable)?;
+    file.output.publish().with_context(unwritable)?;
     say!("{records} events: {}", text::counts(&counts));
     let [read, size] = [progress.position(), file.written().bytes].map(text::size);
-    say!("wrote {} ({size}) from {read}", args.output.display());
-    if args.file.open { open::run(&args.output, &args.file.viewer) } else { Ok(()) }
+    let (trace, is_misplaced) = (file.output.name().to_owned(), file.output.is_misplaced());
+    say!("wrote {} ({size}) from {read}", trace.display());
+    // The name is free for the next writer, however long the viewer takes.
+    drop(file);
+    if args.file.open {
+        open::run(&trace, &args.file.viewer)?;
+    }
+    Ok(Ending::Code(is_misplaced.into()))
 }
 
 fn add(converter: &mut Converter<BundleSink>, path: &Path, progress: &ProgressBar) -> Result<()> {

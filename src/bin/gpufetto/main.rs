@@ -39,13 +39,13 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<Ending> {
     match command {
-        Command::Record(args) => return record::run(&args.recording, &args.command),
+        Command::Record(args) => return Ok(record::run(&args.recording, &args.command)?.ending),
         Command::Demo(args) => return demo::run(&args),
+        Command::Convert(args) => return convert::run(&args),
         Command::Doctor => return doctor::run(),
         Command::Run(args) => injection::exec(&args)?,
         Command::Env(args) => injection::print(&args)?,
         Command::Report(args) => report::run(&args)?,
-        Command::Convert(args) => convert::run(&args)?,
         Command::Open(args) => open::run(&args.file, &args.viewer)?,
         Command::DemoWorkload { play } => demo::workload(play)?,
         Command::Completions { shell } => {

@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use crate::child::Ending;
 use crate::cli::RecordingArgs;
+use crate::record::Outcome;
 use crate::{doctor, record, say};
 
 pub fn run(args: &RecordingArgs) -> Result<Ending> {
@@ -17,9 +18,9 @@ pub fn run(args: &RecordingArgs) -> Result<Ending> {
         say!("no NVIDIA GPU ({why}), so this plays records that were captured on an H200");
         command.push("--play".into());
     }
-    let ending = record::run(args, &command)?;
-    if ending == Ending::Code(0) && !args.file.open {
-        say!("look at it with `gpufetto open {}`", args.output.display());
+    let Outcome { ending, trace } = record::run(args, &command)?;
+    if let Some(trace) = trace.filter(|_| ending == Ending::Code(0) && !args.file.open) {
+        say!("look at it with `gpufetto open {}`", trace.display());
     }
     Ok(ending)
 }

@@ -145,27 +145,29 @@ impl Shared {
 
     /// Returns whether more is wanted. After a failure it is, so that the loss can be counted.
     fn write(&self, bundle: &Bundle) -> bool {
-        let Some(output) = &mut *lock(&self.output) else { return false };
-        let was_stopped = output.file.stopped().is_some();
-        output.file.append_as_is(bundle);
-        self.wants_compression.store(output.file.wants_compression(), Ordering::Relaxed);
-        if let (Some(Stopped::Failed(error)), false) = (output.file.stopped(), was_stopped) {
-            say!("cannot write {}: {error}; the program runs on", output.file.path().display());
+        let Some(collected) = &mut *lock(&self.output) else { return false };
+        let was_stopped = collected.file.stopped().is_some();
+        collected.file.append_as_is(bundle);
+        self.wants_compression.store(collected.file.wants_compression(), Ordering::Relaxed);
+        if let (Some(Stopped::Failed(error)), false) = (collected.file.stopped(), was_stopped) {
+            say!(
+                "cannot write {}: {error}; the program runs on",
+                collected.file.output.name().display()
+            );
         }
         // From the first record on the file has its real name, in case we are killed.
-        if !output.is_published && output.file.written().records > 0 {
-            output.publish();
+        if !collected.is_published && collected.file.written().records > 0 {
+            collected.publish();
         }
-        !matches!(output.file.stopped(), Some(Stopped::AtSizeLimit))
+        !matches!(collected.file.stopped(), Some(Stopped::AtSizeLimit))
     }
 }
 
 impl Collected {
     fn publish(&mut self) {
-        self.previous = Previous::set_aside(self.file.path());
-        match self.file.publish() {
-            Ok(()) => self.is_published = true,
-            Err(error) => say!("cannot write {}: {error}", self.file.path().display()),
-        }
+        self.previous = Previous::set_aside(&self.file.output);
+        self.is_published = true;
+        // It is published again at the end, and a failure is reported then.
+        let _ = self.file.output.publish();
     }
 }

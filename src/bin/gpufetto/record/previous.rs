@@ -1,7 +1,11 @@
 //! The trace that a new recording replaces, kept until the run is known to have gone well.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+
+use gpufetto::internal::sink::file::Output;
 
 use crate::say;
 
@@ -9,15 +13,16 @@ use crate::say;
 pub struct Previous(Option<PathBuf>);
 
 impl Previous {
-    /// Moves any file at `path` aside, never over another.
-    pub fn set_aside(path: &Path) -> Self {
-        let suffixes = (1..).map(|number| {
-            if number == 1 { "previous".to_owned() } else { format!("previous{number}") }
+    /// Moves the file that `output` will replace aside, never over another.
+    pub fn set_aside(output: &Output) -> Self {
+        let Some(older) = output.older() else { return Self(None) };
+        let mut names = (1..).map(|number| {
+            let mut name = older.file_name().unwrap_or_default().to_owned();
+            name.push(if number == 1 { ".previous".into() } else { format!(".previous{number}") });
+            output.path().with_file_name(name)
         });
-        let mut names =
-            suffixes.map(|suffix| PathBuf::from(format!("{}.{suffix}", path.display())));
         let aside = names.find(|name| fs::symlink_metadata(name).is_err());
-        Self(aside.filter(|aside| path.is_file() && fs::rename(path, aside).is_ok()))
+        Self(aside.filter(|aside| fs::rename(older, aside).or_else(|_| copy(older, aside)).is_ok()))
     }
 
     pub fn settle(self, succeeded: bool) {
@@ -27,4 +32,11 @@ impl Previous {
             say!("the older trace of that name is kept as {}", path.display());
         }
     }
+}
+
+/// For a file that cannot be moved, such as a mounted one.
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    let mut source = File::open(from)?;
+    let mut copy = File::options().write(true).create_new(true).mode(0o600).open(to)?;
+    io::copy(&mut source, &mut copy).map(drop).inspect_err(|_| drop(fs::remove_file(to)))
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::io;
 
 use gpufetto::internal::activity::{Count, Counts};
 use gpufetto::internal::proto::collector::Summary;
@@ -13,17 +14,22 @@ use crate::{say, text};
 
 const TOP_KERNELS: usize = 5;
 
-/// Also writes the file's last note.
-pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool) {
+/// Also writes the file's last note. Returns whether there is a trace.
+pub fn print(
+    collected: &mut Collected,
+    args: &RecordingArgs,
+    ended_early: bool,
+) -> io::Result<bool> {
     let Collected { file, summaries, is_published, .. } = collected;
     let mut totals = Counts::default();
     summaries.iter().for_each(|summary| totals += &summary.totals());
     file.finish(&mut totals);
     if !*is_published && totals.lost() == 0 {
-        return say!(
+        say!(
             "nothing was recorded, so no file was written: {}",
             why_empty(summaries, &totals, args, ended_early)
         );
+        return Ok(false);
     }
     print_counts(&totals, summaries.len());
     let (busy, span) = summaries.iter().fold((0.0, 0.0), |(busy, span), summary| {
@@ -36,7 +42,10 @@ pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool)
             top_kernels(summaries)
         );
     }
-    let path = args.output.display();
+    if *is_published {
+        file.output.publish()?;
+    }
+    let path = file.output.name().display();
     let size = text::size(file.written().bytes);
     match file.stopped() {
         _ if !*is_published => say!("no record could be written, so there is no new {path}"),
@@ -46,6 +55,7 @@ pub fn print(collected: &mut Collected, args: &RecordingArgs, ended_early: bool)
         }
         Some(Stopped::Failed(error)) => say!("wrote {path} ({size}), which ends early: {error}"),
     }
+    Ok(*is_published)
 }
 
 pub fn print_counts(totals: &Counts, processes: usize) {

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use gpufetto::internal::import;
 use gpufetto::internal::session::settings::{self, Author, Settings};
-use gpufetto::internal::sink::file::stage;
+use gpufetto::internal::sink::file::Output;
 
 use super::previous::Previous;
 use super::service::{Helper, Service};
-use super::summary;
+use super::{Outcome, program_stdout, summary, unwritable};
 use crate::child::{Child, Ending};
 use crate::cli::RecordingArgs;
 use crate::{injection, say, text};
@@ -24,13 +24,14 @@ const CONFIG: &str = include_str!("../../../../configs/long-trace.pbtxt");
 /// Dormant programs look for a service once a second.
 const RECONNECT_WAIT: Duration = Duration::from_millis(1200);
 
-/// Returns how the program ended, and whether there is a trace.
-pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, bool)> {
+pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
     let config = config(args, command.is_empty())?;
-    let staging = stage(&args.output, args.file.mode);
-    let (_, path, staged) =
-        staging.with_context(|| format!("cannot write {}", args.output.display()))?;
-    let staged = staged.context("--system needs a regular file to write to")?;
+    let mut output =
+        Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
+    ensure!(
+        fs::symlink_metadata(output.path())?.is_file(),
+        "--system needs a regular file to write to"
+    );
     let mut variables = injection::variables(&args.all_settings())?;
     let service = Service::find_or_start(command.is_empty())?;
     variables.extend(service.sockets.clone());
@@ -39,23 +40,24 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, boo
     }
 
     // With no delay the session comes first, so that it sees the program's first call.
-    let early_session =
-        args.delay.is_none().then(|| start_session(&service, &config, &staged)).transpose()?;
-    let mut child = Child::spawn(command, variables)?;
+    let mut start = || start_session(&service, &config, output.locate()?);
+    let early_session = args.delay.is_none().then(&mut start).transpose()?;
+    let mut child = Child::spawn(command, variables, program_stdout(args))?;
     let session = match (early_session, args.delay) {
         (Some(session), _) => session,
         (None, delay) => match child.wait_until(delay.map(|delay| Instant::now() + delay))? {
-            None => start_session(&service, &config, &staged)?,
+            None => start()?,
             Some(ending) => {
                 say!(
                     "nothing was recorded, so no file was written: the program ended before --delay was over"
                 );
-                return Ok((ending, false));
+                return Ok(Outcome { ending, trace: None });
             }
         },
     };
-    let previous = Previous::set_aside(&path);
-    staged.persist(&path)?;
+    let previous = Previous::set_aside(&output);
+    // In case we are killed. If it takes more than a new name, it has to wait for the end.
+    let _ = output.rename();
     if command.is_empty() && args.duration.is_none() {
         say!("recording; press Ctrl-C to stop");
     }
@@ -70,8 +72,19 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, boo
     };
     child.release_signals();
 
-    match import::totals(&mut BufReader::new(File::open(&path)?)) {
-        Ok((_, 0)) if command.is_empty() => {
+    let outcome = match summarise(&mut output, command.is_empty()) {
+        Ok(()) => Outcome::written(ending, &output),
+        Err(error) => Outcome::failed(ending, &error.context(unwritable(args))),
+    };
+    previous.settle(outcome.ending == Ending::Code(0));
+    Ok(outcome)
+}
+
+fn summarise(output: &mut Output, for_all: bool) -> Result<()> {
+    output.publish()?;
+    let totals = File::open(output.path()).map_err(anyhow::Error::from);
+    match totals.and_then(|file| Ok(import::totals(&mut BufReader::new(file))?)) {
+        Ok((_, 0)) if for_all => {
             say!("no GPU program answered; start programs with `gpufetto run -- CMD`")
         }
         Ok((_, 0)) => say!(
@@ -80,9 +93,9 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<(Ending, boo
         Ok((totals, processes)) => summary::print_counts(&totals, processes),
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
-    say!("wrote {} ({})", args.output.display(), text::size(fs::metadata(&path)?.len()));
-    previous.settle(ending == Ending::Code(0));
-    Ok((ending, true))
+    let size = text::size(fs::metadata(output.path())?.len());
+    say!("wrote {} ({size})", output.name().display());
+    Ok(())
 }
 
 /// A program that we start has the settings in its environment. Others get them from the session.

@@ -1,17 +1,20 @@
 //! A `.pftrace` file that is valid after every bundle.
 
-use std::fs::{self, File, Permissions};
+mod claim;
+mod output;
+mod pattern;
+
 use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use prost::Message;
-use tempfile::TempPath;
+
+pub use output::{Output, is_stdout};
+pub use pattern::expand;
 
 use super::bundle::Destination;
 use super::deflate::Deflater;
 use crate::activity::{Count, Counts, Nanos};
-use crate::os::fd::GuardedFd;
 use crate::os::{self, clock};
 use crate::proto::clock_snapshot::Clock;
 use crate::proto::collector::{Bundle, Summary};
@@ -59,10 +62,7 @@ pub enum Stopped {
 }
 
 pub struct TraceFile {
-    fd: GuardedFd,
-    path: PathBuf,
-    /// Until it is published the file has another name, and an older one at `path` is safe.
-    staged: Option<TempPath>,
+    pub output: Output,
     options: FileOptions,
     deflater: Deflater,
     end: Position,
@@ -76,37 +76,25 @@ pub struct Position {
     pub records: u64,
 }
 
-/// Opens a private file beside `path`, or `path` itself if that is a pipe or a device.
-pub fn stage(path: &Path, mode: u32) -> io::Result<(File, PathBuf, Option<TempPath>)> {
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    if let Ok(existing) = fs::metadata(&path) {
-        // This also refuses a folder, and a file that its owner made read-only.
-        let file = File::options().write(true).open(&path)?;
-        if !existing.is_file() {
-            return Ok((file, path, None));
-        }
-    }
-    let folder = path.parent().ok_or(io::ErrorKind::InvalidFilename)?;
-    // The name that `tempfile` puts in its errors would only confuse.
-    let staged = tempfile::Builder::new().prefix(".gpufetto-").tempfile_in(folder);
-    let (file, staged) = staged.map_err(|error| io::Error::from(error.kind()))?.into_parts();
-    file.set_permissions(Permissions::from_mode(mode))?;
-    Ok((file, path, Some(staged)))
-}
-
 impl TraceFile {
-    pub fn create(path: &Path, options: FileOptions) -> io::Result<Self> {
-        let (file, path, staged) = stage(path, options.mode)?;
-        Ok(Self {
-            fd: GuardedFd::for_file(file),
-            path,
-            staged,
+    /// For a program that records itself, and whose standard output is not ours to move.
+    pub fn create(pattern: &Path, options: FileOptions) -> io::Result<Self> {
+        let path = expand(pattern);
+        if is_stdout(&path) {
+            return Err(io::Error::other("it is standard output, which is the program's own"));
+        }
+        Ok(Self::new(Output::create(&path, options.mode)?, options))
+    }
+
+    pub fn new(output: Output, options: FileOptions) -> Self {
+        Self {
+            output,
             options,
             deflater: Deflater::default(),
             end: Position::default(),
             before_last_bundle: Position::default(),
             stopped: None,
-        })
+        }
     }
 
     /// Writes the header, which ties the trace's clock to the wall clock.
@@ -130,10 +118,6 @@ impl TraceFile {
         Ok(())
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// Whether the next bundle is worth compressing. A stopped file would only discard it.
     pub fn wants_compression(&self) -> bool {
         self.options.compress && self.stopped.is_none()
@@ -145,11 +129,6 @@ impl TraceFile {
 
     pub fn stopped(&self) -> Option<&Stopped> {
         self.stopped.as_ref()
-    }
-
-    /// Gives the file its real name, replacing any older file of that name.
-    pub fn publish(&mut self) -> io::Result<()> {
-        self.staged.take().map_or(Ok(()), |staged| Ok(staged.persist(&self.path)?))
     }
 
     /// Compresses `bundle` if the file is to be compressed, and writes it.
@@ -206,7 +185,7 @@ impl TraceFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         let mut rest = bytes;
         while !rest.is_empty() {
-            let fd = self.fd.get()?;
+            let fd = self.output.fd()?;
             match rustix::io::retry_on_intr(|| rustix::io::write(fd, rest)) {
                 Ok(written) => rest = &rest[written..],
                 Err(error) => {
@@ -221,8 +200,8 @@ impl TraceFile {
     }
 
     fn truncate(&self, len: u64) -> io::Result<()> {
-        rustix::fs::ftruncate(self.fd.get()?, len)?;
-        rustix::fs::seek(self.fd.get()?, rustix::fs::SeekFrom::Start(len))?;
+        rustix::fs::ftruncate(self.output.fd()?, len)?;
+        rustix::fs::seek(self.output.fd()?, rustix::fs::SeekFrom::Start(len))?;
         Ok(())
     }
 }
@@ -259,8 +238,8 @@ impl Destination for TraceFile {
 
     fn deliver(&mut self, bundle: &mut Bundle) -> bool {
         self.append(bundle);
-        if self.stopped.is_none() {
-            self.stopped = self.publish().err().map(Stopped::Failed);
+        if self.stopped.is_none() && self.output.is_staged() {
+            self.stopped = self.output.publish().err().map(Stopped::Failed);
         }
         true
     }
@@ -270,9 +249,10 @@ impl Destination for TraceFile {
             &mut self,
             &mut summary.map(|summary| summary.totals()).unwrap_or_default(),
         );
+        let published = if self.output.is_staged() { Ok(()) } else { self.output.publish() };
         match self.stopped {
             Some(Stopped::Failed(error)) => Err(error),
-            _ => Ok(()),
+            _ => published,
         }
     }
 }

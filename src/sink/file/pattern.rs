@@ -1,0 +1,25 @@
+//! `%r`, `%p` and `%h` in the path of an output.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use crate::os::process;
+
+/// Fills in this process's rank, pid and host. A process with no rank is the job's only one, 0.
+pub fn expand(pattern: &Path) -> PathBuf {
+    let mut path = Vec::new();
+    let mut rest = pattern.as_os_str().as_bytes();
+    while !rest.is_empty() {
+        let (text, used) = match rest {
+            [b'%', b'r', ..] => (process::rank().unwrap_or(0).to_string().into_bytes(), 2),
+            [b'%', b'p', ..] => (std::process::id().to_string().into_bytes(), 2),
+            [b'%', b'h', ..] => (process::host_name().into_bytes(), 2),
+            [b'%', b'%', ..] => (vec![b'%'], 2),
+            _ => (vec![rest[0]], 1),
+        };
+        path.extend(text);
+        rest = &rest[used..];
+    }
+    OsString::from_vec(path).into()
+}
