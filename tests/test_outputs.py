@@ -122,8 +122,8 @@ def test_a_mounted_file_on_a_full_disk_leaves_the_trace_beside_it(lab):
     prefix = mounted(lab, SAMPLE)
     (lab.folder / "small").mkdir()
     fill = """
-        mount -t tmpfs -o size=4k none small && touch small/file && head -c 4096 /dev/zero >small/all
-        mount --bind small/file out/trace.pftrace && exec "$@" """
+        mount -t tmpfs -o size=4k none small; touch small/file; head -c 4096 /dev/zero >small/all
+        mount --bind small/file out/trace.pftrace; exec "$@" """
     command = command_for(lab, "record")
     stderr = lab.run(*prefix, "sh", "-ec", fill, "sh", *command, status=1).stderr
     assert "No space left" in stderr and kernels(lab, kept_as(stderr)) == ["gemm"]

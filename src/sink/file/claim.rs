@@ -11,6 +11,8 @@ use rustix::io::{Errno, retry_on_intr};
 
 use crate::os::fd::GuardedFd;
 
+pub const TAKEN: &str = "another writer has it";
+
 /// The claim is a lock on the file itself, so a writer that is killed leaves none behind.
 pub struct Claim(GuardedFd);
 
@@ -23,7 +25,7 @@ impl Claim {
         if is_regular
             && flock(fd.get()?, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
         {
-            return Err(io::ErrorKind::AlreadyExists.into());
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, TAKEN));
         }
         Ok(Self(fd))
     }

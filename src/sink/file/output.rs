@@ -116,7 +116,7 @@ impl Output {
                 Ok(reserved) => self.older = Some(reserved),
                 Err(_) if self.wanted.is_dir() => return Err(Errno::ISDIR.into()),
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    self.step_aside(State::Published, "another writer has it");
+                    self.step_aside(State::Published, claim::TAKEN);
                     return Ok(());
                 }
                 Err(error) => return Err(error),
