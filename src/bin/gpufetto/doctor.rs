@@ -1,6 +1,8 @@
 //! `gpufetto doctor`: what is here, and the fix for what is not.
 
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
 
 use anyhow::Result;
 use gpufetto::internal::activity::Device;
@@ -15,7 +17,7 @@ use gpufetto::internal::session::settings::Settings;
 use gpufetto::internal::sink::traced::{Address, DATA_SOURCE_NAME};
 
 use crate::child::Ending;
-use crate::record::{Service, ftrace_problem};
+use crate::record::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
 use crate::{injection, report, shared_library, text};
 
 /// What was looked for, and what was found or how to get it.
@@ -126,13 +128,13 @@ fn intel(settings: &Settings) -> Vec<Finding> {
 }
 
 fn perfetto() -> Vec<Finding> {
-    let address = Address::from_environment();
-    let traced = address.connect().map(|_| format!("listening at {address}"));
-    let traced = traced.map_err(|error| {
-        format!("not at {address} ({error}); `record --system` starts one of its own")
-    });
     let service = Service::existing().map_err(|error| error.to_string());
-    let sources = service.as_ref().ok().and_then(Service::data_sources).unwrap_or_default();
+    let (traced, sources) = match (listening_traced(), service.as_ref().map(Service::data_sources))
+    {
+        (_, Ok(Err(error))) => (Err(format!("{error:#}")), String::new()),
+        (traced, Ok(Ok(sources))) => (traced, sources.unwrap_or_default()),
+        (traced, Err(_)) => (traced, String::new()),
+    };
     let mut findings = vec![
         ("traced", traced),
         ("perfetto", service.map(|service| shown(service.client().get_program()))),
@@ -147,6 +149,19 @@ fn perfetto() -> Vec<Finding> {
         report::installed_processor().map(shown).ok_or(report::NO_PROCESSOR.to_owned()),
     ));
     findings
+}
+
+fn listening_traced() -> Result<String, String> {
+    let (reply, answer) = mpsc::channel();
+    // Connecting blocks once a service that takes no connections has a full backlog.
+    thread::spawn(move || {
+        let address = Address::from_environment();
+        let traced = address.connect().map(|_| format!("listening at {address}"));
+        reply.send(traced.map_err(|error| {
+            format!("not at {address} ({error}); `record --system` starts one of its own")
+        }))
+    });
+    answer.recv_timeout(ANSWER_WAIT).unwrap_or_else(|_| Err(Frozen.to_string()))
 }
 
 fn on_bus(vendor: &'static str) -> impl Iterator<Item = Finding> {

@@ -1,8 +1,10 @@
 //! `gpufetto record`.
 
 mod collector;
+mod helper;
 mod previous;
 mod service;
+mod session;
 mod summary;
 mod system;
 
@@ -21,7 +23,7 @@ use gpufetto::internal::session::environment::{self, Assignment};
 use gpufetto::internal::sink::file::{self, Origin, Output, TraceFile};
 use tempfile::TempDir;
 
-pub use service::{Service, ftrace_problem};
+pub use service::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
 
 use crate::child::{Child, Ending};
 use crate::cli::RecordingArgs;

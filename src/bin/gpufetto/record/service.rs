@@ -1,48 +1,31 @@
 //! Perfetto's daemons: the running ones, or private ones that end with us.
 
-use std::os::unix::process::CommandExt;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::Access;
-use rustix::process::{Pid, Signal};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tempfile::TempDir;
 
+use super::helper::{Capture, Helper, within};
 use crate::child::find_program;
 use crate::injection::Variables;
 
 const PRODUCER_SOCKET: &str = "PERFETTO_PRODUCER_SOCK_NAME";
 const CONSUMER_SOCKET: &str = "PERFETTO_CONSUMER_SOCK_NAME";
 const FTRACE: &str = "linux.ftrace";
-const START_WAIT: Duration = Duration::from_secs(10);
+pub const START_WAIT: Duration = Duration::from_secs(10);
+/// A working service answers in milliseconds.
+pub const ANSWER_WAIT: Duration = Duration::from_secs(5);
 
-/// A process of Perfetto's, which is asked to stop when this is dropped.
-pub struct Helper(pub Child);
-
-impl Helper {
-    /// Out of the way of Ctrl-C, which is for the program, and never outliving us.
-    #[allow(unsafe_code)]
-    pub fn spawn(command: &mut Command) -> Result<Self> {
-        let end_with_parent =
-            || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
-        // SAFETY: the closure makes one system call.
-        let child = unsafe { command.process_group(0).pre_exec(end_with_parent) }.spawn();
-        Ok(Self(child.with_context(|| format!("cannot run {}", command.get_program().display()))?))
-    }
-}
-
-impl Drop for Helper {
-    fn drop(&mut self) {
-        if matches!(self.0.try_wait(), Ok(None))
-            && rustix::process::kill_process(Pid::from_child(&self.0), Signal::TERM).is_ok()
-        {
-            let _ = self.0.wait();
-        }
-    }
-}
+#[derive(Debug, thiserror::Error)]
+#[error("traced does not answer: it is stopped or stuck; resume it with SIGCONT, or restart it")]
+pub struct Frozen;
 
 pub struct Service {
     client: PathBuf,
@@ -67,7 +50,7 @@ impl Service {
     /// With `for_all`, a private service listens where dormant programs are looking for one.
     pub fn find_or_start(for_all: bool) -> Result<Self> {
         let mut service = Self::existing()?;
-        match service.data_sources() {
+        match service.data_sources()? {
             Some(sources) if sources.contains(FTRACE) => return Ok(service),
             Some(_) => bail!(
                 "traced is running, but traced_probes is not; start it as root, for scheduling data"
@@ -87,8 +70,8 @@ impl Service {
             let log_file = fs::File::options().create(true).append(true).open(&log)?;
             let mut helper = Helper::spawn(service.command(&daemon).stderr(log_file))?;
             let deadline = Instant::now() + START_WAIT;
-            while !service.data_sources().is_some_and(|sources| sources.contains(sign)) {
-                if Instant::now() > deadline || helper.0.try_wait()?.is_some() {
+            while !service.data_sources()?.is_some_and(|sources| sources.contains(sign)) {
+                if Instant::now() > deadline || helper.has_ended() {
                     bail!(
                         "{} did not start: {}",
                         daemon.display(),
@@ -102,6 +85,18 @@ impl Service {
         Ok(service)
     }
 
+    /// Daemons that are killed in the middle of a session leave ftrace switched on.
+    pub fn abandon(mut self) -> Result<()> {
+        if self.is_private() {
+            self.daemons.clear();
+            let mut reset = self.command(&program("traced_probes")?);
+            let mut reset =
+                Helper::spawn(reset.arg("--cleanup-after-crash").stderr(Stdio::null()))?;
+            ensure!(within(START_WAIT, || reset.has_ended()), "traced_probes is stuck too");
+        }
+        Ok(())
+    }
+
     pub fn is_private(&self) -> bool {
         self.folder.is_some()
     }
@@ -110,10 +105,19 @@ impl Service {
         self.command(&self.client)
     }
 
-    /// The service's account of itself, if it answers.
-    pub fn data_sources(&self) -> Option<String> {
-        let output = self.client().arg("--query").stdout(Stdio::piped()).output().ok()?;
-        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+    /// The service's account of itself, if there is one that we can reach.
+    pub fn data_sources(&self) -> Result<Option<String>> {
+        let answer = Capture::new()?;
+        let mut query = self.client();
+        query.arg("--query").stdout(answer.0.try_clone()?).stderr(Stdio::null());
+        let mut query = Helper::spawn(&mut query)?;
+        ensure!(within(ANSWER_WAIT, || query.has_ended()), Frozen);
+        if query.0.wait()?.success() {
+            return Ok(Some(answer.text()?));
+        }
+        // The client reports a service whose backlog is full as it does a missing one.
+        ensure!(self.is_private() || knock_as_consumer() != Err(Errno::AGAIN), Frozen);
+        Ok(None)
     }
 
     fn command(&self, program: &Path) -> Command {
@@ -121,6 +125,21 @@ impl Service {
         command.envs(self.sockets.clone()).stdin(Stdio::null()).stdout(Stdio::null());
         command
     }
+}
+
+/// Connects, without waiting, to where the client looks for the service.
+fn knock_as_consumer() -> rustix::io::Result<()> {
+    let default = match Path::new("/run/perfetto").exists() {
+        true => "/run/perfetto/traced-consumer.sock",
+        false => "/tmp/perfetto-consumer",
+    };
+    let address = match env::var_os(CONSUMER_SOCKET).unwrap_or(default.into()).as_bytes() {
+        [b'@', name @ ..] => SocketAddrUnix::new_abstract_name(name)?,
+        path => SocketAddrUnix::new(path)?,
+    };
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    rustix::net::connect(socket, &address)
 }
 
 fn program(name: &str) -> Result<PathBuf> {
@@ -139,7 +158,7 @@ pub fn ftrace_problem() -> Option<String> {
     let results = switches.map(|switch| rustix::fs::access(switch, Access::WRITE_OK));
     match results {
         [Ok(()), _] | [_, Ok(())] => None,
-        [Err(rustix::io::Errno::NOENT), _] => Some(
+        [Err(Errno::NOENT), _] => Some(
             "ftrace is not mounted; run `sudo mount -t tracefs nodev /sys/kernel/tracing`"
                 .to_owned(),
         ),

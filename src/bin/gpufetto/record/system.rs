@@ -2,19 +2,18 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{BufReader, Read, Write};
-use std::path::Path;
-use std::process::Stdio;
+use std::io::BufReader;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use gpufetto::internal::import;
 use gpufetto::internal::session::settings::{self, Author, Settings};
 use gpufetto::internal::sink::file::Output;
 
 use super::previous::Previous;
-use super::service::{Helper, Service};
+use super::service::{Frozen, Service};
+use super::session::Session;
 use super::{Outcome, program_stdout, summary, unwritable};
 use crate::child::{Child, Ending};
 use crate::cli::RecordingArgs;
@@ -40,13 +39,21 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
     }
 
     // With no delay the session comes first, so that it sees the program's first call.
-    let mut start = || start_session(&service, &config, output.locate()?);
+    let mut start = || Session::start(&service, &config, output.locate()?);
     let early_session = args.delay.is_none().then(&mut start).transpose()?;
     let mut child = Child::spawn(command, variables, program_stdout(args))?;
     let session = match (early_session, args.delay) {
         (Some(session), _) => session,
         (None, delay) => match child.wait_until(delay.map(|delay| Instant::now() + delay))? {
-            None => start()?,
+            None => match start() {
+                Ok(session) => session,
+                Err(error) if command.is_empty() => return Err(error),
+                Err(error) => {
+                    say!("nothing is recorded, and the program runs on: {error:#}");
+                    drop(service);
+                    return Ok(Outcome { ending: child.wait()?.failing_if(true), trace: None });
+                }
+            },
             Some(ending) => {
                 say!(
                     "nothing was recorded, so no file was written: the program ended before --delay was over"
@@ -62,28 +69,31 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
         say!("recording; press Ctrl-C to stop");
     }
     let ending = child.wait_until(args.duration.map(|duration| Instant::now() + duration))?;
-    // A question lets the service notice who has exited. It would wait 5 s for their last flush.
-    service.data_sources();
-    drop(session);
-    drop(service);
+    // A program that runs on gets its signals, however long the service takes.
+    let stopping = thread::spawn(move || session.stop(service));
     let ending = match ending {
         None if !command.is_empty() => child.wait()?,
         ending => ending.unwrap_or(Ending::Code(0)),
     };
+    let frozen = stopping.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).err();
     child.release_signals();
 
-    let outcome = match summarise(&mut output, command.is_empty()) {
+    // As on a full disk, a trace that ends early leaves the program's status alone.
+    let ending = ending.failing_if(frozen.is_some() && command.is_empty());
+    let outcome = match summarise(&mut output, command.is_empty(), frozen.as_ref()) {
         Ok(()) => Outcome::written(ending, &output),
         Err(error) => Outcome::failed(ending, &error.context(unwritable(args))),
     };
-    previous.settle(outcome.ending == Ending::Code(0));
+    previous.settle(outcome.ending == Ending::Code(0) && frozen.is_none());
     Ok(outcome)
 }
 
-fn summarise(output: &mut Output, for_all: bool) -> Result<()> {
+fn summarise(output: &mut Output, for_all: bool, frozen: Option<&Frozen>) -> Result<()> {
     output.publish()?;
     let totals = File::open(output.path()).map_err(anyhow::Error::from);
     match totals.and_then(|file| Ok(import::totals(&mut BufReader::new(file))?)) {
+        // The counts come last, so they would be missing or too low.
+        _ if frozen.is_some() => {}
         Ok((_, 0)) if for_all => {
             say!("no GPU program answered; start programs with `gpufetto run -- CMD`")
         }
@@ -94,7 +104,8 @@ fn summarise(output: &mut Output, for_all: bool) -> Result<()> {
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
     let size = text::size(fs::metadata(output.path())?.len());
-    say!("wrote {} ({size})", output.name().display());
+    let cut = frozen.map(|frozen| format!(", which ends early: {frozen}")).unwrap_or_default();
+    say!("wrote {} ({size}){cut}", output.name().display());
     Ok(())
 }
 
@@ -111,32 +122,4 @@ fn config(args: &RecordingArgs, for_all: bool) -> Result<String> {
     }
     config.extend(args.max_size.map(|bytes| format!("max_file_size_bytes: {bytes}\n")));
     Ok(config)
-}
-
-/// Returns when every data source has started. Dropping the client ends the session and the file.
-fn start_session(service: &Service, config: &str, output: &Path) -> Result<Helper> {
-    let log = tempfile::tempfile()?;
-    let mut command = service.client();
-    command.args(["--txt", "--config", "-", "--notify-fd", "1", "--out"]).arg(output);
-    let mut client = Helper::spawn(
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?),
-    )?;
-    let (Some(mut input), Some(mut notices)) = (client.0.stdin.take(), client.0.stdout.take())
-    else {
-        bail!("perfetto has no pipes");
-    };
-    let mut status = [1];
-    let told = input.write_all(config.as_bytes()).and_then(|()| {
-        drop(input);
-        notices.read_exact(&mut status)
-    });
-    // A data source that is slow to start, such as a stopped process's, is no reason to give up.
-    let is_running = told.is_ok() && (status == [0] || client.0.try_wait()?.is_none());
-    ensure!(is_running, "perfetto did not start a session: {}", read_from_start(&log)?.trim());
-    Ok(client)
-}
-
-fn read_from_start(mut file: &File) -> std::io::Result<String> {
-    std::io::Seek::rewind(&mut file)?;
-    std::io::read_to_string(file)
 }

@@ -1,0 +1,82 @@
+//! Perfetto's programs as our children. Any of them can hang, so every wait here is bounded.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::fs::MemfdFlags;
+use rustix::process::{Pid, Signal};
+
+const EXIT_WAIT: Duration = Duration::from_secs(2);
+
+/// A process that is asked to stop when this is dropped, and killed if it does not.
+pub struct Helper(pub Child);
+
+impl Helper {
+    /// Out of the way of Ctrl-C, which is for the program, and never outliving us.
+    #[allow(unsafe_code)]
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        let end_with_parent =
+            || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
+        // SAFETY: the closure makes one system call.
+        let child = unsafe { command.process_group(0).pre_exec(end_with_parent) }.spawn();
+        Ok(Self(child.with_context(|| format!("cannot run {}", command.get_program().display()))?))
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.0.try_wait(), Ok(None))
+    }
+
+    pub fn ask_to_stop(&mut self) {
+        if !self.has_ended() {
+            let _ = rustix::process::kill_process(Pid::from_child(&self.0), Signal::TERM);
+        }
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        self.ask_to_stop();
+        if !within(EXIT_WAIT, || self.has_ended()) && self.0.kill().is_ok() {
+            within(EXIT_WAIT, || self.has_ended());
+        }
+    }
+}
+
+/// Whether `condition` comes true in time.
+pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + limit;
+    while !condition() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    true
+}
+
+/// Takes a helper's output. Unlike a pipe, it blocks neither the helper nor us.
+pub struct Capture(pub File);
+
+impl Capture {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(rustix::fs::memfd_create("gpufetto", MemfdFlags::CLOEXEC)?.into()))
+    }
+
+    pub fn first_byte(&self) -> Option<u8> {
+        let mut byte = [0];
+        self.0.read_exact_at(&mut byte, 0).ok().map(|()| byte[0])
+    }
+
+    pub fn text(mut self) -> io::Result<String> {
+        let mut bytes = Vec::new();
+        self.0.rewind()?;
+        io::copy(&mut self.0, &mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}
