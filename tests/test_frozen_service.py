@@ -38,9 +38,15 @@ def assert_left_nothing(lab, process):
     assert not [*lab.folder.glob(".gpufetto-*"), *lab.folder.glob("gpufetto-*")]
 
 
+def ftrace_is_off():
+    return pathlib.Path("/sys/kernel/tracing/events/sched/sched_switch/enable").read_text() == "0\n"
+
+
 def start_service(lab):
     traced = lab.start_traced()
     lab.start_probes()
+    # Once it is thawed, the service ends the session that was given up.
+    lab.cleanup.callback(wait_for, ftrace_is_off, "the session to end")
     return traced.pid
 
 
@@ -95,8 +101,7 @@ def test_a_service_that_freezes_in_a_session_leaves_what_it_had_written(lab, is_
     assert lab.load(clean=False).count("name = 'early'") == 1
     assert lab.output.with_name("trace.pftrace.previous").read_text() == "older"
     assert_left_nothing(lab, program.process)
-    if is_private:
-        assert pathlib.Path("/sys/kernel/tracing/tracing_on").read_text() == "0\n"
+    assert ftrace_is_off() == is_private
 
 
 def test_with_no_program_a_trace_that_ends_early_is_a_failure(lab):
