@@ -103,7 +103,7 @@ def test_graphs_that_another_tool_may_have_spoiled_are_not_finalized_under(lab, 
 
 
 def test_training_with_helper_threads_is_finalized_at_every_stop(lab, program):
-    program.do("keep(lambda: call('cudaHostAlloc_v3020', until=now() + MS), pause)")
+    program.do("keep(lambda: call('cudaHostAlloc_v3020', lasts=MS), pause)")
     program.do("(rounds := keep(step, lambda: on_a_thread(step).join(), pause))")
     for number in range(1, 21):
         one_session(lab, program, "wait_for_rounds(rounds)")
@@ -121,17 +121,26 @@ def test_no_finalize_during_a_capture(lab, program, began):
 
 
 @pytest.mark.parametrize("api", ["cudaDeviceReset_v3020", "cuCtxCreate_v4", "cuGreenCtxDestroy"])
-def test_sessions_that_overlap_a_change_of_contexts_finalize_outside_it(lab, program, api):
+def test_a_program_that_changes_contexts_stays_attached(lab, program, api):
     program.do(f"(rounds := keep(lambda: change_context('{api}', 60 * MS), step))")
-    for number in range(1, 6):
-        one_session(lab, program, "wait_for_rounds(rounds)")
-        await_finalize(program, number)
-    assert program.finish().stderr == ""
+    for _ in range(5):
+        assert one_session(lab, program, "wait_for_rounds(rounds)").load().count(LINKED) > 0
+        program.do(f"{RELEASED}, wait_for_rounds(rounds)")
+    assert program.do(FINALIZED) == "0"
+    (said,) = program.finish().stderr.splitlines()
+    assert STAYS in said and "resets contexts" in said
+
+
+def test_a_first_session_attaches_after_a_reset_and_the_new_context(lab, program):
+    both = "[change_context(api, 700 * MS) for api in ['cudaDeviceReset_v3020', 'cuCtxCreate_v4']]"
+    program.do(f"(changing := on_a_thread(lambda: {both})), time.sleep(0.05)")
+    assert one_session(lab, program, "changing.join(), step()").load().count(LINKED) == 1
+    assert program.do("state().attaches_in_a_change") == "0"
 
 
 @pytest.mark.parametrize("settings", ["", "host_calls=none"])
 def test_no_finalize_under_a_call_that_began_in_the_session(lab, program, settings):
-    enter = "on_a_thread(lambda: call('cudaMalloc_v3020', until=now() + 3000 * MS))"
+    enter = "on_a_thread(lambda: call('cudaMalloc_v3020', lasts=3000 * MS))"
     one_session(lab, program, f"(inside := {enter}), time.sleep(0.2)", settings)
     answer = program.do(f"step(), {A_WHILE}, {FINALIZED}, inside.is_alive()")
     assert answer == "(None, None, 0, True)"
@@ -224,6 +233,16 @@ def test_a_session_is_refused_rather_than_wait_for_a_persistent_kernel(lab, prog
 def test_a_session_waits_for_a_kernel_that_ends_in_time(lab, program):
     program.do("launch(duration=500 * MS)")
     assert one_session(lab, program).load().count(LINKED) == 1
+
+
+def test_the_program_waits_longer_for_a_recording_of_its_own(lab):
+    source = f"""
+    import gpufetto
+    launch(duration=3000 * MS)
+    with gpufetto.record("{lab.output}", "layout={lab.layout}"):
+        step()"""
+    lab.gpufetto("run", "--", *lab.program(STEPS + source))
+    assert lab.load().count(LINKED) == 1
 
 
 def test_another_subscriber_is_left_alone_and_the_next_session_tries_again(lab, program):

@@ -23,6 +23,10 @@ pub struct Error(String);
 /// CUDA may already be running. `settings` are `KEY=VALUE` pairs separated by
 /// spaces, as in `"layout=track-event"`; `""` gives the defaults.
 ///
+/// In `path`, `%r` is the rank, `%p` the pid, `%h` the host and `%%` a percent sign. A trace that
+/// cannot have that name, as when another recording has it, is kept under one that is given on
+/// standard error.
+///
 /// # Errors
 /// If a setting is bad or the file cannot be created. An older file at `path` is then untouched.
 pub fn record(path: impl AsRef<Path>, settings: &str) -> Result<Recording, Error> {

@@ -44,7 +44,7 @@ pub trait Backend: Send {
 }
 
 /// What to collect.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Collection {
     pub host_calls: HostCalls,
     pub calls: Vec<CallRule>,
@@ -52,20 +52,7 @@ pub struct Collection {
     pub event_timestamps: bool,
     pub stay_attached: bool,
     /// How long attaching may hold the program up, waiting for its running kernels.
-    pub attach_wait: Duration,
-}
-
-impl Default for Collection {
-    fn default() -> Self {
-        Self {
-            host_calls: HostCalls::default(),
-            calls: Vec::new(),
-            sync: SyncSource::default(),
-            event_timestamps: false,
-            stay_attached: false,
-            attach_wait: Duration::from_secs(2),
-        }
-    }
+    pub attach_wait: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

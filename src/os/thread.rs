@@ -20,7 +20,7 @@ enum Employer {
 /// Starts a thread that takes no signals: they are the program's to handle, and
 /// a SIGPIPE or SIGXFSZ caused by our output must not end it.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let _borrowed = Borrowed::new();
+    let _borrowed = Borrowed::this_thread();
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(|| {
         WORKS_FOR.set(Employer::Us);
         body();
@@ -36,7 +36,7 @@ pub struct Borrowed {
 }
 
 impl Borrowed {
-    pub fn new() -> Self {
+    pub fn this_thread() -> Self {
         let employer = WORKS_FOR.get();
         if employer == Employer::Program {
             WORKS_FOR.set(Employer::UsForNow);
@@ -54,7 +54,7 @@ impl Borrowed {
 impl Drop for Borrowed {
     fn drop(&mut self) {
         WORKS_FOR.set(self.employer);
-        // SAFETY: this is the mask that `new` stored.
+        // SAFETY: this is the mask that `this_thread` stored.
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.signals, ptr::null_mut()) };
     }
 }

@@ -216,7 +216,7 @@ impl Runtime {
     /// Without a turn in time the program goes on, and the command takes effect later.
     fn perform(&self, command: Command, patience: Duration) {
         let Some(mut worker) = self.worker.take(patience) else { return self.send(command) };
-        let _borrowed = Borrowed::new();
+        let _borrowed = Borrowed::this_thread();
         worker.step(Some(command));
         self.send(Command::Wake);
     }
@@ -226,7 +226,7 @@ impl Runtime {
     fn detach(&self) {
         let deadline = Instant::now() + DETACH_WAIT;
         while let Some(mut worker) = self.worker.take(REQUEST_WAIT) {
-            let borrowed = Borrowed::new();
+            let borrowed = Borrowed::this_thread();
             if worker.detach(Instant::now() >= deadline) {
                 return;
             }

@@ -82,7 +82,7 @@ impl Settings {
             }
             "event_timestamps" => collection.event_timestamps = one_of(value, SWITCH)?,
             "finalize" => collection.stay_attached = !one_of(value, SWITCH)?,
-            "attach_wait" => collection.attach_wait = duration(value)?,
+            "attach_wait" => collection.attach_wait = Some(duration(value)?),
             "capture_range" => self.capture_range = (!value.is_empty()).then(|| value.into()),
             "trigger_on_kernel_over" => {
                 let limit = duration(value)?.as_nanos();

@@ -1,7 +1,9 @@
 """Sessions come and go on a real GPU, and the program computes what it should."""
 
 import os
+import random
 import re
+import time
 
 import pytest
 from harness import GPUFETTO, ROOT
@@ -10,7 +12,6 @@ from harness.lab import Puppet
 
 SESSIONS = int(os.environ.get("GPUFETTO_TEST_SESSIONS", 200))
 STAYS = "CUPTI stays attached"
-SEVERAL = "several threads use graphs or change contexts"
 
 # Like programs/rounds.cu, this answers a number after that many steps, and steps on meanwhile.
 STEP_FOR_EVER = """
@@ -62,58 +63,61 @@ TRAINING = """
     step = train().__next__"""
 
 
-def run_sessions(gpu, cupti, command, launch="cudaLaunchKernel", rounds_between=2):
-    """Returns how many sessions ended with CUPTI finalized, and what the program said."""
+def run_sessions(gpu, cupti, command, launch="cudaLaunchKernel", within=2, between=2):
+    """Returns how many sessions ended with CUPTI finalized, and what the program said.
+
+    The program makes at least `within` rounds in each session, and `between` after it.
+    """
     source = ROOT / "tests/gpu/programs/count_finalize.c"
     counter = compile_c(source, gpu.folder / "count_finalize.so", "-O2")
-    log = gpu.folder / "finalized"
-    log.touch()
     gpu.start_traced()
     preload = {"LD_PRELOAD": f"{counter} {cupti['LD_PRELOAD']}"}
     program = Puppet(gpu.spawn(GPUFETTO, "run", "--", *command, env=preload))
+    log = gpu.folder / f"finalized-{program.pid}"
+    log.touch()
     gpu.wait_for_producers()
     for number in range(SESSIONS):
+        is_checked = number % 100 == 0 or number == SESSIONS - 1
         session = gpu.session()
-        program.do(2)
+        time.sleep(random.random() / 10)
+        program.do(2 if is_checked else within)
         session.stop()
-        program.do(rounds_between)
-        if number % 100 == 0 or number == SESSIONS - 1:
+        program.do(between)
+        if is_checked:
             trace = session.load(clean=False)
             assert not trace.problems(), f"{number}: {trace.totals()} {trace.notices()}"
             assert f"from {cupti['LD_PRELOAD']}" in trace.notices()
             assert trace.count(f"launch_id IN (SELECT id FROM slice WHERE name = '{launch}')") > 0
         session.path.unlink()
-    said = re.findall("gpufetto: .*", program.finish().stderr)
+    stderr = program.finish().stderr
+    said = re.findall("gpufetto: .*", stderr)
     finalized = log.stat().st_size
-    print(f"{finalized} of {SESSIONS} sessions finalized", said, trace.notices())
+    print(f"{finalized} of {SESSIONS} sessions finalized", stderr.splitlines())
     return finalized, said
 
 
-@pytest.mark.parametrize(
-    ("scene", "launch"),
-    [
-        ("replay", "cudaGraphLaunch"),
-        ("capture", "cudaGraphLaunch"),
-        ("reset", "cudaLaunchKernel"),
-        ("contexts", "cudaLaunchKernel"),
-    ],
-)
-def test_sessions_end_in_a_finalize_that_does_no_harm(gpu, cupti, rounds, scene, launch):
-    finalized, said = run_sessions(gpu, cupti, [rounds, scene], launch)
+@pytest.mark.parametrize("scene", ["replay", "capture"])
+def test_sessions_end_in_a_finalize_that_does_no_harm(gpu, cupti, rounds, scene):
+    finalized, said = run_sessions(gpu, cupti, [rounds, scene], "cudaGraphLaunch")
     assert finalized >= 0.95 * SESSIONS and said == []
 
 
 @pytest.mark.parametrize("scene", ["replay-beside-launches", "launch-on-several"])
 def test_a_finalize_does_no_harm_to_other_threads_that_launch(gpu, cupti, rounds, scene):
-    # Whether all threads pause at once before the next session is up to chance.
-    finalized, said = run_sessions(gpu, cupti, [rounds, scene], rounds_between=8)
-    assert finalized >= 0.2 * SESSIONS and said == []
+    finalized, said = run_sessions(gpu, cupti, [rounds, scene], between=8)
+    assert finalized >= 0.95 * SESSIONS and said == []
 
 
-@pytest.mark.parametrize("scene", ["replay-on-several", "contexts-on-several"])
-def test_cupti_stays_where_no_moment_is_safe(gpu, cupti, rounds, scene):
-    _, said = run_sessions(gpu, cupti, [rounds, scene])
-    assert len(said) == 1 and STAYS in said[0] and SEVERAL in said[0]
+def test_cupti_stays_where_several_threads_replay_graphs(gpu, cupti, rounds):
+    finalized, (said,) = run_sessions(gpu, cupti, [rounds, "replay-on-several"])
+    assert finalized == 0 and STAYS in said and "several threads use graphs" in said
+
+
+@pytest.mark.parametrize("scene", ["reset", "contexts", "contexts-on-several"])
+def test_cupti_stays_once_it_has_seen_contexts_change(gpu, cupti, rounds, scene):
+    # A change takes most of a second, and sessions are to begin and end in the middle of one.
+    finalized, (said,) = run_sessions(gpu, cupti, [rounds, scene], within=0, between=0)
+    assert finalized <= 3 and STAYS in said and "resets contexts" in said
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ class Call(c.Structure):
     _fields_ = [
         *fields(u32, "runtime_id driver_id status"),
         ("parameters", u64 * 2),
-        ("until", u64),
+        *fields(u64, "until lasts"),
         *fields(u32, "sync_type is_event_record stream event"),
         ("works", c.POINTER(Work)),
         *fields(u32, "work_count correlation graph node changes_context begins_capture"),
@@ -46,7 +46,7 @@ class Call(c.Structure):
 class State(c.Structure):
     _fields_ = [
         *fields(u64, "subscribed kinds finalized finalized_in_callback waits_for_work"),
-        *fields(u64, "clock_registrations other_records flushes flushes_held"),
+        *fields(u64, "clock_registrations other_records flushes flushes_held attaches_in_a_change"),
     ]
 
 
@@ -162,7 +162,7 @@ def end_capture():
 
 
 def change_context(api, duration):
-    call(api, changes_context=1, until=now() + duration)
+    call(api, changes_context=1, lasts=duration)
 
 
 def storm(count, name="k", period=0, **details):

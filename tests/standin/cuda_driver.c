@@ -41,12 +41,13 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 int cuStreamIsCapturing(uintptr_t stream, int *status) { return *status = sim_gpu.is_capturing[(stream >> 8) % SIM_HANDLES], 0; }
 int cuCtxFromGreenCtx(uintptr_t *context, uintptr_t green) { return *context = green - 1, 0; }
 
-/* Holds up all calls, and waits for the GPU. Once CUPTI has been attached, it is not supported. */
+/* Holds up all calls, and waits for the GPU and for changes of contexts. Once CUPTI has been attached, it is not supported. */
 int cuCheckpointProcessLock(int pid, unsigned *timeout_ms) {
   (void)pid;
   if (sim_gpu.has_had_tool) return 801;
   pthread_mutex_lock(&sim_gpu.gate);
   uint64_t deadline = *timeout_ms ? sim_clock(CLOCK_BOOTTIME) + *timeout_ms * 1000000ull : UINT64_MAX;
+  while (__atomic_load_n(&sim_gpu.contexts_changing, __ATOMIC_SEQ_CST)) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + 100000);
   if (sim_gpu.busy_until <= deadline) return sim_sleep_until(sim_gpu.busy_until), 0;
   return sim_sleep_until(deadline), pthread_mutex_unlock(&sim_gpu.gate), 600;
 }
@@ -62,12 +63,14 @@ static void body(struct call *call) {
     work->end = work->start + work->duration;
     if (work->end > sim_gpu.busy_until) sim_gpu.busy_until = work->end;
   }
+  if (call->lasts) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + call->lasts);
   if (call->until) sim_sleep_until(call->until);
 }
 
 void sim_call(struct call *call) {
-  pthread_mutex_lock(&sim_gpu.gate), pthread_mutex_unlock(&sim_gpu.gate);
+  pthread_mutex_lock(&sim_gpu.gate);
   __atomic_add_fetch(&sim_gpu.contexts_changing, call->changes_context, __ATOMIC_SEQ_CST);
+  pthread_mutex_unlock(&sim_gpu.gate);
   typeof(sim_interceptor) interceptor = sim_interceptor;
   interceptor ? interceptor(call, body) : body(call);
   __atomic_sub_fetch(&sim_gpu.contexts_changing, call->changes_context, __ATOMIC_SEQ_CST);

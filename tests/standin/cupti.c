@@ -33,7 +33,7 @@ static const char *names[3][IDS] = {
 
 /* What tests look at. */
 struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for_work, clock_registrations, other_records,
-                  flushes, flushes_held; } sim_state;
+                  flushes, flushes_held, attaches_in_a_change; } sim_state;
 
 static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
@@ -222,6 +222,7 @@ static void attach(void) {
   if (sim_interceptor) return;
   pthread_mutex_lock(&sim_gpu.gate);
   wait_for_work();
+  sim_state.attaches_in_a_change += sim_gpu.contexts_changing;
   sim_interceptor = intercept, sim_gpu.has_had_tool = 1;
   pthread_mutex_unlock(&sim_gpu.gate);
 }

@@ -15,8 +15,8 @@ struct work {
 struct call {
   uint32_t runtime_id, driver_id, status;
   uint64_t parameters[2];
-  /* The call does not return before this time. */
-  uint64_t until;
+  /* The call does not return before this time, nor before it has run for so long. */
+  uint64_t until, lasts;
   /* For synchronization and event records. */
   uint32_t sync_type, is_event_record, stream, event;
   struct work *works;

@@ -28,7 +28,7 @@ PROGRAMS = {"train": ["train"], "storm": ["one", "eight", "graph"]}
 LADDER = ["floor + settings", "floor + settings + callbacks"]
 # Teams, and rounds for each: enough for about ±2 points when recording, and ±1 when idle.
 STATES = {"recording": (6, 16), "idle": (12, 100)}
-IDLE = ["untraced", "dormant", "after a session"]
+IDLE = ["untraced", "dormant", "after a session", "left attached"]
 RECORDING = ["floor", "file", "traced"]
 
 
@@ -44,7 +44,7 @@ def compare(bench: Bench, program: str, state: str, options: argparse.Namespace)
     if not workloads:
         return
     idle, after, live = (bench.service() for _ in range(3))
-    envs = {"after a session": after, "traced": live}
+    envs = {"after a session": after, "left attached": after, "traced": live}
     tracers = tracers_for(program, state)
     copies, rounds = STATES[state]
     teams = [

@@ -93,6 +93,8 @@ class Runner:
                 return ["gpufetto", "record", "-o", self.trace, "--"]
             case "dormant" | "after a session" | "traced":
                 return ["gpufetto", "run", "--"]
+            case "left attached":
+                return ["gpufetto", "run", "--set", "finalize=off", "--"]
             case "nsys":
                 only_cuda = ["-t", "cuda", "-s", "none", "--cpuctxsw=none"]
                 return ["nsys", "profile", *only_cuda, "-o", self.trace]

@@ -110,7 +110,8 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
     os::contain((), || unsafe {
         match (domain, id) {
             (domain::DRIVER | domain::RUNTIME, _) => on_call(cupti, domain, id, &*data.cast()),
-            (domain::RESOURCE, CONTEXT_CREATED | CONTEXT_ENDING) => traffic::on_context_change(),
+            (domain::RESOURCE, CONTEXT_CREATED) => traffic::on_context_created(),
+            (domain::RESOURCE, CONTEXT_ENDING) => traffic::on_context_change(),
             (domain::RESOURCE, GRAPH_NODE_CREATED | GRAPH_NODE_CLONED) => {
                 HAS_MADE_NODE.set(true);
                 if id == GRAPH_NODE_CLONED {

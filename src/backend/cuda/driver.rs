@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::cupti::Handle;
 use super::gpu::Gpu;
@@ -84,11 +84,28 @@ impl Driver {
         })
     }
 
-    /// Waits for the process's GPU work to end. New work waits too, but no longer than `patience`.
-    ///
+    /// Waits for the process's GPU work and calls to end. New ones wait too, but no longer than
+    /// `patience` at a time.
+    pub fn await_idle(&self, patience: Duration) -> Readiness {
+        /// Making or destroying a context takes far longer.
+        const NO_WAIT: Duration = Duration::from_millis(5);
+        const TIME_TO_ENTER_A_CALL: Duration = Duration::from_millis(1);
+        // One long call tends to follow another, as a new context follows a reset.
+        for _ in 0..3 {
+            let began = Instant::now();
+            match self.pause_process(patience) {
+                Readiness::Ready if began.elapsed() > NO_WAIT => {
+                    std::thread::sleep(TIME_TO_ENTER_A_CALL)
+                }
+                readiness => return readiness,
+            }
+        }
+        self.pause_process(patience)
+    }
+
     /// Locking the process for a checkpoint is the one wait for the GPU that has a time limit,
     /// needs no context, and does not invalidate a capture.
-    pub fn await_idle(&self, patience: Duration) -> Readiness {
+    fn pause_process(&self, patience: Duration) -> Readiness {
         const NOT_READY: u32 = 600;
         const NOT_SUPPORTED: u32 = 801;
         let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| self.gpu_count().is_some())

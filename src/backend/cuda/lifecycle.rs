@@ -9,11 +9,12 @@
 //! ```
 //!
 //! The rule. A graph that is launched with records off, or while CUPTI is being finalized, faults
-//! on the GPU afterwards. Finalizing also crashes beside a capture or a change of contexts, and
-//! waits for running kernels. So records stay on, unread, until a safe moment: no work is in
-//! flight, no capture is open, no thread is in a call, the process is not exiting, and no thread
-//! but the finalizing one has ever used graphs or changed contexts. If records go off in any other
-//! way, CUPTI is parked, and is never finalized in this process.
+//! on the GPU afterwards. Finalizing also crashes beside a capture, and waits for running kernels.
+//! So records stay on, unread, until a safe moment: no work is in flight, no capture is open, no
+//! thread is in a call, the process is not exiting, and no thread but the finalizing one has ever
+//! used graphs. A program that changes contexts has no safe moment, because the next attach could
+//! fall into a change. If records go off in any other way, CUPTI is parked, and is never finalized
+//! in this process.
 //!
 //! Other threads cannot be held back meanwhile: one that waits in a callback crashes on its return.
 
@@ -24,7 +25,7 @@ use std::time::Duration;
 use super::attachment::Attachment;
 use super::cupti::{Cupti, Version};
 use super::driver::{Driver, Readiness};
-use super::traffic::{self, Pilot};
+use super::traffic::{self, GraphUser};
 use crate::activity::{MILLISECOND, Nanos};
 use crate::backend::{Collection, HostCalls};
 use crate::intake::Intake;
@@ -37,6 +38,7 @@ const HEAD_START: Nanos = 200 * MILLISECOND;
 /// For threads that CUPTI was just calling back to get out of it.
 const CALLBACK_GRACE: Duration = Duration::from_millis(1);
 
+const CHANGES_CONTEXTS: &str = "the program makes, destroys or resets contexts";
 const HELD_BY_OTHER: &str = "CUDA is not traced in this session: another tool (such as \
     torch.profiler or Nsight Systems) holds CUPTI. Stop it; after torch.profiler, either run with \
     TEARDOWN_CUPTI=1 or use the setting host_calls=records. The next session tries again";
@@ -118,7 +120,10 @@ impl Lifecycle {
     }
 
     /// Attaching waits for all running kernels, and stops the program's launches meanwhile.
-    fn check_attaching(&mut self, patience: Duration) -> Result<(), String> {
+    fn check_attaching(&mut self, setting: Option<Duration>) -> Result<(), String> {
+        // A program that asks for a recording itself would rather wait than go without.
+        let seconds = if os::thread::is_spawned() { 2 } else { 30 };
+        let patience = setting.unwrap_or(Duration::from_secs(seconds));
         match Driver::loaded().map_or(Readiness::Ready, |driver| driver.await_idle(patience)) {
             Readiness::Ready => Ok(()),
             Readiness::Unknown => {
@@ -227,10 +232,11 @@ impl Lifecycle {
         let (State::Recording(attachment) | State::Leaving { attachment, .. }) = &self.state else {
             return;
         };
-        self.ban = self.ban.or(match traffic::pilot() {
+        self.ban = self.ban.or(match traffic::graph_user() {
             _ if attachment.is_displaced() || attachment.has_another_clock() => Some(Ban::Known),
-            Pilot::Several => Some(Ban::Because("several threads use graphs or change contexts")),
-            Pilot::ThisThread | Pilot::Another if self.came_second => {
+            _ if traffic::has_changed_contexts() => Some(Ban::Because(CHANGES_CONTEXTS)),
+            GraphUser::Several => Some(Ban::Because("several threads use graphs")),
+            GraphUser::ThisThread | GraphUser::Another if self.came_second => {
                 Some(Ban::Because("another tool may have had it while graphs were launched"))
             }
             _ => None,
@@ -268,10 +274,12 @@ fn check_threads() -> Result<(), &'static str> {
 }
 
 fn check_graphs_and_contexts() -> Result<(), &'static str> {
-    if traffic::is_capturing() {
+    if traffic::has_changed_contexts() {
+        Err(CHANGES_CONTEXTS)
+    } else if traffic::is_capturing() {
         Err("a stream was being captured")
-    } else if matches!(traffic::pilot(), Pilot::Another | Pilot::Several) {
-        Err("the thread that uses graphs or changes contexts did not wait for an idle GPU")
+    } else if matches!(traffic::graph_user(), GraphUser::Another | GraphUser::Several) {
+        Err("the thread that uses graphs did not wait for an idle GPU")
     } else {
         Ok(())
     }

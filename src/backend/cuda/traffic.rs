@@ -2,7 +2,7 @@
 //! The callbacks report here from the moment that CUPTI attaches. Nothing here locks.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
 use crate::activity::Role;
 use crate::os;
@@ -10,8 +10,9 @@ use crate::os;
 const NOBODY: usize = 0;
 const SEVERAL: usize = usize::MAX;
 
-/// The thread that has used graphs or changed contexts, in any session so far.
-static PILOT: AtomicUsize = AtomicUsize::new(NOBODY);
+/// The thread that has launched or captured graphs, in any session so far.
+static GRAPH_THREAD: AtomicUsize = AtomicUsize::new(NOBODY);
+static HAS_CHANGED_CONTEXTS: AtomicBool = AtomicBool::new(false);
 static THREADS_INSIDE: AtomicU32 = AtomicU32::new(0);
 static OPEN_CAPTURES: AtomicU32 = AtomicU32::new(0);
 /// Counts subscriptions. A call that outlasts one has no exit.
@@ -31,7 +32,7 @@ pub struct CallId {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pilot {
+pub enum GraphUser {
     Nobody,
     ThisThread,
     Another,
@@ -47,8 +48,10 @@ pub fn begin_watch() {
 
 #[inline]
 pub fn on_entry(call: CallId, role: Role) {
-    if matches!(role, Role::LaunchGraph | Role::BeginCapture | Role::ChangeContext) {
-        become_pilot();
+    match role {
+        Role::LaunchGraph | Role::BeginCapture => use_graphs(),
+        Role::ChangeContext => on_context_change(),
+        _ => {}
     }
     if outermost().is_none() {
         os::exit::watch_this_thread();
@@ -80,15 +83,23 @@ pub fn on_exit(call: CallId, role: Role, status: u32) -> bool {
 /// This is the only sign of a capture that began before the watch.
 pub fn on_captured_launch() {
     if OPEN_CAPTURES.compare_exchange(0, 1, SeqCst, SeqCst).is_ok() {
-        become_pilot();
+        use_graphs();
     }
 }
 
-/// Outside any call that we know of, this is the sign of one that began before the watch.
-pub fn on_context_change() {
-    if outermost().is_none() {
-        become_pilot();
+/// Every program makes a context as it starts. That is no change, unless we come late to it.
+pub fn on_context_created() {
+    if outermost().is_none() || watch() > 1 {
+        on_context_change();
     }
+}
+
+pub fn on_context_change() {
+    HAS_CHANGED_CONTEXTS.store(true, SeqCst);
+}
+
+pub fn has_changed_contexts() -> bool {
+    HAS_CHANGED_CONTEXTS.load(SeqCst)
 }
 
 /// Which subscription this is, counting from 1.
@@ -106,20 +117,20 @@ pub fn is_capturing() -> bool {
     OPEN_CAPTURES.load(SeqCst) > 0
 }
 
-pub fn pilot() -> Pilot {
-    match PILOT.load(SeqCst) {
-        NOBODY => Pilot::Nobody,
-        SEVERAL => Pilot::Several,
-        thread if thread == this_thread() => Pilot::ThisThread,
-        _ => Pilot::Another,
+pub fn graph_user() -> GraphUser {
+    match GRAPH_THREAD.load(SeqCst) {
+        NOBODY => GraphUser::Nobody,
+        SEVERAL => GraphUser::Several,
+        thread if thread == this_thread() => GraphUser::ThisThread,
+        _ => GraphUser::Another,
     }
 }
 
-fn become_pilot() {
+fn use_graphs() {
     let this = this_thread();
-    let _ = PILOT.fetch_update(SeqCst, SeqCst, |pilot| match pilot {
+    let _ = GRAPH_THREAD.fetch_update(SeqCst, SeqCst, |user| match user {
         NOBODY => Some(this),
-        _ => (pilot != this && pilot != SEVERAL).then_some(SEVERAL),
+        _ => (user != this && user != SEVERAL).then_some(SEVERAL),
     });
 }
 

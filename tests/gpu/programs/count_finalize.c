@@ -1,15 +1,18 @@
-/* Preloaded, this adds a byte to the file `finalized` whenever cuptiFinalize succeeds.
+/* Preloaded, this adds a byte to the file `finalized-PID` whenever cuptiFinalize succeeds.
  * Build it with -O2: the loader looks at who calls it, so the calls passed on must be jumps. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 static int (*real_finalize)(void);
 
 static int finalize(void) {
-  int status = real_finalize(), log = open("finalized", O_WRONLY | O_APPEND);
+  char name[32];
+  snprintf(name, sizeof name, "finalized-%d", getpid());
+  int status = real_finalize(), log = open(name, O_WRONLY | O_APPEND | O_CREAT, 0600);
   if (write(log, "x", status == 0) < 0) _exit(4);
   return close(log), status;
 }

@@ -5,10 +5,12 @@
 // the program's resident KiB and the KiB in use on the GPU.
 #include <cuda.h>
 #include <cuda_runtime.h>
+#include <execinfo.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <deque>
 #include <fstream>
 #include <functional>
@@ -25,6 +27,13 @@ void fail(const char* what, long number) {
   std::cerr << what << " gave " << number << std::endl;
   _exit(3);
 }
+
+void on_crash(int number) {
+  void* frames[32];
+  backtrace_symbols_fd(frames, backtrace(frames, 32), STDERR_FILENO);
+  fail("a signal", number);
+}
+
 #define CHECK(call) \
   if (int status = call) fail(#call, status)
 
@@ -224,6 +233,7 @@ int main(int, char** argv) {
       {"launch-storm", {[](Worker& worker) { storm(worker, 0, 100); }}},
       {"graph-storm", {[](Worker& worker) { storm(worker, 20, 0); }}},
       {"mixed-storm", {[](Worker& worker) { storm(worker, 20, 20); }}}};
+  signal(SIGSEGV, on_crash), signal(SIGABRT, on_crash);
   // Loading a kernel at its first launch would wait for those that are running.
   cudaFuncAttributes attributes;
   CHECK(cudaFuncGetAttributes(&attributes, spin));
@@ -239,4 +249,5 @@ int main(int, char** argv) {
   for (long rounds; std::cin >> rounds;) answer(workers, rounds, is_paced);
   is_over = true;
   for (auto& thread : threads) thread.join();
+  std::cerr << workers[0].rounds << " rounds" << std::endl;
 }
