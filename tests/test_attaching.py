@@ -120,6 +120,28 @@ def test_no_finalize_during_a_capture(lab, program, began):
     assert program.do(f"end_capture(), step(), {FINALIZED}") == "(None, None, 1)"
 
 
+def test_a_capture_that_ends_while_callbacks_are_being_enabled_does_not_stay_open(lab):
+    lab.start_traced()
+    source = """
+    def meanwhile():
+        wait_for(lambda: state().is_enabling_held)
+        launch(); end_capture(); state().held_callback = 0
+    state().held_callback = IDS["cuLaunchKernel"]; begin_capture()
+    thread = on_a_thread(lambda: (meanwhile(), wait_for(lambda: has_stopped), step()))
+    has_stopped = False"""
+    program = lab.dormant(STEPS + source)
+    lab.session().stop()
+    program.do("(has_stopped := True), thread.join()")
+    assert program.do(FINALIZED) == "1"
+
+
+def test_a_buffer_taken_after_the_end_is_no_sign_of_another_tool(lab):
+    lab.start_traced()
+    program = lab.dormant(STEPS, env={"SIM_STRAGGLER": "1"})
+    trace = one_session(lab, program, settings="finalize=off").load()
+    assert trace.totals()["vendor_loss_unknown"] == 0 and program.finish().stderr == ""
+
+
 @pytest.mark.parametrize("api", ["cudaDeviceReset_v3020", "cuCtxCreate_v4", "cuGreenCtxDestroy"])
 def test_a_program_that_changes_contexts_stays_attached(lab, program, api):
     program.do(f"(rounds := keep(lambda: change_context('{api}', 60 * MS), step))")

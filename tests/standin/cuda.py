@@ -47,6 +47,7 @@ class State(c.Structure):
     _fields_ = [
         *fields(u64, "subscribed kinds finalized finalized_in_callback waits_for_work"),
         *fields(u64, "clock_registrations other_records flushes flushes_held attaches_in_a_change"),
+        *fields(u64, "held_callback is_enabling_held"),
     ]
 
 

@@ -8,8 +8,8 @@
  * last launched with records off or launched during it, and crashes beside a capture or a change
  * of contexts.
  *
- * SIM_VERSION changes the version, SIM_FAIL names a function that fails, and SIM_PAD
- * lengthens every record as a future release might. */
+ * SIM_VERSION changes the version, SIM_FAIL names a function that fails, SIM_STRAGGLER takes a
+ * buffer late, and SIM_PAD lengthens every record as a future release might. */
 #define _GNU_SOURCE
 #include <cupti.h>
 #include <pthread.h>
@@ -33,7 +33,7 @@ static const char *names[3][IDS] = {
 
 /* What tests look at. */
 struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for_work, clock_registrations, other_records,
-                  flushes, flushes_held, attaches_in_a_change; } sim_state;
+                  flushes, flushes_held, attaches_in_a_change, held_callback, is_enabling_held; } sim_state;
 
 static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
@@ -269,7 +269,9 @@ CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
 
 CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain, CUpti_CallbackId id) {
   MAY_FAIL;
-  return enabled[domain][id] = on && handle, 0;
+  enabled[domain][id] = on && handle;
+  while (domain == CUPTI_CB_DOMAIN_DRIVER_API && (sim_state.is_enabling_held = id == sim_state.held_callback)) usleep(1000);
+  return 0;
 }
 
 CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain) {
@@ -298,6 +300,8 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   for (sim_state.flushes++; (sim_state.flushes_held = holds_flushes);) usleep(1000);
   pthread_mutex_lock(&lock);
   deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  /* As for a thread that was in the middle of a launch when records went off. */
+  if (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED && getenv("SIM_STRAGGLER")) request(&(uint8_t *){0}, &(size_t){0}, &(size_t){0});
   return pthread_mutex_unlock(&lock);
 }
 

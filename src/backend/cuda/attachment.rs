@@ -8,7 +8,7 @@ use super::decode::Decoder;
 use super::driver::Driver;
 use super::layout::kind;
 use super::{callbacks, leak, traffic};
-use crate::activity::{Count, Fact, MILLISECOND, Nanos};
+use crate::activity::{Count, Fact, MILLISECOND, Nanos, Role};
 use crate::backend::lender::Lender;
 use crate::backend::{Collection, HostCalls};
 use crate::intake::Intake;
@@ -105,7 +105,11 @@ impl Attachment {
 
     /// Whether the work of all launches before the pause has come.
     pub fn has_delivered_all(&self) -> bool {
-        !self.displaced && self.lender.oldest_loan().is_none_or(|lent| lent > self.paused_at)
+        !self.displaced && !self.is_owed_buffers()
+    }
+
+    fn is_owed_buffers(&self) -> bool {
+        self.lender.oldest_loan().is_some_and(|lent| lent <= self.paused_at)
     }
 
     /// Switches records off, and takes all that CUPTI still has, finished or not.
@@ -114,10 +118,11 @@ impl Attachment {
         if !self.displaced {
             self.flush_vendor(true);
         }
-        if self.lender.close() > 0 {
+        if self.is_owed_buffers() {
             self.intake.count(Count::VendorLossUnknown, 1);
             self.set_displaced(true);
         }
+        self.lender.close();
     }
 
     pub fn stop_decoding(&mut self) {
@@ -237,16 +242,23 @@ impl Attachment {
     fn enable_callbacks(&self, watch: bool) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
         let Some(subscriber) = self.subscriber else { return Ok(()) };
+        let switch_calls = |chosen: fn(Role) -> bool| {
+            for id in domain::API {
+                for (call, function) in cupti.registry(id).iter() {
+                    let on = function.is_wanted(&self.collection) || watch && !function.is_noise;
+                    if chosen(function.call.role) {
+                        // Some named ids are retired, and refuse.
+                        let _ = cupti.switch_callback(subscriber, id, call, on);
+                    }
+                }
+            }
+        };
+        // The program runs on meanwhile, and a capture whose end we missed would be open for good.
+        switch_calls(|role| role == Role::EndCapture);
         for id in callbacks::RESOURCE_EVENTS {
             cupti.switch_callback(subscriber, domain::RESOURCE, id, true)?;
         }
-        for id in domain::API {
-            for (call, function) in cupti.registry(id).iter() {
-                let on = function.is_wanted(&self.collection) || watch && !function.is_noise;
-                // Some named ids are retired, and refuse.
-                let _ = cupti.switch_callback(subscriber, id, call, on);
-            }
-        }
+        switch_calls(|role| role != Role::EndCapture);
         Ok(())
     }
 
