@@ -51,6 +51,16 @@ def test_a_frozen_traced_delays_the_start_by_little_and_the_exit_by_nothing(lab,
     assert 0 < waited(result) <= 200 and result.stderr == ""
 
 
+def test_a_start_does_not_wait_for_a_stuck_worker_and_says_what_that_costs(lab, counting):
+    program = lab.program("""
+        import gpufetto
+        cupti(); gpufetto.register()
+        cupti().sim_hold_flushes(1); wait_for(lambda: state().flushes_held)
+        init(); cupti().sim_hold_flushes(0); launch()""")
+    trace = lab.record([*counting, *program])
+    assert 0 < waited(trace) <= 200 and "first GPU work may be missing" in trace.notices()
+
+
 def test_exit_gives_up_on_a_cupti_that_hangs(lab, counting):
     program = lab.program("init(); launch(); cupti().sim_hold_flushes(1); sys.exit(7)")
     result = lab.run(*lab.record_command([*counting, *program]), status=7)

@@ -45,8 +45,6 @@ def ftrace_is_off():
 def start_service(lab):
     traced = lab.start_traced()
     lab.start_probes()
-    # Once it is thawed, the service ends the session that was given up.
-    lab.cleanup.callback(wait_for, ftrace_is_off, "the session to end")
     return traced.pid
 
 

@@ -144,7 +144,10 @@ impl Runtime {
 
     /// Returns once the backend is collecting, if a session is under way.
     pub fn add_backend(&self, backend: impl Backend + 'static, patience: Duration) {
-        self.perform(Command::AddBackend(Box::new(backend)), patience);
+        let is_done = self.perform(Command::AddBackend(Box::new(backend)), patience);
+        if !is_done && intake::recording().is_some() {
+            self.intake.warn("the first GPU work may be missing: gpufetto was busy".into());
+        }
     }
 
     /// Becomes a data source of `traced`, once. Returns when a running session has been joined.
@@ -213,12 +216,16 @@ impl Runtime {
         let _ = self.commands.send(command);
     }
 
-    /// Without a turn in time the program goes on, and the command takes effect later.
-    fn perform(&self, command: Command, patience: Duration) {
-        let Some(mut worker) = self.worker.take(patience) else { return self.send(command) };
+    /// Returns false if no turn came in time. The command then takes effect later.
+    fn perform(&self, command: Command, patience: Duration) -> bool {
+        let Some(mut worker) = self.worker.take(patience) else {
+            self.send(command);
+            return false;
+        };
         let _borrowed = Borrowed::this_thread();
         worker.step(Some(command));
         self.send(Command::Wake);
+        true
     }
 
     /// Leaves the vendors' libraries free for the next tool. The calling thread does it, since

@@ -85,9 +85,11 @@ def run_sessions(gpu, cupti, command, launch="cudaLaunchKernel", within=2, betwe
         program.do(between)
         if is_checked:
             trace = session.load(clean=False)
-            assert not trace.problems(), f"{number}: {trace.totals()} {trace.notices()}"
+            about = f"session {number}: {trace.totals()} {trace.notices()}"
+            assert not trace.problems(), about
             assert f"from {cupti['LD_PRELOAD']}" in trace.notices()
-            assert trace.count(f"launch_id IN (SELECT id FROM slice WHERE name = '{launch}')") > 0
+            launches = f"SELECT id FROM slice WHERE name = '{launch}'"
+            assert trace.count(f"launch_id IN ({launches})") > 0, about
         session.path.unlink()
     stderr = program.finish().stderr
     said = re.findall("gpufetto: .*", stderr)

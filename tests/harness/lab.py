@@ -132,6 +132,8 @@ class Lab:
 
     def start_probes(self):
         need_ftrace(self)
+        # If its service is frozen, it may die with ftrace still on.
+        self.cleanup.callback(self.run, "traced_probes", "--cleanup-after-crash")
         self.spawn("traced_probes", stderr=subprocess.DEVNULL)
         wait_for(lambda: b"linux.ftrace" in self.service_state(), "traced_probes")
 

@@ -7,10 +7,10 @@
 extern struct { uint64_t subscribed, kinds, finalized; } sim_state;
 void sim_call(struct call *call);
 
-static struct call synchronize;
+static struct call synchronize = {.lasts = 3000000};
 
 static void handler(void) {
-  sim_call(&synchronize);
+  for (int time = 0; time < 100; time++) sim_call(&synchronize);
   printf("subscribed %lu, finalized %lu\n", sim_state.subscribed, sim_state.finalized);
 }
 
