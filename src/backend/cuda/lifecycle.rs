@@ -196,7 +196,7 @@ impl Lifecycle {
         if let Ban::Because(why) = *self.ban.get_or_insert(ban)
             && !std::mem::replace(&mut self.has_explained_ban, true)
         {
-            os::warn(&format!("CUPTI stays attached, which adds under 1 µs to a launch: {why}"));
+            os::warn(&format!("CUPTI stays attached, which slows launches: {why}"));
         }
     }
 
