@@ -177,17 +177,25 @@ def test_no_finalize_under_a_kernel_launched_after_the_stop(lab, program):
 
 
 @pytest.mark.parametrize(
-    ("doing", "why"),
+    ("during", "after", "why"),
     [
-        ("launch(duration=60_000 * MS)", "a kernel was still running"),
-        ("replay()", "did not wait for an idle GPU"),
+        ("launch(duration=60_000 * MS)", "0", "a kernel was still running"),
+        ("replay()", "launch()", "did not wait for an idle GPU"),
     ],
 )
-def test_without_a_safe_moment_all_goes_off_and_the_reason_is_given(lab, program, doing, why):
-    one_session(lab, program, doing)
-    assert program.do(f"{RELEASED}, {FINALIZED}, state().waits_for_work") == "(None, 0, 0)"
+def test_without_a_safe_moment_all_goes_off_and_the_reason_is_given(
+    lab, program, during, after, why
+):
+    one_session(lab, program, during)
+    program.do(f"{after}, {RELEASED}")
+    assert program.do(f"{FINALIZED}, state().waits_for_work") == "(0, 0)"
     (said,) = program.finish().stderr.splitlines()
     assert STAYS in said and why in said
+
+
+def test_an_idle_server_is_finalized_whenever_its_next_request_comes(lab, program):
+    one_session(lab, program, "replay()")
+    assert program.do(f"time.sleep(7), replay(), {FINALIZED}") == "(None, None, 1)"
 
 
 def test_no_finalize_from_an_exit_handler(lab, builds, program):

@@ -34,13 +34,21 @@ pub trait Backend: Send {
     /// Hands over the rest, finished or not.
     fn stop(&mut self) {}
 
-    /// After the trace is written: a try at costing nothing. Returns whether no more are needed.
-    fn detach(&mut self, _is_last_try: bool) -> bool {
-        true
+    /// After the trace is written: a try at costing nothing.
+    fn detach(&mut self, _is_last_try: bool) -> Detaching {
+        Detaching::Done
     }
 
     /// In place of further tries, at exit: ends all collecting, and tears nothing down.
     fn switch_off(&mut self) {}
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detaching {
+    Done,
+    Trying,
+    /// It takes a call of the program's, which is making none. So waiting costs nothing.
+    AwaitingProgram,
 }
 
 /// What to collect.

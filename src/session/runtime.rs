@@ -16,6 +16,7 @@ use super::environment::{self, Assignment};
 use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
+use super::sources::DETACH_POLL;
 use super::turns::Turns;
 use super::worker::{self, Command, Worker};
 use crate::backend::Backend;
@@ -238,7 +239,7 @@ impl Runtime {
                 return;
             }
             drop((borrowed, worker));
-            std::thread::sleep(Duration::from_nanos(worker::DETACH_POLL));
+            std::thread::sleep(Duration::from_nanos(DETACH_POLL));
         }
     }
 

@@ -1,12 +1,14 @@
 //! The backends of the process, switched together. One that fails becomes inert.
 
-use crate::activity::{Api, Nanos, SECOND};
-use crate::backend::{Backend, Collection};
+use crate::activity::{Api, MILLISECOND, Nanos, SECOND};
+use crate::backend::{Backend, Collection, Detaching};
 use crate::intake::Intake;
 use crate::os::{self, clock};
 
 /// How long a backend may look for a safe moment to detach in, at the cost of recording.
 const DETACH_PATIENCE: Nanos = 5 * SECOND;
+pub const DETACH_POLL: Nanos = 5 * MILLISECOND;
+const IDLE_POLL: Nanos = 500 * MILLISECOND;
 
 pub struct Sources {
     intake: &'static Intake,
@@ -14,6 +16,7 @@ pub struct Sources {
     /// Those whose vendor library has been loaded, with exit handlers of its own.
     started: Vec<Api>,
     detach_deadline: Nanos,
+    next_try: Nanos,
 }
 
 /// How far the work of launches has been handed over.
@@ -41,7 +44,7 @@ enum State {
 
 impl Sources {
     pub fn new(intake: &'static Intake) -> Self {
-        Self { intake, sources: Vec::new(), started: Vec::new(), detach_deadline: 0 }
+        Self { intake, sources: Vec::new(), started: Vec::new(), detach_deadline: 0, next_try: 0 }
     }
 
     /// A vendor's backend is added once, however many ways it is announced.
@@ -102,16 +105,19 @@ impl Sources {
         });
     }
 
-    pub fn detach(&mut self) {
-        let is_last_try = clock::now() >= self.detach_deadline;
+    pub fn detach(&mut self, is_last_try: bool) {
+        let now = clock::now();
+        let is_last_try = is_last_try || now >= self.detach_deadline;
+        let mut is_trying = false;
         self.each(&[State::Detaching], |backend| {
-            if backend.detach(is_last_try) { State::Idle } else { State::Detaching }
+            let progress = backend.detach(is_last_try);
+            is_trying |= progress == Detaching::Trying;
+            if progress == Detaching::Done { State::Idle } else { State::Detaching }
         });
-    }
-
-    /// Makes the next try at detaching the last.
-    pub fn run_out_of_time(&mut self) {
-        self.detach_deadline = 0;
+        self.next_try = now + if is_trying { DETACH_POLL } else { IDLE_POLL };
+        if !is_trying {
+            self.detach_deadline = self.next_try + DETACH_PATIENCE;
+        }
     }
 
     pub fn switch_off(&mut self) {
@@ -121,8 +127,9 @@ impl Sources {
         });
     }
 
-    pub fn is_detaching(&self) -> bool {
-        self.sources.iter().any(|source| source.state == State::Detaching)
+    /// When to try again, if any backend has yet to detach.
+    pub fn next_try(&self) -> Option<Nanos> {
+        self.sources.iter().any(|source| source.state == State::Detaching).then_some(self.next_try)
     }
 
     fn each(&mut self, states: &[State], mut step: impl FnMut(&mut dyn Backend) -> State) {

@@ -20,7 +20,6 @@ const SLOW_KERNEL_TRIGGER: &str = "gpufetto.slow_kernel";
 
 /// How often records are collected, which bounds what a crash loses.
 const TICK: Nanos = 100 * MILLISECOND;
-pub const DETACH_POLL: Nanos = 5 * MILLISECOND;
 /// How long a stop waits for work in flight before calling it unfinished.
 const STOP_PATIENCE: Nanos = SECOND;
 /// After this many the worker ends, since it would only go on to panic again.
@@ -124,12 +123,8 @@ impl Worker {
 
     /// Returns whether the backends are done with detaching.
     pub fn detach(&mut self, is_last_try: bool) -> bool {
-        let sources = &mut self.sessions.sources;
-        if is_last_try {
-            sources.run_out_of_time();
-        }
-        sources.detach();
-        !sources.is_detaching()
+        self.sessions.sources.detach(is_last_try);
+        self.sessions.sources.next_try().is_none()
     }
 
     /// None while idle: then the thread sleeps until it is told something.
@@ -137,7 +132,7 @@ impl Worker {
         let has_backlog = self.traced.as_ref().is_some_and(|traced| traced.send_backlog() > 0);
         let deadlines = [
             (has_backlog || !self.sessions.recordings.is_empty()).then_some(self.next_tick),
-            self.sessions.sources.is_detaching().then(|| clock::now() + DETACH_POLL),
+            self.sessions.sources.next_try(),
             self.assignment.as_ref().map(|assignment| assignment.window.start),
             self.assignment_end,
         ];
@@ -288,7 +283,7 @@ mod tests {
 
     use super::*;
     use crate::activity::Api;
-    use crate::backend::Collection;
+    use crate::backend::{Collection, Detaching};
     use crate::intake::Intake;
     use crate::sink::{Full, Medium, Sink};
 
@@ -312,8 +307,9 @@ mod tests {
             self.0.send("stop").unwrap();
         }
 
-        fn detach(&mut self, _: bool) -> bool {
-            self.0.send("detach").is_ok()
+        fn detach(&mut self, _: bool) -> Detaching {
+            self.0.send("detach").unwrap();
+            Detaching::Done
         }
     }
 

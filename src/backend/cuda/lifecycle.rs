@@ -27,7 +27,7 @@ use super::cupti::{Cupti, Version};
 use super::driver::{Driver, Readiness};
 use super::traffic::{self, GraphUser};
 use crate::activity::{MILLISECOND, Nanos};
-use crate::backend::{Collection, HostCalls};
+use crate::backend::{Collection, Detaching, HostCalls};
 use crate::intake::Intake;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
@@ -165,12 +165,12 @@ impl Lifecycle {
             self.ban.get_or_insert(if attachment.is_displaced() { Ban::Known } else { running });
         }
         attachment.stop_decoding();
+        traffic::forget_calls();
         self.enter(State::Leaving { attachment, since: clock::now() });
     }
 
-    /// Returns whether CUPTI is now detached or parked.
-    pub fn leave(&mut self, is_last_try: bool) -> bool {
-        let State::Leaving { since, .. } = self.state else { return true };
+    pub fn leave(&mut self, is_last_try: bool) -> Detaching {
+        let State::Leaving { since, .. } = self.state else { return Detaching::Done };
         if os::thread::is_spawned() && clock::now() < since + HEAD_START && !is_last_try {
             self.update_ban();
         } else if let (Err(obstacle), true) = (self.finalize_if_safe(), is_last_try) {
@@ -179,7 +179,13 @@ impl Lifecycle {
         if let Some(ban) = self.ban {
             self.park(ban);
         }
-        !matches!(self.state, State::Leaving { .. })
+        match (&self.state, traffic::graph_user()) {
+            (State::Leaving { .. }, GraphUser::Another) if !traffic::has_been_called() => {
+                Detaching::AwaitingProgram
+            }
+            (State::Leaving { .. }, _) => Detaching::Trying,
+            _ => Detaching::Done,
+        }
     }
 
     pub fn park_for_exit(&mut self) {

@@ -18,7 +18,7 @@ mod traffic;
 
 use std::path::PathBuf;
 
-use super::{Backend, Collection};
+use super::{Backend, Collection, Detaching};
 use crate::activity::{Api, Nanos};
 use crate::intake::Intake;
 use crate::os::per_process::PerProcess;
@@ -79,7 +79,7 @@ impl Backend for Cuda {
         lifecycle::get().stop();
     }
 
-    fn detach(&mut self, is_last_try: bool) -> bool {
+    fn detach(&mut self, is_last_try: bool) -> Detaching {
         lifecycle::get().leave(is_last_try)
     }
 

@@ -14,6 +14,7 @@ const SEVERAL: usize = usize::MAX;
 static GRAPH_THREAD: AtomicUsize = AtomicUsize::new(NOBODY);
 static HAS_CHANGED_CONTEXTS: AtomicBool = AtomicBool::new(false);
 static THREADS_INSIDE: AtomicU32 = AtomicU32::new(0);
+static HAS_BEEN_CALLED: AtomicBool = AtomicBool::new(false);
 static OPEN_CAPTURES: AtomicU32 = AtomicU32::new(0);
 /// Counts subscriptions. A call that outlasts one has no exit.
 static WATCH: AtomicU32 = AtomicU32::new(0);
@@ -57,6 +58,9 @@ pub fn on_entry(call: CallId, role: Role) {
         os::exit::watch_this_thread();
         OUTERMOST.set(Some((WATCH.load(SeqCst), call)));
         THREADS_INSIDE.fetch_add(1, SeqCst);
+        if !has_been_called() {
+            HAS_BEEN_CALLED.store(true, SeqCst);
+        }
     }
 }
 
@@ -106,6 +110,16 @@ pub fn has_changed_contexts() -> bool {
 #[inline]
 pub fn watch() -> u32 {
     WATCH.load(SeqCst)
+}
+
+/// Whether CUDA has been entered since [`forget_calls`].
+#[inline]
+pub fn has_been_called() -> bool {
+    HAS_BEEN_CALLED.load(SeqCst)
+}
+
+pub fn forget_calls() {
+    HAS_BEEN_CALLED.store(false, SeqCst);
 }
 
 pub fn is_anyone_inside() -> bool {
