@@ -67,7 +67,7 @@ impl Attachment {
             traffic::begin_watch();
             self.subscriber = Some(cupti.subscribe(callbacks::on_callback)?);
         }
-        // Registering twice has put records in another clock, and finalizing forgets it.
+        // Registering twice has put records in another clock. Some versions forget it at finalize.
         if !has_our_clock(cupti) {
             cupti.register_clock(clock::now_for_vendor)?;
         }
