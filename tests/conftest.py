@@ -1,6 +1,8 @@
 import functools
+import shutil
 
 import pytest
+from harness import LIBRARY, ROOT
 from harness.build import Builds
 from harness.lab import Lab
 from harness.trace import NativeEngine, modern_processor
@@ -52,6 +54,14 @@ def each(request, builds):
 def lab(request, builds):
     """One lab, for what does not depend on the layout."""
     return make_lab(request, best_reader(), builds)
+
+
+@pytest.fixture
+def alone(lab):
+    """The environment of a program that has the module installed, and that nothing injects."""
+    shutil.copytree(ROOT / "python/gpufetto", lab.folder / "site/gpufetto")
+    shutil.copy(LIBRARY, lab.folder / "site/gpufetto")
+    return {"PYTHONPATH": f"{lab.folder}/site:{lab.env['PYTHONPATH']}"}
 
 
 @pytest.fixture

@@ -3,19 +3,8 @@
 import shutil
 
 import pytest
-from harness import GPUFETTO, ROOT
+from harness import GPUFETTO, LIBRARY, ROOT
 from harness.build import compile_c
-
-LIBRARY = GPUFETTO.parent / "deps/libgpufetto.so"
-
-
-@pytest.fixture
-def alone(lab, builds):
-    """The environment of a program that has the module installed, and that nothing injects."""
-    shutil.copytree(ROOT / "python/gpufetto", lab.folder / "site/gpufetto")
-    shutil.copy(LIBRARY, lab.folder / "site/gpufetto")
-    return {"PYTHONPATH": f"{lab.folder}/site:{lab.env['PYTHONPATH']}"}
-
 
 REGIONS = """
     init(); launch("before"); sync()

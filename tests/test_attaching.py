@@ -1,9 +1,7 @@
 """When CUPTI attaches and is finalized. The stand-in faults and crashes where a GPU would."""
 
-import shutil
-
 import pytest
-from harness import GPUFETTO, ROOT
+from harness import ROOT
 from harness.build import compile_c
 
 STATE = "state().subscribed, state().kinds"
@@ -238,9 +236,7 @@ def test_a_cupti_that_keeps_our_clock_through_a_finalize_is_not_given_it_again(l
     assert program.do("state().clock_registrations") == "1"
 
 
-def test_the_program_finalizes_as_it_ends_its_own_recording_of_graphs(lab):
-    shutil.copytree(ROOT / "python/gpufetto", lab.folder / "gpufetto")
-    shutil.copy(GPUFETTO.parent / "deps/libgpufetto.so", lab.folder / "gpufetto")
+def test_the_program_finalizes_as_it_ends_its_own_recording_of_graphs(lab, alone):
     source = """
     import gpufetto
     rounds = keep(lambda: step(stream=8), lambda: time.sleep(0.02))
@@ -248,7 +244,7 @@ def test_the_program_finalizes_as_it_ends_its_own_recording_of_graphs(lab):
         with gpufetto.record("own.pftrace"):
             replay()
         print(state().finalized, state().subscribed); replay()"""
-    result = lab.run(*lab.program(STEPS + source))
+    result = lab.run(*lab.program(STEPS + source), env=alone)
     assert (result.stdout, result.stderr) == ("1 0\n2 0\n3 0\n", "")
 
 

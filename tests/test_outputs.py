@@ -8,7 +8,7 @@ import socket
 import subprocess
 
 import pytest
-from harness import GPUFETTO, ROOT, wait_for
+from harness import GPUFETTO, LIBRARY, ROOT, wait_for
 from harness.lab import Puppet, finish, need_ftrace
 
 SAMPLE = ROOT / "tests/data/kineto.json"
@@ -27,7 +27,7 @@ def output_folder_and_library(lab):
     lab.output.parent.mkdir()
     lab.env = {key: value for key, value in lab.env.items() if key not in RANKS}
     lab.env["GPUFETTO_SETTINGS"] = f"layout={lab.layout}"
-    lab.env["GPUFETTO_LIBRARY"] = str(GPUFETTO.parent / "deps/libgpufetto.so")
+    lab.env["GPUFETTO_LIBRARY"] = str(LIBRARY)
 
 
 def command_for(lab, writer, before="pass", after="pass"):

@@ -7,6 +7,7 @@ import time
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 DEPS = pathlib.Path(os.environ.get("GPUFETTO_TEST_DEPS", ROOT / "target/test-deps"))
 GPUFETTO = pathlib.Path(os.environ.get("GPUFETTO_TEST_BINARY", ROOT / "target/debug/gpufetto"))
+LIBRARY = GPUFETTO.parent / "deps/libgpufetto.so"
 CAPTURE = ROOT / "src/bin/gpufetto/demo/h200.capture"
 REAL_TRACES = ROOT.parent / "shared/traces"
 US, MS = 1_000, 1_000_000

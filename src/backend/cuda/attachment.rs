@@ -138,13 +138,18 @@ impl Attachment {
         self.displaced
     }
 
-    pub fn has_another_clock(&self) -> bool {
+    /// As [`Self::is_displaced`], but also if that has happened since the last flush.
+    pub fn is_another_tools(&self) -> bool {
+        self.displaced || self.has_another_clock()
+    }
+
+    fn has_another_clock(&self) -> bool {
         self.cupti.timestamp().is_ok() && !has_our_clock(self.cupti)
     }
 
     pub fn switch_records_off(&mut self) {
         // If the kinds are another tool's now, it is not to be disturbed.
-        if self.displaced || self.has_another_clock() {
+        if self.is_another_tools() {
             self.kinds.clear();
         }
         self.disable_kinds(|_| true);
@@ -162,7 +167,7 @@ impl Attachment {
     }
 
     fn discard_records(&mut self) {
-        let had_records = !self.kinds.is_empty() && !self.displaced && !self.has_another_clock();
+        let had_records = !self.kinds.is_empty() && !self.is_another_tools();
         self.switch_records_off();
         if had_records {
             // No session wants them, so nothing is lost if this fails.
@@ -244,12 +249,11 @@ impl Attachment {
         let Some(subscriber) = self.subscriber else { return Ok(()) };
         let switch_calls = |chosen: fn(Role) -> bool| {
             for id in domain::API {
-                for (call, function) in cupti.registry(id).iter() {
+                let functions = cupti.registry(id).iter();
+                for (call, function) in functions.filter(|(_, f)| chosen(f.call.role)) {
                     let on = function.is_wanted(&self.collection) || watch && !function.is_noise;
-                    if chosen(function.call.role) {
-                        // Some named ids are retired, and refuse.
-                        let _ = cupti.switch_callback(subscriber, id, call, on);
-                    }
+                    // Some named ids are retired, and refuse.
+                    let _ = cupti.switch_callback(subscriber, id, call, on);
                 }
             }
         };

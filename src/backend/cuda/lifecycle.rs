@@ -239,7 +239,7 @@ impl Lifecycle {
             return;
         };
         self.ban = self.ban.or(match traffic::graph_user() {
-            _ if attachment.is_displaced() || attachment.has_another_clock() => Some(Ban::Known),
+            _ if attachment.is_another_tools() => Some(Ban::Known),
             _ if traffic::has_changed_contexts() => Some(Ban::Because(CHANGES_CONTEXTS)),
             GraphUser::Several => Some(Ban::Because("several threads use graphs")),
             GraphUser::ThisThread | GraphUser::Another if self.came_second => {

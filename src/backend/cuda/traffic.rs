@@ -56,7 +56,7 @@ pub fn on_entry(call: CallId, role: Role) {
     }
     if outermost().is_none() {
         os::exit::watch_this_thread();
-        OUTERMOST.set(Some((WATCH.load(SeqCst), call)));
+        OUTERMOST.set(Some((watch(), call)));
         THREADS_INSIDE.fetch_add(1, SeqCst);
         if !has_been_called() {
             HAS_BEEN_CALLED.store(true, SeqCst);
@@ -150,7 +150,7 @@ fn use_graphs() {
 
 #[inline]
 fn outermost() -> Option<CallId> {
-    OUTERMOST.get().filter(|&(watch, _)| watch == WATCH.load(SeqCst)).map(|(_, call)| call)
+    OUTERMOST.get().filter(|&(entered_in, _)| entered_in == watch()).map(|(_, call)| call)
 }
 
 /// Differs between living threads, and costs no system call.
