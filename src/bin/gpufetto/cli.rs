@@ -25,6 +25,9 @@ Examples:
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Log what gpufetto does, here and in the traced program. Twice for more
+    #[arg(short, long, global = true, action = clap::ArgAction::Count, display_order = 100)]
+    pub verbose: u8,
 }
 
 #[derive(Subcommand)]
