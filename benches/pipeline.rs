@@ -19,7 +19,7 @@ use gpufetto::internal::activity::{Activity, Api, CorrelationId, Interval, Role}
 use gpufetto::internal::backend::cuda::capture::Capture;
 use gpufetto::internal::backend::ranges;
 use gpufetto::internal::correlate::{Anchor, Correlator, Item, Timeline, WorkId, WorkLinks};
-use gpufetto::internal::encode::{Encoder, Layout};
+use gpufetto::internal::encode::{Encoder, Layout, Style};
 use gpufetto::internal::intake::{self, CallType, Entry};
 use gpufetto::internal::os::clock;
 use gpufetto::internal::proto::collector::Bundle;
@@ -98,7 +98,8 @@ fn main() {
 
     let mut bundle = Bundle::default();
     for (name, layout) in [("track-event", Layout::TrackEvent), ("gpu", Layout::Gpu)] {
-        let mut pipeline = Pipeline::new(Memory::default(), layout, process());
+        let style = Style { layout, ..Style::default() };
+        let mut pipeline = Pipeline::new(Memory::default(), style, process());
         measure(&format!("correlate and encode a record, `{name}`"), ROUNDS, || {
             if pipeline.sink().0.packets.len() > 192 << 10 {
                 std::mem::swap(&mut bundle, &mut pipeline.sink().0);
@@ -216,7 +217,7 @@ fn into_traced(folder: &Path, records: &[Activity]) -> std::io::Result<()> {
     });
     let mut encoder = Encoder::new(
         TraceWriter::new(connection.unwrap(), buffer.unwrap()),
-        Layout::Gpu,
+        Style::default(),
         process(),
         1 << 60,
     );

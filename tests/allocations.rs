@@ -5,7 +5,7 @@ mod support;
 
 use gpufetto::internal::activity::Activity;
 use gpufetto::internal::backend::cuda::capture::Capture;
-use gpufetto::internal::encode::Layout;
+use gpufetto::internal::encode::{Layout, Style};
 use gpufetto::internal::session::pipeline::Pipeline;
 use gpufetto::internal::sink::{Full, Medium, Sink};
 use support::{ALL_ARRIVED, CAPTURE, allocations, next_round, process};
@@ -61,7 +61,8 @@ fn correlating_and_encoding_allocate_nothing() {
         decoded.into_iter().partition(|record| matches!(record, Activity::Fact(_)));
     for layout in [Layout::Gpu, Layout::TrackEvent] {
         for medium in [Medium::File, Medium::Ring] {
-            let mut pipeline = Pipeline::new(Discard { medium, bytes: 0 }, layout, process());
+            let style = Style { layout, ..Style::default() };
+            let mut pipeline = Pipeline::new(Discard { medium, bytes: 0 }, style, process());
             facts.iter().for_each(|fact| pipeline.push(fact.clone()));
             let made = allocations_when_warm(|| {
                 pipeline.sink().bytes = 0;

@@ -62,7 +62,9 @@ def test_a_fault_ends_the_connection_and_nothing_more(lab, fault):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(lab.env["PERFETTO_PRODUCER_SOCK_NAME"])
         listener.listen()
-        program = lab.dormant("init()", under=lab.record_command([]))
+        # Damage to shared memory shows only once there is something to write.
+        source = "init(); keep(lambda: nvtx().mark(b'tick'), lambda: time.sleep(0.01))"
+        program = lab.dormant(source, under=lab.record_command([]))
         peer, _ = listener.accept()
         methods = (
             field(3, field(1, id) + field(2, name.encode()))

@@ -17,6 +17,7 @@ def packets(data):
 
 def test_the_gpu_layout_decodes_with_upstreams_classes(lab):
     lab.layout = "gpu"
+    lab.env["RANK"] = "0"
     lab.run(
         *lab.record_command("""
         init(); launch("a", stream=1, duration=5 * MS); record(5, stream=1)
@@ -35,8 +36,8 @@ def test_the_gpu_layout_decodes_with_upstreams_classes(lab):
         (specifications[e.stage_iid].name, specifications[e.hw_queue_iid].name, e.duration)
         for e in (a, b)
     ] == [
-        ("a", "Compute queue 1", 5_000_000),
-        ("b", "Compute queue 2", 10_000),
+        ("a", "Stream    1 (rank 0)", 5_000_000),
+        ("b", "Stream    2 (rank 0)", 10_000),
     ]
     assert list(b.event_wait_ids) == [a.event_id]
     (gpus,) = {

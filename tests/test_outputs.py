@@ -54,8 +54,8 @@ def command_for(lab, writer, before="pass", after="pass"):
 
 
 def emptied(writer, then="pass"):
-    """Clears the output's folder. Two of the writers name their file without waiting for work."""
-    wait = PUBLISHED if writer in ["system", "api"] else "pass"
+    """Clears the output's folder. For two of the writers, the file has its name by then."""
+    wait = {"system": PUBLISHED, "api": f"gpufetto.mark('begun'); {PUBLISHED}"}.get(writer, "pass")
     return f"{wait}; __import__('shutil').rmtree('out'); os.mkdir('out'); {then}"
 
 

@@ -7,8 +7,8 @@ use gpufetto::internal::backend::registry::Registry;
 use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
 use gpufetto::internal::backend::xpu::decode as xpu;
 use gpufetto::internal::backend::{Collection, HostCalls};
-use gpufetto::internal::encode::{Layout, Process};
-use gpufetto::internal::import::{Converter, Options};
+use gpufetto::internal::encode::{Layout, Process, Style};
+use gpufetto::internal::import::{Converter, Options, Survey};
 use gpufetto::internal::proto::IpcFrame;
 use gpufetto::internal::session::pipeline::Pipeline;
 use gpufetto::internal::session::settings::{Author, Settings};
@@ -57,6 +57,10 @@ fn convert(bytes: &[u8]) {
         assert!(!error.to_string().is_empty());
     }
     converter.finish();
+    let mut survey = Survey::default();
+    // `open` and `record --system` make what they can of a damaged trace.
+    let _ = survey.read(&mut &bytes[..]);
+    survey.summaries();
 }
 
 fn frames(bytes: &[u8]) {
@@ -118,8 +122,9 @@ fn decode(bytes: &[u8], mut one: impl FnMut(&[u8], &mut Vec<Activity>)) {
         .iter()
         .filter(|record| matches!(record, Activity::Work(_) | Activity::Host(_)))
         .count();
-    let process = Process { pid: 1, name: "fuzz".to_owned(), labels: Vec::new() };
-    let mut pipeline = Pipeline::new(CheckedSink, layout(bytes), process);
+    let process = Process { pid: 1, name: "fuzz".to_owned(), ..Process::default() };
+    let mut pipeline =
+        Pipeline::new(CheckedSink, Style { layout: layout(bytes), ..Style::default() }, process);
     records.into_iter().for_each(|record| pipeline.push(record));
     pipeline.drain(0);
     pipeline.close(0);

@@ -9,6 +9,7 @@ pub struct Device {
     pub id: DeviceId,
     /// The same for this GPU in every process of the trace, unlike the ordinal.
     pub machine_index: u32,
+    /// Empty if the source does not say.
     pub name: String,
     pub vendor: String,
     pub architecture: Option<String>,

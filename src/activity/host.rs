@@ -216,4 +216,12 @@ pub enum Place {
     Process(Name),
     /// A named track beside a GPU's streams.
     Device(DeviceId, Name),
+    /// A track of this name beside one stream's.
+    Stream(DeviceId, StreamId, Name),
+    /// What the tracer has to say about the process.
+    Notes,
+    /// The same for a process that has nothing else to show, and so is not listed.
+    SharedNotes,
+    /// What a vendor's tracing library spent its time on, under the notes.
+    Overhead(Name),
 }

@@ -38,6 +38,11 @@ impl Interval {
     pub fn duration(self) -> Nanos {
         self.end.saturating_sub(self.start)
     }
+
+    /// The shortest interval that holds both.
+    pub fn union(self, other: Self) -> Self {
+        Self::new(self.start.min(other.start), self.end.max(other.end))
+    }
 }
 
 /// Anything that a backend or an importer reports.

@@ -46,6 +46,22 @@ pub enum Item<'a> {
     },
 }
 
+impl Item<'_> {
+    #[inline]
+    pub fn time(&self) -> Interval {
+        match *self {
+            Item::Call(call, _) => call.time,
+            Item::Work(work, _) => work.time,
+            Item::Slice(slice) => slice.time,
+            Item::Mark { time, .. }
+            | Item::RangeBegin { time, .. }
+            | Item::RangeEnd { time, .. }
+            | Item::Counter { time, .. }
+            | Item::Memory { time, .. } => Interval::new(time, time),
+        }
+    }
+}
+
 /// Where something was drawn, for arrows that start there later.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Anchor {

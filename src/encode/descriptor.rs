@@ -1,37 +1,93 @@
-//! What each track is called, and what kind Perfetto takes it for.
+//! What each track is called, what kind Perfetto takes it for, and where it is listed.
 
 use std::fmt::Display;
 
+use super::lanes::LaneSuffix;
 use super::subject::Subject;
 use super::tracks::Track;
 use super::wire::Fields;
-use crate::activity::{Place, ThreadId};
+use crate::activity::{Place, StreamId, ThreadId};
 use crate::correlate::RangeTrack;
 use crate::proto::counter_descriptor::Unit;
 use crate::proto::field::track_descriptor::{
-    COUNTER, NAME, PROCESS, SIBLING_MERGE_BEHAVIOR, THREAD,
+    CHILD_ORDERING, COUNTER, NAME, PROCESS, PROCESS_ORDERING, SIBLING_MERGE_BEHAVIOR,
+    SIBLING_ORDER_RANK, THREAD, THREAD_ORDERING,
 };
 use crate::proto::field::{counter_descriptor, process_descriptor, thread_descriptor};
-use crate::proto::track_descriptor::SiblingMergeBehavior;
+use crate::proto::track_descriptor::{
+    ChildTracksOrdering, ProcessOrdering, SiblingMergeBehavior, ThreadOrdering,
+};
+
+/// Perfetto lists a process's own tracks by name, capitals first, and takes no other order for
+/// them. These two come after every "GPU".
+const COUNTERS: &str = "Process counters";
+const NOTES: &str = "gpufetto";
 
 /// Writes the fields of a lane's `TrackDescriptor`, all but its uuid and its parent's.
 pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subject) {
+    let suffix = LaneSuffix(lane);
     match *track {
+        Track::Root => {
+            fields.varint(PROCESS_ORDERING, ProcessOrdering::Explicit as u64);
+            fields.varint(THREAD_ORDERING, ThreadOrdering::Explicit as u64);
+        }
         Track::Process => process(fields, subject),
         Track::Place(Place::Thread(id)) if lane == 0 => thread(fields, id, subject),
-        Track::Place(Place::Thread(_)) => with_arrows(fields, "Overlapping"),
-        Track::Place(Place::Process(ref name) | Place::Device(_, ref name)) => {
-            fields.text(NAME, name);
+        Track::Place(Place::Thread(id)) => match subject.thread_name(id) {
+            Some(name) => with_arrows(fields, format_args!("{name}{suffix}")),
+            None => with_arrows(fields, format_args!("Lane {}", lane + 1)),
+        },
+        Track::Place(
+            Place::Process(ref name)
+            | Place::Device(_, ref name)
+            | Place::Stream(_, _, ref name)
+            | Place::Overhead(ref name),
+        ) => fields.text(NAME, name),
+        Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, NOTES),
+        Track::Device(id) => ordered_group(fields, subject.device_title(id)),
+        Track::MoreStreams(_) => ordered_group(fields, "More streams"),
+        Track::Stream(_, stream) => {
+            with_arrows(fields, format_args!("{}{suffix}", subject.stream_title(stream)));
         }
-        Track::Device(id) => fields.text(NAME, subject.device_title(id)),
-        Track::Stream(_, stream) => with_arrows(fields, subject.stream_title(stream)),
         Track::Ranges(ref row) => ranges(fields, row, subject),
+        Track::Counters => fields.text(NAME, COUNTERS),
         Track::Counter(ref name) => counter(fields, name, None),
         Track::Memory(id) if subject.joined_mid_run(id.api) => {
             counter(fields, "Memory allocated since the trace began", Some(Unit::SizeBytes));
         }
         Track::Memory(_) => counter(fields, "Memory allocated", Some(Unit::SizeBytes)),
     }
+    if let Some(position) = position(track, lane, subject) {
+        fields.int32(SIBLING_ORDER_RANK, position);
+    }
+}
+
+/// Lower comes first. The processes and threads that only the system knows of have 0.
+fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
+    const LAST_LANE: u32 = 250;
+    let beside =
+        |stream: StreamId, slot: u32| (stream.number.min(1 << 22) as i32) << 8 | slot as i32;
+    Some(match *track {
+        Track::Process => {
+            subject.process.rank.map_or(-1, |rank| i32::MIN.saturating_add_unsigned(rank))
+        }
+        Track::Place(Place::Thread(id)) if lane == 0 && subject.launches(id) => -2,
+        Track::Place(Place::Thread(_)) if lane == 0 => -1,
+        Track::Stream(_, stream) => beside(stream, lane.min(LAST_LANE)),
+        Track::Ranges(RangeTrack { over: Some((_, stream)), ref domain, .. }) => {
+            beside(stream, LAST_LANE + 1 + u32::from(domain.is_some()))
+        }
+        Track::Place(Place::Stream(_, stream, _)) => beside(stream, LAST_LANE + 3),
+        Track::MoreStreams(_) => i32::MAX - 2,
+        Track::Place(Place::Device(..)) => i32::MAX - 1,
+        Track::Memory(_) => i32::MAX,
+        _ => return None,
+    })
+}
+
+fn ordered_group(fields: &mut Fields<'_>, name: impl Display) {
+    fields.text(NAME, name);
+    fields.varint(CHILD_ORDERING, ChildTracksOrdering::Explicit as u64);
 }
 
 fn process(fields: &mut Fields<'_>, subject: &Subject) {

@@ -1,6 +1,9 @@
 //! Spreads a track's slices over lanes, because an END closes the innermost
 //! open slice: two that overlap partly on one track would swap their ends.
 
+use std::collections::VecDeque;
+use std::fmt;
+
 use smallvec::SmallVec;
 
 use crate::activity::{Interval, Nanos};
@@ -9,6 +12,8 @@ use crate::activity::{Interval, Nanos};
 const MAX_LANES: usize = 1024;
 /// Perfetto discards slices nested deeper than 512.
 const MAX_DEPTH: usize = 500;
+/// How far out of order a slice may come, and still find its gap in a lane.
+const REMEMBERED: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Nesting {
@@ -18,42 +23,91 @@ pub enum Nesting {
     Never,
 }
 
+/// A track uses one kind of lane.
 #[derive(Default)]
-pub struct Lanes(SmallVec<[Lane; 1]>);
+pub struct Lanes {
+    nested: SmallVec<[Nested; 1]>,
+    flat: SmallVec<[Flat; 1]>,
+}
+
+impl Lanes {
+    /// The lowest lane that can hold a slice over `time`.
+    #[inline]
+    pub fn place(&mut self, time: Interval, nesting: Nesting) -> u32 {
+        match nesting {
+            Nesting::Allowed => lowest(&mut self.nested, |lane| lane.take(time)),
+            Nesting::Never => lowest(&mut self.flat, |lane| lane.take(time)),
+        }
+    }
+}
+
+#[inline]
+fn lowest<L: Default>(lanes: &mut SmallVec<[L; 1]>, take: impl Fn(&mut L) -> bool) -> u32 {
+    let index = lanes.iter_mut().position(&take).unwrap_or_else(|| {
+        let mut lane = L::default();
+        take(&mut lane);
+        lanes.truncate(MAX_LANES - 1);
+        lanes.push(lane);
+        lanes.len() - 1
+    });
+    index as u32
+}
+
+/// What ends a lane's name: nothing for the first, then ", lane 2".
+pub struct LaneSuffix(pub u32);
+
+impl fmt::Display for LaneSuffix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 == 0 { Ok(()) } else { write!(f, ", lane {}", self.0 + 1) }
+    }
+}
 
 #[derive(Default)]
-struct Lane {
+struct Nested {
     last_start: Nanos,
     /// The ends of the slices that are open at `last_start`, outermost first.
     ends: SmallVec<[Nanos; 2]>,
 }
 
-impl Lanes {
-    /// The lowest lane that can hold a slice over `time`.
-    pub fn place(&mut self, time: Interval, nesting: Nesting) -> u32 {
-        let index = self.0.iter_mut().position(|lane| lane.take(time, nesting));
-        let index = index.unwrap_or_else(|| {
-            self.0.truncate(MAX_LANES - 1);
-            self.0.push(Lane { last_start: time.start, ends: [time.end].into_iter().collect() });
-            self.0.len() - 1
-        });
-        index as u32
-    }
-}
-
-impl Lane {
-    fn take(&mut self, time: Interval, nesting: Nesting) -> bool {
+impl Nested {
+    fn take(&mut self, time: Interval) -> bool {
         let open = self.ends.iter().rposition(|&end| end > time.start).map_or(0, |top| top + 1);
-        let fits = match self.ends[..open].last() {
-            Some(&end) => nesting == Nesting::Allowed && time.end <= end && open < MAX_DEPTH,
-            None => true,
-        };
+        let fits = self.ends[..open].last().is_none_or(|&end| time.end <= end && open < MAX_DEPTH);
         if !fits || time.start < self.last_start {
             return false;
         }
         self.last_start = time.start;
         self.ends.truncate(open);
         self.ends.push(time.end);
+        true
+    }
+}
+
+/// Work is drawn in the order of its launches. If two threads feed a stream, it runs in another.
+#[derive(Default)]
+struct Flat {
+    /// The latest slices, in order of time.
+    slices: VecDeque<Interval>,
+}
+
+impl Flat {
+    fn take(&mut self, time: Interval) -> bool {
+        let slices = &mut self.slices;
+        let previous = slices.iter().rposition(|slice| slice.start <= time.start);
+        let index = previous.map_or(0, |previous| previous + 1);
+        let is_free_before = match previous {
+            Some(previous) => slices[previous].end <= time.start,
+            None => slices.len() < REMEMBERED,
+        };
+        // Strictly: at equal times, Perfetto would read the next slice's BEGIN before this END.
+        let is_free_after = slices.get(index).is_none_or(|next| time.end < next.start);
+        if !is_free_before || !is_free_after {
+            return false;
+        }
+        slices.insert(index, time);
+        if slices.len() > REMEMBERED {
+            slices.pop_front();
+        }
         true
     }
 }
@@ -76,6 +130,29 @@ mod tests {
     #[test]
     fn kernels_never_share_a_lane_at_one_time() {
         let slices = [(0, 100), (60, 160), (150, 170), (155, 158), (5, 6)];
-        assert_eq!(lanes(&slices, Nesting::Never), [0, 1, 0, 2, 3]);
+        assert_eq!(lanes(&slices, Nesting::Never), [0, 1, 0, 2, 1]);
+    }
+
+    #[test]
+    fn work_that_ran_late_leaves_the_lane_free_until_then() {
+        let mut slices = vec![(1000, 1010)];
+        slices.extend((0..100).map(|index| (index * 10, index * 10 + 5)));
+        assert_eq!(lanes(&slices, Nesting::Never), [0; 101]);
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded_cases(256))]
+        #[test]
+        fn slices_in_any_order_never_overlap_in_a_lane(
+            slices in proptest::collection::vec((0..400_u64, 0..12_u64), 0..120)
+        ) {
+            let slices = Vec::from_iter(slices.iter().map(|&(start, length)| (start, start + length)));
+            let mut placed = Vec::from_iter(lanes(&slices, Nesting::Never).into_iter().zip(slices));
+            // As Perfetto sorts them: equal starts stay in the order of writing.
+            placed.sort_by_key(|&(lane, (start, _))| (lane, start));
+            for pair in placed.windows(2).filter(|pair| pair[0].0 == pair[1].0) {
+                proptest::prop_assert!(pair[0].1.1 <= pair[1].1.0, "{pair:?}");
+            }
+        }
     }
 }

@@ -6,6 +6,7 @@ mod ids;
 mod intern;
 mod lanes;
 mod render_stage;
+mod rows;
 mod sequence;
 mod shape;
 mod subject;
@@ -15,11 +16,13 @@ mod wire;
 
 use std::collections::VecDeque;
 
+pub use rows::RowsBy;
+pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 pub use subject::Process;
 
 use crate::activity::{Count, Counts, Fact, Nanos, SharedArgs, ThreadId, Work};
 use crate::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
-use crate::proto::field::trace_packet;
+use crate::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
 use crate::sink::Sink;
 use ids::Ids;
 use render_stage::RenderStages;
@@ -37,6 +40,14 @@ pub enum Layout {
     Gpu,
     /// Plain tracks, for any version.
     TrackEvent,
+}
+
+/// All that the user chooses about how a trace looks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Style {
+    pub layout: Layout,
+    /// For the `gpu` layout.
+    pub rows: RowsBy,
 }
 
 pub struct Encoder<S> {
@@ -59,17 +70,17 @@ pub struct Encoder<S> {
 
 impl<S: Sink> Encoder<S> {
     /// `random` makes this recording's ids differ from every other's.
-    pub fn new(sink: S, layout: Layout, process: Process, random: u64) -> Self {
+    pub fn new(sink: S, style: Style, process: Process, random: u64) -> Self {
         let tracks = Tracks::new(random);
         Self {
-            layout,
+            layout: style.layout,
             sequence: Sequence::new(sink.medium(), random.rotate_left(32)),
             sink,
             ids: Ids::new(random),
             default_track: tracks.uuid(&Track::thread(ThreadId(process.pid)), 0),
             tracks,
+            render_stages: RenderStages::new(style.rows, process.pid),
             subject: Subject::new(process),
-            render_stages: RenderStages::default(),
             shapes: Encoded::default(),
             shared_args: Encoded::default(),
             owed_ends: VecDeque::new(),
@@ -94,6 +105,32 @@ impl<S: Sink> Encoder<S> {
 
     pub fn knows_thread(&self, thread: ThreadId) -> bool {
         self.subject.thread_name(thread).is_some()
+    }
+
+    pub fn process(&self) -> &Process {
+        &self.subject.process
+    }
+
+    /// Lists `thread` among the first, if it has yet to be drawn.
+    #[inline]
+    pub fn note_launcher(&mut self, thread: ThreadId) {
+        self.subject.note_launcher(thread);
+    }
+
+    /// Perfetto prefers the system's name for a process to its descriptor's, and the latest of
+    /// the system's. A rename counts as the system's, and leaves the command line as it is.
+    pub fn restate_process_name(&mut self, time: Nanos) {
+        if !self.make_ready(time) {
+            return;
+        }
+        let process = &self.subject.process;
+        self.sequence.packet(Stamp::Absolute(time), |packet, _| {
+            packet.nested(trace_packet::GENERIC_KERNEL_TASK_RENAME_EVENT, |fields| {
+                fields.varint(rename::TID, process.pid.into());
+                fields.text(rename::COMM, &process.name);
+            });
+        });
+        self.sequence.commit(&mut self.sink, 0);
     }
 
     pub fn learn(&mut self, fact: &Fact) {
@@ -139,16 +176,25 @@ impl<S: Sink> Encoder<S> {
 
     #[inline]
     fn write(&mut self, item: Item<'_>, records: u64) -> Option<Anchor> {
-        // Without this, each refused record would pay for a fresh start.
-        if self.sink.is_full() {
-            self.sequence.note_loss();
+        if !self.make_ready(item.time().start) {
             return None;
-        }
-        if self.sequence.needs_fresh_start() {
-            self.write_fresh_start(time_of(&item));
         }
         let anchor = self.encode(item);
         self.sequence.commit(&mut self.sink, records).then_some(anchor)
+    }
+
+    /// Returns whether packets for `time` are worth encoding.
+    #[inline]
+    fn make_ready(&mut self, time: Nanos) -> bool {
+        // Without this, each refused record would pay for a fresh start.
+        if self.sink.is_full() {
+            self.sequence.note_loss();
+            return false;
+        }
+        if self.sequence.needs_fresh_start() {
+            self.write_fresh_start(time);
+        }
+        true
     }
 
     #[cold]
@@ -158,8 +204,6 @@ impl<S: Sink> Encoder<S> {
         self.shared_args.clear();
         self.tracks.forget_descriptors();
         self.sequence.start_afresh(time, self.default_track);
-        // Render stages name the process by its pid alone.
-        self.first_lane(&Track::Process, time);
         if let Some(info) = self.subject.encoded_gpu_info() {
             self.sequence
                 .packet(Stamp::None, |packet, _| packet.bytes(trace_packet::GPU_INFO, info));
@@ -195,6 +239,10 @@ impl<S: Sink> Encoder<S> {
         let id = self.ids.of_work(links.id);
         let track = match self.layout {
             Layout::Gpu => {
+                if self.render_stages.is_empty() {
+                    // Render stages name the process by its pid alone.
+                    self.first_lane(&Track::Process, work.time.start);
+                }
                 let Self { render_stages, subject, shapes, sequence, .. } = self;
                 render_stages.write(work, links, id, subject, shapes, sequence);
                 0
@@ -224,18 +272,5 @@ impl<S: Sink> Timeline for Encoder<S> {
         let outcome = if anchor.is_some() { Count::Written } else { Count::LostInSink };
         self.counts[outcome] += u64::from(records);
         anchor
-    }
-}
-
-fn time_of(item: &Item<'_>) -> Nanos {
-    match *item {
-        Item::Call(call, _) => call.time.start,
-        Item::Work(work, _) => work.time.start,
-        Item::Slice(slice) => slice.time.start,
-        Item::Mark { time, .. }
-        | Item::RangeBegin { time, .. }
-        | Item::RangeEnd { time, .. }
-        | Item::Counter { time, .. }
-        | Item::Memory { time, .. } => time,
     }
 }

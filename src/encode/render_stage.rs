@@ -6,11 +6,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::args;
 use super::intern::Interner;
+use super::rows::{Rows, RowsBy};
 use super::sequence::{Sequence, Stamp};
 use super::shape::Encoded;
 use super::subject::Subject;
 use super::wire::Fields;
-use crate::activity::{Api, Name, Queue, Work, WorkKind};
+use crate::activity::{Api, Name, Work, WorkKind};
 use crate::correlate::WorkLinks;
 use crate::proto::field::gpu_render_stage_event as event;
 use crate::proto::field::{
@@ -21,23 +22,36 @@ use crate::proto::field::{
 use crate::proto::interned_gpu_render_stage_specification::RenderStageCategory;
 use crate::proto::interned_graphics_context::Api as ContextApi;
 
+pub struct RenderStages {
+    rows: Rows,
+    interned: Interned,
+}
+
 /// What was interned since the last fresh start.
 #[derive(Default)]
-pub struct RenderStages {
+struct Interned {
     kernels: u64,
     stages: FxHashMap<(Name, bool), u64>,
-    queues: FxHashSet<u64>,
     contexts: FxHashSet<Api>,
     /// A kernel's entry, while the strings that it refers to are being interned.
     kernel: Vec<u8>,
 }
 
 impl RenderStages {
+    pub fn new(by: RowsBy, pid: u32) -> Self {
+        Self { rows: Rows::new(by, pid), interned: Interned::default() }
+    }
+
     pub fn clear(&mut self) {
-        self.kernels = 0;
-        self.stages.clear();
-        self.queues.clear();
-        self.contexts.clear();
+        self.rows.forget_definitions();
+        self.interned.kernels = 0;
+        self.interned.stages.clear();
+        self.interned.contexts.clear();
+    }
+
+    /// Whether nothing was written since the last fresh start.
+    pub fn is_empty(&self) -> bool {
+        self.interned.kernels == 0
     }
 
     /// `id` is what the launch and any waiting work refer to.
@@ -53,10 +67,17 @@ impl RenderStages {
     ) {
         sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
             let shape = shapes.get_or_encode(work, interner, |fields, interner| {
-                self.encode_shape(work, subject, fields, interner);
+                self.interned.encode_shape(work, subject, fields, interner);
             });
+            // Rows and stages share a table: rows take the odd iids.
+            let row = self.rows.place(work, subject);
+            let row_iid = row.number << 1 | 1;
+            if let Some(title) = row.title {
+                define_specification(row_iid, title, None, interner);
+            }
             packet.nested(trace_packet::GPU_RENDER_STAGE_EVENT, |fields| {
                 fields.encoded(shape);
+                fields.varint(event::HW_QUEUE_IID, row_iid);
                 fields.nested_unless_empty(event::LAUNCH, |launch| {
                     let field = compute_kernel_launch::ARGS;
                     args::of_work(work, links, &mut args::compute_args(launch, field, interner));
@@ -70,7 +91,9 @@ impl RenderStages {
             });
         });
     }
+}
 
+impl Interned {
     fn encode_shape(
         &mut self,
         work: &Work,
@@ -90,7 +113,6 @@ impl RenderStages {
 
         fields.varint(event::CONTEXT, self.context(work.device.api, subject, interner));
         fields.varint(event::GPU_ID, subject.gpu_index(work.device).into());
-        fields.varint(event::HW_QUEUE_IID, self.queue(work, interner));
         fields.varint(event::STAGE_IID, self.stage(work, interner));
         fields.varint(event::KERNEL_IID, self.kernels);
     }
@@ -108,21 +130,6 @@ impl RenderStages {
                     Api::LevelZero | Api::Custom => {}
                 }
             });
-        }
-        iid
-    }
-
-    /// Queues and stages share a table: queues take the odd iids. A queue's iid
-    /// is part of its track's identity, so it depends on nothing but the queue.
-    fn queue(&mut self, work: &Work, interner: &mut Interner) -> u64 {
-        let (class, label, number) = match work.queue {
-            Queue::Compute(number) => (0, "Compute queue", number.into()),
-            Queue::Copy(number) => (1, "Copy queue", number.into()),
-            Queue::Unknown => (2, "Stream", work.stream.number),
-        };
-        let iid = (number << 2 | class) << 1 | 1;
-        if self.queues.insert(iid) {
-            define_specification(iid, format_args!("{label} {number}"), None, interner);
         }
         iid
     }

@@ -12,8 +12,8 @@ use crate::sink::{Medium, Sink};
 
 /// Each of the two timelines mostly moves forward, so each gets an incremental
 /// clock of its own, and a timestamp takes two or three bytes.
-const HOST_CLOCK: u32 = 64;
-const GPU_CLOCK: u32 = 65;
+pub const HOST_CLOCK: u32 = 64;
+pub const GPU_CLOCK: u32 = 65;
 const BOOTTIME: u32 = BuiltinClock::Boottime as u32;
 
 /// The state starts over rather than grow beyond this.

@@ -14,10 +14,12 @@ use crate::proto::gpu_info::{Gpu, gpu::KeyValue};
 /// `GpuInfo` is a dense list, so a wild index must not be allowed to size it.
 const MAX_LISTED_GPUS: u32 = 1 << 16;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Process {
     pub pid: u32,
+    /// With the rank in it. Empty if nothing is known.
     pub name: String,
+    pub rank: Option<u32>,
     pub labels: Vec<String>,
 }
 
@@ -41,6 +43,7 @@ pub struct Subject {
     encoded_gpu_info: OnceCell<Option<Vec<u8>>>,
     thread_names: Recent<ThreadId, Name, 4096>,
     thread_labels: Recent<ThreadId, Name, 4096>,
+    launchers: Recent<ThreadId, (), 4096>,
     stream_labels: Recent<StreamId, Name, 4096>,
     joined_mid_run: Vec<Api>,
 }
@@ -53,6 +56,7 @@ impl Subject {
             encoded_gpu_info: OnceCell::new(),
             thread_names: Recent::default(),
             thread_labels: Recent::default(),
+            launchers: Recent::default(),
             stream_labels: Recent::default(),
             joined_mid_run: Vec::new(),
         }
@@ -72,6 +76,19 @@ impl Subject {
 
     pub fn label_thread(&mut self, thread: ThreadId, label: Name) {
         self.thread_labels.insert(thread, label);
+    }
+
+    #[inline]
+    pub fn note_launcher(&mut self, thread: ThreadId) {
+        if !self.launches(thread) {
+            self.launchers.insert(thread, ());
+        }
+    }
+
+    /// The main thread is taken to, since it often opens a range long before its first launch.
+    #[inline]
+    pub fn launches(&self, thread: ThreadId) -> bool {
+        thread.0 == self.process.pid || self.launchers.get(&thread).is_some()
     }
 
     pub fn label_stream(&mut self, stream: StreamId, label: Name) {
@@ -109,7 +126,7 @@ impl Subject {
     }
 
     pub fn device_title(&self, id: DeviceId) -> Title<'_> {
-        let label = self.devices.get(&id).map(|device| &*device.name);
+        let label = self.devices.get(&id).and_then(model_of);
         Title { noun: "GPU", number: self.gpu_index(id).into(), label }
     }
 
@@ -129,7 +146,7 @@ impl Subject {
             let properties = device.properties.iter().cloned();
             gpus[device.machine_index as usize] = Gpu {
                 // The UI labels GPUs with this alone, and most machines have several of one model.
-                name: Some(format!("{} #{}", device.name, device.machine_index)),
+                name: model_of(device).map(|model| format!("{model} #{}", device.machine_index)),
                 vendor: Some(device.vendor.clone()),
                 architecture: device.architecture.clone(),
                 uuid: device.uuid.map(Vec::from),
@@ -141,4 +158,8 @@ impl Subject {
         }
         Some(GpuInfo { gpus })
     }
+}
+
+fn model_of(device: &Device) -> Option<&str> {
+    Some(&*device.name).filter(|name| !name.is_empty())
 }

@@ -79,8 +79,8 @@ impl<S> Encoder<S> {
 
     pub(super) fn slice(&mut self, slice: &Slice) {
         let nesting = match slice.place {
-            Place::Process(_) => Nesting::Never,
-            Place::Thread(_) | Place::Device(..) => Nesting::Allowed,
+            Place::Thread(_) | Place::Device(..) | Place::Stream(..) => Nesting::Allowed,
+            _ => Nesting::Never,
         };
         let track = self.place(&Track::Place(slice.place.clone()), slice.time, nesting);
         let label =

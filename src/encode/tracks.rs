@@ -4,17 +4,22 @@
 //! process ─┬─ thread ─┬─ a domain's ranges
 //!          │          └─ slices that overlap others of the thread
 //!          ├─ GPU ─┬─ stream                  (in the track-event layout)
-//!          │       ├─ ranges over a stream
+//!          │       ├─ ranges over the stream
+//!          │       ├─ more streams, each with its ranges
 //!          │       └─ memory
-//!          └─ named tracks and counters
+//!          ├─ counters
+//!          ├─ named tracks
+//!          └─ notes ── the vendor's overhead
 //! ```
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use rustc_hash::FxHashMap;
 
 use super::descriptor;
 use super::lanes::{Lanes, Nesting};
+use super::rows::FIRST_STREAMS;
 use super::sequence::{Sequence, Stamp};
 use super::subject::Subject;
 use crate::activity::{DeviceId, Interval, Name, Nanos, Place, StreamId, ThreadId};
@@ -27,11 +32,16 @@ const MAX_TRACKS: usize = 8192;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Track {
+    /// Holds no events, only the wish that processes and threads be listed in our order.
+    Root,
     Process,
     Place(Place),
     Device(DeviceId),
     Stream(DeviceId, StreamId),
+    /// Folds away the streams of a GPU that has many.
+    MoreStreams(DeviceId),
     Ranges(RangeTrack),
+    Counters,
     Counter(Name),
     Memory(DeviceId),
 }
@@ -48,26 +58,13 @@ impl Track {
             _ => Self::Ranges(track.clone()),
         }
     }
-
-    fn parent(&self, lane: u32) -> Option<Self> {
-        Some(match *self {
-            Self::Process => return None,
-            Self::Place(Place::Thread(thread)) if lane > 0 => Self::thread(thread),
-            Self::Ranges(RangeTrack { thread, over: None, .. }) => Self::thread(thread),
-            Self::Place(Place::Device(device, _))
-            | Self::Stream(device, _)
-            | Self::Ranges(RangeTrack { over: Some((device, _)), .. })
-            | Self::Memory(device) => Self::Device(device),
-            Self::Place(Place::Thread(_) | Place::Process(_))
-            | Self::Device(_)
-            | Self::Counter(_) => Self::Process,
-        })
-    }
 }
 
 pub struct Tracks {
     salt: u64,
     states: FxHashMap<Track, State>,
+    /// The streams that are not folded away. None leaves, since a track cannot change its parent.
+    first_streams: BTreeMap<DeviceId, Vec<StreamId>>,
     /// Never goes back, so that a track's last name is the one that stands.
     descriptor_time: Nanos,
 }
@@ -82,11 +79,19 @@ struct State {
 
 impl Tracks {
     pub fn new(salt: u64) -> Self {
-        Self { salt, states: FxHashMap::default(), descriptor_time: 0 }
+        Self {
+            salt,
+            states: FxHashMap::default(),
+            first_streams: BTreeMap::new(),
+            descriptor_time: 0,
+        }
     }
 
     /// Uuids are computed, not counted, so that a forgotten track comes back as itself.
     pub fn uuid(&self, track: &Track, lane: u32) -> u64 {
+        if *track == Track::Root {
+            return 0;
+        }
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.salt, track, lane));
         (hash >> (u64::BITS - UUID_BITS)).max(1)
     }
@@ -141,8 +146,9 @@ impl Tracks {
             return uuid;
         }
         let uuid = self.uuid(track, lane);
-        let parent =
-            track.parent(lane).map(|parent| self.described(&parent, 0, time, subject, sequence));
+        let parent = self
+            .parent(track, lane)
+            .map(|parent| self.described(&parent, 0, time, subject, sequence));
         // Perfetto dates a packet with no time by those that it has read so far. If that is before
         // ftrace saw the process or thread born, it takes the newborn for a second one.
         self.descriptor_time = self.descriptor_time.max(time);
@@ -159,6 +165,36 @@ impl Tracks {
         uuids.resize(uuids.len().max(index + 1), 0);
         uuids[index] = uuid;
         uuid
+    }
+
+    fn parent(&mut self, track: &Track, lane: u32) -> Option<Track> {
+        Some(match *track {
+            Track::Root | Track::Place(Place::SharedNotes) => return None,
+            Track::Process => Track::Root,
+            Track::Place(Place::Thread(thread)) if lane > 0 => Track::thread(thread),
+            Track::Ranges(RangeTrack { thread, over: None, .. }) => Track::thread(thread),
+            Track::Stream(device, stream)
+            | Track::Place(Place::Stream(device, stream, _))
+            | Track::Ranges(RangeTrack { over: Some((device, stream)), .. }) => {
+                self.group_of(device, stream)
+            }
+            Track::Place(Place::Device(device, _))
+            | Track::MoreStreams(device)
+            | Track::Memory(device) => Track::Device(device),
+            Track::Counter(_) => Track::Counters,
+            Track::Place(Place::Overhead(_)) => Track::Place(Place::Notes),
+            Track::Place(Place::Thread(_) | Place::Process(_) | Place::Notes)
+            | Track::Device(_)
+            | Track::Counters => Track::Process,
+        })
+    }
+
+    fn group_of(&mut self, device: DeviceId, stream: StreamId) -> Track {
+        let first = self.first_streams.entry(device).or_default();
+        if first.len() < FIRST_STREAMS && !first.contains(&stream) {
+            first.push(stream);
+        }
+        if first.contains(&stream) { Track::Device(device) } else { Track::MoreStreams(device) }
     }
 
     #[inline]

@@ -36,8 +36,8 @@ pub struct Merger<'a, S> {
 /// Follows each sequence's interned names, to find the counts that end a recording.
 #[derive(Default)]
 pub struct EndMarks {
-    pub totals: Counts,
-    pub recordings: usize,
+    /// One for each recording that ended.
+    pub counts: Vec<Counts>,
     sequences: FxHashMap<u32, Names>,
 }
 
@@ -71,15 +71,16 @@ impl EndMarks {
         else {
             return;
         };
-        self.recordings += 1;
+        let mut counts = Counts::default();
         for annotation in &event.debug_annotations {
             let name = names.annotations.get(&annotation.name_iid());
             if let Some(&count) =
                 Count::ALL.iter().find(|count| name.is_some_and(|name| name == count.name()))
             {
-                self.totals[count] = self.totals[count].saturating_add(annotation.uint_value());
+                counts[count] = annotation.uint_value();
             }
         }
+        self.counts.push(counts);
     }
 }
 
@@ -157,6 +158,11 @@ impl<'a, S: Sink> Merger<'a, S> {
         if let Some(event) = &mut packet.gpu_render_stage_event {
             event.gpu_id =
                 event.gpu_id.map(|gpu| self.numbers.gpu(gpu.cast_unsigned(), None).cast_signed());
+            event
+                .hw_queue_iid
+                .iter_mut()
+                .chain(&mut event.stage_iid)
+                .for_each(|iid| *iid ^= salt >> 32);
             event.context = event.context.map(|context| self.context(context));
             event.event_id.iter_mut().chain(&mut event.event_wait_ids).for_each(|id| *id ^= salt);
         }
@@ -164,7 +170,7 @@ impl<'a, S: Sink> Merger<'a, S> {
 
     fn gpu_info(&mut self, info: GpuInfo) -> GpuInfo {
         let mut gpus = Vec::new();
-        for (own, mut gpu) in (0..).zip(info.gpus).filter(|(_, gpu)| gpu.name.is_some()) {
+        for (own, mut gpu) in (0..).zip(info.gpus).filter(|(_, gpu)| gpu.vendor.is_some()) {
             let index = self.numbers.gpu(own, gpu.uuid.as_deref()) as usize;
             gpu.name = gpu.name.map(|name| self.with_host(&name));
             gpus.resize(gpus.len().max(index + 1), Gpu::default());
@@ -174,7 +180,9 @@ impl<'a, S: Sink> Merger<'a, S> {
     }
 
     fn track(&mut self, track: &mut TrackDescriptor) {
-        track.uuid.iter_mut().chain(&mut track.parent_uuid).for_each(|uuid| *uuid ^= self.salt);
+        // The root track is 0 in every trace.
+        let uuids = track.uuid.iter_mut().chain(&mut track.parent_uuid);
+        uuids.filter(|uuid| **uuid != 0).for_each(|uuid| *uuid ^= self.salt);
         if let Some(process) = &mut track.process {
             let pid = self.task(process.pid().into());
             process
@@ -190,6 +198,10 @@ impl<'a, S: Sink> Merger<'a, S> {
     }
 
     fn interned(&mut self, interned: &mut InternedData, sequence: u32) {
+        // Two rows of one name stay apart only if their iids differ.
+        for specification in &mut interned.gpu_specifications {
+            specification.iid = Some(specification.iid() ^ self.salt >> 32);
+        }
         for context in &mut interned.graphics_contexts {
             (context.iid, context.pid) =
                 (Some(self.context(context.iid())), Some(self.task(context.pid().into())));

@@ -16,25 +16,28 @@ mod plan;
 mod rocprof;
 mod store;
 mod stream;
+mod survey;
 mod translate;
 mod write;
 
 use std::io::{BufRead, Read};
 
 pub use stream::ReadError;
+pub use survey::Survey;
 
 use crate::activity::{Counts, Nanos};
-use crate::encode::Layout;
+use crate::encode::{Layout, RowsBy, Style};
 use crate::sink::Sink;
 use document::Document;
 use input::Input;
-use merge::{EndMarks, Merger};
+use merge::Merger;
 use numbers::Numbers;
 use plan::Plan;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub layout: Option<Layout>,
+    pub rows: Option<RowsBy>,
     /// From the start of the earliest input.
     pub from: Option<Nanos>,
     pub to: Option<Nanos>,
@@ -79,8 +82,10 @@ impl<S: Sink> Converter<S> {
                 self.waiting.extend(planned.map(|(name, plan, document)| (name, document, plan)));
                 is_cut_short
             }
-            Input::Packets(_) if is_cut || self.options.layout.is_some() => {
-                let why = "it is a Perfetto trace, which is merged as it is: --layout, --from and --to are for JSON";
+            Input::Packets(_)
+                if is_cut || self.options.layout.is_some() || self.options.rows.is_some() =>
+            {
+                let why = "it is a Perfetto trace, which is merged as it is: --rows, --layout, --from and --to are for JSON";
                 return Err(ReadError::Unsupported(why.to_owned()));
             }
             Input::Packets(mut input) => self.merge(&mut input)?,
@@ -106,7 +111,7 @@ impl<S: Sink> Converter<S> {
             packets += 1;
             merger.copy(packet, is_foreign)
         });
-        self.counts += &merger.reader.totals;
+        merger.reader.counts.iter().for_each(|counts| self.counts += counts);
         match read {
             Ok(()) => Ok(false),
             Err(ReadError::CutShort) if packets > 0 => Ok(true),
@@ -120,30 +125,21 @@ impl<S: Sink> Converter<S> {
             .iter()
             .map(|(_, document, plan)| plan.span.0.saturating_add(write::shift_of(document, plan)));
         let origin = starts.min().unwrap_or(0).cast_unsigned();
-        let Options { layout, from, to, has_several_inputs } = self.options;
+        let Options { layout, rows, from, to, has_several_inputs } = self.options;
         let window = from.map_or(0, |from| origin.saturating_add(from))
             ..=origin.saturating_add(to.unwrap_or(Nanos::MAX));
         for (name, document, plan) in self.waiting.drain(..) {
-            let layout = layout.unwrap_or_default();
+            let style =
+                Style { layout: layout.unwrap_or_default(), rows: rows.unwrap_or_default() };
             let label = has_several_inputs.then_some(&*name);
             let writer = write::Writer {
                 document: &document,
                 plan: &plan,
-                layout,
+                style,
                 window: window.clone(),
                 label,
             };
             self.counts += &writer.write(&mut self.sink, &mut self.numbers);
         }
     }
-}
-
-/// The counts of the recordings in any Perfetto trace, and how many there are.
-pub fn totals(input: &mut dyn BufRead) -> Result<(Counts, usize), ReadError> {
-    let mut marks = EndMarks::default();
-    packets::read_packets(input, |packet, _| {
-        marks.follow(&packet);
-        Ok(())
-    })?;
-    Ok((marks.totals, marks.recordings))
 }

@@ -116,13 +116,12 @@ impl<'a> Translator<'a> {
         let [pid_text, tid_text] = [pid, tid].map(|text| document.strings.get(text));
         if self.plan.gpu_pids.contains(&pid) {
             let what = if event.class == Class::Wait { "waits" } else { "annotations" };
-            let row = self
-                .trailing_number(tid)
-                .map_or(format!("Device {what}"), |stream| format!("Stream {stream} {what}"));
-            return Place::Device(
-                DeviceId { api: self.plan.api, ordinal: self.device(event) },
-                row.into(),
-            );
+            let device = DeviceId { api: self.plan.api, ordinal: self.device(event) };
+            let Some(number) = self.trailing_number(tid) else {
+                return Place::Device(device, format!("Device {what}").into());
+            };
+            let stream = StreamId { api: device.api, scope: device.ordinal, number };
+            return Place::Stream(device, stream, format!("Stream {number} {what}").into());
         }
         let place = self.places.entry(event.track).or_insert_with(|| {
             if !self.plan.processes.contains(&pid) {
@@ -133,8 +132,8 @@ impl<'a> Translator<'a> {
                 return Place::Process(row.into());
             }
             let thread = ThreadId(numbers.task(tid_text));
-            let given =
-                document.thread_names.get(&track).map(|&name| document.strings.get(name).clone());
+            let given = document.thread_names.get(&track);
+            let given = given.map(|&name| without_id(document.strings.get(name), thread).into());
             let original = || {
                 (*thread.0.to_string() != **tid_text).then(|| format!("thread {tid_text}").into())
             };
@@ -277,6 +276,12 @@ impl<'a> Translator<'a> {
         let kept = args.filter(move |&(key, _)| keep(strings.get(key)));
         kept.map(|(key, value)| Arg { name: strings.get(key).clone(), value: strings.value(value) })
     }
+}
+
+/// Kineto calls a thread "thread 12 (python)", and the UI adds the 12 by itself.
+fn without_id(name: &str, thread: ThreadId) -> &str {
+    let inner = name.strip_prefix(&format!("thread {} (", thread.0));
+    inner.and_then(|inner| inner.strip_suffix(')')).unwrap_or(name)
 }
 
 /// Each vendor spells the direction its own way in a copy's name.

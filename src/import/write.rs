@@ -11,10 +11,10 @@ use super::plan::Plan;
 use super::store::Text;
 use super::translate::Translator;
 use crate::activity::{
-    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, Nanos, PciAddress,
+    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, Nanos, PciAddress, Place,
 };
 use crate::correlate::Horizon;
-use crate::encode::{Layout, Process};
+use crate::encode::{Process, Style};
 use crate::session::pipeline::Pipeline;
 use crate::sink::{Lent, Sink};
 
@@ -24,7 +24,7 @@ const BATCH: usize = 2048;
 pub struct Writer<'a> {
     pub document: &'a Document,
     pub plan: &'a Plan,
-    pub layout: Layout,
+    pub style: Style,
     /// Events wholly outside these times are left out.
     pub window: RangeInclusive<Nanos>,
     /// Tells this input's processes from others'.
@@ -43,7 +43,7 @@ impl Writer<'_> {
         for &pid in &self.plan.processes {
             counts += &self.write_process(
                 pid,
-                Pipeline::new(Lent(sink), self.layout, self.process(pid, numbers)),
+                Pipeline::new(Lent(sink), self.style, self.process(pid, numbers)),
                 numbers,
             );
         }
@@ -72,7 +72,7 @@ impl Writer<'_> {
         }
         if pid == plan.processes[0] && !document.metadata.is_empty() {
             let args = document.metadata.iter().map(|(key, value)| Arg::new(key, &**value));
-            pipeline.mark(first, "Trace metadata", args.collect());
+            pipeline.mark(&Place::Notes, first, "Trace metadata", args.collect());
         }
 
         let mut waiting = 0;
@@ -140,11 +140,11 @@ impl Writer<'_> {
         let spelled = document.strings.get(pid);
         let name = text(document.process_names.get(&pid));
         let rank = document.metadata("distributedInfo").and_then(|info| info["rank"].as_u64());
-        let name = name.unwrap_or_else(|| "process".to_owned());
-        let name = match (rank, self.label) {
-            (Some(rank), _) => format!("{name} (rank {rank})"),
-            (None, Some(label)) => format!("{name} ({label})"),
-            (None, None) => name,
+        let rank = rank.and_then(|rank| u32::try_from(rank).ok());
+        let which = rank.map(|rank| format!("rank {rank}")).or(self.label.map(str::to_owned));
+        let name = match (name, which) {
+            (Some(name), Some(which)) => format!("{name} ({which})"),
+            (name, which) => name.or(which).unwrap_or_default(),
         };
         let number = numbers.task(spelled);
         let mut labels = Vec::from_iter(text(document.process_labels.get(&pid)));
@@ -157,7 +157,7 @@ impl Writer<'_> {
             (number.to_string() != **spelled && pid != Text::EMPTY)
                 .then(|| format!("pid {spelled}")),
         );
-        Process { pid: number, name, labels }
+        Process { pid: number, name, rank, labels }
     }
 
     /// Kineto numbers AMD's GPUs among the CPUs in events, but not in its list of them.
@@ -179,11 +179,7 @@ impl Writer<'_> {
             architecture: text("architecture"),
             pci: listed.and(text("pci")).and_then(|address| PciAddress::parse(&address)),
             properties: properties.map(|(key, value)| (key.clone(), as_text(value))).collect(),
-            ..Device::new(
-                DeviceId { api, ordinal },
-                text("name").unwrap_or_else(|| "GPU".to_owned()),
-                vendor,
-            )
+            ..Device::new(DeviceId { api, ordinal }, text("name").unwrap_or_default(), vendor)
         }
     }
 }

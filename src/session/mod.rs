@@ -13,6 +13,6 @@ pub mod runtime;
 mod sessions;
 pub mod settings;
 mod sources;
-mod tally;
+pub mod tally;
 mod turns;
 mod worker;

@@ -7,7 +7,7 @@ use crate::activity::{
     Work, WorkKind,
 };
 use crate::correlate::Horizon;
-use crate::encode::{Layout, Process};
+use crate::encode::{Layout, Process, Style};
 use crate::os;
 use crate::sink::Sink;
 
@@ -49,9 +49,19 @@ impl Recording {
         let Request { owner, sink, settings, warnings, shares_pid_namespace } = request;
         // Perfetto translates the pids of tracks between namespaces, but not those of render stages.
         let fitting_layout = if shares_pid_namespace { Layout::Gpu } else { Layout::TrackEvent };
-        let process =
-            Process { pid: std::process::id(), name: os::process::name(), labels: Vec::new() };
-        let mut pipeline = Pipeline::new(sink, settings.layout.unwrap_or(fitting_layout), process);
+        let style =
+            Style { layout: settings.layout.unwrap_or(fitting_layout), rows: settings.rows };
+        let rank = os::process::rank();
+        let process = Process {
+            pid: std::process::id(),
+            name: os::process::name(),
+            rank,
+            labels: Vec::new(),
+        };
+        let mut pipeline = Pipeline::new(sink, style, process);
+        if rank.is_some() && shares_pid_namespace && matches!(owner, Owner::Traced { .. }) {
+            pipeline.keep_process_name();
+        }
         if let Some(name) = settings.capture_range {
             pipeline.capture_only(name);
         }
@@ -153,6 +163,10 @@ impl Recording {
                  reported {} in all; `gpufetto doctor` shows its version",
                 counts[Count::Kernels]
             ));
+        }
+        // `record` learns of an uneventful process from its summary, and the trace need not.
+        if self.owner == Owner::Collector && self.pipeline.is_uneventful() {
+            return self.pipeline.close_in_silence();
         }
         self.pipeline.close(now);
     }

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use crate::activity::{Name, Nanos};
 use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
-use crate::encode::Layout;
+use crate::encode::{Layout, RowsBy};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     /// None lets the session choose.
     pub layout: Option<Layout>,
+    pub rows: RowsBy,
     pub capture_range: Option<Name>,
     pub trigger_on_kernel_over: Option<Nanos>,
     pub collection: Collection,
@@ -35,8 +36,9 @@ pub struct SettingError {
     problem: String,
 }
 
-const KEYS: &str = "layout, host_calls, calls, sync, event_timestamps, finalize, attach_wait, \
-                    capture_range, trigger_on_kernel_over, traced, cupti_library, pti_library";
+const KEYS: &str = "layout, rows, host_calls, calls, sync, event_timestamps, finalize, \
+                    attach_wait, capture_range, trigger_on_kernel_over, traced, cupti_library, \
+                    pti_library";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -64,6 +66,10 @@ impl Settings {
             "layout" => {
                 let layouts = [("gpu", Layout::Gpu), ("track-event", Layout::TrackEvent)];
                 self.layout = Some(one_of(value, &layouts)?);
+            }
+            "rows" => {
+                let choices = [("streams", RowsBy::Streams), ("queues", RowsBy::Queues)];
+                self.rows = one_of(value, &choices)?;
             }
             "host_calls" => {
                 use HostCalls::*;

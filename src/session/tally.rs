@@ -79,8 +79,7 @@ impl Tally {
 impl Busy {
     #[inline]
     fn add(&mut self, time: Interval) {
-        let span = self.span.get_or_insert(time);
-        *span = Interval::new(span.start.min(time.start), span.end.max(time.end));
+        self.span = Some(self.span.map_or(time, |span| span.union(time)));
         self.recent.push(time);
         if self.recent.len() == MAX_INTERVALS {
             self.recent.sort_unstable();

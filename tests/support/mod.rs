@@ -43,7 +43,7 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 pub fn process() -> Process {
-    Process { pid: 1, name: "bench".to_owned(), labels: Vec::new() }
+    Process { pid: 1, name: "bench".to_owned(), ..Process::default() }
 }
 
 /// The capture's records, later each time, so that they do not pile up on one moment.

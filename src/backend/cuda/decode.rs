@@ -88,7 +88,7 @@ impl Decoder {
             kind::FILL => Some(self.fill(record)?),
             kind::DRIVER_CALL => self.call(record, 0)?,
             kind::RUNTIME_CALL => self.call(record, 1)?,
-            kind::OVERHEAD => Some(self.overhead(record)?),
+            kind::OVERHEAD => self.overhead(record)?,
             kind::SYNCHRONIZATION => synchronization(record)?,
             kind::EVENT => {
                 out.extend(self.event_on_device(record)?);
@@ -232,11 +232,12 @@ impl Decoder {
         Ok((self.own_thread != Some(thread)).then_some(Activity::Host(HostEvent::Call(call))))
     }
 
-    fn overhead(&mut self, record: Record) -> Decoded<Activity> {
+    fn overhead(&mut self, record: Record) -> Decoded<Option<Activity>> {
         let kind = record.u32(layout::overhead::KIND)?;
         let name = match (kind >> 16, kind & 0xffff) {
             (0, 1) => "Driver compiler",
-            (1, 0) => "Buffer flush",
+            // Handing records to us is none of the program's doing, and goes on after its work.
+            (1, 0) => return Ok(None),
             (2, 0) => "Instrumentation",
             (3, 0) => "Resource",
             (4, 0) => "Module loading",
@@ -246,10 +247,10 @@ impl Decoder {
             (8, 0) => "Unified memory setup",
             _ => "Unknown overhead",
         };
-        let place = Place::Process(self.names.get(b"CUPTI overhead"));
+        let place = Place::Overhead(self.names.get(b"CUPTI overhead"));
         let time = record.interval(layout::overhead::TIME)?;
         let name = self.names.get(name.as_bytes());
-        Ok(Activity::Host(HostEvent::Slice(Slice::new(place, time, name, Args::default()))))
+        Ok(Some(Activity::Host(HostEvent::Slice(Slice::new(place, time, name, Args::default())))))
     }
 
     /// When the GPU reached an event, if it was asked to say.

@@ -266,7 +266,7 @@ impl Decoder {
             .get(OVERHEADS.get(record.u32(48)? as usize).unwrap_or(&OVERHEADS[0]).as_bytes());
         // PTI sums many short costs into one record.
         let args = vec![Arg::new("count", record.u64(32)?), Arg::new("total_ns", record.u64(40)?)];
-        let place = Place::Process(self.names.get(b"PTI overhead"));
+        let place = Place::Overhead(self.names.get(b"PTI overhead"));
         out.push(Activity::Host(HostEvent::Slice(Slice::new(
             place,
             record.interval(8)?,

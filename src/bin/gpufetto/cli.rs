@@ -62,7 +62,7 @@ Examples:
   gpufetto convert logs/ -o job.pftrace --from 2s --to 2.5s
   gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace")]
     Convert(ConvertArgs),
-    /// Show a trace in ui.perfetto.dev. The file stays on your machine
+    /// Show a trace in ui.perfetto.dev, at the GPU's work. The file stays on your machine
     #[command(before_help = "Example:\n  gpufetto open train.pftrace")]
     Open(OpenArgs),
     /// List the drivers, libraries and services found, and the fix for what is missing
@@ -119,6 +119,9 @@ pub struct FileArgs {
     /// How GPU work is written [default: gpu]
     #[arg(long)]
     pub layout: Option<Layout>,
+    /// What each GPU row of the gpu layout stands for [default: streams]
+    #[arg(long)]
+    pub rows: Option<Rows>,
     /// Write the packets as they are
     #[arg(long)]
     pub no_compress: bool,
@@ -134,10 +137,18 @@ pub struct FileArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Layout {
-    /// Perfetto's GPU model, with queue tracks and the GPU Compute tabs. Needs Perfetto 55
+    /// Perfetto's GPU model, with rows under "GPU" and work in gpu_slice. Needs Perfetto 55
     Gpu,
     /// Plain tracks, for any version of Perfetto
     TrackEvent,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Rows {
+    /// One stream of one process
+    Streams,
+    /// One hardware queue of one process
+    Queues,
 }
 
 #[derive(Args)]
@@ -208,10 +219,9 @@ pub struct ViewerArgs {
 impl RecordingArgs {
     /// `--set`, then the flags that stand for settings.
     pub fn all_settings(&self) -> Vec<String> {
-        let layout = self.file.layout.and_then(|layout| layout.to_possible_value());
-        let layout = layout.map(|layout| format!("layout={}", layout.get_name()));
+        let (layout, rows) = (setting("layout", self.file.layout), setting("rows", self.file.rows));
         let range = self.capture_range.as_ref().map(|name| format!("capture_range={name}"));
-        self.settings.set.iter().cloned().chain(layout).chain(range).collect()
+        self.settings.set.iter().cloned().chain(layout).chain(rows).chain(range).collect()
     }
 }
 
@@ -228,6 +238,19 @@ impl From<Layout> for encode::Layout {
             Layout::TrackEvent => Self::TrackEvent,
         }
     }
+}
+
+impl From<Rows> for encode::RowsBy {
+    fn from(rows: Rows) -> Self {
+        match rows {
+            Rows::Streams => Self::Streams,
+            Rows::Queues => Self::Queues,
+        }
+    }
+}
+
+fn setting(key: &str, choice: Option<impl ValueEnum>) -> Option<String> {
+    Some(format!("{key}={}", choice?.to_possible_value()?.get_name()))
 }
 
 fn output_parser() -> impl TypedValueParser<Value = PathBuf> {

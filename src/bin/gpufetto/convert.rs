@@ -50,10 +50,13 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
     let (sink, written) = BundleSink::spawn(Staged(file), WhenFull::Wait)?;
 
     let layout = args.file.layout.map(Into::into);
+    let rows = args.file.rows.map(Into::into);
     let from = args.from.map(nanos);
     let to = args.to.map(nanos);
-    let mut converter =
-        Converter::new(sink, Options { layout, from, to, has_several_inputs: inputs.len() > 1 });
+    let mut converter = Converter::new(
+        sink,
+        Options { layout, rows, from, to, has_several_inputs: inputs.len() > 1 },
+    );
     let total = inputs
         .iter()
         .filter_map(|path| fs::metadata(path).ok())

@@ -13,7 +13,7 @@ use crate::child::find_program;
 use crate::cli::ReportArgs;
 use crate::text;
 
-const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
+pub const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
 const QUERY: &str = include_str!("../../../sql/report.sql");
 
 pub const NO_PROCESSOR: &str = "`report` needs a trace processor: `pip install perfetto`, or put \

@@ -156,8 +156,9 @@ impl TraceFile {
         }
     }
 
-    /// Adds to `totals` what never reached the file, and notes all losses in it.
-    pub fn finish(&mut self, totals: &mut Counts) {
+    /// Adds to `totals` what never reached the file, and notes all losses where its records end.
+    pub fn finish(&mut self, totals: &mut Counts, drawn_until: Option<Nanos>) {
+        let time = drawn_until.unwrap_or_else(clock::now);
         let sent = totals[Count::Written].max(self.end.records);
         let stage = match self.stopped {
             Some(Stopped::Failed(_)) => Some(Count::LostInFile),
@@ -172,7 +173,7 @@ impl TraceFile {
             if let Some(stage) = stage {
                 totals[stage] = reported[stage].saturating_add(sent - self.end.records);
             }
-            if totals.lost() == 0 || self.write(&loss_note(totals)).is_ok() || last_try {
+            if totals.lost() == 0 || self.write(&loss_note(totals, time)).is_ok() || last_try {
                 return;
             }
             // The disk is full: the note is worth more than the last bundle.
@@ -207,7 +208,7 @@ impl TraceFile {
 }
 
 /// The statistic that makes the UI warn of data loss, and an instant that has it by stage.
-fn loss_note(totals: &Counts) -> Vec<u8> {
+fn loss_note(totals: &Counts, time: Nanos) -> Vec<u8> {
     let uuid = Some(os::random());
     let on_sequence = || TracePacket { trusted_packet_sequence_id: Some(1), ..Default::default() };
     let track = TrackDescriptor { uuid, name: Some("gpufetto".into()), ..Default::default() };
@@ -226,7 +227,7 @@ fn loss_note(totals: &Counts) -> Vec<u8> {
     let buffer_stats = vec![BufferStats { trace_writer_packet_loss: Some(totals.lost()) }];
     let packet = vec![
         TracePacket { track_descriptor: Some(track), ..on_sequence() },
-        TracePacket { timestamp: Some(clock::now()), track_event: Some(event), ..on_sequence() },
+        TracePacket { timestamp: Some(time), track_event: Some(event), ..on_sequence() },
         TracePacket { trace_stats: Some(TraceStats { buffer_stats }), ..Default::default() },
     ];
     Trace { packet }.encode_to_vec()
@@ -245,10 +246,8 @@ impl Destination for TraceFile {
     }
 
     fn finish(mut self, summary: Option<Summary>) -> io::Result<()> {
-        TraceFile::finish(
-            &mut self,
-            &mut summary.map(|summary| summary.totals()).unwrap_or_default(),
-        );
+        let summary = summary.unwrap_or_default();
+        TraceFile::finish(&mut self, &mut summary.totals(), summary.drawn_until);
         let published = if self.output.is_staged() { Ok(()) } else { self.output.publish() };
         match self.stopped {
             Some(Stopped::Failed(error)) => Err(error),

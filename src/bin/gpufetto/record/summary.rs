@@ -21,9 +21,8 @@ pub fn print(
     ended_early: bool,
 ) -> io::Result<bool> {
     let Collected { file, summaries, is_published, .. } = collected;
-    let mut totals = Counts::default();
-    summaries.iter().for_each(|summary| totals += &summary.totals());
-    file.finish(&mut totals);
+    let (mut totals, processes) = add_up(summaries.iter().map(Summary::totals));
+    file.finish(&mut totals, summaries.iter().filter_map(|summary| summary.drawn_until).max());
     if !*is_published && totals.lost() == 0 {
         say!(
             "nothing was recorded, so no file was written: {}",
@@ -31,17 +30,8 @@ pub fn print(
         );
         return Ok(false);
     }
-    print_counts(&totals, summaries.len());
-    let (busy, span) = summaries.iter().fold((0.0, 0.0), |(busy, span), summary| {
-        (busy + summary.busy_nanos as f64, span + summary.span_nanos as f64)
-    });
-    if span > 0.0 {
-        let share = text::percent(busy, span);
-        say!(
-            "the GPU was busy {share} of the time from its first work to its last{}",
-            top_kernels(summaries)
-        );
-    }
+    print_counts(&totals, processes);
+    print_work(summaries);
     if *is_published {
         file.output.publish()?;
     }
@@ -58,8 +48,31 @@ pub fn print(
     Ok(*is_published)
 }
 
+/// The totals of some recordings, and how many of them have records.
+pub fn add_up(recordings: impl IntoIterator<Item = Counts>) -> (Counts, usize) {
+    let (mut totals, mut processes) = (Counts::default(), 0);
+    for counts in recordings {
+        totals += &counts;
+        processes += usize::from(counts[Count::Written] > 0);
+    }
+    (totals, processes)
+}
+
+pub fn print_work(summaries: &[Summary]) {
+    let (busy, span) = summaries.iter().fold((0.0, 0.0), |(busy, span), summary| {
+        (busy + summary.busy_nanos as f64, span + summary.span_nanos as f64)
+    });
+    if span > 0.0 {
+        let share = text::percent(busy, span);
+        say!(
+            "the GPU was busy {share} of the time from its first work to its last{}",
+            top_kernels(summaries)
+        );
+    }
+}
+
 pub fn print_counts(totals: &Counts, processes: usize) {
-    let processes = if processes == 1 { String::new() } else { format!("{processes} processes: ") };
+    let processes = if processes <= 1 { String::new() } else { format!("{processes} processes: ") };
     say!("{processes}{}", text::counts(totals));
     if totals[Count::Unfinished] > 0 {
         say!("{} of them had not finished when the recording ended", totals[Count::Unfinished]);

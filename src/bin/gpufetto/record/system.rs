@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::import;
+use gpufetto::internal::import::Survey;
 use gpufetto::internal::session::settings::{self, Author, Settings};
 use gpufetto::internal::sink::file::Output;
 
@@ -90,23 +90,40 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
 
 fn summarise(output: &mut Output, for_all: bool, frozen: Option<&Frozen>) -> Result<()> {
     output.publish()?;
-    let totals = File::open(output.path()).map_err(anyhow::Error::from);
-    match totals.and_then(|file| Ok(import::totals(&mut BufReader::new(file))?)) {
+    let mut survey = Survey::default();
+    let file = File::open(output.path()).map_err(anyhow::Error::from);
+    match file.and_then(|file| Ok(survey.read(&mut BufReader::new(file))?)) {
         // The counts come last, so they would be missing or too low.
         _ if frozen.is_some() => {}
-        Ok((_, 0)) if for_all => {
-            say!("no GPU program answered; start programs with `gpufetto run -- CMD`")
-        }
-        Ok((_, 0)) => say!(
-            "no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it was cut off"
-        ),
-        Ok((totals, processes)) => summary::print_counts(&totals, processes),
+        Ok(()) => print_survey(survey, for_all),
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
     let size = text::size(fs::metadata(output.path())?.len());
     let cut = frozen.map(|frozen| format!(", which ends early: {frozen}")).unwrap_or_default();
     say!("wrote {} ({size}){cut}", output.name().display());
     Ok(())
+}
+
+fn print_survey(mut survey: Survey, for_all: bool) {
+    let recordings = std::mem::take(&mut survey.end_marks.counts);
+    if !recordings.is_empty() {
+        let (totals, processes) = summary::add_up(recordings);
+        summary::print_counts(&totals, processes);
+    } else if for_all && survey.works == 0 {
+        say!("no GPU program answered; start programs with `gpufetto run -- CMD`");
+    } else {
+        say!(
+            "no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it was cut off"
+        );
+    }
+    summary::print_work(&survey.summaries());
+    if survey.scheduling_gaps > 0 {
+        say!(
+            "the kernel's record of scheduling has gaps ({}), for which the UI will warn of \
+             mismatched_sched_switch_tids. Some thread states are missing there; GPU records are not affected",
+            survey.scheduling_gaps
+        );
+    }
 }
 
 /// A program that we start has the settings in its environment. Others get them from the session.

@@ -1,0 +1,158 @@
+//! Activity in, packets out: the path that live records and converted files share.
+
+mod capture_range;
+mod notes;
+
+pub use notes::END_MARK;
+
+use super::tally::Tally;
+use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Name, Nanos, ThreadId};
+use crate::correlate::{Anchor, Correlator, Horizon, Item, Timeline};
+use crate::encode::{Encoder, Process, Style};
+use crate::os;
+use crate::proto::collector::Summary;
+use crate::sink::Sink;
+use capture_range::CaptureRange;
+use notes::Notes;
+
+pub struct Pipeline<S> {
+    id: u64,
+    correlator: Correlator,
+    output: Output<S>,
+    /// What was counted before records reached the pipeline.
+    upstream: Counts,
+    notes: Notes,
+}
+
+/// Draws what is inside the recording's bounds, and counts it.
+struct Output<S> {
+    encoder: Encoder<S>,
+    tally: Tally,
+    capture_range: Option<CaptureRange>,
+    /// Where the latest record ends.
+    drawn_until: Option<Nanos>,
+}
+
+impl<S: Sink> Pipeline<S> {
+    pub fn new(sink: S, style: Style, process: Process) -> Self {
+        let id = os::random();
+        let output = Output {
+            encoder: Encoder::new(sink, style, process, id),
+            tally: Tally::default(),
+            capture_range: None,
+            drawn_until: None,
+        };
+        Self {
+            id,
+            correlator: Correlator::default(),
+            output,
+            upstream: Counts::default(),
+            notes: Notes::default(),
+        }
+    }
+
+    pub fn capture_only(&mut self, name: Name) {
+        self.output.capture_range = Some(CaptureRange::new(name));
+    }
+
+    pub fn sink(&mut self) -> &mut S {
+        &mut self.output.encoder.sink
+    }
+
+    pub fn start_afresh(&mut self) {
+        self.output.encoder.start_afresh();
+    }
+
+    pub fn knows_thread(&self, thread: ThreadId) -> bool {
+        self.output.encoder.knows_thread(thread)
+    }
+
+    #[inline]
+    pub fn push(&mut self, record: Activity) {
+        match record {
+            Activity::Work(work) => self.correlator.push_work(work),
+            Activity::Host(event) => {
+                if let HostEvent::Call(call) = &event
+                    && call.role.launches()
+                {
+                    self.output.encoder.note_launcher(call.thread);
+                }
+                self.correlator.push_event(event);
+            }
+            Activity::Dependency(call, dependency) => {
+                self.correlator.push_dependency(call, dependency)
+            }
+            Activity::Fact(Fact::Notice(notice)) => self.notes.waiting.push(notice),
+            Activity::Fact(fact) => self.output.encoder.learn(&fact),
+        }
+    }
+
+    pub fn upstream_counts(&mut self) -> &mut Counts {
+        &mut self.upstream
+    }
+
+    pub fn advance(&mut self, horizon: Horizon) {
+        self.correlator.advance(horizon, &mut self.output);
+    }
+
+    pub fn end_at(&mut self, end: Nanos) {
+        self.correlator.end_at(end);
+    }
+
+    /// Draws all that is still held.
+    pub fn drain(&mut self, now: Nanos) {
+        self.correlator.finish(now, &mut self.output);
+    }
+
+    /// Puts notices and new losses in the trace, and has the sink secure what it has.
+    pub fn checkpoint(&mut self, now: Nanos) {
+        self.write_due_notes(now);
+        let summary = self.summary();
+        self.sink().checkpoint(&summary);
+    }
+
+    pub fn close(&mut self, now: Nanos) {
+        self.sink().make_room();
+        self.write_last_notes(now);
+        self.close_in_silence();
+    }
+
+    pub fn close_in_silence(&mut self) {
+        let summary = self.summary();
+        self.sink().close(&summary);
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = self.upstream.clone();
+        counts += self.correlator.counts();
+        counts += self.output.encoder.counts();
+        counts += &self.output.tally.counts;
+        counts
+    }
+
+    pub fn summary(&mut self) -> Summary {
+        let counts = self.counts();
+        Summary {
+            drawn_until: self.output.drawn_until,
+            ..self.output.tally.summary(self.id, &counts)
+        }
+    }
+}
+
+impl<S: Sink> Timeline for Output<S> {
+    #[inline]
+    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+        if self.capture_range.as_mut().is_some_and(|range| !range.admits(&item)) {
+            return None;
+        }
+        match item {
+            Item::Work(work, _) => self.tally.add(work),
+            Item::Call(..) => self.tally.counts[Count::HostCalls] += 1,
+            _ => {}
+        }
+        self.drawn_until = self.drawn_until.max(Some(item.time().end));
+        let anchor = self.encoder.draw(item);
+        // The range has to be seen to end, even if the sink had no room for its beginning.
+        anchor.or_else(|| self.capture_range.as_ref().map(|_| Anchor::default()))
+    }
+}

@@ -1,0 +1,102 @@
+//! What gpufetto itself says in a trace, where that adds no process to it and no time to a file.
+
+use super::Pipeline;
+use crate::activity::{Arg, Count, Nanos, Notice, Place};
+use crate::correlate::Item;
+use crate::encode::Process;
+use crate::sink::{Medium, Sink};
+
+const CATEGORY: &str = "gpufetto";
+/// The instant that ends a recording, with all of its counts.
+pub const END_MARK: &str = "Recording ended";
+
+#[derive(Default)]
+pub struct Notes {
+    /// Notices wait here for the first record, and while the sink is full.
+    pub waiting: Vec<Notice>,
+    losses_marked: u64,
+    keeps_process_name: bool,
+    /// Where the records ended when the process's name was last restated.
+    named_until: Option<Nanos>,
+}
+
+impl<S: Sink> Pipeline<S> {
+    /// For a trace in which the system names processes too, and knows them by the same pids.
+    pub fn keep_process_name(&mut self) {
+        self.notes.keeps_process_name = true;
+    }
+
+    /// Whether there has been no record, no loss and no warning.
+    pub fn is_uneventful(&self) -> bool {
+        self.output.drawn_until.is_none()
+            && self.counts().lost() == 0
+            && self.notes.waiting.iter().all(|notice| matches!(notice, Notice::Info(_)))
+    }
+
+    /// Draws an instant of gpufetto's own. Returns whether the sink took it.
+    pub fn mark(&mut self, place: &Place, time: Nanos, name: &str, args: Vec<Arg>) -> bool {
+        let (category, args) = (Some(CATEGORY), &args.into());
+        self.output.encoder.annotate(Item::Mark { place, time, name, category, args })
+    }
+
+    pub(super) fn write_due_notes(&mut self, now: Nanos) {
+        // Notes wait for a record to stand beside, but a ring may be read at any moment.
+        let is_urgent = self.sink().medium() == Medium::Ring && !self.is_uneventful();
+        if is_urgent || self.output.drawn_until.is_some() {
+            self.write_notes(now);
+        }
+        if self.notes.named_until != self.output.drawn_until {
+            self.restate_process_name(now);
+        }
+    }
+
+    pub(super) fn write_last_notes(&mut self, now: Nanos) {
+        self.write_notes(now);
+        let counts = self.counts();
+        self.note(now, END_MARK, count_args(counts.iter()));
+        self.restate_process_name(now);
+    }
+
+    fn write_notes(&mut self, now: Nanos) {
+        for notice in std::mem::take(&mut self.notes.waiting) {
+            let (severity, text) = match &notice {
+                Notice::Info(text) => ("info", text),
+                Notice::Warning(text) => ("warning", text),
+            };
+            if !self.note(now, text, vec![Arg::new("severity", severity)]) {
+                self.notes.waiting.push(notice);
+            }
+        }
+        let counts = self.counts();
+        if counts.lost() > self.notes.losses_marked {
+            self.output.encoder.note_loss();
+            if self.note(now, "Records lost", count_args(counts.losses())) {
+                self.notes.losses_marked = counts.lost();
+            }
+        }
+    }
+
+    fn note(&mut self, now: Nanos, name: &str, mut args: Vec<Arg>) -> bool {
+        match (self.output.drawn_until, self.sink().medium()) {
+            (Some(until), Medium::File) => self.mark(&Place::Notes, now.min(until), name, args),
+            // Readers of a long session discard what is stamped far in the past.
+            (Some(_), Medium::Ring) => self.mark(&Place::Notes, now, name, args),
+            (None, _) => {
+                let Process { name: process, pid, .. } = self.output.encoder.process();
+                args.push(Arg::new("process", &*format!("{process} {pid}")));
+                self.mark(&Place::SharedNotes, now, name, args)
+            }
+        }
+    }
+
+    fn restate_process_name(&mut self, now: Nanos) {
+        self.notes.named_until = self.output.drawn_until;
+        if self.notes.keeps_process_name && self.output.drawn_until.is_some() {
+            self.output.encoder.restate_process_name(now);
+        }
+    }
+}
+
+fn count_args(counts: impl Iterator<Item = (Count, u64)>) -> Vec<Arg> {
+    counts.map(|(count, value)| Arg::new(count.name(), value)).collect()
+}
