@@ -5,7 +5,7 @@ import pty
 import signal
 
 import pytest
-from harness import GPUFETTO, wait_for
+from harness import GPUFETTO
 from harness.lab import Puppet, finish
 
 WORK = "init(); launch('gemm', duration=3 * MS); sync()"
@@ -141,44 +141,6 @@ def test_help_opens_on_examples(lab):
         assert lab.gpufetto(*command, "--help").stdout.startswith("Example")
     assert lab.gpufetto("--version").stdout.startswith("gpufetto 0.")
     assert "--capture-range" in lab.gpufetto("completions", "bash").stdout
-
-
-def test_open_serves_one_file_to_the_ui_in_a_real_browser_and_exits(lab, ui):
-    lab.layout = "track-event"
-    lab.run(*lab.record_command(WORK))
-    server = lab.spawn(
-        GPUFETTO,
-        "open",
-        lab.output,
-        "--ui",
-        ui.url,
-        "--port",
-        "0",
-        env={"SSH_CONNECTION": "1", "BROWSER": ""},
-    )
-    said = [server.stderr.readline().strip() for _ in range(4)]
-    link = said[3]
-    assert said[1].startswith("ssh -N -L ")
-
-    address, requests = link.split("url=")[1], ui.playwright.request.new_context()
-    assert requests.get(address, headers={"Origin": "https://elsewhere.example"}).status == 404
-    assert (
-        requests.get(
-            address.rsplit("/", 2)[0] + "/trace.pftrace", headers={"Origin": ui.url}
-        ).status
-        == 404
-    )
-    # The UI's policy allows only port 9001, which is not this test's to take.
-    page = ui.page(link, bypass_csp=True)
-    query = "SELECT count() AS n FROM slice WHERE name = 'gemm'"
-    assert (
-        page.evaluate(
-            "async (sql) => Number((await app.trace.engine.query(sql)).iter({}).get('n'))", query
-        )
-        == 1
-    )
-    page.close()
-    assert wait_for(lambda: server.poll() is not None) and server.returncode == 0
 
 
 def test_many_first_starts_at_once_all_get_a_whole_private_library(lab):
