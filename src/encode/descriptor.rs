@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 
-use super::lanes::LaneSuffix;
 use super::subject::Subject;
 use super::tracks::Track;
 use super::wire::Fields;
@@ -25,7 +24,6 @@ const NOTES: &str = "gpufetto";
 
 /// Writes the fields of a lane's `TrackDescriptor`, all but its uuid and its parent's.
 pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subject) {
-    let suffix = LaneSuffix(lane);
     match *track {
         Track::Root => {
             fields.varint(PROCESS_ORDERING, ProcessOrdering::Explicit as u64);
@@ -33,10 +31,9 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
         }
         Track::Process => process(fields, subject),
         Track::Place(Place::Thread(id)) if lane == 0 => thread(fields, id, subject),
-        Track::Place(Place::Thread(id)) => match subject.thread_name(id) {
-            Some(name) => with_arrows(fields, format_args!("{name}{suffix}")),
-            None => with_arrows(fields, format_args!("Lane {}", lane + 1)),
-        },
+        Track::Place(Place::Thread(id)) => {
+            lane_with_arrows(fields, subject.thread_name(id).unwrap_or("Thread"), lane);
+        }
         Track::Place(
             Place::Process(ref name)
             | Place::Device(_, ref name)
@@ -46,9 +43,7 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
         Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, NOTES),
         Track::Device(id) => ordered_group(fields, subject.device_title(id)),
         Track::MoreStreams(_) => ordered_group(fields, "More streams"),
-        Track::Stream(_, stream) => {
-            with_arrows(fields, format_args!("{}{suffix}", subject.stream_title(stream)));
-        }
+        Track::Stream(_, stream) => lane_with_arrows(fields, subject.stream_title(stream), lane),
         Track::Ranges(ref row) => ranges(fields, row, subject),
         Track::Counters => fields.text(NAME, COUNTERS),
         Track::Counter(ref name) => counter(fields, name, None),
@@ -111,8 +106,11 @@ fn thread(fields: &mut Fields<'_>, id: ThreadId, subject: &Subject) {
 }
 
 /// A flow event cannot find a slice on a track that Perfetto may merge with others.
-fn with_arrows(fields: &mut Fields<'_>, name: impl Display) {
-    fields.text(NAME, name);
+fn lane_with_arrows(fields: &mut Fields<'_>, name: impl Display, lane: u32) {
+    match lane {
+        0 => fields.text(NAME, name),
+        _ => fields.text(NAME, format_args!("{name}, lane {}", lane + 1)),
+    }
     fields.varint(SIBLING_MERGE_BEHAVIOR, SiblingMergeBehavior::None as u64);
 }
 

@@ -2,7 +2,6 @@
 //! open slice: two that overlap partly on one track would swap their ends.
 
 use std::collections::VecDeque;
-use std::fmt;
 
 use smallvec::SmallVec;
 
@@ -51,15 +50,6 @@ fn lowest<L: Default>(lanes: &mut SmallVec<[L; 1]>, take: impl Fn(&mut L) -> boo
         lanes.len() - 1
     });
     index as u32
-}
-
-/// What ends a lane's name: nothing for the first, then ", lane 2".
-pub struct LaneSuffix(pub u32);
-
-impl fmt::Display for LaneSuffix {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0 == 0 { Ok(()) } else { write!(f, ", lane {}", self.0 + 1) }
-    }
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
-use super::lanes::{LaneSuffix, Lanes, Nesting};
+use super::lanes::{Lanes, Nesting};
 use super::subject::Subject;
 use crate::activity::{DeviceId, MILLISECOND, Name, Nanos, Queue, StreamId, Work};
 use crate::correlate::Recent;
@@ -136,8 +136,8 @@ fn has_lasted(first_seen: &mut Recent<StreamId, Nanos, 4096>, work: &Work) -> bo
 
 impl fmt::Display for Title<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Padding puts 7 before 13, and the UI shows its spaces as one.
         match self.key {
-            // The spaces put 7 before 13, and the UI shows them as one.
             Key::Stream(stream) => write!(f, "Stream {:4}", stream.number)?,
             Key::ComputeQueue(number) => write!(f, "Compute queue {number}")?,
             Key::CopyQueue(number) => write!(f, "Copy queue {number}")?,
@@ -152,6 +152,9 @@ impl fmt::Display for Title<'_> {
             (None, Key::Stream(_) | Key::OtherStreams) => write!(f, " (pid {})", process.pid)?,
             (None, Key::ComputeQueue(_) | Key::CopyQueue(_)) => {}
         }
-        LaneSuffix(self.lane).fmt(f)
+        if self.lane > 0 {
+            write!(f, ", lane {:2}", self.lane + 1)?;
+        }
+        Ok(())
     }
 }

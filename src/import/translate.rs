@@ -221,7 +221,7 @@ impl<'a> Translator<'a> {
         }
     }
 
-    /// What the GPU Compute tabs read, beside the file's own args.
+    /// What Perfetto's optional GpuCompute plugin reads, beside the file's own args.
     fn append_kernel_args(&self, event: &Event, name: &Name, args: &mut Vec<Arg>) {
         let document = self.document;
         if document.arg(event, "kernel_name").is_none() {

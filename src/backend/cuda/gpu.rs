@@ -75,7 +75,7 @@ impl Gpu {
     }
 
     /// Appends the architecture and the theoretical occupancy, under the names
-    /// that Perfetto's GPU Compute tab reads.
+    /// that Perfetto's optional GpuCompute plugin reads.
     pub fn append_args(&self, launch: &Launch, args: &mut Vec<Arg>) {
         args.extend(self.device.architecture.as_deref().map(|name| Arg::new("arch", name)));
         let warps_per_block = launch.threads_per_block().div_ceil(WARP);
