@@ -16,6 +16,8 @@ use crate::os;
 use crate::os::library::Library;
 use crate::session::environment;
 
+const MAX_ERROR_LEN: usize = 1024;
+
 /// A borrowed slice.
 #[repr(C)]
 pub struct Span<'a, T = u8> {
@@ -137,7 +139,7 @@ pub struct Answer {
     value: u64,
     /// 0 on success.
     error_len: usize,
-    error: [u8; 1024],
+    error: [u8; MAX_ERROR_LEN],
 }
 
 #[repr(C)]
@@ -149,7 +151,7 @@ pub struct Table {
 
 impl Table {
     pub fn request(&self, request: &Request<'_>) -> Result<u64, String> {
-        let mut answer = Answer { value: 0, error_len: 0, error: [0; _] };
+        let mut answer = Answer { value: 0, error_len: 0, error: [0; MAX_ERROR_LEN] };
         (self.request)(request, &mut answer);
         match answer.error_len {
             0 => Ok(answer.value),

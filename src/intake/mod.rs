@@ -85,7 +85,7 @@ impl Intake {
             numbered_end_lost: AtomicU64::new(0),
             has_reader: AtomicBool::new(false),
             queue: Mutex::default(),
-            counts: [const { AtomicU64::new(0) }; _],
+            counts: [const { AtomicU64::new(0) }; Count::ALL.len()],
             wake_worker: Box::new(wake_worker),
         }
     }

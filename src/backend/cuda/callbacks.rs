@@ -27,7 +27,7 @@ pub const RESOURCE_EVENTS: [u32; 4] =
 
 /// Which of the driver's and the runtime's functions are recorded. Others are only watched.
 static RECORDED: [[AtomicBool; MAX_CALL_ID as usize]; 2] =
-    [const { [const { AtomicBool::new(false) }; _] }; _];
+    [const { [const { AtomicBool::new(false) }; MAX_CALL_ID as usize] }; 2];
 /// Whether a driver call under a runtime call is recorded too.
 static KEEP_NESTED: AtomicBool = AtomicBool::new(false);
 /// Whether waits are read from the calls' parameters.
