@@ -1,5 +1,4 @@
-//! Compiles `protos/`, and builds the shared library that a release build of
-//! the command line carries inside itself.
+//! Compiles `protos/`, and the macro with which the command line embeds the shared library.
 
 use std::error::Error;
 use std::fmt::Write as _;
@@ -15,13 +14,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 fn main() -> Result {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     compile_protos(&out)?;
-
-    let embedded = out.join("libgpufetto.so");
-    if env::var("CARGO_FEATURE_CLI").is_ok() && env::var("PROFILE")? == "release" {
-        fs::copy(build_shared_library(&out)?, embedded)?;
-    } else {
-        // A debug build uses the library that Cargo puts beside the executable.
-        fs::write(embedded, [])?;
+    if env::var_os("CARGO_FEATURE_CLI").is_some() {
+        compile_embedding_macro(&out.join("macro"))?;
     }
     Ok(())
 }
@@ -46,23 +40,21 @@ fn compile_protos(out: &Path) -> Result {
     Ok(fs::write(out.join("fields.rs"), fields)?)
 }
 
-/// `cargo install` copies executables only, and stable Cargo cannot make one
-/// target depend on another's artifact, so this runs Cargo a second time.
-fn build_shared_library(out: &Path) -> Result<PathBuf> {
-    println!("cargo::rerun-if-changed=src");
-    let target = env::var("TARGET")?;
-    let target_dir = out.join("shared-library");
-    let status = Command::new(env::var("CARGO")?)
-        .args(["rustc", "--lib", "--crate-type=cdylib", "--release", "--no-default-features"])
-        .args(["--locked", "--target", &target, "--target-dir"])
-        .arg(&target_dir)
-        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
-        .env_remove("CARGO_FEATURE_CLI")
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .stdout(std::io::stderr())
-        .status()?;
-    if !status.success() {
-        return Err("the shared library did not build".into());
+/// As a package of its own, it would have to be in a registry before this one could be packaged.
+fn compile_embedding_macro(folder: &Path) -> Result {
+    const SOURCE: &str = "tools/embed_library.rs";
+    println!("cargo::rerun-if-changed={SOURCE}");
+    println!("cargo::rustc-link-search=crate={}", folder.display());
+    let mut rustc = Command::new(env::var("RUSTC")?);
+    rustc.args([SOURCE, "--crate-type=proc-macro", "--edition=2024", "--out-dir"]).arg(folder);
+    // A macro runs on the host, which the target's linker suits only if the two are the same.
+    if let Ok(linker) = env::var("RUSTC_LINKER")
+        && env::var("HOST")? == env::var("TARGET")?
+    {
+        rustc.arg(format!("-Clinker={linker}"));
     }
-    Ok(target_dir.join(target).join("release/libgpufetto.so"))
+    if !rustc.status()?.success() {
+        return Err(format!("{SOURCE} did not compile").into());
+    }
+    Ok(())
 }

@@ -1,4 +1,7 @@
-//! The library that is injected into programs. A release build carries it, so that it works alone.
+//! The library that is injected into programs. The executable carries it, so that it works alone.
+
+// From `tools/embed_library.rs`, by way of `build.rs`.
+extern crate embed_library;
 
 use std::env;
 use std::fs::{self, DirBuilder};
@@ -11,19 +14,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpufetto::internal::os::library::check_trusted;
 
 const FILE_NAME: &str = "libgpufetto.so";
-static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto.so"));
+static EMBEDDED: &[u8] = embed_library::bytes!();
 
 pub fn path() -> Result<PathBuf> {
-    if EMBEDDED.is_empty() {
-        let executable = env::current_exe()?;
-        let beside = [
-            executable.with_file_name("deps").join(FILE_NAME),
-            executable.with_file_name(FILE_NAME),
-        ];
-        let found = beside.into_iter().find(|path| path.exists());
-        return found
-            .context("this debug build needs libgpufetto.so beside it; a release build does not");
-    }
     in_cache(EMBEDDED, unpack).context("cannot unpack the tracing library")
 }
 
