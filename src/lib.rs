@@ -61,6 +61,14 @@ pub mod internal {
     expose!(activity, backend, correlate, encode, import, intake, os, proto, session, sink);
 }
 
+/// What `log!` expands to, here and in the command line.
+#[doc(hidden)]
+pub mod __log_support {
+    pub use tracing_core;
+
+    pub use crate::os::log::{is_shown, show};
+}
+
 /// Property tests run the same cases every time, so that a failure repeats.
 #[cfg(test)]
 fn seeded_cases(cases: u32) -> proptest::test_runner::Config {

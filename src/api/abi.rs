@@ -14,6 +14,7 @@ use std::{env, slice};
 use super::service;
 use crate::os;
 use crate::os::library::Library;
+use crate::os::log::log;
 use crate::session::environment;
 
 const MAX_ERROR_LEN: usize = 1024;
@@ -185,6 +186,7 @@ pub fn table() -> &'static Table {
 
 fn injected_table() -> Option<&'static Table> {
     let path = env::var_os(environment::LIBRARY)?;
+    log!(DEBUG, "the program's calls go to the injected library", path);
     let found = Library::load(Path::new(&path)).and_then(|library| {
         // SAFETY: this is the signature above.
         unsafe {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::backend::rocm::Rocm;
 use crate::backend::rocm::sdk::Sdk;
 use crate::os::library::{self, Library};
+use crate::os::log::log;
 use crate::os::{self, lock};
 use crate::session::environment;
 use crate::session::runtime::{self, Runtime, START_WAIT};
@@ -42,6 +43,7 @@ unsafe extern "C" fn rocprofiler_configure(
         }
         // A process can have two copies of the SDK. The text lies in the one that is calling.
         let caller = library::file_of(version_text.cast()).and_then(Library::already_loaded);
+        log!(DEBUG, "rocprofiler-sdk calls", version, path = caller.as_ref().map(|sdk| &sdk.path));
         let caller = caller.ok_or_else(|| "the calling rocprofiler-sdk was not found".to_owned());
         match caller.and_then(|library| Sdk::new(library, version)) {
             Ok(sdk) => *lock(&SDK) = Some(sdk),

@@ -9,6 +9,7 @@ use std::{env, fs};
 
 use libloading::os::unix::{Library as Handle, RTLD_LAZY, RTLD_LOCAL};
 
+use super::log::log;
 use super::process;
 
 /// A shared library that stays loaded: vendors' threads and callbacks outlive us.
@@ -25,8 +26,10 @@ impl Library {
 
     /// Loads the library at `path`, unless others could have put it there.
     pub fn load(path: &Path) -> Result<Self, String> {
-        check_trusted(path)?;
-        Self::open(path, 0)
+        check_trusted(path)
+            .and_then(|()| Self::open(path, 0))
+            .inspect(|_| log!(DEBUG, "loaded a library", path))
+            .inspect_err(|why| log!(DEBUG, "{why}"))
     }
 
     /// Takes the loaded library called `name`, or loads the one that the system has.

@@ -4,6 +4,7 @@ pub mod clock;
 pub mod exit;
 pub mod fd;
 pub mod library;
+pub mod log;
 pub mod pci;
 pub mod per_process;
 pub mod process;

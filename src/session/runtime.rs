@@ -21,6 +21,7 @@ use super::turns::Turns;
 use super::worker::{self, Command, Worker};
 use crate::backend::Backend;
 use crate::intake::{self, Intake};
+use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::thread::Borrowed;
 use crate::os::{self, lock};
@@ -79,6 +80,8 @@ impl Runtime {
         runtime.injected.call_once(|| {
             if let Some(assignment) = Assignment::from_environment() {
                 runtime.perform(Command::Assign(assignment), START_WAIT);
+            } else {
+                log!(DEBUG, "not under `gpufetto record`, so idle until a session starts");
             }
             if !runtime.settings.ignore_traced {
                 runtime.connect_to_traced(runtime.settings.clone());
@@ -117,6 +120,13 @@ impl Runtime {
             os::library::pin_ourselves();
             os::fd::close_in_forked_children();
         }
+        log!(
+            DEBUG,
+            "starting in a process",
+            name = os::process::name(),
+            version = env!("CARGO_PKG_VERSION"),
+            from = os::library::file_of(wake_worker as *const _).unwrap_or_default()
+        );
         finish_first_at_exit();
         os::exit::watch_this_thread();
         let (Some(inbox), Some(outlet)) = (lock(&self.inbox).take(), self.intake.outlet()) else {

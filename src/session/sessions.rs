@@ -10,6 +10,7 @@ use crate::activity::{Activity, Fact, Nanos, Notice};
 use crate::backend::{Backend, Collection};
 use crate::correlate::Horizon;
 use crate::intake::{Intake, Outlet};
+use crate::os::log::log;
 use crate::os::{self, clock};
 
 const MAX_LABELS: usize = 4096;
@@ -43,6 +44,8 @@ impl Sessions {
     }
 
     pub fn add_backend(&mut self, backend: Box<dyn Backend>) {
+        let is_recording = self.collection.is_some();
+        log!(DEBUG, "found a GPU runtime", api = backend.api(), is_recording);
         self.sources.add(backend);
         if let Some(collection) = &self.collection {
             self.sources.start(collection);
@@ -52,6 +55,8 @@ impl Sessions {
     pub fn start(&mut self, request: Request) {
         // What is waiting, and what was lost so far, is not the new recording's.
         self.tick();
+        log!(DEBUG, "a session starts", owner = request.owner);
+        log!(TRACE, "its settings", settings = request.settings);
         let wanted = request.settings.collection.clone();
         let mut recording = Recording::new(request, clock::now());
         let collection = self.collection.get_or_insert_with(|| {
@@ -94,7 +99,11 @@ impl Sessions {
             self.distribute();
         }
         let now = clock::now();
-        self.recordings.extract_if(.., |r| chosen(r.owner)).for_each(|r| r.finish(now));
+        for recording in self.recordings.extract_if(.., |r| chosen(r.owner)) {
+            let apis = self.sources.apis();
+            log!(DEBUG, "a session stops", owner = recording.owner, apis = Vec::from_iter(apis));
+            recording.finish(now);
+        }
     }
 
     /// Ends all recordings with what their sinks already have, since a panic left them in doubt.

@@ -11,6 +11,7 @@ use super::settings::{Author, Settings};
 use super::turns::Turns;
 use crate::activity::{MILLISECOND, Nanos, SECOND};
 use crate::backend::Backend;
+use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::sink::collector::CollectorSink;
 use crate::sink::traced::{Connection, Event, TraceWriter};
@@ -142,7 +143,12 @@ impl Worker {
     fn obey(&mut self, command: Command) {
         match command {
             Command::AddBackend(backend) => self.sessions.add_backend(backend),
-            Command::Assign(assignment) => self.assignment = Some(assignment),
+            Command::Assign(assignment) => {
+                let wait =
+                    Duration::from_nanos(assignment.window.start.saturating_sub(clock::now()));
+                log!(DEBUG, "under `gpufetto record`", starts_in = wait);
+                self.assignment = Some(assignment);
+            }
             Command::AwaitTraced(settings, done) => {
                 self.traced_settings = *settings;
                 self.handshake = Some(done);
@@ -187,6 +193,7 @@ impl Worker {
     }
 
     fn trigger(&self, name: &str) {
+        log!(DEBUG, "a trigger fires", name, is_connected = self.traced.is_some());
         if let Some(traced) = &self.traced {
             traced.activate_trigger(name);
         }
@@ -194,10 +201,12 @@ impl Worker {
 
     fn start_assignment(&mut self, assignment: &Assignment, now: Nanos) {
         if assignment.window.end <= now {
+            log!(DEBUG, "not recorded: the time that `gpufetto record` asked for is over");
             return;
         }
         match CollectorSink::connect(&assignment.socket) {
             Ok((sink, sent)) => {
+                log!(DEBUG, "connected to `gpufetto record`", socket = assignment.socket);
                 self.sent_to_collector = Some(sent);
                 self.assignment_end = Some(assignment.window.end).filter(|&end| end != Nanos::MAX);
                 self.sessions.start(Request {
@@ -231,6 +240,7 @@ impl Worker {
                 traced.notify_stopped(instance);
             }
             (Event::Flush { request }, Some(traced)) => {
+                log!(TRACE, "traced asks for a flush", request);
                 self.sessions.tick();
                 for recording in &mut self.sessions.recordings {
                     recording.pipeline.sink().flush();
@@ -251,6 +261,7 @@ impl Worker {
     }
 
     fn start_traced(&mut self, traced: &Arc<Connection>, instance: u64, buffer: u32, text: &str) {
+        log!(DEBUG, "traced asks for a session", instance, buffer, settings = text);
         let mut settings = self.traced_settings.clone();
         let errors = settings.apply(text, Author::Session);
         let errors = errors.iter().map(|error| format!("the session's config has a {error}"));
@@ -266,6 +277,7 @@ impl Worker {
 
     /// Does not detach: tearing a vendor's library down beside its own exit handlers is a race.
     fn exit(&mut self) -> Option<Receiver<()>> {
+        log!(DEBUG, "the process is exiting");
         self.has_ended = true;
         self.sessions.stop(|_| true, 0);
         self.sessions.sources.switch_off();

@@ -29,6 +29,7 @@ use super::traffic::{self, GraphUser};
 use crate::activity::{MILLISECOND, Nanos};
 use crate::backend::{Collection, Detaching, HostCalls};
 use crate::intake::Intake;
+use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
 
@@ -104,6 +105,8 @@ impl Lifecycle {
         }
         self.has_been_attached = true;
         self.ban = self.ban.or(ban_for(cupti.version, collection));
+        let version = cupti.version;
+        log!(DEBUG, "attaching CUPTI {version}", may_finalize = self.ban.is_none());
         let mut attachment = match self.enter(State::Parked) {
             State::Recording(attachment) | State::Leaving { attachment, .. } => attachment,
             State::Detached | State::Parked => Attachment::new(cupti, intake),
@@ -197,6 +200,7 @@ impl Lifecycle {
         if let State::Recording(attachment) | State::Leaving { attachment, .. } =
             self.enter(State::Parked)
         {
+            log!(DEBUG, "switching CUPTI off, without finalizing it");
             attachment.release();
         }
         if let Ban::Because(why) = *self.ban.get_or_insert(ban)
@@ -225,11 +229,14 @@ impl Lifecycle {
             self.park(Ban::Because(obstacle));
         } else if !is_unsubscribed {
             self.park(Ban::Known);
-        } else if let State::Leaving { attachment, .. } = self.enter(State::Detached)
-            && let Err(why) = attachment.finalize()
-        {
-            os::warn(&format!("CUPTI stays attached: {why}"));
-            self.park(Ban::Known);
+        } else if let State::Leaving { attachment, .. } = self.enter(State::Detached) {
+            match attachment.finalize() {
+                Ok(()) => log!(DEBUG, "finalized CUPTI"),
+                Err(why) => {
+                    os::warn(&format!("CUPTI stays attached: {why}"));
+                    self.park(Ban::Known);
+                }
+            }
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::os::library::{self, Library};
+use crate::os::log::log;
 use crate::os::process;
 
 const NEWEST_MAJOR: u32 = 15;
@@ -13,6 +14,7 @@ const OLDEST_MAJOR: u32 = 12;
 /// Else the setting's, else the one that the program is most likely to load later.
 pub fn cupti(setting: Option<&Path>, driver_major: Option<u32>) -> Result<Library, String> {
     if let Some(path) = process::mapped_library("libcupti.so") {
+        log!(DEBUG, "the program has loaded its own CUPTI", path);
         // A file replaced since it was mapped can still be had by its versioned name.
         let by_name = (OLDEST_MAJOR..=NEWEST_MAJOR).map(|major| PathBuf::from(file_name(major)));
         let loaded = [path.clone()].into_iter().chain(by_name).find_map(Library::already_loaded);
@@ -42,6 +44,7 @@ pub fn candidates(driver_major: Option<u32>) -> Vec<PathBuf> {
     let newest = driver_major.unwrap_or(NEWEST_MAJOR);
     let majors = runtime_major.into_iter().chain((OLDEST_MAJOR..=newest).rev());
     let folders = folders(runtime.as_deref());
+    log!(TRACE, "looking for CUPTI", folders);
     let mut found: Vec<PathBuf> = Vec::new();
     for path in
         majors.flat_map(|major| folders.iter().map(move |folder| folder.join(file_name(major))))
@@ -52,6 +55,7 @@ pub fn candidates(driver_major: Option<u32>) -> Vec<PathBuf> {
             found.push(real);
         }
     }
+    log!(DEBUG, "looked for CUPTI", driver_major, runtime, found);
     found
 }
 

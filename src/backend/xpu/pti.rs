@@ -7,6 +7,7 @@ use std::{env, ptr};
 
 use crate::backend::registry::Registry;
 use crate::os::library::{self, Library, c_bytes, function_table};
+use crate::os::log::log;
 use crate::os::process;
 
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize);
@@ -58,6 +59,7 @@ impl Pti {
                     &setting.map(Path::to_owned).or_else(find).ok_or(NOT_FOUND)?,
                 )?,
             };
+        log!(DEBUG, "using PTI", path = library.path);
         Ok(Self { api: Functions::from_library(&library)?, path: library.path })
     }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use gpufetto::internal::backend::xpu::{loader, pti};
 use gpufetto::internal::os::library;
+use gpufetto::internal::os::log::{self, log};
 use gpufetto::internal::session::environment;
 use gpufetto::internal::session::settings::{self, Author};
 
@@ -43,6 +44,10 @@ pub fn variables(given: &[String]) -> Result<Variables> {
         inherited.into_iter().chain(given.iter().map(|setting| settings::quote(setting))),
     );
     variables.extend((!all.is_empty()).then(|| (environment::SETTINGS, all.join(" "))));
+    variables.extend(log::filter().map(|filter| (log::VARIABLE, filter.to_string())));
+    for (name, value) in &variables {
+        log!(DEBUG, "the program gets {name}={value}");
+    }
     Ok(variables)
 }
 

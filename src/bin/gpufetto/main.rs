@@ -15,6 +15,8 @@ mod text;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use gpufetto::internal::os::log;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 
 use child::Ending;
 use cli::{Cli, Command};
@@ -26,7 +28,12 @@ macro_rules! say {
 pub(crate) use say;
 
 fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    let cli = Cli::parse();
+    if cli.verbose > 0 {
+        let level = if cli.verbose == 1 { LevelFilter::DEBUG } else { LevelFilter::TRACE };
+        log::set_filter(Targets::new().with_default(level));
+    }
+    match run(cli.command) {
         Ok(ending) => ending.adopt(),
         Err(error) => {
             say!("error: {error:#}");

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpufetto::internal::os::library::check_trusted;
+use gpufetto::internal::os::log::log;
 
 const FILE_NAME: &str = "libgpufetto.so";
 static EMBEDDED: &[u8] = embed_library::bytes!();
@@ -46,7 +47,10 @@ fn in_cache(content: impl Hash, fill: impl Fn(&Path) -> Result<PathBuf>) -> Resu
             .and_then(|()| fill(&folder))
         {
             Ok(path) => return Ok(path),
-            Err(error) => failure = error.context(folder.display().to_string()),
+            Err(error) => {
+                log!(DEBUG, "cannot use a cache folder: {error:#}", folder);
+                failure = error.context(folder.display().to_string());
+            }
         }
     }
     Err(failure.context("set XDG_CACHE_HOME to a folder of your own"))

@@ -12,6 +12,7 @@ use rustix::stdio::{stderr, stdout};
 
 use super::claim::{self, Claim};
 use crate::os;
+use crate::os::log::log;
 
 pub struct Output {
     file: Claim,
@@ -64,6 +65,7 @@ impl Output {
         if state == State::Staged || length.is_some() {
             file.set_mode(mode);
         }
+        log!(DEBUG, "opened a file for the trace", path, wanted);
         Ok(Self { file, mode, given: given.to_owned(), wanted, path, state, older })
     }
 
@@ -123,6 +125,7 @@ impl Output {
             }
         }
         fs::rename(&self.path, &self.wanted)?;
+        log!(DEBUG, "the trace has its name", path = self.wanted);
         (self.path, self.state, self.older) = (self.wanted.clone(), State::Published, None);
         Ok(())
     }

@@ -10,6 +10,7 @@ use super::connection::{Connection, Transport};
 use super::shared_memory::SharedMemory;
 use super::socket::{Address, Incoming};
 use crate::os;
+use crate::os::log::log;
 use crate::proto::get_async_command_response::Cmd;
 use crate::proto::initialize_connection_request::ProducerSmbScrapingMode;
 use crate::proto::ipc_frame::{BindService, Msg};
@@ -60,7 +61,9 @@ pub fn spawn_producer(
             let error = match address.connect() {
                 Ok(socket) => {
                     let connection = Arc::new(Connection::new(socket));
+                    log!(DEBUG, "connected to traced at {address}");
                     let Err(error) = serve(&connection, &report);
+                    log!(DEBUG, "disconnected from traced: {error}");
                     connection.end();
                     if !report(Event::Disconnected) {
                         return;
@@ -75,6 +78,9 @@ pub fn spawn_producer(
             if !is_absence(&error) && complaint != error.to_string() {
                 complaint = error.to_string();
                 os::warn(&format!("cannot use traced at {address}: {complaint}"));
+            }
+            if !settled {
+                log!(DEBUG, "waiting for traced at {address}: {error}");
             }
             settled = settled || report(Event::Settled);
             thread::sleep(pause);
