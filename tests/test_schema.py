@@ -1,8 +1,7 @@
-"""Our subset of Perfetto's schema against upstream's."""
+"""The fields that are too new for tests/schema.rs, against PyPI's copy of Perfetto's schema."""
 
-from google.protobuf import descriptor_pb2
-from grpc_tools import protoc
-from harness import DEPS, ROOT
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from harness import ROOT
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as upstream
 
 # In no published schema yet. Tests on a trace processor of v55 or later depend on them all.
@@ -15,39 +14,24 @@ EXTENSIONS = {
 }
 
 
-def compiled(folder, files, output):
-    assert protoc.main(["protoc", f"-I{folder}", "--include_imports", f"-o{output}", *files]) == 0
-    return descriptor_pb2.FileDescriptorSet.FromString(output.read_bytes()).file
+def declarations(messages, enums, prefix=""):
+    """The lines that tests/schema.rs would make of them."""
+    for enum in enums:
+        yield from (f"{prefix}{enum.name}.{value.name} = {value.number}" for value in enum.value)
+    for message in messages:
+        scope = f"{prefix}{message.name}."
+        for field in message.field:
+            label = FieldDescriptorProto.Label.Name(field.label).removeprefix("LABEL_").lower()
+            form = "packed" if field.options.packed else label
+            scalar = FieldDescriptorProto.Type.Name(field.type).removeprefix("TYPE_").lower()
+            kind = field.type_name.removeprefix(".perfetto.protos.") or scalar
+            yield f"{scope}{field.name} = {field.number} {form} {kind}"
+        yield from declarations(message.nested_type, message.enum_type, scope)
 
 
-def facts(scope, prefix=""):
-    """Each field's number, type and form, and each enum value's number, by full name."""
-    found = {}
-    for enum in scope.enum_type:
-        found |= {f"{prefix}{enum.name}.{value.name}": value.number for value in enum.value}
-    for message in getattr(scope, "message_type", None) or getattr(scope, "nested_type", []):
-        name = f"{prefix}{message.name}."
-        found |= {
-            name + f.name: (f.number, f.type, f.type_name, f.label, f.options.packed)
-            for f in message.field
-        }
-        found |= facts(message, name)
-    return found
-
-
-def test_every_field_is_upstreams(tmp_path):
-    theirs = {}
-    for file in compiled(
-        DEPS / "upstream",
-        [f"protos/perfetto/ipc/{name}.proto" for name in ("wire_protocol", "producer_port")],
-        tmp_path / "a",
-    ):
-        theirs |= facts(file)
-    theirs |= facts(
-        descriptor_pb2.FileDescriptorProto.FromString(upstream.DESCRIPTOR.serialized_pb)
-    )
-    ours = {}
-    for file in compiled(ROOT / "protos", ["trace.proto", "ipc.proto"], tmp_path / "b"):
-        ours |= facts(file)
-    assert len(ours) > 150
-    assert {name for name, fact in ours.items() if theirs.get(name) != fact} == EXTENSIONS
+def test_every_newer_field_is_upstreams():
+    schema = FileDescriptorProto.FromString(upstream.DESCRIPTOR.serialized_pb)
+    theirs = set(declarations(schema.message_type, schema.enum_type))
+    lines = (ROOT / "tests/data/newer_fields.txt").read_text().splitlines()
+    ours = {line for line in lines if not line.startswith("#")}
+    assert {line.split()[0] for line in ours - theirs} == EXTENSIONS
