@@ -1,0 +1,1 @@
+../../../include/gpufetto.h

@@ -1,0 +1,36 @@
+"""An installed executable works alone."""
+
+import re
+
+from harness import GPUFETTO, ROOT
+
+RUNTIMES_LOOK_FOR = {
+    "InitializeInjection",
+    "InitializeInjectionNvtx2",
+    "rocprofiler_configure",
+    "zeInit",
+    "zeInitDrivers",
+}
+
+
+def test_it_records_a_program(lab):
+    trace = lab.record("init(); launch('gemm', duration=3 * MS); sync()")
+    assert [(item.name, item.dur) for item in trace.work()] == [("gemm", 3_000_000)]
+    assert trace.arrows() == [("cudaLaunchKernel", "gemm"), ("gemm", "cudaDeviceSynchronize")]
+
+
+def test_it_plays_the_demo(lab):
+    lab.gpufetto("demo", "--layout", lab.layout, "-o", lab.output)
+    assert lab.load().count("name = 'attention'") == 15
+
+
+def test_its_library_exports_the_entry_points_and_nothing_else(lab, injected):
+    declared = re.findall(r"(gpufetto_\w+)\(", (ROOT / "include/gpufetto.h").read_text())
+    exported = lab.run("nm", "--dynamic", "--defined-only", "--just-symbols", injected).stdout
+    assert set(exported.split()) == {*declared, *RUNTIMES_LOOK_FOR, "gpufetto_internal_table_v1"}
+
+
+def test_its_library_has_none_of_the_command_lines_code(injected):
+    """A key of the JSON that `convert` reads, and a word of the help."""
+    for text in [b"traceEvents", b"Usage:"]:
+        assert text in GPUFETTO.read_bytes() and text not in injected.read_bytes()
