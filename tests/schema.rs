@@ -10,6 +10,7 @@ const NEWER_FIELDS: &str = "tests/data/newer_fields.txt";
 const PACKAGE: &str = "perfetto.protos.";
 
 /// The crate has no Rust types for the producer protocol, so its sources are read instead.
+/// Cargo downloads them the first time.
 fn upstream_folder() -> PathBuf {
     let arguments = ["metadata", "--locked", "--format-version=1"];
     let output = Command::new(env!("CARGO")).args(arguments).output().unwrap();

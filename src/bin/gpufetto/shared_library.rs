@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use gpufetto::internal::os::library::check_trusted;
 use gpufetto::internal::os::log::log;
+use rustix::process::{Resource, getrlimit};
 
 const FILE_NAME: &str = "libgpufetto.so";
 static EMBEDDED: &[u8] = embed_library::bytes!();
@@ -84,6 +85,9 @@ fn unpack(folder: &Path) -> Result<PathBuf> {
     ensure!(!flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC), "it is mounted noexec");
     let path = folder.join(FILE_NAME);
     if !fs::read(&path).is_ok_and(|unpacked| unpacked == EMBEDDED) {
+        // Writing past the limit would kill us with SIGXFSZ, and no message.
+        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        ensure!(EMBEDDED.len() as u64 <= limit, "the library is larger than `ulimit -f` allows");
         // Renamed into place whole, so that of two starts at once neither sees half a library.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(EMBEDDED)?;
