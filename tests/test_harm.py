@@ -214,6 +214,7 @@ def test_a_full_disk_loses_records_and_says_exactly_how_many(lab):
     command = lab.record_command(
         "init(); storm(20_000, period=20_000); time.sleep(0.1); sys.exit(7)", "--no-compress"
     )
+    lab.gpufetto("env")  # Unpacks the library, which is larger than the limit.
     # A limit on file size fails a write part-way, as a full disk does, and needs no mount.
     stderr = lab.run("prlimit", "--fsize=500000", *command, status=7).stderr
     trace = lab.load(clean=False)
