@@ -14,7 +14,10 @@ use std::{env, slice};
 use super::service;
 use crate::os;
 use crate::os::library::Library;
+use crate::os::log::log;
 use crate::session::environment;
+
+const MAX_ERROR_LEN: usize = 1024;
 
 /// A borrowed slice.
 #[repr(C)]
@@ -137,7 +140,7 @@ pub struct Answer {
     value: u64,
     /// 0 on success.
     error_len: usize,
-    error: [u8; 1024],
+    error: [u8; MAX_ERROR_LEN],
 }
 
 #[repr(C)]
@@ -149,7 +152,7 @@ pub struct Table {
 
 impl Table {
     pub fn request(&self, request: &Request<'_>) -> Result<u64, String> {
-        let mut answer = Answer { value: 0, error_len: 0, error: [0; _] };
+        let mut answer = Answer { value: 0, error_len: 0, error: [0; MAX_ERROR_LEN] };
         (self.request)(request, &mut answer);
         match answer.error_len {
             0 => Ok(answer.value),
@@ -183,6 +186,7 @@ pub fn table() -> &'static Table {
 
 fn injected_table() -> Option<&'static Table> {
     let path = env::var_os(environment::LIBRARY)?;
+    log!(DEBUG, "the program's calls go to the injected library", path);
     let found = Library::load(Path::new(&path)).and_then(|library| {
         // SAFETY: this is the signature above.
         unsafe {

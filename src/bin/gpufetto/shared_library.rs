@@ -1,4 +1,7 @@
-//! The library that is injected into programs. A release build carries it, so that it works alone.
+//! The library that is injected into programs. The executable carries it, so that it works alone.
+
+// From `tools/embed_library.rs`, by way of `build.rs`.
+extern crate embed_library;
 
 use std::env;
 use std::fs::{self, DirBuilder};
@@ -9,21 +12,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpufetto::internal::os::library::check_trusted;
+use gpufetto::internal::os::log::log;
+use rustix::process::{Resource, getrlimit};
 
 const FILE_NAME: &str = "libgpufetto.so";
-static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto.so"));
+static EMBEDDED: &[u8] = embed_library::bytes!();
 
 pub fn path() -> Result<PathBuf> {
-    if EMBEDDED.is_empty() {
-        let executable = env::current_exe()?;
-        let beside = [
-            executable.with_file_name("deps").join(FILE_NAME),
-            executable.with_file_name(FILE_NAME),
-        ];
-        let found = beside.into_iter().find(|path| path.exists());
-        return found
-            .context("this debug build needs libgpufetto.so beside it; a release build does not");
-    }
     in_cache(EMBEDDED, unpack).context("cannot unpack the tracing library")
 }
 
@@ -53,7 +48,10 @@ fn in_cache(content: impl Hash, fill: impl Fn(&Path) -> Result<PathBuf>) -> Resu
             .and_then(|()| fill(&folder))
         {
             Ok(path) => return Ok(path),
-            Err(error) => failure = error.context(folder.display().to_string()),
+            Err(error) => {
+                log!(DEBUG, "cannot use a cache folder: {error:#}", folder);
+                failure = error.context(folder.display().to_string());
+            }
         }
     }
     Err(failure.context("set XDG_CACHE_HOME to a folder of your own"))
@@ -87,6 +85,9 @@ fn unpack(folder: &Path) -> Result<PathBuf> {
     ensure!(!flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC), "it is mounted noexec");
     let path = folder.join(FILE_NAME);
     if !fs::read(&path).is_ok_and(|unpacked| unpacked == EMBEDDED) {
+        // Writing past the limit would kill us with SIGXFSZ, and no message.
+        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        ensure!(EMBEDDED.len() as u64 <= limit, "the library is larger than `ulimit -f` allows");
         // Renamed into place whole, so that of two starts at once neither sees half a library.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(EMBEDDED)?;
