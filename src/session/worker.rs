@@ -328,8 +328,9 @@ mod tests {
     struct Buggy;
 
     impl Sink for Buggy {
+        /// A file would get nothing until there is a record.
         fn medium(&self) -> Medium {
-            Medium::File
+            Medium::Ring
         }
 
         fn write(&mut self, _: &[u8], _: u64) -> Result<(), Full> {
