@@ -73,7 +73,7 @@ fn frames(bytes: &[u8]) {
 fn settings(bytes: &[u8]) {
     let mut settings = Settings::default();
     settings.apply(&String::from_utf8_lossy(bytes), Author::Session);
-    assert_eq!((settings.cupti_library, settings.pti_library), (None, None));
+    assert!(settings.libraries.is_empty());
 }
 
 fn registry() -> Registry {

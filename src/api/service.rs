@@ -12,7 +12,7 @@ use crate::activity::{
     Interval, KernelCache, Name, NameCache, Place, RangeId, Role, StreamId, Value, Work, WorkKind,
     name_from_bytes,
 };
-use crate::backend::cuda::{Cuda, driver};
+use crate::backend::cuda::{self, Cuda, driver};
 use crate::backend::custom::Custom;
 use crate::backend::ranges;
 use crate::intake;
@@ -70,7 +70,7 @@ fn prepare(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
     let settings = runtime.settings_with(&String::from_utf8_lossy(settings.get()))?;
     if Library::system(driver::LIBRARY_NAME).is_ok() {
         runtime
-            .add_backend(Cuda::new(runtime.intake, settings.cupti_library.clone()), REQUEST_WAIT);
+            .add_backend(Cuda::new(runtime.intake, settings.library(&cuda::VENDOR)), REQUEST_WAIT);
     }
     Ok((runtime, settings))
 }

@@ -9,6 +9,7 @@ pub mod ranges;
 mod record;
 pub mod registry;
 pub mod rocm;
+pub mod vendor;
 pub mod xpu;
 
 use std::time::Duration;

@@ -1,6 +1,6 @@
 //! How the CUDA driver and NVTX load us.
 
-use crate::backend::cuda::{Cuda, nvtx};
+use crate::backend::cuda::{Cuda, VENDOR, nvtx};
 use crate::os;
 use crate::session::runtime::{Runtime, START_WAIT};
 
@@ -9,7 +9,7 @@ use crate::session::runtime::{Runtime, START_WAIT};
 extern "C" fn InitializeInjection() -> i32 {
     os::contain((), || {
         let runtime = Runtime::injected();
-        let cuda = Cuda::new(runtime.intake, runtime.settings().cupti_library.clone());
+        let cuda = Cuda::new(runtime.intake, runtime.settings().library(&VENDOR));
         runtime.add_backend(cuda, START_WAIT);
     });
     // Whatever went wrong has been reported, and is no reason for CUDA to fail.

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::backend::xpu::pti::Pti;
-use crate::backend::xpu::{Xpu, loader};
+use crate::backend::xpu::{VENDOR, Xpu, loader};
 use crate::os::{self, process};
 use crate::session::environment;
 use crate::session::runtime::{Runtime, START_WAIT};
@@ -58,7 +58,7 @@ fn attach_on_success(result: u32) -> u32 {
             && !ATTACHED.swap(true, Ordering::Relaxed)
         {
             let runtime = Runtime::injected();
-            match Pti::load(runtime.settings().pti_library.as_deref()) {
+            match Pti::load(runtime.settings().library(&VENDOR)) {
                 Ok(pti) => runtime.add_backend(Xpu::new(runtime.intake, pti), START_WAIT),
                 Err(why) => runtime.intake.warn(format!("Level Zero is not traced: {why}")),
             }

@@ -1,9 +1,11 @@
 //! The `KEY=VALUE` settings, wherever they come from.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::activity::{Name, Nanos};
+use crate::backend::vendor::{VENDORS, Vendor};
 use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
 use crate::encode::{Layout, RowsBy};
 
@@ -16,8 +18,8 @@ pub struct Settings {
     pub trigger_on_kernel_over: Option<Nanos>,
     pub collection: Collection,
     pub ignore_traced: bool,
-    pub cupti_library: Option<PathBuf>,
-    pub pti_library: Option<PathBuf>,
+    /// The vendors' tracing libraries, by the key of each one's setting.
+    pub libraries: BTreeMap<String, PathBuf>,
 }
 
 /// Who wrote the settings.
@@ -37,8 +39,7 @@ pub struct SettingError {
 }
 
 const KEYS: &str = "layout, rows, host_calls, calls, sync, event_timestamps, finalize, \
-                    attach_wait, capture_range, trigger_on_kernel_over, traced, cupti_library, \
-                    pti_library";
+                    attach_wait, capture_range, trigger_on_kernel_over, traced";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -60,7 +61,16 @@ impl Settings {
         applied.map_err(|problem| SettingError { setting: setting.to_owned(), problem })
     }
 
+    pub fn library(&self, vendor: &Vendor) -> Option<&Path> {
+        self.libraries.get(vendor.library_setting).map(PathBuf::as_path)
+    }
+
     fn set_value(&mut self, key: &str, value: &str, author: Author) -> Result<(), String> {
+        let library_keys = VENDORS.map(|vendor| vendor.library_setting);
+        let names_library = library_keys.contains(&key);
+        if author == Author::Session && (names_library || key == "traced") {
+            return Err("a session may not set this; use GPUFETTO_SETTINGS".to_owned());
+        }
         let collection = &mut self.collection;
         match key {
             "layout" => {
@@ -94,13 +104,9 @@ impl Settings {
                 let limit = duration(value)?.as_nanos();
                 self.trigger_on_kernel_over = Some(limit.try_into().unwrap_or(Nanos::MAX));
             }
-            "traced" | "cupti_library" | "pti_library" if author == Author::Session => {
-                return Err("a session may not set this; use GPUFETTO_SETTINGS".to_owned());
-            }
             "traced" => self.ignore_traced = !one_of(value, SWITCH)?,
-            "cupti_library" => self.cupti_library = Some(absolute(value)?),
-            "pti_library" => self.pti_library = Some(absolute(value)?),
-            _ => return Err(format!("the keys are {KEYS}")),
+            _ if names_library => _ = self.libraries.insert(key.to_owned(), absolute(value)?),
+            _ => return Err(format!("the keys are {KEYS}, {}", library_keys.join(", "))),
         }
         Ok(())
     }
@@ -189,11 +195,11 @@ mod tests {
 
         #[test]
         fn no_session_text_names_a_library(
-            text in "((cupti_library|pti_library|calls|traced|layout)=|/lib|off|[ ;'\"=+*,-]|\\PC){0,12}"
+            text in "(((cupti|pti|rocprofiler)_library|calls|traced|layout)=|/lib|off|[ ;'\"=+*,-]|\\PC){0,12}"
         ) {
             let mut settings = Settings::default();
             settings.apply(&text, Author::Session);
-            prop_assert_eq!((settings.cupti_library, settings.pti_library), (None, None));
+            prop_assert!(settings.libraries.is_empty());
             prop_assert!(!settings.ignore_traced);
         }
     }

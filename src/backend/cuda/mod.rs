@@ -12,11 +12,14 @@ mod gpu;
 mod layout;
 mod leak;
 mod lifecycle;
-pub mod locate;
+mod locate;
 pub mod nvtx;
+mod setup;
 mod traffic;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+pub use setup::{VENDOR, start_cuda};
 
 use super::{Backend, Collection, Detaching};
 use crate::activity::{Api, Nanos};
@@ -33,8 +36,8 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn new(intake: &'static Intake, library_setting: Option<PathBuf>) -> Self {
-        Self { intake, library_setting }
+    pub fn new(intake: &'static Intake, library_setting: Option<&Path>) -> Self {
+        Self { intake, library_setting: library_setting.map(Path::to_owned) }
     }
 
     /// Only when a session starts: by then the program has loaded its own copy, if it has one.

@@ -8,12 +8,15 @@ pub mod agent;
 mod callbacks;
 pub mod decode;
 pub mod sdk;
+mod setup;
 pub mod symbols;
 mod tag;
 
 use std::ffi::c_void;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
+
+pub use setup::VENDOR;
 
 use super::registry::Registry;
 use super::{Backend, Collection};

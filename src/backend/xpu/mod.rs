@@ -3,6 +3,9 @@
 pub mod decode;
 pub mod loader;
 pub mod pti;
+mod setup;
+
+pub use setup::VENDOR;
 
 use super::lender::Lender;
 use super::registry::Registry;

@@ -78,6 +78,12 @@ pub fn command(words: &[OsString], variables: Variables) -> Command {
     command
 }
 
+/// The file that a command's first word names.
+pub fn executable(word: &OsString) -> Option<PathBuf> {
+    let word = word.to_str()?;
+    if word.contains('/') { std::path::absolute(word).ok() } else { find_program(word) }
+}
+
 /// Looks on PATH, and where Debian puts daemons.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();

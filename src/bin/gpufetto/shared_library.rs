@@ -22,10 +22,10 @@ pub fn path() -> Result<PathBuf> {
     in_cache(EMBEDDED, unpack).context("cannot unpack the tracing library")
 }
 
-/// A folder of links to `files`, for a library path that is to have those and nothing else.
-pub fn folder_of_links(files: &[PathBuf]) -> Result<PathBuf> {
-    in_cache(files, |folder| {
-        for (file, name) in files.iter().filter_map(|file| Some((file, file.file_name()?))) {
+/// A folder of links, for a library path that is to have those names and no other.
+pub fn folder_of_links(links: &[(&str, PathBuf)]) -> Result<PathBuf> {
+    in_cache(links, |folder| {
+        for (name, file) in links {
             match symlink(file, folder.join(name)) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
                 _ => {}

@@ -6,15 +6,16 @@ mod workload;
 use std::ffi::OsString;
 
 use anyhow::Result;
+use gpufetto::internal::backend::cuda::start_cuda;
 
 use crate::child::Ending;
 use crate::cli::RecordingArgs;
 use crate::record::Outcome;
-use crate::{doctor, record, say};
+use crate::{record, say};
 
 pub fn run(args: &RecordingArgs) -> Result<Ending> {
     let mut command: Vec<OsString> = vec![std::env::current_exe()?.into(), "demo-workload".into()];
-    if let Err(why) = doctor::cuda_gpus() {
+    if let Err(why) = start_cuda() {
         say!("no NVIDIA GPU ({why}), so this plays records that were captured on an H200");
         command.push("--play".into());
     }

@@ -49,7 +49,7 @@ pub fn run(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
 }
 
 fn to_file(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
-    let mut variables = injection::variables(&args.all_settings())?;
+    let mut variables = injection::variables(&args.all_settings(), command)?;
     let output = Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
     let mut file = TraceFile::new(output, args.file.options(args.max_size));
     file.begin(Origin::here_and_now()).with_context(|| unwritable(args))?;

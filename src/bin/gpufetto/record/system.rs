@@ -31,7 +31,7 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
         fs::symlink_metadata(output.path())?.is_file(),
         "--system needs a regular file to write to"
     );
-    let mut variables = injection::variables(&args.all_settings())?;
+    let mut variables = injection::variables(&args.all_settings(), command)?;
     let service = Service::find_or_start(command.is_empty())?;
     variables.extend(service.sockets.clone());
     if command.is_empty() && service.is_private() {

@@ -1,0 +1,90 @@
+//! What the command line knows of each vendor: how its runtime is made to load us, and what
+//! `doctor` says of it.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use super::{cuda, rocm, xpu};
+use crate::os::library;
+
+pub const VENDORS: [&Vendor; 3] = [&cuda::VENDOR, &rocm::VENDOR, &xpu::VENDOR];
+
+/// Both functions get the value of `library_setting`.
+pub struct Vendor {
+    /// As `os::pci` has it.
+    pub name: &'static str,
+    /// The key of the setting that names the vendor's tracing library.
+    pub library_setting: &'static str,
+    /// Sets the variables for a program. They must do no harm on any machine, so none is set that
+    /// needs a library which is missing. If the vendor's runtime is here, the error says what to
+    /// install.
+    pub inject: fn(&mut Injection, Option<&Path>) -> Result<(), String>,
+    /// If every finding is good, a program is recorded.
+    pub examine: fn(Option<&Path>) -> Vec<Finding>,
+}
+
+/// What was looked for, and what was found or how to get it.
+pub type Finding = (&'static str, Result<String, String>);
+
+/// The environment of a program that is about to be started.
+pub struct Injection {
+    /// Our shared library.
+    pub library: String,
+    /// The executable, unless the variables are for a whole shell.
+    pub program: Option<PathBuf>,
+    /// Makes a private folder with nothing but a link of each name to its file.
+    pub link: fn(&[(&str, PathBuf)]) -> Result<PathBuf, String>,
+    pub variables: Vec<(&'static str, String)>,
+    /// For the user, about other tools that we push aside.
+    pub warnings: Vec<String>,
+}
+
+impl Injection {
+    pub fn set(&mut self, name: &'static str, value: String) {
+        self.variables.retain(|&(other, _)| other != name);
+        self.variables.push((name, value));
+    }
+
+    /// What the program would get as things stand. Empty if the variable is not set.
+    pub fn get(&self, name: &str) -> String {
+        match self.variables.iter().find(|&&(other, _)| other == name) {
+            Some((_, value)) => value.clone(),
+            None => env::var(name).unwrap_or_default(),
+        }
+    }
+
+    /// Puts our library in a variable that has room for one tool.
+    pub fn claim(&mut self, name: &'static str) {
+        let other = self.get(name);
+        if !other.is_empty() && !is_ours(&other) {
+            let warning =
+                format!("{name} had {other}, which is left out: only one tool can be there");
+            self.warnings.push(warning);
+        }
+        self.set(name, self.library.clone());
+    }
+
+    /// Moves `entry` to the end of a list of paths. Our library replaces any earlier copy of ours.
+    pub fn append(&mut self, name: &'static str, entry: &str) {
+        let list = self.get(name);
+        let is_replaced = |other: &str| other == entry || is_ours(entry) && is_ours(other);
+        let mut entries = Vec::from_iter(list.split_terminator(':'));
+        entries.retain(|other| !is_replaced(other));
+        entries.push(entry);
+        self.set(name, entries.join(":"));
+    }
+
+    /// Adds our library to a list of tools.
+    pub fn join(&mut self, name: &'static str) {
+        self.append(name, &self.library.clone());
+    }
+}
+
+fn is_ours(path: &str) -> bool {
+    library::is_named(Path::new(path), "libgpufetto")
+}
+
+/// A library's real file has its whole version in its name.
+pub fn with_version(path: &Path) -> String {
+    path.canonicalize().as_deref().unwrap_or(path).display().to_string()
+}
