@@ -40,6 +40,8 @@ counts! {
     /// Times that the vendor could not say how much it had dropped.
     VendorLossUnknown = "vendor_loss_unknown",
     LostByVendor = "lost_vendor",
+    /// Work that had no record yet when the recording stopped.
+    LostInFlight = "lost_in_flight",
     LostInThreadBuffers = "lost_thread_buffers",
     LostInQueue = "lost_queue",
     LostMalformed = "lost_malformed",

@@ -35,6 +35,11 @@ pub trait Backend: Send {
     /// Hands over the rest, finished or not.
     fn stop(&mut self) {}
 
+    /// If so, the program's exit waits a moment for work in flight, as a session's stop does.
+    fn records_only_finished_work(&self) -> bool {
+        false
+    }
+
     /// After the trace is written: a try at costing nothing.
     fn detach(&mut self, _is_last_try: bool) -> Detaching {
         Detaching::Done
@@ -42,6 +47,27 @@ pub trait Backend: Send {
 
     /// In place of further tries, at exit: ends all collecting, and tears nothing down.
     fn switch_off(&mut self) {}
+}
+
+/// In place of a backend whose vendor's library is missing. Each session is told why, and a
+/// dormant program says nothing.
+pub struct Unavailable {
+    pub api: Api,
+    pub why: String,
+}
+
+impl Backend for Unavailable {
+    fn api(&self) -> Api {
+        self.api
+    }
+
+    fn start(&mut self, _: &Collection) -> Result<(), String> {
+        Err(self.why.clone())
+    }
+
+    fn flush(&mut self, now: Nanos) -> Option<Nanos> {
+        Some(now)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -18,6 +18,7 @@ const ROLES: &[(&str, Role)] = &[
     ("Launch*", Role::LaunchKernel),
     ("*LaunchKernel*", Role::LaunchKernel),
     ("*LaunchCooperativeKernel*", Role::LaunchKernel),
+    ("ExtLaunchMultiKernel*", Role::LaunchKernel),
     ("Memcpy*", Role::Transfer),
     ("Memset*", Role::Transfer),
     ("*AppendMemoryCopy*", Role::Transfer),
@@ -162,6 +163,11 @@ impl Registry {
         (0..).zip(&self.0).filter_map(|(id, function)| Some((id, function.as_ref()?)))
     }
 
+    /// One more than the highest id.
+    pub fn id_limit(&self) -> usize {
+        self.0.len()
+    }
+
     /// Whether each id is to be recorded.
     pub fn wanted(&self, collection: &Collection) -> Vec<bool> {
         let is_wanted = |function: &Function| function.is_wanted(collection);
@@ -191,9 +197,10 @@ fn without_release(name: &str) -> &str {
     }
 }
 
-/// `__cudaLaunchKernel_ptsz` becomes `LaunchKernel`.
+/// `__cudaLaunchKernel_ptsz` becomes `LaunchKernel`, and `hipDrvMemcpy3D` becomes `Memcpy3D`.
 fn stem(name: &str) -> &str {
     let name = name.trim_start_matches(|c: char| !c.is_ascii_uppercase());
+    let name = name.strip_prefix("Drv").unwrap_or(name);
     name.split('_').next().unwrap_or(name)
 }
 
@@ -222,6 +229,10 @@ mod tests {
             ("cudaLaunchSomethingNew_v15000", LaunchKernel, false),
             ("hipExtModuleLaunchKernel", LaunchKernel, false),
             ("zeCommandListAppendLaunchKernel", LaunchKernel, false),
+            ("hipExtLaunchMultiKernelMultiDevice", LaunchKernel, false),
+            ("hipDrvLaunchKernelEx", LaunchKernel, false),
+            ("hipDrvMemcpy3DAsync", Transfer, false),
+            ("hipDrvGraphAddMemcpyNode", Other, false),
             ("cuGraphLaunch_ptsz", LaunchGraph, false),
             ("cudaLaunchHostFunc_v10000", Other, false),
             ("cu64MemsetD2D8Async", Transfer, false),

@@ -53,6 +53,12 @@ impl Library {
         Ok(Self { handle, path: path.to_owned() })
     }
 
+    /// Whether it, or a library that it needs, has the symbol.
+    pub fn has(&self, name: &str) -> bool {
+        // SAFETY: the function is not called.
+        unsafe { self.function::<extern "C" fn()>(name) }.is_ok()
+    }
+
     /// # Safety
     /// `F` must be the function pointer type of the symbol.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, String> {

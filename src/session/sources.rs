@@ -58,6 +58,10 @@ impl Sources {
         self.sources.iter().map(|source| source.backend.api())
     }
 
+    pub fn any_records_only_finished_work(&self) -> bool {
+        self.sources.iter().any(|source| source.backend.records_only_finished_work())
+    }
+
     /// Starts those that are not collecting, including any that were refused before.
     pub fn start(&mut self, collection: &Collection) {
         let intake = self.intake;

@@ -279,7 +279,8 @@ impl Worker {
     fn exit(&mut self) -> Option<Receiver<()>> {
         log!(DEBUG, "the process is exiting");
         self.has_ended = true;
-        self.sessions.stop(|_| true, 0);
+        let waits = self.sessions.sources.any_records_only_finished_work();
+        self.sessions.stop(|_| true, if waits { STOP_PATIENCE } else { 0 });
         self.sessions.sources.switch_off();
         if let Some(traced) = &self.traced {
             traced.send_backlog();

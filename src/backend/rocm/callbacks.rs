@@ -6,13 +6,13 @@ use std::ffi::c_void;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::sdk::{CallbackRecord, callback_kind, sized};
-use super::tag::{Numbering, Tag};
-use super::{TOOL, Tool};
+use super::sdk::{ARGUMENTS, CallbackRecord, callback_kind, sized};
+use super::stream_place::StreamPlace;
+use super::tag::{self, Numbering, Tag};
+use super::{SHARED, Shared, roctx};
 use crate::activity::{
     Api, CorrelationId, Dependency, EventId, Fact, Interval, Role, ThreadId, name_from_bytes,
 };
-use crate::backend::ranges;
 use crate::backend::record::{Malformed, Record};
 use crate::backend::registry::Function;
 use crate::intake::{self, Entry};
@@ -21,10 +21,6 @@ use crate::os::{self, clock, lock};
 
 pub const KERNEL_SYMBOL: u32 = 2;
 const PHASE_ENTER: u32 = 1;
-/// A payload is its size, then the call's arguments.
-const ARGUMENTS: usize = 8;
-/// Keeps the SDK's range numbers clear of NVTX's and our own.
-const ROCTX_RANGES: u64 = 1 << 62;
 
 static STREAMS: Numbering = Numbering::new();
 static GRAPHS: Numbering = Numbering::new();
@@ -33,8 +29,8 @@ static GRAPHS: Numbering = Numbering::new();
 #[derive(Default)]
 pub struct CallState {
     pub wanted: AtomicBool,
-    /// Where its stream argument is, learned from the SDK at its first call.
-    stream_offset: OnceLock<Option<usize>>,
+    /// Learned at its first call.
+    stream: OnceLock<StreamPlace>,
 }
 
 thread_local! {
@@ -50,16 +46,16 @@ pub unsafe extern "C" fn on_callback<const ADDED: usize>(
     scratch: *mut u64,
     _: *mut c_void,
 ) {
-    let Some(tool) = TOOL.get() else { return };
+    let Some(shared) = SHARED.get() else { return };
     // SAFETY: the caller's promise: the payload goes with the kind, and its strings are live.
     let handled = os::contain(Err(Malformed), || unsafe {
         let payload = sized(record.payload);
         let is_enter = record.phase == PHASE_ENTER;
         match record.kind {
-            callback_kind::HIP => on_hip_call(tool, record, payload, scratch.as_mut()),
-            callback_kind::MARKER => on_marker(record.operation, is_enter, payload),
+            callback_kind::HIP => on_hip_call(shared, record, payload, scratch.as_mut()),
+            callback_kind::MARKER => roctx::on_sdk_call(record.operation, is_enter, payload),
             callback_kind::MARKER_NAME if is_enter => on_thread_name(record.thread, payload),
-            callback_kind::CODE_OBJECT => on_kernel_symbol(tool, is_enter, payload),
+            callback_kind::CODE_OBJECT => on_kernel_symbol(shared, is_enter, payload),
             _ => Ok(()),
         }
     });
@@ -68,6 +64,8 @@ pub unsafe extern "C" fn on_callback<const ADDED: usize>(
     }
 }
 
+/// Called once for each dispatch and copy, as it is launched.
+///
 /// # Safety
 /// Only the SDK calls this, with a word to write to.
 pub unsafe extern "C" fn on_tag_request(
@@ -79,35 +77,42 @@ pub unsafe extern "C" fn on_tag_request(
     word: *mut u64,
     _: *mut c_void,
 ) -> i32 {
+    let epoch = SHARED.get().map_or(0, |shared| shared.in_flight.launch());
     let tag = TAG.get();
     TAG.set(tag.map(|tag| Tag { node: tag.node.wrapping_add(1), ..tag }));
     // SAFETY: the caller's promise.
-    unsafe { word.write(tag.map_or(0, Tag::pack)) };
+    unsafe { word.write(tag::pack(tag, epoch)) };
     0
 }
 
-fn on_hip_call<const ADDED: usize>(
-    tool: &'static Tool,
+/// # Safety
+/// `record` and `payload` are those of a HIP call in progress.
+unsafe fn on_hip_call<const ADDED: usize>(
+    shared: &'static Shared,
     record: CallbackRecord<ADDED>,
     payload: Record,
     start: Option<&mut u64>,
 ) -> Result<(), Malformed> {
-    let id = record.operation;
+    let (tool, id) = (shared.tool, record.operation);
     let (Some(function), Some(start)) = (tool.functions.get(id), start) else { return Ok(()) };
     if Some(id) == tool.set_device {
         DEVICE.set(payload.u32(ARGUMENTS)?);
     }
-    let state = &tool.calls[id as usize];
+    let state = &shared.calls[id as usize];
     if record.phase == PHASE_ENTER {
         if function.call.role != Role::Other {
-            let offset = *state.stream_offset.get_or_init(|| tool.sdk.stream_offset(record));
-            TAG.set(tag_for(function, payload, offset)?);
+            let place = state.stream.get_or_init(|| StreamPlace::of(function, &tool.sdk, record));
+            // SAFETY: the caller's promise.
+            let stream = unsafe { place.read(payload) }?;
+            TAG.set(stream.map_or(Ok(None), |stream| tag_for(function, payload, stream))?);
         }
         *start = clock::now();
         return Ok(());
     }
     let tag = if function.call.role == Role::Other { None } else { TAG.take() };
-    if let Some(intake) = intake::recording().filter(|_| state.wanted.load(Ordering::Relaxed)) {
+    // A forked child can start tracing in the middle of a call.
+    let is_wanted = *start != 0 && state.wanted.load(Ordering::Relaxed);
+    if let Some(intake) = intake::recording().filter(|_| is_wanted) {
         let entry = Entry::Call {
             function: &function.call,
             time: Interval::new(*start, clock::now()),
@@ -121,17 +126,12 @@ fn on_hip_call<const ADDED: usize>(
     Ok(())
 }
 
-/// A call with no stream argument uses the null stream.
-fn tag_for(
-    function: &Function,
-    payload: Record,
-    offset: Option<usize>,
-) -> Result<Option<Tag>, Malformed> {
+fn tag_for(function: &Function, payload: Record, stream: u64) -> Result<Option<Tag>, Malformed> {
     const LEGACY: u64 = 1;
     const PER_THREAD: u64 = 2;
     let own_stream =
         || STREAMS.number(DEVICE.with(|device| std::ptr::from_ref(device).addr() as u64));
-    let stream = match offset.map_or(Ok(0), |offset| payload.u64(ARGUMENTS + offset))? {
+    let stream = match stream {
         0 if function.per_thread_stream => own_stream(),
         0 | LEGACY => Some(0),
         PER_THREAD => own_stream(),
@@ -161,26 +161,6 @@ fn dependency(role: Role, tag: Tag, payload: Record) -> Result<Option<Dependency
 }
 
 /// # Safety
-/// `payload` is that of a ROCTx call in progress.
-unsafe fn on_marker(operation: u32, is_enter: bool, payload: Record) -> Result<(), Malformed> {
-    // SAFETY: the first argument of the three calls that use this is a string.
-    let message = || payload.u64(ARGUMENTS).map(|address| unsafe { string_at(address) });
-    match (operation, is_enter) {
-        (0, true) => ranges::mark(message()?, None, None),
-        (1, false) => ranges::push(message()?, None, None),
-        (2, true) => ranges::pop(None),
-        (3, false) => {
-            // The call's result is the payload's last word.
-            let number = payload.u64(payload.0.len().saturating_sub(8))?;
-            ranges::start(ROCTX_RANGES | number, message()?, None, None);
-        }
-        (4, true) => ranges::end(ROCTX_RANGES | payload.u64(ARGUMENTS)?, None),
-        _ => {}
-    }
-    Ok(())
-}
-
-/// # Safety
 /// `payload` is that of a `roctxNameOsThread` in progress.
 unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> {
     // SAFETY: the caller's promise.
@@ -192,7 +172,11 @@ unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> 
 
 /// # Safety
 /// `payload` is that of a kernel symbol being loaded or unloaded.
-unsafe fn on_kernel_symbol(tool: &Tool, is_load: bool, payload: Record) -> Result<(), Malformed> {
+unsafe fn on_kernel_symbol(
+    shared: &Shared,
+    is_load: bool,
+    payload: Record,
+) -> Result<(), Malformed> {
     const ID: usize = 8;
     const NAME: usize = 24;
     const VECTOR_REGISTERS: usize = 60;
@@ -201,9 +185,9 @@ unsafe fn on_kernel_symbol(tool: &Tool, is_load: bool, payload: Record) -> Resul
         // SAFETY: the caller's promise.
         let name = unsafe { string_at(payload.u64(NAME)?) };
         let registers = payload.u32(VECTOR_REGISTERS)?;
-        lock(&tool.symbols).load(id, name, registers);
+        lock(&shared.symbols).load(id, name, registers);
     } else {
-        lock(&tool.symbols).unload(id);
+        lock(&shared.symbols).unload(id);
     }
     Ok(())
 }

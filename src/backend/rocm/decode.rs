@@ -4,7 +4,7 @@
 use super::agent::Agent;
 use super::sdk::record_kind;
 use super::symbols::Symbol;
-use super::tag::Tag;
+use super::tag::{self, Tag};
 use crate::activity::{
     Api, Arg, CorrelationId, Direction, KernelCache, Launch, Name, NameCache, Queue, StreamId,
     Work, WorkKind,
@@ -34,6 +34,10 @@ mod copy {
 
 /// Work that no HIP call launched is not guessed onto a stream. It gets this plus its queue.
 const NO_STREAM: u64 = 1_000_000;
+
+pub(super) fn epoch(record: Record) -> Result<u8, Malformed> {
+    record.u64(TAG).map(tag::epoch)
+}
 
 pub struct Decoder {
     gpus: Vec<Agent>,

@@ -7,7 +7,8 @@ use std::{ptr, slice};
 use super::agent::Agent;
 use crate::backend::record::Record;
 use crate::backend::registry::Registry;
-use crate::os::library::{Library, c_bytes, function_table, string_at};
+use crate::os::library::{self, Library, c_bytes, function_table, string_at};
+use crate::os::log::log;
 
 /// `rocprofiler_callback_tracing_kind_t`.
 pub mod callback_kind {
@@ -41,6 +42,9 @@ pub struct CallbackRecord<const ADDED: usize> {
 }
 const _: () = assert!(size_of::<CallbackRecord<0>>() == 56 && size_of::<CallbackRecord<1>>() == 64);
 
+/// A call's payload is its size, its arguments from this offset, and last its result.
+pub const ARGUMENTS: usize = 8;
+
 /// `rocprofiler_record_header_t`.
 #[repr(C)]
 pub struct RecordHeader {
@@ -52,6 +56,7 @@ pub struct RecordHeader {
 pub type BufferCallback =
     unsafe extern "C" fn(u64, u64, *const *const RecordHeader, usize, *mut c_void, u64);
 pub type TagCallback = unsafe extern "C" fn(u64, u64, u32, u32, u64, *mut u64, *mut c_void) -> i32;
+pub type TableCallback = extern "C" fn(u32, u64, u64, *mut *mut c_void, u64, *mut c_void);
 type AgentsCallback = unsafe extern "C" fn(u32, *const *const u64, usize, *mut c_void) -> u32;
 type ArgumentCallback = unsafe extern "C" fn(
     u32,
@@ -76,6 +81,7 @@ function_table! {
         trace_to_buffer = "rocprofiler_configure_buffer_tracing_service"(u64, u32, *const u32, usize, u64) -> u32;
         trace_by_callback = "rocprofiler_configure_callback_tracing_service"(u64, u32, *const u32, usize, *const c_void, *mut c_void) -> u32;
         request_tags = "rocprofiler_configure_external_correlation_id_request_service"(u64, *const u32, usize, TagCallback, *mut c_void) -> u32;
+        watch_tables = "rocprofiler_at_intercept_table_registration"(TableCallback, i32, *mut c_void) -> u32;
         query_agents = "rocprofiler_query_available_agents"(u32, AgentsCallback, usize, *mut c_void) -> u32;
         query_name = "rocprofiler_query_callback_tracing_kind_operation_name"(u32, u32, *mut *const c_char, *mut u64) -> u32;
         iterate_arguments = "rocprofiler_iterate_callback_tracing_kind_operation_args"();
@@ -91,17 +97,21 @@ pub struct Sdk {
 
 /// Calls an SDK function whose arguments are plain values or live references.
 macro_rules! call {
-    ($sdk:ident.$function:ident($($argument:expr),*)) => {{
+    ($sdk:ident.$function:ident($($argument:expr),*) $(, or $also_fine:pat)?) => {{
         // SAFETY: the arguments are numbers, the SDK's own handles, or valid for the call.
         match unsafe { ($sdk.api.$function)($($argument),*) } {
-            0 => Ok(()),
+            0 $(| $also_fine)? => Ok(()),
             status => Err(format!("rocprofiler-sdk gave status {status} for {}", stringify!($function))),
         }
     }};
 }
 
 impl Sdk {
-    pub fn new(library: Library, version: u32) -> Result<Self, String> {
+    /// A process can have two copies of the SDK. The text lies in the one that is calling.
+    pub fn calling(version: u32, version_text: *const c_char) -> Result<Self, String> {
+        let library = library::file_of(version_text.cast()).and_then(Library::already_loaded);
+        let library = library.ok_or("the calling rocprofiler-sdk was not found")?;
+        log!(DEBUG, "rocprofiler-sdk calls", version, path = library.path);
         Ok(Self { api: Functions::from_library(&library)?, library, version })
     }
 
@@ -114,24 +124,31 @@ impl Sdk {
         call!(self.create_context(&mut context)).map(|()| context)
     }
 
-    pub fn switch_context(&self, context: u64, on: bool) -> Result<(), String> {
-        if on { call!(self.start_context(context)) } else { call!(self.stop_context(context)) }
+    pub fn start_context(&self, context: u64) -> Result<(), String> {
+        call!(self.start_context(context))
     }
 
-    /// A buffer that drops and counts when full, rather than stall the program.
+    pub fn stop_context(&self, context: u64) -> Result<(), String> {
+        const WAS_NOT_STARTED: u32 = 2;
+        call!(self.stop_context(context), or WAS_NOT_STARTED)
+    }
+
+    /// Has `callback` called before the first call into each of HSA, HIP and ROCTx goes ahead.
+    pub fn at_first_use(&self, callback: TableCallback) -> Result<(), String> {
+        const HSA: i32 = 1 << 0;
+        const HIP: i32 = 1 << 1;
+        const ROCTX: i32 = 1 << 3;
+        call!(self.watch_tables(callback, HSA | HIP | ROCTX, ptr::null_mut()))
+    }
+
+    /// The other policy, which drops when full, does not work: each flush switches to a second
+    /// buffer that only this one allocates.
     pub fn create_buffer(&self, context: u64, on_full: BufferCallback) -> Result<u64, String> {
+        const LOSSLESS: u32 = 2;
         const BYTES: usize = 4 << 20;
-        const DISCARD: u32 = 1;
-        let mut buffer = 0;
-        call!(self.create_buffer(
-            context,
-            BYTES,
-            BYTES / 4,
-            DISCARD,
-            on_full,
-            ptr::null_mut(),
-            &mut buffer
-        ))?;
+        const FLUSH_AT: usize = BYTES / 4;
+        let (data, mut buffer) = (ptr::null_mut(), 0);
+        call!(self.create_buffer(context, BYTES, FLUSH_AT, LOSSLESS, on_full, data, &mut buffer))?;
         Ok(buffer)
     }
 

@@ -1,35 +1,47 @@
 //! AMD, as the command line sees it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use rustix::fs::Access;
+
+use super::locate;
 use crate::backend::vendor::{Finding, Injection, Vendor, with_version};
-use crate::os::library;
+use crate::os::library::Library;
 
 pub const VENDOR: Vendor =
     Vendor { name: "AMD", library_setting: "rocprofiler_library", inject, examine };
 
-fn inject(injection: &mut Injection, _: Option<&Path>) -> Result<(), String> {
-    const TOOLS: &str = "ROCP_TOOL_LIBRARIES";
-    injection.join(TOOLS);
-    // ROCm 7.0 drops what comes after the last colon of a list.
-    let tools = injection.get(TOOLS);
-    if tools.contains(':') {
-        injection.set(TOOLS, tools + ":");
+const DRIVER: &str = "/dev/kfd";
+
+/// The SDK is only looked for once the program uses HIP, since it may bring its own of both.
+fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), String> {
+    if setting.is_some() || Path::new(DRIVER).exists() || locate::hip().is_some() {
+        injection.preload();
     }
     Ok(())
 }
 
-fn examine(_: Option<&Path>) -> Vec<Finding> {
-    let root = std::env::var_os("ROCM_PATH").map_or("/opt/rocm".into(), PathBuf::from);
-    let folders = library::search_path().chain([root.join("lib")]).chain(library::system_folders());
-    let names = ["librocprofiler-sdk.so.1", "librocprofiler-sdk.so.0"];
-    let sdk =
-        folders.flat_map(|folder| names.map(|name| folder.join(name))).find(|path| path.exists());
-    let driver = Path::new("/dev/kfd");
-    let no_driver = "/dev/kfd is not there; install amdgpu, or give the container --device /dev/kfd --device /dev/dri";
-    let no_sdk = "librocprofiler-sdk was not found; install rocprofiler-sdk from ROCm 6.2 or later";
-    vec![
-        ("driver", driver.exists().then(|| with_version(driver)).ok_or(no_driver.to_owned())),
-        ("rocprofiler-sdk", sdk.as_deref().map(with_version).ok_or(no_sdk.to_owned())),
-    ]
+fn examine(setting: Option<&Path>) -> Vec<Finding> {
+    let driver = rustix::fs::access(DRIVER, Access::READ_OK | Access::WRITE_OK).map_err(|error| {
+        format!(
+            "{DRIVER}: {error}; install amdgpu and join the group `render`, or give the container \
+             --device /dev/kfd --device /dev/dri"
+        )
+    });
+    // HIP first: which SDK suits depends on the one that is loaded.
+    let hip = load_hip();
+    let sdk = locate::sdk(setting).map(|sdk| with_version(&sdk.path));
+    vec![("driver", driver.map(|()| DRIVER.to_owned())), ("HIP", hip), ("rocprofiler-sdk", sdk)]
+}
+
+fn load_hip() -> Result<String, String> {
+    const FIX: &str = "install AMD's build of ROCm 6.2 or later";
+    let path = locate::hip().ok_or(format!("libamdhip64 was not found; {FIX}"))?;
+    let (hip, shown) = (Library::load(&path)?, with_version(&path));
+    if !hip.has("rocprofiler_register_library_api_table") {
+        return Err(format!(
+            "{shown} was built without rocprofiler-register, so no tool sees it; {FIX}"
+        ));
+    }
+    Ok(format!("{shown}; a program's own copy comes first"))
 }

@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use super::in_flight::EPOCHS;
 use crate::activity::{Api, GraphNode, StreamId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,12 +18,22 @@ pub struct Tag {
     pub node: u32,
 }
 
+const _: () = assert!(EPOCHS <= 1 << FIELDS[3].0);
 const PRESENT: u64 = 1 << 63;
 /// The shift and the width of the device, stream, graph and node.
-const FIELDS: [(u32, u32); 4] = [(56, 7), (40, 16), (24, 16), (0, 24)];
+const FIELDS: [(u32, u32); 4] = [(56, 7), (40, 16), (24, 16), (4, 20)];
+
+/// All work has an epoch, in the bits below the fields. Only that of a HIP call has a tag.
+pub fn pack(tag: Option<Tag>, epoch: u8) -> u64 {
+    tag.map_or(0, Tag::pack) | u64::from(epoch)
+}
+
+pub fn epoch(word: u64) -> u8 {
+    word as u8 % EPOCHS
+}
 
 impl Tag {
-    pub fn pack(self) -> u64 {
+    fn pack(self) -> u64 {
         let values = [self.device, self.stream, self.graph, self.node].into_iter().zip(FIELDS);
         values.fold(PRESENT, |word, (value, (shift, bits))| {
             word | (u64::from(value) % (1 << bits)) << shift

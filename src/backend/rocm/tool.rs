@@ -1,0 +1,71 @@
+//! Our registration with rocprofiler-sdk, which takes it once, as it initialises. Forked children
+//! inherit it.
+//!
+//! There are two contexts: one that sessions start and stop, and one that stays on for what is
+//! said only once, such as a kernel's name.
+
+use std::sync::OnceLock;
+
+use super::agent::Agent;
+use super::callbacks::{KERNEL_SYMBOL, on_tag_request};
+use super::records::on_records;
+use super::sdk::{Sdk, callback_kind, record_kind};
+use crate::activity::Role;
+use crate::backend::Collection;
+use crate::backend::registry::Registry;
+use crate::os::pci;
+
+/// Only ever set by the SDK's one initialising thread, so nobody waits for it.
+static TOOL: OnceLock<Result<Tool, String>> = OnceLock::new();
+
+pub struct Tool {
+    pub(super) sdk: Sdk,
+    pub(super) functions: Registry,
+    pub(super) set_device: Option<u32>,
+    pub(super) gpus: Vec<Agent>,
+    /// The one that sessions start and stop.
+    pub(super) context: u64,
+    pub(super) buffer: u64,
+}
+
+/// Must be called from the tool's `initialize`. Sessions can record only the HIP calls that
+/// `collection` wants, and those that launch or wait.
+pub fn register(sdk: Sdk, collection: &Collection) {
+    let _ = TOOL.set(configure(sdk, collection));
+}
+
+/// None until [`register`] has been called.
+pub fn registered() -> Option<Result<&'static Tool, String>> {
+    TOOL.get().map(|tool| tool.as_ref().map_err(String::clone))
+}
+
+fn configure(sdk: Sdk, collection: &Collection) -> Result<Tool, String> {
+    let functions = sdk.hip_functions();
+    let mut gpus = sdk.gpus()?;
+    gpus.iter_mut().for_each(|gpu| pci::number(&mut gpu.device));
+    let set_device = functions.iter().find(|(_, function)| &*function.call.name == "hipSetDevice");
+    let set_device = set_device.map(|(id, _)| id);
+
+    let always = sdk.create_context()?;
+    sdk.trace_by_callback(always, callback_kind::CODE_OBJECT, &[KERNEL_SYMBOL])?;
+    sdk.trace_by_callback(always, callback_kind::MARKER_NAME, &[0])?;
+    if let Some(id) = set_device {
+        sdk.trace_by_callback(always, callback_kind::HIP, &[id])?;
+    }
+
+    let context = sdk.create_context()?;
+    let buffer = sdk.create_buffer(context, on_records)?;
+    for kind in record_kind::ALL {
+        sdk.trace_to_buffer(context, kind, buffer)?;
+    }
+    sdk.request_tags(context, on_tag_request)?;
+    sdk.trace_by_callback(context, callback_kind::MARKER, &[])?;
+    let calls = functions.iter().filter(|&(id, function)| {
+        Some(id) != set_device
+            && (function.call.role != Role::Other || function.is_wanted(collection))
+    });
+    sdk.trace_by_callback(context, callback_kind::HIP, &Vec::from_iter(calls.map(|(id, _)| id)))?;
+
+    sdk.start_context(always)?;
+    Ok(Tool { sdk, functions, set_device, gpus, context, buffer })
+}
