@@ -1,44 +1,73 @@
-"""The HIP program's side of the stand-in rocprofiler-sdk."""
+"""The HIP program's side of the stand-ins for ROCm. SIM_ROCM names the folder that they are in.
+
+Importing this loads a library with GPU code, as `import torch` does, and uses no GPU.
+"""
 
 import ctypes as c
+import functools
 import os
+import pathlib
 import time
 
-sdk = c.CDLL(os.environ["SIM_SDK"])
+FOLDER = pathlib.Path(os.environ["SIM_ROCM"])
 u64 = c.c_uint64
-clock = 0
+runtime = c.CDLL(str(FOLDER / "libgpu_code.so"))
+free_at = 0
 
 
-def work(kernel=1, queue=1, gpu=0, at=None, threads=1024, workgroup=256):
-    """A dispatch, or with a kernel of 0 a copy. Without `at` it follows all earlier work."""
-    global clock
-    if at is None:
-        start = max(clock, time.clock_gettime_ns(time.CLOCK_BOOTTIME) + 1_000_000)
-        at = (start, clock := start + 10_000)
-    return (kernel, queue, gpu, *at, threads, workgroup)
+def now():
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+
+
+@functools.cache
+def sdk():
+    """The copy that is loaded."""
+    words = pathlib.Path("/proc/self/maps").read_text().split()
+    (path,) = {word for word in words if "librocprofiler-sdk.so" in word}
+    return c.CDLL(path)
+
+
+def tools():
+    return c.string_at(c.addressof(u64.in_dll(sdk(), "sim_clients"))).decode().split()
+
+
+def roctx(library="librocprofiler-sdk-roctx.so"):
+    return c.CDLL(str(FOLDER / library))
+
+
+def work(kernel=1, queue=1, gpu=0, at=None, duration=10_000, threads=1024, workgroup=256):
+    """A dispatch, or with a kernel of 0 a copy. It follows all earlier work.
+
+    With `at` it completes at once, and its record has that start and end.
+    """
+    global free_at
+    if at:
+        return (kernel, queue, gpu, *at, 0, threads, workgroup)
+    start = max(free_at, now() + 1_000_000)
+    free_at = start + duration
+    return (kernel, queue, gpu, start, free_at, free_at, threads, workgroup)
 
 
 def call(name, *arguments, works=()):
     if name.endswith("Synchronize"):
-        time.sleep(max(0, clock - time.clock_gettime_ns(time.CLOCK_BOOTTIME)) / 1e9)
+        time.sleep(max(0, free_at - now()) / 1e9)
     flat = [value for item in works for value in item]
-    sdk.sim_hip(name.encode(), (u64 * 8)(*arguments), (u64 * len(flat))(*flat), u64(len(works)))
+    runtime.sim_hip(name.encode(), (u64 * 8)(*arguments), (u64 * len(flat))(*flat), u64(len(works)))
 
 
-def load(*names):
-    for number, name in enumerate(names, 1):
-        sdk.sim_load_kernel(u64(number), f"{name}.kd".encode())
+def load(*names, first=1):
+    call("hipGetDevice")
+    for number, name in enumerate(names, first):
+        runtime.sim_load_kernel(u64(number), f"{name}.kd".encode())
 
 
 def launch(stream, **details):
-    call("hipLaunchKernel", *[0] * 6, stream, works=[work(**details)])
+    call("hipLaunchKernel", *[0] * 5, stream, works=[work(**details)])
 
 
 def copy(stream, **details):
     call("hipMemcpyAsync", *[0] * 4, stream, works=[work(kernel=0, **details)])
 
 
-def roctx(operation, argument=0, result=0):
-    operations = ["mark", "push", "pop", "start", "stop"]
-    argument = argument.encode() if isinstance(argument, str) else u64(argument)
-    sdk.sim_roctx(operations.index(operation), argument, u64(result))
+def sync():
+    call("hipDeviceSynchronize")

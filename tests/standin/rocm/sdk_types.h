@@ -1,5 +1,5 @@
-/* The types of rocprofiler-sdk that the stand-in needs, for ROCM 6 or 7. Runs of fields that
- * it never names are padding. With REAL_HEADERS it is built on AMD's own headers instead. */
+/* The types of rocprofiler-sdk that the stand-in needs, after fwd.h, registration.h, agent.h, buffer_tracing.h and
+ * callback_tracing.h. Runs of fields that it never names are padding. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -13,7 +13,6 @@ enum {
   ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API = 5, ROCPROFILER_CALLBACK_TRACING_MARKER_CORE_API = 7,
   ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT = 10, ROCPROFILER_CODE_OBJECT_DEVICE_KERNEL_SYMBOL_REGISTER = 2,
   ROCPROFILER_BUFFER_TRACING_MEMORY_COPY = 10, ROCPROFILER_BUFFER_TRACING_KERNEL_DISPATCH = 11,
-  ROCPROFILER_EXTERNAL_CORRELATION_REQUEST_MEMORY_COPY = 10, ROCPROFILER_EXTERNAL_CORRELATION_REQUEST_KERNEL_DISPATCH = 11,
   ROCPROFILER_CALLBACK_PHASE_ENTER = 1, ROCPROFILER_CALLBACK_PHASE_EXIT = 2, ROCPROFILER_BUFFER_CATEGORY_TRACING = 1,
   ROCPROFILER_AGENT_TYPE_CPU = 1, ROCPROFILER_AGENT_TYPE_GPU = 2, ROCPROFILER_MEMORY_COPY_DEVICE_TO_HOST = 3,
 };

@@ -1,0 +1,183 @@
+/* The stand-in rocprofiler-sdk's contexts, and its wrappers around the runtimes' tables. */
+#include "sdk.h"
+
+typedef rocprofiler_callback_tracing_record_t Record;
+typedef void (*Callback)(Record, rocprofiler_user_data_t *, void *);
+typedef int (*OnTagRequest)(uint64_t, uint64_t, uint32_t, uint32_t, uint64_t, rocprofiler_user_data_t *, void *);
+enum { CPU = 500, GPU = 600, MAX_CONTEXTS = 8, KINDS = 16 };
+
+/* hip/api_args.h: each function, and which of its eight-byte words of arguments is a stream. */
+static const struct { const char *name; int stream; } functions[] = {
+    {"hipGetDevice", -1},        {"hipSetDevice", -1},         {"hipLaunchKernel", 5},       {"hipMemcpyAsync", 4},
+    {"hipGraphLaunch", 1},       {"hipEventRecord", 1},        {"hipStreamWaitEvent", 0},    {"hipStreamSynchronize", 0},
+    {"hipEventSynchronize", -1}, {"hipDeviceSynchronize", -1}, {"hipLaunchKernelExC", -1},   {"hipDrvLaunchKernelEx", -1},
+    {"hipDrvMemcpy3DAsync", 1},  {"hipExtLaunchMultiKernelMultiDevice", -1}};
+#define FUNCTIONS (sizeof functions / sizeof *functions)
+
+static struct context {
+  _Atomic int is_on;
+  Callback callbacks[KINDS];
+  uint32_t operations[KINDS], buffered, tagged;
+  uint64_t buffer;
+  OnTagRequest request_tag;
+} contexts[MAX_CONTEXTS];
+static int context_count;
+static _Atomic uint64_t correlations, in_flight;
+static _Thread_local uint64_t current_call;
+static struct hip_table hip;
+static struct hsa_table hsa;
+static struct roctx_table roctx;
+
+int rocprofiler_create_context(uint64_t *id) { CONFIGURING; return *id = context_count++, 0; }
+int rocprofiler_start_context(uint64_t id) { MAY_FAIL; return fini_status ? LOCKED : (contexts[id].is_on = 1, 0); }
+
+/* context/context.cpp, stop_context: one that is not on is not found. */
+int rocprofiler_stop_context(uint64_t id) { MAY_FAIL; return contexts[id].is_on ? contexts[id].is_on = 0 : CONTEXT_NOT_FOUND; }
+
+void stop_all_contexts(void) {
+  for (int i = 0; i < context_count; i++) contexts[i].is_on = 0;
+}
+
+int sim_contexts_on(void) {
+  int count = 0;
+  for (int i = 0; i < context_count; i++) count += contexts[i].is_on;
+  return count;
+}
+
+int rocprofiler_configure_buffer_tracing_service(uint64_t id, uint32_t kind, void *, size_t, uint64_t buffer) {
+  CONFIGURING;
+  return contexts[id].buffered |= 1 << kind, contexts[id].buffer = buffer, 0;
+}
+
+int rocprofiler_configure_callback_tracing_service(uint64_t id, uint32_t kind, uint32_t *operations, size_t count, Callback callback, void *) {
+  CONFIGURING;
+  if (contexts[id].callbacks[kind]) return ERROR;
+  contexts[id].operations[kind] = count ? 0 : ~0u;
+  while (count--) contexts[id].operations[kind] |= 1 << operations[count];
+  return contexts[id].callbacks[kind] = callback, 0;
+}
+
+int rocprofiler_configure_external_correlation_id_request_service(uint64_t id, uint32_t *kinds, size_t count, OnTagRequest callback, void *) {
+  CONFIGURING;
+  while (count--) contexts[id].tagged |= 1 << kinds[count];
+  return contexts[id].request_tag = callback, 0;
+}
+
+int rocprofiler_query_callback_tracing_kind_operation_name(uint32_t, uint32_t id, const char **name, uint64_t *) {
+  return id < FUNCTIONS ? (*name = functions[id].name, 0) : ERROR;
+}
+
+/* agent.cpp: in the order of the kernel driver's nodes, so the CPUs come first. */
+int rocprofiler_query_available_agents(int version, int (*callback)(int, const void **, size_t, void *), size_t size, void *data) {
+  MAY_FAIL;
+  rocprofiler_agent_v0_t agents[4];
+  const void *list[4];
+  for (int i = 0; i < 4; list[i] = &agents[i], i++)
+    agents[i] = (rocprofiler_agent_v0_t){.size = sizeof *agents, .id = {i < 2 ? CPU + i : GPU + i - 2}, .cu_count = 256,
+        .type = i < 2 ? ROCPROFILER_AGENT_TYPE_CPU : ROCPROFILER_AGENT_TYPE_GPU, .location_id = (i + 3) << 8,
+        .wave_front_size = 64, .name = "gfx950", .product_name = i < 2 ? "A CPU" : "Stand-in Instinct"};
+  return version != 1 || size > sizeof *agents ? ERROR : callback(version, list, 4, data);
+}
+
+/* hip/hip.cpp, iterate_args: the addresses are those of a copy. */
+int rocprofiler_iterate_callback_tracing_kind_operation_args(Record record,
+    int (*visit)(uint32_t, uint32_t, uint32_t, void *, int, const char *, const char *, const char *, int, void *), int, void *data) {
+  uint64_t copy[8];
+  for (int i = 0; i < 8; i++)
+    if (visit(record.kind, record.operation, i, &copy[i], 1, i == functions[record.operation].stream ? "P12ihipStream_t" : "Pv", "", "", 0, data)) break;
+  return 0;
+}
+
+/* tracing/tracing.hpp, populate_contexts: the contexts that are on as a call begins see it end, and no others do. */
+struct traced_call { Record record; int sees[MAX_CONTEXTS]; rocprofiler_user_data_t scratch[MAX_CONTEXTS]; };
+
+static void call_back(struct traced_call *call, uint32_t phase) {
+  call->record.phase = phase;
+  for (int i = 0; i < context_count; i++)
+    if (call->sees[i]) contexts[i].callbacks[call->record.kind](call->record, &call->scratch[i], NULL);
+}
+
+static void enter(struct traced_call *call, uint32_t kind, uint32_t operation, void *payload) {
+  *call = (struct traced_call){.record = {.thread_id = gettid(), .correlation_id.internal = ++correlations, .kind = kind,
+                                          .operation = operation, .payload = payload}};
+  for (int i = 0; i < context_count; i++) call->sees[i] = contexts[i].is_on && contexts[i].operations[kind] >> operation & 1;
+  call_back(call, ROCPROFILER_CALLBACK_PHASE_ENTER);
+}
+
+/* hip/hip.cpp, hip_api_impl::functor. */
+static void call_hip(const struct hip_call *call) {
+  uint64_t id = 0, payload[32] = {sizeof payload};
+  while (strcmp(functions[id].name, call->name)) id++;
+  memcpy(payload + 1, call->arguments, 64);
+  struct traced_call traced;
+  enter(&traced, ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API, id, payload);
+  current_call = traced.record.correlation_id.internal;
+  hip.call(call);
+  call_back(&traced, ROCPROFILER_CALLBACK_PHASE_EXIT);
+}
+
+/* marker/marker.cpp, roctx_api_impl::functor. */
+static uint64_t call_roctx(uint32_t operation, uint64_t argument) {
+  rocprofiler_callback_tracing_marker_api_data_t data = {.size = sizeof data, .args.words = {argument}};
+  struct traced_call traced;
+  enter(&traced, ROCPROFILER_CALLBACK_TRACING_MARKER_CORE_API, operation, &data);
+  data.retval.roctx_range_id_t_retval = roctx.call(operation, argument);
+  call_back(&traced, ROCPROFILER_CALLBACK_PHASE_EXIT);
+  return data.retval.roctx_range_id_t_retval;
+}
+
+/* code_object/code_object.cpp, executable_freeze: a kernel's name is announced once, to the contexts that are on. */
+static void load_kernel(uint64_t id, const char *name) {
+  rocprofiler_callback_tracing_code_object_kernel_symbol_register_data_t data = {.size = sizeof data, .kernel_id = id,
+                                                                                 .kernel_name = name, .arch_vgpr_count = 24};
+  struct traced_call traced;
+  enter(&traced, ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT, ROCPROFILER_CODE_OBJECT_DEVICE_KERNEL_SYMBOL_REGISTER, &data);
+}
+
+struct session { struct hip_work work; uint64_t call; int sees[MAX_CONTEXTS]; rocprofiler_user_data_t tags[MAX_CONTEXTS]; };
+
+/* hsa/queue.cpp, AsyncSignalHandler, and hsa/async_copy.cpp, async_copy_handler: a record is made at completion, for
+ * the contexts that were on at the launch. It names a queue, but no stream. */
+static void complete(void *data) {
+  struct session *session = data;
+  const struct hip_work *work = &session->work;
+  for (int i = 0; i < context_count; i++) {
+    if (!session->sees[i]) continue;
+#define COMMON(record, type) .size = sizeof record, .kind = type, .correlation_id = {session->call, session->tags[i]}, .start_timestamp = work->start, .end_timestamp = work->end
+    rocprofiler_buffer_tracing_kernel_dispatch_record_t dispatch = {COMMON(dispatch, ROCPROFILER_BUFFER_TRACING_KERNEL_DISPATCH),
+        .dispatch_info = {.agent_id = {GPU + work->gpu}, .queue_id = {work->queue}, .kernel_id = work->kernel, .group_segment_size = 512,
+                          .private_segment_size = 16, .workgroup_size = {work->workgroup, 1, 1}, .grid_size = {work->threads, 1, 1}}};
+    rocprofiler_buffer_tracing_memory_copy_record_t copy = {COMMON(copy, ROCPROFILER_BUFFER_TRACING_MEMORY_COPY), .bytes = 4096,
+        .operation = ROCPROFILER_MEMORY_COPY_DEVICE_TO_HOST, .src_agent_id = {GPU + work->gpu}, .dst_agent_id = {CPU}};
+    if (work->kernel) emplace(contexts[i].buffer, dispatch.kind, &dispatch, sizeof dispatch);
+    else emplace(contexts[i].buffer, copy.kind, &copy, sizeof copy);
+  }
+  free(session);
+  in_flight--;
+}
+
+/* hsa/queue.cpp, WriteInterceptor, and hsa/async_copy.cpp, async_copy_impl. */
+static void submit(const struct hip_work *work, void (*)(void *), void *) {
+  uint32_t kind = work->kernel ? ROCPROFILER_BUFFER_TRACING_KERNEL_DISPATCH : ROCPROFILER_BUFFER_TRACING_MEMORY_COPY;
+  struct session session = {.work = *work, .call = current_call};
+  int is_seen = 0;
+  for (int i = 0; i < context_count; i++) {
+    is_seen |= session.sees[i] = contexts[i].is_on && contexts[i].buffered >> kind & 1;
+    if (session.sees[i] && contexts[i].tagged >> kind & 1) contexts[i].request_tag(gettid(), i, kind, 0, current_call, &session.tags[i], NULL);
+  }
+  if (is_seen) in_flight++, hsa.submit(work, complete, memcpy(malloc(sizeof session), &session, sizeof session));
+}
+
+uint64_t sim_in_flight(void) { return in_flight; }
+
+/* hsa/queue_controller.cpp, queue_controller_fini: with no time limit. */
+void wait_for_queues(void) {
+  while (in_flight) usleep(1000);
+}
+
+/* registration.cpp, rocprofiler_set_api_table. */
+void wrap_table(int kind, void *table) {
+  if (kind == HIP_TABLE) hip = *(struct hip_table *)table, *(struct hip_table *)table = (struct hip_table){call_hip};
+  if (kind == HSA_TABLE) hsa = *(struct hsa_table *)table, *(struct hsa_table *)table = (struct hsa_table){submit, load_kernel};
+  if (kind == MARKER_TABLE) roctx = *(struct roctx_table *)table, *(struct roctx_table *)table = (struct roctx_table){call_roctx};
+}
