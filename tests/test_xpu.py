@@ -1,26 +1,47 @@
 """The Intel backend: the real PTI and the real Level Zero loader, over a stand-in driver."""
 
 import pathlib
+import shutil
+import textwrap
 
 import pytest
-from harness import DEPS, GPUFETTO
-from harness.build import compile_c
+from harness import GPUFETTO, MS, intel
+from harness.build import SOURCES, compile_c
 from harness.lab import Puppet
 
 WORK = [("fill", 10_000), ("copy", 20_000), ("kernel", 50_000)]
+TAKEN = "another tool (such as torch.profiler) has PTI"
+LIST_WAIT = "zeCommandListHostSynchronize"
 
 
 @pytest.fixture(params=["1.2", "0.17"])
-def intel(request, builds):
-    """The program, and the environment of a machine with that PTI."""
-    if not (DEPS / "level-zero/.done").exists() or not (DEPS / "debian/.done").exists():
-        pytest.skip("Level Zero was not fetched")
-    driver, program = builds.level_zero
-    return program, {
-        "ZE_ENABLE_ALT_DRIVERS": str(driver),
-        "LD_LIBRARY_PATH": str(DEPS / "level-zero/env/lib"),
-        "VIRTUAL_ENV": str(DEPS / f"pti-{request.param}"),
-    }
+def env(request, builds):
+    """The environment of a machine with each PTI."""
+    return intel.environment(builds, request.param)
+
+
+@pytest.fixture
+def latest(builds):
+    """For what does not depend on PTI's release."""
+    return intel.environment(builds)
+
+
+@pytest.fixture
+def program(builds):
+    intel.need("debian", "level-zero")
+    return intel.level_zero_program(builds)
+
+
+def python(source):
+    return "from intel import *\n" + textwrap.dedent(source)
+
+
+def names(trace):
+    return [item.name for item in trace.work()]
+
+
+def waits(trace):
+    return [arrow for arrow in trace.arrows() if arrow[1].endswith("Synchronize")]
 
 
 def check_one_round(trace):
@@ -48,18 +69,17 @@ def check_one_round(trace):
     event_wait = trace.args(trace.slices("Event wait")[0])
     assert event_wait["api"] == "zeEventHostSynchronize" and event_wait["event_handle"] != 0
     assert {"context_handle", "queue_handle", "wait_events", "return_code"} <= event_wait.keys()
-    assert trace.args(trace.slices("Command list wait")[0])["api"] == "zeCommandListHostSynchronize"
+    assert trace.args(trace.slices("Command list wait")[0])["api"] == LIST_WAIT
 
 
-def test_an_unmodified_program_is_recorded(each, intel):
-    program, env = intel
+def test_an_unmodified_program_is_recorded(each, env, program):
     check_one_round(each.record([program], env=env))
 
 
-def test_a_dormant_program_is_recorded_twice_through_traced(lab, intel):
-    program, env = intel
+def test_a_dormant_program_is_recorded_twice_through_traced(lab, env, program):
     lab.start_traced()
     puppet = Puppet(lab.spawn(GPUFETTO, "run", "--", program, env=env))
+    lab.wait_for_producers()
     for _ in range(2):
         session = lab.session()
         puppet.do("")
@@ -68,29 +88,250 @@ def test_a_dormant_program_is_recorded_twice_through_traced(lab, intel):
     puppet.finish()
 
 
-def test_a_loader_with_no_driver_does_not_abort_the_program(lab, intel):
-    program, env = intel
+def test_a_loader_that_is_opened_by_name_is_seen(lab, env):
+    trace = lab.record(python("start(); launch('gemm', 3 * MS); wait()"), env=env)
+    assert [(item.name, item.dur) for item in trace.work()] == [("gemm", 3 * MS)]
+
+
+def test_a_dormant_program_has_not_loaded_pti(lab, latest):
+    puppet = lab.dormant(python("start(); launch('gemm', MS); wait()"), env=latest)
+    maps = pathlib.Path(f"/proc/{puppet.pid}/maps").read_text()
+    assert "libgpufetto" in maps and "libpti" not in maps
+
+
+# Waits, and what is left out
+
+
+def test_the_waits_of_a_linked_program_have_arrows(lab, env, program):
+    trace = lab.record([program], env=env)
+    assert waits(trace) == [("gemm", LIST_WAIT), ("gemm", "zeEventHostSynchronize")]
+
+
+def test_an_arrow_starts_at_the_work_that_was_waited_for_and_not_at_the_latest(lab, env):
+    source = """
+        start()
+        event, other_queue = new_event(), new_queue()
+        launch('signals', MS, signal=event)
+        launch('follows', MS)
+        launch('elsewhere', MS, queue=other_queue)
+        wait_for_event(event)
+        wait()
+    """
+    trace = lab.record(python(source), env=env)
+    assert waits(trace) == [("follows", LIST_WAIT), ("signals", "zeEventHostSynchronize")]
+    assert trace.totals().get("unresolved_waits", 0) == 0
+
+
+def test_overhead_is_recorded_only_with_all_calls(lab, latest, program):
+    overhead = "SELECT count() AS n FROM args WHERE key = 'debug.total_ns'"
+    trace = lab.record([program], env=latest)
+    assert (trace.count("kind = 'kernel'"), trace.value(overhead)) == (1, 0)
+    assert lab.record([program], "--set", "host_calls=all", env=latest).value(overhead) > 0
+
+
+# Starting, forking and stopping
+
+
+def test_a_start_in_the_constructor_of_an_opened_library_is_traced(lab, env):
+    """With enough launches to fill more buffers than PTI queues for its thread."""
+    library = compile_c(SOURCES / "constructor.c", lab.folder / "libconstructor.so")
+    source = f"""
+        @c.CFUNCTYPE(None)
+        def construct():
+            start()
+            for _ in range(3000):
+                launch('early', 1000)
+                wait()
+        os.environ['SIM_CONSTRUCTOR'] = str(c.cast(construct, c.c_void_p).value)
+        c.CDLL('{library}')
+    """
+    trace = lab.record(python(source), env=env)
+    assert trace.count("name = 'early'") == 3000 and "gpufetto was busy" not in trace.stderr
+
+
+def test_a_start_before_main_ends_with_a_clean_exit(lab, env):
+    source = lab.folder / "early.c"
+    source.write_text(
+        "#include <level_zero/ze_api.h>\n"
+        "__attribute__((constructor)) static void start(void) { zeInit(0); }"
+    )
+    early = intel.link_with_loader(source, lab.folder / "libearly.so")
+    flags = ["-Wl,--no-as-needed", early, f"-Wl,-rpath,{lab.folder}"]
+    program = intel.link_with_loader(SOURCES / "ze_program.c", lab.folder / "program", *flags)
+    check_one_round(lab.record([program], env=env))
+
+
+def test_a_child_forked_before_the_start_is_traced_as_itself(lab, latest):
+    source = """
+        child = os.fork()
+        start(); launch('parent' if child else 'child', MS); wait()
+        if child: assert os.wait()[1] == 0
+    """
+    trace = lab.record(python(source), env=latest)
+    assert sorted(names(trace)) == ["child", "parent"]
+    launchers = "gpufetto_work JOIN thread ON utid = launch_utid"
+    assert trace.value(f"SELECT count(DISTINCT thread.upid) AS n FROM {launchers}") == 2
+
+
+def test_a_child_forked_later_runs_and_exits_without_ptis_thread(lab, env):
+    source = """
+        start(); launch('before', MS); wait()
+        if os.fork() == 0:
+            for _ in range(3000):
+                launch('child', 1000)
+                wait()
+            sys.exit(5)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        launch('after', MS); wait()
+    """
+    trace = lab.record(python(source), env=env)
+    assert (trace.stdout, names(trace)) == ("5\n", ["before", "after"])
+
+
+def test_a_stop_collects_work_that_nobody_waits_for_and_counts_what_is_unfinished(lab, env):
+    lab.start_traced()
+    puppet = lab.dormant(python("start()"), env=env)
+    lab.wait_for_producers()
+    session = lab.session()
+    puppet.do("launch('short', 200 * MS), launch('endless', 10**12)")
+    trace = session.stop().load()
+    assert names(trace) == ["short", "(unfinished kernel)"]
+    assert (trace.work()[0].dur, trace.totals()["unfinished"]) == (200 * MS, 1)
+    assert all(item.launch_id for item in trace.work())
+    puppet.finish()
+
+
+@pytest.mark.parametrize("host_calls", ["chosen", "none"])
+def test_an_exit_collects_finished_work_and_counts_the_rest(lab, latest, host_calls):
+    source = "start(); launch('short', 1000); launch('endless', 10**12); time.sleep(0.01)"
+    trace = lab.record(python(source), "--set", f"host_calls={host_calls}", env=latest)
+    assert (names(trace), trace.totals()["unfinished"]) == (["short", "(unfinished kernel)"], 1)
+    assert "zeEventQueryStatus" not in trace.calls() and "zeEventHostSignal" not in trace.calls()
+
+
+# Another tool
+
+
+def test_a_profiler_that_starts_after_us_gets_none_of_our_buffers(lab, env, program):
+    """It aborts on a buffer that is not its own, and misses kernels if the clock is not PTI's."""
+    source = """
+        import ctypes
+        ctypes.CDLL(None).zeInit(1)
+        start(); launch('ours', MS); wait()
+        start_profiler(); launch('theirs', MS); launch('theirs', MS); wait()
+        print(stop_profiler())
+    """
+    trace = lab.record(python(source), env=env)
+    assert (trace.stdout, names(trace)) == ("2\n", ["ours"])
+    assert trace.stderr.count(TAKEN) == 1 and trace.totals()["vendor_loss_unknown"] == 1
+
+
+def test_a_profiler_that_starts_level_zero_itself_is_not_called_back(lab, env):
+    source = "start_profiler(); start(); launch('theirs', MS); wait(); print(stop_profiler())"
+    result = lab.run(*lab.record_command(python(source)), env=env)
+    assert result.stdout == "1\n" and result.stderr.count(TAKEN) == 1
+    assert "gpufetto was busy" not in result.stderr
+
+
+def test_a_profiler_works_before_between_and_during_our_sessions(lab, env):
+    lab.start_traced()
+    puppet = lab.dormant(python("start()"), env=env)
+    lab.wait_for_producers()
+    profile = "(start_profiler(), launch('theirs', MS), wait(), stop_profiler())[-1]"
+    assert puppet.do(profile) == "1"
+
+    session = lab.session()
+    puppet.do("launch('ours', MS), wait()")
+    trace = session.stop().load()
+    assert names(trace) == ["ours"] and TAKEN not in trace.notices()
+    assert puppet.do(profile) == "1"
+
+    puppet.do("start_profiler(), launch('theirs', MS), wait()")
+    trace = lab.session().stop().load()
+    assert names(trace) == [] and TAKEN in trace.notices()
+    assert puppet.do("launch('theirs', MS), wait(), stop_profiler()") == "(None, None, 2)"
+    puppet.finish()
+
+
+def test_recording_resumes_when_the_profiler_is_done(lab, latest):
+    source = """
+        start(); start_profiler(); launch('theirs', MS); wait()
+        print(stop_profiler())
+        is_tracing = c.c_bool()
+        while not is_tracing:
+            time.sleep(0.01)
+            call('zelGetTracingLayerState', c.byref(is_tracing))
+        # Taking PTI back is several calls, and this waits for the last.
+        c.CDLL('libpti_view.so.1').ptiViewDisable(1)
+        launch('ours', MS); wait()
+    """
+    trace = lab.record(python(source), env=latest)
+    assert (trace.stdout, names(trace)) == ("1\n", ["ours"])
+
+
+# Machines on which something is missing
+
+
+def test_a_loader_with_no_driver_does_not_abort_the_program(lab, env, program):
     del env["ZE_ENABLE_ALT_DRIVERS"]
     assert lab.run(*lab.record_command([program]), env=env, status=7).stdout == "no GPU\n"
     assert "the loader has no GPU driver" in lab.gpufetto("doctor", env=env).stdout
 
 
-def test_without_pti_there_is_one_line_and_the_program_runs(lab, intel):
-    program, env = intel
-    result = lab.run(
-        *lab.record_command([program], "--set", "pti_library=/nowhere/libpti_view.so"), env=env
-    )
-    assert result.stderr.count("Level Zero is not traced: /nowhere/libpti_view.so") == 1
-    assert result.stdout == "ready\n"
+def doctors_verdicts(lab, env):
+    lines = lab.gpufetto("doctor", env=env).stdout.splitlines()
+    return [line.split()[0] for line in lines if line[10:].startswith(("Level Zero ", "PTI "))]
 
 
-def test_the_preload_starts_nothing_in_a_program_without_level_zero(lab, intel):
-    script = (
-        "echo $LD_PRELOAD; ls /proc/$$/task | wc -l; grep -c 'libpti\\|libze' /proc/$$/maps; exit 7"
-    )
-    result = lab.run(*lab.record_command(["sh", "-c", script]), env=intel[1], status=7)
-    preload, threads, libraries = result.stdout.split()
-    assert (preload.endswith("libgpufetto.so"), threads, libraries) == (True, "1", "0")
+def test_doctor_is_content_with_a_machine_that_records(lab, env):
+    assert doctors_verdicts(lab, env) == ["ok", "ok"]
+
+
+def check_untouched(lab, env, program, said):
+    """`run` changes nothing that Level Zero sees and says nothing; `record` says why."""
+    script = ["sh", "-c", f"echo $LD_PRELOAD$XPTI_SUBSCRIBERS $LD_LIBRARY_PATH; {program}"]
+    result = lab.gpufetto("run", "--", *script, env=env)
+    assert (result.stdout, result.stderr) == (f"{env['LD_LIBRARY_PATH']}\nready\n", "")
+    result = lab.run(*lab.record_command([program]), env=env)
+    assert result.stdout == "ready\n" and result.stderr.count("Level Zero is not traced") == 1
+    assert all(text in result.stderr for text in said), result.stderr
+
+
+def test_without_pti_the_program_is_left_alone(lab, latest, program):
+    env = intel.without_tracing_library(latest)
+    check_untouched(lab, env, program, ["libpti_view was not found", intel.REMEDY])
+    assert doctors_verdicts(lab, env) == ["ok", "missing"]
+
+
+def test_a_setting_that_names_no_file_is_reported(lab, latest, program):
+    env = latest | {"GPUFETTO_SETTINGS": "pti_library=/nowhere/libpti_view.so"}
+    check_untouched(lab, env, program, ["not traced: /nowhere/libpti_view.so"])
+
+
+@pytest.mark.parametrize(
+    ("part", "damage"),
+    [("libpti.so", None), ("libxptifw.so", None), ("libsvml.so", None), ("libpti.so", "text")],
+)
+def test_with_a_part_of_pti_unusable_the_program_is_left_alone(lab, builds, program, part, damage):
+    env = intel.environment(builds, "0.17")
+    folder = lab.folder / "broken/lib"
+    folder.mkdir(parents=True)
+    for library in pathlib.Path(env["VIRTUAL_ENV"]).glob("lib/lib*"):
+        if library.name != part:
+            (folder / library.name).symlink_to(library)
+    if damage:
+        (folder / part).write_text(damage)
+    env["VIRTUAL_ENV"] = str(folder.parent)
+    check_untouched(lab, env, program, [part, intel.REMEDY])
+    assert doctors_verdicts(lab, env) == ["ok", "missing"]
+
+
+def test_without_the_tracing_layer_the_program_is_left_alone(lab, latest, program):
+    (lab.folder / "loader").mkdir()
+    shutil.copy(intel.LOADER, lab.folder / "loader")
+    latest["LD_LIBRARY_PATH"] = str(lab.folder / "loader")
+    check_untouched(lab, latest, program, ["libze_tracing_layer.so.1 was not found", "libze1"])
+    assert doctors_verdicts(lab, latest) == ["missing", "ok"]
 
 
 @pytest.mark.parametrize(
@@ -105,8 +346,7 @@ def test_the_preload_starts_nothing_in_a_program_without_level_zero(lab, intel):
         ("ptiViewGetApiIdName", "1 kernel"),
     ],
 )
-def test_each_pti_call_may_fail(lab, intel, function, said):
-    program, env = intel
+def test_each_pti_call_may_fail(lab, env, program, function, said):
     folder = pathlib.Path(env["VIRTUAL_ENV"]) / "lib"
     # The real library, behind one that answers for a single function.
     source = lab.folder / "failing.c"
@@ -117,3 +357,28 @@ def test_each_pti_call_may_fail(lab, intel, function, said):
     result = lab.run(*lab.record_command([program], "--set", f"pti_library={failing}"), env=env)
     assert result.stdout == "ready\n" and "panicked" not in result.stderr
     assert said in result.stderr
+
+
+# Programs that inherit the environment and have no use for it
+
+
+def test_the_preload_starts_nothing_in_a_program_without_level_zero(lab, latest):
+    script = (
+        "echo $LD_PRELOAD; ls /proc/$$/task | wc -l; grep -c 'libpti\\|libze' /proc/$$/maps; exit 7"
+    )
+    result = lab.run(*lab.record_command(["sh", "-c", script]), env=latest, status=7)
+    preload, threads, libraries = result.stdout.split()
+    assert (preload.endswith("libgpufetto.so"), threads, libraries) == (True, "1", "0")
+
+
+@pytest.mark.parametrize("flags", [[], ["-fsanitize=thread", "-static-libtsan"]], ids=["plain", "tsan"])
+def test_lookups_and_destructors_are_as_without_the_preload(lab, latest, flags):
+    """A sanitizer looks functions up before any constructor has run."""
+    source = SOURCES / "looks_up.c"
+    library = compile_c(source, lab.folder / "liblooks_up.so", "-DLIBRARY")
+    program = compile_c(source, lab.folder / "looks_up", *flags)
+    command = ["setarch", "--addr-no-randomize", program, library]
+    alone = lab.run(*command).stdout
+    assert alone == "default 1, next 1, missing 1, own zeInit 42\nunloaded\nclosed\n"
+    assert "libgpufetto" in lab.gpufetto("run", "--", "printenv", "LD_PRELOAD", env=latest).stdout
+    assert lab.gpufetto("run", "--", *command, env=latest).stdout == alone

@@ -50,6 +50,10 @@ impl<D> Lender<D> {
         self.requests.load(Ordering::Relaxed)
     }
 
+    pub fn has_lent(&self, address: *mut u8) -> bool {
+        lock(&self.pool).has_lent(address)
+    }
+
     pub fn oldest_loan(&self) -> Option<Nanos> {
         lock(&self.pool).oldest_loan()
     }
@@ -72,7 +76,7 @@ impl<D> Lender<D> {
         find_records: impl FnOnce(&mut [u8], &mut Vec<usize>) -> bool,
         decode: impl Fn(&mut D, &[u8], &mut Vec<Activity>) -> Result<(), Malformed>,
     ) {
-        let Some(intake) = intake::current().filter(|_| lock(&self.pool).has_lent(address)) else {
+        let Some(intake) = intake::current().filter(|_| self.has_lent(address)) else {
             return;
         };
         // SAFETY: the buffer is ours, this long, and unused until the pool has it back.

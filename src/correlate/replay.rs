@@ -151,8 +151,13 @@ impl Replay {
 
         let Some(correlation) = correlation else { return };
         let graph_stream = graph_stream(dependency, works);
-        for (index, work) in (first_index..).zip(works) {
+        for (index, work) in (first_index..).zip(&mut *works) {
             self.launched_work(call, work, WorkId { correlation, index }, graph_stream, out);
+        }
+        // A Level Zero launch names an event itself, which then stands for the launch's own work.
+        if let Some(Dependency::RecordEvent { event, stream }) = dependency {
+            let stream = works.last().map_or(stream, |work| work.stream);
+            self.follow(call, Some(Dependency::RecordEvent { event, stream }), &mut links);
         }
     }
 

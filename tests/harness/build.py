@@ -58,19 +58,3 @@ class Builds:
     def rocm(self, major):
         output = self.folder / f"rocm-{major}/librocprofiler-sdk.so.{major - 6}"
         return compile_c(SOURCES / "rocprofiler_sdk.c", output, f"-DROCM={major}", "-Wl,-Bsymbolic")
-
-    @functools.cached_property
-    def level_zero(self):
-        """The driver, and a program that knows nothing of tracing."""
-        includes = ["-isystem", DEPS / "debian/root/usr/include"]
-        headers = "".join(path.read_text() for path in includes[1].glob("level_zero/ze[st]_ddi.h"))
-        tables = sorted(set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", headers)))
-        empty = "".join(f"ze_result_t {name}(void) {{ return 0; }}\n" for name in tables)
-        (self.folder / "ze_empty_tables.inc").write_text(empty)
-        includes += ["-I", self.folder]
-        loader = DEPS / "level-zero/env/lib/libze_loader.so.1"
-        link = [loader, f"-Wl,-rpath-link,{loader.parent}"]
-        return (
-            compile_c(SOURCES / "ze_driver.c", self.folder / "libze_standin.so", *includes),
-            compile_c(SOURCES / "ze_program.c", self.folder / "ze_program", *includes, *link),
-        )

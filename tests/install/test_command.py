@@ -1,5 +1,6 @@
 """An installed executable works alone."""
 
+import platform
 import re
 
 from harness import GPUFETTO, ROOT
@@ -10,7 +11,12 @@ RUNTIMES_LOOK_FOR = {
     "rocprofiler_configure",
     "zeInit",
     "zeInitDrivers",
+    "xptiTraceInit",
+    "xptiTraceFinish",
+    "xptiQuerySubscriberStreamDetailLevel",
 }
+# docs/intel.md says why.
+STANDS_IN_FRONT_OF = {"dlsym", "__cxa_atexit"} if platform.machine() == "x86_64" else set()
 
 
 def test_it_records_a_program(lab):
@@ -27,7 +33,8 @@ def test_it_plays_the_demo(lab):
 def test_its_library_exports_the_entry_points_and_nothing_else(lab, injected):
     declared = re.findall(r"(gpufetto_\w+)\(", (ROOT / "include/gpufetto.h").read_text())
     exported = lab.run("nm", "--dynamic", "--defined-only", "--just-symbols", injected).stdout
-    assert set(exported.split()) == {*declared, *RUNTIMES_LOOK_FOR, "gpufetto_internal_table_v1"}
+    ours = {*declared, "gpufetto_internal_table_v1"}
+    assert set(exported.split()) == ours | RUNTIMES_LOOK_FOR | STANDS_IN_FRONT_OF
 
 
 def test_its_library_has_none_of_the_command_lines_code(injected):

@@ -2,11 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
+use super::handles;
+use super::in_flight::{InFlight, Launch};
 use super::pti::API_GROUPS;
 use crate::activity::{
-    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, Device, DeviceId, Direction, Fact,
-    HostEvent, KernelCache, Name, NameCache, PciAddress, Place, Role, Slice, StreamId, ThreadId,
-    Work, WorkKind,
+    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, Device, DeviceId, Direction,
+    EventId, Fact, HostEvent, Interval, KernelCache, Name, NameCache, PciAddress, Place, Role,
+    Slice, StreamId, ThreadId, Timing, Work, WorkKind,
 };
 use crate::backend::Collection;
 use crate::backend::record::{Malformed, Record};
@@ -24,6 +26,15 @@ pub mod kind {
     pub const FILL: u32 = 9;
     pub const PEER_COPY: u32 = 10;
     pub const SYNCHRONIZATION: u32 = 11;
+}
+
+/// `pti_view_synchronization_type`.
+mod wait {
+    pub const EXECUTION_BARRIER: u32 = 1;
+    pub const MEMORY_BARRIER: u32 = 2;
+    pub const EVENT: u32 = 4;
+    pub const QUEUE: u32 = 6;
+    pub const DEVICE: u32 = 7;
 }
 
 /// Where the fields are that all GPU work has.
@@ -71,9 +82,21 @@ const MAX_EXTERNAL_IDS: usize = 64;
 
 type Decoded<T = ()> = Result<T, Malformed>;
 
+#[derive(Clone)]
+struct Function {
+    name: Name,
+    role: Role,
+    is_wanted: bool,
+    /// Whether `handles` has a note for each call.
+    is_watched: bool,
+}
+
 pub struct Decoder {
-    /// For each of the API groups: by id, a function's name and role, and whether it is recorded.
-    functions: Vec<Vec<Option<(Name, Role, bool)>>>,
+    pub in_flight: InFlight,
+    /// Our worker, whose own calls to Level Zero are left out.
+    pub own_thread: Option<ThreadId>,
+    /// For each of the API groups, by id.
+    functions: Vec<Vec<Option<Function>>>,
     /// The PCI address and UUID of each device so far, by the ordinal that we gave it.
     devices: Vec<([u8; 16], [u8; 16])>,
     /// The number that we gave each queue's handle, and its device.
@@ -88,12 +111,16 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(registries: &[Registry], collection: &Collection) -> Self {
         let functions = registries.iter().map(|registry| {
-            let describe = |(id, wanted)| {
-                registry.get(id).map(|known| (known.call.name.clone(), known.call.role, wanted))
+            let describe = |(id, is_wanted)| {
+                let call = &registry.get(id)?.call;
+                let is_watched = handles::is_watched(&call.name);
+                Some(Function { name: call.name.clone(), role: call.role, is_wanted, is_watched })
             };
             (0..).zip(registry.wanted(collection)).map(describe).collect()
         });
         Self {
+            in_flight: InFlight::default(),
+            own_thread: None,
             functions: functions.collect(),
             devices: Vec::new(),
             queues: FxHashMap::default(),
@@ -133,13 +160,28 @@ impl Decoder {
         };
         let device = self.device(record.array(layout.pci)?, record.array(layout.uuid)?, out)?;
         let (stream, _) = self.queue(record.u64(layout.queue)?, Some(device));
+        let number = record.u32(layout.correlation)?;
+        self.in_flight.on_work(number);
         out.push(Activity::Work(Work {
-            correlation: correlation(record.u32(layout.correlation)?),
+            correlation: correlation(number),
             bytes: layout.bytes.map(|offset| record.u64(offset)).transpose()?,
             args,
             ..Work::new(kind, name, record.interval(layout.time)?, device, stream)
         }));
         Ok(())
+    }
+
+    /// Appends the work that PTI has not reported, of which only the launch is known.
+    pub fn give_up_on_work_in_flight(&mut self, out: &mut Vec<Activity>) {
+        for (number, launch) in self.in_flight.take_all() {
+            let name = self.names.get(format!("(unfinished {})", launch.kind.name()).as_bytes());
+            let (stream, device) = self.queue(launch.list, None);
+            out.push(Activity::Work(Work {
+                correlation: correlation(number),
+                timing: Timing::Unfinished,
+                ..Work::new(launch.kind, name, Interval::new(0, 0), device, stream)
+            }));
+        }
     }
 
     fn device(
@@ -179,7 +221,7 @@ impl Decoder {
         (StreamId::new(Api::LevelZero, *number), device_id(*ordinal))
     }
 
-    fn function(&self, group: u32, id: u32) -> Option<&(Name, Role, bool)> {
+    fn function(&self, group: u32, id: u32) -> Option<&Function> {
         let group = API_GROUPS.iter().position(|&known| known == group)?;
         self.functions.get(group)?.get(id as usize)?.as_ref()
     }
@@ -194,19 +236,56 @@ impl Decoder {
         let external_ids = self.external_ids.extract_if(.., |(call, _)| *call == number);
         let args = Vec::from_iter(external_ids.map(|(_, arg)| arg)).into();
         // A call that PTI cannot name may still be a launch, which its correlation id will show.
-        let (name, role) = match self.function(group, id).cloned() {
-            Some((_, _, false)) => return Ok(()),
-            Some((name, role, true)) => (name, role),
-            None => (self.names.get(b"(unnamed call)"), Role::Other),
-        };
+        let function = self.function(group, id).cloned().unwrap_or_else(|| Function {
+            name: self.names.get(b"(unnamed call)"),
+            role: Role::Other,
+            is_wanted: true,
+            is_watched: false,
+        });
         let call = Call {
             correlation: correlation(number),
             status,
             args,
-            ..Call::new(name, role, thread, time)
+            ..Call::new(function.name, function.role, thread, time)
         };
-        out.push(Activity::Host(HostEvent::Call(call)));
+        if function.is_watched {
+            self.follow_handles(&call, number, out);
+        }
+        if !function.is_wanted || self.own_thread == Some(thread) {
+            return Ok(());
+        }
+        // PTI forgets the thread of a SYCL call on memory that launched nothing, as an allocation.
+        let event = if thread.0 == 0 {
+            let place = Place::Process(self.names.get(b"SYCL calls of unknown threads"));
+            HostEvent::Slice(Slice::new(place, time, call.name, call.args))
+        } else {
+            HostEvent::Call(call)
+        };
+        out.push(Activity::Host(event));
         Ok(())
+    }
+
+    /// Notes what a call on a command list launched, signalled or waited for.
+    fn follow_handles(&mut self, call: &Call, number: u32, out: &mut Vec<Activity>) {
+        let handles = handles::take(call.thread, call.time);
+        if call.status != 0 {
+            return;
+        }
+        if let Some(kind) = launched_by(call) {
+            let list = handles.map_or(0, |handles| handles.list);
+            self.in_flight.on_launch(number, Launch { kind, at: call.time.start, list });
+        }
+        let (Some(handles), Some(correlation)) = (handles, call.correlation) else { return };
+        let dependency = if call.role == Role::SynchronizeStream {
+            Dependency::SynchronizeStream(self.queue(handles.list, None).0)
+        } else if handles.event != 0 {
+            let stream = self.queue(handles.list, None).0;
+            Dependency::RecordEvent { event: EventId(handles.event), stream }
+        } else {
+            return;
+        };
+        // Not on the call itself: a SYCL call around it has the same id, and gets its work.
+        out.push(Activity::Dependency(correlation, dependency));
     }
 
     fn external_id(&mut self, record: Record) -> Decoded {
@@ -224,32 +303,40 @@ impl Decoder {
     fn synchronization(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
         let kind = record.u32(4)?;
         let queue = record.u64(16)?;
+        let event = record.u64(24)?;
         let time = record.interval(32)?;
         let thread = ThreadId(record.u32(48)?);
         let correlation = correlation(record.u32(52)?);
         let mut args = vec![
             Arg::new("context_handle", record.u64(8)?),
             Arg::new("queue_handle", queue),
-            Arg::new("event_handle", record.u64(24)?),
+            Arg::new("event_handle", event),
             Arg::new("wait_events", record.u32(56)?),
             Arg::new("return_code", record.u32(60)?),
         ];
         let function = self.function(record.u32(68)?, record.u32(64)?);
-        args.extend(function.map(|(name, ..)| Arg::new("api", name.clone())));
+        args.extend(function.map(|function| Arg::new("api", function.name.clone())));
         let name = self
             .names
             .get(SYNCHRONIZATIONS.get(kind as usize).unwrap_or(&SYNCHRONIZATIONS[0]).as_bytes());
-        if matches!(kind, 1 | 2) {
+        if matches!(kind, wait::EXECUTION_BARRIER | wait::MEMORY_BARRIER) {
             let (stream, device) = self.queue(queue, None);
             let barrier = Work::new(WorkKind::Barrier, name, time, device, stream);
             out.push(Activity::Work(Work { correlation, args: args.into(), ..barrier }));
             return Ok(());
         }
-        if let (5 | 6, 1.., Some(call)) = (kind, queue, correlation) {
-            out.push(Activity::Dependency(
-                call,
-                Dependency::SynchronizeStream(self.queue(queue, None).0),
-            ));
+        // A wait for a command list names no queue here, so `follow_handles` sees to that.
+        let dependency = match kind {
+            wait::EVENT => Some(Dependency::SynchronizeEvent(EventId(event))),
+            wait::QUEUE => Some(Dependency::SynchronizeStream(self.queue(queue, None).0)),
+            // The record does not say which device.
+            wait::DEVICE if self.devices.len() == 1 => {
+                Some(Dependency::SynchronizeContext { api: Api::LevelZero, context: 0 })
+            }
+            _ => None,
+        };
+        if let (Some(call), Some(dependency)) = (correlation, dependency) {
+            out.push(Activity::Dependency(call, dependency));
         }
         out.push(Activity::Host(HostEvent::Slice(Slice::new(
             Place::Thread(thread),
@@ -274,6 +361,15 @@ impl Decoder {
             args.into(),
         ))));
         Ok(())
+    }
+}
+
+fn launched_by(call: &Call) -> Option<WorkKind> {
+    match call.role {
+        Role::LaunchKernel => Some(WorkKind::Kernel),
+        Role::Transfer if call.name.ends_with("Fill") => Some(WorkKind::Fill),
+        Role::Transfer => Some(WorkKind::Copy(Direction::Unknown)),
+        _ => None,
     }
 }
 

@@ -1,40 +1,122 @@
-//! The Level Zero loader, whose initialisation is our cue to load PTI.
+//! The part of the Level Zero loader that we call.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::{mem, ptr};
 
-use crate::os::library::Library;
+use crate::os::library::{Library, function_table};
+use crate::os::{self, process};
 
 pub const LIBRARY_NAME: &str = "libze_loader.so.1";
+pub const LIBRARY_STEM: &str = "libze_loader.so";
 pub const SUCCESS: u32 = 0;
 pub const UNINITIALIZED: u32 = 0x7800_0001;
 pub const GPUS_ONLY: u32 = 1;
 
-/// The loader's own `zeInit`.
-pub fn init(flags: u32) -> u32 {
-    type Init = unsafe extern "C" fn(u32) -> u32;
-    // SAFETY: this is its signature, and the argument is a number.
-    unsafe { function::<Init>("zeInit").map_or(UNINITIALIZED, |init| init(flags)) }
+pub type Handle = usize;
+
+/// The copy that the program uses.
+pub fn loaded() -> Option<Library> {
+    Library::already_loaded(LIBRARY_NAME)
+        .or_else(|| process::mapped_library(LIBRARY_STEM).and_then(Library::already_loaded))
 }
 
-/// The loader's own `zeInitDrivers`.
-///
+/// The loader's function of that name, or null.
+pub fn function(name: &str) -> *mut c_void {
+    let find = || {
+        let loader = loaded().or_else(|| Library::system(LIBRARY_NAME).ok())?;
+        // SAFETY: any symbol has an address.
+        unsafe { loader.function(name).ok() }
+    };
+    os::contain(None, find).unwrap_or(ptr::null_mut())
+}
+
+/// Starts Level Zero's GPU drivers in this process.
+pub fn init(loader: &Library) -> Result<u32, String> {
+    // SAFETY: that is the function which `call_init` wants.
+    unsafe { Ok(call_init(loader.function("zeInit")?, GPUS_ONLY)) }
+}
+
 /// # Safety
-/// As for that function.
-pub unsafe fn init_drivers(count: *mut u32, drivers: *mut c_void, description: *mut c_void) -> u32 {
-    type InitDrivers = unsafe extern "C" fn(*mut u32, *mut c_void, *mut c_void) -> u32;
-    // SAFETY: this is its signature, and the rest is the caller's promise.
+/// `function` is null, or a `zeInit`.
+pub unsafe fn call_init(function: *mut c_void, flags: u32) -> u32 {
+    type Init = Option<unsafe extern "C" fn(u32) -> u32>;
+    // SAFETY: the caller's promise.
+    unsafe { mem::transmute::<*mut c_void, Init>(function).map_or(UNINITIALIZED, |it| it(flags)) }
+}
+
+/// # Safety
+/// `function` is null, or a `zeInitDrivers`, and the rest is as that wants it.
+pub unsafe fn call_init_drivers(
+    function: *mut c_void,
+    count: *mut u32,
+    drivers: usize,
+    description: usize,
+) -> u32 {
+    type InitDrivers = Option<unsafe extern "C" fn(*mut u32, usize, usize) -> u32>;
+    // SAFETY: the caller's promise.
     unsafe {
-        function::<InitDrivers>("zeInitDrivers")
-            .map_or(UNINITIALIZED, |init| init(count, drivers, description))
+        mem::transmute::<*mut c_void, InitDrivers>(function)
+            .map_or(UNINITIALIZED, |it| it(count, drivers, description))
     }
 }
 
-/// # Safety
-/// `F` is the type of the function.
-unsafe fn function<F: Copy>(name: &str) -> Option<F> {
-    let loader =
-        Library::already_loaded(LIBRARY_NAME).or_else(|| Library::system(LIBRARY_NAME).ok())?;
-    // SAFETY: the caller's promise.
-    unsafe { loader.function(name).ok() }
+/// A `ze_*_desc_t`: its `stype`, no `pNext`, and members of four bytes each.
+#[repr(C)]
+pub struct Description {
+    kind: u32,
+    next: usize,
+    members: [u32; 4],
+}
+
+impl Description {
+    pub const fn new(kind: u32, members: [u32; 4]) -> Self {
+        Self { kind, next: 0, members }
+    }
+}
+
+function_table! {
+    EventFunctions {
+        get_drivers = "zeDriverGet"(*mut u32, *mut Handle) -> u32;
+        create_context = "zeContextCreate"(Handle, *const Description, *mut Handle) -> u32;
+        create_pool = "zeEventPoolCreate"(Handle, *const Description, u32, usize, *mut Handle) -> u32;
+        create_event = "zeEventCreate"(Handle, *const Description, *mut Handle) -> u32;
+        signal = "zeEventHostSignal"(Handle) -> u32;
+        query = "zeEventQueryStatus"(Handle) -> u32;
+    }
+}
+
+/// An event of our own that is always signalled.
+///
+/// PTI looks for finished work only when some thread finds an event or a queue finished. Querying
+/// this one makes it look while the program waits for nothing.
+pub struct SignalledEvent {
+    api: EventFunctions,
+    event: Handle,
+}
+
+impl SignalledEvent {
+    pub fn new() -> Option<Self> {
+        const HOST_VISIBLE: u32 = 1;
+        const CONTEXT: Description = Description::new(0xd, [0; 4]);
+        const POOL_OF_ONE: Description = Description::new(0x10, [HOST_VISIBLE, 1, 0, 0]);
+        const EVENT: Description = Description::new(0x11, [0; 4]);
+        let api = EventFunctions::from_library(&loaded()?).ok()?;
+        let (mut count, mut driver, mut context, mut pool, mut event) = (1, 0, 0, 0, 0);
+        // SAFETY: each call gets live references, and handles that the one before has made.
+        let is_made = unsafe {
+            (api.get_drivers)(&mut count, &mut driver) == SUCCESS
+                && driver != 0
+                && (api.create_context)(driver, &CONTEXT, &mut context) == SUCCESS
+                && (api.create_pool)(context, &POOL_OF_ONE, 0, 0, &mut pool) == SUCCESS
+                && (api.create_event)(pool, &EVENT, &mut event) == SUCCESS
+                && (api.signal)(event) == SUCCESS
+        };
+        is_made.then_some(Self { api, event })
+    }
+
+    pub fn query(&self) {
+        // SAFETY: the event is never destroyed.
+        unsafe { (self.api.query)(self.event) };
+    }
 }

@@ -1,10 +1,11 @@
-//! The part of Intel's PTI that we call, and how it is found.
+//! The part of Intel's PTI that we call, and how it is loaded.
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
 use std::path::{Path, PathBuf};
 use std::{env, ptr};
 
+use super::{locate, subscriber, teardown};
 use crate::backend::registry::Registry;
 use crate::os::library::{self, Library, c_bytes, function_table};
 use crate::os::log::log;
@@ -12,6 +13,7 @@ use crate::os::process;
 
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize);
 pub type BufferCompleted = unsafe extern "C" fn(*mut u8, usize, usize);
+pub type Clock = extern "C" fn() -> u64;
 
 /// `pti_api_group_id`: Level Zero, SYCL, and SYCL as seen through Level Zero.
 pub const API_GROUPS: [u32; 3] = [1, 3, 4];
@@ -21,7 +23,8 @@ const NOT_IMPLEMENTED: u32 = 2;
 function_table! {
     Functions {
         set_callbacks = "ptiViewSetCallbacks"(BufferRequested, BufferCompleted) -> u32;
-        set_clock = "ptiViewSetTimestampCallback"(extern "C" fn() -> u64) -> u32;
+        set_clock = "ptiViewSetTimestampCallback"(Clock) -> u32;
+        timestamp = "ptiViewGetTimestamp"() -> u64;
         enable = "ptiViewEnable"(u32) -> u32;
         disable = "ptiViewDisable"(u32) -> u32;
         flush = "ptiFlushAllViews"() -> u32;
@@ -51,25 +54,26 @@ macro_rules! call {
 
 impl Pti {
     /// Level Zero must have initialised: with a loader but no driver, PTI aborts the process.
-    pub fn load(setting: Option<&Path>) -> Result<Self, String> {
-        let library =
-            match process::mapped_library("libpti_view.so").and_then(Library::already_loaded) {
-                Some(library) => library,
-                None => load_with_neighbours(
-                    &setting.map(Path::to_owned).or_else(find).ok_or(NOT_FOUND)?,
-                )?,
-            };
+    pub fn start(setting: Option<&Path>) -> Result<Self, String> {
+        let library = load_library(setting)?;
         log!(DEBUG, "using PTI", path = library.path);
-        Ok(Self { api: Functions::from_library(&library)?, path: library.path })
+        let pti = Self { api: Functions::from_library(&library)?, path: library.path };
+        // This has the core library loaded, and does not yet make its collector.
+        pti.function_name(API_GROUPS[0], 0);
+        // SAFETY: it takes no arguments.
+        teardown::adopt_during(|| _ = unsafe { (pti.api.timestamp)() });
+        Ok(pti)
     }
 
-    pub fn take_over(
+    pub fn set_callbacks(
         &self,
         request: BufferRequested,
         complete: BufferCompleted,
-        clock: extern "C" fn() -> u64,
     ) -> Result<(), String> {
-        call!(self.set_callbacks(request, complete))?;
+        call!(self.set_callbacks(request, complete))
+    }
+
+    pub fn set_clock(&self, clock: Clock) -> Result<(), String> {
         call!(self.set_clock(clock))
     }
 
@@ -82,12 +86,14 @@ impl Pti {
     }
 
     pub fn functions(&self, group: u32) -> Registry {
-        Registry::new(|id| {
-            let mut name = ptr::null();
-            call!(self.api_name(group, id, &mut name)).ok()?;
-            // SAFETY: the name is null or a static string.
-            Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
-        })
+        Registry::new(|id| self.function_name(group, id))
+    }
+
+    fn function_name(&self, group: u32, id: u32) -> Option<String> {
+        let mut name = ptr::null();
+        call!(self.api_name(group, id, &mut name)).ok()?;
+        // SAFETY: the name is null or a static string.
+        Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
     }
 
     /// Appends where each record starts: their sizes differ between releases, and
@@ -100,39 +106,28 @@ impl Pti {
     }
 }
 
-pub const NOT_FOUND: &str = "libpti_view was not found; install it with `pip install intel-pti \
-                             intel-cmplr-lib-rt`, or name it in the setting pti_library";
-
-pub fn find() -> Option<PathBuf> {
-    let prefixes = library::python_prefixes().into_iter().map(|prefix| prefix.join("lib"));
-    let one_api = env::var_os("ONEAPI_ROOT").map_or("/opt/intel/oneapi".into(), PathBuf::from);
-    let folders = prefixes.chain(library::search_path()).chain([one_api.join("pti/latest/lib")]);
-    let folders = folders.chain(library::system_folders()).filter(|folder| folder.is_absolute());
-    let names = ["libpti_view.so.1", "libpti_view.so.0", "libpti_view.so"];
-    folders.flat_map(|folder| names.map(|name| folder.join(name))).find(|path| path.exists())
-}
-
-/// Looks at the files only: without a driver, asking PTI anything aborts the process.
-pub fn check_installation(view: &Path) -> Result<(), String> {
-    library::check_trusted(view)?;
-    let mut folders = view
-        .parent()
-        .map(Path::to_owned)
-        .into_iter()
-        .chain(library::search_path())
-        .chain(library::system_folders());
-    let has_runtime = folders.any(|folder| folder.join("libxptifw.so").exists());
-    has_runtime
-        .then_some(())
-        .ok_or(format!("{} needs libxptifw.so; `pip install intel-cmplr-lib-rt`", view.display()))
-}
-
-/// PTI's wheels rely on the library path to find what lies right beside them.
-fn load_with_neighbours(path: &Path) -> Result<Library, String> {
-    library::check_trusted(path)?;
+/// The program's own `libpti_view` if it has one, so that there is never a second.
+pub fn load_library(setting: Option<&Path>) -> Result<Library, String> {
+    if let Some(own) = process::mapped_library("libpti_view.so").and_then(Library::already_loaded) {
+        return Ok(own);
+    }
+    let checked = env::var_os(locate::VARIABLE).map(PathBuf::from);
+    let path = locate::view(setting.or(checked.as_deref()), None)
+        .map_err(|why| format!("{why}; {}", locate::INSTALL))?;
+    library::check_trusted(&path)?;
+    // PTI's wheels rely on the library path to find what lies right beside them.
     for name in ["libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so"] {
-        // Whichever is both needed and missing is named by the errors below.
+        // Whichever is both needed and missing is named by the error below.
         let _ = Library::load(&path.with_file_name(name));
     }
-    Library::load(path)
+    // Loading it overwrites these, for the program and for its children.
+    let before = subscriber::VARIABLES.map(|name| (name, env::var_os(name)));
+    let library = Library::load(&path);
+    for (name, value) in before {
+        if let Some(value) = value {
+            // SAFETY: glibc replaces one pointer and frees nothing, as it just did for PTI.
+            unsafe { env::set_var(name, value) };
+        }
+    }
+    library
 }

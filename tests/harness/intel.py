@@ -1,0 +1,74 @@
+"""A machine with Intel's real libraries, in which only the driver stands in."""
+
+import functools
+import re
+import subprocess
+
+import pytest
+
+from . import DEPS
+from .build import SOURCES, compile_c
+
+REMEDY = "pip install intel-pti"
+HEADERS = DEPS / "debian/root/usr/include"
+LOADER = DEPS / "level-zero/env/lib/libze_loader.so.1"
+SYCL = DEPS / "sycl"
+
+
+def need(*parts):
+    for part in parts:
+        if not (DEPS / part / ".done").exists():
+            pytest.skip(f"tools/fetch-test-deps has not fetched {part}")
+
+
+def environment(builds, pti="1.2"):
+    """Level Zero is installed system-wide, and that PTI in the active Python environment."""
+    need("debian", "level-zero", f"pti-{pti}")
+    return {
+        "ZE_ENABLE_ALT_DRIVERS": str(driver(builds)),
+        "LD_LIBRARY_PATH": str(LOADER.parent),
+        "VIRTUAL_ENV": str(DEPS / f"pti-{pti}"),
+        "SIM_PTI_PROFILER": str(profiler(builds, pti)),
+    }
+
+
+def without_tracing_library(env):
+    return env | {"VIRTUAL_ENV": ""}
+
+
+@functools.cache
+def driver(builds):
+    headers = "".join(path.read_text() for path in HEADERS.glob("level_zero/ze[st]_ddi.h"))
+    tables = sorted(set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", headers)))
+    empty = "".join(f"ze_result_t {name}(void) {{ return 0; }}\n" for name in tables)
+    (builds.folder / "ze_empty_tables.inc").write_text(empty)
+    includes = ["-isystem", HEADERS, "-I", builds.folder]
+    return compile_c(SOURCES / "ze_driver.c", builds.folder / "libze_standin.so", *includes)
+
+
+@functools.cache
+def profiler(builds, pti):
+    folder = DEPS / f"pti-{pti}/lib"
+    link = [folder / "libpti_view.so", f"-Wl,--disable-new-dtags,-rpath,{folder}"]
+    output = builds.folder / f"pti-{pti}/libprofiler.so"
+    return compile_c(SOURCES / "pti_profiler.c", output, *link)
+
+
+def link_with_loader(source, output, *flags):
+    link = [LOADER, f"-Wl,-rpath-link,{LOADER.parent}"]
+    return compile_c(source, output, "-isystem", HEADERS, *flags, *link)
+
+
+@functools.cache
+def level_zero_program(builds):
+    return link_with_loader(SOURCES / "ze_program.c", builds.folder / "ze_program")
+
+
+@functools.cache
+def sycl_program(builds):
+    need("sycl")
+    output = builds.folder / "sycl_program"
+    flags = ["-std=c++17", "-w", "-isystem", SYCL / "include", f"-Wl,-rpath,{SYCL}/lib"]
+    inputs = [SOURCES / "sycl_program.cpp", SYCL / "lib/libsycl.so"]
+    subprocess.run(["c++", *flags, *inputs, "-o", output], check=True)
+    return output
