@@ -1,37 +1,51 @@
-"""The AMD backend, loaded by a stand-in for rocprofiler-sdk. Nothing here runs on AMD hardware."""
+"""The AMD backend, on stand-ins for ROCm's libraries. Nothing here runs on AMD hardware."""
 
 import collections
 import gzip
 import json
 import shutil
+import sys
 import textwrap
 
 import pytest
-from harness import REAL_TRACES
+from harness import MS, REAL_TRACES, amd
+from harness.build import compile_c
+from harness.waits import counting, waited
 
-START = "import hip; hip.sdk.sim_start()\n"
+START = "import hip; hip.call('hipGetDevice')\n"
+ONE_KERNEL = START + "hip.load('k'); hip.launch(0); hip.sync(); print('done')"
 
 
 @pytest.fixture(params=[6, 7])
-def sdk(request, builds):
-    return {"SIM_SDK": str(builds.rocm(request.param))}
+def rocm(request, builds):
+    """The environment of a machine with each release."""
+    return amd.environment(builds, request.param)
 
 
-def record(lab, sdk, source, **options):
-    return lab.record(START + textwrap.dedent(source), env=sdk, **options)
+@pytest.fixture
+def latest(builds):
+    return amd.environment(builds)
 
 
-def test_dispatches_copies_waits_and_ranges(each, sdk):
+def record(lab, rocm, source, **options):
+    return lab.record(START + textwrap.dedent(source), env=rocm, **options)
+
+
+def names(trace):
+    return [item.name for item in trace.work("launch_id IS NOT NULL")]
+
+
+def test_dispatches_copies_waits_and_ranges(each, rocm):
     trace = record(
         each,
-        sdk,
+        rocm,
         """
         hip.load("_Z4gemmv", "reduce")
-        print(c.c_char_p.in_dll(hip.sdk, "sim_client_name").value)
+        roctx = hip.roctx()
         hip.call("hipGetDevice")
-        hip.roctx("push", "layer"); hip.roctx("start", "request", 5)
+        roctx.roctxRangePushA(b"layer"); request = roctx.roctxRangeStartA(b"request")
         hip.launch(0x1000, queue=3, threads=49152)
-        hip.roctx("pop"); hip.roctx("stop", 5); hip.roctx("mark", "here")
+        roctx.roctxRangePop(); roctx.roctxRangeStop(u64(request)); roctx.roctxMarkA(b"here")
         hip.call("hipEventRecord", 0xE, 0x1000)
         hip.call("hipStreamWaitEvent", 0x2000, 0xE)
         hip.launch(0x2000, kernel=2)
@@ -66,13 +80,12 @@ def test_dispatches_copies_waits_and_ranges(each, sdk):
     shadows = trace.tuples("SELECT name, ts FROM slice WHERE category = 'gpu_range' ORDER BY 1")
     assert shadows == [("layer", gemm.ts), ("request", gemm.ts)]
     assert len(trace.slices("here")) == 1 and "hipGetDevice" not in trace.calls()
-    assert trace.stdout == "b'gpufetto'\n"
 
 
-def test_eight_streams_on_four_queues_stay_apart(lab, sdk):
+def test_eight_streams_on_four_queues_stay_apart(lab, rocm):
     trace = record(
         lab,
-        sdk,
+        rocm,
         """
         hip.load("k")
         for index in range(8):
@@ -86,10 +99,10 @@ def test_eight_streams_on_four_queues_stay_apart(lab, sdk):
     assert [trace.args(item)["queue"] for item in trace.work("kind = 'kernel'")] == [0, 1, 2, 3] * 2
 
 
-def test_replays_number_their_nodes_alike(each, sdk):
+def test_replays_number_their_nodes_alike(each, rocm):
     trace = record(
         each,
-        sdk,
+        rocm,
         """
         hip.load(*"abcd")
         for _ in range(2):
@@ -102,37 +115,216 @@ def test_replays_number_their_nodes_alike(each, sdk):
     assert "rocprofiler-sdk " in trace.notices()
 
 
-def test_the_sdk_that_calls_is_used_and_children_are_traced(lab, sdk, builds):
-    decoy = shutil.copy(sdk["SIM_SDK"], lab.folder / "librocprofiler-sdk.so.9")
+def test_launches_that_name_their_stream_in_other_ways(lab, rocm):
+    source = """
+        hip.load("plain", "extended", "driver", "several")
+        config = (u64 * 8)(0, 0, 0, 0, 0x1000)
+        hip.launch(0x1000)
+        hip.call("hipLaunchKernelExC", c.addressof(config), works=[hip.work(2)])
+        hip.call("hipDrvLaunchKernelEx", c.addressof(config), works=[hip.work(3)])
+        hip.call("hipDrvMemcpy3DAsync", 0, 0x1000, works=[hip.work(0)])
+        hip.call("hipExtLaunchMultiKernelMultiDevice", works=[hip.work(4, gpu=n) for n in (0, 1)])"""
+    trace = record(lab, rocm, source)
+    assert names(trace) == ["plain", "extended", "driver", "Memcpy DtoH", "several", "several"]
+    assert len({item.stream for item in trace.work("name != 'several'")}) == 1
+
+
+def test_ranges_of_the_older_roctx_library_that_pytorch_uses_appear(lab, rocm):
+    if not amd.OLD_ROCTX.exists():
+        pytest.skip("tools/fetch-test-deps has not fetched libroctx64")
     source = f"""
-        import subprocess
-        c.CDLL({str(decoy)!r}, c.RTLD_GLOBAL)
-        import hip; hip.sdk.sim_start(); hip.load("k"); hip.launch(0)
-        if len(sys.argv) == 1:
-            subprocess.run([sys.executable, __file__, "child"], check=True)"""
-    trace = lab.record(source, env=sdk)
-    assert len({item.upid for item in trace.work()}) == 2
-    assert sdk["SIM_SDK"] in trace.notices() and str(decoy) not in trace.notices()
+        roctx = c.CDLL("{amd.OLD_ROCTX}")
+        import hip; hip.load("k")
+        roctx.roctxRangePushA(b"layer"); request = roctx.roctxRangeStartA(b"request")
+        hip.launch(0)
+        roctx.roctxRangePop(); roctx.roctxRangeStop(u64(request)); roctx.roctxMarkA(b"here")"""
+    trace = lab.record(source, env=rocm)
+    shadows = trace.column("SELECT name FROM slice WHERE category = 'gpu_range' ORDER BY 1")
+    assert shadows == ["layer", "request"] and len(trace.slices("here")) == 1
 
 
-def test_what_the_sdk_drops_is_counted(lab, sdk):
+# Losing nothing
+
+
+def test_every_flush_interval_keeps_its_kernels(lab, rocm):
+    source = "hip.load('k'); [(hip.launch(0), time.sleep(0.001)) for _ in range(1000)]"
+    assert record(lab, rocm, source).count("launch_id IS NOT NULL") == 1000
+
+
+def test_a_burst_beyond_the_sdks_buffers_is_kept_or_counted(lab, rocm):
     source = """
         hip.load("k")
-        hip.call("hipGraphLaunch", 1, 0x1000, works=[hip.work() for _ in range(60_000)])"""
-    trace = record(lab, sdk, source, clean=False)
-    totals = trace.totals()
-    assert totals["lost_vendor"] > 0
-    assert trace.count() + totals["lost_vendor"] + totals["lost_queue"] == 60_000
+        hip.call("hipGraphLaunch", 1, 0x1000, works=[hip.work(duration=100) for _ in range(60_000)])
+        wait_for(lambda: not hip.sdk().sim_in_flight())
+        print(u64.in_dll(hip.sdk(), "sim_watermark_flushes").value)"""
+    trace = record(lab, rocm, source, clean=False)
+    lost = {name: count for name, count in trace.totals().items() if "lost" in name and count}
+    assert int(trace.stdout) > 0 and lost.keys() <= {"lost_queue"}
+    assert trace.count() + sum(lost.values()) == 60_000
 
 
-def test_tracing_starts_and_stops_with_sessions_and_earlier_names_are_known(lab, sdk):
+def test_exit_waits_for_a_kernel_in_flight(lab, rocm):
+    trace = record(lab, rocm, "hip.load('last'); hip.launch(0, duration=300 * MS)")
+    assert [(item.name, item.dur) for item in trace.work()] == [("last", 300 * MS)]
+
+
+def test_a_record_that_comes_after_its_session_is_counted_there_and_not_in_the_next(lab, latest):
     lab.start_traced()
-    program = lab.dormant(START + "hip.load('early'); hip.launch(0)", env=sdk)
-    assert program.do("hip.sdk.sim_contexts_on()") == "1"
+    program = lab.dormant(START + "hip.load('late', 'next')", env=latest)
+    lab.wait_for_producers()
     session = lab.session()
-    program.do("hip.launch(0), hip.call('hipDeviceSynchronize')")
+    program.do("hip.launch(0, duration=8000 * MS)")
+    assert session.stop().load(clean=False).totals()["lost_in_flight"] == 1
+    session = lab.session()
+    program.do("hip.launch(0, kernel=2), hip.sync()")
+    assert [item.name for item in session.stop().load().work()] == ["next"]
+
+
+# Starting
+
+
+def test_importing_gpu_code_starts_nothing(lab, rocm):
+    source = """
+        import hip
+        print(len(os.listdir("/proc/self/task")), "rocprofiler-sdk" in open("/proc/self/maps").read())
+        hip.load("k"); hip.launch(0)"""
+    trace = lab.record([*counting(lab), *lab.program(source)], env=rocm)
+    assert trace.stdout.startswith("1 False\n") and waited(trace) <= 200
+    assert names(trace) == ["k"]
+
+
+@pytest.mark.parametrize("forks", [False, True])
+def test_an_sdk_that_another_tool_starts_in_a_constructor_is_joined(lab, rocm, forks):
+    """With a named tool, the SDK starts at the import, and never again in a child."""
+    (lab.folder / "tool.c").write_text("void *rocprofiler_configure(void) { return 0; }")
+    tool = compile_c(lab.folder / "tool.c", lab.folder / "libtool.so")
+    source = f"""
+        import hip
+        assert hip.tools() == ["gpufetto"]
+        if {forks} and os.fork(): os._exit(os.wait()[1] != 0)
+        hip.load("k"); hip.launch(0)"""
+    env = rocm | {"ROCP_TOOL_LIBRARIES": str(tool)}
+    trace = lab.record([*counting(lab), *lab.program(source)], env=env)
+    assert names(trace) == ["k"] and waited(trace) <= 200
+
+
+@pytest.mark.parametrize("kineto", ["libtorch_cpu.so", "libtorch_hidden.so"])
+@pytest.mark.parametrize("command", ["run", "record"])
+def test_torch_profiler_is_not_shut_out(lab, rocm, kineto, command):
+    source = """
+        import amd
+        amd.load_profiler(); amd.kineto.ensure_registered()
+        amd.start(); amd.start_profiler(); amd.launch("both", MS); amd.wait()
+        print(amd.stop_profiler(), *sorted(amd.hip.tools()))"""
+    env = rocm | {"SIM_KINETO": kineto}
+    if command == "record":
+        result = lab.record(source, env=env)
+        assert names(result) == ["both"]
+    else:
+        result = lab.gpufetto("run", "--", *lab.program(source), env=env)
+    assert result.stdout == "1 gpufetto kineto\n"
+
+
+def test_a_job_script_of_the_first_release_names_us_as_a_tool(lab, rocm):
+    lab.start_traced()
+    printed = lab.gpufetto("run", "--", "printenv", "CUDA_INJECTION64_PATH")
+    env = rocm | {"ROCP_TOOL_LIBRARIES": printed.stdout.strip()}
+    program = lab.dormant(START + "hip.load('k')", env=env, under=[])
+    lab.wait_for_producers()
+    session = lab.session()
+    program.do("hip.launch(0), hip.sync()")
+    assert names(session.stop().load()) == ["k"]
+
+
+def test_a_program_under_address_sanitizer_runs_with_the_preload(lab, latest):
+    (lab.folder / "main.c").write_text("int main(void) { return 7; }")
+    program = compile_c(lab.folder / "main.c", lab.folder / "main", "-fsanitize=address")
+    script = f"echo $LD_PRELOAD; exec setarch --addr-no-randomize {program}"
+    env = latest | {"ASAN_OPTIONS": "detect_leaks=0"}
+    assert "libgpufetto" in lab.gpufetto("run", "--", "sh", "-c", script, env=env, status=7).stdout
+
+
+def test_only_the_kernels_names_are_followed_between_sessions(lab, rocm):
+    lab.start_traced()
+    program = lab.dormant(START + "hip.load('early'); hip.launch(0)", env=rocm)
+    assert program.do("hip.sdk().sim_contexts_on()") == "1"
+    lab.wait_for_producers()
+    session = lab.session()
+    program.do("hip.launch(0), hip.sync()")
     assert [item.name for item in session.stop().load().work()] == ["early"]
-    assert program.do("hip.sdk.sim_contexts_on()") == "1"
+    assert program.do("hip.sdk().sim_contexts_on()") == "1"
+
+
+# Finding the SDK
+
+
+@pytest.fixture
+def bundled(lab, builds):
+    """A wheel's own HIP and register library, with no SDK."""
+    site = f"lib/python3.{sys.version_info.minor}/site-packages"
+    folder = lab.folder / "venv" / site / "torch/lib"
+    amd.copy_without_sdk(amd.installation(builds, 7), folder)
+    return {"SIM_ROCM": str(folder), "VIRTUAL_ENV": str(lab.folder / "venv")}
+
+
+@pytest.mark.parametrize(
+    ("place", "name"),
+    [
+        ("{wheel}", amd.SDK),
+        ("{wheel}", f"{amd.SDK}.1"),
+        ("{wheel}/../../_rocm_sdk_core/lib", f"{amd.SDK}.1"),
+        ("{lab}/rocm/lib", f"{amd.SDK}.1"),
+        ("{lab}/searched", f"{amd.SDK}.1"),
+    ],
+    ids=["pytorch", "versioned", "therock", "rocm_path", "library_path"],
+)
+def test_the_sdk_is_found_where_users_have_it(lab, builds, bundled, place, name):
+    folder = (lab.folder / place.format(wheel=bundled["SIM_ROCM"], lab=lab.folder)).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(amd.installation(builds, 7) / amd.SDK, folder / name)
+    env = {"ROCM_PATH": f"{lab.folder}/rocm", "LD_LIBRARY_PATH": f"{lab.folder}/searched"}
+    trace = lab.record(ONE_KERNEL, env=bundled | env)
+    assert names(trace) == ["k"] and f"from {folder / name}" in trace.notices()
+
+
+def test_the_setting_names_the_sdk(lab, builds, bundled):
+    sdk = amd.installation(builds, 7) / amd.SDK
+    trace = lab.record(ONE_KERNEL, "--set", f"rocprofiler_library={sdk}", env=bundled)
+    assert names(trace) == ["k"]
+
+
+@pytest.mark.parametrize("sdk", ["absent", "of another release", "damaged"])
+def test_a_wheel_with_no_usable_sdk_runs_as_it_does_alone(lab, builds, bundled, sdk):
+    if sdk == "of another release":
+        bundled["ROCM_PATH"] = amd.environment(builds, 6)["ROCM_PATH"]
+    elif sdk == "damaged":
+        (lab.folder / bundled["SIM_ROCM"] / amd.SDK).write_text("not a library")
+    result = lab.gpufetto("run", "--", *lab.program(ONE_KERNEL), env=bundled)
+    assert (result.stdout, result.stderr) == ("done\n", "")
+    result = lab.run(*lab.record_command(ONE_KERNEL), env=bundled)
+    assert result.stdout == "done\n" and result.stderr.count(amd.REMEDY) == 1
+
+
+def test_the_variable_that_makes_the_sdk_a_must_is_never_set(lab, latest):
+    exported = lab.gpufetto("env", env=latest).stdout
+    assert "LD_PRELOAD" in exported and "ROCP" not in exported
+
+
+def test_doctor_does_not_accept_a_hip_that_no_tool_can_see(lab, latest):
+    (lab.folder / "hip.c").write_text("int hipInit(void) { return 0; }")
+    compile_c(lab.folder / "hip.c", lab.folder / "lib/libamdhip64.so.7")
+    assert "ok      HIP " in lab.gpufetto("doctor", env=latest).stdout
+    said = lab.gpufetto("doctor", env={"ROCM_PATH": str(lab.folder)}).stdout
+    assert "missing HIP " in said and "built without rocprofiler-register" in said
+
+
+def test_programs_that_it_starts_are_traced(lab, rocm):
+    source = """
+        import subprocess
+        hip.load("k"); hip.launch(0)
+        if len(sys.argv) == 1:
+            subprocess.run([sys.executable, "-S", __file__, "child"], check=True)"""
+    assert len({item.upid for item in record(lab, rocm, source).work()}) == 2
 
 
 @pytest.mark.parametrize(
@@ -147,31 +339,31 @@ def test_tracing_starts_and_stops_with_sessions_and_earlier_names_are_known(lab,
         "configure_external_correlation_id_request_service",
     ],
 )
-def test_a_failing_sdk_makes_the_backend_inert(lab, builds, function):
-    env = {"SIM_SDK": str(builds.rocm(7)), "SIM_FAIL": function}
+def test_a_failing_sdk_makes_the_backend_inert(lab, latest, function):
+    env = latest | {"SIM_FAIL": function}
     result = lab.run(*lab.record_command(START + "hip.launch(0); sys.exit(7)"), env=env, status=7)
     assert result.stderr.count("HIP is not traced: rocprofiler-sdk gave status 1") == 1
 
 
-def test_two_vendors_in_one_process(each, builds):
+def test_two_vendors_in_one_process(each, latest):
     source = "init(); hip.load('amd'); launch('nvidia'); hip.launch(0x700); time.sleep(0.01)"
-    trace = record(each, {"SIM_SDK": str(builds.rocm(7))}, source)
+    trace = record(each, latest, source)
     assert trace.arrows() == [("cudaLaunchKernel", "nvidia"), ("hipLaunchKernel", "amd")]
     assert len({item.gpu for item in trace.work()}) == 2
 
 
-def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, sdk):
+def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, rocm):
     path = REAL_TRACES / "amd-mi350x-rocprofv3.json.gz"
     if not path.exists():
         pytest.skip(f"{path.name} is not here")
     trace = record(
         lab,
-        sdk,
+        rocm,
         f"""
         import gzip, json
         (data,) = json.load(gzip.open({str(path)!r}))["rocprofiler-sdk-tool"]
         for symbol in data["kernel_symbols"]:
-            hip.sdk.sim_load_kernel(u64(symbol["kernel_id"]), symbol["kernel_name"].encode())
+            hip.runtime.sim_load_kernel(u64(symbol["kernel_id"]), symbol["kernel_name"].encode())
         records = data["buffer_records"]["kernel_dispatch"]
         # Ahead of the clock, so that no kernel comes before its launch.
         shift = now() + 20_000 * MS - min(record["start_timestamp"] for record in records)
@@ -179,7 +371,7 @@ def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, sdk):
             info, stream = record["dispatch_info"], record["stream_id"]["handle"] << 8
             at = [record["start_timestamp"] + shift, record["end_timestamp"] + shift]
             hip.launch(stream, kernel=info["kernel_id"], queue=info["queue_id"]["handle"], at=at)
-            wait_for(lambda: hip.sdk.sim_buffered() < 8000)
+            time.sleep(0.00005)
         print(shift)""",
     )
     (data,) = json.loads(gzip.decompress(path.read_bytes()))["rocprofiler-sdk-tool"]

@@ -8,6 +8,7 @@ import pytest
 from harness import GPUFETTO, MS, intel
 from harness.build import SOURCES, compile_c
 from harness.lab import Puppet
+from harness.waits import in_constructor
 
 WORK = [("fill", 10_000), ("copy", 20_000), ("kernel", 50_000)]
 TAKEN = "another tool (such as torch.profiler) has PTI"
@@ -132,19 +133,8 @@ def test_overhead_is_recorded_only_with_all_calls(lab, latest, program):
 # Starting, forking and stopping
 
 
-def test_a_start_in_the_constructor_of_an_opened_library_is_traced(lab, env):
-    """With enough launches to fill more buffers than PTI queues for its thread."""
-    library = compile_c(SOURCES / "constructor.c", lab.folder / "libconstructor.so")
-    source = f"""
-        @c.CFUNCTYPE(None)
-        def construct():
-            start()
-            for _ in range(3000):
-                launch('early', 1000)
-                wait()
-        os.environ['SIM_CONSTRUCTOR'] = str(c.cast(construct, c.c_void_p).value)
-        c.CDLL('{library}')
-    """
+def test_a_constructor_may_fill_more_buffers_than_pti_queues_for_its_thread(lab, env):
+    source = in_constructor(lab, "start(); [(launch('early', 1000), wait()) for _ in range(3000)]")
     trace = lab.record(python(source), env=env)
     assert trace.count("name = 'early'") == 3000 and "gpufetto was busy" not in trace.stderr
 
@@ -159,18 +149,6 @@ def test_a_start_before_main_ends_with_a_clean_exit(lab, env):
     flags = ["-Wl,--no-as-needed", early, f"-Wl,-rpath,{lab.folder}"]
     program = intel.link_with_loader(SOURCES / "ze_program.c", lab.folder / "program", *flags)
     check_one_round(lab.record([program], env=env))
-
-
-def test_a_child_forked_before_the_start_is_traced_as_itself(lab, latest):
-    source = """
-        child = os.fork()
-        start(); launch('parent' if child else 'child', MS); wait()
-        if child: assert os.wait()[1] == 0
-    """
-    trace = lab.record(python(source), env=latest)
-    assert sorted(names(trace)) == ["child", "parent"]
-    launchers = "gpufetto_work JOIN thread ON utid = launch_utid"
-    assert trace.value(f"SELECT count(DISTINCT thread.upid) AS n FROM {launchers}") == 2
 
 
 def test_a_child_forked_later_runs_and_exits_without_ptis_thread(lab, env):

@@ -76,15 +76,10 @@ impl Injection {
 
     /// Has every process load our library as it starts.
     pub fn preload(&mut self) {
-        self.join("LD_PRELOAD");
+        self.append("LD_PRELOAD", &self.library.clone());
         // AddressSanitizer stops a program with any library ahead of it, in case that replaces
         // `malloc`. Ours does not.
         self.append("ASAN_OPTIONS", "verify_asan_link_order=0");
-    }
-
-    /// Adds our library to a list of tools.
-    pub fn join(&mut self, name: &'static str) {
-        self.append(name, &self.library.clone());
     }
 }
 

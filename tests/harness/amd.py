@@ -2,13 +2,18 @@
 
 import functools
 import pathlib
+import platform
 import shutil
 import tempfile
 
+from . import DEPS
 from .build import SOURCES, compile_c
 
 REMEDY = "install rocprofiler-sdk"
+TRACING_LIBRARY = "rocprofiler-sdk"
 SDK = "librocprofiler-sdk.so"
+# The older of the two ROCTx libraries, as AMD wrote it.
+OLD_ROCTX = DEPS / f"debian/root/usr/lib/{platform.machine()}-linux-gnu/libroctx64.so.4"
 
 
 @functools.cache

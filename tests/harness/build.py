@@ -53,8 +53,3 @@ class Builds:
             compile_c(SOURCES / "cupti.c", output, *includes, driver, f"-Wl,-rpath,{driver.parent}")
         compile_c(SOURCES / "nvtx_user.c", self.folder / "libnvtx_user.so", "-isystem", CUDA_13)
         return self.folder
-
-    @functools.cache  # noqa: B019 (there is one of these, for the whole run)
-    def rocm(self, major):
-        output = self.folder / f"rocm-{major}/librocprofiler-sdk.so.{major - 6}"
-        return compile_c(SOURCES / "rocprofiler_sdk.c", output, f"-DROCM={major}", "-Wl,-Bsymbolic")

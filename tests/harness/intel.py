@@ -10,6 +10,7 @@ from . import DEPS
 from .build import SOURCES, compile_c
 
 REMEDY = "pip install intel-pti"
+TRACING_LIBRARY = "PTI"
 HEADERS = DEPS / "debian/root/usr/include"
 LOADER = DEPS / "level-zero/env/lib/libze_loader.so.1"
 SYCL = DEPS / "sycl"

@@ -9,6 +9,7 @@ RUNTIMES_LOOK_FOR = {
     "InitializeInjection",
     "InitializeInjectionNvtx2",
     "rocprofiler_configure",
+    "rocprofiler_set_api_table",
     "zeInit",
     "zeInitDrivers",
     "xptiTraceInit",

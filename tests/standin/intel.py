@@ -78,6 +78,9 @@ def profiler():
     return c.CDLL(os.environ["SIM_PTI_PROFILER"])
 
 
+load_profiler = profiler
+
+
 def start_profiler():
     profiler().start_profiler()
 

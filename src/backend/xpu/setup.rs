@@ -37,7 +37,7 @@ fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), Strin
         (DISPATCHER, pti.dispatcher),
         (subscriber::LINK_NAME, PathBuf::from(&injection.library)),
     ])?;
-    injection.join("LD_PRELOAD");
+    injection.preload();
     injection.append("LD_LIBRARY_PATH", &links.to_string_lossy());
     injection.set(locate::VARIABLE, pti.view.to_string_lossy().into_owned());
     subscriber::subscribe(injection, &links);
