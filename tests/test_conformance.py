@@ -93,11 +93,15 @@ def test_a_second_tool_works_while_we_are_dormant(lab, machine):
 
 
 def test_a_second_tool_gets_its_work_while_we_record(lab, machine):
-    """It may get ours too, since CUPTI has one buffer for all."""
-    body = f"gpu.load_profiler(); gpu.start(); step('ours'); time.sleep(0.3); print({PROFILE})"
+    """It may get ours too, since CUPTI has one buffer for all. There, only silence tells us."""
+    body = """
+        gpu.load_profiler(); gpu.start(); step('ours'); time.sleep(0.3)
+        gpu.start_profiler()
+        for _ in range(12): step('theirs'); time.sleep(0.1)
+        print(gpu.stop_profiler())"""
     trace = lab.record(machine.source(body), env=machine.env, clean=False)
-    assert int(trace.stdout) >= 1 and "ours" in names(trace)
-    assert "theirs" in names(trace) or "another tool" in trace.notices()
+    assert int(trace.stdout) >= 12 and "ours" in names(trace)
+    assert names(trace).count("theirs") == 12 or "another tool" in trace.notices()
 
 
 def test_without_the_tracing_library_the_program_runs_and_record_has_the_remedy(lab, machine):

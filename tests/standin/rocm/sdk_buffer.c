@@ -77,9 +77,12 @@ int rocprofiler_flush_buffer(uint64_t id) {
 /* instance::emplace. */
 void emplace(uint64_t id, uint32_t kind, const void *record, size_t size) {
   struct buffer *buffer = &buffers[id];
-  struct half *half;
   pthread_mutex_lock(&lock);
-  while ((half = &buffer->halves[buffer->index % 2])->used + size > half->capacity && buffer->policy == LOSSLESS) flush(buffer, 1);
+  struct half *half = &buffer->halves[buffer->index % 2];
+  while (half->used + size > half->capacity && buffer->policy == LOSSLESS) {
+    flush(buffer, 1);
+    half = &buffer->halves[buffer->index % 2];
+  }
   if (half->capacity < size) {
     /* 0.4 throws, and nothing catches it. 1.0 logs, and does not count the record. */
     if (ROCM < 7) fatal("buffer too small");

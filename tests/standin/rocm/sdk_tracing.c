@@ -29,7 +29,12 @@ static struct hsa_table hsa;
 static struct roctx_table roctx;
 
 int rocprofiler_create_context(uint64_t *id) { CONFIGURING; return *id = context_count++, 0; }
-int rocprofiler_start_context(uint64_t id) { MAY_FAIL; return fini_status ? LOCKED : (contexts[id].is_on = 1, 0); }
+int rocprofiler_start_context(uint64_t id) {
+  MAY_FAIL;
+  if (fini_status) return LOCKED;
+  contexts[id].is_on = 1;
+  return 0;
+}
 
 /* context/context.cpp, stop_context: one that is not on is not found. */
 int rocprofiler_stop_context(uint64_t id) { MAY_FAIL; return contexts[id].is_on ? contexts[id].is_on = 0 : CONTEXT_NOT_FOUND; }
@@ -165,7 +170,9 @@ static void submit(const struct hip_work *work, void (*)(void *), void *) {
     is_seen |= session.sees[i] = contexts[i].is_on && contexts[i].buffered >> kind & 1;
     if (session.sees[i] && contexts[i].tagged >> kind & 1) contexts[i].request_tag(gettid(), i, kind, 0, current_call, &session.tags[i], NULL);
   }
-  if (is_seen) in_flight++, hsa.submit(work, complete, memcpy(malloc(sizeof session), &session, sizeof session));
+  if (!is_seen) return;
+  in_flight++;
+  hsa.submit(work, complete, memcpy(malloc(sizeof session), &session, sizeof session));
 }
 
 uint64_t sim_in_flight(void) { return in_flight; }
