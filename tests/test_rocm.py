@@ -227,8 +227,8 @@ def test_torch_profiler_is_not_shut_out(lab, rocm, kineto, command):
 
 def test_a_job_script_of_the_first_release_names_us_as_a_tool(lab, rocm):
     lab.start_traced()
-    printed = lab.gpufetto("run", "--", "printenv", "CUDA_INJECTION64_PATH")
-    env = rocm | {"ROCP_TOOL_LIBRARIES": printed.stdout.strip()}
+    library = lab.gpufetto("run", "--", "printenv", "GPUFETTO_LIBRARY").stdout.strip()
+    env = rocm | {"GPUFETTO_LIBRARY": library, "ROCP_TOOL_LIBRARIES": library}
     program = lab.dormant(START + "hip.load('k')", env=env, under=[])
     lab.wait_for_producers()
     session = lab.session()

@@ -5,12 +5,12 @@
 //! can then load a library, or even get going, so waiting for one would be in vain.
 
 use std::collections::HashMap;
-use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use super::environment::{self, Assignment};
 use super::recording::{Owner, Request};
@@ -31,7 +31,7 @@ use crate::sink::traced::{Address, spawn_producer};
 
 /// To learn whether `traced` has a session running. With `START_WAIT`, the 200 ms that we promise.
 const HANDSHAKE_WAIT: Duration = Duration::from_millis(150);
-/// For a turn, as a GPU's runtime starts.
+/// For a turn, as a GPU's runtime starts. What the handshake has not used comes on top.
 pub const START_WAIT: Duration = Duration::from_millis(50);
 /// For a turn or an answer, when the program has asked for something. It usually takes no time.
 pub const REQUEST_WAIT: Duration = Duration::from_secs(3);
@@ -56,6 +56,7 @@ pub struct Runtime {
     started: Once,
     injected: Once,
     registered: AtomicBool,
+    unused_handshake_wait: Mutex<Duration>,
     exited: AtomicBool,
     /// Where the outcomes of the program's own recordings arrive.
     files: Mutex<HashMap<u64, Receiver<io::Result<()>>>>,
@@ -108,6 +109,7 @@ impl Runtime {
             started: Once::new(),
             injected: Once::new(),
             registered: AtomicBool::new(false),
+            unused_handshake_wait: Mutex::default(),
             exited: AtomicBool::new(false),
             files: Mutex::default(),
             inbox: Mutex::new(Some(inbox)),
@@ -155,6 +157,7 @@ impl Runtime {
 
     /// Returns once the backend is collecting, if a session is under way.
     pub fn add_backend(&self, backend: impl Backend + 'static, patience: Duration) {
+        let patience = patience + mem::take(&mut *lock(&self.unused_handshake_wait));
         let is_done = self.perform(Command::AddBackend(Box::new(backend)), patience);
         if !is_done && intake::recording().is_some() {
             self.intake.warn("the first GPU work may be missing: gpufetto was busy".into());
@@ -176,10 +179,12 @@ impl Runtime {
         self.send(Command::AwaitTraced(Box::new(settings), done));
         let commands = self.commands.clone();
         let report = move |event| commands.send(Command::Traced(event)).is_ok();
+        let began = Instant::now();
         match spawn_producer(Address::from_environment(), report) {
             Ok(()) => drop(settled.recv_timeout(HANDSHAKE_WAIT)),
             Err(error) => os::warn(&format!("cannot connect to traced: {error}")),
         }
+        *lock(&self.unused_handshake_wait) = HANDSHAKE_WAIT.saturating_sub(began.elapsed());
     }
 
     /// Starts a recording, and returns its handle.

@@ -62,7 +62,9 @@ pub struct Worker {
 
 /// The worker's thread. Between its turns, the program's threads may take one.
 pub fn serve(worker: &Turns<Worker>, commands: &Receiver<Command>) {
-    let mut command = None;
+    // A turn with nothing to do would only stand in the way of the thread that is starting us.
+    let Ok(first) = commands.recv() else { return };
+    let mut command = Some(first);
     while let Some(mut turn) = worker.take(Duration::MAX) {
         turn.step(command);
         turn.detach(false);
