@@ -89,7 +89,8 @@ fn why_empty(
         _ if ended_early => "the program ended before --delay was over".to_owned(),
         _ if summaries.is_empty() => {
             "no process started CUDA, HIP or Level Zero while recording was on. A container \
-            or sudo in the command hides it from us; `gpufetto doctor` checks this machine"
+            or sudo in the command hides it from us, and so do some builds of HIP; `gpufetto \
+            doctor` checks this machine"
                 .to_owned()
         }
         _ if totals[Count::VendorLossUnknown] > 0 => {
