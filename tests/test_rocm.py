@@ -174,7 +174,8 @@ def test_a_record_that_comes_after_its_session_is_counted_there_and_not_in_the_n
     lab.wait_for_producers()
     session = lab.session()
     program.do("hip.launch(0, duration=8000 * MS)")
-    assert session.stop().load(clean=False).totals()["lost_in_flight"] == 1
+    trace = session.stop().load(clean=False)
+    assert trace.totals()["lost_in_flight"] == 1 and "got no kernel" not in trace.notices()
     session = lab.session()
     program.do("hip.launch(0, kernel=2), hip.sync()")
     assert [item.name for item in session.stop().load().work()] == ["next"]

@@ -155,7 +155,8 @@ impl Recording {
     pub fn finish(mut self, now: Nanos) {
         self.pipeline.drain(now);
         let counts = self.pipeline.counts();
-        let missing = counts[Count::LaunchesWithoutWork];
+        let missing =
+            counts[Count::LaunchesWithoutWork].saturating_sub(counts[Count::LostInFlight]);
         // A few are normal: a graph captured since before the session, or work still queued.
         if missing > counts[Count::Kernels] / 2 && !self.pipeline.sink().is_closed() {
             self.warn(format!(
