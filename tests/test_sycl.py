@@ -40,12 +40,8 @@ class Machine:
             assert [(k.name, k.dur) for k in trace.work("kind = 'kernel'")] == [("gemm", 3 * MS)]
 
         # Which of the work each wait was for. Releasing a queue may wait once more.
-        first, second, last = (item.id for item in trace.work("kind != 'barrier'"))
-        waits = trace.tuples("""
-            SELECT DISTINCT slice_out, coalesce(parent.name, b.name) AS name
-            FROM flow JOIN gpufetto_work w ON w.id = slice_out JOIN slice b ON b.id = slice_in
-            LEFT JOIN slice parent ON parent.id = b.parent_id AND b.name = 'resumed'
-            ORDER BY w.ts""")
+        first, second, last = (item.name for item in trace.work("kind != 'barrier'"))
+        waits = list(dict.fromkeys(intel.waits(trace)))
         blocking_copy = [(second, EVENT_WAIT)] if self.program == "dpctl" else []
         assert waits == [(first, EVENT_WAIT), *blocking_copy, (last, QUEUE_WAIT[self.adapter])]
         assert trace.slices("Event wait") and trace.slices("urQueueFinish")

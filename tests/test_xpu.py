@@ -41,10 +41,6 @@ def names(trace):
     return [item.name for item in trace.work()]
 
 
-def waits(trace):
-    return [arrow for arrow in trace.arrows() if arrow[1].endswith("Synchronize")]
-
-
 def check_one_round(trace):
     work = trace.work("kind != 'barrier'")
     assert [(item.kind, item.dur) for item in work] == WORK
@@ -103,9 +99,9 @@ def test_a_dormant_program_has_not_loaded_pti(lab, latest):
 # Waits, and what is left out
 
 
-def test_the_waits_of_a_linked_program_have_arrows(lab, env, program):
-    trace = lab.record([program], env=env)
-    assert waits(trace) == [("gemm", LIST_WAIT), ("gemm", "zeEventHostSynchronize")]
+def test_the_waits_of_a_linked_program_have_arrows(each, env, program):
+    trace = each.record([program], env=env)
+    assert intel.waits(trace) == [("gemm", "zeEventHostSynchronize"), ("gemm", LIST_WAIT)]
 
 
 def test_an_arrow_starts_at_the_work_that_was_waited_for_and_not_at_the_latest(lab, env):
@@ -119,7 +115,7 @@ def test_an_arrow_starts_at_the_work_that_was_waited_for_and_not_at_the_latest(l
         wait()
     """
     trace = lab.record(python(source), env=env)
-    assert waits(trace) == [("follows", LIST_WAIT), ("signals", "zeEventHostSynchronize")]
+    assert intel.waits(trace) == [("signals", "zeEventHostSynchronize"), ("follows", LIST_WAIT)]
     assert trace.totals().get("unresolved_waits", 0) == 0
 
 
@@ -179,11 +175,11 @@ def test_a_stop_collects_work_that_nobody_waits_for_and_counts_what_is_unfinishe
     puppet.finish()
 
 
-@pytest.mark.parametrize("host_calls", ["chosen", "none"])
-def test_an_exit_collects_finished_work_and_counts_the_rest(lab, latest, host_calls):
+@pytest.mark.parametrize("host_calls, shown", [("default", ["(unfinished kernel)"]), ("none", [])])
+def test_an_exit_collects_finished_work_and_counts_the_rest(lab, latest, host_calls, shown):
     source = "start(); launch('short', 1000); launch('endless', 10**12); time.sleep(0.01)"
     trace = lab.record(python(source), "--set", f"host_calls={host_calls}", env=latest)
-    assert (names(trace), trace.totals()["unfinished"]) == (["short", "(unfinished kernel)"], 1)
+    assert (names(trace), trace.totals()["unfinished"]) == (["short", *shown], 1)
     assert "zeEventQueryStatus" not in trace.calls() and "zeEventHostSignal" not in trace.calls()
 
 
