@@ -12,7 +12,11 @@ EVENT_WAIT = "zeEventHostSynchronize"
 # For each program, its work in one round: the kind, direction, size and SYCL call.
 WORK = {
     "native": [("fill", None, 128, FILL), ("copy", "HtoD", 256, COPY), ("copy", "DtoH", 64, COPY)],
-    "dpctl": [("fill", None, 256, FILL), ("copy", "HtoD", 64, COPY), ("kernel", None, None, LAUNCH)],
+    "dpctl": [
+        ("fill", None, 256, FILL),
+        ("copy", "HtoD", 64, COPY),
+        ("kernel", None, None, LAUNCH),
+    ],
 }
 # With this driver, the older adapter submits regular command lists and the newer immediate ones.
 QUEUE_WAIT = {"v1": "zeCommandQueueSynchronize", "v2": "zeCommandListHostSynchronize"}

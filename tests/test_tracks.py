@@ -206,3 +206,13 @@ def test_ranks_keep_their_names_and_come_first_beside_the_scheduler(each):
         JOIN thread_track t USING (utid) JOIN slice ON track_id = t.id
         WHERE slice.name IN ('loaded', 'cudaLaunchKernel') ORDER BY hint, slice.ts""")
     assert threads == ["cudaLaunchKernel"] * 2 + ["loaded"] * 2
+
+
+def test_the_summary_of_a_system_trace_adds_up_a_name_that_is_interned_many_times(each):
+    need_ftrace(each)
+    source = """
+        init(); time.sleep(0.3)
+        for name in "abcdefghijkl" * 500: launch(name, duration=2000 if name == "a" else 1000)
+        sync()"""
+    trace = each.record(source, "--system", clean=False)
+    assert trace.count("name = 'a'") == 500 and re.search("1.0 ms +500× +a", trace.stderr)

@@ -345,7 +345,9 @@ def test_the_preload_starts_nothing_in_a_program_without_level_zero(lab, latest)
     assert (preload.endswith("libgpufetto.so"), threads, libraries) == (True, "1", "0")
 
 
-@pytest.mark.parametrize("flags", [[], ["-fsanitize=thread", "-static-libtsan"]], ids=["plain", "tsan"])
+@pytest.mark.parametrize(
+    "flags", [[], ["-fsanitize=thread", "-static-libtsan"]], ids=["plain", "tsan"]
+)
 def test_lookups_and_destructors_are_as_without_the_preload(lab, latest, flags):
     """A sanitizer looks functions up before any constructor has run."""
     source = SOURCES / "looks_up.c"

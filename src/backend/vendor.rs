@@ -26,14 +26,16 @@ pub struct Vendor {
 /// What was looked for, and what was found or how to get it.
 pub type Finding = (&'static str, Result<String, String>);
 
+/// Makes a private folder with nothing but a link of each name to its file.
+pub type FolderOfLinks = fn(&[(&str, PathBuf)]) -> Result<PathBuf, String>;
+
 /// The environment of a program that is about to be started.
 pub struct Injection {
     /// Our shared library.
     pub library: String,
     /// The executable, unless the variables are for a whole shell.
     pub program: Option<PathBuf>,
-    /// Makes a private folder with nothing but a link of each name to its file.
-    pub link: fn(&[(&str, PathBuf)]) -> Result<PathBuf, String>,
+    pub link: FolderOfLinks,
     pub variables: Vec<(&'static str, String)>,
     /// For the user, about other tools that we push aside.
     pub warnings: Vec<String>,

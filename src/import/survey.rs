@@ -9,7 +9,7 @@ use super::merge::EndMarks;
 use super::packets::read_packets;
 use super::stream::ReadError;
 use crate::activity::{
-    Api, Counts, DeviceId, Direction, Interval, Name, Nanos, StreamId, Work, WorkKind,
+    Api, Counts, DeviceId, Direction, Interval, Name, NameCache, Nanos, StreamId, Work, WorkKind,
 };
 use crate::encode::{GPU_CLOCK, HOST_CLOCK};
 use crate::proto::collector::Summary;
@@ -40,6 +40,8 @@ pub struct Survey {
     /// The rows of the `gpu` layout, each as its sequence and its iid.
     gpu_rows: FxHashSet<(u32, u64)>,
     tallies: BTreeMap<u32, Tally>,
+    /// A tally knows a name by its address, which has to outlast fresh starts.
+    names: NameCache,
     sequences: FxHashMap<u32, Sequence>,
     running_on_cpu: FxHashMap<u32, i32>,
 }
@@ -107,7 +109,7 @@ impl Survey {
         }
         let Some(sequence) = self.sequences.get_mut(&id) else { return };
         let time = sequence.time_of(packet);
-        sequence.learn(packet);
+        sequence.learn(packet, &mut self.names);
         if let Some(process) = packet.track_descriptor.as_ref().and_then(|it| it.process.as_ref()) {
             // From inside a container, Perfetto shows the pid that `traced` saw.
             self.pids.extend(process.pid.into_iter().chain(packet.trusted_pid));
@@ -156,7 +158,7 @@ impl Sequence {
         *clock
     }
 
-    fn learn(&mut self, packet: &TracePacket) {
+    fn learn(&mut self, packet: &TracePacket, names: &mut NameCache) {
         if let Some(track) = &packet.track_descriptor
             && let Some(thread) = &track.thread
         {
@@ -166,9 +168,11 @@ impl Sequence {
         for stage in &interned.gpu_specifications {
             let is_kernel = stage.category() == RenderStageCategory::Compute;
             let kind = if is_kernel { WorkKind::Kernel } else { COPY };
-            self.stages.insert(stage.iid(), (stage.name().into(), kind));
+            self.stages.insert(stage.iid(), (names.get(stage.name().as_bytes()), kind));
         }
-        self.names.extend(interned.event_names.iter().map(|name| (name.iid(), name.name().into())));
+        for name in &interned.event_names {
+            self.names.insert(name.iid(), names.get(name.name().as_bytes()));
+        }
         for category in &interned.event_categories {
             let kinds = [WorkKind::Kernel, COPY, WorkKind::Fill, WorkKind::Barrier];
             let kind = kinds.into_iter().find(|kind| kind.name() == category.name());
