@@ -72,6 +72,16 @@ def test_a_program_is_recorded_and_exits_with_its_own_status(lab, machine):
     assert len(trace.slices("urUSMDeviceAlloc")) == 1
 
 
+def test_other_calls_inside_a_launch_do_not_make_it_two_launches(lab, builds):
+    machine = Machine(builds)
+    trace = lab.record(machine.command, "--set", "host_calls=all", env=machine.env, status=7)
+    inside = (
+        f"SELECT s.name FROM slice s JOIN slice p ON p.id = s.parent_id AND p.name = '{LAUNCH}'"
+    )
+    assert "Launch" not in trace.column(inside + " ORDER BY s.ts")[0]
+    machine.check_one_round(trace)
+
+
 def test_a_dormant_program_is_recorded_twice_through_traced(lab, machine):
     lab.start_traced()
     puppet = Puppet(lab.spawn(GPUFETTO, "run", "--", *machine.command, env=machine.env))

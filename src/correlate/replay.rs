@@ -30,8 +30,8 @@ pub struct Replay {
     pub counts: Counts,
     waits: Waits,
     ranges: Ranges,
-    /// Each thread's latest outermost call, and when it ends.
-    outermost: Recent<ThreadId, (Option<CorrelationId>, Nanos), 1024>,
+    /// Each thread's latest call that may have a driver's side.
+    outer: Recent<ThreadId, Outer, 1024>,
     /// When the launches returned that were drawn before their work had arrived.
     overdue: Recent<CorrelationId, Nanos, 4096>,
     captures: Captures,
@@ -40,6 +40,12 @@ pub struct Replay {
     stopped_at: Nanos,
     /// Work that starts later than this is left out, unless its launch is in.
     ended_at: Option<Nanos>,
+}
+
+struct Outer {
+    correlation: Option<CorrelationId>,
+    end: Nanos,
+    launches: bool,
 }
 
 impl Replay {
@@ -64,9 +70,12 @@ impl Replay {
 
     /// Whether `call` is the driver's side of a runtime call that was already seen.
     fn is_nested(&self, call: &Call) -> bool {
-        self.outermost.get(&call.thread).is_some_and(|&(correlation, end)| {
-            correlation.is_some() && correlation == call.correlation && call.time.end <= end
-        })
+        call.correlation.is_some()
+            && self.around(call).is_some_and(|outer| outer.correlation == call.correlation)
+    }
+
+    fn around(&self, call: &Call) -> Option<&Outer> {
+        self.outer.get(&call.thread).filter(|outer| call.time.end <= outer.end)
     }
 
     pub fn event(&mut self, event: &HostEvent, out: &mut impl Timeline) {
@@ -122,7 +131,12 @@ impl Replay {
             return;
         }
         let expects_work = self.expects_work(call);
-        self.outermost.insert(call.thread, (call.correlation, call.time.end));
+        let launches = call.role.launches();
+        // A launch may make other calls before the one that is its driver's side.
+        if launches || !self.around(call).is_some_and(|outer| outer.launches) {
+            let outer = Outer { correlation: call.correlation, end: call.time.end, launches };
+            self.outer.insert(call.thread, outer);
+        }
         self.follow(call, dependency, &mut links);
         if expects_work && works.is_empty() && !self.captures.may_hold(call) {
             self.counts[Count::LaunchesWithoutWork] += u64::from(call.role == Role::LaunchKernel);

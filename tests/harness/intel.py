@@ -78,12 +78,11 @@ def sycl_program(builds):
 def waits(trace):
     """The work and the call at the ends of each arrow to a wait, in the order of the work.
 
-    PTI gives a wait twice, as a call and as a synchronization of the same span. The arrow may end
-    on either.
+    PTI gives a wait twice, as a call and as a synchronization. The arrow may end on either.
     """
     return trace.tuples("""
         SELECT w.name AS work, call.name AS call
         FROM flow JOIN gpufetto_work w ON w.id = slice_out JOIN slice b ON b.id = slice_in
         JOIN slice call ON call.track_id = b.track_id AND call.name GLOB 'ze*Synchronize'
-          AND call.ts + call.dur = b.ts + b.dur AND (call.ts = b.ts OR b.name = 'resumed')
+          AND b.ts = iif(b.name = 'resumed', call.ts + call.dur, call.ts)
         ORDER BY w.ts, call.ts""")

@@ -232,7 +232,8 @@ impl Decoder {
         let id = record.u32(28)?;
         let thread = ThreadId(record.u32(36)?);
         let number = record.u32(40)?;
-        let status = record.u32(44)?;
+        // For a SYCL call, PTI 0.17 leaves here whatever was on its stack.
+        let status = if record.u32(0)? == kind::DRIVER_CALL { record.u32(44)? } else { 0 };
         let external_ids = self.external_ids.extract_if(.., |(call, _)| *call == number);
         let args = Vec::from_iter(external_ids.map(|(_, arg)| arg)).into();
         // A call that PTI cannot name may still be a launch, which its correlation id will show.
