@@ -1,5 +1,6 @@
 import functools
 import shutil
+import signal
 
 import pytest
 from harness import LIBRARY, ROOT
@@ -8,6 +9,9 @@ from harness.lab import Lab
 from harness.trace import NativeEngine, modern_processor
 
 NO_PROCESSOR = "no trace processor of v55 or later in TRACE_PROCESSOR or on PATH"
+
+# A shell's background job ignores Ctrl-C, and would pass that on to the programs that we interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

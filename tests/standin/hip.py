@@ -12,7 +12,7 @@ import time
 FOLDER = pathlib.Path(os.environ["SIM_ROCM"])
 u64 = c.c_uint64
 runtime = c.CDLL(str(FOLDER / "libgpu_code.so"))
-free_at = 0
+free_at = u64.in_dll(runtime, "sim_free_at")
 
 
 def now():
@@ -40,17 +40,13 @@ def work(kernel=1, queue=1, gpu=0, at=None, duration=10_000, threads=1024, workg
 
     With `at` it completes at once, and its record has that start and end.
     """
-    global free_at
-    if at:
-        return (kernel, queue, gpu, *at, 0, threads, workgroup)
-    start = max(free_at, now() + 1_000_000)
-    free_at = start + duration
-    return (kernel, queue, gpu, start, free_at, free_at, threads, workgroup)
+    timing = (*at, 0) if at else (0, 0, duration)
+    return (kernel, queue, gpu, *timing, threads, workgroup)
 
 
 def call(name, *arguments, works=()):
     if name.endswith("Synchronize"):
-        time.sleep(max(0, free_at - now()) / 1e9)
+        time.sleep(max(0, free_at.value - now()) / 1e9)
     flat = [value for item in works for value in item]
     runtime.sim_hip(name.encode(), (u64 * 8)(*arguments), (u64 * len(flat))(*flat), u64(len(works)))
 

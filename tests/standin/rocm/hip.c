@@ -24,7 +24,7 @@ static void *handle_signals(void *) {
 static void submit(const struct hip_work *work, void (*on_complete)(void *), void *data) {
   if (!on_complete) return;
   struct pending *pending = malloc(sizeof *pending);
-  *pending = (struct pending){work->done, on_complete, data, NULL};
+  *pending = (struct pending){work->duration ? work->end : 0, on_complete, data, NULL};
   pthread_mutex_lock(&lock);
   *last = pending, last = &pending->next;
   pthread_cond_signal(&submitted);
@@ -40,10 +40,22 @@ static void start_hsa(void) {
   pthread_create(&(pthread_t){0}, NULL, handle_signals, NULL);
 }
 
+uint64_t sim_free_at;
+
 static void call(const struct hip_call *call) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, start_hsa);
-  for (size_t i = 0; i < call->work_count; i++) hsa.submit(&call->works[i], NULL, NULL);
+  for (size_t i = 0; i < call->work_count; i++) {
+    struct hip_work work = call->works[i];
+    if (work.duration) {
+      pthread_mutex_lock(&lock);
+      uint64_t earliest = sim_clock(CLOCK_BOOTTIME) + 1000000;
+      work.start = sim_free_at > earliest ? sim_free_at : earliest;
+      sim_free_at = work.end = work.start + work.duration;
+      pthread_mutex_unlock(&lock);
+    }
+    hsa.submit(&work, NULL, NULL);
+  }
 }
 
 /* hip_api_trace.cpp, GetHipDispatchTable and GetHipCompilerDispatchTable: each table is registered at its first use. */

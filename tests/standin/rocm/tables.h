@@ -12,8 +12,9 @@
 
 #include "../sim.h"
 
-/* A dispatch, or with a kernel of 0 a copy to the host. It completes at `done`. hip.py mirrors this. */
-struct hip_work { uint64_t kernel, queue, gpu, start, end, done, threads, workgroup; };
+/* A dispatch, or with a kernel of 0 a copy to the host. With a duration it follows all earlier work, and without
+ * one it completes at once, with the start and end that it has. hip.py mirrors this. */
+struct hip_work { uint64_t kernel, queue, gpu, start, end, duration, threads, workgroup; };
 struct hip_call { const char *name; const uint64_t *arguments; const struct hip_work *works; size_t work_count; };
 
 struct hip_table { void (*call)(const struct hip_call *); };
