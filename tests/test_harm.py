@@ -10,6 +10,7 @@ import threading
 import pytest
 from harness import MS, wait_for
 from harness.lab import Puppet, finish
+from harness.nvidia import HOLD_WORKER
 
 STEADY = """
     init()
@@ -159,11 +160,15 @@ def test_ten_million_kernels_take_flat_memory(lab):
     lab.output, lab.layout = "/dev/null", "gpu"
     source = """
         init()
-        def run(rounds):
-            for _ in range(rounds):
-                storm(2000, period=2500); record(5, stream=7); wait(8, 5); launch(stream=8)"""
+        def run(batches):
+            for _ in range(batches):
+                flushes = state().flushes
+                for _ in range(10):
+                    storm(2000); record(5, stream=7); wait(8, 5); launch(stream=8)
+                # At the worker's pace, whatever the machine's speed.
+                wait_for(lambda: state().flushes > flushes)"""
     program = lab.dormant(source, under=lab.record_command([], "--no-compress"))
-    before, *peaks = (int(program.do(f"run({rounds}) or {MEMORY}")) for rounds in (0, 2500, 2500))
+    before, *peaks = (int(program.do(f"run({batches}) or {MEMORY}")) for batches in (0, 250, 250))
     # Five million kernels more would show a leak of four bytes each.
     assert peaks[1] - before < 64 and peaks[1] - peaks[0] < 16
     stderr = program.finish().stderr
@@ -174,6 +179,19 @@ def test_ten_million_kernels_take_flat_memory(lab):
         kernels + calls + lost(stderr) - int(in_sink[1] if in_sink else 0)
         == 2 * 10_005_000 + 10_000
     )
+
+
+def test_a_worker_that_falls_behind_fills_its_buffers_and_takes_no_more(lab):
+    lab.output, lab.layout = "/dev/null", "gpu"
+    source = """
+    def run(launches):
+        with worker_held():
+            storm(launches)"""
+    program = lab.dormant(HOLD_WORKER + source, under=lab.record_command([], "--no-compress"))
+    before, *peaks = (int(program.do(f"run({n}) or {MEMORY}")) for n in (0, 400_000, 2_000_000))
+    assert peaks[1] - before < 110 and peaks[1] - peaks[0] < 16
+    stderr = program.finish().stderr
+    assert "thread_buffers" in stderr and "queue" in stderr and "got no kernel" not in stderr
 
 
 def test_short_lived_threads_streams_and_names_stay_bounded(lab):

@@ -3,17 +3,7 @@
 import signal
 
 import pytest
-
-# The worker flushes CUPTI before it reads the threads' buffers, and so waits while this is held.
-HOLD_WORKER = """
-    import contextlib
-    @contextlib.contextmanager
-    def worker_held():
-        cupti().sim_hold_flushes(1); wait_for(lambda: state().flushes_held)
-        yield
-        cupti().sim_hold_flushes(0)
-        flushes = state().flushes; wait_for(lambda: state().flushes > flushes + 2)
-    n = nvtx(); init()"""
+from harness.nvidia import HOLD_WORKER
 
 
 def owners(trace):

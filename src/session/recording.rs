@@ -155,8 +155,8 @@ impl Recording {
     pub fn finish(mut self, now: Nanos) {
         self.pipeline.drain(now);
         let counts = self.pipeline.counts();
-        let missing =
-            counts[Count::LaunchesWithoutWork].saturating_sub(counts[Count::LostInFlight]);
+        let explained = counts[Count::LostInFlight] + counts[Count::LostInQueue];
+        let missing = counts[Count::LaunchesWithoutWork].saturating_sub(explained);
         // A few are normal: a graph captured since before the session, or work still queued.
         if missing > counts[Count::Kernels] / 2 && !self.pipeline.sink().is_closed() {
             self.warn(format!(
