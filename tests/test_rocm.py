@@ -123,7 +123,8 @@ def test_launches_that_name_their_stream_in_other_ways(lab, rocm):
         hip.call("hipLaunchKernelExC", c.addressof(config), works=[hip.work(2)])
         hip.call("hipDrvLaunchKernelEx", c.addressof(config), works=[hip.work(3)])
         hip.call("hipDrvMemcpy3DAsync", 0, 0x1000, works=[hip.work(0)])
-        hip.call("hipExtLaunchMultiKernelMultiDevice", works=[hip.work(4, gpu=n) for n in (0, 1)])"""
+        on_both_gpus = [hip.work(4, gpu=n) for n in (0, 1)]
+        hip.call("hipExtLaunchMultiKernelMultiDevice", works=on_both_gpus)"""
     trace = record(lab, rocm, source)
     assert names(trace) == ["plain", "extended", "driver", "Memcpy DtoH", "several", "several"]
     assert len({item.stream for item in trace.work("name != 'several'")}) == 1
@@ -187,7 +188,8 @@ def test_a_record_that_comes_after_its_session_is_counted_there_and_not_in_the_n
 def test_importing_gpu_code_starts_nothing(lab, rocm):
     source = """
         import hip
-        print(len(os.listdir("/proc/self/task")), "rocprofiler-sdk" in open("/proc/self/maps").read())
+        has_sdk = "rocprofiler-sdk" in open("/proc/self/maps").read()
+        print(len(os.listdir("/proc/self/task")), has_sdk)
         hip.load("k"); hip.launch(0)"""
     trace = lab.record([*counting(lab), *lab.program(source)], env=rocm)
     assert trace.stdout.startswith("1 False\n") and waited(trace) <= 200
