@@ -16,7 +16,7 @@ from playwright.sync_api import sync_playwright
 from . import DEPS
 
 LOAD = """async (url) => {
-  const engine = new window.Engine("test");
+  const engine = window.spareEngines.pop() ?? new window.Engine("test");
   await engine.resetTraceProcessor({tokenizeOnly: false, cropTrackEvents: false,
       ingestFtraceInRawTable: true, analyzeTraceProtoContent: false,
       ftraceDropUntilAllCpusValid: true});
@@ -81,6 +81,8 @@ class Ui:
             f"{self.url}/#!/?url={self.serve(pathlib.Path(__file__).with_name('tiny.json'))}"
         )
         page.evaluate("() => { window.Engine = window.app.trace.engine.engine.constructor }")
+        # A new engine takes longer to warm up than most tests take.
+        page.evaluate("() => { window.spareEngines = [] }")
         return page
 
     def close(self):
@@ -98,7 +100,7 @@ class WasmEngine:
         return [dict(zip(names, row, strict=True)) for row in cells]
 
     def close(self):
-        self.engine.evaluate("(engine) => engine[Symbol.dispose]()")
+        self.engine.evaluate("(engine) => { window.spareEngines.push(engine) }")
 
 
 if __name__ == "__main__":
