@@ -22,10 +22,10 @@ use gpufetto::internal::correlate::{Anchor, Correlator, Item, Timeline, WorkId, 
 use gpufetto::internal::encode::{Encoder, Layout, Style};
 use gpufetto::internal::intake::{self, CallType, Entry};
 use gpufetto::internal::os::clock;
+use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::proto::collector::Bundle;
-use gpufetto::internal::session::pipeline::Pipeline;
 use gpufetto::internal::sink::file::{FileOptions, TraceFile};
-use gpufetto::internal::sink::traced::{Address, Event, TraceWriter, spawn_producer};
+use gpufetto::internal::sink::traced::{Address, ServiceEvent, TraceWriter, spawn_producer};
 use gpufetto::internal::sink::{Full, Medium, Sink};
 use rustix::time::{ClockId, clock_gettime};
 use support::{ALL_ARRIVED, CAPTURE, allocations, next_round, process};
@@ -211,9 +211,9 @@ fn into_traced(folder: &Path, records: &[Activity]) -> std::io::Result<()> {
     spawn_producer(Address::from_environment(), move |event| report.send(event).is_ok())?;
     let connection = events
         .iter()
-        .find_map(|event| if let Event::Connected(it) = event { Some(it) } else { None });
+        .find_map(|event| if let ServiceEvent::Connected(it) = event { Some(it) } else { None });
     let buffer = events.iter().find_map(|event| {
-        if let Event::Start { buffer, .. } = event { Some(buffer) } else { None }
+        if let ServiceEvent::Start { buffer, .. } = event { Some(buffer) } else { None }
     });
     let mut encoder = Encoder::new(
         TraceWriter::new(connection.unwrap(), buffer.unwrap()),

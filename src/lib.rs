@@ -39,6 +39,7 @@ mod import;
 mod inject;
 mod intake;
 mod os;
+mod pipeline;
 mod proto;
 mod session;
 mod sink;
@@ -58,7 +59,9 @@ pub mod internal {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(activity, backend, correlate, encode, import, intake, os, proto, session, sink);
+    expose!(
+        activity, backend, correlate, encode, import, intake, os, pipeline, proto, session, sink
+    );
 }
 
 /// What `log!` expands to, here and in the command line.

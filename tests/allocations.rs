@@ -6,7 +6,7 @@ mod support;
 use gpufetto::internal::activity::Activity;
 use gpufetto::internal::backend::cuda::capture::Capture;
 use gpufetto::internal::encode::{Layout, Style};
-use gpufetto::internal::session::pipeline::Pipeline;
+use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::sink::{Full, Medium, Sink};
 use support::{ALL_ARRIVED, CAPTURE, allocations, next_round, process};
 

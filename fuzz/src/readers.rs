@@ -1,16 +1,16 @@
 //! Everything that reads bytes from outside, each driven through to the encoder.
 //! The fuzzer and `tests/properties.rs` share these. None may panic or write a broken packet.
 
-use gpufetto::internal::activity::{Activity, Api, Count, Device, DeviceId};
+use gpufetto::internal::activity::{Activity, Api, Count, Device, DeviceId, Process};
 use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda};
 use gpufetto::internal::backend::registry::Registry;
 use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
 use gpufetto::internal::backend::xpu::decode as xpu;
 use gpufetto::internal::backend::{Collection, HostCalls};
-use gpufetto::internal::encode::{Layout, Process, Style};
+use gpufetto::internal::encode::{Layout, Style};
 use gpufetto::internal::import::{Converter, Options, Survey};
+use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::proto::IpcFrame;
-use gpufetto::internal::session::pipeline::Pipeline;
 use gpufetto::internal::session::settings::{Author, Settings};
 use gpufetto::internal::sink::frame::FrameReader;
 use gpufetto::internal::sink::{Full, Medium, Packets, Sink};

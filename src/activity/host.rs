@@ -1,7 +1,7 @@
 //! What happens on the host's threads.
 
 use super::{
-    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, StreamId, ThreadId,
+    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Role, StreamId, ThreadId,
 };
 
 #[derive(Clone, Debug)]
@@ -109,45 +109,6 @@ impl Call {
             category: None,
             args: Args::default(),
         }
-    }
-}
-
-/// What a call does to the GPU's timeline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    LaunchKernel,
-    LaunchGraph,
-    /// A copy or a fill.
-    Transfer,
-    RecordEvent,
-    StreamWaitEvent,
-    /// As the two above, for all the streams of a context.
-    RecordContextEvent,
-    ContextWaitEvent,
-    SynchronizeEvent,
-    SynchronizeStream,
-    SynchronizeDevice,
-    BeginCapture,
-    EndCapture,
-    /// Creates, destroys or resets a context.
-    ChangeContext,
-    Other,
-}
-
-impl Role {
-    /// Whether such a call starts an arrow to GPU work.
-    pub fn launches(self) -> bool {
-        matches!(self, Self::LaunchKernel | Self::LaunchGraph | Self::Transfer)
-    }
-
-    /// Whether such a call is, or causes, the end of an arrow from GPU work.
-    pub fn waits(self) -> bool {
-        self.synchronizes() || matches!(self, Self::StreamWaitEvent | Self::ContextWaitEvent)
-    }
-
-    /// Whether such a call holds its thread until GPU work has ended.
-    pub fn synchronizes(self) -> bool {
-        matches!(self, Self::SynchronizeEvent | Self::SynchronizeStream | Self::SynchronizeDevice)
     }
 }
 

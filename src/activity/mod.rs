@@ -7,15 +7,19 @@ mod host;
 mod ids;
 mod kernel;
 mod name;
+mod process;
+mod role;
 mod work;
 
 pub use args::{Arg, Args, SharedArgs, Value};
 pub use count::{Count, Counts};
 pub use device::{Device, PciAddress};
-pub use host::{Call, Dependency, HostEvent, Place, RangeId, Role, Slice};
+pub use host::{Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
 pub use kernel::{Kernel, KernelCache, Launch};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
+pub use process::Process;
+pub use role::{Role, function_stem, is_blocking};
 pub use work::{Direction, GraphNode, Queue, Timing, Work, WorkKind};
 
 /// Nanoseconds of `CLOCK_BOOTTIME`, the clock of ftrace, or a length in them.

@@ -76,7 +76,7 @@ pub enum Kind {
 
 /// What the program says. None of these can fail or wait.
 #[repr(C)]
-pub enum Event<'a> {
+pub enum ProgramEvent<'a> {
     Push {
         name: Span<'a>,
         fields: Span<'a, Field<'a>>,
@@ -146,7 +146,7 @@ pub struct Answer {
 #[repr(C)]
 pub struct Table {
     pub is_recording: extern "C" fn() -> bool,
-    pub event: extern "C" fn(&Event<'_>),
+    pub event: extern "C" fn(&ProgramEvent<'_>),
     request: extern "C" fn(&Request<'_>, &mut Answer),
 }
 
@@ -200,7 +200,7 @@ extern "C" fn is_recording() -> bool {
     crate::intake::recording().is_some()
 }
 
-extern "C" fn event(event: &Event<'_>) {
+extern "C" fn event(event: &ProgramEvent<'_>) {
     os::contain((), || service::on_event(event));
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::abi::{Datum, Event, Field, Kind, Request, Span, table};
+use super::abi::{Datum, Field, Kind, ProgramEvent, Request, Span, table};
 use super::{emit, text};
 
 /// The trace's clock: nanoseconds of `CLOCK_BOOTTIME`.
@@ -46,7 +46,7 @@ impl Accelerator {
         let id = table().request(&Request::NextLaunch).unwrap_or_default();
         let start = now();
         let result = call();
-        emit(&Event::Launch { name: text(name), start, id });
+        emit(&ProgramEvent::Launch { name: text(name), start, id });
         (Launch(id), result)
     }
 
@@ -56,7 +56,7 @@ impl Accelerator {
             .args
             .iter()
             .map(|&(name, value)| Field { name: text(name), value: Datum::Int(value) });
-        emit(&Event::Work {
+        emit(&ProgramEvent::Work {
             kind: work.kind,
             name: text(work.name),
             device: self.device,

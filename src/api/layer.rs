@@ -8,7 +8,7 @@ use tracing::{Level, Subscriber};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::abi::{Datum, Event, Field, Span};
+use super::abi::{Datum, Field, ProgramEvent, Span};
 use super::{emit, is_recording, text};
 
 /// A `tracing` layer. Each time a span is entered it becomes a range, with its
@@ -52,11 +52,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for La
         let Some(span) = is_recording().then(|| context.span(id)).flatten() else { return };
         let extensions = span.extensions();
         let fields = extensions.get::<Fields>().map(Fields::borrowed).unwrap_or_default();
-        emit(&Event::Push { name: text(span.name()), fields: Span::new(&fields) });
+        emit(&ProgramEvent::Push { name: text(span.name()), fields: Span::new(&fields) });
     }
 
     fn on_exit(&self, _: &Id, _: Context<'_, S>) {
-        emit(&Event::Pop);
+        emit(&ProgramEvent::Pop);
     }
 
     fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
@@ -73,7 +73,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for La
         let mut fields = fields.borrowed();
         let level = Level::as_str(event.metadata().level());
         fields.push(Field { name: text("level"), value: Datum::Text(text(level)) });
-        emit(&Event::Mark { name: text(name), fields: Span::new(&fields) });
+        emit(&ProgramEvent::Mark { name: text(name), fields: Span::new(&fields) });
     }
 }
 

@@ -11,7 +11,7 @@ use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use abi::{Event, Request, Span, table};
+use abi::{ProgramEvent, Request, Span, table};
 
 /// Why a recording could not be started or finished. Its text names the cause.
 #[derive(Debug, thiserror::Error)]
@@ -90,7 +90,7 @@ pub fn is_recording() -> bool {
 /// Begins a range on this thread. It is also drawn on the GPU, over the work launched inside it.
 #[inline]
 pub fn range(name: &str) -> Range {
-    emit(&Event::Push { name: text(name), fields: Span::EMPTY });
+    emit(&ProgramEvent::Push { name: text(name), fields: Span::EMPTY });
     Range(PhantomData)
 }
 
@@ -102,31 +102,31 @@ pub struct Range(PhantomData<*const ()>);
 impl Drop for Range {
     #[inline]
     fn drop(&mut self) {
-        emit(&Event::Pop);
+        emit(&ProgramEvent::Pop);
     }
 }
 
 /// Marks this moment on this thread.
 #[inline]
 pub fn mark(name: &str) {
-    emit(&Event::Mark { name: text(name), fields: Span::EMPTY });
+    emit(&ProgramEvent::Mark { name: text(name), fields: Span::EMPTY });
 }
 
 /// Sets the process's counter track called `name`.
 #[inline]
 pub fn counter(name: &str, value: f64) {
-    emit(&Event::Counter { name: text(name), value });
+    emit(&ProgramEvent::Counter { name: text(name), value });
 }
 
 /// Fires a trigger in the `traced` sessions that wait for `name`, such as a flight recorder.
 ///
 /// This needs [`register`], or `gpufetto run`.
 pub fn trigger(name: &str) {
-    emit(&Event::Trigger { name: text(name) });
+    emit(&ProgramEvent::Trigger { name: text(name) });
 }
 
 #[inline]
-pub fn emit(event: &Event<'_>) {
+pub fn emit(event: &ProgramEvent<'_>) {
     (table().event)(event);
 }
 

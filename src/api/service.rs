@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use super::abi::{Datum, Event, Field, Kind, Request, Span};
+use super::abi::{Datum, Field, Kind, ProgramEvent, Request, Span};
 use crate::activity::{
     Activity, Api, Arg, Args, Call, CorrelationId, Device, DeviceId, Direction, HostEvent,
     Interval, KernelCache, Name, NameCache, Place, RangeId, Role, StreamId, Value, Work, WorkKind,
@@ -76,17 +76,17 @@ fn prepare(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
 }
 
 #[inline]
-pub fn on_event(event: &Event<'_>) {
+pub fn on_event(event: &ProgramEvent<'_>) {
     match *event {
-        Event::Push { name, fields } if fields.get().is_empty() => {
+        ProgramEvent::Push { name, fields } if fields.get().is_empty() => {
             ranges::push(name.get(), None, None)
         }
-        Event::Mark { name, fields } if fields.get().is_empty() => {
+        ProgramEvent::Mark { name, fields } if fields.get().is_empty() => {
             ranges::mark(name.get(), None, None)
         }
-        Event::Pop => ranges::pop(None),
-        Event::Counter { name, value } => ranges::counter(name.get(), value),
-        Event::Trigger { name } => {
+        ProgramEvent::Pop => ranges::pop(None),
+        ProgramEvent::Counter { name, value } => ranges::counter(name.get(), value),
+        ProgramEvent::Trigger { name } => {
             Runtime::if_started()
                 .inspect(|runtime| runtime.trigger(name_from_bytes(name.get()).to_string()));
         }
@@ -96,7 +96,7 @@ pub fn on_event(event: &Event<'_>) {
             let cached = CACHES.try_with(|caches| caches.borrow_mut().translate(event));
             let record = cached.unwrap_or_else(|_| Caches::default().translate(event));
             let is_lost = record.is_some_and(|record| !intake.submit(record));
-            if is_lost && matches!(event, Event::Push { .. }) {
+            if is_lost && matches!(event, ProgramEvent::Push { .. }) {
                 ranges::push_lost();
             }
         }
@@ -104,11 +104,11 @@ pub fn on_event(event: &Event<'_>) {
 }
 
 impl Caches {
-    fn translate(&mut self, event: &Event<'_>) -> Option<Activity> {
+    fn translate(&mut self, event: &ProgramEvent<'_>) -> Option<Activity> {
         let thread = os::thread::current();
         let time = clock::now();
         Some(Activity::Host(match *event {
-            Event::Push { name, fields } => {
+            ProgramEvent::Push { name, fields } => {
                 let id = RangeId::Nested { domain: None };
                 HostEvent::RangeBegin {
                     thread,
@@ -118,12 +118,12 @@ impl Caches {
                     args: self.args(fields),
                 }
             }
-            Event::Mark { name, fields } => {
+            ProgramEvent::Mark { name, fields } => {
                 let name = self.name(name);
                 let args = self.args(fields);
                 HostEvent::Mark { place: Place::Thread(thread), time, name, category: None, args }
             }
-            Event::Launch { name, start, id } => {
+            ProgramEvent::Launch { name, start, id } => {
                 let call = Call::new(
                     self.name(name),
                     Role::LaunchKernel,
@@ -132,7 +132,7 @@ impl Caches {
                 );
                 HostEvent::Call(Call { correlation: correlation(id), ..call })
             }
-            Event::Work {
+            ProgramEvent::Work {
                 kind,
                 name,
                 device,
@@ -163,7 +163,9 @@ impl Caches {
                     ..work
                 }));
             }
-            Event::Pop | Event::Counter { .. } | Event::Trigger { .. } => return None,
+            ProgramEvent::Pop | ProgramEvent::Counter { .. } | ProgramEvent::Trigger { .. } => {
+                return None;
+            }
         }))
     }
 

@@ -1,58 +1,13 @@
 //! Which host calls matter, for every vendor.
 //!
-//! Calls are known by the names that the vendor gives them at run time, and
-//! sorted by pattern. So a launch call that a later release adds needs no change here.
+//! Calls are known by the names that the vendor gives them at run time.
 
 use wildmatch::WildMatch;
 
 use super::{Collection, HostCalls};
-use crate::activity::Role;
+use crate::activity::{Role, function_stem, is_blocking};
 use crate::intake::CallType;
 use crate::os::per_process::PerProcess;
-
-/// Patterns for a name without its vendor's prefix and suffixes. The first match decides.
-const ROLES: &[(&str, Role)] = &[
-    ("LaunchHostFunc", Role::Other),
-    ("GraphLaunch", Role::LaunchGraph),
-    ("Graph*", Role::Other),
-    ("Launch*", Role::LaunchKernel),
-    ("*LaunchKernel*", Role::LaunchKernel),
-    ("*LaunchCooperativeKernel*", Role::LaunchKernel),
-    ("ExtLaunchMultiKernel*", Role::LaunchKernel),
-    ("Memcpy*", Role::Transfer),
-    ("Memset*", Role::Transfer),
-    ("*AppendMemoryCopy*", Role::Transfer),
-    ("*AppendMemoryFill*", Role::Transfer),
-    ("EnqueueUSM*", Role::Transfer),
-    ("EnqueueKernelLaunch*", Role::LaunchKernel),
-    ("EventHostSynchronize", Role::SynchronizeEvent),
-    ("FenceHostSynchronize", Role::SynchronizeEvent),
-    ("CommandListHostSynchronize", Role::SynchronizeStream),
-    ("CommandQueueSynchronize", Role::SynchronizeStream),
-    // Backends read the parameters of these, so their names are exact.
-    ("EventRecord", Role::RecordEvent),
-    ("EventRecordWithFlags", Role::RecordEvent),
-    ("StreamWaitEvent", Role::StreamWaitEvent),
-    ("CtxRecordEvent", Role::RecordContextEvent),
-    ("GreenCtxRecordEvent", Role::RecordContextEvent),
-    ("ExecutionCtxRecordEvent", Role::RecordContextEvent),
-    ("CtxWaitEvent", Role::ContextWaitEvent),
-    ("GreenCtxWaitEvent", Role::ContextWaitEvent),
-    ("ExecutionCtxWaitEvent", Role::ContextWaitEvent),
-    ("EventSynchronize", Role::SynchronizeEvent),
-    ("StreamSynchronize", Role::SynchronizeStream),
-    ("DeviceSynchronize", Role::SynchronizeDevice),
-    ("ThreadSynchronize", Role::SynchronizeDevice),
-    ("CtxSynchronize", Role::SynchronizeDevice),
-    ("ExecutionCtxSynchronize", Role::SynchronizeDevice),
-    ("StreamBeginCapture*", Role::BeginCapture),
-    ("StreamEndCapture*", Role::EndCapture),
-    ("*CtxCreate", Role::ChangeContext),
-    ("*CtxDestroy", Role::ChangeContext),
-    ("DeviceReset", Role::ChangeContext),
-    ("DevicePrimaryCtxReset", Role::ChangeContext),
-    ("ThreadExit", Role::ChangeContext),
-];
 
 /// Calls that programs make all the time and that never wait for a GPU.
 const NOISE: &[&str] = &[
@@ -127,16 +82,15 @@ impl Function {
         let noise =
             NOISE_PATTERNS.get_or_init(|| NOISE.iter().copied().map(WildMatch::new).collect());
         let name = without_release(vendor_name);
-        let role = role_of(name);
-        let is_noise = role == Role::Other && noise.iter().any(|noise| noise.matches(stem(name)));
-        let is_blocking =
-            role.synchronizes() || stem(name).starts_with("Memcpy") && !name.contains("Async");
+        let role = Role::of(name);
+        let is_noise =
+            role == Role::Other && noise.iter().any(|noise| noise.matches(function_stem(name)));
         let per_thread_stream =
             ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
         Self {
             call: CallType { name: name.into(), role },
             is_noise,
-            is_blocking,
+            is_blocking: is_blocking(name),
             per_thread_stream,
         }
     }
@@ -188,18 +142,6 @@ impl Registry {
     }
 }
 
-pub fn role_of(name: &str) -> Role {
-    static PATTERNS: PerProcess<Vec<(WildMatch, Role)>> = PerProcess::empty();
-    let patterns = PATTERNS.get_or_init(|| {
-        ROLES.iter().map(|&(pattern, role)| (WildMatch::new(pattern), role)).collect()
-    });
-    let stem = stem(name);
-    patterns
-        .iter()
-        .find(|(pattern, _)| pattern.matches(stem))
-        .map_or(Role::Other, |&(_, role)| role)
-}
-
 /// Drops the release that CUPTI appends, as in `_v7000`, but not a revision such as `_v2`.
 fn without_release(name: &str) -> &str {
     match name.rsplit_once("_v") {
@@ -208,13 +150,6 @@ fn without_release(name: &str) -> &str {
         }
         _ => name,
     }
-}
-
-/// `__cudaLaunchKernel_ptsz` becomes `LaunchKernel`, and `hipDrvMemcpy3D` becomes `Memcpy3D`.
-fn stem(name: &str) -> &str {
-    let name = name.trim_start_matches(|c: char| !c.is_ascii_uppercase());
-    let name = name.strip_prefix("Drv").unwrap_or(name);
-    name.split('_').next().unwrap_or(name)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Joins records that arrive in any order into one story, in bounded memory.
+//! Ties together launches, work, waits and ranges that arrive in any order, in bounded memory.
 //!
 //! Host events wait here until the work that they launched has arrived too.
 //! They then leave in time order, each launch directly followed by its work.

@@ -1,4 +1,4 @@
-//! Which range owns which work, and each range's shadow on the GPU.
+//! Which range owns which work, and each range's shadow: its copy over that work on the GPU.
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;

@@ -30,7 +30,7 @@ pub struct Replay {
     pub counts: Counts,
     waits: Waits,
     ranges: Ranges,
-    /// Each thread's latest call that may have a driver's side.
+    /// Each thread's latest call, inside which a runtime may go on to call its driver.
     outer: Recent<ThreadId, Outer, 1024>,
     /// When the launches returned that were drawn before their work had arrived.
     overdue: Recent<CorrelationId, Nanos, 4096>,
@@ -68,7 +68,7 @@ impl Replay {
             && !self.is_nested(call)
     }
 
-    /// Whether `call` is the driver's side of a runtime call that was already seen.
+    /// Whether `call` is the driver call that a runtime call, already seen, made to do its work.
     fn is_nested(&self, call: &Call) -> bool {
         call.correlation.is_some()
             && self.around(call).is_some_and(|outer| outer.correlation == call.correlation)
@@ -132,7 +132,7 @@ impl Replay {
         }
         let expects_work = self.expects_work(call);
         let launches = call.role.launches();
-        // A launch may make other calls before the one that is its driver's side.
+        // A launch stays the outer call, since it may make other driver calls before it launches.
         if launches || !self.around(call).is_some_and(|outer| outer.launches) {
             let outer = Outer { correlation: call.correlation, end: call.time.end, launches };
             self.outer.insert(call.thread, outer);
@@ -142,7 +142,7 @@ impl Replay {
             self.counts[Count::LaunchesWithoutWork] += u64::from(call.role == Role::LaunchKernel);
         }
         if arrival == Arrival::InFlight {
-            self.waits.on_blind_launch(call.time.start);
+            self.waits.on_launch_to_unknown_stream(call.time.start);
             call.correlation.inspect(|&id| self.overdue.insert(id, call.time.end));
         }
 
@@ -151,7 +151,7 @@ impl Replay {
             self.counts[Count::LostUntimed] += 1;
             links.untimed += 1;
         }
-        // A graph's work may come late in part, and must then find index 0 free.
+        // Index 0 is kept for any of a graph's work that arrives after its launch is written.
         let first_index = u32::from(works.len() > 1 || call.role == Role::LaunchGraph);
         let last_index = (first_index + works.len() as u32).saturating_sub(1);
         let correlation = match (arrival, works.len()) {

@@ -21,9 +21,9 @@ pub struct Waits {
     streams: Recent<StreamId, Queue, 4096>,
     /// A context's last work is the one that ends last.
     contexts: Recent<(Api, u32), Queue, 256>,
-    events: Recent<EventId, Event, 8192>,
-    /// When the latest launch of unknown destination was made.
-    blind_launch: Option<Nanos>,
+    events: Recent<EventId, RecordedEvent, 8192>,
+    /// When the latest launch was made whose work, and so whose stream, is not known yet.
+    unplaced_launch: Option<Nanos>,
 }
 
 /// A stream, or all the streams of a context.
@@ -54,11 +54,11 @@ struct Launched {
 }
 
 #[derive(Clone, Copy)]
-struct Event {
+struct RecordedEvent {
     record: EventRecord,
     at: Nanos,
     after: Option<Launched>,
-    blind_launch: Option<Nanos>,
+    unplaced_launch: Option<Nanos>,
 }
 
 impl Waits {
@@ -90,10 +90,10 @@ impl Waits {
                 links.awaited = self.wait_for(event, at, links)?.1;
             }
             Dependency::SynchronizeStream(stream) => {
-                links.awaited = source(self.last_on(stream), at, self.blind_launch)?;
+                links.awaited = source(self.last_on(stream), at, self.unplaced_launch)?;
             }
             Dependency::SynchronizeContext { api, context } => {
-                links.awaited = source(self.last_in(api, context), at, self.blind_launch)?;
+                links.awaited = source(self.last_in(api, context), at, self.unplaced_launch)?;
             }
             Dependency::LaunchGraph(_) => {}
         }
@@ -132,8 +132,8 @@ impl Waits {
     }
 
     /// A launch was written before its work arrived: it may be the last on any stream.
-    pub fn on_blind_launch(&mut self, at: Nanos) {
-        self.blind_launch = Some(at);
+    pub fn on_launch_to_unknown_stream(&mut self, at: Nanos) {
+        self.unplaced_launch = Some(at);
     }
 
     fn last_on(&self, stream: StreamId) -> Option<Launched> {
@@ -152,8 +152,8 @@ impl Waits {
         after: Option<Launched>,
     ) {
         let record = EventRecord { stream, correlation: call.correlation };
-        let (at, blind_launch) = (call.time.start, self.blind_launch);
-        self.events.insert(event, Event { record, at, after, blind_launch });
+        let (at, unplaced_launch) = (call.time.start, self.unplaced_launch);
+        self.events.insert(event, RecordedEvent { record, at, after, unplaced_launch });
     }
 
     fn wait_for(
@@ -164,7 +164,7 @@ impl Waits {
     ) -> Result<(Option<StreamId>, Option<Anchor>), Unresolved> {
         let event = self.events.get(&event).filter(|event| event.at <= at).ok_or(Unresolved)?;
         links.waits_on = Some(event.record);
-        Ok((event.record.stream, source(event.after, event.at, event.blind_launch)?))
+        Ok((event.record.stream, source(event.after, event.at, event.unplaced_launch)?))
     }
 }
 
@@ -172,10 +172,10 @@ impl Waits {
 fn source(
     last: Option<Launched>,
     at: Nanos,
-    blind_launch: Option<Nanos>,
+    unplaced_launch: Option<Nanos>,
 ) -> Result<Option<Anchor>, Unresolved> {
     match last {
-        _ if blind_launch > last.map(|last| last.at) => Err(Unresolved),
+        _ if unplaced_launch > last.map(|last| last.at) => Err(Unresolved),
         None => Ok(None),
         // The waiting call blocked for so long that later launches overtook it.
         Some(last) if last.at > at => Err(Unresolved),

@@ -18,9 +18,8 @@ use std::collections::VecDeque;
 
 pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
-pub use subject::Process;
 
-use crate::activity::{Count, Counts, Fact, Nanos, SharedArgs, ThreadId, Work};
+use crate::activity::{Count, Counts, Fact, Nanos, Process, SharedArgs, ThreadId, Work};
 use crate::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
 use crate::sink::Sink;

@@ -6,22 +6,13 @@ use std::fmt;
 
 use prost::Message;
 
-use crate::activity::{Api, Device, DeviceId, Name, StreamId, ThreadId};
+use crate::activity::{Api, Device, DeviceId, Name, Process, StreamId, ThreadId};
 use crate::correlate::Recent;
 use crate::proto::GpuInfo;
 use crate::proto::gpu_info::{Gpu, gpu::KeyValue};
 
 /// `GpuInfo` is a dense list, so a wild index must not be allowed to size it.
 const MAX_LISTED_GPUS: u32 = 1 << 16;
-
-#[derive(Clone, Debug, Default)]
-pub struct Process {
-    pub pid: u32,
-    /// With the rank in it. Empty if nothing is known.
-    pub name: String,
-    pub rank: Option<u32>,
-    pub labels: Vec<String>,
-}
 
 /// What a stream or a GPU is called, as in "Stream 7 nccl".
 pub struct Title<'a> {

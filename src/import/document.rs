@@ -54,7 +54,7 @@ impl Class {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Event {
+pub struct FileEvent {
     pub start: i64,
     pub duration: u64,
     pub name: Text,
@@ -75,7 +75,7 @@ pub type Track = (Text, Text);
 
 pub struct Document {
     pub strings: Strings,
-    pub events: Vec<Event>,
+    pub events: Vec<FileEvent>,
     pub tracks: Vec<Track>,
     /// What to add to the events' times to get nanoseconds since 1970.
     pub base_time: i64,
@@ -147,27 +147,27 @@ impl Document {
         ArgsPlace { shared, own }
     }
 
-    pub fn own_args(&self, event: &Event) -> Packed<'_> {
+    pub fn own_args(&self, event: &FileEvent) -> Packed<'_> {
         Packed(&self.own_args[event.args.own..])
     }
 
-    pub fn shared_args(&self, event: &Event) -> Packed<'_> {
+    pub fn shared_args(&self, event: &FileEvent) -> Packed<'_> {
         Packed(&self.shared_args[event.args.shared as usize])
     }
 
-    pub fn args(&self, event: &Event) -> impl Iterator<Item = (Text, Scalar)> {
+    pub fn args(&self, event: &FileEvent) -> impl Iterator<Item = (Text, Scalar)> {
         self.own_args(event).chain(self.shared_args(event))
     }
 
-    pub fn arg(&self, event: &Event, name: &str) -> Option<Scalar> {
+    pub fn arg(&self, event: &FileEvent, name: &str) -> Option<Scalar> {
         self.args(event).find(|&(key, _)| **self.strings.get(key) == *name).map(|(_, value)| value)
     }
 
-    pub fn number(&self, event: &Event, name: &str) -> Option<u64> {
+    pub fn number(&self, event: &FileEvent, name: &str) -> Option<u64> {
         self.strings.number(self.arg(event, name)?)
     }
 
-    pub fn text(&self, event: &Event, name: &str) -> Option<&str> {
+    pub fn text(&self, event: &FileEvent, name: &str) -> Option<&str> {
         match self.arg(event, name)? {
             Scalar::Text(text) => Some(self.strings.get(text)),
             _ => None,
@@ -175,7 +175,7 @@ impl Document {
     }
 
     #[inline]
-    pub fn correlation(&self, event: &Event) -> Option<u64> {
+    pub fn correlation(&self, event: &FileEvent) -> Option<u64> {
         let (_, value) = self.own_args(event).find(|&(key, _)| key == self.correlation_key)?;
         self.strings.number(value).filter(|&id| id != 0)
     }

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::document::{Class, Document, Event};
+use super::document::{Class, Document, FileEvent};
 use super::json::{self, Kind, Scan, Scanner, Stop, Token};
 use super::store::{Scalar, Text};
 
@@ -111,7 +111,7 @@ impl Reader {
                 .ok_or("this event's duration (`dur`) is not a number of microseconds")?,
             false => 0,
         };
-        let mut event = Event {
+        let mut event = FileEvent {
             start,
             // Profilers write -1 for what had not ended.
             duration: duration.max(0).cast_unsigned(),
@@ -141,7 +141,12 @@ impl Reader {
         Ok(())
     }
 
-    fn pair(&mut self, event: Event, pairing: Pairing, begins: bool) -> Result<(), &'static str> {
+    fn pair(
+        &mut self,
+        event: FileEvent,
+        pairing: Pairing,
+        begins: bool,
+    ) -> Result<(), &'static str> {
         let events = &mut self.document.events;
         if begins {
             self.open.entry(pairing).or_default().push(events.len());
@@ -152,9 +157,9 @@ impl Reader {
             let duration = event.start.saturating_sub(begun.start).max(0);
             let args = self.document.store_args(&self.args);
             self.document.events[index] =
-                Event { duration: duration.cast_unsigned(), args, ..begun };
+                FileEvent { duration: duration.cast_unsigned(), args, ..begun };
         } else {
-            events.push(Event { class: Class::Instant, ..event });
+            events.push(FileEvent { class: Class::Instant, ..event });
         }
         Ok(())
     }

@@ -10,12 +10,12 @@ use super::numbers::Numbers;
 use super::stream::ReadError;
 use crate::activity::{Count, Counts};
 use crate::os;
+use crate::pipeline::END_MARK;
 use crate::proto::gpu_info::Gpu;
 use crate::proto::trace_packet::SequenceFlags;
 use crate::proto::{
     BuiltinClock, GpuInfo, InternedData, Trace, TracePacket, TrackDescriptor, TrackEvent,
 };
-use crate::session::pipeline::END_MARK;
 use crate::sink::Sink;
 
 const FOREIGN: &str = "it has packets that gpufetto did not write, as a trace made with --system has; \

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::document::{Class, Document, Event};
+use super::document::{Class, Document, FileEvent};
 use super::store::Text;
 use crate::activity::{Api, Dependency, EventId, SECOND, StreamId};
 
@@ -46,7 +46,7 @@ impl Plan {
     }
 
     /// Profilers write a time of zero for work that they could not time.
-    pub fn is_untimed(&self, event: &Event) -> bool {
+    pub fn is_untimed(&self, event: &FileEvent) -> bool {
         event.start < self.span.0
     }
 
@@ -62,7 +62,7 @@ impl Plan {
                 self.foreign_launches.insert(id, pid);
             }
         }
-        let time = |event: &Event| match event.class.is_work() {
+        let time = |event: &FileEvent| match event.class.is_work() {
             true => document
                 .correlation(event)
                 .and_then(|id| launches.get(&id).copied())
@@ -78,7 +78,7 @@ impl Plan {
         let events = &document.events;
         let tracks: FxHashSet<_> =
             events.iter().filter(|e| e.class == Class::Flow).map(|e| e.track).collect();
-        let is_involved = |event: &Event| {
+        let is_involved = |event: &FileEvent| {
             matches!(event.class, Class::Slice | Class::Flow) && tracks.contains(&event.track)
         };
         let mut involved = Vec::from_iter(
@@ -91,7 +91,7 @@ impl Plan {
         let mut open: Vec<u32> = Vec::new();
         for index in involved {
             let event = &events[index as usize];
-            let is_over = |slice: &Event| {
+            let is_over = |slice: &FileEvent| {
                 slice.track != event.track
                     || slice.start.saturating_add_unsigned(slice.duration) < event.start
             };

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use super::document::{Class, Document, Event};
+use super::document::{Class, Document, FileEvent};
 use super::json::{MAX_DEPTH, Scan, Scanner, Token, too_deep, whole_from_float};
 use super::store::{Packed, Scalar, Text, pack};
 use super::stream::{ReadError, Stream};
@@ -190,7 +190,7 @@ impl Reader {
         let tid = intern(&thread);
         let track = document.track((pid, tid));
         let args = document.store_args(&args);
-        document.events.push(Event {
+        document.events.push(FileEvent {
             start: start.cast_signed(),
             duration,
             name,

@@ -12,12 +12,12 @@ use crate::activity::{
     Api, Counts, DeviceId, Direction, Interval, Name, NameCache, Nanos, StreamId, Work, WorkKind,
 };
 use crate::encode::{GPU_CLOCK, HOST_CLOCK};
+use crate::pipeline::Tally;
 use crate::proto::collector::Summary;
 use crate::proto::interned_gpu_render_stage_specification::RenderStageCategory;
 use crate::proto::trace_packet::SequenceFlags;
 use crate::proto::track_event::Type;
 use crate::proto::{FtraceEventBundle, GpuRenderStageEvent, TracePacket, TrackEvent};
-use crate::session::tally::Tally;
 
 #[derive(Default)]
 pub struct Survey {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::document::{Class, Document, Event};
+use super::document::{Class, Document, FileEvent};
 use super::numbers::Numbers;
 use super::plan::Plan;
 use super::store::{Scalar, Text};
@@ -11,7 +11,6 @@ use crate::activity::{
     Interval, Launch, Name, Place, Queue, Role, SharedArgs, Slice, StreamId, ThreadId, Timing,
     Work, WorkKind,
 };
-use crate::backend::registry::role_of;
 
 /// Args of work that we write ourselves, with the same meaning.
 const MODELLED: [&str; 3] = ["device", "stream", "queue"];
@@ -94,7 +93,7 @@ impl<'a> Translator<'a> {
     }
 
     /// The GPU that an event of a GPU's row is on.
-    pub fn device(&self, event: &Event) -> u32 {
+    pub fn device(&self, event: &FileEvent) -> u32 {
         let pid = self.document.tracks[event.track as usize].0;
         self.document.number(event, "device").or_else(|| self.trailing_number(pid)).unwrap_or(0)
             as u32
@@ -107,7 +106,7 @@ impl<'a> Translator<'a> {
 
     fn place(
         &mut self,
-        event: &Event,
+        event: &FileEvent,
         numbers: &mut Numbers,
         out: &mut impl FnMut(Activity),
     ) -> Place {
@@ -146,10 +145,10 @@ impl<'a> Translator<'a> {
         place.clone()
     }
 
-    fn call(&mut self, event: &Event, thread: ThreadId, time: Interval) -> Call {
+    fn call(&mut self, event: &FileEvent, thread: ThreadId, time: Interval) -> Call {
         let api = self.plan.api;
         let name = self.document.strings.get(event.name);
-        let role = *self.roles.entry(event.name).or_insert_with(|| role_of(name));
+        let role = *self.roles.entry(event.name).or_insert_with(|| Role::of(name));
         let id = self.document.correlation(event);
         let whole_device = self.only_device.filter(|_| role == Role::SynchronizeDevice);
         let dependency = id.and_then(|id| self.plan.dependencies.get(&id).copied());
@@ -164,7 +163,7 @@ impl<'a> Translator<'a> {
     }
 
     #[inline]
-    fn work(&mut self, event: &Event, time: Interval) -> Work {
+    fn work(&mut self, event: &FileEvent, time: Interval) -> Work {
         let document = self.document;
         let key = (event.name, event.category, event.track, event.args.shared);
         if !self.prototypes.contains_key(&key) {
@@ -186,7 +185,7 @@ impl<'a> Translator<'a> {
         work
     }
 
-    fn prototype(&self, event: &Event) -> Work {
+    fn prototype(&self, event: &FileEvent) -> Work {
         let document = self.document;
         let api = self.plan.api;
         let name = if event.name == Text::EMPTY {
@@ -222,7 +221,7 @@ impl<'a> Translator<'a> {
     }
 
     /// What Perfetto's optional GpuCompute plugin reads, beside the file's own args.
-    fn append_kernel_args(&self, event: &Event, name: &Name, args: &mut Vec<Arg>) {
+    fn append_kernel_args(&self, event: &FileEvent, name: &Name, args: &mut Vec<Arg>) {
         let document = self.document;
         if document.arg(event, "kernel_name").is_none() {
             args.push(Arg::new("kernel_name", name.clone()));
@@ -236,7 +235,7 @@ impl<'a> Translator<'a> {
         }
     }
 
-    fn counters(&self, event: &Event, time: u64, out: &mut impl FnMut(Activity)) {
+    fn counters(&self, event: &FileEvent, time: u64, out: &mut impl FnMut(Activity)) {
         let strings = &self.document.strings;
         for (key, value) in self.document.args(event) {
             let value = match value {
@@ -252,7 +251,7 @@ impl<'a> Translator<'a> {
     }
 
     #[inline]
-    fn args(&mut self, event: &Event, keep_own: impl Fn(&str) -> bool) -> Args {
+    fn args(&mut self, event: &FileEvent, keep_own: impl Fn(&str) -> bool) -> Args {
         if !self.shared_args.contains_key(&event.args.shared) {
             if self.shared_args.len() > MAX_CACHED_ARGS {
                 self.shared_args.clear();

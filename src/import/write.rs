@@ -5,17 +5,18 @@ use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
-use super::document::{Class, Document, Event};
+use super::document::{Class, Document, FileEvent};
 use super::numbers::Numbers;
 use super::plan::Plan;
 use super::store::Text;
 use super::translate::Translator;
+use crate::activity::Process;
 use crate::activity::{
     Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, Nanos, PciAddress, Place,
 };
 use crate::correlate::Horizon;
-use crate::encode::{Process, Style};
-use crate::session::pipeline::Pipeline;
+use crate::encode::Style;
+use crate::pipeline::Pipeline;
 use crate::sink::{Lent, Sink};
 
 /// How many events the correlator is given at a time.
@@ -100,13 +101,13 @@ impl Writer<'_> {
         pipeline.counts()
     }
 
-    fn is_in_window(&self, event: &Event, start: Nanos) -> bool {
+    fn is_in_window(&self, event: &FileEvent, start: Nanos) -> bool {
         let duration = if event.class == Class::Flow { 0 } else { event.duration };
         start <= *self.window.end() && start.saturating_add(duration) >= *self.window.start()
     }
 
     #[inline]
-    fn owner(&self, event: &Event) -> Text {
+    fn owner(&self, event: &FileEvent) -> Text {
         let processes = &self.plan.processes;
         let pid = self.document.tracks[event.track as usize].0;
         let launcher =
@@ -121,7 +122,7 @@ impl Writer<'_> {
 
     fn devices_in_use(&self, translator: &Translator<'_>) -> BTreeSet<u32> {
         let mut seen = rustc_hash::FxHashSet::default();
-        let on_gpu = |event: &&Event| {
+        let on_gpu = |event: &&FileEvent| {
             event.class.is_work()
                 || self.plan.gpu_pids.contains(&self.document.tracks[event.track as usize].0)
         };

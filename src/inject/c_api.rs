@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 
-use crate::api::abi::{Event, Request, Span, table};
+use crate::api::abi::{ProgramEvent, Request, Span, table};
 use crate::api::emit;
 use crate::os::{self, library};
 
@@ -31,7 +31,7 @@ fn status(answer: Option<u64>) -> i32 {
     answer.map_or(-1, |_| 0)
 }
 
-fn event(event: &Event<'_>) {
+fn event(event: &ProgramEvent<'_>) {
     os::contain((), || emit(event));
 }
 
@@ -65,28 +65,28 @@ extern "C" fn gpufetto_is_recording() -> i32 {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_range_push(name: *const c_char) {
     // SAFETY: the header asks for a string.
-    event(&Event::Push { name: unsafe { span(name) }, fields: Span::EMPTY });
+    event(&ProgramEvent::Push { name: unsafe { span(name) }, fields: Span::EMPTY });
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gpufetto_range_pop() {
-    event(&Event::Pop);
+    event(&ProgramEvent::Pop);
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_mark(name: *const c_char) {
     // SAFETY: the header asks for a string.
-    event(&Event::Mark { name: unsafe { span(name) }, fields: Span::EMPTY });
+    event(&ProgramEvent::Mark { name: unsafe { span(name) }, fields: Span::EMPTY });
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_counter(name: *const c_char, value: f64) {
     // SAFETY: the header asks for a string.
-    event(&Event::Counter { name: unsafe { span(name) }, value });
+    event(&ProgramEvent::Counter { name: unsafe { span(name) }, value });
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_trigger(name: *const c_char) {
     // SAFETY: the header asks for a string.
-    event(&Event::Trigger { name: unsafe { span(name) } });
+    event(&ProgramEvent::Trigger { name: unsafe { span(name) } });
 }

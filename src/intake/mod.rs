@@ -134,7 +134,7 @@ impl Intake {
     fn lose(&self, entry: &Entry) {
         gaps::note_lost(entry);
         match *entry {
-            // What it stands for was counted when it was lost.
+            // A gap only stands in for entries whose loss is already counted.
             Entry::RangeGap(_) => return,
             Entry::RangeEnd { time, number: Some(_), .. } => {
                 self.numbered_end_lost.fetch_max(time, Ordering::Relaxed);

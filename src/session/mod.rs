@@ -7,12 +7,10 @@
 //! ```
 
 pub mod environment;
-pub mod pipeline;
 mod recording;
 pub mod runtime;
 mod sessions;
 pub mod settings;
 mod sources;
-pub mod tally;
 mod turns;
 mod worker;

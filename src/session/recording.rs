@@ -1,14 +1,15 @@
 //! One live session: what belongs in it, and when it ends.
 
-use super::pipeline::Pipeline;
 use super::settings::Settings;
+use crate::activity::Process;
 use crate::activity::{
     Activity, Count, Fact, HostEvent, Interval, Nanos, Notice, Place, SECOND, ThreadId, Timing,
     Work, WorkKind,
 };
 use crate::correlate::Horizon;
-use crate::encode::{Layout, Process, Style};
+use crate::encode::{Layout, Style};
 use crate::os;
+use crate::pipeline::Pipeline;
 use crate::sink::Sink;
 
 /// Times further than this from the session are in some other clock.
@@ -165,7 +166,7 @@ impl Recording {
                 counts[Count::Kernels]
             ));
         }
-        // `record` learns of an uneventful process from its summary, and the trace need not.
+        // A process with nothing to show stays out of the file. `record` still gets its summary.
         if self.owner == Owner::Collector && self.pipeline.is_uneventful() {
             return self.pipeline.close_in_silence();
         }

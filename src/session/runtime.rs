@@ -16,7 +16,7 @@ use super::environment::{self, Assignment};
 use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
-use super::sources::DETACH_POLL;
+use super::sources::{DETACH_POLL, Sources};
 use super::turns::Turns;
 use super::worker::{self, Command, Worker};
 use crate::backend::Backend;
@@ -134,7 +134,8 @@ impl Runtime {
         let (Some(inbox), Some(outlet)) = (lock(&self.inbox).take(), self.intake.outlet()) else {
             return;
         };
-        let sessions = Sessions::new(self.intake, outlet);
+        let sources = Sources::new(self.intake, finish_first_at_exit);
+        let sessions = Sessions::new(self.intake, outlet, sources);
         self.worker.fill(Worker::new(sessions, self.settings.clone(), self.warnings.clone()));
         let spawned = os::thread::spawn("gpufetto", move || worker::serve(&self.worker, &inbox));
         if let Err(error) = spawned {
@@ -167,7 +168,7 @@ impl Runtime {
     /// Becomes a data source of `traced`, once. Returns when a running session has been joined.
     pub fn register(&self, settings: Settings) {
         self.connect_to_traced(settings);
-        // The worker may be in the middle of joining.
+        // Taking the worker waits for it to finish joining a session.
         self.worker.take(REQUEST_WAIT);
     }
 
@@ -212,7 +213,7 @@ impl Runtime {
         let outcome = lock(&self.files).remove(&handle);
         let outcome =
             outcome.ok_or_else(|| io::Error::other("this process has no such recording"))?;
-        // Through the queue, where the start may still be.
+        // Sent as a command, so that it cannot overtake the command that starts the recording.
         let (done, stopped) = mpsc::channel();
         self.send(Command::Stop(Owner::Program { handle }, done));
         let _ = stopped.recv_timeout(REQUEST_WAIT);
@@ -282,7 +283,7 @@ fn wake_worker() {
 
 /// Exit handlers run last to first, and ours needs the vendors' libraries alive.
 /// So it is registered again after each of them has loaded.
-pub fn finish_first_at_exit() {
+fn finish_first_at_exit() {
     os::exit::on_exit(finish_at_exit);
 }
 

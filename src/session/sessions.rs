@@ -31,9 +31,9 @@ pub struct Sessions {
 }
 
 impl Sessions {
-    pub fn new(intake: &'static Intake, outlet: Outlet) -> Self {
+    pub fn new(intake: &'static Intake, outlet: Outlet, sources: Sources) -> Self {
         Self {
-            sources: Sources::new(intake),
+            sources,
             recordings: Vec::new(),
             intake,
             outlet,
@@ -53,7 +53,7 @@ impl Sessions {
     }
 
     pub fn start(&mut self, request: Request) {
-        // What is waiting, and what was lost so far, is not the new recording's.
+        // Records and losses from before now belong to the earlier recordings alone.
         self.tick();
         log!(DEBUG, "a session starts", owner = request.owner);
         log!(TRACE, "its settings", settings = request.settings);
@@ -211,7 +211,8 @@ mod tests {
     #[test]
     fn a_stop_waits_for_work_in_flight_beside_an_accelerator_that_cannot_tell() {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
-        let mut sessions = Sessions::new(intake, intake.outlet().unwrap());
+        let mut sessions =
+            Sessions::new(intake, intake.outlet().unwrap(), Sources::new(intake, || {}));
         let flushes_left = Arc::new(AtomicU32::new(10));
         let device =
             Device::new(DeviceId { api: Api::Custom, ordinal: 0 }, "NPU".into(), "Example");

@@ -15,6 +15,8 @@ pub struct Sources {
     sources: Vec<Source>,
     /// Those whose vendor library has been loaded, with exit handlers of its own.
     started: Vec<Api>,
+    /// Called whenever one joins them.
+    after_first_start: fn(),
     detach_deadline: Nanos,
     next_try: Nanos,
 }
@@ -43,8 +45,15 @@ enum State {
 }
 
 impl Sources {
-    pub fn new(intake: &'static Intake) -> Self {
-        Self { intake, sources: Vec::new(), started: Vec::new(), detach_deadline: 0, next_try: 0 }
+    pub fn new(intake: &'static Intake, after_first_start: fn()) -> Self {
+        Self {
+            intake,
+            after_first_start,
+            sources: Vec::new(),
+            started: Vec::new(),
+            detach_deadline: 0,
+            next_try: 0,
+        }
     }
 
     /// A vendor's backend is added once, however many ways it is announced.
@@ -64,13 +73,13 @@ impl Sources {
 
     /// Starts those that are not collecting, including any that were refused before.
     pub fn start(&mut self, collection: &Collection) {
-        let intake = self.intake;
+        let Self { intake, after_first_start, .. } = *self;
         let mut started = std::mem::take(&mut self.started);
         self.each(&[State::Idle, State::Detaching], |backend| match backend.start(collection) {
             Ok(()) => {
                 if !started.contains(&backend.api()) {
                     started.push(backend.api());
-                    super::runtime::finish_first_at_exit();
+                    after_first_start();
                 }
                 State::Collecting
             }
@@ -172,7 +181,7 @@ mod tests {
     #[test]
     fn a_panic_takes_out_one_backend_and_is_reported_once() {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
-        let mut sources = Sources::new(intake);
+        let mut sources = Sources::new(intake, || {});
         sources.add(Box::new(Fake(Api::Hip)));
         sources.add(Box::new(Fake(Api::Cuda)));
         for _ in 0..2 {

@@ -14,7 +14,7 @@ use crate::backend::Backend;
 use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::sink::collector::CollectorSink;
-use crate::sink::traced::{Connection, Event, TraceWriter};
+use crate::sink::traced::{Connection, ServiceEvent, TraceWriter};
 
 /// The trigger that `trigger_on_kernel_over` fires.
 const SLOW_KERNEL_TRIGGER: &str = "gpufetto.slow_kernel";
@@ -35,7 +35,7 @@ pub enum Command {
     Assign(Assignment),
     /// Wait for the first word from the producer's thread, with these settings for its sessions.
     AwaitTraced(Box<Settings>, Done),
-    Traced(Event),
+    Traced(ServiceEvent),
     Start(Box<Request>),
     Stop(Owner, Done),
     Trigger(String),
@@ -62,7 +62,7 @@ pub struct Worker {
 
 /// The worker's thread. Between its turns, the program's threads may take one.
 pub fn serve(worker: &Turns<Worker>, commands: &Receiver<Command>) {
-    // A turn with nothing to do would only stand in the way of the thread that is starting us.
+    // The thread that starts us needs the worker first, so do not take it before there is a command.
     let Ok(first) = commands.recv() else { return };
     let mut command = Some(first);
     while let Some(mut turn) = worker.take(Duration::MAX) {
@@ -226,22 +226,22 @@ impl Worker {
         }
     }
 
-    fn on_traced(&mut self, event: Event) {
+    fn on_traced(&mut self, event: ServiceEvent) {
         match (event, self.traced.clone()) {
-            (Event::Connected(connection), _) => self.traced = Some(connection),
-            (Event::Settled, _) => self.handshake = None,
-            (Event::Disconnected, _) => {
+            (ServiceEvent::Connected(connection), _) => self.traced = Some(connection),
+            (ServiceEvent::Settled, _) => self.handshake = None,
+            (ServiceEvent::Disconnected, _) => {
                 self.traced = None;
                 self.sessions.stop(|owner| matches!(owner, Owner::Traced { .. }), STOP_PATIENCE);
             }
-            (Event::Start { instance, buffer, settings }, Some(traced)) => {
+            (ServiceEvent::Start { instance, buffer, settings }, Some(traced)) => {
                 self.start_traced(&traced, instance, buffer, &settings);
             }
-            (Event::Stop { instance }, Some(traced)) => {
+            (ServiceEvent::Stop { instance }, Some(traced)) => {
                 self.sessions.stop(|owner| owner == Owner::Traced { instance }, STOP_PATIENCE);
                 traced.notify_stopped(instance);
             }
-            (Event::Flush { request }, Some(traced)) => {
+            (ServiceEvent::Flush { request }, Some(traced)) => {
                 log!(TRACE, "traced asks for a flush", request);
                 self.sessions.tick();
                 for recording in &mut self.sessions.recordings {
@@ -249,7 +249,7 @@ impl Worker {
                 }
                 traced.acknowledge_flush(request);
             }
-            (Event::ClearIncrementalState { instances }, _) => {
+            (ServiceEvent::ClearIncrementalState { instances }, _) => {
                 for recording in &mut self.sessions.recordings {
                     if let Owner::Traced { instance } = recording.owner
                         && instances.contains(&instance)
@@ -300,6 +300,7 @@ mod tests {
     use crate::activity::Api;
     use crate::backend::{Collection, Detaching};
     use crate::intake::Intake;
+    use crate::session::sources::Sources;
     use crate::sink::{Full, Medium, Sink};
 
     /// Reports what it is told to do.
@@ -358,7 +359,7 @@ mod tests {
     #[test]
     fn a_panic_detaches_the_backends_and_a_later_session_starts() {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
-        let sessions = Sessions::new(intake, intake.outlet().unwrap());
+        let sessions = Sessions::new(intake, intake.outlet().unwrap(), Sources::new(intake, || {}));
         let (commands, inbox) = mpsc::channel();
         let turns = Turns::empty();
         turns.fill(Worker::new(sessions, Settings::default(), Vec::new()));

@@ -66,7 +66,7 @@ impl BundleSink {
                     Some(Message::End(summary)) => break Some(summary),
                     None => break None,
                 };
-                // Input that can wait is never in a hurry, however far ahead it is.
+                // Only a live recording reports its queue, for which the compressor speeds up.
                 if when_full == WhenFull::Refuse {
                     bundle.waiting = queue.len() as u32;
                 }

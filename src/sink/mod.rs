@@ -42,7 +42,7 @@ pub trait Sink {
         false
     }
 
-    /// Tries to find room for the recording's last words.
+    /// Tries to find room for the notes and counts that end a recording.
     fn make_room(&mut self) {}
 
     fn close(&mut self, _summary: &Summary) {}

@@ -5,10 +5,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use gpufetto::internal::activity::{
-    Activity, Call, HostEvent, Interval, Nanos, SECOND, Slice, Work,
+    Activity, Call, HostEvent, Interval, Nanos, Process, SECOND, Slice, Work,
 };
 use gpufetto::internal::correlate::Horizon;
-use gpufetto::internal::encode::Process;
 
 pub const CAPTURE: &[u8] = include_bytes!("../../src/bin/gpufetto/demo/h200.capture");
 /// Lets the correlator hold nothing back.

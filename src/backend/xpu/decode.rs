@@ -38,7 +38,7 @@ mod wait {
 }
 
 /// Where the fields are that all GPU work has.
-struct Layout {
+struct WorkOffsets {
     queue: usize,
     name: usize,
     pci: usize,
@@ -48,11 +48,18 @@ struct Layout {
     bytes: Option<usize>,
 }
 
-const KERNEL: Layout =
-    Layout { queue: 8, name: 24, pci: 64, uuid: 80, correlation: 56, time: 104, bytes: None };
-const COPY: Layout =
-    Layout { queue: 16, name: 32, pci: 40, uuid: 56, correlation: 80, time: 96, bytes: Some(120) };
-const PEER_COPY: Layout = Layout {
+const KERNEL: WorkOffsets =
+    WorkOffsets { queue: 8, name: 24, pci: 64, uuid: 80, correlation: 56, time: 104, bytes: None };
+const COPY: WorkOffsets = WorkOffsets {
+    queue: 16,
+    name: 32,
+    pci: 40,
+    uuid: 56,
+    correlation: 80,
+    time: 96,
+    bytes: Some(120),
+};
+const PEER_COPY: WorkOffsets = WorkOffsets {
     queue: 16,
     name: 32,
     pci: 40,
@@ -61,8 +68,15 @@ const PEER_COPY: Layout = Layout {
     time: 128,
     bytes: Some(152),
 };
-const FILL: Layout =
-    Layout { queue: 8, name: 24, pci: 32, uuid: 48, correlation: 72, time: 88, bytes: Some(112) };
+const FILL: WorkOffsets = WorkOffsets {
+    queue: 8,
+    name: 24,
+    pci: 32,
+    uuid: 48,
+    correlation: 72,
+    time: 88,
+    bytes: Some(112),
+};
 
 const SYNCHRONIZATIONS: [&str; 8] = [
     "Unknown synchronization",

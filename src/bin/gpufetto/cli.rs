@@ -118,10 +118,10 @@ pub struct RecordingArgs {
 pub struct FileArgs {
     /// How GPU work is written [default: gpu]
     #[arg(long)]
-    pub layout: Option<Layout>,
+    pub layout: Option<LayoutFlag>,
     /// What each GPU row of the gpu layout stands for [default: streams]
     #[arg(long)]
-    pub rows: Option<Rows>,
+    pub rows: Option<RowsFlag>,
     /// Write the packets as they are
     #[arg(long)]
     pub no_compress: bool,
@@ -136,7 +136,7 @@ pub struct FileArgs {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Layout {
+pub enum LayoutFlag {
     /// Perfetto's GPU model, with rows under "GPU" and work in gpu_slice. Needs Perfetto 55
     Gpu,
     /// Plain tracks, for any version of Perfetto
@@ -144,7 +144,7 @@ pub enum Layout {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Rows {
+pub enum RowsFlag {
     /// One stream of one process
     Streams,
     /// One hardware queue of one process
@@ -231,20 +231,20 @@ impl FileArgs {
     }
 }
 
-impl From<Layout> for encode::Layout {
-    fn from(layout: Layout) -> Self {
+impl From<LayoutFlag> for encode::Layout {
+    fn from(layout: LayoutFlag) -> Self {
         match layout {
-            Layout::Gpu => Self::Gpu,
-            Layout::TrackEvent => Self::TrackEvent,
+            LayoutFlag::Gpu => Self::Gpu,
+            LayoutFlag::TrackEvent => Self::TrackEvent,
         }
     }
 }
 
-impl From<Rows> for encode::RowsBy {
-    fn from(rows: Rows) -> Self {
+impl From<RowsFlag> for encode::RowsBy {
+    fn from(rows: RowsFlag) -> Self {
         match rows {
-            Rows::Streams => Self::Streams,
-            Rows::Queues => Self::Queues,
+            RowsFlag::Streams => Self::Streams,
+            RowsFlag::Queues => Self::Queues,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod claim;
 mod output;
 mod pattern;
+mod previous;
 
 use std::io;
 use std::path::Path;
@@ -11,6 +12,7 @@ use prost::Message;
 
 pub use output::{Output, is_stdout};
 pub use pattern::expand;
+pub use previous::Previous;
 
 use super::bundle::Destination;
 use super::deflate::Deflater;

@@ -27,7 +27,7 @@ const PAGE_BYTES: u32 = 32 << 10;
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 
-pub enum Event {
+pub enum ServiceEvent {
     Connected(Arc<Connection>),
     /// Every session that was already running has been announced, or there is no service.
     Settled,
@@ -51,7 +51,7 @@ pub enum Event {
 /// Reports to `report` for as long as it returns true. Nobody ever waits for this thread.
 pub fn spawn_producer(
     address: Address,
-    report: impl Fn(Event) -> bool + Send + 'static,
+    report: impl Fn(ServiceEvent) -> bool + Send + 'static,
 ) -> io::Result<()> {
     os::thread::spawn("gpufetto-traced", move || {
         let mut pause = FIRST_RETRY;
@@ -65,7 +65,7 @@ pub fn spawn_producer(
                     let Err(error) = serve(&connection, &report);
                     log!(DEBUG, "disconnected from traced: {error}");
                     connection.end();
-                    if !report(Event::Disconnected) {
+                    if !report(ServiceEvent::Disconnected) {
                         return;
                     }
                     if is_absence(&error) {
@@ -82,7 +82,7 @@ pub fn spawn_producer(
             if !settled {
                 log!(DEBUG, "waiting for traced at {address}: {error}");
             }
-            settled = settled || report(Event::Settled);
+            settled = settled || report(ServiceEvent::Settled);
             thread::sleep(pause);
             pause = SLOWEST_RETRY.min(pause * 2);
         }
@@ -100,11 +100,11 @@ fn is_absence(error: &io::Error) -> bool {
 
 fn serve(
     connection: &Arc<Connection>,
-    report: &impl Fn(Event) -> bool,
+    report: &impl Fn(ServiceEvent) -> bool,
 ) -> io::Result<std::convert::Infallible> {
     let mut incoming = Incoming::new();
     let [initialize, commands, sync] = introduce(connection, &mut incoming)?;
-    report(Event::Connected(connection.clone()));
+    report(ServiceEvent::Connected(connection.clone()));
     loop {
         let frame = incoming.next_frame(&connection.socket)?;
         let reply = match &frame.msg {
@@ -116,7 +116,7 @@ fn serve(
                 connection.transport.get_or_init(|| Transport::Socket);
             }
         } else if frame.request_id() == sync {
-            report(Event::Settled);
+            report(ServiceEvent::Settled);
         } else if frame.request_id() == commands
             && let Some(command) = decode::<GetAsyncCommandResponse>(reply)?.cmd
         {
@@ -162,7 +162,7 @@ fn obey(
     command: Cmd,
     connection: &Connection,
     incoming: &mut Incoming,
-) -> io::Result<Option<Event>> {
+) -> io::Result<Option<ServiceEvent>> {
     Ok(Some(match command {
         Cmd::SetupTracing(_) if connection.transport.get().is_some() => return Ok(None),
         Cmd::SetupTracing(setup) => {
@@ -179,12 +179,16 @@ fn obey(
             let instance = start.new_instance_id();
             let config = start.config.unwrap_or_default();
             let buffer = config.target_buffer();
-            Event::Start { instance, buffer, settings: config.legacy_config.unwrap_or_default() }
+            ServiceEvent::Start {
+                instance,
+                buffer,
+                settings: config.legacy_config.unwrap_or_default(),
+            }
         }
-        Cmd::StopDataSource(stop) => Event::Stop { instance: stop.instance_id() },
-        Cmd::Flush(flush) => Event::Flush { request: flush.request_id() },
+        Cmd::StopDataSource(stop) => ServiceEvent::Stop { instance: stop.instance_id() },
+        Cmd::Flush(flush) => ServiceEvent::Flush { request: flush.request_id() },
         Cmd::ClearIncrementalState(clear) => {
-            Event::ClearIncrementalState { instances: clear.data_source_ids }
+            ServiceEvent::ClearIncrementalState { instances: clear.data_source_ids }
         }
     }))
 }

@@ -1,8 +1,6 @@
 //! `gpufetto record`.
 
-mod collector;
 mod helper;
-mod previous;
 mod service;
 mod session;
 mod summary;
@@ -20,6 +18,7 @@ use anyhow::{Context, Result, anyhow};
 use gpufetto::internal::activity::{Interval, Nanos};
 use gpufetto::internal::os::clock;
 use gpufetto::internal::session::environment::{self, Assignment};
+use gpufetto::internal::sink::collector::Collector;
 use gpufetto::internal::sink::file::{self, Origin, Output, TraceFile};
 use tempfile::TempDir;
 
@@ -28,7 +27,6 @@ pub use service::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
 use crate::child::{Child, Ending};
 use crate::cli::RecordingArgs;
 use crate::{injection, open, say};
-use collector::Collector;
 
 pub struct Outcome {
     pub ending: Ending,

@@ -6,9 +6,9 @@ use std::io;
 
 use gpufetto::internal::activity::{Count, Counts};
 use gpufetto::internal::proto::collector::Summary;
+use gpufetto::internal::sink::collector::Collected;
 use gpufetto::internal::sink::file::Stopped;
 
-use super::collector::Collected;
 use crate::cli::RecordingArgs;
 use crate::{say, text};
 

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use gpufetto::internal::import::Survey;
 use gpufetto::internal::session::settings::{self, Author, Settings};
-use gpufetto::internal::sink::file::Output;
+use gpufetto::internal::sink::file::{Output, Previous};
 
-use super::previous::Previous;
 use super::service::{Frozen, Service};
 use super::session::Session;
 use super::{Outcome, program_stdout, summary, unwritable};

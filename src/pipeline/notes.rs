@@ -1,9 +1,10 @@
-//! What gpufetto itself says in a trace, where that adds no process to it and no time to a file.
+//! What gpufetto itself says in a trace: notices, losses and final counts.
+//!
+//! Notes are placed so that they neither list an idle process nor make a file's timeline longer.
 
 use super::Pipeline;
-use crate::activity::{Arg, Count, Nanos, Notice, Place};
+use crate::activity::{Arg, Count, Nanos, Notice, Place, Process};
 use crate::correlate::Item;
-use crate::encode::Process;
 use crate::sink::{Medium, Sink};
 
 const CATEGORY: &str = "gpufetto";
@@ -40,7 +41,7 @@ impl<S: Sink> Pipeline<S> {
     }
 
     pub(super) fn write_due_notes(&mut self, now: Nanos) {
-        // Notes wait for a record to stand beside, but a ring may be read at any moment.
+        // Notes are held until the first record, except in a ring, which may be read at any moment.
         let is_urgent = self.sink().medium() == Medium::Ring && !self.is_uneventful();
         if is_urgent || self.output.drawn_until.is_some() {
             self.write_notes(now);

@@ -29,7 +29,7 @@ impl CaptureRange {
                 }
                 return true;
             }
-            // Such work comes out of order, so only its own time can tell.
+            // Work with no launch is drawn late, when `open` no longer describes its time.
             Item::Work(work, ref links) if !links.with_launch => {
                 return self
                     .latest

@@ -5,9 +5,8 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use gpufetto::internal::sink::file::Output;
-
-use crate::say;
+use super::Output;
+use crate::os;
 
 #[derive(Default)]
 pub struct Previous(Option<PathBuf>);
@@ -29,7 +28,7 @@ impl Previous {
         if let Some(path) = self.0
             && !(succeeded && fs::remove_file(&path).is_ok())
         {
-            say!("the older trace of that name is kept as {}", path.display());
+            os::warn(&format!("the older trace of that name is kept as {}", path.display()));
         }
     }
 }

@@ -2,13 +2,14 @@
 
 mod capture_range;
 mod notes;
+mod tally;
 
 pub use notes::END_MARK;
+pub use tally::Tally;
 
-use super::tally::Tally;
-use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Name, Nanos, ThreadId};
+use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Name, Nanos, Process, ThreadId};
 use crate::correlate::{Anchor, Correlator, Horizon, Item, Timeline};
-use crate::encode::{Encoder, Process, Style};
+use crate::encode::{Encoder, Style};
 use crate::os;
 use crate::proto::collector::Summary;
 use crate::sink::Sink;
@@ -152,7 +153,7 @@ impl<S: Sink> Timeline for Output<S> {
         }
         self.drawn_until = self.drawn_until.max(Some(item.time().end));
         let anchor = self.encoder.draw(item);
-        // The range has to be seen to end, even if the sink had no room for its beginning.
+        // The correlator ends only ranges that were drawn, and the capture range must see its end.
         anchor.or_else(|| self.capture_range.as_ref().map(|_| Anchor::default()))
     }
 }

@@ -1,7 +1,4 @@
-//! A traced process's side of `gpufetto record`, which owns the file.
-//!
-//! With one writer, a process that dies cannot tear another's packets, and
-//! compression runs outside the program.
+//! A traced process's end: a sink that sends its bundles to `record`.
 
 use std::path::Path;
 use std::sync::mpsc::Receiver;
@@ -9,13 +6,13 @@ use std::{io, mem};
 
 use rustix::net::{SendFlags, SocketAddrUnix};
 
-use super::bundle::{BundleSink, Destination, WhenFull};
-use super::frame::{Outbox, append_frame};
-use super::{Full, Medium, Sink};
 use crate::os::fd::GuardedFd;
 use crate::os::process;
 use crate::proto::collector::delivery::Content;
 use crate::proto::collector::{Bundle, Delivery, Summary};
+use crate::sink::bundle::{BundleSink, Destination, WhenFull};
+use crate::sink::frame::{Outbox, append_frame};
+use crate::sink::{Full, Medium, Sink};
 
 pub struct CollectorSink {
     bundles: BundleSink,

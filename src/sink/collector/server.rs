@@ -1,4 +1,4 @@
-//! Writes what all of the command's processes send into the one file.
+//! `record`'s end: writes what all of the command's processes send into the one file.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -10,15 +10,12 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use gpufetto::internal::os::lock;
-use gpufetto::internal::proto::collector::delivery::Content;
-use gpufetto::internal::proto::collector::{Bundle, Delivery, Summary};
-use gpufetto::internal::sink::deflate::Deflater;
-use gpufetto::internal::sink::file::{Stopped, TraceFile};
-use gpufetto::internal::sink::frame::FrameReader;
-
-use super::previous::Previous;
-use crate::say;
+use crate::os::{self, lock};
+use crate::proto::collector::delivery::Content;
+use crate::proto::collector::{Bundle, Delivery, Summary};
+use crate::sink::deflate::Deflater;
+use crate::sink::file::{Previous, Stopped, TraceFile};
+use crate::sink::frame::FrameReader;
 
 const MAX_FRAME: usize = 64 << 20;
 /// How long processes that outlive the command get to send what they have.
@@ -150,10 +147,10 @@ impl Shared {
         collected.file.append_as_is(bundle);
         self.wants_compression.store(collected.file.wants_compression(), Ordering::Relaxed);
         if let (Some(Stopped::Failed(error)), false) = (collected.file.stopped(), was_stopped) {
-            say!(
+            os::warn(&format!(
                 "cannot write {}: {error}; the program runs on",
                 collected.file.output.name().display()
-            );
+            ));
         }
         // From the first record on the file has its real name, in case we are killed.
         if !collected.is_published && collected.file.written().records > 0 {

@@ -1,0 +1,18 @@
+//! The process that a recording is of.
+
+#[derive(Clone, Debug, Default)]
+pub struct Process {
+    pub pid: u32,
+    /// With the rank in it. Empty if nothing is known.
+    pub name: String,
+    pub rank: Option<u32>,
+    pub labels: Vec<String>,
+}
+
+impl Process {
+    /// The rank in a name such as "python (rank 3)", which is all that a trace keeps of it.
+    pub fn rank_in(name: &str) -> Option<u32> {
+        let (_, rest) = name.rsplit_once("rank ")?;
+        rest.trim_end_matches(')').parse().ok()
+    }
+}

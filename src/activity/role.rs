@@ -1,0 +1,117 @@
+//! What a host call does, for every vendor.
+//!
+//! Roles follow from names by pattern, so a launch call that a later release adds needs no change.
+
+/// What a call does to the GPU's timeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    LaunchKernel,
+    LaunchGraph,
+    /// A copy or a fill.
+    Transfer,
+    RecordEvent,
+    StreamWaitEvent,
+    /// As the two above, for all the streams of a context.
+    RecordContextEvent,
+    ContextWaitEvent,
+    SynchronizeEvent,
+    SynchronizeStream,
+    SynchronizeDevice,
+    BeginCapture,
+    EndCapture,
+    /// Creates, destroys or resets a context.
+    ChangeContext,
+    Other,
+}
+
+impl Role {
+    /// The role of the vendor's function of this name.
+    pub fn of(name: &str) -> Self {
+        let stem = function_stem(name);
+        let found = ROLES.iter().find(|(pattern, _)| matches(pattern, stem));
+        found.map_or(Self::Other, |&(_, role)| role)
+    }
+
+    /// Whether such a call starts an arrow to GPU work.
+    pub fn launches(self) -> bool {
+        matches!(self, Self::LaunchKernel | Self::LaunchGraph | Self::Transfer)
+    }
+
+    /// Whether such a call is, or causes, the end of an arrow from GPU work.
+    pub fn waits(self) -> bool {
+        self.synchronizes() || matches!(self, Self::StreamWaitEvent | Self::ContextWaitEvent)
+    }
+
+    /// Whether such a call holds its thread until GPU work has ended.
+    pub fn synchronizes(self) -> bool {
+        matches!(self, Self::SynchronizeEvent | Self::SynchronizeStream | Self::SynchronizeDevice)
+    }
+}
+
+/// Patterns for a name without its vendor's prefix and suffixes. The first match decides.
+const ROLES: &[(&str, Role)] = &[
+    ("LaunchHostFunc", Role::Other),
+    ("GraphLaunch", Role::LaunchGraph),
+    ("Graph*", Role::Other),
+    ("Launch*", Role::LaunchKernel),
+    ("*LaunchKernel*", Role::LaunchKernel),
+    ("*LaunchCooperativeKernel*", Role::LaunchKernel),
+    ("ExtLaunchMultiKernel*", Role::LaunchKernel),
+    ("Memcpy*", Role::Transfer),
+    ("Memset*", Role::Transfer),
+    ("*AppendMemoryCopy*", Role::Transfer),
+    ("*AppendMemoryFill*", Role::Transfer),
+    ("EnqueueUSM*", Role::Transfer),
+    ("EnqueueKernelLaunch*", Role::LaunchKernel),
+    ("EventHostSynchronize", Role::SynchronizeEvent),
+    ("FenceHostSynchronize", Role::SynchronizeEvent),
+    ("CommandListHostSynchronize", Role::SynchronizeStream),
+    ("CommandQueueSynchronize", Role::SynchronizeStream),
+    // Backends read the parameters of these, so their names are exact.
+    ("EventRecord", Role::RecordEvent),
+    ("EventRecordWithFlags", Role::RecordEvent),
+    ("StreamWaitEvent", Role::StreamWaitEvent),
+    ("CtxRecordEvent", Role::RecordContextEvent),
+    ("GreenCtxRecordEvent", Role::RecordContextEvent),
+    ("ExecutionCtxRecordEvent", Role::RecordContextEvent),
+    ("CtxWaitEvent", Role::ContextWaitEvent),
+    ("GreenCtxWaitEvent", Role::ContextWaitEvent),
+    ("ExecutionCtxWaitEvent", Role::ContextWaitEvent),
+    ("EventSynchronize", Role::SynchronizeEvent),
+    ("StreamSynchronize", Role::SynchronizeStream),
+    ("DeviceSynchronize", Role::SynchronizeDevice),
+    ("ThreadSynchronize", Role::SynchronizeDevice),
+    ("CtxSynchronize", Role::SynchronizeDevice),
+    ("ExecutionCtxSynchronize", Role::SynchronizeDevice),
+    ("StreamBeginCapture*", Role::BeginCapture),
+    ("StreamEndCapture*", Role::EndCapture),
+    ("*CtxCreate", Role::ChangeContext),
+    ("*CtxDestroy", Role::ChangeContext),
+    ("DeviceReset", Role::ChangeContext),
+    ("DevicePrimaryCtxReset", Role::ChangeContext),
+    ("ThreadExit", Role::ChangeContext),
+];
+
+/// `__cudaLaunchKernel_ptsz` becomes `LaunchKernel`, and `hipDrvMemcpy3D` becomes `Memcpy3D`.
+pub fn function_stem(name: &str) -> &str {
+    let name = name.trim_start_matches(|c: char| !c.is_ascii_uppercase());
+    let name = name.strip_prefix("Drv").unwrap_or(name);
+    name.split('_').next().unwrap_or(name)
+}
+
+/// Whether a call of this name holds its thread until GPU work has ended.
+pub fn is_blocking(name: &str) -> bool {
+    let is_synchronous_copy = function_stem(name).starts_with("Memcpy") && !name.contains("Async");
+    is_synchronous_copy || Role::of(name).synchronizes()
+}
+
+/// A pattern may start and end with `*`.
+fn matches(pattern: &str, stem: &str) -> bool {
+    let text = pattern.trim_matches('*');
+    match (pattern.starts_with('*'), pattern.ends_with('*')) {
+        (true, true) => stem.contains(text),
+        (true, false) => stem.ends_with(text),
+        (false, true) => stem.starts_with(text),
+        (false, false) => stem == text,
+    }
+}
