@@ -86,12 +86,7 @@ fn main() {
 
     let mut correlator = Correlator::default();
     measure("correlate a record", ROUNDS, || {
-        next_round(&mut records).for_each(|record| match record {
-            Activity::Work(work) => correlator.push_work(work),
-            Activity::Host(event) => correlator.push_event(event),
-            Activity::Dependency(call, dependency) => correlator.push_dependency(call, dependency),
-            Activity::Fact(_) => {}
-        });
+        next_round(&mut records).for_each(|record| drop(correlator.push(record)));
         correlator.advance(ALL_ARRIVED, &mut Nowhere);
         records.len()
     });

@@ -29,18 +29,28 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod activity;
+#[cfg(feature = "cli")]
+mod analysis;
 #[warn(missing_docs)]
 mod api;
 mod backend;
+#[cfg(feature = "cli")]
+mod convert;
 mod correlate;
+#[cfg(feature = "cli")]
+mod decode;
 mod encode;
 #[cfg(feature = "cli")]
 mod import;
 mod inject;
+#[cfg(feature = "cli")]
+mod input;
 mod intake;
 mod os;
 mod pipeline;
 mod proto;
+#[cfg(feature = "cli")]
+mod report;
 mod session;
 mod sink;
 
@@ -60,7 +70,8 @@ pub mod internal {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     expose!(
-        activity, backend, correlate, encode, import, intake, os, pipeline, proto, session, sink
+        activity, analysis, backend, convert, correlate, decode, encode, input, intake, os,
+        pipeline, proto, report, session, sink
     );
 }
 

@@ -5,7 +5,7 @@
 mod readers;
 
 use gpufetto::internal::activity::Count;
-use gpufetto::internal::import::{Converter, Options};
+use gpufetto::internal::input::InputOptions;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -27,8 +27,8 @@ fn records() -> impl Strategy<Value = Vec<u8>> {
 }
 
 fn kernels(input: &[u8]) -> u64 {
-    let mut converter = Converter::new(readers::CheckedSink, Options::default());
-    converter.add("input", input).map_or(0, |_| converter.finish().1[Count::Kernels])
+    let written = readers::rewrite(input, InputOptions::default(), None, &mut readers::CheckedSink);
+    written.map_or(0, |(counts, _)| counts[Count::Kernels])
 }
 
 proptest! {

@@ -1,24 +1,28 @@
-//! Everything that reads bytes from outside, each driven through to the encoder.
+//! Everything that reads bytes from outside, each driven through to the encoder or the analysis.
 //! The fuzzer and `tests/properties.rs` share these. None may panic or write a broken packet.
 
-use gpufetto::internal::activity::{Activity, Api, Count, Device, DeviceId, Process};
+use gpufetto::internal::activity::{Activity, Api, Count, Counts, Device, DeviceId, Process};
+use gpufetto::internal::analysis::{Collector, Diff, Report, Scope, Side};
 use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda};
 use gpufetto::internal::backend::registry::Registry;
 use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
 use gpufetto::internal::backend::xpu::decode as xpu;
 use gpufetto::internal::backend::{Collection, HostCalls};
+use gpufetto::internal::convert::Rewriter;
 use gpufetto::internal::encode::{Layout, Style};
-use gpufetto::internal::import::{Converter, Options, Survey};
+use gpufetto::internal::input::{InputOptions, Inputs};
 use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::proto::IpcFrame;
+use gpufetto::internal::report::{page, report_text};
 use gpufetto::internal::session::settings::{Author, Settings};
 use gpufetto::internal::sink::frame::FrameReader;
 use gpufetto::internal::sink::{Full, Medium, Packets, Sink};
 
 pub type Reader = fn(&[u8]);
 
-pub const ALL: [(&str, Reader); 6] = [
+pub const ALL: [(&str, Reader); 7] = [
     ("convert", convert),
+    ("analyse", analyse),
     ("frames", frames),
     ("settings", settings),
     ("cuda", cuda),
@@ -50,17 +54,41 @@ fn layout(bytes: &[u8]) -> Layout {
     if bytes.len().is_multiple_of(2) { Layout::Gpu } else { Layout::TrackEvent }
 }
 
+/// Returns the counts of what was written, and the warnings.
+pub fn rewrite(
+    bytes: &[u8],
+    options: InputOptions,
+    layout: Option<Layout>,
+    sink: &mut impl Sink,
+) -> Option<(Counts, Vec<String>)> {
+    let mut rewriter = Rewriter::new(sink, layout, None);
+    let mut inputs = Inputs::new(options, &mut rewriter);
+    let provenance = inputs.add("input", Box::new(bytes)).and_then(|()| inputs.finish()).ok()?;
+    Some((rewriter.counts, provenance.warnings))
+}
+
 fn convert(bytes: &[u8]) {
-    let layout = Some(layout(bytes)).filter(|&layout| layout != Layout::Gpu);
-    let mut converter = Converter::new(CheckedSink, Options { layout, ..Options::default() });
-    if let Err(error) = converter.add("input", bytes) {
-        assert!(!error.to_string().is_empty());
+    let from = bytes.len().is_multiple_of(3).then_some(20_000);
+    let options = InputOptions { are_merged: true, from, ..InputOptions::default() };
+    rewrite(bytes, options, Some(layout(bytes)), &mut CheckedSink);
+}
+
+fn analyse(bytes: &[u8]) {
+    let from = bytes.len().is_multiple_of(3).then_some(20_000);
+    let scope = Scope { from, ..Scope::default() };
+    let mut collector = Collector::new(&scope);
+    // What came before any damage has to make sense too.
+    let _ = Inputs::new(InputOptions::default(), &mut collector).add("input", Box::new(bytes));
+    let tables = &collector.finish();
+    let Ok(report) = Report::new(tables, &scope, 3, Vec::new()) else { return };
+    assert!(!report_text(&report, 3).contains(|c: char| c.is_control() && c != '\n'));
+    assert!(!page(&report, "input", 3).contains("<script"));
+    for path in &report.critical_path {
+        let parts = path.compute_ns + path.communication_ns + path.copies_ns + path.host_ns;
+        assert_eq!(parts, path.place.duration_ns);
     }
-    converter.finish();
-    let mut survey = Survey::default();
-    // `open` and `record --system` make what they can of a damaged trace.
-    let _ = survey.read(&mut &bytes[..]);
-    survey.summaries();
+    let side = || Side { name: "input", tables, warnings: Vec::new() };
+    assert!(Diff::new([side(), side()], &scope).is_ok_and(|diff| diff.changes.is_empty()));
 }
 
 fn frames(bytes: &[u8]) {

@@ -9,6 +9,8 @@ pub struct Device {
     pub id: DeviceId,
     /// The same for this GPU in every process of the trace, unlike the ordinal.
     pub machine_index: u32,
+    /// The number that the process has for it: the ordinal, unless the id was read from a trace.
+    pub process_index: u32,
     /// Empty if the source does not say.
     pub name: String,
     pub vendor: String,
@@ -24,6 +26,7 @@ impl Device {
         Self {
             id,
             machine_index: id.ordinal,
+            process_index: id.ordinal,
             name,
             vendor: vendor.to_owned(),
             architecture: None,

@@ -71,4 +71,9 @@ impl CorrelationId {
     pub fn bits(self) -> u64 {
         self.0
     }
+
+    /// From the lowest [`Self::BITS`] of `bits`.
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits & ((1 << Self::BITS) - 1))
+    }
 }

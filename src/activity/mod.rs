@@ -1,25 +1,33 @@
 //! Vendor-neutral records: plain data, typed ids, and times in one clock.
 
 mod args;
+pub mod category;
 mod count;
+mod coverage;
 mod device;
 mod host;
 mod ids;
 mod kernel;
 mod name;
+pub mod notes;
+mod numbers;
 mod process;
 mod role;
+mod scheduling;
 mod work;
 
 pub use args::{Arg, Args, SharedArgs, Value};
 pub use count::{Count, Counts};
+pub use coverage::Coverage;
 pub use device::{Device, PciAddress};
 pub use host::{Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
 pub use kernel::{Kernel, KernelCache, Launch};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
+pub use numbers::Numbers;
 pub use process::Process;
 pub use role::{Role, function_stem, is_blocking};
+pub use scheduling::{Scheduling, ThreadState};
 pub use work::{Direction, GraphNode, Queue, Timing, Work, WorkKind};
 
 /// Nanoseconds of `CLOCK_BOOTTIME`, the clock of ftrace, or a length in them.
@@ -47,6 +55,19 @@ impl Interval {
     pub fn union(self, other: Self) -> Self {
         Self::new(self.start.min(other.start), self.end.max(other.end))
     }
+
+    /// Makes `span` hold this interval too.
+    #[inline]
+    pub fn widen(self, span: &mut Option<Self>) {
+        *span = Some(span.map_or(self, |span| span.union(self)));
+    }
+
+    /// The part that both hold. Its duration is 0 if there is none.
+    #[inline]
+    pub fn intersection(self, other: Self) -> Self {
+        let start = self.start.max(other.start);
+        Self::new(start, self.end.min(other.end).max(start))
+    }
 }
 
 /// Anything that a backend or an importer reports.
@@ -68,6 +89,12 @@ pub enum Fact {
     /// A name that the program gave for tracers. It wins over `ThreadName`.
     ThreadLabel(ThreadId, Name),
     StreamLabel(StreamId, Name),
+    /// The thread will launch work.
+    Launcher(ThreadId),
+    /// The trace that is being read has its work in the `track-event` layout.
+    WorkWasOnTracks,
+    /// The trace that is being read has a row for each hardware queue.
+    RowsWereQueues,
     /// The runtime was already up, so earlier allocations are unknown.
     JoinedMidRun(Api),
     Notice(Notice),

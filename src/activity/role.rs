@@ -3,7 +3,7 @@
 //! Roles follow from names by pattern, so a launch call that a later release adds needs no change.
 
 /// What a call does to the GPU's timeline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     LaunchKernel,
     LaunchGraph,

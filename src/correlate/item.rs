@@ -2,7 +2,7 @@
 
 use crate::activity::{
     Args, Call, CorrelationId, DeviceId, Interval, Name, Nanos, Place, Slice, StreamId, ThreadId,
-    Work,
+    Work, category,
 };
 
 pub trait Timeline {
@@ -47,6 +47,15 @@ pub enum Item<'a> {
 }
 
 impl Item<'_> {
+    /// Whether this is gpufetto's own word, and no record of the program's.
+    #[inline]
+    pub fn is_note(&self) -> bool {
+        matches!(
+            self,
+            Item::Mark { place, category: Some(category::NOTE), .. } if !matches!(place, Place::Thread(_))
+        )
+    }
+
     #[inline]
     pub fn time(&self) -> Interval {
         match *self {

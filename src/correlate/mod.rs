@@ -5,21 +5,26 @@
 //! In that order the rest is a replay of what the program did: an event stands
 //! for the last work on its stream, and work belongs to the ranges then open.
 
+mod annotations;
 mod backlog;
 mod captures;
 mod item;
 mod ranges;
 mod recent;
+mod recordings;
 mod replay;
 mod waits;
 
 use std::cmp::Reverse;
 
-pub use item::{Anchor, CallLinks, Item, RangeTrack, Timeline, WorkId, WorkLinks};
+pub use item::{Anchor, CallLinks, EventRecord, Item, RangeTrack, Timeline, WorkId, WorkLinks};
 pub use recent::Recent;
+pub use recordings::{RecordingId, Recordings};
+pub use waits::LONG_FINISHED;
 
 use crate::activity::{
-    Call, CorrelationId, Counts, Dependency, HostEvent, MILLISECOND, Nanos, Role, SECOND, Work,
+    Activity, Call, CorrelationId, Counts, Dependency, Fact, HostEvent, MILLISECOND, Nanos, Role,
+    SECOND, Work,
 };
 use backlog::Backlog;
 use replay::{Arrival, Replay};
@@ -56,17 +61,19 @@ pub struct Correlator {
 }
 
 impl Correlator {
-    pub fn push_event(&mut self, event: HostEvent) {
-        self.arrivals += 1;
-        self.events.push((self.arrivals, event));
-    }
-
-    pub fn push_work(&mut self, work: Work) {
-        self.backlog.push(work);
-    }
-
-    pub fn push_dependency(&mut self, call: CorrelationId, dependency: Dependency) {
-        self.dependencies.insert(call, dependency);
+    /// Gives facts back, since they need no correlation.
+    #[inline]
+    pub fn push(&mut self, record: Activity) -> Option<Fact> {
+        match record {
+            Activity::Work(work) => self.backlog.push(work),
+            Activity::Host(event) => {
+                self.arrivals += 1;
+                self.events.push((self.arrivals, event));
+            }
+            Activity::Dependency(call, dependency) => self.dependencies.insert(call, dependency),
+            Activity::Fact(fact) => return Some(fact),
+        }
+        None
     }
 
     pub fn counts(&self) -> &Counts {

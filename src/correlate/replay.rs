@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::annotations::Annotations;
 use super::captures::Captures;
 use super::item::{Anchor, CallLinks, Item, Timeline, WorkId, WorkLinks};
 use super::ranges::Ranges;
@@ -30,6 +31,7 @@ pub struct Replay {
     pub counts: Counts,
     waits: Waits,
     ranges: Ranges,
+    annotations: Annotations,
     /// Each thread's latest call, inside which a runtime may go on to call its driver.
     outer: Recent<ThreadId, Outer, 1024>,
     /// When the launches returned that were drawn before their work had arrived.
@@ -81,7 +83,10 @@ impl Replay {
     pub fn event(&mut self, event: &HostEvent, out: &mut impl Timeline) {
         let item = match *event {
             HostEvent::Call(ref call) => Item::Call(call, CallLinks::default()),
-            HostEvent::Slice(ref slice) => Item::Slice(slice),
+            HostEvent::Slice(ref slice) => {
+                self.annotations.follow(slice);
+                Item::Slice(slice)
+            }
             HostEvent::Mark { ref place, time, ref name, ref category, ref args } => {
                 Item::Mark { place, time, name, category: category.as_deref(), args }
             }
@@ -137,10 +142,11 @@ impl Replay {
             let outer = Outer { correlation: call.correlation, end: call.time.end, launches };
             self.outer.insert(call.thread, outer);
         }
-        self.follow(call, dependency, &mut links);
-        if expects_work && works.is_empty() && !self.captures.may_hold(call) {
-            self.counts[Count::LaunchesWithoutWork] += u64::from(call.role == Role::LaunchKernel);
-        }
+        let is_resolved = self.follow(call, dependency, &mut links);
+        let lacks_work = call.role == Role::LaunchKernel
+            && expects_work
+            && works.is_empty()
+            && !self.captures.may_hold(call);
         if arrival == Arrival::InFlight {
             self.waits.on_launch_to_unknown_stream(call.time.start);
             call.correlation.inspect(|&id| self.overdue.insert(id, call.time.end));
@@ -161,7 +167,11 @@ impl Replay {
             _ => call.correlation,
         };
         links.launched = correlation.map(|correlation| WorkId { correlation, index: last_index });
-        out.draw(Item::Call(call, links));
+        // Calls outside a capture range are followed too, but are not the trace's to count.
+        if out.draw(Item::Call(call, links)).is_some() {
+            self.counts[Count::UnresolvedWaits] += u64::from(!is_resolved);
+            self.counts[Count::LaunchesWithoutWork] += u64::from(lacks_work);
+        }
 
         let Some(correlation) = correlation else { return };
         let graph_stream = graph_stream(dependency, works);
@@ -175,20 +185,20 @@ impl Replay {
         }
     }
 
-    fn follow(&mut self, call: &Call, dependency: Option<Dependency>, links: &mut CallLinks) {
+    /// Returns false for a wait whose other end is not known.
+    fn follow(
+        &mut self,
+        call: &Call,
+        dependency: Option<Dependency>,
+        links: &mut CallLinks,
+    ) -> bool {
         self.captures.follow(call);
-        match call.role {
-            _ if call.status != 0 => {}
-            _ if self.captures.holds(call) => {
-                self.counts[Count::UnresolvedWaits] += u64::from(call.role.waits());
+        match dependency {
+            _ if call.status != 0 => true,
+            Some(dependency) if !self.captures.holds(call) => {
+                self.waits.on_call(call, dependency, links).is_ok()
             }
-            role => {
-                let resolved = match dependency {
-                    Some(dependency) => self.waits.on_call(call, dependency, links).is_ok(),
-                    None => !role.waits(),
-                };
-                self.counts[Count::UnresolvedWaits] += u64::from(!resolved);
-            }
+            _ => !call.role.waits(),
         }
     }
 
@@ -203,12 +213,14 @@ impl Replay {
         let replay_stream = graph_stream.filter(|_| work.graph.is_some());
         let replay_stream = replay_stream.map(|to| std::mem::replace(&mut work.stream, to).number);
         self.bound_unfinished(work, call.time.end);
-        self.counts[Count::Inversions] += u64::from(work.time.start < call.time.start);
 
         let awaited = &self.waits.awaited_by(work);
-        let range = self.ranges.owner(Some(call.thread), work);
+        let range = (self.ranges.owner(Some(call.thread), work))
+            .or_else(|| self.annotations.innermost(call.thread, call.time.start));
         let links = WorkLinks { id, with_launch: true, awaited, range, replay_stream };
         let anchor: Option<Anchor> = out.draw(Item::Work(work, links));
+        let is_inverted = anchor.is_some() && work.time.start < call.time.start;
+        self.counts[Count::Inversions] += u64::from(is_inverted);
         self.waits.on_work(work, call.time.start, anchor);
         self.ranges.cover(call.thread, work, out);
     }

@@ -8,7 +8,7 @@ use crate::activity::{Api, Call, Dependency, EventId, Nanos, SECOND, StreamId, W
 
 /// Work that ended longer ago than this held nobody up. An arrow from it would
 /// also reach back past what a reader of a long trace still accepts.
-const LONG_FINISHED: Nanos = 5 * SECOND;
+pub const LONG_FINISHED: Nanos = 5 * SECOND;
 const MAX_WAITS_PER_QUEUE: usize = 256;
 
 pub type Awaited = SmallVec<[Anchor; 2]>;

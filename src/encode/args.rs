@@ -39,7 +39,7 @@ pub fn listed(args: &[Arg], put: &mut impl Put) {
 pub fn of_shape(work: &Work, subject: &Subject, put: &mut impl Put) {
     put("kind", Datum::Text(work.kind.name()));
     put("gpu", Datum::Uint(subject.gpu_index(work.device).into()));
-    put("device", Datum::Uint(work.device.ordinal.into()));
+    put("device", Datum::Uint(subject.process_index(work.device).into()));
     put("stream", Datum::Uint(work.stream.number));
     if let Some(label) = subject.stream_label(work.stream) {
         put("stream_name", Datum::Text(label));

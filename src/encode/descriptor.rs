@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use super::subject::Subject;
+use super::titles;
 use super::tracks::Track;
 use super::wire::Fields;
 use crate::activity::{Place, StreamId, ThreadId};
@@ -16,11 +17,6 @@ use crate::proto::field::{counter_descriptor, process_descriptor, thread_descrip
 use crate::proto::track_descriptor::{
     ChildTracksOrdering, ProcessOrdering, SiblingMergeBehavior, ThreadOrdering,
 };
-
-/// Perfetto lists a process's own tracks by name, capitals first, and takes no other order for
-/// them. These two come after every "GPU".
-const COUNTERS: &str = "Process counters";
-const NOTES: &str = "gpufetto";
 
 /// Writes the fields of a lane's `TrackDescriptor`, all but its uuid and its parent's.
 pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subject) {
@@ -40,17 +36,17 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
             | Place::Stream(_, _, ref name)
             | Place::Overhead(ref name),
         ) => fields.text(NAME, name),
-        Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, NOTES),
+        Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, titles::NOTES),
         Track::Device(id) => ordered_group(fields, subject.device_title(id)),
-        Track::MoreStreams(_) => ordered_group(fields, "More streams"),
+        Track::MoreStreams(_) => ordered_group(fields, titles::MORE_STREAMS),
         Track::Stream(_, stream) => lane_with_arrows(fields, subject.stream_title(stream), lane),
         Track::Ranges(ref row) => ranges(fields, row, subject),
-        Track::Counters => fields.text(NAME, COUNTERS),
+        Track::Counters => fields.text(NAME, titles::COUNTERS),
         Track::Counter(ref name) => counter(fields, name, None),
         Track::Memory(id) if subject.joined_mid_run(id.api) => {
-            counter(fields, "Memory allocated since the trace began", Some(Unit::SizeBytes));
+            counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
         }
-        Track::Memory(_) => counter(fields, "Memory allocated", Some(Unit::SizeBytes)),
+        Track::Memory(_) => counter(fields, titles::MEMORY, Some(Unit::SizeBytes)),
     }
     if let Some(position) = position(track, lane, subject) {
         fields.int32(SIBLING_ORDER_RANK, position);
@@ -66,7 +62,9 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
         Track::Process => {
             subject.process.rank.map_or(-1, |rank| i32::MIN.saturating_add_unsigned(rank))
         }
-        Track::Place(Place::Thread(id)) if lane == 0 && subject.launches(id) => -2,
+        Track::Place(Place::Thread(id)) if lane == 0 && subject.launches(id) => {
+            titles::LAUNCHER_POSITION
+        }
         Track::Place(Place::Thread(_)) if lane == 0 => -1,
         Track::Stream(_, stream) => beside(stream, lane.min(LAST_LANE)),
         Track::Ranges(RangeTrack { over: Some((_, stream)), ref domain, .. }) => {
@@ -117,7 +115,7 @@ fn lane_with_arrows(fields: &mut Fields<'_>, name: impl Display, lane: u32) {
 fn ranges(fields: &mut Fields<'_>, row: &RangeTrack, subject: &Subject) {
     let stream = row.over.map(|(_, stream)| subject.stream_title(stream));
     match (stream, row.domain.as_deref()) {
-        (None, domain) => fields.text(NAME, domain.unwrap_or("Ranges")),
+        (None, domain) => fields.text(NAME, domain.unwrap_or(titles::RANGES)),
         (Some(stream), None) => fields.text(NAME, format_args!("{stream} ranges")),
         (Some(stream), Some(domain)) => {
             fields.text(NAME, format_args!("{stream} ranges ({domain})"))

@@ -40,3 +40,9 @@ impl Ids {
         id >> 7 | (id & 0x7f) << 56
     }
 }
+
+/// What the ids of all of one launch's work have in common, and no other launch's of its recording.
+#[inline]
+pub fn correlation_in(id: u64) -> CorrelationId {
+    CorrelationId::from_bits(id << 7 | id >> 56 & 0x7f)
+}

@@ -10,16 +10,18 @@ mod rows;
 mod sequence;
 mod shape;
 mod subject;
+pub mod titles;
 mod track_event;
 mod tracks;
 mod wire;
 
 use std::collections::VecDeque;
 
+pub use ids::correlation_in;
 pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
-use crate::activity::{Count, Counts, Fact, Nanos, Process, SharedArgs, ThreadId, Work};
+use crate::activity::{Count, Counts, Fact, Nanos, Process, SharedArgs, ThreadId, Work, category};
 use crate::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
 use crate::sink::Sink;
@@ -152,6 +154,12 @@ impl<S: Sink> Encoder<S> {
                 self.start_afresh();
             }
             Fact::JoinedMidRun(api) => self.subject.set_joined_mid_run(api),
+            Fact::Launcher(thread) => self.note_launcher(thread),
+            Fact::WorkWasOnTracks => {
+                self.layout = Layout::TrackEvent;
+                self.start_afresh();
+            }
+            Fact::RowsWereQueues => self.render_stages.rows.by = RowsBy::Queues,
             Fact::Notice(_) => {}
         }
     }
@@ -219,7 +227,8 @@ impl<S: Sink> Encoder<S> {
                 self.mark(place, time, Label { name, category, args });
             }
             Item::RangeBegin { track, time, name, args } => {
-                let category = Some(if track.over.is_some() { "gpu_range" } else { "range" });
+                let category =
+                    Some(if track.over.is_some() { category::GPU_RANGE } else { category::RANGE });
                 self.range(track, time, Some(Label { name, category, args }));
             }
             Item::RangeEnd { track, time, .. } => self.range(track, time, None),

@@ -23,7 +23,7 @@ use crate::proto::interned_gpu_render_stage_specification::RenderStageCategory;
 use crate::proto::interned_graphics_context::Api as ContextApi;
 
 pub struct RenderStages {
-    rows: Rows,
+    pub rows: Rows,
     interned: Interned,
 }
 

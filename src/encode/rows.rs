@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::lanes::{Lanes, Nesting};
 use super::subject::Subject;
+use super::titles::{COMPUTE_QUEUE, COPY_QUEUE};
 use crate::activity::{DeviceId, MILLISECOND, Name, Nanos, Queue, StreamId, Work};
 use crate::correlate::Recent;
 
@@ -39,7 +40,7 @@ enum Key {
 }
 
 pub struct Rows {
-    by: RowsBy,
+    pub by: RowsBy,
     gpus: BTreeMap<DeviceId, FxHashMap<Key, Row>>,
     /// When each stream that has no row of its own first had work.
     first_seen: Recent<StreamId, Nanos, 4096>,
@@ -139,8 +140,8 @@ impl fmt::Display for Title<'_> {
         // Padding puts 7 before 13, and the UI shows its spaces as one.
         match self.key {
             Key::Stream(stream) => write!(f, "Stream {:4}", stream.number)?,
-            Key::ComputeQueue(number) => write!(f, "Compute queue {number}")?,
-            Key::CopyQueue(number) => write!(f, "Copy queue {number}")?,
+            Key::ComputeQueue(number) => write!(f, "{COMPUTE_QUEUE} {number}")?,
+            Key::CopyQueue(number) => write!(f, "{COPY_QUEUE} {number}")?,
             Key::OtherStreams => write!(f, "Streams, other")?,
         }
         if let Some(label) = self.label {

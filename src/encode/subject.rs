@@ -116,6 +116,11 @@ impl Subject {
         self.devices.get(&id).map_or(id.ordinal, |device| device.machine_index)
     }
 
+    /// The number that the process has for the GPU.
+    pub fn process_index(&self, id: DeviceId) -> u32 {
+        self.devices.get(&id).map_or(id.ordinal, |device| device.process_index)
+    }
+
     pub fn device_title(&self, id: DeviceId) -> Title<'_> {
         let label = self.devices.get(&id).and_then(model_of);
         Title { noun: "GPU", number: self.gpu_index(id).into(), label }

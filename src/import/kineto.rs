@@ -7,6 +7,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::document::{Class, Document, FileEvent};
 use super::json::{self, Kind, Scan, Scanner, Stop, Token};
 use super::store::{Scalar, Text};
+use crate::activity::category;
 
 /// The members of one event, before any of them is interpreted.
 #[derive(Default)]
@@ -197,8 +198,7 @@ fn class_of(category: &[u8]) -> Class {
         b"kernel" | b"Kernel" => Class::Kernel,
         b"gpu_memcpy" | b"Memcpy" | b"memcpy" => Class::Copy,
         b"gpu_memset" | b"Memset" | b"memset" => Class::Fill,
-        b"cuda_runtime" | b"cuda_driver" | b"Runtime" | b"runtime" | b"hip_runtime"
-        | b"xpu_runtime" | b"xpu_driver" => Class::Call,
+        _ if category::is_call(category) => Class::Call,
         b"cuda_sync" => Class::Wait,
         _ => Class::Slice,
     }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 use super::json::{self, MAX_DEPTH, Scan, Scanner, Stop};
 
-pub const MAX_VALUE_BYTES: usize = 64 << 20;
+const MAX_VALUE_BYTES: usize = 64 << 20;
 const FIRST_CAPACITY: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]

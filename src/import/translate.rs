@@ -3,13 +3,12 @@
 use rustc_hash::FxHashMap;
 
 use super::document::{Class, Document, FileEvent};
-use super::numbers::Numbers;
 use super::plan::Plan;
 use super::store::{Scalar, Text};
 use crate::activity::{
     Activity, Arg, Args, Call, CorrelationId, Dependency, DeviceId, Direction, Fact, HostEvent,
-    Interval, Launch, Name, Place, Queue, Role, SharedArgs, Slice, StreamId, ThreadId, Timing,
-    Work, WorkKind,
+    Interval, Launch, Name, Numbers, Place, Queue, Role, SharedArgs, Slice, StreamId, ThreadId,
+    Timing, Work, WorkKind,
 };
 
 /// Args of work that we write ourselves, with the same meaning.

@@ -4,7 +4,6 @@ mod capture_range;
 mod notes;
 mod tally;
 
-pub use notes::END_MARK;
 pub use tally::Tally;
 
 use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Name, Nanos, Process, ThreadId};
@@ -70,22 +69,31 @@ impl<S: Sink> Pipeline<S> {
 
     #[inline]
     pub fn push(&mut self, record: Activity) {
-        match record {
-            Activity::Work(work) => self.correlator.push_work(work),
-            Activity::Host(event) => {
-                if let HostEvent::Call(call) = &event
-                    && call.role.launches()
-                {
-                    self.output.encoder.note_launcher(call.thread);
-                }
-                self.correlator.push_event(event);
-            }
-            Activity::Dependency(call, dependency) => {
-                self.correlator.push_dependency(call, dependency)
-            }
-            Activity::Fact(Fact::Notice(notice)) => self.notes.waiting.push(notice),
-            Activity::Fact(fact) => self.output.encoder.learn(&fact),
+        if let Activity::Host(HostEvent::Call(call)) = &record
+            && call.role.launches()
+        {
+            self.output.encoder.note_launcher(call.thread);
         }
+        if let Some(fact) = self.correlator.push(record) {
+            self.learn(&fact);
+        }
+    }
+
+    pub fn learn(&mut self, fact: &Fact) {
+        match fact {
+            Fact::Notice(notice) => self.notes.waiting.push(notice.clone()),
+            _ => self.output.encoder.learn(fact),
+        }
+    }
+
+    /// Draws an item that is already correlated, as those of files are.
+    #[inline]
+    pub fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+        if item.is_note() {
+            self.repeat_note(item);
+            return None;
+        }
+        self.output.draw(item)
     }
 
     pub fn upstream_counts(&mut self) -> &mut Counts {

@@ -3,13 +3,9 @@
 //! Notes are placed so that they neither list an idle process nor make a file's timeline longer.
 
 use super::Pipeline;
-use crate::activity::{Arg, Count, Nanos, Notice, Place, Process};
+use crate::activity::{Arg, Count, Nanos, Notice, Place, Process, category, notes};
 use crate::correlate::Item;
 use crate::sink::{Medium, Sink};
-
-const CATEGORY: &str = "gpufetto";
-/// The instant that ends a recording, with all of its counts.
-pub const END_MARK: &str = "Recording ended";
 
 #[derive(Default)]
 pub struct Notes {
@@ -35,9 +31,17 @@ impl<S: Sink> Pipeline<S> {
     }
 
     /// Draws an instant of gpufetto's own. Returns whether the sink took it.
-    pub fn mark(&mut self, place: &Place, time: Nanos, name: &str, args: Vec<Arg>) -> bool {
-        let (category, args) = (Some(CATEGORY), &args.into());
+    fn mark(&mut self, place: &Place, time: Nanos, name: &str, args: Vec<Arg>) -> bool {
+        let (category, args) = (Some(category::NOTE), &args.into());
         self.output.encoder.annotate(Item::Mark { place, time, name, category, args })
+    }
+
+    /// Draws a note that another trace had.
+    pub(super) fn repeat_note(&mut self, note: Item<'_>) {
+        if let Item::Mark { name: notes::LOST | notes::LOST_IN_ALL, .. } = note {
+            self.output.encoder.note_loss();
+        }
+        self.output.encoder.annotate(note);
     }
 
     pub(super) fn write_due_notes(&mut self, now: Nanos) {
@@ -54,7 +58,7 @@ impl<S: Sink> Pipeline<S> {
     pub(super) fn write_last_notes(&mut self, now: Nanos) {
         self.write_notes(now);
         let counts = self.counts();
-        self.note(now, END_MARK, count_args(counts.iter()));
+        self.note(now, notes::ENDED, count_args(counts.iter()));
         self.restate_process_name(now);
     }
 
@@ -71,7 +75,7 @@ impl<S: Sink> Pipeline<S> {
         let counts = self.counts();
         if counts.lost() > self.notes.losses_marked {
             self.output.encoder.note_loss();
-            if self.note(now, "Records lost", count_args(counts.losses())) {
+            if self.note(now, notes::LOST, count_args(counts.losses())) {
                 self.notes.losses_marked = counts.lost();
             }
         }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::activity::{ByAddress, Count, Counts, DeviceId, Interval, Nanos, Work, WorkKind};
+use crate::activity::{
+    ByAddress, Count, Counts, Coverage, DeviceId, Interval, Nanos, Work, WorkKind,
+};
 use crate::proto::collector::{Summary, summary};
 
 const MAX_KERNEL_NAMES: usize = 2048;
@@ -21,19 +23,17 @@ pub struct Tally {
     busy: BTreeMap<DeviceId, Busy>,
 }
 
-/// The union of a GPU's work, of which only the recent part can still change.
+/// The union of a GPU's kernels, of which only the recent part can still change.
 #[derive(Default)]
 struct Busy {
     recent: Vec<Interval>,
-    settled: Nanos,
-    settled_until: Nanos,
+    settled: Coverage,
     span: Option<Interval>,
 }
 
 impl Tally {
     #[inline]
     pub fn add(&mut self, work: &Work) {
-        self.busy.entry(work.device).or_default().add(work.time);
         match work.kind {
             WorkKind::Kernel => self.add_kernel(work),
             WorkKind::Copy(_) => self.counts[Count::Copies] += 1,
@@ -45,6 +45,7 @@ impl Tally {
     #[inline]
     fn add_kernel(&mut self, work: &Work) {
         self.counts[Count::Kernels] += 1;
+        self.busy.entry(work.device).or_default().add(work.time);
         if self.kernels.len() > MAX_KERNEL_NAMES {
             let mut kernels: Vec<_> = self.kernels.drain().collect();
             kernels.sort_unstable_by_key(|&(_, (_, nanos))| Reverse(nanos));
@@ -79,24 +80,22 @@ impl Tally {
 impl Busy {
     #[inline]
     fn add(&mut self, time: Interval) {
-        self.span = Some(self.span.map_or(time, |span| span.union(time)));
+        time.widen(&mut self.span);
         self.recent.push(time);
         if self.recent.len() == MAX_INTERVALS {
             self.recent.sort_unstable();
-            let older = self.recent.drain(..MAX_INTERVALS / 2);
-            (self.settled, self.settled_until) = union((self.settled, self.settled_until), older);
+            for older in self.recent.drain(..MAX_INTERVALS / 2) {
+                self.settled.add(older);
+            }
         }
     }
 
     fn total(&mut self) -> Nanos {
         self.recent.sort_unstable();
-        union((self.settled, self.settled_until), self.recent.iter().copied()).0
+        let mut all = self.settled;
+        for &time in &self.recent {
+            all.add(time);
+        }
+        all.length
     }
-}
-
-/// Extends a covered length and its end by `intervals`, which are in order.
-fn union(covered: (Nanos, Nanos), intervals: impl Iterator<Item = Interval>) -> (Nanos, Nanos) {
-    intervals.fold(covered, |(length, until), time| {
-        (length + time.end.saturating_sub(time.start.max(until)), until.max(time.end))
-    })
 }

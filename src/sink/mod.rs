@@ -82,25 +82,6 @@ impl<S: Sink + ?Sized> Sink for Box<S> {
     }
 }
 
-/// A sink that several recordings write to in turn, and that none of them closes.
-pub struct Lent<'a, S>(pub &'a mut S);
-
-impl<S: Sink> Sink for Lent<'_, S> {
-    fn medium(&self) -> Medium {
-        self.0.medium()
-    }
-
-    #[inline]
-    fn write(&mut self, packets: &[u8], records: u64) -> Result<(), Full> {
-        self.0.write(packets, records)
-    }
-
-    #[inline]
-    fn is_full(&mut self) -> bool {
-        self.0.is_full()
-    }
-}
-
 /// The length-delimited packets of a file, or of a part of one.
 pub struct Packets<'a>(pub &'a [u8]);
 

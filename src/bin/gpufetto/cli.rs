@@ -1,14 +1,19 @@
 //! Flags and help.
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use gpufetto::internal::analysis::Scope;
 use gpufetto::internal::encode;
 use gpufetto::internal::session::settings::{Author, SettingError, Settings};
 use gpufetto::internal::sink::file::{self, FileOptions};
+
+use crate::record::nanos;
 
 /// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
 #[derive(Parser)]
@@ -19,7 +24,8 @@ Examples:
   gpufetto demo                                       a first trace, with or without a GPU
   gpufetto record -o train.pftrace -- python train.py
   gpufetto record --system -- ./app                   with the kernel's scheduler beside it
-  gpufetto report train.pftrace                       why was the GPU idle?
+  gpufetto report train.pftrace                       what keeps the GPU waiting?
+  gpufetto diff before.pftrace after.pftrace          what made the step slower?
   gpufetto convert rank*.json -o job.pftrace --open   PyTorch profiler files, on one timeline"
 )]
 pub struct Cli {
@@ -50,11 +56,19 @@ Examples:
     /// Print the variables that make programs start dormant
     #[command(before_help = "Example:\n  eval \"$(gpufetto env)\"")]
     Env(SettingArgs),
-    /// Print a trace's top kernels, copies, launch delays, and the causes of idle time
-    #[command(
-        before_help = "Examples:\n  gpufetto report train.pftrace\n  gpufetto report --json train.pftrace"
-    )]
+    /// Say what keeps the GPU waiting, and where its time goes
+    #[command(before_help = "\
+Examples:
+  gpufetto report train.pftrace
+  gpufetto report logs/ --rank 3 --html job.html      PyTorch profiler files, as a page
+  gpufetto report train.pftrace --range backward --json")]
     Report(ReportArgs),
+    /// Compare the steps of two traces, largest change first
+    #[command(before_help = "\
+Examples:
+  gpufetto diff before.pftrace after.pftrace
+  gpufetto diff main/ branch/ --fail-over 5%          exits with 3 if the step is that much slower")]
+    Diff(DiffArgs),
     /// Make one trace of PyTorch profiler JSON, rocprofv3 JSON or gpufetto files
     #[command(before_help = "\
 Examples:
@@ -169,15 +183,59 @@ pub struct RunArgs {
 
 #[derive(Args)]
 pub struct ReportArgs {
-    /// A trace with GPU work in it
-    #[arg(required_unless_present = "sql")]
-    pub file: Option<PathBuf>,
+    /// Traces, PyTorch profiler or rocprofv3 files, folders of them, or - for standard input
+    #[arg(required_unless_present = "sql", value_name = "INPUT")]
+    pub inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    pub question: QuestionArgs,
+    /// Also write the report as one page with charts
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Print PerfettoSQL that gives the same work and idle causes, to paste into the UI
+    #[arg(long, conflicts_with_all = ["inputs", "json", "html"])]
+    pub sql: bool,
+}
+
+#[derive(Args)]
+pub struct DiffArgs {
+    /// A file or a folder, as `report` takes
+    pub before: PathBuf,
+    /// The one to compare with it
+    pub after: PathBuf,
+    #[command(flatten)]
+    pub question: QuestionArgs,
+    /// Exit with 3 if the step is slower by more than this, and by more than its noise
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    pub fail_over: Option<f64>,
+}
+
+/// What `report` and `diff` are asked about.
+#[derive(Args)]
+pub struct QuestionArgs {
+    /// The name of the range that is one step [default: found by itself]
+    #[arg(long, value_name = "NAME")]
+    pub step: Option<String>,
+    /// Leave out what ends before this time, counted from the first event, as in 1.5s
+    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
+    pub from: Option<Duration>,
+    /// Leave out what starts after this time
+    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
+    pub to: Option<Duration>,
+    /// Only what was launched while a range of this name was open
+    #[arg(long, value_name = "NAME")]
+    pub range: Option<String>,
+    /// Only these ranks, as in 0,5
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    pub rank: Vec<u32>,
+    /// Only these processes
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    pub pid: Vec<u32>,
+    /// How many rows each list has
+    #[arg(long, value_name = "N", default_value = "10")]
+    pub top: NonZeroUsize,
     /// Print JSON, with times in nanoseconds
     #[arg(long)]
     pub json: bool,
-    /// Print the PerfettoSQL behind the report, to paste into the UI
-    #[arg(long, conflicts_with_all = ["file", "json"])]
-    pub sql: bool,
 }
 
 #[derive(Args)]
@@ -225,6 +283,22 @@ impl RecordingArgs {
     }
 }
 
+impl QuestionArgs {
+    pub fn scope(&self) -> Result<Scope> {
+        let (from, to) = time_limits(self.from, self.to)?;
+        let (range, step) = (self.range.clone(), self.step.clone());
+        Ok(Scope { from, to, range, step, ranks: self.rank.clone(), pids: self.pid.clone() })
+    }
+}
+
+pub fn time_limits(
+    from: Option<Duration>,
+    to: Option<Duration>,
+) -> Result<(Option<u64>, Option<u64>)> {
+    ensure!(from.zip(to).is_none_or(|(from, to)| from < to), "--from must be before --to");
+    Ok((from.map(nanos), to.map(nanos)))
+}
+
 impl FileArgs {
     pub fn options(&self, max_bytes: Option<u64>) -> FileOptions {
         FileOptions { compress: !self.no_compress, max_bytes, mode: self.mode }
@@ -259,6 +333,13 @@ fn output_parser() -> impl TypedValueParser<Value = PathBuf> {
 
 fn parse_setting(setting: &str) -> Result<String, SettingError> {
     Settings::default().set(setting, Author::Owner).map(|()| setting.to_owned())
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').trim().parse().ok();
+    number
+        .filter(|number| (0.0..f64::INFINITY).contains(number))
+        .ok_or("write a percentage, as in 5%")
 }
 
 fn parse_mode(text: &str) -> Result<u32, &'static str> {

@@ -13,7 +13,7 @@ use gpufetto::internal::sink::traced::{Address, DATA_SOURCE_NAME};
 
 use crate::child::Ending;
 use crate::record::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
-use crate::{report, shared_library, text};
+use crate::{shared_library, text};
 
 /// Exits with 0 whatever it finds: few machines have all three vendors.
 pub fn run() -> Result<Ending> {
@@ -62,10 +62,6 @@ fn perfetto() -> Vec<Finding> {
     let pids = producers.filter_map(|line| line.split_once(&prefix)?.1.split_whitespace().next());
     findings.extend(pids.map(|pid| ("dormant program", Ok(format!("pid {pid}")))));
     findings.push(("ftrace", ftrace_problem().map_or(Ok("permitted".to_owned()), Err)));
-    findings.push((
-        "trace processor",
-        report::installed_processor().map(shown).ok_or(report::NO_PROCESSOR.to_owned()),
-    ));
     findings
 }
 

@@ -49,6 +49,7 @@ fn run(command: Command) -> anyhow::Result<Ending> {
         Command::Record(args) => return Ok(record::run(&args.recording, &args.command)?.ending),
         Command::Demo(args) => return demo::run(&args),
         Command::Convert(args) => return convert::run(&args),
+        Command::Diff(args) => return report::diff(&args),
         Command::Doctor => return doctor::run(),
         Command::Run(args) => injection::exec(&args)?,
         Command::Env(args) => injection::print(&args)?,

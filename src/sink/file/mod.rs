@@ -16,7 +16,7 @@ pub use previous::Previous;
 
 use super::bundle::Destination;
 use super::deflate::Deflater;
-use crate::activity::{Count, Counts, Nanos};
+use crate::activity::{Count, Counts, Nanos, notes};
 use crate::os::{self, clock};
 use crate::proto::clock_snapshot::Clock;
 use crate::proto::collector::{Bundle, Summary};
@@ -222,7 +222,7 @@ fn loss_note(totals: &Counts, time: Nanos) -> Vec<u8> {
     let event = TrackEvent {
         r#type: Some(track_event::Type::Instant.into()),
         track_uuid: uuid,
-        name: Some("Records lost in all".into()),
+        name: Some(notes::LOST_IN_ALL.into()),
         debug_annotations: stages.collect(),
         ..Default::default()
     };

@@ -1,7 +1,7 @@
 //! What a link tells the UI to show first. A trace itself cannot say.
 
 use gpufetto::internal::activity::Interval;
-use gpufetto::internal::import::Survey;
+use gpufetto::internal::input::Survey;
 use serde_json::{Value, json};
 
 use crate::report::TABLES;
@@ -17,7 +17,7 @@ const ROWS_FOR_SCHEDULING: usize = 8;
 
 /// The parameters to add to the UI's address. None for a trace that is not ours.
 pub fn parameters(survey: &Survey) -> Vec<(&'static str, String)> {
-    if survey.pids.is_empty() {
+    if survey.contents.pids.is_empty() {
         return Vec::new();
     }
     let commands = [unfold(survey), explain_idle_time(survey), pin_what_is_far(survey)].concat();
@@ -37,7 +37,7 @@ fn zoom(survey: &Survey) -> Option<Interval> {
 }
 
 fn unfold(survey: &Survey) -> Vec<Value> {
-    let pids = Vec::from_iter(survey.pids.iter().map(i32::to_string)).join("|");
+    let pids = Vec::from_iter(survey.contents.pids.iter().map(u32::to_string)).join("|");
     let ours = format!(r"^GPU( |$)|Hardware Queues|^Process counters$| ({pids})( \(|$)");
     vec![
         command("CollapseTracksByRegex", &["^CPU (Scheduling|Frequency)$", "name"]),
@@ -47,7 +47,7 @@ fn unfold(survey: &Survey) -> Vec<Value> {
 
 fn explain_idle_time(survey: &Survey) -> Vec<Value> {
     if !(1..=MAX_WORKS_TO_EXPLAIN).contains(&survey.works)
-        || survey.packets > MAX_PACKETS_TO_EXPLAIN
+        || survey.contents.packets > MAX_PACKETS_TO_EXPLAIN
     {
         return Vec::new();
     }
@@ -63,15 +63,18 @@ fn explain_idle_time(survey: &Survey) -> Vec<Value> {
 
 /// Keeps both ends of the arrows in sight where the UI would list them a screen apart.
 fn pin_what_is_far(survey: &Survey) -> Vec<Value> {
-    let room = ROWS_ON_A_SCREEN - if survey.has_scheduling { ROWS_FOR_SCHEDULING } else { 0 };
-    let path = match (survey.gpu_row_count(), survey.first_launcher, survey.pids.first()) {
-        (rows, Some((pid, tid)), _) if rows > room => format!(" {pid} > .* {tid}$"),
-        // A process's streams come after all of its threads, and the scheduler knows of many.
-        (0, _, Some(pid)) if survey.has_scheduling => {
-            format!(r" {pid} > GPU [^>]* > Stream \d+(?![^>]* ranges)")
-        }
-        _ => return Vec::new(),
-    };
+    let room =
+        ROWS_ON_A_SCREEN - if survey.contents.has_scheduling { ROWS_FOR_SCHEDULING } else { 0 };
+    let path =
+        match (survey.contents.gpu_rows.len(), survey.first_launcher, survey.contents.pids.first())
+        {
+            (rows, Some((pid, tid)), _) if rows > room => format!(" {pid} > .* {tid}$"),
+            // A process's streams come after all of its threads, and the scheduler knows of many.
+            (0, _, Some(pid)) if survey.contents.has_scheduling => {
+                format!(r" {pid} > GPU [^>]* > Stream \d+(?![^>]* ranges)")
+            }
+            _ => return Vec::new(),
+        };
     vec![command("PinTracksByRegex", &[&path, "path"])]
 }
 

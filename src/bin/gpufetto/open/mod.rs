@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::import::Survey;
+use gpufetto::internal::input::Survey;
 use gpufetto::internal::os;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -53,7 +53,7 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let link = format!("/{:016x}{:016x}", os::random(), os::random());
     let target = format!("{link}/{name}");
     let ui = viewer.ui.trim_end_matches('/');
-    let destination = format!("{ui}/#!/?url=http://127.0.0.1:{port}{target}{}", view_of(file)?);
+    let destination = format!("{ui}/#!/?url=http://127.0.0.1:{port}{target}{}", view_of(file));
     show_link(&format!("http://127.0.0.1:{port}{link}"), port);
     say!(
         "if Chrome asks whether the page may reach the local network, allow it; \
@@ -77,14 +77,13 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
 }
 
 /// The rest of the UI's query string.
-fn view_of(file: &Path) -> io::Result<String> {
-    let mut survey = Survey::default();
+fn view_of(file: &Path) -> String {
     // The UI reads more formats than we do, and says for itself what is wrong with a file.
-    let _ = survey.read(&mut BufReader::new(File::open(file)?));
+    let survey = Survey::of_file(file).unwrap_or_default();
     let parameters = first_view::parameters(&survey).into_iter();
-    Ok(parameters
+    parameters
         .map(|(name, value)| format!("&{name}={}", utf8_percent_encode(&value, NON_ALPHANUMERIC)))
-        .collect())
+        .collect()
 }
 
 fn show_link(link: &str, port: u16) {

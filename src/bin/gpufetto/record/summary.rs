@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::io;
 
 use gpufetto::internal::activity::{Count, Counts};
+use gpufetto::internal::analysis::{ShortNames, words};
 use gpufetto::internal::proto::collector::Summary;
+use gpufetto::internal::report::aligned;
 use gpufetto::internal::sink::collector::Collected;
 use gpufetto::internal::sink::file::Stopped;
 
 use crate::cli::RecordingArgs;
-use crate::{say, text};
+use crate::say;
 
 const TOP_KERNELS: usize = 5;
 
@@ -36,7 +38,7 @@ pub fn print(
         file.output.publish()?;
     }
     let path = file.output.name().display();
-    let size = text::size(file.written().bytes);
+    let size = words::size(file.written().bytes);
     match file.stopped() {
         _ if !*is_published => say!("no record could be written, so there is no new {path}"),
         None => say!("wrote {path} ({size})"),
@@ -63,9 +65,9 @@ pub fn print_work(summaries: &[Summary]) {
         (busy + summary.busy_nanos as f64, span + summary.span_nanos as f64)
     });
     if span > 0.0 {
-        let share = text::percent(busy, span);
+        let share = words::percent(busy, span);
         say!(
-            "the GPU was busy {share} of the time from its first work to its last{}",
+            "the GPU was busy {share} of the time from its first kernel to its last{}",
             top_kernels(summaries)
         );
     }
@@ -73,7 +75,7 @@ pub fn print_work(summaries: &[Summary]) {
 
 pub fn print_counts(totals: &Counts, processes: usize) {
     let processes = if processes <= 1 { String::new() } else { format!("{processes} processes: ") };
-    say!("{processes}{}", text::counts(totals));
+    say!("{processes}{}", words::counts(totals));
     if totals[Count::Unfinished] > 0 {
         say!("{} of them had not finished when the recording ended", totals[Count::Unfinished]);
     }
@@ -112,10 +114,12 @@ fn top_kernels(summaries: &[Summary]) -> String {
     }
     let mut kernels = Vec::from_iter(by_name);
     kernels.sort_by_key(|&(_, totals)| Reverse(totals));
-    let rows = kernels.iter().take(TOP_KERNELS).map(|&(name, (nanos, count))| {
-        vec![text::duration(nanos as f64), format!("{count}×"), text::name(name)]
+    kernels.truncate(TOP_KERNELS);
+    let names = ShortNames::new(&Vec::from_iter(kernels.iter().map(|&(name, _)| name.into())));
+    let rows = kernels.iter().map(|&(name, (nanos, count))| {
+        vec![words::duration(nanos as f64), format!("{count}×"), names.get(name)]
     });
-    match text::table(&Vec::from_iter(rows)).trim_end() {
+    match aligned(&Vec::from_iter(rows)).trim_end() {
         "" => String::new(),
         table => format!("; top kernels:\n{table}"),
     }

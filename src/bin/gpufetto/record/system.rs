@@ -1,13 +1,13 @@
 //! `gpufetto record --system`: one session of `traced`, with our data source and the scheduler's.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::BufReader;
+use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::import::Survey;
+use gpufetto::internal::analysis::words;
+use gpufetto::internal::input::Survey;
 use gpufetto::internal::session::settings::{self, Author, Settings};
 use gpufetto::internal::sink::file::{Output, Previous};
 
@@ -16,7 +16,7 @@ use super::session::Session;
 use super::{Outcome, program_stdout, summary, unwritable};
 use crate::child::{Child, Ending};
 use crate::cli::RecordingArgs;
-use crate::{injection, say, text};
+use crate::{injection, say};
 
 const CONFIG: &str = include_str!("../../../../configs/long-trace.pbtxt");
 /// Dormant programs look for a service once a second.
@@ -89,22 +89,23 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
 
 fn summarise(output: &mut Output, for_all: bool, frozen: Option<&Frozen>) -> Result<()> {
     output.publish()?;
-    let mut survey = Survey::default();
-    let file = File::open(output.path()).map_err(anyhow::Error::from);
-    match file.and_then(|file| Ok(survey.read(&mut BufReader::new(file))?)) {
+    match Survey::of_file(output.path()) {
         // The counts come last, so they would be missing or too low.
         _ if frozen.is_some() => {}
-        Ok(()) => print_survey(survey, for_all),
+        Ok(survey) if survey.contents.is_cut_short => {
+            say!("the trace cannot be summarised: the file ends early")
+        }
+        Ok(survey) => print_survey(survey, for_all),
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
-    let size = text::size(fs::metadata(output.path())?.len());
+    let size = words::size(fs::metadata(output.path())?.len());
     let cut = frozen.map(|frozen| format!(", which ends early: {frozen}")).unwrap_or_default();
     say!("wrote {} ({size}){cut}", output.name().display());
     Ok(())
 }
 
 fn print_survey(mut survey: Survey, for_all: bool) {
-    let recordings = std::mem::take(&mut survey.end_marks.counts);
+    let recordings = std::mem::take(&mut survey.contents.ended);
     if !recordings.is_empty() {
         let (totals, processes) = summary::add_up(recordings);
         summary::print_counts(&totals, processes);
@@ -116,11 +117,11 @@ fn print_survey(mut survey: Survey, for_all: bool) {
         );
     }
     summary::print_work(&survey.summaries());
-    if survey.scheduling_gaps > 0 {
+    if survey.contents.scheduling_gaps > 0 {
         say!(
             "the kernel's record of scheduling has gaps ({}), for which the UI will warn of \
              mismatched_sched_switch_tids. Some thread states are missing there; GPU records are not affected",
-            survey.scheduling_gaps
+            survey.contents.scheduling_gaps
         );
     }
 }

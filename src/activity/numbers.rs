@@ -10,11 +10,11 @@ const FIRST_SPARE_TASK: u32 = 10_000_000;
 pub struct Numbers {
     tasks: Pool,
     gpus: Pool,
-    /// The current input's numbers, by its own spelling of them.
+    /// The current input's numbers, by what it calls them.
     own_tasks: FxHashMap<String, u32>,
+    own_numbered_tasks: FxHashMap<u32, u32>,
     own_gpus: FxHashMap<u32, u32>,
     gpus_by_uuid: FxHashMap<Vec<u8>, u32>,
-    inputs: u32,
 }
 
 #[derive(Default)]
@@ -35,22 +35,26 @@ impl Pool {
 }
 
 impl Numbers {
-    /// Returns how many came before.
-    pub fn next_input(&mut self) -> u32 {
+    pub fn next_input(&mut self) {
         self.own_tasks.clear();
+        self.own_numbered_tasks.clear();
         self.own_gpus.clear();
-        self.inputs += 1;
-        self.inputs - 1
     }
 
     /// A pid or a thread id. They share a space, and a main thread has its process's number.
     pub fn task(&mut self, spelled: &str) -> u32 {
-        let wanted =
-            spelled.parse::<i32>().ok().filter(|&number| number > 0).map(i32::cast_unsigned);
-        *self
-            .own_tasks
-            .entry(spelled.to_owned())
-            .or_insert_with(|| self.tasks.claim(wanted, FIRST_SPARE_TASK))
+        if let Ok(number) = spelled.parse() {
+            return self.numbered_task(number);
+        }
+        let spare = || self.tasks.claim(None, FIRST_SPARE_TASK);
+        *self.own_tasks.entry(spelled.to_owned()).or_insert_with(spare)
+    }
+
+    #[inline]
+    pub fn numbered_task(&mut self, own: u32) -> u32 {
+        let wanted = (own.cast_signed() > 0).then_some(own);
+        let claim = || self.tasks.claim(wanted, FIRST_SPARE_TASK);
+        *self.own_numbered_tasks.entry(own).or_insert_with(claim)
     }
 
     /// A GPU is the same one in two inputs only if both know its UUID.

@@ -1,86 +1,79 @@
-//! Feeds a document through the pipeline that live records take.
+//! Hands a document's events on as records, one process at a time and in order of time.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
-use super::document::{Class, Document, FileEvent};
-use super::numbers::Numbers;
+use super::document::{Document, FileEvent};
 use super::plan::Plan;
 use super::store::Text;
 use super::translate::Translator;
-use crate::activity::Process;
 use crate::activity::{
-    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, Nanos, PciAddress, Place,
+    Activity, Api, Arg, Device, DeviceId, Fact, HostEvent, Nanos, Numbers, PciAddress, Place,
+    Process, category,
 };
-use crate::correlate::Horizon;
-use crate::encode::Style;
-use crate::pipeline::Pipeline;
-use crate::sink::{Lent, Sink};
 
-/// How many events the correlator is given at a time.
+/// How many events the receiver is given between two advances.
 const BATCH: usize = 2048;
 
-pub struct Writer<'a> {
-    pub document: &'a Document,
-    pub plan: &'a Plan,
-    pub style: Style,
-    /// Events wholly outside these times are left out.
-    pub window: RangeInclusive<Nanos>,
-    /// Tells this input's processes from others'.
-    pub label: Option<&'a str>,
+pub trait Receiver {
+    fn push(&mut self, record: Activity);
+
+    /// All host events that start before `now` have been pushed, with their work.
+    fn advance(&mut self, now: Nanos);
 }
 
-/// What to add to a document's times. Perfetto has no negative ones.
-pub fn shift_of(document: &Document, plan: &Plan) -> i64 {
-    document.base_time.max(plan.span.0.saturating_neg())
+/// One trace of another tool's, ready to be fed to a receiver.
+pub struct Imported {
+    document: Document,
+    plan: Plan,
 }
 
-impl Writer<'_> {
-    pub fn write(&self, sink: &mut impl Sink, numbers: &mut Numbers) -> Counts {
-        let mut counts = Counts::default();
-        numbers.next_input();
-        for &pid in &self.plan.processes {
-            counts += &self.write_process(
-                pid,
-                Pipeline::new(Lent(sink), self.style, self.process(pid, numbers)),
-                numbers,
-            );
-        }
-        counts
+/// One of an imported trace's processes.
+#[derive(Clone, Copy)]
+pub struct Pid(Text);
+
+impl Imported {
+    pub fn new(document: Document) -> Self {
+        Self { plan: Plan::new(&document), document }
     }
 
-    fn write_process(
-        &self,
-        pid: Text,
-        mut pipeline: Pipeline<impl Sink>,
-        numbers: &mut Numbers,
-    ) -> Counts {
-        let (document, plan) = (self.document, self.plan);
-        let mut translator = Translator::new(document, plan, shift_of(document, plan));
-        let [first, last] = [plan.span.0, plan.span.1]
-            .map(|time| translator.time(time).clamp(*self.window.start(), *self.window.end()));
+    pub fn has_wall_clock(&self) -> bool {
+        self.document.has_wall_clock
+    }
+
+    pub fn start(&self) -> Nanos {
+        self.translator().time(self.plan.span.0)
+    }
+
+    pub fn end(&self) -> Nanos {
+        self.translator().time(self.plan.span.1)
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = Pid> {
+        self.plan.processes.iter().copied().map(Pid)
+    }
+
+    /// Returns how many events were left out for having no true time.
+    pub fn feed(&self, Pid(pid): Pid, numbers: &mut Numbers, receiver: &mut impl Receiver) -> u64 {
+        let Self { document, plan } = self;
+        let mut translator = self.translator();
         let devices = self.devices_in_use(&translator);
         translator.only_device = devices.first().copied().filter(|_| devices.len() == 1);
         let properties = document.metadata("deviceProperties").unwrap_or_default();
         for ordinal in devices {
-            let device = Device {
-                machine_index: numbers.gpu(ordinal, None),
-                ..self.device(ordinal, &properties)
-            };
-            pipeline.push(Activity::Fact(Fact::Device(Box::new(device))));
+            let machine_index = numbers.gpu(ordinal, None);
+            let device = Device { machine_index, ..self.device(ordinal, &properties) };
+            receiver.push(Activity::Fact(Fact::Device(Box::new(device))));
         }
         if pid == plan.processes[0] && !document.metadata.is_empty() {
-            let args = document.metadata.iter().map(|(key, value)| Arg::new(key, &**value));
-            pipeline.mark(&Place::Notes, first, "Trace metadata", args.collect());
+            receiver.push(Activity::Host(self.metadata_note()));
         }
 
-        let mut waiting = 0;
+        let (mut waiting, mut untimed) = (0, 0);
         for simultaneous in plan.order.chunk_by(|a, b| a.0 == b.0) {
             if waiting >= BATCH {
-                let now = translator.time(simultaneous[0].0);
-                pipeline.advance(Horizon { now, delivered: Some(Nanos::MAX) });
+                receiver.advance(translator.time(simultaneous[0].0));
                 waiting = 0;
             }
             for &(_, index) in simultaneous {
@@ -89,21 +82,31 @@ impl Writer<'_> {
                     continue;
                 }
                 if plan.is_untimed(event) && !event.class.is_work() {
-                    pipeline.upstream_counts()[Count::LostUntimed] += 1;
-                } else if self.is_in_window(event, translator.time(event.start)) {
-                    translator.translate(index, numbers, &mut |record| pipeline.push(record));
+                    untimed += 1;
+                } else {
+                    translator.translate(index, numbers, &mut |record| receiver.push(record));
                     waiting += 1;
                 }
             }
         }
-        pipeline.drain(last);
-        pipeline.close(last);
-        pipeline.counts()
+        untimed
     }
 
-    fn is_in_window(&self, event: &FileEvent, start: Nanos) -> bool {
-        let duration = if event.class == Class::Flow { 0 } else { event.duration };
-        start <= *self.window.end() && start.saturating_add(duration) >= *self.window.start()
+    fn translator(&self) -> Translator<'_> {
+        // Perfetto has no negative times.
+        let shift = self.document.base_time.max(self.plan.span.0.saturating_neg());
+        Translator::new(&self.document, &self.plan, shift)
+    }
+
+    fn metadata_note(&self) -> HostEvent {
+        let args = self.document.metadata.iter().map(|(key, value)| Arg::new(key, &**value));
+        HostEvent::Mark {
+            place: Place::Notes,
+            time: self.start(),
+            name: "Trace metadata".into(),
+            category: Some(category::NOTE.into()),
+            args: Vec::from_iter(args).into(),
+        }
     }
 
     #[inline]
@@ -135,14 +138,15 @@ impl Writer<'_> {
         distinct.map(|event| translator.device(event)).collect()
     }
 
-    fn process(&self, pid: Text, numbers: &mut Numbers) -> Process {
-        let document = self.document;
+    /// `label` tells this input's processes from others', where it has no rank.
+    pub fn describe(&self, Pid(pid): Pid, label: Option<&str>, numbers: &mut Numbers) -> Process {
+        let document = &self.document;
         let text = |text: Option<&Text>| text.map(|&text| document.strings.get(text).to_string());
         let spelled = document.strings.get(pid);
         let name = text(document.process_names.get(&pid));
         let rank = document.metadata("distributedInfo").and_then(|info| info["rank"].as_u64());
         let rank = rank.and_then(|rank| u32::try_from(rank).ok());
-        let which = rank.map(|rank| format!("rank {rank}")).or(self.label.map(str::to_owned));
+        let which = rank.map(|rank| format!("rank {rank}")).or(label.map(str::to_owned));
         let name = match (name, which) {
             (Some(name), Some(which)) => format!("{name} ({which})"),
             (name, which) => name.or(which).unwrap_or_default(),

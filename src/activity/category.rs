@@ -1,0 +1,34 @@
+//! The categories of slices that mean something: our own, and those of converted files.
+
+/// What gpufetto itself says in a trace.
+pub const NOTE: &str = "gpufetto";
+pub const RANGE: &str = "range";
+/// A range's copy over its work on a stream.
+pub const GPU_RANGE: &str = "gpu_range";
+
+/// Whether other profilers file their host calls under this category.
+#[inline]
+pub fn is_call(category: &[u8]) -> bool {
+    matches!(
+        category,
+        b"cuda_runtime"
+            | b"cuda_driver"
+            | b"Runtime"
+            | b"runtime"
+            | b"hip_runtime"
+            | b"xpu_runtime"
+            | b"xpu_driver"
+            | b"hip_api"
+            | b"hsa_api"
+    )
+}
+
+/// Whether such a slice is a range that the program opened.
+pub fn is_annotation(category: &str) -> bool {
+    matches!(category, "user_annotation" | "marker_api")
+}
+
+/// Whether such a slice is one of PyTorch's operators.
+pub fn is_operator(category: &str) -> bool {
+    matches!(category, "cpu_op" | "Operator")
+}

@@ -1,0 +1,358 @@
+//! Fills the tables from recordings.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::kinds::{CallType, WorkType};
+use super::range_tree::{Node, plain_name};
+use super::schedule::SchedulerLog;
+use super::stacks::Stacks;
+use super::tables::{
+    CallRow, Link, ProcessRow, StreamRow, Tables, ThreadRow, UNKNOWN_BYTES, WaitRow, WorkRow,
+};
+use super::view::Scope;
+use crate::activity::{
+    Api, Call, CorrelationId, DeviceId, Fact, Name, Nanos, Place, Process, Role, Scheduling,
+    SharedArgs, ThreadId, Work, WorkKind, category,
+};
+use crate::correlate::{Anchor, CallLinks, Item, RecordingId, Recordings, WorkLinks};
+
+const MAX_SHAPES: usize = 64 << 10;
+
+pub struct Collector<'a> {
+    scope: &'a Scope,
+    tables: Tables,
+    recordings: Vec<Following>,
+    stacks: Stacks,
+    scheduler: SchedulerLog,
+    /// The index of each row, by what identifies it.
+    processes: FxHashMap<u32, usize>,
+    threads: FxHashMap<(usize, ThreadId), usize>,
+    streams: FxHashMap<(usize, u32, u64), usize>,
+    work_types: FxHashMap<WorkType, u32>,
+    call_types: FxHashMap<(Name, Role), u32>,
+    /// Work's type by the addresses of its name and its args, which the entry keeps in use.
+    shapes: FxHashMap<(usize, usize, WorkKind), (u32, Name, Option<SharedArgs>)>,
+    /// By thread index: its latest call that lies inside no other.
+    outer_calls: Vec<Link>,
+    /// By stream index: its latest work.
+    last_works: Vec<Link>,
+}
+
+/// What has to be remembered while one recording is read.
+#[derive(Default)]
+struct Following {
+    process: usize,
+    gpus: FxHashMap<DeviceId, u32>,
+    latest_launch: Option<(CorrelationId, Link)>,
+    /// Launches whose work may still come.
+    earlier_launches: FxHashMap<CorrelationId, Link>,
+    /// When a stream was last told to wait for an event that the trace has no record of.
+    unknown_wait: Option<Nanos>,
+    open_captures: u32,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(scope: &'a Scope) -> Self {
+        Self {
+            scope,
+            tables: Tables::default(),
+            recordings: Vec::new(),
+            stacks: Stacks::default(),
+            scheduler: SchedulerLog::default(),
+            processes: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            streams: FxHashMap::default(),
+            work_types: FxHashMap::default(),
+            call_types: FxHashMap::default(),
+            shapes: FxHashMap::default(),
+            outer_calls: Vec::new(),
+            last_works: Vec::new(),
+        }
+    }
+
+    pub fn finish(mut self) -> Tables {
+        self.stacks.finish(&mut self.tables);
+        self.tables.schedule = self.scheduler.finish(&self.tables);
+        self.tables
+    }
+
+    #[inline]
+    fn thread(&mut self, recording: RecordingId, id: ThreadId) -> usize {
+        let process = self.recordings[recording.0].process;
+        *self.threads.entry((process, id)).or_insert_with(|| {
+            self.tables.threads.push(ThreadRow {
+                process,
+                id,
+                name: None,
+                launches_kernels: false,
+            });
+            self.stacks.add_thread(process);
+            self.outer_calls.push(Link::default());
+            self.tables.threads.len() - 1
+        })
+    }
+
+    #[inline]
+    fn call(&mut self, recording: RecordingId, call: &Call, links: &CallLinks) {
+        let thread = self.thread(recording, call.thread);
+        let range = self.stacks.current(thread, call.time.start, &mut self.tables);
+        let call_type =
+            *self.call_types.entry((call.name.clone(), call.role)).or_insert_with(|| {
+                self.tables.call_types.push(CallType::new(call.name.clone(), call.role));
+                self.tables.call_types.len() as u32 - 1
+            });
+        let following = &mut self.recordings[recording.0];
+        let calls = &mut self.tables.processes[following.process].calls;
+        let (link, outer) = (Link::to(calls.len()), &mut self.outer_calls[thread]);
+        let is_nested = outer.get().is_some_and(|outer| {
+            call.time.start < calls[outer].time.end && call.time.end <= calls[outer].time.end
+        });
+        if !is_nested {
+            *outer = link;
+        }
+
+        match call.role {
+            Role::EndCapture if !is_nested => {
+                following.open_captures = following.open_captures.saturating_sub(1);
+            }
+            _ if is_nested || call.status != 0 => {}
+            Role::BeginCapture => following.open_captures += 1,
+            Role::StreamWaitEvent | Role::ContextWaitEvent if links.waits_on.is_none() => {
+                following.unknown_wait = Some(call.time.start);
+            }
+            _ => {}
+        }
+        if let Some(launched) = links.launched {
+            self.stacks.note_launch(thread, following.process);
+            let earlier = following.latest_launch.replace((launched.correlation, link));
+            let may_get_more = |&(_, launch): &(_, Link)| {
+                launch.get().map(|index| &calls[index]).is_some_and(|launch| {
+                    let role = self.tables.call_types[launch.call_type as usize].role;
+                    launch.work.get().is_none() || role == Role::LaunchGraph
+                })
+            };
+            following.earlier_launches.extend(earlier.filter(may_get_more));
+        }
+        // Any thread may launch into a capture, and converted files do not say which did.
+        let lacks_work = call.role == Role::LaunchKernel
+            && links.launched.is_some()
+            && links.untimed == 0
+            && !is_nested
+            && following.open_captures == 0;
+        let (thread, work) = (thread as u32, Link::default());
+        calls.push(CallRow {
+            time: call.time,
+            call_type,
+            thread,
+            range,
+            work,
+            is_nested,
+            lacks_work,
+        });
+    }
+
+    #[inline]
+    fn work(&mut self, recording: RecordingId, work: &Work, links: &WorkLinks<'_>) -> usize {
+        let index = self.tables.works.len();
+        let stream = self.stream(recording, work);
+        let following = &self.recordings[recording.0];
+        let launch = match following.latest_launch {
+            Some((correlation, launch)) if correlation == links.id.correlation => launch,
+            _ => following.earlier_launches.get(&links.id.correlation).copied().unwrap_or_default(),
+        };
+        let (process, unknown_wait) = (following.process, following.unknown_wait);
+        let launch_range = self.tie_to_launch(process, launch, index, work.kind);
+        let mut row = WorkRow {
+            time: work.time,
+            bytes: work.bytes.unwrap_or(UNKNOWN_BYTES),
+            work_type: self.work_type(work),
+            stream: stream as u32,
+            range: self.range_of(work, links, launch_range),
+            launch,
+            previous: Link::default(),
+            wait: Link::default(),
+        };
+        // Work that comes without its launch comes out of turn.
+        if links.with_launch || launch.get().is_none() {
+            row.previous = std::mem::replace(&mut self.last_works[stream], Link::to(index));
+        }
+        let wait = self.wait_of(&row, links.awaited, unknown_wait);
+        if wait != WaitRow::default() {
+            row.wait = Link::to(self.tables.waits.len());
+            self.tables.waits.push(wait);
+        }
+        self.tables.works.push(row);
+        index
+    }
+
+    /// Returns the range that the launch was made in.
+    #[inline]
+    fn tie_to_launch(&mut self, process: usize, launch: Link, work: usize, kind: WorkKind) -> Node {
+        let calls = &mut self.tables.processes[process].calls;
+        let Some(call) = launch.get().map(|index| &mut calls[index]) else { return Node::ROOT };
+        if call.work.get().is_none() {
+            (call.work, call.lacks_work) = (Link::to(work), false);
+        }
+        let CallRow { thread, range, is_nested, .. } = *call;
+        self.tables.threads[thread as usize].launches_kernels |= kind == WorkKind::Kernel;
+        if let Some(outer) = self.outer_calls[thread as usize].get().filter(|_| is_nested) {
+            calls[outer].lacks_work = false;
+        }
+        range
+    }
+
+    /// A graph's node lies in the range that it was captured in, inside that of its replay.
+    #[inline]
+    fn range_of(&mut self, work: &Work, links: &WorkLinks<'_>, around_launch: Node) -> Node {
+        let ranges = &mut self.tables.ranges;
+        match links.range {
+            Some(own) if work.graph.is_some() || around_launch == Node::ROOT => {
+                let is_open = ranges
+                    .ancestry(around_launch)
+                    .any(|node| **ranges.name(node) == *plain_name(own));
+                if is_open { around_launch } else { ranges.child(around_launch, own) }
+            }
+            _ => around_launch,
+        }
+    }
+
+    #[inline]
+    fn wait_of(&self, work: &WorkRow, awaited: &[Anchor], unknown_wait: Option<Nanos>) -> WaitRow {
+        let tables = &self.tables;
+        let later = |a: Link, b: Link| {
+            let end = |link| tables.work_at(link).map(|work| work.time.end);
+            if end(b) > end(a) { b } else { a }
+        };
+        let previous = tables.work_at(work.previous);
+        let mut wait = match previous {
+            Some(previous) if !tables.is_kernel(previous) => tables.wait_of(previous),
+            _ => WaitRow::default(),
+        };
+        // Such a wait names no stream, so it counts for the next work on each.
+        if let (Some(waited), Some(launch)) = (unknown_wait, tables.launch_of(work)) {
+            let previous_launch = previous.and_then(|previous| tables.launch_of(previous));
+            let since = previous_launch.map_or(0, |launch| launch.time.start);
+            wait.has_unknown_source |= (since..launch.time.start).contains(&waited);
+        }
+        for anchor in awaited {
+            let (link, source) = (Link::to(anchor.id as usize), &tables.works[anchor.id as usize]);
+            match tables.type_of(source).is_copy_or_fill() {
+                true => wait.copy = later(wait.copy, link),
+                false => wait.kernel = later(wait.kernel, link),
+            }
+            if !tables.is_kernel(source) {
+                wait.kernel = later(wait.kernel, tables.wait_of(source).kernel);
+            }
+        }
+        wait
+    }
+
+    #[inline]
+    fn stream(&mut self, recording: RecordingId, work: &Work) -> usize {
+        let Following { process, ref gpus, .. } = self.recordings[recording.0];
+        let gpu = gpus.get(&work.device).copied().unwrap_or(work.device.ordinal);
+        let number = work.stream.number;
+        *self.streams.entry((process, gpu, number)).or_insert_with(|| {
+            let is_ordered = matches!(work.device.api, Api::Cuda | Api::Hip);
+            self.tables.streams.push(StreamRow { process, gpu, number, is_ordered });
+            self.last_works.push(Link::default());
+            self.tables.streams.len() - 1
+        })
+    }
+
+    #[inline]
+    fn work_type(&mut self, work: &Work) -> u32 {
+        if self.shapes.len() == MAX_SHAPES {
+            self.shapes.clear();
+        }
+        let args = work.args.shared.as_ref().map_or(0, |args| Arc::as_ptr(args).addr());
+        let shape = self.shapes.entry((Arc::as_ptr(&work.name).addr(), args, work.kind));
+        let (work_type, ..) = shape.or_insert_with(|| {
+            let index = *self.work_types.entry(WorkType::of(work)).or_insert_with_key(|new| {
+                self.tables.work_types.push(new.clone());
+                self.tables.work_types.len() as u32 - 1
+            });
+            (index, work.name.clone(), work.args.shared.clone())
+        });
+        *work_type
+    }
+}
+
+impl Recordings for Collector<'_> {
+    fn open(&mut self, identity: Process) -> RecordingId {
+        let process = *self.processes.entry(identity.pid).or_insert_with(|| {
+            self.tables.processes.push(ProcessRow {
+                identity,
+                calls: Vec::new(),
+                ranges: Vec::new(),
+            });
+            self.tables.processes.len() - 1
+        });
+        self.recordings.push(Following { process, ..Following::default() });
+        RecordingId(self.recordings.len() - 1)
+    }
+
+    fn learn(&mut self, recording: RecordingId, fact: &Fact) {
+        match fact {
+            Fact::Device(device) => {
+                self.recordings[recording.0].gpus.insert(device.id, device.machine_index);
+            }
+            Fact::ThreadName(id, name) | Fact::ThreadLabel(id, name) => {
+                let thread = self.thread(recording, *id);
+                self.stacks.name_thread(thread, name);
+                self.tables.threads[thread].name = Some(name.clone());
+            }
+            _ => {}
+        }
+    }
+
+    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+        let mut anchor = Anchor { time: item.time(), ..Anchor::default() };
+        match item {
+            _ if item.is_note() => return None,
+            Item::Call(call, links) => self.call(recording, call, &links),
+            Item::Work(work, links) => anchor.id = self.work(recording, work, &links) as u64,
+            // A range's copy over its work says nothing new, and so needs no end either.
+            Item::RangeBegin { track, .. } if track.over.is_some() => return None,
+            Item::RangeBegin { track, name, .. } => {
+                let thread = self.thread(recording, track.thread);
+                self.stacks.begin(
+                    thread,
+                    (name, anchor.time),
+                    Some(track),
+                    self.scope,
+                    &mut self.tables,
+                );
+            }
+            Item::RangeEnd { track, time, .. } => {
+                let thread = self.thread(recording, track.thread);
+                self.stacks.end(thread, track, time, &mut self.tables);
+            }
+            Item::Slice(slice) => {
+                let is_range =
+                    |name: &str| category::is_annotation(name) || category::is_operator(name);
+                if let Place::Thread(id) = slice.place
+                    && slice.category.as_deref().is_some_and(is_range)
+                {
+                    let thread = self.thread(recording, id);
+                    self.stacks.begin(
+                        thread,
+                        (&slice.name, slice.time),
+                        None,
+                        self.scope,
+                        &mut self.tables,
+                    );
+                }
+            }
+            Item::Mark { .. } | Item::Counter { .. } | Item::Memory { .. } => {}
+        }
+        anchor.time.widen(&mut self.tables.extent);
+        Some(anchor)
+    }
+
+    fn schedule(&mut self, event: Scheduling<'_>) {
+        self.scheduler.push(event);
+    }
+}

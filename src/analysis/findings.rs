@@ -1,0 +1,353 @@
+//! What costs a step most, in sentences.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::range_tree::Node;
+use super::short_names::ShortNames;
+use super::steps::{FoundBy, quantile};
+use super::tables::{Tables, UNKNOWN_BYTES};
+use super::view::View;
+use super::waste::{self, Ledger, Suspect, Waste, names_loading};
+use super::words::{self, count, duration};
+use super::worker::{Worker, WorkerId};
+use crate::activity::{Interval, Nanos};
+
+/// Anything under this share of a step, or under this time, is no finding.
+const LEAST_SHARE: f64 = 0.05;
+const LEAST_COST: Nanos = 20_000;
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub kind: &'static str,
+    pub summary: String,
+    pub evidence: String,
+    pub advice: &'static str,
+    /// Both are means for a step, or totals if no steps were found.
+    pub cost_ns: Nanos,
+    pub step_ns: Nanos,
+    /// Its worst instance.
+    #[serde(flatten)]
+    pub place: Moment,
+    #[serde(flatten)]
+    pub worker: WorkerId,
+}
+
+/// A stretch of the trace.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Moment {
+    /// From the first event, as `--from` counts.
+    pub at_ns: Nanos,
+    /// As Perfetto's `ts`.
+    pub ts: Nanos,
+    pub duration_ns: Nanos,
+}
+
+impl Moment {
+    pub fn new(time: Interval, tables: &Tables) -> Self {
+        Self { at_ns: tables.since_start(time.start), ts: time.start, duration_ns: time.duration() }
+    }
+}
+
+/// The costliest first. Of one kind, only that of the worker that it costs most.
+pub fn find<'v>(view: &'v View<'v>, workers: &[Worker<'v>], names: &ShortNames) -> Vec<Finding> {
+    let mut by_kind = BTreeMap::<_, Vec<Finding>>::new();
+    for worker in workers {
+        let ledger = &waste::audit(view, worker);
+        let step_ns = worker.steps.mean(|step| worker.steps.duration(step));
+        let case = Case { view, worker, ledger, names, step_ns };
+        let found = Waste::ALL.into_iter().filter_map(|waste| case.finding(waste));
+        for finding in found.chain(case.slow_steps()) {
+            by_kind.entry(finding.kind).or_default().push(finding);
+        }
+    }
+    let mut findings = Vec::from_iter(by_kind.into_values().filter_map(|alike| {
+        let affected = alike.len();
+        let mut worst = alike.into_iter().min_by_key(|finding| Reverse(finding.cost_ns))?;
+        if workers.len() > 1 {
+            let (name, all) = (worst.worker.name(), workers.len());
+            worst.evidence +=
+                &format!(" This is {name}. It is found on {affected} of {all} processes or GPUs.");
+        }
+        Some(worst)
+    }));
+    findings.sort_by_key(|finding| Reverse(finding.cost_ns));
+    findings
+}
+
+struct Case<'a, 'v> {
+    view: &'v View<'v>,
+    worker: &'a Worker<'v>,
+    ledger: &'a Ledger,
+    names: &'a ShortNames,
+    step_ns: Nanos,
+}
+
+impl Case<'_, '_> {
+    fn matters(&self, cost: Nanos) -> bool {
+        cost >= LEAST_COST && cost as f64 >= LEAST_SHARE * self.step_ns as f64
+    }
+
+    fn has_steps(&self) -> bool {
+        self.worker.steps.found_by != FoundBy::Nothing
+    }
+
+    fn finding(&self, waste: Waste) -> Option<Finding> {
+        let cost_ns = self.worker.steps.mean(|step| self.ledger.by_step[step][waste as usize]);
+        // Without steps, start-up cannot be told from the rest.
+        let may_be_start_up =
+            matches!(waste, Waste::Allocation | Waste::ModuleLoad) && !self.has_steps();
+        if !self.matters(cost_ns) || may_be_start_up {
+            return None;
+        }
+        let account = &self.ledger.accounts[waste as usize];
+        let (&suspect, &own) =
+            account.by_suspect.iter().max_by_key(|&(suspect, time)| (time, suspect))?;
+        let share = words::percent(own as f64, account.by_suspect.values().sum::<Nanos>() as f64);
+        let (kind, reason, advice) = phrases(waste);
+        let (cost, step) = (duration(cost_ns as f64), duration(self.step_ns as f64));
+        let time = match self.has_steps() {
+            true => format!("{cost} of each {step} step"),
+            false => format!("{cost} of {step}"),
+        };
+        let summary = match (waste, suspect) {
+            (Waste::ExposedCommunication, _) => {
+                format!("The GPU computes nothing for {time}, {reason}.")
+            }
+            (_, Suspect::Thread(_)) => {
+                format!("The GPU waits {time} for {}.", self.describe(suspect))
+            }
+            _ => format!("The GPU waits {time} {reason}."),
+        };
+        Some(Finding {
+            kind,
+            summary,
+            evidence: self.evidence(waste, suspect, &share),
+            advice,
+            cost_ns,
+            step_ns: self.step_ns,
+            place: Moment::new(account.longest, self.view.tables),
+            worker: self.worker.id,
+        })
+    }
+
+    fn evidence(&self, waste: Waste, suspect: Suspect, share: &str) -> String {
+        let tables = self.view.tables;
+        let steps = &self.worker.steps;
+        let (counted, each) =
+            (steps.counted().count() as f64, if self.has_steps() { " a step" } else { "" });
+        let is_counted = |time| steps.on_host(time).is_some_and(|step| steps.is_counted(step));
+        let works = || {
+            self.view.works_in(self.worker.lane).filter(|work| is_counted(tables.launch_time(work)))
+        };
+        let facts = match (waste, suspect) {
+            (_, Suspect::Thread(_)) => {
+                return format!(
+                    "For {share} of it, the launching thread slept until that thread woke it."
+                );
+            }
+            (Waste::InputStall, Suspect::Range(range))
+                if !names_loading(tables.ranges.name(range)) =>
+            {
+                "The host launches nothing, and then hands the GPU new data. `record --system` \
+                 names the thread that it waits for."
+                    .to_owned()
+            }
+            (Waste::HostStall, _) => {
+                format!(
+                    "The host launches nothing for {} or more at a time.",
+                    duration(waste::STALL as f64)
+                )
+            }
+            (Waste::LaunchBound, _) => {
+                let kernels = Vec::from_iter(
+                    works().filter(|it| tables.is_kernel(it)).map(|it| it.time.duration()),
+                );
+                let median = duration(quantile(kernels.iter().copied(), 0.5) as f64);
+                let interval =
+                    duration(self.step_ns as f64 * counted / kernels.len().max(1) as f64);
+                let kernels = count(kernels.len() as f64 / counted, "kernel", "kernels");
+                return format!(
+                    "It gets {kernels}{each}, one every {interval}, and the median one runs for {median}."
+                );
+            }
+            (Waste::Synchronization, _) => {
+                let syncs = || {
+                    self.worker
+                        .syncs
+                        .iter()
+                        .filter(|it| it.holds_launches && is_counted(it.time.start))
+                };
+                let blocked =
+                    duration(syncs().map(|it| it.time.duration() as f64).sum::<f64>() / counted);
+                let calls = count(syncs().count() as f64 / counted, "call", "calls");
+                format!(
+                    "The host is blocked for {blocked} in {calls}{each}, and the GPU's queue runs dry."
+                )
+            }
+            (Waste::PageableCopy | Waste::ExposedCopy, Suspect::Work { work_type, .. }) => {
+                let copies =
+                    || works().filter(|it| it.work_type == work_type && it.bytes != UNKNOWN_BYTES);
+                let bytes: f64 = copies().map(|copy| copy.bytes as f64).sum();
+                let rate =
+                    bytes / copies().map(|copy| copy.time.duration() as f64).sum::<f64>().max(1.0);
+                format!(
+                    "They move {}{each}, at {rate:.1} GB/s.",
+                    words::size((bytes / counted) as u64)
+                )
+            }
+            _ => String::new(),
+        };
+        let blame = match suspect {
+            Suspect::Range(Node::ROOT) => String::new(),
+            Suspect::Range(_) => {
+                format!("For {share} of it, the host is{}.", self.describe(suspect))
+            }
+            _ if matches!(waste, Waste::OtherProcess | Waste::HeldBack) => {
+                format!("{share} of it comes before {}.", self.describe(suspect))
+            }
+            _ => format!("{share} of it is due to {}.", self.describe(suspect)),
+        };
+        format!("{facts} {blame}").trim().to_owned()
+    }
+
+    fn describe(&self, suspect: Suspect) -> String {
+        let tables = self.view.tables;
+        let (what, range) = match suspect {
+            Suspect::Thread(thread) => {
+                let name = tables.schedule.name(thread);
+                let role = if name.starts_with("pt_data") { " (the DataLoader)" } else { "" };
+                let name = if name.is_empty() { thread.0.to_string() } else { words::name(name) };
+                return format!("the thread {name}{role}");
+            }
+            Suspect::Call { call_type, range } => {
+                (words::name(&tables.call_types[call_type as usize].name), range)
+            }
+            Suspect::Work { work_type, range } => {
+                (self.names.get(&tables.work_types[work_type as usize].name), range)
+            }
+            Suspect::Range(range) => (String::new(), range),
+        };
+        if range == Node::ROOT {
+            what
+        } else {
+            format!("{what} in {}", words::path(&tables.ranges.path(range)))
+        }
+    }
+
+    fn slow_steps(&self) -> Option<Finding> {
+        let steps = &self.worker.steps;
+        let slow = Vec::from_iter(steps.steady().filter(|&step| steps.is_slow(step)));
+        let slowest = *slow.iter().max_by_key(|&&step| steps.duration(step))?;
+        let wasted = |step: usize, waste: Waste| self.ledger.by_step[step][waste as usize];
+        let usual =
+            Waste::ALL.map(|waste| quantile(steps.steady().map(|step| wasted(step, waste)), 0.5));
+        let extra = |step, waste: Waste| wasted(step, waste).saturating_sub(usual[waste as usize]);
+        let excess = |&step: &usize| {
+            // The other findings already count slow steps that recur.
+            let told = if steps.do_slow_ones_recur {
+                Waste::ALL.map(|it| extra(step, it)).iter().sum()
+            } else {
+                0
+            };
+            (steps.duration(step) - steps.median).saturating_sub(told)
+        };
+        let cost_ns = slow.iter().map(excess).sum::<Nanos>() / steps.steady().len() as Nanos;
+        if !self.matters(cost_ns) {
+            return None;
+        }
+        let (lost, waste) =
+            Waste::ALL.map(|waste| (extra(slowest, waste), waste)).into_iter().max()?;
+        let evidence = match lost >= (steps.duration(slowest) - steps.median) / 2 {
+            true => format!(
+                "In step {slowest}, the GPU waits {} more {}.",
+                duration(lost as f64),
+                phrases(waste).1
+            ),
+            false => format!("In step {slowest}, the GPU has more work, or runs it more slowly."),
+        };
+        let [slowest_ns, median, cost] =
+            [steps.duration(slowest), steps.median, cost_ns].map(|it| duration(it as f64));
+        Some(Finding {
+            kind: "slow_steps",
+            summary: format!(
+                "Slow steps add {cost} to the mean step: {} of {} take up to {slowest_ns}, where the median is {median}.",
+                slow.len(),
+                steps.steady().len()
+            ),
+            evidence,
+            advice: "Report on that step alone, with --from and --to. Checkpoints, evaluation, \
+                     recompilation and garbage collection are the usual causes.",
+            cost_ns,
+            step_ns: self.step_ns,
+            place: Moment::new(steps.all[slowest].time, self.view.tables),
+            worker: self.worker.id,
+        })
+    }
+}
+
+/// The `kind` that programs rely on, how a sentence on the GPU's waiting ends, and what to try.
+fn phrases(waste: Waste) -> (&'static str, &'static str, &'static str) {
+    match waste {
+        Waste::InputStall => (
+            "input_stall",
+            "for its input",
+            "Give the DataLoader more workers, or make its samples cheaper to load.",
+        ),
+        Waste::HostStall => (
+            "host_stall",
+            "for long stretches of host code",
+            "Move that code to another thread, or launch GPU work before it. Ranges and \
+             `record --system` show what it is.",
+        ),
+        Waste::LaunchBound => (
+            "launch_bound",
+            "for the host to launch its kernels: the program is launch-bound",
+            "Launch fewer, larger kernels: replay a CUDA graph, use torch.compile, or raise the batch size.",
+        ),
+        Waste::Synchronization => (
+            "synchronization",
+            "after synchronizations that drain it",
+            "Keep values on the GPU, or read them less often: look for .item(), .cpu(), print \
+             and `if` on a tensor.",
+        ),
+        Waste::PageableCopy => (
+            "pageable_copy",
+            "for copies that use pageable host memory",
+            "Pin the memory (pin_memory=True), and copy with non_blocking=True on a stream of its own.",
+        ),
+        Waste::ExposedCopy => (
+            "exposed_copy",
+            "for copies that no kernel runs beside",
+            "Copy on a stream of its own, a step ahead, or copy less.",
+        ),
+        Waste::Allocation => (
+            "allocation",
+            "for memory to be allocated and freed",
+            "Reuse buffers, and do not empty the allocator's cache. In PyTorch, try \
+             PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+        ),
+        Waste::ModuleLoad => (
+            "module_load",
+            "for modules or graphs to be loaded",
+            "Something is compiled again and again. Keep shapes the same from step to step, or pad them.",
+        ),
+        Waste::ExposedCommunication => (
+            "exposed_communication",
+            "while communication runs alone",
+            "Overlap it with compute, send less or less often, and check whether one rank arrives late.",
+        ),
+        Waste::OtherProcess => (
+            "other_process",
+            "while another process has the GPU",
+            "Give each process a GPU of its own, or share it through MPS.",
+        ),
+        Waste::HeldBack => (
+            "held_back",
+            "with a kernel launched that cannot start",
+            "Look for a wait on another GPU or on a host function, and for a process that is not in the trace.",
+        ),
+    }
+}

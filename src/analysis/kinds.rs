@@ -1,0 +1,117 @@
+//! What the names of work and of calls say about them.
+
+use crate::activity::{Direction, Name, Role, Work, WorkKind, function_stem, is_blocking};
+
+/// Parts of the lowercase names of kernels that communicate. sql/gpufetto.sql has both lists too.
+const LIBRARIES: [&str; 7] =
+    ["nccl", "rccl", "oneccl", "nvshmem", "deep_ep", "mscclpp", "multimem"];
+/// These count only at the start of a word, so that `small_gather` does not.
+const COLLECTIVES: [&str; 8] = [
+    "all_reduce",
+    "allreduce",
+    "all_gather",
+    "allgather",
+    "reduce_scatter",
+    "all_to_all",
+    "alltoall",
+    "cross_device_reduce",
+];
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct WorkType {
+    pub name: Name,
+    pub kind: WorkKind,
+    pub is_communication: bool,
+}
+
+impl WorkType {
+    pub fn of(work: &Work) -> Self {
+        let mut args = work.args.shared.as_deref().unwrap_or_default().iter();
+        let is_communication = work.kind == WorkKind::Kernel
+            && (names_communication(&work.name) || args.any(|arg| &*arg.name == "Collective name"));
+        Self { name: work.name.clone(), kind: work.kind, is_communication }
+    }
+
+    pub fn is_copy_or_fill(&self) -> bool {
+        matches!(self.kind, WorkKind::Copy(_) | WorkKind::Fill)
+    }
+
+    pub fn copies(&self, direction: Direction) -> bool {
+        self.kind == WorkKind::Copy(direction)
+    }
+
+    /// Whether it moves data into or out of its GPU.
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.kind, WorkKind::Copy(direction) if direction != Direction::DeviceToDevice)
+    }
+
+    /// Only NVIDIA says, as in "Memcpy HtoD (Pageable -> Device)".
+    pub fn is_pageable(&self) -> bool {
+        self.is_transfer() && self.name.contains("Pageable")
+    }
+}
+
+fn names_communication(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let starts_word = |(at, _)| !name[..at].ends_with(|c: char| c.is_ascii_lowercase());
+    LIBRARIES.iter().any(|library| name.contains(library))
+        || COLLECTIVES.iter().any(|collective| name.match_indices(collective).any(starts_word))
+}
+
+pub struct CallType {
+    pub name: Name,
+    pub role: Role,
+    pub is_blocking: bool,
+    pub chore: Option<Chore>,
+}
+
+/// Slow calls that belong in a program's start-up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Chore {
+    Allocation,
+    ModuleLoad,
+}
+
+impl CallType {
+    pub fn new(name: Name, role: Role) -> Self {
+        const ALLOCATIONS: [&str; 12] = [
+            "Malloc",
+            "Free",
+            "HostAlloc",
+            "HostMalloc",
+            "HostFree",
+            "HostRegister",
+            "MemAlloc",
+            "MemFree",
+            "MemHostAlloc",
+            "MemCreate",
+            "MemMap",
+            "MemUnmap",
+        ];
+        const LOADS: [&str; 4] = ["ModuleLoad", "LibraryLoad", "ModuleCreate", "GraphInstantiate"];
+        let is_among =
+            |stems: &[&str]| stems.iter().any(|stem| function_stem(&name).starts_with(stem));
+        let chore = if is_among(&ALLOCATIONS) {
+            Some(Chore::Allocation)
+        } else {
+            is_among(&LOADS).then_some(Chore::ModuleLoad)
+        };
+        Self { is_blocking: is_blocking(&name), name, role, chore }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_collectives_name_counts_only_as_a_word() {
+        for name in ["ncclDevKernel_SendRecv", "void sglang::two_shot_all_reduce<4>()", "AllGather"]
+        {
+            assert!(names_communication(name), "{name}");
+        }
+        for name in ["small_gather_kernel", "input_reduce_fusion", "scatter_reduce"] {
+            assert!(!names_communication(name), "{name}");
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! `TracePacket`s back to correlated records: the reverse of `encode`, for every release's files.
+//!
+//! ```text
+//! frames ─► packet ─┬─ one of our sequences ─► recording ─► track_event | render_stage ─┬─► Recordings
+//!                   └─ any other ────────────► file ─────► system ──────────────────────┘
+//! ```
+
+mod anchors;
+mod args;
+mod contents;
+mod file;
+mod frames;
+mod packet;
+mod recording;
+mod render_stage;
+mod sequence;
+mod shape;
+mod subject;
+mod system;
+mod track_event;
+mod tracks;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+pub use contents::Contents;
+
+use crate::activity::Numbers;
+use crate::correlate::Recordings;
+use file::File;
+use packet::Packet;
+use recording::Recording;
+use sequence::Sequence;
+use system::System;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("the packet at byte {offset} is damaged: {cause}")]
+    Damaged { offset: u64, cause: &'static str },
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// With the times that Perfetto shows for this file.
+    AsRecorded,
+    /// On the wall clock, and with processes and GPUs labelled by their host.
+    AmongOthers,
+}
+
+/// Hands all of gpufetto's recordings in a Perfetto trace to `out`, and the scheduler's events.
+/// A file that is cut short gives every whole packet.
+pub fn decode(
+    input: &mut (dyn Read + Send),
+    placement: Placement,
+    numbers: &mut Numbers,
+    out: &mut dyn Recordings,
+) -> Result<Contents, DecodeError> {
+    numbers.next_input();
+    let mut file = File::new(placement, numbers, out);
+    let mut recordings = BTreeMap::<u32, Recording>::new();
+    let mut system = System::default();
+    let is_cut_short = frames::for_each_packet(input, |bytes| {
+        let packet = Packet::parse(bytes)?;
+        file.contents.packets += 1;
+        file.contents.has_other_data |= packet.trusted_pid.is_some();
+        if packet.starts_afresh
+            && let Some(sequence) = Sequence::start(&packet)?
+        {
+            recordings.entry(packet.sequence).or_insert_with(Recording::new).start_afresh(sequence);
+            return Ok(());
+        }
+        match recordings.get_mut(&packet.sequence) {
+            Some(recording) => recording.read(&packet, &mut file),
+            None => file.read(&packet, &mut system),
+        }
+    })?;
+
+    file.contents.is_cut_short = is_cut_short;
+    for recording in recordings.into_values() {
+        recording.id.inspect(|&id| file.out.close(id, None));
+        file.contents.unended.extend(recording.subject.process.zip(recording.unended));
+    }
+    file.shared.inspect(|&id| file.out.close(id, None));
+    Ok(file.contents)
+}
