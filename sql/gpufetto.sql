@@ -1,8 +1,7 @@
 -- Tables over a gpufetto trace, the same for both layouts. Run this in the UI's
 -- query page, then select from gpufetto_work, gpufetto_wait or gpufetto_idle.
 
--- Every kernel, copy, fill and barrier, with the host call that launched it.
-CREATE OR REPLACE PERFETTO TABLE gpufetto_work AS
+CREATE OR REPLACE PERFETTO TABLE _gpufetto_recorded AS
 WITH
   prefixed AS (
     SELECT slice.*, iif(extract_arg(arg_set_id, 'kind') IS NULL, 'debug.', '') AS prefix FROM slice
@@ -37,12 +36,115 @@ WHERE extract_arg(work.arg_set_id, prefix || 'kind') IN ('kernel', 'copy', 'fill
   AND extract_arg(work.arg_set_id, prefix || 'gpu') IS NOT NULL
 ORDER BY work.id;
 
+-- PyTorch's autograd thread works for the one that called backward(). So what it launches
+-- outside any range of its own belongs to the range that is open on that thread.
+CREATE OR REPLACE PERFETTO TABLE _gpufetto_callers_range AS
+WITH
+  autograd AS MATERIALIZED (SELECT utid FROM thread WHERE name GLOB 'pt_autograd*'),
+  callers_range AS MATERIALIZED (
+    SELECT slice.id, ts, dur, depth, upid
+    FROM slice JOIN thread_track ON thread_track.id = track_id JOIN thread USING (utid)
+    WHERE category IN ('range', 'user_annotation')
+      AND utid IN (SELECT launch_utid FROM _gpufetto_recorded EXCEPT SELECT utid FROM autograd)
+  ),
+  edge AS MATERIALIZED (
+    SELECT row_number() OVER (ORDER BY ts, level) AS number, *
+    FROM (
+      SELECT id, upid, ts, depth AS level FROM callers_range
+      UNION ALL SELECT id, upid, ts + dur, -1 - depth FROM callers_range WHERE dur >= 0
+    )
+  ),
+  latest AS MATERIALIZED (
+    SELECT work_id, max(number) OVER (PARTITION BY upid ORDER BY ts) AS number
+    FROM (
+      SELECT upid, ts, number, NULL AS work_id FROM edge
+      UNION ALL SELECT upid, launch_ts, NULL, id FROM _gpufetto_recorded WHERE range_name IS NULL AND launch_utid IN autograd
+    )
+  )
+SELECT
+  work_id,
+  CASE WHEN level >= 0 THEN (SELECT name FROM slice WHERE id = edge.id) ELSE (
+    SELECT name FROM ancestor_slice(edge.id) WHERE category IN ('range', 'user_annotation') ORDER BY depth DESC LIMIT 1
+  ) END AS name
+FROM latest JOIN edge USING (number)
+WHERE work_id IS NOT NULL
+ORDER BY work_id;
+
+-- Every kernel, copy, fill and barrier, with the host call that launched it.
+CREATE OR REPLACE PERFETTO TABLE gpufetto_work AS
+WITH named AS (
+  SELECT work.*, coalesce(range_name, callers.name) AS full_name
+  FROM _gpufetto_recorded AS work
+  LEFT JOIN _gpufetto_callers_range AS callers ON work_id = work.id
+)
+SELECT
+  id, ts, dur, name, kind, gpu, stream, upid, direction, bytes,
+  -- Without what PyTorch's emit_nvtx appends to an operator.
+  substr(full_name, 1, min(instr(full_name || ', op_id = ', ', op_id = '), instr(full_name || ', seq = ', ', seq = ')) - 1) AS range_name,
+  launch_id, launch_ts, launch_dur, launch_utid
+FROM named
+ORDER BY id;
+
 -- Work that waited for work on another stream.
 CREATE OR REPLACE PERFETTO TABLE gpufetto_wait AS
 SELECT waiter.id AS waiter_id, source.id AS source_id, source.kind AS source_kind, source.ts + source.dur AS source_end
 FROM flow
 JOIN gpufetto_work AS source ON source.id = flow.slice_out
 JOIN gpufetto_work AS waiter ON waiter.id = flow.slice_in;
+
+-- When what each work waited for on other streams ended. A stream's copies and fills pass
+-- their waits on to the next kernel, so they count as one run with it.
+CREATE OR REPLACE PERFETTO TABLE _gpufetto_held AS
+WITH
+  -- A wait call with no known source names no stream either, so it counts for the next work on each.
+  unknown_wait AS MATERIALIZED (
+    SELECT upid, call.ts
+    FROM slice AS call JOIN thread_track ON thread_track.id = call.track_id JOIN thread USING (utid)
+    WHERE (call.name GLOB '*StreamWaitEvent*' OR call.name GLOB '*CtxWaitEvent*')
+      AND coalesce(
+        extract_arg(call.arg_set_id, 'debug.wait_on_stream'),
+        extract_arg(call.arg_set_id, 'debug.wait_on_cuda_event_record_corr_id'),
+        extract_arg(call.arg_set_id, 'debug.status')
+      ) IS NULL
+      AND NOT EXISTS (SELECT 1 FROM slice WHERE id = call.parent_id AND name GLOB '*WaitEvent*')
+  ),
+  launched AS (
+    SELECT *, max(iif(id IS NULL, launch_ts, NULL)) OVER (PARTITION BY upid ORDER BY launch_ts, id IS NULL) AS waited_at
+    FROM (
+      SELECT id, ts, kind, gpu, stream, upid, launch_ts FROM gpufetto_work
+      UNION ALL SELECT NULL, NULL, NULL, NULL, NULL, upid, ts FROM unknown_wait
+    )
+  ),
+  queued AS MATERIALIZED (
+    SELECT
+      id, ts, kind, gpu, stream, upid,
+      sum(kind = 'kernel') OVER queue - (kind = 'kernel') AS run,
+      waited_at >= coalesce(lag(launch_ts) OVER queue, 0) AS has_unknown_source
+    FROM launched
+    WHERE id IS NOT NULL
+    WINDOW queue AS (PARTITION BY gpu, upid, stream ORDER BY ts, id)
+  ),
+  behind_kernel AS MATERIALIZED (
+    SELECT id, max(iif(source_kind IN ('copy', 'fill'), NULL, source_end)) OVER (PARTITION BY gpu, upid, stream, run ORDER BY ts, id) AS until
+    FROM queued LEFT JOIN gpufetto_wait ON waiter_id = id
+    WHERE kind != 'kernel'
+  ),
+  own AS MATERIALIZED (
+    SELECT
+      waiter_id,
+      max(iif(source_kind IN ('copy', 'fill'), source_end, NULL)) AS copy_end,
+      max(iif(source_kind IN ('copy', 'fill'), until, source_end)) AS kernel_end
+    FROM gpufetto_wait LEFT JOIN behind_kernel ON id = source_id
+    GROUP BY waiter_id
+  )
+SELECT
+  id AS work_id,
+  coalesce(max(copy_end) OVER whole_run, 0) AS copy_end,
+  coalesce(max(kernel_end) OVER whole_run, 0) AS kernel_end,
+  coalesce(max(has_unknown_source) OVER whole_run, 0) AS has_unknown_source
+FROM queued LEFT JOIN own ON waiter_id = id
+WINDOW whole_run AS (PARTITION BY gpu, upid, stream, run)
+ORDER BY id;
 
 -- Idle time is worked out for each GPU, and again for each stream: a stream that
 -- waits for another's kernel is idle although its GPU is not.
@@ -70,56 +172,74 @@ WITH
     FROM _gpufetto_lane_work
     WHERE kind = 'kernel'
   ),
-  last_wait AS MATERIALIZED (SELECT waiter_id, source_kind, max(source_end) FROM gpufetto_wait GROUP BY waiter_id),
   gap AS MATERIALIZED (
     SELECT
       lane, idle_since, ts, launch_utid,
       max(idle_since, min(ts, coalesce(launch_ts + launch_dur, 0))) AS launched,
       CASE
         WHEN launch_id IS NULL THEN 'launch not in the trace'
-        WHEN source_kind IN ('copy', 'fill') THEN 'waiting for a copy'
-        WHEN source_kind IS NOT NULL THEN 'waiting for another stream'
+        WHEN copy_end > kernel_end THEN 'waiting for a copy'
+        WHEN kernel_end > 0 THEN 'waiting for another stream'
+        WHEN has_unknown_source THEN 'waiting for an event, source unknown'
         ELSE 'launch latency'
-      END AS cause
+      END AS cause,
+      -- A copy that was itself held up by a kernel is to blame only from that kernel's end.
+      iif(launch_id IS NOT NULL AND copy_end > kernel_end, min(ts, kernel_end), 0) AS released
     FROM kernel
-    LEFT JOIN last_wait ON waiter_id = id
+    JOIN _gpufetto_held ON work_id = id
     WHERE idle_since < ts
   )
 SELECT row_number() OVER () AS id, *
 FROM (
   SELECT lane, idle_since AS ts, launched AS ts_end, 'host late' AS cause, launch_utid AS utid FROM gap
-  UNION ALL
-  SELECT lane, launched, ts, cause, NULL FROM gap
+  UNION ALL SELECT lane, launched, released, 'waiting for another stream', NULL FROM gap
+  UNION ALL SELECT lane, max(launched, released), ts, cause, NULL FROM gap
 )
 WHERE ts < ts_end;
 
--- A running copy explains a gap better than anything else. Pieces of a lane never
--- overlap, so adding a piece's id at its start and taking it away at its end
--- leaves, at each moment, the id of the piece that is current.
+-- A running copy explains a gap better than anything else, and another process's work explains
+-- it better than latency. Pieces of a lane never overlap, so adding a piece's id at its start
+-- and taking it away at its end leaves, at each moment, the id of the piece that is current.
 CREATE OR REPLACE PERFETTO TABLE _gpufetto_explained AS
 WITH
-  edge(lane, ts, piece, copies) AS (
-    SELECT lane, ts, id, 0 FROM _gpufetto_piece
-    UNION ALL SELECT lane, ts_end, -id, 0 FROM _gpufetto_piece
-    UNION ALL SELECT lane, ts, 0, 1 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
-    UNION ALL SELECT lane, ts + dur, 0, -1 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
+  shared_gpu AS MATERIALIZED (SELECT gpu FROM gpufetto_work GROUP BY gpu HAVING min(upid) < max(upid)),
+  other AS MATERIALIZED (
+    SELECT lane, work.ts, work.dur
+    FROM gpufetto_lane AS lane
+    CROSS JOIN gpufetto_work AS work ON work.gpu = lane.gpu AND work.upid != lane.upid
+    WHERE lane.gpu IN shared_gpu
+  ),
+  edge(lane, ts, piece, copies, others) AS (
+    SELECT lane, ts, id, 0, 0 FROM _gpufetto_piece
+    UNION ALL SELECT lane, ts_end, -id, 0, 0 FROM _gpufetto_piece
+    UNION ALL SELECT lane, ts, 0, 1, 0 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
+    UNION ALL SELECT lane, ts + dur, 0, -1, 0 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
+    UNION ALL SELECT lane, ts, 0, 0, 1 FROM other
+    UNION ALL SELECT lane, ts + dur, 0, 0, -1 FROM other
   ),
   moment AS MATERIALIZED (
-    SELECT lane, ts, lead(ts) OVER timeline AS ts_end, sum(sum(piece)) OVER timeline AS piece, sum(sum(copies)) OVER timeline AS copies
+    SELECT
+      lane, ts, lead(ts) OVER timeline AS ts_end, sum(sum(piece)) OVER timeline AS piece,
+      sum(sum(copies)) OVER timeline AS copies, sum(sum(others)) OVER timeline AS others
     FROM edge
     GROUP BY lane, ts
     WINDOW timeline AS (PARTITION BY lane ORDER BY ts)
   )
 SELECT
   moment.lane, moment.ts, moment.ts_end,
-  iif(copies > 0, 'waiting for a copy', piece.cause) AS cause,
+  CASE
+    WHEN copies > 0 THEN 'waiting for a copy'
+    WHEN others > 0 AND piece.cause = 'launch latency' THEN 'another process had the GPU'
+    ELSE piece.cause
+  END AS cause,
   iif(copies > 0 OR lane.stream IS NOT NULL, NULL, piece.utid) AS utid
 FROM moment
 CROSS JOIN _gpufetto_piece AS piece ON piece.id = moment.piece
 CROSS JOIN gpufetto_lane AS lane ON lane.lane = moment.lane;
 
 -- Every idle stretch of every lane, with its cause. Where the trace has
--- scheduling, a GPU's 'host late' is split by what the launching thread was doing.
+-- scheduling, a GPU's 'host late' is split by what the launching thread was doing,
+-- and waker_utid is the thread that ended its sleep.
 CREATE OR REPLACE PERFETTO TABLE gpufetto_idle AS
 WITH
   late AS MATERIALIZED (SELECT * FROM _gpufetto_explained WHERE utid IS NOT NULL),
@@ -127,44 +247,61 @@ WITH
     SELECT
       lane, utid, ts,
       -- A state with no end lasts only if it is the thread's last. Otherwise its end was missed.
-      iif(dur >= 0, ts + dur, iif(lead(ts) OVER (PARTITION BY lane, utid ORDER BY ts) IS NULL, trace_end(), ts)) AS ts_end,
-      CASE WHEN state = 'Running' THEN 1 WHEN state GLOB 'R*' THEN 2 WHEN io_wait OR state GLOB 'D*' THEN 4 ELSE 3 END AS code
+      iif(dur >= 0, ts + dur, iif(lead(ts) OVER life IS NULL, trace_end(), ts)) AS ts_end,
+      CASE WHEN state = 'Running' THEN 1 WHEN state GLOB 'R*' THEN 2 WHEN io_wait OR state GLOB 'D*' THEN 4 ELSE 3 END AS code,
+      iif(state GLOB 'R*', 0, coalesce(lead(waker_utid) OVER life, 0)) AS waker
     FROM (SELECT DISTINCT lane, utid FROM late)
     CROSS JOIN thread_state USING (utid)
+    WINDOW life AS (PARTITION BY lane, utid ORDER BY ts)
   ),
-  edge(lane, utid, ts, is_late, code) AS (
-    SELECT lane, utid, ts, 1, 0 FROM late
-    UNION ALL SELECT lane, utid, ts_end, -1, 0 FROM late
-    UNION ALL SELECT lane, utid, ts, 0, code FROM state
-    UNION ALL SELECT lane, utid, ts_end, 0, -code FROM state
+  edge(lane, utid, ts, is_late, code, waker) AS (
+    SELECT lane, utid, ts, 1, 0, 0 FROM late
+    UNION ALL SELECT lane, utid, ts_end, -1, 0, 0 FROM late
+    UNION ALL SELECT lane, utid, ts, 0, code, waker FROM state
+    UNION ALL SELECT lane, utid, ts_end, 0, -code, -waker FROM state
   ),
   moment AS (
-    SELECT lane, ts, lead(ts) OVER timeline AS ts_end, sum(sum(is_late)) OVER timeline AS is_late, sum(sum(code)) OVER timeline AS code
+    SELECT
+      lane, ts, lead(ts) OVER timeline AS ts_end, sum(sum(is_late)) OVER timeline AS is_late,
+      sum(sum(code)) OVER timeline AS code, sum(sum(waker)) OVER timeline AS waker
     FROM edge
     GROUP BY lane, utid, ts
     WINDOW timeline AS (PARTITION BY lane, utid ORDER BY ts)
   ),
-  stretch(lane, ts, ts_end, cause) AS (
+  stretch(lane, ts, ts_end, cause, waker_utid) AS (
     SELECT
       lane, ts, ts_end,
       'host late' || CASE code
         WHEN 1 THEN ': running' WHEN 2 THEN ': runnable but off CPU' WHEN 3 THEN ': sleeping' WHEN 4 THEN ': in I/O' ELSE ''
-      END
+      END,
+      nullif(waker, 0)
     FROM moment
     WHERE is_late > 0
     UNION ALL
-    SELECT lane, ts, ts_end, cause FROM _gpufetto_explained WHERE utid IS NULL
+    SELECT lane, ts, ts_end, cause, NULL FROM _gpufetto_explained WHERE utid IS NULL
   )
-SELECT stretch.lane, gpu, upid, stream, stretch.ts, ts_end - stretch.ts AS dur, cause
+SELECT stretch.lane, gpu, upid, stream, stretch.ts, ts_end - stretch.ts AS dur, cause, waker_utid
 FROM stretch
 JOIN gpufetto_lane USING (lane);
 
 -- For each GPU, the time in collectives and how much of it ran beside other kernels.
 CREATE OR REPLACE PERFETTO TABLE gpufetto_communication AS
 WITH
+  library(name) AS (VALUES ('nccl'), ('rccl'), ('oneccl'), ('nvshmem'), ('deep_ep'), ('mscclpp'), ('multimem')),
+  -- These count only at the start of a word, so that small_gather does not.
+  collective(name) AS (
+    VALUES ('all_reduce'), ('allreduce'), ('all_gather'), ('allgather'), ('reduce_scatter'), ('all_to_all'), ('alltoall'), ('cross_device_reduce')
+  ),
+  talker AS MATERIALIZED (
+    SELECT name FROM (SELECT DISTINCT name FROM gpufetto_work) AS work
+    WHERE EXISTS (SELECT 1 FROM library WHERE instr(lower(work.name), name))
+      OR EXISTS (SELECT 1 FROM collective WHERE ' ' || lower(work.name) GLOB '*[^a-z]' || name || '*')
+  ),
   kernel AS MATERIALIZED (
-    SELECT gpu, ts, dur, lower(name) GLOB '*[nr]ccl*' OR lower(name) GLOB '*oneccl*' OR lower(name) GLOB '*nvshmem*' AS talks
-    FROM gpufetto_work
+    SELECT
+      gpu, work.ts, work.dur,
+      work.name IN talker OR coalesce(extract_arg(arg_set_id, 'Collective name'), extract_arg(arg_set_id, 'debug.Collective name')) IS NOT NULL AS talks
+    FROM gpufetto_work AS work JOIN slice USING (id)
     WHERE kind = 'kernel'
   ),
   edge(gpu, ts, talking, computing) AS (

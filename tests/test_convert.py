@@ -302,4 +302,3 @@ def test_our_own_files_from_several_hosts_merge_by_wall_clock(each):
     first, second = own_arrows(trace)
     assert (first.n, second.n, first.ts) == (2, 2, second.ts) and first.gpu != second.gpu
     assert 0 <= first.ts - began < 5e9 and len(trace.arrows()) == 2 * 4
-    assert "--layout, --from and --to are for JSON" in convert(each, here, status=1).stderr

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from harness import GPUFETTO, ROOT
-from harness.trace import modern_processor
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLE = ROOT / "tests/data/kineto.json"
@@ -29,9 +28,6 @@ def test_commands(lab):
         shutil.copy(SAMPLE, lab.folder / name)
     lab.env["PATH"] = f"{lab.folder}/bin:{lab.env['PATH']}"
     for block in blocks("sh"):
-        if not modern_processor():
-            # test_report.py runs this on the older trace processor.
-            block = block.replace("gpufetto report train.pftrace", "test -s train.pftrace")
         lab.run("sh", "-ec", block)
     for name in ["train", "all"]:
         assert lab.load(lab.folder / f"{name}.pftrace", clean=False).calls()

@@ -13,6 +13,8 @@ mod frames;
 mod packet;
 mod recording;
 mod render_stage;
+#[cfg(test)]
+mod round_trip;
 mod sequence;
 mod shape;
 mod subject;

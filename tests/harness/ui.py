@@ -1,14 +1,10 @@
-"""The Perfetto UI v52 in headless Chromium, served on loopback, and its trace processor.
-
-Run as a module, it stands in for `trace_processor_shell [--full-sort] -q SCRIPT TRACE`.
-"""
+"""The Perfetto UI v52 in headless Chromium, served on loopback, and its trace processor."""
 
 import functools
 import http.server
 import json
 import pathlib
 import shutil
-import sys
 import threading
 
 from playwright.sync_api import sync_playwright
@@ -101,10 +97,3 @@ class WasmEngine:
 
     def close(self):
         self.engine.evaluate("(engine) => { window.spareEngines.push(engine) }")
-
-
-if __name__ == "__main__":
-    ui = Ui()
-    for row in WasmEngine(ui, sys.argv[-1]).query(pathlib.Path(sys.argv[-2]).read_text()):
-        print(*row.values())
-    ui.close()

@@ -33,8 +33,10 @@ def prepare_on_the_host():
 def main(fault):
     layers = [layer for _ in range(8) for layer in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.GELU())]
     model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     # Zeros draw little power, so the GPU's clock does not depend on how often it rests.
+    for parameter in model.parameters():
+        torch.nn.init.zeros_(parameter)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     inputs = torch.zeros(BATCH, WIDTH, dtype=torch.bfloat16)
     on_gpu = inputs.cuda()
     if fault == "loader":

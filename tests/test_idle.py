@@ -1,13 +1,11 @@
-"""`gpufetto report`, on programs with planted stalls."""
+"""Why a GPU was idle, in programs with planted stalls."""
 
 import itertools
-import json
-import sys
 
 import pytest
-from harness import MS, ROOT
+from harness import MS
 from harness.lab import need_ftrace
-from harness.trace import modern_processor
+from harness.report import DATA, assert_perfetto_agrees, causes, named, report
 
 # Each stall prints how long it really was, so that a slow machine fails no test.
 STALLS = """
@@ -19,25 +17,6 @@ STALLS = """
         end = now() + 400 * MS
         while now() < end: pass
 """
-
-
-@pytest.fixture
-def report(lab):
-    processor = modern_processor()
-    if not processor:
-        processor = lab.folder / "processor"
-        processor.write_text(
-            f'#!/bin/sh\nPYTHONPATH={ROOT}/tests exec {sys.executable} -m harness.ui "$@"\n'
-        )
-        processor.chmod(0o755)
-    return lambda *flags: (
-        lab.gpufetto("report", *flags, lab.output, env={"TRACE_PROCESSOR": str(processor)}).stdout
-    )
-
-
-def causes(lane):
-    assert sum(row["ns"] for row in lane["idle"]) == lane["idle_ns"]
-    return {row["cause"]: row["ns"] for row in lane["idle"]}
 
 
 def record_with_whole_scheduling(lab, command):
@@ -53,7 +32,7 @@ def record_with_whole_scheduling(lab, command):
     pytest.skip("ftrace omitted switches of the launching thread in every recording")
 
 
-def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
+def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab):
     trace = lab.record(
         STALLS
         + """
@@ -65,7 +44,7 @@ def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
     free_at[3] = free_at[1] - 40 * MS
     launch("ncclDevKernel", stream=3, duration=50 * MS); sync()"""
     )
-    result = json.loads(report("--json"))
+    result, _ = assert_perfetto_agrees(lab, lab.output)
     (gpu,) = result["gpus"]
     planted = {
         "host late": int(trace.stdout),
@@ -91,7 +70,7 @@ def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab, report):
     assert result["launch_delay"][0]["max_ns"] == max(
         item.ts - item.launch_ts for item in trace.work("kind = 'kernel'")
     )
-    assert "waiting for another stream" in report()
+    assert "waiting for another stream" in lab.gpufetto("report", lab.output).stdout
 
 
 def test_a_stream_waits_for_another_although_the_gpu_is_busy(each):
@@ -106,7 +85,7 @@ def test_a_stream_waits_for_another_although_the_gpu_is_busy(each):
     assert trace.value(f"{idle} IS NULL") == 0
 
 
-def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab, report):
+def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab):
     need_ftrace(lab)
     source = (
         STALLS
@@ -128,7 +107,7 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab, repo
     trace = record_with_whole_scheduling(
         lab, ["chrt", "--reset-on-fork", "--fifo", "1", *lab.program(source)]
     )
-    found = causes(json.loads(report("--json"))["gpus"][0])
+    found = causes(report(lab, lab.output)["gpus"][0])
     # The thread can also starve after it has timed a stall, which only the next launch shows.
     returns = [item.launch_ts + item.launch_dur for item in trace.work()]
     states = ["sleeping", "running", "runnable but off CPU"]
@@ -136,10 +115,53 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab, repo
         assert found[f"host late: {state}"] == pytest.approx(end - start, rel=0.1)
 
 
-def test_without_a_processor_the_message_says_where_to_get_one(lab):
-    lab.output.write_bytes(b"")
-    result = lab.gpufetto(
-        "report", lab.output, env={"PATH": str(lab.folder), "TRACE_PROCESSOR": ""}, status=1
+def test_the_thread_that_woke_the_launcher_is_named(lab):
+    need_ftrace(lab)
+    source = """
+        import ctypes
+        init(); launch(); sync()
+        go = threading.Event()
+        def feed():
+            ctypes.CDLL(None).prctl(15, b"feeder"); time.sleep(0.4); go.set()
+        on_a_thread(feed); go.wait()
+        launch(); sync()"""
+    record_with_whole_scheduling(lab, source)
+    result = report(lab, lab.output)
+    asleep = causes(result["gpus"][0])["host late: sleeping"]
+    assert named(result["wakers"], "feeder")["ns"] == pytest.approx(asleep, rel=0.1)
+
+
+def test_perfetto_agrees_on_the_scheduling_of_a_real_job(lab):
+    if lab.layout != "gpu":
+        pytest.skip("this trace is in the gpu layout, which needs a trace processor of v55 or later")
+    ours, _ = assert_perfetto_agrees(lab, DATA / "culprits/loader-system.pftrace")
+    assert ours["wakers"][0]["name"] == "pt_data_pin"
+
+
+def test_a_wait_is_followed_through_copies_and_fills(each):
+    each.record("""
+        init(); launch(stream=2); sync()
+        launch(stream=1, duration=500 * MS); record(5, stream=1)
+        wait(3, 5); copy(64, stream=3, duration=20 * MS); record(6, stream=3)
+        wait(2, 6); copy(64, kind=FILL, stream=2); launch(stream=2); sync()""")
+    ours, trace = assert_perfetto_agrees(each, each.output)
+    (lane,) = [lane for lane in ours["streams"] if lane["stream"] == 2]
+    _, long, _, _, last = trace.work()
+    assert causes(lane)["waiting for another stream"] == (
+        long.ts + long.dur - last.launch_ts - last.launch_dur
     )
-    assert "pip install perfetto" in result.stderr
+    assert causes(lane)["waiting for a copy"] == pytest.approx(20 * MS, rel=0.01)
+
+
+def test_the_summary_of_record_has_the_reports_figures(lab):
+    trace = lab.record("""
+        init(); begin = now()
+        launch(at=(begin, begin + 300 * MS)); launch(stream=2, at=(begin, begin + 100 * MS))
+        launch(at=(begin + 900 * MS, begin + 1000 * MS)); time.sleep(1)""")
+    (gpu,) = report(lab, lab.output)["gpus"]
+    assert (gpu["span_ns"], gpu["idle_ns"]) == (1000 * MS, 600 * MS)
+    assert "busy 40.0% of the time" in trace.stderr
+
+
+def test_the_sql_is_printed_for_the_ui(lab):
     assert "gpufetto_idle" in lab.gpufetto("report", "--sql").stdout

@@ -1,0 +1,74 @@
+"""What `report` says, and the same figures as Perfetto works them out."""
+
+import json
+
+import pytest
+
+from . import ROOT
+
+DATA = ROOT / "tests/data"
+
+
+def shared(name):
+    """A file that is too large for the repository, from the folder beside it."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not here")
+    return path
+
+
+def report(lab, *arguments):
+    """With nothing on the PATH, since it must need no other program."""
+    bare = {"PATH": "", "TRACE_PROCESSOR": ""}
+    return json.loads(lab.gpufetto("report", "--json", *arguments, env=bare).stdout)
+
+
+def causes(lane):
+    times = [row["ns"] for row in lane["idle"]]
+    assert sum(times) == lane["idle_ns"] and times == sorted(times, reverse=True)
+    return {row["cause"]: row["ns"] for row in lane["idle"]}
+
+
+def kinds(rows):
+    return [row["kind"] for row in rows]
+
+
+def named(rows, name):
+    (row,) = [row for row in rows if row["name"] == name]
+    return row
+
+
+def assert_perfetto_agrees(lab, path):
+    """sql/gpufetto.sql shares no code with the analysis, and must give the same nanoseconds."""
+    ours, trace = report(lab, path, "--top", "100000"), lab.load(path, clean=False)
+    idle = trace.tuples("""
+        SELECT gpu, pid, stream, cause, sum(dur) AS ns
+        FROM gpufetto_idle LEFT JOIN process USING (upid) GROUP BY 1, 2, 3, 4""")
+    assert idle and set(idle) == {
+        (lane["gpu"], lane.get("pid"), lane.get("stream"), *cause)
+        for lane in ours["gpus"] + ours["streams"]
+        for cause in causes(lane).items()
+    }
+    for key, fields, sql in [
+        (
+            "kernels",
+            "name count total_ns",
+            "name, count() AS n, sum(dur) AS ns FROM gpufetto_work WHERE kind = 'kernel' GROUP BY 1",
+        ),
+        (
+            "copies",
+            "direction bytes total_ns",
+            """direction, sum(bytes) AS size, sum(dur) AS ns FROM gpufetto_work
+            WHERE kind = 'copy' GROUP BY 1""",
+        ),
+        ("communication", "gpu total_ns overlapped_ns", "* FROM gpufetto_communication"),
+        (
+            "wakers",
+            "gpu tid ns",
+            """gpu, tid, sum(dur) AS ns FROM gpufetto_idle JOIN thread ON utid = waker_utid
+            GROUP BY 1, 2""",
+        ),
+    ]:
+        rows = {tuple(row[field] for field in fields.split()) for row in ours[key]}
+        assert rows == set(trace.tuples(f"SELECT {sql}")), key
+    return ours, trace
