@@ -1,11 +1,9 @@
 """The findings and steps of `gpufetto report`, on jobs with one fault planted in each."""
 
-import json
-
 import pytest
 from harness import MS, US
 from harness.job import Job, compute
-from harness.report import DATA, kinds, named, report
+from harness.report import CULPRITS, DATA, assert_culprit_is_named, kinds, named, report
 
 UPLOAD = "Memcpy HtoD (Pinned -> Device)"
 
@@ -84,7 +82,10 @@ def test_findings_are_ranked_by_their_cost(lab):
         exposed_all_reduce(job, step)
         job.copy(UPLOAD, 8000, 1 << 28)
 
-    assert kinds(on(lab, Job().steps(body))["findings"]) == ["exposed_copy", "exposed_communication"]
+    assert kinds(on(lab, Job().steps(body))["findings"]) == [
+        "exposed_copy",
+        "exposed_communication",
+    ]
 
 
 def test_what_hides_behind_compute_or_in_warm_up_is_no_finding(lab):
@@ -152,26 +153,6 @@ def test_synchronizations_say_where_they_came_from(lab):
     assert sync["idle_after_ns"] == pytest.approx(11 * 4 * MS, rel=0.01)
 
 
-RECORDED = DATA / "culprits"
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "words"),
-    [
-        ("loader", "input_stall", "for its input"),
-        ("loader-system", "input_stall", "for the thread pt_data_pin (the DataLoader)"),
-        ("item", "synchronization", "after synchronizations"),
-        ("pageable", "pageable_copy", "pageable host memory"),
-    ],
-)
-def test_on_a_real_gpu_the_first_finding_is_the_planted_fault(lab, name, kind, words):
-    step_ns = json.loads((RECORDED / "step_ns.json").read_text())
-    first = report(lab, RECORDED / f"{name}.pftrace")["findings"][0]
-    assert first["kind"] == kind and words in first["summary"]
-    assert first["cost_ns"] == pytest.approx(step_ns[name] - step_ns["healthy"], rel=0.1)
-    assert first["step_ns"] == pytest.approx(step_ns[name], rel=0.03)
-
-
-def test_on_a_real_gpu_a_job_that_keeps_it_busy_has_no_finding(lab):
-    result = report(lab, RECORDED / "healthy.pftrace")
-    assert (result["findings"], result["warnings"]) == ([], []) and result["steps"]
+@pytest.mark.parametrize("name", ["healthy", *CULPRITS])
+def test_in_traces_from_an_h100_the_first_finding_is_the_planted_fault(lab, name):
+    assert_culprit_is_named(lab, DATA / "culprits", name)

@@ -133,7 +133,9 @@ def test_the_thread_that_woke_the_launcher_is_named(lab):
 
 def test_perfetto_agrees_on_the_scheduling_of_a_real_job(lab):
     if lab.layout != "gpu":
-        pytest.skip("this trace is in the gpu layout, which needs a trace processor of v55 or later")
+        pytest.skip(
+            "this trace is in the gpu layout, which needs a trace processor of v55 or later"
+        )
     ours, _ = assert_perfetto_agrees(lab, DATA / "culprits/loader-system.pftrace")
     assert ours["wakers"][0]["name"] == "pt_data_pin"
 

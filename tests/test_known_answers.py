@@ -83,7 +83,9 @@ def test_waits_from_outside_a_capture_range_raise_no_warning(lab):
 def test_replayed_nodes_keep_their_operators(lab):
     result = released(lab, "compiled-graphs", "--top", "1000")
     operators = [row for row in result["operators"] if row["name"].startswith(("aten::", "triton"))]
-    in_operators, in_kernels = [sum(row["count"] for row in rows) for rows in (operators, result["kernels"])]
+    in_operators, in_kernels = [
+        sum(row["count"] for row in rows) for rows in (operators, result["kernels"])
+    ]
     assert in_operators >= in_kernels
 
 

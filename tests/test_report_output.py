@@ -11,7 +11,7 @@ from harness.report import DATA, kinds, report
 
 HOSTILE = [
     "<script>document.title = 'run'</script>",
-    "\"><img src=x onerror=\"document.title = 'run'\">",
+    '"><img src=x onerror="document.title = \'run\'">',
     "</style></table><!-- &amp;",
     "\x1b]0;title\x07\x1b[2J\r\u202eevil",
 ]
@@ -73,7 +73,10 @@ def test_a_question_that_has_no_answer_is_an_error(lab, ranks, flags, said):
 
 
 def test_short_names_tell_kernels_apart(lab):
-    job, template = Job(), "void at::native::elementwise_kernel<128, 4, at::native::{}<float> >(int)"
+    job, template = (
+        Job(),
+        "void at::native::elementwise_kernel<128, 4, at::native::{}<float> >(int)",
+    )
     for functor in ["MulFunctor", "AddFunctor"]:
         job.launch(template.format(functor))
     text = lab.gpufetto("report", job.save(lab.folder / "job.json")).stdout

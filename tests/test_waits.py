@@ -203,6 +203,14 @@ def test_capture_range_records_only_inside_it(lab):
     assert trace.value("SELECT count() AS n FROM slice WHERE dur < 0") == 0
 
 
+def test_a_wait_outside_the_capture_range_is_not_unresolved(lab):
+    source = """
+        init(); launch(stream=1); wait(2, 5); launch(stream=2); sync()
+        nvtx().push(b"my step"); launch(); nvtx().pop(); sync()"""
+    assert lab.record(source).totals()["unresolved_waits"] == 1
+    assert lab.record(source, "--capture-range", "my step").totals()["unresolved_waits"] == 0
+
+
 @pytest.mark.parametrize("mode", ["default", "records"])
 def test_a_replay_takes_few_lanes_and_keeps_repeated_nodes(each, mode):
     source = """

@@ -22,7 +22,11 @@ const END: Nanos = 1 << 50;
 #[derive(Clone, Debug)]
 enum Deed {
     /// Several durations make it a graph's launch.
-    Launch { name: String, kind: WorkKind, durations: Vec<Nanos> },
+    Launch {
+        name: String,
+        kind: WorkKind,
+        durations: Vec<Nanos>,
+    },
     Record,
     Wait,
     Synchronize,
@@ -34,7 +38,8 @@ enum Deed {
 
 fn deed() -> impl Strategy<Value = Deed> {
     let name = || prop_oneof![Just("again".to_owned()), "[a-c<\n é]{1,12}"];
-    let kind = select(vec![WorkKind::Kernel, WorkKind::Copy(Direction::HostToDevice), WorkKind::Fill]);
+    let kind =
+        select(vec![WorkKind::Kernel, WorkKind::Copy(Direction::HostToDevice), WorkKind::Fill]);
     let value = prop_oneof![
         any::<bool>().prop_map(Value::from),
         any::<i64>().prop_map(Value::from),
@@ -60,7 +65,8 @@ fn program() -> impl Strategy<Value = Vec<Activity>> {
             now += pause;
             let (thread, time) = (ThreadId(thread), now);
             let correlation = Some(CorrelationId::new(Api::Cuda, number));
-            let (stream, event) = (StreamId::new(Api::Cuda, queue as u64), EventId::new(Api::Cuda, 1));
+            let (stream, event) =
+                (StreamId::new(Api::Cuda, queue as u64), EventId::new(Api::Cuda, 1));
             let call = |name: &str, end, dependency| {
                 let call = Call::new(name.into(), Role::of(name), thread, Interval::new(time, end));
                 HostEvent::Call(Call { correlation, dependency, ..call })
@@ -76,21 +82,42 @@ fn program() -> impl Strategy<Value = Vec<Activity>> {
                         let bytes = (kind != WorkKind::Kernel).then_some(duration);
                         records.push(Activity::Work(Work { correlation, bytes, ..work }));
                     }
-                    call(if durations.len() > 1 { "cudaGraphLaunch" } else { "cudaLaunchKernel" }, time + 5, None)
+                    call(
+                        if durations.len() > 1 { "cudaGraphLaunch" } else { "cudaLaunchKernel" },
+                        time + 5,
+                        None,
+                    )
                 }
-                Deed::Record => call("cudaEventRecord", time + 5, Some(Dependency::RecordEvent { event, stream })),
-                Deed::Wait => call("cudaStreamWaitEvent", time + 5, Some(Dependency::StreamWaitEvent { stream, event })),
+                Deed::Record => call(
+                    "cudaEventRecord",
+                    time + 5,
+                    Some(Dependency::RecordEvent { event, stream }),
+                ),
+                Deed::Wait => call(
+                    "cudaStreamWaitEvent",
+                    time + 5,
+                    Some(Dependency::StreamWaitEvent { stream, event }),
+                ),
                 Deed::Synchronize => {
                     now = now.max(free_at[queue]) + 5;
                     call("cudaStreamSynchronize", now, Some(Dependency::SynchronizeStream(stream)))
                 }
-                Deed::Push(name) => HostEvent::RangeBegin { thread, time, id, name: name.into(), args: Args::default() },
+                Deed::Push(name) => HostEvent::RangeBegin {
+                    thread,
+                    time,
+                    id,
+                    name: name.into(),
+                    args: Args::default(),
+                },
                 Deed::Pop => HostEvent::RangeEnd { thread, time, id },
                 Deed::Mark(name, value) => {
-                    let (place, args) = (Place::Thread(thread), vec![Arg::new("payload", value)].into());
+                    let (place, args) =
+                        (Place::Thread(thread), vec![Arg::new("payload", value)].into());
                     HostEvent::Mark { place, time, name: name.into(), category: None, args }
                 }
-                Deed::Count(value) => HostEvent::Counter { time, name: "loss".into(), value: value.into() },
+                Deed::Count(value) => {
+                    HostEvent::Counter { time, name: "loss".into(), value: value.into() }
+                }
             };
             records.push(Activity::Host(happening));
         }
@@ -123,7 +150,10 @@ impl Timeline for Story {
                 format!("{name} {kind:?} {} {bytes:?} {links:?}", stream.number)
             }
             Item::RangeBegin { track, name, .. } | Item::RangeEnd { track, name, .. } => {
-                format!("range {name} {:?}", track.over.map(|over| over.1.number).ok_or(track.thread))
+                format!(
+                    "range {name} {:?}",
+                    track.over.map(|over| over.1.number).ok_or(track.thread)
+                )
             }
             Item::Mark { place, name, args, .. } => format!("{name} {place:?} {:?}", args.own),
             Item::Counter { name, value, .. } => format!("{name} {value}"),

@@ -157,3 +157,96 @@ fn rows<const N: usize>(message: &[u8], columns: [u32; N]) -> Decoded<Vec<[u64; 
     }
     Ok(rows)
 }
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+    use crate::activity::{Numbers, Process};
+    use crate::correlate::{Anchor, Item, RecordingId, Recordings};
+    use crate::decode::Placement;
+    use crate::proto::ftrace_event_bundle::CompactSched;
+    use crate::proto::{
+        FtraceEvent, FtraceEventBundle, SchedSwitchFtraceEvent, SchedWakingFtraceEvent,
+    };
+
+    const ASLEEP: i64 = 1;
+
+    #[derive(Default)]
+    struct Log(Vec<String>);
+
+    impl Recordings for Log {
+        fn open(&mut self, _: Process) -> RecordingId {
+            RecordingId(0)
+        }
+
+        fn draw(&mut self, _: RecordingId, _: Item<'_>) -> Option<Anchor> {
+            None
+        }
+
+        fn schedule(&mut self, event: Scheduling<'_>) {
+            self.0.push(format!("{event:?}"));
+        }
+    }
+
+    /// The events, and how many gaps they have.
+    fn read(bundles: &[FtraceEventBundle]) -> (Vec<String>, u64) {
+        let (mut log, mut numbers, mut system) =
+            (Log::default(), Numbers::default(), System::default());
+        let mut file = File::new(Placement::AsRecorded, &mut numbers, &mut log);
+        assert!(
+            bundles.iter().all(|it| system.read_ftrace(&it.encode_to_vec(), &mut file).is_ok())
+        );
+        let gaps = file.contents.scheduling_gaps;
+        (log.0, gaps)
+    }
+
+    fn switched(time: u64, from: i32, to: i32) -> FtraceEvent {
+        let switch = SchedSwitchFtraceEvent {
+            prev_pid: Some(from),
+            prev_state: Some(ASLEEP),
+            next_pid: Some(to),
+            next_comm: Some("next".to_owned()),
+        };
+        FtraceEvent { timestamp: Some(time), sched_switch: Some(switch), ..FtraceEvent::default() }
+    }
+
+    fn plain(cpu: u32, event: Vec<FtraceEvent>) -> FtraceEventBundle {
+        FtraceEventBundle { cpu: Some(cpu), event, compact_sched: None }
+    }
+
+    #[test]
+    fn a_switch_from_a_thread_that_was_not_running_is_a_gap() {
+        let bundles = [
+            plain(0, vec![switched(10, 9, 1), switched(20, 1, 2)]),
+            plain(1, vec![switched(10, 8, 5)]),
+            plain(0, vec![switched(30, 2, 3), switched(40, 4, 1)]),
+        ];
+        assert_eq!(read(&bundles[..2]).1, 0);
+        assert_eq!(read(&bundles).1, 1);
+    }
+
+    #[test]
+    fn the_compact_form_says_what_the_plain_one_does() {
+        let woke = FtraceEvent {
+            timestamp: Some(15),
+            pid: Some(1),
+            sched_waking: Some(SchedWakingFtraceEvent { pid: Some(2) }),
+            ..FtraceEvent::default()
+        };
+        let (events, _) = read(&[plain(0, vec![switched(10, 0, 1), woke, switched(30, 1, 2)])]);
+        let compact = CompactSched {
+            switch_timestamp: vec![10, 20],
+            switch_prev_state: vec![ASLEEP; 2],
+            switch_next_pid: vec![1, 2],
+            switch_next_comm_index: vec![0; 2],
+            intern_table: vec!["next".to_owned()],
+            waking_timestamp: vec![15],
+            waking_pid: vec![2],
+            waking_common_flags: Vec::new(),
+        };
+        let compact = FtraceEventBundle { compact_sched: Some(compact), ..plain(0, Vec::new()) };
+        assert_eq!((events.len(), events), (4, read(&[compact]).0));
+    }
+}

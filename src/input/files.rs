@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::Inputs;
 use super::detect::Bytes;
+use crate::analysis::words;
 
 const STANDARD_INPUT: &str = "-";
 
@@ -67,7 +68,7 @@ impl Inputs<'_> {
             let is_piped = path == Path::new(STANDARD_INPUT);
             let name =
                 if is_piped { "standard input".to_owned() } else { path.display().to_string() };
-            progress.set_message(name.clone());
+            progress.set_message(words::printable(&name));
             let bytes: Bytes<'_> = match is_piped {
                 true => Box::new(io::stdin()),
                 false => Box::new(File::open(path).with_context(|| format!("cannot read {name}"))?),

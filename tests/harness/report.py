@@ -72,3 +72,26 @@ def assert_perfetto_agrees(lab, path):
         rows = {tuple(row[field] for field in fields.split()) for row in ours[key]}
         assert rows == set(trace.tuples(f"SELECT {sql}")), key
     return ours, trace
+
+
+# The faults of tests/gpu/programs/culprits.py, with the kind and some words of their findings.
+CULPRITS = {
+    "loader": ("input_stall", "for its input"),
+    "loader-system": ("input_stall", "for the thread pt_data_pin (the DataLoader)"),
+    "item": ("synchronization", "after synchronizations"),
+    "pageable": ("pageable_copy", "pageable host memory"),
+}
+
+
+def assert_culprit_is_named(lab, folder, name):
+    """`step_ns.json` has the step times that the program itself measured."""
+    step_ns = json.loads((folder / "step_ns.json").read_text())
+    result = report(lab, folder / f"{name}.pftrace")
+    assert result["warnings"] == []
+    assert result["steps"][0]["median_ns"] == pytest.approx(step_ns[name], rel=0.03)
+    if name == "healthy":
+        assert result["findings"] == []
+        return
+    first, (kind, words) = result["findings"][0], CULPRITS[name]
+    assert first["kind"] == kind and words in first["summary"]
+    assert first["cost_ns"] == pytest.approx(step_ns[name] - step_ns["healthy"], rel=0.1)

@@ -15,6 +15,7 @@ mod text;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use gpufetto::internal::analysis::words;
 use gpufetto::internal::os::log;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 
@@ -36,7 +37,9 @@ fn main() -> ExitCode {
     match run(cli.command) {
         Ok(ending) => ending.adopt(),
         Err(error) => {
-            say!("error: {error:#}");
+            for line in format!("error: {error:#}").lines() {
+                say!("{}", words::printable(line));
+            }
             error
                 .downcast_ref::<child::NotStarted>()
                 .map_or(ExitCode::FAILURE, child::NotStarted::exit_code)

@@ -1,19 +1,20 @@
 //! Flags and help.
 
+mod values;
+
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpufetto::internal::analysis::Scope;
 use gpufetto::internal::encode;
-use gpufetto::internal::session::settings::{Author, SettingError, Settings};
-use gpufetto::internal::sink::file::{self, FileOptions};
+use gpufetto::internal::sink::file::FileOptions;
 
 use crate::record::nanos;
+use values::{output_parser, parse_mode, parse_percent, parse_setting, parse_size};
 
 /// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
 #[derive(Parser)]
@@ -327,58 +328,9 @@ fn setting(key: &str, choice: Option<impl ValueEnum>) -> Option<String> {
     Some(format!("{key}={}", choice?.to_possible_value()?.get_name()))
 }
 
-fn output_parser() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().map(|pattern| file::expand(&pattern))
-}
-
-fn parse_setting(setting: &str) -> Result<String, SettingError> {
-    Settings::default().set(setting, Author::Owner).map(|()| setting.to_owned())
-}
-
-fn parse_percent(text: &str) -> Result<f64, &'static str> {
-    let number = text.trim_end_matches('%').trim().parse().ok();
-    number
-        .filter(|number| (0.0..f64::INFINITY).contains(number))
-        .ok_or("write a percentage, as in 5%")
-}
-
-fn parse_mode(text: &str) -> Result<u32, &'static str> {
-    u32::from_str_radix(text, 8)
-        .ok()
-        .filter(|&mode| mode <= 0o777)
-        .ok_or("write three octal digits, as in 644")
-}
-
-fn parse_size(text: &str) -> Result<u64, &'static str> {
-    const SMALLEST: f64 = (256 << 10) as f64;
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let unit = unit.to_ascii_uppercase();
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .position(|prefix| *prefix == unit.trim_end_matches('B').trim_end_matches('I'));
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * 1024_f64.powi(power as i32));
-    bytes
-        .filter(|&bytes| bytes >= SMALLEST)
-        .map(|bytes| bytes as u64)
-        .ok_or("write a size of 256K or more, as in 500M or 2G")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn sizes_are_binary_however_they_are_spelled() {
-        assert_eq!(["1M", "1mb", "1MiB", "1024K", "1048576"].map(parse_size), [Ok(1 << 20); 5]);
-        assert_eq!(parse_size("1.5G"), Ok(3 << 29));
-        assert!(["", "M", "1X", "-1G", "10K"].map(parse_size).iter().all(Result::is_err));
-    }
 
     #[test]
     fn the_flags_of_the_program_are_its_own() {

@@ -1,0 +1,61 @@
+//! Reads the values of flags.
+
+use std::path::PathBuf;
+
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use gpufetto::internal::session::settings::{Author, SettingError, Settings};
+use gpufetto::internal::sink::file;
+
+pub fn output_parser() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(|pattern| file::expand(&pattern))
+}
+
+pub fn parse_setting(setting: &str) -> Result<String, SettingError> {
+    Settings::default().set(setting, Author::Owner).map(|()| setting.to_owned())
+}
+
+pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').trim().parse().ok();
+    number
+        .filter(|number| (0.0..f64::INFINITY).contains(number))
+        .ok_or("write a percentage, as in 5%")
+}
+
+pub fn parse_mode(text: &str) -> Result<u32, &'static str> {
+    u32::from_str_radix(text, 8)
+        .ok()
+        .filter(|&mode| mode <= 0o777)
+        .ok_or("write three octal digits, as in 644")
+}
+
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
+    const SMALLEST: f64 = (256 << 10) as f64;
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let unit = unit.to_ascii_uppercase();
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|prefix| *prefix == unit.trim_end_matches('B').trim_end_matches('I'));
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * 1024_f64.powi(power as i32));
+    bytes
+        .filter(|&bytes| bytes >= SMALLEST)
+        .map(|bytes| bytes as u64)
+        .ok_or("write a size of 256K or more, as in 500M or 2G")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_however_they_are_spelled() {
+        assert_eq!(["1M", "1mb", "1MiB", "1024K", "1048576"].map(parse_size), [Ok(1 << 20); 5]);
+        assert_eq!(parse_size("1.5G"), Ok(3 << 29));
+        assert!(["", "M", "1X", "-1G", "10K"].map(parse_size).iter().all(Result::is_err));
+    }
+}

@@ -1,0 +1,26 @@
+"""Findings on a real GPU. The traces in tests/data/culprits were made in this way."""
+
+import json
+import os
+import sys
+
+from harness import ROOT
+from harness.lab import need_ftrace
+from harness.report import CULPRITS, assert_culprit_is_named
+
+PROGRAM = [
+    os.environ.get("GPUFETTO_TEST_PYTHON", sys.executable),
+    ROOT / "tests/gpu/programs/culprits.py",
+]
+
+
+def test_the_first_finding_is_the_planted_fault(gpu):
+    need_ftrace(gpu)
+    step_ns = {}
+    for name in ["healthy", *CULPRITS]:
+        fault, *flags = name.replace("-", " --").split()
+        run = gpu.gpufetto("record", "-o", f"{name}.pftrace", *flags, "--", *PROGRAM, fault)
+        step_ns[name] = int(run.stdout)
+    (gpu.folder / "step_ns.json").write_text(json.dumps(step_ns))
+    for name in step_ns:
+        assert_culprit_is_named(gpu, gpu.folder, name)
