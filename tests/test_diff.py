@@ -52,7 +52,7 @@ def test_changes_are_for_a_step_and_the_largest_comes_first(lab):
 
 
 def test_noise_is_no_change_and_fails_nothing(lab):
-    result = diff(lab, jittery(1), jittery(5), "--fail-over", "0%")
+    result = diff(lab, jittery(5), jittery(1), "--fail-over", "0%")
     assert result["step"]["change_ns"] > 0.02 * result["step"]["before_ns"]
     assert (result["step"]["status"], result["changes"]) == ("same", [])
 

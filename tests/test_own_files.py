@@ -66,7 +66,8 @@ def test_format_1_opens_whole(each):
     new = each.load()
     assert (work(new), new.arrows()) == (work(old), old.arrows())
     for before, after in zip(old.work(), new.work(), strict=True):
-        assert old.args(before).keys() <= new.args(after).keys()
+        ours = {key for key in old.args(before) if not key.startswith("legacy_event.")}
+        assert ours and ours <= new.args(after).keys()
     assert kernels(report(each, FORMAT_1, "--top", "100")) == old.count("kind = 'kernel'")
 
 

@@ -12,7 +12,8 @@ use crate::activity::{Coverage, Interval, Nanos, ThreadState};
 #[derive(Clone, Copy)]
 pub struct Gap<'a> {
     pub time: Interval,
-    pub next: &'a WorkRow,
+    /// None after the last kernel.
+    pub next: Option<&'a WorkRow>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,16 +49,18 @@ impl Cause<'_> {
     }
 }
 
-/// The gaps before the kernels that are asked about. With `since`, also one before the first.
+/// The gaps before the kernels that are asked about. With `span`, also those at its two ends.
 pub fn gaps<'a>(
     view: &View<'a>,
     lane: &Lane,
-    since: Option<Nanos>,
+    span: Option<Interval>,
 ) -> impl Iterator<Item = Gap<'a>> {
-    let mut busy = Coverage::since(since);
-    view.all_in(lane).filter(|work| view.tables.is_kernel(work)).filter_map(move |next| {
-        let gap = busy.add(next.time)?;
-        let start = gap.start.max(view.covers_since(next)?);
+    let mut busy = Coverage::since(span.map(|span| span.start));
+    let kernels = view.all_in(lane).filter(|work| view.tables.is_kernel(work));
+    let end = span.map(|span| (Interval::new(span.end, span.end), None));
+    kernels.map(|kernel| (kernel.time, Some(kernel))).chain(end).filter_map(move |(time, next)| {
+        let gap = busy.add(time)?;
+        let start = next.map_or(Some(0), |next| view.covers_since(next))?.max(gap.start);
         (start < gap.end).then_some(Gap { time: Interval::new(start, gap.end), next })
     })
 }
@@ -93,9 +96,10 @@ impl<'a, 'v> Explainer<'a, 'v> {
     /// Calls `visit` with each part of `gap`, in order.
     #[inline]
     pub fn explain(&self, gap: Gap<'a>, mut visit: impl FnMut(Interval, Cause<'a>)) {
-        self.copies.split(gap.time, |time, copy| match copy {
-            Some(_) => visit(time, Cause::Copy(copy)),
-            None => self.explain_without_copies(time, gap.next, &mut visit),
+        self.copies.split(gap.time, |time, copy| match (copy, gap.next) {
+            (Some(_), _) => visit(time, Cause::Copy(copy)),
+            (None, Some(next)) => self.explain_without_copies(time, next, &mut visit),
+            (None, None) => visit(time, Cause::HostLate(Spell::default())),
         });
     }
 

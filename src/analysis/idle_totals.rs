@@ -90,7 +90,9 @@ impl IdleTotals {
                 (Some(idle), None) => {
                     totals.gpus.push(idle);
                     let gaps = longest_gaps(view, lane, top).into_iter();
-                    totals.gaps.extend(gaps.map(|gap| describe(gap, view, &explainer, names)));
+                    totals
+                        .gaps
+                        .extend(gaps.map(|gap| describe(gap, lane.gpu, view, &explainer, names)));
                 }
                 (None, _) => {}
             }
@@ -170,6 +172,7 @@ fn longest_gaps<'a>(view: &View<'a>, lane: &Lane, top: usize) -> Vec<Gap<'a>> {
 
 fn describe<'a>(
     gap: Gap<'a>,
+    gpu: u32,
     view: &View<'a>,
     explainer: &Explainer<'a, '_>,
     names: &ShortNames,
@@ -177,9 +180,12 @@ fn describe<'a>(
     let mut causes = Causes::default();
     explainer.explain(gap, |time, cause| causes.add(cause.name(), time.duration()));
     LongGap {
-        gpu: view.tables.stream_of(gap.next).gpu,
+        gpu,
         place: Moment::new(gap.time, view.tables),
         cause: causes.largest_first().first().map_or("", |total| total.cause),
-        next_kernel: names.get(&view.tables.type_of(gap.next).name),
+        next_kernel: gap
+            .next
+            .map(|next| names.get(&view.tables.type_of(next).name))
+            .unwrap_or_default(),
     }
 }

@@ -153,7 +153,7 @@ impl Profile {
         });
 
         let explainer = Explainer::new(view, worker.lane);
-        for gap in idle::gaps(view, worker.lane, Some(steps.all[0].time.start)) {
+        for gap in idle::gaps(view, worker.lane, Some(steps.span())) {
             explainer.explain(gap, |time, cause| {
                 // Only one of two traces may have the scheduling that the rest of a name is from.
                 let name = cause.name().split(':').next().unwrap_or_default();

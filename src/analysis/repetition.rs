@@ -46,8 +46,9 @@ pub fn cuts(sequence: &[u32]) -> Option<Vec<usize>> {
     let repeated = sequence[last as usize..].iter().zip(&sequence[before as usize..last as usize]);
     let rest_of_step = repeated.take_while(|(a, b)| a == b).count();
     let ends = places.iter().map(|&place| place as usize + rest_of_step);
-    let start = (places[0] as usize + rest_of_step).saturating_sub(period);
-    Some([start].into_iter().chain(ends).collect())
+    let first_end = places[0] as usize + rest_of_step;
+    let start = is_about(first_end.min(period), period).then(|| first_end.saturating_sub(period));
+    Some(start.into_iter().chain(ends).collect())
 }
 
 impl Candidate<'_> {
@@ -108,7 +109,7 @@ mod tests {
     fn steps_that_pick_their_kernels_in_turn_are_not_one() {
         let tokens =
             ["12", "34", "56", "78"].map(|variant| format!("ef{}{variant}gh", "abc".repeat(9)));
-        assert_eq!(lengths(&tokens.concat().repeat(4)), Some((0, vec![33; 16])));
+        assert_eq!(lengths(&tokens.concat().repeat(4)).unwrap().1, [33; 15]);
     }
 
     #[test]

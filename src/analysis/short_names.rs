@@ -38,6 +38,9 @@ const PLUMBING: [&str; 25] = [
 const PLUMBING_PREFIXES: [&str; 5] =
     ["gpu_kernel_impl", "BinaryFunctor", "AUnaryFunctor", "BUnaryFunctor", "__"];
 
+/// Names that take more than this to tell apart are numbered instead.
+const LONGEST_MARK: usize = 64;
+
 #[derive(Default)]
 pub struct ShortNames(FxHashMap<Name, String>);
 
@@ -50,9 +53,10 @@ impl ShortNames {
         let mut short = FxHashMap::default();
         for (gist, names) in alike {
             let marks = telling_words(&names);
-            let is_unique = BTreeSet::from_iter(&marks).len() == marks.len();
+            let are_helpful = BTreeSet::from_iter(&marks).len() == marks.len()
+                && marks.iter().all(|mark| mark.len() <= LONGEST_MARK);
             for (number, (name, mark)) in (1..).zip(names.iter().zip(&marks)) {
-                let name_with_mark = match (names.len(), is_unique) {
+                let name_with_mark = match (names.len(), are_helpful) {
                     (1, _) => gist.clone(),
                     (_, true) => format!("{gist} [{}]", words::name(mark)),
                     (_, false) => format!("{gist} [{number}]"),

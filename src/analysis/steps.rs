@@ -72,6 +72,10 @@ impl Steps {
         Self { found_by, all, warm_up, median, slow_over, do_slow_ones_recur }
     }
 
+    pub fn span(&self) -> Interval {
+        self.all[0].time.union(self.all[self.all.len() - 1].time)
+    }
+
     pub fn steady(&self) -> std::ops::Range<usize> {
         self.warm_up..self.all.len()
     }

@@ -101,7 +101,7 @@ struct Auditor<'a, 'v> {
 pub fn audit<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> Ledger {
     let mut auditor = Auditor::new(view, worker);
     let explainer = Explainer::new(view, worker.lane);
-    for gap in idle::gaps(view, worker.lane, Some(worker.steps.all[0].time.start)) {
+    for gap in idle::gaps(view, worker.lane, Some(worker.steps.span())) {
         auditor.audit_gap(gap, &explainer);
     }
     let (talking, computing) = communication_and_compute(view, view.works_in(worker.lane));
@@ -178,6 +178,7 @@ impl<'a, 'v> Auditor<'a, 'v> {
     fn audit_gap(&mut self, gap: Gap<'v>, explainer: &Explainer<'v, '_>) {
         let tables = self.tables;
         let mut longest_sleep = (0, None);
+        let held_up = gap.next.map_or(Suspect::Range(Node::ROOT), suspect_work);
         explainer.explain(gap, |time, cause| match cause {
             Cause::HostLate(spell) => {
                 let waker =
@@ -194,11 +195,9 @@ impl<'a, 'v> Auditor<'a, 'v> {
                 let waste = if is_pageable { Waste::PageableCopy } else { Waste::ExposedCopy };
                 self.charge(time, (waste, suspect_work(copy)));
             }
-            Cause::OtherProcess => self.charge(time, (Waste::OtherProcess, suspect_work(gap.next))),
+            Cause::OtherProcess => self.charge(time, (Waste::OtherProcess, held_up)),
             Cause::NoLaunch => {}
-            _ if time.duration() >= LONG_WAIT => {
-                self.charge(time, (Waste::HeldBack, suspect_work(gap.next)))
-            }
+            _ if time.duration() >= LONG_WAIT => self.charge(time, (Waste::HeldBack, held_up)),
             _ => self.queued.push(time),
         });
         if !self.late.is_empty() {
@@ -226,8 +225,9 @@ impl<'a, 'v> Auditor<'a, 'v> {
         }
 
         let length: Nanos = parts.iter().map(|part| part.duration()).sum();
+        let launched_in = gap.next.map_or(Node::ROOT, |next| next.range);
         let charge = match waker {
-            _ if length < STALL => (Waste::LaunchBound, Suspect::Range(gap.next.range)),
+            _ if length < STALL => (Waste::LaunchBound, Suspect::Range(launched_in)),
             Some(thread) if slept * 2 >= length => (Waste::InputStall, Suspect::Thread(thread)),
             _ => self.blame_stall(gap.time, length),
         };

@@ -61,12 +61,12 @@ fn deed() -> impl Strategy<Value = Deed> {
 fn program() -> impl Strategy<Value = Vec<Activity>> {
     vec((deed(), 1..3u32, 0..3usize, 10..1_000_000u64), 1..60).prop_map(|deeds| {
         let (mut records, mut now, mut free_at) = (Vec::new(), 1_000_000, [0; 3]);
+        let mut event_done_at = 0;
         for (number, (deed, thread, queue, pause)) in (1..).zip(deeds) {
             now += pause;
             let (thread, time) = (ThreadId(thread), now);
             let correlation = Some(CorrelationId::new(Api::Cuda, number));
-            let (stream, event) =
-                (StreamId::new(Api::Cuda, queue as u64), EventId::new(Api::Cuda, 1));
+            let (stream, event) = (StreamId::new(Api::Cuda, queue as u64), EventId(1));
             let call = |name: &str, end, dependency| {
                 let call = Call::new(name.into(), Role::of(name), thread, Interval::new(time, end));
                 HostEvent::Call(Call { correlation, dependency, ..call })
@@ -88,16 +88,22 @@ fn program() -> impl Strategy<Value = Vec<Activity>> {
                         None,
                     )
                 }
-                Deed::Record => call(
-                    "cudaEventRecord",
-                    time + 5,
-                    Some(Dependency::RecordEvent { event, stream }),
-                ),
-                Deed::Wait => call(
-                    "cudaStreamWaitEvent",
-                    time + 5,
-                    Some(Dependency::StreamWaitEvent { stream, event }),
-                ),
+                Deed::Record => {
+                    event_done_at = free_at[queue];
+                    call(
+                        "cudaEventRecord",
+                        time + 5,
+                        Some(Dependency::RecordEvent { event, stream }),
+                    )
+                }
+                Deed::Wait => {
+                    free_at[queue] = free_at[queue].max(event_done_at);
+                    call(
+                        "cudaStreamWaitEvent",
+                        time + 5,
+                        Some(Dependency::StreamWaitEvent { stream, event }),
+                    )
+                }
                 Deed::Synchronize => {
                     now = now.max(free_at[queue]) + 5;
                     call("cudaStreamSynchronize", now, Some(Dependency::SynchronizeStream(stream)))

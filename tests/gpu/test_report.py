@@ -1,4 +1,8 @@
-"""Findings on a real GPU. The traces in tests/data/culprits were made in this way."""
+"""Findings on a real GPU.
+
+The traces in tests/data/culprits were recorded in this way on an H100. The paths and the command
+lines of that machine were then taken out of them.
+"""
 
 import json
 import os
