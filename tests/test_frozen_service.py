@@ -61,7 +61,7 @@ def test_doctor_names_a_frozen_service_and_goes_on(lab, full_backlog):
         fill_backlog(lab.folder / full_backlog)
     doctor = lab.spawn(GPUFETTO, "doctor")
     stdout = finish(doctor).stdout
-    assert FROZEN in stdout and "listening" not in stdout and "trace processor" in stdout
+    assert FROZEN in stdout and "listening" not in stdout and "ftrace" in stdout
     assert_left_nothing(lab, doctor)
 
 

@@ -46,9 +46,10 @@ impl Steps {
         let found = marked.chain(repeated.flatten()).find_map(|(found_by, bounds)| {
             let mut steps = on_gpu(view, lane, &bounds);
             steps.retain(|step| step.host.intersection(view.window) == step.host);
-            // What repeats within one graph's launch is layers.
-            let fewest = if found_by == FoundBy::Repetition { 3 } else { 1 };
-            (steps.len() >= fewest).then(|| Self::judge(found_by, steps))
+            let steps = (!steps.is_empty()).then(|| Self::judge(found_by, steps))?;
+            // What repeats within one graph's launch is layers, and at no steady pace is chance.
+            let is_regular = steps.all.len() >= 3 && steps.steady().len() >= 2;
+            (steps.found_by != FoundBy::Repetition || is_regular).then_some(steps)
         });
         found.or_else(|| Self::whole(view, lane))
     }

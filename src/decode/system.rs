@@ -7,7 +7,8 @@ use super::wire::{Decoded, Unread, each, pick};
 use crate::activity::{Scheduling, ThreadId, ThreadState};
 use crate::proto::field::{
     compact_sched, ftrace_event, ftrace_event_bundle, process, process_tree,
-    sched_switch_ftrace_event as switch, sched_waking_ftrace_event as waking, thread,
+    sched_switch_ftrace_event as switch, sched_waking_ftrace_event as waking,
+    task_newtask_ftrace_event as creation, thread,
 };
 
 /// The thread that a CPU runs when it has nothing to do.
@@ -30,12 +31,14 @@ struct Switch<'a> {
 
 impl System {
     pub fn read_ftrace(&mut self, bundle: &[u8], file: &mut File<'_>) -> Decoded {
-        use ftrace_event::{COMMON_FLAGS, PID, SCHED_SWITCH, SCHED_WAKING, TIMESTAMP};
+        use ftrace_event::{
+            COMMON_FLAGS, PID, SCHED_SWITCH, SCHED_WAKING, TASK_NEWTASK, TIMESTAMP,
+        };
         let [cpu, compact] =
             pick(bundle, [ftrace_event_bundle::CPU, ftrace_event_bundle::COMPACT_SCHED])?;
         each(bundle, ftrace_event_bundle::EVENT, |event| {
-            let [stamp, pid, flags, switched, woken] =
-                pick(event.bytes, [TIMESTAMP, PID, COMMON_FLAGS, SCHED_SWITCH, SCHED_WAKING])?;
+            let fields = [TIMESTAMP, PID, COMMON_FLAGS, SCHED_SWITCH, SCHED_WAKING, TASK_NEWTASK];
+            let [stamp, pid, flags, switched, woken, created] = pick(event.bytes, fields)?;
             if switched.is_present() {
                 let fields =
                     [switch::PREV_PID, switch::PREV_STATE, switch::NEXT_PID, switch::NEXT_COMM];
@@ -51,8 +54,11 @@ impl System {
                     next_name: name.bytes,
                 };
                 self.switch(cpu.value, &switch, file);
-            } else if woken.is_present() {
-                let [thread] = pick(woken.bytes, [waking::PID])?;
+            } else if woken.is_present() || created.is_present() {
+                let [thread] = match woken.is_present() {
+                    true => pick(woken.bytes, [waking::PID])?,
+                    false => pick(created.bytes, [creation::PID])?,
+                };
                 wake(stamp.value, thread.value as u32, pid.value as u32, flags.value, file);
             }
             Ok(())

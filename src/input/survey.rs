@@ -16,8 +16,9 @@ use crate::proto::collector::Summary;
 #[derive(Default)]
 pub struct Survey {
     pub contents: Contents,
-    /// From the first record to the last.
+    /// From the first record to the last, and the same with our notes.
     pub extent: Option<Interval>,
+    pub bounds: Option<Interval>,
     /// From the first work's start to the last one's end.
     pub work_span: Option<Interval>,
     pub works: u64,
@@ -60,6 +61,7 @@ impl Recordings for Survey {
 
     fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         let (pid, tally) = &mut self.recordings[recording.0];
+        item.time().widen(&mut self.bounds);
         match item {
             _ if item.is_note() => return None,
             Item::Work(work, _) => {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::activity::{
-    ByAddress, Count, Counts, Coverage, DeviceId, Interval, Nanos, Work, WorkKind,
+    ByAddress, Count, Counts, Coverage, DeviceId, Interval, Name, Nanos, Work, WorkKind,
 };
 use crate::proto::collector::{Summary, summary};
 
@@ -18,8 +18,9 @@ const MAX_INTERVALS: usize = 8192;
 #[derive(Default)]
 pub struct Tally {
     pub counts: Counts,
-    /// How often each kernel ran, and for how long.
-    kernels: FxHashMap<ByAddress<str>, (u64, Nanos)>,
+    /// How often each kernel ran lately, and for how long. One name may have several addresses.
+    recent_kernels: FxHashMap<ByAddress<str>, (u64, Nanos)>,
+    kernels: FxHashMap<Name, (u64, Nanos)>,
     busy: BTreeMap<DeviceId, Busy>,
 }
 
@@ -46,21 +47,32 @@ impl Tally {
     fn add_kernel(&mut self, work: &Work) {
         self.counts[Count::Kernels] += 1;
         self.busy.entry(work.device).or_default().add(work.time);
+        if self.recent_kernels.len() == MAX_KERNEL_NAMES {
+            self.add_up_by_name();
+        }
+        let (count, nanos) = self.recent_kernels.entry(ByAddress(work.name.clone())).or_default();
+        *count += 1;
+        *nanos = nanos.saturating_add(work.time.duration());
+    }
+
+    fn add_up_by_name(&mut self) {
+        for (ByAddress(name), (count, nanos)) in self.recent_kernels.drain() {
+            let total = self.kernels.entry(name).or_default();
+            *total = (total.0 + count, total.1.saturating_add(nanos));
+        }
         if self.kernels.len() > MAX_KERNEL_NAMES {
             let mut kernels: Vec<_> = self.kernels.drain().collect();
             kernels.sort_unstable_by_key(|&(_, (_, nanos))| Reverse(nanos));
             self.kernels.extend(kernels.into_iter().take(MAX_KERNEL_NAMES / 2));
         }
-        let (count, nanos) = self.kernels.entry(ByAddress(work.name.clone())).or_default();
-        *count += 1;
-        *nanos = nanos.saturating_add(work.time.duration());
     }
 
     pub fn summary(&mut self, recording: u64, counts: &Counts) -> Summary {
+        self.add_up_by_name();
         let mut kernels: Vec<_> = self.kernels.iter().collect();
         kernels.sort_unstable_by_key(|&(_, &(_, nanos))| Reverse(nanos));
         let top_kernels = kernels.into_iter().take(TOP_KERNELS).map(|(name, &(count, nanos))| {
-            summary::Kernel { name: name.0.chars().take(NAME_CHARS).collect(), count, nanos }
+            summary::Kernel { name: name.chars().take(NAME_CHARS).collect(), count, nanos }
         });
         let mut summary = Summary {
             recording,

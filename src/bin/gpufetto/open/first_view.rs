@@ -30,10 +30,10 @@ pub fn parameters(survey: &Survey) -> Vec<(&'static str, String)> {
 
 /// The work, with a margin for its first launch. The UI ignores a view that leaves the trace.
 fn zoom(survey: &Survey) -> Option<Interval> {
-    let (work, extent) = survey.work_span.zip(survey.extent)?;
+    let (work, bounds) = survey.work_span.zip(survey.bounds)?;
     let margin = work.duration() / 25;
-    let start = work.start.saturating_sub(margin).max(extent.start);
-    Some(Interval::new(start, work.end.saturating_add(margin).min(extent.end)))
+    let start = work.start.saturating_sub(margin).max(bounds.start);
+    Some(Interval::new(start, work.end.saturating_add(margin).min(bounds.end)))
 }
 
 fn unfold(survey: &Survey) -> Vec<Value> {
