@@ -8,6 +8,8 @@ from harness.build import Builds
 from harness.lab import Lab
 from harness.trace import NativeEngine, modern_processor
 
+pytest.register_assert_rewrite("harness.report")
+
 NO_PROCESSOR = "no trace processor of v55 or later in TRACE_PROCESSOR or on PATH"
 
 # A shell's background job ignores Ctrl-C, and would pass that on to the programs that we interrupt.

@@ -1,4 +1,4 @@
-"""`gpufetto report` on files whose right answers are known, from earlier releases and other tools."""
+"""`gpufetto report` on files of earlier releases and other tools, whose answers are known."""
 
 import json
 
@@ -7,8 +7,16 @@ from harness import MS, US
 from harness.report import DATA, assert_perfetto_agrees, causes, kinds, named, report, shared
 
 FAULTS = DATA / "faults"
-RELEASED = """train train-more-syncs generate generate-operators ddp-two-ranks jax compiled-graphs
-    demo-track-event""".split()
+RELEASED = [
+    "train",
+    "train-more-syncs",
+    "generate",
+    "generate-operators",
+    "ddp-two-ranks",
+    "jax",
+    "compiled-graphs",
+    "demo-track-event",
+]
 
 
 def released(lab, name, *flags):

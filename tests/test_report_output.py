@@ -45,6 +45,13 @@ def test_a_folder_of_ranks_names_the_rank_and_not_its_pid(lab, ranks):
     assert text.startswith("Findings") and "rank 2" in text and "pid" not in text
 
 
+@pytest.mark.parametrize("spelled", ["2.0", '"2"'])
+def test_a_rank_is_read_however_it_is_spelled(lab, spelled):
+    path = Job(2).steps(compute).save(lab.folder / "job.json")
+    path.write_text(path.read_text().replace('"rank": 2', f'"rank": {spelled}'))
+    assert report(lab, path)["processes"][0]["rank"] == 2
+
+
 def test_flags_narrow_the_question(ranks):
     assert counts(ranks()) == {"gemm": 120, "grad": 30, "embed": 30, "update": 30}
     assert counts(ranks("--top", "2")) == {"gemm": 120, "grad": 30}

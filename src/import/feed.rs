@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::document::{Document, FileEvent};
+use super::json;
 use super::plan::Plan;
 use super::store::Text;
 use super::translate::Translator;
@@ -144,7 +145,8 @@ impl Imported {
         let text = |text: Option<&Text>| text.map(|&text| document.strings.get(text).to_string());
         let spelled = document.strings.get(pid);
         let name = text(document.process_names.get(&pid));
-        let rank = document.metadata("distributedInfo").and_then(|info| info["rank"].as_u64());
+        let rank =
+            document.metadata("distributedInfo").and_then(|info| json::whole_number(&info["rank"]));
         let rank = rank.and_then(|rank| u32::try_from(rank).ok());
         let which = rank.map(|rank| format!("rank {rank}")).or(label.map(str::to_owned));
         let name = match (name, which) {

@@ -259,6 +259,12 @@ pub fn integer(text: &[u8]) -> Option<i128> {
     Some(if digits.len() < text.len() { -i128::from(magnitude) } else { magnitude.into() })
 }
 
+/// Also where the file has it in quotes.
+pub fn whole_number(value: &serde_json::Value) -> Option<u64> {
+    let float = || whole_from_float(value.as_f64()?);
+    value.as_u64().or_else(float).or_else(|| value.as_str()?.parse().ok())
+}
+
 /// A file that went through a data frame spells its whole numbers as floats.
 pub fn whole_from_float(value: f64) -> Option<u64> {
     (value >= 0.0 && value.fract() == 0.0).then_some(value as u64)

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use super::document::{Class, Document, FileEvent};
-use super::json::{MAX_DEPTH, Scan, Scanner, Token, too_deep, whole_from_float};
+use super::json::{MAX_DEPTH, Scan, Scanner, Token, too_deep, whole_number};
 use super::store::{Packed, Scalar, Text, pack};
 use super::stream::{ReadError, Stream};
 use crate::activity::{Launch, PciAddress};
@@ -53,9 +53,9 @@ impl Reader {
         let names = (
             mangled,
             text("formatted_kernel_name").unwrap_or(mangled),
-            whole(&symbol["arch_vgpr_count"]),
+            whole_number(&symbol["arch_vgpr_count"]),
         );
-        self.kernels.extend(whole(&symbol["kernel_id"]).map(|id| (id, names)));
+        self.kernels.extend(whole_number(&symbol["kernel_id"]).map(|id| (id, names)));
     }
 
     fn record(&mut self, section: Text, scanner: &mut Scanner<'_>) -> Scan<()> {
@@ -73,11 +73,11 @@ impl Reader {
     pub fn finish(mut self) -> Document {
         let tables = Value::Object(std::mem::take(&mut self.tables));
         let agents = tables["agents"].as_array().into_iter().flatten();
-        let gpus: Vec<_> = agents.filter(|agent| whole(&agent["type"]) == Some(2)).collect();
-        let pid = whole(&tables["metadata"]["pid"]).unwrap_or(0);
+        let gpus: Vec<_> = agents.filter(|agent| whole_number(&agent["type"]) == Some(2)).collect();
+        let pid = whole_number(&tables["metadata"]["pid"]).unwrap_or(0);
         let context = Context {
             pid: self.document.strings.intern(pid.to_string().as_bytes()),
-            gpus: gpus.iter().map(|gpu| whole(&gpu["id"]["handle"])).collect(),
+            gpus: gpus.iter().map(|gpu| whole_number(&gpu["id"]["handle"])).collect(),
             strings: &tables["strings"],
             markers: pairs(&tables["strings"]["marker_api"]).collect(),
         };
@@ -92,7 +92,7 @@ impl Reader {
             document.process_names.insert(context.pid, document.strings.intern(name.as_bytes()));
         }
         let devices = gpus.iter().enumerate().map(|(id, gpu)| {
-            let number = |key: &str| whole(&gpu[key]).unwrap_or(0) as u32;
+            let number = |key: &str| whole_number(&gpu[key]).unwrap_or(0) as u32;
             let address = PciAddress::from_location(number("domain"), number("location_id"));
             json!({"id": id, "name": gpu["product_name"], "architecture": gpu["name"],
                    "pci": address.to_string(), "numSms": gpu["cu_count"], "warpSize": gpu["wave_front_size"]})
@@ -214,7 +214,7 @@ fn pairs(list: &Value) -> impl Iterator<Item = (u64, &str)> {
     list.as_array()
         .into_iter()
         .flatten()
-        .filter_map(|pair| Some((whole(&pair["key"])?, pair["value"].as_str()?)))
+        .filter_map(|pair| Some((whole_number(&pair["key"])?, pair["value"].as_str()?)))
 }
 
 /// `dispatch_info.agent_id.handle` becomes `agent_id`.
@@ -252,10 +252,4 @@ fn flatten(
         }
         scanner.value().map(|value| leaves.push((path.clone(), value)))
     })
-}
-
-/// The value as a whole number, also where the file has it in quotes or with a decimal point.
-fn whole(value: &Value) -> Option<u64> {
-    let float = || whole_from_float(value.as_f64()?);
-    value.as_u64().or_else(float).or_else(|| value.as_str()?.parse().ok())
 }

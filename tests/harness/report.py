@@ -53,7 +53,8 @@ def assert_perfetto_agrees(lab, path):
         (
             "kernels",
             "name count total_ns",
-            "name, count() AS n, sum(dur) AS ns FROM gpufetto_work WHERE kind = 'kernel' GROUP BY 1",
+            """name, count() AS n, sum(dur) AS ns FROM gpufetto_work
+            WHERE kind = 'kernel' GROUP BY 1""",
         ),
         (
             "copies",
