@@ -32,12 +32,18 @@ pub struct Collector<'a> {
     streams: FxHashMap<(usize, u32, u64), usize>,
     work_types: FxHashMap<WorkType, u32>,
     call_types: FxHashMap<(Name, Role), u32>,
-    /// Work's type by the addresses of its name and its args, which the entry keeps in use.
-    shapes: FxHashMap<(usize, usize, WorkKind), (u32, Name, Option<SharedArgs>)>,
+    /// By the addresses of work's name and of its args.
+    shapes: FxHashMap<(usize, usize, WorkKind), Shape>,
     /// By thread index: its latest call that lies inside no other.
     outer_calls: Vec<Link>,
     /// By stream index: its latest work.
     last_works: Vec<Link>,
+}
+
+struct Shape {
+    work_type: u32,
+    /// Held so that nothing else gets their addresses.
+    _name_and_args: (Name, Option<SharedArgs>),
 }
 
 /// What has to be remembered while one recording is read.
@@ -269,14 +275,17 @@ impl<'a> Collector<'a> {
         }
         let args = work.args.shared.as_ref().map_or(0, |args| Arc::as_ptr(args).addr());
         let shape = self.shapes.entry((Arc::as_ptr(&work.name).addr(), args, work.kind));
-        let (work_type, ..) = shape.or_insert_with(|| {
+        let shape = shape.or_insert_with(|| {
             let index = *self.work_types.entry(WorkType::of(work)).or_insert_with_key(|new| {
                 self.tables.work_types.push(new.clone());
                 self.tables.work_types.len() as u32 - 1
             });
-            (index, work.name.clone(), work.args.shared.clone())
+            Shape {
+                work_type: index,
+                _name_and_args: (work.name.clone(), work.args.shared.clone()),
+            }
         });
-        *work_type
+        shape.work_type
     }
 }
 

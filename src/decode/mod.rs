@@ -71,7 +71,10 @@ pub fn decode(
         if packet.starts_afresh
             && let Some(sequence) = Sequence::start(&packet)?
         {
-            recordings.entry(packet.sequence).or_insert_with(Recording::new).start_afresh(sequence);
+            recordings
+                .entry(packet.sequence)
+                .or_insert_with(Recording::under_way)
+                .start_afresh(sequence);
             return Ok(());
         }
         match recordings.get_mut(&packet.sequence) {

@@ -51,7 +51,7 @@ pub struct Caches {
 }
 
 impl Recording {
-    pub fn new() -> Self {
+    pub fn under_way() -> Self {
         Self { unended: Some(Counts::default()), ..Self::default() }
     }
 

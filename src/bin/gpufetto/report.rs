@@ -45,5 +45,5 @@ pub fn diff(args: &DiffArgs) -> Result<Ending> {
         return Ok(Ending::Code(0));
     };
     say!("the step is more than {limit}% slower");
-    Ok(Ending::Code(SLOWER.into()))
+    Ok(Ending::Code(SLOWER))
 }
