@@ -6,7 +6,7 @@ import json
 from decimal import Decimal
 
 import pytest
-from harness import REAL_TRACES, ROOT
+from harness import ROOT, shared
 
 SAMPLE = (ROOT / "tests/data/kineto.json").read_bytes()
 WORK = {"kernel", "gpu_memcpy", "gpu_memset"}
@@ -16,9 +16,7 @@ KINETO_FILES = """nvidia-h100-train nvidia-h100-bert nvidia-a100-event-sync nvid
 
 
 def real(name):
-    path = REAL_TRACES / f"{name}.json.gz"
-    if not path.exists():
-        pytest.skip(f"{path.name} is not here")
+    path = shared(f"traces/{name}.json.gz")
     return path, json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)
 
 

@@ -4,9 +4,9 @@ import json
 import random
 
 import pytest
-from harness import MS
+from harness import MS, shared
 from harness.job import Job, compute
-from harness.report import DATA, shared
+from harness.report import DATA
 
 
 def diff(lab, before, after, *flags, status=0):

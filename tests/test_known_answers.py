@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from harness import MS, US
-from harness.report import DATA, assert_perfetto_agrees, causes, kinds, named, report, shared
+from harness import MS, US, shared
+from harness.report import DATA, assert_perfetto_agrees, causes, kinds, named, report
 
 FAULTS = DATA / "faults"
 RELEASED = [

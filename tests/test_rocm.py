@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import MS, REAL_TRACES, amd
+from harness import MS, amd, shared
 from harness.build import compile_c
 from harness.waits import counting, waited
 
@@ -356,9 +356,7 @@ def test_two_vendors_in_one_process(each, latest):
 
 
 def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, rocm):
-    path = REAL_TRACES / "amd-mi350x-rocprofv3.json.gz"
-    if not path.exists():
-        pytest.skip(f"{path.name} is not here")
+    path = shared("traces/amd-mi350x-rocprofv3.json.gz")
     trace = record(
         lab,
         rocm,

@@ -109,7 +109,7 @@ mod tests {
     fn steps_that_pick_their_kernels_in_turn_are_not_one() {
         let tokens =
             ["12", "34", "56", "78"].map(|variant| format!("ef{}{variant}gh", "abc".repeat(9)));
-        assert_eq!(lengths(&tokens.concat().repeat(4)).unwrap().1, [33; 15]);
+        assert_eq!(lengths(&tokens.concat().repeat(4)), Some((29, vec![33; 15])));
     }
 
     #[test]

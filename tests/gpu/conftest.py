@@ -1,11 +1,10 @@
 import fcntl
 import os
 import subprocess
-import sys
 import textwrap
 
 import pytest
-from harness import ROOT
+from harness import GPU_PYTHON, ROOT
 
 # Copies of libcupti to repeat some tests with, in place of the one that would be found.
 CUPTI_COPIES = os.environ.get("GPUFETTO_TEST_CUPTI", "").split(":")
@@ -47,6 +46,6 @@ def python(gpu):
         path = gpu.folder / f"program{next(gpu.numbers)}.py"
         preamble = f"import sys; sys.path += ['{ROOT}/tools/gpu', '{ROOT}/python']\n"
         path.write_text(preamble + textwrap.dedent(source))
-        return [os.environ.get("GPUFETTO_TEST_PYTHON", sys.executable), path]
+        return [GPU_PYTHON, path]
 
     return command

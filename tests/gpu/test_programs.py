@@ -1,13 +1,13 @@
 """CUDA C++ programs on a real GPU."""
 
 import glob
-import json
 import os
 import time
 
 import pytest
 from harness import GPUFETTO, MS
 from harness.lab import Puppet, need_ftrace
+from harness.report import causes, report
 
 LAUNCH = "cudaLaunchKernel"
 CUPTI_12 = os.environ.get("GPUFETTO_TEST_CUPTI_12") or next(
@@ -88,8 +88,7 @@ def test_ranges_names_and_memory(gpu, scenes):
 def test_planted_stalls_get_their_causes(gpu, scenes):
     need_ftrace(gpu)
     trace = gpu.record([scenes, "stalls"], "--system", clean=False)
-    report = json.loads(gpu.gpufetto("report", "--json", gpu.output).stdout)
-    found = {row["cause"]: row["ns"] for row in report["gpus"][0]["idle"]}
+    found = causes(report(gpu, gpu.output)["gpus"][0])
     print(found, trace.problems())
     for cause in [
         "host late: sleeping",

@@ -5,17 +5,12 @@ lines of that machine were then taken out of them.
 """
 
 import json
-import os
-import sys
 
-from harness import ROOT
+from harness import GPU_PYTHON, ROOT
 from harness.lab import need_ftrace
 from harness.report import CULPRITS, assert_culprit_is_named
 
-PROGRAM = [
-    os.environ.get("GPUFETTO_TEST_PYTHON", sys.executable),
-    ROOT / "tests/gpu/programs/culprits.py",
-]
+PROGRAM = [GPU_PYTHON, ROOT / "tests/gpu/programs/culprits.py"]
 
 
 def test_the_first_finding_is_the_planted_fault(gpu):

@@ -2,15 +2,26 @@
 
 import os
 import pathlib
+import sys
 import time
+
+import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 DEPS = pathlib.Path(os.environ.get("GPUFETTO_TEST_DEPS", ROOT / "target/test-deps"))
 GPUFETTO = pathlib.Path(os.environ.get("GPUFETTO_TEST_BINARY", ROOT / "target/debug/gpufetto"))
 LIBRARY = GPUFETTO.parent / "deps/libgpufetto.so"
 CAPTURE = ROOT / "src/bin/gpufetto/demo/h200.capture"
-REAL_TRACES = ROOT.parent / "shared/traces"
+GPU_PYTHON = os.environ.get("GPUFETTO_TEST_PYTHON", sys.executable)
 US, MS = 1_000, 1_000_000
+
+
+def shared(name):
+    """A file that is too large for the repository, from the folder beside it."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not here")
+    return path
 
 
 def wait_for(condition, what="a condition", seconds=60):

@@ -13,7 +13,7 @@ class Job:
 
     def __init__(self, rank=0):
         self.rank, self.pid = rank, 100 + rank
-        self.now, self.thread = 1000, self.pid
+        self.now = 1000
         self.free_at = collections.defaultdict(int)
         self.events, self.numbers = [], itertools.count(1)
 
@@ -27,7 +27,7 @@ class Job:
         self.now += length
 
     def call(self, name, length=CALL):
-        number, place = next(self.numbers), (self.pid, self.thread)
+        number, place = next(self.numbers), (self.pid, self.pid)
         self.event("cuda_runtime", name, self.now, length, *place, correlation=number)
         self.now += length
         return number
@@ -39,8 +39,8 @@ class Job:
         args |= {"device": self.rank, "stream": stream, "correlation": number}
         self.event(category, name, start, length, self.rank, stream, **args)
 
-    def launch(self, name="gemm", length=1000, stream=7, **args):
-        self.work("kernel", name, length, stream, "cudaLaunchKernel", **args)
+    def launch(self, name="gemm", length=1000, stream=7):
+        self.work("kernel", name, length, stream, "cudaLaunchKernel")
 
     def copy(self, name, length, size, stream=7):
         blocks = "Pageable" in name
@@ -56,7 +56,7 @@ class Job:
         self.host(1)
         yield
         self.host(1)
-        self.event(category, name, start, self.now - start, self.pid, self.thread)
+        self.event(category, name, start, self.now - start, self.pid, self.pid)
 
     def steps(self, body, count=12, name="ProfilerStep#{}"):
         """Calls `body` with this job and each step's number."""

@@ -9,14 +9,6 @@ from . import ROOT
 DATA = ROOT / "tests/data"
 
 
-def shared(name):
-    """A file that is too large for the repository, from the folder beside it."""
-    path = ROOT.parent / "shared" / name
-    if not path.exists():
-        pytest.skip(f"{name} is not here")
-    return path
-
-
 def report(lab, *arguments):
     """With nothing on the PATH, since it must need no other program."""
     bare = {"PATH": "", "TRACE_PROCESSOR": ""}

@@ -6,11 +6,11 @@ use gpufetto::internal::analysis::words;
 use gpufetto::internal::convert::{ConvertOptions, convert};
 
 use crate::child::Ending;
-use crate::cli::{ConvertArgs, time_limits};
+use crate::cli::ConvertArgs;
 use crate::{open, say};
 
 pub fn run(args: &ConvertArgs) -> Result<Ending> {
-    let (from, to) = time_limits(args.from, args.to)?;
+    let (from, to) = args.times.limits()?;
     let (layout, rows) = (args.file.layout.map(Into::into), args.file.rows.map(Into::into));
     let options = ConvertOptions { layout, rows, from, to, file: args.file.options(None) };
     let converted = convert(&args.inputs, &args.output, options)?;

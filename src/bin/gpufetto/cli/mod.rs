@@ -216,12 +216,8 @@ pub struct QuestionArgs {
     /// The name of the range that is one step [default: found by itself]
     #[arg(long, value_name = "NAME")]
     pub step: Option<String>,
-    /// Leave out what ends before this time, counted from the first event, as in 1.5s
-    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
-    pub from: Option<Duration>,
-    /// Leave out what starts after this time
-    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
-    pub to: Option<Duration>,
+    #[command(flatten)]
+    pub times: TimeArgs,
     /// Only what was launched while a range of this name was open
     #[arg(long, value_name = "NAME")]
     pub range: Option<String>,
@@ -247,14 +243,20 @@ pub struct ConvertArgs {
     /// The trace to write. %r, %p and %h stand for the rank, the pid and the host
     #[arg(short, long, value_name = "FILE", value_parser = output_parser())]
     pub output: PathBuf,
-    /// Leave out what ends before this time, counted from the first event, as in 1.5s
-    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
-    pub from: Option<Duration>,
-    /// Leave out what starts after this time
-    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
-    pub to: Option<Duration>,
+    #[command(flatten)]
+    pub times: TimeArgs,
     #[command(flatten)]
     pub file: FileArgs,
+}
+
+#[derive(Args)]
+pub struct TimeArgs {
+    /// Leave out what ends before this time, counted from the first event, as in 1.5s
+    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
+    from: Option<Duration>,
+    /// Leave out what starts after this time
+    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
+    to: Option<Duration>,
 }
 
 #[derive(Args)]
@@ -286,18 +288,18 @@ impl RecordingArgs {
 
 impl QuestionArgs {
     pub fn scope(&self) -> Result<Scope> {
-        let (from, to) = time_limits(self.from, self.to)?;
+        let (from, to) = self.times.limits()?;
         let (range, step) = (self.range.clone(), self.step.clone());
         Ok(Scope { from, to, range, step, ranks: self.rank.clone(), pids: self.pid.clone() })
     }
 }
 
-pub fn time_limits(
-    from: Option<Duration>,
-    to: Option<Duration>,
-) -> Result<(Option<u64>, Option<u64>)> {
-    ensure!(from.zip(to).is_none_or(|(from, to)| from < to), "--from must be before --to");
-    Ok((from.map(nanos), to.map(nanos)))
+impl TimeArgs {
+    pub fn limits(&self) -> Result<(Option<u64>, Option<u64>)> {
+        let Self { from, to } = *self;
+        ensure!(from.zip(to).is_none_or(|(from, to)| from < to), "--from must be before --to");
+        Ok((from.map(nanos), to.map(nanos)))
+    }
 }
 
 impl FileArgs {
