@@ -1,4 +1,4 @@
-"""Findings on a real GPU.
+"""Findings on a real GPU. It compares the times of separate runs, so the machine must be idle.
 
 The traces in tests/data/culprits were recorded in this way on an H100. The paths and the command
 lines of that machine were then taken out of them.
