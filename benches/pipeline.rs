@@ -155,6 +155,7 @@ fn on_the_programs_thread() {
                 status: 0,
                 is_captured: None,
                 dependency: None,
+                stack: None,
             },
         );
     };
@@ -231,6 +232,7 @@ fn into_traced(folder: &Path, records: &[Activity]) -> std::io::Result<()> {
                 with_launch: true,
                 awaited: &[],
                 range: None,
+                captured_at: None,
                 replay_stream: None,
             };
             // Like the peer here, this waits for room rather than drop.

@@ -31,6 +31,7 @@
 mod activity;
 #[cfg(feature = "cli")]
 mod analysis;
+mod annotate;
 #[warn(missing_docs)]
 mod api;
 mod backend;
@@ -70,8 +71,8 @@ pub mod internal {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     expose!(
-        activity, analysis, backend, convert, correlate, decode, encode, input, intake, os,
-        pipeline, proto, report, session, sink
+        activity, analysis, annotate, backend, convert, correlate, decode, encode, input, intake,
+        os, pipeline, proto, report, session, sink
     );
 }
 

@@ -32,14 +32,15 @@ def record(
     given on standard error.
 
     CUDA may already be running. `settings` are KEY=VALUE pairs separated by spaces.
-    With `operators`, and if the program has imported torch, each kernel
-    is labelled with the PyTorch operator that launched it.
+    With `operators`, each kernel is labelled with the PyTorch operator that launched it.
     """
     pid = os.getpid()
+    if operators:
+        settings = f"operators=on {settings}"
     handle = _library.waiting().gpufetto_record(os.fsencode(path), _library.encode(settings))
     _check(handle != 0)
     try:
-        with _serve_nvtx(), _operator_ranges() if operators else contextlib.nullcontext():
+        with _serve_nvtx():
             yield
     finally:
         # A forked child's copy is not the recording.
@@ -55,22 +56,30 @@ def register(settings: str = "") -> None:
 class range(contextlib.ContextDecorator):
     """A range on this thread, as a context manager or a decorator.
 
-    It is also drawn on the GPU, over the work launched inside it.
+    It is also drawn on the GPU, over the work launched inside it. In code that
+    `torch.compile` traces it does nothing, since a call there would break the graph.
     """
 
     def __init__(self, name: str) -> None:
-        self._name = _library.encode(name)
+        self._name = name
 
     def __enter__(self) -> None:
-        _library.quick().gpufetto_range_push(self._name)
+        if not _is_being_compiled():
+            _library.quick().gpufetto_range_push(_library.encode(self._name))
 
     def __exit__(self, *exception: object) -> None:
-        _library.quick().gpufetto_range_pop()
+        if not _is_being_compiled():
+            _library.quick().gpufetto_range_pop()
+
+    def _recreate_cm(self) -> range:
+        """For each call of a decorated function. Dynamo enters only what it has seen being made."""
+        return range(self._name) if _is_being_compiled() else self
 
 
 def mark(name: str) -> None:
-    """Marks this moment on this thread."""
-    _library.quick().gpufetto_mark(_library.encode(name))
+    """Marks this moment on this thread, except in code that `torch.compile` traces."""
+    if not _is_being_compiled():
+        _library.quick().gpufetto_mark(_library.encode(name))
 
 
 def counter(name: str, value: float) -> None:
@@ -106,9 +115,7 @@ def _serve_nvtx() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _operator_ranges() -> contextlib.AbstractContextManager[object]:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_available():
-        return contextlib.nullcontext()
-    ranges: contextlib.AbstractContextManager[object] = torch.autograd.profiler.emit_nvtx()
-    return ranges
+def _is_being_compiled() -> bool:
+    """Dynamo replaces this call of its own with True as it traces. Run plainly, it gives False."""
+    is_tracing = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
+    return is_tracing is not None and bool(is_tracing())

@@ -47,6 +47,13 @@ pub struct Args {
     pub own: Box<[Arg]>,
 }
 
+impl Args {
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        let mut all = self.shared.as_deref().unwrap_or_default().iter().chain(&self.own);
+        all.find(|arg| *arg.name == *name).map(|arg| &arg.value)
+    }
+}
+
 impl From<Vec<Arg>> for Args {
     fn from(own: Vec<Arg>) -> Self {
         Self { shared: None, own: own.into() }

@@ -5,6 +5,10 @@ pub const NOTE: &str = "gpufetto";
 pub const RANGE: &str = "range";
 /// A range's copy over its work on a stream.
 pub const GPU_RANGE: &str = "gpu_range";
+/// The nodes of a graph's replay that were captured under one stack.
+pub const GRAPH_PART: &str = "graph_part";
+/// A call of a Python function, as PyTorch's profiler has it.
+pub const PYTHON_CALL: &str = "python_function";
 
 /// Whether other profilers file their host calls under this category.
 #[inline]

@@ -1,7 +1,8 @@
 //! What happens on the host's threads.
 
 use super::{
-    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Role, StreamId, ThreadId,
+    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Role, Stack, StreamId,
+    ThreadId,
 };
 
 #[derive(Clone, Debug)]
@@ -58,7 +59,31 @@ pub enum HostEvent {
         time: Nanos,
         node: u64,
         original: Option<u64>,
+        stack: Option<Stack>,
     },
+    /// `thread` made its first launch since it made `node`.
+    Forward {
+        thread: ThreadId,
+        time: Nanos,
+        node: AutogradNode,
+        stack: Stack,
+    },
+    /// `thread` began to run a node of a backward pass, from its own `stack`.
+    Backward {
+        thread: ThreadId,
+        time: Nanos,
+        name: Name,
+        node: Option<AutogradNode>,
+        stack: Option<Stack>,
+    },
+}
+
+/// A node of autograd's graph, by PyTorch's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AutogradNode {
+    pub thread: u64,
+    /// How many that thread had made before.
+    pub sequence: u64,
 }
 
 impl HostEvent {
@@ -72,7 +97,9 @@ impl HostEvent {
             | Self::NumberedRangeGap { time }
             | Self::Counter { time, .. }
             | Self::Allocation { time, .. }
-            | Self::GraphNode { time, .. } => Interval::new(time, time),
+            | Self::GraphNode { time, .. }
+            | Self::Forward { time, .. }
+            | Self::Backward { time, .. } => Interval::new(time, time),
         }
     }
 }
@@ -90,6 +117,7 @@ pub struct Call {
     pub dependency: Option<Dependency>,
     /// Whether the call went into a graph instead of to a GPU. None if the source cannot tell.
     pub is_captured: Option<bool>,
+    pub stack: Option<Stack>,
     pub category: Option<Name>,
     pub args: Args,
 }
@@ -106,6 +134,7 @@ impl Call {
             status: 0,
             dependency: None,
             is_captured: None,
+            stack: None,
             category: None,
             args: Args::default(),
         }
@@ -150,6 +179,9 @@ pub enum RangeId {
     Nested { domain: Option<Name> },
     /// By a number, from any thread.
     Numbered { domain: Option<Name>, number: u64 },
+    /// As `Numbered`, but it lies among the thread's nested ranges. An end with no beginning is
+    /// no fault.
+    Scoped { number: u64 },
 }
 
 #[derive(Clone, Debug)]

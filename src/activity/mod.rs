@@ -11,16 +11,18 @@ mod kernel;
 mod name;
 pub mod notes;
 mod numbers;
+pub mod operator;
 mod process;
 mod role;
 mod scheduling;
+mod stack;
 mod work;
 
 pub use args::{Arg, Args, SharedArgs, Value};
 pub use count::{Count, Counts};
 pub use coverage::Coverage;
 pub use device::{Device, PciAddress};
-pub use host::{Call, Dependency, HostEvent, Place, RangeId, Slice};
+pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
 pub use kernel::{Kernel, KernelCache, Launch};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
@@ -28,6 +30,7 @@ pub use numbers::Numbers;
 pub use process::Process;
 pub use role::{Role, function_stem, is_blocking};
 pub use scheduling::{Scheduling, ThreadState};
+pub use stack::{Callsite, Callsites, Frame, MAX_FRAMES, Owner, Stack};
 pub use work::{Direction, GraphNode, Queue, Timing, Work, WorkKind};
 
 /// Nanoseconds of `CLOCK_BOOTTIME`, the clock of ftrace, or a length in them.

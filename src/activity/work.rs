@@ -1,6 +1,6 @@
 //! What runs on a GPU.
 
-use super::{Args, CorrelationId, DeviceId, Interval, Name, StreamId};
+use super::{Args, CorrelationId, DeviceId, Interval, Name, Nanos, StreamId};
 
 #[derive(Clone, Debug)]
 pub struct Work {
@@ -43,6 +43,12 @@ impl Work {
             bytes: None,
             args: Args::default(),
         }
+    }
+
+    /// 0 for work whose end is not known.
+    #[inline]
+    pub fn measured_time(&self) -> Nanos {
+        if self.timing == Timing::Measured { self.time.duration() } else { 0 }
     }
 }
 

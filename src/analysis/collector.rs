@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::call_tree::Site;
 use super::kinds::{CallType, WorkType};
+use super::open_ranges::OpenRanges;
 use super::range_tree::{Node, plain_name};
 use super::schedule::SchedulerLog;
-use super::stacks::Stacks;
+use super::shapes::Inputs;
 use super::tables::{
-    CallRow, Link, ProcessRow, StreamRow, Tables, ThreadRow, UNKNOWN_BYTES, WaitRow, WorkRow,
+    CallRow, Link, OperatorWork, ProcessRow, StreamRow, Tables, ThreadRow, UNKNOWN_BYTES, WaitRow,
+    WorkRow,
 };
 use super::view::Scope;
 use crate::activity::{
@@ -24,7 +27,7 @@ pub struct Collector<'a> {
     scope: &'a Scope,
     tables: Tables,
     recordings: Vec<Following>,
-    stacks: Stacks,
+    open_ranges: OpenRanges,
     scheduler: SchedulerLog,
     /// The index of each row, by what identifies it.
     processes: FxHashMap<u32, usize>,
@@ -32,6 +35,7 @@ pub struct Collector<'a> {
     streams: FxHashMap<(usize, u32, u64), usize>,
     work_types: FxHashMap<WorkType, u32>,
     call_types: FxHashMap<(Name, Role), u32>,
+    inputs: FxHashMap<Inputs, u32>,
     /// By the addresses of work's name and of its args.
     shapes: FxHashMap<(usize, usize, WorkKind), Shape>,
     /// By thread index: its latest call that lies inside no other.
@@ -57,6 +61,7 @@ struct Following {
     /// When a stream was last told to wait for an event that the trace has no record of.
     unknown_wait: Option<Nanos>,
     open_captures: u32,
+    graph_parts: FxHashMap<Name, Site>,
 }
 
 impl<'a> Collector<'a> {
@@ -65,13 +70,14 @@ impl<'a> Collector<'a> {
             scope,
             tables: Tables::default(),
             recordings: Vec::new(),
-            stacks: Stacks::default(),
+            open_ranges: OpenRanges::default(),
             scheduler: SchedulerLog::default(),
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
             streams: FxHashMap::default(),
             work_types: FxHashMap::default(),
             call_types: FxHashMap::default(),
+            inputs: FxHashMap::default(),
             shapes: FxHashMap::default(),
             outer_calls: Vec::new(),
             last_works: Vec::new(),
@@ -79,7 +85,7 @@ impl<'a> Collector<'a> {
     }
 
     pub fn finish(mut self) -> Tables {
-        self.stacks.finish(&mut self.tables);
+        self.open_ranges.finish(&mut self.tables);
         self.tables.schedule = self.scheduler.finish(&self.tables);
         self.tables
     }
@@ -94,7 +100,7 @@ impl<'a> Collector<'a> {
                 name: None,
                 launches_kernels: false,
             });
-            self.stacks.add_thread(process);
+            self.open_ranges.add_thread(process);
             self.outer_calls.push(Link::default());
             self.tables.threads.len() - 1
         })
@@ -103,7 +109,8 @@ impl<'a> Collector<'a> {
     #[inline]
     fn call(&mut self, recording: RecordingId, call: &Call, links: &CallLinks) {
         let thread = self.thread(recording, call.thread);
-        let range = self.stacks.current(thread, call.time.start, &mut self.tables);
+        let range = self.open_ranges.current(thread, call.time.start, &mut self.tables);
+        let stack = self.tables.stacks.add(call.stack.as_ref());
         let call_type =
             *self.call_types.entry((call.name.clone(), call.role)).or_insert_with(|| {
                 self.tables.call_types.push(CallType::new(call.name.clone(), call.role));
@@ -131,7 +138,7 @@ impl<'a> Collector<'a> {
             _ => {}
         }
         if let Some(launched) = links.launched {
-            self.stacks.note_launch(thread, following.process);
+            self.open_ranges.note_launch(thread, following.process);
             let earlier = following.latest_launch.replace((launched.correlation, link));
             let may_get_more = |&(_, launch): &(_, Link)| {
                 launch.get().map(|index| &calls[index]).is_some_and(|launch| {
@@ -153,6 +160,7 @@ impl<'a> Collector<'a> {
             call_type,
             thread,
             range,
+            stack,
             work,
             is_nested,
             lacks_work,
@@ -169,13 +177,15 @@ impl<'a> Collector<'a> {
             _ => following.earlier_launches.get(&links.id.correlation).copied().unwrap_or_default(),
         };
         let (process, unknown_wait) = (following.process, following.unknown_wait);
-        let launch_range = self.tie_to_launch(process, launch, index, work.kind);
+        let captured = links.captured_at.and_then(|part| following.graph_parts.get(part).copied());
+        let call = self.tie_to_launch(process, launch, index, work.kind);
         let mut row = WorkRow {
             time: work.time,
             bytes: work.bytes.unwrap_or(UNKNOWN_BYTES),
             work_type: self.work_type(work),
             stream: stream as u32,
-            range: self.range_of(work, links, launch_range),
+            range: self.range_of(work, links, call.map_or(Node::ROOT, |call| call.range)),
+            stack: captured.or(call.map(|call| call.stack)).unwrap_or_default(),
             launch,
             previous: Link::default(),
             wait: Link::default(),
@@ -189,24 +199,42 @@ impl<'a> Collector<'a> {
             row.wait = Link::to(self.tables.waits.len());
             self.tables.waits.push(wait);
         }
+        if let Some(call) = call.filter(|_| links.with_launch) {
+            self.note_inputs(call.thread as usize, index, row.range);
+        }
         self.tables.works.push(row);
         index
     }
 
-    /// Returns the range that the launch was made in.
     #[inline]
-    fn tie_to_launch(&mut self, process: usize, launch: Link, work: usize, kind: WorkKind) -> Node {
+    fn note_inputs(&mut self, thread: usize, work: usize, range: Node) {
+        let Some((inputs, is_first)) = self.open_ranges.claim_inputs(thread, range) else { return };
+        let inputs = *self.inputs.entry(inputs.clone()).or_insert_with(|| {
+            self.tables.inputs.push(inputs.clone());
+            self.tables.inputs.len() as u32 - 1
+        });
+        self.tables.operator_works.push(OperatorWork { work: work as u32, inputs, is_first });
+    }
+
+    #[inline]
+    fn tie_to_launch(
+        &mut self,
+        process: usize,
+        launch: Link,
+        work: usize,
+        kind: WorkKind,
+    ) -> Option<CallRow> {
         let calls = &mut self.tables.processes[process].calls;
-        let Some(call) = launch.get().map(|index| &mut calls[index]) else { return Node::ROOT };
+        let call = &mut calls[launch.get()?];
         if call.work.get().is_none() {
             (call.work, call.lacks_work) = (Link::to(work), false);
         }
-        let CallRow { thread, range, is_nested, .. } = *call;
+        let call @ CallRow { thread, is_nested, .. } = *call;
         self.tables.threads[thread as usize].launches_kernels |= kind == WorkKind::Kernel;
         if let Some(outer) = self.outer_calls[thread as usize].get().filter(|_| is_nested) {
             calls[outer].lacks_work = false;
         }
-        range
+        Some(call)
     }
 
     /// A graph's node lies in the range that it was captured in, inside that of its replay.
@@ -310,7 +338,7 @@ impl Recordings for Collector<'_> {
             }
             Fact::ThreadName(id, name) | Fact::ThreadLabel(id, name) => {
                 let thread = self.thread(recording, *id);
-                self.stacks.name_thread(thread, name);
+                self.open_ranges.name_thread(thread, name);
                 self.tables.threads[thread].name = Some(name.clone());
             }
             _ => {}
@@ -325,11 +353,11 @@ impl Recordings for Collector<'_> {
             Item::Work(work, links) => anchor.id = self.work(recording, work, &links) as u64,
             // A range's copy over its work says nothing new, and so needs no end either.
             Item::RangeBegin { track, .. } if track.over.is_some() => return None,
-            Item::RangeBegin { track, name, .. } => {
+            Item::RangeBegin { track, name, args, .. } => {
                 let thread = self.thread(recording, track.thread);
-                self.stacks.begin(
+                self.open_ranges.begin(
                     thread,
-                    (name, anchor.time),
+                    (name, anchor.time, args),
                     Some(track),
                     self.scope,
                     &mut self.tables,
@@ -337,7 +365,7 @@ impl Recordings for Collector<'_> {
             }
             Item::RangeEnd { track, time, .. } => {
                 let thread = self.thread(recording, track.thread);
-                self.stacks.end(thread, track, time, &mut self.tables);
+                self.open_ranges.end(thread, track, time, &mut self.tables);
             }
             Item::Slice(slice) => {
                 let is_range =
@@ -346,14 +374,18 @@ impl Recordings for Collector<'_> {
                     && slice.category.as_deref().is_some_and(is_range)
                 {
                     let thread = self.thread(recording, id);
-                    self.stacks.begin(
+                    self.open_ranges.begin(
                         thread,
-                        (&slice.name, slice.time),
+                        (&slice.name, slice.time, &slice.args),
                         None,
                         self.scope,
                         &mut self.tables,
                     );
                 }
+            }
+            Item::GraphPart { name, stack, .. } => {
+                let site = self.tables.stacks.add(Some(stack));
+                self.recordings[recording.0].graph_parts.insert(name.clone(), site);
             }
             Item::Mark { .. } | Item::Counter { .. } | Item::Memory { .. } => {}
         }

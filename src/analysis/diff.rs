@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::line_changes::{self, LineChange};
 use super::profile::{Profile, Samples, Topic};
 use super::short_names::ShortNames;
 use super::steps::Steps;
@@ -16,7 +17,7 @@ use crate::activity::Name;
 
 /// In standard errors. The step is one comparison, but among many rows some pass two by chance.
 const STEP_NOISE: f64 = 2.0;
-const ROW_NOISE: f64 = 3.0;
+pub const ROW_NOISE: f64 = 3.0;
 /// Runs differ by more than their steps do. So a change must also reach this share of a step.
 const LEAST_SHARE: f64 = 0.01;
 
@@ -25,6 +26,7 @@ pub struct Diff {
     pub step: StepChange,
     /// The largest first.
     pub changes: Vec<Change>,
+    pub stacks: Vec<LineChange>,
     pub warnings: Vec<Warning>,
 }
 
@@ -140,6 +142,7 @@ impl Diff {
         Self {
             step: StepChange { times, status: times.status(), before_steps, after_steps },
             changes,
+            stacks: line_changes::between([&before.lines, &after.lines], steps, least),
             warnings,
         }
     }
@@ -152,7 +155,7 @@ impl Diff {
 }
 
 impl Times {
-    fn of(samples: [Samples; 2], steps: [f64; 2], errors: f64, least: f64) -> Self {
+    pub fn of(samples: [Samples; 2], steps: [f64; 2], errors: f64, least: f64) -> Self {
         let [before, after] = [0, 1].map(|side| samples[side].sum / steps[side]);
         let variance: f64 =
             [0, 1].map(|side| samples[side].variance_of_mean(steps[side])).iter().sum();
@@ -162,7 +165,7 @@ impl Times {
         Self { before_ns, after_ns, change_ns, noise_ns }
     }
 
-    fn status(self) -> Status {
+    pub fn status(self) -> Status {
         match self.change_ns {
             change if change > self.noise_ns => Status::Slower,
             change if change < -self.noise_ns => Status::Faster,

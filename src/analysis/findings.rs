@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::call_tree::{Line, Source};
 use super::range_tree::Node;
 use super::short_names::ShortNames;
 use super::steps::{FoundBy, quantile};
@@ -13,7 +14,7 @@ use super::view::View;
 use super::waste::{self, Ledger, Suspect, Waste, names_loading};
 use super::words::{self, count, duration};
 use super::worker::{Worker, WorkerId};
-use crate::activity::{Interval, Nanos};
+use crate::activity::{Interval, Nanos, Owner};
 
 /// Anything under this share of a step, or under this time, is no finding.
 const LEAST_SHARE: f64 = 0.05;
@@ -25,6 +26,8 @@ pub struct Finding {
     pub summary: String,
     pub evidence: String,
     pub advice: &'static str,
+    /// The user's line that most of it goes back to.
+    pub source: Option<Source>,
     /// Both are means for a step, or totals if no steps were found.
     pub cost_ns: Nanos,
     pub step_ns: Nanos,
@@ -121,16 +124,42 @@ impl Case<'_, '_> {
             }
             _ => format!("The GPU waits {time} {reason}."),
         };
+        let (source, line) = self.blame_line(waste).unzip();
+        let evidence = self.evidence(waste, suspect, &share) + &line.unwrap_or_default();
         Some(Finding {
             kind,
             summary,
-            evidence: self.evidence(waste, suspect, &share),
+            evidence: evidence.trim_start().to_owned(),
             advice,
+            source,
             cost_ns,
             step_ns: self.step_ns,
             place: Moment::new(account.longest, self.view.tables),
             worker: self.worker.id,
         })
+    }
+
+    /// The user's line with the largest share, and a sentence on it.
+    fn blame_line(&self, waste: Waste) -> Option<(Source, String)> {
+        let tree = &self.view.tables.stacks;
+        let by_stack = &self.ledger.accounts[waste as usize].by_stack;
+        let rows = || by_stack.iter().filter_map(|(&site, &time)| Some((tree.get(site)?, time)));
+        let (line, own) = largest(rows().map(|(row, time)| (row.users, time)))?;
+        let share = words::percent(own as f64, by_stack.values().sum::<Nanos>() as f64);
+        let in_libraries = rows().filter(|(row, _)| row.users == line).filter_map(|(row, time)| {
+            Some((row.inside.filter(|&inside| tree.owner(inside) == Owner::Library)?, time))
+        });
+        let mut place = tree.source(line).in_words();
+        if let Some((inside, _)) = largest(in_libraries).filter(|&(_, time)| time > own / 2) {
+            place += &format!(", mostly in {}", tree.source(inside).in_words());
+        }
+        let sentence = match waste {
+            Waste::InputStall | Waste::HostStall | Waste::LaunchBound => {
+                format!(" {share} of it ends with a launch from {place}.")
+            }
+            _ => format!(" The line behind {share} of it is {place}."),
+        };
+        Some((tree.source(line).clone(), sentence))
     }
 
     fn evidence(&self, waste: Waste, suspect: Suspect, share: &str) -> String {
@@ -280,12 +309,19 @@ impl Case<'_, '_> {
             evidence,
             advice: "Report on that step alone, with --from and --to. Checkpoints, evaluation, \
                      recompilation and garbage collection are the usual causes.",
+            source: None,
             cost_ns,
             step_ns: self.step_ns,
             place: Moment::new(steps.all[slowest].time, self.view.tables),
             worker: self.worker.id,
         })
     }
+}
+
+fn largest(times: impl Iterator<Item = (Line, Nanos)>) -> Option<(Line, Nanos)> {
+    let mut sums = BTreeMap::new();
+    times.for_each(|(line, time)| *sums.entry(line).or_default() += time);
+    sums.into_iter().max_by_key(|&(_, time)| time)
 }
 
 /// The `kind` that programs rely on, how a sentence on the GPU's waiting ends, and what to try.

@@ -1,27 +1,33 @@
 //! Records to figures, findings and differences. It knows no file format.
 //!
 //! ```text
-//! collector ─► tables ─► view ─┬─► totals, idle totals, warnings ──────────────┬─► report
+//! collector ─► tables ─► view ─┬─► totals, shapes, flames, idle, warnings ─────┬─► report
 //!                              └─► workers and their steps ─┬─► waste ─► findings ─┤
+//!                                                           ├─► lines ─────────────┤
 //!                                                           ├─► critical path ─────┘
 //!                                                           └─► profile ─► diff
 //! ```
 
+mod call_tree;
 mod collector;
 mod cover;
 mod critical_path;
 mod diff;
 mod findings;
+mod flames;
 mod idle;
 mod idle_totals;
 mod kinds;
+mod line_changes;
+mod lines;
+mod open_ranges;
 mod profile;
 mod range_tree;
 mod repetition;
 mod report;
 mod schedule;
+mod shapes;
 mod short_names;
-mod stacks;
 mod steps;
 mod syncs;
 mod tables;
@@ -32,9 +38,12 @@ mod waste;
 pub mod words;
 mod worker;
 
+pub use call_tree::Source;
 pub use collector::Collector;
 pub use diff::{Diff, Side, Status};
+pub use flames::Flame;
 pub use idle_totals::LaneIdle;
+pub use lines::LineTotal;
 pub use profile::Topic;
 pub use report::{Report, StepTimes};
 pub use short_names::ShortNames;

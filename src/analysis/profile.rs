@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
+use super::call_tree::{Line, Source};
 use super::idle::{self, Explainer};
+use super::line_changes::LineProfile;
 use super::steps::FoundBy;
+use super::tables::Tables;
 use super::view::View;
 use super::worker::Worker;
 use crate::activity::{Name, Nanos, WorkKind};
@@ -39,6 +42,7 @@ pub struct Profile {
     pub step_times: Samples,
     pub has_steps: bool,
     pub topics: BTreeMap<(Topic, Name), Samples>,
+    pub lines: BTreeMap<Source, LineProfile>,
 }
 
 impl Samples {
@@ -88,10 +92,16 @@ impl<K: Hash + Eq> Sampler<K> {
     }
 
     fn finish(self, profile: &mut Profile, name: impl Fn(K) -> (Topic, Name)) {
-        for (key, mut running) in self.0 {
-            running.earlier.add_step(running.time, running.count);
-            profile.topics.entry(name(key)).or_default().merge(running.earlier);
+        for (key, samples) in self.into_samples() {
+            profile.topics.entry(name(key)).or_default().merge(samples);
         }
+    }
+
+    fn into_samples(self) -> impl Iterator<Item = (K, Samples)> {
+        self.0.into_iter().map(|(key, mut running)| {
+            running.earlier.add_step(running.time, running.count);
+            (key, running.earlier)
+        })
     }
 }
 
@@ -116,6 +126,7 @@ impl Profile {
     fn add_work(&mut self, view: &View<'_>, worker: &Worker<'_>) {
         let (tables, steps) = (view.tables, &worker.steps);
         let (mut by_type, mut by_range) = (Sampler::new(), Sampler::new());
+        let (mut by_line, mut types_of_lines) = (Sampler::new(), FxHashSet::default());
         let mut launched = worker.lane.works.clone();
         launched.sort();
         for work in
@@ -124,6 +135,10 @@ impl Profile {
             let step = steps.on_host(tables.launch_time(work));
             let Some(step) = step.filter(|&step| steps.is_counted(step)) else { continue };
             by_type.add(work.work_type, step, work.time.duration());
+            if let Some(line) = tables.stacks.users_line(work.stack) {
+                by_line.add(line, step, work.time.duration());
+                types_of_lines.insert((line, work.work_type));
+            }
             tables
                 .ranges
                 .ancestry(work.range)
@@ -136,6 +151,17 @@ impl Profile {
             (topic, work_type.name.clone())
         });
         by_range.finish(self, |node| (Topic::Range, tables.ranges.path(node).into()));
+        for (line, samples) in by_line.into_samples() {
+            self.line(tables, line).work.merge(samples);
+        }
+        for (line, work_type) in types_of_lines {
+            let name = tables.work_types[work_type as usize].name.clone();
+            self.line(tables, line).names.insert(name);
+        }
+    }
+
+    fn line(&mut self, tables: &Tables, line: Line) -> &mut LineProfile {
+        self.lines.entry(tables.stacks.source(line).clone()).or_default()
     }
 
     fn add_waiting<'v>(&mut self, view: &'v View<'v>, worker: &Worker<'v>) {
@@ -146,6 +172,9 @@ impl Profile {
                 steps.on_host(sync.time.start).filter(|&step| steps.is_counted(step))
             {
                 by_call.add(sync.call.call_type, step, sync.idle_after);
+                if let Some(line) = tables.stacks.users_line(sync.call.stack) {
+                    self.line(tables, line).syncs += 1;
+                }
             }
         }
         by_call.finish(self, |index| {

@@ -100,6 +100,9 @@ impl RangeTree {
 /// A name without what differs from one opening of the range to the next.
 #[inline]
 pub fn plain_name(name: &str) -> &str {
+    if let Some(scope) = xla_scope(name) {
+        return scope;
+    }
     // What PyTorch's `emit_nvtx` appends.
     const DETAILS: [&str; 4] = [", op_id = ", ", seq = ", ", sizes = ", ", input_op_ids = "];
     let mut commas = memchr::memchr_iter(b',', name.as_bytes());
@@ -111,6 +114,17 @@ pub fn plain_name(name: &str) -> &str {
     }
     let stem = unnumbered.trim_end_matches(['#', ' ', '_', '-', ':', '=']);
     if marker_of(stem).is_some() { stem } else { name }
+}
+
+/// XLA writes `Thunk:#name=SCOPE,hlo_op=OP,…#`, where a scope may hold commas or be missing.
+#[inline]
+fn xla_scope(name: &str) -> Option<&str> {
+    let fields = name.strip_suffix('#')?;
+    if let Some(scope) = fields.strip_prefix("Thunk:#name=") {
+        return scope.split(",hlo_op=").next();
+    }
+    let prefixes = ["Thunk:#hlo_op=", "XlaModule:#hlo_module="];
+    prefixes.into_iter().find_map(|prefix| fields.strip_prefix(prefix)?.split(',').next())
 }
 
 fn marker_of(name: &str) -> Option<StepMarker> {
@@ -140,6 +154,9 @@ mod tests {
             ("ProfilerStep#17", "ProfilerStep"),
             ("Iteration 3", "Iteration"),
             ("model.layers.3", "model.layers.3"),
+            ("Thunk:#name=jit(f)/sum[axes=(0,1)],hlo_op=fusion.2,id=7#", "jit(f)/sum[axes=(0,1)]"),
+            ("Thunk:#hlo_op=fusion.1,unique_hlo_op_id=9#", "fusion.1"),
+            ("XlaModule:#hlo_module=jit_step,program_id=8#", "jit_step"),
             ("load, then decode", "load, then decode"),
         ] {
             assert_eq!(plain_name(full), plain);

@@ -6,9 +6,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::call_tree::{Line, Source};
 use super::critical_path::{self, CriticalPath};
 use super::findings::{self, Finding, Moment};
+use super::flames::{self, Flame};
 use super::idle_totals::{IdleTotals, LaneIdle, LongGap, Waker};
+use super::lines::{self, LineTotal};
 use super::range_tree::Node;
 use super::short_names::ShortNames;
 use super::steps::{FoundBy, Steps, quantile};
@@ -38,7 +41,10 @@ pub struct Report {
     pub syncs: Vec<SyncTotal>,
     pub ranges: Vec<RangeTotal>,
     pub operators: Vec<OperatorTotal>,
+    pub stacks: Vec<LineTotal>,
     pub processes: Vec<ProcessName>,
+    #[serde(skip)]
+    pub flames: Vec<Flame>,
 }
 
 #[derive(Debug, Serialize)]
@@ -81,6 +87,7 @@ pub struct SyncSource {
     /// The ranges around the calls, from the outermost.
     pub range: String,
     pub thread: Option<Name>,
+    pub source: Option<Source>,
     #[serde(flatten)]
     pub cost: SyncCost,
 }
@@ -134,7 +141,9 @@ impl Report {
             syncs: sync_totals(workers, tables, top),
             ranges,
             operators,
+            stacks: lines::totals(view, workers, top),
             processes: processes.collect(),
+            flames: flames::flames(view, names),
         })
     }
 }
@@ -180,10 +189,12 @@ impl SyncCost {
 }
 
 fn sync_totals(workers: &[Worker<'_>], tables: &Tables, top: usize) -> Vec<SyncTotal> {
-    let mut by_name = BTreeMap::<&Name, BTreeMap<(Node, &Option<Name>), SyncCost>>::new();
+    let mut by_name =
+        BTreeMap::<&Name, BTreeMap<(Node, &Option<Name>, Option<Line>), SyncCost>>::new();
     for sync in workers.iter().filter(|worker| worker.is_main).flat_map(|worker| &worker.syncs) {
         let sources = by_name.entry(&tables.call_type_of(sync.call).name).or_default();
-        let source = (sync.call.range, &tables.threads[sync.call.thread as usize].name);
+        let thread = &tables.threads[sync.call.thread as usize].name;
+        let source = (sync.call.range, thread, tables.stacks.users_line(sync.call.stack));
         let cost =
             SyncCost { count: 1, blocked_ns: sync.time.duration(), idle_after_ns: sync.idle_after };
         sources.entry(source).or_default().add(cost);
@@ -193,11 +204,13 @@ fn sync_totals(workers: &[Worker<'_>], tables: &Tables, top: usize) -> Vec<SyncT
         sources.values().for_each(|&source| cost.add(source));
         let mut sources = Vec::from_iter(sources);
         sources.sort_by_key(|(_, cost)| cost.costliest_first());
-        let sources = sources.into_iter().take(top).map(|((range, thread), cost)| SyncSource {
-            range: tables.ranges.path(range),
-            thread: thread.clone(),
-            cost,
-        });
+        let sources =
+            sources.into_iter().take(top).map(|((range, thread, line), cost)| SyncSource {
+                range: tables.ranges.path(range),
+                thread: thread.clone(),
+                source: line.map(|line| tables.stacks.source(line).clone()),
+                cost,
+            });
         SyncTotal { name: name.clone(), cost, sources: sources.collect() }
     }));
     totals.sort_by_key(|total| total.cost.costliest_first());

@@ -1,9 +1,11 @@
-//! A whole trace in memory, with only what the analysis needs: about 90 bytes a kernel.
+//! A whole trace in memory, with only what the analysis needs: about 100 bytes a kernel.
 //! Rows refer to each other by index.
 
+use super::call_tree::{CallTree, Site};
 use super::kinds::{CallType, WorkType};
 use super::range_tree::{Node, RangeTree};
 use super::schedule::Schedule;
+use super::shapes::Inputs;
 use crate::activity::{Interval, Name, Nanos, Process, ThreadId, WorkKind};
 
 /// An index that may be absent, in four bytes.
@@ -32,6 +34,9 @@ pub struct Tables {
     pub work_types: Vec<WorkType>,
     pub call_types: Vec<CallType>,
     pub ranges: RangeTree,
+    pub stacks: CallTree,
+    pub inputs: Vec<Inputs>,
+    pub operator_works: Vec<OperatorWork>,
     pub schedule: Schedule,
     /// From the first record to the last.
     pub extent: Option<Interval>,
@@ -67,11 +72,21 @@ pub struct WorkRow {
     pub work_type: u32,
     pub stream: u32,
     pub range: Node,
+    /// Its capture's, else its launch's.
+    pub stack: Site,
     /// Among its process's calls.
     pub launch: Link,
     /// The work launched before it on its stream.
     pub previous: Link,
     pub wait: Link,
+}
+
+/// Work whose innermost range is an operator with known inputs.
+pub struct OperatorWork {
+    pub work: u32,
+    pub inputs: u32,
+    /// Whether it is the first work of that call of the operator.
+    pub is_first: bool,
 }
 
 pub const UNKNOWN_BYTES: u64 = u64::MAX;
@@ -92,6 +107,7 @@ pub struct CallRow {
     pub call_type: u32,
     pub thread: u32,
     pub range: Node,
+    pub stack: Site,
     /// The first that it launched.
     pub work: Link,
     /// Whether it was made inside another call, as a runtime calls its driver.

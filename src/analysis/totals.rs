@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::range_tree::Node;
+use super::shapes::{self, ShapeTotal};
 use super::short_names::ShortNames;
 use super::steps::quantile;
 use super::tables::{UNKNOWN_BYTES, WorkRow};
@@ -65,6 +66,8 @@ pub struct OperatorTotal {
     pub name: Name,
     pub gpu_ns: Nanos,
     pub count: u64,
+    /// Empty where the trace does not have its inputs.
+    pub shapes: Vec<ShapeTotal>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -198,10 +201,12 @@ pub fn ranges(view: &View<'_>, top: usize) -> (Vec<RangeTotal>, Vec<OperatorTota
     }
     let operators =
         longest(tree.nodes().skip(1).map(|node| (tree.name(node), own[node.index()])), top);
+    let mut shapes = shapes::totals(view, top);
     let total = |(name, sum): (&Name, Sum)| OperatorTotal {
         name: name.clone(),
         gpu_ns: sum.time,
         count: sum.count,
+        shapes: shapes.remove(name).unwrap_or_default(),
     };
     (ranges, operators.into_iter().map(total).collect())
 }

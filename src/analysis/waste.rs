@@ -6,6 +6,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::call_tree::Site;
 use super::cover::Cover;
 use super::idle::{self, Cause, Explainer, Gap};
 use super::kinds::Chore;
@@ -70,6 +71,7 @@ pub enum Suspect {
 #[derive(Default)]
 pub struct Account {
     pub by_suspect: FxHashMap<Suspect, Nanos>,
+    pub by_stack: FxHashMap<Site, Nanos>,
     pub longest: Interval,
 }
 
@@ -79,7 +81,13 @@ pub struct Ledger {
     pub accounts: [Account; Waste::ALL.len()],
 }
 
-type Charge = (Waste, Suspect);
+#[derive(Clone, Copy)]
+struct Charge {
+    waste: Waste,
+    suspect: Suspect,
+    /// The suspect's, or for the host's own lateness that of the launch that ends it.
+    stack: Site,
+}
 
 struct Auditor<'a, 'v> {
     tables: &'a Tables,
@@ -108,7 +116,7 @@ pub fn audit<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> Ledger {
     for &(time, work) in talking.stretches() {
         computing.split(time, |time, beside| {
             if beside.is_none() {
-                auditor.charge(time, (Waste::ExposedCommunication, suspect_work(work)));
+                auditor.charge(time, Charge::to_work(Waste::ExposedCommunication, work));
             }
         });
     }
@@ -139,7 +147,7 @@ impl<'a, 'v> Auditor<'a, 'v> {
         let tables = view.tables;
         let syncs = worker.syncs.iter().filter(|sync| sync.holds_launches);
         let mut blocking_calls = Vec::from_iter(
-            syncs.map(|sync| (sync.time, (Waste::Synchronization, suspect_call(sync.call)))),
+            syncs.map(|sync| (sync.time, Charge::to_call(Waste::Synchronization, sync.call))),
         );
         let (mut slow_calls, mut uploads) = (Vec::new(), Vec::new());
         for call in &tables.processes[worker.process].calls {
@@ -149,17 +157,17 @@ impl<'a, 'v> Auditor<'a, 'v> {
             }
             let charge = match (tables.call_type_of(call).chore, copy) {
                 _ if !tables.threads[call.thread as usize].launches_kernels => continue,
-                (Some(Chore::Allocation), _) => (Waste::Allocation, suspect_call(call)),
-                (Some(Chore::ModuleLoad), _) => (Waste::ModuleLoad, suspect_call(call)),
+                (Some(Chore::Allocation), _) => Charge::to_call(Waste::Allocation, call),
+                (Some(Chore::ModuleLoad), _) => Charge::to_call(Waste::ModuleLoad, call),
                 (None, Some(copy)) if is_large(copy) && tables.type_of(copy).is_pageable() => {
-                    (Waste::PageableCopy, suspect_work(copy))
+                    Charge::to_work(Waste::PageableCopy, copy)
                 }
                 _ => continue,
             };
             slow_calls.push((call.time, charge));
         }
         blocking_calls.extend(&slow_calls);
-        blocking_calls.sort_by_key(|&(time, (waste, _))| std::cmp::Reverse((time.start, waste)));
+        blocking_calls.sort_by_key(|&(time, charge)| std::cmp::Reverse((time.start, charge.waste)));
         let by_step = vec![Default::default(); worker.steps.all.len()];
         Self {
             tables,
@@ -178,7 +186,10 @@ impl<'a, 'v> Auditor<'a, 'v> {
     fn audit_gap(&mut self, gap: Gap<'v>, explainer: &Explainer<'v, '_>) {
         let tables = self.tables;
         let mut longest_sleep = (0, None);
-        let held_up = gap.next.map_or(Suspect::Range(Node::ROOT), suspect_work);
+        let held_up = |waste| match gap.next {
+            Some(next) => Charge::to_work(waste, next),
+            None => Charge { waste, suspect: Suspect::Range(Node::ROOT), stack: Site::ROOT },
+        };
         explainer.explain(gap, |time, cause| match cause {
             Cause::HostLate(spell) => {
                 let waker =
@@ -193,11 +204,11 @@ impl<'a, 'v> Auditor<'a, 'v> {
             Cause::Copy(Some(copy)) if is_large(copy) => {
                 let is_pageable = tables.type_of(copy).is_pageable();
                 let waste = if is_pageable { Waste::PageableCopy } else { Waste::ExposedCopy };
-                self.charge(time, (waste, suspect_work(copy)));
+                self.charge(time, Charge::to_work(waste, copy));
             }
-            Cause::OtherProcess => self.charge(time, (Waste::OtherProcess, held_up)),
+            Cause::OtherProcess => self.charge(time, held_up(Waste::OtherProcess)),
             Cause::NoLaunch => {}
-            _ if time.duration() >= LONG_WAIT => self.charge(time, (Waste::HeldBack, held_up)),
+            _ if time.duration() >= LONG_WAIT => self.charge(time, held_up(Waste::HeldBack)),
             _ => self.queued.push(time),
         });
         if !self.late.is_empty() {
@@ -226,18 +237,18 @@ impl<'a, 'v> Auditor<'a, 'v> {
 
         let length: Nanos = parts.iter().map(|part| part.duration()).sum();
         let launched_in = gap.next.map_or(Node::ROOT, |next| next.range);
-        let charge = match waker {
+        let (waste, suspect) = match waker {
             _ if length < STALL => (Waste::LaunchBound, Suspect::Range(launched_in)),
             Some(thread) if slept * 2 >= length => (Waste::InputStall, Suspect::Thread(thread)),
             _ => self.blame_stall(gap.time, length),
         };
+        let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
+        let charge =
+            Charge { waste, suspect, stack: next_launch.map_or(Site::ROOT, |it| it.stack) };
         for &part in &parts {
             // No lead lasts for long if input comes more slowly than it is used.
-            let lead = if charge.0 == Waste::InputStall {
-                0
-            } else {
-                self.lost_lead.0.min(part.duration())
-            };
+            let lead =
+                if waste == Waste::InputStall { 0 } else { self.lost_lead.0.min(part.duration()) };
             if let Some(call) = self.lost_lead.1.filter(|_| lead > 0) {
                 self.charge(Interval::new(part.start, part.start + lead), call);
             }
@@ -247,7 +258,7 @@ impl<'a, 'v> Auditor<'a, 'v> {
         self.queued = parts;
     }
 
-    fn blame_stall(&self, gap: Interval, length: Nanos) -> Charge {
+    fn blame_stall(&self, gap: Interval, length: Nanos) -> (Waste, Suspect) {
         let range = self.range_around(gap);
         let tree = &self.tables.ranges;
         if let Some(loader) = tree.ancestry(range).find(|&node| names_loading(tree.name(node))) {
@@ -276,13 +287,14 @@ impl<'a, 'v> Auditor<'a, 'v> {
     }
 
     #[inline]
-    fn charge(&mut self, time: Interval, (waste, suspect): Charge) {
+    fn charge(&mut self, time: Interval, Charge { waste, suspect, stack }: Charge) {
         let (steps, ledger) = (&self.worker.steps, &mut self.ledger);
         steps.split(time, |step, part| {
             ledger.by_step[step][waste as usize] += part.duration();
             if steps.is_counted(step) {
                 let account = &mut ledger.accounts[waste as usize];
                 *account.by_suspect.entry(suspect).or_default() += part.duration();
+                *account.by_stack.entry(stack).or_default() += part.duration();
                 if part.duration() > account.longest.duration() {
                     account.longest = part;
                 }
@@ -309,10 +321,12 @@ pub fn names_loading(name: &str) -> bool {
             .any(|it| letters.contains(it))
 }
 
-fn suspect_call(call: &CallRow) -> Suspect {
-    Suspect::Call { call_type: call.call_type, range: call.range }
-}
+impl Charge {
+    fn to_call(waste: Waste, &CallRow { call_type, range, stack, .. }: &CallRow) -> Self {
+        Self { waste, suspect: Suspect::Call { call_type, range }, stack }
+    }
 
-fn suspect_work(work: &WorkRow) -> Suspect {
-    Suspect::Work { work_type: work.work_type, range: work.range }
+    fn to_work(waste: Waste, &WorkRow { work_type, range, stack, .. }: &WorkRow) -> Self {
+        Self { waste, suspect: Suspect::Work { work_type, range }, stack }
+    }
 }

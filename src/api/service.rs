@@ -15,11 +15,11 @@ use crate::activity::{
 use crate::backend::cuda::{self, Cuda, driver};
 use crate::backend::custom::Custom;
 use crate::backend::ranges;
-use crate::intake;
 use crate::os::library::Library;
 use crate::os::{self, clock, pci};
 use crate::session::runtime::{REQUEST_WAIT, Runtime};
 use crate::session::settings::Settings;
+use crate::{annotate, intake};
 
 thread_local! {
     static CACHES: RefCell<Caches> = RefCell::default();
@@ -130,7 +130,8 @@ impl Caches {
                     thread,
                     Interval::new(start, time),
                 );
-                HostEvent::Call(Call { correlation: correlation(id), ..call })
+                let stack = intake::recording().and_then(|it| annotate::on_call(call.role, it));
+                HostEvent::Call(Call { correlation: correlation(id), stack, ..call })
             }
             ProgramEvent::Work {
                 kind,

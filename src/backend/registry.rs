@@ -5,8 +5,9 @@
 use wildmatch::WildMatch;
 
 use super::{Collection, HostCalls};
-use crate::activity::{Role, function_stem, is_blocking};
-use crate::intake::CallType;
+use crate::activity::{Role, Stack, function_stem, is_blocking};
+use crate::annotate;
+use crate::intake::{CallType, Intake};
 use crate::os::per_process::PerProcess;
 
 /// Calls that programs make all the time and that never wait for a GPU.
@@ -93,6 +94,12 @@ impl Function {
             is_blocking: is_blocking(name),
             per_thread_stream,
         }
+    }
+
+    /// For a call of it that the calling thread is about to record. Returns the call's stack.
+    #[inline]
+    pub fn annotate(&self, intake: &'static Intake) -> Option<Stack> {
+        if self.is_noise { None } else { annotate::on_call(self.call.role, intake) }
     }
 
     /// The user's last matching rule decides, else the mode.

@@ -54,7 +54,7 @@ impl Destination for Staged {
 /// After an error there is no output, and an older file of its name is untouched.
 pub fn convert(given: &[PathBuf], output: &Path, options: ConvertOptions) -> Result<Converted> {
     let ConvertOptions { layout, rows, from, to, file } = options;
-    let files = input::list_files(given, Some(output))?;
+    let files = input::list_files(given, &[output])?;
     let unwritable = || format!("cannot write {}", output.display());
     let mut file =
         TraceFile::new(Output::create(output, file.mode).with_context(unwritable)?, file);

@@ -1,8 +1,8 @@
 //! What correlation hands on: records, with all that ties them together.
 
 use crate::activity::{
-    Args, Call, CorrelationId, DeviceId, Interval, Name, Nanos, Place, Slice, StreamId, ThreadId,
-    Work, category,
+    Args, Call, CorrelationId, DeviceId, Interval, Name, Nanos, Place, Slice, Stack, StreamId,
+    ThreadId, Work, category,
 };
 
 pub trait Timeline {
@@ -14,6 +14,14 @@ pub enum Item<'a> {
     Call(&'a Call, CallLinks),
     Work(&'a Work, WorkLinks<'a>),
     Slice(&'a Slice),
+    /// Comes between a graph's launch and its work, for each stack that nodes were captured under.
+    GraphPart {
+        thread: ThreadId,
+        time: Nanos,
+        name: &'a Name,
+        stack: &'a Stack,
+        gpu_time: Nanos,
+    },
     Mark {
         place: &'a Place,
         time: Nanos,
@@ -63,6 +71,7 @@ impl Item<'_> {
             Item::Work(work, _) => work.time,
             Item::Slice(slice) => slice.time,
             Item::Mark { time, .. }
+            | Item::GraphPart { time, .. }
             | Item::RangeBegin { time, .. }
             | Item::RangeEnd { time, .. }
             | Item::Counter { time, .. }
@@ -83,6 +92,8 @@ pub struct Anchor {
 pub struct CallLinks {
     /// The call has an arrow to each work whose index is at most this one's.
     pub launched: Option<WorkId>,
+    /// The time of its work, but for that in graph parts.
+    pub gpu_time: Nanos,
     /// How much of its work could not be drawn.
     pub untimed: u32,
     pub waits_on: Option<EventRecord>,
@@ -106,6 +117,8 @@ pub struct WorkLinks<'a> {
     pub awaited: &'a [Anchor],
     /// The innermost range that it was launched or captured in.
     pub range: Option<&'a Name>,
+    /// The name of its graph part.
+    pub captured_at: Option<&'a Name>,
     /// The stream that the driver picked, for a graph's work shown on the launch's.
     pub replay_stream: Option<u64>,
 }

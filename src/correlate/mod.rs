@@ -8,7 +8,10 @@
 mod annotations;
 mod backlog;
 mod captures;
+mod graph_parts;
 mod item;
+mod origins;
+mod python_calls;
 mod ranges;
 mod recent;
 mod recordings;
@@ -107,7 +110,7 @@ impl Correlator {
 
         let mut released = 0;
         let mut complete_until = horizon.now;
-        for (_, event) in &events {
+        for (_, event) in &mut events {
             let start = event.time().start;
             let arrival = match event {
                 HostEvent::Call(call) => self.arrival(call, horizon),
@@ -133,7 +136,7 @@ impl Correlator {
         self.works.drain(..).for_each(|work| self.replay.work_without_launch(work, out));
     }
 
-    fn release_call(&mut self, call: &Call, arrival: Arrival, out: &mut impl Timeline) {
+    fn release_call(&mut self, call: &mut Call, arrival: Arrival, out: &mut impl Timeline) {
         let mut dependency = call.dependency;
         if let Some(correlation) = call.correlation {
             self.backlog.take(correlation, &mut self.works);

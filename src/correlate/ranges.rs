@@ -65,9 +65,11 @@ impl Ranges {
         let (domain, number) = match id {
             RangeId::Nested { domain } => (domain, None),
             RangeId::Numbered { domain, number } => (domain, Some(*number)),
+            RangeId::Scoped { number } => (&None, Some(*number)),
         };
         let rows = self.threads.entry(thread).or_default();
-        let row = row_for(rows, thread, domain, number.is_some()).ok_or(Count::LostRanges)?;
+        let takes_lane = matches!(id, RangeId::Numbered { .. });
+        let row = row_for(rows, thread, domain, takes_lane).ok_or(Count::LostRanges)?;
         if row.stack.len() == MAX_DEPTH || self.open == MAX_OPEN {
             row.skipped += usize::from(number.is_none());
             return Err(Count::LostRanges);
@@ -93,17 +95,17 @@ impl Ranges {
         id: &RangeId,
         out: &mut impl Timeline,
     ) -> Result<(), Count> {
-        let row = self.row_of(thread, id).ok_or(Count::UnmatchedRangeEnds)?;
-        if row.skipped > 0 {
+        let (row, number) = match (self.row_of(thread, id), id) {
+            (Some(found), _) => found,
+            (None, RangeId::Scoped { .. }) => return Ok(()),
+            (None, _) => return Err(Count::UnmatchedRangeEnds),
+        };
+        if number.is_none() && row.skipped > 0 {
             row.skipped -= 1;
             return Ok(());
         }
-        let range = row.stack.pop().ok_or(Count::UnmatchedRangeEnds)?;
-        row.skipped = range.skipped_outside;
-        range.end_shadows(&row.track, out);
-        if range.drawn {
-            out.draw(Item::RangeEnd { track: &row.track, time, name: &range.name });
-        }
+        let index = row.stack.iter().rposition(|range| range.number == number);
+        row.end(index.ok_or(Count::UnmatchedRangeEnds)?, time, out);
         self.open -= 1;
         Ok(())
     }
@@ -132,14 +134,17 @@ impl Ranges {
         }
     }
 
-    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<&mut Row> {
-        match id {
-            RangeId::Nested { domain } => (self.threads.get_mut(&thread)?.iter_mut())
-                .find(|row| row.track.lane == 0 && row.track.domain == *domain),
-            RangeId::Numbered { number, .. } => {
-                let rows = self.threads.get_mut(&self.numbered.remove(number)?)?;
-                let holds = |open: &Open| open.number == Some(*number);
-                rows.iter_mut().find(|row| row.stack.last().is_some_and(holds))
+    /// With the range's number, if it has one.
+    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<(&mut Row, Option<u64>)> {
+        match *id {
+            RangeId::Nested { ref domain } => {
+                let mut rows = self.threads.get_mut(&thread)?.iter_mut();
+                Some((rows.find(|row| row.track.lane == 0 && row.track.domain == *domain)?, None))
+            }
+            RangeId::Numbered { number, .. } | RangeId::Scoped { number } => {
+                let mut rows = self.threads.get_mut(&self.numbered.remove(&number)?)?.iter_mut();
+                let holds = |open: &Open| open.number == Some(number);
+                Some((rows.find(|row| row.stack.iter().rev().any(holds))?, Some(number)))
             }
         }
     }
@@ -208,6 +213,25 @@ fn row_for<'a>(
         rows.push(Row { track, stack: Vec::new(), skipped: 0 });
     }
     rows.get_mut(index)
+}
+
+impl Row {
+    /// Slices on a row must nest, so any ranges inside the one at `index` are cut in two.
+    fn end(&mut self, index: usize, time: Nanos, out: &mut impl Timeline) {
+        let track = &self.track;
+        for range in self.stack[index..].iter_mut().rev() {
+            range.end_shadows(track, out);
+            range.shadows.clear();
+            if range.drawn {
+                out.draw(Item::RangeEnd { track, time, name: &range.name });
+            }
+        }
+        self.skipped += self.stack.remove(index).skipped_outside;
+        for range in &mut self.stack[index..] {
+            let (name, args) = (&range.name, &Args::default());
+            range.drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
+        }
+    }
 }
 
 impl Open {

@@ -22,6 +22,14 @@ impl<K: Hash + Eq, V, const CAPACITY: usize> Recent<K, V, CAPACITY> {
         self.newer.get(key).or_else(|| self.older.get(key))
     }
 
+    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
+        self.newer.get_mut(key).or_else(|| self.older.get_mut(key))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.newer.is_empty() && self.older.is_empty()
+    }
+
     pub fn insert(&mut self, key: K, value: V) {
         self.older.remove(&key);
         self.make_room(&key);

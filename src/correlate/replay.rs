@@ -4,7 +4,10 @@ use rustc_hash::FxHashMap;
 
 use super::annotations::Annotations;
 use super::captures::Captures;
+use super::graph_parts::GraphParts;
 use super::item::{Anchor, CallLinks, Item, Timeline, WorkId, WorkLinks};
+use super::origins::Origins;
+use super::python_calls::PythonCalls;
 use super::ranges::Ranges;
 use super::recent::Recent;
 use super::waits::Waits;
@@ -32,6 +35,9 @@ pub struct Replay {
     waits: Waits,
     ranges: Ranges,
     annotations: Annotations,
+    origins: Origins,
+    python_calls: PythonCalls,
+    graph_parts: GraphParts,
     /// Each thread's latest call, inside which a runtime may go on to call its driver.
     outer: Recent<ThreadId, Outer, 1024>,
     /// When the launches returned that were drawn before their work had arrived.
@@ -85,6 +91,7 @@ impl Replay {
             HostEvent::Call(ref call) => Item::Call(call, CallLinks::default()),
             HostEvent::Slice(ref slice) => {
                 self.annotations.follow(slice);
+                self.python_calls.follow(slice, &mut self.origins);
                 Item::Slice(slice)
             }
             HostEvent::Mark { ref place, time, ref name, ref category, ref args } => {
@@ -108,8 +115,16 @@ impl Replay {
                 return self.ranges.bridge_gap(thread, time, domain, [ended, begun], out);
             }
             HostEvent::NumberedRangeGap { time } => return self.ranges.end_all_numbered(time, out),
-            HostEvent::GraphNode { thread, node, original, .. } => {
+            HostEvent::GraphNode { thread, node, original, ref stack, .. } => {
+                let stack = self.origins.of_call(thread, stack.as_ref());
+                self.graph_parts.on_node(node, original, stack);
                 return self.ranges.on_graph_node(thread, node, original);
+            }
+            HostEvent::Forward { thread, node, ref stack, .. } => {
+                return self.origins.on_forward(thread, node, stack);
+            }
+            HostEvent::Backward { thread, ref name, node, ref stack, .. } => {
+                return self.origins.on_backward(thread, name, node, stack.as_ref());
             }
         };
         out.draw(item);
@@ -124,12 +139,14 @@ impl Replay {
     /// Draws `call` and then `works`, which it launched.
     pub fn call(
         &mut self,
-        call: &Call,
+        call: &mut Call,
         dependency: Option<Dependency>,
         works: &mut Vec<Work>,
         arrival: Arrival,
         out: &mut impl Timeline,
     ) {
+        let in_file = self.python_calls.stack_at(call.thread, call.time.start);
+        call.stack = self.origins.of_call(call.thread, call.stack.as_ref().or(in_file));
         let mut links = CallLinks::default();
         if works.is_empty() && self.is_nested(call) {
             out.draw(Item::Call(call, links));
@@ -167,11 +184,13 @@ impl Replay {
             _ => call.correlation,
         };
         links.launched = correlation.map(|correlation| WorkId { correlation, index: last_index });
+        links.gpu_time = self.graph_parts.weigh(works);
         // Calls outside a capture range are followed too, but are not the trace's to count.
         if out.draw(Item::Call(call, links)).is_some() {
             self.counts[Count::UnresolvedWaits] += u64::from(!is_resolved);
             self.counts[Count::LaunchesWithoutWork] += u64::from(lacks_work);
         }
+        self.graph_parts.draw(call, out);
 
         let Some(correlation) = correlation else { return };
         let graph_stream = graph_stream(dependency, works);
@@ -217,7 +236,8 @@ impl Replay {
         let awaited = &self.waits.awaited_by(work);
         let range = (self.ranges.owner(Some(call.thread), work))
             .or_else(|| self.annotations.innermost(call.thread, call.time.start));
-        let links = WorkLinks { id, with_launch: true, awaited, range, replay_stream };
+        let captured_at = self.graph_parts.name_of(work);
+        let links = WorkLinks { id, with_launch: true, awaited, range, captured_at, replay_stream };
         let anchor: Option<Anchor> = out.draw(Item::Work(work, links));
         let is_inverted = anchor.is_some() && work.time.start < call.time.start;
         self.counts[Count::Inversions] += u64::from(is_inverted);
@@ -246,6 +266,7 @@ impl Replay {
             with_launch: false,
             awaited: &[],
             range: self.ranges.owner(None, &work),
+            captured_at: self.graph_parts.name_of(&work),
             replay_stream: None,
         };
         let anchor = out.draw(Item::Work(&work, links));

@@ -107,6 +107,7 @@ impl Recording {
             with_launch: index.is_some(),
             awaited: &self.awaited,
             range: draft.range.as_ref(),
+            captured_at: draft.captured_at.as_ref(),
             replay_stream: draft.replay_stream,
         };
         if let Some(anchor) = file.out.draw(recording, Item::Work(&draft.work, links)) {

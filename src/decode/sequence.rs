@@ -4,10 +4,10 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::packet::Packet;
-use super::wire::{Damage, Decoded, Unread, pick};
-use crate::activity::{Name, Nanos};
+use super::wire::{Damage, Decoded, Unread, each, pick};
+use crate::activity::{Callsites, Frame, Name, Nanos, Stack};
 use crate::encode::{GPU_CLOCK, HOST_CLOCK};
-use crate::proto::field::{event_name, interned_data, trace_packet};
+use crate::proto::field::{callstack, event_name, frame, interned_data, trace_packet};
 use crate::proto::{ClockSnapshot, TracePacketDefaults};
 
 pub struct Table<V = Name>(FxHashMap<u64, V>);
@@ -39,6 +39,11 @@ pub struct Sequence {
     pub specifications: Table,
     /// Each `InternedComputeKernel`, still encoded.
     pub kernels: Table<Box<[u8]>>,
+    function_names: Table,
+    source_paths: Table,
+    frames: Table<Frame>,
+    pub callstacks: Table<Stack>,
+    callsites: Callsites,
 }
 
 impl Sequence {
@@ -83,6 +88,17 @@ impl Sequence {
                 interned_data::COMPUTE_ARG_NAMES => &mut self.compute_arg_names,
                 interned_data::DEBUG_ANNOTATION_STRING_VALUES => &mut self.texts,
                 interned_data::GPU_SPECIFICATIONS => &mut self.specifications,
+                interned_data::FUNCTION_NAMES => &mut self.function_names,
+                interned_data::SOURCE_PATHS => &mut self.source_paths,
+                interned_data::FRAMES => {
+                    self.frames.0.insert(iid.value, self.frame(entry.bytes)?);
+                    continue;
+                }
+                interned_data::CALLSTACKS => {
+                    let stack = self.callstack(entry.bytes)?;
+                    self.callstacks.0.insert(iid.value, stack);
+                    continue;
+                }
                 interned_data::COMPUTE_KERNELS => {
                     self.kernels.0.insert(iid.value, entry.bytes.into());
                     continue;
@@ -92,5 +108,25 @@ impl Sequence {
             table.0.insert(iid.value, String::from_utf8_lossy(name.bytes).into());
         }
         Ok(())
+    }
+
+    fn frame(&self, entry: &[u8]) -> Decoded<Frame> {
+        let [function, file, line] =
+            pick(entry, [frame::FUNCTION_NAME_ID, frame::SOURCE_PATH_IID, frame::LINE_NUMBER])?;
+        let file = file.is_present().then(|| self.source_paths.get(file.value)).transpose()?;
+        Ok(Frame {
+            file: file.cloned().unwrap_or_default(),
+            function: self.function_names.get(function.value)?.clone(),
+            line: line.value as u32,
+        })
+    }
+
+    fn callstack(&mut self, entry: &[u8]) -> Decoded<Stack> {
+        let mut stack = None;
+        each(entry, callstack::FRAME_IDS, |iid| {
+            stack = Some(self.callsites.inside(stack.as_ref(), self.frames.get(iid.value)?));
+            Ok(())
+        })?;
+        stack.ok_or(Damage("a call stack has no frames"))
     }
 }

@@ -11,6 +11,7 @@ use crate::activity::{
 pub struct Draft {
     pub work: Work,
     pub range: Option<Name>,
+    pub captured_at: Option<Name>,
     pub replay_stream: Option<u64>,
 }
 
@@ -47,7 +48,7 @@ impl Draft {
             (Some(number), WorkKind::Copy(_)) => Queue::Copy(number as u32),
             (Some(number), _) => Queue::Compute(number as u32),
         };
-        let mut draft = Self { work, range: None, replay_stream: None };
+        let mut draft = Self { work, range: None, captured_at: None, replay_stream: None };
         // In a file that the first release merged, these come before the end of the shape.
         draft.take_own(&mut args);
         draft.work.args.shared = Some(args.into());
@@ -70,6 +71,7 @@ impl Draft {
         args.retain(|arg| {
             match (&*arg.name, &arg.value, &mut work.graph) {
                 ("range", Value::Text(range), _) => self.range = Some(range.clone()),
+                ("captured_at", Value::Text(part), _) => self.captured_at = Some(part.clone()),
                 ("bytes", &Value::Uint(bytes), _) => work.bytes = Some(bytes),
                 ("bandwidth_gb_per_s", ..) if work.bytes.is_some() => {}
                 ("graph_node_id", &Value::Uint(node), Some(graph)) => graph.node = node,

@@ -14,7 +14,9 @@ use super::recording::Recording;
 use super::shape::Draft;
 use super::tracks::Holds;
 use super::wire::{Damage, Decoded, Unread, each, pick};
-use crate::activity::{Args, Call, Interval, Name, Nanos, Place, Role, Slice, ThreadId, category};
+use crate::activity::{
+    Args, Call, Interval, Name, Nanos, Place, Role, Slice, Stack, ThreadId, category,
+};
 use crate::correlate::{CallLinks, Item, WorkId};
 use crate::encode::correlation_in;
 use crate::proto::field::{gpu_correlation, legacy_event, track_event as event};
@@ -40,6 +42,8 @@ pub struct HostSlice {
     name_iid: u64,
     name: Name,
     category: Option<Name>,
+    stack: Option<Stack>,
+    gpu_time: Nanos,
     has_flows: bool,
     /// Whether its child `resumed` is open, which only carries an arrow.
     has_open_child: bool,
@@ -57,6 +61,8 @@ struct EventFields<'a> {
     has_args: bool,
     last_flow: Option<u64>,
     counter: f64,
+    callstack: Option<u64>,
+    gpu_time: Nanos,
     gpu_correlation: &'a [u8],
     legacy: &'a [u8],
 }
@@ -81,6 +87,8 @@ impl<'a> EventFields<'a> {
                     fields.last_flow = Some(field.value)
                 }
                 event::DOUBLE_COUNTER_VALUE => fields.counter = f64::from_bits(field.value),
+                event::CALLSTACK_IID => fields.callstack = Some(field.value),
+                event::CALLSTACK_WEIGHT => fields.gpu_time = f64::from_bits(field.value) as Nanos,
                 event::GPU_CORRELATION => fields.gpu_correlation = field.bytes,
                 event::LEGACY_EVENT => fields.legacy = field.bytes,
                 _ => {}
@@ -161,6 +169,8 @@ impl Recording {
             name_iid: fields.name,
             name,
             category,
+            stack: self.stack(fields)?,
+            gpu_time: fields.gpu_time,
             has_flows: fields.last_flow.is_some(),
             has_open_child: false,
         }));
@@ -176,6 +186,11 @@ impl Recording {
         }
         let category = fields.category.map(|iid| self.sequence.categories.get(iid)).transpose()?;
         Ok((self.sequence.event_names.get(fields.name)?.clone(), category.cloned()))
+    }
+
+    #[inline]
+    fn stack(&self, fields: &EventFields<'_>) -> Decoded<Option<Stack>> {
+        fields.callstack.map(|iid| self.sequence.callstacks.get(iid).cloned()).transpose()
     }
 
     #[inline]
@@ -269,7 +284,7 @@ impl Recording {
         time: Interval,
         file: &mut File<'_>,
     ) {
-        let HostSlice { name, name_iid, category, has_flows, .. } = begun;
+        let HostSlice { name, name_iid, category, stack, gpu_time, has_flows, .. } = begun;
         let ids = &self.launched.0;
         let launched = ids
             .first()
@@ -282,8 +297,9 @@ impl Recording {
         if has_flows {
             self.note_work_on_tracks();
         }
-        let mut call = Call { category, ..Call::new(name, role, thread, time) };
-        let mut links = CallLinks { launched, awaited: self.awaited.pop(), ..CallLinks::default() };
+        let mut call = Call { category, stack, ..Call::new(name, role, thread, time) };
+        let awaited = self.awaited.pop();
+        let mut links = CallLinks { launched, awaited, gpu_time, ..CallLinks::default() };
         into_call(&mut self.args, &mut call, &mut links);
         call.args = self.take_args();
         let recording = self.hand_over_facts(file);
@@ -308,11 +324,16 @@ impl Recording {
     ) -> Decoded {
         let (name, category) = self.label(bytes, fields)?;
         let (category, args) = (category.as_deref(), &self.take_args());
-        let recording = self.hand_over_facts(file);
+        let (recording, stack) = (self.hand_over_facts(file), self.stack(fields)?);
         let Holds::Slices(place) = &self.tracks.get(fields.track)?.holds else {
             return Err(MISPLACED);
         };
-        let mark = Item::Mark { place, time, name: &name, category, args };
+        let mark = match (place, &stack) {
+            (&Place::Thread(thread), Some(stack)) => {
+                Item::GraphPart { thread, time, name: &name, stack, gpu_time: fields.gpu_time }
+            }
+            _ => Item::Mark { place, time, name: &name, category, args },
+        };
         if mark.is_note() {
             file.contents.read_note(&name, &args.own, &mut self.unended);
         }

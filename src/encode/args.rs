@@ -81,6 +81,9 @@ pub fn of_work(work: &Work, links: &WorkLinks<'_>, put: &mut impl Put) {
     if let Some(range) = links.range {
         put("range", Datum::Text(range));
     }
+    if let Some(part) = links.captured_at {
+        put("captured_at", Datum::Text(part));
+    }
     if work.timing == Timing::Unfinished {
         put("unfinished", Datum::Uint(1));
     }

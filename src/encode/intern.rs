@@ -17,15 +17,19 @@ pub enum Table {
     AnnotationName,
     Text,
     ComputeArgName,
+    FunctionName,
+    SourcePath,
 }
 
 impl Table {
-    const FIELDS: [u32; 5] = [
+    const FIELDS: [u32; 7] = [
         interned_data::EVENT_CATEGORIES,
         interned_data::EVENT_NAMES,
         interned_data::DEBUG_ANNOTATION_NAMES,
         interned_data::DEBUG_ANNOTATION_STRING_VALUES,
         interned_data::COMPUTE_ARG_NAMES,
+        interned_data::FUNCTION_NAMES,
+        interned_data::SOURCE_PATHS,
     ];
 }
 

@@ -1,6 +1,7 @@
 //! Correlated records to `TracePacket`s, in either layout.
 
 mod args;
+mod callstacks;
 mod descriptor;
 mod ids;
 mod intern;
@@ -21,10 +22,13 @@ pub use ids::correlation_in;
 pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
-use crate::activity::{Count, Counts, Fact, Nanos, Process, SharedArgs, ThreadId, Work, category};
+use crate::activity::{
+    Args, Count, Counts, Fact, Nanos, Place, Process, SharedArgs, ThreadId, Work, category,
+};
 use crate::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
 use crate::sink::Sink;
+use callstacks::Callstacks;
 use ids::Ids;
 use render_stage::RenderStages;
 use sequence::{Sequence, Stamp};
@@ -63,6 +67,7 @@ pub struct Encoder<S> {
     render_stages: RenderStages,
     shapes: Encoded<Work>,
     shared_args: Encoded<SharedArgs>,
+    callstacks: Callstacks,
     /// The ends of ranges that the sink had no room for. They go first once it has, or later
     /// ranges would seem to lie inside theirs.
     owed_ends: VecDeque<(RangeTrack, Nanos)>,
@@ -84,6 +89,7 @@ impl<S: Sink> Encoder<S> {
             subject: Subject::new(process),
             shapes: Encoded::default(),
             shared_args: Encoded::default(),
+            callstacks: Callstacks::default(),
             owed_ends: VecDeque::new(),
             counts: Counts::default(),
         }
@@ -209,6 +215,7 @@ impl<S: Sink> Encoder<S> {
         self.render_stages.clear();
         self.shapes.clear();
         self.shared_args.clear();
+        self.callstacks.clear();
         self.tracks.forget_descriptors();
         self.sequence.start_afresh(time, self.default_track);
         if let Some(info) = self.subject.encoded_gpu_info() {
@@ -224,12 +231,18 @@ impl<S: Sink> Encoder<S> {
             Item::Call(call, links) => self.call(call, &links),
             Item::Slice(slice) => self.slice(slice),
             Item::Mark { place, time, name, category, args } => {
-                self.mark(place, time, Label { name, category, args });
+                self.mark(place, time, Label::new(name, category, args));
+            }
+            Item::GraphPart { thread, time, name, stack, gpu_time } => {
+                let args = &Args::default();
+                let label = Label::new(name, Some(category::GRAPH_PART), args);
+                let label = Label { stack: Some((stack, gpu_time)), ..label };
+                self.mark(&Place::Thread(thread), time, label);
             }
             Item::RangeBegin { track, time, name, args } => {
                 let category =
                     Some(if track.over.is_some() { category::GPU_RANGE } else { category::RANGE });
-                self.range(track, time, Some(Label { name, category, args }));
+                self.range(track, time, Some(Label::new(name, category, args)));
             }
             Item::RangeEnd { track, time, .. } => self.range(track, time, None),
             Item::Counter { time, name, value } => {
@@ -264,9 +277,10 @@ impl<S: Sink> Encoder<S> {
 impl<S: Sink> Timeline for Encoder<S> {
     #[inline]
     fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
-        // A range's shadows are our doing, not records of the program's.
+        // A range's shadows and a graph's parts are our doing, not records of the program's.
         let records = match item {
             Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. } => track.over.is_none(),
+            Item::GraphPart { .. } => false,
             _ => true,
         };
         let end = match item {

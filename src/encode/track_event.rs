@@ -7,7 +7,7 @@ use super::sequence::Stamp;
 use super::tracks::Track;
 use super::wire::Fields;
 use super::{Encoder, Layout, args};
-use crate::activity::{Args, Call, Interval, Nanos, Place, Slice, Work};
+use crate::activity::{Args, Call, Interval, Nanos, Place, Slice, Stack, Work};
 use crate::correlate::{Anchor, CallLinks, RangeTrack, WorkId, WorkLinks};
 use crate::proto::field::{gpu_correlation, legacy_event, trace_packet, track_event as event};
 use crate::proto::track_event::Type;
@@ -18,13 +18,21 @@ pub struct Label<'a> {
     pub name: &'a str,
     pub category: Option<&'a str>,
     pub args: &'a Args,
+    /// With the GPU time that it stands for.
+    pub stack: Option<(&'a Stack, Nanos)>,
+}
+
+impl<'a> Label<'a> {
+    pub fn new(name: &'a str, category: Option<&'a str>, args: &'a Args) -> Self {
+        Self { name, category, args, stack: None }
+    }
 }
 
 impl<S> Encoder<S> {
     pub(super) fn call(&mut self, call: &Call, links: &CallLinks) {
         let track = self.place(&Track::thread(call.thread), call.time, Nesting::Allowed);
-        let label =
-            Label { name: &call.name, category: call.category.as_deref(), args: &call.args };
+        let stack = call.stack.as_ref().map(|stack| (stack, links.gpu_time));
+        let label = Label { stack, ..Label::new(&call.name, call.category.as_deref(), &call.args) };
         let (ids, layout) = (self.ids, self.layout);
         let launched = links.launched.into_iter().flat_map(|last| {
             (0..=last.index).map(move |index| ids.of_work(WorkId { index, ..last }))
@@ -83,8 +91,7 @@ impl<S> Encoder<S> {
             _ => Nesting::Never,
         };
         let track = self.place(&Track::Place(slice.place.clone()), slice.time, nesting);
-        let label =
-            Label { name: &slice.name, category: slice.category.as_deref(), args: &slice.args };
+        let label = Label::new(&slice.name, slice.category.as_deref(), &slice.args);
         let ids = self.ids;
         self.begin(Stamp::Host(slice.time.start), track, label, |fields, _| {
             slice.flows.iter().for_each(|&flow| fields.fixed64(event::FLOW_IDS, ids.of_flow(flow)));
@@ -122,7 +129,8 @@ impl<S> Encoder<S> {
         if source.time.start <= call.start {
             return self.arrow(source, track, call.start);
         }
-        let label = Label { name: "resumed", category: None, args: &Args::default() };
+        let args = Args::default();
+        let label = Label::new("resumed", None, &args);
         self.begin(Stamp::Host(call.end), track, label, |_, _| {});
         self.arrow(source, track, call.end);
         self.event(Stamp::Host(call.end), track, Type::SliceEnd, |_, _| {});
@@ -172,6 +180,9 @@ impl<S> Encoder<S> {
         label: Label<'_>,
         more: impl Body,
     ) {
+        if label.stack.is_some() {
+            self.callstacks.declare_fields(&mut self.sequence);
+        }
         let default_track = self.default_track;
         self.sequence.packet(stamp, |packet, interner| {
             packet.nested(trace_packet::TRACK_EVENT, |fields| {
@@ -184,6 +195,9 @@ impl<S> Encoder<S> {
                     fields.encoded(self.shared_args.get_or_encode(shared, interner, encode));
                 }
                 args::listed(&label.args.own, &mut args::annotations(fields, interner));
+                if let Some((stack, gpu_time)) = label.stack {
+                    self.callstacks.write(stack, gpu_time, fields, interner);
+                }
                 more(fields, interner);
             });
         });

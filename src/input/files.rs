@@ -13,10 +13,10 @@ use crate::analysis::words;
 
 const STANDARD_INPUT: &str = "-";
 
-/// `given`, with each folder replaced by the traces below it. `output` is never among them.
-pub fn list_files(given: &[PathBuf], output: Option<&Path>) -> Result<Vec<PathBuf>> {
-    let output = output.and_then(|output| fs::canonicalize(output).ok());
-    let is_output = |path: &Path| output.is_some() && fs::canonicalize(path).ok() == output;
+/// `given`, with each folder replaced by the traces below it. No output is among them.
+pub fn list_files(given: &[PathBuf], outputs: &[&Path]) -> Result<Vec<PathBuf>> {
+    let outputs = Vec::from_iter(outputs.iter().filter_map(|path| fs::canonicalize(path).ok()));
+    let is_output = |path: &Path| fs::canonicalize(path).is_ok_and(|path| outputs.contains(&path));
     let mut files = Vec::new();
     for input in given {
         ensure!(!is_output(input), "{} is both an input and the output", input.display());

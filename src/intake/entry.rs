@@ -1,8 +1,8 @@
 //! What the program's threads write down, and how it becomes activity.
 
 use crate::activity::{
-    Activity, Arg, Args, Call, CorrelationId, Dependency, Fact, HostEvent, Interval, Name,
-    NameCache, Nanos, Place, RangeId, Role, ThreadId,
+    Activity, Arg, Args, AutogradNode, Call, CorrelationId, Dependency, Fact, HostEvent, Interval,
+    Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId,
 };
 
 /// One function of a vendor's API.
@@ -15,8 +15,8 @@ pub struct CallType {
 /// A domain of ranges, which lives as long as the process.
 pub type Domain = Option<&'static Name>;
 
-/// Plain data that a thread can store without allocating.
-#[derive(Clone, Copy, Debug)]
+/// What a thread can store without allocating.
+#[derive(Debug)]
 pub enum Entry {
     /// The first entry of every block.
     Thread {
@@ -35,6 +35,7 @@ pub enum Entry {
         status: u32,
         is_captured: Option<bool>,
         dependency: Option<Dependency>,
+        stack: Option<Stack>,
     },
     /// `number` is none for a range that nests on its thread.
     RangeBegin {
@@ -49,6 +50,16 @@ pub enum Entry {
         number: Option<u64>,
     },
     RangeGap(Gap),
+    /// See [`RangeId::Scoped`].
+    ScopeBegin {
+        time: Nanos,
+        number: u64,
+        args: Option<SharedArgs>,
+    },
+    ScopeEnd {
+        time: Nanos,
+        number: u64,
+    },
     Mark {
         time: Nanos,
         domain: Domain,
@@ -62,6 +73,17 @@ pub enum Entry {
         time: Nanos,
         node: u64,
         original: Option<u64>,
+        stack: Option<Stack>,
+    },
+    Forward {
+        time: Nanos,
+        node: AutogradNode,
+        stack: Stack,
+    },
+    Backward {
+        time: Nanos,
+        node: Option<AutogradNode>,
+        stack: Option<Stack>,
     },
 }
 
@@ -97,8 +119,8 @@ pub struct Translator {
 }
 
 impl Translator {
-    pub fn translate(&mut self, thread: ThreadId, entry: Entry) -> Option<Activity> {
-        let event = match entry {
+    pub fn translate(&mut self, thread: ThreadId, entry: &Entry) -> Option<Activity> {
+        let event = match *entry {
             Entry::Thread { id, name } => {
                 let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
                 return Some(Activity::Fact(Fact::ThreadName(id, self.names.get(name))));
@@ -107,15 +129,22 @@ impl Translator {
                 self.text.extend_from_slice(&bytes[..len.into()]);
                 return None;
             }
-            Entry::Call { function, time, correlation, status, is_captured, dependency } => {
-                HostEvent::Call(Call {
-                    correlation: Some(correlation),
-                    status,
-                    dependency,
-                    is_captured,
-                    ..Call::new(function.name.clone(), function.role, thread, time)
-                })
-            }
+            Entry::Call {
+                function,
+                time,
+                correlation,
+                status,
+                is_captured,
+                dependency,
+                ref stack,
+            } => HostEvent::Call(Call {
+                correlation: Some(correlation),
+                status,
+                dependency,
+                is_captured,
+                stack: stack.clone(),
+                ..Call::new(function.name.clone(), function.role, thread, time)
+            }),
             Entry::RangeBegin { time, domain, number, payload } => {
                 let id = range_id(domain, number);
                 let name = self.take_name();
@@ -127,6 +156,14 @@ impl Translator {
             Entry::RangeGap(Gap { time, domain, ended, begun }) => {
                 HostEvent::RangeGap { thread, time, domain: domain.cloned(), ended, begun }
             }
+            Entry::ScopeBegin { time, number, ref args } => {
+                let (id, name) = (RangeId::Scoped { number }, self.take_name());
+                let args = args.clone().map(Args::from).unwrap_or_default();
+                HostEvent::RangeBegin { thread, time, id, name, args }
+            }
+            Entry::ScopeEnd { time, number } => {
+                HostEvent::RangeEnd { thread, time, id: RangeId::Scoped { number } }
+            }
             Entry::Mark { time, domain, payload } => HostEvent::Mark {
                 place: Place::Thread(thread),
                 time,
@@ -137,8 +174,15 @@ impl Translator {
             Entry::Counter { time, value } => {
                 HostEvent::Counter { time, name: self.take_name(), value }
             }
-            Entry::GraphNode { time, node, original } => {
-                HostEvent::GraphNode { thread, time, node, original }
+            Entry::GraphNode { time, node, original, ref stack } => {
+                HostEvent::GraphNode { thread, time, node, original, stack: stack.clone() }
+            }
+            Entry::Forward { time, node, ref stack } => {
+                HostEvent::Forward { thread, time, node, stack: stack.clone() }
+            }
+            Entry::Backward { time, node, ref stack } => {
+                let (name, stack) = (self.take_name(), stack.clone());
+                HostEvent::Backward { thread, time, name, node, stack }
             }
         };
         Some(Activity::Host(event))

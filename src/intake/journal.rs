@@ -11,7 +11,8 @@
 //! ```
 //!
 //! A writer publishes entries by storing the block's length, and the reader
-//! never looks beyond that length, so the two never touch the same entry.
+//! never looks beyond that length, so the two never touch the same entry. The
+//! reader drops a block's entries as it frees the block.
 
 // The model checker includes this file with its own `sync`.
 use super::sync::{AtomicU64, AtomicUsize, Ordering, UnsafeCell};
@@ -38,7 +39,7 @@ struct Block {
 // read only after the release store of a length that covers it.
 unsafe impl<T: Send> Sync for Journal<T> {}
 
-impl<T: Copy> Journal<T> {
+impl<T> Journal<T> {
     pub fn new(blocks: usize, block_len: usize) -> Self {
         // Left untouched, so that only the blocks in use become resident.
         let mut entries = Box::new_uninit_slice(blocks * block_len);
@@ -89,7 +90,7 @@ pub struct Writer<'a, T> {
     len: usize,
 }
 
-impl<T: Copy> Writer<'_, T> {
+impl<T> Writer<'_, T> {
     pub fn has_room(&self, entries: usize) -> bool {
         self.len + entries <= self.journal.block_len
     }
@@ -104,7 +105,7 @@ impl<T: Copy> Writer<'_, T> {
             // SAFETY: the block is ours, and this entry is beyond its published length.
             self.journal
                 .entry(self.block, self.len)
-                .with_mut(|slot| unsafe { (*slot).write(entry) });
+                .with_mut(|slot| _ = unsafe { (*slot).write(entry) });
             self.len += 1;
         }
         self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
@@ -123,9 +124,9 @@ pub struct Reader<'a, T> {
     read: Vec<usize>,
 }
 
-impl<T: Copy> Reader<'_, T> {
+impl<T> Reader<'_, T> {
     /// Calls `visit` with each new entry and the first entry of its block.
-    pub fn drain(&mut self, mut visit: impl FnMut(T, T)) {
+    pub fn drain(&mut self, mut visit: impl FnMut(&T, &T)) {
         let journal = self.journal;
         for (word_index, word) in journal.claimed.iter().enumerate() {
             let mut bits = word.load(Ordering::Relaxed);
@@ -138,13 +139,17 @@ impl<T: Copy> Reader<'_, T> {
                 let get = |index| {
                     // SAFETY: entries below the published length are written, and
                     // stay so until the block is freed below.
-                    journal.entry(block, index).with(|slot| unsafe { (*slot).assume_init() })
+                    journal.entry(block, index).with(|slot| unsafe { (*slot).assume_init_ref() })
                 };
                 for index in self.read[block]..len {
                     visit(get(0), get(index));
                 }
                 self.read[block] = len;
                 if state & SEALED != 0 {
+                    for entry in (0..len).map(|index| journal.entry(block, index)) {
+                        // SAFETY: its writer is done, and nothing reads it after this.
+                        entry.with_mut(|slot| unsafe { (*slot).assume_init_drop() });
+                    }
                     self.read[block] = 0;
                     journal.blocks[block].len.store(0, Ordering::Relaxed);
                     word.fetch_and(!(1 << bit), Ordering::Release);

@@ -136,7 +136,7 @@ impl Intake {
         match *entry {
             // A gap only stands in for entries whose loss is already counted.
             Entry::RangeGap(_) => return,
-            Entry::RangeEnd { time, number: Some(_), .. } => {
+            Entry::RangeEnd { time, number: Some(_), .. } | Entry::ScopeEnd { time, .. } => {
                 self.numbered_end_lost.fetch_max(time, Ordering::Relaxed);
             }
             _ => {}
@@ -228,7 +228,7 @@ impl Outlet {
         }
         self.intake.blocks_begun.store(0, Ordering::Relaxed);
         self.reader.drain(|first, entry| {
-            if let Entry::Thread { id, .. } = first
+            if let Entry::Thread { id, .. } = *first
                 && let Some(record) = self.translator.translate(id, entry)
             {
                 receive(record);

@@ -24,6 +24,11 @@ impl Library {
         Self::open(path.as_ref(), libc::RTLD_NOLOAD).ok()
     }
 
+    /// The executable, with the libraries whose symbols all others see.
+    pub fn program() -> Self {
+        Self { handle: Handle::this(), path: "the program".into() }
+    }
+
     /// Loads the library at `path`, unless others could have put it there.
     pub fn load(path: &Path) -> Result<Self, String> {
         check_trusted(path)
@@ -55,8 +60,12 @@ impl Library {
 
     /// Whether it, or a library that it needs, has the symbol.
     pub fn has(&self, name: &str) -> bool {
-        // SAFETY: the function is not called.
-        unsafe { self.function::<extern "C" fn()>(name) }.is_ok()
+        self.address(name).is_some()
+    }
+
+    pub fn address(&self, symbol: &str) -> Option<usize> {
+        // SAFETY: the pointer is not followed.
+        unsafe { self.function::<*const c_void>(symbol) }.ok().map(|pointer| pointer.addr())
     }
 
     /// # Safety

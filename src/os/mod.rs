@@ -5,6 +5,7 @@ pub mod exit;
 pub mod fd;
 pub mod library;
 pub mod log;
+pub mod memory;
 pub mod pci;
 pub mod per_process;
 pub mod process;

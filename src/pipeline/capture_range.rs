@@ -1,42 +1,65 @@
 //! Lets through only what happens while a range of one name is open on some thread.
 
-use crate::activity::{Interval, Name, Nanos};
-use crate::correlate::Item;
+use std::collections::VecDeque;
+
+use crate::activity::{Interval, Name, Nanos, function_stem};
+use crate::correlate::{Item, RangeTrack};
+
+/// A range of this name also lasts from `cudaProfilerStart` to `cudaProfilerStop`.
+pub const PROFILER_API: &str = "cudaProfilerApi";
+const MAX_STRETCHES: usize = 256;
 
 pub struct CaptureRange {
     name: Name,
     open: u32,
-    latest: Option<Interval>,
+    /// Unlike ranges, the profiler's calls do not nest.
+    is_started: bool,
+    /// When it was open of late. Work with no launch is drawn after the events of its time.
+    stretches: VecDeque<Interval>,
 }
 
 impl CaptureRange {
     pub fn new(name: Name) -> Self {
-        Self { name, open: 0, latest: None }
+        Self { name, open: 0, is_started: false, stretches: VecDeque::new() }
     }
 
     pub fn admits(&mut self, item: &Item<'_>) -> bool {
-        match *item {
-            Item::RangeBegin { track, name, time, .. }
-                if track.over.is_none() && *name == *self.name =>
-            {
-                self.open += 1;
-                self.latest = Some(Interval::new(time, Nanos::MAX));
+        let was_open = self.is_open();
+        self.follow(item);
+        match (was_open, self.is_open(), self.stretches.back_mut()) {
+            (false, true, _) => {
+                self.stretches.drain(..self.stretches.len().saturating_sub(MAX_STRETCHES));
+                self.stretches.push_back(Interval::new(item.time().start, Nanos::MAX));
             }
-            Item::RangeEnd { track, name, time } => {
-                if track.over.is_none() && *name == *self.name {
-                    self.open = self.open.saturating_sub(1);
-                    self.latest = self.latest.map(|latest| Interval::new(latest.start, time));
-                }
-                return true;
-            }
-            // Work with no launch is drawn late, when `open` no longer describes its time.
-            Item::Work(work, ref links) if !links.with_launch => {
-                return self
-                    .latest
-                    .is_some_and(|open| (open.start..open.end).contains(&work.time.start));
-            }
+            (true, false, Some(latest)) => latest.end = item.time().end,
             _ => {}
         }
-        self.open > 0
+        match item {
+            Item::RangeEnd { .. } => true,
+            Item::Work(work, links) if !links.with_launch => {
+                self.stretches.iter().rev().any(|it| (it.start..it.end).contains(&work.time.start))
+            }
+            _ => was_open || self.is_open(),
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        self.open > 0 || self.is_started
+    }
+
+    fn follow(&mut self, item: &Item<'_>) {
+        let is_ours = |track: &RangeTrack, name: &str| track.over.is_none() && *name == *self.name;
+        match *item {
+            Item::RangeBegin { track, name, .. } if is_ours(track, name) => self.open += 1,
+            Item::RangeEnd { track, name, .. } if is_ours(track, name) => {
+                self.open = self.open.saturating_sub(1);
+            }
+            Item::Call(call, _) if *self.name == *PROFILER_API => match function_stem(&call.name) {
+                "ProfilerStart" => self.is_started = true,
+                "ProfilerStop" => self.is_started = false,
+                _ => {}
+            },
+            _ => {}
+        }
     }
 }

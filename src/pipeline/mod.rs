@@ -4,6 +4,7 @@ mod capture_range;
 mod notes;
 mod tally;
 
+pub use capture_range::PROFILER_API;
 pub use tally::Tally;
 
 use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Name, Nanos, Process, ThreadId};

@@ -2,6 +2,7 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::flames;
 use super::sections::{self, Section, time};
 use super::terminal::NO_FINDINGS;
 use crate::analysis::words::moment;
@@ -34,6 +35,7 @@ pub fn page(report: &Report, title: &str, top: usize) -> String {
                     }
                 }
                 @for steps in sections::shown_steps(report, top) { (step_chart(steps)) }
+                (flames::graph(&report.flames))
                 @for section in sections::of_report(report, top) { (table(&section)) }
                 footer { "Made by gpufetto " (env!("CARGO_PKG_VERSION")) ". Times count from the trace's first event." }
             }

@@ -1,5 +1,6 @@
 //! `report` and `diff`: from files to an analysis, and from that to text or a page.
 
+mod flames;
 mod html;
 mod sections;
 mod terminal;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 
+pub use flames::folded;
 pub use html::page;
 pub use terminal::{aligned, diff_text, report_text};
 
@@ -16,9 +18,9 @@ use crate::analysis::{self, Collector, Diff, Report, Scope, Side, Tables, Warnin
 use crate::input::{self, InputOptions, Inputs};
 
 /// On any files and folders that `convert` reads, and on traces that `traced` wrote.
-/// `page` is where the report is to be written, which no input may be.
-pub fn report(given: &[PathBuf], page: Option<&Path>, scope: &Scope, top: usize) -> Result<Report> {
-    let files = input::list_files(given, page)?;
+/// `outputs` are where the report is to be written, which no input may be.
+pub fn report(given: &[PathBuf], outputs: &[&Path], scope: &Scope, top: usize) -> Result<Report> {
+    let files = input::list_files(given, outputs)?;
     let progress = input::progress_over(&files)?;
     let (tables, warnings) = read(&files, scope, &progress)?;
     progress.set_message("analysing");
@@ -27,7 +29,7 @@ pub fn report(given: &[PathBuf], page: Option<&Path>, scope: &Scope, top: usize)
 
 pub fn diff(given: &[PathBuf; 2], scope: &Scope) -> Result<Diff> {
     let [before, after] = given.each_ref().map(std::slice::from_ref);
-    let files = [input::list_files(before, None)?, input::list_files(after, None)?];
+    let files = [input::list_files(before, &[])?, input::list_files(after, &[])?];
     let progress = input::progress_over(&files.concat())?;
     let (before_tables, before_warnings) = read(&files[0], scope, &progress)?;
     let (after_tables, after_warnings) = read(&files[1], scope, &progress)?;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::analysis::words::{self, moment, percent};
-use crate::analysis::{Diff, LaneIdle, RangeTotal, Report, Status, StepTimes, Topic};
+use crate::analysis::{Diff, LaneIdle, LineTotal, RangeTotal, Report, Status, StepTimes, Topic};
 
 /// Every cell is printable. The last column holds names.
 pub struct Section {
@@ -45,8 +45,9 @@ pub fn of_report(report: &Report, top: usize) -> Vec<Section> {
     let mut sections =
         vec![steps(report, top), slow_steps(report, top), critical_path(report, top)];
     sections.extend(report.gpus.iter().take(top).map(|gpu| idle(format!("GPU {}", gpu.gpu), gpu)));
-    sections.extend([wakers(report), gaps(report), syncs(report, top), ranges(report, top)]);
-    sections.extend([operators(report), kernels(report), copies(report)]);
+    sections.extend([wakers(report), gaps(report), syncs(report, top)]);
+    sections.extend([lines(report), ranges(report, top), operators(report), shapes(report, top)]);
+    sections.extend([kernels(report), copies(report)]);
     sections.extend([communication(report, top), launch_delay(report, top)]);
     // One stream on a GPU would only repeat the GPU's figures.
     let shares_gpu =
@@ -157,14 +158,34 @@ fn syncs(report: &Report, top: usize) -> Section {
             ("", Some(thread)) => format!(" on the thread {}", words::name(thread)),
             (range, _) => format!(" in {}", words::path(range)),
         };
+        let line = source.source.as_ref().map(|it| format!(" at {}", it.in_words()));
         let cost = source.cost;
         [
             time(cost.idle_after_ns),
             time(cost.blocked_ns),
             cost.count.to_string(),
-            words::name(&sync.name) + &place,
+            words::name(&sync.name) + &line.unwrap_or_default() + &place,
         ]
     })
+}
+
+fn lines(report: &Report) -> Section {
+    const LEAST_INSIDE: f64 = 0.03;
+    let weight = |it: &LineTotal| it.cost.gpu_ns as f64 + it.cost.idle_after_ns as f64;
+    let least = LEAST_INSIDE * report.stacks.iter().map(weight).sum::<f64>();
+    let shown = || {
+        report.stacks.iter().flat_map(|line| {
+            let inside = line.inside.iter().filter(move |it| weight(it) >= least);
+            [("", line)].into_iter().chain(inside.map(|it| ("  in ", it)))
+        })
+    };
+    let header = ["total", "backward", "launches", "syncs", "idle after", "line"];
+    Section::new("GPU time by line", header, shown(), |(indent, LineTotal { source, cost, .. })| {
+        let [total, backward, idle] = [cost.gpu_ns, cost.backward_ns, cost.idle_after_ns].map(time);
+        let [launches, syncs] = [cost.launches, cost.syncs].map(|count| count.to_string());
+        [total, backward, launches, syncs, idle, indent.to_owned() + &source.in_words()]
+    })
+    .with_bars(shown().map(|(_, line)| line.cost.gpu_ns))
 }
 
 /// A range has at least the time of any inside it, so the longest ones form a tree.
@@ -191,6 +212,32 @@ fn operators(report: &Report) -> Section {
     let operators = report.operators.iter().filter(|_| is_new);
     Section::new("Top operators", ["total", "count", "innermost range"], operators, |it| {
         [time(it.gpu_ns), it.count.to_string(), words::name(&it.name)]
+    })
+}
+
+fn shapes(report: &Report, top: usize) -> Section {
+    let mut shapes = Vec::from_iter(
+        report
+            .operators
+            .iter()
+            .flat_map(|operator| operator.shapes.iter().map(move |it| (operator, it))),
+    );
+    shapes.sort_by_key(|(_, shape)| Reverse(shape.gpu_ns));
+    let header = ["total", "calls", "TFLOP/s", "operator and inputs"];
+    Section::new("Operators by shape", header, shapes.into_iter().take(top), |(operator, it)| {
+        let inputs =
+            it.input_types.iter().zip(&it.input_shapes).map(|(dtype, shape)| match shape {
+                Some(sizes) => format!("{dtype}{sizes:?}"),
+                None => dtype.clone(),
+            });
+        let inputs = words::name(&Vec::from_iter(inputs).join(" "));
+        let rate = it.flops_per_s.map(|rate| format!("{:.1}", rate / 1e12)).unwrap_or_default();
+        [
+            time(it.gpu_ns),
+            it.calls.to_string(),
+            rate,
+            format!("{} {inputs}", words::name(&operator.name)),
+        ]
     })
 }
 
@@ -241,15 +288,9 @@ pub fn of_diff(diff: &Diff, top: usize) -> Section {
         |it| {
             let [before, after] =
                 [it.times.before_ns, it.times.after_ns].map(|ns| words::duration(ns as f64));
-            let count = match [it.before_count, it.after_count].map(words::number) {
-                _ if it.kind == Topic::Idle => String::new(),
-                [before, after] if before == after => after,
-                [before, after] => format!("{before} → {after}"),
-            };
-            let status = match it.status {
-                Status::New => "new ",
-                Status::Gone => "no more ",
-                _ => "",
+            let count = match it.kind {
+                Topic::Idle => String::new(),
+                _ => from_to(it.before_count, it.after_count),
             };
             let topic = match it.kind {
                 Topic::Synchronization => "synchronizations, by the idle time after them",
@@ -263,8 +304,35 @@ pub fn of_diff(diff: &Diff, top: usize) -> Section {
                 before,
                 after,
                 count,
-                format!("{status}{topic}: {}", it.short_name),
+                format!("{}{topic}: {}", novelty(it.status), it.short_name),
             ]
         },
     )
+}
+
+pub fn of_changed_lines(diff: &Diff, top: usize) -> Section {
+    let header = ["GPU time", "launches", "syncs", "line"];
+    Section::new("Changes by line", header, diff.stacks.iter().take(top), |it| {
+        [
+            signed(it.times.change_ns),
+            from_to(it.before_launches, it.after_launches),
+            from_to(it.before_syncs, it.after_syncs),
+            novelty(it.status).to_owned() + &it.source.in_words(),
+        ]
+    })
+}
+
+fn from_to(before: f64, after: f64) -> String {
+    match [before, after].map(words::number) {
+        [before, after] if before == after => after,
+        [before, after] => format!("{before} → {after}"),
+    }
+}
+
+fn novelty(status: Status) -> &'static str {
+    match status {
+        Status::New => "new ",
+        Status::Gone => "no more ",
+        _ => "",
+    }
 }

@@ -49,8 +49,9 @@ pub fn diff_text(diff: &Diff, top: usize) -> String {
                 + &format!("  and {more} smaller, which --top shows\n")
         }
     };
-    Vec::from_iter([headline].into_iter().chain(warnings(&diff.warnings)).chain([changes]))
-        .join("\n")
+    let lines = (!diff.stacks.is_empty()).then(|| table(&sections::of_changed_lines(diff, top)));
+    let parts = [Some(headline), warnings(&diff.warnings), Some(changes), lines];
+    Vec::from_iter(parts.into_iter().flatten()).join("\n")
 }
 
 fn warnings(warnings: &[Warning]) -> Option<String> {

@@ -3,9 +3,10 @@
 use super::settings::Settings;
 use crate::activity::Process;
 use crate::activity::{
-    Activity, Count, Fact, HostEvent, Interval, Nanos, Notice, Place, SECOND, ThreadId, Timing,
-    Work, WorkKind,
+    Activity, Call, Count, Fact, HostEvent, Interval, Nanos, Notice, Place, SECOND, ThreadId,
+    Timing, Work, WorkKind,
 };
+use crate::annotate::Detail;
 use crate::correlate::Horizon;
 use crate::encode::{Layout, Style};
 use crate::os;
@@ -39,6 +40,7 @@ pub struct Request {
 pub struct Recording {
     pub owner: Owner,
     pub pipeline: Pipeline<LiveSink>,
+    pub detail: Detail,
     window: Interval,
     slow_kernel_limit: Option<Nanos>,
     saw_slow_kernel: bool,
@@ -69,6 +71,7 @@ impl Recording {
         let mut recording = Self {
             owner,
             pipeline,
+            detail: settings.detail,
             window: Interval::new(start, Nanos::MAX),
             slow_kernel_limit: settings.trigger_on_kernel_over,
             saw_slow_kernel: false,
@@ -109,13 +112,23 @@ impl Recording {
         end >= self.window.start
     }
 
-    fn admit_event(&mut self, event: &HostEvent, now: Nanos) -> bool {
+    fn admit_event(&mut self, event: &mut HostEvent, now: Nanos) -> bool {
+        // Another session may want them, but paths must stay out of this one's trace.
+        if !self.detail.stacks {
+            match event {
+                HostEvent::Call(Call { stack, .. }) | HostEvent::GraphNode { stack, .. } => {
+                    *stack = None;
+                }
+                HostEvent::Forward { .. } | HostEvent::Backward { .. } => return false,
+                _ => {}
+            }
+        }
         let time = event.time();
         if !self.is_plausible(time, now) {
             self.pipeline.upstream_counts()[Count::LostUntimed] += 1;
             return false;
         }
-        if let HostEvent::Call(crate::activity::Call { thread, .. })
+        if let HostEvent::Call(Call { thread, .. })
         | HostEvent::RangeBegin { thread, .. }
         | HostEvent::Mark { place: Place::Thread(thread), .. } = *event
         {

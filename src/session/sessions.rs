@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::recording::{Owner, Recording, Request};
 use super::sources::Sources;
-use crate::activity::{Activity, Fact, Nanos, Notice};
-use crate::backend::{Backend, Collection};
+use crate::activity::{Activity, Api, Fact, Nanos, Notice};
+use crate::annotate::{Annotator, Detail};
+use crate::backend::{Backend, Collection, HostCalls};
 use crate::correlate::Horizon;
 use crate::intake::{Intake, Outlet};
 use crate::os::log::log;
@@ -22,6 +23,7 @@ pub struct Sessions {
     pub recordings: Vec<Recording>,
     intake: &'static Intake,
     outlet: Outlet,
+    annotator: Annotator,
     /// What the backends were started with. None while idle.
     collection: Option<Collection>,
     /// What a recording that starts later has to be told: this collection's
@@ -33,6 +35,7 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(intake: &'static Intake, outlet: Outlet, sources: Sources) -> Self {
         Self {
+            annotator: Annotator::new(intake, sources.after_first_start),
             sources,
             recordings: Vec::new(),
             intake,
@@ -47,8 +50,10 @@ impl Sessions {
         let is_recording = self.collection.is_some();
         log!(DEBUG, "found a GPU runtime", api = backend.api(), is_recording);
         self.sources.add(backend);
-        if let Some(collection) = &self.collection {
-            self.sources.start(collection);
+        if let Some(collection) = self.collection.clone() {
+            self.annotate();
+            self.annotator.search();
+            self.sources.start(&collection);
         }
     }
 
@@ -57,7 +62,7 @@ impl Sessions {
         self.tick();
         log!(DEBUG, "a session starts", owner = request.owner);
         log!(TRACE, "its settings", settings = request.settings);
-        let wanted = request.settings.collection.clone();
+        let wanted = request.settings.to_collect();
         let mut recording = Recording::new(request, clock::now());
         let collection = self.collection.get_or_insert_with(|| {
             self.facts.clear();
@@ -73,8 +78,23 @@ impl Sessions {
             recording.pipeline.push(Activity::Fact(fact));
         }
         self.recordings.push(recording);
+        let collection = collection.clone();
         self.intake.set_recording(true);
-        self.sources.start(collection);
+        self.annotate();
+        // Until a runtime has started, its thread may be waiting for ours with the loader's lock.
+        if self.sources.apis().next().is_some() || !os::thread::is_spawned() {
+            self.annotator.search();
+        }
+        self.sources.start(&collection);
+    }
+
+    /// Has the program asked for all that any recording wants to hear from it.
+    fn annotate(&mut self) {
+        let detail = self.recordings.iter().fold(Detail::NONE, |all, it| all.union(it.detail));
+        let from_records =
+            self.collection.as_ref().is_some_and(|it| it.host_calls == HostCalls::Records);
+        let sees_calls = !from_records && self.sources.apis().all(|api| api != Api::LevelZero);
+        self.annotator.serve(detail, sees_calls);
     }
 
     /// Ends the recordings that `chosen` picks, waiting up to `patience` for work in flight.
@@ -104,6 +124,7 @@ impl Sessions {
             log!(DEBUG, "a session stops", owner = recording.owner, apis = Vec::from_iter(apis));
             recording.finish(now);
         }
+        self.annotate();
     }
 
     /// Ends all recordings with what their sinks already have, since a panic left them in doubt.
@@ -113,12 +134,14 @@ impl Sessions {
         self.sources.stop();
         self.collection = None;
         self.recordings.clear();
+        self.annotate();
     }
 
     /// Moves all that is ready into the sinks. Returns how far the work is complete, among the
     /// backends that can tell.
     pub fn tick(&mut self) -> Nanos {
         let now = clock::now();
+        self.annotator.search_if_due(now);
         let delivered = self.sources.flush(now);
         self.distribute();
         let horizon = Horizon { now, delivered: delivered.is_of_all.then_some(delivered.until) };
@@ -167,7 +190,7 @@ mod tests {
     use std::sync::atomic::{AtomicU32, Ordering};
 
     use super::*;
-    use crate::activity::{Api, Device, DeviceId, SECOND};
+    use crate::activity::{Device, DeviceId, SECOND};
     use crate::backend::custom::Custom;
     use crate::session::settings::Settings;
     use crate::sink::{Full, Medium, Sink};

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::activity::{Name, Nanos};
+use crate::annotate::Detail;
 use crate::backend::vendor::{VENDORS, Vendor};
 use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
 use crate::encode::{Layout, RowsBy};
+use crate::pipeline::PROFILER_API;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -17,6 +19,7 @@ pub struct Settings {
     pub capture_range: Option<Name>,
     pub trigger_on_kernel_over: Option<Nanos>,
     pub collection: Collection,
+    pub detail: Detail,
     pub ignore_traced: bool,
     /// The vendors' tracing libraries, by the key of each one's setting.
     pub libraries: BTreeMap<String, PathBuf>,
@@ -38,8 +41,9 @@ pub struct SettingError {
     problem: String,
 }
 
-const KEYS: &str = "layout, rows, host_calls, calls, sync, event_timestamps, finalize, \
-                    attach_wait, capture_range, trigger_on_kernel_over, traced";
+const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_calls, calls, sync, \
+                    event_timestamps, finalize, attach_wait, capture_range, \
+                    trigger_on_kernel_over, traced";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -59,6 +63,17 @@ impl Settings {
             None => Err("write it as KEY=VALUE".to_owned()),
         };
         applied.map_err(|problem| SettingError { setting: setting.to_owned(), problem })
+    }
+
+    /// With the calls that a capture range depends on, whichever others are wanted.
+    pub fn to_collect(&self) -> Collection {
+        let mut collection = self.collection.clone();
+        let leaves_calls_out =
+            collection.host_calls == HostCalls::None || !collection.calls.is_empty();
+        if self.capture_range.as_deref() == Some(PROFILER_API) && leaves_calls_out {
+            collection.calls.extend(CallRule::parse("+*ProfilerSt*"));
+        }
+        collection
     }
 
     pub fn library(&self, vendor: &Vendor) -> Option<&Path> {
@@ -81,6 +96,9 @@ impl Settings {
                 let choices = [("streams", RowsBy::Streams), ("queues", RowsBy::Queues)];
                 self.rows = one_of(value, &choices)?;
             }
+            "stacks" => self.detail.stacks = one_of(value, SWITCH)?,
+            "operators" => self.detail.operators = one_of(value, SWITCH)?,
+            "pytorch" => self.detail.pytorch = one_of(value, SWITCH)?,
             "host_calls" => {
                 use HostCalls::*;
                 let modes =

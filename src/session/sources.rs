@@ -16,7 +16,7 @@ pub struct Sources {
     /// Those whose vendor library has been loaded, with exit handlers of its own.
     started: Vec<Api>,
     /// Called whenever one joins them.
-    after_first_start: fn(),
+    pub after_first_start: fn(),
     detach_deadline: Nanos,
     next_try: Nanos,
 }

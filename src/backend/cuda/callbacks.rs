@@ -1,5 +1,5 @@
 //! CUPTI's callbacks on the program's own threads: the tuned path for host calls.
-//! While recording, nothing here locks or allocates.
+//! While recording, nothing here locks, and only a Python stack that is new allocates.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -11,7 +11,8 @@ use super::decode::correlation;
 use super::dependency::Parameters;
 use super::traffic::{self, CallId};
 use super::{CUPTI, leak, lifecycle};
-use crate::activity::{Interval, Nanos, Role};
+use crate::activity::{Interval, Nanos, Role, Stack};
+use crate::annotate;
 use crate::backend::registry::{Function, MAX_CALL_ID};
 use crate::backend::{Collection, HostCalls};
 use crate::intake::{self, Entry, Intake};
@@ -152,8 +153,9 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
     }
     if let (Some(start), Some(intake)) = (close(call), intake::recording()) {
         let time = Interval::new(start, clock::now());
+        let stack = function.annotate(intake);
         // SAFETY: the caller's promise, and this is the exit.
-        intake.write(&[], unsafe { entry_for(cupti, function, data, time, status) });
+        intake.write(&[], unsafe { entry_for(cupti, function, data, time, status, stack) });
     }
     if !function.is_noise && traffic::on_exit(call, role, status) && function.is_blocking {
         lifecycle::offer_moment();
@@ -187,6 +189,7 @@ unsafe fn entry_for(
     data: &CallData,
     time: Interval,
     status: u32,
+    stack: Option<Stack>,
 ) -> Entry {
     let (is_captured, dependency) = match function.call.role {
         _ if status != 0 => (false, None),
@@ -214,6 +217,7 @@ unsafe fn entry_for(
         status,
         is_captured: Some(is_captured),
         dependency,
+        stack,
     }
 }
 
@@ -226,7 +230,8 @@ unsafe fn on_graph_node(cupti: &Cupti, intake: &'static Intake, id: u32, data: &
         let Some(node) = cupti.graph_node_id(graph.node) else { return };
         let original =
             (id == GRAPH_NODE_CLONED).then(|| cupti.graph_node_id(graph.original_node)).flatten();
-        intake.write(&[], Entry::GraphNode { time: clock::now(), node, original });
+        let stack = original.is_none().then(|| annotate::on_call(Role::Other, intake)).flatten();
+        intake.write(&[], Entry::GraphNode { time: clock::now(), node, original, stack });
     }
 }
 

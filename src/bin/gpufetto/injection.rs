@@ -63,7 +63,7 @@ fn prepare(given: &[String], command: &[OsString], on_untraced: fn(&str)) -> Res
 
 /// `gpufetto run`: becomes the program, so that its pid, signals and status are its own.
 pub fn exec(args: &RunArgs) -> Result<()> {
-    let variables = quiet_variables(&args.settings.set, &args.command)?;
+    let variables = quiet_variables(&args.settings.all(), &args.command)?;
     let error = child::command(&args.command, variables).exec();
     Err(child::NotStarted::new(&args.command, error).into())
 }
@@ -72,5 +72,5 @@ pub fn exec(args: &RunArgs) -> Result<()> {
 pub fn print(args: &SettingArgs) -> Result<()> {
     let export =
         |(name, value): &(&str, String)| format!("export {name}={}\n", text::shell_word(value));
-    Ok(text::print(&String::from_iter(quiet_variables(&args.set, &[])?.iter().map(export)))?)
+    Ok(text::print(&String::from_iter(quiet_variables(&args.all(), &[])?.iter().map(export)))?)
 }

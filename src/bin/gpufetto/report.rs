@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use gpufetto::internal::report::{self, diff_text, page, report_text};
+use anyhow::{Context, Result, ensure};
+use gpufetto::internal::report::{self, diff_text, folded, page, report_text};
 
 use crate::child::Ending;
 use crate::cli::{DiffArgs, ReportArgs};
@@ -13,13 +13,21 @@ use crate::{say, text};
 pub const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
 /// 1 is for errors, and 2 for wrong flags.
 const SLOWER: u8 = 3;
+const NO_STACKS: &str =
+    "it has no Python stacks to fold; torch.profiler needs with_stack=True for them";
 
 pub fn run(args: &ReportArgs) -> Result<()> {
     if args.sql {
         return Ok(text::print(TABLES)?);
     }
     let top = args.question.top.get();
-    let report = report::report(&args.inputs, args.html.as_deref(), &args.question.scope()?, top)?;
+    let outputs =
+        Vec::from_iter([&args.html, &args.folded].into_iter().filter_map(Option::as_deref));
+    let report = report::report(&args.inputs, &outputs, &args.question.scope()?, top)?;
+    if let Some(path) = &args.folded {
+        ensure!(!report.flames.is_empty(), "{}: {NO_STACKS}", report::title(&args.inputs));
+        write(path, &folded(&report.flames))?;
+    }
     if let Some(path) = &args.html {
         write(path, &page(&report, &report::title(&args.inputs), top))?;
     }
@@ -29,8 +37,8 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     })?)
 }
 
-fn write(path: &Path, page: &str) -> Result<()> {
-    fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+fn write(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     say!("wrote {}", path.display());
     Ok(())
 }

@@ -117,7 +117,8 @@ pub struct RecordingArgs {
     /// Stop recording after this long. The program runs on
     #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
     pub duration: Option<Duration>,
-    /// Record only while an NVTX, ROCTx or gpufetto range of this name is open
+    /// Record only while an NVTX, ROCTx, record_function or gpufetto range of this name is open.
+    /// cudaProfilerApi follows cudaProfilerStart and cudaProfilerStop
     #[arg(long, value_name = "NAME")]
     pub capture_range: Option<String>,
     /// Stop recording at this size, as in 500M. The program runs on
@@ -168,9 +169,12 @@ pub enum RowsFlag {
 
 #[derive(Args)]
 pub struct SettingArgs {
-    /// A setting, such as host_calls=all. May be repeated
+    /// Add the PyTorch operators that use the GPU, with their inputs' shapes and types
+    #[arg(long)]
+    operators: bool,
+    /// A setting, such as stacks=off. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
-    pub set: Vec<String>,
+    set: Vec<String>,
 }
 
 #[derive(Args)]
@@ -192,8 +196,11 @@ pub struct ReportArgs {
     /// Also write the report as one page with charts
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
+    /// Also write GPU time by Python stack, in the folded format of flame graph tools
+    #[arg(long, value_name = "FILE")]
+    pub folded: Option<PathBuf>,
     /// Print PerfettoSQL that gives the same work and idle causes, to paste into the UI
-    #[arg(long, conflicts_with_all = ["inputs", "json", "html"])]
+    #[arg(long, conflicts_with_all = ["inputs", "json", "html", "folded"])]
     pub sql: bool,
 }
 
@@ -282,7 +289,13 @@ impl RecordingArgs {
     pub fn all_settings(&self) -> Vec<String> {
         let (layout, rows) = (setting("layout", self.file.layout), setting("rows", self.file.rows));
         let range = self.capture_range.as_ref().map(|name| format!("capture_range={name}"));
-        self.settings.set.iter().cloned().chain(layout).chain(rows).chain(range).collect()
+        self.settings.all().into_iter().chain(layout).chain(rows).chain(range).collect()
+    }
+}
+
+impl SettingArgs {
+    pub fn all(&self) -> Vec<String> {
+        self.set.iter().cloned().chain(self.operators.then(|| "operators=on".to_owned())).collect()
     }
 }
 

@@ -6,6 +6,7 @@ use std::io;
 
 use gpufetto::internal::activity::{Count, Counts};
 use gpufetto::internal::analysis::{ShortNames, words};
+use gpufetto::internal::pipeline::PROFILER_API;
 use gpufetto::internal::proto::collector::Summary;
 use gpufetto::internal::report::aligned;
 use gpufetto::internal::sink::collector::Collected;
@@ -98,6 +99,7 @@ fn why_empty(
         _ if totals[Count::VendorLossUnknown] > 0 => {
             "the vendor handed over no record, and could not say whether it lost any".to_owned()
         }
+        Some(name) if name == PROFILER_API => "cudaProfilerStart was not called".to_owned(),
         Some(name) => format!("no range named `{name}` was opened"),
         None => {
             "the program started its GPU runtime, but no work was seen; any reason is given above"

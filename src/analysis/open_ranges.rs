@@ -1,16 +1,17 @@
 //! Follows which ranges are open on each thread, to give every call its place in the range tree.
 
 use super::range_tree::{Node, plain_name};
+use super::shapes::Inputs;
 use super::tables::{RangeRow, Tables};
 use super::view::Scope;
-use crate::activity::{Interval, Name, Nanos};
+use crate::activity::{Args, Interval, Name, Nanos};
 use crate::correlate::RangeTrack;
 
 /// A shorter range cannot say where the host was during a stall.
 const SHORTEST_KEPT: Nanos = 200_000;
 
 #[derive(Default)]
-pub struct Stacks {
+pub struct OpenRanges {
     /// By thread index.
     threads: Vec<Stack>,
     /// For each process, the thread that last launched work, autograd's aside.
@@ -28,9 +29,11 @@ struct OpenRange {
     row: RangeRow,
     /// The domain and the lane that its end will come on. None if its end is known already.
     track: Option<(Option<Name>, u32)>,
+    inputs: Option<Inputs>,
+    has_work: bool,
 }
 
-impl Stacks {
+impl OpenRanges {
     pub fn add_thread(&mut self, process: usize) {
         self.threads.push(Stack::default());
         self.callers.resize(self.callers.len().max(process + 1), None);
@@ -77,7 +80,7 @@ impl Stacks {
     pub fn begin(
         &mut self,
         thread: usize,
-        (name, time): (&str, Interval),
+        (name, time, args): (&str, Interval, &Args),
         track: Option<&RangeTrack>,
         scope: &Scope,
         tables: &mut Tables,
@@ -100,8 +103,17 @@ impl Stacks {
             is_chosen_step: is(&scope.step),
             is_chosen_range: is(&scope.range),
         };
+        let inputs = Inputs::among(args);
         let track = track.map(|track| (track.domain.clone(), track.lane));
-        self.threads[thread].open.push(OpenRange { row, track });
+        self.threads[thread].open.push(OpenRange { row, track, inputs, has_work: false });
+    }
+
+    /// For work that `thread` has just launched: the inputs of its innermost range, and whether
+    /// it is that range's first.
+    #[inline]
+    pub fn claim_inputs(&mut self, thread: usize, work: Node) -> Option<(&Inputs, bool)> {
+        let range = self.threads[thread].open.last_mut().filter(|it| it.row.node == work)?;
+        Some((range.inputs.as_ref()?, !std::mem::replace(&mut range.has_work, true)))
     }
 
     pub fn end(&mut self, thread: usize, track: &RangeTrack, time: Nanos, tables: &mut Tables) {

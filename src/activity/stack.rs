@@ -1,0 +1,164 @@
+//! Where in a program's source a call was made.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::Name;
+
+/// A stack has no more frames than this. Python's own limit is 1,000, unless a program raises it.
+pub const MAX_FRAMES: usize = 2048;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Frame {
+    /// Empty for a frame that has no source, such as a node of autograd's.
+    pub file: Name,
+    pub function: Name,
+    pub line: u32,
+}
+
+/// Stacks that start alike share their outer frames.
+pub type Stack = Arc<Callsite>;
+
+#[derive(Debug)]
+pub struct Callsite {
+    pub frame: Frame,
+    pub caller: Option<Stack>,
+    /// 1 for the outermost frame.
+    pub depth: usize,
+}
+
+impl Callsite {
+    pub fn new(caller: Option<Stack>, frame: Frame) -> Stack {
+        let depth = caller.as_ref().map_or(0, |caller| caller.depth) + 1;
+        Arc::new(Self { frame, caller, depth })
+    }
+
+    /// From the innermost.
+    pub fn sites(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |site| site.caller.as_deref())
+    }
+
+    /// From the innermost.
+    pub fn frames(&self) -> impl Iterator<Item = &Frame> {
+        self.sites().map(|site| &site.frame)
+    }
+
+    /// The line to blame: the innermost of those that are most the user's own.
+    pub fn user_frame(&self) -> &Frame {
+        self.frames().min_by_key(|frame| Owner::of(&frame.file)).unwrap_or(&self.frame)
+    }
+}
+
+impl Drop for Callsite {
+    /// In a loop, since a thread of the program's may have little stack to recurse on.
+    fn drop(&mut self) {
+        while let Some(mut caller) = self.caller.take().and_then(Arc::into_inner) {
+            self.caller = caller.caller.take();
+        }
+    }
+}
+
+/// Makes equal stacks one allocation, so that others can know them by address. Bounded.
+#[derive(Default)]
+pub struct Callsites {
+    /// By the caller's address, which the value keeps from being used again.
+    known: FxHashMap<(usize, Frame), Stack>,
+}
+
+impl Callsites {
+    const CAPACITY: usize = 32 << 10;
+
+    /// `caller` with `frame` inside it, or as it is if it has no room for more.
+    pub fn inside(&mut self, caller: Option<&Stack>, frame: &Frame) -> Stack {
+        if let Some(full) = caller.filter(|caller| caller.depth >= MAX_FRAMES) {
+            return full.clone();
+        }
+        if self.known.len() == Self::CAPACITY {
+            self.known.clear();
+        }
+        let key = (caller.map_or(0, |caller| Arc::as_ptr(caller).addr()), frame.clone());
+        let make = || Callsite::new(caller.cloned(), frame.clone());
+        self.known.entry(key).or_insert_with(make).clone()
+    }
+}
+
+/// Whose code a file holds, from what a user would most like to be pointed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    User,
+    /// An installed package, such as `transformers`.
+    Library,
+    /// What only passes calls on: Python's own modules, PyTorch, JAX, and the code they generate.
+    Framework,
+    Nobody,
+}
+
+/// PyTorch's profiler cuts the folder of installed packages from paths. There, these are known
+/// by name, as are the standard modules that lie beneath most stacks.
+const LIBRARIES: &str = "accelerate deepspeed diffusers flash_attn flashinfer lightning peft \
+                         pytorch_lightning ray sglang timm torchvision tqdm transformers vllm";
+const STANDARD: &str =
+    "asyncio concurrent contextlib.py functools.py multiprocessing runpy.py threading.py";
+const FRAMEWORKS: &str = "cuda cupy gpufetto jax jaxlib numba torch triton";
+
+impl Owner {
+    pub fn of(file: &str) -> Self {
+        let is_in = |names: &str, path: &str| {
+            names.split(' ').any(|name| path.split('/').next() == Some(name))
+        };
+        let installed = ["/site-packages/", "/dist-packages/"]
+            .into_iter()
+            .find_map(|folder| Some(file.rsplit_once(folder)?.1));
+        let is_generated = ["<frozen ", "<eval_with_key>", "/torchinductor_", "/inductor_cache/"]
+            .into_iter()
+            .any(|mark| file.contains(mark));
+        // What starts a package's command, or a process that `multiprocessing` has spawned.
+        let is_starter = file == "<string>" || file.contains("/bin/") && !file.ends_with(".py");
+        match installed {
+            _ if file.is_empty() => Self::Nobody,
+            Some(path) if is_in(FRAMEWORKS, path) => Self::Framework,
+            Some(_) => Self::Library,
+            None if is_generated || file.contains("/lib/python3") => Self::Framework,
+            None if file.contains("/lib64/python3") => Self::Framework,
+            None if is_in(FRAMEWORKS, file) || is_in(STANDARD, file) => Self::Framework,
+            None if is_starter || is_in(LIBRARIES, file) => Self::Library,
+            None => Self::User,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_files_owner_follows_from_its_path() {
+        for (file, owner) in [
+            ("/home/me/torch/train.py", Owner::User),
+            ("model/layers.py", Owner::User),
+            ("<string>", Owner::Library),
+            ("/venv/bin/vllm", Owner::Library),
+            ("/venv/lib/python3.12/site-packages/transformers/utils.py", Owner::Library),
+            ("vllm/engine.py", Owner::Library),
+            ("/usr/lib/python3/dist-packages/torch/nn/functional.py", Owner::Framework),
+            ("torch/nn/functional.py", Owner::Framework),
+            ("/usr/lib64/python3.9/threading.py", Owner::Framework),
+            ("<frozen runpy>", Owner::Framework),
+            ("/tmp/torchinductor_me/ab/cab.py", Owner::Framework),
+            ("", Owner::Nobody),
+        ] {
+            assert_eq!(Owner::of(file), owner, "{file}");
+        }
+    }
+
+    #[test]
+    fn a_deep_stack_is_dropped_on_a_small_thread() {
+        let frame = Frame { file: "a.py".into(), function: "f".into(), line: 1 };
+        let stack = (0..100_000).fold(None, |caller, _| Some(Callsite::new(caller, frame.clone())));
+        let held = Arc::downgrade(stack.as_ref().unwrap());
+        let thread = std::thread::Builder::new().stack_size(32 << 10).spawn(|| drop(stack));
+        thread.unwrap().join().unwrap();
+        assert!(held.upgrade().is_none());
+    }
+}

@@ -1,0 +1,64 @@
+//! What the program says of itself: its Python stacks, and PyTorch's marks and operators.
+//! It serves every backend that calls [`on_call`]. While nothing is recorded, none of it runs.
+
+mod annotator;
+mod python;
+mod pytorch;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub use annotator::Annotator;
+
+use crate::activity::{Role, Stack};
+use crate::intake::Intake;
+use crate::os::per_process::PerProcess;
+use python::Interpreter;
+
+static INTERPRETER: PerProcess<Interpreter> = PerProcess::empty();
+static WANTS_STACKS: AtomicBool = AtomicBool::new(false);
+static WANTS_OPERATORS: AtomicBool = AtomicBool::new(false);
+
+/// What a session wants to hear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Detail {
+    pub stacks: bool,
+    pub operators: bool,
+    /// Whether PyTorch is observed at all.
+    pub pytorch: bool,
+}
+
+impl Default for Detail {
+    fn default() -> Self {
+        Self { stacks: true, operators: false, pytorch: true }
+    }
+}
+
+impl Detail {
+    pub const NONE: Self = Self { stacks: false, operators: false, pytorch: false };
+
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            stacks: self.stacks || other.stacks,
+            operators: self.operators || other.operators,
+            pytorch: self.pytorch || other.pytorch,
+        }
+    }
+}
+
+/// For a backend that is about to record a call of the calling thread's. Returns the call's stack.
+#[inline]
+pub fn on_call(role: Role, intake: &'static Intake) -> Option<Stack> {
+    if WANTS_OPERATORS.load(Ordering::Relaxed) {
+        pytorch::operators::on_gpu_call(intake);
+    }
+    let stack = current_stack()?;
+    if role.launches() {
+        pytorch::autograd::on_launch(&stack, intake);
+    }
+    Some(stack)
+}
+
+#[inline]
+fn current_stack() -> Option<Stack> {
+    python::stack(INTERPRETER.get().filter(|_| WANTS_STACKS.load(Ordering::Relaxed))?)
+}

@@ -1,0 +1,148 @@
+//! Operators, with their inputs' shapes and types.
+//!
+//! Most operators never reach the GPU. So each is only noted as it starts, and written once a GPU
+//! call is made inside it.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::record::{Observer, Record, Scope, Tensor};
+use crate::activity::{Arg, NameCache, Nanos, SharedArgs, operator};
+use crate::intake::{Entry, Intake};
+use crate::os::clock;
+
+const MAX_DEPTH: usize = 256;
+const MAX_TENSORS: usize = 16;
+const MAX_DIMENSIONS: usize = 16;
+/// In place of a tensor's number of dimensions.
+const NO_SHAPE: i64 = -1;
+
+/// Set where no backend tells us of GPU calls as they are made.
+pub static KEEPS_ALL: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static OPEN: RefCell<OpenOperators> = RefCell::default();
+}
+
+#[derive(Default)]
+struct OpenOperators {
+    /// From the outermost.
+    stack: Vec<Open>,
+    /// How many of them are in the journal.
+    written: usize,
+    /// Their names and inputs. An input is words for its type, its dimensions and each size.
+    bytes: Vec<u8>,
+    args: NameCache<Option<SharedArgs>>,
+}
+
+struct Open {
+    id: u64,
+    start: Nanos,
+    name: Range<usize>,
+    inputs: Range<usize>,
+}
+
+pub struct Operators;
+
+impl Observer for Operators {
+    const SCOPES: &[Scope] = &[Scope::Operator, Scope::BackwardNode];
+    const NEEDS_INPUTS: bool = true;
+
+    #[inline]
+    fn on_start(record: Record, intake: &'static Intake) {
+        with_open(|open| {
+            open.push(&record);
+            if KEEPS_ALL.load(Ordering::Relaxed) {
+                open.write(intake);
+            }
+        });
+    }
+
+    #[inline]
+    fn on_end(id: u64) {
+        with_open(|open| open.end(id));
+    }
+}
+
+#[inline]
+pub fn on_gpu_call(intake: &'static Intake) {
+    with_open(|open| open.write(intake));
+}
+
+#[inline]
+fn with_open(body: impl FnOnce(&mut OpenOperators)) {
+    // This fails only as the thread ends.
+    let _ = OPEN.try_with(|open| body(&mut open.borrow_mut()));
+}
+
+impl OpenOperators {
+    #[inline]
+    fn push(&mut self, record: &Record) {
+        if self.stack.len() == MAX_DEPTH || record.is_async() {
+            return;
+        }
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(record.name());
+        let name = start..self.bytes.len();
+        for Tensor { dtype, sizes } in record.tensors().take(MAX_TENSORS) {
+            let sizes = sizes.filter(|sizes| sizes.len() <= MAX_DIMENSIONS);
+            let head = [dtype.into(), sizes.map_or(NO_SHAPE, |sizes| sizes.len() as i64)];
+            for word in head.iter().chain(sizes.unwrap_or_default()) {
+                self.bytes.extend_from_slice(&word.to_ne_bytes());
+            }
+        }
+        let inputs = name.end..self.bytes.len();
+        self.stack.push(Open { id: record.id(), start: clock::now(), name, inputs });
+    }
+
+    #[inline]
+    fn write(&mut self, intake: &'static Intake) {
+        let emits_nvtx = || super::PyTorch::found().is_some_and(|it| it.emits_nvtx());
+        if self.written == self.stack.len() || emits_nvtx() {
+            return;
+        }
+        for Open { id, start, name, inputs } in &self.stack[self.written..] {
+            let args = self.args.get_or_make(&self.bytes[inputs.clone()], describe);
+            let entry = Entry::ScopeBegin { time: *start, number: *id, args };
+            intake.write(&self.bytes[name.clone()], entry);
+        }
+        self.written = self.stack.len();
+    }
+
+    #[inline]
+    fn end(&mut self, id: u64) {
+        let Some(index) = self.stack.iter().rposition(|open| open.id == id) else { return };
+        self.bytes.truncate(self.stack[index].name.start);
+        // Any that are still open inside it would never be ended on this thread.
+        for open in self.stack[index.min(self.written)..self.written].iter().rev() {
+            super::end_scope(open.id);
+        }
+        self.stack.truncate(index);
+        self.written = self.written.min(index);
+    }
+}
+
+#[cold]
+fn describe(inputs: &[u8]) -> Option<SharedArgs> {
+    let mut words = inputs.as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word));
+    let (mut shapes, mut types) = (Vec::new(), Vec::new());
+    while let (Some(dtype), Some(dimensions)) = (words.next(), words.next()) {
+        types.push(type_name(dtype));
+        shapes.push(match usize::try_from(dimensions) {
+            Ok(dimensions) => format!("{:?}", Vec::from_iter(words.by_ref().take(dimensions))),
+            Err(_) => "null".to_owned(),
+        });
+    }
+    let list = |name, items: Vec<String>| Arg::new(name, format!("[{}]", items.join(", ")));
+    (!types.is_empty())
+        .then(|| [list(operator::SHAPES, shapes), list(operator::TYPES, types)].into())
+}
+
+/// For a `c10::ScalarType`, whose numbers never change since saved models have them.
+fn type_name(dtype: i64) -> String {
+    const NAMES: &str = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 \
+        complex128 bool qint8 quint8 qint32 bfloat16 quint4x2 quint2x4 bits1x8 bits2x4 bits4x2 \
+        bits8 bits16 float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz uint16 uint32 uint64";
+    NAMES.split(' ').nth(dtype as usize).map_or_else(|| format!("type {dtype}"), str::to_owned)
+}

@@ -1,0 +1,220 @@
+//! PyTorch's side of an observer: registering one, and reading the records that it is shown.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_void};
+use std::num::NonZeroU64;
+use std::{ptr, slice};
+
+use super::build::{self, Layout};
+use crate::activity::AutogradNode;
+use crate::os::library::{c_bytes, function_table};
+use crate::os::memory::Foreign;
+use crate::os::per_process::PerProcess;
+use crate::{intake, os};
+
+static PYTORCH: PerProcess<PyTorch> = PerProcess::empty();
+
+/// `at::RecordScope`.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    Operator = 0,
+    BackwardNode = 1,
+    RecordFunction = 7,
+}
+
+/// Is called on the program's threads, which may or may not hold the GIL.
+pub trait Observer {
+    const SCOPES: &[Scope];
+    const NEEDS_INPUTS: bool = false;
+
+    /// Only while something is being recorded.
+    fn on_start(record: Record, intake: &'static intake::Intake);
+
+    /// For every record that was started for this observer, even after its removal.
+    fn on_end(_id: u64) {}
+}
+
+/// `at::RecordFunctionCallback`.
+#[repr(C)]
+pub struct Callback {
+    /// C++ returns its `unique_ptr` through a hidden first argument.
+    start: unsafe extern "C" fn(*mut *mut c_void, Foreign) -> *mut *mut c_void,
+    end: extern "C" fn(Foreign, *mut c_void),
+    probability: f64,
+    scopes: [bool; 10],
+    needs_inputs: bool,
+    needs_outputs_and_ids: [bool; 2],
+}
+const _: () = assert!(size_of::<Callback>() == 40);
+
+/// `c10::IValue`.
+#[repr(C)]
+struct Input {
+    payload: Option<Foreign>,
+    tag: u32,
+}
+
+function_table! {
+    Functions {
+        add = "_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE"(Callback) -> u64;
+        remove = "_ZN2at14removeCallbackEm"(u64);
+        name = "_ZNK2at14RecordFunction4nameEv"(Foreign) -> *const c_char;
+        is_async = "_ZNK2at14RecordFunction7isAsyncEv"(Foreign) -> bool;
+        thread = "_ZN2at14RecordFunction15currentThreadIdEv"() -> u64;
+        next_sequence = "_ZN2at15sequence_number4peekEv"() -> u64;
+        profiler = "_ZN5torch8profiler4impl12profilerTypeEv"() -> i32;
+    }
+}
+
+pub struct PyTorch {
+    functions: Functions,
+    layout: Layout,
+}
+
+impl PyTorch {
+    /// None until PyTorch is imported. The error names a build that we do not know.
+    pub fn find() -> Option<Result<&'static Self, String>> {
+        Some(build::find()?.and_then(|(library, layout)| {
+            let functions = Functions::from_library(&library)?;
+            Ok(PYTORCH.get_or_init(|| Self { functions, layout }))
+        }))
+    }
+
+    #[inline]
+    pub fn found() -> Option<&'static Self> {
+        PYTORCH.get()
+    }
+
+    /// PyTorch's header forbids this while operators run, but its code takes a lock, and each
+    /// thread keeps a copy of the list.
+    pub fn add<O: Observer>(&self) -> Option<NonZeroU64> {
+        let mut scopes = [false; 10];
+        O::SCOPES.iter().for_each(|&scope| scopes[scope as usize] = true);
+        let callback = Callback {
+            start: start::<O>,
+            end: end::<O>,
+            probability: 1.0,
+            scopes,
+            needs_inputs: O::NEEDS_INPUTS,
+            needs_outputs_and_ids: [false; 2],
+        };
+        // SAFETY: the layout is checked, and our library is never unloaded.
+        NonZeroU64::new(unsafe { (self.functions.add)(callback) })
+    }
+
+    pub fn remove(&self, handle: NonZeroU64) {
+        // SAFETY: any number will do.
+        unsafe { (self.functions.remove)(handle.get()) }
+    }
+
+    /// The node that the calling thread last added to autograd's graph.
+    #[inline]
+    pub fn latest_node(&self) -> Option<AutogradNode> {
+        // SAFETY: both only read thread-locals.
+        unsafe {
+            let sequence = (self.functions.next_sequence)().checked_sub(1)?;
+            Some(AutogradNode { thread: (self.functions.thread)(), sequence })
+        }
+    }
+
+    /// Whether the calling thread is under `emit_nvtx`, which gives us every record as a range.
+    #[inline]
+    pub fn emits_nvtx(&self) -> bool {
+        const NVTX: i32 = 3;
+        // SAFETY: it only reads a thread-local.
+        unsafe { (self.functions.profiler)() == NVTX }
+    }
+}
+
+/// # Safety
+/// Only PyTorch calls this, with a record that is starting.
+unsafe extern "C" fn start<O: Observer>(
+    context: *mut *mut c_void,
+    object: Foreign,
+) -> *mut *mut c_void {
+    // A forked child inherits its parent's observers.
+    if let (Some(pytorch), Some(intake)) = (PYTORCH.get(), intake::recording()) {
+        os::contain((), || O::on_start(Record { pytorch, object }, intake));
+    }
+    // SAFETY: the caller's promise.
+    unsafe { context.write(ptr::null_mut()) };
+    context
+}
+
+extern "C" fn end<O: Observer>(object: Foreign, _: *mut c_void) {
+    os::contain((), || O::on_end(object.address() as u64));
+}
+
+/// An `at::RecordFunction`, while its observer is told of its start.
+pub struct Record {
+    pub pytorch: &'static PyTorch,
+    object: Foreign,
+}
+
+pub struct Tensor<'a> {
+    /// A `c10::ScalarType`.
+    pub dtype: u16,
+    /// None for a tensor without one shape, such as a nested one.
+    pub sizes: Option<&'a [i64]>,
+}
+
+impl Record {
+    /// No other record has it until this one has ended.
+    pub fn id(&self) -> u64 {
+        self.object.address() as u64
+    }
+
+    pub fn name(&self) -> &[u8] {
+        // SAFETY: the record is alive, and holds its name.
+        unsafe { c_bytes((self.pytorch.functions.name)(self.object)) }
+    }
+
+    /// Whether it will end with a future, and so not in turn with its thread's other records.
+    pub fn is_async(&self) -> bool {
+        // SAFETY: the record is alive.
+        unsafe { (self.pytorch.functions.is_async)(self.object) }
+    }
+
+    /// For a backward node's record. None for one that no operation made, such as `AccumulateGrad`.
+    pub fn node(&self) -> Option<AutogradNode> {
+        let Layout { sequence, forward_thread, .. } = self.pytorch.layout;
+        // SAFETY: the record is alive, and the layout is checked.
+        let (sequence, thread) =
+            unsafe { (self.object.read::<i64>(sequence), self.object.read(forward_thread)) };
+        Some(AutogradNode { thread, sequence: sequence.try_into().ok()? })
+    }
+
+    /// The inputs that are tensors. They are read from memory, since asking a tensor for its
+    /// sizes can throw, or call into Python.
+    #[inline]
+    pub fn tensors(&self) -> impl Iterator<Item = Tensor<'_>> {
+        const TENSOR: u32 = 1;
+        let at = self.pytorch.layout.inputs;
+        // SAFETY: the inputs are valid during the start, and the layout is checked.
+        let inputs = unsafe {
+            let start = self.object.read::<Option<Foreign>>(at);
+            start.map_or(&[][..], |start| start.slice::<Input>(0, self.object.read(at + 8)))
+        };
+        let tensors = inputs.iter().filter(|input| input.tag == TENSOR);
+        // SAFETY: the input holds a reference to its tensor.
+        tensors.filter_map(|input| Some(unsafe { self.tensor(input.payload?) }))
+    }
+
+    /// # Safety
+    /// `tensor` is a `TensorImpl` that lives as long as the record.
+    #[inline]
+    unsafe fn tensor(&self, tensor: Foreign) -> Tensor<'_> {
+        const HAS_CUSTOM_SIZES: u8 = 8;
+        const MAX_INLINE_SIZES: usize = 5;
+        let Layout { sizes, dtype, sizes_policy, .. } = self.pytorch.layout;
+        // SAFETY: the caller's promise, and the layout is checked.
+        unsafe {
+            let sizes = match tensor.read(sizes) {
+                _ if tensor.read::<u8>(sizes_policy) & HAS_CUSTOM_SIZES != 0 => None,
+                len @ ..=MAX_INLINE_SIZES => Some(tensor.slice(sizes + 8, len)),
+                len => Some(slice::from_raw_parts(tensor.read(sizes + 8), len)),
+            };
+            Tensor { dtype: tensor.read(dtype), sizes }
+        }
+    }
+}

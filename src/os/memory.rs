@@ -1,0 +1,37 @@
+//! Objects of other libraries in the process, which we know only by their layout.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+/// The address of such an object. `Option<Foreign>` is a pointer that may be null.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Foreign(NonNull<u8>);
+
+impl Foreign {
+    pub fn address(self) -> usize {
+        self.0.addr().get()
+    }
+
+    /// Without the flags that some pointers carry in their two lowest bits.
+    #[inline]
+    pub fn untagged(self) -> Option<Self> {
+        NonNull::new(self.0.as_ptr().map_addr(|address| address & !3)).map(Self)
+    }
+
+    /// # Safety
+    /// The object is alive, and has a `T` this many bytes from its start.
+    #[inline]
+    pub unsafe fn read<T: Copy>(self, offset: usize) -> T {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.add(offset).cast().read() }
+    }
+
+    /// # Safety
+    /// The object has `len` of `T` this many bytes from its start, unchanged for `'a`.
+    #[inline]
+    pub unsafe fn slice<'a, T>(self, offset: usize, len: usize) -> &'a [T] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.0.add(offset).cast().as_ptr(), len) }
+    }
+}
