@@ -1,18 +1,7 @@
 """Our packets against upstream's decoder."""
 
-import zlib
-
 from google.protobuf.unknown_fields import UnknownFieldSet
-from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as upstream
-
-
-def packets(data):
-    for packet in upstream.Trace.FromString(data).packet:
-        yield from (
-            packets(zlib.decompress(packet.compressed_packets))
-            if packet.compressed_packets
-            else [packet]
-        )
+from harness.upstream import packets, upstream
 
 
 def test_the_gpu_layout_decodes_with_upstreams_classes(lab):

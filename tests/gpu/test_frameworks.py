@@ -172,8 +172,9 @@ def test_the_module_records_two_regions_of_a_running_program(gpu, python):
     gpu.run(
         *python(
             """
-        import gpufetto, training
+        import gpufetto, torch, training
         step = training.make_step()
+        torch.ones(4096, device="cuda").cumsum(0).sort()
         with gpufetto.record("first.pftrace"), gpufetto.range("one step"):
             step()
         step()

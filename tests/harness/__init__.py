@@ -31,3 +31,10 @@ def wait_for(condition, what="a condition", seconds=60):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
     return result
+
+
+def conda_python(name):
+    path = DEPS / name / "env/bin/python"
+    if not path.exists():
+        pytest.skip(f"{name} was not fetched from conda-forge")
+    return path

@@ -61,11 +61,11 @@ class Lab:
     def gpufetto(self, *arguments, **options):
         return self.run(GPUFETTO, *arguments, **options)
 
-    def program(self, source):
+    def program(self, source, python=None):
         """The command for a Python program that drives the stand-ins."""
         path = self.folder / f"program{next(self.numbers)}.py"
         path.write_text(PRELUDE + textwrap.dedent(source))
-        return [sys.executable, "-S", path]
+        return [python, path] if python else [sys.executable, "-S", path]
 
     def record_command(self, program, *flags):
         program = self.program(program) if isinstance(program, str) else program

@@ -8,6 +8,7 @@ import subprocess
 from types import SimpleNamespace
 
 from . import ROOT
+from .upstream import Frame, Stacked
 
 # A condition on `gpufetto_work`.
 LAUNCHED_ON_CPU = """(
@@ -105,6 +106,31 @@ class Trace:
         on_thread = "slice JOIN thread_track t ON t.id = track_id"
         is_call = "slice.name GLOB 'cu*' OR slice.name GLOB 'hip*' OR slice.name GLOB 'ze*'"
         return self.column(f"SELECT slice.name FROM {on_thread} WHERE {is_call} ORDER BY ts, depth")
+
+    def knows_stacks(self):
+        return isinstance(self.engine, NativeEngine) and bool(
+            self.rows("SELECT 1 FROM pragma_table_info('__intrinsic_track_event_callstacks') WHERE name = 'weight'")
+        )
+
+    def stacks(self):
+        """As `upstream.stacks`, but in order of time, from the tables that the UI reads."""
+        sites = {
+            site.id: site
+            for site in self.rows("""
+                SELECT site.id, parent_id, frame.name, source_file, line_number
+                FROM stack_profile_callsite site JOIN stack_profile_frame frame ON frame.id = frame_id
+                LEFT JOIN stack_profile_symbol USING (symbol_set_id)""")
+        }
+
+        def frames(site):
+            outer = () if site.parent_id is None else frames(sites[site.parent_id])
+            return (*outer, Frame(site.source_file or "", site.name, site.line_number or 0))
+
+        events = self.rows("""
+            SELECT name, callsite_id, weight
+            FROM __intrinsic_track_event_callstacks stack JOIN slice ON slice.id = stack.slice_id
+            ORDER BY ts""")
+        return [Stacked(it.name, frames(sites[it.callsite_id]), it.weight or 0) for it in events]
 
     def totals(self, mark="Recording ended"):
         """The counts on each such instant, added up."""

@@ -27,21 +27,24 @@ PROGRAMS = {"train": ["train"], "storm": ["one", "eight", "graph"]}
 # What CUPTI charges beyond the floor for what gpufetto asks of it, by the names in consumer.cc.
 LADDER = ["floor + settings", "floor + settings + callbacks"]
 # Teams, and rounds for each: enough for about ±2 points when recording, and ±1 when idle.
-STATES = {"recording": (6, 16), "idle": (12, 100)}
+STATES = {"recording": (6, 16), "idle": (12, 100), "annotating": (6, 16)}
 IDLE = ["untraced", "dormant", "after a session", "left attached"]
 RECORDING = ["floor", "file", "traced"]
+ANNOTATING = ["untraced", figures.BARE, "file", "operators", "kineto + CPU"]
 
 
 def tracers_for(program: str, state: str) -> list[str]:
     if state == "idle":
         return IDLE
+    if state == "annotating":
+        return ANNOTATING
     peers = ["kineto"] if program == "train" else LADDER
     return ["untraced", *RECORDING, *peers] + ["nsys"] * bool(shutil.which("nsys"))
 
 
 def compare(bench: Bench, program: str, state: str, options: argparse.Namespace) -> None:
     workloads = [name for name in PROGRAMS[program] if name in options.parts]
-    if not workloads:
+    if not workloads or (program, state) == ("storm", "annotating"):
         return
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"after a session": after, "left attached": after, "traced": live}
@@ -137,7 +140,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=[*BURSTS, *CHECKS], help="default: %(default)s")
     parser.add_argument("--copies", type=int, help="how many teams")
     parser.add_argument("--rounds", type=int, help="how many for each team")
-    parser.add_argument("--only", choices=STATES, help="default: both, in turn")
+    parser.add_argument("--only", choices=STATES, help="default: all, in turn")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parser.get_default("parts")):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")

@@ -9,6 +9,8 @@ Round = dict[str, float]
 Teams = list[list[Round]]
 Figure = Callable[[list[Round], str], float]
 RESAMPLES = 1000
+# A recording that asks nothing of Python or PyTorch.
+BARE = "file, bare"
 
 
 def added(rounds: list[Round], tracer: str) -> float:
@@ -17,6 +19,10 @@ def added(rounds: list[Round], tracer: str) -> float:
 
 def points_over_floor(rounds: list[Round], tracer: str) -> float:
     return median((times[tracer] - times["floor"]) / times["untraced"] for times in rounds)
+
+
+def points_over_bare(rounds: list[Round], tracer: str) -> float:
+    return median((times[tracer] - times[BARE]) / times["untraced"] for times in rounds)
 
 
 def share_over_floor(rounds: list[Round], tracer: str) -> float:
@@ -36,6 +42,8 @@ def table(workload: str, teams: Teams) -> str:
     if "floor" in rounds[0]:
         columns["over the floor, points"] = points_over_floor
         columns["over the floor's added time, %"] = share_over_floor
+    if BARE in rounds[0]:
+        columns["over bare, points"] = points_over_bare
 
     def cell(figure: Figure, tracer: str) -> str:
         low, *_, high = quantiles((100 * figure(drawn, tracer) for drawn in resamples), n=40)

@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import figures
+
 HERE = Path(__file__).resolve().parent
 # A ring, since the whole would take minutes to load. Each process's counts come last.
 SESSION = """buffers { size_kb: 32768 } incremental_state_config { clear_period_ms: 1000 }
@@ -78,7 +80,7 @@ class Runner:
         self.pipes = [bench.path("commands"), bench.path("answers")]
         for pipe in self.pipes:
             os.mkfifo(pipe)
-        mode = tracer if tracer in ("kineto", "pause") else "plain"
+        mode = tracer if tracer.startswith(("kineto", "pause")) else "plain"
         training = [sys.executable, str(HERE / "training.py"), mode]
         command = training if program == "train" else [str(bench.folder / "storm")]
         self.process = bench.spawn([*self.wrapper(bench), *command, *self.pipes], env, self.log)
@@ -91,6 +93,11 @@ class Runner:
                 return ["env", floor, "WITH=" + ",".join(name.split(" + ")[1:])]
             case "file":
                 return ["gpufetto", "record", "-o", self.trace, "--"]
+            case figures.BARE:
+                bare = ["--set", "stacks=off", "--set", "pytorch=off"]
+                return ["gpufetto", "record", "-o", self.trace, *bare, "--"]
+            case "operators":
+                return ["gpufetto", "record", "-o", self.trace, "--operators", "--"]
             case "dormant" | "after a session" | "traced":
                 return ["gpufetto", "run", "--"]
             case "left attached":
@@ -110,7 +117,7 @@ class Runner:
 
     def finish(self) -> str:
         self.commands.close()
-        reports_losses = self.tracer.startswith(("file", "floor"))
+        reports_losses = self.tracer.startswith(("file", "floor", "operators"))
         if reports_losses or self.tracer == "traced":
             self.process.wait()
         log = Path(self.log).read_text()

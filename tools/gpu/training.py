@@ -1,7 +1,7 @@
 """A launch-bound training loop, the worst common case for a tracer.
 
-For bench.py: `training.py plain|kineto|pause COMMANDS ANSWERS`. For each `train COUNT`
-read it runs that many steps, and answers with the median step's nanoseconds. With `pause` it
+For bench.py: `training.py plain|kineto|"kineto + CPU"|pause COMMANDS ANSWERS`. For each `train
+COUNT` read it runs that many steps, and answers with the median step's nanoseconds. With `pause` it
 records them, and answers with the time for which stopping holds up the caller.
 """
 
@@ -35,8 +35,9 @@ def make_step() -> Callable[[], float]:
     return step
 
 
-def kineto() -> torch.profiler.profile:
-    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+def kineto(with_cpu: bool = False) -> torch.profiler.profile:
+    activity = torch.profiler.ProfilerActivity
+    return torch.profiler.profile(activities=[activity.CUDA] + [activity.CPU] * with_cpu)
 
 
 def pause(step: Callable[[], float], steps: int) -> float:
@@ -53,7 +54,7 @@ def main(mode: str, commands: str, answers: str) -> None:
     step = make_step()
     with open(commands) as lines, open(answers, "w") as out:
         for count in (int(line.split()[1]) for line in lines):
-            with kineto() if mode == "kineto" else contextlib.nullcontext():
+            with kineto("CPU" in mode) if "kineto" in mode else contextlib.nullcontext():
                 times = [pause(step, count)] if mode == "pause" else [step() for _ in range(count)]
             print(statistics.median(times), file=out, flush=True)
 
