@@ -115,6 +115,12 @@ def test_launches_copies_and_waits_have_stacks_weighted_by_their_work(each):
         assert trace.stacks() == stacks(each.output)
 
 
+def test_rounded_weights_add_up_to_the_true_time(lab):
+    lab.record("init()\nfor _ in range(100): launch(duration=1370)")
+    weights = [event.weight for event in stacks(lab.output)]
+    assert (set(weights), sum(weights)) == ({US, 2 * US}, 137 * US)
+
+
 def test_converting_keeps_stacks_and_weights(lab):
     lab.record(CALLS)
     lab.gpufetto("convert", lab.output, "-o", "again.pftrace")

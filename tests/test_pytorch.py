@@ -106,10 +106,10 @@ def test_operators_that_use_the_gpu_are_kept_with_their_inputs(lab, program):
         x.cumsum(0).sort()
         torch.nn.functional.linear(x, w, torch.ones(8)).sin().sum().backward()
         library = torch.library.Library("test", "DEF")
-        library.define("odd(Tensor a, int n, Tensor b, Tensor c) -> ()")
+        library.define("odd(Tensor a, int n, Tensor? none, Tensor b, Tensor c) -> ()")
         library.impl("odd", lambda *_: launch() and None, "CompositeImplicitAutograd")
         nested = torch.nested.nested_tensor([x, x[:2]])
-        torch.ops.test.odd(torch.ones([1, 2] * 4, dtype=torch.bfloat16), 3, torch.tensor(1), nested)
+        torch.ops.test.odd(torch.ones([1, 2] * 4, dtype=torch.bfloat16), 3, None, torch.tensor(1), nested)
         with torch._subclasses.FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()) as mode:
             mode.from_tensor(x, static_shapes=False).sin()""", IMPORTS + "; import torch._dynamo")
     trace = lab.record(command, "--operators")

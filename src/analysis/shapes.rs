@@ -46,7 +46,9 @@ impl Inputs {
         let inputs = shapes.into_iter().zip(types.chain(std::iter::repeat("")));
         inputs
             .filter(|(_, name)| is_tensor(name))
-            .map(|(shape, name)| (serde_json::from_value(shape).ok(), name.replace("c10::", "").to_lowercase()))
+            .map(|(shape, name)| {
+                (serde_json::from_value(shape).ok(), name.replace("c10::", "").to_lowercase())
+            })
             .unzip()
     }
 }

@@ -16,7 +16,7 @@ const FIRST_PAUSE: Nanos = 200 * MILLISECOND;
 
 pub struct Annotator {
     intake: &'static Intake,
-    /// Called once PyTorch has observers of ours, which it destroys at exit.
+    /// Called once PyTorch has our observer, in a list that it destroys at exit.
     after_first_observer: fn(),
     detail: Detail,
     python: Search,
@@ -54,13 +54,13 @@ impl Annotator {
                 }
             }
         }
-        self.detail = detail;
+        let has_changed = std::mem::replace(&mut self.detail, detail) != detail;
         (self.next_search, self.pause) = (clock::now() + FIRST_PAUSE, FIRST_PAUSE);
         WANTS_STACKS.store(detail.stacks, Ordering::Relaxed);
         WANTS_OPERATORS.store(detail.operators, Ordering::Relaxed);
         operators::KEEPS_ALL.store(!sees_calls, Ordering::Relaxed);
         // Its list of observers may be destroyed by now.
-        if let Some(found) = PyTorch::found().filter(|_| !os::exit::has_begun()) {
+        if let Some(found) = PyTorch::found().filter(|_| has_changed && !os::exit::has_begun()) {
             pytorch::observe(found, detail);
         }
     }

@@ -15,10 +15,15 @@ use crate::proto::{
     ExtensionDescriptor, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
 };
 
+/// Exact weights would cost 1.5 more compressed bytes a kernel. What rounding leaves is carried to
+/// the stack's next weight, so that sums stay true.
+const WEIGHT_STEP: Nanos = 1000;
+
 /// What was interned since the last fresh start.
 #[derive(Default)]
 pub struct Callstacks {
-    stacks: FxHashMap<ByAddress<Callsite>, u64>,
+    /// Each one's iid, and the time that its weights have yet to show, plus half a step.
+    stacks: FxHashMap<ByAddress<Callsite>, (u64, Nanos)>,
     /// By the iids of its function and file, and its line.
     frames: FxHashMap<(u64, Option<u64>, u32), u64>,
     frame_iids: Vec<u64>,
@@ -47,10 +52,15 @@ impl Callstacks {
         interner: &mut Interner,
     ) {
         let key = ByAddress(stack.clone());
-        let iid = self.stacks.get(&key).copied().unwrap_or_else(|| self.define(key, interner));
-        event.varint(track_event::CALLSTACK_IID, iid);
-        if gpu_time > 0 {
-            event.fixed64(track_event::CALLSTACK_WEIGHT, (gpu_time as f64).to_bits());
+        let (iid, carried) = match self.stacks.get_mut(&key) {
+            Some(known) => known,
+            None => self.define(key, interner),
+        };
+        event.varint(track_event::CALLSTACK_IID, *iid);
+        let due = gpu_time.saturating_add(*carried);
+        *carried = due % WEIGHT_STEP;
+        if due >= WEIGHT_STEP {
+            event.fixed64(track_event::CALLSTACK_WEIGHT, ((due - *carried) as f64).to_bits());
         }
     }
 
@@ -60,7 +70,7 @@ impl Callstacks {
     }
 
     #[cold]
-    fn define(&mut self, stack: ByAddress<Callsite>, interner: &mut Interner) -> u64 {
+    fn define(&mut self, stack: ByAddress<Callsite>, interner: &mut Interner) -> &mut (u64, Nanos) {
         self.frame_iids.clear();
         for frame in stack.0.frames() {
             let iid = self.frame_iid(frame, interner);
@@ -71,8 +81,7 @@ impl Callstacks {
             entry.varint(callstack::IID, iid);
             self.frame_iids.iter().rev().for_each(|&id| entry.varint(callstack::FRAME_IDS, id));
         });
-        self.stacks.insert(stack, iid);
-        iid
+        self.stacks.entry(stack).or_insert((iid, WEIGHT_STEP / 2))
     }
 
     fn frame_iid(&mut self, frame: &Frame, interner: &mut Interner) -> u64 {

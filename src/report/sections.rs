@@ -225,11 +225,11 @@ fn shapes(report: &Report, top: usize) -> Section {
     shapes.sort_by_key(|(_, shape)| Reverse(shape.gpu_ns));
     let header = ["total", "calls", "TFLOP/s", "operator and inputs"];
     Section::new("Operators by shape", header, shapes.into_iter().take(top), |(operator, it)| {
-        let inputs =
-            it.input_types.iter().zip(&it.input_shapes).map(|(dtype, shape)| match shape {
-                Some(sizes) => format!("{dtype}{sizes:?}"),
-                None => dtype.clone(),
-            });
+        let mut last_type = "";
+        let inputs = it.input_types.iter().zip(&it.input_shapes).map(|(dtype, shape)| {
+            let dtype = if std::mem::replace(&mut last_type, dtype) == dtype { "" } else { dtype };
+            format!("{dtype}{}", shape.as_ref().map_or("[…]".into(), |sizes| format!("{sizes:?}")))
+        });
         let inputs = words::name(&Vec::from_iter(inputs).join(" "));
         let rate = it.flops_per_s.map(|rate| format!("{:.1}", rate / 1e12)).unwrap_or_default();
         [

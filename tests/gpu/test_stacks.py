@@ -58,7 +58,7 @@ def test_backward_products_have_the_lines_of_the_forward_ones(gpu):
     for _, frames, _ in stacks(gpu.output):
         callers[frames[-1].function].add(frames[:-1])
     linear = {frames for _, frames, _ in stacks(gpu.output) if frames[-1].function == "Linear.forward"}
-    assert len(linear) >= 8 and linear <= callers["MmBackward0"]
+    assert len(linear) == 6 and linear <= callers["MmBackward0"]
 
 
 def test_a_planted_item_is_the_first_finding_with_its_line(gpu):

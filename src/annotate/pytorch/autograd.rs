@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use super::record::{Observer, PyTorch, Record, Scope};
+use super::record::{PyTorch, Record};
 use crate::activity::{AutogradNode, Stack};
 use crate::annotate::current_stack;
 use crate::intake::{Entry, Intake};
@@ -25,13 +25,7 @@ pub fn on_launch(stack: &Stack, intake: &'static Intake) {
     }
 }
 
-pub struct BackwardNodes;
-
-impl Observer for BackwardNodes {
-    const SCOPES: &[Scope] = &[Scope::BackwardNode];
-
-    fn on_start(record: Record, intake: &'static Intake) {
-        let (time, node, stack) = (clock::now(), record.node(), current_stack());
-        intake.write(record.name(), Entry::Backward { time, node, stack });
-    }
+pub fn on_backward_node(record: &Record, intake: &'static Intake) {
+    let (time, node, stack) = (clock::now(), record.node(), current_stack());
+    intake.write(record.name(), Entry::Backward { time, node, stack });
 }

@@ -1,7 +1,7 @@
 //! Which PyTorch the process has, and where that build keeps what we read.
 //!
 //! A wrong offset would crash the job, so only releases whose headers were checked are known.
-//! tests/test_pytorch.py checks one more against any PyTorch that it is given.
+//! Before adding one, run tests/test_pytorch.py on it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,6 +10,9 @@ use crate::os::library::{Library, is_named};
 use crate::os::process;
 
 const KNOWN_RELEASES: std::ops::RangeInclusive<u32> = 4..=16;
+
+/// Where every known release has a `RecordFunction`'s scope.
+pub const SCOPE: usize = 96;
 
 /// Byte offsets, for release builds on x86-64.
 #[derive(Clone, Copy)]

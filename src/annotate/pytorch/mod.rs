@@ -1,8 +1,7 @@
-//! What PyTorch says of itself, through observers of its `RecordFunction`s.
+//! What PyTorch says of itself, through an observer of its `RecordFunction`s.
 
 pub mod autograd;
 mod build;
-mod marks;
 pub mod operators;
 mod record;
 
@@ -11,30 +10,65 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use record::PyTorch;
 
-use super::Detail;
-use crate::intake::{self, Entry};
+use super::{Detail, WANTS_OPERATORS, WANTS_STACKS};
+use crate::intake::{self, Entry, Intake};
 use crate::os::clock;
-use record::Observer;
+use record::{Observer, Record, scope};
 
-/// Adds and removes observers so that `detail` is served, and no more.
+/// Has PyTorch show us what `detail` needs, and no more. One observer serves all of it, since
+/// autograd goes through the list of them twice for each node.
 pub fn observe(pytorch: &PyTorch, detail: Detail) {
-    // Not per process: a forked child has its parent's observers.
-    static HANDLES: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
-    let [marks, nodes, operators] = &HANDLES;
-    switch::<marks::Marks>(pytorch, marks, detail.pytorch);
-    switch::<autograd::BackwardNodes>(pytorch, nodes, detail.pytorch && detail.stacks);
-    switch::<operators::Operators>(pytorch, operators, detail.pytorch && detail.operators);
+    // Not per process: a forked child has its parent's observer.
+    static HANDLE: AtomicU64 = AtomicU64::new(0);
+    if let Some(handle) = NonZeroU64::new(HANDLE.swap(0, Ordering::Relaxed)) {
+        pytorch.remove(handle);
+    }
+    let scopes = match detail {
+        Detail { pytorch: false, .. } => return,
+        Detail { operators: true, .. } => {
+            &[scope::RECORD_FUNCTION, scope::BACKWARD_NODE, scope::OPERATOR][..]
+        }
+        Detail { stacks: true, .. } => &[scope::RECORD_FUNCTION, scope::BACKWARD_NODE],
+        Detail { .. } => &[scope::RECORD_FUNCTION],
+    };
+    let handle = pytorch.add::<Ours>(scopes, detail.operators);
+    HANDLE.store(handle.map_or(0, u64::from), Ordering::Relaxed);
 }
 
-fn switch<O: Observer>(pytorch: &PyTorch, handle: &AtomicU64, is_wanted: bool) {
-    match (NonZeroU64::new(handle.load(Ordering::Relaxed)), is_wanted) {
-        (None, true) => handle.store(pytorch.add::<O>().map_or(0, u64::from), Ordering::Relaxed),
-        (Some(added), false) => {
-            handle.store(0, Ordering::Relaxed);
-            pytorch.remove(added);
+struct Ours;
+
+impl Observer for Ours {
+    #[inline]
+    fn on_start(record: &Record, intake: &'static Intake) {
+        match record.scope() {
+            scope::RECORD_FUNCTION => return on_mark(record, intake),
+            scope::BACKWARD_NODE if WANTS_STACKS.load(Ordering::Relaxed) => {
+                autograd::on_backward_node(record, intake);
+            }
+            _ => {}
         }
-        _ => {}
+        if WANTS_OPERATORS.load(Ordering::Relaxed) {
+            operators::on_start(record, intake);
+        }
     }
+
+    #[inline]
+    fn on_end(scope: u8, id: u64) {
+        if scope == scope::RECORD_FUNCTION { end_scope(id) } else { operators::on_end(id) }
+    }
+}
+
+/// `record_function`, with which PyTorch also marks `Optimizer.step` and the DataLoader's wait.
+fn on_mark(record: &Record, intake: &'static Intake) {
+    if record.pytorch.emits_nvtx() {
+        return;
+    }
+    let (time, number) = (clock::now(), record.id());
+    let entry = match record.is_async() {
+        true => Entry::RangeBegin { time, domain: None, number: Some(number), payload: None },
+        false => Entry::ScopeBegin { time, number, args: None },
+    };
+    intake.write(record.name(), entry);
 }
 
 #[inline]

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::record::{Observer, Record, Scope, Tensor};
+use super::record::{Record, Tensor};
 use crate::activity::{Arg, NameCache, Nanos, SharedArgs, operator};
 use crate::intake::{Entry, Intake};
 use crate::os::clock;
@@ -43,26 +43,19 @@ struct Open {
     inputs: Range<usize>,
 }
 
-pub struct Operators;
+#[inline]
+pub fn on_start(record: &Record, intake: &'static Intake) {
+    with_open(|open| {
+        open.push(record);
+        if KEEPS_ALL.load(Ordering::Relaxed) {
+            open.write(intake);
+        }
+    });
+}
 
-impl Observer for Operators {
-    const SCOPES: &[Scope] = &[Scope::Operator, Scope::BackwardNode];
-    const NEEDS_INPUTS: bool = true;
-
-    #[inline]
-    fn on_start(record: Record, intake: &'static Intake) {
-        with_open(|open| {
-            open.push(&record);
-            if KEEPS_ALL.load(Ordering::Relaxed) {
-                open.write(intake);
-            }
-        });
-    }
-
-    #[inline]
-    fn on_end(id: u64) {
-        with_open(|open| open.end(id));
-    }
+#[inline]
+pub fn on_end(id: u64) {
+    with_open(|open| open.end(id));
 }
 
 #[inline]

@@ -15,23 +15,19 @@ use crate::{intake, os};
 static PYTORCH: PerProcess<PyTorch> = PerProcess::empty();
 
 /// `at::RecordScope`.
-#[derive(Clone, Copy)]
-pub enum Scope {
-    Operator = 0,
-    BackwardNode = 1,
-    RecordFunction = 7,
+pub mod scope {
+    pub const OPERATOR: u8 = 0;
+    pub const BACKWARD_NODE: u8 = 1;
+    pub const RECORD_FUNCTION: u8 = 7;
 }
 
 /// Is called on the program's threads, which may or may not hold the GIL.
 pub trait Observer {
-    const SCOPES: &[Scope];
-    const NEEDS_INPUTS: bool = false;
-
     /// Only while something is being recorded.
-    fn on_start(record: Record, intake: &'static intake::Intake);
+    fn on_start(record: &Record, intake: &'static intake::Intake);
 
     /// For every record that was started for this observer, even after its removal.
-    fn on_end(_id: u64) {}
+    fn on_end(scope: u8, id: u64);
 }
 
 /// `at::RecordFunctionCallback`.
@@ -39,7 +35,7 @@ pub trait Observer {
 pub struct Callback {
     /// C++ returns its `unique_ptr` through a hidden first argument.
     start: unsafe extern "C" fn(*mut *mut c_void, Foreign) -> *mut *mut c_void,
-    end: extern "C" fn(Foreign, *mut c_void),
+    end: unsafe extern "C" fn(Foreign, *mut c_void),
     probability: f64,
     scopes: [bool; 10],
     needs_inputs: bool,
@@ -69,6 +65,8 @@ function_table! {
 pub struct PyTorch {
     functions: Functions,
     layout: Layout,
+    /// The one `TensorImpl` that stands for a missing tensor.
+    undefined: Option<usize>,
 }
 
 impl PyTorch {
@@ -76,7 +74,8 @@ impl PyTorch {
     pub fn find() -> Option<Result<&'static Self, String>> {
         Some(build::find()?.and_then(|(library, layout)| {
             let functions = Functions::from_library(&library)?;
-            Ok(PYTORCH.get_or_init(|| Self { functions, layout }))
+            let undefined = library.address("_ZN3c1019UndefinedTensorImpl10_singletonE");
+            Ok(PYTORCH.get_or_init(|| Self { functions, layout, undefined }))
         }))
     }
 
@@ -87,15 +86,13 @@ impl PyTorch {
 
     /// PyTorch's header forbids this while operators run, but its code takes a lock, and each
     /// thread keeps a copy of the list.
-    pub fn add<O: Observer>(&self) -> Option<NonZeroU64> {
-        let mut scopes = [false; 10];
-        O::SCOPES.iter().for_each(|&scope| scopes[scope as usize] = true);
+    pub fn add<O: Observer>(&self, scopes: &[u8], needs_inputs: bool) -> Option<NonZeroU64> {
         let callback = Callback {
             start: start::<O>,
             end: end::<O>,
             probability: 1.0,
-            scopes,
-            needs_inputs: O::NEEDS_INPUTS,
+            scopes: std::array::from_fn(|scope| scopes.contains(&(scope as u8))),
+            needs_inputs,
             needs_outputs_and_ids: [false; 2],
         };
         // SAFETY: the layout is checked, and our library is never unloaded.
@@ -134,15 +131,18 @@ unsafe extern "C" fn start<O: Observer>(
 ) -> *mut *mut c_void {
     // A forked child inherits its parent's observers.
     if let (Some(pytorch), Some(intake)) = (PYTORCH.get(), intake::recording()) {
-        os::contain((), || O::on_start(Record { pytorch, object }, intake));
+        os::contain((), || O::on_start(&Record { pytorch, object }, intake));
     }
     // SAFETY: the caller's promise.
     unsafe { context.write(ptr::null_mut()) };
     context
 }
 
-extern "C" fn end<O: Observer>(object: Foreign, _: *mut c_void) {
-    os::contain((), || O::on_end(object.address() as u64));
+/// # Safety
+/// Only PyTorch calls this, with a record that is ending.
+unsafe extern "C" fn end<O: Observer>(object: Foreign, _: *mut c_void) {
+    // SAFETY: the caller's promise.
+    os::contain((), || O::on_end(unsafe { object.read(build::SCOPE) }, object.address() as u64));
 }
 
 /// An `at::RecordFunction`, while its observer is told of its start.
@@ -162,6 +162,11 @@ impl Record {
     /// No other record has it until this one has ended.
     pub fn id(&self) -> u64 {
         self.object.address() as u64
+    }
+
+    pub fn scope(&self) -> u8 {
+        // SAFETY: the record is alive, and the layout is checked.
+        unsafe { self.object.read(build::SCOPE) }
     }
 
     pub fn name(&self) -> &[u8] {
@@ -195,9 +200,10 @@ impl Record {
             let start = self.object.read::<Option<Foreign>>(at);
             start.map_or(&[][..], |start| start.slice::<Input>(0, self.object.read(at + 8)))
         };
-        let tensors = inputs.iter().filter(|input| input.tag == TENSOR);
+        let tensors = inputs.iter().filter(|input| input.tag == TENSOR).filter_map(|it| it.payload);
+        let defined = tensors.filter(|tensor| Some(tensor.address()) != self.pytorch.undefined);
         // SAFETY: the input holds a reference to its tensor.
-        tensors.filter_map(|input| Some(unsafe { self.tensor(input.payload?) }))
+        defined.map(|tensor| unsafe { self.tensor(tensor) })
     }
 
     /// # Safety
