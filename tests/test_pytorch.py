@@ -113,13 +113,11 @@ def test_operators_that_use_the_gpu_are_kept_with_their_inputs(lab, program):
         with torch._subclasses.FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()) as mode:
             mode.from_tensor(x, static_shapes=False).sin()""", IMPORTS + "; import torch._dynamo")
     trace = lab.record(command, "--operators")
-    backward = "autograd::engine::evaluate_function: AddmmBackward0"
     assert ranges(trace) == [
         ("aten::linear", 0),
         ("aten::addmm", 1),
-        (backward, 0),
-        ("AddmmBackward0", 1),
-        ("aten::mm", 2),
+        ("AddmmBackward0", 0),
+        ("aten::mm", 1),
         ("test::odd", 0),
     ]
     addmm, odd = (

@@ -4,10 +4,8 @@ use super::origins::Origins;
 use super::recent::Recent;
 use crate::activity::{
     AutogradNode, Callsites, Frame, Name, NameCache, Nanos, Place, Slice, Stack, ThreadId, Value,
-    category,
+    category, operator,
 };
-
-const BACKWARD_PREFIX: &str = "autograd::engine::evaluate_function: ";
 
 #[derive(Default)]
 pub struct PythonCalls {
@@ -53,8 +51,10 @@ impl PythonCalls {
         };
         // A file does not say which of its threads autograd knows by which number.
         let node = number("Sequence number").map(|sequence| AutogradNode { thread: 0, sequence });
-        let name: Option<Name> =
-            slice.name.strip_prefix(BACKWARD_PREFIX).map(|name| self.names.get(name.as_bytes()));
+        let name: Option<Name> = slice
+            .name
+            .strip_prefix(operator::EVALUATION)
+            .map(|name| self.names.get(name.as_bytes()));
         match (name, node, self.stack_at(thread, slice.time.start)) {
             (Some(name), node, stack) => origins.on_backward(thread, &name, node, stack),
             (None, Some(node), Some(stack)) if number("Fwd thread id").unwrap_or(0) == 0 => {

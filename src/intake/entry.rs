@@ -1,5 +1,7 @@
 //! What the program's threads write down, and how it becomes activity.
 
+use std::sync::Arc;
+
 use crate::activity::{
     Activity, Arg, Args, AutogradNode, Call, CorrelationId, Dependency, Fact, HostEvent, Interval,
     Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId,
@@ -10,6 +12,12 @@ use crate::activity::{
 pub struct CallType {
     pub name: Name,
     pub role: Role,
+}
+
+#[derive(Debug)]
+pub struct Operator {
+    pub name: Name,
+    pub args: Option<SharedArgs>,
 }
 
 /// A domain of ranges, which lives as long as the process.
@@ -54,7 +62,12 @@ pub enum Entry {
     ScopeBegin {
         time: Nanos,
         number: u64,
-        args: Option<SharedArgs>,
+    },
+    /// The same, in one entry however long its name is.
+    OperatorBegin {
+        time: Nanos,
+        number: u64,
+        operator: Arc<Operator>,
     },
     ScopeEnd {
         time: Nanos,
@@ -156,9 +169,13 @@ impl Translator {
             Entry::RangeGap(Gap { time, domain, ended, begun }) => {
                 HostEvent::RangeGap { thread, time, domain: domain.cloned(), ended, begun }
             }
-            Entry::ScopeBegin { time, number, ref args } => {
+            Entry::ScopeBegin { time, number } => {
                 let (id, name) = (RangeId::Scoped { number }, self.take_name());
-                let args = args.clone().map(Args::from).unwrap_or_default();
+                HostEvent::RangeBegin { thread, time, id, name, args: Args::default() }
+            }
+            Entry::OperatorBegin { time, number, ref operator } => {
+                let (id, name) = (RangeId::Scoped { number }, operator.name.clone());
+                let args = operator.args.clone().map(Args::from).unwrap_or_default();
                 HostEvent::RangeBegin { thread, time, id, name, args }
             }
             Entry::ScopeEnd { time, number } => {

@@ -14,7 +14,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
-pub use entry::{CallType, Domain, Entry, Gap};
+pub use entry::{CallType, Domain, Entry, Gap, Operator};
 use journal::{Journal, Reader, Writer};
 
 use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Notice};

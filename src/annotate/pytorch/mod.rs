@@ -66,7 +66,7 @@ fn on_mark(record: &Record, intake: &'static Intake) {
     let (time, number) = (clock::now(), record.id());
     let entry = match record.is_async() {
         true => Entry::RangeBegin { time, domain: None, number: Some(number), payload: None },
-        false => Entry::ScopeBegin { time, number, args: None },
+        false => Entry::ScopeBegin { time, number },
     };
     intake.write(record.name(), entry);
 }

@@ -4,12 +4,12 @@
 //! call is made inside it.
 
 use std::cell::RefCell;
-use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::record::{Record, Tensor};
-use crate::activity::{Arg, NameCache, Nanos, SharedArgs, operator};
-use crate::intake::{Entry, Intake};
+use crate::activity::{Arg, NameCache, Nanos, name_from_bytes, operator};
+use crate::intake::{Entry, Intake, Operator};
 use crate::os::clock;
 
 const MAX_DEPTH: usize = 256;
@@ -31,22 +31,25 @@ struct OpenOperators {
     stack: Vec<Open>,
     /// How many of them are in the journal.
     written: usize,
-    /// Their names and inputs. An input is words for its type, its dimensions and each size.
+    /// For each: its name, a zero, and for each input words for its type, dimensions and sizes.
     bytes: Vec<u8>,
-    args: NameCache<Option<SharedArgs>>,
+    described: NameCache<Arc<Operator>>,
 }
 
 struct Open {
     id: u64,
     start: Nanos,
-    name: Range<usize>,
-    inputs: Range<usize>,
+    bytes: std::ops::Range<usize>,
 }
 
 #[inline]
 pub fn on_start(record: &Record, intake: &'static Intake) {
+    let name = record.name();
+    if says_nothing(name) {
+        return;
+    }
     with_open(|open| {
-        open.push(record);
+        open.push(name, record);
         if KEEPS_ALL.load(Ordering::Relaxed) {
             open.write(intake);
         }
@@ -63,6 +66,18 @@ pub fn on_gpu_call(intake: &'static Intake) {
     with_open(|open| open.write(intake));
 }
 
+/// Half of all operators are these views. And each backward node has a record of its own, inside
+/// that of its evaluation.
+#[inline]
+fn says_nothing(name: &[u8]) -> bool {
+    match name.strip_prefix(b"aten::") {
+        Some(b"as_strided" | b"view" | b"_unsafe_view" | b"t" | b"transpose" | b"permute") => true,
+        Some(b"expand" | b"select" | b"slice" | b"squeeze" | b"unsqueeze" | b"detach") => true,
+        Some(_) => false,
+        None => name.starts_with(operator::EVALUATION.as_bytes()),
+    }
+}
+
 #[inline]
 fn with_open(body: impl FnOnce(&mut OpenOperators)) {
     // This fails only as the thread ends.
@@ -71,13 +86,13 @@ fn with_open(body: impl FnOnce(&mut OpenOperators)) {
 
 impl OpenOperators {
     #[inline]
-    fn push(&mut self, record: &Record) {
+    fn push(&mut self, name: &[u8], record: &Record) {
         if self.stack.len() == MAX_DEPTH || record.is_async() {
             return;
         }
         let start = self.bytes.len();
-        self.bytes.extend_from_slice(record.name());
-        let name = start..self.bytes.len();
+        self.bytes.extend_from_slice(name);
+        self.bytes.push(0);
         for Tensor { dtype, sizes } in record.tensors().take(MAX_TENSORS) {
             let sizes = sizes.filter(|sizes| sizes.len() <= MAX_DIMENSIONS);
             let head = [dtype.into(), sizes.map_or(NO_SHAPE, |sizes| sizes.len() as i64)];
@@ -85,8 +100,8 @@ impl OpenOperators {
                 self.bytes.extend_from_slice(&word.to_ne_bytes());
             }
         }
-        let inputs = name.end..self.bytes.len();
-        self.stack.push(Open { id: record.id(), start: clock::now(), name, inputs });
+        let bytes = start..self.bytes.len();
+        self.stack.push(Open { id: record.id(), start: clock::now(), bytes });
     }
 
     #[inline]
@@ -95,10 +110,9 @@ impl OpenOperators {
         if self.written == self.stack.len() || emits_nvtx() {
             return;
         }
-        for Open { id, start, name, inputs } in &self.stack[self.written..] {
-            let args = self.args.get_or_make(&self.bytes[inputs.clone()], describe);
-            let entry = Entry::ScopeBegin { time: *start, number: *id, args };
-            intake.write(&self.bytes[name.clone()], entry);
+        for Open { id, start, bytes } in &self.stack[self.written..] {
+            let operator = self.described.get_or_make(&self.bytes[bytes.clone()], describe);
+            intake.write(&[], Entry::OperatorBegin { time: *start, number: *id, operator });
         }
         self.written = self.stack.len();
     }
@@ -106,7 +120,7 @@ impl OpenOperators {
     #[inline]
     fn end(&mut self, id: u64) {
         let Some(index) = self.stack.iter().rposition(|open| open.id == id) else { return };
-        self.bytes.truncate(self.stack[index].name.start);
+        self.bytes.truncate(self.stack[index].bytes.start);
         // Any that are still open inside it would never be ended on this thread.
         for open in self.stack[index.min(self.written)..self.written].iter().rev() {
             super::end_scope(open.id);
@@ -117,7 +131,9 @@ impl OpenOperators {
 }
 
 #[cold]
-fn describe(inputs: &[u8]) -> Option<SharedArgs> {
+fn describe(bytes: &[u8]) -> Arc<Operator> {
+    let mut parts = bytes.splitn(2, |&byte| byte == 0);
+    let [name, inputs] = [(); 2].map(|()| parts.next().unwrap_or_default());
     let mut words = inputs.as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word));
     let (mut shapes, mut types) = (Vec::new(), Vec::new());
     while let (Some(dtype), Some(dimensions)) = (words.next(), words.next()) {
@@ -128,8 +144,9 @@ fn describe(inputs: &[u8]) -> Option<SharedArgs> {
         });
     }
     let list = |name, items: Vec<String>| Arg::new(name, format!("[{}]", items.join(", ")));
-    (!types.is_empty())
-        .then(|| [list(operator::SHAPES, shapes), list(operator::TYPES, types)].into())
+    let args = (!types.is_empty())
+        .then(|| [list(operator::SHAPES, shapes), list(operator::TYPES, types)].into());
+    Arc::new(Operator { name: name_from_bytes(name), args })
 }
 
 /// For a `c10::ScalarType`, whose numbers never change since saved models have them.
