@@ -11,8 +11,6 @@ mod sync {
 
     pub type UnsafeCell<T> = loom::cell::UnsafeCell<MaybeUninit<T>>;
 
-    pub fn prefetch<T>(_: *const T) {}
-
     pub fn prepare<T>(cells: &mut [MaybeUninit<UnsafeCell<T>>]) {
         cells.iter_mut().for_each(|cell| _ = cell.write(UnsafeCell::new(MaybeUninit::uninit())));
     }

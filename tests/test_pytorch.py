@@ -56,12 +56,12 @@ def test_backward_work_has_the_line_of_its_forward_operation(lab, program):
             backward(y.sum())  # backward
             launch()  # after""")
     lab.run(*lab.record_command(command))
-    recomputation = "checkpoint > again > CheckpointFunctionBackward > again"
+    recomputation = "checkpoint > again > PyNode > again"
     step = [
         *["first", "aside", "second", "custom > inside", "checkpoint > again"],
         recomputation,
         *[f"{recomputation} > MmBackward0"] * 2,
-        "custom > inside > CustomBackward > by hand",
+        "custom > inside > PyNode > by hand",
         *["second > MmBackward0"] * 2,
         "first > MmBackward0",
         "after",

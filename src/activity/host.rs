@@ -68,13 +68,13 @@ pub enum HostEvent {
         node: AutogradNode,
         stack: Stack,
     },
-    /// `thread` began to run a node of a backward pass, from its own `stack`.
+    /// What `thread` began at `time` is the work of a node of a backward pass.
     Backward {
         thread: ThreadId,
         time: Nanos,
         name: Name,
+        /// None for a node that no operation made.
         node: Option<AutogradNode>,
-        stack: Option<Stack>,
     },
 }
 

@@ -105,7 +105,7 @@ impl KernelCache {
     }
 }
 
-fn demangle(symbol: &str) -> Option<Name> {
+pub fn demangle(symbol: &str) -> Option<Name> {
     // Deep enough for PyTorch's nested lambdas, shallow enough for a vendor thread's stack.
     const DEPTH: u32 = 192;
     // Without the prefix, a kernel named `f` would come out as `float`.

@@ -24,7 +24,7 @@ pub use coverage::Coverage;
 pub use device::{Device, PciAddress};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
-pub use kernel::{Kernel, KernelCache, Launch};
+pub use kernel::{Kernel, KernelCache, Launch, demangle};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
 pub use numbers::Numbers;
 pub use process::Process;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::python::Interpreter;
 use super::pytorch::{self, PyTorch, operators};
-use super::{Detail, INTERPRETER, WANTS_OPERATORS, WANTS_STACKS};
+use super::{Detail, INTERPRETER, WANTS_OPERATORS, WANTS_PYTORCH, WANTS_STACKS};
 use crate::activity::{MILLISECOND, Nanos};
 use crate::intake::Intake;
 use crate::os::log::log;
@@ -58,6 +58,7 @@ impl Annotator {
         (self.next_search, self.pause) = (clock::now() + FIRST_PAUSE, FIRST_PAUSE);
         WANTS_STACKS.store(detail.stacks, Ordering::Relaxed);
         WANTS_OPERATORS.store(detail.operators, Ordering::Relaxed);
+        WANTS_PYTORCH.store(detail.pytorch, Ordering::Relaxed);
         operators::KEEPS_ALL.store(!sees_calls, Ordering::Relaxed);
         // Its list of observers may be destroyed by now.
         if let Some(found) = PyTorch::found().filter(|_| has_changed && !os::exit::has_begun()) {

@@ -9,14 +9,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use annotator::Annotator;
 
-use crate::activity::{Role, Stack};
+use crate::activity::{Nanos, Role, Stack};
 use crate::intake::Intake;
 use crate::os::per_process::PerProcess;
 use python::Interpreter;
+use pytorch::PyTorch;
 
 static INTERPRETER: PerProcess<Interpreter> = PerProcess::empty();
 static WANTS_STACKS: AtomicBool = AtomicBool::new(false);
 static WANTS_OPERATORS: AtomicBool = AtomicBool::new(false);
+static WANTS_PYTORCH: AtomicBool = AtomicBool::new(false);
 
 /// What a session wants to hear.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,20 +47,19 @@ impl Detail {
     }
 }
 
-/// For a backend that is about to record a call of the calling thread's. Returns the call's stack.
+/// For a backend that is about to record a call that the calling thread began at `start`.
+/// Returns the thread's own stack.
 #[inline]
-pub fn on_call(role: Role, intake: &'static Intake) -> Option<Stack> {
+pub fn on_call(role: Role, start: Nanos, intake: &'static Intake) -> Option<Stack> {
     if WANTS_OPERATORS.load(Ordering::Relaxed) {
         pytorch::operators::on_gpu_call(intake);
     }
-    let stack = current_stack()?;
-    if role.launches() {
-        pytorch::autograd::on_launch(&stack, intake);
+    let stack = python::stack(INTERPRETER.get().filter(|_| WANTS_STACKS.load(Ordering::Relaxed))?);
+    if let Some(pytorch) = PyTorch::found().filter(|_| WANTS_PYTORCH.load(Ordering::Relaxed)) {
+        pytorch.autograd.note_backward(start, intake);
+        if let Some(stack) = stack.as_ref().filter(|_| role.launches()) {
+            pytorch.autograd.note_forward(start, stack, intake);
+        }
     }
-    Some(stack)
-}
-
-#[inline]
-fn current_stack() -> Option<Stack> {
-    python::stack(INTERPRETER.get().filter(|_| WANTS_STACKS.load(Ordering::Relaxed))?)
+    stack
 }

@@ -130,7 +130,8 @@ impl Caches {
                     thread,
                     Interval::new(start, time),
                 );
-                let stack = intake::recording().and_then(|it| annotate::on_call(call.role, it));
+                let stack =
+                    intake::recording().and_then(|it| annotate::on_call(call.role, start, it));
                 HostEvent::Call(Call { correlation: correlation(id), stack, ..call })
             }
             ProgramEvent::Work {

@@ -5,7 +5,7 @@
 use wildmatch::WildMatch;
 
 use super::{Collection, HostCalls};
-use crate::activity::{Role, Stack, function_stem, is_blocking};
+use crate::activity::{Nanos, Role, Stack, function_stem, is_blocking};
 use crate::annotate;
 use crate::intake::{CallType, Intake};
 use crate::os::per_process::PerProcess;
@@ -96,10 +96,10 @@ impl Function {
         }
     }
 
-    /// For a call of it that the calling thread is about to record. Returns the call's stack.
+    /// As [`annotate::on_call`], for a call of this function.
     #[inline]
-    pub fn annotate(&self, intake: &'static Intake) -> Option<Stack> {
-        if self.is_noise { None } else { annotate::on_call(self.call.role, intake) }
+    pub fn annotate(&self, start: Nanos, intake: &'static Intake) -> Option<Stack> {
+        if self.is_noise { None } else { annotate::on_call(self.call.role, start, intake) }
     }
 
     /// The user's last matching rule decides, else the mode.

@@ -56,9 +56,9 @@ impl PythonCalls {
             .strip_prefix(operator::EVALUATION)
             .map(|name| self.names.get(name.as_bytes()));
         match (name, node, self.stack_at(thread, slice.time.start)) {
-            (Some(name), node, stack) => origins.on_backward(thread, &name, node, stack),
+            (Some(name), node, _) => origins.on_backward(thread, slice.time.end, &name, node),
             (None, Some(node), Some(stack)) if number("Fwd thread id").unwrap_or(0) == 0 => {
-                origins.on_forward(thread, node, stack);
+                origins.on_forward(thread, slice.time.start, node, stack);
             }
             _ => {}
         }

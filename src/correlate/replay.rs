@@ -115,16 +115,16 @@ impl Replay {
                 return self.ranges.bridge_gap(thread, time, domain, [ended, begun], out);
             }
             HostEvent::NumberedRangeGap { time } => return self.ranges.end_all_numbered(time, out),
-            HostEvent::GraphNode { thread, node, original, ref stack, .. } => {
-                let stack = self.origins.of_call(thread, stack.as_ref());
+            HostEvent::GraphNode { thread, time, node, original, ref stack } => {
+                let stack = self.origins.of_call(thread, time, stack.as_ref());
                 self.graph_parts.on_node(node, original, stack);
                 return self.ranges.on_graph_node(thread, node, original);
             }
-            HostEvent::Forward { thread, node, ref stack, .. } => {
-                return self.origins.on_forward(thread, node, stack);
+            HostEvent::Forward { thread, time, node, ref stack } => {
+                return self.origins.on_forward(thread, time, node, stack);
             }
-            HostEvent::Backward { thread, ref name, node, ref stack, .. } => {
-                return self.origins.on_backward(thread, name, node, stack.as_ref());
+            HostEvent::Backward { thread, time, ref name, node } => {
+                return self.origins.on_backward(thread, time, name, node);
             }
         };
         out.draw(item);
@@ -146,7 +146,8 @@ impl Replay {
         out: &mut impl Timeline,
     ) {
         let in_file = self.python_calls.stack_at(call.thread, call.time.start);
-        call.stack = self.origins.of_call(call.thread, call.stack.as_ref().or(in_file));
+        call.stack =
+            self.origins.of_call(call.thread, call.time.start, call.stack.as_ref().or(in_file));
         let mut links = CallLinks::default();
         if works.is_empty() && self.is_nested(call) {
             out.draw(Item::Call(call, links));

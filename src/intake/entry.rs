@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::activity::{
     Activity, Arg, Args, AutogradNode, Call, CorrelationId, Dependency, Fact, HostEvent, Interval,
-    Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId,
+    Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId, demangle,
+    name_from_bytes,
 };
 
 /// One function of a vendor's API.
@@ -96,7 +97,8 @@ pub enum Entry {
     Backward {
         time: Nanos,
         node: Option<AutogradNode>,
-        stack: Option<Stack>,
+        /// The mangled name of the node's C++ class.
+        class: &'static [u8],
     },
 }
 
@@ -129,6 +131,7 @@ impl Entry {
 pub struct Translator {
     text: Vec<u8>,
     names: NameCache,
+    classes: NameCache,
 }
 
 impl Translator {
@@ -197,9 +200,9 @@ impl Translator {
             Entry::Forward { time, node, ref stack } => {
                 HostEvent::Forward { thread, time, node, stack: stack.clone() }
             }
-            Entry::Backward { time, node, ref stack } => {
-                let (name, stack) = (self.take_name(), stack.clone());
-                HostEvent::Backward { thread, time, name, node, stack }
+            Entry::Backward { time, node, class } => {
+                let name = self.classes.get_or_make(class, node_name);
+                HostEvent::Backward { thread, time, name, node }
             }
         };
         Some(Activity::Host(event))
@@ -210,6 +213,14 @@ impl Translator {
         self.text.clear();
         name
     }
+}
+
+/// As PyTorch names it: `MmBackward0`, from `N5torch8autograd9generated11MmBackward0E`.
+fn node_name(class: &[u8]) -> Name {
+    // The compiler marks a class that is private to its file.
+    let class = name_from_bytes(class.strip_prefix(b"*").unwrap_or(class));
+    let name = demangle(&format!("_Z{class}")).unwrap_or(class);
+    name.trim_start_matches("torch::autograd::").trim_start_matches("generated::").into()
 }
 
 fn range_id(domain: Domain, number: Option<u64>) -> RangeId {

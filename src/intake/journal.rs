@@ -109,9 +109,6 @@ impl<T> Writer<'_, T> {
             self.len += 1;
         }
         self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
-        // The reader had this memory last. Fetching it takes longer than all the rest of a write.
-        let ahead = self.block * self.journal.block_len + self.len + 1;
-        super::sync::prefetch(self.journal.entries.as_ptr().wrapping_add(ahead));
     }
 }
 

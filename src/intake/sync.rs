@@ -18,19 +18,3 @@ impl<T> UnsafeCell<T> {
 
 /// Makes the cells valid. These are valid as they are; the model checker's are not.
 pub fn prepare<T>(_cells: &mut [MaybeUninit<UnsafeCell<T>>]) {}
-
-/// Asks for the two cache lines at `address`, to write to them. Any address will do.
-#[inline]
-#[allow(unsafe_code, unused_variables)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch changes no memory, and cannot fault.
-    unsafe {
-        std::arch::asm!(
-            "prefetchw [{0}]",
-            "prefetchw [{0} + 64]",
-            in(reg) address,
-            options(readonly, nostack, preserves_flags),
-        );
-    }
-}

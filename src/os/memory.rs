@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
 
 /// The address of such an object. `Option<Foreign>` is a pointer that may be null.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,14 @@ impl Foreign {
     pub unsafe fn read<T: Copy>(self, offset: usize) -> T {
         // SAFETY: the caller's promise.
         unsafe { self.0.add(offset).cast().read() }
+    }
+
+    /// # Safety
+    /// The object lives for `'a`, and has such an atomic this many bytes from its start.
+    #[inline]
+    pub unsafe fn atomic_u32<'a>(self, offset: usize) -> &'a AtomicU32 {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.add(offset).cast().as_ref() }
     }
 
     /// # Safety

@@ -18,13 +18,19 @@ pub const SCOPE: usize = 96;
 #[derive(Clone, Copy)]
 pub struct Layout {
     /// In a `RecordFunction`.
-    pub sequence: usize,
     pub inputs: usize,
-    pub forward_thread: usize,
     /// In a `TensorImpl`.
     pub sizes: usize,
     pub dtype: usize,
     pub sizes_policy: usize,
+    pub node: NodeLayout,
+}
+
+/// In one of autograd's `Node`s.
+#[derive(Clone, Copy)]
+pub struct NodeLayout {
+    pub sequence: usize,
+    pub thread: usize,
 }
 
 /// None until PyTorch is imported. The error names a build that we do not know.
@@ -49,21 +55,15 @@ fn layout_of(module: PathBuf, library: &Library) -> Result<Layout, String> {
         return Err(format!("a debug build of PyTorch {version}"));
     }
     // The older ABI's `std::string` is 24 bytes shorter, and shows in the names of symbols.
-    let sequence = match ["_ZN2at11show_configB5cxx11Ev", "_ZN2at11show_configEv"] {
+    let inputs = match ["_ZN2at11show_configB5cxx11Ev", "_ZN2at11show_configEv"] {
         _ if !cfg!(target_arch = "x86_64") => return Err("PyTorch on this processor".to_owned()),
-        [newer, _] if library.has(newer) => 200,
-        [_, older] if library.has(older) => 176,
+        [newer, _] if library.has(newer) => 208,
+        [_, older] if library.has(older) => 184,
         _ => return Err(format!("PyTorch {version} with this C++ library")),
     };
-    let sizes = if minor < 13 { 64 } else { 56 };
-    Ok(Layout {
-        sequence,
-        inputs: sequence + 8,
-        forward_thread: sequence + 104,
-        sizes,
-        dtype: sizes + 104,
-        sizes_policy: sizes + 110,
-    })
+    let (sizes, sequence) = if minor < 13 { (64, 24) } else { (56, 16) };
+    let node = NodeLayout { sequence, thread: sequence + 24 };
+    Ok(Layout { inputs, sizes, dtype: sizes + 104, sizes_policy: sizes + 110, node })
 }
 
 /// The 11 of "2.11.0+cu130". None for a build from between releases, such as "2.12.0a0+git1f2".

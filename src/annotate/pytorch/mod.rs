@@ -1,6 +1,6 @@
 //! What PyTorch says of itself, through an observer of its `RecordFunction`s.
 
-pub mod autograd;
+mod autograd;
 mod build;
 pub mod operators;
 mod record;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use record::PyTorch;
 
-use super::{Detail, WANTS_OPERATORS, WANTS_STACKS};
+use super::Detail;
 use crate::intake::{self, Entry, Intake};
 use crate::os::clock;
 use record::{Observer, Record, scope};
@@ -25,11 +25,8 @@ pub fn observe(pytorch: &PyTorch, detail: Detail) {
     }
     let scopes = match detail {
         Detail { pytorch: false, .. } => return,
-        Detail { operators: true, .. } => {
-            &[scope::RECORD_FUNCTION, scope::BACKWARD_NODE, scope::OPERATOR][..]
-        }
-        Detail { stacks: true, .. } => &[scope::RECORD_FUNCTION, scope::BACKWARD_NODE],
-        Detail { .. } => &[scope::RECORD_FUNCTION],
+        Detail { operators: false, .. } => &[scope::RECORD_FUNCTION][..],
+        Detail { operators: true, .. } => &[scope::RECORD_FUNCTION, scope::OPERATOR],
     };
     let handle = pytorch.add::<Ours>(scopes, detail.operators);
     HANDLE.store(handle.map_or(0, u64::from), Ordering::Relaxed);
@@ -41,14 +38,8 @@ impl Observer for Ours {
     #[inline]
     fn on_start(record: &Record, intake: &'static Intake) {
         match record.scope() {
-            scope::RECORD_FUNCTION => return on_mark(record, intake),
-            scope::BACKWARD_NODE if WANTS_STACKS.load(Ordering::Relaxed) => {
-                autograd::on_backward_node(record, intake);
-            }
-            _ => {}
-        }
-        if WANTS_OPERATORS.load(Ordering::Relaxed) {
-            operators::on_start(record, intake);
+            scope::RECORD_FUNCTION => on_mark(record, intake),
+            _ => operators::on_start(record, intake),
         }
     }
 

@@ -45,7 +45,7 @@ struct Open {
 #[inline]
 pub fn on_start(record: &Record, intake: &'static Intake) {
     let name = record.name();
-    if says_nothing(name) {
+    if is_view(name) {
         return;
     }
     with_open(|open| {
@@ -66,15 +66,13 @@ pub fn on_gpu_call(intake: &'static Intake) {
     with_open(|open| open.write(intake));
 }
 
-/// Half of all operators are these views. And each backward node has a record of its own, inside
-/// that of its evaluation.
+/// Half of all operators are these, which never use the GPU.
 #[inline]
-fn says_nothing(name: &[u8]) -> bool {
+fn is_view(name: &[u8]) -> bool {
     match name.strip_prefix(b"aten::") {
         Some(b"as_strided" | b"view" | b"_unsafe_view" | b"t" | b"transpose" | b"permute") => true,
         Some(b"expand" | b"select" | b"slice" | b"squeeze" | b"unsqueeze" | b"detach") => true,
-        Some(_) => false,
-        None => name.starts_with(operator::EVALUATION.as_bytes()),
+        _ => false,
     }
 }
 
@@ -146,6 +144,7 @@ fn describe(bytes: &[u8]) -> Arc<Operator> {
     let list = |name, items: Vec<String>| Arg::new(name, format!("[{}]", items.join(", ")));
     let args = (!types.is_empty())
         .then(|| [list(operator::SHAPES, shapes), list(operator::TYPES, types)].into());
+    let name = name.strip_prefix(operator::EVALUATION.as_bytes()).unwrap_or(name);
     Arc::new(Operator { name: name_from_bytes(name), args })
 }
 

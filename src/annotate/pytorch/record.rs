@@ -5,8 +5,8 @@ use std::ffi::{c_char, c_void};
 use std::num::NonZeroU64;
 use std::{ptr, slice};
 
+use super::autograd::Autograd;
 use super::build::{self, Layout};
-use crate::activity::AutogradNode;
 use crate::os::library::{c_bytes, function_table};
 use crate::os::memory::Foreign;
 use crate::os::per_process::PerProcess;
@@ -17,7 +17,6 @@ static PYTORCH: PerProcess<PyTorch> = PerProcess::empty();
 /// `at::RecordScope`.
 pub mod scope {
     pub const OPERATOR: u8 = 0;
-    pub const BACKWARD_NODE: u8 = 1;
     pub const RECORD_FUNCTION: u8 = 7;
 }
 
@@ -56,13 +55,12 @@ function_table! {
         remove = "_ZN2at14removeCallbackEm"(u64);
         name = "_ZNK2at14RecordFunction4nameEv"(Foreign) -> *const c_char;
         is_async = "_ZNK2at14RecordFunction7isAsyncEv"(Foreign) -> bool;
-        thread = "_ZN2at14RecordFunction15currentThreadIdEv"() -> u64;
-        next_sequence = "_ZN2at15sequence_number4peekEv"() -> u64;
         profiler = "_ZN5torch8profiler4impl12profilerTypeEv"() -> i32;
     }
 }
 
 pub struct PyTorch {
+    pub autograd: Autograd,
     functions: Functions,
     layout: Layout,
     /// The one `TensorImpl` that stands for a missing tensor.
@@ -75,7 +73,8 @@ impl PyTorch {
         Some(build::find()?.and_then(|(library, layout)| {
             let functions = Functions::from_library(&library)?;
             let undefined = library.address("_ZN3c1019UndefinedTensorImpl10_singletonE");
-            Ok(PYTORCH.get_or_init(|| Self { functions, layout, undefined }))
+            let autograd = Autograd::new(&library, layout.node)?;
+            Ok(PYTORCH.get_or_init(|| Self { autograd, functions, layout, undefined }))
         }))
     }
 
@@ -102,16 +101,6 @@ impl PyTorch {
     pub fn remove(&self, handle: NonZeroU64) {
         // SAFETY: any number will do.
         unsafe { (self.functions.remove)(handle.get()) }
-    }
-
-    /// The node that the calling thread last added to autograd's graph.
-    #[inline]
-    pub fn latest_node(&self) -> Option<AutogradNode> {
-        // SAFETY: both only read thread-locals.
-        unsafe {
-            let sequence = (self.functions.next_sequence)().checked_sub(1)?;
-            Some(AutogradNode { thread: (self.functions.thread)(), sequence })
-        }
     }
 
     /// Whether the calling thread is under `emit_nvtx`, which gives us every record as a range.
@@ -178,15 +167,6 @@ impl Record {
     pub fn is_async(&self) -> bool {
         // SAFETY: the record is alive.
         unsafe { (self.pytorch.functions.is_async)(self.object) }
-    }
-
-    /// For a backward node's record. None for one that no operation made, such as `AccumulateGrad`.
-    pub fn node(&self) -> Option<AutogradNode> {
-        let Layout { sequence, forward_thread, .. } = self.pytorch.layout;
-        // SAFETY: the record is alive, and the layout is checked.
-        let (sequence, thread) =
-            unsafe { (self.object.read::<i64>(sequence), self.object.read(forward_thread)) };
-        Some(AutogradNode { thread, sequence: sequence.try_into().ok()? })
     }
 
     /// The inputs that are tensors. They are read from memory, since asking a tensor for its

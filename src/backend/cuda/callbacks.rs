@@ -153,7 +153,7 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
     }
     if let (Some(start), Some(intake)) = (close(call), intake::recording()) {
         let time = Interval::new(start, clock::now());
-        let stack = function.annotate(intake);
+        let stack = function.annotate(start, intake);
         // SAFETY: the caller's promise, and this is the exit.
         intake.write(&[], unsafe { entry_for(cupti, function, data, time, status, stack) });
     }
@@ -230,8 +230,10 @@ unsafe fn on_graph_node(cupti: &Cupti, intake: &'static Intake, id: u32, data: &
         let Some(node) = cupti.graph_node_id(graph.node) else { return };
         let original =
             (id == GRAPH_NODE_CLONED).then(|| cupti.graph_node_id(graph.original_node)).flatten();
-        let stack = original.is_none().then(|| annotate::on_call(Role::Other, intake)).flatten();
-        intake.write(&[], Entry::GraphNode { time: clock::now(), node, original, stack });
+        let time = clock::now();
+        let stack =
+            original.is_none().then(|| annotate::on_call(Role::Other, time, intake)).flatten();
+        intake.write(&[], Entry::GraphNode { time, node, original, stack });
     }
 }
 

@@ -120,7 +120,7 @@ unsafe fn on_hip_call<const ADDED: usize>(
             status: 0,
             is_captured: None,
             dependency: tag.map_or(Ok(None), |tag| dependency(function.call.role, tag, payload))?,
-            stack: function.annotate(intake),
+            stack: function.annotate(*start, intake),
         };
         intake.write(&[], entry);
     }
