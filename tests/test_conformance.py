@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 from harness import GPUFETTO, MS, amd, intel, nvidia
+from harness.upstream import stacks
 from harness.waits import counting, in_constructor, waited
 
 LINKED = "launch_id IS NOT NULL"
@@ -40,6 +41,12 @@ def test_a_start_in_a_constructor_is_recorded_and_hardly_delayed(lab, machine):
     body = in_constructor(lab, "gpu.start(); gpu.launch('inside', MS)") + "step('after')"
     trace = lab.record([*counting(lab), *lab.program(machine.source(body))], env=machine.env)
     assert names(trace) == ["inside", "after"] and waited(trace) <= 200
+
+
+def test_a_backend_that_is_called_on_the_launching_thread_gives_stacks(lab, machine):
+    lab.record(machine.source("gpu.start()\ndef train(): step('a')\ntrain()"), env=machine.env)
+    weighed = [frames[1].function for _, frames, weight in stacks(lab.output) if weight]
+    assert weighed == ["train"] * (machine.vendor != intel)
 
 
 def test_a_child_forked_between_loading_and_starting_is_traced_as_itself(lab, machine):

@@ -39,14 +39,14 @@ def test_threads_that_launch_through_the_shutdown_do_no_harm(lab, python):
     source = """
         init()
         made = prepare("cudaLaunchKernel_v7000", works=[work(duration=1)])
-        def deep(depth):
-            return deep(depth - 1) if depth else driver.sim_storm(c.byref(made), u64(10**9), u64(50 * US))
+        storm = functools.partial(driver.sim_storm, c.byref(made), u64(10**9), u64(50 * US))
+        deep = lambda depth: deep(depth - 1) if depth else storm()
         for _ in range(3):
             on_a_thread(lambda: deep(200))
         class Linger:
             def __del__(self, sleep=time.sleep): sleep(0.05)
         sys.modules["linger"] = Linger()
-        made_too, _ = c.pythonapi.Py_IncRef(c.py_object(made)), time.sleep(0.05)"""
+        flushes = state().flushes; wait_for(lambda: state().flushes > flushes + 1)"""
     lab.run(*lab.record_command(lab.program(source, python)), env={"MALLOC_PERTURB_": "165"})
     recorded = stacks(lab.output)
     assert len({event.frames for event in recorded}) == 1 and len(recorded[0].frames) > 200
@@ -54,7 +54,9 @@ def test_threads_that_launch_through_the_shutdown_do_no_harm(lab, python):
     assert report(lab, lab.output)["kernels"][0]["count"] > len(recorded)
 
 
-@pytest.mark.parametrize(("version", "said"), [("3.14t", "free-threaded Python 3.14"), ("3.15", "Python 3.15")])
+@pytest.mark.parametrize(
+    ("version", "said"), [("3.14t", "free-threaded Python 3.14"), ("3.15", "Python 3.15")]
+)
 def test_a_build_that_we_cannot_read_is_named_once_and_recorded_without(lab, alone, version, said):
     source = """
         import gpufetto; init()
@@ -165,14 +167,17 @@ def test_a_graphs_nodes_keep_the_stacks_of_their_capture(each):
     each.gpufetto("report", each.output, "--folded", "folded")
     lines = [line.rsplit(" ", 1) for line in (each.folder / "folded").read_text().splitlines()]
     assert sorted((stack.split(";")[0], int(time)) for stack, time in lines) == [
-        (f"<module> ({file}:{line})", time * MS) for line, time in [(11, 10), (6, 6), (7, 6), (8, 8)]
+        (f"<module> ({file}:{line})", time * MS)
+        for line, time in [(11, 10), (6, 6), (7, 6), (8, 8)]
     ]
 
 
 @pytest.mark.parametrize("setting", ["host_calls=default", "host_calls=records", "host_calls=none"])
 def test_the_profiler_api_is_a_capture_range(lab, setting):
     source = """
-        init(); start, stop = (functools.partial(call, f"cudaProfiler{it}_v4000") for it in ["Start", "Stop"])
+        init()
+        def start(): call("cudaProfilerStart_v4000")
+        def stop(): call("cudaProfilerStop_v4000")
         def step(name): launch(name); sync()
         stop(); step("before")
         start(); start(); step("inside"); stop()

@@ -8,13 +8,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 from . import _library
 
 __all__ = ["Error", "counter", "is_recording", "mark", "range", "record", "register", "trigger"]
+
+_Function = TypeVar("_Function", bound="Callable[..., Any]")
 
 
 class Error(Exception):
@@ -71,9 +75,14 @@ class range(contextlib.ContextDecorator):
         if not _is_being_compiled():
             _library.quick().gpufetto_range_pop()
 
-    def _recreate_cm(self) -> range:
-        """For each call of a decorated function. Dynamo enters only what it has seen being made."""
-        return range(self._name) if _is_being_compiled() else self
+    def __call__(self, function: _Function) -> _Function:
+        @functools.wraps(function)
+        def inside_range(*args: object, **keywords: object) -> object:
+            # Dynamo enters only a context manager that it has seen being made.
+            with range(self._name) if _is_being_compiled() else self:
+                return function(*args, **keywords)
+
+        return cast(_Function, inside_range)
 
 
 def mark(name: str) -> None:

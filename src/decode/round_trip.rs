@@ -6,9 +6,9 @@ use proptest::sample::{Index, select};
 
 use super::{DecodeError, Placement, decode};
 use crate::activity::{
-    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, Direction, EventId,
-    HostEvent, Interval, Nanos, Numbers, Place, Process, RangeId, Role, StreamId, ThreadId, Value,
-    Work, WorkKind,
+    Activity, Api, Arg, Args, Call, Callsite, CorrelationId, Dependency, DeviceId, Direction,
+    EventId, Frame, HostEvent, Interval, Nanos, Numbers, Place, Process, RangeId, Role, StreamId,
+    ThreadId, Value, Work, WorkKind,
 };
 use crate::correlate::{Anchor, Correlator, Item, RecordingId, Recordings, Timeline};
 use crate::encode::{Layout, RowsBy, Style};
@@ -69,7 +69,10 @@ fn program() -> impl Strategy<Value = Vec<Activity>> {
             let (stream, event) = (StreamId::new(Api::Cuda, queue as u64), EventId(1));
             let call = |name: &str, end, dependency| {
                 let call = Call::new(name.into(), Role::of(name), thread, Interval::new(time, end));
-                HostEvent::Call(Call { correlation, dependency, ..call })
+                let frame = |line| Frame { file: "a.py".into(), function: name.into(), line };
+                let stack = (0..queue as u32)
+                    .fold(None, |outer, line| Some(Callsite::new(outer, frame(line))));
+                HostEvent::Call(Call { correlation, dependency, stack, ..call })
             };
             let id = RangeId::Nested { domain: None };
             let happening = match deed {
@@ -145,10 +148,10 @@ impl Timeline for Story {
         let time = item.time();
         let words = match item {
             _ if item.is_note() => return None,
-            Item::Call(Call { name, thread, .. }, links) => {
+            Item::Call(Call { name, thread, stack, .. }, links) => {
                 let waits_on = links.waits_on.map(|it| it.stream.map(|stream| stream.number));
                 let arrows = (links.launched.is_some(), links.awaited.map(|it| it.time), waits_on);
-                format!("{name} {thread:?} {arrows:?}")
+                format!("{name} {thread:?} {arrows:?} {stack:?}")
             }
             Item::Work(Work { name, kind, stream, bytes, .. }, links) => {
                 let awaited = Vec::from_iter(links.awaited.iter().map(|it| it.time));
@@ -163,7 +166,9 @@ impl Timeline for Story {
             }
             Item::Mark { place, name, args, .. } => format!("{name} {place:?} {:?}", args.own),
             Item::Counter { name, value, .. } => format!("{name} {value}"),
-            Item::Slice(_) | Item::Memory { .. } => "unexpected".to_owned(),
+            Item::Slice(_) | Item::GraphPart { .. } | Item::Memory { .. } => {
+                "unexpected".to_owned()
+            }
         };
         self.0.push(format!("{time:?} {words}"));
         Some(Anchor { id: self.0.len() as u64, track: 0, time })

@@ -102,10 +102,9 @@ impl<T> Writer<'_, T> {
     /// Appends as many entries as fit. The reader sees all of them or none.
     pub fn append(&mut self, entries: impl IntoIterator<Item = T>) {
         for entry in entries.into_iter().take(self.journal.block_len - self.len) {
+            let cell = self.journal.entry(self.block, self.len);
             // SAFETY: the block is ours, and this entry is beyond its published length.
-            self.journal
-                .entry(self.block, self.len)
-                .with_mut(|slot| _ = unsafe { (*slot).write(entry) });
+            cell.with_mut(|slot| _ = unsafe { (*slot).write(entry) });
             self.len += 1;
         }
         self.journal.blocks[self.block].len.store(self.len, Ordering::Release);

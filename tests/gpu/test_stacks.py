@@ -44,7 +44,11 @@ def test_nearly_every_kernel_has_a_stack_and_torch_profilers_functions(gpu, mode
     gpu.run(GPU_PYTHON, MODELS, model, "profile.json")
     theirs = profilers_functions(gpu.folder / "profile.json")
     ours = [
-        [frame.function.split(".")[-1] for frame in frames if frame.function != "Module._wrapped_call_impl"]
+        [
+            frame.function.split(".")[-1]
+            for frame in frames
+            if frame.function != "Module._wrapped_call_impl"
+        ]
         for name, frames, _ in stacks(gpu.output)
         if "LaunchKernel" in name and all(frame.file for frame in frames)
     ]
@@ -57,7 +61,9 @@ def test_backward_products_have_the_lines_of_the_forward_ones(gpu):
     callers = collections.defaultdict(set)
     for _, frames, _ in stacks(gpu.output):
         callers[frames[-1].function].add(frames[:-1])
-    linear = {frames for _, frames, _ in stacks(gpu.output) if frames[-1].function == "Linear.forward"}
+    linear = {
+        frames for _, frames, _ in stacks(gpu.output) if frames[-1].function == "Linear.forward"
+    }
     assert len(linear) == 6 and linear <= callers["MmBackward0"]
 
 
@@ -65,7 +71,9 @@ def test_a_planted_item_is_the_first_finding_with_its_line(gpu):
     gpu.record([GPU_PYTHON, MODELS, "train", "item"])
     first = report(gpu, gpu.output)["findings"][0]
     print(first)
-    (line,) = [n for n, text in enumerate(MODELS.read_text().splitlines(), 1) if "# planted" in text]
+    (line,) = [
+        n for n, text in enumerate(MODELS.read_text().splitlines(), 1) if "# planted" in text
+    ]
     assert first["kind"] == "synchronization" and f"models.py:{line} " in first["evidence"]
     assert (first["source"]["file"], first["source"]["line"]) == (str(MODELS), line)
 
@@ -84,7 +92,11 @@ def test_operators_have_shapes_and_a_product_its_rate(gpu, python):
     assert trace.count("range_name IS NULL") == 0
     (shape,) = named(report(gpu, gpu.output)["operators"], "aten::mm")["shapes"]
     print(shape)
-    assert (shape["input_shapes"], shape["input_types"], shape["calls"]) == ([[8192] * 2] * 2, ["bfloat16"] * 2, 15)
+    assert (shape["input_shapes"], shape["input_types"], shape["calls"]) == (
+        [[8192] * 2] * 2,
+        ["bfloat16"] * 2,
+        15,
+    )
     time = trace.value("SELECT sum(dur) AS ns FROM gpufetto_work WHERE range_name = 'aten::mm'")
     assert shape["flops_per_s"] == pytest.approx(15 * 2 * 8192**3 / time * 1e9)
 
@@ -104,7 +116,9 @@ def test_a_replay_has_the_lines_of_its_capture_backward_ones_too(gpu, python):
             graph.replay()
         torch.cuda.synchronize()""")
     trace = gpu.record(command, *WINDOW)
-    assert trace.args(trace.work("name GLOB '*sin_kernel*'")[0])["captured_at"] == f"{command[-1]}:6"
+    assert (
+        trace.args(trace.work("name GLOB '*sin_kernel*'")[0])["captured_at"] == f"{command[-1]}:6"
+    )
     lines = report(gpu, gpu.output)["stacks"]
     # Forward: sin and tanh. Backward: one kernel for tanh, and a cosine and a product for sin.
     assert {it["line"]: it["launches"] for it in lines if it["backward_ns"]} == {6: 9, 7: 6}

@@ -51,12 +51,15 @@ class Job:
         self.call("cudaDeviceSynchronize", done + CALL - self.now)
 
     @contextlib.contextmanager
-    def range(self, name, category="user_annotation"):
+    def range(self, name, category="user_annotation", **args):
         start = self.now
         self.host(1)
         yield
         self.host(1)
-        self.event(category, name, start, self.now - start, self.pid, self.pid)
+        self.event(category, name, start, self.now - start, self.pid, self.pid, **args)
+
+    def python(self, name):
+        return self.range(name, "python_function")
 
     def steps(self, body, count=12, name="ProfilerStep#{}"):
         """Calls `body` with this job and each step's number."""

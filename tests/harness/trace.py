@@ -108,9 +108,9 @@ class Trace:
         return self.column(f"SELECT slice.name FROM {on_thread} WHERE {is_call} ORDER BY ts, depth")
 
     def knows_stacks(self):
-        return isinstance(self.engine, NativeEngine) and bool(
-            self.rows("SELECT 1 FROM pragma_table_info('__intrinsic_track_event_callstacks') WHERE name = 'weight'")
-        )
+        """With their weights, as trace processor v58 and later do."""
+        columns = "SELECT name FROM pragma_table_info('__intrinsic_track_event_callstacks')"
+        return "weight" in self.column(columns)
 
     def stacks(self):
         """As `upstream.stacks`, but in order of time, from the tables that the UI reads."""
@@ -118,7 +118,8 @@ class Trace:
             site.id: site
             for site in self.rows("""
                 SELECT site.id, parent_id, frame.name, source_file, line_number
-                FROM stack_profile_callsite site JOIN stack_profile_frame frame ON frame.id = frame_id
+                FROM stack_profile_callsite site
+                JOIN stack_profile_frame frame ON frame.id = frame_id
                 LEFT JOIN stack_profile_symbol USING (symbol_set_id)""")
         }
 

@@ -30,7 +30,9 @@ def stacks(path):
         for name in TABLES if tables and packet.HasField("interned_data") else []:
             tables[name] |= {entry.iid: entry for entry in getattr(packet.interned_data, name)}
         if event.callstack_iid:
-            frames = [frame(tables, iid) for iid in tables["callstacks"][event.callstack_iid].frame_ids]
+            frames = [
+                frame(tables, iid) for iid in tables["callstacks"][event.callstack_iid].frame_ids
+            ]
             name = tables["event_names"][event.name_iid].name
             found.append(Stacked(name, tuple(frames), event.callstack_weight))
     return found

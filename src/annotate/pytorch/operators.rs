@@ -69,11 +69,9 @@ pub fn on_gpu_call(intake: &'static Intake) {
 /// Half of all operators are these, which never use the GPU.
 #[inline]
 fn is_view(name: &[u8]) -> bool {
-    match name.strip_prefix(b"aten::") {
-        Some(b"as_strided" | b"view" | b"_unsafe_view" | b"t" | b"transpose" | b"permute") => true,
-        Some(b"expand" | b"select" | b"slice" | b"squeeze" | b"unsqueeze" | b"detach") => true,
-        _ => false,
-    }
+    let name = name.strip_prefix(b"aten::").unwrap_or_default();
+    matches!(name, b"as_strided" | b"view" | b"_unsafe_view" | b"t" | b"transpose" | b"permute")
+        || matches!(name, b"expand" | b"select" | b"slice" | b"squeeze" | b"unsqueeze" | b"detach")
 }
 
 #[inline]

@@ -3,7 +3,7 @@
     culprits.py {healthy,loader,item,pageable}
 
 It prints the mean time of a steady step in nanoseconds. What a fault costs is the difference
-from `healthy`. It opens no range, so its steps have to be found from its kernels.
+from `healthy`. It opens no range of its own.
 """
 
 import sys

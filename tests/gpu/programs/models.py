@@ -44,7 +44,9 @@ def generate():
 
 
 def profiled(path):
-    return torch.profiler.profile(with_stack=True, on_trace_ready=lambda it: it.export_chrome_trace(path))
+    return torch.profiler.profile(
+        with_stack=True, on_trace_ready=lambda it: it.export_chrome_trace(path)
+    )
 
 
 step = globals()[sys.argv[1]]()
