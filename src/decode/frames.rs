@@ -87,6 +87,10 @@ impl<'a> Reader<'a> {
                     self.send_plain();
                     self.send(Batch { offset: self.offset, is_inflated: true, packets });
                 }
+                // The zeros that a crash leaves may have begun inside this packet.
+                None if frame.ends_with(&[0]) && self.input.fill_buf()?.starts_with(&[0]) => {
+                    self.send_plain();
+                }
                 None => self.plain.extend_from_slice(&frame),
             }
             self.offset += frame.len() as u64;

@@ -230,10 +230,12 @@ proptest! {
     }
 
     #[test]
-    fn a_cut_file_gives_the_start_of_its_story(records in program(), style in style(), cut: Index) {
-        let file = encoded(&records, style);
+    fn a_cut_file_gives_the_start_of_its_story(records in program(), style in style(), cut: Index, has_zeros: bool) {
+        let mut file = encoded(&records, style);
         let (whole, _) = decoded(&file)?;
-        let (start, seems_whole) = decoded(&file[..cut.index(file.len())])?;
+        file.truncate(cut.index(file.len()));
+        file.extend([0].repeat(usize::from(has_zeros) << 12));
+        let (start, seems_whole) = decoded(&file)?;
         prop_assert!(whole.starts_with(&start) && (start.is_empty() || !seems_whole));
     }
 
