@@ -79,8 +79,14 @@ WITH named AS (
 )
 SELECT
   id, ts, dur, name, kind, gpu, stream, upid, direction, bytes,
-  -- Without what PyTorch's emit_nvtx appends to an operator.
-  substr(full_name, 1, min(instr(full_name || ', op_id = ', ', op_id = '), instr(full_name || ', seq = ', ', seq = ')) - 1) AS range_name,
+  -- Without what XLA wraps a scope in, and what PyTorch's emit_nvtx appends to an operator.
+  CASE
+    WHEN full_name GLOB 'Thunk:#name=*#'
+      THEN substr(full_name, 13, min(instr(full_name || ',hlo_op=', ',hlo_op='), length(full_name)) - 13)
+    WHEN full_name GLOB 'Thunk:#hlo_op=*#' OR full_name GLOB 'XlaModule:#hlo_module=*#'
+      THEN substr(substr(full_name, 1, min(instr(full_name || ',', ','), length(full_name)) - 1), instr(full_name, '=') + 1)
+    ELSE substr(full_name, 1, min(instr(full_name || ', op_id = ', ', op_id = '), instr(full_name || ', seq = ', ', seq = ')) - 1)
+  END AS range_name,
   launch_id, launch_ts, launch_dur, launch_utid
 FROM named
 ORDER BY id;

@@ -167,8 +167,12 @@ def test_the_module_asks_for_operators_also_under_record_and_before_the_import(l
 def test_a_dormant_job_is_not_observed_and_a_session_may_ask_for_operators(lab, program):
     lab.start_traced()
     command = program("""
-        keep(lambda: x.sin().sum(), lambda: time.sleep(0.001)); print("ready")
-        for line in sys.stdin: print(eval(line))""")
+        done = threading.Event()
+        def compute():
+            while not done.wait(0.001): x.sin().sum()
+        threading.Thread(target=compute).start(); print("ready")
+        for line in sys.stdin: print(eval(line))
+        done.set()""")
     job = Puppet(lab.spawn(GPUFETTO, "run", "--", *command))
     lab.wait_for_producers()
     for settings, is_observed, operator in [
