@@ -7,7 +7,6 @@ use super::pytorch::{self, PyTorch, operators};
 use super::{Detail, INTERPRETER, WANTS_OPERATORS, WANTS_PYTORCH, WANTS_STACKS};
 use crate::activity::{MILLISECOND, Nanos};
 use crate::intake::Intake;
-use crate::os::log::log;
 use crate::os::{self, clock};
 
 /// The program may load them at any time, but a search reads all its mappings. So each search
@@ -26,6 +25,7 @@ pub struct Annotator {
 }
 
 enum Search {
+    NotBegun,
     Unfinished,
     Found,
     /// With a line for the user, and whether the current sessions have had it.
@@ -38,8 +38,8 @@ impl Annotator {
             intake,
             after_first_observer,
             detail: Detail::NONE,
-            python: Search::Unfinished,
-            pytorch: Search::Unfinished,
+            python: Search::NotBegun,
+            pytorch: Search::NotBegun,
             next_search: 0,
             pause: FIRST_PAUSE,
         }
@@ -74,10 +74,12 @@ impl Annotator {
         }
     }
 
-    /// Takes the loader's lock.
+    /// May take the loader's lock.
     pub fn search(&mut self) {
         if self.detail.stacks {
-            let find = || Some(Interpreter::find()?.map(|it| _ = INTERPRETER.get_or_init(|| it)));
+            let is_first = matches!(self.python, Search::NotBegun);
+            let find =
+                || Some(Interpreter::find(is_first)?.map(|it| _ = INTERPRETER.get_or_init(|| it)));
             self.python.go_on(find, "there are no Python stacks", self.intake);
         }
         if self.detail.pytorch {
@@ -101,8 +103,8 @@ impl Search {
         intake: &Intake,
     ) {
         match self {
-            Self::Unfinished => match find() {
-                None => log!(TRACE, "{lack} so far"),
+            Self::NotBegun | Self::Unfinished => match find() {
+                None => *self = Self::Unfinished,
                 Some(Ok(())) => *self = Self::Found,
                 Some(Err(build)) => {
                     let line = format!("{lack}: this gpufetto cannot read {build}");

@@ -7,6 +7,7 @@ use crate::activity::{
     Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId, demangle,
     name_from_bytes,
 };
+use crate::os::memory::Class;
 
 /// One function of a vendor's API.
 #[derive(Debug)]
@@ -97,8 +98,7 @@ pub enum Entry {
     Backward {
         time: Nanos,
         node: Option<AutogradNode>,
-        /// The mangled name of the node's C++ class.
-        class: &'static [u8],
+        class: Class,
     },
 }
 
@@ -201,7 +201,7 @@ impl Translator {
                 HostEvent::Forward { thread, time, node, stack: stack.clone() }
             }
             Entry::Backward { time, node, class } => {
-                let name = self.classes.get_or_make(class, node_name);
+                let name = self.classes.get_or_make(class.mangled_name(), node_name);
                 HostEvent::Backward { thread, time, name, node }
             }
         };
@@ -217,8 +217,7 @@ impl Translator {
 
 /// As PyTorch names it: `MmBackward0`, from `N5torch8autograd9generated11MmBackward0E`.
 fn node_name(class: &[u8]) -> Name {
-    // The compiler marks a class that is private to its file.
-    let class = name_from_bytes(class.strip_prefix(b"*").unwrap_or(class));
+    let class = name_from_bytes(class);
     let name = demangle(&format!("_Z{class}")).unwrap_or(class);
     name.trim_start_matches("torch::autograd::").trim_start_matches("generated::").into()
 }

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::sections::time;
 use crate::activity::Owner;
-use crate::analysis::words::{percent, printable};
+use crate::analysis::words::{self, percent, printable};
 use crate::analysis::{Flame, Source};
 
 /// A narrower box would be about two pixels wide.
@@ -42,7 +42,7 @@ pub fn graph(flames: &[Flame]) -> Markup {
                         div class=(class(flame)) style=(place(flame)) title={
                             (full_name(&flame.source)) ": " (time(flame.gpu_ns))
                             ", " (percent(flame.gpu_ns as f64, whole))
-                        } { (flame.source.in_words()) }
+                        } { (words::name(&flame.source.function)) @if flame.source.line > 0 { ":" (flame.source.line) } }
                     }
                 }
                 p.legend {

@@ -45,11 +45,16 @@ pub struct RawFrame {
 
 impl Interpreter {
     /// None if the process has no CPython. The error names a build that we cannot read.
-    pub fn find() -> Option<Result<Self, String>> {
+    ///
+    /// Asking the executable takes the loader's lock, and what it has never changes. So only the
+    /// first search does.
+    pub fn find(is_first: bool) -> Option<Result<Self, String>> {
         let with_functions = |library| Some((Functions::from_library(&library).ok()?, library));
         let embedded = || process::mapped_library("libpython3").and_then(Library::already_loaded);
-        let (functions, library) =
-            with_functions(Library::program()).or_else(|| with_functions(embedded()?))?;
+        let (functions, library) = is_first
+            .then(Library::program)
+            .and_then(with_functions)
+            .or_else(|| with_functions(embedded()?))?;
         // SAFETY: the text is static.
         let version = String::from_utf8_lossy(unsafe { c_bytes((functions.version)()) });
         let version = version.split(' ').next().unwrap_or_default();

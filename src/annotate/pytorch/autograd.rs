@@ -6,14 +6,13 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::ffi::c_char;
 use std::sync::atomic::Ordering;
 
 use super::build::NodeLayout;
 use crate::activity::{AutogradNode, Nanos, Stack};
 use crate::intake::{Entry, Intake};
-use crate::os::library::{Library, c_bytes, function_table};
-use crate::os::memory::Foreign;
+use crate::os::library::{Library, function_table};
+use crate::os::memory::{Class, Foreign};
 
 /// Of a `shared_ptr`'s control block, and of an `intrusive_ptr`'s target.
 const REFERENCE_COUNT: usize = 8;
@@ -66,12 +65,10 @@ impl Autograd {
     #[inline]
     pub fn note_backward(&self, time: Nanos, intake: &'static Intake) {
         let Some(running) = self.running_node() else { return };
-        // SAFETY: the node lives while it runs, and the layout is checked. A C++ object starts with
-        // its table of methods, before which lies its class's description, with a static name.
-        let (sequence, thread, class) = unsafe {
-            let class = running.read::<*const Foreign>(0).sub(1).read().read::<*const c_char>(8);
-            (running.read(self.layout.sequence), running.read(self.layout.thread), c_bytes(class))
-        };
+        let NodeLayout { sequence, thread } = self.layout;
+        // SAFETY: the node lives while it runs, its layout is checked, and Python unloads nothing.
+        let (sequence, thread, class) =
+            unsafe { (running.read(sequence), running.read(thread), Class::of(running)) };
         let node = (sequence != u64::MAX).then_some(AutogradNode { thread, sequence });
         intake.write(&[], Entry::Backward { time, node, class });
     }

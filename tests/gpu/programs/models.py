@@ -23,9 +23,10 @@ def llama(width, layers):
 
 
 def train():
-    model = llama(1024, 4)
+    # Large enough to keep the GPU busy, unless something is planted.
+    model = llama(2048, 4)
     optimizer = torch.optim.AdamW(model.parameters())
-    tokens = torch.randint(4096, (16, 512), device="cuda")
+    tokens = torch.randint(4096, (16, 1024), device="cuda")
 
     def step():
         optimizer.zero_grad()
