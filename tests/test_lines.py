@@ -15,7 +15,10 @@ LLAMA = "transformers/models/llama.py(60): forward"
 def step(job, number, shift=0, item=False):
     """`shift` moves every line, as an edit above them does."""
     sequence = {"Sequence number": number, "Fwd thread id": 0}
-    inputs = {"Input Dims": [[100, 50], [50, 10], []], "Input type": ["c10::Half"] * 2 + ["Scalar"]}
+    inputs = {
+        "Input Dims": [[100, 50.0], [50, "10"], []],
+        "Input type": ["c10::Half"] * 2 + ["Scalar"],
+    }
     with job.python(f"/src/train.py({10 + shift}): step"):
         with (
             job.python(f"/src/model.py({20 + shift}): block"),

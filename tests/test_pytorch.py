@@ -48,16 +48,19 @@ def test_backward_work_has_the_line_of_its_forward_operation(lab, program):
                 return gradient @ w  # by hand
         def recomputed(y):
             return y @ w  # again
-        import torch.utils.checkpoint
+        import gc, weakref, torch.utils.checkpoint; nodes = []
         for backward in [backward_on_a_thread, torch.Tensor.backward]:
             y = x @ w  # first
             with torch.no_grad(): x @ w  # aside
             y = torch.nn.functional.linear(y.sin(), w)  # second
             y = Custom.apply(y)  # custom
+            nodes.append(weakref.ref(y.grad_fn))
             y = torch.utils.checkpoint.checkpoint(recomputed, y, use_reentrant=True)  # checkpoint
             backward(y.sum())  # backward
-            launch()  # after""")
-    lab.run(*lab.record_command(command))
+            launch()  # after
+        del y; gc.collect(); print([node() for node in nodes])""")
+    # We gave back each reference that we took to a running node.
+    assert lab.run(*lab.record_command(command)).stdout == "[None, None]\n"
     recomputation = "checkpoint > again > PyNode > again"
     step = [
         *["first", "aside", "second", "custom > inside", "checkpoint > again"],

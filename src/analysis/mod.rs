@@ -21,6 +21,7 @@ mod kinds;
 mod line_changes;
 mod lines;
 mod open_ranges;
+mod phrases;
 mod profile;
 mod range_tree;
 mod repetition;

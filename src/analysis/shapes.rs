@@ -46,11 +46,15 @@ impl Inputs {
         let inputs = shapes.into_iter().zip(types.chain(std::iter::repeat("")));
         inputs
             .filter(|(_, name)| is_tensor(name))
-            .map(|(shape, name)| {
-                (serde_json::from_value(shape).ok(), name.replace("c10::", "").to_lowercase())
-            })
+            .map(|(shape, name)| (sizes_in(&shape), name.replace("c10::", "").to_lowercase()))
             .unzip()
     }
+}
+
+/// A file that went through a data frame spells sizes as floats, or as text.
+fn sizes_in(shape: &serde_json::Value) -> Option<Vec<u64>> {
+    let size = |it: &serde_json::Value| it.as_f64().or_else(|| it.as_str()?.parse().ok());
+    shape.as_array()?.iter().map(|it| Some(size(it)? as u64)).collect()
 }
 
 /// By the operator's name, the `top` that take longest.

@@ -20,7 +20,7 @@ static WANTS_STACKS: AtomicBool = AtomicBool::new(false);
 static WANTS_OPERATORS: AtomicBool = AtomicBool::new(false);
 static WANTS_PYTORCH: AtomicBool = AtomicBool::new(false);
 
-/// What a session wants to hear.
+/// What a session asks the program for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Detail {
     pub stacks: bool,

@@ -1,5 +1,6 @@
 //! `report` and `diff`: from files to an analysis, and from that to text or a page.
 
+mod changes;
 mod flames;
 mod html;
 mod sections;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::analysis::words::{self, moment, percent};
-use crate::analysis::{Diff, LaneIdle, LineTotal, RangeTotal, Report, Status, StepTimes, Topic};
+use crate::analysis::{LaneIdle, LineTotal, RangeTotal, Report, StepTimes};
 
 /// Every cell is printable. The last column holds names.
 pub struct Section {
@@ -15,7 +15,7 @@ pub struct Section {
 }
 
 impl Section {
-    fn new<T, const N: usize>(
+    pub fn new<T, const N: usize>(
         title: impl Into<String>,
         header: [&'static str; N],
         items: impl IntoIterator<Item = T>,
@@ -273,66 +273,4 @@ fn launch_delay(report: &Report, top: usize) -> Section {
             [it.median_ns, it.p99_ns, it.max_ns].map(|ns| words::duration(ns as f64));
         [median, p99, longest, it.gpu.to_string()]
     })
-}
-
-pub fn signed(nanos: i64) -> String {
-    format!("{}{}", if nanos > 0 { "+" } else { "" }, words::duration(nanos as f64))
-}
-
-pub fn of_diff(diff: &Diff, top: usize) -> Section {
-    let title = if diff.step.before_steps == 0 { "Changes" } else { "Changes in a step" };
-    Section::new(
-        title,
-        ["change", "before", "after", "count", "what"],
-        diff.changes.iter().take(top),
-        |it| {
-            let [before, after] =
-                [it.times.before_ns, it.times.after_ns].map(|ns| words::duration(ns as f64));
-            let count = match it.kind {
-                Topic::Idle => String::new(),
-                _ => from_to(it.before_count, it.after_count),
-            };
-            let topic = match it.kind {
-                Topic::Synchronization => "synchronizations, by the idle time after them",
-                Topic::Kernel => "kernel",
-                Topic::Copy => "copy or fill",
-                Topic::Range => "GPU time in range",
-                Topic::Idle => "idle time",
-            };
-            [
-                signed(it.times.change_ns),
-                before,
-                after,
-                count,
-                format!("{}{topic}: {}", novelty(it.status), it.short_name),
-            ]
-        },
-    )
-}
-
-pub fn of_changed_lines(diff: &Diff, top: usize) -> Section {
-    let header = ["GPU time", "launches", "syncs", "line"];
-    Section::new("Changes by line", header, diff.stacks.iter().take(top), |it| {
-        [
-            signed(it.times.change_ns),
-            from_to(it.before_launches, it.after_launches),
-            from_to(it.before_syncs, it.after_syncs),
-            novelty(it.status).to_owned() + &it.source.in_words(),
-        ]
-    })
-}
-
-fn from_to(before: f64, after: f64) -> String {
-    match [before, after].map(words::number) {
-        [before, after] if before == after => after,
-        [before, after] => format!("{before} → {after}"),
-    }
-}
-
-fn novelty(status: Status) -> &'static str {
-    match status {
-        Status::New => "new ",
-        Status::Gone => "no more ",
-        _ => "",
-    }
 }

@@ -1,6 +1,7 @@
 //! Reports and differences as plain text.
 
-use super::sections::{self, Section, signed, time};
+use super::changes::{self, signed};
+use super::sections::{self, Section, time};
 use crate::analysis::words::{self, duration, moment};
 use crate::analysis::{Diff, Report, Status, Warning};
 
@@ -43,13 +44,13 @@ pub fn diff_text(diff: &Diff, top: usize) -> String {
         format!("{subject} {verdict}: {before} → {after} ({change}, noise ±{noise}{basis}).\n");
     let changes = match diff.changes.len().saturating_sub(top) {
         _ if diff.changes.is_empty() => "Nothing in it has changed beyond the noise.\n".to_owned(),
-        0 => table(&sections::of_diff(diff, top)),
+        0 => table(&changes::by_topic(diff, top)),
         more => {
-            table(&sections::of_diff(diff, top))
+            table(&changes::by_topic(diff, top))
                 + &format!("  and {more} smaller, which --top shows\n")
         }
     };
-    let lines = (!diff.stacks.is_empty()).then(|| table(&sections::of_changed_lines(diff, top)));
+    let lines = (!diff.stacks.is_empty()).then(|| table(&changes::by_line(diff, top)));
     let parts = [Some(headline), warnings(&diff.warnings), Some(changes), lines];
     Vec::from_iter(parts.into_iter().flatten()).join("\n")
 }

@@ -88,7 +88,7 @@ impl Sessions {
         self.sources.start(&collection);
     }
 
-    /// Has the program asked for all that any recording wants to hear from it.
+    /// Asks the program for every detail that some recording wants.
     fn annotate(&mut self) {
         let detail = self.recordings.iter().fold(Detail::NONE, |all, it| all.union(it.detail));
         let from_records =

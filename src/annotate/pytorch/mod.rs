@@ -16,7 +16,7 @@ use crate::os::clock;
 use record::{Observer, Record, scope};
 
 /// Has PyTorch show us what `detail` needs, and no more. One observer serves all of it, since
-/// autograd goes through the list of them twice for each node.
+/// autograd rebuilds its list of observers twice for each node.
 pub fn observe(pytorch: &PyTorch, detail: Detail) {
     // Not per process: a forked child has its parent's observer.
     static HANDLE: AtomicU64 = AtomicU64::new(0);

@@ -66,7 +66,7 @@ pub fn on_gpu_call(intake: &'static Intake) {
     with_open(|open| open.write(intake));
 }
 
-/// Half of all operators are these, which never use the GPU.
+/// These are very common, and never use the GPU.
 #[inline]
 fn is_view(name: &[u8]) -> bool {
     let name = name.strip_prefix(b"aten::").unwrap_or_default();
