@@ -1,5 +1,5 @@
 -- Tables over a gpufetto trace, the same for both layouts. Run this in the UI's
--- query page, then select from gpufetto_work, gpufetto_wait or gpufetto_idle.
+-- query page, then select from gpufetto_work, gpufetto_wait, gpufetto_idle or gpufetto_counter.
 
 CREATE OR REPLACE PERFETTO TABLE _gpufetto_recorded AS
 WITH
@@ -324,3 +324,14 @@ SELECT gpu, sum(dur) AS dur, sum(iif(computing > 0, dur, 0)) AS overlapped_dur
 FROM moment
 WHERE talking > 0
 GROUP BY gpu;
+
+-- The readings of each GPU's counters. A value holds until the next one of its name.
+CREATE OR REPLACE PERFETTO TABLE gpufetto_counter AS
+WITH gauge AS (
+  SELECT id, gpu_id AS gpu, name, unit FROM gpu_counter_track
+  UNION ALL
+  SELECT own.id, cast(substr(parent.name, 5) AS INT), own.name, own.unit
+  FROM process_counter_track AS own JOIN track AS parent ON parent.id = own.parent_id
+  WHERE parent.name GLOB 'GPU [0-9]*' AND own.name NOT GLOB 'Memory allocated*'
+)
+SELECT ts, gpu, name, unit, value FROM counter JOIN gauge ON gauge.id = track_id ORDER BY ts;

@@ -38,6 +38,7 @@ mod backend;
 #[cfg(feature = "cli")]
 mod convert;
 mod correlate;
+mod counters;
 #[cfg(feature = "cli")]
 mod decode;
 mod encode;

@@ -22,6 +22,7 @@ macro_rules! counts {
     };
 }
 
+// A running job of an earlier release sends these by position, so new ones go at the end.
 counts! {
     Kernels = "kernels",
     Copies = "copies",

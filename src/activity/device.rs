@@ -35,6 +35,12 @@ impl Device {
             properties: Vec::new(),
         }
     }
+
+    /// Its highest clock, if the vendor says.
+    pub fn rated_hertz(&self) -> Option<f64> {
+        let (_, kilohertz) = self.properties.iter().find(|(key, _)| key == "clock_khz")?;
+        Some(f64::from(kilohertz.parse::<u32>().ok()?) * 1e3)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

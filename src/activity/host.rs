@@ -1,8 +1,8 @@
 //! What happens on the host's threads.
 
 use super::{
-    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Role, Stack, StreamId,
-    ThreadId,
+    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Reading, Role, Stack,
+    StreamId, ThreadId,
 };
 
 #[derive(Clone, Debug)]
@@ -53,6 +53,7 @@ pub enum HostEvent {
         device: DeviceId,
         bytes: i64,
     },
+    Reading(Reading),
     /// A node joined a graph: by capture on `thread`, or as a copy of `original`.
     GraphNode {
         thread: ThreadId,
@@ -97,6 +98,7 @@ impl HostEvent {
             | Self::NumberedRangeGap { time }
             | Self::Counter { time, .. }
             | Self::Allocation { time, .. }
+            | Self::Reading(Reading { time, .. })
             | Self::GraphNode { time, .. }
             | Self::Forward { time, .. }
             | Self::Backward { time, .. } => Interval::new(time, time),

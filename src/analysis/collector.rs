@@ -16,8 +16,8 @@ use super::tables::{
 };
 use super::view::Scope;
 use crate::activity::{
-    Api, Call, CorrelationId, DeviceId, Fact, Name, Nanos, Place, Process, Role, Scheduling,
-    SharedArgs, ThreadId, Work, WorkKind, category,
+    Api, Call, CorrelationId, DeviceId, Fact, Name, Nanos, Place, Process, Reading, Role,
+    Scheduling, SharedArgs, ThreadId, Work, WorkKind, category,
 };
 use crate::correlate::{Anchor, CallLinks, Item, RecordingId, Recordings, WorkLinks};
 
@@ -64,6 +64,13 @@ struct Following {
     graph_parts: FxHashMap<Name, Site>,
 }
 
+impl Following {
+    #[inline]
+    fn gpu(&self, device: DeviceId) -> u32 {
+        self.gpus.get(&device).copied().unwrap_or(device.ordinal)
+    }
+}
+
 impl<'a> Collector<'a> {
     pub fn new(scope: &'a Scope) -> Self {
         Self {
@@ -87,6 +94,8 @@ impl<'a> Collector<'a> {
     pub fn finish(mut self) -> Tables {
         self.open_ranges.finish(&mut self.tables);
         self.tables.schedule = self.scheduler.finish(&self.tables);
+        let all_series = self.tables.gauges.values_mut().flat_map(|gauges| gauges.values_mut());
+        all_series.for_each(|series| series.0.sort_by_key(|&(time, _)| time));
         self.tables
     }
 
@@ -285,8 +294,8 @@ impl<'a> Collector<'a> {
 
     #[inline]
     fn stream(&mut self, recording: RecordingId, work: &Work) -> usize {
-        let Following { process, ref gpus, .. } = self.recordings[recording.0];
-        let gpu = gpus.get(&work.device).copied().unwrap_or(work.device.ordinal);
+        let following = &self.recordings[recording.0];
+        let (process, gpu) = (following.process, following.gpu(work.device));
         let number = work.stream.number;
         *self.streams.entry((process, gpu, number)).or_insert_with(|| {
             let is_ordered = matches!(work.device.api, Api::Cuda | Api::Hip);
@@ -335,6 +344,9 @@ impl Recordings for Collector<'_> {
         match fact {
             Fact::Device(device) => {
                 self.recordings[recording.0].gpus.insert(device.id, device.machine_index);
+                self.tables
+                    .rated_clocks
+                    .extend(device.rated_hertz().map(|it| (device.machine_index, it)));
             }
             Fact::ThreadName(id, name) | Fact::ThreadLabel(id, name) => {
                 let thread = self.thread(recording, *id);
@@ -386,6 +398,11 @@ impl Recordings for Collector<'_> {
             Item::GraphPart { name, stack, .. } => {
                 let site = self.tables.stacks.add(Some(stack));
                 self.recordings[recording.0].graph_parts.insert(name.clone(), site);
+            }
+            Item::Reading(Reading { time, device, gauge, value }) => {
+                let gauges = self.tables.gauges.entry(self.recordings[recording.0].gpu(device));
+                gauges.or_default().entry(gauge).or_default().0.push((time, value));
+                return None;
             }
             Item::Mark { .. } | Item::Counter { .. } | Item::Memory { .. } => {}
         }

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::call_tree::{Line, Source};
+use super::gauges;
 use super::phrases::phrases;
 use super::range_tree::Node;
 use super::short_names::ShortNames;
@@ -63,7 +64,9 @@ pub fn find<'v>(view: &'v View<'v>, workers: &[Worker<'v>], names: &ShortNames) 
         let step_ns = worker.steps.mean(|step| worker.steps.duration(step));
         let case = Case { view, worker, ledger, names, step_ns };
         let found = Waste::ALL.into_iter().filter_map(|waste| case.finding(waste));
-        for finding in found.chain(case.slow_steps()) {
+        for finding in
+            found.chain(case.slow_steps()).chain(gauges::throttling(view, worker, step_ns))
+        {
             by_kind.entry(finding.kind).or_default().push(finding);
         }
     }

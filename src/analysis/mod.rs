@@ -3,7 +3,7 @@
 //! ```text
 //! collector ─► tables ─► view ─┬─► totals, shapes, flames, idle, warnings ─────┬─► report
 //!                              └─► workers and their steps ─┬─► waste ─► findings ─┤
-//!                                                           ├─► lines ─────────────┤
+//!                                                           ├─► lines, gauges ─────┤
 //!                                                           ├─► critical path ─────┘
 //!                                                           └─► profile ─► diff
 //! ```
@@ -15,6 +15,7 @@ mod critical_path;
 mod diff;
 mod findings;
 mod flames;
+mod gauges;
 mod idle;
 mod idle_totals;
 mod kinds;
@@ -43,6 +44,7 @@ pub use call_tree::Source;
 pub use collector::Collector;
 pub use diff::{Diff, Side, Status};
 pub use flames::Flame;
+pub use gauges::CounterMeans;
 pub use idle_totals::LaneIdle;
 pub use lines::LineTotal;
 pub use profile::Topic;

@@ -10,6 +10,7 @@ use super::call_tree::{Line, Source};
 use super::critical_path::{self, CriticalPath};
 use super::findings::{self, Finding, Moment};
 use super::flames::{self, Flame};
+use super::gauges::{self, CounterMeans};
 use super::idle_totals::{IdleTotals, LaneIdle, LongGap, Waker};
 use super::lines::{self, LineTotal};
 use super::range_tree::Node;
@@ -30,6 +31,7 @@ pub struct Report {
     pub warnings: Vec<Warning>,
     pub steps: Vec<StepTimes>,
     pub critical_path: Vec<CriticalPath>,
+    pub counters: Vec<CounterMeans>,
     pub kernels: Vec<KernelTotal>,
     pub copies: Vec<CopyTotal>,
     pub launch_delay: Vec<LaunchDelay>,
@@ -130,6 +132,7 @@ impl Report {
             warnings,
             steps: workers.iter().filter_map(|worker| step_times(worker, tables)).collect(),
             critical_path: workers.iter().map(|worker| critical_path::find(view, worker)).collect(),
+            counters: workers.iter().filter_map(|worker| gauges::means(view, worker)).collect(),
             kernels: totals::kernels(view, top),
             copies: totals::copies(view),
             launch_delay: totals::launch_delays(view),

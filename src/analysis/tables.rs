@@ -1,12 +1,15 @@
 //! A whole trace in memory, with only what the analysis needs: about 100 bytes a kernel.
 //! Rows refer to each other by index.
 
+use std::collections::BTreeMap;
+
 use super::call_tree::{CallTree, Site};
+use super::gauges::Series;
 use super::kinds::{CallType, WorkType};
 use super::range_tree::{Node, RangeTree};
 use super::schedule::Schedule;
 use super::shapes::Inputs;
-use crate::activity::{Interval, Name, Nanos, Process, ThreadId, WorkKind};
+use crate::activity::{Gauge, Interval, Name, Nanos, Process, ThreadId, WorkKind};
 
 /// An index that may be absent, in four bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +41,9 @@ pub struct Tables {
     pub inputs: Vec<Inputs>,
     pub operator_works: Vec<OperatorWork>,
     pub schedule: Schedule,
+    /// Both by the GPU's number.
+    pub gauges: BTreeMap<u32, BTreeMap<Gauge, Series>>,
+    pub rated_clocks: BTreeMap<u32, f64>,
     /// From the first record to the last.
     pub extent: Option<Interval>,
 }

@@ -1,8 +1,8 @@
 //! What correlation hands on: records, with all that ties them together.
 
 use crate::activity::{
-    Args, Call, CorrelationId, DeviceId, Interval, Name, Nanos, Place, Slice, Stack, StreamId,
-    ThreadId, Work, category,
+    Args, Call, CorrelationId, DeviceId, Interval, Name, Nanos, Place, Reading, Slice, Stack,
+    StreamId, ThreadId, Work, category,
 };
 
 pub trait Timeline {
@@ -52,6 +52,7 @@ pub enum Item<'a> {
         device: DeviceId,
         bytes: i64,
     },
+    Reading(Reading),
 }
 
 impl Item<'_> {
@@ -75,6 +76,7 @@ impl Item<'_> {
             | Item::RangeBegin { time, .. }
             | Item::RangeEnd { time, .. }
             | Item::Counter { time, .. }
+            | Item::Reading(Reading { time, .. })
             | Item::Memory { time, .. } => Interval::new(time, time),
         }
     }

@@ -98,6 +98,7 @@ impl Replay {
                 Item::Mark { place, time, name, category: category.as_deref(), args }
             }
             HostEvent::Counter { time, ref name, value } => Item::Counter { time, name, value },
+            HostEvent::Reading(reading) => Item::Reading(reading),
             HostEvent::Allocation { time, device, bytes } => {
                 let total = self.allocated.entry(device).or_default();
                 *total = total.saturating_add(bytes);

@@ -10,6 +10,7 @@ mod args;
 mod contents;
 mod file;
 mod frames;
+mod gpu_counter;
 mod packet;
 mod recording;
 mod render_stage;

@@ -76,6 +76,9 @@ impl Recording {
             (trace_packet::GPU_RENDER_STAGE_EVENT, event) => {
                 self.render_stage(event, file.time(time), packet.sequence, file)
             }
+            (trace_packet::GPU_COUNTER_EVENT, event) => {
+                self.gpu_counter(event, file.time(time), file)
+            }
             (trace_packet::TRACK_DESCRIPTOR, track) => self.describe(track, packet, file),
             (trace_packet::GPU_INFO, info) => {
                 self.subject.describe_gpus(info, file.host.as_deref())

@@ -166,7 +166,7 @@ impl Timeline for Story {
             }
             Item::Mark { place, name, args, .. } => format!("{name} {place:?} {:?}", args.own),
             Item::Counter { name, value, .. } => format!("{name} {value}"),
-            Item::Slice(_) | Item::GraphPart { .. } | Item::Memory { .. } => {
+            Item::Slice(_) | Item::GraphPart { .. } | Item::Memory { .. } | Item::Reading(_) => {
                 "unexpected".to_owned()
             }
         };

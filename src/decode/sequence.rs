@@ -3,9 +3,10 @@
 use prost::Message;
 use rustc_hash::FxHashMap;
 
+use super::gpu_counter;
 use super::packet::Packet;
 use super::wire::{Damage, Decoded, Unread, each, pick};
-use crate::activity::{Callsites, Frame, Name, Nanos, Stack};
+use crate::activity::{Callsites, Frame, Gauge, Name, Nanos, Stack};
 use crate::encode::{GPU_CLOCK, HOST_CLOCK};
 use crate::proto::field::{callstack, event_name, frame, interned_data, trace_packet};
 use crate::proto::{ClockSnapshot, TracePacketDefaults};
@@ -39,6 +40,7 @@ pub struct Sequence {
     pub specifications: Table,
     /// Each `InternedComputeKernel`, still encoded.
     pub kernels: Table<Box<[u8]>>,
+    pub gauges: Table<Option<(u32, Gauge)>>,
     function_names: Table,
     source_paths: Table,
     frames: Table<Frame>,
@@ -101,6 +103,10 @@ impl Sequence {
                 }
                 interned_data::COMPUTE_KERNELS => {
                     self.kernels.0.insert(iid.value, entry.bytes.into());
+                    continue;
+                }
+                interned_data::GPU_COUNTER_DESCRIPTORS => {
+                    self.gauges.0.insert(iid.value, gpu_counter::described(entry.bytes)?);
                     continue;
                 }
                 _ => continue,

@@ -15,7 +15,7 @@ use super::shape::Draft;
 use super::tracks::Holds;
 use super::wire::{Damage, Decoded, Unread, each, pick};
 use crate::activity::{
-    Args, Call, Interval, Name, Nanos, Place, Role, Slice, Stack, ThreadId, category,
+    Args, Call, Interval, Name, Nanos, Place, Reading, Role, Slice, Stack, ThreadId, category,
 };
 use crate::correlate::{CallLinks, Item, WorkId};
 use crate::encode::correlation_in;
@@ -342,9 +342,13 @@ impl Recording {
     }
 
     fn counter(&mut self, fields: &EventFields<'_>, time: Nanos, file: &mut File<'_>) -> Decoded {
+        if matches!(self.tracks.get(fields.track)?.holds, Holds::Gauge(..)) {
+            self.note_work_on_tracks();
+        }
         let (recording, value) = (self.hand_over_facts(file), fields.counter);
         let item = match self.tracks.get(fields.track)?.holds {
             Holds::Counter(ref name) => Item::Counter { time, name, value },
+            Holds::Gauge(device, gauge) => Item::Reading(Reading { time, device, gauge, value }),
             Holds::Memory(device) => Item::Memory { time, device, bytes: value as i64 },
             _ => return Err(MISPLACED),
         };

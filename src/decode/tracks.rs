@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::shape::stream_of;
 use super::subject::Subject;
 use super::wire::{Damage, Decoded};
-use crate::activity::{DeviceId, Fact, Name, Numbers, Place, ThreadId};
+use crate::activity::{DeviceId, Fact, Gauge, Name, Numbers, Place, ThreadId};
 use crate::correlate::RangeTrack;
 use crate::encode::titles;
 use crate::proto::TrackDescriptor;
@@ -33,6 +33,7 @@ pub enum Holds {
     /// A stream's work, in the `track-event` layout.
     Work,
     Counter(Name),
+    Gauge(DeviceId, Gauge),
     Memory(DeviceId),
 }
 
@@ -105,7 +106,7 @@ fn under_device(
             if name == titles::MEMORY_SINCE_START {
                 subject.learn(Fact::JoinedMidRun(device.api));
             }
-            Holds::Memory(device)
+            Gauge::titled(name).map_or(Holds::Memory(device), |gauge| Holds::Gauge(device, gauge))
         }
         _ if track.sibling_merge_behavior.is_some() => Holds::Work,
         Some(number) => {

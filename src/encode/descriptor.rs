@@ -6,7 +6,7 @@ use super::subject::Subject;
 use super::titles;
 use super::tracks::Track;
 use super::wire::Fields;
-use crate::activity::{Place, StreamId, ThreadId};
+use crate::activity::{self, Gauge, Place, StreamId, ThreadId};
 use crate::correlate::RangeTrack;
 use crate::proto::counter_descriptor::Unit;
 use crate::proto::field::track_descriptor::{
@@ -43,6 +43,7 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
         Track::Ranges(ref row) => ranges(fields, row, subject),
         Track::Counters => fields.text(NAME, titles::COUNTERS),
         Track::Counter(ref name) => counter(fields, name, None),
+        Track::Gauge(_, it) => gauge(fields, it),
         Track::Memory(id) if subject.joined_mid_run(id.api) => {
             counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
         }
@@ -71,8 +72,9 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
             beside(stream, LAST_LANE + 1 + u32::from(domain.is_some()))
         }
         Track::Place(Place::Stream(_, stream, _)) => beside(stream, LAST_LANE + 3),
-        Track::MoreStreams(_) => i32::MAX - 2,
-        Track::Place(Place::Device(..)) => i32::MAX - 1,
+        Track::MoreStreams(_) => i32::MAX - 258,
+        Track::Place(Place::Device(..)) => i32::MAX - 257,
+        Track::Gauge(_, gauge) => i32::MAX - 256 + gauge as i32,
         Track::Memory(_) => i32::MAX,
         _ => return None,
     })
@@ -130,4 +132,19 @@ fn counter(fields: &mut Fields<'_>, name: &str, unit: Option<Unit>) {
             counter.varint(counter_descriptor::UNIT, unit as u64);
         }
     });
+}
+
+/// With the units as Perfetto spells them in the `gpu` layout.
+fn gauge(fields: &mut Fields<'_>, gauge: Gauge) {
+    use activity::Unit::*;
+    let unit = match gauge.unit() {
+        Watts => "W",
+        Hertz => "Hz",
+        Celsius => "C",
+        Bytes => "B",
+        BytesPerSecond => "B/s",
+        Percent => "%",
+    };
+    fields.text(NAME, gauge.title());
+    fields.nested(COUNTER, |counter| counter.text(counter_descriptor::UNIT_NAME, unit));
 }

@@ -3,6 +3,7 @@
 mod args;
 mod callstacks;
 mod descriptor;
+mod gpu_counter;
 mod ids;
 mod intern;
 mod lanes;
@@ -23,12 +24,13 @@ pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
 use crate::activity::{
-    Args, Count, Counts, Fact, Nanos, Place, Process, SharedArgs, ThreadId, Work, category,
+    Args, Count, Counts, Fact, Nanos, Place, Process, Reading, SharedArgs, ThreadId, Work, category,
 };
 use crate::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
 use crate::sink::Sink;
 use callstacks::Callstacks;
+use gpu_counter::GpuCounters;
 use ids::Ids;
 use render_stage::RenderStages;
 use sequence::{Sequence, Stamp};
@@ -65,6 +67,7 @@ pub struct Encoder<S> {
     /// The main thread's track, which its events need not name.
     default_track: u64,
     render_stages: RenderStages,
+    gpu_counters: GpuCounters,
     shapes: Encoded<Work>,
     shared_args: Encoded<SharedArgs>,
     callstacks: Callstacks,
@@ -86,6 +89,7 @@ impl<S: Sink> Encoder<S> {
             default_track: tracks.uuid(&Track::thread(ThreadId(process.pid)), 0),
             tracks,
             render_stages: RenderStages::new(style.rows, process.pid),
+            gpu_counters: GpuCounters::default(),
             subject: Subject::new(process),
             shapes: Encoded::default(),
             shared_args: Encoded::default(),
@@ -213,6 +217,7 @@ impl<S: Sink> Encoder<S> {
     #[cold]
     fn write_fresh_start(&mut self, time: Nanos) {
         self.render_stages.clear();
+        self.gpu_counters.clear();
         self.shapes.clear();
         self.shared_args.clear();
         self.callstacks.clear();
@@ -251,8 +256,25 @@ impl<S: Sink> Encoder<S> {
             Item::Memory { time, device, bytes } => {
                 self.counter(&Track::Memory(device), time, bytes as f64);
             }
+            Item::Reading(reading) => self.reading(reading),
         }
         Anchor::default()
+    }
+
+    fn reading(&mut self, reading: Reading) {
+        let Reading { time, device, gauge, value } = reading;
+        match self.layout {
+            Layout::Gpu => {
+                // Readers file what a sequence holds under its process.
+                self.first_lane(&Track::Process, time);
+                self.gpu_counters.write(
+                    reading,
+                    self.subject.gpu_index(device),
+                    &mut self.sequence,
+                );
+            }
+            Layout::TrackEvent => self.counter(&Track::Gauge(device, gauge), time, value),
+        }
     }
 
     #[inline]

@@ -6,6 +6,7 @@
 //!          ├─ GPU ─┬─ stream                  (in the track-event layout)
 //!          │       ├─ ranges over the stream
 //!          │       ├─ more streams, each with its ranges
+//!          │       ├─ gauges                  (in the track-event layout)
 //!          │       └─ memory
 //!          ├─ counters
 //!          ├─ named tracks
@@ -22,7 +23,7 @@ use super::lanes::{Lanes, Nesting};
 use super::rows::FIRST_STREAMS;
 use super::sequence::{Sequence, Stamp};
 use super::subject::Subject;
-use crate::activity::{DeviceId, Interval, Name, Nanos, Place, StreamId, ThreadId};
+use crate::activity::{DeviceId, Gauge, Interval, Name, Nanos, Place, StreamId, ThreadId};
 use crate::correlate::RangeTrack;
 use crate::proto::field::{trace_packet, track_descriptor};
 
@@ -43,6 +44,7 @@ pub enum Track {
     Ranges(RangeTrack),
     Counters,
     Counter(Name),
+    Gauge(DeviceId, Gauge),
     Memory(DeviceId),
 }
 
@@ -180,6 +182,7 @@ impl Tracks {
             }
             Track::Place(Place::Device(device, _))
             | Track::MoreStreams(device)
+            | Track::Gauge(device, _)
             | Track::Memory(device) => Track::Device(device),
             Track::Counter(_) => Track::Counters,
             Track::Place(Place::Overhead(_)) => Track::Place(Place::Notes),

@@ -1,19 +1,35 @@
-//! How the CUDA driver and NVTX load us.
+//! How the CUDA driver, NVTX and `record --attach` load us.
+
+use std::ffi::c_char;
 
 use crate::backend::cuda::{Cuda, VENDOR, nvtx};
 use crate::os;
+use crate::os::library::c_bytes;
+use crate::session::environment;
 use crate::session::runtime::{Runtime, START_WAIT};
 
 /// Called by the CUDA driver, as it starts, in the library named by `CUDA_INJECTION64_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> i32 {
-    os::contain((), || {
-        let runtime = Runtime::injected();
-        let cuda = Cuda::new(runtime.intake, runtime.settings().library(&VENDOR));
-        runtime.add_backend(cuda, START_WAIT);
-    });
+    os::contain((), add_cuda);
     // Whatever went wrong has been reported, and is no reason for CUDA to fail.
     1
+}
+
+/// Called on a thread of its own by the stub of the same build. It is not part of the API.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gpufetto_internal_attach(settings: *const c_char) {
+    os::contain((), || {
+        // SAFETY: the stub passes a terminated string on its stack.
+        environment::attach_with(String::from_utf8_lossy(unsafe { c_bytes(settings) }).into());
+        add_cuda();
+    });
+}
+
+fn add_cuda() {
+    let runtime = Runtime::injected();
+    let cuda = Cuda::new(runtime.intake, runtime.settings().library(&VENDOR));
+    runtime.add_backend(cuda, START_WAIT);
 }
 
 /// Called by each copy of NVTX, at its first use, in the library named by `NVTX_INJECTION64_PATH`.

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rustc_hash::FxHashMap;
 
-use crate::activity::{Counts, DeviceId, Fact, Interval, Numbers, Process};
+use crate::activity::{Counts, DeviceId, Fact, Interval, Numbers, Process, notes};
 use crate::correlate::{Anchor, Item, RecordingId, Recordings};
 use crate::decode::{self, Contents, DecodeError, Placement};
 use crate::pipeline::Tally;
@@ -25,9 +25,16 @@ pub struct Survey {
     pub gpus: BTreeSet<u32>,
     /// The pid and the thread id behind the first launch.
     pub first_launcher: Option<(u32, u32)>,
-    /// The pid and the figures of each recording.
-    recordings: Vec<(u32, Tally)>,
+    recordings: Vec<Surveyed>,
     machine_indexes: FxHashMap<(RecordingId, DeviceId), u32>,
+}
+
+#[derive(Default)]
+struct Surveyed {
+    process: Process,
+    tally: Tally,
+    has_records: bool,
+    notes: BTreeSet<String>,
 }
 
 impl Survey {
@@ -43,13 +50,30 @@ impl Survey {
 
     /// The busy time and the top kernels of each recording.
     pub fn summaries(&mut self) -> Vec<Summary> {
-        self.recordings.iter_mut().map(|(_, tally)| tally.summary(0, &Counts::default())).collect()
+        let summary = |it: &mut Surveyed| Summary {
+            counters_missing: it.note(notes::COUNTERS_MISSING).map(str::to_owned),
+            ..it.tally.summary(0, &Counts::default())
+        };
+        self.recordings.iter_mut().map(summary).collect()
+    }
+
+    /// `mark` is that of a `record --system`.
+    pub fn processes_not_started_by(&self, mark: &str) -> impl Iterator<Item = &Process> {
+        let note = format!("{}{mark}", notes::STARTED_BY);
+        let is_other = move |it: &&Surveyed| it.has_records && it.note(&note).is_none();
+        self.recordings.iter().filter(is_other).map(|recording| &recording.process)
+    }
+}
+
+impl Surveyed {
+    fn note(&self, start: &str) -> Option<&str> {
+        self.notes.iter().map(String::as_str).find(|note| note.starts_with(start))
     }
 }
 
 impl Recordings for Survey {
     fn open(&mut self, process: Process) -> RecordingId {
-        self.recordings.push((process.pid, Tally::default()));
+        self.recordings.push(Surveyed { process, ..Surveyed::default() });
         RecordingId(self.recordings.len() - 1)
     }
 
@@ -60,10 +84,15 @@ impl Recordings for Survey {
     }
 
     fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        let (pid, tally) = &mut self.recordings[recording.0];
+        let Surveyed { process, tally, has_records, notes } = &mut self.recordings[recording.0];
         item.time().widen(&mut self.bounds);
         match item {
-            _ if item.is_note() => return None,
+            Item::Mark { name, .. } if item.is_note() => {
+                notes.insert(name.to_owned());
+                return None;
+            }
+            // They go on for as long as the recording does, whatever the program is doing.
+            Item::Reading(_) => return None,
             Item::Work(work, _) => {
                 self.works += 1;
                 self.gpus.extend(self.machine_indexes.get(&(recording, work.device)));
@@ -71,10 +100,11 @@ impl Recordings for Survey {
                 tally.add(work);
             }
             Item::Call(call, links) if links.launched.is_some() => {
-                self.first_launcher.get_or_insert((*pid, call.thread.0));
+                self.first_launcher.get_or_insert((process.pid, call.thread.0));
             }
             _ => {}
         }
+        *has_records = true;
         item.time().widen(&mut self.extent);
         Some(Anchor { time: item.time(), ..Anchor::default() })
     }

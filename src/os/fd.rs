@@ -48,17 +48,34 @@ impl GuardedFd {
 
     /// No child inherits the socket, at whatever moment it is forked.
     pub fn connect(address: &SocketAddrUnix) -> io::Result<Self> {
-        let socket = Self::unconnected()?;
+        let socket = Self::unconnected(SocketFlags::empty())?;
         rustix::net::connect(socket.get()?, address)?;
         Ok(socket)
     }
 
-    fn unconnected() -> io::Result<Self> {
+    /// Holds `address`. Accepting on it never waits.
+    pub fn bind(address: &SocketAddrUnix) -> io::Result<Self> {
+        let socket = Self::unconnected(SocketFlags::NONBLOCK)?;
+        rustix::net::bind(socket.get()?, address)?;
+        Ok(socket)
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        let listener = self.get()?;
+        Self::for_socket(|| rustix::net::accept_with(listener, SocketFlags::CLOEXEC))
+    }
+
+    fn unconnected(flags: SocketFlags) -> io::Result<Self> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        Self::for_socket(|| {
+            rustix::net::socket_with(family, kind, flags | SocketFlags::CLOEXEC, None)
+        })
+    }
+
+    /// No fork can happen during `make`, which therefore must not block.
+    pub fn for_socket(make: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
         let mut open = lock(&OPEN);
-        let family = AddressFamily::UNIX;
-        let kind = SocketType::STREAM;
-        let opened =
-            Opened::new(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?);
+        let opened = Opened::new(make()?);
         open.push(opened);
         Ok(Self { opened, is_socket: true })
     }

@@ -37,12 +37,15 @@ fn gpu_at(path: &Path) -> Option<(PciAddress, &'static str)> {
     Some((PciAddress::parse(path.file_name()?.to_str()?)?, vendor))
 }
 
-/// Numbers `device` by its place in [`gpus`]. Where sysfs does not list it, as in
-/// some sandboxes, by a number made from its address, which also needs no agreement.
 pub fn number(device: &mut Device) {
-    let Some(address) = device.pci else { return };
+    device.machine_index = device.pci.map_or(device.machine_index, number_at);
+}
+
+/// A GPU's place in [`gpus`]. Where sysfs does not list it, as in some sandboxes, a number made
+/// from its address, which also needs no agreement.
+pub fn number_at(address: PciAddress) -> u32 {
     let gpus = gpus();
     let unlisted = address.bus.wrapping_add(address.device).wrapping_add(address.domain as u8);
     let place = gpus.iter().position(|&(listed, _)| listed == address);
-    device.machine_index = place.unwrap_or(gpus.len() + usize::from(unlisted)) as u32;
+    place.unwrap_or(gpus.len() + usize::from(unlisted)) as u32
 }

@@ -1,7 +1,8 @@
 //! Who this process is.
 
-use std::fs;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 /// The program's name, with the script's if it is an interpreter, and its rank.
 pub fn name() -> String {
@@ -20,9 +21,13 @@ pub fn name() -> String {
 
 /// As torchrun, Open MPI, MPICH or Slurm has it.
 pub fn rank() -> Option<u32> {
+    rank_in(|variable| std::env::var(variable).ok())
+}
+
+pub fn rank_in(environment: impl Fn(&str) -> Option<String>) -> Option<u32> {
     ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
         .into_iter()
-        .find_map(|variable| std::env::var(variable).ok()?.parse().ok())
+        .find_map(|variable| environment(variable)?.parse().ok())
 }
 
 pub fn host_name() -> String {
@@ -46,17 +51,20 @@ pub fn mapped_library(prefix: &str) -> Option<PathBuf> {
 }
 
 /// Whether the process at the other end of `socket` numbers processes as we do.
-#[allow(unsafe_code)]
 pub fn shares_pid_namespace(socket: &super::fd::GuardedFd) -> bool {
-    use std::os::fd::AsRawFd;
-    let Ok(socket) = socket.get() else { return true };
-    let mut peer = libc::ucred { pid: 1, uid: 0, gid: 0 };
+    !socket.get().and_then(peer_of).is_ok_and(|peer| peer.pid == 0)
+}
+
+/// Who made the other end of `socket`. The pid is 0 if our namespace has none for that process.
+#[allow(unsafe_code)]
+pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
-    // `rustix` cannot be used here: its pid type rules out the 0 that we look for.
+    // `rustix` cannot be used here: its pid type rules out 0.
     // SAFETY: `peer` is valid for `len` bytes.
-    unsafe {
+    let status = unsafe {
         let peer = (&raw mut peer).cast();
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, peer, &mut len);
-    }
-    peer.pid != 0
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, peer, &mut len)
+    };
+    if status == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
 }

@@ -36,11 +36,14 @@ impl CaptureRange {
         }
         match item {
             Item::RangeEnd { .. } => true,
-            Item::Work(work, links) if !links.with_launch => {
-                self.stretches.iter().rev().any(|it| (it.start..it.end).contains(&work.time.start))
-            }
+            Item::Work(work, links) if !links.with_launch => self.was_open_at(work.time.start),
+            Item::Reading(reading) => self.was_open_at(reading.time),
             _ => was_open || self.is_open(),
         }
+    }
+
+    fn was_open_at(&self, time: Nanos) -> bool {
+        self.stretches.iter().rev().any(|it| (it.start..it.end).contains(&time))
     }
 
     fn is_open(&self) -> bool {

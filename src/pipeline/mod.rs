@@ -82,7 +82,7 @@ impl<S: Sink> Pipeline<S> {
 
     pub fn learn(&mut self, fact: &Fact) {
         match fact {
-            Fact::Notice(notice) => self.notes.waiting.push(notice.clone()),
+            Fact::Notice(notice) => self.notes.add(notice),
             _ => self.output.encoder.learn(fact),
         }
     }
@@ -144,6 +144,8 @@ impl<S: Sink> Pipeline<S> {
         let counts = self.counts();
         Summary {
             drawn_until: self.output.drawn_until,
+            warnings: self.notes.first_warnings.clone(),
+            counters_missing: self.notes.counters_missing.clone(),
             ..self.output.tally.summary(self.id, &counts)
         }
     }

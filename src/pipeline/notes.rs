@@ -7,14 +7,33 @@ use crate::activity::{Arg, Count, Nanos, Notice, Place, Process, category, notes
 use crate::correlate::Item;
 use crate::sink::{Medium, Sink};
 
+const MAX_SUMMARY_WARNINGS: usize = 16;
+
 #[derive(Default)]
 pub struct Notes {
     /// Notices wait here for the first record, and while the sink is full.
-    pub waiting: Vec<Notice>,
+    waiting: Vec<Notice>,
+    pub first_warnings: Vec<String>,
+    pub counters_missing: Option<String>,
     losses_marked: u64,
     keeps_process_name: bool,
     /// Where the records ended when the process's name was last restated.
     named_until: Option<Nanos>,
+}
+
+impl Notes {
+    pub fn add(&mut self, notice: &Notice) {
+        match notice {
+            Notice::Warning(text) if self.first_warnings.len() < MAX_SUMMARY_WARNINGS => {
+                self.first_warnings.push(text.clone());
+            }
+            Notice::Info(text) if text.starts_with(notes::COUNTERS_MISSING) => {
+                self.counters_missing = Some(text.clone());
+            }
+            _ => {}
+        }
+        self.waiting.push(notice.clone());
+    }
 }
 
 impl<S: Sink> Pipeline<S> {

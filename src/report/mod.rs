@@ -1,6 +1,7 @@
 //! `report` and `diff`: from files to an analysis, and from that to text or a page.
 
 mod changes;
+mod counters;
 mod flames;
 mod html;
 mod sections;

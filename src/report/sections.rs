@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use super::counters;
 use crate::analysis::words::{self, moment, percent};
 use crate::analysis::{LaneIdle, LineTotal, RangeTotal, Report, StepTimes};
 
@@ -45,6 +46,7 @@ pub fn of_report(report: &Report, top: usize) -> Vec<Section> {
     let mut sections =
         vec![steps(report, top), slow_steps(report, top), critical_path(report, top)];
     sections.extend(report.gpus.iter().take(top).map(|gpu| idle(format!("GPU {}", gpu.gpu), gpu)));
+    sections.extend(counters::sections(report, top));
     sections.extend([wakers(report), gaps(report), syncs(report, top)]);
     sections.extend([lines(report), ranges(report, top), operators(report), shapes(report, top)]);
     sections.extend([kernels(report), copies(report)]);

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use super::settings::{Author, Settings};
 use crate::activity::{Interval, Nanos};
@@ -12,6 +13,11 @@ pub const SETTINGS: &str = "GPUFETTO_SETTINGS";
 pub const LIBRARY: &str = "GPUFETTO_LIBRARY";
 /// Private to `gpufetto record`: `START,END,SOCKET`, with the times in the trace's clock.
 pub const COLLECTOR: &str = "GPUFETTO_COLLECTOR";
+/// Private to `gpufetto record --system`: a word that tells its command's processes from others.
+pub const COMMAND: &str = "GPUFETTO_COMMAND";
+
+/// What `record --attach` brought in place of [`SETTINGS`], which it could not set.
+static ATTACHED_WITH: OnceLock<String> = OnceLock::new();
 
 /// The recording that `gpufetto record` wants of this process.
 #[derive(Clone, Debug)]
@@ -37,8 +43,21 @@ impl Assignment {
 pub fn settings() -> (Settings, Vec<String>) {
     let text = env::var_os(SETTINGS).unwrap_or_default();
     let mut settings = Settings::default();
-    let errors = settings.apply(&text.to_string_lossy(), Author::Owner);
+    let mut errors = settings.apply(&text.to_string_lossy(), Author::Owner);
+    errors.extend(ATTACHED_WITH.get().into_iter().flat_map(|it| settings.apply(it, Author::Owner)));
     (settings, errors.iter().map(|error| format!("{SETTINGS} has a {error}")).collect())
+}
+
+pub fn attach_with(settings: String) {
+    ATTACHED_WITH.get_or_init(|| settings);
+}
+
+pub fn was_attached() -> bool {
+    ATTACHED_WITH.get().is_some()
+}
+
+pub fn command() -> Option<String> {
+    env::var(COMMAND).ok()
 }
 
 /// Whether the process runs under `gpufetto record`, `run` or `env`.

@@ -3,7 +3,7 @@
 //! ```text
 //! program's threads ── Runtime ──commands──► Worker ── Sessions ─┬─ Sources (backends)
 //!                                              ▲                 └─ Recording ── Pipeline ── sink
-//!                          traced's socket ────┘
+//!      traced's socket, the control socket ────┘
 //! ```
 
 pub mod environment;

@@ -8,6 +8,7 @@ use crate::activity::{
 };
 use crate::annotate::Detail;
 use crate::correlate::Horizon;
+use crate::counters::{DEFAULT_INTERVAL, Sampler};
 use crate::encode::{Layout, Style};
 use crate::os;
 use crate::pipeline::Pipeline;
@@ -22,17 +23,28 @@ pub type LiveSink = Box<dyn Sink + Send>;
 /// Who asked for a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
+    /// The `gpufetto record` that started the process.
     Collector,
-    Traced { instance: u64 },
-    Program { handle: u64 },
+    /// One that came later, through the control socket.
+    Caller {
+        trace: u64,
+    },
+    Traced {
+        instance: u64,
+    },
+    Program {
+        handle: u64,
+    },
 }
 
 pub struct Request {
     pub owner: Owner,
+    /// The same for all processes that record into one trace.
+    pub trace: u64,
     pub sink: LiveSink,
     pub settings: Settings,
-    /// What was wrong with the settings.
-    pub warnings: Vec<String>,
+    /// What the trace is to say from the start, such as what was wrong with the settings.
+    pub notices: Vec<Notice>,
     /// Whether the trace's reader numbers processes as this one does.
     pub shares_pid_namespace: bool,
 }
@@ -41,6 +53,7 @@ pub struct Recording {
     pub owner: Owner,
     pub pipeline: Pipeline<LiveSink>,
     pub detail: Detail,
+    sampler: Option<Sampler>,
     window: Interval,
     slow_kernel_limit: Option<Nanos>,
     saw_slow_kernel: bool,
@@ -49,7 +62,7 @@ pub struct Recording {
 
 impl Recording {
     pub fn new(request: Request, start: Nanos) -> Self {
-        let Request { owner, sink, settings, warnings, shares_pid_namespace } = request;
+        let Request { owner, trace, sink, settings, notices, shares_pid_namespace } = request;
         // Perfetto translates the pids of tracks between namespaces, but not those of render stages.
         let fitting_layout = if shares_pid_namespace { Layout::Gpu } else { Layout::TrackEvent };
         let style =
@@ -68,22 +81,30 @@ impl Recording {
         if let Some(name) = settings.capture_range {
             pipeline.capture_only(name);
         }
+        let interval = settings.counter_interval.unwrap_or(DEFAULT_INTERVAL);
         let mut recording = Self {
             owner,
             pipeline,
             detail: settings.detail,
+            sampler: (!settings.skip_counters).then(|| Sampler::new(trace, interval)),
             window: Interval::new(start, Nanos::MAX),
             slow_kernel_limit: settings.trigger_on_kernel_over,
             saw_slow_kernel: false,
             last_thread: None,
         };
-        warnings.into_iter().for_each(|warning| recording.warn(warning));
+        notices.into_iter().for_each(|notice| recording.tell(notice));
         recording
     }
 
     pub fn warn(&mut self, message: String) {
-        os::warn(&message);
-        self.pipeline.push(Activity::Fact(Fact::Notice(Notice::Warning(message))));
+        self.tell(Notice::Warning(message));
+    }
+
+    pub fn tell(&mut self, notice: Notice) {
+        if let Notice::Warning(message) = &notice {
+            os::warn(message);
+        }
+        self.pipeline.push(Activity::Fact(Fact::Notice(notice)));
     }
 
     #[inline]
@@ -93,9 +114,21 @@ impl Recording {
             Activity::Host(event) => self.admit_event(event, now),
             Activity::Dependency(..) | Activity::Fact(_) => true,
         };
-        if belongs {
-            self.pipeline.push(record);
+        if !belongs {
+            return;
         }
+        match (&mut self.sampler, &record) {
+            (Some(sampler), Activity::Fact(Fact::Device(device))) => sampler.learn(device),
+            (
+                Some(sampler),
+                Activity::Work(Work { device, .. })
+                | Activity::Host(HostEvent::Allocation { device, .. }),
+            ) => {
+                sampler.note_use(*device);
+            }
+            _ => {}
+        }
+        self.pipeline.push(record);
     }
 
     fn admit_work(&mut self, work: &mut Work, now: Nanos) -> bool {
@@ -152,8 +185,16 @@ impl Recording {
     }
 
     pub fn advance(&mut self, horizon: Horizon) {
+        self.take_readings();
         self.pipeline.advance(horizon);
         self.pipeline.checkpoint(horizon.now);
+    }
+
+    fn take_readings(&mut self) {
+        if let Some(sampler) = &mut self.sampler {
+            let lost = sampler.drain(|record| self.pipeline.push(record));
+            self.pipeline.upstream_counts()[Count::LostInQueue] += lost;
+        }
     }
 
     pub fn take_slow_kernel(&mut self) -> bool {
@@ -162,6 +203,8 @@ impl Recording {
 
     /// Later calls are left out. The work of earlier ones is still taken.
     pub fn end_at(&mut self, end: Nanos) {
+        self.take_readings();
+        self.sampler = None;
         self.window.end = end;
         self.pipeline.end_at(end);
     }
@@ -180,7 +223,8 @@ impl Recording {
             ));
         }
         // A process with nothing to show stays out of the file. `record` still gets its summary.
-        if self.owner == Owner::Collector && self.pipeline.is_uneventful() {
+        let is_for_record = matches!(self.owner, Owner::Collector | Owner::Caller { .. });
+        if is_for_record && self.pipeline.is_uneventful() {
             return self.pipeline.close_in_silence();
         }
         self.pipeline.close(now);

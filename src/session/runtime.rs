@@ -19,15 +19,18 @@ use super::settings::{Author, Settings};
 use super::sources::{DETACH_POLL, Sources};
 use super::turns::Turns;
 use super::worker::{self, Command, Worker};
+use crate::activity::{Notice, notes};
 use crate::backend::Backend;
 use crate::intake::{self, Intake};
 use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::thread::Borrowed;
 use crate::os::{self, lock};
+use crate::proto::collector::Greeting;
 use crate::sink::bundle::{BundleSink, WhenFull};
+use crate::sink::control::spawn_listener;
 use crate::sink::file::{FileOptions, Origin, TraceFile};
-use crate::sink::traced::{Address, spawn_producer};
+use crate::sink::traced::{Address, producer_name, spawn_producer};
 
 /// To learn whether `traced` has a session running. With `START_WAIT`, the 200 ms that we promise.
 const HANDSHAKE_WAIT: Duration = Duration::from_millis(150);
@@ -52,7 +55,7 @@ pub struct Runtime {
     commands: Sender<Command>,
     /// The environment's, and what was wrong with them.
     settings: Settings,
-    warnings: Vec<String>,
+    notices: Vec<Notice>,
     started: Once,
     injected: Once,
     registered: AtomicBool,
@@ -99,13 +102,14 @@ impl Runtime {
     fn new() -> Self {
         let (commands, inbox) = mpsc::channel();
         let (settings, warnings) = environment::settings();
+        let lacks = environment::was_attached().then(|| Notice::Info(notes::ATTACHED.to_owned()));
         Self {
             intake: intake::install(wake_worker),
             worker: Turns::empty(),
             pid: std::process::id(),
             commands,
             settings,
-            warnings,
+            notices: warnings.into_iter().map(Notice::Warning).chain(lacks).collect(),
             started: Once::new(),
             injected: Once::new(),
             registered: AtomicBool::new(false),
@@ -136,10 +140,26 @@ impl Runtime {
         };
         let sources = Sources::new(self.intake, finish_first_at_exit);
         let sessions = Sessions::new(self.intake, outlet, sources);
-        self.worker.fill(Worker::new(sessions, self.settings.clone(), self.warnings.clone()));
+        self.worker.fill(Worker::new(sessions, self.settings.clone(), self.notices.clone()));
         let spawned = os::thread::spawn("gpufetto", move || worker::serve(&self.worker, &inbox));
         if let Err(error) = spawned {
             os::warn(&format!("nothing is traced: cannot start a thread: {error}"));
+        } else if !self.settings.ignore_callers {
+            self.listen();
+        }
+    }
+
+    fn listen(&'static self) {
+        let rank = os::process::rank();
+        let greeting = move || Greeting {
+            refusal: None,
+            is_recording: intake::recording().is_some(),
+            rank,
+            was_attached: environment::was_attached(),
+        };
+        let report = |ordered| self.send(Command::Order(Box::new(ordered)));
+        if let Err(error) = spawn_listener(greeting, report) {
+            log!(DEBUG, "`gpufetto record --pid` cannot reach this process: {error}");
         }
     }
 
@@ -177,11 +197,13 @@ impl Runtime {
             return;
         }
         let (done, settled) = mpsc::channel();
-        self.send(Command::AwaitTraced(Box::new(settings), done));
+        self.send(Command::SetDefaults(Box::new(settings)));
+        self.send(Command::AwaitTraced(done));
         let commands = self.commands.clone();
         let report = move |event| commands.send(Command::Traced(event)).is_ok();
         let began = Instant::now();
-        match spawn_producer(Address::from_environment(), report) {
+        let name = producer_name(self.pid, environment::command().as_deref());
+        match spawn_producer(Address::from_environment(), name, report) {
             Ok(()) => drop(settled.recv_timeout(HANDSHAKE_WAIT)),
             Err(error) => os::warn(&format!("cannot connect to traced: {error}")),
         }
@@ -199,9 +221,10 @@ impl Runtime {
         lock(&self.files).insert(handle, outcome);
         let request = Request {
             owner: Owner::Program { handle },
+            trace: os::random(),
             sink: Box::new(sink),
             settings,
-            warnings: self.warnings.clone(),
+            notices: self.notices.clone(),
             shares_pid_namespace: true,
         };
         self.perform(Command::Start(Box::new(request)), REQUEST_WAIT);
@@ -264,7 +287,7 @@ impl Runtime {
         let left = || deadline.saturating_duration_since(Instant::now());
         let (reply, answer) = mpsc::channel();
         self.send(Command::Exit(reply));
-        if let Ok(Some(sent_to_collector)) = answer.recv_timeout(left()) {
+        for sent_to_collector in answer.recv_timeout(left()).unwrap_or_default() {
             let _ = sent_to_collector.recv_timeout(left());
         }
         for (_, outcome) in lock(&self.files).drain() {

@@ -63,7 +63,8 @@ impl Sessions {
         log!(DEBUG, "a session starts", owner = request.owner);
         log!(TRACE, "its settings", settings = request.settings);
         let wanted = request.settings.to_collect();
-        let mut recording = Recording::new(request, clock::now());
+        let now = clock::now();
+        let mut recording = Recording::new(request, now);
         let collection = self.collection.get_or_insert_with(|| {
             self.facts.clear();
             wanted.clone()
@@ -75,7 +76,7 @@ impl Sessions {
         }
         let mid_run = self.sources.apis().map(Fact::JoinedMidRun);
         for fact in self.facts.iter().chain(&self.labels).cloned().chain(mid_run) {
-            recording.pipeline.push(Activity::Fact(fact));
+            recording.push(Activity::Fact(fact), now);
         }
         self.recordings.push(recording);
         let collection = collection.clone();
@@ -243,9 +244,10 @@ mod tests {
         sessions.add_backend(Box::new(Busy(flushes_left.clone())));
         sessions.start(Request {
             owner: Owner::Collector,
+            trace: 0,
             sink: Box::new(Bottomless),
             settings: Settings::default(),
-            warnings: Vec::new(),
+            notices: Vec::new(),
             shares_pid_namespace: true,
         });
         sessions.stop(|_| true, 600 * SECOND);

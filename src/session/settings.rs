@@ -8,6 +8,7 @@ use crate::activity::{Name, Nanos};
 use crate::annotate::Detail;
 use crate::backend::vendor::{VENDORS, Vendor};
 use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
+use crate::counters::SHORTEST_INTERVAL;
 use crate::encode::{Layout, RowsBy};
 use crate::pipeline::PROFILER_API;
 
@@ -20,7 +21,10 @@ pub struct Settings {
     pub trigger_on_kernel_over: Option<Nanos>,
     pub collection: Collection,
     pub detail: Detail,
+    pub skip_counters: bool,
+    pub counter_interval: Option<Duration>,
     pub ignore_traced: bool,
+    pub ignore_callers: bool,
     /// The vendors' tracing libraries, by the key of each one's setting.
     pub libraries: BTreeMap<String, PathBuf>,
 }
@@ -30,7 +34,7 @@ pub struct Settings {
 pub enum Author {
     /// Whoever started the program, or the program itself.
     Owner,
-    /// Anyone who can reach `traced`, and who must not get to run code in the program.
+    /// Anyone who can reach `traced` or the control socket, and who must not get to run code in the program.
     Session,
 }
 
@@ -43,7 +47,7 @@ pub struct SettingError {
 
 const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_calls, calls, sync, \
                     event_timestamps, finalize, attach_wait, capture_range, \
-                    trigger_on_kernel_over, traced";
+                    trigger_on_kernel_over, counters, counter_interval, traced, listen";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -83,7 +87,7 @@ impl Settings {
     fn set_value(&mut self, key: &str, value: &str, author: Author) -> Result<(), String> {
         let library_keys = VENDORS.map(|vendor| vendor.library_setting);
         let names_library = library_keys.contains(&key);
-        if author == Author::Session && (names_library || key == "traced") {
+        if author == Author::Session && (names_library || ["traced", "listen"].contains(&key)) {
             return Err("a session may not set this; use GPUFETTO_SETTINGS".to_owned());
         }
         let collection = &mut self.collection;
@@ -122,7 +126,13 @@ impl Settings {
                 let limit = duration(value)?.as_nanos();
                 self.trigger_on_kernel_over = Some(limit.try_into().unwrap_or(Nanos::MAX));
             }
+            "counters" => self.skip_counters = !one_of(value, SWITCH)?,
+            "counter_interval" => match duration(value)? {
+                interval if interval >= SHORTEST_INTERVAL => self.counter_interval = Some(interval),
+                _ => return Err(format!("the shortest is {SHORTEST_INTERVAL:?}")),
+            },
             "traced" => self.ignore_traced = !one_of(value, SWITCH)?,
+            "listen" => self.ignore_callers = !one_of(value, SWITCH)?,
             _ if names_library => _ = self.libraries.insert(key.to_owned(), absolute(value)?),
             _ => return Err(format!("the keys are {KEYS}, {}", library_keys.join(", "))),
         }

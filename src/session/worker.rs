@@ -1,20 +1,24 @@
 //! All tracing state, and the thread that does with it whatever may be slow.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::time::Duration;
 
-use super::environment::Assignment;
+use rustc_hash::FxBuildHasher;
+
+use super::environment::{self, Assignment};
 use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
 use super::turns::Turns;
-use crate::activity::{MILLISECOND, Nanos, SECOND};
+use crate::activity::{MILLISECOND, Nanos, Notice, SECOND, notes};
 use crate::backend::Backend;
 use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::sink::collector::CollectorSink;
-use crate::sink::traced::{Connection, ServiceEvent, TraceWriter};
+use crate::sink::control::Ordered;
+use crate::sink::traced::{Connection, ServiceEvent, Start, TraceWriter};
 
 /// The trigger that `trigger_on_kernel_over` fires.
 const SLOW_KERNEL_TRIGGER: &str = "gpufetto.slow_kernel";
@@ -33,27 +37,32 @@ pub enum Command {
     AddBackend(Box<dyn Backend>),
     /// Record for `gpufetto record`, during its window.
     Assign(Assignment),
-    /// Wait for the first word from the producer's thread, with these settings for its sessions.
-    AwaitTraced(Box<Settings>, Done),
+    /// Record for a `gpufetto record` that has called.
+    Order(Box<Ordered>),
+    /// What the sessions that others ask for start from.
+    SetDefaults(Box<Settings>),
+    /// Wait for the first word from the producer's thread.
+    AwaitTraced(Done),
     Traced(ServiceEvent),
     Start(Box<Request>),
     Stop(Owner, Done),
     Trigger(String),
     Wake,
-    /// Ends everything. The reply says when the collector has been sent all.
-    Exit(Sender<Option<Receiver<()>>>),
+    /// Ends everything. The reply says when each collector has been sent all.
+    Exit(Sender<Vec<Receiver<()>>>),
 }
 
 pub struct Worker {
     sessions: Sessions,
     /// The environment's, and what was wrong with them.
     settings: Settings,
-    warnings: Vec<String>,
+    notices: Vec<Notice>,
+    session_defaults: Settings,
     assignment: Option<Assignment>,
-    assignment_end: Option<Nanos>,
-    sent_to_collector: Option<Receiver<()>>,
+    /// When the recordings of a given length are over.
+    ends: Vec<(Nanos, Owner)>,
+    sent_to_collectors: Vec<Receiver<()>>,
     traced: Option<Arc<Connection>>,
-    traced_settings: Settings,
     handshake: Option<Done>,
     next_tick: Nanos,
     panics: usize,
@@ -82,15 +91,15 @@ pub fn serve(worker: &Turns<Worker>, commands: &Receiver<Command>) {
 }
 
 impl Worker {
-    pub fn new(sessions: Sessions, settings: Settings, warnings: Vec<String>) -> Self {
+    pub fn new(sessions: Sessions, settings: Settings, notices: Vec<Notice>) -> Self {
         Self {
             sessions,
-            traced_settings: settings.clone(),
+            session_defaults: settings.clone(),
             settings,
-            warnings,
+            notices,
             assignment: None,
-            assignment_end: None,
-            sent_to_collector: None,
+            ends: Vec::new(),
+            sent_to_collectors: Vec::new(),
             traced: None,
             handshake: None,
             next_tick: 0,
@@ -137,7 +146,7 @@ impl Worker {
             (has_backlog || !self.sessions.recordings.is_empty()).then_some(self.next_tick),
             self.sessions.sources.next_try(),
             self.assignment.as_ref().map(|assignment| assignment.window.start),
-            self.assignment_end,
+            self.ends.iter().map(|&(end, _)| end).min(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -151,10 +160,9 @@ impl Worker {
                 log!(DEBUG, "under `gpufetto record`", starts_in = wait);
                 self.assignment = Some(assignment);
             }
-            Command::AwaitTraced(settings, done) => {
-                self.traced_settings = *settings;
-                self.handshake = Some(done);
-            }
+            Command::Order(ordered) => self.start_ordered(*ordered),
+            Command::SetDefaults(settings) => self.session_defaults = *settings,
+            Command::AwaitTraced(done) => self.handshake = Some(done),
             Command::Traced(event) => self.on_traced(event),
             Command::Start(request) => self.sessions.start(*request),
             Command::Stop(owner, _done) => {
@@ -171,9 +179,8 @@ impl Worker {
         if let Some(assignment) = self.assignment.take_if(|due| due.window.start <= now) {
             self.start_assignment(&assignment, now);
         }
-        if self.assignment_end.take_if(|&mut end| end <= now).is_some() {
-            self.sessions.stop(|owner| owner == Owner::Collector, STOP_PATIENCE);
-        }
+        let over = Vec::from_iter(self.ends.extract_if(.., |&mut (end, _)| end <= now));
+        self.sessions.stop(|owner| over.iter().any(|&(_, it)| it == owner), STOP_PATIENCE);
         if self.next_tick <= now {
             self.next_tick = now + TICK;
             self.tick();
@@ -186,12 +193,13 @@ impl Worker {
         let mut closed = Vec::new();
         for recording in &mut self.sessions.recordings {
             saw_slow_kernel |= recording.take_slow_kernel();
-            closed.extend(recording.pipeline.sink().is_closed().then_some(recording.owner));
+            closed.extend(recording.pipeline.sink().wants_to_end().then_some(recording.owner));
         }
         if saw_slow_kernel {
             self.trigger(SLOW_KERNEL_TRIGGER);
         }
         self.sessions.stop(|owner| closed.contains(&owner), STOP_PATIENCE);
+        self.ends.retain(|(_, owner)| !closed.contains(owner));
     }
 
     fn trigger(&self, name: &str) {
@@ -209,14 +217,15 @@ impl Worker {
         match CollectorSink::connect(&assignment.socket) {
             Ok((sink, sent)) => {
                 log!(DEBUG, "connected to `gpufetto record`", socket = assignment.socket);
-                self.sent_to_collector = Some(sent);
-                self.assignment_end = Some(assignment.window.end).filter(|&end| end != Nanos::MAX);
+                self.sent_to_collectors.push(sent);
+                self.ends.push((assignment.window.end, Owner::Collector));
                 self.sessions.start(Request {
                     owner: Owner::Collector,
+                    trace: FxBuildHasher.hash_one(&assignment.socket),
                     shares_pid_namespace: sink.shares_pid_namespace(),
                     sink: Box::new(sink),
                     settings: self.settings.clone(),
-                    warnings: self.warnings.clone(),
+                    notices: self.notices.clone(),
                 });
             }
             Err(error) => os::warn(&format!(
@@ -224,6 +233,37 @@ impl Worker {
                 assignment.socket.display()
             )),
         }
+    }
+
+    fn start_ordered(&mut self, Ordered { order, sink, sent }: Ordered) {
+        log!(DEBUG, "`gpufetto record` asks for a session", order);
+        let (owner, trace) = (Owner::Caller { trace: order.trace }, order.trace);
+        let (settings, notices) = self.for_session(&order.settings);
+        self.sent_to_collectors.retain(|sent| sent.try_recv() == Err(TryRecvError::Empty));
+        self.sent_to_collectors.push(sent);
+        let shares_pid_namespace = sink.shares_pid_namespace();
+        let sink = Box::new(sink);
+        self.sessions.start(Request {
+            owner,
+            trace,
+            sink,
+            settings,
+            notices,
+            shares_pid_namespace,
+        });
+        // Counted from here, since starting a vendor's library takes a while.
+        let end = order.duration_nanos.map(|length| clock::now().saturating_add(length));
+        self.ends.extend(end.map(|end| (end, owner)));
+        // The first summary tells the caller that recording is on.
+        self.next_tick = 0;
+    }
+
+    /// The settings for a session that somebody else asks for, and what its trace is to say.
+    fn for_session(&self, text: &str) -> (Settings, Vec<Notice>) {
+        let mut settings = self.session_defaults.clone();
+        let errors = settings.apply(text, Author::Session);
+        let errors = errors.iter().map(|error| format!("the session's config has a {error}"));
+        (settings, self.notices.iter().cloned().chain(errors.map(Notice::Warning)).collect())
     }
 
     fn on_traced(&mut self, event: ServiceEvent) {
@@ -234,8 +274,8 @@ impl Worker {
                 self.traced = None;
                 self.sessions.stop(|owner| matches!(owner, Owner::Traced { .. }), STOP_PATIENCE);
             }
-            (ServiceEvent::Start { instance, buffer, settings }, Some(traced)) => {
-                self.start_traced(&traced, instance, buffer, &settings);
+            (ServiceEvent::Start(start), Some(traced)) => {
+                self.start_traced(&traced, start);
             }
             (ServiceEvent::Stop { instance }, Some(traced)) => {
                 self.sessions.stop(|owner| owner == Owner::Traced { instance }, STOP_PATIENCE);
@@ -262,23 +302,25 @@ impl Worker {
         }
     }
 
-    fn start_traced(&mut self, traced: &Arc<Connection>, instance: u64, buffer: u32, text: &str) {
+    fn start_traced(&mut self, traced: &Arc<Connection>, start: Start) {
+        let Start { instance, trace, buffer, settings: text } = start;
         log!(DEBUG, "traced asks for a session", instance, buffer, settings = text);
-        let mut settings = self.traced_settings.clone();
-        let errors = settings.apply(text, Author::Session);
-        let errors = errors.iter().map(|error| format!("the session's config has a {error}"));
+        let (settings, mut notices) = self.for_session(&text);
+        let command = environment::command();
+        notices.extend(command.map(|it| Notice::Info(format!("{}{it}", notes::STARTED_BY))));
         self.sessions.start(Request {
             owner: Owner::Traced { instance },
+            trace,
             sink: Box::new(TraceWriter::new(traced.clone(), buffer)),
             settings,
-            warnings: self.warnings.iter().cloned().chain(errors).collect(),
+            notices,
             shares_pid_namespace: traced.shares_pid_namespace(),
         });
         traced.notify_started(instance);
     }
 
     /// Does not detach: tearing a vendor's library down beside its own exit handlers is a race.
-    fn exit(&mut self) -> Option<Receiver<()>> {
+    fn exit(&mut self) -> Vec<Receiver<()>> {
         log!(DEBUG, "the process is exiting");
         self.has_ended = true;
         let waits = self.sessions.sources.any_records_only_finished_work();
@@ -287,7 +329,7 @@ impl Worker {
         if let Some(traced) = &self.traced {
             traced.send_backlog();
         }
-        self.sent_to_collector.take()
+        std::mem::take(&mut self.sent_to_collectors)
     }
 }
 
@@ -349,9 +391,10 @@ mod tests {
     fn doomed_recording() -> Box<Request> {
         Box::new(Request {
             owner: Owner::Collector,
+            trace: 0,
             sink: Box::new(Buggy),
             settings: Settings::default(),
-            warnings: vec!["something to write".to_owned()],
+            notices: vec![Notice::Warning("something to write".to_owned())],
             shares_pid_namespace: true,
         })
     }

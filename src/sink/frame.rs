@@ -1,10 +1,12 @@
 //! Messages on a socket: each a little-endian u32 length, then that many bytes.
 
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 
 use bytes::{Buf, BufMut, BytesMut};
 use prost::Message;
-use rustix::net::SendFlags;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 
 use crate::os::fd::GuardedFd;
 
@@ -41,6 +43,45 @@ impl FrameReader {
         let message = M::decode(payload).map_err(io::Error::other)?;
         self.buffer.advance(HEADER + len);
         Ok(Some(message))
+    }
+}
+
+/// Reads messages from a socket, and the descriptors that are passed with them.
+pub struct Incoming {
+    frames: FrameReader,
+    /// A descriptor may arrive before the rest of the frame that it goes with.
+    pub descriptor: Option<OwnedFd>,
+}
+
+impl Incoming {
+    pub fn new(max_frame: usize) -> Self {
+        Self { frames: FrameReader::new(max_frame), descriptor: None }
+    }
+
+    /// Sleeps until a whole frame is here.
+    pub fn next_frame<M: Message + Default>(&mut self, socket: &GuardedFd) -> io::Result<M> {
+        loop {
+            if let Some(frame) = self.frames.next_message()? {
+                return Ok(frame);
+            }
+            let mut bytes = [0; 4096];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let fd = socket.get()?;
+            let received = rustix::io::retry_on_intr(|| {
+                let parts = &mut [IoSliceMut::new(&mut bytes)];
+                rustix::net::recvmsg(fd, parts, &mut control, RecvFlags::CMSG_CLOEXEC)
+            })?;
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                    self.descriptor = descriptors.last();
+                }
+            }
+            if received.bytes == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            self.frames.extend(&bytes[..received.bytes]);
+        }
     }
 }
 

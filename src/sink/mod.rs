@@ -2,6 +2,7 @@
 
 pub mod bundle;
 pub mod collector;
+pub mod control;
 pub mod deflate;
 pub mod file;
 pub mod frame;
@@ -42,6 +43,11 @@ pub trait Sink {
         false
     }
 
+    /// Whether the other end wants the recording to end, and may still take the rest of it.
+    fn wants_to_end(&self) -> bool {
+        self.is_closed()
+    }
+
     /// Tries to find room for the notes and counts that end a recording.
     fn make_room(&mut self) {}
 
@@ -71,6 +77,10 @@ impl<S: Sink + ?Sized> Sink for Box<S> {
 
     fn is_closed(&self) -> bool {
         (**self).is_closed()
+    }
+
+    fn wants_to_end(&self) -> bool {
+        (**self).wants_to_end()
     }
 
     fn make_room(&mut self) {

@@ -9,6 +9,7 @@ from . import DEPS, ROOT
 
 SOURCES = ROOT / "tests/standin"
 CUDA_13 = DEPS / "cuda-13/nvidia/cu13/include"
+NVML = DEPS / "nvml/nvidia/cu13/include"
 CUPTI_HEADERS = {"13": CUDA_13, "12": DEPS / "cuda-12/nvidia/cuda_cupti/include"}
 # Calls that no release has yet.
 FUTURE_CALLS = {1000: "cudaLaunchTomorrow_v15000", 1001: "cudaMystery_v15000"}
@@ -46,7 +47,13 @@ class Builds:
         ids = {name: number for (_, number), name in names.items()}
         (self.folder / "callback_ids.json").write_text(json.dumps(ids))
 
-        driver = compile_c(SOURCES / "cuda_driver.c", self.folder / "driver/libcuda.so.1")
+        devices = self.folder / "dev"
+        devices.mkdir()
+        for name in ["nvidia0", "nvidia1", "nvidia-uvm"]:
+            (devices / name).touch()
+        driver = self.folder / "driver/libcuda.so.1"
+        compile_c(SOURCES / "cuda_driver.c", driver, f'-DSIM_DEVICES="{devices}"')
+        compile_c(SOURCES / "nvml.c", driver.with_name("libnvidia-ml.so.1"), "-isystem", NVML)
         for major, headers in CUPTI_HEADERS.items():
             includes = ["-isystem", headers, "-isystem", CUDA_13, "-I", self.folder]
             output = self.folder / f"cuda-{major}/libcupti.so.{major}"

@@ -40,7 +40,9 @@ def without_tracing_library(env):
 @functools.cache
 def driver(builds):
     headers = "".join(path.read_text() for path in HEADERS.glob("level_zero/ze[st]_ddi.h"))
-    tables = sorted(set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", headers)))
+    filled = re.findall(r"\nSYSMAN_TABLE\((\w+)", (SOURCES / "ze_sysman.c").read_text())
+    tables = set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", headers))
+    tables -= {f"zesGet{name}ProcAddrTable" for name in filled}
     empty = "".join(f"ze_result_t {name}(void) {{ return 0; }}\n" for name in tables)
     (builds.folder / "ze_empty_tables.inc").write_text(empty)
     includes = ["-isystem", HEADERS, "-I", builds.folder]

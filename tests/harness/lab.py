@@ -44,6 +44,7 @@ class Lab:
 
     def use_standins(self, build):
         self.env |= {"SIM_BUILD": str(build), "PYTHONPATH": f"{ROOT}/tests/standin:{ROOT}/python"}
+        self.env["LD_LIBRARY_PATH"] = str(build / "driver")
 
     def spawn(self, *command, env=None, **options):
         """Starts a process that is killed, with all its children, when the test ends."""
@@ -108,6 +109,11 @@ class Lab:
     def need(self, program):
         if not shutil.which(program, path=self.env["PATH"]):
             pytest.skip(f"{program} is not on PATH")
+
+    def need_namespaces(self):
+        self.need("unshare")
+        if self.run("unshare", "--mount", "--pid", "--net", "true", status=None).returncode:
+            pytest.skip("namespaces are not permitted here")
 
     def start_traced(self, *flags, **options):
         self.need("traced")

@@ -139,5 +139,13 @@ class Trace:
         pairs = self.tuples(f"SELECT key, sum(int_value) AS n FROM {joined} GROUP BY 1")
         return {key.removeprefix("debug."): value for key, value in pairs}
 
+    def gauges(self, gpu=None):
+        """The values of each GPU counter, in order of time."""
+        values = {}
+        for it in self.rows("SELECT * FROM gpufetto_counter"):
+            if gpu in (None, it.gpu):
+                values.setdefault(it.name, []).append(it.value)
+        return values
+
     def notices(self):
         return " | ".join(self.column("SELECT name FROM slice WHERE category = 'gpufetto'"))

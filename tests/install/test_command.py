@@ -34,7 +34,7 @@ def test_it_plays_the_demo(lab):
 def test_its_library_exports_the_entry_points_and_nothing_else(lab, injected):
     declared = re.findall(r"(gpufetto_\w+)\(", (ROOT / "include/gpufetto.h").read_text())
     exported = lab.run("nm", "--dynamic", "--defined-only", "--just-symbols", injected).stdout
-    ours = {*declared, "gpufetto_internal_table_v1"}
+    ours = {*declared, "gpufetto_internal_table_v1", "gpufetto_internal_attach"}
     assert set(exported.split()) == ours | RUNTIMES_LOOK_FOR | STANDS_IN_FRONT_OF
 
 

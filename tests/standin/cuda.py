@@ -1,6 +1,7 @@
 """The CUDA program's side of the stand-ins: calls, and the streams' clocks."""
 
 import collections
+import contextlib
 import ctypes as c
 import functools
 import itertools
@@ -51,6 +52,13 @@ class State(c.Structure):
     ]
 
 
+class Gauges(c.Structure):
+    _fields_ = [
+        *fields(u64, "milliwatts megahertz reasons tensor_percent has_gpm memory_status"),
+        *fields(u64, "call_nanos calls users early_samples"),
+    ]
+
+
 IDS = json.loads((BUILD / "callback_ids.json").read_text())
 driver = c.CDLL(str(BUILD / "driver/libcuda.so.1"))
 free_at = collections.defaultdict(int)
@@ -74,6 +82,15 @@ def nvtx():
     return c.CDLL(str(BUILD / "libnvtx_user.so"))
 
 
+@functools.cache
+def nvml():
+    return c.CDLL(str(BUILD / "driver/libnvidia-ml.so.1"))
+
+
+def gauges():
+    return Gauges.in_dll(nvml(), "sim_nvml")
+
+
 def state():
     return State.in_dll(cupti(), "sim_state")
 
@@ -95,6 +112,14 @@ def wait_for(condition, what="a condition"):
 def sockets():
     """How many this process has open."""
     return sum(path.is_socket() for path in pathlib.Path("/proc/self/fd").iterdir())
+
+
+def thread_names():
+    names = []
+    for path in pathlib.Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            names.append(path.read_text().strip())
+    return names
 
 
 def prepare(name, under=None, parameters=(0, 0), works=(), **more):

@@ -1,9 +1,12 @@
 /* A stand-in for libcuda: two GPUs that run nothing. It has no function that
  * makes a context or synchronizes, so a tracer that wants one fails to load it. */
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "sim.h"
 
@@ -16,10 +19,26 @@ static int physical(int ordinal) {
   return visible ? visible[2 * ordinal] - '0' : ordinal;
 }
 
+static void *map_device(const char *name, int number, int protection) {
+  char path[4096];
+  snprintf(path, sizeof path, number < 0 ? "%s/%s" : "%s/%s%d", SIM_DEVICES, name, number);
+  int file = open(path, O_RDWR);
+  void *page = mmap(NULL, 4096, protection, MAP_SHARED, file, 0);
+  return close(file), page;
+}
+
+/* As measured on an H200, for a program with a context on its first GPU. */
+static void map_devices(void) {
+  for (int minor = 0; minor < 2; minor++) map_device("nvidia", minor, PROT_WRITE);
+  map_device("nvidia", physical(0), PROT_READ | PROT_WRITE);
+  madvise(map_device("nvidia-uvm", -1, PROT_READ | PROT_WRITE), 4096, MADV_DONTFORK);
+}
+
 int cuInit(unsigned flags) {
   const char *path = getenv("CUDA_INJECTION64_PATH");
   void *tool = path && !ready ? dlopen(path, RTLD_NOW) : NULL;
   if (tool) ((int (*)(void))dlsym(tool, "InitializeInjection"))();
+  if (!ready) map_devices();
   ready = 1;
   return flags;
 }
@@ -33,7 +52,7 @@ int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = (80ull + de
 
 /* An H100's. */
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-  int values[128] = {[16] = 132, [33] = 1 + device, [39] = 2048, [75] = 9, [81] = 233472, [82] = 65536, [106] = 32, [111] = 1024};
+  int values[128] = {[13] = 1980000, [16] = 132, [33] = 1 + device, [39] = 2048, [75] = 9, [81] = 233472, [82] = 65536, [106] = 32, [111] = 1024};
   return *value = values[attribute], 0;
 }
 

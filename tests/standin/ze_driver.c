@@ -244,5 +244,7 @@ TABLE(PhysicalMem, physical_mem)
 TABLE(Sampler, sampler)
 TABLE(VirtualMem, virtual_mem)
 
-/* The loader insists on the tables for tools and system management, which stay empty. */
+#include "ze_sysman.c"
+
+/* The loader insists on the other tables for tools and system management, which stay empty. */
 #include "ze_empty_tables.inc"

@@ -143,6 +143,14 @@ impl Child {
         Ok(self.wait_until(None)?.unwrap_or(Ending::Code(0)))
     }
 
+    /// Waits for the program, if there is one and `ending` is not its own already.
+    pub fn wait_unless(&mut self, ending: Option<Ending>) -> io::Result<Ending> {
+        match ending {
+            None if self.process.is_some() => self.wait(),
+            ending => Ok(ending.unwrap_or(Ending::Code(0))),
+        }
+    }
+
     /// With the program gone, signals are ours again, in case the output is stuck.
     /// Not at once: the one that ended the program may still be on its way to us.
     pub fn release_signals(mut self) {

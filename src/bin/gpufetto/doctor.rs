@@ -59,7 +59,7 @@ fn perfetto() -> Vec<Finding> {
     ];
     let prefix = format!("{DATA_SOURCE_NAME}-");
     let producers = sources.lines().filter(|line| line.starts_with(DATA_SOURCE_NAME));
-    let pids = producers.filter_map(|line| line.split_once(&prefix)?.1.split_whitespace().next());
+    let pids = producers.filter_map(|line| line.split_once(&prefix)?.1.split([' ', '-']).next());
     findings.extend(pids.map(|pid| ("dormant program", Ok(format!("pid {pid}")))));
     findings.push(("ftrace", ftrace_problem().map_or(Ok("permitted".to_owned()), Err)));
     findings

@@ -1,5 +1,6 @@
 //! The command line: turns flags into calls of the library.
 
+mod attach;
 mod child;
 mod cli;
 mod convert;
@@ -7,6 +8,8 @@ mod demo;
 mod doctor;
 mod injection;
 mod open;
+mod process;
+mod ps;
 mod record;
 mod report;
 mod shared_library;
@@ -49,8 +52,11 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<Ending> {
     match command {
-        Command::Record(args) => return Ok(record::run(&args.recording, &args.command)?.ending),
-        Command::Demo(args) => return demo::run(&args),
+        Command::Record(args) => {
+            return Ok(record::run(&args.recording, &args.targets, &args.command)?.ending);
+        }
+        Command::Ps { json } => ps::run(json)?,
+        Command::Demo(args) => return demo::run(args),
         Command::Convert(args) => return convert::run(&args),
         Command::Diff(args) => return report::diff(&args),
         Command::Doctor => return doctor::run(),

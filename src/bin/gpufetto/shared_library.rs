@@ -16,7 +16,7 @@ use gpufetto::internal::os::log::log;
 use rustix::process::{Resource, getrlimit};
 
 const FILE_NAME: &str = "libgpufetto.so";
-static EMBEDDED: &[u8] = embed_library::bytes!();
+pub static EMBEDDED: &[u8] = embed_library::bytes!();
 
 pub fn path() -> Result<PathBuf> {
     in_cache(EMBEDDED, unpack).context("cannot unpack the tracing library")

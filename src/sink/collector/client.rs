@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::{io, mem};
 
-use rustix::net::{SendFlags, SocketAddrUnix};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, SocketAddrUnix};
 
 use crate::os::fd::GuardedFd;
 use crate::os::process;
@@ -25,10 +26,13 @@ impl CollectorSink {
     /// Also returns where word arrives once all is sent.
     pub fn connect(path: &Path) -> io::Result<(Self, Receiver<()>)> {
         let address = SocketAddrUnix::new(path)?;
-        let connect = || GuardedFd::connect(&address);
-        let upload = Upload { socket: connect()?, frame: Vec::new() };
+        Self::over(GuardedFd::connect(&address)?, GuardedFd::connect(&address)?)
+    }
+
+    pub fn over(bundles: GuardedFd, summaries: GuardedFd) -> io::Result<(Self, Receiver<()>)> {
+        let upload = Upload { socket: bundles, frame: Vec::new() };
         let (bundles, sent) = BundleSink::spawn(upload, WhenFull::Refuse)?;
-        Ok((Self { bundles, summaries: connect()?, outbox: Outbox::default() }, sent))
+        Ok((Self { bundles, summaries, outbox: Outbox::default() }, sent))
     }
 
     pub fn shares_pid_namespace(&self) -> bool {
@@ -70,6 +74,12 @@ impl Sink for CollectorSink {
 
     fn is_closed(&self) -> bool {
         self.bundles.is_closed()
+    }
+
+    /// `record` never writes. It closes its side, as the kernel does when it is killed.
+    fn wants_to_end(&self) -> bool {
+        let read = |socket| rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT);
+        self.is_closed() || self.summaries.get().is_ok_and(|it| read(it) != Err(Errno::AGAIN))
     }
 
     fn make_room(&mut self) {

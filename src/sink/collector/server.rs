@@ -1,6 +1,6 @@
-//! `record`'s end: writes what all of the command's processes send into the one file.
+//! `record`'s end: writes what all the processes send into the one file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -20,14 +20,28 @@ use crate::sink::frame::FrameReader;
 const MAX_FRAME: usize = 64 << 20;
 /// How long processes that outlive the command get to send what they have.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
+/// The same for those that are asked to stop, which first wait for their work in flight.
+const STOP_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Collector {
-    socket: PathBuf,
     shared: Arc<Shared>,
-    acceptor: JoinHandle<Vec<Reader>>,
+    acceptor: Option<(PathBuf, JoinHandle<Vec<Reader>>)>,
+    guests: Vec<Guest>,
 }
 
-type Reader = (Arc<UnixStream>, JoinHandle<()>);
+struct Reader {
+    stream: Arc<UnixStream>,
+    thread: JoinHandle<()>,
+    /// Those of the latest summary. None before the first.
+    warnings: Arc<Mutex<Option<Vec<String>>>>,
+}
+
+/// A process that was running already, and that was asked for a recording.
+struct Guest {
+    pid: u32,
+    bundles: Reader,
+    summaries: Reader,
+}
 
 struct Shared {
     output: Mutex<Option<Collected>>,
@@ -35,6 +49,7 @@ struct Shared {
     summaries: Mutex<BTreeMap<u64, Summary>>,
     /// The file's answer as of its last write, to be read without its lock.
     wants_compression: AtomicBool,
+    is_full: AtomicBool,
     is_finishing: AtomicBool,
 }
 
@@ -44,50 +59,104 @@ pub struct Collected {
     pub previous: Previous,
     /// One for each recording.
     pub summaries: Vec<Summary>,
+    /// The guests that did not end their recordings in time.
+    pub cut_off: Vec<u32>,
 }
 
 impl Collector {
-    pub fn listen(socket: &Path, file: TraceFile) -> io::Result<Self> {
-        let listener = UnixListener::bind(socket)?;
+    pub fn new(file: TraceFile) -> Self {
         let wants_compression = file.wants_compression().into();
         let output = Collected {
             file,
             is_published: false,
             previous: Previous::default(),
             summaries: Vec::new(),
+            cut_off: Vec::new(),
         };
         let shared = Arc::new(Shared {
             output: Mutex::new(Some(output)),
             summaries: Mutex::default(),
             wants_compression,
+            is_full: false.into(),
             is_finishing: false.into(),
         });
-        let for_acceptor = shared.clone();
-        let acceptor = thread::spawn(move || accept(&listener, &for_acceptor));
-        Ok(Self { socket: socket.to_owned(), shared, acceptor })
+        Self { shared, acceptor: None, guests: Vec::new() }
+    }
+
+    /// Takes the recordings of all processes that connect to `socket`.
+    pub fn listen(&mut self, socket: &Path) -> io::Result<()> {
+        let (listener, shared) = (UnixListener::bind(socket)?, self.shared.clone());
+        let acceptor = thread::spawn(move || accept(&listener, &shared));
+        self.acceptor = Some((socket.to_owned(), acceptor));
+        Ok(())
+    }
+
+    /// Takes a recording that was ordered from the process `pid`.
+    pub fn add_guest(&mut self, pid: u32, streams: [UnixStream; 2]) {
+        let [bundles, summaries] = streams.map(|stream| Reader::spawn(stream, &self.shared));
+        self.guests.push(Guest { pid, bundles, summaries });
+    }
+
+    /// Whether each guest is recording by now, or has gone.
+    pub fn have_guests_started(&self) -> bool {
+        self.guests.iter().all(|it| it.has_ended() || lock(&it.summaries.warnings).is_some())
+    }
+
+    pub fn have_guests_ended(&self) -> bool {
+        self.guests.iter().all(Guest::has_ended)
+    }
+
+    /// What the guests have warned of so far, with the pids of those that did.
+    pub fn guests_warnings(&self) -> BTreeMap<String, BTreeSet<u32>> {
+        let mut all = BTreeMap::<_, BTreeSet<_>>::new();
+        for guest in &self.guests {
+            for warning in lock(&guest.summaries.warnings).iter().flatten() {
+                all.entry(warning.clone()).or_default().insert(guest.pid);
+            }
+        }
+        all
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.shared.is_full.load(Ordering::Relaxed)
+    }
+
+    /// Has the guests end their recordings, and waits for that.
+    pub fn dismiss_guests(&self) {
+        for guest in &self.guests {
+            // This fails only if the guest has gone.
+            let _ = guest.summaries.stream.shutdown(Shutdown::Write);
+        }
+        wait_until(STOP_WAIT, || self.have_guests_ended());
     }
 
     /// Takes all that was sent, however long the file needs for it.
     pub fn finish(self) -> Collected {
         self.shared.is_finishing.store(true, Ordering::SeqCst);
-        // The connection wakes the acceptor. If the socket was deleted, it sleeps on.
-        let is_awake = UnixStream::connect(&self.socket).is_ok();
-        let readers = if is_awake { self.acceptor.join().unwrap_or_default() } else { Vec::new() };
-        let deadline = Instant::now() + STRAGGLER_WAIT;
-        while Instant::now() < deadline
-            && !(is_awake && readers.iter().all(|(_, thread)| thread.is_finished()))
-        {
-            thread::sleep(Duration::from_millis(2));
+        let mut readers = Vec::new();
+        if let Some((socket, acceptor)) = self.acceptor {
+            // The connection wakes the acceptor. If the socket was deleted, it sleeps on.
+            let is_awake = UnixStream::connect(socket).is_ok();
+            readers = if is_awake { acceptor.join().unwrap_or_default() } else { Vec::new() };
+            wait_until(STRAGGLER_WAIT, || is_awake && readers.iter().all(Reader::has_ended));
         }
-        for (stream, thread) in readers {
+        let cut_off = self.guests.iter().filter(|it| !it.has_ended()).map(|it| it.pid).collect();
+        readers.extend(self.guests.into_iter().flat_map(|it| [it.bundles, it.summaries]));
+        for Reader { stream, thread, .. } in readers {
             // What is already in the socket can still be read. Neither failure loses more.
             let _ = stream.shutdown(Shutdown::Read);
             let _ = thread.join();
         }
-        let mut collected =
-            lock(&self.shared.output).take().expect("only `finish` takes the output");
-        collected.summaries = lock(&self.shared.summaries).values().cloned().collect();
-        collected
+        let collected = lock(&self.shared.output).take().expect("only `finish` takes the output");
+        let summaries = lock(&self.shared.summaries).values().cloned().collect();
+        Collected { summaries, cut_off, ..collected }
+    }
+}
+
+fn wait_until(limit: Duration, condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + limit;
+    while Instant::now() < deadline && !condition() {
+        thread::sleep(Duration::from_millis(2));
     }
 }
 
@@ -95,13 +164,9 @@ fn accept(listener: &UnixListener, shared: &Arc<Shared>) -> Vec<Reader> {
     let mut readers: Vec<Reader> = Vec::new();
     loop {
         let accepted = listener.accept();
-        readers.retain(|(_, thread)| !thread.is_finished());
+        readers.retain(|reader| !reader.has_ended());
         match accepted {
-            Ok((stream, _)) => {
-                let stream = Arc::new(stream);
-                let shared = shared.clone();
-                readers.push((stream.clone(), thread::spawn(move || shared.read(&stream))));
-            }
+            Ok((stream, _)) => readers.push(Reader::spawn(stream, shared)),
             Err(_) if shared.is_finishing.load(Ordering::SeqCst) => return readers,
             Err(_) => thread::sleep(Duration::from_millis(10)),
         }
@@ -111,17 +176,36 @@ fn accept(listener: &UnixListener, shared: &Arc<Shared>) -> Vec<Reader> {
     }
 }
 
+impl Reader {
+    fn spawn(stream: UnixStream, shared: &Arc<Shared>) -> Self {
+        let (stream, warnings) = (Arc::new(stream), Arc::default());
+        let (shared, source, latest) = (shared.clone(), stream.clone(), Arc::clone(&warnings));
+        Self { stream, warnings, thread: thread::spawn(move || shared.read(&source, &latest)) }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.thread.is_finished()
+    }
+}
+
+impl Guest {
+    fn has_ended(&self) -> bool {
+        self.bundles.has_ended() && self.summaries.has_ended()
+    }
+}
+
 impl Shared {
     /// Half a frame from a process that died is dropped here, and shows as lost.
-    fn read(&self, mut stream: &UnixStream) {
+    fn read(&self, mut stream: &UnixStream, warnings: &Mutex<Option<Vec<String>>>) {
         let (mut frames, mut bytes) = (FrameReader::new(MAX_FRAME), vec![0; 128 << 10]);
         let mut deflater = Deflater::default();
         'connection: while let Ok(read @ 1..) = stream.read(&mut bytes) {
             frames.extend(&bytes[..read]);
             while let Some(delivery) = frames.next_message::<Delivery>().transpose() {
                 match delivery.map(|delivery| delivery.content) {
-                    Ok(Some(Content::Summary(summary))) => {
-                        _ = lock(&self.summaries).insert(summary.recording, summary)
+                    Ok(Some(Content::Summary(mut summary))) => {
+                        *lock(warnings) = Some(std::mem::take(&mut summary.warnings));
+                        lock(&self.summaries).insert(summary.recording, summary);
                     }
                     Ok(Some(Content::Bundle(mut bundle))) => {
                         // Outside the file's lock, so that many processes do not share one core.
@@ -156,7 +240,9 @@ impl Shared {
         if !collected.is_published && collected.file.written().records > 0 {
             collected.publish();
         }
-        !matches!(collected.file.stopped(), Some(Stopped::AtSizeLimit))
+        let is_full = matches!(collected.file.stopped(), Some(Stopped::AtSizeLimit));
+        self.is_full.store(is_full, Ordering::Relaxed);
+        !is_full
     }
 }
 

@@ -7,6 +7,6 @@ mod socket;
 mod writer;
 
 pub use connection::Connection;
-pub use producer::{DATA_SOURCE_NAME, ServiceEvent, spawn_producer};
+pub use producer::{DATA_SOURCE_NAME, ServiceEvent, Start, producer_name, spawn_producer};
 pub use socket::Address;
 pub use writer::TraceWriter;

@@ -1,5 +1,6 @@
 //! The thread that sleeps on `traced`'s socket, and connects again when it must.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
@@ -8,7 +9,7 @@ use prost::Message;
 
 use super::connection::{Connection, Transport};
 use super::shared_memory::SharedMemory;
-use super::socket::{Address, Incoming};
+use super::socket::{Address, MAX_FRAME};
 use crate::os;
 use crate::os::log::log;
 use crate::proto::get_async_command_response::Cmd;
@@ -16,8 +17,9 @@ use crate::proto::initialize_connection_request::ProducerSmbScrapingMode;
 use crate::proto::ipc_frame::{BindService, Msg};
 use crate::proto::{
     DataSourceDescriptor, GetAsyncCommandResponse, InitializeConnectionRequest,
-    InitializeConnectionResponse, RegisterDataSourceRequest,
+    InitializeConnectionResponse, IpcFrame, RegisterDataSourceRequest,
 };
+use crate::sink::frame::Incoming;
 
 pub const DATA_SOURCE_NAME: &str = "gpufetto";
 
@@ -31,11 +33,7 @@ pub enum ServiceEvent {
     Connected(Arc<Connection>),
     /// Every session that was already running has been announced, or there is no service.
     Settled,
-    Start {
-        instance: u64,
-        buffer: u32,
-        settings: String,
-    },
+    Start(Start),
     Stop {
         instance: u64,
     },
@@ -48,9 +46,25 @@ pub enum ServiceEvent {
     Disconnected,
 }
 
+pub struct Start {
+    pub instance: u64,
+    /// The same for all processes in the session, and for no other service's.
+    pub trace: u64,
+    pub buffer: u32,
+    pub settings: String,
+}
+
+/// What the service calls a process, by which a session can select it. `command` tells the
+/// processes of one `gpufetto record` from others. Patterns for both give a pattern for the name.
+pub fn producer_name(pid: impl Display, command: Option<&str>) -> String {
+    let suffix = command.map(|command| format!("-{command}")).unwrap_or_default();
+    format!("{DATA_SOURCE_NAME}-{pid}{suffix}")
+}
+
 /// Reports to `report` for as long as it returns true. Nobody ever waits for this thread.
 pub fn spawn_producer(
     address: Address,
+    name: String,
     report: impl Fn(ServiceEvent) -> bool + Send + 'static,
 ) -> io::Result<()> {
     os::thread::spawn("gpufetto-traced", move || {
@@ -62,7 +76,7 @@ pub fn spawn_producer(
                 Ok(socket) => {
                     let connection = Arc::new(Connection::new(socket));
                     log!(DEBUG, "connected to traced at {address}");
-                    let Err(error) = serve(&connection, &report);
+                    let Err(error) = serve(&connection, &name, &report);
                     log!(DEBUG, "disconnected from traced: {error}");
                     connection.end();
                     if !report(ServiceEvent::Disconnected) {
@@ -100,13 +114,14 @@ fn is_absence(error: &io::Error) -> bool {
 
 fn serve(
     connection: &Arc<Connection>,
+    name: &str,
     report: &impl Fn(ServiceEvent) -> bool,
 ) -> io::Result<std::convert::Infallible> {
-    let mut incoming = Incoming::new();
-    let [initialize, commands, sync] = introduce(connection, &mut incoming)?;
+    let mut incoming = Incoming::new(MAX_FRAME);
+    let [initialize, commands, sync] = introduce(connection, name, &mut incoming)?;
     report(ServiceEvent::Connected(connection.clone()));
     loop {
-        let frame = incoming.next_frame(&connection.socket)?;
+        let frame: IpcFrame = incoming.next_frame(&connection.socket)?;
         let reply = match &frame.msg {
             Some(Msg::MsgInvokeMethodReply(reply)) if reply.success() => reply.reply_proto(),
             _ => return Err(io::Error::other("the service refused a request")),
@@ -126,10 +141,10 @@ fn serve(
 }
 
 /// Registers the data source. Returns the ids of the requests whose replies matter.
-fn introduce(connection: &Connection, incoming: &mut Incoming) -> io::Result<[u64; 3]> {
+fn introduce(connection: &Connection, name: &str, incoming: &mut Incoming) -> io::Result<[u64; 3]> {
     let service_name = Some("ProducerPort".to_owned());
     connection.send(Msg::MsgBindService(BindService { service_name }))?;
-    match incoming.next_frame(&connection.socket)?.msg {
+    match incoming.next_frame::<IpcFrame>(&connection.socket)?.msg {
         Some(Msg::MsgBindServiceReply(reply)) if reply.success() => {
             connection.service.get_or_init(|| reply);
         }
@@ -138,7 +153,7 @@ fn introduce(connection: &Connection, incoming: &mut Incoming) -> io::Result<[u6
     let initialize = InitializeConnectionRequest {
         shared_memory_page_size_hint_bytes: Some(PAGE_BYTES),
         shared_memory_size_hint_bytes: Some(SHARED_MEMORY_BYTES),
-        producer_name: Some(format!("{DATA_SOURCE_NAME}-{}", std::process::id())),
+        producer_name: Some(name.to_owned()),
         // Lets the service rescue the open chunk of a process that dies.
         smb_scraping_mode: Some(ProducerSmbScrapingMode::SmbScrapingEnabled.into()),
     };
@@ -179,11 +194,12 @@ fn obey(
             let instance = start.new_instance_id();
             let config = start.config.unwrap_or_default();
             let buffer = config.target_buffer();
-            ServiceEvent::Start {
-                instance,
-                buffer,
-                settings: config.legacy_config.unwrap_or_default(),
-            }
+            // Every service counts its sessions from 1.
+            let service = connection.socket.get().and_then(os::process::peer_of).map(|it| it.pid);
+            let trace =
+                u64::from(service.unwrap_or(0).cast_unsigned()) << 32 ^ config.tracing_session_id();
+            let settings = config.legacy_config.unwrap_or_default();
+            ServiceEvent::Start(Start { instance, trace, buffer, settings })
         }
         Cmd::StopDataSource(stop) => ServiceEvent::Stop { instance: stop.instance_id() },
         Cmd::Flush(flush) => ServiceEvent::Flush { request: flush.request_id() },

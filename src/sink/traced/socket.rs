@@ -1,17 +1,12 @@
-//! Finds `traced`'s producer socket, and reads frames and descriptors from it.
+//! Finds `traced`'s producer socket.
 
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::{env, fmt};
+use std::{env, fmt, io};
 
 use rustix::fs::Access;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketAddrUnix};
+use rustix::net::SocketAddrUnix;
 
 use crate::os::fd::GuardedFd;
-use crate::proto::IpcFrame;
-use crate::sink::frame::FrameReader;
 
 /// The service disconnects a peer that sends more, and sends no more itself.
 pub const MAX_FRAME: usize = 128 << 10;
@@ -61,43 +56,5 @@ impl Address {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name())
-    }
-}
-
-pub struct Incoming {
-    frames: FrameReader,
-    /// A descriptor may arrive before the rest of the frame that it goes with.
-    pub descriptor: Option<OwnedFd>,
-}
-
-impl Incoming {
-    pub fn new() -> Self {
-        Self { frames: FrameReader::new(MAX_FRAME), descriptor: None }
-    }
-
-    /// Sleeps until a whole frame is here.
-    pub fn next_frame(&mut self, socket: &GuardedFd) -> io::Result<IpcFrame> {
-        loop {
-            if let Some(frame) = self.frames.next_message()? {
-                return Ok(frame);
-            }
-            let mut bytes = [0; 4096];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let fd = socket.get()?;
-            let received = rustix::io::retry_on_intr(|| {
-                let parts = &mut [IoSliceMut::new(&mut bytes)];
-                rustix::net::recvmsg(fd, parts, &mut control, RecvFlags::CMSG_CLOEXEC)
-            })?;
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                    self.descriptor = descriptors.last();
-                }
-            }
-            if received.bytes == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            self.frames.extend(&bytes[..received.bytes]);
-        }
     }
 }

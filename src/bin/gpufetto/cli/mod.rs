@@ -24,6 +24,7 @@ use values::{output_parser, parse_mode, parse_percent, parse_setting, parse_size
 Examples:
   gpufetto demo                                       a first trace, with or without a GPU
   gpufetto record -o train.pftrace -- python train.py
+  gpufetto record --pid 4242 --duration 10s           a job that is running; see `gpufetto ps`
   gpufetto record --system -- ./app                   with the kernel's scheduler beside it
   gpufetto report train.pftrace                       what keeps the GPU waiting?
   gpufetto diff before.pftrace after.pftrace          what made the step slower?
@@ -39,19 +40,28 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a program and trace it, with all its processes, into one file
+    /// Trace a program or a running job, with all its processes, into one file
     #[command(before_help = "\
 Examples:
   gpufetto record -o train.pftrace -- python train.py
   gpufetto record --delay 1m --duration 10s -- torchrun --nproc-per-node 8 train.py
-  gpufetto record --system --duration 10s             every program started with `gpufetto run`")]
+  gpufetto record --pid 4242 --duration 10s           a job started with `gpufetto run`
+  gpufetto record --pid 4242 --attach --duration 10s  a CUDA job started without it
+  gpufetto record --all --system --duration 10s       all your dormant jobs, and the scheduler")]
     Record(RecordArgs),
+    /// List your processes that use a GPU, and whether they can be recorded
+    #[command(before_help = "Example:\n  gpufetto ps")]
+    Ps {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Trace a small built-in CUDA workload, or play a recorded one if there is no GPU
     #[command(
         before_help = "Examples:\n  gpufetto demo --open\n  gpufetto demo --system -o demo.pftrace"
     )]
     Demo(RecordingArgs),
-    /// Start a program dormant, to be traced later through `traced`
+    /// Start a program dormant, to be traced later with `record --pid` or through `traced`
     #[command(before_help = "Example:\n  gpufetto run -- python train.py")]
     Run(RunArgs),
     /// Print the variables that make programs start dormant
@@ -98,8 +108,28 @@ pub struct RecordArgs {
     #[command(flatten)]
     pub recording: RecordingArgs,
     /// The program and its arguments
-    #[arg(trailing_var_arg = true, required_unless_present = "system")]
+    #[arg(trailing_var_arg = true, required_unless_present_any = ["system", "pid", "all"])]
     pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub targets: TargetArgs,
+}
+
+/// Which processes that are already running are recorded.
+#[derive(Args, Default)]
+#[command(next_help_heading = "Running jobs")]
+pub struct TargetArgs {
+    /// Record this dormant process and its descendants. May be repeated
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    pub pid: Vec<u32>,
+    /// Record all your dormant processes
+    #[arg(long)]
+    pub all: bool,
+    /// Load gpufetto into those CUDA processes of --pid that were started without it
+    #[arg(long, requires = "pid")]
+    pub attach: bool,
+    /// With --system, leave out the dormant jobs that are not the program's own
+    #[arg(long, requires_all = ["system", "command"], conflicts_with_all = ["pid", "all"])]
+    pub only_command: bool,
 }
 
 #[derive(Args)]
@@ -174,7 +204,7 @@ pub struct SettingArgs {
     operators: bool,
     /// A setting, such as stacks=off. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
-    set: Vec<String>,
+    pub set: Vec<String>,
 }
 
 #[derive(Args)]
@@ -290,6 +320,12 @@ impl RecordingArgs {
         let (layout, rows) = (setting("layout", self.file.layout), setting("rows", self.file.rows));
         let range = self.capture_range.as_ref().map(|name| format!("capture_range={name}"));
         self.settings.all().into_iter().chain(layout).chain(rows).chain(range).collect()
+    }
+}
+
+impl TargetArgs {
+    pub fn names_any(&self) -> bool {
+        self.all || !self.pid.is_empty()
     }
 }
 

@@ -9,17 +9,18 @@ use anyhow::Result;
 use gpufetto::internal::backend::cuda::start_cuda;
 
 use crate::child::Ending;
-use crate::cli::RecordingArgs;
+use crate::cli::{RecordingArgs, TargetArgs};
 use crate::record::Outcome;
 use crate::{record, say};
 
-pub fn run(args: &RecordingArgs) -> Result<Ending> {
+pub fn run(mut args: RecordingArgs) -> Result<Ending> {
     let mut command: Vec<OsString> = vec![std::env::current_exe()?.into(), "demo-workload".into()];
     if let Err(why) = start_cuda() {
         say!("no NVIDIA GPU ({why}), so this plays records that were captured on an H200");
         command.push("--play".into());
+        args.settings.set.push("counters=off".to_owned());
     }
-    let Outcome { ending, trace } = record::run(args, &command)?;
+    let Outcome { ending, trace } = record::run(&args, &TargetArgs::default(), &command)?;
     if let Some(trace) = trace.filter(|_| ending == Ending::Code(0) && !args.file.open) {
         say!("look at it with `gpufetto open {}`", trace.display());
     }

@@ -1,10 +1,12 @@
 //! `gpufetto record`.
 
+mod guests;
 mod helper;
 mod service;
 mod session;
 mod summary;
 mod system;
+mod targets;
 
 use std::ffi::OsString;
 use std::fs::Permissions;
@@ -18,6 +20,7 @@ use anyhow::{Context, Result, anyhow};
 use gpufetto::internal::activity::{Interval, Nanos};
 use gpufetto::internal::os::clock;
 use gpufetto::internal::session::environment::{self, Assignment};
+use gpufetto::internal::session::settings::{self, Author, Settings};
 use gpufetto::internal::sink::collector::Collector;
 use gpufetto::internal::sink::file::{self, Origin, Output, TraceFile};
 use tempfile::TempDir;
@@ -25,8 +28,11 @@ use tempfile::TempDir;
 pub use service::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
 
 use crate::child::{Child, Ending};
-use crate::cli::RecordingArgs;
-use crate::{injection, open, say};
+use crate::cli::{RecordingArgs, TargetArgs};
+use crate::injection::{self, Variables};
+use crate::{open, say};
+use guests::Guests;
+use targets::Targets;
 
 pub struct Outcome {
     pub ending: Ending,
@@ -34,9 +40,9 @@ pub struct Outcome {
     pub trace: Option<PathBuf>,
 }
 
-pub fn run(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
-    let outcome =
-        if args.system { system::record(args, command)? } else { to_file(args, command)? };
+pub fn run(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
+    let record = if args.system { system::record } else { to_file };
+    let outcome = record(args, others, command)?;
     if args.file.open
         && let Some(trace) = &outcome.trace
         && let Err(error) = open::run(trace, &args.file.viewer)
@@ -46,34 +52,38 @@ pub fn run(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
     Ok(outcome)
 }
 
-fn to_file(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
-    let mut variables = injection::variables(&args.all_settings(), command)?;
+fn to_file(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
+    let mut variables = program_variables(args, command)?;
+    let settings = session_settings(args, others, command)?;
     let output = Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
     let mut file = TraceFile::new(output, args.file.options(args.max_size));
     file.begin(Origin::here_and_now()).with_context(|| unwritable(args))?;
+    let targets = Targets::find(others, &args.all_settings())?;
 
-    let folder = socket_folder()?;
     let start = clock::now().saturating_add(args.delay.map_or(0, nanos));
-    let window = Interval::new(
-        start,
-        args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length))),
-    );
-    let assignment = Assignment { window, socket: folder.path().join("collector") };
-    let collector = Collector::listen(&assignment.socket, file)
-        .context("cannot listen for traced processes")?;
-    variables.push((environment::COLLECTOR, assignment.to_variable()));
+    let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
+    let mut collector = Collector::new(file);
+    let folder = (!command.is_empty()).then(socket_folder).transpose()?;
+    if let Some(socket) = folder.as_ref().map(|folder| folder.path().join("collector")) {
+        collector.listen(&socket).context("cannot listen for traced processes")?;
+        let assignment = Assignment { window: Interval::new(start, end), socket };
+        variables.push((environment::COLLECTOR, assignment.to_variable()));
+    }
 
     let ending = Child::spawn(command, variables, program_stdout(args)).and_then(|mut child| {
-        let ending = child.wait()?;
+        let guests = targets.map(|targets| Guests::new(targets, settings, &mut collector));
+        let ending = guests.map(|it| it.record(args, &mut child)).transpose()?.flatten();
+        let ending = child.wait_unless(ending)?;
         child.release_signals();
         Ok(ending)
     });
     let ended_early = clock::now() < start;
     let mut collected = collector.finish();
     let ending = ending?;
-    let outcome = match summary::print(&mut collected, args, ended_early) {
+    let outcome = match summary::print(&mut collected, args, ended_early, !command.is_empty()) {
         Ok(true) => Outcome::written(ending, &collected.file.output),
-        Ok(false) => Outcome { ending, trace: None },
+        // With no program, the trace is all that there is to succeed in.
+        Ok(false) => Outcome { ending: ending.failing_if(command.is_empty()), trace: None },
         Err(error) => Outcome::failed(ending, &anyhow!(error).context(unwritable(args))),
     };
     collected.previous.settle(outcome.ending == Ending::Code(0));
@@ -90,6 +100,32 @@ impl Outcome {
         say!("error: {error:#}");
         Self { ending: ending.failing_if(true), trace: None }
     }
+}
+
+fn program_variables(args: &RecordingArgs, command: &[OsString]) -> Result<Variables> {
+    match command {
+        [] => Ok(Vec::new()),
+        _ => injection::variables(&args.all_settings(), command),
+    }
+}
+
+/// A program that we start has the settings in its environment. Others get them from the session,
+/// which may not set all of them. Those that we attach to have been given the rest.
+fn session_settings(
+    args: &RecordingArgs,
+    others: &TargetArgs,
+    command: &[OsString],
+) -> Result<String> {
+    let is_for_others = command.is_empty() || others.names_any();
+    let mut allowed = Vec::new();
+    for setting in args.all_settings().iter().filter(|_| is_for_others) {
+        match Settings::default().set(setting, Author::Session) {
+            Ok(()) => allowed.push(settings::quote(setting)),
+            Err(error) if command.is_empty() && !others.attach => return Err(error.into()),
+            Err(_) => {}
+        }
+    }
+    Ok(allowed.join(" "))
 }
 
 fn unwritable(args: &RecordingArgs) -> String {

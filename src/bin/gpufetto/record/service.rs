@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -19,6 +19,8 @@ use crate::injection::Variables;
 const PRODUCER_SOCKET: &str = "PERFETTO_PRODUCER_SOCK_NAME";
 const CONSUMER_SOCKET: &str = "PERFETTO_CONSUMER_SOCK_NAME";
 const FTRACE: &str = "linux.ftrace";
+const PLAIN_FORM: &str = "without --system, `record -- CMD`, `record --pid N` and `record --all` \
+    need neither Perfetto nor root, and lack only the scheduling";
 pub const START_WAIT: Duration = Duration::from_secs(10);
 /// A working service answers in milliseconds.
 pub const ANSWER_WAIT: Duration = Duration::from_secs(5);
@@ -49,17 +51,20 @@ impl Service {
 
     /// With `for_all`, a private service listens where dormant programs are looking for one.
     pub fn find_or_start(for_all: bool) -> Result<Self> {
-        let mut service = Self::existing()?;
+        let with_plain_form = |error| anyhow!("{error}\n{PLAIN_FORM}");
+        let mut service = Self::existing().map_err(with_plain_form)?;
         match service.data_sources()? {
             Some(sources) if sources.contains(FTRACE) => return Ok(service),
             Some(_) => bail!(
-                "traced is running, but traced_probes is not; start it as root, for scheduling data"
+                "traced is running, but traced_probes is not; start it as root, for scheduling \
+                 data\n{PLAIN_FORM}"
             ),
             None => {}
         }
-        let [traced, probes] = [program("traced")?, program("traced_probes")?];
+        let traced = program("traced").map_err(with_plain_form)?;
+        let probes = program("traced_probes").map_err(with_plain_form)?;
         if let Some(problem) = ftrace_problem() {
-            bail!("{problem}");
+            bail!("{problem}\n{PLAIN_FORM}");
         }
         let folder = service.folder.insert(super::socket_folder()?).path();
         let socket = |name| folder.join(name).display().to_string();

@@ -1,7 +1,7 @@
 //! What `record` says when it ends.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use gpufetto::internal::activity::{Count, Counts};
@@ -22,14 +22,18 @@ pub fn print(
     collected: &mut Collected,
     args: &RecordingArgs,
     ended_early: bool,
+    has_program: bool,
 ) -> io::Result<bool> {
-    let Collected { file, summaries, is_published, .. } = collected;
+    let Collected { file, summaries, is_published, cut_off, .. } = collected;
+    for pid in cut_off {
+        say!("{pid} did not end its recording in time, so its last records are missing");
+    }
     let (mut totals, processes) = add_up(summaries.iter().map(Summary::totals));
     file.finish(&mut totals, summaries.iter().filter_map(|summary| summary.drawn_until).max());
     if !*is_published && totals.lost() == 0 {
         say!(
             "nothing was recorded, so no file was written: {}",
-            why_empty(summaries, &totals, args, ended_early)
+            why_empty(summaries, &totals, args, ended_early, has_program)
         );
         return Ok(false);
     }
@@ -72,6 +76,9 @@ pub fn print_work(summaries: &[Summary]) {
             top_kernels(summaries)
         );
     }
+    let notices =
+        BTreeSet::from_iter(summaries.iter().filter_map(|it| it.counters_missing.as_ref()));
+    notices.into_iter().for_each(|notice| say!("{}", words::printable(notice)));
 }
 
 pub fn print_counts(totals: &Counts, processes: usize) {
@@ -87,9 +94,11 @@ fn why_empty(
     totals: &Counts,
     args: &RecordingArgs,
     ended_early: bool,
+    has_program: bool,
 ) -> String {
     match &args.capture_range {
-        _ if ended_early => "the program ended before --delay was over".to_owned(),
+        _ if ended_early && has_program => "the program ended before --delay was over".to_owned(),
+        _ if summaries.is_empty() && !has_program => "no process joined the recording".to_owned(),
         _ if summaries.is_empty() => {
             "no process started CUDA, HIP or Level Zero while recording was on. A container \
             or sudo in the command hides it from us, and so do some builds of HIP; `gpufetto \

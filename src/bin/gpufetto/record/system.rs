@@ -6,39 +6,56 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use gpufetto::internal::activity::Process;
 use gpufetto::internal::analysis::words;
 use gpufetto::internal::input::Survey;
-use gpufetto::internal::session::settings::{self, Author, Settings};
+use gpufetto::internal::os;
+use gpufetto::internal::session::environment;
 use gpufetto::internal::sink::file::{Output, Previous};
+use gpufetto::internal::sink::traced::producer_name;
 
 use super::service::{Frozen, Service};
 use super::session::Session;
-use super::{Outcome, program_stdout, summary, unwritable};
+use super::targets::Targets;
+use super::{Outcome, program_stdout, program_variables, session_settings, summary, unwritable};
 use crate::child::{Child, Ending};
-use crate::cli::RecordingArgs;
-use crate::{injection, say};
+use crate::cli::{RecordingArgs, TargetArgs};
+use crate::process::Table;
+use crate::say;
 
 const CONFIG: &str = include_str!("../../../../configs/long-trace.pbtxt");
 /// Dormant programs look for a service once a second.
 const RECONNECT_WAIT: Duration = Duration::from_millis(1200);
+const TARGET_POLL: Duration = Duration::from_millis(20);
 
-pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
-    let config = config(args, command.is_empty())?;
+pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
+    let settings = session_settings(args, others, command)?;
     let mut output =
         Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
     ensure!(
         fs::symlink_metadata(output.path())?.is_file(),
         "--system needs a regular file to write to"
     );
-    let mut variables = injection::variables(&args.all_settings(), command)?;
-    let service = Service::find_or_start(command.is_empty())?;
+    let mut variables = program_variables(args, command)?;
+    let wants_dormant = command.is_empty() || others.names_any();
+    let service = Service::find_or_start(wants_dormant)?;
+    let targets = Targets::find(others, &args.all_settings())?;
+    let mark = (!command.is_empty()).then(|| format!("{:016x}", os::random()));
     variables.extend(service.sockets.clone());
-    if command.is_empty() && service.is_private() {
+    variables.extend(mark.clone().map(|mark| (environment::COMMAND, mark)));
+    // The processes that the user has not asked for, if there can be any, are those without this.
+    let own_mark = mark.as_deref().filter(|_| targets.is_none());
+    if wants_dormant && service.is_private() {
         thread::sleep(RECONNECT_WAIT);
     }
 
     // With no delay the session comes first, so that it sees the program's first call.
-    let mut start = || Session::start(&service, &config, output.locate()?);
+    let mut start = || {
+        let is_narrow = targets.is_some() || others.only_command;
+        let producers = is_narrow.then(|| producers(targets.as_ref(), mark.as_deref()));
+        let config = config(args, &settings, &producers.transpose()?.unwrap_or_default());
+        Session::start(&service, &config, output.locate()?)
+    };
     let early_session = args.delay.is_none().then(&mut start).transpose()?;
     let mut child = Child::spawn(command, variables, program_stdout(args))?;
     let session = match (early_session, args.delay) {
@@ -67,19 +84,20 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
     if command.is_empty() && args.duration.is_none() {
         say!("recording; press Ctrl-C to stop");
     }
-    let ending = child.wait_until(args.duration.map(|duration| Instant::now() + duration))?;
+    let deadline = args.duration.map(|duration| Instant::now() + duration);
+    let ending = match targets.filter(|_| command.is_empty()) {
+        Some(targets) => wait_while_they_run(&mut child, &targets, deadline)?,
+        None => child.wait_until(deadline)?,
+    };
     // A program that runs on gets its signals, however long the service takes.
     let stopping = thread::spawn(move || session.stop(service));
-    let ending = match ending {
-        None if !command.is_empty() => child.wait()?,
-        ending => ending.unwrap_or(Ending::Code(0)),
-    };
+    let ending = child.wait_unless(ending)?;
     let frozen = stopping.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).err();
     child.release_signals();
 
     // As on a full disk, a trace that ends early leaves the program's status alone.
     let ending = ending.failing_if(frozen.is_some() && command.is_empty());
-    let outcome = match summarise(&mut output, command.is_empty(), frozen.as_ref()) {
+    let outcome = match summarise(&mut output, command.is_empty(), own_mark, frozen.as_ref()) {
         Ok(()) => Outcome::written(ending, &output),
         Err(error) => Outcome::failed(ending, &error.context(unwritable(args))),
     };
@@ -87,7 +105,27 @@ pub fn record(args: &RecordingArgs, command: &[OsString]) -> Result<Outcome> {
     Ok(outcome)
 }
 
-fn summarise(output: &mut Output, for_all: bool, frozen: Option<&Frozen>) -> Result<()> {
+fn wait_while_they_run(
+    child: &mut Child,
+    targets: &Targets,
+    deadline: Option<Instant>,
+) -> Result<Option<Ending>> {
+    loop {
+        let ending = child.wait_until(Some(Instant::now()))?;
+        let is_over = deadline.is_some_and(|deadline| deadline <= Instant::now());
+        if ending.is_some() || is_over || targets.have_ended() {
+            return Ok(ending);
+        }
+        thread::sleep(TARGET_POLL);
+    }
+}
+
+fn summarise(
+    output: &mut Output,
+    for_all: bool,
+    own_mark: Option<&str>,
+    frozen: Option<&Frozen>,
+) -> Result<()> {
     output.publish()?;
     match Survey::of_file(output.path()) {
         // The counts come last, so they would be missing or too low.
@@ -95,13 +133,28 @@ fn summarise(output: &mut Output, for_all: bool, frozen: Option<&Frozen>) -> Res
         Ok(survey) if survey.contents.is_cut_short => {
             say!("the trace cannot be summarised: the file ends early")
         }
-        Ok(survey) => print_survey(survey, for_all),
+        Ok(survey) => {
+            own_mark.inspect(|mark| name_others(&survey, mark));
+            print_survey(survey, for_all);
+        }
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
     let size = words::size(fs::metadata(output.path())?.len());
     let cut = frozen.map(|frozen| format!(", which ends early: {frozen}")).unwrap_or_default();
     say!("wrote {} ({size}){cut}", output.name().display());
     Ok(())
+}
+
+fn name_others(survey: &Survey, own_mark: &str) {
+    let name = |process: &Process| format!("{} (pid {})", words::name(&process.name), process.pid);
+    let others = Vec::from_iter(survey.processes_not_started_by(own_mark).map(name));
+    if !others.is_empty() {
+        say!(
+            "the trace also has dormant jobs that are not the command's: {}. --only-command \
+             leaves them out",
+            words::list(&others)
+        );
+    }
 }
 
 fn print_survey(mut survey: Survey, for_all: bool) {
@@ -126,17 +179,26 @@ fn print_survey(mut survey: Survey, for_all: bool) {
     }
 }
 
-/// A program that we start has the settings in its environment. Others get them from the session.
-fn config(args: &RecordingArgs, for_all: bool) -> Result<String> {
-    let given = if for_all { args.all_settings() } else { Vec::new() };
-    given.iter().try_for_each(|setting| Settings::default().set(setting, Author::Session))?;
-    let quoted = Vec::from_iter(given.iter().map(|setting| settings::quote(setting))).join(" ");
-    let escaped = quoted.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    let mut config =
-        CONFIG.replace(r#"legacy_config: """#, &format!(r#"legacy_config: "{escaped}""#));
+/// Patterns for the names that the wanted processes have, or will have, as producers.
+fn producers(targets: Option<&Targets>, mark: Option<&str>) -> Result<Vec<String>> {
+    let table = Table::read()?;
+    let members = targets.into_iter().flat_map(|targets| targets.members(&table));
+    let by_pid = members.map(|it| producer_name(format!("{}(-.*)?", it.inner_pid()), None));
+    let patterns = Vec::from_iter(by_pid.chain(mark.map(|it| producer_name("[0-9]+", Some(it)))));
+    // With no pattern at all, every producer would be taken.
+    ensure!(!patterns.is_empty(), "the processes have ended");
+    Ok(patterns)
+}
+
+fn config(args: &RecordingArgs, settings: &str, producers: &[String]) -> String {
+    let escaped = settings.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let filters = producers.iter().map(|it| format!("\n  producer_name_regex_filter: \"{it}\""));
+    let mut config = CONFIG
+        .replacen("data_sources {", &format!("data_sources {{{}", String::from_iter(filters)), 1)
+        .replace(r#"legacy_config: """#, &format!(r#"legacy_config: "{escaped}""#));
     if args.file.no_compress {
         config = config.replace("compression_type: COMPRESSION_TYPE_DEFLATE", "");
     }
     config.extend(args.max_size.map(|bytes| format!("max_file_size_bytes: {bytes}\n")));
-    Ok(config)
+    config
 }

@@ -1,0 +1,118 @@
+//! NVIDIA's counters, through NVML.
+
+use std::cell::OnceCell;
+
+use nvml_wrapper::bitmasks::InitFlags;
+use nvml_wrapper::bitmasks::device::ThrottleReasons;
+use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
+use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::enums::gpm::GpmMetricId;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::gpm::gpm_metrics_get;
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_POWER_INSTANT;
+use nvml_wrapper::{Device, GpmSample, Nvml};
+
+use super::meter::{Meter, Sheet};
+use crate::activity::{Gauge, MILLISECOND, Nanos, PciAddress};
+use crate::os::library::Library;
+
+const LIBRARY_NAME: &str = "libnvidia-ml.so.1";
+const MIB: f64 = (1 << 20) as f64;
+/// With the factor from each one's unit to ours.
+const ACTIVITIES: [(Gauge, GpmMetricId, f64); 5] = [
+    (Gauge::SmActivity, GpmMetricId::SmUtil, 1.0),
+    (Gauge::TensorActivity, GpmMetricId::AnyTensorUtil, 1.0),
+    (Gauge::DramActivity, GpmMetricId::DramBwUtil, 1.0),
+    (Gauge::PcieSent, GpmMetricId::PcieTxPerSec, MIB),
+    (Gauge::PcieReceived, GpmMetricId::PcieRxPerSec, MIB),
+];
+/// Activities are differences between two samples, which NVML wants further apart than this.
+const SHORTEST_ACTIVITY_PERIOD: Nanos = 100 * MILLISECOND;
+
+/// Loaded for the first meter, and shut down when this is dropped.
+#[derive(Default)]
+pub struct LazyNvml(OnceCell<Result<Nvml, String>>);
+
+pub struct NvidiaMeter<'a> {
+    device: Device<'a>,
+    last_sample: Option<(Nanos, GpmSample<'a>)>,
+}
+
+impl LazyNvml {
+    pub fn meter(&self, address: PciAddress) -> Result<NvidiaMeter<'_>, String> {
+        let nvml = self.0.get_or_init(load).as_ref().map_err(String::clone)?;
+        let device = nvml.device_by_pci_bus_id(address.to_string()).map_err(in_words)?;
+        Ok(NvidiaMeter { device, last_sample: None })
+    }
+}
+
+fn load() -> Result<Nvml, String> {
+    let library = Library::system(LIBRARY_NAME)?;
+    // Without this flag, it would wake every GPU of the machine.
+    let flags = InitFlags::NO_ATTACH;
+    Nvml::builder().lib_path(library.path.as_os_str()).flags(flags).init().map_err(in_words)
+}
+
+impl Meter for NvidiaMeter<'_> {
+    fn read(&mut self, sheet: &mut Sheet) {
+        let device = &self.device;
+        let hertz = |clock| device.clock_info(clock).map(|mega| f64::from(mega) * 1e6);
+        let values = [
+            (Gauge::Power, self.milliwatts().map(|milli| f64::from(milli) / 1e3)),
+            (Gauge::Clock, hertz(Clock::SM)),
+            (Gauge::MemoryClock, hertz(Clock::Memory)),
+            (Gauge::Temperature, device.temperature(TemperatureSensor::Gpu).map(f64::from)),
+            (Gauge::MemoryUsed, device.memory_info().map(|memory| memory.used as f64)),
+            (Gauge::Busy, device.utilization_rates().map(|rates| rates.gpu.into())),
+        ];
+        values.into_iter().for_each(|(gauge, value)| sheet.put(gauge, value.map_err(in_words)));
+        let masks = [
+            ThrottleReasons::SW_POWER_CAP | ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN,
+            ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN,
+            ThrottleReasons::HW_SLOWDOWN,
+        ];
+        let reasons = device.current_throttle_reasons().map(|reasons| reasons.bits());
+        sheet.put_throttles(reasons.map_err(in_words), masks.map(|mask| mask.bits()));
+        if let Err(why) = self.read_activities(sheet).map_err(in_words) {
+            ACTIVITIES.into_iter().for_each(|(gauge, ..)| sheet.put(gauge, Err(&why)));
+        }
+    }
+}
+
+impl NvidiaMeter<'_> {
+    /// The plain function gives a second's mean on recent GPUs, and the field is not on old drivers.
+    fn milliwatts(&self) -> Result<u32, NvmlError> {
+        let fields = self.device.field_values_for(&[FieldId(NVML_FI_DEV_POWER_INSTANT)]);
+        match fields.ok().and_then(|mut fields| fields.pop()?.ok()?.value.ok()) {
+            Some(SampleValue::U32(milliwatts)) => Ok(milliwatts),
+            _ => self.device.power_usage(),
+        }
+    }
+
+    fn read_activities(&mut self, sheet: &mut Sheet) -> Result<(), NvmlError> {
+        match self.last_sample {
+            Some((time, _)) if sheet.now <= time + SHORTEST_ACTIVITY_PERIOD => return Ok(()),
+            None if !self.device.gpm_support()? => return Err(NvmlError::NotSupported),
+            _ => {}
+        }
+        let (last, sample) = (self.last_sample.take(), self.device.gpm_sample()?);
+        if let Some((since, earlier)) = last {
+            let ids = ACTIVITIES.map(|(_, id, _)| id);
+            let metrics = gpm_metrics_get(self.device.nvml(), &earlier, &sample, &ids)?;
+            for ((gauge, _, factor), metric) in ACTIVITIES.into_iter().zip(metrics) {
+                sheet.put_mean(since, gauge, metric.map(|it| it.value * factor).map_err(in_words));
+            }
+        }
+        self.last_sample = Some((sheet.now, sample));
+        Ok(())
+    }
+}
+
+fn in_words(error: NvmlError) -> String {
+    match error {
+        NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) => "not supported".to_owned(),
+        NvmlError::NoPermission => "not permitted".to_owned(),
+        error => format!("NVML: {error}"),
+    }
+}

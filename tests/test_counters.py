@@ -1,0 +1,238 @@
+"""GPU counters, from stand-ins for NVML, amdgpu's files and Sysman."""
+
+import textwrap
+
+import pytest
+from harness import GPUFETTO, amd, intel
+from harness.report import kinds, report
+
+OFTEN = ["--set", "counter_interval=10ms"]
+# A round makes at most ten calls.
+ROUNDS = """
+def rounds(count):
+    calls = gauges().calls; wait_for(lambda: gauges().calls > calls + 10 * count)
+"""
+SAMPLED = ROUNDS + "init(); launch(); rounds(20)\n"
+H100 = {
+    ("Power", "W", 300),
+    ("Clock", "Hz", 1980e6),
+    ("Memory clock", "Hz", 2619e6),
+    ("Temperature", "C", 61),
+    ("Throttled by power", "%", 0),
+    ("Throttled by heat", "%", 0),
+    ("Throttled by hardware", "%", 0),
+    ("Memory in use", "B", 5 << 30),
+    ("Busy", "%", 97),
+    ("SM activity", "%", 90),
+    ("Tensor core activity", "%", 0),
+    ("DRAM activity", "%", 30),
+    ("PCIe sent", "B/s", 2 << 20),
+    ("PCIe received", "B/s", 8 << 20),
+}
+
+
+def distinct(trace):
+    return set(trace.tuples("SELECT DISTINCT name, unit, value FROM gpufetto_counter"))
+
+
+def readings(trace):
+    return sorted(trace.tuples("SELECT * FROM gpufetto_counter"))
+
+
+def left_out(text):
+    return [line for line in text.splitlines() if "counters are left out" in line]
+
+
+def test_each_counter_has_its_unit_and_lies_beside_the_gpu_that_is_used(each):
+    trace = each.record(SAMPLED + "assert gauges().early_samples == 0", *OFTEN)
+    assert distinct(trace) == H100 and not left_out(trace.stderr)
+    assert trace.column("SELECT DISTINCT gpu FROM gpufetto_counter") == [trace.work()[0].gpu]
+
+
+def test_the_gpu_is_found_by_its_address_and_not_by_its_ordinal(lab):
+    trace = lab.record(SAMPLED, *OFTEN, env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert set(trace.gauges(trace.work()[0].gpu)["Power"]) == {600}
+
+
+def test_convert_keeps_them_from_either_layout(each):
+    before = readings(each.record(SAMPLED, *OFTEN))
+    other = "gpu" if each.layout == "track-event" else "track-event"
+    each.gpufetto("convert", each.output, "--layout", other, "-o", "other.pftrace")
+    each.gpufetto("convert", "other.pftrace", "--layout", each.layout, "-o", "back.pftrace")
+    assert before and readings(each.load(each.folder / "back.pftrace")) == before
+
+
+@pytest.mark.parametrize("through", ["record", "traced"])
+def test_one_rank_samples_a_shared_gpu_and_another_takes_over(each, through):
+    each.start_traced()
+    ranks = [each.dormant(ROUNDS + f"gauges().milliwatts = {n}000; init()") for n in (1, 2)]
+    each.wait_for_producers(2)
+    if through == "record":
+        flags = ["--layout", each.layout, "--pid", ranks[0].pid, "--pid", ranks[1].pid, *OFTEN]
+        record = each.spawn(GPUFETTO, "record", "-o", each.output, *flags)
+        assert "recording 2 processes" in record.stderr.readline()
+    else:
+        session = each.session(each.config("counter_interval=10ms"))
+    ranks[0].do("launch(), rounds(3)")
+    ranks[1].do("launch(), wait_for(lambda: 'gpufetto-gauges' in thread_names())")
+    ranks[0].do("rounds(10)")
+    assert ranks[1].do("gauges().calls") == "0"
+    ranks[0].finish()
+    ranks[1].do("rounds(3)")
+    ranks[1].finish()
+    if through == "record":
+        assert record.wait() == 0
+        trace = each.load()
+    else:
+        each.wait_for_producers_to_leave()
+        trace = session.stop().load()
+    power = trace.gauges()["Power"]
+    assert set(power) == {1, 2} and power == sorted(power)
+
+
+def test_off_leaves_nvml_alone(lab):
+    wait = "n = state().flushes; wait_for(lambda: state().flushes > n + 3)"
+    source = f"init(); launch(); {wait}; assert gauges().calls == 0"
+    trace = lab.record(source, "--set", "counters=off")
+    assert trace.count() == 1 and trace.gauges() == {} and not left_out(trace.stderr)
+
+
+def test_an_interval_that_would_load_the_driver_is_refused(lab):
+    result = lab.gpufetto("record", "--set", "counter_interval=1ms", "true", status=2)
+    assert "the shortest is 10ms" in result.stderr
+
+
+def test_nvml_and_its_thread_are_let_go_after_a_session(lab):
+    lab.start_traced()
+    program = lab.dormant(ROUNDS + "init()")
+    lab.wait_for_producers()
+    session = lab.session()
+    program.do("launch(), rounds(1)")
+    assert session.stop().load().gauges()["Power"]
+    program.do("wait_for(lambda: 'gpufetto-gauges' not in thread_names())")
+    assert program.do("gauges().users") == "0"
+
+
+def test_what_is_not_supported_or_not_permitted_gets_one_notice(lab):
+    source = "gauges().has_gpm = 0; gauges().memory_status = 4" + SAMPLED
+    trace = lab.record(source, *OFTEN)
+    (notice,) = left_out(trace.stderr)
+    assert "Memory in use (not permitted); SM activity, " in notice and "(not supported)" in notice
+    assert trace.notices().count("counters are left out") == 1
+    assert len(trace.gauges()) == len(H100) - 6
+
+
+def test_without_nvml_the_rest_is_recorded(lab):
+    wait = "wait_for(lambda: 'gpufetto-gauges' in thread_names()); time.sleep(1)"
+    trace = lab.record(f"init(); launch(); {wait}", env={"LD_LIBRARY_PATH": ""})
+    (notice,) = left_out(trace.stderr)
+    assert "libnvidia-ml.so.1 was not found" in notice and trace.count() == 1
+
+
+def test_a_capture_range_has_only_its_own_readings(lab):
+    source = """
+        n = nvtx(); init(); n.push(b"wanted"); launch(); rounds(3); n.pop()
+        gauges().milliwatts = 1000; rounds(3)"""
+    trace = lab.record(ROUNDS + textwrap.dedent(source), *OFTEN, "--capture-range", "wanted")
+    ((wanted,), times) = trace.slices("wanted")[:1], [it[0] for it in readings(trace)]
+    assert times and wanted.ts <= min(times) and max(times) <= wanted.ts + wanted.dur
+
+
+def test_a_fork_or_an_exit_never_falls_into_a_call_of_nvml(lab):
+    source = """
+        gauges().call_nanos = 2 * MS; init(); launch()
+        for _ in range(10):
+            calls = gauges().calls; wait_for(lambda: gauges().calls > calls)
+            if not (child := os.fork()):
+                signal.alarm(20); os._exit(nvml().nvmlInitWithFlags(0))
+            assert os.waitpid(child, 0)[1] == 0
+        calls = gauges().calls; wait_for(lambda: gauges().calls > calls)"""
+    assert lab.record("import signal" + textwrap.dedent(source), *OFTEN).gauges()["Power"]
+
+
+def steps(lab, **values):
+    source = f"""
+        for key, value in {values}.items(): setattr(gauges(), key, value)
+        n = nvtx(); init(); launch(); rounds(2)
+        for _ in range(12):
+            n.push(b"step"); launch("gemm", duration=40 * MS); sync(); n.pop()
+        rounds(2)"""
+    lab.record(ROUNDS + textwrap.dedent(source), *OFTEN)
+    return report(lab, lab.output, "--step", "step")
+
+
+def test_report_gives_means_and_the_energy_of_a_step(each):
+    result = steps(each, tensor_percent=55, reasons=1)
+    (means,), (times,) = result["counters"], result["steps"]
+    expected = {"power_w": 300, "clock_hz": 1980e6, "tensor_percent": 55, "temperature_c": 61}
+    assert {key: means[key] for key in expected} == pytest.approx(expected)
+    assert 300 * 0.04 <= means["energy_j"] <= 300 * times["max_ns"] / 1e9
+    assert "throttled" not in kinds(result["findings"])
+    text = each.gpufetto("report", each.output, "--step", "step").stdout
+    assert "300 W" in text and "1980 MHz" in text and "55%" in text
+
+
+@pytest.mark.parametrize("reasons, cause", [(0x4, "power limit"), (0x48, "temperature")])
+def test_report_finds_throttling_and_what_it_costs(lab, reasons, cause):
+    findings = steps(lab, megahertz=990, reasons=reasons)["findings"]
+    (finding,) = [it for it in findings if it["kind"] == "throttled"]
+    assert f"throttled by its {cause} 100% of the time" in finding["summary"]
+    assert "990 MHz, of 1980 MHz" in finding["evidence"]
+    assert finding["cost_ns"] == pytest.approx(20e6, rel=0.01)
+
+
+def on(vendor):
+    return f"""
+        import {vendor} as gpu
+        gpu.start(); gpu.launch("k", MS); gpu.wait()
+        wait_for(lambda: 'gpufetto-gauges' in thread_names()); time.sleep(1)"""
+
+
+def test_amdgpu_s_files(lab, builds):
+    lab.need_namespaces()
+    # Named and scaled as in the kernel's Documentation/gpu/amdgpu/thermal.rst.
+    files = {
+        "hwmon/hwmon4/power1_average": 410_000_000,
+        "hwmon/hwmon4/freq1_input": 2_100_000_000,
+        "hwmon/hwmon4/temp1_input": 40_000,
+        "hwmon/hwmon4/temp2_input": 72_000,
+        "mem_info_vram_used": 1 << 30,
+        "gpu_busy_percent": 88,
+        "mem_busy_percent": 12,
+    }
+    for name, value in files.items():
+        path = lab.folder / "devices/0000:05:00.0" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{value}\n")
+    mount = 'mount --bind devices /sys/bus/pci/devices && exec "$@"'
+    command = ["unshare", "--mount", "sh", "-c", mount, "sh", *lab.program(on("amd"))]
+    trace = lab.record(command, *OFTEN, env=amd.environment(builds))
+    assert {name: values[0] for name, values in trace.gauges().items()} == pytest.approx(
+        {
+            "Power": 410,
+            "Clock": 2100e6,
+            "Temperature": 72,
+            "Memory in use": 1 << 30,
+            "Busy": 88,
+            "DRAM activity": 12,
+        }
+    )
+    assert "Memory clock (not supported)" in trace.stderr
+
+
+def test_sysman_through_the_real_loader(lab, builds):
+    trace = lab.record(on("intel"), *OFTEN, env=intel.environment(builds))
+    assert {name: values[0] for name, values in trace.gauges().items()} == pytest.approx(
+        {
+            "Power": 250,
+            "Busy": 50,
+            "Clock": 1600e6,
+            "Memory clock": 3200e6,
+            "Throttled by power": 0,
+            "Throttled by heat": 100,
+            "Throttled by hardware": 0,
+            "Memory in use": 6 << 30,
+        },
+        rel=0.01,
+    )
+    assert "Temperature (not permitted)" in trace.stderr
