@@ -331,7 +331,7 @@ WITH gauge AS (
   SELECT id, gpu_id AS gpu, name, unit FROM gpu_counter_track
   UNION ALL
   SELECT own.id, cast(substr(parent.name, 5) AS INT), own.name, own.unit
-  FROM process_counter_track AS own JOIN track AS parent ON parent.id = own.parent_id
+  FROM counter_track AS own JOIN track USING (id) JOIN track AS parent ON parent.id = track.parent_id
   WHERE parent.name GLOB 'GPU [0-9]*' AND own.name NOT GLOB 'Memory allocated*'
 )
 SELECT ts, gpu, name, unit, value FROM counter JOIN gauge ON gauge.id = track_id ORDER BY ts;

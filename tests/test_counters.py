@@ -36,7 +36,10 @@ def distinct(trace):
 
 
 def readings(trace):
-    return sorted(trace.tuples("SELECT * FROM gpufetto_counter"))
+    """With times from the first kernel's start."""
+    origin = trace.work()[0].ts
+    columns = f"ts - {origin} AS time, gpu, name, unit, value"
+    return sorted(trace.tuples(f"SELECT {columns} FROM gpufetto_counter"))
 
 
 def left_out(text):
@@ -134,7 +137,7 @@ def test_a_capture_range_has_only_its_own_readings(lab):
         n = nvtx(); init(); n.push(b"wanted"); launch(); rounds(3); n.pop()
         gauges().milliwatts = 1000; rounds(3)"""
     trace = lab.record(ROUNDS + textwrap.dedent(source), *OFTEN, "--capture-range", "wanted")
-    ((wanted,), times) = trace.slices("wanted")[:1], [it[0] for it in readings(trace)]
+    (wanted,), times = trace.slices("wanted"), trace.column("SELECT ts FROM gpufetto_counter")
     assert times and wanted.ts <= min(times) and max(times) <= wanted.ts + wanted.dur
 
 

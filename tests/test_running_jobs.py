@@ -105,7 +105,7 @@ def test_the_flags_of_record_apply(lab):
 
 def test_max_size_ends_it(lab):
     job = lab.dormant("init(); keep(lambda: storm(1000, period=20 * US))")
-    said = lab.run(*command(lab, "--pid", job.pid, "--max-size", "100K")).stderr
+    said = lab.run(*command(lab, "--pid", job.pid, "--max-size", "256K")).stderr
     assert "where --max-size was reached" in said and lab.load(clean=False).count()
 
 
@@ -203,7 +203,7 @@ def test_system_names_other_jobs_and_can_leave_them_out(lab):
     lab.wait_for_producers(2)
     own = "init(); launch('own'); sync(); time.sleep(0.5)"
     trace = lab.record(own, "--system", clean=False)
-    assert names(trace) == {"own", "a", "b"}
+    assert names(trace) == {"own", "a", "b"}, trace.stderr
     assert all(f"(pid {job.pid})" in trace.stderr for job in jobs)
     assert trace.stderr.count("(pid ") == 2 and "--only-command" in trace.stderr
     trace = lab.record(own, "--system", "--only-command", clean=False)

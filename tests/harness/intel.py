@@ -43,10 +43,11 @@ def driver(builds):
     filled = re.findall(r"\nSYSMAN_TABLE\((\w+)", (SOURCES / "ze_sysman.c").read_text())
     tables = set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", headers))
     tables -= {f"zesGet{name}ProcAddrTable" for name in filled}
-    empty = "".join(f"ze_result_t {name}(void) {{ return 0; }}\n" for name in tables)
-    (builds.folder / "ze_empty_tables.inc").write_text(empty)
-    includes = ["-isystem", HEADERS, "-I", builds.folder]
-    return compile_c(SOURCES / "ze_driver.c", builds.folder / "libze_standin.so", *includes)
+    # The loader insists on the other tables for tools and system management too.
+    empty = builds.folder / "ze_empty_tables.c"
+    empty.write_text("".join(f"int {name}(void) {{ return 0; }}\n" for name in tables))
+    more = [empty, "-isystem", HEADERS]
+    return compile_c(SOURCES / "ze_driver.c", builds.folder / "libze_standin.so", *more)
 
 
 @functools.cache

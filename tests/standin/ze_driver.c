@@ -245,6 +245,3 @@ TABLE(Sampler, sampler)
 TABLE(VirtualMem, virtual_mem)
 
 #include "ze_sysman.c"
-
-/* The loader insists on the other tables for tools and system management, which stay empty. */
-#include "ze_empty_tables.inc"

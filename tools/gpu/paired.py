@@ -1,48 +1,51 @@
 #!/usr/bin/env python3
-"""What stacks and PyTorch's ranges add to a recording of the training loop: paired.py [SECONDS].
+"""What one feature adds to a recording of the training loop: paired.py {stacks,counters} [SECONDS].
 
-Separate processes differ by more than this cost, so bench.py gives it a wide interval. Here one
-process records short bursts with and without them, in turn. Needs PyTorch and the gpufetto module.
+Separate processes differ by more than these costs, so bench.py gives them a wide interval. Here one
+process records short bursts with and without one, in turn. Needs PyTorch and the gpufetto module.
 """
 
 import random
 import sys
 import tempfile
 import time
-from statistics import median, quantiles
+from statistics import mean, median, quantiles
 
 import gpufetto
 import training
 from figures import RESAMPLES
 
-# CUPTI stays attached, so that a burst starts warm.
-SETTINGS = {"bare": "finalize=off stacks=off pytorch=off", "defaults": "finalize=off"}
-STEPS = 3
+# The settings without the feature, the steps before a burst and in it, and their average.
+# Sampling starts late and slows only some steps, so it needs long bursts and their mean.
+FEATURES = {
+    "stacks": ("stacks=off pytorch=off", 1, 3, median),
+    "counters": ("counters=off", 30, 60, mean),
+}
 
 
-def main(seconds: float) -> None:
+def main(feature: str, seconds: float) -> None:
+    without, warm_up, steps, average = FEATURES[feature]
     step = training.make_step()
     untraced = median(step() for _ in range(100))
 
     def burst(settings: str, path: str) -> float:
-        with gpufetto.record(path, settings):
-            step()
-            return median(step() for _ in range(STEPS))
+        # CUPTI stays attached, so that a burst starts warm.
+        with gpufetto.record(path, f"finalize=off {settings}"):
+            return average([step() for _ in range(warm_up + steps)][warm_up:])
 
     bare, added = [], []
     end = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < end:
-            order = random.sample(list(SETTINGS), len(SETTINGS))
-            times = {name: burst(SETTINGS[name], f"{folder}/{name}") for name in order}
-            bare.append(times["bare"])
-            added.append(times["defaults"] - times["bare"])
+            times = {it: burst(it, f"{folder}/trace") for it in random.sample([without, ""], 2)}
+            bare.append(times[without])
+            added.append(times[""] - times[without])
     medians = (median(random.choices(added, k=len(added))) for _ in range(RESAMPLES))
     low, *_, high = (100 * nanos / untraced for nanos in quantiles(medians, n=40))
     print(f"a step takes {untraced / 1e6:.2f} ms untraced, and {median(bare) / 1e6:.2f} ms bare")
     points = f"{100 * median(added) / untraced:.1f} points ({low:.1f} to {high:.1f})"
-    print(f"the defaults add {median(added) / 1e3:.0f} µs, or {points}, over {len(added)} pairs")
+    print(f"{feature} add {median(added) / 1e3:.0f} µs, or {points}, over {len(added)} pairs")
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 150)
+    main(sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 150)

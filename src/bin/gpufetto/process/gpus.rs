@@ -21,9 +21,10 @@ impl Process {
         // A forked child gets no copy of these.
         let is_own = |it: &Mapping| ["nvidia-uvm", "kfd"].contains(&device(it).unwrap_or_default());
         let parents_gpus = || mapped_gpus(&Self::read(self.parent)?.mappings().ok()?);
+        let has_cuda_context = !gpus.is_empty() && mappings.iter().any(is_cuda_driver);
         let is_inherited = self.has_forked_without_exec()
             && !mappings.iter().any(is_own)
-            && parents_gpus().is_some();
+            && (has_cuda_context || parents_gpus().is_some());
         (!is_inherited).then_some(gpus)
     }
 

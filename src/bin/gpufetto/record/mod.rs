@@ -118,7 +118,9 @@ fn session_settings(
 ) -> Result<String> {
     let is_for_others = command.is_empty() || others.names_any();
     let mut allowed = Vec::new();
-    for setting in args.all_settings().iter().filter(|_| is_for_others) {
+    // Jobs that only happen to be recorded still have to suit the same reader.
+    let applies = |setting: &&String| is_for_others || setting.starts_with("layout=");
+    for setting in args.all_settings().iter().filter(applies) {
         match Settings::default().set(setting, Author::Session) {
             Ok(()) => allowed.push(settings::quote(setting)),
             Err(error) if command.is_empty() && !others.attach => return Err(error.into()),
