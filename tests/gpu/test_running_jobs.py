@@ -23,7 +23,7 @@ def record(gpu, job, *flags):
 
 def listed(gpu, program):
     rows = json.loads(gpu.gpufetto("ps", "--json").stdout)["processes"]
-    return [row for row in rows if str(program) in row["command"]]
+    return [row for row in rows if str(program) in row["command"] and row["gpus"]]
 
 
 def test_torchrun_is_found_and_recorded_again_and_again(gpu):
@@ -58,7 +58,7 @@ def test_attaching_to_pytorch(gpu, python, batch):
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_attaching_to_cuda_cpp(gpu, rounds, batch):
-    scenes = ["launch-on-several", "replay", "replay-beside-launches", "capture", "launch-storm"]
+    scenes = ["launch-on-several", "replay", "replay-beside-launches", "replay-on-several", "capture"]
     for _ in range(batch, ATTACHES, BATCHES):
         job = Puppet(gpu.spawn(rounds, scenes[batch % len(scenes)]))
         assert record(gpu, job, "--attach", "--duration", "500ms")
