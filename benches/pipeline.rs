@@ -25,7 +25,9 @@ use gpufetto::internal::os::clock;
 use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::proto::collector::Bundle;
 use gpufetto::internal::sink::file::{FileOptions, TraceFile};
-use gpufetto::internal::sink::traced::{Address, ServiceEvent, TraceWriter, spawn_producer};
+use gpufetto::internal::sink::traced::{
+    Address, ServiceEvent, Start, TraceWriter, producer_name, spawn_producer,
+};
 use gpufetto::internal::sink::{Full, Medium, Sink};
 use rustix::time::{ClockId, clock_gettime};
 use support::{ALL_ARRIVED, CAPTURE, allocations, next_round, process};
@@ -204,12 +206,16 @@ fn into_traced(folder: &Path, records: &[Activity]) -> std::io::Result<()> {
     write!(client.0.stdin.take().unwrap(), "buffers {{ size_kb: 65536 }} {}", sources.join(" "))?;
 
     let (report, events) = mpsc::channel();
-    spawn_producer(Address::from_environment(), move |event| report.send(event).is_ok())?;
+    spawn_producer(
+        Address::from_environment(),
+        producer_name(std::process::id(), None),
+        move |event| report.send(event).is_ok(),
+    )?;
     let connection = events
         .iter()
         .find_map(|event| if let ServiceEvent::Connected(it) = event { Some(it) } else { None });
     let buffer = events.iter().find_map(|event| {
-        if let ServiceEvent::Start { buffer, .. } = event { Some(buffer) } else { None }
+        if let ServiceEvent::Start(Start { buffer, .. }) = event { Some(buffer) } else { None }
     });
     let mut encoder = Encoder::new(
         TraceWriter::new(connection.unwrap(), buffer.unwrap()),

@@ -41,7 +41,8 @@ def test_idle_means_detached(lab, program):
     assert one_session(lab, program).load().count(LINKED) == 1
     await_finalize(program)
     assert program.do(STATE) == "(0, 0)"
-    assert program.do("len(os.listdir('/proc/self/task'))") == "3"
+    ours = "['gpufetto', 'gpufetto-listen', 'gpufetto-traced']"
+    program.do(f"wait_for(lambda: sorted(thread_names()[1:]) == {ours})")
 
 
 def test_two_hundred_sessions_over_graph_replays_each_finalize_and_spoil_nothing(lab, program):

@@ -31,6 +31,11 @@ H100 = {
 }
 
 
+@pytest.fixture(autouse=True)
+def has_nvml(monkeypatch, builds):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(builds.cuda / "nvml"))
+
+
 def distinct(trace):
     return set(trace.tuples("SELECT DISTINCT name, unit, value FROM gpufetto_counter"))
 
@@ -137,7 +142,7 @@ def test_a_capture_range_has_only_its_own_readings(lab):
         n = nvtx(); init(); n.push(b"wanted"); launch(); rounds(3); n.pop()
         gauges().milliwatts = 1000; rounds(3)"""
     trace = lab.record(ROUNDS + textwrap.dedent(source), *OFTEN, "--capture-range", "wanted")
-    (wanted,), times = trace.slices("wanted"), trace.column("SELECT ts FROM gpufetto_counter")
+    wanted, times = trace.slices("wanted")[0], trace.column("SELECT ts FROM gpufetto_counter")
     assert times and wanted.ts <= min(times) and max(times) <= wanted.ts + wanted.dur
 
 
@@ -188,7 +193,8 @@ def on(vendor):
     return f"""
         import {vendor} as gpu
         gpu.start(); gpu.launch("k", MS); gpu.wait()
-        wait_for(lambda: 'gpufetto-gauges' in thread_names()); time.sleep(1)"""
+        wait_for(lambda: 'gpufetto-gauges' in thread_names()); time.sleep(1)
+        gpu.launch("later", MS); gpu.wait()"""
 
 
 def test_amdgpu_s_files(lab, builds):
@@ -239,3 +245,9 @@ def test_sysman_through_the_real_loader(lab, builds):
         rel=0.01,
     )
     assert "Temperature (not permitted)" in trace.stderr
+    assert [work.name for work in trace.work()] == ["k", "later"]
+
+
+def test_a_program_that_starts_sysman_in_the_older_way_keeps_that(lab, builds):
+    trace = lab.record(on("intel"), env=intel.environment(builds) | {"ZES_ENABLE_SYSMAN": "1"})
+    assert "ZES_ENABLE_SYSMAN=1" in left_out(trace.stderr)[0] and trace.count() == 2

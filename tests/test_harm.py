@@ -206,7 +206,8 @@ def test_short_lived_threads_streams_and_names_stay_bounded(lab):
                 thread = threading.Thread(target=one, args=[number]); thread.start(); thread.join()
                 time.sleep(0.0002)
             time.sleep(0.3)"""
-    program = lab.dormant(source, under=lab.record_command([]))
+    # Sampling would begin with the first kernel, and bring a thread and a socket.
+    program = lab.dormant(source, under=lab.record_command([], "--set", "counters=off"))
     before, handles = int(program.do(MEMORY)), program.do(HANDLES)
     program.do("churn(100, 12_000)")
     assert int(program.do(MEMORY)) - before < 64 and program.do(HANDLES) == handles

@@ -125,7 +125,12 @@ def test_a_setting_names_cupti_for_a_job_that_has_none(lab, builds):
 def forbid_ptrace():
     """A seccomp filter, as a container has."""
     load_call, if_equal, give, ptrace, eperm, allow = 0x20, 0x15, 0x06, 101, 0x50001, 0x7FFF0000
-    rules = [(load_call, 0, 0, 0), (if_equal, 0, 1, ptrace), (give, 0, 0, eperm), (give, 0, 0, allow)]
+    rules = [
+        (load_call, 0, 0, 0),
+        (if_equal, 0, 1, ptrace),
+        (give, 0, 0, eperm),
+        (give, 0, 0, allow),
+    ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
     prctl, no_new_privileges, seccomp = ctypes.CDLL(None).prctl, 38, 22
     assert prctl(no_new_privileges, 1, 0, 0, 0) == 0

@@ -96,7 +96,8 @@ def test_pid_repeats_and_leaves_other_jobs_alone(lab):
 def test_the_flags_of_record_apply(lab):
     job = lab.dormant("n = nvtx(); init()")
     record = begin(lab, "--pid", job.pid, "--capture-range", "wanted", "--set", "host_calls=none")
-    job.do("launch('outside'), sync(), time.sleep(0.01), n.push(b'wanted'), launch('inside'), time.sleep(0.01), n.pop()")
+    job.do("launch('outside'), sync(), time.sleep(0.01)")
+    job.do("n.push(b'wanted'), launch('inside'), time.sleep(0.01), n.pop()")
     job.finish()
     finish(record)
     trace = lab.load()
@@ -152,14 +153,15 @@ def test_another_user_is_refused(lab):
         assert "only its own user and root may record it" in result.stderr
     # It is the job that refuses, also when a caller does not wait for its greeting.
     caller = f"""
-import os, socket
-os.setuid(4321)
-(name,) = [it for it in open("/proc/net/unix").read().split() if it.startswith("@gpufetto/{job.pid}/")]
-call = socket.socket(socket.AF_UNIX); call.connect("\\0" + name[1:])
-try: socket.send_fds(call, [bytes(4)], [call.fileno()])
-except BrokenPipeError: pass
-print(call.recv(100))"""
-    assert "only its own user" in lab.run(sys.executable, "-c", "import array" + caller).stdout
+        import array, contextlib, socket
+        os.setuid(4321)
+        words = open("/proc/net/unix").read().split()
+        (name,) = {{it for it in words if it.startswith("@gpufetto/{job.pid}/")}}
+        call = socket.socket(socket.AF_UNIX); call.connect("\\0" + name[1:])
+        with contextlib.suppress(BrokenPipeError):
+            socket.send_fds(call, [bytes(4)], [call.fileno()])
+        print(call.recv(100))"""
+    assert "only its own user" in lab.run(*lab.program(caller)).stdout
     assert job.do("state().subscribed, state().flushes") == "(0, 0)"
 
 

@@ -7,6 +7,7 @@ use std::ptr;
 use super::meter::{Meter, Sheet};
 use crate::activity::{Gauge, Nanos, PciAddress};
 use crate::backend::xpu::loader::{self, Handle, SUCCESS};
+use crate::backend::xpu::sysman::check_started;
 use crate::os::library::function_table;
 
 const NO_PERMISSION: u32 = 0x7001_0000;
@@ -60,7 +61,6 @@ pub struct Total {
 }
 
 function_table!(Sysman {
-    init = "zesInit"(u32) -> u32;
     drivers = "zesDriverGet"(*mut u32, *mut Handle) -> u32;
     devices = "zesDeviceGet"(Handle, *mut u32, *mut Handle) -> u32;
     pci = "zesDevicePciGetProperties"(Handle, *mut Typed<Properties>) -> u32;
@@ -102,12 +102,8 @@ struct Rate {
 
 impl IntelMeter {
     pub fn open(address: PciAddress) -> Result<Self, String> {
+        check_started()?;
         let api = Sysman::from_library(&loader::loaded().ok_or("Level Zero is not loaded")?)?;
-        // SAFETY: it takes flags alone.
-        let status = unsafe { (api.init)(0) };
-        if status != SUCCESS {
-            return Err(format!("zesInit failed with error {status:#x}"));
-        }
         // SAFETY: `list` passes a count, and room for that many handles.
         let drivers = list(|count, handles| unsafe { (api.drivers)(count, handles) });
         let place =

@@ -61,7 +61,8 @@ unsafe fn init_drivers(
 }
 
 fn attach() {
-    if environment::is_the_injected_copy() && xpu::claim_attachment() {
+    let wants_counters = || !environment::settings().0.skip_counters;
+    if environment::is_the_injected_copy() && xpu::claim_attachment(wants_counters) {
         let runtime = Runtime::injected();
         let backend = Xpu::new(runtime.intake, runtime.settings().library(&VENDOR));
         runtime.add_backend(backend, START_WAIT);

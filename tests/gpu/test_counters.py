@@ -9,13 +9,17 @@ from harness.report import report
 LOADS = """
     import time, torch, gpufetto
     a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-    for name, step in [("add", lambda: [a + a for _ in range(50)]), ("matmul", lambda: [a @ a for _ in range(10)])]:
+    for name, operator, count in [("add", torch.add, 50), ("matmul", torch.matmul, 10)]:
         start = time.time()
         while time.time() < start + 5:
             with gpufetto.range(name):
-                step(); torch.cuda.synchronize()
+                [operator(a, a) for _ in range(count)]; torch.cuda.synchronize()
         print(name, start + 2, time.time())"""
 QUERY = "timestamp,power.draw.instant,clocks.sm,clocks.mem,temperature.gpu"
+
+
+def time(row):
+    return datetime.datetime.strptime(row[0], "%Y/%m/%d %H:%M:%S.%f").timestamp()
 
 
 def test_counters_agree_with_nvidia_smi_and_follow_the_work(gpu, python):
@@ -26,7 +30,6 @@ def test_counters_agree_with_nvidia_smi_and_follow_the_work(gpu, python):
     rows = [line.split(", ") for line in smi.stdout.read().splitlines()[:-1]]
     means = {}
     for name, start, end in map(str.split, trace.stdout.splitlines()):
-        time = lambda row: datetime.datetime.strptime(row[0], "%Y/%m/%d %H:%M:%S.%f").timestamp()  # noqa: E731
         during = [row[1:] for row in rows if float(start) < time(row) < float(end)]
         theirs = [statistics.mean(map(float, column)) for column in zip(*during, strict=True)]
         result = report(gpu, gpu.output, "--range", name, "--step", name)

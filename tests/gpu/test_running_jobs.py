@@ -58,7 +58,13 @@ def test_attaching_to_pytorch(gpu, python, batch):
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_attaching_to_cuda_cpp(gpu, rounds, batch):
-    scenes = ["launch-on-several", "replay", "replay-beside-launches", "replay-on-several", "capture"]
+    scenes = [
+        "launch-on-several",
+        "replay",
+        "replay-beside-launches",
+        "replay-on-several",
+        "capture",
+    ]
     for _ in range(batch, ATTACHES, BATCHES):
         job = Puppet(gpu.spawn(rounds, scenes[batch % len(scenes)]))
         assert record(gpu, job, "--attach", "--duration", "500ms")

@@ -53,7 +53,7 @@ class Builds:
             (devices / name).touch()
         driver = self.folder / "driver/libcuda.so.1"
         compile_c(SOURCES / "cuda_driver.c", driver, f'-DSIM_DEVICES="{devices}"')
-        compile_c(SOURCES / "nvml.c", driver.with_name("libnvidia-ml.so.1"), "-isystem", NVML)
+        compile_c(SOURCES / "nvml.c", self.folder / "nvml/libnvidia-ml.so.1", "-isystem", NVML)
         for major, headers in CUPTI_HEADERS.items():
             includes = ["-isystem", headers, "-isystem", CUDA_13, "-I", self.folder]
             output = self.folder / f"cuda-{major}/libcupti.so.{major}"

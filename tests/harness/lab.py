@@ -44,7 +44,6 @@ class Lab:
 
     def use_standins(self, build):
         self.env |= {"SIM_BUILD": str(build), "PYTHONPATH": f"{ROOT}/tests/standin:{ROOT}/python"}
-        self.env["LD_LIBRARY_PATH"] = str(build / "driver")
 
     def spawn(self, *command, env=None, **options):
         """Starts a process that is killed, with all its children, when the test ends."""

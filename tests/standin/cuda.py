@@ -84,7 +84,7 @@ def nvtx():
 
 @functools.cache
 def nvml():
-    return c.CDLL(str(BUILD / "driver/libnvidia-ml.so.1"))
+    return c.CDLL(str(BUILD / "nvml/libnvidia-ml.so.1"))
 
 
 def gauges():

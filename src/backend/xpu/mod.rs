@@ -12,6 +12,7 @@ mod pti;
 mod setup;
 pub mod sharing;
 pub mod subscriber;
+pub mod sysman;
 pub mod teardown;
 
 use std::path::{Path, PathBuf};
@@ -40,11 +41,14 @@ const TAKEN: &str = "another tool (such as torch.profiler) has PTI, so GPU work 
 static PTI: PerProcess<Pti> = PerProcess::empty();
 
 /// Call whenever Level Zero has initialised. Returns true once, when the backend is to be added.
-pub fn claim_attachment() -> bool {
+pub fn claim_attachment(wants_counters: impl FnOnce() -> bool) -> bool {
     // A forked child inherits both: Level Zero does not start afresh there, and nor does PTI.
     static HAS_TRACER: AtomicBool = AtomicBool::new(false);
     static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
     if !HAS_TRACER.swap(true, Ordering::SeqCst) {
+        if wants_counters() {
+            sysman::start();
+        }
         handles::install();
     }
     // PTI initialises Level Zero as it starts, and would deadlock if we called it back from there.
