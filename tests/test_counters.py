@@ -170,7 +170,7 @@ def steps(lab, **values):
 
 
 def test_report_gives_means_and_the_energy_of_a_step(each):
-    result = steps(each, tensor_percent=55, reasons=1)
+    result = steps(each, tensor_percent=55, reasons=0x1)
     (means,), (times,) = result["counters"], result["steps"]
     expected = {"power_w": 300, "clock_hz": 1980e6, "tensor_percent": 55, "temperature_c": 61}
     assert {key: means[key] for key in expected} == pytest.approx(expected)
@@ -187,6 +187,12 @@ def test_report_finds_throttling_and_what_it_costs(lab, reasons, cause):
     assert f"throttled by its {cause} 100% of the time" in finding["summary"]
     assert "990 MHz, of 1980 MHz" in finding["evidence"]
     assert finding["cost_ns"] == pytest.approx(20e6, rel=0.01)
+
+
+def test_a_power_limit_that_costs_little_is_no_finding(lab):
+    result = steps(lab, megahertz=1950, reasons=0x4)
+    assert result["counters"][0]["throttled_by_power_percent"] == pytest.approx(100)
+    assert "throttled" not in kinds(result["findings"])
 
 
 def on(vendor):

@@ -84,6 +84,10 @@ pub fn find<'v>(view: &'v View<'v>, workers: &[Worker<'v>], names: &ShortNames) 
     findings
 }
 
+pub fn matters(cost: Nanos, step: Nanos) -> bool {
+    cost >= LEAST_COST && cost as f64 >= LEAST_SHARE * step as f64
+}
+
 struct Case<'a, 'v> {
     view: &'v View<'v>,
     worker: &'a Worker<'v>,
@@ -93,10 +97,6 @@ struct Case<'a, 'v> {
 }
 
 impl Case<'_, '_> {
-    fn matters(&self, cost: Nanos) -> bool {
-        cost >= LEAST_COST && cost as f64 >= LEAST_SHARE * self.step_ns as f64
-    }
-
     fn has_steps(&self) -> bool {
         self.worker.steps.found_by != FoundBy::Nothing
     }
@@ -106,7 +106,7 @@ impl Case<'_, '_> {
         // Without steps, start-up cannot be told from the rest.
         let may_be_start_up =
             matches!(waste, Waste::Allocation | Waste::ModuleLoad) && !self.has_steps();
-        if !self.matters(cost_ns) || may_be_start_up {
+        if !matters(cost_ns, self.step_ns) || may_be_start_up {
             return None;
         }
         let account = &self.ledger.accounts[waste as usize];
@@ -288,7 +288,7 @@ impl Case<'_, '_> {
             (steps.duration(step) - steps.median).saturating_sub(told)
         };
         let cost_ns = slow.iter().map(excess).sum::<Nanos>() / steps.steady().len() as Nanos;
-        if !self.matters(cost_ns) {
+        if !matters(cost_ns, self.step_ns) {
             return None;
         }
         let (lost, waste) =

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Serialize, Serializer};
 
-use super::findings::{Finding, Moment};
+use super::findings::{Finding, Moment, matters};
 use super::steps::FoundBy;
 use super::view::View;
 use super::words::duration;
@@ -95,6 +95,10 @@ pub fn throttling(view: &View<'_>, worker: &Worker<'_>, step_ns: Nanos) -> Optio
         (total.saturating_add(loss.0), worst.max(loss))
     });
     let cost_ns = (total / steps.counted().count() as Nanos).min(step_ns);
+    // A healthy GPU touches its power limit whenever it is busy.
+    if reason == Gauge::ThrottledByPower && !matters(cost_ns, step_ns) {
+        return None;
+    }
 
     let (cause, advice) = phrases(reason);
     let (cost, step) = (duration(cost_ns as f64), duration(step_ns as f64));
