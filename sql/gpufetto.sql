@@ -330,8 +330,10 @@ CREATE OR REPLACE PERFETTO TABLE gpufetto_counter AS
 WITH gauge AS (
   SELECT id, gpu_id AS gpu, name, unit FROM gpu_counter_track
   UNION ALL
-  SELECT own.id, cast(substr(parent.name, 5) AS INT), own.name, own.unit
-  FROM counter_track AS own JOIN track USING (id) JOIN track AS parent ON parent.id = track.parent_id
-  WHERE parent.name GLOB 'GPU [0-9]*' AND own.name NOT GLOB 'Memory allocated*'
+  SELECT own.id, cast(substr(device.name, 5) AS INT), own.name, own.unit
+  FROM counter_track AS own JOIN track USING (id)
+  JOIN track AS folder ON folder.id = track.parent_id
+  JOIN track AS device ON device.id = folder.parent_id
+  WHERE folder.name = 'Counters' AND device.name GLOB 'GPU [0-9]*'
 )
 SELECT ts, gpu, name, unit, value FROM counter JOIN gauge ON gauge.id = track_id ORDER BY ts;

@@ -119,6 +119,9 @@ fn under_device(
             return (Holds::Slices(Place::Stream(device, stream, name.into())), Some(ranges));
         }
         None if name == titles::MORE_STREAMS => Holds::DeviceTracks(device),
+        None if name == titles::GAUGES && track.child_ordering.is_some() => {
+            Holds::DeviceTracks(device)
+        }
         None => Holds::Slices(Place::Device(device, name.into())),
     };
     (holds, None)

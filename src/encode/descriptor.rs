@@ -43,6 +43,7 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
         Track::Ranges(ref row) => ranges(fields, row, subject),
         Track::Counters => fields.text(NAME, titles::COUNTERS),
         Track::Counter(ref name) => counter(fields, name, None),
+        Track::Gauges(_) => ordered_group(fields, titles::GAUGES),
         Track::Gauge(_, it) => gauge(fields, it),
         Track::Memory(id) if subject.joined_mid_run(id.api) => {
             counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
@@ -72,9 +73,10 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
             beside(stream, LAST_LANE + 1 + u32::from(domain.is_some()))
         }
         Track::Place(Place::Stream(_, stream, _)) => beside(stream, LAST_LANE + 3),
-        Track::MoreStreams(_) => i32::MAX - 258,
-        Track::Place(Place::Device(..)) => i32::MAX - 257,
-        Track::Gauge(_, gauge) => i32::MAX - 256 + gauge as i32,
+        Track::MoreStreams(_) => i32::MAX - 3,
+        Track::Place(Place::Device(..)) => i32::MAX - 2,
+        Track::Gauges(_) => i32::MAX - 1,
+        Track::Gauge(_, gauge) => gauge as i32,
         Track::Memory(_) => i32::MAX,
         _ => return None,
     })

@@ -9,6 +9,8 @@ pub const NOTES: &str = "gpufetto";
 /// For ranges of no domain that cannot go on their thread's own track.
 pub const RANGES: &str = "Ranges";
 pub const MORE_STREAMS: &str = "More streams";
+/// As the UI calls them in the `gpu` layout.
+pub const GAUGES: &str = "Counters";
 pub const MEMORY: &str = "Memory allocated";
 pub const MEMORY_SINCE_START: &str = "Memory allocated since the trace began";
 pub const COMPUTE_QUEUE: &str = "Compute queue";

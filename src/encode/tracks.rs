@@ -6,7 +6,7 @@
 //!          ├─ GPU ─┬─ stream                  (in the track-event layout)
 //!          │       ├─ ranges over the stream
 //!          │       ├─ more streams, each with its ranges
-//!          │       ├─ gauges                  (in the track-event layout)
+//!          │       ├─ counters ── each gauge  (in the track-event layout)
 //!          │       └─ memory
 //!          ├─ counters
 //!          ├─ named tracks
@@ -44,6 +44,7 @@ pub enum Track {
     Ranges(RangeTrack),
     Counters,
     Counter(Name),
+    Gauges(DeviceId),
     Gauge(DeviceId, Gauge),
     Memory(DeviceId),
 }
@@ -182,8 +183,9 @@ impl Tracks {
             }
             Track::Place(Place::Device(device, _))
             | Track::MoreStreams(device)
-            | Track::Gauge(device, _)
+            | Track::Gauges(device)
             | Track::Memory(device) => Track::Device(device),
+            Track::Gauge(device, _) => Track::Gauges(device),
             Track::Counter(_) => Track::Counters,
             Track::Place(Place::Overhead(_)) => Track::Place(Place::Notes),
             Track::Place(Place::Thread(_) | Place::Process(_) | Place::Notes)

@@ -55,10 +55,11 @@ pub fn run(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> R
 fn to_file(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
     let mut variables = program_variables(args, command)?;
     let settings = session_settings(args, others, command)?;
+    // Before there is a file, since Ctrl-C still ends us at once and attaching may take a while.
+    let targets = Targets::find(others, &args.all_settings())?;
     let output = Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
     let mut file = TraceFile::new(output, args.file.options(args.max_size));
     file.begin(Origin::here_and_now()).with_context(|| unwritable(args))?;
-    let targets = Targets::find(others, &args.all_settings())?;
 
     let start = clock::now().saturating_add(args.delay.map_or(0, nanos));
     let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
