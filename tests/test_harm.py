@@ -111,7 +111,7 @@ def test_a_child_forked_while_we_connect_does_not_inherit_the_socket(lab):
         busy.listen(0)
         first_in_line.connect(busy.getsockname())
         program = lab.program("""
-            init(); wait_for(sockets)
+            init(); wait_for(lambda: sockets() == 2)  # One is for `record --pid`.
             if os.fork() == 0:
                 os._exit(sockets())
             print(os.wait()[1])""")

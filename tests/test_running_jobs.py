@@ -118,6 +118,14 @@ def test_a_killed_record_ends_its_session(lab):
     has_ended_session(job)
 
 
+def test_a_job_that_closes_all_descriptors_can_be_reached_again(lab):
+    job = lab.dormant(BUSY.format("k"), env={"GPUFETTO_SETTINGS": "traced=off"})
+    assert job.do("sockets(), os.closerange(3, 1024)") == "(1, None)"
+    job.do("wait_for(sockets)")
+    lab.run(*command(lab, "--pid", job.pid, "--duration", "500ms"))
+    assert names(lab.load()) == {"k"}
+
+
 def test_a_request_cannot_name_a_library(lab):
     job = lab.dormant("init(False)")
     result = lab.run(*command(lab, "--pid", job.pid, "--set", "cupti_library=/x.so"), status=1)
