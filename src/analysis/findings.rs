@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::call_tree::{Line, Source};
-use super::gauges;
+use super::gauges::{self, CounterMeans};
 use super::phrases::phrases;
 use super::range_tree::Node;
 use super::short_names::ShortNames;
@@ -57,16 +57,22 @@ impl Moment {
 }
 
 /// The costliest first. Of one kind, only that of the worker that it costs most.
-pub fn find<'v>(view: &'v View<'v>, workers: &[Worker<'v>], names: &ShortNames) -> Vec<Finding> {
+/// `counters` are those of each worker.
+pub fn find<'v>(
+    view: &'v View<'v>,
+    workers: &[Worker<'v>],
+    counters: &[Option<CounterMeans>],
+    names: &ShortNames,
+) -> Vec<Finding> {
     let mut by_kind = BTreeMap::<_, Vec<Finding>>::new();
-    for worker in workers {
+    for (worker, counters) in workers.iter().zip(counters) {
         let ledger = &waste::audit(view, worker);
-        let step_ns = worker.steps.mean(|step| worker.steps.duration(step));
+        let step_ns = worker.steps.mean_duration();
         let case = Case { view, worker, ledger, names, step_ns };
         let found = Waste::ALL.into_iter().filter_map(|waste| case.finding(waste));
-        for finding in
-            found.chain(case.slow_steps()).chain(gauges::throttling(view, worker, step_ns))
-        {
+        let throttling =
+            counters.as_ref().and_then(|it| gauges::throttling(view, worker, it, step_ns));
+        for finding in found.chain(case.slow_steps()).chain(throttling) {
             by_kind.entry(finding.kind).or_default().push(finding);
         }
     }
@@ -171,7 +177,7 @@ impl Case<'_, '_> {
         let steps = &self.worker.steps;
         let (counted, each) =
             (steps.counted().count() as f64, if self.has_steps() { " a step" } else { "" });
-        let is_counted = |time| steps.on_host(time).is_some_and(|step| steps.is_counted(step));
+        let is_counted = |time| steps.counted_on_host(time).is_some();
         let works = || {
             self.view.works_in(self.worker.lane).filter(|work| is_counted(tables.launch_time(work)))
         };

@@ -29,6 +29,17 @@ pub struct CounterMeans {
     pub means: BTreeMap<Gauge, f64>,
 }
 
+impl CounterMeans {
+    /// The reason that applied for the largest share of the time, with that share.
+    pub fn main_throttle(&self) -> Option<(Gauge, f64)> {
+        // The hardware's own slowdown comes with both other reasons, which say more.
+        let reasons = Gauge::THROTTLES.into_iter().rev();
+        reasons
+            .filter_map(|it| Some((it, *self.means.get(&it)?)))
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+}
+
 fn by_key<S: Serializer>(means: &BTreeMap<Gauge, f64>, out: S) -> Result<S::Ok, S::Error> {
     out.collect_map(means.iter().map(|(gauge, mean)| (gauge.key(), mean)))
 }
@@ -64,27 +75,29 @@ pub fn means(view: &View<'_>, worker: &Worker<'_>) -> Option<CounterMeans> {
     let gauges = view.tables.gauges.get(&worker.id.gpu)?;
     let means = gauges.iter().filter_map(|(&gauge, series)| Some((gauge, series.mean(worker)?)));
     let means = BTreeMap::from_iter(means);
-    let seconds = worker.steps.mean(|step| worker.steps.duration(step)) as f64 / SECOND as f64;
+    let seconds = worker.steps.mean_duration() as f64 / SECOND as f64;
     let energy_j = means.get(&Gauge::Power).map(|watts| watts * seconds);
     (!means.is_empty()).then_some(CounterMeans { worker: worker.id, energy_j, means })
 }
 
-pub fn throttling(view: &View<'_>, worker: &Worker<'_>, step_ns: Nanos) -> Option<Finding> {
+pub fn throttling(
+    view: &View<'_>,
+    worker: &Worker<'_>,
+    counters: &CounterMeans,
+    step_ns: Nanos,
+) -> Option<Finding> {
     let (tables, steps) = (view.tables, &worker.steps);
-    let (gauges, means) = (tables.gauges.get(&worker.id.gpu)?, means(view, worker)?.means);
-    // The hardware's own slowdown comes with both other reasons, which say more.
-    let shares = Gauge::THROTTLES.into_iter().rev().filter_map(|it| Some((it, *means.get(&it)?)));
-    let (reason, share) = shares.max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let (gauges, means) = (tables.gauges.get(&worker.id.gpu)?, &counters.means);
+    let (reason, share) = counters.main_throttle()?;
     if share < LEAST_THROTTLED_PERCENT {
         return None;
     }
     let (throttled, clock) = (&gauges[&reason], gauges.get(&Gauge::Clock)?);
     let rated = tables.rated_clocks.get(&worker.id.gpu).copied().unwrap_or(0.0);
     let highest = clock.0.iter().map(|it| it.1).fold(rated, f64::max);
-    let is_counted = |time| steps.on_host(time).is_some_and(|step| steps.is_counted(step));
     let slowed = view.works_in(worker.lane).filter(|work| {
         tables.is_kernel(work)
-            && is_counted(tables.launch_time(work))
+            && steps.counted_on_host(tables.launch_time(work)).is_some()
             && throttled.at(work.time.start).is_some_and(|value| value > 0.0)
     });
     let losses = slowed.filter_map(|work| {

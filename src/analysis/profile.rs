@@ -132,8 +132,7 @@ impl Profile {
         for work in
             launched.iter().map(|&index| &tables.works[index as usize]).filter(|it| view.has(it))
         {
-            let step = steps.on_host(tables.launch_time(work));
-            let Some(step) = step.filter(|&step| steps.is_counted(step)) else { continue };
+            let Some(step) = steps.counted_on_host(tables.launch_time(work)) else { continue };
             by_type.add(work.work_type, step, work.time.duration());
             if let Some(line) = tables.stacks.users_line(work.stack) {
                 by_line.add(line, step, work.time.duration());
@@ -168,9 +167,7 @@ impl Profile {
         let (tables, steps) = (view.tables, &worker.steps);
         let (mut by_call, mut by_cause) = (Sampler::new(), Sampler::new());
         for sync in &worker.syncs {
-            if let Some(step) =
-                steps.on_host(sync.time.start).filter(|&step| steps.is_counted(step))
-            {
+            if let Some(step) = steps.counted_on_host(sync.time.start) {
                 by_call.add(sync.call.call_type, step, sync.idle_after);
                 if let Some(line) = tables.stacks.users_line(sync.call.stack) {
                     self.line(tables, line).syncs += 1;

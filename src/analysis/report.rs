@@ -122,17 +122,18 @@ impl Report {
         warnings.extend(warnings::on_records(view, names));
         let IdleTotals { gpus, streams, wakers, gaps } = IdleTotals::new(view, top, names);
         let (ranges, operators) = totals::ranges(view, top);
+        let counters = Vec::from_iter(workers.iter().map(|worker| gauges::means(view, worker)));
         let processes = workers.iter().filter(|worker| worker.is_main).map(|worker| ProcessName {
             pid: worker.id.pid,
             rank: worker.id.rank,
             name: tables.processes[worker.process].identity.name.clone(),
         });
         Ok(Self {
-            findings: findings::find(view, workers, names),
+            findings: findings::find(view, workers, &counters, names),
             warnings,
             steps: workers.iter().filter_map(|worker| step_times(worker, tables)).collect(),
             critical_path: workers.iter().map(|worker| critical_path::find(view, worker)).collect(),
-            counters: workers.iter().filter_map(|worker| gauges::means(view, worker)).collect(),
+            counters: counters.into_iter().flatten().collect(),
             kernels: totals::kernels(view, top),
             copies: totals::copies(view),
             launch_delay: totals::launch_delays(view),

@@ -104,11 +104,21 @@ impl Steps {
         self.counted().map(of).sum::<Nanos>() / self.counted().count() as Nanos
     }
 
+    pub fn mean_duration(&self) -> Nanos {
+        self.mean(|step| self.duration(step))
+    }
+
     /// The step in which a call at `time` was made.
     #[inline]
     pub fn on_host(&self, time: Nanos) -> Option<usize> {
         let index = self.all.partition_point(|step| step.host.end <= time);
         (self.all.get(index)?.host.start <= time).then_some(index)
+    }
+
+    /// The same, unless that step is left out of the means.
+    #[inline]
+    pub fn counted_on_host(&self, time: Nanos) -> Option<usize> {
+        self.on_host(time).filter(|&step| self.is_counted(step))
     }
 
     /// Calls `visit` with each step that `time` on the GPU reaches into, and with that part of it.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::meter::{Meter, Sheet};
+use super::meter::{FORBIDDEN, Meter, Sheet, UNSUPPORTED};
 use crate::activity::{Gauge, PciAddress};
 
 /// The files of each gauge, of which a GPU has at least one, and the factor to our unit.
@@ -45,8 +45,8 @@ impl Meter for AmdMeter {
     fn read(&mut self, sheet: &mut Sheet) {
         for (gauge, file, factor) in &self.0 {
             let value = number_in(file).map_err(|error| match error.kind() {
-                io::ErrorKind::PermissionDenied => "not permitted",
-                _ => "not supported",
+                io::ErrorKind::PermissionDenied => FORBIDDEN,
+                _ => UNSUPPORTED,
             });
             sheet.put(*gauge, value.map(|value| value * factor));
         }

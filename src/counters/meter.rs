@@ -5,6 +5,10 @@ use std::fmt::Display;
 
 use crate::activity::{DeviceId, Gauge, Nanos, Reading, notes};
 
+/// Why a gauge has no value, in the same words for every vendor.
+pub const UNSUPPORTED: &str = "not supported";
+pub const FORBIDDEN: &str = "not permitted";
+
 /// Reads one GPU.
 pub trait Meter {
     fn read(&mut self, sheet: &mut Sheet);

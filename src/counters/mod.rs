@@ -29,8 +29,14 @@ const MAX_WAITING: usize = 4096;
 pub struct Sampler {
     /// Those that have been described, and have not been used yet.
     unused: Vec<Device>,
-    /// Until the first GPU is used.
-    unstarted: Option<Poller>,
+    trace: u64,
+    interval: Duration,
+    /// None until the first GPU is used.
+    polling: Option<Polling>,
+}
+
+/// Our ends of the thread's channels.
+struct Polling {
     used: Sender<Device>,
     records: Receiver<Activity>,
     lost: Arc<AtomicU64>,
@@ -39,11 +45,7 @@ pub struct Sampler {
 impl Sampler {
     /// Of the samplers that are given the same `trace`, in any process, one takes each GPU.
     pub fn new(trace: u64, interval: Duration) -> Self {
-        let (used, gpus) = mpsc::channel();
-        let (out, records) = mpsc::sync_channel(MAX_WAITING);
-        let lost = Arc::<AtomicU64>::default();
-        let poller = Poller { trace, interval, gpus, out, lost: lost.clone() };
-        Self { unused: Vec::new(), unstarted: Some(poller), used, records, lost }
+        Self { unused: Vec::new(), trace, interval, polling: None }
     }
 
     pub fn learn(&mut self, device: &Device) {
@@ -63,18 +65,28 @@ impl Sampler {
 
     #[cold]
     fn start_on(&mut self, index: usize) {
-        if let Some(poller) = self.unstarted.take()
-            && let Err(error) = os::thread::spawn("gpufetto-gauges", || poller.run())
-        {
-            log!(DEBUG, "no GPU counters: cannot start a thread: {error}");
-        }
+        let polling = self.polling.get_or_insert_with(|| Polling::start(self.trace, self.interval));
         // This fails only if there is no thread.
-        let _ = self.used.send(self.unused.swap_remove(index));
+        let _ = polling.used.send(self.unused.swap_remove(index));
     }
 
     /// Returns how many readings were lost since the last call.
     pub fn drain(&mut self, take: impl FnMut(Activity)) -> u64 {
-        self.records.try_iter().for_each(take);
-        self.lost.swap(0, Ordering::Relaxed)
+        let Some(polling) = &self.polling else { return 0 };
+        polling.records.try_iter().for_each(take);
+        polling.lost.swap(0, Ordering::Relaxed)
+    }
+}
+
+impl Polling {
+    fn start(trace: u64, interval: Duration) -> Self {
+        let (used, gpus) = mpsc::channel();
+        let (out, records) = mpsc::sync_channel(MAX_WAITING);
+        let lost = Arc::<AtomicU64>::default();
+        let poller = Poller { trace, interval, gpus, out, lost: lost.clone() };
+        if let Err(error) = os::thread::spawn("gpufetto-gauges", || poller.run()) {
+            log!(DEBUG, "no GPU counters: cannot start a thread: {error}");
+        }
+        Self { used, records, lost }
     }
 }

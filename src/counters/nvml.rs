@@ -13,7 +13,7 @@ use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_POWER_INSTANT;
 use nvml_wrapper::{Device, GpmSample, Nvml};
 
-use super::meter::{Meter, Sheet};
+use super::meter::{FORBIDDEN, Meter, Sheet, UNSUPPORTED};
 use crate::activity::{Gauge, MILLISECOND, Nanos, PciAddress};
 use crate::os::library::Library;
 
@@ -111,8 +111,8 @@ impl NvidiaMeter<'_> {
 
 fn in_words(error: NvmlError) -> String {
     match error {
-        NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) => "not supported".to_owned(),
-        NvmlError::NoPermission => "not permitted".to_owned(),
+        NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) => UNSUPPORTED.to_owned(),
+        NvmlError::NoPermission => FORBIDDEN.to_owned(),
         error => format!("NVML: {error}"),
     }
 }

@@ -4,14 +4,13 @@
 
 use std::ptr;
 
-use super::meter::{Meter, Sheet};
+use super::meter::{FORBIDDEN, Meter, Sheet, UNSUPPORTED};
 use crate::activity::{Gauge, Nanos, PciAddress};
 use crate::backend::xpu::loader::{self, Handle, SUCCESS};
 use crate::backend::xpu::sysman::check_started;
 use crate::os::library::function_table;
 
 const NO_PERMISSION: u32 = 0x7001_0000;
-const UNSUPPORTED: &str = "not supported";
 /// `zes_structure_type_t`.
 const PCI_PROPERTIES: u32 = 0x2;
 const ENGINE_PROPERTIES: u32 = 0x5;
@@ -196,7 +195,7 @@ fn get<T>(getter: Getter<T>, handle: Option<Handle>, mut value: T) -> Outcome<T>
     // SAFETY: the handle is Sysman's own, and `T` is at least as large as what is written.
     match unsafe { getter(handle.ok_or(UNSUPPORTED)?, &mut value) } {
         SUCCESS => Ok(value),
-        NO_PERMISSION => Err("not permitted"),
+        NO_PERMISSION => Err(FORBIDDEN),
         _ => Err(UNSUPPORTED),
     }
 }

@@ -12,6 +12,7 @@ pub mod process;
 pub mod thread;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 
 /// Runs `body` so that a panic of ours never unwinds into the program.
 pub fn contain<T>(fallback: T, body: impl FnOnce() -> T) -> T {
@@ -28,6 +29,18 @@ pub fn warn(message: &str) {
 /// Locks `mutex` even if a contained panic poisoned it.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Whether `condition` comes true in time.
+pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + limit;
+    while !condition() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    true
 }
 
 /// A number that differs between calls, processes and machines.

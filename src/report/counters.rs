@@ -12,9 +12,8 @@ pub fn sections(report: &Report, top: usize) -> [Section; 2] {
         let [power, clock, memory_clock, temperature] =
             [Gauge::Power, Gauge::Clock, Gauge::MemoryClock, Gauge::Temperature]
                 .map(|gauge| cell(it, gauge));
-        let share = |gauge: &Gauge| it.means.get(gauge).copied().unwrap_or(0.0);
-        let reason = Gauge::THROTTLES.into_iter().max_by(|a, b| share(a).total_cmp(&share(b)));
-        let throttled = reason.map(|reason| cell(it, reason)).unwrap_or_default();
+        let throttled =
+            it.main_throttle().map_or(MISSING.to_owned(), |(reason, _)| cell(it, reason));
         let energy = it.energy_j.map_or(MISSING.to_owned(), |joules| format!("{joules:.2} J"));
         [energy, power, clock, memory_clock, temperature, throttled, it.worker.name()]
     });

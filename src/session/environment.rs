@@ -2,10 +2,10 @@
 
 use std::env;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use super::settings::{Author, Settings};
 use crate::activity::{Interval, Nanos};
+use crate::os::per_process::PerProcess;
 
 /// Settings for every session of the process.
 pub const SETTINGS: &str = "GPUFETTO_SETTINGS";
@@ -17,7 +17,7 @@ pub const COLLECTOR: &str = "GPUFETTO_COLLECTOR";
 pub const COMMAND: &str = "GPUFETTO_COMMAND";
 
 /// What `record --attach` brought in place of [`SETTINGS`], which it could not set.
-static ATTACHED_WITH: OnceLock<String> = OnceLock::new();
+static ATTACHED_WITH: PerProcess<String> = PerProcess::empty();
 
 /// The recording that `gpufetto record` wants of this process.
 #[derive(Clone, Debug)]

@@ -100,7 +100,7 @@ impl Recording {
         self.tell(Notice::Warning(message));
     }
 
-    pub fn tell(&mut self, notice: Notice) {
+    fn tell(&mut self, notice: Notice) {
         if let Notice::Warning(message) = &notice {
             os::warn(message);
         }

@@ -197,8 +197,7 @@ impl Runtime {
             return;
         }
         let (done, settled) = mpsc::channel();
-        self.send(Command::SetDefaults(Box::new(settings)));
-        self.send(Command::AwaitTraced(done));
+        self.send(Command::AwaitTraced(Box::new(settings), done));
         let commands = self.commands.clone();
         let report = move |event| commands.send(Command::Traced(event)).is_ok();
         let began = Instant::now();

@@ -39,10 +39,9 @@ pub enum Command {
     Assign(Assignment),
     /// Record for a `gpufetto record` that has called.
     Order(Box<Ordered>),
-    /// What the sessions that others ask for start from.
-    SetDefaults(Box<Settings>),
-    /// Wait for the first word from the producer's thread.
-    AwaitTraced(Done),
+    /// Wait for the first word from the producer's thread. From now on, the sessions that others
+    /// ask for start from these settings.
+    AwaitTraced(Box<Settings>, Done),
     Traced(ServiceEvent),
     Start(Box<Request>),
     Stop(Owner, Done),
@@ -161,8 +160,10 @@ impl Worker {
                 self.assignment = Some(assignment);
             }
             Command::Order(ordered) => self.start_ordered(*ordered),
-            Command::SetDefaults(settings) => self.session_defaults = *settings,
-            Command::AwaitTraced(done) => self.handshake = Some(done),
+            Command::AwaitTraced(settings, done) => {
+                self.session_defaults = *settings;
+                self.handshake = Some(done);
+            }
             Command::Traced(event) => self.on_traced(event),
             Command::Start(request) => self.sessions.start(*request),
             Command::Stop(owner, _done) => {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::os::{self, lock};
 use crate::proto::collector::delivery::Content;
@@ -127,7 +127,7 @@ impl Collector {
             // This fails only if the guest has gone.
             let _ = guest.summaries.stream.shutdown(Shutdown::Write);
         }
-        wait_until(STOP_WAIT, || self.have_guests_ended());
+        os::within(STOP_WAIT, || self.have_guests_ended());
     }
 
     /// Takes all that was sent, however long the file needs for it.
@@ -138,7 +138,7 @@ impl Collector {
             // The connection wakes the acceptor. If the socket was deleted, it sleeps on.
             let is_awake = UnixStream::connect(socket).is_ok();
             readers = if is_awake { acceptor.join().unwrap_or_default() } else { Vec::new() };
-            wait_until(STRAGGLER_WAIT, || is_awake && readers.iter().all(Reader::has_ended));
+            os::within(STRAGGLER_WAIT, || is_awake && readers.iter().all(Reader::has_ended));
         }
         let cut_off = self.guests.iter().filter(|it| !it.has_ended()).map(|it| it.pid).collect();
         readers.extend(self.guests.into_iter().flat_map(|it| [it.bundles, it.summaries]));
@@ -150,13 +150,6 @@ impl Collector {
         let collected = lock(&self.shared.output).take().expect("only `finish` takes the output");
         let summaries = lock(&self.shared.summaries).values().cloned().collect();
         Collected { summaries, cut_off, ..collected }
-    }
-}
-
-fn wait_until(limit: Duration, condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + limit;
-    while Instant::now() < deadline && !condition() {
-        thread::sleep(Duration::from_millis(2));
     }
 }
 

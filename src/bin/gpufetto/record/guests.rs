@@ -10,7 +10,6 @@ use gpufetto::internal::os;
 use gpufetto::internal::proto::collector::Order;
 use gpufetto::internal::sink::collector::Collector;
 
-use super::helper::within;
 use super::nanos;
 use super::targets::Targets;
 use crate::child::{Child, Ending};
@@ -52,7 +51,7 @@ impl<'a> Guests<'a> {
             return Ok(Some(ending));
         }
         self.invite(args.duration)?;
-        within(START_WAIT, || self.collector.have_guests_started());
+        os::within(START_WAIT, || self.collector.have_guests_started());
         let deadline = args.duration.and_then(|length| Instant::now().checked_add(length));
         self.announce(args.duration);
         loop {

@@ -5,10 +5,10 @@ use std::io::{self, Seek};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use gpufetto::internal::os::within;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, Signal};
 
@@ -46,18 +46,6 @@ impl Drop for Helper {
             within(EXIT_WAIT, || self.has_ended());
         }
     }
-}
-
-/// Whether `condition` comes true in time.
-pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + limit;
-    while !condition() {
-        if Instant::now() > deadline {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(2));
-    }
-    true
 }
 
 /// Takes a helper's output. Unlike a pipe, it blocks neither the helper nor us.

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use gpufetto::internal::os::within;
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tempfile::TempDir;
 
-use super::helper::{Capture, Helper, within};
+use super::helper::{Capture, Helper};
 use crate::child::find_program;
 use crate::injection::Variables;
 

@@ -7,8 +7,9 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use gpufetto::internal::os::within;
 
-use super::helper::{Capture, Helper, within};
+use super::helper::{Capture, Helper};
 use super::service::{Frozen, START_WAIT, Service};
 use crate::say;
 
