@@ -20,7 +20,7 @@ use gpufetto::internal::backend::cuda::capture::Capture;
 use gpufetto::internal::backend::ranges;
 use gpufetto::internal::correlate::{Anchor, Correlator, Item, Timeline, WorkId, WorkLinks};
 use gpufetto::internal::encode::{Encoder, Layout, Style};
-use gpufetto::internal::intake::{self, CallType, Entry};
+use gpufetto::internal::intake::{self, CallType, Entry, Payload};
 use gpufetto::internal::os::clock;
 use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::proto::collector::Bundle;
@@ -142,8 +142,8 @@ fn on_the_programs_thread() {
     let function =
         Box::leak(Box::new(CallType { name: "cudaLaunchKernel".into(), role: Role::LaunchKernel }));
     let range = || {
-        ranges::push(black_box(b"forward"), None, None);
-        ranges::pop(None);
+        ranges::push(black_box(b"forward"), None, Payload::None);
+        ranges::pop(None, Payload::None);
     };
     let call = || {
         let time = Interval::new(clock::now(), clock::now());

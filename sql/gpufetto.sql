@@ -1,5 +1,6 @@
 -- Tables over a gpufetto trace, the same for both layouts. Run this in the UI's
--- query page, then select from gpufetto_work, gpufetto_wait, gpufetto_idle or gpufetto_counter.
+-- query page, then select from gpufetto_work, gpufetto_wait, gpufetto_idle, gpufetto_collective
+-- or gpufetto_counter.
 
 CREATE OR REPLACE PERFETTO TABLE _gpufetto_recorded AS
 WITH
@@ -19,7 +20,8 @@ SELECT
   work.dur,
   work.name,
   cast(extract_arg(work.arg_set_id, prefix || 'kind') AS TEXT) AS kind,
-  cast(extract_arg(work.arg_set_id, prefix || 'gpu') AS INT) AS gpu,
+  -- Each machine numbers its GPUs from 0.
+  cast(extract_arg(work.arg_set_id, prefix || 'gpu') AS INT) + 1000 * coalesce(track.machine_id, 0) AS gpu,
   cast(extract_arg(work.arg_set_id, prefix || 'stream') AS INT) AS stream,
   cast(coalesce(extract_arg(work.arg_set_id, 'upid'), process_track.upid) AS INT) AS upid,
   cast(extract_arg(work.arg_set_id, prefix || 'direction') AS TEXT) AS direction,
@@ -30,6 +32,7 @@ SELECT
   launch.dur AS launch_dur,
   launch.utid AS launch_utid
 FROM prefixed AS work
+JOIN track ON track.id = work.track_id
 LEFT JOIN process_track ON process_track.id = work.track_id
 LEFT JOIN launch ON launch.work_id = work.id
 WHERE extract_arg(work.arg_set_id, prefix || 'kind') IN ('kernel', 'copy', 'fill', 'barrier')
@@ -290,23 +293,59 @@ SELECT stretch.lane, gpu, upid, stream, stretch.ts, ts_end - stretch.ts AS dur, 
 FROM stretch
 JOIN gpufetto_lane USING (lane);
 
+-- Every kernel that has a collective's args. The shortest of one collective's kernels came last, and
+-- the others waited for it. Only kernels with a sequence number are paired, and no sends or receives.
+CREATE OR REPLACE PERFETTO TABLE gpufetto_collective AS
+WITH
+  prefixed AS (
+    SELECT work.*, arg_set_id, iif(extract_arg(arg_set_id, 'kind') IS NULL, 'debug.', '') AS prefix
+    FROM gpufetto_work AS work JOIN slice USING (id)
+  ),
+  described AS MATERIALIZED (
+    SELECT
+      id, ts, dur, gpu, upid, bytes,
+      cast(extract_arg(arg_set_id, prefix || 'collective') AS TEXT) AS operation,
+      cast(extract_arg(arg_set_id, prefix || 'communicator') AS TEXT) AS communicator,
+      cast(extract_arg(arg_set_id, prefix || 'group_size') AS INT) AS group_size,
+      cast(extract_arg(arg_set_id, prefix || 'group_rank') AS INT) AS group_rank,
+      cast(extract_arg(arg_set_id, prefix || 'sequence') AS INT) AS sequence,
+      cast(extract_arg(arg_set_id, prefix || 'replay') AS INT) AS replay,
+      extract_arg(arg_set_id, prefix || 'unfinished') AS unfinished
+    FROM prefixed
+    WHERE extract_arg(arg_set_id, prefix || 'collective') IS NOT NULL
+  ),
+  paired AS (
+    SELECT id, dur - min(dur) OVER ranks AS wait_dur, first_value(upid) OVER ranks AS last_upid, count() OVER ranks AS kernels, count(unfinished) OVER ranks AS unfinished
+    FROM described
+    WHERE communicator IS NOT NULL AND sequence IS NOT NULL AND operation NOT IN ('send', 'recv', 'send_recv')
+    WINDOW ranks AS (PARTITION BY communicator, operation, sequence, replay ORDER BY dur, id ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
+  )
+SELECT id, ts, dur, gpu, upid, operation, bytes, communicator, group_size, group_rank, sequence, replay, wait_dur, last_upid
+FROM described LEFT JOIN (SELECT id, wait_dur, last_upid FROM paired WHERE kernels > 1 AND unfinished = 0) USING (id)
+ORDER BY id;
+
 -- For each GPU, the time in collectives and how much of it ran beside other kernels.
 CREATE OR REPLACE PERFETTO TABLE gpufetto_communication AS
 WITH
-  library(name) AS (VALUES ('nccl'), ('rccl'), ('oneccl'), ('nvshmem'), ('deep_ep'), ('mscclpp'), ('multimem')),
+  library(name) AS (
+    VALUES ('nccl'), ('rccl'), ('oneccl'), ('msccl'), ('nvshmem'), ('rocshmem'), ('deep_ep'), ('deepep'), ('multimem'), ('symmetric_memory'), ('quickreduce')
+  ),
+  camel_case(name) AS (VALUES ('AllReduce'), ('AllGather'), ('ReduceScatter'), ('AllToAll')),
   -- These count only at the start of a word, so that small_gather does not.
   collective(name) AS (
-    VALUES ('all_reduce'), ('allreduce'), ('all_gather'), ('allgather'), ('reduce_scatter'), ('all_to_all'), ('alltoall'), ('cross_device_reduce')
+    VALUES ('all_reduce'), ('allreduce'), ('all_gather'), ('allgather'), ('reduce_scatter'), ('reducescatter'), ('all_to_all'), ('alltoall'), ('cross_device_reduce')
   ),
   talker AS MATERIALIZED (
     SELECT name FROM (SELECT DISTINCT name FROM gpufetto_work) AS work
     WHERE EXISTS (SELECT 1 FROM library WHERE instr(lower(work.name), name))
+      OR EXISTS (SELECT 1 FROM camel_case WHERE instr(work.name, name))
       OR EXISTS (SELECT 1 FROM collective WHERE ' ' || lower(work.name) GLOB '*[^a-z]' || name || '*')
   ),
   kernel AS MATERIALIZED (
     SELECT
       gpu, work.ts, work.dur,
-      work.name IN talker OR coalesce(extract_arg(arg_set_id, 'Collective name'), extract_arg(arg_set_id, 'debug.Collective name')) IS NOT NULL AS talks
+      work.name IN talker OR work.id IN (SELECT id FROM gpufetto_collective)
+        OR coalesce(extract_arg(arg_set_id, 'Collective name'), extract_arg(arg_set_id, 'debug.Collective name')) IS NOT NULL AS talks
     FROM gpufetto_work AS work JOIN slice USING (id)
     WHERE kind = 'kernel'
   ),
@@ -336,4 +375,6 @@ WITH gauge AS (
   JOIN track AS device ON device.id = folder.parent_id
   WHERE folder.name = 'Counters' AND device.name GLOB 'GPU [0-9]*'
 )
-SELECT ts, gpu, name, unit, value FROM counter JOIN gauge ON gauge.id = track_id ORDER BY ts;
+SELECT ts, gpu + 1000 * coalesce(machine_id, 0) AS gpu, gauge.name, unit, value
+FROM counter JOIN gauge ON gauge.id = track_id JOIN track ON track.id = track_id
+ORDER BY ts;

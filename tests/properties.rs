@@ -5,6 +5,7 @@
 mod readers;
 
 use gpufetto::internal::activity::Count;
+use gpufetto::internal::analysis::Scope;
 use gpufetto::internal::input::InputOptions;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -13,6 +14,28 @@ use proptest::test_runner::{Config, RngSeed};
 
 const KINETO: &[u8] = include_bytes!("data/kineto.json");
 const ROCPROF: &[u8] = include_bytes!("data/rocprofv3.json");
+
+/// Its operation, five numbers for its args, and its length.
+type Kernel = (&'static str, [u64; 5], u64);
+
+/// Three ranks' files, whose collectives have any args and times and may or may not go together.
+fn ranks() -> impl Strategy<Value = Vec<String>> {
+    let number = || prop_oneof![8 => 0..4u64, 1 => Just(u64::MAX >> 11), 1 => any::<u64>()];
+    let operation =
+        select(vec!["allreduce", "allreduce", "broadcast", "send", "recv", "all_to_allv"]);
+    let kernel = (operation, [number(), number(), number(), number(), number()], 0..3_000_000u64);
+    let file = |(rank, kernels): (usize, Vec<Kernel>)| {
+        let events = (1..).zip(kernels).map(|(place, (name, [group, size, own, sequence, count], length))| {
+            serde_json::json!({"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7,
+                "ts": place * 1_000_000, "dur": length * (count % 1000),
+                "args": {"Collective name": name, "Process Group Name": group % 2, "Group size": size,
+                    "Rank": own, "Dst Rank": count, "Seq": sequence, "In msg nelems": count, "dtype": "Long"}})
+        });
+        serde_json::json!({"distributedInfo": {"rank": rank}, "traceEvents": Vec::from_iter(events)}).to_string()
+    };
+    vec(vec(kernel, 1..12), 3)
+        .prop_map(move |ranks| ranks.into_iter().enumerate().map(file).collect())
+}
 
 /// Records of real kinds, whose fields are mostly small so that they refer to each other.
 fn records() -> impl Strategy<Value = Vec<u8>> {
@@ -47,6 +70,12 @@ proptest! {
         let mut bytes = sample.to_vec();
         edits.into_iter().for_each(|(place, byte)| bytes.insert(place.index(sample.len()), byte));
         readers::ALL.iter().for_each(|(_, read)| read(&bytes));
+    }
+
+    #[test]
+    fn any_collectives_of_several_ranks_add_up(files in ranks()) {
+        let inputs = Vec::from_iter(files.iter().map(String::as_bytes));
+        prop_assert!(!readers::report(&inputs, &Scope::default()).unwrap().1.collectives.is_empty());
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //! The fuzzer and `tests/properties.rs` share these. None may panic or write a broken packet.
 
 use gpufetto::internal::activity::{Activity, Api, Count, Counts, Device, DeviceId, Process};
-use gpufetto::internal::analysis::{Collector, Diff, Report, Scope, Side};
+use gpufetto::internal::analysis::{Assembly, Collector, Diff, Part, Report, Scope, Side, Tables};
 use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda};
 use gpufetto::internal::backend::registry::Registry;
 use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
@@ -73,20 +73,30 @@ fn convert(bytes: &[u8]) {
     rewrite(bytes, options, Some(layout(bytes)), &mut CheckedSink);
 }
 
-fn analyse(bytes: &[u8]) {
-    let from = bytes.len().is_multiple_of(3).then_some(20_000);
-    let scope = Scope { from, ..Scope::default() };
-    let mut collector = Collector::new(&scope);
+pub fn report(files: &[&[u8]], scope: &Scope) -> Option<(Tables, Report)> {
+    let mut collector = Collector::new(scope);
+    let mut inputs = Inputs::new(InputOptions::default(), &mut collector);
     // What came before any damage has to make sense too.
-    let _ = Inputs::new(InputOptions::default(), &mut collector).add("input", Box::new(bytes));
-    let tables = &collector.finish();
-    let Ok(report) = Report::new(tables, &scope, 3, Vec::new()) else { return };
+    files.iter().for_each(|&bytes| _ = inputs.add("input", Box::new(bytes)));
+    let (tables, mut assembly) = (collector.finish(), Assembly::default());
+    assembly.add(&tables, Part::new(&tables, scope, 3));
+    let report = assembly.finish(scope, 3, Vec::new()).ok()?;
     assert!(!report_text(&report, 3).contains(|c: char| c.is_control() && c != '\n'));
     assert!(!page(&report, "input", 3).contains("<script"));
     for path in &report.critical_path {
         let parts = path.compute_ns + path.communication_ns + path.copies_ns + path.host_ns;
         assert_eq!(parts, path.place.duration_ns);
     }
+    for it in &report.collectives {
+        assert!(it.wait_ns.max(it.exposed_ns) <= it.total_ns && it.paired <= it.count);
+    }
+    Some((tables, report))
+}
+
+fn analyse(bytes: &[u8]) {
+    let from = bytes.len().is_multiple_of(3).then_some(20_000);
+    let scope = Scope { from, ..Scope::default() };
+    let Some((tables, _)) = &report(&[bytes], &scope) else { return };
     let side = || Side { name: "input", tables, warnings: Vec::new() };
     assert!(Diff::new([side(), side()], &scope).is_ok_and(|diff| diff.changes.is_empty()));
 }

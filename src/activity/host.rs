@@ -1,8 +1,8 @@
 //! What happens on the host's threads.
 
 use super::{
-    Api, Args, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Reading, Role, Stack,
-    StreamId, ThreadId,
+    Api, Args, Collective, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Reading, Role,
+    Stack, StreamId, ThreadId,
 };
 
 #[derive(Clone, Debug)]
@@ -28,6 +28,7 @@ pub enum HostEvent {
         thread: ThreadId,
         time: Nanos,
         id: RangeId,
+        args: Args,
     },
     /// Stands for the ends and beginnings of a thread's nested ranges that were lost: `ended`
     /// of those that were open had ended by `time`, and `begun` others are open now.
@@ -77,6 +78,12 @@ pub enum HostEvent {
         /// None for a node that no operation made.
         node: Option<AutogradNode>,
     },
+    /// From `time` on, the kernels that `thread` launches are these, in order. Empty ends that.
+    Collectives {
+        thread: ThreadId,
+        time: Nanos,
+        batch: Box<[Collective]>,
+    },
 }
 
 /// A node of autograd's graph, by PyTorch's numbers.
@@ -100,6 +107,7 @@ impl HostEvent {
             | Self::Allocation { time, .. }
             | Self::Reading(Reading { time, .. })
             | Self::GraphNode { time, .. }
+            | Self::Collectives { time, .. }
             | Self::Forward { time, .. }
             | Self::Backward { time, .. } => Interval::new(time, time),
         }

@@ -2,6 +2,7 @@
 
 use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
 use rustc_hash::FxHashMap;
+use wildmatch::WildMatch;
 
 use super::{Arg, ByAddress, Name, NameCache, SharedArgs, name_from_bytes};
 
@@ -102,6 +103,29 @@ impl KernelCache {
             Kernel { name, args: args.into() }
         });
         kernel.clone()
+    }
+}
+
+/// Kernels that the user has named.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KernelPatterns(Vec<WildMatch>);
+
+impl KernelPatterns {
+    /// Adds parts of names, separated by commas. They may have `*` and `?`.
+    pub fn add(&mut self, list: &str) -> Result<(), &'static str> {
+        if list.split(',').any(str::is_empty) {
+            return Err("write parts of kernels' names, as in my_allreduce,moe::*dispatch");
+        }
+        self.0.extend(list.split(',').map(|part| WildMatch::new(&format!("*{part}*"))));
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|pattern| pattern.matches(name))
     }
 }
 

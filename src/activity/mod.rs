@@ -2,6 +2,7 @@
 
 mod args;
 pub mod category;
+pub mod collective;
 mod count;
 mod coverage;
 mod device;
@@ -20,13 +21,14 @@ mod stack;
 mod work;
 
 pub use args::{Arg, Args, SharedArgs, Value};
+pub use collective::{Collective, Operation};
 pub use count::{Count, Counts};
 pub use coverage::Coverage;
 pub use device::{Device, PciAddress};
 pub use gauge::{Gauge, Reading, Unit};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
-pub use kernel::{Kernel, KernelCache, Launch, demangle};
+pub use kernel::{Kernel, KernelCache, KernelPatterns, Launch, demangle};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
 pub use numbers::Numbers;
 pub use process::Process;

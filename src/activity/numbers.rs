@@ -10,11 +10,19 @@ const FIRST_SPARE_TASK: u32 = 10_000_000;
 pub struct Numbers {
     tasks: Pool,
     gpus: Pool,
-    /// The current input's numbers, by what it calls them.
-    own_tasks: FxHashMap<String, u32>,
-    own_numbered_tasks: FxHashMap<u32, u32>,
-    own_gpus: FxHashMap<u32, u32>,
     gpus_by_uuid: FxHashMap<Vec<u8>, u32>,
+    own: Own,
+    /// Which of the input's machines `own` is for, and the others'.
+    machine: u32,
+    other_machines: FxHashMap<u32, Own>,
+}
+
+/// The current input's numbers, by what it calls them.
+#[derive(Default)]
+struct Own {
+    tasks: FxHashMap<String, u32>,
+    numbered_tasks: FxHashMap<u32, u32>,
+    gpus: FxHashMap<u32, u32>,
 }
 
 #[derive(Default)]
@@ -36,9 +44,13 @@ impl Pool {
 
 impl Numbers {
     pub fn next_input(&mut self) {
-        self.own_tasks.clear();
-        self.own_numbered_tasks.clear();
-        self.own_gpus.clear();
+        (self.own, self.machine, self.other_machines) = Default::default();
+    }
+
+    pub fn turn_to_machine(&mut self, machine: u32) {
+        let next = self.other_machines.remove(&machine).unwrap_or_default();
+        self.other_machines.insert(self.machine, std::mem::replace(&mut self.own, next));
+        self.machine = machine;
     }
 
     /// A pid or a thread id. They share a space, and a main thread has its process's number.
@@ -47,23 +59,23 @@ impl Numbers {
             return self.numbered_task(number);
         }
         let spare = || self.tasks.claim(None, FIRST_SPARE_TASK);
-        *self.own_tasks.entry(spelled.to_owned()).or_insert_with(spare)
+        *self.own.tasks.entry(spelled.to_owned()).or_insert_with(spare)
     }
 
     #[inline]
     pub fn numbered_task(&mut self, own: u32) -> u32 {
         let wanted = (own.cast_signed() > 0).then_some(own);
         let claim = || self.tasks.claim(wanted, FIRST_SPARE_TASK);
-        *self.own_numbered_tasks.entry(own).or_insert_with(claim)
+        *self.own.numbered_tasks.entry(own).or_insert_with(claim)
     }
 
     /// A GPU is the same one in two inputs only if both know its UUID.
     pub fn gpu(&mut self, own: u32, uuid: Option<&[u8]>) -> u32 {
         const MAX_KEPT: u32 = 1024;
-        let known = self.own_gpus.get(&own).or_else(|| self.gpus_by_uuid.get(uuid?)).copied();
+        let known = self.own.gpus.get(&own).or_else(|| self.gpus_by_uuid.get(uuid?)).copied();
         let index =
             known.unwrap_or_else(|| self.gpus.claim(Some(own).filter(|&own| own < MAX_KEPT), 0));
-        self.own_gpus.insert(own, index);
+        self.own.gpus.insert(own, index);
         self.gpus_by_uuid.extend(uuid.map(|uuid| (uuid.to_vec(), index)));
         index
     }

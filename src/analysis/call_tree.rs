@@ -25,7 +25,7 @@ impl Site {
 pub struct Line(u32);
 
 /// The fields' names are keys of `--json`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Source {
     pub file: Name,
     pub line: u32,
@@ -95,6 +95,21 @@ impl CallTree {
         }
         self.sites.push(row);
         *self.site_ids.entry((caller, line)).or_insert(Site(self.sites.len() as u32))
+    }
+
+    /// Adds all of `other`. Returns what each of its sites has become.
+    pub fn adopt(&mut self, other: &Self) -> Vec<Site> {
+        let mut adopted = vec![Site::ROOT];
+        for row in &other.sites {
+            let Source { file, line, function } = other.source(row.innermost).clone();
+            adopted.push(self.child(adopted[row.caller.index()], &Frame { file, function, line }));
+        }
+        adopted
+    }
+
+    /// The user's line of a stack.
+    pub fn users_source(&self, site: Site) -> Option<&Source> {
+        Some(self.source(self.users_line(site)?))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -5,19 +5,20 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::call_tree::Site;
+use super::collectives::Notebook;
 use super::kinds::{CallType, WorkType};
 use super::open_ranges::OpenRanges;
 use super::range_tree::{Node, plain_name};
 use super::schedule::SchedulerLog;
 use super::shapes::Inputs;
 use super::tables::{
-    CallRow, Link, OperatorWork, ProcessRow, StreamRow, Tables, ThreadRow, UNKNOWN_BYTES, WaitRow,
-    WorkRow,
+    CallRow, Communicating, Link, OperatorWork, ProcessRow, StreamRow, Tables, ThreadRow,
+    UNKNOWN_BYTES, WaitRow, WorkRow,
 };
 use super::view::Scope;
 use crate::activity::{
-    Api, Call, CorrelationId, DeviceId, Fact, Name, Nanos, Place, Process, Reading, Role,
-    Scheduling, SharedArgs, ThreadId, Work, WorkKind, category,
+    Api, Call, Collective, CorrelationId, DeviceId, Fact, Name, Nanos, Place, Process, Reading,
+    Role, Scheduling, SharedArgs, ThreadId, Work, WorkKind, category,
 };
 use crate::correlate::{Anchor, CallLinks, Item, RecordingId, Recordings, WorkLinks};
 
@@ -29,6 +30,7 @@ pub struct Collector<'a> {
     recordings: Vec<Following>,
     open_ranges: OpenRanges,
     scheduler: SchedulerLog,
+    notebook: Notebook,
     /// The index of each row, by what identifies it.
     processes: FxHashMap<u32, usize>,
     threads: FxHashMap<(usize, ThreadId), usize>,
@@ -36,8 +38,8 @@ pub struct Collector<'a> {
     work_types: FxHashMap<WorkType, u32>,
     call_types: FxHashMap<(Name, Role), u32>,
     inputs: FxHashMap<Inputs, u32>,
-    /// By the addresses of work's name and of its args.
-    shapes: FxHashMap<(usize, usize, WorkKind), Shape>,
+    /// By the addresses of work's name and of its args, and whether it has a collective's.
+    shapes: FxHashMap<(usize, usize, WorkKind, bool), Shape>,
     /// By thread index: its latest call that lies inside no other.
     outer_calls: Vec<Link>,
     /// By stream index: its latest work.
@@ -79,6 +81,7 @@ impl<'a> Collector<'a> {
             recordings: Vec::new(),
             open_ranges: OpenRanges::default(),
             scheduler: SchedulerLog::default(),
+            notebook: Notebook::default(),
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
             streams: FxHashMap::default(),
@@ -163,6 +166,10 @@ impl<'a> Collector<'a> {
             && links.untimed == 0
             && !is_nested
             && following.open_captures == 0;
+        if let Some(noted) = self.notebook.note_launch(call) {
+            let (process, call) = (following.process as u32, calls.len() as u32);
+            self.tables.collectives.push((Communicating::Launch { process, call }, noted));
+        }
         let (thread, work) = (thread as u32, Link::default());
         calls.push(CallRow {
             time: call.time,
@@ -210,6 +217,10 @@ impl<'a> Collector<'a> {
         }
         if let Some(call) = call.filter(|_| links.with_launch) {
             self.note_inputs(call.thread as usize, index, row.range);
+        }
+        if self.tables.type_of(&row).is_communication {
+            let noted = self.notebook.note(work);
+            self.tables.collectives.push((Communicating::Work(index as u32), noted));
         }
         self.tables.works.push(row);
         index
@@ -311,9 +322,11 @@ impl<'a> Collector<'a> {
             self.shapes.clear();
         }
         let args = work.args.shared.as_ref().map_or(0, |args| Arc::as_ptr(args).addr());
-        let shape = self.shapes.entry((Arc::as_ptr(&work.name).addr(), args, work.kind));
-        let shape = shape.or_insert_with(|| {
-            let index = *self.work_types.entry(WorkType::of(work)).or_insert_with_key(|new| {
+        let key =
+            (Arc::as_ptr(&work.name).addr(), args, work.kind, Collective::is_among(&work.args));
+        let shape = self.shapes.entry(key).or_insert_with(|| {
+            let work_type = WorkType::of(work, &self.scope.communication);
+            let index = *self.work_types.entry(work_type).or_insert_with_key(|new| {
                 self.tables.work_types.push(new.clone());
                 self.tables.work_types.len() as u32 - 1
             });

@@ -48,7 +48,7 @@ pub fn find<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> CriticalPath {
     let path = CriticalPath {
         worker: worker.id,
         step,
-        place: Moment::new(time, view.tables),
+        place: Moment::new(time),
         compute_ns: 0,
         communication_ns: 0,
         copies_ns: 0,

@@ -6,12 +6,13 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::line_changes::{self, LineChange};
+use super::presence::Presence;
 use super::profile::{Profile, Samples, Topic};
 use super::short_names::ShortNames;
 use super::steps::Steps;
 use super::tables::Tables;
 use super::view::{Scope, View};
-use super::warnings::{self, Warning};
+use super::warnings::{Faults, Warning};
 use super::{words, worker};
 use crate::activity::Name;
 
@@ -86,11 +87,12 @@ impl Diff {
         let mut views = Vec::new();
         let mut all_warnings = Vec::new();
         for Side { name, tables, warnings } in sides {
-            let view = View::new(tables, scope).with_context(|| name.to_owned())?;
+            let view = View::new(tables, scope);
+            Presence::of(&view).check(scope).with_context(|| name.to_owned())?;
             let names = ShortNames::new(tables.work_types.iter().map(|it| &it.name));
-            for Warning { kind, message } in
-                warnings.into_iter().chain(warnings::on_records(&view, &names))
-            {
+            let origin = tables.extent.unwrap_or_default().start;
+            let on_records = Faults::find(&view, &names).warnings(origin);
+            for Warning { kind, message } in warnings.into_iter().chain(on_records) {
                 let prefix = if kind == "input" {
                     String::new()
                 } else {

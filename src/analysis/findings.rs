@@ -7,11 +7,11 @@ use serde::Serialize;
 
 use super::call_tree::{Line, Source};
 use super::gauges::{self, CounterMeans};
-use super::phrases::phrases;
+use super::phrases::{describe, phrases};
 use super::range_tree::Node;
 use super::short_names::ShortNames;
 use super::steps::{FoundBy, quantile};
-use super::tables::{Tables, UNKNOWN_BYTES};
+use super::tables::UNKNOWN_BYTES;
 use super::view::View;
 use super::waste::{self, Ledger, Suspect, Waste, names_loading};
 use super::words::{self, count, duration};
@@ -51,38 +51,41 @@ pub struct Moment {
 }
 
 impl Moment {
-    pub fn new(time: Interval, tables: &Tables) -> Self {
-        Self { at_ns: tables.since_start(time.start), ts: time.start, duration_ns: time.duration() }
+    /// `at_ns` is set as the report is finished.
+    pub fn new(time: Interval) -> Self {
+        Self { at_ns: 0, ts: time.start, duration_ns: time.duration() }
     }
 }
 
-/// The costliest first. Of one kind, only that of the worker that it costs most.
-/// `counters` are those of each worker.
+/// One worker's.
 pub fn find<'v>(
     view: &'v View<'v>,
-    workers: &[Worker<'v>],
-    counters: &[Option<CounterMeans>],
+    worker: &Worker<'v>,
+    ledger: &Ledger,
+    counters: Option<&CounterMeans>,
     names: &ShortNames,
 ) -> Vec<Finding> {
+    let step_ns = worker.steps.mean_duration();
+    let case = Case { view, worker, ledger, names, step_ns };
+    let found = Waste::ALL.into_iter().filter_map(|waste| case.finding(waste));
+    let throttling = counters.and_then(|it| gauges::throttling(view, worker, it, step_ns));
+    found.chain(case.slow_steps()).chain(throttling).collect()
+}
+
+/// The costliest first. Of one kind, only that of the worker that it costs most.
+pub fn costliest(of_all_workers: Vec<Finding>, workers: usize) -> Vec<Finding> {
     let mut by_kind = BTreeMap::<_, Vec<Finding>>::new();
-    for (worker, counters) in workers.iter().zip(counters) {
-        let ledger = &waste::audit(view, worker);
-        let step_ns = worker.steps.mean_duration();
-        let case = Case { view, worker, ledger, names, step_ns };
-        let found = Waste::ALL.into_iter().filter_map(|waste| case.finding(waste));
-        let throttling =
-            counters.as_ref().and_then(|it| gauges::throttling(view, worker, it, step_ns));
-        for finding in found.chain(case.slow_steps()).chain(throttling) {
-            by_kind.entry(finding.kind).or_default().push(finding);
-        }
+    for finding in of_all_workers {
+        by_kind.entry(finding.kind).or_default().push(finding);
     }
     let mut findings = Vec::from_iter(by_kind.into_values().filter_map(|alike| {
         let affected = alike.len();
         let mut worst = alike.into_iter().min_by_key(|finding| Reverse(finding.cost_ns))?;
-        if workers.len() > 1 {
-            let (name, all) = (worst.worker.name(), workers.len());
-            worst.evidence +=
-                &format!(" This is {name}. It is found on {affected} of {all} processes or GPUs.");
+        if workers > 1 {
+            let name = worst.worker.name();
+            worst.evidence += &format!(
+                " This is {name}. It is found on {affected} of {workers} processes or GPUs."
+            );
         }
         Some(worst)
     }));
@@ -144,7 +147,7 @@ impl Case<'_, '_> {
             source,
             cost_ns,
             step_ns: self.step_ns,
-            place: Moment::new(account.longest, self.view.tables),
+            place: Moment::new(account.longest),
             worker: self.worker.id,
         })
     }
@@ -253,27 +256,7 @@ impl Case<'_, '_> {
     }
 
     fn describe(&self, suspect: Suspect) -> String {
-        let tables = self.view.tables;
-        let (what, range) = match suspect {
-            Suspect::Thread(thread) => {
-                let name = tables.schedule.name(thread);
-                let role = if name.starts_with("pt_data") { " (the DataLoader)" } else { "" };
-                let name = if name.is_empty() { thread.0.to_string() } else { words::name(name) };
-                return format!("the thread {name}{role}");
-            }
-            Suspect::Call { call_type, range } => {
-                (words::name(&tables.call_types[call_type as usize].name), range)
-            }
-            Suspect::Work { work_type, range } => {
-                (self.names.get(&tables.work_types[work_type as usize].name), range)
-            }
-            Suspect::Range(range) => (String::new(), range),
-        };
-        if range == Node::ROOT {
-            what
-        } else {
-            format!("{what} in {}", words::path(&tables.ranges.path(range)))
-        }
+        describe(suspect, self.view.tables, self.names)
     }
 
     fn slow_steps(&self) -> Option<Finding> {
@@ -322,7 +305,7 @@ impl Case<'_, '_> {
             source: None,
             cost_ns,
             step_ns: self.step_ns,
-            place: Moment::new(steps.all[slowest].time, self.view.tables),
+            place: Moment::new(steps.all[slowest].time),
             worker: self.worker.id,
         })
     }

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::call_tree::{Site, Source};
+use super::digest::Digest;
 use super::short_names::ShortNames;
-use super::view::View;
 use crate::activity::{Nanos, Owner};
 
 #[derive(Debug)]
@@ -28,12 +28,13 @@ enum Content {
 }
 
 /// Each is followed by those above it, the widest first. Empty if the trace has no stacks.
-pub fn flames(view: &View<'_>, names: &ShortNames) -> Vec<Flame> {
-    let (tables, tree) = (view.tables, &view.tables.stacks);
+pub fn flames(digest: &Digest) -> Vec<Flame> {
+    let tree = &digest.stacks;
+    let names = ShortNames::new(digest.work_types.iter().map(|it| &it.name));
     let mut works = FxHashMap::<(Site, u32), Nanos>::default();
-    for work in view.works().take_while(|_| !tree.is_empty()) {
-        let time = works.entry((work.stack, work.work_type)).or_default();
-        *time = time.saturating_add(work.time.duration());
+    for (key, sum) in digest.sums.works.iter().take_while(|_| !tree.is_empty()) {
+        let time = works.entry((key.stack, key.work_type)).or_default();
+        *time = time.saturating_add(sum.time);
     }
     let mut above = vec![Vec::new(); tree.sites().len()];
     for ((site, work_type), time) in works {
@@ -49,7 +50,7 @@ pub fn flames(view: &View<'_>, names: &ShortNames) -> Vec<Flame> {
     while let Some((depth, (gpu_ns, content))) = pending.pop() {
         match content {
             Content::Work(work_type) => {
-                let function = names.get(&tables.work_types[work_type as usize].name).into();
+                let function = names.get(&digest.work_types[work_type as usize].name).into();
                 let source = Source { file: "".into(), line: 0, function };
                 flames.push(Flame { source, owner: None, depth, offset, gpu_ns });
                 offset = offset.saturating_add(gpu_ns);

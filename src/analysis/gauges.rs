@@ -130,7 +130,7 @@ pub fn throttling(
         source: None,
         cost_ns,
         step_ns,
-        place: Moment::new(worst.1, tables),
+        place: Moment::new(worst.1),
         worker: worker.id,
     })
 }

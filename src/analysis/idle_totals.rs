@@ -55,10 +55,9 @@ pub struct LongGap {
 #[derive(Default)]
 pub struct IdleTotals {
     pub gpus: Vec<LaneIdle>,
-    /// The busiest first.
     pub streams: Vec<LaneIdle>,
-    /// The `top` of each, for GPUs.
     pub wakers: Vec<Waker>,
+    /// The `top` of each GPU.
     pub gaps: Vec<LongGap>,
 }
 
@@ -97,11 +96,6 @@ impl IdleTotals {
                 (None, _) => {}
             }
         }
-        totals.streams.sort_by_key(|lane| Reverse(lane.span_ns - lane.idle_ns));
-        totals.wakers.sort_by_key(|waker| Reverse(waker.ns));
-        totals.wakers.truncate(top);
-        totals.gaps.sort_by_key(|gap| Reverse(gap.place.duration_ns));
-        totals.gaps.truncate(top);
         totals
     }
 
@@ -181,7 +175,7 @@ fn describe<'a>(
     explainer.explain(gap, |time, cause| causes.add(cause.name(), time.duration()));
     LongGap {
         gpu,
-        place: Moment::new(gap.time, view.tables),
+        place: Moment::new(gap.time),
         cause: causes.largest_first().first().map_or("", |total| total.cause),
         next_kernel: gap
             .next

@@ -1,21 +1,37 @@
 //! What the names of work and of calls say about them.
 
-use crate::activity::{Direction, Name, Role, Work, WorkKind, function_stem, is_blocking};
+use crate::activity::{
+    Collective, Direction, KernelPatterns, Name, Role, Work, WorkKind, function_stem, is_blocking,
+};
 
-/// Parts of the lowercase names of kernels that communicate. sql/gpufetto.sql has both lists too.
-const LIBRARIES: [&str; 7] =
-    ["nccl", "rccl", "oneccl", "nvshmem", "deep_ep", "mscclpp", "multimem"];
+/// Parts of the lowercase names of kernels that communicate. sql/gpufetto.sql has the lists too.
+const LIBRARIES: [&str; 11] = [
+    "nccl",
+    "rccl",
+    "oneccl",
+    "msccl",
+    "nvshmem",
+    "rocshmem",
+    "deep_ep",
+    "deepep",
+    "multimem",
+    "symmetric_memory",
+    "quickreduce",
+];
 /// These count only at the start of a word, so that `small_gather` does not.
-const COLLECTIVES: [&str; 8] = [
+const COLLECTIVES: [&str; 9] = [
     "all_reduce",
     "allreduce",
     "all_gather",
     "allgather",
     "reduce_scatter",
+    "reducescatter",
     "all_to_all",
     "alltoall",
     "cross_device_reduce",
 ];
+/// In `oneShotAllReduceKernel`, a capital starts the word.
+const CAMEL_CASE: [&str; 4] = ["AllReduce", "AllGather", "ReduceScatter", "AllToAll"];
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct WorkType {
@@ -25,10 +41,13 @@ pub struct WorkType {
 }
 
 impl WorkType {
-    pub fn of(work: &Work) -> Self {
-        let mut args = work.args.shared.as_deref().unwrap_or_default().iter();
+    /// `named` are more kernels that communicate.
+    pub fn of(work: &Work, named: &KernelPatterns) -> Self {
+        // Earlier releases converted PyTorch's args without adding our own.
+        let has_args =
+            || Collective::is_among(&work.args) || work.args.get("Collective name").is_some();
         let is_communication = work.kind == WorkKind::Kernel
-            && (names_communication(&work.name) || args.any(|arg| &*arg.name == "Collective name"));
+            && (has_args() || names_communication(&work.name) || named.has(&work.name));
         Self { name: work.name.clone(), kind: work.kind, is_communication }
     }
 
@@ -52,6 +71,9 @@ impl WorkType {
 }
 
 fn names_communication(name: &str) -> bool {
+    if CAMEL_CASE.iter().any(|collective| name.contains(collective)) {
+        return true;
+    }
     let name = name.to_ascii_lowercase();
     let starts_word = |(at, _)| !name[..at].ends_with(|c: char| c.is_ascii_lowercase());
     LIBRARIES.iter().any(|library| name.contains(library))

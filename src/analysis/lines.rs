@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::call_tree::{CallTree, Line, Source};
-use super::view::View;
-use super::worker::Worker;
+use super::digest::Digest;
+use super::sync_totals::SyncCost;
 use crate::activity::Nanos;
 
 #[derive(Debug, Serialize)]
@@ -45,17 +45,16 @@ impl LineCost {
 }
 
 /// The user's `top` lines, by the GPU time that each causes, busy or idle.
-pub fn totals(view: &View<'_>, workers: &[Worker<'_>], top: usize) -> Vec<LineTotal> {
-    let tree = &view.tables.stacks;
+pub fn totals(digest: &Digest, top: usize) -> Vec<LineTotal> {
+    let tree = &digest.stacks;
     let mut by_site = vec![LineCost::default(); tree.sites().len()];
-    for work in view.works().take_while(|_| !tree.is_empty()) {
-        let cost = LineCost { gpu_ns: work.time.duration(), launches: 1, ..LineCost::default() };
-        by_site[work.stack.index()].add(cost);
+    for (key, sum) in &digest.sums.works {
+        let cost = LineCost { gpu_ns: sum.time, launches: sum.count, ..LineCost::default() };
+        by_site[key.stack.index()].add(cost);
     }
-    for sync in workers.iter().filter(|worker| worker.is_main).flat_map(|worker| &worker.syncs) {
-        let (blocked_ns, idle_after_ns) = (sync.time.duration(), sync.idle_after);
-        let cost = LineCost { syncs: 1, blocked_ns, idle_after_ns, ..LineCost::default() };
-        by_site[sync.call.stack.index()].add(cost);
+    for (key, &SyncCost { count, blocked_ns, idle_after_ns }) in &digest.sums.syncs {
+        let cost = LineCost { syncs: count, blocked_ns, idle_after_ns, ..LineCost::default() };
+        by_site[key.stack.index()].add(cost);
     }
 
     let mut by_line = BTreeMap::<Line, LineCost>::new();

@@ -1,18 +1,22 @@
 //! Records to figures, findings and differences. It knows no file format.
 //!
 //! ```text
-//! collector ─► tables ─► view ─┬─► totals, shapes, flames, idle, warnings ─────┬─► report
-//!                              └─► workers and their steps ─┬─► waste ─► findings ─┤
-//!                                                           ├─► lines, gauges ─────┤
-//!                                                           ├─► critical path ─────┘
-//!                                                           └─► profile ─► diff
+//! collector ─► tables ─► view ─┬─► idle, warnings ───────────────────────┬─► assembly ─► report
+//!                              └─► workers ─┬─► waste ─► findings ──────┤
+//!                                           ├─► critical path, gauges ──┤
+//!                                           ├─► digest ─► totals, lines ┤
+//!                                           ├─► collectives ────────────┘
+//!                                           └─► profile ─► diff
 //! ```
 
+mod assembly;
 mod call_tree;
+pub mod collectives;
 mod collector;
 mod cover;
 mod critical_path;
 mod diff;
+mod digest;
 mod findings;
 mod flames;
 mod gauges;
@@ -23,6 +27,7 @@ mod line_changes;
 mod lines;
 mod open_ranges;
 mod phrases;
+mod presence;
 mod profile;
 mod range_tree;
 mod repetition;
@@ -31,6 +36,7 @@ mod schedule;
 mod shapes;
 mod short_names;
 mod steps;
+mod sync_totals;
 mod syncs;
 mod tables;
 mod totals;
@@ -40,6 +46,7 @@ mod waste;
 pub mod words;
 mod worker;
 
+pub use assembly::{Assembly, Part};
 pub use call_tree::Source;
 pub use collector::Collector;
 pub use diff::{Diff, Side, Status};

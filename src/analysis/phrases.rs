@@ -1,6 +1,10 @@
-//! The fixed words of each kind of finding.
+//! The words of each kind of finding.
 
-use super::waste::Waste;
+use super::range_tree::Node;
+use super::short_names::ShortNames;
+use super::tables::Tables;
+use super::waste::{Suspect, Waste};
+use super::words;
 
 /// The `kind` that programs rely on, how a sentence on the GPU's waiting ends, and what to try.
 pub fn phrases(waste: Waste) -> (&'static str, &'static str, &'static str) {
@@ -63,5 +67,29 @@ pub fn phrases(waste: Waste) -> (&'static str, &'static str, &'static str) {
             "with a kernel launched that cannot start",
             "Look for a wait on another GPU or on a host function, and for a process that is not in the trace.",
         ),
+    }
+}
+
+/// For a range it starts with " in", and it is empty for none.
+pub fn describe(suspect: Suspect, tables: &Tables, names: &ShortNames) -> String {
+    let (what, range) = match suspect {
+        Suspect::Thread(thread) => {
+            let name = tables.schedule.name(thread);
+            let role = if name.starts_with("pt_data") { " (the DataLoader)" } else { "" };
+            let name = if name.is_empty() { thread.0.to_string() } else { words::name(name) };
+            return format!("the thread {name}{role}");
+        }
+        Suspect::Call { call_type, range } => {
+            (words::name(&tables.call_types[call_type as usize].name), range)
+        }
+        Suspect::Work { work_type, range } => {
+            (names.get(&tables.work_types[work_type as usize].name), range)
+        }
+        Suspect::Range(range) => (String::new(), range),
+    };
+    if range == Node::ROOT {
+        what
+    } else {
+        format!("{what} in {}", words::path(&tables.ranges.path(range)))
     }
 }

@@ -46,7 +46,20 @@ impl Default for RangeTree {
 impl RangeTree {
     #[inline]
     pub fn child(&mut self, parent: Node, full_name: &str) -> Node {
-        let name = plain_name(full_name);
+        self.child_named(parent, plain_name(full_name))
+    }
+
+    /// Adds all of `other`. Returns what each of its nodes has become.
+    pub fn adopt(&mut self, other: &Self) -> Vec<Node> {
+        let mut adopted = vec![Node::ROOT];
+        for entry in &other.nodes[1..] {
+            adopted.push(self.child_named(adopted[entry.parent.index()], &entry.name));
+        }
+        adopted
+    }
+
+    #[inline]
+    fn child_named(&mut self, parent: Node, name: &str) -> Node {
         if let Some(&node) = self.nodes[parent.index()].children.get(name) {
             return node;
         }

@@ -1,31 +1,26 @@
 //! All that `gpufetto report` says. The fields' names are the keys of `--json`.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
-use anyhow::Result;
 use serde::Serialize;
 
-use super::call_tree::{Line, Source};
-use super::critical_path::{self, CriticalPath};
-use super::findings::{self, Finding, Moment};
-use super::flames::{self, Flame};
-use super::gauges::{self, CounterMeans};
-use super::idle_totals::{IdleTotals, LaneIdle, LongGap, Waker};
-use super::lines::{self, LineTotal};
-use super::range_tree::Node;
-use super::short_names::ShortNames;
-use super::steps::{FoundBy, Steps, quantile};
-use super::tables::Tables;
+use super::collectives::{Absence, CollectiveTotal, RankTotal, Straggler};
+use super::critical_path::CriticalPath;
+use super::findings::{Finding, Moment};
+use super::flames::Flame;
+use super::gauges::CounterMeans;
+use super::idle_totals::{LaneIdle, LongGap, Waker};
+use super::lines::LineTotal;
+use super::steps::{FoundBy, quantile};
+use super::sync_totals::SyncTotal;
 use super::totals::{
-    self, Communication, CopyTotal, KernelTotal, LaunchDelay, OperatorTotal, RangeTotal,
+    Communication, CopyTotal, KernelTotal, LaunchDelay, OperatorTotal, RangeTotal,
 };
-use super::view::{Scope, View};
-use super::warnings::{self, Warning};
-use super::worker::{self, Worker, WorkerId};
+use super::warnings::Warning;
+use super::worker::{Worker, WorkerId};
 use crate::activity::{Name, Nanos};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Report {
     pub findings: Vec<Finding>,
     pub warnings: Vec<Warning>,
@@ -36,6 +31,10 @@ pub struct Report {
     pub copies: Vec<CopyTotal>,
     pub launch_delay: Vec<LaunchDelay>,
     pub communication: Vec<Communication>,
+    pub collectives: Vec<CollectiveTotal>,
+    pub ranks: Vec<RankTotal>,
+    pub stragglers: Vec<Straggler>,
+    pub absences: Vec<Absence>,
     pub gpus: Vec<LaneIdle>,
     pub streams: Vec<LaneIdle>,
     pub wakers: Vec<Waker>,
@@ -75,32 +74,6 @@ pub struct Outlier {
     pub place: Moment,
 }
 
-/// The synchronizations made through one function.
-#[derive(Debug, Serialize)]
-pub struct SyncTotal {
-    pub name: Name,
-    #[serde(flatten)]
-    pub cost: SyncCost,
-    pub sources: Vec<SyncSource>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct SyncSource {
-    /// The ranges around the calls, from the outermost.
-    pub range: String,
-    pub thread: Option<Name>,
-    pub source: Option<Source>,
-    #[serde(flatten)]
-    pub cost: SyncCost,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct SyncCost {
-    pub count: u64,
-    pub blocked_ns: Nanos,
-    pub idle_after_ns: Nanos,
-}
-
 #[derive(Debug, Serialize)]
 pub struct ProcessName {
     pub pid: u32,
@@ -108,51 +81,7 @@ pub struct ProcessName {
     pub name: String,
 }
 
-impl Report {
-    /// `top` limits the lists that could otherwise have no end. `warnings` are those on reading.
-    pub fn new(
-        tables: &Tables,
-        scope: &Scope,
-        top: usize,
-        mut warnings: Vec<Warning>,
-    ) -> Result<Self> {
-        let view = &View::new(tables, scope)?;
-        let names = &ShortNames::new(tables.work_types.iter().map(|it| &it.name));
-        let workers = &worker::workers(view, Steps::find);
-        warnings.extend(warnings::on_records(view, names));
-        let IdleTotals { gpus, streams, wakers, gaps } = IdleTotals::new(view, top, names);
-        let (ranges, operators) = totals::ranges(view, top);
-        let counters = Vec::from_iter(workers.iter().map(|worker| gauges::means(view, worker)));
-        let processes = workers.iter().filter(|worker| worker.is_main).map(|worker| ProcessName {
-            pid: worker.id.pid,
-            rank: worker.id.rank,
-            name: tables.processes[worker.process].identity.name.clone(),
-        });
-        Ok(Self {
-            findings: findings::find(view, workers, &counters, names),
-            warnings,
-            steps: workers.iter().filter_map(|worker| step_times(worker, tables)).collect(),
-            critical_path: workers.iter().map(|worker| critical_path::find(view, worker)).collect(),
-            counters: counters.into_iter().flatten().collect(),
-            kernels: totals::kernels(view, top),
-            copies: totals::copies(view),
-            launch_delay: totals::launch_delays(view),
-            communication: totals::communication(view),
-            gpus,
-            streams,
-            wakers,
-            gaps,
-            syncs: sync_totals(workers, tables, top),
-            ranges,
-            operators,
-            stacks: lines::totals(view, workers, top),
-            processes: processes.collect(),
-            flames: flames::flames(view, names),
-        })
-    }
-}
-
-fn step_times(worker: &Worker<'_>, tables: &Tables) -> Option<StepTimes> {
+pub fn step_times(worker: &Worker<'_>) -> Option<StepTimes> {
     let steps = &worker.steps;
     let range = match &steps.found_by {
         FoundBy::Range(name) => Some(name.clone()),
@@ -162,9 +91,8 @@ fn step_times(worker: &Worker<'_>, tables: &Tables) -> Option<StepTimes> {
     let [p10_ns, p90_ns, max_ns] = [0.1, 0.9, 1.0]
         .map(|share| quantile(steps.steady().map(|step| steps.duration(step)), share));
     let slow = steps.steady().filter(|&step| steps.is_slow(step));
-    let mut outliers = Vec::from_iter(
-        slow.map(|step| Outlier { step, place: Moment::new(steps.all[step].time, tables) }),
-    );
+    let mut outliers =
+        Vec::from_iter(slow.map(|step| Outlier { step, place: Moment::new(steps.all[step].time) }));
     outliers.sort_by_key(|outlier| Reverse(outlier.place.duration_ns));
     Some(StepTimes {
         worker: worker.id,
@@ -178,45 +106,4 @@ fn step_times(worker: &Worker<'_>, tables: &Tables) -> Option<StepTimes> {
         outliers,
         durations_ns: steps.all.iter().map(|step| step.time.duration()).collect(),
     })
-}
-
-impl SyncCost {
-    fn add(&mut self, other: Self) {
-        self.count += other.count;
-        self.blocked_ns = self.blocked_ns.saturating_add(other.blocked_ns);
-        self.idle_after_ns = self.idle_after_ns.saturating_add(other.idle_after_ns);
-    }
-
-    fn costliest_first(self) -> impl Ord {
-        Reverse((self.idle_after_ns, self.blocked_ns))
-    }
-}
-
-fn sync_totals(workers: &[Worker<'_>], tables: &Tables, top: usize) -> Vec<SyncTotal> {
-    let mut by_name =
-        BTreeMap::<&Name, BTreeMap<(Node, &Option<Name>, Option<Line>), SyncCost>>::new();
-    for sync in workers.iter().filter(|worker| worker.is_main).flat_map(|worker| &worker.syncs) {
-        let sources = by_name.entry(&tables.call_type_of(sync.call).name).or_default();
-        let thread = &tables.threads[sync.call.thread as usize].name;
-        let source = (sync.call.range, thread, tables.stacks.users_line(sync.call.stack));
-        let cost =
-            SyncCost { count: 1, blocked_ns: sync.time.duration(), idle_after_ns: sync.idle_after };
-        sources.entry(source).or_default().add(cost);
-    }
-    let mut totals = Vec::from_iter(by_name.into_iter().map(|(name, sources)| {
-        let mut cost = SyncCost::default();
-        sources.values().for_each(|&source| cost.add(source));
-        let mut sources = Vec::from_iter(sources);
-        sources.sort_by_key(|(_, cost)| cost.costliest_first());
-        let sources =
-            sources.into_iter().take(top).map(|((range, thread, line), cost)| SyncSource {
-                range: tables.ranges.path(range),
-                thread: thread.clone(),
-                source: line.map(|line| tables.stacks.source(line).clone()),
-                cost,
-            });
-        SyncTotal { name: name.clone(), cost, sources: sources.collect() }
-    }));
-    totals.sort_by_key(|total| total.cost.costliest_first());
-    totals
 }

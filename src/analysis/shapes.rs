@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::view::View;
+use super::digest::{Digest, Sum};
 use crate::activity::{Args, Name, Nanos, Value, operator};
 
 /// An operator's args, as its trace spells them.
@@ -58,25 +58,13 @@ fn sizes_in(shape: &serde_json::Value) -> Option<Vec<u64>> {
 }
 
 /// By the operator's name, the `top` that take longest.
-pub fn totals<'a>(view: &View<'a>, top: usize) -> BTreeMap<&'a Name, Vec<ShapeTotal>> {
-    let tables = view.tables;
-    let mut by_spelling = BTreeMap::<_, (u64, Nanos)>::new();
-    for row in &tables.operator_works {
-        let work = &tables.works[row.work as usize];
-        if view.has(work) {
-            let (calls, time) = by_spelling.entry((work.range, row.inputs)).or_default();
-            *calls += u64::from(row.is_first);
-            *time = time.saturating_add(work.time.duration());
-        }
-    }
-    let mut by_shape = BTreeMap::<_, (u64, Nanos)>::new();
-    for ((range, inputs), (calls, time)) in by_spelling {
-        let key = (tables.ranges.name(range), tables.inputs[inputs as usize].parse());
-        let total = by_shape.entry(key).or_default();
-        *total = (total.0 + calls, total.1.saturating_add(time));
+pub fn totals(digest: &Digest, top: usize) -> BTreeMap<&Name, Vec<ShapeTotal>> {
+    let mut by_shape = BTreeMap::<_, Sum>::new();
+    for ((name, inputs), &sum) in &digest.sums.shapes {
+        by_shape.entry((name, inputs.parse())).or_default().add(sum);
     }
     let mut totals = BTreeMap::<_, Vec<_>>::new();
-    for ((name, (input_shapes, input_types)), (calls, gpu_ns)) in by_shape {
+    for ((name, (input_shapes, input_types)), Sum { time: gpu_ns, count: calls, .. }) in by_shape {
         let flops = flops(name, &input_shapes).filter(|_| gpu_ns > 0 && calls > 0);
         let flops_per_s = flops.map(|flops| flops * calls as f64 / (gpu_ns as f64 / 1e9));
         let total = ShapeTotal { input_shapes, input_types, calls, gpu_ns, flops_per_s };

@@ -81,6 +81,10 @@ impl Steps {
         self.warm_up..self.all.len()
     }
 
+    pub fn steady_span(&self) -> Interval {
+        Interval::new(self.all[self.warm_up].time.start, self.span().end)
+    }
+
     pub fn duration(&self, step: usize) -> Nanos {
         self.all[step].time.duration()
     }

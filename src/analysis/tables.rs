@@ -1,15 +1,16 @@
 //! A whole trace in memory, with only what the analysis needs: about 100 bytes a kernel.
 //! Rows refer to each other by index.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::call_tree::{CallTree, Site};
+use super::collectives::Noted;
 use super::gauges::Series;
 use super::kinds::{CallType, WorkType};
 use super::range_tree::{Node, RangeTree};
 use super::schedule::Schedule;
 use super::shapes::Inputs;
-use crate::activity::{Gauge, Interval, Name, Nanos, Process, ThreadId, WorkKind};
+use crate::activity::{Gauge, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind};
 
 /// An index that may be absent, in four bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +41,8 @@ pub struct Tables {
     pub stacks: CallTree,
     pub inputs: Vec<Inputs>,
     pub operator_works: Vec<OperatorWork>,
+    /// In the order of their launches.
+    pub collectives: Vec<(Communicating, Noted)>,
     pub schedule: Schedule,
     /// Both by the GPU's number.
     pub gauges: BTreeMap<u32, BTreeMap<Gauge, Series>>,
@@ -93,6 +96,16 @@ pub struct OperatorWork {
     pub inputs: u32,
     /// Whether it is the first work of that call of the operator.
     pub is_first: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Communicating {
+    Work(u32),
+    /// A launch whose kernel had not ended when the launch was written.
+    Launch {
+        process: u32,
+        call: u32,
+    },
 }
 
 pub const UNKNOWN_BYTES: u64 = u64::MAX;
@@ -176,8 +189,20 @@ impl Tables {
         &self.call_types[call.call_type as usize]
     }
 
-    /// `time` as `--from` and `--to` count it.
-    pub fn since_start(&self, time: Nanos) -> Nanos {
-        time.saturating_sub(self.extent.unwrap_or_default().start)
+    /// Keeps its pids and GPUs apart from those of the tables that `numbers` has seen before.
+    pub fn renumber(&mut self, numbers: &mut Numbers) {
+        numbers.next_input();
+        for process in self.processes.iter_mut().filter(|it| it.identity.pid != 0) {
+            process.identity.pid = numbers.numbered_task(process.identity.pid);
+        }
+        let own = BTreeSet::from_iter(self.streams.iter().map(|stream| stream.gpu));
+        let gpus = BTreeMap::from_iter(own.into_iter().map(|gpu| (gpu, numbers.gpu(gpu, None))));
+        self.streams.iter_mut().for_each(|stream| stream.gpu = gpus[&stream.gpu]);
+        fn rekey<V>(map: &mut BTreeMap<u32, V>, gpus: &BTreeMap<u32, u32>) {
+            let entries = std::mem::take(map).into_iter();
+            *map = entries.filter_map(|(gpu, value)| Some((*gpus.get(&gpu)?, value))).collect();
+        }
+        rekey(&mut self.gauges, &gpus);
+        rekey(&mut self.rated_clocks, &gpus);
     }
 }

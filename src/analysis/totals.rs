@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::digest::{Digest, Sum};
 use super::range_tree::Node;
 use super::shapes::{self, ShapeTotal};
 use super::short_names::ShortNames;
 use super::steps::quantile;
-use super::tables::{UNKNOWN_BYTES, WorkRow};
+use super::tables::WorkRow;
 use super::view::View;
 use super::waste::communication_and_compute;
 use crate::activity::{Name, Nanos, WorkKind};
@@ -70,26 +71,6 @@ pub struct OperatorTotal {
     pub shapes: Vec<ShapeTotal>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Sum {
-    time: Nanos,
-    count: u64,
-}
-
-impl Sum {
-    fn add(&mut self, other: Self) {
-        *self =
-            Self { time: self.time.saturating_add(other.time), count: self.count + other.count };
-    }
-}
-
-fn sums(view: &View<'_>, len: usize, index_of: impl Fn(&WorkRow) -> usize) -> Vec<Sum> {
-    let mut sums = vec![Sum::default(); len];
-    view.works()
-        .for_each(|work| sums[index_of(work)].add(Sum { time: work.time.duration(), count: 1 }));
-    sums
-}
-
 /// The `top` names with the most time.
 fn longest<'a>(sums: impl Iterator<Item = (&'a Name, Sum)>, top: usize) -> Vec<(&'a Name, Sum)> {
     let mut by_name = BTreeMap::<_, Sum>::new();
@@ -101,15 +82,11 @@ fn longest<'a>(sums: impl Iterator<Item = (&'a Name, Sum)>, top: usize) -> Vec<(
     longest
 }
 
-pub fn kernels(view: &View<'_>, top: usize) -> Vec<KernelTotal> {
-    let types = &view.tables.work_types;
-    let sums = types.iter().zip(sums(view, types.len(), |work| work.work_type as usize));
-    let kernels = longest(
-        sums.filter(|(it, _)| it.kind == WorkKind::Kernel).map(|(it, sum)| (&it.name, sum)),
-        top,
-    );
+pub fn kernels(digest: &Digest, top: usize) -> Vec<KernelTotal> {
+    let kernels = digest.by_type().filter(|(it, _)| it.kind == WorkKind::Kernel);
+    let kernels = longest(kernels.map(|(it, sum)| (&it.name, sum)), top);
     let names = ShortNames::new(kernels.iter().map(|&(name, _)| name));
-    let total = |(name, Sum { time, count }): (&Name, Sum)| KernelTotal {
+    let total = |(name, Sum { time, count, .. }): (&Name, Sum)| KernelTotal {
         name: name.clone(),
         short_name: names.get(name),
         count,
@@ -119,24 +96,20 @@ pub fn kernels(view: &View<'_>, top: usize) -> Vec<KernelTotal> {
     kernels.into_iter().map(total).collect()
 }
 
-pub fn copies(view: &View<'_>) -> Vec<CopyTotal> {
-    let mut totals = BTreeMap::new();
-    for work in view.works() {
-        let WorkKind::Copy(direction) = view.tables.type_of(work).kind else { continue };
-        let direction = direction.name();
-        let total = totals.entry(direction).or_insert(CopyTotal {
-            direction,
-            count: 0,
-            bytes: None,
-            total_ns: 0,
-        });
-        total.count += 1;
-        total.total_ns = total.total_ns.saturating_add(work.time.duration());
-        if work.bytes != UNKNOWN_BYTES {
-            total.bytes = Some(total.bytes.unwrap_or(0).saturating_add(work.bytes));
+pub fn copies(digest: &Digest) -> Vec<CopyTotal> {
+    let mut sums = BTreeMap::<_, Sum>::new();
+    for (work_type, sum) in digest.by_type() {
+        if let WorkKind::Copy(direction) = work_type.kind {
+            sums.entry(direction.name()).or_default().add(sum);
         }
     }
-    let mut totals = Vec::from_iter(totals.into_values());
+    let total = |(direction, Sum { time, count, bytes })| CopyTotal {
+        direction,
+        count,
+        bytes,
+        total_ns: time,
+    };
+    let mut totals = Vec::from_iter(sums.into_iter().map(total));
     totals.sort_by_key(|total| Reverse(total.total_ns));
     totals
 }
@@ -172,9 +145,9 @@ pub fn communication(view: &View<'_>) -> Vec<Communication> {
 }
 
 /// Every range with work in it, each followed by those inside it, and the `top` operators.
-pub fn ranges(view: &View<'_>, top: usize) -> (Vec<RangeTotal>, Vec<OperatorTotal>) {
-    let tree = &view.tables.ranges;
-    let own = sums(view, tree.nodes().len(), |work| work.range.index());
+pub fn ranges(digest: &Digest, top: usize) -> (Vec<RangeTotal>, Vec<OperatorTotal>) {
+    let tree = &digest.ranges;
+    let own = digest.works_by(tree.nodes().len(), |key| key.range.index());
     let mut inclusive = own.clone();
     for node in tree.nodes().skip(1).rev() {
         let sum = inclusive[node.index()];
@@ -185,7 +158,8 @@ pub fn ranges(view: &View<'_>, top: usize) -> (Vec<RangeTotal>, Vec<OperatorTota
     let mut pending = vec![(Node::ROOT, 0)];
     while let Some((node, level)) = pending.pop() {
         if node != Node::ROOT {
-            let (name, Sum { time, count }) = (tree.name(node).clone(), inclusive[node.index()]);
+            let (name, Sum { time, count, .. }) =
+                (tree.name(node).clone(), inclusive[node.index()]);
             ranges.push(RangeTotal {
                 name,
                 depth: level - 1,
@@ -201,7 +175,7 @@ pub fn ranges(view: &View<'_>, top: usize) -> (Vec<RangeTotal>, Vec<OperatorTota
     }
     let operators =
         longest(tree.nodes().skip(1).map(|node| (tree.name(node), own[node.index()])), top);
-    let mut shapes = shapes::totals(view, top);
+    let mut shapes = shapes::totals(digest, top);
     let total = |(name, sum): (&Name, Sum)| OperatorTotal {
         name: name.clone(),
         gpu_ns: sum.time,

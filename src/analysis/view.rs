@@ -4,18 +4,17 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
-
 use super::cover::Cover;
 use super::tables::{CallRow, Tables, WorkRow};
-use super::words;
-use crate::activity::{Interval, Nanos, Process};
+use crate::activity::{Interval, KernelPatterns, Nanos, Process};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
     /// Both count from the first event.
     pub from: Option<Nanos>,
     pub to: Option<Nanos>,
+    /// When that was, if it may be in another file.
+    pub origin: Option<Nanos>,
     /// Only what was launched or called while a range of this name was open.
     pub range: Option<String>,
     /// Only these processes, if either list has any.
@@ -23,6 +22,8 @@ pub struct Scope {
     pub pids: Vec<u32>,
     /// The name of the range that is one step.
     pub step: Option<String>,
+    /// More kernels that communicate.
+    pub communication: KernelPatterns,
 }
 
 pub struct View<'a> {
@@ -45,10 +46,8 @@ pub struct Lane {
 }
 
 impl<'a> View<'a> {
-    pub fn new(tables: &'a Tables, scope: &Scope) -> Result<Self> {
-        ensure!(!tables.works.is_empty(), "there is no GPU work in it");
-        check(tables, scope)?;
-        let origin = tables.extent.unwrap_or_default().start;
+    pub fn new(tables: &'a Tables, scope: &Scope) -> Self {
+        let origin = scope.origin.unwrap_or(tables.extent.unwrap_or_default().start);
         let start = scope.from.map_or(0, |from| origin.saturating_add(from));
         let chosen = tables.processes.iter().map(|process| match scope.range {
             _ if !scope.has_process(&process.identity) => Cover::new([]),
@@ -59,20 +58,14 @@ impl<'a> View<'a> {
         });
         let mut by_start = Vec::from_iter(0..tables.works.len() as u32);
         by_start.sort_by_key(|&index| tables.works[index as usize].time.start);
-        let view = Self {
+        Self {
             tables,
             window: Interval::new(start, origin.saturating_add(scope.to.unwrap_or(Nanos::MAX))),
             chosen: chosen.collect(),
             gpus: lanes(tables, &by_start, |_, _| (None, None)),
             workers: lanes(tables, &by_start, |process, _| (Some(process), None)),
             streams: lanes(tables, &by_start, |process, stream| (Some(process), Some(stream))),
-        };
-        let has_work = view.works().next().is_some();
-        ensure!(
-            has_work,
-            "none of its GPU work lies within --from, --to, --range, --rank and --pid"
-        );
-        Ok(view)
+        }
     }
 
     /// From when the question covers `work`. None if it is left out.
@@ -130,30 +123,6 @@ impl Scope {
             || self.pids.contains(&process.pid)
             || process.rank.is_some_and(|rank| self.ranks.contains(&rank))
     }
-}
-
-/// Refuses a name or a number that the trace does not have.
-fn check(tables: &Tables, scope: &Scope) -> Result<()> {
-    let ranges = || tables.processes.iter().flat_map(|process| &process.ranges);
-    match (&scope.range, &scope.step) {
-        (Some(name), _) if !ranges().any(|it| it.is_chosen_range) => {
-            bail!("it has no range named `{name}`")
-        }
-        (_, Some(name)) if !ranges().any(|it| it.is_chosen_step) => {
-            bail!("it has no range named `{name}`")
-        }
-        _ => {}
-    }
-    let processes = || tables.processes.iter().map(|it| &it.identity).filter(|it| it.pid != 0);
-    let ranks = scope.ranks.iter().filter(|&&rank| processes().all(|it| it.rank != Some(rank)));
-    let pids = scope.pids.iter().filter(|&&pid| processes().all(|it| it.pid != pid));
-    let mut missing =
-        ranks.map(|rank| format!("rank {rank}")).chain(pids.map(|pid| format!("pid {pid}")));
-    if let Some(missing) = missing.next() {
-        let present = Vec::from_iter(processes().map(|it| words::process(it.rank, it.pid)));
-        bail!("it has no {missing}, only {}", words::list(&present));
-    }
-    Ok(())
 }
 
 fn lanes(

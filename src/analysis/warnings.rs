@@ -6,7 +6,7 @@ use super::short_names::ShortNames;
 use super::tables::WorkRow;
 use super::view::{Lane, View};
 use super::words::{self, count, duration, moment};
-use crate::activity::{Counts, MILLISECOND, Nanos, Role};
+use crate::activity::{Counts, Interval, MILLISECOND, Nanos, Role};
 
 /// Vendors let one stream's kernels overlap by microseconds, but not by this much.
 const IMPOSSIBLE_OVERLAP: Nanos = MILLISECOND;
@@ -29,53 +29,81 @@ pub fn on_reading(messages: &[String], counts: &Counts) -> Vec<Warning> {
     messages.chain(losses).collect()
 }
 
-pub fn on_records(view: &View<'_>, names: &ShortNames) -> Vec<Warning> {
-    let found = [
-        ("launches_without_work", launches_without_work(view)),
-        ("impossible_duration", impossible_durations(view, names)),
-    ];
-    found
-        .into_iter()
-        .filter_map(|(kind, message)| Some(Warning { kind, message: message? }))
-        .collect()
+/// What is wrong with the records themselves.
+#[derive(Default)]
+pub struct Faults {
+    launches: u64,
+    launches_without_work: u64,
+    first_without_work: Option<Nanos>,
+    overruns: usize,
+    /// By how much, with the kernel's time and name.
+    worst_overrun: Option<(Nanos, Interval, String)>,
 }
 
-fn launches_without_work(view: &View<'_>) -> Option<String> {
-    let tables = view.tables;
-    let (mut launches, mut lacking, mut first) = (0, 0, Nanos::MAX);
-    for (process, row) in tables.processes.iter().enumerate() {
-        for call in row.calls.iter().filter(|call| view.has_call(process, call)) {
-            let is_launch = tables.call_type_of(call).role == Role::LaunchKernel;
-            launches += u64::from(is_launch && (call.lacks_work || call.work.get().is_some()));
-            if call.lacks_work {
-                (lacking, first) = (lacking + 1, call.time.start.min(first));
+impl Faults {
+    pub fn find(view: &View<'_>, names: &ShortNames) -> Self {
+        let tables = view.tables;
+        let overruns = Vec::from_iter(view.streams.iter().flat_map(|lane| overruns(view, lane)));
+        let worst = overruns.iter().max_by_key(|(by, _)| by);
+        let mut faults = Self {
+            overruns: overruns.len(),
+            worst_overrun: worst
+                .map(|&(by, work)| (by, work.time, names.get(&tables.type_of(work).name))),
+            ..Self::default()
+        };
+        for (process, row) in tables.processes.iter().enumerate() {
+            for call in row.calls.iter().filter(|call| view.has_call(process, call)) {
+                let is_launch = tables.call_type_of(call).role == Role::LaunchKernel;
+                faults.launches +=
+                    u64::from(is_launch && (call.lacks_work || call.work.get().is_some()));
+                if call.lacks_work {
+                    faults.launches_without_work += 1;
+                    faults.note_launch_without_work(Some(call.time.start));
+                }
             }
         }
+        faults
     }
-    (lacking > 0).then(|| {
-        format!(
-            "{lacking} of {launches} launches have no work in the trace, the first at {}; \
-             the GPU did more than the figures show",
-            moment(tables.since_start(first))
-        )
-    })
-}
 
-fn impossible_durations(view: &View<'_>, names: &ShortNames) -> Option<String> {
-    let overruns = Vec::from_iter(view.streams.iter().flat_map(|lane| overruns(view, lane)));
-    let &(by, work) = overruns.iter().max_by_key(|(by, _)| by)?;
-    let others = match overruns.len() - 1 {
-        0 => String::new(),
-        others => format!(", and so {}", count(others as f64, "other does", "others do")),
-    };
-    Some(format!(
-        "`{}` at {} ends {} after the next kernels of its stream{others}; its duration of {} \
-         cannot be true, and the figures include it",
-        names.get(&view.tables.type_of(work).name),
-        moment(view.tables.since_start(work.time.start)),
-        duration(by as f64),
-        duration(work.time.duration() as f64)
-    ))
+    fn note_launch_without_work(&mut self, time: Option<Nanos>) {
+        self.first_without_work = self.first_without_work.into_iter().chain(time).min();
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.launches += other.launches;
+        self.launches_without_work += other.launches_without_work;
+        self.note_launch_without_work(other.first_without_work);
+        self.overruns += other.overruns;
+        self.worst_overrun = self.worst_overrun.take().max(other.worst_overrun);
+    }
+
+    /// `origin` is the time of the first event.
+    pub fn warnings(self, origin: Nanos) -> impl Iterator<Item = Warning> {
+        let Self { launches, launches_without_work: lacking, overruns, .. } = self;
+        let without_work = self.first_without_work.map(|first| Warning {
+            kind: "launches_without_work",
+            message: format!(
+                "{lacking} of {launches} launches have no work in the trace, the first at {}; \
+                 the GPU did more than the figures show",
+                moment(first.saturating_sub(origin))
+            ),
+        });
+        let others = match overruns.saturating_sub(1) {
+            0 => String::new(),
+            others => format!(", and so {}", count(others as f64, "other does", "others do")),
+        };
+        let impossible = self.worst_overrun.map(|(by, time, name)| Warning {
+            kind: "impossible_duration",
+            message: format!(
+                "`{name}` at {} ends {} after the next kernels of its stream{others}; its duration \
+                 of {} cannot be true, and the figures include it",
+                moment(time.start.saturating_sub(origin)),
+                duration(by as f64),
+                duration(time.duration() as f64)
+            ),
+        });
+        without_work.into_iter().chain(impossible)
+    }
 }
 
 /// The kernels that end long after a later launch's on the same stream, and by how much.

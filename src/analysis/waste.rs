@@ -21,7 +21,7 @@ pub const STALL: Nanos = MILLISECOND;
 /// Launched work that waits longer than this is not merely on its way to the GPU.
 const LONG_WAIT: Nanos = MILLISECOND / 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Waste {
     InputStall,
     HostStall,
@@ -79,14 +79,18 @@ pub struct Ledger {
     /// For every step, by `Waste`.
     pub by_step: Vec<[Nanos; Waste::ALL.len()]>,
     pub accounts: [Account; Waste::ALL.len()],
+    /// For comparing ranks, so only in a trace with collectives: what was going on in all steady
+    /// steps, with no lateness moved to the calls that took the lead away. The stack is that of
+    /// the call before a stall.
+    pub doings: FxHashMap<(Charge, Site), Nanos>,
 }
 
-#[derive(Clone, Copy)]
-struct Charge {
-    waste: Waste,
-    suspect: Suspect,
-    /// The suspect's, or for the host's own lateness that of the launch that ends it.
-    stack: Site,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Charge {
+    pub waste: Waste,
+    pub suspect: Suspect,
+    /// The suspect's, or for the host's own lateness that of the call that ends it.
+    pub stack: Site,
 }
 
 struct Auditor<'a, 'v> {
@@ -116,7 +120,7 @@ pub fn audit<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> Ledger {
     for &(time, work) in talking.stretches() {
         computing.split(time, |time, beside| {
             if beside.is_none() {
-                auditor.charge(time, Charge::to_work(Waste::ExposedCommunication, work));
+                auditor.book(time, Charge::to_work(Waste::ExposedCommunication, work));
             }
         });
     }
@@ -172,7 +176,7 @@ impl<'a, 'v> Auditor<'a, 'v> {
         Self {
             tables,
             worker,
-            ledger: Ledger { by_step, accounts: Default::default() },
+            ledger: Ledger { by_step, accounts: Default::default(), doings: FxHashMap::default() },
             slow_calls: Cover::new(slow_calls),
             blocking_calls,
             lost_lead: (0, None),
@@ -245,14 +249,19 @@ impl<'a, 'v> Auditor<'a, 'v> {
         let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
         let charge =
             Charge { waste, suspect, stack: next_launch.map_or(Site::ROOT, |it| it.stack) };
+        let silence = next_launch.filter(|_| length >= STALL && self.compares_ranks());
+        let [before, stack] = silence
+            .and_then(|it| self.longest_silence(gap.time, it))
+            .unwrap_or([Site::ROOT, charge.stack]);
         for &part in &parts {
+            self.note(part, Charge { stack, ..charge }, before);
             // No lead lasts for long if input comes more slowly than it is used.
             let lead =
                 if waste == Waste::InputStall { 0 } else { self.lost_lead.0.min(part.duration()) };
             if let Some(call) = self.lost_lead.1.filter(|_| lead > 0) {
-                self.charge(Interval::new(part.start, part.start + lead), call);
+                self.book(Interval::new(part.start, part.start + lead), call);
             }
-            self.charge(Interval::new(part.start + lead, part.end), charge);
+            self.book(Interval::new(part.start + lead, part.end), charge);
             self.lost_lead.0 = self.lost_lead.0.saturating_sub(part.duration());
         }
         self.queued = parts;
@@ -266,8 +275,8 @@ impl<'a, 'v> Auditor<'a, 'v> {
         }
         // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends.
         let next = self.uploads.partition_point(|&time| time < gap.start + gap.duration() / 2);
-        let ends_in_upload =
-            self.uploads.get(next).is_some_and(|&time| time.saturating_sub(gap.end) < length / 4);
+        let is_at_end = |&time: &Nanos| time.saturating_sub(gap.end) < STALL.min(length / 4);
+        let ends_in_upload = self.uploads.get(next).is_some_and(is_at_end);
         let is_input = ends_in_upload && self.lost_lead.0 < length;
         (if is_input { Waste::InputStall } else { Waste::HostStall }, Suspect::Range(range))
     }
@@ -286,8 +295,43 @@ impl<'a, 'v> Auditor<'a, 'v> {
         found.map_or(Node::ROOT, |range| range.node)
     }
 
+    /// The stacks of the two calls between which the host was longest silent, on its way to `launch`.
+    fn longest_silence(&self, gap: Interval, launch: &CallRow) -> Option<[Site; 2]> {
+        let calls = &self.tables.processes[self.worker.process].calls;
+        let begun = &calls[..calls.partition_point(|call| call.time.start <= launch.time.start)];
+        let launchers = || {
+            let is_launchers =
+                |call: &&CallRow| self.tables.threads[call.thread as usize].launches_kernels;
+            begun.iter().rev().filter(is_launchers)
+        };
+        let pairs = launchers().zip(launchers().skip(1));
+        let (after, before) = pairs
+            .take_while(|(after, _)| after.time.start > gap.start)
+            .max_by_key(|(after, before)| after.time.start.saturating_sub(before.time.end))?;
+        Some([before.stack, after.stack])
+    }
+
+    fn compares_ranks(&self) -> bool {
+        !self.tables.collectives.is_empty()
+    }
+
     #[inline]
-    fn charge(&mut self, time: Interval, Charge { waste, suspect, stack }: Charge) {
+    fn charge(&mut self, time: Interval, charge: Charge) {
+        self.note(time, charge, Site::ROOT);
+        self.book(time, charge);
+    }
+
+    #[inline]
+    fn note(&mut self, time: Interval, charge: Charge, before: Site) {
+        let steps = &self.worker.steps;
+        if self.compares_ranks() {
+            let steady = time.intersection(steps.steady_span());
+            *self.ledger.doings.entry((charge, before)).or_default() += steady.duration();
+        }
+    }
+
+    #[inline]
+    fn book(&mut self, time: Interval, Charge { waste, suspect, stack }: Charge) {
         let (steps, ledger) = (&self.worker.steps, &mut self.ledger);
         steps.split(time, |step, part| {
             ledger.by_step[step][waste as usize] += part.duration();

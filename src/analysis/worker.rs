@@ -9,6 +9,7 @@ use super::steps::Steps;
 use super::syncs::{self, Synchronization};
 use super::view::{Lane, View};
 use super::words;
+use crate::activity::Process;
 
 pub struct Worker<'v> {
     pub lane: &'v Lane,
@@ -21,7 +22,7 @@ pub struct Worker<'v> {
     pub is_main: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct WorkerId {
     pub rank: Option<u32>,
     pub pid: u32,
@@ -29,6 +30,10 @@ pub struct WorkerId {
 }
 
 impl WorkerId {
+    pub fn new(process: &Process, gpu: u32) -> Self {
+        Self { rank: process.rank, pid: process.pid, gpu }
+    }
+
     pub fn name(self) -> String {
         format!("{}, GPU {}", words::process(self.rank, self.pid), self.gpu)
     }
@@ -44,11 +49,10 @@ pub fn workers<'v>(
     let mut main_gpus = FxHashMap::default();
     let mut workers = Vec::from_iter(lanes.into_iter().filter_map(|lane| {
         let (process, steps) = (lane.process?, find_steps(view, lane)?);
-        let identity = &view.tables.processes[process].identity;
-        let id = WorkerId { rank: identity.rank, pid: identity.pid, gpu: lane.gpu };
+        let id = WorkerId::new(&view.tables.processes[process].identity, lane.gpu);
         let is_main = *main_gpus.entry(process).or_insert(lane.gpu) == lane.gpu;
         Some(Worker { lane, process, id, steps, syncs: syncs::find(view, lane), is_main })
     }));
-    workers.sort_by_key(|worker| (worker.id.rank, worker.id.pid, worker.id.gpu));
+    workers.sort_by_key(|worker| worker.id);
     workers
 }

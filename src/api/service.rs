@@ -15,6 +15,7 @@ use crate::activity::{
 use crate::backend::cuda::{self, Cuda, driver};
 use crate::backend::custom::Custom;
 use crate::backend::ranges;
+use crate::intake::Payload;
 use crate::os::library::Library;
 use crate::os::{self, clock, pci};
 use crate::session::runtime::{REQUEST_WAIT, Runtime};
@@ -79,12 +80,12 @@ fn prepare(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
 pub fn on_event(event: &ProgramEvent<'_>) {
     match *event {
         ProgramEvent::Push { name, fields } if fields.get().is_empty() => {
-            ranges::push(name.get(), None, None)
+            ranges::push(name.get(), None, Payload::None)
         }
         ProgramEvent::Mark { name, fields } if fields.get().is_empty() => {
-            ranges::mark(name.get(), None, None)
+            ranges::mark(name.get(), None, Payload::None)
         }
-        ProgramEvent::Pop => ranges::pop(None),
+        ProgramEvent::Pop => ranges::pop(None, Payload::None),
         ProgramEvent::Counter { name, value } => ranges::counter(name.get(), value),
         ProgramEvent::Trigger { name } => {
             Runtime::if_started()

@@ -1,6 +1,7 @@
 //! Backends load a vendor's library, switch it on and off, and translate its
 //! records. They know nothing of protobuf, sessions or each other.
 
+mod collectives;
 pub mod cuda;
 pub mod custom;
 mod lender;

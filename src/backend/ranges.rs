@@ -3,17 +3,17 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::intake::{self, Domain, Entry, Gap};
+use crate::intake::{self, Domain, Entry, Gap, Payload};
 use crate::os::clock;
 
 #[inline]
-pub fn push(name: &[u8], domain: Domain, payload: Option<f64>) {
+pub fn push(name: &[u8], domain: Domain, payload: Payload) {
     write(name, |time| Entry::RangeBegin { time, domain, number: None, payload });
 }
 
 #[inline]
-pub fn pop(domain: Domain) {
-    write(&[], |time| Entry::RangeEnd { time, domain, number: None });
+pub fn pop(domain: Domain, payload: Payload) {
+    write(&[], |time| Entry::RangeEnd { time, domain, number: None, payload });
 }
 
 /// Stands in for a beginning that was lost elsewhere, so that its `pop` ends no other range.
@@ -28,16 +28,16 @@ pub fn next_number() -> u64 {
 }
 
 /// Begins a range that any thread may end.
-pub fn start(number: u64, name: &[u8], domain: Domain, payload: Option<f64>) {
+pub fn start(number: u64, name: &[u8], domain: Domain, payload: Payload) {
     write(name, |time| Entry::RangeBegin { time, domain, number: Some(number), payload });
 }
 
-pub fn end(number: u64, domain: Domain) {
-    write(&[], |time| Entry::RangeEnd { time, domain, number: Some(number) });
+pub fn end(number: u64, domain: Domain, payload: Payload) {
+    write(&[], |time| Entry::RangeEnd { time, domain, number: Some(number), payload });
 }
 
 #[inline]
-pub fn mark(name: &[u8], domain: Domain, payload: Option<f64>) {
+pub fn mark(name: &[u8], domain: Domain, payload: Payload) {
     write(name, |time| Entry::Mark { time, domain, payload });
 }
 

@@ -70,7 +70,8 @@ impl Injection {
     pub fn append(&mut self, name: &'static str, entry: &str) {
         let list = self.get(name);
         let is_replaced = |other: &str| other == entry || is_ours(entry) && is_ours(other);
-        let mut entries = Vec::from_iter(list.split_terminator(':'));
+        // An empty entry stands for the current folder, which the program may rely on.
+        let mut entries = Vec::from_iter(list.split(':').filter(|_| !list.is_empty()));
         entries.retain(|other| !is_replaced(other));
         entries.push(entry);
         self.set(name, entries.join(":"));

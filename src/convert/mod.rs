@@ -1,20 +1,28 @@
 //! Any inputs into one new trace file.
 
+mod machines;
+mod overview;
+mod ranks;
 mod rewriter;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use indicatif::ProgressBar;
 
 pub use rewriter::Rewriter;
 
 use crate::activity::{Count, Counts, Nanos};
+use crate::analysis::collectives::Correction;
+use crate::analysis::words;
 use crate::encode::{Layout, RowsBy};
 use crate::input::{self, InputOptions, Inputs, Provenance};
 use crate::proto::collector::{Bundle, Summary};
 use crate::sink::Sink;
 use crate::sink::bundle::{BundleSink, Destination, WhenFull};
 use crate::sink::file::{FileOptions, Origin, Output, Stopped, TraceFile};
+use overview::{Overview, Overviewed};
+use ranks::Ranks;
 
 pub struct ConvertOptions {
     pub layout: Option<Layout>,
@@ -22,6 +30,9 @@ pub struct ConvertOptions {
     /// Both count from the first event of all inputs.
     pub from: Option<Nanos>,
     pub to: Option<Nanos>,
+    /// All, if it is empty.
+    pub ranks: Vec<u32>,
+    pub align_clocks: bool,
     pub file: FileOptions,
 }
 
@@ -31,6 +42,10 @@ pub struct Converted {
     pub is_misplaced: bool,
     pub counts: Counts,
     pub warnings: Vec<String>,
+    /// How many system traces were merged. Their records are not counted.
+    pub machines: usize,
+    /// Each host or file with what was added to its times, if clocks were to be aligned.
+    pub clocks: Vec<(String, Option<Correction>)>,
     pub bytes_read: u64,
     pub bytes_written: u64,
 }
@@ -52,34 +67,43 @@ impl Destination for Staged {
 }
 
 /// After an error there is no output, and an older file of its name is untouched.
-pub fn convert(given: &[PathBuf], output: &Path, options: ConvertOptions) -> Result<Converted> {
-    let ConvertOptions { layout, rows, from, to, file } = options;
+pub fn convert(given: &[PathBuf], output: &Path, options: &ConvertOptions) -> Result<Converted> {
     let files = input::list_files(given, &[output])?;
     let unwritable = || format!("cannot write {}", output.display());
-    let mut file =
-        TraceFile::new(Output::create(output, file.mode).with_context(unwritable)?, file);
-    // The merged trace's clock is the wall clock.
-    file.begin(Origin { time: 0, wall_time: 0, host: None }).with_context(unwritable)?;
+    let staged = Output::create(output, options.file.mode).with_context(unwritable)?;
+    let mut file = TraceFile::new(staged, options.file.clone());
     let progress = input::progress_over(&files)?;
+    let overview = overview(&files, options, &progress)?;
+    let is_wanted = |it: &&Overviewed| {
+        options.ranks.is_empty() || it.ranks.iter().any(|rank| options.ranks.contains(rank))
+    };
+    let wanted = Vec::from_iter(overview.files.iter().filter(is_wanted));
+    let as_machines = wanted.iter().any(|it| it.is_system_trace());
+    if !as_machines {
+        // The merged trace's clock is the wall clock.
+        file.begin(Origin { time: 0, wall_time: 0, host: None }).with_context(unwritable)?;
+    }
     let (mut sink, written) = BundleSink::spawn(Staged(file), WhenFull::Wait)?;
-
-    let mut rewriter = Rewriter::new(&mut sink, layout, rows);
-    let options = InputOptions { are_several: files.len() > 1, are_merged: true, from, to };
-    let mut inputs = Inputs::new(options, &mut rewriter);
-    let read = inputs.add_files(&files, &progress).and_then(|()| inputs.finish());
-    let drawn = rewriter.counts.clone();
-    drop(rewriter);
+    let read = match as_machines {
+        true => copy(&wanted, &overview, options, &progress, &mut sink),
+        false if overview.files.is_empty() => {
+            rewrite(&files, &overview, options, &progress, &mut sink)
+        }
+        false => {
+            let files = Vec::from_iter(wanted.iter().map(|it| it.path.clone()));
+            rewrite(&files, &overview, options, &progress, &mut sink)
+        }
+    };
     sink.close(&Summary::default());
     // Waited for even after an error, so that the staged file is gone before we are.
     let mut file = written.recv()?;
-    let Provenance { mut counts, warnings } = read?;
-    counts += &drawn;
+    let Provenance { counts, warnings, .. } = read?;
 
     if let Some(Stopped::Failed(error)) = file.stopped() {
         bail!("{}: {error}", unwritable());
     }
     ensure!(
-        counts[Count::Written] > 0 || from.or(to).is_none(),
+        counts[Count::Written] > 0 || options.from.or(options.to).is_none(),
         "no event lies between --from and --to"
     );
     file.output.publish().with_context(unwritable)?;
@@ -88,7 +112,91 @@ pub fn convert(given: &[PathBuf], output: &Path, options: ConvertOptions) -> Res
         is_misplaced: file.output.is_misplaced(),
         counts,
         warnings,
+        machines: if as_machines { wanted.len() } else { 0 },
+        clocks: overview.clocks.iter().cloned().zip(overview.corrections.iter().copied()).collect(),
         bytes_read: progress.position(),
         bytes_written: file.written().bytes,
     })
+}
+
+/// Empty for a pipe, and for one JSON file, which has one rank.
+fn overview(
+    files: &[PathBuf],
+    options: &ConvertOptions,
+    progress: &ProgressBar,
+) -> Result<Overview> {
+    if !input::can_read_twice(files) {
+        ensure!(
+            !options.align_clocks,
+            "--align-clocks reads its inputs twice, so they must be files"
+        );
+        return Ok(Overview::default());
+    }
+    if files.len() == 1 && input::open_trace(&files[0])?.is_none() {
+        return Ok(Overview::default());
+    }
+    let mut overview = Overview::of(files, progress)?;
+    check_ranks(
+        &options.ranks,
+        overview.files.iter().flat_map(|it| it.ranks.iter().copied()).collect(),
+    )?;
+    if options.align_clocks {
+        overview.align_clocks();
+    }
+    Ok(overview)
+}
+
+fn check_ranks(wanted: &[u32], mut present: Vec<u32>) -> Result<()> {
+    let Some(missing) = wanted.iter().find(|rank| !present.contains(rank)) else { return Ok(()) };
+    present.sort();
+    present.dedup();
+    match words::list(&Vec::from_iter(present.iter().map(u32::to_string))) {
+        list if list.is_empty() => bail!("there is no rank {missing}: no input says its rank"),
+        list => bail!("there is no rank {missing}, only {list}"),
+    }
+}
+
+fn rewrite(
+    files: &[PathBuf],
+    overview: &Overview,
+    options: &ConvertOptions,
+    progress: &ProgressBar,
+    sink: &mut impl Sink,
+) -> Result<Provenance> {
+    let &ConvertOptions { layout, rows, from, to, .. } = options;
+    let mut rewriter = Rewriter::new(sink, layout, rows);
+    let mut ranks = Ranks::new(&options.ranks, overview, &mut rewriter);
+    let (are_several, origin) = (files.len() > 1, overview.origin());
+    let mut inputs =
+        Inputs::new(InputOptions { are_several, are_merged: true, from, to, origin }, &mut ranks);
+    for file in &overview.files {
+        inputs.correct_clock(&file.path, overview.correction(file));
+    }
+    inputs.add_files(files, progress)?;
+    let mut provenance = inputs.finish()?;
+    check_ranks(&options.ranks, ranks.seen)?;
+    provenance.counts += &rewriter.counts;
+    Ok(provenance)
+}
+
+fn copy(
+    files: &[&Overviewed],
+    overview: &Overview,
+    options: &ConvertOptions,
+    progress: &ProgressBar,
+    sink: &mut impl Sink,
+) -> Result<Provenance> {
+    let ConvertOptions { layout, rows, from, to, .. } = options;
+    ensure!(
+        layout.is_none() && rows.is_none() && from.or(*to).is_none(),
+        "system traces are merged whole and as they are, so without --from, --to, --layout or --rows"
+    );
+    machines::merge(files, overview, sink)?;
+    let mut provenance = Provenance::default();
+    for file in files {
+        progress.inc(file.path.metadata().map_or(0, |it| it.len()));
+        provenance.counts += &file.provenance.counts;
+        provenance.warnings.extend(file.provenance.warnings.iter().cloned());
+    }
+    Ok(provenance)
 }

@@ -40,6 +40,7 @@ pub enum Item<'a> {
         track: &'a RangeTrack,
         time: Nanos,
         name: &'a str,
+        args: &'a Args,
     },
     Counter {
         time: Nanos,

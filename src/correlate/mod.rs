@@ -8,6 +8,7 @@
 mod annotations;
 mod backlog;
 mod captures;
+mod collectives;
 mod graph_parts;
 mod item;
 mod origins;
@@ -27,7 +28,7 @@ pub use waits::LONG_FINISHED;
 
 use crate::activity::{
     Activity, Call, CorrelationId, Counts, Dependency, Fact, HostEvent, MILLISECOND, Nanos, Role,
-    SECOND, Work,
+    SECOND, ThreadId, Work,
 };
 use backlog::Backlog;
 use replay::{Arrival, Replay};
@@ -59,6 +60,8 @@ pub struct Correlator {
     arrivals: u64,
     backlog: Backlog,
     dependencies: Recent<CorrelationId, Dependency, { 16 << 10 }>,
+    /// Each thread's latest word on collectives, and whether it left it inside such a call.
+    collective_calls: Recent<ThreadId, (Nanos, bool), 256>,
     replay: Replay,
     works: Vec<Work>,
 }
@@ -70,6 +73,10 @@ impl Correlator {
         match record {
             Activity::Work(work) => self.backlog.push(work),
             Activity::Host(event) => {
+                if let HostEvent::Collectives { thread, time, ref batch } = event {
+                    let latest = self.collective_calls.get_or_default(thread);
+                    *latest = (time, !batch.is_empty()).max(*latest);
+                }
                 self.arrivals += 1;
                 self.events.push((self.arrivals, event));
             }
@@ -112,12 +119,12 @@ impl Correlator {
         let mut complete_until = horizon.now;
         for (_, event) in &mut events {
             let start = event.time().start;
-            let arrival = match event {
-                HostEvent::Call(call) => self.arrival(call, horizon),
-                _ => Arrival::Certain,
+            let (arrival, has_more_to_say) = match event {
+                HostEvent::Call(call) => (self.arrival(call, horizon), self.is_in_open_call(call)),
+                _ => (Arrival::Certain, false),
             };
             let waited = horizon.now.saturating_sub(start);
-            let in_flight = arrival == Arrival::InFlight && waited < MAX_HOLD;
+            let in_flight = (arrival == Arrival::InFlight || has_more_to_say) && waited < MAX_HOLD;
             if patient && (start >= horizon.now || in_flight) {
                 complete_until = complete_until.min(start);
                 break;
@@ -144,6 +151,13 @@ impl Correlator {
         }
         self.replay.call(call, dependency, &mut self.works, arrival, out);
         self.works.clear();
+    }
+
+    /// NCCL tells a kernel's algorithm between the launch and its own return.
+    fn is_in_open_call(&self, call: &Call) -> bool {
+        let latest = || self.collective_calls.get(&call.thread);
+        call.role == Role::LaunchKernel
+            && latest().is_some_and(|&(since, is_open)| is_open && since <= call.time.start)
     }
 
     fn arrival(&self, call: &Call, horizon: Horizon) -> Arrival {

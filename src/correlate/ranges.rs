@@ -93,6 +93,7 @@ impl Ranges {
         thread: ThreadId,
         time: Nanos,
         id: &RangeId,
+        args: &Args,
         out: &mut impl Timeline,
     ) -> Result<(), Count> {
         let (row, number) = match (self.row_of(thread, id), id) {
@@ -105,7 +106,7 @@ impl Ranges {
             return Ok(());
         }
         let index = row.stack.iter().rposition(|range| range.number == number);
-        row.end(index.ok_or(Count::UnmatchedRangeEnds)?, time, out);
+        row.end(index.ok_or(Count::UnmatchedRangeEnds)?, time, args, out);
         self.open -= 1;
         Ok(())
     }
@@ -121,7 +122,7 @@ impl Ranges {
     ) {
         let id = RangeId::Nested { domain: domain.clone() };
         // The rest began before the recording.
-        let _ = (0..ended).try_for_each(|_| self.end(thread, time, &id, out));
+        let _ = (0..ended).try_for_each(|_| self.end(thread, time, &id, &Args::default(), out));
         if let Some(row) = row_for(self.threads.entry(thread).or_default(), thread, domain, false) {
             row.skipped += begun as usize;
         }
@@ -129,8 +130,9 @@ impl Ranges {
 
     pub fn end_all_numbered(&mut self, time: Nanos, out: &mut impl Timeline) {
         for (number, thread) in self.numbered.clone() {
+            let id = RangeId::Numbered { domain: None, number };
             // It is open, so it matches.
-            let _ = self.end(thread, time, &RangeId::Numbered { domain: None, number }, out);
+            let _ = self.end(thread, time, &id, &Args::default(), out);
         }
     }
 
@@ -217,18 +219,19 @@ fn row_for<'a>(
 
 impl Row {
     /// Slices on a row must nest, so any ranges inside the one at `index` are cut in two.
-    fn end(&mut self, index: usize, time: Nanos, out: &mut impl Timeline) {
-        let track = &self.track;
-        for range in self.stack[index..].iter_mut().rev() {
+    fn end(&mut self, index: usize, time: Nanos, args: &Args, out: &mut impl Timeline) {
+        let (track, no_args) = (&self.track, &Args::default());
+        for (inside, range) in self.stack[index..].iter_mut().enumerate().rev() {
             range.end_shadows(track, out);
             range.shadows.clear();
             if range.drawn {
-                out.draw(Item::RangeEnd { track, time, name: &range.name });
+                let args = if inside == 0 { args } else { no_args };
+                out.draw(Item::RangeEnd { track, time, name: &range.name, args });
             }
         }
         self.skipped += self.stack.remove(index).skipped_outside;
         for range in &mut self.stack[index..] {
-            let (name, args) = (&range.name, &Args::default());
+            let (name, args) = (&range.name, no_args);
             range.drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
         }
     }
@@ -238,7 +241,8 @@ impl Open {
     fn end_shadows(&self, host: &RangeTrack, out: &mut impl Timeline) {
         for shadow in self.shadows.iter().filter(|shadow| shadow.drawn) {
             let track = &RangeTrack { over: Some(shadow.over), ..host.clone() };
-            out.draw(Item::RangeEnd { track, time: shadow.end, name: &self.name });
+            let args = &Args::default();
+            out.draw(Item::RangeEnd { track, time: shadow.end, name: &self.name, args });
         }
     }
 }

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::annotations::Annotations;
 use super::captures::Captures;
+use super::collectives::Collectives;
 use super::graph_parts::GraphParts;
 use super::item::{Anchor, CallLinks, Item, Timeline, WorkId, WorkLinks};
 use super::origins::Origins;
@@ -38,6 +39,7 @@ pub struct Replay {
     origins: Origins,
     python_calls: PythonCalls,
     graph_parts: GraphParts,
+    collectives: Collectives,
     /// Each thread's latest call, inside which a runtime may go on to call its driver.
     outer: Recent<ThreadId, Outer, 1024>,
     /// When the launches returned that were drawn before their work had arrived.
@@ -108,8 +110,8 @@ impl Replay {
                 let begun = self.ranges.begin(thread, time, id, name, args, out);
                 return self.count_failure(begun);
             }
-            HostEvent::RangeEnd { thread, time, ref id } => {
-                let ended = self.ranges.end(thread, time, id, out);
+            HostEvent::RangeEnd { thread, time, ref id, ref args } => {
+                let ended = self.ranges.end(thread, time, id, args, out);
                 return self.count_failure(ended);
             }
             HostEvent::RangeGap { thread, time, ref domain, ended, begun } => {
@@ -119,6 +121,7 @@ impl Replay {
             HostEvent::GraphNode { thread, time, node, original, ref stack } => {
                 let stack = self.origins.of_call(thread, time, stack.as_ref());
                 self.graph_parts.on_node(node, original, stack);
+                self.collectives.on_graph_node(thread, node, original);
                 return self.ranges.on_graph_node(thread, node, original);
             }
             HostEvent::Forward { thread, time, node, ref stack } => {
@@ -126,6 +129,9 @@ impl Replay {
             }
             HostEvent::Backward { thread, time, ref name, node } => {
                 return self.origins.on_backward(thread, time, name, node);
+            }
+            HostEvent::Collectives { thread, ref batch, .. } => {
+                return self.collectives.on_batch(thread, batch);
             }
         };
         out.draw(item);
@@ -171,6 +177,7 @@ impl Replay {
             call.correlation.inspect(|&id| self.overdue.insert(id, call.time.end));
         }
 
+        self.collectives.on_launch(call, works, self.captures.holds(call));
         for work in works.extract_if(.., |work| !is_drawable(work, call)) {
             self.waits.on_work(&work, call.time.start, None);
             self.counts[Count::LostUntimed] += 1;
@@ -249,6 +256,7 @@ impl Replay {
 
     /// Work whose launch came before the recording, was left out, or is already written.
     pub fn work_without_launch(&mut self, mut work: Work, out: &mut impl Timeline) {
+        self.collectives.on_work_without_launch(&mut work);
         if work.timing == Timing::Untimed {
             self.counts[Count::LostUntimed] += 1;
             return;

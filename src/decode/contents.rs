@@ -4,14 +4,25 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashSet;
 
-use crate::activity::{Arg, Count, Counts, Process, Value, notes};
+use crate::activity::{Arg, Count, Counts, Nanos, Process, Value, notes};
+
+/// Where and when a trace was taken, and by what.
+#[derive(Clone, Default)]
+pub struct Header {
+    pub host: Option<String>,
+    /// One moment in the trace's clock, and in nanoseconds since 1970.
+    pub clocks: Option<(Nanos, Nanos)>,
+    /// Whether `traced` or another program wrote some of it.
+    pub has_other_data: bool,
+    /// Whether it has packets from other machines than its own.
+    pub has_machines: bool,
+}
 
 #[derive(Default)]
 pub struct Contents {
+    pub header: Header,
     pub packets: u64,
     pub is_cut_short: bool,
-    /// Whether `traced` or another program wrote some of it.
-    pub has_other_data: bool,
     /// Whether it has the kernel's context switches.
     pub has_scheduling: bool,
     /// How often a CPU switched away from a thread that it had not been seen to switch to.

@@ -27,12 +27,14 @@ mod wire;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
-pub use contents::Contents;
+pub use contents::{Contents, Header};
+pub use file::WRITERS_SEQUENCE;
+pub use frames::for_each_packet;
+pub use packet::Packet;
 
 use crate::activity::Numbers;
 use crate::correlate::Recordings;
 use file::File;
-use packet::Packet;
 use recording::Recording;
 use sequence::Sequence;
 use system::System;
@@ -50,7 +52,10 @@ pub enum Placement {
     /// With the times that Perfetto shows for this file.
     AsRecorded,
     /// On the wall clock, and with processes and GPUs labelled by their host.
-    AmongOthers,
+    AmongOthers {
+        /// Added to every time.
+        correction: i64,
+    },
 }
 
 /// Hands all of gpufetto's recordings in a Perfetto trace to `out`, and the scheduler's events.
@@ -63,24 +68,23 @@ pub fn decode(
 ) -> Result<Contents, DecodeError> {
     numbers.next_input();
     let mut file = File::new(placement, numbers, out);
-    let mut recordings = BTreeMap::<u32, Recording>::new();
-    let mut system = System::default();
+    let mut recordings = BTreeMap::<(u32, u32), Recording>::new();
+    let mut systems = BTreeMap::<u32, System>::new();
     let is_cut_short = frames::for_each_packet(input, |bytes| {
         let packet = Packet::parse(bytes)?;
         file.contents.packets += 1;
-        file.contents.has_other_data |= packet.trusted_pid.is_some();
+        file.contents.header.has_other_data |= packet.trusted_pid.is_some();
+        file.turn_to(packet.machine);
+        let key = (packet.machine, packet.sequence);
         if packet.starts_afresh
             && let Some(sequence) = Sequence::start(&packet)?
         {
-            recordings
-                .entry(packet.sequence)
-                .or_insert_with(Recording::under_way)
-                .start_afresh(sequence);
+            recordings.entry(key).or_insert_with(Recording::under_way).start_afresh(sequence);
             return Ok(());
         }
-        match recordings.get_mut(&packet.sequence) {
+        match recordings.get_mut(&key) {
             Some(recording) => recording.read(&packet, &mut file),
-            None => file.read(&packet, &mut system),
+            None => file.read(&packet, systems.entry(packet.machine).or_default()),
         }
     })?;
 

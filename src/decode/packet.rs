@@ -8,6 +8,8 @@ use crate::proto::trace_packet::SequenceFlags;
 pub struct Packet<'a> {
     /// 0 for a file's header.
     pub sequence: u32,
+    /// 0 for the one that the trace was taken on.
+    pub machine: u32,
     pub timestamp: Option<u64>,
     pub clock: Option<u32>,
     pub starts_afresh: bool,
@@ -28,6 +30,7 @@ impl<'a> Packet<'a> {
         while let Some(field) = unread.field()? {
             match field.number {
                 TRUSTED_PACKET_SEQUENCE_ID => packet.sequence = field.value as u32,
+                MACHINE_ID => packet.machine = field.value as u32,
                 TIMESTAMP => packet.timestamp = Some(field.value),
                 TIMESTAMP_CLOCK_ID => packet.clock = Some(field.value as u32),
                 SEQUENCE_FLAGS => {

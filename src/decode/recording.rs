@@ -81,7 +81,7 @@ impl Recording {
             }
             (trace_packet::TRACK_DESCRIPTOR, track) => self.describe(track, packet, file),
             (trace_packet::GPU_INFO, info) => {
-                self.subject.describe_gpus(info, file.host.as_deref())
+                self.subject.describe_gpus(info, file.host().as_deref())
             }
             _ => Ok(()),
         }
@@ -94,7 +94,7 @@ impl Recording {
             let own = process.pid().cast_unsigned();
             let pid = packet.trusted_pid.unwrap_or(own);
             file.contents.pids.extend([own, pid]);
-            self.subject.describe_process(process, pid, file.host.as_deref(), file.numbers);
+            self.subject.describe_process(process, pid, file.host().as_deref(), file.numbers);
         }
         Ok(())
     }

@@ -118,7 +118,7 @@ fn program() -> impl Strategy<Value = Vec<Activity>> {
                     name: name.into(),
                     args: Args::default(),
                 },
-                Deed::Pop => HostEvent::RangeEnd { thread, time, id },
+                Deed::Pop => HostEvent::RangeEnd { thread, time, id, args: Args::default() },
                 Deed::Mark(name, value) => {
                     let (place, args) =
                         (Place::Thread(thread), vec![Arg::new("payload", value)].into());

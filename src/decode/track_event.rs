@@ -113,6 +113,9 @@ impl Recording {
         match Type::try_from(fields.kind as i32) {
             Ok(Type::SliceBegin) => self.begin(bytes, &fields, time, file),
             Ok(Type::SliceEnd) => {
+                if self.begun.is_none() && fields.has_args {
+                    annotations(bytes, &self.sequence, &mut self.args)?;
+                }
                 // A call's END advances the host's clock if it can. A slice's never does.
                 let is_slice = packet.clock.is_some() && stamp >= self.sequence.host_time;
                 self.end(&fields, time, is_slice, file)
@@ -267,11 +270,11 @@ impl Recording {
     }
 
     fn end_range(&mut self, uuid: u64, time: Nanos, file: &mut File<'_>) -> Decoded {
-        let recording = self.hand_over_facts(file);
+        let (recording, args) = (self.hand_over_facts(file), &self.take_args());
         let known = self.tracks.get(uuid)?;
         // A ring buffer may have overwritten the beginning.
         if let (Some(Some(name)), Some(track)) = (known.open.pop(), &known.ranges) {
-            file.out.draw(recording, Item::RangeEnd { track, time, name: &name });
+            file.out.draw(recording, Item::RangeEnd { track, time, name: &name, args });
         }
         Ok(())
     }

@@ -183,7 +183,8 @@ impl<S: Sink> Encoder<S> {
     /// Returns whether none is left.
     fn write_owed_ends(&mut self) -> bool {
         while let Some((track, time)) = self.owed_ends.pop_front() {
-            if self.write(Item::RangeEnd { track: &track, time, name: "" }, 0).is_none() {
+            let end = Item::RangeEnd { track: &track, time, name: "", args: &Args::default() };
+            if self.write(end, 0).is_none() {
                 self.owed_ends.push_front((track, time));
                 return false;
             }
@@ -247,9 +248,9 @@ impl<S: Sink> Encoder<S> {
             Item::RangeBegin { track, time, name, args } => {
                 let category =
                     Some(if track.over.is_some() { category::GPU_RANGE } else { category::RANGE });
-                self.range(track, time, Some(Label::new(name, category, args)));
+                self.begin_range(track, time, Label::new(name, category, args));
             }
-            Item::RangeEnd { track, time, .. } => self.range(track, time, None),
+            Item::RangeEnd { track, time, args, .. } => self.end_range(track, time, args),
             Item::Counter { time, name, value } => {
                 self.counter(&Track::Counter(name.clone()), time, value);
             }

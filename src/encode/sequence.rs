@@ -100,21 +100,37 @@ impl Sequence {
         self.snapshot_time = self.snapshot_time.max(time);
         (self.host_time, self.gpu_time) = (self.snapshot_time, self.snapshot_time);
         self.bytes_since_start = 0;
+        let mut is_first = self.state == State::Unused;
+        if self.medium == Medium::Ring {
+            self.write_bare_time(std::mem::take(&mut is_first));
+        }
         Fields(&mut self.group).nested(trace::PACKET, |packet| {
             if let Some(id) = self.id {
                 packet.varint(trace_packet::TRUSTED_PACKET_SEQUENCE_ID, id.into());
             }
             let cleared = SequenceFlags::SeqIncrementalStateCleared;
             packet.varint(trace_packet::SEQUENCE_FLAGS, cleared as u64);
-            match self.state {
-                State::Unused => packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1),
-                State::AfterLoss => packet.varint(trace_packet::PREVIOUS_PACKET_DROPPED, 1),
-                State::Valid | State::Stale => {}
+            if is_first {
+                packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1);
+            } else if self.state == State::AfterLoss {
+                packet.varint(trace_packet::PREVIOUS_PACKET_DROPPED, 1);
             }
             write_clocks(packet, self.snapshot_time);
             write_defaults(packet, default_track);
         });
         self.state = State::Valid;
+    }
+
+    /// Until Perfetto has converted one of a machine's times, a snapshot from there makes that
+    /// machine's clock the whole trace's. Behind `traced_relay`, that would undo its clock sync.
+    fn write_bare_time(&mut self, is_first: bool) {
+        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+            if is_first {
+                packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1);
+            }
+            packet.varint(trace_packet::TIMESTAMP_CLOCK_ID, BOOTTIME.into());
+            packet.varint(trace_packet::TIMESTAMP, self.snapshot_time);
+        });
     }
 
     /// Adds a packet, with whatever `body` interns, to the current group.

@@ -104,16 +104,24 @@ impl<S> Encoder<S> {
         self.labelled(Stamp::Host(time), track, Type::Instant, label, |_, _| {});
     }
 
-    /// Begins a range if given its label, else ends the innermost one.
-    pub(super) fn range(&mut self, row: &RangeTrack, time: Nanos, label: Option<Label<'_>>) {
+    pub(super) fn begin_range(&mut self, row: &RangeTrack, time: Nanos, label: Label<'_>) {
+        let (stamp, track) = self.place_on_row(row, time);
+        self.begin(stamp, track, label, |_, _| {});
+    }
+
+    /// Ends the innermost one. Perfetto adds `args` to those of its beginning.
+    pub(super) fn end_range(&mut self, row: &RangeTrack, time: Nanos, args: &Args) {
+        let (stamp, track) = self.place_on_row(row, time);
+        self.event(stamp, track, Type::SliceEnd, |fields, interner| {
+            args::listed(&args.own, &mut args::annotations(fields, interner));
+        });
+    }
+
+    fn place_on_row(&mut self, row: &RangeTrack, time: Nanos) -> (Stamp, u64) {
         let track = Track::ranges(row);
         let time = self.tracks.range_time(&track, time);
         let stamp = if row.over.is_some() { Stamp::Gpu(time) } else { Stamp::Host(time) };
-        let track = self.first_lane(&track, time);
-        match label {
-            Some(label) => self.begin(stamp, track, label, |_, _| {}),
-            None => self.event(stamp, track, Type::SliceEnd, |_, _| {}),
-        }
+        (stamp, self.first_lane(&track, time))
     }
 
     pub(super) fn counter(&mut self, track: &Track, time: Nanos, value: f64) {

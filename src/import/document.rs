@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::store::{Packed, Scalar, Strings, Text, pack};
 
 /// Args that differ from one event to the next. All others are stored, and encoded, once per set.
-const VARYING: [&str; 19] = [
+const VARYING: [&str; 21] = [
     "correlation",
     "External id",
     "external id",
@@ -29,6 +29,8 @@ const VARYING: [&str; 19] = [
     "src",
     "dst",
     "dispatch_id",
+    "Seq",
+    "Comms Id",
     "wait_on_cuda_event_record_corr_id",
 ];
 
@@ -84,7 +86,7 @@ pub struct Document {
     pub process_names: FxHashMap<Text, Text>,
     pub process_labels: FxHashMap<Text, Text>,
     pub thread_names: FxHashMap<Track, Text>,
-    /// Everything beside the events, as JSON text by key.
+    /// Everything beside the events, by key: text as it is, and the rest as JSON.
     pub metadata: Vec<(String, String)>,
     track_numbers: FxHashMap<Track, u32>,
     own_args: Vec<u8>,

@@ -43,6 +43,10 @@ impl Imported {
         self.document.has_wall_clock
     }
 
+    pub fn correct_clock(&mut self, nanos: i64) {
+        self.document.base_time = self.document.base_time.saturating_add(nanos);
+    }
+
     pub fn start(&self) -> Nanos {
         self.translator().time(self.plan.span.0)
     }
@@ -155,11 +159,8 @@ impl Imported {
         };
         let number = numbers.task(spelled);
         let mut labels = Vec::from_iter(text(document.process_labels.get(&pid)));
-        labels.extend(
-            document
-                .metadata("host_name")
-                .and_then(|host| Some(format!("host {}", host.as_str()?))),
-        );
+        let host = document.metadata.iter().find(|(key, _)| key == "host_name");
+        labels.extend(host.map(|(_, name)| format!("host {name}")));
         labels.extend(
             (number.to_string() != **spelled && pid != Text::EMPTY)
                 .then(|| format!("pid {spelled}")),

@@ -4,6 +4,7 @@
 //! JSON ─► stream ─► kineto | rocprof ─► document ─► plan ─► translate ─► feed ─► a Receiver
 //! ```
 
+mod collective;
 mod document;
 mod feed;
 mod file;

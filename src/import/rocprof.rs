@@ -99,9 +99,10 @@ impl Reader {
         });
         document.metadata = vec![
             ("deviceProperties".to_owned(), Value::from_iter(devices).to_string()),
-            ("host_name".to_owned(), tables["metadata"]["node"]["hostname"].to_string()),
             ("rocprofv3".to_owned(), tables["metadata"].to_string()),
         ];
+        let host = tables["metadata"]["node"]["hostname"].as_str();
+        document.metadata.extend(host.map(|name| ("host_name".to_owned(), name.to_owned())));
         document.has_wall_clock = false;
         document
     }

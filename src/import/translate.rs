@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::collective;
 use super::document::{Class, Document, FileEvent};
 use super::plan::Plan;
 use super::store::{Scalar, Text};
@@ -28,8 +29,9 @@ pub struct Translator<'a> {
     places: FxHashMap<u32, Place>,
     roles: FxHashMap<Text, Role>,
     shared_args: FxHashMap<u32, Option<SharedArgs>>,
-    /// All that is the same for work of one name, category, track and set of shared args.
-    prototypes: FxHashMap<(Text, Text, u32, u32), Work>,
+    /// All that is the same for work of one name, category, track and set of shared args, and
+    /// whether it is a collective.
+    prototypes: FxHashMap<(Text, Text, u32, u32), (Work, bool)>,
 }
 
 impl<'a> Translator<'a> {
@@ -169,13 +171,19 @@ impl<'a> Translator<'a> {
             if self.prototypes.len() > MAX_CACHED_ARGS {
                 self.prototypes.clear();
             }
-            self.prototypes.insert(key, self.prototype(event));
+            let work = self.prototype(event);
+            let is_collective =
+                event.class == Class::Kernel && collective::is_collective(&work.args);
+            self.prototypes.insert(key, (work, is_collective));
         }
         let bytes =
             (event.class != Class::Kernel).then(|| document.number(event, "bytes")).flatten();
         let own = self.list(document.own_args(event), |key| key != "bytes" || bytes.is_none());
-        let mut work = self.prototypes[&key].clone();
+        let (mut work, is_collective) = self.prototypes[&key].clone();
         (work.time, work.bytes, work.args.own) = (time, bytes, own.collect());
+        if is_collective && let Some(collective) = collective::from_kineto(&work.args) {
+            collective.describe(&mut work);
+        }
         work.correlation =
             document.correlation(event).map(|id| CorrelationId::new(self.plan.api, id));
         if self.plan.is_untimed(event) {

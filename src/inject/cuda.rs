@@ -1,7 +1,8 @@
-//! How the CUDA driver, NVTX and `record --attach` load us.
+//! How the CUDA driver, NVTX, NCCL and `record --attach` load us.
 
 use std::ffi::c_char;
 
+use crate::backend::cuda::nccl::plugin::{self, Plugin};
 use crate::backend::cuda::{Cuda, VENDOR, nvtx};
 use crate::os;
 use crate::os::library::c_bytes;
@@ -42,3 +43,16 @@ unsafe extern "C" fn InitializeInjectionNvtx2(get_exports: nvtx::GetExportTable)
     })
     .into()
 }
+
+/// Called by each copy of NVTX for each extension that the program uses, after the function above.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &nvtx::extension::Module) -> i32 {
+    // SAFETY: NVTX passed the module.
+    os::contain(false, || unsafe { nvtx::extension::install(module) }).into()
+}
+
+/// NCCL takes the latest of these that it knows, from the library that is its profiler plugin.
+#[unsafe(no_mangle)]
+static ncclProfiler_v4: Plugin = plugin::VERSION_4;
+#[unsafe(no_mangle)]
+static ncclProfiler_v5: Plugin = plugin::VERSION_5;

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rayon::prelude::*;
 
-use super::Inputs;
-use super::detect::Bytes;
+use super::detect::{self, Bytes, Format};
+use super::{InputOptions, Inputs, Provenance};
 use crate::analysis::words;
+use crate::correlate::Recordings;
 
 const STANDARD_INPUT: &str = "-";
 
@@ -62,7 +64,45 @@ pub fn progress_over(files: &[PathBuf]) -> Result<ProgressBar> {
     Ok(ProgressBar::new(sizes.sum()).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
+/// Whether none of them is a pipe.
+pub fn can_read_twice(files: &[PathBuf]) -> bool {
+    files.iter().all(|path| path != Path::new(STANDARD_INPUT) && path.is_file())
+}
+
+/// The packets of a Perfetto trace. None for a file of another kind.
+pub fn open_trace(path: &Path) -> Result<Option<Bytes<'static>>> {
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(match detect::detect(Box::new(file)).with_context(|| path.display().to_string())? {
+        Format::Packets(packets) => Some(packets),
+        Format::Json(_) => None,
+    })
+}
+
+pub fn read(
+    files: &[PathBuf],
+    options: InputOptions,
+    progress: &ProgressBar,
+    out: &mut dyn Recordings,
+) -> Result<Provenance> {
+    let mut inputs = Inputs::new(options, out);
+    inputs.add_files(files, progress)?;
+    inputs.finish()
+}
+
+/// Calls `read` with each file alone, on all cores. An error is that of the first bad file.
+pub fn side_by_side<T: Send>(
+    files: &[PathBuf],
+    read: impl Fn(&[PathBuf]) -> Result<T> + Send + Sync,
+) -> Result<Vec<T>> {
+    files.par_chunks(1).map(read).collect::<Vec<_>>().into_iter().collect()
+}
+
 impl Inputs<'_> {
+    /// Has `nanos` added to the times of a file that is yet to be added.
+    pub fn correct_clock(&mut self, path: &Path, nanos: i64) {
+        self.corrections.insert(path.display().to_string(), nanos);
+    }
+
     pub fn add_files(&mut self, files: &[PathBuf], progress: &ProgressBar) -> Result<()> {
         for path in files {
             let is_piped = path == Path::new(STANDARD_INPUT);

@@ -15,13 +15,14 @@ mod window;
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
 
-pub use files::{list_files, progress_over};
+pub use files::{can_read_twice, list_files, open_trace, progress_over, read, side_by_side};
 pub use survey::Survey;
 
 use crate::activity::{Counts, Interval, Nanos, Numbers};
 use crate::correlate::Recordings;
-use crate::decode::{self, Contents, Placement};
+use crate::decode::{self, Contents, Header, Placement};
 use crate::import::{self, Imported};
 use correlated::Correlated;
 use detect::{Bytes, Format};
@@ -30,8 +31,8 @@ use window::Window;
 const CUT_SHORT: &str = "it is cut short; every whole event in it was kept";
 const NO_WALL_CLOCK: &str =
     "rocprofv3 records no wall clock, so it lines up only with its files from the same boot";
-const OTHER_DATA: &str = "it has packets that gpufetto did not write, as a trace made with --system has; \
-                          only files from `gpufetto record` without --system can be merged";
+const OTHER_DATA: &str = "it has packets that gpufetto did not write; a trace made with --system \
+                          can be merged only from a file, and no other program's at all";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InputOptions {
@@ -41,6 +42,8 @@ pub struct InputOptions {
     /// Both count from the first event of all inputs.
     pub from: Option<Nanos>,
     pub to: Option<Nanos>,
+    /// The first event of any files that are left out.
+    pub origin: Option<Nanos>,
 }
 
 /// What reading found, beside the records.
@@ -50,6 +53,8 @@ pub struct Provenance {
     pub counts: Counts,
     /// Each starts with the name of its file.
     pub warnings: Vec<String>,
+    /// Of each Perfetto trace.
+    pub headers: Vec<Header>,
 }
 
 pub struct Inputs<'a> {
@@ -59,6 +64,8 @@ pub struct Inputs<'a> {
     /// Inputs wait here only if times are to be cut, which needs the earliest of all.
     waiting: Vec<(String, Waiting)>,
     origin: Option<Nanos>,
+    /// By the input's name.
+    corrections: FxHashMap<String, i64>,
     provenance: Provenance,
 }
 
@@ -69,8 +76,8 @@ enum Waiting {
 
 impl<'a> Inputs<'a> {
     pub fn new(options: InputOptions, out: &'a mut dyn Recordings) -> Self {
-        let (numbers, provenance) = Default::default();
-        Self { out, options, numbers, waiting: Vec::new(), origin: None, provenance }
+        let (numbers, waiting, corrections, provenance) = Default::default();
+        Self { out, options, numbers, waiting, origin: options.origin, corrections, provenance }
     }
 
     pub fn add(&mut self, name: &str, input: Bytes<'_>) -> Result<()> {
@@ -88,7 +95,8 @@ impl<'a> Inputs<'a> {
                 if is_cut_short {
                     self.warn(name, CUT_SHORT);
                 }
-                for document in documents {
+                for mut document in documents {
+                    document.correct_clock(self.correction(name));
                     match is_cut {
                         true => self.hold(
                             name,
@@ -102,7 +110,7 @@ impl<'a> Inputs<'a> {
             Format::Packets(mut input) if is_cut => {
                 let mut bytes = Vec::new();
                 input.read_to_end(&mut bytes)?;
-                let extent = Survey::of(&mut &bytes[..], self.placement())?.extent;
+                let extent = Survey::of(&mut &bytes[..], self.placement(name))?.extent;
                 self.hold(name, extent.map(|extent| extent.start), Waiting::Packets(bytes));
             }
             Format::Packets(mut input) => self.decode(name, &mut input)?,
@@ -111,12 +119,13 @@ impl<'a> Inputs<'a> {
     }
 
     pub fn finish(self) -> Result<Provenance> {
-        let Self { out, options, numbers, waiting, origin, provenance } = self;
+        let Self { out, options, numbers, waiting, origin, corrections, provenance } = self;
         let origin = origin.unwrap_or(0);
         let start = options.from.map_or(0, |from| origin.saturating_add(from));
         let end = origin.saturating_add(options.to.unwrap_or(Nanos::MAX)).max(start);
         let mut window = Window::new(Interval::new(start, end), out);
-        let mut cut = Inputs { numbers, provenance, ..Inputs::new(options, &mut window) };
+        let mut cut =
+            Inputs { numbers, corrections, provenance, ..Inputs::new(options, &mut window) };
         for (name, input) in waiting {
             match input {
                 Waiting::Imported(document) => cut.feed(&name, &document),
@@ -143,19 +152,24 @@ impl<'a> Inputs<'a> {
     }
 
     fn decode(&mut self, name: &str, input: &mut (dyn Read + Send)) -> Result<()> {
-        let contents = decode::decode(input, self.placement(), &mut self.numbers, self.out)?;
+        let contents = decode::decode(input, self.placement(name), &mut self.numbers, self.out)?;
         ensure!(contents.packets > 0, "it ends before its first whole packet");
-        ensure!(!(self.options.are_merged && contents.has_other_data), OTHER_DATA);
+        ensure!(!(self.options.are_merged && contents.header.has_other_data), OTHER_DATA);
         self.provenance.counts += &contents.losses();
         for warning in warnings_on(&contents) {
             self.warn(name, &warning);
         }
+        self.provenance.headers.push(contents.header);
         Ok(())
     }
 
-    fn placement(&self) -> Placement {
+    fn correction(&self, name: &str) -> i64 {
+        self.corrections.get(name).copied().unwrap_or(0)
+    }
+
+    fn placement(&self, name: &str) -> Placement {
         match self.options.are_several || self.options.are_merged {
-            true => Placement::AmongOthers,
+            true => Placement::AmongOthers { correction: self.correction(name) },
             false => Placement::AsRecorded,
         }
     }

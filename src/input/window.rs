@@ -44,13 +44,19 @@ impl<'a> Window<'a> {
         }
     }
 
-    fn end_range(&mut self, recording: RecordingId, track: &RangeTrack, time: Nanos, name: &str) {
+    fn end_range(
+        &mut self,
+        recording: RecordingId,
+        track: &RangeTrack,
+        time: Nanos,
+        end: Item<'_>,
+    ) {
         let row = self.rows.entry((recording, track.clone())).or_default();
         if row.late > 0 {
             row.late -= 1;
         } else if time >= self.time.start || row.held.pop().is_none() {
             row.release(recording, track, self.out);
-            self.out.draw(recording, Item::RangeEnd { track, time, name });
+            self.out.draw(recording, end);
         }
     }
 
@@ -98,7 +104,7 @@ impl Recordings for Window<'_> {
             Item::RangeBegin { track, time, name, args } => {
                 self.begin_range(recording, track, (time, name, args));
             }
-            Item::RangeEnd { track, time, name } => self.end_range(recording, track, time, name),
+            Item::RangeEnd { track, time, .. } => self.end_range(recording, track, time, item),
             // Notes tell of losses, which a shorter trace must not hide.
             Item::Mark { place, time, name, category, args } if item.is_note() => {
                 let time = self.nearest(time);

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::activity::{
-    Activity, Arg, Args, AutogradNode, Call, CorrelationId, Dependency, Fact, HostEvent, Interval,
-    Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId, demangle,
-    name_from_bytes,
+    Activity, Arg, Args, AutogradNode, Call, Collective, CorrelationId, Dependency, Fact,
+    HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId,
+    demangle, name_from_bytes,
 };
 use crate::os::memory::Class;
 
@@ -25,7 +25,7 @@ pub struct Operator {
 /// A domain of ranges, which lives as long as the process.
 pub type Domain = Option<&'static Name>;
 
-/// What a thread can store without allocating.
+/// What a thread stores. Only a payload's fields and collectives cost it an allocation.
 #[derive(Debug)]
 pub enum Entry {
     /// The first entry of every block.
@@ -52,12 +52,13 @@ pub enum Entry {
         time: Nanos,
         domain: Domain,
         number: Option<u64>,
-        payload: Option<f64>,
+        payload: Payload,
     },
     RangeEnd {
         time: Nanos,
         domain: Domain,
         number: Option<u64>,
+        payload: Payload,
     },
     RangeGap(Gap),
     /// See [`RangeId::Scoped`].
@@ -78,7 +79,7 @@ pub enum Entry {
     Mark {
         time: Nanos,
         domain: Domain,
-        payload: Option<f64>,
+        payload: Payload,
     },
     Counter {
         time: Nanos,
@@ -100,6 +101,18 @@ pub enum Entry {
         node: Option<AutogradNode>,
         class: Class,
     },
+    Collectives {
+        time: Nanos,
+        batch: Box<[Collective]>,
+    },
+}
+
+/// What the program attached to a range or a mark.
+#[derive(Debug)]
+pub enum Payload {
+    None,
+    Number(f64),
+    Fields(Box<[Arg]>),
 }
 
 /// See [`HostEvent::RangeGap`].
@@ -161,13 +174,14 @@ impl Translator {
                 stack: stack.clone(),
                 ..Call::new(function.name.clone(), function.role, thread, time)
             }),
-            Entry::RangeBegin { time, domain, number, payload } => {
+            Entry::RangeBegin { time, domain, number, ref payload } => {
                 let id = range_id(domain, number);
                 let name = self.take_name();
-                HostEvent::RangeBegin { thread, time, id, name, args: payload_args(payload) }
+                HostEvent::RangeBegin { thread, time, id, name, args: payload.args() }
             }
-            Entry::RangeEnd { time, domain, number } => {
-                HostEvent::RangeEnd { thread, time, id: range_id(domain, number) }
+            Entry::RangeEnd { time, domain, number, ref payload } => {
+                let (id, args) = (range_id(domain, number), payload.args());
+                HostEvent::RangeEnd { thread, time, id, args }
             }
             Entry::RangeGap(Gap { time, domain, ended, begun }) => {
                 HostEvent::RangeGap { thread, time, domain: domain.cloned(), ended, begun }
@@ -182,14 +196,15 @@ impl Translator {
                 HostEvent::RangeBegin { thread, time, id, name, args }
             }
             Entry::ScopeEnd { time, number } => {
-                HostEvent::RangeEnd { thread, time, id: RangeId::Scoped { number } }
+                let (id, args) = (RangeId::Scoped { number }, Args::default());
+                HostEvent::RangeEnd { thread, time, id, args }
             }
-            Entry::Mark { time, domain, payload } => HostEvent::Mark {
+            Entry::Mark { time, domain, ref payload } => HostEvent::Mark {
                 place: Place::Thread(thread),
                 time,
                 name: self.take_name(),
                 category: domain.cloned(),
-                args: payload_args(payload),
+                args: payload.args(),
             },
             Entry::Counter { time, value } => {
                 HostEvent::Counter { time, name: self.take_name(), value }
@@ -203,6 +218,9 @@ impl Translator {
             Entry::Backward { time, node, class } => {
                 let name = self.classes.get_or_make(class.mangled_name(), node_name);
                 HostEvent::Backward { thread, time, name, node }
+            }
+            Entry::Collectives { time, ref batch } => {
+                HostEvent::Collectives { thread, time, batch: batch.clone() }
             }
         };
         Some(Activity::Host(event))
@@ -230,6 +248,12 @@ fn range_id(domain: Domain, number: Option<u64>) -> RangeId {
     }
 }
 
-fn payload_args(payload: Option<f64>) -> Args {
-    Vec::from_iter(payload.map(|payload| Arg::new("payload", payload))).into()
+impl Payload {
+    fn args(&self) -> Args {
+        match *self {
+            Self::None => Args::default(),
+            Self::Number(number) => vec![Arg::new("payload", number)].into(),
+            Self::Fields(ref fields) => fields.to_vec().into(),
+        }
+    }
 }

@@ -16,7 +16,9 @@ thread_local! {
 pub fn note_lost(entry: &Entry) {
     let lost = match *entry {
         Entry::RangeBegin { time, domain, number: None, .. } => Gap::of_beginning(time, domain),
-        Entry::RangeEnd { time, domain, number: None } => Gap { time, domain, ended: 1, begun: 0 },
+        Entry::RangeEnd { time, domain, number: None, .. } => {
+            Gap { time, domain, ended: 1, begun: 0 }
+        }
         Entry::RangeGap(gap) => gap,
         _ => return,
     };

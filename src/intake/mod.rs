@@ -14,7 +14,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
-pub use entry::{CallType, Domain, Entry, Gap, Operator};
+pub use entry::{CallType, Domain, Entry, Gap, Operator, Payload};
 use journal::{Journal, Reader, Writer};
 
 use crate::activity::{Activity, Count, Counts, Fact, HostEvent, Notice};
@@ -250,7 +250,7 @@ mod tests {
         let mut outlet = intake.outlet().unwrap();
         for round in 1..=2 {
             for time in 0..50_000 {
-                intake.write(&[], Entry::RangeEnd { time, domain: None, number: None });
+                intake.write(&[], Entry::ScopeEnd { time, number: 0 });
             }
             assert_eq!((WAKES.load(Ordering::Relaxed), outlet.drain(drop).lost()), (round, 0));
         }

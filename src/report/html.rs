@@ -2,9 +2,9 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::flames;
 use super::sections::{self, Section, time};
 use super::terminal::NO_FINDINGS;
+use super::{flames, rank_chart};
 use crate::analysis::words::moment;
 use crate::analysis::{Report, StepTimes};
 
@@ -34,6 +34,7 @@ pub fn page(report: &Report, title: &str, top: usize) -> String {
                         ul { @for warning in &report.warnings { li { (warning.message) } } }
                     }
                 }
+                (rank_chart::chart(report))
                 @for steps in sections::shown_steps(report, top) { (step_chart(steps)) }
                 (flames::graph(&report.flames))
                 @for section in sections::of_report(report, top) { (table(&section)) }

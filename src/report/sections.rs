@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::counters;
+use super::{collectives, counters};
 use crate::analysis::words::{self, moment, percent};
 use crate::analysis::{LaneIdle, LineTotal, RangeTotal, Report, StepTimes};
 
@@ -26,7 +26,7 @@ impl Section {
         Self { title: title.into(), header: header.into(), rows, shares: Vec::new() }
     }
 
-    fn with_bars(self, values: impl Iterator<Item = u64>) -> Self {
+    pub fn with_bars(self, values: impl Iterator<Item = u64>) -> Self {
         let values = Vec::from_iter(values);
         let most = values.iter().copied().max().unwrap_or(0).max(1) as f64;
         Self { shares: values.iter().map(|&value| value as f64 / most).collect(), ..self }
@@ -45,6 +45,7 @@ fn share(part: u64, whole: u64) -> String {
 pub fn of_report(report: &Report, top: usize) -> Vec<Section> {
     let mut sections =
         vec![steps(report, top), slow_steps(report, top), critical_path(report, top)];
+    sections.extend(collectives::sections(report, top));
     sections.extend(report.gpus.iter().take(top).map(|gpu| idle(format!("GPU {}", gpu.gpu), gpu)));
     sections.extend(counters::sections(report, top));
     sections.extend([wakers(report), gaps(report), syncs(report, top)]);

@@ -3,8 +3,8 @@
 use super::settings::Settings;
 use crate::activity::Process;
 use crate::activity::{
-    Activity, Call, Count, Fact, HostEvent, Interval, Nanos, Notice, Place, SECOND, ThreadId,
-    Timing, Work, WorkKind,
+    Activity, Call, Collective, Count, Fact, HostEvent, Interval, KernelPatterns, NameCache, Nanos,
+    Notice, Operation, Place, SECOND, ThreadId, Timing, Work, WorkKind,
 };
 use crate::annotate::Detail;
 use crate::correlate::Horizon;
@@ -57,6 +57,9 @@ pub struct Recording {
     window: Interval,
     slow_kernel_limit: Option<Nanos>,
     saw_slow_kernel: bool,
+    communication: KernelPatterns,
+    /// What each kernel does, if it is among those.
+    operations: NameCache<Option<Operation>>,
     last_thread: Option<ThreadId>,
 }
 
@@ -90,6 +93,8 @@ impl Recording {
             window: Interval::new(start, Nanos::MAX),
             slow_kernel_limit: settings.trigger_on_kernel_over,
             saw_slow_kernel: false,
+            communication: settings.communication,
+            operations: NameCache::default(),
             last_thread: None,
         };
         notices.into_iter().for_each(|notice| recording.tell(notice));
@@ -131,7 +136,18 @@ impl Recording {
         self.pipeline.push(record);
     }
 
+    fn mark_communication(&mut self, work: &mut Work) {
+        let name = &work.name;
+        let operation = |_: &[u8]| self.communication.has(name).then(|| Operation::in_name(name));
+        if let Some(operation) = self.operations.get_or_make(name.as_bytes(), operation) {
+            Collective { operation, ..Collective::default() }.describe(work);
+        }
+    }
+
     fn admit_work(&mut self, work: &mut Work, now: Nanos) -> bool {
+        if work.kind == WorkKind::Kernel && !self.communication.is_empty() {
+            self.mark_communication(work);
+        }
         if work.timing == Timing::Unfinished && work.time.start == 0 {
             return true;
         }

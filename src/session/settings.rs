@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::activity::{Name, Nanos};
+use crate::activity::{KernelPatterns, Name, Nanos};
 use crate::annotate::Detail;
 use crate::backend::vendor::{VENDORS, Vendor};
 use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
@@ -19,6 +19,7 @@ pub struct Settings {
     pub rows: RowsBy,
     pub capture_range: Option<Name>,
     pub trigger_on_kernel_over: Option<Nanos>,
+    pub communication: KernelPatterns,
     pub collection: Collection,
     pub detail: Detail,
     pub skip_counters: bool,
@@ -47,7 +48,7 @@ pub struct SettingError {
 
 const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_calls, calls, sync, \
                     event_timestamps, finalize, attach_wait, capture_range, \
-                    trigger_on_kernel_over, counters, counter_interval, traced, listen";
+                    trigger_on_kernel_over, communication, counters, counter_interval, traced, listen";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -126,6 +127,7 @@ impl Settings {
                 let limit = duration(value)?.as_nanos();
                 self.trigger_on_kernel_over = Some(limit.try_into().unwrap_or(Nanos::MAX));
             }
+            "communication" => self.communication.add(value)?,
             "counters" => self.skip_counters = !one_of(value, SWITCH)?,
             "counter_interval" => match duration(value)? {
                 interval if interval >= SHORTEST_INTERVAL => self.counter_interval = Some(interval),

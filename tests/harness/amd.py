@@ -29,6 +29,7 @@ def installation(builds, major):
     register = build("register.c", "librocprofiler-register.so.0")
     build("gpu_code.c", "libgpu_code.so", build("hip.c", f"libamdhip64.so.{major}", register))
     build("roctx.c", "librocprofiler-sdk-roctx.so", register)
+    build("rccl.c", "librccl.so.1", register)
     parts = [SOURCES / "rocm" / name for name in ["sdk_buffer.c", "sdk_tracing.c"]]
     sdk = build("sdk_registration.c", f"{SDK}.{major - 6}", *parts, "-Wl,-Bsymbolic")
     (folder / SDK).symlink_to(sdk.name)

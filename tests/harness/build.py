@@ -59,5 +59,6 @@ class Builds:
             output = self.folder / f"cuda-{major}/libcupti.so.{major}"
             compile_c(SOURCES / "cupti.c", output, *includes, driver, f"-Wl,-rpath,{driver.parent}")
         compile_c(SOURCES / "nvtx_user.c", self.folder / "libnvtx_user.so", "-isystem", CUDA_13)
+        compile_c(SOURCES / "payloads.c", self.folder / "libpayloads.so", "-isystem", CUDA_13)
         compile_c(SOURCES / "blas.c", self.folder / "libsim_blas.so", driver)
         return self.folder

@@ -13,7 +13,7 @@ class Job:
 
     def __init__(self, rank=0):
         self.rank, self.pid = rank, 100 + rank
-        self.now = 1000
+        self.now, self.clock_error, self.host_name = 1000, 0, None
         self.free_at = collections.defaultdict(int)
         self.events, self.numbers = [], itertools.count(1)
 
@@ -69,7 +69,11 @@ class Job:
         return self
 
     def save(self, path):
-        header = {"distributedInfo": {"rank": self.rank}, "baseTimeNanoseconds": 10**18}
+        header = {
+            "distributedInfo": {"rank": self.rank},
+            "baseTimeNanoseconds": 10**18 + self.clock_error * 1000,
+        }
+        header |= {"host_name": self.host_name} if self.host_name else {}
         path.write_text(json.dumps(header | {"traceEvents": self.events}))
         return path
 
@@ -80,3 +84,43 @@ def compute(job, _step=None):
     for _ in range(4):
         job.launch("gemm", 2000)
     job.launch("update", 1000)
+
+
+class Cluster:
+    """Ranks whose collectives, on their one stream, end together."""
+
+    def __init__(self, size, numbered=True):
+        self.jobs = [Job(rank) for rank in range(size)]
+        self.numbered, self.counts = numbered, collections.Counter()
+
+    def collective(self, name="allreduce", floats=250_000, transfer=100, ranks=None, absent=()):
+        ranks = list(ranks or range(len(self.jobs)))
+        group = str(len(ranks))
+        args = {"Collective name": name, "dtype": "Float", "Group size": len(ranks)}
+        args |= {"In msg nelems": floats, "Out msg nelems": floats}
+        args |= {"Process Group Name": group, "Process Group Ranks": str(ranks)}
+        args |= {"Seq": self.counts[str(ranks)]} if self.numbered else {}
+        self.counts[str(ranks)] += 1
+        jobs = [self.jobs[rank] for rank in ranks if rank not in absent]
+        starts = [max(job.now + LATENCY, job.free_at[7]) for job in jobs]
+        for job, start in zip(jobs, starts, strict=True):
+            length = max(starts) + transfer - start
+            job.work("kernel", "ncclDevKernel_Generic", length, 7, "cudaLaunchKernel", **args)
+
+    def steps(self, body, count=12, communicate=None):
+        """In each step, `body` gets each job and the step's number. Then they communicate."""
+        for step in range(count):
+            with contextlib.ExitStack() as ranges:
+                for job in self.jobs:
+                    ranges.enter_context(job.range(f"ProfilerStep#{step}"))
+                    body(job, step)
+                communicate(self) if communicate else self.collective()
+                for job in self.jobs:
+                    job.sync()
+        return self
+
+    def save(self, folder):
+        folder.mkdir(exist_ok=True)
+        for job in self.jobs:
+            job.save(folder / f"rank{job.rank}.json")
+        return folder

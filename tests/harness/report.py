@@ -64,6 +64,12 @@ def assert_perfetto_agrees(lab, path):
     ]:
         rows = {tuple(row[field] for field in fields.split()) for row in ours[key]}
         assert rows == set(trace.tuples(f"SELECT {sql}")), key
+    waits = trace.tuples("""
+        SELECT operation, communicator, bytes, count() AS n, sum(wait_dur) AS ns
+        FROM gpufetto_collective WHERE wait_dur IS NOT NULL GROUP BY 1, 2, 3""")
+    fields = ["operation", "communicator", "bytes", "paired", "wait_ns"]
+    paired = [row for row in ours["collectives"] if row["paired"]]
+    assert set(waits) == {tuple(row[field] for field in fields) for row in paired}
     return ours, trace
 
 

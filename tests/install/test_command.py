@@ -8,6 +8,9 @@ from harness import GPUFETTO, ROOT
 RUNTIMES_LOOK_FOR = {
     "InitializeInjection",
     "InitializeInjectionNvtx2",
+    "InitializeInjectionNvtxExtension",
+    "ncclProfiler_v4",
+    "ncclProfiler_v5",
     "rocprofiler_configure",
     "rocprofiler_set_api_table",
     "zeInit",

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use record::PyTorch;
 
 use super::Detail;
-use crate::intake::{self, Entry, Intake};
+use crate::intake::{self, Entry, Intake, Payload};
 use crate::os::clock;
 use record::{Observer, Record, scope};
 
@@ -56,7 +56,9 @@ fn on_mark(record: &Record, intake: &'static Intake) {
     }
     let (time, number) = (clock::now(), record.id());
     let entry = match record.is_async() {
-        true => Entry::RangeBegin { time, domain: None, number: Some(number), payload: None },
+        true => {
+            Entry::RangeBegin { time, domain: None, number: Some(number), payload: Payload::None }
+        }
         false => Entry::ScopeBegin { time, number },
     };
     intake.write(record.name(), entry);

@@ -13,6 +13,7 @@ mod layout;
 mod leak;
 mod lifecycle;
 mod locate;
+pub mod nccl;
 pub mod nvtx;
 mod setup;
 mod traffic;

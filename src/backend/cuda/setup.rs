@@ -5,6 +5,7 @@ use std::path::Path;
 use super::cupti::Cupti;
 use super::driver::{self, Driver};
 use super::locate;
+use super::nccl::offer::offer_plugin;
 use crate::activity::Device;
 use crate::backend::vendor::{Finding, Injection, Vendor};
 use crate::os::library::Library;
@@ -16,6 +17,7 @@ pub const VENDOR: Vendor =
 fn inject(injection: &mut Injection, _: Option<&Path>) -> Result<(), String> {
     injection.claim("CUDA_INJECTION64_PATH");
     injection.claim("NVTX_INJECTION64_PATH");
+    offer_plugin(injection);
     Ok(())
 }
 

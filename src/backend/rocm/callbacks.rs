@@ -1,4 +1,4 @@
-//! The SDK's callbacks on the program's threads: HIP calls, ROCTx and kernel names.
+//! The SDK's callbacks on the program's threads: HIP and RCCL calls, ROCTx and kernel names.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::sdk::{ARGUMENTS, CallbackRecord, callback_kind, sized};
 use super::stream_place::StreamPlace;
 use super::tag::{self, Numbering, Tag};
-use super::{SHARED, Shared, roctx};
+use super::{SHARED, Shared, rccl, roctx};
 use crate::activity::{
     Api, CorrelationId, Dependency, EventId, Fact, Interval, Role, ThreadId, name_from_bytes,
 };
@@ -56,6 +56,10 @@ pub unsafe extern "C" fn on_callback<const ADDED: usize>(
             callback_kind::MARKER => roctx::on_sdk_call(record.operation, is_enter, payload),
             callback_kind::MARKER_NAME if is_enter => on_thread_name(record.thread, payload),
             callback_kind::CODE_OBJECT => on_kernel_symbol(shared, is_enter, payload),
+            callback_kind::RCCL => match shared.tool.rccl_functions.get(&record.operation) {
+                Some(&function) => rccl::on_call(function, is_enter, payload),
+                None => Ok(()),
+            },
             _ => Ok(()),
         }
     });

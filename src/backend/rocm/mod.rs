@@ -5,6 +5,7 @@ mod callbacks;
 pub mod decode;
 mod in_flight;
 mod locate;
+mod rccl;
 mod records;
 pub mod relay;
 pub mod roctx;

@@ -5,6 +5,7 @@
 use super::sdk::ARGUMENTS;
 use crate::backend::ranges;
 use crate::backend::record::{Malformed, Record};
+use crate::intake::Payload;
 use crate::os::library::{self, Library, string_at};
 use crate::os::process;
 
@@ -71,11 +72,11 @@ unsafe fn on_call(function: u32, message: u64, number: u64) {
     // SAFETY: the caller's promise.
     let message = || unsafe { string_at(message) };
     match function {
-        MARK => ranges::mark(message(), None, None),
-        PUSH => ranges::push(message(), None, None),
-        POP => ranges::pop(None),
-        START => ranges::start(number, message(), None, None),
-        STOP => ranges::end(number, None),
+        MARK => ranges::mark(message(), None, Payload::None),
+        PUSH => ranges::push(message(), None, Payload::None),
+        POP => ranges::pop(None, Payload::None),
+        START => ranges::start(number, message(), None, Payload::None),
+        STOP => ranges::end(number, None, Payload::None),
         _ => {}
     }
 }

@@ -6,7 +6,6 @@ use std::{ptr, slice};
 
 use super::agent::Agent;
 use crate::backend::record::Record;
-use crate::backend::registry::Registry;
 use crate::os::library::{self, Library, c_bytes, function_table, string_at};
 use crate::os::log::log;
 
@@ -16,6 +15,7 @@ pub mod callback_kind {
     pub const MARKER: u32 = 7;
     pub const MARKER_NAME: u32 = 9;
     pub const CODE_OBJECT: u32 = 10;
+    pub const RCCL: u32 = 14;
 }
 
 /// `rocprofiler_buffer_tracing_kind_t`, and the same numbers as kinds of external correlation request.
@@ -119,6 +119,10 @@ impl Sdk {
         version >= 10_000
     }
 
+    pub fn reports_rccl(&self) -> bool {
+        self.version >= 500
+    }
+
     pub fn create_context(&self) -> Result<u64, String> {
         let mut context = 0;
         call!(self.create_context(&mut context)).map(|()| context)
@@ -188,14 +192,13 @@ impl Sdk {
         call!(self.request_tags(context, kinds.as_ptr(), kinds.len(), callback, ptr::null_mut()))
     }
 
-    pub fn hip_functions(&self) -> Registry {
-        Registry::new(|id| {
-            let mut name = ptr::null();
-            call!(self.query_name(callback_kind::HIP, id, &mut name, ptr::null_mut())).ok()?;
-            // SAFETY: the name is null or a static string.
-            Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
-                .filter(|name| !name.is_empty())
-        })
+    /// None for an id that is not in use, and for a kind that this version does not have.
+    pub fn function_name(&self, kind: u32, id: u32) -> Option<String> {
+        let mut name = ptr::null();
+        call!(self.query_name(kind, id, &mut name, ptr::null_mut())).ok()?;
+        // SAFETY: the name is null or a static string.
+        Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
+            .filter(|name| !name.is_empty())
     }
 
     /// The GPUs among the agents, numbered from 0.

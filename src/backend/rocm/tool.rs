@@ -2,17 +2,21 @@
 //! inherit it.
 //!
 //! There are two contexts: one that sessions start and stop, and one that stays on for what is
-//! said only once, such as a kernel's name.
+//! said only once, such as a kernel's name, and for counting collectives.
 
 use std::sync::OnceLock;
 
+use rustc_hash::FxHashMap;
+
 use super::agent::Agent;
 use super::callbacks::{KERNEL_SYMBOL, on_tag_request};
+use super::rccl;
 use super::records::on_records;
 use super::sdk::{Sdk, callback_kind, record_kind};
 use crate::activity::Role;
 use crate::backend::Collection;
 use crate::backend::registry::Registry;
+use crate::os::log::log;
 use crate::os::pci;
 
 /// Only ever set by the SDK's one initialising thread, so nobody waits for it.
@@ -21,6 +25,7 @@ static TOOL: OnceLock<Result<Tool, String>> = OnceLock::new();
 pub struct Tool {
     pub(super) sdk: Sdk,
     pub(super) functions: Registry,
+    pub(super) rccl_functions: FxHashMap<u32, rccl::Function>,
     pub(super) set_device: Option<u32>,
     pub(super) gpus: Vec<Agent>,
     /// The one that sessions start and stop.
@@ -40,7 +45,7 @@ pub fn registered() -> Option<Result<&'static Tool, String>> {
 }
 
 fn configure(sdk: Sdk, collection: &Collection) -> Result<Tool, String> {
-    let functions = sdk.hip_functions();
+    let functions = Registry::new(|id| sdk.function_name(callback_kind::HIP, id));
     let mut gpus = sdk.gpus()?;
     gpus.iter_mut().for_each(|gpu| pci::number(&mut gpu.device));
     let set_device = functions.iter().find(|(_, function)| &*function.call.name == "hipSetDevice");
@@ -52,6 +57,7 @@ fn configure(sdk: Sdk, collection: &Collection) -> Result<Tool, String> {
     if let Some(id) = set_device {
         sdk.trace_by_callback(always, callback_kind::HIP, &[id])?;
     }
+    let rccl_functions = follow_rccl(&sdk, always);
 
     let context = sdk.create_context()?;
     let buffer = sdk.create_buffer(context, on_records)?;
@@ -67,5 +73,20 @@ fn configure(sdk: Sdk, collection: &Collection) -> Result<Tool, String> {
     sdk.trace_by_callback(context, callback_kind::HIP, &Vec::from_iter(calls.map(|(id, _)| id)))?;
 
     sdk.start_context(always)?;
-    Ok(Tool { sdk, functions, set_device, gpus, context, buffer })
+    Ok(Tool { sdk, functions, rccl_functions, set_device, gpus, context, buffer })
+}
+
+/// Everything else works without it, so a refusal is no error.
+fn follow_rccl(sdk: &Sdk, context: u64) -> FxHashMap<u32, rccl::Function> {
+    let ids = (0..).take_while(|_| sdk.reports_rccl());
+    let names = ids.map_while(|id| Some((id, sdk.function_name(callback_kind::RCCL, id)?)));
+    let functions = names.filter_map(|(id, name)| Some((id, rccl::Function::named(&name)?)));
+    let functions = FxHashMap::from_iter(functions);
+    let ids = Vec::from_iter(functions.keys().copied());
+    if !ids.is_empty()
+        && let Err(why) = sdk.trace_by_callback(context, callback_kind::RCCL, &ids)
+    {
+        log!(DEBUG, "RCCL's calls are not followed: {why}");
+    }
+    functions
 }

@@ -82,7 +82,8 @@ int rocprofiler_at_intercept_table_registration(OnTable callback, int kinds, voi
 
 int rocprofiler_set_api_table(const char *name, uint64_t version, uint64_t instance, void **tables, uint64_t count) {
   initialize();
-  int kind = !strcmp(name, "hsa") ? HSA_TABLE : !strcmp(name, "hip") ? HIP_TABLE : !strcmp(name, "roctx") ? MARKER_TABLE : COMPILER_TABLE;
+  int kind = !strcmp(name, "hsa") ? HSA_TABLE : !strcmp(name, "hip") ? HIP_TABLE : !strcmp(name, "roctx") ? MARKER_TABLE
+           : !strcmp(name, "rccl") ? RCCL_TABLE : COMPILER_TABLE;
   wrap_table(kind, *tables);
   for (int i = 0; i < watcher_count; i++)
     if (watchers[i].kinds & kind) watchers[i].callback(kind, version, instance, tables, count, NULL);

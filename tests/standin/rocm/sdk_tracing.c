@@ -14,6 +14,13 @@ static const struct { const char *name; int stream; } functions[] = {
     {"hipDrvMemcpy3DAsync", 1},  {"hipExtLaunchMultiKernelMultiDevice", -1}};
 #define FUNCTIONS (sizeof functions / sizeof *functions)
 
+/* rccl/api_id.h, which ROCm 6.2 does not have. */
+static const char *rccl_functions[] = {
+    "ncclAllGather", "ncclAllReduce", "ncclAllToAll", "ncclAllToAllv", "ncclBroadcast", "ncclGather", "ncclReduce",
+    "ncclReduceScatter", "ncclScatter", "ncclSend", "ncclRecv", "ncclRedOpCreatePreMulSum", "ncclRedOpDestroy",
+    "ncclGroupStart", "ncclGroupEnd", "ncclGetVersion", "ncclGetUniqueId", "ncclCommInitRank", "ncclCommInitAll",
+    "ncclCommInitRankConfig", "ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort", "ncclCommSplit"};
+
 static struct context {
   _Atomic int is_on;
   Callback callbacks[KINDS];
@@ -27,6 +34,7 @@ static _Thread_local uint64_t current_call;
 static struct hip_table hip;
 static struct hsa_table hsa;
 static struct roctx_table roctx;
+static struct rccl_table rccl;
 
 int rocprofiler_create_context(uint64_t *id) { CONFIGURING; return *id = context_count++, 0; }
 int rocprofiler_start_context(uint64_t id) {
@@ -68,7 +76,9 @@ int rocprofiler_configure_external_correlation_id_request_service(uint64_t id, u
   return contexts[id].request_tag = callback, 0;
 }
 
-int rocprofiler_query_callback_tracing_kind_operation_name(uint32_t, uint32_t id, const char **name, uint64_t *) {
+int rocprofiler_query_callback_tracing_kind_operation_name(uint32_t kind, uint32_t id, const char **name, uint64_t *) {
+  if (kind == ROCPROFILER_CALLBACK_TRACING_RCCL_API)
+    return ROCM >= 7 && id < sizeof rccl_functions / sizeof *rccl_functions ? (*name = rccl_functions[id], 0) : ERROR;
   return id < FUNCTIONS ? (*name = functions[id].name, 0) : ERROR;
 }
 
@@ -131,6 +141,19 @@ static uint64_t call_roctx(uint32_t operation, uint64_t argument) {
   return data.retval.roctx_range_id_t_retval;
 }
 
+/* rccl/rccl.cpp, rccl_api_impl::functor. The largest arguments are those of ncclCommInitRankConfig. */
+static int call_rccl(const char *name, const void *arguments, size_t size, int (*body)(void)) {
+  struct { uint64_t size, args[19]; union { int result; const char *text; }; } data = {.size = sizeof data};
+  uint32_t id = 0;
+  while (strcmp(rccl_functions[id], name)) id++;
+  memcpy(data.args, arguments, size);
+  struct traced_call traced;
+  enter(&traced, ROCPROFILER_CALLBACK_TRACING_RCCL_API, id, &data);
+  data.result = rccl.call(name, arguments, size, body);
+  call_back(&traced, ROCPROFILER_CALLBACK_PHASE_EXIT);
+  return data.result;
+}
+
 /* code_object/code_object.cpp, executable_freeze: a kernel's name is announced once, to the contexts that are on. */
 static void load_kernel(uint64_t id, const char *name) {
   rocprofiler_callback_tracing_code_object_kernel_symbol_register_data_t data = {.size = sizeof data, .kernel_id = id,
@@ -187,4 +210,5 @@ void wrap_table(int kind, void *table) {
   if (kind == HIP_TABLE) hip = *(struct hip_table *)table, *(struct hip_table *)table = (struct hip_table){call_hip};
   if (kind == HSA_TABLE) hsa = *(struct hsa_table *)table, *(struct hsa_table *)table = (struct hsa_table){submit, load_kernel};
   if (kind == MARKER_TABLE) roctx = *(struct roctx_table *)table, *(struct roctx_table *)table = (struct roctx_table){call_roctx};
+  if (kind == RCCL_TABLE && ROCM >= 7) rccl = *(struct rccl_table *)table, *(struct rccl_table *)table = (struct rccl_table){call_rccl};
 }

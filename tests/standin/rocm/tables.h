@@ -24,6 +24,7 @@ struct hsa_table {
   void (*load_kernel)(uint64_t id, const char *name);
 };
 struct roctx_table { uint64_t (*call)(uint32_t operation, uint64_t argument); };
+struct rccl_table { int (*call)(const char *name, const void *arguments, size_t size, int (*body)(void)); };
 
 int rocprofiler_register_library_api_table(const char *name, void *import, uint32_t version, void **tables, uint64_t count, uint64_t *id);
 

@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpufetto::internal::analysis::Scope;
 use gpufetto::internal::encode;
@@ -85,7 +85,8 @@ Examples:
 Examples:
   gpufetto convert trace.json.gz -o trace.pftrace
   gpufetto convert logs/ -o job.pftrace --from 2s --to 2.5s
-  gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace")]
+  gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace --align-clocks
+  gpufetto convert traces/ --ranks 0,5 -o view.pftrace --open")]
     Convert(ConvertArgs),
     /// Show a trace in ui.perfetto.dev, at the GPU's work. The file stays on your machine
     #[command(before_help = "Example:\n  gpufetto open train.pftrace")]
@@ -259,11 +260,14 @@ pub struct QuestionArgs {
     #[arg(long, value_name = "NAME")]
     pub range: Option<String>,
     /// Only these ranks, as in 0,5
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[arg(long, alias = "ranks", value_name = "N", value_delimiter = ',')]
     pub rank: Vec<u32>,
     /// Only these processes
     #[arg(long, value_name = "N", value_delimiter = ',')]
     pub pid: Vec<u32>,
+    /// More kernels that communicate, by parts of their names
+    #[arg(long, value_name = "NAMES")]
+    pub communication: Vec<String>,
     /// How many rows each list has
     #[arg(long, value_name = "N", default_value = "10")]
     pub top: NonZeroUsize,
@@ -282,6 +286,12 @@ pub struct ConvertArgs {
     pub output: PathBuf,
     #[command(flatten)]
     pub times: TimeArgs,
+    /// Only these ranks, as in 0,5. Their collectives still say which of all ranks was last
+    #[arg(long, alias = "rank", value_name = "N", value_delimiter = ',')]
+    pub ranks: Vec<u32>,
+    /// Correct the hosts' clocks by the collectives that their ranks leave together
+    #[arg(long)]
+    pub align_clocks: bool,
     #[command(flatten)]
     pub file: FileArgs,
 }
@@ -339,7 +349,12 @@ impl QuestionArgs {
     pub fn scope(&self) -> Result<Scope> {
         let (from, to) = self.times.limits()?;
         let (range, step) = (self.range.clone(), self.step.clone());
-        Ok(Scope { from, to, range, step, ranks: self.rank.clone(), pids: self.pid.clone() })
+        let (ranks, pids) = (self.rank.clone(), self.pid.clone());
+        let mut scope = Scope { from, to, range, step, ranks, pids, ..Scope::default() };
+        for names in &self.communication {
+            scope.communication.add(names).map_err(|why| anyhow!("--communication: {why}"))?;
+        }
+        Ok(scope)
     }
 }
 

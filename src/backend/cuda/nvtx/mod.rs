@@ -2,18 +2,24 @@
 //! while idle, and works before CUDA starts and after CUPTI is finalized.
 #![allow(unsafe_code)]
 
+pub mod extension;
+mod payload;
+mod schema;
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_void};
 use std::sync::Mutex;
 use std::{ptr, slice};
 
-use super::CUPTI;
+pub use payload::{Payloads, Structured};
+
 use super::cupti::Handle;
 use super::decode::stream_id;
+use super::{CUPTI, nccl};
 use crate::activity::{Fact, Name, ThreadId, name_from_bytes};
 use crate::backend::ranges;
-use crate::intake::{self, Domain};
+use crate::intake::{self, Domain, Payload};
 use crate::os::library::c_bytes;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
@@ -40,7 +46,8 @@ struct Attributes {
     size: u16,
     category: u32,
     color: [u32; 2],
-    payload_type: i32,
+    payload_type: u32,
+    payload_count: u32,
     payload: u64,
     message_type: i32,
     message: *const c_void,
@@ -54,8 +61,14 @@ trait Message: Copy {
 
     /// # Safety
     /// As for `text`.
-    unsafe fn payload(self) -> Option<f64> {
+    unsafe fn number(self) -> Option<f64> {
         None
+    }
+
+    /// # Safety
+    /// As for `text`.
+    unsafe fn payloads<'a>(self, _: Domain) -> Payloads<'a> {
+        Payloads::default()
     }
 }
 
@@ -98,7 +111,7 @@ impl Message for Extended {
         }
     }
 
-    unsafe fn payload(self) -> Option<f64> {
+    unsafe fn number(self) -> Option<f64> {
         // SAFETY: the caller's promise.
         let Attributes { payload_type, payload, .. } = *unsafe { whole(self) }?;
         Some(match payload_type {
@@ -110,6 +123,18 @@ impl Message for Extended {
             6 => f32::from_bits(payload as u32).into(),
             _ => return None,
         })
+    }
+
+    unsafe fn payloads<'a>(self, domain: Domain) -> Payloads<'a> {
+        const EXTENDED: u32 = 0xdfbd_0009;
+        // SAFETY: the caller's promise, and the type says what the payload is.
+        unsafe {
+            let Some(it) = whole(self).filter(|it| it.payload_type == EXTENDED) else {
+                return Payloads::default();
+            };
+            let first = ptr::with_exposed_provenance(it.payload as usize);
+            Payloads::new(domain, first, it.payload_count as usize)
+        }
     }
 }
 
@@ -167,10 +192,13 @@ pub unsafe fn install(get_exports: GetExportTable) -> bool {
 
 /// Reads `message` only if something is being recorded.
 #[inline]
-fn record(message: impl Message, write: impl FnOnce(&[u8], Option<f64>)) {
+fn record(domain: Domain, message: impl Message, write: impl FnOnce(&[u8], Payload)) {
     if intake::recording().is_some() {
         // SAFETY: the program passed `message` to the NVTX call that we are in.
-        os::contain((), || unsafe { write(&message.text(), message.payload()) });
+        os::contain((), || unsafe {
+            let fields = || message.payloads(domain).fields();
+            write(&message.text(), message.number().map_or_else(fields, Payload::Number));
+        });
     }
 }
 
@@ -180,27 +208,49 @@ fn name_of(message: impl Message) -> Name {
 }
 
 extern "C" fn mark_in<M: Message>(domain: Domain, message: M) {
-    record(message, |name, payload| ranges::mark(name, domain, payload));
+    record(domain, message, |name, payload| ranges::mark(name, domain, payload));
 }
 
 extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> i32 {
-    record(message, |name, payload| ranges::push(name, domain, payload));
+    record(domain, message, |name, payload| ranges::push(name, domain, payload));
+    if nccl::owns(domain) {
+        // SAFETY: the program passed `message` to the NVTX call that we are in.
+        os::contain((), || unsafe { nccl::on_push(&message.text(), message.payloads(domain)) });
+    }
     NO_DEPTH_TRACKING
 }
 
 extern "C" fn pop_in(domain: Domain) -> i32 {
-    os::contain((), || ranges::pop(domain));
+    pop_with(domain, Payloads::default())
+}
+
+#[inline]
+fn pop_with(domain: Domain, payloads: Payloads<'_>) -> i32 {
+    os::contain((), || {
+        if nccl::owns(domain) {
+            nccl::on_pop(payloads);
+        }
+        if intake::recording().is_some() {
+            ranges::pop(domain, payloads.fields());
+        }
+    });
     NO_DEPTH_TRACKING
 }
 
 extern "C" fn start_in<M: Message>(domain: Domain, message: M) -> u64 {
     let number = ranges::next_number();
-    record(message, |name, payload| ranges::start(number, name, domain, payload));
+    record(domain, message, |name, payload| ranges::start(number, name, domain, payload));
     number
 }
 
 extern "C" fn end_in(domain: Domain, number: u64) {
-    os::contain((), || ranges::end(number, domain));
+    end_with(domain, number, Payloads::default());
+}
+
+fn end_with(domain: Domain, number: u64, payloads: Payloads<'_>) {
+    if intake::recording().is_some() {
+        os::contain((), || ranges::end(number, domain, payloads.fields()));
+    }
 }
 
 extern "C" fn mark<M: Message>(message: M) {

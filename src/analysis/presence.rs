@@ -1,0 +1,63 @@
+//! Whether a trace has what the user asks about. Of several files, any one may have it.
+
+use anyhow::{Result, bail, ensure};
+
+use super::view::{Scope, View};
+use super::words;
+
+#[derive(Default)]
+pub struct Presence {
+    has_work: bool,
+    has_work_in_scope: bool,
+    has_range: bool,
+    has_step: bool,
+    /// Each one's rank and pid.
+    processes: Vec<(Option<u32>, u32)>,
+}
+
+impl Presence {
+    pub fn of(view: &View<'_>) -> Self {
+        let processes = &view.tables.processes;
+        let ranges = || processes.iter().flat_map(|process| &process.ranges);
+        let listed = processes.iter().map(|it| &it.identity).filter(|it| it.pid != 0);
+        Self {
+            has_work: !view.tables.works.is_empty(),
+            has_work_in_scope: view.works().next().is_some(),
+            has_range: ranges().any(|it| it.is_chosen_range),
+            has_step: ranges().any(|it| it.is_chosen_step),
+            processes: listed.map(|it| (it.rank, it.pid)).collect(),
+        }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.has_work |= other.has_work;
+        self.has_work_in_scope |= other.has_work_in_scope;
+        self.has_range |= other.has_range;
+        self.has_step |= other.has_step;
+        self.processes.extend(other.processes);
+    }
+
+    /// Refuses a name or a number that the trace does not have.
+    pub fn check(&self, scope: &Scope) -> Result<()> {
+        ensure!(self.has_work, "there is no GPU work in it");
+        for (name, is_there) in [(&scope.range, self.has_range), (&scope.step, self.has_step)] {
+            if let Some(name) = name.as_ref().filter(|_| !is_there) {
+                bail!("it has no range named `{name}`");
+            }
+        }
+        let processes = || self.processes.iter().copied();
+        let ranks = scope.ranks.iter().filter(|&&rank| processes().all(|it| it.0 != Some(rank)));
+        let pids = scope.pids.iter().filter(|&&pid| processes().all(|it| it.1 != pid));
+        let mut missing =
+            ranks.map(|rank| format!("rank {rank}")).chain(pids.map(|pid| format!("pid {pid}")));
+        if let Some(missing) = missing.next() {
+            let present = Vec::from_iter(processes().map(|(rank, pid)| words::process(rank, pid)));
+            bail!("it has no {missing}, only {}", words::list(&present));
+        }
+        ensure!(
+            self.has_work_in_scope,
+            "none of its GPU work lies within --from, --to, --range, --rank and --pid"
+        );
+        Ok(())
+    }
+}
