@@ -77,6 +77,20 @@ def test_a_planted_fault_is_the_only_finding(lab, body, kind, cost_ms, evidence)
     assert finding["advice"] and finding["duration_ns"] > 0
 
 
+@pytest.mark.parametrize(("has_batch", "kind"), [(False, "input_stall"), (True, "host_stall")])
+def test_a_stall_before_an_upload_is_for_input_unless_one_just_came(lab, has_batch, kind):
+    def body(job, _):
+        if has_batch:
+            job.host(11_000)
+            job.copy(UPLOAD, 2, 4096)
+        job.host(60_000)
+        compute(job)
+        job.host(500)
+        job.copy(UPLOAD, 2, 8)
+
+    assert kinds(on(lab, Job().steps(body))["findings"]) == [kind]
+
+
 def test_findings_are_ranked_by_their_cost(lab):
     def body(job, step):
         exposed_all_reduce(job, step)

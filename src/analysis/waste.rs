@@ -273,10 +273,13 @@ impl<'a, 'v> Auditor<'a, 'v> {
         if let Some(loader) = tree.ancestry(range).find(|&node| names_loading(tree.name(node))) {
             return (Waste::InputStall, Suspect::Range(loader));
         }
-        // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends.
+        // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends,
+        // unless data went there even closer to its start: then the input was there already.
         let next = self.uploads.partition_point(|&time| time < gap.start + gap.duration() / 2);
-        let is_at_end = |&time: &Nanos| time.saturating_sub(gap.end) < STALL.min(length / 4);
-        let ends_in_upload = self.uploads.get(next).is_some_and(is_at_end);
+        let since_last =
+            self.uploads[..next].last().map_or(Nanos::MAX, |&time| gap.start.saturating_sub(time));
+        let until_next = self.uploads.get(next).map(|time| time.saturating_sub(gap.end));
+        let ends_in_upload = until_next.is_some_and(|it| it < length / 4 && it <= since_last);
         let is_input = ends_in_upload && self.lost_lead.0 < length;
         (if is_input { Waste::InputStall } else { Waste::HostStall }, Suspect::Range(range))
     }
