@@ -127,6 +127,20 @@ def test_a_stall_lies_between_two_lines_even_after_a_long_wait(lab):
     assert "between train.py:1 (load) and train.py:2 (upload)" in finding["evidence"]
 
 
+def test_a_stall_that_looks_like_input_in_a_few_steps_is_one_cause(lab):
+    def body(job, step):
+        job.host(30_000 * (job.rank == 1))
+        job.launch("add", 2)
+        if step % 3 == 0:
+            job.copy("Memcpy HtoD (Pinned -> Device)", 2, 8)
+        compute(job)
+
+    result = reported(lab, Cluster(2).steps(body))
+    (it,) = result["stragglers"]
+    assert it["cause"] == "host_stall" and it["cause_ns"] == pytest.approx(30 * MS, rel=0.02)
+    assert "input_stall" in kinds(result["findings"])
+
+
 def test_all_the_ranks_of_a_slow_host_are_late(lab):
     result = reported(lab, Cluster(8).steps(late([4, 5, 6, 7], stalling)))
     assert blamed(result) == [(rank, "host_stall") for rank in [4, 5, 6, 7]]

@@ -63,6 +63,16 @@ impl Habits {
             add(None, suspect, [work.stack, Site::ROOT], time);
         }
 
+        // Whether a stall is for input can be a guess. One place gets one answer for all steps.
+        let places = times.keys().filter(|(cause, ..)| *cause == Some(Waste::InputStall));
+        for (_, suspect, lines) in Vec::from_iter(places.copied()) {
+            let mut keys =
+                [Waste::InputStall, Waste::HostStall].map(|it| (Some(it), suspect, lines));
+            keys.sort_by_key(|key| times.get(key).copied());
+            let lesser = times.remove(&keys[0]).unwrap_or(0);
+            times.entry(keys[1]).and_modify(|total| *total = total.saturating_add(lesser));
+        }
+
         let mut times = Vec::from_iter(times);
         times.sort_by_key(|&(key, time)| (Reverse(time), key));
         let mut habits = Self::default();
