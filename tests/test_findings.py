@@ -78,7 +78,7 @@ def test_a_planted_fault_is_the_only_finding(lab, body, kind, cost_ms, evidence)
 
 
 @pytest.mark.parametrize(("has_batch", "kind"), [(False, "input_stall"), (True, "host_stall")])
-def test_a_stall_before_an_upload_is_for_input_unless_one_just_came(lab, has_batch, kind):
+def test_a_stall_before_an_upload_is_for_input_unless_more_just_came(lab, has_batch, kind):
     def body(job, _):
         if has_batch:
             job.host(11_000)

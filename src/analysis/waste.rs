@@ -103,8 +103,8 @@ struct Auditor<'a, 'v> {
     blocking_calls: Vec<(Interval, Charge)>,
     /// How much lateness they have yet to answer for, and the latest of them.
     lost_lead: (Nanos, Option<Charge>),
-    /// When copies to the GPU were launched.
-    uploads: Vec<Nanos>,
+    /// When copies to the GPU were launched, and their bytes.
+    uploads: Vec<(Nanos, u64)>,
     /// The parts of the current gap that are the host's doing, and those that are if any is.
     late: Vec<Interval>,
     queued: Vec<Interval>,
@@ -156,9 +156,8 @@ impl<'a, 'v> Auditor<'a, 'v> {
         let (mut slow_calls, mut uploads) = (Vec::new(), Vec::new());
         for call in &tables.processes[worker.process].calls {
             let copy = tables.work_at(call.work).filter(|work| tables.type_of(work).is_transfer());
-            if copy.is_some_and(|copy| tables.type_of(copy).copies(Direction::HostToDevice)) {
-                uploads.push(call.time.start);
-            }
+            let upload = copy.filter(|copy| tables.type_of(copy).copies(Direction::HostToDevice));
+            uploads.extend(upload.map(|copy| (call.time.start, copy.bytes)));
             let charge = match (tables.call_type_of(call).chore, copy) {
                 _ if !tables.threads[call.thread as usize].launches_kernels => continue,
                 (Some(Chore::Allocation), _) => Charge::to_call(Waste::Allocation, call),
@@ -273,13 +272,15 @@ impl<'a, 'v> Auditor<'a, 'v> {
         if let Some(loader) = tree.ancestry(range).find(|&node| names_loading(tree.name(node))) {
             return (Waste::InputStall, Suspect::Range(loader));
         }
-        // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends,
-        // unless data went there even closer to its start: then the input was there already.
-        let next = self.uploads.partition_point(|&time| time < gap.start + gap.duration() / 2);
-        let since_last =
-            self.uploads[..next].last().map_or(Nanos::MAX, |&time| gap.start.saturating_sub(time));
-        let until_next = self.uploads.get(next).map(|time| time.saturating_sub(gap.end));
-        let ends_in_upload = until_next.is_some_and(|it| it < length / 4 && it <= since_last);
+        // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends.
+        let next = self.uploads.partition_point(|it| it.0 < gap.start + gap.duration() / 2);
+        let ends_in_upload = self.uploads.get(next).is_some_and(|&(time, bytes)| {
+            // If the batch went just before, less that follows other work is an operator's own.
+            let last = self.uploads[..next].last();
+            let has_batch =
+                last.is_some_and(|it| gap.start.saturating_sub(it.0) < length / 4 && it.1 > bytes);
+            time <= gap.end || (time - gap.end < length / 4 && !has_batch)
+        });
         let is_input = ends_in_upload && self.lost_lead.0 < length;
         (if is_input { Waste::InputStall } else { Waste::HostStall }, Suspect::Range(range))
     }
