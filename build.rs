@@ -15,6 +15,8 @@ fn main() -> Result {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     compile_protos(&out)?;
     if env::var_os("CARGO_FEATURE_CLI").is_some() {
+        let xplane = protox::compile(["xplane.proto"], ["protos"])?;
+        prost_build::Config::new().bytes(["."]).compile_fds(xplane)?;
         compile_embedding_macro(&out.join("macro"))?;
     }
     Ok(())

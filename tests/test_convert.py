@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import pytest
 from harness import ROOT, shared
+from harness.convert import convert
 
 SAMPLE = (ROOT / "tests/data/kineto.json").read_bytes()
 WORK = {"kernel", "gpu_memcpy", "gpu_memset"}
@@ -18,20 +19,6 @@ KINETO_FILES = """nvidia-h100-train nvidia-h100-bert nvidia-a100-event-sync nvid
 def real(name):
     path = shared(f"traces/{name}.json.gz")
     return path, json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)
-
-
-def convert(lab, *inputs, flags=(), **options):
-    paths = []
-    for data in inputs:
-        paths.append(lab.folder / f"input{len(paths)}.json" if isinstance(data, bytes) else data)
-        if isinstance(data, bytes):
-            paths[-1].write_bytes(data)
-    result = lab.gpufetto(
-        "convert", *paths, "-o", lab.output, "--layout", lab.layout, *flags, **options
-    )
-    trace = lab.load() if result.returncode == 0 else result
-    trace.stderr = result.stderr
-    return trace
 
 
 def story(trace):
@@ -236,10 +223,6 @@ def test_a_file_cut_short_gives_every_whole_event(lab, pack):
         pytest.param(b"", "it is empty", id="empty"),
         pytest.param(b"name,dur\n", "line 1, byte 0: expected an object", id="csv"),
         pytest.param(b'{"a": 1}', "neither Kineto's", id="other json"),
-        pytest.param(
-            SAMPLE.replace(b'"dur": 50.003', b'"dur": oops'), "line 17, byte ", id="bad value"
-        ),
-        pytest.param(SAMPLE.replace(b"7310765000030.001", b'"soon"'), "time (`ts`)", id="bad time"),
         pytest.param(SAMPLE + b"]", "expected the end of the file", id="trailing"),
         pytest.param(SAMPLE.decode().encode("utf-16"), "UTF-16", id="utf-16"),
         pytest.param(b'[{"args": {"a": ' + b"[" * 100_000, "nested more than 256 deep", id="deep"),

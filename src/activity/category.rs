@@ -13,18 +13,9 @@ pub const PYTHON_CALL: &str = "python_function";
 /// Whether other profilers file their host calls under this category.
 #[inline]
 pub fn is_call(category: &[u8]) -> bool {
-    matches!(
-        category,
-        b"cuda_runtime"
-            | b"cuda_driver"
-            | b"Runtime"
-            | b"runtime"
-            | b"hip_runtime"
-            | b"xpu_runtime"
-            | b"xpu_driver"
-            | b"hip_api"
-            | b"hsa_api"
-    )
+    matches!(category, b"Runtime" | b"runtime" | b"hip_api" | b"hsa_api")
+        || category.ends_with(b"_runtime")
+        || category.ends_with(b"_driver")
 }
 
 /// Whether such a slice is a range that the program opened.

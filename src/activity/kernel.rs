@@ -59,6 +59,23 @@ pub struct Kernel {
     pub args: SharedArgs,
 }
 
+impl Kernel {
+    pub fn new(
+        symbol: Name,
+        name: Name,
+        launch: Option<Launch>,
+        more_args: impl FnOnce(&mut Vec<Arg>),
+    ) -> Self {
+        let mut args =
+            vec![Arg::new("kernel_name", symbol), Arg::new("kernel_demangled_name", name.clone())];
+        if let Some(launch) = launch {
+            launch.append_args(&mut args);
+        }
+        more_args(&mut args);
+        Self { name, args: args.into() }
+    }
+}
+
 /// Demangles each symbol once and builds each launch's args once.
 #[derive(Default)]
 pub struct KernelCache {
@@ -91,16 +108,9 @@ impl KernelCache {
         let key = (ByAddress(symbol.clone()), launch, variant);
         let kernel = self.kernels.entry(key).or_insert_with(|| {
             let name_bytes = symbol.len() + name.len();
-            let mut args = vec![
-                Arg::new("kernel_name", symbol),
-                Arg::new("kernel_demangled_name", name.clone()),
-            ];
-            if let Some(launch) = launch {
-                launch.append_args(&mut args);
-            }
-            more_args(&mut args);
-            self.bytes += name_bytes + args.len() * Self::BYTES_PER_ARG;
-            Kernel { name, args: args.into() }
+            let kernel = Kernel::new(symbol, name, launch, more_args);
+            self.bytes += name_bytes + kernel.args.len() * Self::BYTES_PER_ARG;
+            kernel
         });
         kernel.clone()
     }

@@ -18,6 +18,7 @@ mod process;
 mod role;
 mod scheduling;
 mod stack;
+pub mod transfer;
 mod work;
 
 pub use args::{Arg, Args, SharedArgs, Value};
@@ -30,7 +31,7 @@ pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice}
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
 pub use kernel::{Kernel, KernelCache, KernelPatterns, Launch, demangle};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
-pub use numbers::Numbers;
+pub use numbers::{Numbers, Own as OwnNumbers};
 pub use process::Process;
 pub use role::{Role, function_stem, is_blocking};
 pub use scheduling::{Scheduling, ThreadState};

@@ -17,9 +17,9 @@ pub struct Numbers {
     other_machines: FxHashMap<u32, Own>,
 }
 
-/// The current input's numbers, by what it calls them.
+/// One input's numbers, by what it calls them.
 #[derive(Default)]
-struct Own {
+pub struct Own {
     tasks: FxHashMap<String, u32>,
     numbered_tasks: FxHashMap<u32, u32>,
     gpus: FxHashMap<u32, u32>,
@@ -45,6 +45,11 @@ impl Pool {
 impl Numbers {
     pub fn next_input(&mut self) {
         (self.own, self.machine, self.other_machines) = Default::default();
+    }
+
+    /// Lets an input go on with the numbers of an earlier one, and gives them back after.
+    pub fn swap_input(&mut self, own: &mut Own) {
+        std::mem::swap(&mut self.own, own);
     }
 
     pub fn turn_to_machine(&mut self, machine: u32) {

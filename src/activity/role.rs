@@ -96,12 +96,14 @@ const ROLES: &[(&str, Role)] = &[
 pub fn function_stem(name: &str) -> &str {
     let name = name.trim_start_matches(|c: char| !c.is_ascii_uppercase());
     let name = name.strip_prefix("Drv").unwrap_or(name);
-    name.split('_').next().unwrap_or(name)
+    name.split(['_', ' ']).next().unwrap_or(name)
 }
 
 /// Whether a call of this name holds its thread until GPU work has ended.
 pub fn is_blocking(name: &str) -> bool {
-    let is_synchronous_copy = function_stem(name).starts_with("Memcpy") && !name.contains("Async");
+    // A name with no vendor's prefix is XLA's word for any copy, and its copies do not block.
+    let is_copy = function_stem(name).starts_with("Memcpy") && !name.starts_with("Memcpy");
+    let is_synchronous_copy = is_copy && !name.contains("Async");
     is_synchronous_copy || Role::of(name).synchronizes()
 }
 

@@ -90,6 +90,19 @@ impl Direction {
         Self::PeerToPeer,
     ];
 
+    /// Each vendor spells the direction its own way in a copy's name.
+    pub fn in_name(name: &str) -> Self {
+        let name = name
+            .to_uppercase()
+            .replace("HOST", "H")
+            .replace("DEVICE", "D")
+            .replace("_TO_", "TO")
+            .replace('2', "TO");
+        let name = name.replace("MTOD", "HTOD").replace("DTOM", "DTOH");
+        let named = Self::KNOWN.into_iter().find(|it| name.contains(&it.name().to_uppercase()));
+        named.unwrap_or(Self::Unknown)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::HostToDevice => "HtoD",

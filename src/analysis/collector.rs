@@ -18,7 +18,7 @@ use super::tables::{
 use super::view::Scope;
 use crate::activity::{
     Api, Call, Collective, CorrelationId, DeviceId, Fact, Name, Nanos, Place, Process, Reading,
-    Role, Scheduling, SharedArgs, ThreadId, Work, WorkKind, category,
+    Role, Scheduling, SharedArgs, ThreadId, Work, WorkKind, category, operator,
 };
 use crate::correlate::{Anchor, CallLinks, Item, RecordingId, Recordings, WorkLinks};
 
@@ -261,8 +261,9 @@ impl<'a> Collector<'a> {
     #[inline]
     fn range_of(&mut self, work: &Work, links: &WorkLinks<'_>, around_launch: Node) -> Node {
         let ranges = &mut self.tables.ranges;
+        let is_its_own = work.graph.is_some() || operator::xla_scope(&work.args).is_some();
         match links.range {
-            Some(own) if work.graph.is_some() || around_launch == Node::ROOT => {
+            Some(own) if is_its_own || around_launch == Node::ROOT => {
                 let is_open = ranges
                     .ancestry(around_launch)
                     .any(|node| **ranges.name(node) == *plain_name(own));

@@ -4,7 +4,7 @@ use super::range_tree::{Node, plain_name};
 use super::shapes::Inputs;
 use super::tables::{RangeRow, Tables};
 use super::view::Scope;
-use crate::activity::{Args, Interval, Name, Nanos};
+use crate::activity::{Args, Interval, Name, Nanos, operator};
 use crate::correlate::RangeTrack;
 
 /// A shorter range cannot say where the host was during a stall.
@@ -100,7 +100,8 @@ impl OpenRanges {
             node: tables.ranges.child(parent, name),
             thread: thread as u32,
             has_ended: track.is_none(),
-            is_chosen_step: is(&scope.step),
+            is_chosen_step: is(&scope.step)
+                || scope.step.is_none() && args.get(operator::STEP_NUMBER).is_some(),
             is_chosen_range: is(&scope.range),
         };
         let inputs = Inputs::among(args);

@@ -1,8 +1,11 @@
 //! Numbers and names for people to read.
 
+use std::path::Path;
+
 use crate::activity::{Count, Counts};
 
 const NAME_WIDTH: usize = 72;
+const FILE_WIDTH: usize = 160;
 const PATH_WIDTH: usize = 96;
 
 pub fn duration(nanos: f64) -> String {
@@ -56,15 +59,29 @@ pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() || reorders(c), "\u{fffd}")
 }
 
-/// A name from a traced program, printable and short. It loses its middle if it has to.
+/// A name from a traced program, printable and short.
 pub fn name(name: &str) -> String {
-    const TAIL: usize = NAME_WIDTH / 3;
-    let chars = Vec::from_iter(name.chars());
-    if chars.len() <= NAME_WIDTH {
-        return printable(name);
+    shortened(name, NAME_WIDTH, NAME_WIDTH / 3)
+}
+
+/// The same for the name of a file.
+pub fn file(path: impl AsRef<Path>) -> String {
+    shortened(&path.as_ref().to_string_lossy(), FILE_WIDTH, FILE_WIDTH / 2)
+}
+
+/// Text that is wider than `width` loses its middle.
+fn shortened(text: &str, width: usize, tail: usize) -> String {
+    let chars = Vec::from_iter(text.chars());
+    if chars.len() <= width {
+        return printable(text);
     }
-    let (head, tail) = (&chars[..NAME_WIDTH - TAIL - 1], &chars[chars.len() - TAIL..]);
+    let (head, tail) = (&chars[..width - tail - 1], &chars[chars.len() - tail..]);
     printable(&String::from_iter(head.iter().chain(&['…']).chain(tail)))
+}
+
+/// Quotes `word` for a POSIX shell.
+pub fn shell_word(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 /// Ranges inside each other, as in "step > loss > aten::item", without the middle ones if need be.
@@ -95,12 +112,15 @@ pub fn losses(counts: &Counts) -> Option<String> {
 }
 
 pub fn counts(counts: &Counts) -> String {
+    format!("{}; {}", kinds(counts), losses(counts).as_deref().unwrap_or("nothing lost"))
+}
+
+pub fn kinds(counts: &Counts) -> String {
     let kinds = [
         (Count::Kernels, "kernel", "kernels"),
         (Count::Copies, "copy", "copies"),
         (Count::Fills, "fill", "fills"),
         (Count::HostCalls, "host call", "host calls"),
     ];
-    let kinds = kinds.map(|(kind, one, many)| count(counts[kind] as f64, one, many));
-    format!("{}; {}", kinds.join(", "), losses(counts).as_deref().unwrap_or("nothing lost"))
+    kinds.map(|(kind, one, many)| count(counts[kind] as f64, one, many)).join(", ")
 }

@@ -9,6 +9,7 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::overview::{Overview, Overviewed};
 use crate::activity::Nanos;
+use crate::analysis::words;
 use crate::decode::{self, Packet, WRITERS_SEQUENCE};
 use crate::input;
 use crate::proto::clock_snapshot::Clock;
@@ -22,7 +23,7 @@ pub fn merge(files: &[&Overviewed], overview: &Overview, sink: &mut impl Sink) -
     for (id, file) in (0..).zip(files) {
         let mut machine = Machine { id, is_alone: files.len() == 1, sink, frame: Vec::new() };
         let copied = machine.copy(file, overview.correction(file), &mut first_clocks);
-        copied.with_context(|| file.path.display().to_string())?;
+        copied.with_context(|| words::file(&file.path))?;
     }
     Ok(())
 }

@@ -12,11 +12,11 @@ use indicatif::ProgressBar;
 
 pub use rewriter::Rewriter;
 
-use crate::activity::{Count, Counts, Nanos};
+use crate::activity::{Count, Nanos};
 use crate::analysis::collectives::Correction;
 use crate::analysis::words;
 use crate::encode::{Layout, RowsBy};
-use crate::input::{self, InputOptions, Inputs, Provenance};
+use crate::input::{self, InputOptions, Inputs, Listing, Provenance};
 use crate::proto::collector::{Bundle, Summary};
 use crate::sink::Sink;
 use crate::sink::bundle::{BundleSink, Destination, WhenFull};
@@ -40,8 +40,7 @@ pub struct Converted {
     pub trace: PathBuf,
     /// Whether the trace could not get the name that was asked for.
     pub is_misplaced: bool,
-    pub counts: Counts,
-    pub warnings: Vec<String>,
+    pub provenance: Provenance,
     /// How many system traces were merged. Their records are not counted.
     pub machines: usize,
     /// Each host or file with what was added to its times, if clocks were to be aligned.
@@ -68,9 +67,10 @@ impl Destination for Staged {
 
 /// After an error there is no output, and an older file of its name is untouched.
 pub fn convert(given: &[PathBuf], output: &Path, options: &ConvertOptions) -> Result<Converted> {
-    let files = input::list_files(given, &[output])?;
-    let unwritable = || format!("cannot write {}", output.display());
+    let Listing { files, mut provenance } = input::list_files(given, &[output])?;
+    let unwritable = || format!("cannot write {}", words::file(output));
     let staged = Output::create(output, options.file.mode).with_context(unwritable)?;
+    staged.hide();
     let mut file = TraceFile::new(staged, options.file.clone());
     let progress = input::progress_over(&files)?;
     let overview = overview(&files, options, &progress)?;
@@ -84,34 +84,32 @@ pub fn convert(given: &[PathBuf], output: &Path, options: &ConvertOptions) -> Re
         file.begin(Origin { time: 0, wall_time: 0, host: None }).with_context(unwritable)?;
     }
     let (mut sink, written) = BundleSink::spawn(Staged(file), WhenFull::Wait)?;
+    let files = match overview.files.is_empty() {
+        true => files,
+        false => wanted.iter().map(|it| it.path.clone()).collect(),
+    };
     let read = match as_machines {
         true => copy(&wanted, &overview, options, &progress, &mut sink),
-        false if overview.files.is_empty() => {
-            rewrite(&files, &overview, options, &progress, &mut sink)
-        }
-        false => {
-            let files = Vec::from_iter(wanted.iter().map(|it| it.path.clone()));
-            rewrite(&files, &overview, options, &progress, &mut sink)
-        }
+        false => rewrite(&files, &overview, options, &progress, &mut sink),
     };
     sink.close(&Summary::default());
     // Waited for even after an error, so that the staged file is gone before we are.
     let mut file = written.recv()?;
-    let Provenance { counts, warnings, .. } = read?;
+    provenance.extend(read?);
 
     if let Some(Stopped::Failed(error)) = file.stopped() {
         bail!("{}: {error}", unwritable());
     }
-    ensure!(
-        counts[Count::Written] > 0 || options.from.or(options.to).is_none(),
-        "no event lies between --from and --to"
-    );
+    if provenance.counts[Count::Written] == 0 && !as_machines {
+        ensure!(options.from.or(options.to).is_none(), "no event lies between --from and --to");
+        let was_read = !(provenance.headers.is_empty() && provenance.sightings.is_empty());
+        ensure!(was_read, "no input has events\n{}", provenance.warnings.join("\n"));
+    }
     file.output.publish().with_context(unwritable)?;
     Ok(Converted {
         trace: file.output.name().to_owned(),
         is_misplaced: file.output.is_misplaced(),
-        counts,
-        warnings,
+        provenance,
         machines: if as_machines { wanted.len() } else { 0 },
         clocks: overview.clocks.iter().cloned().zip(overview.corrections.iter().copied()).collect(),
         bytes_read: progress.position(),
@@ -119,7 +117,7 @@ pub fn convert(given: &[PathBuf], output: &Path, options: &ConvertOptions) -> Re
     })
 }
 
-/// Empty for a pipe, and for one JSON file, which has one rank.
+/// Empty for a pipe, and for one file of another tool's, which seldom has several ranks.
 fn overview(
     files: &[PathBuf],
     options: &ConvertOptions,
@@ -195,8 +193,7 @@ fn copy(
     let mut provenance = Provenance::default();
     for file in files {
         progress.inc(file.path.metadata().map_or(0, |it| it.len()));
-        provenance.counts += &file.provenance.counts;
-        provenance.warnings.extend(file.provenance.warnings.iter().cloned());
+        provenance.extend(file.provenance.clone());
     }
     Ok(provenance)
 }

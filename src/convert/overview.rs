@@ -8,9 +8,9 @@ use indicatif::ProgressBar;
 use rustc_hash::FxHashMap;
 
 use crate::activity::{Nanos, Process};
-use crate::analysis::collectives::{self, Census, Correction, Meetings, Settled};
+use crate::analysis::collectives::{self, Correction, Meetings, Settled};
 use crate::decode::Header;
-use crate::input::{self, InputOptions, Provenance};
+use crate::input::{self, Provenance, Workers};
 
 #[derive(Default)]
 pub struct Overview {
@@ -32,15 +32,16 @@ pub struct Overviewed {
 
 impl Overview {
     pub fn of(files: &[PathBuf], progress: &ProgressBar) -> Result<Self> {
-        let options = InputOptions { are_several: true, ..InputOptions::default() };
         let (mut overview, mut meetings) = (Self::default(), Meetings::default());
-        let mut clocks = FxHashMap::default();
-        let read = input::side_by_side(files, |file| {
-            let mut census = Census::default();
-            Ok((input::read(file, options, progress, &mut census)?, census))
-        })?;
-        progress.reset();
-        for (path, (provenance, census)) in files.iter().cloned().zip(read) {
+        let (mut clocks, mut workers) = (FxHashMap::default(), Workers::default());
+        for (path, (provenance, mut census)) in
+            files.iter().cloned().zip(input::census(files, progress)?)
+        {
+            let admitted = provenance.sightings.iter().map(|(name, it)| workers.admit(name, it));
+            // A copy's ranks would meet their originals.
+            if admitted.filter(Result::is_err).count() == provenance.sightings.len().max(1) {
+                census.members.clear();
+            }
             let name = host_of(&census.processes).unwrap_or_else(|| path.display().to_string());
             let clock = *clocks.entry(name).or_insert_with_key(|name| {
                 overview.clocks.push(name.clone());

@@ -65,9 +65,12 @@ impl PythonCalls {
     }
 }
 
-/// As in "model.py(12): forward", with the line of the `def`. Built-in functions have no frame.
+/// As in "model.py(12): forward", with the line of the `def`. XLA writes "$model.py:12 forward".
+/// Built-in functions have no frame.
 fn parse(name: &str) -> Option<Frame> {
-    let (place, function) = name.rsplit_once("): ")?;
-    let (file, line) = place.rsplit_once('(')?;
+    let (name, after_line, before_line) =
+        name.strip_prefix('$').map_or((name, "): ", '('), |name| (name, " ", ':'));
+    let (place, function) = name.rsplit_once(after_line)?;
+    let (file, line) = place.rsplit_once(before_line)?;
     Some(Frame { file: file.into(), function: function.into(), line: line.parse().ok()? })
 }

@@ -18,6 +18,13 @@ pub struct Header {
     pub has_machines: bool,
 }
 
+impl Header {
+    /// `convert` puts its traces on the wall clock.
+    pub fn is_converted(&self) -> bool {
+        self.clocks == Some((0, 0))
+    }
+}
+
 #[derive(Default)]
 pub struct Contents {
     pub header: Header,
@@ -42,6 +49,10 @@ pub struct Contents {
 }
 
 impl Contents {
+    pub fn has_recordings(&self) -> bool {
+        !(self.pids.is_empty() && self.ended.is_empty() && self.unended.is_empty())
+    }
+
     /// What was lost on the way to the file. The other counts are zero.
     pub fn losses(&self) -> Counts {
         let mut totals = Counts::default();

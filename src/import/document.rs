@@ -1,4 +1,4 @@
-//! One JSON trace in memory, in the vocabulary of Kineto, to which other formats are brought.
+//! One trace in memory, in the vocabulary of Kineto, to which other formats are brought.
 //!
 //! All of it is read before any is written, because the files are in no useful
 //! order: a launch and its kernel are often half the file apart.
@@ -6,11 +6,13 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::store::{Packed, Scalar, Strings, Text, pack};
+use crate::activity::{Api, Role, operator};
 
 /// Args that differ from one event to the next. All others are stored, and encoded, once per set.
-const VARYING: [&str; 21] = [
+const VARYING: [&str; 30] = [
     "correlation",
     "External id",
     "external id",
@@ -32,6 +34,15 @@ const VARYING: [&str; 21] = [
     "Seq",
     "Comms Id",
     "wait_on_cuda_event_record_corr_id",
+    operator::XLA_SCOPE,
+    "correlation_id",
+    "scope_range_id",
+    "flow",
+    "_p",
+    "_c",
+    "run_id",
+    "seq_num",
+    "k_work_ptr",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,19 +50,25 @@ pub enum Class {
     Kernel,
     Copy,
     Fill,
+    Barrier,
     Call,
     /// Kineto's account of what a call waited for.
     Wait,
     Slice,
     Instant,
     Counter,
-    /// One end of an arrow, with its id where a duration would be.
-    Flow,
+    /// The start of an arrow or a later point of it, with its id where a duration would be.
+    FlowStart,
+    FlowStep,
 }
 
 impl Class {
     pub fn is_work(self) -> bool {
-        matches!(self, Self::Kernel | Self::Copy | Self::Fill)
+        matches!(self, Self::Kernel | Self::Copy | Self::Fill | Self::Barrier)
+    }
+
+    pub fn is_flow(self) -> bool {
+        matches!(self, Self::FlowStart | Self::FlowStep)
     }
 }
 
@@ -64,6 +81,12 @@ pub struct FileEvent {
     pub track: u32,
     pub args: ArgsPlace,
     pub class: Class,
+}
+
+impl FileEvent {
+    pub fn end(&self) -> i64 {
+        self.start.saturating_add_unsigned(self.duration)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +106,12 @@ pub struct Document {
     pub base_time: i64,
     /// False if the times count from some boot instead.
     pub has_wall_clock: bool,
+    /// None if it has to be told from the calls.
+    pub api: Option<Api>,
+    /// The roles of calls whose names say nothing.
+    pub roles: FxHashMap<Text, Role>,
+    /// The arrows of each slice that has some, by its index.
+    pub flows: FxHashMap<u32, SmallVec<[u64; 1]>>,
     pub process_names: FxHashMap<Text, Text>,
     pub process_labels: FxHashMap<Text, Text>,
     pub thread_names: FxHashMap<Track, Text>,
@@ -107,6 +136,9 @@ impl Default for Document {
             tracks: Vec::new(),
             base_time: 0,
             has_wall_clock: true,
+            api: None,
+            roles: FxHashMap::default(),
+            flows: FxHashMap::default(),
             process_names: FxHashMap::default(),
             process_labels: FxHashMap::default(),
             thread_names: FxHashMap::default(),
@@ -147,6 +179,38 @@ impl Document {
             number
         });
         ArgsPlace { shared, own }
+    }
+
+    /// Gives an event more args, in place of any that have their names.
+    pub fn set_args(&mut self, index: usize, new: &[(&str, Scalar)]) {
+        let mut args = Vec::from_iter(self.args(&self.events[index]));
+        for &(name, value) in new {
+            let name = self.intern(name);
+            args.retain(|&(other, _)| other != name);
+            args.push((name, value));
+        }
+        self.events[index].args = self.store_args(&args);
+    }
+
+    pub fn intern(&mut self, text: &str) -> Text {
+        self.strings.intern(text.as_bytes())
+    }
+
+    #[inline]
+    pub fn pid(&self, event: &FileEvent) -> Text {
+        self.tracks[event.track as usize].0
+    }
+
+    pub fn process_name(&self, pid: Text) -> Option<&str> {
+        self.process_names.get(&pid).map(|&name| &**self.strings.get(name))
+    }
+
+    pub fn thread_name(&self, track: Track) -> Option<&str> {
+        self.thread_names.get(&track).map(|&name| &**self.strings.get(name))
+    }
+
+    pub fn host(&self) -> Option<&str> {
+        self.metadata.iter().find(|(key, _)| key == "host_name").map(|(_, name)| &**name)
     }
 
     pub fn own_args(&self, event: &FileEvent) -> Packed<'_> {

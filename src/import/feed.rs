@@ -1,66 +1,99 @@
 //! Hands a document's events on as records, one process at a time and in order of time.
 
 use std::collections::BTreeSet;
+use std::hash::BuildHasher;
 
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use serde_json::Value;
 
 use super::document::{Document, FileEvent};
 use super::json;
 use super::plan::Plan;
 use super::store::Text;
+use super::trace::{BATCH, Identity, Outline, ReadError, Receiver, Trace};
 use super::translate::Translator;
 use crate::activity::{
-    Activity, Api, Arg, Device, DeviceId, Fact, HostEvent, Nanos, Numbers, PciAddress, Place,
-    Process, category,
+    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, HostEvent, Interval, Numbers,
+    PciAddress, Place, category,
 };
 
-/// How many events the receiver is given between two advances.
-const BATCH: usize = 2048;
-
-pub trait Receiver {
-    fn push(&mut self, record: Activity);
-
-    /// All host events that start before `now` have been pushed, with their work.
-    fn advance(&mut self, now: Nanos);
-}
-
-/// One trace of another tool's, ready to be fed to a receiver.
+/// A document that is ready to be fed to a receiver.
 pub struct Imported {
     document: Document,
     plan: Plan,
 }
 
-/// One of an imported trace's processes.
-#[derive(Clone, Copy)]
-pub struct Pid(Text);
-
-impl Imported {
-    pub fn new(document: Document) -> Self {
-        Self { plan: Plan::new(&document), document }
+impl Trace for Imported {
+    fn outline(&self) -> Outline {
+        let (document, translator) = (&self.document, self.translator());
+        let (mut works, mut work_span) = (0, None);
+        for work in document.events.iter().filter(|event| event.class.is_work()) {
+            works += 1;
+            if !self.plan.is_untimed(work) {
+                translator.interval(work).widen(&mut work_span);
+            }
+        }
+        Outline {
+            host: document.host().map(str::to_owned),
+            rank: self.rank(),
+            pid: document.strings.get(self.plan.processes[0]).to_string(),
+            has_wall_clock: document.has_wall_clock,
+            span: self.span(),
+            works,
+            work_span,
+            digest: Some(self.digest(works > 0)),
+        }
     }
 
-    pub fn has_wall_clock(&self) -> bool {
-        self.document.has_wall_clock
-    }
-
-    pub fn correct_clock(&mut self, nanos: i64) {
+    fn correct_clock(&mut self, nanos: i64) {
         self.document.base_time = self.document.base_time.saturating_add(nanos);
     }
 
-    pub fn start(&self) -> Nanos {
-        self.translator().time(self.plan.span.0)
+    fn feed(
+        &self,
+        label: Option<&str>,
+        numbers: &mut Numbers,
+        receiver: &mut dyn Receiver,
+    ) -> Result<(), ReadError> {
+        for &pid in &self.plan.processes {
+            receiver.open(self.identity(pid).into_process(label, numbers));
+            let lost = self.feed_process(pid, numbers, receiver);
+            receiver.close(self.span().end, &lost);
+        }
+        Ok(())
+    }
+}
+
+impl Imported {
+    pub fn boxed(document: Document) -> Box<dyn Trace> {
+        Box::new(Self { plan: Plan::new(&document), document })
     }
 
-    pub fn end(&self) -> Nanos {
-        self.translator().time(self.plan.span.1)
+    /// Merging files may move or drop their other rows, so where there is work only that counts.
+    fn digest(&self, is_of_work: bool) -> u64 {
+        let Self { document, plan } = self;
+        let mut times = FxHashMap::<Text, u64>::default();
+        let events = plan.order.iter().map(|&(_, index)| &document.events[index as usize]);
+        for event in events.filter(|event| event.class.is_work() == is_of_work) {
+            let sum = times.entry(event.name).or_default();
+            *sum = sum.wrapping_add(FxBuildHasher.hash_one((event.start, event.duration)));
+        }
+        let hash = |(name, times)| FxBuildHasher.hash_one((document.strings.get(name), times));
+        times.into_iter().map(hash).fold(0, u64::wrapping_add)
     }
 
-    pub fn processes(&self) -> impl Iterator<Item = Pid> {
-        self.plan.processes.iter().copied().map(Pid)
+    fn span(&self) -> Interval {
+        let translator = self.translator();
+        Interval::new(translator.time(self.plan.span.0), translator.time(self.plan.span.1))
     }
 
-    /// Returns how many events were left out for having no true time.
-    pub fn feed(&self, Pid(pid): Pid, numbers: &mut Numbers, receiver: &mut impl Receiver) -> u64 {
+    /// Returns what was left out.
+    fn feed_process(
+        &self,
+        pid: Text,
+        numbers: &mut Numbers,
+        receiver: &mut dyn Receiver,
+    ) -> Counts {
         let Self { document, plan } = self;
         let mut translator = self.translator();
         let devices = self.devices_in_use(&translator);
@@ -75,7 +108,7 @@ impl Imported {
             receiver.push(Activity::Host(self.metadata_note()));
         }
 
-        let (mut waiting, mut untimed) = (0, 0);
+        let (mut waiting, mut lost) = (0, Counts::default());
         for simultaneous in plan.order.chunk_by(|a, b| a.0 == b.0) {
             if waiting >= BATCH {
                 receiver.advance(translator.time(simultaneous[0].0));
@@ -87,14 +120,14 @@ impl Imported {
                     continue;
                 }
                 if plan.is_untimed(event) && !event.class.is_work() {
-                    untimed += 1;
+                    lost[Count::LostUntimed] += 1;
                 } else {
                     translator.translate(index, numbers, &mut |record| receiver.push(record));
                     waiting += 1;
                 }
             }
         }
-        untimed
+        lost
     }
 
     fn translator(&self) -> Translator<'_> {
@@ -107,7 +140,7 @@ impl Imported {
         let args = self.document.metadata.iter().map(|(key, value)| Arg::new(key, &**value));
         HostEvent::Mark {
             place: Place::Notes,
-            time: self.start(),
+            time: self.span().start,
             name: "Trace metadata".into(),
             category: Some(category::NOTE.into()),
             args: Vec::from_iter(args).into(),
@@ -117,7 +150,7 @@ impl Imported {
     #[inline]
     fn owner(&self, event: &FileEvent) -> Text {
         let processes = &self.plan.processes;
-        let pid = self.document.tracks[event.track as usize].0;
+        let pid = self.document.pid(event);
         let launcher =
             || self.plan.foreign_launches.get(&self.document.correlation(event)?).copied();
         match processes[..] {
@@ -129,10 +162,10 @@ impl Imported {
     }
 
     fn devices_in_use(&self, translator: &Translator<'_>) -> BTreeSet<u32> {
-        let mut seen = rustc_hash::FxHashSet::default();
+        let mut seen = FxHashSet::default();
         let on_gpu = |event: &&FileEvent| {
-            event.class.is_work()
-                || self.plan.gpu_pids.contains(&self.document.tracks[event.track as usize].0)
+            let is_on_row = self.plan.gpu_pids.contains(&self.document.pid(event));
+            event.class.is_work() || is_on_row && !event.class.is_flow()
         };
         let distinct = self
             .document
@@ -143,29 +176,20 @@ impl Imported {
         distinct.map(|event| translator.device(event)).collect()
     }
 
-    /// `label` tells this input's processes from others', where it has no rank.
-    pub fn describe(&self, Pid(pid): Pid, label: Option<&str>, numbers: &mut Numbers) -> Process {
+    fn rank(&self) -> Option<u32> {
+        json::whole_number(&self.document.metadata("distributedInfo")?["rank"])?.try_into().ok()
+    }
+
+    fn identity(&self, pid: Text) -> Identity<'_> {
         let document = &self.document;
-        let text = |text: Option<&Text>| text.map(|&text| document.strings.get(text).to_string());
-        let spelled = document.strings.get(pid);
-        let name = text(document.process_names.get(&pid));
-        let rank =
-            document.metadata("distributedInfo").and_then(|info| json::whole_number(&info["rank"]));
-        let rank = rank.and_then(|rank| u32::try_from(rank).ok());
-        let which = rank.map(|rank| format!("rank {rank}")).or(label.map(str::to_owned));
-        let name = match (name, which) {
-            (Some(name), Some(which)) => format!("{name} ({which})"),
-            (name, which) => name.or(which).unwrap_or_default(),
-        };
-        let number = numbers.task(spelled);
-        let mut labels = Vec::from_iter(text(document.process_labels.get(&pid)));
-        let host = document.metadata.iter().find(|(key, _)| key == "host_name");
-        labels.extend(host.map(|(_, name)| format!("host {name}")));
-        labels.extend(
-            (number.to_string() != **spelled && pid != Text::EMPTY)
-                .then(|| format!("pid {spelled}")),
-        );
-        Process { pid: number, name, rank, labels }
+        let label = document.process_labels.get(&pid);
+        Identity {
+            pid: document.strings.get(pid),
+            name: document.process_name(pid),
+            rank: self.rank(),
+            host: document.host(),
+            labels: Vec::from_iter(label.map(|&label| document.strings.get(label).to_string())),
+        }
     }
 
     /// Kineto numbers AMD's GPUs among the CPUs in events, but not in its list of them.
@@ -177,7 +201,8 @@ impl Imported {
         let vendor = match api {
             Api::Hip => "AMD",
             Api::LevelZero => "Intel",
-            Api::Cuda | Api::Custom => "NVIDIA",
+            Api::Cuda => "NVIDIA",
+            Api::Custom => "",
         };
         let properties =
             described.as_object().into_iter().flatten().filter(|(key, _)| *key != "id");

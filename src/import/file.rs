@@ -1,51 +1,114 @@
-//! Reads a JSON file into documents, telling its format by its keys.
+//! Reads a whole file into documents, telling the formats of JSON by their keys.
 
 use std::io::Read;
 
 use super::document::Document;
 use super::feed::Imported;
-use super::stream::{ReadError, Stream};
-use super::{json, kineto, rocprof};
+use super::stream::{Faults, Stream};
+use super::trace::{Found, ReadError, Remark};
+use super::{json, kineto, links, merged, rocprof, unitrace, xla, xplane};
 
-/// The documents in a JSON file, and whether it was cut short.
-pub fn read_json(input: &mut dyn Read) -> Result<(Vec<Imported>, bool), ReadError> {
-    let mut stream = Stream::new(input);
-    let mut kineto = kineto::Reader::default();
-    let mut has_events = false;
-    let mut processes = Vec::new();
-    let mut read = || {
+const NO_KNOWN_KEY: &str =
+    "it is JSON, but has neither Kineto's `traceEvents` nor rocprofv3's `rocprofiler-sdk-tool`";
+
+#[derive(Default)]
+struct Contents {
+    events: kineto::Reader,
+    has_trace_events: bool,
+    rocprof: Vec<Document>,
+}
+
+pub fn read_json(input: &mut dyn Read) -> Result<Found, ReadError> {
+    let (mut stream, mut contents) = (Stream::new(input), Contents::default());
+    let read = contents.read(&mut stream).and_then(|()| stream.expect_end());
+    let Contents { events, has_trace_events, rocprof } = contents;
+    let events = events.finish();
+    if rocprof.iter().chain([&events]).all(|document| document.events.is_empty()) {
+        let is_trace = has_trace_events || !rocprof.is_empty();
+        let unreadable = if is_trace { ReadError::NothingToRead } else { ReadError::Unsupported };
+        return Err(match (stream.lost.first, read) {
+            (None, Err(ReadError::CutShort)) => {
+                unreadable("it ends before its first whole event".into())
+            }
+            (Some(error), _) | (None, Err(error)) => error,
+            (None, Ok(())) => {
+                unreadable(if is_trace { "it has no events" } else { NO_KNOWN_KEY }.into())
+            }
+        });
+    }
+
+    let mut found = Found { malformed: stream.lost.count, ..Found::default() };
+    match read {
+        Err(ReadError::CutShort) => found.remarks.push(Remark::cut_short()),
+        read => read?,
+    }
+    found.remarks.extend(remark_on(stream.mended, "broken JSON was mended"));
+    found.remarks.extend(remark_on(stream.lost, "a damaged event was left out"));
+    found.remarks.extend(xla::remark_on_json(&events));
+    add_events(events, &mut found);
+    found.traces.extend(rocprof.into_iter().map(Imported::boxed));
+    Ok(found)
+}
+
+/// Whether a file that starts with `head` is meant for [`read_json`].
+pub fn is_json_trace(head: &[u8]) -> bool {
+    let has = |key: &str| memchr::memmem::find(head, format!("\"{key}\"").as_bytes()).is_some();
+    match head.trim_ascii_start().first() {
+        Some(b'{') => has("traceEvents") || has("rocprofiler-sdk-tool"),
+        Some(b'[') => has("ph") && has("ts"),
+        _ => false,
+    }
+}
+
+pub fn read_xplane(input: &mut dyn Read) -> Result<Found, ReadError> {
+    let mut bytes = Vec::new();
+    input.read_to_end(&mut bytes)?;
+    let (document, remarks) = xplane::read(bytes.into())?;
+    let mut found = Found { remarks, ..Found::default() };
+    add_events(document, &mut found);
+    Ok(found)
+}
+
+/// Each profiler says in its own way which events are GPU work, and what launched it.
+fn add_events(mut document: Document, found: &mut Found) {
+    if document.events.is_empty() {
+        return;
+    }
+    xla::restate(&mut document);
+    unitrace::restate(&mut document);
+    for mut part in merged::split(document) {
+        links::follow(&mut part);
+        found.traces.push(Imported::boxed(part));
+    }
+}
+
+fn remark_on(faults: Faults, what: &str) -> Option<Remark> {
+    let others = match faults.count {
+        0 | 1 => String::new(),
+        count => format!(" (and in {} more places)", count - 1),
+    };
+    Some(Remark::Note(format!("{}; {what} here{others}", faults.first?)))
+}
+
+impl Contents {
+    fn read(&mut self, stream: &mut Stream<'_>) -> Result<(), ReadError> {
         if stream.peek()? == b'[' {
-            has_events = true;
-            return stream.array(|stream| stream.scan(|scanner| kineto.event(scanner)));
+            return stream.events(|scanner| self.events.event(scanner));
         }
         stream.object(|stream, key| match key {
             b"traceEvents" => {
-                has_events = true;
-                stream.array(|stream| stream.scan(|scanner| kineto.event(scanner)))
+                self.has_trace_events = true;
+                stream.events(|scanner| self.events.event(scanner))
             }
             b"rocprofiler-sdk-tool" => stream.array(|stream| {
                 let mut process = rocprof::Reader::default();
                 let read = process.process(stream);
-                processes.push(process.finish());
+                self.rocprof.push(process.finish());
                 read
             }),
-            _ => stream.text().and_then(|value| add_metadata(&mut kineto.document, key, &value)),
+            _ => add_metadata(&mut self.events.document, key, &stream.member()?),
         })
-    };
-    let is_cut_short = match read() {
-        Ok(()) => stream.expect_end().map(|()| false)?,
-        Err(ReadError::CutShort) => true,
-        Err(error) => return Err(error),
-    };
-    processes.extend(has_events.then(|| kineto.finish()));
-    if processes.iter().all(|document| document.events.is_empty()) {
-        return Err(ReadError::Unsupported(match (is_cut_short, processes.is_empty()) {
-            (true, _) => "it ends before its first whole event".to_owned(),
-            (false, true) => "it is JSON, but has neither Kineto's `traceEvents` nor rocprofv3's `rocprofiler-sdk-tool`".to_owned(),
-            (false, false) => "it has no events".to_owned(),
-        }));
     }
-    Ok((processes.into_iter().map(Imported::new).collect(), is_cut_short))
 }
 
 fn add_metadata(document: &mut Document, key: &[u8], value: &[u8]) -> Result<(), ReadError> {
@@ -53,7 +116,7 @@ fn add_metadata(document: &mut Document, key: &[u8], value: &[u8]) -> Result<(),
     if key == "baseTimeNanoseconds" {
         let base = json::nanos_from_micros(&[value, b"e-3"].concat());
         document.base_time = base.ok_or_else(|| {
-            ReadError::Unsupported(format!("`{key}` is not a whole number: {text}"))
+            ReadError::Unsupported(format!("`{key}` is not a whole number: {text:.32}"))
         })?;
     }
     document.metadata.push((key, text));

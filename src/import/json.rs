@@ -39,9 +39,15 @@ pub struct Token {
 pub struct Scanner<'a> {
     pub bytes: &'a [u8],
     pub at: usize,
+    /// Whether to guess where a broken member of an object ends.
+    pub is_lenient: bool,
 }
 
 impl<'a> Scanner<'a> {
+    pub fn new(bytes: &'a [u8], at: usize) -> Self {
+        Self { bytes, at, is_lenient: false }
+    }
+
     /// The next byte that is not white space.
     #[inline]
     pub fn peek(&mut self) -> Scan<u8> {
@@ -112,6 +118,7 @@ impl<'a> Scanner<'a> {
     #[inline]
     fn value_at(&mut self, depth: usize) -> Scan<Token> {
         match self.peek()? {
+            b'"' | b',' | b'}' if self.is_lenient => self.broken_value(),
             b'"' => {
                 self.at += 1;
                 self.string()
@@ -177,7 +184,7 @@ impl<'a> Scanner<'a> {
         let raw = &self.bytes[token.start..token.end];
         match token.kind {
             Kind::Plain | Kind::Word => raw.into(),
-            Kind::Escaped => unescape(raw).into(),
+            Kind::Escaped => unescape(raw).map_or(raw.into(), Cow::Owned),
             Kind::Nested => minify(raw).into(),
         }
     }
@@ -205,8 +212,9 @@ fn quote_or_backslash(bytes: &[u8]) -> Option<usize> {
     Some(at + memchr::memchr2(b'"', b'\\', &bytes[at..])?)
 }
 
-/// An escape that JSON does not have stays as it is, like the backslashes of a Windows path.
-fn unescape(mut raw: &[u8]) -> Vec<u8> {
+/// None if it has an escape that JSON does not: its writer then escaped nothing, and the
+/// backslashes are those of a Windows path.
+fn unescape(mut raw: &[u8]) -> Option<Vec<u8>> {
     let mut text = Vec::with_capacity(raw.len());
     while let Some(backslash) = memchr::memchr(b'\\', raw) {
         text.extend_from_slice(&raw[..backslash]);
@@ -220,13 +228,13 @@ fn unescape(mut raw: &[u8]) -> Vec<u8> {
             text.extend_from_slice(String::from_utf16_lossy(&units).as_bytes());
             continue;
         }
-        let escape =
-            raw.get(1).and_then(|letter| br#""\/bfnrt"#.iter().position(|known| known == letter));
-        text.push(escape.map_or(b'\\', |index| b"\"\\/\x08\x0c\n\r\t"[index]));
-        raw = &raw[1 + usize::from(escape.is_some())..];
+        let letter = raw.get(1)?;
+        let escape = br#""\/bfnrt"#.iter().position(|known| known == letter)?;
+        text.push(b"\"\\/\x08\x0c\n\r\t"[escape]);
+        raw = &raw[2..];
     }
     text.extend_from_slice(raw);
-    text
+    Some(text)
 }
 
 fn utf16_unit(raw: &[u8]) -> Option<u16> {
@@ -330,10 +338,10 @@ mod tests {
         fn strings_read_as_a_strict_parser_reads_them(text: String, cut: prop::sample::Index) {
             let escaped: String = text.encode_utf16().map(|unit| format!("\\u{unit:04x}")).collect();
             for json in [serde_json::to_string(&text).unwrap(), format!("\"{escaped}\"")] {
-                let mut scanner = Scanner { bytes: json.as_bytes(), at: 0 };
+                let mut scanner = Scanner::new(json.as_bytes(), 0);
                 let token = scanner.value().unwrap();
                 prop_assert_eq!(scanner.text(token), text.as_bytes());
-                let mut scanner = Scanner { bytes: &json.as_bytes()[..cut.index(json.len())], at: 0 };
+                let mut scanner = Scanner::new(&json.as_bytes()[..cut.index(json.len())], 0);
                 prop_assert_eq!(scanner.value().err(), Some(Stop::Incomplete));
             }
         }

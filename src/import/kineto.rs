@@ -1,10 +1,11 @@
-//! Reads the events of PyTorch's profiler, which are in Chrome's trace format.
+//! Reads events in Chrome's trace format, as PyTorch's profiler and others write them.
 
-use std::hash::BuildHasher;
+use std::borrow::Cow;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
 use super::document::{Class, Document, FileEvent};
+use super::flows::{self, LaunchFlows};
 use super::json::{self, Kind, Scan, Scanner, Stop, Token};
 use super::store::{Scalar, Text};
 use crate::activity::category;
@@ -20,6 +21,8 @@ struct Members {
     start: Option<Token>,
     duration: Option<Token>,
     id: Option<Token>,
+    /// Of an arrow that starts or ends at this very event.
+    bind_id: Option<Token>,
 }
 
 /// What pairs a slice's end with its beginning: a track, or a category and an id.
@@ -30,6 +33,7 @@ pub struct Reader {
     pub document: Document,
     /// The indexes of the slices that have begun and not ended.
     open: FxHashMap<Pairing, Vec<usize>>,
+    launch_flows: LaunchFlows,
     arg_tokens: Vec<(Token, Token)>,
     args: Vec<(Text, Scalar)>,
 }
@@ -53,6 +57,7 @@ impl Reader {
                 b"ts" => &mut members.start,
                 b"dur" => &mut members.duration,
                 b"id" | b"id2" => &mut members.id,
+                b"bind_id" => &mut members.bind_id,
                 b"args" if scanner.peek()? == b'{' => {
                     return scanner.object(|scanner, key| {
                         scanner.value().map(|value| self.arg_tokens.push((key, value)))
@@ -80,19 +85,12 @@ impl Reader {
             [] if members.name.is_none() && members.start.is_none() => return Ok(()),
             _ => return Err("this event has no phase (`ph`) of one letter"),
         };
-        // Arrows from launches come from correlation ids, which survive when these are stripped.
-        if matches!(phase, b's' | b'f')
-            && matches!(&*category, b"ac2g" | b"async_gpu" | b"async_cpu_to_gpu" | b"async")
-        {
-            return Ok(());
-        }
-
         let strings = &mut self.document.strings;
         self.args.clear();
         for &(key, value) in &self.arg_tokens {
             self.args.push((strings.intern(&scanner.text(key)), strings.scalar(scanner, value)));
         }
-        let name = strings.intern(&text(members.name));
+        let name = strings.intern(&members.name.map(|it| name_at(scanner, it)).unwrap_or_default());
         // A file that went through a data frame spells its ids as floats.
         let [pid, tid] = [members.pid, members.tid]
             .map(text)
@@ -123,7 +121,16 @@ impl Reader {
             args: self.document.store_args(&self.args),
         };
         match phase {
-            b'X' => {}
+            b'X' => {
+                if members.bind_id.is_some() {
+                    let starts = self.document.arg(&event, "flow_in") != Some(Scalar::Bool(true));
+                    self.document.events.push(FileEvent {
+                        class: if starts { Class::FlowStart } else { Class::FlowStep },
+                        duration: flows::id(b"", &text(members.bind_id)),
+                        ..event
+                    });
+                }
+            }
             b'B' | b'E' => {
                 return self.pair(event, (event.track, Text::EMPTY, Text::EMPTY), phase == b'B');
             }
@@ -132,8 +139,12 @@ impl Reader {
                 return self.pair(event, (u32::MAX, event.category, id), phase == b'b');
             }
             b's' | b't' | b'f' => {
-                event.class = Class::Flow;
-                event.duration = FxBuildHasher.hash_one((&*category, &*text(members.id))) >> 4;
+                event.class = if phase == b's' { Class::FlowStart } else { Class::FlowStep };
+                let id = text(members.id);
+                if self.launch_flows.hold(&event, &category, &id) {
+                    return Ok(());
+                }
+                event.duration = flows::id(&category, &id);
             }
             b'C' => event.class = Class::Counter,
             _ => event.class = Class::Instant,
@@ -180,16 +191,24 @@ impl Reader {
     /// Slices that never ended last until the end of the trace.
     pub fn finish(mut self) -> Document {
         let events = &mut self.document.events;
-        let timed = events.iter().filter(|event| event.class != Class::Flow);
-        let end = timed
-            .map(|event| event.start.saturating_add_unsigned(event.duration))
-            .max()
-            .unwrap_or(0);
+        let timed = events.iter().filter(|event| !event.class.is_flow());
+        let end = timed.map(FileEvent::end).max().unwrap_or(0);
         for index in self.open.into_values().flatten() {
             events[index].duration = end.abs_diff(events[index].start);
         }
+        self.launch_flows.release(&mut self.document);
         self.document
     }
+}
+
+/// PyTorch has written Windows paths as they are, so that `\train.py` would start with a tab.
+#[inline]
+fn name_at<'a>(scanner: &Scanner<'a>, token: Token) -> Cow<'a, [u8]> {
+    let text = scanner.text(token);
+    let is_path = token.kind == Kind::Escaped
+        && text.iter().any(u8::is_ascii_control)
+        && memchr::memmem::find(&text, b".py(").is_some();
+    if is_path { scanner.text(Token { kind: Kind::Plain, ..token }) } else { text }
 }
 
 #[inline]

@@ -1,20 +1,32 @@
 //! Other tools' files to activity records.
 //!
 //! ```text
-//! JSON ─► stream ─► kineto | rocprof ─► document ─► plan ─► translate ─► feed ─► a Receiver
+//! JSON ───► kineto | rocprof ─┬─► document ─► xla | unitrace ─► merged ─► links ─► feed ─┐
+//! XPlane ─► xplane ───────────┘                                                          ├─► a Receiver
+//! SQLite ─► database::{nsys | rocpd} ────────────────────────────────────────────────────┘
 //! ```
 
 mod collective;
+mod database;
 mod document;
 mod feed;
 mod file;
+mod flows;
 mod json;
 mod kineto;
+mod links;
+mod mend;
+mod merged;
 mod plan;
 mod rocprof;
 mod store;
 mod stream;
+mod trace;
 mod translate;
+mod unitrace;
+mod xla;
+mod xplane;
 
-pub use feed::{Imported, Receiver};
-pub use file::read_json;
+pub use database::{read_database, read_database_at};
+pub use file::{is_json_trace, read_json, read_xplane};
+pub use trace::{Found, Outline, ReadError, Receiver, Remark, Trace};

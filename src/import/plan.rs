@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::SmallVec;
 
 use super::document::{Class, Document, FileEvent};
 use super::store::Text;
@@ -20,15 +19,13 @@ pub struct Plan {
     /// The process of each launch, where it is not the first.
     pub foreign_launches: FxHashMap<u64, Text>,
     pub dependencies: FxHashMap<u64, Dependency>,
-    /// The arrows of each slice that has some. Flow events found here are done with.
-    pub flows: FxHashMap<u32, SmallVec<[u64; 1]>>,
     /// The first and last time of the events that have true ones.
     pub span: (i64, i64),
 }
 
 impl Plan {
     pub fn new(document: &Document) -> Self {
-        let api = api_of(document);
+        let api = document.api.or_else(|| api_by_calls(document)).unwrap_or(Api::Cuda);
         let (processes, gpu_pids) = sort_pids(document);
         let mut plan = Self {
             api,
@@ -37,11 +34,9 @@ impl Plan {
             order: Vec::new(),
             foreign_launches: FxHashMap::default(),
             dependencies: dependencies(document, api),
-            flows: FxHashMap::default(),
             span: span(document),
         };
         plan.order_events(document);
-        plan.bind_flows(document);
         plan
     }
 
@@ -57,7 +52,7 @@ impl Plan {
             let Some(id) = document.correlation(event) else { continue };
             let start = launches.entry(id).or_insert(event.start);
             *start = event.start.min(*start);
-            let pid = document.tracks[event.track as usize].0;
+            let pid = document.pid(event);
             if self.processes[1..].contains(&pid) {
                 self.foreign_launches.insert(id, pid);
             }
@@ -69,74 +64,41 @@ impl Plan {
                 .unwrap_or(event.start),
             false => event.start,
         };
-        self.order = document.events.iter().map(time).zip(0..).collect();
+        let events = document.events.iter().zip(0..).filter(|(event, _)| !event.class.is_flow());
+        self.order = events.map(|(event, index)| (time(event), index)).collect();
         self.order.sort();
-    }
-
-    /// A flow event belongs to the innermost slice around it on its track.
-    fn bind_flows(&mut self, document: &Document) {
-        let events = &document.events;
-        let tracks: FxHashSet<_> =
-            events.iter().filter(|e| e.class == Class::Flow).map(|e| e.track).collect();
-        let is_involved = |event: &FileEvent| {
-            matches!(event.class, Class::Slice | Class::Flow) && tracks.contains(&event.track)
-        };
-        let mut involved = Vec::from_iter(
-            (0..events.len() as u32).filter(|&index| is_involved(&events[index as usize])),
-        );
-        involved.sort_by_key(|&index| {
-            let event = &events[index as usize];
-            (event.track, event.start, event.class == Class::Flow, Reverse(event.duration))
-        });
-        let mut open: Vec<u32> = Vec::new();
-        for index in involved {
-            let event = &events[index as usize];
-            let is_over = |slice: &FileEvent| {
-                slice.track != event.track
-                    || slice.start.saturating_add_unsigned(slice.duration) < event.start
-            };
-            while open.pop_if(|slice| is_over(&events[*slice as usize])).is_some() {}
-            match (event.class, open.last()) {
-                (Class::Flow, Some(&slice)) => {
-                    self.flows.entry(slice).or_default().push(event.duration);
-                    self.flows.insert(index, SmallVec::new());
-                }
-                (Class::Flow, None) => {}
-                _ => open.push(index),
-            }
-        }
     }
 }
 
 fn span(document: &Document) -> (i64, i64) {
     const DAY: i64 = 86_400 * SECOND as i64;
-    let timed = || document.events.iter().filter(|event| event.class != Class::Flow);
-    let end =
-        timed().map(|event| event.start.saturating_add_unsigned(event.duration)).max().unwrap_or(0);
+    let timed = || document.events.iter().filter(|event| !event.class.is_flow());
+    let end = timed().map(FileEvent::end).max().unwrap_or(0);
     let start =
         timed().map(|event| event.start).filter(|&start| start != 0 || end < DAY / 24).min();
     (start.unwrap_or(0), end)
 }
 
-fn api_of(document: &Document) -> Api {
+/// None if no call is that of a runtime that we know. Kineto files HIP's calls as CUDA's.
+pub fn api_by_calls(document: &Document) -> Option<Api> {
     let mut calls = document.events.iter().filter(|event| event.class == Class::Call);
-    let first_call = calls
-        .next()
-        .map(|call| (&**document.strings.get(call.name), &**document.strings.get(call.category)));
-    match first_call {
-        _ if !document.has_wall_clock => Api::Hip,
-        Some((name, _)) if name.starts_with("hip") => Api::Hip,
-        Some((_, category)) if category.starts_with("xpu") => Api::LevelZero,
-        _ => Api::Cuda,
-    }
+    calls.find_map(|call| {
+        let [name, category] = [call.name, call.category].map(|it| document.strings.get(it));
+        match category.split('_').next() {
+            _ if name.starts_with("hip") => Some(Api::Hip),
+            Some("xpu") => Some(Api::LevelZero),
+            Some("privateuse1" | "mtia") => Some(Api::Custom),
+            _ => name.starts_with("cu").then_some(Api::Cuda),
+        }
+    })
 }
 
 /// Kineto gives each GPU a `pid`, and has others, such as "Spans", that are only rows.
 fn sort_pids(document: &Document) -> (Vec<Text>, FxHashSet<Text>) {
     let mut gpus = FxHashSet::default();
     let mut weights: FxHashMap<Text, (u64, u64)> = FxHashMap::default();
-    for event in &document.events {
-        let pid = document.tracks[event.track as usize].0;
+    for event in document.events.iter().filter(|event| !event.class.is_flow()) {
+        let pid = document.pid(event);
         if event.class.is_work()
             || event.class == Class::Wait
             || document.strings.get(event.category).starts_with("gpu_")

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use super::document::{Class, Document, FileEvent};
 use super::json::{MAX_DEPTH, Scan, Scanner, Token, too_deep, whole_number};
 use super::store::{Packed, Scalar, Text, pack};
-use super::stream::{ReadError, Stream};
-use crate::activity::{Launch, PciAddress};
+use super::stream::Stream;
+use super::trace::ReadError;
+use crate::activity::{Api, Launch, PciAddress};
 
 /// Fields that become an event's time, name or place rather than an arg.
 const CONSUMED: [&str; 8] =
@@ -103,7 +104,7 @@ impl Reader {
         ];
         let host = tables["metadata"]["node"]["hostname"].as_str();
         document.metadata.extend(host.map(|name| ("host_name".to_owned(), name.to_owned())));
-        document.has_wall_clock = false;
+        (document.api, document.has_wall_clock) = (Some(Api::Hip), false);
         document
     }
 

@@ -100,7 +100,7 @@ pub enum Scalar {
 }
 
 impl Scalar {
-    fn from_integer(value: i128) -> Option<Self> {
+    pub fn from_integer(value: i128) -> Option<Self> {
         u64::try_from(value)
             .map(Self::Uint)
             .or_else(|_| i64::try_from(value).map(Self::Negative))

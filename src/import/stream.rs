@@ -3,20 +3,17 @@
 use std::io::{self, Read};
 
 use super::json::{self, MAX_DEPTH, Scan, Scanner, Stop};
+use super::mend;
+use super::trace::ReadError;
 
 const MAX_VALUE_BYTES: usize = 64 << 20;
 const FIRST_CAPACITY: usize = 1 << 20;
 
-#[derive(Debug, thiserror::Error)]
-pub enum ReadError {
-    #[error("the file ends early")]
-    CutShort,
-    #[error("line {line}, byte {offset}: {cause}")]
-    Invalid { line: u64, offset: u64, cause: String },
-    #[error("{0}")]
-    Unsupported(String),
-    #[error(transparent)]
-    Io(#[from] io::Error),
+/// How often something was wrong, and what it was the first time.
+#[derive(Default)]
+pub struct Faults {
+    pub count: u64,
+    pub first: Option<ReadError>,
 }
 
 pub struct Stream<'a> {
@@ -29,6 +26,16 @@ pub struct Stream<'a> {
     bytes_before: u64,
     lines_before: u64,
     depth: usize,
+    /// Broken values that could be read all the same, and events that could not.
+    pub mended: Faults,
+    pub lost: Faults,
+}
+
+impl Faults {
+    fn add(&mut self, first: Option<ReadError>) {
+        self.count += 1;
+        self.first = self.first.take().or(first);
+    }
 }
 
 impl<'a> Stream<'a> {
@@ -41,6 +48,8 @@ impl<'a> Stream<'a> {
             bytes_before: 0,
             lines_before: 0,
             depth: 0,
+            mended: Faults::default(),
+            lost: Faults::default(),
         }
     }
 
@@ -49,19 +58,103 @@ impl<'a> Stream<'a> {
     #[inline]
     pub fn scan<T>(
         &mut self,
-        mut scan: impl FnMut(&mut Scanner<'_>) -> Scan<T>,
+        scan: impl FnMut(&mut Scanner<'_>) -> Scan<T>,
     ) -> Result<T, ReadError> {
+        self.attempt(false, scan)?.map_err(|stop| self.locate(stop))
+    }
+
+    /// The inner error is about the value, which is then still to be scanned.
+    #[inline]
+    fn attempt<T>(
+        &mut self,
+        is_lenient: bool,
+        mut scan: impl FnMut(&mut Scanner<'_>) -> Scan<T>,
+    ) -> Result<Scan<T>, ReadError> {
         loop {
-            let mut scanner = Scanner { bytes: &self.buffer[..self.len], at: self.at };
+            let mut scanner = Scanner { bytes: &self.buffer[..self.len], at: self.at, is_lenient };
             match scan(&mut scanner) {
+                Err(Stop::Incomplete) => self.refill()?,
+                Err(stop) => return Ok(Err(stop)),
                 Ok(value) => {
                     self.at = scanner.at;
-                    return Ok(value);
+                    return Ok(Ok(value));
                 }
-                Err(Stop::Incomplete) => self.refill()?,
-                Err(stop) => return Err(self.locate(stop)),
             }
         }
+    }
+
+    /// Tries once more, leniently, if the value is broken.
+    #[inline]
+    fn attempt_mending<T>(
+        &mut self,
+        mut scan: impl FnMut(&mut Scanner<'_>) -> Scan<T>,
+    ) -> Result<Scan<T>, ReadError> {
+        let stop = match self.attempt(false, &mut scan)? {
+            Ok(value) => return Ok(Ok(value)),
+            Err(stop) => stop,
+        };
+        // Before the buffer moves on.
+        let first = self.mended.first.is_none().then(|| self.locate(stop));
+        let mended = self.attempt(true, scan)?;
+        if mended.is_ok() {
+            self.mended.add(first);
+        }
+        Ok(mended)
+    }
+
+    /// Calls `event` for each element of an array. One that is broken costs only itself.
+    pub fn events(
+        &mut self,
+        mut event: impl FnMut(&mut Scanner<'_>) -> Scan<()>,
+    ) -> Result<(), ReadError> {
+        self.scan(|scanner| scanner.expect(b'[', "an array"))?;
+        let has_phases = memchr::memmem::find(&self.buffer[self.at..self.len], b"\"ph\"").is_some();
+        let mut is_first = true;
+        loop {
+            match self.peek()? {
+                // Writers that run side by side have left out commas, and doubled them.
+                b',' => self.at += 1,
+                b']' => return self.scan(|scanner| scanner.expect(b']', "`]`")),
+                _ => match self.attempt_mending(&mut event)? {
+                    Ok(()) => is_first = false,
+                    // It is a list of something else.
+                    Err(stop) if is_first && !has_phases => return Err(self.locate(stop)),
+                    Err(stop) => self.lose_event(stop)?,
+                },
+            }
+        }
+    }
+
+    #[cold]
+    fn lose_event(&mut self, stop: Stop) -> Result<(), ReadError> {
+        let first = self.lost.first.is_none().then(|| self.locate(stop));
+        let length = loop {
+            if let Some(length) = mend::next_event(&self.buffer[self.at..self.len]) {
+                break length;
+            }
+            match self.refill() {
+                Err(ReadError::CutShort) => {
+                    let rest = &self.buffer[self.at..self.len];
+                    break mend::end_of_events(rest).unwrap_or(rest.len());
+                }
+                refilled => refilled?,
+            }
+        };
+        self.at += length;
+        self.lost.add(first);
+        Ok(())
+    }
+
+    /// The text of an object's member, even if it is broken.
+    pub fn member(&mut self) -> Result<Vec<u8>, ReadError> {
+        let text = self.attempt_mending(|scanner| {
+            let token = scanner.value()?;
+            match scanner.peek() {
+                Ok(b',' | b'}') => Ok(scanner.text(token).into_owned()),
+                next => next.and_then(|_| Err(scanner.unexpected("`,` or `}`"))),
+            }
+        });
+        text?.map_err(|stop| self.locate(stop))
     }
 
     pub fn peek(&mut self) -> Result<u8, ReadError> {

@@ -42,7 +42,7 @@ impl<'a> Translator<'a> {
             shift,
             only_device: None,
             places: FxHashMap::default(),
-            roles: FxHashMap::default(),
+            roles: document.roles.clone(),
             shared_args: FxHashMap::default(),
             prototypes: FxHashMap::default(),
         }
@@ -53,11 +53,16 @@ impl<'a> Translator<'a> {
     }
 
     #[inline]
+    pub fn interval(&self, event: &FileEvent) -> Interval {
+        let start = self.time(event.start);
+        Interval::new(start, start.saturating_add(event.duration).min(i64::MAX as u64))
+    }
+
+    #[inline]
     pub fn translate(&mut self, index: u32, numbers: &mut Numbers, out: &mut impl FnMut(Activity)) {
         let document = self.document;
         let event = &self.document.events[index as usize];
-        let start = self.time(event.start);
-        let time = Interval::new(start, start.saturating_add(event.duration).min(i64::MAX as u64));
+        let time @ Interval { start, .. } = self.interval(event);
         if event.class.is_work() {
             return out(Activity::Work(self.work(event, time)));
         }
@@ -70,8 +75,7 @@ impl<'a> Translator<'a> {
                 HostEvent::Call(Call { category, ..self.call(event, thread, time) })
             }
             (Class::Counter, _) => return self.counters(event, start, out),
-            (Class::Flow, _) if self.plan.flows.contains_key(&index) => return,
-            (Class::Instant | Class::Flow, place) => HostEvent::Mark {
+            (Class::Instant, place) => HostEvent::Mark {
                 place,
                 time: start,
                 name,
@@ -80,7 +84,7 @@ impl<'a> Translator<'a> {
             },
             (_, place) => {
                 let flows =
-                    self.plan.flows.get(&index).map(|flows| flows[..].into()).unwrap_or_default();
+                    document.flows.get(&index).map(|flows| flows[..].into()).unwrap_or_default();
                 HostEvent::Slice(Slice {
                     place,
                     time,
@@ -95,7 +99,7 @@ impl<'a> Translator<'a> {
 
     /// The GPU that an event of a GPU's row is on.
     pub fn device(&self, event: &FileEvent) -> u32 {
-        let pid = self.document.tracks[event.track as usize].0;
+        let pid = self.document.pid(event);
         self.document.number(event, "device").or_else(|| self.trailing_number(pid)).unwrap_or(0)
             as u32
     }
@@ -117,6 +121,12 @@ impl<'a> Translator<'a> {
         if self.plan.gpu_pids.contains(&pid) {
             let what = if event.class == Class::Wait { "waits" } else { "annotations" };
             let device = DeviceId { api: self.plan.api, ordinal: self.device(event) };
+            // A row with a name of its own is no stream's, whatever its number.
+            if let Some(&name) = document.thread_names.get(&track)
+                && !document.strings.get(name).starts_with("stream ")
+            {
+                return Place::Device(device, document.strings.get(name).clone());
+            }
             let Some(number) = self.trailing_number(tid) else {
                 return Place::Device(device, format!("Device {what}").into());
             };
@@ -210,7 +220,10 @@ impl<'a> Translator<'a> {
             arg.name = format!("source_{}", arg.name).into();
         }
         let kind = match event.class {
-            Class::Copy => WorkKind::Copy(direction_in(&name)),
+            Class::Copy => WorkKind::Copy(Direction::in_name(
+                document.text(event, "direction").unwrap_or(&name),
+            )),
+            Class::Barrier => WorkKind::Barrier,
             Class::Fill => WorkKind::Fill,
             _ => {
                 self.append_kernel_args(event, &name, &mut args);
@@ -288,19 +301,4 @@ impl<'a> Translator<'a> {
 fn without_id(name: &str, thread: ThreadId) -> &str {
     let inner = name.strip_prefix(&format!("thread {} (", thread.0));
     inner.and_then(|inner| inner.strip_suffix(')')).unwrap_or(name)
-}
-
-/// Each vendor spells the direction its own way in a copy's name.
-fn direction_in(name: &str) -> Direction {
-    let name = name
-        .to_uppercase()
-        .replace("HOST", "H")
-        .replace("DEVICE", "D")
-        .replace("_TO_", "TO")
-        .replace('2', "TO");
-    let name = name.replace("MTOD", "HTOD").replace("DTOM", "DTOH");
-    let named = Direction::KNOWN
-        .into_iter()
-        .find(|direction| name.contains(&direction.name().to_uppercase()));
-    named.unwrap_or(Direction::Unknown)
 }

@@ -1,61 +1,22 @@
-//! The files that a command is given: finding them in folders, and reading them with progress.
+//! Opens the files that a command is given, and reads them with progress.
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 
-use super::detect::{self, Bytes, Format};
+use super::detect::{self, Bytes, Format, SQLITE};
 use super::{InputOptions, Inputs, Provenance};
+use crate::analysis::collectives::Census;
 use crate::analysis::words;
 use crate::correlate::Recordings;
+use crate::import;
 
 const STANDARD_INPUT: &str = "-";
-
-/// `given`, with each folder replaced by the traces below it. No output is among them.
-pub fn list_files(given: &[PathBuf], outputs: &[&Path]) -> Result<Vec<PathBuf>> {
-    let outputs = Vec::from_iter(outputs.iter().filter_map(|path| fs::canonicalize(path).ok()));
-    let is_output = |path: &Path| fs::canonicalize(path).is_ok_and(|path| outputs.contains(&path));
-    let mut files = Vec::new();
-    for input in given {
-        ensure!(!is_output(input), "{} is both an input and the output", input.display());
-        if !input.is_dir() {
-            files.push(input.clone());
-            continue;
-        }
-        let before = files.len();
-        find_traces(input, &mut files)
-            .with_context(|| format!("cannot read {}", input.display()))?;
-        files.retain(|path| !is_output(path));
-        ensure!(
-            files.len() > before,
-            "{} has no .json, .json.gz or .pftrace file",
-            input.display()
-        );
-    }
-    Ok(files)
-}
-
-/// Searches below `folder`, in the order of rank2 before rank10.
-fn find_traces(folder: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
-    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
-    entries.sort_by_key(|entry| (entry.file_name().len(), entry.file_name()));
-    for entry in entries {
-        let name = entry.file_name().to_string_lossy().to_lowercase();
-        let is_trace = [".json", ".pftrace"]
-            .iter()
-            .any(|ending| name.trim_end_matches(".gz").ends_with(ending));
-        match entry.file_type()?.is_dir() {
-            _ if name.starts_with('.') => {}
-            true => find_traces(&entry.path(), found)?,
-            false => found.extend(is_trace.then(|| entry.path())),
-        }
-    }
-    Ok(())
-}
 
 /// A bar that shows only on a terminal, and that is cleared when it is dropped.
 pub fn progress_over(files: &[PathBuf]) -> Result<ProgressBar> {
@@ -71,11 +32,13 @@ pub fn can_read_twice(files: &[PathBuf]) -> bool {
 
 /// The packets of a Perfetto trace. None for a file of another kind.
 pub fn open_trace(path: &Path) -> Result<Option<Bytes<'static>>> {
-    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(match detect::detect(Box::new(file)).with_context(|| path.display().to_string())? {
-        Format::Packets(packets) => Some(packets),
-        Format::Json(_) => None,
-    })
+    let (format, bytes) =
+        detect::detect(Box::new(open(path)?)).with_context(|| words::file(path))?;
+    Ok((format == Format::Packets).then_some(bytes))
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("cannot read {}", words::file(path)))
 }
 
 pub fn read(
@@ -89,12 +52,27 @@ pub fn read(
     inputs.finish()
 }
 
-/// Calls `read` with each file alone, on all cores. An error is that of the first bad file.
+/// Calls `read` with each group of files alone, on all cores. An error is that of the first.
 pub fn side_by_side<T: Send>(
-    files: &[PathBuf],
+    groups: &[Vec<PathBuf>],
     read: impl Fn(&[PathBuf]) -> Result<T> + Send + Sync,
 ) -> Result<Vec<T>> {
-    files.par_chunks(1).map(read).collect::<Vec<_>>().into_iter().collect()
+    groups.par_iter().map(|group| read(group)).collect::<Vec<_>>().into_iter().collect()
+}
+
+pub fn each_alone(files: &[PathBuf]) -> Vec<Vec<PathBuf>> {
+    files.chunks(1).map(<[_]>::to_vec).collect()
+}
+
+/// A first pass over each file, for its collectives and its extent.
+pub fn census(files: &[PathBuf], progress: &ProgressBar) -> Result<Vec<(Provenance, Census)>> {
+    let options = InputOptions { are_several: true, ..InputOptions::default() };
+    let taken = side_by_side(&each_alone(files), |file| {
+        let mut census = Census::default();
+        Ok((read(file, options, progress, &mut census)?, census))
+    });
+    progress.reset();
+    taken
 }
 
 impl Inputs<'_> {
@@ -105,15 +83,21 @@ impl Inputs<'_> {
 
     pub fn add_files(&mut self, files: &[PathBuf], progress: &ProgressBar) -> Result<()> {
         for path in files {
-            let is_piped = path == Path::new(STANDARD_INPUT);
-            let name =
-                if is_piped { "standard input".to_owned() } else { path.display().to_string() };
-            progress.set_message(words::printable(&name));
-            let bytes: Bytes<'_> = match is_piped {
-                true => Box::new(io::stdin()),
-                false => Box::new(File::open(path).with_context(|| format!("cannot read {name}"))?),
-            };
-            self.add(&name, Box::new(progress.wrap_read(bytes)))?;
+            if path == Path::new(STANDARD_INPUT) {
+                self.add("standard input", Box::new(progress.wrap_read(io::stdin())))?;
+                continue;
+            }
+            progress.set_message(words::file(path));
+            let (name, file) = (path.display().to_string(), open(path)?);
+            // SQLite reads a file in place, which spares a copy of it.
+            let mut head = [0; SQLITE.len()];
+            if file.read_exact_at(&mut head, 0).is_ok() && head == SQLITE {
+                let found = import::read_database_at(path);
+                self.add_imported(&name, found).with_context(|| words::file(path))?;
+                progress.inc(file.metadata()?.len());
+            } else {
+                self.add(&name, Box::new(progress.wrap_read(file)))?;
+            }
         }
         Ok(())
     }

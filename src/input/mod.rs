@@ -1,36 +1,50 @@
 //! Any files that we read, as the recordings of one trace: for `convert`, `report` and `diff`.
 //!
 //! ```text
-//!           ┌─ JSON ─────► import ─► correlated ─┐
-//! detect ───┤                                    ├─► window ─► Recordings
-//!           └─ .pftrace ─► decode ───────────────┘
+//!                     ┌─ another tool's ─► import ─► workers ─► correlated ─┐
+//! listing ─► detect ──┤                                                     ├─► window ─► Recordings
+//!                     └─ .pftrace ───────► decode ──────────────────────────┘
 //! ```
 
 mod correlated;
 mod detect;
 mod files;
+mod foreign;
+mod listing;
+mod outputs;
+mod provenance;
+mod screening;
 mod survey;
 mod window;
+mod workers;
 
 use std::io::Read;
+use std::mem;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
-pub use files::{can_read_twice, list_files, open_trace, progress_over, read, side_by_side};
+pub use files::{
+    can_read_twice, census, each_alone, open_trace, progress_over, read, side_by_side,
+};
+pub use listing::{Listing, list_files};
+pub use provenance::Provenance;
 pub use survey::Survey;
+pub use workers::{Workers, groups};
 
-use crate::activity::{Counts, Interval, Nanos, Numbers};
+use crate::activity::{Count, Counts, Interval, Nanos, Numbers};
+use crate::analysis::words;
 use crate::correlate::Recordings;
-use crate::decode::{self, Contents, Header, Placement};
-use crate::import::{self, Imported};
+use crate::decode::{self, Placement};
+use crate::import::{self, Found, ReadError, Remark, Trace};
 use correlated::Correlated;
 use detect::{Bytes, Format};
 use window::Window;
 
-const CUT_SHORT: &str = "it is cut short; every whole event in it was kept";
-const NO_WALL_CLOCK: &str =
-    "rocprofv3 records no wall clock, so it lines up only with its files from the same boot";
+const NO_WALL_CLOCK: &str = "it has no wall clock, so it may not line up with the other inputs";
+const NO_WORK: &str = "nothing in it was recognised as GPU work";
+const NOT_OURS: &str = "it is another program's Perfetto trace, which Perfetto's UI opens as it \
+                        is; from rocprofv3, ask for `--output-format rocpd` or `json`";
 const OTHER_DATA: &str = "it has packets that gpufetto did not write; a trace made with --system \
                           can be merged only from a file, and no other program's at all";
 
@@ -46,21 +60,11 @@ pub struct InputOptions {
     pub origin: Option<Nanos>,
 }
 
-/// What reading found, beside the records.
-#[derive(Default)]
-pub struct Provenance {
-    /// What was lost on the way into the files, and what correlating them counted.
-    pub counts: Counts,
-    /// Each starts with the name of its file.
-    pub warnings: Vec<String>,
-    /// Of each Perfetto trace.
-    pub headers: Vec<Header>,
-}
-
 pub struct Inputs<'a> {
     out: &'a mut dyn Recordings,
     options: InputOptions,
     numbers: Numbers,
+    workers: Workers,
     /// Inputs wait here only if times are to be cut, which needs the earliest of all.
     waiting: Vec<(String, Waiting)>,
     origin: Option<Nanos>,
@@ -70,69 +74,124 @@ pub struct Inputs<'a> {
 }
 
 enum Waiting {
-    Imported(Box<Imported>),
+    Imported(Admitted),
     Packets(Vec<u8>),
+}
+
+/// Another tool's trace that is no copy of an earlier one.
+struct Admitted {
+    trace: Box<dyn Trace>,
+    worker: usize,
+    lost: Counts,
 }
 
 impl<'a> Inputs<'a> {
     pub fn new(options: InputOptions, out: &'a mut dyn Recordings) -> Self {
-        let (numbers, waiting, corrections, provenance) = Default::default();
-        Self { out, options, numbers, waiting, origin: options.origin, corrections, provenance }
+        let (numbers, workers, waiting, corrections, provenance) = Default::default();
+        let origin = options.origin;
+        Self { out, options, numbers, workers, waiting, origin, corrections, provenance }
     }
 
     pub fn add(&mut self, name: &str, input: Bytes<'_>) -> Result<()> {
-        self.add_unnamed(name, input).with_context(|| name.to_owned())
+        self.add_unnamed(name, input).with_context(|| words::file(name))
     }
 
     fn add_unnamed(&mut self, name: &str, input: Bytes<'_>) -> Result<()> {
-        let is_cut = self.options.from.or(self.options.to).is_some();
-        match detect::detect(input)? {
-            Format::Json(mut input) => {
-                let (documents, is_cut_short) = import::read_json(&mut input)?;
-                if self.options.are_several && !documents.iter().all(Imported::has_wall_clock) {
-                    self.warn(name, NO_WALL_CLOCK);
-                }
-                if is_cut_short {
-                    self.warn(name, CUT_SHORT);
-                }
-                for mut document in documents {
-                    document.correct_clock(self.correction(name));
-                    match is_cut {
-                        true => self.hold(
-                            name,
-                            Some(document.start()),
-                            Waiting::Imported(document.into()),
-                        ),
-                        false => self.feed(name, &document),
-                    }
-                }
-            }
-            Format::Packets(mut input) if is_cut => {
+        let (format, mut input) = detect::detect(input)?;
+        match format {
+            Format::Empty => bail!("it is empty"),
+            Format::Foreign(foreign) => bail!(foreign.advice(name)),
+            Format::Json => self.add_imported(name, import::read_json(&mut input)),
+            Format::XPlane => self.add_imported(name, import::read_xplane(&mut input)),
+            Format::Database => self.add_imported(name, import::read_database(&mut input)),
+            Format::Packets if self.is_cut() => {
                 let mut bytes = Vec::new();
                 input.read_to_end(&mut bytes)?;
                 let extent = Survey::of(&mut &bytes[..], self.placement(name))?.extent;
                 self.hold(name, extent.map(|extent| extent.start), Waiting::Packets(bytes));
+                Ok(())
             }
-            Format::Packets(mut input) => self.decode(name, &mut input)?,
+            Format::Packets => self.decode(name, &mut input),
         }
+    }
+
+    fn add_imported(&mut self, name: &str, found: Result<Found, ReadError>) -> Result<()> {
+        let Found { traces, mut remarks, malformed } = match found {
+            Err(ReadError::NothingToRead(why)) if self.options.are_several => {
+                Found { remarks: vec![Remark::Gap(format!("skipped: {why}"))], ..Found::default() }
+            }
+            found => found?,
+        };
+        let (mut lost, mut originals, mut admitted) = (Counts::default(), Vec::new(), Vec::new());
+        lost[Count::LostMalformed] = malformed;
+        for mut trace in traces {
+            let outline = trace.outline();
+            self.provenance.sightings.push((name.to_owned(), outline.clone()));
+            let worker = match self.workers.admit(name, &outline) {
+                Ok(worker) => worker,
+                Err(original) => {
+                    originals.push(words::file(original));
+                    continue;
+                }
+            };
+            let correction = self.correction(name);
+            trace.correct_clock(correction);
+            let (start, lost) =
+                (outline.span.start.saturating_add_signed(correction), mem::take(&mut lost));
+            admitted.push(outline);
+            match self.is_cut() {
+                true => self.hold(
+                    name,
+                    Some(start),
+                    Waiting::Imported(Admitted { trace, worker, lost }),
+                ),
+                false => self.feed(name, Admitted { trace, worker, lost })?,
+            }
+        }
+
+        originals.dedup();
+        if !originals.is_empty() {
+            if admitted.is_empty() {
+                remarks.clear();
+            }
+            remarks.push(Remark::Note(format!("skipped what {} has too", words::list(&originals))));
+        }
+        if self.options.are_several && admitted.iter().any(|outline| !outline.has_wall_clock) {
+            remarks.push(Remark::Note(NO_WALL_CLOCK.to_owned()));
+        }
+        if !admitted.is_empty() && admitted.iter().all(|outline| outline.works == 0) {
+            remarks.push(Remark::Gap(NO_WORK.to_owned()));
+        }
+        remarks.into_iter().for_each(|remark| self.provenance.warn(name, remark));
         Ok(())
     }
 
     pub fn finish(self) -> Result<Provenance> {
-        let Self { out, options, numbers, waiting, origin, corrections, provenance } = self;
+        let Self { out, options, numbers, workers, waiting, origin, corrections, provenance } =
+            self;
         let origin = origin.unwrap_or(0);
         let start = options.from.map_or(0, |from| origin.saturating_add(from));
         let end = origin.saturating_add(options.to.unwrap_or(Nanos::MAX)).max(start);
         let mut window = Window::new(Interval::new(start, end), out);
-        let mut cut =
-            Inputs { numbers, corrections, provenance, ..Inputs::new(options, &mut window) };
+        let mut cut = Inputs {
+            numbers,
+            workers,
+            corrections,
+            provenance,
+            ..Inputs::new(options, &mut window)
+        };
         for (name, input) in waiting {
-            match input {
-                Waiting::Imported(document) => cut.feed(&name, &document),
-                Waiting::Packets(bytes) => cut.decode(&name, &mut &bytes[..]).context(name)?,
-            }
+            let read = match input {
+                Waiting::Imported(admitted) => cut.feed(&name, admitted),
+                Waiting::Packets(bytes) => cut.decode(&name, &mut &bytes[..]),
+            };
+            read.with_context(|| words::file(name))?;
         }
         Ok(cut.provenance)
+    }
+
+    fn is_cut(&self) -> bool {
+        self.options.from.or(self.options.to).is_some()
     }
 
     fn hold(&mut self, name: &str, start: Option<Nanos>, input: Waiting) {
@@ -140,26 +199,24 @@ impl<'a> Inputs<'a> {
         self.waiting.push((name.to_owned(), input));
     }
 
-    fn feed(&mut self, name: &str, document: &Imported) {
-        let label = name.rsplit('/').next().filter(|_| self.options.are_several);
-        self.numbers.next_input();
-        for process in document.processes() {
-            let described = document.describe(process, label, &mut self.numbers);
-            let mut receiver = Correlated::open(described, self.out);
-            let untimed = document.feed(process, &mut self.numbers, &mut receiver);
-            self.provenance.counts += &receiver.close(document.end(), untimed);
-        }
+    fn feed(&mut self, name: &str, Admitted { trace, worker, lost }: Admitted) -> Result<()> {
+        let (own, first_name) = self.workers.numbers(worker);
+        let label = first_name.rsplit('/').next().filter(|_| self.options.are_several);
+        let mut receiver = Correlated::new(lost, self.out);
+        self.numbers.swap_input(own);
+        trace.feed(label, &mut self.numbers, &mut receiver)?;
+        self.numbers.swap_input(own);
+        let (counts, launches) = receiver.finish();
+        self.provenance.add_imported(name, &counts, launches);
+        Ok(())
     }
 
     fn decode(&mut self, name: &str, input: &mut (dyn Read + Send)) -> Result<()> {
         let contents = decode::decode(input, self.placement(name), &mut self.numbers, self.out)?;
         ensure!(contents.packets > 0, "it ends before its first whole packet");
-        ensure!(!(self.options.are_merged && contents.header.has_other_data), OTHER_DATA);
-        self.provenance.counts += &contents.losses();
-        for warning in warnings_on(&contents) {
-            self.warn(name, &warning);
-        }
-        self.provenance.headers.push(contents.header);
+        let why = if contents.has_recordings() { OTHER_DATA } else { NOT_OURS };
+        ensure!(!(self.options.are_merged && contents.header.has_other_data), why);
+        self.provenance.add_decoded(name, contents);
         Ok(())
     }
 
@@ -173,29 +230,4 @@ impl<'a> Inputs<'a> {
             false => Placement::AsRecorded,
         }
     }
-
-    fn warn(&mut self, name: &str, warning: &str) {
-        self.provenance.warnings.push(format!("{name}: {warning}"));
-    }
-}
-
-fn warnings_on(contents: &Contents) -> Vec<String> {
-    let mut warnings = Vec::new();
-    let pids = Vec::from_iter(contents.unended.iter().map(|(process, _)| process.pid.to_string()));
-    if contents.is_cut_short {
-        warnings.push(CUT_SHORT.to_owned());
-    } else if !pids.is_empty() {
-        warnings.push(format!(
-            "the recording of pid {} has no end, so its last records may be missing: the process \
-             was killed, or the trace was cut short",
-            pids.join(", ")
-        ));
-    }
-    if contents.sequence_gaps > 0 {
-        let gaps = contents.sequence_gaps;
-        warnings.push(format!(
-            "`traced` dropped some of our packets (gaps: {gaps}); give it a larger buffer"
-        ));
-    }
-    warnings
 }

@@ -42,6 +42,13 @@ impl Survey {
         Self::of(&mut File::open(path)?, Placement::AsRecorded)
     }
 
+    /// Of how a file begins. None unless it is a Perfetto trace.
+    pub fn of_head(path: &Path) -> Option<Self> {
+        const HEAD_BYTES: u64 = 64 << 10;
+        let packets = super::open_trace(path).ok()??;
+        Self::of(&mut packets.take(HEAD_BYTES), Placement::AsRecorded).ok()
+    }
+
     pub fn of(input: &mut (dyn Read + Send), placement: Placement) -> Result<Self, DecodeError> {
         let mut survey = Self::default();
         survey.contents = decode::decode(input, placement, &mut Numbers::default(), &mut survey)?;

@@ -4,6 +4,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use crate::activity::Process;
+
 /// The program's name, with the script's if it is an interpreter, and its rank.
 pub fn name() -> String {
     let command = fs::read("/proc/self/cmdline").unwrap_or_default();
@@ -25,9 +27,7 @@ pub fn rank() -> Option<u32> {
 }
 
 pub fn rank_in(environment: impl Fn(&str) -> Option<String>) -> Option<u32> {
-    ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
-        .into_iter()
-        .find_map(|variable| environment(variable)?.parse().ok())
+    Process::RANK_VARIABLES.into_iter().find_map(|variable| environment(variable)?.parse().ok())
 }
 
 pub fn host_name() -> String {

@@ -12,7 +12,7 @@ mod terminal;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 
 pub use flames::folded;
 pub use html::page;
@@ -24,18 +24,22 @@ use crate::input;
 /// On any files and folders that `convert` reads, and on traces that `traced` wrote.
 /// `outputs` are where the report is to be written, which no input may be.
 pub fn report(given: &[PathBuf], outputs: &[&Path], scope: &Scope, top: usize) -> Result<Report> {
-    let files = input::list_files(given, outputs)?;
-    let progress = input::progress_over(&files)?;
-    let (assembly, warnings) = reading::in_parts(&files, scope, top, &progress)?;
-    assembly.finish(scope, top, warnings).with_context(|| title(given))
+    let listing = input::list_files(given, outputs)?;
+    let progress = input::progress_over(&listing.files)?;
+    let (assembly, warnings) = reading::in_parts(listing, scope, top, &progress)?;
+    // With no report to carry them, they may be what explains the error.
+    let said = String::from_iter(warnings.iter().take(8).map(|it| format!("\n{}", it.message)));
+    assembly
+        .finish(scope, top, warnings)
+        .map_err(|error| anyhow!("{}: {error:#}{said}", title(given)))
 }
 
 pub fn diff(given: &[PathBuf; 2], scope: &Scope) -> Result<Diff> {
     let [before, after] = given.each_ref().map(std::slice::from_ref);
-    let files = [input::list_files(before, &[])?, input::list_files(after, &[])?];
-    let progress = input::progress_over(&files.concat())?;
-    let (before_tables, before_warnings) = reading::whole(&files[0], scope, &progress)?;
-    let (after_tables, after_warnings) = reading::whole(&files[1], scope, &progress)?;
+    let [earlier, later] = [input::list_files(before, &[])?, input::list_files(after, &[])?];
+    let progress = input::progress_over(&[&earlier.files[..], &later.files].concat())?;
+    let (before_tables, before_warnings) = reading::whole(earlier, scope, &progress)?;
+    let (after_tables, after_warnings) = reading::whole(later, scope, &progress)?;
     progress.set_message("comparing");
     let before = Side { name: &title(before), tables: &before_tables, warnings: before_warnings };
     let after = Side { name: &title(after), tables: &after_tables, warnings: after_warnings };
@@ -44,6 +48,5 @@ pub fn diff(given: &[PathBuf; 2], scope: &Scope) -> Result<Diff> {
 
 /// What to call these inputs together.
 pub fn title(given: &[PathBuf]) -> String {
-    let names = given.iter().map(|path| words::printable(&path.display().to_string()));
-    words::list(&Vec::from_iter(names))
+    words::list(&Vec::from_iter(given.iter().map(words::file)))
 }

@@ -7,52 +7,79 @@ use indicatif::ProgressBar;
 use rayon::prelude::*;
 
 use crate::activity::{Nanos, Numbers};
-use crate::analysis::collectives::Census;
 use crate::analysis::{self, Assembly, Collector, Part, Scope, Tables, Warning};
-use crate::input::{self, InputOptions, Provenance};
+use crate::input::{self, InputOptions, Listing, Provenance};
 
 /// Only files that are read together are seen to share a GPU. This many are one host's ranks.
 const MOST_READ_TOGETHER: usize = 8;
 
 pub fn whole(
-    files: &[PathBuf],
+    listing: Listing,
     scope: &Scope,
     progress: &ProgressBar,
 ) -> Result<(Tables, Vec<Warning>)> {
-    let (tables, provenance) = tables(files, files.len() > 1, scope, progress)?;
-    Ok((tables, analysis::on_reading(&provenance.warnings, &provenance.counts)))
+    let Listing { files, provenance: mut all } = listing;
+    let mut read = tables(&files, files.len() > 1, scope, progress)?;
+    // The analysis wants each worker's windows in order of time, which only reading tells.
+    let groups = input::groups(&files, &read.1.sightings);
+    let place = |file: &PathBuf| files.iter().position(|other| other == file);
+    if groups.iter().any(|group| !group.is_sorted_by_key(place)) && input::can_read_twice(&files) {
+        drop(read);
+        progress.reset();
+        read = tables(&groups.concat(), true, scope, progress)?;
+    }
+    all.extend(read.1);
+    Ok((read.0, analysis::on_reading(&all.warnings, &all.counts)))
 }
 
-/// With many files, memory holds the tables of one for each core.
+/// With many files, memory holds the tables of one worker for each core.
 pub fn in_parts(
-    files: &[PathBuf],
+    listing: Listing,
     scope: &Scope,
     top: usize,
     progress: &ProgressBar,
 ) -> Result<(Assembly, Vec<Warning>)> {
-    let mut assembly = Assembly::default();
-    if files.len() <= MOST_READ_TOGETHER || !input::can_read_twice(files) {
-        let (tables, warnings) = whole(files, scope, progress)?;
+    if listing.files.len() <= MOST_READ_TOGETHER || !input::can_read_twice(&listing.files) {
+        let (tables, warnings) = whole(listing, scope, progress)?;
         progress.set_message("analysing");
+        let mut assembly = Assembly::default();
         assembly.add(&tables, Part::new(&tables, scope, top));
         return Ok((assembly, warnings));
     }
-    let scope = &Scope { origin: origin(files, scope, progress)?, ..scope.clone() };
-    let (mut numbers, mut all) = (Numbers::default(), Provenance::default());
-    for files in files.chunks(rayon::current_num_threads()) {
+    let Listing { files, provenance: mut all } = listing;
+    let scope = &Scope { origin: origin(&files, scope, progress)?, ..scope.clone() };
+    let mut read = assemble(&input::each_alone(&files), scope, top, progress)?;
+    // Only reading tells which files are copies, or windows of one worker.
+    let groups = input::groups(&files, &read.1.sightings);
+    if groups.len() < files.len() {
+        drop(read);
+        progress.reset();
+        read = assemble(&groups, scope, top, progress)?;
+    }
+    all.extend(read.1);
+    Ok((read.0, analysis::on_reading(&all.warnings, &all.counts)))
+}
+
+fn assemble(
+    groups: &[Vec<PathBuf>],
+    scope: &Scope,
+    top: usize,
+    progress: &ProgressBar,
+) -> Result<(Assembly, Provenance)> {
+    let (mut assembly, mut numbers, mut all) = <(Assembly, Numbers, Provenance)>::default();
+    for groups in groups.chunks(rayon::current_num_threads()) {
         let mut batch = Vec::new();
         for (mut tables, provenance) in
-            input::side_by_side(files, |file| tables(file, true, scope, progress))?
+            input::side_by_side(groups, |group| tables(group, true, scope, progress))?
         {
             tables.renumber(&mut numbers);
-            all.counts += &provenance.counts;
-            all.warnings.extend(provenance.warnings);
+            all.extend(provenance);
             batch.push(tables);
         }
         let parts: Vec<_> = batch.par_iter().map(|tables| Part::new(tables, scope, top)).collect();
         batch.iter().zip(parts).for_each(|(tables, part)| assembly.add(tables, part));
     }
-    Ok((assembly, analysis::on_reading(&all.warnings, &all.counts)))
+    Ok((assembly, all))
 }
 
 /// The first event of all, if times are to be counted from it.
@@ -60,18 +87,8 @@ fn origin(files: &[PathBuf], scope: &Scope, progress: &ProgressBar) -> Result<Op
     if scope.from.or(scope.to).is_none() {
         return Ok(None);
     }
-    let extents = input::side_by_side(files, |file| {
-        let mut census = Census::default();
-        input::read(
-            file,
-            InputOptions { are_several: true, ..Default::default() },
-            progress,
-            &mut census,
-        )?;
-        Ok(census.extent)
-    })?;
-    progress.reset();
-    Ok(extents.into_iter().flatten().map(|extent| extent.start).min())
+    let extents = input::census(files, progress)?.into_iter().filter_map(|(_, it)| it.extent);
+    Ok(extents.map(|extent| extent.start).min())
 }
 
 fn tables(

@@ -6,25 +6,15 @@ use super::cupti::Version;
 use super::gpu::Gpu;
 use super::layout::{self, WorkLayout, kind};
 use crate::activity::{
-    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, Direction, EventId,
-    GraphNode, HostEvent, KernelCache, Launch, Name, NameCache, Place, Queue, Role, SharedArgs,
-    Slice, StreamId, ThreadId, Timing, Work, WorkKind,
+    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, EventId, GraphNode,
+    HostEvent, KernelCache, Launch, Name, NameCache, Place, Queue, Role, SharedArgs, Slice,
+    StreamId, ThreadId, Timing, Work, WorkKind, transfer,
 };
 use crate::backend::record::{Malformed, Record};
 use crate::backend::registry::Registry;
 use crate::backend::{Collection, HostCalls};
 
 const MAX_TRANSFER_SHAPES: usize = 1024;
-const MEMORY_KINDS: [&str; 8] = [
-    "Unknown",
-    "Pageable",
-    "Pinned",
-    "Device",
-    "Array",
-    "Managed",
-    "Device Static",
-    "Managed Static",
-];
 
 type Decoded<T = ()> = Result<T, Malformed>;
 
@@ -170,22 +160,13 @@ impl Decoder {
         peers: Option<[u32; 2]>,
     ) -> Decoded<Activity> {
         let [copy_kind, source, destination] = record.array(layout::transfer::KINDS)?;
-        let direction = match copy_kind {
-            1 | 3 => Direction::HostToDevice,
-            2 | 4 => Direction::DeviceToHost,
-            5..=8 => Direction::DeviceToDevice,
-            9 => Direction::HostToHost,
-            10 => Direction::PeerToPeer,
-            _ => Direction::Unknown,
-        };
+        let direction = transfer::direction(copy_kind);
         let [from, to] = peers.unwrap_or([u32::MAX; 2]);
         let key = [u16::from_le_bytes([source, destination]).into(), from, to];
         self.transfer(record, at, WorkKind::Copy(direction), key, || {
-            let source = memory_kind(source.into());
-            let destination = memory_kind(destination.into());
             let peers = peers
                 .map(|_| [Arg::new("source_device", from), Arg::new("destination_device", to)]);
-            let name = format!("Memcpy {} ({source} -> {destination})", direction.name());
+            let name = transfer::copy_name(direction, source.into(), destination.into());
             (name, peers.into_iter().flatten().collect())
         })
     }
@@ -194,7 +175,7 @@ impl Decoder {
         let value = record.u32(layout::transfer::FILL_VALUE)?;
         let memory = record.u16(layout::transfer::FILL_MEMORY)?;
         self.transfer(record, &layout::TRANSFER, WorkKind::Fill, [memory.into(), value, 0], || {
-            (format!("Memset ({})", memory_kind(memory)), vec![Arg::new("value", value)])
+            (transfer::fill_name(memory), vec![Arg::new("value", value)])
         })
     }
 
@@ -298,7 +279,7 @@ fn synchronization(record: Record) -> Decoded<Option<Activity>> {
 fn allocation(record: Record) -> Decoded<Option<Activity>> {
     use layout::memory::*;
     let size = i64::try_from(record.u64(BYTES)?).map_err(|_| Malformed)?;
-    let on_device = matches!(memory_kind(record.u16(KIND)?), "Device" | "Array");
+    let on_device = matches!(transfer::memory_kind(record.u16(KIND)?), "Device" | "Array");
     let bytes = match record.u32(OPERATION)? {
         1 if on_device => size,
         2 if on_device => -size,
@@ -307,10 +288,6 @@ fn allocation(record: Record) -> Decoded<Option<Activity>> {
     let time = record.u64(TIME)?;
     let device = device(record.u32(DEVICE)?);
     Ok(Some(Activity::Host(HostEvent::Allocation { time, device, bytes })))
-}
-
-fn memory_kind(kind: u16) -> &'static str {
-    MEMORY_KINDS.get(usize::from(kind)).unwrap_or(&MEMORY_KINDS[0])
 }
 
 pub fn correlation(id: u32) -> CorrelationId {

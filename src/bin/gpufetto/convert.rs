@@ -1,12 +1,15 @@
 //! `gpufetto convert`.
 
 use std::cmp::Reverse;
+use std::io::{self, IsTerminal};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gpufetto::internal::activity::Count;
 use gpufetto::internal::analysis::collectives::Correction;
 use gpufetto::internal::analysis::words;
 use gpufetto::internal::convert::{ConvertOptions, convert};
+use gpufetto::internal::input::Provenance;
 
 use crate::child::Ending;
 use crate::cli::ConvertArgs;
@@ -18,31 +21,34 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
     let (ranks, align_clocks, file) =
         (args.ranks.clone(), args.align_clocks, args.file.options(None));
     let options = ConvertOptions { layout, rows, from, to, ranks, align_clocks, file };
-    let converted = convert(&args.inputs, &args.output, &options)?;
+    let is_piped = args.output == Path::new("-");
+    ensure!(!(is_piped && args.file.open), "--open needs a file, not `-o -`");
+    ensure!(
+        !(is_piped && io::stdout().is_terminal()),
+        "a trace is not for a terminal; send standard output to a file or a pipe"
+    );
+    let output = if is_piped { Path::new("/dev/stdout") } else { &args.output };
+    let converted = convert(&args.inputs, output, &options)?;
 
-    for warning in &converted.warnings {
+    let Provenance { counts, warnings, launches, has_gaps, .. } = &converted.provenance;
+    for warning in warnings {
         say!("warning: {}", words::printable(warning));
     }
     if align_clocks {
         tell_of_clocks(&converted.clocks);
     }
-    let counts = &converted.counts;
     if let lacking @ 1.. = counts[Count::LaunchesWithoutWork] {
-        say!(
-            "warning: {} no work in the trace",
-            words::count(lacking as f64, "launch has", "launches have")
-        );
+        say!("warning: {lacking} of {launches} launches have no work in the trace");
     }
+    let uncounted = if *has_gaps { "records may be missing" } else { "nothing lost" };
+    let losses = words::losses(counts).unwrap_or_else(|| uncounted.to_owned());
     match converted.machines {
-        0 => say!("{} events: {}", counts[Count::Written], words::counts(counts)),
-        machines => say!(
-            "{}; {}",
-            words::count(machines as f64, "machine", "machines"),
-            words::losses(counts).as_deref().unwrap_or("nothing lost")
-        ),
+        0 => say!("{} events: {}; {losses}", counts[Count::Written], words::kinds(counts)),
+        machines => say!("{}; {losses}", words::count(machines as f64, "machine", "machines")),
     }
     let [read, size] = [converted.bytes_read, converted.bytes_written].map(words::size);
-    say!("wrote {} ({size}) from {read}", converted.trace.display());
+    let trace = if is_piped { "standard output".to_owned() } else { words::file(&converted.trace) };
+    say!("wrote {trace} ({size}) from {read}");
     if args.file.open {
         open::run(&converted.trace, &args.file.viewer)?;
     }

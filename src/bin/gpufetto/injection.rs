@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result, bail};
+use gpufetto::internal::analysis::words;
 use gpufetto::internal::backend::vendor::{Injection, VENDORS};
 use gpufetto::internal::os::log::{self, log};
 use gpufetto::internal::session::environment;
@@ -71,6 +72,6 @@ pub fn exec(args: &RunArgs) -> Result<()> {
 /// `gpufetto env`.
 pub fn print(args: &SettingArgs) -> Result<()> {
     let export =
-        |(name, value): &(&str, String)| format!("export {name}={}\n", text::shell_word(value));
+        |(name, value): &(&str, String)| format!("export {name}={}\n", words::shell_word(value));
     Ok(text::print(&String::from_iter(quiet_variables(&args.all(), &[])?.iter().map(export)))?)
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use gpufetto::internal::analysis::words;
 use gpufetto::internal::report::{self, diff_text, folded, page, report_text};
 
 use crate::child::Ending;
@@ -38,8 +39,8 @@ pub fn run(args: &ReportArgs) -> Result<()> {
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {
-    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
-    say!("wrote {}", path.display());
+    fs::write(path, text).with_context(|| format!("cannot write {}", words::file(path)))?;
+    say!("wrote {}", words::file(path));
     Ok(())
 }
 

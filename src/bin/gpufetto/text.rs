@@ -1,4 +1,4 @@
-//! Text for standard output and for a shell.
+//! Text for standard output.
 
 use std::io::{self, Write};
 
@@ -8,9 +8,4 @@ pub fn print(text: &str) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
-}
-
-/// Quotes `word` for a POSIX shell.
-pub fn shell_word(word: &str) -> String {
-    format!("'{}'", word.replace('\'', r"'\''"))
 }

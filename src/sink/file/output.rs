@@ -91,6 +91,14 @@ impl Output {
         self.state == State::Staged
     }
 
+    /// Takes its private name away, so that nothing is left of it however the process ends.
+    /// Publishing then makes a copy.
+    pub fn hide(&self) {
+        if self.is_staged() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+
     pub fn is_misplaced(&self) -> bool {
         self.state == State::Misplaced
     }
@@ -184,9 +192,7 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        if self.is_staged() {
-            let _ = fs::remove_file(&self.path);
-        }
+        self.hide();
     }
 }
 

@@ -281,7 +281,8 @@ pub struct ConvertArgs {
     /// Files, folders of them, or - for standard input
     #[arg(required = true, value_name = "INPUT")]
     pub inputs: Vec<PathBuf>,
-    /// The trace to write. %r, %p and %h stand for the rank, the pid and the host
+    /// The trace to write, or - for standard output. %r, %p and %h stand for the rank, the pid and
+    /// the host
     #[arg(short, long, value_name = "FILE", value_parser = output_parser())]
     pub output: PathBuf,
     #[command(flatten)]
