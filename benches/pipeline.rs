@@ -222,6 +222,7 @@ fn into_traced(folder: &Path, records: &[Activity]) -> std::io::Result<()> {
         Style::default(),
         process(),
         1 << 60,
+        None,
     );
     let mut works = records
         .iter()

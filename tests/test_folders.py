@@ -117,7 +117,10 @@ def test_jaxs_folder_is_read_once(lab):
 
 def test_two_windows_of_one_worker_are_one_process_on_one_gpu(each):
     windows = sorted((FAULTS / "two-windows").iterdir())
-    assert convert(each, FAULTS / "two-windows").tuples(SHAPE) == [(1, 1, 4)]
+    trace = convert(each, FAULTS / "two-windows")
+    assert trace.tuples(SHAPE) == [(1, 1, 4)]
+    rows = "count(DISTINCT track_id) AS n FROM gpufetto_work JOIN slice USING (id)"
+    assert trace.value(f"SELECT {rows}") == 1
     result = report(each, *windows)
     assert (len(result["gpus"]), len(result["processes"])) == (1, 1)
     assert report(each, *reversed(windows)) == result

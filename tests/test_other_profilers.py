@@ -33,9 +33,9 @@ def test_both_of_jaxs_files_have_all_its_work_and_links(each, stem):
     expected = collections.Counter(
         (
             e["name"],
-            e["dur"] * US,
+            round(e["dur"] * US),
             e["pid"] - 1,
-            (e["ts"] - calls[id]) * US if (id := e["args"]["correlation_id"]) in calls else None,
+            round((e["ts"] - calls[id]) * US) if (id := e["args"]["correlation_id"]) in calls else None,
         )
         for e in linked
         if e["pid"] != 701
@@ -44,7 +44,7 @@ def test_both_of_jaxs_files_have_all_its_work_and_links(each, stem):
     assert collections.Counter((it[0], it[3], it[4], it[8]) for it in work) == expected
     assert len(work) == (235 if "mi300" in stem else 24)
     assert relative_work(convert(each, plane)) == work
-    assert_perfetto_agrees(each, each.output)
+    assert assert_perfetto_agrees(each, each.output)[0] == report(each, plane, "--top", "100000")
 
 
 @pytest.mark.parametrize("name", ["vm.xplane.pb", "vm.trace.json.gz"])
@@ -94,7 +94,7 @@ def test_rocpd(each):
     assert (trace.args(gemm)["launch.grid_size.x"], copy.direction, copy.bytes) == (4, "DtoH", 64)
     assert [len(trace.slices(name)) for name in ["load", "loaded", "ncclAllReduce"]] == [1, 1, 1]
     assert launches(trace)[0][:2] == ("MEMORY_COPY_DEVICE_TO_HOST", 100)
-    assert_perfetto_agrees(each, each.output)
+    assert report(each, each.output) == report(each, each.folder / "input.sqlite")
 
 
 def test_a_merged_rocpd_has_a_set_of_tables_for_each_run(lab):

@@ -54,7 +54,7 @@ fn layout(bytes: &[u8]) -> Layout {
     if bytes.len().is_multiple_of(2) { Layout::Gpu } else { Layout::TrackEvent }
 }
 
-/// Returns the counts of what was written, and the warnings.
+/// Returns the counts of what was written or lost, and the warnings.
 pub fn rewrite(
     bytes: &[u8],
     options: InputOptions,
@@ -64,6 +64,7 @@ pub fn rewrite(
     let mut rewriter = Rewriter::new(sink, layout, None);
     let mut inputs = Inputs::new(options, &mut rewriter);
     let provenance = inputs.add("input", Box::new(bytes)).and_then(|()| inputs.finish()).ok()?;
+    rewriter.counts += &provenance.counts;
     Some((rewriter.counts, provenance.warnings))
 }
 

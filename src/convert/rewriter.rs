@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use rustc_hash::FxHashMap;
+
 use crate::activity::{Counts, Fact, Nanos, Process};
 use crate::correlate::{Anchor, Item, RecordingId, Recordings};
 use crate::encode::{Layout, RowsBy, Style};
@@ -15,6 +17,8 @@ pub struct Rewriter<'a, S> {
     layout: Option<Layout>,
     rows: Option<RowsBy>,
     open: Vec<Option<Pipeline<Shared<'a, S>>>>,
+    /// The id of each imported process's first recording, whose tracks its other windows share.
+    first_windows: FxHashMap<u32, u64>,
     /// What was drawn, by all the recordings that have closed.
     pub counts: Counts,
 }
@@ -25,7 +29,14 @@ struct Shared<'a, S>(Rc<RefCell<&'a mut S>>);
 impl<'a, S: Sink> Rewriter<'a, S> {
     pub fn new(sink: &'a mut S, layout: Option<Layout>, rows: Option<RowsBy>) -> Self {
         let sink = Shared(Rc::new(RefCell::new(sink)));
-        Self { sink, layout, rows, open: Vec::new(), counts: Counts::default() }
+        Self {
+            sink,
+            layout,
+            rows,
+            open: Vec::new(),
+            first_windows: FxHashMap::default(),
+            counts: Counts::default(),
+        }
     }
 }
 
@@ -33,7 +44,13 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
     fn open(&mut self, process: Process) -> RecordingId {
         let style =
             Style { layout: self.layout.unwrap_or_default(), rows: self.rows.unwrap_or_default() };
-        self.open.push(Some(Pipeline::new(Shared(self.sink.0.clone()), style, process)));
+        let earlier = self.first_windows.get(&process.pid).copied();
+        self.open.push(Some(Pipeline::on_tracks(
+            Shared(self.sink.0.clone()),
+            style,
+            process,
+            earlier,
+        )));
         RecordingId(self.open.len() - 1)
     }
 
@@ -59,6 +76,7 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
         if let Some((time, counts)) = ending {
             *pipeline.upstream_counts() += counts;
             pipeline.close(time);
+            self.first_windows.entry(pipeline.pid()).or_insert(pipeline.id());
         }
     }
 }

@@ -79,8 +79,9 @@ pub struct Encoder<S> {
 
 impl<S: Sink> Encoder<S> {
     /// `random` makes this recording's ids differ from every other's.
-    pub fn new(sink: S, style: Style, process: Process, random: u64) -> Self {
-        let tracks = Tracks::new(random);
+    /// With the `random` of an `earlier` one, it goes on that one's tracks.
+    pub fn new(sink: S, style: Style, process: Process, random: u64, earlier: Option<u64>) -> Self {
+        let tracks = Tracks::new(earlier.unwrap_or(random));
         Self {
             layout: style.layout,
             sequence: Sequence::new(sink.medium(), random.rotate_left(32)),

@@ -164,7 +164,7 @@ impl Ids {
 /// Gives work that only an arrow links to its launch the launch's id. Returns what is left of
 /// the arrow.
 fn draw_launches(document: &mut Document, mut ends: Vec<Bound>, ids: &mut Ids) -> Vec<Bound> {
-    let (start, all) = (ends[0], ends.len());
+    let start = ends[0];
     let category = document.events[start.end as usize].category;
     let is_of_launches = flows::is_of_launches(document.strings.get(category).as_bytes());
     ends.retain(|&end| {
@@ -188,7 +188,8 @@ fn draw_launches(document: &mut Document, mut ends: Vec<Bound>, ids: &mut Ids) -
     });
     // Kineto gives one end to every call, whether or not it launched anything.
     let has_start = document.events[start.end as usize].class == Class::FlowStart;
-    if (ends.len() == 1 && (all > 1 || is_of_launches)) || (is_of_launches && !has_start) {
+    let is_alone = ends.len() == 1 && (start.innermost.is_some() || is_of_launches);
+    if is_alone || (is_of_launches && !has_start) {
         ends.clear();
     }
     ends

@@ -65,6 +65,11 @@ pub fn end_of_events(bytes: &[u8]) -> Option<usize> {
     memchr::memchr_iter(b']', bytes).find(|&at| bytes[..at].trim_ascii_end().ends_with(b"}"))
 }
 
+/// Fills in the missing values of an object that has no white space.
+pub fn with_nulls(object: &[u8]) -> Vec<u8> {
+    String::from_utf8_lossy(object).replace("\":,", "\":null,").replace("\":}", "\":null}").into()
+}
+
 fn starts_with_key(bytes: &[u8], keys: &[&[u8]]) -> bool {
     let is_key = |key: &&[u8]| {
         let rest = bytes.trim_ascii_start().strip_prefix(b"\"")?.strip_prefix(*key)?;

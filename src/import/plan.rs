@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::document::{Class, Document, FileEvent};
 use super::store::Text;
-use crate::activity::{Api, Dependency, EventId, SECOND, StreamId};
+use crate::activity::{Api, Dependency, EventId, Role, SECOND, StreamId};
 
 pub struct Plan {
     pub api: Api,
@@ -18,6 +18,8 @@ pub struct Plan {
     pub order: Vec<(i64, u32)>,
     /// The process of each launch, where it is not the first.
     pub foreign_launches: FxHashMap<u64, Text>,
+    /// The ids of the calls that launched a kernel under a name that does not say so.
+    pub unnamed_launches: FxHashSet<u64>,
     pub dependencies: FxHashMap<u64, Dependency>,
     /// The first and last time of the events that have true ones.
     pub span: (i64, i64),
@@ -33,6 +35,7 @@ impl Plan {
             gpu_pids,
             order: Vec::new(),
             foreign_launches: FxHashMap::default(),
+            unnamed_launches: FxHashSet::default(),
             dependencies: dependencies(document, api),
             span: span(document),
         };
@@ -47,25 +50,28 @@ impl Plan {
 
     /// Work goes in with its launch, so that the correlator need not wait for it.
     fn order_events(&mut self, document: &Document) {
-        let mut launches = FxHashMap::default();
+        let (mut launches, mut has_no_role) = (FxHashMap::default(), FxHashMap::default());
         for event in document.events.iter().filter(|event| event.class == Class::Call) {
             let Some(id) = document.correlation(event) else { continue };
-            let start = launches.entry(id).or_insert(event.start);
+            let role = || Role::of(document.strings.get(event.name));
+            let (start, is_unnamed) = launches.entry(id).or_insert((event.start, true));
             *start = event.start.min(*start);
+            *is_unnamed &= *has_no_role.entry(event.name).or_insert_with(|| role() == Role::Other);
             let pid = document.pid(event);
             if self.processes[1..].contains(&pid) {
                 self.foreign_launches.insert(id, pid);
             }
         }
-        let time = |event: &FileEvent| match event.class.is_work() {
-            true => document
-                .correlation(event)
-                .and_then(|id| launches.get(&id).copied())
-                .unwrap_or(event.start),
-            false => event.start,
+        let mut time = |event: &FileEvent| {
+            let id = event.class.is_work().then(|| document.correlation(event))??;
+            let &(start, is_unnamed) = launches.get(&id)?;
+            self.unnamed_launches
+                .extend((is_unnamed && event.class == Class::Kernel).then_some(id));
+            Some(start)
         };
         let events = document.events.iter().zip(0..).filter(|(event, _)| !event.class.is_flow());
-        self.order = events.map(|(event, index)| (time(event), index)).collect();
+        self.order =
+            events.map(|(event, index)| (time(event).unwrap_or(event.start), index)).collect();
         self.order.sort();
     }
 }

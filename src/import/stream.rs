@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use super::json::{self, MAX_DEPTH, Scan, Scanner, Stop};
+use super::json::{self, Kind, MAX_DEPTH, Scan, Scanner, Stop};
 use super::mend;
 use super::trace::ReadError;
 
@@ -150,6 +150,9 @@ impl<'a> Stream<'a> {
         let text = self.attempt_mending(|scanner| {
             let token = scanner.value()?;
             match scanner.peek() {
+                Ok(b',' | b'}') if scanner.is_lenient && token.kind == Kind::Nested => {
+                    Ok(mend::with_nulls(&scanner.text(token)))
+                }
                 Ok(b',' | b'}') => Ok(scanner.text(token).into_owned()),
                 next => next.and_then(|_| Err(scanner.unexpected("`,` or `}`"))),
             }

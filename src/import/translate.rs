@@ -161,6 +161,8 @@ impl<'a> Translator<'a> {
         let name = self.document.strings.get(event.name);
         let role = *self.roles.entry(event.name).or_insert_with(|| Role::of(name));
         let id = self.document.correlation(event);
+        let is_launch = |id| role == Role::Other && self.plan.unnamed_launches.contains(&id);
+        let role = if id.is_some_and(is_launch) { Role::LaunchKernel } else { role };
         let whole_device = self.only_device.filter(|_| role == Role::SynchronizeDevice);
         let dependency = id.and_then(|id| self.plan.dependencies.get(&id).copied());
         Call {

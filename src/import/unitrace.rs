@@ -45,7 +45,9 @@ pub fn restate(document: &mut Document) {
     document.metadata.push(("deviceProperties".to_owned(), json!([{"name": model}]).to_string()));
 
     let streams = number_streams(document, &titles);
-    let tracks = Vec::from_iter((0..document.tracks.len()).map(|it| label(document, it, &titles)));
+    let tracks = Vec::from_iter(
+        (0..document.tracks.len()).map(|it| relabel(document, it, &titles, &streams)),
+    );
     let [work, host, call] = ["gpu_op", "cpu_op", "xpu_driver"].map(|it| document.intern(it));
     for index in 0..document.events.len() {
         let event = document.events[index];
@@ -90,11 +92,21 @@ fn number_streams(
     streams
 }
 
-/// Returns a track whose pid has the rank in it, as those of other merged files do.
-fn label(document: &mut Document, track: usize, titles: &FxHashMap<Text, Title>) -> u32 {
+/// Returns a track whose pid has a GPU's number, and the rank as in other merged files.
+fn relabel(
+    document: &mut Document,
+    track: usize,
+    titles: &FxHashMap<Text, Title>,
+    streams: &FxHashMap<Track, [u64; 2]>,
+) -> u32 {
     let old @ (pid, tid) = document.tracks[track];
-    let Some(rank) = titles.get(&pid).and_then(|title| title.rank) else { return track as u32 };
-    let new = (document.intern(&format!("[rank {rank}] {}", document.strings.get(pid))), tid);
+    let Some(title) = titles.get(&pid) else { return track as u32 };
+    let rank = title.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
+    let label = match streams.get(&old) {
+        Some([device, _]) => format!("{rank}GPU {device}"),
+        None => format!("{rank}{}", document.strings.get(pid)),
+    };
+    let new = (document.intern(&label), tid);
     document.process_names.insert(new.0, document.process_names[&pid]);
     let name = document.thread_names.get(&old).copied();
     document.thread_names.extend(name.map(|name| (new, name)));

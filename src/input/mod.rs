@@ -21,7 +21,7 @@ mod workers;
 use std::io::Read;
 use std::mem;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustc_hash::FxHashMap;
 
 pub use files::{
@@ -120,7 +120,8 @@ impl<'a> Inputs<'a> {
             Err(ReadError::NothingToRead(why)) if self.options.are_several => {
                 Found { remarks: vec![Remark::Gap(format!("skipped: {why}"))], ..Found::default() }
             }
-            found => found?,
+            // An error may quote the file.
+            found => found.map_err(|error| anyhow!(words::printable(&error.to_string())))?,
         };
         let (mut lost, mut originals, mut admitted) = (Counts::default(), Vec::new(), Vec::new());
         lost[Count::LostMalformed] = malformed;

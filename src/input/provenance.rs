@@ -35,7 +35,7 @@ impl Provenance {
 
     pub(super) fn warn(&mut self, name: &str, remark: Remark) {
         self.has_gaps |= matches!(remark, Remark::Gap(_));
-        self.warnings.push(format!("{}: {}", words::file(name), remark.text()));
+        self.warnings.push(format!("{}: {}", words::file(name), words::printable(remark.text())));
     }
 
     pub(super) fn add_imported(&mut self, name: &str, counts: &Counts, launches: Launches) {

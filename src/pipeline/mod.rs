@@ -36,9 +36,14 @@ struct Output<S> {
 
 impl<S: Sink> Pipeline<S> {
     pub fn new(sink: S, style: Style, process: Process) -> Self {
+        Self::on_tracks(sink, style, process, None)
+    }
+
+    /// With the id of an `earlier` recording, it goes on that one's tracks, and so in its process.
+    pub fn on_tracks(sink: S, style: Style, process: Process, earlier: Option<u64>) -> Self {
         let id = os::random();
         let output = Output {
-            encoder: Encoder::new(sink, style, process, id),
+            encoder: Encoder::new(sink, style, process, id, earlier),
             tally: Tally::default(),
             capture_range: None,
             drawn_until: None,
@@ -50,6 +55,14 @@ impl<S: Sink> Pipeline<S> {
             upstream: Counts::default(),
             notes: Notes::default(),
         }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.output.encoder.process().pid
     }
 
     pub fn capture_only(&mut self, name: Name) {
