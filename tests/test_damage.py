@@ -116,7 +116,7 @@ def test_a_known_format_gets_its_name_and_a_way_forward(lab):
         assert name in stderr and advice in stderr
     nvprof = database(lab, "nsys/nodes.sql", "ALTER TABLE StringIds RENAME TO StringTable")
     assert "nvprof" in convert(lab, nvprof, status=1).stderr
-    theirs = lab.gpufetto("convert", "-", "-o", lab.output, input="\n\x04@\x01P\x05", status=1)
+    theirs = lab.gpufetto("convert", "-", "-o", lab.output, input="\n\x04@\x01P\x01", status=1)
     assert "another program's Perfetto trace" in theirs.stderr and "--system" not in theirs.stderr
 
 

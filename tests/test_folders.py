@@ -100,6 +100,15 @@ def test_no_trace_is_counted_twice(lab, ranks):
     assert sum(it["count"] for it in report(lab, logs)["kernels"]) == ranks
 
 
+@pytest.mark.parametrize("cut", ["a.json", "a.json.gz"])
+def test_a_copy_that_is_cut_short_gives_way_to_the_whole(lab, cut):
+    data = kineto(launch("a", 1, 0) + launch("b", 2, 100))
+    logs = folder(lab, {"a.json": data, "a.json.gz": data} | {cut: data[:-30]})
+    trace = convert(lab, logs)
+    assert trace.tuples(SHAPE) == [(1, 1, 2)] and "nothing lost" in trace.stderr
+    assert [it["count"] for it in report(lab, logs)["kernels"]] == [1, 1]
+
+
 def test_other_content_under_a_like_name_is_no_copy(lab):
     files = {
         "a.json": kineto(launch("a", 1, 0)),
@@ -146,6 +155,18 @@ def test_ranks_with_labelled_pids(each):
     assert "2 host calls" in trace.stderr and len(trace.arrows()) == 2
     only = convert(each, FAULTS / "merged-labelled-pids.json", flags=["--ranks", "1"])
     assert [it.name for it in only.work()] == ["rank1_kernel"]
+
+
+@pytest.mark.parametrize("label", ["rank {rank}", "rank{rank}_{pid}", "node{rank}:{pid}"])
+def test_ranks_with_other_labels(lab, label):
+    events = [
+        e | {"pid": label.format(rank=number, pid=e["pid"])}
+        for number in range(2)
+        for e in launch(f"k{number}", 1, 1000 + number)
+    ]
+    trace = convert(lab, kineto(events))
+    assert [(name, us) for name, _, us in launches(trace)] == [("k0", 1000), ("k1", 1001)]
+    assert trace.tuples(SHAPE) == [(2, 2, 2)]
 
 
 def by_time(events):

@@ -35,7 +35,9 @@ def test_both_of_jaxs_files_have_all_its_work_and_links(each, stem):
             e["name"],
             round(e["dur"] * US),
             e["pid"] - 1,
-            round((e["ts"] - calls[id]) * US) if (id := e["args"]["correlation_id"]) in calls else None,
+            round((e["ts"] - calls[id]) * US)
+            if (id := e["args"]["correlation_id"]) in calls
+            else None,
         )
         for e in linked
         if e["pid"] != 701

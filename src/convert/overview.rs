@@ -34,9 +34,11 @@ impl Overview {
     pub fn of(files: &[PathBuf], progress: &ProgressBar) -> Result<Self> {
         let (mut overview, mut meetings) = (Self::default(), Meetings::default());
         let (mut clocks, mut workers) = (FxHashMap::default(), Workers::default());
-        for (path, (provenance, mut census)) in
-            files.iter().cloned().zip(input::census(files, progress)?)
-        {
+        let mut taken: FxHashMap<_, _> =
+            files.iter().zip(input::census(files, progress)?).collect();
+        let sightings = Vec::from_iter(taken.values().flat_map(|it| it.0.sightings.clone()));
+        for path in input::groups(files, &sightings).into_iter().flatten() {
+            let Some((provenance, mut census)) = taken.remove(&path) else { continue };
             let admitted = provenance.sightings.iter().map(|(name, it)| workers.admit(name, it));
             // A copy's ranks would meet their originals.
             if admitted.filter(Result::is_err).count() == provenance.sightings.len().max(1) {

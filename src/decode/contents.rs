@@ -49,6 +49,11 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// Even a trace of ours that has no recordings says what the wall clock was.
+    pub fn is_another_programs(&self) -> bool {
+        !self.has_recordings() && (self.header.has_other_data || self.header.clocks.is_none())
+    }
+
     pub fn has_recordings(&self) -> bool {
         !(self.pids.is_empty() && self.ended.is_empty() && self.unended.is_empty())
     }

@@ -106,6 +106,7 @@ pub struct Document {
     pub base_time: i64,
     /// False if the times count from some boot instead.
     pub has_wall_clock: bool,
+    pub is_cut_short: bool,
     /// None if it has to be told from the calls.
     pub api: Option<Api>,
     /// The roles of calls whose names say nothing.
@@ -136,6 +137,7 @@ impl Default for Document {
             tracks: Vec::new(),
             base_time: 0,
             has_wall_clock: true,
+            is_cut_short: false,
             api: None,
             roles: FxHashMap::default(),
             flows: FxHashMap::default(),

@@ -38,6 +38,7 @@ impl Trace for Imported {
             rank: self.rank(),
             pid: document.strings.get(self.plan.processes[0]).to_string(),
             has_wall_clock: document.has_wall_clock,
+            is_cut_short: document.is_cut_short,
             span: self.span(),
             works,
             work_span,

@@ -22,7 +22,8 @@ pub fn read_json(input: &mut dyn Read) -> Result<Found, ReadError> {
     let (mut stream, mut contents) = (Stream::new(input), Contents::default());
     let read = contents.read(&mut stream).and_then(|()| stream.expect_end());
     let Contents { events, has_trace_events, rocprof } = contents;
-    let events = events.finish();
+    let mut events = events.finish();
+    events.is_cut_short = matches!(read, Err(ReadError::CutShort));
     if rocprof.iter().chain([&events]).all(|document| document.events.is_empty()) {
         let is_trace = has_trace_events || !rocprof.is_empty();
         let unreadable = if is_trace { ReadError::NothingToRead } else { ReadError::Unsupported };

@@ -57,6 +57,11 @@ impl LaunchFlows {
         let caused = ids_of(|class| class.is_work() || class == Class::Wait);
         ends.retain(|end| [&caused, &calls].iter().any(|ids| ids.binary_search(&end.id).is_err()));
 
+        // Kineto gives an end to every call, whether or not it launched anything.
+        let starts = ends.iter().filter(|end| end.class == Class::FlowStart);
+        let started: FxHashSet<_> = starts.map(|end| end.id).collect();
+        ends.retain(|end| started.contains(&end.id));
+
         let name = document.intern("ac2g");
         let args = document.store_args(&[]);
         document.events.extend(ends.into_iter().map(|end| FileEvent {

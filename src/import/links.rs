@@ -186,10 +186,8 @@ fn draw_launches(document: &mut Document, mut ends: Vec<Bound>, ids: &mut Ids) -
         make_launch(document, link);
         false
     });
-    // Kineto gives one end to every call, whether or not it launched anything.
-    let has_start = document.events[start.end as usize].class == Class::FlowStart;
-    let is_alone = ends.len() == 1 && (start.innermost.is_some() || is_of_launches);
-    if is_alone || (is_of_launches && !has_start) {
+    // An end that leads nowhere is kept only where it is all that the file has at that place.
+    if ends.len() == 1 && (start.innermost.is_some() || is_of_launches) {
         ends.clear();
     }
     ends

@@ -77,6 +77,7 @@ fn by_launches(document: &Document) -> Option<Vec<Document>> {
         let Sharers { calls, caused } = by_id.entry(id).or_default();
         match part_of(event) {
             None => caused.push(index),
+            _ if event.class != Class::Call => {}
             // A runtime's call and the driver's call in it share an id.
             part if calls.iter().rev().any(|&call| part_of(at(call)) == part) => {}
             Some(_) => calls.push(index),
@@ -101,11 +102,13 @@ fn by_launches(document: &Document) -> Option<Vec<Document>> {
     Some(divide(document, processes.len(), owners))
 }
 
-/// The `pid`s whose events with ids are mostly calls, numbered as they come.
+/// The `pid`s that have calls, numbered as they come. A device may have a few among the slices
+/// that will turn out to be its work.
 fn processes(document: &Document) -> FxHashMap<Text, usize> {
     let mut balances = vec![0_i64; document.tracks.len()];
     for event in document.events.iter().filter(|event| document.correlation(event).is_some()) {
-        balances[event.track as usize] += if event.class == Class::Call { 1 } else { -1 };
+        balances[event.track as usize] +=
+            i64::from(event.class == Class::Call) - i64::from(event.class == Class::Slice);
     }
     let mut by_pid = FxHashMap::<Text, i64>::default();
     for (track, balance) in document.tracks.iter().zip(balances) {
@@ -178,7 +181,8 @@ fn divide(whole: &Document, count: usize, owners: impl Iterator<Item = usize>) -
     let empty = |_| {
         let mut part = Document::default();
         (part.base_time, part.has_wall_clock) = (whole.base_time, whole.has_wall_clock);
-        (part.api, part.metadata) = (whole.api, whole.metadata.clone());
+        (part.api, part.is_cut_short) = (whole.api, whole.is_cut_short);
+        part.metadata = whole.metadata.clone();
         // It is that of only one of them.
         part.metadata.retain(|(key, _)| key != "distributedInfo");
         part

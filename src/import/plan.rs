@@ -118,8 +118,10 @@ fn sort_pids(document: &Document) -> (Vec<Text>, FxHashSet<Text>) {
     }
     // In a container, the program's own pid may well be as small as a GPU's.
     gpus.retain(|pid| weights.get(pid).is_none_or(|&(calls, _)| calls == 0));
-    let is_process =
-        |pid: &Text| !gpus.contains(pid) && document.strings.get(*pid).parse::<u32>().is_ok();
+    let is_process = |pid: &Text| {
+        let has_calls = weights.get(pid).is_some_and(|&(calls, _)| calls > 0);
+        has_calls || !gpus.contains(pid) && document.strings.get(*pid).parse::<u32>().is_ok()
+    };
     let mut processes = Vec::from_iter(weights.keys().copied().filter(is_process));
     processes.sort_by_key(|pid| (Reverse(weights[pid]), document.strings.get(*pid)));
     if processes.is_empty() {

@@ -81,6 +81,7 @@ pub struct Outline {
     /// Of its main process, as the file spells it.
     pub pid: String,
     pub has_wall_clock: bool,
+    pub is_cut_short: bool,
     pub span: Interval,
     pub works: u64,
     pub work_span: Option<Interval>,

@@ -25,7 +25,7 @@ const TABLES: Foreign = Container(
 );
 const PICKLE: &str = "it is a Python pickle; from torch.profiler, use `export_chrome_trace`";
 const NSIGHT_TEXT: Foreign =
-    Profile("it is Nsight Systems' CSV; use `nsys export --type sqlite` instead");
+    Profile("it is Nsight Systems' CSV or JSON; use `nsys export --type sqlite` instead");
 
 const BY_START: [(&[u8], Foreign); 14] = [
     (b"NVIDIA Tegra Profiler Report", Foreign::NsightReport),
@@ -56,7 +56,14 @@ const BY_START: [(&[u8], Foreign); 14] = [
 ];
 
 /// By words that are all near the start.
-const BY_WORDS: [(&[&str], Foreign); 6] = [
+const BY_WORDS: [(&[&str], Foreign); 8] = [
+    (&[r#"{"type":"String""#, r#""value":"#], NSIGHT_TEXT),
+    (
+        &[r#""schema""#, "-chakra."],
+        Container(
+            "it is PyTorch's execution trace, which has no times; name the profiler's own file",
+        ),
+    ),
     (
         &["Nsight Systems Stream"],
         Profile(
@@ -87,10 +94,9 @@ impl Foreign {
             _ if head.get(257..262) == Some(b"ustar") => return Some(ARCHIVE),
             _ => {}
         }
-        let is_json = matches!(head.trim_ascii_start(), [b'{' | b'[', ..]);
         let has = |word: &&str| memchr::memmem::find(head, word.as_bytes()).is_some();
         let by_start = BY_START.iter().find(|(start, _)| head.starts_with(start)).map(|it| it.1);
-        by_start.or_else(|| Some(BY_WORDS.iter().find(|it| !is_json && it.0.iter().all(has))?.1))
+        by_start.or_else(|| Some(BY_WORDS.iter().find(|it| it.0.iter().all(has))?.1))
     }
 
     /// `name` is the file's.

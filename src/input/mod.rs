@@ -43,10 +43,11 @@ use window::Window;
 
 const NO_WALL_CLOCK: &str = "it has no wall clock, so it may not line up with the other inputs";
 const NO_WORK: &str = "nothing in it was recognised as GPU work";
-const NOT_OURS: &str = "it is another program's Perfetto trace, which Perfetto's UI opens as it \
-                        is; from rocprofv3, ask for `--output-format rocpd` or `json`";
+const NOT_OURS: &str = "it has nothing of gpufetto's; if it is another program's Perfetto trace, \
+                        the UI opens it as it is, and rocprofv3 can be asked for \
+                        `--output-format rocpd` or `json`";
 const OTHER_DATA: &str = "it has packets that gpufetto did not write; a trace made with --system \
-                          can be merged only from a file, and no other program's at all";
+                          can be merged only from a file";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InputOptions {
@@ -215,8 +216,8 @@ impl<'a> Inputs<'a> {
     fn decode(&mut self, name: &str, input: &mut (dyn Read + Send)) -> Result<()> {
         let contents = decode::decode(input, self.placement(name), &mut self.numbers, self.out)?;
         ensure!(contents.packets > 0, "it ends before its first whole packet");
-        let why = if contents.has_recordings() { OTHER_DATA } else { NOT_OURS };
-        ensure!(!(self.options.are_merged && contents.header.has_other_data), why);
+        ensure!(!(self.options.are_merged && contents.is_another_programs()), NOT_OURS);
+        ensure!(!(self.options.are_merged && contents.header.has_other_data), OTHER_DATA);
         self.provenance.add_decoded(name, contents);
         Ok(())
     }

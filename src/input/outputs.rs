@@ -51,7 +51,10 @@ fn is_source(output: &Path, inputs: &[PathBuf]) -> bool {
 
 /// Whether `output` is in the folder `input`, or has its name but for the numbers.
 fn is_among(output: &Path, input: &Path) -> bool {
-    let unnumbered = |path: &Path| path.to_string_lossy().replace(|c: char| c.is_ascii_digit(), "");
+    let unnumbered = |path: &Path| {
+        let pieces = path.as_os_str().as_encoded_bytes().split(u8::is_ascii_digit);
+        Vec::from_iter(pieces.filter(|piece| !piece.is_empty()).map(<[u8]>::to_vec))
+    };
     let [real_output, real_input] = [output, input].map(|path| fs::canonicalize(path).ok());
     unnumbered(output) == unnumbered(input)
         || real_output.zip(real_input).is_some_and(|(output, input)| output.starts_with(input))

@@ -70,7 +70,7 @@ impl Provenance {
             );
             self.warn(name, Remark::Gap(warning));
         }
-        if contents.header.has_other_data && !contents.has_recordings() {
+        if contents.is_another_programs() {
             self.warn(name, Remark::Gap(super::NOT_OURS.to_owned()));
         }
         self.headers.push(contents.header);

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::Survey;
 use super::detect::{self, Format};
 use super::foreign::Foreign;
-use crate::decode::{DecodeError, Placement};
+use crate::decode::Placement;
 use crate::import::{self, Remark};
 
 /// How far into a JSON file its list of events must begin. Most are told by the first of these.
@@ -68,11 +68,11 @@ fn objection_to_packets(path: &Path, unreadable: Remark) -> Result<Option<Remark
     }
     let (_, mut bytes) = detect::detect(Box::new(File::open(path)?))?;
     Ok(match Survey::of(&mut bytes, Placement::AsRecorded).map(|survey| survey.contents) {
-        Err(DecodeError::Damaged { offset: 0, .. }) => Some(unreadable),
-        Ok(contents) if contents.packets == 0 => Some(unreadable),
-        Ok(contents) if contents.header.has_other_data && !contents.has_recordings() => {
+        Err(error) if unreadable != no_trace() => Some(Remark::Gap(error.to_string())),
+        Ok(contents) if contents.packets > 0 && contents.is_another_programs() => {
             Some(Remark::Note(super::NOT_OURS.to_owned()))
         }
-        _ => None,
+        Ok(contents) if contents.packets > 0 => None,
+        _ => Some(unreadable),
     })
 }

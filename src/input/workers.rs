@@ -41,17 +41,18 @@ impl Workers {
     }
 }
 
-/// A merged file or another format may not say the host or the rank.
+/// Whether `b` has all of `a`. A merged file or another format may not say the host or the rank.
 fn is_copy(a: &Outline, b: &Outline) -> bool {
     fn may_be_equal<T: PartialEq>(a: &Option<T>, b: &Option<T>) -> bool {
         a.is_none() || b.is_none() || a == b
     }
     let times = |it: &Outline| (it.works, it.work_span.unwrap_or(it.span));
-    times(a) == times(b)
+    let is_equal = times(a) == times(b) && may_be_equal(&a.digest, &b.digest);
+    let is_its_head = a.is_cut_short && a.works <= b.works && times(a).1.start == times(b).1.start;
+    (is_equal || is_its_head)
         && a.pid == b.pid
         && may_be_equal(&a.rank, &b.rank)
         && may_be_equal(&a.host, &b.host)
-        && may_be_equal(&a.digest, &b.digest)
 }
 
 /// Containers give many workers one pid, but one worker is never profiled twice at once.
@@ -64,18 +65,23 @@ fn is_other_window(a: &Outline, b: &Outline) -> bool {
         && (a.span.end <= b.span.start || b.span.end <= a.span.start)
 }
 
-/// The files that have to be read together, each group in order of time.
+/// The files that have to be read together, each group in order of time, and a whole
+/// file before its copy that is cut short.
 pub fn groups(files: &[PathBuf], sightings: &[Sighting]) -> Vec<Vec<PathBuf>> {
     let mut groups: Vec<Vec<(&PathBuf, Vec<&Outline>)>> = Vec::new();
     for file in files {
         let name = file.display().to_string();
         let own = Vec::from_iter(sightings.iter().filter(|it| it.0 == name).map(|it| &it.1));
-        let is_kin = |a: &Outline| own.iter().any(|b| is_copy(a, b) || is_other_window(a, b));
+        let is_kin = |a: &Outline| {
+            own.iter().any(|b| is_copy(a, b) || is_copy(b, a) || is_other_window(a, b))
+        };
         let kin =
             groups.extract_if(.., |group| group.iter().flat_map(|it| &it.1).any(|it| is_kin(it)));
         let mut group = Vec::from_iter(kin.flatten());
         group.push((file, own));
-        group.sort_by_key(|(_, outlines)| outlines.iter().map(|it| it.span.start).min());
+        group.sort_by_key(|(_, outlines)| {
+            outlines.iter().map(|it| (it.is_cut_short, it.span.start)).min()
+        });
         groups.push(group);
     }
     groups.into_iter().map(|group| group.into_iter().map(|it| it.0.clone()).collect()).collect()

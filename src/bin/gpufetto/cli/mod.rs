@@ -80,10 +80,11 @@ Examples:
   gpufetto diff before.pftrace after.pftrace
   gpufetto diff main/ branch/ --fail-over 5%          exits with 3 if the step is that much slower")]
     Diff(DiffArgs),
-    /// Make one trace of PyTorch profiler JSON, rocprofv3 JSON or gpufetto files
+    /// Make one trace of files from PyTorch, Nsight Systems, JAX, rocprofv3, unitrace or gpufetto
     #[command(before_help = "\
 Examples:
   gpufetto convert trace.json.gz -o trace.pftrace
+  gpufetto convert nsys-export.sqlite -o trace.pftrace
   gpufetto convert logs/ -o job.pftrace --from 2s --to 2.5s
   gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace --align-clocks
   gpufetto convert traces/ --ranks 0,5 -o view.pftrace --open")]
@@ -219,7 +220,7 @@ pub struct RunArgs {
 
 #[derive(Args)]
 pub struct ReportArgs {
-    /// Traces, PyTorch profiler or rocprofv3 files, folders of them, or - for standard input
+    /// Traces, files that `convert` reads, folders of them, or - for standard input
     #[arg(required_unless_present = "sql", value_name = "INPUT")]
     pub inputs: Vec<PathBuf>,
     #[command(flatten)]
