@@ -81,6 +81,8 @@ def test_an_event_beyond_mending_is_the_only_loss_and_is_counted(lab, is_last):
 def test_launches_with_no_work_are_not_nothing_lost(lab):
     stderr = convert(lab, FAULTS / "gpu-rows-stop.json").stderr
     assert "8 of 10 launches have no work" in stderr and "nothing lost" not in stderr
+    stderr = convert(lab, lab.output.rename(lab.folder / "once")).stderr
+    assert "8 launches have no work" in stderr and "nothing lost" not in stderr
 
 
 def test_launches_during_a_capture_rightly_have_none(lab):

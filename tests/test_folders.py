@@ -117,6 +117,13 @@ def test_other_content_under_a_like_name_is_no_copy(lab):
     assert convert(lab, folder(lab, files)).tuples(SHAPE) == [(2, 2, 2)]
 
 
+def test_a_copy_of_a_recording_is_skipped(lab):
+    data = (DATA / "format-1.pftrace").read_bytes()
+    once = convert(lab, DATA / "format-1.pftrace").count()
+    trace = convert(lab, folder(lab, {"a.pftrace": data, "a.pftrace.gz": gzip.compress(data)}))
+    assert trace.count() == once > 0 and "a.pftrace.gz: a copy" in trace.stderr
+
+
 def test_jaxs_folder_is_read_once(lab):
     logs = shutil.copytree(DATA / "jax", lab.folder / "plugins/profile/now")
     shutil.copy(logs / "vm.trace.json.gz", logs / "perfetto_trace.json.gz")

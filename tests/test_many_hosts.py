@@ -53,7 +53,7 @@ def test_equal_pids_and_gpus_stay_apart_and_a_bad_file_is_named(lab):
         in lab.gpufetto("report", "job", "--rank", "11", status=1).stderr
     )
     for rank in (4, 5):
-        (lab.folder / f"job/rank{rank}.json").write_text("[}")
+        (lab.folder / f"job/rank{rank}.json").write_text('{"traceEvents": [}')
     assert "job/rank4.json: " in lab.gpufetto("report", "job", status=1).stderr
 
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 from harness import LIBRARY, US, shared
-from harness.convert import arrow, convert, database, event, kineto, launches
+from harness.convert import arrow, convert, database, event, kineto, launch, launches
 from harness.report import DATA, assert_perfetto_agrees, named, report
 
 FAULTS = DATA / "faults"
@@ -73,6 +73,7 @@ def test_tensorflows_operations_and_python_calls(lab):
     data = json.loads((FAULTS / "jax.trace.json").read_text())
     data["traceEvents"][5]["args"] = {"correlation_id": "1", "tf_op": "model/dense/MatMul:MatMul"}
     data["traceEvents"].append(event("", "$train.py:12 step", 701, 4242, 90, 30))
+    data["traceEvents"][1]["args"]["name"] = "a row with another name"
     (source := lab.folder / "tf.json").write_text(json.dumps(data))
     result = report(lab, source)
     assert result["operators"][0]["name"] == "model/dense/MatMul"
@@ -159,6 +160,13 @@ def test_work_is_what_a_launch_is_linked_to(each):
         assert "1 kernel, 0 copies, 0 fills, 1 host call; nothing lost" in trace.stderr, name
         assert trace.arrows() == [("runFunction", "add_op")], name
         assert report(each, each.output)["launch_delay"][0]["max_ns"] > 0, name
+
+
+def test_what_a_recorded_event_leads_to_is_no_work(lab):
+    record = event("cuda_runtime", "cudaEventRecord", 100, 100, 10, correlation=1)
+    mark = event("cuda_event", "Event Record", 0, 7, 20, stream=7, correlation=1)
+    trace = convert(lab, kineto([record, mark, *launch("k", 2, 30)]))
+    assert [it.name for it in trace.work()] == ["k"] and trace.slices("Event Record")
 
 
 def test_a_files_own_arrows_stay_where_we_draw_none(each):

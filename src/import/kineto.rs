@@ -57,7 +57,11 @@ impl Reader {
                 b"ts" => &mut members.start,
                 b"dur" => &mut members.duration,
                 b"id" | b"id2" => &mut members.id,
-                b"bind_id" => &mut members.bind_id,
+                b"bind_id" => {
+                    let value = *members.bind_id.insert(scanner.value()?);
+                    self.arg_tokens.push((key, value));
+                    return Ok(());
+                }
                 b"args" if scanner.peek()? == b'{' => {
                     return scanner.object(|scanner, key| {
                         scanner.value().map(|value| self.arg_tokens.push((key, value)))
@@ -205,10 +209,11 @@ impl Reader {
 #[inline]
 fn name_at<'a>(scanner: &Scanner<'a>, token: Token) -> Cow<'a, [u8]> {
     let text = scanner.text(token);
-    let is_path = token.kind == Kind::Escaped
-        && text.iter().any(u8::is_ascii_control)
-        && memchr::memmem::find(&text, b".py(").is_some();
-    if is_path { scanner.text(Token { kind: Kind::Plain, ..token }) } else { text }
+    let raw = scanner.text(Token { kind: Kind::Plain, ..token });
+    let has = |part: &[u8]| memchr::memmem::find(&raw, part).is_some();
+    // Only a writer that does escape has these.
+    let is_escaped = || has(br"\u") || has(br"\\") || has(br#"\""#) || has(b"/");
+    if token.kind == Kind::Escaped && has(b".py(") && !is_escaped() { raw } else { text }
 }
 
 #[inline]

@@ -85,7 +85,12 @@ fn recognise_work(document: &mut Document, links: &[Link]) {
         let track = (event.category == Text::EMPTY).then_some(event.track);
         (document.pid(event), event.category, track)
     };
-    let targets = links.iter().map(|link| link.1).filter(|&it| at(it).class == Class::Slice);
+    // What a call that only records or waits leads to is no work.
+    let may_launch = |link: &&Link| {
+        let role = Role::of(document.strings.get(at(link.0).name));
+        at(link.1).class == Class::Slice && (role == Role::Other || role.launches())
+    };
+    let targets = links.iter().filter(may_launch).map(|link| link.1);
     let kinds = targets.map(|index| kind_of(document, index as usize));
     let kinds: FxHashSet<_> = kinds.filter(|kind| !hosts.contains(&kind.0)).collect();
     let devices: FxHashSet<Text> = kinds.iter().map(|kind| kind.0).collect();

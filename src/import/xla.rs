@@ -15,7 +15,7 @@ const MAX_EXPORTED: usize = 1_000_000;
 enum Row {
     Host,
     Stream(u64),
-    /// A summary of a GPU's streams, such as "XLA Ops".
+    /// A summary of a GPU's streams, such as "XLA Ops", or a stream that has lost its name.
     Derived,
     Other,
 }
@@ -45,6 +45,10 @@ pub fn restate(document: &mut Document) {
             _ if event.class != Class::Slice => {}
             Row::Host => restate_on_host(document, index),
             Row::Stream(stream) => restate_work(document, index, stream),
+            Row::Derived if document.arg(&event, "correlation_id").is_some() => {
+                let tid = document.strings.get(document.tracks[track as usize].1).parse();
+                restate_work(document, index, tid.unwrap_or(0));
+            }
             Row::Derived => document.events[index].category = document.intern("gpu_summary"),
             Row::Other => {}
         }

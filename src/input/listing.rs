@@ -1,11 +1,13 @@
 //! Finds the traces among the files and folders that a command is given.
 
 use std::fs::{self, Metadata};
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rustc_hash::FxHashSet;
+use flate2::CrcReader;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::screening::{no_trace, objection};
 use super::{Provenance, Survey, outputs};
@@ -52,6 +54,7 @@ pub fn identity(file: &Metadata) -> (u64, u64) {
 struct Search {
     outputs: Vec<(u64, u64)>,
     seen: FxHashSet<(u64, u64)>,
+    by_head: FxHashMap<(u32, u64), Vec<PathBuf>>,
     files: Vec<PathBuf>,
     /// Those of `files` that were found in a folder, and that `convert` wrote.
     converted: Vec<PathBuf>,
@@ -103,6 +106,9 @@ impl Search {
 
     fn file(&mut self, path: PathBuf) {
         match objection(&path) {
+            Ok(None) if self.is_copy_of_ours(&path) => {
+                self.skip(&path, Remark::Note("a copy of another input".to_owned()));
+            }
             Ok(None) => {
                 if Survey::of_head(&path).is_some_and(|head| head.contents.header.is_converted()) {
                     self.converted.push(path.clone());
@@ -112,6 +118,16 @@ impl Search {
             Ok(Some(reason)) => self.skip(&path, reason),
             Err(error) => self.skip(&path, Remark::Gap(error.to_string())),
         }
+    }
+
+    /// Copies of other tools' files are told as they are read.
+    fn is_copy_of_ours(&mut self, path: &Path) -> bool {
+        let Some(head) = checksum(path, 64 << 10) else { return false };
+        let alike = self.by_head.entry(head).or_default();
+        let is_copy =
+            alike.iter().any(|other| checksum(other, u64::MAX) == checksum(path, u64::MAX));
+        alike.push(path.to_owned());
+        is_copy
     }
 
     fn is_new(&mut self, path: &Path, metadata: &Metadata) -> bool {
@@ -147,6 +163,14 @@ impl Search {
             None => self.skipped.push((reason, vec![path.to_owned()])),
         }
     }
+}
+
+/// Of up to `limit` bytes of a Perfetto trace, with their number.
+fn checksum(path: &Path, limit: u64) -> Option<(u32, u64)> {
+    let mut bytes = CrcReader::new(super::open_trace(path).ok()??.take(limit));
+    // A copy that is cut short differs by its length.
+    let length = io::copy(&mut bytes, &mut io::sink()).unwrap_or(0);
+    Some((bytes.crc().sum(), length))
 }
 
 fn account_of(reason: &Remark, skipped: &[PathBuf]) -> String {

@@ -51,7 +51,11 @@ impl Provenance {
 
     pub(super) fn add_decoded(&mut self, name: &str, contents: Contents) {
         self.counts += &contents.losses();
-        self.has_gaps |= contents.ended.iter().any(|it| it[Count::LaunchesWithoutWork] > 0);
+        for lacking in contents.ended.iter().map(|counts| counts[Count::LaunchesWithoutWork]) {
+            let all = &mut self.counts[Count::LaunchesWithoutWork];
+            *all = all.saturating_add(lacking);
+            self.has_gaps |= lacking > 0;
+        }
         let pids =
             Vec::from_iter(contents.unended.iter().map(|(process, _)| process.pid.to_string()));
         if contents.is_cut_short {

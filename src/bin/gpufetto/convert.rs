@@ -30,7 +30,7 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
     let output = if is_piped { Path::new("/dev/stdout") } else { &args.output };
     let converted = convert(&args.inputs, output, &options)?;
 
-    let Provenance { counts, warnings, launches, has_gaps, .. } = &converted.provenance;
+    let Provenance { counts, warnings, launches, has_gaps, headers, .. } = &converted.provenance;
     for warning in warnings {
         say!("warning: {}", words::printable(warning));
     }
@@ -38,7 +38,12 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
         tell_of_clocks(&converted.clocks);
     }
     if let lacking @ 1.. = counts[Count::LaunchesWithoutWork] {
-        say!("warning: {lacking} of {launches} launches have no work in the trace");
+        // Our own files do not say how many launches they have.
+        let lacking = match headers.is_empty() {
+            true => format!("{lacking} of {launches} launches have"),
+            false => words::count(lacking as f64, "launch has", "launches have"),
+        };
+        say!("warning: {lacking} no work in the trace");
     }
     let uncounted = if *has_gaps { "records may be missing" } else { "nothing lost" };
     let losses = words::losses(counts).unwrap_or_else(|| uncounted.to_owned());
