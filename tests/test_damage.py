@@ -65,6 +65,8 @@ BEYOND_MENDING = [
     OPERATOR.replace(b'"ts": 1', b'"ts": '),
     OPERATOR.replace(b', "pid"', b' "pid" 7 '),
     OPERATOR[:40] + b"}",
+    OPERATOR[:-1] + b', "args": {"sizes": [, 2]}}',
+    OPERATOR[:-1] + b', "args": {"sizes": [}}',
 ]
 
 

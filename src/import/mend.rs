@@ -10,10 +10,13 @@ impl Scanner<'_> {
     /// A value that is missing, or a string that ends only where what follows makes sense.
     #[cold]
     pub fn broken_value(&mut self) -> Scan<Token> {
-        if self.bytes[self.at] != b'"' {
-            return Ok(Token { kind: Kind::Plain, start: self.at, end: self.at });
-        }
         let is_member = self.bytes[..self.at].trim_ascii_end().ends_with(b":");
+        match self.bytes[self.at] {
+            b'"' => {}
+            _ if is_member => return Ok(Token { kind: Kind::Plain, start: self.at, end: self.at }),
+            // In an array there is no key to move past, so an empty value would come for ever.
+            _ => return Err(self.unexpected("a value")),
+        }
         let start = self.at + 1;
         // Of all quotes that could end it, the first outside braces: a name may hold JSON.
         let mut braces = 0_usize;
