@@ -34,10 +34,7 @@ def main(gpufetto: str, source: str) -> None:
                     f"import json, os; data = json.load(open('{path}')); os._exit(0)",
                 ]
             )
-            print(
-                f"| {os.path.getsize(path) / 1e6:.0f} |",
-                *(f"{s:.2f} | {mb:.0f} |" for s, mb in (ours, theirs)),
-            )
+            print(f"| {os.path.getsize(path) / 1e6:.0f} | {ours} | {theirs} |")
 
 
 if __name__ == "__main__":

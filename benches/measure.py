@@ -26,8 +26,8 @@ def enlarge(text: str, copies: int) -> Iterator[str]:
     yield text[end:]
 
 
-def cost(command: list[str]) -> tuple[float, float]:
-    """The median of five runs' seconds, and the peak memory in MB."""
+def cost(command: list[str]) -> str:
+    """Two cells of a table: five runs' median seconds with their range, and the peak MB."""
     seconds = []
     for _ in range(5):
         began = time.perf_counter()
@@ -35,4 +35,5 @@ def cost(command: list[str]) -> tuple[float, float]:
         timed = ["/usr/bin/time", "--format=%M", *command]
         peak = subprocess.run(timed, check=True, capture_output=True).stderr.split()[-1]
         seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds), int(peak) * 1024 / 1e6
+    spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
+    return f"{statistics.median(seconds):.2f} ({spread}) | {int(peak) * 1024 / 1e6:.0f}"

@@ -48,9 +48,9 @@ def main(gpufetto: str, source: str) -> None:
             for kernels in (100_000, 1_000_000):
                 shutil.copyfile(source, path)
                 rows = enlarge(path, kernels, has_nvtx)
-                seconds, memory = cost([gpufetto, "convert", str(path), "-o", f"{folder}/output"])
+                spent = cost([gpufetto, "convert", str(path), "-o", f"{folder}/output"])
                 size = path.stat().st_size / 1e6
-                print(f"| {kernels:,} | {rows:,} | {size:.0f} | {seconds:.2f} | {memory:.0f} |")
+                print(f"| {kernels:,} | {rows:,} | {size:.0f} | {spent} |")
 
 
 if __name__ == "__main__":

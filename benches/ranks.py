@@ -85,7 +85,7 @@ def main(gpufetto: str, ranks: int) -> None:
             command = [gpufetto, "report", "--json", str(folder)]
             report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
             assert [it["rank"] for it in report["stragglers"]] == [straggler]
-            print("| {} | {:.1f} | {:.0f} |".format(folder.name, *cost(command)), flush=True)
+            print(f"| {folder.name} | {cost(command)} |", flush=True)
         print(report["findings"][0]["summary"])
 
 

@@ -25,7 +25,7 @@ analysis.get_idle_time_breakdown(visualize=False)
 
 
 def row(name: str, command: list[str]) -> None:
-    print("| {} | {:.2f} | {:.0f} |".format(name, *cost(command)), flush=True)
+    print(f"| {name} | {cost(command)} |", flush=True)
 
 
 def convert(gpufetto: str, text: str, copies: int, trace: str) -> None:

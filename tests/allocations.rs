@@ -1,17 +1,49 @@
 //! Once warm, a record costs no allocation on its way from a vendor's buffer to a sink.
 #![cfg(feature = "cli")]
+#![allow(unsafe_code)]
 
 mod support;
+
+use std::alloc::{self, GlobalAlloc, System};
+use std::cell::Cell;
 
 use gpufetto::internal::activity::Activity;
 use gpufetto::internal::backend::cuda::capture::Capture;
 use gpufetto::internal::encode::{Layout, Style};
 use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::sink::{Full, Medium, Sink};
-use support::{ALL_ARRIVED, CAPTURE, allocations, next_round, process};
+use support::{ALL_ARRIVED, CAPTURE, next_round, process};
 
 /// Enough for a ring buffer's state to start over many times.
 const BYTES: usize = 4 << 20;
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How many the calling thread has made.
+fn allocations() -> u64 {
+    ALLOCATIONS.get()
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it only passes calls on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: alloc::Layout) -> *mut u8 {
+        ALLOCATIONS.set(allocations() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: alloc::Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
 
 struct Discard {
     medium: Medium,

@@ -1,10 +1,14 @@
 //! A kernel's names and launch settings, as the args that Perfetto's UI reads.
 
+use std::hash::BuildHasher;
+
 use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
-use rustc_hash::FxHashMap;
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 use wildmatch::WildMatch;
 
-use super::{Arg, ByAddress, Name, NameCache, SharedArgs, name_from_bytes};
+use super::name::significant_part;
+use super::{Arg, Name, NameCache, SharedArgs, name_from_bytes};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Launch {
@@ -81,15 +85,23 @@ impl Kernel {
 pub struct KernelCache {
     /// The symbol and its demangled form.
     names: NameCache<(Name, Name)>,
-    kernels: FxHashMap<(ByAddress<str>, Option<Launch>, u64), Kernel>,
+    kernels: HashTable<Cached>,
     bytes: usize,
 }
+
+struct Cached {
+    key: (Box<[u8]>, Option<Launch>, u64),
+    kernel: Kernel,
+}
+
+type Key<'a> = (&'a [u8], Option<Launch>, u64);
 
 impl KernelCache {
     const BUDGET: usize = 4 << 20;
     const BYTES_PER_ARG: usize = 80;
 
     /// `more_args` must give the same args whenever `variant` is the same.
+    #[inline]
     pub fn get(
         &mut self,
         symbol: &[u8],
@@ -97,7 +109,17 @@ impl KernelCache {
         variant: u64,
         more_args: impl FnOnce(&mut Vec<Arg>),
     ) -> Kernel {
-        let (symbol, name) = self.names.get_or_make(symbol, |bytes| {
+        let key = (significant_part(symbol), launch, variant);
+        match self.kernels.find(hash(key), |cached| cached.key() == key) {
+            Some(cached) => cached.kernel.clone(),
+            None => self.insert(key, more_args),
+        }
+    }
+
+    #[cold]
+    fn insert(&mut self, key: Key<'_>, more_args: impl FnOnce(&mut Vec<Arg>)) -> Kernel {
+        let (bytes, launch, variant) = key;
+        let (symbol, name) = self.names.get_or_make(bytes, |bytes| {
             let symbol = name_from_bytes(if bytes.is_empty() { b"(unnamed)" } else { bytes });
             (symbol.clone(), demangle(&symbol).unwrap_or(symbol))
         });
@@ -105,15 +127,27 @@ impl KernelCache {
             self.kernels.clear();
             self.bytes = 0;
         }
-        let key = (ByAddress(symbol.clone()), launch, variant);
-        let kernel = self.kernels.entry(key).or_insert_with(|| {
-            let name_bytes = symbol.len() + name.len();
-            let kernel = Kernel::new(symbol, name, launch, more_args);
-            self.bytes += name_bytes + kernel.args.len() * Self::BYTES_PER_ARG;
-            kernel
-        });
-        kernel.clone()
+        self.bytes += bytes.len() + symbol.len() + name.len();
+        let kernel = Kernel::new(symbol, name, launch, more_args);
+        self.bytes += kernel.args.len() * Self::BYTES_PER_ARG;
+        let cached = Cached { key: (bytes.into(), launch, variant), kernel: kernel.clone() };
+        self.kernels.insert_unique(hash(key), cached, |cached| hash(cached.key()));
+        kernel
     }
+}
+
+impl Cached {
+    #[inline]
+    fn key(&self) -> Key<'_> {
+        (&self.key.0, self.key.1, self.key.2)
+    }
+}
+
+/// Leaves out what seldom differs between launches of one kernel with one grid.
+#[inline]
+fn hash((symbol, launch, variant): Key<'_>) -> u64 {
+    let Launch { grid: [x, y, z], dynamic_shared_bytes, .. } = launch.unwrap_or_default();
+    FxBuildHasher.hash_one((symbol, x, y, z, dynamic_shared_bytes, variant))
 }
 
 /// Kernels that the user has named.

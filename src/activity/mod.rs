@@ -7,6 +7,7 @@ mod count;
 mod coverage;
 mod device;
 mod gauge;
+mod graph;
 mod host;
 mod ids;
 mod kernel;
@@ -27,6 +28,7 @@ pub use count::{Count, Counts};
 pub use coverage::Coverage;
 pub use device::{Device, PciAddress};
 pub use gauge::{Gauge, Reading, Unit};
+pub use graph::{GraphNames, GraphNode};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
 pub use kernel::{Kernel, KernelCache, KernelPatterns, Launch, demangle};
@@ -36,7 +38,7 @@ pub use process::Process;
 pub use role::{Role, function_stem, is_blocking};
 pub use scheduling::{Scheduling, ThreadState};
 pub use stack::{Callsite, Callsites, Frame, MAX_FRAMES, Owner, Stack};
-pub use work::{Direction, GraphNode, Queue, Timing, Work, WorkKind};
+pub use work::{Direction, Queue, Timing, Work, WorkKind};
 
 /// Nanoseconds of `CLOCK_BOOTTIME`, the clock of ftrace, or a length in them.
 pub type Nanos = u64;

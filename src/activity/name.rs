@@ -20,6 +20,12 @@ pub fn name_from_bytes(bytes: &[u8]) -> Name {
     }
 }
 
+/// As much of a name as [`name_from_bytes`] looks at.
+#[inline]
+pub fn significant_part(bytes: &[u8]) -> &[u8] {
+    &bytes[..bytes.len().min(MAX_NAME_BYTES + 1)]
+}
+
 /// Remembers what was made from each name, within a fixed amount of memory.
 pub struct NameCache<V = Name> {
     entries: FxHashMap<Box<[u8]>, V>,
@@ -38,7 +44,7 @@ impl<V: Clone> NameCache<V> {
 
     /// Allocates only for a name that is not in the cache.
     pub fn get_or_make(&mut self, bytes: &[u8], make: impl FnOnce(&[u8]) -> V) -> V {
-        let bytes = &bytes[..bytes.len().min(MAX_NAME_BYTES + 1)];
+        let bytes = significant_part(bytes);
         if let Some(value) = self.entries.get(bytes) {
             return value.clone();
         }

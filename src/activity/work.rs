@@ -1,6 +1,6 @@
 //! What runs on a GPU.
 
-use super::{Args, CorrelationId, DeviceId, Interval, Name, Nanos, StreamId};
+use super::{Args, CorrelationId, DeviceId, GraphNode, Interval, Name, Nanos, StreamId};
 
 #[derive(Clone, Debug)]
 pub struct Work {
@@ -130,10 +130,4 @@ pub enum Queue {
     Compute(u32),
     Copy(u32),
     Unknown,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct GraphNode {
-    pub graph: u32,
-    pub node: u64,
 }

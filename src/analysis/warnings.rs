@@ -6,7 +6,7 @@ use super::short_names::ShortNames;
 use super::tables::WorkRow;
 use super::view::{Lane, View};
 use super::words::{self, count, duration, moment};
-use crate::activity::{Counts, Interval, MILLISECOND, Nanos, Role};
+use crate::activity::{Counts, GraphNames, Interval, MILLISECOND, Nanos, Role};
 
 /// Vendors let one stream's kernels overlap by microseconds, but not by this much.
 const IMPOSSIBLE_OVERLAP: Nanos = MILLISECOND;
@@ -38,6 +38,7 @@ pub struct Faults {
     overruns: usize,
     /// By how much, with the kernel's time and name.
     worst_overrun: Option<(Nanos, Interval, String)>,
+    whole_replays: usize,
 }
 
 impl Faults {
@@ -49,6 +50,7 @@ impl Faults {
             overruns: overruns.len(),
             worst_overrun: worst
                 .map(|&(by, work)| (by, work.time, names.get(&tables.type_of(work).name))),
+            whole_replays: whole_replays(view),
             ..Self::default()
         };
         for (process, row) in tables.processes.iter().enumerate() {
@@ -74,6 +76,7 @@ impl Faults {
         self.launches_without_work += other.launches_without_work;
         self.note_launch_without_work(other.first_without_work);
         self.overruns += other.overruns;
+        self.whole_replays += other.whole_replays;
         self.worst_overrun = self.worst_overrun.take().max(other.worst_overrun);
     }
 
@@ -102,8 +105,26 @@ impl Faults {
                 duration(time.duration() as f64)
             ),
         });
-        without_work.into_iter().chain(impossible)
+        let whole_graphs = (self.whole_replays > 0).then(|| Warning {
+            kind: "whole_graphs",
+            message: format!(
+                "{} recorded whole. Each counts as one kernel, so the idle time, copies and \
+                 communication inside it do not show",
+                count(self.whole_replays as f64, "graph replay was", "graph replays were")
+            ),
+        });
+        without_work.into_iter().chain(impossible).chain(whole_graphs)
     }
+}
+
+fn whole_replays(view: &View<'_>) -> usize {
+    let is_whole =
+        Vec::from_iter(view.tables.work_types.iter().map(|it| GraphNames::is_one(&it.name)));
+    if !is_whole.contains(&true) {
+        return 0;
+    }
+    let works = view.streams.iter().flat_map(|lane| view.all_in(lane));
+    works.filter(|work| is_whole[work.work_type as usize] && view.has(work)).count()
 }
 
 /// The kernels that end long after a later launch's on the same stream, and by how much.

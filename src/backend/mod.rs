@@ -85,7 +85,10 @@ pub struct Collection {
     pub host_calls: HostCalls,
     pub calls: Vec<CallRule>,
     pub sync: SyncSource,
+    pub graphs: Graphs,
     pub event_timestamps: bool,
+    /// Whether to use CUPTI as its only client, even where it could be shared.
+    pub refuses_sharing: bool,
     pub stay_attached: bool,
     /// How long attaching may hold the program up, waiting for its running kernels.
     pub attach_wait: Option<Duration>,
@@ -107,6 +110,14 @@ pub enum SyncSource {
     #[default]
     Callbacks,
     Records,
+}
+
+/// How a graph's replay is recorded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Graphs {
+    #[default]
+    Nodes,
+    Whole,
 }
 
 impl Collection {

@@ -15,6 +15,14 @@ pub fn wall() -> Nanos {
     read(ClockId::Realtime)
 }
 
+/// How far [`wall`] is ahead of [`now`]. That changes only when the wall clock is set.
+pub fn wall_lead() -> Nanos {
+    // The quickest of a few readings is one that was not interrupted.
+    let readings = [(); 3].map(|()| (now(), wall(), now()));
+    let quickest = readings.into_iter().min_by_key(|(before, _, after)| after - before);
+    quickest.map_or(0, |(before, wall, after)| wall.saturating_sub(before.midpoint(after)))
+}
+
 /// [`now`], for vendor libraries that take a clock to stamp their records with.
 pub extern "C" fn now_for_vendor() -> u64 {
     now()

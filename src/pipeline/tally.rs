@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::activity::{
-    ByAddress, Count, Counts, Coverage, DeviceId, Interval, Name, Nanos, Work, WorkKind,
+    Api, Count, Counts, Coverage, DeviceId, Interval, Name, Nanos, Work, WorkKind,
 };
 use crate::proto::collector::{Summary, summary};
 
@@ -18,8 +18,10 @@ const MAX_INTERVALS: usize = 8192;
 #[derive(Default)]
 pub struct Tally {
     pub counts: Counts,
-    /// How often each kernel ran lately, and for how long. One name may have several addresses.
-    recent_kernels: FxHashMap<ByAddress<str>, (u64, Nanos)>,
+    graph_nodes: u64,
+    /// How often each kernel ran lately, and for how long, by its name's address. One name may
+    /// have several.
+    recent_kernels: FxHashMap<usize, (Name, u64, Nanos)>,
     kernels: FxHashMap<Name, (u64, Nanos)>,
     busy: BTreeMap<DeviceId, Busy>,
 }
@@ -50,13 +52,16 @@ impl Tally {
         if self.recent_kernels.len() == MAX_KERNEL_NAMES {
             self.add_up_by_name();
         }
-        let (count, nanos) = self.recent_kernels.entry(ByAddress(work.name.clone())).or_default();
+        let is_node = work.device.api == Api::Cuda && work.graph.is_some_and(|it| it.node != 0);
+        self.graph_nodes += u64::from(is_node);
+        let entry = self.recent_kernels.entry(work.name.as_ptr().addr());
+        let (_, count, nanos) = entry.or_insert_with(|| (work.name.clone(), 0, 0));
         *count += 1;
         *nanos = nanos.saturating_add(work.time.duration());
     }
 
     fn add_up_by_name(&mut self) {
-        for (ByAddress(name), (count, nanos)) in self.recent_kernels.drain() {
+        for (_, (name, count, nanos)) in self.recent_kernels.drain() {
             let total = self.kernels.entry(name).or_default();
             *total = (total.0 + count, total.1.saturating_add(nanos));
         }
@@ -78,6 +83,7 @@ impl Tally {
             recording,
             counts: counts.0.into(),
             top_kernels: top_kernels.collect(),
+            graph_nodes: self.graph_nodes,
             ..Summary::default()
         };
         for busy in self.busy.values_mut() {

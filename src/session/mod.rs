@@ -7,10 +7,10 @@
 //! ```
 
 pub mod environment;
-mod recording;
+pub mod recording;
 pub mod runtime;
-mod sessions;
+pub mod sessions;
 pub mod settings;
-mod sources;
+pub mod sources;
 mod turns;
 mod worker;

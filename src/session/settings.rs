@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::activity::{KernelPatterns, Name, Nanos};
 use crate::annotate::Detail;
 use crate::backend::vendor::{VENDORS, Vendor};
-use crate::backend::{CallRule, Collection, HostCalls, SyncSource};
+use crate::backend::{CallRule, Collection, Graphs, HostCalls, SyncSource};
 use crate::counters::SHORTEST_INTERVAL;
 use crate::encode::{Layout, RowsBy};
 use crate::pipeline::PROFILER_API;
@@ -46,8 +46,8 @@ pub struct SettingError {
     problem: String,
 }
 
-const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_calls, calls, sync, \
-                    event_timestamps, finalize, attach_wait, capture_range, \
+const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_calls, calls, sync, graphs, \
+                    event_timestamps, finalize, share_cupti, attach_wait, capture_range, \
                     trigger_on_kernel_over, communication, counters, counter_interval, traced, listen";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
@@ -119,6 +119,11 @@ impl Settings {
                     [("callbacks", SyncSource::Callbacks), ("records", SyncSource::Records)];
                 collection.sync = one_of(value, &sources)?;
             }
+            "graphs" => {
+                let choices = [("nodes", Graphs::Nodes), ("whole", Graphs::Whole)];
+                collection.graphs = one_of(value, &choices)?;
+            }
+            "share_cupti" => collection.refuses_sharing = !one_of(value, SWITCH)?,
             "event_timestamps" => collection.event_timestamps = one_of(value, SWITCH)?,
             "finalize" => collection.stay_attached = !one_of(value, SWITCH)?,
             "attach_wait" => collection.attach_wait = Some(duration(value)?),

@@ -5,8 +5,9 @@ A team is one process of the workload under each tracer. In a round they each ru
 burst, in a new order, and are compared with each other alone, so drift in the machine cancels.
 There are several teams, so that no one process's luck with memory or cores decides a figure.
 
-Needs gpufetto, traced, perfetto and trace_processor_shell on PATH, and for `train`
-PyTorch and the gpufetto module. Nsight Systems is measured if `nsys` is on PATH.
+Needs gpufetto, traced, perfetto and trace_processor_shell on PATH; for `train`, `heavy` and
+`decode`, PyTorch; and for `pause`, the gpufetto module. Nsight Systems is measured if `nsys` is on
+PATH. The default parts take about nine minutes.
 """
 
 import argparse
@@ -17,48 +18,63 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import figures
+from figures import BARE, CALLBACKS, NEWER
 from processes import Bench, Runner, finish_and_check, stop
 
 # Each outlasts gpufetto's 100 ms tick, so that it bears its own flushing and encoding.
-BURSTS = {"train": 10, "one": 20_000, "eight": 80_000, "graph": 80_000}
-PROGRAMS = {"train": ["train"], "storm": ["one", "eight", "graph"]}
-# What CUPTI charges beyond the floor for what gpufetto asks of it, by the names in consumer.cc.
-LADDER = ["floor + settings", "floor + settings + callbacks"]
-# Teams, and rounds for each: enough for about ±2 points when recording, and ±1 when idle.
-STATES = {"recording": (6, 16), "idle": (12, 100), "annotating": (6, 16)}
-IDLE = ["untraced", "dormant", "after a session", "left attached"]
-RECORDING = ["floor", "file", "traced"]
-ANNOTATING = ["untraced", figures.BARE, "file", "operators", "kineto + CPU"]
+BURSTS = {"train": 10, "heavy": 4, "decode": 60, "one": 20_000, "eight": 80_000, "graph": 160_000}
+STORMS = ["one", "eight", "graph"]
+OURS = ["floor", "file", "traced"]
+NEWER_PAIR = [f"floor{NEWER}", f"file{NEWER}"]
+IDLE = ["dormant", "after a session"]
 
 
-def tracers_for(program: str, state: str) -> list[str]:
-    if state == "idle":
-        return IDLE
-    if state == "annotating":
-        return ANNOTATING
-    peers = ["kineto"] if program == "train" else LADDER
-    return ["untraced", *RECORDING, *peers] + ["nsys"] * bool(shutil.which("nsys"))
+class Comparison(NamedTuple):
+    state: str
+    workloads: list[str]
+    tracers: list[str]
+    teams: int
+    # For each workload, beside starting the processes.
+    seconds: float
 
 
-def compare(bench: Bench, program: str, state: str, options: argparse.Namespace) -> None:
-    workloads = [name for name in PROGRAMS[program] if name in options.parts]
-    if not workloads or (program, state) == ("storm", "annotating"):
+COMPARISONS = [
+    Comparison("recording", ["train"], [*OURS, "kineto", "kineto + stacks", "nsys"], 5, 85),
+    Comparison("recording", ["heavy"], ["floor", "file"], 3, 30),
+    Comparison(
+        "recording", ["decode"], ["floor", "file", "whole", "kineto", "nsys", "nsys, nodes"], 2, 20
+    ),
+    Comparison("recording", ["one", "eight"], [*OURS, CALLBACKS, "nsys"], 6, 35),
+    Comparison("recording", ["graph"], [*OURS, *NEWER_PAIR, "whole", "nsys"], 4, 25),
+    Comparison("idle", ["train"], IDLE, 10, 50),
+    Comparison("idle", STORMS, IDLE, 8, 8),
+    Comparison("attached", STORMS, ["left attached"], 6, 5),
+    Comparison("annotating", ["train"], [BARE, "file", "operators", "kineto + CPU"], 8, 120),
+]
+
+
+def compare(bench: Bench, comparison: Comparison, options: argparse.Namespace) -> None:
+    workloads = [name for name in comparison.workloads if name in options.parts]
+    if not workloads:
         return
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"after a session": after, "left attached": after, "traced": live}
-    tracers = tracers_for(program, state)
-    copies, rounds = STATES[state]
+    program = "storm" if workloads[0] in STORMS else workloads[0]
+    tracers = [name for name in ["untraced", *comparison.tracers] if is_available(bench, name)]
     teams = [
         [Runner(bench, program, name, envs.get(name, idle)) for name in tracers]
-        for _ in range(options.copies or copies)
+        for _ in range(options.copies or comparison.teams)
     ]
     runners = [runner for team in teams for runner in team]
     for runner in runners:
         runner.connect()
     # An idle tracer has no ticks for a burst to span, and short bursts pair better.
-    sizes = {name: BURSTS[name] // (5 if state == "idle" else 1) for name in workloads}
+    shortening = 5 if comparison.state in ("idle", "attached") else 1
+    sizes = {name: BURSTS[name] // shortening for name in workloads}
     trace = bench.path("pftrace")
     earlier, session = bench.session(after, bench.path("pftrace")), bench.session(live, trace)
     for runner in runners:
@@ -67,18 +83,52 @@ def compare(bench: Bench, program: str, state: str, options: argparse.Namespace)
     time.sleep(0.5)
 
     for name, size in sizes.items():
-        print(figures.table(name, measure(teams, name, size, options.rounds or rounds)))
+        times = measure(teams, name, size, comparison.seconds, options.rounds)
+        print(figures.table(f"{name}, {comparison.state}", times), flush=True)
     finish_and_check(runners, session, trace)
 
 
-def measure(teams: list[list[Runner]], workload: str, size: int, rounds: int) -> figures.Teams:
+def is_available(bench: Bench, tracer: str) -> bool:
+    if tracer.startswith("nsys"):
+        return bool(shutil.which("nsys"))
+    return bool(bench.newer_cupti) or not tracer.endswith(NEWER)
+
+
+def measure(
+    teams: list[list[Runner]], workload: str, size: int, seconds: float, rounds: int | None
+) -> figures.Teams:
     results: figures.Teams = [[] for _ in teams]
-    for _ in range(rounds):
+    end = time.monotonic() + seconds
+    while len(results[0]) < rounds if rounds else time.monotonic() < end:
         for team, result in zip(teams, results, strict=True):
             shuffled = random.sample(team, len(team))
             times = {runner: runner.burst(workload, size) for runner in shuffled}
             result.append({runner.tracer: times[runner] for runner in team})
     return results
+
+
+def cpu(bench: Bench) -> None:
+    """What a kernel costs the program's other threads, which are CUPTI's and ours."""
+    kernels = 200_000
+    idle, live, trace = bench.service(), bench.service(), bench.path("pftrace")
+    runners = [Runner(bench, "storm", it, live if it == "traced" else idle) for it in OURS]
+    for runner in runners:
+        runner.connect()
+    session = bench.session(live, trace)
+
+    def per_kernel(runner: Runner, workload: str) -> float:
+        before = runner.burst("elsewhere", 0)
+        runner.burst(workload, kernels)
+        # For the last tick to come.
+        time.sleep(0.15)
+        return (runner.burst("elsewhere", 0) - before) / kernels
+
+    for workload in ("one", "graph"):
+        rounds = [[per_kernel(runner, workload) for runner in runners] for _ in range(4)]
+        print(f"\n{workload}: CPU ns a kernel off the launching thread, over {len(rounds)} rounds")
+        for runner, times in zip(runners, zip(*rounds, strict=True), strict=True):
+            print(f"{runner.tracer}: {median(times):.0f} ({min(times):.0f} to {max(times):.0f})")
+    finish_and_check(runners, session, trace)
 
 
 def sustained(bench: Bench) -> None:
@@ -130,25 +180,32 @@ def memory(bench: Bench) -> None:
     print(ours.finish())
 
 
-CHECKS = {"sustained": sustained, "pause": pause, "memory": memory}
+CHECKS = {"cpu": cpu, "sustained": sustained, "pause": pause, "memory": memory}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=[*BURSTS, *CHECKS], help="default: %(default)s")
+    parts = [*BURSTS, *CHECKS]
+    parser.add_argument(
+        "parts", nargs="*", default=[*BURSTS, "cpu"], help=f"of {parts}\ndefault: %(default)s"
+    )
     parser.add_argument("--copies", type=int, help="how many teams")
-    parser.add_argument("--rounds", type=int, help="how many for each team")
-    parser.add_argument("--only", choices=STATES, help="default: all, in turn")
+    parser.add_argument("--rounds", type=int, help="how many for each team, in place of a time")
+    states = sorted({comparison.state for comparison in COMPARISONS})
+    parser.add_argument("--only", choices=states, help="default: recording and idle")
+    parser.add_argument(
+        "--newer-cupti", type=Path, help="a libcupti of 13.5 or later, to replay graphs with too"
+    )
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(parser.get_default("parts")):
+    if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     with contextlib.ExitStack() as stack:
-        bench = Bench(stack)
-        for program in PROGRAMS:
-            for state in [options.only] if options.only else STATES:
-                compare(bench, program, state, options)
+        bench = Bench(stack, options.newer_cupti)
+        for comparison in COMPARISONS:
+            if comparison.state in ([options.only] if options.only else ["recording", "idle"]):
+                compare(bench, comparison, options)
         for name, check in CHECKS.items():
             if name in options.parts:
                 check(bench)

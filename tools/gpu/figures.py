@@ -11,22 +11,26 @@ Figure = Callable[[list[Round], str], float]
 RESAMPLES = 1000
 # A recording that asks nothing of Python or PyTorch.
 BARE = "file, bare"
+# The floor with empty callbacks on launches.
+CALLBACKS = "floor + callbacks"
+# Ends the name of a tracer that uses the CUPTI of `--newer-cupti`.
+NEWER = ", newer CUPTI"
 
 
 def added(rounds: list[Round], tracer: str) -> float:
     return median(times[tracer] / times["untraced"] for times in rounds) - 1
 
 
-def points_over_floor(rounds: list[Round], tracer: str) -> float:
-    return median((times[tracer] - times["floor"]) / times["untraced"] for times in rounds)
+def points_over(base: str) -> Figure:
+    def points(rounds: list[Round], tracer: str) -> float:
+        return median((times[tracer] - times[base]) / times["untraced"] for times in rounds)
+
+    return points
 
 
-def points_over_bare(rounds: list[Round], tracer: str) -> float:
-    return median((times[tracer] - times[BARE]) / times["untraced"] for times in rounds)
-
-
-def share_over_floor(rounds: list[Round], tracer: str) -> float:
-    return points_over_floor(rounds, tracer) / added(rounds, "floor")
+def share_over(base: str) -> Figure:
+    """As a share of the time that `base` adds."""
+    return lambda rounds, tracer: points_over(base)(rounds, tracer) / added(rounds, base)
 
 
 def resample(teams: Teams) -> list[Round]:
@@ -39,11 +43,12 @@ def table(workload: str, teams: Teams) -> str:
     rounds = [times for team in teams for times in team]
     resamples = [resample(teams) for _ in range(RESAMPLES)]
     columns: dict[str, Figure] = {"added, %": added}
-    if "floor" in rounds[0]:
-        columns["over the floor, points"] = points_over_floor
-        columns["over the floor's added time, %"] = share_over_floor
-    if BARE in rounds[0]:
-        columns["over bare, points"] = points_over_bare
+    for base in ("floor", f"floor{NEWER}", BARE):
+        if base in rounds[0]:
+            columns[f"over {base}, points"] = points_over(base)
+    base = CALLBACKS if CALLBACKS in rounds[0] else "floor"
+    if base in rounds[0]:
+        columns[f"over the added time of {base}, %"] = share_over(base)
 
     def cell(figure: Figure, tracer: str) -> str:
         low, *_, high = quantiles((100 * figure(drawn, tracer) for drawn in resamples), n=40)

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NoReturn
 
 import figures
 
@@ -20,8 +22,8 @@ SESSION = """buffers { size_kb: 32768 } incremental_state_config { clear_period_
 class Bench:
     """A scratch folder, and the processes that are killed when it goes."""
 
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self.stack = stack
+    def __init__(self, stack: contextlib.ExitStack, newer_cupti: Path | None) -> None:
+        self.stack, self.newer_cupti = stack, newer_cupti and newer_cupti.resolve()
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.files = 0
         nvcc = ["nvcc", "-O2", "-std=c++17"]
@@ -47,6 +49,7 @@ class Bench:
                 command,
                 env=os.environ | env,
                 cwd=self.folder,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 start_new_session=True,
@@ -81,48 +84,65 @@ class Runner:
         for pipe in self.pipes:
             os.mkfifo(pipe)
         mode = tracer if tracer.startswith(("kineto", "pause")) else "plain"
-        training = [sys.executable, str(HERE / "training.py"), mode]
-        command = training if program == "train" else [str(bench.folder / "storm")]
+        job = [sys.executable, str(HERE / "jobs.py"), program, mode]
+        command = [str(bench.folder / "storm")] if program == "storm" else job
+        if tracer.endswith(figures.NEWER):
+            env = env | {"LD_PRELOAD": str(bench.newer_cupti)}
         self.process = bench.spawn([*self.wrapper(bench), *command, *self.pipes], env, self.log)
         self.stack = bench.stack
 
     def wrapper(self, bench: Bench) -> list[str]:
-        match self.tracer:
+        record = ["gpufetto", "record", "-o", self.trace]
+        nsys = ["nsys", "profile", "-t", "cuda", "-s", "none", "--cpuctxsw=none", "-o", self.trace]
+        match self.tracer.removesuffix(figures.NEWER):
             case name if name.startswith("floor"):
                 floor = f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"
                 return ["env", floor, "WITH=" + ",".join(name.split(" + ")[1:])]
             case "file":
-                return ["gpufetto", "record", "-o", self.trace, "--"]
+                return [*record, "--"]
+            case "whole":
+                return [*record, "--set", "graphs=whole", "--"]
             case figures.BARE:
-                bare = ["--set", "stacks=off", "--set", "pytorch=off"]
-                return ["gpufetto", "record", "-o", self.trace, *bare, "--"]
+                return [*record, "--set", "stacks=off", "--set", "pytorch=off", "--"]
             case "operators":
-                return ["gpufetto", "record", "-o", self.trace, "--operators", "--"]
+                return [*record, "--operators", "--"]
             case "dormant" | "after a session" | "traced":
                 return ["gpufetto", "run", "--"]
             case "left attached":
                 return ["gpufetto", "run", "--set", "finalize=off", "--"]
             case "nsys":
-                only_cuda = ["-t", "cuda", "-s", "none", "--cpuctxsw=none"]
-                return ["nsys", "profile", *only_cuda, "-o", self.trace]
+                return nsys
+            case "nsys, nodes":
+                return [*nsys, "--cuda-graph-trace=node"]
         return []
 
     def connect(self) -> None:
-        self.commands = self.stack.enter_context(Path(self.pipes[0]).open("w"))  # noqa: SIM115
-        self.answers = self.stack.enter_context(Path(self.pipes[1]).open())  # noqa: SIM115
+        # Opening a pipe would wait for ever for a process that has failed.
+        while True:
+            with contextlib.suppress(OSError):
+                pipe = os.open(self.pipes[0], os.O_WRONLY | os.O_NONBLOCK)
+                break
+            if self.process.poll() is not None:
+                self.fail("did not start")
+            time.sleep(0.01)
+        self.commands = self.stack.enter_context(open(pipe, "w"))  # noqa: SIM115
+        self.answers = self.stack.enter_context(open(self.pipes[1]))  # noqa: SIM115
+
+    def fail(self, what: str) -> NoReturn:
+        sys.exit(f"{self.tracer} {what}:\n{Path(self.log).read_text()}")
 
     def burst(self, workload: str, count: int) -> float:
         print(workload, count, file=self.commands, flush=True)
-        return float(self.answers.readline())
+        return float(self.answers.readline() or self.fail("ended"))
 
     def finish(self) -> str:
         self.commands.close()
-        reports_losses = self.tracer.startswith(("file", "floor", "operators"))
+        reports_losses = self.tracer.startswith(("file", "whole", "floor", "operators"))
         if reports_losses or self.tracer == "traced":
             self.process.wait()
         log = Path(self.log).read_text()
         if reports_losses and "nothing lost" not in log:
-            sys.exit(f"{self.tracer} lost records:\n{log}")
+            self.fail("lost records")
         kill(self.process)
         return log
 
@@ -151,9 +171,10 @@ def check_session(trace: str, processes: int) -> None:
 def finish_and_check(runners: list[Runner], session: subprocess.Popen[bytes], trace: str) -> None:
     # Past a clearing, so that the counts need nothing that the ring has overwritten.
     time.sleep(1.5)
-    for runner in runners:
-        runner.finish()
+    with ThreadPoolExecutor(len(runners)) as pool:
+        list(pool.map(Runner.finish, runners))
     stop(session)
     if processes := sum(runner.tracer == "traced" for runner in runners):
         check_session(trace, processes)
+    if any(runner.tracer == "floor" for runner in runners):
         print("\nNeither gpufetto nor the floor lost a record.")

@@ -1,12 +1,20 @@
 // Launch-bound workloads for bench.py: `storm COMMANDS ANSWERS`.
 // For each `one|eight|graph COUNT` read it makes that many launches, and answers with the nanoseconds for one.
+// `elsewhere 0` gets the CPU nanoseconds that the process has spent on other threads than the first.
 #include <chrono>
+#include <ctime>
 #include <fstream>
 #include <string>
 #include <thread>
 #include <vector>
 
 __global__ void empty() {}
+
+long cpu_time(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
 
 int main(int, char** argv) {
   std::vector<cudaStream_t> streams(8);
@@ -24,6 +32,10 @@ int main(int, char** argv) {
   std::ofstream answers(argv[2]);
   std::string mode;
   for (long count; commands >> mode >> count;) {
+    if (mode == "elsewhere") {
+      answers << cpu_time(CLOCK_PROCESS_CPUTIME_ID) - cpu_time(CLOCK_THREAD_CPUTIME_ID) << std::endl;
+      continue;
+    }
     const size_t threads = mode == "eight" ? streams.size() : 1;
     auto launch = [&](cudaStream_t stream) {
       if (mode == "graph")

@@ -1,13 +1,6 @@
-"""A launch-bound training loop, the worst common case for a tracer.
+"""Training steps of a transformer. Each maker returns a function that runs one step of a
+warmed-up model, and gives its nanoseconds."""
 
-For bench.py: `training.py plain|kineto|"kineto + CPU"|pause COMMANDS ANSWERS`. For each `train
-COUNT` read it runs that many steps, and answers with the median step's nanoseconds. With `pause` it
-records them, and answers with the time for which stopping holds up the caller.
-"""
-
-import contextlib
-import statistics
-import sys
 import time
 from collections.abc import Callable
 
@@ -15,12 +8,25 @@ import torch
 
 
 def make_step() -> Callable[[], float]:
-    """Returns a function that runs one step of a warmed-up model, and gives its nanoseconds."""
+    """Launch-bound: the worst common case for a tracer."""
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 6).cuda()
+    return warmed_up(model, torch.randn(8, 64, 256, device="cuda"), steps=10)
+
+
+def make_heavy_step() -> Callable[[], float]:
+    """GPU-bound: 300 million parameters, and 16 sequences of 1,024 tokens."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(
+        2048, 16, 8192, batch_first=True, device="cuda", dtype=torch.bfloat16
+    )
+    batch = torch.randn(16, 1024, 2048, device="cuda", dtype=torch.bfloat16)
+    return warmed_up(torch.nn.TransformerEncoder(layer, 6), batch, steps=0)
+
+
+def warmed_up(model: torch.nn.Module, batch: torch.Tensor, steps: int) -> Callable[[], float]:
     optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.randn(8, 64, 256, device="cuda")
 
     def step() -> float:
         start = time.perf_counter_ns()
@@ -30,34 +36,12 @@ def make_step() -> Callable[[], float]:
         torch.cuda.synchronize()
         return time.perf_counter_ns() - start
 
-    for _ in range(10):
+    for _ in range(steps):
         step()
     return step
 
 
-def kineto(with_cpu: bool = False) -> torch.profiler.profile:
+def kineto(with_cpu: bool = False, with_stack: bool = False) -> torch.profiler.profile:
     activity = torch.profiler.ProfilerActivity
-    return torch.profiler.profile(activities=[activity.CUDA] + [activity.CPU] * with_cpu)
-
-
-def pause(step: Callable[[], float], steps: int) -> float:
-    import gpufetto
-
-    with gpufetto.record("pause.pftrace"):
-        for _ in range(steps):
-            step()
-        stopping = time.perf_counter_ns()
-    return time.perf_counter_ns() - stopping
-
-
-def main(mode: str, commands: str, answers: str) -> None:
-    step = make_step()
-    with open(commands) as lines, open(answers, "w") as out:
-        for count in (int(line.split()[1]) for line in lines):
-            with kineto("CPU" in mode) if "kineto" in mode else contextlib.nullcontext():
-                times = [pause(step, count)] if mode == "pause" else [step() for _ in range(count)]
-            print(statistics.median(times), file=out, flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    activities = [activity.CUDA] + [activity.CPU] * with_cpu
+    return torch.profiler.profile(activities=activities, with_stack=with_stack)

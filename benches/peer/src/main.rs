@@ -1,4 +1,4 @@
-//! Writes a kernel's packet to `traced` with Google's SDK, as `benches/pipeline.rs` does with ours.
+//! Writes a kernel's packet to `traced` with Google's SDK, as `benches/pipeline` does with ours.
 
 use std::time::Duration;
 
@@ -7,9 +7,6 @@ use perfetto_sdk::data_source::{
 };
 use perfetto_sdk::producer::{Backends, Producer, ProducerInitArgsBuilder};
 use perfetto_sdk::protos::trace::trace_packet::TracePacket;
-use rustix::time::{ClockId, clock_gettime};
-
-const PACKETS: u64 = 2_000_000;
 
 fn write_kernel(packet: &mut TracePacket, number: u64) {
     const GPU_RENDER_STAGE_EVENT: u32 = 53;
@@ -24,6 +21,11 @@ fn write_kernel(packet: &mut TracePacket, number: u64) {
 }
 
 fn main() {
+    divan::main();
+}
+
+#[divan::bench(sample_size = 10_000, sample_count = 200)]
+fn packet_with_perfetto_sdk(bencher: divan::Bencher) {
     let producer = ProducerInitArgsBuilder::new().backends(Backends::SYSTEM);
     Producer::init(producer.shmem_size_hint_kb(8 << 10).build());
     let wait_for_room = DataSourceBufferExhaustedPolicy::StallAndAbort;
@@ -34,17 +36,11 @@ fn main() {
         std::thread::sleep(Duration::from_millis(10));
     }
 
-    let write = |count| {
-        for number in 0..count {
-            source.trace(|context: &mut TraceContext| {
-                context.add_packet(|packet| write_kernel(packet, number));
-            });
-        }
-    };
-    let cpu = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
-    write(PACKETS / 4);
-    let start = cpu();
-    write(PACKETS);
-    let nanos = (cpu() - start).as_nanos() as f64 / PACKETS as f64;
-    println!("| the same with `perfetto-sdk` | {nanos:.1} | |");
+    let mut number = 0;
+    bencher.bench_local(|| {
+        number += 1;
+        source.trace(|context: &mut TraceContext| {
+            context.add_packet(|packet| write_kernel(packet, number));
+        });
+    });
 }

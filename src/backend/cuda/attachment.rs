@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering;
 
-use super::buffers::{self, LENDER};
-use super::cupti::{self, Cupti, Subscriber, Version, domain};
+use super::buffers::LENDER;
+use super::client::Client;
+use super::cupti::{self, Cupti, Version, domain};
 use super::decode::Decoder;
 use super::driver::Driver;
 use super::layout::kind;
-use super::{callbacks, leak, traffic};
+use super::{callbacks, leak};
 use crate::activity::{Count, Fact, MILLISECOND, Nanos, Role};
 use crate::backend::lender::Lender;
 use crate::backend::{Collection, HostCalls};
@@ -19,13 +20,13 @@ const WORK_KINDS: [u32; 4] = [kind::KERNEL, kind::COPY, kind::PEER_COPY, kind::F
 const SILENT_FLUSHES: u32 = 3;
 
 const DISPLACED: &str = "CUPTI stopped giving us records: another tool (such as torch.profiler) \
-    has taken its buffers, so GPU work is missing from here on. The next session tries again";
+    has taken its buffers or ended it, so GPU work is missing from here on. The next session tries again";
 
 pub struct Attachment {
     cupti: &'static Cupti,
     intake: &'static Intake,
     lender: &'static Lender<Decoder>,
-    subscriber: Option<Subscriber>,
+    client: Client,
     /// The latest session's.
     collection: Collection,
     kinds: Vec<u32>,
@@ -37,13 +38,13 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn new(cupti: &'static Cupti, intake: &'static Intake) -> Self {
+    pub fn new(cupti: &'static Cupti, intake: &'static Intake, client: Client) -> Self {
         let lender = LENDER.get_or_init(Lender::default);
         Self {
             cupti,
             intake,
             lender,
-            subscriber: None,
+            client,
             collection: Collection::default(),
             kinds: Vec::new(),
             knows_gpus: false,
@@ -55,33 +56,38 @@ impl Attachment {
     }
 
     /// Starts a session. If the last one's records of work are still on, they stay on throughout.
-    pub fn enable(&mut self, collection: &Collection, watch: bool) -> Result<(), cupti::Error> {
+    pub fn enable(
+        &mut self,
+        collection: &Collection,
+        watch: bool,
+        whole_graphs: bool,
+    ) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
         self.disable_kinds(|kind| !WORK_KINDS.contains(&kind));
         self.collection = collection.clone();
         (self.knows_gpus, self.silent_flushes, self.displaced) = (false, 0, false);
-        if collection.host_calls == HostCalls::Records {
-            self.unsubscribe();
-            cupti.use_system_thread_ids()?;
-        } else if self.subscriber.is_none() {
-            traffic::begin_watch();
-            self.subscriber = Some(cupti.subscribe(callbacks::on_callback)?);
-        }
-        // Registering twice has put records in another clock. Some versions forget it at finalize.
-        if !has_our_clock(cupti) {
-            cupti.register_clock(clock::now_for_vendor)?;
-        }
+        self.client.prepare(collection)?;
         self.enable_callbacks(watch)?;
         let registries = domain::API.map(|id| cupti.registry(id));
-        *lock(&self.lender.decoder) = Some(Decoder::new(cupti.version, registries, collection));
-        cupti.register_buffers(buffers::on_request, buffers::on_complete)?;
+        let mut decoder = Decoder::new(cupti.version, registries, collection);
+        decoder.clock_lead = self.client.clock_lead();
+        *lock(&self.lender.decoder) = Some(decoder);
+        self.client.register_buffers()?;
         self.learn_gpus();
-        self.enable_kinds()?;
+        self.enable_kinds(self.client.settle_whole_graphs(whole_graphs))?;
         // Drops so far are not this session's. CUPTI 13.0 has one from its last finalize.
-        let _ = cupti.dropped_records();
+        let _ = self.client.dropped_records();
         // Last, so that no launch is recorded whose work is not.
         callbacks::record(cupti, collection);
         Ok(())
+    }
+
+    pub fn has_whole_graphs(&self) -> bool {
+        self.kinds.contains(&kind::WHOLE_GRAPH)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.client.is_shared()
     }
 
     /// Returns the time before which the work of every launch has been delivered.
@@ -140,11 +146,7 @@ impl Attachment {
 
     /// As [`Self::is_displaced`], but also if that has happened since the last flush.
     pub fn is_another_tools(&self) -> bool {
-        self.displaced || self.has_another_clock()
-    }
-
-    fn has_another_clock(&self) -> bool {
-        self.cupti.timestamp().is_ok() && !has_our_clock(self.cupti)
+        self.displaced || self.client.is_ousted()
     }
 
     pub fn switch_records_off(&mut self) {
@@ -157,13 +159,14 @@ impl Attachment {
 
     /// Leaves CUPTI attached, with nothing on, for any tool to take.
     pub fn release(mut self) {
-        self.unsubscribe();
+        self.stop_callbacks();
         self.discard_records();
+        let _ = self.client.leave().inspect_err(complain);
     }
 
-    pub fn finalize(mut self) -> Result<(), cupti::Error> {
+    pub fn finalize(mut self) -> Result<(), String> {
         self.discard_records();
-        self.cupti.finalize()
+        self.client.finalize()
     }
 
     fn discard_records(&mut self) {
@@ -177,22 +180,21 @@ impl Attachment {
     }
 
     /// Returns whether that worked.
-    pub fn unsubscribe(&mut self) -> bool {
-        let unsubscribed = self.subscriber.take().map_or(Ok(()), |s| self.cupti.unsubscribe(s));
-        let complain = |error: &_| os::warn(&format!("other tools may find CUPTI taken: {error}"));
-        unsubscribed.inspect_err(complain).is_ok()
+    pub fn stop_callbacks(&mut self) -> bool {
+        self.client.stop_callbacks().inspect_err(complain).is_ok()
     }
 
-    fn enable_kinds(&mut self) -> Result<(), cupti::Error> {
-        let cupti = self.cupti;
+    fn enable_kinds(&mut self, whole_graphs: bool) -> Result<(), cupti::Error> {
+        let (cupti, client) = (self.cupti, &self.client);
         let collection = &self.collection;
         if collection.event_timestamps
-            && let Err(why) = cupti.switch_event_timestamps(true)
+            && let Err(why) = client.switch_event_timestamps(true)
         {
             self.intake.warn(format!("events get no device timestamps: {why}"));
         }
         let mut required = Vec::from(WORK_KINDS);
         required.retain(|kind| !self.kinds.contains(kind));
+        required.extend(whole_graphs.then_some(kind::WHOLE_GRAPH));
         let mut optional = vec![kind::OVERHEAD, kind::MEMORY];
         if collection.uses_sync_records() {
             required.push(kind::SYNCHRONIZATION);
@@ -207,9 +209,9 @@ impl Attachment {
             required.extend([kind::DRIVER_CALL, kind::RUNTIME_CALL]);
         }
         self.kinds
-            .extend(optional.into_iter().filter(|&kind| cupti.switch_kind(kind, true).is_ok()));
+            .extend(optional.into_iter().filter(|&kind| client.switch_kind(kind, true).is_ok()));
         for kind in required {
-            cupti.switch_kind(kind, true)?;
+            client.switch_kind(kind, true)?;
             self.kinds.push(kind);
         }
         self.switch_unwanted_records(false);
@@ -223,13 +225,13 @@ impl Attachment {
         self.switch_unwanted_records(true);
         self.kinds.reverse();
         for kind in self.kinds.extract_if(.., |kind| chosen(*kind)) {
-            if let Err(error) = self.cupti.switch_kind(kind, false) {
+            if let Err(error) = self.client.switch_kind(kind, false) {
                 os::warn(&format!("CUPTI goes on recording: {error}"));
             }
         }
         if self.collection.event_timestamps {
             // If this fails, so did switching them on.
-            let _ = self.cupti.switch_event_timestamps(false);
+            let _ = self.client.switch_event_timestamps(false);
         }
     }
 
@@ -246,7 +248,7 @@ impl Attachment {
     /// With `watch`, also on the calls that are not recorded but that finalizing has to know of.
     fn enable_callbacks(&self, watch: bool) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
-        let Some(subscriber) = self.subscriber else { return Ok(()) };
+        let Some(subscriber) = self.client.subscriber() else { return Ok(()) };
         let switch_calls = |chosen: fn(Role) -> bool| {
             for id in domain::API {
                 let functions = cupti.registry(id).iter();
@@ -283,8 +285,13 @@ impl Attachment {
     }
 
     fn flush_vendor(&self, forced: bool) {
+        let lead = self.client.clock_lead();
         if let Some(decoder) = &mut *lock(&self.lender.decoder) {
             decoder.forced = forced;
+            // Only if the wall clock was set: a lead that wavered would make kernels overlap.
+            if lead.abs_diff(decoder.clock_lead) > MILLISECOND {
+                decoder.clock_lead = lead;
+            }
             if os::thread::is_spawned() {
                 decoder.own_thread = Some(os::thread::current());
             }
@@ -293,14 +300,14 @@ impl Attachment {
         if self.cupti.flush(forced).is_err() && forced {
             self.intake.count(Count::VendorLossUnknown, 1);
         }
-        match self.cupti.dropped_records() {
+        match self.client.dropped_records() {
             Ok(dropped) => self.intake.count(Count::LostByVendor, dropped),
             Err(_) => self.intake.count(Count::VendorLossUnknown, 1),
         }
     }
 
-    /// CUPTI has one pair of buffer callbacks, and another tool replaces them without a word.
-    /// The signs are that it brings its own clock, or that launches ask us for no buffer.
+    /// Another tool replaces a sole client's buffer callbacks without a word. The signs are that
+    /// it brings its own clock, or that launches ask us for no buffer.
     fn check_displaced(&mut self) -> bool {
         let requests = self.lender.requests();
         let launched = callbacks::LAUNCHED.swap(false, Ordering::Relaxed);
@@ -309,7 +316,7 @@ impl Attachment {
         } else if launched {
             self.silent_flushes += 1;
         }
-        self.set_displaced(self.has_another_clock() || self.silent_flushes >= SILENT_FLUSHES);
+        self.set_displaced(self.client.is_ousted() || self.silent_flushes >= SILENT_FLUSHES);
         self.displaced
     }
 
@@ -321,7 +328,6 @@ impl Attachment {
     }
 }
 
-fn has_our_clock(cupti: &Cupti) -> bool {
-    let before = clock::now().saturating_sub(MILLISECOND);
-    cupti.timestamp().is_ok_and(|time| (before..clock::now() + MILLISECOND).contains(&time))
+fn complain(error: &cupti::Error) {
+    os::warn(&format!("other tools may find CUPTI taken: {error}"));
 }

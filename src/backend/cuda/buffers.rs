@@ -1,9 +1,11 @@
-//! CUPTI's two buffer callbacks.
+//! CUPTI's two buffer callbacks, for a sole client and for one that shares it.
 #![allow(unsafe_code)]
 
 use super::CUPTI;
-use super::cupti::{Handle, Version};
+use super::cupti::{Cupti, Handle, Version};
 use super::decode::Decoder;
+use super::layout::{Layouts, WHOLE_RECORDS};
+use super::sharing::{self, BufferInfo};
 use crate::backend::lender::{Lender, hand_over};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, library};
@@ -27,16 +29,57 @@ pub unsafe extern "C" fn on_request(
 }
 
 /// # Safety
+/// As [`on_request`].
+pub unsafe extern "C" fn on_shared_request(
+    buffer: *mut *mut u8,
+    size: *mut usize,
+    max_records: *mut usize,
+    _: Handle,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { on_request(buffer, size, max_records) }
+}
+
+/// # Safety
 /// Only CUPTI calls this, with a buffer that it is done with.
 pub unsafe extern "C" fn on_complete(_: Handle, _: u32, address: *mut u8, _: usize, valid: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { take_back(address, valid, &WHOLE_RECORDS, Cupti::record_offsets) }
+}
+
+/// # Safety
+/// Only CUPTI calls this, with a buffer that it is done with and what it says of it.
+pub unsafe extern "C" fn on_shared_complete(
+    address: *mut u8,
+    _: usize,
+    valid: usize,
+    info: *const BufferInfo,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let layouts = info.as_ref().map_or(Layouts::EMPTY, |info| info.layouts());
+        take_back(address, valid, &layouts, sharing::record_offsets);
+    }
+}
+
+/// # Safety
+/// CUPTI is done with the buffer, whose records have these `layouts`.
+unsafe fn take_back(
+    address: *mut u8,
+    valid: usize,
+    layouts: &Layouts,
+    find_records: fn(&Cupti, &mut [u8], &mut Vec<usize>) -> bool,
+) {
     let (Some(cupti), Some(lender)) = (CUPTI.get(), LENDER.get()) else { return };
     // SAFETY: the caller's promise; and the address that the decoder follows is a kernel's name.
     unsafe {
         lender.take_back(
             address,
             valid,
-            |buffer, offsets| cupti.record_offsets(buffer, offsets),
-            |decoder, record, out| decoder.decode(record, |name| library::string_at(name), out),
+            |buffer, offsets| find_records(cupti, buffer, offsets),
+            |decoder, record, out| {
+                decoder.decode(record, layouts, |name| library::string_at(name), out)
+            },
         );
     }
 }

@@ -15,6 +15,7 @@ use std::collections::HashMap;
 use super::cupti::{Version, domain};
 use super::decode::Decoder;
 use super::gpu::Gpu;
+use super::layout::WHOLE_RECORDS;
 use crate::activity::{Activity, Fact};
 use crate::backend::record::{Malformed, Record};
 use crate::backend::registry::Registry;
@@ -79,6 +80,7 @@ impl<'a> Capture<'a> {
 
     pub fn decode(&mut self, out: &mut Vec<Activity>) -> Result<(), Malformed> {
         let string = |address| self.strings.get(&address).copied().unwrap_or_default();
-        self.records.iter().try_for_each(|record| self.decoder.decode(record, string, out))
+        let decode = |record: &&[u8]| self.decoder.decode(record, &WHOLE_RECORDS, string, out);
+        self.records.iter().try_for_each(decode)
     }
 }

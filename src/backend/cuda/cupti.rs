@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_void};
 use std::path::PathBuf;
 use std::{fmt, ptr};
 
+use super::sharing;
 use crate::activity::Nanos;
 use crate::backend::registry::Registry;
 use crate::os::library::{Library, c_bytes, function_table};
@@ -22,7 +23,7 @@ pub mod domain {
     pub const API: [u32; 2] = [DRIVER, RUNTIME];
 }
 
-const MAX_LIMIT_REACHED: u32 = 12;
+pub const MAX_LIMIT_REACHED: u32 = 12;
 const MULTIPLE_SUBSCRIBERS: u32 = 39;
 
 function_table! {
@@ -61,6 +62,12 @@ impl Version {
     pub const CUDA_12_8: Self = Self(26);
     /// From here a buffer may be refused, and event records have to be asked for.
     pub const CUDA_12_9: Self = Self(27);
+    /// From here several tools can subscribe, and each can choose its records' fields.
+    const CUDA_13_3: Self = Self(130_300);
+    /// From here each subscriber can have a clock.
+    pub const CUDA_13_4: Self = Self(130_400);
+    /// From here graphs that were traced whole stay so.
+    pub const CUDA_13_5: Self = Self(130_500);
     /// Up to here, records have only ever grown at the end.
     const NEWEST_KNOWN: Self = Self(130_599);
 
@@ -98,12 +105,13 @@ impl Error {
     }
 }
 
-/// The one subscription that a process can have.
 #[derive(Clone, Copy)]
 pub struct Subscriber(usize);
 
 pub struct Cupti {
     api: Functions,
+    /// None unless it has them all.
+    pub shared_api: Option<sharing::Functions>,
     library: Library,
     pub version: Version,
     /// The driver's functions and the runtime's.
@@ -122,13 +130,17 @@ macro_rules! call {
 impl Cupti {
     pub fn new(library: Library) -> Result<Self, String> {
         let api = Functions::from_library(&library)?;
-        let mut cupti = Self { api, library, version: Version(0), registries: Default::default() };
+        let (version, registries) = (Version(0), Default::default());
+        let mut cupti = Self { api, shared_api: None, library, version, registries };
         let mut version = 0;
         call!(cupti.get_version(&mut version), "cuptiGetVersion")
             .map_err(|error| format!("{} does not work: {error}", cupti.path().display()))?;
         cupti.version = Version(version);
         if cupti.version < Version::CUDA_12_0 {
             return Err(format!("{} is older than CUDA 12", cupti.path().display()));
+        }
+        if cupti.version >= Version::CUDA_13_3 {
+            cupti.shared_api = sharing::Functions::from_library(&cupti.library).ok();
         }
         cupti.registries =
             domain::API.map(|domain| Registry::new(|id| cupti.callback_name(domain, id)));
@@ -156,7 +168,7 @@ impl Cupti {
     pub fn subscribe(&self, callback: Callback) -> Result<Subscriber, Error> {
         let mut handle = ptr::null_mut();
         call!(self.subscribe(&mut handle, callback, ptr::null_mut()), "cuptiSubscribe")?;
-        Ok(Subscriber(handle.expose_provenance()))
+        Ok(Subscriber::new(handle))
     }
 
     pub fn unsubscribe(&self, subscriber: Subscriber) -> Result<(), Error> {
@@ -284,7 +296,7 @@ impl Cupti {
         (unsafe { (self.api.get_graph_node_id)(node, &mut id) } == 0).then_some(id)
     }
 
-    fn check(&self, call: &'static str, code: u32) -> Result<(), Error> {
+    pub fn check(&self, call: &'static str, code: u32) -> Result<(), Error> {
         if code == 0 {
             return Ok(());
         }
@@ -299,7 +311,11 @@ impl Cupti {
 }
 
 impl Subscriber {
-    fn handle(self) -> Handle {
+    pub fn new(handle: Handle) -> Self {
+        Self(handle.expose_provenance())
+    }
+
+    pub fn handle(self) -> Handle {
         ptr::with_exposed_provenance_mut(self.0)
     }
 }

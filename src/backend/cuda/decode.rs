@@ -4,13 +4,13 @@ use rustc_hash::FxHashMap;
 
 use super::cupti::Version;
 use super::gpu::Gpu;
-use super::layout::{self, WorkLayout, kind};
+use super::layout::{Field, Fields, Layouts, kind};
 use crate::activity::{
-    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, EventId, GraphNode,
-    HostEvent, KernelCache, Launch, Name, NameCache, Place, Queue, Role, SharedArgs, Slice,
-    StreamId, ThreadId, Timing, Work, WorkKind, transfer,
+    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, EventId, GraphNames,
+    GraphNode, HostEvent, Interval, KernelCache, Launch, Name, NameCache, Nanos, Place, Queue,
+    Role, SharedArgs, Slice, StreamId, ThreadId, Timing, Work, WorkKind, transfer,
 };
-use crate::backend::record::{Malformed, Record};
+use crate::backend::record::Malformed;
 use crate::backend::registry::Registry;
 use crate::backend::{Collection, HostCalls};
 
@@ -27,7 +27,10 @@ pub struct Decoder {
     pub own_thread: Option<ThreadId>,
     /// During a forced flush, work without an end is still running.
     pub forced: bool,
+    /// How far the records' clock is ahead of ours.
+    pub clock_lead: Nanos,
     kernels: KernelCache,
+    graph_names: GraphNames,
     transfers: FxHashMap<(WorkKind, [u32; 3]), (Name, SharedArgs)>,
     names: NameCache,
 }
@@ -47,7 +50,9 @@ impl Decoder {
             calls,
             own_thread: None,
             forced: false,
+            clock_lead: 0,
             kernels: KernelCache::default(),
+            graph_names: GraphNames::default(),
             transfers: FxHashMap::default(),
             names: NameCache::default(),
         }
@@ -63,19 +68,20 @@ impl Decoder {
     pub fn decode<'a>(
         &mut self,
         record: &[u8],
+        layouts: &Layouts,
         string: impl Fn(u64) -> &'a [u8],
         out: &mut Vec<Activity>,
     ) -> Decoded {
-        let record = Record(record);
-        let activity = match record.u32(0)? {
-            kind::KERNEL => Some(self.kernel(record, string(record.u64(layout::kernel::NAME)?))?),
-            kind::COPY => Some(self.copy(record, &layout::TRANSFER, None)?),
+        let (kind, record) = layouts.open(record)?;
+        let activity = match kind {
+            kind::KERNEL => Some(self.kernel(record, string(record.u64(Field::Symbol)?))?),
+            kind::COPY => Some(self.copy(record, None)?),
             kind::PEER_COPY => {
-                let source = record.u32(layout::transfer::SOURCE_DEVICE)?;
-                let destination = record.u32(layout::transfer::DESTINATION_DEVICE)?;
-                Some(self.copy(record, &layout::PEER_COPY, Some([source, destination]))?)
+                let source = record.u32(Field::SourceDevice)?;
+                Some(self.copy(record, Some([source, record.u32(Field::DestinationDevice)?]))?)
             }
             kind::FILL => Some(self.fill(record)?),
+            kind::WHOLE_GRAPH => Some(self.whole_graph(record)?),
             kind::DRIVER_CALL => self.call(record, 0)?,
             kind::RUNTIME_CALL => self.call(record, 1)?,
             kind::OVERHEAD => self.overhead(record)?,
@@ -84,64 +90,70 @@ impl Decoder {
                 out.extend(self.event_on_device(record)?);
                 Some(event_record(record)?)
             }
-            kind::MEMORY => allocation(record)?,
+            kind::MEMORY => self.allocation(record)?,
             _ => return Err(Malformed),
         };
         out.extend(activity);
         Ok(())
     }
 
+    /// 0, which stands for no time, stays 0.
     #[inline]
-    fn work(
-        &self,
-        record: Record,
-        at: &WorkLayout,
-        kind: WorkKind,
-        name: Name,
-        args: SharedArgs,
-    ) -> Decoded<Work> {
-        const COPY_CHANNEL: u32 = 2;
-        let time = record.interval(at.time)?;
-        let [ordinal, context, stream] = record.dimensions(at.place)?;
-        let graph = record.u32(at.graph)?;
-        let node = record.u64(at.graph_node)?;
-        let queue = match (record.u32(at.channel)?, record.u32(at.channel + 4)?) {
-            (_, 0) => Queue::Unknown,
-            (channel, COPY_CHANNEL) => Queue::Copy(channel),
-            (channel, _) => Queue::Compute(channel),
-        };
+    fn time(&self, record: Fields, field: Field) -> Decoded<Nanos> {
+        Ok(record.u64(field)?.saturating_sub(self.clock_lead))
+    }
+
+    #[inline]
+    fn interval(&self, record: Fields) -> Decoded<Interval> {
+        Ok(Interval::new(self.time(record, Field::Start)?, self.time(record, Field::End)?))
+    }
+
+    /// What a whole graph has in common with other work.
+    #[inline]
+    fn bare_work(&self, record: Fields, kind: WorkKind, name: Name) -> Decoded<Work> {
+        let time = self.interval(record)?;
+        let is_running = self.forced && time.end == 0;
+        let (device, stream) = (device(record.u32(Field::Device)?), record.u32(Field::Stream)?);
+        let graph = record.u32(Field::Graph)?;
         Ok(Work {
-            kind,
-            name,
-            time,
-            timing: if self.forced && time.end == 0 {
-                Timing::Unfinished
-            } else {
-                Timing::Measured
-            },
-            correlation: Some(record.u32(at.correlation)?).filter(|&id| id != 0).map(correlation),
-            device: device(ordinal),
-            context,
-            stream: stream_id(stream),
-            queue,
-            graph: (graph != 0).then_some(GraphNode { graph, node }),
-            bytes: None,
-            args: args.into(),
+            timing: if is_running { Timing::Unfinished } else { Timing::Measured },
+            correlation: Some(record.u32(Field::Correlation)?)
+                .filter(|&id| id != 0)
+                .map(correlation),
+            context: record.u32(Field::Context)?,
+            graph: (graph != 0).then_some(GraphNode::whole(graph)),
+            ..Work::new(kind, name, time, device, stream_id(stream))
         })
     }
 
     #[inline]
-    fn kernel(&mut self, record: Record, symbol: &[u8]) -> Decoded<Activity> {
-        use layout::kernel::*;
-        let launch = Launch {
-            grid: record.dimensions(GRID)?,
-            block: record.dimensions(BLOCK)?,
-            registers_per_thread: Some(record.u16(REGISTERS)?.into()),
-            static_shared_bytes: Some(record.u32(STATIC_SHARED)?),
-            dynamic_shared_bytes: Some(record.u32(DYNAMIC_SHARED)?),
+    fn work(&self, record: Fields, kind: WorkKind, name: Name, args: SharedArgs) -> Decoded<Work> {
+        const COPY_CHANNEL: u32 = 2;
+        let mut work = self.bare_work(record, kind, name)?;
+        work.queue = match (record.u32(Field::Channel)?, record.u32(Field::ChannelType)?) {
+            (_, 0) => Queue::Unknown,
+            (channel, COPY_CHANNEL) => Queue::Copy(channel),
+            (channel, _) => Queue::Compute(channel),
         };
-        let ordinal = record.u32(layout::KERNEL.place)?;
-        let shared = record.u32(SHARED_CONFIGURED)?;
+        if let Some(graph) = &mut work.graph {
+            graph.node = record.u64(Field::Node)?;
+        }
+        work.args.shared = Some(args);
+        Ok(work)
+    }
+
+    #[inline]
+    fn kernel(&mut self, record: Fields, symbol: &[u8]) -> Decoded<Activity> {
+        use Field::*;
+        let launch = Launch {
+            grid: [record.u32(GridX)?, record.u32(GridY)?, record.u32(GridZ)?],
+            block: [record.u32(BlockX)?, record.u32(BlockY)?, record.u32(BlockZ)?],
+            registers_per_thread: Some(record.u16(Registers)?.into()),
+            static_shared_bytes: Some(record.u32(StaticShared)?),
+            dynamic_shared_bytes: Some(record.u32(DynamicShared)?),
+        };
+        let ordinal = record.u32(Device)?;
+        let shared = record.u32(SharedConfigured)?;
         let variant = u64::from(ordinal) << 32 | u64::from(shared);
         let kernel = self.kernels.get(symbol, Some(launch), variant, |args| {
             args.push(Arg::new("shared_mem_config_size", shared));
@@ -149,21 +161,31 @@ impl Decoder {
                 gpu.append_args(&launch, args);
             }
         });
-        self.work(record, &layout::KERNEL, WorkKind::Kernel, kernel.name, kernel.args)
-            .map(Activity::Work)
+        self.work(record, WorkKind::Kernel, kernel.name, kernel.args).map(Activity::Work)
     }
 
-    fn copy(
-        &mut self,
-        record: Record,
-        at: &WorkLayout,
-        peers: Option<[u32; 2]>,
-    ) -> Decoded<Activity> {
-        let [copy_kind, source, destination] = record.array(layout::transfer::KINDS)?;
-        let direction = transfer::direction(copy_kind);
+    /// It goes on the GPU of its first node, or of its last if the first runs on the host.
+    fn whole_graph(&mut self, record: Fields) -> Decoded<Activity> {
+        const HOST: u32 = i32::MAX.cast_unsigned();
+        let name = self.graph_names.get(record.u32(Field::Graph)?);
+        let mut work = self.bare_work(record, WorkKind::Kernel, name)?;
+        if work.device.ordinal == HOST {
+            work.device = device(record.u32(Field::EndDevice)?);
+            work.context = record.u32(Field::EndContext)?;
+        }
+        if work.device.ordinal == HOST {
+            // CUPTI does not say which GPU ran the nodes between.
+            work.timing = Timing::Untimed;
+        }
+        Ok(Activity::Work(work))
+    }
+
+    fn copy(&mut self, record: Fields, peers: Option<[u32; 2]>) -> Decoded<Activity> {
+        let direction = transfer::direction(record.u8(Field::Sort)?);
+        let (source, destination) = (record.u8(Field::SourceMemory)?, record.u8(Field::Memory)?);
         let [from, to] = peers.unwrap_or([u32::MAX; 2]);
         let key = [u16::from_le_bytes([source, destination]).into(), from, to];
-        self.transfer(record, at, WorkKind::Copy(direction), key, || {
+        self.transfer(record, WorkKind::Copy(direction), key, || {
             let peers = peers
                 .map(|_| [Arg::new("source_device", from), Arg::new("destination_device", to)]);
             let name = transfer::copy_name(direction, source.into(), destination.into());
@@ -171,18 +193,16 @@ impl Decoder {
         })
     }
 
-    fn fill(&mut self, record: Record) -> Decoded<Activity> {
-        let value = record.u32(layout::transfer::FILL_VALUE)?;
-        let memory = record.u16(layout::transfer::FILL_MEMORY)?;
-        self.transfer(record, &layout::TRANSFER, WorkKind::Fill, [memory.into(), value, 0], || {
+    fn fill(&mut self, record: Fields) -> Decoded<Activity> {
+        let (value, memory) = (record.u32(Field::FillValue)?, record.u16(Field::Memory)?);
+        self.transfer(record, WorkKind::Fill, [memory.into(), value, 0], || {
             (transfer::fill_name(memory), vec![Arg::new("value", value)])
         })
     }
 
     fn transfer(
         &mut self,
-        record: Record,
-        at: &WorkLayout,
+        record: Fields,
         kind: WorkKind,
         key: [u32; 3],
         describe: impl FnOnce() -> (String, Vec<Arg>),
@@ -195,26 +215,26 @@ impl Decoder {
             (name.into(), args.into())
         });
         let (name, args) = shape.clone();
-        let bytes = Some(record.u64(layout::transfer::BYTES)?);
-        Ok(Activity::Work(Work { bytes, ..self.work(record, at, kind, name, args)? }))
+        let bytes = Some(record.u64(Field::Bytes)?);
+        Ok(Activity::Work(Work { bytes, ..self.work(record, kind, name, args)? }))
     }
 
-    fn call(&self, record: Record, domain: usize) -> Decoded<Option<Activity>> {
-        use layout::call::*;
-        let thread = ThreadId(record.u32(THREAD)?);
-        let Some(Some((name, role))) = self.calls[domain].get(record.u32(ID)? as usize) else {
+    fn call(&self, record: Fields, domain: usize) -> Decoded<Option<Activity>> {
+        let thread = ThreadId(record.u32(Field::Thread)?);
+        let Some(Some((name, role))) = self.calls[domain].get(record.u32(Field::Sort)? as usize)
+        else {
             return Ok(None);
         };
         let call = Call {
-            correlation: Some(correlation(record.u32(CORRELATION)?)),
-            status: if *role == Role::Other { 0 } else { record.u32(STATUS)? },
-            ..Call::new(name.clone(), *role, thread, record.interval(TIME)?)
+            correlation: Some(correlation(record.u32(Field::Correlation)?)),
+            status: if *role == Role::Other { 0 } else { record.u32(Field::Status)? },
+            ..Call::new(name.clone(), *role, thread, self.interval(record)?)
         };
         Ok((self.own_thread != Some(thread)).then_some(Activity::Host(HostEvent::Call(call))))
     }
 
-    fn overhead(&mut self, record: Record) -> Decoded<Option<Activity>> {
-        let kind = record.u32(layout::overhead::KIND)?;
+    fn overhead(&mut self, record: Fields) -> Decoded<Option<Activity>> {
+        let kind = record.u32(Field::Sort)?;
         let name = match (kind >> 16, kind & 0xffff) {
             (0, 1) => "Driver compiler",
             // Handing records to us is none of the program's doing, and goes on after its work.
@@ -229,65 +249,63 @@ impl Decoder {
             _ => "Unknown overhead",
         };
         let place = Place::Overhead(self.names.get(b"CUPTI overhead"));
-        let time = record.interval(layout::overhead::TIME)?;
+        let time = self.interval(record)?;
         let name = self.names.get(name.as_bytes());
         Ok(Some(Activity::Host(HostEvent::Slice(Slice::new(place, time, name, Args::default())))))
     }
 
     /// When the GPU reached an event, if it was asked to say.
-    fn event_on_device(&mut self, record: Record) -> Decoded<Option<Activity>> {
-        use layout::event::*;
-        if self.version < Version::CUDA_12_8 || record.u64(DEVICE_TIME)? == 0 {
+    fn event_on_device(&mut self, record: Fields) -> Decoded<Option<Activity>> {
+        if self.version < Version::CUDA_12_8 || record.u64(Field::Start)? == 0 {
             return Ok(None);
         }
         let args = vec![
-            Arg::new("on_stream", record.u32(STREAM)?),
-            Arg::new("correlation", record.u32(CORRELATION)?),
+            Arg::new("on_stream", record.u32(Field::Stream)?),
+            Arg::new("correlation", record.u32(Field::Correlation)?),
         ];
         Ok(Some(Activity::Host(HostEvent::Mark {
-            place: Place::Device(device(record.u32(DEVICE)?), self.names.get(b"Events")),
-            time: record.u64(DEVICE_TIME)?,
+            place: Place::Device(device(record.u32(Field::Device)?), self.names.get(b"Events")),
+            time: self.time(record, Field::Start)?,
             name: self.names.get(b"Event reached"),
             category: None,
             args: args.into(),
         })))
     }
+
+    fn allocation(&self, record: Fields) -> Decoded<Option<Activity>> {
+        let size = i64::try_from(record.u64(Field::Bytes)?).map_err(|_| Malformed)?;
+        let memory = transfer::memory_kind(record.u16(Field::Memory)?);
+        let on_device = matches!(memory, "Device" | "Array");
+        let bytes = match record.u32(Field::Sort)? {
+            1 if on_device => size,
+            2 if on_device => -size,
+            _ => return Ok(None),
+        };
+        let (time, device) = (self.time(record, Field::Start)?, device(record.u32(Field::Device)?));
+        Ok(Some(Activity::Host(HostEvent::Allocation { time, device, bytes })))
+    }
 }
 
-fn event_record(record: Record) -> Decoded<Activity> {
-    use layout::event::*;
-    let event = EventId(record.u32(ID)?.into());
-    let stream = stream_id(record.u32(STREAM)?);
-    let call = correlation(record.u32(CORRELATION)?);
+fn event_record(record: Fields) -> Decoded<Activity> {
+    let event = EventId(record.u32(Field::Event)?.into());
+    let stream = stream_id(record.u32(Field::Stream)?);
+    let call = correlation(record.u32(Field::Correlation)?);
     Ok(Activity::Dependency(call, Dependency::RecordEvent { event, stream }))
 }
 
-fn synchronization(record: Record) -> Decoded<Option<Activity>> {
-    use layout::synchronization::*;
-    let event = EventId(record.u32(EVENT)?.into());
-    let stream = stream_id(record.u32(STREAM)?);
-    let dependency = match record.u32(TYPE)? {
+fn synchronization(record: Fields) -> Decoded<Option<Activity>> {
+    let event = EventId(record.u32(Field::Event)?.into());
+    let stream = stream_id(record.u32(Field::Stream)?);
+    let dependency = match record.u32(Field::Sort)? {
         1 => Dependency::SynchronizeEvent(event),
         2 => Dependency::StreamWaitEvent { stream, event },
         3 => Dependency::SynchronizeStream(stream),
-        4 => Dependency::SynchronizeContext { api: Api::Cuda, context: record.u32(CONTEXT)? },
+        4 => {
+            Dependency::SynchronizeContext { api: Api::Cuda, context: record.u32(Field::Context)? }
+        }
         _ => return Ok(None),
     };
-    Ok(Some(Activity::Dependency(correlation(record.u32(CORRELATION)?), dependency)))
-}
-
-fn allocation(record: Record) -> Decoded<Option<Activity>> {
-    use layout::memory::*;
-    let size = i64::try_from(record.u64(BYTES)?).map_err(|_| Malformed)?;
-    let on_device = matches!(transfer::memory_kind(record.u16(KIND)?), "Device" | "Array");
-    let bytes = match record.u32(OPERATION)? {
-        1 if on_device => size,
-        2 if on_device => -size,
-        _ => return Ok(None),
-    };
-    let time = record.u64(TIME)?;
-    let device = device(record.u32(DEVICE)?);
-    Ok(Some(Activity::Host(HostEvent::Allocation { time, device, bytes })))
+    Ok(Some(Activity::Dependency(correlation(record.u32(Field::Correlation)?), dependency)))
 }
 
 pub fn correlation(id: u32) -> CorrelationId {

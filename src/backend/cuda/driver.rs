@@ -159,12 +159,12 @@ impl Driver {
         Some((version / 1000, version % 1000 / 10))
     }
 
-    /// None until the program has initialised the driver.
     pub fn gpus(&self) -> Option<Vec<Gpu>> {
         Some((0..self.gpu_count()?).filter_map(|ordinal| self.gpu(ordinal)).collect())
     }
 
-    fn gpu_count(&self) -> Option<i32> {
+    /// None until the program has initialised the driver.
+    pub fn gpu_count(&self) -> Option<i32> {
         // SAFETY: the pointer is valid for the call.
         output(|count| unsafe { (self.api.get_count)(count) })
     }

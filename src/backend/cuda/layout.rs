@@ -1,8 +1,12 @@
 //! Where the fields of CUPTI's records are.
 //!
-//! From CUDA 12.0 to 13.5 each record has only grown at its end, so these
-//! offsets hold for all of them, and are the known prefix of a newer one. The
-//! fields that came later say from which version on they may be read.
+//! A record is whole, or has only the fields that we chose. From CUDA 12.0 to 13.5 each whole
+//! record has only grown at its end, so these offsets hold for all of them, and are the known
+//! prefix of a newer one. Chosen fields are where CUPTI says, with each buffer.
+
+use Field::*;
+
+use crate::backend::record::{Malformed, Record};
 
 /// `CUpti_ActivityKind`.
 pub mod kind {
@@ -16,85 +20,175 @@ pub mod kind {
     pub const EVENT: u32 = 36;
     pub const SYNCHRONIZATION: u32 = 38;
     pub const MEMORY: u32 = 49;
+    pub const WHOLE_GRAPH: u32 = 51;
+    pub const COUNT: usize = 52;
 }
 
-/// The fields that kernels, copies and fills all have.
-pub struct WorkLayout {
-    /// The start, then the end.
-    pub time: usize,
-    /// The device, then the context, then the stream.
-    pub place: usize,
-    pub correlation: usize,
-    pub graph_node: usize,
-    pub graph: usize,
-    /// The channel's id, then its type.
-    pub channel: usize,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    /// Which sort of copy, overhead, wait or memory operation it is, or which function.
+    Sort,
+    Correlation,
+    Start,
+    End,
+    Device,
+    Context,
+    Stream,
+    Graph,
+    Node,
+    Channel,
+    ChannelType,
+    Symbol,
+    GridX,
+    GridY,
+    GridZ,
+    BlockX,
+    BlockY,
+    BlockZ,
+    StaticShared,
+    DynamicShared,
+    SharedConfigured,
+    Registers,
+    Bytes,
+    FillValue,
+    SourceMemory,
+    /// Where a copy or a fill writes, or what is allocated.
+    Memory,
+    SourceDevice,
+    DestinationDevice,
+    EndDevice,
+    EndContext,
+    Thread,
+    Status,
+    Event,
 }
 
-pub const KERNEL: WorkLayout =
-    WorkLayout { time: 16, place: 40, correlation: 92, graph_node: 144, graph: 156, channel: 168 };
-pub const TRANSFER: WorkLayout =
-    WorkLayout { time: 16, place: 32, correlation: 44, graph_node: 64, graph: 72, channel: 76 };
-pub const PEER_COPY: WorkLayout =
-    WorkLayout { time: 16, place: 32, correlation: 60, graph_node: 72, graph: 80, channel: 84 };
+const FIELDS: usize = Event as usize + 1;
 
-pub mod kernel {
-    pub const REGISTERS: usize = 6;
-    pub const GRID: usize = 52;
-    pub const BLOCK: usize = 64;
-    pub const STATIC_SHARED: usize = 76;
-    pub const DYNAMIC_SHARED: usize = 80;
-    pub const NAME: usize = 104;
-    pub const SHARED_CONFIGURED: usize = 140;
+/// What we read of a kind: the field, its id for choosing it, and its offset in a whole record.
+/// The order is that of choosing, which leaves little padding.
+#[rustfmt::skip]
+pub const fn fields_of(kind: u32) -> &'static [(Field, i32, u32)] {
+    match kind {
+        kind::KERNEL => &[
+            (Graph, 33, 156), (Correlation, 22, 92), (Start, 7, 16), (End, 8, 24), (Node, 31, 144),
+            (Symbol, 24, 104), (Device, 10, 40), (Context, 11, 44), (Stream, 12, 48),
+            (Channel, 35, 168), (ChannelType, 36, 172), (GridX, 13, 52), (GridY, 14, 56),
+            (GridZ, 15, 60), (BlockX, 16, 64), (BlockY, 17, 68), (BlockZ, 18, 72),
+            (StaticShared, 19, 76), (DynamicShared, 20, 80), (SharedConfigured, 30, 140),
+            (Registers, 4, 6),
+        ],
+        kind::COPY => &[
+            (Graph, 13, 72), (Correlation, 11, 44), (Start, 6, 16), (End, 7, 24), (Node, 12, 64),
+            (Bytes, 5, 8), (Device, 8, 32), (Context, 9, 36), (Stream, 10, 40), (Channel, 14, 76),
+            (ChannelType, 15, 80), (Sort, 1, 4), (SourceMemory, 2, 5), (Memory, 3, 6),
+        ],
+        kind::PEER_COPY => &[
+            (Graph, 17, 80), (Correlation, 15, 60), (Start, 6, 16), (End, 7, 24), (Node, 16, 72),
+            (Bytes, 5, 8), (Device, 8, 32), (Context, 9, 36), (Stream, 10, 40), (Channel, 18, 84),
+            (ChannelType, 19, 88), (SourceDevice, 11, 44), (DestinationDevice, 13, 52),
+            (Sort, 1, 4), (SourceMemory, 2, 5), (Memory, 3, 6),
+        ],
+        kind::FILL => &[
+            (Graph, 12, 72), (Correlation, 8, 44), (Start, 3, 16), (End, 4, 24), (Node, 11, 64),
+            (Bytes, 2, 8), (Device, 5, 32), (Context, 6, 36), (Stream, 7, 40), (Channel, 13, 76),
+            (ChannelType, 14, 80), (FillValue, 1, 4), (Memory, 10, 50),
+        ],
+        kind::WHOLE_GRAPH => &[
+            (Graph, 5, 28), (Correlation, 1, 4), (Start, 2, 8), (End, 3, 16), (Device, 4, 24),
+            (Context, 6, 32), (Stream, 7, 36), (EndDevice, 8, 48), (EndContext, 9, 52),
+        ],
+        kind::DRIVER_CALL | kind::RUNTIME_CALL => &[
+            (Sort, 1, 4), (Start, 2, 8), (End, 3, 16), (Thread, 5, 28), (Correlation, 6, 32),
+            (Status, 7, 36),
+        ],
+        kind::OVERHEAD => &[(Sort, 1, 4), (Start, 4, 24), (End, 5, 32)],
+        kind::SYNCHRONIZATION => &[
+            (Sort, 1, 4), (Correlation, 4, 24), (Context, 5, 28), (Stream, 6, 32), (Event, 7, 36),
+        ],
+        // The last two since CUDA 12.8.
+        kind::EVENT => &[
+            (Stream, 3, 12), (Correlation, 1, 4), (Event, 4, 16), (Start, 6, 40), (Device, 5, 24),
+        ],
+        kind::MEMORY => &[
+            (Sort, 1, 4), (Bytes, 5, 24), (Start, 6, 32), (Memory, 2, 8), (Device, 8, 52),
+        ],
+        _ => &[],
+    }
 }
 
-pub mod transfer {
-    /// Of a copy: its kind, its source's kind of memory, and its destination's.
-    pub const KINDS: usize = 4;
-    pub const FILL_VALUE: usize = 4;
-    pub const BYTES: usize = 8;
-    pub const SOURCE_DEVICE: usize = 44;
-    pub const FILL_MEMORY: usize = 50;
-    pub const DESTINATION_DEVICE: usize = 52;
+/// Beyond any buffer, so that reading there fails.
+const ABSENT: u32 = i32::MAX.cast_unsigned();
+
+/// The offset of each field, in each kind of record.
+pub struct Layouts([[u32; FIELDS]; kind::COUNT]);
+
+pub static WHOLE_RECORDS: Layouts = {
+    let mut layouts = Layouts::EMPTY;
+    let mut kind = 0;
+    while kind < kind::COUNT {
+        let mut fields = fields_of(kind as u32);
+        while let [(field, _, offset), rest @ ..] = fields {
+            layouts.0[kind][*field as usize] = *offset;
+            fields = rest;
+        }
+        kind += 1;
+    }
+    layouts
+};
+
+impl Layouts {
+    pub const EMPTY: Self = Self([[ABSENT; FIELDS]; kind::COUNT]);
+
+    /// Notes where CUPTI has put the field `id` of `kind`.
+    pub fn place(&mut self, kind: u32, id: i32, offset: usize) {
+        if let Some(&(field, ..)) = fields_of(kind).iter().find(|&&(_, known, _)| known == id) {
+            self.0[kind as usize][field as usize] = offset.min(ABSENT as usize) as u32;
+        }
+    }
+
+    /// The kind of `record`, and its fields.
+    #[inline]
+    pub fn open<'a>(&'a self, record: &'a [u8]) -> Result<(u32, Fields<'a>), Malformed> {
+        let record = Record(record);
+        let kind = record.u32(0)?;
+        Ok((kind, Fields { record, offsets: self.0.get(kind as usize).ok_or(Malformed)? }))
+    }
 }
 
-pub mod call {
-    pub const ID: usize = 4;
-    pub const TIME: usize = 8;
-    pub const THREAD: usize = 28;
-    pub const CORRELATION: usize = 32;
-    pub const STATUS: usize = 36;
+/// Some fields are wider when they are chosen. Reading the start of one gives its low bits, which
+/// is all that a whole record has.
+#[derive(Clone, Copy)]
+pub struct Fields<'a> {
+    record: Record<'a>,
+    offsets: &'a [u32; FIELDS],
 }
 
-pub mod overhead {
-    pub const KIND: usize = 4;
-    pub const TIME: usize = 24;
-}
+impl Fields<'_> {
+    #[inline]
+    fn bytes<const N: usize>(self, field: Field) -> Result<[u8; N], Malformed> {
+        self.record.array(self.offsets[field as usize] as usize)
+    }
 
-pub mod synchronization {
-    pub const TYPE: usize = 4;
-    pub const CORRELATION: usize = 24;
-    pub const CONTEXT: usize = 28;
-    pub const STREAM: usize = 32;
-    pub const EVENT: usize = 36;
-}
+    #[inline]
+    pub fn u8(self, field: Field) -> Result<u8, Malformed> {
+        self.bytes(field).map(u8::from_le_bytes)
+    }
 
-pub mod event {
-    pub const CORRELATION: usize = 4;
-    pub const STREAM: usize = 12;
-    pub const ID: usize = 16;
-    /// Since CUDA 12.8.
-    pub const DEVICE: usize = 24;
-    /// Since CUDA 12.8.
-    pub const DEVICE_TIME: usize = 40;
-}
+    #[inline]
+    pub fn u16(self, field: Field) -> Result<u16, Malformed> {
+        self.bytes(field).map(u16::from_le_bytes)
+    }
 
-pub mod memory {
-    pub const OPERATION: usize = 4;
-    pub const KIND: usize = 8;
-    pub const BYTES: usize = 24;
-    pub const TIME: usize = 32;
-    pub const DEVICE: usize = 52;
+    #[inline]
+    pub fn u32(self, field: Field) -> Result<u32, Malformed> {
+        self.bytes(field).map(u32::from_le_bytes)
+    }
+
+    #[inline]
+    pub fn u64(self, field: Field) -> Result<u64, Malformed> {
+        self.bytes(field).map(u64::from_le_bytes)
+    }
 }
 
 #[cfg(test)]
@@ -105,88 +199,42 @@ mod tests {
 
     use super::*;
 
+    /// The record's members, in the order of [`fields_of`].
     macro_rules! assert_offsets {
-        ($record:ty { $($field:ident: $ours:expr),* }) => {
-            $(assert_eq!(offset_of!($record, $field), $ours, stringify!($record.$field));)*
-        };
-    }
-
-    macro_rules! assert_work {
-        ($record:ty, $layout:ident) => {
-            assert_offsets!($record {
-                start: $layout.time,
-                end: $layout.time + 8,
-                deviceId: $layout.place,
-                contextId: $layout.place + 4,
-                streamId: $layout.place + 8,
-                correlationId: $layout.correlation,
-                graphNodeId: $layout.graph_node,
-                graphId: $layout.graph,
-                channelID: $layout.channel,
-                channelType: $layout.channel + 4
-            });
+        ($kind:ident, $record:ty: $($member:ident)*) => {
+            let ours = Vec::from_iter(fields_of(kind::$kind).iter().map(|it| it.2 as usize));
+            assert_eq!(ours, [$(offset_of!($record, $member)),*], stringify!($record));
         };
     }
 
     #[test]
     fn offsets_agree_with_the_bindings_of_cudarc() {
-        assert_work!(CUpti_ActivityKernel9, KERNEL);
-        assert_work!(CUpti_ActivityMemcpy5, TRANSFER);
-        assert_work!(CUpti_ActivityMemcpy6, TRANSFER);
-        assert_work!(CUpti_ActivityMemset4, TRANSFER);
-        assert_work!(CUpti_ActivityMemcpyPtoP4, PEER_COPY);
-        assert_offsets!(CUpti_ActivityKernel9 {
-            registersPerThread: kernel::REGISTERS,
-            gridX: kernel::GRID,
-            blockX: kernel::BLOCK,
-            staticSharedMemory: kernel::STATIC_SHARED,
-            dynamicSharedMemory: kernel::DYNAMIC_SHARED,
-            name: kernel::NAME,
-            sharedMemoryExecuted: kernel::SHARED_CONFIGURED
-        });
-        assert_offsets!(CUpti_ActivityMemcpyPtoP4 {
-            copyKind: transfer::KINDS,
-            dstKind: transfer::KINDS + 2,
-            bytes: transfer::BYTES,
-            srcDeviceId: transfer::SOURCE_DEVICE,
-            dstDeviceId: transfer::DESTINATION_DEVICE
-        });
-        assert_offsets!(CUpti_ActivityMemset4 {
-            value: transfer::FILL_VALUE,
-            bytes: transfer::BYTES,
-            memoryKind: transfer::FILL_MEMORY
-        });
-        assert_offsets!(CUpti_ActivityAPI {
-            cbid: call::ID,
-            start: call::TIME,
-            threadId: call::THREAD,
-            correlationId: call::CORRELATION,
-            returnValue: call::STATUS
-        });
-        assert_offsets!(CUpti_ActivityOverhead3 {
-            overheadKind: overhead::KIND,
-            start: overhead::TIME
-        });
-        assert_offsets!(CUpti_ActivitySynchronization2 {
-            type_: synchronization::TYPE,
-            correlationId: synchronization::CORRELATION,
-            contextId: synchronization::CONTEXT,
-            streamId: synchronization::STREAM,
-            cudaEventId: synchronization::EVENT
-        });
-        assert_offsets!(CUpti_ActivityCudaEvent2 {
-            correlationId: event::CORRELATION,
-            streamId: event::STREAM,
-            eventId: event::ID,
-            deviceId: event::DEVICE,
-            deviceTimestamp: event::DEVICE_TIME
-        });
-        assert_offsets!(CUpti_ActivityMemory4 {
-            memoryOperationType: memory::OPERATION,
-            memoryKind: memory::KIND,
-            bytes: memory::BYTES,
-            timestamp: memory::TIME,
-            deviceId: memory::DEVICE
-        });
+        assert_offsets!(KERNEL, CUpti_ActivityKernel9:
+            graphId correlationId start end graphNodeId name deviceId contextId streamId channelID
+            channelType gridX gridY gridZ blockX blockY blockZ staticSharedMemory
+            dynamicSharedMemory sharedMemoryExecuted registersPerThread);
+        assert_offsets!(COPY, CUpti_ActivityMemcpy5:
+            graphId correlationId start end graphNodeId bytes deviceId contextId streamId channelID
+            channelType copyKind srcKind dstKind);
+        assert_offsets!(COPY, CUpti_ActivityMemcpy6:
+            graphId correlationId start end graphNodeId bytes deviceId contextId streamId channelID
+            channelType copyKind srcKind dstKind);
+        assert_offsets!(PEER_COPY, CUpti_ActivityMemcpyPtoP4:
+            graphId correlationId start end graphNodeId bytes deviceId contextId streamId channelID
+            channelType srcDeviceId dstDeviceId copyKind srcKind dstKind);
+        assert_offsets!(FILL, CUpti_ActivityMemset4:
+            graphId correlationId start end graphNodeId bytes deviceId contextId streamId channelID
+            channelType value memoryKind);
+        assert_offsets!(WHOLE_GRAPH, CUpti_ActivityGraphTrace2:
+            graphId correlationId start end deviceId contextId streamId endDeviceId endContextId);
+        assert_offsets!(RUNTIME_CALL, CUpti_ActivityAPI:
+            cbid start end threadId correlationId returnValue);
+        assert_offsets!(OVERHEAD, CUpti_ActivityOverhead3: overheadKind start end);
+        assert_offsets!(SYNCHRONIZATION, CUpti_ActivitySynchronization2:
+            type_ correlationId contextId streamId cudaEventId);
+        assert_offsets!(EVENT, CUpti_ActivityCudaEvent2:
+            streamId correlationId eventId deviceTimestamp deviceId);
+        assert_offsets!(MEMORY, CUpti_ActivityMemory4:
+            memoryOperationType bytes timestamp memoryKind deviceId);
     }
 }

@@ -13,7 +13,8 @@
 //! So records stay on, unread, until a safe moment: no work is in flight, no capture is open, no
 //! thread is in a call, the process is not exiting, and no thread but the finalizing one has ever
 //! used graphs. A program that changes contexts has no safe moment, because the next attach could
-//! fall into a change. If records go off in any other way, CUPTI is parked, and is never finalized
+//! fall into a change. Nor has one whose graphs were recorded whole, or one in which another tool
+//! shares CUPTI. If records go off in any other way, CUPTI is parked, and is never finalized
 //! in this process.
 //!
 //! Other threads cannot be held back meanwhile: one that waits in a callback crashes on its return.
@@ -23,8 +24,10 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use super::attachment::Attachment;
-use super::cupti::{Cupti, Version};
+use super::client::Client;
+use super::cupti::{self, Cupti, Version};
 use super::driver::{Driver, Readiness};
+use super::graphs::{self, History};
 use super::traffic::{self, GraphUser};
 use crate::activity::{MILLISECOND, Nanos};
 use crate::backend::{Collection, Detaching, HostCalls};
@@ -53,7 +56,7 @@ pub struct Lifecycle {
     state: State,
     /// Once set, for good.
     ban: Option<Ban>,
-    has_been_attached: bool,
+    graphs: History,
     /// Another tool had CUPTI first, and may have launched graphs with its records off.
     came_second: bool,
     has_explained_ban: bool,
@@ -103,15 +106,18 @@ impl Lifecycle {
         if matches!(self.state, State::Detached) {
             self.check_attaching(collection.attach_wait)?;
         }
-        self.has_been_attached = true;
-        self.ban = self.ban.or(ban_for(cupti.version, collection));
         let version = cupti.version;
+        let whole_graphs = self.graphs.asks_for_whole(collection.graphs, version);
+        self.ban = self.ban.or(ban_for(version, collection));
         log!(DEBUG, "attaching CUPTI {version}", may_finalize = self.ban.is_none());
-        let mut attachment = match self.enter(State::Parked) {
-            State::Recording(attachment) | State::Leaving { attachment, .. } => attachment,
-            State::Detached | State::Parked => Attachment::new(cupti, intake),
-        };
-        let enabled = attachment.enable(collection, self.ban.is_none());
+        let (attachment, enabled) = self.attach(cupti, intake, collection, whole_graphs);
+        let remark = self.graphs.note(collection.graphs, attachment.has_whole_graphs());
+        if self.graphs == History::HadWhole {
+            self.ban.get_or_insert(Ban::Because(graphs::FAULT_AFTER_DETACH));
+        }
+        if let (Some(remark), Ok(())) = (remark, &enabled) {
+            intake.warn(remark.to_owned());
+        }
         self.enter(State::Recording(attachment));
         enabled.map_err(|error| {
             self.park(Ban::Known);
@@ -122,6 +128,43 @@ impl Lifecycle {
         })
     }
 
+    /// Goes on with the last session's attachment, else shares CUPTI, else takes it alone.
+    fn attach(
+        &mut self,
+        cupti: &'static Cupti,
+        intake: &'static Intake,
+        collection: &Collection,
+        whole_graphs: bool,
+    ) -> (Attachment, Result<(), cupti::Error>) {
+        let watch = self.ban.is_none();
+        let enable = |mut attachment: Attachment| {
+            let enabled = attachment.enable(collection, watch, whole_graphs);
+            (attachment, enabled)
+        };
+        // Those records are for when there is no subscribing.
+        let needs_sole = collection.host_calls == HostCalls::Records;
+        if let State::Recording(earlier) | State::Leaving { attachment: earlier, .. } =
+            self.enter(State::Parked)
+        {
+            if !(needs_sole && earlier.is_shared()) {
+                return enable(earlier);
+            }
+            earlier.release();
+        }
+        let may_share = !needs_sole && !collection.refuses_sharing;
+        if let Some(client) = may_share.then(|| Client::shared(cupti)).flatten() {
+            match enable(Attachment::new(cupti, intake, client)) {
+                // CUPTI 13.3 lets us subscribe after a sole client, and only then refuses.
+                (attachment, Err(error)) => {
+                    log!(DEBUG, "CUPTI is not shared: {error}");
+                    attachment.release();
+                }
+                shared => return shared,
+            }
+        }
+        enable(Attachment::new(cupti, intake, Client::sole(cupti)))
+    }
+
     /// Attaching waits for all running kernels, and stops the program's launches meanwhile.
     fn check_attaching(&mut self, setting: Option<Duration>) -> Result<(), String> {
         // A program that asks for a recording itself would rather wait than go without.
@@ -130,7 +173,7 @@ impl Lifecycle {
         match Driver::loaded().map_or(Readiness::Ready, |driver| driver.await_idle(patience)) {
             Readiness::Ready => Ok(()),
             Readiness::Unknown => {
-                self.came_second |= !self.has_been_attached;
+                self.came_second |= self.graphs == History::Untouched;
                 Ok(())
             }
             Readiness::Busy => Err(format!(
@@ -222,12 +265,12 @@ impl Lifecycle {
         }
         // Asking took a while.
         check_threads()?;
-        let is_unsubscribed = attachment.unsubscribe();
+        let is_silent = attachment.stop_callbacks();
         std::thread::sleep(CALLBACK_GRACE);
         // The last callbacks may have brought news, and there is no watching for another moment.
         if let Err(obstacle) = check_graphs_and_contexts() {
             self.park(Ban::Because(obstacle));
-        } else if !is_unsubscribed {
+        } else if !is_silent {
             self.park(Ban::Known);
         } else if let State::Leaving { attachment, .. } = self.enter(State::Detached) {
             match attachment.finalize() {

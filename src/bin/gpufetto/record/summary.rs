@@ -16,6 +16,8 @@ use crate::cli::RecordingArgs;
 use crate::say;
 
 const TOP_KERNELS: usize = 5;
+/// Recording fewer costs about a millisecond.
+const GRAPH_NODES_TO_MATTER: u64 = 2000;
 
 /// Also writes the file's last note. Returns whether there is a trace.
 pub fn print(
@@ -39,6 +41,7 @@ pub fn print(
     }
     print_counts(&totals, processes);
     print_work(summaries);
+    suggest_whole_graphs(summaries, &totals, args);
     if *is_published {
         file.output.publish()?;
     }
@@ -79,6 +82,20 @@ pub fn print_work(summaries: &[Summary]) {
     let notices =
         BTreeSet::from_iter(summaries.iter().filter_map(|it| it.counters_missing.as_ref()));
     notices.into_iter().for_each(|notice| say!("{}", words::printable(notice)));
+}
+
+pub fn suggest_whole_graphs(summaries: &[Summary], totals: &Counts, args: &RecordingArgs) {
+    const SETTING: &str = "graphs=whole";
+    let nodes = summaries.iter().fold(0, |sum, it| it.graph_nodes.saturating_add(sum));
+    let kernels = totals[Count::Kernels].max(nodes);
+    let was_asked = args.settings.set.iter().any(|setting| setting == SETTING);
+    if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !was_asked {
+        say!(
+            "{} of the kernels were nodes of CUDA graphs. Recording from the program's start with \
+             `--set {SETTING}` costs far less, and shows each replay as one slice",
+            words::percent(nodes as f64, kernels as f64)
+        );
+    }
 }
 
 pub fn print_counts(totals: &Counts, processes: usize) {

@@ -97,7 +97,8 @@ pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -
 
     // As on a full disk, a trace that ends early leaves the program's status alone.
     let ending = ending.failing_if(frozen.is_some() && command.is_empty());
-    let outcome = match summarise(&mut output, command.is_empty(), own_mark, frozen.as_ref()) {
+    let outcome = match summarise(&mut output, args, command.is_empty(), own_mark, frozen.as_ref())
+    {
         Ok(()) => Outcome::written(ending, &output),
         Err(error) => Outcome::failed(ending, &error.context(unwritable(args))),
     };
@@ -122,6 +123,7 @@ fn wait_while_they_run(
 
 fn summarise(
     output: &mut Output,
+    args: &RecordingArgs,
     for_all: bool,
     own_mark: Option<&str>,
     frozen: Option<&Frozen>,
@@ -135,7 +137,7 @@ fn summarise(
         }
         Ok(survey) => {
             own_mark.inspect(|mark| name_others(&survey, mark));
-            print_survey(survey, for_all);
+            print_survey(survey, args, for_all);
         }
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
@@ -157,10 +159,11 @@ fn name_others(survey: &Survey, own_mark: &str) {
     }
 }
 
-fn print_survey(mut survey: Survey, for_all: bool) {
+fn print_survey(mut survey: Survey, args: &RecordingArgs, for_all: bool) {
     let recordings = std::mem::take(&mut survey.contents.ended);
-    if !recordings.is_empty() {
-        let (totals, processes) = summary::add_up(recordings);
+    let has_recordings = !recordings.is_empty();
+    let (totals, processes) = summary::add_up(recordings);
+    if has_recordings {
         summary::print_counts(&totals, processes);
     } else if for_all && survey.works == 0 {
         say!("no GPU program answered; start programs with `gpufetto run -- CMD`");
@@ -169,7 +172,9 @@ fn print_survey(mut survey: Survey, for_all: bool) {
             "no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it was cut off"
         );
     }
-    summary::print_work(&survey.summaries());
+    let summaries = survey.summaries();
+    summary::print_work(&summaries);
+    summary::suggest_whole_graphs(&summaries, &totals, args);
     if survey.contents.scheduling_gaps > 0 {
         say!(
             "the kernel's record of scheduling has gaps ({}), for which the UI will warn of \

@@ -6,9 +6,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::target::{Target, low_bits};
 use super::{CALLS, COPIES, FILLS, GRAPHS, KERNELS, LIBRARIES, NVTX, STRINGS};
 use crate::activity::{
-    Api, Arg, Args, Call, Dependency, Device, DeviceId, Direction, EventId, Fact, GraphNode,
-    HostEvent, Kernel, Launch, Name, Place, RangeId, Role, Slice, StreamId, Work, WorkKind,
-    transfer,
+    Api, Arg, Args, Call, Dependency, Device, DeviceId, Direction, EventId, Fact, GraphNames,
+    GraphNode, HostEvent, Kernel, Launch, Name, Place, RangeId, Role, Slice, StreamId, Work,
+    WorkKind, transfer,
 };
 use crate::import::database::columns::Columns;
 use crate::import::database::kernels::Kernels;
@@ -28,7 +28,7 @@ pub struct Reader<'a> {
     call_names: FxHashMap<i64, (Name, Role)>,
     kernels: Kernels<[Option<i64>; 2]>,
     transfer_names: FxHashMap<(WorkKind, [u16; 2]), Name>,
-    graph_names: FxHashMap<u32, Name>,
+    graph_names: GraphNames,
     /// These are by process.
     domains: FxHashMap<(i64, i64), Name>,
     operands: FxHashMap<(i64, u64), Operands>,
@@ -321,10 +321,7 @@ impl<'a> Reader<'a> {
 
     fn whole_graph(&mut self, key: Key, row: &mut Columns<'_>, out: &mut Out<'_>) -> Option<()> {
         let work = self.work(key, row, out)?;
-        let graph = work.graph.map_or(0, |it| it.graph);
-        let name =
-            self.graph_names.entry(graph).or_insert_with(|| format!("CUDA graph {graph}").into());
-        let name = name.clone();
+        let name = self.graph_names.get(work.graph.map_or(0, |it| it.graph));
         out.work(self, key, Work { name, ..work });
         Some(())
     }

@@ -1,0 +1,75 @@
+"""An LLM's decode loop as a server runs it: a graph replay for each token, which is then read.
+
+The model has the shape of Llama 3.2 1B with a smaller vocabulary, and random weights.
+"""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+LAYERS, WIDTH, HIDDEN, VOCABULARY = 16, 2048, 8192, 32_000
+HEADS, KV_HEADS, HEAD = 32, 8, 64
+BATCH, CONTEXT = 8, 512
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    front, back = heads.chunk(2, dim=-1)
+    return heads * angles[0] + torch.cat((-back, front), dim=-1) * angles[1]
+
+
+class Layer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(nn.RMSNorm(WIDTH) for _ in range(2))
+        self.qkv = nn.Linear(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD, bias=False)
+        self.out = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.gate_up = nn.Linear(WIDTH, 2 * HIDDEN, bias=False)
+        self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
+        self.cache = torch.zeros(2, BATCH, KV_HEADS, CONTEXT, HEAD)
+
+    def forward(self, x: Tensor, position: Tensor, angles: Tensor) -> Tensor:
+        heads = self.qkv(self.norms[0](x)).view(BATCH, -1, 1, HEAD)
+        query, key, value = heads.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
+        keys, values = self.cache
+        keys.index_copy_(2, position, rotate(key, angles))
+        values.index_copy_(2, position, value)
+        attended = functional.scaled_dot_product_attention(
+            rotate(query, angles), keys, values, enable_gqa=True
+        )
+        x = x + self.out(attended.reshape(BATCH, WIDTH))
+        gate, up = self.gate_up(self.norms[1](x)).chunk(2, dim=-1)
+        return x + self.down(functional.silu(gate) * up)
+
+
+def make_step() -> Callable[[], float]:
+    """Returns a function that decodes a token for each sequence, and gives its nanoseconds."""
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.set_default_device("cuda")
+    torch.set_default_dtype(torch.bfloat16)
+    embedding, layers = nn.Embedding(VOCABULARY, WIDTH), [Layer() for _ in range(LAYERS)]
+    angles = torch.randn(2, CONTEXT, HEAD)
+    tokens, position = torch.arange(BATCH), torch.tensor([0])
+
+    def decode() -> None:
+        x, here = embedding(tokens), angles[:, position]
+        for layer in layers:
+            x = layer(x, position, here)
+        tokens.copy_(functional.linear(x, embedding.weight).argmax(dim=-1))
+        position.copy_((position + 1) % CONTEXT)
+
+    decode()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        decode()
+
+    def step() -> float:
+        start = time.perf_counter_ns()
+        graph.replay()
+        tokens.tolist()
+        return time.perf_counter_ns() - start
+
+    return step
