@@ -3,7 +3,7 @@
 
 use gpufetto::internal::activity::{Activity, Api, Count, Counts, Device, DeviceId, Process};
 use gpufetto::internal::analysis::{Assembly, Collector, Diff, Part, Report, Scope, Side, Tables};
-use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda};
+use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda, layout::WHOLE_RECORDS};
 use gpufetto::internal::backend::registry::Registry;
 use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
 use gpufetto::internal::backend::xpu::decode as xpu;
@@ -130,7 +130,9 @@ fn cuda(bytes: &[u8]) {
     let registry = registry();
     let collection = Collection { host_calls: HostCalls::Records, ..Collection::default() };
     let mut decoder = cuda::Decoder::new(Version(130_001), [&registry; 2], &collection);
-    decode(bytes, |record, out| _ = decoder.decode(record, |at| name(bytes, at), out));
+    decode(bytes, |record, out| {
+        _ = decoder.decode(record, &WHOLE_RECORDS, |at| name(bytes, at), out)
+    });
 }
 
 fn rocm(bytes: &[u8]) {

@@ -95,6 +95,7 @@ pub struct AutogradNode {
 }
 
 impl HostEvent {
+    #[inline]
     pub fn time(&self) -> Interval {
         match *self {
             Self::Call(Call { time, .. }) | Self::Slice(Slice { time, .. }) => time,

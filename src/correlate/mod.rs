@@ -20,6 +20,7 @@ mod replay;
 mod waits;
 
 use std::cmp::Reverse;
+use std::mem;
 
 pub use item::{Anchor, CallLinks, EventRecord, Item, RangeTrack, Timeline, WorkId, WorkLinks};
 pub use recent::Recent;
@@ -55,9 +56,10 @@ pub struct Horizon {
 
 #[derive(Default)]
 pub struct Correlator {
-    /// With the order of arrival, which breaks ties between one thread's ranges.
-    events: Vec<(u64, HostEvent)>,
-    arrivals: u64,
+    /// As they came, since they are too large to sort. None once drawn.
+    events: Vec<Option<HostEvent>>,
+    /// When each one starts, and its place among them.
+    starts: Vec<(Nanos, usize)>,
     backlog: Backlog,
     dependencies: Recent<CorrelationId, Dependency, { 16 << 10 }>,
     /// Each thread's latest word on collectives, and whether it left it inside such a call.
@@ -68,7 +70,7 @@ pub struct Correlator {
 
 impl Correlator {
     /// Gives facts back, since they need no correlation.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, record: Activity) -> Option<Fact> {
         match record {
             Activity::Work(work) => self.backlog.push(work),
@@ -77,8 +79,8 @@ impl Correlator {
                     let latest = self.collective_calls.get_or_default(thread);
                     *latest = (time, !batch.is_empty()).max(*latest);
                 }
-                self.arrivals += 1;
-                self.events.push((self.arrivals, event));
+                self.starts.push((event.time().start, self.events.len()));
+                self.events.push(Some(event));
             }
             Activity::Dependency(call, dependency) => self.dependencies.insert(call, dependency),
             Activity::Fact(fact) => return Some(fact),
@@ -112,13 +114,14 @@ impl Correlator {
 
     fn release(&mut self, horizon: Horizon, patient: bool, out: &mut impl Timeline) {
         self.backlog.sort();
-        let mut events = std::mem::take(&mut self.events);
-        events.sort_unstable_by_key(|(arrival, event)| order(event, *arrival));
+        let (mut events, mut starts) = (mem::take(&mut self.events), mem::take(&mut self.starts));
+        // The order of arrival breaks ties between one thread's ranges.
+        let tie = |place: usize| (events[place].as_ref().map(nesting), place);
+        starts.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| tie(a.1).cmp(&tie(b.1))));
 
-        let mut released = 0;
         let mut complete_until = horizon.now;
-        for (_, event) in &mut events {
-            let start = event.time().start;
+        for (start, place) in starts.drain(..) {
+            let Some(event) = &mut events[place] else { continue };
             let (arrival, has_more_to_say) = match event {
                 HostEvent::Call(call) => (self.arrival(call, horizon), self.is_in_open_call(call)),
                 _ => (Arrival::Certain, false),
@@ -133,10 +136,11 @@ impl Correlator {
                 HostEvent::Call(call) => self.release_call(call, arrival, out),
                 other => self.replay.event(other, out),
             }
-            released += 1;
+            events[place] = None;
         }
-        events.drain(..released);
-        self.events = events;
+        events.retain(Option::is_some);
+        starts.extend(events.iter().flatten().map(|event| event.time().start).zip(0..));
+        (self.events, self.starts) = (events, starts);
 
         let limit = if patient { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
         self.backlog.take_ended_by(limit, &mut self.works);
@@ -147,7 +151,9 @@ impl Correlator {
         let mut dependency = call.dependency;
         if let Some(correlation) = call.correlation {
             self.backlog.take(correlation, &mut self.works);
-            dependency = self.dependencies.remove(&correlation).or(dependency);
+            if !self.dependencies.is_empty() {
+                dependency = self.dependencies.remove(&correlation).or(dependency);
+            }
         }
         self.replay.call(call, dependency, &mut self.works, arrival, out);
         self.works.clear();
@@ -177,14 +183,11 @@ impl Correlator {
     }
 }
 
-/// Earlier first, and what encloses before what it encloses.
-fn order(event: &HostEvent, arrival: u64) -> impl Ord + use<> {
-    let time = event.time();
+/// Among events that start together, what encloses comes before what it encloses.
+fn nesting(event: &HostEvent) -> impl Ord + use<> {
     match event {
-        HostEvent::Call(call) => (time.start, Reverse(time.end), call.correlation, arrival),
-        HostEvent::Slice(_) | HostEvent::Mark { .. } => {
-            (time.start, Reverse(time.end), None, arrival)
-        }
-        _ => (time.start, Reverse(Nanos::MAX), None, arrival),
+        HostEvent::Call(call) => (Reverse(call.time.end), call.correlation),
+        HostEvent::Slice(_) | HostEvent::Mark { .. } => (Reverse(event.time().end), None),
+        _ => (Reverse(Nanos::MAX), None),
     }
 }

@@ -31,7 +31,9 @@ impl<K: Hash + Eq, V, const CAPACITY: usize> Recent<K, V, CAPACITY> {
     }
 
     pub fn insert(&mut self, key: K, value: V) {
-        self.older.remove(&key);
+        if !self.older.is_empty() {
+            self.older.remove(&key);
+        }
         self.make_room(&key);
         self.newer.insert(key, value);
     }
@@ -40,15 +42,20 @@ impl<K: Hash + Eq, V, const CAPACITY: usize> Recent<K, V, CAPACITY> {
         self.newer.remove(key).or_else(|| self.older.remove(key))
     }
 
+    #[inline]
     pub fn get_or_default(&mut self, key: K) -> &mut V
     where
         V: Default,
     {
-        let old = self.older.remove(&key);
-        self.make_room(&key);
-        self.newer.entry(key).or_insert_with(|| old.unwrap_or_default())
+        if self.newer.len() >= CAPACITY && !self.newer.contains_key(&key) {
+            let value = self.older.remove(&key).unwrap_or_default();
+            self.make_room(&key);
+            return self.newer.entry(key).or_insert(value);
+        }
+        self.newer.entry(key).or_insert_with_key(|key| self.older.remove(key).unwrap_or_default())
     }
 
+    #[inline]
     fn make_room(&mut self, key: &K) {
         if self.newer.len() >= CAPACITY && !self.newer.contains_key(key) {
             mem::swap(&mut self.newer, &mut self.older);

@@ -102,11 +102,16 @@ impl Waits {
     }
 
     /// Takes what `work`, the next on its stream, waited for.
+    #[inline]
     pub fn awaited_by(&mut self, work: &Work) -> Awaited {
-        let mut awaited = std::mem::take(&mut self.streams.get_or_default(work.stream).awaited);
-        let context = self.contexts.get_or_default((work.stream.api, work.context));
-        awaited.append(&mut context.awaited);
-        awaited.retain(|source| still_matters(source, work.time.start));
+        let mut awaited = Awaited::new();
+        let context = self.contexts.get_mut(&(work.stream.api, work.context));
+        for queue in self.streams.get_mut(&work.stream).into_iter().chain(context) {
+            if !queue.awaited.is_empty() {
+                let sources = queue.awaited.drain(..);
+                awaited.extend(sources.filter(|source| still_matters(source, work.time.start)));
+            }
+        }
         awaited
     }
 

@@ -81,7 +81,22 @@ struct Flat {
 }
 
 impl Flat {
+    #[inline]
     fn take(&mut self, time: Interval) -> bool {
+        let is_latest =
+            self.slices.back().is_none_or(|last| last.start.max(last.end) <= time.start);
+        if is_latest {
+            self.slices.push_back(time);
+        } else if !self.fill_gap(time) {
+            return false;
+        }
+        if self.slices.len() > REMEMBERED {
+            self.slices.pop_front();
+        }
+        true
+    }
+
+    fn fill_gap(&mut self, time: Interval) -> bool {
         let slices = &mut self.slices;
         let previous = slices.iter().rposition(|slice| slice.start <= time.start);
         let index = previous.map_or(0, |previous| previous + 1);
@@ -95,9 +110,6 @@ impl Flat {
             return false;
         }
         slices.insert(index, time);
-        if slices.len() > REMEMBERED {
-            slices.pop_front();
-        }
         true
     }
 }

@@ -120,7 +120,10 @@ impl Tracks {
         subject: &Subject,
         sequence: &mut Sequence,
     ) -> u64 {
-        let state = self.state(track);
+        let state = match self.states.get_mut(track) {
+            Some(state) => state,
+            None => self.state(track),
+        };
         let lane = state.lanes.place(time, nesting);
         match state.uuids.get(lane as usize) {
             Some(&uuid) if uuid != 0 => uuid,

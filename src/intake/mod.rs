@@ -110,7 +110,10 @@ impl Intake {
                     None => return self.lose(&entry),
                 },
             };
-            writer.append(pieces.map(Entry::text).chain([entry]));
+            match text {
+                [] => writer.append([entry]),
+                _ => writer.append(pieces.map(Entry::text).chain([entry])),
+            }
             slot.set(keep.then_some(writer));
         });
     }

@@ -81,7 +81,7 @@ impl<S: Sink> Pipeline<S> {
         self.output.encoder.knows_thread(thread)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, record: Activity) {
         if let Activity::Host(HostEvent::Call(call)) = &record
             && call.role.launches()

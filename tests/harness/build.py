@@ -10,7 +10,11 @@ from . import DEPS, ROOT
 SOURCES = ROOT / "tests/standin"
 CUDA_13 = DEPS / "cuda-13/nvidia/cu13/include"
 NVML = DEPS / "nvml/nvidia/cu13/include"
-CUPTI_HEADERS = {"13": CUDA_13, "12": DEPS / "cuda-12/nvidia/cuda_cupti/include"}
+CUPTI_HEADERS = {
+    "13": CUDA_13,
+    "13.5": DEPS / "cuda-13.5/nvidia/cu13/include",
+    "12": DEPS / "cuda-12/nvidia/cuda_cupti/include",
+}
 # Calls that no release has yet.
 FUTURE_CALLS = {1000: "cudaLaunchTomorrow_v15000", 1001: "cudaMystery_v15000"}
 # Calls that are newer than the headers, with their ids in CUPTI 13.5.
@@ -34,6 +38,12 @@ class Builds:
     def __init__(self, folder):
         self.folder = folder
 
+    def cupti(self, release):
+        """The environment that gives a program the stand-in of CUPTI 13.0 to 13.5."""
+        minor = int(release.removeprefix("13."))
+        path = self.cuda / ("cuda-13.5" if minor >= 3 else "cuda-13") / "libcupti.so.13"
+        return {"SIM_CUPTI": str(path), "SIM_VERSION": f"13{minor:02}01"}
+
     @functools.cached_property
     def cuda(self):
         names = {}
@@ -54,9 +64,9 @@ class Builds:
         driver = self.folder / "driver/libcuda.so.1"
         compile_c(SOURCES / "cuda_driver.c", driver, f'-DSIM_DEVICES="{devices}"')
         compile_c(SOURCES / "nvml.c", self.folder / "nvml/libnvidia-ml.so.1", "-isystem", NVML)
-        for major, headers in CUPTI_HEADERS.items():
+        for release, headers in CUPTI_HEADERS.items():
             includes = ["-isystem", headers, "-isystem", CUDA_13, "-I", self.folder]
-            output = self.folder / f"cuda-{major}/libcupti.so.{major}"
+            output = self.folder / f"cuda-{release}/libcupti.so.{release[:2]}"
             compile_c(SOURCES / "cupti.c", output, *includes, driver, f"-Wl,-rpath,{driver.parent}")
         compile_c(SOURCES / "nvtx_user.c", self.folder / "libnvtx_user.so", "-isystem", CUDA_13)
         compile_c(SOURCES / "payloads.c", self.folder / "libpayloads.so", "-isystem", CUDA_13)

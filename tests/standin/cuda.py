@@ -49,6 +49,7 @@ class State(c.Structure):
         *fields(u64, "subscribed kinds finalized finalized_in_callback waits_for_work"),
         *fields(u64, "clock_registrations other_records flushes flushes_held attaches_in_a_change"),
         *fields(u64, "held_callback is_enabling_held"),
+        *fields(u64, "chosen_kernel_bytes refused_calls other_subscribers"),
     ]
 
 
@@ -168,6 +169,10 @@ def launch(name="k", api="cudaLaunchKernel_v7000", **details):
 def copy(size, kind=COPY, **details):
     api = "cudaMemsetAsync_v3020" if kind == FILL else "cudaMemcpyAsync_v3020"
     return call(api, works=[work(kind=kind, bytes=size, **details)])
+
+
+def instantiate(graph=1):
+    cupti().sim_instantiate(graph)
 
 
 def launch_graph(works, stream=7, graph=1):

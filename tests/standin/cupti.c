@@ -6,12 +6,15 @@
  * It attaches and finalizes as CUPTI 13.0 and 13.5 were measured to on an H100. Both wait for
  * running work, and attaching holds up the program's calls meanwhile. Finalizing spoils each graph
  * last launched with records off or launched during it, and crashes beside a capture or a change
- * of contexts.
+ * of contexts. It also spoils each graph that was instantiated while graphs were traced whole. Any
+ * other graph crashes 13.0 while they are, and gets no record from later versions.
  *
  * SIM_VERSION changes the version, SIM_FAIL names a function that fails, SIM_STRAGGLER takes a
  * buffer late, and SIM_PAD lengthens every record as a future release might. */
 #define _GNU_SOURCE
-#include <cupti.h>
+#include <cupti_activity.h>
+#include <cupti_callbacks.h>
+#include <cupti_version.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -33,7 +36,8 @@ static const char *names[3][IDS] = {
 
 /* What tests look at. */
 struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for_work, clock_registrations, other_records,
-                  flushes, flushes_held, attaches_in_a_change, held_callback, is_enabling_held; } sim_state;
+                  flushes, flushes_held, attaches_in_a_change, held_callback, is_enabling_held,
+                  chosen_kernel_bytes, refused_calls, other_subscribers; } sim_state;
 
 static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
@@ -48,9 +52,11 @@ static uint8_t enabled[4][IDS];
 static __thread int in_callback;
 static const char *failing;
 static volatile int is_finalizing, has_seen_capture, holds_flushes;
-static uint8_t was_launched_unrecorded[SIM_HANDLES];
+static uint8_t was_launched_unrecorded[SIM_HANDLES], is_prepared_whole[SIM_HANDLES];
+static int has_whole_graphs, is_shared, has_had_sole_client;
 
 #define MAY_FAIL if (failing && !strcmp(failing, __func__)) return CUPTI_ERROR_UNKNOWN
+#define SOLE_ONLY if (is_shared) return sim_state.refused_calls++, CUPTI_ERROR_NOT_COMPATIBLE
 #define IS_ON(kind) (sim_state.kinds >> (kind) & 1)
 #define KIND(name) CUPTI_ACTIVITY_KIND_##name
 
@@ -67,7 +73,7 @@ static size_t size_of(uint32_t kind) {
       [KIND(MEMCPY2)] = sizeof(CUpti_ActivityMemcpyPtoP4), [KIND(MEMSET)] = sizeof(CUpti_ActivityMemset4),
       [KIND(RUNTIME)] = sizeof(CUpti_ActivityAPI),         [KIND(DRIVER)] = sizeof(CUpti_ActivityAPI),
       [KIND(OVERHEAD)] = sizeof(CUpti_ActivityOverhead3),  [KIND(MEMORY2)] = sizeof(CUpti_ActivityMemory4),
-      [KIND(CUDA_EVENT)] = sizeof(CUpti_ActivityCudaEvent2),
+      [KIND(CUDA_EVENT)] = sizeof(CUpti_ActivityCudaEvent2), [KIND(GRAPH_TRACE)] = sizeof(CUpti_ActivityGraphTrace2),
       [KIND(SYNCHRONIZATION)] = sizeof(CUpti_ActivitySynchronization2)};
   return (kind < 64 && sizes[kind] ? sizes[kind] : 16) + padding;
 }
@@ -144,6 +150,18 @@ static void record_work(struct work *work, uint32_t correlation) {
   sim_record(records[work->kind], 0, busy_until);
 }
 
+static void record_whole_graph(struct call *call) {
+  if (!is_prepared_whole[call->graph] && version < 130300) raise(SIGSEGV);
+  if (!is_prepared_whole[call->graph]) return;
+  struct work *first = call->works, *last = first + call->work_count - 1;
+  sim_record(&(CUpti_ActivityGraphTrace2){.kind = KIND(GRAPH_TRACE), .correlationId = call->correlation, .graphId = first->graph,
+             .start = stamp(first->start), .end = stamp(last->end), .deviceId = first->device, .endDeviceId = last->device,
+             .contextId = first->context ?: 1 + first->device, .endContextId = 1 + last->device,
+             .streamId = call->parameters[1] >> 8}, 0, last->end);
+}
+
+void sim_instantiate(uint32_t graph) { is_prepared_whole[graph] = IS_ON(KIND(GRAPH_TRACE)); }
+
 static void call_back(uint32_t domain, uint32_t id, const void *data) {
   CUpti_CallbackFunc callback = subscriber;
   if (!callback || !id || !enabled[domain][id]) return;
@@ -169,7 +187,8 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   if (call->begins_capture || call->node) has_seen_capture = 1;
   if (call->node) sim_graph_node(call->node, 0);
   body(call);
-  for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
+  if (call->graph && has_whole_graphs) record_whole_graph(call);
+  else for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
   if (call->sync_type)
     sim_record(&(CUpti_ActivitySynchronization2){.kind = KIND(SYNCHRONIZATION), .type = call->sync_type, .contextId = 1,
                .correlationId = correlation, .streamId = call->stream, .cudaEventId = call->event}, 0, 0);
@@ -227,14 +246,20 @@ static void attach(void) {
   pthread_mutex_unlock(&sim_gpu.gate);
 }
 
+static CUptiResult switch_kind(CUpti_ActivityKind kind, int on) {
+  if (on) attach();
+  if (kind == KIND(GRAPH_TRACE) && (on || version < 130500)) has_whole_graphs = on;
+  return sim_state.kinds = (sim_state.kinds & ~(1ull << kind)) | (uint64_t)on << kind, 0;
+}
+
 CUptiResult cuptiGetVersion(uint32_t *out) { MAY_FAIL; return *out = version, 0; }
 CUptiResult cuptiGetResultString(CUptiResult result, const char **text) { MAY_FAIL; return *text = result ? "CUPTI_ERROR" : "", 0; }
-CUptiResult cuptiGetTimestamp(uint64_t *time) { MAY_FAIL; return *time = tool_clock ? tool_clock() : wall_clock(), 0; }
+CUptiResult cuptiGetTimestamp(uint64_t *time) { MAY_FAIL; SOLE_ONLY; return *time = tool_clock ? tool_clock() : wall_clock(), 0; }
 CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id) { MAY_FAIL; return *id = (uint64_t)node, 0; }
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) { MAY_FAIL; return system_thread_ids = type, 0; }
 CUptiResult cuptiActivityEnableCudaEventDeviceTimestamps(uint8_t on) { MAY_FAIL; return event_timestamps = on, 0; }
-CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { MAY_FAIL; return attach(), sim_state.kinds |= 1ull << kind, 0; }
-CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { MAY_FAIL; return sim_state.kinds &= ~(1ull << kind), 0; }
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { MAY_FAIL; SOLE_ONLY; return has_had_sole_client = 1, switch_kind(kind, 1); }
+CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { MAY_FAIL; SOLE_ONLY; return switch_kind(kind, 0); }
 
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
   MAY_FAIL;
@@ -255,7 +280,7 @@ CUptiResult cuptiGetContextId(CUcontext context, uint32_t *id) {
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, void *data) {
   MAY_FAIL;
   (void)data;
-  if (sim_state.subscribed) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  if (sim_state.subscribed || sim_state.other_subscribers) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
   attach();
   *handle = (CUpti_SubscriberHandle)&sim_state;
   return subscriber = callback, sim_state.subscribed = 1, 0;
@@ -264,6 +289,7 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
   MAY_FAIL;
   if (!handle || !sim_state.subscribed) abort();
+  if (is_shared) sim_state.kinds = is_shared = 0, tool_clock = NULL, has_whole_graphs &= version >= 130500;
   return memset(enabled, 0, sizeof enabled), subscriber = NULL, sim_state.subscribed = 0;
 }
 
@@ -281,6 +307,7 @@ CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle handle, CUpti_
 
 CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc clock) {
   MAY_FAIL;
+  SOLE_ONLY;
   /* Registering a second time has been seen to put records in another clock. */
   tool_clock = tool_clock == clock ? wall_clock : clock;
   return sim_state.clock_registrations++, 0;
@@ -288,6 +315,7 @@ CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc c
 
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request, CUpti_BuffersCallbackCompleteFunc on_complete) {
   MAY_FAIL;
+  SOLE_ONLY;
   pthread_mutex_lock(&lock);
   request = on_request, complete = on_complete;
   return pthread_mutex_unlock(&lock);
@@ -311,12 +339,16 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t *data, size_t used, CUpti_Activit
   return next >= data + used ? CUPTI_ERROR_MAX_LIMIT_REACHED : (*record = (CUpti_Activity *)next, 0);
 }
 
-CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *count) {
-  MAY_FAIL;
-  (void)context, (void)stream;
+static CUptiResult take_dropped(size_t *count) {
   pthread_mutex_lock(&lock);
   *count = dropped, dropped = 0;
   return pthread_mutex_unlock(&lock);
+}
+
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *count) {
+  MAY_FAIL;
+  SOLE_ONLY;
+  return (void)context, (void)stream, take_dropped(count);
 }
 
 CUptiResult cuptiFinalize(void) {
@@ -329,9 +361,14 @@ CUptiResult cuptiFinalize(void) {
   is_finalizing = 1;
   wait_for_work();
   usleep(3000);
-  for (int graph = 0; graph < SIM_HANDLES; graph++) sim_gpu.is_spoiled[graph] |= was_launched_unrecorded[graph];
+  for (int graph = 0; graph < SIM_HANDLES; graph++) sim_gpu.is_spoiled[graph] |= was_launched_unrecorded[graph] | is_prepared_whole[graph];
   sim_interceptor = NULL, is_finalizing = has_seen_capture = system_thread_ids = 0;
+  sim_state.other_subscribers = has_whole_graphs = has_had_sole_client = 0;
   if (version < 130500) tool_clock = NULL, dropped = 1;
   sim_state.finalized_in_callback += in_callback > 0;
   return sim_state.finalized++, 0;
 }
+
+#if CUPTI_API_VERSION >= 130300
+#include "cupti_sharing.c"
+#endif

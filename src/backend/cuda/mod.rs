@@ -11,7 +11,7 @@ mod dependency;
 pub mod driver;
 mod gpu;
 mod graphs;
-mod layout;
+pub mod layout;
 mod leak;
 mod lifecycle;
 mod locate;

@@ -13,7 +13,9 @@ const SEVERAL: usize = usize::MAX;
 /// The thread that has launched or captured graphs, in any session so far.
 static GRAPH_THREAD: AtomicUsize = AtomicUsize::new(NOBODY);
 static HAS_CHANGED_CONTEXTS: AtomicBool = AtomicBool::new(false);
-static THREADS_INSIDE: AtomicU32 = AtomicU32::new(0);
+/// In parts, since threads that launch side by side would fight over one cache line.
+static THREADS_INSIDE: [Part; 32] = [const { Part(AtomicU32::new(0)) }; 32];
+static PARTS_GIVEN_OUT: AtomicUsize = AtomicUsize::new(0);
 static HAS_BEEN_CALLED: AtomicBool = AtomicBool::new(false);
 static OPEN_CAPTURES: AtomicU32 = AtomicU32::new(0);
 /// Counts subscriptions. A call that outlasts one has no exit.
@@ -22,7 +24,12 @@ static WATCH: AtomicU32 = AtomicU32::new(0);
 thread_local! {
     /// The watch in which the thread entered its outermost call, and that call.
     static OUTERMOST: Cell<Option<(u32, CallId)>> = const { Cell::new(None) };
+    static OWN_PART: &'static Part =
+        &THREADS_INSIDE[PARTS_GIVEN_OUT.fetch_add(1, SeqCst) % THREADS_INSIDE.len()];
 }
+
+#[repr(align(128))]
+struct Part(AtomicU32);
 
 /// What a call's entry and exit have in common. The driver's side of a runtime call has the
 /// same correlation.
@@ -43,7 +50,7 @@ pub enum GraphUser {
 /// Must be called while no callbacks come.
 pub fn begin_watch() {
     WATCH.fetch_add(1, SeqCst);
-    THREADS_INSIDE.store(0, SeqCst);
+    THREADS_INSIDE.iter().for_each(|part| part.0.store(0, SeqCst));
     OPEN_CAPTURES.store(0, SeqCst);
 }
 
@@ -57,7 +64,7 @@ pub fn on_entry(call: CallId, role: Role) {
     if outermost().is_none() {
         os::exit::watch_this_thread();
         OUTERMOST.set(Some((watch(), call)));
-        THREADS_INSIDE.fetch_add(1, SeqCst);
+        OWN_PART.with(|part| part.0.fetch_add(1, SeqCst));
         if !has_been_called() {
             HAS_BEEN_CALLED.store(true, SeqCst);
         }
@@ -80,7 +87,7 @@ pub fn on_exit(call: CallId, role: Role, status: u32) -> bool {
         _ => {}
     }
     OUTERMOST.set(None);
-    THREADS_INSIDE.fetch_sub(1, SeqCst);
+    OWN_PART.with(|part| part.0.fetch_sub(1, SeqCst));
     true
 }
 
@@ -123,7 +130,7 @@ pub fn forget_calls() {
 }
 
 pub fn is_anyone_inside() -> bool {
-    THREADS_INSIDE.load(SeqCst) > 0
+    THREADS_INSIDE.iter().any(|part| part.0.load(SeqCst) > 0)
 }
 
 #[inline]
