@@ -319,3 +319,20 @@ def test_no_arrow_crosses_between_processes(each):
     assert len(trace.arrows()) == 1600
     assert trace.value("SELECT count() AS n FROM process WHERE name GLOB '* (rank [0-7])'") == 8
     assert "8 processes: 1600 kernels" in trace.stderr
+
+
+@pytest.mark.parametrize(("cards", "seen", "is_asked"), [(1, 1, 0), (2, 1, 1), (1, 2, 1)])
+def test_copies_between_gpus_are_asked_for_only_where_there_can_be_any(lab, cards, seen, is_asked):
+    lab.need_namespaces()
+    for bus in range(cards):
+        card = lab.folder / f"devices/0000:0{bus}:00.0"
+        card.mkdir(parents=True)
+        (card / "class").write_text("0x030200\n")
+        (card / "vendor").write_text("0x10de\n")
+    source = """
+        init(); wait_for(lambda: state().flushes > 1); launch(); sync()
+        print(state().kinds >> PEER_COPY & 1)"""
+    mount = 'mount --bind devices /sys/bus/pci/devices && exec "$@"'
+    command = ["unshare", "--mount", "sh", "-c", mount, "sh", *lab.program(source)]
+    trace = lab.record(command, env={"SIM_GPUS": str(seen)})
+    assert (trace.stdout, trace.count()) == (f"{is_asked}\n", 1)

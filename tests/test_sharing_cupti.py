@@ -31,8 +31,8 @@ def one_session(lab, program, doing="step()", settings=""):
 
 @pytest.mark.parametrize("release", ["13.3", "13.5"])
 def test_chosen_fields_give_the_trace_that_whole_records_do(lab, builds, release):
-    def contents(sharing):
-        settings = [f"share_cupti={sharing}", "sync=records", "event_timestamps=on", "stacks=off"]
+    def contents(release):
+        settings = ["sync=records", "event_timestamps=on", "stacks=off"]
         flags = [word for setting in settings for word in ("--set", setting)]
         trace = lab.record(EVERY_KIND, *flags, env=builds.cupti(release))
         assert trace.count(ON_TIME) == trace.count() == 5
@@ -48,7 +48,7 @@ def test_chosen_fields_give_the_trace_that_whole_records_do(lab, builds, release
         memory = trace.column("SELECT value FROM counter")
         return trace.stdout, (work, trace.arrows(), events, memory)
 
-    (said_chosen, chosen), (said_whole, whole) = contents("on"), contents("off")
+    (said_chosen, chosen), (said_whole, whole) = contents(release), contents("13.0")
     assert (said_chosen, said_whole) == ("112 0\n", "0 0\n")
     assert chosen == whole and all(whole)
 
@@ -88,7 +88,7 @@ def test_a_tool_that_does_not_share_is_refused_only_while_we_do(lab, program):
     other = "print(cupti().cuptiActivityEnable(FILL), file=sys.stderr)"
     one_session(lab, program, other, "finalize=off")
     program.do(RELEASED)
-    one_session(lab, program, other, "share_cupti=off")
+    one_session(lab, program, other, "host_calls=records")
     assert program.finish().stderr.split() == ["14", "0"]
 
 

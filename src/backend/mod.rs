@@ -87,8 +87,6 @@ pub struct Collection {
     pub sync: SyncSource,
     pub graphs: Graphs,
     pub event_timestamps: bool,
-    /// Whether to use CUPTI as its only client, even where it could be shared.
-    pub refuses_sharing: bool,
     pub stay_attached: bool,
     /// How long attaching may hold the program up, waiting for its running kernels.
     pub attach_wait: Option<Duration>,

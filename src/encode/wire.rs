@@ -8,7 +8,7 @@ use prost::encoding::{WireType, encode_varint, encoded_len_varint, key_len};
 pub struct Fields<'a>(pub &'a mut Vec<u8>);
 
 impl Fields<'_> {
-    #[inline(always)]
+    #[inline]
     pub fn varint(&mut self, field: u32, value: u64) {
         self.key(field, WireType::Varint);
         self.raw_varint(value);
@@ -71,34 +71,19 @@ impl Fields<'_> {
         encode_varint(len as u64, &mut &mut self.0[start - 1..]);
     }
 
-    #[inline(always)]
+    #[inline]
     fn key(&mut self, field: u32, wire_type: WireType) {
         self.raw_varint(u64::from(field << 3 | wire_type as u32));
     }
 
-    #[inline(always)]
-    fn raw_varint(&mut self, value: u64) {
-        match value {
-            ..0x80 => self.0.push(value as u8),
-            0x80..0x4000 => self.0.extend_from_slice(&[value as u8 | 0x80, (value >> 7) as u8]),
-            _ => self.long_varint(value),
+    /// `prost`'s goes through `BufMut`, at a call for each byte.
+    #[inline]
+    fn raw_varint(&mut self, mut value: u64) {
+        while value >= 0x80 {
+            self.0.push(value as u8 | 0x80);
+            value >>= 7;
         }
-    }
-
-    /// Times and ids are most of a packet. `prost` writes them a byte at a time.
-    #[inline(never)]
-    fn long_varint(&mut self, value: u64) {
-        // Spreads the low 56 bits over eight bytes, seven to each.
-        let halves = value & 0x0fff_ffff | (value << 4) & 0x0fff_ffff << 32;
-        let quarters = halves & 0x0000_3fff_0000_3fff | (halves << 2) & 0x3fff_0000_3fff_0000;
-        let spread = quarters & 0x007f_007f_007f_007f | (quarters << 1) & 0x7f00_7f00_7f00_7f00;
-        let len = encoded_len_varint(value);
-        let goes_on = 0x0080_8080_8080_8080_8080_u128 >> (8 * (10 - len));
-        let last_two = u128::from(value >> 56 & 0x7f | value >> 63 << 8);
-        // A copy of a fixed size needs no call.
-        let end = self.0.len() + len;
-        self.0.extend_from_slice(&(last_two << 64 | u128::from(spread) | goes_on).to_le_bytes());
-        self.0.truncate(end);
+        self.0.push(value as u8);
     }
 }
 

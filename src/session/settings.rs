@@ -47,7 +47,7 @@ pub struct SettingError {
 }
 
 const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_calls, calls, sync, graphs, \
-                    event_timestamps, finalize, share_cupti, attach_wait, capture_range, \
+                    event_timestamps, finalize, attach_wait, capture_range, \
                     trigger_on_kernel_over, communication, counters, counter_interval, traced, listen";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
@@ -123,7 +123,6 @@ impl Settings {
                 let choices = [("nodes", Graphs::Nodes), ("whole", Graphs::Whole)];
                 collection.graphs = one_of(value, &choices)?;
             }
-            "share_cupti" => collection.refuses_sharing = !one_of(value, SWITCH)?,
             "event_timestamps" => collection.event_timestamps = one_of(value, SWITCH)?,
             "finalize" => collection.stay_attached = !one_of(value, SWITCH)?,
             "attach_wait" => collection.attach_wait = Some(duration(value)?),

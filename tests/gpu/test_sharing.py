@@ -11,17 +11,32 @@ OBEY = """
     print("ready")
     for line in sys.stdin:
         print(eval(line))"""
-JAX = """
-    import glob, gzip, jax, jax.numpy as jnp
-    product = jax.jit(lambda x: jnp.tanh(x @ x).sum())
-    def steps():
-        return [product(jnp.ones((512, 512))).block_until_ready() for _ in range(5)] and "done"
-    def kernels_in(folder):
-        (path,) = glob.glob(f"{folder}/**/*.trace.json.gz", recursive=True)
-        return gzip.open(path, "rt").read().count("kernel_details")
-    steps()"""
+# As little as a tool needs to count its kernels. It keeps CUPTI's own clock and whole records.
+OTHER_TOOL = """
+    import ctypes as c
+    cupti, handle, kernels, buffers = c.CDLL("libcupti.so.13"), c.c_void_p(), [], []
+    size_t, KERNEL = c.c_size_t, 10
+    @c.CFUNCTYPE(None, c.POINTER(size_t), c.POINTER(size_t), c.POINTER(size_t), size_t)
+    def request(address, size, most, _):
+        buffers.append((c.c_uint64 * 2**17)())
+        address[0], size[0], most[0] = c.addressof(buffers[-1]), 2**20, 0
+    @c.CFUNCTYPE(None, size_t, size_t, size_t, size_t)
+    def complete(address, size, used, _):
+        record = c.c_void_p()
+        arguments = handle, size_t(address), size_t(used), c.byref(record)
+        while cupti.cuptiActivityGetNextRecord_v2(*arguments) == 0:
+            kernels.append(c.c_uint32.from_address(record.value).value == KERNEL)
+    def subscribe():
+        wishes = (size_t * 5)(40, 0, 0, 0, 1)
+        assert cupti.cuptiSubscribe_v2(c.byref(handle), None, None, wishes) == 0
+        assert cupti.cuptiActivityRegisterCallbacks_v2(handle, request, complete) == 0
+        assert cupti.cuptiActivityEnable_v2(handle, KERNEL, None) == 0
+    def count():
+        cupti.cuptiActivityFlushAll(0), cupti.cuptiActivityDisable_v2(handle, KERNEL, None)
+        cupti.cuptiActivityFlushAll(1), cupti.cuptiUnsubscribe(handle)
+        return sum(kernels)"""
 PYTORCH = """
-    import training
+    import time, training
     step = training.make_step()
     def profiled():
         with training.kineto() as profile:
@@ -38,28 +53,24 @@ def start(gpu, cupti, python):
         pytest.skip("this CUPTI cannot be shared")
     source = ROOT / "tests/gpu/programs/count_finalize.c"
     loader = compile_c(source, gpu.folder / "count_finalize.so", "-O2")
-    env = {
-        "LD_PRELOAD": f"{loader} {cupti['LD_PRELOAD']}",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+    env = {"LD_PRELOAD": f"{loader} {cupti['LD_PRELOAD']}"}
     gpu.start_traced()
     return lambda source: Puppet(gpu.spawn(GPUFETTO, "run", "--", *python(source + OBEY), env=env))
 
 
-@pytest.mark.parametrize("first", ["jax", "gpufetto"])
-def test_jax_and_we_both_get_the_kernels(gpu, start, first):
-    program = start(JAX)
-    if first == "jax":
-        program.do("jax.profiler.start_trace('theirs')")
+@pytest.mark.parametrize("first", ["the other", "gpufetto"])
+def test_two_subscribers_both_get_the_kernels(gpu, start, first):
+    program = start(PYTORCH + OTHER_TOOL)
+    if first == "the other":
+        program.do("subscribe()")
     session = gpu.session()
-    if first != "jax":
-        program.do("jax.profiler.start_trace('theirs')")
-    program.do("steps()")
-    trace = session.stop().load()
-    program.do("steps(), __import__('time').sleep(1), steps(), jax.profiler.stop_trace()")
-    ours, theirs = trace.count(f"kind = 'kernel' AND {ON_TIME}"), program.do("kernels_in('theirs')")
-    print(ours, theirs, trace.notices(), program.finish().stderr)
-    assert ours >= 10 and int(theirs) == 3 * ours
+    if first == "gpufetto":
+        program.do("subscribe()")
+    program.do("step()")
+    ours = session.stop().load().count(f"kind = 'kernel' AND {ON_TIME}")
+    program.do("step(), time.sleep(1), step()")
+    assert ours > 400 and int(program.do("count()")) == 3 * ours
+    assert "CUPTI stays attached" in program.finish().stderr
 
 
 @pytest.mark.parametrize("settings", ["", "finalize=off"])
@@ -68,7 +79,7 @@ def test_torch_profiler_works_after_a_session_that_shared(gpu, start, settings):
     session = gpu.session(gpu.config(settings))
     program.do("step()")
     assert session.stop().load().count(ON_TIME) > 400
-    program.do("step(), __import__('time').sleep(1)")
+    program.do("step(), time.sleep(1)")
     assert int(program.do("profiled()")) > 400
     program.finish()
 
@@ -79,6 +90,6 @@ def test_torch_profiler_gets_no_kernels_while_we_share_and_harms_nothing(gpu, st
     theirs = program.do("profiled()")
     program.do("step()")
     trace = session.stop().load(clean=False)
-    program.do("step(), __import__('time').sleep(1)")
-    print(trace.count(), trace.notices(), program.do("profiled()"), program.finish().stderr)
+    program.do("step(), time.sleep(1)")
+    program.finish()
     assert theirs == "0" and trace.count(ON_TIME) > 400

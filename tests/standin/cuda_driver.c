@@ -44,7 +44,7 @@ int cuInit(unsigned flags) {
 }
 
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
-int cuDeviceGetCount(int *count) { return *count = 2, ready ? 0 : 3; }
+int cuDeviceGetCount(int *count) { return *count = atoi(getenv("SIM_GPUS") ?: "2"), ready ? 0 : 3; }
 int cuDeviceGet(int *device, int ordinal) { return *device = physical(ordinal), 0; }
 int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Stand-in %c", 'A' + device), 0; }
 int cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, 0xa0 + device, 16), 0; }

@@ -42,6 +42,7 @@ struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for
 static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
 static size_t dropped, padding;
+static uint64_t wall_lead;
 static uint32_t correlations, version;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static CUpti_BuffersCallbackRequestFunc request;
@@ -64,7 +65,7 @@ static uint64_t wall_clock(void) { return sim_clock(CLOCK_REALTIME); }
 
 static uint64_t stamp(uint64_t boot_time) {
   if (tool_clock && tool_clock != wall_clock) return boot_time;
-  return boot_time + sim_clock(CLOCK_REALTIME) - sim_clock(CLOCK_BOOTTIME);
+  return boot_time + wall_lead;
 }
 
 static size_t size_of(uint32_t kind) {
@@ -230,6 +231,10 @@ __attribute__((constructor)) static void load(void) {
   version = getenv("SIM_VERSION") ? atoi(getenv("SIM_VERSION")) : CUPTI_API_VERSION;
   padding = getenv("SIM_PAD") ? atoi(getenv("SIM_PAD")) : 0;
   failing = getenv("SIM_FAIL");
+  for (int reading = 0; reading < 5; reading++) {
+    uint64_t wall = wall_clock(), lead = wall - sim_clock(CLOCK_BOOTTIME);
+    if (lead > wall_lead) wall_lead = lead;
+  }
 }
 
 static void wait_for_work(void) {

@@ -30,6 +30,8 @@ BURSTS = {"train": 10, "heavy": 4, "decode": 60, "one": 20_000, "eight": 80_000,
 STORMS = ["one", "eight", "graph"]
 OURS = ["floor", "file", "traced"]
 NEWER_PAIR = [f"floor{NEWER}", f"file{NEWER}"]
+# What gpufetto also asks of CUPTI on a machine with several GPUs.
+PEERS = "floor + peers"
 IDLE = ["dormant", "after a session"]
 
 
@@ -48,8 +50,8 @@ COMPARISONS = [
     Comparison(
         "recording", ["decode"], ["floor", "file", "whole", "kineto", "nsys", "nsys, nodes"], 2, 20
     ),
-    Comparison("recording", ["one", "eight"], [*OURS, CALLBACKS, "nsys"], 6, 35),
-    Comparison("recording", ["graph"], [*OURS, *NEWER_PAIR, "whole", "nsys"], 4, 25),
+    Comparison("recording", ["one", "eight"], [*OURS, CALLBACKS, PEERS, "nsys"], 6, 35),
+    Comparison("recording", ["graph"], [*OURS, PEERS, *NEWER_PAIR, "whole", "nsys"], 4, 30),
     Comparison("idle", ["train"], IDLE, 10, 50),
     Comparison("idle", STORMS, IDLE, 8, 8),
     Comparison("attached", STORMS, ["left attached"], 6, 5),

@@ -1,8 +1,8 @@
 // The least that any CUPTI tool must do, as an injection library. It has two uses.
 //
 // As it is, it only counts kernel, copy and fill records: the floor in the benchmarks.
-// With WITH=settings,callbacks, or either, it also asks CUPTI for what gpufetto asks for,
-// and does nothing with it, which shows how much of our cost is CUPTI's.
+// With WITH=settings,callbacks,peers, or some of them, it also asks CUPTI for what gpufetto asks
+// for, and does nothing with it, which shows how much of our cost is CUPTI's.
 //
 // With CAPTURE=FILE it saves every record, in the format of src/backend/cuda/capture.rs:
 //   CAPTURE=h200.capture CUDA_INJECTION64_PATH=$PWD/consumer.so gpufetto demo-workload
@@ -101,7 +101,7 @@ void SubscribeToLaunches() {
         cuptiEnableCallback(1, subscriber, domain, id);
 }
 
-// All that gpufetto asks for, but callbacks.
+// All that gpufetto asks for, but callbacks and copies between GPUs.
 void UseOurSettings() {
   buffer_bytes = 64 << 10;
   std::thread(FlushEveryTick).detach();
@@ -112,6 +112,7 @@ void UseOurSettings() {
 void Add(const std::string& name) {
   if (name == "settings") UseOurSettings();
   else if (name == "callbacks") SubscribeToLaunches();
+  else if (name == "peers") cuptiActivityEnable(CUPTI_ACTIVITY_KIND_MEMCPY2);
   else fprintf(stderr, "WITH names an unknown thing: %s\n", name.c_str()), abort();
 }
 

@@ -8,7 +8,7 @@ use super::cupti::{self, Cupti, Version, domain};
 use super::decode::Decoder;
 use super::driver::Driver;
 use super::layout::kind;
-use super::{callbacks, leak};
+use super::{callbacks, gpu, leak};
 use crate::activity::{Count, Fact, MILLISECOND, Nanos, Role};
 use crate::backend::lender::Lender;
 use crate::backend::{Collection, HostCalls};
@@ -92,9 +92,12 @@ impl Attachment {
 
     /// Returns the time before which the work of every launch has been delivered.
     pub fn flush(&mut self, now: Nanos) -> Nanos {
-        self.learn_gpus();
+        let has_learned = self.learn_gpus();
         if self.check_displaced() {
             return now;
+        }
+        if has_learned && let Err(why) = self.enable_peer_copies() {
+            self.intake.warn(format!("copies between GPUs are not recorded: {why}"));
         }
         self.flush_vendor(false);
         if let Some(warning) = leak::take_warning(self.cupti.version) {
@@ -193,7 +196,7 @@ impl Attachment {
             self.intake.warn(format!("events get no device timestamps: {why}"));
         }
         let mut required = Vec::from(WORK_KINDS);
-        required.retain(|kind| !self.kinds.contains(kind));
+        required.retain(|kind| *kind != kind::PEER_COPY && !self.kinds.contains(kind));
         required.extend(whole_graphs.then_some(kind::WHOLE_GRAPH));
         let mut optional = vec![kind::OVERHEAD, kind::MEMORY];
         if collection.uses_sync_records() {
@@ -215,6 +218,15 @@ impl Attachment {
             self.kinds.push(kind);
         }
         self.switch_unwanted_records(false);
+        self.enable_peer_copies()
+    }
+
+    /// Not where there can be none: once CUPTI is asked for them, every kernel costs more.
+    fn enable_peer_copies(&mut self) -> Result<(), cupti::Error> {
+        if !self.kinds.contains(&kind::PEER_COPY) && gpu::may_have_peers() {
+            self.client.switch_kind(kind::PEER_COPY, true)?;
+            self.kinds.push(kind::PEER_COPY);
+        }
         Ok(())
     }
 
@@ -268,12 +280,15 @@ impl Attachment {
         Ok(())
     }
 
-    /// At injection the driver is still starting, so this is tried until it answers.
-    fn learn_gpus(&mut self) {
+    /// At injection the driver is still starting, so this is tried until it answers. Returns
+    /// whether it has just now.
+    fn learn_gpus(&mut self) -> bool {
         if self.knows_gpus {
-            return;
+            return false;
         }
-        let Some(mut gpus) = Driver::loaded().and_then(|driver| driver.gpus()) else { return };
+        let Some(mut gpus) = Driver::loaded().and_then(|driver| driver.gpus()) else {
+            return false;
+        };
         for gpu in &mut gpus {
             pci::number(&mut gpu.device);
             self.intake.state(Fact::Device(Box::new(gpu.device.clone())));
@@ -282,6 +297,7 @@ impl Attachment {
             decoder.set_gpus(gpus);
         }
         self.knows_gpus = true;
+        true
     }
 
     fn flush_vendor(&self, forced: bool) {

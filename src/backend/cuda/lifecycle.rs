@@ -151,8 +151,7 @@ impl Lifecycle {
             }
             earlier.release();
         }
-        let may_share = !needs_sole && !collection.refuses_sharing;
-        if let Some(client) = may_share.then(|| Client::shared(cupti)).flatten() {
+        if let Some(client) = (!needs_sole).then(|| Client::shared(cupti)).flatten() {
             match enable(Attachment::new(cupti, intake, client)) {
                 // CUPTI 13.3 lets us subscribe after a sole client, and only then refuses.
                 (attachment, Err(error)) => {
