@@ -11,6 +11,8 @@ mod sync {
 
     pub type UnsafeCell<T> = loom::cell::UnsafeCell<MaybeUninit<T>>;
 
+    pub fn prefetch_for_writing<T>(_: *const T) {}
+
     pub fn prepare<T>(cells: &mut [MaybeUninit<UnsafeCell<T>>]) {
         cells.iter_mut().for_each(|cell| _ = cell.write(UnsafeCell::new(MaybeUninit::uninit())));
     }

@@ -108,6 +108,9 @@ impl<T> Writer<'_, T> {
             self.len += 1;
         }
         self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
+        // The reader had the next slot last. Fetching it from that core would stall the writer.
+        let next = self.block * self.journal.block_len + self.len;
+        super::sync::prefetch_for_writing(self.journal.entries.as_ptr().wrapping_add(next));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The primitives under the journal, in the shape that `loom` gives them.
 
+use std::arch::asm;
 use std::mem::MaybeUninit;
 pub use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
@@ -18,3 +19,20 @@ impl<T> UnsafeCell<T> {
 
 /// Makes the cells valid. These are valid as they are; the model checker's are not.
 pub fn prepare<T>(_cells: &mut [MaybeUninit<UnsafeCell<T>>]) {}
+
+/// Starts bringing the cache lines of `*place` to this core. Any address will do.
+#[inline]
+#[allow(unsafe_code)]
+pub fn prefetch_for_writing<T>(place: *const T) {
+    const LINE: usize = 64;
+    let offsets = (0..size_of::<T>()).step_by(LINE).chain([size_of::<T>().saturating_sub(1)]);
+    for address in offsets.map(|offset| place.addr().wrapping_add(offset)) {
+        // SAFETY: a prefetch is a hint, which neither faults nor changes memory.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+    }
+}

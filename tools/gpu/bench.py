@@ -45,14 +45,14 @@ class Comparison(NamedTuple):
 
 
 COMPARISONS = [
-    Comparison("recording", ["train"], [*OURS, "kineto", "kineto + stacks", "nsys"], 5, 85),
-    Comparison("recording", ["heavy"], ["floor", "file"], 3, 30),
+    Comparison("recording", ["train"], [*OURS, "kineto", "kineto + stacks", "nsys"], 5, 75),
+    Comparison("recording", ["heavy"], ["floor", "file"], 3, 25),
     Comparison(
         "recording", ["decode"], ["floor", "file", "whole", "kineto", "nsys", "nsys, nodes"], 2, 20
     ),
-    Comparison("recording", ["one", "eight"], [*OURS, CALLBACKS, PEERS, "nsys"], 6, 35),
+    Comparison("recording", ["one", "eight"], [*OURS, CALLBACKS, PEERS, "nsys"], 6, 30),
     Comparison("recording", ["graph"], [*OURS, PEERS, *NEWER_PAIR, "whole", "nsys"], 4, 30),
-    Comparison("idle", ["train"], IDLE, 10, 50),
+    Comparison("idle", ["train"], IDLE, 10, 45),
     Comparison("idle", STORMS, IDLE, 8, 8),
     Comparison("attached", STORMS, ["left attached"], 6, 5),
     Comparison("annotating", ["train"], [BARE, "file", "operators", "kineto + CPU"], 8, 120),

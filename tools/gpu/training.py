@@ -1,5 +1,5 @@
-"""Training steps of a transformer. Each maker returns a function that runs one step of a
-warmed-up model, and gives its nanoseconds."""
+"""Training steps of a transformer. Each maker returns a function that runs one step, and
+gives its nanoseconds."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ def make_step() -> Callable[[], float]:
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 6).cuda()
-    return warmed_up(model, torch.randn(8, 64, 256, device="cuda"), steps=10)
+    return timed(model, torch.randn(8, 64, 256, device="cuda"), warm_up=10)
 
 
 def make_heavy_step() -> Callable[[], float]:
@@ -22,10 +22,13 @@ def make_heavy_step() -> Callable[[], float]:
         2048, 16, 8192, batch_first=True, device="cuda", dtype=torch.bfloat16
     )
     batch = torch.randn(16, 1024, 2048, device="cuda", dtype=torch.bfloat16)
-    return warmed_up(torch.nn.TransformerEncoder(layer, 6), batch, steps=0)
+    model = torch.nn.TransformerEncoder(layer, 6)
+    # On one sequence, since the GPU has no room for many processes' whole steps at once.
+    timed(model, batch[:1], warm_up=1)
+    return timed(model, batch, warm_up=0)
 
 
-def warmed_up(model: torch.nn.Module, batch: torch.Tensor, steps: int) -> Callable[[], float]:
+def timed(model: torch.nn.Module, batch: torch.Tensor, warm_up: int) -> Callable[[], float]:
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step() -> float:
@@ -36,7 +39,7 @@ def warmed_up(model: torch.nn.Module, batch: torch.Tensor, steps: int) -> Callab
         torch.cuda.synchronize()
         return time.perf_counter_ns() - start
 
-    for _ in range(steps):
+    for _ in range(warm_up):
         step()
     return step
 

@@ -221,7 +221,7 @@ impl Attachment {
         self.enable_peer_copies()
     }
 
-    /// Not where there can be none: once CUPTI is asked for them, every kernel costs more.
+    /// Not where there can be none: once CUPTI is asked for them, every graph node costs more.
     fn enable_peer_copies(&mut self) -> Result<(), cupti::Error> {
         if !self.kinds.contains(&kind::PEER_COPY) && gpu::may_have_peers() {
             self.client.switch_kind(kind::PEER_COPY, true)?;
