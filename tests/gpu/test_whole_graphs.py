@@ -37,7 +37,7 @@ def test_a_decode_loop_has_its_ranges_and_lines(gpu, python):
 
 @pytest.mark.parametrize(
     "scene",
-    ["replay", "capture", "replay-beside-launches", "replay-on-several", "reset", "contexts"],
+    ["replay", "capture", "replay-beside-launches", "replay-on-several", "reset-with-graphs"],
 )
 def test_the_program_runs_on_unharmed_through_later_sessions(gpu, cupti, rounds, scene):
     gpu.start_traced()

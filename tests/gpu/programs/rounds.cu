@@ -160,6 +160,15 @@ void reset(Worker& worker) {
   }
 }
 
+void reset_with_graphs(Worker& worker) {
+  while (!is_over) {
+    Lane lane;
+    lane.replay(lane.capture(20));
+    work_briefly(worker, lane);
+    CHECK(cudaDeviceReset());
+  }
+}
+
 void new_contexts(Worker& worker) {
   for (CUcontext context; !is_over;) {
     CHECK(cuCtxCreate(&context, nullptr, 0, 0));
@@ -227,6 +236,7 @@ int main(int, char** argv) {
       {"launch-on-several", {launch, launch, launch, launch}},
       {"capture", {capture}},
       {"reset", {reset}},
+      {"reset-with-graphs", {reset_with_graphs}},
       {"contexts", {new_contexts}},
       {"contexts-on-several", {new_contexts, new_green_contexts, new_green_contexts}},
       {"persistent", {persistent}},
