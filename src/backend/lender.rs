@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr, slice};
 
-use super::pool::{BUFFER_BYTES, Pool};
+use super::pool::{Pool, Size};
 use super::record::Malformed;
 use crate::activity::{Activity, Count, Nanos};
 use crate::intake;
@@ -40,9 +40,9 @@ impl<D> Default for Lender<D> {
 }
 
 impl<D> Lender<D> {
-    pub fn lend(&self, may_refuse: bool) -> Option<*mut u8> {
+    pub fn lend(&self, size: Size, may_refuse: bool) -> Option<*mut [u8]> {
         self.requests.fetch_add(1, Ordering::Relaxed);
-        lock(&self.pool).lend(clock::now(), may_refuse)
+        lock(&self.pool).lend(clock::now(), size, may_refuse)
     }
 
     /// How often a buffer was asked for. While this grows, the vendor's callbacks are still ours.
@@ -51,7 +51,7 @@ impl<D> Lender<D> {
     }
 
     pub fn has_lent(&self, address: *mut u8) -> bool {
-        lock(&self.pool).has_lent(address)
+        lock(&self.pool).size_of_loan(address).is_some()
     }
 
     pub fn oldest_loan(&self) -> Option<Nanos> {
@@ -76,11 +76,10 @@ impl<D> Lender<D> {
         find_records: impl FnOnce(&mut [u8], &mut Vec<usize>) -> bool,
         decode: impl Fn(&mut D, &[u8], &mut Vec<Activity>) -> Result<(), Malformed>,
     ) {
-        let Some(intake) = intake::current().filter(|_| self.has_lent(address)) else {
-            return;
-        };
+        let size = lock(&self.pool).size_of_loan(address);
+        let (Some(intake), Some(size)) = (intake::current(), size) else { return };
         // SAFETY: the buffer is ours, this long, and unused until the pool has it back.
-        let buffer = unsafe { slice::from_raw_parts_mut(address, valid.min(BUFFER_BYTES)) };
+        let buffer = unsafe { slice::from_raw_parts_mut(address, valid.min(size)) };
         let Scratch { mut offsets, mut records } = mem::take(&mut *lock(&self.scratch));
         let is_whole =
             buffer.is_empty() || os::contain(false, || find_records(buffer, &mut offsets));
@@ -107,11 +106,11 @@ impl<D> Lender<D> {
 ///
 /// # Safety
 /// `buffer` and `size` can be written to.
-pub unsafe fn hand_over(lent: Option<*mut u8>, buffer: *mut *mut u8, size: *mut usize) {
+pub unsafe fn hand_over(lent: Option<*mut [u8]>, buffer: *mut *mut u8, size: *mut usize) {
     // SAFETY: the caller's promise.
     unsafe {
-        buffer.write(lent.unwrap_or(ptr::null_mut()));
-        size.write(if lent.is_some() { BUFFER_BYTES } else { 0 });
+        buffer.write(lent.map_or(ptr::null_mut(), |lent| lent.cast()));
+        size.write(lent.map_or(0, |lent| lent.len()));
     }
 }
 
@@ -135,8 +134,9 @@ mod tests {
             Ok(())
         };
         for _ in 0..2 {
+            let buffer = lender.lend(Size::Small, true).unwrap().cast();
             // SAFETY: no vendor has the buffer.
-            unsafe { lender.take_back(lender.lend(true).unwrap(), 5, find_five, fail_at_third) };
+            unsafe { lender.take_back(buffer, 5, find_five, fail_at_third) };
         }
         let mut delivered = 0;
         let counts = outlet.drain(|_| delivered += 1);

@@ -1,14 +1,21 @@
 //! The buffers that we lend to a vendor's library.
 
+use std::ptr;
+
 use crate::activity::Nanos;
 
-/// Small, because one unfinished kernel holds back all that shares its buffer,
-/// and because every flush has each launching thread begin a new one.
-pub const BUFFER_BYTES: usize = 64 << 10;
-const MAX_BUFFERS: usize = 384;
+const MAX_BYTES: usize = 24 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Size {
+    /// The usual one, because one unfinished kernel holds back all that shares its buffer,
+    /// and because every flush has each launching thread begin a new one.
+    Small = 64 << 10,
+    Large = 1 << 20,
+}
 
 /// In words, for the alignment that records have.
-pub type Buffer = Box<[u64]>;
+type Buffer = Box<[u64]>;
 
 #[derive(Default)]
 pub struct Pool {
@@ -23,24 +30,32 @@ struct Loan {
 }
 
 impl Pool {
-    /// The address of a buffer to lend. With the pool spent: none if the vendor can
-    /// take that, else one that is thrown away when it comes back.
-    pub fn lend(&mut self, now: Nanos, may_refuse: bool) -> Option<*mut u8> {
-        let spent = self.lent.iter().filter(|loan| loan.since.is_some()).count() >= MAX_BUFFERS;
-        let fresh = || (!spent || !may_refuse).then(|| vec![0; BUFFER_BYTES / 8].into());
-        let buffer = self.free.pop().or_else(fresh)?;
+    /// A buffer to lend. With the pool spent: none if the vendor can take that, else one that is
+    /// thrown away when it comes back.
+    pub fn lend(&mut self, now: Nanos, wanted: Size, may_refuse: bool) -> Option<*mut [u8]> {
+        let lent = self.lent_bytes();
+        if lent >= MAX_BYTES && may_refuse {
+            return None;
+        }
+        // Large ones may go out nearly empty, so most of the pool is kept for small ones.
+        let bytes = if lent < MAX_BYTES / 4 { wanted } else { Size::Small } as usize;
+        let spare = self.free.iter().rposition(|buffer| size_of_val(&**buffer) == bytes);
+        let buffer = spare.map_or_else(|| vec![0; bytes / 8].into(), |at| self.free.remove(at));
         self.lent.push(Loan { buffer, since: Some(now) });
-        self.lent.last_mut().map(|loan| loan.buffer.as_mut_ptr().cast())
+        let start = self.lent.last_mut()?.buffer.as_mut_ptr();
+        Some(ptr::slice_from_raw_parts_mut(start.cast(), bytes))
     }
 
-    /// Whether the buffer at `address` is ours. Another tool's can reach us too.
-    pub fn has_lent(&self, address: *mut u8) -> bool {
-        self.position(address).is_some()
+    /// The size of the buffer at `address`, if it is ours. Another tool's can reach us too.
+    pub fn size_of_loan(&self, address: *mut u8) -> Option<usize> {
+        Some(size_of_val(&*self.lent[self.position(address)?].buffer))
     }
 
     pub fn take_back(&mut self, address: *mut u8) {
         let loan = self.position(address).map(|index| self.lent.swap_remove(index));
-        self.free.extend(loan.map(|loan| loan.buffer).filter(|_| self.lent.len() < MAX_BUFFERS));
+        if self.lent_bytes() < MAX_BYTES {
+            self.free.extend(loan.map(|loan| loan.buffer));
+        }
     }
 
     /// When the oldest buffer that is still out was lent.
@@ -53,6 +68,11 @@ impl Pool {
     pub fn close(&mut self) -> usize {
         self.free = Vec::new();
         self.lent.iter_mut().filter_map(|loan| loan.since.take()).count()
+    }
+
+    fn lent_bytes(&self) -> usize {
+        let expected = self.lent.iter().filter(|loan| loan.since.is_some());
+        expected.map(|loan| size_of_val(&*loan.buffer)).sum()
     }
 
     fn position(&self, address: *mut u8) -> Option<usize> {

@@ -14,8 +14,8 @@ from typing import NoReturn
 import figures
 
 HERE = Path(__file__).resolve().parent
-# A ring, since the whole would take minutes to load. Each process's counts come last.
-SESSION = """buffers { size_kb: 32768 } incremental_state_config { clear_period_ms: 1000 }
+# A small ring, since a megabyte takes a second to load. Each process's counts come last.
+SESSION = """buffers { size_kb: 2048 } incremental_state_config { clear_period_ms: 1000 }
              data_sources { config { name: "gpufetto" } }"""
 
 

@@ -12,6 +12,7 @@ use super::PTI;
 use super::decode::Decoder;
 use super::pti::{BufferCompleted, BufferRequested};
 use crate::backend::lender::{Lender, hand_over};
+use crate::backend::pool::Size;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, library};
 
@@ -40,7 +41,7 @@ pub unsafe extern "C" fn on_request(buffer: *mut *mut u8, size: *mut usize) {
         return unsafe { mem::transmute::<*mut c_void, BufferRequested>(others)(buffer, size) };
     }
     // PTI does not survive a refusal.
-    let lent = os::contain(None, || LENDER.get_or_init(Lender::default).lend(false));
+    let lent = os::contain(None, || LENDER.get_or_init(Lender::default).lend(Size::Small, false));
     // SAFETY: the caller's promise.
     unsafe { hand_over(lent, buffer, size) };
 }
