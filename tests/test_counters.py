@@ -257,3 +257,9 @@ def test_sysman_through_the_real_loader(lab, builds):
 def test_a_program_that_starts_sysman_in_the_older_way_keeps_that(lab, builds):
     trace = lab.record(on("intel"), env=intel.environment(builds) | {"ZES_ENABLE_SYSMAN": "1"})
     assert "ZES_ENABLE_SYSMAN=1" in left_out(trace.stderr)[0] and trace.count() == 2
+
+
+def test_a_gpu_that_nvml_does_not_know_by_its_address_is_found_by_its_uuid(lab):
+    source = ROUNDS + "init(); launch(device=1); rounds(5)"
+    trace = lab.record(source, *OFTEN, env={"SIM_NO_ADDRESSES": "1"})
+    assert set(trace.gauges()["Power"]) == {600}

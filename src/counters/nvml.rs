@@ -40,11 +40,24 @@ pub struct NvidiaMeter<'a> {
 }
 
 impl LazyNvml {
-    pub fn meter(&self, address: PciAddress) -> Result<NvidiaMeter<'_>, String> {
+    pub fn meter(
+        &self,
+        address: PciAddress,
+        uuid: Option<[u8; 16]>,
+    ) -> Result<NvidiaMeter<'_>, String> {
         let nvml = self.0.get_or_init(load).as_ref().map_err(String::clone)?;
-        let device = nvml.device_by_pci_bus_id(address.to_string()).map_err(in_words)?;
-        Ok(NvidiaMeter { device, last_sample: None })
+        let device = match (nvml.device_by_pci_bus_id(address.to_string()), uuid) {
+            // Seen in virtual machines. A UUID comes second, since its search may wake other GPUs.
+            (Err(NvmlError::NotFound), Some(uuid)) => nvml.device_by_uuid(spelled(uuid)),
+            (by_address, _) => by_address,
+        };
+        Ok(NvidiaMeter { device: device.map_err(in_words)?, last_sample: None })
     }
+}
+
+fn spelled(uuid: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-"))
 }
 
 fn load() -> Result<Nvml, String> {

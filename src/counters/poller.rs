@@ -87,7 +87,7 @@ impl Poller {
 
 fn open<'a>(device: &Device, nvml: &'a LazyNvml) -> Result<Box<dyn Meter + 'a>, String> {
     Ok(match (device.id.api, device.pci) {
-        (Api::Cuda, Some(address)) => Box::new(nvml.meter(address)?),
+        (Api::Cuda, Some(address)) => Box::new(nvml.meter(address, device.uuid)?),
         (Api::Hip, Some(address)) => Box::new(AmdMeter::open(address)?),
         (Api::LevelZero, Some(address)) => Box::new(IntelMeter::open(address)?),
         _ => return Err("the GPU's address is unknown".to_owned()),

@@ -3,6 +3,7 @@
 #include <nvml.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "sim.h"
 
@@ -41,7 +42,12 @@ nvmlReturn_t nvmlShutdown(void) { return answer(0), __atomic_sub_fetch(&sim_nvml
 nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *id, nvmlDevice_t *device) {
   uintptr_t bus = 0;
   sscanf(id, "%*x:%lx", &bus);
-  return *device = (nvmlDevice_t)bus, answer(bus == 1 || bus == 2 ? 0 : NVML_ERROR_NOT_FOUND);
+  return *device = (nvmlDevice_t)bus, answer((bus == 1 || bus == 2) && !getenv("SIM_NO_ADDRESSES") ? 0 : NVML_ERROR_NOT_FOUND);
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
+  uintptr_t bus = !strcmp(uuid, "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0") + 2 * !strcmp(uuid, "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1");
+  return *device = (nvmlDevice_t)bus, answer(bus ? 0 : NVML_ERROR_NOT_FOUND);
 }
 
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int, nvmlFieldValue_t *field) {

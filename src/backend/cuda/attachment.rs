@@ -15,12 +15,13 @@ use crate::backend::{Collection, HostCalls};
 use crate::intake::Intake;
 use crate::os::{self, clock, lock, pci};
 
-const WORK_KINDS: [u32; 4] = [kind::KERNEL, kind::COPY, kind::PEER_COPY, kind::FILL];
+const WORK_KINDS: [u32; 3] = [kind::KERNEL, kind::COPY, kind::FILL];
 /// After this many flushes with launches but no request for a buffer, the buffers are another's.
 const SILENT_FLUSHES: u32 = 3;
 
 const DISPLACED: &str = "CUPTI stopped giving us records: another tool (such as torch.profiler) \
-    has taken its buffers or ended it, so GPU work is missing from here on. The next session tries again";
+    has taken its buffers or ended it, so GPU work is missing from here on. The next session \
+    tries again";
 
 pub struct Attachment {
     cupti: &'static Cupti,
@@ -63,7 +64,7 @@ impl Attachment {
         whole_graphs: bool,
     ) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
-        self.disable_kinds(|kind| !WORK_KINDS.contains(&kind));
+        self.disable_kinds(|kind| !WORK_KINDS.contains(&kind) && kind != kind::PEER_COPY);
         self.collection = collection.clone();
         (self.knows_gpus, self.silent_flushes, self.displaced) = (false, 0, false);
         self.client.prepare(collection)?;
@@ -196,7 +197,7 @@ impl Attachment {
             self.intake.warn(format!("events get no device timestamps: {why}"));
         }
         let mut required = Vec::from(WORK_KINDS);
-        required.retain(|kind| *kind != kind::PEER_COPY && !self.kinds.contains(kind));
+        required.retain(|kind| !self.kinds.contains(kind));
         required.extend(whole_graphs.then_some(kind::WHOLE_GRAPH));
         let mut optional = vec![kind::OVERHEAD, kind::MEMORY];
         if collection.uses_sync_records() {
