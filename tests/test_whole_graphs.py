@@ -60,6 +60,18 @@ def test_a_graph_that_starts_on_the_host_goes_on_the_gpu_where_it_ends(lab):
     assert trace.totals()["lost_untimed"] == 1
 
 
+@pytest.mark.parametrize(
+    ("before", "work"), [("cupti()", ("CUDA graph 1", 1)), ("init()", ("k", 3))]
+)
+def test_the_programs_own_recording_has_to_precede_cuda(lab, alone, before, work):
+    source = f"""
+    import gpufetto; {before}
+    with gpufetto.record("{lab.output}", "graphs=whole layout={lab.layout}"):
+        init(); instantiate(); replay(); sync()"""
+    lab.run(*lab.program(STEPS + source), env=alone)
+    assert lab.load().tuples(NAMES) == [work]
+
+
 @pytest.mark.parametrize("release", ["13.0", "13.5"])
 def test_a_late_session_gets_nodes_and_the_reason(lab, builds, release):
     lab.start_traced()

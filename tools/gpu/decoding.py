@@ -20,17 +20,16 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return heads * angles[0] + torch.cat((-back, front), dim=-1) * angles[1]
 
 
-class Layer(nn.Module):
+class Layer:
     def __init__(self) -> None:
-        super().__init__()
-        self.norms = nn.ModuleList(nn.RMSNorm(WIDTH) for _ in range(2))
+        self.norms = [nn.RMSNorm(WIDTH) for _ in range(2)]
         self.qkv = nn.Linear(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD, bias=False)
         self.out = nn.Linear(WIDTH, WIDTH, bias=False)
         self.gate_up = nn.Linear(WIDTH, 2 * HIDDEN, bias=False)
         self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
         self.cache = torch.zeros(2, BATCH, KV_HEADS, CONTEXT, HEAD)
 
-    def forward(self, x: Tensor, position: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, position: Tensor, angles: Tensor) -> Tensor:
         heads = self.qkv(self.norms[0](x)).view(BATCH, -1, 1, HEAD)
         query, key, value = heads.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
         keys, values = self.cache

@@ -20,7 +20,7 @@ JOBS = {
     "heavy": training.make_heavy_step,
     "decode": decoding.make_step,
 }
-KINETO = {
+KINETO: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
     "kineto": training.kineto,
     "kineto + CPU": lambda: training.kineto(with_cpu=True),
     "kineto + stacks": lambda: training.kineto(with_cpu=True, with_stack=True),

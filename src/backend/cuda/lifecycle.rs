@@ -13,8 +13,9 @@
 //! So records stay on, unread, until a safe moment: no work is in flight, no capture is open, no
 //! thread is in a call, the process is not exiting, and no thread but the finalizing one has ever
 //! used graphs. A program that changes contexts has no safe moment, because the next attach could
-//! fall into a change. Nor has one whose graphs were recorded whole, or in which another tool shares
-//! CUPTI. If records go off in any other way, CUPTI is parked, and is never finalized in this process.
+//! fall into a change. Nor has one whose graphs were recorded whole, or in which another tool
+//! shares CUPTI. If records go off in any other way, CUPTI is parked, and is never finalized in
+//! this process.
 //!
 //! Other threads cannot be held back meanwhile: one that waits in a callback crashes on its return.
 

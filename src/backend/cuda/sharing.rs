@@ -1,5 +1,5 @@
 //! CUPTI's calls for each subscriber. They let other tools record beside us, and let us choose the
-//! fields of our records, which makes them cheaper. CUPTI refuses them together with the older calls.
+//! fields of our records, which makes them cheaper. CUPTI does not allow mixing in the older calls.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -115,7 +115,7 @@ impl Subscription {
         let subscriber = subscribe(cupti, api, callback, true)?;
         LATEST.store(subscriber.handle(), Ordering::Release);
         let mut this = Self { cupti, api, subscriber, has_our_clock: false, dropped: Cell::new(0) };
-        // CUPTI 13.3 takes the clock and ignores it. Later ones refuse it once another tool records.
+        // CUPTI 13.3 takes the clock and ignores it. Later ones refuse it if we come second.
         let clock: extern "C" fn() -> u64 = clock::now_for_vendor;
         this.has_our_clock =
             cupti.version >= Version::CUDA_13_4 && this.set(attribute::CLOCK, clock).is_ok();
