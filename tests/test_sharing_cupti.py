@@ -92,6 +92,13 @@ def test_a_tool_that_does_not_share_is_refused_only_while_we_do(lab, program):
     assert program.finish().stderr.split() == ["14", "0"]
 
 
+def test_a_session_that_starts_before_the_finalize_goes_on_with_the_subscription(lab, program):
+    one_session(lab, program, "launch_graph([work(graph=1, node=1)])")
+    assert program.do("state().subscribed, state().finalized") == "(1, 0)"
+    assert one_session(lab, program).count(ON_TIME) == 1
+    assert program.do("step(), state().finalized, state().refused_calls") == "(None, 1, 0)"
+
+
 def test_host_calls_from_records_take_over_from_a_session_that_shared(lab, program):
     one_session(lab, program, "launch_graph([work(graph=1, node=1)])")
     assert program.do("state().subscribed") == "1"

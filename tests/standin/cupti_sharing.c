@@ -109,7 +109,10 @@ CUptiResult cuptiActivitySetAttribute_v2(CUpti_SubscriberHandle handle, CUpti_Ac
   SUBSCRIBER_ONLY;
   if (*size != (attribute == CUPTI_ACTIVITY_ATTR_TIMESTAMP_CALLBACK ? sizeof tool_clock : 1)) return CUPTI_ERROR_INVALID_PARAMETER;
   switch (attribute) {
-    case CUPTI_ACTIVITY_ATTR_USER_DEFINED_RECORDS: return has_chosen_fields = *(uint8_t *)value, 0;
+    case CUPTI_ACTIVITY_ATTR_USER_DEFINED_RECORDS:
+      /* The header has it set before any kind is on. */
+      if (sim_state.kinds) return CUPTI_ERROR_INVALID_OPERATION;
+      return has_chosen_fields = *(uint8_t *)value, 0;
     case CUPTI_ACTIVITY_ATTR_ENABLE_CUDA_EVENT_DEVICE_TIMESTAMPS: return event_timestamps = *(uint8_t *)value, 0;
     case CUPTI_ACTIVITY_ATTR_ENABLE_MULTI_SUBSCRIBER_GRAPH_TRACE:
       if (sim_state.other_subscribers || has_whole_graphs) return CUPTI_ERROR_INVALID_OPERATION;

@@ -47,7 +47,7 @@ impl Client {
         let cupti = self.cupti;
         let Role::Sole(subscriber) = &mut self.role else { return Ok(()) };
         if collection.host_calls == HostCalls::Records {
-            subscriber.take().map_or(Ok(()), |it| cupti.unsubscribe(it))?;
+            self.stop_callbacks()?;
             cupti.use_system_thread_ids()?;
         } else if subscriber.is_none() {
             traffic::begin_watch();
@@ -57,10 +57,11 @@ impl Client {
         if has_our_clock(cupti) { Ok(()) } else { cupti.register_clock(clock::now_for_vendor) }
     }
 
+    /// Takes the buffers back from any other tool. A subscription has its own throughout.
     pub fn register_buffers(&self) -> Result<(), Error> {
         match &self.role {
             Role::Sole(_) => self.cupti.register_buffers(buffers::on_request, buffers::on_complete),
-            Role::Shared(subscription) => subscription.register_buffers(),
+            Role::Shared(_) => Ok(()),
         }
     }
 

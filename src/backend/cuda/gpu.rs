@@ -24,15 +24,6 @@ mod attribute {
 }
 
 const WARP: u64 = 32;
-
-/// Whether a copy could go to another GPU: also to one that the process has only mapped memory of,
-/// on this machine or across an NVLink fabric, or to another part of a GPU that is split.
-pub fn may_have_peers() -> bool {
-    let gpus = pci::gpus().into_iter().filter(|&(_, vendor)| vendor == "NVIDIA");
-    gpus.count() != 1
-        || Driver::loaded().and_then(Driver::gpu_count) > Some(1)
-        || Path::new("/dev/nvidia-caps-imex-channels").exists()
-}
 /// Registers are given to a warp in these units, from one of four equal files.
 const REGISTER_UNIT: u64 = 256;
 const REGISTER_FILES: u64 = 4;
@@ -126,4 +117,13 @@ impl Gpu {
             args.push(Arg::new("waves_per_multiprocessor", waves));
         }
     }
+}
+
+/// Whether a copy could go to another GPU: also to one that the process has only mapped memory of,
+/// on this machine or across an NVLink fabric, or to another part of a GPU that is split.
+pub fn may_have_peers() -> bool {
+    let gpus = pci::gpus().into_iter().filter(|&(_, vendor)| vendor == "NVIDIA");
+    gpus.count() != 1
+        || Driver::loaded().and_then(Driver::gpu_count) > Some(1)
+        || Path::new("/dev/nvidia-caps-imex-channels").exists()
 }

@@ -166,28 +166,28 @@ pub struct Fields<'a> {
 
 impl Fields<'_> {
     #[inline]
-    fn bytes<const N: usize>(self, field: Field) -> Result<[u8; N], Malformed> {
-        self.record.array(self.offsets[field as usize] as usize)
+    fn offset(self, field: Field) -> usize {
+        self.offsets[field as usize] as usize
     }
 
     #[inline]
     pub fn u8(self, field: Field) -> Result<u8, Malformed> {
-        self.bytes(field).map(u8::from_le_bytes)
+        self.record.array(self.offset(field)).map(|[byte]| byte)
     }
 
     #[inline]
     pub fn u16(self, field: Field) -> Result<u16, Malformed> {
-        self.bytes(field).map(u16::from_le_bytes)
+        self.record.u16(self.offset(field))
     }
 
     #[inline]
     pub fn u32(self, field: Field) -> Result<u32, Malformed> {
-        self.bytes(field).map(u32::from_le_bytes)
+        self.record.u32(self.offset(field))
     }
 
     #[inline]
     pub fn u64(self, field: Field) -> Result<u64, Malformed> {
-        self.bytes(field).map(u64::from_le_bytes)
+        self.record.u64(self.offset(field))
     }
 }
 

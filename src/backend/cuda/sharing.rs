@@ -119,10 +119,14 @@ impl Subscription {
         let clock: extern "C" fn() -> u64 = clock::now_for_vendor;
         this.has_our_clock =
             cupti.version >= Version::CUDA_13_4 && this.set(attribute::CLOCK, clock).is_ok();
-        Ok(this)
+        match this.register_buffers() {
+            Ok(()) => Ok(this),
+            Err(error) => this.end().and(Err(error)),
+        }
     }
 
-    pub fn register_buffers(&self) -> Result<(), Error> {
+    /// Once, since CUPTI wants the choice of fields made while no records are on.
+    fn register_buffers(&self) -> Result<(), Error> {
         self.set(attribute::CHOSEN_FIELDS, true)?;
         let (request, complete) = (on_shared_request, on_shared_complete);
         call!(self.register_buffers(request, complete), "cuptiActivityRegisterCallbacks_v2")
