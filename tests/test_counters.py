@@ -51,7 +51,7 @@ H100 = {
 @pytest.fixture(autouse=True)
 def has_nvml(monkeypatch, builds, tmp_path):
     machine = tmp_path / "nvml"
-    machine.write_bytes(struct.pack("6Q40x", 300_000, 1980, 0, 0, 1, 0))
+    machine.write_bytes(struct.pack("6Q48x", 300_000, 1980, 0, 0, 1, 0))
     monkeypatch.setenv("SIM_NVML", str(machine))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(builds.cuda / "nvml"))
 
@@ -198,6 +198,17 @@ def test_each_session_lets_its_thread_go_and_all_share_one_initialization_of_nvm
         assert session.stop().load().gauges()["Power"]
         program.do("wait_for(lambda: 'gpufetto-gauges' not in thread_names())")
         assert program.do("gauges().users") == "1"
+
+
+def test_sessions_that_overlap_take_turns_with_nvml(lab, sampling_itself):
+    program, first = sampling_itself
+    # A sample now outlasts the interval, so each session's thread always wants to be in one.
+    program.do("setattr(gauges(), 'sample_nanos', 200 * MS)")
+    second = lab.session(lab.config("counter_interval=10ms"))
+    program.do("launch(), wait_for(lambda: thread_names().count('gpufetto-gauges') == 2)")
+    program.do("rounds(8)")
+    for session in (first, second):
+        assert 90 in session.stop().load().gauges()["SM activity"]
 
 
 def test_what_is_not_supported_or_not_permitted_gets_one_notice(lab):

@@ -1,6 +1,6 @@
 //! NVIDIA's counters, through NVML.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
@@ -16,8 +16,8 @@ use super::Host;
 use super::meter::{FORBIDDEN, Meter, Sheet, UNSUPPORTED};
 use crate::activity::{Gauge, MILLISECOND, Nanos, PciAddress};
 use crate::os::library::Library;
-use crate::os::lock;
 use crate::os::per_process::PerProcess;
+use crate::os::{clock, lock};
 
 const LIBRARY_NAME: &str = "libnvidia-ml.so.1";
 const MIB: f64 = (1 << 20) as f64;
@@ -39,7 +39,12 @@ pub struct NvidiaMeter {
 
 impl NvidiaMeter {
     pub fn open(address: PciAddress, uuid: Option<[u8; 16]>, host: Host) -> Result<Self, String> {
-        let nvml = initialized(host)?;
+        let mut turn = take_turn();
+        // NVML is initialized once and never shut down, which is how PyTorch uses it too.
+        let nvml = match *turn {
+            Some(nvml) => nvml,
+            None => *turn.insert(Box::leak(Box::new(load(host)?))),
+        };
         let device = match (nvml.device_by_pci_bus_id(address.to_string()), uuid) {
             // CUDA and NVML may see different addresses in a virtual machine.
             (Err(NvmlError::NotFound), Some(uuid)) => nvml.device_by_uuid(spelled(uuid)),
@@ -54,15 +59,11 @@ fn spelled(uuid: [u8; 16]) -> String {
     format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-"))
 }
 
-/// NVML is initialized once and never shut down, which is how PyTorch uses it too. Pollers of
-/// successive sessions overlap, and `nvmlShutdown` is reported to crash other threads' calls.
-fn initialized(host: Host) -> Result<&'static Nvml, String> {
+/// Only the holder of this lock calls NVML. Its manual calls it thread-safe, but two threads in
+/// `nvmlGpmSampleGet` crash the process, and even the pollers of successive sessions overlap.
+fn take_turn() -> MutexGuard<'static, Option<&'static Nvml>> {
     static NVML: PerProcess<Mutex<Option<&Nvml>>> = PerProcess::empty();
-    let mut slot = lock(NVML.get_or_init(Mutex::default));
-    match *slot {
-        Some(nvml) => Ok(nvml),
-        None => Ok(*slot.insert(Box::leak(Box::new(load(host)?)))),
-    }
+    lock(NVML.get_or_init(Mutex::default))
 }
 
 fn load(host: Host) -> Result<Nvml, String> {
@@ -82,6 +83,9 @@ fn load(host: Host) -> Result<Nvml, String> {
 
 impl Meter for NvidiaMeter {
     fn read(&mut self, sheet: &mut Sheet) {
+        let _turn = take_turn();
+        // The turn may have been long in coming.
+        sheet.now = clock::now();
         let device = &self.device;
         let hertz = |clock| device.clock_info(clock).map(|mega| f64::from(mega) * 1e6);
         let values = [

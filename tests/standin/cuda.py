@@ -59,7 +59,7 @@ class State(c.Structure):
 class Gauges(c.Structure):
     _fields_ = [
         *fields(u64, "milliwatts megahertz reasons tensor_percent has_gpm memory_status"),
-        *fields(u64, "call_nanos calls users early_samples last_caller"),
+        *fields(u64, "call_nanos calls users early_samples last_caller sample_nanos"),
     ]
 
 

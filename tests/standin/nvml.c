@@ -3,6 +3,7 @@
  * initialization with NO_ATTACH hides every GPU from the process for good. */
 #include <fcntl.h>
 #include <nvml.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +16,7 @@
  * it. The second GPU draws twice the power. */
 static struct {
   uint64_t milliwatts, megahertz, reasons, tensor_percent, has_gpm, memory_status;
-  uint64_t call_nanos, calls, users, early_samples, last_caller;
+  uint64_t call_nanos, calls, users, early_samples, last_caller, sample_nanos;
 } *machine;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -91,7 +92,16 @@ nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t, nvmlGpmSupport_t *support) 
 /* A sample is its time. */
 nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample) { return *sample = malloc(8), 0; }
 nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) { return free(sample), 0; }
-nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t, nvmlGpmSample_t sample) { return *(uint64_t *)sample = sim_clock(CLOCK_BOOTTIME), answer(0); }
+
+/* As measured with driver 580 on an H200, two threads that sample one GPU at once crash. */
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) {
+  static int is_sampling[3];
+  if (__atomic_exchange_n(&is_sampling[(uintptr_t)device], 1, __ATOMIC_SEQ_CST)) raise(SIGSEGV);
+  *(uint64_t *)sample = sim_clock(CLOCK_BOOTTIME);
+  sim_sleep_until(*(uint64_t *)sample + machine->sample_nanos);
+  __atomic_store_n(&is_sampling[(uintptr_t)device], 0, __ATOMIC_SEQ_CST);
+  return answer(0);
+}
 
 nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
   machine->early_samples += *(uint64_t *)request->sample2 - *(uint64_t *)request->sample1 <= 100000000;
