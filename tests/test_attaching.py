@@ -1,26 +1,22 @@
 """When CUPTI attaches and is finalized. The stand-in faults and crashes where a GPU would."""
 
 import pytest
-from harness import GPUFETTO, ROOT
+from harness import ROOT
+from harness.attaching import (
+    A_WHILE,
+    FINALIZED,
+    FINALIZING,
+    LINKED,
+    RELEASED,
+    STEPS,
+    await_finalize,
+    one_session,
+)
 from harness.build import compile_c
 
 STATE = "state().subscribed, state().kinds"
-FINALIZED = "state().finalized"
-RELEASED = "wait_for(lambda: not state().subscribed and not state().kinds)"
-LINKED = "launch_id IS NOT NULL"
 STAYS = "CUPTI stays attached"
 LEAKS = "CUPTI 13.0 leaks 32 MB"
-STEPS = """
-    def replay(graph=1, stream=7):
-        launch_graph([work(stream=stream, graph=graph, node=1)], stream, graph); sync_stream(stream)
-    def step(stream=7):
-        launch(stream=stream); sync_stream(stream)
-    pause = lambda: time.sleep(0.002)
-    init()"""
-# Long enough for the worker to have tried, but not to have given up.
-A_WHILE = "time.sleep(0.6)"
-# Most of these tests are about the rule for finalizing, which a program has to ask for.
-FINALIZING = [GPUFETTO, "run", "--set", "finalize=on", "--"]
 ONE_GPU = {"SIM_GPUS": "1"}
 
 
@@ -28,16 +24,6 @@ ONE_GPU = {"SIM_GPUS": "1"}
 def program(lab):
     lab.start_traced()
     return lab.dormant(STEPS, under=FINALIZING, env=ONE_GPU)
-
-
-def one_session(lab, program, doing="step()", settings=""):
-    session = lab.session(lab.config(settings))
-    program.do(doing)
-    return session.stop()
-
-
-def await_finalize(program, number=1):
-    program.do(f"wait_for(lambda: {FINALIZED} == {number}, 'finalize {number}')")
 
 
 def test_by_default_cupti_is_left_attached_and_free_and_the_price_is_said_once(lab):
@@ -73,31 +59,6 @@ def test_a_leak_that_cannot_be_ended_is_said_once(lab):
         program.do(RELEASED)
     why, leak = program.finish().stderr.splitlines()
     assert "several threads use graphs" in why and LEAKS in leak
-
-
-def test_by_default_a_later_session_does_not_wait_for_a_persistent_kernel(lab):
-    lab.start_traced()
-    program = lab.dormant(STEPS)
-    one_session(lab, program)
-    program.do(f"{RELEASED}, {A_WHILE}, launch('persistent', stream=8, duration=8000 * MS)")
-    assert one_session(lab, program).load().count(LINKED) == 1
-    assert program.do("state().waits_for_work") == "0"
-
-
-@pytest.mark.parametrize(
-    ("gpus", "settings", "is_taken"),
-    [
-        ("2", "", False),
-        ("2", "attach_wait=1s", True),
-        ("1", "", True),
-        ("1", "attach_wait=0s", False),
-    ],
-)
-def test_the_checkpoint_lock_is_taken_only_on_one_gpu_or_on_request(lab, gpus, settings, is_taken):
-    lab.start_traced()
-    program = lab.dormant(STEPS, env={"SIM_GPUS": gpus})
-    assert one_session(lab, program, settings=settings).load().count(LINKED) == 1
-    assert program.do("checkpoint_locks() > 0") == str(is_taken)
 
 
 def test_idle_means_detached(lab, program):
@@ -318,29 +279,6 @@ def test_the_program_finalizes_as_it_ends_its_own_recording_of_graphs(lab, alone
         print(state().finalized, state().subscribed); replay()"""
     result = lab.run(*lab.program(STEPS + source), env=alone)
     assert (result.stdout, result.stderr) == ("1 0\n2 0\n3 0\n", "")
-
-
-def test_a_session_is_refused_rather_than_wait_for_a_persistent_kernel(lab, program):
-    program.do("launch('persistent', stream=8, duration=30_000 * MS)")
-    trace = one_session(lab, program, settings="attach_wait=100ms").load()
-    assert program.do(f"state().waits_for_work, {STATE}") == "(0, 0, 0)"
-    for said in [trace.notices(), program.finish().stderr]:
-        assert "a kernel has been running for 100ms" in said
-
-
-def test_a_session_waits_for_a_kernel_that_ends_in_time(lab, program):
-    program.do("launch(duration=500 * MS)")
-    assert one_session(lab, program).load().count(LINKED) == 1
-
-
-def test_the_program_waits_longer_for_a_recording_of_its_own(lab):
-    source = f"""
-    import gpufetto
-    launch(duration=3000 * MS)
-    with gpufetto.record("{lab.output}", "layout={lab.layout}"):
-        step()"""
-    lab.gpufetto("run", "--", *lab.program(STEPS + source), env=ONE_GPU)
-    assert lab.load().count(LINKED) == 1
 
 
 def test_another_subscriber_is_left_alone_and_the_next_session_tries_again(lab, program):

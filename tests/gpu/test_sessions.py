@@ -183,3 +183,23 @@ def test_a_session_is_refused_rather_than_wait_for_a_persistent_kernel(gpu, cupt
     session.stop()
     program.finish()
     assert "a kernel has been running for 300ms" in session.load().notices()
+
+
+def test_so_is_one_that_would_attach_again_without_the_checkpoint_lock(gpu, cupti, rounds):
+    """This is the check that a machine with several GPUs makes."""
+    gpu.start_traced()
+    command = [GPUFETTO, "run", *FINALIZE, "--", rounds, "persistent-later"]
+    program = Puppet(gpu.spawn(*command, env=cupti))
+    gpu.wait_for_producers()
+    session = gpu.session()
+    time.sleep(1)
+    session.stop()
+    # The program is idle, so our own thread finalizes CUPTI.
+    time.sleep(1)
+    program.do(1)
+    for _ in range(2):
+        session = gpu.session(gpu.config("attach_wait=300ms"))
+        program.do(5)
+        session.stop()
+    program.finish()
+    assert "a kernel has been running for 300ms" in session.load().notices()

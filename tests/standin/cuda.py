@@ -185,8 +185,9 @@ def load_module(symbol):
     cupti().sim_load_module(cubin, c.c_size_t(len(cubin)))
 
 
-def checkpoint_locks():
-    return c.c_int.in_dll(driver, "sim_checkpoint_locks").value
+def driver_count(name):
+    """Returns one of the counts at the top of cuda_driver.c."""
+    return c.c_int.in_dll(driver, f"sim_{name}").value
 
 
 def launch_graph(works, stream=7, graph=1):

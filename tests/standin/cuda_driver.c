@@ -1,5 +1,5 @@
 /* A stand-in for libcuda: two GPUs that run nothing. It has no function that
- * makes a context or synchronizes, so a tracer that wants one fails to load it. */
+ * synchronizes, so a tracer that wants one fails to load it. One that makes a context aborts. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -13,7 +13,8 @@
 struct gpu sim_gpu = {.gate = PTHREAD_MUTEX_INITIALIZER};
 void (*volatile sim_interceptor)(struct call *, void (*)(struct call *));
 static int ready;
-int sim_checkpoint_locks;
+int sim_checkpoint_locks, sim_invalidated_captures, sim_held_handles, sim_event_queries;
+static uintptr_t graphs_made;
 
 static int physical(int ordinal) {
   const char *visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -73,7 +74,40 @@ int cuCheckpointProcessLock(int pid, unsigned *timeout_ms) {
 }
 int cuCheckpointProcessUnlock(void) { return pthread_mutex_unlock(&sim_gpu.gate); }
 
+/* The rest of the driver's waits follow what was measured with driver 580 on an H200. Graphs are numbered from 1, and a
+ * capture takes a number as it begins. */
+int cuGraphCreate(uintptr_t *graph) { return *graph = __atomic_add_fetch(&graphs_made, 1, __ATOMIC_SEQ_CST), sim_held_handles++, 0; }
+int cuGraphDestroy(void) { return sim_held_handles--, 0; }
+int cuGraphDebugDotPrint(uintptr_t graph, const char *path) {
+  FILE *file = fopen(path, "w");
+  fprintf(file, "digraph dot {\nsubgraph cluster_%lu {\nlabel=\"graph_%lu\" graph[style=\"dashed\"];\n}\n}\n", graph, graph);
+  return fclose(file);
+}
+
+static __thread int capture_mode, pushed_contexts;
+int cuThreadExchangeStreamCaptureMode(int *mode) { return *mode = __atomic_exchange_n(&capture_mode, *mode, __ATOMIC_RELAXED), 0; }
+static int invalidate_captures(void) { return memchr(sim_gpu.is_capturing, 1, SIM_HANDLES) ? sim_invalidated_captures++, 900 : 0; }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) { return *flags = 0, *is_active = device == physical(0), 0; }
+int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) {
+  if (device != physical(0)) abort();
+  return *context = 1 << 8, sim_held_handles++, 0;
+}
+int cuDevicePrimaryCtxRelease_v2(void) { return sim_held_handles--, 0; }
+int cuCtxPushCurrent_v2(void) { return pushed_contexts++, sim_held_handles++, 0; }
+int cuCtxPopCurrent_v2(void) { return pushed_contexts--, sim_held_handles--, 0; }
+
+/* An event holds the time at which it completes. Only a thread in relaxed mode may ask about one beside a capture. */
+int cuEventCreate(uint64_t **event) { return pushed_contexts ? *event = calloc(1, 8), sim_held_handles++, 0 : 201; }
+int cuEventDestroy_v2(uint64_t *event) { return free(event), sim_held_handles--, 0; }
+int cuCtxRecordEvent(uintptr_t, uint64_t *event) { return invalidate_captures() ?: (*event = sim_gpu.busy_until, 0); }
+int cuEventQuery(uint64_t *event) {
+  sim_event_queries++;
+  return (capture_mode == 2 ? 0 : invalidate_captures()) ?: *event > sim_clock(CLOCK_BOOTTIME) ? 600 : 0;
+}
+
 static void body(struct call *call) {
+  if (call->begins_capture || call->graph) __atomic_add_fetch(&graphs_made, 1, __ATOMIC_SEQ_CST);
   sim_gpu.has_faulted |= sim_gpu.is_spoiled[call->graph];
   if (sim_gpu.has_faulted) call->status = SIM_LAUNCH_FAILED;
   for (struct work *work = call->works; work < call->works + call->work_count; work++) {

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
-use std::time::{Duration, Instant};
 
 use super::cupti::Handle;
 use super::gpu::Gpu;
@@ -26,39 +25,17 @@ function_table! {
 }
 
 function_table! {
-    /// Since CUDA 12.8.
-    Checkpoints {
-        lock = "cuCheckpointProcessLock"(i32, *mut CheckpointArguments) -> u32;
-        unlock = "cuCheckpointProcessUnlock"(i32, *mut CheckpointArguments) -> u32;
-    }
-}
-
-function_table! {
     /// Since CUDA 12.4.
     GreenContexts {
         as_context = "cuCtxFromGreenCtx"(*mut Handle, Handle) -> u32;
     }
 }
 
-/// `CUcheckpointLockArgs`, which starts with a timeout, and `CUcheckpointUnlockArgs`.
-#[derive(Default)]
-#[repr(C, align(8))]
-pub struct CheckpointArguments([u32; 16]);
-
 static DRIVER: PerProcess<Driver> = PerProcess::empty();
 
 pub struct Driver {
     api: Functions,
-    checkpoints: Option<Checkpoints>,
     green_contexts: Option<GreenContexts>,
-}
-
-/// Whether CUPTI could attach now without a wait.
-pub enum Readiness {
-    Ready,
-    Busy,
-    /// The driver stops answering once CUPTI has been attached, by whichever tool.
-    Unknown,
 }
 
 impl Driver {
@@ -79,53 +56,8 @@ impl Driver {
     pub fn from_library(library: &Library) -> Result<Self, String> {
         Ok(Self {
             api: Functions::from_library(library)?,
-            checkpoints: Checkpoints::from_library(library).ok(),
             green_contexts: GreenContexts::from_library(library).ok(),
         })
-    }
-
-    /// Waits for the process's GPU work and calls to end. New ones wait too, but no longer than
-    /// `patience` at a time.
-    pub fn await_idle(&self, patience: Duration) -> Readiness {
-        /// Making or destroying a context takes far longer.
-        const NO_WAIT: Duration = Duration::from_millis(5);
-        const TIME_TO_ENTER_A_CALL: Duration = Duration::from_millis(1);
-        // One long call tends to follow another, as a new context follows a reset.
-        for _ in 0..3 {
-            let began = Instant::now();
-            match self.pause_process(patience) {
-                Readiness::Ready if began.elapsed() > NO_WAIT => {
-                    std::thread::sleep(TIME_TO_ENTER_A_CALL)
-                }
-                readiness => return readiness,
-            }
-        }
-        self.pause_process(patience)
-    }
-
-    /// Locking the process for a checkpoint is the one wait for the GPU that has a time limit,
-    /// needs no context, and does not invalidate a capture.
-    fn pause_process(&self, patience: Duration) -> Readiness {
-        const NOT_READY: u32 = 600;
-        const NOT_SUPPORTED: u32 = 801;
-        let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| self.gpu_count().is_some())
-        else {
-            return Readiness::Ready;
-        };
-        let pid = std::process::id().cast_signed();
-        let mut arguments = CheckpointArguments::default();
-        // To the driver, 0 means for ever.
-        arguments.0[0] = patience.as_millis().clamp(1, u32::MAX.into()) as u32;
-        // SAFETY: the pointers are valid for the calls.
-        unsafe {
-            match (checkpoints.lock)(pid, &mut arguments) {
-                0 => _ = (checkpoints.unlock)(pid, &mut CheckpointArguments::default()),
-                NOT_READY => return Readiness::Busy,
-                NOT_SUPPORTED => return Readiness::Unknown,
-                _ => {}
-            }
-        }
-        Readiness::Ready
     }
 
     /// # Safety
@@ -169,11 +101,21 @@ impl Driver {
         output(|count| unsafe { (self.api.get_count)(count) })
     }
 
+    /// Returns the driver's handles for the GPUs that the program can see.
+    pub fn devices(&self) -> Vec<i32> {
+        (0..self.gpu_count().unwrap_or(0)).filter_map(|ordinal| self.device(ordinal)).collect()
+    }
+
+    fn device(&self, ordinal: i32) -> Option<i32> {
+        // SAFETY: the pointer is valid for the call.
+        output(|device| unsafe { (self.api.get_device)(device, ordinal) })
+    }
+
     fn gpu(&self, ordinal: i32) -> Option<Gpu> {
+        let device = self.device(ordinal)?;
         let mut name = [0_u8; 256];
         // SAFETY: each pointer is valid for its call, and `name` for the length given.
         unsafe {
-            let device = output(|device| (self.api.get_device)(device, ordinal))?;
             (self.api.get_name)(name.as_mut_ptr().cast(), name.len() as i32 - 1, device);
             let name = name.split(|&byte| byte == 0).next()?;
             let uuid = output(|uuid| (self.api.get_uuid)(uuid, device));
@@ -188,7 +130,7 @@ impl Driver {
 }
 
 /// What `call` stores, if it succeeds.
-fn output<T: Default>(call: impl FnOnce(*mut T) -> u32) -> Option<T> {
+pub fn output<T: Default>(call: impl FnOnce(*mut T) -> u32) -> Option<T> {
     let mut value = T::default();
     (call(&mut value) == 0).then_some(value)
 }

@@ -22,6 +22,7 @@ pub mod nccl;
 pub mod nvtx;
 mod older_graphs;
 mod other_tools;
+mod readiness;
 mod setup;
 mod sharing;
 mod traffic;

@@ -206,6 +206,14 @@ void persistent(Worker& worker) {
   CHECK(cudaDeviceSynchronize());
 }
 
+// Launches that kernel only in the first round that is asked for.
+void persistent_later(Worker& worker) {
+  Lane lane;
+  lane.launch(1), lane.verify();
+  is_paced = true, worker.next(), is_paced = false;
+  persistent(worker);
+}
+
 // The storms make 10,000 kernels a round, and only the rounds that are asked for.
 void storm(Worker& worker, int replays, int launches) {
   Lane lane;
@@ -240,6 +248,7 @@ int main(int, char** argv) {
       {"contexts", {new_contexts}},
       {"contexts-on-several", {new_contexts, new_green_contexts, new_green_contexts}},
       {"persistent", {persistent}},
+      {"persistent-later", {persistent_later}},
       {"launch-storm", {[](Worker& worker) { storm(worker, 0, 100); }}},
       {"graph-storm", {[](Worker& worker) { storm(worker, 20, 0); }}},
       {"mixed-storm", {[](Worker& worker) { storm(worker, 20, 20); }}}};

@@ -27,10 +27,9 @@ use super::attachment::Attachment;
 use super::client::Client;
 use super::cupti::{self, Cupti};
 use super::decode::Flush;
-use super::driver::{Driver, Readiness};
 use super::graphs::{self, History};
 use super::leak::Leak;
-use super::{gpu, kineto, other_tools, traffic};
+use super::{kineto, other_tools, readiness, traffic};
 use crate::activity::{Count, Nanos};
 use crate::backend::{Collection, HostCalls};
 use crate::intake::Intake;
@@ -124,7 +123,8 @@ impl Lifecycle {
         };
         self.leak.check(cupti.version, collection.max_leak).map_err(refuse)?;
         if matches!(self.state, State::Detached) {
-            self.check_attaching(collection.attach_wait).map_err(refuse)?;
+            let ready = readiness::await_idle_gpus(collection.attach_wait).map_err(refuse)?;
+            self.came_second |= ready.was_attached_before && self.graphs == History::Untouched;
         }
         if !collection.keeps_cupti {
             other_tools::watch(cupti);
@@ -222,30 +222,6 @@ impl Lifecycle {
             }
         }
         enable(Attachment::new(cupti, intake, Client::sole(cupti)))
-    }
-
-    /// Attaching waits for all running kernels, and stops the program's launches meanwhile.
-    fn check_attaching(&mut self, setting: Option<Duration>) -> Result<(), String> {
-        // A program that asks for a recording itself would rather wait than go without.
-        let seconds = if os::thread::is_spawned() { 2 } else { 30 };
-        let patience = setting.unwrap_or(Duration::from_secs(seconds));
-        // The driver's lock is reported to crash and stall jobs that have several GPUs.
-        if patience.is_zero() || setting.is_none() && gpu::is_one_of_several() {
-            return Ok(());
-        }
-        match Driver::loaded().map_or(Readiness::Ready, |driver| driver.await_idle(patience)) {
-            Readiness::Ready => Ok(()),
-            Readiness::Unknown => {
-                self.came_second |= self.graphs == History::Untouched;
-                Ok(())
-            }
-            Readiness::Busy => Err(format!(
-                "a kernel has been running for {}, and \
-                 attaching CUPTI would freeze the program until it ends. Record from the \
-                 program's start, or raise the setting attach_wait. The next session tries again",
-                humantime::format_duration(patience)
-            )),
-        }
     }
 
     pub fn flush(&mut self, now: Nanos) -> Nanos {
