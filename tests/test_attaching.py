@@ -51,6 +51,19 @@ def test_by_default_a_cupti_that_would_leak_is_finalized(lab, builds, release, l
     assert (STAYS in said) != leaks and "leaks" not in said
 
 
+@pytest.mark.parametrize(("release", "leaks"), [("13.0", True), ("13.4", False)])
+def test_so_is_one_that_a_job_would_leak_with_once_it_has_started_up(lab, builds, release, leaks):
+    lab.start_traced()
+    session = lab.session()
+    program = lab.dormant(STEPS, env=builds.cupti(release))
+    program.do("step()")
+    assert session.stop().load().count(LINKED) == 1
+    program.do("wait_for(lambda: step() or not state().kinds)")
+    program.do(f"{A_WHILE}, instantiate(), replay(), storm(1000)")
+    assert program.do(f"{FINALIZED}, state().leaked_bytes") == f"({int(leaks)}, 0)"
+    assert (STAYS in program.finish().stderr) != leaks
+
+
 def test_a_leak_that_cannot_be_ended_is_said_once(lab):
     lab.start_traced()
     program = lab.dormant(STEPS)

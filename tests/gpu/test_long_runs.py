@@ -3,6 +3,7 @@
 import concurrent.futures
 import re
 
+import pytest
 from harness import GPUFETTO
 from harness.lab import Puppet
 
@@ -45,10 +46,11 @@ def test_a_recording_ends_at_its_limit_where_cupti_leaks(gpu, cupti, rounds):
     assert ("may have leaked 16 MiB" in said) != ("nothing lost" in said)
 
 
-def test_cupti_leaks_nothing_once_the_last_session_is_over(gpu, cupti, rounds):
+@pytest.mark.parametrize("scene", ["mixed-storm", "mixed-storm-later"])
+def test_cupti_leaks_nothing_once_the_last_session_is_over(gpu, cupti, rounds, scene):
     gpu.start_traced()
     session = gpu.session()
-    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", rounds, "mixed-storm", env=cupti))
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", rounds, scene, env=cupti))
     program.do(1)
     session.stop()
     first, last = (memory(program, rounds)[0] for rounds in (WARM_UP, 400))

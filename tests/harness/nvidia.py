@@ -2,10 +2,11 @@
 
 REMEDY = "pip install nvidia-cuda-cupti"
 TRACING_LIBRARY = "CUPTI"
-# All that a job says when a session ends before it does.
+# All that a job without graphs says on CUPTI 13.0, when a late session ends before it does.
 AFTER_A_SESSION = (
     "gpufetto: CUPTI stays attached, since detaching it can crash a job. That slows launch-bound"
-    " work by about 6%; the setting finalize=on detaches it\n"
+    " work by about 6%; the setting finalize=on detaches it. CUPTI 13.0 will leak if the job makes"
+    " a graph later. Install 13.4 or later (`pip install -U nvidia-cuda-cupti`)\n"
 )
 
 # The worker flushes CUPTI before it reads the threads' buffers, and so waits while this is held.

@@ -224,6 +224,13 @@ void storm(Worker& worker, int replays, int launches) {
   }
 }
 
+// Makes its graph only after fifty rounds.
+void storm_later(Worker& worker) {
+  Lane lane;
+  for (is_paced = true; worker.next() && worker.rounds <= 50; lane.verify()) lane.launch(1);
+  storm(worker, 20, 20);
+}
+
 void answer(std::deque<Worker>& workers, long rounds, bool with_gpu_memory) {
   std::vector<long> targets;
   for (auto& worker : workers) targets.push_back(worker.rounds + rounds);
@@ -251,7 +258,8 @@ int main(int, char** argv) {
       {"persistent-later", {persistent_later}},
       {"launch-storm", {[](Worker& worker) { storm(worker, 0, 100); }}},
       {"graph-storm", {[](Worker& worker) { storm(worker, 20, 0); }}},
-      {"mixed-storm", {[](Worker& worker) { storm(worker, 20, 20); }}}};
+      {"mixed-storm", {[](Worker& worker) { storm(worker, 20, 20); }}},
+      {"mixed-storm-later", {storm_later}}};
   signal(SIGSEGV, on_crash), signal(SIGABRT, on_crash);
   // Loading a kernel at its first launch would wait for those that are running.
   cudaFuncAttributes attributes;

@@ -13,13 +13,12 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::{LIFECYCLE, Lifecycle, State, WANTS_SAFE_MOMENT};
+use super::{LIFECYCLE, Lifecycle, Session, State, WANTS_SAFE_MOMENT};
 use crate::activity::{MILLISECOND, Nanos};
-use crate::backend::cuda::cupti::Version;
+use crate::backend::cuda::cupti::{Cupti, Version};
 use crate::backend::cuda::traffic::{self, GraphUser};
 use crate::backend::cuda::{CUPTI, leak};
 use crate::backend::{Collection, Detaching, HostCalls};
-use crate::intake::Intake;
 use crate::os::log::log;
 use crate::os::{self, clock};
 
@@ -52,33 +51,37 @@ pub fn offer_moment() {
 }
 
 impl Lifecycle {
-    /// Rules finalizing out unless CUPTI would leak. This is called as a session ends, if the
+    /// Rules finalizing out unless CUPTI is likely to leak. This is called as a session ends, if the
     /// setting `finalize` is unset.
-    pub(super) fn stay_unless_leaking(&mut self, version: Version, intake: &Intake) {
-        if !leak::is_expected(version) {
+    pub(super) fn stay_unless_leaking(&mut self, session: &Session) {
+        let version = session.cupti.version;
+        // A job that is still starting has yet to make its graphs.
+        if !leak::is_expected(version) && !session.saw_cuda_start {
             self.ban = Some(Ban::Known);
         }
         if matches!(self.ban, Some(Ban::Known))
             && !os::exit::has_begun()
             && !mem::replace(&mut self.has_explained_ban, true)
         {
-            intake.warn(STAYS_ATTACHED.to_owned());
+            session.intake.warn(STAYS_ATTACHED.to_owned() + &leak::forewarning(version));
         }
     }
 
     /// Tells the user, once each, why CUPTI has been parked and that it leaks.
     pub(super) fn explain_staying(&mut self) {
+        let Some(&Cupti { version, .. }) = CUPTI.get() else { return };
         if let Some(Ban::Because(why)) = self.ban
             && !mem::replace(&mut self.has_explained_ban, true)
         {
-            os::warn(&format!("CUPTI stays attached, which slows launches: {why}"));
+            let leak = leak::forewarning(version);
+            os::warn(&format!("CUPTI stays attached, which slows launches: {why}{leak}"));
         }
-        if let Some(cupti) = CUPTI.get().filter(|cupti| leak::is_expected(cupti.version))
+        if leak::is_expected(version)
             && self.session.is_none()
             && !os::exit::has_begun()
             && !mem::replace(&mut self.has_warned_of_leak, true)
         {
-            os::warn(&leak::warning(cupti.version));
+            os::warn(&leak::warning(version));
         }
     }
 

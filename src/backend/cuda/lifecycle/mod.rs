@@ -13,7 +13,7 @@
 //! Other threads cannot be held back while CUPTI is finalized, since one that waits in a callback
 //! crashes on its return. So a first graph or a change of contexts could always fall into a
 //! finalize, and each would harm the program. By default CUPTI is therefore finalized only where it
-//! would [leak](super::leak) without end. [`finalizing`] has the rule for choosing the moment.
+//! is likely to [leak](super::leak) without end. [`finalizing`] has the rule for choosing the moment.
 
 mod finalizing;
 
@@ -71,6 +71,7 @@ struct Session {
     cupti: &'static Cupti,
     intake: &'static Intake,
     collection: Collection,
+    saw_cuda_start: bool,
     has_explained_kineto: bool,
 }
 
@@ -129,8 +130,13 @@ impl Lifecycle {
         if !collection.keeps_cupti {
             other_tools::watch(cupti);
         }
-        let mut session =
-            Session { cupti, intake, collection: collection.clone(), has_explained_kineto: false };
+        let mut session = Session {
+            cupti,
+            intake,
+            collection: collection.clone(),
+            saw_cuda_start: !graphs::has_cuda_started(),
+            has_explained_kineto: false,
+        };
         match self.record(&mut session) {
             Ok(()) => self.session = Some(session),
             Err(error) if error.is_other_subscriber() => {
@@ -268,10 +274,8 @@ impl Lifecycle {
     }
 
     pub fn pause(&mut self) {
-        if let Some(Session { cupti, intake, collection, .. }) = self.session.take()
-            && collection.finalize.is_none()
-        {
-            self.stay_unless_leaking(cupti.version, intake);
+        if let Some(session) = self.session.take().filter(|it| it.collection.finalize.is_none()) {
+            self.stay_unless_leaking(&session);
         }
         self.update_ban();
         if let State::Recording(attachment) = &mut self.state {
