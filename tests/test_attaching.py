@@ -131,7 +131,10 @@ def test_once_records_were_off_no_later_session_finalizes(lab, program):
     assert program.do(f"{RELEASED}, step(), replay(), {FINALIZED}") == "(None, None, None, 0)"
 
 
-def test_graphs_that_another_tool_may_have_spoiled_are_not_finalized_under(lab, program):
+@pytest.mark.parametrize("gpus", ["1", "2"])
+def test_graphs_that_another_tool_may_have_spoiled_are_not_finalized_under(lab, gpus):
+    lab.start_traced()
+    program = lab.dormant(STEPS, env={"SIM_GPUS": gpus})
     program.do("cupti().cuptiActivityEnable(KERNEL), cupti().cuptiActivityDisable(KERNEL)")
     program.do("replay(1)")
     one_session(lab, program, "replay(2)")

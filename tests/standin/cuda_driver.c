@@ -72,6 +72,7 @@ int cuCheckpointProcessLock(int pid, unsigned *timeout_ms) {
   if (sim_gpu.busy_until <= deadline) return sim_sleep_until(sim_gpu.busy_until), 0;
   return sim_sleep_until(deadline), pthread_mutex_unlock(&sim_gpu.gate), 600;
 }
+int cuCheckpointProcessGetState(int, int *state) { return *state = 0, sim_gpu.has_had_tool ? 801 : 0; }
 int cuCheckpointProcessUnlock(void) { return pthread_mutex_unlock(&sim_gpu.gate); }
 
 /* The rest of the driver's waits follow what was measured with driver 580 on an H200. Graphs are numbered from 1, and a

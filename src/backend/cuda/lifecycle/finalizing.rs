@@ -51,8 +51,8 @@ pub fn offer_moment() {
 }
 
 impl Lifecycle {
-    /// Rules finalizing out unless CUPTI is likely to leak. This is called as a session ends, if the
-    /// setting `finalize` is unset.
+    /// Rules finalizing out unless CUPTI is likely to leak. This is called as a session ends, if
+    /// the setting `finalize` is unset.
     pub(super) fn stay_unless_leaking(&mut self, session: &Session) {
         let version = session.cupti.version;
         // A job that is still starting has yet to make its graphs.

@@ -13,7 +13,7 @@
 //! Other threads cannot be held back while CUPTI is finalized, since one that waits in a callback
 //! crashes on its return. So a first graph or a change of contexts could always fall into a
 //! finalize, and each would harm the program. By default CUPTI is therefore finalized only where it
-//! is likely to [leak](super::leak) without end. [`finalizing`] has the rule for choosing the moment.
+//! is likely to [leak](super::leak) without end. [`finalizing`] has the rule for the moment.
 
 mod finalizing;
 

@@ -1,6 +1,6 @@
-//! Waits for the GPUs by recording an event behind all the work of each primary context. The program
-//! runs on meanwhile. Such an event invalidates any capture that is open, and the driver does not
-//! tell of captures, so this is done only in a program that has never made a graph.
+//! Waits for the GPUs by recording an event behind all the work of each primary context. The
+//! program runs on meanwhile. Such an event invalidates any capture that is open, and the driver
+//! does not tell of captures, so this is done only in a program that has never made a graph.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char};
@@ -56,8 +56,8 @@ pub fn await_idle(driver: &Library, patience: Duration) -> Answer {
     if is_idle { Answer::Idle } else { Answer::Busy }
 }
 
-/// The driver numbers a process's graphs from 1, and a capture makes one as it begins. So the number
-/// of a new graph tells how many came before it.
+/// The driver numbers a process's graphs from 1, and a capture makes one as it begins. So the
+/// number of a new graph tells how many came before it.
 fn has_made_graphs(api: &Functions) -> Option<bool> {
     static OWN_GRAPHS: AtomicU32 = AtomicU32::new(0);
     // SAFETY: the pointer is valid for the call.

@@ -1,5 +1,4 @@
-//! Waits for the GPU by locking the process as if for a checkpoint. That spares a capture, needs no
-//! context, and also waits for calls that change contexts, beside which CUPTI must not attach.
+//! What the driver's calls for checkpoints tell of the process. No checkpoint is ever taken.
 #![allow(unsafe_code)]
 
 use std::time::{Duration, Instant};
@@ -10,6 +9,7 @@ use crate::os::library::{Library, function_table};
 function_table! {
     /// Since CUDA 12.8.
     Functions {
+        state = "cuCheckpointProcessGetState"(i32, *mut u32) -> u32;
         lock = "cuCheckpointProcessLock"(i32, *mut Arguments) -> u32;
         unlock = "cuCheckpointProcessUnlock"(i32, *mut Arguments) -> u32;
     }
@@ -20,7 +20,18 @@ function_table! {
 #[repr(C, align(8))]
 pub struct Arguments([u32; 16]);
 
-/// The program's new calls wait too, but no longer than `patience` at a time.
+/// The driver refuses all of these calls once any tool has attached CUPTI. This one locks nothing.
+pub fn has_cupti_been_attached(driver: &Library) -> bool {
+    const NOT_SUPPORTED: u32 = 801;
+    let pid = std::process::id().cast_signed();
+    // SAFETY: the pointer is valid for the call.
+    Functions::from_library(driver)
+        .is_ok_and(|api| unsafe { (api.state)(pid, &mut 0) } == NOT_SUPPORTED)
+}
+
+/// Waits for the GPU by locking the process. That spares a capture, and also waits for calls that
+/// change contexts, beside which CUPTI must not attach. The program's new calls wait too, but no
+/// longer than `patience` at a time.
 pub fn await_idle(driver: &Library, patience: Duration) -> Answer {
     /// Making or destroying a context takes far longer.
     const NO_WAIT: Duration = Duration::from_millis(5);
@@ -39,7 +50,6 @@ pub fn await_idle(driver: &Library, patience: Duration) -> Answer {
 
 fn lock_and_unlock(api: &Functions, patience: Duration) -> Answer {
     const NOT_READY: u32 = 600;
-    const NOT_SUPPORTED: u32 = 801;
     let pid = std::process::id().cast_signed();
     let mut arguments = Arguments::default();
     // To the driver, 0 means for ever.
@@ -52,7 +62,6 @@ fn lock_and_unlock(api: &Functions, patience: Duration) -> Answer {
             Answer::Idle
         }
         NOT_READY => Answer::Busy,
-        NOT_SUPPORTED => Answer::AttachedBefore,
         _ => Answer::Unknown,
     }
 }
