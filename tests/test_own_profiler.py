@@ -19,19 +19,19 @@ PROFILERS = """
         step("theirs")
         return refusal or library.cuptiUnsubscribe(handle) or library.cuptiFinalize()
     def resumed():
-        wait_for(lambda: state().kinds >> FILL & 1)
+        wait_for(lambda: state().kinds >> KERNEL & 1)
         flushes = state().flushes; wait_for(lambda: state().flushes > flushes)
     init()"""
 
 
-def start_program(lab, cupti, library="libtorch_cpu.so", binding="now"):
+def start_program(lab, cupti, library="libtorch_cpu.so", binding="now", source=PROFILERS):
     env = cupti | {"KINETO": str(lab.folder / library)}
     includes = ["-isystem", CUPTI_HEADERS["13"], "-isystem", CUDA_13]
-    source = ROOT / "tests/standin/kineto_cupti.cpp"
+    kineto = ROOT / "tests/standin/kineto_cupti.cpp"
     linking = [f"-Wl,-z,{binding},-z,relro,-soname,{library}", env["SIM_CUPTI"]]
-    lab.run("c++", "-shared", "-fPIC", *includes, source, *linking, "-o", env["KINETO"])
+    lab.run("c++", "-shared", "-fPIC", *includes, kineto, *linking, "-o", env["KINETO"])
     lab.start_traced()
-    return lab.dormant(PROFILERS, env=env)
+    return lab.dormant(source, env=env)
 
 
 @pytest.fixture(params=["13.0", "13.5"])
@@ -53,8 +53,10 @@ def test_we_give_way_to_each_profile_and_go_on_after_it(lab, program, profile, r
     program.do("step('ours')")
     trace = session.stop().load()
     assert names(trace) == ["ours"] * 3
-    assert trace.totals()["gaps"] == 2 and "own profiler has taken CUPTI" in trace.notices()
-    assert trace.notices().count("there are no Python stacks") <= 1
+    lacks_callbacks = profile == "torch_profile()"
+    assert trace.notices().count("Python stacks or operators") == lacks_callbacks
+    assert trace.totals()["gaps"] == 2 + lacks_callbacks
+    assert "own profiler has taken CUPTI" in trace.notices()
     assert program.do(profile) == result
 
 
@@ -66,13 +68,22 @@ def test_we_give_way_to_any_tool_that_is_linked_with_cupti(lab, builds, binding)
     assert "own profiler has taken CUPTI" in session.stop().load().notices()
 
 
-def test_a_session_after_torch_profiler_has_its_kernels(lab, program):
+def test_a_late_session_after_torch_profiler_has_its_kernels_but_no_copies(lab, program):
     assert program.do("torch_profile()") == "2"
     session = lab.session()
-    program.do("step('ours')")
+    program.do("copy(64), step('ours')")
     trace = session.stop().load()
-    assert names(trace) == ["ours"] and "there are no Python stacks" in trace.notices()
+    assert names(trace) == ["ours"] and trace.totals()["gaps"] == 1
+    assert "there are no copies, fills, Python stacks" in trace.notices()
     assert program.do("torch_profile()") == "2"
+
+
+def test_a_session_that_began_with_cuda_keeps_its_copies_after_torch_profiler(lab, builds):
+    program = start_program(lab, builds.cupti("13.0"), source=PROFILERS.removesuffix("init()"))
+    session = lab.session()
+    program.do("init(), torch_profile(), resumed(), copy(64), sync()")
+    trace = session.stop().load()
+    assert trace.count("kind = 'copy'") == 1 and "there are no Python stacks" in trace.notices()
 
 
 def test_a_session_during_a_profile_is_refused_and_takes_nothing_from_it(lab, program):

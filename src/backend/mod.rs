@@ -87,7 +87,7 @@ pub struct Collection {
     pub sync: SyncSource,
     pub graphs: Graphs,
     pub event_timestamps: bool,
-    /// Whether to detach CUPTI after the last session. None does so only where it would leak.
+    /// Whether to detach CUPTI after the last session. None does so only where it may leak.
     pub finalize: Option<bool>,
     /// Whether to keep CUPTI when the program's own profiler asks for it.
     pub keeps_cupti: bool,
@@ -95,6 +95,8 @@ pub struct Collection {
     pub max_leak: Option<u64>,
     /// How long attaching may hold the program up, waiting for its running kernels.
     pub attach_wait: Option<Duration>,
+    /// Whether copies and fills are left out. This is no setting, but a backend's last resort.
+    pub omits_transfers: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -109,7 +109,14 @@ def reason_for_staying(said):
 
 
 @pytest.mark.parametrize(
-    "scene", ["launch-on-several", "replay-on-several", "reset", "contexts-on-several"]
+    "scene",
+    [
+        "launch-on-several",
+        "replay-on-several",
+        "transfer-on-several",
+        "reset",
+        "contexts-on-several",
+    ],
 )
 def test_by_default_sessions_do_no_harm_and_do_not_finalize(gpu, cupti, rounds, scene):
     finalized, said = run_sessions(gpu, cupti, [rounds, scene], within=0, between=0, flags=())

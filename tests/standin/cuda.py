@@ -171,9 +171,9 @@ def launch(name="k", api="cudaLaunchKernel_v7000", **details):
     return call(api, under="cuLaunchKernel", **effect)
 
 
-def copy(size, kind=COPY, **details):
+def copy(size, kind=COPY, lasts=0, **details):
     api = "cudaMemsetAsync_v3020" if kind == FILL else "cudaMemcpyAsync_v3020"
-    return call(api, works=[work(kind=kind, bytes=size, **details)])
+    return call(api, works=[work(kind=kind, bytes=size, **details)], lasts=lasts)
 
 
 def instantiate(graph=1):

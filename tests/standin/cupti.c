@@ -13,6 +13,9 @@
  * was instantiated while kernels were recorded. Up to 13.3, each launch of a thread that has
  * instantiated a graph leaks 32 bytes, also with no records on and no subscriber.
  *
+ * As seen with 13.0 on an H200, records that go off during a copy spoil the copying thread. CUPTI
+ * crashes once it records a kernel of that thread again, unless it has been finalized since.
+ *
  * SIM_VERSION changes the version, SIM_FAIL names a function that fails, SIM_STRAGGLER takes a
  * buffer late, and SIM_PAD lengthens every record as a future release might. */
 #define _GNU_SOURCE
@@ -59,6 +62,8 @@ static const char *failing;
 static volatile int is_finalizing, has_seen_capture, holds_flushes;
 static uint8_t was_launched_unrecorded[SIM_HANDLES], is_prepared_whole[SIM_HANDLES], is_prepared[SIM_HANDLES];
 static __thread int has_instantiated;
+/* This counts attachments from 1. */
+static __thread uint64_t spoiled_in;
 static void *volatile leaked;
 static int has_whole_graphs, is_shared, has_had_sole_client;
 
@@ -216,7 +221,11 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   if (call->graph) was_launched_unrecorded[call->graph] = is_finalizing || !IS_ON(KIND(CONCURRENT_KERNEL));
   if (call->begins_capture || call->node) has_seen_capture = 1;
   if (call->node) sim_graph_node(call->node, 0);
+  uint32_t kind = call->work_count ? call->works[0].kind : 0;
+  int is_followed = kind == KIND(MEMCPY) && IS_ON(kind);
+  if (kind == KIND(CONCURRENT_KERNEL) && IS_ON(kind) && spoiled_in == sim_state.finalized + 1) raise(SIGSEGV);
   body(call);
+  if (is_followed && !IS_ON(kind)) spoiled_in = sim_state.finalized + 1;
   if (call->graph && has_whole_graphs) record_whole_graph(call);
   else for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
   if (call->sync_type)

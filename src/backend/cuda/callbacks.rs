@@ -1,5 +1,5 @@
 //! CUPTI's callbacks on the program's own threads: the tuned path for host calls.
-//! While recording, nothing here locks, and only a Python stack that is new allocates.
+//! While recording, nothing here locks or waits, and only a Python stack that is new allocates.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -10,7 +10,7 @@ use super::cupti::{Cupti, Handle, domain};
 use super::decode::correlation;
 use super::dependency::Parameters;
 use super::traffic::{self, CallId};
-use super::{CUPTI, device_launches, leak, lifecycle, older_graphs, untaken_branches};
+use super::{CUPTI, device_launches, leak, lifecycle, older_graphs, transfers, untaken_branches};
 use crate::activity::{Interval, Nanos, Role, Stack};
 use crate::annotate;
 use crate::backend::registry::{Function, MAX_CALL_ID};
@@ -152,10 +152,16 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         if !function.is_noise {
             traffic::on_entry(call, role);
         }
+        if role == Role::Transfer {
+            transfers::on_entry(call);
+        }
         if role.launches() {
             HAS_MADE_NODE.set(false);
         }
         return open(call, is_recorded(domain, id).load(Ordering::Relaxed));
+    }
+    if role == Role::Transfer {
+        transfers::on_exit(call);
     }
     let status = match role {
         Role::Other => 0,

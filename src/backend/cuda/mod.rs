@@ -26,6 +26,7 @@ mod readiness;
 mod setup;
 mod sharing;
 mod traffic;
+mod transfers;
 mod untaken_branches;
 
 use std::path::{Path, PathBuf};

@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
+use super::transfers;
 use crate::activity::Role;
 use crate::os;
 
@@ -52,6 +53,7 @@ pub fn begin_watch() {
     WATCH.fetch_add(1, SeqCst);
     THREADS_INSIDE.iter().for_each(|part| part.0.store(0, SeqCst));
     OPEN_CAPTURES.store(0, SeqCst);
+    transfers::begin_watch();
 }
 
 #[inline]
@@ -115,7 +117,7 @@ pub fn has_changed_contexts() -> bool {
 
 /// Which subscription this is, counting from 1.
 #[inline]
-fn watch() -> u32 {
+pub fn watch() -> u32 {
     WATCH.load(SeqCst)
 }
 

@@ -138,6 +138,20 @@ void launch(Worker& worker) {
   while (worker.next());
 }
 
+// Nearly always in a copy or a fill. Those of pageable memory wait for the GPU.
+void transfer(Worker& worker) {
+  Lane lane;
+  Value pageable;
+  do {
+    lane.launch(1);
+    CHECK(cudaMemsetAsync(lane.zero, 0, sizeof(Value), lane.stream));
+    CHECK(cudaMemcpyAsync(&pageable, lane.zero, sizeof(Value), cudaMemcpyDeviceToHost, lane.stream));
+    lane.launch(1);
+    CHECK(cudaMemcpyAsync(lane.zero, &pageable, sizeof(Value), cudaMemcpyHostToDevice, lane.stream));
+    lane.launch(1), lane.verify();
+  } while (worker.next());
+}
+
 // Nearly always in a capture, during which it waits for another stream.
 void capture(Worker& worker) {
   Lane lane, other;
@@ -249,6 +263,7 @@ int main(int, char** argv) {
       {"replay-beside-launches", {launch, launch, replay}},
       {"replay-on-several", {launch, launch, replay, replay}},
       {"launch-on-several", {launch, launch, launch, launch}},
+      {"transfer-on-several", {transfer, transfer}},
       {"capture", {capture}},
       {"reset", {reset}},
       {"reset-with-graphs", {reset_with_graphs}},

@@ -3,6 +3,7 @@
 mod switches;
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use self::switches::WORK_KINDS;
 use super::buffers::LENDER;
@@ -14,7 +15,7 @@ use super::layout::kind;
 use super::leak::Kernels;
 use super::older_graphs::{self, OlderGraphs};
 use super::untaken_branches::{self, Branches, OVERDUE};
-use super::{callbacks, device_launches, graphs};
+use super::{callbacks, device_launches, graphs, transfers};
 use crate::activity::{Count, Fact, MILLISECOND, Nanos};
 use crate::backend::Collection;
 use crate::backend::lender::Lender;
@@ -23,6 +24,8 @@ use crate::os::{self, clock, lock, pci};
 
 /// After this many flushes with launches but no request for a buffer, the buffers are another's.
 const SILENT_FLUSHES: u32 = 3;
+/// How long one try at switching records off waits for the program's transfers to return.
+const LULL_WAIT: Duration = Duration::from_millis(20);
 
 const DISPLACED: &str = "CUPTI stopped giving us records: another tool (such as torch.profiler) \
     has taken its buffers or ended it, so GPU work is missing from here on. The next session \
@@ -198,29 +201,48 @@ impl Attachment {
         self.displaced || self.client.is_ousted()
     }
 
-    pub fn switch_records_off(&mut self) {
+    /// Returns false, and leaves them on, while some thread stays in a [transfer](transfers). A
+    /// client with no callbacks cannot tell, and switches them off at once.
+    pub fn switch_records_off(&mut self) -> bool {
         // If the kinds are another tool's now, it is not to be disturbed.
         if self.is_another_tools() {
             self.kinds.clear();
         }
-        self.disable_kinds(|_| true);
+        if self.client.subscriber().is_none() {
+            self.disable_kinds(|_| true);
+        } else if !self.kinds.is_empty()
+            && let Some(_lull) = transfers::await_lull(LULL_WAIT)
+        {
+            self.disable_kinds(|_| true);
+        }
+        self.kinds.is_empty()
     }
 
     /// Leaves CUPTI attached, with nothing on, for any tool to take.
     pub fn release(mut self) {
+        let had_records = self.has_records_on();
+        // The callbacks go last, since they show when the records can go off.
+        self.switch_records_off();
         self.stop_callbacks();
-        self.discard_records();
+        self.discard_records(had_records);
         let _ = self.client.leave().inspect_err(complain);
     }
 
+    /// Finalizing also ends what CUPTI keeps of a transfer.
     pub fn finalize(mut self) -> Result<(), String> {
-        self.discard_records();
+        let had_records = self.has_records_on();
+        if had_records {
+            self.disable_kinds(|_| true);
+        }
+        self.discard_records(had_records);
         self.client.finalize()
     }
 
-    fn discard_records(&mut self) {
-        let had_records = !self.kinds.is_empty() && !self.is_another_tools();
-        self.switch_records_off();
+    fn has_records_on(&self) -> bool {
+        !self.kinds.is_empty() && !self.is_another_tools()
+    }
+
+    fn discard_records(&self, had_records: bool) {
         if had_records {
             // No session wants them, so nothing is lost if this fails.
             let _ = self.cupti.flush(true);

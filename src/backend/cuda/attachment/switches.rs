@@ -20,6 +20,7 @@ impl Attachment {
             self.intake.warn(format!("events get no device timestamps: {why}"));
         }
         let mut required = Vec::from(WORK_KINDS);
+        required.retain(|&kind| kind == kind::KERNEL || !collection.omits_transfers);
         required.retain(|kind| !self.kinds.contains(kind));
         required.extend(whole_graphs.then_some(kind::WHOLE_GRAPH));
         let mut optional = vec![kind::OVERHEAD, kind::MEMORY];
@@ -47,7 +48,10 @@ impl Attachment {
 
     /// Not where there can be none: once CUPTI is asked for them, every graph node costs more.
     pub(super) fn enable_peer_copies(&mut self) -> Result<(), cupti::Error> {
-        if !self.kinds.contains(&kind::PEER_COPY) && gpu::may_have_peers() {
+        if self.kinds.contains(&kind::COPY)
+            && !self.kinds.contains(&kind::PEER_COPY)
+            && gpu::may_have_peers()
+        {
             self.client.switch_kind(kind::PEER_COPY, true)?;
             self.kinds.push(kind::PEER_COPY);
         }
@@ -81,7 +85,8 @@ impl Attachment {
         }
     }
 
-    /// With `watch`, also on the calls that are not recorded but that finalizing has to know of.
+    /// Transfers always have callbacks. With `watch`, so do the calls that are not recorded but
+    /// that finalizing has to know of.
     pub(super) fn enable_callbacks(&self, watch: bool) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
         let Some(subscriber) = self.client.subscriber() else { return Ok(()) };
@@ -89,7 +94,9 @@ impl Attachment {
             for id in domain::API {
                 let functions = cupti.registry(id).iter();
                 for (call, function) in functions.filter(|(_, f)| chosen(f.call.role)) {
-                    let on = function.is_wanted(&self.collection) || watch && !function.is_noise;
+                    let is_watched =
+                        function.call.role == Role::Transfer || watch && !function.is_noise;
+                    let on = function.is_wanted(&self.collection) || is_watched;
                     // Some named ids are retired, and refuse.
                     let _ = cupti.switch_callback(subscriber, id, call, on);
                 }

@@ -92,7 +92,10 @@ impl Lifecycle {
         } else if let (Err(obstacle), true) = (self.finalize_if_safe(), is_last_try) {
             self.ban.get_or_insert(Ban::Because(obstacle));
         }
-        if let Some(ban) = self.ban {
+        if let (Some(ban), State::Leaving { attachment, .. }) = (self.ban, &mut self.state) {
+            if !attachment.switch_records_off() {
+                return Detaching::AwaitingProgram;
+            }
             self.park(ban);
         }
         match (&self.state, traffic::graph_user()) {
