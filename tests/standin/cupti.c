@@ -13,8 +13,8 @@
  * was instantiated while kernels were recorded. Up to 13.3, each launch of a thread that has
  * instantiated a graph leaks 32 bytes, also with no records on and no subscriber.
  *
- * As seen with 13.0 on an H200, records that go off during a copy spoil the copying thread. CUPTI
- * crashes once it records a kernel of that thread again, unless it has been finalized since.
+ * With 13.0 on an H100 and an H200, records that go off beside copies crash a later recording now and
+ * then. Here each such copy spoils its thread, whose next recorded kernel crashes, until a finalize.
  *
  * SIM_VERSION changes the version, SIM_FAIL names a function that fails, SIM_STRAGGLER takes a
  * buffer late, and SIM_PAD lengthens every record as a future release might. */
