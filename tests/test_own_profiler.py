@@ -78,12 +78,13 @@ def test_a_late_session_after_torch_profiler_has_its_kernels_but_no_copies(lab, 
     assert program.do("torch_profile()") == "2"
 
 
-def test_a_session_that_began_with_cuda_keeps_its_copies_after_torch_profiler(lab, builds):
+def test_a_session_that_began_with_cuda_has_no_more_copies_after_torch_profiler(lab, builds):
     program = start_program(lab, builds.cupti("13.0"), source=PROFILERS.removesuffix("init()"))
     session = lab.session()
-    program.do("init(), torch_profile(), resumed(), copy(64), sync()")
+    program.do("init(), copy(64), sync(), torch_profile(), resumed(), copy(64), step('ours')")
     trace = session.stop().load()
-    assert trace.count("kind = 'copy'") == 1 and "there are no Python stacks" in trace.notices()
+    assert (trace.count("kind = 'copy'"), trace.count("name = 'ours'")) == (1, 1)
+    assert "there are no copies, fills, Python stacks" in trace.notices()
 
 
 def test_a_session_during_a_profile_is_refused_and_takes_nothing_from_it(lab, program):

@@ -44,8 +44,9 @@ const TRANSFER_WAIT: Duration = Duration::from_secs(1);
 
 const HELD_BY_OTHER: &str = "another tool (such as torch.profiler or Nsight Systems) is using \
     CUPTI. The next session tries again";
-const HELD_BY_KINETO: &str = "torch.profiler keeps CUPTI's callbacks after it has run. Start the \
-    program with TEARDOWN_CUPTI=1 to have it let them go";
+const HELD_BY_KINETO: &str = "there are no copies, fills, Python stacks or operators: \
+    torch.profiler keeps CUPTI's callbacks after it has run. Start the program with \
+    TEARDOWN_CUPTI=1 to have it let them go";
 const GAVE_WAY: &str = "the program's own profiler has taken CUPTI, so GPU work is missing until \
     that is done. The setting give_way=off keeps CUPTI instead";
 
@@ -154,18 +155,17 @@ impl Lifecycle {
         let Session { cupti, intake, ref collection, .. } = *session;
         match self.record_with(cupti, intake, collection) {
             Err(error) if error.is_other_subscriber() && kineto::is_idle() => {
-                // Without callbacks, no moment is known at which the records of transfers can go
-                // off. A session that began with CUDA is likely to last until the program ends.
-                let omits_transfers = !session.saw_cuda_start;
+                // Without callbacks, no moment is known at which the records of transfers could
+                // safely go off again.
                 let without_callbacks = Collection {
                     host_calls: HostCalls::Records,
-                    omits_transfers,
+                    omits_transfers: true,
                     ..collection.clone()
                 };
                 self.record_with(cupti, intake, &without_callbacks)?;
                 // A session that goes on after each of many profiles says this once.
                 if !std::mem::replace(&mut session.has_explained_kineto, true) {
-                    explain_kineto(intake, omits_transfers);
+                    intake.report_gap(HELD_BY_KINETO.to_owned());
                 }
                 Ok(())
             }
@@ -329,14 +329,5 @@ impl Lifecycle {
     fn enter(&mut self, state: State) -> State {
         WANTS_SAFE_MOMENT.store(matches!(state, State::Leaving { .. }), Ordering::Relaxed);
         std::mem::replace(&mut self.state, state)
-    }
-}
-
-fn explain_kineto(intake: &Intake, omits_transfers: bool) {
-    if omits_transfers {
-        let missing = "there are no copies, fills, Python stacks or operators";
-        intake.report_gap(format!("{missing}: {HELD_BY_KINETO}"));
-    } else {
-        intake.warn(format!("there are no Python stacks or operators: {HELD_BY_KINETO}"));
     }
 }
