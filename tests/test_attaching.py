@@ -11,24 +11,22 @@ from harness.attaching import (
     STEPS,
     await_finalize,
     one_session,
+    start_dormant,
 )
 from harness.build import compile_c
 
 STATE = "state().subscribed, state().kinds"
 STAYS = "CUPTI stays attached"
 LEAKS = "CUPTI 13.0 leaks 32 MB"
-ONE_GPU = {"SIM_GPUS": "1"}
 
 
 @pytest.fixture
 def program(lab):
-    lab.start_traced()
-    return lab.dormant(STEPS, under=FINALIZING, env=ONE_GPU)
+    return start_dormant(lab, "1", under=FINALIZING)
 
 
 def test_by_default_cupti_is_left_attached_and_free_and_the_price_is_said_once(lab):
-    lab.start_traced()
-    program = lab.dormant(STEPS)
+    program = start_dormant(lab)
     for _ in range(3):
         assert one_session(lab, program).load().count(LINKED) == 1
         program.do(f"{RELEASED}, step(), {A_WHILE}")
@@ -52,7 +50,9 @@ def test_by_default_a_cupti_that_would_leak_is_finalized(lab, builds, release, l
 
 
 @pytest.mark.parametrize(("release", "leaks"), [("13.0", True), ("13.4", False)])
-def test_so_is_one_that_a_job_would_leak_with_once_it_has_started_up(lab, builds, release, leaks):
+def test_a_cupti_that_leaks_is_finalized_after_a_session_that_saw_cuda_start(
+    lab, builds, release, leaks
+):
     lab.start_traced()
     session = lab.session()
     program = lab.dormant(STEPS, env=builds.cupti(release))
@@ -65,8 +65,7 @@ def test_so_is_one_that_a_job_would_leak_with_once_it_has_started_up(lab, builds
 
 
 def test_a_leak_that_cannot_be_ended_is_said_once(lab):
-    lab.start_traced()
-    program = lab.dormant(STEPS)
+    program = start_dormant(lab)
     for _ in range(2):
         one_session(lab, program, "instantiate(), replay(), on_a_thread(replay).join()")
         program.do(RELEASED)
@@ -133,8 +132,7 @@ def test_once_records_were_off_no_later_session_finalizes(lab, program):
 
 @pytest.mark.parametrize("gpus", ["1", "2"])
 def test_graphs_that_another_tool_may_have_spoiled_are_not_finalized_under(lab, gpus):
-    lab.start_traced()
-    program = lab.dormant(STEPS, env={"SIM_GPUS": gpus})
+    program = start_dormant(lab, gpus)
     program.do("cupti().cuptiActivityEnable(KERNEL), cupti().cuptiActivityDisable(KERNEL)")
     program.do("replay(1)")
     one_session(lab, program, "replay(2)")

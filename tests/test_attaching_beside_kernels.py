@@ -9,16 +9,12 @@ from harness.attaching import (
     STEPS,
     await_finalize,
     one_session,
+    start_dormant,
 )
 
 PERSISTENT = "launch('persistent', stream=8, duration=30_000 * MS)"
 HARMS = "state().waits_for_work, driver_count('invalidated_captures'), driver_count('held_handles')"
 on_one_gpu_and_on_several = pytest.mark.parametrize("gpus", ["1", "2"])
-
-
-def start(lab, gpus="2", **options):
-    lab.start_traced()
-    return lab.dormant(STEPS, env={"SIM_GPUS": gpus}, **options)
 
 
 def assert_refused(session, program, patience):
@@ -29,7 +25,7 @@ def assert_refused(session, program, patience):
 
 @on_one_gpu_and_on_several
 def test_by_default_each_session_is_refused_beside_a_persistent_kernel(lab, gpus):
-    program = start(lab, gpus)
+    program = start_dormant(lab, gpus)
     program.do(PERSISTENT)
     for _ in range(2):
         assert_refused(one_session(lab, program), program, "2s")
@@ -37,8 +33,8 @@ def test_by_default_each_session_is_refused_beside_a_persistent_kernel(lab, gpus
 
 
 @on_one_gpu_and_on_several
-def test_so_is_one_that_would_attach_again(lab, gpus):
-    program = start(lab, gpus, under=FINALIZING)
+def test_a_session_that_would_attach_again_is_refused_beside_a_persistent_kernel(lab, gpus):
+    program = start_dormant(lab, gpus, under=FINALIZING)
     one_session(lab, program)
     await_finalize(program)
     program.do(PERSISTENT)
@@ -46,8 +42,8 @@ def test_so_is_one_that_would_attach_again(lab, gpus):
 
 
 @on_one_gpu_and_on_several
-def test_so_is_one_beside_graphs_if_the_checkpoint_lock_may_be_taken(lab, gpus):
-    program = start(lab, gpus)
+def test_the_checkpoint_lock_finds_a_persistent_kernel_in_a_job_with_graphs(lab, gpus):
+    program = start_dormant(lab, gpus)
     program.do(f"replay(), {PERSISTENT}")
     assert_refused(one_session(lab, program, settings="attach_wait=100ms"), program, "100ms")
 
@@ -66,21 +62,21 @@ def test_so_is_one_beside_graphs_if_the_checkpoint_lock_may_be_taken(lab, gpus):
 def test_the_checkpoint_lock_is_taken_only_on_one_gpu_or_on_request(
     lab, gpus, before, settings, is_taken
 ):
-    program = start(lab, gpus)
+    program = start_dormant(lab, gpus)
     program.do(before)
     assert one_session(lab, program, settings=settings).load().count(LINKED) == 1
     assert program.do("driver_count('checkpoint_locks') > 0") == str(is_taken)
 
 
 def test_an_open_capture_survives_the_start_of_a_session(lab):
-    program = start(lab)
+    program = start_dormant(lab)
     program.do("begin_capture()")
     assert one_session(lab, program, "end_capture(), step()").load().count(LINKED) == 1
     assert program.do(HARMS) == "(0, 0, 0)"
 
 
-def test_so_does_a_first_capture_that_begins_while_the_session_waits(lab):
-    program = start(lab)
+def test_a_first_capture_that_begins_while_the_session_waits_survives(lab):
+    program = start_dormant(lab)
     is_waiting = "wait_for(lambda: driver_count('event_queries'))"
     program.do(f"{PERSISTENT}, on_a_thread(lambda: ({is_waiting}, begin_capture()))")
     session = one_session(lab, program, "wait_for(lambda: is_capturing[7])")
@@ -89,7 +85,7 @@ def test_so_does_a_first_capture_that_begins_while_the_session_waits(lab):
 
 @on_one_gpu_and_on_several
 def test_a_session_waits_for_a_kernel_that_ends_in_time(lab, gpus):
-    program = start(lab, gpus)
+    program = start_dormant(lab, gpus)
     program.do("launch(duration=500 * MS)")
     assert one_session(lab, program).load().count(LINKED) == 1
     assert program.do(HARMS) == "(0, 0, 0)"
@@ -107,7 +103,7 @@ def test_the_program_waits_longer_for_a_recording_of_its_own(lab, gpus):
 
 
 def test_a_later_session_waits_for_nothing_where_cupti_has_stayed(lab):
-    program = start(lab)
+    program = start_dormant(lab)
     one_session(lab, program)
     program.do(f"{RELEASED}, {A_WHILE}, {PERSISTENT}")
     assert one_session(lab, program).load().count(LINKED) == 1

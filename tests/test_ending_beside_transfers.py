@@ -1,13 +1,12 @@
 """CUPTI crashes in a later recording if its records went off while a thread was in a copy."""
 
 import pytest
-from harness.attaching import LINKED, RELEASED, STEPS, one_session
+from harness.attaching import LINKED, RELEASED, one_session, start_dormant
 
 
 @pytest.fixture
 def program(lab):
-    lab.start_traced()
-    return lab.dormant(STEPS)
+    return start_dormant(lab)
 
 
 @pytest.mark.parametrize("settings", ["", "host_calls=none"])

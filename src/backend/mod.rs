@@ -95,7 +95,7 @@ pub struct Collection {
     pub max_leak: Option<u64>,
     /// How long attaching may hold the program up, waiting for its running kernels.
     pub attach_wait: Option<Duration>,
-    /// Whether copies and fills are left out. This is no setting, but a backend's last resort.
+    /// Whether copies and fills are left out. A backend sets this, and the user cannot.
     pub omits_transfers: bool,
 }
 

@@ -39,11 +39,11 @@ pub struct NvidiaMeter {
 
 impl NvidiaMeter {
     pub fn open(address: PciAddress, uuid: Option<[u8; 16]>, host: Host) -> Result<Self, String> {
-        let mut turn = take_turn();
+        let mut loaded = lock_nvml();
         // NVML is initialized once and never shut down, which is how PyTorch uses it too.
-        let nvml = match *turn {
+        let nvml = match *loaded {
             Some(nvml) => nvml,
-            None => *turn.insert(Box::leak(Box::new(load(host)?))),
+            None => *loaded.insert(Box::leak(Box::new(load(host)?))),
         };
         let device = match (nvml.device_by_pci_bus_id(address.to_string()), uuid) {
             // CUDA and NVML may see different addresses in a virtual machine.
@@ -61,7 +61,7 @@ fn spelled(uuid: [u8; 16]) -> String {
 
 /// Only the holder of this lock calls NVML. Its manual calls it thread-safe, but two threads in
 /// `nvmlGpmSampleGet` crash the process, and even the pollers of successive sessions overlap.
-fn take_turn() -> MutexGuard<'static, Option<&'static Nvml>> {
+fn lock_nvml() -> MutexGuard<'static, Option<&'static Nvml>> {
     static NVML: PerProcess<Mutex<Option<&Nvml>>> = PerProcess::empty();
     lock(NVML.get_or_init(Mutex::default))
 }
@@ -83,8 +83,8 @@ fn load(host: Host) -> Result<Nvml, String> {
 
 impl Meter for NvidiaMeter {
     fn read(&mut self, sheet: &mut Sheet) {
-        let _turn = take_turn();
-        // The turn may have been long in coming.
+        let _locked = lock_nvml();
+        // The wait for the lock may have been long.
         sheet.now = clock::now();
         let device = &self.device;
         let hertz = |clock| device.clock_info(clock).map(|mega| f64::from(mega) * 1e6);

@@ -192,7 +192,7 @@ def test_a_session_is_refused_rather_than_wait_for_a_persistent_kernel(gpu, cupt
     assert "a kernel has been running for 300ms" in session.load().notices()
 
 
-def test_so_is_one_that_would_attach_again_without_the_checkpoint_lock(gpu, cupti, rounds):
+def test_a_persistent_kernel_is_found_without_the_checkpoint_lock(gpu, cupti, rounds):
     """This is the check that a machine with several GPUs makes."""
     gpu.start_traced()
     command = [GPUFETTO, "run", *FINALIZE, "--", rounds, "persistent-later"]

@@ -18,6 +18,12 @@ A_WHILE = "time.sleep(0.6)"
 FINALIZING = [GPUFETTO, "run", "--set", "finalize=on", "--"]
 
 
+def start_dormant(lab, gpus="2", **options):
+    """Starts traced, and a dormant program that has STEPS and sees that many GPUs."""
+    lab.start_traced()
+    return lab.dormant(STEPS, env={"SIM_GPUS": gpus}, **options)
+
+
 def one_session(lab, program, doing="step()", settings=""):
     session = lab.session(lab.config(settings))
     program.do(doing)

@@ -34,7 +34,7 @@ pub fn warning(version: Version) -> String {
 }
 
 /// Returns what to add to the line that says that CUPTI stays, if a leak could still begin unseen.
-pub fn forewarning(version: Version) -> String {
+pub fn later_leak_warning(version: Version) -> String {
     if version.leaks_after_graphs() && !is_expected(version) {
         format!(". CUPTI {version} will leak if the job makes a graph later. {UPGRADE}")
     } else {

@@ -1,8 +1,8 @@
 //! Keeps the program's copies and fills apart from the moment at which CUPTI's records go off.
 //!
-//! CUPTI follows a transfer in several steps, with state in the calling thread. If its records go
-//! off between those steps, it takes that thread's later kernels for parts of the transfer. It then
-//! frees their timestamps twice, and crashes the program in the next recording.
+//! If the records go off during a transfer, CUPTI can crash the program in the next recording. The
+//! likely cause is state that CUPTI keeps in the calling thread, which then makes it take later
+//! kernels for parts of that transfer.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
@@ -22,11 +22,13 @@ static UNDER_WAY: AtomicU32 = AtomicU32::new(0);
 static IS_HOLDING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// The watch in which the thread entered a transfer, and that call.
+    /// The thread's open transfer, with the subscription in which it began. The outermost call that
+    /// `traffic` keeps would not do: a session can switch that call's callbacks off before its exit.
     static OPEN: Cell<Option<(u32, CallId)>> = const { Cell::new(None) };
 }
 
-/// Must be called while no callbacks come. A call that outlasted the last watch has no exit.
+/// This must be called while no callbacks come. It forgets the transfers that outlasted the last
+/// subscription, since they get no exit callback.
 pub fn begin_watch() {
     UNDER_WAY.store(0, SeqCst);
 }
@@ -66,32 +68,32 @@ fn count_out() {
 }
 
 /// No transfer is under way for as long as this lives.
-pub struct Lull(());
+pub struct Quiescence(());
 
-/// Returns None if some thread was in a transfer throughout `patience`, as one is that waits for
-/// a long kernel.
-pub fn await_lull(patience: Duration) -> Option<Lull> {
-    let mut lull = None;
+/// Waits until no thread is in a transfer, and holds new ones back. Returns None if that takes
+/// longer than `patience`, as it does when a copy is waiting for a long kernel.
+pub fn quiesce(patience: Duration) -> Option<Quiescence> {
+    let mut quiescence = None;
     os::within(patience, || {
-        lull = drain();
-        lull.is_some()
+        quiescence = drain();
+        quiescence.is_some()
     });
-    lull
+    quiescence
 }
 
-fn drain() -> Option<Lull> {
+fn drain() -> Option<Quiescence> {
     IS_HOLDING.store(true, SeqCst);
-    let (lull, deadline) = (Lull(()), Instant::now() + LONGEST_DRAIN);
+    let (quiescence, deadline) = (Quiescence(()), Instant::now() + LONGEST_DRAIN);
     while UNDER_WAY.load(SeqCst) > 0 {
         if Instant::now() > deadline {
             return None;
         }
         thread::sleep(POLL);
     }
-    Some(lull)
+    Some(quiescence)
 }
 
-impl Drop for Lull {
+impl Drop for Quiescence {
     fn drop(&mut self) {
         IS_HOLDING.store(false, SeqCst);
     }

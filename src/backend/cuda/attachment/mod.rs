@@ -25,7 +25,7 @@ use crate::os::{self, clock, lock, pci};
 /// After this many flushes with launches but no request for a buffer, the buffers are another's.
 const SILENT_FLUSHES: u32 = 3;
 /// How long one try at switching records off waits for the program's transfers to return.
-const LULL_WAIT: Duration = Duration::from_millis(20);
+const QUIESCE_WAIT: Duration = Duration::from_millis(20);
 
 const DISPLACED: &str = "CUPTI stopped giving us records: another tool (such as torch.profiler) \
     has taken its buffers or ended it, so GPU work is missing from here on. The next session \
@@ -211,7 +211,7 @@ impl Attachment {
         if self.client.subscriber().is_none() {
             self.disable_kinds(|_| true);
         } else if !self.kinds.is_empty()
-            && let Some(_lull) = transfers::await_lull(LULL_WAIT)
+            && let Some(_quiescence) = transfers::quiesce(QUIESCE_WAIT)
         {
             self.disable_kinds(|_| true);
         }
@@ -228,7 +228,7 @@ impl Attachment {
         let _ = self.client.leave().inspect_err(complain);
     }
 
-    /// Finalizing also ends what CUPTI keeps of a transfer.
+    /// This need not wait for transfers, since finalizing discards all of CUPTI's state.
     pub fn finalize(mut self) -> Result<(), String> {
         let had_records = self.has_records_on();
         if had_records {

@@ -63,7 +63,7 @@ impl Lifecycle {
             && !os::exit::has_begun()
             && !mem::replace(&mut self.has_explained_ban, true)
         {
-            session.intake.warn(STAYS_ATTACHED.to_owned() + &leak::forewarning(version));
+            session.intake.warn(STAYS_ATTACHED.to_owned() + &leak::later_leak_warning(version));
         }
     }
 
@@ -73,7 +73,7 @@ impl Lifecycle {
         if let Some(Ban::Because(why)) = self.ban
             && !mem::replace(&mut self.has_explained_ban, true)
         {
-            let leak = leak::forewarning(version);
+            let leak = leak::later_leak_warning(version);
             os::warn(&format!("CUPTI stays attached, which slows launches: {why}{leak}"));
         }
         if leak::is_expected(version)

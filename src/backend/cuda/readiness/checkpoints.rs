@@ -1,4 +1,5 @@
-//! What the driver's calls for checkpoints tell of the process. No checkpoint is ever taken.
+//! The driver's checkpoint API tells whether the GPU is idle, and whether CUPTI has been attached.
+//! No checkpoint is ever taken.
 #![allow(unsafe_code)]
 
 use std::time::{Duration, Instant};
