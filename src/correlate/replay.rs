@@ -15,6 +15,7 @@ use super::overdue::Overdue;
 use super::preview::{Drawn, Preview};
 use super::python_calls::PythonCalls;
 use super::ranges::Ranges;
+use super::recent::Recent;
 use super::waits::Waits;
 use crate::activity::{
     Call, CorrelationId, Count, Counts, Dependency, DeviceId, EventId, HostEvent, Interval, Nanos,
@@ -46,6 +47,9 @@ pub struct Replay {
     collectives: Collectives,
     callers: Callers,
     overdue: Overdue,
+    /// These kernels were drawn before their launch arrived, as when its thread was preempted in
+    /// the call. That launch does not lack work.
+    early_kernels: Recent<CorrelationId, (), 4096>,
     allocated: FxHashMap<DeviceId, i64>,
     ids_made: u64,
     stopped_at: Nanos,
@@ -240,6 +244,9 @@ impl Replay {
 
     /// A copy or a fill may need no work on the GPU, and so may a graph that has had all of its own.
     fn count_without_work(&mut self, call: &Call, arrival: Arrival) {
+        if call.correlation.is_some_and(|id| self.early_kernels.remove(&id).is_some()) {
+            return;
+        }
         let is_missing = match (call.role, arrival) {
             (Role::LaunchKernel | Role::LaunchGraph, Arrival::InFlight) => {
                 !self.overdue.count(call)
@@ -303,10 +310,14 @@ impl Replay {
         if launch.is_none() && self.ended_at.is_some_and(|end| work.time.start > end) {
             return;
         }
-        // It may belong to a launch that was taken to have none.
+        // It may belong to a launch that was taken to have none, or to one that is yet to come.
         if work.kind == WorkKind::Kernel && !was_counted {
             let missing = &mut self.counts[Count::LaunchesWithoutWork];
-            *missing = missing.saturating_sub(1);
+            if *missing > 0 {
+                *missing -= 1;
+            } else if let Some(correlation) = work.correlation {
+                self.early_kernels.insert(correlation, ());
+            }
         }
         let correlation = work.correlation.unwrap_or_else(|| self.make_id());
         let launch_range = launch.as_ref().and_then(|launch| launch.range.as_ref());

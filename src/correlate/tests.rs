@@ -147,6 +147,22 @@ fn a_launch_is_counted_until_its_work_comes_however_late() {
 }
 
 #[test]
+fn a_launch_that_returns_long_after_its_kernel_is_not_counted_but_the_next_one_is() {
+    let mut recording = Recording::new(Correlator::live());
+    recording.wait(TICK);
+    for number in [1, 99] {
+        recording.kernel(number);
+    }
+    recording.wait(SECOND);
+    for (number, missing) in [(1, 0), (2, 1)] {
+        recording.call("cudaLaunchKernel", number);
+        recording.delivered = recording.now;
+        recording.wait(TICK);
+        assert_eq!((recording.drawing.works, recording.launches_without_work()), (2, missing));
+    }
+}
+
+#[test]
 fn once_all_is_delivered_a_kernel_is_missing_but_a_graph_was_empty() {
     for delay in [SECOND, 2 * MAX_HOLD] {
         let mut recording = Recording::new(Correlator::live());
