@@ -91,6 +91,22 @@ def test_a_stall_before_an_upload_is_for_input_unless_more_just_came(lab, has_ba
     assert kinds(on(lab, Job().steps(body))["findings"]) == [kind]
 
 
+def test_an_operators_upload_is_not_input_although_the_gpu_was_slow_to_resume(lab):
+    """These are the times of FSDP on a GPU that two ranks share in slices of 2.4 ms."""
+
+    def body(job, _):
+        job.copy(UPLOAD, 2, 32_768)
+        job.launch("multiply", 2)
+        job.host(50_000)
+        job.free_at[7] = job.now + 2400
+        compute(job)
+        job.host(1600)
+        job.copy(UPLOAD, 2, 2128)
+        job.host(12_000)
+
+    assert kinds(on(lab, Job().steps(body))["findings"])[0] == "host_stall"
+
+
 def test_findings_are_ranked_by_their_cost(lab):
     def body(job, step):
         exposed_all_reduce(job, step)

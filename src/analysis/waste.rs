@@ -240,12 +240,12 @@ impl<'a, 'v> Auditor<'a, 'v> {
 
         let length: Nanos = parts.iter().map(|part| part.duration()).sum();
         let launched_in = gap.next.map_or(Node::ROOT, |next| next.range);
+        let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
         let (waste, suspect) = match waker {
             _ if length < STALL => (Waste::LaunchBound, Suspect::Range(launched_in)),
             Some(thread) if slept * 2 >= length => (Waste::InputStall, Suspect::Thread(thread)),
-            _ => self.blame_stall(gap.time, length),
+            _ => self.blame_stall(gap.time, next_launch, length),
         };
-        let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
         let charge =
             Charge { waste, suspect, stack: next_launch.map_or(Site::ROOT, |it| it.stack) };
         let silence = next_launch.filter(|_| length >= STALL && self.compares_ranks());
@@ -266,12 +266,19 @@ impl<'a, 'v> Auditor<'a, 'v> {
         self.queued = parts;
     }
 
-    fn blame_stall(&self, gap: Interval, length: Nanos) -> (Waste, Suspect) {
+    fn blame_stall(
+        &self,
+        gap: Interval,
+        next_launch: Option<&CallRow>,
+        length: Nanos,
+    ) -> (Waste, Suspect) {
         let range = self.range_around(gap);
         let tree = &self.tables.ranges;
         if let Some(loader) = tree.ancestry(range).find(|&node| names_loading(tree.name(node))) {
             return (Waste::InputStall, Suspect::Range(loader));
         }
+        // A GPU that is shared may start the launched kernel long after the host has gone on.
+        let end = next_launch.map_or(gap.end, |launch| launch.time.end.min(gap.end));
         // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends.
         let next = self.uploads.partition_point(|it| it.0 < gap.start + gap.duration() / 2);
         let ends_in_upload = self.uploads.get(next).is_some_and(|&(time, bytes)| {
@@ -279,7 +286,7 @@ impl<'a, 'v> Auditor<'a, 'v> {
             let last = self.uploads[..next].last();
             let has_batch =
                 last.is_some_and(|it| gap.start.saturating_sub(it.0) < length / 4 && it.1 > bytes);
-            time <= gap.end || (time - gap.end < length / 4 && !has_batch)
+            time <= end || (time - end < length / 4 && !has_batch)
         });
         let is_input = ends_in_upload && self.lost_lead.0 < length;
         (if is_input { Waste::InputStall } else { Waste::HostStall }, Suspect::Range(range))
