@@ -201,8 +201,8 @@ impl Attachment {
         self.displaced || self.client.is_ousted()
     }
 
-    /// Returns false, and leaves them on, while some thread stays in a [transfer](transfers). A
-    /// client with no callbacks cannot tell, and switches them off at once.
+    /// Returns whether the records are off. They stay on while a thread is in a copy or a fill, for
+    /// the reason in [`transfers`]. A client with no callbacks cannot tell, and does not wait.
     pub fn switch_records_off(&mut self) -> bool {
         // If the kinds are another tool's now, it is not to be disturbed.
         if self.is_another_tools() {
@@ -218,7 +218,8 @@ impl Attachment {
         self.kinds.is_empty()
     }
 
-    /// Leaves CUPTI attached, with nothing on, for any tool to take.
+    /// Leaves CUPTI attached for any tool to take. Its callbacks go off, and so do its records
+    /// unless a thread stays in a copy or a fill.
     pub fn release(mut self) {
         let had_records = self.has_records_on();
         // The callbacks go last, since they show when the records can go off.

@@ -39,7 +39,8 @@ use crate::os::{self, clock, lock};
 
 /// How long another tool waits for the worker to be done with CUPTI.
 const GIVE_WAY_WAIT: Duration = Duration::from_secs(3);
-/// How long that tool waits for other threads' transfers. Then it gets CUPTI with our records on.
+/// Another tool waits this long for the program's copies and fills to return. After that, it gets
+/// CUPTI with our records still on.
 const TRANSFER_WAIT: Duration = Duration::from_secs(1);
 
 const HELD_BY_OTHER: &str = "another tool (such as torch.profiler or Nsight Systems) is using \
