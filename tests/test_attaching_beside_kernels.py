@@ -75,6 +75,15 @@ def test_an_open_capture_survives_the_start_of_a_session(lab):
     assert program.do(HARMS) == "(0, 0, 0)"
 
 
+def test_a_first_capture_that_begins_while_the_events_are_made_survives(lab):
+    program = start_dormant(lab)
+    is_held = "wait_for(lambda: driver_count('held_event_creations'))"
+    capture = f"({is_held}, begin_capture(), hold_event_creation(False))"
+    program.do(f"hold_event_creation(True), on_a_thread(lambda: {capture})")
+    session = one_session(lab, program, "wait_for(lambda: is_capturing[7]), end_capture(), step()")
+    assert session.load().count(LINKED) == 1 and program.do(HARMS) == "(0, 0, 0)"
+
+
 def test_a_first_capture_that_begins_while_the_session_waits_survives(lab):
     program = start_dormant(lab)
     is_waiting = "wait_for(lambda: driver_count('event_queries'))"

@@ -190,6 +190,10 @@ def driver_count(name):
     return c.c_int.in_dll(driver, f"sim_{name}").value
 
 
+def hold_event_creation(is_held):
+    c.c_int.in_dll(driver, "sim_holds_event_creation").value = is_held
+
+
 def launch_graph(works, stream=7, graph=1):
     details = {"parameters": (graph, stream << 8), "works": works, "graph": graph}
     return call("cudaGraphLaunch_v10000", under="cuGraphLaunch", **details)

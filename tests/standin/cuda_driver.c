@@ -14,6 +14,8 @@ struct gpu sim_gpu = {.gate = PTHREAD_MUTEX_INITIALIZER};
 void (*volatile sim_interceptor)(struct call *, void (*)(struct call *));
 static int ready;
 int sim_checkpoint_locks, sim_invalidated_captures, sim_held_handles, sim_event_queries;
+/* A test sets the first to keep cuEventCreate from returning, and the second then says that a call waits. */
+volatile int sim_holds_event_creation, sim_held_event_creations;
 static uintptr_t graphs_made;
 
 static int physical(int ordinal) {
@@ -99,7 +101,10 @@ int cuCtxPushCurrent_v2(void) { return pushed_contexts++, sim_held_handles++, 0;
 int cuCtxPopCurrent_v2(void) { return pushed_contexts--, sim_held_handles--, 0; }
 
 /* An event holds the time at which it completes. Only a thread in relaxed mode may ask about one beside a capture. */
-int cuEventCreate(uint64_t **event) { return pushed_contexts ? *event = calloc(1, 8), sim_held_handles++, 0 : 201; }
+int cuEventCreate(uint64_t **event) {
+  while ((sim_held_event_creations = sim_holds_event_creation)) usleep(1000);
+  return pushed_contexts ? *event = calloc(1, 8), sim_held_handles++, 0 : 201;
+}
 int cuEventDestroy_v2(uint64_t *event) { return free(event), sim_held_handles--, 0; }
 int cuCtxRecordEvent(uintptr_t, uint64_t *event) { return invalidate_captures() ?: (*event = sim_gpu.busy_until, 0); }
 int cuEventQuery(uint64_t *event) {

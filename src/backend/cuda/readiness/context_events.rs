@@ -40,7 +40,6 @@ function_table! {
 pub fn await_idle(driver: &Library, patience: Duration) -> Answer {
     const RELAXED: u32 = 2;
     let Ok(api) = Functions::from_library(driver) else { return Answer::Unknown };
-    let devices = Driver::known().map(Driver::devices).unwrap_or_default();
     if has_made_graphs(&api) != Some(false) {
         return Answer::Unknown;
     }
@@ -48,11 +47,21 @@ pub fn await_idle(driver: &Library, patience: Duration) -> Answer {
     let mut mode = RELAXED;
     // SAFETY: the pointer is valid for the call.
     unsafe { (api.exchange_capture_mode)(&mut mode) };
-    let events = Vec::from_iter(devices.into_iter().filter_map(|it| Event::record(&api, it)));
-    let is_idle = os::within(patience, || !events.iter().any(Event::is_pending));
-    drop(events);
+    let answer = await_events(&api, patience);
     // SAFETY: as above.
     unsafe { (api.exchange_capture_mode)(&mut mode) };
+    answer
+}
+
+fn await_events(api: &Functions, patience: Duration) -> Answer {
+    let devices = Driver::known().map(Driver::devices).unwrap_or_default();
+    let events = Vec::from_iter(devices.into_iter().filter_map(|it| Event::new(api, it)));
+    // Making the events took a while, in which the program may have begun its first capture.
+    if has_made_graphs(api) != Some(false) {
+        return Answer::Unknown;
+    }
+    events.iter().for_each(Event::record);
+    let is_idle = os::within(patience, || !events.iter().any(Event::is_pending));
     if is_idle { Answer::Idle } else { Answer::Busy }
 }
 
@@ -83,12 +92,13 @@ fn to_dot(api: &Functions, graph: Handle) -> io::Result<String> {
 struct Event<'a> {
     api: &'a Functions,
     device: i32,
+    context: Handle,
     handle: Option<Handle>,
 }
 
 impl<'a> Event<'a> {
     /// Returns None if the program has no primary context on `device`.
-    fn record(api: &'a Functions, device: i32) -> Option<Self> {
+    fn new(api: &'a Functions, device: i32) -> Option<Self> {
         const WITHOUT_TIMING: u32 = 2;
         // SAFETY: the pointers are valid for the calls, and the context has been retained.
         unsafe {
@@ -96,13 +106,20 @@ impl<'a> Event<'a> {
             output(|is_active| (api.context_state)(device, &mut 0, is_active))
                 .filter(|&is_active| is_active != 0)?;
             let context = output(|context| (api.retain_context)(context, device))?;
-            let mut event = Self { api, device, handle: None };
+            let mut event = Self { api, device, context, handle: None };
             if (api.push_context)(context) == 0 {
                 event.handle = output(|handle| (api.create_event)(handle, WITHOUT_TIMING));
                 output(|context| (api.pop_context)(context));
             }
-            (api.record_event)(context, event.handle?);
             Some(event)
+        }
+    }
+
+    /// Places the event behind all the work that its context has now.
+    fn record(&self) {
+        if let Some(handle) = self.handle {
+            // SAFETY: the event is ours, and the context has been retained.
+            unsafe { (self.api.record_event)(self.context, handle) };
         }
     }
 
