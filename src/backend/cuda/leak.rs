@@ -33,12 +33,12 @@ pub fn warning(version: Version) -> String {
     )
 }
 
-/// Returns what to add to the line that says that CUPTI stays, if a leak could still begin unseen.
-pub fn later_leak_warning(version: Version) -> String {
+/// Adds a warning to the `line` that says that CUPTI stays, if a leak could still begin unseen.
+pub fn with_later_leak_warning(line: &str, version: Version) -> String {
     if version.leaks_after_graphs() && !is_expected(version) {
-        format!(". CUPTI {version} will leak if the job makes a graph later. {UPGRADE}")
+        format!("{line}. CUPTI {version} will leak if the job makes a graph later. {UPGRADE}")
     } else {
-        String::new()
+        line.to_owned()
     }
 }
 

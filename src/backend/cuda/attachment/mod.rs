@@ -225,17 +225,20 @@ impl Attachment {
         // The callbacks go last, since they show when the records can go off.
         self.switch_records_off();
         self.stop_callbacks();
-        self.discard_records(had_records);
+        if had_records {
+            self.discard_records();
+        }
+        self.lender.close();
         let _ = self.client.leave().inspect_err(complain);
     }
 
     /// This need not wait for transfers, since finalizing discards all of CUPTI's state.
     pub fn finalize(mut self) -> Result<(), String> {
-        let had_records = self.has_records_on();
-        if had_records {
+        if self.has_records_on() {
             self.disable_kinds(|_| true);
+            self.discard_records();
         }
-        self.discard_records(had_records);
+        self.lender.close();
         self.client.finalize()
     }
 
@@ -243,12 +246,9 @@ impl Attachment {
         !self.kinds.is_empty() && !self.is_another_tools()
     }
 
-    fn discard_records(&self, had_records: bool) {
-        if had_records {
-            // No session wants them, so nothing is lost if this fails.
-            let _ = self.cupti.flush(true);
-        }
-        self.lender.close();
+    fn discard_records(&self) {
+        // No session wants them, so nothing is lost if this fails.
+        let _ = self.cupti.flush(true);
     }
 
     /// Returns whether that worked.

@@ -63,7 +63,7 @@ impl Lifecycle {
             && !os::exit::has_begun()
             && !mem::replace(&mut self.has_explained_ban, true)
         {
-            session.intake.warn(STAYS_ATTACHED.to_owned() + &leak::later_leak_warning(version));
+            session.intake.warn(leak::with_later_leak_warning(STAYS_ATTACHED, version));
         }
     }
 
@@ -73,8 +73,8 @@ impl Lifecycle {
         if let Some(Ban::Because(why)) = self.ban
             && !mem::replace(&mut self.has_explained_ban, true)
         {
-            let leak = leak::later_leak_warning(version);
-            os::warn(&format!("CUPTI stays attached, which slows launches: {why}{leak}"));
+            let line = format!("CUPTI stays attached, which slows launches: {why}");
+            os::warn(&leak::with_later_leak_warning(&line, version));
         }
         if leak::is_expected(version)
             && self.session.is_none()
