@@ -117,7 +117,7 @@ impl<D> Lender<D> {
         offsets.clear();
         *lock(&self.scratch) = Scratch { offsets, records };
         // Only now, so that nobody takes its records for delivered before they are.
-        lock(&self.pool).take_back(address);
+        lock(&self.pool).take_back(clock::now(), address);
     }
 }
 

@@ -2,11 +2,16 @@
 
 use std::ptr;
 
-use crate::activity::Nanos;
+use crate::activity::{Nanos, SECOND};
 
 const MAX_BYTES: usize = 24 << 20;
+/// A buffer that comes back later than this shows that the program launches far ahead of the GPU.
+const LATE_RETURN: Nanos = SECOND;
+/// Only small buffers are lent for this long after a late return. Large ones would hold back
+/// seconds of finished work, and would save nothing while the GPU sets the pace.
+const SMALL_FOR: Nanos = 10 * SECOND;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Size {
     /// The usual one, because one unfinished kernel holds back all that shares its buffer,
     /// and because every flush has each launching thread begin a new one.
@@ -21,6 +26,7 @@ type Buffer = Box<[u64]>;
 pub struct Pool {
     free: Vec<Buffer>,
     lent: Vec<Loan>,
+    small_until: Nanos,
 }
 
 struct Loan {
@@ -57,9 +63,9 @@ impl Pool {
 
     /// A buffer to lend. One that is beyond the pool's size is thrown away when it comes back.
     pub fn lend(&mut self, now: Nanos, wanted: Size) -> Option<*mut [u8]> {
-        let lent = self.lent_bytes();
         // Large ones may go out nearly empty, so most of the pool is kept for small ones.
-        let bytes = if lent < MAX_BYTES / 4 { wanted } else { Size::Small } as usize;
+        let may_be_large = self.lent_bytes() < MAX_BYTES / 4 && self.small_until <= now;
+        let bytes = if may_be_large { wanted } else { Size::Small } as usize;
         let spare = self.free.iter().rposition(|buffer| size_of_val(&**buffer) == bytes);
         let buffer = spare.map_or_else(|| vec![0; bytes / 8].into(), |at| self.free.remove(at));
         self.lent.push(Loan { buffer, since: Some(now) });
@@ -72,10 +78,14 @@ impl Pool {
         Some(size_of_val(&*self.lent[self.position(address)?].buffer))
     }
 
-    pub fn take_back(&mut self, address: *mut u8) {
-        let loan = self.position(address).map(|index| self.lent.swap_remove(index));
+    pub fn take_back(&mut self, now: Nanos, address: *mut u8) {
+        let Some(index) = self.position(address) else { return };
+        let Loan { buffer, since } = self.lent.swap_remove(index);
+        if since.is_some_and(|since| since + LATE_RETURN < now) {
+            self.small_until = now + SMALL_FOR;
+        }
         if self.lent_bytes() < MAX_BYTES {
-            self.free.extend(loan.map(|loan| loan.buffer));
+            self.free.push(buffer);
         }
     }
 
@@ -98,5 +108,23 @@ impl Pool {
 
     fn position(&self, address: *mut u8) -> Option<usize> {
         self.lent.iter().position(|loan| loan.buffer.as_ptr().addr() == address.addr())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_return_rules_out_large_buffers_for_a_while() {
+        let mut pool = Pool::default();
+        let mut gets_large = |lent_at: Nanos, returned_at: Nanos| {
+            let buffer = pool.lend(lent_at * SECOND, Size::Large).unwrap();
+            pool.take_back(returned_at * SECOND, buffer.cast());
+            buffer.len() == Size::Large as usize
+        };
+        assert!(gets_large(0, 1) && gets_large(1, 3));
+        assert!(!gets_large(3, 3) && !gets_large(12, 12));
+        assert!(gets_large(13, 13));
     }
 }

@@ -108,9 +108,11 @@ impl<T> Writer<'_, T> {
             self.len += 1;
         }
         self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
-        // The reader had the next slot last. Fetching it from that core would stall the writer.
+        // The reader had the next slots last, and fetching them from its core would stall the
+        // writer. Two are fetched, since a call from PyTorch writes two entries in a row.
         let next = self.block * self.journal.block_len + self.len;
-        super::sync::prefetch_for_writing(self.journal.entries.as_ptr().wrapping_add(next));
+        let slots = self.journal.entries.as_ptr().wrapping_add(next).cast::<[T; 2]>();
+        super::sync::prefetch_for_writing(slots);
     }
 }
 

@@ -1,29 +1,16 @@
 //! CUPTI's two buffer callbacks, for a sole client and for one that shares it.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-
-use super::CUPTI;
 use super::cupti::{Cupti, Handle, Version};
 use super::decode::Decoder;
 use super::layout::{Layouts, WHOLE_RECORDS};
 use super::sharing::{self, BufferInfo};
-use crate::activity::{MILLISECOND, Nanos};
+use super::{CUPTI, buffer_size};
 use crate::backend::lender::{Lender, hand_over};
-use crate::backend::pool::Size;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, library};
 
 pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
-
-/// Each full buffer wakes CUPTI's own thread, which gets in the way of the launch that filled it.
-/// So a thread that needs one buffer after another gets a large one.
-fn size_for_thread() -> Size {
-    const QUICK_SUCCESSION: Nanos = 5 * MILLISECOND;
-    thread_local!(static LAST_REQUEST: Cell<Nanos> = const { Cell::new(0) });
-    let now = clock::now();
-    if now - LAST_REQUEST.replace(now) < QUICK_SUCCESSION { Size::Large } else { Size::Small }
-}
 
 /// # Safety
 /// Only CUPTI calls this, with pointers to write to.
@@ -34,7 +21,8 @@ pub unsafe extern "C" fn on_request(
 ) {
     let may_refuse = CUPTI.get().is_some_and(|cupti| cupti.version >= Version::CUDA_12_9);
     let lent = os::contain(None, || {
-        LENDER.get_or_init(Lender::default).lend(size_for_thread(), may_refuse)
+        let size = buffer_size::for_this_thread(clock::now());
+        LENDER.get_or_init(Lender::default).lend(size, may_refuse)
     });
     // SAFETY: the caller's promise.
     unsafe {

@@ -1,6 +1,7 @@
 //! NVIDIA GPUs, through CUPTI.
 
 mod attachment;
+mod buffer_size;
 mod buffers;
 mod callbacks;
 pub mod capture;
