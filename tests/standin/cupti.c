@@ -126,6 +126,12 @@ static void deliver(int forced) {
   last_is_open = 0;
 }
 
+/* The real driver refuses the calls of a forked child. Here they go on, which is harder on gpufetto,
+   so the child must not inherit the lock from a thread that was flushing. */
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+static void release_lock(void) { pthread_mutex_unlock(&lock); }
+__attribute__((constructor)) static void hold_lock_across_forks(void) { pthread_atfork(take_lock, release_lock, release_lock); }
+
 /* Adds `size` bytes as they are, or with a size of 0 a whole record of a kind that is on. */
 void sim_record(const void *record, size_t size, uint64_t busy_until) {
   uint32_t kind = *(uint32_t *)record;
