@@ -45,6 +45,8 @@ pub struct Collector<'a> {
     outer_calls: Vec<Link>,
     /// By stream index: its latest work.
     last_works: Vec<Link>,
+    /// For each stream, when its last work was launched, even if that work came out of turn.
+    last_launch_times: Vec<Nanos>,
 }
 
 struct Shape {
@@ -91,6 +93,7 @@ impl<'a> Collector<'a> {
             shapes: FxHashMap::default(),
             outer_calls: Vec::new(),
             last_works: Vec::new(),
+            last_launch_times: Vec::new(),
         }
     }
 
@@ -199,11 +202,15 @@ impl<'a> Collector<'a> {
             previous: Link::default(),
             wait: Link::default(),
         };
+        // A wait from before the stream's last launch was for that work, and is not for this.
+        let launched_at = self.tables.launch_of(&row).map_or(0, |launch| launch.time.start);
+        let since = std::mem::replace(&mut self.last_launch_times[stream], launched_at);
+        let unknown_wait = launch.unknown_wait.filter(|&waited| waited >= since);
         // Work that comes without its launch comes out of turn.
         if links.with_launch || launch.call.get().is_none() {
             row.previous = std::mem::replace(&mut self.last_works[stream], Link::to(index));
         }
-        let wait = self.wait_of(&row, links.awaited, launch.unknown_wait);
+        let wait = self.wait_of(&row, links.awaited, unknown_wait);
         if wait != WaitRow::default() {
             row.wait = Link::to(self.tables.waits.len());
             self.tables.waits.push(wait);
@@ -284,9 +291,7 @@ impl<'a> Collector<'a> {
         };
         // Such a wait names no stream, so it counts for the next work on each.
         if let (Some(waited), Some(launch)) = (unknown_wait, tables.launch_of(work)) {
-            let previous_launch = previous.and_then(|previous| tables.launch_of(previous));
-            let since = previous_launch.map_or(0, |launch| launch.time.start);
-            wait.has_unknown_source |= (since..launch.time.start).contains(&waited);
+            wait.has_unknown_source |= waited < launch.time.start;
         }
         for anchor in awaited {
             let (link, source) = (Link::to(anchor.id as usize), &tables.works[anchor.id as usize]);
@@ -310,6 +315,7 @@ impl<'a> Collector<'a> {
             let is_ordered = matches!(work.device.api, Api::Cuda | Api::Hip);
             self.tables.streams.push(StreamRow { process, gpu, number, is_ordered });
             self.last_works.push(Link::default());
+            self.last_launch_times.push(0);
             self.tables.streams.len() - 1
         })
     }
