@@ -369,15 +369,29 @@ GROUP BY gpu;
 
 -- The readings of each GPU's counters. A value holds until the next one of its name.
 CREATE OR REPLACE PERFETTO TABLE gpufetto_counter AS
-WITH gauge AS (
-  SELECT id, gpu_id AS gpu, name, unit FROM gpu_counter_track
-  UNION ALL
-  SELECT own.id, cast(substr(device.name, 5) AS INT), own.name, own.unit
-  FROM counter_track AS own JOIN track USING (id)
-  JOIN track AS folder ON folder.id = track.parent_id
-  JOIN track AS device ON device.id = folder.parent_id
-  WHERE folder.name = 'Counters' AND device.name GLOB 'GPU [0-9]*'
-)
-SELECT ts, gpu + 1000 * coalesce(machine_id, 0) AS gpu, gauge.name, unit, value
-FROM counter JOIN gauge ON gauge.id = track_id JOIN track ON track.id = track_id
+WITH
+  gpu_reading AS MATERIALIZED (
+    SELECT
+      track_id, ts, gpu_id AS gpu, name, unit, value,
+      lag(value) OVER series AS value_before, lead(ts) OVER series IS NULL AS is_last
+    FROM counter JOIN gpu_counter_track AS gauge ON gauge.id = track_id
+    WINDOW series AS (PARTITION BY track_id ORDER BY ts, counter.id)
+  ),
+  -- Perfetto v55 moves each value to the reading before it, and leaves a 0 in the last. No GPU has
+  -- all its counters at 0, so that tells v55 apart. Its values are moved back, and the first is lost.
+  shift AS MATERIALIZED (SELECT max(abs(value)) = 0 AS is_early FROM gpu_reading WHERE is_last),
+  reading(track_id, ts, gpu, name, unit, value) AS (
+    SELECT track_id, ts, gpu, name, unit, iif(is_early, value_before, value)
+    FROM gpu_reading, shift
+    UNION ALL
+    SELECT own.id, ts, cast(substr(device.name, 5) AS INT), own.name, own.unit, value
+    FROM counter_track AS own JOIN track USING (id)
+    JOIN track AS folder ON folder.id = track.parent_id
+    JOIN track AS device ON device.id = folder.parent_id
+    JOIN counter ON counter.track_id = own.id
+    WHERE folder.name = 'Counters' AND device.name GLOB 'GPU [0-9]*'
+  )
+SELECT ts, gpu + 1000 * coalesce(machine_id, 0) AS gpu, reading.name, unit, value
+FROM reading JOIN track ON track.id = track_id
+WHERE value IS NOT NULL
 ORDER BY ts;
