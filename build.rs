@@ -1,4 +1,5 @@
 //! Compiles `protos/`, and the macro with which the command line embeds the shared library.
+//! It also names the build.
 
 use std::error::Error;
 use std::fmt::Write as _;
@@ -13,6 +14,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result {
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    name_the_build()?;
     compile_protos(&out)?;
     if env::var_os("CARGO_FEATURE_CLI").is_some() {
         let xplane = protox::compile(["xplane.proto"], ["protos"])?;
@@ -20,6 +22,33 @@ fn main() -> Result {
         compile_embedding_macro(&out.join("macro"))?;
     }
     Ok(())
+}
+
+/// Sets `GPUFETTO_VERSION` to the package's version, followed by the commit if there is one.
+fn name_the_build() -> Result {
+    let mut version = env::var("CARGO_PKG_VERSION")?;
+    if let Some(commit) = git(&["describe", "--always", "--dirty", "--abbrev=10", "--exclude=*"]) {
+        version += &format!(" ({commit})");
+        // An edit makes the tree dirty, and every commit or checkout is written to HEAD's log.
+        println!("cargo::rerun-if-changed=src");
+        for name in ["HEAD", "logs/HEAD"] {
+            // Cargo would run this script on every build for a path that does not exist.
+            match git(&["rev-parse", "--git-path", name]) {
+                Some(path) if Path::new(&path).exists() => {
+                    println!("cargo::rerun-if-changed={path}");
+                }
+                _ => {}
+            }
+        }
+    }
+    println!("cargo::rustc-env=GPUFETTO_VERSION={version}");
+    Ok(())
+}
+
+/// Asks this package's own repository, and never one that a vendored copy lies in.
+fn git(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("git").arg("--git-dir=.git").args(arguments).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
 fn compile_protos(out: &Path) -> Result {

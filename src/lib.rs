@@ -63,6 +63,9 @@ pub use api::{
     Error, Range, Recording, counter, is_recording, mark, range, record, register, trigger,
 };
 
+/// The version of this library, followed by its commit if it was built from Git.
+pub const VERSION: &str = env!("GPUFETTO_VERSION");
+
 /// Not part of the API, and changed without notice: for this package's own
 /// command line, benchmarks and fuzzers.
 #[cfg(feature = "cli")]

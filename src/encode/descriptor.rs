@@ -10,7 +10,7 @@ use crate::activity::{self, Gauge, Place, StreamId, ThreadId};
 use crate::correlate::RangeTrack;
 use crate::proto::counter_descriptor::Unit;
 use crate::proto::field::track_descriptor::{
-    CHILD_ORDERING, COUNTER, NAME, PROCESS, PROCESS_ORDERING, SIBLING_MERGE_BEHAVIOR,
+    CHILD_ORDERING, COUNTER, DESCRIPTION, NAME, PROCESS, PROCESS_ORDERING, SIBLING_MERGE_BEHAVIOR,
     SIBLING_ORDER_RANK, THREAD, THREAD_ORDERING,
 };
 use crate::proto::field::{counter_descriptor, process_descriptor, thread_descriptor};
@@ -49,6 +49,10 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
             counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
         }
         Track::Memory(_) => counter(fields, titles::MEMORY, Some(Unit::SizeBytes)),
+    }
+    // Unlike an event, a descriptor is repeated, so a ring buffer cannot lose this.
+    if matches!(track, Track::Process | Track::Place(Place::Notes | Place::SharedNotes)) {
+        fields.text(DESCRIPTION, format_args!("Written by gpufetto {}", crate::VERSION));
     }
     if let Some(position) = position(track, lane, subject) {
         fields.int32(SIBLING_ORDER_RANK, position);

@@ -38,7 +38,7 @@ pub fn page(report: &Report, title: &str, top: usize) -> String {
                 @for steps in sections::shown_steps(report, top) { (step_chart(steps)) }
                 (flames::graph(&report.flames))
                 @for section in sections::of_report(report, top) { (table(&section)) }
-                footer { "Made by gpufetto " (env!("CARGO_PKG_VERSION")) ". Times count from the trace's first event." }
+                footer { "Made by gpufetto " (crate::VERSION) ". Times count from the trace's first event." }
             }
         }
     };

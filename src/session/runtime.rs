@@ -134,7 +134,7 @@ impl Runtime {
             DEBUG,
             "starting in a process",
             name = os::process::name(),
-            version = env!("CARGO_PKG_VERSION"),
+            version = crate::VERSION,
             from = os::library::file_of(wake_worker as *const _).unwrap_or_default()
         );
         finish_first_at_exit();

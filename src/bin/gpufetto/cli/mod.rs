@@ -19,7 +19,7 @@ use values::{output_parser, parse_mode, parse_percent, parse_setting, parse_size
 /// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
 #[derive(Parser)]
 #[command(
-    version,
+    version = gpufetto::VERSION,
     before_help = "\
 Examples:
   gpufetto demo                                       a first trace, with or without a GPU
