@@ -13,11 +13,13 @@ pub mod process;
 pub mod redirect;
 pub mod stderr;
 pub mod thread;
+mod time_limit;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 pub use stderr::warn;
+pub use time_limit::TimeLimit;
 
 /// Runs `body` so that a panic of ours never unwinds into the program.
 pub fn contain<T>(fallback: T, body: impl FnOnce() -> T) -> T {

@@ -1,12 +1,12 @@
 //! The backends of the process, switched together. One that fails becomes inert.
 
-use crate::activity::{Api, MILLISECOND, Nanos, SECOND};
+use crate::activity::{Api, MILLISECOND, Nanos};
 use crate::backend::{Backend, Collection, Detaching};
 use crate::intake::Intake;
 use crate::os::{self, clock};
 
 /// How long a backend may look for a safe moment to detach in, at the cost of recording.
-const DETACH_PATIENCE: Nanos = 5 * SECOND;
+const DETACH_PATIENCE: os::TimeLimit = os::TimeLimit::seconds("detach", 5);
 pub const DETACH_POLL: Nanos = 5 * MILLISECOND;
 const IDLE_POLL: Nanos = 500 * MILLISECOND;
 
@@ -111,7 +111,7 @@ impl Sources {
     }
 
     pub fn stop(&mut self) {
-        self.detach_deadline = clock::now() + DETACH_PATIENCE;
+        self.wait_for_detaching_from(clock::now());
         self.each(&[State::Collecting], |backend| {
             backend.stop();
             State::Detaching
@@ -129,7 +129,7 @@ impl Sources {
         });
         self.next_try = now + if is_trying { DETACH_POLL } else { IDLE_POLL };
         if !is_trying {
-            self.detach_deadline = self.next_try + DETACH_PATIENCE;
+            self.wait_for_detaching_from(self.next_try);
         }
     }
 
@@ -143,6 +143,10 @@ impl Sources {
     /// When to try again, if any backend has yet to detach.
     pub fn next_try(&self) -> Option<Nanos> {
         self.sources.iter().any(|source| source.state == State::Detaching).then_some(self.next_try)
+    }
+
+    fn wait_for_detaching_from(&mut self, start: Nanos) {
+        self.detach_deadline = start + DETACH_PATIENCE.get().as_nanos() as Nanos;
     }
 
     fn each(&mut self, states: &[State], mut step: impl FnMut(&mut dyn Backend) -> State) {

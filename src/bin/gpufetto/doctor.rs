@@ -21,7 +21,8 @@ pub fn run() -> Result<Ending> {
     let mut own =
         vec![("library", shared_library::path().map(shown).map_err(|error| format!("{error:#}")))];
     own.extend(problems.into_iter().map(|problem| ("settings", Err(problem))));
-    let mut sections = vec![(concat!("gpufetto ", env!("CARGO_PKG_VERSION")), own)];
+    let build = format!("gpufetto {}", gpufetto::VERSION);
+    let mut sections = vec![(build.as_str(), own)];
     sections.extend(VENDORS.map(|vendor| (vendor.name, examine(vendor, &settings))));
     sections.push(("Perfetto", perfetto()));
     for (title, findings) in sections {
@@ -76,7 +77,7 @@ fn listening_traced() -> Result<String, String> {
         }))
     });
     connecting.map_err(|error| format!("cannot start a thread: {error}"))?;
-    answer.recv_timeout(ANSWER_WAIT).unwrap_or_else(|_| Err(Frozen.to_string()))
+    answer.recv_timeout(ANSWER_WAIT.get()).unwrap_or_else(|_| Err(Frozen.to_string()))
 }
 
 fn shown(path: impl AsRef<Path>) -> String {

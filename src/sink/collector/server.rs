@@ -21,7 +21,7 @@ const MAX_FRAME: usize = 64 << 20;
 /// How long processes that outlive the command get to send what they have.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
 /// The same for those that are asked to stop, which first wait for their work in flight.
-const STOP_WAIT: Duration = Duration::from_secs(10);
+const STOP_WAIT: os::TimeLimit = os::TimeLimit::seconds("job_stop", 10);
 
 pub struct Collector {
     shared: Arc<Shared>,
@@ -137,7 +137,7 @@ impl Collector {
             // This fails only if the guest has gone.
             let _ = guest.summaries.stream.shutdown(Shutdown::Write);
         }
-        os::within(STOP_WAIT, || self.have_guests_ended());
+        os::within(STOP_WAIT.get(), || self.have_guests_ended());
     }
 
     /// Takes all that was sent, however long the file needs for it.

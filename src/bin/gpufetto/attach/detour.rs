@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Result, bail, ensure};
+use gpufetto::internal::os::TimeLimit;
 use gpufetto::internal::os::log::log;
 
 use super::modules::AddressSpace;
@@ -17,7 +18,7 @@ use super::tracee::{self, Registers, Tracee};
 use super::why_forbidden;
 use crate::process::Process;
 
-const SEARCH_TIME: Duration = Duration::from_secs(5);
+const SEARCH_TIME: TimeLimit = TimeLimit::seconds("safe_point", 5);
 const SEARCH_PAUSE: Duration = Duration::from_millis(1);
 /// For the stub and `pthread_create`.
 const STACK_NEEDED: u64 = 16 << 10;
@@ -67,7 +68,7 @@ pub fn send_a_thread(process: &Process, space: &AddressSpace, stub: u64, token: 
     let code = allocators.flat_map(|module| Vec::from_iter(module.code()));
     let delicate_code = code.chain(vdso.map(|it| it.addresses.clone())).collect();
     let detour = Detour { process, space, stub, token, delicate_code };
-    let deadline = Instant::now() + SEARCH_TIME;
+    let deadline = Instant::now() + SEARCH_TIME.get();
     while Instant::now() < deadline && process.is_running() {
         for thread in candidates(process) {
             match tracee::while_stopped(thread, |tracee| detour.take_if_safe(thread, tracee)) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpufetto::internal::os::within;
+use gpufetto::internal::os::{TimeLimit, within};
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -22,9 +22,9 @@ const CONSUMER_SOCKET: &str = "PERFETTO_CONSUMER_SOCK_NAME";
 const FTRACE: &str = "linux.ftrace";
 const PLAIN_FORM: &str = "without --system, `record -- CMD`, `record --pid N` and `record --all` \
     need neither Perfetto nor root, and lack only the scheduling";
-pub const START_WAIT: Duration = Duration::from_secs(10);
+pub const START_WAIT: TimeLimit = TimeLimit::seconds("traced_start", 10);
 /// A working service answers in milliseconds.
-pub const ANSWER_WAIT: Duration = Duration::from_secs(5);
+pub const ANSWER_WAIT: TimeLimit = TimeLimit::seconds("traced_answer", 5);
 
 #[derive(Debug, thiserror::Error)]
 #[error("traced does not answer: it is stopped or stuck; resume it with SIGCONT, or restart it")]
@@ -75,7 +75,7 @@ impl Service {
         for (daemon, sign) in [(traced, ""), (probes, FTRACE)] {
             let log_file = fs::File::options().create(true).append(true).open(&log)?;
             let mut helper = Helper::spawn(service.command(&daemon).stderr(log_file))?;
-            let deadline = Instant::now() + START_WAIT;
+            let deadline = Instant::now() + START_WAIT.get();
             while !service.data_sources()?.is_some_and(|sources| sources.contains(sign)) {
                 if Instant::now() > deadline || helper.has_ended() {
                     bail!(
@@ -98,7 +98,7 @@ impl Service {
             let mut reset = self.command(&program("traced_probes")?);
             let mut reset =
                 Helper::spawn(reset.arg("--cleanup-after-crash").stderr(Stdio::null()))?;
-            ensure!(within(START_WAIT, || reset.has_ended()), "traced_probes is stuck too");
+            ensure!(within(START_WAIT.get(), || reset.has_ended()), "traced_probes is stuck too");
         }
         Ok(())
     }
@@ -117,7 +117,7 @@ impl Service {
         let mut query = self.client();
         query.arg("--query").stdout(answer.0.try_clone()?).stderr(Stdio::null());
         let mut query = Helper::spawn(&mut query)?;
-        ensure!(within(ANSWER_WAIT, || query.has_ended()), Frozen);
+        ensure!(within(ANSWER_WAIT.get(), || query.has_ended()), Frozen);
         if query.0.wait()?.success() {
             return Ok(Some(answer.text()?));
         }
