@@ -175,15 +175,13 @@ impl Interpreter {
     /// `string` is a `str` that lives for `'a`.
     #[inline]
     unsafe fn characters<'a>(&self, string: Foreign) -> (&'a [u8], usize) {
-        const IS_COMPACT: u8 = 1 << 5;
-        const IS_ASCII: u8 = 1 << 6;
         let [ascii_header, header] = self.layout.string_headers;
         // SAFETY: the caller's promise.
         unsafe {
             let state: u8 = string.read(layout::STRING_STATE);
             let width = usize::from(state >> 2 & 7).max(1);
             let len = string.read::<usize>(layout::LENGTH) * width;
-            let bytes = match (state & IS_COMPACT != 0, state & IS_ASCII != 0) {
+            let bytes = match (state & layout::IS_COMPACT != 0, state & layout::IS_ASCII != 0) {
                 (true, true) => string.slice(ascii_header, len),
                 (true, false) => string.slice(header, len),
                 (false, _) => slice::from_raw_parts(string.read(header), len),

@@ -36,6 +36,9 @@ pub const OBJECT_TYPE: usize = 8;
 /// Of a string, and of `bytes`.
 pub const LENGTH: usize = 16;
 pub const STRING_STATE: usize = 32;
+/// These are bits of a string's state.
+pub const IS_COMPACT: u8 = 1 << 5;
+pub const IS_ASCII: u8 = 1 << 6;
 pub const BYTES_DATA: usize = 32;
 /// How far `_co_firsttraceable` lies before the bytecode.
 pub const FIRST_TRACEABLE_BEFORE_BYTECODE: usize = 16;
@@ -97,5 +100,57 @@ pub fn of_version(version: &str) -> Option<&'static Layout> {
         "3.13" => Some(&V3_13),
         "3.14" => Some(&V3_14),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offsets(layout: &Layout) -> Vec<(&'static str, usize)> {
+        let mut offsets = vec![
+            ("object_type", OBJECT_TYPE),
+            ("bytes_length", LENGTH),
+            ("bytes_data", BYTES_DATA),
+            ("string_length", LENGTH),
+            ("string_state", STRING_STATE),
+            ("is_compact", IS_COMPACT.into()),
+            ("is_ascii", IS_ASCII.into()),
+            ("ascii_header", layout.string_headers[0]),
+            ("compact_header", layout.string_headers[1]),
+            ("file", layout.file),
+            ("first_line", layout.first_line),
+            ("name", layout.name),
+            ("line_table", layout.line_table),
+            ("top_frame", layout.top_frame),
+            ("caller", layout.caller),
+            ("code", layout.code),
+        ];
+        match layout.position {
+            Position::Index { at, .. } => offsets.push(("position", at)),
+            Position::Pointer { at, bytecode, owner } => offsets.extend([
+                ("position", at),
+                ("bytecode", bytecode),
+                ("first_traceable", bytecode - FIRST_TRACEABLE_BEFORE_BYTECODE),
+                ("owner", owner),
+                ("owned_by_generator", OWNED_BY_GENERATOR.into()),
+                ("first_owner_without_code", OWNED_BY_INTERPRETER.into()),
+            ]),
+        }
+        offsets.extend(layout.in_c_frame.map(|at| ("in_c_frame", at)));
+        offsets.extend(layout.code_version.map(|at| ("code_version", at)));
+        offsets
+    }
+
+    /// tests/test_offsets.py compares each of these files with the real headers.
+    #[test]
+    fn the_offsets_are_those_that_the_headers_give() {
+        for minor in 0..100 {
+            let ours = of_version(&format!("3.{minor}.0")).map(|layout| {
+                String::from_iter(offsets(layout).iter().map(|(name, at)| format!("{name} {at}\n")))
+            });
+            let path = format!("{}/tests/offsets/python-3.{minor}.txt", env!("CARGO_MANIFEST_DIR"));
+            assert_eq!(ours, std::fs::read_to_string(path).ok(), "Python 3.{minor}");
+        }
     }
 }

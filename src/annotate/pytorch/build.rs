@@ -1,7 +1,7 @@
 //! Which PyTorch the process has, and where that build keeps what we read.
 //!
-//! Only releases whose headers were checked are known. Before adding one, run
-//! tests/test_pytorch.py on it. The default settings use only the offsets in a node, which
+//! Only releases whose headers were checked are known. Before adding one, run tests/test_offsets.py
+//! and tests/test_pytorch.py on it. The default settings use only the offsets in a node, which
 //! `node_check` confirms at run time. The others serve `--operators`, and rest on the version.
 
 use std::fs;
@@ -37,6 +37,17 @@ pub struct NodeLayout {
     pub has_control_block: bool,
 }
 
+impl Layout {
+    /// Returns the layout of PyTorch 2.`minor`.
+    pub fn of_release(minor: u32, has_cxx11_abi: bool) -> Self {
+        // The older ABI's `std::string` is 24 bytes shorter.
+        let inputs = if has_cxx11_abi { 208 } else { 184 };
+        let (sizes, sequence) = if minor < 13 { (64, 24) } else { (56, 16) };
+        let node = NodeLayout { sequence, thread: sequence + 24, has_control_block: minor < 13 };
+        Self { inputs, sizes, dtype: sizes + 104, sizes_policy: sizes + 110, node }
+    }
+}
+
 /// None until PyTorch is imported. The error names a build that we do not know.
 pub fn find() -> Option<Result<(Library, Layout), String>> {
     let module = process::mapped_files().into_iter().find(|file| {
@@ -58,16 +69,14 @@ fn layout_of(module: PathBuf, library: &Library) -> Result<Layout, String> {
     if value("debug = ") != Some("False") {
         return Err(format!("a debug build of PyTorch {version}"));
     }
-    // The older ABI's `std::string` is 24 bytes shorter, and shows in the names of symbols.
-    let inputs = match ["_ZN2at11show_configB5cxx11Ev", "_ZN2at11show_configEv"] {
+    // The C++ ABI shows in the names of symbols that return a `std::string`.
+    let has_cxx11_abi = match ["_ZN2at11show_configB5cxx11Ev", "_ZN2at11show_configEv"] {
         _ if !cfg!(target_arch = "x86_64") => return Err("PyTorch on this processor".to_owned()),
-        [newer, _] if library.has(newer) => 208,
-        [_, older] if library.has(older) => 184,
+        [newer, _] if library.has(newer) => true,
+        [_, older] if library.has(older) => false,
         _ => return Err(format!("PyTorch {version} with this C++ library")),
     };
-    let (sizes, sequence) = if minor < 13 { (64, 24) } else { (56, 16) };
-    let node = NodeLayout { sequence, thread: sequence + 24, has_control_block: minor < 13 };
-    Ok(Layout { inputs, sizes, dtype: sizes + 104, sizes_policy: sizes + 110, node })
+    Ok(Layout::of_release(minor, has_cxx11_abi))
 }
 
 /// The 11 of "2.11.0+cu130". None for a build from between releases, such as "2.12.0a0+git1f2".

@@ -14,6 +14,13 @@ use crate::{intake, os};
 
 static PYTORCH: PerProcess<PyTorch> = PerProcess::empty();
 
+/// The tag of an [`Input`] that is a tensor.
+const TENSOR: u32 = 1;
+/// A bit of a tensor's `sizes_policy`.
+const HAS_CUSTOM_SIZES: u8 = 8;
+/// A tensor with more dimensions than this keeps its sizes on the heap.
+const MAX_INLINE_SIZES: usize = 5;
+
 /// `at::RecordScope`.
 pub mod scope {
     pub const OPERATOR: u8 = 0;
@@ -187,7 +194,6 @@ impl Record {
     /// sizes can throw, or call into Python.
     #[inline]
     pub fn tensors(&self) -> impl Iterator<Item = Tensor<'_>> {
-        const TENSOR: u32 = 1;
         let at = self.pytorch.layout.inputs;
         // SAFETY: the inputs are valid during the start, and the layout is checked.
         let inputs = unsafe {
@@ -204,8 +210,6 @@ impl Record {
     /// `tensor` is a `TensorImpl` that lives as long as the record.
     #[inline]
     unsafe fn tensor(&self, tensor: Foreign) -> Tensor<'_> {
-        const HAS_CUSTOM_SIZES: u8 = 8;
-        const MAX_INLINE_SIZES: usize = 5;
         let Layout { sizes, dtype, sizes_policy, .. } = self.pytorch.layout;
         // SAFETY: the caller's promise, and the layout is checked.
         unsafe {
@@ -216,5 +220,46 @@ impl Record {
             };
             Tensor { dtype: tensor.read(dtype), sizes }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+
+    /// tests/test_offsets.py compares each of these files with the real headers.
+    #[test]
+    fn the_offsets_are_those_that_the_headers_give() {
+        insta::glob!("../../../tests/offsets", "pytorch-2.*.txt", |path| {
+            let name = path.file_stem().unwrap().to_str().unwrap();
+            let (release, abi) = name.strip_prefix("pytorch-2.").unwrap().split_once('-').unwrap();
+            let layout = Layout::of_release(release.parse().unwrap(), abi == "cxx11");
+            let offsets = [
+                ("scope", build::SCOPE),
+                ("inputs", layout.inputs),
+                ("operator_scope", scope::OPERATOR.into()),
+                ("record_function_scope", scope::RECORD_FUNCTION.into()),
+                ("callback_size", size_of::<Callback>()),
+                ("callback_end", offset_of!(Callback, end)),
+                ("callback_probability", offset_of!(Callback, probability)),
+                ("callback_scopes", offset_of!(Callback, scopes)),
+                ("callback_needs_inputs", offset_of!(Callback, needs_inputs)),
+                ("input_size", size_of::<Input>()),
+                ("input_tag", offset_of!(Input, tag)),
+                ("tensor_tag", TENSOR as usize),
+                ("sizes", layout.sizes),
+                ("max_inline_sizes", MAX_INLINE_SIZES),
+                ("dtype", layout.dtype),
+                ("sizes_policy", layout.sizes_policy),
+                ("has_custom_sizes", HAS_CUSTOM_SIZES.into()),
+                ("node_sequence", layout.node.sequence),
+                ("node_thread", layout.node.thread),
+                ("node_has_control_block", layout.node.has_control_block.into()),
+            ];
+            let ours = offsets.map(|(name, offset)| format!("{name} {offset}\n")).concat();
+            assert_eq!(ours, std::fs::read_to_string(path).unwrap(), "{name}");
+        });
     }
 }
