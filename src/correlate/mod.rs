@@ -15,6 +15,8 @@ mod captures;
 mod collectives;
 mod graph_parts;
 mod item;
+#[cfg(test)]
+mod link_tests;
 mod origins;
 mod overdue;
 mod preview;

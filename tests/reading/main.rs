@@ -1,0 +1,23 @@
+//! Tests of `report`, `diff` and `convert` that need nothing but Rust.
+//!
+//! They run the real executable on files from `tests/data`, and on files that `support::Job`
+//! makes up. What Perfetto sees in a converted file is tested from Python.
+#![cfg(feature = "cli")]
+
+mod collectives;
+mod converting;
+mod damaged_files;
+mod diff;
+mod findings;
+mod folders;
+mod hostile_text;
+mod known_answers;
+mod lines;
+mod many_ranks;
+mod merged_files;
+mod nsys;
+mod output_files;
+mod scope;
+mod snapshots;
+mod stored_traces;
+mod support;

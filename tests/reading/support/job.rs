@@ -1,0 +1,171 @@
+//! Builds the Kineto file of a made-up process, whose every time is known.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::kineto::{self, with};
+
+pub const UPLOAD: &str = "Memcpy HtoD (Pinned -> Device)";
+pub const PAGEABLE_UPLOAD: &str = "Memcpy HtoD (Pageable -> Device)";
+/// The stream that PyTorch uses by default.
+const MAIN_STREAM: u32 = 7;
+const CALL_TIME: i64 = 4;
+const LAUNCH_LATENCY: i64 = 6;
+
+/// One process, whose streams run their work in order. All times are in microseconds.
+pub struct Job {
+    pub rank: u32,
+    /// How far this host's clock is ahead.
+    pub clock_error: i64,
+    pid: u32,
+    now: i64,
+    stream: u32,
+    /// When each stream finishes what it has been given.
+    free_at: BTreeMap<u32, i64>,
+    events: Vec<Value>,
+    calls: u64,
+}
+
+/// Launches 10 ms of kernels, which takes the host almost no time.
+pub fn compute(job: &mut Job) {
+    job.launch("embed", 1000);
+    for _ in 0..4 {
+        job.launch("gemm", 2000);
+    }
+    job.launch("update", 1000);
+}
+
+impl Job {
+    pub fn new(rank: u32) -> Self {
+        Self {
+            rank,
+            clock_error: 0,
+            pid: 100 + rank,
+            now: 1000,
+            stream: MAIN_STREAM,
+            free_at: BTreeMap::new(),
+            events: Vec::new(),
+            calls: 0,
+        }
+    }
+
+    /// Returns rank 0 after `count` steps. `body` gets each step's number.
+    pub fn with_steps(count: u32, body: impl FnMut(&mut Self, u32)) -> Self {
+        Self::new(0).steps(count, body)
+    }
+
+    pub fn steps(mut self, count: u32, mut body: impl FnMut(&mut Self, u32)) -> Self {
+        for step in 0..count {
+            self.range(&format!("ProfilerStep#{step}"), |job| body(job, step));
+        }
+        self
+    }
+
+    /// Spends time in host code.
+    pub fn host(&mut self, duration: i64) {
+        self.now += duration;
+    }
+
+    /// Makes a CUDA call that launches nothing.
+    pub fn call(&mut self, name: &str, duration: i64) {
+        self.calls += 1;
+        let start = self.now;
+        self.host(duration);
+        self.host_event("cuda_runtime", name, start, json!({"correlation": self.calls}));
+    }
+
+    pub fn launch(&mut self, name: &str, duration: i64) {
+        self.launch_with(name, duration, json!({}));
+    }
+
+    pub(super) fn launch_with(&mut self, name: &str, duration: i64, args: Value) {
+        let start = self.next_start();
+        self.call("cudaLaunchKernel", CALL_TIME);
+        self.gpu_event("kernel", name, start, duration, args);
+    }
+
+    /// A copy from pageable memory blocks the host until it is done.
+    pub fn copy(&mut self, name: &str, duration: i64, bytes: u64) {
+        let start = self.next_start();
+        let blocked_for = start + duration + 1 - self.now;
+        self.call("cudaMemcpyAsync", if name == PAGEABLE_UPLOAD { blocked_for } else { CALL_TIME });
+        self.gpu_event("gpu_memcpy", name, start, duration, json!({"bytes": bytes}));
+    }
+
+    pub fn synchronize(&mut self) {
+        let done = self.free_at.values().copied().fold(self.now, i64::max);
+        self.call("cudaDeviceSynchronize", done + CALL_TIME - self.now);
+    }
+
+    /// Keeps the stream from starting work for a while, as another process on the GPU does.
+    pub fn hold_stream(&mut self, duration: i64) {
+        self.free_at.insert(self.stream, self.now + duration);
+    }
+
+    pub fn on_stream(&mut self, stream: u32, body: impl FnOnce(&mut Self)) {
+        let previous = std::mem::replace(&mut self.stream, stream);
+        body(self);
+        self.stream = previous;
+    }
+
+    pub fn range(&mut self, name: &str, body: impl FnOnce(&mut Self)) {
+        self.scope("user_annotation", name, json!({}), body);
+    }
+
+    /// `frame` is spelled as Kineto does, such as `train.py(10): step`.
+    pub fn python(&mut self, frame: &str, body: impl FnOnce(&mut Self)) {
+        self.scope("python_function", frame, json!({}), body);
+    }
+
+    pub fn operator(&mut self, name: &str, args: Value, body: impl FnOnce(&mut Self)) {
+        self.scope("cpu_op", name, args, body);
+    }
+
+    pub fn to_json(&self) -> String {
+        let base_time = 10_i64.pow(18) + self.clock_error * 1000;
+        let header =
+            json!({"distributedInfo": {"rank": self.rank}, "baseTimeNanoseconds": base_time});
+        kineto::file(self.events.iter().cloned(), header)
+    }
+
+    /// Returns when work that is launched now would start.
+    pub(super) fn next_start(&self) -> i64 {
+        (self.now + LAUNCH_LATENCY).max(self.free_at.get(&self.stream).copied().unwrap_or(0))
+    }
+
+    fn scope(&mut self, category: &str, name: &str, args: Value, body: impl FnOnce(&mut Self)) {
+        let start = self.enter();
+        body(self);
+        self.leave(category, name, start, args);
+    }
+
+    /// Entering a scope and leaving it each take a microsecond. Returns the scope's start.
+    pub(super) fn enter(&mut self) -> i64 {
+        self.host(1);
+        self.now - 1
+    }
+
+    pub(super) fn leave(&mut self, category: &str, name: &str, start: i64, args: Value) {
+        self.host(1);
+        self.host_event(category, name, start, args);
+    }
+
+    /// Adds an event that ends now.
+    fn host_event(&mut self, category: &str, name: &str, start: i64, args: Value) {
+        self.events.push(json!({
+            "ph": "X", "cat": category, "name": name, "pid": self.pid, "tid": self.pid,
+            "ts": start, "dur": self.now - start, "args": args,
+        }));
+    }
+
+    /// Adds the work of the latest call.
+    fn gpu_event(&mut self, category: &str, name: &str, start: i64, duration: i64, args: Value) {
+        self.free_at.insert(self.stream, start + duration);
+        let place = json!({"device": self.rank, "stream": self.stream, "correlation": self.calls});
+        self.events.push(json!({
+            "ph": "X", "cat": category, "name": name, "pid": self.rank, "tid": self.stream,
+            "ts": start, "dur": duration, "args": with(args, place),
+        }));
+    }
+}
