@@ -1,16 +1,16 @@
-import functools
+import contextlib
 import shutil
 import signal
 
 import pytest
-from harness import LIBRARY, ROOT
-from harness.build import Builds
-from harness.lab import Lab
-from harness.trace import NativeEngine, modern_processor
 
-pytest.register_assert_rewrite("harness.report")
+pytest.register_assert_rewrite("harness")
 
-NO_PROCESSOR = "no trace processor of v55 or later in TRACE_PROCESSOR or on PATH"
+from harness import LIBRARY, ROOT, exhaustive, processors  # noqa: E402
+from harness.build import Builds  # noqa: E402
+from harness.lab import Lab  # noqa: E402
+
+pytest_plugins = ["harness.selection"]
 
 # A shell's background job ignores Ctrl-C, and would pass that on to the programs that we interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,46 +20,51 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def ui():
     from harness.ui import Ui
 
-    ui = Ui()
-    yield ui
-    ui.close()
+    with contextlib.closing(Ui()) as ui:
+        yield ui
 
 
 @pytest.fixture(scope="session")
-def builds(tmp_path_factory):
-    return Builds(tmp_path_factory.mktemp("standins"))
+def builds(tmp_path_factory, worker_id):
+    own_folder = tmp_path_factory.getbasetemp()
+    # Each worker's folder lies in that of the whole run.
+    folder = (own_folder if worker_id == "master" else own_folder.parent) / "standins"
+    folder.mkdir(exist_ok=True)
+    return Builds(folder)
 
 
-def make_lab(request, reader, builds):
-    version, layout = reader.split(":")
-    if version == "v52":
-        from harness.ui import WasmEngine
+@pytest.fixture(scope="session")
+def current_processor():
+    with contextlib.closing(processors.current()) as processor:
+        yield processor
 
-        lab = Lab(layout, functools.partial(WasmEngine, request.getfixturevalue("ui")))
-    elif modern_processor():
-        lab = Lab(layout, NativeEngine)
-    else:
-        pytest.skip(NO_PROCESSOR)
+
+@pytest.fixture(scope="session")
+def v52_processor():
+    with contextlib.closing(processors.v52()) as processor:
+        yield processor
+
+
+def make_lab(request, layout=None, processor="current"):
+    lab = Lab(layout, request.getfixturevalue(f"{processor}_processor"))
     request.addfinalizer(lab.cleanup.close)
-    if builds:
-        lab.use_standins(builds.cuda)
+    if not request.node.get_closest_marker("no_standins"):
+        lab.use_standins(request.getfixturevalue("builds").cuda)
     return lab
 
 
-def best_reader():
-    return "modern:gpu" if modern_processor() else "v52:track-event"
-
-
-@pytest.fixture(params=["v52:track-event", "modern:gpu", "modern:track-event"])
-def each(request, builds):
-    """A lab for each layout, on each trace processor that reads it."""
-    return make_lab(request, request.param, builds)
-
-
 @pytest.fixture
-def lab(request, builds):
-    """One lab, for what does not depend on the layout."""
-    return make_lab(request, best_reader(), builds)
+def lab(request):
+    """A lab with the default layout, for what does not depend on the layout."""
+    return make_lab(request)
+
+
+@pytest.fixture(params=["default", "track-event:v52", *exhaustive("track-event:current")])
+def each(request):
+    """A lab for each layout, on each trace processor that reads it."""
+    if request.param == "default":
+        return make_lab(request)
+    return make_lab(request, *request.param.split(":"))
 
 
 @pytest.fixture
@@ -68,9 +73,3 @@ def alone(lab):
     shutil.copytree(ROOT / "python/gpufetto", lab.folder / "site/gpufetto")
     shutil.copy(LIBRARY, lab.folder / "site/gpufetto")
     return {"PYTHONPATH": f"{lab.folder}/site:{lab.env['PYTHONPATH']}"}
-
-
-@pytest.fixture
-def gpu(request):
-    """A lab with no stand-ins."""
-    return make_lab(request, best_reader(), None)

@@ -13,8 +13,7 @@ REGIONS = """
     def step(name):
         launch(name); sync()
     for name in ["one", "two"]:
-        layout = f"layout={sys.argv[1]}"
-        with gpufetto.record(f"{name}.pftrace", layout, operators=True), gpufetto.range("region"):
+        with gpufetto.record(f"{name}.pftrace", operators=True), gpufetto.range("region"):
             assert gpufetto.is_recording()
             step(name)
             gpufetto.mark("here"); gpufetto.counter("loss", 0.5); nvtx().mark(b"from NVTX")
@@ -33,12 +32,12 @@ def check_regions(lab):
 
 
 def test_python_records_regions_of_a_running_program_and_leaves_it_detached(lab, alone):
-    assert lab.run(*lab.program(REGIONS), lab.layout, env=alone).stdout == "False 0\n"
+    assert lab.run(*lab.program(REGIONS), env=alone).stdout == "False 0\n"
     check_regions(lab)
 
 
 def test_python_under_record_records_nothing_twice(lab, alone):
-    trace = lab.record([*lab.program(REGIONS), lab.layout], env=alone)
+    trace = lab.record(REGIONS, env=alone)
     assert [item.name for item in trace.work()] == ["before", "one", "between", "two", "between"]
     assert len(trace.slices("here")) == 2
     check_regions(lab)
@@ -83,7 +82,7 @@ def test_c(lab, under_record):
 
 
 def test_a_fourth_accelerator_with_tracing_spans_over_its_work(each):
-    env = {"GPUFETTO_SETTINGS": f"layout={each.layout}"}
+    env = {"GPUFETTO_SETTINGS": f"{each.layout_setting}"}
     each.run(
         *each.record_command([GPUFETTO.parent / "examples/accelerator", "own.pftrace"]), env=env
     )

@@ -227,9 +227,9 @@ def test_no_finalize_under_a_kernel_launched_after_the_stop(lab, program):
         ("replay()", "launch()", "did not wait for an idle GPU"),
     ],
 )
-def test_without_a_safe_moment_all_goes_off_and_the_reason_is_given(
-    lab, program, during, after, why
-):
+def test_without_a_safe_moment_all_goes_off_and_the_reason_is_given(lab, during, after, why):
+    lab.shorten(detach="1s")
+    program = start_dormant(lab, "1", under=FINALIZING)
     one_session(lab, program, during)
     program.do(f"{after}, {RELEASED}")
     assert program.do(f"{FINALIZED}, state().waits_for_work") == "(0, 0)"
@@ -238,9 +238,11 @@ def test_without_a_safe_moment_all_goes_off_and_the_reason_is_given(
     assert [LEAKS in line for line in more] == [True] * ("replay" in during)
 
 
-def test_an_idle_server_is_finalized_whenever_its_next_request_comes(lab, program):
+def test_an_idle_server_is_finalized_whenever_its_next_request_comes(lab):
+    lab.shorten(detach="1s")
+    program = start_dormant(lab, "1", under=FINALIZING)
     one_session(lab, program, "replay()")
-    assert program.do(f"time.sleep(7), replay(), {FINALIZED}") == "(None, None, 1)"
+    assert program.do(f"time.sleep(2.5), replay(), {FINALIZED}") == "(None, None, 1)"
 
 
 def test_no_finalize_from_an_exit_handler(lab, builds, program):
@@ -315,5 +317,5 @@ def test_a_tool_that_takes_our_buffers_is_reported_and_not_disturbed(lab, progra
     assert program.do(f"{A_WHILE}, state().kinds >> KERNEL & 1, {FINALIZED}") == "(None, 1, 0)"
     # Its buffer comes to us when we register again, and must be neither read nor freed.
     program.do("launch('theirs')")
-    assert lab.session().stop().load(clean=False).work() == []
+    assert lab.session().stop().load().work() == []
     assert one_session(lab, program).load().count(LINKED) == 1

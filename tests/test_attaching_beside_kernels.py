@@ -105,7 +105,7 @@ def test_the_program_waits_longer_for_a_recording_of_its_own(lab, gpus):
     source = f"""
     import gpufetto
     launch(duration=3000 * MS)
-    with gpufetto.record("{lab.output}", "layout={lab.layout}"):
+    with gpufetto.record("{lab.output}"):
         step()"""
     lab.gpufetto("run", "--", *lab.program(STEPS + source), env={"SIM_GPUS": gpus})
     assert lab.load().count(LINKED) == 1

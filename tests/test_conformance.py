@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 from harness import GPUFETTO, MS, amd, intel, nvidia
+from harness.trace import LOSSES
 from harness.upstream import stacks
 from harness.waits import counting, in_constructor, waited
 
@@ -76,7 +77,7 @@ def test_a_stop_waits_for_work_in_flight_or_counts_it(lab, machine):
     program = machine.dormant(lab, "gpu.start()")
     session = lab.session()
     program.do("gpu.launch('short', 300 * MS), gpu.launch('endless', 10**12)")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load(tolerating=LOSSES)
     totals = trace.totals()
     assert [item.dur for item in trace.work(f"name = 'short' AND {LINKED}")] == [300 * MS]
     assert totals.get("unfinished", 0) + totals.get("lost_in_flight", 0) == 1
@@ -106,7 +107,7 @@ def test_a_second_tool_gets_its_work_while_we_record(lab, machine):
         gpu.start_profiler()
         for _ in range(12): step('theirs'); time.sleep(0.1)
         print(gpu.stop_profiler())"""
-    trace = lab.record(machine.source(body), env=machine.env, clean=False)
+    trace = lab.record(machine.source(body), env=machine.env)
     assert int(trace.stdout) >= 12 and "ours" in names(trace)
     assert names(trace).count("theirs") == 12 or "another tool" in trace.notices()
 

@@ -8,6 +8,7 @@ from harness import GPUFETTO, amd, intel
 from harness.lab import need_ftrace
 from harness.late import LateRecording
 from harness.report import kinds, report
+from harness.trace import FTRACE_GAPS
 
 OFTEN = ["--set", "counter_interval=10ms"]
 # A round makes at most ten calls.
@@ -98,7 +99,9 @@ def test_convert_keeps_them_from_either_layout(each):
     before = readings(each.record(SAMPLED, *OFTEN))
     other = "gpu" if each.layout == "track-event" else "track-event"
     each.gpufetto("convert", each.output, "--layout", other, "-o", "other.pftrace")
-    each.gpufetto("convert", "other.pftrace", "--layout", each.layout, "-o", "back.pftrace")
+    each.gpufetto(
+        "convert", "other.pftrace", "--layout", each.layout or "gpu", "-o", "back.pftrace"
+    )
     assert before and readings(each.load(each.folder / "back.pftrace")) == before
 
 
@@ -108,7 +111,7 @@ def test_one_rank_samples_a_shared_gpu_and_another_takes_over(each, through):
     ranks = [each.dormant(ROUNDS + "gauges().milliwatts = 1000; init()") for _ in range(2)]
     each.wait_for_producers(2)
     if through == "record":
-        flags = ["--layout", each.layout, "--pid", ranks[0].pid, "--pid", ranks[1].pid, *OFTEN]
+        flags = [*each.layout_flags, "--pid", ranks[0].pid, "--pid", ranks[1].pid, *OFTEN]
         record = each.spawn(GPUFETTO, "record", "-o", each.output, *flags)
         assert "recording 2 processes" in record.stderr.readline()
         samplers = f"thread_names({record.pid}).count('gpufetto-gauges') == 2"
@@ -156,7 +159,7 @@ def test_record_samples_so_that_the_job_never_loads_nvml_and_finds_it_as_nccl_ne
     assert program.do("gauges().last_caller, has_nvml()") == f"({record.pid}, False)"
     assert program.do("nvml().nvmlInit_v2(), count_gpus()") == "(0, '2 GPUs')"
     program.finish()
-    assert record.wait() == 0 and lab.load(clean=False).gauges()["Power"]
+    assert record.wait() == 0 and lab.load(tolerating=FTRACE_GAPS).gauges()["Power"]
 
 
 def test_a_job_that_samples_itself_finds_nvml_untouched(sampling_itself):
@@ -194,7 +197,8 @@ def test_each_session_lets_its_thread_go_and_all_share_one_initialization_of_nvm
     lab.wait_for_producers()
     for _ in range(3):
         session = lab.session()
-        program.do("launch(), rounds(1)")
+        # Perfetto v55 loses each counter's first value.
+        program.do("launch(), rounds(3)")
         assert session.stop().load().gauges()["Power"]
         program.do("wait_for(lambda: 'gpufetto-gauges' not in thread_names())")
         assert program.do("gauges().users") == "1"

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from harness import CAPTURE, MS, US
+from harness.trace import LOSSES
 
 LAUNCH = "cudaLaunchKernel"
 
@@ -154,7 +155,7 @@ def test_untimed_kernels_are_counted_and_not_drawn(each):
         for at in [(0, now()), (now(), 0), (now(), now() - MS), (far, far + 1)]:
             launch("bad", at=at)
         time.sleep(0.3)"""
-    trace = each.record(source, clean=False)
+    trace = each.record(source, tolerating=LOSSES)
     assert [item.name for item in trace.work()] == ["good"]
     assert trace.totals()["lost_untimed"] == 4
     assert [trace.args(call).get("untimed_work") for call in trace.slices(LAUNCH)] == [
@@ -167,12 +168,15 @@ def test_untimed_kernels_are_counted_and_not_drawn(each):
 
 def test_the_order_of_records_does_not_matter(each):
     source = f"""
-        for seed in [None, *range(100)]:
-            if os.fork() == 0:
-                init()
-                play({str(CAPTURE)!r}, seed)
-                sys.exit()
-            os.wait()"""
+        seeds = [None, *range(100)]
+        for batch in [seeds[start : start + 10] for start in range(0, len(seeds), 10)]:
+            for seed in batch:
+                if os.fork() == 0:
+                    init()
+                    play({str(CAPTURE)!r}, seed)
+                    sys.exit()
+            for _ in batch:
+                os.wait()"""
     trace = each.record(source, "--set", "host_calls=records")
     stories = trace.tuples("""
         WITH first AS (SELECT upid, min(ts) AS zero FROM gpufetto_work GROUP BY 1),
@@ -209,14 +213,14 @@ HOLD_A_BUFFER = 'launch("held", stream=13, duration=60_000 * MS), cupti().cuptiA
 
 
 def test_a_spent_pool_is_refused_where_cupti_survives_that(lab):
-    trace = lab.record(f"init(); [({HOLD_A_BUFFER}) for _ in range(450)]", clean=False)
+    trace = lab.record(f"init(); [({HOLD_A_BUFFER}) for _ in range(450)]", tolerating=LOSSES)
     lost = trace.totals()["lost_vendor"]
     assert trace.count() + lost == 450 and lost > 0
 
 
 def test_elsewhere_a_spent_pool_ends_the_recording(lab):
     source = f"init(); wait_for(lambda: ({HOLD_A_BUFFER}) and not state().kinds)"
-    trace = lab.record(source, env={"SIM_VERSION": "26"}, clean=False)
+    trace = lab.record(source, env={"SIM_VERSION": "26"}, tolerating=LOSSES)
     assert "holds all of our buffers" in trace.stderr and "nothing lost" not in trace.stderr
     assert trace.count() > 100 and trace.totals()["lost_vendor"] == 0
 
@@ -287,7 +291,7 @@ def test_gpus_are_known_by_identity_not_by_ordinal(each):
     ]
     assert len({item.gpu for item in trace.work()}) == 2
     assert [trace.args(item)["device"] for item in trace.work("name = 'on 0'")] == [0, 1]
-    if each.layout == "gpu":
+    if each.layout != "track-event":
         named = """
             SELECT DISTINCT w.name, substr(gpu.name, 1, 10) AS gpu
             FROM gpufetto_work w JOIN gpu USING (gpu)"""

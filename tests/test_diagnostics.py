@@ -116,7 +116,7 @@ def test_a_closed_or_full_standard_error_neither_kills_nor_blocks_the_program(la
 
 
 def test_the_layer_records_the_programs_events_and_none_of_ours(lab):
-    env = {"GPUFETTO_LOG": "trace", "GPUFETTO_SETTINGS": f"layout={lab.layout}"}
+    env = {"GPUFETTO_LOG": "trace"}
     result = lab.run(GPUFETTO.parent / "examples/accelerator", lab.output, env=env)
     assert "found a GPU runtime api=Custom is_recording=true" in result.stderr
     events = "SELECT name FROM slice WHERE extract_arg(arg_set_id, 'debug.level') IS NOT NULL"

@@ -6,8 +6,12 @@ import sys
 
 import pytest
 from harness import GPUFETTO, ROOT
+from harness.trace import FTRACE_GAPS
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ["README", "CHANGELOG", "CONTRIBUTING"]),
+    *sorted(ROOT.glob("docs/*.md")),
+]
 SAMPLE = ROOT / "tests/data/kineto.json"
 
 
@@ -30,7 +34,7 @@ def test_commands(lab):
     for block in blocks("sh"):
         lab.run("sh", "-ec", block)
     for name in ["train", "all"]:
-        assert lab.load(lab.folder / f"{name}.pftrace", clean=False).calls()
+        assert lab.load(lab.folder / f"{name}.pftrace", tolerating=FTRACE_GAPS).calls()
 
 
 def test_python(lab):
@@ -42,7 +46,7 @@ def test_python(lab):
 
 
 def test_sql(each):
-    each.gpufetto("demo", "--layout", each.layout, "-o", each.output)
+    each.gpufetto("demo", *each.layout_flags, "-o", each.output)
     trace = each.load()
     for block in blocks("sql"):
         assert trace.rows(block), block

@@ -15,7 +15,7 @@ def test_threads_that_are_nearly_always_in_a_copy_survive_many_sessions(lab, pro
     for _ in range(5):
         session = one_session(lab, program, "[wait_for_rounds(it) for it in rounds]", settings)
         program.do(RELEASED)
-    assert session.load(clean=False).count("kind = 'kernel'") > 0
+    assert session.load().count("kind = 'kernel'") > 0
     program.finish()
 
 

@@ -9,8 +9,14 @@ import socket
 import pytest
 from harness import GPUFETTO, wait_for
 from harness.lab import finish, need_ftrace
+from harness.trace import FTRACE_GAPS
 
 FROZEN = "traced does not answer"
+
+
+@pytest.fixture(autouse=True)
+def short_limits(lab):
+    lab.shorten(traced_answer="2s", traced_start="2s", traced_stop="2s")
 
 
 def freeze(lab, pid):
@@ -96,7 +102,7 @@ def test_a_service_that_freezes_in_a_session_leaves_what_it_had_written(lab, is_
     wait_until_written(lab, program)
     freeze(lab, traced or int(lab.run("pgrep", "-P", program.pid, "-f", "traced$").stdout))
     assert f"which ends early: {FROZEN}" in program.finish().stderr
-    assert lab.load(clean=False).count("name = 'early'") == 1
+    assert lab.load(tolerating=FTRACE_GAPS).count("name = 'early'") == 1
     assert lab.output.with_name("trace.pftrace.previous").read_text() == "older"
     assert_left_nothing(lab, program.process)
     assert ftrace_is_off() == is_private
@@ -113,6 +119,8 @@ def test_with_no_program_a_trace_that_ends_early_is_a_failure(lab):
 
 
 def test_a_program_gets_its_signals_while_the_stop_waits_and_a_thaw_saves_the_trace(lab):
+    # The wait for the rest of the trace keeps its limit, since the thaw must come within it.
+    lab.shorten(traced_answer="2s")
     traced = start_service(lab)
     source = f"init(); launch(); sync(); time.sleep(0.5); os.kill({traced}, {signal.SIGSTOP})"
     lab.cleanup.callback(thaw, traced)
@@ -124,13 +132,15 @@ def test_a_program_gets_its_signals_while_the_stop_waits_and_a_thaw_saves_the_tr
     thaw(traced)
     stderr = program.finish(status=-signal.SIGTERM).stderr
     assert "wrote" in stderr and "ends early" not in stderr
-    assert lab.load(clean=False).count() == 1
+    assert lab.load(tolerating=FTRACE_GAPS).count() == 1
 
 
 def test_a_stopped_producer_is_not_taken_for_a_frozen_service(lab):
+    # The service itself waits 5 s to flush the producer and 5 s to stop it. We must outlast that.
+    lab.shorten(traced_start="2s")
     start_service(lab)
     bystander = lab.dormant("init()")
     lab.wait_for_producers()
     freeze(lab, bystander.pid)
-    trace = lab.record("init(); launch(); sync()", "--system", clean=False)
+    trace = lab.record("init(); launch(); sync()", "--system", tolerating=FTRACE_GAPS)
     assert trace.count() == 1 and FROZEN not in trace.stderr

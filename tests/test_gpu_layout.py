@@ -5,7 +5,6 @@ from harness.upstream import packets, upstream
 
 
 def test_the_gpu_layout_decodes_with_upstreams_classes(lab):
-    lab.layout = "gpu"
     lab.env["RANK"] = "0"
     lab.run(
         *lab.record_command("""

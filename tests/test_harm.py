@@ -11,6 +11,7 @@ import pytest
 from harness import GPUFETTO, MS, wait_for
 from harness.lab import Puppet, finish
 from harness.nvidia import HOLD_WORKER
+from harness.trace import LOSSES
 
 STEADY = """
     init()
@@ -20,7 +21,7 @@ STEADY = """
     print(now())
 """
 WORKED = "init(); launch(); time.sleep(0.5)"
-LOSSES = "Records lost in all"
+LOST_IN_ALL = "Records lost in all"
 MEMORY = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) >> 10"
 HANDLES = "len(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task'))"
 
@@ -47,7 +48,7 @@ def lost(stderr):
     ],
 )
 def test_any_end_of_the_program_loses_under_a_second(lab, ending, status):
-    trace = lab.record(f"{STEADY}    {ending}", status=status, clean=False)
+    trace = lab.record(f"{STEADY}    {ending}", status=status, tolerating=LOSSES)
     assert int(trace.stdout) - last_kernel(trace) < 1000 * MS
     assert trace.has_only_lost_in_transit()
 
@@ -60,7 +61,7 @@ def test_what_dies_with_the_program_on_its_way_to_record_is_counted(lab):
     os.kill(pid, signal.SIGKILL)
     program.process.send_signal(signal.SIGCONT)
     stderr = program.finish(status=-signal.SIGKILL).stderr
-    trace = lab.load(clean=False)
+    trace = lab.load(tolerating=LOSSES)
     assert lost(stderr) > 0 and trace.has_only_lost_in_transit()
     assert trace.count() + len(trace.calls()) + lost(stderr) == 2 * 40_001
 
@@ -157,7 +158,7 @@ def test_a_program_that_closes_all_descriptors_gets_none_of_our_bytes(lab):
 
 
 def test_ten_million_kernels_take_flat_memory(lab):
-    lab.output, lab.layout = "/dev/null", "gpu"
+    lab.output = "/dev/null"
     source = """
         init()
         def run(batches):
@@ -182,7 +183,7 @@ def test_ten_million_kernels_take_flat_memory(lab):
 
 
 def test_a_worker_that_falls_behind_fills_its_buffers_and_takes_no_more(lab):
-    lab.output, lab.layout = "/dev/null", "gpu"
+    lab.output = "/dev/null"
     source = """
     def run(launches):
         with worker_held():
@@ -237,9 +238,9 @@ def test_a_full_disk_loses_records_and_says_exactly_how_many(lab):
     lab.gpufetto("env")  # Unpacks the library, which is larger than the limit.
     # A limit on file size fails a write part-way, as a full disk does, and needs no mount.
     stderr = lab.run("prlimit", "--fsize=500000", *command, status=7).stderr
-    trace = lab.load(clean=False)
+    trace = lab.load(tolerating=LOSSES)
     assert trace.count() + len(trace.calls()) + lost(stderr) == 40_000
-    assert trace.totals(LOSSES) == {"lost_file": lost(stderr)} and "ends early" in stderr
+    assert trace.totals(LOST_IN_ALL) == {"lost_file": lost(stderr)} and "ends early" in stderr
     assert trace.problems() == {"traced_buf_trace_writer_packet_loss": lost(stderr)}
 
 
@@ -255,9 +256,9 @@ def test_a_stalled_file_does_not_hold_the_program_and_every_loss_is_counted(lab,
         wait_for(lambda: not os.path.exists(f"/proc/{pid}"), "the program to exit")
         (lab.folder / "copy").write_bytes(pipe.read())
     stderr = finish(process).stderr
-    trace = lab.load(lab.folder / "copy", clean=False)
+    trace = lab.load(lab.folder / "copy", tolerating=LOSSES)
     assert lost(stderr) > 0 and trace.count() + len(trace.calls()) + lost(stderr) == 400_000
-    assert sum(trace.totals(LOSSES).values()) == lost(stderr)
+    assert sum(trace.totals(LOST_IN_ALL).values()) == lost(stderr)
 
 
 def test_a_closed_pipe_is_no_signal_for_the_program(lab):
@@ -305,7 +306,7 @@ def test_each_cupti_call_may_fail(lab, function):
         import gpufetto
         init()
         for mode in ["default", "records"]:
-            settings = f"host_calls={mode} layout=track-event finalize=on"
+            settings = f"host_calls={mode} finalize=on"
             with gpufetto.record(f"{mode}.pftrace", settings):
                 launch(); record(5, stream=7); cupti().sim_graph_node(u64(1), u64(0)); sync()
         sys.exit(7)"""
@@ -314,7 +315,7 @@ def test_each_cupti_call_may_fail(lab, function):
     )
     assert result.stdout == "" and "panicked" not in result.stderr
     for mode in ["default", "records"]:
-        trace = lab.load(lab.folder / f"{mode}.pftrace", clean=False)
+        trace = lab.load(lab.folder / f"{mode}.pftrace", tolerating=LOSSES)
         totals = trace.totals()
         is_owned_up_to = (
             "is not traced" in trace.notices()
@@ -330,7 +331,7 @@ def test_truncated_and_unknown_records_are_skipped_and_counted(lab):
         raw(bytes([61]).ljust(16, b"\\0"), 16); launch("after"); sync()
         cupti().cuptiActivityFlushAll(0)
         raw(bytes([KERNEL]).ljust(40, b"\\0"), 40)"""
-    trace = lab.record(source, clean=False)
+    trace = lab.record(source, tolerating=LOSSES)
     assert ([item.name for item in trace.work()], trace.totals()["lost_malformed"]) == (
         ["before", "after"],
         2,

@@ -3,9 +3,10 @@
 import itertools
 
 import pytest
-from harness import MS
+from harness import DATA, MS
 from harness.lab import need_ftrace
-from harness.report import DATA, assert_perfetto_agrees, causes, named, report
+from harness.report import assert_perfetto_agrees, causes, named, report
+from harness.trace import FTRACE_GAPS
 
 # Each stall prints how long it really was, so that a slow machine fails no test.
 STALLS = """
@@ -19,17 +20,18 @@ STALLS = """
 """
 
 
-def record_with_whole_scheduling(lab, command):
-    """Some kernels now and then omit a switch. The state before it then has no end to measure."""
-    endless_states = """
-        SELECT count() AS n FROM thread_state
-        WHERE dur < 0 AND utid IN (SELECT launch_utid FROM gpufetto_work)
-          AND ts < (SELECT max(launch_ts) FROM gpufetto_work)"""
-    for _ in range(5):
-        trace = lab.record(command, "--system", clean=False)
-        if trace.value(endless_states) == 0:
-            return trace
-    pytest.skip("ftrace omitted switches of the launching thread in every recording")
+def record_with_scheduling(lab, command):
+    """Returns the trace, its report, and the time for which the launcher's state is unknown.
+
+    Some kernels write no event for a switch away from certain tasks, as /sys/kernel/tracing/trace
+    shows without Perfetto. A state that such a switch ended has no length. The report must leave
+    exactly those states unexplained that Perfetto does, and so none on any other kernel.
+    """
+    lab.run(*lab.record_command(command, "--system"))
+    result, trace = assert_perfetto_agrees(lab, lab.output, tolerating=FTRACE_GAPS)
+    unknown = causes(result["gpus"][0]).get("host late", 0)
+    assert unknown == 0 or "mismatched_sched_switch_tids" in trace.problems()
+    return trace, result, unknown
 
 
 def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab):
@@ -104,15 +106,16 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab):
     # Real-time priority keeps the rest of the machine from turning running into runnable.
     if lab.run("chrt", "--fifo", "1", "true", status=None).returncode != 0:
         pytest.skip("real-time priority is not permitted here")
-    trace = record_with_whole_scheduling(
+    trace, result, unknown = record_with_scheduling(
         lab, ["chrt", "--reset-on-fork", "--fifo", "1", *lab.program(source)]
     )
-    found = causes(report(lab, lab.output)["gpus"][0])
+    found = causes(result["gpus"][0])
     # The thread can also starve after it has timed a stall, which only the next launch shows.
     returns = [item.launch_ts + item.launch_dur for item in trace.work()]
     states = ["sleeping", "running", "runnable but off CPU"]
     for state, (start, end) in zip(states, itertools.pairwise(returns), strict=True):
-        assert found[f"host late: {state}"] == pytest.approx(end - start, rel=0.1)
+        measured = found.get(f"host late: {state}", 0)
+        assert 0.9 * (end - start) - unknown <= measured <= 1.1 * (end - start), state
 
 
 def test_the_thread_that_woke_the_launcher_is_named(lab):
@@ -125,18 +128,13 @@ def test_the_thread_that_woke_the_launcher_is_named(lab):
             ctypes.CDLL(None).prctl(15, b"feeder"); time.sleep(0.4); go.set()
         on_a_thread(feed); go.wait()
         launch(); sync()"""
-    record_with_whole_scheduling(lab, source)
-    result = report(lab, lab.output)
+    _, result, _ = record_with_scheduling(lab, source)
     asleep = causes(result["gpus"][0])["host late: sleeping"]
     assert named(result["wakers"], "feeder")["ns"] == pytest.approx(asleep, rel=0.1)
 
 
 def test_perfetto_agrees_on_the_scheduling_of_a_real_job(lab):
-    if lab.layout != "gpu":
-        pytest.skip(
-            "this trace is in the gpu layout, which needs a trace processor of v55 or later"
-        )
-    ours, _ = assert_perfetto_agrees(lab, DATA / "culprits/loader-system.pftrace")
+    ours, _ = assert_perfetto_agrees(lab, DATA / "culprits/loader-system.pftrace", FTRACE_GAPS)
     assert ours["wakers"][0]["name"] == "pt_data_pin"
 
 
@@ -165,5 +163,10 @@ def test_the_summary_of_record_has_the_reports_figures(lab):
     assert "busy 40.0% of the time" in trace.stderr
 
 
-def test_the_sql_is_printed_for_the_ui(lab):
-    assert "gpufetto_idle" in lab.gpufetto("report", "--sql").stdout
+def test_work_that_arrives_long_after_its_launch_does_not_inherit_an_old_wait(lab):
+    lab.record("""
+        init(); wait(7, 99); launch("waited"); sync()
+        free_at[7] = now() + 5500 * MS
+        launch("held up"); sync()""")
+    ours, _ = assert_perfetto_agrees(lab, lab.output)
+    assert causes(ours["gpus"][0]).keys() == {"host late", "launch latency"}

@@ -24,7 +24,7 @@ def start(lab, builds):
 
 
 def attach(lab, target, *flags):
-    flags = ["--layout", lab.layout, "--pid", target.pid, "--attach", *flags]
+    flags = ["--pid", target.pid, "--attach", *flags]
     return [GPUFETTO, "record", "-o", lab.output, *flags]
 
 
@@ -88,6 +88,7 @@ def test_a_second_try_works_after_one_that_was_killed(lab, start):
 
 
 def test_a_target_with_no_safe_point_is_left_alone(lab, start):
+    lab.shorten(safe_point="1s")
     target = start("deadlock")
     state = pathlib.Path(f"/proc/{target.pid}/syscall")
     wait_for(lambda: state.read_text().startswith("202 "), "the wait for the lock")
@@ -97,7 +98,7 @@ def test_a_target_with_no_safe_point_is_left_alone(lab, start):
 
 def test_a_python_job_gets_stacks_and_is_dormant_afterwards(lab):
     job = lab.dormant("init()\ndef train(): launch(); time.sleep(0.01)\nkeep(train)", under=[])
-    plain = [GPUFETTO, "record", "-o", lab.output, "--layout", lab.layout, "--pid", job.pid]
+    plain = [GPUFETTO, "record", "-o", lab.output, "--pid", job.pid]
     assert "Add --attach" in lab.run(*plain, status=1).stderr
     lab.run(*attach(lab, job, "--duration", "1s", "--set", "stacks=off"))
     assert lab.load().count() and not stacks(lab.output)

@@ -1,4 +1,4 @@
-"""Many ranks' files: reported side by side, cut down, set to one clock, and merged as machines."""
+"""Many ranks' files: cut down, set to one clock, and merged as machines."""
 
 import pytest
 from harness import GPUFETTO, MS, wait_for
@@ -6,63 +6,24 @@ from harness.collectives import kernels
 from harness.job import Cluster, compute
 from harness.lab import need_ftrace
 from harness.report import report
+from harness.trace import FTRACE_GAPS
 
 ENDS = """
     SELECT max(ts + dur) - min(ts + dur) AS ns FROM gpufetto_collective
     GROUP BY communicator, sequence"""
 
 
-def varied(job, step):
-    """With something of each kind that a report adds up."""
-    with job.python(f"train.py({job.rank % 3 + 1}): step"), job.range(f"stage {job.rank % 2}"):
-        job.host(9000 * (job.rank == 10) + 3 * job.rank + 40_000 * (step == 8))
-        job.copy("Memcpy HtoD (Pageable -> Device)", 700 + job.rank, 1 << 20)
-        with job.range("aten::mm", "cpu_op", **{"Input Dims": [[8, 64], [64, 32 << job.rank % 2]]}):
-            job.launch(f"gemm_{job.rank % 4}", 500 + job.rank)
-        compute(job)
-        job.sync()
-
-
-@pytest.mark.parametrize(
-    "flags", [[], ["--from", "200ms", "--to", "330ms"], ["--rank", "3,10"], ["--range", "stage 1"]]
-)
-def test_many_files_give_the_report_of_one(lab, flags):
-    cluster = Cluster(12).steps(varied, 20)
-    cluster.jobs[0].clock_error = 5000
-    cluster.jobs[4].call("cudaLaunchKernel")
-    lab.gpufetto("convert", cluster.save(lab.folder / "job"), "-o", lab.output)
-    apart, together = [report(lab, it, "--top", "50", *flags) for it in ["job", lab.output]]
-    assert apart == together and apart["stacks"] and apart["syncs"]
-    assert flags or (apart["warnings"] and apart["stragglers"][0]["rank"] == 10)
-
-
-def test_equal_pids_and_gpus_stay_apart_and_a_bad_file_is_named(lab):
-    (lab.folder / "job").mkdir()
-    for rank in range(10):
-        job = Cluster(1).steps(compute).jobs[0]
-        job.rank = rank
-        job.save(lab.folder / f"job/rank{rank}.json")
-    result = report(lab, "job")
-    assert (
-        len({it["pid"] for it in result["processes"]})
-        == len({it["gpu"] for it in result["gpus"]})
-        == 10
-    )
-    assert (
-        "it has no rank 11, only rank 0, rank 1"
-        in lab.gpufetto("report", "job", "--rank", "11", status=1).stderr
-    )
-    for rank in (4, 5):
-        (lab.folder / f"job/rank{rank}.json").write_text('{"traceEvents": [}')
-    assert "job/rank4.json: " in lab.gpufetto("report", "job", status=1).stderr
+def rank_10_is_late(job, _step):
+    job.host(9000 * (job.rank == 10))
+    compute(job)
 
 
 def test_a_view_of_two_ranks_knows_of_all(each):
-    folder = Cluster(12).steps(varied).save(each.folder / "job")
-    each.gpufetto("convert", folder, "-o", "all.pftrace", "--layout", each.layout)
+    folder = Cluster(12).steps(rank_10_is_late).save(each.folder / "job")
+    each.gpufetto("convert", folder, "-o", "all.pftrace", *each.layout_flags)
     at = report(each, folder)["stragglers"][0]["at_ns"]
     for source in [folder, "all.pftrace"]:
-        flags = ["-o", each.output, "--layout", each.layout, "--ranks", "5,0"]
+        flags = ["-o", each.output, *each.layout_flags, "--ranks", "5,0"]
         each.gpufetto("convert", source, *flags)
         trace = each.load()
         assert trace.column("SELECT name FROM process WHERE name GLOB 'rank*' ORDER BY 1") == [
@@ -95,7 +56,7 @@ def test_clocks_are_corrected_on_request(lab, kind):
         for path in files:
             lab.gpufetto("convert", path, "-o", path.with_suffix(".pftrace"))
         files = [path.with_suffix(".pftrace") for path in files]
-    convert = ["convert", *files, "-o", lab.output, "--layout", lab.layout]
+    convert = ["convert", *files, "-o", lab.output]
     assert "clock" not in lab.gpufetto(*convert).stderr and max(lab.load().column(ENDS)) > 1500 * MS
     said = lab.gpufetto(*convert, "--align-clocks").stderr
     trace = lab.load()
@@ -123,7 +84,7 @@ def test_system_traces_become_machines(each):
     need_ftrace(each)
     program, alone = each.program(RANK + "\n    for _ in range(5): step()"), []
     for rank, name in enumerate(["a", "b"]):
-        trace = each.record(program, "--system", env=as_rank(rank), clean=False)
+        trace = each.record(program, "--system", env=as_rank(rank), tolerating=FTRACE_GAPS)
         alone.append(
             (trace.work()[0].ts, trace.value("SELECT count() AS n FROM sched"), trace.problems())
         )
@@ -132,7 +93,7 @@ def test_system_traces_become_machines(each):
         "2 machines; nothing lost"
         in each.gpufetto("convert", "a.pftrace", "b.pftrace", "-o", each.output).stderr
     )
-    merged = each.load(clean=False)
+    merged = each.load(tolerating=FTRACE_GAPS)
     assert set(merged.problems()) == {*alone[0][2], *alone[1][2]} and merged.value(BY_MACHINE) == 2
     switches = """
         SELECT count() AS n FROM sched JOIN cpu ON cpu.id = sched.ucpu
@@ -152,7 +113,7 @@ def test_system_traces_become_machines(each):
     said = each.gpufetto(
         "convert", "b.pftrace", "a.pftrace", "-o", each.output, "--align-clocks"
     ).stderr
-    aligned = each.load(clean=False)
+    aligned = each.load(tolerating=FTRACE_GAPS)
     assert "a.pftrace by +" in said and min(aligned.column(ENDS)) == 0
     assert aligned.column(switches) == [it[1] for it in reversed(alone)]
     firsts = [it["ts"] for it in report(each, each.output)["critical_path"]]
@@ -171,7 +132,7 @@ def test_system_traces_become_machines(each):
 
 def test_two_hosts_are_recorded_live_through_a_relay(lab):
     """Each host is a network namespace, joined by virtual interfaces. The second booted earlier."""
-    lab.need("traced_relay"), lab.need("ip"), lab.need_namespaces()
+    lab.need_perfetto("traced_relay"), lab.need("ip"), lab.need_namespaces()
     hosts = [lab.spawn("unshare", "--net", "sh", "-c", "echo; exec sleep 600") for _ in range(2)]
     assert [host.stdout.readline() for host in hosts] == ["\n"] * 2
     on = [["nsenter", "--net", "--target", host.pid] for host in hosts]

@@ -86,6 +86,7 @@ def test_a_recording_with_no_end_does_not_claim_that_nothing_was_lost(lab, endin
 
 
 def test_nor_does_that_of_a_job_that_was_stopped(lab):
+    lab.shorten(job_stop="500ms")
     program = lab.dormant("init()")
     record = LateRecording(lab, program)
     program.do("launch(), sync()")

@@ -4,9 +4,10 @@ import os
 import textwrap
 
 import pytest
-from harness import DEPS, GPUFETTO, MS
+from harness import GPUFETTO, MS
 from harness.build import SOURCES, compile_c
 from harness.collectives import kernels
+from harness.downloads import fetched
 from harness.report import assert_perfetto_agrees, report
 
 START = "import nccl; init(); world = nccl.init_rank(0xABC, 1, 4)\n"
@@ -50,7 +51,7 @@ def test_payloads_become_args(each):
 @pytest.mark.parametrize("release", ["2.25", "2.32"])
 def test_the_real_librarys_payloads(lab, release):
     """NCCL opens its range before it checks the communicator, so any memory will do for one."""
-    library = DEPS / f"nccl-{release}/nvidia/nccl/lib/libnccl.so.2"
+    library = fetched(f"nccl-{release}") / "nvidia/nccl/lib/libnccl.so.2"
     trace = lab.record(f"""
         import nccl; init()
         real, size = c.CDLL("{library}"), c.c_size_t
@@ -173,9 +174,7 @@ def test_a_late_session_has_the_numbers_of_the_whole_job(lab):
         "[ranks[0].call('AllReduce', 1, 0) for _ in range(3)] and ranks[1].call('AllReduce', 1, 0)"
     )
     assert "2" not in job.do("set(nccl.events_sent)").strip("{}").split(", ")
-    recorder = lab.spawn(
-        GPUFETTO, "record", "--layout", lab.layout, "-o", lab.output, "--pid", job.pid
-    )
+    recorder = lab.spawn(GPUFETTO, "record", "-o", lab.output, "--pid", job.pid)
     job.do("wait_for(lambda: state().subscribed and state().flushes > 2)")
     job.do("world.call('AllReduce', 1, 0), world.call('Send', 1, 2)")
     job.do("[it.call('AllReduce', 1, 0) for it in ranks], sync()")

@@ -12,7 +12,7 @@ import pytest
 from harness import GPUFETTO, ROOT, wait_for
 from harness.lab import finish
 
-TRACE = ROOT / "tests/data/format-1.pftrace"
+TRACE = ROOT / "tests/data/format-1/demo-track-event.pftrace"
 OTHER_USER = 4321
 
 # Long before and after the GPU's work, the program does something else.
@@ -197,7 +197,6 @@ def test_a_large_trace_is_not_held_up_for_its_idle_time(lab):
 
 @pytest.mark.parametrize(("streams", "is_pinned"), [(3, False), (14, True)])
 def test_the_launching_thread_is_pinned_above_a_screen_of_rows(lab, streams, is_pinned):
-    lab.layout = "gpu"
     source = f"init(); [launch(stream=n + 1) for n in range({streams})]; sync(); print(os.getpid())"
     pid = int(lab.run(*lab.record_command(source)).stdout)
     pins = [pattern for pattern, _ in Server(lab, lab.output).commands("PinTracksByRegex")]

@@ -1,61 +1,33 @@
 """The files of JAX, rocprofv3's database, Kineto on other accelerators, and unitrace."""
 
-import collections
-import gzip
 import json
-from decimal import Decimal
 
 import pytest
-from harness import LIBRARY, US, shared
-from harness.convert import arrow, convert, database, event, kineto, launch, launches
-from harness.report import DATA, assert_perfetto_agrees, named, report
+from harness import DATA, LIBRARY, US
+from harness.convert import (
+    arrow,
+    assert_jaxs_files_agree,
+    convert,
+    database,
+    event,
+    kineto,
+    launch,
+    launches,
+)
+from harness.report import report
+
+pytestmark = pytest.mark.no_standins
 
 FAULTS = DATA / "faults"
 
 
-def events_in(path):
-    return json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)["traceEvents"]
-
-
-def relative_work(trace):
-    return trace.tuples("""
-        SELECT name, kind, ts - min(ts) OVER () AS at, dur, gpu, stream, range_name, bytes,
-            ts - launch_ts AS delay
-        FROM gpufetto_work ORDER BY ts, gpu""")
-
-
-@pytest.mark.parametrize("stem", ["traces/jax-mi300", "jax/vm"])
-def test_both_of_jaxs_files_have_all_its_work_and_links(each, stem):
-    find = shared if stem.startswith("traces") else DATA.joinpath
-    exported, plane = find(f"{stem}.trace.json.gz"), find(f"{stem}.xplane.pb")
-    linked = [e for e in events_in(exported) if "correlation_id" in e.get("args", {})]
-    calls = {e["args"]["correlation_id"]: e["ts"] for e in linked if e["pid"] == 701}
-    expected = collections.Counter(
-        (
-            e["name"],
-            round(e["dur"] * US),
-            e["pid"] - 1,
-            round((e["ts"] - calls[id]) * US)
-            if (id := e["args"]["correlation_id"]) in calls
-            else None,
-        )
-        for e in linked
-        if e["pid"] != 701
-    )
-    work = relative_work(convert(each, exported))
-    assert collections.Counter((it[0], it[3], it[4], it[8]) for it in work) == expected
-    assert len(work) == (235 if "mi300" in stem else 24)
-    assert relative_work(convert(each, plane)) == work
-    assert assert_perfetto_agrees(each, each.output)[0] == report(each, plane, "--top", "100000")
+def test_both_of_jaxs_files_have_all_its_work_and_links(each):
+    files = [DATA / "jax" / name for name in ["vm.trace.json.gz", "vm.xplane.pb"]]
+    assert_jaxs_files_agree(each, *files, work_count=24)
 
 
 @pytest.mark.parametrize("name", ["vm.xplane.pb", "vm.trace.json.gz"])
-def test_jaxs_steps_scopes_and_details(lab, name):
-    result = report(lab, DATA / "jax" / name)
-    (steps,) = result["steps"]
-    assert (steps["range"], len(steps["durations_ns"])) == ("train", 4)
-    assert named(result["operators"], "jit(f)/layer1/dot_general")["count"] == 8
-    assert result["syncs"] == [] and result["warnings"] == []
+def test_jaxs_details_become_args(lab, name):
     trace = convert(lab, DATA / "jax" / name)
     upload, kernel = trace.work()[:2]
     assert (upload.direction, upload.bytes) == ("HtoD", 512 * 512 * 4)
@@ -67,22 +39,6 @@ def test_a_small_jax_file(each):
     trace = convert(each, FAULTS / "jax.trace.json")
     assert "1 kernel, 1 copy, 0 fills, 1 host call" in trace.stderr
     assert trace.arrows() == [("cuLaunchKernel", "loop_add_fusion")]
-
-
-def test_tensorflows_operations_and_python_calls(lab):
-    data = json.loads((FAULTS / "jax.trace.json").read_text())
-    data["traceEvents"][5]["args"] = {"correlation_id": "1", "tf_op": "model/dense/MatMul:MatMul"}
-    data["traceEvents"].append(event("", "$train.py:12 step", 701, 4242, 90, 30))
-    data["traceEvents"][1]["args"]["name"] = "a row with another name"
-    (source := lab.folder / "tf.json").write_text(json.dumps(data))
-    result = report(lab, source)
-    assert result["operators"][0]["name"] == "model/dense/MatMul"
-    assert "train.py" in json.dumps(result["stacks"])
-
-
-def test_an_xplane_that_is_cut_short_is_named(lab):
-    head = (DATA / "jax/vm.xplane.pb").read_bytes()[:9000]
-    assert "an .xplane.pb, but damaged or cut short" in convert(lab, head, status=1).stderr
 
 
 def test_rocpd(each):
@@ -105,28 +61,6 @@ def test_a_merged_rocpd_has_a_set_of_tables_for_each_run(lab):
     trace = convert(lab, database(lab, "rocpd.sql", other.split("CREATE VIEW")[0]))
     totals = "count(DISTINCT upid) AS p, count(DISTINCT gpu) AS g, count(launch_id) AS n"
     assert trace.tuples(f"SELECT {totals} FROM gpufetto_work") == [(2, 4, 6)]
-
-
-def test_a_later_schema_of_rocpd_is_named(lab):
-    later = "ALTER TABLE rocpd_kernel_dispatch_run RENAME COLUMN start TO start_id"
-    stderr = convert(lab, database(lab, "rocpd.sql", later), status=1).stderr
-    assert "has no column `start`" in stderr and "--output-format json" in stderr
-
-
-def test_a_real_mtia_file(each):
-    path = shared("traces/mtia-inference.json.gz")
-    events = events_in(path)
-    work = [e for e in events if e.get("cat") == "mtia_ccp_events"]
-    trace = convert(each, path)
-    found = trace.tuples("SELECT name, dur, stream, launch_id IS NOT NULL AS y FROM gpufetto_work")
-    assert collections.Counter(found) == collections.Counter(
-        (e["name"], e["dur"] * US, e["args"]["stream"], "correlation" in e["args"]) for e in work
-    )
-    assert (len(found), sum(it[3] for it in found)) == (1313, 991)
-    # Also those between threads, and to the device's side of a synchronize.
-    assert len(trace.arrows()) == sum(e["ph"] == "f" for e in events)
-    assert trace.count("direction = 'HtoD' AND bytes > 0") > 300
-    assert_perfetto_agrees(each, each.output)
 
 
 def without(key):

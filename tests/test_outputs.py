@@ -10,6 +10,7 @@ import subprocess
 import pytest
 from harness import GPUFETTO, LIBRARY, ROOT, wait_for
 from harness.lab import Puppet, finish, need_ftrace
+from harness.trace import FTRACE_GAPS
 
 SAMPLE = ROOT / "tests/data/kineto.json"
 WORK = "init(); launch('gemm'); sync()"
@@ -26,7 +27,6 @@ def output_folder_and_library(lab):
     lab.output = lab.folder / "out/trace.pftrace"
     lab.output.parent.mkdir()
     lab.env = {key: value for key, value in lab.env.items() if key not in RANKS}
-    lab.env["GPUFETTO_SETTINGS"] = f"layout={lab.layout}"
     lab.env["GPUFETTO_LIBRARY"] = str(LIBRARY)
 
 
@@ -36,7 +36,7 @@ def command_for(lab, writer, before="pass", after="pass"):
         feed = f"""
             import subprocess
             words = [{str(GPUFETTO)!r}, "convert", "-", "-o", {str(lab.output)!r}]
-            convert = subprocess.Popen([*words, "--layout", {lab.layout!r}], stdin=subprocess.PIPE)
+            convert = subprocess.Popen(words, stdin=subprocess.PIPE)
             # More than a pipe holds, so that the write returns when convert is reading.
             convert.stdin.write(open({str(SAMPLE)!r}, "rb").read() + b" " * 2**21)
             {before}; {after}
@@ -60,8 +60,7 @@ def emptied(writer, then="pass"):
 
 
 def has_work(lab, path):
-    """Not `clean`: the kernel's scheduling events may have gaps."""
-    return lab.load(path, clean=False).count("kind = 'kernel'") > 0
+    return lab.load(path, tolerating=FTRACE_GAPS).count("kind = 'kernel'") > 0
 
 
 def kernels(lab, path):

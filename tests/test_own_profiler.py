@@ -2,7 +2,7 @@
 
 import pytest
 from harness import GPUFETTO, ROOT
-from harness.build import CUDA_13, CUPTI_HEADERS
+from harness.build import cuda_headers
 
 LINKED = "launch_id IS NOT NULL"
 PROFILERS = """
@@ -26,7 +26,7 @@ PROFILERS = """
 
 def start_program(lab, cupti, library="libtorch_cpu.so", binding="now", source=PROFILERS):
     env = cupti | {"KINETO": str(lab.folder / library)}
-    includes = ["-isystem", CUPTI_HEADERS["13"], "-isystem", CUDA_13]
+    includes = ["-isystem", cuda_headers()]
     kineto = ROOT / "tests/standin/kineto_cupti.cpp"
     linking = [f"-Wl,-z,{binding},-z,relro,-soname,{library}", env["SIM_CUPTI"]]
     lab.run("c++", "-shared", "-fPIC", *includes, kineto, *linking, "-o", env["KINETO"])

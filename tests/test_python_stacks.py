@@ -4,17 +4,18 @@ import collections
 import json
 
 import pytest
-from harness import MS, ROOT, US, conda_python
+from harness import MS, ROOT, US, exhaustive
+from harness.downloads import conda_python
 from harness.report import report
 from harness.upstream import stacks
 
 PROGRAMS = ROOT / "tests/programs"
-VERSIONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+VERSIONS = ["3.9", *exhaustive("3.10", "3.11", "3.12", "3.13"), "3.14"]
 
 
 @pytest.fixture(params=VERSIONS)
 def python(request):
-    return conda_python(f"pythons/{request.param}")
+    return conda_python(f"python-{request.param}")
 
 
 def own_lines(lab, path=None):
@@ -61,8 +62,8 @@ def test_a_build_that_we_cannot_read_is_named_once_and_recorded_without(lab, alo
     source = """
         import gpufetto; init()
         for name in "ab":
-            with gpufetto.record(name, "layout=track-event"): launch(); sync()"""
-    stderr = lab.run(*lab.program(source, conda_python(f"pythons/{version}")), env=alone).stderr
+            with gpufetto.record(name): launch(); sync()"""
+    stderr = lab.run(*lab.program(source, conda_python(f"python-{version}")), env=alone).stderr
     assert stderr.count(f"there are no Python stacks: this gpufetto cannot read {said}") == 1
     for path in [lab.folder / "a", lab.folder / "b"]:
         trace = lab.load(path)

@@ -8,7 +8,8 @@ import shutil
 import textwrap
 
 import pytest
-from harness import GPUFETTO, conda_python
+from harness import GPUFETTO
+from harness.downloads import conda_python
 from harness.lab import Puppet
 from harness.report import named, report
 from harness.upstream import stacks
@@ -155,10 +156,10 @@ def test_operators_that_use_the_gpu_are_kept_with_their_inputs(lab, program):
 def test_the_module_asks_for_operators_also_under_record_and_before_the_import(lab, program):
     source = """
         import gpufetto; init()
-        with gpufetto.record("first", "layout=track-event", operators=True):
+        with gpufetto.record("first", operators=True):
             from pytorch import *
             x = torch.ones(4, 4); wait_for(is_observed); x @ x
-        with gpufetto.record("second", "layout=track-event host_calls=records", operators=True):
+        with gpufetto.record("second", "host_calls=records", operators=True):
             x @ x
         x @ x"""
     trace = lab.record(program(source, first=""))

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from harness.nvidia import HOLD_WORKER
+from harness.trace import LOSSES
 
 
 def owners(trace):
@@ -37,7 +38,7 @@ def test_ranges_come_right_after_a_threads_buffer_overflowed(lab, before, lost, 
     launch("after the loss")
     n.push(b"later"); launch("in a later range"); n.pop()
     n.pop(); launch("outside"); sync()"""
-    trace = lab.record(HOLD_WORKER + source, clean=False)
+    trace = lab.record(HOLD_WORKER + source, tolerating=LOSSES)
     assert trace.totals()["lost_thread_buffers"] > 0
     right = {"after the loss": "outer", "in a later range": "later", "outside": None}
     assert owners(trace).items() >= right.items()
@@ -54,7 +55,7 @@ def test_a_range_whose_end_found_the_sink_full_still_ends(lab):
     program.do("storm(200_000, period=3000), n.pop(), time.sleep(1)")
     traced.send_signal(signal.SIGCONT)
     program.do("time.sleep(1), n.push(b'later'), n.pop()")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load(tolerating=LOSSES)
     assert trace.totals()["lost_sink"] > 0
     closed, later = trace.slices("closed")[0], trace.slices("later")[0]
     assert closed.dur > 0 and later.depth == 0

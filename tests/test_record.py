@@ -107,7 +107,7 @@ def test_a_failed_run_keeps_both_its_trace_and_the_older_one(lab):
 
 def test_the_demo_plays_its_capture_where_there_is_no_gpu(each):
     result = each.gpufetto(
-        "demo", "--layout", each.layout, "-o", each.output, env={"CUDA_VISIBLE_DEVICES": ""}
+        "demo", *each.layout_flags, "-o", each.output, env={"CUDA_VISIBLE_DEVICES": ""}
     )
     assert "no NVIDIA GPU" in result.stderr
     trace = each.load()

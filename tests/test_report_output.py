@@ -1,13 +1,15 @@
-"""What `gpufetto report` is asked about, and how it shows on a terminal and as a page."""
+"""How `gpufetto report` shows in a real browser and on a terminal."""
 
 import os
 import pty
 import termios
 
 import pytest
-from harness import GPUFETTO, MS
-from harness.job import Job, compute
-from harness.report import DATA, kinds, report
+from harness import DATA, GPUFETTO
+from harness.job import Cluster, Job, compute
+from harness.report import kinds, report
+
+pytestmark = pytest.mark.no_standins
 
 HOSTILE = [
     "<script>document.title = 'run'</script>",
@@ -15,79 +17,6 @@ HOSTILE = [
     "</style></table><!-- &amp;",
     "\x1b]0;title\x07\x1b[2J\r\u202eevil",
 ]
-
-
-@pytest.fixture
-def ranks(lab):
-    """Three ranks of which the last waits for its host."""
-
-    def body(job, _):
-        with job.range("forward"):
-            compute(job)
-        with job.range("backward"):
-            job.launch("grad", 3000)
-        job.host(30_000 * (job.rank == 2))
-
-    (lab.folder / "logs").mkdir()
-    for rank in range(3):
-        Job(rank).steps(body, 10).save(lab.folder / f"logs/rank{rank}.json")
-    return lambda *flags: report(lab, "logs", *flags)
-
-
-def counts(result):
-    return {row["name"]: row["count"] for row in result["kernels"]}
-
-
-def test_a_folder_of_ranks_names_the_rank_and_not_its_pid(lab, ranks):
-    (finding,) = ranks()["findings"]
-    assert (finding["rank"], finding["pid"]) == (2, 102)
-    text = lab.gpufetto("report", "logs").stdout
-    assert text.startswith("Findings") and "rank 2" in text and "pid" not in text
-
-
-@pytest.mark.parametrize("spelled", ["2.0", '"2"'])
-def test_a_rank_is_read_however_it_is_spelled(lab, spelled):
-    path = Job(2).steps(compute).save(lab.folder / "job.json")
-    path.write_text(path.read_text().replace('"rank": 2', f'"rank": {spelled}'))
-    assert report(lab, path)["processes"][0]["rank"] == 2
-
-
-def test_flags_narrow_the_question(ranks):
-    assert counts(ranks()) == {"gemm": 120, "grad": 30, "embed": 30, "update": 30}
-    assert counts(ranks("--top", "2")) == {"gemm": 120, "grad": 30}
-    assert counts(ranks("--range", "backward")) == {"grad": 30}
-    assert ranks("--rank", "0,1")["findings"] == []
-    assert ranks("--pid", "102") == ranks("--rank", "2")
-    assert counts(ranks("--pid", "102"))["grad"] == 10
-    window = ranks("--rank", "0", "--from", "13.5ms", "--to", "38ms")
-    assert counts(window)["grad"] == 2 and window["gpus"][0]["span_ns"] == 26 * MS
-
-
-@pytest.mark.parametrize(
-    ("flags", "said"),
-    [
-        (["--rank", "7"], "no rank 7, only rank 0, rank 1, rank 2"),
-        (["--range", "backwards"], "no range named `backwards`"),
-        (["--step", "round"], "no range named `round`"),
-        (["--from", "1h"], "none of its GPU work lies within"),
-        (["--from", "2s", "--to", "1s"], "--from must be before --to"),
-        (["--html", "missing/page.html"], "cannot write missing/page.html"),
-        (["logs/rank0.json", "--html", "logs/rank0.json"], "both an input and the output"),
-    ],
-)
-def test_a_question_that_has_no_answer_is_an_error(lab, ranks, flags, said):
-    assert said in lab.gpufetto("report", "logs", *flags, status=1).stderr
-
-
-def test_short_names_tell_kernels_apart(lab):
-    job, template = (
-        Job(),
-        "void at::native::elementwise_kernel<128, 4, at::native::{}<float> >(int)",
-    )
-    for functor in ["MulFunctor", "AddFunctor"]:
-        job.launch(template.format(functor))
-    text = lab.gpufetto("report", job.save(lab.folder / "job.json")).stdout
-    assert "MulFunctor" in text and "AddFunctor" in text and "at::native" not in text
 
 
 def test_progress_shows_on_a_terminal_alone(lab):
@@ -108,19 +37,9 @@ def hostile(lab):
         for name in HOSTILE:
             with job.range(name):
                 job.host(10_000 if step != 8 else 40_000)
-                job.launch(name)
+                job.launch(name, 1000)
 
     return Job().steps(body).save(lab.folder / "<b>\x1b[2J.json")
-
-
-def test_names_stay_text_on_a_terminal(lab, hostile):
-    quiet = Job().steps(compute).save(lab.folder / "quiet.json")
-    for command in [["report", hostile], ["diff", quiet, hostile]]:
-        text = lab.gpufetto(*command).stdout
-        assert "evil" in text and text.replace("\n", "").isprintable()
-    assert set(counts(report(lab, hostile))) == set(HOSTILE)
-    error = lab.gpufetto("report", hostile, "--range", "x", status=1).stderr
-    assert error.strip().isprintable()
 
 
 def test_the_page_has_its_charts_needs_nothing_and_keeps_names_as_text(lab, ui, hostile):
@@ -151,3 +70,20 @@ def test_the_page_has_its_charts_needs_nothing_and_keeps_names_as_text(lab, ui, 
     assert widths[1:] == pytest.approx([widths[0] / 4] * 4, rel=0.05)
     for name in HOSTILE[:3]:
         assert name in section("GPU time by range").inner_text()
+
+
+def test_the_page_shows_ranks_against_steps(lab, ui):
+    def body(job, step):
+        job.host(30_000 * (job.rank == 41 and step > 8))
+        compute(job)
+
+    report(lab, Cluster(70).steps(body).save(lab.folder / "job"), "--html", "page.html")
+    page = ui.browser.new_page()
+    page.goto((lab.folder / "page.html").as_uri())
+    cells = page.locator("#ranks .rank div").evaluate_all(
+        "cells => cells.map(it => [it.title, getComputedStyle(it).backgroundColor])"
+    )
+    page.close()
+    hot = [title for title, color in cells if color != cells[0][1]]
+    assert len(cells) == 35 * 12
+    assert hot == [f"rank 41, GPU 41, step {step}: 30.0 ms" for step in (9, 10, 11)]

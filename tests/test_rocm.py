@@ -8,8 +8,9 @@ import sys
 import textwrap
 
 import pytest
-from harness import MS, amd, shared
+from harness import MS, amd, exhaustive, shared
 from harness.build import compile_c
+from harness.trace import LOSSES
 from harness.waits import counting, waited
 
 START = "import hip; hip.call('hipGetDevice')\n"
@@ -131,10 +132,8 @@ def test_launches_that_name_their_stream_in_other_ways(lab, rocm):
 
 
 def test_ranges_of_the_older_roctx_library_that_pytorch_uses_appear(lab, rocm):
-    if not amd.OLD_ROCTX.exists():
-        pytest.skip("tools/fetch-test-deps has not fetched libroctx64")
     source = f"""
-        roctx = c.CDLL("{amd.OLD_ROCTX}")
+        roctx = c.CDLL("{amd.old_roctx()}")
         import hip; hip.load("k")
         roctx.roctxRangePushA(b"layer"); request = roctx.roctxRangeStartA(b"request")
         hip.launch(0)
@@ -174,7 +173,7 @@ def test_a_record_that_comes_after_its_session_is_counted_there_and_not_in_the_n
     lab.wait_for_producers()
     session = lab.session()
     program.do("hip.launch(0, duration=8000 * MS)")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load(tolerating=LOSSES)
     assert trace.totals()["lost_in_flight"] == 1 and "got no kernel" not in trace.notices()
     session = lab.session()
     program.do("hip.launch(0, kernel=2), hip.sync()")
@@ -354,6 +353,7 @@ def test_two_vendors_in_one_process(each, latest):
     assert len({item.gpu for item in trace.work()}) == 2
 
 
+@pytest.mark.parametrize("rocm", [*exhaustive(6), 7], indirect=True)
 def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, rocm):
     path = shared("traces/amd-mi350x-rocprofv3.json.gz")
     trace = record(
@@ -388,10 +388,10 @@ def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, rocm):
         )
         for r in data["buffer_records"]["kernel_dispatch"]
     )
-    prefix, shift = "debug." * (lab.layout != "gpu"), int(trace.stdout)
+    shift = int(trace.stdout)
     found = trace.tuples(f"""
-        SELECT extract_arg(arg_set_id, '{prefix}kernel_name') AS name, w.ts - {shift} AS start,
-               w.ts + w.dur - {shift} AS end, extract_arg(arg_set_id, '{prefix}queue') AS queue
+        SELECT extract_arg(arg_set_id, 'kernel_name') AS name, w.ts - {shift} AS start,
+               w.ts + w.dur - {shift} AS end, extract_arg(arg_set_id, 'queue') AS queue
         FROM gpufetto_work w JOIN slice USING (id) WHERE launch_id IS NOT NULL""")
     assert collections.Counter(found) == expected and len(found) == 43_915
     assert trace.value("SELECT count(DISTINCT stream) AS n FROM gpufetto_work") == 567

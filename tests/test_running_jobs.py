@@ -12,6 +12,7 @@ import pytest
 from harness import GPUFETTO, wait_for
 from harness.lab import finish
 from harness.nvidia import AFTER_A_SESSION
+from harness.trace import FTRACE_GAPS
 
 BUSY = "init(); keep(lambda: launch({!r}), lambda: time.sleep(0.005))"
 # As torchrun, it uses no GPU itself. Each rank has a child like a DataLoader's worker.
@@ -29,7 +30,7 @@ LAUNCHER = """
 
 
 def command(lab, *flags):
-    return [GPUFETTO, "record", "-o", lab.output, "--layout", lab.layout, *flags]
+    return [GPUFETTO, "record", "-o", lab.output, *lab.layout_flags, *flags]
 
 
 def begin(lab, *flags, under=()):
@@ -85,7 +86,7 @@ def test_it_takes_a_rank_that_starts_later_and_ends_with_the_job(lab):
     wait_for(lambda: "rank2" in lab.gpufetto("report", lab.output, status=None).stdout)
     os.killpg(job.pid, signal.SIGKILL)
     finish(record)
-    assert names(lab.load(clean=False)) == {"rank0", "rank1", "rank2"}
+    assert names(lab.load()) == {"rank0", "rank1", "rank2"}
 
 
 def test_pid_repeats_and_leaves_other_jobs_alone(lab):
@@ -108,7 +109,7 @@ def test_the_flags_of_record_apply(lab):
 def test_max_size_ends_it(lab):
     job = lab.dormant("init(); keep(lambda: storm(1000, period=20 * US))")
     said = lab.run(*command(lab, "--pid", job.pid, "--max-size", "256K")).stderr
-    assert "where --max-size was reached" in said and lab.load(clean=False).count()
+    assert "where --max-size was reached" in said and lab.load().count()
 
 
 def test_a_killed_record_ends_its_session(lab):
@@ -197,7 +198,7 @@ def test_ps_tells_each_state_and_all_takes_every_dormant_job(lab, island):
     job.do(f"os.kill({second}, 9), os.waitpid({second}, 0)")
     os.killpg(record.pid, signal.SIGINT)
     finish(record, status=None)
-    assert "rank0" in names(lab.load(clean=False)) <= {"rank0", "rank1"}
+    assert "rank0" in names(lab.load()) <= {"rank0", "rank1"}
     assert listed() == others | {first: (0, [0], "dormant")}
 
 
@@ -213,14 +214,14 @@ def test_system_names_other_jobs_and_can_leave_them_out(lab):
     jobs = [lab.dormant(BUSY.format(name)) for name in "ab"]
     lab.wait_for_producers(2)
     own = "init(); launch('own'); sync(); time.sleep(0.5)"
-    trace = lab.record(own, "--system", clean=False)
+    trace = lab.record(own, "--system", tolerating=FTRACE_GAPS)
     assert names(trace) == {"own", "a", "b"}, trace.stderr
     assert all(f"(pid {job.pid})" in trace.stderr for job in jobs)
     assert trace.stderr.count("(pid ") == 2 and "--only-command" in trace.stderr
-    trace = lab.record(own, "--system", "--only-command", clean=False)
+    trace = lab.record(own, "--system", "--only-command", tolerating=FTRACE_GAPS)
     assert names(trace) == {"own"} and "(pid " not in trace.stderr
     lab.run(*command(lab, "--system", "--pid", jobs[1].pid, "--duration", "1s"))
-    trace = lab.load(clean=False)
+    trace = lab.load(tolerating=FTRACE_GAPS)
     assert names(trace) == {"b"} and trace.value("SELECT count() AS n FROM sched")
 
 
@@ -229,3 +230,17 @@ def test_system_without_ftrace_points_to_the_plain_form(lab):
     job = lab.dormant("init()")
     said = lab.run(*command(lab, "--system", "--pid", job.pid), status=1).stderr
     assert "without --system" in said
+
+
+def test_the_json_of_ps_escapes_control_characters(lab):
+    # This has DEL, C1's CSI, a line separator, two bidirectional controls, and text that must stay.
+    name = "a\x1b[2J\x7f\x9b2J\u2028\u202e\u2066\\u00e9 é😀z"
+    lab.need_namespaces()
+    # In a namespace of its own, `ps` sees only this program.
+    source = """
+        import subprocess
+        init(); subprocess.run([sys.argv[1], "ps", "--json"], check=True)"""
+    alone = ["unshare", "--pid", "--net", "--fork", "--mount-proc"]
+    text = lab.run(*alone, *lab.program(source), GPUFETTO, name).stdout
+    assert "é😀z" in text and text.replace("\n", "").isprintable()
+    assert [row["command"][-1] for row in json.loads(text)["processes"]] == [name]

@@ -31,7 +31,7 @@ def program(lab, builds, request):
 def one_session(lab, program, doing="step()", settings=""):
     session = lab.session(lab.config(settings))
     program.do(doing)
-    return session.stop().load(clean=False)
+    return session.stop().load()
 
 
 @pytest.mark.parametrize("release", ["13.3", "13.5"])

@@ -74,7 +74,7 @@ def test_traced_gets_the_last_steps_too(lab):
     job.do("time.sleep(0.6), ticks(4)")
     job.process.kill()
     lab.wait_for_producers_to_leave()
-    assert_has_the_last_steps(session.stop().load(clean=False))
+    assert_has_the_last_steps(session.stop().load())
 
 
 def test_a_job_whose_first_kernel_is_stuck_leaves_a_file(lab):
@@ -84,8 +84,7 @@ def test_a_job_whose_first_kernel_is_stuck_leaves_a_file(lab):
     assert "there is no GPU work in it, though it has 1 launch" in refusal
 
 
-def test_a_stuck_graph_is_warned_of_in_the_gpu_layout(lab):
-    lab.layout = "gpu"
+def test_a_stuck_graph_is_warned_of(lab):
     source = """
         launch_graph([work(graph=1, node=1), work(graph=1, node=2)]); sync(); ticks(2)
         launch_graph([work(graph=1, node=1, duration=FOREVER)]); die_in_a_second()"""
@@ -176,8 +175,7 @@ def test_a_host_that_is_seconds_ahead_keeps_its_links(each):
     assert_perfetto_agrees(each, each.output)
 
 
-def test_late_work_keeps_its_links_in_the_gpu_layout_and_through_convert(lab):
-    lab.layout = "gpu"
+def test_late_work_keeps_its_links_and_through_convert(lab):
     lab.run(*lab.record_command(AHEAD))
     assert_late_work_is_reported(lab, lab.output)
     converted = lab.folder / "converted.pftrace"

@@ -5,6 +5,7 @@ import sys
 import pytest
 from harness import GPUFETTO, MS, intel
 from harness.build import SOURCES
+from harness.downloads import fetched
 from harness.lab import Puppet
 
 FILL, COPY, LAUNCH = "urEnqueueUSMFill", "urEnqueueUSMMemcpy", "urEnqueueKernelLaunchWithArgsExp"
@@ -24,11 +25,10 @@ QUEUE_WAIT = {"v1": "zeCommandQueueSynchronize", "v2": "zeCommandListHostSynchro
 
 class Machine:
     def __init__(self, builds, program="dpctl", adapter="v2", pti="1.2"):
-        intel.need("sycl")
         self.program, self.adapter = program, adapter
         self.env = intel.environment(builds, pti) | {
             "SYCL_UR_USE_LEVEL_ZERO_V2": str(int(adapter == "v2")),
-            "PYTHONPATH": str(min(intel.SYCL.glob("lib/python3*/site-packages"))),
+            "PYTHONPATH": str(min(fetched("sycl").glob("lib/python3*/site-packages"))),
         }
         if program == "native":
             self.command = [intel.sycl_program(builds)]

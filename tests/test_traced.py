@@ -8,7 +8,7 @@ import pytest
 from harness import GPUFETTO, ROOT, wait_for
 from harness.lab import Puppet, need_ftrace
 from harness.nvidia import AFTER_A_SESSION
-from harness.trace import LAUNCHED_ON_CPU
+from harness.trace import FTRACE_GAPS, LAUNCHED_ON_CPU, LOSSES
 
 DETACHED = "wait_for(lambda: not state().subscribed and not state().kinds)"
 LINKED = "launch_id IS NOT NULL"
@@ -16,9 +16,8 @@ LINKED = "launch_id IS NOT NULL"
 
 def shipped(lab, name):
     config = (ROOT / f"configs/{name}.pbtxt").read_text()
-    return config.replace('legacy_config: "', f'legacy_config: "layout={lab.layout} ').replace(
-        "262144", "32768"
-    )
+    layout = f'legacy_config: "{lab.layout_setting} '
+    return config.replace('legacy_config: "', layout).replace("262144", "32768")
 
 
 @pytest.fixture
@@ -42,7 +41,7 @@ def test_two_producers_share_a_trace_with_the_scheduler(each, config):
     session = each.session(shipped(each, config))
     for program in programs:
         program.do("[(time.sleep(0.02), storm(50), sync()) for _ in range(10)]")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load(tolerating=FTRACE_GAPS)
     assert not any(
         name.startswith(("traced", "clock", "flow", "gpu", "track", "sorter"))
         for name in trace.problems()
@@ -73,7 +72,7 @@ def test_a_process_and_a_thread_born_during_the_session_appear_once(each):
         init(); wait_for(lambda: state().kinds); launch()""")
     tids = [program.pid, int(program.do("launch_on_a_new_thread()"))]
     program.do("sync()")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load(tolerating=FTRACE_GAPS)
     (upid,) = trace.column(f"SELECT upid FROM process WHERE pid = {program.pid}")
     launchers = trace.tuples("""
         SELECT tid, thread.upid, work.upid AS owner, utid IN (SELECT utid FROM sched) AS scheduled
@@ -148,7 +147,7 @@ def test_a_frozen_traced_costs_records_and_they_are_counted(each):
     program.do("storm(1_000_000, period=1500), time.sleep(0.5)")
     traced.send_signal(signal.SIGCONT)
     program.do("time.sleep(0.5), launch('after'), time.sleep(0.01)")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load(tolerating=LOSSES)
     totals = trace.totals()
     lost = sum(value for name, value in totals.items() if name.startswith("lost_"))
     assert totals["lost_sink"] > 0 and trace.count() + len(trace.calls()) + lost == 2 * 1_000_001
@@ -165,7 +164,7 @@ def test_a_wrapped_ring_buffer_still_has_names_and_arrows(each):
     program = each.dormant("init()")
     session = each.session(each.config(size_kb=2048))
     program.do("storm(60_000, name='named', period=10_000), sync()")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load()
     assert 2_000 < trace.count() < 60_000
     assert trace.count(f"name = 'named' AND {LINKED}") >= trace.count() - 1
 
@@ -198,7 +197,7 @@ def test_two_containers_that_are_both_pid_1_stay_apart(lab):
         pytest.skip("pid namespaces are not permitted here")
     lab.start_traced()
     programs = [lab.dormant("init()", under=[*unshare, GPUFETTO, "run", "--"]) for _ in range(2)]
-    session = lab.session(lab.config().replace(f"layout={lab.layout}", ""))
+    session = lab.session()
     for program in programs:
         assert program.do("storm(100) or os.getpid()") == "1"
     trace = session.stop().load()
@@ -219,19 +218,21 @@ def test_behind_a_relay_chunks_go_over_the_socket(lab):
     session = lab.session(lab.config(more="trace_all_machines: true"))
     program.do("storm(5000, period=20_000), sync()")
     assert program.do("'perfetto_shmem' in open('/proc/self/maps').read()") == "False"
-    assert session.stop().load(clean=False).count(LINKED) == 5000
+    assert session.stop().load().count(LINKED) == 5000
 
 
 def test_record_system_starts_private_daemons_and_stops_them(lab):
     need_ftrace(lab)
-    trace = lab.record("init(); storm(10); sync(); sys.exit(7)", "--system", status=7, clean=False)
+    trace = lab.record(
+        "init(); storm(10); sync(); sys.exit(7)", "--system", status=7, tolerating=FTRACE_GAPS
+    )
     assert trace.count(LINKED) == 10 and trace.value("SELECT count() AS n FROM sched") > 0
     assert "10 kernels" in trace.stderr and os.stat(lab.output).st_mode & 0o777 == 0o600
     assert lab.run("pgrep", "-f", f"{lab.folder}/.gpufetto-", status=1) and not list(
         lab.folder.glob("gpufetto-*")
     )
-    lab.gpufetto("demo", "--system", "--layout", lab.layout, "-o", lab.output)
-    assert lab.load(clean=False).count(LINKED) == 78
+    lab.gpufetto("demo", "--system", "-o", lab.output)
+    assert lab.load(tolerating=FTRACE_GAPS).count(LINKED) == 78
 
 
 @pytest.mark.parametrize("service_is_running", [True, False])
@@ -244,7 +245,7 @@ def test_record_system_with_no_command_takes_every_dormant_program(lab, service_
     source = "init(); print('ready')\nwhile True: launch(); time.sleep(0.01)"
     programs = [Puppet(lab.spawn(GPUFETTO, "run", "--", *lab.program(source))) for _ in range(2)]
     assert ("pid " in lab.gpufetto("doctor").stdout) == service_is_running
-    trace = lab.record([], "--system", "--duration", "1500ms", clean=False)
+    trace = lab.record([], "--system", "--duration", "1500ms", tolerating=FTRACE_GAPS)
     assert trace.column(
         "SELECT DISTINCT pid FROM gpufetto_work JOIN process USING (upid) ORDER BY 1"
     ) == sorted(p.pid for p in programs)

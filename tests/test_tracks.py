@@ -6,7 +6,8 @@ import shutil
 import pytest
 from harness import ROOT
 from harness.lab import need_ftrace
-from harness.trace import NativeEngine, modern_processor
+from harness.trace import FTRACE_GAPS
+from harness.upstream import packets
 
 SAMPLE = (ROOT / "tests/data/kineto.json").read_text()
 # Two ranks on one GPU, beside a parent that starts CUDA and does nothing with it.
@@ -20,12 +21,9 @@ RANKS = """
 
 def gpu_rows(lab, source=None, *flags):
     """Each row's name and count of slices, in the UI's order. No row may hold an overlap."""
-    lab.layout = "gpu"
     if source:
         lab.run(*lab.record_command(source, *flags))
-    trace = lab.load(clean=False)
-    # Perfetto v52 reads this layout's rows, although not its arrows.
-    assert set(trace.problems()) == (set() if modern_processor() else {"unknown_extension_fields"})
+    trace = lab.load()
     overlaps = """
         SELECT count() AS n FROM (
           SELECT ts, lag(ts + dur) OVER (PARTITION BY name, hw_queue_id ORDER BY ts) AS free
@@ -133,7 +131,7 @@ def test_tracks_stand_in_the_order_of_reading(each):
     assert gpu.startswith("GPU 1 Stand-in") and rest == ["Process counters", "gpufetto"]
     streams = ["Stream 20", "Stream 20, lane 2", "Stream 20 ranges", "Stream 100"]
     expected = [*streams, "Stream 100 ranges"]
-    if each.layout == "gpu":
+    if each.layout != "track-event":
         expected = [name for name in expected if name.endswith("ranges")]
     assert listing(trace, "GPU 1 *") == expected
     assert listing(trace, "Process counters") == ["Accuracy", "loss"]
@@ -153,7 +151,7 @@ def test_a_file_holds_no_idle_process_and_no_time_of_ours(each):
 def test_a_warning_outlives_its_idle_process(lab):
     trace = lab.record("""
         if os.fork() == 0:
-            os.environ["GPUFETTO_SETTINGS"] += " colour=red"
+            os.environ["GPUFETTO_SETTINGS"] = "colour=red"
             init(); sys.exit()
         os.wait(); init(); launch(); sync()""")
     assert trace.value("SELECT count() AS n FROM process WHERE pid != 0") == 1
@@ -164,7 +162,7 @@ def test_a_warning_outlives_its_idle_process(lab):
 def test_a_converted_file_has_no_placeholder_and_says_no_id_twice(each):
     nameless = re.sub(r'.*("deviceProperties"|"process_name").*\n', "", SAMPLE)
     (each.folder / "in.json").write_text(nameless.replace('"main"', '"thread 100 (python)"'))
-    each.gpufetto("convert", "in.json", "-o", each.output, "--layout", each.layout)
+    each.gpufetto("convert", "in.json", "-o", each.output, *each.layout_flags)
     trace = each.load()
     assert trace.value("SELECT name FROM process WHERE pid = 100") == "rank 0"
     assert trace.value("SELECT name FROM thread WHERE tid = 100") == "python"
@@ -175,18 +173,20 @@ def test_a_converted_file_has_no_placeholder_and_says_no_id_twice(each):
     assert beside == ["Stream 7 annotations", "Stream 20 waits"]
 
 
-def test_ranks_keep_their_names_and_come_first_beside_the_scheduler(each):
+TWO_RANKS_WITH_THREADS = """
+    for rank in [1, 0]:
+        if os.fork() == 0:
+            os.environ["RANK"] = str(rank)
+            init(); time.sleep(0.3)
+            on_a_thread(lambda: nvtx().mark(b"loaded")).join()
+            on_a_thread(lambda: launch("gemm", duration=3 * MS)).join()
+            sync(); sys.exit()
+    init(); os.wait(); os.wait()"""
+
+
+def test_ranks_keep_their_names_and_ask_to_come_first_beside_the_scheduler(each):
     need_ftrace(each)
-    source = """
-        for rank in [1, 0]:
-            if os.fork() == 0:
-                os.environ["RANK"] = str(rank)
-                init(); time.sleep(0.3)
-                on_a_thread(lambda: nvtx().mark(b"loaded")).join()
-                on_a_thread(lambda: launch("gemm", duration=3 * MS)).join()
-                sync(); sys.exit()
-        init(); os.wait(); os.wait()"""
-    trace = each.record(source, "--system", clean=False)
+    trace = each.record(TWO_RANKS_WITH_THREADS, "--system", tolerating=FTRACE_GAPS)
     ranks = trace.rows("SELECT * FROM process WHERE name GLOB '* (rank ?)' ORDER BY name")
     assert [rank.name[-8:] for rank in ranks] == ["(rank 0)", "(rank 1)"]
     assert all(" -S " in rank.cmdline for rank in ranks)
@@ -195,12 +195,28 @@ def test_ranks_keep_their_names_and_come_first_beside_the_scheduler(each):
     gaps = trace.problems().get("mismatched_sched_switch_tids", 0)
     assert not gaps or "mismatched_sched_switch_tids" in trace.stderr
 
+    # The UI lists processes and threads by this rank, and gives those without one a rank of 0.
+    tracks = [packet.track_descriptor for packet in packets(each.output.read_bytes())]
+    by_pid = {it.process.pid: it.sibling_order_rank for it in tracks if it.HasField("process")}
+    by_tid = {it.thread.tid: it.sibling_order_rank for it in tracks if it.HasField("thread")}
+    assert by_pid[ranks[0].pid] < by_pid[ranks[1].pid] < 0
+    threads = trace.tuples("""
+        SELECT tid, slice.name FROM thread JOIN thread_track t USING (utid)
+        JOIN slice ON track_id = t.id WHERE slice.name IN ('loaded', 'cudaLaunchKernel')
+        ORDER BY slice.ts""")
+    threads.sort(key=lambda thread: by_tid[thread[0]])
+    assert [name for _, name in threads] == ["cudaLaunchKernel"] * 2 + ["loaded"] * 2
+
+
+def test_perfetto_lists_ranks_and_launching_threads_first(lab):
+    if lab.processor.version < 57:
+        pytest.skip("TRACE_PROCESSOR does not name a trace processor of v57 or later")
+    trace = lab.record(TWO_RANKS_WITH_THREADS)
+    ranks = trace.rows("SELECT upid FROM process WHERE name GLOB '* (rank ?)' ORDER BY name")
     hint = "extract_arg(arg_set_id, '{}_sort_index_hint')".format
     first = trace.column(
         f"SELECT upid FROM process WHERE {hint('process')} < 0 ORDER BY {hint('process')}"
     )
-    if not first and each.open_engine is not NativeEngine:
-        pytest.skip("Perfetto v52 keeps no order of processes; the rest has passed")
     assert first == [rank.upid for rank in ranks]
     threads = trace.column(f"""
         SELECT slice.name FROM (SELECT utid, {hint("thread")} AS hint FROM thread)
@@ -215,5 +231,5 @@ def test_the_summary_of_a_system_trace_adds_up_a_name_that_is_interned_many_time
         init(); time.sleep(0.3)
         for name in "abcdefghijkl" * 500: launch(name, duration=2000 if name == "a" else 1000)
         sync()"""
-    trace = each.record(source, "--system", clean=False)
+    trace = each.record(source, "--system", tolerating=FTRACE_GAPS)
     assert trace.count("name = 'a'") == 500 and re.search("1.0 ms +500× +a", trace.stderr)

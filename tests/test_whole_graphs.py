@@ -2,6 +2,7 @@
 
 import pytest
 from harness.report import assert_perfetto_agrees, kinds, named, report
+from harness.trace import LOSSES
 
 WHOLE = ["--set", "graphs=whole"]
 REPLAY = "cudaGraphLaunch"
@@ -55,7 +56,7 @@ def test_a_graph_that_starts_on_the_host_goes_on_the_gpu_where_it_ends(lab):
     init(); instantiate()
     host, gpu = (work(graph=1, device=device) for device in [2**31 - 1, 1])
     launch_graph([host, gpu]); launch_graph([host, host]); sync()"""
-    trace = lab.record(source, *WHOLE, clean=False)
+    trace = lab.record(source, *WHOLE, tolerating=LOSSES)
     assert [trace.args(it)["device"] for it in trace.work()] == [1]
     assert trace.totals()["lost_untimed"] == 1
 
@@ -66,7 +67,7 @@ def test_a_graph_that_starts_on_the_host_goes_on_the_gpu_where_it_ends(lab):
 def test_the_programs_own_recording_has_to_precede_cuda(lab, alone, before, work):
     source = f"""
     import gpufetto; {before}
-    with gpufetto.record("{lab.output}", "graphs=whole layout={lab.layout}"):
+    with gpufetto.record("{lab.output}", "graphs=whole"):
         init(); instantiate(); replay(); sync()"""
     lab.run(*lab.program(STEPS + source), env=alone)
     assert lab.load().tuples(NAMES) == [work]

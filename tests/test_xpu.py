@@ -29,7 +29,6 @@ def latest(builds):
 
 @pytest.fixture
 def program(builds):
-    intel.need("debian", "level-zero")
     return intel.level_zero_program(builds)
 
 
@@ -302,7 +301,7 @@ def test_with_a_part_of_pti_unusable_the_program_is_left_alone(lab, builds, prog
 
 def test_without_the_tracing_layer_the_program_is_left_alone(lab, latest, program):
     (lab.folder / "loader").mkdir()
-    shutil.copy(intel.LOADER, lab.folder / "loader")
+    shutil.copy(intel.loader(), lab.folder / "loader")
     latest["LD_LIBRARY_PATH"] = str(lab.folder / "loader")
     check_untouched(lab, latest, program, ["libze_tracing_layer.so.1 was not found", "libze1"])
     assert doctors_verdicts(lab, latest) == ["missing", "ok"]

@@ -5,9 +5,18 @@ import textwrap
 
 import pytest
 from harness import GPU_PYTHON, ROOT
+from harness.lab import Lab
 
 # Copies of libcupti to repeat some tests with, in place of the one that would be found.
 CUPTI_COPIES = os.environ.get("GPUFETTO_TEST_CUPTI", "").split(":")
+
+
+@pytest.fixture
+def gpu(current_processor):
+    """A lab with no stand-ins."""
+    lab = Lab(None, current_processor)
+    with lab.cleanup:
+        yield lab
 
 
 def compiled(name, tmp_path_factory, *flags):

@@ -4,7 +4,7 @@ import json
 
 from harness import GPUFETTO, MS, ROOT
 from harness.lab import Puppet
-from harness.trace import LAUNCHED_ON_CPU
+from harness.trace import FTRACE_GAPS, LAUNCHED_ON_CPU
 
 KINDS = "SELECT kind, count() AS n FROM gpufetto_work GROUP BY 1"
 PUPPET = """
@@ -38,7 +38,7 @@ def test_the_training_loop_has_what_torch_profiler_has_in_few_bytes(gpu, python)
         assert trace.count("launch_id IS NULL") == 0
         size = gpu.output.stat().st_size / expected["kernel"]
         print(expected, f"{size:.1f} bytes a kernel", flags, trace.totals())
-        assert size <= limit or gpu.layout != "gpu"
+        assert size <= limit
 
 
 def test_triton(gpu, python):
@@ -98,11 +98,9 @@ def test_a_dormant_pytorch_is_recorded_twice_beside_ftrace(gpu, python):
     program = Puppet(gpu.spawn(GPUFETTO, "run", "--", *python(PUPPET)))
     config = (ROOT / "configs/gpu-and-scheduling.pbtxt").read_text()
     for _ in range(2):
-        session = gpu.session(
-            config.replace('legacy_config: ""', f'legacy_config: "layout={gpu.layout}"')
-        )
+        session = gpu.session(config)
         program.do("steps(10)")
-        trace = session.stop().load(clean=False)
+        trace = session.stop().load(tolerating=FTRACE_GAPS)
         program.do("steps(5)")
         total, on_cpu = trace.count(), trace.count(LAUNCHED_ON_CPU)
         print(f"{on_cpu} of {total} launches began on a running thread", trace.problems())
@@ -119,7 +117,7 @@ def test_torch_profiler_works_before_during_and_after(gpu, python):
     def ours(settings="", doing="steps(2)"):
         session = gpu.session(gpu.config(settings))
         answer = program.do(doing)
-        trace = session.stop().load(clean=False)
+        trace = session.stop().load()
         program.do("steps(2)")
         print(settings, doing, answer, trace.count(), trace.notices())
         return trace
@@ -177,7 +175,7 @@ def test_the_module_records_two_regions_of_a_running_program(gpu, python):
             step()
         step()
         with gpufetto.record("second.pftrace", operators=True):
-            step(), step()""".replace('.pftrace"', f'.pftrace", "layout={gpu.layout}"')
+            step(), step()"""
         ),
         env=env,
     )

@@ -8,6 +8,7 @@ import time
 import pytest
 from harness import MS
 from harness.lab import Puppet
+from harness.trace import LOSSES
 
 LAUNCH = "cudaLaunchKernel"
 # Whatever the end, the trace holds all that is older than this.
@@ -28,7 +29,7 @@ def test_exit_with_a_kernel_running(gpu, scenes):
 
 
 def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
-    trace = gpu.record([scenes, "fault"], status=1, clean=False)
+    trace = gpu.record([scenes, "fault"], status=1)
     print(trace.stderr)
     assert trace.calls().count(LAUNCH) == 2
     assert trace.args(trace.slices("cudaDeviceSynchronize")[0])["status"] == 700
@@ -38,7 +39,7 @@ def test_a_fault_on_the_device_leaves_the_trace_that_led_to_it(gpu, scenes):
     "number", [0, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGABRT, signal.SIGSEGV]
 )
 def test_any_end_loses_under_a_second(gpu, scenes, number):
-    trace = gpu.record([scenes, int(number)], status=-number or 7, clean=False)
+    trace = gpu.record([scenes, int(number)], status=-number or 7, tolerating=LOSSES)
     assert trace.has_only_lost_in_transit()
     last = trace.value("SELECT max(ts) AS last FROM gpufetto_work")
     assert int(trace.stdout) - last < PROMISED_SECONDS * 1000 * MS

@@ -8,6 +8,7 @@ import time
 from harness import GPUFETTO
 from harness.lab import Puppet
 from harness.late import LateRecording
+from harness.trace import LOSSES
 
 BY_NAME = "SELECT name, count() AS n FROM gpufetto_work WHERE kind = 'kernel' GROUP BY 1"
 
@@ -30,7 +31,7 @@ def test_a_late_session_has_only_the_branches_that_ran_in_flat_memory(gpu, cupti
     recording = LateRecording(gpu, program)
     sizes = [time.sleep(0.02) or int(program.do(100)) >> 10 for _ in range(300)]
     print(sizes[::20], recording.stop())
-    trace = gpu.load(clean=False)
+    trace = gpu.load()
     assert dict(trace.tuples(BY_NAME)) == {"choose": 30_000, "even": 15_000, "odd": 15_000}
     assert sizes[-1] - sizes[100] < 16
 
@@ -48,6 +49,6 @@ def test_a_job_that_is_killed_in_a_stuck_kernel_keeps_its_calls(gpu, hidden_work
     children = pathlib.Path(f"/proc/{program.pid}/task/{program.pid}/children").read_text()
     os.kill(int(children), signal.SIGKILL)
     said = program.finish(status=-signal.SIGKILL).stderr
-    calls = gpu.load(clean=False).calls()
+    calls = gpu.load(tolerating=LOSSES).calls()
     assert calls.count("cudaGraphLaunch") == 20 and "LaunchKernel" in calls[-1]
     assert "no work in the trace" in said and "nothing lost" not in said

@@ -9,6 +9,7 @@ from harness import GPUFETTO, MS
 from harness.lab import Puppet, need_ftrace
 from harness.nvidia import AFTER_A_SESSION
 from harness.report import causes, report
+from harness.trace import FTRACE_GAPS
 
 LAUNCH = "cudaLaunchKernel"
 CUPTI_12 = os.environ.get("GPUFETTO_TEST_CUPTI_12") or next(
@@ -23,7 +24,7 @@ CUPTI_12 = os.environ.get("GPUFETTO_TEST_CUPTI_12") or next(
 def test_a_reused_event_gives_exactly_the_expected_arrows(gpu, scenes, setting, layout):
     if setting == "cupti 12":
         setting = f"cupti_library={CUPTI_12 or pytest.skip('no libcupti 12.9')}"
-    gpu.layout = layout if gpu.layout == "gpu" else gpu.layout
+    gpu.layout = layout
     trace = gpu.record([scenes, "waits"], "--set", setting)
     waits = [
         ("a", "b"),
@@ -88,7 +89,7 @@ def test_ranges_names_and_memory(gpu, scenes):
 
 def test_planted_stalls_get_their_causes(gpu, scenes):
     need_ftrace(gpu)
-    trace = gpu.record([scenes, "stalls"], "--system", clean=False)
+    trace = gpu.record([scenes, "stalls"], "--system", tolerating=FTRACE_GAPS)
     found = causes(report(gpu, gpu.output)["gpus"][0])
     print(found, trace.problems())
     for cause in [

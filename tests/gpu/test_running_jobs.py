@@ -16,8 +16,12 @@ BATCHES = 10
 
 def record(gpu, job, *flags):
     """Returns how many kernels it saw."""
-    said = gpu.gpufetto("record", "-o", gpu.output, "--pid", job.pid, *flags).stderr
-    assert "nothing lost" in said, said
+    result = gpu.gpufetto("record", "-o", gpu.output, "--pid", job.pid, *flags, status=None)
+    said = result.stderr
+    if result.returncode != 0:
+        # The job's own last words tell a crash from a refusal.
+        said += f"The job then said: {job.finish(status=None)}"
+    assert result.returncode == 0 and "nothing lost" in said, said
     return int(re.search(r"(\d+) kernels", said)[1])
 
 

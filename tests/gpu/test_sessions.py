@@ -9,6 +9,7 @@ import pytest
 from harness import GPUFETTO, ROOT
 from harness.build import compile_c
 from harness.lab import Puppet
+from harness.trace import LOSSES
 
 SESSIONS = int(os.environ.get("GPUFETTO_TEST_SESSIONS", 200))
 STAYS = "CUPTI stays attached"
@@ -87,7 +88,7 @@ def run_sessions(
         session.stop()
         program.do(between)
         if is_checked:
-            trace = session.load(clean=False)
+            trace = session.load(tolerating=LOSSES)
             about = f"session {number}: {trace.totals()} {trace.notices()}"
             assert not trace.problems(), about
             assert f"from {cupti['LD_PRELOAD']}" in trace.notices()

@@ -89,7 +89,7 @@ def test_we_give_way_to_torch_profiler_which_does_not_share(gpu, start):
     session = gpu.session()
     theirs = program.do("profiled()")
     program.do("time.sleep(2), step()")
-    trace = session.stop().load(clean=False)
+    trace = session.stop().load()
     program.do("step(), time.sleep(1)")
     program.finish()
     assert int(theirs) > 400 and trace.count(ON_TIME) > 400

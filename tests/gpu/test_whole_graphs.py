@@ -7,6 +7,7 @@ import pytest
 from harness import GPUFETTO, MS
 from harness.lab import Puppet
 from harness.report import kinds, report
+from harness.trace import LOSSES
 
 WHOLE = ["--set", "graphs=whole"]
 REPLAYS = "name GLOB 'CUDA graph *' AND launch_id IS NOT NULL"
@@ -75,4 +76,4 @@ def test_a_kill_leaves_the_replays_so_far(gpu, cupti, rounds):
     time.sleep(1)
     program.process.send_signal(signal.SIGTERM)
     program.process.wait()
-    assert gpu.load(clean=False).count(REPLAYS) >= 300
+    assert gpu.load(tolerating=LOSSES).count(REPLAYS) >= 300

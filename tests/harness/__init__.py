@@ -8,7 +8,7 @@ import time
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-DEPS = pathlib.Path(os.environ.get("GPUFETTO_TEST_DEPS", ROOT / "target/test-deps"))
+DATA = ROOT / "tests/data"
 GPUFETTO = pathlib.Path(os.environ.get("GPUFETTO_TEST_BINARY", ROOT / "target/debug/gpufetto"))
 LIBRARY = GPUFETTO.parent / "deps/libgpufetto.so"
 CAPTURE = ROOT / "src/bin/gpufetto/demo/h200.capture"
@@ -20,8 +20,13 @@ def shared(name):
     """A file that is too large for the repository, from the folder beside it."""
     path = ROOT.parent / "shared" / name
     if not path.exists():
-        pytest.skip(f"{name} is not here")
+        pytest.skip(f"{name} is not in a folder `shared` beside the checkout")
     return path
+
+
+def exhaustive(*values):
+    """Returns parameters whose cases only `tools/test --all` runs."""
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
 def wait_for(condition, what="a condition", seconds=60):
@@ -31,10 +36,3 @@ def wait_for(condition, what="a condition", seconds=60):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
     return result
-
-
-def conda_python(name):
-    path = DEPS / name / "env/bin/python"
-    if not path.exists():
-        pytest.skip(f"{name} was not fetched from conda-forge")
-    return path

@@ -1,26 +1,28 @@
 """Builds the stand-ins for ROCm, and gives the environment of a machine that has them."""
 
-import functools
 import pathlib
 import platform
 import shutil
 import tempfile
 
-from . import DEPS
-from .build import SOURCES, compile_c
+from .build import SOURCES, built_once, compile_c
+from .downloads import fetched
 
 REMEDY = "install rocprofiler-sdk"
 TRACING_LIBRARY = "rocprofiler-sdk"
 SDK = "librocprofiler-sdk.so"
-# The older of the two ROCTx libraries, as AMD wrote it.
-OLD_ROCTX = DEPS / f"debian/root/usr/lib/{platform.machine()}-linux-gnu/libroctx64.so.4"
 
 
-@functools.cache
+def old_roctx():
+    """Returns the older of the two ROCTx libraries, as AMD wrote it."""
+    return fetched("debian") / f"root/usr/lib/{platform.machine()}-linux-gnu/libroctx64.so.4"
+
+
+@built_once
 def installation(builds, major):
     """The folder `lib` of a whole ROCm."""
     folder = builds.folder / f"rocm-{major}/lib"
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
 
     def build(source, name, *more):
         flags = [f"-DROCM={major}", "-Wl,-rpath,$ORIGIN", "-Wl,--no-as-needed"]

@@ -1,19 +1,22 @@
 """Compiles the stand-ins for the hardware that the test machine lacks."""
 
+import fcntl
 import functools
 import json
+import os
+import pathlib
 import re
 import subprocess
 
-from . import DEPS, ROOT
+from . import ROOT
+from .downloads import fetched
 
 SOURCES = ROOT / "tests/standin"
-CUDA_13 = DEPS / "cuda-13/nvidia/cu13/include"
-NVML = DEPS / "nvml/nvidia/cu13/include"
+# For each part that is fetched, where its headers are.
 CUPTI_HEADERS = {
-    "13": CUDA_13,
-    "13.5": DEPS / "cuda-13.5/nvidia/cu13/include",
-    "12": DEPS / "cuda-12/nvidia/cuda_cupti/include",
+    "cuda-13": "nvidia/cu13/include",
+    "cuda-13.5": "nvidia/cu13/include",
+    "cuda-12": "nvidia/cuda_cupti/include",
 }
 # Calls that no release has yet.
 FUTURE_CALLS = {1000: "cudaLaunchTomorrow_v15000", 1001: "cudaMystery_v15000"}
@@ -35,6 +38,26 @@ def compile_c(source, output, *flags):
     return output
 
 
+def cuda_headers(part="cuda-13"):
+    return fetched(part) / CUPTI_HEADERS[part]
+
+
+def built_once(build):
+    """Decorates a function that builds a path in a `Builds`, so that pytest's workers share it."""
+
+    @functools.wraps(build)
+    def shared(builds, *arguments):
+        name = "-".join([build.__name__, *map(str, arguments)])
+        with open(builds.folder / f"{name}.built", "a+") as note:
+            fcntl.flock(note, fcntl.LOCK_EX)
+            if note.seek(0, os.SEEK_END) == 0:
+                note.write(str(build(builds, *arguments)))
+            note.seek(0)
+            return pathlib.Path(note.read())
+
+    return shared
+
+
 class Builds:
     def __init__(self, folder):
         self.folder = folder
@@ -45,11 +68,13 @@ class Builds:
         path = self.cuda / ("cuda-13.5" if minor >= 3 else "cuda-13") / "libcupti.so.13"
         return {"SIM_CUPTI": str(path), "SIM_VERSION": f"13{minor:02}01"}
 
-    @functools.cached_property
+    @property
+    @built_once
     def cuda(self):
+        cuda_13 = cuda_headers()
         names = {}
         for domain, api in [(1, "driver"), (2, "runtime")]:
-            header = (CUDA_13 / f"cupti_{api}_cbid.h").read_text()
+            header = (cuda_13 / f"cupti_{api}_cbid.h").read_text()
             found = re.findall(r"_TRACE_CBID_(\w*cu\w+)\s*= (\d+)", header)
             names |= {(domain, int(number)): name for name, number in found}
         names |= {(2, number): name for number, name in (RECENT_CALLS | FUTURE_CALLS).items()}
@@ -59,19 +84,20 @@ class Builds:
         (self.folder / "callback_ids.json").write_text(json.dumps(ids))
 
         devices = self.folder / "dev"
-        devices.mkdir()
+        devices.mkdir(exist_ok=True)
         for name in ["nvidia0", "nvidia1", "nvidia-uvm"]:
             (devices / name).touch()
         driver = self.folder / "driver/libcuda.so.1"
         compile_c(SOURCES / "cuda_driver.c", driver, f'-DSIM_DEVICES="{devices}"')
-        compile_c(SOURCES / "nvml.c", self.folder / "nvml/libnvidia-ml.so.1", "-isystem", NVML)
-        for release, headers in CUPTI_HEADERS.items():
-            includes = ["-isystem", headers, "-isystem", CUDA_13, "-I", self.folder]
-            output = self.folder / f"cuda-{release}/libcupti.so.{release[:2]}"
+        nvml = fetched("nvml") / "nvidia/cu13/include"
+        compile_c(SOURCES / "nvml.c", self.folder / "nvml/libnvidia-ml.so.1", "-isystem", nvml)
+        for part in CUPTI_HEADERS:
+            includes = ["-isystem", cuda_headers(part), "-isystem", cuda_13, "-I", self.folder]
+            output = self.folder / part / f"libcupti.so.{part.removeprefix('cuda-')[:2]}"
             # As in the real one, its calls of its own functions do not go through the loader.
             linking = f"-Wl,-Bsymbolic-functions,-rpath,{driver.parent}"
             compile_c(SOURCES / "cupti.c", output, *includes, driver, linking)
-        compile_c(SOURCES / "nvtx_user.c", self.folder / "libnvtx_user.so", "-isystem", CUDA_13)
-        compile_c(SOURCES / "payloads.c", self.folder / "libpayloads.so", "-isystem", CUDA_13)
+        compile_c(SOURCES / "nvtx_user.c", self.folder / "libnvtx_user.so", "-isystem", cuda_13)
+        compile_c(SOURCES / "payloads.c", self.folder / "libpayloads.so", "-isystem", cuda_13)
         compile_c(SOURCES / "blas.c", self.folder / "libsim_blas.so", driver)
         return self.folder

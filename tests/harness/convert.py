@@ -1,22 +1,24 @@
 """Other tools' files, and what `convert` makes of them."""
 
+import collections
+import gzip
 import json
 import sqlite3
+from decimal import Decimal
 
-from .report import DATA
+from . import DATA, US
+from .report import assert_perfetto_agrees, report
 
 
-def convert(lab, *inputs, flags=(), **options):
-    """The trace, or the finished process if it failed. Bytes are put in a file first."""
+def convert(lab, *inputs, flags=()):
+    """Returns the trace, with the command's `stderr`. Bytes are put in a file first."""
     paths = []
     for data in inputs:
         paths.append(lab.folder / f"input{len(paths)}.json" if isinstance(data, bytes) else data)
         if isinstance(data, bytes):
             paths[-1].write_bytes(data)
-    result = lab.gpufetto(
-        "convert", *paths, "-o", lab.output, "--layout", lab.layout, *flags, **options
-    )
-    trace = lab.load() if result.returncode == 0 else result
+    result = lab.gpufetto("convert", *paths, "-o", lab.output, *lab.layout_flags, *flags)
+    trace = lab.load()
     trace.stderr = result.stderr
     return trace
 
@@ -67,3 +69,37 @@ def launches(trace):
             SELECT w.name, pid, launch_ts % 1000000000000 / 1000 AS us FROM gpufetto_work w
             JOIN process USING (upid) JOIN thread ON utid = launch_utid AND thread.upid = w.upid""")
     )
+
+
+def events_in(path):
+    return json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)["traceEvents"]
+
+
+def relative_work(trace):
+    return trace.tuples("""
+        SELECT name, kind, ts - min(ts) OVER () AS at, dur, gpu, stream, range_name, bytes,
+            ts - launch_ts AS delay
+        FROM gpufetto_work ORDER BY ts, gpu""")
+
+
+def assert_jaxs_files_agree(lab, exported, plane, work_count):
+    """Both the JSON and the XPlane must give all the work and links that the JSON has."""
+    linked = [e for e in events_in(exported) if "correlation_id" in e.get("args", {})]
+    calls = {e["args"]["correlation_id"]: e["ts"] for e in linked if e["pid"] == 701}
+    expected = collections.Counter(
+        (
+            e["name"],
+            round(e["dur"] * US),
+            e["pid"] - 1,
+            round((e["ts"] - calls[id]) * US)
+            if (id := e["args"]["correlation_id"]) in calls
+            else None,
+        )
+        for e in linked
+        if e["pid"] != 701
+    )
+    work = relative_work(convert(lab, exported))
+    assert collections.Counter((it[0], it[3], it[4], it[8]) for it in work) == expected
+    assert len(work) == work_count
+    assert relative_work(convert(lab, plane)) == work
+    assert assert_perfetto_agrees(lab, lab.output)[0] == report(lab, plane, "--top", "100000")

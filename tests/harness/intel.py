@@ -1,34 +1,29 @@
 """A machine with Intel's real libraries, in which only the driver stands in."""
 
-import functools
 import re
 import subprocess
 
-import pytest
-
-from . import DEPS
-from .build import SOURCES, compile_c
+from .build import SOURCES, built_once, compile_c
+from .downloads import fetched
 
 REMEDY = "pip install intel-pti"
 TRACING_LIBRARY = "PTI"
-HEADERS = DEPS / "debian/root/usr/include"
-LOADER = DEPS / "level-zero/env/lib/libze_loader.so.1"
-SYCL = DEPS / "sycl"
 
 
-def need(*parts):
-    for part in parts:
-        if not (DEPS / part / ".done").exists():
-            pytest.skip(f"tools/fetch-test-deps has not fetched {part}")
+def headers():
+    return fetched("debian") / "root/usr/include"
+
+
+def loader():
+    return fetched("level-zero") / "env/lib/libze_loader.so.1"
 
 
 def environment(builds, pti="1.2"):
     """Level Zero is installed system-wide, and that PTI in the active Python environment."""
-    need("debian", "level-zero", f"pti-{pti}")
     return {
         "ZE_ENABLE_ALT_DRIVERS": str(driver(builds)),
-        "LD_LIBRARY_PATH": str(LOADER.parent),
-        "VIRTUAL_ENV": str(DEPS / f"pti-{pti}"),
+        "LD_LIBRARY_PATH": str(loader().parent),
+        "VIRTUAL_ENV": str(fetched(f"pti-{pti}")),
         "SIM_PTI_PROFILER": str(profiler(builds, pti)),
     }
 
@@ -37,43 +32,43 @@ def without_tracing_library(env):
     return env | {"VIRTUAL_ENV": ""}
 
 
-@functools.cache
+@built_once
 def driver(builds):
-    headers = "".join(path.read_text() for path in HEADERS.glob("level_zero/ze[st]_ddi.h"))
+    text = "".join(path.read_text() for path in headers().glob("level_zero/ze[st]_ddi.h"))
     filled = re.findall(r"\nSYSMAN_TABLE\((\w+)", (SOURCES / "ze_sysman.c").read_text())
-    tables = set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", headers))
+    tables = set(re.findall(r"ze[st]Get\w+ProcAddrTable(?=\()", text))
     tables -= {f"zesGet{name}ProcAddrTable" for name in filled}
     # The loader insists on the other tables for tools and system management too.
     empty = builds.folder / "ze_empty_tables.c"
     empty.write_text("".join(f"int {name}(void) {{ return 0; }}\n" for name in tables))
-    more = [empty, "-isystem", HEADERS]
+    more = [empty, "-isystem", headers()]
     return compile_c(SOURCES / "ze_driver.c", builds.folder / "libze_standin.so", *more)
 
 
-@functools.cache
+@built_once
 def profiler(builds, pti):
-    folder = DEPS / f"pti-{pti}/lib"
+    folder = fetched(f"pti-{pti}") / "lib"
     link = [folder / "libpti_view.so", f"-Wl,--disable-new-dtags,-rpath,{folder}"]
     output = builds.folder / f"pti-{pti}/libprofiler.so"
     return compile_c(SOURCES / "pti_profiler.c", output, *link)
 
 
 def link_with_loader(source, output, *flags):
-    link = [LOADER, f"-Wl,-rpath-link,{LOADER.parent}"]
-    return compile_c(source, output, "-isystem", HEADERS, *flags, *link)
+    link = [loader(), f"-Wl,-rpath-link,{loader().parent}"]
+    return compile_c(source, output, "-isystem", headers(), *flags, *link)
 
 
-@functools.cache
+@built_once
 def level_zero_program(builds):
     return link_with_loader(SOURCES / "ze_program.c", builds.folder / "ze_program")
 
 
-@functools.cache
+@built_once
 def sycl_program(builds):
-    need("sycl")
+    sycl = fetched("sycl")
     output = builds.folder / "sycl_program"
-    flags = ["-std=c++17", "-w", "-isystem", SYCL / "include", f"-Wl,-rpath,{SYCL}/lib"]
-    inputs = [SOURCES / "sycl_program.cpp", SYCL / "lib/libsycl.so"]
+    flags = ["-std=c++17", "-w", "-isystem", sycl / "include", f"-Wl,-rpath,{sycl}/lib"]
+    inputs = [SOURCES / "sycl_program.cpp", sycl / "lib/libsycl.so"]
     subprocess.run(["c++", *flags, *inputs, "-o", output], check=True)
     return output
 

@@ -1,20 +1,23 @@
-"""Kineto files of made-up jobs, whose every time is known. Times are in microseconds."""
+"""Kineto files of made-up jobs, for tests that load them in Perfetto or in a browser.
+
+Times are in microseconds. Tests of the analysis alone use the builder in tests/reading/support.
+"""
 
 import collections
 import contextlib
 import itertools
 import json
 
-CALL, LATENCY = 4, 6
+CALL, LATENCY, STREAM = 4, 6, 7
 
 
 class Job:
-    """One process, whose streams run their work in order as soon as it is launched."""
+    """One process, whose one stream runs its work in order as soon as it is launched."""
 
     def __init__(self, rank=0):
         self.rank, self.pid = rank, 100 + rank
         self.now, self.clock_error, self.host_name = 1000, 0, None
-        self.free_at = collections.defaultdict(int)
+        self.free_at = 0
         self.events, self.numbers = [], itertools.count(1)
 
     def event(self, category, name, start, length, pid, tid, **args):
@@ -32,22 +35,21 @@ class Job:
         self.now += length
         return number
 
-    def work(self, category, name, length, stream, call, blocks=False, **args):
-        start = max(self.now + LATENCY, self.free_at[stream])
-        self.free_at[stream] = start + length
-        number = self.call(call, start + length + 1 - self.now if blocks else CALL)
-        args |= {"device": self.rank, "stream": stream, "correlation": number}
-        self.event(category, name, start, length, self.rank, stream, **args)
+    def launch(self, name, length, **args):
+        start = self.next_start()
+        self.free_at = start + length
+        args |= {
+            "device": self.rank,
+            "stream": STREAM,
+            "correlation": self.call("cudaLaunchKernel"),
+        }
+        self.event("kernel", name, start, length, self.rank, STREAM, **args)
 
-    def launch(self, name="gemm", length=1000, stream=7):
-        self.work("kernel", name, length, stream, "cudaLaunchKernel")
-
-    def copy(self, name, length, size, stream=7):
-        blocks = "Pageable" in name
-        self.work("gpu_memcpy", name, length, stream, "cudaMemcpyAsync", blocks, bytes=size)
+    def next_start(self):
+        return max(self.now + LATENCY, self.free_at)
 
     def sync(self):
-        done = max(self.now, *self.free_at.values())
+        done = max(self.now, self.free_at)
         self.call("cudaDeviceSynchronize", done + CALL - self.now)
 
     @contextlib.contextmanager
@@ -58,13 +60,10 @@ class Job:
         self.host(1)
         self.event(category, name, start, self.now - start, self.pid, self.pid, **args)
 
-    def python(self, name):
-        return self.range(name, "python_function")
-
-    def steps(self, body, count=12, name="ProfilerStep#{}"):
+    def steps(self, body, count=12):
         """Calls `body` with this job and each step's number."""
         for step in range(count):
-            with self.range(name.format(step)) if name else contextlib.nullcontext():
+            with self.range(f"ProfilerStep#{step}"):
                 body(self, step)
         return self
 
@@ -89,23 +88,23 @@ def compute(job, _step=None):
 class Cluster:
     """Ranks whose collectives, on their one stream, end together."""
 
-    def __init__(self, size, numbered=True):
+    def __init__(self, size):
         self.jobs = [Job(rank) for rank in range(size)]
-        self.numbered, self.counts = numbered, collections.Counter()
+        self.counts = collections.Counter()
 
-    def collective(self, name="allreduce", floats=250_000, transfer=100, ranks=None, absent=()):
+    def collective(self, name="allreduce", floats=250_000, transfer=100, ranks=None):
         ranks = list(ranks or range(len(self.jobs)))
         group = str(len(ranks))
         args = {"Collective name": name, "dtype": "Float", "Group size": len(ranks)}
         args |= {"In msg nelems": floats, "Out msg nelems": floats}
         args |= {"Process Group Name": group, "Process Group Ranks": str(ranks)}
-        args |= {"Seq": self.counts[str(ranks)]} if self.numbered else {}
+        args |= {"Seq": self.counts[str(ranks)]}
         self.counts[str(ranks)] += 1
-        jobs = [self.jobs[rank] for rank in ranks if rank not in absent]
-        starts = [max(job.now + LATENCY, job.free_at[7]) for job in jobs]
+        jobs = [self.jobs[rank] for rank in ranks]
+        starts = [job.next_start() for job in jobs]
         for job, start in zip(jobs, starts, strict=True):
             length = max(starts) + transfer - start
-            job.work("kernel", "ncclDevKernel_Generic", length, 7, "cudaLaunchKernel", **args)
+            job.launch("ncclDevKernel_Generic", length, **args)
 
     def steps(self, body, count=12, communicate=None):
         """In each step, `body` gets each job and the step's number. Then they communicate."""

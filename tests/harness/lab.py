@@ -14,7 +14,8 @@ import textwrap
 
 import pytest
 
-from . import DEPS, GPUFETTO, ROOT, wait_for
+from . import GPUFETTO, ROOT, wait_for
+from .downloads import fetched
 from .trace import Trace
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -22,10 +23,11 @@ PRELUDE = "import os, sys, threading, time\nfrom cuda import *\n"
 
 
 class Lab:
-    def __init__(self, layout, open_engine):
+    def __init__(self, layout, processor):
+        """A `layout` of None leaves the choice to gpufetto, as most users do."""
         # Not pytest's folder, whose path can be too long for a socket.
         self.folder = pathlib.Path(tempfile.mkdtemp(prefix="gpufetto-test-"))
-        self.layout, self.open_engine = layout, open_engine
+        self.layout, self.processor = layout, processor
         self.output = self.folder / "trace.pftrace"
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(shutil.rmtree, self.folder)
@@ -36,14 +38,26 @@ class Lab:
         self.env |= {
             "PERFETTO_PRODUCER_SOCK_NAME": str(self.folder / "producer"),
             "PERFETTO_CONSUMER_SOCK_NAME": str(self.folder / "consumer"),
-            "PATH": f"{DEPS}/debian/bin:{os.environ['PATH']}",
             "XDG_CACHE_HOME": str(self.folder / "cache"),
             "TMPDIR": str(self.folder),
             "PYTHONUNBUFFERED": "1",
         }
 
+    @property
+    def layout_flags(self):
+        return ["--layout", self.layout] if self.layout else []
+
+    @property
+    def layout_setting(self):
+        return f"layout={self.layout}" if self.layout else ""
+
     def use_standins(self, build):
         self.env |= {"SIM_BUILD": str(build), "PYTHONPATH": f"{ROOT}/tests/standin:{ROOT}/python"}
+
+    def shorten(self, **limits):
+        """Sets time limits of gpufetto's, by the names that `TimeLimit` has for them in src."""
+        overrides = " ".join(f"{name}={value}" for name, value in limits.items())
+        self.env["GPUFETTO_TEST_TIME_LIMITS"] = overrides
 
     def spawn(self, *command, env=None, **options):
         """Starts a process that is killed, with all its children, when the test ends."""
@@ -69,32 +83,19 @@ class Lab:
 
     def record_command(self, program, *flags):
         program = self.program(program) if isinstance(program, str) else program
-        return [
-            GPUFETTO,
-            "record",
-            "-o",
-            self.output,
-            "--layout",
-            self.layout,
-            *flags,
-            "--",
-            *program,
-        ]
+        return [GPUFETTO, "record", "-o", self.output, *self.layout_flags, *flags, "--", *program]
 
-    def record(self, program, *flags, clean=True, **options):
+    def record(self, program, *flags, tolerating=frozenset(), **options):
         """Records a program and loads its trace, which gets the run's `stdout` and `stderr`."""
         result = self.run(*self.record_command(program, *flags), **options)
         assert self.output.exists(), result.stderr
-        trace = self.load(clean=clean)
+        trace = self.load(tolerating=tolerating)
         trace.stdout, trace.stderr = result.stdout, result.stderr
         return trace
 
-    def load(self, path=None, clean=True):
-        engine = self.open_engine(path or self.output)
-        self.cleanup.callback(engine.close)
-        trace = Trace(engine)
-        if clean:
-            assert trace.problems() == {}, (trace.problems(), trace.totals(), trace.notices())
+    def load(self, path=None, tolerating=frozenset()):
+        trace = Trace(self.processor, path or self.output)
+        assert trace.problems().keys() <= tolerating, (trace.problems(), trace.notices())
         return trace
 
     def dormant(self, source, **options):
@@ -109,13 +110,19 @@ class Lab:
         if not shutil.which(program, path=self.env["PATH"]):
             pytest.skip(f"{program} is not on PATH")
 
+    def need_perfetto(self, program):
+        """Puts Debian's build on the PATH. A machine without apt has to bring its own."""
+        if shutil.which("apt-get"):
+            self.env["PATH"] = f"{fetched('debian')}/bin:{self.env['PATH']}"
+        self.need(program)
+
     def need_namespaces(self):
         self.need("unshare")
         if self.run("unshare", "--mount", "--pid", "--net", "true", status=None).returncode:
             pytest.skip("namespaces are not permitted here")
 
     def start_traced(self, *flags, **options):
-        self.need("traced")
+        self.need_perfetto("traced")
         traced = self.spawn("traced", *flags, stderr=subprocess.DEVNULL, **options)
         wait_for(self.service_state, "traced")
         return traced
@@ -143,7 +150,7 @@ class Lab:
         wait_for(lambda: b"linux.ftrace" in self.service_state(), "traced_probes")
 
     def config(self, settings="", size_kb=65536, more=""):
-        source = f'name: "gpufetto" legacy_config: "layout={self.layout} {settings}"'
+        source = f'name: "gpufetto" legacy_config: "{self.layout_setting} {settings}"'
         return f"buffers {{ size_kb: {size_kb} }} data_sources {{ config {{ {source} }} }} {more}"
 
     def session(self, config=None):
@@ -170,8 +177,8 @@ class Session:
         self.client.communicate()
         return self
 
-    def load(self, clean=True):
-        return self.lab.load(self.path, clean)
+    def load(self, tolerating=frozenset()):
+        return self.lab.load(self.path, tolerating)
 
 
 class Puppet:
@@ -211,7 +218,7 @@ def need_ftrace(lab):
     """The machine has one ftrace, so tests that run side by side take turns with it."""
     if not os.access("/sys/kernel/tracing/tracing_on", os.W_OK):
         pytest.skip("ftrace is not permitted here")
-    lab.need("traced_probes")
+    lab.need_perfetto("traced_probes")
     lock = os.open("/sys/kernel/tracing/README", os.O_RDONLY)
     lab.cleanup.callback(os.close, lock)
     fcntl.flock(lock, fcntl.LOCK_EX)

@@ -9,7 +9,7 @@ class LateRecording:
     """A `record --pid` that has begun."""
 
     def __init__(self, lab, program, *flags):
-        flags = ["-o", lab.output, "--layout", lab.layout, "--pid", program.pid, *flags]
+        flags = ["-o", lab.output, *lab.layout_flags, "--pid", program.pid, *flags]
         self.process, self.said = lab.spawn(GPUFETTO, "record", *flags), ""
         while "recording 1 process" not in self.said:
             line = self.process.stderr.readline()

@@ -2,17 +2,10 @@
 
 import json
 
-import pytest
-
-from . import ROOT
-
-DATA = ROOT / "tests/data"
-
 
 def report(lab, *arguments):
     """With nothing on the PATH, since it must need no other program."""
-    bare = {"PATH": "", "TRACE_PROCESSOR": ""}
-    return json.loads(lab.gpufetto("report", "--json", *arguments, env=bare).stdout)
+    return json.loads(lab.gpufetto("report", "--json", *arguments, env={"PATH": ""}).stdout)
 
 
 def causes(lane):
@@ -30,9 +23,9 @@ def named(rows, name):
     return row
 
 
-def assert_perfetto_agrees(lab, path):
+def assert_perfetto_agrees(lab, path, tolerating=frozenset()):
     """sql/gpufetto.sql shares no code with the analysis, and must give the same nanoseconds."""
-    ours, trace = report(lab, path, "--top", "100000"), lab.load(path, clean=False)
+    ours, trace = report(lab, path, "--top", "100000"), lab.load(path, tolerating=tolerating)
     idle = trace.tuples("""
         SELECT gpu, pid, stream, cause, sum(dur) AS ns
         FROM gpufetto_idle LEFT JOIN process USING (upid) GROUP BY 1, 2, 3, 4""")
@@ -71,27 +64,3 @@ def assert_perfetto_agrees(lab, path):
     paired = [row for row in ours["collectives"] if row["paired"]]
     assert set(waits) == {tuple(row[field] for field in fields) for row in paired}
     return ours, trace
-
-
-# The faults of tests/gpu/programs/culprits.py, with the kind and some words of their findings.
-CULPRITS = {
-    "loader": ("input_stall", "for its input"),
-    "loader-system": ("input_stall", "for the thread pt_data_pin (the DataLoader)"),
-    "item": ("synchronization", "after synchronizations"),
-    "pageable": ("pageable_copy", "pageable host memory"),
-}
-
-
-def assert_culprit_is_named(lab, folder, name):
-    """`step_ns.json` has the step times that the program itself measured."""
-    step_ns = json.loads((folder / "step_ns.json").read_text())
-    result = report(lab, folder / f"{name}.pftrace")
-    assert result["warnings"] == []
-    assert result["steps"][0]["median_ns"] == pytest.approx(step_ns[name], rel=0.03)
-    if name == "healthy":
-        # Its matrix products really do run into the power limit.
-        assert [it for it in result["findings"] if "its power limit" not in it["summary"]] == []
-        return
-    first, (kind, words) = result["findings"][0], CULPRITS[name]
-    assert first["kind"] == kind and words in first["summary"]
-    assert first["cost_ns"] == pytest.approx(step_ns[name] - step_ns["healthy"], rel=0.1)

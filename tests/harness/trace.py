@@ -1,14 +1,23 @@
 """A trace as Perfetto sees it."""
 
-import functools
-import os
+import pathlib
 import re
-import shutil
-import subprocess
 from types import SimpleNamespace
 
 from . import ROOT
 from .upstream import Frame, Stacked
+
+# These are the statements of the SQL that we ship, in order, by the table that each creates.
+TABLES = {
+    statement.split()[5]: statement
+    for statement in re.split(r"(?m)^(?=CREATE)", (ROOT / "sql/gpufetto.sql").read_text())[1:]
+}
+
+# A test may tell `Lab.load` to tolerate these errors in Perfetto's statistics. Any other fails it.
+# Some kernels omit a few context switches.
+FTRACE_GAPS = {"mismatched_sched_switch_tids"}
+# gpufetto tells Perfetto of the records that it has lost.
+LOSSES = {"traced_buf_trace_writer_packet_loss", "traced_buf_sequence_packet_loss"}
 
 # A condition on `gpufetto_work`.
 LAUNCHED_ON_CPU = """(
@@ -17,43 +26,23 @@ LAUNCHED_ON_CPU = """(
 ) = 'Running'"""
 
 
-@functools.cache
-def modern_processor():
-    """The path of a trace processor of v55 or later, if there is one."""
-    names = [os.environ.get("TRACE_PROCESSOR"), "trace_processor_shell", "trace_processor"]
-    for path in filter(None, (name and shutil.which(name) for name in names)):
-        output = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-        if (version := re.search(r"v(\d+)", output)) and int(version[1]) >= 55:
-            return path
-    return None
-
-
-class NativeEngine:
-    def __init__(self, path):
-        from perfetto.trace_processor import TraceProcessor, TraceProcessorConfig
-
-        config = TraceProcessorConfig(bin_path=modern_processor(), load_timeout=60)
-        self.processor = TraceProcessor(trace=str(path), config=config)
-
-    def query(self, sql):
-        return [vars(row) for row in self.processor.query(sql)]
-
-    def close(self):
-        self.processor.close()
-
-
 class Trace:
-    def __init__(self, engine):
-        self.engine = engine
+    # A processor holds one trace at a time. This maps each processor to the one that it holds.
+    loaded = {}
+
+    def __init__(self, processor, path):
+        self.processor, self.data = processor, pathlib.Path(path).read_bytes()
+        self.missing_tables = {}
 
     def rows(self, sql):
-        if "gpufetto_" in sql:
-            assert self.has_tables
-        return [SimpleNamespace(**row) for row in self.engine.query(sql)]
-
-    @functools.cached_property
-    def has_tables(self):
-        return self.engine.query((ROOT / "sql/gpufetto.sql").read_text() + "SELECT 1 AS ok")
+        if self.loaded.get(self.processor) is not self:
+            self.loaded[self.processor] = None
+            self.processor.load(self.data)
+            self.loaded[self.processor], self.missing_tables = self, dict(TABLES)
+        # The later tables take long on a large trace, and most tests need only the first.
+        while self.missing_tables.keys() & re.findall(r"\w+", sql):
+            self.processor.query(self.missing_tables.pop(next(iter(self.missing_tables))))
+        return [SimpleNamespace(**row) for row in self.processor.query(sql)]
 
     def tuples(self, sql):
         return [tuple(vars(row).values()) for row in self.rows(sql)]

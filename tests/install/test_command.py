@@ -30,7 +30,7 @@ def test_it_records_a_program(lab):
 
 
 def test_it_plays_the_demo(lab):
-    lab.gpufetto("demo", "--layout", lab.layout, "-o", lab.output)
+    lab.gpufetto("demo", "-o", lab.output)
     assert lab.load().count("name = 'attention'") == 15
 
 

@@ -8,7 +8,7 @@ def test_python_records_with_the_library_in_the_package(lab, package):
     program = lab.program(f"""
         import gpufetto
         init()
-        with gpufetto.record("{lab.output}", "layout={lab.layout}"), gpufetto.range("step"):
+        with gpufetto.record("{lab.output}"), gpufetto.range("step"):
             launch("gemm"); sync()
         print(gpufetto.__file__)""")[-1]
     env = {"PYTHONPATH": f"{ROOT}/tests/standin"}

@@ -14,23 +14,23 @@ import torch
 WARM_UP, STEPS, BATCH, WIDTH = 6, 24, 32768, 4096
 
 
-class SlowBatches(torch.utils.data.Dataset):
-    def __len__(self):
+class SlowBatches:
+    def __len__(self) -> int:
         return WARM_UP + STEPS
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: int) -> torch.Tensor:
         time.sleep(0.1)
         return torch.full([BATCH], index % WIDTH)
 
 
-def prepare_on_the_host():
+def prepare_on_the_host() -> None:
     """Costs nothing, as long as the GPU has work queued meanwhile."""
     end = time.perf_counter() + 0.010
     while time.perf_counter() < end:
         pass
 
 
-def main(fault):
+def main(fault: str) -> None:
     layers = [layer for _ in range(8) for layer in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.GELU())]
     model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
     # Zeros draw little power, so the GPU's clock does not depend on how often it rests.
