@@ -33,11 +33,10 @@ fn name_the_build() -> Result {
         println!("cargo::rerun-if-changed=src");
         for name in ["HEAD", "logs/HEAD"] {
             // Cargo would run this script on every build for a path that does not exist.
-            match git(&["rev-parse", "--git-path", name]) {
-                Some(path) if Path::new(&path).exists() => {
-                    println!("cargo::rerun-if-changed={path}");
-                }
-                _ => {}
+            if let Some(path) = git(&["rev-parse", "--git-path", name])
+                && Path::new(&path).exists()
+            {
+                println!("cargo::rerun-if-changed={path}");
             }
         }
     }

@@ -45,7 +45,7 @@ pub struct Collector<'a> {
     outer_calls: Vec<Link>,
     /// By stream index: its latest work.
     last_works: Vec<Link>,
-    /// For each stream, when its last work was launched, even if that work came out of turn.
+    /// This holds the time of each stream's latest launch, even if its work came out of turn.
     last_launch_times: Vec<Nanos>,
 }
 
@@ -202,15 +202,16 @@ impl<'a> Collector<'a> {
             previous: Link::default(),
             wait: Link::default(),
         };
-        // A wait from before the stream's last launch was for that work, and is not for this.
+        // A wait for an unknown event names no stream, so it counts for the next launch on each.
         let launched_at = self.tables.launch_of(&row).map_or(0, |launch| launch.time.start);
         let since = std::mem::replace(&mut self.last_launch_times[stream], launched_at);
-        let unknown_wait = launch.unknown_wait.filter(|&waited| waited >= since);
+        let follows_unknown_wait =
+            launch.unknown_wait.is_some_and(|waited| (since..launched_at).contains(&waited));
         // Work that comes without its launch comes out of turn.
         if links.with_launch || launch.call.get().is_none() {
             row.previous = std::mem::replace(&mut self.last_works[stream], Link::to(index));
         }
-        let wait = self.wait_of(&row, links.awaited, unknown_wait);
+        let wait = self.wait_of(&row, links.awaited, follows_unknown_wait);
         if wait != WaitRow::default() {
             row.wait = Link::to(self.tables.waits.len());
             self.tables.waits.push(wait);
@@ -278,7 +279,7 @@ impl<'a> Collector<'a> {
     }
 
     #[inline]
-    fn wait_of(&self, work: &WorkRow, awaited: &[Anchor], unknown_wait: Option<Nanos>) -> WaitRow {
+    fn wait_of(&self, work: &WorkRow, awaited: &[Anchor], follows_unknown_wait: bool) -> WaitRow {
         let tables = &self.tables;
         let later = |a: Link, b: Link| {
             let end = |link| tables.work_at(link).map(|work| work.time.end);
@@ -289,10 +290,7 @@ impl<'a> Collector<'a> {
             Some(previous) if !tables.is_kernel(previous) => tables.wait_of(previous),
             _ => WaitRow::default(),
         };
-        // Such a wait names no stream, so it counts for the next work on each.
-        if let (Some(waited), Some(launch)) = (unknown_wait, tables.launch_of(work)) {
-            wait.has_unknown_source |= waited < launch.time.start;
-        }
+        wait.has_unknown_source |= follows_unknown_wait;
         for anchor in awaited {
             let (link, source) = (Link::to(anchor.id as usize), &tables.works[anchor.id as usize]);
             match tables.type_of(source).is_copy_or_fill() {
