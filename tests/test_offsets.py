@@ -21,7 +21,7 @@ def printed_by(tmp_path, *compiler_command):
 
 
 def cases(prefix, by_default):
-    """Returns what follows `prefix` in each file's name, of which `--all` adds the others."""
+    """Returns a case for each file with this prefix. Only those `by_default` run without --all."""
     names = {path.stem.removeprefix(prefix) for path in OFFSETS.glob(f"{prefix}*.txt")}
     return [*by_default, *exhaustive(*sorted(names - set(by_default)))]
 

@@ -23,8 +23,8 @@ def assert_opens_whole(lab, path, has_every_range=True):
     ours, trace = assert_perfetto_agrees(lab, lab.output)
     assert work_and_arrows(trace) == before and before[0]
     assert ours["gpus"] == report(lab, path)["gpus"]
-    by_range = "SELECT range_name, sum(dur) AS ns FROM gpufetto_work WHERE range_name IS NOT NULL"
     if has_every_range:
+        by_range = "SELECT range_name, sum(dur) AS ns FROM gpufetto_work WHERE range_name NOT NULL"
         operators = {row["name"]: row["gpu_ns"] for row in ours["operators"]}
         assert dict(trace.tuples(f"{by_range} GROUP BY 1")) == operators
 

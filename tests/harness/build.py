@@ -12,7 +12,7 @@ from . import ROOT
 from .downloads import fetched
 
 SOURCES = ROOT / "tests/standin"
-# For each part that is fetched, where its headers are.
+# This maps each download of CUPTI to the folder of its headers.
 CUPTI_HEADERS = {
     "cuda-13": "nvidia/cu13/include",
     "cuda-13.5": "nvidia/cu13/include",

@@ -8,7 +8,7 @@ import pytest
 EXPECTED_SKIPS = [
     # No registry has this program of Perfetto's.
     r"traced_relay is not on PATH",
-    # Nor has any a trace processor that is newer than v55.
+    # No registry has a trace processor that is newer than v55.
     r"TRACE_PROCESSOR does not name a trace processor of v\d+ or later",
     # These are other people's traces, or large ones.
     r"\S+ is not in a folder `shared` beside the checkout",
