@@ -28,38 +28,22 @@
 // Without the command line, the parts that only it uses are unreachable.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
-mod activity;
 #[cfg(feature = "cli")]
 mod analysis;
-mod annotate;
-#[warn(missing_docs)]
-mod api;
-mod backend;
 #[cfg(feature = "cli")]
-mod convert;
-mod correlate;
-mod counters;
-#[cfg(feature = "cli")]
-mod decode;
-mod encode;
-#[cfg(feature = "cli")]
-mod import;
-mod inject;
-#[cfg(feature = "cli")]
-mod input;
-mod intake;
+mod commands;
 mod os;
-mod pipeline;
-mod proto;
 #[cfg(feature = "cli")]
-mod report;
-mod session;
-mod sink;
+mod read;
+#[cfg(feature = "cli")]
+mod text;
+mod trace;
+mod tracer;
 
-pub use api::accelerator::{Accelerator, Launch, Work, now};
+pub use tracer::api::accelerator::{Accelerator, Launch, Work, now};
 #[cfg(feature = "tracing")]
-pub use api::layer::Layer;
-pub use api::{
+pub use tracer::api::layer::Layer;
+pub use tracer::api::{
     Error, Range, Recording, counter, is_recording, mark, range, record, register, trigger,
 };
 
@@ -71,13 +55,13 @@ pub const VERSION: &str = env!("GPUFETTO_VERSION");
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::commands::*;
+    pub use crate::trace::*;
+    pub use crate::tracer::{annotate, backend, counters, intake, session};
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(
-        activity, analysis, annotate, backend, convert, correlate, counters, decode, encode, input,
-        intake, os, pipeline, proto, report, session, sink
-    );
+    expose!(analysis, os, read, text);
 }
 
 /// What `log!` expands to, here and in the command line.

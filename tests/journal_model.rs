@@ -1,7 +1,7 @@
 //! Checks the lock-free journal under every interleaving that `loom` can find.
 #![allow(unsafe_code, dead_code)]
 
-#[path = "../src/intake/journal.rs"]
+#[path = "../src/tracer/intake/journal.rs"]
 mod journal;
 
 mod sync {

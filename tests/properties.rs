@@ -6,7 +6,7 @@ mod readers;
 
 use gpufetto::internal::activity::{Count, Counts};
 use gpufetto::internal::analysis::Scope;
-use gpufetto::internal::input::InputOptions;
+use gpufetto::internal::read::InputOptions;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

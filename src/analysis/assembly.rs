@@ -17,7 +17,7 @@ use super::tables::Tables;
 use super::view::{Scope, View};
 use super::warnings::{Faults, Warning};
 use super::{critical_path, flames, gauges, lines, sync_totals, totals, waste, worker};
-use crate::activity::{Interval, Nanos};
+use crate::trace::activity::{Interval, Nanos};
 
 pub struct Part {
     /// Has only the lists whose rows are each of one process or GPU.

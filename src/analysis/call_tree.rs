@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::words;
-use crate::activity::{ByAddress, Callsite, Frame, Name, Owner, Stack};
+use crate::text;
+use crate::trace::activity::{ByAddress, Callsite, Frame, Name, Owner, Stack};
 
 const MAX_KNOWN_ADDRESSES: usize = 64 << 10;
 
@@ -144,11 +144,11 @@ impl CallTree {
 impl Source {
     /// As in "models/llama.py:31 (forward)": printable, and with one folder of the path.
     pub fn in_words(&self) -> String {
-        let function = words::name(&self.function);
+        let function = text::name(&self.function);
         let start = self.file.rmatch_indices('/').nth(1).map_or(0, |(slash, _)| slash + 1);
         match &self.file[start..] {
             "" => function,
-            file => format!("{}:{} ({function})", words::name(file), self.line),
+            file => format!("{}:{} ({function})", text::name(file), self.line),
         }
     }
 }

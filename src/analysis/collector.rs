@@ -17,11 +17,11 @@ use super::tables::{
     UNKNOWN_BYTES, WaitRow, WorkRow,
 };
 use super::view::Scope;
-use crate::activity::{
+use crate::trace::activity::{
     Api, Call, Collective, Counts, DeviceId, Fact, Name, Nanos, Place, Process, Reading, Role,
     Scheduling, SharedArgs, ThreadId, Work, WorkKind, category, notes, operator,
 };
-use crate::correlate::{Anchor, CallLinks, Item, RecordingId, Recordings, WorkLinks};
+use crate::trace::correlate::{Anchor, CallLinks, Item, RecordingId, Recordings, WorkLinks};
 
 const MAX_SHAPES: usize = 64 << 10;
 

@@ -1,6 +1,6 @@
 //! Stretches of time that do not overlap, each with what it is due to.
 
-use crate::activity::Interval;
+use crate::trace::activity::Interval;
 
 pub struct Cover<T>(Vec<(Interval, T)>);
 

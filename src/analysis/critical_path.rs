@@ -10,7 +10,7 @@ use super::findings::Moment;
 use super::tables::{Tables, WorkRow};
 use super::view::View;
 use super::worker::{Worker, WorkerId};
-use crate::activity::{Interval, Nanos};
+use crate::trace::activity::{Interval, Nanos};
 
 /// The four parts add up to the step.
 #[derive(Debug, Serialize)]

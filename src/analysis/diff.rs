@@ -13,8 +13,9 @@ use super::steps::Steps;
 use super::tables::Tables;
 use super::view::{Scope, View};
 use super::warnings::{Faults, Warning};
-use super::{words, worker};
-use crate::activity::Name;
+use super::worker;
+use crate::text;
+use crate::trace::activity::Name;
 
 /// In standard errors. The step is one comparison, but among many rows some pass two by chance.
 const STEP_NOISE: f64 = 2.0;
@@ -96,7 +97,7 @@ impl Diff {
                 let prefix = if kind == "input" {
                     String::new()
                 } else {
-                    format!("{}: ", words::printable(name))
+                    format!("{}: ", text::printable(name))
                 };
                 all_warnings.push(Warning { kind, message: prefix + &message });
             }
@@ -138,7 +139,7 @@ impl Diff {
         for change in &mut changes {
             let is_path = change.kind == Topic::Range;
             change.short_name =
-                if is_path { words::path(&change.name) } else { names.get(&change.name) };
+                if is_path { text::path(&change.name) } else { names.get(&change.name) };
         }
         changes.sort_by_key(|change| std::cmp::Reverse(change.times.change_ns.unsigned_abs()));
         Self {

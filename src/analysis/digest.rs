@@ -11,7 +11,7 @@ use super::sync_totals::SyncCost;
 use super::tables::{Tables, UNKNOWN_BYTES};
 use super::view::View;
 use super::worker::Worker;
-use crate::activity::{Name, Nanos};
+use crate::trace::activity::{Name, Nanos};
 
 #[derive(Default)]
 pub struct Digest {

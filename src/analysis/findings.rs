@@ -14,9 +14,9 @@ use super::steps::{FoundBy, quantile};
 use super::tables::UNKNOWN_BYTES;
 use super::view::View;
 use super::waste::{self, Ledger, Suspect, Waste, names_loading};
-use super::words::{self, count, duration};
 use super::worker::{Worker, WorkerId};
-use crate::activity::{Interval, Nanos, Owner};
+use crate::text::{self, count, duration};
+use crate::trace::activity::{Interval, Nanos, Owner};
 
 /// Anything under this share of a step, or under this time, is no finding.
 const LEAST_SHARE: f64 = 0.05;
@@ -121,7 +121,7 @@ impl Case<'_, '_> {
         let account = &self.ledger.accounts[waste as usize];
         let (&suspect, &own) =
             account.by_suspect.iter().max_by_key(|&(suspect, time)| (time, suspect))?;
-        let share = words::percent(own as f64, account.by_suspect.values().sum::<Nanos>() as f64);
+        let share = text::percent(own as f64, account.by_suspect.values().sum::<Nanos>() as f64);
         let (kind, reason, advice) = phrases(waste);
         let (cost, step) = (duration(cost_ns as f64), duration(self.step_ns as f64));
         let time = match self.has_steps() {
@@ -158,7 +158,7 @@ impl Case<'_, '_> {
         let by_stack = &self.ledger.accounts[waste as usize].by_stack;
         let rows = || by_stack.iter().filter_map(|(&site, &time)| Some((tree.get(site)?, time)));
         let (line, own) = largest(rows().map(|(row, time)| (row.users, time)))?;
-        let share = words::percent(own as f64, by_stack.values().sum::<Nanos>() as f64);
+        let share = text::percent(own as f64, by_stack.values().sum::<Nanos>() as f64);
         let in_libraries = rows().filter(|(row, _)| row.users == line).filter_map(|(row, time)| {
             Some((row.inside.filter(|&inside| tree.owner(inside) == Owner::Library)?, time))
         });
@@ -237,7 +237,7 @@ impl Case<'_, '_> {
                     bytes / copies().map(|copy| copy.time.duration() as f64).sum::<f64>().max(1.0);
                 format!(
                     "They move {}{each}, at {rate:.1} GB/s.",
-                    words::size((bytes / counted) as u64)
+                    text::size((bytes / counted) as u64)
                 )
             }
             _ => String::new(),

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::call_tree::{Site, Source};
 use super::digest::Digest;
 use super::short_names::ShortNames;
-use crate::activity::{Nanos, Owner};
+use crate::trace::activity::{Nanos, Owner};
 
 #[derive(Debug)]
 pub struct Flame {

@@ -7,9 +7,9 @@ use serde::{Serialize, Serializer};
 use super::findings::{Finding, Moment, matters};
 use super::steps::FoundBy;
 use super::view::View;
-use super::words::duration;
 use super::worker::{Worker, WorkerId};
-use crate::activity::{Gauge, Interval, Nanos, SECOND};
+use crate::text::duration;
+use crate::trace::activity::{Gauge, Interval, Nanos, SECOND};
 
 /// The share of the steps' time from which throttling is a finding.
 const LEAST_THROTTLED_PERCENT: f64 = 10.0;

@@ -7,7 +7,7 @@ use super::cover::Cover;
 use super::schedule::Spell;
 use super::tables::WorkRow;
 use super::view::{Lane, View};
-use crate::activity::{Coverage, Interval, Nanos, ThreadState};
+use crate::trace::activity::{Coverage, Interval, Nanos, ThreadState};
 
 #[derive(Clone, Copy)]
 pub struct Gap<'a> {

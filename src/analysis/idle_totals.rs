@@ -10,7 +10,7 @@ use super::idle::{self, Cause, Explainer, Gap};
 use super::schedule::Spell;
 use super::short_names::ShortNames;
 use super::view::{Lane, View};
-use crate::activity::{Coverage, Nanos, ThreadId};
+use crate::trace::activity::{Coverage, Nanos, ThreadId};
 
 #[derive(Debug, Serialize)]
 pub struct LaneIdle {

@@ -1,6 +1,6 @@
 //! What the names of work and of calls say about them.
 
-use crate::activity::{
+use crate::trace::activity::{
     Collective, Direction, KernelPatterns, Name, Role, Work, WorkKind, function_stem, is_blocking,
 };
 

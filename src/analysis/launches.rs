@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 
 use super::open_ranges::OperatorCall;
 use super::tables::Link;
-use crate::activity::{CorrelationId, Nanos, Role};
-use crate::correlate::{FIRST_OF_SEVERAL, WorkId, WorkLinks};
+use crate::trace::activity::{CorrelationId, Nanos, Role};
+use crate::trace::correlate::{FIRST_OF_SEVERAL, WorkId, WorkLinks};
 
 #[derive(Clone, Copy, Default)]
 pub struct Launch {
@@ -87,10 +87,10 @@ impl Launches {
 mod tests {
     use proptest::prelude::*;
 
-    use crate::activity::{Activity, Arg, HostEvent, Process, operator};
     use crate::analysis::{Assembly, Collector, Part, Scope};
-    use crate::correlate::programs::{Tick, in_time, late_program, replay_live};
-    use crate::correlate::{Anchor, Item, RecordingId, Recordings, Timeline};
+    use crate::trace::activity::{Activity, Arg, HostEvent, Process, operator};
+    use crate::trace::correlate::programs::{Tick, in_time, late_program, replay_live};
+    use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings, Timeline};
 
     struct Drawing<'a>(Collector<'a>, RecordingId);
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::call_tree::Source;
 use super::diff::{ROW_NOISE, Status, Times};
 use super::profile::Samples;
-use crate::activity::Name;
+use crate::trace::activity::Name;
 
 /// What one line does in a trace's steps.
 #[derive(Clone, Default)]

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::call_tree::{CallTree, Line, Source};
 use super::digest::Digest;
 use super::sync_totals::SyncCost;
-use crate::activity::Nanos;
+use crate::trace::activity::Nanos;
 
 #[derive(Debug, Serialize)]
 pub struct LineTotal {

@@ -44,7 +44,6 @@ mod totals;
 mod view;
 mod warnings;
 mod waste;
-pub mod words;
 mod worker;
 
 pub use assembly::{Assembly, Part};

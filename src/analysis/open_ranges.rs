@@ -4,8 +4,8 @@ use super::range_tree::{Node, plain_name};
 use super::shapes::Inputs;
 use super::tables::{RangeRow, Tables};
 use super::view::Scope;
-use crate::activity::{Args, Interval, Name, Nanos, operator};
-use crate::correlate::RangeTrack;
+use crate::trace::activity::{Args, Interval, Name, Nanos, operator};
+use crate::trace::correlate::RangeTrack;
 
 /// A shorter range cannot say where the host was during a stall.
 const SHORTEST_KEPT: Nanos = 200_000;

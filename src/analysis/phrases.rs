@@ -4,7 +4,7 @@ use super::range_tree::Node;
 use super::short_names::ShortNames;
 use super::tables::Tables;
 use super::waste::{Suspect, Waste};
-use super::words;
+use crate::text;
 
 /// The `kind` that programs rely on, how a sentence on the GPU's waiting ends, and what to try.
 pub fn phrases(waste: Waste) -> (&'static str, &'static str, &'static str) {
@@ -76,11 +76,11 @@ pub fn describe(suspect: Suspect, tables: &Tables, names: &ShortNames) -> String
         Suspect::Thread(thread) => {
             let name = tables.schedule.name(thread);
             let role = if name.starts_with("pt_data") { " (the DataLoader)" } else { "" };
-            let name = if name.is_empty() { thread.0.to_string() } else { words::name(name) };
+            let name = if name.is_empty() { thread.0.to_string() } else { text::name(name) };
             return format!("the thread {name}{role}");
         }
         Suspect::Call { call_type, range } => {
-            (words::name(&tables.call_types[call_type as usize].name), range)
+            (text::name(&tables.call_types[call_type as usize].name), range)
         }
         Suspect::Work { work_type, range } => {
             (names.get(&tables.work_types[work_type as usize].name), range)
@@ -90,6 +90,6 @@ pub fn describe(suspect: Suspect, tables: &Tables, names: &ShortNames) -> String
     if range == Node::ROOT {
         what
     } else {
-        format!("{what} in {}", words::path(&tables.ranges.path(range)))
+        format!("{what} in {}", text::path(&tables.ranges.path(range)))
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::view::{Scope, View};
-use super::words;
+use crate::text;
 
 #[derive(Default)]
 pub struct Presence {
@@ -47,7 +47,7 @@ impl Presence {
     /// Refuses a name or a number that the trace does not have.
     pub fn check(&self, scope: &Scope) -> Result<()> {
         if !self.has_work && self.launches_without_work > 0 {
-            let launches = words::count(self.launches_without_work as f64, "launch", "launches");
+            let launches = text::count(self.launches_without_work as f64, "launch", "launches");
             bail!("there is no GPU work in it, though it has {launches}");
         }
         ensure!(self.has_work, "there is no GPU work in it");
@@ -62,8 +62,8 @@ impl Presence {
         let mut missing =
             ranks.map(|rank| format!("rank {rank}")).chain(pids.map(|pid| format!("pid {pid}")));
         if let Some(missing) = missing.next() {
-            let present = Vec::from_iter(processes().map(|(rank, pid)| words::process(rank, pid)));
-            bail!("it has no {missing}, only {}", words::list(&present));
+            let present = Vec::from_iter(processes().map(|(rank, pid)| text::process(rank, pid)));
+            bail!("it has no {missing}, only {}", text::list(&present));
         }
         ensure!(
             self.has_work_in_scope,

@@ -13,7 +13,7 @@ use super::steps::FoundBy;
 use super::tables::Tables;
 use super::view::View;
 use super::worker::Worker;
-use crate::activity::{Name, Nanos, WorkKind};
+use crate::trace::activity::{Name, Nanos, WorkKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]

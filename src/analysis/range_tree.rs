@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::activity::Name;
+use crate::trace::activity::Name;
 
 /// One path of names. The default is the root, which stands for no range.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

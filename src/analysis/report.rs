@@ -18,7 +18,7 @@ use super::totals::{
 };
 use super::warnings::Warning;
 use super::worker::{Worker, WorkerId};
-use crate::activity::{Name, Nanos};
+use crate::trace::activity::{Name, Nanos};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {

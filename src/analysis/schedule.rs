@@ -3,7 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::tables::Tables;
-use crate::activity::{Interval, Nanos, Scheduling, ThreadId, ThreadState};
+use crate::trace::activity::{Interval, Nanos, Scheduling, ThreadId, ThreadState};
 
 /// Every thread's events, since it is not known until the end which threads matter.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::digest::{Digest, Sum};
-use crate::activity::{Args, Name, Nanos, Value, operator};
+use crate::trace::activity::{Args, Name, Nanos, Value, operator};
 
 /// An operator's args, as its trace spells them.
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use super::words;
-use crate::activity::Name;
+use crate::text;
+use crate::trace::activity::Name;
 
 /// Words in templates' arguments that say how a kernel was built, not what it does.
 const PLUMBING: [&str; 25] = [
@@ -48,7 +48,7 @@ impl ShortNames {
     pub fn new<'a>(names: impl IntoIterator<Item = &'a Name>) -> Self {
         let mut alike = BTreeMap::<String, BTreeSet<&Name>>::new();
         for name in names {
-            alike.entry(words::name(&gist(name))).or_default().insert(name);
+            alike.entry(text::name(&gist(name))).or_default().insert(name);
         }
         let mut short = FxHashMap::default();
         for (gist, names) in alike {
@@ -58,7 +58,7 @@ impl ShortNames {
             for (number, (name, mark)) in (1..).zip(names.iter().zip(&marks)) {
                 let name_with_mark = match (names.len(), are_helpful) {
                     (1, _) => gist.clone(),
-                    (_, true) => format!("{gist} [{}]", words::name(mark)),
+                    (_, true) => format!("{gist} [{}]", text::name(mark)),
                     (_, false) => format!("{gist} [{number}]"),
                 };
                 short.insert(Name::clone(name), name_with_mark);
@@ -69,7 +69,7 @@ impl ShortNames {
 
     /// Safe to show on a terminal.
     pub fn get(&self, name: &str) -> String {
-        self.0.get(name).cloned().unwrap_or_else(|| words::name(name))
+        self.0.get(name).cloned().unwrap_or_else(|| text::name(name))
     }
 }
 

@@ -7,7 +7,7 @@ use super::range_tree::StepMarker;
 use super::repetition;
 use super::tables::{RangeRow, WorkRow};
 use super::view::{Lane, View};
-use crate::activity::{Interval, Name, Nanos};
+use crate::trace::activity::{Interval, Name, Nanos};
 
 #[derive(Clone, Copy)]
 pub struct Step {

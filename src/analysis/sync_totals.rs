@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::call_tree::{Line, Source};
 use super::digest::Digest;
 use super::range_tree::Node;
-use crate::activity::{Name, Nanos};
+use crate::trace::activity::{Name, Nanos};
 
 /// The synchronizations made through one function.
 #[derive(Debug, Serialize)]

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::idle;
 use super::tables::{CallRow, Tables};
 use super::view::{Lane, View};
-use crate::activity::{Direction, Interval, Nanos};
+use crate::trace::activity::{Direction, Interval, Nanos};
 
 /// A copy to the host and a wait this close together are one read, as `.item()` makes.
 const ONE_READ: Nanos = 100_000;

@@ -10,7 +10,7 @@ use super::kinds::{CallType, WorkType};
 use super::range_tree::{Node, RangeTree};
 use super::schedule::Schedule;
 use super::shapes::Inputs;
-use crate::activity::{Gauge, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind};
+use crate::trace::activity::{Gauge, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind};
 
 /// An index that may be absent, in four bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -13,7 +13,7 @@ use super::steps::quantile;
 use super::tables::WorkRow;
 use super::view::View;
 use super::waste::communication_and_compute;
-use crate::activity::{Name, Nanos, WorkKind};
+use crate::trace::activity::{Name, Nanos, WorkKind};
 
 #[derive(Debug, Serialize)]
 pub struct KernelTotal {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use super::cover::Cover;
 use super::tables::{CallRow, Tables, WorkRow};
-use crate::activity::{Interval, KernelPatterns, Nanos, Process};
+use crate::trace::activity::{Interval, KernelPatterns, Nanos, Process};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scope {

@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::short_names::ShortNames;
 use super::tables::WorkRow;
 use super::view::{Lane, View};
-use super::words::{self, count, duration, moment};
-use crate::activity::{Counts, GraphNames, Interval, MILLISECOND, Nanos, Role};
+use crate::text::{self, count, duration, moment};
+use crate::trace::activity::{Counts, GraphNames, Interval, MILLISECOND, Nanos, Role};
 
 /// Vendors let one stream's kernels overlap by microseconds, but not by this much.
 const IMPOSSIBLE_OVERLAP: Nanos = MILLISECOND;
@@ -19,10 +19,9 @@ pub struct Warning {
 
 /// What was found while the trace was read.
 pub fn on_reading(messages: &[String], counts: &Counts) -> Vec<Warning> {
-    let messages = messages
-        .iter()
-        .map(|message| Warning { kind: "input", message: words::printable(message) });
-    let losses = words::losses(counts).map(|losses| Warning {
+    let messages =
+        messages.iter().map(|message| Warning { kind: "input", message: text::printable(message) });
+    let losses = text::losses(counts).map(|losses| Warning {
         kind: "losses",
         message: format!("{losses}; time that seems idle may have had work in it"),
     });

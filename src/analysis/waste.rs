@@ -14,7 +14,7 @@ use super::range_tree::Node;
 use super::tables::{CallRow, Tables, UNKNOWN_BYTES, WorkRow};
 use super::view::View;
 use super::worker::Worker;
-use crate::activity::{Direction, Interval, MILLISECOND, Nanos, ThreadId};
+use crate::trace::activity::{Direction, Interval, MILLISECOND, Nanos, ThreadId};
 
 /// A host that is later than this was not merely preparing the next launch.
 pub const STALL: Nanos = MILLISECOND;

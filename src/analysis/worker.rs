@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::steps::Steps;
 use super::syncs::{self, Synchronization};
 use super::view::{Lane, View};
-use super::words;
-use crate::activity::Process;
+use crate::text;
+use crate::trace::activity::Process;
 
 pub struct Worker<'v> {
     pub lane: &'v Lane,
@@ -35,7 +35,7 @@ impl WorkerId {
     }
 
     pub fn name(self) -> String {
-        format!("{}, GPU {}", words::process(self.rank, self.pid), self.gpu)
+        format!("{}, GPU {}", text::process(self.rank, self.pid), self.gpu)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::activity::{Nanos, SECOND};
+use crate::trace::activity::{Nanos, SECOND};
 
 /// `CLOCK_BOOTTIME`: it never steps, and it counts through a suspend.
 #[inline]

@@ -13,7 +13,7 @@ use tracing_subscriber::filter::Targets;
 
 use super::per_process::PerProcess;
 use super::{clock, stderr, thread};
-use crate::activity::SECOND;
+use crate::trace::activity::SECOND;
 
 /// A level, or a list such as `debug,gpufetto::sink=trace`.
 pub const VARIABLE: &str = "GPUFETTO_LOG";

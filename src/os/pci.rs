@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::activity::{Device, PciAddress};
+use crate::trace::activity::{Device, PciAddress};
 
 const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;

@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::activity::Process;
+use crate::trace::activity::Process;
 
 /// The program's name, with the script's if it is an interpreter, and its rank.
 pub fn name() -> String {

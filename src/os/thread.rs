@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::{fs, io, mem, ptr, thread};
 
-use crate::activity::{Name, ThreadId, name_from_bytes};
+use crate::trace::activity::{Name, ThreadId, name_from_bytes};
 
 thread_local! {
     static WORKS_FOR: Cell<Employer> = const { Cell::new(Employer::Program) };

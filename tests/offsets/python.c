@@ -1,4 +1,4 @@
-// Prints where CPython's own headers put what src/annotate/python/layout.rs reads.
+// Prints where CPython's own headers put what src/tracer/annotate/python/layout.rs reads.
 
 #define Py_BUILD_CORE
 #include <Python.h>

@@ -1,4 +1,4 @@
-// Prints where PyTorch's own headers put what src/annotate/pytorch reads.
+// Prints where PyTorch's own headers put what src/tracer/annotate/pytorch reads.
 // Most of it is private, so this is compiled with -fno-access-control.
 
 #include <ATen/core/ivalue.h>

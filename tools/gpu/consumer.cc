@@ -4,7 +4,7 @@
 // With WITH=settings,callbacks,peers, or some of them, it also asks CUPTI for what gpufetto asks
 // for, and does nothing with it, which shows how much of our cost is CUPTI's.
 //
-// With CAPTURE=FILE it saves every record, in the format of src/backend/cuda/capture.rs:
+// With CAPTURE=FILE it saves every record, in the format of src/tracer/backend/cuda/capture.rs:
 //   CAPTURE=h200.capture CUDA_INJECTION64_PATH=$PWD/consumer.so gpufetto demo-workload
 #include <cuda.h>
 #include <cupti.h>

@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::meetings::{Settled, Visit};
-use crate::activity::{MILLISECOND, Name, Nanos};
 use crate::analysis::call_tree::Source;
 use crate::analysis::findings::Moment;
 use crate::analysis::steps::quantile;
 use crate::analysis::worker::WorkerId;
+use crate::trace::activity::{MILLISECOND, Name, Nanos};
 
 pub const LEAST_HANG: Nanos = 100 * MILLISECOND;
 /// A kernel that ended, as when a watchdog aborts it, hung if it took this many times what is long

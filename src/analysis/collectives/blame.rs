@@ -11,13 +11,13 @@ use serde::Serialize;
 
 use super::habits::Excess;
 use super::meetings::{Meeting, Member, Pace, Settled, Visit};
-use crate::activity::{Interval, Name, Nanos, Operation};
 use crate::analysis::call_tree::Source;
 use crate::analysis::findings::{Moment, matters};
 use crate::analysis::phrases::phrases;
 use crate::analysis::steps::quantile;
 use crate::analysis::waste::Waste;
 use crate::analysis::worker::WorkerId;
+use crate::trace::activity::{Interval, Name, Nanos, Operation};
 
 /// Over the kernels that were paired.
 #[derive(Debug, Default, Serialize)]

@@ -4,9 +4,9 @@ use rustc_hash::FxHashMap;
 
 use super::meetings::Member;
 use super::notebook::Notebook;
-use crate::activity::{Collective, Interval, Process};
 use crate::analysis::worker::WorkerId;
-use crate::correlate::{Anchor, Item, RecordingId, Recordings};
+use crate::trace::activity::{Collective, Interval, Process};
+use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
 #[derive(Default)]
 pub struct Census {

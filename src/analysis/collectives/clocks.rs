@@ -1,8 +1,8 @@
 //! How far hosts' clocks are apart, from collectives that all their ranks leave at once.
 
 use super::meetings::Settled;
-use crate::activity::{Nanos, Operation};
 use crate::analysis::steps::quantile;
+use crate::trace::activity::{Nanos, Operation};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Correction {

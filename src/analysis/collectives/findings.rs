@@ -6,8 +6,8 @@ use crate::analysis::call_tree::Source;
 use crate::analysis::findings::Finding;
 use crate::analysis::phrases::phrases;
 use crate::analysis::waste::Waste;
-use crate::analysis::words::{self, count, duration};
 use crate::analysis::worker::WorkerId;
+use crate::text::{self, count, duration};
 
 /// `findings` are in order of cost.
 pub fn add_findings(findings: &mut Vec<Finding>, stragglers: &[Straggler], absences: &[Absence]) {
@@ -25,12 +25,12 @@ fn straggling(it: &Straggler, others: &[Straggler]) -> Finding {
     let mut evidence = format!(
         "That holds up {} of communicator {} for {cost} of {each}. {}",
         count(it.others as f64, "other rank", "other ranks"),
-        words::name(&it.communicator),
+        text::name(&it.communicator),
         it.evidence()
     );
     if !others.is_empty() {
         let names = Vec::from_iter(others.iter().map(|other| name(other.worker)));
-        evidence += &format!(" Also late: {}.", words::list(&names));
+        evidence += &format!(" Also late: {}.", text::list(&names));
     }
     Finding {
         kind: "straggler",
@@ -110,7 +110,7 @@ impl Straggler {
             place if place.is_empty() => more + ".",
             place => {
                 let share =
-                    words::percent(*suspect_ns.min(&self.cause_ns) as f64, self.cause_ns as f64);
+                    text::percent(*suspect_ns.min(&self.cause_ns) as f64, self.cause_ns as f64);
                 format!("{more}, {share} of it{place}.")
             }
         }
@@ -121,10 +121,10 @@ fn absence(it: &Absence) -> Finding {
     let first = &it.absent[0];
     let names = Vec::from_iter(it.absent.iter().map(|absent| name(absent.worker)));
     let number = it.sequence.map(|number| format!(" number {number}")).unwrap_or_default();
-    let size = it.bytes.map(|bytes| format!(", of {}", words::size(bytes))).unwrap_or_default();
+    let size = it.bytes.map(|bytes| format!(", of {}", text::size(bytes))).unwrap_or_default();
     let mut evidence = format!(
         "It is on communicator {}{size}, and {} launched it{}.",
-        words::name(&it.communicator),
+        text::name(&it.communicator),
         name(it.worker),
         at(&it.source)
     );
@@ -136,7 +136,7 @@ fn absence(it: &Absence) -> Finding {
         kind: "missing_rank",
         summary: format!(
             "{} never reached {}{number}, which {} entered.",
-            capitalized(&words::list(&names)),
+            capitalized(&text::list(&names)),
             it.operation.replace('_', "-"),
             count(it.entered as f64, "other rank", "other ranks")
         ),

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::activity::Nanos;
 use crate::analysis::call_tree::{Site, Source};
 use crate::analysis::phrases::describe;
 use crate::analysis::short_names::ShortNames;
@@ -13,6 +12,7 @@ use crate::analysis::steps::quantile;
 use crate::analysis::view::View;
 use crate::analysis::waste::{Charge, Ledger, Suspect, Waste};
 use crate::analysis::worker::Worker;
+use crate::trace::activity::Nanos;
 
 /// Of each rank. What is too small to be among them explains no lateness either.
 const MOST_PASTIMES: usize = 64;

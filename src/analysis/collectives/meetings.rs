@@ -7,10 +7,10 @@ use smallvec::SmallVec;
 
 use super::habits::Habits;
 use super::notebook::{Noted, Number};
-use crate::activity::{Collective, Interval, Name, Nanos, Operation};
 use crate::analysis::call_tree::Source;
 use crate::analysis::tables::Link;
 use crate::analysis::worker::WorkerId;
+use crate::trace::activity::{Collective, Interval, Name, Nanos, Operation};
 
 /// What is kept of one process on one GPU once its tables are gone.
 #[derive(Default)]

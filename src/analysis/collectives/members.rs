@@ -4,7 +4,6 @@ use super::absences::LEAST_HANG;
 use super::habits::Habits;
 use super::meetings::{Member, Pace};
 use super::notebook::Noted;
-use crate::activity::{Interval, Nanos};
 use crate::analysis::call_tree::{Site, Source};
 use crate::analysis::phrases::describe;
 use crate::analysis::short_names::ShortNames;
@@ -13,6 +12,7 @@ use crate::analysis::tables::{Communicating, Link, Tables};
 use crate::analysis::view::{Lane, View};
 use crate::analysis::waste::{Ledger, Suspect, communication_and_compute};
 use crate::analysis::worker::{Worker, WorkerId};
+use crate::trace::activity::{Interval, Nanos};
 
 /// Also those that are not asked about, since the others wait for them all the same.
 /// `ledgers` are those of `workers`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::activity::{Call, Collective, Name, Timing, Work};
+use crate::trace::activity::{Call, Collective, Name, Timing, Work};
 
 #[derive(Clone)]
 pub struct Noted {

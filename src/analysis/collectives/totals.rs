@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::meetings::Settled;
-use crate::activity::{Collective, Name, Nanos, Operation};
+use crate::trace::activity::{Collective, Name, Nanos, Operation};
 
 /// Counts and times are of all ranks' kernels together.
 #[derive(Debug, Default, Serialize)]

@@ -7,9 +7,9 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use gpufetto::internal::activity::Count;
 use gpufetto::internal::analysis::collectives::Correction;
-use gpufetto::internal::analysis::words;
 use gpufetto::internal::convert::{ConvertOptions, convert};
-use gpufetto::internal::input::Provenance;
+use gpufetto::internal::read::Provenance;
+use gpufetto::internal::text;
 
 use crate::child::Ending;
 use crate::cli::ConvertArgs;
@@ -32,7 +32,7 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
 
     let Provenance { counts, warnings, launches, has_gaps, headers, .. } = &converted.provenance;
     for warning in warnings {
-        say!("warning: {}", words::printable(warning));
+        say!("warning: {}", text::printable(warning));
     }
     if align_clocks {
         tell_of_clocks(&converted.clocks);
@@ -41,17 +41,17 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
         // Our own files do not say how many launches they have.
         let lacking = match headers.is_empty() {
             true => format!("{lacking} of {launches} launches have"),
-            false => words::count(lacking as f64, "launch has", "launches have"),
+            false => text::count(lacking as f64, "launch has", "launches have"),
         };
         say!("warning: {lacking} no work in the trace");
     }
-    let losses = words::verdict(counts, *has_gaps);
+    let losses = text::verdict(counts, *has_gaps);
     match converted.machines {
-        0 => say!("{} events: {}; {losses}", counts[Count::Written], words::kinds(counts)),
-        machines => say!("{}; {losses}", words::count(machines as f64, "machine", "machines")),
+        0 => say!("{} events: {}; {losses}", counts[Count::Written], text::kinds(counts)),
+        machines => say!("{}; {losses}", text::count(machines as f64, "machine", "machines")),
     }
-    let [read, size] = [converted.bytes_read, converted.bytes_written].map(words::size);
-    let trace = if is_piped { "standard output".to_owned() } else { words::file(&converted.trace) };
+    let [read, size] = [converted.bytes_read, converted.bytes_written].map(text::size);
+    let trace = if is_piped { "standard output".to_owned() } else { text::file(&converted.trace) };
     say!("wrote {trace} ({size}) from {read}");
     if args.file.open {
         open::run(&converted.trace, &args.file.viewer)?;
@@ -61,7 +61,7 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
 
 /// The largest corrections first.
 fn tell_of_clocks(clocks: &[(String, Option<Correction>)]) {
-    let name = |name: &String| words::name(name);
+    let name = |name: &String| text::name(name);
     let mut moved =
         Vec::from_iter(clocks.iter().filter_map(|(host, it)| Some((name(host), (*it)?))));
     moved.sort_by_key(|(_, it)| (it.samples > 0, Reverse(it.nanos.unsigned_abs())));
@@ -71,10 +71,10 @@ fn tell_of_clocks(clocks: &[(String, Option<Correction>)]) {
                 format!(
                     "{host} by {}{}",
                     if it.nanos > 0 { "+" } else { "" },
-                    words::duration(it.nanos as f64)
+                    text::duration(it.nanos as f64)
                 )
             };
-            let moved = words::list(&Vec::from_iter(moved.iter().map(by)));
+            let moved = text::list(&Vec::from_iter(moved.iter().map(by)));
             say!("set the clocks by that of {reference}: {moved}");
         }
         _ if clocks.len() <= 1 => say!("all inputs are from one host, so no clock was moved"),
@@ -84,7 +84,7 @@ fn tell_of_clocks(clocks: &[(String, Option<Correction>)]) {
     if !untied.is_empty() {
         say!(
             "warning: no collective ties these clocks to the others, so they stay: {}",
-            words::list(&untied)
+            text::list(&untied)
         );
     }
 }

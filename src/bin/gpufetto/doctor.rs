@@ -13,7 +13,7 @@ use gpufetto::internal::sink::traced::{Address, DATA_SOURCE_NAME};
 
 use crate::child::Ending;
 use crate::record::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
-use crate::{shared_library, text};
+use crate::{shared_library, stdout};
 
 /// Exits with 0 whatever it finds: few machines have all three vendors.
 pub fn run() -> Result<Ending> {
@@ -26,11 +26,11 @@ pub fn run() -> Result<Ending> {
     sections.extend(VENDORS.map(|vendor| (vendor.name, examine(vendor, &settings))));
     sections.push(("Perfetto", perfetto()));
     for (title, findings) in sections {
-        text::print(&format!("{title}\n"))?;
+        stdout::print(&format!("{title}\n"))?;
         for (what, finding) in findings {
             let (status, detail) =
                 finding.map_or_else(|fix| ("missing", fix), |found| ("ok", found));
-            text::print(&format!("  {status:8}{what:17}{detail}\n"))?;
+            stdout::print(&format!("  {status:8}{what:17}{detail}\n"))?;
         }
     }
     Ok(Ending::Code(0))

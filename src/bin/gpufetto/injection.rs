@@ -5,15 +5,15 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result, bail};
-use gpufetto::internal::analysis::words;
 use gpufetto::internal::backend::vendor::{Injection, VENDORS};
 use gpufetto::internal::os::log::{self, log};
 use gpufetto::internal::os::stderr;
 use gpufetto::internal::session::environment;
 use gpufetto::internal::session::settings::{self, Author};
+use gpufetto::internal::text;
 
 use crate::cli::{RunArgs, SettingArgs};
-use crate::{child, say, shared_library, text};
+use crate::{child, say, shared_library, stdout};
 
 pub type Variables = Vec<(&'static str, String)>;
 
@@ -27,7 +27,7 @@ pub fn variables(given: &[String], command: &[OsString]) -> Result<Variables> {
 fn quiet_variables(given: &[String], command: &[OsString]) -> Result<Variables> {
     match prepare(given, command, |why| log!(DEBUG, "{why}")) {
         Err(error) if error.is::<shared_library::NotUnpacked>() => {
-            say!("the job runs untraced: {}", words::printable(&format!("{error:#}")));
+            say!("the job runs untraced: {}", text::printable(&format!("{error:#}")));
             Ok(Variables::new())
         }
         result => result,
@@ -81,6 +81,6 @@ pub fn exec(args: &RunArgs) -> Result<()> {
 /// `gpufetto env`.
 pub fn print(args: &SettingArgs) -> Result<()> {
     let export =
-        |(name, value): &(&str, String)| format!("export {name}={}\n", words::shell_word(value));
-    Ok(text::print(&String::from_iter(quiet_variables(&args.all(), &[])?.iter().map(export)))?)
+        |(name, value): &(&str, String)| format!("export {name}={}\n", text::shell_word(value));
+    Ok(stdout::print(&String::from_iter(quiet_variables(&args.all(), &[])?.iter().map(export)))?)
 }

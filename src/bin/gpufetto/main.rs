@@ -13,13 +13,13 @@ mod ps;
 mod record;
 mod report;
 mod shared_library;
-mod text;
+mod stdout;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use gpufetto::internal::analysis::words;
 use gpufetto::internal::os::{log, stderr};
+use gpufetto::internal::text;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 
 use child::Ending;
@@ -42,7 +42,7 @@ fn main() -> ExitCode {
         Ok(ending) => ending.adopt(),
         Err(error) => {
             for line in format!("error: {error:#}").lines() {
-                say!("{}", words::printable(line));
+                say!("{}", text::printable(line));
             }
             error
                 .downcast_ref::<child::NotStarted>()
@@ -69,7 +69,7 @@ fn run(command: Command) -> anyhow::Result<Ending> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "gpufetto", &mut script);
-            text::print(&String::from_utf8_lossy(&script))?;
+            stdout::print(&String::from_utf8_lossy(&script))?;
         }
     }
     Ok(Ending::Code(0))

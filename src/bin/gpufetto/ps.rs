@@ -1,12 +1,12 @@
 //! `gpufetto ps`.
 
 use anyhow::Result;
-use gpufetto::internal::analysis::words;
 use gpufetto::internal::report::aligned;
+use gpufetto::internal::text;
 use serde::Serialize;
 
 use crate::process::{Process, Sockets, Standing, Table};
-use crate::{say, text};
+use crate::{say, stdout};
 
 const COMMAND_CHARS: usize = 100;
 
@@ -37,7 +37,7 @@ pub fn run(as_json: bool) -> Result<()> {
     let rows = Vec::from_iter(visible.filter_map(|process| Row::of(process, &mut sockets)));
     if as_json {
         let listing = serde_json::json!({ "processes": rows });
-        return Ok(text::print(&text::json(&listing)?)?);
+        return Ok(stdout::print(&stdout::json(&listing)?)?);
     }
     if rows.is_empty() {
         say!("no process of yours has started CUDA, HIP or Level Zero");
@@ -45,7 +45,7 @@ pub fn run(as_json: bool) -> Result<()> {
     }
     let header = ["PID", "RANK", "GPUS", "STATE", "COMMAND"].map(str::to_owned).into();
     let lines = [header].into_iter().chain(rows.iter().map(Row::cells));
-    text::print(&aligned(&Vec::from_iter(lines)))?;
+    stdout::print(&aligned(&Vec::from_iter(lines)))?;
     for row in &rows {
         row.reason.as_ref().inspect(|why| say!("{} cannot be recorded: {why}", row.pid));
     }
@@ -79,7 +79,7 @@ impl Row {
             State::Unreachable => "unreachable",
         };
         let command =
-            words::printable(&self.command.join(" ")).chars().take(COMMAND_CHARS).collect();
+            text::printable(&self.command.join(" ")).chars().take(COMMAND_CHARS).collect();
         let rank = joined(self.rank.as_slice());
         vec![self.pid.to_string(), rank, joined(&self.gpus), state.to_owned(), command]
     }

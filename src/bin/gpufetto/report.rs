@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::analysis::words;
 use gpufetto::internal::report::{self, diff_text, folded, page, report_text};
 use gpufetto::internal::sink::file::is_stdout;
+use gpufetto::internal::text;
 
 use crate::child::Ending;
 use crate::cli::{DiffArgs, ReportArgs};
-use crate::{say, text};
+use crate::{say, stdout};
 
 pub const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
 /// 1 is for errors, and 2 for wrong flags.
@@ -19,7 +19,7 @@ const NO_STACKS: &str =
 
 pub fn run(args: &ReportArgs) -> Result<()> {
     if args.sql {
-        return Ok(text::print(TABLES)?);
+        return Ok(stdout::print(TABLES)?);
     }
     let top = args.question.top.get();
     let outputs =
@@ -32,8 +32,8 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     if let Some(path) = &args.html {
         write(path, &page(&report, &report::title(&args.inputs), top))?;
     }
-    Ok(text::print(&match args.question.json {
-        true => text::json(&report)?,
+    Ok(stdout::print(&match args.question.json {
+        true => stdout::json(&report)?,
         false => report_text(&report, top),
     })?)
 }
@@ -41,18 +41,18 @@ pub fn run(args: &ReportArgs) -> Result<()> {
 fn write(path: &Path, content: &str) -> Result<()> {
     // Opening standard output anew would empty a file that it is redirected to.
     let written = match is_stdout(path) {
-        true => text::print(content).map_err(Into::into),
+        true => stdout::print(content).map_err(Into::into),
         false => report::write_private(path, content),
     };
-    written.with_context(|| format!("cannot write {}", words::file(path)))?;
-    say!("wrote {}", words::file(path));
+    written.with_context(|| format!("cannot write {}", text::file(path)))?;
+    say!("wrote {}", text::file(path));
     Ok(())
 }
 
 pub fn diff(args: &DiffArgs) -> Result<Ending> {
     let diff = report::diff(&[args.before.clone(), args.after.clone()], &args.question.scope()?)?;
-    text::print(&match args.question.json {
-        true => text::json(&diff)?,
+    stdout::print(&match args.question.json {
+        true => stdout::json(&diff)?,
         false => diff_text(&diff, args.question.top.get()),
     })?;
     let Some(limit) = args.fail_over.filter(|&limit| diff.is_slower_by(limit / 100.0)) else {

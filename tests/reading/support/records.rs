@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use gpufetto::internal::activity::{Args, CorrelationId, DeviceId, Nanos, Process, Value};
 use gpufetto::internal::correlate::{Anchor, Item, RecordingId, Recordings};
-use gpufetto::internal::input::{InputOptions, Inputs};
+use gpufetto::internal::read::{InputOptions, Inputs};
 
 #[derive(Default)]
 pub struct Records {

@@ -1,7 +1,7 @@
 //! What a link tells the UI to show first. A trace itself cannot say.
 
 use gpufetto::internal::activity::Interval;
-use gpufetto::internal::input::Survey;
+use gpufetto::internal::read::Survey;
 use serde_json::{Value, json};
 
 use crate::report::TABLES;

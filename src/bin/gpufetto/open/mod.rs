@@ -12,9 +12,9 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::analysis::words;
-use gpufetto::internal::input::Survey;
 use gpufetto::internal::os;
+use gpufetto::internal::read::Survey;
+use gpufetto::internal::text;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::cli::ViewerArgs;
@@ -57,7 +57,7 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     say!(
         "if Chrome asks whether the page may reach the local network, allow it; \
          or drop {} on {ui}",
-        words::printable(&file.to_string_lossy())
+        text::printable(&file.to_string_lossy())
     );
 
     let mut requests = Requests::new(listener)?;

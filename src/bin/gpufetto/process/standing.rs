@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::{io, thread};
 
-use gpufetto::internal::analysis::words;
 use gpufetto::internal::session::environment;
 use gpufetto::internal::sink::control::{Call, name_prefix};
+use gpufetto::internal::text;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::Process;
@@ -49,7 +49,7 @@ impl Process {
         }
         match sockets.iter().find_map(|name| self.call(name).transpose()) {
             Some(Ok(call)) => match &call.greeting.refusal {
-                Some(why) => Standing::Unreachable(words::printable(why)),
+                Some(why) => Standing::Unreachable(text::printable(why)),
                 None => Standing::Answered(call),
             },
             Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {

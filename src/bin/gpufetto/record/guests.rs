@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gpufetto::internal::activity::notes;
-use gpufetto::internal::analysis::words;
 use gpufetto::internal::os;
 use gpufetto::internal::proto::collector::Order;
 use gpufetto::internal::sink::collector::Collector;
+use gpufetto::internal::text;
 
 use super::nanos;
 use super::targets::Targets;
@@ -101,7 +101,7 @@ impl<'a> Guests<'a> {
     }
 
     fn announce(&self, duration: Option<Duration>) {
-        let processes = words::count(self.count as f64, "process", "processes");
+        let processes = text::count(self.count as f64, "process", "processes");
         match duration {
             Some(length) => {
                 say!("recording {processes} for {}", humantime::format_duration(length))
@@ -114,7 +114,7 @@ impl<'a> Guests<'a> {
         for (warning, pids) in self.collector.guests_warnings() {
             let pids = Vec::from_iter(pids.iter().map(u32::to_string));
             if self.said.insert(warning.clone()) {
-                say!("pid {}: {}", words::list(&pids), words::printable(&warning));
+                say!("pid {}: {}", text::list(&pids), text::printable(&warning));
             }
         }
     }

@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use gpufetto::internal::activity::{Count, Counts};
-use gpufetto::internal::analysis::{ShortNames, words};
+use gpufetto::internal::analysis::ShortNames;
 use gpufetto::internal::pipeline::PROFILER_API;
 use gpufetto::internal::proto::collector::Summary;
 use gpufetto::internal::report::aligned;
 use gpufetto::internal::sink::collector::Collected;
 use gpufetto::internal::sink::file::Stopped;
+use gpufetto::internal::text;
 
 use crate::cli::RecordingArgs;
 use crate::say;
@@ -68,7 +69,7 @@ pub fn print(
         file.output.publish()?;
     }
     let path = file.output.name().display();
-    let size = words::size(file.written().bytes);
+    let size = text::size(file.written().bytes);
     match file.stopped() {
         _ if !*is_published => say!("no record could be written, so there is no new {path}"),
         None => say!("wrote {path} ({size})"),
@@ -85,7 +86,7 @@ pub fn print_dropped_warnings(summaries: &[Summary], mut said: BTreeSet<String>)
     for summary in summaries.iter().filter(|summary| summary.has_dropped_warning) {
         for warning in &summary.warnings {
             if said.insert(warning.clone()) {
-                say!("pid {}: {}", summary.pid, words::printable(warning));
+                say!("pid {}: {}", summary.pid, text::printable(warning));
             }
         }
     }
@@ -96,7 +97,7 @@ pub fn print_unended(pids: &[u32]) {
         say!(
             "the recording of pid {} has no end, so its last records may be missing: the process \
              was killed, ran another program, or was still running",
-            words::list(&Vec::from_iter(pids.iter().map(u32::to_string)))
+            text::list(&Vec::from_iter(pids.iter().map(u32::to_string)))
         );
     }
 }
@@ -122,7 +123,7 @@ pub fn print_work(summaries: &[Summary]) {
         (busy + summary.busy_nanos as f64, span + summary.span_nanos as f64)
     });
     if span > 0.0 {
-        let share = words::percent(busy, span);
+        let share = text::percent(busy, span);
         say!(
             "the GPU was busy {share} of the time from its first kernel to its last{}",
             top_kernels(summaries)
@@ -130,7 +131,7 @@ pub fn print_work(summaries: &[Summary]) {
     }
     let notices =
         BTreeSet::from_iter(summaries.iter().filter_map(|it| it.counters_missing.as_ref()));
-    notices.into_iter().for_each(|notice| say!("{}", words::printable(notice)));
+    notices.into_iter().for_each(|notice| say!("{}", text::printable(notice)));
 }
 
 pub fn suggest_whole_graphs(summaries: &[Summary], totals: &Counts, args: &RecordingArgs) {
@@ -142,7 +143,7 @@ pub fn suggest_whole_graphs(summaries: &[Summary], totals: &Counts, args: &Recor
         say!(
             "{} of the kernels were nodes of CUDA graphs. Recording from the program's start with \
              `--set {SETTING}` costs far less, and shows each replay as one slice",
-            words::percent(nodes as f64, kernels as f64)
+            text::percent(nodes as f64, kernels as f64)
         );
     }
 }
@@ -150,16 +151,13 @@ pub fn suggest_whole_graphs(summaries: &[Summary], totals: &Counts, args: &Recor
 pub fn print_counts(totals: &Counts, processes: usize, may_lack_more: bool) {
     let processes = if processes <= 1 { String::new() } else { format!("{processes} processes: ") };
     let lacking = totals[Count::LaunchesWithoutWork];
-    let verdict = words::verdict(totals, may_lack_more || lacking > 0);
-    say!("{processes}{}; {verdict}", words::kinds(totals));
+    let verdict = text::verdict(totals, may_lack_more || lacking > 0);
+    say!("{processes}{}; {verdict}", text::kinds(totals));
     if totals[Count::Unfinished] > 0 {
         say!("{} of them had not finished when the recording ended", totals[Count::Unfinished]);
     }
     if lacking > 0 {
-        say!(
-            "{} no work in the trace",
-            words::count(lacking as f64, "launch has", "launches have")
-        );
+        say!("{} no work in the trace", text::count(lacking as f64, "launch has", "launches have"));
     }
 }
 
@@ -204,7 +202,7 @@ fn top_kernels(summaries: &[Summary]) -> String {
     kernels.truncate(TOP_KERNELS);
     let names = ShortNames::new(&Vec::from_iter(kernels.iter().map(|&(name, _)| name.into())));
     let rows = kernels.iter().map(|&(name, (nanos, count))| {
-        vec![words::duration(nanos as f64), format!("{count}×"), names.get(name)]
+        vec![text::duration(nanos as f64), format!("{count}×"), names.get(name)]
     });
     match aligned(&Vec::from_iter(rows)).trim_end() {
         "" => String::new(),

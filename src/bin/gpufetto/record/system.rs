@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use gpufetto::internal::activity::{Counts, Process};
-use gpufetto::internal::analysis::words;
-use gpufetto::internal::input::Survey;
 use gpufetto::internal::os;
+use gpufetto::internal::read::Survey;
 use gpufetto::internal::session::environment;
 use gpufetto::internal::sink::file::{Output, Previous};
 use gpufetto::internal::sink::traced::producer_name;
+use gpufetto::internal::text;
 
 use super::service::{Frozen, Service};
 use super::session::Session;
@@ -175,20 +175,20 @@ fn summarise(
         }
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
-    let size = words::size(fs::metadata(output.path())?.len());
+    let size = text::size(fs::metadata(output.path())?.len());
     let cut = frozen.map(|frozen| format!(", which ends early: {frozen}")).unwrap_or_default();
     say!("wrote {} ({size}){cut}", output.name().display());
     Ok(was_refused)
 }
 
 fn name_others(survey: &Survey, own_mark: &str) {
-    let name = |process: &Process| format!("{} (pid {})", words::name(&process.name), process.pid);
+    let name = |process: &Process| format!("{} (pid {})", text::name(&process.name), process.pid);
     let others = Vec::from_iter(survey.processes_not_started_by(own_mark).map(name));
     if !others.is_empty() {
         say!(
             "the trace also has dormant jobs that are not the command's: {}. --only-command \
              leaves them out",
-            words::list(&others)
+            text::list(&others)
         );
     }
 }

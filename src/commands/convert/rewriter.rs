@@ -1,0 +1,98 @@
+//! Encodes the recordings of some inputs into one sink.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use crate::trace::activity::{Counts, Fact, Nanos, Process};
+use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
+use crate::trace::encode::{Layout, RowsBy, Style};
+use crate::trace::pipeline::Pipeline;
+use crate::trace::sink::{Full, Medium, Sink};
+
+pub struct Rewriter<'a, S> {
+    sink: Shared<'a, S>,
+    /// Where these are None, one of our own files keeps what it had.
+    layout: Option<Layout>,
+    rows: Option<RowsBy>,
+    open: Vec<Option<Pipeline<Shared<'a, S>>>>,
+    /// The id of each imported process's first recording, whose tracks its other windows share.
+    first_windows: FxHashMap<u32, u64>,
+    /// What was drawn, by all the recordings that have closed.
+    pub counts: Counts,
+}
+
+/// A sink that several recordings write to in turn, and that none of them closes.
+struct Shared<'a, S>(Rc<RefCell<&'a mut S>>);
+
+impl<'a, S: Sink> Rewriter<'a, S> {
+    pub fn new(sink: &'a mut S, layout: Option<Layout>, rows: Option<RowsBy>) -> Self {
+        let sink = Shared(Rc::new(RefCell::new(sink)));
+        Self {
+            sink,
+            layout,
+            rows,
+            open: Vec::new(),
+            first_windows: FxHashMap::default(),
+            counts: Counts::default(),
+        }
+    }
+}
+
+impl<S: Sink> Recordings for Rewriter<'_, S> {
+    fn open(&mut self, process: Process) -> RecordingId {
+        let style =
+            Style { layout: self.layout.unwrap_or_default(), rows: self.rows.unwrap_or_default() };
+        let earlier = self.first_windows.get(&process.pid).copied();
+        self.open.push(Some(Pipeline::on_tracks(
+            Shared(self.sink.0.clone()),
+            style,
+            process,
+            earlier,
+        )));
+        RecordingId(self.open.len() - 1)
+    }
+
+    fn learn(&mut self, recording: RecordingId, fact: &Fact) {
+        let is_overruled = match fact {
+            Fact::WorkWasOnTracks => self.layout.is_some(),
+            Fact::RowsWereQueues => self.rows.is_some(),
+            _ => false,
+        };
+        if let Some(pipeline) = self.open[recording.0].as_mut().filter(|_| !is_overruled) {
+            pipeline.learn(fact);
+        }
+    }
+
+    #[inline]
+    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+        self.open[recording.0].as_mut()?.draw(item)
+    }
+
+    fn close(&mut self, recording: RecordingId, ending: Option<(Nanos, &Counts)>) {
+        let Some(mut pipeline) = self.open[recording.0].take() else { return };
+        self.counts += &pipeline.counts();
+        if let Some((time, counts)) = ending {
+            *pipeline.upstream_counts() += counts;
+            pipeline.close(time);
+            self.first_windows.entry(pipeline.pid()).or_insert(pipeline.id());
+        }
+    }
+}
+
+impl<S: Sink> Sink for Shared<'_, S> {
+    fn medium(&self) -> Medium {
+        self.0.borrow().medium()
+    }
+
+    #[inline]
+    fn write(&mut self, packets: &[u8], records: u64) -> Result<(), Full> {
+        self.0.borrow_mut().write(packets, records)
+    }
+
+    #[inline]
+    fn is_full(&mut self) -> bool {
+        self.0.borrow_mut().is_full()
+    }
+}

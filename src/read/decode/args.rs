@@ -1,0 +1,96 @@
+//! Reads args in their two encodings, and takes back out those that stand for a record's fields.
+
+use super::sequence::Sequence;
+use super::wire::{Damage, Decoded, Unread, each, pick};
+use crate::trace::activity::{Api, Arg, Call, CorrelationId, Role, StreamId, Value};
+use crate::trace::correlate::{CallLinks, EventRecord};
+use crate::trace::proto::field::{debug_annotation, extra_compute_arg, track_event};
+
+/// We nest three deep, as in `launch.grid_size.x`.
+const MAX_DEPTH: usize = 8;
+
+/// Appends the debug annotations among the fields of a `TrackEvent`.
+pub fn annotations(event: &[u8], sequence: &Sequence, args: &mut Vec<Arg>) -> Decoded {
+    each(event, track_event::DEBUG_ANNOTATIONS, |field| annotation(field.bytes, sequence, 0, args))
+}
+
+fn annotation(bytes: &[u8], sequence: &Sequence, depth: usize, args: &mut Vec<Arg>) -> Decoded {
+    use debug_annotation::*;
+    let [name] = pick(bytes, [NAME_IID])?;
+    let name = sequence.annotation_names.get(name.value)?;
+    let mut unread = Unread(bytes);
+    while let Some(field) = unread.field()? {
+        let value = match field.number {
+            BOOL_VALUE => Value::Bool(field.value != 0),
+            UINT_VALUE => Value::Uint(field.value),
+            INT_VALUE => Value::Int(field.value.cast_signed()),
+            DOUBLE_VALUE => Value::Float(f64::from_bits(field.value)),
+            STRING_VALUE_IID => Value::Text(sequence.texts.get(field.value)?.clone()),
+            DICT_ENTRIES if depth == MAX_DEPTH => return Err(Damage("args nest more than 8 deep")),
+            DICT_ENTRIES => {
+                let first = args.len();
+                annotation(field.bytes, sequence, depth + 1, args)?;
+                for inner in &mut args[first..] {
+                    inner.name = format!("{name}.{}", inner.name).into();
+                }
+                continue;
+            }
+            _ => continue,
+        };
+        args.push(Arg { name: name.clone(), value });
+    }
+    Ok(())
+}
+
+/// Appends the `ExtraComputeArg`s in the field `number` of `message`.
+#[inline]
+pub fn compute_args(
+    message: &[u8],
+    number: u32,
+    sequence: &Sequence,
+    args: &mut Vec<Arg>,
+) -> Decoded {
+    use extra_compute_arg::*;
+    each(message, number, |arg| {
+        let (mut name, mut value) = (0, Value::Uint(0));
+        let mut unread = Unread(arg.bytes);
+        while let Some(field) = unread.field()? {
+            match field.number {
+                NAME_IID => name = field.value,
+                UINT_VALUE => value = Value::Uint(field.value),
+                INT_VALUE => value = Value::Int(field.value.cast_signed()),
+                DOUBLE_VALUE => value = Value::Float(f64::from_bits(field.value)),
+                STRING_VALUE_IID => value = Value::Text(sequence.texts.get(field.value)?.clone()),
+                _ => {}
+            }
+        }
+        args.push(Arg { name: sequence.compute_arg_names.get(name)?.clone(), value });
+        Ok(())
+    })
+}
+
+/// The reverse of the encoder's `of_call`. What it does not know stays in `args`.
+pub fn into_call(args: &mut Vec<Arg>, call: &mut Call, links: &mut CallLinks) {
+    // A trace has a number's digits, but not which runtime gave it.
+    let correlation = |number| Some(CorrelationId::new(Api::Custom, number));
+    let no_record = EventRecord { stream: None, correlation: None };
+    args.retain(|arg| {
+        let Value::Uint(number) = arg.value else { return true };
+        match &*arg.name {
+            "correlation" if matches!(call.role, Role::RecordEvent | Role::RecordContextEvent) => {
+                call.correlation = correlation(number);
+            }
+            "wait_on_stream" => {
+                let stream = StreamId::new(Api::Custom, number);
+                links.waits_on.get_or_insert(no_record).stream = Some(stream);
+            }
+            "wait_on_cuda_event_record_corr_id" => {
+                links.waits_on.get_or_insert(no_record).correlation = correlation(number);
+            }
+            "status" if number != 0 => call.status = number as u32,
+            "untimed_work" => links.untimed = number as u32,
+            _ => return true,
+        }
+        false
+    });
+}

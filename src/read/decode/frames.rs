@@ -1,0 +1,162 @@
+//! Splits a file into packets. A second thread reads and inflates ahead of the decoder.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::mpsc::{self, SyncSender};
+use std::{mem, thread};
+
+use flate2::bufread::ZlibDecoder;
+
+use super::DecodeError;
+use super::wire::{Damage, Decoded, pick};
+use crate::trace::proto::field::trace_packet;
+use crate::trace::sink::Packets;
+
+/// For one packet, and for what one packet inflates to. We write under 1 MiB.
+const MAX_BYTES: usize = 64 << 20;
+const BATCH_BYTES: usize = 256 << 10;
+const BATCHES_AHEAD: usize = 4;
+const PACKET_KEY: u8 = 0x0a;
+
+struct Batch {
+    /// Where in the file its first packet is.
+    offset: u64,
+    is_inflated: bool,
+    packets: Vec<u8>,
+}
+
+/// Calls `visit` with each whole packet. Returns whether the file is cut short.
+pub fn for_each_packet(
+    input: &mut (dyn Read + Send),
+    mut visit: impl FnMut(&[u8]) -> Decoded,
+) -> Result<bool, DecodeError> {
+    thread::scope(|scope| {
+        let (sender, batches) = mpsc::sync_channel::<Batch>(BATCHES_AHEAD);
+        let read_all = || Reader::new(input, sender).read_all();
+        let reader = thread::Builder::new().spawn_scoped(scope, read_all)?;
+        for batch in batches {
+            let mut packets = Packets(&batch.packets);
+            while !packets.0.is_empty() {
+                let within =
+                    if batch.is_inflated { 0 } else { batch.packets.len() - packets.0.len() };
+                let packet =
+                    packets.next().ok_or(Damage("it ends within one of the packets in it"));
+                packet
+                    .and_then(&mut visit)
+                    .map_err(|why| damaged(batch.offset + within as u64, why))?;
+            }
+        }
+        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn damaged(offset: u64, Damage(cause): Damage) -> DecodeError {
+    DecodeError::Damaged { offset, cause }
+}
+
+struct Reader<'a> {
+    input: BufReader<&'a mut (dyn Read + Send)>,
+    sender: SyncSender<Batch>,
+    /// Where the next packet is.
+    offset: u64,
+    /// Whole packets that are not compressed, which end at `offset`.
+    plain: Vec<u8>,
+    is_wanted: bool,
+}
+
+impl<'a> Reader<'a> {
+    fn new(input: &'a mut (dyn Read + Send), sender: SyncSender<Batch>) -> Self {
+        let input = BufReader::with_capacity(1 << 16, input);
+        Self { input, sender, offset: 0, plain: Vec::new(), is_wanted: true }
+    }
+
+    fn read_all(mut self) -> Result<bool, DecodeError> {
+        let read = self.read_packets();
+        self.send_plain();
+        match read {
+            Err(DecodeError::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(true),
+            read => read.map(|()| false),
+        }
+    }
+
+    fn read_packets(&mut self) -> Result<(), DecodeError> {
+        let mut frame = Vec::new();
+        while self.is_wanted && !self.input.fill_buf()?.is_empty() {
+            let header_len = self.read_frame(&mut frame)?;
+            let inflated = inflate(&frame[header_len..]).map_err(|why| self.explain(why))?;
+            match inflated {
+                Some(packets) => {
+                    self.send_plain();
+                    self.send(Batch { offset: self.offset, is_inflated: true, packets });
+                }
+                // The zeros that a crash leaves may have begun inside this packet.
+                None if frame.ends_with(&[0]) && self.input.fill_buf()?.starts_with(&[0]) => {
+                    self.send_plain();
+                }
+                None => self.plain.extend_from_slice(&frame),
+            }
+            self.offset += frame.len() as u64;
+            if self.plain.len() >= BATCH_BYTES {
+                self.send_plain();
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads one packet with its key and length, and returns how many bytes those two take.
+    fn read_frame(&mut self, frame: &mut Vec<u8>) -> Result<usize, DecodeError> {
+        frame.clear();
+        if self.read_byte(frame)? != PACKET_KEY {
+            return Err(self.explain(Damage("it does not start as a packet does")));
+        }
+        while self.read_byte(frame)? >= 0x80 && frame.len() < 5 {}
+        let len = prost::decode_length_delimiter(&frame[1..]).ok().filter(|&len| len <= MAX_BYTES);
+        let len = len.ok_or_else(|| self.explain(Damage("it claims to be over 64 MiB long")))?;
+        let header_len = frame.len();
+        frame.resize(header_len + len, 0);
+        self.input.read_exact(&mut frame[header_len..])?;
+        Ok(header_len)
+    }
+
+    fn read_byte(&mut self, frame: &mut Vec<u8>) -> io::Result<u8> {
+        let mut byte = [0];
+        self.input.read_exact(&mut byte)?;
+        frame.extend(byte);
+        Ok(byte[0])
+    }
+
+    /// A crash can leave the end of a file filled with zeros, which is a cut and not damage.
+    fn explain(&mut self, why: Damage) -> DecodeError {
+        let mut rest = self.input.by_ref().bytes().peekable();
+        if rest.peek().is_some() && rest.all(|byte| matches!(byte, Ok(0))) {
+            return io::Error::from(io::ErrorKind::UnexpectedEof).into();
+        }
+        damaged(self.offset, why)
+    }
+
+    fn send_plain(&mut self) {
+        let packets = mem::take(&mut self.plain);
+        if !packets.is_empty() {
+            let offset = self.offset - packets.len() as u64;
+            self.send(Batch { offset, is_inflated: false, packets });
+        }
+    }
+
+    fn send(&mut self, batch: Batch) {
+        self.is_wanted = self.sender.send(batch).is_ok();
+    }
+}
+
+/// The packets inside `packet`, if it is a compressed one.
+fn inflate(packet: &[u8]) -> Decoded<Option<Vec<u8>>> {
+    let [compressed] = pick(packet, [trace_packet::COMPRESSED_PACKETS])?;
+    if !compressed.is_present() {
+        return Ok(None);
+    }
+    let mut packets = Vec::with_capacity(BATCH_BYTES);
+    let mut inflater = ZlibDecoder::new(compressed.bytes).take(MAX_BYTES as u64 + 1);
+    match inflater.read_to_end(&mut packets) {
+        Ok(len) if len > MAX_BYTES => Err(Damage("it inflates to over 64 MiB")),
+        Ok(_) => Ok(Some(packets)),
+        Err(_) => Err(Damage("its compressed data is corrupt")),
+    }
+}

@@ -1,0 +1,71 @@
+//! Which launch each work belongs to, by the ids of their arrows.
+
+use crate::trace::correlate::{FIRST_OF_SEVERAL, Recent, WorkId};
+use crate::trace::encode::correlation_in;
+
+#[derive(Default)]
+pub struct Launches {
+    /// The ids of the arrows that start at the latest slice on the host.
+    ids: Vec<u64>,
+    /// The index of the work that has the first of them.
+    first_index: u32,
+    /// How many of them have passed.
+    passed: usize,
+    /// The id of the first work of each launch that was written before that work arrived.
+    awaited: Recent<u64, (), { 64 << 10 }>,
+}
+
+impl Launches {
+    /// Returns the empty list for the ids of a new slice's arrows.
+    #[inline]
+    pub fn begin_slice(&mut self) -> &mut Vec<u64> {
+        self.ids.clear();
+        (self.first_index, self.passed) = (0, 0);
+        &mut self.ids
+    }
+
+    /// Takes the slice for a call, and returns the last work that it has an arrow to.
+    #[inline]
+    pub fn on_call(&mut self) -> Option<WorkId> {
+        if let [_, first] = self.ids[..] {
+            self.awaited.insert(first, ());
+        }
+        self.last()
+    }
+
+    /// Takes the slice for a `LateWork`, and returns the last work that it has an arrow to.
+    pub fn on_late_work(&mut self) -> Option<WorkId> {
+        self.first_index = FIRST_OF_SEVERAL + 1;
+        self.last()
+    }
+
+    /// Takes the slice for one whose arrows lead to other slices.
+    pub fn take_flows(&mut self) -> Box<[u64]> {
+        self.ids.drain(..).collect()
+    }
+
+    #[inline]
+    pub fn awaits_work(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    /// The index of work among its launch's. None if it has no launch, or has missed its turn.
+    #[inline]
+    pub fn index_of(&mut self, id: u64) -> Option<u32> {
+        if self.awaits_work() && self.awaited.remove(&id).is_some() {
+            return Some(FIRST_OF_SEVERAL);
+        }
+        if correlation_in(*self.ids.first()?) != correlation_in(id) {
+            return None;
+        }
+        let place = self.passed + self.ids[self.passed..].iter().position(|&other| other == id)?;
+        self.passed = place + 1;
+        Some(self.first_index + place as u32)
+    }
+
+    #[inline]
+    fn last(&self) -> Option<WorkId> {
+        let correlation = correlation_in(*self.ids.first()?);
+        Some(WorkId { correlation, index: self.first_index + self.ids.len() as u32 - 1 })
+    }
+}

@@ -1,0 +1,50 @@
+//! The outer fields of one `TracePacket`.
+
+use super::wire::{Decoded, Unread};
+use crate::trace::proto::field::trace_packet::*;
+use crate::trace::proto::trace_packet::SequenceFlags;
+
+#[derive(Default)]
+pub struct Packet<'a> {
+    /// 0 for a file's header.
+    pub sequence: u32,
+    /// 0 for the one that the trace was taken on.
+    pub machine: u32,
+    pub timestamp: Option<u64>,
+    pub clock: Option<u32>,
+    pub starts_afresh: bool,
+    pub follows_loss: bool,
+    /// The writer's pid, as `traced` saw it.
+    pub trusted_pid: Option<u32>,
+    pub interned: &'a [u8],
+    pub defaults: &'a [u8],
+    /// The number of the field that says what the packet is about, and its content.
+    pub payload: (u32, &'a [u8]),
+}
+
+impl<'a> Packet<'a> {
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Decoded<Self> {
+        let mut packet = Self::default();
+        let mut unread = Unread(bytes);
+        while let Some(field) = unread.field()? {
+            match field.number {
+                TRUSTED_PACKET_SEQUENCE_ID => packet.sequence = field.value as u32,
+                MACHINE_ID => packet.machine = field.value as u32,
+                TIMESTAMP => packet.timestamp = Some(field.value),
+                TIMESTAMP_CLOCK_ID => packet.clock = Some(field.value as u32),
+                SEQUENCE_FLAGS => {
+                    let cleared = SequenceFlags::SeqIncrementalStateCleared as u64;
+                    packet.starts_afresh = field.value & cleared != 0;
+                }
+                PREVIOUS_PACKET_DROPPED => packet.follows_loss = field.value != 0,
+                TRUSTED_PID => packet.trusted_pid = Some(field.value as u32),
+                INTERNED_DATA => packet.interned = field.bytes,
+                TRACE_PACKET_DEFAULTS => packet.defaults = field.bytes,
+                number if !field.bytes.is_empty() => packet.payload = (number, field.bytes),
+                _ => {}
+            }
+        }
+        Ok(packet)
+    }
+}

@@ -1,0 +1,143 @@
+//! One process's packets, back into the items that they were written from.
+
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use super::anchors::Anchors;
+use super::file::File;
+use super::launches::Launches;
+use super::packet::Packet;
+use super::sequence::Sequence;
+use super::shape::Draft;
+use super::subject::Subject;
+use super::track_event::Begun;
+use super::tracks::Tracks;
+use super::wire::Decoded;
+use crate::trace::activity::{Arg, Counts, Fact, Role};
+use crate::trace::correlate::{Anchor, Item, RecordingId, WorkId, WorkLinks};
+use crate::trace::encode::correlation_in;
+use crate::trace::proto::TrackDescriptor;
+use crate::trace::proto::field::trace_packet;
+
+#[derive(Default)]
+pub struct Recording {
+    /// None until there is something to draw.
+    pub id: Option<RecordingId>,
+    pub subject: Subject,
+    pub tracks: Tracks,
+    pub sequence: Sequence,
+    /// Packets were lost, so those up to the next fresh start cannot be read.
+    is_broken: bool,
+    /// What was worked out from `sequence`, and is cleared with it.
+    pub caches: Caches,
+    pub anchors: Anchors,
+    pub begun: Option<Begun>,
+    pub launches: Launches,
+    pub awaited: Vec<Anchor>,
+    pub args: Vec<Arg>,
+    pub has_work_on_tracks: bool,
+    /// Its losses so far. None once it has ended.
+    pub unended: Option<Counts>,
+}
+
+#[derive(Default)]
+pub struct Caches {
+    /// By the iid of the call's name.
+    pub roles: FxHashMap<u64, Role>,
+    /// By kernel iid, in the `gpu` layout.
+    pub shapes: FxHashMap<u64, Draft>,
+    /// By the encoded fields, in the `track-event` layout.
+    pub inline_shapes: FxHashMap<Box<[u8]>, Draft>,
+}
+
+impl Recording {
+    pub fn under_way() -> Self {
+        Self { unended: Some(Counts::default()), ..Self::default() }
+    }
+
+    pub fn start_afresh(&mut self, sequence: Sequence) {
+        (self.sequence, self.caches) = (sequence, Caches::default());
+        (self.is_broken, self.begun) = (false, None);
+    }
+
+    #[inline]
+    pub fn read(&mut self, packet: &Packet<'_>, file: &mut File<'_>) -> Decoded {
+        if packet.follows_loss && !self.is_broken {
+            self.is_broken = true;
+            file.contents.sequence_gaps += 1;
+        }
+        if self.is_broken {
+            return Ok(());
+        }
+        let time = self.sequence.time_of(packet);
+        self.sequence.intern(packet.interned)?;
+        match packet.payload {
+            (trace_packet::TRACK_EVENT, event) => self.track_event(event, time, packet, file),
+            (trace_packet::GPU_RENDER_STAGE_EVENT, event) => {
+                self.render_stage(event, file.time(time), packet.sequence, file)
+            }
+            (trace_packet::GPU_COUNTER_EVENT, event) => {
+                self.gpu_counter(event, file.time(time), file)
+            }
+            (trace_packet::TRACK_DESCRIPTOR, track) => self.describe(track, packet, file),
+            (trace_packet::GPU_INFO, info) => {
+                self.subject.describe_gpus(info, file.host().as_deref())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn describe(&mut self, bytes: &[u8], packet: &Packet<'_>, file: &mut File<'_>) -> Decoded {
+        let track = TrackDescriptor::decode(bytes)?;
+        self.tracks.describe(&track, &mut self.subject, file.numbers);
+        if let Some(process) = track.process.filter(|_| self.subject.process.is_none()) {
+            let own = process.pid().cast_unsigned();
+            let pid = packet.trusted_pid.unwrap_or(own);
+            file.contents.pids.extend([own, pid]);
+            self.subject.describe_process(process, pid, file.host().as_deref(), file.numbers);
+        }
+        Ok(())
+    }
+
+    /// Draws work that the file knows as `id`, and that waited for `self.awaited`.
+    /// Later arrows will know it by `key`.
+    #[inline]
+    pub fn draw_work(&mut self, draft: &Draft, id: u64, key: u64, file: &mut File<'_>) {
+        let index = self.launches.index_of(id);
+        let recording = self.hand_over_facts(file);
+        let links = WorkLinks {
+            id: WorkId { correlation: correlation_in(id), index: index.unwrap_or(0) },
+            with_launch: index.is_some(),
+            awaited: &self.awaited,
+            range: draft.range.as_ref(),
+            captured_at: draft.captured_at.as_ref(),
+            replay_stream: draft.replay_stream,
+        };
+        if let Some(anchor) = file.out.draw(recording, Item::Work(&draft.work, links)) {
+            self.anchors.push(key, anchor);
+        }
+        self.awaited.clear();
+    }
+
+    pub fn note_work_on_tracks(&mut self) {
+        if !std::mem::replace(&mut self.has_work_on_tracks, true) {
+            self.subject.learn(Fact::WorkWasOnTracks);
+        }
+    }
+
+    /// Returns the recording to draw on. A process with only notes to show is not described.
+    #[inline]
+    pub fn hand_over_facts(&mut self, file: &mut File<'_>) -> RecordingId {
+        let recording = match (self.id, &self.subject.process) {
+            (Some(recording), _) => recording,
+            (None, Some(process)) => *self.id.insert(file.out.open(process.clone())),
+            (None, None) => return file.shared_recording(),
+        };
+        if self.subject.has_news() {
+            for fact in self.subject.take_news(file.numbers) {
+                file.out.learn(recording, &fact);
+            }
+        }
+        recording
+    }
+}

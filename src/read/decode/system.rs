@@ -1,0 +1,258 @@
+//! The scheduler's events in a trace that `traced` wrote, in their plain and their compact form.
+
+use rustc_hash::FxHashMap;
+
+use super::file::File;
+use super::wire::{Decoded, Unread, each, pick};
+use crate::trace::activity::{Scheduling, ThreadId, ThreadState};
+use crate::trace::proto::field::{
+    compact_sched, ftrace_event, ftrace_event_bundle, process, process_tree,
+    sched_switch_ftrace_event as switch, sched_waking_ftrace_event as waking,
+    task_newtask_ftrace_event as creation, thread,
+};
+
+/// The thread that a CPU runs when it has nothing to do.
+const IDLE: u32 = 0;
+/// The kernel's flags for an event from a hard or a soft interrupt.
+const IN_INTERRUPT: u64 = 0x08 | 0x10;
+
+#[derive(Default)]
+pub struct System {
+    /// The thread that each CPU last switched to.
+    running: FxHashMap<u64, u32>,
+}
+
+struct Switch<'a> {
+    stamp: u64,
+    previous_state: u64,
+    next: u32,
+    next_name: &'a [u8],
+}
+
+impl System {
+    pub fn read_ftrace(&mut self, bundle: &[u8], file: &mut File<'_>) -> Decoded {
+        use ftrace_event::{
+            COMMON_FLAGS, PID, SCHED_SWITCH, SCHED_WAKING, TASK_NEWTASK, TIMESTAMP,
+        };
+        let [cpu, compact] =
+            pick(bundle, [ftrace_event_bundle::CPU, ftrace_event_bundle::COMPACT_SCHED])?;
+        each(bundle, ftrace_event_bundle::EVENT, |event| {
+            let fields = [TIMESTAMP, PID, COMMON_FLAGS, SCHED_SWITCH, SCHED_WAKING, TASK_NEWTASK];
+            let [stamp, pid, flags, switched, woken, created] = pick(event.bytes, fields)?;
+            if switched.is_present() {
+                let fields =
+                    [switch::PREV_PID, switch::PREV_STATE, switch::NEXT_PID, switch::NEXT_COMM];
+                let [previous, state, next, name] = pick(switched.bytes, fields)?;
+                let previous = previous.value as u32;
+                let running = self.running.insert(cpu.value, previous);
+                file.contents.scheduling_gaps +=
+                    u64::from(running.is_some_and(|tid| tid != previous));
+                let switch = Switch {
+                    stamp: stamp.value,
+                    previous_state: state.value,
+                    next: next.value as u32,
+                    next_name: name.bytes,
+                };
+                self.switch(cpu.value, &switch, file);
+            } else if woken.is_present() || created.is_present() {
+                let [thread] = match woken.is_present() {
+                    true => pick(woken.bytes, [waking::PID])?,
+                    false => pick(created.bytes, [creation::PID])?,
+                };
+                wake(stamp.value, thread.value as u32, pid.value as u32, flags.value, file);
+            }
+            Ok(())
+        })?;
+        self.read_compact(cpu.value, compact.bytes, file)
+    }
+
+    /// Columns of numbers, in which a waking does not say who ran: the switches before it do.
+    fn read_compact(&mut self, cpu: u64, compact: &[u8], file: &mut File<'_>) -> Decoded {
+        use compact_sched::*;
+        let mut names = Vec::new();
+        each(compact, INTERN_TABLE, |name| {
+            names.push(name.bytes);
+            Ok(())
+        })?;
+        let switches =
+            [SWITCH_TIMESTAMP, SWITCH_PREV_STATE, SWITCH_NEXT_PID, SWITCH_NEXT_COMM_INDEX];
+        let switches = rows(compact, switches)?;
+        let wakings = rows(compact, [WAKING_TIMESTAMP, WAKING_PID, WAKING_COMMON_FLAGS])?;
+        let mut switches = switches.into_iter().peekable();
+        let mut wakings = wakings.into_iter().peekable();
+        loop {
+            let next_switch = switches.peek().map_or(u64::MAX, |row| row[0]);
+            while let Some([stamp, thread, flags]) = wakings.next_if(|row| row[0] <= next_switch) {
+                let waker = self.running.get(&cpu).copied().unwrap_or(IDLE);
+                wake(stamp, thread as u32, waker, flags, file);
+            }
+            let Some([stamp, previous_state, next, name]) = switches.next() else { return Ok(()) };
+            let next_name = names.get(name as usize).copied().unwrap_or_default();
+            self.switch(cpu, &Switch { stamp, previous_state, next: next as u32, next_name }, file);
+        }
+    }
+
+    fn switch(&mut self, cpu: u64, switch: &Switch<'_>, file: &mut File<'_>) {
+        file.contents.has_scheduling = true;
+        let time = file.time(switch.stamp);
+        let previous = self.running.insert(cpu, switch.next);
+        if let Some(thread) = previous.and_then(|tid| thread_id(tid, file)) {
+            // Higher bits only say that the thread was preempted.
+            let state = match switch.previous_state & 0xff {
+                0 => ThreadState::Runnable,
+                2 => ThreadState::InIo,
+                _ => ThreadState::Sleeping,
+            };
+            file.out.schedule(Scheduling::SwitchedOut { thread, time, state });
+        }
+        if let Some(thread) = thread_id(switch.next, file) {
+            file.out.schedule(Scheduling::SwitchedIn { thread, time, name: switch.next_name });
+        }
+    }
+
+    pub fn read_process_tree(&mut self, tree: &[u8], file: &mut File<'_>) -> Decoded {
+        let mut unread = Unread(tree);
+        while let Some(task) = unread.field()? {
+            // The last of a task's numbers is the one in its own namespace.
+            let fields = match task.number {
+                process_tree::PROCESSES => [process::PID, process::NSPID],
+                process_tree::THREADS => [thread::TID, thread::NSTID],
+                _ => continue,
+            };
+            let [outer, inner] = pick(task.bytes, fields)?;
+            if inner.is_present() {
+                let is_thread = task.number == process_tree::THREADS;
+                let pid = if is_thread { pick(task.bytes, [thread::TGID])?[0] } else { outer };
+                let [pid, inner, outer] =
+                    [pid, inner, outer].map(|field| file.numbers.numbered_task(field.value as u32));
+                file.out.schedule(Scheduling::Contained {
+                    pid,
+                    inner: ThreadId(inner),
+                    outer: ThreadId(outer),
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn wake(stamp: u64, woken: u32, waker: u32, flags: u64, file: &mut File<'_>) {
+    let by = if flags & IN_INTERRUPT == 0 { thread_id(waker, file) } else { None };
+    if let Some(thread) = thread_id(woken, file) {
+        file.out.schedule(Scheduling::Woken { thread, time: file.time(stamp), by });
+    }
+}
+
+fn thread_id(tid: u32, file: &mut File<'_>) -> Option<ThreadId> {
+    (tid != IDLE).then(|| ThreadId(file.numbers.numbered_task(tid)))
+}
+
+/// Turns packed columns into rows. The first holds times, each as a step from the one before.
+fn rows<const N: usize>(message: &[u8], columns: [u32; N]) -> Decoded<Vec<[u64; N]>> {
+    let mut columns = pick(message, columns)?.map(|column| Unread(column.bytes));
+    let (mut rows, mut time) = (Vec::new(), 0_u64);
+    while !columns[0].0.is_empty() {
+        let mut row = [0; N];
+        // Older services leave some columns out.
+        for (cell, column) in row.iter_mut().zip(&mut columns).filter(|(_, it)| !it.0.is_empty()) {
+            *cell = column.varint()?;
+        }
+        time = time.saturating_add(row[0]);
+        row[0] = time;
+        rows.push(row);
+    }
+    Ok(rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+    use crate::read::decode::Placement;
+    use crate::trace::activity::{Numbers, Process};
+    use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
+    use crate::trace::proto::ftrace_event_bundle::CompactSched;
+    use crate::trace::proto::{
+        FtraceEvent, FtraceEventBundle, SchedSwitchFtraceEvent, SchedWakingFtraceEvent,
+    };
+
+    const ASLEEP: i64 = 1;
+
+    #[derive(Default)]
+    struct Log(Vec<String>);
+
+    impl Recordings for Log {
+        fn open(&mut self, _: Process) -> RecordingId {
+            RecordingId(0)
+        }
+
+        fn draw(&mut self, _: RecordingId, _: Item<'_>) -> Option<Anchor> {
+            None
+        }
+
+        fn schedule(&mut self, event: Scheduling<'_>) {
+            self.0.push(format!("{event:?}"));
+        }
+    }
+
+    /// The events, and how many gaps they have.
+    fn read(bundles: &[FtraceEventBundle]) -> (Vec<String>, u64) {
+        let (mut log, mut numbers, mut system) =
+            (Log::default(), Numbers::default(), System::default());
+        let mut file = File::new(Placement::AsRecorded, &mut numbers, &mut log);
+        assert!(
+            bundles.iter().all(|it| system.read_ftrace(&it.encode_to_vec(), &mut file).is_ok())
+        );
+        let gaps = file.contents.scheduling_gaps;
+        (log.0, gaps)
+    }
+
+    fn switched(time: u64, from: i32, to: i32) -> FtraceEvent {
+        let switch = SchedSwitchFtraceEvent {
+            prev_pid: Some(from),
+            prev_state: Some(ASLEEP),
+            next_pid: Some(to),
+            next_comm: Some("next".to_owned()),
+        };
+        FtraceEvent { timestamp: Some(time), sched_switch: Some(switch), ..FtraceEvent::default() }
+    }
+
+    fn plain(cpu: u32, event: Vec<FtraceEvent>) -> FtraceEventBundle {
+        FtraceEventBundle { cpu: Some(cpu), event, compact_sched: None }
+    }
+
+    #[test]
+    fn a_switch_from_a_thread_that_was_not_running_is_a_gap() {
+        let bundles = [
+            plain(0, vec![switched(10, 9, 1), switched(20, 1, 2)]),
+            plain(1, vec![switched(10, 8, 5)]),
+            plain(0, vec![switched(30, 2, 3), switched(40, 4, 1)]),
+        ];
+        assert_eq!(read(&bundles[..2]).1, 0);
+        assert_eq!(read(&bundles).1, 1);
+    }
+
+    #[test]
+    fn the_compact_form_says_what_the_plain_one_does() {
+        let woke = FtraceEvent {
+            timestamp: Some(15),
+            pid: Some(1),
+            sched_waking: Some(SchedWakingFtraceEvent { pid: Some(2) }),
+            ..FtraceEvent::default()
+        };
+        let (events, _) = read(&[plain(0, vec![switched(10, 0, 1), woke, switched(30, 1, 2)])]);
+        let compact = CompactSched {
+            switch_timestamp: vec![10, 20],
+            switch_prev_state: vec![ASLEEP; 2],
+            switch_next_pid: vec![1, 2],
+            switch_next_comm_index: vec![0; 2],
+            intern_table: vec!["next".to_owned()],
+            waking_timestamp: vec![15],
+            waking_pid: vec![2],
+            waking_common_flags: Vec::new(),
+        };
+        let compact = FtraceEventBundle { compact_sched: Some(compact), ..plain(0, Vec::new()) };
+        assert_eq!((events.len(), events), (4, read(&[compact]).0));
+    }
+}

@@ -1,0 +1,79 @@
+//! GPU work that is waiting for its launch's turn.
+
+use crate::trace::activity::{CorrelationId, Nanos, Work};
+
+/// A sorted list rather than a map: it is compact, it allocates nothing once
+/// warm, and its order does not depend on the order of arrival.
+#[derive(Default)]
+pub struct Backlog {
+    /// As they came, since they are too large to sort. None once taken.
+    works: Vec<Option<Work>>,
+    /// Each one's launch, and its place among them.
+    index: Vec<(Option<CorrelationId>, usize)>,
+    /// Where the last taking ended. Launches mostly come in order, so this saves a search.
+    likely_next: usize,
+}
+
+impl Backlog {
+    #[inline]
+    pub fn push(&mut self, work: Work) {
+        self.index.push((work.correlation, self.works.len()));
+        self.works.push(Some(work));
+    }
+
+    pub fn len(&self) -> usize {
+        self.works.len()
+    }
+
+    /// Must be called between pushing and looking up.
+    pub fn sort(&mut self) {
+        let order = |place: usize| {
+            let work = self.works[place].as_ref();
+            work.map(|work| (work.time, work.device, work.stream, work.graph, &work.name))
+        };
+        self.index.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| order(a.1).cmp(&order(b.1))));
+    }
+
+    /// When the last work of a launch ended, if any has arrived.
+    pub fn last_end(&self, correlation: CorrelationId) -> Option<Nanos> {
+        let entries = &self.index[self.range_of(correlation)];
+        entries.iter().filter_map(|&(_, place)| Some(self.works[place].as_ref()?.time.end)).max()
+    }
+
+    /// Moves a launch's work to `into`, in order of start.
+    #[inline]
+    pub fn take(&mut self, correlation: CorrelationId, into: &mut Vec<Work>) {
+        let range = self.range_of(correlation);
+        self.likely_next = range.end;
+        into.extend(self.index[range].iter().filter_map(|&(_, place)| self.works[place].take()));
+    }
+
+    /// Moves out, in order of start, the work that had ended by `time`.
+    pub fn take_ended_by(&mut self, time: Nanos, into: &mut Vec<Work>) {
+        self.index.clear();
+        self.works.retain_mut(|slot| match slot {
+            None => false,
+            Some(work) if work.time.end <= time => {
+                into.extend(slot.take());
+                false
+            }
+            Some(work) => {
+                self.index.push((work.correlation, self.index.len()));
+                true
+            }
+        });
+        into.sort_unstable_by_key(|work| {
+            (work.time, work.correlation, work.device, work.stream, work.graph)
+        });
+    }
+
+    #[inline]
+    fn range_of(&self, correlation: CorrelationId) -> std::ops::Range<usize> {
+        let key = Some(correlation);
+        let is_earlier = |entry: &(_, _)| entry.0 < key;
+        let (before, after) = self.index.split_at(self.likely_next.min(self.index.len()));
+        let fits = before.last().is_none_or(is_earlier) && !after.first().is_some_and(is_earlier);
+        let start = if fits { before.len() } else { self.index.partition_point(is_earlier) };
+        start..start + self.index[start..].iter().take_while(|entry| entry.0 == key).count()
+    }
+}

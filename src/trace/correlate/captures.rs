@@ -1,0 +1,37 @@
+//! Which calls went into a graph under capture, and so reached no GPU.
+
+use crate::trace::activity::{Call, Role, ThreadId};
+
+/// Bounds what captures whose ends were lost can make us keep.
+const MAX_OPEN: usize = 256;
+
+/// For sources that do not say. A capture then counts for the thread that began it.
+#[derive(Clone, Default)]
+pub struct Captures {
+    begun_by: Vec<ThreadId>,
+}
+
+impl Captures {
+    pub fn follow(&mut self, call: &Call) {
+        match call.role {
+            Role::BeginCapture if call.status == 0 && self.begun_by.len() < MAX_OPEN => {
+                self.begun_by.push(call.thread);
+            }
+            // A capture also ends when ending it fails, and another thread may end it.
+            Role::EndCapture if !self.begun_by.is_empty() => {
+                let own = self.begun_by.iter().rposition(|&thread| thread == call.thread);
+                self.begun_by.remove(own.unwrap_or(0));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn holds(&self, call: &Call) -> bool {
+        call.is_captured.unwrap_or_else(|| self.begun_by.contains(&call.thread))
+    }
+
+    /// Other threads can launch into a capture too, as PyTorch's backward pass does.
+    pub fn may_hold(&self, call: &Call) -> bool {
+        call.is_captured.unwrap_or(!self.begun_by.is_empty())
+    }
+}

@@ -1,0 +1,100 @@
+//! The stack that each graph node was captured under, and a replay's time by those stacks.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::item::{Item, Timeline};
+use super::recent::Recent;
+use crate::trace::activity::{ByAddress, Call, Callsite, Name, Nanos, Stack, Work};
+
+#[derive(Default)]
+pub struct GraphParts {
+    nodes: Recent<u64, Arc<Part>, { 32 << 10 }>,
+    parts: Recent<ByAddress<Callsite>, Arc<Part>, 4096>,
+    /// How many parts have had each line for a name.
+    namesakes: Recent<String, u32, { 16 << 10 }>,
+    /// The current replay's parts with their time, in order, and each one's place among them.
+    replay: Vec<(Arc<Part>, Nanos)>,
+    places: FxHashMap<usize, usize>,
+}
+
+/// The nodes that were captured under one stack.
+struct Part {
+    /// The user's line, with a number if other stacks pass through it too.
+    name: Name,
+    stack: Stack,
+}
+
+impl GraphParts {
+    pub fn on_node(&mut self, node: u64, original: Option<u64>, stack: Option<Stack>) {
+        let part = match original {
+            Some(original) => self.nodes.get(&original).cloned(),
+            None => stack.map(|stack| self.part_for(stack)),
+        };
+        match part {
+            Some(part) => self.nodes.insert(node, part),
+            None => drop(self.nodes.remove(&node)),
+        }
+    }
+
+    fn part_for(&mut self, stack: Stack) -> Arc<Part> {
+        let key = ByAddress(stack.clone());
+        if let Some(part) = self.parts.get(&key) {
+            return part.clone();
+        }
+        let frame = stack.user_frame();
+        let line = format!("{}:{}", frame.file, frame.line);
+        let count = self.namesakes.get_or_default(line.clone());
+        *count += 1;
+        let name = if *count == 1 { line } else { format!("{line} ({count})") };
+        let part = Arc::new(Part { name: name.into(), stack });
+        self.parts.insert(key, part.clone());
+        part
+    }
+
+    #[inline]
+    pub fn name_of(&self, work: &Work) -> Option<&Name> {
+        Some(&self.nodes.get(&work.graph?.node)?.name)
+    }
+
+    /// Adds up a launch's work by part. Returns the time of that which is in none.
+    #[inline]
+    pub fn weigh(&mut self, works: &[Work]) -> Nanos {
+        let mut rest: Nanos = 0;
+        for work in works {
+            let total = match work.graph.and_then(|graph| self.nodes.get(&graph.node)) {
+                Some(part) => {
+                    let place = self.places.entry(Arc::as_ptr(part).addr()).or_insert_with(|| {
+                        self.replay.push((part.clone(), 0));
+                        self.replay.len() - 1
+                    });
+                    &mut self.replay[*place].1
+                }
+                None => &mut rest,
+            };
+            *total = total.saturating_add(work.measured_time());
+        }
+        rest
+    }
+
+    /// Draws what was weighed, spread over its launch so that each can be clicked.
+    #[inline]
+    pub fn draw(&mut self, launch: &Call, out: &mut impl Timeline) {
+        if self.replay.is_empty() {
+            return;
+        }
+        self.places.clear();
+        let spacing = launch.time.duration() / (self.replay.len() as u64 + 1);
+        for (number, (part, gpu_time)) in (1..).zip(self.replay.drain(..)) {
+            let (thread, time) = (launch.thread, launch.time.start + number * spacing);
+            out.draw(Item::GraphPart {
+                thread,
+                time,
+                name: &part.name,
+                stack: &part.stack,
+                gpu_time,
+            });
+        }
+    }
+}

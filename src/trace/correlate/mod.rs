@@ -1,0 +1,337 @@
+//! Ties together launches, work, waits and ranges that arrive in any order, in bounded memory.
+//!
+//! Host events wait here until the work that they launched has arrived too.
+//! They then leave in time order, each launch directly followed by its work.
+//! In that order the rest is a replay of what the program did: an event stands
+//! for the last work on its stream, and work belongs to the ranges then open.
+//!
+//! A live recording may be killed while work is stuck. So once its host events have waited for
+//! `MAX_HOST_HOLD`, a `preview` draws them, and the replay adds their work when that has arrived.
+
+mod annotations;
+mod backlog;
+mod callers;
+mod captures;
+mod collectives;
+mod graph_parts;
+mod item;
+#[cfg(test)]
+mod link_tests;
+mod origins;
+mod overdue;
+mod preview;
+#[cfg(test)]
+pub mod programs;
+mod python_calls;
+mod ranges;
+mod recent;
+mod recordings;
+mod remainder;
+mod replay;
+#[cfg(test)]
+mod tests;
+mod waits;
+
+use std::cmp::Reverse;
+use std::mem;
+
+pub use item::{
+    Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, RangeTrack, Timeline, WorkId, WorkLinks,
+};
+pub use recent::Recent;
+pub use recordings::{RecordingId, Recordings};
+pub use waits::LONG_FINISHED;
+
+use crate::trace::activity::{
+    Activity, Call, CorrelationId, Counts, Dependency, Fact, HostEvent, MILLISECOND, Nanos, Role,
+    SECOND, ThreadId, Work,
+};
+use backlog::Backlog;
+use preview::{Drawn, Known, Preview, Previewed};
+use remainder::Remainder;
+use replay::{Arrival, Replay};
+
+/// The longest that unfinished work holds back the work that was launched after it. Readers of
+/// long traces discard what arrives much later than this.
+pub const MAX_HOLD: Nanos = 5 * SECOND;
+/// The longest that it holds back a live recording's host events. With the worker's tick and the
+/// way to the sink, they are safe within a second.
+pub const MAX_HOST_HOLD: Nanos = 600 * MILLISECOND;
+/// Beyond this many waiting events or works, none waits any longer.
+const MAX_HELD: usize = 40 << 10;
+/// A blocking call is reported a little after the work that it launched.
+const CALL_GRACE: Nanos = 20 * MILLISECOND;
+/// Where it is not known what is in flight: a graph is taken to be finished
+/// after this much silence, and a copy or fill to have needed no GPU work.
+const SETTLE: Nanos = 400 * MILLISECOND;
+
+/// How far the records received so far can be relied on to be complete.
+#[derive(Clone, Copy, Debug)]
+pub struct Horizon {
+    /// All host events that ended before this have arrived.
+    pub now: Nanos,
+    /// So has the work of all launches that ended before this. None if a source cannot tell.
+    pub delivered: Option<Nanos>,
+}
+
+#[derive(Default)]
+pub struct Correlator {
+    /// As they came, since they are too large to sort. None once drawn.
+    events: Vec<Option<HostEvent>>,
+    /// When each one starts, and its place among them.
+    starts: Vec<(Nanos, usize)>,
+    backlog: Backlog,
+    dependencies: Recent<CorrelationId, Dependency, { 16 << 10 }>,
+    /// Each thread's latest word on collectives, and whether it left it inside such a call.
+    collective_calls: Recent<ThreadId, (Nanos, bool), 256>,
+    replay: Replay,
+    works: Vec<Work>,
+    is_live: bool,
+    /// Set while some host events are drawn that the replay has not reached.
+    preview: Option<Box<Preview>>,
+}
+
+impl Correlator {
+    /// For a running program, whose host events must not wait for long.
+    pub fn live() -> Self {
+        Self { is_live: true, ..Self::default() }
+    }
+
+    /// Gives facts back, since they need no correlation.
+    #[inline(always)]
+    pub fn push(&mut self, record: Activity) -> Option<Fact> {
+        match record {
+            Activity::Work(work) => self.backlog.push(work),
+            Activity::Host(event) => {
+                if let HostEvent::Collectives { thread, time, ref batch } = event {
+                    let latest = self.collective_calls.get_or_default(thread);
+                    *latest = (time, !batch.is_empty()).max(*latest);
+                }
+                self.starts.push((event.time().start, self.events.len()));
+                self.events.push(Some(event));
+            }
+            Activity::Dependency(call, dependency) => self.dependencies.insert(call, dependency),
+            Activity::Fact(fact) => return Some(fact),
+        }
+        None
+    }
+
+    pub fn counts(&self) -> &Counts {
+        &self.replay.counts
+    }
+
+    /// How many launches are drawn whose work is not, although it may still come. They are not
+    /// in `counts`, and there are none after `finish`.
+    pub fn launches_in_flight(&self) -> u64 {
+        let previewed = self.preview.as_ref().map_or(0, |preview| preview.launches_without_work());
+        previewed + self.replay.overdue_launches()
+    }
+
+    /// Draws all that no record still to come can change.
+    pub fn advance(&mut self, horizon: Horizon, out: &mut impl Timeline) {
+        self.release(horizon, true, out);
+        let previewed = self.preview.as_ref().map_or(0, |preview| preview.len());
+        if (self.events.len() + previewed).max(self.backlog.len()) > MAX_HELD {
+            self.release(horizon, false, out);
+        }
+    }
+
+    /// From here on, work that starts after `end` is left out unless its launch is in.
+    pub fn end_at(&mut self, end: Nanos) {
+        self.replay.end_at(end);
+    }
+
+    /// Draws everything. Unfinished work is shown as lasting until `end`.
+    pub fn finish(&mut self, end: Nanos, out: &mut impl Timeline) {
+        self.replay.stop_at(end);
+        self.release(Horizon { now: Nanos::MAX, delivered: Some(Nanos::MAX) }, false, out);
+        self.replay.finish(out);
+    }
+
+    fn release(&mut self, horizon: Horizon, patient: bool, out: &mut impl Timeline) {
+        self.backlog.sort();
+        let (mut events, mut starts) = (mem::take(&mut self.events), mem::take(&mut self.starts));
+        // The order of arrival breaks ties between one thread's ranges.
+        let tie = |place: usize| (events[place].as_ref().map(nesting), place);
+        starts.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| tie(a.1).cmp(&tie(b.1))));
+
+        let starting_before = |time| &starts[..starts.partition_point(|&(start, _)| start < time)];
+
+        // A long call arrives after events that began later, and the replay must meet it first.
+        if let Some(last_turn) = self.preview.as_ref().map(|preview| preview.last_turn()) {
+            self.draw_preview(&mut events, starting_before(last_turn), horizon, out);
+        }
+        let mut held_from = self.catch_up(horizon, patient, out);
+        if held_from.is_none() {
+            held_from = self.replay_events(&mut events, &starts, horizon, patient, out);
+        }
+        if self.is_live && held_from.is_some() {
+            let due = starting_before(horizon.now.saturating_sub(MAX_HOST_HOLD));
+            self.draw_preview(&mut events, due, horizon, out);
+        }
+        starts.clear();
+        events.retain(Option::is_some);
+        starts.extend(events.iter().flatten().map(|event| event.time().start).zip(0..));
+        (self.events, self.starts) = (events, starts);
+
+        let complete_until = held_from.map_or(horizon.now, |start| start.min(horizon.now));
+        let limit = if patient { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
+        self.backlog.take_ended_by(limit, &mut self.works);
+        self.works.drain(..).for_each(|work| self.replay.work_without_launch(work, out));
+        if let Some(delivered) = horizon.delivered
+            && self.replay.overdue_launches() > 0
+        {
+            self.backlog.sort();
+            self.replay.settle_overdue(delivered, &self.backlog);
+        }
+    }
+
+    /// Draws events with their work. Returns the start of the first one that has to wait.
+    #[inline]
+    fn replay_events(
+        &mut self,
+        events: &mut [Option<HostEvent>],
+        starts: &[(Nanos, usize)],
+        horizon: Horizon,
+        patient: bool,
+        out: &mut impl Timeline,
+    ) -> Option<Nanos> {
+        for &(start, place) in starts {
+            let Some(event) = &mut events[place] else { continue };
+            let (arrival, must_wait) = self.readiness(event, start, horizon);
+            if patient && must_wait {
+                return Some(start);
+            }
+            match event {
+                HostEvent::Call(call) => {
+                    self.replay.complete_stack(call);
+                    self.release_call(call, arrival, None, out);
+                }
+                other => self.replay.event(other, out),
+            }
+            events[place] = None;
+        }
+        None
+    }
+
+    /// Draws events without their work.
+    #[cold]
+    fn draw_preview(
+        &mut self,
+        events: &mut [Option<HostEvent>],
+        starts: &[(Nanos, usize)],
+        horizon: Horizon,
+        out: &mut impl Timeline,
+    ) {
+        for event in starts.iter().filter_map(|&(_, place)| events[place].take()) {
+            let known = match &event {
+                HostEvent::Call(call) => self.known_of(call, horizon),
+                _ => Known::default(),
+            };
+            let preview = self.preview.get_or_insert_with(|| self.replay.start_preview().into());
+            preview.draw(event, known, &mut self.replay, out);
+        }
+    }
+
+    /// Draws the work of previewed events. Returns the start of the first one that has to wait.
+    fn catch_up(
+        &mut self,
+        horizon: Horizon,
+        patient: bool,
+        out: &mut impl Timeline,
+    ) -> Option<Nanos> {
+        let mut preview = self.preview.take()?;
+        while let Some(&Previewed { turn, ref event, .. }) = preview.peek() {
+            let (arrival, must_wait) = self.readiness(event, turn, horizon);
+            if patient && must_wait {
+                self.preview = Some(preview);
+                return Some(turn);
+            }
+            let Some(Previewed { event, drawn, .. }) = preview.pop() else { break };
+            let out = &mut Remainder { out: &mut *out, drawn };
+            match event {
+                HostEvent::Call(mut call) => {
+                    self.release_call(&mut call, arrival, Some(drawn), out)
+                }
+                HostEvent::GraphNode { thread, node, original, stack, .. } => {
+                    self.replay.graph_node(thread, node, original, stack);
+                }
+                other => self.replay.event(&other, out),
+            }
+        }
+        self.replay.end_preview(&preview);
+        None
+    }
+
+    /// Whether an event's work is here, and whether the replay should wait before it goes on.
+    #[inline]
+    fn readiness(&self, event: &HostEvent, start: Nanos, horizon: Horizon) -> (Arrival, bool) {
+        let (arrival, has_more_to_say) = match event {
+            HostEvent::Call(call) => (self.arrival(call, horizon), self.is_in_open_call(call)),
+            _ => (Arrival::Certain, false),
+        };
+        let waited = horizon.now.saturating_sub(start);
+        let in_flight = (arrival == Arrival::InFlight || has_more_to_say) && waited < MAX_HOLD;
+        (arrival, start >= horizon.now || in_flight)
+    }
+
+    #[inline]
+    fn release_call(
+        &mut self,
+        call: &mut Call,
+        arrival: Arrival,
+        previewed: Option<Drawn>,
+        out: &mut impl Timeline,
+    ) {
+        let mut dependency = call.dependency;
+        if let Some(correlation) = call.correlation {
+            self.backlog.take(correlation, &mut self.works);
+            if !self.dependencies.is_empty() {
+                dependency = self.dependencies.remove(&correlation).or(dependency);
+            }
+        }
+        self.replay.call(call, dependency, &mut self.works, arrival, previewed, out);
+        self.works.clear();
+    }
+
+    fn known_of(&self, call: &Call, horizon: Horizon) -> Known {
+        let reported = call.correlation.and_then(|id| self.dependencies.get(&id).copied());
+        Known {
+            dependency: reported.or(call.dependency),
+            has_work: call.correlation.is_some_and(|id| self.backlog.last_end(id).is_some()),
+            is_complete: horizon.delivered.is_some_and(|delivered| call.time.end < delivered),
+        }
+    }
+
+    /// NCCL tells a kernel's algorithm between the launch and its own return.
+    fn is_in_open_call(&self, call: &Call) -> bool {
+        let latest = || self.collective_calls.get(&call.thread);
+        call.role == Role::LaunchKernel
+            && latest().is_some_and(|&(since, is_open)| is_open && since <= call.time.start)
+    }
+
+    fn arrival(&self, call: &Call, horizon: Horizon) -> Arrival {
+        let Some(correlation) = call.correlation.filter(|_| self.replay.expects_work(call)) else {
+            return Arrival::Likely;
+        };
+        let settled = |since: Nanos| horizon.now.saturating_sub(since) > SETTLE;
+        let last_end = || self.backlog.last_end(correlation);
+        let complete = match (horizon.delivered, call.role) {
+            (Some(delivered), _) if call.time.end < delivered => return Arrival::Certain,
+            (Some(_), Role::LaunchGraph) => false,
+            (None, Role::LaunchGraph) => last_end().is_some_and(settled),
+            (None, Role::Transfer) => last_end().is_some() || settled(call.time.end),
+            _ => last_end().is_some(),
+        };
+        if complete { Arrival::Likely } else { Arrival::InFlight }
+    }
+}
+
+/// Among events that start together, what encloses comes before what it encloses.
+fn nesting(event: &HostEvent) -> impl Ord + use<> {
+    match event {
+        HostEvent::Call(call) => (Reverse(call.time.end), call.correlation),
+        HostEvent::Slice(_) | HostEvent::Mark { .. } => (Reverse(event.time().end), None),
+        _ => (Reverse(Nanos::MAX), None),
+    }
+}

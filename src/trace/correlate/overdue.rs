@@ -1,0 +1,64 @@
+//! The launches that the replay has given up waiting for. Their work may still come.
+
+use rustc_hash::FxHashMap;
+
+use super::backlog::Backlog;
+use super::recent::Recent;
+use crate::trace::activity::{Call, CorrelationId, Name, Nanos, Role};
+
+const MAX_COUNTED: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Overdue {
+    launches: Recent<CorrelationId, Launch, 4096>,
+    /// When each launch returned that has had no work so far, and its role.
+    without_work: FxHashMap<CorrelationId, (Nanos, Role)>,
+}
+
+#[derive(Clone)]
+pub struct Launch {
+    pub returned_at: Nanos,
+    /// The innermost range that it was made in.
+    pub range: Option<Name>,
+}
+
+impl Overdue {
+    pub fn add(&mut self, call: &Call, range: Option<&Name>) {
+        if let Some(correlation) = call.correlation {
+            let launch = Launch { returned_at: call.time.end, range: range.cloned() };
+            self.launches.insert(correlation, launch);
+        }
+    }
+
+    pub fn get(&self, correlation: CorrelationId) -> Option<&Launch> {
+        self.launches.get(&correlation)
+    }
+
+    pub fn launches_without_work(&self) -> u64 {
+        self.without_work.len() as u64
+    }
+
+    /// Counts `call` until its work comes. Returns false if there is no room to follow it.
+    pub fn count(&mut self, call: &Call) -> bool {
+        match call.correlation {
+            Some(correlation) if self.without_work.len() < MAX_COUNTED => {
+                self.without_work.insert(correlation, (call.time.end, call.role)).is_none()
+            }
+            _ => false,
+        }
+    }
+
+    /// Stops counting the launch of work that has come. Returns whether it was counted.
+    pub fn on_work(&mut self, correlation: CorrelationId) -> bool {
+        self.without_work.remove(&correlation).is_some()
+    }
+
+    /// Stops counting the launches that can get no more work. Returns how many of them were of
+    /// kernels. A graph is not among those, since it may have no node that runs on a GPU.
+    pub fn settle(&mut self, delivered: Nanos, backlog: &Backlog) -> u64 {
+        let settled = self.without_work.extract_if(|&correlation, &mut (returned_at, _)| {
+            returned_at < delivered && backlog.last_end(correlation).is_none()
+        });
+        settled.filter(|&(_, (_, role))| role == Role::LaunchKernel).count() as u64
+    }
+}

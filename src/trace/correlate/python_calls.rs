@@ -1,0 +1,76 @@
+//! Stacks for converted files, in which PyTorch's profiler gives each Python call a slice.
+
+use super::origins::Origins;
+use super::recent::Recent;
+use crate::trace::activity::{
+    AutogradNode, Callsites, Frame, Name, NameCache, Nanos, Place, Slice, Stack, ThreadId, Value,
+    category, operator,
+};
+
+#[derive(Default)]
+pub struct PythonCalls {
+    /// Each open call's end and stack, from the outermost.
+    open: Recent<ThreadId, Vec<(Nanos, Stack)>, 4096>,
+    frames: NameCache<Option<Frame>>,
+    names: NameCache,
+    callsites: Callsites,
+}
+
+impl PythonCalls {
+    pub fn follow(&mut self, slice: &Slice, origins: &mut Origins) {
+        let (&Place::Thread(thread), Some(category)) = (&slice.place, &slice.category) else {
+            return;
+        };
+        if **category == *category::PYTHON_CALL {
+            self.on_call(thread, slice);
+        } else if category::is_operator(category) && !self.open.is_empty() {
+            self.on_operator(thread, slice, origins);
+        }
+    }
+
+    #[inline]
+    pub fn stack_at(&mut self, thread: ThreadId, time: Nanos) -> Option<&Stack> {
+        let open = self.open.get_mut(&thread)?;
+        while open.pop_if(|(end, _)| *end <= time).is_some() {}
+        open.last().map(|(_, stack)| stack)
+    }
+
+    fn on_call(&mut self, thread: ThreadId, slice: &Slice) {
+        let name = &slice.name;
+        let Some(frame) = self.frames.get_or_make(name.as_bytes(), |_| parse(name)) else { return };
+        let caller = self.stack_at(thread, slice.time.start).cloned();
+        let stack = self.callsites.inside(caller.as_ref(), &frame);
+        self.open.get_or_default(thread).push((slice.time.end, stack));
+    }
+
+    /// Every operator has the number of the next node to be made, so the last with it made that.
+    fn on_operator(&mut self, thread: ThreadId, slice: &Slice, origins: &mut Origins) {
+        let number = |name| match slice.args.get(name) {
+            Some(&Value::Uint(number)) => Some(number),
+            _ => None,
+        };
+        // A file does not say which of its threads autograd knows by which number.
+        let node = number("Sequence number").map(|sequence| AutogradNode { thread: 0, sequence });
+        let name: Option<Name> = slice
+            .name
+            .strip_prefix(operator::EVALUATION)
+            .map(|name| self.names.get(name.as_bytes()));
+        match (name, node, self.stack_at(thread, slice.time.start)) {
+            (Some(name), node, _) => origins.on_backward(thread, slice.time.end, &name, node),
+            (None, Some(node), Some(stack)) if number("Fwd thread id").unwrap_or(0) == 0 => {
+                origins.on_forward(thread, slice.time.start, node, stack);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// As in "model.py(12): forward", with the line of the `def`. XLA writes "$model.py:12 forward".
+/// Built-in functions have no frame.
+fn parse(name: &str) -> Option<Frame> {
+    let (name, after_line, before_line) =
+        name.strip_prefix('$').map_or((name, "): ", '('), |name| (name, " ", ':'));
+    let (place, function) = name.rsplit_once(after_line)?;
+    let (file, line) = place.rsplit_once(before_line)?;
+    Some(Frame { file: file.into(), function: function.into(), line: line.parse().ok()? })
+}

@@ -1,0 +1,293 @@
+//! Which range owns which work, and each range's shadow: its copy over that work on the GPU.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::item::{Item, RangeTrack, Timeline};
+use super::recent::Recent;
+use crate::trace::activity::{
+    Args, Count, DeviceId, HostEvent, Name, Nanos, RangeId, StreamId, ThreadId, Work,
+};
+
+/// Perfetto nests slices 512 deep, and calls need room under the ranges.
+const MAX_DEPTH: usize = 480;
+/// Bounds what a program that never ends its ranges can make us keep.
+const MAX_OPEN: usize = 16 << 10;
+const MAX_ROWS_PER_THREAD: usize = 256;
+const IDLE_THREADS_KEPT: usize = 1024;
+
+#[derive(Default)]
+pub struct Ranges {
+    threads: FxHashMap<ThreadId, Vec<Row>>,
+    /// The thread that began each open numbered range.
+    numbered: FxHashMap<u64, ThreadId>,
+    open: usize,
+    /// The range that each graph node was captured in.
+    nodes: Recent<u64, Name, { 32 << 10 }>,
+}
+
+#[derive(Clone)]
+struct Row {
+    track: RangeTrack,
+    stack: Vec<Open>,
+    /// Ranges open inside the top one that were lost or beyond the limits. Their ends must not
+    /// close others.
+    skipped: usize,
+}
+
+#[derive(Clone)]
+struct Open {
+    name: Name,
+    began: Nanos,
+    number: Option<u64>,
+    drawn: bool,
+    /// The row's `skipped` when this began.
+    skipped_outside: usize,
+    shadows: SmallVec<[Shadow; 1]>,
+}
+
+/// The stretch of one stream that a range's work covers.
+#[derive(Clone)]
+struct Shadow {
+    over: (DeviceId, StreamId),
+    end: Nanos,
+    drawn: bool,
+}
+
+impl Ranges {
+    /// A copy that draws ranges on their threads, and knows of no work.
+    pub fn for_preview(&self) -> Self {
+        let mut threads = self.threads.clone();
+        for row in threads.values_mut().flatten() {
+            row.stack.iter_mut().for_each(|range| range.shadows.clear());
+        }
+        Self { threads, numbered: self.numbered.clone(), open: self.open, nodes: Recent::default() }
+    }
+
+    /// Learns which open ranges were drawn by `preview`, which has followed the same events.
+    pub fn take_over_from(&mut self, preview: &Self) {
+        for (thread, rows) in &mut self.threads {
+            let previewed = preview.threads.get(thread).into_iter().flatten();
+            let previewed = previewed.flat_map(|row| &row.stack);
+            for (range, previewed) in rows.iter_mut().flat_map(|row| &mut row.stack).zip(previewed)
+            {
+                range.drawn = previewed.drawn;
+            }
+        }
+    }
+
+    /// Follows an event that begins or ends ranges. An error names the count that it adds to.
+    #[inline]
+    pub fn follow(&mut self, event: &HostEvent, out: &mut impl Timeline) -> Result<(), Count> {
+        match *event {
+            HostEvent::RangeBegin { thread, time, ref id, ref name, ref args } => {
+                self.begin(thread, time, id, name, args, out)?;
+            }
+            HostEvent::RangeEnd { thread, time, ref id, ref args } => {
+                self.end(thread, time, id, args, out)?;
+            }
+            HostEvent::RangeGap { thread, time, ref domain, ended, begun } => {
+                self.bridge_gap(thread, time, domain, [ended, begun], out);
+            }
+            HostEvent::NumberedRangeGap { time } => self.end_all_numbered(time, out),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn begin(
+        &mut self,
+        thread: ThreadId,
+        time: Nanos,
+        id: &RangeId,
+        name: &Name,
+        args: &Args,
+        out: &mut impl Timeline,
+    ) -> Result<(), Count> {
+        if self.threads.len() > IDLE_THREADS_KEPT + self.open {
+            self.threads.retain(|_, rows| rows.iter().any(|row| !row.stack.is_empty()));
+        }
+        let (domain, number) = match id {
+            RangeId::Nested { domain } => (domain, None),
+            RangeId::Numbered { domain, number } => (domain, Some(*number)),
+            RangeId::Scoped { number } => (&None, Some(*number)),
+        };
+        let rows = self.threads.entry(thread).or_default();
+        let takes_lane = matches!(id, RangeId::Numbered { .. });
+        let row = row_for(rows, thread, domain, takes_lane).ok_or(Count::LostRanges)?;
+        if row.stack.len() == MAX_DEPTH || self.open == MAX_OPEN {
+            row.skipped += usize::from(number.is_none());
+            return Err(Count::LostRanges);
+        }
+        let drawn = out.draw(Item::RangeBegin { track: &row.track, time, name, args }).is_some();
+        row.stack.push(Open {
+            name: name.clone(),
+            began: time,
+            number,
+            drawn,
+            skipped_outside: std::mem::take(&mut row.skipped),
+            shadows: SmallVec::new(),
+        });
+        self.numbered.extend(number.map(|number| (number, thread)));
+        self.open += 1;
+        Ok(())
+    }
+
+    fn end(
+        &mut self,
+        thread: ThreadId,
+        time: Nanos,
+        id: &RangeId,
+        args: &Args,
+        out: &mut impl Timeline,
+    ) -> Result<(), Count> {
+        let (row, number) = match (self.row_of(thread, id), id) {
+            (Some(found), _) => found,
+            (None, RangeId::Scoped { .. }) => return Ok(()),
+            (None, _) => return Err(Count::UnmatchedRangeEnds),
+        };
+        if number.is_none() && row.skipped > 0 {
+            row.skipped -= 1;
+            return Ok(());
+        }
+        let index = row.stack.iter().rposition(|range| range.number == number);
+        row.end(index.ok_or(Count::UnmatchedRangeEnds)?, time, args, out);
+        self.open -= 1;
+        Ok(())
+    }
+
+    /// Makes up for lost records: ends `ended` ranges, and expects the ends of `begun` unknown ones.
+    fn bridge_gap(
+        &mut self,
+        thread: ThreadId,
+        time: Nanos,
+        domain: &Option<Name>,
+        [ended, begun]: [u32; 2],
+        out: &mut impl Timeline,
+    ) {
+        let id = RangeId::Nested { domain: domain.clone() };
+        // The rest began before the recording.
+        let _ = (0..ended).try_for_each(|_| self.end(thread, time, &id, &Args::default(), out));
+        if let Some(row) = row_for(self.threads.entry(thread).or_default(), thread, domain, false) {
+            row.skipped += begun as usize;
+        }
+    }
+
+    fn end_all_numbered(&mut self, time: Nanos, out: &mut impl Timeline) {
+        for (number, thread) in self.numbered.clone() {
+            let id = RangeId::Numbered { domain: None, number };
+            // It is open, so it matches.
+            let _ = self.end(thread, time, &id, &Args::default(), out);
+        }
+    }
+
+    /// With the range's number, if it has one.
+    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<(&mut Row, Option<u64>)> {
+        match *id {
+            RangeId::Nested { ref domain } => {
+                let mut rows = self.threads.get_mut(&thread)?.iter_mut();
+                Some((rows.find(|row| row.track.lane == 0 && row.track.domain == *domain)?, None))
+            }
+            RangeId::Numbered { number, .. } | RangeId::Scoped { number } => {
+                let mut rows = self.threads.get_mut(&self.numbered.remove(&number)?)?.iter_mut();
+                let holds = |open: &Open| open.number == Some(number);
+                Some((rows.find(|row| row.stack.iter().rev().any(holds))?, Some(number)))
+            }
+        }
+    }
+
+    /// Stretches every range that is open on `thread` over `work`.
+    pub fn cover(&mut self, thread: ThreadId, work: &Work, out: &mut impl Timeline) {
+        let over = (work.device, work.stream);
+        for row in self.threads.get_mut(&thread).into_iter().flatten() {
+            for range in &mut row.stack {
+                if let Some(shadow) = range.shadows.iter_mut().find(|shadow| shadow.over == over) {
+                    shadow.end = shadow.end.max(work.time.end);
+                    continue;
+                }
+                let track = &RangeTrack { over: Some(over), ..row.track.clone() };
+                let time = work.time.start;
+                let name = &range.name;
+                let args = &Args::default();
+                let drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
+                range.shadows.push(Shadow { over, end: work.time.end, drawn });
+            }
+        }
+    }
+
+    /// The range that `work` was captured in, else the innermost one open on `thread`.
+    pub fn owner(&self, thread: Option<ThreadId>, work: &Work) -> Option<&Name> {
+        work.graph.and_then(|graph| self.nodes.get(&graph.node)).or_else(|| self.innermost(thread?))
+    }
+
+    pub fn innermost(&self, thread: ThreadId) -> Option<&Name> {
+        let tops = self.threads.get(&thread)?.iter().filter_map(|row| row.stack.last());
+        tops.max_by_key(|range| range.began).map(|range| &range.name)
+    }
+
+    pub fn on_graph_node(&mut self, thread: ThreadId, node: u64, original: Option<u64>) {
+        let name = match original {
+            Some(original) => self.nodes.get(&original),
+            None => self.innermost(thread),
+        };
+        match name.cloned() {
+            Some(name) => self.nodes.insert(node, name),
+            None => drop(self.nodes.remove(&node)),
+        }
+    }
+
+    /// Ranges that are still open stay so on the host, where Perfetto shows
+    /// them as unfinished. Their shadows end with their work.
+    pub fn finish(&mut self, out: &mut impl Timeline) {
+        for row in self.threads.drain().flat_map(|(_, rows)| rows) {
+            row.stack.iter().rev().for_each(|range| range.end_shadows(&row.track, out));
+        }
+    }
+}
+
+fn row_for<'a>(
+    rows: &'a mut Vec<Row>,
+    thread: ThreadId,
+    domain: &Option<Name>,
+    numbered: bool,
+) -> Option<&'a mut Row> {
+    let alike = |row: &Row| row.track.domain == *domain && (row.track.lane > 0) == numbered;
+    let found = rows.iter().position(|row| alike(row) && (!numbered || row.stack.is_empty()));
+    let index = found.unwrap_or(rows.len());
+    if found.is_none() && rows.len() < MAX_ROWS_PER_THREAD {
+        let lane = if numbered { 1 + rows.iter().filter(|row| alike(row)).count() } else { 0 };
+        let track = RangeTrack { thread, domain: domain.clone(), lane: lane as u32, over: None };
+        rows.push(Row { track, stack: Vec::new(), skipped: 0 });
+    }
+    rows.get_mut(index)
+}
+
+impl Row {
+    /// Slices on a row must nest, so any ranges inside the one at `index` are cut in two.
+    fn end(&mut self, index: usize, time: Nanos, args: &Args, out: &mut impl Timeline) {
+        let (track, no_args) = (&self.track, &Args::default());
+        for (inside, range) in self.stack[index..].iter_mut().enumerate().rev() {
+            range.end_shadows(track, out);
+            range.shadows.clear();
+            if range.drawn {
+                let args = if inside == 0 { args } else { no_args };
+                out.draw(Item::RangeEnd { track, time, name: &range.name, args });
+            }
+        }
+        self.skipped += self.stack.remove(index).skipped_outside;
+        for range in &mut self.stack[index..] {
+            let (name, args) = (&range.name, no_args);
+            range.drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
+        }
+    }
+}
+
+impl Open {
+    fn end_shadows(&self, host: &RangeTrack, out: &mut impl Timeline) {
+        for shadow in self.shadows.iter().filter(|shadow| shadow.drawn) {
+            let track = &RangeTrack { over: Some(shadow.over), ..host.clone() };
+            let args = &Args::default();
+            out.draw(Item::RangeEnd { track, time: shadow.end, name: &self.name, args });
+        }
+    }
+}

@@ -1,0 +1,369 @@
+//! Follows the program's calls in order, and draws each with what it caused.
+
+use rustc_hash::FxHashMap;
+
+use super::annotations::Annotations;
+use super::backlog::Backlog;
+use super::callers::Callers;
+use super::collectives::Collectives;
+use super::graph_parts::GraphParts;
+use super::item::{
+    Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, Timeline, WorkId, WorkLinks,
+};
+use super::origins::Origins;
+use super::overdue::Overdue;
+use super::preview::{Drawn, Preview};
+use super::python_calls::PythonCalls;
+use super::ranges::Ranges;
+use super::recent::Recent;
+use super::waits::Waits;
+use crate::trace::activity::{
+    Call, CorrelationId, Count, Counts, Dependency, DeviceId, EventId, HostEvent, Interval, Nanos,
+    Role, SECOND, Stack, StreamId, ThreadId, Timing, Work, WorkKind,
+};
+
+/// Clocks disagree by microseconds. Work this far ahead of its launch has a wrong time.
+const MAX_SKEW: Nanos = SECOND;
+
+/// Whether all of a launch's work is here.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrival {
+    /// The source says so.
+    Certain,
+    /// It looks so, but more may come.
+    Likely,
+    InFlight,
+}
+
+#[derive(Default)]
+pub struct Replay {
+    pub counts: Counts,
+    waits: Waits,
+    ranges: Ranges,
+    annotations: Annotations,
+    origins: Origins,
+    python_calls: PythonCalls,
+    graph_parts: GraphParts,
+    collectives: Collectives,
+    callers: Callers,
+    overdue: Overdue,
+    /// These kernels were drawn before their launch arrived, as when its thread was preempted in
+    /// the call. That launch does not lack work.
+    early_kernels: Recent<CorrelationId, (), 4096>,
+    allocated: FxHashMap<DeviceId, i64>,
+    ids_made: u64,
+    stopped_at: Nanos,
+    /// Work that starts later than this is left out, unless its launch is in.
+    ended_at: Option<Nanos>,
+}
+
+impl Replay {
+    pub fn end_at(&mut self, end: Nanos) {
+        self.ended_at = Some(end);
+    }
+
+    pub fn stop_at(&mut self, end: Nanos) {
+        self.stopped_at = end;
+    }
+
+    pub fn finish(&mut self, out: &mut impl Timeline) {
+        self.ranges.finish(out);
+    }
+
+    pub fn expects_work(&self, call: &Call) -> bool {
+        self.callers.expects_work(call)
+    }
+
+    pub fn start_preview(&self) -> Preview {
+        Preview::new(
+            self.callers.clone(),
+            self.ranges.for_preview(),
+            self.collectives.for_preview(),
+        )
+    }
+
+    /// Takes over from a preview, after following all its events.
+    pub fn end_preview(&mut self, preview: &Preview) {
+        self.ranges.take_over_from(&preview.ranges);
+    }
+
+    pub fn latest_record(&self, event: EventId) -> Option<(EventRecord, Nanos)> {
+        self.waits.latest_record(event)
+    }
+
+    /// How many launches have had no work, although it may still come. `counts` has the others.
+    pub fn overdue_launches(&self) -> u64 {
+        self.overdue.launches_without_work()
+    }
+
+    /// Notes that a launch which returned before `delivered` can get only the work in `backlog`.
+    pub fn settle_overdue(&mut self, delivered: Nanos, backlog: &Backlog) {
+        self.counts[Count::LaunchesWithoutWork] += self.overdue.settle(delivered, backlog);
+    }
+
+    pub fn event(&mut self, event: &HostEvent, out: &mut impl Timeline) {
+        let item = match *event {
+            HostEvent::Call(ref call) => Item::Call(call, CallLinks::default()),
+            HostEvent::Slice(ref slice) => {
+                self.annotations.follow(slice);
+                self.python_calls.follow(slice, &mut self.origins);
+                Item::Slice(slice)
+            }
+            HostEvent::Mark { ref place, time, ref name, ref category, ref args } => {
+                Item::Mark { place, time, name, category: category.as_deref(), args }
+            }
+            HostEvent::Counter { time, ref name, value } => Item::Counter { time, name, value },
+            HostEvent::Reading(reading) => Item::Reading(reading),
+            HostEvent::Allocation { time, device, bytes } => {
+                let total = self.allocated.entry(device).or_default();
+                *total = total.saturating_add(bytes);
+                Item::Memory { time, device, bytes: *total }
+            }
+            HostEvent::RangeBegin { .. }
+            | HostEvent::RangeEnd { .. }
+            | HostEvent::RangeGap { .. }
+            | HostEvent::NumberedRangeGap { .. } => {
+                if let Err(count) = self.ranges.follow(event, out) {
+                    self.counts[count] += 1;
+                }
+                return;
+            }
+            HostEvent::GraphNode { thread, time, node, original, ref stack } => {
+                let stack = self.stack_of_node(thread, time, stack.as_ref());
+                return self.graph_node(thread, node, original, stack);
+            }
+            HostEvent::Forward { thread, time, node, ref stack } => {
+                return self.origins.on_forward(thread, time, node, stack);
+            }
+            HostEvent::Backward { thread, time, ref name, node } => {
+                return self.origins.on_backward(thread, time, name, node);
+            }
+            HostEvent::Collectives { thread, ref batch, .. } => {
+                return self.collectives.on_batch(thread, batch);
+            }
+        };
+        out.draw(item);
+    }
+
+    pub fn stack_of_node(
+        &mut self,
+        thread: ThreadId,
+        time: Nanos,
+        own: Option<&Stack>,
+    ) -> Option<Stack> {
+        self.origins.of_call(thread, time, own)
+    }
+
+    /// `stack` is what `stack_of_node` returned.
+    pub fn graph_node(
+        &mut self,
+        thread: ThreadId,
+        node: u64,
+        original: Option<u64>,
+        stack: Option<Stack>,
+    ) {
+        self.graph_parts.on_node(node, original, stack);
+        self.collectives.on_graph_node(thread, node, original);
+        self.ranges.on_graph_node(thread, node, original);
+    }
+
+    /// Gives `call` the stack that it is drawn with. This is done once, before it is drawn.
+    #[inline]
+    pub fn complete_stack(&mut self, call: &mut Call) {
+        let in_file = self.python_calls.stack_at(call.thread, call.time.start);
+        call.stack =
+            self.origins.of_call(call.thread, call.time.start, call.stack.as_ref().or(in_file));
+    }
+
+    /// Draws `call` and then `works`, which it launched.
+    pub fn call(
+        &mut self,
+        call: &mut Call,
+        dependency: Option<Dependency>,
+        works: &mut Vec<Work>,
+        arrival: Arrival,
+        previewed: Option<Drawn>,
+        out: &mut impl Timeline,
+    ) {
+        let mut links = CallLinks::default();
+        if works.is_empty() && self.callers.is_nested(call) {
+            out.draw(Item::Call(call, links));
+            return;
+        }
+        let expects_work = self.expects_work(call);
+        self.callers.follow(call);
+        let is_resolved = self.follow(call, dependency, &mut links);
+        let lacks_work = expects_work && works.is_empty() && !self.callers.captures.may_hold(call);
+        if arrival == Arrival::InFlight {
+            self.waits.on_launch_to_unknown_stream(call.time.start);
+            self.overdue.add(call, self.ranges.innermost(call.thread));
+        }
+
+        self.collectives.on_launch(call, works, self.callers.captures.holds(call));
+        for work in works.extract_if(.., |work| !is_drawable(work, call)) {
+            self.waits.on_work(&work, call.time.start, None);
+            self.counts[Count::LostUntimed] += 1;
+            links.untimed += 1;
+        }
+        // Index 0 is kept for any of a graph's work that arrives after the wait for it is over.
+        let first_index = match previewed {
+            None => u32::from(works.len() > 1 || call.role == Role::LaunchGraph),
+            Some(Drawn { has_arrow: true, .. }) => FIRST_OF_SEVERAL,
+            // All its arrows start at the `LateWork`.
+            Some(_) => FIRST_OF_SEVERAL + 1,
+        };
+        let last_index = (first_index + works.len() as u32).saturating_sub(1);
+        let correlation = match (arrival, works.len()) {
+            // Nothing will look for the vendor's id, and consecutive ones compress better.
+            (Arrival::Certain, 1) if first_index == 0 => Some(self.make_id()),
+            (_, 0) if !expects_work => None,
+            _ => call.correlation,
+        };
+        links.launched = correlation.map(|correlation| WorkId { correlation, index: last_index });
+        links.gpu_time = self.graph_parts.weigh(works);
+        // Calls outside a capture range are followed too, but are not the trace's to count.
+        if out.draw(Item::Call(call, links)).is_some() {
+            self.counts[Count::UnresolvedWaits] += u64::from(!is_resolved);
+            if lacks_work {
+                self.count_without_work(call, arrival);
+            }
+        }
+        self.graph_parts.draw(call, out);
+
+        let Some(correlation) = correlation else { return };
+        let graph_stream = graph_stream(dependency, works);
+        for (index, work) in (first_index..).zip(&mut *works) {
+            self.launched_work(call, work, WorkId { correlation, index }, graph_stream, out);
+        }
+        // A Level Zero launch names an event itself, which then stands for the launch's own work.
+        if let Some(Dependency::RecordEvent { event, stream }) = dependency {
+            let stream = works.last().map_or(stream, |work| work.stream);
+            self.follow(call, Some(Dependency::RecordEvent { event, stream }), &mut links);
+        }
+    }
+
+    /// A copy or a fill may need no work on the GPU, and so may a graph that has had all of its own.
+    fn count_without_work(&mut self, call: &Call, arrival: Arrival) {
+        if call.correlation.is_some_and(|id| self.early_kernels.remove(&id).is_some()) {
+            return;
+        }
+        let is_missing = match (call.role, arrival) {
+            (Role::LaunchKernel | Role::LaunchGraph, Arrival::InFlight) => {
+                !self.overdue.count(call)
+            }
+            (role, _) => role == Role::LaunchKernel,
+        };
+        self.counts[Count::LaunchesWithoutWork] += u64::from(is_missing);
+    }
+
+    /// Returns false for a wait whose other end is not known.
+    fn follow(
+        &mut self,
+        call: &Call,
+        dependency: Option<Dependency>,
+        links: &mut CallLinks,
+    ) -> bool {
+        match dependency {
+            _ if call.status != 0 => true,
+            Some(dependency) if !self.callers.captures.holds(call) => {
+                self.waits.on_call(call, dependency, links).is_ok()
+            }
+            _ => !call.role.waits(),
+        }
+    }
+
+    fn launched_work(
+        &mut self,
+        call: &Call,
+        work: &mut Work,
+        id: WorkId,
+        graph_stream: Option<StreamId>,
+        out: &mut impl Timeline,
+    ) {
+        let replay_stream = graph_stream.filter(|_| work.graph.is_some());
+        let replay_stream = replay_stream.map(|to| std::mem::replace(&mut work.stream, to).number);
+        self.bound_unfinished(work, call.time.end);
+
+        let awaited = &self.waits.awaited_by(work);
+        let range = (self.ranges.owner(Some(call.thread), work))
+            .or_else(|| self.annotations.innermost(call.thread, call.time.start));
+        let captured_at = self.graph_parts.name_of(work);
+        let links = WorkLinks { id, with_launch: true, awaited, range, captured_at, replay_stream };
+        let anchor: Option<Anchor> = out.draw(Item::Work(work, links));
+        let is_inverted = anchor.is_some() && work.time.start < call.time.start;
+        self.counts[Count::Inversions] += u64::from(is_inverted);
+        self.waits.on_work(work, call.time.start, anchor);
+        self.ranges.cover(call.thread, work, out);
+    }
+
+    /// Work whose launch came before the recording, was left out, or is already written.
+    pub fn work_without_launch(&mut self, mut work: Work, out: &mut impl Timeline) {
+        self.collectives.on_work_without_launch(&mut work);
+        let was_counted = work.correlation.is_some_and(|id| self.overdue.on_work(id));
+        if work.timing == Timing::Untimed {
+            self.counts[Count::LostUntimed] += 1;
+            return;
+        }
+        let launch = work.correlation.and_then(|id| self.overdue.get(id).cloned());
+        let launched = launch.as_ref().map_or(self.stopped_at, |launch| launch.returned_at);
+        self.bound_unfinished(&mut work, launched);
+        if launch.is_none() && self.ended_at.is_some_and(|end| work.time.start > end) {
+            return;
+        }
+        // It may belong to a launch that was taken to have none, or to one that is yet to come.
+        if work.kind == WorkKind::Kernel && !was_counted {
+            let missing = &mut self.counts[Count::LaunchesWithoutWork];
+            if *missing > 0 {
+                *missing -= 1;
+            } else if let Some(correlation) = work.correlation {
+                self.early_kernels.insert(correlation, ());
+            }
+        }
+        let correlation = work.correlation.unwrap_or_else(|| self.make_id());
+        let launch_range = launch.as_ref().and_then(|launch| launch.range.as_ref());
+        let links = WorkLinks {
+            id: WorkId { correlation, index: 0 },
+            with_launch: false,
+            awaited: &[],
+            range: self.ranges.owner(None, &work).or(launch_range),
+            captured_at: self.graph_parts.name_of(&work),
+            replay_stream: None,
+        };
+        let anchor = out.draw(Item::Work(&work, links));
+        if work.timing == Timing::Unfinished {
+            self.waits.on_work(&work, self.stopped_at, anchor);
+        }
+    }
+
+    fn make_id(&mut self) -> CorrelationId {
+        self.ids_made += 1;
+        CorrelationId::ours(self.ids_made)
+    }
+
+    /// Shows unfinished work from the earliest that it can have started until the stop.
+    fn bound_unfinished(&mut self, work: &mut Work, launched: Nanos) {
+        if work.timing == Timing::Unfinished {
+            self.counts[Count::Unfinished] += 1;
+            let earliest = launched.max(self.waits.busy_until(work.stream));
+            let start = if work.time.start == 0 { earliest } else { work.time.start };
+            work.time = Interval::new(start, self.stopped_at.max(start));
+        }
+    }
+}
+
+fn is_drawable(work: &Work, launch: &Call) -> bool {
+    match work.timing {
+        Timing::Measured => launch.time.start.saturating_sub(work.time.start) < MAX_SKEW,
+        Timing::Unfinished => true,
+        Timing::Untimed => false,
+    }
+}
+
+/// The one stream on which to show a replay that the driver spreads over many:
+/// the launch's, which is also where the graph's first node runs.
+fn graph_stream(dependency: Option<Dependency>, works: &[Work]) -> Option<StreamId> {
+    if let Some(Dependency::LaunchGraph(stream)) = dependency {
+        return Some(stream);
+    }
+    works.iter().filter_map(|work| Some((work.graph?, work.stream))).min().map(|(_, stream)| stream)
+}

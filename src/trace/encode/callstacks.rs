@@ -1,0 +1,122 @@
+//! Stacks, as the interned call stacks that Perfetto shows and makes flame graphs of.
+
+use std::cell::OnceCell;
+
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use super::intern::{Interner, Table};
+use super::sequence::{Sequence, Stamp};
+use super::wire::Fields;
+use crate::trace::activity::{ByAddress, Callsite, Frame, Nanos, Stack};
+use crate::trace::proto::field::{callstack, frame, interned_data, trace_packet, track_event};
+use crate::trace::proto::field_descriptor_proto::Type;
+use crate::trace::proto::{
+    ExtensionDescriptor, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
+};
+
+/// Exact weights would cost 1.5 more compressed bytes a kernel. What rounding leaves is carried to
+/// the stack's next weight, so that sums stay true.
+const WEIGHT_STEP: Nanos = 1000;
+
+/// What was interned since the last fresh start.
+#[derive(Default)]
+pub struct Callstacks {
+    /// Each one's iid, and the time that its weights have yet to show, plus half a step.
+    stacks: FxHashMap<ByAddress<Callsite>, (u64, Nanos)>,
+    /// By the iids of its function and file, and its line.
+    frames: FxHashMap<(u64, Option<u64>, u32), u64>,
+    frame_iids: Vec<u64>,
+    declaration: OnceCell<Vec<u8>>,
+}
+
+impl Callstacks {
+    /// Must come before each packet with a stack. Perfetto reports fields that it does not know as
+    /// errors, and it has known stacks since v53 and weights since v58.
+    #[inline]
+    pub fn declare_fields(&self, sequence: &mut Sequence) {
+        if self.stacks.is_empty() {
+            let declaration = self.declaration.get_or_init(declaration);
+            let field = trace_packet::EXTENSION_DESCRIPTOR;
+            sequence.packet(Stamp::None, |packet, _| packet.bytes(field, declaration));
+        }
+    }
+
+    /// Gives a `TrackEvent` its stack, and `gpu_time` as its weight in flame graphs.
+    #[inline]
+    pub fn write(
+        &mut self,
+        stack: &Stack,
+        gpu_time: Nanos,
+        event: &mut Fields<'_>,
+        interner: &mut Interner,
+    ) {
+        let key = ByAddress(stack.clone());
+        let (iid, carried) = match self.stacks.get_mut(&key) {
+            Some(known) => known,
+            None => self.define(key, interner),
+        };
+        event.varint(track_event::CALLSTACK_IID, *iid);
+        let due = gpu_time.saturating_add(*carried);
+        *carried = due % WEIGHT_STEP;
+        if due >= WEIGHT_STEP {
+            event.fixed64(track_event::CALLSTACK_WEIGHT, ((due - *carried) as f64).to_bits());
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.stacks.clear();
+        self.frames.clear();
+    }
+
+    #[cold]
+    fn define(&mut self, stack: ByAddress<Callsite>, interner: &mut Interner) -> &mut (u64, Nanos) {
+        self.frame_iids.clear();
+        for frame in stack.0.frames() {
+            let iid = self.frame_iid(frame, interner);
+            self.frame_iids.push(iid);
+        }
+        let iid = self.stacks.len() as u64 + 1;
+        interner.define(interned_data::CALLSTACKS, |entry| {
+            entry.varint(callstack::IID, iid);
+            self.frame_iids.iter().rev().for_each(|&id| entry.varint(callstack::FRAME_IDS, id));
+        });
+        self.stacks.entry(stack).or_insert((iid, WEIGHT_STEP / 2))
+    }
+
+    fn frame_iid(&mut self, frame: &Frame, interner: &mut Interner) -> u64 {
+        let function = interner.iid(Table::FunctionName, &frame.function);
+        let file = (!frame.file.is_empty()).then(|| interner.iid(Table::SourcePath, &frame.file));
+        let next = self.frames.len() as u64 + 1;
+        *self.frames.entry((function, file, frame.line)).or_insert_with(|| {
+            interner.define(interned_data::FRAMES, |entry| {
+                entry.varint(frame::IID, next);
+                entry.varint(frame::FUNCTION_NAME_ID, function);
+                if let Some(file) = file {
+                    entry.varint(frame::SOURCE_PATH_IID, file);
+                    entry.varint(frame::LINE_NUMBER, frame.line.into());
+                }
+            });
+            next
+        })
+    }
+}
+
+fn declaration() -> Vec<u8> {
+    let field = |name: &str, number: u32, kind: Type| FieldDescriptorProto {
+        name: Some(name.to_owned()),
+        extendee: Some(".perfetto.protos.TrackEvent".to_owned()),
+        number: Some(number.cast_signed()),
+        r#type: Some(kind.into()),
+    };
+    let file = FileDescriptorProto {
+        name: Some("gpufetto.proto".to_owned()),
+        package: Some("perfetto.protos".to_owned()),
+        extension: vec![
+            field("callstack_iid", track_event::CALLSTACK_IID, Type::Uint64),
+            field("callstack_weight", track_event::CALLSTACK_WEIGHT, Type::Double),
+        ],
+    };
+    ExtensionDescriptor { extension_set: Some(FileDescriptorSet { file: vec![file] }) }
+        .encode_to_vec()
+}

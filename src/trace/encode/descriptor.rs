@@ -1,0 +1,156 @@
+//! What each track is called, what kind Perfetto takes it for, and where it is listed.
+
+use std::fmt::Display;
+
+use super::subject::Subject;
+use super::titles;
+use super::tracks::Track;
+use super::wire::Fields;
+use crate::trace::activity::{self, Gauge, Place, StreamId, ThreadId};
+use crate::trace::correlate::RangeTrack;
+use crate::trace::proto::counter_descriptor::Unit;
+use crate::trace::proto::field::track_descriptor::{
+    CHILD_ORDERING, COUNTER, DESCRIPTION, NAME, PROCESS, PROCESS_ORDERING, SIBLING_MERGE_BEHAVIOR,
+    SIBLING_ORDER_RANK, THREAD, THREAD_ORDERING,
+};
+use crate::trace::proto::field::{counter_descriptor, process_descriptor, thread_descriptor};
+use crate::trace::proto::track_descriptor::{
+    ChildTracksOrdering, ProcessOrdering, SiblingMergeBehavior, ThreadOrdering,
+};
+
+/// Writes the fields of a lane's `TrackDescriptor`, all but its uuid and its parent's.
+pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subject) {
+    match *track {
+        Track::Root => {
+            fields.varint(PROCESS_ORDERING, ProcessOrdering::Explicit as u64);
+            fields.varint(THREAD_ORDERING, ThreadOrdering::Explicit as u64);
+        }
+        Track::Process => process(fields, subject),
+        Track::Place(Place::Thread(id)) if lane == 0 => thread(fields, id, subject),
+        Track::Place(Place::Thread(id)) => {
+            lane_with_arrows(fields, subject.thread_name(id).unwrap_or("Thread"), lane);
+        }
+        Track::Place(
+            Place::Process(ref name)
+            | Place::Device(_, ref name)
+            | Place::Stream(_, _, ref name)
+            | Place::Overhead(ref name),
+        ) => fields.text(NAME, name),
+        Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, titles::NOTES),
+        Track::Device(id) => ordered_group(fields, subject.device_title(id)),
+        Track::MoreStreams(_) => ordered_group(fields, titles::MORE_STREAMS),
+        Track::Stream(_, stream) => lane_with_arrows(fields, subject.stream_title(stream), lane),
+        Track::Ranges(ref row) => ranges(fields, row, subject),
+        Track::Counters => fields.text(NAME, titles::COUNTERS),
+        Track::Counter(ref name) => counter(fields, name, None),
+        Track::Gauges(_) => ordered_group(fields, titles::GAUGES),
+        Track::Gauge(_, it) => gauge(fields, it),
+        Track::Memory(id) if subject.joined_mid_run(id.api) => {
+            counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
+        }
+        Track::Memory(_) => counter(fields, titles::MEMORY, Some(Unit::SizeBytes)),
+    }
+    // Unlike an event, a descriptor is repeated, so a ring buffer cannot lose this.
+    if matches!(track, Track::Process | Track::Place(Place::Notes | Place::SharedNotes)) {
+        fields.text(DESCRIPTION, format_args!("Written by gpufetto {}", crate::VERSION));
+    }
+    if let Some(position) = position(track, lane, subject) {
+        fields.int32(SIBLING_ORDER_RANK, position);
+    }
+}
+
+/// Lower comes first. The processes and threads that only the system knows of have 0.
+fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
+    const LAST_LANE: u32 = 250;
+    let beside =
+        |stream: StreamId, slot: u32| (stream.number.min(1 << 22) as i32) << 8 | slot as i32;
+    Some(match *track {
+        Track::Process => {
+            subject.process.rank.map_or(-1, |rank| i32::MIN.saturating_add_unsigned(rank))
+        }
+        Track::Place(Place::Thread(id)) if lane == 0 && subject.launches(id) => {
+            titles::LAUNCHER_POSITION
+        }
+        Track::Place(Place::Thread(_)) if lane == 0 => -1,
+        Track::Stream(_, stream) => beside(stream, lane.min(LAST_LANE)),
+        Track::Ranges(RangeTrack { over: Some((_, stream)), ref domain, .. }) => {
+            beside(stream, LAST_LANE + 1 + u32::from(domain.is_some()))
+        }
+        Track::Place(Place::Stream(_, stream, _)) => beside(stream, LAST_LANE + 3),
+        Track::MoreStreams(_) => i32::MAX - 3,
+        Track::Place(Place::Device(..)) => i32::MAX - 2,
+        Track::Gauges(_) => i32::MAX - 1,
+        Track::Gauge(_, gauge) => gauge as i32,
+        Track::Memory(_) => i32::MAX,
+        _ => return None,
+    })
+}
+
+fn ordered_group(fields: &mut Fields<'_>, name: impl Display) {
+    fields.text(NAME, name);
+    fields.varint(CHILD_ORDERING, ChildTracksOrdering::Explicit as u64);
+}
+
+fn process(fields: &mut Fields<'_>, subject: &Subject) {
+    fields.nested(PROCESS, |process| {
+        process.int32(process_descriptor::PID, subject.process.pid.cast_signed());
+        process.text(process_descriptor::PROCESS_NAME, &subject.process.name);
+        for label in &subject.process.labels {
+            process.text(process_descriptor::PROCESS_LABELS, label);
+        }
+    });
+}
+
+fn thread(fields: &mut Fields<'_>, id: ThreadId, subject: &Subject) {
+    fields.nested(THREAD, |thread| {
+        thread.int32(thread_descriptor::PID, subject.process.pid.cast_signed());
+        thread.varint(thread_descriptor::TID, id.0.into());
+        if let Some(name) = subject.thread_name(id) {
+            thread.text(thread_descriptor::THREAD_NAME, name);
+        }
+    });
+}
+
+/// A flow event cannot find a slice on a track that Perfetto may merge with others.
+fn lane_with_arrows(fields: &mut Fields<'_>, name: impl Display, lane: u32) {
+    match lane {
+        0 => fields.text(NAME, name),
+        _ => fields.text(NAME, format_args!("{name}, lane {}", lane + 1)),
+    }
+    fields.varint(SIBLING_MERGE_BEHAVIOR, SiblingMergeBehavior::None as u64);
+}
+
+fn ranges(fields: &mut Fields<'_>, row: &RangeTrack, subject: &Subject) {
+    let stream = row.over.map(|(_, stream)| subject.stream_title(stream));
+    match (stream, row.domain.as_deref()) {
+        (None, domain) => fields.text(NAME, domain.unwrap_or(titles::RANGES)),
+        (Some(stream), None) => fields.text(NAME, format_args!("{stream} ranges")),
+        (Some(stream), Some(domain)) => {
+            fields.text(NAME, format_args!("{stream} ranges ({domain})"))
+        }
+    }
+}
+
+fn counter(fields: &mut Fields<'_>, name: &str, unit: Option<Unit>) {
+    fields.text(NAME, name);
+    fields.nested(COUNTER, |counter| {
+        if let Some(unit) = unit {
+            counter.varint(counter_descriptor::UNIT, unit as u64);
+        }
+    });
+}
+
+/// With the units as Perfetto spells them in the `gpu` layout.
+fn gauge(fields: &mut Fields<'_>, gauge: Gauge) {
+    use activity::Unit::*;
+    let unit = match gauge.unit() {
+        Watts => "W",
+        Hertz => "Hz",
+        Celsius => "C",
+        Bytes => "B",
+        BytesPerSecond => "B/s",
+        Percent => "%",
+    };
+    fields.text(NAME, gauge.title());
+    fields.nested(COUNTER, |counter| counter.text(counter_descriptor::UNIT_NAME, unit));
+}

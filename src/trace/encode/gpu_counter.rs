@@ -1,0 +1,69 @@
+//! Readings in the `gpu` layout: one `GpuCounterEvent` each.
+
+use prost::Message;
+use rustc_hash::FxHashSet;
+
+use super::sequence::{Sequence, Stamp};
+use crate::trace::activity::{Gauge, Reading, Unit};
+use crate::trace::proto::field::{
+    gpu_counter, gpu_counter_event as event, interned_data, trace_packet,
+};
+use crate::trace::proto::gpu_counter_descriptor::gpu_counter_spec::ValueDirection;
+use crate::trace::proto::gpu_counter_descriptor::{GpuCounterSpec, MeasureUnit};
+use crate::trace::proto::{GpuCounterDescriptor, InternedGpuCounterDescriptor};
+
+/// Perfetto makes a track for every counter in a descriptor, even if it gets no value.
+/// So each descriptor has just this one.
+const COUNTER_ID: u32 = 1;
+
+/// The descriptors that were interned since the last fresh start.
+#[derive(Default)]
+pub struct GpuCounters(FxHashSet<u64>);
+
+impl GpuCounters {
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    pub fn write(&mut self, reading: Reading, gpu: u32, sequence: &mut Sequence) {
+        let iid = (u64::from(gpu) << 8 | reading.gauge as u64) + 1;
+        sequence.packet(Stamp::Absolute(reading.time), |packet, interner| {
+            if self.0.insert(iid) {
+                let entry = InternedGpuCounterDescriptor {
+                    iid: Some(iid),
+                    counter_descriptor: Some(GpuCounterDescriptor {
+                        specs: vec![spec(reading.gauge)],
+                    }),
+                    gpu_id: Some(gpu.cast_signed()),
+                };
+                let table = interned_data::GPU_COUNTER_DESCRIPTORS;
+                interner.define(table, |fields| fields.encoded(&entry.encode_to_vec()));
+            }
+            packet.nested(trace_packet::GPU_COUNTER_EVENT, |fields| {
+                fields.varint(event::COUNTER_DESCRIPTOR_IID, iid);
+                fields.nested(event::COUNTERS, |counter| {
+                    counter.varint(gpu_counter::COUNTER_ID, COUNTER_ID.into());
+                    counter.fixed64(gpu_counter::DOUBLE_VALUE, reading.value.to_bits());
+                });
+            });
+        });
+    }
+}
+
+fn spec(gauge: Gauge) -> GpuCounterSpec {
+    let (numerator, denominator) = match gauge.unit() {
+        Unit::Watts => (MeasureUnit::Watt, None),
+        Unit::Hertz => (MeasureUnit::Hertz, None),
+        Unit::Celsius => (MeasureUnit::Celsius, None),
+        Unit::Bytes => (MeasureUnit::Byte, None),
+        Unit::BytesPerSecond => (MeasureUnit::Byte, Some(MeasureUnit::Second)),
+        Unit::Percent => (MeasureUnit::Percent, None),
+    };
+    GpuCounterSpec {
+        counter_id: Some(COUNTER_ID),
+        name: Some(gauge.title().to_owned()),
+        numerator_units: vec![numerator.into()],
+        denominator_units: denominator.into_iter().map(Into::into).collect(),
+        value_direction: Some(ValueDirection::ForwardsLooking.into()),
+    }
+}

@@ -1,0 +1,116 @@
+//! Strings that a sequence sends once and then refers to by number.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
+
+use super::wire::Fields;
+use crate::trace::proto::field::{event_name, interned_data};
+
+/// The tables whose entries are an iid in field 1 and a string in field 2.
+#[derive(Clone, Copy)]
+pub enum Table {
+    Category,
+    EventName,
+    AnnotationName,
+    Text,
+    ComputeArgName,
+    FunctionName,
+    SourcePath,
+}
+
+impl Table {
+    const FIELDS: [u32; 7] = [
+        interned_data::EVENT_CATEGORIES,
+        interned_data::EVENT_NAMES,
+        interned_data::DEBUG_ANNOTATION_NAMES,
+        interned_data::DEBUG_ANNOTATION_STRING_VALUES,
+        interned_data::COMPUTE_ARG_NAMES,
+        interned_data::FUNCTION_NAMES,
+        interned_data::SOURCE_PATHS,
+    ];
+}
+
+struct Entry {
+    iid: u64,
+    /// Where its string is in `texts`.
+    text: Range<usize>,
+}
+
+/// Clearing keeps the memory, so interning the same strings again allocates nothing.
+#[derive(Default)]
+pub struct Interner {
+    tables: [HashTable<Entry>; Table::FIELDS.len()],
+    texts: Vec<u8>,
+    /// Fields of an `InternedData` that the next packet has to carry.
+    pending: Vec<u8>,
+    /// Roughly the memory that goes with the sequence's state, here and in caches of it.
+    footprint: usize,
+}
+
+impl Interner {
+    const ENTRY_OVERHEAD: usize = 64;
+
+    #[inline]
+    pub fn iid(&mut self, table: Table, text: &str) -> u64 {
+        let text = text.as_bytes();
+        let is_match = |entry: &Entry| self.texts[entry.text.clone()] == *text;
+        match self.tables[table as usize].find(hash(text), is_match) {
+            Some(entry) => entry.iid,
+            None => self.insert(table, text),
+        }
+    }
+
+    #[cold]
+    fn insert(&mut self, table: Table, text: &[u8]) -> u64 {
+        let entries = &mut self.tables[table as usize];
+        let iid = entries.len() as u64 + 1;
+        let start = self.texts.len();
+        self.texts.extend_from_slice(text);
+        let entry = Entry { iid, text: start..self.texts.len() };
+        entries.insert_unique(hash(text), entry, |entry| hash(&self.texts[entry.text.clone()]));
+        self.define(Table::FIELDS[table as usize], |entry| {
+            entry.varint(event_name::IID, iid);
+            entry.bytes(event_name::NAME, text);
+        });
+        iid
+    }
+
+    /// Adds an entry to a table whose iids the caller keeps.
+    pub fn define(&mut self, table: u32, entry: impl FnOnce(&mut Fields<'_>)) {
+        let before = self.pending.len();
+        Fields(&mut self.pending).nested(table, entry);
+        self.charge(self.pending.len() - before);
+    }
+
+    /// Accounts for a cache entry that lives until the state is cleared.
+    pub fn charge(&mut self, bytes: usize) {
+        self.footprint += bytes + Self::ENTRY_OVERHEAD;
+    }
+
+    pub fn footprint(&self) -> usize {
+        self.footprint
+    }
+
+    #[inline]
+    pub fn write_pending(&mut self, packet: &mut Fields<'_>, field: u32) {
+        if !self.pending.is_empty() {
+            packet.bytes(field, &self.pending);
+            self.pending.clear();
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.tables.iter_mut().for_each(HashTable::clear);
+        self.texts.clear();
+        self.pending.clear();
+        self.footprint = 0;
+    }
+}
+
+#[inline]
+fn hash(text: &[u8]) -> u64 {
+    FxBuildHasher.hash_one(text)
+}

@@ -1,0 +1,326 @@
+//! Correlated records to `TracePacket`s, in either layout.
+
+mod args;
+mod callstacks;
+mod descriptor;
+mod gpu_counter;
+mod ids;
+mod intern;
+mod lanes;
+mod render_stage;
+mod rows;
+mod sequence;
+mod shape;
+mod subject;
+pub mod titles;
+mod track_event;
+mod tracks;
+mod wire;
+
+use std::collections::VecDeque;
+
+pub use ids::correlation_in;
+pub use rows::RowsBy;
+pub use sequence::{GPU_CLOCK, HOST_CLOCK};
+
+use crate::trace::activity::{
+    Args, Count, Counts, Fact, Nanos, Place, Process, Reading, SharedArgs, ThreadId, Work, category,
+};
+use crate::trace::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
+use crate::trace::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
+use crate::trace::sink::Sink;
+use callstacks::Callstacks;
+use gpu_counter::GpuCounters;
+use ids::Ids;
+use render_stage::RenderStages;
+use sequence::{Sequence, Stamp};
+use shape::Encoded;
+use subject::Subject;
+use track_event::Label;
+use tracks::{Track, Tracks};
+
+/// How GPU work is written. Both have the same slices, args and arrows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Layout {
+    /// Perfetto's own GPU model. Needs Perfetto 55 or later.
+    #[default]
+    Gpu,
+    /// Plain tracks, for any version.
+    TrackEvent,
+}
+
+/// All that the user chooses about how a trace looks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Style {
+    pub layout: Layout,
+    /// For the `gpu` layout.
+    pub rows: RowsBy,
+}
+
+pub struct Encoder<S> {
+    pub sink: S,
+    layout: Layout,
+    subject: Subject,
+    sequence: Sequence,
+    ids: Ids,
+    tracks: Tracks,
+    /// The main thread's track, which its events need not name.
+    default_track: u64,
+    render_stages: RenderStages,
+    gpu_counters: GpuCounters,
+    shapes: Encoded<Work>,
+    shared_args: Encoded<SharedArgs>,
+    callstacks: Callstacks,
+    /// The ends of ranges that the sink had no room for. They go first once it has, or later
+    /// ranges would seem to lie inside theirs.
+    owed_ends: VecDeque<(RangeTrack, Nanos)>,
+    counts: Counts,
+}
+
+impl<S: Sink> Encoder<S> {
+    /// `random` makes this recording's ids differ from every other's.
+    /// With the `random` of an `earlier` one, it goes on that one's tracks.
+    pub fn new(sink: S, style: Style, process: Process, random: u64, earlier: Option<u64>) -> Self {
+        let tracks = Tracks::new(earlier.unwrap_or(random));
+        Self {
+            layout: style.layout,
+            sequence: Sequence::new(sink.medium(), random.rotate_left(32)),
+            sink,
+            ids: Ids::new(random),
+            default_track: tracks.uuid(&Track::thread(ThreadId(process.pid)), 0),
+            tracks,
+            render_stages: RenderStages::new(style.rows, process.pid),
+            gpu_counters: GpuCounters::default(),
+            subject: Subject::new(process),
+            shapes: Encoded::default(),
+            shared_args: Encoded::default(),
+            callstacks: Callstacks::default(),
+            owed_ends: VecDeque::new(),
+            counts: Counts::default(),
+        }
+    }
+
+    /// What the sink took and what it refused.
+    pub fn counts(&self) -> &Counts {
+        &self.counts
+    }
+
+    /// Sends all interned state again, so that what follows stands alone.
+    pub fn start_afresh(&mut self) {
+        self.sequence.invalidate();
+    }
+
+    /// Flags in the trace that records were lost before they got here.
+    pub fn note_loss(&mut self) {
+        self.sequence.note_loss();
+    }
+
+    pub fn knows_thread(&self, thread: ThreadId) -> bool {
+        self.subject.thread_name(thread).is_some()
+    }
+
+    pub fn process(&self) -> &Process {
+        &self.subject.process
+    }
+
+    /// Lists `thread` among the first, if it has yet to be drawn.
+    #[inline]
+    pub fn note_launcher(&mut self, thread: ThreadId) {
+        self.subject.note_launcher(thread);
+    }
+
+    /// Perfetto prefers the system's name for a process to its descriptor's, and the latest of
+    /// the system's. A rename counts as the system's, and leaves the command line as it is.
+    pub fn restate_process_name(&mut self, time: Nanos) {
+        if !self.make_ready(time) {
+            return;
+        }
+        let process = &self.subject.process;
+        self.sequence.packet(Stamp::Absolute(time), |packet, _| {
+            packet.nested(trace_packet::GENERIC_KERNEL_TASK_RENAME_EVENT, |fields| {
+                fields.varint(rename::TID, process.pid.into());
+                fields.text(rename::COMM, &process.name);
+            });
+        });
+        self.sequence.commit(&mut self.sink, 0);
+    }
+
+    pub fn learn(&mut self, fact: &Fact) {
+        match *fact {
+            Fact::Device(ref device) => {
+                self.subject.add_device(*device.clone());
+                self.start_afresh();
+            }
+            Fact::ThreadName(thread, ref name) => {
+                if self.subject.name_thread(thread, name) {
+                    self.tracks.rename(&Track::thread(thread));
+                }
+            }
+            Fact::ThreadLabel(thread, ref label) => {
+                self.subject.label_thread(thread, label.clone());
+                self.tracks.rename(&Track::thread(thread));
+            }
+            Fact::StreamLabel(stream, ref label) => {
+                self.subject.label_stream(stream, label.clone());
+                self.start_afresh();
+            }
+            Fact::JoinedMidRun(api) => self.subject.set_joined_mid_run(api),
+            Fact::Launcher(thread) => self.note_launcher(thread),
+            Fact::WorkWasOnTracks => {
+                self.layout = Layout::TrackEvent;
+                self.start_afresh();
+            }
+            Fact::RowsWereQueues => self.render_stages.rows.by = RowsBy::Queues,
+            Fact::Notice(_) => {}
+        }
+    }
+
+    /// Draws an item of gpufetto's own, which does not count as a record.
+    pub fn annotate(&mut self, item: Item<'_>) -> bool {
+        self.write_owed_ends();
+        self.write(item, 0).is_some()
+    }
+
+    /// Returns whether none is left.
+    fn write_owed_ends(&mut self) -> bool {
+        while let Some((track, time)) = self.owed_ends.pop_front() {
+            let end = Item::RangeEnd { track: &track, time, name: "", args: &Args::default() };
+            if self.write(end, 0).is_none() {
+                self.owed_ends.push_front((track, time));
+                return false;
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn write(&mut self, item: Item<'_>, records: u64) -> Option<Anchor> {
+        if !self.make_ready(item.time().start) {
+            return None;
+        }
+        let anchor = self.encode(item);
+        self.sequence.commit(&mut self.sink, records).then_some(anchor)
+    }
+
+    /// Returns whether packets for `time` are worth encoding.
+    #[inline]
+    fn make_ready(&mut self, time: Nanos) -> bool {
+        // Without this, each refused record would pay for a fresh start.
+        if self.sink.is_full() {
+            self.sequence.note_loss();
+            return false;
+        }
+        if self.sequence.needs_fresh_start() {
+            self.write_fresh_start(time);
+        }
+        true
+    }
+
+    #[cold]
+    fn write_fresh_start(&mut self, time: Nanos) {
+        self.render_stages.clear();
+        self.gpu_counters.clear();
+        self.shapes.clear();
+        self.shared_args.clear();
+        self.callstacks.clear();
+        self.tracks.forget_descriptors();
+        self.sequence.start_afresh(time, self.default_track);
+        if let Some(info) = self.subject.encoded_gpu_info() {
+            self.sequence
+                .packet(Stamp::None, |packet, _| packet.bytes(trace_packet::GPU_INFO, info));
+        }
+    }
+
+    #[inline]
+    fn encode(&mut self, item: Item<'_>) -> Anchor {
+        match item {
+            Item::Work(work, links) => return self.work(work, &links),
+            Item::Call(call, links) => self.call(call, &links),
+            Item::Slice(slice) => self.slice(slice),
+            Item::Mark { place, time, name, category, args } => {
+                self.mark(place, time, Label::new(name, category, args));
+            }
+            Item::GraphPart { thread, time, name, stack, gpu_time } => {
+                let args = &Args::default();
+                let label = Label::new(name, Some(category::GRAPH_PART), args);
+                let label = Label { stack: Some((stack, gpu_time)), ..label };
+                self.mark(&Place::Thread(thread), time, label);
+            }
+            Item::LateWork { thread, time, last, stack, gpu_time } => {
+                self.late_work(thread, time, last, stack.map(|stack| (stack, gpu_time)));
+            }
+            Item::Resumed { thread, time, awaited } => self.resumed(thread, time, awaited),
+            Item::RangeBegin { track, time, name, args } => {
+                let category =
+                    Some(if track.over.is_some() { category::GPU_RANGE } else { category::RANGE });
+                self.begin_range(track, time, Label::new(name, category, args));
+            }
+            Item::RangeEnd { track, time, args, .. } => self.end_range(track, time, args),
+            Item::Counter { time, name, value } => {
+                self.counter(&Track::Counter(name.clone()), time, value);
+            }
+            Item::Memory { time, device, bytes } => {
+                self.counter(&Track::Memory(device), time, bytes as f64);
+            }
+            Item::Reading(reading) => self.reading(reading),
+        }
+        Anchor::default()
+    }
+
+    fn reading(&mut self, reading: Reading) {
+        let Reading { time, device, gauge, value } = reading;
+        match self.layout {
+            Layout::Gpu => {
+                // Readers file what a sequence holds under its process.
+                self.first_lane(&Track::Process, time);
+                self.gpu_counters.write(
+                    reading,
+                    self.subject.gpu_index(device),
+                    &mut self.sequence,
+                );
+            }
+            Layout::TrackEvent => self.counter(&Track::Gauge(device, gauge), time, value),
+        }
+    }
+
+    #[inline]
+    fn work(&mut self, work: &Work, links: &WorkLinks<'_>) -> Anchor {
+        let id = self.ids.of_work(links.id);
+        let track = match self.layout {
+            Layout::Gpu => {
+                if self.render_stages.is_empty() {
+                    // Render stages name the process by its pid alone.
+                    self.first_lane(&Track::Process, work.time.start);
+                }
+                let Self { render_stages, subject, shapes, sequence, .. } = self;
+                render_stages.write(work, links, id, subject, shapes, sequence);
+                0
+            }
+            Layout::TrackEvent => self.work_on_stream(work, links, id),
+        };
+        Anchor { id, track, time: work.time }
+    }
+}
+
+impl<S: Sink> Timeline for Encoder<S> {
+    #[inline]
+    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+        // A range's shadows and what we put under a call are not records of the program's.
+        let records = match item {
+            Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. } => track.over.is_none(),
+            Item::GraphPart { .. } | Item::LateWork { .. } | Item::Resumed { .. } => false,
+            _ => true,
+        };
+        let end = match item {
+            Item::RangeEnd { track, time, .. } => Some((track, time)),
+            _ => None,
+        };
+        let anchor = self.write_owed_ends().then(|| self.write(item, records.into())).flatten();
+        if let (None, Some((track, time))) = (anchor, end) {
+            self.owed_ends.push_back((track.clone(), time));
+        }
+        let outcome = if anchor.is_some() { Count::Written } else { Count::LostInSink };
+        self.counts[outcome] += u64::from(records);
+        anchor
+    }
+}

@@ -1,0 +1,161 @@
+//! Which row each piece of work goes on in the `gpu` layout, and what the row is called.
+//!
+//! The stock UI lists a GPU's rows by name, and cannot follow an arrow once two rows hold
+//! slices that overlap. So a row belongs to one process, and overlapping work takes another lane.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use rustc_hash::FxHashMap;
+
+use super::lanes::{Lanes, Nesting};
+use super::subject::Subject;
+use super::titles::{COMPUTE_QUEUE, COPY_QUEUE};
+use crate::trace::activity::{DeviceId, MILLISECOND, Name, Nanos, Queue, StreamId, Work};
+use crate::trace::correlate::Recent;
+
+/// So many of a GPU's streams get a row at once.
+pub const FIRST_STREAMS: usize = 16;
+/// Later ones get one when they are named or prove to last, until there are this many.
+const MAX_STREAMS: usize = 48;
+const LASTING: Nanos = 100 * MILLISECOND;
+/// No GPU has this many.
+const MAX_QUEUES: usize = 1024;
+
+/// What a row stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RowsBy {
+    #[default]
+    Streams,
+    /// Hardware queues, where the source names them.
+    Queues,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Stream(StreamId),
+    ComputeQueue(u32),
+    CopyQueue(u32),
+    OtherStreams,
+}
+
+pub struct Rows {
+    pub by: RowsBy,
+    gpus: BTreeMap<DeviceId, FxHashMap<Key, Row>>,
+    /// When each stream that has no row of its own first had work.
+    first_seen: Recent<StreamId, Nanos, 4096>,
+    next_number: u64,
+}
+
+#[derive(Default)]
+struct Row {
+    /// The stream's first name. Perfetto would start a new row for each later one.
+    label: Option<Name>,
+    lanes: Lanes,
+    /// Each lane's number, and whether it was defined since the last fresh start.
+    numbers: Vec<(u64, bool)>,
+}
+
+/// One lane of a row.
+pub struct Placed<'a> {
+    /// Unique in the recording, and the same after a fresh start.
+    pub number: u64,
+    /// Set if the lane has yet to be defined.
+    pub title: Option<Title<'a>>,
+}
+
+pub struct Title<'a> {
+    key: Key,
+    label: Option<&'a str>,
+    lane: u32,
+    subject: &'a Subject,
+}
+
+impl Rows {
+    /// Perfetto tells rows apart by name and number, so processes count from different numbers.
+    pub fn new(by: RowsBy, pid: u32) -> Self {
+        const ROWS_APART: u64 = 16;
+        let next_number = u64::from(pid) % 509 * ROWS_APART;
+        Self { by, gpus: BTreeMap::new(), first_seen: Recent::default(), next_number }
+    }
+
+    pub fn forget_definitions(&mut self) {
+        let rows = self.gpus.values_mut().flat_map(FxHashMap::values_mut);
+        rows.flat_map(|row| &mut row.numbers).for_each(|(_, is_defined)| *is_defined = false);
+    }
+
+    #[inline]
+    pub fn place<'a>(&'a mut self, work: &Work, subject: &'a Subject) -> Placed<'a> {
+        let mut key = match (self.by, work.queue) {
+            (RowsBy::Queues, Queue::Compute(number)) => Key::ComputeQueue(number),
+            (RowsBy::Queues, Queue::Copy(number)) => Key::CopyQueue(number),
+            _ => Key::Stream(work.stream),
+        };
+        let rows = self.gpus.entry(work.device).or_default();
+        if rows.len() >= FIRST_STREAMS && !rows.contains_key(&key) {
+            let deserves_row = match key {
+                Key::Stream(stream) if rows.len() <= MAX_STREAMS => {
+                    subject.stream_label(stream).is_some() || has_lasted(&mut self.first_seen, work)
+                }
+                Key::Stream(_) => false,
+                _ => rows.len() < MAX_QUEUES,
+            };
+            if !deserves_row {
+                key = Key::OtherStreams;
+            }
+        }
+
+        let row = rows.entry(key).or_default();
+        let lane = row.lanes.place(work.time, Nesting::Never);
+        if row.numbers.len() <= lane as usize {
+            row.numbers.push((self.next_number, false));
+            self.next_number += 1;
+        }
+        let (number, is_defined) = &mut row.numbers[lane as usize];
+        if std::mem::replace(is_defined, true) {
+            return Placed { number: *number, title: None };
+        }
+        if let (None, Key::Stream(stream)) = (&row.label, key) {
+            row.label = subject.stream_label(stream).map(Name::from);
+        }
+        Placed {
+            number: *number,
+            title: Some(Title { key, label: row.label.as_deref(), lane, subject }),
+        }
+    }
+}
+
+fn has_lasted(first_seen: &mut Recent<StreamId, Nanos, 4096>, work: &Work) -> bool {
+    match first_seen.get(&work.stream) {
+        Some(&first) => work.time.start.saturating_sub(first) >= LASTING,
+        None => {
+            first_seen.insert(work.stream, work.time.start);
+            false
+        }
+    }
+}
+
+impl fmt::Display for Title<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Padding puts 7 before 13, and the UI shows its spaces as one.
+        match self.key {
+            Key::Stream(stream) => write!(f, "Stream {:4}", stream.number)?,
+            Key::ComputeQueue(number) => write!(f, "{COMPUTE_QUEUE} {number}")?,
+            Key::CopyQueue(number) => write!(f, "{COPY_QUEUE} {number}")?,
+            Key::OtherStreams => write!(f, "Streams, other")?,
+        }
+        if let Some(label) = self.label {
+            write!(f, " {label}")?;
+        }
+        let process = &self.subject.process;
+        match (process.rank, self.key) {
+            (Some(rank), _) => write!(f, " (rank {rank})")?,
+            (None, Key::Stream(_) | Key::OtherStreams) => write!(f, " (pid {})", process.pid)?,
+            (None, Key::ComputeQueue(_) | Key::CopyQueue(_)) => {}
+        }
+        if self.lane > 0 {
+            write!(f, ", lane {:2}", self.lane + 1)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,210 @@
+//! One packet sequence: its clocks, its interned data, and when both start over.
+
+use super::intern::Interner;
+use super::wire::Fields;
+use crate::trace::activity::Nanos;
+use crate::trace::proto::BuiltinClock;
+use crate::trace::proto::field::{
+    clock, clock_snapshot, trace, trace_packet, trace_packet_defaults, track_event_defaults,
+};
+use crate::trace::proto::trace_packet::SequenceFlags;
+use crate::trace::sink::{Medium, Sink};
+
+/// Each of the two timelines mostly moves forward, so each gets an incremental
+/// clock of its own, and a timestamp takes two or three bytes.
+pub const HOST_CLOCK: u32 = 64;
+pub const GPU_CLOCK: u32 = 65;
+const BOOTTIME: u32 = BuiltinClock::Boottime as u32;
+
+/// The state starts over rather than grow beyond this.
+const MAX_FOOTPRINT: usize = 6 << 20;
+/// A ring buffer that wraps loses all up to the next fresh start. One comes
+/// after this many bytes, or later if it would take much of the buffer itself.
+const MIN_BYTES_BETWEEN_STARTS: usize = 128 << 10;
+const BYTES_PER_BYTE_OF_STATE: usize = 4;
+
+#[derive(Clone, Copy)]
+pub enum Stamp {
+    None,
+    Host(Nanos),
+    Gpu(Nanos),
+    /// For a time that later packets are expected to come before.
+    Absolute(Nanos),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Unused,
+    Valid,
+    Stale,
+    /// Stale, and readers have to be told that something is missing.
+    AfterLoss,
+}
+
+pub struct Sequence {
+    pub interner: Interner,
+    /// Only files have it: `traced` stamps its own, and discards packets that have one.
+    id: Option<u32>,
+    medium: Medium,
+    state: State,
+    host_time: Nanos,
+    gpu_time: Nanos,
+    /// Where the clocks last started. Perfetto rejects a clock that goes back.
+    snapshot_time: Nanos,
+    bytes_since_start: usize,
+    /// Packets that go to the sink together or not at all.
+    group: Vec<u8>,
+}
+
+impl Sequence {
+    pub fn new(medium: Medium, random: u64) -> Self {
+        // Four bytes on the wire, and far above the ids that `traced` hands out.
+        let id = (random % (1 << 27)) as u32 | 1 << 27;
+        Self {
+            interner: Interner::default(),
+            id: (medium == Medium::File).then_some(id),
+            medium,
+            state: State::Unused,
+            host_time: 0,
+            gpu_time: 0,
+            snapshot_time: 0,
+            bytes_since_start: 0,
+            group: Vec::new(),
+        }
+    }
+
+    pub fn invalidate(&mut self) {
+        if self.state == State::Valid {
+            self.state = State::Stale;
+        }
+    }
+
+    pub fn note_loss(&mut self) {
+        if self.state != State::Unused {
+            self.state = State::AfterLoss;
+        }
+    }
+
+    #[inline]
+    pub fn needs_fresh_start(&self) -> bool {
+        let footprint = self.interner.footprint();
+        let period = MIN_BYTES_BETWEEN_STARTS.max(footprint * BYTES_PER_BYTE_OF_STATE);
+        self.state != State::Valid
+            || footprint > MAX_FOOTPRINT
+            || (self.medium == Medium::Ring && self.bytes_since_start > period)
+    }
+
+    /// Forgets all that was interned, and writes the packet that tells readers so.
+    pub fn start_afresh(&mut self, time: Nanos, default_track: u64) {
+        self.interner.clear();
+        self.snapshot_time = self.snapshot_time.max(time);
+        (self.host_time, self.gpu_time) = (self.snapshot_time, self.snapshot_time);
+        self.bytes_since_start = 0;
+        let mut is_first = self.state == State::Unused;
+        if self.medium == Medium::Ring {
+            self.write_bare_time(std::mem::take(&mut is_first));
+        }
+        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+            if let Some(id) = self.id {
+                packet.varint(trace_packet::TRUSTED_PACKET_SEQUENCE_ID, id.into());
+            }
+            let cleared = SequenceFlags::SeqIncrementalStateCleared;
+            packet.varint(trace_packet::SEQUENCE_FLAGS, cleared as u64);
+            if is_first {
+                packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1);
+            } else if self.state == State::AfterLoss {
+                packet.varint(trace_packet::PREVIOUS_PACKET_DROPPED, 1);
+            }
+            write_clocks(packet, self.snapshot_time);
+            write_defaults(packet, default_track);
+        });
+        self.state = State::Valid;
+    }
+
+    /// Until Perfetto has converted one of a machine's times, a snapshot from there makes that
+    /// machine's clock the whole trace's. Behind `traced_relay`, that would undo its clock sync.
+    fn write_bare_time(&mut self, is_first: bool) {
+        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+            if is_first {
+                packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1);
+            }
+            packet.varint(trace_packet::TIMESTAMP_CLOCK_ID, BOOTTIME.into());
+            packet.varint(trace_packet::TIMESTAMP, self.snapshot_time);
+        });
+    }
+
+    /// Adds a packet, with whatever `body` interns, to the current group.
+    #[inline]
+    pub fn packet(&mut self, stamp: Stamp, body: impl FnOnce(&mut Fields<'_>, &mut Interner)) {
+        let timestamp = match stamp {
+            Stamp::None => None,
+            Stamp::Host(time) => Some(advance(&mut self.host_time, HOST_CLOCK, time)),
+            Stamp::Gpu(time) => Some(advance(&mut self.gpu_time, GPU_CLOCK, time)),
+            Stamp::Absolute(time) => Some((BOOTTIME, time)),
+        };
+        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+            // What changes from packet to packet comes last, which compresses best.
+            if let Some(id) = self.id {
+                packet.varint(trace_packet::TRUSTED_PACKET_SEQUENCE_ID, id.into());
+            } else {
+                let needs_state = SequenceFlags::SeqNeedsIncrementalState;
+                packet.varint(trace_packet::SEQUENCE_FLAGS, needs_state as u64);
+            }
+            if let Some((clock, _)) = timestamp.filter(|&(clock, _)| clock != HOST_CLOCK) {
+                packet.varint(trace_packet::TIMESTAMP_CLOCK_ID, clock.into());
+            }
+            body(packet, &mut self.interner);
+            self.interner.write_pending(packet, trace_packet::INTERNED_DATA);
+            if let Some((_, time)) = timestamp {
+                packet.varint(trace_packet::TIMESTAMP, time);
+            }
+        });
+    }
+
+    /// Hands the group to `sink`. Returns whether it was taken.
+    #[inline]
+    pub fn commit(&mut self, sink: &mut impl Sink, records: u64) -> bool {
+        let taken = sink.write(&self.group, records).is_ok();
+        self.bytes_since_start += self.group.len();
+        self.group.clear();
+        if !taken {
+            self.note_loss();
+        }
+        taken
+    }
+}
+
+fn write_clocks(packet: &mut Fields<'_>, time: Nanos) {
+    packet.nested(trace_packet::CLOCK_SNAPSHOT, |snapshot| {
+        for id in [BOOTTIME, HOST_CLOCK, GPU_CLOCK] {
+            snapshot.nested(clock_snapshot::CLOCKS, |fields| {
+                fields.varint(clock::CLOCK_ID, id.into());
+                fields.varint(clock::TIMESTAMP, time);
+                if id != BOOTTIME {
+                    fields.varint(clock::IS_INCREMENTAL, 1);
+                }
+            });
+        }
+    });
+}
+
+fn write_defaults(packet: &mut Fields<'_>, track: u64) {
+    packet.nested(trace_packet::TRACE_PACKET_DEFAULTS, |defaults| {
+        defaults.varint(trace_packet_defaults::TIMESTAMP_CLOCK_ID, HOST_CLOCK.into());
+        defaults.nested(trace_packet_defaults::TRACK_EVENT_DEFAULTS, |fields| {
+            fields.varint(track_event_defaults::TRACK_UUID, track);
+        });
+    });
+}
+
+/// The clock and value for `time`. A time in the past leaves the clock where it is.
+#[inline]
+fn advance(current: &mut Nanos, clock: u32, time: Nanos) -> (u32, Nanos) {
+    match time.checked_sub(*current) {
+        Some(delta) => {
+            *current = time;
+            (clock, delta)
+        }
+        None => (BOOTTIME, time),
+    }
+}

@@ -1,0 +1,215 @@
+//! The tree of tracks: their uuids, their lanes, and which have been described.
+//!
+//! ```text
+//! process ─┬─ thread ─┬─ a domain's ranges
+//!          │          └─ slices that overlap others of the thread
+//!          ├─ GPU ─┬─ stream                  (in the track-event layout)
+//!          │       ├─ ranges over the stream
+//!          │       ├─ more streams, each with its ranges
+//!          │       ├─ counters ── each gauge  (in the track-event layout)
+//!          │       └─ memory
+//!          ├─ counters
+//!          ├─ named tracks
+//!          └─ notes ── the vendor's overhead
+//! ```
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use rustc_hash::FxHashMap;
+
+use super::descriptor;
+use super::lanes::{Lanes, Nesting};
+use super::rows::FIRST_STREAMS;
+use super::sequence::{Sequence, Stamp};
+use super::subject::Subject;
+use crate::trace::activity::{DeviceId, Gauge, Interval, Name, Nanos, Place, StreamId, ThreadId};
+use crate::trace::correlate::RangeTrack;
+use crate::trace::proto::field::{trace_packet, track_descriptor};
+
+/// Seven bytes on the wire. A million tracks in one trace collide once in a thousand traces.
+const UUID_BITS: u32 = 49;
+const MAX_TRACKS: usize = 8192;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Track {
+    /// Holds no events, only the wish that processes and threads be listed in our order.
+    Root,
+    Process,
+    Place(Place),
+    Device(DeviceId),
+    Stream(DeviceId, StreamId),
+    /// Folds away the streams of a GPU that has many.
+    MoreStreams(DeviceId),
+    Ranges(RangeTrack),
+    Counters,
+    Counter(Name),
+    Gauges(DeviceId),
+    Gauge(DeviceId, Gauge),
+    Memory(DeviceId),
+}
+
+impl Track {
+    pub fn thread(thread: ThreadId) -> Self {
+        Self::Place(Place::Thread(thread))
+    }
+
+    /// The default domain's ranges share the thread's track with the calls inside them.
+    pub fn ranges(track: &RangeTrack) -> Self {
+        match *track {
+            RangeTrack { thread, domain: None, lane: 0, over: None } => Self::thread(thread),
+            _ => Self::Ranges(track.clone()),
+        }
+    }
+}
+
+pub struct Tracks {
+    salt: u64,
+    states: FxHashMap<Track, State>,
+    /// The streams that are not folded away. None leaves, since a track cannot change its parent.
+    first_streams: BTreeMap<DeviceId, Vec<StreamId>>,
+    /// Never goes back, so that a track's last name is the one that stands.
+    descriptor_time: Nanos,
+}
+
+#[derive(Default)]
+struct State {
+    lanes: Lanes,
+    /// The uuids of the lanes described since the last fresh start; 0 for the others.
+    uuids: Vec<u64>,
+    last_range_time: Nanos,
+}
+
+impl Tracks {
+    pub fn new(salt: u64) -> Self {
+        Self {
+            salt,
+            states: FxHashMap::default(),
+            first_streams: BTreeMap::new(),
+            descriptor_time: 0,
+        }
+    }
+
+    /// Uuids are computed, not counted, so that a forgotten track comes back as itself.
+    pub fn uuid(&self, track: &Track, lane: u32) -> u64 {
+        if *track == Track::Root {
+            return 0;
+        }
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.salt, track, lane));
+        (hash >> (u64::BITS - UUID_BITS)).max(1)
+    }
+
+    pub fn forget_descriptors(&mut self) {
+        self.states.values_mut().for_each(|state| state.uuids.clear());
+    }
+
+    /// Has `track` described again when it is next used.
+    pub fn rename(&mut self, track: &Track) {
+        if let Some(state) = self.states.get_mut(track) {
+            state.uuids.clear();
+        }
+    }
+
+    /// The uuid of a lane of `track` that can hold a slice over `time`.
+    #[inline]
+    pub fn place(
+        &mut self,
+        track: &Track,
+        time: Interval,
+        nesting: Nesting,
+        subject: &Subject,
+        sequence: &mut Sequence,
+    ) -> u64 {
+        let state = match self.states.get_mut(track) {
+            Some(state) => state,
+            None => self.state(track),
+        };
+        let lane = state.lanes.place(time, nesting);
+        match state.uuids.get(lane as usize) {
+            Some(&uuid) if uuid != 0 => uuid,
+            _ => self.described(track, lane, time.start, subject, sequence),
+        }
+    }
+
+    /// Keeps the ends of ranges in order, although the work under them may overlap.
+    pub fn range_time(&mut self, track: &Track, time: Nanos) -> Nanos {
+        let last = &mut self.state(track).last_range_time;
+        *last = time.max(*last);
+        *last
+    }
+
+    /// The uuid of a lane used at `time`, after writing its descriptor and its ancestors' if need be.
+    pub fn described(
+        &mut self,
+        track: &Track,
+        lane: u32,
+        time: Nanos,
+        subject: &Subject,
+        sequence: &mut Sequence,
+    ) -> u64 {
+        let index = lane as usize;
+        if let Some(&uuid) = self.state(track).uuids.get(index).filter(|&&uuid| uuid != 0) {
+            return uuid;
+        }
+        let uuid = self.uuid(track, lane);
+        let parent = self
+            .parent(track, lane)
+            .map(|parent| self.described(&parent, 0, time, subject, sequence));
+        // Perfetto dates a packet with no time by those that it has read so far. If that is before
+        // ftrace saw the process or thread born, it takes the newborn for a second one.
+        self.descriptor_time = self.descriptor_time.max(time);
+        sequence.packet(Stamp::Absolute(self.descriptor_time), |packet, _| {
+            packet.nested(trace_packet::TRACK_DESCRIPTOR, |fields| {
+                fields.varint(track_descriptor::UUID, uuid);
+                if let Some(parent) = parent {
+                    fields.varint(track_descriptor::PARENT_UUID, parent);
+                }
+                descriptor::write(fields, track, lane, subject);
+            });
+        });
+        let uuids = &mut self.state(track).uuids;
+        uuids.resize(uuids.len().max(index + 1), 0);
+        uuids[index] = uuid;
+        uuid
+    }
+
+    fn parent(&mut self, track: &Track, lane: u32) -> Option<Track> {
+        Some(match *track {
+            Track::Root | Track::Place(Place::SharedNotes) => return None,
+            Track::Process => Track::Root,
+            Track::Place(Place::Thread(thread)) if lane > 0 => Track::thread(thread),
+            Track::Ranges(RangeTrack { thread, over: None, .. }) => Track::thread(thread),
+            Track::Stream(device, stream)
+            | Track::Place(Place::Stream(device, stream, _))
+            | Track::Ranges(RangeTrack { over: Some((device, stream)), .. }) => {
+                self.group_of(device, stream)
+            }
+            Track::Place(Place::Device(device, _))
+            | Track::MoreStreams(device)
+            | Track::Gauges(device)
+            | Track::Memory(device) => Track::Device(device),
+            Track::Gauge(device, _) => Track::Gauges(device),
+            Track::Counter(_) => Track::Counters,
+            Track::Place(Place::Overhead(_)) => Track::Place(Place::Notes),
+            Track::Place(Place::Thread(_) | Place::Process(_) | Place::Notes)
+            | Track::Device(_)
+            | Track::Counters => Track::Process,
+        })
+    }
+
+    fn group_of(&mut self, device: DeviceId, stream: StreamId) -> Track {
+        let first = self.first_streams.entry(device).or_default();
+        if first.len() < FIRST_STREAMS && !first.contains(&stream) {
+            first.push(stream);
+        }
+        if first.contains(&stream) { Track::Device(device) } else { Track::MoreStreams(device) }
+    }
+
+    #[inline]
+    fn state(&mut self, track: &Track) -> &mut State {
+        if self.states.len() >= MAX_TRACKS && !self.states.contains_key(track) {
+            self.states.clear();
+        }
+        self.states.entry(track.clone()).or_default()
+    }
+}

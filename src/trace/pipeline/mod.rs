@@ -1,0 +1,200 @@
+//! Activity in, packets out: the path that live records and converted files share.
+
+mod capture_range;
+mod notes;
+mod tally;
+
+pub use capture_range::PROFILER_API;
+pub use tally::Tally;
+
+use crate::os;
+use crate::trace::activity::{
+    Activity, Count, Counts, Fact, HostEvent, Name, Nanos, Notice, Process, ThreadId,
+};
+use crate::trace::correlate::{Anchor, Correlator, Horizon, Item, Timeline};
+use crate::trace::encode::{Encoder, Style};
+use crate::trace::proto::collector::Summary;
+use crate::trace::sink::Sink;
+use capture_range::CaptureRange;
+use notes::Notes;
+
+pub struct Pipeline<S> {
+    id: u64,
+    correlator: Correlator,
+    output: Output<S>,
+    /// What was counted before records reached the pipeline.
+    upstream: Counts,
+    notes: Notes,
+}
+
+/// Draws what is inside the recording's bounds, and counts it.
+struct Output<S> {
+    encoder: Encoder<S>,
+    tally: Tally,
+    capture_range: Option<CaptureRange>,
+    /// Where the latest record ends.
+    drawn_until: Option<Nanos>,
+}
+
+impl<S: Sink> Pipeline<S> {
+    pub fn new(sink: S, style: Style, process: Process) -> Self {
+        Self::on_tracks(sink, style, process, None)
+    }
+
+    /// With the id of an `earlier` recording, it goes on that one's tracks, and so in its process.
+    pub fn on_tracks(sink: S, style: Style, process: Process, earlier: Option<u64>) -> Self {
+        let id = os::random();
+        let output = Output {
+            encoder: Encoder::new(sink, style, process, id, earlier),
+            tally: Tally::default(),
+            capture_range: None,
+            drawn_until: None,
+        };
+        Self {
+            id,
+            correlator: Correlator::live(),
+            output,
+            upstream: Counts::default(),
+            notes: Notes::default(),
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.output.encoder.process().pid
+    }
+
+    pub fn capture_only(&mut self, name: Name) {
+        self.output.capture_range = Some(CaptureRange::new(name));
+    }
+
+    pub fn sink(&mut self) -> &mut S {
+        &mut self.output.encoder.sink
+    }
+
+    pub fn start_afresh(&mut self) {
+        self.output.encoder.start_afresh();
+    }
+
+    pub fn knows_thread(&self, thread: ThreadId) -> bool {
+        self.output.encoder.knows_thread(thread)
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, record: Activity) {
+        if let Activity::Host(HostEvent::Call(call)) = &record
+            && call.role.launches()
+        {
+            self.output.encoder.note_launcher(call.thread);
+        }
+        if let Some(fact) = self.correlator.push(record) {
+            self.learn(&fact);
+        }
+    }
+
+    pub fn learn(&mut self, fact: &Fact) {
+        match fact {
+            Fact::Notice(notice) => {
+                self.upstream[Count::Gaps] += u64::from(matches!(notice, Notice::Gap(_)));
+                self.notes.add(notice);
+            }
+            _ => self.output.encoder.learn(fact),
+        }
+    }
+
+    /// Draws an item that is already correlated, as those of files are.
+    #[inline]
+    pub fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+        if item.is_note() {
+            self.repeat_note(item);
+            return None;
+        }
+        self.output.draw(item)
+    }
+
+    pub fn upstream_counts(&mut self) -> &mut Counts {
+        &mut self.upstream
+    }
+
+    pub fn advance(&mut self, horizon: Horizon) {
+        self.correlator.advance(horizon, &mut self.output);
+    }
+
+    pub fn end_at(&mut self, end: Nanos) {
+        self.correlator.end_at(end);
+    }
+
+    /// Draws all that is still held.
+    pub fn drain(&mut self, now: Nanos) {
+        self.correlator.finish(now, &mut self.output);
+    }
+
+    /// Puts notices and new losses in the trace, and has the sink secure what it has.
+    pub fn checkpoint(&mut self, now: Nanos) {
+        self.write_due_notes(now);
+        let summary = Summary { is_running: true, ..self.summary() };
+        self.sink().checkpoint(&summary);
+    }
+
+    pub fn close(&mut self, now: Nanos) {
+        self.sink().make_room();
+        self.write_last_notes(now);
+        self.close_in_silence();
+    }
+
+    pub fn close_in_silence(&mut self) {
+        let summary = self.summary();
+        self.sink().close(&summary);
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = self.upstream.clone();
+        counts += self.correlator.counts();
+        counts[Count::LaunchesWithoutWork] += self.correlator.launches_in_flight();
+        counts += self.output.encoder.counts();
+        counts += &self.output.tally.counts;
+        counts
+    }
+
+    pub fn summary(&mut self) -> Summary {
+        let counts = self.counts();
+        Summary {
+            pid: self.pid(),
+            has_dropped_warning: os::stderr::has_dropped_warning(),
+            drawn_until: self.output.drawn_until,
+            warnings: self.notes.first_warnings.clone(),
+            counters_missing: self.notes.counters_missing.clone(),
+            ..self.output.tally.summary(self.id, &counts)
+        }
+    }
+}
+
+impl<S: Sink> Timeline for Output<S> {
+    #[inline]
+    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+        if self.capture_range.as_mut().is_some_and(|range| !range.admits(&item)) {
+            return None;
+        }
+        self.draw_admitted(item)
+    }
+
+    fn is_admitting(&self) -> bool {
+        self.capture_range.as_ref().is_none_or(CaptureRange::is_open)
+    }
+
+    #[inline]
+    fn draw_admitted(&mut self, item: Item<'_>) -> Option<Anchor> {
+        match item {
+            Item::Work(work, _) => self.tally.add(work),
+            Item::Call(..) => self.tally.counts[Count::HostCalls] += 1,
+            _ => {}
+        }
+        self.drawn_until = self.drawn_until.max(Some(item.time().end));
+        let anchor = self.encoder.draw(item);
+        // The correlator ends only ranges that were drawn, and the capture range must see its end.
+        anchor.or_else(|| self.capture_range.as_ref().map(|_| Anchor::default()))
+    }
+}

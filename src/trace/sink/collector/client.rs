@@ -1,0 +1,126 @@
+//! A traced process's end: a sink that sends its bundles to `record`.
+
+use std::path::Path;
+use std::sync::mpsc::Receiver;
+use std::{io, mem};
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, SocketAddrUnix};
+
+use crate::os::fd::GuardedFd;
+use crate::os::process;
+use crate::trace::proto::collector::delivery::Content;
+use crate::trace::proto::collector::{Bundle, Delivery, Summary};
+use crate::trace::sink::bundle::{BundleSink, Destination, WhenFull};
+use crate::trace::sink::frame::{Outbox, append_frame};
+use crate::trace::sink::{Full, Medium, Sink};
+
+pub struct CollectorSink {
+    bundles: BundleSink,
+    /// A connection of their own, so that losses are reported while bundles are stuck.
+    summaries: GuardedFd,
+    outbox: Outbox,
+}
+
+impl CollectorSink {
+    /// Also returns where word arrives once all is sent.
+    pub fn connect(path: &Path) -> io::Result<(Self, Receiver<()>)> {
+        let address = SocketAddrUnix::new(path)?;
+        Self::over(GuardedFd::connect(&address)?, GuardedFd::connect(&address)?)
+    }
+
+    pub fn over(bundles: GuardedFd, summaries: GuardedFd) -> io::Result<(Self, Receiver<()>)> {
+        let upload = Upload { socket: bundles, frame: Vec::new() };
+        let (bundles, sent) = BundleSink::spawn(upload, WhenFull::Refuse)?;
+        Ok((Self { bundles, summaries, outbox: Outbox::default() }, sent))
+    }
+
+    pub fn shares_pid_namespace(&self) -> bool {
+        process::shares_pid_namespace(&self.summaries)
+    }
+
+    fn send(&mut self, summary: &Summary) {
+        // The collector wants no more, so what was refused since is not lost.
+        if self.bundles.is_closed() {
+            return;
+        }
+        let delivery = Delivery { content: Some(Content::Summary(summary.clone())) };
+        // If the collector is gone, the other connection finds out too.
+        let _ = self.outbox.send(&self.summaries, &delivery);
+    }
+}
+
+impl Sink for CollectorSink {
+    fn medium(&self) -> Medium {
+        Medium::File
+    }
+
+    #[inline]
+    fn write(&mut self, packets: &[u8], records: u64) -> Result<(), Full> {
+        self.bundles.write(packets, records)
+    }
+
+    #[inline]
+    fn is_full(&mut self) -> bool {
+        self.bundles.is_full()
+    }
+
+    fn checkpoint(&mut self, summary: &Summary) {
+        if self.outbox.retry(&self.summaries).is_ok() && self.outbox.backlog() == 0 {
+            self.send(summary);
+        }
+        self.bundles.checkpoint(summary);
+    }
+
+    fn is_closed(&self) -> bool {
+        self.bundles.is_closed()
+    }
+
+    /// `record` never writes. It closes its side, as the kernel does when it is killed.
+    fn wants_to_end(&self) -> bool {
+        let read = |socket| rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT);
+        self.is_closed() || self.summaries.get().is_ok_and(|it| read(it) != Err(Errno::AGAIN))
+    }
+
+    fn make_room(&mut self) {
+        self.bundles.make_room();
+    }
+
+    fn close(&mut self, summary: &Summary) {
+        self.send(summary);
+        self.bundles.close(summary);
+    }
+}
+
+struct Upload {
+    socket: GuardedFd,
+    frame: Vec<u8>,
+}
+
+impl Destination for Upload {
+    type Outcome = ();
+
+    fn deliver(&mut self, bundle: &mut Bundle) -> bool {
+        let delivery = Delivery { content: Some(Content::Bundle(mem::take(bundle))) };
+        self.frame.clear();
+        append_frame(&delivery, &mut self.frame);
+        if let Some(Content::Bundle(lent)) = delivery.content {
+            *bundle = lent;
+        }
+        let mut rest = &self.frame[..];
+        while !rest.is_empty() {
+            match self.socket.send(rest, SendFlags::empty()) {
+                Ok(sent) => rest = &rest[sent..],
+                // The collector says why it closed the connection.
+                Err(error) if error.raw_os_error().is_some() => return false,
+                Err(error) => {
+                    crate::os::warn(&format!("the recording ends here: {error}"));
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn finish(self, _summary: Option<Summary>) {}
+}

@@ -1,0 +1,74 @@
+//! Compresses bundles, less thoroughly the more of them are waiting.
+
+use flate2::{Compress, Compression, FlushCompress, Status};
+use prost::Message;
+
+use super::bundle::MAX_IN_FLIGHT;
+use crate::trace::proto::collector::Bundle;
+use crate::trace::proto::{Trace, TracePacket};
+
+/// Perfetto's limit on a compressed packet, with room for deflate's framing.
+const MAX_COMPRESSIBLE: usize = 500_000;
+
+#[derive(Default)]
+pub struct Deflater {
+    /// Made on first use, and again when the level changes.
+    stream: Option<(Compression, Compress)>,
+}
+
+impl Deflater {
+    /// Replaces the bundle's packets with one that holds them, if that is smaller.
+    pub fn pack(&mut self, bundle: &mut Bundle) {
+        if bundle.packets.len() > MAX_COMPRESSIBLE {
+            return;
+        }
+        let level = level_for(bundle.waiting as usize);
+        self.stream.take_if(|(current, _)| *current != level);
+        let (_, stream) = self.stream.get_or_insert_with(|| (level, Compress::new(level, true)));
+        stream.reset();
+        let mut deflated = Vec::with_capacity(bundle.packets.len());
+        let status = stream.compress_vec(&bundle.packets, &mut deflated, FlushCompress::Finish);
+        if matches!(status, Ok(Status::StreamEnd)) {
+            let packet = TracePacket { compressed_packets: Some(deflated), ..Default::default() };
+            bundle.packets.clear();
+            Trace { packet: vec![packet] }.encode_raw(&mut bundle.packets);
+        }
+    }
+}
+
+/// The default level is slower than a launch storm, and a larger file is better than a loss.
+/// Level 2 is three times as fast for an eighth more bytes; level 1, five times for a third more.
+fn level_for(waiting: usize) -> Compression {
+    match waiting {
+        _ if waiting < MAX_IN_FLIGHT / 6 => Compression::default(),
+        _ if waiting < MAX_IN_FLIGHT / 2 => Compression::new(2),
+        _ => Compression::new(1),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use flate2::read::ZlibDecoder;
+
+    use super::*;
+
+    #[test]
+    fn a_backlog_trades_size_for_speed_and_keeps_every_byte() {
+        let packets = Vec::from_iter((0..20_000u64).flat_map(|n| (n * n % 4999).to_le_bytes()));
+        let mut deflater = Deflater::default();
+        let [calm, behind, far_behind, calm_again] = [0, 10, 40, 0].map(|waiting| {
+            let mut bundle = Bundle { packets: packets.clone(), records: 1, waiting };
+            deflater.pack(&mut bundle);
+            let mut trace = Trace::decode(&bundle.packets[..]).unwrap();
+            let deflated = trace.packet.remove(0).compressed_packets.unwrap();
+            let mut inflated = Vec::new();
+            ZlibDecoder::new(&deflated[..]).read_to_end(&mut inflated).unwrap();
+            assert_eq!(inflated, packets);
+            deflated.len()
+        });
+        assert!(calm < behind && behind < far_behind, "{calm} {behind} {far_behind}");
+        assert_eq!(calm_again, calm);
+    }
+}

@@ -1,0 +1,49 @@
+//! Which size of buffer a launching thread needs.
+//!
+//! Each full buffer wakes CUPTI's own thread, which gets in the way of the launch that filled it.
+//! So a thread that fills a small buffer between two flushes is given large ones.
+
+use std::cell::Cell;
+
+use crate::trace::activity::{MILLISECOND, Nanos, SECOND};
+use crate::tracer::backend::pool::Size;
+
+/// The worker's flushes are 100 ms apart, so a buffer that lasted for less than this was filled.
+const QUICK_SUCCESSION: Nanos = 50 * MILLISECOND;
+/// A large buffer lasts from one flush to the next, whether the thread is busy or not. So after
+/// this long, the thread tries a small one again.
+const LARGE_FOR: Nanos = SECOND;
+
+thread_local! {
+    static LAST_REQUEST: Cell<Nanos> = const { Cell::new(0) };
+    static LARGE_UNTIL: Cell<Nanos> = const { Cell::new(0) };
+}
+
+/// Notes that the calling thread is asking for a buffer, and returns the size that suits it.
+pub fn for_this_thread(now: Nanos) -> Size {
+    if now - LAST_REQUEST.replace(now) < QUICK_SUCCESSION {
+        LARGE_UNTIL.set(now + LARGE_FOR);
+    }
+    if now < LARGE_UNTIL.get() { Size::Large } else { Size::Small }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Size::{Large, Small};
+
+    fn sizes_at<const N: usize>(millis: [Nanos; N]) -> [Size; N] {
+        millis.map(|millis| for_this_thread(SECOND + millis * MILLISECOND))
+    }
+
+    #[test]
+    fn a_thread_that_asks_only_after_flushes_gets_small_buffers() {
+        assert_eq!(sizes_at([0, 100, 200, 900]), [Small; 4]);
+    }
+
+    #[test]
+    fn a_thread_that_fills_a_buffer_gets_large_ones_for_a_second() {
+        let sizes = sizes_at([0, 30, 100, 1000, 1100, 1130]);
+        assert_eq!(sizes, [Small, Large, Large, Large, Small, Large]);
+    }
+}

@@ -1,0 +1,88 @@
+//! CUPTI's two buffer callbacks, for a sole client and for one that shares it.
+#![allow(unsafe_code)]
+
+use super::cupti::{Cupti, Handle, Version};
+use super::decode::Decoder;
+use super::layout::{Layouts, WHOLE_RECORDS};
+use super::sharing::{self, BufferInfo};
+use super::{CUPTI, buffer_size};
+use crate::os::per_process::PerProcess;
+use crate::os::{self, clock, library};
+use crate::tracer::backend::lender::{Lender, hand_over};
+
+pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
+
+/// # Safety
+/// Only CUPTI calls this, with pointers to write to.
+pub unsafe extern "C" fn on_request(
+    buffer: *mut *mut u8,
+    size: *mut usize,
+    max_records: *mut usize,
+) {
+    let may_refuse = CUPTI.get().is_some_and(|cupti| cupti.version >= Version::CUDA_12_9);
+    let lent = os::contain(None, || {
+        let size = buffer_size::for_this_thread(clock::now());
+        LENDER.get_or_init(Lender::default).lend(size, may_refuse)
+    });
+    // SAFETY: the caller's promise.
+    unsafe {
+        hand_over(lent, buffer, size);
+        max_records.write(0);
+    }
+}
+
+/// # Safety
+/// As [`on_request`].
+pub unsafe extern "C" fn on_shared_request(
+    buffer: *mut *mut u8,
+    size: *mut usize,
+    max_records: *mut usize,
+    _: Handle,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { on_request(buffer, size, max_records) }
+}
+
+/// # Safety
+/// Only CUPTI calls this, with a buffer that it is done with.
+pub unsafe extern "C" fn on_complete(_: Handle, _: u32, address: *mut u8, _: usize, valid: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { take_back(address, valid, &WHOLE_RECORDS, Cupti::record_offsets) }
+}
+
+/// # Safety
+/// Only CUPTI calls this, with a buffer that it is done with and what it says of it.
+pub unsafe extern "C" fn on_shared_complete(
+    address: *mut u8,
+    _: usize,
+    valid: usize,
+    info: *const BufferInfo,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let layouts = info.as_ref().map_or(Layouts::EMPTY, |info| info.layouts());
+        take_back(address, valid, &layouts, sharing::record_offsets);
+    }
+}
+
+/// # Safety
+/// CUPTI is done with the buffer, whose records have these `layouts`.
+unsafe fn take_back(
+    address: *mut u8,
+    valid: usize,
+    layouts: &Layouts,
+    find_records: fn(&Cupti, &mut [u8], &mut Vec<usize>) -> bool,
+) {
+    let (Some(cupti), Some(lender)) = (CUPTI.get(), LENDER.get()) else { return };
+    // SAFETY: the caller's promise; and the address that the decoder follows is a kernel's name.
+    unsafe {
+        lender.take_back(
+            address,
+            valid,
+            |buffer, offsets| find_records(cupti, buffer, offsets),
+            |decoder, record, out| {
+                decoder.decode(record, layouts, |name| library::string_at(name), out)
+            },
+        );
+    }
+}

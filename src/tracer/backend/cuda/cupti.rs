@@ -1,0 +1,329 @@
+//! The part of CUPTI that we call, and what its version means.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_void};
+use std::path::PathBuf;
+use std::{fmt, ptr};
+
+use super::sharing;
+use crate::os::library::{Library, c_bytes, function_table};
+use crate::trace::activity::Nanos;
+use crate::tracer::backend::registry::Registry;
+
+pub type Handle = *mut c_void;
+pub type Callback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
+pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
+pub type BufferCompleted = unsafe extern "C" fn(Handle, u32, *mut u8, usize, usize);
+
+/// `CUpti_CallbackDomain`.
+pub mod domain {
+    pub const DRIVER: u32 = 1;
+    pub const RUNTIME: u32 = 2;
+    pub const RESOURCE: u32 = 3;
+    pub const API: [u32; 2] = [DRIVER, RUNTIME];
+}
+
+pub const MAX_LIMIT_REACHED: u32 = 12;
+const MULTIPLE_SUBSCRIBERS: u32 = 39;
+
+function_table! {
+    Functions {
+        get_version = "cuptiGetVersion"(*mut u32) -> u32;
+        get_result_string = "cuptiGetResultString"(u32, *mut *const c_char) -> u32;
+        get_callback_name = "cuptiGetCallbackName"(u32, u32, *mut *const c_char) -> u32;
+        get_timestamp = "cuptiGetTimestamp"(*mut u64) -> u32;
+        get_stream_id = "cuptiGetStreamIdEx"(Handle, Handle, u8, *mut u32) -> u32;
+        get_context_id = "cuptiGetContextId"(Handle, *mut u32) -> u32;
+        get_graph_node_id = "cuptiGetGraphNodeId"(Handle, *mut u64) -> u32;
+        get_thread_id_type = "cuptiGetThreadIdType"(*mut u32) -> u32;
+        set_thread_id_type = "cuptiSetThreadIdType"(u32) -> u32;
+        subscribe = "cuptiSubscribe"(*mut Handle, Callback, *mut c_void) -> u32;
+        unsubscribe = "cuptiUnsubscribe"(Handle) -> u32;
+        enable_callback = "cuptiEnableCallback"(u32, Handle, u32, u32) -> u32;
+        register_clock = "cuptiActivityRegisterTimestampCallback"(extern "C" fn() -> u64) -> u32;
+        register_buffers = "cuptiActivityRegisterCallbacks"(BufferRequested, BufferCompleted) -> u32;
+        enable = "cuptiActivityEnable"(u32) -> u32;
+        disable = "cuptiActivityDisable"(u32) -> u32;
+        flush_all = "cuptiActivityFlushAll"(u32) -> u32;
+        next_record = "cuptiActivityGetNextRecord"(*mut u8, usize, *mut *mut u8) -> u32;
+        dropped_records = "cuptiActivityGetNumDroppedRecords"(Handle, u32, *mut usize) -> u32;
+        finalize = "cuptiFinalize"() -> u32;
+    }
+}
+
+/// `CUPTI_API_VERSION`: 18 to 28 for CUDA 12.0 to 12.9, then `xxyyzz`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u32);
+
+impl Version {
+    const CUDA_12_0: Self = Self(18);
+    /// From here CUPTI survives being finalized in a program with graphs.
+    pub const CUDA_12_6: Self = Self(24);
+    /// From here event records have a device and its timestamp.
+    pub const CUDA_12_8: Self = Self(26);
+    /// From here a buffer may be refused, and event records have to be asked for.
+    pub const CUDA_12_9: Self = Self(27);
+    /// From here several tools can subscribe, and each can choose its records' fields.
+    const CUDA_13_3: Self = Self(130_300);
+    /// From here each subscriber can have a clock.
+    pub const CUDA_13_4: Self = Self(130_400);
+    /// From here graphs that were traced whole stay so.
+    pub const CUDA_13_5: Self = Self(130_500);
+    /// Up to here, records have only ever grown at the end.
+    const NEWEST_KNOWN: Self = Self(130_599);
+
+    pub fn leaks_after_graphs(self) -> bool {
+        (130_000..130_400).contains(&self.0)
+    }
+
+    pub fn is_newer_than_known(self) -> bool {
+        self > Self::NEWEST_KNOWN
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MINOR_OF_12: [u32; 11] = [0, 2, 3, 3, 4, 5, 6, 7, 8, 9, 9];
+        match (self.0, self.0.checked_sub(18).and_then(|index| MINOR_OF_12.get(index as usize))) {
+            (_, Some(minor)) => write!(f, "12.{minor}"),
+            (version @ 130_000.., _) => write!(f, "{}.{}", version / 10_000, version / 100 % 100),
+            (version, _) => write!(f, "API {version}"),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{call} failed with {name}")]
+pub struct Error {
+    call: &'static str,
+    code: u32,
+    name: String,
+}
+
+impl Error {
+    pub fn is_other_subscriber(&self) -> bool {
+        self.code == MULTIPLE_SUBSCRIBERS
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Subscriber(usize);
+
+pub struct Cupti {
+    api: Functions,
+    /// None unless it has them all.
+    pub shared_api: Option<sharing::Functions>,
+    library: Library,
+    pub version: Version,
+    /// The driver's functions and the runtime's.
+    registries: [Registry; 2],
+}
+
+/// Calls a CUPTI function whose arguments are plain values or live references.
+macro_rules! call {
+    ($cupti:ident.$function:ident($($argument:expr),*), $name:literal) => {{
+        // SAFETY: the arguments are numbers, CUPTI's own handles, or valid for the call.
+        let code = unsafe { ($cupti.api.$function)($($argument),*) };
+        $cupti.check($name, code)
+    }};
+}
+
+impl Cupti {
+    pub fn new(library: Library) -> Result<Self, String> {
+        let api = Functions::from_library(&library)?;
+        let (version, registries) = (Version(0), Default::default());
+        let mut cupti = Self { api, shared_api: None, library, version, registries };
+        let mut version = 0;
+        call!(cupti.get_version(&mut version), "cuptiGetVersion")
+            .map_err(|error| format!("{} does not work: {error}", cupti.path().display()))?;
+        cupti.version = Version(version);
+        if cupti.version < Version::CUDA_12_0 {
+            return Err(format!("{} is older than CUDA 12", cupti.path().display()));
+        }
+        if cupti.version >= Version::CUDA_13_3 {
+            cupti.shared_api = sharing::Functions::from_library(&cupti.library).ok();
+        }
+        cupti.registries =
+            domain::API.map(|domain| Registry::new(|id| cupti.callback_name(domain, id)));
+        Ok(cupti)
+    }
+
+    pub fn path(&self) -> &PathBuf {
+        &self.library.path
+    }
+
+    pub fn address_of(&self, function: &str) -> Option<usize> {
+        self.library.address(function)
+    }
+
+    #[inline]
+    pub fn registry(&self, domain: u32) -> &Registry {
+        &self.registries[usize::from(domain == domain::RUNTIME)]
+    }
+
+    fn callback_name(&self, domain: u32, id: u32) -> Option<String> {
+        let mut name = ptr::null();
+        // SAFETY: `name` is valid for the call, and then points to a static string.
+        let name = unsafe {
+            ((self.api.get_callback_name)(domain, id, &mut name) == 0).then(|| c_bytes(name))
+        }?;
+        (id != 0 && !name.is_empty()).then(|| String::from_utf8_lossy(name).into_owned())
+    }
+
+    pub fn subscribe(&self, callback: Callback) -> Result<Subscriber, Error> {
+        let mut handle = ptr::null_mut();
+        call!(self.subscribe(&mut handle, callback, ptr::null_mut()), "cuptiSubscribe")?;
+        Ok(Subscriber::new(handle))
+    }
+
+    pub fn unsubscribe(&self, subscriber: Subscriber) -> Result<(), Error> {
+        call!(self.unsubscribe(subscriber.handle()), "cuptiUnsubscribe")
+    }
+
+    pub fn switch_callback(
+        &self,
+        to: Subscriber,
+        domain: u32,
+        id: u32,
+        on: bool,
+    ) -> Result<(), Error> {
+        call!(self.enable_callback(on.into(), to.handle(), domain, id), "cuptiEnableCallback")
+    }
+
+    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), Error> {
+        match on {
+            true => call!(self.enable(kind), "cuptiActivityEnable"),
+            false => call!(self.disable(kind), "cuptiActivityDisable"),
+        }
+    }
+
+    /// Leaves some calls out of the API records, where CUPTI can. We filter them anyway.
+    pub fn switch_call_records(&self, domain: u32, ids: impl Iterator<Item = u32>, on: bool) {
+        let name = match domain {
+            domain::RUNTIME => "cuptiActivityEnableRuntimeApi",
+            _ => "cuptiActivityEnableDriverApi",
+        };
+        // SAFETY: this is the signature of both, and the arguments are numbers.
+        unsafe {
+            if let Ok(switch) = self.library.function::<unsafe extern "C" fn(u32, u8) -> u32>(name)
+            {
+                ids.for_each(|id| _ = switch(id, on.into()));
+            }
+        }
+    }
+
+    pub fn switch_event_timestamps(&self, on: bool) -> Result<(), String> {
+        const NAME: &str = "cuptiActivityEnableCudaEventDeviceTimestamps";
+        // SAFETY: this is its signature, and the argument is a number.
+        let code =
+            unsafe { self.library.function::<unsafe extern "C" fn(u8) -> u32>(NAME)?(on.into()) };
+        self.check(NAME, code).map_err(|error| error.to_string())
+    }
+
+    pub fn timestamp(&self) -> Result<Nanos, Error> {
+        let mut time = 0;
+        call!(self.get_timestamp(&mut time), "cuptiGetTimestamp").map(|()| time)
+    }
+
+    pub fn register_clock(&self, clock: extern "C" fn() -> u64) -> Result<(), Error> {
+        call!(self.register_clock(clock), "cuptiActivityRegisterTimestampCallback")
+    }
+
+    /// Sets a `CUpti_ActivityThreadIdType`, and returns the one before.
+    pub fn replace_thread_id_type(&self, wanted: u32) -> Result<u32, Error> {
+        let mut before = 0;
+        call!(self.get_thread_id_type(&mut before), "cuptiGetThreadIdType")?;
+        call!(self.set_thread_id_type(wanted), "cuptiSetThreadIdType").map(|()| before)
+    }
+
+    pub fn register_buffers(
+        &self,
+        request: BufferRequested,
+        complete: BufferCompleted,
+    ) -> Result<(), Error> {
+        call!(self.register_buffers(request, complete), "cuptiActivityRegisterCallbacks")
+    }
+
+    /// A plain flush holds back every buffer with unfinished work in it. A forced
+    /// one gives those too, and their work is never reported again.
+    pub fn flush(&self, forced: bool) -> Result<(), Error> {
+        call!(self.flush_all(forced.into()), "cuptiActivityFlushAll")
+    }
+
+    pub fn dropped_records(&self) -> Result<u64, Error> {
+        let mut dropped = 0;
+        call!(
+            self.dropped_records(ptr::null_mut(), 0, &mut dropped),
+            "cuptiActivityGetNumDroppedRecords"
+        )?;
+        Ok(dropped as u64)
+    }
+
+    pub fn finalize(&self) -> Result<(), Error> {
+        call!(self.finalize(), "cuptiFinalize")
+    }
+
+    /// Appends where each record of `buffer` starts. Returns false if it ends in damage.
+    pub fn record_offsets(&self, buffer: &mut [u8], offsets: &mut Vec<usize>) -> bool {
+        // SAFETY: the buffer is valid for its length, and `cursor` is CUPTI's own in it.
+        let step =
+            |start, len, cursor: &mut _| unsafe { (self.api.next_record)(start, len, cursor) };
+        crate::tracer::backend::record::walk(buffer, offsets, MAX_LIMIT_REACHED, step)
+    }
+
+    /// # Safety
+    /// `stream` is live, and so is `context` unless it is null.
+    #[inline]
+    pub unsafe fn stream_id(
+        &self,
+        context: Handle,
+        stream: Handle,
+        per_thread: bool,
+    ) -> Option<u32> {
+        // Only the three special streams need a context, and another may be of a different one.
+        let context = if stream.addr() <= 2 { context } else { ptr::null_mut() };
+        let mut id = 0;
+        // SAFETY: the caller's promise.
+        (unsafe { (self.api.get_stream_id)(context, stream, per_thread.into(), &mut id) } == 0)
+            .then_some(id)
+    }
+
+    /// # Safety
+    /// `context` is live.
+    pub unsafe fn context_id(&self, context: Handle) -> Option<u32> {
+        let mut id = 0;
+        // SAFETY: the caller's promise.
+        (unsafe { (self.api.get_context_id)(context, &mut id) } == 0).then_some(id)
+    }
+
+    /// # Safety
+    /// `node` is one that CUPTI passed to the callback that is running.
+    pub unsafe fn graph_node_id(&self, node: Handle) -> Option<u64> {
+        let mut id = 0;
+        // SAFETY: the caller's promise.
+        (unsafe { (self.api.get_graph_node_id)(node, &mut id) } == 0).then_some(id)
+    }
+
+    pub fn check(&self, call: &'static str, code: u32) -> Result<(), Error> {
+        if code == 0 {
+            return Ok(());
+        }
+        let mut name = ptr::null();
+        // SAFETY: `name` is valid for the call, and then null or a static string.
+        let name = unsafe {
+            (self.api.get_result_string)(code, &mut name);
+            String::from_utf8_lossy(c_bytes(name))
+        };
+        Err(Error { call, code, name: format!("{name} ({code})").trim_start().to_owned() })
+    }
+}
+
+impl Subscriber {
+    pub fn new(handle: Handle) -> Self {
+        Self(handle.expose_provenance())
+    }
+
+    pub fn handle(self) -> Handle {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+}

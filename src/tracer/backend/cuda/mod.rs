@@ -1,0 +1,105 @@
+//! NVIDIA GPUs, through CUPTI.
+
+mod attachment;
+mod buffer_size;
+mod buffers;
+mod callbacks;
+pub mod capture;
+mod client;
+mod clock;
+pub mod cupti;
+pub mod decode;
+mod dependency;
+mod device_launches;
+pub mod driver;
+mod gpu;
+mod graphs;
+mod kineto;
+pub mod layout;
+mod leak;
+mod lifecycle;
+mod locate;
+pub mod nccl;
+pub mod nvtx;
+mod older_graphs;
+mod other_tools;
+mod readiness;
+mod setup;
+mod sharing;
+mod traffic;
+mod transfers;
+mod untaken_branches;
+
+use std::path::{Path, PathBuf};
+
+pub use setup::{VENDOR, start_cuda};
+
+use super::{Backend, Collection, Detaching};
+use crate::os::per_process::PerProcess;
+use crate::trace::activity::{Api, Nanos};
+use crate::tracer::intake::Intake;
+use cupti::Cupti;
+use driver::Driver;
+
+static CUPTI: PerProcess<Cupti> = PerProcess::empty();
+
+pub struct Cuda {
+    intake: &'static Intake,
+    library_setting: Option<PathBuf>,
+}
+
+impl Cuda {
+    pub fn new(intake: &'static Intake, library_setting: Option<&Path>) -> Self {
+        Self { intake, library_setting: library_setting.map(Path::to_owned) }
+    }
+
+    /// Only when a session starts: by then the program has loaded its own copy, if it has one.
+    fn load(&self) -> Result<&'static Cupti, String> {
+        if let Some(cupti) = CUPTI.get() {
+            return Ok(cupti);
+        }
+        let driver_major =
+            Driver::loaded().and_then(|driver| driver.version()).map(|(major, _)| major);
+        let cupti = Cupti::new(locate::cupti(self.library_setting.as_deref(), driver_major)?)?;
+        Ok(CUPTI.get_or_init(|| cupti))
+    }
+}
+
+impl Backend for Cuda {
+    fn api(&self) -> Api {
+        Api::Cuda
+    }
+
+    fn start(&mut self, collection: &Collection) -> Result<(), String> {
+        let cupti = self.load().map_err(|why| format!("CUDA is not traced: {why}"))?;
+        lifecycle::get().start(cupti, self.intake, collection)?;
+        self.intake.inform(format!("CUPTI {} from {}", cupti.version, cupti.path().display()));
+        if cupti.version.is_newer_than_known() {
+            self.intake.warn(format!(
+                "CUPTI {} is newer than this gpufetto knows; only the known part of its records is read",
+                cupti.version
+            ));
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self, now: Nanos) -> Option<Nanos> {
+        Some(lifecycle::get().flush(now))
+    }
+
+    fn pause(&mut self) {
+        lifecycle::get().pause();
+    }
+
+    fn stop(&mut self) {
+        lifecycle::get().stop();
+    }
+
+    fn detach(&mut self, is_last_try: bool) -> Detaching {
+        lifecycle::get().leave(is_last_try)
+    }
+
+    fn switch_off(&mut self) {
+        lifecycle::get().park_for_exit();
+    }
+}

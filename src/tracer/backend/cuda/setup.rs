@@ -1,0 +1,59 @@
+//! NVIDIA, as the command line sees it.
+
+use std::path::Path;
+
+use super::cupti::Cupti;
+use super::driver::{self, Driver};
+use super::locate;
+use super::nccl::offer::offer_plugin;
+use crate::os::library::Library;
+use crate::trace::activity::Device;
+use crate::tracer::backend::vendor::{Finding, Injection, Vendor};
+
+pub const VENDOR: Vendor =
+    Vendor { name: "NVIDIA", library_setting: "cupti_library", inject, examine };
+
+/// CUPTI is only looked for once a session starts, since the program may bring its own.
+fn inject(injection: &mut Injection, _: Option<&Path>) -> Result<(), String> {
+    injection.claim("CUDA_INJECTION64_PATH");
+    injection.claim("NVTX_INJECTION64_PATH");
+    offer_plugin(injection);
+    Ok(())
+}
+
+fn examine(setting: Option<&Path>) -> Vec<Finding> {
+    let (library, driver, gpus) = match start_cuda() {
+        Ok(found) => found,
+        Err(why) => {
+            let fix = "install NVIDIA's driver, or give the container its GPUs (--gpus all)";
+            return vec![("driver", Err(format!("{why}; {fix}")))];
+        }
+    };
+    let (major, minor) = driver.version().unwrap_or_default();
+    let mut findings =
+        vec![("driver", Ok(format!("{}, for CUDA {major}.{minor}", library.path.display())))];
+    for gpu in gpus {
+        let address = gpu.pci.map(|address| address.to_string()).unwrap_or_default();
+        let architecture = gpu.architecture.unwrap_or_default();
+        findings.push(("GPU", Ok(format!("{}, {architecture}, at {address}", gpu.name))));
+    }
+    let cupti = locate::cupti(setting, Some(major)).and_then(Cupti::new).map(|cupti| {
+        let (path, version) = (cupti.path().display(), cupti.version);
+        format!("{path}, version {version}; a program's own copy comes first")
+    });
+    findings.push(("CUPTI", cupti));
+    findings
+}
+
+/// Starts CUDA in this process, and returns the driver with its GPUs.
+pub fn start_cuda() -> Result<(Library, Driver, Vec<Device>), String> {
+    let library = Library::system(driver::LIBRARY_NAME)?;
+    let driver = Driver::from_library(&library)?;
+    driver.initialize().map_err(|code| format!("cuInit failed with error {code}"))?;
+    let gpus = Vec::from_iter(driver.gpus().into_iter().flatten().map(|gpu| gpu.device));
+    if gpus.is_empty() {
+        Err("the driver sees none".to_owned())
+    } else {
+        Ok((library, driver, gpus))
+    }
+}

@@ -1,0 +1,54 @@
+//! Ranges, marks and counters, from NVTX, ROCTx and our own API.
+//! Each costs a few loads while nothing is being recorded.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::os::clock;
+use crate::tracer::intake::{self, Domain, Entry, Gap, Payload};
+
+#[inline]
+pub fn push(name: &[u8], domain: Domain, payload: Payload) {
+    write(name, |time| Entry::RangeBegin { time, domain, number: None, payload });
+}
+
+#[inline]
+pub fn pop(domain: Domain, payload: Payload) {
+    write(&[], |time| Entry::RangeEnd { time, domain, number: None, payload });
+}
+
+/// Stands in for a beginning that was lost elsewhere, so that its `pop` ends no other range.
+pub fn push_lost() {
+    write(&[], |time| Entry::RangeGap(Gap::of_beginning(time, None)));
+}
+
+/// A number for [`start`], where the vendor has none.
+pub fn next_number() -> u64 {
+    static NUMBERS: AtomicU64 = AtomicU64::new(1);
+    NUMBERS.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Begins a range that any thread may end.
+pub fn start(number: u64, name: &[u8], domain: Domain, payload: Payload) {
+    write(name, |time| Entry::RangeBegin { time, domain, number: Some(number), payload });
+}
+
+pub fn end(number: u64, domain: Domain, payload: Payload) {
+    write(&[], |time| Entry::RangeEnd { time, domain, number: Some(number), payload });
+}
+
+#[inline]
+pub fn mark(name: &[u8], domain: Domain, payload: Payload) {
+    write(name, |time| Entry::Mark { time, domain, payload });
+}
+
+#[inline]
+pub fn counter(name: &[u8], value: f64) {
+    write(name, |time| Entry::Counter { time, value });
+}
+
+#[inline]
+fn write(name: &[u8], entry: impl FnOnce(u64) -> Entry) {
+    if let Some(intake) = intake::recording() {
+        intake.write(name, entry(clock::now()));
+    }
+}

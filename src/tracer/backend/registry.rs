@@ -1,0 +1,213 @@
+//! Which host calls matter, for every vendor.
+//!
+//! Calls are known by the names that the vendor gives them at run time.
+
+use wildmatch::WildMatch;
+
+use super::{Collection, HostCalls};
+use crate::os::per_process::PerProcess;
+use crate::trace::activity::{Nanos, Role, Stack, function_stem, is_blocking};
+use crate::tracer::annotate;
+use crate::tracer::intake::{CallType, Intake};
+
+/// Calls that programs make all the time and that never wait for a GPU.
+const NOISE: &[&str] = &[
+    "*Get*",
+    "*Query*",
+    "*SetAttribute*",
+    "*SetCacheConfig",
+    "*SetArgument*",
+    "*SetGroupSize",
+    "*SuggestGroupSize",
+    "*CallConfiguration",
+    "SetDevice",
+    "Ctx*Current",
+    "PeekAtLastError",
+    "EventCreate*",
+    "EventDestroy*",
+    "EventElapsedTime",
+    "EventHostReset",
+    "EventRetain",
+    "EventRelease",
+    "DeviceRetain",
+    "DeviceRelease",
+    "KernelSetArg*",
+    "KernelSetExecInfo",
+    "KernelSetIndirectAccess",
+    "FenceReset",
+    "CommandListReset",
+    "StreamIsCapturing",
+    "ThreadExchangeStreamCaptureMode",
+    "DeviceCanAccessPeer",
+    "DeviceTotalMem",
+    "Occupancy*",
+    "TensorMap*",
+    "KernelNameRef*",
+    "Register*",
+    "Unregister*",
+];
+
+/// Ids are small numbers, but not dense: this is how far a vendor is asked for names.
+pub const MAX_CALL_ID: u32 = 4096;
+
+/// One item of the setting `calls`: `+GLOB` or `-GLOB`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CallRule {
+    record: bool,
+    pattern: WildMatch,
+}
+
+impl CallRule {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let record = !text.starts_with('-');
+        match text.strip_prefix(['+', '-']).unwrap_or(text) {
+            "" => Err("write names or globs, as in +cudaGetDevice,-cudaMemset*".to_owned()),
+            pattern => Ok(Self { record, pattern: WildMatch::new(pattern) }),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Function {
+    pub call: CallType,
+    pub is_noise: bool,
+    /// Whether the caller waits for the GPU.
+    pub is_blocking: bool,
+    /// Whether a null stream means the calling thread's own.
+    pub per_thread_stream: bool,
+}
+
+impl Function {
+    pub fn named(vendor_name: &str) -> Self {
+        static NOISE_PATTERNS: PerProcess<Vec<WildMatch>> = PerProcess::empty();
+        let noise =
+            NOISE_PATTERNS.get_or_init(|| NOISE.iter().copied().map(WildMatch::new).collect());
+        let name = without_release(vendor_name);
+        let role = Role::of(name);
+        let is_noise =
+            role == Role::Other && noise.iter().any(|noise| noise.matches(function_stem(name)));
+        let per_thread_stream =
+            ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
+        Self {
+            call: CallType { name: name.into(), role },
+            is_noise,
+            is_blocking: is_blocking(name),
+            per_thread_stream,
+        }
+    }
+
+    /// As [`annotate::on_call`], for a call of this function.
+    #[inline]
+    pub fn annotate(&self, start: Nanos, intake: &'static Intake) -> Option<Stack> {
+        if self.is_noise { None } else { annotate::on_call(self.call.role, start, intake) }
+    }
+
+    /// The user's last matching rule decides, else the mode.
+    pub fn is_wanted(&self, collection: &Collection) -> bool {
+        let rule = collection.calls.iter().rfind(|rule| rule.pattern.matches(&self.call.name));
+        rule.map_or_else(
+            || match collection.host_calls {
+                HostCalls::Chosen | HostCalls::Records => !self.is_noise,
+                HostCalls::All => true,
+                HostCalls::None => false,
+            },
+            |rule| rule.record,
+        )
+    }
+}
+
+/// One domain's functions, by the vendor's id.
+#[derive(Debug, Default)]
+pub struct Registry(Vec<Option<Function>>);
+
+impl Registry {
+    pub fn new(name_of: impl Fn(u32) -> Option<String>) -> Self {
+        let mut functions: Vec<_> =
+            (0..MAX_CALL_ID).map(|id| name_of(id).map(|name| Function::named(&name))).collect();
+        functions.truncate(functions.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+        Self(functions)
+    }
+
+    #[inline]
+    pub fn get(&self, id: u32) -> Option<&Function> {
+        self.0.get(id as usize)?.as_ref()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &Function)> {
+        (0..).zip(&self.0).filter_map(|(id, function)| Some((id, function.as_ref()?)))
+    }
+
+    /// One more than the highest id.
+    pub fn id_limit(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether each id is to be recorded.
+    pub fn wanted(&self, collection: &Collection) -> Vec<bool> {
+        let is_wanted = |function: &Function| function.is_wanted(collection);
+        self.0.iter().map(|function| function.as_ref().is_some_and(is_wanted)).collect()
+    }
+}
+
+/// Drops the release that CUPTI appends, as in `_v7000`, but not a revision such as `_v2`.
+fn without_release(name: &str) -> &str {
+    match name.rsplit_once("_v") {
+        Some((stem, digits)) if digits.len() >= 4 && digits.bytes().all(|c| c.is_ascii_digit()) => {
+            stem
+        }
+        _ => name,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_release_is_stripped() {
+        for (vendor_name, ours) in [
+            ("cudaLaunchKernel_v7000", "cudaLaunchKernel"),
+            ("cudaStreamGetCaptureInfo_v3_v12030", "cudaStreamGetCaptureInfo_v3"),
+            ("cuMemcpyHtoD_v2_ptds", "cuMemcpyHtoD_v2_ptds"),
+            ("cuMemAlloc_v2", "cuMemAlloc_v2"),
+            ("cudaThing_v123", "cudaThing_v123"),
+        ] {
+            assert_eq!(&*Function::named(vendor_name).call.name, ours);
+        }
+    }
+
+    #[test]
+    fn roles_and_noise_follow_from_names() {
+        use Role::*;
+        for (name, role, is_noise) in [
+            ("__cudaLaunchKernel_ptsz_v13000", LaunchKernel, false),
+            ("cudaLaunchSomethingNew_v15000", LaunchKernel, false),
+            ("hipExtModuleLaunchKernel", LaunchKernel, false),
+            ("zeCommandListAppendLaunchKernel", LaunchKernel, false),
+            ("hipExtLaunchMultiKernelMultiDevice", LaunchKernel, false),
+            ("hipDrvLaunchKernelEx", LaunchKernel, false),
+            ("hipDrvMemcpy3DAsync", Transfer, false),
+            ("hipDrvGraphAddMemcpyNode", Other, false),
+            ("cuGraphLaunch_ptsz", LaunchGraph, false),
+            ("cudaLaunchHostFunc_v10000", Other, false),
+            ("cu64MemsetD2D8Async", Transfer, false),
+            ("cudaGraphAddMemcpyNode_v10000", Other, false),
+            ("cuCtxSynchronize_v2", SynchronizeDevice, false),
+            ("cudaExecutionCtxSynchronize_v13010", SynchronizeDevice, false),
+            ("cudaExecutionCtxWaitEvent_v13010", ContextWaitEvent, false),
+            ("cuGreenCtxRecordEvent", RecordContextEvent, false),
+            ("cuGreenCtxStreamCreate", Other, false),
+            ("cudaStreamBeginRecaptureToGraph_v13030", BeginCapture, false),
+            ("cuCtxCreate_v4", ChangeContext, false),
+            ("cudaMalloc_v3020", Other, false),
+            ("cudaGetDevice_v3020", Other, true),
+            ("cudaSetDevice_v3020", Other, true),
+            ("cudaGetLastError_v3020", Other, true),
+            ("cudaEventCreateWithFlags_v3020", Other, true),
+            ("cudaEventDestroy_v3020", Other, true),
+        ] {
+            let function = Function::named(name);
+            assert_eq!((function.call.role, function.is_noise), (role, is_noise), "{name}");
+        }
+    }
+}

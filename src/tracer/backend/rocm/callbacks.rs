@@ -1,0 +1,198 @@
+//! The SDK's callbacks on the program's threads: HIP and RCCL calls, ROCTx and kernel names.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::sdk::{ARGUMENTS, CallbackRecord, callback_kind, sized};
+use super::stream_place::StreamPlace;
+use super::tag::{self, Numbering, Tag};
+use super::{SHARED, Shared, rccl, roctx};
+use crate::os::library::string_at;
+use crate::os::{self, clock, lock};
+use crate::trace::activity::{
+    Api, CorrelationId, Dependency, EventId, Fact, Interval, Role, ThreadId, name_from_bytes,
+};
+use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::backend::registry::Function;
+use crate::tracer::intake::{self, Entry};
+
+pub const KERNEL_SYMBOL: u32 = 2;
+const PHASE_ENTER: u32 = 1;
+
+static STREAMS: Numbering = Numbering::new();
+static GRAPHS: Numbering = Numbering::new();
+
+/// What is kept for each HIP function.
+#[derive(Default)]
+pub struct CallState {
+    pub wanted: AtomicBool,
+    /// Learned at its first call.
+    stream: OnceLock<StreamPlace>,
+}
+
+thread_local! {
+    static DEVICE: Cell<u32> = const { Cell::new(0) };
+    /// For the dispatches and copies of the call that the thread is in.
+    static TAG: Cell<Option<Tag>> = const { Cell::new(None) };
+}
+
+/// # Safety
+/// Only the SDK calls this, and its version has records of this layout.
+pub unsafe extern "C" fn on_callback<const ADDED: usize>(
+    record: CallbackRecord<ADDED>,
+    scratch: *mut u64,
+    _: *mut c_void,
+) {
+    let Some(shared) = SHARED.get() else { return };
+    // SAFETY: the caller's promise: the payload goes with the kind, and its strings are live.
+    let handled = os::contain(Err(Malformed), || unsafe {
+        let payload = sized(record.payload);
+        let is_enter = record.phase == PHASE_ENTER;
+        match record.kind {
+            callback_kind::HIP => on_hip_call(shared, record, payload, scratch.as_mut()),
+            callback_kind::MARKER => roctx::on_sdk_call(record.operation, is_enter, payload),
+            callback_kind::MARKER_NAME if is_enter => on_thread_name(record.thread, payload),
+            callback_kind::CODE_OBJECT => on_kernel_symbol(shared, is_enter, payload),
+            callback_kind::RCCL => match shared.tool.rccl_functions.get(&record.operation) {
+                Some(&function) => rccl::on_call(function, is_enter, payload),
+                None => Ok(()),
+            },
+            _ => Ok(()),
+        }
+    });
+    if let (Err(Malformed), Some(intake)) = (handled, intake::recording()) {
+        intake.count(crate::trace::activity::Count::LostMalformed, 1);
+    }
+}
+
+/// Called once for each dispatch and copy, as it is launched.
+///
+/// # Safety
+/// Only the SDK calls this, with a word to write to.
+pub unsafe extern "C" fn on_tag_request(
+    _: u64,
+    _: u64,
+    _: u32,
+    _: u32,
+    _: u64,
+    word: *mut u64,
+    _: *mut c_void,
+) -> i32 {
+    let epoch = SHARED.get().map_or(0, |shared| shared.in_flight.launch());
+    let tag = TAG.get();
+    TAG.set(tag.map(|tag| Tag { node: tag.node.wrapping_add(1), ..tag }));
+    // SAFETY: the caller's promise.
+    unsafe { word.write(tag::pack(tag, epoch)) };
+    0
+}
+
+/// # Safety
+/// `record` and `payload` are those of a HIP call in progress.
+unsafe fn on_hip_call<const ADDED: usize>(
+    shared: &'static Shared,
+    record: CallbackRecord<ADDED>,
+    payload: Record,
+    start: Option<&mut u64>,
+) -> Result<(), Malformed> {
+    let (tool, id) = (shared.tool, record.operation);
+    let (Some(function), Some(start)) = (tool.functions.get(id), start) else { return Ok(()) };
+    if Some(id) == tool.set_device {
+        DEVICE.set(payload.u32(ARGUMENTS)?);
+    }
+    let state = &shared.calls[id as usize];
+    if record.phase == PHASE_ENTER {
+        if function.call.role != Role::Other {
+            let place = state.stream.get_or_init(|| StreamPlace::of(function, &tool.sdk, record));
+            // SAFETY: the caller's promise.
+            let stream = unsafe { place.read(payload) }?;
+            TAG.set(stream.map_or(Ok(None), |stream| tag_for(function, payload, stream))?);
+        }
+        *start = clock::now();
+        return Ok(());
+    }
+    let tag = if function.call.role == Role::Other { None } else { TAG.take() };
+    // A forked child can start tracing in the middle of a call.
+    let is_wanted = *start != 0 && state.wanted.load(Ordering::Relaxed);
+    if let Some(intake) = intake::recording().filter(|_| is_wanted) {
+        let entry = Entry::Call {
+            function: &function.call,
+            time: Interval::new(*start, clock::now()),
+            correlation: CorrelationId::new(Api::Hip, record.correlation),
+            status: 0,
+            is_captured: None,
+            dependency: tag.map_or(Ok(None), |tag| dependency(function.call.role, tag, payload))?,
+            stack: function.annotate(*start, intake),
+        };
+        intake.write(&[], entry);
+    }
+    Ok(())
+}
+
+fn tag_for(function: &Function, payload: Record, stream: u64) -> Result<Option<Tag>, Malformed> {
+    const LEGACY: u64 = 1;
+    const PER_THREAD: u64 = 2;
+    let own_stream =
+        || STREAMS.number(DEVICE.with(|device| std::ptr::from_ref(device).addr() as u64));
+    let stream = match stream {
+        0 if function.per_thread_stream => own_stream(),
+        0 | LEGACY => Some(0),
+        PER_THREAD => own_stream(),
+        handle => STREAMS.number(handle),
+    };
+    let graph = match function.call.role {
+        Role::LaunchGraph => GRAPHS.number(payload.u64(ARGUMENTS)?).unwrap_or(0),
+        _ => 0,
+    };
+    Ok(stream.map(|stream| Tag { device: DEVICE.get(), stream, graph, node: 0 }))
+}
+
+fn dependency(role: Role, tag: Tag, payload: Record) -> Result<Option<Dependency>, Malformed> {
+    let event = |index: usize| payload.u64(ARGUMENTS + 8 * index).map(EventId);
+    let stream = tag.stream_id();
+    Ok(Some(match role {
+        Role::RecordEvent => Dependency::RecordEvent { event: event(0)?, stream },
+        Role::StreamWaitEvent => Dependency::StreamWaitEvent { stream, event: event(1)? },
+        Role::SynchronizeEvent => Dependency::SynchronizeEvent(event(0)?),
+        Role::SynchronizeStream => Dependency::SynchronizeStream(stream),
+        Role::SynchronizeDevice => {
+            Dependency::SynchronizeContext { api: Api::Hip, context: tag.device }
+        }
+        Role::LaunchGraph => Dependency::LaunchGraph(stream),
+        _ => return Ok(None),
+    }))
+}
+
+/// # Safety
+/// `payload` is that of a `roctxNameOsThread` in progress.
+unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> {
+    // SAFETY: the caller's promise.
+    let name = name_from_bytes(unsafe { string_at(payload.u64(ARGUMENTS)?) });
+    intake::current()
+        .inspect(|intake| intake.state(Fact::ThreadLabel(ThreadId(thread as u32), name)));
+    Ok(())
+}
+
+/// # Safety
+/// `payload` is that of a kernel symbol being loaded or unloaded.
+unsafe fn on_kernel_symbol(
+    shared: &Shared,
+    is_load: bool,
+    payload: Record,
+) -> Result<(), Malformed> {
+    const ID: usize = 8;
+    const NAME: usize = 24;
+    const VECTOR_REGISTERS: usize = 60;
+    let id = payload.u64(ID)?;
+    if is_load {
+        // SAFETY: the caller's promise.
+        let name = unsafe { string_at(payload.u64(NAME)?) };
+        let registers = payload.u32(VECTOR_REGISTERS)?;
+        lock(&shared.symbols).load(id, name, registers);
+    } else {
+        lock(&shared.symbols).unload(id);
+    }
+    Ok(())
+}

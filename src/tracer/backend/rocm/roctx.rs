@@ -1,0 +1,82 @@
+//! ROCTx ranges and marks, from either of its two libraries. The SDK reports the calls of
+//! `librocprofiler-sdk-roctx`. The older `libroctx64`, which PyTorch uses, has a callback of its own.
+#![allow(unsafe_code)]
+
+use super::sdk::ARGUMENTS;
+use crate::os::library::{self, Library, string_at};
+use crate::os::process;
+use crate::tracer::backend::ranges;
+use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::intake::Payload;
+
+// Both libraries number their functions so.
+const MARK: u32 = 0;
+const PUSH: u32 = 1;
+const POP: u32 = 2;
+const START: u32 = 3;
+const STOP: u32 = 4;
+
+// These keep each library's range numbers clear of the other's, NVTX's and our own.
+const NEW_RANGES: u64 = 0b10 << 61;
+const OLD_RANGES: u64 = 0b11 << 61;
+
+/// Gets a domain, a function, and that call's message and range number.
+pub type OldCallback = unsafe extern "C" fn(u32, u32, *const [u64; 2]) -> i32;
+
+/// Has each loaded copy of the older library report to `callback`.
+pub fn watch_old_library(callback: OldCallback) {
+    type Register = unsafe extern "C" fn(OldCallback);
+    let files = process::mapped_files().into_iter();
+    let copies = files.filter(|file| library::is_named(file, "libroctx64"));
+    for copy in copies.filter_map(Library::already_loaded) {
+        // SAFETY: this is the function's signature, and our code is never unloaded.
+        unsafe {
+            if let Ok(register) = copy.function::<Register>("roctxRegisterTracerCallback") {
+                register(callback);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The arguments are those of an [`OldCallback`] in progress.
+pub unsafe fn on_old_call(function: u32, &[message, number]: &[u64; 2]) {
+    // SAFETY: the caller's promise.
+    unsafe { on_call(function, message, OLD_RANGES | number) }
+}
+
+/// # Safety
+/// `payload` is that of a ROCTx call in progress.
+pub(super) unsafe fn on_sdk_call(
+    function: u32,
+    is_enter: bool,
+    payload: Record,
+) -> Result<(), Malformed> {
+    // A range begins as its call returns, and ends as its call begins.
+    if is_enter == matches!(function, PUSH | START) {
+        return Ok(());
+    }
+    let argument = payload.u64(ARGUMENTS)?;
+    let number = match function {
+        START => payload.u64(payload.0.len() - 8)?,
+        _ => argument,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { on_call(function, argument, NEW_RANGES | number) };
+    Ok(())
+}
+
+/// # Safety
+/// `message` is the address of a string, if the function takes one.
+unsafe fn on_call(function: u32, message: u64, number: u64) {
+    // SAFETY: the caller's promise.
+    let message = || unsafe { string_at(message) };
+    match function {
+        MARK => ranges::mark(message(), None, Payload::None),
+        PUSH => ranges::push(message(), None, Payload::None),
+        POP => ranges::pop(None, Payload::None),
+        START => ranges::start(number, message(), None, Payload::None),
+        STOP => ranges::end(number, None, Payload::None),
+        _ => {}
+    }
+}

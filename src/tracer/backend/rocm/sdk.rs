@@ -1,0 +1,288 @@
+//! The part of rocprofiler-sdk that we call.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_void};
+use std::{ptr, slice};
+
+use super::agent::Agent;
+use crate::os::library::{self, Library, c_bytes, function_table, string_at};
+use crate::os::log::log;
+use crate::tracer::backend::record::Record;
+
+/// `rocprofiler_callback_tracing_kind_t`.
+pub mod callback_kind {
+    pub const HIP: u32 = 5;
+    pub const MARKER: u32 = 7;
+    pub const MARKER_NAME: u32 = 9;
+    pub const CODE_OBJECT: u32 = 10;
+    pub const RCCL: u32 = 14;
+}
+
+/// `rocprofiler_buffer_tracing_kind_t`, and the same numbers as kinds of external correlation request.
+pub mod record_kind {
+    pub const COPY: u32 = 10;
+    pub const DISPATCH: u32 = 11;
+    pub const ALL: [u32; 2] = [COPY, DISPATCH];
+}
+
+/// `rocprofiler_callback_tracing_record_t`, which is passed by value. ROCm 7 added
+/// one word to the correlation id in its middle, so `ADDED` is 0 before that and 1 since.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CallbackRecord<const ADDED: usize> {
+    context: u64,
+    pub thread: u64,
+    pub correlation: u64,
+    external_correlation: u64,
+    added: [u64; ADDED],
+    pub kind: u32,
+    pub operation: u32,
+    pub phase: u32,
+    pub payload: *const u64,
+}
+const _: () = assert!(size_of::<CallbackRecord<0>>() == 56 && size_of::<CallbackRecord<1>>() == 64);
+
+/// A call's payload is its size, its arguments from this offset, and last its result.
+pub const ARGUMENTS: usize = 8;
+
+/// `rocprofiler_record_header_t`.
+#[repr(C)]
+pub struct RecordHeader {
+    pub category: u32,
+    pub kind: u32,
+    pub payload: *const u64,
+}
+
+pub type BufferCallback =
+    unsafe extern "C" fn(u64, u64, *const *const RecordHeader, usize, *mut c_void, u64);
+pub type TagCallback = unsafe extern "C" fn(u64, u64, u32, u32, u64, *mut u64, *mut c_void) -> i32;
+pub type TableCallback = extern "C" fn(u32, u64, u64, *mut *mut c_void, u64, *mut c_void);
+type AgentsCallback = unsafe extern "C" fn(u32, *const *const u64, usize, *mut c_void) -> u32;
+type ArgumentCallback = unsafe extern "C" fn(
+    u32,
+    u32,
+    u32,
+    *const c_void,
+    i32,
+    *const c_char,
+    *const c_char,
+    *const c_char,
+    i32,
+    *mut c_void,
+) -> i32;
+
+function_table! {
+    Functions {
+        create_context = "rocprofiler_create_context"(*mut u64) -> u32;
+        start_context = "rocprofiler_start_context"(u64) -> u32;
+        stop_context = "rocprofiler_stop_context"(u64) -> u32;
+        create_buffer = "rocprofiler_create_buffer"(u64, usize, usize, u32, BufferCallback, *mut c_void, *mut u64) -> u32;
+        flush_buffer = "rocprofiler_flush_buffer"(u64) -> u32;
+        trace_to_buffer = "rocprofiler_configure_buffer_tracing_service"(u64, u32, *const u32, usize, u64) -> u32;
+        trace_by_callback = "rocprofiler_configure_callback_tracing_service"(u64, u32, *const u32, usize, *const c_void, *mut c_void) -> u32;
+        request_tags = "rocprofiler_configure_external_correlation_id_request_service"(u64, *const u32, usize, TagCallback, *mut c_void) -> u32;
+        watch_tables = "rocprofiler_at_intercept_table_registration"(TableCallback, i32, *mut c_void) -> u32;
+        query_agents = "rocprofiler_query_available_agents"(u32, AgentsCallback, usize, *mut c_void) -> u32;
+        query_name = "rocprofiler_query_callback_tracing_kind_operation_name"(u32, u32, *mut *const c_char, *mut u64) -> u32;
+        iterate_arguments = "rocprofiler_iterate_callback_tracing_kind_operation_args"();
+    }
+}
+
+pub struct Sdk {
+    api: Functions,
+    pub library: Library,
+    /// 10000 × major + 100 × minor + patch. ROCm 6.2 has 0.4, and ROCm 7 has 1.0 or later.
+    pub version: u32,
+}
+
+/// Calls an SDK function whose arguments are plain values or live references.
+macro_rules! call {
+    ($sdk:ident.$function:ident($($argument:expr),*) $(, or $also_fine:pat)?) => {{
+        // SAFETY: the arguments are numbers, the SDK's own handles, or valid for the call.
+        match unsafe { ($sdk.api.$function)($($argument),*) } {
+            0 $(| $also_fine)? => Ok(()),
+            status => Err(format!("rocprofiler-sdk gave status {status} for {}", stringify!($function))),
+        }
+    }};
+}
+
+impl Sdk {
+    /// A process can have two copies of the SDK. The text lies in the one that is calling.
+    pub fn calling(version: u32, version_text: *const c_char) -> Result<Self, String> {
+        let library = library::file_of(version_text.cast()).and_then(Library::already_loaded);
+        let library = library.ok_or("the calling rocprofiler-sdk was not found")?;
+        log!(DEBUG, "rocprofiler-sdk calls", version, path = library.path);
+        Ok(Self { api: Functions::from_library(&library)?, library, version })
+    }
+
+    pub fn is_rocm_7(version: u32) -> bool {
+        version >= 10_000
+    }
+
+    pub fn reports_rccl(&self) -> bool {
+        self.version >= 500
+    }
+
+    pub fn create_context(&self) -> Result<u64, String> {
+        let mut context = 0;
+        call!(self.create_context(&mut context)).map(|()| context)
+    }
+
+    pub fn start_context(&self, context: u64) -> Result<(), String> {
+        call!(self.start_context(context))
+    }
+
+    pub fn stop_context(&self, context: u64) -> Result<(), String> {
+        const WAS_NOT_STARTED: u32 = 2;
+        call!(self.stop_context(context), or WAS_NOT_STARTED)
+    }
+
+    /// Has `callback` called before the first call into each of HSA, HIP and ROCTx goes ahead.
+    pub fn at_first_use(&self, callback: TableCallback) -> Result<(), String> {
+        const HSA: i32 = 1 << 0;
+        const HIP: i32 = 1 << 1;
+        const ROCTX: i32 = 1 << 3;
+        call!(self.watch_tables(callback, HSA | HIP | ROCTX, ptr::null_mut()))
+    }
+
+    /// The other policy, which drops when full, does not work: each flush switches to a second
+    /// buffer that only this one allocates.
+    pub fn create_buffer(&self, context: u64, on_full: BufferCallback) -> Result<u64, String> {
+        const LOSSLESS: u32 = 2;
+        const BYTES: usize = 4 << 20;
+        const FLUSH_AT: usize = BYTES / 4;
+        let (data, mut buffer) = (ptr::null_mut(), 0);
+        call!(self.create_buffer(context, BYTES, FLUSH_AT, LOSSLESS, on_full, data, &mut buffer))?;
+        Ok(buffer)
+    }
+
+    pub fn flush(&self, buffer: u64) -> Result<(), String> {
+        call!(self.flush_buffer(buffer))
+    }
+
+    pub fn trace_to_buffer(&self, context: u64, kind: u32, buffer: u64) -> Result<(), String> {
+        call!(self.trace_to_buffer(context, kind, ptr::null(), 0, buffer))
+    }
+
+    /// An empty list of operations means all of them.
+    pub fn trace_by_callback(
+        &self,
+        context: u64,
+        kind: u32,
+        operations: &[u32],
+    ) -> Result<(), String> {
+        let callback = match Self::is_rocm_7(self.version) {
+            true => super::callbacks::on_callback::<1> as *const c_void,
+            false => super::callbacks::on_callback::<0> as *const c_void,
+        };
+        let list = if operations.is_empty() { ptr::null() } else { operations.as_ptr() };
+        call!(self.trace_by_callback(
+            context,
+            kind,
+            list,
+            operations.len(),
+            callback,
+            ptr::null_mut()
+        ))
+    }
+
+    /// Has `callback` asked for a word to store in each dispatch and copy record.
+    pub fn request_tags(&self, context: u64, callback: TagCallback) -> Result<(), String> {
+        let kinds = record_kind::ALL;
+        call!(self.request_tags(context, kinds.as_ptr(), kinds.len(), callback, ptr::null_mut()))
+    }
+
+    /// None for an id that is not in use, and for a kind that this version does not have.
+    pub fn function_name(&self, kind: u32, id: u32) -> Option<String> {
+        let mut name = ptr::null();
+        call!(self.query_name(kind, id, &mut name, ptr::null_mut())).ok()?;
+        // SAFETY: the name is null or a static string.
+        Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
+            .filter(|name| !name.is_empty())
+    }
+
+    /// The GPUs among the agents, numbered from 0.
+    pub fn gpus(&self) -> Result<Vec<Agent>, String> {
+        unsafe extern "C" fn collect(
+            _: u32,
+            agents: *const *const u64,
+            len: usize,
+            out: *mut c_void,
+        ) -> u32 {
+            // SAFETY: `out` is the list below, and the SDK passes `len` agents with their strings.
+            crate::os::contain((), || unsafe {
+                let gpus = &mut *out.cast::<Vec<Agent>>();
+                for index in 0..len {
+                    let agent = sized(agents.add(index).read());
+                    gpus.extend(
+                        Agent::read(agent, gpus.len() as u32, |address| string_at(address))
+                            .ok()
+                            .flatten(),
+                    );
+                }
+            });
+            0
+        }
+        const INFO_VERSION_0: u32 = 1;
+        let mut gpus = Vec::new();
+        call!(self.query_agents(
+            INFO_VERSION_0,
+            collect,
+            Agent::BYTES_READ,
+            (&raw mut gpus).cast()
+        ))?;
+        Ok(gpus)
+    }
+
+    /// Where the first `hipStream_t` is among the arguments of the call in `record`.
+    /// Only distances between the addresses that the SDK reports mean anything.
+    pub fn stream_offset<const ADDED: usize>(
+        &self,
+        record: CallbackRecord<ADDED>,
+    ) -> Option<usize> {
+        type Search = (usize, Option<usize>);
+        unsafe extern "C" fn visit(
+            _: u32,
+            _: u32,
+            index: u32,
+            address: *const c_void,
+            _: i32,
+            type_name: *const c_char,
+            _: *const c_char,
+            _: *const c_char,
+            _: i32,
+            search: *mut c_void,
+        ) -> i32 {
+            // SAFETY: `search` is the pair below, and the type's name is a static string.
+            let ((first, found), type_name) =
+                unsafe { (&mut *search.cast::<Search>(), c_bytes(type_name)) };
+            if index == 0 {
+                *first = address.addr();
+            }
+            if type_name == b"P12ihipStream_t" {
+                *found = address.addr().checked_sub(*first);
+            }
+            found.is_some().into()
+        }
+        type Iterate<const N: usize> =
+            unsafe extern "C" fn(CallbackRecord<N>, ArgumentCallback, i32, *mut c_void) -> u32;
+        let mut search: Search = (0, None);
+        // SAFETY: this is the function's signature in this version, and `record` is live.
+        unsafe {
+            let iterate: Iterate<ADDED> = std::mem::transmute(self.api.iterate_arguments);
+            iterate(record, visit, 0, (&raw mut search).cast());
+        }
+        search.1
+    }
+}
+
+/// One of the SDK's structs, which start with their own size.
+///
+/// # Safety
+/// `start` is null, or such a struct that lives for `'a`.
+pub unsafe fn sized<'a>(start: *const u64) -> Record<'a> {
+    // SAFETY: the caller's promise.
+    Record(unsafe {
+        start.as_ref().map_or(&[], |&size| slice::from_raw_parts(start.cast(), size as usize))
+    })
+}

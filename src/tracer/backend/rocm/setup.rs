@@ -1,0 +1,47 @@
+//! AMD, as the command line sees it.
+
+use std::path::Path;
+
+use rustix::fs::Access;
+
+use super::locate;
+use crate::os::library::Library;
+use crate::tracer::backend::vendor::{Finding, Injection, Vendor, with_version};
+
+pub const VENDOR: Vendor =
+    Vendor { name: "AMD", library_setting: "rocprofiler_library", inject, examine };
+
+const DRIVER: &str = "/dev/kfd";
+
+/// The SDK is only looked for once the program uses HIP, since it may bring its own of both.
+fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), String> {
+    if setting.is_some() || Path::new(DRIVER).exists() || locate::hip().is_some() {
+        injection.preload();
+    }
+    Ok(())
+}
+
+fn examine(setting: Option<&Path>) -> Vec<Finding> {
+    let driver = rustix::fs::access(DRIVER, Access::READ_OK | Access::WRITE_OK).map_err(|error| {
+        format!(
+            "{DRIVER}: {error}; install amdgpu and join the group `render`, or give the container \
+             --device /dev/kfd --device /dev/dri"
+        )
+    });
+    // HIP first: which SDK suits depends on the one that is loaded.
+    let hip = load_hip();
+    let sdk = locate::sdk(setting).map(|sdk| with_version(&sdk.path));
+    vec![("driver", driver.map(|()| DRIVER.to_owned())), ("HIP", hip), ("rocprofiler-sdk", sdk)]
+}
+
+fn load_hip() -> Result<String, String> {
+    const FIX: &str = "install AMD's build of ROCm 6.2 or later";
+    let path = locate::hip().ok_or(format!("libamdhip64 was not found; {FIX}"))?;
+    let (hip, shown) = (Library::load(&path)?, with_version(&path));
+    if !hip.has("rocprofiler_register_library_api_table") {
+        return Err(format!(
+            "{shown} was built without rocprofiler-register, so no tool sees it; {FIX}"
+        ));
+    }
+    Ok(format!("{shown}; a program's own copy comes first"))
+}

@@ -1,0 +1,409 @@
+//! PTI's view records to ours. From 0.12 to 1.2 they have only grown at the end.
+
+use rustc_hash::FxHashMap;
+
+use super::handles;
+use super::in_flight::{InFlight, Launch};
+use super::pti::API_GROUPS;
+use crate::os::pci;
+use crate::trace::activity::{
+    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, Device, DeviceId, Direction,
+    EventId, Fact, HostEvent, Interval, KernelCache, Name, NameCache, PciAddress, Place, Role,
+    Slice, StreamId, ThreadId, Timing, Work, WorkKind,
+};
+use crate::tracer::backend::Collection;
+use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::backend::registry::Registry;
+
+/// `pti_view_kind`.
+pub mod kind {
+    pub const KERNEL: u32 = 1;
+    pub const DRIVER_CALL: u32 = 3;
+    pub const OVERHEAD: u32 = 5;
+    pub const RUNTIME_CALL: u32 = 6;
+    pub const EXTERNAL_ID: u32 = 7;
+    pub const COPY: u32 = 8;
+    pub const FILL: u32 = 9;
+    pub const PEER_COPY: u32 = 10;
+    pub const SYNCHRONIZATION: u32 = 11;
+}
+
+/// `pti_view_synchronization_type`.
+mod wait {
+    pub const EXECUTION_BARRIER: u32 = 1;
+    pub const MEMORY_BARRIER: u32 = 2;
+    pub const EVENT: u32 = 4;
+    pub const QUEUE: u32 = 6;
+    pub const DEVICE: u32 = 7;
+}
+
+/// Where the fields are that all GPU work has.
+struct WorkOffsets {
+    queue: usize,
+    name: usize,
+    pci: usize,
+    uuid: usize,
+    correlation: usize,
+    time: usize,
+    bytes: Option<usize>,
+}
+
+const KERNEL: WorkOffsets =
+    WorkOffsets { queue: 8, name: 24, pci: 64, uuid: 80, correlation: 56, time: 104, bytes: None };
+const COPY: WorkOffsets = WorkOffsets {
+    queue: 16,
+    name: 32,
+    pci: 40,
+    uuid: 56,
+    correlation: 80,
+    time: 96,
+    bytes: Some(120),
+};
+const PEER_COPY: WorkOffsets = WorkOffsets {
+    queue: 16,
+    name: 32,
+    pci: 40,
+    uuid: 72,
+    correlation: 112,
+    time: 128,
+    bytes: Some(152),
+};
+const FILL: WorkOffsets = WorkOffsets {
+    queue: 8,
+    name: 24,
+    pci: 32,
+    uuid: 48,
+    correlation: 72,
+    time: 88,
+    bytes: Some(112),
+};
+
+const SYNCHRONIZATIONS: [&str; 8] = [
+    "Unknown synchronization",
+    "Execution barrier",
+    "Memory barrier",
+    "Fence wait",
+    "Event wait",
+    "Command list wait",
+    "Command queue wait",
+    "Device wait",
+];
+const OVERHEADS: [&str; 6] =
+    ["Unknown overhead", "Unknown overhead", "Resource", "Buffer flush", "Driver", "Collection"];
+const MAX_DEVICES: usize = 256;
+const MAX_QUEUES: usize = 16 << 10;
+const MAX_EXTERNAL_IDS: usize = 64;
+
+type Decoded<T = ()> = Result<T, Malformed>;
+
+#[derive(Clone)]
+struct Function {
+    name: Name,
+    role: Role,
+    is_wanted: bool,
+    /// Whether `handles` has a note for each call.
+    is_watched: bool,
+}
+
+pub struct Decoder {
+    pub in_flight: InFlight,
+    /// Our worker, whose own calls to Level Zero are left out.
+    pub own_thread: Option<ThreadId>,
+    /// For each of the API groups, by id.
+    functions: Vec<Vec<Option<Function>>>,
+    /// The PCI address and UUID of each device so far, by the ordinal that we gave it.
+    devices: Vec<([u8; 16], [u8; 16])>,
+    /// The number that we gave each queue's handle, and its device.
+    queues: FxHashMap<u64, (u64, u32)>,
+    queues_seen: u64,
+    /// These come just before the call that they belong to.
+    external_ids: Vec<(u32, Arg)>,
+    kernels: KernelCache,
+    names: NameCache,
+}
+
+impl Decoder {
+    pub fn new(registries: &[Registry], collection: &Collection) -> Self {
+        let functions = registries.iter().map(|registry| {
+            let describe = |(id, is_wanted)| {
+                let call = &registry.get(id)?.call;
+                let is_watched = handles::is_watched(&call.name);
+                Some(Function { name: call.name.clone(), role: call.role, is_wanted, is_watched })
+            };
+            (0..).zip(registry.wanted(collection)).map(describe).collect()
+        });
+        Self {
+            in_flight: InFlight::default(),
+            own_thread: None,
+            functions: functions.collect(),
+            devices: Vec::new(),
+            queues: FxHashMap::default(),
+            queues_seen: 0,
+            external_ids: Vec::new(),
+            kernels: KernelCache::default(),
+            names: NameCache::default(),
+        }
+    }
+
+    /// Appends what `record` says to `out`. `string` reads the text at an address in it.
+    pub fn decode<'a>(
+        &mut self,
+        record: &[u8],
+        string: impl Fn(u64) -> &'a [u8],
+        out: &mut Vec<Activity>,
+    ) -> Decoded {
+        let record = Record(record);
+        let (kind, layout) = match record.u32(0)? {
+            kind::KERNEL => (WorkKind::Kernel, &KERNEL),
+            kind::COPY => (WorkKind::Copy(direction(record.u32(4)?)), &COPY),
+            kind::PEER_COPY => (WorkKind::Copy(Direction::PeerToPeer), &PEER_COPY),
+            kind::FILL => (WorkKind::Fill, &FILL),
+            kind::DRIVER_CALL | kind::RUNTIME_CALL => return self.call(record, out),
+            kind::SYNCHRONIZATION => return self.synchronization(record, out),
+            kind::EXTERNAL_ID => return self.external_id(record),
+            kind::OVERHEAD => return self.overhead(record, out),
+            _ => return Err(Malformed),
+        };
+        let name = string(record.u64(layout.name)?);
+        let (name, args) = match kind {
+            WorkKind::Kernel => {
+                let kernel = self.kernels.get(name, None, 0, |_| {});
+                (kernel.name, kernel.args.into())
+            }
+            _ => (self.names.get(name), Args::default()),
+        };
+        let device = self.device(record.array(layout.pci)?, record.array(layout.uuid)?, out)?;
+        let (stream, _) = self.queue(record.u64(layout.queue)?, Some(device));
+        let number = record.u32(layout.correlation)?;
+        self.in_flight.on_work(number);
+        out.push(Activity::Work(Work {
+            correlation: correlation(number),
+            bytes: layout.bytes.map(|offset| record.u64(offset)).transpose()?,
+            args,
+            ..Work::new(kind, name, record.interval(layout.time)?, device, stream)
+        }));
+        Ok(())
+    }
+
+    /// Appends the work that PTI has not reported, of which only the launch is known.
+    pub fn give_up_on_work_in_flight(&mut self, out: &mut Vec<Activity>) {
+        for (number, launch) in self.in_flight.take_all() {
+            let name = self.names.get(format!("(unfinished {})", launch.kind.name()).as_bytes());
+            let (stream, device) = self.queue(launch.list, None);
+            out.push(Activity::Work(Work {
+                correlation: correlation(number),
+                timing: Timing::Unfinished,
+                ..Work::new(launch.kind, name, Interval::new(0, 0), device, stream)
+            }));
+        }
+    }
+
+    fn device(
+        &mut self,
+        address: [u8; 16],
+        uuid: [u8; 16],
+        out: &mut Vec<Activity>,
+    ) -> Decoded<DeviceId> {
+        let known = self.devices.iter().position(|&device| device == (address, uuid));
+        let id = device_id(known.unwrap_or(self.devices.len()) as u32);
+        if known.is_none() {
+            if self.devices.len() == MAX_DEVICES {
+                return Err(Malformed);
+            }
+            self.devices.push((address, uuid));
+            let text = String::from_utf8_lossy(
+                address.split(|&byte| byte == 0).next().unwrap_or_default(),
+            );
+            let mut device = Device::new(id, "Intel GPU".to_owned(), "Intel");
+            (device.pci, device.uuid) = (PciAddress::parse(&text), Some(uuid));
+            pci::number(&mut device);
+            out.push(Activity::Fact(Fact::Device(Box::new(device))));
+        }
+        Ok(id)
+    }
+
+    /// Barriers know their queue but not its device.
+    fn queue(&mut self, handle: u64, device: Option<DeviceId>) -> (StreamId, DeviceId) {
+        if self.queues.len() == MAX_QUEUES && !self.queues.contains_key(&handle) {
+            self.queues.clear();
+        }
+        let (number, ordinal) = self.queues.entry(handle).or_insert_with(|| {
+            self.queues_seen += 1;
+            (self.queues_seen, 0)
+        });
+        *ordinal = device.map_or(*ordinal, |device| device.ordinal);
+        (StreamId::new(Api::LevelZero, *number), device_id(*ordinal))
+    }
+
+    fn function(&self, group: u32, id: u32) -> Option<&Function> {
+        let group = API_GROUPS.iter().position(|&known| known == group)?;
+        self.functions.get(group)?.get(id as usize)?.as_ref()
+    }
+
+    fn call(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
+        let time = record.interval(8)?;
+        let group = record.u32(24)?;
+        let id = record.u32(28)?;
+        let thread = ThreadId(record.u32(36)?);
+        let number = record.u32(40)?;
+        // For a SYCL call, PTI 0.17 leaves here whatever was on its stack.
+        let status = if record.u32(0)? == kind::DRIVER_CALL { record.u32(44)? } else { 0 };
+        let external_ids = self.external_ids.extract_if(.., |(call, _)| *call == number);
+        let args = Vec::from_iter(external_ids.map(|(_, arg)| arg)).into();
+        // A call that PTI cannot name may still be a launch, which its correlation id will show.
+        let function = self.function(group, id).cloned().unwrap_or_else(|| Function {
+            name: self.names.get(b"(unnamed call)"),
+            role: Role::Other,
+            is_wanted: true,
+            is_watched: false,
+        });
+        let call = Call {
+            correlation: correlation(number),
+            status,
+            args,
+            ..Call::new(function.name, function.role, thread, time)
+        };
+        if function.is_watched {
+            self.follow_handles(&call, number, out);
+        }
+        if !function.is_wanted || self.own_thread == Some(thread) {
+            return Ok(());
+        }
+        // PTI forgets the thread of a SYCL call on memory that launched nothing, as an allocation.
+        let event = if thread.0 == 0 {
+            let place = Place::Process(self.names.get(b"SYCL calls of unknown threads"));
+            HostEvent::Slice(Slice::new(place, time, call.name, call.args))
+        } else {
+            HostEvent::Call(call)
+        };
+        out.push(Activity::Host(event));
+        Ok(())
+    }
+
+    /// Notes what a call on a command list launched, signalled or waited for.
+    fn follow_handles(&mut self, call: &Call, number: u32, out: &mut Vec<Activity>) {
+        let handles = handles::take(call.thread, call.time);
+        if call.status != 0 {
+            return;
+        }
+        if let Some(kind) = launched_by(call) {
+            let list = handles.map_or(0, |handles| handles.list);
+            self.in_flight.on_launch(number, Launch { kind, at: call.time.start, list });
+        }
+        let (Some(handles), Some(correlation)) = (handles, call.correlation) else { return };
+        let dependency = if call.role == Role::SynchronizeStream {
+            Dependency::SynchronizeStream(self.queue(handles.list, None).0)
+        } else if handles.event != 0 {
+            let stream = self.queue(handles.list, None).0;
+            Dependency::RecordEvent { event: EventId(handles.event), stream }
+        } else {
+            return;
+        };
+        // Not on the call itself: a SYCL call around it has the same id, and gets its work.
+        out.push(Activity::Dependency(correlation, dependency));
+    }
+
+    fn external_id(&mut self, record: Record) -> Decoded {
+        let name = match record.u32(16)? {
+            custom @ 3..=5 => format!("external_id_{}", custom - 2),
+            _ => "external_id".to_owned(),
+        };
+        if self.external_ids.len() == MAX_EXTERNAL_IDS {
+            self.external_ids.remove(0);
+        }
+        self.external_ids.push((record.u32(4)?, Arg::new(&name, record.u64(8)?)));
+        Ok(())
+    }
+
+    fn synchronization(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
+        let kind = record.u32(4)?;
+        let queue = record.u64(16)?;
+        let event = record.u64(24)?;
+        let time = record.interval(32)?;
+        let thread = ThreadId(record.u32(48)?);
+        let correlation = correlation(record.u32(52)?);
+        let mut args = vec![
+            Arg::new("context_handle", record.u64(8)?),
+            Arg::new("queue_handle", queue),
+            Arg::new("event_handle", event),
+            Arg::new("wait_events", record.u32(56)?),
+            Arg::new("return_code", record.u32(60)?),
+        ];
+        let function = self.function(record.u32(68)?, record.u32(64)?);
+        args.extend(function.map(|function| Arg::new("api", function.name.clone())));
+        let name = self
+            .names
+            .get(SYNCHRONIZATIONS.get(kind as usize).unwrap_or(&SYNCHRONIZATIONS[0]).as_bytes());
+        if matches!(kind, wait::EXECUTION_BARRIER | wait::MEMORY_BARRIER) {
+            let (stream, device) = self.queue(queue, None);
+            let barrier = Work::new(WorkKind::Barrier, name, time, device, stream);
+            out.push(Activity::Work(Work { correlation, args: args.into(), ..barrier }));
+            return Ok(());
+        }
+        // A wait for a command list names no queue here, so `follow_handles` sees to that.
+        let dependency = match kind {
+            wait::EVENT => Some(Dependency::SynchronizeEvent(EventId(event))),
+            wait::QUEUE => Some(Dependency::SynchronizeStream(self.queue(queue, None).0)),
+            // The record does not say which device.
+            wait::DEVICE if self.devices.len() == 1 => {
+                Some(Dependency::SynchronizeContext { api: Api::LevelZero, context: 0 })
+            }
+            _ => None,
+        };
+        if let (Some(call), Some(dependency)) = (correlation, dependency) {
+            out.push(Activity::Dependency(call, dependency));
+        }
+        out.push(Activity::Host(HostEvent::Slice(Slice::new(
+            Place::Thread(thread),
+            time,
+            name,
+            args.into(),
+        ))));
+        Ok(())
+    }
+
+    fn overhead(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
+        let name = self
+            .names
+            .get(OVERHEADS.get(record.u32(48)? as usize).unwrap_or(&OVERHEADS[0]).as_bytes());
+        // PTI sums many short costs into one record.
+        let args = vec![Arg::new("count", record.u64(32)?), Arg::new("total_ns", record.u64(40)?)];
+        let place = Place::Overhead(self.names.get(b"PTI overhead"));
+        out.push(Activity::Host(HostEvent::Slice(Slice::new(
+            place,
+            record.interval(8)?,
+            name,
+            args.into(),
+        ))));
+        Ok(())
+    }
+}
+
+fn launched_by(call: &Call) -> Option<WorkKind> {
+    match call.role {
+        Role::LaunchKernel => Some(WorkKind::Kernel),
+        Role::Transfer if call.name.ends_with("Fill") => Some(WorkKind::Fill),
+        Role::Transfer => Some(WorkKind::Copy(Direction::Unknown)),
+        _ => None,
+    }
+}
+
+/// `pti_view_memcpy_type` counts through pairs of unknown, host, device and shared memory.
+fn direction(copy_type: u32) -> Direction {
+    const ON_DEVICE: u32 = 2;
+    match (copy_type / 4 >= ON_DEVICE, copy_type % 4 >= ON_DEVICE) {
+        _ if copy_type > 15 => Direction::Unknown,
+        (false, false) => Direction::HostToHost,
+        (false, true) => Direction::HostToDevice,
+        (true, false) => Direction::DeviceToHost,
+        (true, true) => Direction::DeviceToDevice,
+    }
+}
+
+fn correlation(id: u32) -> Option<CorrelationId> {
+    (id != 0).then(|| CorrelationId::new(Api::LevelZero, id.into()))
+}
+
+fn device_id(ordinal: u32) -> DeviceId {
+    DeviceId { api: Api::LevelZero, ordinal }
+}

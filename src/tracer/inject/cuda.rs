@@ -1,0 +1,59 @@
+//! How the CUDA driver, NVTX, NCCL and `record --attach` load us.
+
+use std::ffi::c_char;
+
+use crate::os;
+use crate::os::library::c_bytes;
+use crate::tracer::backend::cuda::nccl::plugin::{self, Plugin};
+use crate::tracer::backend::cuda::{Cuda, VENDOR, nvtx};
+use crate::tracer::session::environment;
+use crate::tracer::session::runtime::{Runtime, START_WAIT};
+
+/// Called by the CUDA driver, as it starts, in the library named by `CUDA_INJECTION64_PATH`.
+#[unsafe(no_mangle)]
+extern "C" fn InitializeInjection() -> i32 {
+    os::contain((), add_cuda);
+    // Whatever went wrong has been reported, and is no reason for CUDA to fail.
+    1
+}
+
+/// Called on a thread of its own by the stub of the same build. It is not part of the API.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gpufetto_internal_attach(settings: *const c_char) {
+    os::contain((), || {
+        os::stderr::note_attach();
+        // SAFETY: the stub passes a terminated string on its stack.
+        environment::attach_with(String::from_utf8_lossy(unsafe { c_bytes(settings) }).into());
+        add_cuda();
+    });
+}
+
+fn add_cuda() {
+    let runtime = Runtime::injected();
+    let cuda = Cuda::new(runtime.intake, runtime.settings().library(&VENDOR));
+    runtime.add_backend(cuda, START_WAIT);
+}
+
+/// Called by each copy of NVTX, at its first use, in the library named by `NVTX_INJECTION64_PATH`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn InitializeInjectionNvtx2(get_exports: nvtx::GetExportTable) -> i32 {
+    os::contain(false, || {
+        Runtime::for_tool();
+        // SAFETY: NVTX passed the function.
+        unsafe { nvtx::install(get_exports) }
+    })
+    .into()
+}
+
+/// Called by each copy of NVTX for each extension that the program uses, after the function above.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &nvtx::extension::Module) -> i32 {
+    // SAFETY: NVTX passed the module.
+    os::contain(false, || unsafe { nvtx::extension::install(module) }).into()
+}
+
+/// NCCL takes the latest of these that it knows, from the library that is its profiler plugin.
+#[unsafe(no_mangle)]
+static ncclProfiler_v4: Plugin = plugin::VERSION_4;
+#[unsafe(no_mangle)]
+static ncclProfiler_v5: Plugin = plugin::VERSION_5;
