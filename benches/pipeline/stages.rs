@@ -17,7 +17,7 @@ use crate::support::{ALL_ARRIVED, CAPTURE, next_round, process};
 struct Nowhere;
 
 impl Timeline for Nowhere {
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         black_box(item);
         Some(Anchor::default())
     }

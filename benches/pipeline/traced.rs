@@ -90,7 +90,7 @@ fn packet(bencher: Bencher) {
             replay_stream: None,
         };
         // Like the peer here, this waits for room rather than drop.
-        while encoder.draw(Item::Work(&kernel, links())).is_none() {
+        while encoder.emit(Item::Work(&kernel, links())).is_none() {
             encoder.sink.make_room();
         }
     });

@@ -18,8 +18,8 @@ use super::tables::{
 };
 use super::view::Scope;
 use crate::trace::activity::{
-    Api, Call, Collective, Counts, DeviceId, Fact, Name, Nanos, Place, Process, Reading, Role,
-    Scheduling, SharedArgs, ThreadId, Work, WorkKind, category, notes, operator,
+    Api, Call, Collective, CounterSample, Counts, DeviceId, Fact, Name, Nanos, Place, Process,
+    Role, Scheduling, SharedArgs, ThreadId, Work, WorkKind, category, notes, operator,
 };
 use crate::trace::correlate::{Anchor, CallLinks, Item, RecordingId, Recordings, WorkLinks};
 
@@ -372,7 +372,7 @@ impl Recordings for Collector<'_> {
         }
     }
 
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         let mut anchor = Anchor { time: item.time(), ..Anchor::default() };
         match item {
             Item::Mark { name, .. } if item.is_note() => {
@@ -417,9 +417,9 @@ impl Recordings for Collector<'_> {
                 let site = self.tables.stacks.add(Some(stack));
                 self.recordings[recording.0].graph_parts.insert(name.clone(), site);
             }
-            Item::Reading(Reading { time, device, gauge, value }) => {
+            Item::CounterSample(CounterSample { time, device, counter, value }) => {
                 let gauges = self.tables.gauges.entry(self.recordings[recording.0].gpu(device));
-                gauges.or_default().entry(gauge).or_default().0.push((time, value));
+                gauges.or_default().entry(counter).or_default().0.push((time, value));
                 return None;
             }
             // Work finds its launch by its id, and has its own waits.

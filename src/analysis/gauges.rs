@@ -9,12 +9,12 @@ use super::steps::FoundBy;
 use super::view::View;
 use super::worker::{Worker, WorkerId};
 use crate::text::duration;
-use crate::trace::activity::{Gauge, Interval, Nanos, SECOND};
+use crate::trace::activity::{GpuCounter, Interval, Nanos, SECOND};
 
 /// The share of the steps' time from which throttling is a finding.
 const LEAST_THROTTLED_PERCENT: f64 = 10.0;
 
-/// One gauge of one GPU, in order of time. Each value holds until the next.
+/// One counter of one GPU, in order of time. Each value holds until the next.
 #[derive(Default)]
 pub struct Series(pub Vec<(Nanos, f64)>);
 
@@ -26,22 +26,22 @@ pub struct CounterMeans {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub energy_j: Option<f64>,
     #[serde(flatten, serialize_with = "by_key")]
-    pub means: BTreeMap<Gauge, f64>,
+    pub means: BTreeMap<GpuCounter, f64>,
 }
 
 impl CounterMeans {
     /// The reason that applied for the largest share of the time, with that share.
-    pub fn main_throttle(&self) -> Option<(Gauge, f64)> {
+    pub fn main_throttle(&self) -> Option<(GpuCounter, f64)> {
         // The hardware's own slowdown comes with both other reasons, which say more.
-        let reasons = Gauge::THROTTLES.into_iter().rev();
+        let reasons = GpuCounter::THROTTLES.into_iter().rev();
         reasons
             .filter_map(|it| Some((it, *self.means.get(&it)?)))
             .max_by(|a, b| a.1.total_cmp(&b.1))
     }
 }
 
-fn by_key<S: Serializer>(means: &BTreeMap<Gauge, f64>, out: S) -> Result<S::Ok, S::Error> {
-    out.collect_map(means.iter().map(|(gauge, mean)| (gauge.key(), mean)))
+fn by_key<S: Serializer>(means: &BTreeMap<GpuCounter, f64>, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_map(means.iter().map(|(counter, mean)| (counter.key(), mean)))
 }
 
 impl Series {
@@ -73,10 +73,11 @@ impl Series {
 
 pub fn means(view: &View<'_>, worker: &Worker<'_>) -> Option<CounterMeans> {
     let gauges = view.tables.gauges.get(&worker.id.gpu)?;
-    let means = gauges.iter().filter_map(|(&gauge, series)| Some((gauge, series.mean(worker)?)));
+    let means =
+        gauges.iter().filter_map(|(&counter, series)| Some((counter, series.mean(worker)?)));
     let means = BTreeMap::from_iter(means);
     let seconds = worker.steps.mean_duration() as f64 / SECOND as f64;
-    let energy_j = means.get(&Gauge::Power).map(|watts| watts * seconds);
+    let energy_j = means.get(&GpuCounter::Power).map(|watts| watts * seconds);
     (!means.is_empty()).then_some(CounterMeans { worker: worker.id, energy_j, means })
 }
 
@@ -92,7 +93,7 @@ pub fn throttling(
     if share < LEAST_THROTTLED_PERCENT {
         return None;
     }
-    let (throttled, clock) = (&gauges[&reason], gauges.get(&Gauge::Clock)?);
+    let (throttled, clock) = (&gauges[&reason], gauges.get(&GpuCounter::Clock)?);
     let rated = tables.rated_clocks.get(&worker.id.gpu).copied().unwrap_or(0.0);
     let highest = clock.0.iter().map(|it| it.1).fold(rated, f64::max);
     let slowed = view.works_in(worker.lane).filter(|work| {
@@ -109,17 +110,17 @@ pub fn throttling(
     });
     let cost_ns = (total / steps.counted().count() as Nanos).min(step_ns);
     // A healthy GPU touches its power limit whenever it is busy.
-    if reason == Gauge::ThrottledByPower && !matters(cost_ns, step_ns) {
+    if reason == GpuCounter::ThrottledByPower && !matters(cost_ns, step_ns) {
         return None;
     }
 
     let (cause, advice) = phrases(reason);
     let (cost, step) = (duration(cost_ns as f64), duration(step_ns as f64));
     let whole = if steps.found_by == FoundBy::Nothing { step } else { format!("each {step} step") };
-    let (mean_clock, highest) = (means.get(&Gauge::Clock)? / 1e6, highest / 1e6);
+    let (mean_clock, highest) = (means.get(&GpuCounter::Clock)? / 1e6, highest / 1e6);
     let mut evidence = format!("Its mean clock is {mean_clock:.0} MHz, of {highest:.0} MHz.");
-    evidence.extend(means.get(&Gauge::Power).map(|watts| format!(" It draws {watts:.0} W.")));
-    evidence.extend(means.get(&Gauge::Temperature).map(|it| format!(" It is at {it:.0} °C.")));
+    evidence.extend(means.get(&GpuCounter::Power).map(|watts| format!(" It draws {watts:.0} W.")));
+    evidence.extend(means.get(&GpuCounter::Temperature).map(|it| format!(" It is at {it:.0} °C.")));
     Some(Finding {
         kind: "throttled",
         summary: format!(
@@ -135,14 +136,14 @@ pub fn throttling(
     })
 }
 
-fn phrases(reason: Gauge) -> (&'static str, &'static str) {
+fn phrases(reason: GpuCounter) -> (&'static str, &'static str) {
     match reason {
-        Gauge::ThrottledByPower => (
+        GpuCounter::ThrottledByPower => (
             "its power limit",
             "Check that the limit is at its default (`nvidia-smi -q -d POWER`). Dense matrix \
              products reach even that, and then only less work or a narrower type helps.",
         ),
-        Gauge::ThrottledByHeat => (
+        GpuCounter::ThrottledByHeat => (
             "its temperature",
             "Have its cooling checked. In a job of many GPUs, all the others wait for this one.",
         ),

@@ -95,8 +95,8 @@ mod tests {
     struct Drawing<'a>(Collector<'a>, RecordingId);
 
     impl Timeline for Drawing<'_> {
-        fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
-            self.0.draw(self.1, item)
+        fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
+            self.0.emit(self.1, item)
         }
     }
 

@@ -10,7 +10,9 @@ use super::kinds::{CallType, WorkType};
 use super::range_tree::{Node, RangeTree};
 use super::schedule::Schedule;
 use super::shapes::Inputs;
-use crate::trace::activity::{Gauge, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind};
+use crate::trace::activity::{
+    GpuCounter, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind,
+};
 
 /// An index that may be absent, in four bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,7 +47,7 @@ pub struct Tables {
     pub collectives: Vec<(Communicating, Noted)>,
     pub schedule: Schedule,
     /// Both by the GPU's number.
-    pub gauges: BTreeMap<u32, BTreeMap<Gauge, Series>>,
+    pub gauges: BTreeMap<u32, BTreeMap<GpuCounter, Series>>,
     pub rated_clocks: BTreeMap<u32, f64>,
     /// From the first record to the last.
     pub extent: Option<Interval>,

@@ -82,7 +82,7 @@ impl Receiver for Correlated<'_> {
 
 impl Timeline for Drawing<'_> {
     #[inline]
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let item = match item {
             Item::Work(work, links) => {
                 let range = operator::xla_scope(&work.args).or(links.range);
@@ -101,6 +101,6 @@ impl Timeline for Drawing<'_> {
             }
             _ => item,
         };
-        self.out.draw(self.recording, item)
+        self.out.emit(self.recording, item)
     }
 }

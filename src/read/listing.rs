@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::screening::{no_trace, objection};
 use super::{Provenance, Survey, outputs};
-use crate::read::import::Remark;
+use crate::read::import::ReadWarning;
 use crate::text;
 
 const TWICE: &str = "given twice, or by a link";
@@ -39,7 +39,7 @@ pub fn list_files(given: &[PathBuf], outputs: &[&Path]) -> Result<Listing> {
     search.drop_second_forms();
     let mut provenance = Provenance::default();
     for (reason, paths) in search.skipped {
-        provenance.has_gaps |= matches!(reason, Remark::Gap(_));
+        provenance.has_gaps |= matches!(reason, ReadWarning::MayBeIncomplete(_));
         provenance.warnings.push(account_of(&reason, &paths));
     }
     Ok(Listing { files: search.files, provenance })
@@ -58,7 +58,7 @@ struct Search {
     files: Vec<PathBuf>,
     /// Those of `files` that were found in a folder, and that `convert` wrote.
     converted: Vec<PathBuf>,
-    skipped: Vec<(Remark, Vec<PathBuf>)>,
+    skipped: Vec<(ReadWarning, Vec<PathBuf>)>,
 }
 
 impl Search {
@@ -91,9 +91,9 @@ impl Search {
             match fs::metadata(&path) {
                 Ok(file) if self.outputs.contains(&identity(&file)) => {}
                 _ if entry.file_name().as_encoded_bytes().starts_with(b".") => {
-                    self.skip(&path, Remark::Note("hidden".to_owned()));
+                    self.skip(&path, ReadWarning::Note("hidden".to_owned()));
                 }
-                Err(error) => self.skip(&path, Remark::Gap(error.to_string())),
+                Err(error) => self.skip(&path, ReadWarning::MayBeIncomplete(error.to_string())),
                 Ok(file) if !self.is_new(&path, &file) => {}
                 Ok(folder) if folder.is_dir() => self.folder(&path)?,
                 Ok(file) if !file.is_file() => self.skip(&path, no_trace()),
@@ -106,7 +106,7 @@ impl Search {
     fn file(&mut self, path: PathBuf) {
         match objection(&path) {
             Ok(None) if self.is_copy_of_ours(&path) => {
-                self.skip(&path, Remark::Note("a copy of another input".to_owned()));
+                self.skip(&path, ReadWarning::Note("a copy of another input".to_owned()));
             }
             Ok(None) => {
                 if Survey::of_head(&path).is_some_and(|head| head.contents.header.is_converted()) {
@@ -115,7 +115,7 @@ impl Search {
                 self.files.push(path);
             }
             Ok(Some(reason)) => self.skip(&path, reason),
-            Err(error) => self.skip(&path, Remark::Gap(error.to_string())),
+            Err(error) => self.skip(&path, ReadWarning::MayBeIncomplete(error.to_string())),
         }
     }
 
@@ -132,7 +132,7 @@ impl Search {
     fn is_new(&mut self, path: &Path, metadata: &Metadata) -> bool {
         let is_new = self.seen.insert(identity(metadata));
         if !is_new {
-            self.skip(path, Remark::Note(TWICE.to_owned()));
+            self.skip(path, ReadWarning::Note(TWICE.to_owned()));
         }
         is_new
     }
@@ -152,11 +152,11 @@ impl Search {
                     continue;
                 }
             };
-            self.skip(file, Remark::Note(reason.to_owned()));
+            self.skip(file, ReadWarning::Note(reason.to_owned()));
         }
     }
 
-    fn skip(&mut self, path: &Path, reason: Remark) {
+    fn skip(&mut self, path: &Path, reason: ReadWarning) {
         match self.skipped.iter_mut().find(|(other, _)| *other == reason) {
             Some((_, paths)) => paths.push(path.to_owned()),
             None => self.skipped.push((reason, vec![path.to_owned()])),
@@ -172,7 +172,7 @@ fn checksum(path: &Path, limit: u64) -> Option<(u32, u64)> {
     Some((bytes.crc().sum(), length))
 }
 
-fn account_of(reason: &Remark, skipped: &[PathBuf]) -> String {
+fn account_of(reason: &ReadWarning, skipped: &[PathBuf]) -> String {
     let names = text::list(&Vec::from_iter(skipped.iter().map(text::file)));
     format!("skipped {names}: {}", reason.text())
 }

@@ -41,7 +41,7 @@ use crate::trace::correlate::Recordings;
 use correlated::Correlated;
 use decode::Placement;
 use detect::{Bytes, Format};
-use import::{Found, ReadError, Remark, Trace};
+use import::{FeedOptions, ImportedFile, ImportedTrace, ReadError, ReadWarning};
 use window::Window;
 
 const NO_WALL_CLOCK: &str = "it has no wall clock, so it may not line up with the other inputs";
@@ -84,7 +84,7 @@ enum Waiting {
 
 /// Another tool's trace that is no copy of an earlier one.
 struct Admitted {
-    trace: Box<dyn Trace>,
+    trace: Box<dyn ImportedTrace>,
     worker: usize,
     lost: Counts,
 }
@@ -119,18 +119,19 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    fn add_imported(&mut self, name: &str, found: Result<Found, ReadError>) -> Result<()> {
-        let Found { traces, mut remarks, malformed } = match found {
-            Err(ReadError::NothingToRead(why)) if self.options.are_several => {
-                Found { remarks: vec![Remark::Gap(format!("skipped: {why}"))], ..Found::default() }
-            }
+    fn add_imported(&mut self, name: &str, found: Result<ImportedFile, ReadError>) -> Result<()> {
+        let ImportedFile { traces, mut warnings, malformed } = match found {
+            Err(ReadError::NothingToRead(why)) if self.options.are_several => ImportedFile {
+                warnings: vec![ReadWarning::MayBeIncomplete(format!("skipped: {why}"))],
+                ..ImportedFile::default()
+            },
             // An error may quote the file.
             found => found.map_err(|error| anyhow!(text::printable(&error.to_string())))?,
         };
         let (mut lost, mut originals, mut admitted) = (Counts::default(), Vec::new(), Vec::new());
         lost[Count::LostMalformed] = malformed;
-        for mut trace in traces {
-            let outline = trace.outline();
+        for trace in traces {
+            let outline = trace.summary();
             self.provenance.sightings.push((name.to_owned(), outline.clone()));
             let worker = match self.workers.admit(name, &outline) {
                 Ok(worker) => worker,
@@ -140,7 +141,6 @@ impl<'a> Inputs<'a> {
                 }
             };
             let correction = self.correction(name);
-            trace.correct_clock(correction);
             let (start, lost) =
                 (outline.span.start.saturating_add_signed(correction), mem::take(&mut lost));
             admitted.push(outline);
@@ -157,17 +157,20 @@ impl<'a> Inputs<'a> {
         originals.dedup();
         if !originals.is_empty() {
             if admitted.is_empty() {
-                remarks.clear();
+                warnings.clear();
             }
-            remarks.push(Remark::Note(format!("skipped what {} has too", text::list(&originals))));
+            warnings.push(ReadWarning::Note(format!(
+                "skipped what {} has too",
+                text::list(&originals)
+            )));
         }
         if self.options.are_several && admitted.iter().any(|outline| !outline.has_wall_clock) {
-            remarks.push(Remark::Note(NO_WALL_CLOCK.to_owned()));
+            warnings.push(ReadWarning::Note(NO_WALL_CLOCK.to_owned()));
         }
         if !admitted.is_empty() && admitted.iter().all(|outline| outline.works == 0) {
-            remarks.push(Remark::Gap(NO_WORK.to_owned()));
+            warnings.push(ReadWarning::MayBeIncomplete(NO_WORK.to_owned()));
         }
-        remarks.into_iter().for_each(|remark| self.provenance.warn(name, remark));
+        warnings.into_iter().for_each(|remark| self.provenance.warn(name, remark));
         Ok(())
     }
 
@@ -205,11 +208,12 @@ impl<'a> Inputs<'a> {
     }
 
     fn feed(&mut self, name: &str, Admitted { trace, worker, lost }: Admitted) -> Result<()> {
+        let clock_correction = self.correction(name);
         let (own, first_name) = self.workers.numbers(worker);
         let label = first_name.rsplit('/').next().filter(|_| self.options.are_several);
         let mut receiver = Correlated::new(lost, self.out);
         self.numbers.swap_input(own);
-        trace.feed(label, &mut self.numbers, &mut receiver)?;
+        trace.feed(FeedOptions { label, clock_correction }, &mut self.numbers, &mut receiver)?;
         self.numbers.swap_input(own);
         let (counts, launches) = receiver.finish();
         self.provenance.add_imported(name, &counts, launches);

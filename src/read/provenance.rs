@@ -3,7 +3,7 @@
 use super::correlated::Launches;
 use super::workers::Sighting;
 use crate::read::decode::{Contents, Header};
-use crate::read::import::Remark;
+use crate::read::import::ReadWarning;
 use crate::text;
 use crate::trace::activity::{Count, Counts};
 
@@ -33,8 +33,8 @@ impl Provenance {
         self.sightings.extend(other.sightings);
     }
 
-    pub(super) fn warn(&mut self, name: &str, remark: Remark) {
-        self.has_gaps |= matches!(remark, Remark::Gap(_));
+    pub(super) fn warn(&mut self, name: &str, remark: ReadWarning) {
+        self.has_gaps |= matches!(remark, ReadWarning::MayBeIncomplete(_));
         self.warnings.push(format!("{}: {}", text::file(name), text::printable(remark.text())));
     }
 
@@ -45,7 +45,7 @@ impl Provenance {
         if let graphs @ 1.. = launches.of_graphs_without_work {
             let graphs =
                 text::count(graphs as f64, "launch of a graph has", "launches of graphs have");
-            self.warn(name, Remark::Gap(format!("{graphs} no work in the trace")));
+            self.warn(name, ReadWarning::MayBeIncomplete(format!("{graphs} no work in the trace")));
         }
     }
 
@@ -59,23 +59,23 @@ impl Provenance {
         let pids =
             Vec::from_iter(contents.unended.iter().map(|(process, _)| process.pid.to_string()));
         if contents.is_cut_short {
-            self.warn(name, Remark::cut_short());
+            self.warn(name, ReadWarning::cut_short());
         } else if !pids.is_empty() {
             let warning = format!(
                 "the recording of pid {} has no end, so its last records may be missing: the \
                  process was killed, or the trace was cut short",
                 text::list(&pids)
             );
-            self.warn(name, Remark::Gap(warning));
+            self.warn(name, ReadWarning::MayBeIncomplete(warning));
         }
         if let gaps @ 1.. = contents.sequence_gaps {
             let warning = format!(
                 "`traced` dropped some of our packets (gaps: {gaps}); give it a larger buffer"
             );
-            self.warn(name, Remark::Gap(warning));
+            self.warn(name, ReadWarning::MayBeIncomplete(warning));
         }
         if contents.is_another_programs() {
-            self.warn(name, Remark::Gap(super::NOT_OURS.to_owned()));
+            self.warn(name, ReadWarning::MayBeIncomplete(super::NOT_OURS.to_owned()));
         }
         self.headers.push(contents.header);
     }

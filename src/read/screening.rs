@@ -10,22 +10,22 @@ use super::Survey;
 use super::detect::{self, Format};
 use super::foreign::Foreign;
 use crate::read::decode::Placement;
-use crate::read::import::{self, Remark};
+use crate::read::import::{self, ReadWarning};
 
 /// How far into a JSON file its list of events must begin. Most are told by the first of these.
 const JSON_HEADS: [u64; 2] = [64 << 10, 16 << 20];
 
-pub fn no_trace() -> Remark {
-    Remark::Note("not a trace".to_owned())
+pub fn no_trace() -> ReadWarning {
+    ReadWarning::Note("not a trace".to_owned())
 }
 
 /// Why a file that was not asked for by name is not to be read.
-pub fn objection(path: &Path) -> Result<Option<Remark>> {
+pub fn objection(path: &Path) -> Result<Option<ReadWarning>> {
     let (format, mut bytes) = detect::detect(Box::new(File::open(path)?))?;
     let name = path.to_string_lossy();
     // A rank that was killed may have left nothing, or only the start of its file.
     let unreadable = match name.contains("trace.json") || name.ends_with(".pftrace") {
-        true => Remark::Gap("named like a trace, but with none in it".to_owned()),
+        true => ReadWarning::MayBeIncomplete("named like a trace, but with none in it".to_owned()),
         false => no_trace(),
     };
     Ok(match format {
@@ -33,11 +33,11 @@ pub fn objection(path: &Path) -> Result<Option<Remark>> {
         Format::Empty => Some(unreadable),
         Format::Json => (!has_events(&mut bytes)?).then_some(unreadable),
         Format::Packets => objection_to_packets(path, unreadable)?,
-        Format::Foreign(Foreign::Container(advice)) => Some(Remark::Note(advice.to_owned())),
+        Format::Foreign(Foreign::Container(advice)) => Some(ReadWarning::Note(advice.to_owned())),
         Format::Foreign(Foreign::NsightReport) if has_export(path) => {
-            Some(Remark::Note("its export to SQLite is beside it".to_owned()))
+            Some(ReadWarning::Note("its export to SQLite is beside it".to_owned()))
         }
-        Format::Foreign(foreign) => Some(Remark::Gap(foreign.advice(&name))),
+        Format::Foreign(foreign) => Some(ReadWarning::MayBeIncomplete(foreign.advice(&name))),
     })
 }
 
@@ -62,15 +62,17 @@ fn has_events(bytes: &mut dyn Read) -> Result<bool> {
 }
 
 /// A system trace may have our first packet anywhere.
-fn objection_to_packets(path: &Path, unreadable: Remark) -> Result<Option<Remark>> {
+fn objection_to_packets(path: &Path, unreadable: ReadWarning) -> Result<Option<ReadWarning>> {
     if Survey::of_head(path).is_some_and(|head| head.contents.has_recordings()) {
         return Ok(None);
     }
     let (_, mut bytes) = detect::detect(Box::new(File::open(path)?))?;
     Ok(match Survey::of(&mut bytes, Placement::AsRecorded).map(|survey| survey.contents) {
-        Err(error) if unreadable != no_trace() => Some(Remark::Gap(error.to_string())),
+        Err(error) if unreadable != no_trace() => {
+            Some(ReadWarning::MayBeIncomplete(error.to_string()))
+        }
         Ok(contents) if contents.packets > 0 && contents.is_another_programs() => {
-            Some(Remark::Note(super::NOT_OURS.to_owned()))
+            Some(ReadWarning::Note(super::NOT_OURS.to_owned()))
         }
         Ok(contents) if contents.packets > 0 => None,
         _ => Some(unreadable),

@@ -90,7 +90,7 @@ impl Recordings for Survey {
         }
     }
 
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         let Surveyed { process, tally, has_records, notes } = &mut self.recordings[recording.0];
         item.time().widen(&mut self.bounds);
         match item {
@@ -99,7 +99,7 @@ impl Recordings for Survey {
                 return None;
             }
             // They go on for as long as the recording does, whatever the program is doing.
-            Item::Reading(_) => return None,
+            Item::CounterSample(_) => return None,
             Item::Work(work, _) => {
                 self.works += 1;
                 self.gpus.extend(self.machine_indexes.get(&(recording, work.device)));

@@ -56,7 +56,7 @@ impl<'a> Window<'a> {
             row.late -= 1;
         } else if time >= self.time.start || row.held.pop().is_none() {
             row.release(recording, track, self.out);
-            self.out.draw(recording, end);
+            self.out.emit(recording, end);
         }
     }
 
@@ -79,7 +79,7 @@ impl<'a> Window<'a> {
 impl Row {
     fn release(&mut self, recording: RecordingId, track: &RangeTrack, out: &mut dyn Recordings) {
         for (time, name, args) in self.held.drain(..) {
-            out.draw(recording, Item::RangeBegin { track, time, name: &name, args: &args });
+            out.emit(recording, Item::RangeBegin { track, time, name: &name, args: &args });
         }
     }
 }
@@ -95,7 +95,7 @@ impl Recordings for Window<'_> {
         self.out.learn(recording, fact);
     }
 
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         let time = item.time();
         if matches!(item, Item::Call(..)) && time.start >= self.time.start {
             self.release_host_ranges(recording);
@@ -108,10 +108,10 @@ impl Recordings for Window<'_> {
             // Notes tell of losses, which a shorter trace must not hide.
             Item::Mark { place, time, name, category, args } if item.is_note() => {
                 let time = self.nearest(time);
-                return self.out.draw(recording, Item::Mark { place, time, name, category, args });
+                return self.out.emit(recording, Item::Mark { place, time, name, category, args });
             }
             _ if time.end < self.time.start || time.start > self.time.end => return None,
-            _ => return self.out.draw(recording, item),
+            _ => return self.out.emit(recording, item),
         }
         Some(Anchor::default())
     }

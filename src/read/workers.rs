@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use crate::read::import::Outline;
+use crate::read::import::TraceSummary;
 use crate::trace::activity::OwnNumbers;
 
 /// A trace, with the name of its input.
-pub type Sighting = (String, Outline);
+pub type Sighting = (String, TraceSummary);
 
 #[derive(Default)]
 pub struct Workers(Vec<Worker>);
@@ -20,7 +20,7 @@ struct Worker {
 
 impl Workers {
     /// Returns the index of the trace's worker, or the name of the input that has the same trace.
-    pub fn admit(&mut self, name: &str, outline: &Outline) -> Result<usize, String> {
+    pub fn admit(&mut self, name: &str, outline: &TraceSummary) -> Result<usize, String> {
         let mut all = self.0.iter().flat_map(|worker| &worker.windows);
         if let Some((original, _)) = all.find(|(_, other)| is_copy(outline, other)) {
             return Err(original.clone());
@@ -42,11 +42,11 @@ impl Workers {
 }
 
 /// Whether `b` has all of `a`. A merged file or another format may not say the host or the rank.
-fn is_copy(a: &Outline, b: &Outline) -> bool {
+fn is_copy(a: &TraceSummary, b: &TraceSummary) -> bool {
     fn may_be_equal<T: PartialEq>(a: &Option<T>, b: &Option<T>) -> bool {
         a.is_none() || b.is_none() || a == b
     }
-    let times = |it: &Outline| (it.works, it.work_span.unwrap_or(it.span));
+    let times = |it: &TraceSummary| (it.works, it.work_span.unwrap_or(it.span));
     let is_equal = times(a) == times(b) && may_be_equal(&a.digest, &b.digest);
     let is_its_head = a.is_cut_short && a.works <= b.works && times(a).1.start == times(b).1.start;
     (is_equal || is_its_head)
@@ -56,7 +56,7 @@ fn is_copy(a: &Outline, b: &Outline) -> bool {
 }
 
 /// Containers give many workers one pid, but one worker is never profiled twice at once.
-fn is_other_window(a: &Outline, b: &Outline) -> bool {
+fn is_other_window(a: &TraceSummary, b: &TraceSummary) -> bool {
     let share_a_clock =
         a.has_wall_clock == b.has_wall_clock && (a.has_wall_clock || a.host.is_some());
     (a.rank, &a.pid, &a.host) == (b.rank, &b.pid, &b.host)
@@ -68,11 +68,11 @@ fn is_other_window(a: &Outline, b: &Outline) -> bool {
 /// The files that have to be read together, each group in order of time, and a whole
 /// file before its copy that is cut short.
 pub fn groups(files: &[PathBuf], sightings: &[Sighting]) -> Vec<Vec<PathBuf>> {
-    let mut groups: Vec<Vec<(&PathBuf, Vec<&Outline>)>> = Vec::new();
+    let mut groups: Vec<Vec<(&PathBuf, Vec<&TraceSummary>)>> = Vec::new();
     for file in files {
         let name = file.display().to_string();
         let own = Vec::from_iter(sightings.iter().filter(|it| it.0 == name).map(|it| &it.1));
-        let is_kin = |a: &Outline| {
+        let is_kin = |a: &TraceSummary| {
             own.iter().any(|b| is_copy(a, b) || is_copy(b, a) || is_other_window(a, b))
         };
         let kin =

@@ -24,9 +24,9 @@ impl Recordings for Census {
         RecordingId(self.processes.len() - 1)
     }
 
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         match item {
-            Item::Reading(_) => return None,
+            Item::CounterSample(_) => return None,
             _ if item.is_note() => return None,
             Item::Work(work, _) if Collective::is_among(&work.args) => {
                 let gpu = work.device.ordinal;

@@ -94,7 +94,7 @@ impl Overviewed {
 
 /// As in "host a", if all that name one name the same.
 fn host_of(processes: &[Process]) -> Option<String> {
-    let mut hosts = processes.iter().flat_map(|it| &it.labels).filter(|it| it.starts_with("host "));
+    let mut hosts = processes.iter().filter_map(|it| it.host.as_ref());
     let first = hosts.next()?;
-    hosts.all(|host| host == first).then(|| first.clone())
+    hosts.all(|host| host == first).then(|| format!("host {first}"))
 }

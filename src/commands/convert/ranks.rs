@@ -85,14 +85,14 @@ impl Recordings for Ranks<'_> {
     }
 
     #[inline]
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         let recording = self.recordings[recording.0]?;
         match item {
             Item::Work(work, links) if !self.verdicts.is_empty() => {
                 let told = self.with_verdict(work);
-                self.out.draw(recording, Item::Work(told.as_ref().unwrap_or(work), links))
+                self.out.emit(recording, Item::Work(told.as_ref().unwrap_or(work), links))
             }
-            _ => self.out.draw(recording, item),
+            _ => self.out.emit(recording, item),
         }
     }
 

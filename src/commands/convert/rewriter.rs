@@ -66,8 +66,8 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
     }
 
     #[inline]
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        self.open[recording.0].as_mut()?.draw(item)
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+        self.open[recording.0].as_mut()?.emit(item)
     }
 
     fn close(&mut self, recording: RecordingId, ending: Option<(Nanos, &Counts)>) {

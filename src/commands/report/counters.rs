@@ -3,16 +3,20 @@
 use super::sections::Section;
 use crate::analysis::{CounterMeans, Report};
 use crate::text;
-use crate::trace::activity::{Gauge, Unit};
+use crate::trace::activity::{GpuCounter, Unit};
 
 pub fn sections(report: &Report, top: usize) -> [Section; 2] {
     let over = if report.steps.is_empty() { "" } else { " of a mean step" };
     let shown = || report.counters.iter().take(top);
     let header = ["energy", "power", "clock", "memory clock", "temperature", "throttled", "of"];
     let power = Section::new(format!("GPU power{over}"), header, shown(), |it| {
-        let [power, clock, memory_clock, temperature] =
-            [Gauge::Power, Gauge::Clock, Gauge::MemoryClock, Gauge::Temperature]
-                .map(|gauge| cell(it, gauge));
+        let [power, clock, memory_clock, temperature] = [
+            GpuCounter::Power,
+            GpuCounter::Clock,
+            GpuCounter::MemoryClock,
+            GpuCounter::Temperature,
+        ]
+        .map(|counter| cell(it, counter));
         let throttled =
             it.main_throttle().map_or(MISSING.to_owned(), |(reason, _)| cell(it, reason));
         let energy = it.energy_j.map_or(MISSING.to_owned(), |joules| format!("{joules:.2} J"));
@@ -20,10 +24,10 @@ pub fn sections(report: &Report, top: usize) -> [Section; 2] {
     });
     let header = ["busy", "SM", "tensor", "DRAM", "PCIe out", "PCIe in", "memory", "of"];
     let activity = Section::new(format!("GPU activity{over}"), header, shown(), |it| {
-        use Gauge::*;
+        use GpuCounter::*;
         let [busy, sm, tensor, dram, sent, received, memory] =
             [Busy, SmActivity, TensorActivity, DramActivity, PcieSent, PcieReceived, MemoryUsed]
-                .map(|gauge| cell(it, gauge));
+                .map(|counter| cell(it, counter));
         [busy, sm, tensor, dram, sent, received, memory, it.worker.name()]
     });
     [power, activity]
@@ -31,9 +35,9 @@ pub fn sections(report: &Report, top: usize) -> [Section; 2] {
 
 const MISSING: &str = "-";
 
-fn cell(counters: &CounterMeans, gauge: Gauge) -> String {
-    let Some(&mean) = counters.means.get(&gauge) else { return MISSING.to_owned() };
-    match gauge.unit() {
+fn cell(counters: &CounterMeans, counter: GpuCounter) -> String {
+    let Some(&mean) = counters.means.get(&counter) else { return MISSING.to_owned() };
+    match counter.unit() {
         Unit::Watts => format!("{mean:.0} W"),
         Unit::Hertz => format!("{:.0} MHz", mean / 1e6),
         Unit::Celsius => format!("{mean:.0} °C"),

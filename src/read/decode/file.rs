@@ -138,7 +138,7 @@ impl<'a> File<'a> {
         self.contents.read_note(name, &args.own, &mut None);
         let (recording, time) = (self.shared_recording(), self.time(stamp));
         let (place, category) = (&Place::SharedNotes, Some(category::NOTE));
-        self.out.draw(recording, Item::Mark { place, time, name, category, args });
+        self.out.emit(recording, Item::Mark { place, time, name, category, args });
     }
 }
 

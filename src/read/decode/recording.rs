@@ -113,7 +113,7 @@ impl Recording {
             captured_at: draft.captured_at.as_ref(),
             replay_stream: draft.replay_stream,
         };
-        if let Some(anchor) = file.out.draw(recording, Item::Work(&draft.work, links)) {
+        if let Some(anchor) = file.out.emit(recording, Item::Work(&draft.work, links)) {
             self.anchors.push(key, anchor);
         }
         self.awaited.clear();

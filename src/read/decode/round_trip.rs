@@ -23,7 +23,7 @@ fn style() -> impl Strategy<Value = Style> {
 struct Story(Vec<String>);
 
 impl Timeline for Story {
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let time = item.time();
         let words = match item {
             _ if item.is_note() => return None,
@@ -51,9 +51,10 @@ impl Timeline for Story {
             Item::Resumed { thread, awaited, .. } => {
                 format!("resumed {thread:?} {:?}", awaited.time)
             }
-            Item::Slice(_) | Item::GraphPart { .. } | Item::Memory { .. } | Item::Reading(_) => {
-                "unexpected".to_owned()
-            }
+            Item::Slice(_)
+            | Item::GraphPart { .. }
+            | Item::Memory { .. }
+            | Item::CounterSample(_) => "unexpected".to_owned(),
         };
         self.0.push(format!("{time:?} {words}"));
         Some(Anchor { id: self.0.len() as u64, track: 0, time })
@@ -65,8 +66,8 @@ impl Recordings for Story {
         RecordingId(0)
     }
 
-    fn draw(&mut self, _: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        Timeline::draw(self, item)
+    fn emit(&mut self, _: RecordingId, item: Item<'_>) -> Option<Anchor> {
+        Timeline::emit(self, item)
     }
 }
 

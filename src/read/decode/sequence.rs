@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::gpu_counter;
 use super::packet::Packet;
 use super::wire::{Damage, Decoded, Unread, each, pick};
-use crate::trace::activity::{Callsites, Frame, Gauge, Name, Nanos, Stack};
+use crate::trace::activity::{Callsites, Frame, GpuCounter, Name, Nanos, Stack};
 use crate::trace::encode::{GPU_CLOCK, HOST_CLOCK};
 use crate::trace::proto::field::{callstack, event_name, frame, interned_data, trace_packet};
 use crate::trace::proto::{ClockSnapshot, TracePacketDefaults};
@@ -40,7 +40,7 @@ pub struct Sequence {
     pub specifications: Table,
     /// Each `InternedComputeKernel`, still encoded.
     pub kernels: Table<Box<[u8]>>,
-    pub gauges: Table<Option<(u32, Gauge)>>,
+    pub gauges: Table<Option<(u32, GpuCounter)>>,
     function_names: Table,
     source_paths: Table,
     frames: Table<Frame>,

@@ -37,9 +37,16 @@ impl Subject {
         let name = described.process_name.unwrap_or_default();
         let number = numbers.numbered_task(pid);
         let mut labels = described.process_labels;
+        let labelled_host = labels.extract_if(.., |label| label.starts_with("host ")).last();
+        let host = labelled_host.as_deref().map(|label| &label["host ".len()..]).or(host);
         labels.extend((number != pid).then(|| format!("pid {pid}")));
-        labels.extend(host.map(|host| format!("host {host}")));
-        self.process = Some(Process { pid: number, rank: Process::rank_in(&name), name, labels });
+        self.process = Some(Process {
+            pid: number,
+            rank: Process::rank_in(&name),
+            name,
+            host: host.map(str::to_owned),
+            labels,
+        });
     }
 
     pub fn describe_thread(&mut self, thread: ThreadId, name: Option<&str>, launches: bool) {

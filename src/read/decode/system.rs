@@ -187,7 +187,7 @@ mod tests {
             RecordingId(0)
         }
 
-        fn draw(&mut self, _: RecordingId, _: Item<'_>) -> Option<Anchor> {
+        fn emit(&mut self, _: RecordingId, _: Item<'_>) -> Option<Anchor> {
             None
         }
 

@@ -15,7 +15,7 @@ use super::shape::Draft;
 use super::tracks::Holds;
 use super::wire::{Damage, Decoded, Unread, each, pick};
 use crate::trace::activity::{
-    Args, Call, Interval, Name, Nanos, Place, Reading, Role, Slice, Stack, ThreadId, category,
+    Args, Call, CounterSample, Interval, Name, Nanos, Place, Role, Slice, Stack, ThreadId, category,
 };
 use crate::trace::correlate::{Anchor, CallLinks, Item, MAX_HOLD};
 use crate::trace::proto::field::{gpu_correlation, legacy_event, track_event as event};
@@ -222,7 +222,7 @@ impl Recording {
         let (recording, args) = (self.hand_over_facts(file), &self.take_args());
         let known = self.tracks.get(uuid)?;
         let track = known.ranges.as_ref().ok_or(MISPLACED)?;
-        let drawn = file.out.draw(recording, Item::RangeBegin { track, time, name: &name, args });
+        let drawn = file.out.emit(recording, Item::RangeBegin { track, time, name: &name, args });
         known.open.push(drawn.map(|_| name));
         Ok(())
     }
@@ -259,7 +259,7 @@ impl Recording {
                     Place::Thread(thread) if category == Some(category::LATE_WAIT) => {
                         if let Some(awaited) = self.awaited_by_call(fields)? {
                             let recording = self.hand_over_facts(file);
-                            file.out.draw(recording, Item::Resumed { thread, time: end, awaited });
+                            file.out.emit(recording, Item::Resumed { thread, time: end, awaited });
                         }
                     }
                     _ => self.draw_slice(begun, time, file),
@@ -284,7 +284,7 @@ impl Recording {
         let known = self.tracks.get(uuid)?;
         // A ring buffer may have overwritten the beginning.
         if let (Some(Some(name)), Some(track)) = (known.open.pop(), &known.ranges) {
-            file.out.draw(recording, Item::RangeEnd { track, time, name: &name, args });
+            file.out.emit(recording, Item::RangeEnd { track, time, name: &name, args });
         }
         Ok(())
     }
@@ -315,7 +315,7 @@ impl Recording {
         into_call(&mut self.args, &mut call, &mut links);
         call.args = self.take_args();
         let recording = self.hand_over_facts(file);
-        file.out.draw(recording, Item::Call(&call, links));
+        file.out.emit(recording, Item::Call(&call, links));
         self.anchors.forget_before(time.start.saturating_sub(lag));
     }
 
@@ -323,7 +323,7 @@ impl Recording {
         let HostSlice { start: time, ref stack, gpu_time, .. } = *begun;
         let (last, stack) = (self.launches.on_late_work(), stack.as_ref());
         let recording = self.hand_over_facts(file);
-        file.out.draw(recording, Item::LateWork { thread, time, last, stack, gpu_time });
+        file.out.emit(recording, Item::LateWork { thread, time, last, stack, gpu_time });
     }
 
     fn draw_slice(&mut self, begun: HostSlice, time: Interval, file: &mut File<'_>) {
@@ -331,7 +331,7 @@ impl Recording {
         let flows = self.launches.take_flows();
         let slice = Slice { place, time, name, category, args: self.take_args(), flows };
         let recording = self.hand_over_facts(file);
-        file.out.draw(recording, Item::Slice(&slice));
+        file.out.emit(recording, Item::Slice(&slice));
     }
 
     fn mark(
@@ -356,22 +356,24 @@ impl Recording {
         if mark.is_note() {
             file.contents.read_note(&name, &args.own, &mut self.unended);
         }
-        file.out.draw(recording, mark);
+        file.out.emit(recording, mark);
         Ok(())
     }
 
     fn counter(&mut self, fields: &EventFields<'_>, time: Nanos, file: &mut File<'_>) -> Decoded {
-        if matches!(self.tracks.get(fields.track)?.holds, Holds::Gauge(..)) {
+        if matches!(self.tracks.get(fields.track)?.holds, Holds::GpuCounter(..)) {
             self.note_work_on_tracks();
         }
         let (recording, value) = (self.hand_over_facts(file), fields.counter);
         let item = match self.tracks.get(fields.track)?.holds {
             Holds::Counter(ref name) => Item::Counter { time, name, value },
-            Holds::Gauge(device, gauge) => Item::Reading(Reading { time, device, gauge, value }),
+            Holds::GpuCounter(device, counter) => {
+                Item::CounterSample(CounterSample { time, device, counter, value })
+            }
             Holds::Memory(device) => Item::Memory { time, device, bytes: value as i64 },
             _ => return Err(MISPLACED),
         };
-        file.out.draw(recording, item);
+        file.out.emit(recording, item);
         Ok(())
     }
 }

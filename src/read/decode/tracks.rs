@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::shape::stream_of;
 use super::subject::Subject;
 use super::wire::{Damage, Decoded};
-use crate::trace::activity::{DeviceId, Fact, Gauge, Name, Numbers, Place, ThreadId};
+use crate::trace::activity::{DeviceId, Fact, GpuCounter, Name, Numbers, Place, ThreadId};
 use crate::trace::correlate::RangeTrack;
 use crate::trace::encode::titles;
 use crate::trace::proto::TrackDescriptor;
@@ -33,7 +33,7 @@ pub enum Holds {
     /// A stream's work, in the `track-event` layout.
     Work,
     Counter(Name),
-    Gauge(DeviceId, Gauge),
+    GpuCounter(DeviceId, GpuCounter),
     Memory(DeviceId),
 }
 
@@ -106,7 +106,8 @@ fn under_device(
             if name == titles::MEMORY_SINCE_START {
                 subject.learn(Fact::JoinedMidRun(device.api));
             }
-            Gauge::titled(name).map_or(Holds::Memory(device), |gauge| Holds::Gauge(device, gauge))
+            GpuCounter::titled(name)
+                .map_or(Holds::Memory(device), |counter| Holds::GpuCounter(device, counter))
         }
         _ if track.sibling_merge_behavior.is_some() => Holds::Work,
         Some(number) => {

@@ -10,10 +10,12 @@ use super::document::{Document, FileEvent};
 use super::json;
 use super::plan::Plan;
 use super::store::Text;
-use super::trace::{BATCH, Identity, Outline, ReadError, Receiver, Trace};
+use super::trace::{
+    BATCH, FeedOptions, Identity, ImportedTrace, ReadError, Receiver, TraceSummary,
+};
 use super::translate::Translator;
 use crate::trace::activity::{
-    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, HostEvent, Interval, Numbers,
+    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, HostEvent, Interval, Nanos, Numbers,
     PciAddress, Place, category,
 };
 
@@ -23,9 +25,9 @@ pub struct Imported {
     plan: Plan,
 }
 
-impl Trace for Imported {
-    fn outline(&self) -> Outline {
-        let (document, translator) = (&self.document, self.translator());
+impl ImportedTrace for Imported {
+    fn summary(&self) -> TraceSummary {
+        let (document, translator) = (&self.document, self.translator(0));
         let (mut works, mut work_span) = (0, None);
         for work in document.events.iter().filter(|event| event.class.is_work()) {
             works += 1;
@@ -33,40 +35,36 @@ impl Trace for Imported {
                 translator.interval(work).widen(&mut work_span);
             }
         }
-        Outline {
+        TraceSummary {
             host: document.host().map(str::to_owned),
             rank: self.rank(),
             pid: document.strings.get(self.plan.processes[0]).to_string(),
             has_wall_clock: document.has_wall_clock,
             is_cut_short: document.is_cut_short,
-            span: self.span(),
+            span: self.span(0),
             works,
             work_span,
             digest: Some(self.digest(works > 0)),
         }
     }
 
-    fn correct_clock(&mut self, nanos: i64) {
-        self.document.base_time = self.document.base_time.saturating_add(nanos);
-    }
-
     fn feed(
         &self,
-        label: Option<&str>,
+        FeedOptions { label, clock_correction }: FeedOptions<'_>,
         numbers: &mut Numbers,
         receiver: &mut dyn Receiver,
     ) -> Result<(), ReadError> {
         for &pid in &self.plan.processes {
             receiver.open(self.identity(pid).into_process(label, numbers));
-            let lost = self.feed_process(pid, numbers, receiver);
-            receiver.close(self.span().end, &lost);
+            let lost = self.feed_process(pid, clock_correction, numbers, receiver);
+            receiver.close(self.span(clock_correction).end, &lost);
         }
         Ok(())
     }
 }
 
 impl Imported {
-    pub fn boxed(document: Document) -> Box<dyn Trace> {
+    pub fn boxed(document: Document) -> Box<dyn ImportedTrace> {
         Box::new(Self { plan: Plan::new(&document), document })
     }
 
@@ -83,8 +81,8 @@ impl Imported {
         times.into_iter().map(hash).fold(0, u64::wrapping_add)
     }
 
-    fn span(&self) -> Interval {
-        let translator = self.translator();
+    fn span(&self, clock_correction: i64) -> Interval {
+        let translator = self.translator(clock_correction);
         Interval::new(translator.time(self.plan.span.0), translator.time(self.plan.span.1))
     }
 
@@ -92,11 +90,12 @@ impl Imported {
     fn feed_process(
         &self,
         pid: Text,
+        clock_correction: i64,
         numbers: &mut Numbers,
         receiver: &mut dyn Receiver,
     ) -> Counts {
         let Self { document, plan } = self;
-        let mut translator = self.translator();
+        let mut translator = self.translator(clock_correction);
         let devices = self.devices_in_use(&translator);
         translator.only_device = devices.first().copied().filter(|_| devices.len() == 1);
         let properties = document.metadata("deviceProperties").unwrap_or_default();
@@ -106,7 +105,7 @@ impl Imported {
             receiver.push(Activity::Fact(Fact::Device(Box::new(device))));
         }
         if pid == plan.processes[0] && !document.metadata.is_empty() {
-            receiver.push(Activity::Host(self.metadata_note()));
+            receiver.push(Activity::Host(self.metadata_note(self.span(clock_correction).start)));
         }
 
         let (mut waiting, mut lost) = (0, Counts::default());
@@ -131,17 +130,21 @@ impl Imported {
         lost
     }
 
-    fn translator(&self) -> Translator<'_> {
+    fn translator(&self, clock_correction: i64) -> Translator<'_> {
         // Perfetto has no negative times.
-        let shift = self.document.base_time.max(self.plan.span.0.saturating_neg());
+        let shift = self
+            .document
+            .base_time
+            .saturating_add(clock_correction)
+            .max(self.plan.span.0.saturating_neg());
         Translator::new(&self.document, &self.plan, shift)
     }
 
-    fn metadata_note(&self) -> HostEvent {
+    fn metadata_note(&self, time: Nanos) -> HostEvent {
         let args = self.document.metadata.iter().map(|(key, value)| Arg::new(key, &**value));
         HostEvent::Mark {
             place: Place::Notes,
-            time: self.span().start,
+            time,
             name: "Trace metadata".into(),
             category: Some(category::NOTE.into()),
             args: Vec::from_iter(args).into(),

@@ -5,7 +5,7 @@ use std::io::Read;
 use super::document::Document;
 use super::feed::Imported;
 use super::stream::{Faults, Stream};
-use super::trace::{Found, ReadError, Remark};
+use super::trace::{ImportedFile, ReadError, ReadWarning};
 use super::{json, kineto, links, merged, rocprof, unitrace, xla, xplane};
 
 const NO_KNOWN_KEY: &str =
@@ -18,7 +18,7 @@ struct Contents {
     rocprof: Vec<Document>,
 }
 
-pub fn read_json(input: &mut dyn Read) -> Result<Found, ReadError> {
+pub fn read_json(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
     let (mut stream, mut contents) = (Stream::new(input), Contents::default());
     let read = contents.read(&mut stream).and_then(|()| stream.expect_end());
     let Contents { events, has_trace_events, rocprof } = contents;
@@ -38,14 +38,14 @@ pub fn read_json(input: &mut dyn Read) -> Result<Found, ReadError> {
         });
     }
 
-    let mut found = Found { malformed: stream.lost.count, ..Found::default() };
+    let mut found = ImportedFile { malformed: stream.lost.count, ..ImportedFile::default() };
     match read {
-        Err(ReadError::CutShort) => found.remarks.push(Remark::cut_short()),
+        Err(ReadError::CutShort) => found.warnings.push(ReadWarning::cut_short()),
         read => read?,
     }
-    found.remarks.extend(remark_on(stream.mended, "broken JSON was mended"));
-    found.remarks.extend(remark_on(stream.lost, "a damaged event was left out"));
-    found.remarks.extend(xla::remark_on_json(&events));
+    found.warnings.extend(remark_on(stream.mended, "broken JSON was mended"));
+    found.warnings.extend(remark_on(stream.lost, "a damaged event was left out"));
+    found.warnings.extend(xla::remark_on_json(&events));
     add_events(events, &mut found);
     found.traces.extend(rocprof.into_iter().map(Imported::boxed));
     Ok(found)
@@ -61,17 +61,17 @@ pub fn is_json_trace(head: &[u8]) -> bool {
     }
 }
 
-pub fn read_xplane(input: &mut dyn Read) -> Result<Found, ReadError> {
+pub fn read_xplane(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
     let mut bytes = Vec::new();
     input.read_to_end(&mut bytes)?;
-    let (document, remarks) = xplane::read(bytes.into())?;
-    let mut found = Found { remarks, ..Found::default() };
+    let (document, warnings) = xplane::read(bytes.into())?;
+    let mut found = ImportedFile { warnings, ..ImportedFile::default() };
     add_events(document, &mut found);
     Ok(found)
 }
 
 /// Each profiler says in its own way which events are GPU work, and what launched it.
-fn add_events(mut document: Document, found: &mut Found) {
+fn add_events(mut document: Document, found: &mut ImportedFile) {
     if document.events.is_empty() {
         return;
     }
@@ -83,12 +83,12 @@ fn add_events(mut document: Document, found: &mut Found) {
     }
 }
 
-fn remark_on(faults: Faults, what: &str) -> Option<Remark> {
+fn remark_on(faults: Faults, what: &str) -> Option<ReadWarning> {
     let others = match faults.count {
         0 | 1 => String::new(),
         count => format!(" (and in {} more places)", count - 1),
     };
-    Some(Remark::Note(format!("{}; {what} here{others}", faults.first?)))
+    Some(ReadWarning::Note(format!("{}; {what} here{others}", faults.first?)))
 }
 
 impl Contents {

@@ -29,4 +29,6 @@ mod xplane;
 
 pub use database::{read_database, read_database_at};
 pub use file::{is_json_trace, read_json, read_xplane};
-pub use trace::{Found, Outline, ReadError, Receiver, Remark, Trace};
+pub use trace::{
+    FeedOptions, ImportedFile, ImportedTrace, ReadError, ReadWarning, Receiver, TraceSummary,
+};

@@ -32,50 +32,57 @@ impl From<rusqlite::Error> for ReadError {
 
 /// All that is in one file.
 #[derive(Default)]
-pub struct Found {
-    pub traces: Vec<Box<dyn Trace>>,
-    pub remarks: Vec<Remark>,
+pub struct ImportedFile {
+    pub traces: Vec<Box<dyn ImportedTrace>>,
+    pub warnings: Vec<ReadWarning>,
     /// How many events were too damaged to read.
     pub malformed: u64,
 }
 
 /// A warning about a file.
 #[derive(PartialEq, Eq)]
-pub enum Remark {
+pub enum ReadWarning {
     Note(String),
     /// Records may be missing, and it is not known how many.
-    Gap(String),
+    MayBeIncomplete(String),
 }
 
-impl Remark {
+impl ReadWarning {
     pub fn text(&self) -> &str {
-        let (Self::Note(text) | Self::Gap(text)) = self;
+        let (Self::Note(text) | Self::MayBeIncomplete(text)) = self;
         text
     }
 
     pub fn cut_short() -> Self {
-        Self::Gap("it is cut short; every whole event in it was kept".to_owned())
+        Self::MayBeIncomplete("it is cut short; every whole event in it was kept".to_owned())
     }
 }
 
 /// Events that share a clock and a numbering of processes and GPUs.
-pub trait Trace {
-    fn outline(&self) -> Outline;
+pub trait ImportedTrace {
+    fn summary(&self) -> TraceSummary;
 
-    fn correct_clock(&mut self, nanos: i64);
-
-    /// `label` tells this input's processes from others', where they have no rank.
+    /// Hands the trace's records to `receiver`. A trace can be fed any number of times.
     fn feed(
         &self,
-        label: Option<&str>,
+        options: FeedOptions<'_>,
         numbers: &mut Numbers,
         receiver: &mut dyn Receiver,
     ) -> Result<(), ReadError>;
 }
 
+/// How a trace is placed among the other inputs.
+#[derive(Clone, Copy, Default)]
+pub struct FeedOptions<'a> {
+    /// This name tells the trace's processes from those of other inputs, where they have no rank.
+    pub label: Option<&'a str>,
+    /// These nanoseconds are added to every time.
+    pub clock_correction: i64,
+}
+
 /// Enough of a trace to tell whether another is a copy of it, or goes on from it.
 #[derive(Clone, Debug, Default)]
-pub struct Outline {
+pub struct TraceSummary {
     pub host: Option<String>,
     pub rank: Option<u32>,
     /// Of its main process, as the file spells it.
@@ -122,9 +129,8 @@ impl Identity<'_> {
             (name, which) => name.map(str::to_owned).or(which).unwrap_or_default(),
         };
         let pid = numbers.task(spelled);
-        labels.extend(host.map(|name| format!("host {name}")));
         let is_renumbered = pid.to_string() != spelled && !spelled.is_empty();
         labels.extend(is_renumbered.then(|| format!("pid {spelled}")));
-        Process { pid, name, rank, labels }
+        Process { pid, name, host: host.map(str::to_owned), rank, labels }
     }
 }

@@ -5,7 +5,7 @@
 
 use super::document::{Class, Document};
 use super::store::Scalar;
-use super::trace::Remark;
+use super::trace::ReadWarning;
 use crate::trace::activity::{category, operator};
 
 /// The JSON is an export for a viewer, which takes this many events and drops the later ones.
@@ -25,10 +25,10 @@ fn is_xlas(document: &Document) -> bool {
     names.any(|name| name.contains("/host:CPU") || name.contains("/device:GPU:"))
 }
 
-pub fn remark_on_json(document: &Document) -> Option<Remark> {
+pub fn remark_on_json(document: &Document) -> Option<ReadWarning> {
     (document.events.len() >= MAX_EXPORTED && is_xlas(document)).then(|| {
         let limit = "XLA's JSON stops at a million events; read the .xplane.pb beside it";
-        Remark::Gap(limit.to_owned())
+        ReadWarning::MayBeIncomplete(limit.to_owned())
     })
 }
 

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::document::{Class, Document, FileEvent};
 use super::store::{Scalar, Text};
-use super::trace::{ReadError, Remark};
+use super::trace::{ReadError, ReadWarning};
 use proto::{XEvent, XPlane, XSpace, XStat, x_stat::Value};
 
 mod proto {
@@ -20,7 +20,7 @@ mod proto {
 /// What the export to JSON calls any host.
 const UNKNOWN_PID: u64 = 701;
 
-pub fn read(bytes: Bytes) -> Result<(Document, Vec<Remark>), ReadError> {
+pub fn read(bytes: Bytes) -> Result<(Document, Vec<ReadWarning>), ReadError> {
     let space = XSpace::decode(bytes).map_err(damaged)?;
     let mut reader = Reader::default();
     for plane in space.planes {
@@ -38,7 +38,11 @@ pub fn read(bytes: Bytes) -> Result<(Document, Vec<Remark>), ReadError> {
     document.metadata.push(("deviceProperties".to_owned(), json!(gpus).to_string()));
     document.metadata.extend(space.hostnames.first().map(|it| ("host_name".to_owned(), text(it))));
     let said = space.errors.iter().chain(&space.warnings);
-    Ok((document, said.map(|it| Remark::Gap(format!("XLA says: {:.200}", text(it)))).collect()))
+    Ok((
+        document,
+        said.map(|it| ReadWarning::MayBeIncomplete(format!("XLA says: {:.200}", text(it))))
+            .collect(),
+    ))
 }
 
 fn damaged(error: prost::DecodeError) -> ReadError {

@@ -1,8 +1,8 @@
 //! What happens on the host's threads.
 
 use super::{
-    Api, Args, Collective, CorrelationId, DeviceId, EventId, Interval, Name, Nanos, Reading, Role,
-    Stack, StreamId, ThreadId,
+    Api, Args, Collective, CorrelationId, CounterSample, DeviceId, EventId, Interval, Name, Nanos,
+    Role, Stack, StreamId, ThreadId,
 };
 
 #[derive(Clone, Debug)]
@@ -54,7 +54,7 @@ pub enum HostEvent {
         device: DeviceId,
         bytes: i64,
     },
-    Reading(Reading),
+    CounterSample(CounterSample),
     /// A node joined a graph: by capture on `thread`, or as a copy of `original`.
     GraphNode {
         thread: ThreadId,
@@ -106,7 +106,7 @@ impl HostEvent {
             | Self::NumberedRangeGap { time }
             | Self::Counter { time, .. }
             | Self::Allocation { time, .. }
-            | Self::Reading(Reading { time, .. })
+            | Self::CounterSample(CounterSample { time, .. })
             | Self::GraphNode { time, .. }
             | Self::Collectives { time, .. }
             | Self::Forward { time, .. }

@@ -5,6 +5,8 @@ pub struct Process {
     pub pid: u32,
     /// With the rank in it. Empty if nothing is known.
     pub name: String,
+    /// The name of the machine that it ran on, if the trace has several machines or inputs.
+    pub host: Option<String>,
     pub rank: Option<u32>,
     pub labels: Vec<String>,
 }

@@ -80,7 +80,7 @@ impl GraphParts {
 
     /// Draws what was weighed, spread over its launch so that each can be clicked.
     #[inline]
-    pub fn draw(&mut self, launch: &Call, out: &mut impl Timeline) {
+    pub fn emit(&mut self, launch: &Call, out: &mut impl Timeline) {
         if self.replay.is_empty() {
             return;
         }
@@ -88,7 +88,7 @@ impl GraphParts {
         let spacing = launch.time.duration() / (self.replay.len() as u64 + 1);
         for (number, (part, gpu_time)) in (1..).zip(self.replay.drain(..)) {
             let (thread, time) = (launch.thread, launch.time.start + number * spacing);
-            out.draw(Item::GraphPart {
+            out.emit(Item::GraphPart {
                 thread,
                 time,
                 name: &part.name,

@@ -1,13 +1,13 @@
 //! What correlation hands on: records, with all that ties them together.
 
 use crate::trace::activity::{
-    Args, Call, CorrelationId, DeviceId, Interval, Name, Nanos, Place, Reading, Slice, Stack,
+    Args, Call, CorrelationId, CounterSample, DeviceId, Interval, Name, Nanos, Place, Slice, Stack,
     StreamId, ThreadId, Work, category,
 };
 
 pub trait Timeline {
     /// Returns nothing if the item did not make it into the trace.
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor>;
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor>;
 
     /// False while a capture range keeps items out.
     fn is_admitting(&self) -> bool {
@@ -15,8 +15,8 @@ pub trait Timeline {
     }
 
     /// Draws what belongs to an earlier call, whether or not items are kept out by now.
-    fn draw_admitted(&mut self, item: Item<'_>) -> Option<Anchor> {
-        self.draw(item)
+    fn emit_admitted(&mut self, item: Item<'_>) -> Option<Anchor> {
+        self.emit(item)
     }
 }
 
@@ -80,7 +80,7 @@ pub enum Item<'a> {
         device: DeviceId,
         bytes: i64,
     },
-    Reading(Reading),
+    CounterSample(CounterSample),
 }
 
 impl Item<'_> {
@@ -106,7 +106,7 @@ impl Item<'_> {
             | Item::RangeBegin { time, .. }
             | Item::RangeEnd { time, .. }
             | Item::Counter { time, .. }
-            | Item::Reading(Reading { time, .. })
+            | Item::CounterSample(CounterSample { time, .. })
             | Item::Memory { time, .. } => Interval::new(time, time),
         }
     }

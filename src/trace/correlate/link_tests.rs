@@ -98,7 +98,7 @@ impl Links {
 }
 
 impl Timeline for Links {
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let anchor = Anchor { id: self.work.len() as u64, track: 0, time: item.time() };
         match item {
             Item::Call(call, links) => self.add_waits(links.awaited.as_slice(), &call.name),

@@ -229,7 +229,7 @@ impl Correlator {
                 _ => Known::default(),
             };
             let preview = self.preview.get_or_insert_with(|| self.replay.start_preview().into());
-            preview.draw(event, known, &mut self.replay, out);
+            preview.emit(event, known, &mut self.replay, out);
         }
     }
 

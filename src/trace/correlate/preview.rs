@@ -99,7 +99,7 @@ impl Preview {
         Some(previewed)
     }
 
-    pub fn draw(
+    pub fn emit(
         &mut self,
         mut event: HostEvent,
         known: Known,
@@ -133,7 +133,7 @@ impl Preview {
             | HostEvent::Mark { .. }
             | HostEvent::Counter { .. }
             | HostEvent::Allocation { .. }
-            | HostEvent::Reading(_)
+            | HostEvent::CounterSample(_)
             | HostEvent::Forward { .. }
             | HostEvent::Backward { .. } => return replay.event(&event, out),
         }
@@ -171,7 +171,7 @@ impl Preview {
                     || call.role == Role::LaunchGraph && may_get_work);
         }
         let is_admitted = out.is_admitting();
-        let is_in_trace = out.draw(Item::Call(call, links)).is_some();
+        let is_in_trace = out.emit(Item::Call(call, links)).is_some();
         let has_arrow = links.launched.is_some_and(|last| last.index == FIRST_OF_SEVERAL);
         Drawn { is_admitted, is_in_trace, has_arrow, is_counted: lacks_work && is_in_trace }
     }

@@ -119,7 +119,7 @@ impl Ranges {
             row.skipped += usize::from(number.is_none());
             return Err(Count::LostRanges);
         }
-        let drawn = out.draw(Item::RangeBegin { track: &row.track, time, name, args }).is_some();
+        let drawn = out.emit(Item::RangeBegin { track: &row.track, time, name, args }).is_some();
         row.stack.push(Open {
             name: name.clone(),
             began: time,
@@ -209,7 +209,7 @@ impl Ranges {
                 let time = work.time.start;
                 let name = &range.name;
                 let args = &Args::default();
-                let drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
+                let drawn = out.emit(Item::RangeBegin { track, time, name, args }).is_some();
                 range.shadows.push(Shadow { over, end: work.time.end, drawn });
             }
         }
@@ -271,13 +271,13 @@ impl Row {
             range.shadows.clear();
             if range.drawn {
                 let args = if inside == 0 { args } else { no_args };
-                out.draw(Item::RangeEnd { track, time, name: &range.name, args });
+                out.emit(Item::RangeEnd { track, time, name: &range.name, args });
             }
         }
         self.skipped += self.stack.remove(index).skipped_outside;
         for range in &mut self.stack[index..] {
             let (name, args) = (&range.name, no_args);
-            range.drawn = out.draw(Item::RangeBegin { track, time, name, args }).is_some();
+            range.drawn = out.emit(Item::RangeBegin { track, time, name, args }).is_some();
         }
     }
 }
@@ -287,7 +287,7 @@ impl Open {
         for shadow in self.shadows.iter().filter(|shadow| shadow.drawn) {
             let track = &RangeTrack { over: Some(shadow.over), ..host.clone() };
             let args = &Args::default();
-            out.draw(Item::RangeEnd { track, time: shadow.end, name: &self.name, args });
+            out.emit(Item::RangeEnd { track, time: shadow.end, name: &self.name, args });
         }
     }
 }

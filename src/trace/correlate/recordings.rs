@@ -16,7 +16,7 @@ pub trait Recordings {
     fn learn(&mut self, _: RecordingId, _: &Fact) {}
 
     /// Returns nothing if the item was left out.
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor>;
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor>;
 
     /// `ending` is set for a recording that has no note of its own on when it ended, and with
     /// what counts.

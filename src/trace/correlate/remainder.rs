@@ -11,21 +11,21 @@ pub struct Remainder<'a, T> {
 }
 
 impl<T: Timeline> Timeline for Remainder<'_, T> {
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         match item {
             Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. }
                 if track.over.is_none() =>
             {
                 None
             }
-            Item::RangeEnd { .. } => self.out.draw_admitted(item),
+            Item::RangeEnd { .. } => self.out.emit_admitted(item),
             Item::Call(call, links) => {
                 if self.drawn.is_admitted {
                     self.draw_links(call, links);
                 }
                 if self.drawn.is_in_trace { Some(Anchor::default()) } else { None }
             }
-            _ if self.drawn.is_admitted => self.out.draw_admitted(item),
+            _ if self.drawn.is_admitted => self.out.emit_admitted(item),
             _ => None,
         }
     }
@@ -38,12 +38,12 @@ impl<T: Timeline> Remainder<'_, T> {
         let (stack, gpu_time) = (call.stack.as_ref(), links.gpu_time);
         if last.is_some() || stack.is_some() && gpu_time > 0 {
             let time = time.start;
-            self.out.draw_admitted(Item::LateWork { thread, time, last, stack, gpu_time });
+            self.out.emit_admitted(Item::LateWork { thread, time, last, stack, gpu_time });
         }
         if let Some(awaited) = links.awaited {
             // At the call's very end, Perfetto would put it after the call and not inside.
             let time = time.end.saturating_sub(1).max(time.start);
-            self.out.draw_admitted(Item::Resumed { thread, time, awaited });
+            self.out.emit_admitted(Item::Resumed { thread, time, awaited });
         }
     }
 }

@@ -113,7 +113,7 @@ impl Replay {
                 Item::Mark { place, time, name, category: category.as_deref(), args }
             }
             HostEvent::Counter { time, ref name, value } => Item::Counter { time, name, value },
-            HostEvent::Reading(reading) => Item::Reading(reading),
+            HostEvent::CounterSample(reading) => Item::CounterSample(reading),
             HostEvent::Allocation { time, device, bytes } => {
                 let total = self.allocated.entry(device).or_default();
                 *total = total.saturating_add(bytes);
@@ -142,7 +142,7 @@ impl Replay {
                 return self.collectives.on_batch(thread, batch);
             }
         };
-        out.draw(item);
+        out.emit(item);
     }
 
     pub fn stack_of_node(
@@ -187,7 +187,7 @@ impl Replay {
     ) {
         let mut links = CallLinks::default();
         if works.is_empty() && self.callers.is_nested(call) {
-            out.draw(Item::Call(call, links));
+            out.emit(Item::Call(call, links));
             return;
         }
         let expects_work = self.expects_work(call);
@@ -222,13 +222,13 @@ impl Replay {
         links.launched = correlation.map(|correlation| WorkId { correlation, index: last_index });
         links.gpu_time = self.graph_parts.weigh(works);
         // Calls outside a capture range are followed too, but are not the trace's to count.
-        if out.draw(Item::Call(call, links)).is_some() {
+        if out.emit(Item::Call(call, links)).is_some() {
             self.counts[Count::UnresolvedWaits] += u64::from(!is_resolved);
             if lacks_work {
                 self.count_without_work(call, arrival);
             }
         }
-        self.graph_parts.draw(call, out);
+        self.graph_parts.emit(call, out);
 
         let Some(correlation) = correlation else { return };
         let graph_stream = graph_stream(dependency, works);
@@ -289,7 +289,7 @@ impl Replay {
             .or_else(|| self.annotations.innermost(call.thread, call.time.start));
         let captured_at = self.graph_parts.name_of(work);
         let links = WorkLinks { id, with_launch: true, awaited, range, captured_at, replay_stream };
-        let anchor: Option<Anchor> = out.draw(Item::Work(work, links));
+        let anchor: Option<Anchor> = out.emit(Item::Work(work, links));
         let is_inverted = anchor.is_some() && work.time.start < call.time.start;
         self.counts[Count::Inversions] += u64::from(is_inverted);
         self.waits.on_work(work, call.time.start, anchor);
@@ -329,7 +329,7 @@ impl Replay {
             captured_at: self.graph_parts.name_of(&work),
             replay_stream: None,
         };
-        let anchor = out.draw(Item::Work(&work, links));
+        let anchor = out.emit(Item::Work(&work, links));
         if work.timing == Timing::Unfinished {
             self.waits.on_work(&work, self.stopped_at, anchor);
         }

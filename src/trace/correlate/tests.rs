@@ -22,7 +22,7 @@ struct Drawing {
 }
 
 impl Timeline for Drawing {
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let time = item.time();
         match item {
             Item::Call(call, links) => {

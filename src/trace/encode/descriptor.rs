@@ -6,7 +6,7 @@ use super::subject::Subject;
 use super::titles;
 use super::tracks::Track;
 use super::wire::Fields;
-use crate::trace::activity::{self, Gauge, Place, StreamId, ThreadId};
+use crate::trace::activity::{self, GpuCounter, Place, StreamId, ThreadId};
 use crate::trace::correlate::RangeTrack;
 use crate::trace::proto::counter_descriptor::Unit;
 use crate::trace::proto::field::track_descriptor::{
@@ -44,7 +44,7 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
         Track::Counters => fields.text(NAME, titles::COUNTERS),
         Track::Counter(ref name) => counter(fields, name, None),
         Track::Gauges(_) => ordered_group(fields, titles::GAUGES),
-        Track::Gauge(_, it) => gauge(fields, it),
+        Track::GpuCounter(_, it) => gpu_counter(fields, it),
         Track::Memory(id) if subject.joined_mid_run(id.api) => {
             counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
         }
@@ -80,7 +80,7 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
         Track::MoreStreams(_) => i32::MAX - 3,
         Track::Place(Place::Device(..)) => i32::MAX - 2,
         Track::Gauges(_) => i32::MAX - 1,
-        Track::Gauge(_, gauge) => gauge as i32,
+        Track::GpuCounter(_, counter) => counter as i32,
         Track::Memory(_) => i32::MAX,
         _ => return None,
     })
@@ -95,6 +95,9 @@ fn process(fields: &mut Fields<'_>, subject: &Subject) {
     fields.nested(PROCESS, |process| {
         process.int32(process_descriptor::PID, subject.process.pid.cast_signed());
         process.text(process_descriptor::PROCESS_NAME, &subject.process.name);
+        if let Some(host) = &subject.process.host {
+            process.text(process_descriptor::PROCESS_LABELS, &format!("host {host}"));
+        }
         for label in &subject.process.labels {
             process.text(process_descriptor::PROCESS_LABELS, label);
         }
@@ -141,9 +144,9 @@ fn counter(fields: &mut Fields<'_>, name: &str, unit: Option<Unit>) {
 }
 
 /// With the units as Perfetto spells them in the `gpu` layout.
-fn gauge(fields: &mut Fields<'_>, gauge: Gauge) {
+fn gpu_counter(fields: &mut Fields<'_>, counter: GpuCounter) {
     use activity::Unit::*;
-    let unit = match gauge.unit() {
+    let unit = match counter.unit() {
         Watts => "W",
         Hertz => "Hz",
         Celsius => "C",
@@ -151,6 +154,6 @@ fn gauge(fields: &mut Fields<'_>, gauge: Gauge) {
         BytesPerSecond => "B/s",
         Percent => "%",
     };
-    fields.text(NAME, gauge.title());
+    fields.text(NAME, counter.title());
     fields.nested(COUNTER, |counter| counter.text(counter_descriptor::UNIT_NAME, unit));
 }

@@ -4,7 +4,7 @@ use prost::Message;
 use rustc_hash::FxHashSet;
 
 use super::sequence::{Sequence, Stamp};
-use crate::trace::activity::{Gauge, Reading, Unit};
+use crate::trace::activity::{CounterSample, GpuCounter, Unit};
 use crate::trace::proto::field::{
     gpu_counter, gpu_counter_event as event, interned_data, trace_packet,
 };
@@ -25,14 +25,14 @@ impl GpuCounters {
         self.0.clear();
     }
 
-    pub fn write(&mut self, reading: Reading, gpu: u32, sequence: &mut Sequence) {
-        let iid = (u64::from(gpu) << 8 | reading.gauge as u64) + 1;
+    pub fn write(&mut self, reading: CounterSample, gpu: u32, sequence: &mut Sequence) {
+        let iid = (u64::from(gpu) << 8 | reading.counter as u64) + 1;
         sequence.packet(Stamp::Absolute(reading.time), |packet, interner| {
             if self.0.insert(iid) {
                 let entry = InternedGpuCounterDescriptor {
                     iid: Some(iid),
                     counter_descriptor: Some(GpuCounterDescriptor {
-                        specs: vec![spec(reading.gauge)],
+                        specs: vec![spec(reading.counter)],
                     }),
                     gpu_id: Some(gpu.cast_signed()),
                 };
@@ -50,8 +50,8 @@ impl GpuCounters {
     }
 }
 
-fn spec(gauge: Gauge) -> GpuCounterSpec {
-    let (numerator, denominator) = match gauge.unit() {
+fn spec(counter: GpuCounter) -> GpuCounterSpec {
+    let (numerator, denominator) = match counter.unit() {
         Unit::Watts => (MeasureUnit::Watt, None),
         Unit::Hertz => (MeasureUnit::Hertz, None),
         Unit::Celsius => (MeasureUnit::Celsius, None),
@@ -61,7 +61,7 @@ fn spec(gauge: Gauge) -> GpuCounterSpec {
     };
     GpuCounterSpec {
         counter_id: Some(COUNTER_ID),
-        name: Some(gauge.title().to_owned()),
+        name: Some(counter.title().to_owned()),
         numerator_units: vec![numerator.into()],
         denominator_units: denominator.into_iter().map(Into::into).collect(),
         value_direction: Some(ValueDirection::ForwardsLooking.into()),

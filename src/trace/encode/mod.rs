@@ -24,7 +24,8 @@ pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
 use crate::trace::activity::{
-    Args, Count, Counts, Fact, Nanos, Place, Process, Reading, SharedArgs, ThreadId, Work, category,
+    Args, Count, CounterSample, Counts, Fact, Nanos, Place, Process, SharedArgs, ThreadId, Work,
+    category,
 };
 use crate::trace::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::trace::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
@@ -262,13 +263,13 @@ impl<S: Sink> Encoder<S> {
             Item::Memory { time, device, bytes } => {
                 self.counter(&Track::Memory(device), time, bytes as f64);
             }
-            Item::Reading(reading) => self.reading(reading),
+            Item::CounterSample(reading) => self.reading(reading),
         }
         Anchor::default()
     }
 
-    fn reading(&mut self, reading: Reading) {
-        let Reading { time, device, gauge, value } = reading;
+    fn reading(&mut self, reading: CounterSample) {
+        let CounterSample { time, device, counter, value } = reading;
         match self.layout {
             Layout::Gpu => {
                 // Readers file what a sequence holds under its process.
@@ -279,7 +280,7 @@ impl<S: Sink> Encoder<S> {
                     &mut self.sequence,
                 );
             }
-            Layout::TrackEvent => self.counter(&Track::Gauge(device, gauge), time, value),
+            Layout::TrackEvent => self.counter(&Track::GpuCounter(device, counter), time, value),
         }
     }
 
@@ -304,7 +305,7 @@ impl<S: Sink> Encoder<S> {
 
 impl<S: Sink> Timeline for Encoder<S> {
     #[inline]
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         // A range's shadows and what we put under a call are not records of the program's.
         let records = match item {
             Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. } => track.over.is_none(),

@@ -6,7 +6,7 @@
 //!          ├─ GPU ─┬─ stream                  (in the track-event layout)
 //!          │       ├─ ranges over the stream
 //!          │       ├─ more streams, each with its ranges
-//!          │       ├─ counters ── each gauge  (in the track-event layout)
+//!          │       ├─ counters ── each counter  (in the track-event layout)
 //!          │       └─ memory
 //!          ├─ counters
 //!          ├─ named tracks
@@ -23,7 +23,9 @@ use super::lanes::{Lanes, Nesting};
 use super::rows::FIRST_STREAMS;
 use super::sequence::{Sequence, Stamp};
 use super::subject::Subject;
-use crate::trace::activity::{DeviceId, Gauge, Interval, Name, Nanos, Place, StreamId, ThreadId};
+use crate::trace::activity::{
+    DeviceId, GpuCounter, Interval, Name, Nanos, Place, StreamId, ThreadId,
+};
 use crate::trace::correlate::RangeTrack;
 use crate::trace::proto::field::{trace_packet, track_descriptor};
 
@@ -45,7 +47,7 @@ pub enum Track {
     Counters,
     Counter(Name),
     Gauges(DeviceId),
-    Gauge(DeviceId, Gauge),
+    GpuCounter(DeviceId, GpuCounter),
     Memory(DeviceId),
 }
 
@@ -188,7 +190,7 @@ impl Tracks {
             | Track::MoreStreams(device)
             | Track::Gauges(device)
             | Track::Memory(device) => Track::Device(device),
-            Track::Gauge(device, _) => Track::Gauges(device),
+            Track::GpuCounter(device, _) => Track::Gauges(device),
             Track::Counter(_) => Track::Counters,
             Track::Place(Place::Overhead(_)) => Track::Place(Place::Notes),
             Track::Place(Place::Thread(_) | Place::Process(_) | Place::Notes)

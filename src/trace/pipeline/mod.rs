@@ -107,12 +107,12 @@ impl<S: Sink> Pipeline<S> {
 
     /// Draws an item that is already correlated, as those of files are.
     #[inline]
-    pub fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    pub fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         if item.is_note() {
             self.repeat_note(item);
             return None;
         }
-        self.output.draw(item)
+        self.output.emit(item)
     }
 
     pub fn upstream_counts(&mut self) -> &mut Counts {
@@ -174,11 +174,11 @@ impl<S: Sink> Pipeline<S> {
 
 impl<S: Sink> Timeline for Output<S> {
     #[inline]
-    fn draw(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         if self.capture_range.as_mut().is_some_and(|range| !range.admits(&item)) {
             return None;
         }
-        self.draw_admitted(item)
+        self.emit_admitted(item)
     }
 
     fn is_admitting(&self) -> bool {
@@ -186,14 +186,14 @@ impl<S: Sink> Timeline for Output<S> {
     }
 
     #[inline]
-    fn draw_admitted(&mut self, item: Item<'_>) -> Option<Anchor> {
+    fn emit_admitted(&mut self, item: Item<'_>) -> Option<Anchor> {
         match item {
             Item::Work(work, _) => self.tally.add(work),
             Item::Call(..) => self.tally.counts[Count::HostCalls] += 1,
             _ => {}
         }
         self.drawn_until = self.drawn_until.max(Some(item.time().end));
-        let anchor = self.encoder.draw(item);
+        let anchor = self.encoder.emit(item);
         // The correlator ends only ranges that were drawn, and the capture range must see its end.
         anchor.or_else(|| self.capture_range.as_ref().map(|_| Anchor::default()))
     }

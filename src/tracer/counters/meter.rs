@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use crate::trace::activity::{Gauge, Nanos};
+use crate::trace::activity::{GpuCounter, Nanos};
 use crate::trace::proto::collector::CounterRound;
 use crate::trace::proto::collector::counter_round::Sample;
 
-/// Why a gauge has no value, in the same words for every vendor.
+/// Why a counter has no value, in the same words for every vendor.
 pub const UNSUPPORTED: &str = "not supported";
 pub const FORBIDDEN: &str = "not permitted";
 
@@ -21,7 +21,7 @@ pub struct Sheet {
     pub now: Nanos,
     samples: Vec<Sample>,
     /// By the reason.
-    failures: BTreeMap<String, Vec<Gauge>>,
+    failures: BTreeMap<String, Vec<GpuCounter>>,
 }
 
 impl Sheet {
@@ -29,26 +29,31 @@ impl Sheet {
         Self { now, samples: Vec::new(), failures: BTreeMap::new() }
     }
 
-    pub fn put(&mut self, gauge: Gauge, value: Result<f64, impl Display>) {
-        self.put_mean(self.now, gauge, value);
+    pub fn put(&mut self, counter: GpuCounter, value: Result<f64, impl Display>) {
+        self.put_mean(self.now, counter, value);
     }
 
     /// For a value that covers the time from `since` until now.
-    pub fn put_mean(&mut self, since: Nanos, gauge: Gauge, value: Result<f64, impl Display>) {
+    pub fn put_mean(
+        &mut self,
+        since: Nanos,
+        counter: GpuCounter,
+        value: Result<f64, impl Display>,
+    ) {
         match value {
             Ok(value) if !value.is_finite() => {}
             Ok(value) => {
-                self.samples.push(Sample { title: gauge.title().to_owned(), time: since, value })
+                self.samples.push(Sample { title: counter.title().to_owned(), time: since, value })
             }
-            Err(why) => self.failures.entry(why.to_string()).or_default().push(gauge),
+            Err(why) => self.failures.entry(why.to_string()).or_default().push(counter),
         }
     }
 
     /// `masks` has the bits of `reasons` that stand for each of [`Gauge::THROTTLES`].
     pub fn put_throttles(&mut self, reasons: Result<u64, impl Display>, masks: [u64; 3]) {
-        for (gauge, mask) in Gauge::THROTTLES.into_iter().zip(masks) {
+        for (counter, mask) in GpuCounter::THROTTLES.into_iter().zip(masks) {
             self.put(
-                gauge,
+                counter,
                 reasons.as_ref().map(|bits| if bits & mask == 0 { 0.0 } else { 100.0 }),
             );
         }

@@ -17,17 +17,17 @@ use super::meter::{FORBIDDEN, Meter, Sheet, UNSUPPORTED};
 use crate::os::library::Library;
 use crate::os::per_process::PerProcess;
 use crate::os::{clock, lock};
-use crate::trace::activity::{Gauge, MILLISECOND, Nanos, PciAddress};
+use crate::trace::activity::{GpuCounter, MILLISECOND, Nanos, PciAddress};
 
 const LIBRARY_NAME: &str = "libnvidia-ml.so.1";
 const MIB: f64 = (1 << 20) as f64;
 /// With the factor from each one's unit to ours.
-const ACTIVITIES: [(Gauge, GpmMetricId, f64); 5] = [
-    (Gauge::SmActivity, GpmMetricId::SmUtil, 1.0),
-    (Gauge::TensorActivity, GpmMetricId::AnyTensorUtil, 1.0),
-    (Gauge::DramActivity, GpmMetricId::DramBwUtil, 1.0),
-    (Gauge::PcieSent, GpmMetricId::PcieTxPerSec, MIB),
-    (Gauge::PcieReceived, GpmMetricId::PcieRxPerSec, MIB),
+const ACTIVITIES: [(GpuCounter, GpmMetricId, f64); 5] = [
+    (GpuCounter::SmActivity, GpmMetricId::SmUtil, 1.0),
+    (GpuCounter::TensorActivity, GpmMetricId::AnyTensorUtil, 1.0),
+    (GpuCounter::DramActivity, GpmMetricId::DramBwUtil, 1.0),
+    (GpuCounter::PcieSent, GpmMetricId::PcieTxPerSec, MIB),
+    (GpuCounter::PcieReceived, GpmMetricId::PcieRxPerSec, MIB),
 ];
 /// Activities are differences between two samples, which NVML wants further apart than this.
 const SHORTEST_ACTIVITY_PERIOD: Nanos = 100 * MILLISECOND;
@@ -89,14 +89,14 @@ impl Meter for NvidiaMeter {
         let device = &self.device;
         let hertz = |clock| device.clock_info(clock).map(|mega| f64::from(mega) * 1e6);
         let values = [
-            (Gauge::Power, self.milliwatts().map(|milli| f64::from(milli) / 1e3)),
-            (Gauge::Clock, hertz(Clock::SM)),
-            (Gauge::MemoryClock, hertz(Clock::Memory)),
-            (Gauge::Temperature, device.temperature(TemperatureSensor::Gpu).map(f64::from)),
-            (Gauge::MemoryUsed, device.memory_info().map(|memory| memory.used as f64)),
-            (Gauge::Busy, device.utilization_rates().map(|rates| rates.gpu.into())),
+            (GpuCounter::Power, self.milliwatts().map(|milli| f64::from(milli) / 1e3)),
+            (GpuCounter::Clock, hertz(Clock::SM)),
+            (GpuCounter::MemoryClock, hertz(Clock::Memory)),
+            (GpuCounter::Temperature, device.temperature(TemperatureSensor::Gpu).map(f64::from)),
+            (GpuCounter::MemoryUsed, device.memory_info().map(|memory| memory.used as f64)),
+            (GpuCounter::Busy, device.utilization_rates().map(|rates| rates.gpu.into())),
         ];
-        values.into_iter().for_each(|(gauge, value)| sheet.put(gauge, value.map_err(in_words)));
+        values.into_iter().for_each(|(counter, value)| sheet.put(counter, value.map_err(in_words)));
         let masks = [
             ThrottleReasons::SW_POWER_CAP | ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN,
             ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN,
@@ -105,7 +105,7 @@ impl Meter for NvidiaMeter {
         let reasons = device.current_throttle_reasons().map(|reasons| reasons.bits());
         sheet.put_throttles(reasons.map_err(in_words), masks.map(|mask| mask.bits()));
         if let Err(why) = self.read_activities(sheet).map_err(in_words) {
-            ACTIVITIES.into_iter().for_each(|(gauge, ..)| sheet.put(gauge, Err(&why)));
+            ACTIVITIES.into_iter().for_each(|(counter, ..)| sheet.put(counter, Err(&why)));
         }
     }
 }
@@ -130,8 +130,12 @@ impl NvidiaMeter {
         if let Some((since, earlier)) = last {
             let ids = ACTIVITIES.map(|(_, id, _)| id);
             let metrics = gpm_metrics_get(self.device.nvml(), &earlier, &sample, &ids)?;
-            for ((gauge, _, factor), metric) in ACTIVITIES.into_iter().zip(metrics) {
-                sheet.put_mean(since, gauge, metric.map(|it| it.value * factor).map_err(in_words));
+            for ((counter, _, factor), metric) in ACTIVITIES.into_iter().zip(metrics) {
+                sheet.put_mean(
+                    since,
+                    counter,
+                    metric.map(|it| it.value * factor).map_err(in_words),
+                );
             }
         }
         self.last_sample = Some((sheet.now, sample));

@@ -11,7 +11,7 @@ use crate::os::fd::GuardedFd;
 use crate::os::log::log;
 use crate::os::process;
 use crate::trace::activity::{
-    Activity, Api, Device, DeviceId, Fact, Gauge, HostEvent, Notice, Reading, notes,
+    Activity, Api, CounterSample, Device, DeviceId, Fact, GpuCounter, HostEvent, Notice, notes,
 };
 use crate::trace::proto::collector::counter_request::Vendor;
 use crate::trace::proto::collector::{CounterRequest, CounterRound};
@@ -101,7 +101,7 @@ impl Subscription {
                 Ok(mut round) => {
                     missing = missing.or(round.missing.take());
                     records.extend(
-                        self.readings_in(round).map(HostEvent::Reading).map(Activity::Host),
+                        self.readings_in(round).map(HostEvent::CounterSample).map(Activity::Host),
                     );
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
@@ -121,11 +121,11 @@ impl Subscription {
     }
 
     /// A later release of `record` may send counters that this one has no track for.
-    fn readings_in(&self, round: CounterRound) -> impl Iterator<Item = Reading> {
+    fn readings_in(&self, round: CounterRound) -> impl Iterator<Item = CounterSample> {
         let device = self.requested.get(round.request as usize).copied();
         round.samples.into_iter().filter_map(move |sample| {
-            let gauge = Gauge::titled(&sample.title)?;
-            Some(Reading { time: sample.time, device: device?, gauge, value: sample.value })
+            let counter = GpuCounter::titled(&sample.title)?;
+            Some(CounterSample { time: sample.time, device: device?, counter, value: sample.value })
         })
     }
 }

@@ -7,7 +7,7 @@ use std::ptr;
 use super::Host;
 use super::meter::{FORBIDDEN, Meter, Sheet, UNSUPPORTED};
 use crate::os::library::function_table;
-use crate::trace::activity::{Gauge, Nanos, PciAddress};
+use crate::trace::activity::{GpuCounter, Nanos, PciAddress};
 use crate::tracer::backend::xpu::loader::{self, Handle, SUCCESS};
 use crate::tracer::backend::xpu::sysman;
 
@@ -142,8 +142,8 @@ impl IntelMeter {
 impl Meter for IntelMeter {
     fn read(&mut self, sheet: &mut Sheet) {
         let api = &self.api;
-        self.energy.read(api.energy, Gauge::Power, 1.0, sheet);
-        self.activity.read(api.activity, Gauge::Busy, 100.0, sheet);
+        self.energy.read(api.energy, GpuCounter::Power, 1.0, sheet);
+        self.activity.read(api.activity, GpuCounter::Busy, 100.0, sheet);
         let [clock, memory_clock] =
             [self.clock, self.memory_clock].map(|it| typed(api.clock, it, FREQUENCY_STATE));
         let hertz = |state: FrequencyState| {
@@ -151,30 +151,30 @@ impl Meter for IntelMeter {
                 .then_some(state.actual_megahertz * 1e6)
                 .ok_or(UNSUPPORTED)
         };
-        sheet.put(Gauge::Clock, clock.and_then(hertz));
-        sheet.put(Gauge::MemoryClock, memory_clock.and_then(hertz));
+        sheet.put(GpuCounter::Clock, clock.and_then(hertz));
+        sheet.put(GpuCounter::MemoryClock, memory_clock.and_then(hertz));
         sheet.put_throttles(clock.map(|state| state.throttle_reasons.into()), THROTTLE_MASKS);
-        sheet.put(Gauge::Temperature, get(api.temperature, self.sensor, 0.0));
+        sheet.put(GpuCounter::Temperature, get(api.temperature, self.sensor, 0.0));
         let states = self.memories.iter().map(|&it| typed(api.memory, Some(it), MEMORY_STATE));
         let used = states.map(|state| state.map(|it| it.size.saturating_sub(it.free) as f64));
         sheet.put(
-            Gauge::MemoryUsed,
+            GpuCounter::MemoryUsed,
             if self.memories.is_empty() { Err(UNSUPPORTED) } else { used.sum() },
         );
     }
 }
 
 impl Rate {
-    fn read(&mut self, getter: Getter<Total>, gauge: Gauge, factor: f64, sheet: &mut Sheet) {
+    fn read(&mut self, getter: Getter<Total>, counter: GpuCounter, factor: f64, sheet: &mut Sheet) {
         let total = match get(getter, self.handle, Total::default()) {
             Ok(total) => total,
-            Err(why) => return sheet.put(gauge, Err(why)),
+            Err(why) => return sheet.put(counter, Err(why)),
         };
         if let Some((since, last)) = self.last.replace((sheet.now, total))
             && let Some(amount) = total.amount.checked_sub(last.amount)
         {
             let rate = amount as f64 / total.until.saturating_sub(last.until) as f64;
-            sheet.put_mean(since, gauge, Outcome::Ok(rate * factor));
+            sheet.put_mean(since, counter, Outcome::Ok(rate * factor));
         }
     }
 }

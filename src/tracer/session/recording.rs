@@ -92,7 +92,7 @@ impl Recording {
             pid: std::process::id(),
             name: os::process::name(),
             rank,
-            labels: Vec::new(),
+            ..Process::default()
         };
         let mut pipeline = Pipeline::new(sink, style, process);
         if rank.is_some() && shares_pid_namespace && matches!(owner, Owner::Traced { .. }) {

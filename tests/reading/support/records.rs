@@ -88,7 +88,7 @@ impl Recordings for Records {
         RecordingId(self.processes.len() - 1)
     }
 
-    fn draw(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         let time = item.time();
         let slice = |name: &str, args: &Args| Slice {
             name: name.to_owned(),

@@ -1,7 +1,7 @@
 //! The stretch of time that tables cover.
 
 use super::tables::Database;
-use crate::read::import::Outline;
+use crate::read::import::TraceSummary;
 use crate::trace::activity::Interval;
 
 /// The first and the last time in some tables, as the file has them.
@@ -40,12 +40,12 @@ impl Extent {
     }
 
     /// The part of an outline that is about time, where `self` is that of the work.
-    pub fn outline(self, host: Self, shift: i64) -> Outline {
-        Outline {
+    pub fn summary(self, host: Self, shift: i64) -> TraceSummary {
+        TraceSummary {
             span: self.union(host).interval(shift).unwrap_or_default(),
             works: self.rows,
             work_span: self.interval(shift),
-            ..Outline::default()
+            ..TraceSummary::default()
         }
     }
 }

@@ -17,7 +17,7 @@ use std::rc::Rc;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, OpenFlags};
 
-use super::trace::{Found, ReadError};
+use super::trace::{ImportedFile, ReadError};
 use tables::Database;
 
 /// Databases that look like those that we read, each by a table that only it has.
@@ -26,12 +26,12 @@ const OTHERS: [(&str, &str); 2] = [
     ("rocpd_op", "it is rocmProfileData's .rpd; record with `rocprofv3` or `gpufetto record`"),
 ];
 
-pub fn read_database_at(path: &Path) -> Result<Found, ReadError> {
+pub fn read_database_at(path: &Path) -> Result<ImportedFile, ReadError> {
     read(open(path, "mode=ro")?)
 }
 
 /// For one that is compressed or piped, since SQLite needs a file.
-pub fn read_database(input: &mut dyn Read) -> Result<Found, ReadError> {
+pub fn read_database(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
     let copy = tempfile::NamedTempFile::new()?;
     let connection = open(copy.path(), "mode=ro&nolock=1")?;
     // From here on it has no name, and so cannot be left behind.
@@ -49,7 +49,7 @@ fn open(path: &Path, mode: &str) -> rusqlite::Result<Connection> {
     Connection::open_with_flags(uri, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)
 }
 
-fn read(connection: Connection) -> Result<Found, ReadError> {
+fn read(connection: Connection) -> Result<ImportedFile, ReadError> {
     let database = Rc::new(Database::new(connection)?);
     let found = match database.table(nsys::STRINGS).exists() {
         true => nsys::read(&database)?,

@@ -14,7 +14,9 @@ use super::kernels::Kernels;
 use super::merge::{Key, Merge, Order, Out, Query, Schema};
 use super::tables::{Database, Table, listed};
 use crate::read::import::trace::Identity;
-use crate::read::import::{Found, Outline, ReadError, Receiver, Trace, json};
+use crate::read::import::{
+    FeedOptions, ImportedFile, ImportedTrace, ReadError, Receiver, TraceSummary, json,
+};
 use crate::trace::activity::{
     Api, Args, Call, Device, DeviceId, Direction, HostEvent, Kernel, Launch, Name, NameCache,
     Numbers, PciAddress, Place, Queue, RangeId, Role, Slice, StreamId, ThreadId, Work, WorkKind,
@@ -39,8 +41,8 @@ struct Run {
     shift: i64,
 }
 
-pub fn read(database: &Rc<Database>) -> Result<Found, ReadError> {
-    let mut found = Found::default();
+pub fn read(database: &Rc<Database>) -> Result<ImportedFile, ReadError> {
+    let mut found = ImportedFile::default();
     for suffix in database.table_names().filter_map(|it| it.strip_prefix("rocpd_kernel_dispatch")) {
         found.traces.push(Box::new(Run::read(database, suffix)?));
     }
@@ -133,30 +135,28 @@ fn gpu_in(row: &mut Columns<'_>) -> Option<Device> {
     Some(gpu)
 }
 
-impl Trace for Run {
-    fn outline(&self) -> Outline {
+impl ImportedTrace for Run {
+    fn summary(&self) -> TraceSummary {
         let pid = self.processes.values().map(|&(pid, _)| pid).min();
-        Outline {
+        TraceSummary {
             host: self.host.clone(),
             pid: pid.unwrap_or(0).to_string(),
-            ..self.work.outline(self.regions, self.shift)
+            ..self.work.summary(self.regions, self.shift)
         }
-    }
-
-    fn correct_clock(&mut self, nanos: i64) {
-        self.shift = self.shift.saturating_add(nanos);
     }
 
     fn feed(
         &self,
-        label: Option<&str>,
+        FeedOptions { label, clock_correction }: FeedOptions<'_>,
         numbers: &mut Numbers,
         receiver: &mut dyn Receiver,
     ) -> Result<(), ReadError> {
         let (kernels, names, ranges_numbered) = Default::default();
         let mut reader = Reader { run: self, kernels, names, ranges_numbered };
-        let (queries, end) = (reader.queries(), self.outline().span.end);
-        let merge = Merge { database: &self.database, shift: self.shift, end, label };
+        let (queries, end) =
+            (reader.queries(), self.summary().span.end.saturating_add_signed(clock_correction));
+        let shift = self.shift.saturating_add(clock_correction);
+        let merge = Merge { database: &self.database, shift, end, label };
         merge.feed(&mut reader, &queries, numbers, receiver)
     }
 }

@@ -11,7 +11,9 @@ use std::rc::Rc;
 use super::extent::Extent;
 use super::merge::Merge;
 use super::tables::Database;
-use crate::read::import::{Found, Outline, ReadError, Receiver, Remark, Trace};
+use crate::read::import::{
+    FeedOptions, ImportedFile, ImportedTrace, ReadError, ReadWarning, Receiver, TraceSummary,
+};
 use crate::trace::activity::Numbers;
 use reader::Reader;
 use target::Target;
@@ -50,7 +52,7 @@ struct Export {
     shift: i64,
 }
 
-pub fn read(database: &Rc<Database>) -> Result<Found, ReadError> {
+pub fn read(database: &Rc<Database>) -> Result<ImportedFile, ReadError> {
     let timed = |name: &str| {
         let table = database.table(name);
         table.require("start end", EXPORT_AGAIN).map(|()| table.with("start end eventType"))
@@ -70,38 +72,37 @@ pub fn read(database: &Rc<Database>) -> Result<Found, ReadError> {
     // negative times.
     let base = target.started.filter(|&started| first < started / 2).unwrap_or(0);
     let shift = base.max(first.saturating_neg());
-    let mut remarks = Vec::from_iter(has_whole_graphs.then(|| Remark::Note(WHOLE_GRAPHS.into())));
-    let said = |text| Remark::Gap(format!("Nsight Systems says: {text:.200}"));
-    remarks.extend(target.warnings_of_loss.iter().map(said));
+    let mut warnings =
+        Vec::from_iter(has_whole_graphs.then(|| ReadWarning::Note(WHOLE_GRAPHS.into())));
+    let said = |text| ReadWarning::MayBeIncomplete(format!("Nsight Systems says: {text:.200}"));
+    warnings.extend(target.warnings_of_loss.iter().map(said));
     let export = Export { database: database.clone(), target, work, host, shift };
-    Ok(Found { traces: vec![Box::new(export)], remarks, ..Found::default() })
+    Ok(ImportedFile { traces: vec![Box::new(export)], warnings, ..ImportedFile::default() })
 }
 
-impl Trace for Export {
-    fn outline(&self) -> Outline {
+impl ImportedTrace for Export {
+    fn summary(&self) -> TraceSummary {
         let target = &self.target;
-        Outline {
+        TraceSummary {
             host: target.host.clone(),
             rank: target.rank(target.main_process),
             pid: target::low_bits(target.main_process).to_string(),
             has_wall_clock: target.started.is_some(),
-            ..self.work.outline(self.host, self.shift)
+            ..self.work.summary(self.host, self.shift)
         }
-    }
-
-    fn correct_clock(&mut self, nanos: i64) {
-        self.shift = self.shift.saturating_add(nanos);
     }
 
     fn feed(
         &self,
-        label: Option<&str>,
+        FeedOptions { label, clock_correction }: FeedOptions<'_>,
         numbers: &mut Numbers,
         receiver: &mut dyn Receiver,
     ) -> Result<(), ReadError> {
         let mut reader = Reader::new(&self.database, &self.target)?;
-        let (queries, end) = (reader.queries(), self.outline().span.end);
-        let merge = Merge { database: &self.database, shift: self.shift, end, label };
+        let (queries, end) =
+            (reader.queries(), self.summary().span.end.saturating_add_signed(clock_correction));
+        let shift = self.shift.saturating_add(clock_correction);
+        let merge = Merge { database: &self.database, shift, end, label };
         merge.feed(&mut reader, &queries, numbers, receiver)
     }
 }

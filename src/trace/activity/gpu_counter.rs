@@ -4,10 +4,10 @@ use super::{DeviceId, Nanos};
 
 /// A value that holds from `time` until the next one.
 #[derive(Clone, Copy, Debug)]
-pub struct Reading {
+pub struct CounterSample {
     pub time: Nanos,
     pub device: DeviceId,
-    pub gauge: Gauge,
+    pub counter: GpuCounter,
     pub value: f64,
 }
 
@@ -22,27 +22,27 @@ pub enum Unit {
 }
 
 macro_rules! gauges {
-    ($($gauge:ident = $title:literal, $key:literal, $unit:ident;)*) => {
+    ($($counter:ident = $title:literal, $key:literal, $unit:ident;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub enum Gauge { $($gauge),* }
+        pub enum GpuCounter { $($counter),* }
 
-        impl Gauge {
+        impl GpuCounter {
             /// The name of its track. Stored traces rely on it.
             pub fn title(self) -> &'static str {
-                match self { $(Self::$gauge => $title),* }
+                match self { $(Self::$counter => $title),* }
             }
 
             pub fn titled(title: &str) -> Option<Self> {
-                match title { $($title => Some(Self::$gauge),)* _ => None }
+                match title { $($title => Some(Self::$counter),)* _ => None }
             }
 
             /// Its name in `report --json`.
             pub fn key(self) -> &'static str {
-                match self { $(Self::$gauge => $key),* }
+                match self { $(Self::$counter => $key),* }
             }
 
             pub fn unit(self) -> Unit {
-                match self { $(Self::$gauge => Unit::$unit),* }
+                match self { $(Self::$counter => Unit::$unit),* }
             }
         }
     };
@@ -65,7 +65,7 @@ gauges! {
     PcieReceived = "PCIe received", "pcie_received_bytes_per_s", BytesPerSecond;
 }
 
-impl Gauge {
+impl GpuCounter {
     /// Each is 0 or 100, so that its mean is a share of the time.
     pub const THROTTLES: [Self; 3] =
         [Self::ThrottledByPower, Self::ThrottledByHeat, Self::ThrottledByHardware];
