@@ -215,6 +215,10 @@ impl Document {
         self.metadata.iter().find(|(key, _)| key == "host_name").map(|(_, name)| &**name)
     }
 
+    pub fn rank(&self) -> Option<u32> {
+        super::json::whole_number(&self.metadata("distributedInfo")?["rank"])?.try_into().ok()
+    }
+
     pub fn own_args(&self, event: &FileEvent) -> Packed<'_> {
         Packed(&self.own_args[event.args.own..])
     }

@@ -7,7 +7,6 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use serde_json::Value;
 
 use super::document::{Document, FileEvent};
-use super::json;
 use super::plan::Plan;
 use super::store::Text;
 use super::trace::{
@@ -37,7 +36,7 @@ impl ImportedTrace for Imported {
         }
         TraceSummary {
             host: document.host().map(str::to_owned),
-            rank: self.rank(),
+            rank: document.rank(),
             pid: document.strings.get(self.plan.processes[0]).to_string(),
             has_wall_clock: document.has_wall_clock,
             is_cut_short: document.is_cut_short,
@@ -180,17 +179,13 @@ impl Imported {
         distinct.map(|event| translator.device(event)).collect()
     }
 
-    fn rank(&self) -> Option<u32> {
-        json::whole_number(&self.document.metadata("distributedInfo")?["rank"])?.try_into().ok()
-    }
-
     fn identity(&self, pid: Text) -> Identity<'_> {
         let document = &self.document;
         let label = document.process_labels.get(&pid);
         Identity {
             pid: document.strings.get(pid),
             name: document.process_name(pid),
-            rank: self.rank(),
+            rank: document.rank(),
             host: document.host(),
             labels: Vec::from_iter(label.map(|&label| document.strings.get(label).to_string())),
         }

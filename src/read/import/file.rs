@@ -5,7 +5,7 @@ use std::io::Read;
 use super::document::Document;
 use super::feed::Imported;
 use super::stream::{Faults, Stream};
-use super::trace::{ImportedFile, ReadError, ReadWarning};
+use super::trace::{FileIdentity, ImportedFile, ReadError, ReadWarning};
 use super::{json, kineto, links, merged, rocprof, unitrace, xla, xplane};
 
 const NO_KNOWN_KEY: &str =
@@ -49,6 +49,22 @@ pub fn read_json(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
     add_events(events, &mut found);
     found.traces.extend(rocprof.into_iter().map(Imported::boxed));
     Ok(found)
+}
+
+/// Returns the host and the rank that the start of a JSON file names. `head` may end anywhere.
+///
+/// Returns neither if the events in `head` show that the file merges several ranks.
+#[allow(dead_code)]
+pub fn identify_json(mut head: &[u8]) -> FileIdentity {
+    let mut contents = Contents::default();
+    // The error is nearly always that the head ends, and what came before it is still good.
+    let _ = contents.read(&mut Stream::new(&mut head));
+    let document = contents.rocprof.into_iter().next().unwrap_or(contents.events.finish());
+    if merged::is_merged(&document) {
+        return FileIdentity::default();
+    }
+    let host = document.host().map(str::to_owned);
+    FileIdentity { host, rank: document.rank(), gpu_uuids: Vec::new() }
 }
 
 /// Whether a file that starts with `head` is meant for [`read_json`].

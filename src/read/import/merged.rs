@@ -15,6 +15,12 @@ pub fn split(document: Document) -> Vec<Document> {
     by_labels(&document).or_else(|| by_launches(&document)).unwrap_or_else(|| vec![document])
 }
 
+/// Returns whether the events so far show that the file merges several ranks.
+pub fn is_merged(document: &Document) -> bool {
+    document.tracks.iter().any(|&(pid, _)| labelled(document.strings.get(pid)).is_some())
+        || by_launches(document).is_some()
+}
+
 /// SGLang's `[TP01] 100` as its label and the pid. Unlike that, `GPU 0` is all one name.
 fn labelled(pid: &str) -> Option<(&str, &str)> {
     let bracketed = || pid.strip_prefix('[')?.split_once(']');

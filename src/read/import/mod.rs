@@ -27,6 +27,11 @@ mod unitrace;
 mod xla;
 mod xplane;
 
+#[allow(unused_imports)]
+pub use {
+    database::identify_database, file::identify_json, trace::FileIdentity, xplane::identify_xplane,
+};
+
 pub use database::{read_database, read_database_at};
 pub use file::{is_json_trace, read_json, read_xplane};
 pub use trace::{

@@ -39,6 +39,18 @@ pub struct ImportedFile {
     pub malformed: u64,
 }
 
+/// Where a file comes from, as far as that can be told without reading its events.
+///
+/// A field is empty if the file does not say, or says it only further on.
+#[allow(dead_code)]
+#[derive(Clone, Debug, Default)]
+pub struct FileIdentity {
+    pub host: Option<String>,
+    pub rank: Option<u32>,
+    /// All GPUs that the file describes, which may include some that ran no work.
+    pub gpu_uuids: Vec<[u8; 16]>,
+}
+
 /// A warning about a file.
 #[derive(PartialEq, Eq)]
 pub enum ReadWarning {

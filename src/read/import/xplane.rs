@@ -2,14 +2,18 @@
 //!
 //! A plane is a host or a device, a line is one of its rows, and a stat is an arg.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use bytes::Bytes;
 use prost::Message;
+use prost::encoding::{WireType, decode_key, decode_varint};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
 use super::document::{Class, Document, FileEvent};
 use super::store::{Scalar, Text};
-use super::trace::{ReadError, ReadWarning};
+use super::trace::{FileIdentity, ReadError, ReadWarning};
 use proto::{XEvent, XPlane, XSpace, XStat, x_stat::Value};
 
 mod proto {
@@ -43,6 +47,37 @@ pub fn read(bytes: Bytes) -> Result<(Document, Vec<ReadWarning>), ReadError> {
         said.map(|it| ReadWarning::MayBeIncomplete(format!("XLA says: {:.200}", text(it))))
             .collect(),
     ))
+}
+
+/// Returns the host of an uncompressed XSpace, without reading its planes.
+#[allow(dead_code)]
+pub fn identify_xplane(file: &File) -> FileIdentity {
+    FileIdentity { host: first_host_name(file), ..FileIdentity::default() }
+}
+
+fn first_host_name(file: &File) -> Option<String> {
+    const HOST_NAMES: u32 = 4;
+    const MAX_FIELDS: usize = 4096;
+    const MAX_HOST_BYTES: u64 = 4096;
+    let mut offset = 0_u64;
+    for _ in 0..MAX_FIELDS {
+        let mut buffer = [0; 20];
+        let filled = file.read_at(&mut buffer, offset).ok()?;
+        let mut rest = &buffer[..filled];
+        let (field, WireType::LengthDelimited) = decode_key(&mut rest).ok()? else { return None };
+        let length = decode_varint(&mut rest).ok()?;
+        offset += (filled - rest.len()) as u64;
+        if field == HOST_NAMES {
+            if length > MAX_HOST_BYTES {
+                return None;
+            }
+            let mut name = vec![0; length as usize];
+            file.read_exact_at(&mut name, offset).ok()?;
+            return Some(String::from_utf8_lossy(&name).into_owned());
+        }
+        offset = offset.checked_add(length)?;
+    }
+    None
 }
 
 fn damaged(error: prost::DecodeError) -> ReadError {

@@ -17,7 +17,7 @@ use std::rc::Rc;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, OpenFlags};
 
-use super::trace::{ImportedFile, ReadError};
+use super::trace::{FileIdentity, ImportedFile, ReadError};
 use tables::Database;
 
 /// Databases that look like those that we read, each by a table that only it has.
@@ -40,6 +40,20 @@ pub fn read_database(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
     // These say that it has no write-ahead log, which SQLite would look for by that name.
     copy.write_all_at(&[1, 1], 18)?;
     read(connection)
+}
+
+/// Returns the host and the GPUs that a database describes, without scanning its events.
+#[allow(dead_code)]
+pub fn identify_database(path: &Path) -> FileIdentity {
+    let identify = || {
+        let database = Database::new(open(path, "mode=ro")?)?;
+        if database.table(nsys::STRINGS).exists() {
+            nsys::identify(&database)
+        } else {
+            rocpd::identify(&database)
+        }
+    };
+    identify().unwrap_or_default()
 }
 
 fn open(path: &Path, mode: &str) -> rusqlite::Result<Connection> {

@@ -13,7 +13,7 @@ use super::extent::Extent;
 use super::kernels::Kernels;
 use super::merge::{Key, Merge, Order, Out, Query, Schema};
 use super::tables::{Database, Table, listed};
-use crate::read::import::trace::Identity;
+use crate::read::import::trace::{FileIdentity, Identity};
 use crate::read::import::{
     FeedOptions, ImportedFile, ImportedTrace, ReadError, Receiver, TraceSummary, json,
 };
@@ -47,6 +47,22 @@ pub fn read(database: &Rc<Database>) -> Result<ImportedFile, ReadError> {
         found.traces.push(Box::new(Run::read(database, suffix)?));
     }
     Ok(found)
+}
+
+/// Returns the host, unless the file merges runs from several.
+pub fn identify(database: &Database) -> rusqlite::Result<FileIdentity> {
+    let mut hosts = Vec::new();
+    for suffix in database.table_names().filter_map(|it| it.strip_prefix("rocpd_kernel_dispatch")) {
+        let mut host = None;
+        database.each_in(&format!("rocpd_info_node{suffix}"), "hostname", |row| {
+            host = Some(row.text()?.into_owned());
+            Some(())
+        })?;
+        hosts.push(host);
+    }
+    hosts.dedup();
+    let host = if hosts.len() == 1 { hosts.remove(0) } else { None };
+    Ok(FileIdentity { host, ..FileIdentity::default() })
 }
 
 impl Run {

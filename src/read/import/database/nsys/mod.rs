@@ -17,6 +17,7 @@ use crate::read::import::{
 use crate::trace::activity::Numbers;
 use reader::Reader;
 use target::Target;
+pub use target::identify;
 
 pub const STRINGS: &str = "StringIds";
 const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";

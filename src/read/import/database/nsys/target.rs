@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 
 use super::{CALLS, NVTX, STRINGS, WORK};
+use crate::read::import::FileIdentity;
 use crate::read::import::database::columns::Columns;
 use crate::read::import::database::tables::Database;
 use crate::trace::activity::{Api, Device, DeviceId, Name, PciAddress, Process};
@@ -30,6 +31,20 @@ pub struct Target {
 /// The thread of a `globalTid`, or the pid of one that has lost its thread.
 pub fn low_bits(global: i64) -> u32 {
     global as u32 & 0xff_ffff
+}
+
+pub fn identify(database: &Database) -> rusqlite::Result<FileIdentity> {
+    let mut target = Target::default();
+    database.each_in("TARGET_INFO_SYSTEM_ENV", "name value", |row| {
+        if row.text()? == "Hostname" {
+            target.host = Some(row.text()?.into_owned());
+        }
+        Some(())
+    })?;
+    target.read_gpus(database)?;
+    let mut gpu_uuids = Vec::from_iter(target.gpus.values().filter_map(|gpu| gpu.uuid));
+    gpu_uuids.sort();
+    Ok(FileIdentity { host: target.host, rank: None, gpu_uuids })
 }
 
 impl Target {
