@@ -67,9 +67,7 @@ pub mod internal {
 /// What `log!` expands to, here and in the command line.
 #[doc(hidden)]
 pub mod __log_support {
-    pub use tracing_core;
-
-    pub use crate::os::log::{is_shown, show};
+    pub use crate::os::log::{Level, is_shown, show};
 }
 
 /// Property tests run the same cases every time, so that a failure repeats.

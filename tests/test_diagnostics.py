@@ -55,6 +55,16 @@ def test_a_filter_picks_modules(lab):
     assert {line[3].split("::")[1] for line in LINE.finditer(stderr)} == {"backend"}
 
 
+def test_a_filter_leaves_modules_out(lab):
+    def logging_modules(log_filter):
+        stderr = lab.record(WORK, env={"GPUFETTO_LOG": log_filter}).stderr
+        return {line[3].split("::")[1] for line in LINE.finditer(stderr)}
+
+    every_module = logging_modules("debug")
+    assert {"backend", "session", "sink"} <= every_module
+    assert logging_modules("debug,gpufetto::sink=off") == every_module - {"sink"}
+
+
 @pytest.mark.parametrize(
     ("filter", "why"),
     [("debgu", "`debgu` is not debug, trace or a module"), ("gpufetto=loud", "`gpufetto=loud`")],

@@ -20,7 +20,6 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use gpufetto::internal::os::{log, stderr};
 use gpufetto::internal::text;
-use tracing_subscriber::filter::{LevelFilter, Targets};
 
 use child::Ending;
 use cli::{Cli, Command};
@@ -35,8 +34,7 @@ fn main() -> ExitCode {
     stderr::claim();
     let cli = Cli::parse();
     if cli.verbose > 0 {
-        let level = if cli.verbose == 1 { LevelFilter::DEBUG } else { LevelFilter::TRACE };
-        log::set_filter(Targets::new().with_default(level));
+        log::set_level(if cli.verbose == 1 { log::Level::Debug } else { log::Level::Trace });
     }
     match run(cli.command) {
         Ok(ending) => ending.adopt(),
