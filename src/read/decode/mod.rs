@@ -11,6 +11,8 @@ mod contents;
 mod file;
 mod frames;
 mod gpu_counter;
+#[allow(dead_code)]
+mod head;
 mod launches;
 mod packet;
 mod recording;
@@ -31,6 +33,8 @@ use std::io::{self, Read};
 pub use contents::{Contents, Header};
 pub use file::WRITERS_SEQUENCE;
 pub use frames::for_each_packet;
+#[allow(unused_imports)]
+pub use head::{Head, inspect_head};
 pub use packet::Packet;
 
 use crate::trace::activity::Numbers;
@@ -67,12 +71,25 @@ pub fn decode(
     numbers: &mut Numbers,
     out: &mut dyn Recordings,
 ) -> Result<Contents, DecodeError> {
+    decode_and_visit(input, placement, numbers, out, &mut |_, _| {})
+}
+
+/// Does what [`decode`] does, and also shows each packet to `visit` after inflating it, so that a
+/// trace can be copied and checked in one read.
+pub fn decode_and_visit(
+    input: &mut (dyn Read + Send),
+    placement: Placement,
+    numbers: &mut Numbers,
+    out: &mut dyn Recordings,
+    visit: &mut dyn FnMut(&[u8], &Packet<'_>),
+) -> Result<Contents, DecodeError> {
     numbers.next_input();
     let mut file = File::new(placement, numbers, out);
     let mut recordings = BTreeMap::<(u32, u32), Recording>::new();
     let mut systems = BTreeMap::<u32, System>::new();
     let is_cut_short = frames::for_each_packet(input, |bytes| {
         let packet = Packet::parse(bytes)?;
+        visit(bytes, &packet);
         file.contents.packets += 1;
         file.contents.header.has_other_data |= packet.trusted_pid.is_some();
         file.turn_to(packet.machine);

@@ -16,6 +16,8 @@ pub struct Packet<'a> {
     pub follows_loss: bool,
     /// The writer's pid, as `traced` saw it.
     pub trusted_pid: Option<u32>,
+    /// Whether the packet names its writer's uid, which only `traced` adds.
+    pub has_trusted_uid: bool,
     pub interned: &'a [u8],
     pub defaults: &'a [u8],
     /// The number of the field that says what the packet is about, and its content.
@@ -39,6 +41,7 @@ impl<'a> Packet<'a> {
                 }
                 PREVIOUS_PACKET_DROPPED => packet.follows_loss = field.value != 0,
                 TRUSTED_PID => packet.trusted_pid = Some(field.value as u32),
+                TRUSTED_UID => packet.has_trusted_uid = true,
                 INTERNED_DATA => packet.interned = field.bytes,
                 TRACE_PACKET_DEFAULTS => packet.defaults = field.bytes,
                 number if !field.bytes.is_empty() => packet.payload = (number, field.bytes),

@@ -1,0 +1,189 @@
+//! Reads the first packets of a trace, so that a file can be catalogued without reading all of it.
+
+use std::io::Read;
+
+use flate2::bufread::ZlibDecoder;
+use rustc_hash::FxHashSet;
+
+use super::contents::Header;
+use super::file::File;
+use super::packet::Packet;
+use super::sequence::Sequence;
+use super::system::System;
+use super::wire::{Damage, Decoded, Unread, each, pick};
+use super::{DecodeError, Placement};
+use crate::trace::activity::{Numbers, Process};
+use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
+use crate::trace::proto::field::{gpu, gpu_info, trace, trace_packet};
+use crate::trace::sink::Packets;
+
+/// No more than this is inflated from one head, which keeps a folder of many files quick to list.
+const MAX_INFLATED_BYTES: u64 = 256 << 10;
+
+/// What the first packets of a trace say about it. The rest of the file may have more recordings,
+/// GPUs and machines.
+#[derive(Default)]
+pub struct Head {
+    pub header: Header,
+    /// Whether the head has at least one whole packet.
+    pub has_packets: bool,
+    /// Whether one of gpufetto's recordings starts in the head.
+    pub has_recordings: bool,
+    /// The UUIDs of the GPUs that those recordings list, in ascending order.
+    pub gpu_uuids: Vec<[u8; 16]>,
+}
+
+/// Reads the start of a Perfetto trace. `head` may end anywhere, even inside a compressed packet.
+pub fn inspect_head(head: &[u8]) -> Result<Head, DecodeError> {
+    let (mut numbers, mut discard) = (Numbers::default(), Discard);
+    let mut reader = HeadReader {
+        file: File::new(Placement::AsRecorded, &mut numbers, &mut discard),
+        head: Head::default(),
+        recordings: FxHashSet::default(),
+        inflation_left: MAX_INFLATED_BYTES,
+    };
+    let head = without_zero_fill(head);
+    let mut packets = Packets(head);
+    while !packets.0.is_empty() && reader.inflation_left > 0 {
+        let offset = (head.len() - packets.0.len()) as u64;
+        let result = match packets.next() {
+            Some(packet) => reader.read_outer_packet(packet),
+            None => reader.read_cut_packet(std::mem::take(&mut packets.0)),
+        };
+        result.map_err(|Damage(cause)| DecodeError::Damaged { offset, cause })?;
+    }
+    let mut head = Head { header: reader.file.contents.header, ..reader.head };
+    head.gpu_uuids.sort_unstable();
+    head.gpu_uuids.dedup();
+    Ok(head)
+}
+
+/// A crash can leave the end of a file filled with zeros. They count as a cut, and not as damage.
+fn without_zero_fill(head: &[u8]) -> &[u8] {
+    let zeros = head.iter().rev().take_while(|&&byte| byte == 0).count();
+    // A whole packet may well end in one zero.
+    if zeros > 1 { &head[..head.len() - zeros] } else { head }
+}
+
+struct HeadReader<'a> {
+    file: File<'a>,
+    head: Head,
+    /// The machine and the sequence id of each recording that has started.
+    recordings: FxHashSet<(u32, u32)>,
+    inflation_left: u64,
+}
+
+impl HeadReader<'_> {
+    fn read_outer_packet(&mut self, packet: &[u8]) -> Decoded {
+        let [compressed] = pick(packet, [trace_packet::COMPRESSED_PACKETS])?;
+        if compressed.is_present() {
+            self.read_compressed(compressed.bytes)
+        } else {
+            self.read_packet(packet)
+        }
+    }
+
+    /// Reads what there is of the last packet, which is of use only if it is compressed.
+    fn read_cut_packet(&mut self, framed: &[u8]) -> Decoded {
+        let key_of = |number: u32| Ok(u64::from(number) << 3 | 2);
+        let mut unread = Unread(framed);
+        if unread.varint() != key_of(trace::PACKET) {
+            return Err(Damage("it does not start as a packet does"));
+        }
+        let has_length = unread.varint().is_ok();
+        if has_length
+            && unread.varint() == key_of(trace_packet::COMPRESSED_PACKETS)
+            && unread.varint().is_ok()
+        {
+            self.read_compressed(unread.0)?;
+        }
+        Ok(())
+    }
+
+    fn read_compressed(&mut self, compressed: &[u8]) -> Decoded {
+        let mut inflated = Vec::new();
+        let mut inflater = ZlibDecoder::new(compressed).take(self.inflation_left);
+        if let Err(error) = inflater.read_to_end(&mut inflated)
+            && error.kind() != std::io::ErrorKind::UnexpectedEof
+        {
+            return Err(Damage("its compressed data is corrupt"));
+        }
+        self.inflation_left = inflater.limit();
+        Packets(&inflated).try_for_each(|packet| self.read_packet(packet))
+    }
+
+    fn read_packet(&mut self, bytes: &[u8]) -> Decoded {
+        let packet = Packet::parse(bytes)?;
+        self.head.has_packets = true;
+        // `traced` stamps a uid on every packet, including its own first ones.
+        self.file.contents.header.has_other_data |= packet.has_trusted_uid;
+        self.file.turn_to(packet.machine);
+        let key = (packet.machine, packet.sequence);
+        if packet.starts_afresh && Sequence::start(&packet)?.is_some() {
+            self.head.has_recordings = true;
+            self.recordings.insert(key);
+        } else if !self.recordings.contains(&key) {
+            self.file.read(&packet, &mut System::default())?;
+        } else if let (trace_packet::GPU_INFO, info) = packet.payload {
+            each(info, gpu_info::GPUS, |entry| {
+                let [uuid] = pick(entry.bytes, [gpu::UUID])?;
+                if let Ok(uuid) = uuid.bytes.try_into() {
+                    self.head.gpu_uuids.push(uuid);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// A consumer that drops every record.
+struct Discard;
+
+impl Recordings for Discard {
+    fn open(&mut self, _: Process) -> RecordingId {
+        RecordingId(0)
+    }
+
+    fn emit(&mut self, _: RecordingId, _: Item<'_>) -> Option<Anchor> {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(name: &str) -> Vec<u8> {
+        std::fs::read(format!("{}/tests/data/{name}.pftrace", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
+    #[test]
+    fn a_head_that_ends_inside_a_compressed_packet_gives_the_start_of_that_packet() {
+        let head = inspect_head(&stored("format-2/serve-whole")[..2000]).unwrap();
+        assert!(head.has_packets && head.has_recordings && !head.header.has_other_data);
+        assert!(head.header.host.is_some() && head.header.clocks.is_some());
+        assert_eq!(head.gpu_uuids.len(), 1);
+    }
+
+    #[test]
+    fn the_services_own_first_packets_show_that_traced_wrote_a_trace() {
+        let head = inspect_head(&stored("culprits/loader-system")[..500]).unwrap();
+        assert!(head.has_packets && head.header.has_other_data && !head.has_recordings);
+    }
+
+    #[test]
+    fn a_head_may_end_anywhere_and_may_end_in_zeros() {
+        let file = stored("format-1/demo-track-event");
+        for len in (0..200).chain((200..file.len()).step_by(97)) {
+            let cut = inspect_head(&file[..len]).unwrap();
+            let filled = inspect_head(&[&file[..len], &[0; 64]].concat()).unwrap();
+            assert!(!cut.header.has_other_data && !filled.header.has_other_data);
+        }
+    }
+
+    #[test]
+    fn text_is_not_the_head_of_a_trace() {
+        assert!(matches!(inspect_head(b"hello"), Err(DecodeError::Damaged { offset: 0, .. })));
+    }
+}
