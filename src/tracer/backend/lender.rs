@@ -57,7 +57,7 @@ impl<D> Lender<D> {
         if is_spent && let Some(intake) = intake::current() {
             intake.end_recordings(POOL_IS_SPENT);
         }
-        buffer
+        Some(buffer)
     }
 
     /// How often a buffer was asked for. While this grows, the vendor's callbacks are still ours.
@@ -116,8 +116,9 @@ impl<D> Lender<D> {
         intake.count(Count::LostMalformed, malformed);
         offsets.clear();
         *lock(&self.scratch) = Scratch { offsets, records };
-        // Only now, so that nobody takes its records for delivered before they are.
-        lock(&self.pool).take_back(clock::now(), address);
+        // The loan ends last, so that no flush takes its records for delivered before they are.
+        // SAFETY: the vendor is done with the buffer, and `buffer` is not used again.
+        unsafe { lock(&self.pool).take_back(clock::now(), address) };
     }
 }
 
