@@ -1,4 +1,8 @@
-//! CUPTI's two buffer callbacks, for a sole client and for one that shares it.
+//! The two callbacks through which CUPTI asks for a buffer and returns it. Each has one form for a
+//! sole client, and one for a client that shares CUPTI.
+//!
+//! CUPTI asks for a buffer on the launching thread. That request locks the pool for a short time,
+//! and allocates if the pool has no free buffer.
 #![allow(unsafe_code)]
 
 use super::cupti::{Cupti, Handle, Version};

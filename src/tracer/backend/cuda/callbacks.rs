@@ -1,5 +1,16 @@
-//! CUPTI's callbacks on the program's own threads: the tuned path for host calls.
-//! While recording, nothing here locks or waits, and only a Python stack that is new allocates.
+//! CUPTI's callbacks, which run on the program's threads. They are the fast way to record host
+//! calls.
+//!
+//! For most calls, a callback only updates atomics and thread-locals, and writes one entry to the
+//! thread's journal. It never waits for the locks of the lifecycle or of the buffer pool itself.
+//! These are the cases in which it does more:
+//!
+//! - A thread's first call registers thread-local destructors, which takes the loader's lock.
+//! - A Python stack that is new allocates, and a journal that is filling up wakes the worker.
+//! - A call that names a stream or a context asks CUPTI or the driver about it, under their locks.
+//! - A copy or a fill waits while CUPTI's records go off. See [`transfers`].
+//! - A call that has waited for the GPU may flush CUPTI (see [`untaken_branches`]) or finalize it
+//!   (see [`lifecycle`]). It skips that if another thread has the lifecycle's lock.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;

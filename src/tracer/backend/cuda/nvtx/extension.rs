@@ -3,9 +3,10 @@
 
 use std::ffi::c_void;
 
+use super::message::Message;
 use super::payload::{Data, Payloads};
 use super::schema::{self, EnumAttributes, SchemaAttributes};
-use super::{Message, end_with, mark_in, pop_with, push_in, start_in};
+use super::{end_with, mark_in, pop_with, push_in, start_in};
 use crate::os;
 use crate::tracer::intake::Domain;
 
@@ -57,53 +58,89 @@ pub unsafe fn install(module: &Module) -> bool {
     true
 }
 
-/// What stands in for the attributes of an event that has only payloads.
+/// The message of a range or a mark that has payloads and no attributes. It is valid while its
+/// fields meet the contract of [`Payloads::new`].
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Bare(Domain, *const Data, usize);
+struct Bare {
+    domain: Domain,
+    first: *const Data,
+    count: usize,
+}
 
 impl Message for Bare {
     unsafe fn text<'a>(self) -> std::borrow::Cow<'a, [u8]> {
-        // SAFETY: the caller's promise.
-        unsafe { self.payloads(self.0) }.message().as_bytes().to_vec().into()
+        // SAFETY: the message is valid for `'a`.
+        unsafe { self.payloads(self.domain) }.message().as_bytes().to_vec().into()
     }
 
     unsafe fn payloads<'a>(self, domain: Domain) -> Payloads<'a> {
-        // SAFETY: the caller's promise.
-        unsafe { Payloads::new(domain, self.1, self.2) }
+        // SAFETY: in a valid message, `first` and `count` describe payloads that live for `'a`.
+        unsafe { Payloads::new(domain, self.first, self.count) }
     }
 }
 
-extern "C" fn register_schema(domain: Domain, attributes: Option<&SchemaAttributes>) -> u64 {
-    // SAFETY: this is that call.
-    os::contain(0, || attributes.map_or(0, |it| unsafe { schema::register(domain, it) }))
+/// Implements `nvtxPayloadSchemaRegister`.
+///
+/// # Safety
+/// Each pointer that `attributes` marks as present is valid, as NVTX's header describes it.
+unsafe extern "C" fn register_schema(domain: Domain, attributes: Option<&SchemaAttributes>) -> u64 {
+    let Some(attributes) = attributes else { return 0 };
+    // SAFETY: the pointers that `attributes` marks as present are valid.
+    os::contain(0, || unsafe { schema::register(domain, attributes) })
 }
 
-extern "C" fn register_enumeration(domain: Domain, attributes: Option<&EnumAttributes>) -> u64 {
-    os::contain(0, || {
-        // SAFETY: this is that call.
-        attributes.map_or(0, |it| unsafe { schema::register_enumeration(domain, it) })
-    })
+/// Implements `nvtxPayloadEnumRegister`.
+///
+/// # Safety
+/// Each pointer that `attributes` marks as present is valid, as NVTX's header describes it.
+unsafe extern "C" fn register_enumeration(domain: Domain, attributes: Option<&EnumAttributes>) -> u64 {
+    let Some(attributes) = attributes else { return 0 };
+    // SAFETY: the pointers that `attributes` marks as present are valid.
+    os::contain(0, || unsafe { schema::register_enumeration(domain, attributes) })
 }
 
-extern "C" fn mark(domain: Domain, first: *const Data, count: usize) {
-    mark_in(domain, Bare(domain, first, count));
+/// Implements `nvtxMarkPayload`.
+///
+/// # Safety
+/// `first` and `count` meet the contract of [`Payloads::new`] until this returns.
+unsafe extern "C" fn mark(domain: Domain, first: *const Data, count: usize) {
+    // SAFETY: the payloads are valid until this function returns.
+    unsafe { mark_in(domain, Bare { domain, first, count }) };
 }
 
-extern "C" fn push(domain: Domain, first: *const Data, count: usize) -> i32 {
-    push_in(domain, Bare(domain, first, count))
+/// Implements `nvtxRangePushPayload`.
+///
+/// # Safety
+/// `first` and `count` meet the contract of [`Payloads::new`] until this returns.
+unsafe extern "C" fn push(domain: Domain, first: *const Data, count: usize) -> i32 {
+    // SAFETY: the payloads are valid until this function returns.
+    unsafe { push_in(domain, Bare { domain, first, count }) }
 }
 
-extern "C" fn pop(domain: Domain, first: *const Data, count: usize) -> i32 {
-    // SAFETY: this is the call that they were passed to.
+/// Implements `nvtxRangePopPayload`.
+///
+/// # Safety
+/// `first` and `count` meet the contract of [`Payloads::new`] until this returns.
+unsafe extern "C" fn pop(domain: Domain, first: *const Data, count: usize) -> i32 {
+    // SAFETY: the payloads are valid until this function returns.
     pop_with(domain, unsafe { Payloads::new(domain, first, count) })
 }
 
-extern "C" fn start(domain: Domain, first: *const Data, count: usize) -> u64 {
-    start_in(domain, Bare(domain, first, count))
+/// Implements `nvtxRangeStartPayload`.
+///
+/// # Safety
+/// `first` and `count` meet the contract of [`Payloads::new`] until this returns.
+unsafe extern "C" fn start(domain: Domain, first: *const Data, count: usize) -> u64 {
+    // SAFETY: the payloads are valid until this function returns.
+    unsafe { start_in(domain, Bare { domain, first, count }) }
 }
 
-extern "C" fn end(domain: Domain, number: u64, first: *const Data, count: usize) {
-    // SAFETY: this is the call that they were passed to.
+/// Implements `nvtxRangeEndPayload`.
+///
+/// # Safety
+/// `first` and `count` meet the contract of [`Payloads::new`] until this returns.
+unsafe extern "C" fn end(domain: Domain, number: u64, first: *const Data, count: usize) {
+    // SAFETY: the payloads are valid until this function returns.
     end_with(domain, number, unsafe { Payloads::new(domain, first, count) });
 }

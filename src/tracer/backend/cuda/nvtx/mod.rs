@@ -1,23 +1,33 @@
-//! NVTX, served by us rather than through CUPTI: a range then costs a few loads
-//! while idle, and works before CUDA starts and after CUPTI is finalized.
+//! Implements NVTX's functions. Serving them ourselves, and not through CUPTI, lets a range cost
+//! only a few loads while nothing records. It also works before CUDA starts and after CUPTI is
+//! finalized.
+//!
+//! These functions run on the program's threads. A plain range or mark only writes to the thread's
+//! journal. The other calls take a lock for a short time, and can wait for it:
+//!
+//! - Naming a thread or a stream locks the intake's queue, which the worker and the vendor's
+//!   threads lock too.
+//! - Creating a domain or registering a string locks the table of handles.
+//! - A structured payload locks the table of schemas. NCCL's ranges also lock the table of
+//!   communicators, and take both locks even while nothing records.
 #![allow(unsafe_code)]
 
 pub mod extension;
+mod message;
 mod payload;
 mod schema;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 use std::sync::Mutex;
-use std::{ptr, slice};
+use std::ptr;
 
 pub use payload::{Payloads, Structured};
 
+use self::message::{Extended, Message, Narrow, Wide};
 use super::cupti::Handle;
 use super::decode::stream_id;
 use super::{CUPTI, nccl};
-use crate::os::library::c_bytes;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
 use crate::trace::activity::{Fact, Name, ThreadId, name_from_bytes};
@@ -37,115 +47,6 @@ const MAX_HANDLES: usize = 1 << 16;
 pub struct CallbackExports {
     size: usize,
     get_table: unsafe extern "C" fn(u32, *mut *const *mut *const c_void, *mut u32) -> i32,
-}
-
-/// `nvtxEventAttributes_t`.
-#[repr(C)]
-struct Attributes {
-    version: u16,
-    size: u16,
-    category: u32,
-    color: [u32; 2],
-    payload_type: u32,
-    payload_count: u32,
-    payload: u64,
-    message_type: i32,
-    message: *const c_void,
-}
-
-/// The ways in which NVTX passes text.
-trait Message: Copy {
-    /// # Safety
-    /// `self` is null, or valid for `'a`.
-    unsafe fn text<'a>(self) -> Cow<'a, [u8]>;
-
-    /// # Safety
-    /// As for `text`.
-    unsafe fn number(self) -> Option<f64> {
-        None
-    }
-
-    /// # Safety
-    /// As for `text`.
-    unsafe fn payloads<'a>(self, _: Domain) -> Payloads<'a> {
-        Payloads::default()
-    }
-}
-
-type Narrow = *const c_char;
-type Wide = *const u32;
-type Extended = *const Attributes;
-
-impl Message for Narrow {
-    unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
-        // SAFETY: the caller's promise.
-        unsafe { c_bytes(self) }.into()
-    }
-}
-
-impl Message for Wide {
-    unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
-        if self.is_null() {
-            return Cow::default();
-        }
-        // SAFETY: the caller's promise; a wide string ends in a zero.
-        let units = unsafe { slice::from_raw_parts(self, libc::wcslen(self.cast())) };
-        let chars =
-            units.iter().map(|&unit| char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER));
-        String::from_iter(chars).into_bytes().into()
-    }
-}
-
-impl Message for Extended {
-    unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
-        // SAFETY: the caller's promise, and the type says what the message is.
-        unsafe {
-            match whole(self).map(|attributes| (attributes.message_type, attributes.message)) {
-                Some((1, message)) => (message as Narrow).text(),
-                Some((2, message)) => (message as Wide).text(),
-                Some((3, handle)) => {
-                    handle.cast::<Name>().as_ref().map_or(&[][..], |name| name.as_bytes()).into()
-                }
-                _ => Cow::default(),
-            }
-        }
-    }
-
-    unsafe fn number(self) -> Option<f64> {
-        // SAFETY: the caller's promise.
-        let Attributes { payload_type, payload, .. } = *unsafe { whole(self) }?;
-        Some(match payload_type {
-            1 => payload as f64,
-            2 => payload.cast_signed() as f64,
-            3 => f64::from_bits(payload),
-            4 => (payload as u32).into(),
-            5 => (payload as i32).into(),
-            6 => f32::from_bits(payload as u32).into(),
-            _ => return None,
-        })
-    }
-
-    unsafe fn payloads<'a>(self, domain: Domain) -> Payloads<'a> {
-        const EXTENDED: u32 = 0xdfbd_0009;
-        // SAFETY: the caller's promise, and the type says what the payload is.
-        unsafe {
-            let Some(it) = whole(self).filter(|it| it.payload_type == EXTENDED) else {
-                return Payloads::default();
-            };
-            let first = ptr::with_exposed_provenance(it.payload as usize);
-            Payloads::new(domain, first, it.payload_count as usize)
-        }
-    }
-}
-
-/// # Safety
-/// `attributes` is null, or valid for the size that it states.
-unsafe fn whole<'a>(attributes: Extended) -> Option<&'a Attributes> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let size = (!attributes.is_null()).then(|| (&raw const (*attributes).size).read())?;
-        (usize::from(size) >= size_of::<Attributes>()).then(|| &*attributes)
-    }
 }
 
 /// Fills one NVTX instance's function tables. Every library that uses NVTX has its own.
@@ -190,11 +91,15 @@ pub unsafe fn install(get_exports: GetExportTable) -> bool {
     true
 }
 
-/// Reads `message` only if something is being recorded.
+/// Reads the text and the payload of `message`, and passes them to `write`. It does neither unless
+/// a recording is under way.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
 #[inline]
-fn record(domain: Domain, message: impl Message, write: impl FnOnce(&[u8], Payload)) {
+unsafe fn record(domain: Domain, message: impl Message, write: impl FnOnce(&[u8], Payload)) {
     if intake::recording().is_some() {
-        // SAFETY: the program passed `message` to the NVTX call that we are in.
+        // SAFETY: `message` is valid until this function returns.
         os::contain((), || unsafe {
             let fields = || message.payloads(domain).fields();
             write(&message.text(), message.number().map_or_else(fields, Payload::Number));
@@ -202,24 +107,40 @@ fn record(domain: Domain, message: impl Message, write: impl FnOnce(&[u8], Paylo
     }
 }
 
-fn name_of(message: impl Message) -> Name {
-    // SAFETY: the program passed `message` to the NVTX call that we are in.
+/// Returns a copy of the text of `message`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe fn name_of(message: impl Message) -> Name {
+    // SAFETY: `message` is valid until this function returns.
     name_from_bytes(&unsafe { message.text() })
 }
 
-extern "C" fn mark_in<M: Message>(domain: Domain, message: M) {
-    record(domain, message, |name, payload| ranges::mark(name, domain, payload));
+/// Implements `nvtxDomainMarkEx`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn mark_in<M: Message>(domain: Domain, message: M) {
+    // SAFETY: `message` is valid until this function returns.
+    unsafe { record(domain, message, |name, payload| ranges::mark(name, domain, payload)) };
 }
 
-extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> i32 {
-    record(domain, message, |name, payload| ranges::push(name, domain, payload));
-    if nccl::owns(domain) {
-        // SAFETY: the program passed `message` to the NVTX call that we are in.
-        os::contain((), || unsafe { nccl::on_push(&message.text(), message.payloads(domain)) });
+/// Implements `nvtxDomainRangePushEx`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> i32 {
+    // SAFETY: `message` is valid until this function returns.
+    unsafe {
+        record(domain, message, |name, payload| ranges::push(name, domain, payload));
+        if nccl::owns(domain) {
+            os::contain((), || nccl::on_push(&message.text(), message.payloads(domain)));
+        }
     }
     NO_DEPTH_TRACKING
 }
 
+/// Implements `nvtxDomainRangePop`.
 extern "C" fn pop_in(domain: Domain) -> i32 {
     pop_with(domain, Payloads::default())
 }
@@ -237,12 +158,18 @@ fn pop_with(domain: Domain, payloads: Payloads<'_>) -> i32 {
     NO_DEPTH_TRACKING
 }
 
-extern "C" fn start_in<M: Message>(domain: Domain, message: M) -> u64 {
+/// Implements `nvtxDomainRangeStartEx`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn start_in<M: Message>(domain: Domain, message: M) -> u64 {
     let number = ranges::next_number();
-    record(domain, message, |name, payload| ranges::start(number, name, domain, payload));
+    // SAFETY: `message` is valid until this function returns.
+    unsafe { record(domain, message, |name, payload| ranges::start(number, name, domain, payload)) };
     number
 }
 
+/// Implements `nvtxDomainRangeEnd`.
 extern "C" fn end_in(domain: Domain, number: u64) {
     end_with(domain, number, Payloads::default());
 }
@@ -253,31 +180,53 @@ fn end_with(domain: Domain, number: u64, payloads: Payloads<'_>) {
     }
 }
 
-extern "C" fn mark<M: Message>(message: M) {
-    mark_in(None, message);
+/// Implements `nvtxMark`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn mark<M: Message>(message: M) {
+    // SAFETY: `message` is valid until this function returns.
+    unsafe { mark_in(None, message) };
 }
 
-extern "C" fn push<M: Message>(message: M) -> i32 {
-    push_in(None, message)
+/// Implements `nvtxRangePush`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn push<M: Message>(message: M) -> i32 {
+    // SAFETY: `message` is valid until this function returns.
+    unsafe { push_in(None, message) }
 }
 
+/// Implements `nvtxRangePop`.
 extern "C" fn pop() -> i32 {
     pop_in(None)
 }
 
-extern "C" fn start<M: Message>(message: M) -> u64 {
-    start_in(None, message)
+/// Implements `nvtxRangeStart`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn start<M: Message>(message: M) -> u64 {
+    // SAFETY: `message` is valid until this function returns.
+    unsafe { start_in(None, message) }
 }
 
+/// Implements `nvtxRangeEnd`.
 extern "C" fn end(number: u64) {
     end_in(None, number);
 }
 
-/// The handle of a domain or a registered string is the address of its name.
-extern "C" fn handle_for<M: Message>(message: M) -> Domain {
+/// Implements `nvtxDomainCreate`. The handle of a domain, or of a registered string, is the address
+/// of its name.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn handle_for<M: Message>(message: M) -> Domain {
     static HANDLES: PerProcess<Mutex<BTreeMap<Name, &'static Name>>> = PerProcess::empty();
     os::contain(None, || {
-        let name = name_of(message);
+        // SAFETY: `message` is valid until this function returns.
+        let name = unsafe { name_of(message) };
         let mut handles = lock(HANDLES.get_or_init(Mutex::default));
         let has_room = handles.len() < MAX_HANDLES || handles.contains_key(&name);
         let name = if has_room { name } else { "(too many names)".into() };
@@ -285,21 +234,38 @@ extern "C" fn handle_for<M: Message>(message: M) -> Domain {
     })
 }
 
-extern "C" fn register_string<M: Message>(_: Domain, message: M) -> Domain {
-    handle_for(message)
+/// Implements `nvtxDomainRegisterString`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn register_string<M: Message>(_: Domain, message: M) -> Domain {
+    // SAFETY: `message` is valid until this function returns.
+    unsafe { handle_for(message) }
 }
 
-extern "C" fn name_thread<M: Message>(thread: u32, message: M) {
-    label(|| Some(Fact::ThreadLabel(ThreadId(thread), name_of(message))));
+/// Implements `nvtxNameOsThread`.
+///
+/// # Safety
+/// `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn name_thread<M: Message>(thread: u32, message: M) {
+    // SAFETY: `message` is valid until this function returns.
+    label(|| Some(Fact::ThreadLabel(ThreadId(thread), unsafe { name_of(message) })));
 }
 
-extern "C" fn name_stream<M: Message>(stream: Handle, message: M) {
+/// Implements `nvtxNameCuStream` and `nvtxNameCudaStream`.
+///
+/// # Safety
+/// `stream` is live and `message` is [valid](Message#validity) until this returns.
+unsafe extern "C" fn name_stream<M: Message>(stream: Handle, message: M) {
     label(|| {
-        // Only CUPTI knows the number that its records have, and asking it while idle would attach it.
+        // Only CUPTI knows the number that the stream has in its records. Asking it outside a
+        // recording would attach it.
         let cupti = intake::recording().and(CUPTI.get())?;
-        // SAFETY: the program is naming the stream, so it has it.
-        let number = unsafe { cupti.stream_id(ptr::null_mut(), stream, false) }?;
-        Some(Fact::StreamLabel(stream_id(number), name_of(message)))
+        // SAFETY: `stream` is live and `message` is valid until this function returns.
+        unsafe {
+            let number = cupti.stream_id(ptr::null_mut(), stream, false)?;
+            Some(Fact::StreamLabel(stream_id(number), name_of(message)))
+        }
     });
 }
 

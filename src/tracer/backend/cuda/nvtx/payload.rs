@@ -33,7 +33,8 @@ pub struct Structured<'a> {
 
 impl<'a> Payloads<'a> {
     /// # Safety
-    /// The program is passing these to an NVTX call that lasts for `'a`.
+    /// `first` is null, or points to `count` payloads that live for `'a`. Each holds what its
+    /// schema says, so its strings are terminated and its handles are ones that we returned.
     pub unsafe fn new(domain: Domain, first: *const Data, count: usize) -> Self {
         // SAFETY: the caller's promise.
         Self { domain, list: unsafe { schema::items(first, count) } }

@@ -72,7 +72,8 @@ fn has_made_graphs(api: &Functions) -> Option<bool> {
     // SAFETY: the pointer is valid for the call.
     let graph = output(|graph| unsafe { (api.create_graph)(graph, 0) })?;
     let ours = OWN_GRAPHS.fetch_add(1, Ordering::Relaxed) + 1;
-    let dot = to_dot(api, graph);
+    // SAFETY: the graph was created above, and is destroyed only below.
+    let dot = unsafe { to_dot(api, graph) };
     // SAFETY: the graph is ours, and is not used again.
     unsafe { (api.destroy_graph)(graph) };
     Some(!dot.ok()?.contains(&format!("\"graph_{ours}\"")))
@@ -80,7 +81,10 @@ fn has_made_graphs(api: &Functions) -> Option<bool> {
 
 /// Returns the graph in the DOT language, where its label has its number. `cuptiGetGraphId` would
 /// give that number too, but it attaches CUPTI.
-fn to_dot(api: &Functions, graph: Handle) -> io::Result<String> {
+///
+/// # Safety
+/// `graph` is live.
+unsafe fn to_dot(api: &Functions, graph: Handle) -> io::Result<String> {
     let file = File::from(memfd_create("gpufetto", MemfdFlags::CLOEXEC)?);
     let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
     // SAFETY: the graph is live, and the path is valid for the call.

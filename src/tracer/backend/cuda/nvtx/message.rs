@@ -1,0 +1,130 @@
+//! Reads the text and the payload that a program passes to an NVTX function.
+#![allow(unsafe_code)]
+
+use std::borrow::Cow;
+use std::ffi::{c_char, c_void};
+use std::{ptr, slice};
+
+use super::payload::Payloads;
+use crate::os::library::c_bytes;
+use crate::trace::activity::Name;
+use crate::tracer::intake::Domain;
+
+/// `nvtxEventAttributes_t`.
+#[repr(C)]
+pub struct Attributes {
+    version: u16,
+    size: u16,
+    category: u32,
+    color: [u32; 2],
+    payload_type: u32,
+    payload_count: u32,
+    payload: u64,
+    message_type: i32,
+    message: *const c_void,
+}
+
+/// An argument that names a range, a mark or an object. NVTX has several forms of it.
+///
+/// # Validity
+///
+/// A message is valid if it is null, or if it points to what NVTX's header requires: a terminated
+/// string, or attributes of the size that they state. The strings and payloads that it refers to
+/// must be live and match their stated types, and its handles must be ones that we returned.
+pub trait Message: Copy {
+    /// # Safety
+    /// `self` is [valid](Message#validity) for `'a`.
+    unsafe fn text<'a>(self) -> Cow<'a, [u8]>;
+
+    /// # Safety
+    /// `self` is [valid](Message#validity) until this returns.
+    unsafe fn number(self) -> Option<f64> {
+        None
+    }
+
+    /// # Safety
+    /// `self` is [valid](Message#validity) for `'a`.
+    unsafe fn payloads<'a>(self, _: Domain) -> Payloads<'a> {
+        Payloads::default()
+    }
+}
+
+pub type Narrow = *const c_char;
+pub type Wide = *const u32;
+pub type Extended = *const Attributes;
+
+impl Message for Narrow {
+    unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
+        // SAFETY: a valid narrow message is null, or a terminated string that lives for `'a`.
+        unsafe { c_bytes(self) }.into()
+    }
+}
+
+impl Message for Wide {
+    unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
+        if self.is_null() {
+            return Cow::default();
+        }
+        // SAFETY: a valid wide message that is not null is a string that ends in a zero.
+        let units = unsafe { slice::from_raw_parts(self, libc::wcslen(self.cast())) };
+        let chars =
+            units.iter().map(|&unit| char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER));
+        String::from_iter(chars).into_bytes().into()
+    }
+}
+
+impl Message for Extended {
+    unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
+        // SAFETY: the attributes are valid for `'a`, and `message_type` says what `message` points
+        // to.
+        unsafe {
+            match whole(self).map(|attributes| (attributes.message_type, attributes.message)) {
+                Some((1, message)) => (message as Narrow).text(),
+                Some((2, message)) => (message as Wide).text(),
+                Some((3, handle)) => {
+                    handle.cast::<Name>().as_ref().map_or(&[][..], |name| name.as_bytes()).into()
+                }
+                _ => Cow::default(),
+            }
+        }
+    }
+
+    unsafe fn number(self) -> Option<f64> {
+        // SAFETY: a valid message of this form is null, or points to attributes of their stated
+        // size.
+        let Attributes { payload_type, payload, .. } = *unsafe { whole(self) }?;
+        Some(match payload_type {
+            1 => payload as f64,
+            2 => payload.cast_signed() as f64,
+            3 => f64::from_bits(payload),
+            4 => (payload as u32).into(),
+            5 => (payload as i32).into(),
+            6 => f32::from_bits(payload as u32).into(),
+            _ => return None,
+        })
+    }
+
+    unsafe fn payloads<'a>(self, domain: Domain) -> Payloads<'a> {
+        const EXTENDED: u32 = 0xdfbd_0009;
+        // SAFETY: the attributes are valid for `'a`. With this type, `payload` is the address of
+        // `payload_count` payloads.
+        unsafe {
+            let Some(it) = whole(self).filter(|it| it.payload_type == EXTENDED) else {
+                return Payloads::default();
+            };
+            let first = ptr::with_exposed_provenance(it.payload as usize);
+            Payloads::new(domain, first, it.payload_count as usize)
+        }
+    }
+}
+
+/// # Safety
+/// `attributes` is null, or valid for the size that it states.
+unsafe fn whole<'a>(attributes: Extended) -> Option<&'a Attributes> {
+    // SAFETY: every version of the struct has `size`, and the reference is made only if that size
+    // covers all our fields.
+    unsafe {
+        let size = (!attributes.is_null()).then(|| (&raw const (*attributes).size).read())?;
+        (usize::from(size) >= size_of::<Attributes>()).then(|| &*attributes)
+    }
+}
