@@ -9,13 +9,14 @@ pub mod communicators;
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
+use std::sync::MutexGuard;
 
 use smallvec::SmallVec;
 
 use crate::os::clock;
 use crate::trace::activity::{Collective, Name, Nanos, Operation};
 use crate::tracer::intake::{self, Entry};
-use communicators::Place;
+use communicators::{CommunicatorTable, Place};
 
 /// Bounds what a group that never ends can make us keep.
 const MAX_GROUPED: usize = 64 << 10;
@@ -91,11 +92,19 @@ pub fn enter(grouping: Grouping) {
     });
 }
 
-/// The function that it is in asks for this, and has launched nothing yet.
+/// Notes the operation that the calling thread's current function asks for. It must be called before
+/// that function launches anything.
 pub fn request(request: Request) {
+    request_with_table(request, communicators::table());
+}
+
+/// Does the work of [`request`] for a caller that has already locked the table of communicators. The
+/// lock is released as soon as the request has its number.
+pub fn request_with_table(request: Request, mut table: MutexGuard<'_, CommunicatorTable>) {
     with_caller(|caller| {
         if caller.nesting == 1 {
-            let place = communicators::count(&request);
+            let place = table.count(&request);
+            drop(table);
             if caller.requests.len() < MAX_GROUPED {
                 caller.requests.push((request, place));
             }

@@ -9,15 +9,12 @@ use std::ffi::{c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Mutex, MutexGuard};
 
-use rustc_hash::FxHashMap;
-
+use crate::os;
 use crate::os::library::c_bytes;
-use crate::os::per_process::PerProcess;
-use crate::os::{self, lock};
 use crate::trace::activity::Name;
-use crate::tracer::backend::collectives::{self, Request, communicators};
+use crate::tracer::backend::collectives::communicators::{self, PluginEvents};
+use crate::tracer::backend::collectives::{self, Request};
 use crate::tracer::intake;
 
 /// Kinds of events, which are also the bits of NCCL's mask. The first two come after the launch.
@@ -60,53 +57,36 @@ struct Member {
     rank: u32,
 }
 
-#[derive(Default)]
-struct Plugged {
-    /// Each communicator's mask, which is its NCCL's, and how many of its ranks are ours to tell apart.
-    communicators: FxHashMap<u64, (&'static AtomicI32, Ranks)>,
-    has_shared_one: bool,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Ranks {
-    in_process: u32,
-    are_told_at_calls: bool,
-}
-
 thread_local! {
     /// Waits for the event that says which of the process's ranks it is for.
     static UNRANKED: ManuallyDrop<Cell<Option<Request>>> = const { ManuallyDrop::new(Cell::new(None)) };
 }
 
-fn plugged() -> MutexGuard<'static, Plugged> {
-    static PLUGGED: PerProcess<Mutex<Plugged>> = PerProcess::empty();
-    lock(PLUGGED.get_or_init(Mutex::default))
-}
-
-/// Hands on the request of the call that the thread is entering, and asks NCCL for that call's events.
+/// Asks NCCL for the events of the call that the thread is entering, and notes the call's request.
+/// If several local ranks could have made the call, the request waits for the event that says which.
 pub(super) fn pass_on(request: Request) {
-    let plugged = plugged();
-    let mut is_rank_to_come = false;
-    if let Some(&(mask, ranks)) = request.communicator.and_then(|id| plugged.communicators.get(&id))
+    let table = communicators::table();
+    if let Some(communicator) = request.communicator.and_then(|id| table.get(id))
+        && let Some(PluginEvents { mask, has_call_events }) = communicator.plugin_events
     {
-        let at_calls = if ranks.are_told_at_calls { COLLECTIVE_CALL | MESSAGE_CALL } else { 0 };
+        let call_events = if has_call_events { COLLECTIVE_CALL | MESSAGE_CALL } else { 0 };
         let wanted = match intake::recording() {
-            Some(_) if ranks.are_told_at_calls => at_calls | COLLECTIVE,
+            Some(_) if has_call_events => call_events | COLLECTIVE,
             Some(_) => COLLECTIVE | MESSAGE,
-            None if plugged.has_shared_one => at_calls,
+            None if table.has_had_several_local_ranks => call_events,
             None => 0,
         };
-        // Set here and never by the worker, since only now is NCCL known to be loaded.
+        // The mask is set here and never by the worker, since only now is NCCL known to be loaded.
         if mask.load(Ordering::Relaxed) != wanted as i32 {
             mask.store(wanted as i32, Ordering::Relaxed);
         }
-        is_rank_to_come = ranks.are_told_at_calls && ranks.in_process > 1;
+        if has_call_events && communicator.has_several_local_ranks() {
+            drop(table);
+            UNRANKED.with(|slot| slot.set(Some(request)));
+            return;
+        }
     }
-    drop(plugged);
-    match is_rank_to_come {
-        true => UNRANKED.with(|slot| slot.set(Some(request))),
-        false => collectives::request(request),
-    }
+    collectives::request_with_table(request, table);
 }
 
 extern "C" fn init_4(
@@ -118,7 +98,8 @@ extern "C" fn init_4(
     size: u32,
     rank: u32,
 ) -> i32 {
-    os::contain((), || *context = admit(Member { id, rank }, size, mask, false));
+    let events = PluginEvents { mask, has_call_events: false };
+    os::contain((), || *context = admit(Member { id, rank }, size, events));
     SUCCESS
 }
 
@@ -131,37 +112,27 @@ extern "C" fn init_5(
     size: u32,
     rank: u32,
 ) -> i32 {
-    os::contain((), || *context = admit(Member { id, rank }, size, mask, true));
+    let events = PluginEvents { mask, has_call_events: true };
+    os::contain((), || *context = admit(Member { id, rank }, size, events));
     SUCCESS
 }
 
-fn admit(
-    member: Member,
-    size: u32,
-    mask: &'static AtomicI32,
-    are_told_at_calls: bool,
-) -> *mut Member {
-    // NCCL closes its plugin with its last communicator.
+/// Adds a rank to its communicator, and returns the context that NCCL is to keep for it.
+fn admit(member: Member, size: u32, events: PluginEvents) -> *mut Member {
+    // NCCL unloads its plugin when its last communicator is destroyed, and we must stay loaded.
     os::library::pin_ourselves();
-    communicators::join(member.id, member.rank, size);
-    let mut plugged = plugged();
-    let ranks = Ranks { in_process: 0, are_told_at_calls };
-    let (_, ranks) = plugged.communicators.entry(member.id).or_insert((mask, ranks));
-    ranks.in_process += 1;
-    plugged.has_shared_one |= ranks.in_process > 1;
+    let mut table = communicators::table();
+    if let Some(communicator) = table.join(member.id, member.rank, size) {
+        communicator.plugin_events.get_or_insert(events);
+        table.has_had_several_local_ranks |= communicator.has_several_local_ranks();
+    }
     Box::into_raw(Box::new(member))
 }
 
 extern "C" fn finalize(context: Option<Box<Member>>) -> i32 {
     os::contain((), || {
-        let Some(Member { id, rank }) = context.map(|member| *member) else { return };
-        communicators::quit(id, rank);
-        let mut plugged = plugged();
-        if let Some((_, ranks)) = plugged.communicators.get_mut(&id) {
-            ranks.in_process -= 1;
-            if ranks.in_process == 0 {
-                plugged.communicators.remove(&id);
-            }
+        if let Some(member) = context {
+            communicators::quit(member.id, member.rank);
         }
     });
     SUCCESS
