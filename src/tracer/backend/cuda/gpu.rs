@@ -1,6 +1,7 @@
 //! An NVIDIA GPU's properties, and the occupancy that they allow a launch.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::driver::Driver;
 use crate::os::pci;
@@ -136,7 +137,14 @@ fn reaches_another_gpu() -> bool {
         || Path::new("/dev/nvidia-caps-imex-channels").exists()
 }
 
-/// 0 where sysfs does not list them, as in some sandboxes.
+/// Returns the number of NVIDIA GPUs in the machine, or 0 where sysfs does not list them, as in some
+/// sandboxes. A scan reads a file for every PCI device, so the first one that finds a GPU is the last.
 fn cards_in_machine() -> usize {
-    pci::gpus().into_iter().filter(|&(_, vendor)| vendor == "NVIDIA").count()
+    static CARDS: AtomicUsize = AtomicUsize::new(0);
+    let mut cards = CARDS.load(Ordering::Relaxed);
+    if cards == 0 {
+        cards = pci::gpus().into_iter().filter(|&(_, vendor)| vendor == "NVIDIA").count();
+        CARDS.store(cards, Ordering::Relaxed);
+    }
+    cards
 }
