@@ -1,9 +1,11 @@
-//! An accelerator whose records the program submits itself.
+//! The backend for an accelerator whose records the program submits itself, through our API.
 
 use super::{Backend, Collection};
 use crate::trace::activity::{Api, Device, Fact, Nanos};
 use crate::tracer::intake::Intake;
 
+/// A device that the program has registered. The backend only describes it to each session, since
+/// there is no vendor's library to switch on or to flush.
 pub struct Custom {
     pub intake: &'static Intake,
     pub device: Device,

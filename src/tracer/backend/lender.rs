@@ -1,14 +1,17 @@
 //! Lends buffers to CUPTI or PTI, and decodes them as they come back.
 //!
-//! No vendor function is called under a lock of ours, because the vendor may
-//! hold its own while it asks for a buffer.
+//! No vendor function is called under a lock of ours, because the vendor may hold its own while it
+//! asks for a buffer.
+//!
+//! [`BufferPool`] owns the memory. This module adds the locking, and decides what happens when the
+//! pool is spent.
 #![allow(unsafe_code)]
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr, slice};
 
-use super::pool::{Backlog, Pool, Size};
+use super::pool::{BufferPool, OutstandingBuffers, Size};
 use super::record::Malformed;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Activity, Count, Nanos};
@@ -17,14 +20,18 @@ use crate::tracer::intake;
 const POOL_IS_SPENT: &str = "the vendor's library holds all of our buffers, as it may while work \
     is stuck, and this version cannot be refused more";
 
+/// Serves one vendor's buffer callbacks, on whichever threads they come. `D` is the decoder of that
+/// vendor's records.
 pub struct Lender<D> {
-    /// None between sessions.
+    /// The decoder is `None` between sessions, and the records that come back then are discarded.
     pub decoder: Mutex<Option<D>>,
-    pool: Mutex<Pool>,
+    pool: Mutex<BufferPool>,
     requests: AtomicU64,
     scratch: Mutex<Scratch>,
 }
 
+/// Lists that are reused from one buffer to the next, so that decoding does not allocate them
+/// again.
 #[derive(Default)]
 struct Scratch {
     offsets: Vec<usize>,
@@ -43,8 +50,11 @@ impl<D> Default for Lender<D> {
 }
 
 impl<D> Lender<D> {
-    /// With the pool spent, a vendor that can be refused drops records and counts them. Any other
-    /// would crash, so it still gets buffers for the moment that it takes to end the recording.
+    /// Returns a buffer for the vendor, or `None` to refuse it.
+    ///
+    /// Once the pool is spent, a vendor that can be refused drops its records and counts them. Any
+    /// other vendor would crash, so it still gets buffers, and the worker is told to end the
+    /// recordings.
     pub fn lend(&self, size: Size, may_refuse: bool) -> Option<*mut [u8]> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         let mut pool = lock(&self.pool);
@@ -60,7 +70,8 @@ impl<D> Lender<D> {
         Some(buffer)
     }
 
-    /// How often a buffer was asked for. While this grows, the vendor's callbacks are still ours.
+    /// Returns how many buffers the vendor has asked for. While this number grows, the vendor is
+    /// still using our callbacks and not another tool's.
     pub fn requests(&self) -> u64 {
         self.requests.load(Ordering::Relaxed)
     }
@@ -73,21 +84,25 @@ impl<D> Lender<D> {
         lock(&self.pool).oldest_loan()
     }
 
-    pub fn backlog(&self, due: Nanos) -> Backlog {
-        lock(&self.pool).backlog(due)
+    pub fn outstanding(&self, due: Nanos) -> OutstandingBuffers {
+        lock(&self.pool).outstanding(due)
     }
 
-    /// Ends a session. Returns how many buffers never came back.
+    /// Ends a session, and returns how many buffers have not come back. The caller counts the loss.
     pub fn close(&self) -> usize {
         *lock(&self.decoder) = None;
         lock(&self.pool).close()
     }
 
-    /// Decodes a buffer at once, since its names may not outlive the vendor's
-    /// callback. One that is not ours is left alone.
+    /// Decodes a buffer that the vendor has returned, and submits its records. This happens at
+    /// once, since the names that they point to may not outlive the vendor's callback. A buffer
+    /// that we did not lend is left alone.
+    ///
+    /// The first `valid` bytes hold records. `find_records` lists their offsets, and returns false
+    /// if the buffer is damaged.
     ///
     /// # Safety
-    /// The vendor is done with the buffer.
+    /// The vendor neither reads nor writes the buffer from now on.
     pub unsafe fn take_back(
         &self,
         address: *mut u8,
@@ -97,14 +112,16 @@ impl<D> Lender<D> {
     ) {
         let size = lock(&self.pool).size_of_loan(address);
         let (Some(intake), Some(size)) = (intake::current(), size) else { return };
-        // SAFETY: the buffer is ours, this long, and unused until the pool has it back.
+        // SAFETY: we lent this buffer, it has `size` bytes, and nothing else uses it until its loan
+        // ends below.
         let buffer = unsafe { slice::from_raw_parts_mut(address, valid.min(size)) };
         let Scratch { mut offsets, mut records } = mem::take(&mut *lock(&self.scratch));
         let is_whole =
             buffer.is_empty() || os::contain(false, || find_records(buffer, &mut offsets));
         let mut malformed = u64::from(!is_whole);
         if let Some(decoder) = &mut *lock(&self.decoder) {
-            // Counted down, so that the records after a panic stay counted as lost.
+            // Every record counts as malformed until it is decoded, so those after a panic stay
+            // counted.
             malformed += offsets.len() as u64;
             os::contain((), || {
                 for &at in &offsets {
@@ -122,12 +139,13 @@ impl<D> Lender<D> {
     }
 }
 
-/// Answers a vendor's request for a buffer.
+/// Answers a vendor's request for a buffer, by writing to its two output parameters. A refusal is a
+/// null pointer with a size of 0.
 ///
 /// # Safety
-/// `buffer` and `size` can be written to.
+/// `buffer` and `size` are valid for writes.
 pub unsafe fn hand_over(lent: Option<*mut [u8]>, buffer: *mut *mut u8, size: *mut usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: both pointers are valid for writes.
     unsafe {
         buffer.write(lent.map_or(ptr::null_mut(), |lent| lent.cast()));
         size.write(lent.map_or(0, |lent| lent.len()));

@@ -19,39 +19,46 @@ pub use registry::CallRule;
 
 use crate::trace::activity::{Api, Nanos};
 
-/// Methods are called by one thread at a time, mostly the worker. Records go to the process's `Intake`.
+/// A source of GPU records, such as one vendor's tracing library.
+///
+/// A session calls `start`, then `flush` many times, then `pause`, `stop` and `detach`. Only one
+/// thread calls at a time, and it is usually the worker. A backend sends its records to the
+/// process's `Intake`.
 pub trait Backend: Send {
     fn api(&self) -> Api;
 
-    /// Starts collecting. The error is a line for the user, and the next session tries again.
+    /// Starts collecting. The error is a message for the user, and the next session tries again.
     fn start(&mut self, collection: &Collection) -> Result<(), String>;
 
-    /// Has the vendor hand over what is complete. Returns a time such that all
-    /// work launched before it has been handed over, if the vendor lets us know one.
+    /// Makes the vendor deliver the records that are complete. Returns a time such that all work
+    /// launched before it has been delivered, if the vendor lets us know one.
     fn flush(&mut self, now: Nanos) -> Option<Nanos>;
 
-    /// Nothing launched from here on is wanted. The records of work in flight still are.
+    /// Stops recording new launches. The records of work that is in flight are still collected.
     fn pause(&mut self) {}
 
-    /// Hands over the rest, finished or not.
+    /// Delivers all the remaining records, whether their work has finished or not.
     fn stop(&mut self) {}
 
-    /// If so, the program's exit waits a moment for work in flight, as a session's stop does.
+    /// Returns whether the vendor gives no record of unfinished work. If so, the program's exit
+    /// waits a moment for the work in flight, as the end of a session does.
     fn records_only_finished_work(&self) -> bool {
         false
     }
 
-    /// After the trace is written: a try at costing nothing.
+    /// Tries to detach from the vendor's library, so that an idle program pays nothing. It is
+    /// called after the trace is written, and repeated until it returns [`Detaching::Done`].
     fn detach(&mut self, _is_last_try: bool) -> Detaching {
         Detaching::Done
     }
 
-    /// In place of further tries, at exit: ends all collecting, and tears nothing down.
+    /// Ends all collecting, but tears nothing down. At exit, this is called instead of further
+    /// tries of [`Self::detach`].
     fn switch_off(&mut self) {}
 }
 
-/// In place of a backend whose vendor's library is missing. Each session is told why, and a
-/// dormant program says nothing.
+/// Stands in for a backend whose vendor's library is missing. Each session is told why it cannot
+/// start, and a dormant program prints nothing.
 pub struct Unavailable {
     pub api: Api,
     pub why: String,
@@ -71,61 +78,75 @@ impl Backend for Unavailable {
     }
 }
 
+/// The outcome of one try at detaching from a vendor's library.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detaching {
+    /// Nothing is left to do.
     Done,
+    /// The moment was not safe, so the worker should try again soon.
     Trying,
-    /// It takes a call of the program's, which is making none. So waiting costs nothing.
+    /// Detaching needs a call from the program, which is making none. An idle program pays nothing
+    /// for the wait, so the wait has no time limit.
     AwaitingProgram,
 }
 
-/// What to collect.
+/// The settings that tell the backends what to collect, and how.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Collection {
     pub host_calls: HostCalls,
+    /// These rules record single functions, or leave them out, whatever `host_calls` says.
     pub calls: Vec<CallRule>,
     pub sync: SyncSource,
     pub graphs: Graphs,
+    /// Whether to record the time at which the GPU reaches each CUDA event.
     pub event_timestamps: bool,
-    /// Whether to detach CUPTI after the last session. None does so only where it may leak.
+    /// Whether to detach CUPTI after the last session. If this is `None`, CUPTI is detached only
+    /// where it may leak.
     pub finalize: Option<bool>,
     /// Whether to keep CUPTI when the program's own profiler asks for it.
     pub keeps_cupti: bool,
-    /// How many bytes a CUPTI that is known to leak may leak in all.
+    /// The total number of bytes that a version of CUPTI with a known leak is allowed to leak.
     pub max_leak: Option<u64>,
-    /// How long attaching may hold the program up, waiting for its running kernels.
+    /// The longest time that attaching may hold the program up, while it waits for running kernels.
     pub attach_wait: Option<Duration>,
     /// Whether copies and fills are left out. A backend sets this, and the user cannot.
     pub omits_transfers: bool,
 }
 
+/// Which of the program's calls into the GPU's runtime are recorded, and by what means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum HostCalls {
-    /// All but the noise, by the cheapest means.
+    /// Records every call that is not noise, by the cheapest means.
     #[default]
     Chosen,
-    /// The same calls, from the vendor's own records.
+    /// Records the same calls, but takes them from the vendor's own records and not from callbacks.
     Records,
     All,
     None,
 }
 
+/// Where we learn which stream or event a call waits for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SyncSource {
+    /// We read the call's parameters in its callback.
     #[default]
     Callbacks,
+    /// The vendor delivers synchronization records.
     Records,
 }
 
 /// How a graph's replay is recorded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Graphs {
+    /// Each kernel, copy and fill of the graph gets its own record.
     #[default]
     Nodes,
+    /// The whole replay gets one record.
     Whole,
 }
 
 impl Collection {
+    /// Returns whether waits are read from the vendor's synchronization records.
     pub fn uses_sync_records(&self) -> bool {
         match self.host_calls {
             HostCalls::Records => true,

@@ -29,7 +29,7 @@ pub enum Size {
 
 /// Allocates buffers, reuses them, and keeps track of those that the vendor has.
 #[derive(Default)]
-pub struct Pool {
+pub struct BufferPool {
     /// Buffers are made of `u64`, because records need that alignment.
     free: Vec<Box<[u64]>>,
     lent: Vec<Loan>,
@@ -57,17 +57,17 @@ impl Loan {
 
 /// A summary of the buffers that the vendor has, and is expected to give back.
 #[derive(Clone, Copy)]
-pub struct Backlog {
+pub struct OutstandingBuffers {
     pub buffers: usize,
     pub overdue: usize,
     pub is_half_of_pool: bool,
 }
 
-impl Pool {
+impl BufferPool {
     /// Summarizes the loans that are expected back. Those made before `due` count as overdue.
-    pub fn backlog(&self, due: Nanos) -> Backlog {
+    pub fn outstanding(&self, due: Nanos) -> OutstandingBuffers {
         let times = || self.lent.iter().filter_map(|loan| loan.since);
-        Backlog {
+        OutstandingBuffers {
             buffers: times().count(),
             overdue: times().filter(|&since| since < due).count(),
             is_half_of_pool: self.expected_bytes() >= MAX_BYTES / 2,
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn a_late_return_rules_out_large_buffers_for_a_while() {
-        let mut pool = Pool::default();
+        let mut pool = BufferPool::default();
         let mut gets_large = |lent_at: Nanos, returned_at: Nanos| {
             let buffer = pool.lend(lent_at * SECOND, Size::Large);
             // SAFETY: no vendor has the buffer.
@@ -164,7 +164,7 @@ mod tests {
 
     #[test]
     fn loans_that_were_given_up_stay_writable_and_spend_the_pool_until_they_return() {
-        let mut pool = Pool::default();
+        let mut pool = BufferPool::default();
         let mut buffers = Vec::new();
         for _session in 0..MAX_BYTES / Size::Small as usize {
             assert!(!pool.is_spent());

@@ -1,27 +1,30 @@
-//! Ranges, marks and counters, from NVTX, ROCTx and our own API.
-//! Each costs a few loads while nothing is being recorded.
+//! Records the ranges, marks and counters of NVTX, ROCTx and our own API. Each function costs only
+//! a few loads while nothing is being recorded.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::os::clock;
 use crate::tracer::intake::{self, Domain, Entry, Gap, Payload};
 
+/// Begins a range on the calling thread, inside any that the thread has open in `domain`.
 #[inline]
 pub fn push(name: &[u8], domain: Domain, payload: Payload) {
     write(name, |time| Entry::RangeBegin { time, domain, number: None, payload });
 }
 
+/// Ends the innermost range that the calling thread has open in `domain`.
 #[inline]
 pub fn pop(domain: Domain, payload: Payload) {
     write(&[], |time| Entry::RangeEnd { time, domain, number: None, payload });
 }
 
-/// Stands in for a beginning that was lost elsewhere, so that its `pop` ends no other range.
+/// Records that the beginning of a range was lost before it reached us, so that the matching
+/// [`pop`] ends no other range.
 pub fn push_lost() {
     write(&[], |time| Entry::RangeGap(Gap::of_beginning(time, None)));
 }
 
-/// A number for [`start`], where the vendor has none.
+/// Returns a new number for [`start`], for use where the vendor does not number its ranges.
 pub fn next_number() -> u64 {
     static NUMBERS: AtomicU64 = AtomicU64::new(1);
     NUMBERS.fetch_add(1, Ordering::Relaxed)
@@ -32,6 +35,7 @@ pub fn start(number: u64, name: &[u8], domain: Domain, payload: Payload) {
     write(name, |time| Entry::RangeBegin { time, domain, number: Some(number), payload });
 }
 
+/// Ends the range that [`start`] began with this number.
 pub fn end(number: u64, domain: Domain, payload: Payload) {
     write(&[], |time| Entry::RangeEnd { time, domain, number: Some(number), payload });
 }

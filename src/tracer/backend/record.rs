@@ -2,11 +2,12 @@
 
 use crate::trace::activity::Interval;
 
-/// A struct that is shorter than its kind requires.
+/// The error for a record that cannot be read, usually because it is shorter than its kind
+/// requires.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;
 
-/// The bytes from the start of a record to the end of its buffer.
+/// A view of the bytes from the start of a record to the end of its buffer. Every read is checked.
 #[derive(Clone, Copy)]
 pub struct Record<'a>(pub &'a [u8]);
 
@@ -31,21 +32,22 @@ impl Record<'_> {
         self.array(offset).map(u64::from_ne_bytes)
     }
 
-    /// Three sizes in a row: x, y and z.
+    /// Reads three consecutive `u32` sizes: x, y and z.
     #[inline]
     pub fn dimensions(self, offset: usize) -> Result<[u32; 3], Malformed> {
         Ok([self.u32(offset)?, self.u32(offset + 4)?, self.u32(offset + 8)?])
     }
 
-    /// A start and an end in a row.
+    /// Reads two consecutive `u64` times: a start and an end.
     #[inline]
     pub fn interval(self, offset: usize) -> Result<Interval, Malformed> {
         Ok(Interval::new(self.u64(offset)?, self.u64(offset + 8)?))
     }
 }
 
-/// Appends where each record of `buffer` starts, as the vendor's `step` function
-/// finds them. Returns whether that came to a proper `end`.
+/// Appends the offset of each record in `buffer`, as the vendor's iterator `step` finds them.
+/// Returns true if `step` finished with the status `end`. Any other status, or a cursor that leaves
+/// the buffer or fails to advance, means that the buffer is damaged.
 pub fn walk(
     buffer: &mut [u8],
     offsets: &mut Vec<usize>,

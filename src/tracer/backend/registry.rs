@@ -1,6 +1,7 @@
-//! Which host calls matter, for every vendor.
+//! Classifies the functions of each vendor's API, and decides which of their calls are recorded.
 //!
-//! Calls are known by the names that the vendor gives them at run time.
+//! A function is classified by the name that the vendor gives it at run time, so a new release
+//! needs no new table.
 
 use wildmatch::WildMatch;
 
@@ -10,7 +11,8 @@ use crate::trace::activity::{Nanos, Role, Stack, function_stem, is_blocking};
 use crate::tracer::annotate;
 use crate::tracer::intake::{CallType, Intake};
 
-/// Calls that programs make all the time and that never wait for a GPU.
+/// These patterns match the functions that count as noise: programs call them all the time, and
+/// they never wait for a GPU.
 const NOISE: &[&str] = &[
     "*Get*",
     "*Query*",
@@ -47,7 +49,7 @@ const NOISE: &[&str] = &[
     "Unregister*",
 ];
 
-/// Ids are small numbers, but not dense: this is how far a vendor is asked for names.
+/// A vendor is asked for the name of every id below this one. Its ids are small, but have gaps.
 pub const MAX_CALL_ID: u32 = 4096;
 
 /// One item of the setting `calls`: `+GLOB` or `-GLOB`.
@@ -67,9 +69,11 @@ impl CallRule {
     }
 }
 
+/// What we know about one function of a vendor's API.
 #[derive(Debug)]
 pub struct Function {
     pub call: CallType,
+    /// Whether the function is too frequent and too dull to be recorded by default.
     pub is_noise: bool,
     /// Whether the caller waits for the GPU.
     pub is_blocking: bool,
@@ -96,27 +100,29 @@ impl Function {
         }
     }
 
-    /// As [`annotate::on_call`], for a call of this function.
+    /// Passes a call of this function to [`annotate::on_call`] unless it is noise, and returns the
+    /// caller's stack.
     #[inline]
     pub fn annotate(&self, start: Nanos, intake: &'static Intake) -> Option<Stack> {
         if self.is_noise { None } else { annotate::on_call(self.call.role, start, intake) }
     }
 
-    /// The user's last matching rule decides, else the mode.
+    /// Returns whether calls of this function are recorded. The last rule in the setting `calls`
+    /// that matches decides. If none matches, `host_calls` does.
     pub fn is_wanted(&self, collection: &Collection) -> bool {
         let rule = collection.calls.iter().rfind(|rule| rule.pattern.matches(&self.call.name));
-        rule.map_or_else(
-            || match collection.host_calls {
-                HostCalls::Chosen | HostCalls::Records => !self.is_noise,
-                HostCalls::All => true,
-                HostCalls::None => false,
-            },
-            |rule| rule.record,
-        )
+        if let Some(rule) = rule {
+            return rule.record;
+        }
+        match collection.host_calls {
+            HostCalls::Chosen | HostCalls::Records => !self.is_noise,
+            HostCalls::All => true,
+            HostCalls::None => false,
+        }
     }
 }
 
-/// One domain's functions, by the vendor's id.
+/// The functions of one API, such as CUDA's driver or its runtime, indexed by the vendor's ids.
 #[derive(Debug, Default)]
 pub struct Registry(Vec<Option<Function>>);
 
@@ -137,12 +143,12 @@ impl Registry {
         (0..).zip(&self.0).filter_map(|(id, function)| Some((id, function.as_ref()?)))
     }
 
-    /// One more than the highest id.
+    /// Returns one more than the highest id.
     pub fn id_limit(&self) -> usize {
         self.0.len()
     }
 
-    /// Whether each id is to be recorded.
+    /// Returns, for each id, whether its calls are recorded.
     pub fn wanted(&self, collection: &Collection) -> Vec<bool> {
         let is_wanted = |function: &Function| function.is_wanted(collection);
         self.0.iter().map(|function| function.as_ref().is_some_and(is_wanted)).collect()

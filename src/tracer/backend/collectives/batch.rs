@@ -1,41 +1,49 @@
-//! Puts a group's requests together as the library does: into one kernel for each communicator.
+//! Merges the requests of a group as NCCL and RCCL do, into one kernel for each communicator.
 
 use smallvec::SmallVec;
 
 use super::Request;
-use super::communicators::Place;
+use super::communicators::RequestPosition;
 use crate::trace::activity::{Collective, Operation};
 
+/// The names of the values of `ncclRedOp_t`.
 const REDUCTIONS: [&str; 5] = ["sum", "prod", "max", "min", "avg"];
 
-type Placed = (Request, Place);
+/// A request, with the rank and the sequence number that its communicator gave it.
+type NumberedRequest = (Request, RequestPosition);
 
-/// In the order of the kernels' launches. See [`super::Grouping::End`] for `is_by_id`.
-pub fn by_kernel(requests: &[Placed], is_by_id: bool) -> Box<[Collective]> {
-    let mut kernels = SmallVec::<[SmallVec<[&Placed; 4]>; 2]>::new();
-    let owner = |(request, place): &Placed| (request.communicator, place.rank);
-    for placed in requests {
-        match kernels.iter_mut().find(|kernel| owner(kernel[0]) == owner(placed)) {
-            Some(kernel) => kernel.push(placed),
-            None => kernels.push(SmallVec::from_elem(placed, 1)),
+/// Describes the kernels that `requests` become, in the order of their launches.
+///
+/// `is_by_id` says that the library launches them in the order of the communicators' ids. Otherwise
+/// the order is unknown, and a group with several communicators is described only as mixed.
+pub fn by_kernel(requests: &[NumberedRequest], is_by_id: bool) -> Box<[Collective]> {
+    let mut kernels = SmallVec::<[SmallVec<[&NumberedRequest; 4]>; 2]>::new();
+    let owner = |(request, position): &NumberedRequest| (request.communicator, position.rank);
+    for numbered in requests {
+        match kernels.iter_mut().find(|kernel| owner(kernel[0]) == owner(numbered)) {
+            Some(kernel) => kernel.push(numbered),
+            None => kernels.push(SmallVec::from_elem(numbered, 1)),
         }
     }
     kernels.sort_by_key(|kernel| kernel[0].0.communicator);
-    if !is_by_id && common(requests.iter().map(|it| it.0.communicator)).is_none() {
+    if !is_by_id && common(requests.iter().map(|(request, _)| request.communicator)).is_none() {
         return [Collective { operation: Operation::Mixed, ..Collective::default() }].into();
     }
     kernels.iter().map(|kernel| merge(kernel)).collect()
 }
 
-/// `requests` is not empty.
-fn merge(requests: &[&Placed]) -> Collective {
+/// Describes the one kernel that serves `requests`, of which there is at least one.
+fn merge(requests: &[&NumberedRequest]) -> Collective {
     let all = || requests.iter().map(|(request, _)| request);
-    let &(Request { communicator, .. }, Place { size, rank, .. }) = requests[0];
+    let &(Request { communicator, .. }, RequestPosition { size, rank, .. }) = requests[0];
     let operation = operation_of(requests);
-    let other_rank = common(all().map(|it| it.other_rank)).flatten();
+    let other_rank = common(all().map(|request| request.other_rank)).flatten();
+    let (peer, root) =
+        if operation.is_point_to_point() { (other_rank, None) } else { (None, other_rank) };
     let (bytes, bytes_per_rank) = sizes(requests, operation);
-    let reduction = common(all().map(|it| it.reduction)).flatten();
-    // NCCL's plugin says these for a communicator, and they go to its latest request.
+    let reduction = common(all().map(|request| request.reduction)).flatten();
+    // NCCL's plugin reports the algorithm and the protocol for a communicator and not for a call,
+    // so they are stored with the communicator's latest request.
     let details = &requests[requests.len() - 1].0.details;
     Collective {
         operation,
@@ -44,25 +52,26 @@ fn merge(requests: &[&Placed]) -> Collective {
         communicator: communicator.map(|id| format!("{id:#x}").into()),
         group_size: size,
         group_rank: rank,
-        peer: other_rank.filter(|_| operation.is_point_to_point()),
-        root: other_rank.filter(|_| !operation.is_point_to_point()),
-        sequence: leader(requests, operation).1.sequence,
+        peer,
+        root,
+        sequence: numbering_request(requests, operation).1.sequence,
         replay: None,
-        grouped_calls: (requests.len() > 1).then_some(requests.len() as u32),
-        data_type: common(all().map(|it| &it.details.data_type)).cloned().flatten(),
-        reduction: reduction.and_then(|it| Some((*REDUCTIONS.get(it as usize)?).into())),
+        grouped_calls: if requests.len() > 1 { Some(requests.len() as u32) } else { None },
+        data_type: common(all().map(|request| &request.details.data_type)).cloned().flatten(),
+        reduction: reduction.and_then(|code| Some((*REDUCTIONS.get(code as usize)?).into())),
         algorithm: details.algorithm.clone(),
         protocol: details.protocol.clone(),
     }
 }
 
-fn operation_of(requests: &[&Placed]) -> Operation {
+/// Returns the one operation that `requests` amount to.
+fn operation_of(requests: &[&NumberedRequest]) -> Operation {
     let operations = || requests.iter().map(|(request, _)| request.operation);
-    let sends = operations().filter(|&it| it == Operation::Send).count();
+    let sends = operations().filter(|&operation| operation == Operation::Send).count();
     match common(operations()) {
         Some(operation) => operation,
         None if !operations().all(Operation::is_point_to_point) => Operation::Mixed,
-        // This is how frameworks write it, with a send to each rank, their own too.
+        // Frameworks write an all-to-all as a send to every rank, including the sender's own.
         None if requests[0].1.size == Some(sends as u32) && requests.iter().any(is_to_itself) => {
             Operation::AllToAllV
         }
@@ -70,42 +79,50 @@ fn operation_of(requests: &[&Placed]) -> Operation {
     }
 }
 
-/// The whole, or else one rank's share.
-fn sizes(requests: &[&Placed], operation: Operation) -> (Option<u64>, Option<u64>) {
+/// Returns the kernel's total bytes and its bytes for each rank, of which at most one is set. Some
+/// operations state only one rank's share, and their total needs the communicator's size.
+fn sizes(requests: &[&NumberedRequest], operation: Operation) -> (Option<u64>, Option<u64>) {
     let sum = |is_counted: &dyn Fn(Operation) -> bool| {
         let counted = requests.iter().filter(|(request, _)| is_counted(request.operation));
         counted.fold(0, |sum: u64, (request, _)| sum.saturating_add(request.bytes))
     };
-    let [sent, received] = [Operation::Send, Operation::Receive].map(|one| sum(&|it| it == one));
+    let sent = sum(&|operation| operation == Operation::Send);
+    let received = sum(&|operation| operation == Operation::Receive);
     let shares = sum(&Operation::has_shares);
-    let whole = sum(&|it| !it.has_shares() && !it.is_point_to_point());
+    let whole = sum(&|operation| !operation.has_shares() && !operation.is_point_to_point());
     let messages = if operation == Operation::AllToAllV { sent } else { sent.max(received) };
     let whole = whole.saturating_add(messages);
-    match requests[0].1.size.or((shares == 0).then_some(0)) {
+    match requests[0].1.size {
         Some(ranks) => (Some(whole.saturating_add(shares.saturating_mul(ranks.into()))), None),
-        None => (None, (whole == 0).then_some(shares)),
+        None if shares == 0 => (Some(whole), None),
+        None if whole == 0 => (None, Some(shares)),
+        None => (None, None),
     }
 }
 
-/// The request whose number the kernel gets: one that the other ranks choose too.
-fn leader<'a>(requests: &[&'a Placed], operation: Operation) -> &'a Placed {
-    let leads = |placed @ (request, place): &&Placed| match operation {
-        Operation::AllToAllV => is_to_itself(placed),
-        // Of two ranks' messages, the one from the lower to the higher.
+/// Returns the request whose sequence number the kernel gets. The other ranks must pick the
+/// matching request, so that the kernel has the same number on all of them.
+fn numbering_request<'a>(
+    requests: &[&'a NumberedRequest],
+    operation: Operation,
+) -> &'a NumberedRequest {
+    let gives_number = |numbered @ (request, position): &&NumberedRequest| match operation {
+        Operation::AllToAllV => is_to_itself(numbered),
+        // Both ranks pick the message that goes from the lower rank to the higher one.
         Operation::SendReceive => {
-            (request.operation == Operation::Send) == (place.rank < request.other_rank)
+            (request.operation == Operation::Send) == (position.rank < request.other_rank)
         }
         _ => !request.operation.is_point_to_point(),
     };
-    requests.iter().copied().find(leads).unwrap_or(requests[0])
+    requests.iter().copied().find(gives_number).unwrap_or(requests[0])
 }
 
-fn is_to_itself((request, place): &&Placed) -> bool {
-    request.operation == Operation::Send && request.other_rank == place.rank
+fn is_to_itself((request, position): &&NumberedRequest) -> bool {
+    request.operation == Operation::Send && request.other_rank == position.rank
 }
 
-/// The value that all have, if they agree.
+/// Returns the value that all the items share, or `None` if they differ or there are none.
 fn common<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
     let first = values.next()?;
-    values.all(|value| value == first).then_some(first)
+    if values.all(|value| value == first) { Some(first) } else { None }
 }

@@ -15,7 +15,7 @@ pub const MAX_COMMUNICATORS: usize = 16 << 10;
 
 /// The size of a request's communicator, the rank that made the request, and its sequence number.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Place {
+pub struct RequestPosition {
     pub size: Option<u32>,
     pub rank: Option<u32>,
     /// The number of earlier collectives. For a send or a receive, it is the number of earlier
@@ -61,7 +61,8 @@ enum SequenceKind {
     Messages { direction: Operation, peer: Option<u32> },
 }
 
-/// Locks the table. Only the program's threads take this lock, and only to look up one communicator.
+/// Locks the table. Only the program's threads take this lock, and only to look up one
+/// communicator.
 pub fn table() -> MutexGuard<'static, CommunicatorTable> {
     static TABLE: PerProcess<Mutex<CommunicatorTable>> = PerProcess::empty();
     lock(TABLE.get_or_init(Mutex::default))
@@ -98,17 +99,17 @@ impl CommunicatorTable {
         Some(communicator)
     }
 
-    /// Gives `request` the next number of its sequence. It gets none if its communicator is unknown,
-    /// or if any of several local ranks could have made it.
-    pub(super) fn count(&mut self, request: &Request) -> Place {
+    /// Gives `request` the next number of its sequence. It gets none if its communicator is
+    /// unknown, or if any of several local ranks could have made it.
+    pub(super) fn count(&mut self, request: &Request) -> RequestPosition {
         let Some(communicator) = request.communicator.and_then(|id| self.get_or_add(id)) else {
-            return Place::default();
+            return RequestPosition::default();
         };
         let size = communicator.size;
         let rank = match (request.rank, &communicator.local_ranks[..]) {
             (Some(rank), _) | (None, &[rank]) => Some(rank),
             (None, []) => None,
-            (None, _) => return Place { size, ..Place::default() },
+            (None, _) => return RequestPosition { size, ..RequestPosition::default() },
         };
         let sequence = if request.operation.is_point_to_point() {
             SequenceKind::Messages { direction: request.operation, peer: request.other_rank }
@@ -117,7 +118,7 @@ impl CommunicatorTable {
         };
         let count = communicator.counts.entry((rank, sequence)).or_default();
         *count += 1;
-        Place { size, rank, sequence: Some(*count - 1) }
+        RequestPosition { size, rank, sequence: Some(*count - 1) }
     }
 
     fn get_or_add(&mut self, id: u64) -> Option<&mut Communicator> {

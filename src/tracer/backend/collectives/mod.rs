@@ -1,4 +1,5 @@
-//! Follows each thread's calls into NCCL or RCCL, and says what its next kernels will be.
+//! Follows each thread's calls into NCCL or RCCL, and tells the worker which collectives the
+//! thread's next kernels carry out.
 //!
 //! A call launches its kernel before it returns. Inside a group, calls wait for the group's end,
 //! which launches one kernel for each communicator. Calls are counted while nothing is recorded
@@ -16,18 +17,18 @@ use smallvec::SmallVec;
 use crate::os::clock;
 use crate::trace::activity::{Collective, Name, Nanos, Operation};
 use crate::tracer::intake::{self, Entry};
-use communicators::{CommunicatorTable, Place};
+use communicators::{CommunicatorTable, RequestPosition};
 
-/// Bounds what a group that never ends can make us keep.
+/// This limit on the requests in one group bounds our memory if a group never ends.
 const MAX_GROUPED: usize = 64 << 10;
 
-/// What a function of the library does to groups.
+/// Whether a function of the library starts a group of calls, ends one, or does neither.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grouping {
     None,
     Start,
-    /// With whether the communicators' kernels are launched in the order of our ids for them.
     End {
+        /// Whether the communicators' kernels are launched in the order of our ids for them.
         is_by_id: bool,
     },
 }
@@ -37,18 +38,19 @@ pub enum Grouping {
 pub struct Request {
     pub operation: Operation,
     pub communicator: Option<u64>,
-    /// Needed only where one process has several of the communicator's ranks.
+    /// The calling rank. It is needed only if this process has several ranks of the communicator.
     pub rank: Option<u32>,
-    /// One rank's share, for an operation that has shares.
+    /// The size of the data. For an operation that splits it among ranks, this is one rank's share.
     pub bytes: u64,
-    /// The peer, or the root.
+    /// The peer of a send or a receive, or the root of a collective that has one.
     pub other_rank: Option<u32>,
-    /// As `ncclRedOp_t`.
+    /// The reduction, as a value of `ncclRedOp_t`.
     pub reduction: Option<u32>,
     pub details: Details,
 }
 
-/// What only some sources tell.
+/// The facts about a request that NVTX's payloads lack. NCCL's plugin supplies them, and RCCL's
+/// arguments supply the data type.
 #[derive(Clone, Debug, Default)]
 pub struct Details {
     pub data_type: Option<Name>,
@@ -56,98 +58,116 @@ pub struct Details {
     pub protocol: Option<Name>,
 }
 
+/// One thread's open calls and groups in the library, with the requests that they have made.
 #[derive(Default)]
-struct Caller {
-    /// How many of the library's functions it is in. What they call themselves does not count.
+struct ThreadCalls {
+    /// The depth of the thread's calls into the library. Only the outermost call is the program's
+    /// own, so nested ones are ignored.
     nesting: u32,
     open_groups: u32,
+    /// This is copied from the latest [`Grouping::End`].
     is_by_id: bool,
-    requests: SmallVec<[(Request, Place); 2]>,
-    /// When the worker was told of `requests`, and whether more was learned since.
-    announced: Option<(Nanos, bool)>,
+    requests: SmallVec<[(Request, RequestPosition); 2]>,
+    /// This is set once the worker has been told of `requests`.
+    announced: Option<Announcement>,
+}
+
+/// Notes that the worker has been told which collectives a thread is about to launch.
+struct Announcement {
+    time: Nanos,
+    /// Whether a request has gained details since.
+    is_outdated: bool,
 }
 
 thread_local! {
-    /// Has no destructor, whose registration would take the loader's lock on the program's threads.
-    static CALLER: ManuallyDrop<RefCell<Option<Caller>>> = const { ManuallyDrop::new(RefCell::new(None)) };
+    /// This has no destructor, since registering one would take the loader's lock on the program's
+    /// threads.
+    static THREAD_CALLS: ManuallyDrop<RefCell<Option<ThreadCalls>>> =
+        const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
-fn with_caller(body: impl FnOnce(&mut Caller)) {
-    CALLER.with(|caller| body(caller.borrow_mut().get_or_insert_default()));
+fn with_thread_calls(body: impl FnOnce(&mut ThreadCalls)) {
+    THREAD_CALLS.with(|calls| body(calls.borrow_mut().get_or_insert_default()));
 }
 
-/// The calling thread enters a function of the library.
+/// Notes that the calling thread is entering a function of the library.
 pub fn enter(grouping: Grouping) {
-    with_caller(|caller| {
-        caller.nesting += 1;
+    with_thread_calls(|calls| {
+        calls.nesting += 1;
         match grouping {
-            Grouping::Start if caller.nesting == 1 => caller.open_groups += 1,
-            Grouping::End { is_by_id } if caller.nesting == 1 => {
-                caller.open_groups = caller.open_groups.saturating_sub(1);
-                caller.is_by_id = is_by_id;
-                caller.announce();
+            Grouping::Start if calls.nesting == 1 => calls.open_groups += 1,
+            Grouping::End { is_by_id } if calls.nesting == 1 => {
+                calls.open_groups = calls.open_groups.saturating_sub(1);
+                calls.is_by_id = is_by_id;
+                calls.announce();
             }
             _ => {}
         }
     });
 }
 
-/// Notes the operation that the calling thread's current function asks for. It must be called before
-/// that function launches anything.
+/// Notes the operation that the calling thread's current function asks for. It must be called
+/// before that function launches anything.
 pub fn request(request: Request) {
     request_with_table(request, communicators::table());
 }
 
-/// Does the work of [`request`] for a caller that has already locked the table of communicators. The
-/// lock is released as soon as the request has its number.
+/// Does the work of [`request`] for a caller that has already locked the table of communicators.
+/// The lock is released as soon as the request has its number.
 pub fn request_with_table(request: Request, mut table: MutexGuard<'_, CommunicatorTable>) {
-    with_caller(|caller| {
-        if caller.nesting == 1 {
-            let place = table.count(&request);
+    with_thread_calls(|calls| {
+        if calls.nesting == 1 {
+            let position = table.count(&request);
             drop(table);
-            if caller.requests.len() < MAX_GROUPED {
-                caller.requests.push((request, place));
+            if calls.requests.len() < MAX_GROUPED {
+                calls.requests.push((request, position));
             }
-            caller.announce();
+            calls.announce();
         }
     });
 }
 
-/// Calls `learn` for the thread's latest request on this communicator.
-pub fn describe(communicator: u64, rank: u32, learn: impl FnOnce(&mut Details)) {
-    with_caller(|caller| {
-        let is_meant = |(request, place): &&mut (Request, Place)| {
-            request.communicator == Some(communicator) && place.rank == Some(rank)
+/// Lets `update` add details to the thread's latest request from this rank of this communicator.
+pub fn describe(communicator: u64, rank: u32, update: impl FnOnce(&mut Details)) {
+    with_thread_calls(|calls| {
+        let is_meant = |(request, position): &&mut (Request, RequestPosition)| {
+            request.communicator == Some(communicator) && position.rank == Some(rank)
         };
-        if let Some((request, _)) = caller.requests.iter_mut().rfind(is_meant) {
-            learn(&mut request.details);
-            caller.announced = caller.announced.map(|(time, _)| (time, true));
+        if let Some((request, _)) = calls.requests.iter_mut().rfind(is_meant) {
+            update(&mut request.details);
+            if let Some(announcement) = &mut calls.announced {
+                announcement.is_outdated = true;
+            }
         }
     });
 }
 
+/// Notes that the calling thread is returning from a function of the library. Once it has left all
+/// calls and groups, an empty batch tells the worker that its later kernels are not collectives.
 pub fn leave() {
-    with_caller(|caller| {
-        caller.nesting = caller.nesting.saturating_sub(1);
-        if caller.nesting > 0 || caller.open_groups > 0 {
+    with_thread_calls(|calls| {
+        calls.nesting = calls.nesting.saturating_sub(1);
+        if calls.nesting > 0 || calls.open_groups > 0 {
             return;
         }
-        if let Some((time, has_learned_more)) = caller.announced.take() {
-            // The algorithm is told after the launch. This is dated back to come before it.
-            if has_learned_more {
-                write(time + 1, || caller.batch());
+        if let Some(Announcement { time, is_outdated }) = calls.announced.take() {
+            // NCCL reports the algorithm after the launch. The corrected batch is backdated, so
+            // that it still comes before the launch.
+            if is_outdated {
+                write(time + 1, || calls.batch());
             }
             write(clock::now(), Box::default);
         }
-        caller.requests = SmallVec::new();
+        calls.requests = SmallVec::new();
     });
 }
 
-impl Caller {
+impl ThreadCalls {
+    /// Tells the worker of the requests, unless an open group still delays their launch.
     fn announce(&mut self) {
         if self.open_groups == 0 && !self.requests.is_empty() && intake::recording().is_some() {
             let time = clock::now();
-            self.announced = Some((time, false));
+            self.announced = Some(Announcement { time, is_outdated: false });
             write(time, || self.batch());
         }
     }

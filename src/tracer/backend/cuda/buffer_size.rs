@@ -1,4 +1,4 @@
-//! Which size of buffer a launching thread needs.
+//! Chooses the size of buffer that a launching thread needs.
 //!
 //! Each full buffer wakes CUPTI's own thread, which gets in the way of the launch that filled it.
 //! So a thread that fills a small buffer between two flushes is given large ones.
@@ -10,8 +10,8 @@ use crate::tracer::backend::pool::Size;
 
 /// The worker's flushes are 100 ms apart, so a buffer that lasted for less than this was filled.
 const QUICK_SUCCESSION: Nanos = 50 * MILLISECOND;
-/// A large buffer lasts from one flush to the next, whether the thread is busy or not. So after
-/// this long, the thread tries a small one again.
+/// A thread tries a small buffer again after this long. A large one lasts from one flush to the
+/// next whether the thread is busy or not, so it cannot show that the thread has slowed down.
 const LARGE_FOR: Nanos = SECOND;
 
 thread_local! {

@@ -16,8 +16,10 @@ use crate::tracer::backend::lender::{Lender, hand_over};
 
 pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
 
+/// Lends CUPTI a buffer, with no limit on the number of records in it.
+///
 /// # Safety
-/// Only CUPTI calls this, with pointers to write to.
+/// `buffer`, `size` and `max_records` are valid for writes.
 pub unsafe extern "C" fn on_request(
     buffer: *mut *mut u8,
     size: *mut usize,
@@ -28,41 +30,49 @@ pub unsafe extern "C" fn on_request(
         let size = buffer_size::for_this_thread(clock::now());
         LENDER.get_or_init(Lender::default).lend(size, may_refuse)
     });
-    // SAFETY: the caller's promise.
+    // SAFETY: the three pointers are valid for writes.
     unsafe {
         hand_over(lent, buffer, size);
         max_records.write(0);
     }
 }
 
+/// Lends a buffer to a CUPTI that we share.
+///
 /// # Safety
-/// As [`on_request`].
+/// `buffer`, `size` and `max_records` are valid for writes.
 pub unsafe extern "C" fn on_shared_request(
     buffer: *mut *mut u8,
     size: *mut usize,
     max_records: *mut usize,
     _: Handle,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the three pointers are valid for writes.
     unsafe { on_request(buffer, size, max_records) }
 }
 
+/// Takes back a buffer of whole records.
+///
 /// # Safety
-/// Only CUPTI calls this, with a buffer that it is done with.
+/// CUPTI has filled the buffer and is done with it.
 pub unsafe extern "C" fn on_complete(_: Handle, _: u32, address: *mut u8, _: usize, valid: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: CUPTI is done with the buffer, and a sole client's records are whole.
     unsafe { take_back(address, valid, &WHOLE_RECORDS, Cupti::record_offsets) }
 }
 
+/// Takes back a buffer from a CUPTI that we share. Its records have only the fields that we chose.
+///
 /// # Safety
-/// Only CUPTI calls this, with a buffer that it is done with and what it says of it.
+/// CUPTI has filled the buffer and is done with it. `info` is null, or is CUPTI's description of
+/// it.
 pub unsafe extern "C" fn on_shared_complete(
     address: *mut u8,
     _: usize,
     valid: usize,
     info: *const BufferInfo,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: CUPTI is done with the buffer, and `info` is null or gives the layouts of its
+    // records.
     unsafe {
         let layouts = info.as_ref().map_or(Layouts::EMPTY, |info| info.layouts());
         take_back(address, valid, &layouts, sharing::record_offsets);
@@ -78,7 +88,8 @@ unsafe fn take_back(
     find_records: fn(&Cupti, &mut [u8], &mut Vec<usize>) -> bool,
 ) {
     let (Some(cupti), Some(lender)) = (CUPTI.get(), LENDER.get()) else { return };
-    // SAFETY: the caller's promise; and the address that the decoder follows is a kernel's name.
+    // SAFETY: CUPTI is done with the buffer. The only address that the decoder follows is that of a
+    // kernel's name, which lives until this callback returns.
     unsafe {
         lender.take_back(
             address,

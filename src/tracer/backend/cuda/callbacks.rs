@@ -2,11 +2,12 @@
 //! calls.
 //!
 //! For most calls, a callback only updates atomics and thread-locals, and writes one entry to the
-//! thread's journal. It never waits for the locks of the lifecycle or of the buffer pool itself.
-//! These are the cases in which it does more:
+//! thread's journal. That takes no lock. These are the cases in which it can lock, allocate or
+//! wait:
 //!
 //! - A thread's first call registers thread-local destructors, which takes the loader's lock.
-//! - A Python stack that is new allocates, and a journal that is filling up wakes the worker.
+//! - A Python stack that is new allocates, and a journal that is filling up wakes the worker, which
+//!   can allocate and lock.
 //! - A call that names a stream or a context asks CUPTI or the driver about it, under their locks.
 //! - A copy or a fill waits while CUPTI's records go off. See [`transfers`].
 //! - A call that has waited for the GPU may flush CUPTI (see [`untaken_branches`]) or finalize it
@@ -17,10 +18,10 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::call_state::{self, CallId};
 use super::cupti::{Cupti, Handle, domain};
 use super::decode::correlation;
-use super::dependency::Parameters;
-use super::traffic::{self, CallId};
+use super::dependency::CallParameters;
 use super::{CUPTI, device_launches, leak, lifecycle, older_graphs, transfers, untaken_branches};
 use crate::os::{self, clock};
 use crate::trace::activity::{Interval, Nanos, Role, Stack};
@@ -29,7 +30,7 @@ use crate::tracer::backend::registry::{Function, MAX_CALL_ID};
 use crate::tracer::backend::{Collection, HostCalls};
 use crate::tracer::intake::{self, Entry, Intake};
 
-/// `CUpti_CallbackIdResource`.
+/// These are values of `CUpti_CallbackIdResource`.
 const CONTEXT_CREATED: u32 = 1;
 const CONTEXT_ENDING: u32 = 2;
 const MODULE_LOADED: u32 = 6;
@@ -38,14 +39,16 @@ const GRAPH_NODE_CLONED: u32 = 20;
 pub const RESOURCE_EVENTS: [u32; 5] =
     [CONTEXT_CREATED, CONTEXT_ENDING, MODULE_LOADED, GRAPH_NODE_CREATED, GRAPH_NODE_CLONED];
 
-/// Which of the driver's and the runtime's functions are recorded. Others are only watched.
+/// These flags say which of the driver's and the runtime's functions are recorded. The others may
+/// still have callbacks, which only feed [`call_state`] and [`transfers`].
 static RECORDED: [[AtomicBool; MAX_CALL_ID as usize]; 2] =
     [const { [const { AtomicBool::new(false) }; MAX_CALL_ID as usize] }; 2];
-/// Whether a driver call under a runtime call is recorded too.
+/// Whether a driver call that the runtime makes on the program's behalf is recorded too.
 static KEEP_NESTED: AtomicBool = AtomicBool::new(false);
 /// Whether waits are read from the calls' parameters.
 static READ_WAITS: AtomicBool = AtomicBool::new(false);
-/// Set by each kernel launch that reaches a GPU, for the worker to clear.
+/// Each kernel launch that reaches a GPU sets this flag. The worker clears it when it checks that
+/// launches still lead to requests for our buffers.
 pub static LAUNCHED: AtomicBool = AtomicBool::new(false);
 
 /// `CUpti_CallbackData`.
@@ -87,24 +90,26 @@ struct GraphData {
     original_node: Handle,
 }
 
-/// A call that has been entered.
+/// A recorded call that a thread has entered, and has not returned from yet.
 #[derive(Clone, Copy)]
-struct Open {
+struct OpenCall {
     correlation: u32,
     start: Nanos,
 }
 
 thread_local! {
     /// The thread's open driver call, and its open runtime call.
-    static OPEN: [Cell<Option<Open>>; 2] = const { [Cell::new(None), Cell::new(None)] };
+    static OPEN: [Cell<Option<OpenCall>>; 2] = const { [Cell::new(None), Cell::new(None)] };
     /// Whether a graph got a node since the thread last entered a launch.
     static HAS_MADE_NODE: Cell<bool> = const { Cell::new(false) };
 }
 
-pub fn record(cupti: &Cupti, collection: &Collection) {
+/// Starts recording the calls that `collection` asks for.
+pub fn start_recording_calls(cupti: &Cupti, collection: &Collection) {
     KEEP_NESTED.store(collection.host_calls == HostCalls::All, Ordering::Relaxed);
     READ_WAITS.store(!collection.uses_sync_records(), Ordering::Relaxed);
-    // The runtime's first, or a driver call under one would pass for the program's own.
+    // The runtime's functions are switched on first. Otherwise a driver call inside a runtime call
+    // would be taken for the program's own.
     for domain in [domain::RUNTIME, domain::DRIVER] {
         for (id, function) in cupti.registry(domain).iter() {
             is_recorded(domain, id).store(function.is_wanted(collection), Ordering::Relaxed);
@@ -112,8 +117,10 @@ pub fn record(cupti: &Cupti, collection: &Collection) {
     }
 }
 
-pub fn record_nothing() {
-    RECORDED.as_flattened().iter().for_each(|flag| flag.store(false, Ordering::Relaxed));
+pub fn stop_recording_calls() {
+    for flag in RECORDED.as_flattened() {
+        flag.store(false, Ordering::Relaxed);
+    }
 }
 
 #[inline]
@@ -121,23 +128,26 @@ fn is_recorded(domain: u32, id: u32) -> &'static AtomicBool {
     &RECORDED[usize::from(domain == domain::RUNTIME)][id as usize]
 }
 
+/// Receives every callback that we have enabled in CUPTI.
+///
 /// # Safety
-/// Only CUPTI calls this, with the data that goes with `domain`.
+/// `data` is null, or points to the struct that CUPTI passes for `domain` and `id`.
 pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
-    // A module counts whichever thread loads it, and even if that one is working for us.
+    // A module is examined whichever thread loads it, even a thread that is doing our own work.
     if (domain, id) == (domain::RESOURCE, MODULE_LOADED) {
-        // SAFETY: the caller's promise.
+        // SAFETY: for this callback, `data` is null or describes the module that is being loaded.
         return os::contain((), || unsafe { on_module(data.cast()) });
     }
-    let Some(cupti) = CUPTI.get().filter(|_| !data.is_null() && !os::thread::is_ours()) else {
+    let Some(cupti) = CUPTI.get() else { return };
+    if data.is_null() || os::thread::is_ours() {
         return;
-    };
-    // SAFETY: the caller's promise.
+    }
+    // SAFETY: `data` is not null, and each arm casts it to the struct that CUPTI passes for it.
     os::contain((), || unsafe {
         match (domain, id) {
             (domain::DRIVER | domain::RUNTIME, _) => on_call(cupti, domain, id, &*data.cast()),
-            (domain::RESOURCE, CONTEXT_CREATED) => traffic::on_context_created(),
-            (domain::RESOURCE, CONTEXT_ENDING) => traffic::on_context_change(),
+            (domain::RESOURCE, CONTEXT_CREATED) => call_state::on_context_created(),
+            (domain::RESOURCE, CONTEXT_ENDING) => call_state::on_context_change(),
             (domain::RESOURCE, GRAPH_NODE_CREATED | GRAPH_NODE_CLONED) => {
                 HAS_MADE_NODE.set(true);
                 if id == GRAPH_NODE_CLONED {
@@ -152,8 +162,10 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
     });
 }
 
+/// Handles the entry or the exit of a call into the driver or the runtime.
+///
 /// # Safety
-/// `data` is CUPTI's for the function `id`.
+/// CUPTI passed `data` to the running callback, for the function `id`.
 #[inline]
 unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) {
     let Some(function) = cupti.registry(domain).get(id) else { return };
@@ -161,7 +173,7 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
     let call = CallId { domain, correlation: data.correlation };
     if data.is_exit == 0 {
         if !function.is_noise {
-            traffic::on_entry(call, role);
+            call_state::on_entry(call, role);
         }
         if role == Role::Transfer {
             transfers::on_entry(call);
@@ -180,12 +192,12 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         _ => unsafe { data.result.as_ref() }.map_or(0, |&code| code),
     };
     if matches!(role, Role::LaunchKernel | Role::Transfer) && HAS_MADE_NODE.get() {
-        traffic::on_captured_launch();
+        call_state::on_captured_launch();
     }
     if let (Some(start), Some(intake)) = (close(call), intake::recording()) {
         let time = Interval::new(start, clock::now());
         let stack = function.annotate(start, intake);
-        // SAFETY: the caller's promise, and this is the exit.
+        // SAFETY: `data` describes the exit of this call of `function`.
         let entry = unsafe { entry_for(cupti, function, data, time, status, stack) };
         let wants_flush = matches!(entry, Entry::Call { dependency: Some(dependency), .. }
             if untaken_branches::on_call(dependency));
@@ -194,31 +206,39 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
             lifecycle::flush_untaken_branches();
         }
     }
-    if !function.is_noise && traffic::on_exit(call, role, status) && function.is_blocking {
-        lifecycle::offer_moment();
+    if !function.is_noise && call_state::on_exit(call, role, status) && function.is_blocking {
+        lifecycle::try_finalize_here();
     }
 }
 
+/// Notes when a call begins, if it is to be recorded.
 #[inline]
 fn open(call: CallId, is_wanted: bool) {
     OPEN.with(|[driver, runtime]| {
-        let is_this = |open: Open| open.correlation == call.correlation;
+        let is_this = |open: OpenCall| open.correlation == call.correlation;
         let is_nested = call.domain == domain::DRIVER && runtime.get().is_some_and(is_this);
         let is_recorded = is_wanted && (!is_nested || KEEP_NESTED.load(Ordering::Relaxed));
         let slot = if call.domain == domain::RUNTIME { runtime } else { driver };
-        slot.set(is_recorded.then(|| Open { correlation: call.correlation, start: clock::now() }));
+        if is_recorded {
+            slot.set(Some(OpenCall { correlation: call.correlation, start: clock::now() }));
+        } else {
+            slot.set(None);
+        }
     });
 }
 
-/// When the call began, if it is being recorded.
+/// Notes that a call has ended. Returns when it began, if it is being recorded.
 #[inline]
 fn close(call: CallId) -> Option<Nanos> {
     let open = OPEN.with(|slots| slots[usize::from(call.domain == domain::RUNTIME)].take())?;
-    (open.correlation == call.correlation).then_some(open.start)
+    if open.correlation == call.correlation { Some(open.start) } else { None }
 }
 
+/// Builds the journal's entry for a call that is returning.
+///
 /// # Safety
-/// `data` is CUPTI's for the exit of a call of `function`, which returned `status`.
+/// CUPTI passed `data` to the running callback, for the exit of a call of `function` that returned
+/// `status`.
 #[inline]
 unsafe fn entry_for(
     cupti: &Cupti,
@@ -239,11 +259,11 @@ unsafe fn entry_for(
         }
         Role::LaunchKernel | Role::Transfer => (HAS_MADE_NODE.get(), None),
         role => {
-            // SAFETY: the caller's promise, and the call succeeded.
-            let parameters = unsafe { Parameters::new(cupti, function, data) };
+            // SAFETY: `data` describes the exit of a call of `function`, and its status is 0.
+            let parameters = unsafe { CallParameters::new(cupti, function, data) };
             let is_read = role == Role::LaunchGraph || READ_WAITS.load(Ordering::Relaxed);
-            let is_captured = traffic::is_capturing() && parameters.is_captured();
-            (is_captured, is_read.then(|| parameters.dependency()).flatten())
+            let is_captured = call_state::is_capturing() && parameters.is_captured();
+            (is_captured, if is_read { parameters.dependency() } else { None })
         }
     };
     Entry::Call {
@@ -258,9 +278,10 @@ unsafe fn entry_for(
 }
 
 /// # Safety
-/// `data` is null, or CUPTI's for a module that is being loaded.
+/// `data` is null, or CUPTI passed it to the running callback for a module that is being loaded.
 unsafe fn on_module(data: *const ResourceData<ModuleData>) {
-    // SAFETY: the caller's promise, and the code stays for as long as the callback runs.
+    // SAFETY: each pointer is null or valid, and the module's `size` bytes of code live for as long
+    // as the callback runs.
     unsafe {
         let module = data.as_ref().and_then(|data| data.descriptor.as_ref());
         if let Some(module) = module.filter(|module| !module.cubin.is_null()) {
@@ -272,8 +293,11 @@ unsafe fn on_module(data: *const ResourceData<ModuleData>) {
     }
 }
 
+/// Records that a graph node was created, with the stack that created it, or that it was cloned
+/// from another node.
+///
 /// # Safety
-/// `data` is CUPTI's for `id`, which is one of the two callbacks on graph nodes.
+/// CUPTI passed `data` to the running callback `id`, which is one of the two on graph nodes.
 unsafe fn on_graph_node(
     cupti: &Cupti,
     intake: &'static Intake,
@@ -284,14 +308,14 @@ unsafe fn on_graph_node(
     unsafe {
         let Some(graph) = data.descriptor.as_ref() else { return };
         let Some(node) = cupti.graph_node_id(graph.node) else { return };
-        let original =
-            (id == GRAPH_NODE_CLONED).then(|| cupti.graph_node_id(graph.original_node)).flatten();
+        let mut original = None;
         if id == GRAPH_NODE_CLONED {
+            original = cupti.graph_node_id(graph.original_node);
             older_graphs::on_node_instantiated(node);
         }
         let time = clock::now();
         let stack =
-            original.is_none().then(|| annotate::on_call(Role::Other, time, intake)).flatten();
+            if original.is_none() { annotate::on_call(Role::Other, time, intake) } else { None };
         intake.write(&[], Entry::GraphNode { time, node, original, stack });
     }
 }

@@ -1,4 +1,5 @@
-//! Plays raw CUPTI records that `tools/gpu/consumer.cc` saved, through the real decoder.
+//! Replays, through the real decoder, the raw CUPTI records that `tools/gpu/consumer.cc` saved. The
+//! demo and the benchmarks use this to get real records without a GPU.
 //!
 //! A capture is a list of chunks: a tag byte, a little-endian u32 length, and that many bytes.
 //!
@@ -14,19 +15,21 @@ use std::collections::HashMap;
 
 use super::cupti::{Version, domain};
 use super::decode::Decoder;
-use super::gpu::Gpu;
+use super::gpu::GpuProperties;
 use super::layout::WHOLE_RECORDS;
 use crate::trace::activity::{Activity, Fact};
 use crate::tracer::backend::record::{Malformed, Record};
 use crate::tracer::backend::registry::Registry;
 use crate::tracer::backend::{Collection, HostCalls};
 
+/// These are the offsets of the attributes and of the name in a `D` chunk.
 const ATTRIBUTES: usize = 28;
 const DEVICE_NAME: usize = ATTRIBUTES + 128 * 4;
 
+/// A parsed file of saved CUPTI records, with a decoder that is set up for them.
 pub struct Capture<'a> {
     pub records: Vec<&'a [u8]>,
-    gpus: Vec<Gpu>,
+    gpus: Vec<GpuProperties>,
     strings: HashMap<u64, &'a [u8]>,
     decoder: Decoder,
 }
@@ -36,7 +39,8 @@ impl<'a> Capture<'a> {
         let mut version = 0;
         let mut names = HashMap::new();
         let mut strings = HashMap::new();
-        let (mut gpus, mut records) = (Vec::new(), Vec::new());
+        let mut gpus = Vec::new();
+        let mut records = Vec::new();
         while let Some((&tag, rest)) = bytes.split_first() {
             let len = Record(rest).u32(0)? as usize;
             let (content, rest) = rest[4..].split_at_checked(len).ok_or(Malformed)?;
@@ -51,7 +55,7 @@ impl<'a> Capture<'a> {
                     let attribute = |id| fields.u32(ATTRIBUTES + id as usize * 4).unwrap_or(0);
                     let uuid = Some(fields.array(4)?);
                     let memory = fields.u64(20)?;
-                    gpus.push(Gpu::new(
+                    gpus.push(GpuProperties::new(
                         fields.u32(0)?,
                         tail(DEVICE_NAME)?,
                         uuid,

@@ -1,9 +1,10 @@
 //! The clock that a sole client gives to CUPTI.
 //!
-//! It cannot be unregistered, so any later tool that brings no clock of its own gets it too. Such a
-//! tool expects CUPTI's default, which is the wall clock. Switching to that when the tool arrives
-//! is too late: JAX's profiler then drops all its GPU events. So this clock is the trace's, plus the
-//! lead that the wall clock had at first. It reads like the wall clock, and it never steps.
+//! A clock cannot be unregistered, so any later tool that brings no clock of its own gets ours too.
+//! Such a tool expects CUPTI's default, which is the wall clock. Switching to the wall clock when
+//! the tool arrives is too late: JAX's profiler then drops all its GPU events. So this clock is the
+//! trace's clock plus a fixed lead, which is how far ahead the wall clock was at the first session.
+//! It reads like the wall clock, but never jumps.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -11,26 +12,29 @@ use super::cupti::{Cupti, Error};
 use crate::os::clock;
 use crate::trace::activity::Nanos;
 
-/// Reading two clocks against each other is no more exact than this.
+/// The lead is rounded to this unit, since two clocks cannot be compared more exactly.
 const MICROSECOND: Nanos = 1_000;
 
 static LEAD: AtomicU64 = AtomicU64::new(0);
 static HAS_BEEN_READ: AtomicBool = AtomicBool::new(false);
 
-/// How far this clock is ahead of the trace's.
+/// Returns how far this clock is ahead of the trace's.
 pub fn lead() -> Nanos {
     LEAD.load(Relaxed)
 }
 
+/// Gives CUPTI this clock, unless CUPTI is already using it.
 pub fn register(cupti: &Cupti) -> Result<(), Error> {
     if lead() == 0 {
         LEAD.store(clock::wall_lead() / MICROSECOND * MICROSECOND, Relaxed);
     }
-    // Registering twice has put records in another clock. Some versions forget it at finalize.
+    // Registering the clock twice has been seen to put records in another clock. But some versions
+    // forget it when they are finalized, so we ask CUPTI and do not rely on a flag of ours.
     if is_in_use(cupti) { Ok(()) } else { cupti.register_clock(now) }
 }
 
-/// Whether CUPTI stamps its records with this clock.
+/// Returns whether CUPTI stamps its records with this clock. It asks CUPTI for the time, and sees
+/// whether that calls [`now`].
 pub fn is_in_use(cupti: &Cupti) -> bool {
     HAS_BEEN_READ.store(false, Relaxed);
     cupti.timestamp().is_ok() && HAS_BEEN_READ.load(Relaxed)

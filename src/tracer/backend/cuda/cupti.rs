@@ -1,17 +1,20 @@
-//! The part of CUPTI that we call, and what its version means.
+//! Safe wrappers for the CUPTI functions that we call, and the differences between CUPTI's
+//! versions.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};
 use std::path::PathBuf;
 use std::{fmt, ptr};
 
+use super::driver::out_parameter;
 use super::sharing;
 use crate::os::library::{Library, c_bytes, function_table};
 use crate::trace::activity::Nanos;
 use crate::tracer::backend::registry::Registry;
 
+/// An opaque handle of CUDA's or CUPTI's, such as a context, a stream or a graph node.
 pub type Handle = *mut c_void;
-pub type Callback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
+pub type SubscriberCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 pub type BufferCompleted = unsafe extern "C" fn(Handle, u32, *mut u8, usize, usize);
 
@@ -23,6 +26,7 @@ pub mod domain {
     pub const API: [u32; 2] = [DRIVER, RUNTIME];
 }
 
+/// These are values of `CUptiResult`. The first one marks the end of a buffer's records.
 pub const MAX_LIMIT_REACHED: u32 = 12;
 const MULTIPLE_SUBSCRIBERS: u32 = 39;
 
@@ -37,7 +41,7 @@ function_table! {
         get_graph_node_id = "cuptiGetGraphNodeId"(Handle, *mut u64) -> u32;
         get_thread_id_type = "cuptiGetThreadIdType"(*mut u32) -> u32;
         set_thread_id_type = "cuptiSetThreadIdType"(u32) -> u32;
-        subscribe = "cuptiSubscribe"(*mut Handle, Callback, *mut c_void) -> u32;
+        subscribe = "cuptiSubscribe"(*mut Handle, SubscriberCallback, *mut c_void) -> u32;
         unsubscribe = "cuptiUnsubscribe"(Handle) -> u32;
         enable_callback = "cuptiEnableCallback"(u32, Handle, u32, u32) -> u32;
         register_clock = "cuptiActivityRegisterTimestampCallback"(extern "C" fn() -> u64) -> u32;
@@ -57,21 +61,22 @@ pub struct Version(pub u32);
 
 impl Version {
     const CUDA_12_0: Self = Self(18);
-    /// From here CUPTI survives being finalized in a program with graphs.
+    /// From this version on, CUPTI survives being finalized in a program with graphs.
     pub const CUDA_12_6: Self = Self(24);
-    /// From here event records have a device and its timestamp.
+    /// From this version on, an event's record has a device and that device's timestamp.
     pub const CUDA_12_8: Self = Self(26);
-    /// From here a buffer may be refused, and event records have to be asked for.
+    /// From this version on, a buffer may be refused, and event records have to be asked for.
     pub const CUDA_12_9: Self = Self(27);
-    /// From here several tools can subscribe, and each can choose its records' fields.
+    /// From this version on, several tools can subscribe, and each can choose its records' fields.
     const CUDA_13_3: Self = Self(130_300);
-    /// From here each subscriber can have a clock.
+    /// From this version on, each subscriber can have its own clock.
     pub const CUDA_13_4: Self = Self(130_400);
-    /// From here graphs that were traced whole stay so.
+    /// From this version on, CUPTI cannot go back to nodes once it has traced graphs whole.
     pub const CUDA_13_5: Self = Self(130_500);
-    /// Up to here, records have only ever grown at the end.
+    /// Up to this version, records are known to have grown only at their end.
     const NEWEST_KNOWN: Self = Self(130_599);
 
+    /// Returns whether this version has the leak that [`super::leak`] describes.
     pub fn leaks_after_graphs(self) -> bool {
         (130_000..130_400).contains(&self.0)
     }
@@ -92,6 +97,7 @@ impl fmt::Display for Version {
     }
 }
 
+/// A CUPTI call that failed, with CUPTI's name for the error.
 #[derive(Debug, thiserror::Error)]
 #[error("{call} failed with {name}")]
 pub struct Error {
@@ -101,21 +107,24 @@ pub struct Error {
 }
 
 impl Error {
+    /// Returns whether the call failed because another tool has subscribed.
     pub fn is_other_subscriber(&self) -> bool {
         self.code == MULTIPLE_SUBSCRIBERS
     }
 }
 
+/// A `CUpti_SubscriberHandle`. It is kept as a number, so that it can be sent between threads.
 #[derive(Clone, Copy)]
 pub struct Subscriber(usize);
 
+/// A loaded libcupti, with its version and the names of the functions that it can call back for.
 pub struct Cupti {
     api: Functions,
-    /// None unless it has them all.
+    /// The functions for sharing CUPTI. This is `None` unless the library has all of them.
     pub shared_api: Option<sharing::Functions>,
     library: Library,
     pub version: Version,
-    /// The driver's functions and the runtime's.
+    /// The first registry has the driver's functions, and the second has the runtime's.
     registries: [Registry; 2],
 }
 
@@ -131,8 +140,13 @@ macro_rules! call {
 impl Cupti {
     pub fn new(library: Library) -> Result<Self, String> {
         let api = Functions::from_library(&library)?;
-        let (version, registries) = (Version(0), Default::default());
-        let mut cupti = Self { api, shared_api: None, library, version, registries };
+        let mut cupti = Self {
+            api,
+            shared_api: None,
+            library,
+            version: Version(0),
+            registries: Default::default(),
+        };
         let mut version = 0;
         call!(cupti.get_version(&mut version), "cuptiGetVersion")
             .map_err(|error| format!("{} does not work: {error}", cupti.path().display()))?;
@@ -165,12 +179,18 @@ impl Cupti {
         let mut name = ptr::null();
         // SAFETY: `name` is valid for the call, and then points to a static string.
         let name = unsafe {
-            ((self.api.get_callback_name)(domain, id, &mut name) == 0).then(|| c_bytes(name))
-        }?;
-        (id != 0 && !name.is_empty()).then(|| String::from_utf8_lossy(name).into_owned())
+            if (self.api.get_callback_name)(domain, id, &mut name) != 0 {
+                return None;
+            }
+            c_bytes(name)
+        };
+        if id == 0 || name.is_empty() {
+            return None;
+        }
+        Some(String::from_utf8_lossy(name).into_owned())
     }
 
-    pub fn subscribe(&self, callback: Callback) -> Result<Subscriber, Error> {
+    pub fn subscribe(&self, callback: SubscriberCallback) -> Result<Subscriber, Error> {
         let mut handle = ptr::null_mut();
         call!(self.subscribe(&mut handle, callback, ptr::null_mut()), "cuptiSubscribe")?;
         Ok(Subscriber::new(handle))
@@ -191,30 +211,34 @@ impl Cupti {
     }
 
     pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), Error> {
-        match on {
-            true => call!(self.enable(kind), "cuptiActivityEnable"),
-            false => call!(self.disable(kind), "cuptiActivityDisable"),
+        if on {
+            call!(self.enable(kind), "cuptiActivityEnable")
+        } else {
+            call!(self.disable(kind), "cuptiActivityDisable")
         }
     }
 
-    /// Leaves some calls out of the API records, where CUPTI can. We filter them anyway.
+    /// Switches the records of single API functions on or off, if this CUPTI can. Failures are
+    /// ignored, because the decoder leaves unwanted calls out anyway.
     pub fn switch_call_records(&self, domain: u32, ids: impl Iterator<Item = u32>, on: bool) {
         let name = match domain {
             domain::RUNTIME => "cuptiActivityEnableRuntimeApi",
             _ => "cuptiActivityEnableDriverApi",
         };
-        // SAFETY: this is the signature of both, and the arguments are numbers.
+        // SAFETY: both functions have this signature, and the arguments are numbers.
         unsafe {
             if let Ok(switch) = self.library.function::<unsafe extern "C" fn(u32, u8) -> u32>(name)
             {
-                ids.for_each(|id| _ = switch(id, on.into()));
+                for id in ids {
+                    switch(id, on.into());
+                }
             }
         }
     }
 
     pub fn switch_event_timestamps(&self, on: bool) -> Result<(), String> {
         const NAME: &str = "cuptiActivityEnableCudaEventDeviceTimestamps";
-        // SAFETY: this is its signature, and the argument is a number.
+        // SAFETY: the function has this signature, and the argument is a number.
         let code =
             unsafe { self.library.function::<unsafe extern "C" fn(u8) -> u32>(NAME)?(on.into()) };
         self.check(NAME, code).map_err(|error| error.to_string())
@@ -229,7 +253,7 @@ impl Cupti {
         call!(self.register_clock(clock), "cuptiActivityRegisterTimestampCallback")
     }
 
-    /// Sets a `CUpti_ActivityThreadIdType`, and returns the one before.
+    /// Sets the `CUpti_ActivityThreadIdType`, and returns the previous one.
     pub fn replace_thread_id_type(&self, wanted: u32) -> Result<u32, Error> {
         let mut before = 0;
         call!(self.get_thread_id_type(&mut before), "cuptiGetThreadIdType")?;
@@ -244,8 +268,8 @@ impl Cupti {
         call!(self.register_buffers(request, complete), "cuptiActivityRegisterCallbacks")
     }
 
-    /// A plain flush holds back every buffer with unfinished work in it. A forced
-    /// one gives those too, and their work is never reported again.
+    /// Makes CUPTI return its buffers. A plain flush holds back every buffer that has unfinished
+    /// work in it. A forced flush returns those too, and their work is never reported again.
     pub fn flush(&self, forced: bool) -> Result<(), Error> {
         call!(self.flush_all(forced.into()), "cuptiActivityFlushAll")
     }
@@ -263,14 +287,17 @@ impl Cupti {
         call!(self.finalize(), "cuptiFinalize")
     }
 
-    /// Appends where each record of `buffer` starts. Returns false if it ends in damage.
+    /// Appends the offset of each record in `buffer`. Returns false if the buffer is damaged.
     pub fn record_offsets(&self, buffer: &mut [u8], offsets: &mut Vec<usize>) -> bool {
-        // SAFETY: the buffer is valid for its length, and `cursor` is CUPTI's own in it.
+        // SAFETY: the buffer is valid for `len` bytes, and `cursor` is null or where CUPTI last
+        // left it.
         let step =
             |start, len, cursor: &mut _| unsafe { (self.api.next_record)(start, len, cursor) };
         crate::tracer::backend::record::walk(buffer, offsets, MAX_LIMIT_REACHED, step)
     }
 
+    /// Returns the number that `stream` has in CUPTI's records.
+    ///
     /// # Safety
     /// `stream` is live, and so is `context` unless it is null.
     #[inline]
@@ -280,30 +307,34 @@ impl Cupti {
         stream: Handle,
         per_thread: bool,
     ) -> Option<u32> {
-        // Only the three special streams need a context, and another may be of a different one.
+        // Only the three default streams need a context. Any other stream may belong to a context
+        // that is not the current one, so none is passed for it.
         let context = if stream.addr() <= 2 { context } else { ptr::null_mut() };
-        let mut id = 0;
-        // SAFETY: the caller's promise.
-        (unsafe { (self.api.get_stream_id)(context, stream, per_thread.into(), &mut id) } == 0)
-            .then_some(id)
+        // SAFETY: the stream is live, the context is live or null, and `id` is valid for the call.
+        out_parameter(|id| unsafe {
+            (self.api.get_stream_id)(context, stream, per_thread.into(), id)
+        })
     }
 
+    /// Returns the number that `context` has in CUPTI's records.
+    ///
     /// # Safety
     /// `context` is live.
     pub unsafe fn context_id(&self, context: Handle) -> Option<u32> {
-        let mut id = 0;
-        // SAFETY: the caller's promise.
-        (unsafe { (self.api.get_context_id)(context, &mut id) } == 0).then_some(id)
+        // SAFETY: the context is live, and `id` is valid for the call.
+        out_parameter(|id| unsafe { (self.api.get_context_id)(context, id) })
     }
 
+    /// Returns the number that `node` has in CUPTI's records.
+    ///
     /// # Safety
     /// `node` is one that CUPTI passed to the callback that is running.
     pub unsafe fn graph_node_id(&self, node: Handle) -> Option<u64> {
-        let mut id = 0;
-        // SAFETY: the caller's promise.
-        (unsafe { (self.api.get_graph_node_id)(node, &mut id) } == 0).then_some(id)
+        // SAFETY: the node is live while its callback runs, and `id` is valid for the call.
+        out_parameter(|id| unsafe { (self.api.get_graph_node_id)(node, id) })
     }
 
+    /// Turns the status `code` of the CUPTI function named `call` into a `Result`.
     pub fn check(&self, call: &'static str, code: u32) -> Result<(), Error> {
         if code == 0 {
             return Ok(());

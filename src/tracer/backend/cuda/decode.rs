@@ -1,11 +1,11 @@
-//! CUPTI's activity records to ours.
+//! Translates CUPTI's activity records into ours.
 
 use rustc_hash::FxHashMap;
 
 use super::cupti::Version;
-use super::gpu::Gpu;
-use super::layout::{Field, Fields, Layouts, kind};
-use super::leak::Kernels;
+use super::gpu::GpuProperties;
+use super::layout::{Layouts, RecordField, RecordView, kind};
+use super::leak::KernelCounts;
 use super::older_graphs::OlderGraphs;
 use crate::trace::activity::{
     Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, EventId, GraphNames,
@@ -16,39 +16,47 @@ use crate::tracer::backend::record::Malformed;
 use crate::tracer::backend::registry::Registry;
 use crate::tracer::backend::{Collection, HostCalls};
 
+/// The cache of transfers' names and args is emptied when it grows past this size.
 const MAX_TRANSFER_SHAPES: usize = 1024;
 
 type Decoded<T = ()> = Result<T, Malformed>;
 
-/// Why CUPTI is handing records over. In a forced flush, work without an end has not finished.
+/// The kind of flush in which CUPTI is delivering records. In a forced flush, work that has no end
+/// time has not finished.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flush {
+    /// CUPTI delivers only the buffers whose work has all finished.
     Plain,
-    /// The recording goes on, so unfinished work cannot be drawn as lasting until its end.
+    /// The recording goes on, so unfinished work cannot be drawn as lasting until the end. It is
+    /// counted as lost.
     ForcedMidway,
+    /// The recording is ending, so unfinished work is kept, and lasts until that end.
     ForcedAtEnd,
 }
 
-/// What was decoded since this was last taken.
+/// What the decoder has counted since the last flush took these counts.
 #[derive(Default)]
-pub struct Tally {
-    pub kernels: Kernels,
-    /// Graph nodes that were left out, because they may never have run.
+pub struct DecodeCounts {
+    pub kernels: KernelCounts,
+    /// The number of graph nodes that were left out, because they may never have run.
     pub untimed_nodes: u64,
     pub lost_in_flight: u64,
 }
 
+/// Decodes the records of one session. It caches names and args, so that a kernel that repeats
+/// allocates nothing.
 pub struct Decoder {
     version: Version,
-    gpus: Vec<Gpu>,
-    /// The calls to record, by id: the driver's, then the runtime's.
+    gpus: Vec<GpuProperties>,
+    /// The calls to keep, indexed by id. The first list is for the driver, and the second for the
+    /// runtime.
     calls: [Vec<Option<(Name, Role)>>; 2],
     /// Calls that gpufetto itself makes on this thread are left out.
     pub own_thread: Option<ThreadId>,
     pub flush: Flush,
     pub older_graphs: OlderGraphs,
-    pub tally: Tally,
-    /// How far the records' clock is ahead of ours.
+    pub counts: DecodeCounts,
+    /// How far the records' clock is ahead of the trace's.
     pub clock_lead: Nanos,
     kernels: KernelCache,
     graph_names: GraphNames,
@@ -59,11 +67,14 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(version: Version, registries: [&Registry; 2], collection: &Collection) -> Self {
         let calls = registries.map(|registry| {
-            let wanted = (0..).zip(registry.wanted(collection));
-            let call =
-                |id| registry.get(id).map(|known| (known.call.name.clone(), known.call.role));
             let uses_records = collection.host_calls == HostCalls::Records;
-            wanted.map(|(id, wanted)| call(id).filter(|_| wanted && uses_records)).collect()
+            let call = |(id, is_wanted)| match registry.get(id) {
+                Some(function) if is_wanted && uses_records => {
+                    Some((function.call.name.clone(), function.call.role))
+                }
+                _ => None,
+            };
+            (0..).zip(registry.wanted(collection)).map(call).collect()
         });
         Self {
             version,
@@ -72,7 +83,7 @@ impl Decoder {
             own_thread: None,
             flush: Flush::Plain,
             older_graphs: OlderGraphs::default(),
-            tally: Tally::default(),
+            counts: DecodeCounts::default(),
             clock_lead: 0,
             kernels: KernelCache::default(),
             graph_names: GraphNames::default(),
@@ -81,12 +92,13 @@ impl Decoder {
         }
     }
 
-    pub fn set_gpus(&mut self, gpus: Vec<Gpu>) {
+    pub fn set_gpus(&mut self, gpus: Vec<GpuProperties>) {
         self.gpus = gpus;
         self.kernels = KernelCache::default();
     }
 
-    /// Appends what `record` says to `out`. `string` reads the text at an address in it.
+    /// Appends the activities in `record` to `out`. `string` reads the text at an address that the
+    /// record holds.
     #[inline]
     pub fn decode<'a>(
         &mut self,
@@ -97,11 +109,13 @@ impl Decoder {
     ) -> Decoded {
         let (kind, record) = layouts.open(record)?;
         let activity = match kind {
-            kind::KERNEL => Some(self.kernel(record, string(record.u64(Field::Symbol)?))?),
+            kind::KERNEL => Some(self.kernel(record, string(record.u64(RecordField::Symbol)?))?),
             kind::COPY => Some(self.copy(record, None)?),
             kind::PEER_COPY => {
-                let source = record.u32(Field::SourceDevice)?;
-                Some(self.copy(record, Some([source, record.u32(Field::DestinationDevice)?]))?)
+                let source = record.u32(RecordField::SourceDevice)?;
+                Some(
+                    self.copy(record, Some([source, record.u32(RecordField::DestinationDevice)?]))?,
+                )
             }
             kind::FILL => Some(self.fill(record)?),
             kind::WHOLE_GRAPH => Some(self.whole_graph(record)?),
@@ -110,86 +124,101 @@ impl Decoder {
             kind::OVERHEAD => self.overhead(record)?,
             kind::SYNCHRONIZATION => synchronization(record)?,
             kind::EVENT => {
-                out.extend(self.event_on_device(record)?);
+                if let Some(mark) = self.event_on_device(record)? {
+                    out.push(mark);
+                }
                 Some(event_record(record)?)
             }
             kind::MEMORY => self.allocation(record)?,
             _ => return Err(Malformed),
         };
         match activity {
-            Some(Activity::Work(work)) if !self.admit(&work) => {}
-            activity => out.extend(activity),
+            Some(Activity::Work(work)) if !self.count_and_keep(&work) => {}
+            Some(activity) => out.push(activity),
+            None => {}
         }
         Ok(())
     }
 
     /// Counts `work`, and returns whether it goes into the trace.
     #[inline]
-    fn admit(&mut self, work: &Work) -> bool {
+    fn count_and_keep(&mut self, work: &Work) -> bool {
         let (is_node, is_kernel) = (work.graph.is_some(), work.kind == WorkKind::Kernel);
-        self.tally.kernels.graph_nodes += u64::from(is_node);
-        self.tally.kernels.launched += u64::from(is_kernel && !is_node);
+        self.counts.kernels.graph_nodes += u64::from(is_node);
+        self.counts.kernels.launched += u64::from(is_kernel && !is_node);
         let is_of_older_graph = work.graph.is_some_and(|node| self.older_graphs.note(node));
         if work.timing != Timing::Unfinished {
             true
         } else if is_of_older_graph && work.time.start == 0 {
-            // It may be in a branch that was not taken.
-            self.tally.untimed_nodes += 1;
+            // The node may be in a branch that was not taken.
+            self.counts.untimed_nodes += 1;
             false
         } else {
-            self.tally.lost_in_flight += u64::from(self.flush == Flush::ForcedMidway);
+            self.counts.lost_in_flight += u64::from(self.flush == Flush::ForcedMidway);
             self.flush == Flush::ForcedAtEnd
         }
     }
 
-    /// 0, which stands for no time, stays 0.
+    /// Reads a time, and converts it to the trace's clock. A time of 0 means that there is none,
+    /// and stays 0.
     #[inline]
-    fn time(&self, record: Fields, field: Field) -> Decoded<Nanos> {
+    fn time(&self, record: RecordView, field: RecordField) -> Decoded<Nanos> {
         Ok(record.u64(field)?.saturating_sub(self.clock_lead))
     }
 
     #[inline]
-    fn interval(&self, record: Fields) -> Decoded<Interval> {
-        Ok(Interval::new(self.time(record, Field::Start)?, self.time(record, Field::End)?))
+    fn interval(&self, record: RecordView) -> Decoded<Interval> {
+        Ok(Interval::new(
+            self.time(record, RecordField::Start)?,
+            self.time(record, RecordField::End)?,
+        ))
     }
 
-    /// What a whole graph has in common with other work.
+    /// Reads the fields that all work has, including a graph that is traced whole.
     #[inline]
-    fn bare_work(&self, record: Fields, kind: WorkKind, name: Name) -> Decoded<Work> {
+    fn common_work(&self, record: RecordView, kind: WorkKind, name: Name) -> Decoded<Work> {
         let time = self.interval(record)?;
         let is_running = self.flush != Flush::Plain && time.end == 0;
-        let (device, stream) = (device(record.u32(Field::Device)?), record.u32(Field::Stream)?);
-        let graph = record.u32(Field::Graph)?;
+        let (device, stream) =
+            (device(record.u32(RecordField::Device)?), record.u32(RecordField::Stream)?);
+        let graph = record.u32(RecordField::Graph)?;
+        let call = record.u32(RecordField::Correlation)?;
         Ok(Work {
             timing: if is_running { Timing::Unfinished } else { Timing::Measured },
-            correlation: Some(record.u32(Field::Correlation)?)
-                .filter(|&id| id != 0)
-                .map(correlation),
-            context: record.u32(Field::Context)?,
-            graph: (graph != 0).then_some(GraphNode::whole(graph)),
+            correlation: if call == 0 { None } else { Some(correlation(call)) },
+            context: record.u32(RecordField::Context)?,
+            graph: if graph == 0 { None } else { Some(GraphNode::whole(graph)) },
             ..Work::new(kind, name, time, device, stream_id(stream))
         })
     }
 
+    /// Reads the fields that kernels, copies and fills share.
     #[inline]
-    fn work(&self, record: Fields, kind: WorkKind, name: Name, args: SharedArgs) -> Decoded<Work> {
+    fn work(
+        &self,
+        record: RecordView,
+        kind: WorkKind,
+        name: Name,
+        args: SharedArgs,
+    ) -> Decoded<Work> {
         const COPY_CHANNEL: u32 = 2;
-        let mut work = self.bare_work(record, kind, name)?;
-        work.queue = match (record.u32(Field::Channel)?, record.u32(Field::ChannelType)?) {
-            (_, 0) => Queue::Unknown,
-            (channel, COPY_CHANNEL) => Queue::Copy(channel),
-            (channel, _) => Queue::Compute(channel),
-        };
+        let mut work = self.common_work(record, kind, name)?;
+        work.queue =
+            match (record.u32(RecordField::Channel)?, record.u32(RecordField::ChannelType)?) {
+                (_, 0) => Queue::Unknown,
+                (channel, COPY_CHANNEL) => Queue::Copy(channel),
+                (channel, _) => Queue::Compute(channel),
+            };
         if let Some(graph) = &mut work.graph {
-            graph.node = record.u64(Field::Node)?;
+            graph.node = record.u64(RecordField::Node)?;
         }
         work.args.shared = Some(args);
         Ok(work)
     }
 
     #[inline]
-    fn kernel(&mut self, record: Fields, symbol: &[u8]) -> Decoded<Activity> {
-        use Field::*;
+    fn kernel(&mut self, record: RecordView, symbol: &[u8]) -> Decoded<Activity> {
+        use RecordField::*;
         let launch = Launch {
             grid: [record.u32(GridX)?, record.u32(GridY)?, record.u32(GridZ)?],
             block: [record.u32(BlockX)?, record.u32(BlockY)?, record.u32(BlockZ)?],
@@ -209,45 +238,54 @@ impl Decoder {
         self.work(record, WorkKind::Kernel, kernel.name, kernel.args).map(Activity::Work)
     }
 
-    /// It goes on the GPU of its first node, or of its last if the first runs on the host.
-    fn whole_graph(&mut self, record: Fields) -> Decoded<Activity> {
+    /// Decodes the replay of a graph that is traced whole. It is placed on the GPU of its first
+    /// node, or of its last node if the first runs on the host.
+    fn whole_graph(&mut self, record: RecordView) -> Decoded<Activity> {
         const HOST: u32 = i32::MAX.cast_unsigned();
-        let name = self.graph_names.get(record.u32(Field::Graph)?);
-        let mut work = self.bare_work(record, WorkKind::Kernel, name)?;
+        let name = self.graph_names.get(record.u32(RecordField::Graph)?);
+        let mut work = self.common_work(record, WorkKind::Kernel, name)?;
         if work.device.ordinal == HOST {
-            work.device = device(record.u32(Field::EndDevice)?);
-            work.context = record.u32(Field::EndContext)?;
+            work.device = device(record.u32(RecordField::EndDevice)?);
+            work.context = record.u32(RecordField::EndContext)?;
         }
         if work.device.ordinal == HOST {
-            // CUPTI does not say which GPU ran the nodes between.
+            // Both ends run on the host, and CUPTI does not say which GPU ran the nodes between
+            // them.
             work.timing = Timing::Untimed;
         }
         Ok(Activity::Work(work))
     }
 
-    fn copy(&mut self, record: Fields, peers: Option<[u32; 2]>) -> Decoded<Activity> {
-        let direction = transfer::direction(record.u8(Field::Sort)?);
-        let (source, destination) = (record.u8(Field::SourceMemory)?, record.u8(Field::Memory)?);
+    /// Decodes a copy. For a copy between GPUs, `peers` has the source and the destination.
+    fn copy(&mut self, record: RecordView, peers: Option<[u32; 2]>) -> Decoded<Activity> {
+        let direction = transfer::direction(record.u8(RecordField::Subtype)?);
+        let (source, destination) =
+            (record.u8(RecordField::SourceMemory)?, record.u8(RecordField::Memory)?);
         let [from, to] = peers.unwrap_or([u32::MAX; 2]);
         let key = [u16::from_le_bytes([source, destination]).into(), from, to];
         self.transfer(record, WorkKind::Copy(direction), key, || {
-            let peers = peers
-                .map(|_| [Arg::new("source_device", from), Arg::new("destination_device", to)]);
-            let name = transfer::copy_name(direction, source.into(), destination.into());
-            (name, peers.into_iter().flatten().collect())
+            let args = match peers {
+                Some(_) => {
+                    vec![Arg::new("source_device", from), Arg::new("destination_device", to)]
+                }
+                None => Vec::new(),
+            };
+            (transfer::copy_name(direction, source.into(), destination.into()), args)
         })
     }
 
-    fn fill(&mut self, record: Fields) -> Decoded<Activity> {
-        let (value, memory) = (record.u32(Field::FillValue)?, record.u16(Field::Memory)?);
+    fn fill(&mut self, record: RecordView) -> Decoded<Activity> {
+        let (value, memory) =
+            (record.u32(RecordField::FillValue)?, record.u16(RecordField::Memory)?);
         self.transfer(record, WorkKind::Fill, [memory.into(), value, 0], || {
             (transfer::fill_name(memory), vec![Arg::new("value", value)])
         })
     }
 
+    /// Decodes a copy or a fill. `describe` makes its name and args, which are cached under `key`.
     fn transfer(
         &mut self,
-        record: Fields,
+        record: RecordView,
         kind: WorkKind,
         key: [u32; 3],
         describe: impl FnOnce() -> (String, Vec<Arg>),
@@ -260,29 +298,34 @@ impl Decoder {
             (name.into(), args.into())
         });
         let (name, args) = shape.clone();
-        let bytes = Some(record.u64(Field::Bytes)?);
+        let bytes = Some(record.u64(RecordField::Bytes)?);
         Ok(Activity::Work(Work { bytes, ..self.work(record, kind, name, args)? }))
     }
 
-    fn call(&self, record: Fields, domain: usize) -> Decoded<Option<Activity>> {
-        let thread = ThreadId(record.u32(Field::Thread)?);
-        let Some(Some((name, role))) = self.calls[domain].get(record.u32(Field::Sort)? as usize)
+    fn call(&self, record: RecordView, domain: usize) -> Decoded<Option<Activity>> {
+        let thread = ThreadId(record.u32(RecordField::Thread)?);
+        let Some(Some((name, role))) =
+            self.calls[domain].get(record.u32(RecordField::Subtype)? as usize)
         else {
             return Ok(None);
         };
         let call = Call {
-            correlation: Some(correlation(record.u32(Field::Correlation)?)),
-            status: if *role == Role::Other { 0 } else { record.u32(Field::Status)? },
+            correlation: Some(correlation(record.u32(RecordField::Correlation)?)),
+            status: if *role == Role::Other { 0 } else { record.u32(RecordField::Status)? },
             ..Call::new(name.clone(), *role, thread, self.interval(record)?)
         };
-        Ok((self.own_thread != Some(thread)).then_some(Activity::Host(HostEvent::Call(call))))
+        if self.own_thread == Some(thread) {
+            return Ok(None);
+        }
+        Ok(Some(Activity::Host(HostEvent::Call(call))))
     }
 
-    fn overhead(&mut self, record: Fields) -> Decoded<Option<Activity>> {
-        let kind = record.u32(Field::Sort)?;
+    fn overhead(&mut self, record: RecordView) -> Decoded<Option<Activity>> {
+        let kind = record.u32(RecordField::Subtype)?;
         let name = match (kind >> 16, kind & 0xffff) {
             (0, 1) => "Driver compiler",
-            // Handing records to us is none of the program's doing, and goes on after its work.
+            // This kind is the flushing of buffers. We cause it and not the program, and it goes on
+            // after the program's work has ended.
             (1, 0) => return Ok(None),
             (2, 0) => "Instrumentation",
             (3, 0) => "Resource",
@@ -299,58 +342,64 @@ impl Decoder {
         Ok(Some(Activity::Host(HostEvent::Slice(Slice::new(place, time, name, Args::default())))))
     }
 
-    /// When the GPU reached an event, if it was asked to say.
-    fn event_on_device(&mut self, record: Fields) -> Decoded<Option<Activity>> {
-        if self.version < Version::CUDA_12_8 || record.u64(Field::Start)? == 0 {
+    /// Returns a mark for the time at which the GPU reached an event, if CUPTI was asked for such
+    /// times.
+    fn event_on_device(&mut self, record: RecordView) -> Decoded<Option<Activity>> {
+        if self.version < Version::CUDA_12_8 || record.u64(RecordField::Start)? == 0 {
             return Ok(None);
         }
         let args = vec![
-            Arg::new("on_stream", record.u32(Field::Stream)?),
-            Arg::new("correlation", record.u32(Field::Correlation)?),
+            Arg::new("on_stream", record.u32(RecordField::Stream)?),
+            Arg::new("correlation", record.u32(RecordField::Correlation)?),
         ];
         Ok(Some(Activity::Host(HostEvent::Mark {
-            place: Place::Device(device(record.u32(Field::Device)?), self.names.get(b"Events")),
-            time: self.time(record, Field::Start)?,
+            place: Place::Device(
+                device(record.u32(RecordField::Device)?),
+                self.names.get(b"Events"),
+            ),
+            time: self.time(record, RecordField::Start)?,
             name: self.names.get(b"Event reached"),
             category: None,
             args: args.into(),
         })))
     }
 
-    fn allocation(&self, record: Fields) -> Decoded<Option<Activity>> {
-        let size = i64::try_from(record.u64(Field::Bytes)?).map_err(|_| Malformed)?;
-        let memory = transfer::memory_kind(record.u16(Field::Memory)?);
+    fn allocation(&self, record: RecordView) -> Decoded<Option<Activity>> {
+        let size = i64::try_from(record.u64(RecordField::Bytes)?).map_err(|_| Malformed)?;
+        let memory = transfer::memory_kind(record.u16(RecordField::Memory)?);
         let on_device = matches!(memory, "Device" | "Array");
-        let bytes = match record.u32(Field::Sort)? {
+        let bytes = match record.u32(RecordField::Subtype)? {
             1 if on_device => size,
             2 if on_device => -size,
             _ => return Ok(None),
         };
-        let (time, device) = (self.time(record, Field::Start)?, device(record.u32(Field::Device)?));
+        let (time, device) =
+            (self.time(record, RecordField::Start)?, device(record.u32(RecordField::Device)?));
         Ok(Some(Activity::Host(HostEvent::Allocation { time, device, bytes })))
     }
 }
 
-fn event_record(record: Fields) -> Decoded<Activity> {
-    let event = EventId(record.u32(Field::Event)?.into());
-    let stream = stream_id(record.u32(Field::Stream)?);
-    let call = correlation(record.u32(Field::Correlation)?);
+fn event_record(record: RecordView) -> Decoded<Activity> {
+    let event = EventId(record.u32(RecordField::Event)?.into());
+    let stream = stream_id(record.u32(RecordField::Stream)?);
+    let call = correlation(record.u32(RecordField::Correlation)?);
     Ok(Activity::Dependency(call, Dependency::RecordEvent { event, stream }))
 }
 
-fn synchronization(record: Fields) -> Decoded<Option<Activity>> {
-    let event = EventId(record.u32(Field::Event)?.into());
-    let stream = stream_id(record.u32(Field::Stream)?);
-    let dependency = match record.u32(Field::Sort)? {
+fn synchronization(record: RecordView) -> Decoded<Option<Activity>> {
+    let event = EventId(record.u32(RecordField::Event)?.into());
+    let stream = stream_id(record.u32(RecordField::Stream)?);
+    let dependency = match record.u32(RecordField::Subtype)? {
         1 => Dependency::SynchronizeEvent(event),
         2 => Dependency::StreamWaitEvent { stream, event },
         3 => Dependency::SynchronizeStream(stream),
-        4 => {
-            Dependency::SynchronizeContext { api: Api::Cuda, context: record.u32(Field::Context)? }
-        }
+        4 => Dependency::SynchronizeContext {
+            api: Api::Cuda,
+            context: record.u32(RecordField::Context)?,
+        },
         _ => return Ok(None),
     };
-    Ok(Some(Activity::Dependency(correlation(record.u32(Field::Correlation)?), dependency)))
+    Ok(Some(Activity::Dependency(correlation(record.u32(RecordField::Correlation)?), dependency)))
 }
 
 pub fn correlation(id: u32) -> CorrelationId {

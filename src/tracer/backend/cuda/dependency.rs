@@ -1,4 +1,5 @@
-//! The streams, events and contexts that a CUDA call names.
+//! Reads from a CUDA call's parameters which streams, events and contexts it uses. That says what
+//! the call records or waits for.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -10,16 +11,18 @@ use super::driver::Driver;
 use crate::trace::activity::{Api, Dependency, EventId, Role, StreamId};
 use crate::tracer::backend::registry::Function;
 
-/// The parameters of a call that has accepted them, and has not returned yet.
-pub struct Parameters<'a> {
+/// The parameters of a call that has succeeded, but has not yet returned to the program. The
+/// handles among them are therefore valid.
+pub struct CallParameters<'a> {
     cupti: &'a Cupti,
     function: &'a Function,
     data: &'a CallData,
 }
 
-impl<'a> Parameters<'a> {
+impl<'a> CallParameters<'a> {
     /// # Safety
-    /// `data` is CUPTI's for the exit of a successful call of `function`.
+    /// CUPTI passed `data` to the running callback, for the exit of a successful call of
+    /// `function`.
     pub unsafe fn new(cupti: &'a Cupti, function: &'a Function, data: &'a CallData) -> Self {
         Self { cupti, function, data }
     }
@@ -53,12 +56,12 @@ impl<'a> Parameters<'a> {
         })
     }
 
-    /// Whether the call names a stream that is being captured.
+    /// Returns whether the call's stream is being captured.
     pub fn is_captured(&self) -> bool {
         const PER_THREAD: Handle = ptr::without_provenance_mut(2);
         let (Some(driver), Some(stream)) = (Driver::known(), self.stream()) else { return false };
         let is_own = stream.is_null() && self.function.per_thread_stream;
-        // SAFETY: the call has accepted the stream.
+        // SAFETY: the stream is live, since the call has just succeeded with it.
         unsafe { driver.is_capturing(if is_own { PER_THREAD } else { stream }) }
     }
 
@@ -72,7 +75,7 @@ impl<'a> Parameters<'a> {
 
     fn stream_id(&self) -> Option<StreamId> {
         let per_thread = self.function.per_thread_stream;
-        // SAFETY: the call has accepted the stream.
+        // SAFETY: the stream is live, since the call has just succeeded with it.
         unsafe { self.cupti.stream_id(self.data.context, self.stream()?, per_thread) }
             .map(stream_id)
     }
@@ -81,13 +84,16 @@ impl<'a> Parameters<'a> {
         Some(EventId(self.handle(index)?.addr() as u64))
     }
 
-    /// The context that the call names, else the thread's current one.
+    /// Returns the id of the context that the call names, or else of the thread's current context.
     fn context(&self) -> Option<u32> {
         let name = &*self.function.call.name;
         let names_one = name.contains("Ctx") && name != "cuCtxSynchronize";
-        let named = names_one.then(|| self.handle(0)).flatten().filter(|handle| !handle.is_null());
-        let Some(handle) = named else { return Some(self.data.context_id) };
-        // SAFETY: the call has accepted the context.
+        let named = if names_one { self.handle(0) } else { None };
+        let handle = match named {
+            Some(handle) if !handle.is_null() => handle,
+            _ => return Some(self.data.context_id),
+        };
+        // SAFETY: the context is live, since the call has just succeeded with it.
         unsafe {
             let is_green = name.starts_with("cuGreen");
             let context = if is_green { Driver::known()?.context_of(handle)? } else { handle };
@@ -95,10 +101,14 @@ impl<'a> Parameters<'a> {
         }
     }
 
+    /// Returns the call's parameter at `index`, which is a handle.
     fn handle(&self, index: usize) -> Option<Handle> {
         let parameters = self.data.parameters;
-        // SAFETY: these roles are given by exact name, to functions whose parameters start
-        // with the handles that are read for them.
-        (!parameters.is_null()).then(|| unsafe { *parameters.add(index) })
+        if parameters.is_null() {
+            return None;
+        }
+        // SAFETY: a function gets one of the roles above only by its exact name, and the parameters
+        // of each such function start with the handles that are read for its role.
+        Some(unsafe { *parameters.add(index) })
     }
 }

@@ -1,7 +1,7 @@
-//! Kernels and graphs that the GPU launches by itself, of which CUPTI gives no record.
+//! Detects code that can launch kernels or graphs from the GPU. CUPTI gives no record of such work.
 //!
 //! Nothing in the records shows that such work ran. But the code that can launch it calls CUDA's
-//! device runtime, whose functions are named in each module as it is loaded.
+//! device runtime, so we search each module for the names of those functions as it is loaded.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

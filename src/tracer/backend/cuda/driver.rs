@@ -1,10 +1,11 @@
-//! What we ask the CUDA driver. We never initialise it or make a context.
+//! The questions that we ask the CUDA driver. In a traced program, we never initialize the driver
+//! or make a context.
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
 
 use super::cupti::Handle;
-use super::gpu::Gpu;
+use super::gpu::GpuProperties;
 use crate::os::library::{Library, function_table};
 use crate::os::per_process::PerProcess;
 
@@ -25,7 +26,7 @@ function_table! {
 }
 
 function_table! {
-    /// Since CUDA 12.4.
+    /// The driver has this function from CUDA 12.4 on.
     GreenContexts {
         as_context = "cuCtxFromGreenCtx"(*mut Handle, Handle) -> u32;
     }
@@ -33,13 +34,15 @@ function_table! {
 
 static DRIVER: PerProcess<Driver> = PerProcess::empty();
 
+/// The functions of a loaded libcuda.
 pub struct Driver {
     api: Functions,
     green_contexts: Option<GreenContexts>,
 }
 
 impl Driver {
-    /// The driver that the process has already loaded.
+    /// Returns the driver if the process has already loaded it. The first success takes the
+    /// loader's lock, and so does every failure.
     pub fn loaded() -> Option<&'static Self> {
         Self::known().or_else(|| {
             let library = Library::already_loaded(LIBRARY_NAME)?;
@@ -48,7 +51,7 @@ impl Driver {
         })
     }
 
-    /// What [`Self::loaded`] has found before. This takes no lock.
+    /// Returns the driver if [`Self::loaded`] has found it before. This takes no lock.
     pub fn known() -> Option<&'static Self> {
         DRIVER.get()
     }
@@ -63,19 +66,23 @@ impl Driver {
     /// # Safety
     /// `stream` is live.
     pub unsafe fn is_capturing(&self, stream: Handle) -> bool {
-        // SAFETY: the caller's promise, and the pointer is valid for the call.
-        output(|status| unsafe { (self.api.is_capturing)(stream, status) }).is_some_and(|s| s != 0)
+        // SAFETY: the stream is live, and the pointer is valid for the call.
+        out_parameter(|status| unsafe { (self.api.is_capturing)(stream, status) })
+            .is_some_and(|status| status != 0)
     }
 
+    /// Returns the ordinary context that stands for a green one.
+    ///
     /// # Safety
     /// `green` is a live green context.
     pub unsafe fn context_of(&self, green: Handle) -> Option<Handle> {
         let as_context = self.green_contexts.as_ref()?.as_context;
-        // SAFETY: the caller's promise, and the pointer is valid for the call.
-        output(|context| unsafe { as_context(context, green) })
+        // SAFETY: the green context is live, and the pointer is valid for the call.
+        out_parameter(|context| unsafe { as_context(context, green) })
     }
 
-    /// Only for our own command line: a traced program starts CUDA when it chooses.
+    /// Calls `cuInit`. Only our own command line does this, since a traced program starts CUDA when
+    /// it chooses.
     pub fn initialize(&self) -> Result<(), u32> {
         // SAFETY: the argument is a number.
         match unsafe { (self.api.init)(0) } {
@@ -84,21 +91,23 @@ impl Driver {
         }
     }
 
-    /// The newest CUDA that the driver runs, as major and minor.
+    /// Returns the major and minor version of the newest CUDA that the driver can run.
     pub fn version(&self) -> Option<(u32, u32)> {
         // SAFETY: the pointer is valid for the call.
-        let version = output(|version| unsafe { (self.api.get_version)(version) })?.cast_unsigned();
+        let version =
+            out_parameter(|version| unsafe { (self.api.get_version)(version) })?.cast_unsigned();
         Some((version / 1000, version % 1000 / 10))
     }
 
-    pub fn gpus(&self) -> Option<Vec<Gpu>> {
+    pub fn gpus(&self) -> Option<Vec<GpuProperties>> {
         Some((0..self.gpu_count()?).filter_map(|ordinal| self.gpu(ordinal)).collect())
     }
 
-    /// None until the program has initialised the driver.
+    /// Returns the number of GPUs that the program can see, or `None` until it has initialized the
+    /// driver.
     pub fn gpu_count(&self) -> Option<i32> {
         // SAFETY: the pointer is valid for the call.
-        output(|count| unsafe { (self.api.get_count)(count) })
+        out_parameter(|count| unsafe { (self.api.get_count)(count) })
     }
 
     /// Returns the driver's handles for the GPUs that the program can see.
@@ -108,29 +117,32 @@ impl Driver {
 
     fn device(&self, ordinal: i32) -> Option<i32> {
         // SAFETY: the pointer is valid for the call.
-        output(|device| unsafe { (self.api.get_device)(device, ordinal) })
+        out_parameter(|device| unsafe { (self.api.get_device)(device, ordinal) })
     }
 
-    fn gpu(&self, ordinal: i32) -> Option<Gpu> {
+    fn gpu(&self, ordinal: i32) -> Option<GpuProperties> {
         let device = self.device(ordinal)?;
         let mut name = [0_u8; 256];
         // SAFETY: each pointer is valid for its call, and `name` for the length given.
         unsafe {
             (self.api.get_name)(name.as_mut_ptr().cast(), name.len() as i32 - 1, device);
             let name = name.split(|&byte| byte == 0).next()?;
-            let uuid = output(|uuid| (self.api.get_uuid)(uuid, device));
-            let memory = output(|bytes| (self.api.get_memory)(bytes, device)).unwrap_or(0) as u64;
-            let attribute =
-                |id| output(|value| (self.api.get_attribute)(value, id, device)).unwrap_or(0);
-            Some(Gpu::new(ordinal.cast_unsigned(), name, uuid, memory, |id| {
+            let uuid = out_parameter(|uuid| (self.api.get_uuid)(uuid, device));
+            let memory =
+                out_parameter(|bytes| (self.api.get_memory)(bytes, device)).unwrap_or(0) as u64;
+            let attribute = |id| {
+                out_parameter(|value| (self.api.get_attribute)(value, id, device)).unwrap_or(0)
+            };
+            Some(GpuProperties::new(ordinal.cast_unsigned(), name, uuid, memory, |id| {
                 attribute(id).cast_unsigned()
             }))
         }
     }
 }
 
-/// What `call` stores, if it succeeds.
-pub fn output<T: Default>(call: impl FnOnce(*mut T) -> u32) -> Option<T> {
+/// Gives `call` a pointer to write its result to, and returns that result if `call` returns 0.
+#[inline]
+pub fn out_parameter<T: Default>(call: impl FnOnce(*mut T) -> u32) -> Option<T> {
     let mut value = T::default();
-    (call(&mut value) == 0).then_some(value)
+    if call(&mut value) == 0 { Some(value) } else { None }
 }

@@ -25,24 +25,28 @@ mod attribute {
 }
 
 const WARP: u64 = 32;
-/// Registers are given to a warp in these units, from one of four equal files.
+/// A warp gets its registers in units of this size, from one of four equal register files.
 const REGISTER_UNIT: u64 = 256;
 const REGISTER_FILES: u64 = 4;
 const SHARED_UNIT: u64 = 128;
 
+/// An NVIDIA GPU's description for the trace, with the limits from which a kernel's occupancy is
+/// computed.
 #[derive(Clone, Debug)]
-pub struct Gpu {
+pub struct GpuProperties {
     pub device: Device,
     multiprocessors: u64,
-    /// What one multiprocessor has.
+    /// This field and the next three are the limits of one multiprocessor.
     warps: u64,
     blocks: u64,
     registers: u64,
     shared_bytes: u64,
+    /// The driver reserves this much shared memory for each block.
     reserved_shared_bytes: u64,
 }
 
-impl Gpu {
+impl GpuProperties {
+    /// Describes a GPU. `get` returns the value of a `CUdevice_attribute`.
     pub fn new(
         ordinal: u32,
         name: &[u8],
@@ -82,7 +86,9 @@ impl Gpu {
     /// Appends the architecture and the theoretical occupancy, under the names
     /// that Perfetto's optional GpuCompute plugin reads.
     pub fn append_args(&self, launch: &Launch, args: &mut Vec<Arg>) {
-        args.extend(self.device.architecture.as_deref().map(|name| Arg::new("arch", name)));
+        if let Some(architecture) = self.device.architecture.as_deref() {
+            args.push(Arg::new("arch", architecture));
+        }
         let warps_per_block = launch.threads_per_block().div_ceil(WARP);
         if warps_per_block == 0 || self.warps == 0 {
             return;
@@ -120,25 +126,28 @@ impl Gpu {
     }
 }
 
-/// Whether a copy could go to another GPU: also to one that the process has only mapped memory of,
-/// on this machine or across an NVLink fabric, or to another part of a GPU that is split.
+/// Returns whether a copy could go to another GPU. That includes a GPU of which the process has
+/// only mapped memory, on this machine or across an NVLink fabric, and another part of a GPU that
+/// is split.
 pub fn may_have_peers() -> bool {
     cards_in_machine() != 1 || reaches_another_gpu()
 }
 
-/// Whether the process, its machine or its NVLink domain is known to have more than one GPU.
+/// Returns whether the process, its machine or its NVLink domain is known to have more than one
+/// GPU.
 pub fn is_one_of_several() -> bool {
     cards_in_machine() > 1 || reaches_another_gpu()
 }
 
-/// Whether the process sees several GPUs, or is part of an NVLink domain.
+/// Returns whether the process sees several GPUs, or is part of an NVLink domain.
 fn reaches_another_gpu() -> bool {
     Driver::loaded().and_then(Driver::gpu_count) > Some(1)
         || Path::new("/dev/nvidia-caps-imex-channels").exists()
 }
 
-/// Returns the number of NVIDIA GPUs in the machine, or 0 where sysfs does not list them, as in some
-/// sandboxes. A scan reads a file for every PCI device, so the first one that finds a GPU is the last.
+/// Returns the number of NVIDIA GPUs in the machine, or 0 where sysfs does not list them, as in
+/// some sandboxes. A scan reads a file for every PCI device, so the count is cached once it finds
+/// any.
 fn cards_in_machine() -> usize {
     static CARDS: AtomicUsize = AtomicUsize::new(0);
     let mut cards = CARDS.load(Ordering::Relaxed);

@@ -1,10 +1,11 @@
-//! Where the fields of CUPTI's records are.
+//! The offsets of the fields in CUPTI's records.
 //!
-//! A record is whole, or has only the fields that we chose. From CUDA 12.0 to 13.5 each whole
-//! record has only grown at its end, so these offsets hold for all of them, and are the known
-//! prefix of a newer one. Chosen fields are where CUPTI says, with each buffer.
+//! A sole client gets whole records. From CUDA 12.0 to 13.5 each of those has only grown at its
+//! end, so one set of offsets holds for all these versions, and for the known prefix of a newer
+//! record. A client that shares CUPTI gets only the fields that it chose, and CUPTI passes their
+//! offsets with each buffer.
 
-use Field::*;
+use RecordField::*;
 
 use crate::tracer::backend::record::{Malformed, Record};
 
@@ -24,10 +25,12 @@ pub mod kind {
     pub const COUNT: usize = 52;
 }
 
+/// A field that we read. One name serves all the kinds of records that have such a field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
-    /// Which sort of copy, overhead, wait or memory operation it is, or which function.
-    Sort,
+pub enum RecordField {
+    /// The subtype of a copy, an overhead, a wait or a memory operation, or the id of a call's
+    /// function.
+    Subtype,
     Correlation,
     Start,
     End,
@@ -52,7 +55,7 @@ pub enum Field {
     Bytes,
     FillValue,
     SourceMemory,
-    /// Where a copy or a fill writes, or what is allocated.
+    /// The kind of memory that a copy or a fill writes to, or that is allocated.
     Memory,
     SourceDevice,
     DestinationDevice,
@@ -65,10 +68,11 @@ pub enum Field {
 
 const FIELDS: usize = Event as usize + 1;
 
-/// What we read of a kind: the field, its id for choosing it, and its offset in a whole record.
-/// The order is that of choosing, which leaves little padding.
+/// Lists the fields that we read from records of `kind`. Each comes with the id by which it is
+/// chosen, and with its offset in a whole record. Fields are chosen in this order, which leaves
+/// little padding.
 #[rustfmt::skip]
-pub const fn fields_of(kind: u32) -> &'static [(Field, i32, u32)] {
+pub const fn fields_of(kind: u32) -> &'static [(RecordField, i32, u32)] {
     match kind {
         kind::KERNEL => &[
             (Graph, 33, 156), (Correlation, 22, 92), (Start, 7, 16), (End, 8, 24), (Node, 31, 144),
@@ -81,13 +85,13 @@ pub const fn fields_of(kind: u32) -> &'static [(Field, i32, u32)] {
         kind::COPY => &[
             (Graph, 13, 72), (Correlation, 11, 44), (Start, 6, 16), (End, 7, 24), (Node, 12, 64),
             (Bytes, 5, 8), (Device, 8, 32), (Context, 9, 36), (Stream, 10, 40), (Channel, 14, 76),
-            (ChannelType, 15, 80), (Sort, 1, 4), (SourceMemory, 2, 5), (Memory, 3, 6),
+            (ChannelType, 15, 80), (Subtype, 1, 4), (SourceMemory, 2, 5), (Memory, 3, 6),
         ],
         kind::PEER_COPY => &[
             (Graph, 17, 80), (Correlation, 15, 60), (Start, 6, 16), (End, 7, 24), (Node, 16, 72),
             (Bytes, 5, 8), (Device, 8, 32), (Context, 9, 36), (Stream, 10, 40), (Channel, 18, 84),
             (ChannelType, 19, 88), (SourceDevice, 11, 44), (DestinationDevice, 13, 52),
-            (Sort, 1, 4), (SourceMemory, 2, 5), (Memory, 3, 6),
+            (Subtype, 1, 4), (SourceMemory, 2, 5), (Memory, 3, 6),
         ],
         kind::FILL => &[
             (Graph, 12, 72), (Correlation, 8, 44), (Start, 3, 16), (End, 4, 24), (Node, 11, 64),
@@ -99,25 +103,27 @@ pub const fn fields_of(kind: u32) -> &'static [(Field, i32, u32)] {
             (Context, 6, 32), (Stream, 7, 36), (EndDevice, 8, 48), (EndContext, 9, 52),
         ],
         kind::DRIVER_CALL | kind::RUNTIME_CALL => &[
-            (Sort, 1, 4), (Start, 2, 8), (End, 3, 16), (Thread, 5, 28), (Correlation, 6, 32),
+            (Subtype, 1, 4), (Start, 2, 8), (End, 3, 16), (Thread, 5, 28), (Correlation, 6, 32),
             (Status, 7, 36),
         ],
-        kind::OVERHEAD => &[(Sort, 1, 4), (Start, 4, 24), (End, 5, 32)],
+        kind::OVERHEAD => &[(Subtype, 1, 4), (Start, 4, 24), (End, 5, 32)],
         kind::SYNCHRONIZATION => &[
-            (Sort, 1, 4), (Correlation, 4, 24), (Context, 5, 28), (Stream, 6, 32), (Event, 7, 36),
+            (Subtype, 1, 4), (Correlation, 4, 24), (Context, 5, 28), (Stream, 6, 32),
+            (Event, 7, 36),
         ],
-        // The last two since CUDA 12.8.
+        // The last two fields exist from CUDA 12.8 on.
         kind::EVENT => &[
             (Stream, 3, 12), (Correlation, 1, 4), (Event, 4, 16), (Start, 6, 40), (Device, 5, 24),
         ],
         kind::MEMORY => &[
-            (Sort, 1, 4), (Bytes, 5, 24), (Start, 6, 32), (Memory, 2, 8), (Device, 8, 52),
+            (Subtype, 1, 4), (Bytes, 5, 24), (Start, 6, 32), (Memory, 2, 8), (Device, 8, 52),
         ],
         _ => &[],
     }
 }
 
-/// Beyond any buffer, so that reading there fails.
+/// A field that a record lacks has this offset. It is beyond any buffer, so reading the field
+/// fails.
 const ABSENT: u32 = i32::MAX.cast_unsigned();
 
 /// The offset of each field, in each kind of record.
@@ -147,46 +153,48 @@ impl Layouts {
         }
     }
 
-    /// The kind of `record`, and its fields.
+    /// Returns the kind of `record`, and a view of its fields.
     #[inline]
-    pub fn open<'a>(&'a self, record: &'a [u8]) -> Result<(u32, Fields<'a>), Malformed> {
+    pub fn open<'a>(&'a self, record: &'a [u8]) -> Result<(u32, RecordView<'a>), Malformed> {
         let record = Record(record);
         let kind = record.u32(0)?;
-        Ok((kind, Fields { record, offsets: self.0.get(kind as usize).ok_or(Malformed)? }))
+        Ok((kind, RecordView { record, offsets: self.0.get(kind as usize).ok_or(Malformed)? }))
     }
 }
 
-/// Some fields are wider when they are chosen. Reading the start of one gives its low bits, which
-/// is all that a whole record has.
+/// One record, whose fields can be read by name.
+///
+/// Some fields are wider when they are chosen than in a whole record. Reading the start of such a
+/// field gives its low bits, which are all that the whole record has.
 #[derive(Clone, Copy)]
-pub struct Fields<'a> {
+pub struct RecordView<'a> {
     record: Record<'a>,
     offsets: &'a [u32; FIELDS],
 }
 
-impl Fields<'_> {
+impl RecordView<'_> {
     #[inline]
-    fn offset(self, field: Field) -> usize {
+    fn offset(self, field: RecordField) -> usize {
         self.offsets[field as usize] as usize
     }
 
     #[inline]
-    pub fn u8(self, field: Field) -> Result<u8, Malformed> {
+    pub fn u8(self, field: RecordField) -> Result<u8, Malformed> {
         self.record.array(self.offset(field)).map(|[byte]| byte)
     }
 
     #[inline]
-    pub fn u16(self, field: Field) -> Result<u16, Malformed> {
+    pub fn u16(self, field: RecordField) -> Result<u16, Malformed> {
         self.record.u16(self.offset(field))
     }
 
     #[inline]
-    pub fn u32(self, field: Field) -> Result<u32, Malformed> {
+    pub fn u32(self, field: RecordField) -> Result<u32, Malformed> {
         self.record.u32(self.offset(field))
     }
 
     #[inline]
-    pub fn u64(self, field: Field) -> Result<u64, Malformed> {
+    pub fn u64(self, field: RecordField) -> Result<u64, Malformed> {
         self.record.u64(self.offset(field))
     }
 }
@@ -199,10 +207,11 @@ mod tests {
 
     use super::*;
 
-    /// The record's members, in the order of [`fields_of`].
+    /// Checks our offsets against the struct's members, which are listed in the order of
+    /// [`fields_of`].
     macro_rules! assert_offsets {
         ($kind:ident, $record:ty: $($member:ident)*) => {
-            let ours = Vec::from_iter(fields_of(kind::$kind).iter().map(|it| it.2 as usize));
+            let ours = Vec::from_iter(fields_of(kind::$kind).iter().map(|field| field.2 as usize));
             assert_eq!(ours, [$(offset_of!($record, $member)),*], stringify!($record));
         };
     }

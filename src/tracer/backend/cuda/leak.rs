@@ -1,11 +1,13 @@
+//! Estimates and limits a memory leak in CUPTI.
+//!
 //! CUPTI 13.0 to 13.3 leak 32 bytes with each kernel launch of a thread that has instantiated a
 //! graph while they were attached. The leak goes on with records off and with no subscriber, for as
-//! long as they stay attached. So recording has a limit, and CUPTI is finalized after it.
+//! long as they stay attached. So a recording ends at a limit, and CUPTI is finalized afterwards.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::call_state::{self, GraphUser};
 use super::cupti::Version;
-use super::traffic::{self, GraphUser};
 use crate::os::memory_limits::resident_bytes;
 
 const BYTES_PER_LAUNCH: u64 = 32;
@@ -18,14 +20,14 @@ pub fn on_instantiation() {
     HAS_SEEN_INSTANTIATION.store(true, Ordering::Relaxed);
 }
 
-/// Whether CUPTI is leaking, or would begin to when the program next makes one of its graphs.
+/// Returns whether CUPTI is leaking, or would begin to when the program next makes a graph.
 pub fn is_expected(version: Version) -> bool {
     let uses_graphs = HAS_SEEN_INSTANTIATION.load(Ordering::Relaxed)
-        || traffic::graph_user() != GraphUser::Nobody;
+        || call_state::graph_user() != GraphUser::Nobody;
     version.leaks_after_graphs() && uses_graphs
 }
 
-/// The line for the user where a leak [`is_expected`], and CUPTI stays attached all the same.
+/// Returns the warning for a CUPTI that stays attached although a leak [`is_expected`].
 pub fn warning(version: Version) -> String {
     format!(
         "while it is attached, CUPTI {version} leaks 32 MB for every million launches of a thread \
@@ -33,7 +35,8 @@ pub fn warning(version: Version) -> String {
     )
 }
 
-/// Adds a warning to the `line` that says that CUPTI stays, if a leak could still begin unseen.
+/// Extends `line`, which says that CUPTI stays attached, with a warning if a leak could still begin
+/// without our seeing it.
 pub fn with_later_leak_warning(line: &str, version: Version) -> String {
     if version.leaks_after_graphs() && !is_expected(version) {
         format!("{line}. CUPTI {version} will leak if the job makes a graph later. {UPGRADE}")
@@ -42,29 +45,33 @@ pub fn with_later_leak_warning(line: &str, version: Version) -> String {
     }
 }
 
-/// The kernels whose records were decoded.
+/// Counts of the decoded records that the estimate of the leak needs.
 #[derive(Clone, Copy, Default)]
-pub struct Kernels {
+pub struct KernelCounts {
+    /// The number of kernels that were launched on their own, outside any graph.
     pub launched: u64,
     pub graph_nodes: u64,
 }
 
-/// What CUPTI may have leaked in this process, over all sessions.
+/// An estimate of what CUPTI has leaked in this process, over all sessions.
 #[derive(Default)]
 pub struct Leak {
     /// Whether CUPTI has been attached while our callbacks were off.
     may_have_missed_instantiation: bool,
-    /// The process's size when the leak began. None until then.
+    /// The process's resident size when the leak began. It is `None` until then.
     resident_before: Option<u64>,
+    /// The number of kernel launches since the leak began.
     launches: u64,
 }
 
 impl Leak {
-    pub fn note_unwatched_time(&mut self) {
+    /// Notes that CUPTI is or was attached without our callbacks, so a graph may be instantiated
+    /// unseen.
+    pub fn note_time_without_callbacks(&mut self) {
         self.may_have_missed_instantiation = true;
     }
 
-    pub fn add(&mut self, version: Version, kernels: Kernels) {
+    pub fn add(&mut self, version: Version, kernels: KernelCounts) {
         let may_have_instantiated = HAS_SEEN_INSTANTIATION.load(Ordering::Relaxed)
             || self.may_have_missed_instantiation && kernels.graph_nodes > 0;
         if version.leaks_after_graphs() && may_have_instantiated {
@@ -75,8 +82,9 @@ impl Leak {
         }
     }
 
-    /// The error is a line for the user. Records do not say which thread launched a kernel, so the
-    /// count may be too high, and the process must also have grown by that much.
+    /// Fails, with a message for the user, once the leak has reached `setting`, which is
+    /// `max_leak`. Records do not say which thread launched a kernel, so the estimate may be too
+    /// high. The process must therefore also have grown by that much.
     pub fn check(&self, version: Version, setting: Option<u64>) -> Result<(), String> {
         let limit = setting.unwrap_or(DEFAULT_LIMIT);
         let Some(before) = self.resident_before else { return Ok(()) };

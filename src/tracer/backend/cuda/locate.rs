@@ -10,12 +10,14 @@ use crate::os::process;
 const NEWEST_MAJOR: u32 = 15;
 const OLDEST_MAJOR: u32 = 12;
 
-/// The program's own copy if it has loaded one, since two in a process clash.
-/// Else the setting's, else the one that the program is most likely to load later.
+/// Returns the program's own libcupti if it has loaded one, since two copies in a process clash.
+/// Otherwise it loads the one that `setting` names, or else the one that the program is most likely
+/// to load later.
 pub fn cupti(setting: Option<&Path>, driver_major: Option<u32>) -> Result<Library, String> {
     if let Some(path) = process::mapped_library("libcupti.so") {
         log!(DEBUG, "the program has loaded its own CUPTI", path);
-        // A file replaced since it was mapped can still be had by its versioned name.
+        // If the file was replaced after it was mapped, the loader still knows it by its versioned
+        // name.
         let by_name = (OLDEST_MAJOR..=NEWEST_MAJOR).map(|major| PathBuf::from(file_name(major)));
         let loaded = [path.clone()].into_iter().chain(by_name).find_map(Library::already_loaded);
         return loaded.ok_or_else(|| format!("the program's {} cannot be opened", path.display()));
@@ -37,7 +39,7 @@ pub fn cupti(setting: Option<&Path>, driver_major: Option<u32>) -> Result<Librar
     }))
 }
 
-/// The copies on this machine that the driver can run, best first.
+/// Lists the copies of libcupti on this machine that the driver can run, best first.
 pub fn candidates(driver_major: Option<u32>) -> Vec<PathBuf> {
     let runtime = process::mapped_library("libcudart.so");
     let runtime_major = runtime.as_deref().and_then(major_of);
@@ -59,7 +61,8 @@ pub fn candidates(driver_major: Option<u32>) -> Vec<PathBuf> {
     found
 }
 
-/// Wheels come first: once ours is loaded, the program gets it in place of its own.
+/// Lists the folders to search. Python wheels come first, because once we have loaded a libcupti,
+/// the program gets that copy in place of its own.
 fn folders(runtime: Option<&Path>) -> Vec<PathBuf> {
     let prefixes = library::python_prefixes();
     let packages = prefixes.iter().flat_map(|prefix| library::package_folders(prefix));

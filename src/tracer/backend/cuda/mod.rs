@@ -1,8 +1,13 @@
-//! NVIDIA GPUs, through CUPTI.
+//! The backend for NVIDIA GPUs, which records through CUPTI.
+//!
+//! [`lifecycle`] decides when CUPTI is attached and finalized, and [`attachment`] switches its
+//! records on and off. Host calls arrive through [`callbacks`]. The GPU's work arrives through
+//! [`buffers`], and [`decode`] translates it. [`nvtx`] and [`nccl`] work without CUPTI.
 
 mod attachment;
 mod buffer_size;
 mod buffers;
+mod call_state;
 mod callbacks;
 pub mod capture;
 mod client;
@@ -26,7 +31,6 @@ mod other_tools;
 mod readiness;
 mod setup;
 mod sharing;
-mod traffic;
 mod transfers;
 mod untaken_branches;
 
@@ -43,6 +47,7 @@ use driver::Driver;
 
 static CUPTI: PerProcess<Cupti> = PerProcess::empty();
 
+/// The CUDA backend. Its state is in [`lifecycle`], because the program's threads need it too.
 pub struct Cuda {
     intake: &'static Intake,
     library_setting: Option<PathBuf>,
@@ -53,7 +58,8 @@ impl Cuda {
         Self { intake, library_setting: library_setting.map(Path::to_owned) }
     }
 
-    /// Only when a session starts: by then the program has loaded its own copy, if it has one.
+    /// Loads CUPTI. This is put off until a session starts, because by then the program has loaded
+    /// its own copy, if it has one.
     fn load(&self) -> Result<&'static Cupti, String> {
         if let Some(cupti) = CUPTI.get() {
             return Ok(cupti);
@@ -96,7 +102,7 @@ impl Backend for Cuda {
     }
 
     fn detach(&mut self, is_last_try: bool) -> Detaching {
-        lifecycle::get().leave(is_last_try)
+        lifecycle::get().try_detach(is_last_try)
     }
 
     fn switch_off(&mut self) {

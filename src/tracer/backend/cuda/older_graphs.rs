@@ -1,8 +1,10 @@
-//! The graphs that were made before a late session, whose conditional nodes CUPTI cannot follow.
+//! Tracks the graphs that were made before a session began. CUPTI cannot follow their conditional
+//! nodes.
 //!
-//! It gives each kernel in a loop of such a graph one record, however many passes there were.
-//! Nothing says that a graph has a loop. But a node's id is its graph's id above its own number,
-//! and a conditional node has a number and no record. So a graph with no number missing has none.
+//! CUPTI gives each kernel in a loop of such a graph one record, however many passes there were,
+//! and nothing says that a graph has a loop. But a node's id has its graph's id in the high 32 bits
+//! and its own number in the low ones, and a conditional node has a number but no record. So a
+//! graph has no loop if no number is missing from its records.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -14,22 +16,24 @@ pub const WARNING: &str = "a graph that was made before this recording has nodes
     not show. If one is a conditional loop, the trace has only one of its passes. A recording from \
     the program's start has them all";
 
-/// Together these bound the table to 4 MiB.
+/// Together these limits bound the table to 4 MiB.
 const MAX_GRAPHS: usize = 4096;
 const MAX_NODES: usize = 8192;
 
-/// Graph ids count up, so this divides the older graphs from the others.
+/// The id of the first graph that was instantiated in this session. Ids count up, so every graph
+/// with a lower id is older than the session.
 static FIRST_NEW_GRAPH: AtomicU32 = AtomicU32::new(u32::MAX);
 
 pub fn on_node_instantiated(node: u64) {
     FIRST_NEW_GRAPH.fetch_min((node >> 32) as u32, Relaxed);
 }
 
-/// The default is for a session that began before CUDA did.
+/// The nodes of older graphs that have had a record in this session. The default value suits a
+/// session that began before CUDA did, and so has no older graphs.
 #[derive(Default)]
 pub struct OlderGraphs {
     is_session_late: bool,
-    /// For each graph, a bit for each node that had a record.
+    /// Each graph has a bit for each of its nodes, which is set if the node had a record.
     recorded: FxHashMap<u32, Vec<u64>>,
 }
 
@@ -39,7 +43,7 @@ impl OlderGraphs {
         Self { is_session_late: is_late, ..Self::default() }
     }
 
-    /// Notes a node's record. Returns whether its graph is an older one.
+    /// Notes that a node had a record. Returns whether its graph is older than the session.
     #[inline]
     pub fn note(&mut self, GraphNode { graph, node }: GraphNode) -> bool {
         if !self.is_session_late || graph >= FIRST_NEW_GRAPH.load(Relaxed) {
@@ -55,7 +59,8 @@ impl OlderGraphs {
         true
     }
 
-    /// This is known only once all the records of each launch have come.
+    /// Returns whether some older graph has a node with no record. The answer is right only once
+    /// all the records of each launch have come.
     pub fn may_have_loops(&self) -> bool {
         self.recorded.values().filter_map(|bits| bits.split_last()).any(|(last, others)| {
             others.iter().any(|&word| word != u64::MAX) || last.trailing_ones() != last.count_ones()

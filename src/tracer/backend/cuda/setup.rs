@@ -1,4 +1,5 @@
-//! NVIDIA, as the command line sees it.
+//! What the command line needs for NVIDIA: the variables that inject us into a program, and the
+//! checks that `doctor` makes.
 
 use std::path::Path;
 
@@ -13,7 +14,8 @@ use crate::tracer::backend::vendor::{Finding, Injection, Vendor};
 pub const VENDOR: Vendor =
     Vendor { name: "NVIDIA", library_setting: "cupti_library", inject, examine };
 
-/// CUPTI is only looked for once a session starts, since the program may bring its own.
+/// Makes the driver, NVTX and NCCL load us. CUPTI is not looked for until a session starts, since
+/// the program may bring its own.
 fn inject(injection: &mut Injection, _: Option<&Path>) -> Result<(), String> {
     injection.claim("CUDA_INJECTION64_PATH");
     injection.claim("NVTX_INJECTION64_PATH");

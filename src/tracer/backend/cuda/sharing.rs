@@ -1,5 +1,6 @@
-//! CUPTI's calls for each subscriber. They let other tools record beside us, and let us choose the
-//! fields of our records, which makes them cheaper. CUPTI does not allow mixing in the older calls.
+//! The CUPTI functions that act on one subscriber, which exist from CUPTI 13.3 on. They let other
+//! tools record beside us, and let us choose the fields of our records, which makes the records
+//! cheaper. CUPTI does not allow them to be mixed with its older, global functions.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -8,24 +9,26 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{ptr, slice};
 
 use super::buffers::{on_shared_complete, on_shared_request};
-use super::cupti::{Callback, Cupti, Error, Handle, MAX_LIMIT_REACHED, Subscriber, Version};
+use super::cupti::{
+    Cupti, Error, Handle, MAX_LIMIT_REACHED, Subscriber, SubscriberCallback, Version,
+};
 use super::layout::{self, Layouts};
 use crate::os::clock;
 use crate::os::library::function_table;
 use crate::tracer::backend::record;
 
-type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize, Handle);
-type BufferCompleted = unsafe extern "C" fn(*mut u8, usize, usize, *const BufferInfo);
+type SharedBufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize, Handle);
+type SharedBufferCompleted = unsafe extern "C" fn(*mut u8, usize, usize, *const BufferInfo);
 
 function_table! {
     Functions {
-        subscribe = "cuptiSubscribe_v2"(*mut Handle, Callback, Handle, *mut Parameters) -> u32;
+        subscribe = "cuptiSubscribe_v2"(*mut Handle, SubscriberCallback, Handle, *mut SubscriberParameters) -> u32;
         enable_all_domains = "cuptiEnableAllDomains"(u32, Handle) -> u32;
         get = "cuptiActivityGetAttribute_v2"(Handle, u32, *mut usize, *mut c_void) -> u32;
         set = "cuptiActivitySetAttribute_v2"(Handle, u32, *mut usize, *mut c_void) -> u32;
-        register_buffers = "cuptiActivityRegisterCallbacks_v2"(Handle, BufferRequested, BufferCompleted) -> u32;
-        enable = "cuptiActivityEnable_v2"(Handle, u32, *mut Choice) -> u32;
-        disable = "cuptiActivityDisable_v2"(Handle, u32, *mut Choice) -> u32;
+        register_buffers = "cuptiActivityRegisterCallbacks_v2"(Handle, SharedBufferRequested, SharedBufferCompleted) -> u32;
+        enable = "cuptiActivityEnable_v2"(Handle, u32, *mut ActivityConfig) -> u32;
+        disable = "cuptiActivityDisable_v2"(Handle, u32, *mut ActivityConfig) -> u32;
         next_record = "cuptiActivityGetNextRecord_v2"(Handle, *mut u8, usize, *mut *mut u8) -> u32;
         dropped_records = "cuptiActivityGetNumDroppedRecords_v2"(Handle, Handle, u32, *mut usize) -> u32;
     }
@@ -41,7 +44,7 @@ mod attribute {
 
 /// `CUpti_SubscriberParams`.
 #[repr(C)]
-pub struct Parameters {
+pub struct SubscriberParameters {
     size: usize,
     name: *const c_char,
     first_name: *mut c_char,
@@ -50,11 +53,15 @@ pub struct Parameters {
     padding: [u8; 7],
 }
 
-impl Parameters {
+impl SubscriberParameters {
+    /// Returns whether the tool that passes `parameters` is willing to share CUPTI.
+    ///
     /// # Safety
-    /// `parameters` is null, or is a tool's for any version of CUPTI. Older ones are shorter.
+    /// `parameters` is null, or is valid for the size that it states. The struct is shorter in
+    /// older versions of CUPTI.
     pub unsafe fn allow_others(parameters: *const Self) -> bool {
-        // SAFETY: the caller's promise, and the size says whether the field is there.
+        // SAFETY: every version has `size`, and `allows_others` is read only if that size covers
+        // it.
         !parameters.is_null()
             && unsafe {
                 (*parameters).size > std::mem::offset_of!(Self, allows_others)
@@ -65,7 +72,7 @@ impl Parameters {
 
 /// `CUpti_ActivityConfig`, as of CUDA 13.3.
 #[repr(C)]
-pub struct Choice {
+pub struct ActivityConfig {
     size: usize,
     selection_size: usize,
     count: usize,
@@ -97,16 +104,20 @@ struct FieldLayout {
     offset: usize,
 }
 
-/// For the buffer callback, which is not told whose buffer it has.
-static LATEST: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+/// The handle of our latest subscription. The buffer callback needs it, but is not told whose
+/// buffer it has.
+static LATEST_SUBSCRIBER: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
-pub struct Subscription {
+/// Our subscription to a CUPTI that other tools may be using too.
+pub struct SharedSubscription {
     cupti: &'static Cupti,
     api: &'static Functions,
     pub subscriber: Subscriber,
-    /// Otherwise records have the wall clock's times.
+    /// Whether records are stamped with the trace's clock. If not, they have the wall clock's
+    /// times.
     pub has_our_clock: bool,
-    /// Those that CUPTI has told of, and that are not counted yet.
+    /// The number of dropped records that CUPTI has reported, and that [`Self::dropped_records`]
+    /// has not returned yet.
     dropped: Cell<u64>,
 }
 
@@ -119,16 +130,17 @@ macro_rules! call {
     }};
 }
 
-impl Subscription {
+impl SharedSubscription {
     pub fn new(
         cupti: &'static Cupti,
         api: &'static Functions,
-        callback: Callback,
+        callback: SubscriberCallback,
     ) -> Result<Self, Error> {
         let subscriber = subscribe(cupti, api, callback, true)?;
-        LATEST.store(subscriber.handle(), Ordering::Release);
+        LATEST_SUBSCRIBER.store(subscriber.handle(), Ordering::Release);
         let mut this = Self { cupti, api, subscriber, has_our_clock: false, dropped: Cell::new(0) };
-        // CUPTI 13.3 takes the clock and ignores it. Later ones refuse it if we come second.
+        // CUPTI 13.3 accepts the clock and ignores it. Later versions refuse it if another tool
+        // came first.
         let clock: extern "C" fn() -> u64 = clock::now_for_vendor;
         this.has_our_clock =
             cupti.version >= Version::CUDA_13_4 && this.set(attribute::CLOCK, clock).is_ok();
@@ -138,16 +150,17 @@ impl Subscription {
         }
     }
 
-    /// Once, since CUPTI wants the choice of fields made while no records are on.
+    /// Asks for records of chosen fields, and registers the buffer callbacks. This is done only
+    /// once, since CUPTI wants that choice made while no records are on.
     fn register_buffers(&self) -> Result<(), Error> {
         self.set(attribute::CHOSEN_FIELDS, true)?;
         let (request, complete) = (on_shared_request, on_shared_complete);
         call!(self.register_buffers(request, complete), "cuptiActivityRegisterCallbacks_v2")
     }
 
-    /// Asks for whole graphs if `wanted`, and returns whether they are. The first tool to record
-    /// decides that for all.
-    pub fn settle_whole_graphs(&self, wanted: bool) -> bool {
+    /// Asks for whole graphs if `wanted`, and returns whether graphs are traced whole. The first
+    /// tool to record decides that for all.
+    pub fn negotiate_whole_graphs(&self, wanted: bool) -> bool {
         if wanted {
             let _ = self.set(attribute::WHOLE_GRAPHS, true);
         }
@@ -165,10 +178,10 @@ impl Subscription {
         }
         let fields = layout::fields_of(kind).iter().map(|&(_, id, _)| id);
         let ids = Vec::from_iter([KIND].into_iter().chain(fields));
-        let (size, count) = (size_of::<Choice>(), ids.len());
+        let (size, count) = (size_of::<ActivityConfig>(), ids.len());
         let selection_size = size - size_of::<usize>();
-        let mut choice = Choice { size, selection_size, count, ids: ids.as_ptr() };
-        call!(self.enable(kind, &mut choice), "cuptiActivityEnable_v2")
+        let mut config = ActivityConfig { size, selection_size, count, ids: ids.as_ptr() };
+        call!(self.enable(kind, &mut config), "cuptiActivityEnable_v2")
     }
 
     pub fn switch_event_timestamps(&self, on: bool) -> Result<(), Error> {
@@ -179,8 +192,8 @@ impl Subscription {
         self.ask_for_dropped().map(|()| self.dropped.take())
     }
 
-    /// Whether another tool has finalized CUPTI, which ends every subscription.
-    pub fn is_void(&self) -> bool {
+    /// Returns whether another tool has finalized CUPTI, which ends every subscription.
+    pub fn is_invalidated(&self) -> bool {
         self.ask_for_dropped().is_err()
     }
 
@@ -194,7 +207,7 @@ impl Subscription {
         Ok(())
     }
 
-    /// Records stay on, which they would not after unsubscribing.
+    /// Switches our callbacks off. The records stay on, which they would not if we unsubscribed.
     pub fn stop_callbacks(&self) -> Result<(), Error> {
         // SAFETY: the arguments are a number and CUPTI's own handle.
         let code = unsafe { (self.api.enable_all_domains)(0, self.subscriber.handle()) };
@@ -202,8 +215,8 @@ impl Subscription {
     }
 
     pub fn end(self) -> Result<(), Error> {
-        // By now the handle may be another tool's.
-        if self.is_void() { Ok(()) } else { self.cupti.unsubscribe(self.subscriber) }
+        // If CUPTI was finalized, it may have given our handle to another tool since.
+        if self.is_invalidated() { Ok(()) } else { self.cupti.unsubscribe(self.subscriber) }
     }
 
     fn set<T>(&self, attribute: u32, mut value: T) -> Result<(), Error> {
@@ -212,7 +225,8 @@ impl Subscription {
     }
 }
 
-/// CUPTI lists no subscribers, but refuses one that wants it to itself while there is another.
+/// Returns whether no tool is subscribed. CUPTI cannot list its subscribers, but it refuses an
+/// exclusive subscription while there is any other. So this tries one, and ends it at once.
 pub fn has_no_subscriber(cupti: &Cupti) -> bool {
     extern "C" fn ignore(_: Handle, _: u32, _: u32, _: *const c_void) {}
     let sole = cupti.shared_api.as_ref().map(|api| subscribe(cupti, api, ignore, false));
@@ -222,11 +236,11 @@ pub fn has_no_subscriber(cupti: &Cupti) -> bool {
 fn subscribe(
     cupti: &Cupti,
     api: &Functions,
-    callback: Callback,
+    callback: SubscriberCallback,
     allows_others: bool,
 ) -> Result<Subscriber, Error> {
-    let mut parameters = Parameters {
-        size: size_of::<Parameters>(),
+    let mut parameters = SubscriberParameters {
+        size: size_of::<SubscriberParameters>(),
         name: c"gpufetto".as_ptr(),
         first_name: ptr::null_mut(),
         first_name_size: 0,
@@ -239,25 +253,29 @@ fn subscribe(
     cupti.check("cuptiSubscribe_v2", code).map(|()| Subscriber::new(handle))
 }
 
-/// As [`Cupti::record_offsets`], for a buffer of the latest subscription's.
+/// Does the work of [`Cupti::record_offsets`] for a buffer of our latest subscription.
 pub fn record_offsets(cupti: &Cupti, buffer: &mut [u8], offsets: &mut Vec<usize>) -> bool {
     let Some(api) = &cupti.shared_api else { return false };
-    let subscriber = LATEST.load(Ordering::Acquire);
-    // SAFETY: the buffer is valid for its length, and `cursor` is CUPTI's own in it.
+    let subscriber = LATEST_SUBSCRIBER.load(Ordering::Acquire);
+    // SAFETY: the buffer is valid for `len` bytes, and `cursor` is null or where CUPTI last left
+    // it.
     let step =
         |start, len, cursor: &mut _| unsafe { (api.next_record)(subscriber, start, len, cursor) };
     record::walk(buffer, offsets, MAX_LIMIT_REACHED, step)
 }
 
 impl BufferInfo {
+    /// Returns the offsets that the chosen fields have in this buffer's records.
+    ///
     /// # Safety
-    /// CUPTI passed this to the callback that is running.
+    /// CUPTI passed `self` to the callback that is running.
     pub unsafe fn layouts(&self) -> Layouts {
         let mut layouts = Layouts::EMPTY;
         if self.by_kind.is_null() {
             return layouts;
         }
-        // SAFETY: the caller's promise. Each field's entry starts with its own size.
+        // SAFETY: CUPTI's arrays have the stated lengths, and live while the callback runs. Each
+        // field's entry starts with its own size, which is the distance to the next.
         unsafe {
             for (kind, record) in (0..).zip(slice::from_raw_parts(self.by_kind, self.kinds)) {
                 let Some(&RecordLayout { mut fields, count, .. }) = record.as_ref() else {

@@ -1,4 +1,4 @@
-//! Keeps the program's copies and fills apart from the moment at which CUPTI's records go off.
+//! Makes sure that the program is in no copy or fill at the moment when CUPTI's records go off.
 //!
 //! If the records go off during a transfer, CUPTI can crash the program in the next recording. The
 //! likely cause is state that CUPTI keeps in the calling thread, which then makes it take later
@@ -9,91 +9,99 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::traffic::{self, CallId};
+use super::call_state::{self, CallId};
 use crate::os;
 
-/// How long new transfers are held back while those that are under way return.
+/// New transfers are held back for at most this long while those that are under way return.
 const LONGEST_DRAIN: Duration = Duration::from_millis(1);
 /// A transfer goes ahead after this long, even if the switching thread has not finished.
 const LONGEST_HOLD: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_micros(50);
 
+/// The number of threads that are in a transfer.
 static UNDER_WAY: AtomicU32 = AtomicU32::new(0);
+/// Whether new transfers have to wait.
 static IS_HOLDING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The thread's open transfer, with the subscription in which it began. The outermost call that
-    /// `traffic` keeps would not do: a session can switch that call's callbacks off before its exit.
+    /// `call_state` keeps would not do: a session can switch that call's callbacks off before its
+    /// exit.
     static OPEN: Cell<Option<(u32, CallId)>> = const { Cell::new(None) };
 }
 
 /// This must be called while no callbacks come. It forgets the transfers that outlasted the last
 /// subscription, since they get no exit callback.
-pub fn begin_watch() {
+pub fn begin_subscription() {
     UNDER_WAY.store(0, SeqCst);
 }
 
+/// Notes that the calling thread is entering a copy or a fill. It waits while transfers are held
+/// back.
 pub fn on_entry(call: CallId) {
-    let watch = traffic::watch();
-    // The driver's side of a runtime call is the same transfer.
-    if OPEN.get().is_some_and(|(entered_in, _)| entered_in == watch) {
+    let epoch = call_state::subscription_epoch();
+    // A driver call inside a runtime call is the same transfer.
+    if OPEN.get().is_some_and(|(entered_in, _)| entered_in == epoch) {
         return;
     }
     UNDER_WAY.fetch_add(1, SeqCst);
     if IS_HOLDING.load(SeqCst) {
         await_release();
     }
-    OPEN.set(Some((watch, call)));
+    OPEN.set(Some((epoch, call)));
 }
 
+/// Sleeps until transfers may go ahead. The thread does not count as being in one while it sleeps.
 #[cold]
 fn await_release() {
     let deadline = Instant::now() + LONGEST_HOLD;
     while IS_HOLDING.load(SeqCst) && Instant::now() < deadline {
-        count_out();
+        decrement_under_way();
         thread::sleep(POLL);
         UNDER_WAY.fetch_add(1, SeqCst);
     }
 }
 
 pub fn on_exit(call: CallId) {
-    if OPEN.get() == Some((traffic::watch(), call)) {
+    if OPEN.get() == Some((call_state::subscription_epoch(), call)) {
         OPEN.set(None);
-        count_out();
+        decrement_under_way();
     }
 }
 
-fn count_out() {
+fn decrement_under_way() {
     let _ = UNDER_WAY.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
 }
 
-/// No transfer is under way for as long as this lives.
-pub struct Quiescence(());
+/// A guard that holds new transfers back. None is under way while it lives, up to [`LONGEST_HOLD`].
+pub struct TransferHold(());
 
-/// Waits until no thread is in a transfer, and holds new ones back. Returns None if that takes
-/// longer than `patience`, as it does when a copy is waiting for a long kernel.
-pub fn quiesce(patience: Duration) -> Option<Quiescence> {
-    let mut quiescence = None;
-    os::within(patience, || {
-        quiescence = drain();
-        quiescence.is_some()
+/// Waits until no thread is in a transfer, and holds new ones back. Returns `None` if that takes
+/// longer than `timeout`, as it does when a copy is waiting for a long kernel.
+pub fn quiesce(timeout: Duration) -> Option<TransferHold> {
+    let mut hold = None;
+    os::within(timeout, || {
+        hold = drain();
+        hold.is_some()
     });
-    quiescence
+    hold
 }
 
-fn drain() -> Option<Quiescence> {
+/// Makes one short try of [`quiesce`]. If it fails, dropping the guard lets new transfers go ahead.
+fn drain() -> Option<TransferHold> {
     IS_HOLDING.store(true, SeqCst);
-    let (quiescence, deadline) = (Quiescence(()), Instant::now() + LONGEST_DRAIN);
+    let hold = TransferHold(());
+    let deadline = Instant::now() + LONGEST_DRAIN;
     while UNDER_WAY.load(SeqCst) > 0 {
         if Instant::now() > deadline {
             return None;
         }
         thread::sleep(POLL);
     }
-    Some(quiescence)
+    Some(hold)
 }
 
-impl Drop for Quiescence {
+impl Drop for TransferHold {
     fn drop(&mut self) {
         IS_HOLDING.store(false, SeqCst);
     }

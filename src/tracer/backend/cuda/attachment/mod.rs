@@ -1,4 +1,4 @@
-//! What we have switched on in CUPTI, and whether it is still ours.
+//! Switches CUPTI's records on and off, flushes them, and notices when another tool displaces us.
 
 mod switches;
 
@@ -12,9 +12,9 @@ use super::cupti::{self, Cupti, domain};
 use super::decode::{Decoder, Flush};
 use super::driver::Driver;
 use super::layout::kind;
-use super::leak::Kernels;
+use super::leak::KernelCounts;
 use super::older_graphs::{self, OlderGraphs};
-use super::untaken_branches::{self, Branches, OVERDUE};
+use super::untaken_branches::{self, OVERDUE, UntakenBranches};
 use super::{callbacks, device_launches, graphs, transfers};
 use crate::os::{self, clock, lock, pci};
 use crate::trace::activity::{Count, Fact, MILLISECOND, Nanos};
@@ -22,9 +22,10 @@ use crate::tracer::backend::Collection;
 use crate::tracer::backend::lender::Lender;
 use crate::tracer::intake::Intake;
 
-/// After this many flushes with launches but no request for a buffer, the buffers are another's.
-const SILENT_FLUSHES: u32 = 3;
-/// How long one try at switching records off waits for the program's transfers to return.
+/// If this many flushes find launches but no request for a buffer, another tool has replaced our
+/// buffer callbacks.
+const MAX_FLUSHES_WITHOUT_REQUESTS: u32 = 3;
+/// One try at switching the records off waits this long for the program's transfers to return.
 const QUIESCE_WAIT: Duration = Duration::from_millis(20);
 
 const DISPLACED: &str = "CUPTI stopped giving us records: another tool (such as torch.profiler) \
@@ -34,23 +35,29 @@ const DISPLACED: &str = "CUPTI stopped giving us records: another tool (such as 
 const UNTIMED_NODES: &str = "some nodes of graphs have no times, and are left out. Either they had \
     not finished, or they are in branches of conditional nodes that were not taken";
 
+/// All that we have switched on in CUPTI. It can outlive a session, because the records may have to
+/// stay on until a safe moment, and the next session then takes it over.
 pub struct Attachment {
     cupti: &'static Cupti,
     intake: &'static Intake,
     lender: &'static Lender<Decoder>,
     client: Client,
-    /// The latest session's.
+    /// The settings of the latest session.
     collection: Collection,
+    /// The kinds of records that are on, in the order in which they were switched on.
     kinds: Vec<u32>,
-    knows_gpus: bool,
+    has_described_gpus: bool,
     paused_at: Nanos,
+    /// The number of buffers that CUPTI had asked for at the last flush.
     requests_seen: u64,
-    silent_flushes: u32,
-    displaced: bool,
-    branches: Branches,
+    /// The number of flushes that found launches, since CUPTI last asked for a buffer.
+    flushes_without_requests: u32,
+    /// Whether the last flush found that another tool had taken CUPTI's records.
+    was_displaced: bool,
+    branches: UntakenBranches,
     has_warned_of_device_launches: bool,
-    /// Those that were decoded since [`Self::take_kernels`].
-    kernels: Kernels,
+    /// The kernels that were decoded since the last call of [`Self::take_kernels`].
+    kernels: KernelCounts,
 }
 
 impl Attachment {
@@ -63,44 +70,51 @@ impl Attachment {
             client,
             collection: Collection::default(),
             kinds: Vec::new(),
-            knows_gpus: false,
+            has_described_gpus: false,
             paused_at: 0,
             requests_seen: lender.requests(),
-            silent_flushes: 0,
-            displaced: false,
-            branches: Branches::RuledOut,
+            flushes_without_requests: 0,
+            was_displaced: false,
+            branches: UntakenBranches::RuledOut,
             has_warned_of_device_launches: false,
-            kernels: Kernels::default(),
+            kernels: KernelCounts::default(),
         }
     }
 
-    /// Starts a session. If the last one's records of work are still on, they stay on throughout.
+    /// Starts a session. If the previous session's records of work are still on, they stay on
+    /// without a break. With `watch_all_calls`, the calls that bear on finalizing get callbacks
+    /// even if they are not recorded.
     pub fn enable(
         &mut self,
         collection: &Collection,
-        watch: bool,
+        watch_all_calls: bool,
         whole_graphs: bool,
     ) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
         self.disable_kinds(|kind| !WORK_KINDS.contains(&kind) && kind != kind::PEER_COPY);
         self.collection = collection.clone();
-        (self.knows_gpus, self.silent_flushes, self.displaced) = (false, 0, false);
+        self.has_described_gpus = false;
+        self.flushes_without_requests = 0;
+        self.was_displaced = false;
         let is_late = graphs::has_cuda_started();
-        (self.branches, self.has_warned_of_device_launches) = (Branches::at_start(is_late), false);
+        self.branches = UntakenBranches::at_start(is_late);
+        self.has_warned_of_device_launches = false;
         let older_graphs = OlderGraphs::for_session(is_late);
         self.client.prepare(collection)?;
-        self.enable_callbacks(watch)?;
+        self.enable_callbacks(watch_all_calls)?;
         let registries = domain::API.map(|id| cupti.registry(id));
         let mut decoder = Decoder::new(cupti.version, registries, collection);
-        (decoder.clock_lead, decoder.older_graphs) = (self.client.clock_lead(), older_graphs);
+        decoder.clock_lead = self.client.clock_lead();
+        decoder.older_graphs = older_graphs;
         *lock(&self.lender.decoder) = Some(decoder);
         self.client.register_buffers()?;
-        self.learn_gpus();
-        self.enable_kinds(self.client.settle_whole_graphs(whole_graphs))?;
-        // Drops so far are not this session's. CUPTI 13.0 has one from its last finalize.
+        self.describe_gpus();
+        self.enable_kinds(self.client.negotiate_whole_graphs(whole_graphs))?;
+        // Reading the count of dropped records resets it. Earlier drops are not this session's, and
+        // CUPTI 13.0 reports one after it has been finalized.
         let _ = self.client.dropped_records();
-        // Last, so that no launch is recorded whose work is not.
-        callbacks::record(cupti, collection);
+        // Calls are switched on last, so that no launch is recorded without its work.
+        callbacks::start_recording_calls(cupti, collection);
         Ok(())
     }
 
@@ -112,64 +126,74 @@ impl Attachment {
         self.client.is_shared()
     }
 
-    /// Returns the time before which the work of every launch has been delivered.
+    /// Collects the finished records. Returns a time such that the work of every earlier launch has
+    /// been delivered.
     pub fn flush(&mut self, now: Nanos) -> Nanos {
-        let has_learned = self.learn_gpus();
+        let has_new_gpus = self.describe_gpus();
         if self.check_displaced() {
             return now;
         }
-        if has_learned && let Err(why) = self.enable_peer_copies() {
+        if has_new_gpus && let Err(why) = self.enable_peer_copies() {
             self.intake.report_gap(format!("copies between GPUs are not recorded: {why}"));
         }
         self.flush_vendor(Flush::Plain);
-        let backlog = self.lender.backlog(now.saturating_sub(OVERDUE));
-        if self.branches != Branches::RuledOut && backlog.is_half_of_pool && backlog.overdue > 0 {
-            // The program does not wait for its graphs in a way that we see.
+        let outstanding = self.lender.outstanding(now.saturating_sub(OVERDUE));
+        if self.branches != UntakenBranches::RuledOut
+            && outstanding.is_half_of_pool
+            && outstanding.overdue > 0
+        {
+            // The program does not wait for its graphs in any way that we see, so the flush cannot
+            // be left to its threads.
             self.force_flush_midway();
         }
-        untaken_branches::ask_for_flush(self.branches.need_flush(backlog));
-        // A launch's record is put in a buffer during the call, and filled in later.
+        untaken_branches::ask_for_flush(self.branches.need_flush(outstanding));
+        // CUPTI reserves a launch's record during the call, and fills it in later. So a launch from
+        // before the oldest outstanding loan has been delivered.
         self.lender.oldest_loan().map_or(now, |oldest| oldest.min(now))
     }
 
-    /// For a thread that has just waited for its graph, so that nothing of that is in flight.
+    /// Takes back the buffers that untaken branches hold. It is called on a thread that has just
+    /// waited for its graph, so none of that graph's work is in flight.
     pub fn flush_untaken_branches(&mut self) {
         untaken_branches::ask_for_flush(false);
         self.flush_vendor(Flush::Plain);
-        if self.branches.need_flush(self.lender.backlog(clock::now().saturating_sub(OVERDUE))) {
+        if self.branches.need_flush(self.lender.outstanding(clock::now().saturating_sub(OVERDUE))) {
             self.force_flush_midway();
         }
     }
 
+    /// Forces a flush during a session. If it finds no untaken branch, something else held the
+    /// buffers, and the session forces no more.
     fn force_flush_midway(&mut self) {
         self.flush_vendor(Flush::ForcedMidway);
-        if self.branches == Branches::Unknown {
-            self.branches = Branches::RuledOut;
+        if self.branches == UntakenBranches::Unknown {
+            self.branches = UntakenBranches::RuledOut;
         }
     }
 
-    pub fn take_kernels(&mut self) -> Kernels {
+    pub fn take_kernels(&mut self) -> KernelCounts {
         std::mem::take(&mut self.kernels)
     }
 
     pub fn pause(&mut self) {
-        callbacks::record_nothing();
+        callbacks::stop_recording_calls();
         self.paused_at = clock::now();
     }
 
-    /// Whether the work of all launches before the pause has come.
+    /// Returns whether the work of all the launches before the pause has been delivered.
     pub fn has_delivered_all(&self) -> bool {
-        !self.displaced && !self.is_owed_buffers()
+        !self.was_displaced && !self.is_owed_buffers()
     }
 
+    /// Returns whether CUPTI still has a buffer that was lent before the pause.
     fn is_owed_buffers(&self) -> bool {
         self.lender.oldest_loan().is_some_and(|lent| lent <= self.paused_at)
     }
 
-    /// Switches records off, and takes all that CUPTI still has, finished or not.
-    pub fn take_the_rest(&mut self, flush: Flush) {
+    /// Switches the records off, and takes all those that CUPTI still has, finished or not.
+    pub fn take_remaining_records(&mut self, flush: Flush) {
         self.switch_records_off();
-        if !self.displaced {
+        if !self.was_displaced {
             self.flush_vendor(flush);
         }
         if self.is_owed_buffers() {
@@ -187,31 +211,36 @@ impl Attachment {
         }
     }
 
-    /// CUPTI keeps a buffer for as long as any work in it is unfinished.
+    /// Returns whether no GPU work is in flight. CUPTI keeps a buffer for as long as any work in it
+    /// is unfinished, so the GPU is idle if a plain flush returns them all.
     pub fn is_gpu_idle(&self) -> bool {
         self.cupti.flush(false).is_ok() && self.lender.oldest_loan().is_none()
     }
 
+    /// Returns whether the last flush found that another tool had taken CUPTI's records. It does
+    /// not ask CUPTI again.
+    pub fn was_displaced(&self) -> bool {
+        self.was_displaced
+    }
+
+    /// Returns whether another tool has taken CUPTI's records, even if it did so since the last
+    /// flush.
     pub fn is_displaced(&self) -> bool {
-        self.displaced
+        self.was_displaced || self.client.is_displaced()
     }
 
-    /// As [`Self::is_displaced`], but also if that has happened since the last flush.
-    pub fn is_another_tools(&self) -> bool {
-        self.displaced || self.client.is_ousted()
-    }
-
-    /// Returns whether the records are off. They stay on while a thread is in a copy or a fill, for
-    /// the reason in [`transfers`]. A client with no callbacks cannot tell, and does not wait.
+    /// Tries to switch the records off, and returns whether they are off. They stay on while a
+    /// thread is in a copy or a fill, for the reason in [`transfers`]. A client with no callbacks
+    /// cannot see transfers, and does not wait.
     pub fn switch_records_off(&mut self) -> bool {
-        // If the kinds are another tool's now, it is not to be disturbed.
-        if self.is_another_tools() {
+        // If another tool has taken over, the kinds that are on are now its own, and must stay on.
+        if self.is_displaced() {
             self.kinds.clear();
         }
         if self.client.subscriber().is_none() {
             self.disable_kinds(|_| true);
         } else if !self.kinds.is_empty()
-            && let Some(_quiescence) = transfers::quiesce(QUIESCE_WAIT)
+            && let Some(_hold) = transfers::quiesce(QUIESCE_WAIT)
         {
             self.disable_kinds(|_| true);
         }
@@ -229,10 +258,13 @@ impl Attachment {
             self.discard_records();
         }
         self.lender.close();
-        let _ = self.client.leave().inspect_err(complain);
+        if let Err(error) = self.client.leave() {
+            warn_cupti_not_released(&error);
+        }
     }
 
-    /// This need not wait for transfers, since finalizing discards all of CUPTI's state.
+    /// Finalizes CUPTI. This need not wait for transfers, since finalizing discards all of CUPTI's
+    /// state.
     pub fn finalize(mut self) -> Result<(), String> {
         if self.has_records_on() {
             self.disable_kinds(|_| true);
@@ -243,23 +275,28 @@ impl Attachment {
     }
 
     fn has_records_on(&self) -> bool {
-        !self.kinds.is_empty() && !self.is_another_tools()
+        !self.kinds.is_empty() && !self.is_displaced()
     }
 
     fn discard_records(&self) {
-        // No session wants them, so nothing is lost if this fails.
+        // No session wants these records, so nothing is lost if the flush fails.
         let _ = self.cupti.flush(true);
     }
 
-    /// Returns whether that worked.
+    /// Switches our callbacks off, and returns whether that worked.
     pub fn stop_callbacks(&mut self) -> bool {
-        self.client.stop_callbacks().inspect_err(complain).is_ok()
+        if let Err(error) = self.client.stop_callbacks() {
+            warn_cupti_not_released(&error);
+            return false;
+        }
+        true
     }
 
-    /// At injection the driver is still starting, so this is tried until it answers. Returns
-    /// whether it has just now.
-    fn learn_gpus(&mut self) -> bool {
-        if self.knows_gpus {
+    /// Describes the GPUs to the trace and to the decoder, and returns whether this call did so.
+    /// The driver is still starting when it loads us, so each flush tries again until the driver
+    /// answers.
+    fn describe_gpus(&mut self) -> bool {
+        if self.has_described_gpus {
             return false;
         }
         let Some(mut gpus) = Driver::loaded().and_then(|driver| driver.gpus()) else {
@@ -272,7 +309,7 @@ impl Attachment {
         if let Some(decoder) = &mut *lock(&self.lender.decoder) {
             decoder.set_gpus(gpus);
         }
-        self.knows_gpus = true;
+        self.has_described_gpus = true;
         true
     }
 
@@ -281,7 +318,8 @@ impl Attachment {
         let lead = self.client.clock_lead();
         if let Some(decoder) = &mut *lock(&self.lender.decoder) {
             decoder.flush = flush;
-            // Only if the wall clock was set: a lead that wavered would make kernels overlap.
+            // The lead is updated only if the wall clock was set. A lead that followed every small
+            // difference would make kernels overlap.
             if lead.abs_diff(decoder.clock_lead) > MILLISECOND {
                 decoder.clock_lead = lead;
             }
@@ -289,7 +327,8 @@ impl Attachment {
                 decoder.own_thread = Some(os::thread::current());
             }
         }
-        // After a fault on the device this fails, and yet delivers what it has.
+        // After a fault on the device the flush fails, but CUPTI still delivers the records that it
+        // has.
         if self.cupti.flush(forced).is_err() && forced {
             self.intake.count(Count::VendorLossUnknown, 1);
         }
@@ -297,21 +336,21 @@ impl Attachment {
             Ok(dropped) => self.intake.count(Count::LostByVendor, dropped),
             Err(_) => self.intake.count(Count::VendorLossUnknown, 1),
         }
-        self.take_tally();
+        self.take_decode_counts();
     }
 
     /// Counts what the decoder has left out, and warns of the work that CUPTI does not show.
-    fn take_tally(&mut self) {
+    fn take_decode_counts(&mut self) {
         let take = |decoder: &mut Decoder| {
             decoder.flush = Flush::Plain;
-            std::mem::take(&mut decoder.tally)
+            std::mem::take(&mut decoder.counts)
         };
-        let tally = lock(&self.lender.decoder).as_mut().map(take).unwrap_or_default();
-        self.kernels.launched += tally.kernels.launched;
-        self.kernels.graph_nodes += tally.kernels.graph_nodes;
-        self.intake.count(Count::LostInFlight, tally.lost_in_flight);
-        if tally.untimed_nodes > 0 && self.branches != Branches::Found {
-            self.branches = Branches::Found;
+        let counts = lock(&self.lender.decoder).as_mut().map(take).unwrap_or_default();
+        self.kernels.launched += counts.kernels.launched;
+        self.kernels.graph_nodes += counts.kernels.graph_nodes;
+        self.intake.count(Count::LostInFlight, counts.lost_in_flight);
+        if counts.untimed_nodes > 0 && self.branches != UntakenBranches::Found {
+            self.branches = UntakenBranches::Found;
             self.intake.report_gap(UNTIMED_NODES.to_owned());
         }
         if device_launches::are_possible() && !self.has_warned_of_device_launches {
@@ -320,28 +359,32 @@ impl Attachment {
         }
     }
 
-    /// Another tool replaces a sole client's buffer callbacks without a word. The signs are that
-    /// it brings its own clock, or that launches ask us for no buffer.
+    /// Checks whether another tool has displaced us. CUPTI does not tell a sole client when its
+    /// buffer callbacks are replaced. The signs are that the other tool has registered its own
+    /// clock, or that launches no longer lead to requests for our buffers.
     fn check_displaced(&mut self) -> bool {
         let requests = self.lender.requests();
         let launched = callbacks::LAUNCHED.swap(false, Ordering::Relaxed);
         if std::mem::replace(&mut self.requests_seen, requests) != requests {
-            self.silent_flushes = 0;
+            self.flushes_without_requests = 0;
         } else if launched {
-            self.silent_flushes += 1;
+            self.flushes_without_requests += 1;
         }
-        self.set_displaced(self.client.is_ousted() || self.silent_flushes >= SILENT_FLUSHES);
-        self.displaced
+        self.set_displaced(
+            self.client.is_displaced()
+                || self.flushes_without_requests >= MAX_FLUSHES_WITHOUT_REQUESTS,
+        );
+        self.was_displaced
     }
 
-    fn set_displaced(&mut self, displaced: bool) {
-        if displaced && !self.displaced {
+    fn set_displaced(&mut self, is_displaced: bool) {
+        if is_displaced && !self.was_displaced {
             self.intake.report_gap(DISPLACED.to_owned());
         }
-        self.displaced = displaced;
+        self.was_displaced = is_displaced;
     }
 }
 
-fn complain(error: &cupti::Error) {
+fn warn_cupti_not_released(error: &cupti::Error) {
     os::warn(&format!("other tools may find CUPTI taken: {error}"));
 }

@@ -1,4 +1,4 @@
-//! Which kinds of records and which callbacks a session switches on.
+//! Chooses the kinds of records and the callbacks that a session switches on.
 
 use super::Attachment;
 use crate::os;
@@ -22,13 +22,16 @@ impl Attachment {
         let mut required = Vec::from(WORK_KINDS);
         required.retain(|&kind| kind == kind::KERNEL || !collection.omits_transfers);
         required.retain(|kind| !self.kinds.contains(kind));
-        required.extend(whole_graphs.then_some(kind::WHOLE_GRAPH));
+        if whole_graphs {
+            required.push(kind::WHOLE_GRAPH);
+        }
         let mut optional = vec![kind::OVERHEAD, kind::MEMORY];
         if collection.uses_sync_records() {
             required.push(kind::SYNCHRONIZATION);
         }
         if collection.uses_sync_records() || collection.event_timestamps {
-            // Older versions send these with the synchronization records, unasked.
+            // Versions before 12.9 send event records with the synchronization records, without
+            // being asked.
             let list =
                 if cupti.version >= Version::CUDA_12_9 { &mut required } else { &mut optional };
             list.push(kind::EVENT);
@@ -36,8 +39,11 @@ impl Attachment {
         if collection.host_calls == HostCalls::Records {
             required.extend([kind::DRIVER_CALL, kind::RUNTIME_CALL]);
         }
-        self.kinds
-            .extend(optional.into_iter().filter(|&kind| client.switch_kind(kind, true).is_ok()));
+        for kind in optional {
+            if client.switch_kind(kind, true).is_ok() {
+                self.kinds.push(kind);
+            }
+        }
         for kind in required {
             client.switch_kind(kind, true)?;
             self.kinds.push(kind);
@@ -46,7 +52,8 @@ impl Attachment {
         self.enable_peer_copies()
     }
 
-    /// Not where there can be none: once CUPTI is asked for them, every graph node costs more.
+    /// Switches on the records of copies between GPUs, but only if there can be such copies. Once
+    /// CUPTI is asked for them, every graph node costs more.
     pub(super) fn enable_peer_copies(&mut self) -> Result<(), cupti::Error> {
         if self.kinds.contains(&kind::COPY)
             && !self.kinds.contains(&kind::PEER_COPY)
@@ -58,6 +65,7 @@ impl Attachment {
         Ok(())
     }
 
+    /// Switches off the kinds for which `chosen` returns true.
     pub(super) fn disable_kinds(&mut self, chosen: impl Fn(u32) -> bool) {
         if self.kinds.is_empty() {
             return;
@@ -70,39 +78,45 @@ impl Attachment {
             }
         }
         if self.collection.event_timestamps {
-            // If this fails, so did switching them on.
+            // A failure is ignored, since switching the timestamps on has then failed too, and was
+            // reported.
             let _ = self.client.switch_event_timestamps(false);
         }
     }
 
+    /// With `host_calls=records`, switches the records of the functions that the session leaves
+    /// out.
     fn switch_unwanted_records(&self, on: bool) {
-        for id in
-            domain::API.into_iter().filter(|_| self.collection.host_calls == HostCalls::Records)
-        {
+        if self.collection.host_calls != HostCalls::Records {
+            return;
+        }
+        for id in domain::API {
             let functions = self.cupti.registry(id).iter();
             let unwanted = functions.filter(|(_, function)| !function.is_wanted(&self.collection));
             self.cupti.switch_call_records(id, unwanted.map(|(call, _)| call), on);
         }
     }
 
-    /// Transfers always have callbacks. With `watch`, so do the calls that are not recorded but
-    /// that finalizing has to know of.
-    pub(super) fn enable_callbacks(&self, watch: bool) -> Result<(), cupti::Error> {
+    /// Enables the callbacks of the recorded calls, and always those of transfers. With
+    /// `watch_all_calls`, it also enables those of the other calls that finalizing has to know of.
+    pub(super) fn enable_callbacks(&self, watch_all_calls: bool) -> Result<(), cupti::Error> {
         let cupti = self.cupti;
         let Some(subscriber) = self.client.subscriber() else { return Ok(()) };
         let switch_calls = |chosen: fn(Role) -> bool| {
             for id in domain::API {
                 let functions = cupti.registry(id).iter();
-                for (call, function) in functions.filter(|(_, f)| chosen(f.call.role)) {
-                    let is_watched =
-                        function.call.role == Role::Transfer || watch && !function.is_noise;
+                for (call, function) in functions.filter(|(_, function)| chosen(function.call.role))
+                {
+                    let is_watched = function.call.role == Role::Transfer
+                        || watch_all_calls && !function.is_noise;
                     let on = function.is_wanted(&self.collection) || is_watched;
-                    // Some named ids are retired, and refuse.
+                    // Some ids that still have a name are retired, and CUPTI refuses them.
                     let _ = cupti.switch_callback(subscriber, id, call, on);
                 }
             }
         };
-        // The program runs on meanwhile, and a capture whose end we missed would be open for good.
+        // The ends of captures are enabled first. The program runs on meanwhile, and if we saw a
+        // capture begin but missed its end, we would take it to be open for good.
         switch_calls(|role| role == Role::EndCapture);
         for id in callbacks::RESOURCE_EVENTS {
             cupti.switch_callback(subscriber, domain::RESOURCE, id, true)?;

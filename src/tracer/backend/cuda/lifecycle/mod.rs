@@ -1,4 +1,4 @@
-//! When CUPTI is attached to the program, and when it is finalized.
+//! Decides when CUPTI is attached to the program, and when it is finalized.
 //!
 //! ```text
 //!             start               stop               if wanted, at a safe moment
@@ -10,10 +10,11 @@
 //!                       +------------------------------ start --------------------------+
 //! ```
 //!
-//! Other threads cannot be held back while CUPTI is finalized, since one that waits in a callback
-//! crashes on its return. So a first graph or a change of contexts could always fall into a
-//! finalize, and each would harm the program. By default CUPTI is therefore finalized only where it
-//! is likely to [leak](super::leak) without end. [`finalizing`] has the rule for the moment.
+//! Other threads cannot be held back while CUPTI is finalized, since a thread that waits in a
+//! callback crashes on its return. So a program could always use its first graph, or change
+//! contexts, during a finalize, and either would harm it. By default, CUPTI is therefore finalized
+//! only where it is likely to [leak](super::leak) without end. [`finalizing`] has the rule for
+//! choosing the moment.
 
 mod finalizing;
 
@@ -21,15 +22,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-pub use self::finalizing::offer_moment;
-use self::finalizing::{Ban, ban_for};
+pub use self::finalizing::try_finalize_here;
+use self::finalizing::{NoFinalize, no_finalize_for};
 use super::attachment::Attachment;
 use super::client::Client;
 use super::cupti::{self, Cupti};
 use super::decode::Flush;
-use super::graphs::{self, History};
+use super::graphs::{self, GraphHistory};
 use super::leak::Leak;
-use super::{kineto, other_tools, readiness, traffic};
+use super::{call_state, kineto, other_tools, readiness};
 use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
@@ -37,7 +38,7 @@ use crate::trace::activity::{Count, Nanos};
 use crate::tracer::backend::{Collection, HostCalls};
 use crate::tracer::intake::Intake;
 
-/// How long another tool waits for the worker to be done with CUPTI.
+/// Another tool waits at most this long for the worker to be done with CUPTI.
 const GIVE_WAY_WAIT: Duration = Duration::from_secs(3);
 /// Another tool waits this long for the program's copies and fills to return. After that, it gets
 /// CUPTI with our records still on.
@@ -52,70 +53,86 @@ const GAVE_WAY: &str = "the program's own profiler has taken CUPTI, so GPU work 
     that is done. The setting give_way=off keeps CUPTI instead";
 
 static LIFECYCLE: PerProcess<Mutex<Lifecycle>> = PerProcess::empty();
-/// Spares the program's threads the lock, except while a safe moment is wanted.
+/// This is set in the state `Leaving`. At all other times it saves the program's threads from
+/// trying the lock.
 static WANTS_SAFE_MOMENT: AtomicBool = AtomicBool::new(false);
 
+/// The state of CUPTI in this process, and what earlier sessions have ruled out for later ones.
 #[derive(Default)]
 pub struct Lifecycle {
-    state: State,
-    /// Once set, for good.
-    ban: Option<Ban>,
-    graphs: History,
-    /// Another tool had CUPTI first, and may have launched graphs with its records off.
-    came_second: bool,
-    has_explained_ban: bool,
+    state: CuptiState,
+    /// The reason why CUPTI must not be finalized. Once it is set, it is never cleared.
+    no_finalize: Option<NoFinalize>,
+    graphs: GraphHistory,
+    /// Whether another tool had CUPTI before us. Graphs may then have been launched with its
+    /// records off.
+    another_tool_came_first: bool,
+    has_explained_staying: bool,
     has_warned_of_leak: bool,
     leak: Leak,
-    /// None from the moment that the session is ending.
-    session: Option<Session>,
+    /// The session that is under way. It is `None` from the moment that the session begins to end.
+    session: Option<ActiveSession>,
 }
 
-/// The session that is under way.
-struct Session {
+/// What is needed to attach again for the current session, after giving way to another tool.
+struct ActiveSession {
     cupti: &'static Cupti,
     intake: &'static Intake,
     collection: Collection,
+    /// Whether the session began before the program started CUDA.
     saw_cuda_start: bool,
     has_explained_kineto: bool,
 }
 
+/// The states in the diagram at the top of this file.
 #[derive(Default)]
-enum State {
+enum CuptiState {
+    /// We have not attached CUPTI yet, or we have finalized it.
     #[default]
     Detached,
     Recording(Attachment),
+    /// The session has ended, and we are waiting for a moment to finalize CUPTI or to switch it
+    /// off.
     Leaving {
         attachment: Attachment,
         since: Nanos,
     },
+    /// A session is under way, but the program's own profiler has CUPTI.
     GivingWay,
+    /// CUPTI stays attached, with our records and callbacks off.
     Parked,
 }
 
+/// Locks the process's lifecycle, and waits if necessary. The program's callbacks only try the
+/// lock.
 pub fn get() -> MutexGuard<'static, Lifecycle> {
     lock(LIFECYCLE.get_or_init(Mutex::default))
 }
 
-/// Called on a program's thread that has waited for its graph. If the worker is busy with CUPTI,
-/// the thread leaves it for the next time.
+/// Takes back the buffers that untaken branches hold. It is called on a program's thread that has
+/// waited for its graph. If the worker is busy with CUPTI, the thread skips the flush until its
+/// next wait.
 pub fn flush_untaken_branches() {
     if let Some(Ok(mut lifecycle)) = LIFECYCLE.get().map(Mutex::try_lock)
-        && let State::Recording(attachment) = &mut lifecycle.state
+        && let CuptiState::Recording(attachment) = &mut lifecycle.state
     {
         attachment.flush_untaken_branches();
     }
 }
 
-/// Called on a program's thread that is about to take CUPTI.
+/// Frees CUPTI for another tool. It is called on the program's thread on which that tool is about
+/// to take CUPTI.
 pub fn give_way(other_can_share: bool) {
     let Some(lifecycle) = LIFECYCLE.get() else { return };
     // The wait has a limit, since this thread may hold the loader's lock, which the worker needs.
     os::within(GIVE_WAY_WAIT, || {
-        lifecycle.try_lock().map(|mut it| it.give_way(other_can_share)).is_ok()
+        lifecycle.try_lock().map(|mut lifecycle| lifecycle.give_way(other_can_share)).is_ok()
     });
 }
 
 impl Lifecycle {
+    /// Starts a session, unless that would harm the job or another tool. The error is a message for
+    /// the user.
     pub fn start(
         &mut self,
         cupti: &'static Cupti,
@@ -127,14 +144,15 @@ impl Lifecycle {
             format!("CUDA is not traced in this session: {why}")
         };
         self.leak.check(cupti.version, collection.max_leak).map_err(refuse)?;
-        if matches!(self.state, State::Detached) {
+        if matches!(self.state, CuptiState::Detached) {
             let ready = readiness::await_idle_gpus(collection.attach_wait).map_err(refuse)?;
-            self.came_second |= ready.was_attached_before && self.graphs == History::Untouched;
+            self.another_tool_came_first |=
+                ready.was_attached_before && self.graphs == GraphHistory::Untouched;
         }
         if !collection.keeps_cupti {
-            other_tools::watch(cupti);
+            other_tools::intercept_cupti(cupti);
         }
-        let mut session = Session {
+        let mut session = ActiveSession {
             cupti,
             intake,
             collection: collection.clone(),
@@ -151,9 +169,10 @@ impl Lifecycle {
         Ok(())
     }
 
-    /// Records with the session's settings, or else without the callbacks that Kineto has kept.
-    fn record(&mut self, session: &mut Session) -> Result<(), cupti::Error> {
-        let Session { cupti, intake, ref collection, .. } = *session;
+    /// Starts recording with the session's settings. If an idle Kineto has kept CUPTI's callbacks,
+    /// it records without callbacks instead.
+    fn record(&mut self, session: &mut ActiveSession) -> Result<(), cupti::Error> {
+        let ActiveSession { cupti, intake, ref collection, .. } = *session;
         match self.record_with(cupti, intake, collection) {
             Err(error) if error.is_other_subscriber() && kineto::is_idle() => {
                 // Without callbacks, no moment is known at which the records of transfers could
@@ -164,7 +183,7 @@ impl Lifecycle {
                     ..collection.clone()
                 };
                 self.record_with(cupti, intake, &without_callbacks)?;
-                // A session that goes on after each of many profiles says this once.
+                // A session that resumes after each of many profiles gives this warning only once.
                 if !std::mem::replace(&mut session.has_explained_kineto, true) {
                     intake.report_gap(HELD_BY_KINETO.to_owned());
                 }
@@ -180,30 +199,34 @@ impl Lifecycle {
         intake: &'static Intake,
         collection: &Collection,
     ) -> Result<(), cupti::Error> {
-        if !matches!(self.state, State::Detached) || collection.host_calls == HostCalls::Records {
-            self.leak.note_unwatched_time();
+        if !matches!(self.state, CuptiState::Detached)
+            || collection.host_calls == HostCalls::Records
+        {
+            self.leak.note_time_without_callbacks();
         }
         let version = cupti.version;
         let whole_graphs = self.graphs.asks_for_whole(collection.graphs, version);
-        self.ban = self.ban.or(ban_for(version, collection));
-        log!(DEBUG, "attaching CUPTI {version}", may_finalize = self.ban.is_none());
+        self.no_finalize = self.no_finalize.or(no_finalize_for(version, collection));
+        log!(DEBUG, "attaching CUPTI {version}", may_finalize = self.no_finalize.is_none());
         let (attachment, enabled) = self.attach(cupti, intake, collection, whole_graphs);
-        let remark = self.graphs.note(collection.graphs, attachment.has_whole_graphs());
-        if self.graphs == History::HadWhole {
-            self.ban.get_or_insert(Ban::Because(graphs::FAULT_AFTER_DETACH));
+        let warning = self.graphs.note(collection.graphs, attachment.has_whole_graphs());
+        if self.graphs == GraphHistory::HadWhole {
+            self.no_finalize.get_or_insert(NoFinalize::Because(graphs::FAULT_AFTER_DETACH));
         }
-        if let (Some(remark), Ok(())) = (remark, &enabled) {
-            intake.warn(remark.to_owned());
+        if let (Some(warning), Ok(())) = (warning, &enabled) {
+            intake.warn(warning.to_owned());
         }
         if enabled.is_ok() {
-            self.enter(State::Recording(attachment));
+            self.enter(CuptiState::Recording(attachment));
         } else {
             attachment.release();
+            self.no_finalize = Some(NoFinalize::AlreadyReported);
         }
-        enabled.inspect_err(|_| self.ban = Some(Ban::Known))
+        enabled
     }
 
-    /// Goes on with the last session's attachment, else shares CUPTI, else takes it alone.
+    /// Attaches to CUPTI and switches it on. It reuses the previous session's attachment if there
+    /// is one. Otherwise it tries to share CUPTI, and failing that becomes its sole client.
     fn attach(
         &mut self,
         cupti: &'static Cupti,
@@ -211,24 +234,26 @@ impl Lifecycle {
         collection: &Collection,
         whole_graphs: bool,
     ) -> (Attachment, Result<(), cupti::Error>) {
-        let watch = self.ban.is_none();
+        let watch_all_calls = self.no_finalize.is_none();
         let enable = |mut attachment: Attachment| {
-            let enabled = attachment.enable(collection, watch, whole_graphs);
+            let enabled = attachment.enable(collection, watch_all_calls, whole_graphs);
             (attachment, enabled)
         };
-        // Those records are for when there is no subscribing.
+        // `host_calls=records` exists for when we cannot subscribe, so it needs a sole client's
+        // functions.
         let needs_sole = collection.host_calls == HostCalls::Records;
-        if let State::Recording(earlier) | State::Leaving { attachment: earlier, .. } =
-            self.enter(State::Parked)
+        if let CuptiState::Recording(earlier) | CuptiState::Leaving { attachment: earlier, .. } =
+            self.enter(CuptiState::Parked)
         {
             if !(needs_sole && earlier.is_shared()) {
                 return enable(earlier);
             }
             earlier.release();
         }
-        if let Some(client) = (!needs_sole).then(|| Client::shared(cupti)).flatten() {
+        if !needs_sole && let Some(client) = Client::shared(cupti) {
             match enable(Attachment::new(cupti, intake, client)) {
-                // CUPTI 13.3 lets us subscribe after a sole client, and only then refuses.
+                // After a sole client has used it, CUPTI 13.3 accepts a shared subscription, and
+                // refuses only the calls that follow.
                 (attachment, Err(error)) => {
                     log!(DEBUG, "CUPTI is not shared: {error}");
                     attachment.release();
@@ -240,12 +265,12 @@ impl Lifecycle {
     }
 
     pub fn flush(&mut self, now: Nanos) -> Nanos {
-        if matches!(self.state, State::GivingWay) && other_tools::has_finished(now) {
+        if matches!(self.state, CuptiState::GivingWay) && other_tools::has_finished(now) {
             self.resume();
         }
-        let State::Recording(attachment) = &mut self.state else { return now };
+        let CuptiState::Recording(attachment) = &mut self.state else { return now };
         let delivered = attachment.flush(now);
-        if let Some(Session { cupti, intake, collection, .. }) = &self.session {
+        if let Some(ActiveSession { cupti, intake, collection, .. }) = &self.session {
             self.leak.add(cupti.version, attachment.take_kernels());
             if let Err(why) = self.leak.check(cupti.version, collection.max_leak) {
                 intake.end_recordings(&why);
@@ -256,24 +281,27 @@ impl Lifecycle {
 
     /// Frees CUPTI for a tool of the program's own, unless both can record at once.
     fn give_way(&mut self, other_can_share: bool) {
-        let (State::Recording(attachment) | State::Leaving { attachment, .. }) = &mut self.state
+        let (CuptiState::Recording(attachment) | CuptiState::Leaving { attachment, .. }) =
+            &mut self.state
         else {
             return;
         };
-        let keeps_cupti = self.session.as_ref().is_some_and(|it| it.collection.keeps_cupti);
+        let keeps_cupti =
+            self.session.as_ref().is_some_and(|session| session.collection.keeps_cupti);
         if keeps_cupti || other_can_share && attachment.is_shared() {
             return;
         }
         attachment.pause();
         os::within(TRANSFER_WAIT, || attachment.switch_records_off());
-        attachment.take_the_rest(Flush::ForcedMidway);
-        self.park(Ban::Known);
+        attachment.take_remaining_records(Flush::ForcedMidway);
+        self.park(NoFinalize::AlreadyReported);
         if let Some(session) = &self.session {
             session.intake.report_gap(GAVE_WAY.to_owned());
-            self.enter(State::GivingWay);
+            self.enter(CuptiState::GivingWay);
         }
     }
 
+    /// Attaches again for the current session, after the program's own profiler has finished.
     fn resume(&mut self) {
         let Some(mut session) = self.session.take() else { return };
         log!(DEBUG, "the program's own profiler is done");
@@ -284,51 +312,60 @@ impl Lifecycle {
     }
 
     pub fn pause(&mut self) {
-        if let Some(session) = self.session.take().filter(|it| it.collection.finalize.is_none()) {
+        if let Some(session) = self.session.take()
+            && session.collection.finalize.is_none()
+        {
             self.stay_unless_leaking(&session);
         }
-        self.update_ban();
-        if let State::Recording(attachment) = &mut self.state {
+        self.update_no_finalize();
+        if let CuptiState::Recording(attachment) = &mut self.state {
             attachment.pause();
-            if self.ban.is_some() {
+            if self.no_finalize.is_some() {
                 attachment.switch_records_off();
             }
         }
     }
 
     pub fn stop(&mut self) {
-        let State::Recording(mut attachment) = self.enter(State::Parked) else { return };
-        if self.ban.is_some() || !attachment.has_delivered_all() {
-            // This takes the records of running work too, so that we never hear of its end.
-            attachment.take_the_rest(Flush::ForcedAtEnd);
-            let running = Ban::Because("a kernel was still running when the recording ended");
-            self.ban.get_or_insert(if attachment.is_displaced() { Ban::Known } else { running });
+        let CuptiState::Recording(mut attachment) = self.enter(CuptiState::Parked) else { return };
+        if self.no_finalize.is_some() || !attachment.has_delivered_all() {
+            // This also takes the records of running work, so we would never learn when that work
+            // ends. No later moment can then be known to be safe.
+            attachment.take_remaining_records(Flush::ForcedAtEnd);
+            let running =
+                NoFinalize::Because("a kernel was still running when the recording ended");
+            self.no_finalize.get_or_insert(if attachment.was_displaced() {
+                NoFinalize::AlreadyReported
+            } else {
+                running
+            });
         }
         attachment.stop_decoding();
-        traffic::forget_calls();
-        self.enter(State::Leaving { attachment, since: clock::now() });
+        call_state::reset_has_been_called();
+        self.enter(CuptiState::Leaving { attachment, since: clock::now() });
     }
 
     pub fn park_for_exit(&mut self) {
-        self.ban = Some(Ban::Known);
-        self.park(Ban::Known);
+        self.no_finalize = Some(NoFinalize::AlreadyReported);
+        self.park(NoFinalize::AlreadyReported);
     }
 
-    fn park(&mut self, ban: Ban) {
-        if let State::Recording(attachment) | State::Leaving { attachment, .. } =
-            self.enter(State::Parked)
+    /// Switches our records and callbacks off, and leaves CUPTI attached for good.
+    fn park(&mut self, no_finalize: NoFinalize) {
+        if let CuptiState::Recording(attachment) | CuptiState::Leaving { attachment, .. } =
+            self.enter(CuptiState::Parked)
         {
             log!(DEBUG, "switching CUPTI off, without finalizing it");
             other_tools::keep_cupti_attached();
             attachment.release();
         }
-        self.ban.get_or_insert(ban);
+        self.no_finalize.get_or_insert(no_finalize);
         self.explain_staying();
     }
 
-    /// Returns the state that was left.
-    fn enter(&mut self, state: State) -> State {
-        WANTS_SAFE_MOMENT.store(matches!(state, State::Leaving { .. }), Ordering::Relaxed);
+    /// Changes to `state`, and returns the previous one.
+    fn enter(&mut self, state: CuptiState) -> CuptiState {
+        WANTS_SAFE_MOMENT.store(matches!(state, CuptiState::Leaving { .. }), Ordering::Relaxed);
         std::mem::replace(&mut self.state, state)
     }
 }

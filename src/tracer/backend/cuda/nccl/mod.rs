@@ -1,4 +1,4 @@
-//! NCCL's calls, from the NVTX ranges that it opens around them.
+//! Learns of NCCL's calls from the NVTX ranges that NCCL opens around them.
 //!
 //! Their payloads have the operation, the size and, from NCCL 2.25, the communicator. The profiler
 //! plugin adds what they lack, where NCCL has loaded it.
@@ -6,22 +6,25 @@
 pub mod offer;
 pub mod plugin;
 
-use super::nvtx::{Payloads, Structured};
+use super::nvtx::{Payloads, StructuredPayload};
 use crate::trace::activity::Operation;
 use crate::tracer::backend::collectives::{self, Grouping, Request, communicators};
 use crate::tracer::intake::Domain;
 
-/// NCCL's ids for its schemas count from here, and are never reused.
+/// NCCL's schema ids start here, and are never reused. The constants below are offsets from this
+/// one, for the functions that make and destroy communicators.
 const FIRST_SCHEMA: u64 = 1 << 24;
 const INIT_RANK: [u64; 3] = [0, 11, 12];
 const INIT_ALL: u64 = 1;
 const DESTROY: [u64; 2] = [2, 3];
 
+/// Returns whether `domain` is NCCL's NVTX domain.
 #[inline]
 pub fn owns(domain: Domain) -> bool {
     domain.is_some_and(|name| **name == *"NCCL")
 }
 
+/// Handles the start of the range that NCCL opens around a call of `function`.
 pub fn on_push(function: &[u8], payloads: Payloads<'_>) {
     collectives::enter(match function {
         b"ncclGroupStart" => Grouping::Start,
@@ -30,19 +33,23 @@ pub fn on_push(function: &[u8], payloads: Payloads<'_>) {
     });
     for payload in payloads.iter() {
         match request_in(&payload) {
-            Some(request) => plugin::pass_on(request),
+            Some(request) => plugin::on_request(request),
             None => _ = follow_membership(&payload),
         }
     }
 }
 
-/// A communicator's id is known only once it is made, and so comes with the range's end.
+/// Handles the end of such a range. A new communicator's id is known only once it is made, so it
+/// comes in these payloads.
 pub fn on_pop(payloads: Payloads<'_>) {
-    payloads.iter().for_each(|payload| _ = follow_membership(&payload));
+    for payload in payloads.iter() {
+        follow_membership(&payload);
+    }
     collectives::leave();
 }
 
-fn request_in(payload: &Structured<'_>) -> Option<Request> {
+/// Returns the request in `payload`, if it is that of a collective, a send or a receive.
+fn request_in(payload: &StructuredPayload<'_>) -> Option<Request> {
     let operation = match payload.id.checked_sub(FIRST_SCHEMA)? {
         4 => Operation::AllGather,
         5 => Operation::AllReduce,
@@ -66,8 +73,9 @@ fn request_in(payload: &Structured<'_>) -> Option<Request> {
     })
 }
 
-/// A split's payload is left out: it has the parent's rank and size.
-fn follow_membership(payload: &Structured<'_>) -> Option<()> {
+/// Updates the table of communicators if `payload` is that of a call that makes or destroys one. A
+/// split's payload is ignored, because it has the parent's rank and size.
+fn follow_membership(payload: &StructuredPayload<'_>) -> Option<()> {
     let (id, rank) = (communicator_in(payload)?, number(payload, "Rank"));
     match payload.id.checked_sub(FIRST_SCHEMA)? {
         INIT_ALL => {
@@ -83,11 +91,12 @@ fn follow_membership(payload: &Structured<'_>) -> Option<()> {
     Some(())
 }
 
-/// It is 0 for a null communicator, and for one that is still being made in the background.
-fn communicator_in(payload: &Structured<'_>) -> Option<u64> {
+/// Returns the communicator's id. NCCL gives 0 for a null communicator, and for one that is still
+/// being made in the background, and those have no id.
+fn communicator_in(payload: &StructuredPayload<'_>) -> Option<u64> {
     payload.field("NCCL communicator ID")?.u64(0).ok().filter(|&id| id != 0)
 }
 
-fn number(payload: &Structured<'_>, name: &str) -> Option<u32> {
+fn number(payload: &StructuredPayload<'_>, name: &str) -> Option<u32> {
     payload.field(name)?.u32(0).ok()
 }

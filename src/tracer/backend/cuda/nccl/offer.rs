@@ -1,8 +1,10 @@
-//! Offers our profiler plugin to NCCL, behind every plugin that the site may have.
+//! Offers our profiler plugin to NCCL, in such a way that any plugin of the site's own wins over
+//! it.
 //!
-//! NCCL has room for one. `NCCL_PROFILER_PLUGIN` would win over its configuration files, and over
-//! a script that sets the variable only if it is empty. So ours is the library that NCCL looks for
-//! when none is named, at the end of the library path.
+//! NCCL loads only one profiler plugin. If we set `NCCL_PROFILER_PLUGIN`, that would win over
+//! NCCL's configuration files, and over a script that sets the variable only if it is empty. So we
+//! give our library the name that NCCL looks for by default, and put it at the end of the library
+//! path.
 
 use std::fs;
 use std::path::PathBuf;
@@ -14,7 +16,8 @@ use crate::tracer::backend::vendor::Injection;
 
 const DEFAULT_PLUGIN: &str = "libnccl-profiler.so";
 
-/// A machine without NVIDIA's driver keeps its library path as it is.
+/// Adds our plugin to the program's library path. It does nothing on a machine without NVIDIA's
+/// driver, or if that would hide the site's plugin.
 pub fn offer_plugin(injection: &mut Injection) {
     let folders = Vec::from_iter(search_path().chain(system_folders()));
     if !folders.iter().any(|folder| folder.join(driver::LIBRARY_NAME).exists()) {
@@ -29,8 +32,8 @@ pub fn offer_plugin(injection: &mut Injection) {
     }
 }
 
-/// One that NCCL would come to only after the library path: among the system's libraries, or
-/// inside its network plugin.
+/// Finds a profiler plugin that ours would hide, because NCCL looks for it only after the library
+/// path. It may be among the system's libraries, or inside NCCL's network plugin.
 fn plugin_behind_ours(folders: &[PathBuf], network_plugins: &str) -> Option<PathBuf> {
     let names = network_plugins.split(',').flat_map(|name| match name {
         "" => vec!["libnccl-net.so".to_owned()],

@@ -1,7 +1,8 @@
 //! NCCL's profiler plugin, in its versions 4 (NCCL 2.27) and 5, which later releases still load.
 //!
-//! It tells each communicator's size and rank, and each call's data type and algorithm. While
-//! nothing is recorded it asks for no events, unless it must tell a process's ranks apart.
+//! Through it we learn each communicator's size and rank, and each call's data type and algorithm.
+//! While nothing is recorded it asks for no events, unless it needs them to tell several ranks in
+//! one process apart.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -17,8 +18,8 @@ use crate::tracer::backend::collectives::communicators::{self, PluginEvents};
 use crate::tracer::backend::collectives::{self, Request};
 use crate::tracer::intake;
 
-/// Kinds of events, which are also the bits of NCCL's mask. The first two come after the launch.
-/// The others, new in version 5, come at the call.
+/// These kinds of events are also the bits of NCCL's mask. The first two kinds come after the
+/// launch. The other two are new in version 5, and come at the call.
 const COLLECTIVE: u64 = 1 << 1;
 const MESSAGE: u64 = 1 << 2;
 const COLLECTIVE_CALL: u64 = 1 << 9;
@@ -26,11 +27,12 @@ const MESSAGE_CALL: u64 = 1 << 10;
 
 const SUCCESS: i32 = 0;
 
-/// `ncclProfiler_v4_t` and `ncclProfiler_v5_t`, which differ only in their functions' arguments.
+/// The layout of `ncclProfiler_v4_t` and `ncclProfiler_v5_t`, which differ only in their functions'
+/// arguments.
 #[repr(C)]
 pub struct Plugin([*const c_void; 6]);
 
-// SAFETY: it points only to code and to a constant.
+// SAFETY: a plugin points only to functions and to a constant string, and is never changed.
 unsafe impl Sync for Plugin {}
 
 pub const VERSION_4: Plugin = plugin(init_4 as *const _, start_event::<false> as *const _);
@@ -43,28 +45,31 @@ const fn plugin(init: *const c_void, start_event: *const c_void) -> Plugin {
 
 /// The start of `ncclProfilerEventDescr_v5_t`. In version 4, `kind` is one byte and then padding.
 #[repr(C)]
-struct Event {
+struct EventDescriptor {
     kind: u64,
     parent: *const c_void,
     rank: i32,
-    /// A union, in which every string is at a whole word.
+    /// This is a union, in which every string pointer is aligned to a word.
     words: [*const c_char; 10],
 }
 
-/// One rank of one communicator: what NCCL keeps as our context.
-struct Member {
+/// One rank of one communicator. NCCL keeps it as the plugin's context, and passes it with each
+/// event.
+struct RankContext {
     id: u64,
     rank: u32,
 }
 
 thread_local! {
-    /// Waits for the event that says which of the process's ranks it is for.
-    static UNRANKED: ManuallyDrop<Cell<Option<Request>>> = const { ManuallyDrop::new(Cell::new(None)) };
+    /// This request is waiting for the event that says which of the process's ranks made it.
+    static REQUEST_WITHOUT_RANK: ManuallyDrop<Cell<Option<Request>>> =
+        const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 /// Asks NCCL for the events of the call that the thread is entering, and notes the call's request.
-/// If several local ranks could have made the call, the request waits for the event that says which.
-pub(super) fn pass_on(request: Request) {
+/// If several local ranks could have made the call, the request waits for the event that says
+/// which.
+pub(super) fn on_request(request: Request) {
     let table = communicators::table();
     if let Some(communicator) = request.communicator.and_then(|id| table.get(id))
         && let Some(PluginEvents { mask, has_call_events }) = communicator.plugin_events
@@ -82,7 +87,7 @@ pub(super) fn pass_on(request: Request) {
         }
         if has_call_events && communicator.has_several_local_ranks() {
             drop(table);
-            UNRANKED.with(|slot| slot.set(Some(request)));
+            REQUEST_WITHOUT_RANK.with(|slot| slot.set(Some(request)));
             return;
         }
     }
@@ -90,7 +95,7 @@ pub(super) fn pass_on(request: Request) {
 }
 
 extern "C" fn init_4(
-    context: &mut *mut Member,
+    context: &mut *mut RankContext,
     mask: &'static AtomicI32,
     _name: *const c_char,
     id: u64,
@@ -99,12 +104,12 @@ extern "C" fn init_4(
     rank: u32,
 ) -> i32 {
     let events = PluginEvents { mask, has_call_events: false };
-    os::contain((), || *context = admit(Member { id, rank }, size, events));
+    os::contain((), || *context = register_rank(RankContext { id, rank }, size, events));
     SUCCESS
 }
 
 extern "C" fn init_5(
-    context: &mut *mut Member,
+    context: &mut *mut RankContext,
     id: u64,
     mask: &'static AtomicI32,
     _name: *const c_char,
@@ -113,52 +118,58 @@ extern "C" fn init_5(
     rank: u32,
 ) -> i32 {
     let events = PluginEvents { mask, has_call_events: true };
-    os::contain((), || *context = admit(Member { id, rank }, size, events));
+    os::contain((), || *context = register_rank(RankContext { id, rank }, size, events));
     SUCCESS
 }
 
 /// Adds a rank to its communicator, and returns the context that NCCL is to keep for it.
-fn admit(member: Member, size: u32, events: PluginEvents) -> *mut Member {
+fn register_rank(rank_context: RankContext, size: u32, events: PluginEvents) -> *mut RankContext {
     // NCCL unloads its plugin when its last communicator is destroyed, and we must stay loaded.
     os::library::pin_ourselves();
     let mut table = communicators::table();
-    if let Some(communicator) = table.join(member.id, member.rank, size) {
+    if let Some(communicator) = table.join(rank_context.id, rank_context.rank, size) {
         communicator.plugin_events.get_or_insert(events);
         table.has_had_several_local_ranks |= communicator.has_several_local_ranks();
     }
-    Box::into_raw(Box::new(member))
+    Box::into_raw(Box::new(rank_context))
 }
 
-extern "C" fn finalize(context: Option<Box<Member>>) -> i32 {
+/// Frees the context of a rank whose communicator NCCL is destroying.
+extern "C" fn finalize(context: Option<Box<RankContext>>) -> i32 {
     os::contain((), || {
-        if let Some(member) = context {
-            communicators::quit(member.id, member.rank);
+        if let Some(rank_context) = context {
+            communicators::quit(rank_context.id, rank_context.rank);
         }
     });
     SUCCESS
 }
 
-/// With a null handle, NCCL tells us nothing more of the event.
+/// Takes the rank, the data type and the algorithm from an event. It returns a null handle, so that
+/// NCCL tells us nothing more of that event.
+///
+/// # Safety
+/// For the four kinds of events that we ask for, `rank_context` is null or a live context from
+/// [`register_rank`], and `event` is filled in as NCCL's header describes.
 unsafe extern "C" fn start_event<const IS_5: bool>(
-    member: *const Member,
+    rank_context: *const RankContext,
     handle: &mut *const c_void,
-    event: &Event,
+    event: &EventDescriptor,
 ) -> i32 {
     *handle = ptr::null();
     let kind = if IS_5 { event.kind } else { event.kind & 0xff };
-    // The events of a proxy thread can come with another process's context.
+    // Other kinds are not read, since a proxy thread's events can come with another process's
+    // context.
     if ![COLLECTIVE, MESSAGE, COLLECTIVE_CALL, MESSAGE_CALL].contains(&kind) {
         return SUCCESS;
     }
     os::contain((), || {
-        // SAFETY: the context is null or one that `admit` made.
-        let Some(&Member { id, rank }) = (unsafe { member.as_ref() }) else { return };
-        if kind == COLLECTIVE_CALL || kind == MESSAGE_CALL {
-            let request =
-                UNRANKED.with(|slot| slot.take()).filter(|it| it.communicator == Some(id));
-            request
-                .into_iter()
-                .for_each(|it| collectives::request(Request { rank: Some(rank), ..it }));
+        // SAFETY: the context is null or one that `register_rank` made.
+        let Some(&RankContext { id, rank }) = (unsafe { rank_context.as_ref() }) else { return };
+        if (kind == COLLECTIVE_CALL || kind == MESSAGE_CALL)
+            && let Some(request) = REQUEST_WITHOUT_RANK.with(|slot| slot.take())
+            && request.communicator == Some(id)
+        {
+            collectives::request(Request { rank: Some(rank), ..request });
         }
         if intake::recording().is_none() {
             return;
@@ -176,10 +187,13 @@ unsafe extern "C" fn start_event<const IS_5: bool>(
     SUCCESS
 }
 
-/// `ncclFloat32` becomes `float32`, and `RING` becomes `ring`.
+/// Turns one of NCCL's names into ours: `ncclFloat32` becomes `float32`, and `RING` becomes `ring`.
 fn lowercase(name: &[u8]) -> Option<Name> {
     let name = String::from_utf8_lossy(name.strip_prefix(b"nccl").unwrap_or(name));
-    (!name.is_empty() && name != "Unknown").then(|| name.to_ascii_lowercase().into())
+    if name.is_empty() || name == "Unknown" {
+        return None;
+    }
+    Some(name.to_ascii_lowercase().into())
 }
 
 extern "C" fn do_nothing() -> i32 {

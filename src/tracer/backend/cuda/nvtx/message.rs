@@ -12,7 +12,7 @@ use crate::tracer::intake::Domain;
 
 /// `nvtxEventAttributes_t`.
 #[repr(C)]
-pub struct Attributes {
+pub struct EventAttributes {
     version: u16,
     size: u16,
     category: u32,
@@ -31,36 +31,45 @@ pub struct Attributes {
 /// A message is valid if it is null, or if it points to what NVTX's header requires: a terminated
 /// string, or attributes of the size that they state. The strings and payloads that it refers to
 /// must be live and match their stated types, and its handles must be ones that we returned.
-pub trait Message: Copy {
+pub trait NvtxMessage: Copy {
+    /// Returns the text, which is empty if there is none.
+    ///
     /// # Safety
-    /// `self` is [valid](Message#validity) for `'a`.
+    /// `self` is [valid](NvtxMessage#validity) for `'a`.
     unsafe fn text<'a>(self) -> Cow<'a, [u8]>;
 
+    /// Returns the payload, if it is a single number.
+    ///
     /// # Safety
-    /// `self` is [valid](Message#validity) until this returns.
+    /// `self` is [valid](NvtxMessage#validity) until this returns.
     unsafe fn number(self) -> Option<f64> {
         None
     }
 
+    /// Returns the structured payloads, if there are any.
+    ///
     /// # Safety
-    /// `self` is [valid](Message#validity) for `'a`.
+    /// `self` is [valid](NvtxMessage#validity) for `'a`.
     unsafe fn payloads<'a>(self, _: Domain) -> Payloads<'a> {
         Payloads::default()
     }
 }
 
-pub type Narrow = *const c_char;
-pub type Wide = *const u32;
-pub type Extended = *const Attributes;
+/// The argument of the NVTX functions whose names end in `A`.
+pub type NarrowString = *const c_char;
+/// The argument of the NVTX functions whose names end in `W`.
+pub type WideString = *const u32;
+/// The argument of the NVTX functions whose names end in `Ex`.
+pub type AttributesPointer = *const EventAttributes;
 
-impl Message for Narrow {
+impl NvtxMessage for NarrowString {
     unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
         // SAFETY: a valid narrow message is null, or a terminated string that lives for `'a`.
         unsafe { c_bytes(self) }.into()
     }
 }
 
-impl Message for Wide {
+impl NvtxMessage for WideString {
     unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
         if self.is_null() {
             return Cow::default();
@@ -73,14 +82,16 @@ impl Message for Wide {
     }
 }
 
-impl Message for Extended {
+impl NvtxMessage for AttributesPointer {
     unsafe fn text<'a>(self) -> Cow<'a, [u8]> {
         // SAFETY: the attributes are valid for `'a`, and `message_type` says what `message` points
         // to.
         unsafe {
-            match whole(self).map(|attributes| (attributes.message_type, attributes.message)) {
-                Some((1, message)) => (message as Narrow).text(),
-                Some((2, message)) => (message as Wide).text(),
+            match complete_attributes(self)
+                .map(|attributes| (attributes.message_type, attributes.message))
+            {
+                Some((1, message)) => (message as NarrowString).text(),
+                Some((2, message)) => (message as WideString).text(),
                 Some((3, handle)) => {
                     handle.cast::<Name>().as_ref().map_or(&[][..], |name| name.as_bytes()).into()
                 }
@@ -92,7 +103,7 @@ impl Message for Extended {
     unsafe fn number(self) -> Option<f64> {
         // SAFETY: a valid message of this form is null, or points to attributes of their stated
         // size.
-        let Attributes { payload_type, payload, .. } = *unsafe { whole(self) }?;
+        let EventAttributes { payload_type, payload, .. } = *unsafe { complete_attributes(self) }?;
         Some(match payload_type {
             1 => payload as f64,
             2 => payload.cast_signed() as f64,
@@ -109,22 +120,29 @@ impl Message for Extended {
         // SAFETY: the attributes are valid for `'a`. With this type, `payload` is the address of
         // `payload_count` payloads.
         unsafe {
-            let Some(it) = whole(self).filter(|it| it.payload_type == EXTENDED) else {
-                return Payloads::default();
-            };
-            let first = ptr::with_exposed_provenance(it.payload as usize);
-            Payloads::new(domain, first, it.payload_count as usize)
+            match complete_attributes(self) {
+                Some(attributes) if attributes.payload_type == EXTENDED => {
+                    let first = ptr::with_exposed_provenance(attributes.payload as usize);
+                    Payloads::new(domain, first, attributes.payload_count as usize)
+                }
+                _ => Payloads::default(),
+            }
         }
     }
 }
 
+/// Returns a reference to the attributes, unless they are null or too short to have all our fields.
+///
 /// # Safety
 /// `attributes` is null, or valid for the size that it states.
-unsafe fn whole<'a>(attributes: Extended) -> Option<&'a Attributes> {
+unsafe fn complete_attributes<'a>(attributes: AttributesPointer) -> Option<&'a EventAttributes> {
+    if attributes.is_null() {
+        return None;
+    }
     // SAFETY: every version of the struct has `size`, and the reference is made only if that size
     // covers all our fields.
     unsafe {
-        let size = (!attributes.is_null()).then(|| (&raw const (*attributes).size).read())?;
-        (usize::from(size) >= size_of::<Attributes>()).then(|| &*attributes)
+        let size = (&raw const (*attributes).size).read();
+        if usize::from(size) >= size_of::<EventAttributes>() { Some(&*attributes) } else { None }
     }
 }

@@ -19,12 +19,12 @@ mod schema;
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::Mutex;
 use std::ptr;
+use std::sync::Mutex;
 
-pub use payload::{Payloads, Structured};
+pub use payload::{Payloads, StructuredPayload};
 
-use self::message::{Extended, Message, Narrow, Wide};
+use self::message::{AttributesPointer, NarrowString, NvtxMessage, WideString};
 use super::cupti::Handle;
 use super::decode::stream_id;
 use super::{CUPTI, nccl};
@@ -37,9 +37,11 @@ use crate::tracer::intake::{self, Domain, Payload};
 pub type GetExportTable = unsafe extern "C" fn(u32) -> *const CallbackExports;
 
 const CALLBACK_EXPORTS: u32 = 1;
-/// What push and pop return without a tool. Returning it too changes nothing for the program.
+/// Push and pop return this value when no tool is loaded. We return it too, so that nothing changes
+/// for the program.
 const NO_DEPTH_TRACKING: i32 = -2;
-/// Handles are never freed, so a program that registers without end gets one for all the rest.
+/// Handles are never freed, so their number is limited. Beyond the limit, all new names share one
+/// handle.
 const MAX_HANDLES: usize = 1 << 16;
 
 /// `NvtxExportTableCallbacks`.
@@ -49,7 +51,8 @@ pub struct CallbackExports {
     get_table: unsafe extern "C" fn(u32, *mut *const *mut *const c_void, *mut u32) -> i32,
 }
 
-/// Fills one NVTX instance's function tables. Every library that uses NVTX has its own.
+/// Puts our functions in the tables of one copy of NVTX. Every library that uses NVTX has its own
+/// copy.
 ///
 /// # Safety
 /// `get_exports` is the function that NVTX passed to its injection library.
@@ -58,22 +61,24 @@ pub unsafe fn install(get_exports: GetExportTable) -> bool {
         ($($id:literal => $function:expr),*) => { &[$(($id, $function as *const c_void)),*][..] };
     }
     let core = table! {
-        1 => mark::<Extended>, 2 => mark::<Narrow>, 3 => mark::<Wide>,
-        4 => start::<Extended>, 5 => start::<Narrow>, 6 => start::<Wide>, 7 => end,
-        8 => push::<Extended>, 9 => push::<Narrow>, 10 => push::<Wide>, 11 => pop,
-        14 => name_thread::<Narrow>, 15 => name_thread::<Wide>
+        1 => mark::<AttributesPointer>, 2 => mark::<NarrowString>, 3 => mark::<WideString>,
+        4 => start::<AttributesPointer>, 5 => start::<NarrowString>, 6 => start::<WideString>,
+        7 => end,
+        8 => push::<AttributesPointer>, 9 => push::<NarrowString>, 10 => push::<WideString>,
+        11 => pop,
+        14 => name_thread::<NarrowString>, 15 => name_thread::<WideString>
     };
     let domains = table! {
-        1 => mark_in::<Extended>, 2 => start_in::<Extended>, 3 => end_in,
-        4 => push_in::<Extended>, 5 => pop_in,
-        10 => register_string::<Narrow>, 11 => register_string::<Wide>,
-        12 => handle_for::<Narrow>, 13 => handle_for::<Wide>
+        1 => mark_in::<AttributesPointer>, 2 => start_in::<AttributesPointer>, 3 => end_in,
+        4 => push_in::<AttributesPointer>, 5 => pop_in,
+        10 => register_string::<NarrowString>, 11 => register_string::<WideString>,
+        12 => handle_for::<NarrowString>, 13 => handle_for::<WideString>
     };
-    let driver = table! { 5 => name_stream::<Narrow>, 6 => name_stream::<Wide> };
-    let runtime = table! { 3 => name_stream::<Narrow>, 4 => name_stream::<Wide> };
+    let driver = table! { 5 => name_stream::<NarrowString>, 6 => name_stream::<WideString> };
+    let runtime = table! { 3 => name_stream::<NarrowString>, 4 => name_stream::<WideString> };
 
-    // SAFETY: the caller's promise. A table is `len` pointers to NVTX's function
-    // pointers, and each function above has the signature that goes with its id.
+    // SAFETY: `get_exports` is NVTX's own function. Each table that it leads to has `len` pointers
+    // to NVTX's function pointers, and each function above has the signature that goes with its id.
     unsafe {
         let Some(exports) = get_exports(CALLBACK_EXPORTS).as_ref() else { return false };
         for (module, functions) in [(1, core), (2, driver), (4, runtime), (5, domains)] {
@@ -95,9 +100,9 @@ pub unsafe fn install(get_exports: GetExportTable) -> bool {
 /// a recording is under way.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
+/// `message` is [valid](NvtxMessage#validity) until this returns.
 #[inline]
-unsafe fn record(domain: Domain, message: impl Message, write: impl FnOnce(&[u8], Payload)) {
+unsafe fn record(domain: Domain, message: impl NvtxMessage, write: impl FnOnce(&[u8], Payload)) {
     if intake::recording().is_some() {
         // SAFETY: `message` is valid until this function returns.
         os::contain((), || unsafe {
@@ -110,8 +115,8 @@ unsafe fn record(domain: Domain, message: impl Message, write: impl FnOnce(&[u8]
 /// Returns a copy of the text of `message`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe fn name_of(message: impl Message) -> Name {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe fn name_of(message: impl NvtxMessage) -> Name {
     // SAFETY: `message` is valid until this function returns.
     name_from_bytes(&unsafe { message.text() })
 }
@@ -119,8 +124,8 @@ unsafe fn name_of(message: impl Message) -> Name {
 /// Implements `nvtxDomainMarkEx`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn mark_in<M: Message>(domain: Domain, message: M) {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn mark_in<M: NvtxMessage>(domain: Domain, message: M) {
     // SAFETY: `message` is valid until this function returns.
     unsafe { record(domain, message, |name, payload| ranges::mark(name, domain, payload)) };
 }
@@ -128,8 +133,8 @@ unsafe extern "C" fn mark_in<M: Message>(domain: Domain, message: M) {
 /// Implements `nvtxDomainRangePushEx`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn push_in<M: Message>(domain: Domain, message: M) -> i32 {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn push_in<M: NvtxMessage>(domain: Domain, message: M) -> i32 {
     // SAFETY: `message` is valid until this function returns.
     unsafe {
         record(domain, message, |name, payload| ranges::push(name, domain, payload));
@@ -161,11 +166,13 @@ fn pop_with(domain: Domain, payloads: Payloads<'_>) -> i32 {
 /// Implements `nvtxDomainRangeStartEx`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn start_in<M: Message>(domain: Domain, message: M) -> u64 {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn start_in<M: NvtxMessage>(domain: Domain, message: M) -> u64 {
     let number = ranges::next_number();
     // SAFETY: `message` is valid until this function returns.
-    unsafe { record(domain, message, |name, payload| ranges::start(number, name, domain, payload)) };
+    unsafe {
+        record(domain, message, |name, payload| ranges::start(number, name, domain, payload))
+    };
     number
 }
 
@@ -183,8 +190,8 @@ fn end_with(domain: Domain, number: u64, payloads: Payloads<'_>) {
 /// Implements `nvtxMark`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn mark<M: Message>(message: M) {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn mark<M: NvtxMessage>(message: M) {
     // SAFETY: `message` is valid until this function returns.
     unsafe { mark_in(None, message) };
 }
@@ -192,8 +199,8 @@ unsafe extern "C" fn mark<M: Message>(message: M) {
 /// Implements `nvtxRangePush`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn push<M: Message>(message: M) -> i32 {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn push<M: NvtxMessage>(message: M) -> i32 {
     // SAFETY: `message` is valid until this function returns.
     unsafe { push_in(None, message) }
 }
@@ -206,8 +213,8 @@ extern "C" fn pop() -> i32 {
 /// Implements `nvtxRangeStart`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn start<M: Message>(message: M) -> u64 {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn start<M: NvtxMessage>(message: M) -> u64 {
     // SAFETY: `message` is valid until this function returns.
     unsafe { start_in(None, message) }
 }
@@ -221,8 +228,8 @@ extern "C" fn end(number: u64) {
 /// of its name.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn handle_for<M: Message>(message: M) -> Domain {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn handle_for<M: NvtxMessage>(message: M) -> Domain {
     static HANDLES: PerProcess<Mutex<BTreeMap<Name, &'static Name>>> = PerProcess::empty();
     os::contain(None, || {
         // SAFETY: `message` is valid until this function returns.
@@ -237,8 +244,8 @@ unsafe extern "C" fn handle_for<M: Message>(message: M) -> Domain {
 /// Implements `nvtxDomainRegisterString`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn register_string<M: Message>(_: Domain, message: M) -> Domain {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn register_string<M: NvtxMessage>(_: Domain, message: M) -> Domain {
     // SAFETY: `message` is valid until this function returns.
     unsafe { handle_for(message) }
 }
@@ -246,8 +253,8 @@ unsafe extern "C" fn register_string<M: Message>(_: Domain, message: M) -> Domai
 /// Implements `nvtxNameOsThread`.
 ///
 /// # Safety
-/// `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn name_thread<M: Message>(thread: u32, message: M) {
+/// `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn name_thread<M: NvtxMessage>(thread: u32, message: M) {
     // SAFETY: `message` is valid until this function returns.
     label(|| Some(Fact::ThreadLabel(ThreadId(thread), unsafe { name_of(message) })));
 }
@@ -255,8 +262,8 @@ unsafe extern "C" fn name_thread<M: Message>(thread: u32, message: M) {
 /// Implements `nvtxNameCuStream` and `nvtxNameCudaStream`.
 ///
 /// # Safety
-/// `stream` is live and `message` is [valid](Message#validity) until this returns.
-unsafe extern "C" fn name_stream<M: Message>(stream: Handle, message: M) {
+/// `stream` is live and `message` is [valid](NvtxMessage#validity) until this returns.
+unsafe extern "C" fn name_stream<M: NvtxMessage>(stream: Handle, message: M) {
     label(|| {
         // Only CUPTI knows the number that the stream has in its records. Asking it outside a
         // recording would attach it.
@@ -269,7 +276,8 @@ unsafe extern "C" fn name_stream<M: Message>(stream: Handle, message: M) {
     });
 }
 
-/// Labels are kept while idle too, for sessions to come.
+/// Submits the name of a thread or a stream. A name is kept even while nothing records, for later
+/// sessions.
 fn label(fact: impl FnOnce() -> Option<Fact>) {
     os::contain((), || {
         if let Some(intake) = intake::current()

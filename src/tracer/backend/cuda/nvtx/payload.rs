@@ -4,7 +4,7 @@
 use std::slice;
 use std::sync::Arc;
 
-use super::schema::{self, Field, Kind, Number, Schema};
+use super::schema::{self, FieldType, NumberType, PayloadField, PayloadSchema};
 use crate::os::library::string_at;
 use crate::trace::activity::{Arg, Name, Value, name_from_bytes};
 use crate::tracer::backend::record::Record;
@@ -12,7 +12,7 @@ use crate::tracer::intake::{Domain, Payload};
 
 /// `nvtxPayloadData_t`.
 #[repr(C)]
-pub struct Data {
+pub struct PayloadData {
     schema: u64,
     size: usize,
     bytes: *const u8,
@@ -22,12 +22,13 @@ pub struct Data {
 #[derive(Clone, Copy, Default)]
 pub struct Payloads<'a> {
     domain: Domain,
-    list: &'a [Data],
+    list: &'a [PayloadData],
 }
 
-pub struct Structured<'a> {
+/// One payload, with the schema that says how to read its bytes.
+pub struct StructuredPayload<'a> {
     pub id: u64,
-    schema: Arc<Schema>,
+    schema: Arc<PayloadSchema>,
     bytes: &'a [u8],
 }
 
@@ -35,23 +36,26 @@ impl<'a> Payloads<'a> {
     /// # Safety
     /// `first` is null, or points to `count` payloads that live for `'a`. Each holds what its
     /// schema says, so its strings are terminated and its handles are ones that we returned.
-    pub unsafe fn new(domain: Domain, first: *const Data, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+    pub unsafe fn new(domain: Domain, first: *const PayloadData, count: usize) -> Self {
+        // SAFETY: `first` is null, or points to `count` payloads that live for `'a`.
         Self { domain, list: unsafe { schema::items(first, count) } }
     }
 
-    /// Those whose schema was registered.
-    pub fn iter(self) -> impl Iterator<Item = Structured<'a>> {
+    /// Iterates over the payloads whose schema was registered.
+    pub fn iter(self) -> impl Iterator<Item = StructuredPayload<'a>> {
         self.list.iter().filter(|data| !data.bytes.is_null()).filter_map(move |data| {
             let schema = schema::find(self.domain, data.schema)?;
-            // The program may leave it to us to work the size out.
+            // The program may pass `SIZE_MAX`, which leaves it to us to work the size out from the
+            // schema.
             let size = if isize::try_from(data.size).is_ok() { data.size } else { schema.size };
-            // SAFETY: the promise of `new`.
+            // SAFETY: `new` requires each payload to live for `'a`, and to have its stated size or
+            // else its schema's.
             let bytes = unsafe { slice::from_raw_parts(data.bytes, size) };
-            Some(Structured { id: data.schema, schema, bytes })
+            Some(StructuredPayload { id: data.schema, schema, bytes })
         })
     }
 
+    /// Returns the payloads' fields as args, except for a field that names the range or the mark.
     pub fn fields(self) -> Payload {
         let mut args = Vec::new();
         for payload in self.iter() {
@@ -63,7 +67,8 @@ impl<'a> Payloads<'a> {
         if args.is_empty() { Payload::None } else { Payload::Fields(args.into()) }
     }
 
-    /// For a range or a mark that has nothing but its payloads.
+    /// Returns the name for a range or a mark that has nothing but payloads. It is the first field
+    /// that is marked as the message, or else the name of the first schema.
     pub fn message(self) -> Name {
         let stated = self.iter().find_map(|payload| {
             match payload.read(payload.schema.fields.iter().find(|field| field.is_message)?)? {
@@ -75,20 +80,21 @@ impl<'a> Payloads<'a> {
     }
 }
 
-impl Structured<'_> {
-    /// The bytes from the field of this name on.
+impl StructuredPayload<'_> {
+    /// Returns the payload's bytes from the start of the field called `name`.
     pub fn field(&self, name: &str) -> Option<Record<'_>> {
         let field = self.schema.fields.iter().find(|field| *field.name == *name)?;
         self.bytes.get(field.offset..).map(Record)
     }
 
-    /// None if it lies beyond the payload's end, or is of a kind that we do not read.
-    fn read(&self, field: &Field) -> Option<Value> {
+    /// Returns the value of `field`, or `None` if it lies beyond the payload's end or has a type
+    /// that we do not read.
+    fn read(&self, field: &PayloadField) -> Option<Value> {
         let bytes = self.bytes.get(field.offset..)?;
         let address = || Record(bytes).u64(0).ok();
         Some(match field.kind {
-            Kind::Number(number) => read_number(bytes, number)?,
-            Kind::Array(number, len) => {
+            FieldType::Number(number) => read_number(bytes, number)?,
+            FieldType::Array(number, len) => {
                 let items = bytes.get(..len * number.size())?.chunks(number.size());
                 let items = items.filter_map(|item| match read_number(item, number)? {
                     Value::Int(value) => Some(value.to_string()),
@@ -98,36 +104,41 @@ impl Structured<'_> {
                 });
                 format!("[{}]", Vec::from_iter(items).join(", ")).into()
             }
-            Kind::Enumeration(size, ref names) => {
+            FieldType::Enumeration(size, ref names) => {
                 let value = read_bits(bytes, size)?;
-                names.iter().find(|it| it.0 == value).map_or(value.into(), |it| it.1.clone().into())
+                match names.iter().find(|(number, _)| *number == value) {
+                    Some((_, name)) => name.clone().into(),
+                    None => value.into(),
+                }
             }
-            Kind::Text(len) => {
+            FieldType::Text(len) => {
                 name_from_bytes(bytes[..len.min(bytes.len())].split(|&byte| byte == 0).next()?)
                     .into()
             }
-            // SAFETY: the schema says that this is the address of a string.
-            Kind::TextPointer => name_from_bytes(unsafe { string_at(address()?) }).into(),
-            Kind::RegisteredText => {
+            // SAFETY: the schema says that this is the address of a string, and `Payloads::new`
+            // requires the payload to match its schema.
+            FieldType::TextPointer => name_from_bytes(unsafe { string_at(address()?) }).into(),
+            FieldType::RegisteredText => {
                 let handle = std::ptr::with_exposed_provenance::<Name>(address()? as usize);
-                // SAFETY: the schema says that this is a handle that we gave.
+                // SAFETY: the schema says that this is a registered string. Its handle is null or
+                // the address of a name that we never free.
                 unsafe { handle.as_ref() }?.clone().into()
             }
-            Kind::Unreadable => return None,
+            FieldType::Unreadable => return None,
         })
     }
 }
 
-fn read_number(bytes: &[u8], number: Number) -> Option<Value> {
+fn read_number(bytes: &[u8], number: NumberType) -> Option<Value> {
     let bits = read_bits(bytes, number.size())?;
     Some(match number {
-        Number::Unsigned(_) => bits.into(),
-        Number::Signed(size) => {
+        NumberType::Unsigned(_) => bits.into(),
+        NumberType::Signed(size) => {
             let unused = 64 - 8 * size;
             ((bits << unused).cast_signed() >> unused).into()
         }
-        Number::Float(4) => f64::from(f32::from_bits(bits as u32)).into(),
-        Number::Float(_) => f64::from_bits(bits).into(),
+        NumberType::Float(4) => f64::from(f32::from_bits(bits as u32)).into(),
+        NumberType::Float(_) => f64::from_bits(bits).into(),
     })
 }
 

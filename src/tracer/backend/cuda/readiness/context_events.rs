@@ -12,14 +12,14 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::Answer;
+use super::GpuState;
 use crate::os;
 use crate::os::library::{Library, function_table};
 use crate::tracer::backend::cuda::cupti::Handle;
-use crate::tracer::backend::cuda::driver::{Driver, output};
+use crate::tracer::backend::cuda::driver::{Driver, out_parameter};
 
 function_table! {
-    /// Since CUDA 12.5.
+    /// The driver has all of these functions from CUDA 12.5 on.
     Functions {
         create_graph = "cuGraphCreate"(*mut Handle, u32) -> u32;
         print_graph = "cuGraphDebugDotPrint"(Handle, *const c_char, u32) -> u32;
@@ -37,40 +37,44 @@ function_table! {
     }
 }
 
-pub fn await_idle(driver: &Library, patience: Duration) -> Answer {
+/// Waits up to `timeout` for the work that the primary contexts have now.
+pub fn await_idle(driver: &Library, timeout: Duration) -> GpuState {
     const RELAXED: u32 = 2;
-    let Ok(api) = Functions::from_library(driver) else { return Answer::Unknown };
+    let Ok(api) = Functions::from_library(driver) else { return GpuState::Unknown };
     if has_made_graphs(&api) != Some(false) {
-        return Answer::Unknown;
+        return GpuState::Unknown;
     }
-    // In any other mode, asking about an event would invalidate a capture that has begun since.
+    // In any capture mode but the relaxed one, querying an event would invalidate a capture that
+    // has begun since the check above.
     let mut mode = RELAXED;
     // SAFETY: the pointer is valid for the call.
     unsafe { (api.exchange_capture_mode)(&mut mode) };
-    let answer = await_events(&api, patience);
-    // SAFETY: as above.
+    let state = await_events(&api, timeout);
+    // SAFETY: the pointer is valid for the call.
     unsafe { (api.exchange_capture_mode)(&mut mode) };
-    answer
+    state
 }
 
-fn await_events(api: &Functions, patience: Duration) -> Answer {
+fn await_events(api: &Functions, timeout: Duration) -> GpuState {
     let devices = Driver::known().map(Driver::devices).unwrap_or_default();
-    let events = Vec::from_iter(devices.into_iter().filter_map(|it| Event::new(api, it)));
+    let events =
+        Vec::from_iter(devices.into_iter().filter_map(|device| ContextEvent::new(api, device)));
     // Making the events took a while, in which the program may have begun its first capture.
     if has_made_graphs(api) != Some(false) {
-        return Answer::Unknown;
+        return GpuState::Unknown;
     }
-    events.iter().for_each(Event::record);
-    let is_idle = os::within(patience, || !events.iter().any(Event::is_pending));
-    if is_idle { Answer::Idle } else { Answer::Busy }
+    events.iter().for_each(ContextEvent::record);
+    let is_idle = os::within(timeout, || !events.iter().any(ContextEvent::is_pending));
+    if is_idle { GpuState::Idle } else { GpuState::Busy }
 }
 
-/// The driver numbers a process's graphs from 1, and a capture makes one as it begins. So the
-/// number of a new graph tells how many came before it.
+/// Returns whether the program has ever made a graph, or `None` if that cannot be told. The driver
+/// numbers a process's graphs from 1, and a capture makes a graph as it begins. So the number of a
+/// new graph of ours tells how many came before it.
 fn has_made_graphs(api: &Functions) -> Option<bool> {
     static OWN_GRAPHS: AtomicU32 = AtomicU32::new(0);
     // SAFETY: the pointer is valid for the call.
-    let graph = output(|graph| unsafe { (api.create_graph)(graph, 0) })?;
+    let graph = out_parameter(|graph| unsafe { (api.create_graph)(graph, 0) })?;
     let ours = OWN_GRAPHS.fetch_add(1, Ordering::Relaxed) + 1;
     // SAFETY: the graph was created above, and is destroyed only below.
     let dot = unsafe { to_dot(api, graph) };
@@ -92,28 +96,29 @@ unsafe fn to_dot(api: &Functions, graph: Handle) -> io::Result<String> {
     io::read_to_string(file)
 }
 
-/// An event in a device's primary context, which it keeps alive.
-struct Event<'a> {
+/// A CUDA event in a device's primary context. It keeps that context alive.
+struct ContextEvent<'a> {
     api: &'a Functions,
     device: i32,
     context: Handle,
     handle: Option<Handle>,
 }
 
-impl<'a> Event<'a> {
-    /// Returns None if the program has no primary context on `device`.
+impl<'a> ContextEvent<'a> {
+    /// Creates an event on `device`. Returns `None` if the program has no primary context there.
     fn new(api: &'a Functions, device: i32) -> Option<Self> {
         const WITHOUT_TIMING: u32 = 2;
         // SAFETY: the pointers are valid for the calls, and the context has been retained.
         unsafe {
             // Retaining a context that is not active would create it.
-            output(|is_active| (api.context_state)(device, &mut 0, is_active))
-                .filter(|&is_active| is_active != 0)?;
-            let context = output(|context| (api.retain_context)(context, device))?;
+            if out_parameter(|is_active| (api.context_state)(device, &mut 0, is_active))? == 0 {
+                return None;
+            }
+            let context = out_parameter(|context| (api.retain_context)(context, device))?;
             let mut event = Self { api, device, context, handle: None };
             if (api.push_context)(context) == 0 {
-                event.handle = output(|handle| (api.create_event)(handle, WITHOUT_TIMING));
-                output(|context| (api.pop_context)(context));
+                event.handle = out_parameter(|handle| (api.create_event)(handle, WITHOUT_TIMING));
+                out_parameter(|context| (api.pop_context)(context));
             }
             Some(event)
         }
@@ -129,14 +134,14 @@ impl<'a> Event<'a> {
 
     fn is_pending(&self) -> bool {
         const NOT_READY: u32 = 600;
-        // SAFETY: the event is ours.
+        // SAFETY: we created the event, and destroy it only when `self` is dropped.
         self.handle.is_some_and(|handle| unsafe { (self.api.query_event)(handle) } == NOT_READY)
     }
 }
 
-impl Drop for Event<'_> {
+impl Drop for ContextEvent<'_> {
     fn drop(&mut self) {
-        // SAFETY: the event is ours, and so is one reference to the context.
+        // SAFETY: we created the event and retained the context, and each is given up only here.
         unsafe {
             if let Some(handle) = self.handle {
                 (self.api.destroy_event)(handle);
