@@ -1,132 +1,137 @@
-//! The libraries in another process, read from its memory. Their files may be in another
-//! container, or may have been replaced by an upgrade.
+//! Finds the libraries of another process, and their symbols, by reading its memory.
+//!
+//! Their files are of no use: they may be in another container, or an upgrade may have replaced
+//! them.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use object::elf::{self, Dyn64, FileHeader64, GnuHashHeader, ProgramHeader64, Sym64};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, Sym};
+use object::{LittleEndian as Le, Pod, U32, pod};
+
 use crate::process::{Mapping, Process};
 
-const PAGE: u64 = 4096;
-/// ELF, 64 bits, little-endian.
-const MAGIC: [u8; 6] = *b"\x7fELF\x02\x01";
-const SEGMENT_BYTES: u64 = 56;
-const SYMBOL_BYTES: u64 = 24;
-const DT_STRTAB: u64 = 5;
-const DT_SYMTAB: u64 = 6;
-const DT_GNU_HASH: u64 = 0x6fff_fef5;
+const PAGE_BYTES: u64 = 4096;
 
+/// The memory of another process, with the mappings that it had when this was opened.
 pub struct AddressSpace {
     pub memory: File,
     pub mappings: Vec<Mapping>,
 }
 
-/// A library, or the executable.
-pub struct Module<'a> {
+/// A shared library or the executable, as it lies in the other process's memory.
+pub struct LoadedElf<'a> {
     space: &'a AddressSpace,
+    /// The name of its file, without the folder.
     pub name: &'a str,
-    /// What is added to the addresses in its file.
-    bias: u64,
-    segments: Vec<Segment>,
-}
-
-struct Segment {
-    kind: u32,
-    flags: u32,
-    addresses: Range<u64>,
+    /// What the loader added to the addresses in the file.
+    load_bias: u64,
+    segments: Vec<ProgramHeader64<Le>>,
 }
 
 impl AddressSpace {
-    /// Needs the same permission as ptrace.
+    /// Opens the memory of `process`, which needs the same permission as ptrace.
     pub fn open(process: &Process) -> io::Result<Self> {
         let memory = File::options().read(true).write(true).open(process.path("mem"))?;
         Ok(Self { memory, mappings: process.mappings()? })
     }
 
-    pub fn modules(&self) -> impl Iterator<Item = Module<'_>> {
-        // Reading the mapping of a device could have effects.
-        let has_code = |first: &Mapping| {
-            self.mappings.iter().any(|it| it.file == first.file && it.permissions == "r-xp")
+    /// Returns the executable and the libraries that are loaded.
+    pub fn modules(&self) -> impl Iterator<Item = LoadedElf<'_>> {
+        // Only files with code are read, since reading a device's mapping could have effects.
+        let starts_a_module = |first: &&Mapping| {
+            let is_its_code =
+                |other: &Mapping| other.file == first.file && other.permissions == "r-xp";
+            first.offset == 0 && first.file.1 != 0 && self.mappings.iter().any(is_its_code)
         };
-        let firsts = self.mappings.iter().filter(|it| it.offset == 0 && it.file.1 != 0);
-        firsts.filter(move |it| has_code(it)).filter_map(|it| Module::at(self, it))
+        self.mappings.iter().filter(starts_a_module).filter_map(|first| LoadedElf::at(self, first))
     }
 
-    fn read<const N: usize>(&self, address: u64) -> Option<[u8; N]> {
-        let mut bytes = [0; N];
-        self.memory.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
+    pub fn read_bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.memory.read_exact_at(&mut bytes, address).ok()?;
+        Some(bytes)
     }
 
-    fn u16(&self, address: u64) -> Option<u16> {
-        self.read(address).map(u16::from_le_bytes)
-    }
-
-    fn u32(&self, address: u64) -> Option<u32> {
-        self.read(address).map(u32::from_le_bytes)
-    }
-
-    fn u64(&self, address: u64) -> Option<u64> {
-        self.read(address).map(u64::from_le_bytes)
+    /// Reads element `index` of the array of `T` that starts at `array`.
+    fn read<T: Pod>(&self, array: u64, index: u64) -> Option<T> {
+        let address = array.checked_add(index.checked_mul(size_of::<T>() as u64)?)?;
+        let bytes = self.read_bytes(address, size_of::<T>())?;
+        let (value, _) = pod::from_bytes(&bytes).ok()?;
+        Some(*value)
     }
 }
 
-impl<'a> Module<'a> {
+impl<'a> LoadedElf<'a> {
+    /// Reads the headers in a file's first mapping. Returns `None` unless they are those of a
+    /// 64-bit, little-endian ELF file.
     fn at(space: &'a AddressSpace, first: &'a Mapping) -> Option<Self> {
-        let header = first.addresses.start;
-        space.read(header).filter(|magic| *magic == MAGIC)?;
-        let (table, count) =
-            (header.checked_add(space.u64(header + 32)?)?, space.u16(header + 56)?);
-        let segment = |index: u16| {
-            let entry = table.checked_add(u64::from(index) * SEGMENT_BYTES)?;
-            let (kind, flags) = (space.u32(entry)?, space.u32(entry + 4)?);
-            let (start, size) = (space.u64(entry + 16)?, space.u64(entry + 40)?);
-            Some(Segment { kind, flags, addresses: start..start.checked_add(size)? })
-        };
-        let segments = (0..count).map(segment).collect::<Option<Vec<_>>>()?;
-        let lowest = segments.iter().find(|it| it.kind == libc::PT_LOAD)?.addresses.start;
-        let bias = header.checked_sub(lowest / PAGE * PAGE)?;
-        Some(Self { space, name: first.file_name(), bias, segments })
+        let start = first.addresses.start;
+        let header: FileHeader64<Le> = space.read(start, 0)?;
+        if !header.is_supported() || !header.is_little_endian() {
+            return None;
+        }
+        let table = start.checked_add(header.e_phoff(Le))?;
+        let segments: Vec<ProgramHeader64<Le>> = (0..header.e_phnum(Le))
+            .map(|index| space.read(table, index.into()))
+            .collect::<Option<_>>()?;
+        let lowest = segments.iter().find(|segment| segment.p_type(Le) == elf::PT_LOAD)?;
+        let load_bias = start.checked_sub(lowest.p_vaddr(Le) / PAGE_BYTES * PAGE_BYTES)?;
+        Some(Self { space, name: first.file_name(), load_bias, segments })
     }
 
-    /// Whether it is one of the parts that the C library comes in.
+    /// Returns whether this is one of the several libraries that make up glibc.
     pub fn is_glibc(&self) -> bool {
         let stem = self.name.split(['.', '-']).next().unwrap_or_default();
         ["libc", "libpthread", "libdl", "ld"].contains(&stem)
     }
 
+    /// Returns the addresses of its executable segments.
     pub fn code(&self) -> impl Iterator<Item = Range<u64>> {
-        let is_code = |it: &&Segment| it.kind == libc::PT_LOAD && it.flags & libc::PF_X != 0;
-        self.segments.iter().filter(is_code).map(|it| self.placed(&it.addresses))
+        let is_code = |segment: &&ProgramHeader64<Le>| {
+            segment.p_type(Le) == elf::PT_LOAD && segment.p_flags(Le).contains(elf::PF_X)
+        };
+        self.segments.iter().filter(is_code).map(|segment| self.addresses_of(segment))
     }
 
-    /// Executable memory that nothing uses: the rest of the page in which its code ends.
+    /// Returns executable memory that nothing uses: the rest of each page in which its code ends.
     pub fn padding(&self) -> impl Iterator<Item = Range<u64>> {
-        self.code().map(|code| code.end..code.end.next_multiple_of(PAGE))
+        self.code().map(|code| code.end..code.end.next_multiple_of(PAGE_BYTES))
     }
 
-    /// Where it defines the dynamic symbol `name`, by its GNU hash table.
+    /// Returns the address at which it defines the dynamic symbol `name`.
+    ///
+    /// This walks the GNU hash table itself. `object`'s own lookup needs the section headers,
+    /// which the loader does not map.
     pub fn symbol(&self, name: &str) -> Option<u64> {
         let space = self.space;
-        let (table, symbols, names) =
-            (self.dynamic(DT_GNU_HASH)?, self.dynamic(DT_SYMTAB)?, self.dynamic(DT_STRTAB)?);
-        let word = |address| space.u32(address).map(u64::from);
-        let (bucket_count, first_hashed) = (word(table)?, word(table + 4)?);
-        let buckets = table + 16 + 8 * word(table + 8)?;
-        let chains = buckets + 4 * bucket_count;
-        let hash =
-            name.bytes().fold(5381u32, |hash, it| hash.wrapping_mul(33).wrapping_add(it.into()));
-        let first = word(buckets + 4 * u64::from(hash).checked_rem(bucket_count)?)?;
-        for index in first.. {
-            let link = space.u32(chains + 4 * index.checked_sub(first_hashed)?)?;
-            let symbol = symbols + index * SYMBOL_BYTES;
-            let mut its_name = vec![0; name.len() + 1];
-            space.memory.read_exact_at(&mut its_name, names + word(symbol)?).ok()?;
-            let is_defined = space.u16(symbol + 6)? != 0;
-            if is_defined && its_name.strip_suffix(&[0]) == Some(name.as_bytes()) {
-                return self.bias.checked_add(space.u64(symbol + 8)?);
+        let hash_table = self.dynamic_address(elf::DT_GNU_HASH)?;
+        let symbols = self.dynamic_address(elf::DT_SYMTAB)?;
+        let names = self.dynamic_address(elf::DT_STRTAB)?;
+
+        // The header is followed by a Bloom filter, the buckets, and a hash for each symbol.
+        let header: GnuHashHeader<Le> = space.read(hash_table, 0)?;
+        let bucket_count = u64::from(header.bucket_count.get(Le));
+        let bloom_bytes = u64::from(header.bloom_count.get(Le)) * size_of::<u64>() as u64;
+        let buckets = hash_table + size_of_val(&header) as u64 + bloom_bytes;
+        let hashes = buckets + bucket_count * size_of::<u32>() as u64;
+        let first_hashed_symbol = u64::from(header.symbol_base.get(Le));
+
+        let bucket = u64::from(elf::gnu_hash(name.as_bytes())).checked_rem(bucket_count)?;
+        let first_in_bucket = space.read::<U32<Le>>(buckets, bucket)?.get(Le);
+        for index in u64::from(first_in_bucket).. {
+            // An empty bucket holds 0, which is below the first hashed symbol.
+            let hash: U32<Le> = space.read(hashes, index.checked_sub(first_hashed_symbol)?)?;
+            let symbol: Sym64<Le> = space.read(symbols, index)?;
+            let name_address = names + u64::from(symbol.st_name(Le));
+            let its_name = space.read_bytes(name_address, name.len() + 1)?;
+            if !symbol.is_undefined(Le) && its_name.strip_suffix(&[0]) == Some(name.as_bytes()) {
+                return self.load_bias.checked_add(symbol.st_value(Le));
             }
-            let is_last_in_bucket = link & 1 != 0;
+            let is_last_in_bucket = hash.get(Le) & 1 != 0;
             if is_last_in_bucket {
                 break;
             }
@@ -134,16 +139,23 @@ impl<'a> Module<'a> {
         None
     }
 
-    /// The address that its dynamic section has under `tag`, which the loader has made absolute.
-    fn dynamic(&self, tag: u64) -> Option<u64> {
-        let section = self.segments.iter().find(|it| it.kind == libc::PT_DYNAMIC)?;
-        let entries = self.placed(&section.addresses).step_by(16);
-        let mut tags = entries.map_while(|entry| Some((entry, self.space.u64(entry)?)));
-        self.space.u64(tags.find(|&(_, it)| it == tag)?.0 + 8)
+    /// Returns the address that the dynamic segment lists under `tag`. The loader has already
+    /// added the load bias to it.
+    fn dynamic_address(&self, tag: elf::DynamicTag) -> Option<u64> {
+        let segment = self.segments.iter().find(|segment| segment.p_type(Le) == elf::PT_DYNAMIC)?;
+        let start = self.addresses_of(segment).start;
+        for index in 0..segment.p_memsz(Le) / size_of::<Dyn64<Le>>() as u64 {
+            let entry: Dyn64<Le> = self.space.read(start, index)?;
+            if entry.d_tag(Le) == tag {
+                return Some(entry.d_val(Le));
+            }
+        }
+        None
     }
 
-    fn placed(&self, addresses: &Range<u64>) -> Range<u64> {
-        self.bias.wrapping_add(addresses.start)..self.bias.wrapping_add(addresses.end)
+    fn addresses_of(&self, segment: &ProgramHeader64<Le>) -> Range<u64> {
+        let start = self.load_bias.wrapping_add(segment.p_vaddr(Le));
+        start..start.wrapping_add(segment.p_memsz(Le))
     }
 }
 
@@ -154,9 +166,10 @@ mod tests {
     #[test]
     fn finds_a_function_where_the_loader_does() {
         let space = AddressSpace::open(&Process::read(std::process::id()).unwrap()).unwrap();
-        let find = |name| space.modules().filter(Module::is_glibc).find_map(|it| it.symbol(name));
-        let loaders = gpufetto::internal::os::library::Library::program().address("dlerror");
-        assert_eq!(find("dlerror"), Some(loaders.unwrap() as u64));
+        let glibc = Vec::from_iter(space.modules().filter(LoadedElf::is_glibc));
+        let find = |name| glibc.iter().find_map(|module| module.symbol(name));
+        let expected = gpufetto::internal::os::library::Library::program().address("dlerror");
+        assert_eq!(find("dlerror"), Some(expected.unwrap() as u64));
         assert_eq!((find("dlerro"), find("no_such_function")), (None, None));
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 
 use super::handover::{ENTRY_AT, FILE_PREFIX, REQUEST_BYTES, SETTINGS_AT};
-use super::modules::{AddressSpace, Module};
+use super::modules::{AddressSpace, LoadedElf};
 
 /// What a function may use below the stack pointer without saying so.
 pub const RED_ZONE: u64 = 128;
@@ -206,7 +206,7 @@ fn code() -> &'static [u8] {
 pub fn install(space: &AddressSpace, request_offset: u64) -> Result<u64> {
     ensure!(is_x86_feature_detected!("xsave"), "this processor has no XSAVE");
     // These are never unloaded.
-    let stays = |it: &Module| it.is_glibc() || it.name.starts_with("libcuda.so");
+    let stays = |it: &LoadedElf| it.is_glibc() || it.name.starts_with("libcuda.so");
     let modules = Vec::from_iter(space.modules().filter(stays));
     let mut stub = code().to_vec();
     for name in FUNCTIONS {
@@ -215,7 +215,7 @@ pub fn install(space: &AddressSpace, request_offset: u64) -> Result<u64> {
     }
     stub.extend(request_offset.to_le_bytes());
     let length = stub.len() as u64;
-    let room = modules.iter().flat_map(Module::padding).find(|it| it.end - it.start >= length);
+    let room = modules.iter().flat_map(LoadedElf::padding).find(|it| it.end - it.start >= length);
     let address = room.context("its libraries have no padding to spare")?.end - length;
     space.memory.write_all_at(&stub, address).context("the kernel forbids writing to its code")?;
     Ok(address)
