@@ -96,6 +96,22 @@ def test_a_target_with_no_safe_point_is_left_alone(lab, start):
     assert is_free(target.pid) and not lab.output.exists()
 
 
+@pytest.mark.parametrize("mode", ["spin_in_handler", "sleep_in_handler"])
+def test_a_thread_in_a_signal_handler_is_left_alone(lab, start, mode):
+    """The handler could have interrupted `malloc`, whose lock starting a thread needs."""
+    lab.shorten(safe_point="1s")
+    target = start(mode)
+    assert target.process.stdout.readline() == "in the handler\n"
+    refusal = lab.run(*attach(lab, target, "--duration", "100ms"), status=1).stderr
+    assert "runs on unchanged" in refusal
+    assert_undisturbed(target)
+
+
+def test_a_thread_whose_signal_handler_has_returned_is_used(lab, start):
+    record_until_it_ends(lab, start("sleep_after_handler"))
+    assert lab.load().count("name = 'sleep_after_handler'") >= 2
+
+
 def test_a_python_job_gets_stacks_and_is_dormant_afterwards(lab):
     job = lab.dormant("init()\ndef train(): launch(); time.sleep(0.01)\nkeep(train)", under=[])
     plain = [GPUFETTO, "record", "-o", lab.output, "--pid", job.pid]

@@ -86,11 +86,35 @@ static void deadlock(void) {
   for (;;) pthread_mutex_lock(&lock);
 }
 
+/* Repeats `work_in_handler`, if there is any, until SIGTERM comes. */
+static void (*work_in_handler)(void);
+static void handler(int) {
+  if (!work_in_handler) return;
+  puts("in the handler"), fflush(stdout);
+  sigset_t pending;
+  do work_in_handler(), sigpending(&pending);
+  while (!sigismember(&pending, SIGTERM));
+}
+
+/* Enters the handler in the first round only. */
+static void handle_once(void (*work)(void)) {
+  if (work_in_handler) return;
+  work_in_handler = work;
+  raise(SIGUSR1);
+}
+
+static void spin_in_handler(void) { handle_once(spin); }
+static void sleep_in_handler(void) { handle_once(sleep_); }
+static void sleep_after_handler(void) { raise(SIGUSR1), sleep_(); }
+
 int main(int, char **arguments) {
   struct { const char *name; void (*body)(void); } *mode, modes[] = {
       {"sleep", sleep_}, {"select", select_}, {"epoll", epoll}, {"spin", spin},
-      {"allocate", allocate}, {"load", load}, {"deadlock", deadlock}};
+      {"allocate", allocate}, {"load", load}, {"deadlock", deadlock},
+      {"spin_in_handler", spin_in_handler}, {"sleep_in_handler", sleep_in_handler},
+      {"sleep_after_handler", sleep_after_handler}};
   for (mode = modes; strcmp(mode->name, arguments[1]);) mode++;
+  signal(SIGUSR1, handler);
   sigset_t blocked, now;
   sigemptyset(&blocked), sigaddset(&blocked, SIGTERM), sigprocmask(SIG_SETMASK, &blocked, NULL);
   /* With a second thread, the allocator uses its locks. */

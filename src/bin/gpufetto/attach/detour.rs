@@ -15,13 +15,11 @@ use gpufetto::internal::os::log::log;
 use super::modules::AddressSpace;
 use super::stub::RED_ZONE;
 use super::tracee::{self, Registers, Tracee};
-use super::why_forbidden;
+use super::{stack, why_forbidden};
 use crate::process::Process;
 
 const SEARCH_TIME: TimeLimit = TimeLimit::seconds("safe_point", 5);
 const SEARCH_PAUSE: Duration = Duration::from_millis(1);
-/// For the stub and `pthread_create`.
-const STACK_NEEDED: u64 = 16 << 10;
 const SYSCALL_INSTRUCTION_BYTES: u64 = 2;
 /// The kernel's own errors for a call that it will make again.
 const RESTART_FROM_THE_START: [i64; 3] = [-512, -513, RESTART_UNLESS_HANDLED];
@@ -131,7 +129,7 @@ impl Detour<'_> {
             0.. => is_in_wait && resumed.rip != stopped.rip,
             _ => !self.delicate_code.iter().any(|code| code.contains(&stopped.rip)),
         };
-        if !is_safe || !self.has_stack_to_spare(&stopped) {
+        if !is_safe || !stack::is_safe_for_stub(self.space, &stopped) {
             return Ok(false);
         }
         let frame = [self.token, resumed.rip].map(u64::to_le_bytes).concat();
@@ -141,16 +139,6 @@ impl Detour<'_> {
         tracee.set_registers(&resumed)?;
         log!(DEBUG, "attaching", pid = self.process.pid, thread, was_waiting = call >= 0);
         Ok(true)
-    }
-
-    /// A coroutine's stack, or a signal handler's, is of unknown size.
-    fn has_stack_to_spare(&self, registers: &Registers) -> bool {
-        let stack = self.space.mappings.iter().find(|it| it.addresses.contains(&registers.rsp));
-        stack.is_some_and(|stack| {
-            // glibc keeps a thread's descriptor at the top of its stack.
-            let is_own = stack.path == "[stack]" || stack.addresses.contains(&registers.fs_base);
-            is_own && registers.rsp - stack.addresses.start >= STACK_NEEDED
-        })
     }
 }
 

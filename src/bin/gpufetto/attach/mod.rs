@@ -15,6 +15,8 @@ mod handover;
 mod modules;
 mod permission;
 #[cfg(target_arch = "x86_64")]
+mod stack;
+#[cfg(target_arch = "x86_64")]
 mod stub;
 #[cfg(target_arch = "x86_64")]
 mod tracee;
