@@ -145,6 +145,17 @@ def test_unused_connections_do_not_hold_the_browser_up(lab):
     finish(server.process)
 
 
+def test_a_malformed_request_is_dropped_and_a_cookie_need_not_be_utf_8(lab):
+    server = Server(lab, TRACE)
+    address = urllib.parse.urlsplit(server.link)
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        connection.sendall(b"\x16\x03\x01 is how TLS starts\r\n\r\n")
+        assert connection.recv(1) == b""
+    answer = server.get(server.parameters()["url"], Origin="https://ui.example", Cookie=b"a=\xff")
+    assert answer.read() == TRACE.read_bytes()
+    finish(server.process)
+
+
 def test_the_file_is_served_when_no_thread_can_be_started(lab):
     need_root()
     # The limit does not bind root.

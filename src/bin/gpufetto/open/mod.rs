@@ -9,7 +9,6 @@ use std::env;
 use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use gpufetto::internal::os;
@@ -20,7 +19,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use crate::cli::ViewerArgs;
 use crate::say;
 use offer::Offer;
-use requests::Requests;
+use requests::HttpListener;
 
 pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let metadata = File::open(file).and_then(|file| file.metadata());
@@ -40,7 +39,7 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let port = listener.local_addr()?.port();
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && !".-".contains(c), "_");
-    let secret_link_path = random_path();
+    let secret_link_path = random_path()?;
     let file_path = format!("{secret_link_path}/{name}");
     let ui = viewer.ui.trim_end_matches('/');
     let server = format!("http://127.0.0.1:{port}");
@@ -48,7 +47,7 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
         file: file.to_owned(),
         ui_origin,
         secret_link_path,
-        browser_link_path: random_path(),
+        browser_link_path: random_path()?,
         destination: format!("{ui}/#!/?url={server}{file_path}{}", view_of(file)),
         file_path,
     };
@@ -60,7 +59,7 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
         text::printable(&file.to_string_lossy())
     );
 
-    let mut requests = Requests::new(listener)?;
+    let mut requests = HttpListener::new(listener)?;
     loop {
         let request = requests.receive().context("cannot serve the trace")?;
         // A browser whose download failed may try again.
@@ -70,8 +69,11 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     }
 }
 
-fn random_path() -> String {
-    format!("/{:016x}{:016x}", os::random(), os::random())
+/// Returns a path for a URL that nobody can guess.
+fn random_path() -> Result<String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).context("cannot make a secret link")?;
+    Ok(format!("/{:032x}", u128::from_ne_bytes(bytes)))
 }
 
 /// The rest of the UI's query string.
@@ -94,13 +96,10 @@ fn start_browser(link: &str, port: u16) {
             os::process::host_name()
         );
     } else {
-        let mut command = Command::new(browser.unwrap_or("xdg-open".into()));
-        // Without a browser, the printed link is still there to copy.
-        let _ = command
-            .arg(link)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn();
+        // If no browser starts, the user can still copy the printed link.
+        let _ = match browser {
+            Some(browser) => ::open::with_detached(link, browser.to_string_lossy()),
+            None => ::open::that_detached(link),
+        };
     }
 }

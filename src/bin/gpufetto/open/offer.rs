@@ -14,7 +14,7 @@ use std::net::TcpStream;
 use std::path::PathBuf;
 
 use super::peer;
-use super::requests::Request;
+use super::requests::HttpRequest;
 
 const NOT_OUR_USER: &str = "gpufetto cannot tell that this browser is yours. \
                             Paste the link that it printed on the terminal.\n";
@@ -32,9 +32,10 @@ pub struct Offer {
 
 impl Offer {
     /// Returns whether the file was sent.
-    pub fn answer(&self, request: &Request) -> io::Result<bool> {
+    pub fn answer(&self, request: &HttpRequest) -> io::Result<bool> {
         let mut stream = &request.stream;
-        let (method, path) = request.method_and_path().unwrap_or_default();
+        let (method, path) = (request.method.as_str(), request.path.as_str());
+        let is_from_ui = request.origin.as_deref() == Some(self.ui_origin.as_bytes());
         let redirect = format!("Location: {}\r\n", self.destination);
         let allow = format!(
             "Access-Control-Allow-Origin: {}\r\nAccess-Control-Allow-Private-Network: true\r\n",
@@ -51,7 +52,7 @@ impl Offer {
                     stream.write_all(NOT_OUR_USER.as_bytes())?;
                 }
             }
-            _ if path != self.file_path || request.header("origin") != Some(&self.ui_origin) => {
+            _ if path != self.file_path || !is_from_ui => {
                 send_head(stream, "404 Not Found", "", 0)?;
             }
             "OPTIONS" => send_head(stream, "204 No Content", &allow, 0)?,
