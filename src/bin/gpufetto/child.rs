@@ -139,6 +139,25 @@ impl Child {
         }
     }
 
+    /// Waits like [`Self::wait_until`], but also calls `keep_waiting` once every `period` and stops
+    /// when that returns false. `keep_waiting` gets the time that is left until `deadline`.
+    pub fn wait_while(
+        &mut self,
+        deadline: Option<Instant>,
+        period: Duration,
+        mut keep_waiting: impl FnMut(Option<Duration>) -> anyhow::Result<bool>,
+    ) -> anyhow::Result<Option<Ending>> {
+        loop {
+            let next_call = Instant::now() + period;
+            let wake = deadline.map_or(next_call, |deadline| deadline.min(next_call));
+            let ending = self.wait_until(Some(wake))?;
+            let time_left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
+            if ending.is_some() || time_left == Some(Duration::ZERO) || !keep_waiting(time_left)? {
+                return Ok(ending);
+            }
+        }
+    }
+
     pub fn wait(&mut self) -> io::Result<Ending> {
         Ok(self.wait_until(None)?.unwrap_or(Ending::Code(0)))
     }

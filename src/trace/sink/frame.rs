@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use bytes::{Buf, BufMut, BytesMut};
 use prost::Message;
@@ -60,6 +60,15 @@ impl Incoming {
 
     /// Sleeps until a whole frame is here.
     pub fn next_frame<M: Message + Default>(&mut self, socket: &GuardedFd) -> io::Result<M> {
+        self.next_frame_from(|| socket.get())
+    }
+
+    /// Works like [`Self::next_frame`] on any socket. It calls `socket` before each read, because
+    /// a traced program may close our descriptor between two reads.
+    pub(super) fn next_frame_from<'a, M: Message + Default>(
+        &mut self,
+        socket: impl Fn() -> io::Result<BorrowedFd<'a>>,
+    ) -> io::Result<M> {
         loop {
             if let Some(frame) = self.frames.next_message()? {
                 return Ok(frame);
@@ -67,7 +76,7 @@ impl Incoming {
             let mut bytes = [0; 4096];
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
-            let fd = socket.get()?;
+            let fd = socket()?;
             let received = rustix::io::retry_on_intr(|| {
                 let parts = &mut [IoSliceMut::new(&mut bytes)];
                 rustix::net::recvmsg(fd, parts, &mut control, RecvFlags::CMSG_CLOEXEC)

@@ -22,7 +22,6 @@ mod stub;
 mod tracee;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpufetto::internal::session::settings::{self, Author, Settings};
 use rustix::fs::{FlockOperation, flock};
 
 pub use permission::why_forbidden;
@@ -32,7 +31,7 @@ use handover::Handover;
 use modules::AddressSpace;
 
 /// Leaves the process dormant. Of `settings` it keeps those that no session may set.
-pub fn attach(process: &Process, settings: &[String]) -> Result<()> {
+pub fn attach(process: &Process, settings: &str) -> Result<()> {
     ensure!(
         process.has_started_cuda(),
         "--attach works for CUDA alone, since HIP and Level Zero accept a tracer only as they \
@@ -45,9 +44,7 @@ pub fn attach(process: &Process, settings: &[String]) -> Result<()> {
     flock(&turn, FlockOperation::LockExclusive)?;
     let standing = || process.standing(&Sockets::default().of(process));
     if matches!(standing(), Standing::Untraced) {
-        let is_for_owner = |it: &&String| Settings::default().set(it, Author::Session).is_err();
-        let kept = settings.iter().filter(is_for_owner).map(|it| settings::quote(it));
-        let handover = Handover::new(process, Vec::from_iter(kept).join(" "))?;
+        let handover = Handover::new(process, settings.to_owned())?;
         start_loader(process, &space, &handover)?;
         handover.complete()?;
     }

@@ -68,19 +68,16 @@ impl<'a> Guests<'a> {
         os::within(START_WAIT, || self.collector.have_guests_started());
         let deadline = args.duration.and_then(|length| Instant::now().checked_add(length));
         self.announce(args.duration);
-        loop {
-            self.pass_on_warnings();
-            let next_search = Instant::now() + SEARCH_PERIOD;
-            let wake = deadline.map_or(next_search, |deadline| deadline.min(next_search));
-            let ending = child.wait_until(Some(wake))?;
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        self.pass_on_warnings();
+        child.wait_while(deadline, SEARCH_PERIOD, |time_left| {
             let have_all_gone = self.targets.have_ended() && self.collector.have_guests_ended();
-            let is_over = left == Some(Duration::ZERO) || self.collector.is_full() || have_all_gone;
-            if ending.is_some() || is_over {
-                return Ok(ending);
+            if have_all_gone || self.collector.is_full() {
+                return Ok(false);
             }
-            self.invite(left)?;
-        }
+            self.invite(time_left)?;
+            self.pass_on_warnings();
+            Ok(true)
+        })
     }
 
     /// Each process keeps the time itself, so that it also ends if we are suspended.

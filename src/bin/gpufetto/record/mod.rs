@@ -4,9 +4,11 @@ mod guests;
 mod helper;
 mod service;
 mod session;
+mod settings;
 mod summary;
 mod system;
 mod targets;
+mod trace_config;
 
 use std::ffi::OsString;
 use std::fs::Permissions;
@@ -21,7 +23,6 @@ use gpufetto::internal::activity::{Interval, Nanos};
 use gpufetto::internal::counters;
 use gpufetto::internal::os::{self, clock};
 use gpufetto::internal::session::environment::{self, Assignment};
-use gpufetto::internal::session::settings::{self, Author, Settings};
 use gpufetto::internal::sink::collector::Collector;
 use gpufetto::internal::sink::file::{self, Origin, Output, TraceFile};
 use tempfile::TempDir;
@@ -33,6 +34,7 @@ use crate::cli::{RecordingArgs, TargetArgs};
 use crate::injection::{self, Variables};
 use crate::{open, say};
 use guests::Guests;
+use settings::SplitSettings;
 use summary::Circumstances;
 use targets::Targets;
 
@@ -56,9 +58,9 @@ pub fn run(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> R
 
 fn to_file(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
     let mut variables = program_variables(args, command)?;
-    let settings = session_settings(args, others, command)?;
+    let settings = SplitSettings::new(args, others, !command.is_empty())?;
     // Before there is a file, since Ctrl-C still ends us at once and attaching may take a while.
-    let targets = Targets::find(others, &args.all_settings())?;
+    let targets = Targets::find(others, &settings.for_attach)?;
     let output = Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
     let mut file = TraceFile::new(output, args.file.options(args.max_size));
     file.begin(Origin::here_and_now()).with_context(|| unwritable(args))?;
@@ -76,7 +78,7 @@ fn to_file(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> R
     }
     serve_counters(trace);
 
-    let mut guests = targets.map(|targets| Guests::new(targets, settings, trace, &mut collector));
+    let mut guests = targets.map(|targets| Guests::new(targets, settings.for_session, trace, &mut collector));
     let ending = Child::spawn(command, variables, program_stdout(args)).and_then(|mut child| {
         let ending = guests.as_mut().map(|it| it.record(args, &mut child)).transpose()?.flatten();
         let ending = child.wait_unless(ending)?;
@@ -125,27 +127,6 @@ fn program_variables(args: &RecordingArgs, command: &[OsString]) -> Result<Varia
         [] => Ok(Vec::new()),
         _ => injection::variables(&args.all_settings(), command),
     }
-}
-
-/// A program that we start has the settings in its environment. Others get them from the session,
-/// which may not set all of them. Those that we attach to have been given the rest.
-fn session_settings(
-    args: &RecordingArgs,
-    others: &TargetArgs,
-    command: &[OsString],
-) -> Result<String> {
-    let is_for_others = command.is_empty() || others.names_any();
-    let mut allowed = Vec::new();
-    // Jobs that only happen to be recorded still have to suit the same reader.
-    let applies = |setting: &&String| is_for_others || setting.starts_with("layout=");
-    for setting in args.all_settings().iter().filter(applies) {
-        match Settings::default().set(setting, Author::Session) {
-            Ok(()) => allowed.push(settings::quote(setting)),
-            Err(error) if command.is_empty() && !others.attach => return Err(error.into()),
-            Err(_) => {}
-        }
-    }
-    Ok(allowed.join(" "))
 }
 
 fn unwritable(args: &RecordingArgs) -> String {

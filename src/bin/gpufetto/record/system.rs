@@ -17,25 +17,24 @@ use gpufetto::internal::text;
 
 use super::service::{Frozen, Service};
 use super::session::Session;
+use super::settings::SplitSettings;
 use super::summary::Circumstances;
 use super::targets::Targets;
-use super::{
-    Outcome, program_stdout, program_variables, serve_counters, session_settings, summary,
-    unwritable,
-};
+use super::trace_config::TraceConfig;
+use super::{Outcome, program_stdout, program_variables, serve_counters, summary, unwritable};
 use crate::child::{Child, Ending};
 use crate::cli::{RecordingArgs, TargetArgs};
 use crate::process::Table;
 use crate::say;
 
-const CONFIG: &str = include_str!("../../../../configs/long-trace.pbtxt");
 /// Dormant programs look for a service once a second.
 const RECONNECT_WAIT: Duration = Duration::from_millis(1200);
 const TARGET_POLL: Duration = Duration::from_millis(20);
 
 pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
     let recorder = os::random();
-    let settings = format!("{} recorder={recorder}", session_settings(args, others, command)?);
+    let settings = SplitSettings::new(args, others, !command.is_empty())?;
+    let session_settings = format!("{} recorder={recorder}", settings.for_session);
     serve_counters(recorder);
     let mut output =
         Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
@@ -46,7 +45,7 @@ pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -
     let mut variables = program_variables(args, command)?;
     let wants_dormant = command.is_empty() || others.names_any();
     let service = Service::find_or_start(wants_dormant)?;
-    let targets = Targets::find(others, &args.all_settings())?;
+    let targets = Targets::find(others, &settings.for_attach)?;
     let mark = (!command.is_empty()).then(|| format!("{:016x}", os::random()));
     variables.extend(service.sockets.clone());
     variables.extend(mark.clone().map(|mark| (environment::COMMAND, mark)));
@@ -58,10 +57,18 @@ pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -
 
     // With no delay the session comes first, so that it sees the program's first call.
     let mut start = || {
-        let is_narrow = targets.is_some() || others.only_command;
-        let producers = is_narrow.then(|| producers(targets.as_ref(), mark.as_deref()));
-        let config = config(args, &settings, &producers.transpose()?.unwrap_or_default());
-        Session::start(&service, &config, output.locate()?)
+        let producer_patterns = if targets.is_some() || others.only_command {
+            producers(targets.as_ref(), mark.as_deref())?
+        } else {
+            Vec::new()
+        };
+        let config = TraceConfig {
+            settings: &session_settings,
+            producer_patterns: &producer_patterns,
+            compress: !args.file.no_compress,
+            max_file_bytes: args.max_size,
+        };
+        Session::start(&service, &config.to_text(), output.locate()?)
     };
     let early_session = args.delay.is_none().then(&mut start).transpose()?;
     let mut child = Child::spawn(command, variables, program_stdout(args))?;
@@ -93,9 +100,11 @@ pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -
     }
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let has_left_out = targets.as_ref().is_some_and(|targets| targets.has_left_out);
-    let ending = match targets.filter(|_| command.is_empty()) {
-        Some(targets) => wait_while_they_run(&mut child, &targets, deadline)?,
-        None => child.wait_until(deadline)?,
+    let ending = match targets {
+        Some(targets) if command.is_empty() => {
+            child.wait_while(deadline, TARGET_POLL, |_| Ok(!targets.have_ended()))?
+        }
+        _ => child.wait_until(deadline)?,
     };
     let (ending, frozen) = stop_and_wait(session, service, &mut child, ending)?;
     child.release_signals();
@@ -135,21 +144,6 @@ fn stop_and_wait(
             Ok((child.wait_unless(ending)?, frozen))
         }
     })
-}
-
-fn wait_while_they_run(
-    child: &mut Child,
-    targets: &Targets,
-    deadline: Option<Instant>,
-) -> Result<Option<Ending>> {
-    loop {
-        let ending = child.wait_until(Some(Instant::now()))?;
-        let is_over = deadline.is_some_and(|deadline| deadline <= Instant::now());
-        if ending.is_some() || is_over || targets.have_ended() {
-            return Ok(ending);
-        }
-        thread::sleep(TARGET_POLL);
-    }
 }
 
 /// Returns whether some process refused the session.
@@ -232,17 +226,4 @@ fn producers(targets: Option<&Targets>, mark: Option<&str>) -> Result<Vec<String
     // With no pattern at all, every producer would be taken.
     ensure!(!patterns.is_empty(), "the processes have ended");
     Ok(patterns)
-}
-
-fn config(args: &RecordingArgs, settings: &str, producers: &[String]) -> String {
-    let escaped = settings.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    let filters = producers.iter().map(|it| format!("\n  producer_name_regex_filter: \"{it}\""));
-    let mut config = CONFIG
-        .replacen("data_sources {", &format!("data_sources {{{}", String::from_iter(filters)), 1)
-        .replace(r#"legacy_config: """#, &format!(r#"legacy_config: "{escaped}""#));
-    if args.file.no_compress {
-        config = config.replace("compression_type: COMPRESSION_TYPE_DEFLATE", "");
-    }
-    config.extend(args.max_size.map(|bytes| format!("max_file_size_bytes: {bytes}\n")));
-    config
 }

@@ -22,7 +22,7 @@ pub struct Targets {
 impl Targets {
     /// Fails unless there is something to record under each pid, after attaching if that is wanted.
     /// `settings` are for the processes that are attached to.
-    pub fn find(args: &TargetArgs, settings: &[String]) -> Result<Option<Self>> {
+    pub fn find(args: &TargetArgs, settings: &str) -> Result<Option<Self>> {
         if !args.names_any() {
             return Ok(None);
         }
@@ -85,7 +85,7 @@ impl Targets {
 fn prepare_family<'a>(
     root: &Process,
     family: impl Iterator<Item = &'a Process>,
-    settings: Option<&[String]>,
+    settings: Option<&str>,
 ) -> Result<bool> {
     let (mut sockets, mut problems) = (Sockets::default(), Vec::new());
     let (mut has_dormant, mut has_prepared) = (false, false);

@@ -1,6 +1,6 @@
 //! The command line's end.
 
-use std::io::{self, IoSlice, Read};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,7 @@ use rustix::net::{
 use super::MAX_FRAME;
 use crate::os::process;
 use crate::trace::proto::collector::{Greeting, Order};
-use crate::trace::sink::frame::{FrameReader, append_frame};
+use crate::trace::sink::frame::{Incoming, append_frame};
 
 /// A process that runs answers in microseconds.
 const ANSWER_WAIT: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ impl Call {
     pub fn make(name: &[u8], pid: u32) -> io::Result<Option<Self>> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
         let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
-        let mut stream = UnixStream::from(socket);
+        let stream = UnixStream::from(socket);
         stream.set_write_timeout(Some(ANSWER_WAIT))?;
         stream.set_read_timeout(Some(ANSWER_WAIT))?;
         match rustix::net::connect(&stream, &SocketAddrUnix::new_abstract_name(name)?) {
@@ -40,16 +40,8 @@ impl Call {
         if process::peer_of(stream.as_fd())?.pid.cast_unsigned() != pid {
             return Ok(None);
         }
-        let (mut frames, mut bytes) = (FrameReader::new(MAX_FRAME), [0; 256]);
-        loop {
-            if let Some(greeting) = frames.next_message()? {
-                return Ok(Some(Self { greeting, stream }));
-            }
-            match stream.read(&mut bytes)? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                read => frames.extend(&bytes[..read]),
-            }
-        }
+        let greeting = Incoming::new(MAX_FRAME).next_frame_from(|| Ok(stream.as_fd()))?;
+        Ok(Some(Self { greeting, stream }))
     }
 
     /// Returns the connections on which bundles and summaries will come.
