@@ -1,6 +1,7 @@
 """A trace is kept wherever it is sent, and the user is told where it is."""
 
 import os
+import pathlib
 import pty
 import re
 import signal
@@ -244,6 +245,32 @@ def test_a_name_is_free_once_its_writer_is_gone_though_a_child_lives(lab, fork, 
     os.killpg(first.pid, 0)
     lab.run(*lab.record_command("init(); launch('again'); sync()"))
     assert files(lab) == ["trace.pftrace"] and kernels(lab, lab.output) == ["again"]
+
+
+def start_converting(lab):
+    """Returns a `convert` that waits for the end of its input, and the status of its open output."""
+    convert = lab.spawn(GPUFETTO, "convert", "-", "-o", lab.output)
+    # This is more than a pipe holds, so the write returns only when `convert` is reading.
+    convert.stdin.write(SAMPLE.read_text() + " " * 2**21)
+    convert.stdin.flush()
+    descriptors = pathlib.Path(f"/proc/{convert.pid}/fd").iterdir()
+    # The kernel lists a file that has no name as "FOLDER/#INODE (deleted)".
+    (unnamed,) = [path for path in descriptors if f"{lab.output.parent}/#" in os.readlink(path)]
+    return convert, unnamed.stat()
+
+
+def test_convert_names_the_file_that_it_wrote_and_makes_no_copy(lab):
+    convert, written = start_converting(lab)
+    finish(convert)
+    assert lab.output.stat().st_ino == written.st_ino and lab.output.stat().st_mode & 0o777 == 0o600
+    assert files(lab) == ["trace.pftrace"] and has_work(lab, lab.output)
+
+
+def test_a_killed_convert_leaves_nothing_behind(lab):
+    convert, _ = start_converting(lab)
+    convert.kill()
+    convert.wait()
+    assert files(lab) == []
 
 
 def test_a_dangling_link_is_replaced(lab):

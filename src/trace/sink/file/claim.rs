@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FlockOperation, Mode, flock};
+use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, OFlags, flock};
 use rustix::io::{Errno, retry_on_intr};
 
 use crate::os::fd::GuardedFd;
@@ -35,6 +35,23 @@ impl Claim {
         Self::new(File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?)
     }
 
+    /// Creates a file that has no name yet, on the file system of `folder`. The kernel deletes it
+    /// when it is closed, unless [`Self::link`] has named it. Some file systems, such as NFS,
+    /// cannot do this.
+    pub fn create_unnamed(folder: &Path) -> io::Result<Self> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        Self::new(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o600))?.into())
+    }
+
+    /// Gives a file from [`Self::create_unnamed`] the name `path`, which must be free.
+    pub fn link(&self, path: &Path) -> io::Result<()> {
+        Ok(rustix::fs::linkat(CWD, self.path_in_proc()?, CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    fn path_in_proc(&self) -> io::Result<String> {
+        Ok(format!("/proc/self/fd/{}", self.fd()?.as_raw_fd()))
+    }
+
     pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
         self.0.get()
     }
@@ -45,8 +62,8 @@ impl Claim {
 
     /// Where the file is now, unless it was deleted.
     pub fn find(&self) -> Option<PathBuf> {
-        let path = fs::read_link(format!("/proc/self/fd/{}", self.fd().ok()?.as_raw_fd())).ok()?;
-        self.is_at(&path).then_some(path)
+        let path = fs::read_link(self.path_in_proc().ok()?).ok()?;
+        if self.is_at(&path) { Some(path) } else { None }
     }
 
     /// Someone else's file, or one on a file system without modes, keeps the mode that it has.

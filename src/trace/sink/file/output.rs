@@ -1,6 +1,11 @@
-//! Where a trace goes. It starts under a private name, so that an older file is safe until there
-//! is something to replace it with, and it is kept whether or not it can have its real name.
+//! Opens the file that a trace goes to, and gives it its name.
+//!
+//! A trace is first *staged*: it is written under a private name, so that an older file is safe
+//! until there is something to replace it with. *Publishing* then renames it. If the trace cannot
+//! have the name that the user asked for, it gets a numbered one, so it is never lost.
+//! `docs/recording.md` lists the cases.
 
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
@@ -14,196 +19,259 @@ use super::claim::{self, Claim};
 use crate::os;
 use crate::os::log::log;
 
+/// The open file or stream that a trace is written to, and the name that it is to get.
 pub struct Output {
     file: Claim,
+    /// The file without a name that [`Self::hide`] made. It takes the writes in place of `file`.
+    unnamed_file: OnceCell<Claim>,
+    /// The permissions that the trace is to have.
     mode: u32,
-    /// As the user spelled it, and with links followed.
-    given: PathBuf,
-    wanted: PathBuf,
+    /// The path as the user spelled it, for messages.
+    given_path: PathBuf,
+    /// The same path, made absolute and with symbolic links followed.
+    wanted_path: PathBuf,
     /// Where `file` was last seen.
-    path: PathBuf,
-    state: State,
-    /// The only file that we may replace: one that no recording had when ours began.
-    older: Option<Claim>,
+    current_path: PathBuf,
+    state: OutputState,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    /// A pipe, a device or standard output, which is written directly.
+enum OutputState {
+    /// The output is a pipe, a device or standard output, which is written directly.
     Stream,
-    Staged,
-    /// Under the wanted name, or beside another recording that has it.
+    /// The file has a private name, or none.
+    Staged {
+        /// The only file that publishing may replace: the one that was at the wanted path, and
+        /// that no other recording held, when this recording began.
+        older: Option<Claim>,
+    },
+    /// The file has the wanted name, or a numbered one because another recording holds that name.
     Published,
-    /// Under another name, because of an error.
+    /// An error kept the file from getting the wanted name.
     Misplaced,
 }
 
 impl Output {
-    pub fn create(given: &Path, mode: u32) -> io::Result<Self> {
-        if leads_to(stderr(), given) {
+    /// Opens an output for a trace that is to end up at `given_path` with the permissions `mode`.
+    /// A regular file that is there already is not changed yet.
+    pub fn create(given_path: &Path, mode: u32) -> io::Result<Self> {
+        if leads_to(stderr(), given_path) {
             return Err(io::Error::other("it is standard error, so messages would be mixed in"));
         }
-        let is_stdout = is_stdout(given);
-        let wanted = fs::canonicalize(given).or_else(|_| std::path::absolute(given))?;
-        // This also refuses a folder, and a file that its owner made read-only.
-        let existing = match File::options().write(true).open(&wanted) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            opened => Some(opened?),
-        };
-        let metadata = existing.as_ref().map(File::metadata).transpose()?;
-        let length = metadata.filter(fs::Metadata::is_file).map(|metadata| metadata.len());
-        let ((file, path), state, older) = match (existing, length) {
-            (_, Some(1..)) if is_stdout => {
-                return Err(io::Error::other("it is standard output, which has other data in it"));
+        let wanted_path =
+            fs::canonicalize(given_path).or_else(|_| std::path::absolute(given_path))?;
+        // Opening for writing also refuses a folder, and a file that its owner made read-only.
+        let (file, current_path, state) = match File::options().write(true).open(&wanted_path) {
+            Ok(existing) if is_stdout(given_path) || !existing.metadata()?.is_file() => {
+                (open_stream(existing, mode)?, wanted_path.clone(), OutputState::Stream)
             }
-            (Some(stream), _) if is_stdout || length.is_none() => {
-                ((Claim::new(stream)?, wanted.clone()), State::Stream, None)
+            Ok(older) => {
+                let (file, path) = stage_anywhere(&wanted_path, mode)?;
+                (file, path, OutputState::Staged { older: Claim::new(older).ok() })
             }
-            (Some(older), _) => (stage_anywhere(&wanted)?, State::Staged, Claim::new(older).ok()),
-            (None, _) => (stage_beside(&wanted)?, State::Staged, None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let (file, path) = stage_beside(&wanted_path, mode)?;
+                (file, path, OutputState::Staged { older: None })
+            }
+            Err(error) => return Err(error),
         };
-        if state == State::Staged || length.is_some() {
-            file.set_mode(mode);
-        }
-        log!(DEBUG, "opened a file for the trace", path, wanted);
-        Ok(Self { file, mode, given: given.to_owned(), wanted, path, state, older })
+        log!(DEBUG, "opened a file for the trace", path = current_path, wanted = wanted_path);
+        Ok(Self {
+            file,
+            unnamed_file: OnceCell::new(),
+            mode,
+            given_path: given_path.to_owned(),
+            wanted_path,
+            current_path,
+            state,
+        })
     }
 
     pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
-        self.file.fd()
+        self.unnamed_file.get().unwrap_or(&self.file).fd()
     }
 
+    /// Returns where the file was last seen.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.current_path
     }
 
-    /// What to call the trace in a message.
+    /// Returns what to call the trace in a message.
     pub fn name(&self) -> &Path {
-        if self.is_staged() || self.path == self.wanted { &self.given } else { &self.path }
-    }
-
-    /// The file that publishing would replace.
-    pub fn older(&self) -> Option<&Path> {
-        self.older.as_ref().filter(|older| older.is_at(&self.wanted)).map(|_| &*self.wanted)
-    }
-
-    pub fn is_staged(&self) -> bool {
-        self.state == State::Staged
-    }
-
-    /// Takes its private name away, so that nothing is left of it however the process ends.
-    /// Publishing then makes a copy.
-    pub fn hide(&self) {
-        if self.is_staged() {
-            let _ = fs::remove_file(&self.path);
+        if self.is_staged() || self.current_path == self.wanted_path {
+            &self.given_path
+        } else {
+            &self.current_path
         }
     }
 
-    pub fn is_misplaced(&self) -> bool {
-        self.state == State::Misplaced
+    /// Returns the path of the older file that publishing would replace, if there is one.
+    pub fn older(&self) -> Option<&Path> {
+        match &self.state {
+            OutputState::Staged { older: Some(older) } if older.is_at(&self.wanted_path) => {
+                Some(&self.wanted_path)
+            }
+            _ => None,
+        }
     }
 
-    /// Gives the trace the wanted name or, saying so, another. Called again at the end, it
-    /// makes sure that the trace still has one. An error means that it has none.
+    pub fn is_staged(&self) -> bool {
+        matches!(self.state, OutputState::Staged { .. })
+    }
+
+    /// Returns whether an error kept the trace from getting the wanted name.
+    pub fn is_misplaced(&self) -> bool {
+        matches!(self.state, OutputState::Misplaced)
+    }
+
+    /// Swaps the staged file for one without a name, so that a process that is killed before it
+    /// publishes leaves nothing behind. Call it before the first write. It does nothing on a file
+    /// system that has no such files.
+    pub fn hide(&self) {
+        if self.is_staged()
+            && let Some(folder) = self.current_path.parent()
+            && let Ok(unnamed) = Claim::create_unnamed(folder)
+            && fs::remove_file(&self.current_path).is_ok()
+        {
+            unnamed.set_mode(self.mode);
+            self.unnamed_file.get_or_init(|| unnamed);
+        }
+    }
+
+    /// Gives the trace the wanted name, or else another one and a warning that says which.
+    ///
+    /// Call it again at the end of a recording, to put back a trace that was deleted meanwhile.
+    /// An error means that the trace has no name at all.
     pub fn publish(&mut self) -> io::Result<()> {
         self.locate()?;
         if let Err(error) = self.rename().or_else(|error| self.overwrite_older(error)) {
-            self.step_aside(State::Misplaced, &error.to_string());
+            self.take_numbered_name(OutputState::Misplaced, &error.to_string());
         }
         Ok(())
     }
 
-    /// The part of publishing that copies nothing, and so is safe while another process writes.
+    /// Publishes the trace if a rename can do that. This copies nothing, so it is safe while
+    /// another process writes to the file.
     pub fn rename(&mut self) -> io::Result<()> {
         if !self.is_staged() {
             return Ok(());
         }
+        let wanted = &self.wanted_path;
         if self.older().is_none() {
-            if self.wanted.is_symlink() && !self.wanted.exists() {
-                fs::remove_file(&self.wanted)?;
+            if wanted.is_symlink() && !wanted.exists() {
+                fs::remove_file(wanted)?;
             }
-            match Claim::create(&self.wanted) {
-                Ok(reserved) => self.older = Some(reserved),
-                Err(_) if self.wanted.is_dir() => return Err(Errno::ISDIR.into()),
+            // A rename replaces whatever is there, so an empty file reserves the name first.
+            match Claim::create(wanted) {
+                Ok(reserved) => self.state = OutputState::Staged { older: Some(reserved) },
+                Err(_) if wanted.is_dir() => return Err(Errno::ISDIR.into()),
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    self.step_aside(State::Published, claim::TAKEN);
+                    self.take_numbered_name(OutputState::Published, claim::TAKEN);
                     return Ok(());
                 }
                 Err(error) => return Err(error),
             }
         }
-        fs::rename(&self.path, &self.wanted)?;
-        log!(DEBUG, "the trace has its name", path = self.wanted);
-        (self.path, self.state, self.older) = (self.wanted.clone(), State::Published, None);
+        fs::rename(&self.current_path, wanted)?;
+        log!(DEBUG, "the trace has its name", path = wanted);
+        self.current_path = wanted.clone();
+        self.state = OutputState::Published;
         Ok(())
     }
 
-    /// Follows the file if it was moved, and stages it anew if it was deleted, as it is by a
-    /// program that starts by clearing its output folder.
+    /// Makes sure that the file has a path, and returns it.
+    ///
+    /// A hidden file gets its private name back, and a file that was moved is followed. A file that
+    /// was deleted, as by a program that clears its output folder, is copied to a new staged file.
     pub fn locate(&mut self) -> io::Result<&Path> {
-        if self.state == State::Stream || self.file.is_at(&self.path) {
-            return Ok(&self.path);
+        if let Some(unnamed) = self.unnamed_file.take() {
+            // If this fails, as when the folder is gone, the file counts as deleted below.
+            let _ = unnamed.link(&self.current_path);
+            self.file = unnamed;
         }
-        if let Some(moved) = self.file.find() {
-            self.path = moved;
-        } else {
-            let (copy, path) = stage_anywhere(&self.wanted)?;
-            copy.copy_from(&self.file).inspect_err(|_| drop(fs::remove_file(&path)))?;
-            copy.set_mode(self.mode);
-            (self.file, self.path, self.state) = (copy, path, State::Staged);
+        if matches!(self.state, OutputState::Stream) || self.file.is_at(&self.current_path) {
+            return Ok(&self.current_path);
         }
-        Ok(&self.path)
+        if let Some(moved_to) = self.file.find() {
+            self.current_path = moved_to;
+            return Ok(&self.current_path);
+        }
+        let (copy, path) = stage_anywhere(&self.wanted_path, self.mode)?;
+        if let Err(error) = copy.copy_from(&self.file) {
+            let _ = fs::remove_file(&path);
+            return Err(error);
+        }
+        self.file = copy;
+        self.current_path = path;
+        if !self.is_staged() {
+            self.state = OutputState::Staged { older: None };
+        }
+        Ok(&self.current_path)
     }
 
-    /// A file that is mounted, or in a folder that is not ours, can be written but not replaced.
+    /// Copies the trace into the older file, and writes to that file from then on. This is for a
+    /// file that can be written but not replaced, because it is a mount point or its folder is
+    /// read-only. Returns `rename_error` if there is no older file.
     fn overwrite_older(&mut self, rename_error: io::Error) -> io::Result<()> {
-        let older = self.older.take().filter(|older| older.is_at(&self.wanted));
-        let older = older.ok_or(rename_error)?;
+        let OutputState::Staged { older } = &mut self.state else { return Err(rename_error) };
+        let Some(older) = older.take_if(|older| older.is_at(&self.wanted_path)) else {
+            return Err(rename_error);
+        };
         older.set_mode(self.mode);
         older.copy_from(&self.file)?;
-        // Only a spare copy stays if this fails.
-        let _ = fs::remove_file(&self.path);
-        (self.file, self.path, self.state) = (older, self.wanted.clone(), State::Published);
+        // If this fails, the only harm is a spare copy.
+        let _ = fs::remove_file(&self.current_path);
+        self.file = older;
+        self.current_path = self.wanted_path.clone();
+        self.state = OutputState::Published;
         Ok(())
     }
 
-    /// Takes the first free name of `trace.2.pftrace` and so on, or else keeps the private one.
-    fn step_aside(&mut self, state: State, why: &str) {
+    /// Renames the file to the first free name of `NAME.2.pftrace`, `NAME.3.pftrace` and so on, and
+    /// tells the user why. If that fails too, the file keeps its private name.
+    fn take_numbered_name(&mut self, new_state: OutputState, why: &str) {
         for number in 2_u64.. {
-            let mut name = self.wanted.file_stem().unwrap_or_default().to_owned();
+            let mut name = self.wanted_path.file_stem().unwrap_or_default().to_owned();
             name.push(format!(".{number}"));
-            name.extend(self.wanted.extension().into_iter().flat_map(|end| [".".as_ref(), end]));
-            let nearby = self.path.with_file_name(name);
-            match Claim::create(&nearby) {
+            if let Some(extension) = self.wanted_path.extension() {
+                name.push(".");
+                name.push(extension);
+            }
+            let numbered = self.current_path.with_file_name(name);
+            match Claim::create(&numbered) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 Err(_) => {}
-                Ok(_reserved) => match fs::rename(&self.path, &nearby) {
-                    Ok(()) => self.path = nearby,
-                    Err(_) => drop(fs::remove_file(nearby)),
+                Ok(_reserved) => match fs::rename(&self.current_path, &numbered) {
+                    Ok(()) => self.current_path = numbered,
+                    Err(_) => drop(fs::remove_file(numbered)),
                 },
             }
             break;
         }
-        (self.state, self.older) = (state, None);
-        let [given, path] = [&self.given, &self.path].map(|path| path.display());
-        os::warn(&format!("cannot write {given}: {why}; this trace is kept as {path}"));
+        self.state = new_state;
+        let (given, kept) = (self.given_path.display(), self.current_path.display());
+        os::warn(&format!("cannot write {given}: {why}; this trace is kept as {kept}"));
     }
 }
 
 impl Drop for Output {
+    /// Deletes a trace that was never published.
     fn drop(&mut self) {
-        self.hide();
+        if self.is_staged() {
+            let _ = fs::remove_file(&self.current_path);
+        }
     }
 }
 
+/// Returns whether writing to `path` would write to this process's standard output.
 pub fn is_stdout(path: &Path) -> bool {
     leads_to(stdout(), path)
 }
 
-/// Whether what is written to `path` would be mixed with what is written to `stream`.
+/// Returns whether what is written to `path` would be mixed with what is written to `stream`.
 fn leads_to(stream: BorrowedFd<'_>, path: &Path) -> bool {
     let dev_tty = rustix::fs::makedev(5, 0);
     match fs::metadata(path) {
+        // Of the devices, only a terminal mixes what it gets. `/dev/null` does not.
         Ok(device) if device.file_type().is_char_device() => {
             stream.is_terminal() && (device.rdev() == dev_tty || claim::is_at(stream, path))
         }
@@ -211,12 +279,30 @@ fn leads_to(stream: BorrowedFd<'_>, path: &Path) -> bool {
     }
 }
 
-fn stage_beside(path: &Path) -> io::Result<(Claim, PathBuf)> {
-    let staged = path.with_file_name(format!(".gpufetto-{:016x}", os::random()));
-    Ok((Claim::create(&staged)?, staged))
+/// Prepares an output that is written directly. It is a regular file only if standard output has
+/// been redirected to one.
+fn open_stream(stream: File, mode: u32) -> io::Result<Claim> {
+    let metadata = stream.metadata()?;
+    if metadata.is_file() && metadata.len() > 0 {
+        return Err(io::Error::other("it is standard output, which has other data in it"));
+    }
+    let stream = Claim::new(stream)?;
+    if metadata.is_file() {
+        stream.set_mode(mode);
+    }
+    Ok(stream)
 }
 
-fn stage_anywhere(path: &Path) -> io::Result<(Claim, PathBuf)> {
+/// Creates a file with a private name in the folder of `path`.
+fn stage_beside(path: &Path, mode: u32) -> io::Result<(Claim, PathBuf)> {
+    let private_path = path.with_file_name(format!(".gpufetto-{:016x}", os::random()));
+    let file = Claim::create(&private_path)?;
+    file.set_mode(mode);
+    Ok((file, private_path))
+}
+
+/// Creates a file with a private name in the folder of `path`, or else in the temporary folder.
+fn stage_anywhere(path: &Path, mode: u32) -> io::Result<(Claim, PathBuf)> {
     let temporary = std::path::absolute(std::env::temp_dir().join("trace"));
-    stage_beside(path).or_else(|error| stage_beside(&temporary?).map_err(|_| error))
+    stage_beside(path, mode).or_else(|error| stage_beside(&temporary?, mode).map_err(|_| error))
 }
