@@ -1,4 +1,5 @@
-//! Runs the traced program so that the wrapper behaves as the program itself would.
+//! Runs the traced program so that, to a shell, gpufetto behaves as the program itself would:
+//! signals reach the program, and its exit status becomes ours.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -18,7 +19,7 @@ use crate::injection::Variables;
 
 const POLL: Duration = Duration::from_millis(10);
 
-/// How a process ended.
+/// How a process ended: with an exit code, or killed by a signal.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Code(u8),
@@ -32,17 +33,19 @@ impl From<ExitStatus> for Ending {
 }
 
 impl Ending {
-    /// The program's own failure says more than ours.
+    /// Turns success into exit code 1 if `has_failed`. A failure of the program's own is kept,
+    /// since it tells the user more than ours.
     pub fn failing_if(self, has_failed: bool) -> Self {
         if has_failed && self == Self::Code(0) { Self::Code(1) } else { self }
     }
 
-    /// Ends this process the same way.
+    /// Ends this process in the same way. For a signal, it raises that signal on itself.
     pub fn adopt(self) -> ExitCode {
         match self {
             Self::Code(code) => code.into(),
             Self::Signal(signal) => {
-                // Our core would overwrite the program's. If either fails, the shell's code is next best.
+                // Our core dump would overwrite the program's, so we make none. If the signal does
+                // not end us, we exit with the code that a shell would report for it.
                 let _ = rustix::process::setrlimit(
                     Resource::Core,
                     Rlimit { current: Some(0), maximum: Some(0) },
@@ -54,6 +57,7 @@ impl Ending {
     }
 }
 
+/// The error for a program that could not be started.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run `{program}`")]
 pub struct NotStarted {
@@ -66,7 +70,8 @@ impl NotStarted {
         Self { program: words[0].to_string_lossy().into_owned(), source }
     }
 
-    /// As shells have it.
+    /// Returns the code that a shell would give: 127 if the program was not found, and otherwise
+    /// 126.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(if self.source.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
     }
@@ -78,13 +83,13 @@ pub fn command(words: &[OsString], variables: Variables) -> Command {
     command
 }
 
-/// The file that a command's first word names.
+/// Returns the file that a command's first word names.
 pub fn executable(word: &OsString) -> Option<PathBuf> {
     let word = word.to_str()?;
     if word.contains('/') { std::path::absolute(word).ok() } else { find_program(word) }
 }
 
-/// Looks on PATH, and where Debian puts daemons.
+/// Looks for an executable on `PATH` and then in `/usr/sbin`, where Debian puts daemons.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path)
@@ -95,40 +100,48 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     folders.map(|folder| folder.join(name)).find(|path| is_executable(path))
 }
 
-/// The program, or with none the wait for Ctrl-C.
+/// The program that `record` has started, and the signals that are to be passed on to it.
+///
+/// `record` may have no program, as with `--pid`. Waiting then ends at a signal such as Ctrl-C.
 pub struct Child {
     process: Option<std::process::Child>,
     signals: SignalsInfo<WithOrigin>,
 }
 
 impl Child {
+    /// Starts to catch signals, and then starts the command `words` unless it is empty.
     pub fn spawn(words: &[OsString], variables: Variables, stdout: Stdio) -> anyhow::Result<Self> {
-        // A handler would reach the program as the default action, and so undo `nohup`.
+        // Signals that we inherited as ignored stay ignored. If we caught one, `exec` would reset
+        // it to the default action in the program, which would undo `nohup`.
         let ignored = ignored_signals();
         let caught = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ];
         let signals = SignalsInfo::<WithOrigin>::new(
             caught.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0),
         )?;
-        let process = (!words.is_empty())
-            .then(|| command(words, variables).stdout(stdout).spawn())
-            .transpose();
-        Ok(Self { process: process.map_err(|error| NotStarted::new(words, error))?, signals })
+        if words.is_empty() {
+            return Ok(Self { process: None, signals });
+        }
+        let spawned = command(words, variables).stdout(stdout).spawn();
+        let process = spawned.map_err(|error| NotStarted::new(words, error))?;
+        Ok(Self { process: Some(process), signals })
     }
 
-    /// Waits until the program ends or `deadline` passes, passing on signals meanwhile.
+    /// Waits until the program ends, and passes signals on meanwhile. Returns `None` if `deadline`
+    /// comes first.
     pub fn wait_until(&mut self, deadline: Option<Instant>) -> io::Result<Option<Ending>> {
         loop {
             for origin in self.signals.pending().filter(|origin| origin.signal != SIGXFSZ) {
                 let Some(process) = &self.process else { return Ok(Some(Ending::Code(0))) };
-                // One from the terminal, such as Ctrl-C, has reached the program already.
-                if let (Some(_), Some(signal)) =
-                    (origin.process, Signal::from_named_raw(origin.signal))
+                // A signal that no process sent came from the terminal, as Ctrl-C does, and has
+                // reached the program already.
+                if origin.process.is_some()
+                    && let Some(signal) = Signal::from_named_raw(origin.signal)
                 {
                     rustix::process::kill_process(Pid::from_child(process), signal)?;
                 }
             }
-            if let Some(status) =
-                self.process.as_mut().map(std::process::Child::try_wait).transpose()?.flatten()
+            if let Some(process) = &mut self.process
+                && let Some(status) = process.try_wait()?
             {
                 return Ok(Some(status.into()));
             }
@@ -162,7 +175,8 @@ impl Child {
         Ok(self.wait_until(None)?.unwrap_or(Ending::Code(0)))
     }
 
-    /// Waits for the program, if there is one and `ending` is not its own already.
+    /// Returns `ending` if an earlier wait has found it, and otherwise waits for the program. With
+    /// no program, it returns success at once.
     pub fn wait_unless(&mut self, ending: Option<Ending>) -> io::Result<Ending> {
         match ending {
             None if self.process.is_some() => self.wait(),
@@ -170,10 +184,13 @@ impl Child {
         }
     }
 
-    /// With the program gone, signals are ours again, in case the output is stuck.
-    /// Not at once: the one that ended the program may still be on its way to us.
+    /// Lets signals end this process again, so that the user can interrupt an output that is stuck.
+    /// Call it once the program has ended.
+    ///
+    /// It takes effect after half a second, because the signal that ended the program may still be
+    /// on its way to us.
     pub fn release_signals(mut self) {
-        // If no thread can be started, SIGKILL is left to end a stuck output.
+        // If no thread can be started, the user can still end a stuck output with SIGKILL.
         let _ = thread::Builder::new().spawn(move || {
             thread::sleep(Duration::from_millis(500));
             self.signals.pending().for_each(drop);
@@ -184,7 +201,7 @@ impl Child {
     }
 }
 
-/// One bit for each signal that this process was started ignoring.
+/// Returns the signals that this process ignores, with bit N - 1 set for signal N.
 fn ignored_signals() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));

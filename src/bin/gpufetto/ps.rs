@@ -1,29 +1,31 @@
-//! `gpufetto ps`.
+//! `gpufetto ps`: lists the processes that use a GPU, and says whether each can be recorded.
 
 use anyhow::Result;
 use gpufetto::internal::report::aligned;
 use gpufetto::internal::text;
 use serde::Serialize;
 
-use crate::process::{Process, Sockets, Standing, Table};
+use crate::process::{ControlSockets, OsProcess, ProcessTable, Reachability};
 use crate::{say, stdout};
 
+/// The table cuts a command line off after this many characters.
 const COMMAND_CHARS: usize = 100;
 
+/// One row of the table, or one element of `processes` in the JSON.
 #[derive(Serialize)]
-struct Row {
+struct ProcessRow {
     pid: u32,
     rank: Option<u32>,
     gpus: Vec<u32>,
-    state: State,
-    /// Why it is unreachable.
+    state: ProcessState,
+    /// Why the process is unreachable, if it is.
     reason: Option<String>,
     command: Vec<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum State {
+enum ProcessState {
     Dormant,
     Recording,
     NotUnderGpufetto,
@@ -31,10 +33,10 @@ enum State {
 }
 
 pub fn run(as_json: bool) -> Result<()> {
-    let (table, mut sockets) = (Table::read()?, Sockets::default());
+    let (table, mut sockets) = (ProcessTable::read()?, ControlSockets::default());
     let sees_all = rustix::process::geteuid().is_root();
     let visible = table.iter().filter(|process| sees_all || process.is_ours());
-    let rows = Vec::from_iter(visible.filter_map(|process| Row::of(process, &mut sockets)));
+    let rows = Vec::from_iter(visible.filter_map(|process| ProcessRow::of(process, &mut sockets)));
     if as_json {
         let listing = serde_json::json!({ "processes": rows });
         return Ok(stdout::print(&stdout::json(&listing)?)?);
@@ -44,24 +46,31 @@ pub fn run(as_json: bool) -> Result<()> {
         return Ok(());
     }
     let header = ["PID", "RANK", "GPUS", "STATE", "COMMAND"].map(str::to_owned).into();
-    let lines = [header].into_iter().chain(rows.iter().map(Row::cells));
+    let lines = [header].into_iter().chain(rows.iter().map(ProcessRow::cells));
     stdout::print(&aligned(&Vec::from_iter(lines)))?;
     for row in &rows {
-        row.reason.as_ref().inspect(|why| say!("{} cannot be recorded: {why}", row.pid));
+        if let Some(why) = &row.reason {
+            say!("{} cannot be recorded: {why}", row.pid);
+        }
     }
     Ok(())
 }
 
-impl Row {
-    fn of(process: &Process, sockets: &mut Sockets) -> Option<Self> {
-        let (state, rank, reason) = match process.standing(&sockets.of(process)) {
-            Standing::Answered(call) if call.greeting.is_recording => {
-                (State::Recording, call.greeting.rank, None)
+impl ProcessRow {
+    /// Describes `process`, or returns `None` if it has started neither gpufetto nor a GPU runtime.
+    fn of(process: &OsProcess, sockets: &mut ControlSockets) -> Option<Self> {
+        let (state, rank, reason) = match process.reachability(&sockets.of(process)) {
+            Reachability::Reachable(connection) if connection.greeting.is_recording => {
+                (ProcessState::Recording, connection.greeting.rank, None)
             }
-            Standing::Answered(call) => (State::Dormant, call.greeting.rank, None),
-            Standing::Unreachable(why) => (State::Unreachable, process.rank(), Some(why)),
-            Standing::Untraced => (State::NotUnderGpufetto, process.rank(), None),
-            Standing::Prepared | Standing::Unrelated => return None,
+            Reachability::Reachable(connection) => {
+                (ProcessState::Dormant, connection.greeting.rank, None)
+            }
+            Reachability::Unreachable(why) => {
+                (ProcessState::Unreachable, process.rank(), Some(why))
+            }
+            Reachability::WithoutGpufetto => (ProcessState::NotUnderGpufetto, process.rank(), None),
+            Reachability::AwaitingRuntime | Reachability::WithoutGpu => return None,
         };
         let gpus = process.gpus().into_iter().flatten().collect();
         Some(Self { pid: process.pid, rank, gpus, state, reason, command: process.command() })
@@ -73,10 +82,10 @@ impl Row {
             _ => Vec::from_iter(numbers.iter().map(u32::to_string)).join(","),
         };
         let state = match self.state {
-            State::Dormant => "dormant",
-            State::Recording => "recording",
-            State::NotUnderGpufetto => "not under gpufetto",
-            State::Unreachable => "unreachable",
+            ProcessState::Dormant => "dormant",
+            ProcessState::Recording => "recording",
+            ProcessState::NotUnderGpufetto => "not under gpufetto",
+            ProcessState::Unreachable => "unreachable",
         };
         let command =
             text::printable(&self.command.join(" ")).chars().take(COMMAND_CHARS).collect();

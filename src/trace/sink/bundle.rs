@@ -1,5 +1,7 @@
-//! Gathers packets into bundles for a thread that may be slow: one that
-//! compresses, or writes to a disk or a socket.
+//! Gathers packets into bundles, and passes them to an output thread.
+//!
+//! That thread may be slow, since it compresses or writes to a disk or a socket. The thread that
+//! encodes the packets does not have to wait for it.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
@@ -9,47 +11,57 @@ use super::{Full, Medium, Sink};
 use crate::os;
 use crate::trace::proto::collector::{Bundle, Summary};
 
+/// A bundle is sent once it has reached this size.
 const BUNDLE_BYTES: usize = 192 << 10;
-/// With the size above, the memory that a stalled destination can tie up.
+/// At most this many bundles wait for the output thread. Together with [`BUNDLE_BYTES`], this
+/// bounds the memory that a stalled destination can tie up.
 pub(super) const MAX_IN_FLIGHT: usize = 48;
 
 /// What the output thread does with the bundles.
 pub trait Destination: Send + 'static {
     type Outcome: Send;
 
-    /// Returns false if it wants no more.
+    /// Writes `bundle`, and returns false if the destination wants no more.
     fn deliver(&mut self, bundle: &mut Bundle) -> bool;
 
-    /// `summary` is none if the recording was abandoned or cut off.
+    /// Ends the output. `summary` is `None` if the recording was abandoned or cut off.
     fn finish(self, summary: Option<Summary>) -> Self::Outcome;
 }
 
+/// What a [`BundleSink`] does when the output thread has fallen too far behind.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WhenFull {
+    /// It refuses the write, because a live recording must not wait.
     Refuse,
-    /// For input that can wait, as a file's does.
+    /// It waits, which suits input that is read from a file.
     Wait,
 }
 
-enum Message {
+/// A message to the output thread.
+enum OutputMessage {
     Bundle(Bundle),
     End(Summary),
 }
 
+/// A sink that hands its packets, a bundle at a time, to a [`Destination`] on another thread.
 pub struct BundleSink {
+    /// The bundle that is being filled.
     bundle: Bundle,
-    outgoing: Sender<Message>,
-    /// Emptied buffers come back, which also tells how many are still out.
+    outgoing: Sender<OutputMessage>,
+    /// The output thread returns each buffer that it has emptied, which also tells us how many
+    /// bundles it still has.
     returned: Receiver<Vec<u8>>,
     spare: Vec<Vec<u8>>,
     in_flight: usize,
+    /// How many bundles may be in flight. It is raised for the packets that end a recording.
     limit: usize,
     when_full: WhenFull,
     closed: bool,
 }
 
 impl BundleSink {
-    /// Also returns where the outcome arrives once all is delivered.
+    /// Starts the output thread. Also returns a channel that gets the destination's outcome once
+    /// everything has been delivered.
     pub fn spawn<D: Destination>(
         mut destination: D,
         when_full: WhenFull,
@@ -62,11 +74,11 @@ impl BundleSink {
             let summary = loop {
                 queue.extend(incoming.try_iter());
                 let mut bundle = match queue.pop_front().or_else(|| incoming.recv().ok()) {
-                    Some(Message::Bundle(bundle)) => bundle,
-                    Some(Message::End(summary)) => break Some(summary),
+                    Some(OutputMessage::Bundle(bundle)) => bundle,
+                    Some(OutputMessage::End(summary)) => break Some(summary),
                     None => break None,
                 };
-                // Only a live recording reports its queue, for which the compressor speeds up.
+                // Only a live recording reports its backlog, which makes the compressor hurry.
                 if when_full == WhenFull::Refuse {
                     bundle.waiting = queue.len() as u32;
                 }
@@ -74,7 +86,7 @@ impl BundleSink {
                     break None;
                 }
                 bundle.packets.clear();
-                // Nobody needs the buffer or the outcome once the sink is gone.
+                // Sending fails only if the sink has gone, and then nobody needs the buffer.
                 let _ = give_back.send(bundle.packets);
             };
             drop(give_back);
@@ -93,7 +105,7 @@ impl BundleSink {
         Ok((sink, outcome))
     }
 
-    /// Sends the current bundle if there is room for it. Returns whether it went.
+    /// Sends the current bundle if there is room for it, and returns whether there was.
     fn try_send(&mut self) -> bool {
         self.collect_returns();
         if self.closed || self.in_flight >= self.limit {
@@ -102,7 +114,7 @@ impl BundleSink {
         if !self.bundle.packets.is_empty() {
             let packets = self.spare.pop().unwrap_or_default();
             let next = Bundle { packets, ..Bundle::default() };
-            let message = Message::Bundle(mem::replace(&mut self.bundle, next));
+            let message = OutputMessage::Bundle(mem::replace(&mut self.bundle, next));
             self.closed = self.outgoing.send(message).is_err();
             self.in_flight += 1;
         }
@@ -111,13 +123,18 @@ impl BundleSink {
 
     fn collect_returns(&mut self) {
         loop {
-            let returned = match self.when_full == WhenFull::Wait && self.in_flight >= self.limit {
-                true => self.returned.recv().map_err(TryRecvError::from),
-                false => self.returned.try_recv(),
+            let must_wait = self.when_full == WhenFull::Wait && self.in_flight >= self.limit;
+            let returned = if must_wait {
+                self.returned.recv().map_err(TryRecvError::from)
+            } else {
+                self.returned.try_recv()
             };
             match returned {
                 Ok(buffer) => self.spare.push(buffer),
-                Err(error) => return self.closed = error == TryRecvError::Disconnected,
+                Err(error) => {
+                    self.closed = error == TryRecvError::Disconnected;
+                    return;
+                }
             }
             self.in_flight -= 1;
         }
@@ -159,7 +176,7 @@ impl Sink for BundleSink {
     fn close(&mut self, summary: &Summary) {
         self.limit = usize::MAX;
         self.try_send();
-        self.closed = self.outgoing.send(Message::End(summary.clone())).is_err();
+        self.closed = self.outgoing.send(OutputMessage::End(summary.clone())).is_err();
     }
 }
 
@@ -167,7 +184,7 @@ impl Sink for BundleSink {
 mod tests {
     use super::*;
 
-    /// Stalls until its gate is dropped, and notes how many bundles each one says are waiting.
+    /// A destination that stalls until its gate is dropped, and notes each bundle's `waiting`.
     struct Gated(Receiver<()>, Vec<u32>);
 
     impl Destination for Gated {
@@ -193,7 +210,7 @@ mod tests {
                 sink.checkpoint(&Summary::default());
             }
             drop((sink, gate));
-            // The first may have left before the others came.
+            // The first bundle is not checked, since it may have left before the others came.
             assert_eq!(seen.recv().unwrap()[1..], expected);
         }
     }

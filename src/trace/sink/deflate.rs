@@ -1,4 +1,4 @@
-//! Compresses bundles, less thoroughly the more of them are waiting.
+//! Compresses bundles. The more bundles are waiting, the faster and less thorough the compression.
 
 use flate2::{Compress, Compression, FlushCompress, Status};
 use prost::Message;
@@ -7,17 +7,20 @@ use super::bundle::MAX_IN_FLIGHT;
 use crate::trace::proto::collector::Bundle;
 use crate::trace::proto::{Trace, TracePacket};
 
-/// Perfetto's limit on a compressed packet, with room for deflate's framing.
+/// A larger bundle stays uncompressed. This is Perfetto's limit on a compressed packet, less some
+/// room for deflate's framing.
 const MAX_COMPRESSIBLE: usize = 500_000;
 
+/// A compressor that keeps its memory from one bundle to the next.
 #[derive(Default)]
 pub struct Deflater {
-    /// Made on first use, and again when the level changes.
+    /// The current level and its stream, which is created on first use and when the level changes.
     stream: Option<(Compression, Compress)>,
 }
 
 impl Deflater {
-    /// Replaces the bundle's packets with one that holds them, if that is smaller.
+    /// Replaces the bundle's packets with one compressed packet that holds them, if that is
+    /// smaller.
     pub fn pack(&mut self, bundle: &mut Bundle) {
         if bundle.packets.len() > MAX_COMPRESSIBLE {
             return;
@@ -36,8 +39,11 @@ impl Deflater {
     }
 }
 
-/// The default level is slower than a launch storm, and a larger file is better than a loss.
-/// Level 2 is three times as fast for an eighth more bytes; level 1, five times for a third more.
+/// Chooses the level for a bundle that has `waiting` others queued behind it.
+///
+/// The default level cannot keep up with a program that launches kernels at full speed, and a
+/// larger file is better than lost records. Level 2 is three times as fast, for an eighth more
+/// bytes. Level 1 is five times as fast, for a third more.
 fn level_for(waiting: usize) -> Compression {
     match waiting {
         _ if waiting < MAX_IN_FLIGHT / 6 => Compression::default(),

@@ -1,4 +1,5 @@
-//! Messages on a socket: each a little-endian u32 length, then that many bytes.
+//! Frames protobuf messages on a socket. Each frame is a little-endian `u32` length, followed by
+//! that many bytes.
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -32,7 +33,8 @@ impl FrameReader {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// The next message, if all of it is here. After an error the stream is useless.
+    /// Returns the next message if all of it has arrived. After an error the stream cannot be read
+    /// any further.
     pub fn next_message<M: Message + Default>(&mut self) -> io::Result<Option<M>> {
         let Some(&header) = self.buffer.first_chunk::<HEADER>() else { return Ok(None) };
         let len = u32::from_le_bytes(header) as usize;
@@ -49,7 +51,8 @@ impl FrameReader {
 /// Reads messages from a socket, and the descriptors that are passed with them.
 pub struct Incoming {
     frames: FrameReader,
-    /// A descriptor may arrive before the rest of the frame that it goes with.
+    /// The last descriptor that was passed. It may arrive before the rest of the frame that it
+    /// belongs to.
     pub descriptor: Option<OwnedFd>,
 }
 
@@ -58,7 +61,7 @@ impl Incoming {
         Self { frames: FrameReader::new(max_frame), descriptor: None }
     }
 
-    /// Sleeps until a whole frame is here.
+    /// Blocks until a whole frame has arrived, and returns its message.
     pub fn next_frame<M: Message + Default>(&mut self, socket: &GuardedFd) -> io::Result<M> {
         self.next_frame_from(|| socket.get())
     }
@@ -94,7 +97,7 @@ impl Incoming {
     }
 }
 
-/// Sends without ever waiting: what the socket does not take is kept for later.
+/// Sends messages without ever blocking. It keeps the bytes that the socket does not accept.
 #[derive(Default)]
 pub struct Outbox(BytesMut);
 
@@ -104,6 +107,7 @@ impl Outbox {
         self.retry(socket)
     }
 
+    /// Sends as much of the backlog as the socket accepts now. An error discards the backlog.
     pub fn retry(&mut self, socket: &GuardedFd) -> io::Result<()> {
         while !self.0.is_empty() {
             match socket.send(&self.0, SendFlags::DONTWAIT) {
@@ -118,6 +122,7 @@ impl Outbox {
         Ok(())
     }
 
+    /// Returns how many bytes are still unsent.
     pub fn backlog(&self) -> usize {
         self.0.len()
     }

@@ -1,4 +1,6 @@
-//! Where whole packets go: a file, `gpufetto record`, or `traced`.
+//! The destinations of encoded packets: a file, the collector of `gpufetto record`, or `traced`.
+//!
+//! The encoder writes to the [`Sink`] trait, and knows nothing else about where its packets go.
 
 pub mod bundle;
 pub mod collector;
@@ -10,40 +12,45 @@ pub mod traced;
 
 use crate::trace::proto::collector::Summary;
 
+/// How a sink stores packets, which decides how the encoder has to write them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Medium {
-    /// Keeps all that it takes, and needs sequence ids from us.
+    /// The sink keeps every packet that it accepts, and the encoder has to set the sequence ids.
     File,
-    /// A buffer of `traced`, which may overwrite its oldest packets.
+    /// The sink is a buffer of `traced`, which may overwrite its oldest packets.
     Ring,
 }
 
-/// There is no room now. None of the packets was taken.
+/// The error for a write that found no room. None of its packets was written.
 #[derive(Debug)]
 pub struct Full;
 
-/// A live sink never waits: when it cannot keep up it refuses, and the caller counts.
+/// A destination for whole packets.
+///
+/// The sink of a live recording never waits. When it cannot keep up it refuses a write, and the
+/// caller counts the loss.
 pub trait Sink {
     fn medium(&self) -> Medium;
 
-    /// Takes all of `packets`, which are in the file format, or none.
+    /// Writes either all of `packets` or none. They are framed as in a trace file, and hold
+    /// `records` activity records.
     fn write(&mut self, packets: &[u8], records: u64) -> Result<(), Full>;
 
-    /// Whether a write would surely be refused.
+    /// Returns whether a write would surely be refused, so that the caller can skip encoding it.
     fn is_full(&mut self) -> bool;
 
-    /// Called every tick: makes what was written survive the death of the process.
+    /// Makes what was written so far survive the death of the process. It is called on every tick.
     fn checkpoint(&mut self, _summary: &Summary) {}
 
     /// Makes what was written visible to readers now.
     fn flush(&mut self) {}
 
-    /// Whether the other end is gone for good.
+    /// Returns whether the other end has gone for good.
     fn is_closed(&self) -> bool {
         false
     }
 
-    /// Whether the other end wants the recording to end, and may still take the rest of it.
+    /// Returns whether the other end wants the recording to end. It may still accept the rest.
     fn wants_to_end(&self) -> bool {
         self.is_closed()
     }
@@ -51,6 +58,7 @@ pub trait Sink {
     /// Tries to find room for the notes and counts that end a recording.
     fn make_room(&mut self) {}
 
+    /// Ends the recording, whose final totals are in `summary`.
     fn close(&mut self, _summary: &Summary) {}
 }
 
@@ -92,13 +100,13 @@ impl<S: Sink + ?Sized> Sink for Box<S> {
     }
 }
 
-/// The length-delimited packets of a file, or of a part of one.
+/// An iterator over the length-delimited packets of a trace file, or of a part of one.
 pub struct Packets<'a>(pub &'a [u8]);
 
 impl<'a> Iterator for Packets<'a> {
     type Item = &'a [u8];
 
-    /// Stops at the first thing that is not a whole packet, which stays in `self.0`.
+    /// Stops at the first bytes that are not a whole packet, and leaves them in `self.0`.
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
         const PACKET_KEY: u8 = 0x0a;

@@ -12,7 +12,7 @@ use object::elf::{self, Dyn64, FileHeader64, GnuHashHeader, ProgramHeader64, Sym
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, Sym};
 use object::{LittleEndian as Le, Pod, U32, pod};
 
-use crate::process::{Mapping, Process};
+use crate::process::{Mapping, OsProcess};
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -34,7 +34,7 @@ pub struct LoadedElf<'a> {
 
 impl AddressSpace {
     /// Opens the memory of `process`, which needs the same permission as ptrace.
-    pub fn open(process: &Process) -> io::Result<Self> {
+    pub fn open(process: &OsProcess) -> io::Result<Self> {
         let memory = File::options().read(true).write(true).open(process.path("mem"))?;
         Ok(Self { memory, mappings: process.mappings()? })
     }
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn finds_a_function_where_the_loader_does() {
-        let space = AddressSpace::open(&Process::read(std::process::id()).unwrap()).unwrap();
+        let space = AddressSpace::open(&OsProcess::read(std::process::id()).unwrap()).unwrap();
         let glibc = Vec::from_iter(space.modules().filter(LoadedElf::is_glibc));
         let find = |name| glibc.iter().find_map(|module| module.symbol(name));
         let expected = gpufetto::internal::os::library::Library::program().address("dlerror");

@@ -1,14 +1,14 @@
-//! Why the kernel does not let us at a process, and what to do about it.
+//! Explains why the kernel denies us access to a process, and what the user can do about it.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::process::Process;
+use crate::process::OsProcess;
 
 const WITHOUT_PTRACE: &str = "A job started with `gpufetto run -- CMD` needs no ptrace";
 
-/// For when access has been refused.
-pub fn why_forbidden(process: &Process) -> String {
+/// Returns the likeliest reason for which access to `process` was just refused, with its fix.
+pub fn why_forbidden(process: &OsProcess) -> String {
     let is_root = rustix::process::geteuid().is_root();
     if !process.is_running() {
         return "it has ended".to_owned();
@@ -17,7 +17,9 @@ pub fn why_forbidden(process: &Process) -> String {
         return "only its own user and root may record it".to_owned();
     }
     let tracer = process.status("TracerPid").pop().filter(|pid| pid != "0");
-    let is_protected = !is_root && fs::metadata(process.path("mem")).is_ok_and(|it| it.uid() == 0);
+    // The kernel shows the files of a process that is not dumpable as root's.
+    let is_protected =
+        !is_root && fs::metadata(process.path("mem")).is_ok_and(|file| file.uid() == 0);
     let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let why = match (tracer, yama.trim()) {
         (Some(pid), _) => &format!("process {pid} is debugging it; detach that first"),

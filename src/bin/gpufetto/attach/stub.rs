@@ -1,35 +1,40 @@
-//! The code that runs in the other process. It is the same for every attach, so writing it again
-//! cannot disturb a thread that is still in it.
+//! The machine code that runs in the other process: it starts a thread, which loads the library.
+//!
+//! The code is the same for every attach, so writing it again cannot disturb a thread that is still
+//! running it.
 #![allow(unsafe_code)]
 
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 
-use super::handover::{ENTRY_AT, FILE_PREFIX, REQUEST_BYTES, SETTINGS_AT};
 use super::modules::{AddressSpace, LoadedElf};
+use super::transfer::{ENTRY_AT, FILE_PREFIX, REQUEST_BYTES, SETTINGS_AT};
 
-/// What a function may use below the stack pointer without saying so.
+/// The ABI lets a function use this many bytes below the stack pointer, so the stub skips them.
 pub const RED_ZONE: u64 = 128;
-/// Their addresses follow the code, in this order, and then the request's offset in the file.
+/// The functions of glibc that the stub calls. Their addresses follow the code in this order, and
+/// the offset of the request in the memfd comes last.
 const FUNCTIONS: [&str; 6] =
     ["__errno_location", "pthread_create", "pthread_detach", "dlopen", "dlsym", "dlerror"];
-/// The registers that C code may change: x87, SSE, AVX, AVX-512 and APX. They take under 3 KiB.
+/// The XSAVE mask for the registers that C code may change: x87, SSE, AVX, AVX-512 and APX.
+/// Together they take under 3 KiB.
 const SAVED_STATE: u32 = 0x8_00e7;
-/// All but the two that glibc needs every thread to take.
+/// The mask of all signals except 32 and 33, which glibc needs every thread to handle.
 const BLOCKED_SIGNALS: i64 = !(0b11 << 31);
 const POLL_MILLISECONDS: u32 = 5;
-/// If no request has come by then, `record` was killed.
+/// The loader thread looks for the request this many times. Then it assumes that `record` was
+/// killed, and ends.
 const POLLS: u32 = 1000;
 
-// It is only ever copied, so it lies among our data.
+// This process only copies the code and never runs it, so it lies in a data section.
 std::arch::global_asm!(
     r#"
     .pushsection .rodata
     .globl gpufetto_stub, gpufetto_stub_end
     .hidden gpufetto_stub, gpufetto_stub_end
 
-// A thread of the program comes here with the token on its stack, then the address to go on at,
+// A thread of the program enters here. Its stack holds the token, then the address to resume at,
 // and then its red zone.
 gpufetto_stub:
     pushfq
@@ -86,7 +91,7 @@ gpufetto_stub:
     lea rsp, [rsp + 8]
     ret {red_zone}
 
-// The new thread, whose argument is the token. Its file's descriptor is in ebx.
+// The loader thread starts here, with the token as its argument. It keeps its memfd in ebx.
 .Lloader:
     push rbx
     push r12
@@ -141,7 +146,7 @@ gpufetto_stub:
 .Lfailed:
     call [rip + .Ldlerror]
 
-// Appends the string at rax to the file, with its terminator.
+// This appends the string at rax to the memfd, with its terminating zero.
 .Lanswer:
     mov rsi, rax
     mov rdi, rax
@@ -202,20 +207,23 @@ fn code() -> &'static [u8] {
     unsafe { std::slice::from_raw_parts(start, end.addr() - start.addr()) }
 }
 
-/// Returns the address at which it starts. No byte that the program uses is changed.
+/// Writes the stub into the process, and returns its address. It changes no byte that the program
+/// uses.
 pub fn install(space: &AddressSpace, request_offset: u64) -> Result<u64> {
     ensure!(is_x86_feature_detected!("xsave"), "this processor has no XSAVE");
-    // These are never unloaded.
-    let stays = |it: &LoadedElf| it.is_glibc() || it.name.starts_with("libcuda.so");
-    let modules = Vec::from_iter(space.modules().filter(stays));
+    let is_never_unloaded =
+        |module: &LoadedElf| module.is_glibc() || module.name.starts_with("libcuda.so");
+    let modules = Vec::from_iter(space.modules().filter(is_never_unloaded));
     let mut stub = code().to_vec();
     for name in FUNCTIONS {
-        let address = modules.iter().filter(|it| it.is_glibc()).find_map(|it| it.symbol(name));
+        let mut glibc = modules.iter().filter(|module| module.is_glibc());
+        let address = glibc.find_map(|module| module.symbol(name));
         stub.extend(address.with_context(|| format!("it has no glibc with {name}"))?.to_le_bytes());
     }
     stub.extend(request_offset.to_le_bytes());
     let length = stub.len() as u64;
-    let room = modules.iter().flat_map(LoadedElf::padding).find(|it| it.end - it.start >= length);
+    let room =
+        modules.iter().flat_map(LoadedElf::padding).find(|gap| gap.end - gap.start >= length);
     let address = room.context("its libraries have no padding to spare")?.end - length;
     space.memory.write_all_at(&stub, address).context("the kernel forbids writing to its code")?;
     Ok(address)

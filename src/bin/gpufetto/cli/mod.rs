@@ -1,4 +1,4 @@
-//! Flags and help.
+//! Declares the subcommands and their flags. clap turns the doc comments on them into `--help`.
 
 mod values;
 
@@ -61,10 +61,10 @@ Examples:
         before_help = "Examples:\n  gpufetto demo --open\n  gpufetto demo --system -o demo.pftrace"
     )]
     Demo(RecordingArgs),
-    /// Start a program dormant, to be traced later with `record --pid` or through `traced`
+    /// Start a program dormant: ready to be recorded later, with `record --pid` or through `traced`
     #[command(before_help = "Example:\n  gpufetto run -- python train.py")]
     Run(RunArgs),
-    /// Print the variables that make programs start dormant
+    /// Print the environment variables that make programs start dormant
     #[command(before_help = "Example:\n  eval \"$(gpufetto env)\"")]
     Env(SettingArgs),
     /// Say what keeps the GPU waiting, and where its time goes
@@ -88,8 +88,9 @@ Examples:
   gpufetto convert logs/ -o job.pftrace --from 2s --to 2.5s
   gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace --align-clocks
   gpufetto convert traces/ --ranks 0,5 -o view.pftrace --open")]
+    /// Merge files from PyTorch, Nsight Systems, JAX, rocprofv3, unitrace or gpufetto into a trace
     Convert(ConvertArgs),
-    /// Show a trace in ui.perfetto.dev, at the GPU's work. The file stays on your machine
+    /// Show a trace in ui.perfetto.dev, zoomed to the GPU's work. The file stays on your machine
     #[command(before_help = "Example:\n  gpufetto open train.pftrace")]
     Open(OpenArgs),
     /// List the drivers, libraries and services found, and the fix for what is missing
@@ -97,7 +98,7 @@ Examples:
     /// Print a shell's completion script
     #[command(before_help = "Example:\n  source <(gpufetto completions bash)")]
     Completions { shell: clap_complete::Shell },
-    /// The program that `demo` traces.
+    /// Run the workload that `demo` traces
     #[command(hide = true)]
     DemoWorkload {
         #[arg(long)]
@@ -116,7 +117,7 @@ pub struct RecordArgs {
     pub targets: TargetArgs,
 }
 
-/// Which processes that are already running are recorded.
+/// The flags that choose which running processes to record.
 #[derive(Args, Default)]
 #[command(next_help_heading = "Running jobs")]
 pub struct TargetArgs {
@@ -126,14 +127,15 @@ pub struct TargetArgs {
     /// Record all your dormant processes
     #[arg(long)]
     pub all: bool,
-    /// Load gpufetto into those CUDA processes of --pid that were started without it
+    /// Load gpufetto into the CUDA processes under --pid that were started without it
     #[arg(long, requires = "pid")]
     pub attach: bool,
-    /// With --system, leave out the dormant jobs that are not the program's own
+    /// With --system, record only the program's own processes, and no other dormant job
     #[arg(long, requires_all = ["system", "command"], conflicts_with_all = ["pid", "all"])]
     pub only_command: bool,
 }
 
+// The flags that `record` and `demo` share.
 #[derive(Args)]
 pub struct RecordingArgs {
     /// The trace to write. %r, %p and %h stand for the rank, the pid and the host
@@ -143,17 +145,17 @@ pub struct RecordingArgs {
     /// Add the kernel's scheduling and process names, through Perfetto's `traced`
     #[arg(long)]
     pub system: bool,
-    /// Start recording after this long, as in 30s
+    /// Start recording after this long, such as 30s
     #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
     pub delay: Option<Duration>,
-    /// Stop recording after this long. The program runs on
+    /// Stop recording after this long. The program keeps running
     #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
     pub duration: Option<Duration>,
     /// Record only while an NVTX, ROCTx, record_function or gpufetto range of this name is open.
-    /// cudaProfilerApi follows cudaProfilerStart and cudaProfilerStop
+    /// The name cudaProfilerApi means from cudaProfilerStart to cudaProfilerStop
     #[arg(long, value_name = "NAME")]
     pub capture_range: Option<String>,
-    /// Stop recording at this size, as in 500M. The program runs on
+    /// Stop recording when the file reaches this size, such as 500M. The program keeps running
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_size: Option<u64>,
     #[command(flatten)]
@@ -162,15 +164,16 @@ pub struct RecordingArgs {
     pub file: FileArgs,
 }
 
+// The flags of every command that writes a trace.
 #[derive(Args)]
 pub struct FileArgs {
-    /// How GPU work is written [default: gpu]
+    /// How the trace represents GPU work [default: gpu]
     #[arg(long)]
     pub layout: Option<LayoutFlag>,
     /// What each GPU row of the gpu layout stands for [default: streams]
     #[arg(long)]
     pub rows: Option<RowsFlag>,
-    /// Write the packets as they are
+    /// Do not compress the trace
     #[arg(long)]
     pub no_compress: bool,
     /// The file's permissions, in octal
@@ -193,9 +196,9 @@ pub enum LayoutFlag {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum RowsFlag {
-    /// One stream of one process
+    /// A row for each stream of each process
     Streams,
-    /// One hardware queue of one process
+    /// A row for each hardware queue of each process
     Queues,
 }
 
@@ -204,7 +207,7 @@ pub struct SettingArgs {
     /// Add the PyTorch operators that use the GPU, with their inputs' shapes and types
     #[arg(long)]
     operators: bool,
-    /// A setting, such as stacks=off. May be repeated
+    /// Change a setting, such as stacks=off. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
     pub set: Vec<String>,
 }
@@ -225,22 +228,22 @@ pub struct ReportArgs {
     pub inputs: Vec<PathBuf>,
     #[command(flatten)]
     pub question: QuestionArgs,
-    /// Also write the report as one page with charts
+    /// Also write the report as one HTML page with charts
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// Also write GPU time by Python stack, in the folded format of flame graph tools
     #[arg(long, value_name = "FILE")]
     pub folded: Option<PathBuf>,
-    /// Print PerfettoSQL that gives the same work and idle causes, to paste into the UI
+    /// Print PerfettoSQL that defines tables of GPU work and idle causes, to paste into the UI
     #[arg(long, conflicts_with_all = ["inputs", "json", "html", "folded"])]
     pub sql: bool,
 }
 
 #[derive(Args)]
 pub struct DiffArgs {
-    /// A file or a folder, as `report` takes
+    /// The baseline: a file or a folder that `report` can read
     pub before: PathBuf,
-    /// The one to compare with it
+    /// The file or folder to compare with the baseline
     pub after: PathBuf,
     #[command(flatten)]
     pub question: QuestionArgs,
@@ -249,27 +252,27 @@ pub struct DiffArgs {
     pub fail_over: Option<f64>,
 }
 
-/// What `report` and `diff` are asked about.
+/// The flags that `report` and `diff` share: what to analyse, and how to print it.
 #[derive(Args)]
 pub struct QuestionArgs {
-    /// The name of the range that is one step [default: found by itself]
+    /// The name of the range that marks one step [default: detected from the trace]
     #[arg(long, value_name = "NAME")]
     pub step: Option<String>,
     #[command(flatten)]
     pub times: TimeArgs,
-    /// Only what was launched while a range of this name was open
+    /// Analyse only work that was launched while a range of this name was open
     #[arg(long, value_name = "NAME")]
     pub range: Option<String>,
-    /// Only these ranks, as in 0,5
+    /// Analyse only these ranks, such as 0,5
     #[arg(long, alias = "ranks", value_name = "N", value_delimiter = ',')]
     pub rank: Vec<u32>,
-    /// Only these processes
+    /// Analyse only the processes with these pids
     #[arg(long, value_name = "N", value_delimiter = ',')]
     pub pid: Vec<u32>,
-    /// More kernels that communicate, by parts of their names
+    /// Also count kernels as communication if their names contain one of these strings
     #[arg(long, value_name = "NAMES")]
     pub communication: Vec<String>,
-    /// How many rows each list has
+    /// Show at most this many rows in each list
     #[arg(long, value_name = "N", default_value = "10")]
     pub top: NonZeroUsize,
     /// Print JSON, with times in nanoseconds
@@ -288,10 +291,11 @@ pub struct ConvertArgs {
     pub output: PathBuf,
     #[command(flatten)]
     pub times: TimeArgs,
-    /// Only these ranks, as in 0,5. Their collectives still say which of all ranks was last
+    /// Keep only these ranks, such as 0,5. Their collectives still name the last of all ranks to
+    /// arrive
     #[arg(long, alias = "rank", value_name = "N", value_delimiter = ',')]
     pub ranks: Vec<u32>,
-    /// Correct the hosts' clocks by the collectives that their ranks leave together
+    /// Align the hosts' clocks, using collectives that end on all ranks at the same time
     #[arg(long)]
     pub align_clocks: bool,
     #[command(flatten)]
@@ -300,7 +304,7 @@ pub struct ConvertArgs {
 
 #[derive(Args)]
 pub struct TimeArgs {
-    /// Leave out what ends before this time, counted from the first event, as in 1.5s
+    /// Leave out what ends before this time after the first event, such as 1.5s
     #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
     from: Option<Duration>,
     /// Leave out what starts after this time
@@ -327,7 +331,7 @@ pub struct ViewerArgs {
 }
 
 impl RecordingArgs {
-    /// `--set`, then the flags that stand for settings.
+    /// Returns the settings of `--set`, followed by those that other flags stand for.
     pub fn all_settings(&self) -> Vec<String> {
         let (layout, rows) = (setting("layout", self.file.layout), setting("rows", self.file.rows));
         let range = self.capture_range.as_ref().map(|name| format!("capture_range={name}"));
@@ -336,6 +340,7 @@ impl RecordingArgs {
 }
 
 impl TargetArgs {
+    /// Returns whether the user asked for any running process.
     pub fn names_any(&self) -> bool {
         self.all || !self.pid.is_empty()
     }
@@ -343,7 +348,11 @@ impl TargetArgs {
 
 impl SettingArgs {
     pub fn all(&self) -> Vec<String> {
-        self.set.iter().cloned().chain(self.operators.then(|| "operators=on".to_owned())).collect()
+        let mut settings = self.set.clone();
+        if self.operators {
+            settings.push("operators=on".to_owned());
+        }
+        settings
     }
 }
 
@@ -361,6 +370,7 @@ impl QuestionArgs {
 }
 
 impl TimeArgs {
+    /// Returns `--from` and `--to` in nanoseconds.
     pub fn limits(&self) -> Result<(Option<u64>, Option<u64>)> {
         let Self { from, to } = *self;
         ensure!(from.zip(to).is_none_or(|(from, to)| from < to), "--from must be before --to");
@@ -392,6 +402,7 @@ impl From<RowsFlag> for encode::RowsBy {
     }
 }
 
+/// Spells the value of a flag as the setting `key=value`, if the flag was given.
 fn setting(key: &str, choice: Option<impl ValueEnum>) -> Option<String> {
     Some(format!("{key}={}", choice?.to_possible_value()?.get_name()))
 }

@@ -1,4 +1,4 @@
-//! Reads the values of flags.
+//! Parses the values of flags.
 
 use std::path::PathBuf;
 
@@ -6,10 +6,12 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use gpufetto::internal::session::settings::{self, Author, SettingError, Settings};
 use gpufetto::internal::sink::file;
 
+/// Returns a parser that fills in `%r`, `%p` and `%h` in the path of an output.
 pub fn output_parser() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().map(|pattern| file::expand(&pattern))
 }
 
+/// Checks a `KEY=VALUE`, and returns it unchanged.
 pub fn parse_setting(setting: &str) -> Result<String, SettingError> {
     Settings::default().set(setting, Author::Owner).map(|()| setting.to_owned())
 }
@@ -28,6 +30,8 @@ pub fn parse_mode(text: &str) -> Result<u32, &'static str> {
         .ok_or("write three octal digits, as in 644")
 }
 
+/// Parses a size as the settings do, where `M` and `MB` both mean 2^20. The `bytesize` crate reads
+/// both as 10^6, so it would change the meaning of `--max-size 500M`.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     const SMALLEST: u64 = 256 << 10;
     match settings::size(text) {

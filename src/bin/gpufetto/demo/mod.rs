@@ -1,4 +1,5 @@
-//! `gpufetto demo`: traces this executable as it runs a small workload, or plays one.
+//! `gpufetto demo`: records this executable while it runs a small CUDA workload. Without a GPU, the
+//! executable plays back records of that workload instead.
 
 mod playback;
 mod workload;
@@ -10,7 +11,7 @@ use gpufetto::internal::backend::cuda::start_cuda;
 
 use crate::child::Ending;
 use crate::cli::{RecordingArgs, TargetArgs};
-use crate::record::Outcome;
+use crate::record::RecordOutcome;
 use crate::{record, say};
 
 pub fn run(mut args: RecordingArgs) -> Result<Ending> {
@@ -20,13 +21,17 @@ pub fn run(mut args: RecordingArgs) -> Result<Ending> {
         command.push("--play".into());
         args.settings.set.push("counters=off".to_owned());
     }
-    let Outcome { ending, trace } = record::run(&args, &TargetArgs::default(), &command)?;
-    if let Some(trace) = trace.filter(|_| ending == Ending::Code(0) && !args.file.open) {
+    let RecordOutcome { ending, trace } = record::run(&args, &TargetArgs::default(), &command)?;
+    if let Some(trace) = trace
+        && ending == Ending::Code(0)
+        && !args.file.open
+    {
         say!("look at it with `gpufetto open {}`", trace.display());
     }
     Ok(ending)
 }
 
+/// Runs in the traced child, as the hidden subcommand `demo-workload`.
 pub fn workload(play: bool) -> Result<()> {
     if play { playback::run() } else { workload::run() }
 }

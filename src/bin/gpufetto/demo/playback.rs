@@ -1,4 +1,5 @@
-//! Stands in for the workload where there is no GPU: its real CUPTI records, as if made now.
+//! Replaces the demo's workload on a machine without a GPU. It submits CUPTI records that were
+//! captured from the real workload, with their times shifted to now.
 
 use std::thread;
 use std::time::Duration;
@@ -22,10 +23,10 @@ pub fn run() -> Result<()> {
         "No GPU ran here: these records were captured on an H200 and played back".to_owned(),
     );
     let (mut first, mut last) = (Nanos::MAX, 0);
-    records
-        .iter_mut()
-        .flat_map(times)
-        .for_each(|time| (first, last) = (first.min(*time), last.max(*time)));
+    for time in records.iter_mut().flat_map(times) {
+        first = first.min(*time);
+        last = last.max(*time);
+    }
     let start = clock::now();
     for record in &mut records {
         times(record).for_each(|time| *time = *time - first + start);
@@ -33,11 +34,13 @@ pub fn run() -> Result<()> {
             call.thread = os::thread::current();
         }
     }
+    // Wait until the last record's time has passed, so that none lies in the future.
     thread::sleep(Duration::from_nanos(last - first));
     intake.submit_all(&mut records);
     Ok(())
 }
 
+/// Returns the timestamps in `record`.
 fn times(record: &mut Activity) -> impl Iterator<Item = &mut Nanos> {
     fn ends(time: &mut Interval) -> Vec<&mut Nanos> {
         vec![&mut time.start, &mut time.end]

@@ -1,4 +1,7 @@
-//! A pipeline on three streams: upload, two stages of compute, download; then a graph's replays.
+//! The CUDA workload of `gpufetto demo`, which imitates a training loop.
+//!
+//! Each step uploads a batch, computes on it and updates the weights, on three streams. Every other
+//! step downloads the weights. At the end a CUDA graph is replayed three times.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -11,11 +14,11 @@ use cudarc::driver::{
 
 const VALUES: usize = 1 << 20;
 const STEPS: usize = 12;
-/// Each kernel's name, and how long it is.
+/// Each kernel's name, and the number of rounds of its loop, which sets how long it runs.
 const KERNELS: [(&str, u32); 4] =
     [("embed", 2000), ("attention", 9000), ("feed_forward", 5000), ("optimizer", 3000)];
 
-/// PTX, which the driver compiles, so that the demo needs no toolkit.
+/// Returns the kernels as PTX. The driver compiles that, so the demo needs no CUDA toolkit.
 fn ptx() -> String {
     let kernel = |(name, rounds): (&str, u32)| {
         format!(
@@ -54,7 +57,7 @@ fn launch(
 
 pub fn run() -> Result<()> {
     let context = CudaContext::new(0)?;
-    // SAFETY: the streams below are ordered by events of our own.
+    // SAFETY: the code below orders the streams' uses of each buffer with events of its own.
     unsafe { context.disable_event_tracking() };
     let module = context.load_module(ptx().into())?;
     let [embed, attention, feed_forward, optimizer] =

@@ -1,9 +1,12 @@
-//! `gpufetto open`: serves one file, to one origin, once.
+//! `gpufetto open`: shows a trace in Perfetto's UI.
+//!
+//! It starts a browser, serves the file on a loopback port to the UI alone, and exits once the UI
+//! has fetched it.
 
 mod first_view;
-mod offer;
 mod peer;
 mod requests;
+mod routes;
 
 use std::env;
 use std::fs::File;
@@ -18,8 +21,8 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::cli::ViewerArgs;
 use crate::say;
-use offer::Offer;
 use requests::HttpListener;
+use routes::Routes;
 
 pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let metadata = File::open(file).and_then(|file| file.metadata());
@@ -34,7 +37,10 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
         .context("--ui must be a URL, such as https://ui.perfetto.dev")?;
     let ui_origin = format!("{scheme}://{}", rest.split('/').next().unwrap_or(rest));
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, viewer.port)).with_context(|| {
-        format!("cannot listen on port {}; another `gpufetto open` or a trace processor may be using it", viewer.port)
+        format!(
+            "cannot listen on port {}; another `gpufetto open` or a trace processor may be using it",
+            viewer.port
+        )
     })?;
     let port = listener.local_addr()?.port();
     let name = file.file_name().unwrap_or_default().to_string_lossy();
@@ -43,16 +49,16 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let file_path = format!("{secret_link_path}/{name}");
     let ui = viewer.ui.trim_end_matches('/');
     let server = format!("http://127.0.0.1:{port}");
-    let offer = Offer {
+    let routes = Routes {
         file: file.to_owned(),
         ui_origin,
         secret_link_path,
         browser_link_path: random_path()?,
-        destination: format!("{ui}/#!/?url={server}{file_path}{}", view_of(file)),
+        destination: format!("{ui}/#!/?url={server}{file_path}{}", first_view_query(file)),
         file_path,
     };
-    start_browser(&format!("{server}{}", offer.browser_link_path), port);
-    say!("waiting for a browser to open\n  {server}{}", offer.secret_link_path);
+    start_browser(&format!("{server}{}", routes.browser_link_path), port);
+    say!("waiting for a browser to open\n  {server}{}", routes.secret_link_path);
     say!(
         "if Chrome asks whether the page may reach the local network, allow it; \
          or drop {} on {ui}",
@@ -62,8 +68,8 @@ pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
     let mut requests = HttpListener::new(listener)?;
     loop {
         let request = requests.receive().context("cannot serve the trace")?;
-        // A browser whose download failed may try again.
-        if let Ok(true) = offer.answer(&request) {
+        // An error does not end the server, since a browser whose download failed may try again.
+        if let Ok(true) = routes.answer(&request) {
             return Ok(());
         }
     }
@@ -76,9 +82,9 @@ fn random_path() -> Result<String> {
     Ok(format!("/{:032x}", u128::from_ne_bytes(bytes)))
 }
 
-/// The rest of the UI's query string.
-fn view_of(file: &Path) -> String {
-    // The UI reads more formats than we do, and says for itself what is wrong with a file.
+/// Returns the parameters that set the UI's first view of `file`, each preceded by `&`.
+fn first_view_query(file: &Path) -> String {
+    // An error is ignored: the UI reads more formats than we do, and reports a bad file itself.
     let survey = Survey::of_file(file).unwrap_or_default();
     let parameters = first_view::parameters(&survey).into_iter();
     parameters
@@ -86,8 +92,8 @@ fn view_of(file: &Path) -> String {
         .collect()
 }
 
-/// All users can read `link` on the browser's command line. Over ssh, this says how to forward
-/// the port instead.
+/// Opens `link` in `$BROWSER` or the default browser. Over ssh, it prints how to forward the port
+/// instead. Every user of the machine can read `link` on the browser's command line.
 fn start_browser(link: &str, port: u16) {
     let browser = env::var_os("BROWSER").filter(|browser| !browser.is_empty());
     if browser.is_none() && env::var_os("SSH_CONNECTION").is_some() {

@@ -1,5 +1,7 @@
-//! Which GPUs a process uses, by the devices that it has mapped. No vendor's library is asked:
-//! they name processes by pids that mean nothing inside a container.
+//! Tells which GPUs a process uses, from the devices that it has mapped.
+//!
+//! No vendor's library is asked, because those name processes by pids that mean nothing inside a
+//! container.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,25 +9,28 @@ use std::fs;
 use gpufetto::internal::activity::PciAddress;
 use gpufetto::internal::os::pci;
 
-use super::{Mapping, Process};
+use super::{Mapping, OsProcess};
 
-/// Loaded only once their runtime starts. Graphics programs map the same devices without them.
+/// The compute drivers of AMD and Intel, which are loaded only once HIP or Level Zero starts.
+/// Graphics programs map the same devices without loading them.
 const COMPUTE_DRIVERS: [&str; 2] = ["libhsa-runtime64.so", "libze_intel_gpu.so"];
 
-impl Process {
-    /// The GPUs on which it has a context, numbered as in traces. None if it has not started a GPU
-    /// runtime, or has only inherited one, as a DataLoader's worker does.
+impl OsProcess {
+    /// Returns the GPUs on which the process has a context, numbered as in traces.
+    ///
+    /// Returns `None` if it has not started a GPU runtime, or has only inherited one through
+    /// `fork`, as a DataLoader's worker does.
     pub fn gpus(&self) -> Option<BTreeSet<u32>> {
         let mappings = self.mappings().ok()?;
         let gpus = mapped_gpus(&mappings)?;
-        // A forked child gets no copy of these.
-        let is_own = |it: &Mapping| ["nvidia-uvm", "kfd"].contains(&device(it).unwrap_or_default());
+        // A forked child does not inherit the mappings of these two devices.
+        let is_own = |mapping: &Mapping| matches!(device(mapping), Some("nvidia-uvm" | "kfd"));
         let parents_gpus = || mapped_gpus(&Self::read(self.parent)?.mappings().ok()?);
         let has_cuda_context = !gpus.is_empty() && mappings.iter().any(is_cuda_driver);
         let is_inherited = self.has_forked_without_exec()
             && !mappings.iter().any(is_own)
             && (has_cuda_context || parents_gpus().is_some());
-        (!is_inherited).then_some(gpus)
+        if is_inherited { None } else { Some(gpus) }
     }
 
     pub fn has_started_cuda(&self) -> bool {
@@ -35,35 +40,49 @@ impl Process {
     }
 }
 
+/// Returns the GPUs that `mappings` show a context on, or `None` if they show no GPU runtime.
 fn mapped_gpus(mappings: &[Mapping]) -> Option<BTreeSet<u32>> {
     let has_cuda = mappings.iter().any(is_cuda_driver);
-    let has_other = (mappings.iter())
-        .any(|it| COMPUTE_DRIVERS.iter().any(|driver| it.file_name().starts_with(driver)));
-    let (mut minors, mut render_nodes, mut has_started) = (BTreeSet::new(), BTreeSet::new(), false);
+    let has_other_driver = mappings.iter().any(|mapping| {
+        COMPUTE_DRIVERS.iter().any(|driver| mapping.file_name().starts_with(driver))
+    });
+    let mut has_started = false;
+    let mut nvidia_minors = BTreeSet::new();
+    let mut render_nodes = BTreeSet::new();
     for mapping in mappings {
-        if let Some(minor) = nvidia_minor(mapping).filter(|_| has_cuda) {
+        if has_cuda && let Some(minor) = nvidia_minor(mapping) {
             has_started = true;
-            // `cuInit` maps a page of every visible GPU, only for writing.
-            minors.extend(mapping.permissions.starts_with('r').then_some(minor));
-        } else if let Some(node) = device(mapping).and_then(|it| it.strip_prefix("dri/")) {
-            render_nodes.extend(has_other.then_some(node));
+            // `cuInit` maps a write-only page of every visible GPU, which does not show a context.
+            if mapping.permissions.starts_with('r') {
+                nvidia_minors.insert(minor);
+            }
+        } else if has_other_driver
+            && let Some(node) = device(mapping).and_then(|name| name.strip_prefix("dri/"))
+        {
+            has_started = true;
+            render_nodes.insert(node);
         }
     }
-    has_started |= !render_nodes.is_empty();
-    let nvidia = minors.into_iter().map(|it| nvidia_address(it).map_or(it, pci::number_at));
-    let others = render_nodes.into_iter().filter_map(render_address).map(pci::number_at);
-    has_started.then(|| nvidia.chain(others).collect())
+    if !has_started {
+        return None;
+    }
+    let number_of_minor = |minor| nvidia_address(minor).map_or(minor, pci::number_at);
+    let nvidia = nvidia_minors.into_iter().map(number_of_minor);
+    let amd_and_intel = render_nodes.into_iter().filter_map(render_address).map(pci::number_at);
+    Some(nvidia.chain(amd_and_intel).collect())
 }
 
 fn is_cuda_driver(mapping: &Mapping) -> bool {
     mapping.file_name().starts_with("libcuda.so")
 }
 
-/// Seen from outside a container, its paths may start with that of its root.
+/// Returns the path of a mapped device below `/dev`. Seen from outside a container, the full path
+/// may start with the container's root folder.
 fn device(mapping: &Mapping) -> Option<&str> {
     Some(mapping.path.rsplit_once("/dev/")?.1)
 }
 
+/// Returns the N of a mapping of `/dev/nvidiaN`.
 fn nvidia_minor(mapping: &Mapping) -> Option<u32> {
     device(mapping)?.strip_prefix("nvidia")?.parse().ok()
 }
@@ -71,9 +90,11 @@ fn nvidia_minor(mapping: &Mapping) -> Option<u32> {
 fn nvidia_address(minor: u32) -> Option<PciAddress> {
     fs::read_dir("/proc/driver/nvidia/gpus").ok()?.flatten().find_map(|gpu| {
         let information = fs::read_to_string(gpu.path().join("information")).ok()?;
-        let its_minor = information.lines().find_map(|it| it.strip_prefix("Device Minor:"))?;
+        let its_minor = information.lines().find_map(|line| line.strip_prefix("Device Minor:"))?;
+        if its_minor.trim().parse() != Ok(minor) {
+            return None;
+        }
         PciAddress::parse(gpu.file_name().to_str()?)
-            .filter(|_| its_minor.trim().parse() == Ok(minor))
     })
 }
 

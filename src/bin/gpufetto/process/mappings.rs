@@ -1,22 +1,24 @@
-//! A process's address space.
+//! Reads the memory mappings of a process from `/proc/PID/maps`.
 
 use std::io;
 use std::ops::Range;
 
-use super::Process;
+use super::OsProcess;
 
+/// One line of `/proc/PID/maps`: a range of addresses, and what is mapped there.
 pub struct Mapping {
     pub addresses: Range<u64>,
-    /// As in `r-xp`.
+    /// The permissions as the kernel prints them, such as `r-xp`.
     pub permissions: String,
     pub offset: u64,
-    /// The device and the inode.
+    /// The device and the inode of the mapped file. The inode is 0 if there is no file.
     pub file: (String, u64),
-    /// Empty for plain memory, and in brackets for the kernel's own kinds.
+    /// The file's path. It is empty for anonymous memory, and a name such as `[stack]` for the
+    /// kernel's special mappings.
     pub path: String,
 }
 
-impl Process {
+impl OsProcess {
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
         Ok(self.text("maps")?.lines().filter_map(Mapping::parse).collect())
     }

@@ -1,11 +1,11 @@
-//! Other processes, as `/proc` shows them. Any of them may end at any moment.
+//! Reads what `/proc` shows of other processes. Any of them may end at any moment.
 //!
 //! Names and paths in `/proc` are whatever bytes a program chose, and one that is not UTF-8 must
-//! not hide its process. The `procfs` crate fails on those.
+//! not hide its process. The `procfs` crate fails on such names, so it is not used.
 
 mod gpus;
 mod mappings;
-mod standing;
+mod reachability;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,51 +14,53 @@ use std::{fs, io};
 use gpufetto::internal::os;
 
 pub use mappings::Mapping;
-pub use standing::{Sockets, Standing};
+pub use reachability::{ControlSockets, Reachability};
 
-/// `PF_FORKNOEXEC`.
+/// The kernel's flag `PF_FORKNOEXEC`, which a process has from `fork` until its first `exec`.
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
 
+/// A process on this machine. The fields are a snapshot of `/proc/PID/stat`, and the methods that
+/// return other facts read `/proc` anew.
 #[derive(Clone)]
-pub struct Process {
+pub struct OsProcess {
     pub pid: u32,
     parent: u32,
     state: char,
     flags: u32,
-    /// Tells it from a later process with the same pid.
+    /// The start time tells the process from a later one with the same pid.
     start_time: u64,
 }
 
-/// All living processes at one moment.
-pub struct Table(BTreeMap<u32, Process>);
+/// The processes that were alive at one moment, by pid.
+pub struct ProcessTable(BTreeMap<u32, OsProcess>);
 
-impl Table {
+impl ProcessTable {
     pub fn read() -> io::Result<Self> {
         let pids = numbered_entries("/proc".into())?;
-        let living = pids.into_iter().filter_map(Process::read).filter(Process::is_alive);
+        let living = pids.into_iter().filter_map(OsProcess::read).filter(OsProcess::is_alive);
         Ok(Self(living.map(|process| (process.pid, process)).collect()))
     }
 
-    pub fn get(&self, pid: u32) -> Option<&Process> {
+    pub fn get(&self, pid: u32) -> Option<&OsProcess> {
         self.0.get(&pid)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Process> {
+    pub fn iter(&self) -> impl Iterator<Item = &OsProcess> {
         self.0.values()
     }
 
-    /// Whether `process` is `root`, or descends from it.
-    pub fn is_under(&self, process: &Process, root: &Process) -> bool {
-        // Pids that are reused during the reading could make a circle.
-        let line = std::iter::successors(Some(process), |child| self.get(child.parent));
-        line.take(self.0.len()).any(|ancestor| ancestor.is(root))
+    /// Returns whether `process` is `root` or one of its descendants.
+    pub fn is_under(&self, process: &OsProcess, root: &OsProcess) -> bool {
+        // A pid that was reused while we read the table could form a cycle, so the walk is bounded.
+        let ancestors = std::iter::successors(Some(process), |child| self.get(child.parent));
+        ancestors.take(self.0.len()).any(|ancestor| ancestor.is(root))
     }
 }
 
-impl Process {
+impl OsProcess {
     pub fn read(pid: u32) -> Option<Self> {
         let stat = read_text(format!("/proc/{pid}/stat").into()).ok()?;
-        // The name before it may have spaces and brackets of its own.
+        // The fields follow the program's name, which may itself contain spaces and parentheses.
         let fields = Vec::from_iter(stat.rsplit_once(')')?.1.split_whitespace());
         Some(Self {
             pid,
@@ -69,16 +71,18 @@ impl Process {
         })
     }
 
+    /// Returns whether both are the same process, and do not merely have the same pid.
     pub fn is(&self, other: &Self) -> bool {
         (self.pid, self.start_time) == (other.pid, other.start_time)
     }
 
-    /// A process whose first thread has ended is a zombie for as long as the others run.
+    /// Returns whether any thread was left. A process whose main thread has ended shows as a zombie
+    /// even while its other threads run.
     fn is_alive(&self) -> bool {
         self.state != 'Z' || self.threads().len() > 1
     }
 
-    /// Looks again.
+    /// Reads `/proc` again, and returns whether the process is still alive.
     pub fn is_running(&self) -> bool {
         Self::read(self.pid).is_some_and(|now| now.is(self) && now.is_alive())
     }
@@ -91,10 +95,12 @@ impl Process {
         self.flags & FORKED_WITHOUT_EXEC != 0
     }
 
+    /// Returns the path of the file `name` in the process's folder in `/proc`.
     pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.pid).into()
     }
 
+    /// Reads the file `name` in the process's folder in `/proc`.
     pub fn text(&self, name: &str) -> io::Result<String> {
         read_text(self.path(name))
     }
@@ -103,18 +109,19 @@ impl Process {
         numbered_entries(self.path("task")).unwrap_or_default()
     }
 
-    /// The words after `key` in the `status` file.
+    /// Returns the words after `key` in the `status` file.
     pub fn status(&self, key: &str) -> Vec<String> {
         let status = self.text("status").unwrap_or_default();
         let line = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
         line.unwrap_or_default().split_whitespace().map(str::to_owned).collect()
     }
 
-    /// The pid that it has in its own container.
-    pub fn inner_pid(&self) -> u32 {
+    /// Returns the pid that the process has in its own pid namespace, such as a container's.
+    pub fn namespace_pid(&self) -> u32 {
         self.status("NSpid").last().and_then(|pid| pid.parse().ok()).unwrap_or(self.pid)
     }
 
+    /// Returns whether the process runs as our effective user.
     pub fn is_ours(&self) -> bool {
         self.status("Uid").get(1) == Some(&rustix::process::geteuid().as_raw().to_string())
     }
@@ -124,10 +131,11 @@ impl Process {
         words.trim_end_matches('\0').split('\0').map(str::to_owned).collect()
     }
 
-    /// As it was when the program started.
+    /// Returns the value that an environment variable had when the program started.
     pub fn variable(&self, name: &str) -> Option<String> {
         let all = self.text("environ").ok()?;
-        all.split('\0').find_map(|it| it.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
+        let value = all.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+        value.map(str::to_owned)
     }
 
     pub fn rank(&self) -> Option<u32> {

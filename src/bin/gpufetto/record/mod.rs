@@ -1,15 +1,19 @@
-//! `gpufetto record`.
+//! `gpufetto record`: traces a program, running jobs or both into one file.
+//!
+//! Without `--system`, this module runs a collector to which every traced process sends its
+//! packets. With it, [`system`] has Perfetto's `traced` write the file instead.
 
-mod guests;
-mod helper;
+mod perfetto_process;
+mod remote_sessions;
 mod service;
-mod session;
 mod settings;
 mod summary;
 mod system;
 mod targets;
 mod trace_config;
+mod traced_session;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::Permissions;
 use std::io;
@@ -23,7 +27,7 @@ use gpufetto::internal::activity::{Interval, Nanos};
 use gpufetto::internal::counters;
 use gpufetto::internal::os::{self, clock};
 use gpufetto::internal::session::environment::{self, Assignment};
-use gpufetto::internal::sink::collector::Collector;
+use gpufetto::internal::sink::collector::CollectorServer;
 use gpufetto::internal::sink::file::{self, Origin, Output, TraceFile};
 use tempfile::TempDir;
 
@@ -33,20 +37,26 @@ use crate::child::{Child, Ending};
 use crate::cli::{RecordingArgs, TargetArgs};
 use crate::injection::{self, Variables};
 use crate::{open, say};
-use guests::Guests;
+use remote_sessions::RemoteSessions;
 use settings::SplitSettings;
-use summary::Circumstances;
+use summary::RecordingContext;
 use targets::Targets;
 
-pub struct Outcome {
+/// The result of a recording.
+pub struct RecordOutcome {
+    /// How `record` itself is to end.
     pub ending: Ending,
     /// Where the trace is, if there is one.
     pub trace: Option<PathBuf>,
 }
 
-pub fn run(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
-    let record = if args.system { system::record } else { to_file };
-    let outcome = record(args, others, command)?;
+pub fn run(
+    args: &RecordingArgs,
+    target_args: &TargetArgs,
+    command: &[OsString],
+) -> Result<RecordOutcome> {
+    let record = if args.system { system::record } else { record_with_collector };
+    let outcome = record(args, target_args, command)?;
     if args.file.open
         && let Some(trace) = &outcome.trace
         && let Err(error) = open::run(trace, &args.file.viewer)
@@ -56,72 +66,90 @@ pub fn run(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> R
     Ok(outcome)
 }
 
-fn to_file(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
+fn record_with_collector(
+    args: &RecordingArgs,
+    target_args: &TargetArgs,
+    command: &[OsString],
+) -> Result<RecordOutcome> {
     let mut variables = program_variables(args, command)?;
-    let settings = SplitSettings::new(args, others, !command.is_empty())?;
-    // Before there is a file, since Ctrl-C still ends us at once and attaching may take a while.
-    let targets = Targets::find(others, &settings.for_attach)?;
-    let output = Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
+    let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
+    // This comes before the file is created: attaching may take a while, and Ctrl-C during it still
+    // ends us at once, which would leave the file behind.
+    let targets = Targets::find(target_args, &settings.for_attach)?;
+    let output =
+        Output::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
     let mut file = TraceFile::new(output, args.file.options(args.max_size));
-    file.begin(Origin::here_and_now()).with_context(|| unwritable(args))?;
+    file.begin(Origin::here_and_now()).with_context(|| cannot_write(args))?;
 
     let start = clock::now().saturating_add(args.delay.map_or(0, nanos));
     let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
-    let mut collector = Collector::new(file);
-    let folder = (!command.is_empty()).then(socket_folder).transpose()?;
-    let mut trace = os::random();
-    if let Some(socket) = folder.as_ref().map(|folder| folder.path().join("collector")) {
+    let mut collector = CollectorServer::new(file);
+    let has_program = !command.is_empty();
+    let folder = if has_program { Some(socket_folder()?) } else { None };
+    let mut trace_id = os::random();
+    if let Some(folder) = &folder {
+        let socket = folder.path().join("collector");
         collector.listen(&socket).context("cannot listen for traced processes")?;
         let assignment = Assignment { window: Interval::new(start, end), socket };
         variables.push((environment::COLLECTOR, assignment.to_variable()));
-        trace = assignment.trace();
+        trace_id = assignment.trace();
     }
-    serve_counters(trace);
+    serve_counters(trace_id);
 
-    let mut guests = targets.map(|targets| Guests::new(targets, settings.for_session, trace, &mut collector));
+    let mut remote_sessions = targets.map(|targets| {
+        RemoteSessions::new(targets, settings.for_session, trace_id, &mut collector)
+    });
     let ending = Child::spawn(command, variables, program_stdout(args)).and_then(|mut child| {
-        let ending = guests.as_mut().map(|it| it.record(args, &mut child)).transpose()?.flatten();
-        let ending = child.wait_unless(ending)?;
+        let early_ending = match &mut remote_sessions {
+            Some(sessions) => sessions.record(args, &mut child)?,
+            None => None,
+        };
+        let ending = child.wait_unless(early_ending)?;
         child.release_signals();
         Ok(ending)
     });
-    let (has_left_out, said) = guests.map(|it| (it.has_left_out, it.said)).unwrap_or_default();
-    let has_program = !command.is_empty();
-    let circumstances =
-        Circumstances { has_program, ended_early: clock::now() < start, has_left_out };
+    let (has_unrecorded_target, printed) = match remote_sessions {
+        Some(sessions) => (sessions.has_unrecorded_target, sessions.printed_messages),
+        None => (false, BTreeSet::new()),
+    };
+    let ended_before_start = clock::now() < start;
+    let context = RecordingContext { has_program, ended_before_start, has_unrecorded_target };
     let mut collected = collector.finish();
     let ending = ending?;
-    summary::print_dropped_warnings(&collected.summaries, said);
-    let (totals, _) = summary::add_up(collected.summaries.iter().map(|it| it.totals()));
+    summary::print_dropped_warnings(&collected.summaries, printed);
+    let (totals, _) = summary::add_up(collected.summaries.iter().map(|summary| summary.totals()));
     let ending = ending.failing_if(summary::was_refused(&totals, has_program));
-    let outcome = match summary::print(&mut collected, args, circumstances) {
-        Ok(true) => Outcome::written(ending, &collected.file.output),
-        // With no program, the trace is all that there is to succeed in.
-        Ok(false) => Outcome { ending: ending.failing_if(!has_program), trace: None },
-        Err(error) => Outcome::failed(ending, &anyhow!(error).context(unwritable(args))),
+    let outcome = match summary::print(&mut collected, args, context) {
+        Ok(true) => RecordOutcome::written(ending, &collected.file.output),
+        // With no program whose status we could pass on, recording nothing is a failure.
+        Ok(false) => RecordOutcome { ending: ending.failing_if(!has_program), trace: None },
+        Err(error) => RecordOutcome::failed(ending, &anyhow!(error).context(cannot_write(args))),
     };
-    collected.previous.settle(outcome.ending == Ending::Code(0));
+    collected.previous.delete_or_keep(outcome.ending == Ending::Code(0));
     Ok(outcome)
 }
 
-impl Outcome {
+impl RecordOutcome {
     fn written(ending: Ending, output: &Output) -> Self {
         Self { ending: ending.failing_if(output.is_misplaced()), trace: Some(output.name().into()) }
     }
 
-    /// For an error that comes after the program has run, and must not hide how it ended.
+    /// Prints an error that came after the program had run. Returning it would hide how the program
+    /// ended.
     fn failed(ending: Ending, error: &anyhow::Error) -> Self {
         say!("error: {error:#}");
         Self { ending: ending.failing_if(true), trace: None }
     }
 }
 
-fn serve_counters(recorder: u64) {
-    if let Err(error) = counters::serve(recorder) {
+/// Samples GPU counters on behalf of all the processes that record into the trace `trace_id`.
+fn serve_counters(trace_id: u64) {
+    if let Err(error) = counters::serve(trace_id) {
         say!("each process samples GPU counters itself, since `record` cannot: {error}");
     }
 }
 
+/// Returns the environment variables that make the program load gpufetto, if there is a program.
 fn program_variables(args: &RecordingArgs, command: &[OsString]) -> Result<Variables> {
     match command {
         [] => Ok(Vec::new()),
@@ -129,16 +157,16 @@ fn program_variables(args: &RecordingArgs, command: &[OsString]) -> Result<Varia
     }
 }
 
-fn unwritable(args: &RecordingArgs) -> String {
+fn cannot_write(args: &RecordingArgs) -> String {
     format!("cannot write {}", args.output.display())
 }
 
-/// Where the trace takes our standard output, the program gets our standard error in its place.
+/// Returns the program's standard output. If the trace goes to ours, that is our standard error.
 fn program_stdout(args: &RecordingArgs) -> Stdio {
     if file::is_stdout(&args.output) { io::stderr().into() } else { Stdio::inherit() }
 }
 
-/// A private folder whose path is short enough for a socket's.
+/// Creates a private folder whose path is short enough to hold a UNIX socket.
 fn socket_folder() -> Result<TempDir> {
     let folders = [std::env::temp_dir(), "/tmp".into()].into_iter();
     let mut usable = folders.filter(|folder| {

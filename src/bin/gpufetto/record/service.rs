@@ -1,4 +1,4 @@
-//! Perfetto's daemons: the running ones, or private ones that end with us.
+//! Finds Perfetto's daemons, `traced` and `traced_probes`, or starts private ones that end with us.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,34 +13,38 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tempfile::TempDir;
 
-use super::helper::{Capture, Helper};
+use super::perfetto_process::{CapturedOutput, PerfettoProcess};
 use crate::child::find_program;
 use crate::injection::Variables;
 
 const PRODUCER_SOCKET: &str = "PERFETTO_PRODUCER_SOCK_NAME";
 const CONSUMER_SOCKET: &str = "PERFETTO_CONSUMER_SOCK_NAME";
 const FTRACE: &str = "linux.ftrace";
-const PLAIN_FORM: &str = "without --system, `record -- CMD`, `record --pid N` and `record --all` \
-    need neither Perfetto nor root, and lack only the scheduling";
+const WITHOUT_SYSTEM_HINT: &str = "without --system, `record -- CMD`, `record --pid N` and \
+    `record --all` need neither Perfetto nor root, and lack only the scheduling";
 pub const START_WAIT: TimeLimit = TimeLimit::seconds("traced_start", 10);
-/// A working service answers in milliseconds.
+/// How long to wait for the answer to a query. A healthy `traced` answers in milliseconds.
 pub const ANSWER_WAIT: TimeLimit = TimeLimit::seconds("traced_answer", 5);
 
+/// The error for a `traced` that is there but does not answer.
 #[derive(Debug, thiserror::Error)]
 #[error("traced does not answer: it is stopped or stuck; resume it with SIGCONT, or restart it")]
 pub struct Frozen;
 
+/// A `traced` to record with, and the means to reach it.
 pub struct Service {
+    /// The path of the `perfetto` program.
     client: PathBuf,
-    /// Where the sockets are, if they are not where the environment says.
+    /// The environment variables that name the sockets of a private `traced`.
     pub sockets: Variables,
-    /// In the order in which to stop them.
-    daemons: Vec<Helper>,
+    /// The daemons that we started, in the order in which to stop them.
+    daemons: Vec<PerfettoProcess>,
+    /// The folder that holds the sockets and the log of a private `traced`.
     folder: Option<TempDir>,
 }
 
 impl Service {
-    /// Whatever service the environment leads to, which may not be running.
+    /// Returns the service that the environment points to, without checking that it is running.
     pub fn existing() -> Result<Self> {
         Ok(Self {
             client: program("perfetto")?,
@@ -50,34 +54,38 @@ impl Service {
         })
     }
 
-    /// With `for_all`, a private service listens where dormant programs are looking for one.
-    pub fn find_or_start(for_all: bool) -> Result<Self> {
-        let with_plain_form = |error| anyhow!("{error}\n{PLAIN_FORM}");
-        let mut service = Self::existing().map_err(with_plain_form)?;
+    /// Returns the running service, or starts a private one. With `wants_dormant_jobs`, a private
+    /// one takes producers on the usual socket, where dormant programs look for it.
+    pub fn find_or_start(wants_dormant_jobs: bool) -> Result<Self> {
+        let with_hint = |error| anyhow!("{error}\n{WITHOUT_SYSTEM_HINT}");
+        let mut service = Self::existing().map_err(with_hint)?;
         match service.data_sources()? {
             Some(sources) if sources.contains(FTRACE) => return Ok(service),
             Some(_) => bail!(
                 "traced is running, but traced_probes is not; start it as root, for scheduling \
-                 data\n{PLAIN_FORM}"
+                 data\n{WITHOUT_SYSTEM_HINT}"
             ),
             None => {}
         }
-        let traced = program("traced").map_err(with_plain_form)?;
-        let probes = program("traced_probes").map_err(with_plain_form)?;
+        let traced = program("traced").map_err(with_hint)?;
+        let probes = program("traced_probes").map_err(with_hint)?;
         if let Some(problem) = ftrace_problem() {
-            bail!("{problem}\n{PLAIN_FORM}");
+            bail!("{problem}\n{WITHOUT_SYSTEM_HINT}");
         }
         let folder = service.folder.insert(super::socket_folder()?).path();
         let socket = |name| folder.join(name).display().to_string();
         service.sockets.push((CONSUMER_SOCKET, socket("consumer")));
-        service.sockets.extend((!for_all).then(|| (PRODUCER_SOCKET, socket("producer"))));
+        if !wants_dormant_jobs {
+            service.sockets.push((PRODUCER_SOCKET, socket("producer")));
+        }
         let log = folder.join("log");
-        for (daemon, sign) in [(traced, ""), (probes, FTRACE)] {
+        for (daemon, expected_source) in [(traced, ""), (probes, FTRACE)] {
             let log_file = fs::File::options().create(true).append(true).open(&log)?;
-            let mut helper = Helper::spawn(service.command(&daemon).stderr(log_file))?;
+            let mut process = PerfettoProcess::spawn(service.command(&daemon).stderr(log_file))?;
             let deadline = Instant::now() + START_WAIT.get();
-            while !service.data_sources()?.is_some_and(|sources| sources.contains(sign)) {
-                if Instant::now() > deadline || helper.has_ended() {
+            while !service.data_sources()?.is_some_and(|sources| sources.contains(expected_source))
+            {
+                if Instant::now() > deadline || process.has_ended() {
                     bail!(
                         "{} did not start: {}",
                         daemon.display(),
@@ -86,18 +94,19 @@ impl Service {
                 }
                 thread::sleep(Duration::from_millis(10));
             }
-            service.daemons.insert(0, helper);
+            service.daemons.insert(0, process);
         }
         Ok(service)
     }
 
-    /// Daemons that are killed in the middle of a session leave ftrace switched on.
+    /// Gives up on a service that does not answer. Private daemons are killed, and ftrace is then
+    /// reset, because daemons that are killed during a session leave it switched on.
     pub fn abandon(mut self) -> Result<()> {
         if self.is_private() {
             self.daemons.clear();
             let mut reset = self.command(&program("traced_probes")?);
             let mut reset =
-                Helper::spawn(reset.arg("--cleanup-after-crash").stderr(Stdio::null()))?;
+                PerfettoProcess::spawn(reset.arg("--cleanup-after-crash").stderr(Stdio::null()))?;
             ensure!(within(START_WAIT.get(), || reset.has_ended()), "traced_probes is stuck too");
         }
         Ok(())
@@ -107,22 +116,25 @@ impl Service {
         self.folder.is_some()
     }
 
+    /// Returns a command that runs `perfetto` against this service.
     pub fn client(&self) -> Command {
         self.command(&self.client)
     }
 
-    /// The service's account of itself, if there is one that we can reach.
+    /// Returns what `perfetto --query` prints, which lists the data sources, or `None` if no
+    /// service is running. Fails with [`Frozen`] if one is running and does not answer.
     pub fn data_sources(&self) -> Result<Option<String>> {
-        let answer = Capture::new()?;
+        let answer = CapturedOutput::new()?;
         let mut query = self.client();
         query.arg("--query").stdout(answer.0.try_clone()?).stderr(Stdio::null());
-        let mut query = Helper::spawn(&mut query)?;
+        let mut query = PerfettoProcess::spawn(&mut query)?;
         ensure!(within(ANSWER_WAIT.get(), || query.has_ended()), Frozen);
         if query.0.wait()?.success() {
             return Ok(Some(answer.text()?));
         }
-        // The client reports a service whose backlog is full as it does a missing one.
-        ensure!(self.is_private() || knock_as_consumer() != Err(Errno::AGAIN), Frozen);
+        // The client fails in the same way for a missing service and for one that has stopped
+        // accepting connections. Only the second makes our own attempt fail with `EAGAIN`.
+        ensure!(self.is_private() || try_consumer_socket() != Err(Errno::AGAIN), Frozen);
         Ok(None)
     }
 
@@ -133,11 +145,12 @@ impl Service {
     }
 }
 
-/// Connects, without waiting, to where the client looks for the service.
-fn knock_as_consumer() -> rustix::io::Result<()> {
-    let default = match Path::new("/run/perfetto").exists() {
-        true => "/run/perfetto/traced-consumer.sock",
-        false => "/tmp/perfetto-consumer",
+/// Connects, without waiting, to the socket on which `perfetto` looks for the service.
+fn try_consumer_socket() -> rustix::io::Result<()> {
+    let default = if Path::new("/run/perfetto").exists() {
+        "/run/perfetto/traced-consumer.sock"
+    } else {
+        "/tmp/perfetto-consumer"
     };
     let address = match env::var_os(CONSUMER_SOCKET).unwrap_or(default.into()).as_bytes() {
         [b'@', name @ ..] => SocketAddrUnix::new_abstract_name(name)?,
@@ -151,13 +164,14 @@ fn knock_as_consumer() -> rustix::io::Result<()> {
 fn program(name: &str) -> Result<PathBuf> {
     find_program(name).with_context(|| {
         format!(
-            "`{name}` is not on PATH; install Perfetto's programs with `apt install perfetto`, or from \
-             https://github.com/google/perfetto/releases"
+            "`{name}` is not on PATH; install Perfetto's programs with `apt install perfetto`, \
+             or from https://github.com/google/perfetto/releases"
         )
     })
 }
 
-/// Why a `traced_probes` started by this user could not record scheduling.
+/// Returns why a `traced_probes` that this user started could not record scheduling, if it could
+/// not.
 pub fn ftrace_problem() -> Option<String> {
     let switches = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"]
         .map(|root| Path::new(root).join("tracing_on"));

@@ -1,4 +1,5 @@
-//! What `record` says when it ends.
+//! Prints the summary with which `record` ends: counts, losses, how busy the GPU was, and the top
+//! kernels.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,7 +10,7 @@ use gpufetto::internal::analysis::ShortNames;
 use gpufetto::internal::pipeline::PROFILER_API;
 use gpufetto::internal::proto::collector::Summary;
 use gpufetto::internal::report::aligned;
-use gpufetto::internal::sink::collector::Collected;
+use gpufetto::internal::sink::collector::CollectedTrace;
 use gpufetto::internal::sink::file::Stopped;
 use gpufetto::internal::text;
 
@@ -17,39 +18,46 @@ use crate::cli::RecordingArgs;
 use crate::say;
 
 const TOP_KERNELS: usize = 5;
-/// Recording fewer costs about a millisecond.
+/// `graphs=whole` is not suggested for fewer graph nodes, since recording them costs only about a
+/// millisecond.
 const GRAPH_NODES_TO_MATTER: u64 = 2000;
 
-/// What `record` knows of a recording, beside what its processes have sent.
+/// What `record` itself knows about a recording, in addition to what the processes have sent.
 #[derive(Clone, Copy)]
-pub struct Circumstances {
+pub struct RecordingContext {
     pub has_program: bool,
-    /// Whether it ended before `--delay` was over.
-    pub ended_early: bool,
-    /// Whether some process that was asked for could not be recorded.
-    pub has_left_out: bool,
+    /// Whether the program ended before `--delay` was over.
+    pub ended_before_start: bool,
+    /// Whether some process that the user asked for could not be recorded.
+    pub has_unrecorded_target: bool,
 }
 
-/// Also writes the file's last note. Returns whether there is a trace.
+/// Finishes the file with its note on losses, and prints the summary. Returns whether there is a
+/// trace.
 pub fn print(
-    collected: &mut Collected,
+    collected: &mut CollectedTrace,
     args: &RecordingArgs,
-    circumstances: Circumstances,
+    context: RecordingContext,
 ) -> io::Result<bool> {
-    let Collected { file, summaries, is_published, cut_off, has_missed_process, .. } = collected;
+    let CollectedTrace { file, summaries, is_published, cut_off, has_missed_process, .. } =
+        collected;
     for pid in &*cut_off {
         say!("{pid} did not end its recording in time, so its last records are missing");
     }
-    // A recording that we stopped at the size limit sends no end.
+    // A process that we disconnected at the size limit cannot send its last summary.
     let is_at_limit = matches!(file.stopped(), Some(Stopped::AtSizeLimit));
-    let unended = summaries.iter().filter(|it| it.is_running && !is_at_limit).map(|it| it.pid);
-    let unended = Vec::from_iter(unended.filter(|pid| !cut_off.contains(pid)));
+    let mut unended = Vec::new();
+    for summary in &*summaries {
+        if summary.is_running && !is_at_limit && !cut_off.contains(&summary.pid) {
+            unended.push(summary.pid);
+        }
+    }
     print_unended(&unended);
     let has_missed_process = *has_missed_process && !is_at_limit;
     if has_missed_process {
         say!("a process began a recording, and none of it has arrived");
     }
-    let may_lack_more = circumstances.has_left_out
+    let may_lack_more = context.has_unrecorded_target
         || has_missed_process
         || !cut_off.is_empty()
         || !unended.is_empty();
@@ -58,7 +66,7 @@ pub fn print(
     if !*is_published && totals.lost() == 0 {
         say!(
             "nothing was recorded, so no file was written: {}",
-            why_empty(summaries, &totals, args, circumstances)
+            why_empty(summaries, &totals, args, context)
         );
         return Ok(false);
     }
@@ -81,17 +89,18 @@ pub fn print(
     Ok(*is_published)
 }
 
-/// Prints the warnings that processes could not, other than those that were `said` already.
-pub fn print_dropped_warnings(summaries: &[Summary], mut said: BTreeSet<String>) {
+/// Prints the warnings that processes could not print themselves, except those already `printed`.
+pub fn print_dropped_warnings(summaries: &[Summary], mut printed: BTreeSet<String>) {
     for summary in summaries.iter().filter(|summary| summary.has_dropped_warning) {
         for warning in &summary.warnings {
-            if said.insert(warning.clone()) {
+            if printed.insert(warning.clone()) {
                 say!("pid {}: {}", summary.pid, text::printable(warning));
             }
         }
     }
 }
 
+/// Warns that the recordings of the processes `pids` have no end.
 pub fn print_unended(pids: &[u32]) {
     if !pids.is_empty() {
         say!(
@@ -102,13 +111,17 @@ pub fn print_unended(pids: &[u32]) {
     }
 }
 
-/// A program that runs without a vendor's tracing library keeps its own status.
+/// Returns whether `record` should fail because some process refused the session.
+///
+/// A gap, such as a missing vendor's library, counts only if there is no program and no work was
+/// recorded. A program that ran untraced for that reason keeps its own status.
 pub fn was_refused(totals: &Counts, has_program: bool) -> bool {
-    let has_work = [Count::Kernels, Count::Copies, Count::Fills].iter().any(|&it| totals[it] > 0);
+    let has_work =
+        [Count::Kernels, Count::Copies, Count::Fills].iter().any(|&kind| totals[kind] > 0);
     totals[Count::Refusals] > 0 || !has_program && !has_work && totals[Count::Gaps] > 0
 }
 
-/// The totals of some recordings, and how many of them have records.
+/// Returns the totals of some recordings, and how many of them have records.
 pub fn add_up(recordings: impl IntoIterator<Item = Counts>) -> (Counts, usize) {
     let (mut totals, mut processes) = (Counts::default(), 0);
     for counts in recordings {
@@ -118,6 +131,7 @@ pub fn add_up(recordings: impl IntoIterator<Item = Counts>) -> (Counts, usize) {
     (totals, processes)
 }
 
+/// Prints how busy the GPU was, the top kernels, and which counters were missing.
 pub fn print_work(summaries: &[Summary]) {
     let (busy, span) = summaries.iter().fold((0.0, 0.0), |(busy, span), summary| {
         (busy + summary.busy_nanos as f64, span + summary.span_nanos as f64)
@@ -129,14 +143,16 @@ pub fn print_work(summaries: &[Summary]) {
             top_kernels(summaries)
         );
     }
-    let notices =
-        BTreeSet::from_iter(summaries.iter().filter_map(|it| it.counters_missing.as_ref()));
-    notices.into_iter().for_each(|notice| say!("{}", text::printable(notice)));
+    let notices = summaries.iter().filter_map(|summary| summary.counters_missing.as_ref());
+    for notice in BTreeSet::from_iter(notices) {
+        say!("{}", text::printable(notice));
+    }
 }
 
+/// Suggests `graphs=whole` if most kernels were nodes of CUDA graphs.
 pub fn suggest_whole_graphs(summaries: &[Summary], totals: &Counts, args: &RecordingArgs) {
     const SETTING: &str = "graphs=whole";
-    let nodes = summaries.iter().fold(0, |sum, it| it.graph_nodes.saturating_add(sum));
+    let nodes = summaries.iter().fold(0, |sum, summary| summary.graph_nodes.saturating_add(sum));
     let kernels = totals[Count::Kernels].max(nodes);
     let was_asked = args.settings.set.iter().any(|setting| setting == SETTING);
     if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !was_asked {
@@ -161,14 +177,17 @@ pub fn print_counts(totals: &Counts, processes: usize, may_lack_more: bool) {
     }
 }
 
+/// Returns the likeliest reason for which nothing was recorded.
 fn why_empty(
     summaries: &[Summary],
     totals: &Counts,
     args: &RecordingArgs,
-    Circumstances { has_program, ended_early, .. }: Circumstances,
+    RecordingContext { has_program, ended_before_start, .. }: RecordingContext,
 ) -> String {
     match &args.capture_range {
-        _ if ended_early && has_program => "the program ended before --delay was over".to_owned(),
+        _ if ended_before_start && has_program => {
+            "the program ended before --delay was over".to_owned()
+        }
         _ if totals[Count::Refusals] > 0 => {
             "recording was refused, for the reason above".to_owned()
         }
@@ -191,6 +210,7 @@ fn why_empty(
     }
 }
 
+/// Returns a table of the kernels that took the most time, as the end of a sentence.
 fn top_kernels(summaries: &[Summary]) -> String {
     let mut by_name: BTreeMap<&str, (u64, u64)> = BTreeMap::new();
     for kernel in summaries.iter().flat_map(|summary| &summary.top_kernels) {

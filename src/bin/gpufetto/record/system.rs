@@ -1,4 +1,5 @@
-//! `gpufetto record --system`: one session of `traced`, with our data source and the scheduler's.
+//! `gpufetto record --system`: records through one session of `traced`, which holds both our data
+//! source and the kernel's scheduling events.
 
 use std::ffi::OsString;
 use std::fs;
@@ -11,54 +12,64 @@ use gpufetto::internal::activity::{Counts, Process};
 use gpufetto::internal::os;
 use gpufetto::internal::read::Survey;
 use gpufetto::internal::session::environment;
-use gpufetto::internal::sink::file::{Output, Previous};
+use gpufetto::internal::sink::file::{Output, PreviousTrace};
 use gpufetto::internal::sink::traced::producer_name;
 use gpufetto::internal::text;
 
 use super::service::{Frozen, Service};
-use super::session::Session;
 use super::settings::SplitSettings;
-use super::summary::Circumstances;
+use super::summary::RecordingContext;
 use super::targets::Targets;
 use super::trace_config::TraceConfig;
-use super::{Outcome, program_stdout, program_variables, serve_counters, summary, unwritable};
+use super::traced_session::TracedSession;
+use super::{
+    RecordOutcome, cannot_write, program_stdout, program_variables, serve_counters, summary,
+};
 use crate::child::{Child, Ending};
 use crate::cli::{RecordingArgs, TargetArgs};
-use crate::process::Table;
+use crate::process::ProcessTable;
 use crate::say;
 
-/// Dormant programs look for a service once a second.
+/// Dormant programs look for `traced` once a second, so they have found a new one after this long.
 const RECONNECT_WAIT: Duration = Duration::from_millis(1200);
+/// How often to check whether the processes of `--pid` have ended.
 const TARGET_POLL: Duration = Duration::from_millis(20);
 
-pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -> Result<Outcome> {
-    let recorder = os::random();
-    let settings = SplitSettings::new(args, others, !command.is_empty())?;
-    let session_settings = format!("{} recorder={recorder}", settings.for_session);
-    serve_counters(recorder);
+pub fn record(
+    args: &RecordingArgs,
+    target_args: &TargetArgs,
+    command: &[OsString],
+) -> Result<RecordOutcome> {
+    let trace_id = os::random();
+    let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
+    let session_settings = format!("{} recorder={trace_id}", settings.for_session);
+    serve_counters(trace_id);
     let mut output =
-        Output::create(&args.output, args.file.mode).with_context(|| unwritable(args))?;
+        Output::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
     ensure!(
         fs::symlink_metadata(output.path())?.is_file(),
         "--system needs a regular file to write to"
     );
     let mut variables = program_variables(args, command)?;
-    let wants_dormant = command.is_empty() || others.names_any();
+    let wants_dormant = command.is_empty() || target_args.names_any();
     let service = Service::find_or_start(wants_dormant)?;
-    let targets = Targets::find(others, &settings.for_attach)?;
-    let mark = (!command.is_empty()).then(|| format!("{:016x}", os::random()));
+    let targets = Targets::find(target_args, &settings.for_attach)?;
     variables.extend(service.sockets.clone());
-    variables.extend(mark.clone().map(|mark| (environment::COMMAND, mark)));
-    // The processes that the user has not asked for, if there can be any, are those without this.
-    let own_mark = mark.as_deref().filter(|_| targets.is_none());
+    // This id tells the command's processes from other dormant jobs that join the session.
+    let command_id = if command.is_empty() { None } else { Some(format!("{:016x}", os::random())) };
+    if let Some(id) = &command_id {
+        variables.push((environment::COMMAND, id.clone()));
+    }
+    // The summary names the jobs that joined without being asked for. With `--pid` or `--all` there
+    // can be none.
+    let id_for_summary = if targets.is_none() { command_id.as_deref() } else { None };
     if wants_dormant && service.is_private() {
         thread::sleep(RECONNECT_WAIT);
     }
 
-    // With no delay the session comes first, so that it sees the program's first call.
     let mut start = || {
-        let producer_patterns = if targets.is_some() || others.only_command {
-            producers(targets.as_ref(), mark.as_deref())?
+        let producer_patterns = if targets.is_some() || target_args.only_command {
+            producer_patterns(targets.as_ref(), command_id.as_deref())?
         } else {
             Vec::new()
         };
@@ -68,9 +79,10 @@ pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -
             compress: !args.file.no_compress,
             max_file_bytes: args.max_size,
         };
-        Session::start(&service, &config.to_text(), output.locate()?)
+        TracedSession::start(&service, &config.to_text(), output.locate()?)
     };
-    let early_session = args.delay.is_none().then(&mut start).transpose()?;
+    // With no delay the session starts before the program, so that it sees the first call.
+    let early_session = if args.delay.is_none() { Some(start()?) } else { None };
     let mut child = Child::spawn(command, variables, program_stdout(args))?;
     let session = match (early_session, args.delay) {
         (Some(session), _) => session,
@@ -81,25 +93,31 @@ pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -
                 Err(error) => {
                     say!("nothing is recorded, and the program runs on: {error:#}");
                     drop(service);
-                    return Ok(Outcome { ending: child.wait()?.failing_if(true), trace: None });
+                    return Ok(RecordOutcome {
+                        ending: child.wait()?.failing_if(true),
+                        trace: None,
+                    });
                 }
             },
             Some(ending) => {
                 say!(
-                    "nothing was recorded, so no file was written: the program ended before --delay was over"
+                    "nothing was recorded, so no file was written: the program ended before \
+                     --delay was over"
                 );
-                return Ok(Outcome { ending, trace: None });
+                return Ok(RecordOutcome { ending, trace: None });
             }
         },
     };
-    let previous = Previous::set_aside(&output);
-    // In case we are killed. If it takes more than a new name, it has to wait for the end.
+    let previous = PreviousTrace::set_aside(&output);
+    // The trace gets its name now, in case we are killed. If a rename cannot do that, the copy has
+    // to wait until `traced` has finished writing.
     let _ = output.rename();
     if command.is_empty() && args.duration.is_none() {
         say!("recording; press Ctrl-C to stop");
     }
     let deadline = args.duration.map(|duration| Instant::now() + duration);
-    let has_left_out = targets.as_ref().is_some_and(|targets| targets.has_left_out);
+    let has_unrecorded_target =
+        targets.as_ref().is_some_and(|targets| targets.has_unrecorded_target);
     let ending = match targets {
         Some(targets) if command.is_empty() => {
             child.wait_while(deadline, TARGET_POLL, |_| Ok(!targets.have_ended()))?
@@ -109,21 +127,25 @@ pub fn record(args: &RecordingArgs, others: &TargetArgs, command: &[OsString]) -
     let (ending, frozen) = stop_and_wait(session, service, &mut child, ending)?;
     child.release_signals();
 
-    // As on a full disk, a trace that ends early leaves the program's status alone.
+    // A trace that ends early does not change the program's status, just as on a full disk.
     let ending = ending.failing_if(frozen.is_some() && command.is_empty());
-    let circumstances =
-        Circumstances { has_program: !command.is_empty(), ended_early: false, has_left_out };
-    let outcome = match summarise(&mut output, args, circumstances, own_mark, frozen.as_ref()) {
-        Ok(was_refused) => Outcome::written(ending.failing_if(was_refused), &output),
-        Err(error) => Outcome::failed(ending, &error.context(unwritable(args))),
+    let context = RecordingContext {
+        has_program: !command.is_empty(),
+        ended_before_start: false,
+        has_unrecorded_target,
     };
-    previous.settle(outcome.ending == Ending::Code(0) && frozen.is_none());
+    let outcome = match summarise(&mut output, args, context, id_for_summary, frozen.as_ref()) {
+        Ok(was_refused) => RecordOutcome::written(ending.failing_if(was_refused), &output),
+        Err(error) => RecordOutcome::failed(ending, &error.context(cannot_write(args))),
+    };
+    previous.delete_or_keep(outcome.ending == Ending::Code(0) && frozen.is_none());
     Ok(outcome)
 }
 
-/// A program that runs on gets its signals, however long the service takes to stop.
+/// Stops the session and waits for the program. The session stops on another thread, so that a
+/// program that is still running gets its signals however long `traced` takes.
 fn stop_and_wait(
-    session: Session,
+    session: TracedSession,
     service: Service,
     child: &mut Child,
     ending: Option<Ending>,
@@ -138,7 +160,7 @@ fn stop_and_wait(
             let ending = child.wait_unless(ending)?;
             Ok((ending, stopping.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))))
         }
-        // Near a limit on processes, the signals have to wait.
+        // No thread can be started, as near a limit on processes, so the signals have to wait.
         Err(_) => {
             let frozen = stop();
             Ok((child.wait_unless(ending)?, frozen))
@@ -146,26 +168,29 @@ fn stop_and_wait(
     })
 }
 
-/// Returns whether some process refused the session.
+/// Publishes the trace, reads it back and prints its summary. Returns whether some process refused
+/// the session. If `command_id` is given, the summary names the jobs that do not have it.
 fn summarise(
     output: &mut Output,
     args: &RecordingArgs,
-    circumstances: Circumstances,
-    own_mark: Option<&str>,
+    context: RecordingContext,
+    command_id: Option<&str>,
     frozen: Option<&Frozen>,
 ) -> Result<bool> {
     output.publish()?;
     let mut was_refused = false;
     match Survey::of_file(output.path()) {
-        // The counts come last, so they would be missing or too low.
+        // The counts are at the end of a trace, so in this one they would be missing or too low.
         _ if frozen.is_some() => {}
         Ok(survey) if survey.contents.is_cut_short => {
             say!("the trace cannot be summarised: the file ends early")
         }
         Ok(survey) => {
-            own_mark.inspect(|mark| name_others(&survey, mark));
-            let totals = print_survey(survey, args, circumstances);
-            was_refused = summary::was_refused(&totals, circumstances.has_program);
+            if let Some(command_id) = command_id {
+                print_other_jobs(&survey, command_id);
+            }
+            let totals = print_survey(survey, args, context);
+            was_refused = summary::was_refused(&totals, context.has_program);
         }
         Err(error) => say!("the trace cannot be summarised: {error}"),
     }
@@ -175,20 +200,21 @@ fn summarise(
     Ok(was_refused)
 }
 
-fn name_others(survey: &Survey, own_mark: &str) {
+/// Names the dormant jobs that joined the session without being started by our command.
+fn print_other_jobs(survey: &Survey, command_id: &str) {
     let name = |process: &Process| format!("{} (pid {})", text::name(&process.name), process.pid);
-    let others = Vec::from_iter(survey.processes_not_started_by(own_mark).map(name));
-    if !others.is_empty() {
+    let other_jobs = Vec::from_iter(survey.processes_not_started_by(command_id).map(name));
+    if !other_jobs.is_empty() {
         say!(
             "the trace also has dormant jobs that are not the command's: {}. --only-command \
              leaves them out",
-            text::list(&others)
+            text::list(&other_jobs)
         );
     }
 }
 
-/// Returns the totals that it printed.
-fn print_survey(mut survey: Survey, args: &RecordingArgs, circumstances: Circumstances) -> Counts {
+/// Prints the summary of a system trace, and returns its totals.
+fn print_survey(mut survey: Survey, args: &RecordingArgs, context: RecordingContext) -> Counts {
     let recordings = std::mem::take(&mut survey.contents.ended);
     let has_recordings = !recordings.is_empty();
     let (totals, processes) = summary::add_up(recordings);
@@ -196,12 +222,13 @@ fn print_survey(mut survey: Survey, args: &RecordingArgs, circumstances: Circums
     summary::print_unended(&unended);
     if has_recordings {
         let is_whole = unended.is_empty() && survey.contents.sequence_gaps == 0;
-        summary::print_counts(&totals, processes, circumstances.has_left_out || !is_whole);
-    } else if !circumstances.has_program && survey.works == 0 {
+        summary::print_counts(&totals, processes, context.has_unrecorded_target || !is_whole);
+    } else if !context.has_program && survey.works == 0 {
         say!("no GPU program answered; start programs with `gpufetto run -- CMD`");
     } else {
         say!(
-            "no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it was cut off"
+            "no process finished a GPU recording: none started CUDA, HIP or Level Zero, or it \
+             was cut off"
         );
     }
     let summaries = survey.summaries();
@@ -210,20 +237,28 @@ fn print_survey(mut survey: Survey, args: &RecordingArgs, circumstances: Circums
     if survey.contents.scheduling_gaps > 0 {
         say!(
             "the kernel's record of scheduling has gaps ({}), for which the UI will warn of \
-             mismatched_sched_switch_tids. Some thread states are missing there; GPU records are not affected",
+             mismatched_sched_switch_tids. Some thread states are missing there; GPU records are \
+             not affected",
             survey.contents.scheduling_gaps
         );
     }
     totals
 }
 
-/// Patterns for the names that the wanted processes have, or will have, as producers.
-fn producers(targets: Option<&Targets>, mark: Option<&str>) -> Result<Vec<String>> {
-    let table = Table::read()?;
-    let members = targets.into_iter().flat_map(|targets| targets.members(&table));
-    let by_pid = members.map(|it| producer_name(format!("{}(-.*)?", it.inner_pid()), None));
-    let patterns = Vec::from_iter(by_pid.chain(mark.map(|it| producer_name("[0-9]+", Some(it)))));
-    // With no pattern at all, every producer would be taken.
+/// Returns regular expressions for the names under which the wanted processes have registered
+/// with `traced`, or will register.
+fn producer_patterns(targets: Option<&Targets>, command_id: Option<&str>) -> Result<Vec<String>> {
+    let table = ProcessTable::read()?;
+    let mut patterns = Vec::new();
+    if let Some(targets) = targets {
+        for process in targets.members(&table) {
+            patterns.push(producer_name(format!("{}(-.*)?", process.namespace_pid()), None));
+        }
+    }
+    if command_id.is_some() {
+        patterns.push(producer_name("[0-9]+", command_id));
+    }
+    // With no pattern at all, `traced` would record every producer.
     ensure!(!patterns.is_empty(), "the processes have ended");
     Ok(patterns)
 }

@@ -1,4 +1,4 @@
-//! A traced process's end: a sink that sends its bundles to `record`.
+//! The traced process's end of the collector's socket: a sink that sends its bundles to `record`.
 
 use std::path::Path;
 use std::sync::mpsc::Receiver;
@@ -15,22 +15,26 @@ use crate::trace::sink::bundle::{BundleSink, Destination, WhenFull};
 use crate::trace::sink::frame::{Outbox, append_frame};
 use crate::trace::sink::{Full, Medium, Sink};
 
+/// A sink that sends bundles and summaries to `gpufetto record`, over two connections.
 pub struct CollectorSink {
     bundles: BundleSink,
-    /// A connection of their own, so that losses are reported while bundles are stuck.
+    /// Summaries have a connection of their own, so that losses are reported while bundles are
+    /// stuck.
     summaries: GuardedFd,
     outbox: Outbox,
 }
 
 impl CollectorSink {
-    /// Also returns where word arrives once all is sent.
+    /// Connects to the collector that listens at `path`. Also returns a channel that gets a message
+    /// once everything has been sent.
     pub fn connect(path: &Path) -> io::Result<(Self, Receiver<()>)> {
         let address = SocketAddrUnix::new(path)?;
         Self::over(GuardedFd::connect(&address)?, GuardedFd::connect(&address)?)
     }
 
+    /// Works like [`Self::connect`], with two connections that exist already.
     pub fn over(bundles: GuardedFd, summaries: GuardedFd) -> io::Result<(Self, Receiver<()>)> {
-        let upload = Upload { socket: bundles, frame: Vec::new() };
+        let upload = BundleUpload { socket: bundles, frame: Vec::new() };
         let (bundles, sent) = BundleSink::spawn(upload, WhenFull::Refuse)?;
         Ok((Self { bundles, summaries, outbox: Outbox::default() }, sent))
     }
@@ -40,12 +44,13 @@ impl CollectorSink {
     }
 
     fn send(&mut self, summary: &Summary) {
-        // The collector wants no more, so what was refused since is not lost.
+        // The collector has asked us to stop, so records that were refused since do not count as
+        // lost.
         if self.bundles.is_closed() {
             return;
         }
         let delivery = Delivery { content: Some(Content::Summary(summary.clone())) };
-        // If the collector is gone, the other connection finds out too.
+        // If the collector has gone, the connection for bundles notices that too.
         let _ = self.outbox.send(&self.summaries, &delivery);
     }
 }
@@ -76,10 +81,12 @@ impl Sink for CollectorSink {
         self.bundles.is_closed()
     }
 
-    /// `record` never writes. It closes its side, as the kernel does when it is killed.
+    /// `record` never writes to this connection, so anything but "no data yet" means that its side
+    /// is closed. It closes that side to end the recording, and so does the kernel if it is killed.
     fn wants_to_end(&self) -> bool {
         let read = |socket| rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT);
-        self.is_closed() || self.summaries.get().is_ok_and(|it| read(it) != Err(Errno::AGAIN))
+        self.is_closed()
+            || self.summaries.get().is_ok_and(|socket| read(socket) != Err(Errno::AGAIN))
     }
 
     fn make_room(&mut self) {
@@ -92,12 +99,13 @@ impl Sink for CollectorSink {
     }
 }
 
-struct Upload {
+/// The destination that writes bundles to the collector's socket, on the output thread.
+struct BundleUpload {
     socket: GuardedFd,
     frame: Vec<u8>,
 }
 
-impl Destination for Upload {
+impl Destination for BundleUpload {
     type Outcome = ();
 
     fn deliver(&mut self, bundle: &mut Bundle) -> bool {
@@ -111,7 +119,7 @@ impl Destination for Upload {
         while !rest.is_empty() {
             match self.socket.send(rest, SendFlags::empty()) {
                 Ok(sent) => rest = &rest[sent..],
-                // The collector says why it closed the connection.
+                // The collector has closed the connection, and tells the user why itself.
                 Err(error) if error.raw_os_error().is_some() => return false,
                 Err(error) => {
                     crate::os::warn(&format!("the recording ends here: {error}"));

@@ -1,7 +1,7 @@
-//! Both ends of the socket between traced processes and `gpufetto record`, which owns the file.
+//! Both ends of the socket between traced processes and `gpufetto record`, which writes the file.
 //!
-//! With one writer, a process that dies cannot tear another's packets, and
-//! compression runs outside the program.
+//! Because only `record` writes, a process that dies cannot damage the packets of another, and
+//! compression runs outside the traced program.
 
 mod client;
 #[cfg(feature = "cli")]
@@ -9,4 +9,4 @@ mod server;
 
 pub use client::CollectorSink;
 #[cfg(feature = "cli")]
-pub use server::{Collected, Collector};
+pub use server::{CollectedTrace, CollectorServer};

@@ -1,4 +1,5 @@
-//! `record`'s end: writes what all the processes send into the one file.
+//! The end of the collector's socket in `record`, which writes what all processes send into one
+//! file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
@@ -14,73 +15,82 @@ use crate::os::{self, lock};
 use crate::trace::proto::collector::delivery::Content;
 use crate::trace::proto::collector::{Bundle, Delivery, Summary};
 use crate::trace::sink::deflate::Deflater;
-use crate::trace::sink::file::{Previous, Stopped, TraceFile};
+use crate::trace::sink::file::{PreviousTrace, Stopped, TraceFile};
 use crate::trace::sink::frame::FrameReader;
 
 const MAX_FRAME: usize = 64 << 20;
 /// How long processes that outlive the command get to send what they have.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
-/// The same for those that are asked to stop, which first wait for their work in flight.
+/// How long a remote session gets to end. Its process first waits for the GPU work in flight.
 const STOP_WAIT: os::TimeLimit = os::TimeLimit::seconds("job_stop", 10);
 
-pub struct Collector {
-    shared: Arc<Shared>,
-    acceptor: Option<(PathBuf, JoinHandle<Vec<Reader>>)>,
-    guests: Vec<Guest>,
+/// Receives the recordings of many processes, with a thread for each connection.
+pub struct CollectorServer {
+    state: Arc<ServerState>,
+    /// The path of the listening socket, and the thread that accepts connections on it.
+    acceptor: Option<(PathBuf, JoinHandle<Vec<ConnectionReader>>)>,
+    remote_sessions: Vec<RemoteSession>,
 }
 
-struct Reader {
+/// One connection, and the thread that reads it.
+struct ConnectionReader {
     stream: Arc<UnixStream>,
     thread: JoinHandle<()>,
-    /// Those of the latest summary. None before the first.
+    /// The warnings in the latest summary. This is `None` until the first summary arrives.
     warnings: Arc<Mutex<Option<Vec<String>>>>,
 }
 
-/// A process that was running already, and that was asked for a recording.
-struct Guest {
+/// The recording of a process that was already running, and was asked through its control socket.
+struct RemoteSession {
     pid: u32,
-    bundles: Reader,
-    summaries: Reader,
+    bundles: ConnectionReader,
+    summaries: ConnectionReader,
 }
 
-struct Shared {
-    output: Mutex<Option<Collected>>,
-    /// Under a lock of their own, so that they are taken while the file is stuck.
+/// The state that the server shares with all its threads.
+struct ServerState {
+    /// The file. This is `None` once [`CollectorServer::finish`] has taken it.
+    output: Mutex<Option<CollectedTrace>>,
+    /// The latest summary of each recording, by its id. These have a lock of their own, so that
+    /// they still arrive while a write to the file is stuck.
     summaries: Mutex<BTreeMap<u64, Summary>>,
-    /// The file's answer as of its last write, to be read without its lock.
+    /// A copy of [`TraceFile::wants_compression`] that can be read without the file's lock.
     wants_compression: AtomicBool,
+    /// Whether the file has reached its size limit.
     is_full: AtomicBool,
     is_finishing: AtomicBool,
     /// Whether some connection was closed for lack of a thread.
     has_turned_away: AtomicBool,
-    /// Each recording makes two.
+    /// How many connections have been made. Each recording makes two.
     connections: AtomicUsize,
 }
 
-pub struct Collected {
+/// The file, and what the server has learned about the recordings in it.
+pub struct CollectedTrace {
     pub file: TraceFile,
+    /// Whether a record has arrived, at which point the file got its real name.
     pub is_published: bool,
-    pub previous: Previous,
-    /// One for each recording.
+    pub previous: PreviousTrace,
+    /// The last summary of each recording.
     pub summaries: Vec<Summary>,
-    /// The guests that did not end their recordings in time.
+    /// The pids of the remote sessions that did not end in time.
     pub cut_off: Vec<u32>,
-    /// Whether some process connected, and was turned away or never heard from.
+    /// Whether some process connected, but was turned away or never sent a summary.
     pub has_missed_process: bool,
 }
 
-impl Collector {
+impl CollectorServer {
     pub fn new(file: TraceFile) -> Self {
         let wants_compression = file.wants_compression().into();
-        let output = Collected {
+        let output = CollectedTrace {
             file,
             is_published: false,
-            previous: Previous::default(),
+            previous: PreviousTrace::default(),
             summaries: Vec::new(),
             cut_off: Vec::new(),
             has_missed_process: false,
         };
-        let shared = Arc::new(Shared {
+        let state = Arc::new(ServerState {
             output: Mutex::new(Some(output)),
             summaries: Mutex::default(),
             wants_compression,
@@ -89,113 +99,132 @@ impl Collector {
             has_turned_away: false.into(),
             connections: 0.into(),
         });
-        Self { shared, acceptor: None, guests: Vec::new() }
+        Self { state, acceptor: None, remote_sessions: Vec::new() }
     }
 
-    /// Takes the recordings of all processes that connect to `socket`.
+    /// Starts to accept the recordings of all processes that connect to `socket`.
     pub fn listen(&mut self, socket: &Path) -> io::Result<()> {
-        let (listener, shared) = (UnixListener::bind(socket)?, self.shared.clone());
-        let acceptor = thread::Builder::new().spawn(move || accept(&listener, &shared))?;
+        let (listener, state) = (UnixListener::bind(socket)?, self.state.clone());
+        let acceptor = thread::Builder::new().spawn(move || accept(&listener, &state))?;
         self.acceptor = Some((socket.to_owned(), acceptor));
         Ok(())
     }
 
-    /// Takes a recording that was ordered from the process `pid`.
-    pub fn add_guest(&mut self, pid: u32, streams: [UnixStream; 2]) -> io::Result<()> {
-        let [bundles, summaries] = streams.map(|stream| Reader::spawn(stream, &self.shared));
-        self.guests.push(Guest { pid, bundles: bundles?, summaries: summaries? });
+    /// Starts to read a recording that was requested from the process `pid`. Bundles come on the
+    /// first of `streams`, and summaries on the second.
+    pub fn add_remote_session(&mut self, pid: u32, streams: [UnixStream; 2]) -> io::Result<()> {
+        let [bundles, summaries] =
+            streams.map(|stream| ConnectionReader::spawn(stream, &self.state));
+        self.remote_sessions.push(RemoteSession { pid, bundles: bundles?, summaries: summaries? });
         Ok(())
     }
 
-    /// Whether each guest is recording by now, or has gone.
-    pub fn have_guests_started(&self) -> bool {
-        self.guests.iter().all(|it| it.has_ended() || lock(&it.summaries.warnings).is_some())
+    /// Returns whether every remote session has either started recording or ended.
+    pub fn have_remote_sessions_started(&self) -> bool {
+        self.remote_sessions
+            .iter()
+            .all(|session| session.has_ended() || lock(&session.summaries.warnings).is_some())
     }
 
-    pub fn have_guests_ended(&self) -> bool {
-        self.guests.iter().all(Guest::has_ended)
+    pub fn have_remote_sessions_ended(&self) -> bool {
+        self.remote_sessions.iter().all(RemoteSession::has_ended)
     }
 
-    /// What the guests have warned of so far, with the pids of those that did.
-    pub fn guests_warnings(&self) -> BTreeMap<String, BTreeSet<u32>> {
+    /// Returns each warning from a remote session so far, with the pids of the processes that gave
+    /// it.
+    pub fn remote_warnings(&self) -> BTreeMap<String, BTreeSet<u32>> {
         let mut all = BTreeMap::<_, BTreeSet<_>>::new();
-        for guest in &self.guests {
-            for warning in lock(&guest.summaries.warnings).iter().flatten() {
-                all.entry(warning.clone()).or_default().insert(guest.pid);
+        for session in &self.remote_sessions {
+            for warning in lock(&session.summaries.warnings).iter().flatten() {
+                all.entry(warning.clone()).or_default().insert(session.pid);
             }
         }
         all
     }
 
+    /// Returns whether the file has reached its size limit.
     pub fn is_full(&self) -> bool {
-        self.shared.is_full.load(Ordering::Relaxed)
+        self.state.is_full.load(Ordering::Relaxed)
     }
 
-    /// Has the guests end their recordings, and waits for that.
-    pub fn dismiss_guests(&self) {
-        for guest in &self.guests {
-            // This fails only if the guest has gone.
-            let _ = guest.summaries.stream.shutdown(Shutdown::Write);
+    /// Tells the remote sessions to end, and waits a limited time for that.
+    pub fn stop_remote_sessions(&self) {
+        for session in &self.remote_sessions {
+            // This fails only if the process has gone.
+            let _ = session.summaries.stream.shutdown(Shutdown::Write);
         }
-        os::within(STOP_WAIT.get(), || self.have_guests_ended());
+        os::within(STOP_WAIT.get(), || self.have_remote_sessions_ended());
     }
 
-    /// Takes all that was sent, however long the file needs for it.
-    pub fn finish(self) -> Collected {
-        self.shared.is_finishing.store(true, Ordering::SeqCst);
+    /// Writes everything that was sent so far, however long the file needs for it.
+    pub fn finish(self) -> CollectedTrace {
+        self.state.is_finishing.store(true, Ordering::SeqCst);
         let mut readers = Vec::new();
         if let Some((socket, acceptor)) = self.acceptor {
-            // The connection wakes the acceptor. If the socket was deleted, it sleeps on.
+            // Connecting wakes the acceptor. If the socket was deleted, nothing can wake it, so its
+            // readers cannot be joined and simply get the whole wait.
             let is_awake = UnixStream::connect(socket).is_ok();
-            readers = if is_awake { acceptor.join().unwrap_or_default() } else { Vec::new() };
-            os::within(STRAGGLER_WAIT, || is_awake && readers.iter().all(Reader::has_ended));
+            if is_awake {
+                readers = acceptor.join().unwrap_or_default();
+            }
+            os::within(STRAGGLER_WAIT, || {
+                is_awake && readers.iter().all(ConnectionReader::has_ended)
+            });
         }
-        let cut_off = self.guests.iter().filter(|it| !it.has_ended()).map(|it| it.pid).collect();
-        readers.extend(self.guests.into_iter().flat_map(|it| [it.bundles, it.summaries]));
-        for Reader { stream, thread, .. } in readers {
-            // What is already in the socket can still be read. Neither failure loses more.
+        let mut cut_off = Vec::new();
+        for session in self.remote_sessions {
+            if !session.has_ended() {
+                cut_off.push(session.pid);
+            }
+            readers.extend([session.bundles, session.summaries]);
+        }
+        for ConnectionReader { stream, thread, .. } in readers {
+            // The thread still reads what is already in the socket, and then ends. A failure of
+            // either call loses no further data.
             let _ = stream.shutdown(Shutdown::Read);
             let _ = thread.join();
         }
-        let collected = lock(&self.shared.output).take().expect("only `finish` takes the output");
-        let summaries = Vec::from_iter(lock(&self.shared.summaries).values().cloned());
-        let recordings = self.shared.connections.load(Ordering::SeqCst) / 2;
+        let collected = lock(&self.state.output).take().expect("only `finish` takes the output");
+        let summaries = Vec::from_iter(lock(&self.state.summaries).values().cloned());
+        let recordings = self.state.connections.load(Ordering::SeqCst) / 2;
         let has_missed_process =
-            recordings > summaries.len() || self.shared.has_turned_away.load(Ordering::SeqCst);
-        Collected { summaries, cut_off, has_missed_process, ..collected }
+            recordings > summaries.len() || self.state.has_turned_away.load(Ordering::SeqCst);
+        CollectedTrace { summaries, cut_off, has_missed_process, ..collected }
     }
 }
 
-fn accept(listener: &UnixListener, shared: &Arc<Shared>) -> Vec<Reader> {
-    let mut readers: Vec<Reader> = Vec::new();
+/// Starts a reader for each new connection. Once the server is finishing, it takes the connections
+/// that are still queued, and returns the readers that have not ended.
+fn accept(listener: &UnixListener, state: &Arc<ServerState>) -> Vec<ConnectionReader> {
+    let mut readers: Vec<ConnectionReader> = Vec::new();
     loop {
         let accepted = listener.accept();
         readers.retain(|reader| !reader.has_ended());
         match accepted {
-            Ok((stream, _)) => match Reader::spawn(stream, shared) {
+            Ok((stream, _)) => match ConnectionReader::spawn(stream, state) {
                 Ok(reader) => readers.push(reader),
                 // The connection with which `finish` wakes this thread needs no reader.
-                Err(_) if shared.is_finishing.load(Ordering::SeqCst) => {}
+                Err(_) if state.is_finishing.load(Ordering::SeqCst) => {}
                 Err(error) => {
-                    shared.has_turned_away.store(true, Ordering::SeqCst);
+                    state.has_turned_away.store(true, Ordering::SeqCst);
                     os::warn(&format!("a process is not recorded: cannot start a thread: {error}"));
                 }
             },
-            Err(_) if shared.is_finishing.load(Ordering::SeqCst) => return readers,
+            Err(_) if state.is_finishing.load(Ordering::SeqCst) => return readers,
             Err(_) => thread::sleep(Duration::from_millis(10)),
         }
-        if shared.is_finishing.load(Ordering::SeqCst) && listener.set_nonblocking(true).is_err() {
+        if state.is_finishing.load(Ordering::SeqCst) && listener.set_nonblocking(true).is_err() {
             return readers;
         }
     }
 }
 
-impl Reader {
-    fn spawn(stream: UnixStream, shared: &Arc<Shared>) -> io::Result<Self> {
-        shared.connections.fetch_add(1, Ordering::SeqCst);
+impl ConnectionReader {
+    fn spawn(stream: UnixStream, state: &Arc<ServerState>) -> io::Result<Self> {
+        state.connections.fetch_add(1, Ordering::SeqCst);
         let (stream, warnings) = (Arc::new(stream), Arc::default());
-        let (shared, source, latest) = (shared.clone(), stream.clone(), Arc::clone(&warnings));
-        let thread = thread::Builder::new().spawn(move || shared.read(&source, &latest))?;
+        let (state, source, latest) = (state.clone(), stream.clone(), Arc::clone(&warnings));
+        let thread = thread::Builder::new().spawn(move || state.read(&source, &latest))?;
         Ok(Self { stream, warnings, thread })
     }
 
@@ -204,14 +233,15 @@ impl Reader {
     }
 }
 
-impl Guest {
+impl RemoteSession {
     fn has_ended(&self) -> bool {
         self.bundles.has_ended() && self.summaries.has_ended()
     }
 }
 
-impl Shared {
-    /// Half a frame from a process that died is dropped here, and shows as lost.
+impl ServerState {
+    /// Reads one connection to its end. Half a frame from a process that died is dropped, and its
+    /// records then count as lost.
     fn read(&self, mut stream: &UnixStream, warnings: &Mutex<Option<Vec<String>>>) {
         let (mut frames, mut bytes) = (FrameReader::new(MAX_FRAME), vec![0; 128 << 10]);
         let mut deflater = Deflater::default();
@@ -224,7 +254,7 @@ impl Shared {
                         lock(&self.summaries).insert(summary.recording, summary);
                     }
                     Ok(Some(Content::Bundle(mut bundle))) => {
-                        // Outside the file's lock, so that many processes do not share one core.
+                        // Compress outside the file's lock, so that connections do so in parallel.
                         if self.wants_compression.load(Ordering::Relaxed) {
                             deflater.pack(&mut bundle);
                         }
@@ -240,19 +270,20 @@ impl Shared {
         let _ = stream.shutdown(Shutdown::Both);
     }
 
-    /// Returns whether more is wanted. After a failure it is, so that the loss can be counted.
+    /// Appends `bundle` to the file, and returns whether the process should send more. It should
+    /// even after a write has failed, so that the lost records can be counted.
     fn write(&self, bundle: &Bundle) -> bool {
         let Some(collected) = &mut *lock(&self.output) else { return false };
         let was_stopped = collected.file.stopped().is_some();
         collected.file.append_as_is(bundle);
         self.wants_compression.store(collected.file.wants_compression(), Ordering::Relaxed);
-        if let (Some(Stopped::Failed(error)), false) = (collected.file.stopped(), was_stopped) {
+        if !was_stopped && let Some(Stopped::Failed(error)) = collected.file.stopped() {
             os::warn(&format!(
                 "cannot write {}: {error}; the program runs on",
                 collected.file.output.name().display()
             ));
         }
-        // From the first record on the file has its real name, in case we are killed.
+        // The file gets its real name with the first record, in case we are killed.
         if !collected.is_published && collected.file.written().records > 0 {
             collected.publish();
         }
@@ -262,11 +293,11 @@ impl Shared {
     }
 }
 
-impl Collected {
+impl CollectedTrace {
     fn publish(&mut self) {
-        self.previous = Previous::set_aside(&self.file.output);
+        self.previous = PreviousTrace::set_aside(&self.file.output);
         self.is_published = true;
-        // It is published again at the end, and a failure is reported then.
+        // The file is published again at the end, and a failure is reported then.
         let _ = self.file.output.publish();
     }
 }

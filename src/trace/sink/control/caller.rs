@@ -1,4 +1,4 @@
-//! The command line's end.
+//! The command line's end of the control socket, with which it asks a process for a recording.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -16,18 +16,20 @@ use crate::os::process;
 use crate::trace::proto::collector::{Greeting, Order};
 use crate::trace::sink::frame::{Incoming, append_frame};
 
-/// A process that runs answers in microseconds.
+/// How long to wait for the greeting. A process that is running answers in microseconds.
 const ANSWER_WAIT: Duration = Duration::from_secs(5);
 
-/// A connection on which the process has spoken. It does not wait long for an order.
-pub struct Call {
+/// A connection to a process that has sent its greeting. The process waits only briefly for a
+/// request, so use the connection at once.
+pub struct ControlConnection {
     pub greeting: Greeting,
     stream: UnixStream,
 }
 
-impl Call {
-    /// Connects to the socket called `name`. None if it is not that of the process `pid`.
-    pub fn make(name: &[u8], pid: u32) -> io::Result<Option<Self>> {
+impl ControlConnection {
+    /// Connects to the abstract socket `name`, and reads the greeting. Returns `None` if the socket
+    /// has gone, or does not belong to the process `pid`.
+    pub fn connect(name: &[u8], pid: u32) -> io::Result<Option<Self>> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
         let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
         let stream = UnixStream::from(socket);
@@ -44,8 +46,8 @@ impl Call {
         Ok(Some(Self { greeting, stream }))
     }
 
-    /// Returns the connections on which bundles and summaries will come.
-    pub fn order(self, order: &Order) -> io::Result<[UnixStream; 2]> {
+    /// Asks for a recording. Returns the connection for its bundles, and that for its summaries.
+    pub fn request_recording(self, order: &Order) -> io::Result<[UnixStream; 2]> {
         let mut frame = Vec::new();
         append_frame(order, &mut frame);
         if frame.len() > MAX_FRAME {

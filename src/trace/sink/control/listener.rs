@@ -1,4 +1,4 @@
-//! The process's end: a thread that sleeps until somebody calls.
+//! The traced process's end of the control socket: a thread that sleeps until a caller connects.
 
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -17,22 +17,23 @@ use crate::trace::sink::collector::CollectorSink;
 use crate::trace::sink::frame::{Incoming, Outbox};
 
 const BACKLOG: i32 = 16;
-/// A caller that says nothing keeps the next one waiting for this long.
+/// How long to wait for a caller's request. A silent caller delays the next one by this much.
 const ORDER_WAIT: Duration = Duration::from_secs(2);
-/// Nothing wakes the thread if the program closes the socket, so it looks this often.
+/// Nothing wakes the thread if the program closes our socket, so the thread checks this often.
 const CHECK_PERIOD: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
-/// After a failure, such as the program having all the descriptors that it may.
+/// How long to pause after a failure, such as when the program has run out of descriptors.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// A recording that a caller wants.
+/// A caller's request for a recording, with the sink that leads back to that caller.
 pub struct Ordered {
     pub order: Order,
     pub sink: CollectorSink,
-    /// Word arrives here once all is sent.
+    /// This channel gets a message once the whole recording has been sent.
     pub sent: Receiver<()>,
 }
 
-/// The socket is there when this returns. Nobody ever waits for the thread.
+/// Opens the control socket, and starts a thread that passes each request to `report`. Every caller
+/// first gets the result of `greeting`. The thread is never joined.
 pub fn spawn_listener(
     greeting: impl Fn() -> Greeting + Send + 'static,
     report: impl Fn(Ordered) + Send + 'static,
@@ -42,14 +43,20 @@ pub fn spawn_listener(
         loop {
             match next_caller(&listener) {
                 Ok(None) => {}
-                Ok(Some(caller)) => match take_order(caller, greeting()) {
+                Ok(Some(caller)) => match read_request(caller, greeting()) {
                     Ok(ordered) => report(ordered),
                     Err(error) => log!(TRACE, "a caller ordered no recording: {error}"),
                 },
-                Err(_) => match listener.get().is_err().then(listen) {
-                    Some(Ok(again)) => listener = again,
-                    _ => thread::sleep(RETRY_PAUSE),
-                },
+                Err(_) => {
+                    // If the program has closed our socket, open a new one.
+                    if listener.get().is_err()
+                        && let Ok(reopened) = listen()
+                    {
+                        listener = reopened;
+                    } else {
+                        thread::sleep(RETRY_PAUSE);
+                    }
+                }
             }
         }
     })
@@ -63,13 +70,20 @@ fn listen() -> io::Result<GuardedFd> {
     Ok(listener)
 }
 
-/// Sleeping in `accept` would reserve a descriptor's number, on which the program's `dup2` fails.
+/// Accepts the next connection, or returns `None` if none comes within [`CHECK_PERIOD`].
+///
+/// This waits in `poll`. Waiting in `accept` would reserve a descriptor's number, and a `dup2` of
+/// the program's to that number would fail.
 fn next_caller(listener: &GuardedFd) -> io::Result<Option<GuardedFd>> {
     let waiting = &mut [PollFd::from_borrowed_fd(listener.get()?, PollFlags::IN)];
-    (poll(waiting, Some(&CHECK_PERIOD))? > 0).then(|| listener.accept()).transpose()
+    if poll(waiting, Some(&CHECK_PERIOD))? == 0 {
+        return Ok(None);
+    }
+    listener.accept().map(Some)
 }
 
-fn take_order(caller: GuardedFd, greeting: Greeting) -> io::Result<Ordered> {
+/// Checks who the caller is, greets it, and reads its request.
+fn read_request(caller: GuardedFd, greeting: Greeting) -> io::Result<Ordered> {
     if !process::is_own_user_or_root(process::peer_of(caller.get()?)?.uid) {
         let refusal = Some("only its own user and root may record it".to_owned());
         Outbox::default().send(&caller, &Greeting { refusal, ..Greeting::default() })?;
@@ -81,7 +95,7 @@ fn take_order(caller: GuardedFd, greeting: Greeting) -> io::Result<Ordered> {
     let order = incoming.next_frame(&caller)?;
     let summaries = incoming.descriptor.ok_or_else(|| io::Error::other("no socket came"))?;
     let summaries = GuardedFd::for_socket(|| Ok(summaries))?;
-    // This fails on anything but a socket.
+    // This checks that the caller passed a socket, since it fails on any other descriptor.
     process::peer_of(summaries.get()?)?;
     let (sink, sent) = CollectorSink::over(caller, summaries)?;
     Ok(Ordered { order, sink, sent })

@@ -1,19 +1,20 @@
-//! The socket on which a running process can be asked for a recording, with no daemon in between.
+//! The control socket, on which a running process can be asked for a recording without any daemon.
 //!
-//! It is abstract, so it needs no folder, and goes away with its process however that ends.
-//! Anyone can connect to such a socket, or take a free name, so both ends check their peer.
+//! The socket is abstract, so it needs no folder, and it goes away however its process ends. Anyone
+//! can connect to an abstract socket or take a free name, so both ends check who their peer is.
 
 #[cfg(feature = "cli")]
 mod caller;
 mod listener;
 
 #[cfg(feature = "cli")]
-pub use caller::Call;
+pub use caller::ControlConnection;
 pub use listener::{Ordered, spawn_listener};
 
 const MAX_FRAME: usize = 64 << 10;
 
-/// How the names of a process's sockets begin. `pid` is the one that it knows itself by.
+/// Returns how the names of a process's control sockets begin. `pid` is the pid that the process
+/// has in its own namespace.
 pub fn name_prefix(pid: u32) -> String {
     format!("gpufetto/{pid}/")
 }

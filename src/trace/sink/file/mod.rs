@@ -1,6 +1,6 @@
-//! A `.pftrace` file that is valid after every bundle.
+//! Writes a `.pftrace` file in such a way that it is a valid trace after every bundle.
 
-mod claim;
+mod locked_file;
 mod output;
 mod pattern;
 mod previous;
@@ -12,7 +12,7 @@ use prost::Message;
 
 pub use output::{Output, is_stdout};
 pub use pattern::expand;
-pub use previous::Previous;
+pub use previous::PreviousTrace;
 
 use super::bundle::Destination;
 use super::deflate::Deflater;
@@ -26,13 +26,16 @@ use crate::trace::proto::{
     TrackDescriptor, TrackEvent, track_event,
 };
 
-/// Kept free under a size limit for the note on losses.
+/// Under a size limit, this many bytes are kept free for the note on losses that ends the file.
 const TRAILER_ROOM: u64 = 512;
 
+/// How a trace file is written.
 #[derive(Clone, Debug)]
 pub struct FileOptions {
     pub compress: bool,
+    /// The size at which the file stops accepting bundles.
     pub max_bytes: Option<u64>,
+    /// The file's permissions.
     pub mode: u32,
 }
 
@@ -44,8 +47,9 @@ impl Default for FileOptions {
 
 /// Where and when a trace was taken.
 pub struct Origin {
-    /// The same moment in the trace's clock and in nanoseconds since 1970.
+    /// A moment in the trace's clock.
     pub time: Nanos,
+    /// The same moment, in nanoseconds since 1970.
     pub wall_time: Nanos,
     pub host: Option<String>,
 }
@@ -56,30 +60,35 @@ impl Origin {
     }
 }
 
-/// Why a file takes no more. It never resumes: later bundles depend on the one refused.
+/// Why a file accepts no more bundles. It never resumes, because later bundles depend on data in
+/// the one that was refused.
 #[derive(Debug)]
 pub enum Stopped {
     AtSizeLimit,
     Failed(io::Error),
 }
 
+/// A trace file that is being written. It compresses bundles, and keeps to the size limit.
 pub struct TraceFile {
     pub output: Output,
     options: FileOptions,
     deflater: Deflater,
-    end: Position,
-    before_last_bundle: Position,
+    end: FilePosition,
+    /// Where to cut the file if the disk has no room left for the note on losses.
+    before_last_bundle: FilePosition,
     stopped: Option<Stopped>,
 }
 
+/// A place in the file, as the numbers of bytes and of activity records before it.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Position {
+pub struct FilePosition {
     pub bytes: u64,
     pub records: u64,
 }
 
 impl TraceFile {
-    /// For a program that records itself, and whose standard output is not ours to move.
+    /// Creates the file of a program that records itself. Standard output is refused, because it
+    /// belongs to the program, and we cannot send the program's own output elsewhere.
     pub fn create(pattern: &Path, options: FileOptions) -> io::Result<Self> {
         let path = expand(pattern);
         if is_stdout(&path) {
@@ -93,8 +102,8 @@ impl TraceFile {
             output,
             options,
             deflater: Deflater::default(),
-            end: Position::default(),
-            before_last_bundle: Position::default(),
+            end: FilePosition::default(),
+            before_last_bundle: FilePosition::default(),
             stopped: None,
         }
     }
@@ -110,22 +119,22 @@ impl TraceFile {
                 });
         let primary_trace_clock = Some(BuiltinClock::Boottime.into());
         let clock_snapshot = Some(ClockSnapshot { clocks: clocks.into(), primary_trace_clock });
-        let system_info = origin.host.map(|host| SystemInfo { machine_name: Some(host) });
         let mut packet = vec![TracePacket { clock_snapshot, ..Default::default() }];
-        packet.extend(
-            system_info.is_some().then(|| TracePacket { system_info, ..Default::default() }),
-        );
+        if let Some(host) = origin.host {
+            let system_info = Some(SystemInfo { machine_name: Some(host) });
+            packet.push(TracePacket { system_info, ..Default::default() });
+        }
         self.write(&Trace { packet }.encode_to_vec())?;
         self.before_last_bundle = self.end;
         Ok(())
     }
 
-    /// Whether the next bundle is worth compressing. A stopped file would only discard it.
+    /// Returns whether the next bundle is worth compressing. A stopped file would only discard it.
     pub fn wants_compression(&self) -> bool {
         self.options.compress && self.stopped.is_none()
     }
 
-    pub fn written(&self) -> Position {
+    pub fn written(&self) -> FilePosition {
         self.end
     }
 
@@ -141,7 +150,7 @@ impl TraceFile {
         self.append_as_is(bundle);
     }
 
-    /// Writes all of `bundle` or, from the first failure on, nothing.
+    /// Writes all of `bundle` without compressing it. After the first failure it writes nothing.
     pub fn append_as_is(&mut self, bundle: &Bundle) {
         if self.stopped.is_some() {
             return;
@@ -158,15 +167,16 @@ impl TraceFile {
         }
     }
 
-    /// Adds to `totals` what never reached the file, and notes all losses where its records end.
+    /// Adds the records that never reached the file to the losses in `totals`. If anything was
+    /// lost, it ends the file with a note at the time `drawn_until`, where the records end.
     pub fn finish(&mut self, totals: &mut Counts, drawn_until: Option<Nanos>) {
         let time = drawn_until.unwrap_or_else(clock::now);
         let sent = totals[Count::Written].max(self.end.records);
         let stage = match self.stopped {
             Some(Stopped::Failed(_)) => Some(Count::LostInFile),
-            // What comes after a limit that the user set is not lost.
+            // Records beyond a limit that the user set do not count as lost.
             Some(Stopped::AtSizeLimit) => None,
-            // The file took all that came, so a process died with the rest on its way.
+            // The file accepted all that arrived, so the rest was in a process that died.
             None => Some(Count::LostInSink),
         };
         let reported = totals.clone();
@@ -178,7 +188,7 @@ impl TraceFile {
             if totals.lost() == 0 || self.write(&loss_note(totals, time)).is_ok() || last_try {
                 return;
             }
-            // The disk is full: the note is worth more than the last bundle.
+            // The disk is full. The note is worth more than the last bundle, so it takes its place.
             if self.truncate(self.before_last_bundle.bytes).is_ok() {
                 self.end = self.before_last_bundle;
             }
@@ -192,7 +202,8 @@ impl TraceFile {
             match rustix::io::retry_on_intr(|| rustix::io::write(fd, rest)) {
                 Ok(written) => rest = &rest[written..],
                 Err(error) => {
-                    // A pipe cannot take back half a packet, and has no reader left to mind.
+                    // This removes the partial packet. It fails on a pipe, whose reader has gone
+                    // anyway.
                     let _ = self.truncate(self.end.bytes);
                     return Err(error.into());
                 }
@@ -209,7 +220,8 @@ impl TraceFile {
     }
 }
 
-/// The statistic that makes the UI warn of data loss, and an instant that has it by stage.
+/// Encodes the statistic that makes Perfetto's UI warn of data loss, and an instant event that
+/// lists the losses by stage.
 fn loss_note(totals: &Counts, time: Nanos) -> Vec<u8> {
     let uuid = Some(os::random());
     let on_sequence = || TracePacket { trusted_packet_sequence_id: Some(1), ..Default::default() };
@@ -235,7 +247,7 @@ fn loss_note(totals: &Counts, time: Nanos) -> Vec<u8> {
     Trace { packet }.encode_to_vec()
 }
 
-/// A file that one recording has to itself.
+/// This is how a program that records itself writes its file. The first bundle publishes it.
 impl Destination for TraceFile {
     type Outcome = io::Result<()>;
 
@@ -259,6 +271,7 @@ impl Destination for TraceFile {
 }
 
 impl Summary {
+    /// Returns the counts by kind. Kinds that only a later release knows are ignored.
     pub fn totals(&self) -> Counts {
         let mut totals = Counts::default();
         totals.0.iter_mut().zip(&self.counts).for_each(|(total, &count)| *total = count);

@@ -15,15 +15,15 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use rustix::stdio::{stderr, stdout};
 
-use super::claim::{self, Claim};
+use super::locked_file::{self, LockedFile};
 use crate::os;
 use crate::os::log::log;
 
 /// The open file or stream that a trace is written to, and the name that it is to get.
 pub struct Output {
-    file: Claim,
+    file: LockedFile,
     /// The file without a name that [`Self::hide`] made. It takes the writes in place of `file`.
-    unnamed_file: OnceCell<Claim>,
+    unnamed_file: OnceCell<LockedFile>,
     /// The permissions that the trace is to have.
     mode: u32,
     /// The path as the user spelled it, for messages.
@@ -42,7 +42,7 @@ enum OutputState {
     Staged {
         /// The only file that publishing may replace: the one that was at the wanted path, and
         /// that no other recording held, when this recording began.
-        older: Option<Claim>,
+        older: Option<LockedFile>,
     },
     /// The file has the wanted name, or a numbered one because another recording holds that name.
     Published,
@@ -66,7 +66,7 @@ impl Output {
             }
             Ok(older) => {
                 let (file, path) = stage_anywhere(&wanted_path, mode)?;
-                (file, path, OutputState::Staged { older: Claim::new(older).ok() })
+                (file, path, OutputState::Staged { older: LockedFile::new(older).ok() })
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let (file, path) = stage_beside(&wanted_path, mode)?;
@@ -129,7 +129,7 @@ impl Output {
     pub fn hide(&self) {
         if self.is_staged()
             && let Some(folder) = self.current_path.parent()
-            && let Ok(unnamed) = Claim::create_unnamed(folder)
+            && let Ok(unnamed) = LockedFile::create_unnamed(folder)
             && fs::remove_file(&self.current_path).is_ok()
         {
             unnamed.set_mode(self.mode);
@@ -161,11 +161,11 @@ impl Output {
                 fs::remove_file(wanted)?;
             }
             // A rename replaces whatever is there, so an empty file reserves the name first.
-            match Claim::create(wanted) {
+            match LockedFile::create(wanted) {
                 Ok(reserved) => self.state = OutputState::Staged { older: Some(reserved) },
                 Err(_) if wanted.is_dir() => return Err(Errno::ISDIR.into()),
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    self.take_numbered_name(OutputState::Published, claim::TAKEN);
+                    self.take_numbered_name(OutputState::Published, locked_file::HELD_BY_ANOTHER);
                     return Ok(());
                 }
                 Err(error) => return Err(error),
@@ -237,7 +237,7 @@ impl Output {
                 name.push(extension);
             }
             let numbered = self.current_path.with_file_name(name);
-            match Claim::create(&numbered) {
+            match LockedFile::create(&numbered) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 Err(_) => {}
                 Ok(_reserved) => match fs::rename(&self.current_path, &numbered) {
@@ -273,20 +273,20 @@ fn leads_to(stream: BorrowedFd<'_>, path: &Path) -> bool {
     match fs::metadata(path) {
         // Of the devices, only a terminal mixes what it gets. `/dev/null` does not.
         Ok(device) if device.file_type().is_char_device() => {
-            stream.is_terminal() && (device.rdev() == dev_tty || claim::is_at(stream, path))
+            stream.is_terminal() && (device.rdev() == dev_tty || locked_file::is_at(stream, path))
         }
-        _ => claim::is_at(stream, path),
+        _ => locked_file::is_at(stream, path),
     }
 }
 
 /// Prepares an output that is written directly. It is a regular file only if standard output has
 /// been redirected to one.
-fn open_stream(stream: File, mode: u32) -> io::Result<Claim> {
+fn open_stream(stream: File, mode: u32) -> io::Result<LockedFile> {
     let metadata = stream.metadata()?;
     if metadata.is_file() && metadata.len() > 0 {
         return Err(io::Error::other("it is standard output, which has other data in it"));
     }
-    let stream = Claim::new(stream)?;
+    let stream = LockedFile::new(stream)?;
     if metadata.is_file() {
         stream.set_mode(mode);
     }
@@ -294,15 +294,15 @@ fn open_stream(stream: File, mode: u32) -> io::Result<Claim> {
 }
 
 /// Creates a file with a private name in the folder of `path`.
-fn stage_beside(path: &Path, mode: u32) -> io::Result<(Claim, PathBuf)> {
+fn stage_beside(path: &Path, mode: u32) -> io::Result<(LockedFile, PathBuf)> {
     let private_path = path.with_file_name(format!(".gpufetto-{:016x}", os::random()));
-    let file = Claim::create(&private_path)?;
+    let file = LockedFile::create(&private_path)?;
     file.set_mode(mode);
     Ok((file, private_path))
 }
 
 /// Creates a file with a private name in the folder of `path`, or else in the temporary folder.
-fn stage_anywhere(path: &Path, mode: u32) -> io::Result<(Claim, PathBuf)> {
+fn stage_anywhere(path: &Path, mode: u32) -> io::Result<(LockedFile, PathBuf)> {
     let temporary = std::path::absolute(std::env::temp_dir().join("trace"));
     stage_beside(path, mode).or_else(|error| stage_beside(&temporary?, mode).map_err(|_| error))
 }

@@ -1,4 +1,4 @@
-//! `%r`, `%p` and `%h` in the path of an output.
+//! Expands `%r`, `%p` and `%h` in the path of an output.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::os::process;
 
-/// Fills in this process's rank, pid and host. A process with no rank is the job's only one, 0.
+/// Fills in this process's rank, pid and host. A process that has no rank counts as rank 0.
 pub fn expand(pattern: &Path) -> PathBuf {
     let mut path = Vec::new();
     let mut rest = pattern.as_os_str().as_bytes();

@@ -1,4 +1,4 @@
-//! One connection to `traced`: the calls that a producer makes. None of them waits.
+//! The calls that a producer makes to `traced`. None of them blocks.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering};
@@ -17,24 +17,30 @@ use crate::trace::proto::{
 };
 use crate::trace::sink::frame::Outbox;
 
-/// Beyond this much unsent, the service is taken for dead.
+/// If more than this many bytes are unsent, we assume that the service is dead.
 const MAX_BACKLOG: usize = 8 << 20;
 const MAX_WRITER_ID: u16 = (1 << 15) - 1;
 
 /// How chunks reach the service.
 pub enum Transport {
+    /// Chunks are written in place, in memory that we share with the service.
     Shared(Arc<SharedMemory>),
-    /// Behind `traced_relay` they are copied into the commits.
+    /// Chunks are copied into the `CommitData` requests, as is needed behind `traced_relay`.
     Socket,
 }
 
+/// One connection to `traced`, which the producer's thread and all its sessions share.
 pub struct Connection {
     pub(super) socket: GuardedFd,
+    /// The ids of the service and of its methods, once it has told us them.
     pub(super) service: OnceLock<BindServiceReply>,
     pub(super) transport: OnceLock<Transport>,
     outbox: Mutex<Outbox>,
+    /// A buffer that is reused to encode the arguments of calls.
     arguments: Mutex<BytesMut>,
+    /// The id of the next request.
     requests: AtomicU64,
+    /// How many writer ids have been handed out.
     writers: AtomicU16,
     ended: AtomicBool,
 }
@@ -63,7 +69,8 @@ impl Connection {
         self.notify("NotifyDataSourceStopped", &request);
     }
 
-    /// This answers all earlier flushes too, in every session.
+    /// Tells the service that a flush is done. This also answers all earlier flushes, in every
+    /// session.
     pub fn acknowledge_flush(&self, request_id: u64) {
         let request =
             CommitDataRequest { flush_request_id: Some(request_id), ..Default::default() };
@@ -92,18 +99,20 @@ impl Connection {
         self.ended.load(Ordering::Relaxed)
     }
 
-    /// The producer's thread wakes, reports it, and connects again.
+    /// Closes the connection. The producer's thread then wakes, reports that, and connects again.
     pub fn end(&self) {
         self.ended.store(true, Ordering::Relaxed);
         self.socket.shut_down();
     }
 
-    /// Ids rotate, because the service remembers the chunks of a used one.
+    /// Returns an id for a new writer. Ids are reused as late as possible, because the service
+    /// remembers the chunks that an id has written.
     pub(super) fn next_writer_id(&self) -> u16 {
         self.writers.fetch_add(1, Ordering::Relaxed) % MAX_WRITER_ID + 1
     }
 
-    /// Calls `method` for no reply: the service drops a producer that is slow to read them.
+    /// Calls `method` and asks for no reply, since the service drops a producer that is slow to
+    /// read its replies. A failure ends the connection.
     pub(super) fn notify(&self, method: &str, arguments: &impl Message) {
         if self.invoke(method, arguments, true).is_err() {
             self.end();
@@ -128,7 +137,8 @@ impl Connection {
         }))
     }
 
-    /// The buffer's memory comes back once the result is dropped.
+    /// Encodes `arguments` into the reused buffer, which gets its memory back once the result is
+    /// dropped.
     fn encode(&self, arguments: &impl Message) -> Bytes {
         let mut buffer = lock(&self.arguments);
         arguments.encode_raw(&mut *buffer);

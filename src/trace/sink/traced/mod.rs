@@ -1,4 +1,5 @@
-//! A Perfetto producer: `traced`'s socket protocol and its shared-memory ABI.
+//! A Perfetto producer, which makes a process a data source of `traced`. It implements the
+//! service's socket protocol and its shared-memory ABI.
 
 mod connection;
 mod producer;

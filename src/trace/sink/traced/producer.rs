@@ -1,4 +1,5 @@
-//! The thread that sleeps on `traced`'s socket, and connects again when it must.
+//! The thread that connects to `traced`, turns its commands into events, and reconnects when the
+//! connection ends.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -23,15 +24,17 @@ use crate::trace::sink::frame::Incoming;
 
 pub const DATA_SOURCE_NAME: &str = "gpufetto";
 
-/// Holds a tick's worth of a launch storm. Only the pages in use become resident.
+/// This holds what a program that launches kernels at full speed records in one tick. Only the
+/// pages in use become resident.
 const SHARED_MEMORY_BYTES: u32 = 8 << 20;
 const PAGE_BYTES: u32 = 32 << 10;
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 
+/// Something that `traced` has asked for, or that has happened to the connection.
 pub enum ServiceEvent {
     Connected(Arc<Connection>),
-    /// Every session that was already running has been announced, or there is no service.
+    /// Every session that was already running has been announced, or no service is running.
     Settled,
     Start(Start),
     Stop {
@@ -46,22 +49,28 @@ pub enum ServiceEvent {
     Disconnected,
 }
 
+/// The command to start recording for a session.
 pub struct Start {
+    /// The id that the service has given this instance of our data source.
     pub instance: u64,
-    /// The same for all processes in the session, and for no other service's.
+    /// An id that all processes in the session share, and that no session of another service has.
     pub trace: u64,
+    /// The id of the service's buffer that is to get our packets.
     pub buffer: u32,
     pub settings: String,
 }
 
-/// What the service calls a process, by which a session can select it. `command` tells the
-/// processes of one `gpufetto record` from others. Patterns for both give a pattern for the name.
+/// Returns the name under which a process registers, and by which a session can select it.
+///
+/// `command` is the id that tells the processes of one `gpufetto record` from others. If the
+/// arguments are regular expressions, the result is a regular expression for such names.
 pub fn producer_name(pid: impl Display, command: Option<&str>) -> String {
     let suffix = command.map(|command| format!("-{command}")).unwrap_or_default();
     format!("{DATA_SOURCE_NAME}-{pid}{suffix}")
 }
 
-/// Reports to `report` for as long as it returns true. Nobody ever waits for this thread.
+/// Starts the producer's thread, which passes every event to `report`. The thread ends once
+/// `report` returns false for a disconnection, and is never joined.
 pub fn spawn_producer(
     address: Address,
     name: String,
@@ -69,7 +78,7 @@ pub fn spawn_producer(
 ) -> io::Result<()> {
     os::thread::spawn("gpufetto-traced", move || {
         let mut pause = FIRST_RETRY;
-        let mut complaint = String::new();
+        let mut last_warning = String::new();
         let mut settled = false;
         loop {
             let error = match address.connect() {
@@ -89,9 +98,9 @@ pub fn spawn_producer(
                 }
                 Err(error) => error,
             };
-            if !is_absence(&error) && complaint != error.to_string() {
-                complaint = error.to_string();
-                os::warn(&format!("cannot use traced at {address}: {complaint}"));
+            if !is_absence(&error) && last_warning != error.to_string() {
+                last_warning = error.to_string();
+                os::warn(&format!("cannot use traced at {address}: {last_warning}"));
             }
             if !settled {
                 log!(DEBUG, "waiting for traced at {address}: {error}");
@@ -103,7 +112,8 @@ pub fn spawn_producer(
     })
 }
 
-/// Having no service is normal, and worth no message.
+/// Returns whether `error` only means that no service is running, which is normal and gets no
+/// warning.
 fn is_absence(error: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(
@@ -112,13 +122,14 @@ fn is_absence(error: &io::Error) -> bool {
     )
 }
 
+/// Registers with the service, and then handles its commands until the connection fails.
 fn serve(
     connection: &Arc<Connection>,
     name: &str,
     report: &impl Fn(ServiceEvent) -> bool,
 ) -> io::Result<std::convert::Infallible> {
     let mut incoming = Incoming::new(MAX_FRAME);
-    let [initialize, commands, sync] = introduce(connection, name, &mut incoming)?;
+    let [initialize, commands, sync] = register(connection, name, &mut incoming)?;
     report(ServiceEvent::Connected(connection.clone()));
     loop {
         let frame: IpcFrame = incoming.next_frame(&connection.socket)?;
@@ -134,14 +145,16 @@ fn serve(
             report(ServiceEvent::Settled);
         } else if frame.request_id() == commands
             && let Some(command) = decode::<GetAsyncCommandResponse>(reply)?.cmd
+            && let Some(event) = handle_command(command, connection, &mut incoming)?
         {
-            obey(command, connection, &mut incoming)?.map(report);
+            report(event);
         }
     }
 }
 
-/// Registers the data source. Returns the ids of the requests whose replies matter.
-fn introduce(connection: &Connection, name: &str, incoming: &mut Incoming) -> io::Result<[u64; 3]> {
+/// Registers the producer and its data source. Returns the ids of the requests whose replies
+/// matter: `InitializeConnection`, `GetAsyncCommand` and `Sync`.
+fn register(connection: &Connection, name: &str, incoming: &mut Incoming) -> io::Result<[u64; 3]> {
     let service_name = Some("ProducerPort".to_owned());
     connection.send(Msg::MsgBindService(BindService { service_name }))?;
     match incoming.next_frame::<IpcFrame>(&connection.socket)?.msg {
@@ -154,11 +167,11 @@ fn introduce(connection: &Connection, name: &str, incoming: &mut Incoming) -> io
         shared_memory_page_size_hint_bytes: Some(PAGE_BYTES),
         shared_memory_size_hint_bytes: Some(SHARED_MEMORY_BYTES),
         producer_name: Some(name.to_owned()),
-        // Lets the service rescue the open chunk of a process that dies.
+        // Scraping lets the service rescue the open chunk of a process that dies.
         smb_scraping_mode: Some(ProducerSmbScrapingMode::SmbScrapingEnabled.into()),
     };
     let initialize = connection.request("InitializeConnection", &initialize)?;
-    // Commands sent before this stream exists are lost.
+    // This comes before the data source is registered, since commands sent before it are lost.
     let commands = connection.request("GetAsyncCommand", &())?;
     let descriptor = DataSourceDescriptor {
         name: Some(DATA_SOURCE_NAME.to_owned()),
@@ -168,12 +181,14 @@ fn introduce(connection: &Connection, name: &str, incoming: &mut Incoming) -> io
     };
     let register = RegisterDataSourceRequest { data_source_descriptor: Some(descriptor) };
     connection.request("RegisterDataSource", &register)?;
-    // Answered after the starts that registering sets off.
+    // The service answers this after it has started our data source in the sessions that are
+    // running.
     let sync = connection.request("Sync", &())?;
     Ok([initialize, commands, sync])
 }
 
-fn obey(
+/// Carries out a command that concerns the connection, or returns the event for any other.
+fn handle_command(
     command: Cmd,
     connection: &Connection,
     incoming: &mut Incoming,
@@ -194,8 +209,9 @@ fn obey(
             let instance = start.new_instance_id();
             let config = start.config.unwrap_or_default();
             let buffer = config.target_buffer();
-            // Every service counts its sessions from 1.
-            let service = connection.socket.get().and_then(os::process::peer_of).map(|it| it.pid);
+            // Every service counts its sessions from 1, so its pid is needed to make the id unique.
+            let service =
+                connection.socket.get().and_then(os::process::peer_of).map(|peer| peer.pid);
             let trace =
                 u64::from(service.unwrap_or(0).cast_unsigned()) << 32 ^ config.tracing_session_id();
             let settings = config.legacy_config.unwrap_or_default();

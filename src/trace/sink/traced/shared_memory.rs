@@ -1,4 +1,4 @@
-//! The buffer that we share with `traced`, at one chunk a page.
+//! The buffer that we share with `traced`. We always put one chunk in each page.
 //!
 //! ```text
 //! 0        4          8          12          14            16
@@ -11,7 +11,7 @@
 //!   Free --(us)--> Writing --(us)--> Complete --(traced)--> Reading --(traced)--> Free
 //! ```
 //!
-//! The service may copy a page that is in Writing, up to the count stored in it.
+//! The service may also copy ("scrape") a page in the state Writing, up to its count of fragments.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -30,32 +30,34 @@ const READING: u32 = ONE_CHUNK | 2;
 const COMPLETE: u32 = ONE_CHUNK | 3;
 const MAX_BYTES: usize = 32 << 20;
 
+/// The page header and the chunk header of the diagram above.
 #[repr(C)]
-struct Header {
+struct PageHeader {
     state: AtomicU32,
     reserved: AtomicU32,
     chunk_id: AtomicU32,
     writer_id: AtomicU16,
     fragments: AtomicU16,
 }
-const _: () = assert!(size_of::<Header>() == 16);
+const _: () = assert!(size_of::<PageHeader>() == 16);
 
-/// A page header that neither side can have written.
+/// The error for a page header that neither we nor `traced` can have written.
 #[derive(Debug)]
 pub struct Damaged;
 
+/// Our mapping of the buffer that `traced` created for this producer.
 pub struct SharedMemory {
     start: NonNull<u8>,
     len: usize,
     page_len: usize,
 }
 
-// SAFETY: headers are atomics, and a payload is written only through its one `Page`.
+// SAFETY: the mapping belongs to no thread, so any thread may use it and unmap it.
 unsafe impl Send for SharedMemory {}
-// SAFETY: as above.
+// SAFETY: headers are atomics, and a payload is written only through its one `Page`, by `&mut`.
 unsafe impl Sync for SharedMemory {}
 
-/// The right to write to a page that is in Writing.
+/// The exclusive right to write to one page, which is in the state Writing.
 pub struct Page {
     memory: Arc<SharedMemory>,
     index: usize,
@@ -75,25 +77,27 @@ impl SharedMemory {
             return Err(io::Error::other("the shared memory is not sealed"));
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, at an address of the kernel's choice.
+        // SAFETY: the kernel chooses the address, so the mapping replaces no memory that is in use.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &fd, 0)? };
-        // Optional: a forked child forgets the mapping anyway.
-        // SAFETY: this is our mapping.
+        // A failure does no harm, since a forked child never uses the mapping.
+        // SAFETY: the range is exactly the mapping made above, and this advice leaves its contents
+        // alone.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         Ok(Self { start, len, page_len })
     }
 
     pub fn payload_len(&self) -> usize {
-        self.page_len - size_of::<Header>()
+        self.page_len - size_of::<PageHeader>()
     }
 
-    /// Whether `wanted` pages are free. They stay so, since only we take them.
+    /// Returns whether `wanted` pages are free. They stay free until we acquire them, since
+    /// `traced` never takes a free page.
     pub fn has_free(&self, wanted: usize) -> Result<bool, Damaged> {
         Ok(self.free_pages().take(wanted).try_fold(0, |n, page| page.map(|_| n + 1))? == wanted)
     }
 
-    /// Takes the lowest free page, which keeps few of them resident.
+    /// Takes the lowest free page, so that few pages ever become resident.
     pub fn acquire(self: &Arc<Self>, writer_id: u16, chunk_id: u32) -> Result<Page, Damaged> {
         let index = self.free_pages().next().ok_or(Damaged)??;
         let header = self.header(index);
@@ -121,7 +125,7 @@ impl SharedMemory {
     }
 
     #[inline]
-    fn header(&self, index: usize) -> &Header {
+    fn header(&self, index: usize) -> &PageHeader {
         assert!(index * self.page_len < self.len);
         // SAFETY: the page is inside the mapping and aligned, and any bits are a valid header.
         unsafe { self.start.add(index * self.page_len).cast().as_ref() }
@@ -135,18 +139,19 @@ impl Page {
         assert!(offset + bytes.len() <= memory.payload_len());
         // SAFETY: the range is inside the page, which nobody else writes to.
         unsafe {
-            let payload = memory.start.add(self.index * memory.page_len + size_of::<Header>());
+            let payload = memory.start.add(self.index * memory.page_len + size_of::<PageHeader>());
             ptr::copy_nonoverlapping(bytes.as_ptr(), payload.add(offset).as_ptr(), bytes.len());
         }
     }
 
-    /// Stores the count and flags, and with them makes the fragments readable.
+    /// Stores the count of fragments and the flags, which makes those fragments visible to
+    /// `traced`.
     #[inline]
     pub fn publish(&self, fragments: u16) {
         self.memory.header(self.index).fragments.store(fragments, Ordering::Release);
     }
 
-    /// Gives the page up, and returns its index for the commit.
+    /// Hands the page to `traced`, and returns its index for the `CommitData` request.
     pub fn complete(self) -> Result<u32, Damaged> {
         self.memory.transition(self.index, WRITING, COMPLETE).map(|()| self.index as u32)
     }
@@ -154,7 +159,8 @@ impl Page {
 
 impl Drop for SharedMemory {
     fn drop(&mut self) {
-        // SAFETY: this is our mapping, and nothing borrows from it any more.
+        // SAFETY: the range is exactly our mapping, and no `Page` is left, since each holds an
+        // `Arc` to it.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }

@@ -8,12 +8,13 @@ use rustix::net::SocketAddrUnix;
 
 use crate::os::fd::GuardedFd;
 
-/// The service disconnects a peer that sends more, and sends no more itself.
+/// The service disconnects a peer that sends a larger frame, and sends no larger one itself.
 pub const MAX_FRAME: usize = 128 << 10;
 
 const SYSTEM_FOLDER: &str = "/run/perfetto";
 const FALLBACK: &str = "/tmp/perfetto-producer";
 
+/// The name of the producer socket, or `None` for Perfetto's default.
 #[derive(Clone, Debug)]
 pub struct Address(Option<String>);
 
@@ -22,7 +23,8 @@ impl Address {
         Self(env::var("PERFETTO_PRODUCER_SOCK_NAME").ok().filter(|name| !name.is_empty()))
     }
 
-    /// The default is looked up each time: the system's folder appears with `traced`.
+    /// Returns the socket's name. The default is looked up each time, because `/run/perfetto` may
+    /// appear only when `traced` starts.
     fn name(&self) -> String {
         self.0.clone().unwrap_or_else(|| match rustix::fs::access(SYSTEM_FOLDER, Access::EXEC_OK) {
             Ok(()) => format!("{SYSTEM_FOLDER}/traced-producer.sock"),
@@ -40,7 +42,7 @@ impl Address {
             }
             None => SocketAddrUnix::new(&*name)?,
         };
-        // Any user can put a socket in /tmp, and would get to see what we run.
+        // Any user can put a socket in /tmp, and would then see what this process runs.
         let trusted = [0, rustix::process::geteuid().as_raw()];
         if self.0.is_none()
             && name == FALLBACK

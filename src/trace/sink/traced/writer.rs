@@ -14,32 +14,38 @@ use crate::trace::proto::{
 };
 use crate::trace::sink::{Full, Medium, Packets, Sink};
 
-/// The count has ten bits, and one more than the true count is stored while writing.
+/// A chunk's count of fragments has ten bits, and while the chunk is open we store one more than
+/// the true count.
 const MAX_FRAGMENTS: u16 = 1022;
+/// This flag says that the chunk's first fragment continues a packet from the previous chunk.
 const CONTINUES_FROM_PREVIOUS: u16 = 1 << 10;
+/// This flag says that the packet of the chunk's last fragment continues in the next chunk.
 const CONTINUES_ON_NEXT: u16 = 2 << 10;
-/// A fragment is under 64 KiB, so its length takes at most this.
+/// A fragment is under 64 KiB, so the varint of its length takes at most this many bytes.
 const MAX_LENGTH_BYTES: usize = 3;
 
 const CHUNK_HEADER_BYTES: usize = 8;
 const RELAYED_PAYLOAD_BYTES: usize = (32 << 10) - 16;
 const MAX_RELAY_BACKLOG: usize = 4 << 20;
-/// Looking for a free page reads every page header, so a full buffer is not asked each time.
+/// Looking for a free page reads every page header. So once the buffer is full, this many writes
+/// are refused before we look again.
 const REFUSALS_BETWEEN_LOOKS: u32 = 256;
 
+/// The sink for one session of `traced`.
 pub struct TraceWriter {
     connection: Arc<Connection>,
     id: u16,
     target_buffer: u32,
-    /// Never skipped, even after a loss: the service stops reading at a gap.
+    /// Chunk ids have no gaps, even after a loss, because the service stops reading at a gap.
     next_chunk_id: u32,
     payload_len: usize,
     chunk: Option<Chunk>,
-    /// Empty between commits, and kept for its memory.
+    /// This request is empty between commits. It is kept so that its memory is reused.
     commit: CommitDataRequest,
     refusals_left: u32,
 }
 
+/// The chunk that is being filled.
 struct Chunk {
     storage: Storage,
     used: usize,
@@ -49,7 +55,7 @@ struct Chunk {
 
 enum Storage {
     Shared(Page),
-    /// Header and payload, to be sent over the socket.
+    /// The chunk's header and payload, which will be sent over the socket.
     Private(Vec<u8>),
 }
 
@@ -77,10 +83,12 @@ impl TraceWriter {
         }
     }
 
-    /// Whether `packets` are sure to fit. The file format's framing is no shorter than ours.
+    /// Returns whether `packets` are sure to fit. Their length is an upper bound, because a trace
+    /// file frames a packet with at least as many bytes as a chunk does.
     #[inline]
     fn has_room(&self, packets: &[u8]) -> Result<bool, Damaged> {
-        // Counting the packets would take a pass over them, and the shortest has two bytes.
+        // Counting the packets would take a pass over them. A packet has at least two bytes, which
+        // bounds their number.
         let fits_here = |chunk: &Chunk| {
             chunk.used + packets.len() + MAX_LENGTH_BYTES <= self.payload_len
                 && usize::from(chunk.fragments) + packets.len() / 2 <= MAX_FRAGMENTS.into()
@@ -110,7 +118,7 @@ impl TraceWriter {
                 if self
                     .chunk
                     .as_ref()
-                    .is_some_and(|c| c.used >= capacity || c.fragments == MAX_FRAGMENTS)
+                    .is_some_and(|chunk| chunk.used >= capacity || chunk.fragments == MAX_FRAGMENTS)
                 {
                     self.commit_chunk()?;
                 }
@@ -132,7 +140,8 @@ impl TraceWriter {
             }
         }
         if let Some(chunk) = &mut self.chunk {
-            // A service that scrapes an open chunk ignores the last fragment counted.
+            // The service ignores the last fragment when it scrapes an open chunk, so count one
+            // more.
             chunk.store_count(chunk.fragments + 1);
         }
         Ok(())
@@ -165,6 +174,8 @@ impl TraceWriter {
         Ok(())
     }
 
+    /// Unwraps `result`. If the shared memory is damaged, it ends the connection and returns the
+    /// default.
     fn unless_damaged<T: Default>(&self, result: Result<T, Damaged>) -> T {
         result.unwrap_or_else(|Damaged| {
             os::warn("leaving traced: a page header in its shared memory is damaged");
@@ -215,9 +226,11 @@ impl Sink for TraceWriter {
 
     #[inline]
     fn write(&mut self, packets: &[u8], _records: u64) -> Result<(), Full> {
-        let written = self.has_room(packets).and_then(|has_room| match has_room {
-            true => self.write_packets(packets).map(|()| true),
-            false => Ok(false),
+        let written = self.has_room(packets).and_then(|has_room| {
+            if has_room {
+                self.write_packets(packets)?;
+            }
+            Ok(has_room)
         });
         if self.unless_damaged(written) {
             return Ok(());
@@ -232,8 +245,9 @@ impl Sink for TraceWriter {
         self.refusals_left > 0
     }
 
-    /// An open page takes its full size in the trace, so it stays open: if we
-    /// die, the service scrapes it. Behind a relay it cannot.
+    /// A shared page is left open, because a committed one takes its full size in the service's
+    /// buffer, and the service scrapes an open one if we die. Behind a relay it cannot do that, so
+    /// there the chunk is sent.
     fn checkpoint(&mut self, _summary: &Summary) {
         self.refusals_left = 0;
         if let Some(Chunk { storage: Storage::Private(_), .. }) = self.chunk {

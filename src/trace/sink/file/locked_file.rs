@@ -1,4 +1,4 @@
-//! An open file that other recordings leave alone.
+//! Locks an open file, so that other recordings leave it alone.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,26 +11,30 @@ use rustix::io::{Errno, retry_on_intr};
 
 use crate::os::fd::GuardedFd;
 
-pub const TAKEN: &str = "another writer has it";
+/// The reason that a user is given when another recording has locked the file.
+pub const HELD_BY_ANOTHER: &str = "another writer has it";
 
-/// The claim is a lock on the file itself, so a writer that is killed leaves none behind.
-pub struct Claim(GuardedFd);
+/// An open file on which we hold an exclusive `flock`. The lock is on the file itself, so a writer
+/// that is killed leaves no lock file behind.
+pub struct LockedFile(GuardedFd);
 
-impl Claim {
-    /// Fails with `AlreadyExists` if another recording has the file.
+impl LockedFile {
+    /// Locks `file`. Fails with `AlreadyExists` if another recording has locked it.
     pub fn new(file: File) -> io::Result<Self> {
         let is_regular = file.metadata()?.is_file();
         let fd = GuardedFd::for_file(file);
-        // Some cluster file systems have no locks, which is no reason not to write there.
+        // Other errors are ignored: some cluster file systems have no locks, and we still write
+        // there.
         if is_regular
             && flock(fd.get()?, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
         {
-            return Err(io::Error::new(io::ErrorKind::AlreadyExists, TAKEN));
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, HELD_BY_ANOTHER));
         }
         Ok(Self(fd))
     }
 
-    /// Of all who ask for one name at once, one gets it.
+    /// Creates and locks a new file. If several processes ask for one name at once, one gets it and
+    /// the others fail with `AlreadyExists`.
     pub fn create(path: &Path) -> io::Result<Self> {
         Self::new(File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?)
     }
@@ -56,22 +60,24 @@ impl Claim {
         self.0.get()
     }
 
+    /// Returns whether `path` currently names this file.
     pub fn is_at(&self, path: &Path) -> bool {
         self.fd().is_ok_and(|fd| is_at(fd, path))
     }
 
-    /// Where the file is now, unless it was deleted.
+    /// Returns the path that the file has now, or `None` if it was deleted.
     pub fn find(&self) -> Option<PathBuf> {
         let path = fs::read_link(self.path_in_proc().ok()?).ok()?;
         if self.is_at(&path) { Some(path) } else { None }
     }
 
-    /// Someone else's file, or one on a file system without modes, keeps the mode that it has.
+    /// Sets the permissions if it can. Another user's file keeps those that it has, as does a file
+    /// on a file system without permissions.
     pub fn set_mode(&self, mode: u32) {
         let _ = self.fd().map(|fd| rustix::fs::fchmod(fd, Mode::from_raw_mode(mode)));
     }
 
-    /// Replaces the contents, after which writing goes on at their end.
+    /// Replaces the contents with those of `source`. Later writes go after them.
     pub fn copy_from(&self, source: &Self) -> io::Result<()> {
         let (to, from, mut offset) = (self.fd()?, source.fd()?, 0);
         rustix::fs::ftruncate(to, 0)?;
@@ -80,13 +86,15 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
-    /// Closing is not enough: a child made without fork handlers still shares the lock.
+impl Drop for LockedFile {
+    /// Unlocks the file. Closing it would not be enough, because a child that was forked without
+    /// running the fork handlers still shares the lock.
     fn drop(&mut self) {
         let _ = self.fd().map(|fd| flock(fd, FlockOperation::Unlock));
     }
 }
 
+/// Returns whether `path` currently names the file that `fd` has open.
 pub fn is_at(fd: BorrowedFd<'_>, path: &Path) -> bool {
     let files = rustix::fs::fstat(fd).ok().zip(rustix::fs::stat(path).ok());
     files.is_some_and(|(open, named)| (open.st_dev, open.st_ino) == (named.st_dev, named.st_ino))

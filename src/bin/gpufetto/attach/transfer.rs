@@ -1,5 +1,7 @@
-//! Gives the library to the stub's thread, in a file in that process's memory, which needs no
-//! folder that both of us can see.
+//! Passes the library to the loader thread that the stub has started.
+//!
+//! The library travels in a memfd that the thread creates, so the two processes need no folder that
+//! both can see. We write the library and the request, and the thread appends the answer:
 //!
 //! ```text
 //! | the library | request: path, entry point, settings | answer: the loader's error, or "" |
@@ -14,33 +16,37 @@ use std::{io, thread};
 use anyhow::{Context, Result, bail, ensure};
 use gpufetto::internal::os;
 
-use crate::process::Process;
+use crate::process::OsProcess;
 use crate::shared_library::EMBEDDED;
 
-/// Eight bytes, which the token's eight follow in the file's name.
+/// The memfd's name is these eight bytes, followed by the eight bytes of the token.
 pub const FILE_PREFIX: &str = "gpufetto";
-/// One page, so that it is written all at once.
+/// The request fills one page, so the loader thread sees either all of it or none.
 pub const REQUEST_BYTES: usize = 4096;
+/// The offset in the request of the name of the function to call. The path comes before it.
 pub const ENTRY_AT: usize = 64;
+/// The offset in the request of the settings, which are that function's argument.
 pub const SETTINGS_AT: usize = 128;
 const ENTRY: &str = "gpufetto_internal_attach";
 
 const START_WAIT: Duration = Duration::from_secs(5);
-/// The program may be loading a large library itself.
+/// Loading can take long, because the program may be loading a large library of its own.
 const LOAD_WAIT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(2);
 
-pub struct Handover<'a> {
-    process: &'a Process,
+/// One attempt to pass the library to a process.
+pub struct LibraryTransfer<'a> {
+    process: &'a OsProcess,
     settings: String,
+    /// Random letters in the memfd's name, which tell it from that of an earlier attempt.
     token: [u8; 8],
 }
 
-impl<'a> Handover<'a> {
-    pub fn new(process: &'a Process, settings: String) -> Result<Self> {
+impl<'a> LibraryTransfer<'a> {
+    pub fn new(process: &'a OsProcess, settings: String) -> Result<Self> {
         ensure!(settings.len() < REQUEST_BYTES - SETTINGS_AT, "the settings are too long");
-        let is_filled = |file: PathBuf| fs::metadata(file).is_ok_and(|it| it.len() > 0);
-        ensure!(!files_of(process, "").any(is_filled), "an earlier --attach is still loading");
+        let is_filled = |file: PathBuf| fs::metadata(file).is_ok_and(|memfd| memfd.len() > 0);
+        ensure!(!memfds_of(process, "").any(is_filled), "an earlier --attach is still loading");
         let token = os::random().to_le_bytes().map(|byte| b'a' + byte % 26);
         Ok(Self { process, settings, token })
     }
@@ -49,14 +55,15 @@ impl<'a> Handover<'a> {
         u64::from_le_bytes(self.token)
     }
 
+    /// Returns where in the file the request starts: at the first page after the library.
     pub fn request_offset(&self) -> u64 {
         EMBEDDED.len().next_multiple_of(REQUEST_BYTES) as u64
     }
 
-    /// Returns once the library has started.
+    /// Waits for the loader thread's memfd, fills it, and returns once the library has started.
     pub fn complete(&self) -> Result<()> {
         let token = String::from_utf8_lossy(&self.token);
-        let path = self.poll(START_WAIT, || files_of(self.process, &token).next())?;
+        let path = self.poll(START_WAIT, || memfds_of(self.process, &token).next())?;
         let path = path.context("it could not start a thread, or open one more file")?;
         let file = self.fill(path).context("cannot hand it the library")?;
         let answer = self.poll(LOAD_WAIT, || {
@@ -72,10 +79,11 @@ impl<'a> Handover<'a> {
         }
     }
 
+    /// Writes the library and the request into the memfd at `path`.
     fn fill(&self, path: PathBuf) -> io::Result<File> {
         let file = File::options().read(true).write(true).open(&path)?;
-        // The loader knows libraries by their paths. With the usual spelling, the program would
-        // get ours in place of one that it loads from the same descriptor later.
+        // The dynamic loader identifies libraries by their paths. If we used the usual spelling, a
+        // program that later loaded a library from the same descriptor would get ours instead.
         let own_path =
             PathBuf::from("/proc/thread-self/./fd").join(path.file_name().unwrap_or_default());
         let mut request = own_path.into_os_string().into_encoded_bytes();
@@ -88,10 +96,11 @@ impl<'a> Handover<'a> {
         Ok(file)
     }
 
-    fn poll<T>(&self, patience: Duration, look: impl Fn() -> Option<T>) -> Result<Option<T>> {
-        let deadline = Instant::now() + patience;
+    /// Calls `find` until it returns something, or `timeout` has passed. Fails if the process ends.
+    fn poll<T>(&self, timeout: Duration, find: impl Fn() -> Option<T>) -> Result<Option<T>> {
+        let deadline = Instant::now() + timeout;
         loop {
-            let found = look();
+            let found = find();
             if found.is_some() || Instant::now() >= deadline {
                 return Ok(found);
             }
@@ -101,8 +110,8 @@ impl<'a> Handover<'a> {
     }
 }
 
-/// The descriptors of the stub's files whose tokens start with `token`.
-fn files_of(process: &Process, token: &str) -> impl Iterator<Item = PathBuf> + use<> {
+/// Returns the paths in `/proc` of the stub's memfds whose tokens start with `token`.
+fn memfds_of(process: &OsProcess, token: &str) -> impl Iterator<Item = PathBuf> + use<> {
     let name = format!("/memfd:{FILE_PREFIX}{token}");
     let descriptors = fs::read_dir(process.path("fd")).into_iter().flatten().flatten();
     descriptors.map(|entry| entry.path()).filter(move |descriptor| {

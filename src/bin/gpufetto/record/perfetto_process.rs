@@ -1,4 +1,4 @@
-//! Perfetto's programs as our children. Any of them can hang, so every wait here is bounded.
+//! Runs Perfetto's programs as our children. Any of them can hang, so every wait here is bounded.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -14,16 +14,19 @@ use rustix::process::{Pid, Signal};
 
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 
-/// A process that is asked to stop when this is dropped, and killed if it does not.
-pub struct Helper(pub Child);
+/// A running `perfetto`, `traced` or `traced_probes`. Dropping this asks the process to stop, and
+/// kills it if it does not.
+pub struct PerfettoProcess(pub Child);
 
-impl Helper {
-    /// Out of the way of Ctrl-C, which is for the program, and never outliving us.
+impl PerfettoProcess {
+    /// Starts `command` in a process group of its own, so that a Ctrl-C meant for the traced
+    /// program does not reach it. The kernel sends it SIGTERM when we end.
     #[allow(unsafe_code)]
     pub fn spawn(command: &mut Command) -> Result<Self> {
         let end_with_parent =
             || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
-        // SAFETY: the closure makes one system call.
+        // SAFETY: the closure makes one system call, and neither allocates nor locks, so it is safe
+        // between `fork` and `exec`.
         let child = unsafe { command.process_group(0).pre_exec(end_with_parent) }.spawn();
         Ok(Self(child.with_context(|| format!("cannot run {}", command.get_program().display()))?))
     }
@@ -39,7 +42,7 @@ impl Helper {
     }
 }
 
-impl Drop for Helper {
+impl Drop for PerfettoProcess {
     fn drop(&mut self) {
         self.ask_to_stop();
         if !within(EXIT_WAIT, || self.has_ended()) && self.0.kill().is_ok() {
@@ -48,10 +51,10 @@ impl Drop for Helper {
     }
 }
 
-/// Takes a helper's output. Unlike a pipe, it blocks neither the helper nor us.
-pub struct Capture(pub File);
+/// A file in memory that takes a child's output. Unlike a pipe, it blocks neither the child nor us.
+pub struct CapturedOutput(pub File);
 
-impl Capture {
+impl CapturedOutput {
     pub fn new() -> io::Result<Self> {
         Ok(Self(rustix::fs::memfd_create("gpufetto", MemfdFlags::CLOEXEC)?.into()))
     }

@@ -1,4 +1,4 @@
-//! Decides who gets the trace.
+//! Answers HTTP requests, and so decides who gets the trace.
 //!
 //! Every user of the machine can reach the port, and so can every page in the browser. The file is
 //! therefore at a secret path, and only the UI's origin may read it. Two short links redirect to
@@ -19,19 +19,21 @@ use super::requests::HttpRequest;
 const NOT_OUR_USER: &str = "gpufetto cannot tell that this browser is yours. \
                             Paste the link that it printed on the terminal.\n";
 
-pub struct Offer {
+/// The three paths that the server answers, and what it answers them with.
+pub struct Routes {
     pub file: PathBuf,
     pub ui_origin: String,
     pub secret_link_path: String,
     pub browser_link_path: String,
-    /// Where both links lead: the UI's address, with the file's address and the first view.
+    /// Both links redirect to this URL. It is the UI's address, with the file's address and the
+    /// first view as parameters.
     pub destination: String,
-    /// It starts with `secret_link_path`.
+    /// The path at which the file is served. It starts with `secret_link_path`.
     pub file_path: String,
 }
 
-impl Offer {
-    /// Returns whether the file was sent.
+impl Routes {
+    /// Answers `request`, and returns whether that sent the file.
     pub fn answer(&self, request: &HttpRequest) -> io::Result<bool> {
         let mut stream = &request.stream;
         let (method, path) = (request.method.as_str(), request.path.as_str());
