@@ -31,6 +31,8 @@ SHOWN = """() => {
 
 
 class Server:
+    """Runs `gpufetto open` as if over ssh, where it prints its link and starts no browser."""
+
     def __init__(self, lab, path, ui="https://ui.example", gpufetto=(GPUFETTO,)):
         command = [*gpufetto, "open", path, "--ui", ui, "--port", "0"]
         self.process = lab.spawn(*command, env={"SSH_CONNECTION": "1", "BROWSER": ""})
@@ -54,7 +56,7 @@ class Server:
 
 
 class LocalServer(Server):
-    """It starts a browser, which only writes down its command line."""
+    """Runs `gpufetto open` with a fake browser, which only writes down its command line."""
 
     def __init__(self, lab, path):
         browser, arguments = lab.folder / "browser", lab.folder / "arguments"
@@ -87,7 +89,7 @@ def test_a_real_browser_lands_on_the_work_with_its_rows_unfolded(lab, ui):
     lab.layout = "track-event"
     first, second = lab.record(WORK).work()
     server = Server(lab, lab.output, ui.url)
-    # The UI's policy allows only port 9001, which is not this test's to take.
+    # The UI's content security policy allows only port 9001, which another program may be using.
     page = ui.page(server.link, bypass_csp=True)
     rows, pinned, start, end = page.evaluate(SHOWN)
     page.close()
@@ -158,7 +160,7 @@ def test_a_malformed_request_is_dropped_and_a_cookie_need_not_be_utf_8(lab):
 
 def test_the_file_is_served_when_no_thread_can_be_started(lab):
     need_root()
-    # The limit does not bind root.
+    # The limit on processes does not apply to root, so `open` runs as another user.
     lab.folder.chmod(0o755)
     copy, trace = (shutil.copy(path, lab.folder) for path in [GPUFETTO, TRACE])
     limited = ["setpriv", f"--reuid={OTHER_USER}", "prlimit", "--nproc=1", copy]

@@ -16,11 +16,11 @@ from harness.trace import FTRACE_GAPS
 SAMPLE = ROOT / "tests/data/kineto.json"
 WORK = "init(); launch('gemm'); sync()"
 RANKS = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
-# Only a file with its real name has nothing hidden beside it.
+# This waits until the trace has its real name, at which point no hidden file is left beside it.
 PUBLISHED = "wait_for(lambda: os.listdir('out') == ['trace.pftrace'])"
 WRITERS = ["record", "system", "api", "convert"]
-# Root keeps its identity, but is held to the modes of files like any user.
-MORTAL = ["setpriv", "--bounding-set", "-dac_override"] if os.geteuid() == 0 else []
+# Under this prefix root stays root, but has to obey file permissions like any other user.
+OBEYING_PERMISSIONS = ["setpriv", "--bounding-set", "-dac_override"] if os.geteuid() == 0 else []
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +32,13 @@ def output_folder_and_library(lab):
 
 
 def command_for(lab, writer, before="pass", after="pass"):
-    """A command that writes a trace, and runs the two statements while its output is open."""
+    """Returns a command that writes a trace, and runs `before` and `after` while that is open."""
     if writer == "convert":
         feed = f"""
             import subprocess
             words = [{str(GPUFETTO)!r}, "convert", "-", "-o", {str(lab.output)!r}]
             convert = subprocess.Popen(words, stdin=subprocess.PIPE)
-            # More than a pipe holds, so that the write returns when convert is reading.
+            # This is more than a pipe holds, so the write returns only when convert is reading.
             convert.stdin.write(open({str(SAMPLE)!r}, "rb").read() + b" " * 2**21)
             {before}; {after}
             convert.stdin.close(); sys.exit(convert.wait())"""
@@ -54,8 +54,9 @@ def command_for(lab, writer, before="pass", after="pass"):
     return lab.record_command(f"{before}; {WORK}; {after}", *flags)
 
 
-def emptied(writer, then="pass"):
-    """Clears the output's folder. For two of the writers, the file has its name by then."""
+def clear_output_folder(writer, then="pass"):
+    """Returns code that clears the output's folder. For `system` and `api`, it first waits until
+    the trace has its real name."""
     wait = {"system": PUBLISHED, "api": f"gpufetto.mark('begun'); {PUBLISHED}"}.get(writer, "pass")
     return f"{wait}; __import__('shutil').rmtree('out'); os.mkdir('out'); {then}"
 
@@ -77,7 +78,7 @@ def kept_as(stderr):
 
 
 def mounted(lab, source):
-    """A prefix for a command that sees `source` at the output's path, as under `docker -v`."""
+    """Returns a prefix that shows a command `source` at the output's path, as `docker -v` does."""
     lab.output.touch()
     script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
     prefix = ["unshare", "--mount", "sh", "-c", script, "sh", source, lab.output]
@@ -134,16 +135,18 @@ def test_a_writable_file_in_a_read_only_folder_gets_the_trace(lab, writer):
     lab.output.write_text("older")
     lab.output.parent.chmod(0o500)
     lab.cleanup.callback(lab.output.parent.chmod, 0o700)
-    assert "denied" in lab.run(*MORTAL, "touch", "out/other", status=1).stderr
-    lab.run(*MORTAL, *command_for(lab, writer))
+    assert "denied" in lab.run(*OBEYING_PERMISSIONS, "touch", "out/other", status=1).stderr
+    lab.run(*OBEYING_PERMISSIONS, *command_for(lab, writer))
     assert has_work(lab, lab.output)
     assert not [*lab.folder.glob(".gpufetto*"), *lab.folder.glob("*.previous")]
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_trace_whose_path_became_a_folder_is_kept_beside_it(lab, writer):
-    command = command_for(lab, writer, before=emptied(writer, then="os.mkdir('out/trace.pftrace')"))
-    # The API has no status but an error, and its trace is whole.
+    command = command_for(
+        lab, writer, before=clear_output_folder(writer, then="os.mkdir('out/trace.pftrace')")
+    )
+    # The API could only report this by raising an error, and it does not, since its trace is whole.
     stderr = lab.run(*command, status=0 if writer == "api" else 1).stderr
     assert "Is a directory" in stderr and f"wrote {lab.output} " not in stderr
     assert files(lab) == ["trace.2.pftrace", "trace.pftrace"]
@@ -158,7 +161,7 @@ def test_the_programs_failure_outranks_a_misplaced_trace(lab):
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_program_that_clears_the_output_folder_still_gets_its_trace(lab, writer):
-    lab.run(*command_for(lab, writer, before=emptied(writer)))
+    lab.run(*command_for(lab, writer, before=clear_output_folder(writer)))
     assert files(lab) == ["trace.pftrace"] and has_work(lab, lab.output)
 
 
@@ -177,7 +180,7 @@ def test_the_summary_follows_a_trace_that_is_moved(lab):
 
 
 def start_recording(lab, writer):
-    """Returns when the output is open."""
+    """Starts a program that records to the output, and returns once the output is open."""
     if writer == "record":
         return lab.dormant("init()", under=lab.record_command([]))
     enter = f"recording = gpufetto.record({str(lab.output)!r}); recording.__enter__()"
@@ -234,7 +237,7 @@ def test_ranks_that_start_at_one_instant_each_keep_a_trace(lab, has_older):
     ("fork", "ending", "status"),
     [
         ("os.fork()", "os.kill(os.getpid(), 9)", -9),
-        # This one runs no fork handlers.
+        # `_Fork` runs no fork handlers.
         ("c.PyDLL(None)._Fork()", "pass", 0),
     ],
 )
@@ -248,7 +251,7 @@ def test_a_name_is_free_once_its_writer_is_gone_though_a_child_lives(lab, fork, 
 
 
 def start_converting(lab):
-    """Returns a `convert` that waits for the end of its input, and the status of its open output."""
+    """Returns a `convert` that waits for the end of its input, and the `stat` of its output."""
     convert = lab.spawn(GPUFETTO, "convert", "-", "-o", lab.output)
     # This is more than a pipe holds, so the write returns only when `convert` is reading.
     convert.stdin.write(SAMPLE.read_text() + " " * 2**21)
@@ -295,13 +298,13 @@ def test_a_path_can_name_the_writers_pid_and_no_rank_is_rank_0(lab, writer):
     assert files(lab) == [f"{process.pid}.0"]
 
 
-CHATTER = f"print('before'); {WORK}; time.sleep(0.3); print('after')"
+PRINTS_AND_WORKS = f"print('before'); {WORK}; time.sleep(0.3); print('after')"
 
 
 @pytest.mark.parametrize("path", ["/dev/stdout", "/dev/fd/1"])
 def test_a_trace_on_a_pipe_sends_the_programs_output_to_stderr(lab, path):
     copy, lab.output = lab.output, path
-    result = lab.run(*lab.record_command(CHATTER), text=False, errors=None, input=b"")
+    result = lab.run(*lab.record_command(PRINTS_AND_WORKS), text=False, errors=None, input=b"")
     copy.write_bytes(result.stdout)
     assert b"before\nafter\n" in result.stderr and kernels(lab, copy) == ["gemm"]
 
@@ -317,7 +320,7 @@ def test_a_trace_in_the_file_that_stdout_goes_to_loses_neither(lab, writer):
 def test_a_log_that_stdout_appends_to_is_not_replaced(lab):
     lab.output.write_text("log")
     with lab.output.open("a") as log:
-        stderr = lab.run(*lab.record_command(CHATTER), stdout=log, status=1).stderr
+        stderr = lab.run(*lab.record_command(PRINTS_AND_WORKS), stdout=log, status=1).stderr
     assert "has other data in it" in stderr and lab.output.read_text() == "log"
 
 
@@ -332,9 +335,9 @@ def test_a_trace_on_the_pipe_of_stderr_is_refused(lab, path):
 @pytest.mark.parametrize("path", ["/dev/stdout", "/dev/tty"])
 def test_a_trace_on_the_terminal_is_refused(lab, path):
     lab.output = path
-    terminal, seat = pty.openpty()
+    terminal, device = pty.openpty()
     command = ["setsid", "--ctty", "--wait", *lab.record_command(["true"])]
-    assert lab.spawn(*command, stdin=seat, stdout=seat, stderr=seat).wait() == 1
+    assert lab.spawn(*command, stdin=device, stdout=device, stderr=device).wait() == 1
     assert b"it is standard error" in os.read(terminal, 1000)
 
 
@@ -347,7 +350,7 @@ def test_the_api_refuses_the_programs_own_streams(lab, stream):
 
 def test_dev_null_takes_the_trace_and_the_programs_output_alike(lab):
     lab.output = "/dev/null"
-    command = lab.record_command(CHATTER)
+    command = lab.record_command(PRINTS_AND_WORKS)
     stderr = lab.run(*command, stdout=subprocess.DEVNULL).stderr
     assert "1 kernel" in stderr and "before" not in stderr
     lab.run(*command, stderr=subprocess.DEVNULL)

@@ -1,4 +1,4 @@
-"""`record`, `demo` and `doctor`, as a user at a shell meets them."""
+"""Runs `record`, `demo` and `doctor` as a user at a shell would."""
 
 import os
 import pty
@@ -28,8 +28,8 @@ def test_ctrl_c_at_a_terminal_reaches_the_program_once_and_recording_goes_on(lab
         import signal
         init(); signal.signal(signal.SIGINT, lambda *_: launch("interrupted"))
         print("ready"); wait_for(lambda: free_at[7]); time.sleep(0.3); sys.exit(3)"""
-    terminal, seat = pty.openpty()
-    process = lab.spawn("setsid", "--ctty", "--wait", *lab.record_command(source), stdin=seat)
+    terminal, device = pty.openpty()
+    process = lab.spawn("setsid", "--ctty", "--wait", *lab.record_command(source), stdin=device)
     Puppet(process)
     os.write(terminal, b"\x03")
     finish(process, status=3)

@@ -15,6 +15,7 @@ LINKED = "launch_id IS NOT NULL"
 
 
 def shipped(lab, name):
+    """Returns a config from `configs/`, with the lab's layout and smaller buffers."""
     config = (ROOT / f"configs/{name}.pbtxt").read_text()
     layout = f'legacy_config: "{lab.layout_setting} '
     return config.replace('legacy_config: "', layout).replace("262144", "32768")
@@ -58,7 +59,8 @@ def test_two_producers_share_a_trace_with_the_scheduler(each, config):
 def test_a_process_and_a_thread_born_during_the_session_appear_once(each):
     each.start_traced()
     each.start_probes()
-    # The file begins before both births, and gets our packets ahead of the scheduler's.
+    # The first write comes before the process and the thread start. ftrace is drained so rarely
+    # that the file gets our packets about them before the scheduler's.
     config = shipped(each, "long-trace").replace("period_ms: 2500", "period_ms: 100")
     session = each.session(
         config.replace("ftrace_config {", "ftrace_config { drain_period_ms: 60000")

@@ -29,7 +29,7 @@ def attach(lab, target, *flags):
 
 
 def record_until_it_ends(lab, target, *flags):
-    """Returns what `record` said."""
+    """Attaches to `target`, ends it during the recording, and returns what `record` printed."""
     record, said = lab.spawn(*attach(lab, target, *flags)), ""
     while "recording 1 process" not in said:
         said += (line := record.stderr.readline())
@@ -45,6 +45,7 @@ def assert_undisturbed(target):
 
 
 def is_free(pid):
+    """Returns whether no thread of the process is traced or stopped."""
     statuses = [it.read_text() for it in pathlib.Path(f"/proc/{pid}/task").glob("*/status")]
     return all("TracerPid:\t0\n" in it and "stop" not in it.split("\n")[2] for it in statuses)
 
@@ -74,7 +75,8 @@ def test_a_target_runs_on_wherever_record_is_killed(lab, start, mode):
         if lab.run(*command, env=env, status=None).returncode != -signal.SIGKILL:
             break
         assert_undisturbed(target)
-    # The stub; seize, interrupt, read; the frame; set, detach; the library and the request.
+    # A whole attach makes nine calls: it writes the stub, seizes, interrupts, reads the registers,
+    # writes the frame, sets the registers, detaches, and writes the library and the request.
     assert calls > 9 or mode == "spin" and calls > 5
 
 
@@ -140,7 +142,7 @@ def test_a_setting_names_cupti_for_a_job_that_has_none(lab, builds):
 
 
 def forbid_ptrace():
-    """A seccomp filter, as a container has."""
+    """Installs a seccomp filter that refuses ptrace, as a container's does."""
     load_call, if_equal, give, ptrace, eperm, allow = 0x20, 0x15, 0x06, 101, 0x50001, 0x7FFF0000
     rules = [
         (load_call, 0, 0, 0),

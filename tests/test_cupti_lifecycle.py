@@ -1,4 +1,7 @@
-"""When CUPTI attaches and is finalized. The stand-in faults and crashes where a GPU would."""
+"""Checks when gpufetto attaches CUPTI, and when it finalizes (detaches) it.
+
+The stand-in for CUPTI faults and crashes wherever the real one would on a GPU.
+"""
 
 import pytest
 from harness import ROOT
@@ -250,7 +253,7 @@ def test_no_finalize_from_an_exit_handler(lab, builds, program):
     cupti = builds.cuda / "cuda-13/libcupti.so.13"
     handler = compile_c(source, lab.folder / "handler.so", cupti)
     one_session(lab, program, "replay()")
-    # Registered last, it runs before ours.
+    # This exit handler is registered last, so it runs before gpufetto's.
     program.do(f"c.CDLL('{handler}').sync_at_exit(IDS['cudaDeviceSynchronize_v3020'])")
     assert program.finish().stdout == "subscribed 1, finalized 0\n"
 
@@ -315,7 +318,7 @@ def test_a_tool_that_takes_our_buffers_is_reported_and_not_disturbed(lab, progra
     take = f"launch(), cupti().sim_other_tool({brings_clock}), {go_on}"
     assert "has taken its buffers" in one_session(lab, program, take).load().notices()
     assert program.do(f"{A_WHILE}, state().kinds >> KERNEL & 1, {FINALIZED}") == "(None, 1, 0)"
-    # Its buffer comes to us when we register again, and must be neither read nor freed.
+    # When we register again we get the other tool's buffer, which we must neither read nor free.
     program.do("launch('theirs')")
     assert lab.session().stop().load().work() == []
     assert one_session(lab, program).load().count(LINKED) == 1
