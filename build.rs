@@ -1,5 +1,5 @@
-//! Compiles `protos/`, and the macro with which the command line embeds the shared library.
-//! It also names the build.
+//! Compiles `protos/` and sets the version string. For the command line, it also prepares the two
+//! shared libraries that the executable embeds.
 
 use std::error::Error;
 use std::fmt::Write as _;
@@ -14,18 +14,24 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result {
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    name_the_build()?;
+    println!("cargo::rustc-check-cfg=cfg(prebuilt_library)");
+    set_version()?;
     compile_protos(&out)?;
     if env::var_os("CARGO_FEATURE_CLI").is_some() {
         let xplane = protox::compile(["xplane.proto"], ["protos"])?;
         prost_build::Config::new().bytes(["."]).compile_fds(xplane)?;
-        compile_embedding_macro(&out.join("macro"))?;
+        if copy_prebuilt("GPUFETTO_PREBUILT_LIBRARY", &out.join("libgpufetto.so"))? {
+            println!("cargo::rustc-cfg=prebuilt_library");
+        } else {
+            compile_embedding_macro(&out.join("macro"))?;
+        }
+        compile_interposer(&out.join("libgpufetto_level_zero.so"))?;
     }
     Ok(())
 }
 
 /// Sets `GPUFETTO_VERSION` to the package's version, followed by the commit if there is one.
-fn name_the_build() -> Result {
+fn set_version() -> Result {
     let mut version = env::var("CARGO_PKG_VERSION")?;
     if let Some(commit) = git(&["describe", "--always", "--dirty", "--abbrev=10", "--exclude=*"]) {
         version += &format!(" ({commit})");
@@ -70,7 +76,20 @@ fn compile_protos(out: &Path) -> Result {
     Ok(fs::write(out.join("fields.rs"), fields)?)
 }
 
-/// As a package of its own, it would have to be in a registry before this one could be packaged.
+/// Copies the file that `variable` names to `copy`. Returns false if the variable is not set.
+fn copy_prebuilt(variable: &str, copy: &Path) -> Result<bool> {
+    println!("cargo::rerun-if-env-changed={variable}");
+    let Some(path) = env::var_os(variable).map(PathBuf::from) else { return Ok(false) };
+    println!("cargo::rerun-if-changed={}", path.display());
+    // `fs::copy` would keep the mode of a read-only file, and the next build could not replace it.
+    let contents =
+        fs::read(&path).map_err(|error| format!("{variable} names {}: {error}", path.display()))?;
+    fs::write(copy, contents)?;
+    Ok(true)
+}
+
+/// Compiles the macro that embeds `libgpufetto.so`. If the macro were a package of its own, it
+/// would have to be in a registry before this one could be packaged.
 fn compile_embedding_macro(folder: &Path) -> Result {
     const SOURCE: &str = "tools/embed_library.rs";
     println!("cargo::rerun-if-changed={SOURCE}");
@@ -83,8 +102,36 @@ fn compile_embedding_macro(folder: &Path) -> Result {
     {
         rustc.arg(format!("-Clinker={linker}"));
     }
+    compile(rustc, SOURCE)
+}
+
+/// Compiles the library that is preloaded for Intel GPUs. A package can have only one library, so
+/// Cargo cannot build it. On a target that Intel's libraries do not support, the file is empty.
+fn compile_interposer(output: &Path) -> Result {
+    const SOURCE: &str = "src/tracer/inject/interposer/lib.rs";
+    if env::var("CARGO_CFG_TARGET_ARCH")? != "x86_64" || env::var("CARGO_CFG_TARGET_ENV")? != "gnu"
+    {
+        return Ok(fs::write(output, [])?);
+    }
+    println!("cargo::rerun-if-changed=src/tracer/inject/interposer");
+    let mut rustc = Command::new(env::var("RUSTC")?);
+    rustc.args([SOURCE, "--crate-type=cdylib", "--edition=2024", "-o"]).arg(output);
+    rustc.args(["--crate-name=gpufetto_level_zero", "--target", &env::var("TARGET")?]);
+    if let Ok(linker) = env::var("RUSTC_LINKER") {
+        rustc.arg(format!("-Clinker={linker}"));
+    }
+    // The user's flags may be needed to link for the target. Ours come later, and so override them.
+    rustc.args(env::var("CARGO_ENCODED_RUSTFLAGS")?.split_terminator('\x1f'));
+    rustc.args(["-Copt-level=2", "-Cdebug-assertions=off", "-Coverflow-checks=off"]);
+    rustc.args(["-Cpanic=abort", "-Cstrip=debuginfo"]);
+    // An undefined symbol must fail this build, and not every program that gets the preload.
+    rustc.arg("-Clink-arg=-Wl,-z,defs");
+    compile(rustc, SOURCE)
+}
+
+fn compile(mut rustc: Command, source: &str) -> Result {
     if !rustc.status()?.success() {
-        return Err(format!("{SOURCE} did not compile").into());
+        return Err(format!("{source} did not compile").into());
     }
     Ok(())
 }

@@ -311,6 +311,11 @@ def test_the_variable_that_makes_the_sdk_a_must_is_never_set(lab, latest):
     assert "LD_PRELOAD" in exported and "ROCP" not in exported
 
 
+def test_the_interposer_for_intel_is_not_preloaded(lab, latest):
+    preload = lab.gpufetto("run", "--", "printenv", "LD_PRELOAD", env=latest).stdout
+    assert preload.endswith("/libgpufetto.so\n") and ":" not in preload
+
+
 def test_doctor_does_not_accept_a_hip_that_no_tool_can_see(lab, latest):
     (lab.folder / "hip.c").write_text("int hipInit(void) { return 0; }")
     compile_c(lab.folder / "hip.c", lab.folder / "lib/libamdhip64.so.7")

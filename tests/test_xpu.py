@@ -13,6 +13,7 @@ from harness.waits import in_constructor
 WORK = [("fill", 10_000), ("copy", 20_000), ("kernel", 50_000)]
 TAKEN = "another tool (such as torch.profiler) has PTI"
 LIST_WAIT = "zeCommandListHostSynchronize"
+PRELOADED = ["libgpufetto.so", "libgpufetto_level_zero.so"]
 
 
 @pytest.fixture(params=["1.2", "0.17"])
@@ -38,6 +39,10 @@ def python(source):
 
 def names(trace):
     return [item.name for item in trace.work()]
+
+
+def file_names(preload):
+    return [pathlib.Path(path).name for path in preload.strip().split(":")]
 
 
 def check_one_round(trace):
@@ -87,6 +92,19 @@ def test_a_dormant_program_is_recorded_twice_through_traced(lab, env, program):
 def test_a_loader_that_is_opened_by_name_is_seen(lab, env):
     trace = lab.record(python("start(); launch('gemm', 3 * MS); wait()"), env=env)
     assert [(item.name, item.dur) for item in trace.work()] == [("gemm", 3 * MS)]
+
+
+def test_the_c_api_records_under_run(lab, latest):
+    source = """
+        library = c.CDLL(os.environ['GPUFETTO_LIBRARY'])
+        library.gpufetto_record.restype = c.c_uint64
+        start()
+        recording = library.gpufetto_record(b'trace.pftrace', b'')
+        launch('gemm', MS); wait()
+        assert library.gpufetto_finish(c.c_uint64(recording)) == 0
+    """
+    lab.gpufetto("run", "--", *lab.program(python(source)), env=latest)
+    assert names(lab.load()) == ["gemm"]
 
 
 def test_a_dormant_program_has_not_loaded_pti(lab, latest):
@@ -341,7 +359,23 @@ def test_the_preload_starts_nothing_in_a_program_without_level_zero(lab, latest)
     )
     result = lab.run(*lab.record_command(["sh", "-c", script]), env=latest, status=7)
     preload, threads, libraries = result.stdout.split()
-    assert (preload.endswith("libgpufetto.so"), threads, libraries) == (True, "1", "0")
+    assert file_names(preload) == PRELOADED and (threads, libraries) == ("1", "0")
+
+
+def test_a_nested_command_replaces_the_preloads_of_the_outer_one(lab, latest):
+    other_cache = lab.folder / "other"
+    inner = ["env", f"XDG_CACHE_HOME={other_cache}", GPUFETTO, "run", "--"]
+    preload = lab.gpufetto("run", "--", *inner, "printenv", "LD_PRELOAD", env=latest).stdout
+    assert file_names(preload) == PRELOADED and preload.count(str(other_cache)) == 2
+
+
+def test_the_interposer_passes_calls_on_if_the_main_library_is_not_preloaded(lab, latest, program):
+    preload = lab.gpufetto("run", "--", "printenv", "LD_PRELOAD", env=latest).stdout
+    env = latest | {"LD_PRELOAD": preload.strip().split(":")[-1]}
+    linked = lab.run(program, env=env)
+    assert (linked.stdout, linked.stderr) == ("ready\n", "")
+    by_name = lab.run(*lab.program(python("start(); launch('k', MS); wait(); print(1)")), env=env)
+    assert (by_name.stdout, by_name.stderr) == ("1\n", "")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import pathlib
-import re
 
 import pytest
 from harness import GPUFETTO
@@ -7,12 +6,12 @@ from harness import GPUFETTO
 
 @pytest.fixture
 def injected(lab):
-    """The library that the executable carries, unpacked."""
-    return pathlib.Path(re.search("GPUFETTO_LIBRARY='(.*)'", lab.gpufetto("env").stdout)[1])
+    """Returns the path to which the executable unpacks `libgpufetto.so`."""
+    return pathlib.Path(lab.gpufetto("run", "--", "printenv", "GPUFETTO_LIBRARY").stdout.strip())
 
 
 @pytest.fixture
 def package():
-    """The Python package in the environment that the executable is in."""
+    """Returns the folder of the Python package that was installed with the executable."""
     (folder,) = GPUFETTO.parents[1].glob("lib/python3*/site-packages/gpufetto")
     return folder

@@ -13,7 +13,7 @@ def test_its_tag(package):
 
 
 def test_nothing_needs_a_newer_glibc(lab, package, injected):
-    """auditwheel cannot see the library that is inside the executable."""
-    for file in [GPUFETTO, package / "libgpufetto.so", injected]:
+    """auditwheel cannot see the libraries that are inside the executable."""
+    for file in [GPUFETTO, package / "libgpufetto.so", *injected.parent.iterdir()]:
         needs = lab.run("readelf", "--version-info", file).stdout
         assert max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", needs)) <= 28, file

@@ -18,8 +18,8 @@ use crate::{shared_library, stdout};
 /// Exits with 0 whatever it finds: few machines have all three vendors.
 pub fn run() -> Result<Ending> {
     let (settings, problems) = environment::settings();
-    let mut own =
-        vec![("library", shared_library::path().map(shown).map_err(|error| format!("{error:#}")))];
+    let library = shared_library::unpack().map(|unpacked| unpacked.library);
+    let mut own = vec![("library", library.map_err(|error| format!("{error:#}")))];
     own.extend(problems.into_iter().map(|problem| ("settings", Err(problem))));
     let build = format!("gpufetto {}", gpufetto::VERSION);
     let mut sections = vec![(build.as_str(), own)];

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use gpufetto::internal::backend::vendor::{Injection, VENDORS};
 use gpufetto::internal::os::log::{self, log};
 use gpufetto::internal::os::stderr;
@@ -13,6 +13,7 @@ use gpufetto::internal::session::settings::{self, Author};
 use gpufetto::internal::text;
 
 use crate::cli::{RunArgs, SettingArgs};
+use crate::shared_library::UnpackedLibraries;
 use crate::{child, say, shared_library, stdout};
 
 pub type Variables = Vec<(&'static str, String)>;
@@ -41,13 +42,13 @@ fn prepare(given: &[String], command: &[OsString], on_untraced: fn(&str)) -> Res
         bail!("{problem}");
     }
     given.iter().try_for_each(|setting| settings.set(setting, Author::Owner))?;
-    let library = shared_library::path()?;
-    let library = library.to_str().context("the tracing library's path is not UTF-8")?;
+    let UnpackedLibraries { library, interposer } = shared_library::unpack()?;
     let mut injection = Injection {
-        library: library.to_owned(),
+        library: library.clone(),
+        interposer,
         program: command.first().and_then(child::executable),
         link: |links| shared_library::folder_of_links(links).map_err(|error| format!("{error:#}")),
-        variables: vec![(environment::LIBRARY, library.to_owned())],
+        variables: vec![(environment::LIBRARY, library)],
         warnings: Vec::new(),
     };
     for vendor in VENDORS {

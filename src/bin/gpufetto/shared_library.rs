@@ -1,6 +1,8 @@
-//! The library that is injected into programs. The executable carries it, so that it works alone.
+//! The shared libraries that are injected into programs. The executable embeds them, so that it
+//! needs no other file, and unpacks them into a cache folder when they are first used.
 
-// From `tools/embed_library.rs`, by way of `build.rs`.
+// `build.rs` compiles this crate from `tools/embed_library.rs`.
+#[cfg(not(prebuilt_library))]
 extern crate embed_library;
 
 use std::env;
@@ -15,17 +17,29 @@ use gpufetto::internal::os::library::check_trusted;
 use gpufetto::internal::os::log::log;
 use rustix::process::{Resource, getrlimit};
 
-const FILE_NAME: &str = "libgpufetto.so";
+/// The contents of `libgpufetto.so`.
+#[cfg(not(prebuilt_library))]
 pub static EMBEDDED: &[u8] = embed_library::bytes!();
+#[cfg(prebuilt_library)]
+pub static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto.so"));
 
-/// Marks the errors of [`path`], which must not keep a job from starting.
+/// The contents of the interposer. This is empty on targets that Intel's libraries do not support.
+static INTERPOSER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto_level_zero.so"));
+
+/// The paths of the libraries in the cache.
+pub struct UnpackedLibraries {
+    pub library: String,
+    pub interposer: Option<String>,
+}
+
+/// Marks the errors of [`unpack`], which must not keep a job from starting.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot unpack the tracing library")]
 pub struct NotUnpacked;
 
-/// Unpacks the library unless that was done before. The path is UTF-8.
-pub fn path() -> Result<PathBuf> {
-    in_cache(EMBEDDED, unpack).context(NotUnpacked)
+/// Writes the libraries into the cache, unless they are there already.
+pub fn unpack() -> Result<UnpackedLibraries> {
+    in_cache([EMBEDDED, INTERPOSER], unpack_into).context(NotUnpacked)
 }
 
 /// A folder of links, for a library path that is to have those names and no other.
@@ -43,7 +57,7 @@ pub fn folder_of_links(links: &[(&str, PathBuf)]) -> Result<PathBuf> {
 
 /// Calls `fill` with a private folder that is named after `content`, so that
 /// an upgrade changes nothing under a running job.
-fn in_cache(content: impl Hash, fill: impl Fn(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
+fn in_cache<T>(content: impl Hash, fill: impl Fn(&Path) -> Result<T>) -> Result<T> {
     let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(content);
     let mut failure = anyhow!("there is no cache folder");
     for cache in cache_folders() {
@@ -53,7 +67,7 @@ fn in_cache(content: impl Hash, fill: impl Fn(&Path) -> Result<PathBuf>) -> Resu
             .try_for_each(|level| make_private(level))
             .and_then(|()| fill(&folder))
         {
-            Ok(path) => return Ok(path),
+            Ok(filled) => return Ok(filled),
             Err(error) => {
                 log!(DEBUG, "cannot use a cache folder: {error:#}", folder);
                 failure = error.context(folder.display().to_string());
@@ -88,19 +102,31 @@ fn make_private(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn unpack(folder: &Path) -> Result<PathBuf> {
+fn unpack_into(folder: &Path) -> Result<UnpackedLibraries> {
     let flags = rustix::fs::statvfs(folder)?.f_flag;
     ensure!(!flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC), "it is mounted noexec");
-    let path = folder.join(FILE_NAME);
-    if !fs::read(&path).is_ok_and(|unpacked| unpacked == EMBEDDED) {
+    let library = write_library(folder, "libgpufetto.so", EMBEDDED)?;
+    let interposer = if INTERPOSER.is_empty() {
+        None
+    } else {
+        Some(write_library(folder, "libgpufetto_level_zero.so", INTERPOSER)?)
+    };
+    Ok(UnpackedLibraries { library, interposer })
+}
+
+/// Makes sure that the file `name` in `folder` holds `contents`, and returns its path.
+fn write_library(folder: &Path, name: &str, contents: &[u8]) -> Result<String> {
+    let path = folder.join(name);
+    if !fs::read(&path).is_ok_and(|unpacked| unpacked == contents) {
         // Writing past the limit would kill us with SIGXFSZ, and no message.
         let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
-        ensure!(EMBEDDED.len() as u64 <= limit, "the library is larger than `ulimit -f` allows");
+        ensure!(contents.len() as u64 <= limit, "the library is larger than `ulimit -f` allows");
         // Renamed into place whole, so that of two starts at once neither sees half a library.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(EMBEDDED)?;
+        file.write_all(contents)?;
         file.persist(&path)?;
     }
     check_trusted(&path).map_err(anyhow::Error::msg)?;
-    Ok(path)
+    // `make_private` has checked that the path is UTF-8.
+    Ok(path.display().to_string())
 }

@@ -33,6 +33,9 @@ pub type FolderOfLinks = fn(&[(&str, PathBuf)]) -> Result<PathBuf, String>;
 pub struct Injection {
     /// Our shared library.
     pub library: String,
+    /// The path of the library that intercepts Level Zero's start. Only builds for x86-64 with
+    /// glibc have one.
+    pub interposer: Option<String>,
     /// The executable, unless the variables are for a whole shell.
     pub program: Option<PathBuf>,
     pub link: FolderOfLinks,
@@ -66,13 +69,15 @@ impl Injection {
         self.set(name, self.library.clone());
     }
 
-    /// Moves `entry` to the end of a list of paths. Our library replaces any earlier copy of ours.
+    /// Moves `entry` to the end of a colon-separated list. If it is one of our libraries, it
+    /// replaces any other copy of that library, such as one from an earlier release.
     pub fn append(&mut self, name: &'static str, entry: &str) {
         let list = self.get(name);
-        let is_replaced = |other: &str| other == entry || is_ours(entry) && is_ours(other);
+        let has_same_name = |other| Path::new(other).file_name() == Path::new(entry).file_name();
+        let is_replaced = |other| other == entry || is_ours(entry) && has_same_name(other);
         // An empty entry stands for the current folder, which the program may rely on.
         let mut entries = Vec::from_iter(list.split(':').filter(|_| !list.is_empty()));
-        entries.retain(|other| !is_replaced(other));
+        entries.retain(|&other| !is_replaced(other));
         entries.push(entry);
         self.set(name, entries.join(":"));
     }

@@ -4,13 +4,13 @@
 use std::ffi::c_void;
 use std::{mem, ptr};
 
+use super::interposer_hooks::{UNINITIALIZED, ZeInit, ZeInitDrivers};
 use crate::os::library::{Library, function_table};
 use crate::os::{self, process};
 
 pub const LIBRARY_NAME: &str = "libze_loader.so.1";
 pub const LIBRARY_STEM: &str = "libze_loader.so";
 pub const SUCCESS: u32 = 0;
-pub const UNINITIALIZED: u32 = 0x7800_0001;
 pub const GPUS_ONLY: u32 = 1;
 
 pub type Handle = usize;
@@ -40,9 +40,11 @@ pub fn init(loader: &Library) -> Result<u32, String> {
 /// # Safety
 /// `function` is null, or a `zeInit`.
 pub unsafe fn call_init(function: *mut c_void, flags: u32) -> u32 {
-    type Init = Option<unsafe extern "C" fn(u32) -> u32>;
-    // SAFETY: the caller's promise.
-    unsafe { mem::transmute::<*mut c_void, Init>(function).map_or(UNINITIALIZED, |it| it(flags)) }
+    // SAFETY: `function` is null or has this signature, and it accepts any flags.
+    unsafe {
+        mem::transmute::<*mut c_void, Option<ZeInit>>(function)
+            .map_or(UNINITIALIZED, |init| init(flags))
+    }
 }
 
 /// # Safety
@@ -50,14 +52,13 @@ pub unsafe fn call_init(function: *mut c_void, flags: u32) -> u32 {
 pub unsafe fn call_init_drivers(
     function: *mut c_void,
     count: *mut u32,
-    drivers: usize,
-    description: usize,
+    drivers: *mut c_void,
+    description: *mut c_void,
 ) -> u32 {
-    type InitDrivers = Option<unsafe extern "C" fn(*mut u32, usize, usize) -> u32>;
-    // SAFETY: the caller's promise.
+    // SAFETY: `function` is null or has this signature, and the arguments are valid for it.
     unsafe {
-        mem::transmute::<*mut c_void, InitDrivers>(function)
-            .map_or(UNINITIALIZED, |it| it(count, drivers, description))
+        mem::transmute::<*mut c_void, Option<ZeInitDrivers>>(function)
+            .map_or(UNINITIALIZED, |init| init(count, drivers, description))
     }
 }
 

@@ -5,9 +5,11 @@ pub mod decode;
 mod fork;
 mod handles;
 mod in_flight;
+pub mod intercept;
+#[path = "../../inject/interposer/hooks.rs"]
+pub mod interposer_hooks;
 pub mod loader;
 mod locate;
-pub mod lookup;
 mod pti;
 mod setup;
 pub mod sharing;
@@ -54,7 +56,7 @@ pub fn claim_attachment(wants_counters: impl FnOnce() -> bool) -> bool {
     // PTI initialises Level Zero as it starts, and would deadlock if we called it back from there.
     // The program's own call is still to come.
     !IS_ATTACHED.load(Ordering::SeqCst)
-        && !lookup::is_called_from(locate::CORE)
+        && !intercept::is_called_from(locate::CORE)
         && !IS_ATTACHED.swap(true, Ordering::SeqCst)
 }
 

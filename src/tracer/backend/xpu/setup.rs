@@ -27,6 +27,9 @@ fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), Strin
     // Without a Level Zero loader there is nothing to preload for, and no process need carry us.
     let Some(loader) = find_loader(program) else { return Ok(()) };
     let untraced = |why| format!("Level Zero is not traced: {why}");
+    let Some(interposer) = injection.interposer.clone() else {
+        return Err(untraced("gpufetto supports it only on x86-64 with glibc".to_owned()));
+    };
     check_tracing_layer(&loader).map_err(untraced)?;
     let pti = find_pti(setting, program, Some(&loader)).map_err(untraced)?;
 
@@ -38,6 +41,7 @@ fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), Strin
         (subscriber::LINK_NAME, PathBuf::from(&injection.library)),
     ])?;
     injection.preload();
+    injection.append("LD_PRELOAD", &interposer);
     injection.append("LD_LIBRARY_PATH", &links.to_string_lossy());
     injection.set(locate::VARIABLE, pti.view.to_string_lossy().into_owned());
     subscriber::subscribe(injection, &links);

@@ -12,8 +12,8 @@ use std::ffi::c_void;
 use std::mem;
 use std::sync::{Mutex, MutexGuard};
 
+use super::intercept::{InterceptedFunction, Wrapper};
 use super::locate::CORE;
-use super::lookup::{Original, Replacement};
 use super::pti::{BufferCompleted, BufferRequested, Clock, Pti};
 use super::{PTI, buffers, fork, handles};
 use crate::os::per_process::PerProcess;
@@ -24,11 +24,12 @@ use crate::tracer::intake;
 
 const SUCCESS: u32 = 0;
 
-static SET_CALLBACKS: Original = Original::new(c"ptiViewSetCallbacks", CORE);
-static SET_CLOCK: Original = Original::new(c"ptiViewSetTimestampCallback", CORE);
-static ENABLE: Original = Original::new(c"ptiViewEnable", CORE);
-static DISABLE: Original = Original::new(c"ptiViewDisable", CORE);
-static FLUSH: Original = Original::new(c"ptiFlushAllViews", CORE);
+static SET_CALLBACKS: InterceptedFunction = InterceptedFunction::new(c"ptiViewSetCallbacks", CORE);
+static SET_CLOCK: InterceptedFunction =
+    InterceptedFunction::new(c"ptiViewSetTimestampCallback", CORE);
+static ENABLE: InterceptedFunction = InterceptedFunction::new(c"ptiViewEnable", CORE);
+static DISABLE: InterceptedFunction = InterceptedFunction::new(c"ptiViewDisable", CORE);
+static FLUSH: InterceptedFunction = InterceptedFunction::new(c"ptiFlushAllViews", CORE);
 
 #[derive(Default)]
 pub struct Sharing {
@@ -130,7 +131,7 @@ extern "C" fn default_clock() -> u64 {
 }
 
 /// The functions of PTI's core that `libpti_view` gets from us.
-pub fn replacements() -> [Replacement; 5] {
+pub fn wrappers() -> [Wrapper; 5] {
     [
         (&SET_CALLBACKS, set_callbacks as *mut c_void),
         (&SET_CLOCK, set_clock as *mut c_void),
@@ -146,7 +147,7 @@ macro_rules! call_original {
         type Function = unsafe extern "C" fn($($type),*) -> u32;
         // SAFETY: a replacement is handed out only once its original is known, and has its
         // signature. The arguments are the tool's own, or our callbacks.
-        unsafe { mem::transmute::<*mut c_void, Function>($original.address())($($argument),*) }
+        unsafe { mem::transmute::<*mut c_void, Function>($original.original())($($argument),*) }
     }};
 }
 

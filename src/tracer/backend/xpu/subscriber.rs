@@ -25,7 +25,7 @@ const LAYERS: &str = "UR_ENABLE_LAYERS";
 pub const VARIABLES: [&str; 4] = [SUBSCRIBERS, FRAMEWORK, ENABLE, LAYERS];
 
 /// PTI's entry points as a subscriber.
-pub struct Functions {
+pub struct PtiSubscriber {
     pub init: unsafe extern "C" fn(u32, u32, *const c_char, *const c_char),
     pub query_detail: Option<unsafe extern "C" fn(*const c_char, *mut c_void) -> bool>,
 }
@@ -50,18 +50,18 @@ pub fn subscribe(injection: &mut Injection, links: &Path) {
 }
 
 /// Loads PTI without starting it. If that fails, the backend says so when a session starts.
-pub fn get(setting: Option<&Path>) -> Option<&'static Functions> {
-    static FUNCTIONS: PerProcess<Option<Functions>> = PerProcess::empty();
+pub fn load_once(setting: Option<&Path>) -> Option<&'static PtiSubscriber> {
+    static SUBSCRIBER: PerProcess<Option<PtiSubscriber>> = PerProcess::empty();
     let load_or_log = || load(setting).inspect_err(|why| log!(DEBUG, "{why}")).ok();
-    FUNCTIONS.get_or_init(load_or_log).as_ref()
+    SUBSCRIBER.get_or_init(load_or_log).as_ref()
 }
 
-fn load(setting: Option<&Path>) -> Result<Functions, String> {
+fn load(setting: Option<&Path>) -> Result<PtiSubscriber, String> {
     load_sycls_loader();
     let pti = pti::load_library(setting)?;
     // SAFETY: these are the signatures in XPTI's header.
     unsafe {
-        Ok(Functions {
+        Ok(PtiSubscriber {
             init: pti.function("xptiTraceInit")?,
             query_detail: pti.function("xptiQuerySubscriberStreamDetailLevel").ok(),
         })

@@ -1,80 +1,63 @@
 //! Keeps a PTI that we started from hanging the process at exit.
 //!
-//! PTI makes its collector at first use, as a C++ static. Its destructor hangs in two cases:
+//! PTI makes its collector at first use, as a C++ static. The destructor hangs in two cases:
 //! - In a forked child, it waits for a thread that only the parent has.
-//! - If it was made before `main`, it runs after Level Zero's tracing layer has been freed.
+//! - If the collector was made before `main`, the destructor runs after Level Zero's tracing layer
+//!   has been freed.
 //!
-//! So we register it as ours, which are finalized before any library that was opened later, and
-//! skip it in a child.
+//! So we adopt the destructor, which means that it is registered as one of our own library's. That
+//! library is finalized before any that was opened later. In a child, we skip the destructor.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::{mem, process, ptr};
+use std::process;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::interposer_hooks::ExitHandler;
 use super::locate::CORE;
 use crate::os::{self, library};
-
-pub type Destructor = unsafe extern "C" fn(*mut c_void);
-type Register = unsafe extern "C" fn(Destructor, *mut c_void, *mut c_void) -> i32;
 
 static IS_STARTING_PTI: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
-    /// Stands for our library, in the C library's list of destructors.
+    /// The address of this symbol identifies our library in the C library's list of destructors.
     static __dso_handle: u8;
 }
 
-struct Adopted {
-    destructor: Destructor,
-    object: *mut c_void,
+/// One of PTI's exit handlers, with the process that registered it.
+struct AdoptedHandler {
+    handler: ExitHandler,
     pid: u32,
 }
 
-/// Adopts the destructors that PTI registers during `start`.
+/// Calls `start`, and adopts the destructors that PTI registers meanwhile.
 pub fn adopt_during(start: impl FnOnce()) {
     IS_STARTING_PTI.store(true, Ordering::SeqCst);
     start();
     IS_STARTING_PTI.store(false, Ordering::SeqCst);
 }
 
-/// Does the job of `__cxa_atexit`, for all libraries of the process.
-///
-/// # Safety
-/// As for that function.
-pub unsafe fn register(destructor: Destructor, object: *mut c_void, owner: *mut c_void) -> i32 {
-    let is_in_pti = || library::file_of(owner).is_some_and(|file| library::is_named(&file, CORE));
-    if IS_STARTING_PTI.load(Ordering::SeqCst) && os::contain(false, is_in_pti) {
-        let adopted = Box::into_raw(Box::new(Adopted { destructor, object, pid: process::id() }));
-        let ours = (&raw const __dso_handle).cast_mut();
-        // SAFETY: `destroy` gets the box that it expects, and neither library is ever unloaded.
-        return unsafe { next_register()(destroy, adopted.cast(), ours.cast()) };
+/// Returns the handler to register in place of `handler`, which may be that of any library.
+pub fn adopt_if_from_pti(handler: ExitHandler) -> ExitHandler {
+    let is_from_pti =
+        || library::file_of(handler.library).is_some_and(|file| library::is_named(&file, CORE));
+    if !IS_STARTING_PTI.load(Ordering::SeqCst) || !os::contain(false, is_from_pti) {
+        return handler;
     }
-    // SAFETY: the caller's promise.
-    unsafe { next_register()(destructor, object, owner) }
-}
-
-/// # Safety
-/// `adopted` is from [`register`], and is passed once.
-unsafe extern "C" fn destroy(adopted: *mut c_void) {
-    // SAFETY: the caller's promise; and this is the call that PTI asked for.
-    unsafe {
-        let adopted = Box::from_raw(adopted.cast::<Adopted>());
-        if adopted.pid == process::id() {
-            (adopted.destructor)(adopted.object);
-        }
+    ExitHandler {
+        destructor: run_adopted,
+        object: Box::into_raw(Box::new(AdoptedHandler { handler, pid: process::id() })).cast(),
+        library: (&raw const __dso_handle).cast_mut().cast(),
     }
 }
 
-fn next_register() -> Register {
-    static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-    let mut next = NEXT.load(Ordering::Relaxed);
-    // SAFETY: every C library has this function, with this signature.
-    unsafe {
-        if next.is_null() {
-            next = libc::dlsym(libc::RTLD_NEXT, c"__cxa_atexit".as_ptr());
-            NEXT.store(next, Ordering::Relaxed);
-        }
-        mem::transmute::<*mut c_void, Register>(next)
+/// # Safety
+/// `adopted` is the `object` that [`adopt_if_from_pti`] returned, and is passed only once.
+unsafe extern "C" fn run_adopted(adopted: *mut c_void) {
+    // SAFETY: `adopted` came from `Box::into_raw`, and the C library runs each handler once.
+    let AdoptedHandler { handler, pid } = *unsafe { Box::from_raw(adopted.cast()) };
+    if pid == process::id() {
+        // SAFETY: this is the call that PTI registered, and PTI is never unloaded.
+        unsafe { (handler.destructor)(handler.object) };
     }
 }
