@@ -50,20 +50,23 @@ fn set_version() -> Result {
     Ok(())
 }
 
-/// Asks this package's own repository, and never one that a vendored copy lies in.
+/// Runs Git on this package's own repository, and never on one that contains a vendored copy.
 fn git(arguments: &[&str]) -> Option<String> {
     let output = Command::new("git").arg("--git-dir=.git").args(arguments).output().ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    if !output.status.success() {
+        return None;
+    }
+    Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
 fn compile_protos(out: &Path) -> Result {
     println!("cargo::rerun-if-changed=protos");
     let files = protox::compile(["trace.proto", "ipc.proto", "collector.proto"], ["protos"])?;
     let pool = DescriptorPool::from_file_descriptor_set(files.clone())?;
-    // As `Bytes`, a call's arguments can borrow a buffer that is used again.
+    // With the type `Bytes`, the arguments of an IPC call can share a buffer that is reused.
     prost_build::Config::new().bytes(["InvokeMethod.args_proto"]).compile_fds(files)?;
 
-    // Hot packets are written field by field, with the numbers of the schema.
+    // The most frequent packets are encoded by hand, and need the schema's field numbers.
     let mut fields = String::new();
     for message in pool.all_messages() {
         writeln!(fields, "pub mod {} {{", message.name().to_snake_case())?;
@@ -96,7 +99,7 @@ fn compile_embedding_macro(folder: &Path) -> Result {
     println!("cargo::rustc-link-search=crate={}", folder.display());
     let mut rustc = Command::new(env::var("RUSTC")?);
     rustc.args([SOURCE, "--crate-type=proc-macro", "--edition=2024", "--out-dir"]).arg(folder);
-    // A macro runs on the host, which the target's linker suits only if the two are the same.
+    // A macro runs on the host, so the target's linker can link it only if the target is the host.
     if let Ok(linker) = env::var("RUSTC_LINKER")
         && env::var("HOST")? == env::var("TARGET")?
     {

@@ -16,23 +16,25 @@ extern "C" {
 
 /* Starts recording this process to the file at `path`. CUDA may already be
  * running. In `path`, %r is the rank, %p the pid, %h the host and %% a percent
- * sign. A trace that cannot have that name, as when another recording has it, is
- * kept under one that is given on standard error.
+ * sign. If the trace cannot have that name, for example because another
+ * recording is using it, the trace is saved under another name, which is
+ * printed on standard error.
  * Returns a handle for gpufetto_finish, or 0 on error. */
 uint64_t gpufetto_record(const char *path, const char *settings);
 
-/* Ends a recording and waits until its file is whole. One that is still running
- * at exit is finished then. Returns 0, or -1 on error. */
+/* Ends a recording and waits until its file is complete. A recording that is
+ * still running at exit is finished then. Returns 0, or -1 on error. */
 int gpufetto_finish(uint64_t recording);
 
 /* Makes this process a dormant data source of `traced`, which need not be
  * running yet. Returns 0, or -1 on error. */
 int gpufetto_register(const char *settings);
 
-/* Why this thread's last failing call failed. Valid until its next one fails. */
+/* Returns the message of the last call that failed on this thread. The string
+ * is valid until another call fails on this thread. */
 const char *gpufetto_last_error(void);
 
-/* Whether any session is recording. */
+/* Returns nonzero if any session is recording. */
 int gpufetto_is_recording(void);
 
 /* Begins a range on this thread, which is also drawn on the GPU over the work

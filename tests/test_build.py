@@ -33,7 +33,7 @@ def test_recorded_and_converted_traces_name_their_writer(each, build):
     assert convert(each, DATA / "kineto.json").column(WRITERS) == [f"Written by {build}"]
 
 
-def test_a_killed_program_does_too(lab, build):
+def test_the_trace_of_a_killed_program_names_its_writer(lab, build):
     source = "init(); launch(); sync(); wait_for(lambda: os.path.exists('trace.pftrace'))"
     trace = lab.record(f"{source}; os.kill(os.getpid(), 9)", status=-9)
     assert trace.column(WRITERS) == [f"Written by {build}"]

@@ -1,4 +1,4 @@
-"""GPU counters, from stand-ins for NVML, amdgpu's files and Sysman."""
+"""Tests the GPU counters against stand-ins for NVML, amdgpu's files and Sysman."""
 
 import struct
 import textwrap
@@ -30,7 +30,7 @@ def fork_and_start_nvml():
     return os.waitpid(child, 0)[1]
 """
 UNINITIALIZED = 1
-SAMPLER_STARTED = "wait_for(lambda: 'gpufetto-gauges' in thread_names(os.getppid()))"
+SAMPLER_STARTED = "wait_for(lambda: 'gpufetto-poller' in thread_names(os.getppid()))"
 H100 = {
     ("Power", "W", 300),
     ("Clock", "Hz", 1980e6),
@@ -59,7 +59,7 @@ def has_nvml(monkeypatch, builds, tmp_path):
 
 @pytest.fixture
 def sampling_itself(lab):
-    """A program in a session of traced, which has no `record` to sample for it."""
+    """Returns a program and its session of traced, in which no `record` samples for it."""
     lab.start_traced()
     program = lab.dormant(ROUNDS + OWN_NVML + "init()")
     lab.wait_for_producers()
@@ -73,8 +73,8 @@ def distinct(trace):
     return set(trace.tuples("SELECT DISTINCT name, unit, value FROM gpufetto_counter"))
 
 
-def readings(trace):
-    """With times from the first kernel's start."""
+def samples(trace):
+    """Returns all samples, with their times measured from the start of the first kernel."""
     origin = trace.work()[0].ts
     columns = f"ts - {origin} AS time, gpu, name, unit, value"
     return sorted(trace.tuples(f"SELECT {columns} FROM gpufetto_counter"))
@@ -95,14 +95,14 @@ def test_the_gpu_is_found_by_its_address_and_not_by_its_ordinal(lab):
     assert set(trace.gauges(trace.work()[0].gpu)["Power"]) == {600}
 
 
-def test_convert_keeps_them_from_either_layout(each):
-    before = readings(each.record(SAMPLED, *OFTEN))
+def test_convert_keeps_the_samples_from_either_layout(each):
+    before = samples(each.record(SAMPLED, *OFTEN))
     other = "gpu" if each.layout == "track-event" else "track-event"
     each.gpufetto("convert", each.output, "--layout", other, "-o", "other.pftrace")
     each.gpufetto(
         "convert", "other.pftrace", "--layout", each.layout or "gpu", "-o", "back.pftrace"
     )
-    assert before and readings(each.load(each.folder / "back.pftrace")) == before
+    assert before and samples(each.load(each.folder / "back.pftrace")) == before
 
 
 @pytest.mark.parametrize("through", ["record", "traced"])
@@ -114,10 +114,10 @@ def test_one_rank_samples_a_shared_gpu_and_another_takes_over(each, through):
         flags = [*each.layout_flags, "--pid", ranks[0].pid, "--pid", ranks[1].pid, *OFTEN]
         record = each.spawn(GPUFETTO, "record", "-o", each.output, *flags)
         assert "recording 2 processes" in record.stderr.readline()
-        samplers = f"thread_names({record.pid}).count('gpufetto-gauges') == 2"
+        samplers = f"thread_names({record.pid}).count('gpufetto-poller') == 2"
     else:
         session = each.session(each.config("counter_interval=10ms"))
-        samplers = "'gpufetto-gauges' in thread_names()"
+        samplers = "'gpufetto-poller' in thread_names()"
     ranks[0].do("launch(), rounds(3)")
     ranks[1].do(f"launch(), wait_for(lambda: {samplers})")
     ranks[0].do("rounds(10)")
@@ -135,7 +135,7 @@ def test_one_rank_samples_a_shared_gpu_and_another_takes_over(each, through):
     assert set(power) == {1, 2} and power == sorted(power)
 
 
-def test_off_leaves_nvml_alone(lab):
+def test_counters_off_leaves_nvml_alone(lab):
     wait = "n = state().flushes; wait_for(lambda: state().flushes > n + 3)"
     source = f"init(); launch(); {wait}; assert gauges().calls == 0"
     trace = lab.record(source, "--set", "counters=off")
@@ -170,7 +170,7 @@ def test_a_job_that_samples_itself_finds_nvml_untouched(sampling_itself):
     assert 7 in session.stop().load().gauges()["Power"]
 
 
-def test_so_does_one_that_is_linked_with_nvml(lab):
+def test_a_job_that_is_linked_with_nvml_finds_it_untouched(lab):
     lab.start_traced()
     program = lab.dormant(ROUNDS + OWN_NVML + "init()", env={"LD_PRELOAD": "libnvidia-ml.so.1"})
     lab.wait_for_producers()
@@ -200,7 +200,7 @@ def test_each_session_lets_its_thread_go_and_all_share_one_initialization_of_nvm
         # Perfetto v55 loses each counter's first value.
         program.do("launch(), rounds(3)")
         assert session.stop().load().gauges()["Power"]
-        program.do("wait_for(lambda: 'gpufetto-gauges' not in thread_names())")
+        program.do("wait_for(lambda: 'gpufetto-poller' not in thread_names())")
         assert program.do("gauges().users") == "1"
 
 
@@ -209,7 +209,7 @@ def test_sessions_that_overlap_take_turns_with_nvml(lab, sampling_itself):
     # A sample now outlasts the interval, so each session's thread always wants to be in one.
     program.do("setattr(gauges(), 'sample_nanos', 200 * MS)")
     second = lab.session(lab.config("counter_interval=10ms"))
-    program.do("launch(), wait_for(lambda: thread_names().count('gpufetto-gauges') == 2)")
+    program.do("launch(), wait_for(lambda: thread_names().count('gpufetto-poller') == 2)")
     program.do("rounds(8)")
     for session in (first, second):
         assert 90 in session.stop().load().gauges()["SM activity"]
@@ -231,7 +231,7 @@ def test_without_nvml_the_rest_is_recorded(lab):
     assert "libnvidia-ml.so.1 was not found" in notice and trace.count() == 1
 
 
-def test_a_capture_range_has_only_its_own_readings(lab):
+def test_a_capture_range_has_only_its_own_samples(lab):
     source = """
         n = nvtx(); init(); n.push(b"wanted"); launch(); rounds(3); n.pop()
         gauges().milliwatts = 1000; rounds(3)"""
@@ -271,7 +271,7 @@ def test_report_gives_means_and_the_energy_of_a_step(each):
 @pytest.mark.parametrize("reasons, cause", [(0x4, "power limit"), (0x48, "temperature")])
 def test_report_finds_throttling_and_what_it_costs(lab, reasons, cause):
     findings = steps(lab, megahertz=990, reasons=reasons)["findings"]
-    (finding,) = [it for it in findings if it["kind"] == "throttled"]
+    (finding,) = [found for found in findings if found["kind"] == "throttled"]
     assert f"throttled by its {cause} 100% of the time" in finding["summary"]
     assert "990 MHz, of 1980 MHz" in finding["evidence"]
     assert finding["cost_ns"] == pytest.approx(20e6, rel=0.01)
@@ -283,7 +283,7 @@ def test_a_power_limit_that_costs_little_is_no_finding(lab):
     assert "throttled" not in kinds(result["findings"])
 
 
-def on(vendor):
+def program_for(vendor):
     return f"""
         import {vendor} as gpu
         gpu.start(); gpu.launch("k", MS); gpu.wait()
@@ -291,9 +291,9 @@ def on(vendor):
         gpu.launch("later", MS); gpu.wait()"""
 
 
-def test_amdgpu_s_files(lab, builds):
+def test_amd_counters_come_from_the_drivers_files(lab, builds):
     lab.need_namespaces()
-    # Named and scaled as in the kernel's Documentation/gpu/amdgpu/thermal.rst.
+    # The files are named and scaled as in the kernel's Documentation/gpu/amdgpu/thermal.rst.
     files = {
         "hwmon/hwmon4/power1_average": 410_000_000,
         "hwmon/hwmon4/freq1_input": 2_100_000_000,
@@ -310,7 +310,7 @@ def test_amdgpu_s_files(lab, builds):
     mount = 'mount --bind devices /sys/bus/pci/devices && exec "$@"'
     command = ["unshare", "--mount", "sh", "-c", mount, "sh"]
     stderr = lab.run(
-        *command, *lab.record_command(on("amd"), *OFTEN), env=amd.environment(builds)
+        *command, *lab.record_command(program_for("amd"), *OFTEN), env=amd.environment(builds)
     ).stderr
     trace = lab.load()
     assert {name: values[0] for name, values in trace.gauges().items()} == pytest.approx(
@@ -326,8 +326,8 @@ def test_amdgpu_s_files(lab, builds):
     assert "Memory clock (not supported)" in stderr
 
 
-def test_sysman_through_the_real_loader(lab, builds):
-    trace = lab.record(on("intel"), *OFTEN, env=intel.environment(builds))
+def test_intel_counters_come_from_sysman_through_the_real_loader(lab, builds):
+    trace = lab.record(program_for("intel"), *OFTEN, env=intel.environment(builds))
     assert {name: values[0] for name, values in trace.gauges().items()} == pytest.approx(
         {
             "Power": 250,
@@ -359,7 +359,7 @@ def test_sysman_is_started_in_a_job_only_if_that_asks_for_it(lab, builds, env, i
     lab.wait_for_producers()
     session = lab.session(lab.config("counter_interval=10ms"))
     program.do("intel.launch('k', MS), intel.wait()")
-    program.do("wait_for(lambda: 'gpufetto-gauges' in thread_names()), time.sleep(1)")
+    program.do("wait_for(lambda: 'gpufetto-poller' in thread_names()), time.sleep(1)")
     trace = session.stop().load()
     assert trace.count() == 1 and ("Power" in trace.gauges()) == is_sampled
     assert ("started with counters=on" in trace.notices()) != is_sampled

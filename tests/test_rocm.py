@@ -1,4 +1,4 @@
-"""The AMD backend, on stand-ins for ROCm's libraries. Nothing here runs on AMD hardware."""
+"""Tests the AMD backend on stand-ins for ROCm's libraries. Nothing here runs on AMD hardware."""
 
 import collections
 import gzip
@@ -19,7 +19,7 @@ ONE_KERNEL = START + "hip.load('k'); hip.launch(0); hip.sync(); print('done')"
 
 @pytest.fixture(params=[6, 7])
 def rocm(request, builds):
-    """The environment of a machine with each release."""
+    """Returns the environment of a machine, once for each major release of ROCm."""
     return amd.environment(builds, request.param)
 
 
@@ -226,7 +226,7 @@ def test_torch_profiler_is_not_shut_out(lab, rocm, kineto, command):
     assert result.stdout == "1 gpufetto kineto\n"
 
 
-def test_a_job_script_of_the_first_release_names_us_as_a_tool(lab, rocm):
+def test_the_library_also_works_when_it_is_named_in_rocp_tool_libraries(lab, rocm):
     lab.start_traced()
     library = lab.gpufetto("run", "--", "printenv", "GPUFETTO_LIBRARY").stdout.strip()
     env = rocm | {"GPUFETTO_LIBRARY": library, "ROCP_TOOL_LIBRARIES": library}
@@ -261,7 +261,7 @@ def test_only_the_kernels_names_are_followed_between_sessions(lab, rocm):
 
 @pytest.fixture
 def bundled(lab, builds):
-    """A wheel's own HIP and register library, with no SDK."""
+    """Returns the environment of a wheel that has its own HIP and register library, but no SDK."""
     site = f"lib/python3.{sys.version_info.minor}/site-packages"
     folder = lab.folder / "venv" / site / "torch/lib"
     amd.copy_without_sdk(amd.installation(builds, 7), folder)
@@ -306,7 +306,7 @@ def test_a_wheel_with_no_usable_sdk_runs_as_it_does_alone(lab, builds, bundled, 
     assert result.stdout == "done\n" and result.stderr.count(amd.REMEDY) == 1
 
 
-def test_the_variable_that_makes_the_sdk_a_must_is_never_set(lab, latest):
+def test_rocp_tool_libraries_is_never_set(lab, latest):
     exported = lab.gpufetto("env", env=latest).stdout
     assert "LD_PRELOAD" in exported and "ROCP" not in exported
 
@@ -370,7 +370,7 @@ def test_real_dispatch_records_come_out_with_name_time_and_queue(lab, rocm):
         for symbol in data["kernel_symbols"]:
             hip.runtime.sim_load_kernel(u64(symbol["kernel_id"]), symbol["kernel_name"].encode())
         records = data["buffer_records"]["kernel_dispatch"]
-        # Ahead of the clock, so that no kernel comes before its launch.
+        # The times are moved ahead of the clock, so that no kernel comes before its launch.
         shift = now() + 20_000 * MS - min(record["start_timestamp"] for record in records)
         for record in records:
             info, stream = record["dispatch_info"], record["stream_id"]["handle"] << 8

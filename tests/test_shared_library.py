@@ -35,7 +35,9 @@ def unpacked_library(lab):
 
 
 def exported_symbols(lab, library):
-    return set(lab.run("nm", "--dynamic", "--defined-only", "--just-symbols", library).stdout.split())
+    return set(
+        lab.run("nm", "--dynamic", "--defined-only", "--just-symbols", library).stdout.split()
+    )
 
 
 def test_the_library_exports_only_its_entry_points(lab):
@@ -86,7 +88,7 @@ def test_a_copy_of_the_executable_records_alone(lab):
 
 
 def without_a_cache(lab, cause):
-    """Spoils every cache folder. Returns a command to run gpufetto under, and what it says."""
+    """Makes every cache unusable. Returns a command to run gpufetto under, and its error."""
     folder = lab.folder / os.fsdecode(b"caf\xe9" if cause == "not UTF-8" else b"caches")
     lab.env |= dict.fromkeys(["HOME", "XDG_CACHE_HOME", "TMPDIR"], str(folder))
     if cause == "no folder":
@@ -130,6 +132,6 @@ def test_a_wrong_setting_is_still_an_error_without_a_cache(lab):
     assert run.stdout == "" and "stack" in run.stderr
 
 
-def test_a_cache_whose_path_is_not_utf_8_gives_way_to_the_next(lab):
+def test_a_cache_whose_path_is_not_utf_8_is_skipped(lab):
     env = {"XDG_CACHE_HOME": str(lab.folder / os.fsdecode(b"caf\xe9")), "HOME": str(lab.folder)}
     assert f"GPUFETTO_LIBRARY='{lab.folder}/.cache/" in lab.gpufetto("env", env=env).stdout

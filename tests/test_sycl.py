@@ -1,4 +1,4 @@
-"""The real SYCL runtime and the real dpctl, on the real PTI and loader, over a stand-in driver."""
+"""Tests the real SYCL runtime and dpctl with the real PTI and loader, over a stand-in driver."""
 
 import sys
 
@@ -10,7 +10,7 @@ from harness.lab import Puppet
 
 FILL, COPY, LAUNCH = "urEnqueueUSMFill", "urEnqueueUSMMemcpy", "urEnqueueKernelLaunchWithArgsExp"
 EVENT_WAIT = "zeEventHostSynchronize"
-# For each program, its work in one round: the kind, direction, size and SYCL call.
+# This maps each program to its work in one round: the kind, direction, size and SYCL call.
 WORK = {
     "native": [("fill", None, 128, FILL), ("copy", "HtoD", 256, COPY), ("copy", "DtoH", 64, COPY)],
     "dpctl": [
@@ -43,7 +43,7 @@ class Machine:
         if self.program == "dpctl":
             assert [(k.name, k.dur) for k in trace.work("kind = 'kernel'")] == [("gemm", 3 * MS)]
 
-        # Which of the work each wait was for. Releasing a queue may wait once more.
+        # Each wait must point to the work that it was for. Releasing a queue may wait once more.
         first, second, last = (item.name for item in trace.work("kind != 'barrier'"))
         waits = list(dict.fromkeys(intel.waits(trace)))
         blocking_copy = [(second, EVENT_WAIT)] if self.program == "dpctl" else []
@@ -108,7 +108,7 @@ def test_a_child_forked_after_importing_dpctl_is_traced(lab, builds, adapter):
 
 
 def test_a_profiler_that_is_loaded_before_sycl_shares_pti(lab, builds):
-    """As in PyTorch, which is linked with libpti_view."""
+    """PyTorch does this, because it is linked with libpti_view."""
     machine = Machine(builds)
     source = f"""if True:
         import ctypes, os, runpy

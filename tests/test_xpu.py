@@ -1,4 +1,4 @@
-"""The Intel backend: the real PTI and the real Level Zero loader, over a stand-in driver."""
+"""Tests the Intel backend with the real PTI and Level Zero loader, over a stand-in driver."""
 
 import pathlib
 import shutil
@@ -18,13 +18,13 @@ PRELOADED = ["libgpufetto.so", "libgpufetto_level_zero.so"]
 
 @pytest.fixture(params=["1.2", "0.17"])
 def env(request, builds):
-    """The environment of a machine with each PTI."""
+    """Returns the environment of a machine, once for each release of PTI."""
     return intel.environment(builds, request.param)
 
 
 @pytest.fixture
 def latest(builds):
-    """For what does not depend on PTI's release."""
+    """Returns the environment with the latest PTI, for tests that do not depend on its release."""
     return intel.environment(builds)
 
 
@@ -204,7 +204,7 @@ def test_an_exit_collects_finished_work_and_counts_the_rest(lab, latest, host_ca
 
 
 def test_a_profiler_that_starts_after_us_gets_none_of_our_buffers(lab, env, program):
-    """It aborts on a buffer that is not its own, and misses kernels if the clock is not PTI's."""
+    """The profiler aborts on another tool's buffer, and misses kernels without PTI's own clock."""
     source = """
         import ctypes
         ctypes.CDLL(None).zeInit(1)
@@ -252,7 +252,7 @@ def test_recording_resumes_when_the_profiler_is_done(lab, latest):
         while not is_tracing:
             time.sleep(0.01)
             call('zelGetTracingLayerState', c.byref(is_tracing))
-        # Taking PTI back is several calls, and this waits for the last.
+        # gpufetto takes PTI back in several calls under one lock, and this call waits for the lock.
         c.CDLL('libpti_view.so.1').ptiViewDisable(1)
         launch('ours', MS); wait()
     """
@@ -274,12 +274,12 @@ def doctors_verdicts(lab, env):
     return [line.split()[0] for line in lines if line[10:].startswith(("Level Zero ", "PTI "))]
 
 
-def test_doctor_is_content_with_a_machine_that_records(lab, env):
+def test_doctor_passes_a_machine_that_can_record(lab, env):
     assert doctors_verdicts(lab, env) == ["ok", "ok"]
 
 
 def check_untouched(lab, env, program, said):
-    """`run` changes nothing that Level Zero sees and says nothing; `record` says why."""
+    """Checks that `run` silently leaves Level Zero alone, and that `record` gives the reason."""
     script = ["sh", "-c", f"echo $LD_PRELOAD$XPTI_SUBSCRIBERS $LD_LIBRARY_PATH; {program}"]
     result = lab.gpufetto("run", "--", *script, env=env)
     assert (result.stdout, result.stderr) == (f"{env['LD_LIBRARY_PATH']}\nready\n", "")
@@ -339,7 +339,7 @@ def test_without_the_tracing_layer_the_program_is_left_alone(lab, latest, progra
 )
 def test_each_pti_call_may_fail(lab, env, program, function, said):
     folder = pathlib.Path(env["VIRTUAL_ENV"]) / "lib"
-    # The real library, behind one that answers for a single function.
+    # This library fails one function, and takes all the others from the real one.
     source = lab.folder / "failing.c"
     source.write_text(f"int {function}(void) {{ return 200; }}")
     real = min(folder.glob("libpti_view.so*"))

@@ -3,6 +3,9 @@
 //! `cargo install` copies only executables, and stable Cargo gives no target the path of another's
 //! output. But it links the shared library beside the `.rlib` before it compiles the executable,
 //! and the compiler, in which a macro runs, is told where that `.rlib` is.
+//!
+//! Cargo does not document that layout. A build that sets `GPUFETTO_PREBUILT_LIBRARY` does not use
+//! this macro, and so does not depend on it.
 
 extern crate proc_macro;
 
@@ -27,7 +30,8 @@ pub fn bytes(_: TokenStream) -> TokenStream {
     code.parse().expect("both are expressions")
 }
 
-/// None under `cargo check`, which links nothing and passes only an `.rmeta`.
+/// Returns the path of the shared library. There is none under `cargo check`, which links nothing
+/// and passes only an `.rmeta`.
 fn shared_library() -> Option<PathBuf> {
     let given: Vec<PathBuf> =
         env::args().filter_map(|word| Some(word.strip_prefix("gpufetto=")?.into())).collect();

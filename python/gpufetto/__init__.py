@@ -31,9 +31,9 @@ def record(
 ) -> Iterator[None]:
     """Records this process's GPU work and ranges to the file at `path`.
 
-    In `path`, %r is the rank, %p the pid, %h the host and %% a percent sign. A trace that
-    cannot have that name, as when another recording has it, is kept under one that is
-    given on standard error.
+    In `path`, %r is the rank, %p the pid, %h the host and %% a percent sign. If the trace
+    cannot have that name, for example because another recording is using it, the trace is
+    saved under another name, which is printed on standard error.
 
     CUDA may already be running. `settings` are KEY=VALUE pairs separated by spaces.
     With `operators`, each kernel is labelled with the PyTorch operator that launched it.
@@ -41,20 +41,20 @@ def record(
     pid = os.getpid()
     if operators:
         settings = f"operators=on {settings}"
-    handle = _library.waiting().gpufetto_record(os.fsencode(path), _library.encode(settings))
+    handle = _library.releasing_gil().gpufetto_record(os.fsencode(path), _library.encode(settings))
     _check(handle != 0)
     try:
         with _serve_nvtx():
             yield
     finally:
-        # A forked child's copy is not the recording.
+        # A forked child also leaves this block, but the recording belongs to its parent.
         if os.getpid() == pid:
-            _check(_library.waiting().gpufetto_finish(handle) == 0)
+            _check(_library.releasing_gil().gpufetto_finish(handle) == 0)
 
 
 def register(settings: str = "") -> None:
     """Makes this process a dormant data source of `traced`, which need not be running yet."""
-    _check(_library.waiting().gpufetto_register(_library.encode(settings)) == 0)
+    _check(_library.releasing_gil().gpufetto_register(_library.encode(settings)) == 0)
 
 
 class range(contextlib.ContextDecorator):
@@ -69,16 +69,16 @@ class range(contextlib.ContextDecorator):
 
     def __enter__(self) -> None:
         if not _is_being_compiled():
-            _library.quick().gpufetto_range_push(_library.encode(self._name))
+            _library.holding_gil().gpufetto_range_push(_library.encode(self._name))
 
     def __exit__(self, *exception: object) -> None:
         if not _is_being_compiled():
-            _library.quick().gpufetto_range_pop()
+            _library.holding_gil().gpufetto_range_pop()
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
         def inside_range(*args: object, **keywords: object) -> object:
-            # Dynamo enters only a context manager that it has seen being made.
+            # Dynamo can enter a context manager only if it has traced its construction.
             with range(self._name) if _is_being_compiled() else self:
                 return function(*args, **keywords)
 
@@ -88,32 +88,35 @@ class range(contextlib.ContextDecorator):
 def mark(name: str) -> None:
     """Marks this moment on this thread, except in code that `torch.compile` traces."""
     if not _is_being_compiled():
-        _library.quick().gpufetto_mark(_library.encode(name))
+        _library.holding_gil().gpufetto_mark(_library.encode(name))
 
 
 def counter(name: str, value: float) -> None:
     """Sets the process's counter track called `name`."""
-    _library.quick().gpufetto_counter(_library.encode(name), float(value))
+    _library.holding_gil().gpufetto_counter(_library.encode(name), float(value))
 
 
 def trigger(name: str) -> None:
     """Fires a trigger in the `traced` sessions that wait for `name`. Needs `register`."""
-    _library.quick().gpufetto_trigger(_library.encode(name))
+    _library.holding_gil().gpufetto_trigger(_library.encode(name))
 
 
 def is_recording() -> bool:
-    """Whether any session is recording."""
-    return bool(_library.quick().gpufetto_is_recording())
+    """Returns whether any session is recording."""
+    return bool(_library.holding_gil().gpufetto_is_recording())
 
 
 def _check(succeeded: bool) -> None:
     if not succeeded:
-        raise Error(_library.waiting().gpufetto_last_error().decode(errors="replace"))
+        raise Error(_library.releasing_gil().gpufetto_last_error().decode(errors="replace"))
 
 
 @contextlib.contextmanager
 def _serve_nvtx() -> Iterator[None]:
-    """A library reads this variable at its first NVTX call, and remembers what it found."""
+    """Names our library as the NVTX tool during the block, unless another tool is named.
+
+    A library reads the variable at its first NVTX call, and remembers what it found.
+    """
     name = "NVTX_INJECTION64_PATH"
     is_ours = name not in os.environ
     os.environ.setdefault(name, _library.PATH)
@@ -125,6 +128,9 @@ def _serve_nvtx() -> Iterator[None]:
 
 
 def _is_being_compiled() -> bool:
-    """Dynamo replaces this call of its own with True as it traces. Run plainly, it gives False."""
+    """Returns whether Dynamo, the front end of `torch.compile`, is tracing the caller.
+
+    As it traces, Dynamo replaces the call of `is_dynamo_compiling` with True.
+    """
     is_tracing = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
     return is_tracing is not None and bool(is_tracing())

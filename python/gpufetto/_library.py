@@ -1,4 +1,4 @@
-"""The C API of the shared library that lies beside this file."""
+"""Loads the C API of the shared library that lies beside this file."""
 
 import ctypes
 import functools
@@ -12,8 +12,8 @@ PATH = os.environ.get("GPUFETTO_LIBRARY") or os.path.join(
 
 
 @functools.cache
-def waiting() -> ctypes.CDLL:
-    """The functions that may take milliseconds. Other Python threads run meanwhile."""
+def releasing_gil() -> ctypes.CDLL:
+    """Returns the functions that may take milliseconds. Other Python threads run meanwhile."""
     library = ctypes.CDLL(PATH)
     library.gpufetto_record.argtypes = [c_char_p, c_char_p]
     library.gpufetto_record.restype = c_uint64
@@ -24,8 +24,8 @@ def waiting() -> ctypes.CDLL:
 
 
 @functools.cache
-def quick() -> ctypes.PyDLL:
-    """The functions that take nanoseconds, for which giving up the GIL would cost far more."""
+def holding_gil() -> ctypes.PyDLL:
+    """Returns the functions that take nanoseconds. Releasing the GIL would cost far more."""
     library = ctypes.PyDLL(PATH)
     library.gpufetto_counter.argtypes = [c_char_p, c_double]
     library.gpufetto_is_recording.restype = c_int

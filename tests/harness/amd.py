@@ -20,7 +20,7 @@ def old_roctx():
 
 @built_once
 def installation(builds, major):
-    """The folder `lib` of a whole ROCm."""
+    """Builds the stand-ins for one major release of ROCm, and returns their folder `lib`."""
     folder = builds.folder / f"rocm-{major}/lib"
     folder.mkdir(parents=True, exist_ok=True)
 

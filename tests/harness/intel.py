@@ -1,4 +1,4 @@
-"""A machine with Intel's real libraries, in which only the driver stands in."""
+"""Gives the environment of a machine with Intel's real libraries and a stand-in for the driver."""
 
 import re
 import subprocess
@@ -19,7 +19,7 @@ def loader():
 
 
 def environment(builds, pti="1.2"):
-    """Level Zero is installed system-wide, and that PTI in the active Python environment."""
+    """Puts Level Zero on the library path, and that release of PTI in the Python environment."""
     return {
         "ZE_ENABLE_ALT_DRIVERS": str(driver(builds)),
         "LD_LIBRARY_PATH": str(loader().parent),
@@ -74,9 +74,9 @@ def sycl_program(builds):
 
 
 def waits(trace):
-    """The work and the call at the ends of each arrow to a wait, in the order of the work.
+    """Returns the work and the call at the ends of each arrow to a wait, in the order of the work.
 
-    PTI gives a wait twice, as a call and as a synchronization. The arrow may end on either.
+    PTI reports a wait twice, as a call and as a synchronization. The arrow may end on either.
     """
     return trace.tuples("""
         SELECT w.name AS work, call.name AS call

@@ -1,4 +1,4 @@
-"""What pip installs beside the executable."""
+"""Tests the files that pip installs beside the executable."""
 
 from harness import GPUFETTO, ROOT
 from harness.build import compile_c

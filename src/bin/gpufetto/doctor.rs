@@ -1,6 +1,6 @@
-//! `gpufetto doctor`: what is here, and the fix for what is not.
+//! Implements `gpufetto doctor`, which checks what tracing needs on this machine, and says how to
+//! get whatever is missing.
 
-use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
 
@@ -15,7 +15,7 @@ use crate::child::Ending;
 use crate::record::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
 use crate::{shared_library, stdout};
 
-/// Exits with 0 whatever it finds: few machines have all three vendors.
+/// Prints all checks. The status is 0 even if some fail, since few machines have all three vendors.
 pub fn run() -> Result<Ending> {
     let (settings, problems) = environment::settings();
     let library = shared_library::unpack().map(|unpacked| unpacked.library);
@@ -24,29 +24,32 @@ pub fn run() -> Result<Ending> {
     let build = format!("gpufetto {}", gpufetto::VERSION);
     let mut sections = vec![(build.as_str(), own)];
     sections.extend(VENDORS.map(|vendor| (vendor.name, examine(vendor, &settings))));
-    sections.push(("Perfetto", perfetto()));
-    for (title, findings) in sections {
+    sections.push(("Perfetto", check_perfetto()));
+    for (title, checks) in sections {
         stdout::print(&format!("{title}\n"))?;
-        for (what, finding) in findings {
-            let (status, detail) =
-                finding.map_or_else(|fix| ("missing", fix), |found| ("ok", found));
-            stdout::print(&format!("  {status:8}{what:17}{detail}\n"))?;
+        for (requirement, result) in checks {
+            let (status, detail) = match result {
+                Ok(found) => ("ok", found),
+                Err(advice) => ("missing", advice),
+            };
+            stdout::print(&format!("  {status:8}{requirement:17}{detail}\n"))?;
         }
     }
     Ok(Ending::Code(0))
 }
 
-/// Where the vendor lists no GPUs, those on the bus stand in.
+/// Runs a vendor's checks. If they list no GPU, the vendor's GPUs on the PCI bus are listed first.
 fn examine(vendor: &Vendor, settings: &Settings) -> Vec<Finding> {
-    let findings = (vendor.examine)(settings.library(vendor));
-    if findings.iter().any(|&(what, _)| what == "GPU") {
-        return findings;
+    let checks = (vendor.examine)(settings.library(vendor));
+    if checks.iter().any(|&(requirement, _)| requirement == "GPU") {
+        return checks;
     }
     let on_bus = pci::gpus().into_iter().filter(|&(_, name)| name == vendor.name);
-    on_bus.map(|(address, _)| ("GPU", Ok(format!("at {address}")))).chain(findings).collect()
+    on_bus.map(|(address, _)| ("GPU", Ok(format!("at {address}")))).chain(checks).collect()
 }
 
-fn perfetto() -> Vec<Finding> {
+/// Checks what recording through `traced` needs, and lists the programs that are connected to it.
+fn check_perfetto() -> Vec<Finding> {
     let service = Service::existing().map_err(|error| error.to_string());
     let (traced, sources) = match (listening_traced(), service.as_ref().map(Service::data_sources))
     {
@@ -54,21 +57,22 @@ fn perfetto() -> Vec<Finding> {
         (traced, Ok(Ok(sources))) => (traced, sources.unwrap_or_default()),
         (traced, Err(_)) => (traced, String::new()),
     };
-    let mut findings = vec![
+    let mut checks = vec![
         ("traced", traced),
-        ("perfetto", service.map(|service| shown(service.client().get_program()))),
+        ("perfetto", service.map(|service| service.client().get_program().display().to_string())),
     ];
     let prefix = format!("{DATA_SOURCE_NAME}-");
     let producers = sources.lines().filter(|line| line.starts_with(DATA_SOURCE_NAME));
     let pids = producers.filter_map(|line| line.split_once(&prefix)?.1.split([' ', '-']).next());
-    findings.extend(pids.map(|pid| ("dormant program", Ok(format!("pid {pid}")))));
-    findings.push(("ftrace", ftrace_problem().map_or(Ok("permitted".to_owned()), Err)));
-    findings
+    checks.extend(pids.map(|pid| ("dormant program", Ok(format!("pid {pid}")))));
+    checks.push(("ftrace", ftrace_problem().map_or(Ok("permitted".to_owned()), Err)));
+    checks
 }
 
 fn listening_traced() -> Result<String, String> {
     let (reply, answer) = mpsc::channel();
-    // Connecting blocks once a service that takes no connections has a full backlog.
+    // If a service accepts no connections and its backlog is full, connecting blocks. So a thread
+    // connects, and we wait for it only for a limited time.
     let connecting = thread::Builder::new().spawn(move || {
         let address = Address::from_environment();
         let traced = address.connect().map(|_| format!("listening at {address}"));
@@ -78,8 +82,4 @@ fn listening_traced() -> Result<String, String> {
     });
     connecting.map_err(|error| format!("cannot start a thread: {error}"))?;
     answer.recv_timeout(ANSWER_WAIT.get()).unwrap_or_else(|_| Err(Frozen.to_string()))
-}
-
-fn shown(path: impl AsRef<Path>) -> String {
-    path.as_ref().display().to_string()
 }

@@ -1,4 +1,5 @@
-//! The environment that makes each vendor's runtime load us.
+//! Builds the environment that makes each vendor's runtime load our library. It also implements
+//! `gpufetto run` and `gpufetto env`, which do nothing else.
 
 use std::env;
 use std::ffi::OsString;
@@ -16,15 +17,17 @@ use crate::cli::{RunArgs, SettingArgs};
 use crate::shared_library::UnpackedLibraries;
 use crate::{child, say, shared_library, stdout};
 
+/// The names and values of environment variables to set for a program.
 pub type Variables = Vec<(&'static str, String)>;
 
-/// For `record`, which says what to install for a vendor that cannot be traced.
+/// Returns the variables for `record`. If a vendor cannot be traced, this prints what to install.
 pub fn variables(given: &[String], command: &[OsString]) -> Result<Variables> {
     prepare(given, command, |why| say!("{why}"))
 }
 
-/// For `run` and `env`, which stay in job scripts on machines of every kind. On one where the
-/// library cannot be unpacked, the job gets no variables and runs untraced.
+/// Returns the variables for `run` and `env`. Job scripts run those on machines of every kind, so a
+/// vendor that cannot be traced is only logged. If the library cannot be unpacked, the job gets no
+/// variables and runs untraced.
 fn quiet_variables(given: &[String], command: &[OsString]) -> Result<Variables> {
     match prepare(given, command, |why| log!(DEBUG, "{why}")) {
         Err(error) if error.is::<shared_library::NotUnpacked>() => {
@@ -35,13 +38,16 @@ fn quiet_variables(given: &[String], command: &[OsString]) -> Result<Variables> 
     }
 }
 
-/// `given` settings come after, and so win over, those already in the environment.
+/// Returns the variables, and calls `on_untraced` with the reason for each vendor that cannot be
+/// traced. The `given` settings come after those in the environment, and so override them.
 fn prepare(given: &[String], command: &[OsString], on_untraced: fn(&str)) -> Result<Variables> {
     let (mut settings, problems) = environment::settings();
     if let Some(problem) = problems.first() {
         bail!("{problem}");
     }
-    given.iter().try_for_each(|setting| settings.set(setting, Author::Owner))?;
+    for setting in given {
+        settings.set(setting, Author::Owner)?;
+    }
     let UnpackedLibraries { library, interposer } = shared_library::unpack()?;
     let mut injection = Injection {
         library: library.clone(),
@@ -57,29 +63,36 @@ fn prepare(given: &[String], command: &[OsString], on_untraced: fn(&str)) -> Res
         }
     }
     let Injection { mut variables, warnings, .. } = injection;
-    warnings.iter().for_each(|warning| say!("{warning}"));
+    for warning in warnings {
+        say!("{warning}");
+    }
 
     let inherited = env::var(environment::SETTINGS).ok();
     let all = Vec::from_iter(
         inherited.into_iter().chain(given.iter().map(|setting| settings::quote(setting))),
     );
-    variables.extend((!all.is_empty()).then(|| (environment::SETTINGS, all.join(" "))));
+    if !all.is_empty() {
+        variables.push((environment::SETTINGS, all.join(" ")));
+    }
     variables.push((stderr::VARIABLE, stderr::identity()));
-    variables.extend(log::filter().map(|filter| (log::VARIABLE, filter.to_string())));
+    if let Some(filter) = log::filter() {
+        variables.push((log::VARIABLE, filter.to_string()));
+    }
     for (name, value) in &variables {
         log!(DEBUG, "the program gets {name}={value}");
     }
     Ok(variables)
 }
 
-/// `gpufetto run`: becomes the program, so that its pid, signals and status are its own.
+/// Implements `gpufetto run`. It replaces this process with the program, so that the caller sees
+/// the program's own pid, signals and exit status.
 pub fn exec(args: &RunArgs) -> Result<()> {
     let variables = quiet_variables(&args.settings.all(), &args.command)?;
     let error = child::command(&args.command, variables).exec();
     Err(child::NotStarted::new(&args.command, error).into())
 }
 
-/// `gpufetto env`.
+/// Implements `gpufetto env`, which prints the variables as commands for a shell.
 pub fn print(args: &SettingArgs) -> Result<()> {
     let export =
         |(name, value): &(&str, String)| format!("export {name}={}\n", text::shell_word(value));

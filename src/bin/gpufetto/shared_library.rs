@@ -42,7 +42,8 @@ pub fn unpack() -> Result<UnpackedLibraries> {
     in_cache([EMBEDDED, INTERPOSER], unpack_into).context(NotUnpacked)
 }
 
-/// A folder of links, for a library path that is to have those names and no other.
+/// Returns a folder that holds only these symbolic links. Putting it on a library path adds exactly
+/// those names.
 pub fn folder_of_links(links: &[(&str, PathBuf)]) -> Result<PathBuf> {
     in_cache(links, |folder| {
         for (name, file) in links {
@@ -55,18 +56,19 @@ pub fn folder_of_links(links: &[(&str, PathBuf)]) -> Result<PathBuf> {
     })
 }
 
-/// Calls `fill` with a private folder that is named after `content`, so that
-/// an upgrade changes nothing under a running job.
+/// Calls `fill` with a private folder in each cache in turn, until it succeeds. The folder is named
+/// after a hash of `content`, so that an upgrade never replaces the files of a running job.
 fn in_cache<T>(content: impl Hash, fill: impl Fn(&Path) -> Result<T>) -> Result<T> {
     let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(content);
     let mut failure = anyhow!("there is no cache folder");
     for cache in cache_folders() {
         let folder = cache.join(format!("{}-{hash:016x}", env!("CARGO_PKG_VERSION")));
-        match [&cache, &folder]
-            .into_iter()
-            .try_for_each(|level| make_private(level))
-            .and_then(|()| fill(&folder))
-        {
+        let try_folder = || {
+            make_private(&cache)?;
+            make_private(&folder)?;
+            fill(&folder)
+        };
+        match try_folder() {
             Ok(filled) => return Ok(filled),
             Err(error) => {
                 log!(DEBUG, "cannot use a cache folder: {error:#}", folder);
@@ -77,7 +79,9 @@ fn in_cache<T>(content: impl Hash, fill: impl Fn(&Path) -> Result<T>) -> Result<
     Err(failure.context("set XDG_CACHE_HOME to a folder of your own"))
 }
 
-/// A home folder is best: the other hosts of a cluster usually see it too.
+/// Returns the caches to try, best first. A home folder comes before the temporary one, because the
+/// other hosts of a cluster usually see it too. `XDG_CACHE_HOME` must work without a home folder,
+/// as in a container whose user has no account.
 fn cache_folders() -> impl Iterator<Item = PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let caches = variable("XDG_CACHE_HOME")
@@ -121,7 +125,8 @@ fn write_library(folder: &Path, name: &str, contents: &[u8]) -> Result<String> {
         // Writing past the limit would kill us with SIGXFSZ, and no message.
         let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         ensure!(contents.len() as u64 <= limit, "the library is larger than `ulimit -f` allows");
-        // Renamed into place whole, so that of two starts at once neither sees half a library.
+        // The file is written under another name and then renamed, so that a command that starts at
+        // the same time never sees half a library.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(contents)?;
         file.persist(&path)?;

@@ -1,5 +1,5 @@
-//! What the command line knows of each vendor: how its runtime is made to load us, and what
-//! `doctor` says of it.
+//! The interface through which the command line deals with each vendor. A vendor sets the variables
+//! that make its runtime load our library, and runs its own checks for `gpufetto doctor`.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,38 +9,41 @@ use crate::os::library;
 
 pub const VENDORS: [&Vendor; 3] = [&cuda::VENDOR, &rocm::VENDOR, &xpu::VENDOR];
 
-/// Both functions get the value of `library_setting`.
+/// A maker of GPUs, as the command line sees it. Each of its two functions is given the value of
+/// the setting `library_setting`, if the user has set it.
 pub struct Vendor {
-    /// As `os::pci` has it.
+    /// The vendor's name, spelled as in `os::pci`.
     pub name: &'static str,
     /// The key of the setting that names the vendor's tracing library.
     pub library_setting: &'static str,
-    /// Sets the variables for a program. They must do no harm on any machine, so none is set that
-    /// needs a library which is missing. If the vendor's runtime is here, the error says what to
-    /// install.
+    /// Sets the variables for a program. They must be harmless on any machine, so a variable that
+    /// needs a missing library is not set. If the vendor's runtime is installed but cannot be
+    /// traced, the error says what to install.
     pub inject: fn(&mut Injection, Option<&Path>) -> Result<(), String>,
-    /// If every finding is good, a program is recorded.
+    /// Runs the checks of `gpufetto doctor`. If they all pass, programs can be recorded.
     pub examine: fn(Option<&Path>) -> Vec<Finding>,
 }
 
-/// What was looked for, and what was found or how to get it.
+/// One check of `gpufetto doctor`: the name of a requirement, and then either a description of what
+/// was found or advice on how to get it.
 pub type Finding = (&'static str, Result<String, String>);
 
-/// Makes a private folder with nothing but a link of each name to its file.
+/// A function that makes a private folder, which holds only a symbolic link from each name to its
+/// file.
 pub type FolderOfLinks = fn(&[(&str, PathBuf)]) -> Result<PathBuf, String>;
 
 /// The environment of a program that is about to be started.
 pub struct Injection {
-    /// Our shared library.
+    /// The path of `libgpufetto.so`.
     pub library: String,
     /// The path of the library that intercepts Level Zero's start. Only builds for x86-64 with
     /// glibc have one.
     pub interposer: Option<String>,
-    /// The executable, unless the variables are for a whole shell.
+    /// The program's executable. It is `None` if the variables are for a whole shell.
     pub program: Option<PathBuf>,
     pub link: FolderOfLinks,
     pub variables: Vec<(&'static str, String)>,
-    /// For the user, about other tools that we push aside.
+    /// Messages for the user about other tools whose variables conflict with ours.
     pub warnings: Vec<String>,
 }
 
@@ -50,7 +53,8 @@ impl Injection {
         self.variables.push((name, value));
     }
 
-    /// What the program would get as things stand. Empty if the variable is not set.
+    /// Returns the value that the program would get so far, which is empty if the variable is
+    /// unset.
     pub fn get(&self, name: &str) -> String {
         match self.variables.iter().find(|&&(other, _)| other == name) {
             Some((_, value)) => value.clone(),
@@ -58,7 +62,7 @@ impl Injection {
         }
     }
 
-    /// Puts our library in a variable that has room for one tool.
+    /// Puts our library in a variable that has room for one tool, and warns if it named another.
     pub fn claim(&mut self, name: &'static str) {
         let other = self.get(name);
         if !other.is_empty() && !is_ours(&other) {
@@ -75,18 +79,18 @@ impl Injection {
         let list = self.get(name);
         let has_same_name = |other| Path::new(other).file_name() == Path::new(entry).file_name();
         let is_replaced = |other| other == entry || is_ours(entry) && has_same_name(other);
-        // An empty entry stands for the current folder, which the program may rely on.
-        let mut entries = Vec::from_iter(list.split(':').filter(|_| !list.is_empty()));
+        // Empty entries are kept. They stand for the current folder, which the program may rely on.
+        let mut entries = if list.is_empty() { Vec::new() } else { list.split(':').collect() };
         entries.retain(|&other| !is_replaced(other));
         entries.push(entry);
         self.set(name, entries.join(":"));
     }
 
-    /// Has every process load our library as it starts.
+    /// Makes every process load `libgpufetto.so` as it starts.
     pub fn preload(&mut self) {
         self.append("LD_PRELOAD", &self.library.clone());
-        // AddressSanitizer stops a program with any library ahead of it, in case that replaces
-        // `malloc`. Ours does not.
+        // AddressSanitizer aborts a program if any library is loaded before its own, in case that
+        // library replaces `malloc`. Ours do not, so the check is switched off.
         self.append("ASAN_OPTIONS", "verify_asan_link_order=0");
     }
 }
@@ -95,7 +99,8 @@ fn is_ours(path: &str) -> bool {
     library::is_named(Path::new(path), "libgpufetto")
 }
 
-/// A library's real file has its whole version in its name.
+/// Returns a library's path with its links resolved, since the real file's name has the full
+/// version.
 pub fn with_version(path: &Path) -> String {
     path.canonicalize().as_deref().unwrap_or(path).display().to_string()
 }

@@ -2,18 +2,19 @@
 //!
 //! ```text
 //!   in the job                                in `gpufetto record`, or else on a thread of the job
-//!   Subscription ── CounterRequest ─────────► Poller ── Meter ── NVML, sysfs or Sysman
+//!   Subscription ── CounterRequest ─────────► Poller ── CounterReader ── NVML, sysfs, Sysman
 //!                ◄───────── CounterRound ────
 //! ```
 //!
-//! The job knows which GPUs it uses, and writes their samples into its own trace. The calls into
-//! a vendor's library are made by `record` wherever there is one, so they cannot disturb the job.
+//! The job knows which GPUs it uses, and writes their samples into its own trace. If the job can
+//! reach a `gpufetto record`, that process calls the vendor's library, so that the calls cannot
+//! disturb the job.
 
 mod amdgpu;
-mod gate;
-mod meter;
+mod call_guard;
 mod nvml;
 mod poller;
+mod reader;
 #[cfg(feature = "cli")]
 mod service;
 mod subscription;
@@ -28,16 +29,17 @@ pub use subscription::Subscription;
 pub const DEFAULT_INTERVAL: Duration = Duration::from_millis(125);
 pub const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
-const MAX_FRAME: usize = 16 << 10;
+const MAX_FRAME_BYTES: usize = 16 << 10;
 
-/// The process in which a poller runs.
+/// The process in which a poller runs. Inside the job, it must leave the vendor's library as the
+/// job would find it without us.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Host {
+enum PollerLocation {
     Recorder,
     Job,
 }
 
-/// The name of the abstract socket on which the `record` that has this id takes requests.
+/// Returns the name of the abstract socket on which the `record` with this id takes requests.
 fn service_name(recorder: u64) -> String {
     format!("gpufetto-counters/{recorder:016x}")
 }

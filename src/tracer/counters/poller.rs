@@ -1,4 +1,5 @@
-//! The thread that reads the meters for one subscription, since a driver may take long to answer.
+//! Polls the GPUs of one subscription. This has a thread of its own, because a driver may take
+//! long to answer.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -6,11 +7,11 @@ use std::time::{Duration, Instant};
 use rustix::net::SocketAddrUnix;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
-use super::amdgpu::AmdMeter;
-use super::meter::{Meter, Sheet};
-use super::nvml::NvidiaMeter;
-use super::sysman::IntelMeter;
-use super::{Host, MAX_FRAME, SHORTEST_INTERVAL, gate};
+use super::amdgpu::AmdgpuReader;
+use super::nvml::NvmlReader;
+use super::reader::{CounterReader, RoundBuilder};
+use super::sysman::SysmanReader;
+use super::{MAX_FRAME_BYTES, PollerLocation, SHORTEST_INTERVAL, call_guard};
 use crate::os::fd::GuardedFd;
 use crate::os::log::log;
 use crate::os::{self, clock};
@@ -19,51 +20,54 @@ use crate::trace::proto::collector::counter_request::Vendor;
 use crate::trace::proto::collector::{CounterRequest, CounterRound};
 use crate::trace::sink::frame::{Incoming, Outbox};
 
-/// A timeout of zero would mean no timeout.
+/// The shortest wait for a request. A socket takes a timeout of zero to mean no timeout.
 const SHORTEST_WAIT: Duration = Duration::from_micros(1);
 
+/// Takes a subscription's requests, and sends it a round of samples for each GPU at each interval.
 struct Poller {
-    host: Host,
-    gpus: Vec<Gpu>,
+    location: PollerLocation,
+    gpus: Vec<PolledGpu>,
 }
 
-struct Gpu {
+/// A GPU that the subscription has asked for.
+struct PolledGpu {
     request: CounterRequest,
-    /// None while another poller samples it.
+    /// The socket that reserves the GPU for this poller. It is `None` while another poller has it.
     claim: Option<GuardedFd>,
-    meter: Option<Box<dyn Meter>>,
+    /// This is `None` until the GPU is claimed, and stays so if its counters cannot be opened.
+    reader: Option<Box<dyn CounterReader>>,
 }
 
-/// Serves the subscription at the other end of `socket`, until that closes it.
-pub fn spawn(socket: GuardedFd, host: Host) -> io::Result<()> {
-    os::thread::spawn("gpufetto-gauges", move || {
-        let mut poller = Poller { host, gpus: Vec::new() };
+/// Starts a thread that serves the subscription at the other end of `socket`, until it disconnects.
+pub fn spawn(socket: GuardedFd, location: PollerLocation) -> io::Result<()> {
+    os::thread::spawn("gpufetto-poller", move || {
+        let mut poller = Poller { location, gpus: Vec::new() };
         let Err(ending) = poller.serve(&socket);
         log!(DEBUG, "sampling of GPU counters ends: {ending}");
-        let _inside = gate::enter();
+        let _guard = call_guard::enter();
         drop(poller);
     })
 }
 
 impl Poller {
     fn serve(&mut self, socket: &GuardedFd) -> io::Result<std::convert::Infallible> {
-        let (mut requests, mut rounds) = (Incoming::new(MAX_FRAME), Outbox::default());
+        let (mut requests, mut rounds) = (Incoming::new(MAX_FRAME_BYTES), Outbox::default());
         let mut time_to_next_round = None;
         loop {
             set_socket_timeout(socket.get()?, Timeout::Recv, time_to_next_round)?;
             match requests.next_frame(socket) {
-                Ok(request) => self.gpus.push(Gpu { request, claim: None, meter: None }),
+                Ok(request) => self.gpus.push(PolledGpu { request, claim: None, reader: None }),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error),
             }
             for (request, gpu) in (0..).zip(&mut self.gpus) {
-                if let Err(why) = gpu.open_if_unclaimed(self.host) {
+                if let Err(why) = gpu.open_if_unclaimed(self.location) {
                     let missing = Some(format!("all of them ({why})"));
                     rounds
                         .send(socket, &CounterRound { request, missing, ..Default::default() })?;
                 }
             }
-            // The interval is timed from here, since opening a meter can take long.
+            // The interval is timed from here, since opening a reader can take long.
             let began = Instant::now();
             rounds.retry(socket)?;
             // No sample is taken while the job is not reading, so none is dropped.
@@ -85,38 +89,44 @@ impl Poller {
     }
 }
 
-impl Gpu {
-    fn open_if_unclaimed(&mut self, host: Host) -> Result<(), String> {
+impl PolledGpu {
+    fn open_if_unclaimed(&mut self, location: PollerLocation) -> Result<(), String> {
         if self.claim.is_none()
             && let Some(claim) = claim(&self.request)
         {
             self.claim = Some(claim);
-            self.meter = Some(gate::while_loading(|| open(&self.request, host))?);
+            self.reader = Some(call_guard::while_loading(|| open(&self.request, location))?);
         }
         Ok(())
     }
 
     fn sample(&mut self) -> Option<CounterRound> {
-        let (meter, _inside) = (self.meter.as_mut()?, gate::enter());
-        let mut sheet = Sheet::new(clock::now());
-        meter.read(&mut sheet);
-        Some(sheet.into_round())
+        let reader = self.reader.as_mut()?;
+        let _guard = call_guard::enter();
+        let mut round = RoundBuilder::new(clock::now());
+        reader.read(&mut round);
+        Some(round.finish())
     }
 }
 
-/// One poller at a time can hold a socket's name, and it is free again however that one ends.
+/// Reserves a GPU, so that a trace gets its counters only once. Only one process at a time can
+/// bind a socket's name, and the kernel frees the name however that process ends.
 fn claim(request: &CounterRequest) -> Option<GuardedFd> {
+    // Ranks that run different releases must agree on this name.
     let name = format!("gpufetto-gauges/{:016x}/{}", request.trace, request.machine_index);
     GuardedFd::bind(&SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()
 }
 
-fn open(request: &CounterRequest, host: Host) -> Result<Box<dyn Meter>, String> {
+fn open(
+    request: &CounterRequest,
+    location: PollerLocation,
+) -> Result<Box<dyn CounterReader>, String> {
     let address = PciAddress::parse(&request.pci_address).ok_or("the GPU's address is unknown")?;
     Ok(match request.vendor() {
         Vendor::Nvidia => {
-            Box::new(NvidiaMeter::open(address, request.uuid[..].try_into().ok(), host)?)
+            Box::new(NvmlReader::open(address, request.uuid[..].try_into().ok(), location)?)
         }
-        Vendor::Amd => Box::new(AmdMeter::open(address)?),
-        Vendor::Intel => Box::new(IntelMeter::open(address, host)?),
+        Vendor::Amd => Box::new(AmdgpuReader::open(address)?),
+        Vendor::Intel => Box::new(SysmanReader::open(address, location)?),
     })
 }

@@ -1,4 +1,5 @@
-//! `record`'s side of the counters: it runs a poller for each traced process that connects.
+//! The part of the counters that runs in `gpufetto record`. It starts a poller for each traced
+//! process that connects.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -7,7 +8,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::thread;
 use std::time::Duration;
 
-use super::{Host, poller, service_name};
+use super::{PollerLocation, poller, service_name};
 use crate::os::fd::GuardedFd;
 use crate::os::log::log;
 use crate::os::{self, process};
@@ -35,5 +36,5 @@ fn start_poller(connection: UnixStream) -> io::Result<()> {
     if !rustix::process::geteuid().is_root() && !process::is_own_user_or_root(peer.uid) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    poller::spawn(GuardedFd::for_socket(|| Ok(connection.into()))?, Host::Recorder)
+    poller::spawn(GuardedFd::for_socket(|| Ok(connection.into()))?, PollerLocation::Recorder)
 }

@@ -1,4 +1,5 @@
-//! The job's side of the counters: it names the GPUs that it uses, and takes their samples.
+//! The part of the counters that runs in the job. It tells a poller which GPUs the job uses, and
+//! receives their samples.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -6,7 +7,7 @@ use std::time::Duration;
 
 use rustix::net::SocketAddrUnix;
 
-use super::{Host, MAX_FRAME, poller, service_name};
+use super::{MAX_FRAME_BYTES, PollerLocation, poller, service_name};
 use crate::os::fd::GuardedFd;
 use crate::os::log::log;
 use crate::os::process;
@@ -17,29 +18,32 @@ use crate::trace::proto::collector::counter_request::Vendor;
 use crate::trace::proto::collector::{CounterRequest, CounterRound};
 use crate::trace::sink::frame::{Incoming, Outbox};
 
-/// One recording's counters. Nothing here waits, and sampling ends when this is dropped.
+/// Receives the counter samples for one recording. None of its methods blocks, and sampling ends
+/// when it is dropped.
 pub struct Subscription {
     trace: u64,
     recorder: u64,
     interval: Duration,
     /// The GPUs that have been described, and have not been used yet.
     unused: Vec<(Vendor, Device)>,
-    /// The GPUs that were asked for, in that order.
+    /// The GPUs that the poller was asked for, in the order of the requests.
     requested: Vec<DeviceId>,
-    /// None until the first GPU is used.
-    connection: Option<io::Result<Connection>>,
+    /// This is `None` until the first GPU is used.
+    connection: Option<io::Result<PollerConnection>>,
     has_said_what_is_missing: bool,
 }
 
-struct Connection {
+/// A non-blocking connection to a poller, which runs in `record` or in this process.
+struct PollerConnection {
     socket: GuardedFd,
     requests: Outbox,
     rounds: Incoming,
 }
 
 impl Subscription {
-    /// Of the subscriptions that are given the same `trace`, in any process, one gets each GPU.
-    /// `recorder` is the id under which a `gpufetto record` may be serving counters.
+    /// If several subscriptions have the same `trace`, even in different processes, only one of
+    /// them gets the samples of each GPU. `recorder` is the id under which a `gpufetto record` may
+    /// be serving counters.
     pub fn new(trace: u64, recorder: u64, interval: Duration) -> Self {
         Self {
             trace,
@@ -52,6 +56,7 @@ impl Subscription {
         }
     }
 
+    /// Remembers the description of a GPU, which is needed to request its counters later.
     pub fn learn(&mut self, device: &Device) {
         let vendor = match device.id.api {
             Api::Cuda => Vendor::Nvidia,
@@ -65,7 +70,7 @@ impl Subscription {
         }
     }
 
-    /// A job sees GPUs that are not its own, so only those that it uses are sampled.
+    /// Starts sampling a GPU when it is first used. A job also sees GPUs that are not its own.
     #[inline]
     pub fn note_use(&mut self, id: DeviceId) {
         if let Some(index) = self.unused.iter().position(|(_, device)| device.id == id) {
@@ -86,7 +91,7 @@ impl Subscription {
         };
         self.requested.push(device.id);
         if let Ok(connection) =
-            self.connection.get_or_insert_with(|| Connection::open(self.recorder))
+            self.connection.get_or_insert_with(|| PollerConnection::open(self.recorder))
         {
             // If the poller has gone, the next read says so.
             let _ = connection.requests.send(&connection.socket, &request);
@@ -95,13 +100,14 @@ impl Subscription {
 
     /// Returns the samples that have arrived, and a notice the first time that some are missing.
     pub fn take_records(&mut self) -> Vec<Activity> {
-        let (mut records, mut missing) = (Vec::new(), None);
+        let mut records = Vec::new();
+        let mut missing = None;
         while let Some(Ok(connection)) = &mut self.connection {
             match connection.rounds.next_frame::<CounterRound>(&connection.socket) {
                 Ok(mut round) => {
                     missing = missing.or(round.missing.take());
                     records.extend(
-                        self.readings_in(round).map(HostEvent::CounterSample).map(Activity::Host),
+                        self.samples_in(round).map(HostEvent::CounterSample).map(Activity::Host),
                     );
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
@@ -120,8 +126,8 @@ impl Subscription {
         records
     }
 
-    /// A later release of `record` may send counters that this one has no track for.
-    fn readings_in(&self, round: CounterRound) -> impl Iterator<Item = CounterSample> {
+    /// Skips unknown counters, which a later release of `record` may send.
+    fn samples_in(&self, round: CounterRound) -> impl Iterator<Item = CounterSample> {
         let device = self.requested.get(round.request as usize).copied();
         round.samples.into_iter().filter_map(move |sample| {
             let counter = GpuCounter::titled(&sample.title)?;
@@ -130,14 +136,14 @@ impl Subscription {
     }
 }
 
-impl Connection {
+impl PollerConnection {
     fn open(recorder: u64) -> io::Result<Self> {
         let socket = connect_to_recorder(recorder).or_else(|error| {
             log!(DEBUG, "no `gpufetto record` samples the GPUs, so this process does: {error}");
             start_own_poller()
         })?;
         rustix::io::ioctl_fionbio(socket.get()?, true)?;
-        Ok(Self { socket, requests: Outbox::default(), rounds: Incoming::new(MAX_FRAME) })
+        Ok(Self { socket, requests: Outbox::default(), rounds: Incoming::new(MAX_FRAME_BYTES) })
     }
 }
 
@@ -155,6 +161,6 @@ fn start_own_poller() -> io::Result<GuardedFd> {
     let (ours, pollers) = UnixStream::pair()?;
     let guard = |end: UnixStream| GuardedFd::for_socket(|| Ok(end.into()));
     let ours = guard(ours)?;
-    poller::spawn(guard(pollers)?, Host::Job)?;
+    poller::spawn(guard(pollers)?, PollerLocation::Job)?;
     Ok(ours)
 }

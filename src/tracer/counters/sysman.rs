@@ -1,18 +1,18 @@
-//! Intel's counters, through Level Zero's Sysman. Of a GPU with several tiles, the clock is the
-//! first one's.
+//! Reads Intel's counters through Sysman, Level Zero's API for system management. If a GPU has
+//! several tiles, the clock is that of the first tile.
 #![allow(unsafe_code)]
 
 use std::ptr;
 
-use super::Host;
-use super::meter::{FORBIDDEN, Meter, Sheet, UNSUPPORTED};
+use super::PollerLocation;
+use super::reader::{CounterReader, NOT_PERMITTED, NOT_SUPPORTED, RoundBuilder};
 use crate::os::library::function_table;
 use crate::trace::activity::{GpuCounter, Nanos, PciAddress};
-use crate::tracer::backend::xpu::loader::{self, Handle, SUCCESS};
+use crate::tracer::backend::xpu::loader::{self, SUCCESS, ZeHandle};
 use crate::tracer::backend::xpu::sysman;
 
 const NO_PERMISSION: u32 = 0x7001_0000;
-/// `zes_structure_type_t`.
+// These are values of `zes_structure_type_t`.
 const PCI_PROPERTIES: u32 = 0x2;
 const ENGINE_PROPERTIES: u32 = 0x5;
 const FREQUENCY_PROPERTIES: u32 = 0x9;
@@ -20,30 +20,33 @@ const POWER_PROPERTIES: u32 = 0xd;
 const TEMPERATURE_PROPERTIES: u32 = 0x14;
 const FREQUENCY_STATE: u32 = 0x1b;
 const MEMORY_STATE: u32 = 0x1e;
-/// The power caps and the current limit; the thermal limit; the power supply's alert.
+/// The bits that mean throttling by power (the power caps and the current limit), by heat (the
+/// thermal limit), and by hardware (the power supply's alert).
 const THROTTLE_MASKS: [u64; 3] = [0b111, 1 << 3, 1 << 4];
 
-/// A structure that begins with its type and `pNext`.
+/// A Sysman structure, which begins with its `stype` and `pNext`.
 #[repr(C)]
 #[derive(Default)]
-pub struct Typed<T> {
+pub struct TypedStruct<T> {
     kind: u32,
     next: usize,
     body: T,
 }
 
-/// Room for any structure of properties. Those that are read are its first words.
+/// A buffer that is large enough for any structure of properties. We read only the first words.
 type Properties = [u32; 16];
 
+/// The body of a `zes_freq_state_t`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct FrequencyState {
     _voltage_and_targets: [f64; 4],
-    /// Negative if unknown.
+    /// This is negative if the frequency is unknown.
     actual_megahertz: f64,
     throttle_reasons: u32,
 }
 
+/// The body of a `zes_mem_state_t`.
 #[repr(C)]
 #[derive(Default)]
 pub struct MemoryState {
@@ -52,134 +55,154 @@ pub struct MemoryState {
     size: u64,
 }
 
-/// Microjoules, or microseconds of activity, until a time in microseconds.
+/// A quantity that only grows: the energy in microjoules, or the busy time in microseconds.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Total {
+pub struct RunningTotal {
     amount: u64,
-    until: u64,
+    /// The time at which `amount` was measured, in microseconds.
+    timestamp: u64,
 }
 
-function_table!(Sysman {
-    drivers = "zesDriverGet"(*mut u32, *mut Handle) -> u32;
-    devices = "zesDeviceGet"(Handle, *mut u32, *mut Handle) -> u32;
-    pci = "zesDevicePciGetProperties"(Handle, *mut Typed<Properties>) -> u32;
-    power_domains = "zesDeviceEnumPowerDomains"(Handle, *mut u32, *mut Handle) -> u32;
-    power_properties = "zesPowerGetProperties"(Handle, *mut Typed<Properties>) -> u32;
-    energy = "zesPowerGetEnergyCounter"(Handle, *mut Total) -> u32;
-    clocks = "zesDeviceEnumFrequencyDomains"(Handle, *mut u32, *mut Handle) -> u32;
-    clock_properties = "zesFrequencyGetProperties"(Handle, *mut Typed<Properties>) -> u32;
-    clock = "zesFrequencyGetState"(Handle, *mut Typed<FrequencyState>) -> u32;
-    sensors = "zesDeviceEnumTemperatureSensors"(Handle, *mut u32, *mut Handle) -> u32;
-    sensor_properties = "zesTemperatureGetProperties"(Handle, *mut Typed<Properties>) -> u32;
-    temperature = "zesTemperatureGetState"(Handle, *mut f64) -> u32;
-    engines = "zesDeviceEnumEngineGroups"(Handle, *mut u32, *mut Handle) -> u32;
-    engine_properties = "zesEngineGetProperties"(Handle, *mut Typed<Properties>) -> u32;
-    activity = "zesEngineGetActivity"(Handle, *mut Total) -> u32;
-    memories = "zesDeviceEnumMemoryModules"(Handle, *mut u32, *mut Handle) -> u32;
-    memory = "zesMemoryGetState"(Handle, *mut Typed<MemoryState>) -> u32;
+function_table!(SysmanFunctions {
+    drivers = "zesDriverGet"(*mut u32, *mut ZeHandle) -> u32;
+    devices = "zesDeviceGet"(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+    pci = "zesDevicePciGetProperties"(ZeHandle, *mut TypedStruct<Properties>) -> u32;
+    power_domains = "zesDeviceEnumPowerDomains"(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+    power_properties = "zesPowerGetProperties"(ZeHandle, *mut TypedStruct<Properties>) -> u32;
+    energy = "zesPowerGetEnergyCounter"(ZeHandle, *mut RunningTotal) -> u32;
+    clocks = "zesDeviceEnumFrequencyDomains"(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+    clock_properties = "zesFrequencyGetProperties"(ZeHandle, *mut TypedStruct<Properties>) -> u32;
+    clock = "zesFrequencyGetState"(ZeHandle, *mut TypedStruct<FrequencyState>) -> u32;
+    sensors = "zesDeviceEnumTemperatureSensors"(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+    sensor_properties = "zesTemperatureGetProperties"(ZeHandle, *mut TypedStruct<Properties>) -> u32;
+    temperature = "zesTemperatureGetState"(ZeHandle, *mut f64) -> u32;
+    engines = "zesDeviceEnumEngineGroups"(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+    engine_properties = "zesEngineGetProperties"(ZeHandle, *mut TypedStruct<Properties>) -> u32;
+    activity = "zesEngineGetActivity"(ZeHandle, *mut RunningTotal) -> u32;
+    memories = "zesDeviceEnumMemoryModules"(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+    memory = "zesMemoryGetState"(ZeHandle, *mut TypedStruct<MemoryState>) -> u32;
 });
 
-type Lister = unsafe extern "C" fn(Handle, *mut u32, *mut Handle) -> u32;
-type Getter<T> = unsafe extern "C" fn(Handle, *mut T) -> u32;
-type Outcome<T> = Result<T, &'static str>;
+type Enumerator = unsafe extern "C" fn(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+type Getter<T> = unsafe extern "C" fn(ZeHandle, *mut T) -> u32;
+type ReadResult<T> = Result<T, &'static str>;
 
-pub struct IntelMeter {
-    api: Sysman,
-    energy: Rate,
-    activity: Rate,
-    clock: Option<Handle>,
-    memory_clock: Option<Handle>,
-    sensor: Option<Handle>,
-    memories: Vec<Handle>,
+/// Reads one Intel GPU. A handle is `None` if the GPU has no such part.
+pub struct SysmanReader {
+    api: SysmanFunctions,
+    energy: RateCounter,
+    activity: RateCounter,
+    clock: Option<ZeHandle>,
+    memory_clock: Option<ZeHandle>,
+    sensor: Option<ZeHandle>,
+    memories: Vec<ZeHandle>,
 }
 
-/// How fast a total grows.
-struct Rate {
-    handle: Option<Handle>,
-    last: Option<(Nanos, Total)>,
+/// A counter whose value is the rate at which a [`RunningTotal`] grew since the previous round.
+struct RateCounter {
+    handle: Option<ZeHandle>,
+    last: Option<(Nanos, RunningTotal)>,
 }
 
-impl IntelMeter {
-    pub fn open(address: PciAddress, host: Host) -> Result<Self, String> {
-        if host == Host::Recorder {
+impl SysmanReader {
+    pub fn open(address: PciAddress, location: PollerLocation) -> Result<Self, String> {
+        if location == PollerLocation::Recorder {
             sysman::start();
         }
         sysman::check_started()?;
-        let api = Sysman::from_library(&loader::loaded().ok_or("Level Zero is not loaded")?)?;
-        // SAFETY: `list` passes a count, and room for that many handles.
-        let drivers = list(|count, handles| unsafe { (api.drivers)(count, handles) });
-        let place =
+        let api =
+            SysmanFunctions::from_library(&loader::loaded().ok_or("Level Zero is not loaded")?)?;
+        // SAFETY: `enumerate` passes a count, and room for that many handles.
+        let drivers = enumerate(|count, handles| unsafe { (api.drivers)(count, handles) });
+        let wanted_address =
             [address.domain, address.bus.into(), address.device.into(), address.function.into()];
-        let mut devices = drivers.into_iter().flat_map(|driver| parts(api.devices, driver));
-        let is_it = |&it: &Handle| {
-            typed(api.pci, Some(it), PCI_PROPERTIES).is_ok_and(|pci| pci[..4] == place)
+        let mut devices =
+            drivers.into_iter().flat_map(|driver| enumerate_parts(api.devices, driver));
+        let has_address = |&device: &ZeHandle| {
+            get_struct(api.pci, Some(device), PCI_PROPERTIES)
+                .is_ok_and(|pci| pci[..4] == wanted_address)
         };
-        let device = devices.find(is_it).ok_or("Sysman does not list the GPU")?;
-        // The first property is a part's kind, where 0 is the GPU as a whole and 1 is the next
-        // best, or the memory's clock. A power domain has there whether it is only a tile's.
-        let find = |lister, getter, kind, wanted: &[u32]| {
-            let all = parts(lister, device);
+        let device = devices.find(has_address).ok_or("Sysman does not list the GPU")?;
+        // This finds a part of the GPU by its first property, and tries the `wanted` values in
+        // order.
+        // - For a power domain, 0 means that it covers the whole GPU and not one tile.
+        // - For an engine group, 0 is all engines, and 1 is all compute engines.
+        // - For a frequency domain, 0 is the GPU's clock, and 1 is the memory's.
+        // - For a temperature sensor, 1 is the GPU's, and 0 is the maximum of all sensors.
+        let find = |enumerator, getter, kind, wanted: &[u32]| {
+            let all = enumerate_parts(enumerator, device);
             let first_property =
-                |part| typed::<Properties>(getter, Some(part), kind).map(|it| it[0]);
-            wanted
-                .iter()
-                .find_map(|&it| all.iter().copied().find(|&part| first_property(part) == Ok(it)))
+                |part| get_struct::<Properties>(getter, Some(part), kind).map(|words| words[0]);
+            wanted.iter().find_map(|&value| {
+                all.iter().copied().find(|&part| first_property(part) == Ok(value))
+            })
         };
-        let rate = |handle| Rate { handle, last: None };
+        let rate = |handle| RateCounter { handle, last: None };
         Ok(Self {
             energy: rate(find(api.power_domains, api.power_properties, POWER_PROPERTIES, &[0])),
             activity: rate(find(api.engines, api.engine_properties, ENGINE_PROPERTIES, &[0, 1])),
             clock: find(api.clocks, api.clock_properties, FREQUENCY_PROPERTIES, &[0]),
             memory_clock: find(api.clocks, api.clock_properties, FREQUENCY_PROPERTIES, &[1]),
             sensor: find(api.sensors, api.sensor_properties, TEMPERATURE_PROPERTIES, &[1, 0]),
-            memories: parts(api.memories, device),
+            memories: enumerate_parts(api.memories, device),
             api,
         })
     }
 }
 
-impl Meter for IntelMeter {
-    fn read(&mut self, sheet: &mut Sheet) {
+impl CounterReader for SysmanReader {
+    fn read(&mut self, round: &mut RoundBuilder) {
         let api = &self.api;
-        self.energy.read(api.energy, GpuCounter::Power, 1.0, sheet);
-        self.activity.read(api.activity, GpuCounter::Busy, 100.0, sheet);
-        let [clock, memory_clock] =
-            [self.clock, self.memory_clock].map(|it| typed(api.clock, it, FREQUENCY_STATE));
+        self.energy.read(api.energy, GpuCounter::Power, 1.0, round);
+        self.activity.read(api.activity, GpuCounter::Busy, 100.0, round);
+        let [clock, memory_clock] = [self.clock, self.memory_clock]
+            .map(|domain| get_struct(api.clock, domain, FREQUENCY_STATE));
         let hertz = |state: FrequencyState| {
-            (state.actual_megahertz >= 0.0)
-                .then_some(state.actual_megahertz * 1e6)
-                .ok_or(UNSUPPORTED)
+            if state.actual_megahertz >= 0.0 {
+                Ok(state.actual_megahertz * 1e6)
+            } else {
+                Err(NOT_SUPPORTED)
+            }
         };
-        sheet.put(GpuCounter::Clock, clock.and_then(hertz));
-        sheet.put(GpuCounter::MemoryClock, memory_clock.and_then(hertz));
-        sheet.put_throttles(clock.map(|state| state.throttle_reasons.into()), THROTTLE_MASKS);
-        sheet.put(GpuCounter::Temperature, get(api.temperature, self.sensor, 0.0));
-        let states = self.memories.iter().map(|&it| typed(api.memory, Some(it), MEMORY_STATE));
-        let used = states.map(|state| state.map(|it| it.size.saturating_sub(it.free) as f64));
-        sheet.put(
+        round.add(GpuCounter::Clock, clock.and_then(hertz));
+        round.add(GpuCounter::MemoryClock, memory_clock.and_then(hertz));
+        round.add_throttles(clock.map(|state| state.throttle_reasons.into()), THROTTLE_MASKS);
+        round.add(GpuCounter::Temperature, get(api.temperature, self.sensor, 0.0));
+        let states =
+            self.memories.iter().map(|&module| get_struct(api.memory, Some(module), MEMORY_STATE));
+        let used =
+            states.map(|state| state.map(|state| state.size.saturating_sub(state.free) as f64));
+        round.add(
             GpuCounter::MemoryUsed,
-            if self.memories.is_empty() { Err(UNSUPPORTED) } else { used.sum() },
+            if self.memories.is_empty() { Err(NOT_SUPPORTED) } else { used.sum() },
         );
     }
 }
 
-impl Rate {
-    fn read(&mut self, getter: Getter<Total>, counter: GpuCounter, factor: f64, sheet: &mut Sheet) {
-        let total = match get(getter, self.handle, Total::default()) {
+impl RateCounter {
+    fn read(
+        &mut self,
+        getter: Getter<RunningTotal>,
+        counter: GpuCounter,
+        factor: f64,
+        round: &mut RoundBuilder,
+    ) {
+        let total = match get(getter, self.handle, RunningTotal::default()) {
             Ok(total) => total,
-            Err(why) => return sheet.put(counter, Err(why)),
+            Err(why) => return round.add(counter, Err(why)),
         };
-        if let Some((since, last)) = self.last.replace((sheet.now, total))
+        if let Some((since, last)) = self.last.replace((round.now, total))
             && let Some(amount) = total.amount.checked_sub(last.amount)
         {
-            let rate = amount as f64 / total.until.saturating_sub(last.until) as f64;
-            sheet.put_mean(since, counter, Outcome::Ok(rate * factor));
+            let rate = amount as f64 / total.timestamp.saturating_sub(last.timestamp) as f64;
+            round.add_mean(since, counter, ReadResult::Ok(rate * factor));
         }
     }
 }
 
-fn list(call: impl Fn(*mut u32, *mut Handle) -> u32) -> Vec<Handle> {
+/// Calls a Sysman function twice, first for the number of handles and then for the handles.
+fn enumerate(call: impl Fn(*mut u32, *mut ZeHandle) -> u32) -> Vec<ZeHandle> {
     let mut count = 0;
     if call(&mut count, ptr::null_mut()) != SUCCESS || count == 0 {
         return Vec::new();
@@ -190,20 +213,24 @@ fn list(call: impl Fn(*mut u32, *mut Handle) -> u32) -> Vec<Handle> {
     handles
 }
 
-fn parts(lister: Lister, whole: Handle) -> Vec<Handle> {
-    // SAFETY: `list` passes a count, and room for that many handles.
-    list(|count, handles| unsafe { lister(whole, count, handles) })
+fn enumerate_parts(enumerator: Enumerator, whole: ZeHandle) -> Vec<ZeHandle> {
+    // SAFETY: `enumerate` passes a count, and room for that many handles.
+    enumerate(|count, handles| unsafe { enumerator(whole, count, handles) })
 }
 
-fn get<T>(getter: Getter<T>, handle: Option<Handle>, mut value: T) -> Outcome<T> {
+fn get<T>(getter: Getter<T>, handle: Option<ZeHandle>, mut value: T) -> ReadResult<T> {
     // SAFETY: the handle is Sysman's own, and `T` is at least as large as what is written.
-    match unsafe { getter(handle.ok_or(UNSUPPORTED)?, &mut value) } {
+    match unsafe { getter(handle.ok_or(NOT_SUPPORTED)?, &mut value) } {
         SUCCESS => Ok(value),
-        NO_PERMISSION => Err(FORBIDDEN),
-        _ => Err(UNSUPPORTED),
+        NO_PERMISSION => Err(NOT_PERMITTED),
+        _ => Err(NOT_SUPPORTED),
     }
 }
 
-fn typed<T: Default>(getter: Getter<Typed<T>>, handle: Option<Handle>, kind: u32) -> Outcome<T> {
-    get(getter, handle, Typed { kind, ..Typed::default() }).map(|typed| typed.body)
+fn get_struct<T: Default>(
+    getter: Getter<TypedStruct<T>>,
+    handle: Option<ZeHandle>,
+    kind: u32,
+) -> ReadResult<T> {
+    get(getter, handle, TypedStruct { kind, ..TypedStruct::default() }).map(|typed| typed.body)
 }

@@ -12,12 +12,13 @@ thread_local! {
 }
 
 /// # Safety
-/// `text` is null, or a string that lives for `'a`.
+/// `text` is null, or a terminated string that lives for `'a`.
 unsafe fn span<'a>(text: *const c_char) -> Span<'a> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `text` is null, or a terminated string that lives for `'a`.
     Span::new(unsafe { library::c_bytes(text) })
 }
 
+/// Makes a request. If it fails, the message is kept for `gpufetto_last_error`.
 fn request(request: &Request<'_>) -> Option<u64> {
     os::contain(None, || {
         let keep = |message: String| {
@@ -37,7 +38,7 @@ fn event(event: &ProgramEvent<'_>) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_record(path: *const c_char, settings: *const c_char) -> u64 {
-    // SAFETY: the header asks for strings.
+    // SAFETY: the header requires null or terminated strings, which outlive this call.
     request(&unsafe { Request::Record { path: span(path), settings: span(settings) } }).unwrap_or(0)
 }
 
@@ -48,7 +49,7 @@ extern "C" fn gpufetto_finish(handle: u64) -> i32 {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_register(settings: *const c_char) -> i32 {
-    // SAFETY: the header asks for a string.
+    // SAFETY: the header requires null or a terminated string, which outlives this call.
     status(request(&Request::Register { settings: unsafe { span(settings) } }))
 }
 
@@ -64,7 +65,7 @@ extern "C" fn gpufetto_is_recording() -> i32 {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_range_push(name: *const c_char) {
-    // SAFETY: the header asks for a string.
+    // SAFETY: the header requires null or a terminated string, which outlives this call.
     event(&ProgramEvent::Push { name: unsafe { span(name) }, fields: Span::EMPTY });
 }
 
@@ -75,18 +76,18 @@ extern "C" fn gpufetto_range_pop() {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_mark(name: *const c_char) {
-    // SAFETY: the header asks for a string.
+    // SAFETY: the header requires null or a terminated string, which outlives this call.
     event(&ProgramEvent::Mark { name: unsafe { span(name) }, fields: Span::EMPTY });
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_counter(name: *const c_char, value: f64) {
-    // SAFETY: the header asks for a string.
+    // SAFETY: the header requires null or a terminated string, which outlives this call.
     event(&ProgramEvent::Counter { name: unsafe { span(name) }, value });
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_trigger(name: *const c_char) {
-    // SAFETY: the header asks for a string.
+    // SAFETY: the header requires null or a terminated string, which outlives this call.
     event(&ProgramEvent::Trigger { name: unsafe { span(name) } });
 }

@@ -1,4 +1,4 @@
-//! How the CUDA driver, NVTX, NCCL and `record --attach` load us.
+//! The entry points through which the CUDA driver, NVTX, NCCL and `record --attach` load us.
 
 use std::ffi::c_char;
 
@@ -9,7 +9,7 @@ use crate::tracer::backend::cuda::{Cuda, VENDOR, nvtx};
 use crate::tracer::session::environment;
 use crate::tracer::session::runtime::{Runtime, START_WAIT};
 
-/// Called by the CUDA driver, as it starts, in the library named by `CUDA_INJECTION64_PATH`.
+/// The CUDA driver calls this as it starts, in the library named by `CUDA_INJECTION64_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> i32 {
     os::contain((), add_cuda);
@@ -17,7 +17,8 @@ extern "C" fn InitializeInjection() -> i32 {
     1
 }
 
-/// Called on a thread of its own by the stub of the same build. It is not part of the API.
+/// The stub that `record --attach` writes into a process calls this on a new thread. The stub is
+/// always from the same build, and this function is not part of the API.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_internal_attach(settings: *const c_char) {
     os::contain((), || {
@@ -34,25 +35,26 @@ fn add_cuda() {
     runtime.add_backend(cuda, START_WAIT);
 }
 
-/// Called by each copy of NVTX, at its first use, in the library named by `NVTX_INJECTION64_PATH`.
+/// Each copy of NVTX calls this at its first use, in the library named by `NVTX_INJECTION64_PATH`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn InitializeInjectionNvtx2(get_exports: nvtx::GetExportTable) -> i32 {
     os::contain(false, || {
         Runtime::for_tool();
-        // SAFETY: NVTX passed the function.
+        // SAFETY: NVTX passes its own `GetExportTable` function.
         unsafe { nvtx::install(get_exports) }
     })
     .into()
 }
 
-/// Called by each copy of NVTX for each extension that the program uses, after the function above.
+/// Each copy of NVTX calls this for each extension that the program uses, after it has called
+/// `InitializeInjectionNvtx2`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &nvtx::extension::Module) -> i32 {
-    // SAFETY: NVTX passed the module.
+    // SAFETY: NVTX passes a valid description of the extension's module.
     os::contain(false, || unsafe { nvtx::extension::install(module) }).into()
 }
 
-/// NCCL takes the latest of these that it knows, from the library that is its profiler plugin.
+/// NCCL looks for these tables in its profiler plugin, and uses the latest version that it knows.
 #[unsafe(no_mangle)]
 static ncclProfiler_v4: Plugin = plugin::VERSION_4;
 #[unsafe(no_mangle)]

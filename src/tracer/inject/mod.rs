@@ -1,5 +1,8 @@
-//! The C symbols of the shared library: those that vendors' runtimes look for,
-//! and those of `include/gpufetto.h`. No panic gets past any of them.
+//! The C symbols that `libgpufetto.so` exports: those that vendors' runtimes look for, and those of
+//! `include/gpufetto.h`. None of them lets a panic unwind into the program.
+//!
+//! The folder `interposer` is not a module. It is the source of a second, small library, which is
+//! preloaded only for Intel GPUs.
 #![allow(unsafe_code)]
 
 mod c_api;

@@ -1,8 +1,10 @@
-//! An AMD GPU, from `rocprofiler_agent_v0_t`.
+//! Reads the description of an AMD GPU from a `rocprofiler_agent_v0_t`. The SDK calls each CPU and
+//! GPU an agent.
 
 use crate::trace::activity::{Api, Device, DeviceId, PciAddress, name_from_bytes};
 use crate::tracer::backend::record::{Malformed, Record};
 
+// These are the offsets of the fields that we read.
 const ID: usize = 8;
 const TYPE: usize = 16;
 const WAVEFRONT: usize = 64;
@@ -11,10 +13,11 @@ const LOCATION: usize = 108;
 const DOMAIN: usize = 112;
 const ARCHITECTURE: usize = 248;
 const PRODUCT: usize = 264;
-/// Only where the struct is long enough.
+/// The struct ends before this field in older releases.
 const UUID: usize = 296;
 const TYPE_GPU: u32 = 2;
 
+/// A GPU, and the handle by which the SDK's records refer to it.
 #[derive(Clone)]
 pub struct Agent {
     pub handle: u64,
@@ -22,10 +25,10 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// What the SDK is told that we expect. It refuses more than it has.
+    /// The size of the struct that we tell the SDK to expect. It refuses a size above its own.
     pub const BYTES_READ: usize = PRODUCT + 8;
 
-    /// None for a CPU.
+    /// Returns `None` if the agent is a CPU. `string` reads the text at an address in the struct.
     pub fn read<'a>(
         agent: Record,
         ordinal: u32,

@@ -1,4 +1,5 @@
-//! The SDK's callbacks on the program's threads: HIP and RCCL calls, ROCTx and kernel names.
+//! The callbacks that the SDK makes on the program's threads. They report calls of HIP, RCCL and
+//! ROCTx, and the names of kernels as they are loaded.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -6,10 +7,10 @@ use std::ffi::c_void;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::sdk::{ARGUMENTS, CallbackRecord, callback_kind, sized};
-use super::stream_place::StreamPlace;
-use super::tag::{self, Numbering, Tag};
-use super::{SHARED, Shared, rccl, roctx};
+use super::sdk::{ARGUMENTS, CallbackRecord, callback_kind, size_prefixed};
+use super::stream_location::StreamLocation;
+use super::tag::{self, HandleNumbers, LaunchTag};
+use super::{CALLBACK_STATE, CallbackState, rccl, roctx};
 use crate::os::library::string_at;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{
@@ -22,34 +23,41 @@ use crate::tracer::intake::{self, Entry};
 pub const KERNEL_SYMBOL: u32 = 2;
 const PHASE_ENTER: u32 = 1;
 
-static STREAMS: Numbering = Numbering::new();
-static GRAPHS: Numbering = Numbering::new();
+static STREAMS: HandleNumbers = HandleNumbers::new();
+static GRAPHS: HandleNumbers = HandleNumbers::new();
 
-/// What is kept for each HIP function.
+/// The state that is kept for each HIP function.
 #[derive(Default)]
-pub struct CallState {
+pub struct HipFunctionState {
+    /// Whether the current session records calls of the function.
     pub wanted: AtomicBool,
-    /// Learned at its first call.
-    stream: OnceLock<StreamPlace>,
+    /// Where the function takes its stream, which is found out at its first call.
+    stream: OnceLock<StreamLocation>,
 }
 
 thread_local! {
+    /// The device that the thread last passed to `hipSetDevice`.
     static DEVICE: Cell<u32> = const { Cell::new(0) };
-    /// For the dispatches and copies of the call that the thread is in.
-    static TAG: Cell<Option<Tag>> = const { Cell::new(None) };
+    /// The tag for the next dispatch or copy of the HIP call that the thread is in.
+    static TAG: Cell<Option<LaunchTag>> = const { Cell::new(None) };
 }
 
+/// The SDK calls this on entering and on leaving each operation that we have asked for. It keeps
+/// the word at `scratch` for us from the first call to the second.
+///
 /// # Safety
-/// Only the SDK calls this, and its version has records of this layout.
+/// `record` describes an operation in progress, in the layout of the SDK's version. `scratch` is
+/// null or valid for reads and writes.
 pub unsafe extern "C" fn on_callback<const ADDED: usize>(
     record: CallbackRecord<ADDED>,
     scratch: *mut u64,
     _: *mut c_void,
 ) {
-    let Some(shared) = SHARED.get() else { return };
-    // SAFETY: the caller's promise: the payload goes with the kind, and its strings are live.
+    let Some(shared) = CALLBACK_STATE.get() else { return };
+    // SAFETY: the payload is the struct for the record's kind, and it and its strings stay valid
+    // until this callback returns.
     let handled = os::contain(Err(Malformed), || unsafe {
-        let payload = sized(record.payload);
+        let payload = size_prefixed(record.payload);
         let is_enter = record.phase == PHASE_ENTER;
         match record.kind {
             callback_kind::HIP => on_hip_call(shared, record, payload, scratch.as_mut()),
@@ -68,10 +76,10 @@ pub unsafe extern "C" fn on_callback<const ADDED: usize>(
     }
 }
 
-/// Called once for each dispatch and copy, as it is launched.
+/// The SDK calls this as each dispatch or copy is launched, and stores `word` in its record.
 ///
 /// # Safety
-/// Only the SDK calls this, with a word to write to.
+/// `word` is valid for writes.
 pub unsafe extern "C" fn on_tag_request(
     _: u64,
     _: u64,
@@ -81,10 +89,10 @@ pub unsafe extern "C" fn on_tag_request(
     word: *mut u64,
     _: *mut c_void,
 ) -> i32 {
-    let epoch = SHARED.get().map_or(0, |shared| shared.in_flight.launch());
+    let epoch = CALLBACK_STATE.get().map_or(0, |shared| shared.in_flight.launch());
     let tag = TAG.get();
-    TAG.set(tag.map(|tag| Tag { node: tag.node.wrapping_add(1), ..tag }));
-    // SAFETY: the caller's promise.
+    TAG.set(tag.map(|tag| LaunchTag { node: tag.node.wrapping_add(1), ..tag }));
+    // SAFETY: the SDK passes a pointer that is valid for writes.
     unsafe { word.write(tag::pack(tag, epoch)) };
     0
 }
@@ -92,7 +100,7 @@ pub unsafe extern "C" fn on_tag_request(
 /// # Safety
 /// `record` and `payload` are those of a HIP call in progress.
 unsafe fn on_hip_call<const ADDED: usize>(
-    shared: &'static Shared,
+    shared: &'static CallbackState,
     record: CallbackRecord<ADDED>,
     payload: Record,
     start: Option<&mut u64>,
@@ -105,10 +113,14 @@ unsafe fn on_hip_call<const ADDED: usize>(
     let state = &shared.calls[id as usize];
     if record.phase == PHASE_ENTER {
         if function.call.role != Role::Other {
-            let place = state.stream.get_or_init(|| StreamPlace::of(function, &tool.sdk, record));
-            // SAFETY: the caller's promise.
-            let stream = unsafe { place.read(payload) }?;
-            TAG.set(stream.map_or(Ok(None), |stream| tag_for(function, payload, stream))?);
+            let location =
+                state.stream.get_or_init(|| StreamLocation::of(function, &tool.sdk, record));
+            // SAFETY: `payload` is that of a call of this function, which is in progress.
+            let tag = match unsafe { location.read(payload) }? {
+                Some(stream) => tag_for(function, payload, stream)?,
+                None => None,
+            };
+            TAG.set(tag);
         }
         *start = clock::now();
         return Ok(());
@@ -116,7 +128,7 @@ unsafe fn on_hip_call<const ADDED: usize>(
     let tag = if function.call.role == Role::Other { None } else { TAG.take() };
     // A forked child can start tracing in the middle of a call.
     let is_wanted = *start != 0 && state.wanted.load(Ordering::Relaxed);
-    if let Some(intake) = intake::recording().filter(|_| is_wanted) {
+    if is_wanted && let Some(intake) = intake::recording() {
         let entry = Entry::Call {
             function: &function.call,
             time: Interval::new(*start, clock::now()),
@@ -131,9 +143,15 @@ unsafe fn on_hip_call<const ADDED: usize>(
     Ok(())
 }
 
-fn tag_for(function: &Function, payload: Record, stream: u64) -> Result<Option<Tag>, Malformed> {
+fn tag_for(
+    function: &Function,
+    payload: Record,
+    stream: u64,
+) -> Result<Option<LaunchTag>, Malformed> {
+    // These are the handles `hipStreamLegacy` and `hipStreamPerThread`.
     const LEGACY: u64 = 1;
     const PER_THREAD: u64 = 2;
+    // The address of a thread-local variable serves as the handle of the thread's own stream.
     let own_stream =
         || STREAMS.number(DEVICE.with(|device| std::ptr::from_ref(device).addr() as u64));
     let stream = match stream {
@@ -146,10 +164,14 @@ fn tag_for(function: &Function, payload: Record, stream: u64) -> Result<Option<T
         Role::LaunchGraph => GRAPHS.number(payload.u64(ARGUMENTS)?).unwrap_or(0),
         _ => 0,
     };
-    Ok(stream.map(|stream| Tag { device: DEVICE.get(), stream, graph, node: 0 }))
+    Ok(stream.map(|stream| LaunchTag { device: DEVICE.get(), stream, graph, node: 0 }))
 }
 
-fn dependency(role: Role, tag: Tag, payload: Record) -> Result<Option<Dependency>, Malformed> {
+fn dependency(
+    role: Role,
+    tag: LaunchTag,
+    payload: Record,
+) -> Result<Option<Dependency>, Malformed> {
     let event = |index: usize| payload.u64(ARGUMENTS + 8 * index).map(EventId);
     let stream = tag.stream_id();
     Ok(Some(match role {
@@ -168,17 +190,18 @@ fn dependency(role: Role, tag: Tag, payload: Record) -> Result<Option<Dependency
 /// # Safety
 /// `payload` is that of a `roctxNameOsThread` in progress.
 unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the call's first argument is a terminated string, which lives as long as the call.
     let name = name_from_bytes(unsafe { string_at(payload.u64(ARGUMENTS)?) });
-    intake::current()
-        .inspect(|intake| intake.state(Fact::ThreadLabel(ThreadId(thread as u32), name)));
+    if let Some(intake) = intake::current() {
+        intake.state(Fact::ThreadLabel(ThreadId(thread as u32), name));
+    }
     Ok(())
 }
 
 /// # Safety
 /// `payload` is that of a kernel symbol being loaded or unloaded.
 unsafe fn on_kernel_symbol(
-    shared: &Shared,
+    shared: &CallbackState,
     is_load: bool,
     payload: Record,
 ) -> Result<(), Malformed> {
@@ -187,7 +210,7 @@ unsafe fn on_kernel_symbol(
     const VECTOR_REGISTERS: usize = 60;
     let id = payload.u64(ID)?;
     if is_load {
-        // SAFETY: the caller's promise.
+        // SAFETY: the symbol's name is a terminated string, which lives as long as the callback.
         let name = unsafe { string_at(payload.u64(NAME)?) };
         let registers = payload.u32(VECTOR_REGISTERS)?;
         lock(&shared.symbols).load(id, name, registers);

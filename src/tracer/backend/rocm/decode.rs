@@ -1,16 +1,17 @@
-//! The SDK's dispatch and copy records to ours. The fields that we read are at
-//! the same places from ROCm 6.2 on, and each record says how long it is.
+//! Translates the SDK's dispatch and copy records into GPU work. The fields that we read have the
+//! same offsets in every release from ROCm 6.2 on, and each record starts with its size.
 
 use super::agent::Agent;
 use super::sdk::record_kind;
-use super::symbols::Symbol;
-use super::tag::{self, Tag};
+use super::symbols::KernelSymbol;
+use super::tag::{self, LaunchTag};
 use crate::trace::activity::{
     Api, Arg, CorrelationId, Direction, KernelCache, Launch, Name, NameCache, Queue, StreamId,
     Work, WorkKind,
 };
 use crate::tracer::backend::record::{Malformed, Record};
 
+// These are the offsets of the fields that both kinds of record have.
 const OPERATION: usize = 12;
 const CORRELATION: usize = 16;
 const TAG: usize = 24;
@@ -32,13 +33,15 @@ mod copy {
     pub const BYTES: usize = 72;
 }
 
-/// Work that no HIP call launched is not guessed onto a stream. It gets this plus its queue.
+/// The stream of work that no HIP call launched is unknown. Such work is shown on a stream whose
+/// number is this plus the number of its hardware queue.
 const NO_STREAM: u64 = 1_000_000;
 
 pub(super) fn epoch(record: Record) -> Result<u8, Malformed> {
     record.u64(TAG).map(tag::epoch)
 }
 
+/// Decodes records, and caches the names and arguments that repeat from one to the next.
 pub struct Decoder {
     gpus: Vec<Agent>,
     kernels: KernelCache,
@@ -50,11 +53,12 @@ impl Decoder {
         Self { gpus, kernels: KernelCache::default(), names: NameCache::default() }
     }
 
+    /// Decodes one record. `symbol` looks a kernel up by its id.
     pub fn decode(
         &mut self,
         kind: u32,
         record: &[u8],
-        symbol: impl Fn(u64) -> Option<Symbol>,
+        symbol: impl Fn(u64) -> Option<KernelSymbol>,
     ) -> Result<Work, Malformed> {
         let record = Record(record);
         match kind {
@@ -64,7 +68,11 @@ impl Decoder {
         }
     }
 
-    fn dispatch(&mut self, record: Record, symbol: Option<Symbol>) -> Result<Work, Malformed> {
+    fn dispatch(
+        &mut self,
+        record: Record,
+        symbol: Option<KernelSymbol>,
+    ) -> Result<Work, Malformed> {
         let gpu = self
             .gpus
             .iter()
@@ -83,13 +91,9 @@ impl Decoder {
         let kernel =
             self.kernels.get(name, Some(launch), (gpu as u64) << 32 | u64::from(scratch), |args| {
                 args.push(Arg::new("local_mem_per_thread", scratch));
-                args.extend(
-                    self.gpus[gpu]
-                        .device
-                        .architecture
-                        .as_deref()
-                        .map(|name| Arg::new("arch", name)),
-                );
+                if let Some(architecture) = self.gpus[gpu].device.architecture.as_deref() {
+                    args.push(Arg::new("arch", architecture));
+                }
             });
         let queue = Queue::Compute(record.u64(dispatch::QUEUE)? as u32);
         Ok(Work {
@@ -124,18 +128,20 @@ impl Decoder {
         gpu: usize,
         queue: Queue,
     ) -> Result<Work, Malformed> {
-        let tag = Tag::unpack(record.u64(TAG)?);
+        let tag = LaunchTag::unpack(record.u64(TAG)?);
         let device = self.gpus.get(gpu).ok_or(Malformed)?.device.id;
-        let stream = tag.map(Tag::stream_id).unwrap_or_else(|| match queue {
+        let stream = tag.map(LaunchTag::stream_id).unwrap_or_else(|| match queue {
             Queue::Compute(number) => StreamId::new(Api::Hip, NO_STREAM + u64::from(number)),
             _ => StreamId::new(Api::Hip, NO_STREAM),
         });
+        let correlation = match record.u64(CORRELATION)? {
+            0 => None,
+            id => Some(CorrelationId::new(Api::Hip, id)),
+        };
         Ok(Work {
-            correlation: Some(record.u64(CORRELATION)?)
-                .filter(|&id| id != 0)
-                .map(|id| CorrelationId::new(Api::Hip, id)),
+            correlation,
             context: tag.map_or(u32::MAX, |tag| tag.device),
-            graph: tag.and_then(Tag::graph_node),
+            graph: tag.and_then(LaunchTag::graph_node),
             queue,
             ..Work::new(kind, name, record.interval(TIME)?, device, stream)
         })

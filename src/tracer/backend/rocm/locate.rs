@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::sdk::Functions;
+use super::sdk::SdkFunctions;
 use crate::os::library::{self, Library};
 use crate::os::log::log;
 use crate::os::process;
@@ -13,15 +13,15 @@ const SDK: &str = "librocprofiler-sdk.so";
 /// The versions in the names of HIP and of the SDK that was released with it, newest first.
 const RELEASES: [(&str, &str); 2] = [(".7", ".1"), (".6", ".0")];
 
-/// The program's own copy if it has loaded one, since only one can hold HIP's tables. Else the one
-/// that the user names, else the best for the HIP that is loaded.
+/// Loads the SDK. A copy that the program has loaded comes first, since only one copy can intercept
+/// HIP. Next comes the one that the user names, and then the best match for the HIP that is loaded.
 pub fn sdk(setting: Option<&Path>) -> Result<Library, String> {
-    let usable = |sdk: Library| Functions::from_library(&sdk).map(|_| sdk);
+    let usable = |sdk: Library| SdkFunctions::from_library(&sdk).map(|_| sdk);
     if let Some(sdk) = process::mapped_library(SDK).and_then(Library::already_loaded) {
         return usable(sdk);
     }
-    let amds_setting = env::var_os("ROCPROFILER_REGISTER_LIBRARY").map(PathBuf::from);
-    if let Some(path) = setting.or(amds_setting.as_deref().filter(|path| path.is_absolute())) {
+    let amd_variable = env::var_os("ROCPROFILER_REGISTER_LIBRARY").map(PathBuf::from);
+    if let Some(path) = setting.or(amd_variable.as_deref().filter(|path| path.is_absolute())) {
         return Library::load(path).and_then(usable);
     }
     // PyTorch's wheels drop the version from the file's name, but the loader knows it.
@@ -42,8 +42,9 @@ pub fn sdk(setting: Option<&Path>) -> Result<Library, String> {
     ))
 }
 
-/// An SDK of another major release has other ideas of HIP's functions. So a name with no version
-/// only counts right beside HIP.
+/// Returns the files that may be the SDK, best first. An SDK of another major release expects
+/// different tables of HIP functions. So a file with no version in its name is accepted only from
+/// HIP's own folder.
 fn sdk_candidates(version: Option<&str>) -> Vec<PathBuf> {
     let versions = version.map_or(RELEASES.map(|(_, sdk)| sdk).into(), |version| vec![version]);
     let beside_hip = process::mapped_library(HIP).map(|hip| hip.with_file_name(SDK));
@@ -57,17 +58,19 @@ fn sdk_candidates(version: Option<&str>) -> Vec<PathBuf> {
     paths
 }
 
-/// The HIP that a program is most likely to use.
+/// Returns the path of the HIP library that a program is most likely to use.
 pub fn hip() -> Option<PathBuf> {
     let versions = RELEASES.into_iter().map(|(hip, _)| hip).chain([""]);
     let names = Vec::from_iter(versions.map(|version| format!("{HIP}{version}")));
-    folders().find_map(|folder| names.iter().map(|name| folder.join(name)).find(|it| it.exists()))
+    folders()
+        .find_map(|folder| names.iter().map(|name| folder.join(name)).find(|path| path.exists()))
 }
 
+/// Returns the folders in which ROCm's libraries may be, in the order that `docs/amd.md` gives.
 fn folders() -> impl Iterator<Item = PathBuf> {
     let prefixes = library::python_prefixes();
     let packages = prefixes.iter().flat_map(|prefix| library::package_folders(prefix));
-    // PyTorch's wheels, and TheRock's.
+    // These are the packages of PyTorch and of TheRock, which is AMD's build of ROCm as wheels.
     let wheels = packages.flat_map(|all| ["torch", "_rocm_sdk_core"].map(|name| all.join(name)));
     let wheels = Vec::from_iter(wheels);
 

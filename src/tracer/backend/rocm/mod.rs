@@ -1,4 +1,5 @@
-//! AMD GPUs, through rocprofiler-sdk.
+//! The backend for AMD GPUs. It gets its records from rocprofiler-sdk, which is called "the SDK"
+//! here. `docs/amd.md` says how it gets into a program.
 
 pub mod agent;
 mod callbacks;
@@ -11,7 +12,7 @@ pub mod relay;
 pub mod roctx;
 pub mod sdk;
 mod setup;
-mod stream_place;
+mod stream_location;
 pub mod symbols;
 mod tag;
 pub mod tool;
@@ -26,41 +27,43 @@ use crate::os::lock;
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Api, Count, Fact, Nanos};
 use crate::tracer::intake::Intake;
-use callbacks::CallState;
-use in_flight::{InFlight, Progress};
-use records::Receiver;
-use symbols::Symbols;
+use callbacks::HipFunctionState;
+use in_flight::{DeliveryProgress, InFlightCounts};
+use records::RecordReceiver;
+use symbols::KernelSymbols;
 use tool::Tool;
 
-static SHARED: PerProcess<Shared> = PerProcess::empty();
+static CALLBACK_STATE: PerProcess<CallbackState> = PerProcess::empty();
 
-/// What the SDK's callbacks share with the backend. A forked child makes its own.
-struct Shared {
+/// The state that the SDK's callbacks share with the backend. A forked child makes its own.
+struct CallbackState {
     tool: &'static Tool,
     intake: &'static Intake,
-    calls: Box<[CallState]>,
-    in_flight: InFlight,
-    symbols: Mutex<Symbols>,
-    receiver: Mutex<Receiver>,
+    /// The state of each HIP function, indexed by the SDK's id for it.
+    calls: Box<[HipFunctionState]>,
+    in_flight: InFlightCounts,
+    symbols: Mutex<KernelSymbols>,
+    receiver: Mutex<RecordReceiver>,
 }
 
+/// The [`Backend`] that records HIP programs.
 pub struct Rocm {
-    shared: &'static Shared,
-    progress: Progress,
+    shared: &'static CallbackState,
+    progress: DeliveryProgress,
 }
 
 impl Rocm {
     pub fn new(intake: &'static Intake, tool: &'static Tool) -> Self {
-        let shared = SHARED.get_or_init(|| Shared {
+        let shared = CALLBACK_STATE.get_or_init(|| CallbackState {
             tool,
             intake,
-            calls: (0..tool.functions.id_limit()).map(|_| CallState::default()).collect(),
-            in_flight: InFlight::default(),
+            calls: (0..tool.functions.id_limit()).map(|_| HipFunctionState::default()).collect(),
+            in_flight: InFlightCounts::default(),
             symbols: Mutex::default(),
-            receiver: Mutex::new(Receiver::new(tool.gpus.clone())),
+            receiver: Mutex::new(RecordReceiver::new(tool.gpus.clone())),
         });
-        let mut backend = Self { shared, progress: Progress::default() };
-        // A forked child inherits the state of its parent's context.
+        let mut backend = Self { shared, progress: DeliveryProgress::default() };
+        // A forked child inherits its parent's context, which may have been started.
         backend.pause();
         backend
     }
@@ -68,7 +71,7 @@ impl Rocm {
     /// Forgets the work in flight, whose records will be ignored, and returns how much there is.
     fn give_up_on_work_in_flight(&mut self) -> u64 {
         let _no_records_meanwhile = lock(&self.shared.receiver);
-        self.progress = Progress::default();
+        self.progress = DeliveryProgress::default();
         self.shared.in_flight.reset()
     }
 }
@@ -79,7 +82,7 @@ impl Backend for Rocm {
     }
 
     fn start(&mut self, collection: &Collection) -> Result<(), String> {
-        let Shared { tool, intake, calls, .. } = self.shared;
+        let CallbackState { tool, intake, calls, .. } = self.shared;
         for (call, wanted) in calls.iter().zip(tool.functions.wanted(collection)) {
             call.wanted.store(wanted, Ordering::Relaxed);
         }
@@ -89,14 +92,17 @@ impl Backend for Rocm {
         let (major, minor) = (tool.sdk.version / 10_000, tool.sdk.version / 100 % 100);
         let path = tool.sdk.library.path.display();
         intake.inform(format!("rocprofiler-sdk {major}.{minor} from {path}"));
-        tool.gpus.iter().for_each(|gpu| intake.state(Fact::Device(Box::new(gpu.device.clone()))));
+        for gpu in &tool.gpus {
+            intake.state(Fact::Device(Box::new(gpu.device.clone())));
+        }
         Ok(())
     }
 
     fn flush(&mut self, now: Nanos) -> Option<Nanos> {
-        let Shared { tool, in_flight, .. } = self.shared;
-        // A flush waits for a thread of the SDK's, which cannot get going while a library's
-        // constructor is starting us. If it fails, the work stays in flight and is counted so.
+        let CallbackState { tool, in_flight, .. } = self.shared;
+        // A flush waits for one of the SDK's threads, which cannot start while a library's
+        // constructor is starting us. So we flush only if there is work to collect. If the flush
+        // fails, that work stays in flight, and is counted as lost when the session stops.
         if !in_flight.is_empty() {
             let _ = tool.sdk.flush(tool.buffer);
         }
@@ -105,7 +111,7 @@ impl Backend for Rocm {
 
     /// The SDK still records what was launched while the context was on.
     fn pause(&mut self) {
-        let Shared { tool, intake, .. } = self.shared;
+        let CallbackState { tool, intake, .. } = self.shared;
         if let Err(why) = tool.sdk.stop_context(tool.context) {
             intake.warn(format!("HIP tracing stays on: {why}"));
         }

@@ -1,6 +1,7 @@
-//! RCCL's calls, which the SDK reports with their arguments from ROCm 6.3.
+//! Follows RCCL's calls, which the SDK reports with their arguments in ROCm 6.3 and later.
 //!
-//! RCCL tells no id of a communicator. Ours is a hash of what all its ranks were given to make it.
+//! RCCL gives a communicator no id that all its ranks share. So we make one, by hashing the
+//! arguments that every rank passed to create the communicator.
 #![allow(unsafe_code)]
 
 use std::hash::{BuildHasher, Hash};
@@ -20,7 +21,7 @@ use crate::tracer::backend::record::{Malformed, Record};
 
 const SUCCESS: u32 = 0;
 const IN_PROGRESS: u32 = 7;
-/// By `ncclDataType_t`, with their sizes.
+/// The name and size in bytes of each data type, indexed by `ncclDataType_t`.
 const DATA_TYPES: [(&str, u64); 12] = [
     ("int8", 1),
     ("uint8", 1),
@@ -36,9 +37,10 @@ const DATA_TYPES: [(&str, u64); 12] = [
     ("float8e5m2", 1),
 ];
 
+/// A function of RCCL that we follow, classified by what it does.
 #[derive(Clone, Copy)]
-pub enum Function {
-    Communicate(Operation, Offsets),
+pub enum RcclFunction {
+    Communicate(Operation, ArgumentOffsets),
     Group(Grouping),
     InitRank,
     InitAll,
@@ -46,9 +48,10 @@ pub enum Function {
     Destroy,
 }
 
-/// Of a function's arguments. The count is that of `ncclAllToAllv`'s array of them.
+/// The offsets of the arguments of a collective, a send or a receive.
 #[derive(Clone, Copy)]
-pub struct Offsets {
+pub struct ArgumentOffsets {
+    /// For `ncclAllToAllv`, this argument is a pointer to an array with a count for each rank.
     count: usize,
     data_type: usize,
     reduction: Option<usize>,
@@ -56,11 +59,11 @@ pub struct Offsets {
     communicator: usize,
 }
 
-impl Function {
-    /// None for one that we do not follow.
+impl RcclFunction {
+    /// Returns `None` for a function that we do not follow.
     pub fn named(name: &str) -> Option<Self> {
         let at = |count, data_type, reduction, other_rank, communicator| {
-            let offsets = Offsets { count, data_type, reduction, other_rank, communicator };
+            let offsets = ArgumentOffsets { count, data_type, reduction, other_rank, communicator };
             Self::Communicate(Operation::in_name(name), offsets)
         };
         Some(match name.strip_prefix("nccl")? {
@@ -81,24 +84,26 @@ impl Function {
     }
 }
 
+/// What we know about one `ncclComm` of this process.
 #[derive(Clone, Copy)]
-struct Handle {
+struct RcclCommunicator {
     id: u64,
-    /// Its rank and the communicator's size. A split's are asked for at its first use.
-    place: Option<(u32, u32)>,
+    /// For a communicator that was made by a split, this is `None` until its first use.
+    rank_and_size: Option<(u32, u32)>,
+    /// How often the communicator has been split, which goes into the ids of its children.
     splits: u64,
 }
 
-/// By the address of each `ncclComm`.
-fn handles() -> MutexGuard<'static, FxHashMap<u64, Handle>> {
-    static HANDLES: PerProcess<Mutex<FxHashMap<u64, Handle>>> = PerProcess::empty();
-    lock(HANDLES.get_or_init(Mutex::default))
+/// Locks the table of communicators, which is keyed by the address of each `ncclComm`.
+fn known_communicators() -> MutexGuard<'static, FxHashMap<u64, RcclCommunicator>> {
+    static COMMUNICATORS: PerProcess<Mutex<FxHashMap<u64, RcclCommunicator>>> = PerProcess::empty();
+    lock(COMMUNICATORS.get_or_init(Mutex::default))
 }
 
 /// # Safety
 /// `payload` is that of a call of `function` in progress.
 pub unsafe fn on_call(
-    function: Function,
+    function: RcclFunction,
     is_enter: bool,
     payload: Record,
 ) -> Result<(), Malformed> {
@@ -107,16 +112,16 @@ pub unsafe fn on_call(
         collectives::leave();
         let has_failed =
             ![SUCCESS, IN_PROGRESS].contains(&payload.u32(payload.0.len().saturating_sub(8))?);
-        // SAFETY: the caller's promise.
+        // SAFETY: these are the arguments of a call of `function` that has just succeeded.
         return if has_failed { Ok(()) } else { unsafe { follow_membership(function, arguments) } };
     }
-    collectives::enter(if let Function::Group(grouping) = function {
-        grouping
-    } else {
-        Grouping::None
-    });
-    if let Function::Communicate(operation, offsets) = function {
-        // SAFETY: the caller's promise.
+    let grouping = match function {
+        RcclFunction::Group(grouping) => grouping,
+        _ => Grouping::None,
+    };
+    collectives::enter(grouping);
+    if let RcclFunction::Communicate(operation, offsets) = function {
+        // SAFETY: the call is in progress, and `offsets` describes this function's arguments.
         collectives::request(unsafe { read_request(operation, offsets, arguments) }?);
     }
     Ok(())
@@ -126,12 +131,12 @@ pub unsafe fn on_call(
 /// `arguments` are those of a call in progress, and `at` says where they are.
 unsafe fn read_request(
     operation: Operation,
-    at: Offsets,
+    at: ArgumentOffsets,
     arguments: Record,
 ) -> Result<Request, Malformed> {
-    // SAFETY: the caller's promise.
-    let handle = unsafe { placed(arguments.u64(at.communicator)?) };
-    let (rank, size) = handle.and_then(|handle| handle.place).unzip();
+    // SAFETY: the program is passing this address to RCCL as a communicator.
+    let communicator = unsafe { look_up(arguments.u64(at.communicator)?) };
+    let (rank, size) = communicator.and_then(|communicator| communicator.rank_and_size).unzip();
     let count = match (operation, arguments.u64(at.count)?) {
         (Operation::AllToAllV, counts) => {
             // SAFETY: the program passed a count for each rank.
@@ -141,90 +146,105 @@ unsafe fn read_request(
         (_, count) => count,
     };
     let data_type = DATA_TYPES.get(arguments.u32(at.data_type)? as usize);
-    let is_recording = crate::tracer::intake::recording().is_some();
+    let mut details = Details::default();
+    if let Some(&(name, _)) = data_type
+        && crate::tracer::intake::recording().is_some()
+    {
+        details.data_type = Some(name.into());
+    }
     let number = |offset: Option<usize>| offset.map(|offset| arguments.u32(offset)).transpose();
     Ok(Request {
         operation,
-        communicator: handle.map(|handle| handle.id),
+        communicator: communicator.map(|communicator| communicator.id),
         rank,
-        bytes: count.saturating_mul(data_type.map_or(0, |it| it.1)),
+        bytes: count.saturating_mul(data_type.map_or(0, |&(_, bytes)| bytes)),
         other_rank: number(at.other_rank)?,
         reduction: number(at.reduction)?,
-        details: Details {
-            data_type: data_type.filter(|_| is_recording).map(|it| it.0.into()),
-            ..Details::default()
-        },
+        details,
     })
 }
 
+/// Updates the table of communicators after a call that created or destroyed some.
+///
 /// # Safety
 /// `arguments` are those of a call of `function` that has just succeeded.
-unsafe fn follow_membership(function: Function, arguments: Record) -> Result<(), Malformed> {
-    // SAFETY: the caller's promise: the call has written its communicators there.
+unsafe fn follow_membership(function: RcclFunction, arguments: Record) -> Result<(), Malformed> {
+    // SAFETY: the call has succeeded, so it has written its communicators to that array.
     let made = |offset, index| Ok(unsafe { word_at(arguments.u64(offset)?, index) });
     match function {
-        Function::InitRank => {
+        RcclFunction::InitRank => {
             let (size, rank) = (arguments.u32(8)?, arguments.u32(140)?);
             remember(made(0, 0)?, hash(arguments.array::<128>(12)?), Some((rank, size)));
         }
-        Function::InitAll => {
+        RcclFunction::InitAll => {
             let (size, id) = (arguments.u32(8)?, os::random());
             for rank in 0..size {
                 remember(made(0, rank)?, id, Some((rank, size)));
             }
         }
-        Function::Split => {
-            let mut handles = handles();
-            let Some(parent) = handles.get_mut(&arguments.u64(0)?) else { return Ok(()) };
+        RcclFunction::Split => {
+            let mut known = known_communicators();
+            let Some(parent) = known.get_mut(&arguments.u64(0)?) else { return Ok(()) };
             parent.splits += 1;
             let id = hash((parent.id, parent.splits, arguments.u32(8)?));
-            drop(handles);
+            drop(known);
             remember(made(16, 0)?, id, None);
         }
-        Function::Destroy => {
-            let gone = handles().remove(&arguments.u64(0)?);
-            if let Some(Handle { id, place: Some((rank, _)), .. }) = gone {
+        RcclFunction::Destroy => {
+            let gone = known_communicators().remove(&arguments.u64(0)?);
+            if let Some(RcclCommunicator { id, rank_and_size: Some((rank, _)), .. }) = gone {
                 communicators::quit(id, rank);
             }
         }
-        Function::Communicate(..) | Function::Group(_) => {}
+        RcclFunction::Communicate(..) | RcclFunction::Group(_) => {}
     }
     Ok(())
 }
 
-fn remember(address: Option<u64>, id: u64, place: Option<(u32, u32)>) {
-    let mut handles = handles();
-    if let Some(address) = address.filter(|&it| it != 0 && handles.len() < MAX_COMMUNICATORS) {
-        handles.insert(address, Handle { id, place, splits: 0 });
-        place.inspect(|&(rank, size)| communicators::join(id, rank, size));
+fn remember(address: Option<u64>, id: u64, rank_and_size: Option<(u32, u32)>) {
+    let mut known = known_communicators();
+    if let Some(address) = address
+        && address != 0
+        && known.len() < MAX_COMMUNICATORS
+    {
+        known.insert(address, RcclCommunicator { id, rank_and_size, splits: 0 });
+        if let Some((rank, size)) = rank_and_size {
+            communicators::join(id, rank, size);
+        }
     }
 }
 
+/// Returns the communicator at `address`, and asks RCCL for its rank and size if they are unknown.
+///
 /// # Safety
 /// The program is passing `address` to RCCL as a communicator.
-unsafe fn placed(address: u64) -> Option<Handle> {
-    let handle = *handles().get(&address)?;
-    if handle.place.is_some() {
-        return Some(handle);
+unsafe fn look_up(address: u64) -> Option<RcclCommunicator> {
+    let communicator = *known_communicators().get(&address)?;
+    if communicator.rank_and_size.is_some() {
+        return Some(communicator);
     }
     let library = process::mapped_library("librccl.so").and_then(Library::already_loaded);
     let ask = |name| {
         type Query = unsafe extern "C" fn(u64, &mut u32) -> u32;
         let mut answer = 0;
-        // SAFETY: this is the signature of both functions, and the caller's promise.
+        // SAFETY: both functions have this signature, and `address` is a live communicator.
         let status =
             unsafe { library.as_ref()?.function::<Query>(name).ok()?(address, &mut answer) };
-        (status == SUCCESS).then_some(answer)
+        if status == SUCCESS { Some(answer) } else { None }
     };
-    let place = ask("ncclCommUserRank").zip(ask("ncclCommCount"));
-    // Without an answer it is forgotten, rather than asked about at every call.
-    handles().remove(&address);
-    let (rank, size) = place?;
-    communicators::join(handle.id, rank, size);
-    Some(*handles().entry(address).or_insert(Handle { place, ..handle }))
+    let rank_and_size = ask("ncclCommUserRank").zip(ask("ncclCommCount"));
+    // If RCCL gives no answer, the communicator is forgotten, so that we do not ask at every call.
+    known_communicators().remove(&address);
+    let (rank, size) = rank_and_size?;
+    communicators::join(communicator.id, rank, size);
+    Some(
+        *known_communicators()
+            .entry(address)
+            .or_insert(RcclCommunicator { rank_and_size, ..communicator }),
+    )
 }
 
-/// Has no random key, so every rank gets the same.
+/// Hashes without a random key, so that every rank gets the same result.
 fn hash(value: impl Hash) -> u64 {
     FxBuildHasher.hash_one(value)
 }
@@ -233,6 +253,9 @@ fn hash(value: impl Hash) -> u64 {
 /// `array` is 0, or the address of more than `index` words.
 unsafe fn word_at(array: u64, index: u32) -> Option<u64> {
     let first = ptr::with_exposed_provenance::<u64>(array as usize);
-    // SAFETY: the caller's promise.
-    (array != 0).then(|| unsafe { first.add(index as usize).read() })
+    if first.is_null() {
+        return None;
+    }
+    // SAFETY: the array has more than `index` words.
+    Some(unsafe { first.add(index as usize).read() })
 }

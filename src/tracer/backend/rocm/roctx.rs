@@ -1,5 +1,7 @@
-//! ROCTx ranges and marks, from either of its two libraries. The SDK reports the calls of
-//! `librocprofiler-sdk-roctx`. The older `libroctx64`, which PyTorch uses, has a callback of its own.
+//! Records ROCTx ranges and marks, from either of the two libraries that implement ROCTx.
+//!
+//! The SDK reports the calls of `librocprofiler-sdk-roctx`. The legacy library `libroctx64`, which
+//! PyTorch uses, has a callback of its own.
 #![allow(unsafe_code)]
 
 use super::sdk::ARGUMENTS;
@@ -9,23 +11,24 @@ use crate::tracer::backend::ranges;
 use crate::tracer::backend::record::{Malformed, Record};
 use crate::tracer::intake::Payload;
 
-// Both libraries number their functions so.
+// Both libraries give their functions these numbers.
 const MARK: u32 = 0;
 const PUSH: u32 = 1;
 const POP: u32 = 2;
 const START: u32 = 3;
 const STOP: u32 = 4;
 
-// These keep each library's range numbers clear of the other's, NVTX's and our own.
-const NEW_RANGES: u64 = 0b10 << 61;
-const OLD_RANGES: u64 = 0b11 << 61;
+// These bits keep each library's range ids distinct from the other's, from NVTX's and from ours.
+const SDK_RANGES: u64 = 0b10 << 61;
+const LEGACY_RANGES: u64 = 0b11 << 61;
 
-/// Gets a domain, a function, and that call's message and range number.
-pub type OldCallback = unsafe extern "C" fn(u32, u32, *const [u64; 2]) -> i32;
+/// The legacy library's callback. It gets a domain, a function, and the call's message and range
+/// id.
+pub type LegacyCallback = unsafe extern "C" fn(u32, u32, *const [u64; 2]) -> i32;
 
-/// Has each loaded copy of the older library report to `callback`.
-pub fn watch_old_library(callback: OldCallback) {
-    type Register = unsafe extern "C" fn(OldCallback);
+/// Registers `callback` with each loaded copy of the legacy library.
+pub fn watch_legacy_library(callback: LegacyCallback) {
+    type Register = unsafe extern "C" fn(LegacyCallback);
     let files = process::mapped_files().into_iter();
     let copies = files.filter(|file| library::is_named(file, "libroctx64"));
     for copy in copies.filter_map(Library::already_loaded) {
@@ -39,10 +42,10 @@ pub fn watch_old_library(callback: OldCallback) {
 }
 
 /// # Safety
-/// The arguments are those of an [`OldCallback`] in progress.
-pub unsafe fn on_old_call(function: u32, &[message, number]: &[u64; 2]) {
-    // SAFETY: the caller's promise.
-    unsafe { on_call(function, message, OLD_RANGES | number) }
+/// The arguments are those of an [`LegacyCallback`] in progress.
+pub unsafe fn on_legacy_call(function: u32, &[message, number]: &[u64; 2]) {
+    // SAFETY: the library passes the call's own message, if the function takes one.
+    unsafe { on_call(function, message, LEGACY_RANGES | number) }
 }
 
 /// # Safety
@@ -61,15 +64,15 @@ pub(super) unsafe fn on_sdk_call(
         START => payload.u64(payload.0.len() - 8)?,
         _ => argument,
     };
-    // SAFETY: the caller's promise.
-    unsafe { on_call(function, argument, NEW_RANGES | number) };
+    // SAFETY: if the function takes a message, that is its first argument.
+    unsafe { on_call(function, argument, SDK_RANGES | number) };
     Ok(())
 }
 
 /// # Safety
 /// `message` is the address of a string, if the function takes one.
 unsafe fn on_call(function: u32, message: u64, number: u64) {
-    // SAFETY: the caller's promise.
+    // SAFETY: this is called only for the functions whose `message` is the address of a string.
     let message = || unsafe { string_at(message) };
     match function {
         MARK => ranges::mark(message(), None, Payload::None),

@@ -9,7 +9,7 @@ use crate::os::library::{self, Library, c_bytes, function_table, string_at};
 use crate::os::log::log;
 use crate::tracer::backend::record::Record;
 
-/// `rocprofiler_callback_tracing_kind_t`.
+/// The values of `rocprofiler_callback_tracing_kind_t`.
 pub mod callback_kind {
     pub const HIP: u32 = 5;
     pub const MARKER: u32 = 7;
@@ -18,15 +18,17 @@ pub mod callback_kind {
     pub const RCCL: u32 = 14;
 }
 
-/// `rocprofiler_buffer_tracing_kind_t`, and the same numbers as kinds of external correlation request.
+/// The values of `rocprofiler_buffer_tracing_kind_t`. The kinds of request for an external
+/// correlation id have the same numbers.
 pub mod record_kind {
     pub const COPY: u32 = 10;
     pub const DISPATCH: u32 = 11;
     pub const ALL: [u32; 2] = [COPY, DISPATCH];
 }
 
-/// `rocprofiler_callback_tracing_record_t`, which is passed by value. ROCm 7 added
-/// one word to the correlation id in its middle, so `ADDED` is 0 before that and 1 since.
+/// A `rocprofiler_callback_tracing_record_t`, which is passed by value. ROCm 7 added one word to
+/// the correlation id in the middle of the struct. So `ADDED` is 0 for ROCm 6, and 1 for later
+/// releases.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct CallbackRecord<const ADDED: usize> {
@@ -42,10 +44,11 @@ pub struct CallbackRecord<const ADDED: usize> {
 }
 const _: () = assert!(size_of::<CallbackRecord<0>>() == 56 && size_of::<CallbackRecord<1>>() == 64);
 
-/// A call's payload is its size, its arguments from this offset, and last its result.
+/// The offset of the arguments in a call's payload. The payload's size comes before them, and the
+/// call's result comes last.
 pub const ARGUMENTS: usize = 8;
 
-/// `rocprofiler_record_header_t`.
+/// A `rocprofiler_record_header_t`, which precedes each record in a buffer.
 #[repr(C)]
 pub struct RecordHeader {
     pub category: u32,
@@ -72,7 +75,7 @@ type ArgumentCallback = unsafe extern "C" fn(
 ) -> i32;
 
 function_table! {
-    Functions {
+    SdkFunctions {
         create_context = "rocprofiler_create_context"(*mut u64) -> u32;
         start_context = "rocprofiler_start_context"(u64) -> u32;
         stop_context = "rocprofiler_stop_context"(u64) -> u32;
@@ -88,10 +91,12 @@ function_table! {
     }
 }
 
+/// A loaded copy of the SDK, with safe wrappers for the functions that we call.
 pub struct Sdk {
-    api: Functions,
+    api: SdkFunctions,
     pub library: Library,
-    /// 10000 × major + 100 × minor + patch. ROCm 6.2 has 0.4, and ROCm 7 has 1.0 or later.
+    /// The SDK's version, as 10000 × major + 100 × minor + patch. ROCm 6.2 has SDK 0.4, and ROCm 7
+    /// has 1.0 or later.
     pub version: u32,
 }
 
@@ -107,12 +112,13 @@ macro_rules! call {
 }
 
 impl Sdk {
-    /// A process can have two copies of the SDK. The text lies in the one that is calling.
-    pub fn calling(version: u32, version_text: *const c_char) -> Result<Self, String> {
+    /// Returns the copy of the SDK that is calling `rocprofiler_configure`. A process can have two
+    /// copies, and `version_text` points into the one that is calling.
+    pub fn find_caller(version: u32, version_text: *const c_char) -> Result<Self, String> {
         let library = library::file_of(version_text.cast()).and_then(Library::already_loaded);
         let library = library.ok_or("the calling rocprofiler-sdk was not found")?;
         log!(DEBUG, "rocprofiler-sdk calls", version, path = library.path);
-        Ok(Self { api: Functions::from_library(&library)?, library, version })
+        Ok(Self { api: SdkFunctions::from_library(&library)?, library, version })
     }
 
     pub fn is_rocm_7(version: u32) -> bool {
@@ -137,7 +143,8 @@ impl Sdk {
         call!(self.stop_context(context), or WAS_NOT_STARTED)
     }
 
-    /// Has `callback` called before the first call into each of HSA, HIP and ROCTx goes ahead.
+    /// Makes the SDK call `callback` before the first call into each of HSA, HIP and ROCTx
+    /// proceeds.
     pub fn at_first_use(&self, callback: TableCallback) -> Result<(), String> {
         const HSA: i32 = 1 << 0;
         const HIP: i32 = 1 << 1;
@@ -145,8 +152,9 @@ impl Sdk {
         call!(self.watch_tables(callback, HSA | HIP | ROCTX, ptr::null_mut()))
     }
 
-    /// The other policy, which drops when full, does not work: each flush switches to a second
-    /// buffer that only this one allocates.
+    /// Creates a buffer with the lossless policy. The policy that drops records when the buffer is
+    /// full does not work: each flush switches to a second buffer, which the SDK allocates only for
+    /// the lossless policy.
     pub fn create_buffer(&self, context: u64, on_full: BufferCallback) -> Result<u64, String> {
         const LOSSLESS: u32 = 2;
         const BYTES: usize = 4 << 20;
@@ -164,16 +172,17 @@ impl Sdk {
         call!(self.trace_to_buffer(context, kind, ptr::null(), 0, buffer))
     }
 
-    /// An empty list of operations means all of them.
+    /// Makes the SDK call us for these operations of one kind. An empty list means all of them.
     pub fn trace_by_callback(
         &self,
         context: u64,
         kind: u32,
         operations: &[u32],
     ) -> Result<(), String> {
-        let callback = match Self::is_rocm_7(self.version) {
-            true => super::callbacks::on_callback::<1> as *const c_void,
-            false => super::callbacks::on_callback::<0> as *const c_void,
+        let callback = if Self::is_rocm_7(self.version) {
+            super::callbacks::on_callback::<1> as *const c_void
+        } else {
+            super::callbacks::on_callback::<0> as *const c_void
         };
         let list = if operations.is_empty() { ptr::null() } else { operations.as_ptr() };
         call!(self.trace_by_callback(
@@ -186,22 +195,22 @@ impl Sdk {
         ))
     }
 
-    /// Has `callback` asked for a word to store in each dispatch and copy record.
+    /// Makes the SDK ask `callback` for a word to store in each dispatch and copy record.
     pub fn request_tags(&self, context: u64, callback: TagCallback) -> Result<(), String> {
         let kinds = record_kind::ALL;
         call!(self.request_tags(context, kinds.as_ptr(), kinds.len(), callback, ptr::null_mut()))
     }
 
-    /// None for an id that is not in use, and for a kind that this version does not have.
+    /// Returns `None` for an id that is not in use, and for a kind that this version does not have.
     pub fn function_name(&self, kind: u32, id: u32) -> Option<String> {
         let mut name = ptr::null();
         call!(self.query_name(kind, id, &mut name, ptr::null_mut())).ok()?;
         // SAFETY: the name is null or a static string.
-        Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
-            .filter(|name| !name.is_empty())
+        let name = unsafe { c_bytes(name) };
+        if name.is_empty() { None } else { Some(String::from_utf8_lossy(name).into_owned()) }
     }
 
-    /// The GPUs among the agents, numbered from 0.
+    /// Returns the GPUs among the agents, numbered from 0.
     pub fn gpus(&self) -> Result<Vec<Agent>, String> {
         unsafe extern "C" fn collect(
             _: u32,
@@ -213,12 +222,12 @@ impl Sdk {
             crate::os::contain((), || unsafe {
                 let gpus = &mut *out.cast::<Vec<Agent>>();
                 for index in 0..len {
-                    let agent = sized(agents.add(index).read());
-                    gpus.extend(
-                        Agent::read(agent, gpus.len() as u32, |address| string_at(address))
-                            .ok()
-                            .flatten(),
-                    );
+                    let agent = size_prefixed(agents.add(index).read());
+                    let ordinal = gpus.len() as u32;
+                    if let Ok(Some(gpu)) = Agent::read(agent, ordinal, |address| string_at(address))
+                    {
+                        gpus.push(gpu);
+                    }
                 }
             });
             0
@@ -234,12 +243,13 @@ impl Sdk {
         Ok(gpus)
     }
 
-    /// Where the first `hipStream_t` is among the arguments of the call in `record`.
-    /// Only distances between the addresses that the SDK reports mean anything.
+    /// Returns the offset of the first `hipStream_t` among the arguments of the call in `record`.
+    /// The SDK reports an address for each argument, but only the distances between them are valid.
     pub fn stream_offset<const ADDED: usize>(
         &self,
         record: CallbackRecord<ADDED>,
     ) -> Option<usize> {
+        /// The address of the first argument, and the stream's offset from it once that is found.
         type Search = (usize, Option<usize>);
         unsafe extern "C" fn visit(
             _: u32,
@@ -276,12 +286,12 @@ impl Sdk {
     }
 }
 
-/// One of the SDK's structs, which start with their own size.
+/// Returns the bytes of one of the SDK's structs, each of which starts with its own size.
 ///
 /// # Safety
-/// `start` is null, or such a struct that lives for `'a`.
-pub unsafe fn sized<'a>(start: *const u64) -> Record<'a> {
-    // SAFETY: the caller's promise.
+/// `start` is null, or points to such a struct that lives for `'a`.
+pub unsafe fn size_prefixed<'a>(start: *const u64) -> Record<'a> {
+    // SAFETY: the struct's first word is its size in bytes, and it lives for `'a`.
     Record(unsafe {
         start.as_ref().map_or(&[], |&size| slice::from_raw_parts(start.cast(), size as usize))
     })

@@ -1,4 +1,5 @@
-//! AMD, as the command line sees it.
+//! What the command line does for AMD GPUs: it sets a program's variables, and runs the checks of
+//! `gpufetto doctor`.
 
 use std::path::Path;
 
@@ -13,7 +14,8 @@ pub const VENDOR: Vendor =
 
 const DRIVER: &str = "/dev/kfd";
 
-/// The SDK is only looked for once the program uses HIP, since it may bring its own of both.
+/// Preloads our library on any machine that may run HIP. The SDK is not looked for until the
+/// program uses HIP, because the program may bring its own copies of both.
 fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), String> {
     if setting.is_some() || Path::new(DRIVER).exists() || locate::hip().is_some() {
         injection.preload();
@@ -28,7 +30,7 @@ fn examine(setting: Option<&Path>) -> Vec<Finding> {
              --device /dev/kfd --device /dev/dri"
         )
     });
-    // HIP first: which SDK suits depends on the one that is loaded.
+    // HIP is loaded first, because its release decides which SDK is suitable.
     let hip = load_hip();
     let sdk = locate::sdk(setting).map(|sdk| with_version(&sdk.path));
     vec![("driver", driver.map(|()| DRIVER.to_owned())), ("HIP", hip), ("rocprofiler-sdk", sdk)]

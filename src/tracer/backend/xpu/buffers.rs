@@ -1,7 +1,8 @@
-//! PTI's one pair of buffer callbacks, shared with another tool.
+//! Shares PTI's one pair of buffer callbacks between gpufetto and another tool.
 //!
-//! PTI hands a buffer to whichever callback it has at the time, and `torch.profiler` crashes on one
-//! that it did not lend. So PTI only ever gets ours, which return each buffer to its lender.
+//! PTI returns a buffer to whichever callback is set at the time, and `torch.profiler` crashes on a
+//! buffer that it did not allocate. So PTI only ever gets our callbacks, and they return each
+//! buffer to the tool that it came from.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -18,40 +19,41 @@ use crate::tracer::backend::pool::Size;
 
 pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
 
-static DO_WE_LEND: AtomicBool = AtomicBool::new(false);
-static OTHERS_REQUEST: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-static OTHERS_COMPLETE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+static USES_OUR_BUFFERS: AtomicBool = AtomicBool::new(false);
+static OTHER_TOOL_REQUEST: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+static OTHER_TOOL_COMPLETE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
-pub fn set_others_callbacks(request: BufferRequested, complete: BufferCompleted) {
-    OTHERS_COMPLETE.store(complete as *mut c_void, Ordering::SeqCst);
-    OTHERS_REQUEST.store(request as *mut c_void, Ordering::SeqCst);
+pub fn set_other_tool_callbacks(request: BufferRequested, complete: BufferCompleted) {
+    OTHER_TOOL_COMPLETE.store(complete as *mut c_void, Ordering::SeqCst);
+    OTHER_TOOL_REQUEST.store(request as *mut c_void, Ordering::SeqCst);
 }
 
-/// Chooses who is asked for new buffers: we, or the other tool.
-pub fn set_lending(do_we_lend: bool) {
-    DO_WE_LEND.store(do_we_lend, Ordering::SeqCst);
+/// Chooses whether new buffers come from our pool or from the other tool.
+pub fn use_our_buffers(uses_our_buffers: bool) {
+    USES_OUR_BUFFERS.store(uses_our_buffers, Ordering::SeqCst);
 }
 
 /// # Safety
-/// Only PTI calls this, with pointers to write to.
+/// `buffer` and `size` are valid for writes.
 pub unsafe extern "C" fn on_request(buffer: *mut *mut u8, size: *mut usize) {
-    let others = OTHERS_REQUEST.load(Ordering::SeqCst);
-    if !others.is_null() && !DO_WE_LEND.load(Ordering::SeqCst) {
-        // SAFETY: it is the callback that the other tool gave for this.
-        return unsafe { mem::transmute::<*mut c_void, BufferRequested>(others)(buffer, size) };
+    let theirs = OTHER_TOOL_REQUEST.load(Ordering::SeqCst);
+    if !theirs.is_null() && !USES_OUR_BUFFERS.load(Ordering::SeqCst) {
+        // SAFETY: the pointer was stored from the other tool's callback of this type.
+        return unsafe { mem::transmute::<*mut c_void, BufferRequested>(theirs)(buffer, size) };
     }
-    // PTI does not survive a refusal.
+    // PTI crashes if it gets no buffer, so the request is never refused.
     let lent = os::contain(None, || LENDER.get_or_init(Lender::default).lend(Size::Small, false));
-    // SAFETY: the caller's promise.
+    // SAFETY: PTI passes pointers that are valid for writes.
     unsafe { hand_over(lent, buffer, size) };
 }
 
 /// # Safety
-/// Only PTI calls this, with a buffer that it is done with.
+/// `address` is a buffer from [`on_request`] that PTI has finished writing to.
 pub unsafe extern "C" fn on_complete(address: *mut u8, size: usize, valid: usize) {
-    let others = OTHERS_COMPLETE.load(Ordering::SeqCst);
+    let theirs = OTHER_TOOL_COMPLETE.load(Ordering::SeqCst);
     match LENDER.get().filter(|lender| lender.has_lent(address)) {
-        // SAFETY: the caller's promise; and the addresses that the decoder follows are names.
+        // SAFETY: PTI has finished with the buffer. The decoder follows only the addresses of
+        // names, which are terminated strings that live until this callback returns.
         Some(lender) => unsafe {
             lender.take_back(
                 address,
@@ -60,10 +62,11 @@ pub unsafe extern "C" fn on_complete(address: *mut u8, size: usize, valid: usize
                 |decoder, record, out| decoder.decode(record, |name| library::string_at(name), out),
             );
         },
-        None if others.is_null() => {}
-        // SAFETY: it is the callback that the other tool gave for this, and the buffer is its own.
+        None if theirs.is_null() => {}
+        // SAFETY: the pointer was stored from the other tool's callback of this type, and a buffer
+        // that is not ours came from that tool.
         None => unsafe {
-            mem::transmute::<*mut c_void, BufferCompleted>(others)(address, size, valid);
+            mem::transmute::<*mut c_void, BufferCompleted>(theirs)(address, size, valid);
         },
     }
 }

@@ -1,9 +1,10 @@
-//! PTI's view records to ours. From 0.12 to 1.2 they have only grown at the end.
+//! Translates PTI's view records into activities. From PTI 0.12 to 1.2, records have only gained
+//! fields at their ends, so the same offsets work for all those releases.
 
 use rustc_hash::FxHashMap;
 
 use super::handles;
-use super::in_flight::{InFlight, Launch};
+use super::in_flight::{PendingLaunch, PendingLaunches};
 use super::pti::API_GROUPS;
 use crate::os::pci;
 use crate::trace::activity::{
@@ -15,7 +16,7 @@ use crate::tracer::backend::Collection;
 use crate::tracer::backend::record::{Malformed, Record};
 use crate::tracer::backend::registry::Registry;
 
-/// `pti_view_kind`.
+/// The values of `pti_view_kind`.
 pub mod kind {
     pub const KERNEL: u32 = 1;
     pub const DRIVER_CALL: u32 = 3;
@@ -28,7 +29,7 @@ pub mod kind {
     pub const SYNCHRONIZATION: u32 = 11;
 }
 
-/// `pti_view_synchronization_type`.
+/// The values of `pti_view_synchronization_type`.
 mod wait {
     pub const EXECUTION_BARRIER: u32 = 1;
     pub const MEMORY_BARRIER: u32 = 2;
@@ -37,7 +38,7 @@ mod wait {
     pub const DEVICE: u32 = 7;
 }
 
-/// Where the fields are that all GPU work has.
+/// The offsets, in one kind of record, of the fields that all kinds of GPU work have.
 struct WorkOffsets {
     queue: usize,
     name: usize,
@@ -96,27 +97,29 @@ const MAX_EXTERNAL_IDS: usize = 64;
 
 type Decoded<T = ()> = Result<T, Malformed>;
 
+/// What the decoder needs to know about a function of Level Zero or SYCL.
 #[derive(Clone)]
-struct Function {
+struct ApiFunction {
     name: Name,
     role: Role,
     is_wanted: bool,
-    /// Whether `handles` has a note for each call.
+    /// Whether the module `handles` logs the command list and event of each call.
     is_watched: bool,
 }
 
+/// Decodes the records of one session, and numbers the devices and queues that they mention.
 pub struct Decoder {
-    pub in_flight: InFlight,
-    /// Our worker, whose own calls to Level Zero are left out.
+    pub in_flight: PendingLaunches,
+    /// Our worker thread, whose own calls to Level Zero are left out of the trace.
     pub own_thread: Option<ThreadId>,
-    /// For each of the API groups, by id.
-    functions: Vec<Vec<Option<Function>>>,
-    /// The PCI address and UUID of each device so far, by the ordinal that we gave it.
+    /// The functions of each of the [`API_GROUPS`], indexed by their ids.
+    functions: Vec<Vec<Option<ApiFunction>>>,
+    /// The PCI address and UUID of each device seen so far, indexed by the ordinal that we gave it.
     devices: Vec<([u8; 16], [u8; 16])>,
-    /// The number that we gave each queue's handle, and its device.
+    /// Maps each queue's handle to the stream number that we gave it, and its device's ordinal.
     queues: FxHashMap<u64, (u64, u32)>,
     queues_seen: u64,
-    /// These come just before the call that they belong to.
+    /// External ids that await their call, with its correlation id. They arrive just before it.
     external_ids: Vec<(u32, Arg)>,
     kernels: KernelCache,
     names: NameCache,
@@ -128,12 +131,17 @@ impl Decoder {
             let describe = |(id, is_wanted)| {
                 let call = &registry.get(id)?.call;
                 let is_watched = handles::is_watched(&call.name);
-                Some(Function { name: call.name.clone(), role: call.role, is_wanted, is_watched })
+                Some(ApiFunction {
+                    name: call.name.clone(),
+                    role: call.role,
+                    is_wanted,
+                    is_watched,
+                })
             };
             (0..).zip(registry.wanted(collection)).map(describe).collect()
         });
         Self {
-            in_flight: InFlight::default(),
+            in_flight: PendingLaunches::default(),
             own_thread: None,
             functions: functions.collect(),
             devices: Vec::new(),
@@ -185,7 +193,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// Appends the work that PTI has not reported, of which only the launch is known.
+    /// Appends a placeholder for each launch whose work PTI has not reported.
     pub fn give_up_on_work_in_flight(&mut self, out: &mut Vec<Activity>) {
         for (number, launch) in self.in_flight.take_all() {
             let name = self.names.get(format!("(unfinished {})", launch.kind.name()).as_bytes());
@@ -198,6 +206,7 @@ impl Decoder {
         }
     }
 
+    /// Returns the id of a device, and appends the device's description the first time it is seen.
     fn device(
         &mut self,
         address: [u8; 16],
@@ -215,14 +224,16 @@ impl Decoder {
                 address.split(|&byte| byte == 0).next().unwrap_or_default(),
             );
             let mut device = Device::new(id, "Intel GPU".to_owned(), "Intel");
-            (device.pci, device.uuid) = (PciAddress::parse(&text), Some(uuid));
+            device.pci = PciAddress::parse(&text);
+            device.uuid = Some(uuid);
             pci::number(&mut device);
             out.push(Activity::Fact(Fact::Device(Box::new(device))));
         }
         Ok(id)
     }
 
-    /// Barriers know their queue but not its device.
+    /// Returns the stream and the device of a queue. Some records, such as those of barriers, name
+    /// no device, and they get the one that the queue was last seen with.
     fn queue(&mut self, handle: u64, device: Option<DeviceId>) -> (StreamId, DeviceId) {
         if self.queues.len() == MAX_QUEUES && !self.queues.contains_key(&handle) {
             self.queues.clear();
@@ -235,7 +246,7 @@ impl Decoder {
         (StreamId::new(Api::LevelZero, *number), device_id(*ordinal))
     }
 
-    fn function(&self, group: u32, id: u32) -> Option<&Function> {
+    fn function(&self, group: u32, id: u32) -> Option<&ApiFunction> {
         let group = API_GROUPS.iter().position(|&known| known == group)?;
         self.functions.get(group)?.get(id as usize)?.as_ref()
     }
@@ -251,7 +262,7 @@ impl Decoder {
         let external_ids = self.external_ids.extract_if(.., |(call, _)| *call == number);
         let args = Vec::from_iter(external_ids.map(|(_, arg)| arg)).into();
         // A call that PTI cannot name may still be a launch, which its correlation id will show.
-        let function = self.function(group, id).cloned().unwrap_or_else(|| Function {
+        let function = self.function(group, id).cloned().unwrap_or_else(|| ApiFunction {
             name: self.names.get(b"(unnamed call)"),
             role: Role::Other,
             is_wanted: true,
@@ -269,7 +280,7 @@ impl Decoder {
         if !function.is_wanted || self.own_thread == Some(thread) {
             return Ok(());
         }
-        // PTI forgets the thread of a SYCL call on memory that launched nothing, as an allocation.
+        // PTI gives no thread for a SYCL memory call that launches nothing, such as an allocation.
         let event = if thread.0 == 0 {
             let place = Place::Process(self.names.get(b"SYCL calls of unknown threads"));
             HostEvent::Slice(Slice::new(place, time, call.name, call.args))
@@ -280,7 +291,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// Notes what a call on a command list launched, signalled or waited for.
+    /// HandleLog what a call on a command list launched, signalled or waited for.
     fn follow_handles(&mut self, call: &Call, number: u32, out: &mut Vec<Activity>) {
         let handles = handles::take(call.thread, call.time);
         if call.status != 0 {
@@ -288,7 +299,7 @@ impl Decoder {
         }
         if let Some(kind) = launched_by(call) {
             let list = handles.map_or(0, |handles| handles.list);
-            self.in_flight.on_launch(number, Launch { kind, at: call.time.start, list });
+            self.in_flight.on_launch(number, PendingLaunch { kind, at: call.time.start, list });
         }
         let (Some(handles), Some(correlation)) = (handles, call.correlation) else { return };
         let dependency = if call.role == Role::SynchronizeStream {
@@ -299,7 +310,8 @@ impl Decoder {
         } else {
             return;
         };
-        // Not on the call itself: a SYCL call around it has the same id, and gets its work.
+        // The dependency is a record of its own and not a field of the call, because an enclosing
+        // SYCL call has the same correlation id, and the work is attributed to that one.
         out.push(Activity::Dependency(correlation, dependency));
     }
 
@@ -329,8 +341,9 @@ impl Decoder {
             Arg::new("wait_events", record.u32(56)?),
             Arg::new("return_code", record.u32(60)?),
         ];
-        let function = self.function(record.u32(68)?, record.u32(64)?);
-        args.extend(function.map(|function| Arg::new("api", function.name.clone())));
+        if let Some(function) = self.function(record.u32(68)?, record.u32(64)?) {
+            args.push(Arg::new("api", function.name.clone()));
+        }
         let name = self
             .names
             .get(SYNCHRONIZATIONS.get(kind as usize).unwrap_or(&SYNCHRONIZATIONS[0]).as_bytes());
@@ -340,11 +353,11 @@ impl Decoder {
             out.push(Activity::Work(Work { correlation, args: args.into(), ..barrier }));
             return Ok(());
         }
-        // A wait for a command list names no queue here, so `follow_handles` sees to that.
+        // The record of a wait for a command list names no queue, so `follow_handles` handles it.
         let dependency = match kind {
             wait::EVENT => Some(Dependency::SynchronizeEvent(EventId(event))),
             wait::QUEUE => Some(Dependency::SynchronizeStream(self.queue(queue, None).0)),
-            // The record does not say which device.
+            // The record does not name the device, so it is known only if there is just one.
             wait::DEVICE if self.devices.len() == 1 => {
                 Some(Dependency::SynchronizeContext { api: Api::LevelZero, context: 0 })
             }
@@ -388,7 +401,8 @@ fn launched_by(call: &Call) -> Option<WorkKind> {
     }
 }
 
-/// `pti_view_memcpy_type` counts through pairs of unknown, host, device and shared memory.
+/// Decodes a `pti_view_memcpy_type`, which is 4 × source + destination. Each of those is 0 for
+/// unknown, 1 for host, 2 for device, or 3 for shared memory.
 fn direction(copy_type: u32) -> Direction {
     const ON_DEVICE: u32 = 2;
     match (copy_type / 4 >= ON_DEVICE, copy_type % 4 >= ON_DEVICE) {
@@ -401,7 +415,7 @@ fn direction(copy_type: u32) -> Direction {
 }
 
 fn correlation(id: u32) -> Option<CorrelationId> {
-    (id != 0).then(|| CorrelationId::new(Api::LevelZero, id.into()))
+    if id == 0 { None } else { Some(CorrelationId::new(Api::LevelZero, id.into())) }
 }
 
 fn device_id(ordinal: u32) -> DeviceId {

@@ -1,7 +1,8 @@
 //! Switches PTI off in a forked child, which has its buffers and locks but not its thread.
 //!
-//! No PTI function is safe there. So the child switches off the two sources of PTI's callbacks
-//! instead, each of which takes only a store.
+//! No PTI function is safe to call there. So the child switches off the two sources of PTI's
+//! callbacks instead: Level Zero's tracing layer and SYCL's events. Each switch only stores a
+//! value.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -16,11 +17,11 @@ static IS_COLLECTING: AtomicBool = AtomicBool::new(false);
 static DISABLE_LEVEL_ZERO_LAYER: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 static SWITCH_SYCL_EVENTS: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
-/// Call once, when PTI has started.
+/// Installs the fork handler. This must be called once, after PTI has started.
 pub fn prepare() {
     DISABLE_LEVEL_ZERO_LAYER.store(loader::function("zelDisableTracingLayer"), Ordering::SeqCst);
     if let Some(dispatcher) = Library::already_loaded(DISPATCHER) {
-        // SAFETY: any symbol has an address.
+        // SAFETY: the symbol is only taken as an address, which suits any type.
         let function = unsafe { dispatcher.function("xptiForceSetTraceEnabled") };
         SWITCH_SYCL_EVENTS.store(function.unwrap_or(ptr::null_mut()), Ordering::SeqCst);
     }

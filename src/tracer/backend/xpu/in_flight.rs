@@ -1,45 +1,49 @@
-//! The launches whose work PTI has yet to report. It says nothing of work until that has finished.
+//! Tracks the launches whose work PTI has yet to report. PTI reports only finished work, so this is
+//! the only way to know what is still running.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::trace::activity::{Nanos, WorkKind};
 
-/// Beyond this many, a launch is not waited for at a stop.
+/// When this many launches are pending, further ones are not tracked, and a stop does not wait for
+/// their work.
 const MAX_LAUNCHES: usize = 64 << 10;
-const MAX_EARLY: usize = 64;
+const MAX_EARLY_WORK: usize = 64;
 
+/// A call that launched GPU work whose record has not arrived.
 #[derive(Clone, Copy)]
-pub struct Launch {
+pub struct PendingLaunch {
     pub kind: WorkKind,
     pub at: Nanos,
     /// The handle of its command list.
     pub list: u64,
 }
 
-/// Launches are known by PTI's correlation ids.
+/// The pending launches of a session, keyed by PTI's correlation ids.
 #[derive(Default)]
-pub struct InFlight {
-    launches: BTreeMap<u32, Launch>,
-    /// Work that another thread found finished before its launch had returned.
-    early: VecDeque<u32>,
-    /// Launches after this are not wanted.
+pub struct PendingLaunches {
+    launches: BTreeMap<u32, PendingLaunch>,
+    /// The ids of work whose record came before that of its launch. This happens if another thread
+    /// finds the work finished before the launch has returned.
+    early_work: VecDeque<u32>,
+    /// The time at which the session was paused. Later launches are not tracked.
     end: Option<Nanos>,
 }
 
-impl InFlight {
-    pub fn on_launch(&mut self, id: u32, launch: Launch) {
+impl PendingLaunches {
+    pub fn on_launch(&mut self, id: u32, launch: PendingLaunch) {
         let is_wanted = self.end.is_none_or(|end| launch.at < end);
-        if is_wanted && !self.early.contains(&id) && self.launches.len() < MAX_LAUNCHES {
+        if is_wanted && !self.early_work.contains(&id) && self.launches.len() < MAX_LAUNCHES {
             self.launches.insert(id, launch);
         }
     }
 
     pub fn on_work(&mut self, id: u32) {
         if self.launches.remove(&id).is_none() {
-            if self.early.len() == MAX_EARLY {
-                self.early.pop_front();
+            if self.early_work.len() == MAX_EARLY_WORK {
+                self.early_work.pop_front();
             }
-            self.early.push_back(id);
+            self.early_work.push_back(id);
         }
     }
 
@@ -47,12 +51,12 @@ impl InFlight {
         self.end = Some(end);
     }
 
-    /// When the earliest was made.
+    /// Returns the time of the earliest pending launch.
     pub fn oldest(&self) -> Option<Nanos> {
         self.launches.values().map(|launch| launch.at).min()
     }
 
-    pub fn take_all(&mut self) -> BTreeMap<u32, Launch> {
+    pub fn take_all(&mut self) -> BTreeMap<u32, PendingLaunch> {
         std::mem::take(&mut self.launches)
     }
 }

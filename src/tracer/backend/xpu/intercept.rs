@@ -1,4 +1,5 @@
-//! Intercepts functions that a program looks up with `dlsym`, which a preload alone cannot override.
+//! Intercepts functions that a program looks up with `dlsym`, which a preload alone cannot
+//! override.
 //!
 //! The interposer shows us the result of each such lookup. We remember the vendor's function, and
 //! the program gets a wrapper in its place.

@@ -13,19 +13,21 @@ pub const LIBRARY_STEM: &str = "libze_loader.so";
 pub const SUCCESS: u32 = 0;
 pub const GPUS_ONLY: u32 = 1;
 
-pub type Handle = usize;
+/// Any of Level Zero's opaque handles.
+pub type ZeHandle = usize;
 
-/// The copy that the program uses.
+/// Returns the copy of the loader that the program has loaded, if there is one.
 pub fn loaded() -> Option<Library> {
     Library::already_loaded(LIBRARY_NAME)
         .or_else(|| process::mapped_library(LIBRARY_STEM).and_then(Library::already_loaded))
 }
 
-/// The loader's function of that name, or null.
+/// Returns the address of the loader's function of that name, or null. If the program has no loader
+/// yet, this loads the system's.
 pub fn function(name: &str) -> *mut c_void {
     let find = || {
         let loader = loaded().or_else(|| Library::system(LIBRARY_NAME).ok())?;
-        // SAFETY: any symbol has an address.
+        // SAFETY: the symbol is only taken as an address, which suits any type.
         unsafe { loader.function(name).ok() }
     };
     os::contain(None, find).unwrap_or(ptr::null_mut())
@@ -33,12 +35,12 @@ pub fn function(name: &str) -> *mut c_void {
 
 /// Starts Level Zero's GPU drivers in this process.
 pub fn init(loader: &Library) -> Result<u32, String> {
-    // SAFETY: that is the function which `call_init` wants.
+    // SAFETY: the address is that of the loader's `zeInit`.
     unsafe { Ok(call_init(loader.function("zeInit")?, GPUS_ONLY)) }
 }
 
 /// # Safety
-/// `function` is null, or a `zeInit`.
+/// `function` is null, or has the signature of `zeInit`.
 pub unsafe fn call_init(function: *mut c_void, flags: u32) -> u32 {
     // SAFETY: `function` is null or has this signature, and it accepts any flags.
     unsafe {
@@ -48,7 +50,7 @@ pub unsafe fn call_init(function: *mut c_void, flags: u32) -> u32 {
 }
 
 /// # Safety
-/// `function` is null, or a `zeInitDrivers`, and the rest is as that wants it.
+/// `function` is null or the loader's `zeInitDrivers`, and the other arguments are valid for it.
 pub unsafe fn call_init_drivers(
     function: *mut c_void,
     count: *mut u32,
@@ -62,15 +64,16 @@ pub unsafe fn call_init_drivers(
     }
 }
 
-/// A `ze_*_desc_t`: its `stype`, no `pNext`, and members of four bytes each.
+/// Any of the `ze_*_desc_t` structures that we pass. It has an `stype`, a null `pNext`, and up to
+/// four members of four bytes each.
 #[repr(C)]
-pub struct Description {
+pub struct ZeDescriptor {
     kind: u32,
     next: usize,
     members: [u32; 4],
 }
 
-impl Description {
+impl ZeDescriptor {
     pub const fn new(kind: u32, members: [u32; 4]) -> Self {
         Self { kind, next: 0, members }
     }
@@ -78,33 +81,33 @@ impl Description {
 
 function_table! {
     EventFunctions {
-        get_drivers = "zeDriverGet"(*mut u32, *mut Handle) -> u32;
-        create_context = "zeContextCreate"(Handle, *const Description, *mut Handle) -> u32;
-        create_pool = "zeEventPoolCreate"(Handle, *const Description, u32, usize, *mut Handle) -> u32;
-        create_event = "zeEventCreate"(Handle, *const Description, *mut Handle) -> u32;
-        signal = "zeEventHostSignal"(Handle) -> u32;
-        query = "zeEventQueryStatus"(Handle) -> u32;
+        get_drivers = "zeDriverGet"(*mut u32, *mut ZeHandle) -> u32;
+        create_context = "zeContextCreate"(ZeHandle, *const ZeDescriptor, *mut ZeHandle) -> u32;
+        create_pool = "zeEventPoolCreate"(ZeHandle, *const ZeDescriptor, u32, usize, *mut ZeHandle) -> u32;
+        create_event = "zeEventCreate"(ZeHandle, *const ZeDescriptor, *mut ZeHandle) -> u32;
+        signal = "zeEventHostSignal"(ZeHandle) -> u32;
+        query = "zeEventQueryStatus"(ZeHandle) -> u32;
     }
 }
 
 /// An event of our own that is always signalled.
 ///
-/// PTI looks for finished work only when some thread finds an event or a queue finished. Querying
-/// this one makes it look while the program waits for nothing.
+/// PTI looks for finished work only when some thread finds that an event or a queue has finished.
+/// Querying this event makes PTI look, even if the program never waits for its work.
 pub struct SignalledEvent {
     api: EventFunctions,
-    event: Handle,
+    event: ZeHandle,
 }
 
 impl SignalledEvent {
     pub fn new() -> Option<Self> {
         const HOST_VISIBLE: u32 = 1;
-        const CONTEXT: Description = Description::new(0xd, [0; 4]);
-        const POOL_OF_ONE: Description = Description::new(0x10, [HOST_VISIBLE, 1, 0, 0]);
-        const EVENT: Description = Description::new(0x11, [0; 4]);
+        const CONTEXT: ZeDescriptor = ZeDescriptor::new(0xd, [0; 4]);
+        const POOL_OF_ONE: ZeDescriptor = ZeDescriptor::new(0x10, [HOST_VISIBLE, 1, 0, 0]);
+        const EVENT: ZeDescriptor = ZeDescriptor::new(0x11, [0; 4]);
         let api = EventFunctions::from_library(&loaded()?).ok()?;
         let (mut count, mut driver, mut context, mut pool, mut event) = (1, 0, 0, 0, 0);
-        // SAFETY: each call gets live references, and handles that the one before has made.
+        // SAFETY: each call gets live references, and handles that the previous call has made.
         let is_made = unsafe {
             (api.get_drivers)(&mut count, &mut driver) == SUCCESS
                 && driver != 0
@@ -113,7 +116,7 @@ impl SignalledEvent {
                 && (api.create_event)(pool, &EVENT, &mut event) == SUCCESS
                 && (api.signal)(event) == SUCCESS
         };
-        is_made.then_some(Self { api, event })
+        if is_made { Some(Self { api, event }) } else { None }
     }
 
     pub fn query(&self) {

@@ -1,4 +1,5 @@
-//! Intel GPUs, through PTI. `docs/intel.md` says how the parts fit.
+//! The backend for Intel GPUs. It gets its records from PTI, Intel's Profiling Tools Interfaces
+//! library, which traces Level Zero and SYCL. `docs/intel.md` says how it gets into a program.
 
 mod buffers;
 pub mod decode;
@@ -32,19 +33,21 @@ use crate::tracer::intake::Intake;
 use decode::{Decoder, kind};
 use loader::SignalledEvent;
 use pti::{API_GROUPS, Pti};
-use sharing::Sharing;
+use sharing::PtiSharing;
 
-/// Once a launch is this old, we stop counting on the program to wait for its work.
-const OVERDUE: Nanos = 200 * MILLISECOND;
+/// PTI notices finished work only when the program waits for it. Once a launch is this old, we make
+/// PTI look for its work ourselves.
+const OVERDUE_AFTER: Nanos = 200 * MILLISECOND;
 
-const TAKEN: &str = "another tool (such as torch.profiler) has PTI, so GPU work is missing until \
+const OTHER_TOOL_HAS_PTI: &str = "another tool (such as torch.profiler) has PTI, so GPU work is missing until \
                      that is done";
 
 static PTI: PerProcess<Pti> = PerProcess::empty();
 
-/// Call whenever Level Zero has initialised. Returns true once, when the backend is to be added.
+/// This must be called after each successful initialization of Level Zero. It returns true at most
+/// once, and the caller must then add the backend.
 pub fn claim_attachment(wants_counters: impl FnOnce() -> bool) -> bool {
-    // A forked child inherits both: Level Zero does not start afresh there, and nor does PTI.
+    // A forked child inherits both flags, because neither Level Zero nor PTI starts afresh there.
     static HAS_TRACER: AtomicBool = AtomicBool::new(false);
     static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
     if !HAS_TRACER.swap(true, Ordering::SeqCst) {
@@ -53,30 +56,32 @@ pub fn claim_attachment(wants_counters: impl FnOnce() -> bool) -> bool {
         }
         handles::install();
     }
-    // PTI initialises Level Zero as it starts, and would deadlock if we called it back from there.
-    // The program's own call is still to come.
+    // PTI initializes Level Zero as it starts, and would deadlock if we called PTI from inside that
+    // call. So we wait for the program's own call, which is still to come.
     !IS_ATTACHED.load(Ordering::SeqCst)
         && !intercept::is_called_from(locate::CORE)
         && !IS_ATTACHED.swap(true, Ordering::SeqCst)
 }
 
+/// The [`Backend`] that records Level Zero and SYCL programs.
 pub struct Xpu {
     intake: &'static Intake,
     lender: &'static Lender<Decoder>,
     library_setting: Option<PathBuf>,
     registries: Vec<Registry>,
     collection: Collection,
-    state: State,
+    state: CollectionState,
     is_paused: bool,
     signalled_event: Option<SignalledEvent>,
 }
 
-/// Within a session, as of the last flush.
+/// Whether the current session was getting PTI's records at the last flush.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum CollectionState {
     Collecting,
-    /// Another tool has PTI.
+    /// Another tool is using PTI, and collecting resumes when it has finished.
     Waiting,
+    /// PTI refused to start, and the next session tries again.
     Failed,
 }
 
@@ -88,13 +93,13 @@ impl Xpu {
             library_setting: library_setting.map(Path::to_owned),
             registries: Vec::new(),
             collection: Collection::default(),
-            state: State::Failed,
+            state: CollectionState::Failed,
             is_paused: false,
             signalled_event: None,
         }
     }
 
-    /// Only when a session starts, since PTI brings a thread.
+    /// Starts PTI unless it is running. PTI starts a thread, so this waits for the first session.
     fn start_pti(&mut self) -> Result<&'static Pti, String> {
         if let Some(pti) = PTI.get() {
             return Ok(pti);
@@ -105,41 +110,44 @@ impl Xpu {
         Ok(PTI.get_or_init(|| pti))
     }
 
-    fn take(&mut self, pti: &Pti, sharing: &mut Sharing) -> Result<(), String> {
+    /// Takes PTI, which must be free, and enables the views that the session needs.
+    fn start_collecting(&mut self, pti: &Pti, sharing: &mut PtiSharing) -> Result<(), String> {
         let required = [kind::KERNEL, kind::COPY, kind::FILL, kind::PEER_COPY];
-        // Even if no call is wanted: only its launch shows that work is in flight.
+        // Driver calls are needed even if no host call is to be recorded, because only a launch
+        // shows that work is in flight.
         let mut optional = vec![kind::SYNCHRONIZATION, kind::DRIVER_CALL];
         if self.collection.host_calls != HostCalls::None || !self.collection.calls.is_empty() {
             optional.extend([kind::RUNTIME_CALL, kind::EXTERNAL_ID]);
         }
-        // There are several of these for each launch.
+        // PTI makes several overhead records for each launch, so they are off by default.
         if self.collection.host_calls == HostCalls::All {
             optional.push(kind::OVERHEAD);
         }
         let result = sharing.take(pti, &required, &optional);
-        self.state = if result.is_ok() { State::Collecting } else { State::Failed };
+        self.state =
+            if result.is_ok() { CollectionState::Collecting } else { CollectionState::Failed };
         result
     }
 
-    /// Says so if another tool has PTI, and takes it back when that is done.
-    fn follow_other_tool(&mut self, pti: &Pti, sharing: &mut Sharing) {
-        if self.state == State::Collecting && !sharing.is_ours() {
-            self.state = State::Waiting;
-            self.intake.report_gap(TAKEN.to_owned());
+    /// Reports a gap if another tool has taken PTI, and takes PTI back once that tool has finished.
+    fn follow_other_tool(&mut self, pti: &Pti, sharing: &mut PtiSharing) {
+        if self.state == CollectionState::Collecting && !sharing.is_ours() {
+            self.state = CollectionState::Waiting;
+            self.intake.report_gap(OTHER_TOOL_HAS_PTI.to_owned());
             self.intake.count(Count::VendorLossUnknown, 1);
-            // Their work goes to the other tool.
+            // The other tool will get the records of the work that is in flight.
             self.with_decoder(|decoder| decoder.in_flight.take_all());
         }
-        if self.state == State::Waiting
+        if self.state == CollectionState::Waiting
             && sharing.is_free()
             && !self.is_paused
-            && let Err(why) = self.take(pti, sharing)
+            && let Err(why) = self.start_collecting(pti, sharing)
         {
-            self.intake.report_gap(untraced(why));
+            self.intake.report_gap(not_traced(why));
         }
     }
 
-    /// Has PTI hand over its records. Returns when the oldest launch still in flight was made.
+    /// Makes PTI hand over its records. Returns the time of the oldest launch still in flight.
     fn collect(&self, pti: &Pti) -> Option<Nanos> {
         if pti.flush().is_err() {
             self.intake.count(Count::VendorLossUnknown, 1);
@@ -168,15 +176,16 @@ impl Backend for Xpu {
     }
 
     fn start(&mut self, collection: &Collection) -> Result<(), String> {
-        let pti = self.start_pti().map_err(untraced)?;
-        (self.collection, self.is_paused) = (collection.clone(), false);
+        let pti = self.start_pti().map_err(not_traced)?;
+        self.collection = collection.clone();
+        self.is_paused = false;
         *lock(&self.lender.decoder) = Some(Decoder::new(&self.registries, collection));
-        let mut sharing = sharing::get();
+        let mut sharing = sharing::lock_state();
         if sharing.is_free() {
-            self.take(pti, &mut sharing).map_err(untraced)?;
+            self.start_collecting(pti, &mut sharing).map_err(not_traced)?;
         } else {
-            // As if it had just been taken from us.
-            self.state = State::Collecting;
+            // This reports the gap in the same way as if the other tool had just taken PTI.
+            self.state = CollectionState::Collecting;
             self.follow_other_tool(pti, &mut sharing);
         }
         self.intake.inform(format!("PTI from {}", pti.path.display()));
@@ -184,16 +193,19 @@ impl Backend for Xpu {
     }
 
     fn flush(&mut self, now: Nanos) -> Option<Nanos> {
-        // A flush waits for PTI's thread, which cannot get going while the program's thread that
-        // we have borrowed holds the loader's lock.
-        let pti = PTI.get().filter(|_| os::thread::is_spawned())?;
-        let mut sharing = sharing::get();
+        // A flush waits for PTI's thread. If we are on a thread borrowed from the program, it may
+        // hold the dynamic loader's lock, and PTI's thread could then never start.
+        if !os::thread::is_spawned() {
+            return None;
+        }
+        let pti = PTI.get()?;
+        let mut sharing = sharing::lock_state();
         self.follow_other_tool(pti, &mut sharing);
         if !sharing.is_ours() {
             return Some(now);
         }
         let mut oldest = self.collect(pti);
-        if oldest.is_some_and(|oldest| self.is_paused || oldest + OVERDUE < now) {
+        if oldest.is_some_and(|oldest| self.is_paused || oldest + OVERDUE_AFTER < now) {
             self.make_pti_look_for_finished_work();
             oldest = self.collect(pti);
         }
@@ -207,7 +219,7 @@ impl Backend for Xpu {
 
     fn stop(&mut self) {
         let Some(pti) = PTI.get() else { return };
-        let mut sharing = sharing::get();
+        let mut sharing = sharing::lock_state();
         self.follow_other_tool(pti, &mut sharing);
         sharing.release(pti);
         let mut unfinished = Vec::new();
@@ -219,6 +231,6 @@ impl Backend for Xpu {
     }
 }
 
-fn untraced(why: String) -> String {
+fn not_traced(why: String) -> String {
     format!("Level Zero is not traced: {why}")
 }

@@ -13,17 +13,17 @@ use crate::tracer::backend::registry::Registry;
 
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize);
 pub type BufferCompleted = unsafe extern "C" fn(*mut u8, usize, usize);
-pub type Clock = extern "C" fn() -> u64;
+pub type TimestampCallback = extern "C" fn() -> u64;
 
-/// `pti_api_group_id`: Level Zero, SYCL, and SYCL as seen through Level Zero.
+/// The values of `pti_api_group_id` for Level Zero, SYCL, and SYCL as seen through Level Zero.
 pub const API_GROUPS: [u32; 3] = [1, 3, 4];
 const END_OF_BUFFER: u32 = 1;
 const NOT_IMPLEMENTED: u32 = 2;
 
 function_table! {
-    Functions {
+    PtiFunctions {
         set_callbacks = "ptiViewSetCallbacks"(BufferRequested, BufferCompleted) -> u32;
-        set_clock = "ptiViewSetTimestampCallback"(Clock) -> u32;
+        set_clock = "ptiViewSetTimestampCallback"(TimestampCallback) -> u32;
         timestamp = "ptiViewGetTimestamp"() -> u64;
         enable = "ptiViewEnable"(u32) -> u32;
         disable = "ptiViewDisable"(u32) -> u32;
@@ -33,8 +33,9 @@ function_table! {
     }
 }
 
+/// A `libpti_view` that has been loaded and started.
 pub struct Pti {
-    api: Functions,
+    api: PtiFunctions,
     pub path: PathBuf,
 }
 
@@ -53,14 +54,16 @@ macro_rules! call {
 }
 
 impl Pti {
-    /// Level Zero must have initialised: with a loader but no driver, PTI aborts the process.
+    /// Level Zero must have initialized successfully first. If there is a loader but no driver, PTI
+    /// aborts the process.
     pub fn start(setting: Option<&Path>) -> Result<Self, String> {
         let library = load_library(setting)?;
         log!(DEBUG, "using PTI", path = library.path);
-        let pti = Self { api: Functions::from_library(&library)?, path: library.path };
-        // This has the core library loaded, and does not yet make its collector.
+        let pti = Self { api: PtiFunctions::from_library(&library)?, path: library.path };
+        // Asking for a name makes PTI load its core library, but not yet create its collector.
+        // Asking for the time then creates the collector, whose destructor we adopt.
         pti.function_name(API_GROUPS[0], 0);
-        // SAFETY: it takes no arguments.
+        // SAFETY: the function takes no arguments, and Level Zero has a driver.
         teardown::adopt_during(|| _ = unsafe { (pti.api.timestamp)() });
         Ok(pti)
     }
@@ -73,12 +76,12 @@ impl Pti {
         call!(self.set_callbacks(request, complete))
     }
 
-    pub fn set_clock(&self, clock: Clock) -> Result<(), String> {
+    pub fn set_clock(&self, clock: TimestampCallback) -> Result<(), String> {
         call!(self.set_clock(clock))
     }
 
-    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), String> {
-        if on { call!(self.enable(kind)) } else { call!(self.disable(kind)) }
+    pub fn set_view_enabled(&self, kind: u32, is_enabled: bool) -> Result<(), String> {
+        if is_enabled { call!(self.enable(kind)) } else { call!(self.disable(kind)) }
     }
 
     pub fn flush(&self) -> Result<(), String> {
@@ -96,31 +99,32 @@ impl Pti {
         Some(String::from_utf8_lossy(unsafe { c_bytes(name) }).into_owned())
     }
 
-    /// Appends where each record starts: their sizes differ between releases, and
-    /// only the library knows them. Returns false if the buffer ends in damage.
+    /// Appends the offset of each record in `buffer`. The sizes of records differ between releases,
+    /// so only PTI can step through them. Returns false if the end of the buffer is malformed.
     pub fn record_offsets(&self, buffer: &mut [u8], offsets: &mut Vec<usize>) -> bool {
-        // SAFETY: the buffer is valid for its length, and `cursor` is PTI's own in it.
+        // SAFETY: the buffer is valid for its length, and `cursor` is null or was set by PTI.
         let step =
             |start, len, cursor: &mut _| unsafe { (self.api.next_record)(start, len, cursor) };
         crate::tracer::backend::record::walk(buffer, offsets, END_OF_BUFFER, step)
     }
 }
 
-/// The program's own `libpti_view` if it has one, so that there is never a second.
+/// Loads `libpti_view`. If the program has a copy already, that one is used, so that the process
+/// never has two.
 pub fn load_library(setting: Option<&Path>) -> Result<Library, String> {
     if let Some(own) = process::mapped_library("libpti_view.so").and_then(Library::already_loaded) {
         return Ok(own);
     }
     let checked = env::var_os(locate::VARIABLE).map(PathBuf::from);
     let path = locate::view(setting.or(checked.as_deref()), None)
-        .map_err(|why| format!("{why}; {}", locate::INSTALL))?;
+        .map_err(|why| format!("{why}; {}", locate::INSTALL_ADVICE))?;
     library::check_trusted(&path)?;
-    // PTI's wheels rely on the library path to find what lies right beside them.
+    // PTI's wheels find these neighbours only through `LD_LIBRARY_PATH`, so we load them first.
     for name in ["libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so"] {
-        // Whichever is both needed and missing is named by the error below.
+        // If one is missing and PTI needs it, the error from loading PTI names it.
         let _ = Library::load(&path.with_file_name(name));
     }
-    // Loading it overwrites these, for the program and for its children.
+    // PTI overwrites these variables as it loads, which would affect the program and its children.
     let before = subscriber::VARIABLES.map(|name| (name, env::var_os(name)));
     let library = Library::load(&path);
     for (name, value) in before {

@@ -1,10 +1,11 @@
-//! Intel, as the command line sees it.
+//! What the command line does for Intel GPUs: it sets a program's variables, and runs the checks of
+//! `gpufetto doctor`.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::locate::{self, CORE, DISPATCHER, INSTALL};
+use super::locate::{self, CORE, DISPATCHER, INSTALL_ADVICE};
 use super::{loader, subscriber};
 use crate::os::library::{self, Library};
 use crate::tracer::backend::vendor::{Finding, Injection, Vendor, with_version};
@@ -15,8 +16,8 @@ pub const VENDOR: Vendor =
 const TRACING_LAYER: &str = "libze_tracing_layer.so.1";
 const UPDATE_LEVEL_ZERO: &str = "install a recent Level Zero (libze1)";
 
-/// The files of a PTI that will load.
-struct Installation {
+/// The files of a PTI installation that has been checked to load.
+struct PtiInstallation {
     view: PathBuf,
     core: PathBuf,
     dispatcher: PathBuf,
@@ -26,15 +27,16 @@ fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), Strin
     let program = injection.program.as_deref();
     // Without a Level Zero loader there is nothing to preload for, and no process need carry us.
     let Some(loader) = find_loader(program) else { return Ok(()) };
-    let untraced = |why| format!("Level Zero is not traced: {why}");
+    let not_traced = |why| format!("Level Zero is not traced: {why}");
     let Some(interposer) = injection.interposer.clone() else {
-        return Err(untraced("gpufetto supports it only on x86-64 with glibc".to_owned()));
+        return Err(not_traced("gpufetto supports it only on x86-64 with glibc".to_owned()));
     };
-    check_tracing_layer(&loader).map_err(untraced)?;
-    let pti = find_pti(setting, program, Some(&loader)).map_err(untraced)?;
+    check_tracing_layer(&loader).map_err(not_traced)?;
+    let pti = find_pti(setting, program, Some(&loader)).map_err(not_traced)?;
 
-    // PTI asks for two files by bare name. Their whole folder, often a Python environment's,
-    // could change which other libraries the program gets.
+    // PTI opens two files by name alone, so they must be on the library path. We add a folder of
+    // links to them. Their own folder, often a Python environment's, could change which other
+    // libraries the program gets.
     let links = (injection.link)(&[
         (CORE, pti.core),
         (DISPATCHER, pti.dispatcher),
@@ -80,13 +82,14 @@ fn check_tracing_layer(loader: &Path) -> Result<(), String> {
     }
 }
 
-/// Runs none of PTI's code: without a driver, asking it anything aborts the process.
+/// Finds and checks PTI without running its code. If there is no driver, any call into PTI aborts
+/// the process.
 fn find_pti(
     setting: Option<&Path>,
     program: Option<&Path>,
     loader: Option<&Path>,
-) -> Result<Installation, String> {
-    let with_remedy = |why| format!("{why}; {INSTALL}");
+) -> Result<PtiInstallation, String> {
+    let with_remedy = |why| format!("{why}; {INSTALL_ADVICE}");
     let view = locate::view(setting, program).map_err(with_remedy)?;
     library::check_trusted(&view).map_err(with_remedy)?;
     let find_part = |name: &str, names: &[&str]| {
@@ -103,10 +106,10 @@ fn find_pti(
         check_linking(&view, &folders)?;
         check_linking(&core, &folders)?;
     }
-    Ok(Installation { view, core, dispatcher })
+    Ok(PtiInstallation { view, core, dispatcher })
 }
 
-/// The folder of `library`, and then those that the dynamic loader searches.
+/// Returns the folder of `library`, and then those that the dynamic loader searches.
 fn near(library: &Path) -> impl Iterator<Item = PathBuf> {
     library.parent().map(Path::to_owned).into_iter().chain(locate::default_folders())
 }
@@ -116,13 +119,13 @@ fn check_linking(library: &Path, folders: &[PathBuf]) -> Result<(), String> {
     let mut ldd = Command::new("ldd");
     ldd.arg("-r").arg(library).env_remove("LD_PRELOAD").env("LC_ALL", "C");
     ldd.env("LD_LIBRARY_PATH", env::join_paths(folders).unwrap_or_default());
-    // With no `ldd` to ask, the program finds out, and says so in one line.
+    // Without `ldd` the check is skipped, and a failure to load is reported inside the program.
     let Ok(output) = ldd.output() else { return Ok(()) };
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     let problems = ["not found", "undefined symbol", "not a dynamic executable", "error while"];
     let is_problem = |line: &&str| problems.iter().any(|problem| line.contains(problem));
     let Some(line) = report.lines().find(is_problem) else { return Ok(()) };
     let problem = line.trim().split('\t').next().unwrap_or(line);
-    let remedy = if problem.contains("symbol: ze") { UPDATE_LEVEL_ZERO } else { INSTALL };
+    let remedy = if problem.contains("symbol: ze") { UPDATE_LEVEL_ZERO } else { INSTALL_ADVICE };
     Err(format!("{} will not load ({problem}); {remedy}", library.display()))
 }

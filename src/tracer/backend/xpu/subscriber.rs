@@ -1,7 +1,9 @@
 //! Lets PTI see SYCL's calls.
 //!
-//! SYCL takes its subscribers from the environment, once, before it starts Level Zero. We
-//! subscribe and pass the start of each stream on, since PTI's wheels do not load unaided.
+//! SYCL reports its calls to XPTI subscribers, which it takes from the environment once, before it
+//! starts Level Zero. SYCL cannot load the PTI of Intel's wheels, which does not find its own
+//! dependencies. So our library is the subscriber. It loads PTI, and forwards the start of each
+//! stream of events.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};
@@ -15,7 +17,8 @@ use crate::os::per_process::PerProcess;
 use crate::os::process;
 use crate::tracer::backend::vendor::Injection;
 
-/// Our library's name as a subscriber. PTI ignores SYCL if the name lacks "libpti".
+/// The name under which our library is given to SYCL. PTI ignores SYCL unless the subscriber's name
+/// contains "libpti".
 pub const LINK_NAME: &str = "libpti_gpufetto.so";
 
 const SUBSCRIBERS: &str = "XPTI_SUBSCRIBERS";
@@ -30,6 +33,7 @@ pub struct PtiSubscriber {
     pub query_detail: Option<unsafe extern "C" fn(*const c_char, *mut c_void) -> bool>,
 }
 
+/// Sets the variables that make SYCL load us as its subscriber, unless they name another tool.
 /// `links` is the folder that has our library under [`LINK_NAME`].
 pub fn subscribe(injection: &mut Injection, links: &Path) {
     const TRACING: &str = "UR_LAYER_TRACING";
@@ -52,12 +56,18 @@ pub fn subscribe(injection: &mut Injection, links: &Path) {
 /// Loads PTI without starting it. If that fails, the backend says so when a session starts.
 pub fn load_once(setting: Option<&Path>) -> Option<&'static PtiSubscriber> {
     static SUBSCRIBER: PerProcess<Option<PtiSubscriber>> = PerProcess::empty();
-    let load_or_log = || load(setting).inspect_err(|why| log!(DEBUG, "{why}")).ok();
+    let load_or_log = || match load(setting) {
+        Ok(subscriber) => Some(subscriber),
+        Err(why) => {
+            log!(DEBUG, "{why}");
+            None
+        }
+    };
     SUBSCRIBER.get_or_init(load_or_log).as_ref()
 }
 
 fn load(setting: Option<&Path>) -> Result<PtiSubscriber, String> {
-    load_sycls_loader();
+    load_level_zero_as_sycl_would();
     let pti = pti::load_library(setting)?;
     // SAFETY: these are the signatures in XPTI's header.
     unsafe {
@@ -70,14 +80,14 @@ fn load(setting: Option<&Path>) -> Result<PtiSubscriber, String> {
 
 /// PTI is about to load Level Zero, and must get the copy that SYCL would have got. After
 /// `LD_LIBRARY_PATH`, SYCL looks in its own folder, where PTI does not.
-fn load_sycls_loader() {
+fn load_level_zero_as_sycl_would() {
     let sycl = process::mapped_library("libsycl.so");
     let beside_sycl = sycl.and_then(|sycl| sycl.parent().map(Path::to_owned));
     if loader::loaded().is_none()
         && let Some(path) =
             locate::file(library::search_path().chain(beside_sycl), &[loader::LIBRARY_NAME])
     {
-        // If this fails, PTI looks for itself.
+        // If this fails, PTI searches for the loader in its own way.
         let _ = Library::load(&path);
     }
 }

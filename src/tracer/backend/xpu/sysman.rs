@@ -1,7 +1,8 @@
-//! Starts Level Zero's system management, which the counters come from.
+//! Starts Sysman, Level Zero's API for system management, which the GPU counters come from.
 //!
-//! The first `zesInit` has the loader fill its dispatch tables again, which switches its tracing
-//! layer off. So in a job it can only come with the first `zeInit`, which does the same.
+//! The first `zesInit` makes the loader fill its dispatch tables again, which switches its tracing
+//! layer off. So in a job, Sysman can start only right after the first `zeInit`, which has the same
+//! effect and comes before tracing is switched on.
 #![allow(unsafe_code)]
 
 use std::env;
@@ -11,16 +12,19 @@ use super::loader::{self, SUCCESS};
 
 const NOT_TRIED: u32 = u32::MAX;
 
+/// The result of `zesInit`, or [`NOT_TRIED`].
 static STATUS: AtomicU32 = AtomicU32::new(NOT_TRIED);
 
 pub fn start() {
-    // SAFETY: it has the signature of `zeInit`.
+    // SAFETY: `zesInit` has the signature of `zeInit`.
     STATUS.store(unsafe { loader::call_init(loader::function("zesInit"), 0) }, Ordering::SeqCst);
 }
 
-/// This changes the loader that the job uses, so it is only for a job that asks for it.
+/// Starts Sysman in a traced job. That changes the job's own loader, so the job must have asked for
+/// counters.
 pub fn start_in_job() {
-    // That variable starts it in an older way, which the program relies on and `zesInit` would end.
+    // This variable selects an older way to start Sysman. A program that sets it relies on that
+    // way, which `zesInit` would disable.
     if env::var_os("ZES_ENABLE_SYSMAN").is_none_or(|value| value != "1") {
         start();
     }

@@ -1,4 +1,4 @@
-//! Where a HIP function takes its stream. The SDK's records name only the hardware queue.
+//! Finds the stream among a HIP call's arguments. The SDK's records name only the hardware queue.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -10,19 +10,20 @@ use crate::tracer::backend::registry::Function;
 /// The offset of the stream in both `hipLaunchConfig_t` and `HIP_LAUNCH_CONFIG`.
 const STREAM_IN_CONFIG: usize = 32;
 
-pub enum StreamPlace {
-    /// It takes none, and so uses the null stream.
+/// Where a HIP function takes its stream.
+pub enum StreamLocation {
+    /// The function takes no stream, and so uses the null stream.
     Nowhere,
-    /// At this offset among the arguments.
+    /// The stream is at this offset among the arguments.
     Argument(usize),
-    /// In the launch configuration that its first argument points to.
+    /// The stream is in the launch configuration that the first argument points to.
     Config,
-    /// It takes one for each GPU, and nothing says which dispatch went to which.
+    /// The function takes a stream for each GPU, and nothing says which dispatch went to which.
     Several,
 }
 
-impl StreamPlace {
-    /// `record` is that of a call of `function`.
+impl StreamLocation {
+    /// Works out where `function` takes its stream, from the `record` of one of its calls.
     pub fn of<const ADDED: usize>(
         function: &Function,
         sdk: &Sdk,
@@ -35,7 +36,7 @@ impl StreamPlace {
         }
     }
 
-    /// The call's one stream, if it has one.
+    /// Returns the handle of the call's stream, or `None` if the call has no single stream.
     ///
     /// # Safety
     /// `payload` is that of a call of the function, in progress.
@@ -45,8 +46,11 @@ impl StreamPlace {
             Self::Argument(offset) => Some(payload.u64(ARGUMENTS + offset)?),
             Self::Config => {
                 let config = ptr::with_exposed_provenance::<u64>(payload.u64(ARGUMENTS)? as usize);
-                // SAFETY: HIP is about to read the same, after the same check.
-                (!config.is_null()).then(|| unsafe { config.byte_add(STREAM_IN_CONFIG).read() })
+                if config.is_null() {
+                    return Ok(None);
+                }
+                // SAFETY: HIP is about to read the same field, after the same check for null.
+                Some(unsafe { config.byte_add(STREAM_IN_CONFIG).read() })
             }
             Self::Several => None,
         })
