@@ -1,4 +1,4 @@
-//! Our subset of Perfetto's schema against upstream's, as `perfetto_protos` has it.
+//! Checks our subset of Perfetto's schema against upstream's, as `perfetto_protos` has it.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ fn upstream_folder() -> PathBuf {
     Path::new(package["manifest_path"].as_str().unwrap()).parent().unwrap().to_owned()
 }
 
-/// A line for each field and each enum value, with all that decides how it is encoded.
+/// Returns a line for each field and each enum value, with all that decides how it is encoded.
 fn declarations(folder: &Path, files: &[&str]) -> BTreeSet<String> {
     let files = protox::compile(files, [folder]).unwrap();
     let pool = DescriptorPool::from_file_descriptor_set(files).unwrap();
@@ -45,9 +45,16 @@ fn declaration(field: &FieldDescriptor) -> String {
     format!("{} = {} {form} {:?}", field.full_name(), field.number(), field.kind())
 }
 
+/// Returns whether a line declares a field that we add to one of Perfetto's messages.
+/// tests/test_schema.py checks that upstream does not use its number.
+fn is_own_field(declaration: &str) -> bool {
+    declaration.contains(".gpufetto_") && declaration.contains(" = 2047 ")
+}
+
 #[test]
-fn every_field_is_upstreams_or_is_listed_as_newer() {
-    let ours = declarations(Path::new("protos"), &["trace.proto", "ipc.proto"]);
+fn every_field_is_upstreams_or_is_listed_as_newer_or_is_our_own() {
+    let mut ours = declarations(Path::new("protos"), &["trace.proto", "ipc.proto"]);
+    ours.retain(|line| !line.starts_with("Gpufetto") && !is_own_field(line));
     let upstream_files = [
         "protos/perfetto/trace/trace.proto",
         "protos/perfetto/ipc/wire_protocol.proto",

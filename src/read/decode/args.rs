@@ -1,9 +1,11 @@
 //! Reads args in their two encodings, and takes back out those that stand for a record's fields.
 
+use super::limits::{MAX_ARGS, TOO_MANY_ARGS};
 use super::sequence::Sequence;
 use super::wire::{Damage, Decoded, Unread, each, pick};
 use crate::trace::activity::{Api, Arg, Call, CorrelationId, Role, StreamId, Value};
 use crate::trace::correlate::{CallLinks, EventRecord};
+use crate::trace::encode::limits::MAX_NESTED_NAME_BYTES;
 use crate::trace::proto::field::{debug_annotation, extra_compute_arg, track_event};
 
 /// We nest three deep, as in `launch.grid_size.x`.
@@ -31,14 +33,26 @@ fn annotation(bytes: &[u8], sequence: &Sequence, depth: usize, args: &mut Vec<Ar
                 let first = args.len();
                 annotation(field.bytes, sequence, depth + 1, args)?;
                 for inner in &mut args[first..] {
+                    if name.len() + 1 + inner.name.len() > MAX_NESTED_NAME_BYTES {
+                        return Err(Damage("it is over the limit of 256 bytes for a nested name"));
+                    }
                     inner.name = format!("{name}.{}", inner.name).into();
                 }
                 continue;
             }
             _ => continue,
         };
-        args.push(Arg { name: name.clone(), value });
+        push(args, Arg { name: name.clone(), value })?;
     }
+    Ok(())
+}
+
+#[inline]
+fn push(args: &mut Vec<Arg>, arg: Arg) -> Decoded {
+    if args.len() >= MAX_ARGS {
+        return Err(TOO_MANY_ARGS);
+    }
+    args.push(arg);
     Ok(())
 }
 
@@ -64,8 +78,7 @@ pub fn compute_args(
                 _ => {}
             }
         }
-        args.push(Arg { name: sequence.compute_arg_names.get(name)?.clone(), value });
-        Ok(())
+        push(args, Arg { name: sequence.compute_arg_names.get(name)?.clone(), value })
     })
 }
 

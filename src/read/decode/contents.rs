@@ -66,7 +66,7 @@ impl Contents {
         }
         let mut losses = Counts::default();
         for &count in Count::ALL {
-            if count.is_loss() || matches!(count, Count::VendorLossUnknown | Count::Gaps) {
+            if count.is_loss() || count.is_possible_loss() {
                 losses[count] = totals[count].max(self.lost_in_all[count]);
             }
         }

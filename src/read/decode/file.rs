@@ -1,18 +1,17 @@
 //! What all the recordings of one file share, and the packets that belong to none of them.
 
-use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::Placement;
 use super::contents::Contents;
+use super::limits::{MemoryBudget, cost, decode_descriptor, name_cut_to};
 use super::packet::Packet;
-use super::system::System;
 use super::wire::{Decoded, pick};
 use crate::trace::activity::{
     Arg, Args, Interval, Nanos, Numbers, Place, Process, category, notes,
 };
 use crate::trace::correlate::{Item, RecordingId, Recordings};
-use crate::trace::proto::field::{system_info, trace_packet};
+use crate::trace::encode::limits::MAX_NAME_BYTES;
+use crate::trace::proto::field::{system_info, trace_packet, track_event};
 use crate::trace::proto::{BuiltinClock, ClockSnapshot, RemoteClockSync, TrackEvent};
 
 /// Perfetto's times are signed.
@@ -20,10 +19,24 @@ const LATEST: Nanos = i64::MAX as Nanos;
 /// The sequence of a file's last note, and that of `traced`'s own packets.
 pub const WRITERS_SEQUENCE: u32 = 1;
 
+/// Which clock a file's records are put on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// Records keep the times that Perfetto shows for this file.
+    AsRecorded,
+    /// Records go on the wall clock, and processes and GPUs are labelled with their host.
+    AmongOthers {
+        /// This many nanoseconds are added to every time.
+        correction: i64,
+    },
+}
+
+/// The state of one file that is being read: its consumer, its clocks and its machines.
 pub struct File<'a> {
     pub out: &'a mut dyn Recordings,
     pub numbers: &'a mut Numbers,
     pub contents: Contents,
+    pub budget: MemoryBudget,
     /// For notes that no process is listed for.
     pub shared: Option<RecordingId>,
     placement: Placement,
@@ -47,25 +60,42 @@ impl<'a> File<'a> {
         numbers: &'a mut Numbers,
         out: &'a mut dyn Recordings,
     ) -> Self {
-        let (contents, shared, machine, other_machines) = Default::default();
-        Self { out, numbers, contents, shared, placement, shift: 0, machine, other_machines }
+        Self {
+            out,
+            numbers,
+            contents: Contents::default(),
+            budget: MemoryBudget::default(),
+            shared: None,
+            placement,
+            shift: 0,
+            machine: (0, Machine::default()),
+            other_machines: FxHashMap::default(),
+        }
     }
 
-    /// Each machine has its own clock, pids and GPUs.
+    /// Makes the machine with this id the current one. Each has its own clock, pids and GPUs.
     #[inline]
-    pub fn turn_to(&mut self, id: u32) {
+    pub fn turn_to(&mut self, id: u32) -> Decoded {
         if id != self.machine.0 {
-            let next = (id, self.other_machines.remove(&id).unwrap_or_default());
+            let known = self.other_machines.remove(&id);
+            if known.is_none() {
+                self.budget.charge(cost::MACHINE)?;
+            }
+            let next = (id, known.unwrap_or_default());
             let (earlier, machine) = std::mem::replace(&mut self.machine, next);
             self.other_machines.insert(earlier, machine);
             self.numbers.turn_to_machine(id);
             self.contents.header.has_machines = true;
         }
+        Ok(())
     }
 
-    /// The current machine's name, if the file is placed among others.
+    /// Returns the current machine's name, if the file is placed among others.
     pub fn host(&self) -> Option<String> {
-        self.machine.1.name.clone().filter(|_| self.placement != Placement::AsRecorded)
+        match self.placement {
+            Placement::AsRecorded => None,
+            Placement::AmongOthers { .. } => self.machine.1.name.clone(),
+        }
     }
 
     #[inline]
@@ -83,17 +113,15 @@ impl<'a> File<'a> {
     }
 
     /// Reads a packet that is on no sequence of ours.
-    pub fn read(&mut self, packet: &Packet<'_>, system: &mut System) -> Decoded {
+    pub fn read(&mut self, packet: &Packet<'_>) -> Decoded {
         let is_the_writers = packet.sequence <= WRITERS_SEQUENCE;
         self.contents.header.has_other_data |= !is_the_writers;
         match packet.payload {
-            (trace_packet::FTRACE_EVENTS, bundle) => system.read_ftrace(bundle, self)?,
-            (trace_packet::PROCESS_TREE, tree) => system.read_process_tree(tree, self)?,
             (trace_packet::TRACK_EVENT, event) if is_the_writers => {
-                self.read_last_note(TrackEvent::decode(event)?, packet.timestamp.unwrap_or(0));
+                self.read_last_note(event, packet.timestamp.unwrap_or(0))?;
             }
             (trace_packet::REMOTE_CLOCK_SYNC, sync) => {
-                self.machine.1.shift = shift_to_host(&RemoteClockSync::decode(sync)?).unwrap_or(0);
+                self.machine.1.shift = shift_to_host(&decode_descriptor(sync)?).unwrap_or(0);
             }
             _ if !is_the_writers => {}
             // Files that were joined with `cat` have a header each. `traced` repeats its snapshot.
@@ -101,12 +129,14 @@ impl<'a> File<'a> {
                 if packet.machine == 0
                     && (packet.sequence == 0 || self.contents.header.clocks.is_none()) =>
             {
-                self.read_clocks(&ClockSnapshot::decode(snapshot)?);
+                self.read_clocks(&decode_descriptor(snapshot)?);
             }
             (trace_packet::SYSTEM_INFO, info) => {
                 let [name] = pick(info, [system_info::MACHINE_NAME])?;
                 if name.is_present() {
-                    self.machine.1.name = Some(String::from_utf8_lossy(name.bytes).into());
+                    let name = name_cut_to(name.bytes, MAX_NAME_BYTES);
+                    self.budget.charge(name.len())?;
+                    self.machine.1.name = Some(name.to_string());
                 }
                 if packet.machine == 0 {
                     self.contents.header.host = self.machine.1.name.clone();
@@ -127,11 +157,14 @@ impl<'a> File<'a> {
         }
     }
 
-    fn read_last_note(&mut self, event: TrackEvent, stamp: Nanos) {
+    /// Reads the note with which `record` ends a file that lost records, and skips any other event.
+    fn read_last_note(&mut self, event: &[u8], stamp: Nanos) -> Decoded {
         let name = notes::LOST_IN_ALL;
-        if event.name() != name {
-            return;
+        if pick(event, [track_event::NAME])?[0].bytes != name.as_bytes() {
+            return Ok(());
         }
+        let event: TrackEvent = decode_descriptor(event)?;
+        self.budget.charge(cost::NOTE + event.debug_annotations.len() * cost::ARG)?;
         let counts =
             event.debug_annotations.iter().map(|arg| Arg::new(arg.name(), arg.uint_value()));
         let args = &Args::from(Vec::from_iter(counts));
@@ -139,6 +172,7 @@ impl<'a> File<'a> {
         let (recording, time) = (self.shared_recording(), self.time(stamp));
         let (place, category) = (&Place::SharedNotes, Some(category::NOTE));
         self.out.emit(recording, Item::Mark { place, time, name, category, args });
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use std::{mem, thread};
 
 use flate2::bufread::ZlibDecoder;
 
-use super::DecodeError;
+use super::error::DecodeError;
 use super::wire::{Damage, Decoded, pick};
 use crate::trace::proto::field::trace_packet;
 use crate::trace::sink::Packets;
@@ -20,6 +20,8 @@ const PACKET_KEY: u8 = 0x0a;
 struct Batch {
     /// Where in the file its first packet is.
     offset: u64,
+    /// Where in the file its last packet ends.
+    end: u64,
     is_inflated: bool,
     packets: Vec<u8>,
 }
@@ -28,6 +30,14 @@ struct Batch {
 pub fn for_each_packet(
     input: &mut (dyn Read + Send),
     mut visit: impl FnMut(&[u8]) -> Decoded,
+) -> Result<bool, DecodeError> {
+    for_each_packet_with_progress(input, |packet, _| visit(packet))
+}
+
+/// Does what [`for_each_packet`] does, and also tells `visit` how many bytes have been read.
+pub fn for_each_packet_with_progress(
+    input: &mut (dyn Read + Send),
+    mut visit: impl FnMut(&[u8], u64) -> Decoded,
 ) -> Result<bool, DecodeError> {
     thread::scope(|scope| {
         let (sender, batches) = mpsc::sync_channel::<Batch>(BATCHES_AHEAD);
@@ -41,7 +51,7 @@ pub fn for_each_packet(
                 let packet =
                     packets.next().ok_or(Damage("it ends within one of the packets in it"));
                 packet
-                    .and_then(&mut visit)
+                    .and_then(|packet| visit(packet, batch.end))
                     .map_err(|why| damaged(batch.offset + within as u64, why))?;
             }
         }
@@ -86,7 +96,8 @@ impl<'a> Reader<'a> {
             match inflated {
                 Some(packets) => {
                     self.send_plain();
-                    self.send(Batch { offset: self.offset, is_inflated: true, packets });
+                    let end = self.offset + frame.len() as u64;
+                    self.send(Batch { offset: self.offset, end, is_inflated: true, packets });
                 }
                 // The zeros that a crash leaves may have begun inside this packet.
                 None if frame.ends_with(&[0]) && self.input.fill_buf()?.starts_with(&[0]) => {
@@ -137,7 +148,7 @@ impl<'a> Reader<'a> {
         let packets = mem::take(&mut self.plain);
         if !packets.is_empty() {
             let offset = self.offset - packets.len() as u64;
-            self.send(Batch { offset, is_inflated: false, packets });
+            self.send(Batch { offset, end: self.offset, is_inflated: false, packets });
         }
     }
 

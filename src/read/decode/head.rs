@@ -6,12 +6,11 @@ use flate2::bufread::ZlibDecoder;
 use rustc_hash::FxHashSet;
 
 use super::contents::Header;
-use super::file::File;
+use super::error::DecodeError;
+use super::file::{File, Placement};
 use super::packet::Packet;
 use super::sequence::Sequence;
-use super::system::System;
 use super::wire::{Damage, Decoded, Unread, each, pick};
-use super::{DecodeError, Placement};
 use crate::trace::activity::{Numbers, Process};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 use crate::trace::proto::field::{gpu, gpu_info, trace, trace_packet};
@@ -117,13 +116,13 @@ impl HeadReader<'_> {
         self.head.has_packets = true;
         // `traced` stamps a uid on every packet, including its own first ones.
         self.file.contents.header.has_other_data |= packet.has_trusted_uid;
-        self.file.turn_to(packet.machine);
+        self.file.turn_to(packet.machine)?;
         let key = (packet.machine, packet.sequence);
         if packet.starts_afresh && Sequence::start(&packet)?.is_some() {
             self.head.has_recordings = true;
             self.recordings.insert(key);
         } else if !self.recordings.contains(&key) {
-            self.file.read(&packet, &mut System::default())?;
+            self.file.read(&packet)?;
         } else if let (trace_packet::GPU_INFO, info) = packet.payload {
             each(info, gpu_info::GPUS, |entry| {
                 let [uuid] = pick(entry.bytes, [gpu::UUID])?;

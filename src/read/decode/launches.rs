@@ -1,5 +1,7 @@
 //! Which launch each work belongs to, by the ids of their arrows.
 
+use rustc_hash::FxHashMap;
+
 use crate::trace::correlate::{FIRST_OF_SEVERAL, Recent, WorkId};
 use crate::trace::encode::correlation_in;
 
@@ -11,6 +13,8 @@ pub struct Launches {
     first_index: u32,
     /// How many of them have passed.
     passed: usize,
+    /// The place of each of `ids`. This is filled only if work does not come in their order.
+    places: Option<FxHashMap<u64, u32>>,
     /// The id of the first work of each launch that was written before that work arrived.
     awaited: Recent<u64, (), { 64 << 10 }>,
 }
@@ -20,7 +24,9 @@ impl Launches {
     #[inline]
     pub fn begin_slice(&mut self) -> &mut Vec<u64> {
         self.ids.clear();
-        (self.first_index, self.passed) = (0, 0);
+        self.first_index = 0;
+        self.passed = 0;
+        self.places = None;
         &mut self.ids
     }
 
@@ -58,9 +64,17 @@ impl Launches {
         if correlation_in(*self.ids.first()?) != correlation_in(id) {
             return None;
         }
-        let place = self.passed + self.ids[self.passed..].iter().position(|&other| other == id)?;
+        let is_next = self.ids.get(self.passed) == Some(&id);
+        let place = if is_next { self.passed } else { self.later_place_of(id)? };
         self.passed = place + 1;
         Some(self.first_index + place as u32)
+    }
+
+    #[cold]
+    fn later_place_of(&mut self, id: u64) -> Option<usize> {
+        let places = self.places.get_or_insert_with(|| self.ids.iter().copied().zip(0..).collect());
+        let place = *places.get(&id)? as usize;
+        if place >= self.passed { Some(place) } else { None }
     }
 
     #[inline]

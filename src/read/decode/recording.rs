@@ -1,23 +1,25 @@
 //! One process's packets, back into the items that they were written from.
 
-use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::anchors::Anchors;
 use super::file::File;
 use super::launches::Launches;
+use super::limits::{MemoryBudget, cost, decode_descriptor};
+use super::open_slice::Begun;
 use super::packet::Packet;
 use super::sequence::Sequence;
 use super::shape::Draft;
 use super::subject::Subject;
-use super::track_event::Begun;
 use super::tracks::Tracks;
 use super::wire::Decoded;
 use crate::trace::activity::{Arg, Counts, Fact, Role};
 use crate::trace::correlate::{Anchor, Item, RecordingId, WorkId, WorkLinks};
 use crate::trace::encode::correlation_in;
 use crate::trace::proto::TrackDescriptor;
-use crate::trace::proto::field::trace_packet;
+
+/// The encoder writes at most 512 arrows to one work. Any beyond this many are left out.
+const MAX_AWAITED: usize = 4096;
 
 #[derive(Default)]
 pub struct Recording {
@@ -27,7 +29,7 @@ pub struct Recording {
     pub tracks: Tracks,
     pub sequence: Sequence,
     /// Packets were lost, so those up to the next fresh start cannot be read.
-    is_broken: bool,
+    pub is_broken: bool,
     /// What was worked out from `sequence`, and is cleared with it.
     pub caches: Caches,
     pub anchors: Anchors,
@@ -55,54 +57,49 @@ impl Recording {
         Self { unended: Some(Counts::default()), ..Self::default() }
     }
 
-    pub fn start_afresh(&mut self, sequence: Sequence) {
-        (self.sequence, self.caches) = (sequence, Caches::default());
-        (self.is_broken, self.begun) = (false, None);
+    pub fn start_afresh(&mut self, sequence: Sequence, budget: &mut MemoryBudget) {
+        budget.refund(self.sequence.charged());
+        self.sequence = sequence;
+        self.caches = Caches::default();
+        self.is_broken = false;
+        self.begun = None;
     }
 
-    #[inline]
-    pub fn read(&mut self, packet: &Packet<'_>, file: &mut File<'_>) -> Decoded {
-        if packet.follows_loss && !self.is_broken {
-            self.is_broken = true;
-            file.contents.sequence_gaps += 1;
-        }
-        if self.is_broken {
-            return Ok(());
-        }
-        let time = self.sequence.time_of(packet);
-        self.sequence.intern(packet.interned)?;
-        match packet.payload {
-            (trace_packet::TRACK_EVENT, event) => self.track_event(event, time, packet, file),
-            (trace_packet::GPU_RENDER_STAGE_EVENT, event) => {
-                self.render_stage(event, file.time(time), packet.sequence, file)
-            }
-            (trace_packet::GPU_COUNTER_EVENT, event) => {
-                self.gpu_counter(event, file.time(time), file)
-            }
-            (trace_packet::TRACK_DESCRIPTOR, track) => self.describe(track, packet, file),
-            (trace_packet::GPU_INFO, info) => {
-                self.subject.describe_gpus(info, file.host().as_deref())
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn describe(&mut self, bytes: &[u8], packet: &Packet<'_>, file: &mut File<'_>) -> Decoded {
-        let track = TrackDescriptor::decode(bytes)?;
-        self.tracks.describe(&track, &mut self.subject, file.numbers);
-        if let Some(process) = track.process.filter(|_| self.subject.process.is_none()) {
+    pub fn describe_track(
+        &mut self,
+        bytes: &[u8],
+        packet: &Packet<'_>,
+        file: &mut File<'_>,
+    ) -> Decoded {
+        let track: TrackDescriptor = decode_descriptor(bytes)?;
+        let kind = self.tracks.kind_of(&track);
+        self.tracks.describe(&track, &kind, &mut self.subject, file.numbers, &mut file.budget)?;
+        if let Some(process) = track.process
+            && self.subject.process.is_none()
+        {
             let own = process.pid().cast_unsigned();
             let pid = packet.trusted_pid.unwrap_or(own);
             file.contents.pids.extend([own, pid]);
-            self.subject.describe_process(process, pid, file.host().as_deref(), file.numbers);
+            self.subject.describe_process(process, kind, pid, file.host(), file.numbers);
         }
-        Ok(())
+        self.subject.charge(&mut file.budget)
+    }
+
+    /// Notes that the next work or call waited for the work that is known by `key`.
+    #[inline]
+    pub fn wait_for(&mut self, key: u64) {
+        if self.awaited.len() < MAX_AWAITED
+            && let Some(anchor) = self.anchors.get(key)
+        {
+            self.awaited.push(anchor);
+        }
     }
 
     /// Draws work that the file knows as `id`, and that waited for `self.awaited`.
     /// Later arrows will know it by `key`.
     #[inline]
-    pub fn draw_work(&mut self, draft: &Draft, id: u64, key: u64, file: &mut File<'_>) {
+    pub fn draw_work(&mut self, draft: &Draft, id: u64, key: u64, file: &mut File<'_>) -> Decoded {
+        file.budget.charge(cost::WORK)?;
         let index = self.launches.index_of(id);
         let recording = self.hand_over_facts(file);
         let links = WorkLinks {
@@ -117,6 +114,7 @@ impl Recording {
             self.anchors.push(key, anchor);
         }
         self.awaited.clear();
+        Ok(())
     }
 
     pub fn note_work_on_tracks(&mut self) {
@@ -133,8 +131,8 @@ impl Recording {
             (None, Some(process)) => *self.id.insert(file.out.open(process.clone())),
             (None, None) => return file.shared_recording(),
         };
-        if self.subject.has_news() {
-            for fact in self.subject.take_news(file.numbers) {
+        if self.subject.has_new_facts() {
+            for fact in self.subject.take_new_facts(file.numbers) {
                 file.out.learn(recording, &fact);
             }
         }

@@ -4,11 +4,12 @@ use std::collections::hash_map::Entry;
 
 use super::args::compute_args;
 use super::file::File;
+use super::limits::cost;
 use super::recording::Recording;
 use super::shape::Draft;
 use super::wire::{Decoded, Unread};
 use crate::trace::activity::{Fact, Queue};
-use crate::trace::encode::titles;
+use crate::trace::proto::GpufettoRow;
 use crate::trace::proto::field::gpu_render_stage_event::*;
 use crate::trace::proto::field::{compute_kernel_launch, interned_compute_kernel};
 
@@ -30,7 +31,7 @@ impl Recording {
                 HW_QUEUE_IID => row = field.value,
                 STAGE_IID => stage = field.value,
                 KERNEL_IID => kernel = field.value,
-                EVENT_WAIT_IDS => self.awaited.extend(self.anchors.get(field.value)),
+                EVENT_WAIT_IDS => self.wait_for(field.value),
                 LAUNCH => {
                     let number = compute_kernel_launch::ARGS;
                     compute_args(field.bytes, number, &self.sequence, &mut self.args)?;
@@ -38,7 +39,9 @@ impl Recording {
                 _ => {}
             }
         }
-        file.contents.gpu_rows.insert((sequence_id, row));
+        if file.contents.gpu_rows.insert((sequence_id, row)) {
+            file.budget.charge(cost::TABLE_ENTRY)?;
+        }
 
         let shape = match self.caches.shapes.entry(kernel) {
             Entry::Occupied(known) => known.into_mut(),
@@ -47,35 +50,30 @@ impl Recording {
                 let mut args = Vec::new();
                 let number = interned_compute_kernel::ARGS;
                 compute_args(sequence.kernels.get(kernel)?, number, sequence, &mut args)?;
+                sequence.charge(cost::TABLE_ENTRY + args.len() * cost::ARG, &mut file.budget)?;
                 let name = sequence.specifications.get(stage)?.clone();
                 let mut shape = Draft::of_shape(name, args, subject);
-                if let Some(queue) =
-                    queue_titled(sequence.specifications.get(row)?, shape.work.queue)
-                {
+                if let Some(queue) = queue_of_row(sequence.row_kind(row)?, shape.work.queue) {
                     shape.work.queue = queue;
                     subject.learn(Fact::RowsWereQueues);
                 }
+                subject.charge(&mut file.budget)?;
                 new.insert(shape)
             }
         };
         let mut draft = shape.instance(&mut self.args);
         draft.work.time = File::lasting(start, duration);
-        self.draw_work(&draft, id, id, file);
-        Ok(())
+        self.draw_work(&draft, id, id, file)
     }
 }
 
-/// Args have a queue's number. Only a row that stands for the queue also has its kind.
-fn queue_titled(title: &str, queue: Queue) -> Option<Queue> {
-    match queue {
-        Queue::Compute(number) | Queue::Copy(number)
-            if title.starts_with(titles::COMPUTE_QUEUE) =>
-        {
-            Some(Queue::Compute(number))
-        }
-        Queue::Compute(number) | Queue::Copy(number) if title.starts_with(titles::COPY_QUEUE) => {
-            Some(Queue::Copy(number))
-        }
-        _ => None,
+/// Returns the hardware queue that a row stands for, if it stands for one. The work's args have
+/// only the number of its `queue`, and the row adds whether that queue computes or copies.
+fn queue_of_row(row: GpufettoRow, queue: Queue) -> Option<Queue> {
+    let (Queue::Compute(number) | Queue::Copy(number)) = queue else { return None };
+    match row {
+        GpufettoRow::ComputeQueue => Some(Queue::Compute(number)),
+        GpufettoRow::CopyQueue => Some(Queue::Copy(number)),
+        GpufettoRow::Streams | GpufettoRow::Unspecified => None,
     }
 }

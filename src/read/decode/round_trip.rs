@@ -3,7 +3,9 @@
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use super::{DecodeError, Placement, decode};
+use super::error::DecodeError;
+use super::file::Placement;
+use super::trace::decode;
 use crate::trace::activity::{Activity, Call, Numbers, Process, Work};
 use crate::trace::correlate::programs::{END, Tick, late_program, program, replay_live};
 use crate::trace::correlate::{
@@ -71,9 +73,10 @@ impl Recordings for Story {
     }
 }
 
-struct Bytes(Vec<u8>);
+/// A sink that keeps all that it is given.
+pub struct InMemory(pub Vec<u8>);
 
-impl Sink for Bytes {
+impl Sink for InMemory {
     fn medium(&self) -> Medium {
         Medium::File
     }
@@ -88,13 +91,13 @@ impl Sink for Bytes {
     }
 }
 
-fn encoded(records: &[Activity], style: Style) -> Vec<u8> {
+pub fn encoded(records: &[Activity], style: Style) -> Vec<u8> {
     encoded_live(&[(records.to_vec(), Horizon { now: 0, delivered: None })], style)
 }
 
 fn encoded_live(ticks: &[Tick], style: Style) -> Vec<u8> {
     let process = Process { pid: 1, name: "program".to_owned(), ..Process::default() };
-    let mut pipeline = Pipeline::new(Bytes(Vec::new()), style, process);
+    let mut pipeline = Pipeline::new(InMemory(Vec::new()), style, process);
     for (records, horizon) in ticks {
         records.iter().for_each(|record| pipeline.push(record.clone()));
         pipeline.advance(*horizon);

@@ -2,7 +2,7 @@
 
 use super::subject::Subject;
 use crate::trace::activity::{
-    Api, Arg, DeviceId, Direction, GraphNode, Interval, Name, Queue, StreamId, Timing, Value, Work,
+    Arg, DeviceId, Direction, GraphNode, Interval, Name, Queue, StreamId, Timing, Value, Work,
     WorkKind,
 };
 
@@ -86,15 +86,6 @@ impl Draft {
 
 pub fn stream_of(device: DeviceId, number: u64) -> StreamId {
     StreamId { api: device.api, scope: device.ordinal, number }
-}
-
-pub fn api_of(vendor: &str) -> Api {
-    match vendor {
-        "NVIDIA" => Api::Cuda,
-        "AMD" => Api::Hip,
-        "Intel" => Api::LevelZero,
-        _ => Api::Custom,
-    }
 }
 
 fn kind_named(kind: Option<&str>, direction: Option<&str>) -> WorkKind {

@@ -3,19 +3,24 @@
 use rustc_hash::FxHashMap;
 
 use super::file::File;
+use super::limits::cost;
+use super::packet::Packet;
 use super::wire::{Decoded, Unread, each, pick};
 use crate::trace::activity::{Scheduling, ThreadId, ThreadState};
 use crate::trace::proto::field::{
     compact_sched, ftrace_event, ftrace_event_bundle, process, process_tree,
     sched_switch_ftrace_event as switch, sched_waking_ftrace_event as waking,
-    task_newtask_ftrace_event as creation, thread,
+    task_newtask_ftrace_event as creation, thread, trace_packet,
 };
 
 /// The thread that a CPU runs when it has nothing to do.
 const IDLE: u32 = 0;
 /// The kernel's flags for an event from a hard or a soft interrupt.
 const IN_INTERRUPT: u64 = 0x08 | 0x10;
+/// `traced` lists at most 64 threads' names in one compact bundle. Any beyond this are left out.
+const MAX_COMPACT_NAMES: usize = 64 << 10;
 
+/// Reads the scheduler's events of one machine.
 #[derive(Default)]
 pub struct System {
     /// The thread that each CPU last switched to.
@@ -30,7 +35,16 @@ struct Switch<'a> {
 }
 
 impl System {
-    pub fn read_ftrace(&mut self, bundle: &[u8], file: &mut File<'_>) -> Decoded {
+    /// Reads a packet that is on no sequence of ours, if it is about threads or their scheduling.
+    pub fn read(&mut self, packet: &Packet<'_>, file: &mut File<'_>) -> Decoded {
+        match packet.payload {
+            (trace_packet::FTRACE_EVENTS, bundle) => self.read_ftrace(bundle, file),
+            (trace_packet::PROCESS_TREE, tree) => read_process_tree(tree, file),
+            _ => Ok(()),
+        }
+    }
+
+    fn read_ftrace(&mut self, bundle: &[u8], file: &mut File<'_>) -> Decoded {
         use ftrace_event::{
             COMMON_FLAGS, PID, SCHED_SWITCH, SCHED_WAKING, TASK_NEWTASK, TIMESTAMP,
         };
@@ -53,13 +67,14 @@ impl System {
                     next: next.value as u32,
                     next_name: name.bytes,
                 };
-                self.switch(cpu.value, &switch, file);
+                self.switch(cpu.value, &switch, file)?;
             } else if woken.is_present() || created.is_present() {
-                let [thread] = match woken.is_present() {
-                    true => pick(woken.bytes, [waking::PID])?,
-                    false => pick(created.bytes, [creation::PID])?,
+                let [thread] = if woken.is_present() {
+                    pick(woken.bytes, [waking::PID])?
+                } else {
+                    pick(created.bytes, [creation::PID])?
                 };
-                wake(stamp.value, thread.value as u32, pid.value as u32, flags.value, file);
+                wake(stamp.value, thread.value as u32, pid.value as u32, flags.value, file)?;
             }
             Ok(())
         })?;
@@ -71,28 +86,35 @@ impl System {
         use compact_sched::*;
         let mut names = Vec::new();
         each(compact, INTERN_TABLE, |name| {
-            names.push(name.bytes);
+            if names.len() < MAX_COMPACT_NAMES {
+                names.push(name.bytes);
+            }
             Ok(())
         })?;
         let switches =
             [SWITCH_TIMESTAMP, SWITCH_PREV_STATE, SWITCH_NEXT_PID, SWITCH_NEXT_COMM_INDEX];
-        let switches = rows(compact, switches)?;
-        let wakings = rows(compact, [WAKING_TIMESTAMP, WAKING_PID, WAKING_COMMON_FLAGS])?;
-        let mut switches = switches.into_iter().peekable();
-        let mut wakings = wakings.into_iter().peekable();
+        let mut switches = CompactRows::new(compact, switches)?;
+        let mut wakings =
+            CompactRows::new(compact, [WAKING_TIMESTAMP, WAKING_PID, WAKING_COMMON_FLAGS])?;
+        let mut next_waking = wakings.next_row()?;
         loop {
-            let next_switch = switches.peek().map_or(u64::MAX, |row| row[0]);
-            while let Some([stamp, thread, flags]) = wakings.next_if(|row| row[0] <= next_switch) {
+            let next_switch = switches.next_row()?;
+            while let Some([stamp, thread, flags]) = next_waking
+                && next_switch.is_none_or(|switch| stamp <= switch[0])
+            {
                 let waker = self.running.get(&cpu).copied().unwrap_or(IDLE);
-                wake(stamp, thread as u32, waker, flags, file);
+                wake(stamp, thread as u32, waker, flags, file)?;
+                next_waking = wakings.next_row()?;
             }
-            let Some([stamp, previous_state, next, name]) = switches.next() else { return Ok(()) };
+            let Some([stamp, previous_state, next, name]) = next_switch else { return Ok(()) };
             let next_name = names.get(name as usize).copied().unwrap_or_default();
-            self.switch(cpu, &Switch { stamp, previous_state, next: next as u32, next_name }, file);
+            let switch = Switch { stamp, previous_state, next: next as u32, next_name };
+            self.switch(cpu, &switch, file)?;
         }
     }
 
-    fn switch(&mut self, cpu: u64, switch: &Switch<'_>, file: &mut File<'_>) {
+    fn switch(&mut self, cpu: u64, switch: &Switch<'_>, file: &mut File<'_>) -> Decoded {
+        file.budget.charge(cost::SCHEDULER_EVENT)?;
         file.contents.has_scheduling = true;
         let time = file.time(switch.stamp);
         let previous = self.running.insert(cpu, switch.next);
@@ -108,60 +130,76 @@ impl System {
         if let Some(thread) = thread_id(switch.next, file) {
             file.out.schedule(Scheduling::SwitchedIn { thread, time, name: switch.next_name });
         }
-    }
-
-    pub fn read_process_tree(&mut self, tree: &[u8], file: &mut File<'_>) -> Decoded {
-        let mut unread = Unread(tree);
-        while let Some(task) = unread.field()? {
-            // The last of a task's numbers is the one in its own namespace.
-            let fields = match task.number {
-                process_tree::PROCESSES => [process::PID, process::NSPID],
-                process_tree::THREADS => [thread::TID, thread::NSTID],
-                _ => continue,
-            };
-            let [outer, inner] = pick(task.bytes, fields)?;
-            if inner.is_present() {
-                let is_thread = task.number == process_tree::THREADS;
-                let pid = if is_thread { pick(task.bytes, [thread::TGID])?[0] } else { outer };
-                let [pid, inner, outer] =
-                    [pid, inner, outer].map(|field| file.numbers.numbered_task(field.value as u32));
-                file.out.schedule(Scheduling::Contained {
-                    pid,
-                    inner: ThreadId(inner),
-                    outer: ThreadId(outer),
-                });
-            }
-        }
         Ok(())
     }
 }
 
-fn wake(stamp: u64, woken: u32, waker: u32, flags: u64, file: &mut File<'_>) {
+/// Learns which numbers the threads of containers have outside them.
+fn read_process_tree(tree: &[u8], file: &mut File<'_>) -> Decoded {
+    let mut unread = Unread(tree);
+    while let Some(task) = unread.field()? {
+        // The last of a task's numbers is the one in its own namespace.
+        let fields = match task.number {
+            process_tree::PROCESSES => [process::PID, process::NSPID],
+            process_tree::THREADS => [thread::TID, thread::NSTID],
+            _ => continue,
+        };
+        let [outer, inner] = pick(task.bytes, fields)?;
+        if inner.is_present() {
+            file.budget.charge(cost::SCHEDULER_EVENT)?;
+            let is_thread = task.number == process_tree::THREADS;
+            let pid = if is_thread { pick(task.bytes, [thread::TGID])?[0] } else { outer };
+            let [pid, inner, outer] =
+                [pid, inner, outer].map(|field| file.numbers.numbered_task(field.value as u32));
+            file.out.schedule(Scheduling::Contained {
+                pid,
+                inner: ThreadId(inner),
+                outer: ThreadId(outer),
+            });
+        }
+    }
+    Ok(())
+}
+
+fn wake(stamp: u64, woken: u32, waker: u32, flags: u64, file: &mut File<'_>) -> Decoded {
+    file.budget.charge(cost::SCHEDULER_EVENT)?;
     let by = if flags & IN_INTERRUPT == 0 { thread_id(waker, file) } else { None };
     if let Some(thread) = thread_id(woken, file) {
         file.out.schedule(Scheduling::Woken { thread, time: file.time(stamp), by });
     }
+    Ok(())
 }
 
 fn thread_id(tid: u32, file: &mut File<'_>) -> Option<ThreadId> {
-    (tid != IDLE).then(|| ThreadId(file.numbers.numbered_task(tid)))
+    if tid == IDLE { None } else { Some(ThreadId(file.numbers.numbered_task(tid))) }
 }
 
-/// Turns packed columns into rows. The first holds times, each as a step from the one before.
-fn rows<const N: usize>(message: &[u8], columns: [u32; N]) -> Decoded<Vec<[u64; N]>> {
-    let mut columns = pick(message, columns)?.map(|column| Unread(column.bytes));
-    let (mut rows, mut time) = (Vec::new(), 0_u64);
-    while !columns[0].0.is_empty() {
-        let mut row = [0; N];
-        // Older services leave some columns out.
-        for (cell, column) in row.iter_mut().zip(&mut columns).filter(|(_, it)| !it.0.is_empty()) {
-            *cell = column.varint()?;
-        }
-        time = time.saturating_add(row[0]);
-        row[0] = time;
-        rows.push(row);
+/// Reads packed columns row by row. The first column holds times, each as a step from the last.
+struct CompactRows<'a, const N: usize> {
+    columns: [Unread<'a>; N],
+    time: u64,
+}
+
+impl<'a, const N: usize> CompactRows<'a, N> {
+    fn new(message: &'a [u8], columns: [u32; N]) -> Decoded<Self> {
+        Ok(Self { columns: pick(message, columns)?.map(|column| Unread(column.bytes)), time: 0 })
     }
-    Ok(rows)
+
+    fn next_row(&mut self) -> Decoded<Option<[u64; N]>> {
+        if self.columns[0].0.is_empty() {
+            return Ok(None);
+        }
+        let mut row = [0; N];
+        for (cell, column) in row.iter_mut().zip(&mut self.columns) {
+            // Older versions of `traced` leave some columns out.
+            if !column.0.is_empty() {
+                *cell = column.varint()?;
+            }
+        }
+        self.time = self.time.saturating_add(row[0]);
+        row[0] = self.time;
+        Ok(Some(row))
+    }
 }
 
 #[cfg(test)]
@@ -169,7 +207,7 @@ mod tests {
     use prost::Message;
 
     use super::*;
-    use crate::read::decode::Placement;
+    use crate::read::decode::file::Placement;
     use crate::trace::activity::{Numbers, Process};
     use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
     use crate::trace::proto::ftrace_event_bundle::CompactSched;

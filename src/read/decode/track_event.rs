@@ -9,6 +9,8 @@ use rustc_hash::FxBuildHasher;
 
 use super::args::{annotations, into_call};
 use super::file::File;
+use super::limits::{MAX_ARROWS, TOO_MANY_ARROWS, cost};
+use super::open_slice::{Begun, HostSlice};
 use super::packet::Packet;
 use super::recording::Recording;
 use super::shape::Draft;
@@ -22,31 +24,9 @@ use crate::trace::proto::field::{gpu_correlation, legacy_event, track_event as e
 use crate::trace::proto::track_event::Type;
 
 const MAX_INLINE_SHAPES: usize = 16 << 10;
+/// Perfetto nests slices this deep, and the encoder stays within that.
+const USUAL_RANGE_DEPTH: usize = 512;
 const MISPLACED: Damage = Damage("it is on a track that cannot hold it");
-
-/// What waits for its END.
-pub enum Begun {
-    Work {
-        draft: Draft,
-        id: u64,
-        key: u64,
-    },
-    /// Its args are in the recording's `args`, and the ids of its arrows in `launches`.
-    OnHost(HostSlice),
-}
-
-pub struct HostSlice {
-    place: Place,
-    start: Nanos,
-    name_iid: u64,
-    name: Name,
-    category: Option<Name>,
-    stack: Option<Stack>,
-    gpu_time: Nanos,
-    has_flows: bool,
-    /// Whether its child `resumed` is open, which only carries an arrow.
-    has_open_child: bool,
-}
 
 #[derive(Default)]
 struct EventFields<'a> {
@@ -123,7 +103,7 @@ impl Recording {
             Ok(Type::Counter) => self.counter(&fields, time, file),
             _ => {
                 if pick(fields.legacy, [legacy_event::PHASE])?[0].value == u64::from(b's') {
-                    self.awaited.extend(self.anchors.get(key_of(fields.track, time)));
+                    self.wait_for(key_of(fields.track, time));
                 }
                 Ok(())
             }
@@ -143,9 +123,12 @@ impl Recording {
             return Ok(());
         }
         let place = match &self.tracks.get(fields.track)?.holds {
-            Holds::Work => return self.begin_work(fields, time),
+            Holds::Work => return self.begin_work(fields, time, file),
             Holds::Slices(place) => place.clone(),
-            _ => return Err(MISPLACED),
+            Holds::Unknown => return Ok(()),
+            Holds::Tracks | Holds::Counter(_) | Holds::GpuCounter(..) | Holds::Memory(_) => {
+                return Err(MISPLACED);
+            }
         };
         let (name, category) = self.label(bytes, fields)?;
         if matches!(category.as_deref(), Some(category::RANGE | category::GPU_RANGE))
@@ -160,6 +143,9 @@ impl Recording {
             None => (fields.gpu_correlation, gpu_correlation::RENDER_STAGE_SUBMISSION_EVENT_IDS),
         };
         each(message, number, |id| {
+            if ids.len() == MAX_ARROWS {
+                return Err(TOO_MANY_ARROWS);
+            }
             ids.push(id.value);
             Ok(())
         })?;
@@ -198,7 +184,12 @@ impl Recording {
         Args { shared: None, own: self.args.drain(..).collect() }
     }
 
-    fn begin_work(&mut self, fields: &EventFields<'_>, start: Nanos) -> Decoded {
+    fn begin_work(
+        &mut self,
+        fields: &EventFields<'_>,
+        start: Nanos,
+        file: &mut File<'_>,
+    ) -> Decoded {
         self.note_work_on_tracks();
         let shapes = &mut self.caches.inline_shapes;
         if !shapes.contains_key(fields.head) {
@@ -208,7 +199,10 @@ impl Recording {
             let mut args = Vec::new();
             annotations(fields.head, &self.sequence, &mut args)?;
             let name = self.sequence.event_names.get(fields.name)?.clone();
+            let size = cost::TABLE_ENTRY + fields.head.len() + args.len() * cost::ARG;
+            self.sequence.charge(size, &mut file.budget)?;
             shapes.insert(fields.head.into(), Draft::of_shape(name, args, &mut self.subject));
+            self.subject.charge(&mut file.budget)?;
         }
         annotations(fields.tail, &self.sequence, &mut self.args)?;
         let mut draft = shapes[fields.head].instance(&mut self.args);
@@ -224,6 +218,9 @@ impl Recording {
         let track = known.ranges.as_ref().ok_or(MISPLACED)?;
         let drawn = file.out.emit(recording, Item::RangeBegin { track, time, name: &name, args });
         known.open.push(drawn.map(|_| name));
+        if known.open.len() > USUAL_RANGE_DEPTH {
+            file.budget.charge(cost::EXCESS_ENTRY)?;
+        }
         Ok(())
     }
 
@@ -239,7 +236,7 @@ impl Recording {
             None => return self.end_range(fields.track, end, file),
             Some(Begun::Work { mut draft, id, key }) => {
                 draft.work.time.end = end.max(draft.work.time.start);
-                self.draw_work(&draft, id, key, file);
+                self.draw_work(&draft, id, key, file)?;
             }
             Some(Begun::OnHost(begun)) if begun.has_open_child => {
                 self.begun = Some(Begun::OnHost(HostSlice { has_open_child: false, ..begun }));
@@ -274,7 +271,7 @@ impl Recording {
     fn awaited_by_call(&mut self, end: &EventFields<'_>) -> Decoded<Option<Anchor>> {
         let [source] = pick(end.gpu_correlation, [gpu_correlation::RENDER_STAGE_WAIT_EVENT_IDS])?;
         if source.is_present() {
-            self.awaited.extend(self.anchors.get(source.value));
+            self.wait_for(source.value);
         }
         Ok(self.awaited.pop())
     }
@@ -341,6 +338,9 @@ impl Recording {
         time: Nanos,
         file: &mut File<'_>,
     ) -> Decoded {
+        if let Holds::Unknown = self.tracks.get(fields.track)?.holds {
+            return Ok(());
+        }
         let (name, category) = self.label(bytes, fields)?;
         let (category, args) = (category.as_deref(), &self.take_args());
         let (recording, stack) = (self.hand_over_facts(file), self.stack(fields)?);
@@ -354,6 +354,7 @@ impl Recording {
             _ => Item::Mark { place, time, name: &name, category, args },
         };
         if mark.is_note() {
+            file.budget.charge(cost::NOTE)?;
             file.contents.read_note(&name, &args.own, &mut self.unended);
         }
         file.out.emit(recording, mark);
@@ -371,7 +372,8 @@ impl Recording {
                 Item::CounterSample(CounterSample { time, device, counter, value })
             }
             Holds::Memory(device) => Item::Memory { time, device, bytes: value as i64 },
-            _ => return Err(MISPLACED),
+            Holds::Unknown => return Ok(()),
+            Holds::Tracks | Holds::Slices(_) | Holds::Work => return Err(MISPLACED),
         };
         file.out.emit(recording, item);
         Ok(())

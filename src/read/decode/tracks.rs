@@ -1,40 +1,49 @@
-//! What each track stands for, from its place in the tree and its name.
-//! The tree is drawn in the encoder's `tracks`. A parent is always described before its child.
+//! What each track of a recording holds, according to the kind on its descriptor.
 
 use rustc_hash::FxHashMap;
 
+use super::legacy_titles::{self, ParentTrack};
+use super::limits::{MemoryBudget, cost, name_cut_to};
 use super::shape::stream_of;
 use super::subject::Subject;
 use super::wire::{Damage, Decoded};
 use crate::trace::activity::{DeviceId, Fact, GpuCounter, Name, Numbers, Place, ThreadId};
 use crate::trace::correlate::RangeTrack;
-use crate::trace::encode::titles;
-use crate::trace::proto::TrackDescriptor;
+use crate::trace::encode::limits::MAX_NAME_BYTES;
+use crate::trace::proto::gpufetto_track::Kind;
+use crate::trace::proto::{GpufettoTrack, TrackDescriptor};
 
+/// The tracks that one recording has described, by their uuids.
 #[derive(Default)]
 pub struct Tracks(FxHashMap<u64, KnownTrack>);
 
+/// A track that has been described, with the ranges that are open on it.
 pub struct KnownTrack {
     pub holds: Holds,
-    /// The row that it is, for a range that begins on it.
+    /// The row that a range belongs to if it begins on this track.
     pub ranges: Option<RangeTrack>,
-    /// The names of its open ranges, or None for those that were left out.
+    /// The names of the open ranges. An entry is `None` if the consumer left that range out.
     pub open: Vec<Option<Name>>,
-    /// Tells its row of ranges from all others. A trace does not keep the original number.
+    /// Tells this track's row of ranges from all others. A trace does not keep the original number.
     lane: u32,
+    as_parent: ParentTrack,
+    /// How much of the memory budget has been charged for this track.
+    charged: usize,
 }
 
+/// What the events on a track stand for.
 #[derive(Clone)]
 pub enum Holds {
-    /// Only other tracks of the process.
-    ProcessTracks,
-    DeviceTracks(DeviceId),
+    /// The track has no events, only other tracks.
+    Tracks,
     Slices(Place),
-    /// A stream's work, in the `track-event` layout.
+    /// The track has a stream's work, in the `track-event` layout.
     Work,
     Counter(Name),
     GpuCounter(DeviceId, GpuCounter),
     Memory(DeviceId),
+    /// A later release added this kind of track or counter, so its events are skipped.
+    Unknown,
 }
 
 impl Tracks {
@@ -43,92 +52,103 @@ impl Tracks {
         self.0.get_mut(&uuid).ok_or(Damage("it is on a track that no earlier packet described"))
     }
 
+    /// Returns the kind that is written on `track`, or works it out if the trace is older than
+    /// kinds. A parent is always described before its children.
+    pub fn kind_of(&self, track: &TrackDescriptor) -> GpufettoTrack {
+        track.gpufetto_track.clone().unwrap_or_else(|| {
+            let parent = track.parent_uuid.and_then(|uuid| self.0.get(&uuid));
+            legacy_titles::track_kind(
+                track,
+                parent.map(|known| known.as_parent).unwrap_or_default(),
+            )
+        })
+    }
+
+    /// Adds a track, or updates one that was described before.
     pub fn describe(
         &mut self,
         track: &TrackDescriptor,
+        kind: &GpufettoTrack,
         subject: &mut Subject,
         numbers: &mut Numbers,
-    ) {
-        let known = self.0.remove(&track.uuid());
-        let (lane, open) =
-            known.map_or((self.0.len() as u32 + 1, Vec::new()), |known| (known.lane, known.open));
-        let parent = track.parent_uuid.and_then(|uuid| self.0.get(&uuid));
-        let (holds, ranges) = match &track.thread {
-            Some(described) => {
-                let thread = ThreadId(numbers.numbered_task(described.tid() as u32));
-                let launches = track.sibling_order_rank == Some(titles::LAUNCHER_POSITION);
-                subject.describe_thread(thread, described.thread_name.as_deref(), launches);
-                let ranges = RangeTrack { thread, domain: None, lane: 0, over: None };
-                (Holds::Slices(Place::Thread(thread)), Some(ranges))
+        budget: &mut MemoryBudget,
+    ) -> Decoded {
+        let (lane, open) = match self.0.remove(&track.uuid()) {
+            Some(known) => {
+                budget.refund(known.charged);
+                (known.lane, known.open)
             }
-            None => classify(track, parent.map(|parent| &parent.holds), lane, subject),
+            None => (self.0.len() as u32 + 1, Vec::new()),
         };
-        self.0.insert(track.uuid(), KnownTrack { holds, ranges, open, lane });
+        let charged = cost::TRACK + track.name().len() + kind.domain().len();
+        budget.charge(charged)?;
+        let (holds, ranges) = contents_of(track, kind, lane, subject, numbers);
+        let as_parent = ParentTrack::new(track, kind);
+        self.0.insert(track.uuid(), KnownTrack { holds, ranges, open, lane, as_parent, charged });
+        Ok(())
     }
 }
 
-fn classify(
+/// Returns what a track holds and the row of its ranges, and tells `subject` what else it learns.
+fn contents_of(
     track: &TrackDescriptor,
-    parent: Option<&Holds>,
+    kind: &GpufettoTrack,
     lane: u32,
     subject: &mut Subject,
+    numbers: &mut Numbers,
 ) -> (Holds, Option<RangeTrack>) {
-    let name = track.name();
-    let holds = match parent {
-        _ if track.process.is_some() => Holds::ProcessTracks,
-        Some(&Holds::DeviceTracks(device)) => return under_device(track, device, lane, subject),
-        _ if track.counter.is_some() => Holds::Counter(name.into()),
-        Some(&Holds::Slices(Place::Thread(thread))) => {
-            let domain = (name != titles::RANGES).then(|| name.into());
-            let ranges = RangeTrack { thread, domain, lane, over: None };
-            return (Holds::Slices(Place::Thread(thread)), Some(ranges));
+    let name_of = |text: &str| name_cut_to(text.as_bytes(), MAX_NAME_BYTES);
+    let (name, domain) = (name_of(track.name()), kind.domain.as_deref().map(name_of));
+    let mut ranges = None;
+    let holds = match kind.kind() {
+        Kind::Unspecified => Holds::Unknown,
+        Kind::Group | Kind::Process => Holds::Tracks,
+        Kind::Thread => {
+            let thread = ThreadId(numbers.numbered_task(kind.tid()));
+            if let Some(name) = track.thread.as_ref().and_then(|own| own.thread_name.as_deref()) {
+                subject.learn(Fact::ThreadName(thread, name_of(name)));
+            }
+            if kind.is_launcher() {
+                subject.learn(Fact::Launcher(thread));
+            }
+            ranges = Some(RangeTrack { thread, domain: None, lane: 0, over: None });
+            Holds::Slices(Place::Thread(thread))
         }
-        Some(Holds::Slices(Place::Notes)) => Holds::Slices(Place::Overhead(name.into())),
-        Some(Holds::ProcessTracks) => match number_after("GPU ", name) {
-            Some(gpu) => Holds::DeviceTracks(subject.device(gpu as u32)),
-            None if name == titles::NOTES => Holds::Slices(Place::Notes),
-            None => Holds::Slices(Place::Process(name.into())),
+        Kind::ThreadLane | Kind::ThreadRanges => {
+            let thread = ThreadId(numbers.numbered_task(kind.tid()));
+            ranges = Some(RangeTrack { thread, domain, lane, over: None });
+            Holds::Slices(Place::Thread(thread))
+        }
+        Kind::ProcessSlices => Holds::Slices(Place::Process(name)),
+        Kind::Gpu => {
+            subject.device(kind.gpu());
+            Holds::Tracks
+        }
+        Kind::GpuSlices => Holds::Slices(Place::Device(subject.device(kind.gpu()), name)),
+        Kind::StreamWork => Holds::Work,
+        Kind::StreamSlices | Kind::StreamRanges => {
+            let device = subject.device(kind.gpu());
+            let stream = stream_of(device, kind.stream());
+            // The trace does not say which thread's ranges these are, and nothing shown needs it.
+            let thread = ThreadId(0);
+            ranges = Some(RangeTrack { thread, domain, lane, over: Some((device, stream)) });
+            Holds::Slices(Place::Stream(device, stream, name))
+        }
+        Kind::Counter => Holds::Counter(name),
+        Kind::GpuCounter => match GpuCounter::with_key(kind.counter()) {
+            Some(counter) => Holds::GpuCounter(subject.device(kind.gpu()), counter),
+            None => Holds::Unknown,
         },
-        _ => Holds::Slices(Place::SharedNotes),
-    };
-    (holds, None)
-}
-
-fn under_device(
-    track: &TrackDescriptor,
-    device: DeviceId,
-    lane: u32,
-    subject: &mut Subject,
-) -> (Holds, Option<RangeTrack>) {
-    let name = track.name();
-    let holds = match number_after("Stream ", name) {
-        _ if track.counter.is_some() => {
-            if name == titles::MEMORY_SINCE_START {
+        Kind::GpuMemory => {
+            let device = subject.device(kind.gpu());
+            if kind.is_since_start() {
                 subject.learn(Fact::JoinedMidRun(device.api));
             }
-            GpuCounter::titled(name)
-                .map_or(Holds::Memory(device), |counter| Holds::GpuCounter(device, counter))
+            Holds::Memory(device)
         }
-        _ if track.sibling_merge_behavior.is_some() => Holds::Work,
-        Some(number) => {
-            let stream = stream_of(device, number);
-            let domain = name.strip_suffix(')').and_then(|name| name.rsplit_once(" ranges ("));
-            let domain = domain.map(|(_, domain)| domain.into());
-            // Which thread's ranges these are is not in the trace, and changes nothing on screen.
-            let ranges =
-                RangeTrack { thread: ThreadId(0), domain, lane, over: Some((device, stream)) };
-            return (Holds::Slices(Place::Stream(device, stream, name.into())), Some(ranges));
-        }
-        None if name == titles::MORE_STREAMS => Holds::DeviceTracks(device),
-        None if name == titles::GAUGES && track.child_ordering.is_some() => {
-            Holds::DeviceTracks(device)
-        }
-        None => Holds::Slices(Place::Device(device, name.into())),
+        Kind::Notes => Holds::Slices(Place::Notes),
+        Kind::SharedNotes => Holds::Slices(Place::SharedNotes),
+        Kind::Overhead => Holds::Slices(Place::Overhead(name)),
     };
-    (holds, None)
-}
-
-/// The 7 of "Stream 7 nccl".
-fn number_after(noun: &str, name: &str) -> Option<u64> {
-    name.strip_prefix(noun)?.split(' ').next()?.parse().ok()
+    (holds, ranges)
 }

@@ -48,9 +48,13 @@ pub struct Args {
 }
 
 impl Args {
+    /// Returns the shared args, followed by the record's own.
+    pub fn iter(&self) -> impl Iterator<Item = &Arg> {
+        self.shared.as_deref().unwrap_or_default().iter().chain(&self.own)
+    }
+
     pub fn get(&self, name: &str) -> Option<&Value> {
-        let mut all = self.shared.as_deref().unwrap_or_default().iter().chain(&self.own);
-        all.find(|arg| *arg.name == *name).map(|arg| &arg.value)
+        self.iter().find(|arg| *arg.name == *name).map(|arg| &arg.value)
     }
 }
 

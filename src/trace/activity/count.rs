@@ -2,8 +2,20 @@
 
 use std::ops::{AddAssign, Index, IndexMut};
 
+/// What a count says about whether a trace is complete. Every count has to declare one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum CountKind {
+    /// The count does not measure a loss.
+    Statistic,
+    /// The count is a number of records that are missing from the trace.
+    Loss,
+    /// The count is a number of times that an unknown number of records may have gone missing.
+    PossibleLoss,
+}
+
 macro_rules! counts {
-    ($($(#[doc = $doc:literal])* $variant:ident = $name:literal,)*) => {
+    ($($(#[doc = $doc:literal])* $variant:ident = $name:literal, $kind:ident;)*) => {
+        /// One of the things that a recording counts.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Count {
             $($(#[doc = $doc])* $variant,)*
@@ -12,57 +24,70 @@ macro_rules! counts {
         impl Count {
             pub const ALL: &[Count] = &[$(Count::$variant,)*];
 
-            /// The name in traces and summaries. Stored traces rely on it.
+            /// Returns the count's name in traces and summaries. Stored traces rely on it.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Count::$variant => $name,)*
+                }
+            }
+
+            fn kind(self) -> CountKind {
+                match self {
+                    $(Count::$variant => CountKind::$kind,)*
                 }
             }
         }
     };
 }
 
-// A running job of an earlier release sends these by position, so new ones go at the end.
+// A job's summary lists its counts by position, so new ones go at the end.
 counts! {
-    Kernels = "kernels",
-    Copies = "copies",
-    Fills = "fills",
-    HostCalls = "host_calls",
-    /// Records of every kind that the sink took.
-    Written = "written",
-    /// Work that was still running or queued when the recording stopped.
-    Unfinished = "unfinished",
-    /// Work stamped before its launch, because of skew between the clocks.
-    Inversions = "inversions",
-    UnresolvedWaits = "unresolved_waits",
-    LaunchesWithoutWork = "launches_without_work",
-    /// Ends of ranges that began before the recording, or never.
-    UnmatchedRangeEnds = "unmatched_range_ends",
-    /// Times that the vendor could not say how much it had dropped.
-    VendorLossUnknown = "vendor_loss_unknown",
-    LostByVendor = "lost_vendor",
-    /// Work that had no record yet when the recording stopped.
-    LostInFlight = "lost_in_flight",
-    LostInThreadBuffers = "lost_thread_buffers",
-    LostInQueue = "lost_queue",
-    LostMalformed = "lost_malformed",
-    LostUntimed = "lost_untimed",
-    /// Ranges beyond the limits on depth and number.
-    LostRanges = "lost_ranges",
-    LostInSink = "lost_sink",
-    LostInFile = "lost_file",
-    /// Times that GPU work may have gone unrecorded, and uncounted. A notice says why.
-    Gaps = "gaps",
-    /// Times that recording was refused, because it would have harmed the job or another tool.
-    Refusals = "refusals",
+    Kernels = "kernels", Statistic;
+    Copies = "copies", Statistic;
+    Fills = "fills", Statistic;
+    HostCalls = "host_calls", Statistic;
+    /// Counts the records of every kind that the sink took.
+    Written = "written", Statistic;
+    /// Counts the work that was still running or queued when the recording stopped.
+    Unfinished = "unfinished", Statistic;
+    /// Counts the work that is stamped before its launch, because of skew between the clocks.
+    Inversions = "inversions", Statistic;
+    UnresolvedWaits = "unresolved_waits", Statistic;
+    LaunchesWithoutWork = "launches_without_work", Statistic;
+    /// Counts the ends of ranges that began before the recording, or never began.
+    UnmatchedRangeEnds = "unmatched_range_ends", Statistic;
+    /// Counts the times that the vendor's library could not say how much it had dropped.
+    VendorLossUnknown = "vendor_loss_unknown", PossibleLoss;
+    LostByVendor = "lost_vendor", Loss;
+    /// Counts the work that had no record yet when the recording stopped.
+    LostInFlight = "lost_in_flight", Loss;
+    LostInThreadBuffers = "lost_thread_buffers", Loss;
+    LostInQueue = "lost_queue", Loss;
+    LostMalformed = "lost_malformed", Loss;
+    LostUntimed = "lost_untimed", Loss;
+    /// Counts the ranges that were beyond the limits on depth and number.
+    LostRanges = "lost_ranges", Loss;
+    LostInSink = "lost_sink", Loss;
+    LostInFile = "lost_file", Loss;
+    /// Counts the times that GPU work may have gone unrecorded and uncounted. A notice says why.
+    Gaps = "gaps", PossibleLoss;
+    /// Counts the times that gpufetto did not record, so as not to harm the job or another tool.
+    Refusals = "refusals", Statistic;
 }
 
 impl Count {
+    /// Returns whether this counts records that are missing from the trace.
     pub fn is_loss(self) -> bool {
-        self.name().starts_with("lost_")
+        self.kind() == CountKind::Loss
+    }
+
+    /// Returns whether this counts times that an unknown number of records may have gone missing.
+    pub fn is_possible_loss(self) -> bool {
+        self.kind() == CountKind::PossibleLoss
     }
 }
 
+/// A value for every [`Count`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counts(pub [u64; Count::ALL.len()]);
 
@@ -71,7 +96,7 @@ impl Counts {
         Count::ALL.iter().copied().zip(self.0)
     }
 
-    /// The stages that lost something.
+    /// Returns the counts of losses that are not zero.
     pub fn losses(&self) -> impl Iterator<Item = (Count, u64)> {
         self.iter().filter(|&(count, value)| count.is_loss() && value > 0)
     }
@@ -99,6 +124,19 @@ impl AddAssign<&Counts> for Counts {
     fn add_assign(&mut self, other: &Counts) {
         for (count, value) in other.iter() {
             self[count] = self[count].saturating_add(value);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Queries in the manual find the losses in a trace by this prefix.
+    #[test]
+    fn the_names_of_losses_and_of_no_other_counts_start_with_lost() {
+        for count in Count::ALL {
+            assert_eq!(count.is_loss(), count.name().starts_with("lost_"), "{count:?}");
         }
     }
 }

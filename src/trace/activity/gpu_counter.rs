@@ -27,7 +27,7 @@ macro_rules! gauges {
         pub enum GpuCounter { $($counter),* }
 
         impl GpuCounter {
-            /// The name of its track. Stored traces rely on it.
+            /// Returns the name of the counter's track. Older traces have only this name for it.
             pub fn title(self) -> &'static str {
                 match self { $(Self::$counter => $title),* }
             }
@@ -36,9 +36,13 @@ macro_rules! gauges {
                 match title { $($title => Some(Self::$counter),)* _ => None }
             }
 
-            /// Its name in `report --json`.
+            /// Returns the name that programs know the counter by, in traces and in `report --json`.
             pub fn key(self) -> &'static str {
                 match self { $(Self::$counter => $key),* }
+            }
+
+            pub fn with_key(key: &str) -> Option<Self> {
+                match key { $($key => Some(Self::$counter),)* _ => None }
             }
 
             pub fn unit(self) -> Unit {

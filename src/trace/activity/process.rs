@@ -15,10 +15,4 @@ impl Process {
     /// What launchers put a rank in, the most telling first.
     pub const RANK_VARIABLES: [&str; 4] =
         ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
-
-    /// The rank in a name such as "python (rank 3)", which is all that a trace keeps of it.
-    pub fn rank_in(name: &str) -> Option<u32> {
-        let (_, rest) = name.rsplit_once("rank ")?;
-        rest.trim_end_matches(')').parse().ok()
-    }
 }

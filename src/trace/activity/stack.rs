@@ -34,14 +34,9 @@ impl Callsite {
         Arc::new(Self { frame, caller, depth })
     }
 
-    /// From the innermost.
-    pub fn sites(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |site| site.caller.as_deref())
-    }
-
-    /// From the innermost.
+    /// Returns the stack's frames, from the innermost to the outermost.
     pub fn frames(&self) -> impl Iterator<Item = &Frame> {
-        self.sites().map(|site| &site.frame)
+        std::iter::successors(Some(self), |site| site.caller.as_deref()).map(|site| &site.frame)
     }
 
     /// The line to blame: the innermost of those that are most the user's own.

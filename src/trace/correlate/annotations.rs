@@ -5,7 +5,7 @@ use crate::trace::activity::{Interval, Name, Nanos, Place, Slice, ThreadId, cate
 
 #[derive(Default)]
 pub struct Annotations {
-    /// In order of start.
+    /// Each thread's ranges are listed from the outermost, and each ends before the one before it.
     open: Recent<ThreadId, Vec<(Interval, Name)>, 4096>,
 }
 
@@ -15,14 +15,17 @@ impl Annotations {
             && slice.category.as_deref().is_some_and(category::is_annotation)
         {
             let open = self.open.get_or_default(thread);
-            while open.pop_if(|(time, _)| time.end <= slice.time.start).is_some() {}
+            // An earlier range that does not outlast this one is never the innermost again.
+            let end = slice.time.end.max(slice.time.start);
+            while open.pop_if(|(earlier, _)| earlier.end <= end).is_some() {}
             open.push((slice.time, slice.name.clone()));
         }
     }
 
     #[inline]
     pub fn innermost(&self, thread: ThreadId, time: Nanos) -> Option<&Name> {
-        let (_, name) = self.open.get(&thread)?.iter().rfind(|(range, _)| time < range.end)?;
+        let open = self.open.get(&thread)?;
+        let (_, name) = open[..open.partition_point(|(range, _)| time < range.end)].last()?;
         Some(name)
     }
 }

@@ -36,16 +36,24 @@ impl Backlog {
 
     /// When the last work of a launch ended, if any has arrived.
     pub fn last_end(&self, correlation: CorrelationId) -> Option<Nanos> {
-        let entries = &self.index[self.range_of(correlation)];
-        entries.iter().filter_map(|&(_, place)| Some(self.works[place].as_ref()?.time.end)).max()
+        let entries = self.index[self.first_entry_of(correlation)..].iter();
+        let own = entries.take_while(|entry| entry.0 == Some(correlation));
+        own.map_while(|&(_, place)| Some(self.works[place].as_ref()?.time.end)).max()
     }
 
     /// Moves a launch's work to `into`, in order of start.
     #[inline]
     pub fn take(&mut self, correlation: CorrelationId, into: &mut Vec<Work>) {
-        let range = self.range_of(correlation);
-        self.likely_next = range.end;
-        into.extend(self.index[range].iter().filter_map(|&(_, place)| self.works[place].take()));
+        let mut next = self.first_entry_of(correlation);
+        // A launch's work is taken all at once, so a second call with its id stops at the first.
+        while let Some(&(launch, place)) = self.index.get(next)
+            && launch == Some(correlation)
+            && let Some(work) = self.works[place].take()
+        {
+            into.push(work);
+            next += 1;
+        }
+        self.likely_next = next;
     }
 
     /// Moves out, in order of start, the work that had ended by `time`.
@@ -67,13 +75,13 @@ impl Backlog {
         });
     }
 
+    /// Returns where in `index` a launch's entries start, or would start if it had any.
     #[inline]
-    fn range_of(&self, correlation: CorrelationId) -> std::ops::Range<usize> {
+    fn first_entry_of(&self, correlation: CorrelationId) -> usize {
         let key = Some(correlation);
         let is_earlier = |entry: &(_, _)| entry.0 < key;
         let (before, after) = self.index.split_at(self.likely_next.min(self.index.len()));
         let fits = before.last().is_none_or(is_earlier) && !after.first().is_some_and(is_earlier);
-        let start = if fits { before.len() } else { self.index.partition_point(is_earlier) };
-        start..start + self.index[start..].iter().take_while(|entry| entry.0 == key).count()
+        if fits { before.len() } else { self.index.partition_point(is_earlier) }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::graph_nodes::GraphNodes;
 use super::recent::Recent;
 use crate::trace::activity::{Call, Collective, CorrelationId, Role, ThreadId, Work, WorkKind};
 
@@ -13,7 +14,7 @@ pub struct Collectives {
     latest_caller: Option<ThreadId>,
     /// Of the launches that were drawn before their work had arrived.
     overdue: Recent<CorrelationId, Collective, 4096>,
-    nodes: Recent<u64, Arc<Captured>, { 32 << 10 }>,
+    nodes: GraphNodes<Arc<Captured>>,
 }
 
 #[derive(Clone)]
@@ -60,15 +61,10 @@ impl Collectives {
     }
 
     pub fn on_graph_node(&mut self, thread: ThreadId, node: u64, original: Option<u64>) {
-        let captured = match original {
-            Some(original) => self.nodes.get(&original).cloned(),
-            None => (self.batches.get_mut(&thread).and_then(|batch| batch.captured.take()))
-                .map(|collective| Arc::new(Captured { collective, replays: AtomicU64::new(0) })),
-        };
-        match captured {
-            Some(captured) => self.nodes.insert(node, captured),
-            None => drop(self.nodes.remove(&node)),
-        }
+        self.nodes.add(node, original, || {
+            let collective = self.batches.get_mut(&thread)?.captured.take()?;
+            Some(Arc::new(Captured { collective, replays: AtomicU64::new(0) }))
+        });
     }
 
     /// Describes what `call` launched. If that has not arrived, the call itself says what it was:
@@ -110,8 +106,9 @@ impl Collectives {
 
     #[inline]
     fn on_replayed(&mut self, work: &mut Work) {
-        let node = work.graph.filter(|_| work.kind == WorkKind::Kernel);
-        if let Some(captured) = node.and_then(|graph| self.nodes.get(&graph.node)) {
+        if work.kind == WorkKind::Kernel
+            && let Some(captured) = self.nodes.of(work)
+        {
             let replay = Some(captured.replays.fetch_add(1, Ordering::Relaxed));
             Collective { replay, ..captured.collective.clone() }.describe(work);
         }

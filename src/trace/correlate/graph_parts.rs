@@ -4,19 +4,26 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::graph_nodes::GraphNodes;
 use super::item::{Item, Timeline};
 use super::recent::Recent;
 use crate::trace::activity::{ByAddress, Call, Callsite, Name, Nanos, Stack, Work};
 
 #[derive(Default)]
 pub struct GraphParts {
-    nodes: Recent<u64, Arc<Part>, { 32 << 10 }>,
-    parts: Recent<ByAddress<Callsite>, Arc<Part>, 4096>,
-    /// How many parts have had each line for a name.
-    namesakes: Recent<String, u32, { 16 << 10 }>,
+    nodes: GraphNodes<Arc<Part>>,
+    known: KnownParts,
     /// The current replay's parts with their time, in order, and each one's place among them.
     replay: Vec<(Arc<Part>, Nanos)>,
     places: FxHashMap<usize, usize>,
+}
+
+/// The parts that were made lately.
+#[derive(Default)]
+struct KnownParts {
+    by_stack: Recent<ByAddress<Callsite>, Arc<Part>, 4096>,
+    /// How many parts have been named after each line of source.
+    count_by_line: Recent<String, u32, { 16 << 10 }>,
 }
 
 /// The nodes that were captured under one stack.
@@ -26,36 +33,31 @@ struct Part {
     stack: Stack,
 }
 
-impl GraphParts {
-    pub fn on_node(&mut self, node: u64, original: Option<u64>, stack: Option<Stack>) {
-        let part = match original {
-            Some(original) => self.nodes.get(&original).cloned(),
-            None => stack.map(|stack| self.part_for(stack)),
-        };
-        match part {
-            Some(part) => self.nodes.insert(node, part),
-            None => drop(self.nodes.remove(&node)),
-        }
-    }
-
+impl KnownParts {
     fn part_for(&mut self, stack: Stack) -> Arc<Part> {
         let key = ByAddress(stack.clone());
-        if let Some(part) = self.parts.get(&key) {
+        if let Some(part) = self.by_stack.get(&key) {
             return part.clone();
         }
         let frame = stack.user_frame();
         let line = format!("{}:{}", frame.file, frame.line);
-        let count = self.namesakes.get_or_default(line.clone());
+        let count = self.count_by_line.get_or_default(line.clone());
         *count += 1;
         let name = if *count == 1 { line } else { format!("{line} ({count})") };
         let part = Arc::new(Part { name: name.into(), stack });
-        self.parts.insert(key, part.clone());
+        self.by_stack.insert(key, part.clone());
         part
+    }
+}
+
+impl GraphParts {
+    pub fn on_graph_node(&mut self, node: u64, original: Option<u64>, stack: Option<Stack>) {
+        self.nodes.add(node, original, || Some(self.known.part_for(stack?)));
     }
 
     #[inline]
     pub fn name_of(&self, work: &Work) -> Option<&Name> {
-        Some(&self.nodes.get(&work.graph?.node)?.name)
+        Some(&self.nodes.of(work)?.name)
     }
 
     /// Adds up a launch's work by part. Returns the time of that which is in none.
@@ -63,7 +65,7 @@ impl GraphParts {
     pub fn weigh(&mut self, works: &[Work]) -> Nanos {
         let mut rest: Nanos = 0;
         for work in works {
-            let total = match work.graph.and_then(|graph| self.nodes.get(&graph.node)) {
+            let total = match self.nodes.of(work) {
                 Some(part) => {
                     let place = self.places.entry(Arc::as_ptr(part).addr()).or_insert_with(|| {
                         self.replay.push((part.clone(), 0));

@@ -83,7 +83,66 @@ pub enum Item<'a> {
     CounterSample(CounterSample),
 }
 
+/// The classes into which code that treats many kinds of item alike divides them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ItemClass {
+    /// The item records something that the program did.
+    Record,
+    /// The item adds detail to a record of the program's, and is not counted by itself.
+    Detail,
+    /// The item is sampled at intervals, whatever the program is doing.
+    PeriodicSample,
+    /// The item is gpufetto's own remark about the recording.
+    Note,
+}
+
 impl Item<'_> {
+    #[inline]
+    fn class(&self) -> ItemClass {
+        match self {
+            Item::Mark { .. } if self.is_note() => ItemClass::Note,
+            Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. }
+                if track.over.is_some() =>
+            {
+                ItemClass::Detail
+            }
+            Item::GraphPart { .. } | Item::LateWork { .. } | Item::Resumed { .. } => {
+                ItemClass::Detail
+            }
+            Item::Call(..)
+            | Item::Work(..)
+            | Item::Slice(_)
+            | Item::Mark { .. }
+            | Item::RangeBegin { .. }
+            | Item::RangeEnd { .. }
+            | Item::Counter { .. }
+            | Item::Memory { .. } => ItemClass::Record,
+            Item::CounterSample(_) => ItemClass::PeriodicSample,
+        }
+    }
+
+    /// Returns whether the item shows the program at work. Our own notes and periodic samples do
+    /// not, so they must not move the start or the end of a trace.
+    #[inline]
+    pub fn is_program_activity(&self) -> bool {
+        match self.class() {
+            ItemClass::Record | ItemClass::Detail => true,
+            ItemClass::PeriodicSample | ItemClass::Note => false,
+        }
+    }
+
+    /// Returns whether the item is sampled at intervals, whatever the program is doing.
+    #[inline]
+    pub fn is_periodic_sample(&self) -> bool {
+        self.class() == ItemClass::PeriodicSample
+    }
+
+    /// Returns whether the item counts among the records that were written or lost.
+    #[inline]
+    pub fn is_counted(&self) -> bool {
+        self.class() != ItemClass::Detail
+    }
+
     /// Whether this is gpufetto's own word, and no record of the program's.
     #[inline]
     pub fn is_note(&self) -> bool {

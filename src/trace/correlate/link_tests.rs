@@ -3,7 +3,7 @@
 use super::programs::{END, GPU};
 use super::*;
 use crate::trace::activity::{
-    Api, Args, Count, Dependency::*, EventId, Interval, RangeId, StreamId, WorkKind,
+    Api, Args, Count, Dependency::*, EventId, Interval, Place, RangeId, Slice, StreamId, WorkKind,
 };
 
 const THREAD: ThreadId = ThreadId(1);
@@ -187,4 +187,20 @@ fn work_belongs_to_the_innermost_range_of_its_launch_whenever_it_runs() {
     });
     program.launch("c", 3, 1);
     assert_eq!(program.links().work, ["a in forward", "b in step", "c"]);
+}
+
+#[test]
+fn work_belongs_to_the_innermost_annotation_that_has_not_ended() {
+    let mut program = Program::default();
+    for (start, (name, milliseconds)) in (0..).zip([("a", 2), ("b", 5), ("c", 3), ("d", 1)]) {
+        let time = Interval::new(start, milliseconds * MILLISECOND);
+        let slice = Slice::new(Place::Thread(THREAD), time, name.into(), Args::default());
+        let slice = Slice { category: Some("user_annotation".into()), ..slice };
+        program.records.push(Activity::Host(HostEvent::Slice(slice)));
+    }
+    program.now = 10;
+    for _ in 0..6 {
+        program.launch("k", 1, 1);
+    }
+    assert_eq!(program.links().work, ["k in d", "k in c", "k in c", "k in b", "k in b", "k"]);
 }

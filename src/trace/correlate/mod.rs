@@ -13,6 +13,7 @@ mod backlog;
 mod callers;
 mod captures;
 mod collectives;
+mod graph_nodes;
 mod graph_parts;
 mod item;
 #[cfg(test)]
@@ -224,10 +225,10 @@ impl Correlator {
         out: &mut impl Timeline,
     ) {
         for event in starts.iter().filter_map(|&(_, place)| events[place].take()) {
-            let known = match &event {
-                HostEvent::Call(call) => self.known_of(call, horizon),
-                _ => Known::default(),
-            };
+            let mut known = Known::default();
+            if let HostEvent::Call(call) = &event {
+                known = self.known_of(call, horizon);
+            }
             let preview = self.preview.get_or_insert_with(|| self.replay.start_preview().into());
             preview.emit(event, known, &mut self.replay, out);
         }
@@ -266,10 +267,9 @@ impl Correlator {
     /// Whether an event's work is here, and whether the replay should wait before it goes on.
     #[inline]
     fn readiness(&self, event: &HostEvent, start: Nanos, horizon: Horizon) -> (Arrival, bool) {
-        let (arrival, has_more_to_say) = match event {
-            HostEvent::Call(call) => (self.arrival(call, horizon), self.is_in_open_call(call)),
-            _ => (Arrival::Certain, false),
-        };
+        // Only a call can have work to wait for.
+        let HostEvent::Call(call) = event else { return (Arrival::Certain, start >= horizon.now) };
+        let (arrival, has_more_to_say) = (self.arrival(call, horizon), self.is_in_open_call(call));
         let waited = horizon.now.saturating_sub(start);
         let in_flight = (arrival == Arrival::InFlight || has_more_to_say) && waited < MAX_HOLD;
         (arrival, start >= horizon.now || in_flight)
@@ -332,6 +332,16 @@ fn nesting(event: &HostEvent) -> impl Ord + use<> {
     match event {
         HostEvent::Call(call) => (Reverse(call.time.end), call.correlation),
         HostEvent::Slice(_) | HostEvent::Mark { .. } => (Reverse(event.time().end), None),
-        _ => (Reverse(Nanos::MAX), None),
+        HostEvent::RangeBegin { .. }
+        | HostEvent::RangeEnd { .. }
+        | HostEvent::RangeGap { .. }
+        | HostEvent::NumberedRangeGap { .. }
+        | HostEvent::Counter { .. }
+        | HostEvent::Allocation { .. }
+        | HostEvent::CounterSample(_)
+        | HostEvent::GraphNode { .. }
+        | HostEvent::Forward { .. }
+        | HostEvent::Backward { .. }
+        | HostEvent::Collectives { .. } => (Reverse(Nanos::MAX), None),
     }
 }

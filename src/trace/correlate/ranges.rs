@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::graph_nodes::GraphNodes;
 use super::item::{Item, RangeTrack, Timeline};
-use super::recent::Recent;
 use crate::trace::activity::{
     Args, Count, DeviceId, HostEvent, Name, Nanos, RangeId, StreamId, ThreadId, Work,
 };
@@ -14,6 +14,8 @@ const MAX_DEPTH: usize = 480;
 /// Bounds what a program that never ends its ranges can make us keep.
 const MAX_OPEN: usize = 16 << 10;
 const MAX_ROWS_PER_THREAD: usize = 256;
+/// A range is copied onto no more streams than this, since each work has to search the copies.
+const MAX_STREAMS_PER_RANGE: usize = 4096;
 const IDLE_THREADS_KEPT: usize = 1024;
 
 #[derive(Default)]
@@ -23,7 +25,7 @@ pub struct Ranges {
     numbered: FxHashMap<u64, ThreadId>,
     open: usize,
     /// The range that each graph node was captured in.
-    nodes: Recent<u64, Name, { 32 << 10 }>,
+    nodes: GraphNodes<Name>,
 }
 
 #[derive(Clone)]
@@ -61,7 +63,12 @@ impl Ranges {
         for row in threads.values_mut().flatten() {
             row.stack.iter_mut().for_each(|range| range.shadows.clear());
         }
-        Self { threads, numbered: self.numbered.clone(), open: self.open, nodes: Recent::default() }
+        Self {
+            threads,
+            numbered: self.numbered.clone(),
+            open: self.open,
+            nodes: GraphNodes::default(),
+        }
     }
 
     /// Learns which open ranges were drawn by `preview`, which has followed the same events.
@@ -90,6 +97,7 @@ impl Ranges {
                 self.bridge_gap(thread, time, domain, [ended, begun], out);
             }
             HostEvent::NumberedRangeGap { time } => self.end_all_numbered(time, out),
+            // The callers match every kind of event, and pass on only the four above.
             _ => {}
         }
         Ok(())
@@ -205,6 +213,9 @@ impl Ranges {
                     shadow.end = shadow.end.max(work.time.end);
                     continue;
                 }
+                if range.shadows.len() == MAX_STREAMS_PER_RANGE {
+                    continue;
+                }
                 let track = &RangeTrack { over: Some(over), ..row.track.clone() };
                 let time = work.time.start;
                 let name = &range.name;
@@ -217,7 +228,7 @@ impl Ranges {
 
     /// The range that `work` was captured in, else the innermost one open on `thread`.
     pub fn owner(&self, thread: Option<ThreadId>, work: &Work) -> Option<&Name> {
-        work.graph.and_then(|graph| self.nodes.get(&graph.node)).or_else(|| self.innermost(thread?))
+        self.nodes.of(work).or_else(|| self.innermost(thread?))
     }
 
     pub fn innermost(&self, thread: ThreadId) -> Option<&Name> {
@@ -226,14 +237,8 @@ impl Ranges {
     }
 
     pub fn on_graph_node(&mut self, thread: ThreadId, node: u64, original: Option<u64>) {
-        let name = match original {
-            Some(original) => self.nodes.get(&original),
-            None => self.innermost(thread),
-        };
-        match name.cloned() {
-            Some(name) => self.nodes.insert(node, name),
-            None => drop(self.nodes.remove(&node)),
-        }
+        let name = self.innermost(thread).cloned();
+        self.nodes.add(node, original, || name);
     }
 
     /// Ranges that are still open stay so on the host, where Perfetto shows

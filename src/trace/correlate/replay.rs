@@ -162,7 +162,7 @@ impl Replay {
         original: Option<u64>,
         stack: Option<Stack>,
     ) {
-        self.graph_parts.on_node(node, original, stack);
+        self.graph_parts.on_graph_node(node, original, stack);
         self.collectives.on_graph_node(thread, node, original);
         self.ranges.on_graph_node(thread, node, original);
     }

@@ -1,6 +1,7 @@
 //! Which args each slice has, and their two encodings.
 
 use super::intern::{Interner, Table};
+use super::limits::{MAX_LISTED_ARGS, MAX_NESTED_NAME_BYTES};
 use super::subject::Subject;
 use super::wire::Fields;
 use crate::trace::activity::{Arg, Call, Queue, Role, Timing, Value, Work, WorkKind};
@@ -23,7 +24,7 @@ impl<F: FnMut(&str, Datum<'_>)> Put for F {}
 
 #[inline]
 pub fn listed(args: &[Arg], put: &mut impl Put) {
-    for Arg { name, value } in args {
+    for Arg { name, value } in args.iter().take(MAX_LISTED_ARGS) {
         let datum = match *value {
             Value::Bool(value) => Datum::Bool(value),
             Value::Int(value) => Datum::Int(value),
@@ -120,7 +121,8 @@ pub fn annotations<'a>(event: &'a mut Fields<'_>, interner: &'a mut Interner) ->
     |name: &str, datum: Datum<'_>| {
         event.nested(track_event::DEBUG_ANNOTATIONS, |fields| {
             // Perfetto replaces a dot in a name, but puts one between nested names.
-            annotation(fields, interner, name, name.starts_with("launch."), datum);
+            let is_path = name.starts_with("launch.") && name.len() <= MAX_NESTED_NAME_BYTES;
+            annotation(fields, interner, name, is_path, datum);
         });
     }
 }
@@ -133,9 +135,10 @@ fn annotation(
     datum: Datum<'_>,
 ) {
     use debug_annotation::*;
-    if let Some((outer, inner)) = name.split_once('.').filter(|_| is_path) {
+    if is_path && let Some((outer, inner)) = name.split_once('.') {
         fields.varint(NAME_IID, interner.iid(Table::AnnotationName, outer));
-        let is_path = outer == "launch";
+        // The name is split at most twice, as in `launch.grid_size.x`.
+        let is_path = outer == "launch" && !inner.starts_with("launch.");
         return fields
             .nested(DICT_ENTRIES, |entry| annotation(entry, interner, inner, is_path, datum));
     }

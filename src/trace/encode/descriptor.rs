@@ -2,16 +2,17 @@
 
 use std::fmt::Display;
 
+use super::limits::MAX_LABELS;
 use super::subject::Subject;
-use super::titles;
 use super::tracks::Track;
 use super::wire::Fields;
+use super::{titles, track_kind};
 use crate::trace::activity::{self, GpuCounter, Place, StreamId, ThreadId};
 use crate::trace::correlate::RangeTrack;
 use crate::trace::proto::counter_descriptor::Unit;
 use crate::trace::proto::field::track_descriptor::{
-    CHILD_ORDERING, COUNTER, DESCRIPTION, NAME, PROCESS, PROCESS_ORDERING, SIBLING_MERGE_BEHAVIOR,
-    SIBLING_ORDER_RANK, THREAD, THREAD_ORDERING,
+    CHILD_ORDERING, COUNTER, DESCRIPTION, GPUFETTO_TRACK, NAME, PROCESS, PROCESS_ORDERING,
+    SIBLING_MERGE_BEHAVIOR, SIBLING_ORDER_RANK, THREAD, THREAD_ORDERING,
 };
 use crate::trace::proto::field::{counter_descriptor, process_descriptor, thread_descriptor};
 use crate::trace::proto::track_descriptor::{
@@ -57,6 +58,7 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
     if let Some(position) = position(track, lane, subject) {
         fields.int32(SIBLING_ORDER_RANK, position);
     }
+    fields.nested(GPUFETTO_TRACK, |fields| track_kind::write(fields, track, lane, subject));
 }
 
 /// Lower comes first. The processes and threads that only the system knows of have 0.
@@ -68,9 +70,7 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
         Track::Process => {
             subject.process.rank.map_or(-1, |rank| i32::MIN.saturating_add_unsigned(rank))
         }
-        Track::Place(Place::Thread(id)) if lane == 0 && subject.launches(id) => {
-            titles::LAUNCHER_POSITION
-        }
+        Track::Place(Place::Thread(id)) if lane == 0 && subject.launches(id) => -2,
         Track::Place(Place::Thread(_)) if lane == 0 => -1,
         Track::Stream(_, stream) => beside(stream, lane.min(LAST_LANE)),
         Track::Ranges(RangeTrack { over: Some((_, stream)), ref domain, .. }) => {
@@ -82,7 +82,18 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
         Track::Gauges(_) => i32::MAX - 1,
         Track::GpuCounter(_, counter) => counter as i32,
         Track::Memory(_) => i32::MAX,
-        _ => return None,
+        Track::Root
+        | Track::Place(
+            Place::Thread(_)
+            | Place::Process(_)
+            | Place::Notes
+            | Place::SharedNotes
+            | Place::Overhead(_),
+        )
+        | Track::Device(_)
+        | Track::Ranges(RangeTrack { over: None, .. })
+        | Track::Counters
+        | Track::Counter(_) => return None,
     })
 }
 
@@ -96,9 +107,9 @@ fn process(fields: &mut Fields<'_>, subject: &Subject) {
         process.int32(process_descriptor::PID, subject.process.pid.cast_signed());
         process.text(process_descriptor::PROCESS_NAME, &subject.process.name);
         if let Some(host) = &subject.process.host {
-            process.text(process_descriptor::PROCESS_LABELS, &format!("host {host}"));
+            process.text(process_descriptor::PROCESS_LABELS, titles::host_label(host));
         }
-        for label in &subject.process.labels {
+        for label in subject.process.labels.iter().take(MAX_LABELS) {
             process.text(process_descriptor::PROCESS_LABELS, label);
         }
     });

@@ -62,6 +62,7 @@ fn spec(counter: GpuCounter) -> GpuCounterSpec {
     GpuCounterSpec {
         counter_id: Some(COUNTER_ID),
         name: Some(counter.title().to_owned()),
+        gpufetto_counter: Some(counter.key().to_owned()),
         numerator_units: vec![numerator.into()],
         denominator_units: denominator.into_iter().map(Into::into).collect(),
         value_direction: Some(ValueDirection::ForwardsLooking.into()),

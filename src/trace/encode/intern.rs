@@ -6,6 +6,7 @@ use std::ops::Range;
 use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
 
+use super::limits::{MAX_NAME_BYTES, MAX_TEXT_BYTES, cut_to};
 use super::wire::Fields;
 use crate::trace::proto::field::{event_name, interned_data};
 
@@ -52,28 +53,40 @@ pub struct Interner {
 
 impl Interner {
     const ENTRY_OVERHEAD: usize = 64;
+    /// Once a packet interns this much, its further strings are cut short, so that no record can
+    /// make a packet that is too large to read.
+    const FULL_PACKET_BYTES: usize = 16 << 20;
+    const TEXT_BYTES_IN_FULL_PACKET: usize = 256;
 
     #[inline]
     pub fn iid(&mut self, table: Table, text: &str) -> u64 {
-        let text = text.as_bytes();
-        let is_match = |entry: &Entry| self.texts[entry.text.clone()] == *text;
-        match self.tables[table as usize].find(hash(text), is_match) {
+        let is_match = |entry: &Entry| self.texts[entry.text.clone()] == *text.as_bytes();
+        match self.tables[table as usize].find(hash(text.as_bytes()), is_match) {
             Some(entry) => entry.iid,
             None => self.insert(table, text),
         }
     }
 
     #[cold]
-    fn insert(&mut self, table: Table, text: &[u8]) -> u64 {
+    fn insert(&mut self, table: Table, text: &str) -> u64 {
         let entries = &mut self.tables[table as usize];
         let iid = entries.len() as u64 + 1;
         let start = self.texts.len();
-        self.texts.extend_from_slice(text);
+        self.texts.extend_from_slice(text.as_bytes());
         let entry = Entry { iid, text: start..self.texts.len() };
-        entries.insert_unique(hash(text), entry, |entry| hash(&self.texts[entry.text.clone()]));
+        let hash_of = |entry: &Entry| hash(&self.texts[entry.text.clone()]);
+        entries.insert_unique(hash_of(&entry), entry, hash_of);
+
+        let max_bytes = match table {
+            _ if self.pending.len() > Self::FULL_PACKET_BYTES => Self::TEXT_BYTES_IN_FULL_PACKET,
+            Table::Text => MAX_TEXT_BYTES,
+            _ => MAX_NAME_BYTES,
+        };
+        let written = cut_to(text, max_bytes);
+        self.footprint += text.len() - written.len();
         self.define(Table::FIELDS[table as usize], |entry| {
             entry.varint(event_name::IID, iid);
-            entry.bytes(event_name::NAME, text);
+            entry.bytes(event_name::NAME, written.as_bytes());
         });
         iid
     }

@@ -7,6 +7,7 @@ mod gpu_counter;
 mod ids;
 mod intern;
 mod lanes;
+pub mod limits;
 mod render_stage;
 mod rows;
 mod sequence;
@@ -14,6 +15,7 @@ mod shape;
 mod subject;
 pub mod titles;
 mod track_event;
+mod track_kind;
 mod tracks;
 mod wire;
 
@@ -24,8 +26,8 @@ pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
 use crate::trace::activity::{
-    Args, Count, CounterSample, Counts, Fact, Nanos, Place, Process, SharedArgs, ThreadId, Work,
-    category,
+    Args, Count, CounterSample, Counts, Device, Fact, Nanos, Place, Process, SharedArgs, ThreadId,
+    Work, category,
 };
 use crate::trace::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::trace::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
@@ -148,10 +150,7 @@ impl<S: Sink> Encoder<S> {
 
     pub fn learn(&mut self, fact: &Fact) {
         match *fact {
-            Fact::Device(ref device) => {
-                self.subject.add_device(*device.clone());
-                self.start_afresh();
-            }
+            Fact::Device(ref device) => self.learn_device(device),
             Fact::ThreadName(thread, ref name) => {
                 if self.subject.name_thread(thread, name) {
                     self.tracks.rename(&Track::thread(thread));
@@ -173,6 +172,22 @@ impl<S: Sink> Encoder<S> {
             }
             Fact::RowsWereQueues => self.render_stages.rows.by = RowsBy::Queues,
             Fact::Notice(_) => {}
+        }
+    }
+
+    fn learn_device(&mut self, device: &Device) {
+        let is_renumbered = self.subject.gpu_index(device.id) != device.machine_index;
+        if self.subject.add_device(device) {
+            self.start_afresh();
+            return;
+        }
+        // A fresh start would repeat the whole `GpuInfo`, once for each of the process's GPUs.
+        // So only what names this GPU is written again.
+        self.shapes.clear();
+        if is_renumbered {
+            self.tracks.forget_descriptors();
+        } else {
+            self.tracks.rename(&Track::Device(device.id));
         }
     }
 
@@ -226,7 +241,8 @@ impl<S: Sink> Encoder<S> {
         self.callstacks.clear();
         self.tracks.forget_descriptors();
         self.sequence.start_afresh(time, self.default_track);
-        if let Some(info) = self.subject.encoded_gpu_info() {
+        let info = self.subject.encoded_gpu_info();
+        if !info.is_empty() {
             self.sequence
                 .packet(Stamp::None, |packet, _| packet.bytes(trace_packet::GPU_INFO, info));
         }
@@ -306,22 +322,17 @@ impl<S: Sink> Encoder<S> {
 impl<S: Sink> Timeline for Encoder<S> {
     #[inline]
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
-        // A range's shadows and what we put under a call are not records of the program's.
-        let records = match item {
-            Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. } => track.over.is_none(),
-            Item::GraphPart { .. } | Item::LateWork { .. } | Item::Resumed { .. } => false,
-            _ => true,
-        };
-        let end = match item {
-            Item::RangeEnd { track, time, .. } => Some((track, time)),
-            _ => None,
-        };
-        let anchor = self.write_owed_ends().then(|| self.write(item, records.into())).flatten();
-        if let (None, Some((track, time))) = (anchor, end) {
+        let records = u64::from(item.is_counted());
+        let mut range_end = None;
+        if let Item::RangeEnd { track, time, .. } = item {
+            range_end = Some((track, time));
+        }
+        let anchor = if self.write_owed_ends() { self.write(item, records) } else { None };
+        if let (None, Some((track, time))) = (anchor, range_end) {
             self.owed_ends.push_back((track.clone(), time));
         }
         let outcome = if anchor.is_some() { Count::Written } else { Count::LostInSink };
-        self.counts[outcome] += u64::from(records);
+        self.counts[outcome] += records;
         anchor
     }
 }

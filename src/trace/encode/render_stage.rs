@@ -1,7 +1,5 @@
 //! GPU work in the `gpu` layout: one `GpuRenderStageEvent` each.
 
-use std::fmt::Display;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::args;
@@ -73,7 +71,11 @@ impl RenderStages {
             let row = self.rows.place(work, subject);
             let row_iid = row.number << 1 | 1;
             if let Some(title) = row.title {
-                define_specification(row_iid, title, None, interner);
+                interner.define(interned_data::GPU_SPECIFICATIONS, |entry| {
+                    entry.varint(specification::IID, row_iid);
+                    entry.text(specification::NAME, &title);
+                    entry.varint(specification::GPUFETTO_ROW, title.kind() as u64);
+                });
             }
             packet.nested(trace_packet::GPU_RENDER_STAGE_EVENT, |fields| {
                 fields.encoded(shape);
@@ -139,24 +141,14 @@ impl Interned {
         let is_kernel = work.kind == WorkKind::Kernel;
         let next = (self.stages.len() as u64 + 1) << 1;
         *self.stages.entry((work.name.clone(), is_kernel)).or_insert_with(|| {
-            let category = is_kernel.then_some(RenderStageCategory::Compute);
-            define_specification(next, &work.name, category, interner);
+            interner.define(interned_data::GPU_SPECIFICATIONS, |entry| {
+                entry.varint(specification::IID, next);
+                entry.text(specification::NAME, &work.name);
+                if is_kernel {
+                    entry.varint(specification::CATEGORY, RenderStageCategory::Compute as u64);
+                }
+            });
             next
         })
     }
-}
-
-fn define_specification(
-    iid: u64,
-    name: impl Display,
-    category: Option<RenderStageCategory>,
-    interner: &mut Interner,
-) {
-    interner.define(interned_data::GPU_SPECIFICATIONS, |entry| {
-        entry.varint(specification::IID, iid);
-        entry.text(specification::NAME, name);
-        if let Some(category) = category {
-            entry.varint(specification::CATEGORY, category as u64);
-        }
-    });
 }

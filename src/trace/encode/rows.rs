@@ -13,6 +13,7 @@ use super::subject::Subject;
 use super::titles::{COMPUTE_QUEUE, COPY_QUEUE};
 use crate::trace::activity::{DeviceId, MILLISECOND, Name, Nanos, Queue, StreamId, Work};
 use crate::trace::correlate::Recent;
+use crate::trace::proto::GpufettoRow;
 
 /// So many of a GPU's streams get a row at once.
 pub const FIRST_STREAMS: usize = 16;
@@ -45,6 +46,8 @@ pub struct Rows {
     /// When each stream that has no row of its own first had work.
     first_seen: Recent<StreamId, Nanos, 4096>,
     next_number: u64,
+    /// Counts fresh starts from 1, so that one need not visit every row.
+    generation: u64,
 }
 
 #[derive(Default)]
@@ -52,8 +55,8 @@ struct Row {
     /// The stream's first name. Perfetto would start a new row for each later one.
     label: Option<Name>,
     lanes: Lanes,
-    /// Each lane's number, and whether it was defined since the last fresh start.
-    numbers: Vec<(u64, bool)>,
+    /// Each lane's number, and the generation in which it was last defined.
+    numbers: Vec<(u64, u64)>,
 }
 
 /// One lane of a row.
@@ -76,12 +79,17 @@ impl Rows {
     pub fn new(by: RowsBy, pid: u32) -> Self {
         const ROWS_APART: u64 = 16;
         let next_number = u64::from(pid) % 509 * ROWS_APART;
-        Self { by, gpus: BTreeMap::new(), first_seen: Recent::default(), next_number }
+        Self {
+            by,
+            gpus: BTreeMap::new(),
+            first_seen: Recent::default(),
+            next_number,
+            generation: 1,
+        }
     }
 
     pub fn forget_definitions(&mut self) {
-        let rows = self.gpus.values_mut().flat_map(FxHashMap::values_mut);
-        rows.flat_map(|row| &mut row.numbers).for_each(|(_, is_defined)| *is_defined = false);
+        self.generation += 1;
     }
 
     #[inline]
@@ -108,11 +116,11 @@ impl Rows {
         let row = rows.entry(key).or_default();
         let lane = row.lanes.place(work.time, Nesting::Never);
         if row.numbers.len() <= lane as usize {
-            row.numbers.push((self.next_number, false));
+            row.numbers.push((self.next_number, 0));
             self.next_number += 1;
         }
-        let (number, is_defined) = &mut row.numbers[lane as usize];
-        if std::mem::replace(is_defined, true) {
+        let (number, defined_in) = &mut row.numbers[lane as usize];
+        if std::mem::replace(defined_in, self.generation) == self.generation {
             return Placed { number: *number, title: None };
         }
         if let (None, Key::Stream(stream)) = (&row.label, key) {
@@ -131,6 +139,17 @@ fn has_lasted(first_seen: &mut Recent<StreamId, Nanos, 4096>, work: &Work) -> bo
         None => {
             first_seen.insert(work.stream, work.time.start);
             false
+        }
+    }
+}
+
+impl Title<'_> {
+    /// Returns what the row stands for, in the form that the decoder reads.
+    pub fn kind(&self) -> GpufettoRow {
+        match self.key {
+            Key::Stream(_) | Key::OtherStreams => GpufettoRow::Streams,
+            Key::ComputeQueue(_) => GpufettoRow::ComputeQueue,
+            Key::CopyQueue(_) => GpufettoRow::CopyQueue,
         }
     }
 }

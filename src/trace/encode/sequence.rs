@@ -121,8 +121,10 @@ impl Sequence {
         self.state = State::Valid;
     }
 
-    /// Until Perfetto has converted one of a machine's times, a snapshot from there makes that
-    /// machine's clock the whole trace's. Behind `traced_relay`, that would undo its clock sync.
+    /// Writes a packet that holds only a timestamp, which has to precede a machine's first clock
+    /// snapshot. Until Perfetto has converted one of a machine's times, a snapshot from there makes
+    /// that machine's clock the whole trace's. In a trace of several machines, whether from
+    /// `traced_relay` or merged by `convert`, that would undo the sync between their clocks.
     fn write_bare_time(&mut self, is_first: bool) {
         Fields(&mut self.group).nested(trace::PACKET, |packet| {
             if is_first {

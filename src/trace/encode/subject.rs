@@ -6,13 +6,14 @@ use std::fmt;
 
 use prost::Message;
 
+use super::limits::{
+    MAX_DESCRIBED_GPU_INDEX, MAX_DESCRIBED_GPUS, MAX_NAME_BYTES, MAX_PROPERTY_BYTES, cut_to,
+};
+use super::wire::Fields;
 use crate::trace::activity::{Api, Device, DeviceId, Name, Process, StreamId, ThreadId};
 use crate::trace::correlate::Recent;
-use crate::trace::proto::GpuInfo;
+use crate::trace::proto::field::gpu_info;
 use crate::trace::proto::gpu_info::{Gpu, gpu::KeyValue};
-
-/// `GpuInfo` is a dense list, so a wild index must not be allowed to size it.
-const MAX_LISTED_GPUS: u32 = 1 << 16;
 
 /// What a stream or a GPU is called, as in "Stream 7 nccl".
 pub struct Title<'a> {
@@ -31,7 +32,9 @@ impl fmt::Display for Title<'_> {
 pub struct Subject {
     pub process: Process,
     devices: BTreeMap<DeviceId, Device>,
-    encoded_gpu_info: OnceCell<Option<Vec<u8>>>,
+    /// The number and the encoded entry of each GPU that the process's `GpuInfo` describes.
+    gpu_entries: BTreeMap<DeviceId, (u32, Vec<u8>)>,
+    encoded_gpu_info: OnceCell<Vec<u8>>,
     thread_names: Recent<ThreadId, Name, 4096>,
     thread_labels: Recent<ThreadId, Name, 4096>,
     launchers: Recent<ThreadId, (), 4096>,
@@ -44,6 +47,7 @@ impl Subject {
         Self {
             process,
             devices: BTreeMap::new(),
+            gpu_entries: BTreeMap::new(),
             encoded_gpu_info: OnceCell::new(),
             thread_names: Recent::default(),
             thread_labels: Recent::default(),
@@ -53,9 +57,21 @@ impl Subject {
         }
     }
 
-    pub fn add_device(&mut self, device: Device) {
-        self.devices.insert(device.id, device);
-        self.encoded_gpu_info.take();
+    /// Adds or replaces a GPU. Returns whether that changes the process's `GpuInfo`.
+    pub fn add_device(&mut self, device: &Device) -> bool {
+        self.devices.insert(device.id, device.clone());
+        let before = self.gpu_entries.remove(&device.id);
+        if device.machine_index < MAX_DESCRIBED_GPU_INDEX
+            && self.gpu_entries.len() < MAX_DESCRIBED_GPUS
+        {
+            let entry = gpu_entry(device).encode_to_vec();
+            self.gpu_entries.insert(device.id, (device.machine_index, entry));
+        }
+        let is_changed = before.as_ref() != self.gpu_entries.get(&device.id);
+        if is_changed {
+            self.encoded_gpu_info.take();
+        }
+        is_changed
     }
 
     /// Returns whether the name is new.
@@ -126,36 +142,52 @@ impl Subject {
         Title { noun: "GPU", number: self.gpu_index(id).into(), label }
     }
 
-    pub fn encoded_gpu_info(&self) -> Option<&[u8]> {
-        let encode = || self.gpu_info().map(|info| info.encode_to_vec());
-        self.encoded_gpu_info.get_or_init(encode).as_deref()
+    /// Returns the process's encoded `GpuInfo`, which is empty if it describes no GPU.
+    pub fn encoded_gpu_info(&self) -> &[u8] {
+        self.encoded_gpu_info.get_or_init(|| self.encode_gpu_info())
     }
 
-    /// Entries for GPUs that this process does not see are empty, which leaves
-    /// what other processes say about them intact.
-    fn gpu_info(&self) -> Option<GpuInfo> {
-        let listed =
-            || self.devices.values().filter(|device| device.machine_index < MAX_LISTED_GPUS);
-        let last = listed().map(|device| device.machine_index).max()?;
-        let mut gpus = vec![Gpu::default(); last as usize + 1];
-        for device in listed() {
-            let properties = device.properties.iter().cloned();
-            gpus[device.machine_index as usize] = Gpu {
-                // The UI labels GPUs with this alone, and most machines have several of one model.
-                name: model_of(device).map(|model| format!("{model} #{}", device.machine_index)),
-                vendor: Some(device.vendor.clone()),
-                architecture: device.architecture.clone(),
-                uuid: device.uuid.map(Vec::from),
-                pci_bdf: device.pci.map(|address| address.to_string()),
-                extra_info: Vec::from_iter(
-                    properties.map(|(key, value)| KeyValue { key: Some(key), value: Some(value) }),
-                ),
-            };
+    /// A GPU's place in the list is its number. The entries for GPUs that this process does not
+    /// see are empty, which leaves intact what other processes say about them.
+    fn encode_gpu_info(&self) -> Vec<u8> {
+        let entries = self.gpu_entries.values().map(|(index, entry)| (*index, entry));
+        let mut info = Vec::new();
+        let mut next_index = 0;
+        for (index, entry) in BTreeMap::from_iter(entries) {
+            for _ in next_index..index {
+                Fields(&mut info).bytes(gpu_info::GPUS, &[]);
+            }
+            Fields(&mut info).bytes(gpu_info::GPUS, entry);
+            next_index = index + 1;
         }
-        Some(GpuInfo { gpus })
+        info
+    }
+}
+
+fn gpu_entry(device: &Device) -> Gpu {
+    let short = |name: &str| cut_to(name, MAX_NAME_BYTES).to_owned();
+    let mut extra_info = Vec::new();
+    let mut room = MAX_PROPERTY_BYTES;
+    for (key, value) in &device.properties {
+        let property = KeyValue { key: Some(key.clone()), value: Some(value.clone()) };
+        if let Some(left) = room.checked_sub(property.encoded_len()) {
+            room = left;
+            extra_info.push(property);
+        }
+    }
+    let model = model_of(device).map(short);
+    Gpu {
+        // The UI labels a GPU with this alone, and most machines have several of one model.
+        name: model.as_ref().map(|model| format!("{model} #{}", device.machine_index)),
+        gpufetto_model: model,
+        vendor: Some(short(&device.vendor)),
+        architecture: device.architecture.as_deref().map(short),
+        uuid: device.uuid.map(Vec::from),
+        pci_bdf: device.pci.map(|address| address.to_string()),
+        extra_info,
     }
 }
 
 fn model_of(device: &Device) -> Option<&str> {
-    Some(&*device.name).filter(|name| !name.is_empty())
+    if device.name.is_empty() { None } else { Some(&device.name) }
 }

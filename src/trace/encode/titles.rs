@@ -1,5 +1,5 @@
-//! The fixed names of tracks and rows. The decoder tells tracks apart by them, so stored
-//! traces rely on each.
+//! The fixed names of tracks and rows. They are for people: the decoder goes by the kind that is
+//! written beside each title, so any of them may change.
 
 /// Perfetto lists a process's own tracks by name, capitals first, and takes no other order for
 /// them. These two come after every "GPU".
@@ -16,5 +16,7 @@ pub const MEMORY_SINCE_START: &str = "Memory allocated since the trace began";
 pub const COMPUTE_QUEUE: &str = "Compute queue";
 pub const COPY_QUEUE: &str = "Copy queue";
 
-/// Where a thread that launches work is listed: before the other threads.
-pub const LAUNCHER_POSITION: i32 = -2;
+/// Returns the label that shows which machine a process ran on.
+pub fn host_label(host: &str) -> String {
+    format!("host {host}")
+}

@@ -16,7 +16,8 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use rustc_hash::FxHashMap;
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 
 use super::descriptor;
 use super::lanes::{Lanes, Nesting};
@@ -67,7 +68,7 @@ impl Track {
 
 pub struct Tracks {
     salt: u64,
-    states: FxHashMap<Track, State>,
+    states: HashTable<(Track, State)>,
     /// The streams that are not folded away. None leaves, since a track cannot change its parent.
     first_streams: BTreeMap<DeviceId, Vec<StreamId>>,
     /// Never goes back, so that a track's last name is the one that stands.
@@ -84,12 +85,7 @@ struct State {
 
 impl Tracks {
     pub fn new(salt: u64) -> Self {
-        Self {
-            salt,
-            states: FxHashMap::default(),
-            first_streams: BTreeMap::new(),
-            descriptor_time: 0,
-        }
+        Self { salt, states: HashTable::new(), first_streams: BTreeMap::new(), descriptor_time: 0 }
     }
 
     /// Uuids are computed, not counted, so that a forgotten track comes back as itself.
@@ -102,12 +98,15 @@ impl Tracks {
     }
 
     pub fn forget_descriptors(&mut self) {
-        self.states.values_mut().for_each(|state| state.uuids.clear());
+        for (_, state) in &mut self.states {
+            state.uuids.clear();
+        }
     }
 
     /// Has `track` described again when it is next used.
     pub fn rename(&mut self, track: &Track) {
-        if let Some(state) = self.states.get_mut(track) {
+        let hash = FxBuildHasher.hash_one(track);
+        if let Some((_, state)) = self.states.find_mut(hash, |(known, _)| known == track) {
             state.uuids.clear();
         }
     }
@@ -122,10 +121,7 @@ impl Tracks {
         subject: &Subject,
         sequence: &mut Sequence,
     ) -> u64 {
-        let state = match self.states.get_mut(track) {
-            Some(state) => state,
-            None => self.state(track),
-        };
+        let state = self.state(track);
         let lane = state.lanes.place(time, nesting);
         match state.uuids.get(lane as usize) {
             Some(&uuid) if uuid != 0 => uuid,
@@ -207,11 +203,20 @@ impl Tracks {
         if first.contains(&stream) { Track::Device(device) } else { Track::MoreStreams(device) }
     }
 
+    /// Returns the state of `track`. Finding a known one takes one lookup and clones nothing.
     #[inline]
     fn state(&mut self, track: &Track) -> &mut State {
-        if self.states.len() >= MAX_TRACKS && !self.states.contains_key(track) {
+        let hash = FxBuildHasher.hash_one(track);
+        if self.states.len() >= MAX_TRACKS
+            && self.states.find(hash, |(known, _)| known == track).is_none()
+        {
             self.states.clear();
         }
-        self.states.entry(track.clone()).or_default()
+        let entry = self.states.entry(
+            hash,
+            |(known, _)| known == track,
+            |(known, _)| FxBuildHasher.hash_one(known),
+        );
+        &mut entry.or_insert_with(|| (track.clone(), State::default())).into_mut().1
     }
 }

@@ -4,6 +4,8 @@ use std::fmt::{self, Write as _};
 
 use prost::encoding::{WireType, encode_varint, encoded_len_varint, key_len};
 
+use super::limits::{MAX_NAME_BYTES, cut_to};
+
 /// The fields of one message, appended to the end of a buffer.
 pub struct Fields<'a>(pub &'a mut Vec<u8>);
 
@@ -37,9 +39,12 @@ impl Fields<'_> {
         self.0.extend_from_slice(fields);
     }
 
+    /// Writes a name or a title, and cuts it to [`MAX_NAME_BYTES`].
     pub fn text(&mut self, field: u32, value: impl fmt::Display) {
-        // Writing to a vector cannot fail.
-        self.nested(field, |text| _ = write!(text, "{value}"));
+        self.nested(field, |fields| {
+            // An error only says that the text was cut.
+            _ = write!(TextWriter { buffer: fields.0, room: MAX_NAME_BYTES }, "{value}");
+        });
     }
 
     #[inline]
@@ -87,10 +92,18 @@ impl Fields<'_> {
     }
 }
 
-impl fmt::Write for Fields<'_> {
+/// Appends text to a buffer, and fails at the first character for which it has no room.
+struct TextWriter<'a> {
+    buffer: &'a mut Vec<u8>,
+    room: usize,
+}
+
+impl fmt::Write for TextWriter<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.encoded(text.as_bytes());
-        Ok(())
+        let kept = cut_to(text, self.room);
+        self.buffer.extend_from_slice(kept.as_bytes());
+        self.room -= kept.len();
+        if kept.len() == text.len() { Ok(()) } else { Err(fmt::Error) }
     }
 }
 

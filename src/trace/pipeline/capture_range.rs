@@ -38,7 +38,7 @@ impl CaptureRange {
         match item {
             Item::RangeEnd { .. } => true,
             Item::Work(work, links) if !links.with_launch => self.was_open_at(work.time.start),
-            Item::CounterSample(reading) => self.was_open_at(reading.time),
+            _ if item.is_periodic_sample() => self.was_open_at(item.time().start),
             _ => was_open || self.is_open(),
         }
     }

@@ -37,11 +37,13 @@ struct Output<S> {
 }
 
 impl<S: Sink> Pipeline<S> {
+    /// Starts a recording on tracks of its own.
     pub fn new(sink: S, style: Style, process: Process) -> Self {
         Self::on_tracks(sink, style, process, None)
     }
 
-    /// With the id of an `earlier` recording, it goes on that one's tracks, and so in its process.
+    /// Starts a recording on the tracks of the `earlier` recording with that id, if one is given.
+    /// Perfetto then shows both in one process, as is right for the windows of one profiled job.
     pub fn on_tracks(sink: S, style: Style, process: Process, earlier: Option<u64>) -> Self {
         let id = os::random();
         let output = Output {
@@ -96,12 +98,11 @@ impl<S: Sink> Pipeline<S> {
     }
 
     pub fn learn(&mut self, fact: &Fact) {
-        match fact {
-            Fact::Notice(notice) => {
-                self.upstream[Count::Gaps] += u64::from(matches!(notice, Notice::Gap(_)));
-                self.notes.add(notice);
-            }
-            _ => self.output.encoder.learn(fact),
+        if let Fact::Notice(notice) = fact {
+            self.upstream[Count::Gaps] += u64::from(matches!(notice, Notice::Gap(_)));
+            self.notes.add(notice);
+        } else {
+            self.output.encoder.learn(fact);
         }
     }
 
@@ -187,10 +188,10 @@ impl<S: Sink> Timeline for Output<S> {
 
     #[inline]
     fn emit_admitted(&mut self, item: Item<'_>) -> Option<Anchor> {
-        match item {
-            Item::Work(work, _) => self.tally.add(work),
-            Item::Call(..) => self.tally.counts[Count::HostCalls] += 1,
-            _ => {}
+        if let Item::Work(work, _) = item {
+            self.tally.add(work);
+        } else if let Item::Call(..) = item {
+            self.tally.counts[Count::HostCalls] += 1;
         }
         self.drawn_until = self.drawn_until.max(Some(item.time().end));
         let anchor = self.encoder.emit(item);
