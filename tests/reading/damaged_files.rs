@@ -1,4 +1,4 @@
-//! Broken JSON, cut and corrupt traces, and formats that we do not read.
+//! Tests of broken JSON, of cut and corrupt traces, and of formats that we do not read.
 
 use std::fs::File;
 

@@ -1,4 +1,4 @@
-//! Where recent work was drawn, for the arrows that start there.
+//! Remembers where the consumer put recent work, for the arrows that start there.
 
 use std::collections::VecDeque;
 
@@ -7,18 +7,22 @@ use rustc_hash::FxHashMap;
 use crate::trace::activity::{Nanos, SECOND};
 use crate::trace::correlate::{Anchor, LONG_FINISHED};
 
-/// Most waits are for the very last work, and a search this short needs no index.
+/// This many of the latest entries are searched first. Most waits are for the very last work, and a
+/// search this short needs no index.
 const SEARCHED_FIRST: usize = 64;
-/// Work may be stamped up to a second before its launch.
+/// An anchor is kept for as long as an arrow may start at it, and a second more, since work may be
+/// stamped up to a second before its launch.
 const KEPT_FOR: Nanos = LONG_FINISHED + SECOND;
 
-/// Keys are whatever the layout knows work by.
+/// The anchors of recent work. A key is the work's id in the `gpu` layout, and a hash of its track
+/// and start in the `track-event` layout.
 #[derive(Default)]
 pub struct Anchors {
     recent: VecDeque<(u64, Anchor)>,
-    /// How many have left the front of `recent`.
+    /// How many entries have left the front of `recent`.
     forgotten: usize,
-    /// Where the first `indexed` of all entries are. It is only filled when a search fails.
+    /// The position of each key among the first `indexed` entries ever pushed. This is filled only
+    /// when the short search fails.
     index: FxHashMap<u64, usize>,
     indexed: usize,
 }
@@ -29,7 +33,7 @@ impl Anchors {
         self.recent.push_back((key, anchor));
     }
 
-    /// No arrow from `now` on can start at what is forgotten.
+    /// Forgets the work that ended too long before `now` for an arrow to start at it.
     #[inline]
     pub fn forget_before(&mut self, now: Nanos) {
         while let Some(&(key, anchor)) = self.recent.front()

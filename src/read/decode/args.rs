@@ -1,26 +1,31 @@
 //! Reads args in their two encodings, and takes back out those that stand for a record's fields.
 
 use super::limits::{MAX_ARGS, TOO_MANY_ARGS};
-use super::sequence::Sequence;
-use super::wire::{Damage, Decoded, Unread, each, pick};
+use super::sequence::SequenceState;
+use super::wire::{Damage, Decoded, FieldReader, each, pick};
 use crate::trace::activity::{Api, Arg, Call, CorrelationId, Role, StreamId, Value};
 use crate::trace::correlate::{CallLinks, EventRecord};
 use crate::trace::encode::limits::MAX_NESTED_NAME_BYTES;
 use crate::trace::proto::field::{debug_annotation, extra_compute_arg, track_event};
 
-/// We nest three deep, as in `launch.grid_size.x`.
+/// Args may nest this deep. The encoder nests them three deep, as in `launch.grid_size.x`.
 const MAX_DEPTH: usize = 8;
 
 /// Appends the debug annotations among the fields of a `TrackEvent`.
-pub fn annotations(event: &[u8], sequence: &Sequence, args: &mut Vec<Arg>) -> Decoded {
+pub fn annotations(event: &[u8], sequence: &SequenceState, args: &mut Vec<Arg>) -> Decoded {
     each(event, track_event::DEBUG_ANNOTATIONS, |field| annotation(field.bytes, sequence, 0, args))
 }
 
-fn annotation(bytes: &[u8], sequence: &Sequence, depth: usize, args: &mut Vec<Arg>) -> Decoded {
+fn annotation(
+    bytes: &[u8],
+    sequence: &SequenceState,
+    depth: usize,
+    args: &mut Vec<Arg>,
+) -> Decoded {
     use debug_annotation::*;
     let [name] = pick(bytes, [NAME_IID])?;
     let name = sequence.annotation_names.get(name.value)?;
-    let mut unread = Unread(bytes);
+    let mut unread = FieldReader(bytes);
     while let Some(field) = unread.field()? {
         let value = match field.number {
             BOOL_VALUE => Value::Bool(field.value != 0),
@@ -61,13 +66,13 @@ fn push(args: &mut Vec<Arg>, arg: Arg) -> Decoded {
 pub fn compute_args(
     message: &[u8],
     number: u32,
-    sequence: &Sequence,
+    sequence: &SequenceState,
     args: &mut Vec<Arg>,
 ) -> Decoded {
     use extra_compute_arg::*;
     each(message, number, |arg| {
         let (mut name, mut value) = (0, Value::Uint(0));
-        let mut unread = Unread(arg.bytes);
+        let mut unread = FieldReader(arg.bytes);
         while let Some(field) = unread.field()? {
             match field.number {
                 NAME_IID => name = field.value,
@@ -82,7 +87,8 @@ pub fn compute_args(
     })
 }
 
-/// The reverse of the encoder's `of_call`. What it does not know stays in `args`.
+/// Moves the args that the encoder's `of_call` wrote back into a call and its links. The other args
+/// stay in `args`.
 pub fn into_call(args: &mut Vec<Arg>, call: &mut Call, links: &mut CallLinks) {
     // A trace has a number's digits, but not which runtime gave it.
     let correlation = |number| Some(CorrelationId::new(Api::Custom, number));

@@ -9,28 +9,31 @@ use crate::trace::activity::{Arg, Count, Counts, Nanos, Process, Value, notes};
 /// Where and when a trace was taken, and by what.
 #[derive(Clone, Default)]
 pub struct Header {
+    /// The name of the machine that the trace was taken on.
     pub host: Option<String>,
-    /// One moment in the trace's clock, and in nanoseconds since 1970.
+    /// One moment, given both on the trace's clock and in nanoseconds since 1970.
     pub clocks: Option<(Nanos, Nanos)>,
-    /// Whether `traced` or another program wrote some of it.
+    /// Whether `traced` or another program wrote some of the trace.
     pub has_other_data: bool,
-    /// Whether it has packets from other machines than its own.
+    /// Whether the trace has packets from other machines than its own.
     pub has_machines: bool,
 }
 
 impl Header {
-    /// `convert` puts its traces on the wall clock.
+    /// Returns whether `convert` wrote the trace. It puts its traces on the wall clock, so both
+    /// clocks agree.
     pub fn is_converted(&self) -> bool {
         self.clocks == Some((0, 0))
     }
 }
 
+/// What reading a whole file found out, beside the records that went to the consumer.
 #[derive(Default)]
 pub struct Contents {
     pub header: Header,
     pub packets: u64,
     pub is_cut_short: bool,
-    /// Whether it has the kernel's context switches.
+    /// Whether the file has the kernel's context switches.
     pub has_scheduling: bool,
     /// How often a CPU switched away from a thread that it had not been seen to switch to.
     pub scheduling_gaps: u64,
@@ -42,14 +45,16 @@ pub struct Contents {
     pub gpu_rows: FxHashSet<(u32, u64)>,
     /// The final counts of each recording that ended.
     pub ended: Vec<Counts>,
-    /// The processes whose recordings did not, with what they had lost by then.
+    /// The processes whose recordings did not end, each with what it had lost by the end of the
+    /// file.
     pub unended: Vec<(Process, Counts)>,
     /// The losses that `record` noted for the whole file. They include those of its recordings.
     lost_in_all: Counts,
 }
 
 impl Contents {
-    /// Even a trace of ours that has no recordings says what the wall clock was.
+    /// Returns whether the file is a Perfetto trace that gpufetto had no part in. Even a trace of
+    /// ours that has no recordings says what the wall clock was.
     pub fn is_another_programs(&self) -> bool {
         !self.has_recordings() && (self.header.has_other_data || self.header.clocks.is_none())
     }
@@ -58,7 +63,7 @@ impl Contents {
         !(self.pids.is_empty() && self.ended.is_empty() && self.unended.is_empty())
     }
 
-    /// What was lost on the way to the file. The other counts are zero.
+    /// Returns what was lost on the way to the file. The other counts are zero.
     pub fn losses(&self) -> Counts {
         let mut totals = Counts::default();
         for counts in self.ended.iter().chain(self.unended.iter().map(|(_, counts)| counts)) {
@@ -73,7 +78,8 @@ impl Contents {
         losses
     }
 
-    /// `unended` is the state of the recording that the note is in.
+    /// Takes the counts from one of our notes. `unended` holds the losses so far of the recording
+    /// that the note is in, and becomes `None` if the note ends that recording.
     pub(super) fn read_note(&mut self, name: &str, args: &[Arg], unended: &mut Option<Counts>) {
         let mut counts = Counts::default();
         for arg in args {

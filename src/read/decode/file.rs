@@ -14,9 +14,9 @@ use crate::trace::encode::limits::MAX_NAME_BYTES;
 use crate::trace::proto::field::{system_info, trace_packet, track_event};
 use crate::trace::proto::{BuiltinClock, ClockSnapshot, RemoteClockSync, TrackEvent};
 
-/// Perfetto's times are signed.
+/// No time is later than this, since Perfetto's times are signed.
 const LATEST: Nanos = i64::MAX as Nanos;
-/// The sequence of a file's last note, and that of `traced`'s own packets.
+/// The packets of `traced` itself are on this sequence, and so is the last note of a file of ours.
 pub const WRITERS_SEQUENCE: u32 = 1;
 
 /// Which clock a file's records are put on.
@@ -32,29 +32,30 @@ pub enum Placement {
 }
 
 /// The state of one file that is being read: its consumer, its clocks and its machines.
-pub struct File<'a> {
+pub struct FileDecoder<'a> {
     pub out: &'a mut dyn Recordings,
     pub numbers: &'a mut Numbers,
     pub contents: Contents,
     pub budget: MemoryBudget,
-    /// For notes that no process is listed for.
+    /// The recording that takes the notes for which no process is listed.
     pub shared: Option<RecordingId>,
     placement: Placement,
-    /// From the file's clock to the one that records get.
+    /// What is added to a time on the file's clock to give a record's time.
     shift: u64,
-    /// That of the current packet, with its id.
-    machine: (u32, Machine),
-    other_machines: FxHashMap<u32, Machine>,
+    /// The id and the state of the machine that the current packet came from.
+    machine: (u32, MachineState),
+    other_machines: FxHashMap<u32, MachineState>,
 }
 
+/// One of the machines that a trace has packets from.
 #[derive(Default)]
-struct Machine {
+struct MachineState {
     name: Option<String>,
-    /// From its clock to the file's.
+    /// What is added to a time on the machine's clock to put it on the file's.
     shift: u64,
 }
 
-impl<'a> File<'a> {
+impl<'a> FileDecoder<'a> {
     pub fn new(
         placement: Placement,
         numbers: &'a mut Numbers,
@@ -68,7 +69,7 @@ impl<'a> File<'a> {
             shared: None,
             placement,
             shift: 0,
-            machine: (0, Machine::default()),
+            machine: (0, MachineState::default()),
             other_machines: FxHashMap::default(),
         }
     }
@@ -98,6 +99,7 @@ impl<'a> File<'a> {
         }
     }
 
+    /// Converts a timestamp of the current machine to the time that a record gets.
     #[inline]
     pub fn time(&self, stamp: Nanos) -> Nanos {
         stamp.wrapping_add(self.machine.1.shift).wrapping_add(self.shift).min(LATEST)
@@ -124,7 +126,8 @@ impl<'a> File<'a> {
                 self.machine.1.shift = shift_to_host(&decode_descriptor(sync)?).unwrap_or(0);
             }
             _ if !is_the_writers => {}
-            // Files that were joined with `cat` have a header each. `traced` repeats its snapshot.
+            // Files that were joined with `cat` have a header each, and each header counts.
+            // `traced` repeats its snapshot, and only its first counts.
             (trace_packet::CLOCK_SNAPSHOT, snapshot)
                 if packet.machine == 0
                     && (packet.sequence == 0 || self.contents.header.clocks.is_none()) =>
@@ -180,8 +183,9 @@ fn time_in(snapshot: &ClockSnapshot, id: BuiltinClock) -> Option<Nanos> {
     snapshot.clocks.iter().find(|clock| clock.clock_id() == id as u32)?.timestamp
 }
 
-/// The two machines read their clocks in turn: client, host, client, host. So a host's reading
-/// lies midway between two of the client's.
+/// Returns what to add to a client's clock to give the host's. The two machines read their clocks
+/// in turn: client, host, client, host. So a time of the host's lies midway between two of the
+/// client's.
 fn shift_to_host(sync: &RemoteClockSync) -> Option<u64> {
     let time = |clocks: &Option<ClockSnapshot>| time_in(clocks.as_ref()?, BuiltinClock::Boottime);
     let [first, second] = sync.synced_clocks.first_chunk()?;

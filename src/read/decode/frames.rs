@@ -11,13 +11,15 @@ use super::wire::{Damage, Decoded, pick};
 use crate::trace::proto::field::trace_packet;
 use crate::trace::sink::Packets;
 
-/// For one packet, and for what one packet inflates to. We write under 1 MiB.
+/// This limits the size of a packet, and what a compressed one inflates to. Ours are usually under
+/// 1 MiB.
 const MAX_BYTES: usize = 64 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 const BATCHES_AHEAD: usize = 4;
 const PACKET_KEY: u8 = 0x0a;
 
-struct Batch {
+/// Some whole packets, on their way from the reading thread to the decoder.
+struct PacketBatch {
     /// Where in the file its first packet is.
     offset: u64,
     /// Where in the file its last packet ends.
@@ -40,8 +42,8 @@ pub fn for_each_packet_with_progress(
     mut visit: impl FnMut(&[u8], u64) -> Decoded,
 ) -> Result<bool, DecodeError> {
     thread::scope(|scope| {
-        let (sender, batches) = mpsc::sync_channel::<Batch>(BATCHES_AHEAD);
-        let read_all = || Reader::new(input, sender).read_all();
+        let (sender, batches) = mpsc::sync_channel::<PacketBatch>(BATCHES_AHEAD);
+        let read_all = || PacketReader::new(input, sender).read_all();
         let reader = thread::Builder::new().spawn_scoped(scope, read_all)?;
         for batch in batches {
             let mut packets = Packets(&batch.packets);
@@ -63,18 +65,21 @@ fn damaged(offset: u64, Damage(cause): Damage) -> DecodeError {
     DecodeError::Damaged { offset, cause }
 }
 
-struct Reader<'a> {
+/// The part that runs on the second thread. It reads packets, inflates them, and sends them on in
+/// batches.
+struct PacketReader<'a> {
     input: BufReader<&'a mut (dyn Read + Send)>,
-    sender: SyncSender<Batch>,
-    /// Where the next packet is.
+    sender: SyncSender<PacketBatch>,
+    /// Where in the file the next packet starts.
     offset: u64,
     /// Whole packets that are not compressed, which end at `offset`.
     plain: Vec<u8>,
+    /// Whether the decoder still takes batches. It stops at its first error.
     is_wanted: bool,
 }
 
-impl<'a> Reader<'a> {
-    fn new(input: &'a mut (dyn Read + Send), sender: SyncSender<Batch>) -> Self {
+impl<'a> PacketReader<'a> {
+    fn new(input: &'a mut (dyn Read + Send), sender: SyncSender<PacketBatch>) -> Self {
         let input = BufReader::with_capacity(1 << 16, input);
         Self { input, sender, offset: 0, plain: Vec::new(), is_wanted: true }
     }
@@ -97,7 +102,7 @@ impl<'a> Reader<'a> {
                 Some(packets) => {
                     self.send_plain();
                     let end = self.offset + frame.len() as u64;
-                    self.send(Batch { offset: self.offset, end, is_inflated: true, packets });
+                    self.send(PacketBatch { offset: self.offset, end, is_inflated: true, packets });
                 }
                 // The zeros that a crash leaves may have begun inside this packet.
                 None if frame.ends_with(&[0]) && self.input.fill_buf()?.starts_with(&[0]) => {
@@ -135,7 +140,8 @@ impl<'a> Reader<'a> {
         Ok(byte[0])
     }
 
-    /// A crash can leave the end of a file filled with zeros, which is a cut and not damage.
+    /// Returns the error for a bad packet. A crash can leave the end of a file filled with zeros,
+    /// so if only zeros follow, the file counts as cut short and not as damaged.
     fn explain(&mut self, why: Damage) -> DecodeError {
         let mut rest = self.input.by_ref().bytes().peekable();
         if rest.peek().is_some() && rest.all(|byte| matches!(byte, Ok(0))) {
@@ -148,16 +154,16 @@ impl<'a> Reader<'a> {
         let packets = mem::take(&mut self.plain);
         if !packets.is_empty() {
             let offset = self.offset - packets.len() as u64;
-            self.send(Batch { offset, end: self.offset, is_inflated: false, packets });
+            self.send(PacketBatch { offset, end: self.offset, is_inflated: false, packets });
         }
     }
 
-    fn send(&mut self, batch: Batch) {
+    fn send(&mut self, batch: PacketBatch) {
         self.is_wanted = self.sender.send(batch).is_ok();
     }
 }
 
-/// The packets inside `packet`, if it is a compressed one.
+/// Returns the packets inside `packet`, if it is a compressed one.
 fn inflate(packet: &[u8]) -> Decoded<Option<Vec<u8>>> {
     let [compressed] = pick(packet, [trace_packet::COMPRESSED_PACKETS])?;
     if !compressed.is_present() {

@@ -7,10 +7,10 @@ use rustc_hash::FxHashSet;
 
 use super::contents::Header;
 use super::error::DecodeError;
-use super::file::{File, Placement};
+use super::file::{FileDecoder, Placement};
 use super::packet::Packet;
-use super::sequence::Sequence;
-use super::wire::{Damage, Decoded, Unread, each, pick};
+use super::sequence::SequenceState;
+use super::wire::{Damage, Decoded, FieldReader, each, pick};
 use crate::trace::activity::{Numbers, Process};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 use crate::trace::proto::field::{gpu, gpu_info, trace, trace_packet};
@@ -36,7 +36,7 @@ pub struct Head {
 pub fn inspect_head(head: &[u8]) -> Result<Head, DecodeError> {
     let (mut numbers, mut discard) = (Numbers::default(), Discard);
     let mut reader = HeadReader {
-        file: File::new(Placement::AsRecorded, &mut numbers, &mut discard),
+        file: FileDecoder::new(Placement::AsRecorded, &mut numbers, &mut discard),
         head: Head::default(),
         recordings: FxHashSet::default(),
         inflation_left: MAX_INFLATED_BYTES,
@@ -65,7 +65,7 @@ fn without_zero_fill(head: &[u8]) -> &[u8] {
 }
 
 struct HeadReader<'a> {
-    file: File<'a>,
+    file: FileDecoder<'a>,
     head: Head,
     /// The machine and the sequence id of each recording that has started.
     recordings: FxHashSet<(u32, u32)>,
@@ -85,7 +85,7 @@ impl HeadReader<'_> {
     /// Reads what there is of the last packet, which is of use only if it is compressed.
     fn read_cut_packet(&mut self, framed: &[u8]) -> Decoded {
         let key_of = |number: u32| Ok(u64::from(number) << 3 | 2);
-        let mut unread = Unread(framed);
+        let mut unread = FieldReader(framed);
         if unread.varint() != key_of(trace::PACKET) {
             return Err(Damage("it does not start as a packet does"));
         }
@@ -118,7 +118,7 @@ impl HeadReader<'_> {
         self.file.contents.header.has_other_data |= packet.has_trusted_uid;
         self.file.turn_to(packet.machine)?;
         let key = (packet.machine, packet.sequence);
-        if packet.starts_afresh && Sequence::start(&packet)?.is_some() {
+        if packet.starts_afresh && SequenceState::start(&packet)?.is_some() {
             self.head.has_recordings = true;
             self.recordings.insert(key);
         } else if !self.recordings.contains(&key) {
@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn the_services_own_first_packets_show_that_traced_wrote_a_trace() {
-        let head = inspect_head(&stored("culprits/loader-system")[..500]).unwrap();
+        let head = inspect_head(&stored("culprits/loader-scheduler")[..500]).unwrap();
         assert!(head.has_packets && head.header.has_other_data && !head.has_recordings);
     }
 

@@ -1,17 +1,18 @@
-//! Which launch each work belongs to, by the ids of their arrows.
+//! Finds the launch that each piece of work belongs to, by the ids of the arrows between them.
 
 use rustc_hash::FxHashMap;
 
 use crate::trace::correlate::{FIRST_OF_SEVERAL, Recent, WorkId};
 use crate::trace::encode::correlation_in;
 
+/// The arrows that have started at a launch and have yet to reach their work.
 #[derive(Default)]
-pub struct Launches {
+pub struct LaunchArrows {
     /// The ids of the arrows that start at the latest slice on the host.
     ids: Vec<u64>,
-    /// The index of the work that has the first of them.
+    /// The index, among its launch's work, of the work that the first of `ids` points to.
     first_index: u32,
-    /// How many of them have passed.
+    /// How many of `ids` lie at or before the latest work that was read.
     passed: usize,
     /// The place of each of `ids`. This is filled only if work does not come in their order.
     places: Option<FxHashMap<u64, u32>>,
@@ -19,7 +20,7 @@ pub struct Launches {
     awaited: Recent<u64, (), { 64 << 10 }>,
 }
 
-impl Launches {
+impl LaunchArrows {
     /// Returns the empty list for the ids of a new slice's arrows.
     #[inline]
     pub fn begin_slice(&mut self) -> &mut Vec<u64> {
@@ -30,7 +31,7 @@ impl Launches {
         &mut self.ids
     }
 
-    /// Takes the slice for a call, and returns the last work that it has an arrow to.
+    /// Treats the latest slice as a call, and returns the last work that it has an arrow to.
     #[inline]
     pub fn on_call(&mut self) -> Option<WorkId> {
         if let [_, first] = self.ids[..] {
@@ -39,13 +40,13 @@ impl Launches {
         self.last()
     }
 
-    /// Takes the slice for a `LateWork`, and returns the last work that it has an arrow to.
+    /// Treats the latest slice as a `LateWork`, and returns the last work that it has an arrow to.
     pub fn on_late_work(&mut self) -> Option<WorkId> {
         self.first_index = FIRST_OF_SEVERAL + 1;
         self.last()
     }
 
-    /// Takes the slice for one whose arrows lead to other slices.
+    /// Treats the latest slice as one whose arrows lead to other slices, and returns their ids.
     pub fn take_flows(&mut self) -> Box<[u64]> {
         self.ids.drain(..).collect()
     }
@@ -55,7 +56,8 @@ impl Launches {
         !self.awaited.is_empty()
     }
 
-    /// The index of work among its launch's. None if it has no launch, or has missed its turn.
+    /// Returns the index of the work with this id among its launch's work. Returns `None` if the
+    /// work has no launch, or does not follow it in the trace.
     #[inline]
     pub fn index_of(&mut self, id: u64) -> Option<u32> {
         if self.awaits_work() && self.awaited.remove(&id).is_some() {

@@ -1,14 +1,16 @@
-//! `TracePacket`s back to correlated records: the reverse of `encode`, for every release's files.
+//! Decodes `TracePacket`s back into correlated records. This is the reverse of `encode`, and it
+//! reads the files of every release.
 //!
 //! ```text
-//! frames ─► packet ─┬─ one of our sequences ─► recording ─► track_event | render_stage ─┬─► Recordings
-//!                   └─ any other ────────────► file ─────► system ──────────────────────┘
+//! frames ─► trace ─┬─ one of our sequences ─► track_event | render_stage | gpu_counter ─┬─► Recordings
+//!                  └─ any other ────────────► file | scheduler ─────────────────────────┘
 //! ```
 
 mod anchors;
 mod args;
 mod contents;
 mod error;
+mod facts;
 mod file;
 mod frames;
 mod gpu_counter;
@@ -25,10 +27,9 @@ mod recording;
 mod render_stage;
 #[cfg(test)]
 mod round_trip;
+mod scheduler;
 mod sequence;
 mod shape;
-mod subject;
-mod system;
 mod trace;
 mod track_event;
 mod tracks;

@@ -1,13 +1,13 @@
 //! A slice whose BEGIN has been read, and that waits for its END.
 
-use super::shape::Draft;
+use super::shape::DecodedWork;
 use crate::trace::activity::{Name, Nanos, Place, Stack};
 
 /// The slice that the next END closes. Ranges are not among these, since they stay open while
 /// other events are written, and so their tracks keep them.
-pub enum Begun {
+pub enum OpenSlice {
     /// The file knows the work as `id`, and later arrows will know it by `key`.
-    Work { draft: Draft, id: u64, key: u64 },
+    Work { decoded: DecodedWork, id: u64, key: u64 },
     /// The slice's args are in the recording's `args`, and the ids of its arrows in `launches`.
     OnHost(HostSlice),
 }

@@ -1,18 +1,21 @@
 //! The outer fields of one `TracePacket`.
 
-use super::wire::{Decoded, Unread};
+use super::wire::{Decoded, FieldReader};
 use crate::trace::proto::field::trace_packet::*;
 use crate::trace::proto::trace_packet::SequenceFlags;
 
+/// A packet whose outer fields are parsed. The messages inside it are still encoded.
 #[derive(Default)]
 pub struct Packet<'a> {
-    /// 0 for a file's header.
+    /// The id of the packet's sequence, which is 0 for a file's header.
     pub sequence: u32,
-    /// 0 for the one that the trace was taken on.
+    /// The id of the packet's machine, which is 0 for the one that the trace was taken on.
     pub machine: u32,
     pub timestamp: Option<u64>,
     pub clock: Option<u32>,
+    /// Whether the packet clears all that its sequence has interned.
     pub starts_afresh: bool,
+    /// Whether packets of its sequence were lost right before this one.
     pub follows_loss: bool,
     /// The writer's pid, as `traced` saw it.
     pub trusted_pid: Option<u32>,
@@ -28,7 +31,7 @@ impl<'a> Packet<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Decoded<Self> {
         let mut packet = Self::default();
-        let mut unread = Unread(bytes);
+        let mut unread = FieldReader(bytes);
         while let Some(field) = unread.field()? {
             match field.number {
                 TRUSTED_PACKET_SEQUENCE_ID => packet.sequence = field.value as u32,

@@ -1,17 +1,18 @@
-//! One process's packets, back into the items that they were written from.
+//! The state in which one process's packets are turned back into the items that they were written
+//! from.
 
 use rustc_hash::FxHashMap;
 
 use super::anchors::Anchors;
-use super::file::File;
-use super::launches::Launches;
+use super::facts::DecodedFacts;
+use super::file::FileDecoder;
+use super::launches::LaunchArrows;
 use super::limits::{MemoryBudget, cost, decode_descriptor};
-use super::open_slice::Begun;
+use super::open_slice::OpenSlice;
 use super::packet::Packet;
-use super::sequence::Sequence;
-use super::shape::Draft;
-use super::subject::Subject;
-use super::tracks::Tracks;
+use super::sequence::SequenceState;
+use super::shape::DecodedWork;
+use super::tracks::KnownTracks;
 use super::wire::Decoded;
 use crate::trace::activity::{Arg, Counts, Fact, Role};
 use crate::trace::correlate::{Anchor, Item, RecordingId, WorkId, WorkLinks};
@@ -21,46 +22,51 @@ use crate::trace::proto::TrackDescriptor;
 /// The encoder writes at most 512 arrows to one work. Any beyond this many are left out.
 const MAX_AWAITED: usize = 4096;
 
+/// All that is known about one of our packet sequences. The modules `track_event`, `render_stage`
+/// and `gpu_counter` add the methods that read its events.
 #[derive(Default)]
-pub struct Recording {
-    /// None until there is something to draw.
+pub struct RecordingDecoder {
+    /// The consumer's id for the recording, which is `None` until there is an item to emit.
     pub id: Option<RecordingId>,
-    pub subject: Subject,
-    pub tracks: Tracks,
-    pub sequence: Sequence,
-    /// Packets were lost, so those up to the next fresh start cannot be read.
+    pub facts: DecodedFacts,
+    pub tracks: KnownTracks,
+    pub sequence: SequenceState,
+    /// Whether packets were lost, in which case those up to the next fresh start cannot be read.
     pub is_broken: bool,
     /// What was worked out from `sequence`, and is cleared with it.
-    pub caches: Caches,
+    pub caches: SequenceCaches,
     pub anchors: Anchors,
-    pub begun: Option<Begun>,
-    pub launches: Launches,
+    pub begun: Option<OpenSlice>,
+    pub launches: LaunchArrows,
+    /// The work that the next work or call waited for.
     pub awaited: Vec<Anchor>,
+    /// The args of the event that is being read.
     pub args: Vec<Arg>,
     pub has_work_on_tracks: bool,
-    /// Its losses so far. None once it has ended.
+    /// The recording's losses so far, or `None` once it has ended.
     pub unended: Option<Counts>,
 }
 
+/// What has been worked out from interned data, so that it is not worked out for each event.
 #[derive(Default)]
-pub struct Caches {
-    /// By the iid of the call's name.
+pub struct SequenceCaches {
+    /// The role of each call, by the iid of its name.
     pub roles: FxHashMap<u64, Role>,
-    /// By kernel iid, in the `gpu` layout.
-    pub shapes: FxHashMap<u64, Draft>,
-    /// By the encoded fields, in the `track-event` layout.
-    pub inline_shapes: FxHashMap<Box<[u8]>, Draft>,
+    /// The shapes of work in the `gpu` layout, by the iid of the kernel.
+    pub shapes: FxHashMap<u64, DecodedWork>,
+    /// The shapes of work in the `track-event` layout, by their encoded fields.
+    pub inline_shapes: FxHashMap<Box<[u8]>, DecodedWork>,
 }
 
-impl Recording {
+impl RecordingDecoder {
     pub fn under_way() -> Self {
         Self { unended: Some(Counts::default()), ..Self::default() }
     }
 
-    pub fn start_afresh(&mut self, sequence: Sequence, budget: &mut MemoryBudget) {
+    pub fn start_afresh(&mut self, sequence: SequenceState, budget: &mut MemoryBudget) {
         budget.refund(self.sequence.charged());
         self.sequence = sequence;
-        self.caches = Caches::default();
+        self.caches = SequenceCaches::default();
         self.is_broken = false;
         self.begun = None;
     }
@@ -69,20 +75,20 @@ impl Recording {
         &mut self,
         bytes: &[u8],
         packet: &Packet<'_>,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) -> Decoded {
         let track: TrackDescriptor = decode_descriptor(bytes)?;
         let kind = self.tracks.kind_of(&track);
-        self.tracks.describe(&track, &kind, &mut self.subject, file.numbers, &mut file.budget)?;
+        self.tracks.describe(&track, &kind, &mut self.facts, file.numbers, &mut file.budget)?;
         if let Some(process) = track.process
-            && self.subject.process.is_none()
+            && self.facts.process.is_none()
         {
             let own = process.pid().cast_unsigned();
             let pid = packet.trusted_pid.unwrap_or(own);
             file.contents.pids.extend([own, pid]);
-            self.subject.describe_process(process, kind, pid, file.host(), file.numbers);
+            self.facts.describe_process(process, kind, pid, file.host(), file.numbers);
         }
-        self.subject.charge(&mut file.budget)
+        self.facts.charge(&mut file.budget)
     }
 
     /// Notes that the next work or call waited for the work that is known by `key`.
@@ -95,10 +101,16 @@ impl Recording {
         }
     }
 
-    /// Draws work that the file knows as `id`, and that waited for `self.awaited`.
-    /// Later arrows will know it by `key`.
+    /// Emits work that the file knows as `id`, and that waited for `self.awaited`. Later arrows
+    /// will know it by `key`.
     #[inline]
-    pub fn draw_work(&mut self, draft: &Draft, id: u64, key: u64, file: &mut File<'_>) -> Decoded {
+    pub fn emit_work(
+        &mut self,
+        decoded: &DecodedWork,
+        id: u64,
+        key: u64,
+        file: &mut FileDecoder<'_>,
+    ) -> Decoded {
         file.budget.charge(cost::WORK)?;
         let index = self.launches.index_of(id);
         let recording = self.hand_over_facts(file);
@@ -106,11 +118,11 @@ impl Recording {
             id: WorkId { correlation: correlation_in(id), index: index.unwrap_or(0) },
             with_launch: index.is_some(),
             awaited: &self.awaited,
-            range: draft.range.as_ref(),
-            captured_at: draft.captured_at.as_ref(),
-            replay_stream: draft.replay_stream,
+            range: decoded.range.as_ref(),
+            captured_at: decoded.captured_at.as_ref(),
+            replay_stream: decoded.replay_stream,
         };
-        if let Some(anchor) = file.out.emit(recording, Item::Work(&draft.work, links)) {
+        if let Some(anchor) = file.out.emit(recording, Item::Work(&decoded.work, links)) {
             self.anchors.push(key, anchor);
         }
         self.awaited.clear();
@@ -119,20 +131,22 @@ impl Recording {
 
     pub fn note_work_on_tracks(&mut self) {
         if !std::mem::replace(&mut self.has_work_on_tracks, true) {
-            self.subject.learn(Fact::WorkWasOnTracks);
+            self.facts.learn(Fact::WorkWasOnTracks);
         }
     }
 
-    /// Returns the recording to draw on. A process with only notes to show is not described.
+    /// Tells the consumer any new facts, and returns the recording to emit to. A process that has
+    /// only notes to show is not described in the trace, so its notes go to the file's shared
+    /// recording.
     #[inline]
-    pub fn hand_over_facts(&mut self, file: &mut File<'_>) -> RecordingId {
-        let recording = match (self.id, &self.subject.process) {
+    pub fn hand_over_facts(&mut self, file: &mut FileDecoder<'_>) -> RecordingId {
+        let recording = match (self.id, &self.facts.process) {
             (Some(recording), _) => recording,
             (None, Some(process)) => *self.id.insert(file.out.open(process.clone())),
             (None, None) => return file.shared_recording(),
         };
-        if self.subject.has_new_facts() {
-            for fact in self.subject.take_new_facts(file.numbers) {
+        if self.facts.has_new_facts() {
+            for fact in self.facts.take_new_facts(file.numbers) {
                 file.out.learn(recording, &fact);
             }
         }

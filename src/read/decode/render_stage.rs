@@ -1,29 +1,29 @@
-//! GPU work in the `gpu` layout: one `GpuRenderStageEvent` each.
+//! Reads GPU work in the `gpu` layout, where each piece is one `GpuRenderStageEvent`.
 
 use std::collections::hash_map::Entry;
 
 use super::args::compute_args;
-use super::file::File;
+use super::file::FileDecoder;
 use super::limits::cost;
-use super::recording::Recording;
-use super::shape::Draft;
-use super::wire::{Decoded, Unread};
+use super::recording::RecordingDecoder;
+use super::shape::DecodedWork;
+use super::wire::{Decoded, FieldReader};
 use crate::trace::activity::{Fact, Queue};
 use crate::trace::proto::GpufettoRow;
 use crate::trace::proto::field::gpu_render_stage_event::*;
 use crate::trace::proto::field::{compute_kernel_launch, interned_compute_kernel};
 
-impl Recording {
+impl RecordingDecoder {
     #[inline]
     pub fn render_stage(
         &mut self,
         event: &[u8],
         start: u64,
         sequence_id: u32,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) -> Decoded {
         let (mut id, mut duration, mut row, mut stage, mut kernel) = (0, 0, 0, 0, 0);
-        let mut unread = Unread(event);
+        let mut unread = FieldReader(event);
         while let Some(field) = unread.field()? {
             match field.number {
                 EVENT_ID => id = field.value,
@@ -46,24 +46,24 @@ impl Recording {
         let shape = match self.caches.shapes.entry(kernel) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let Self { sequence, subject, .. } = self;
+                let Self { sequence, facts, .. } = self;
                 let mut args = Vec::new();
                 let number = interned_compute_kernel::ARGS;
                 compute_args(sequence.kernels.get(kernel)?, number, sequence, &mut args)?;
                 sequence.charge(cost::TABLE_ENTRY + args.len() * cost::ARG, &mut file.budget)?;
                 let name = sequence.specifications.get(stage)?.clone();
-                let mut shape = Draft::of_shape(name, args, subject);
+                let mut shape = DecodedWork::of_shape(name, args, facts);
                 if let Some(queue) = queue_of_row(sequence.row_kind(row)?, shape.work.queue) {
                     shape.work.queue = queue;
-                    subject.learn(Fact::RowsWereQueues);
+                    facts.learn(Fact::RowsWereQueues);
                 }
-                subject.charge(&mut file.budget)?;
+                facts.charge(&mut file.budget)?;
                 new.insert(shape)
             }
         };
-        let mut draft = shape.instance(&mut self.args);
-        draft.work.time = File::lasting(start, duration);
-        self.draw_work(&draft, id, id, file)
+        let mut decoded = shape.instance(&mut self.args);
+        decoded.work.time = FileDecoder::lasting(start, duration);
+        self.emit_work(&decoded, id, id, file)
     }
 }
 

@@ -20,22 +20,25 @@ fn style() -> impl Strategy<Value = Style> {
         .prop_map(|(layout, rows)| Style { layout, rows })
 }
 
-/// Every item in words. Ids differ on the two sides, so an arrow's source is told by its time.
+/// Describes every item in a line of text. Ids differ before and after a round trip, so an arrow's
+/// source is described by its time.
 #[derive(Default)]
-struct Story(Vec<String>);
+struct Descriptions(Vec<String>);
 
-impl Timeline for Story {
+impl Timeline for Descriptions {
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let time = item.time();
         let words = match item {
             _ if item.is_note() => return None,
             Item::Call(Call { name, thread, stack, .. }, links) => {
-                let waits_on = links.waits_on.map(|it| it.stream.map(|stream| stream.number));
-                let arrows = (links.launched.is_some(), links.awaited.map(|it| it.time), waits_on);
+                let waits_on =
+                    links.waits_on.map(|record| record.stream.map(|stream| stream.number));
+                let arrows =
+                    (links.launched.is_some(), links.awaited.map(|source| source.time), waits_on);
                 format!("{name} {thread:?} {arrows:?} {stack:?}")
             }
             Item::Work(Work { name, kind, stream, bytes, .. }, links) => {
-                let awaited = Vec::from_iter(links.awaited.iter().map(|it| it.time));
+                let awaited = Vec::from_iter(links.awaited.iter().map(|source| source.time));
                 let links = (links.with_launch, links.range, awaited);
                 format!("{name} {kind:?} {} {bytes:?} {links:?}", stream.number)
             }
@@ -63,7 +66,7 @@ impl Timeline for Story {
     }
 }
 
-impl Recordings for Story {
+impl Recordings for Descriptions {
     fn open(&mut self, _: Process) -> RecordingId {
         RecordingId(0)
     }
@@ -107,11 +110,12 @@ fn encoded_live(ticks: &[Tick], style: Style) -> Vec<u8> {
     std::mem::take(&mut pipeline.sink().0)
 }
 
-/// The story, and whether the file seemed whole.
+/// Returns the descriptions of a file's items, and whether the file seemed whole.
 fn decoded(mut file: &[u8]) -> Result<(Vec<String>, bool), DecodeError> {
-    let mut story = Story::default();
-    let contents = decode(&mut file, Placement::AsRecorded, &mut Numbers::default(), &mut story)?;
-    Ok((story.0, !contents.is_cut_short && contents.unended.is_empty()))
+    let mut descriptions = Descriptions::default();
+    let contents =
+        decode(&mut file, Placement::AsRecorded, &mut Numbers::default(), &mut descriptions)?;
+    Ok((descriptions.0, !contents.is_cut_short && contents.unended.is_empty()))
 }
 
 proptest! {
@@ -119,21 +123,21 @@ proptest! {
 
     #[test]
     fn every_item_comes_back_with_its_arrows(records in program(), style in style()) {
-        let (mut correlator, mut told) = (Correlator::default(), Story::default());
+        let (mut correlator, mut expected) = (Correlator::default(), Descriptions::default());
         records.iter().for_each(|record| _ = correlator.push(record.clone()));
-        correlator.finish(END, &mut told);
-        prop_assert_eq!(decoded(&encoded(&records, style))?, (told.0, true));
+        correlator.finish(END, &mut expected);
+        prop_assert_eq!(decoded(&encoded(&records, style))?, (expected.0, true));
     }
 
     #[test]
     fn late_work_comes_back_with_its_arrows(ticks in late_program(), style in style()) {
-        let mut told = Story::default();
-        replay_live(&ticks, &mut told);
-        prop_assert_eq!(decoded(&encoded_live(&ticks, style))?, (told.0, true));
+        let mut expected = Descriptions::default();
+        replay_live(&ticks, &mut expected);
+        prop_assert_eq!(decoded(&encoded_live(&ticks, style))?, (expected.0, true));
     }
 
     #[test]
-    fn a_cut_file_gives_the_start_of_its_story(records in program(), style in style(), cut: Index, has_zeros: bool) {
+    fn a_cut_file_gives_the_start_of_its_items(records in program(), style in style(), cut: Index, has_zeros: bool) {
         let mut file = encoded(&records, style);
         let (whole, _) = decoded(&file)?;
         file.truncate(cut.index(file.len()));

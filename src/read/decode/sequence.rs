@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::legacy_titles;
 use super::limits::{MemoryBudget, cost, decode_descriptor, name_cut_to};
 use super::packet::Packet;
-use super::wire::{Damage, Decoded, Field, Unread, each, pick};
+use super::wire::{Damage, Decoded, FieldReader, WireField, each, pick};
 use crate::trace::activity::{Callsite, Frame, GpuCounter, MAX_FRAMES, Name, Nanos, Stack};
 use crate::trace::encode::limits::{MAX_NAME_BYTES, MAX_TEXT_BYTES};
 use crate::trace::encode::{GPU_CLOCK, HOST_CLOCK};
@@ -21,43 +21,44 @@ use crate::trace::proto::{
 };
 
 /// Interned values of one kind, by their iids.
-pub struct Table<V = Name>(FxHashMap<u64, V>);
+pub struct InternTable<V = Name>(FxHashMap<u64, V>);
 
-impl<V> Default for Table<V> {
+impl<V> Default for InternTable<V> {
     fn default() -> Self {
         Self(FxHashMap::default())
     }
 }
 
-impl<V> Table<V> {
+impl<V> InternTable<V> {
     #[inline]
     pub fn get(&self, iid: u64) -> Decoded<&V> {
         self.0.get(&iid).ok_or(Damage("it refers to something that no earlier packet defined"))
     }
 }
 
+/// The incremental state of a sequence: its two clocks, and its tables of interned data.
 #[derive(Default)]
-pub struct Sequence {
+pub struct SequenceState {
     pub host_time: Nanos,
     gpu_time: Nanos,
     pub default_track: u64,
-    pub categories: Table,
-    pub event_names: Table,
-    pub annotation_names: Table,
-    pub compute_arg_names: Table,
-    pub texts: Table,
+    pub categories: InternTable,
+    pub event_names: InternTable,
+    pub annotation_names: InternTable,
+    pub compute_arg_names: InternTable,
+    pub texts: InternTable,
     /// The names of the `gpu` layout's slices and rows.
-    pub specifications: Table,
+    pub specifications: InternTable,
     /// What each row among those stands for, unless the trace is too old to say.
     row_kinds: FxHashMap<u64, GpufettoRow>,
     /// Each `InternedComputeKernel`, still encoded.
-    pub kernels: Table<Box<[u8]>>,
+    pub kernels: InternTable<Box<[u8]>>,
     /// The GPU's number and the counter, or `None` for a counter that a later release added.
-    pub gpu_counters: Table<Option<(u32, GpuCounter)>>,
-    function_names: Table,
-    source_paths: Table,
-    frames: Table<Frame>,
-    pub callstacks: Table<Stack>,
+    pub gpu_counters: InternTable<Option<(u32, GpuCounter)>>,
+    function_names: InternTable,
+    source_paths: InternTable,
+    frames: InternTable<Frame>,
+    pub callstacks: InternTable<Stack>,
     /// Stacks that start alike share their outer frames. The key is the address of the caller,
     /// which the value keeps alive, and the iid of the frame.
     callsites: FxHashMap<(usize, u64), Stack>,
@@ -65,8 +66,9 @@ pub struct Sequence {
     charged: usize,
 }
 
-impl Sequence {
-    /// None for another program's sequence: only ours start with both of these clocks.
+impl SequenceState {
+    /// Reads the packet of a fresh start. Returns `None` for another program's sequence, since only
+    /// ours start with both the host's clock and the GPU's.
     pub fn start(packet: &Packet<'_>) -> Decoded<Option<Self>> {
         let (trace_packet::CLOCK_SNAPSHOT, snapshot) = packet.payload else { return Ok(None) };
         let clocks = decode_descriptor::<ClockSnapshot>(snapshot)?.clocks;
@@ -82,7 +84,7 @@ impl Sequence {
         Ok(Some(Self { host_time, gpu_time, default_track, ..Self::default() }))
     }
 
-    /// Advances the clock that `packet` is stamped with.
+    /// Returns the time of `packet`, and advances the clock that it is stamped with.
     #[inline]
     pub fn time_of(&mut self, packet: &Packet<'_>) -> Nanos {
         let timestamp = packet.timestamp.unwrap_or(0);
@@ -116,14 +118,14 @@ impl Sequence {
     /// Adds the entries of an `InternedData` to the tables.
     #[inline]
     pub fn intern(&mut self, interned: &[u8], budget: &mut MemoryBudget) -> Decoded {
-        let mut unread = Unread(interned);
+        let mut unread = FieldReader(interned);
         while let Some(entry) = unread.field()? {
             self.intern_entry(entry, budget)?;
         }
         Ok(())
     }
 
-    fn intern_entry(&mut self, entry: Field<'_>, budget: &mut MemoryBudget) -> Decoded {
+    fn intern_entry(&mut self, entry: WireField<'_>, budget: &mut MemoryBudget) -> Decoded {
         // Every kind of entry has its iid in the same field, and its name if it has one.
         let [iid, name] = pick(entry.bytes, [event_name::IID, event_name::NAME])?;
         let iid = iid.value;

@@ -1,6 +1,6 @@
 //! Rebuilds work from its args, which are the same in both layouts.
 
-use super::subject::Subject;
+use super::facts::DecodedFacts;
 use crate::trace::activity::{
     Arg, DeviceId, Direction, GraphNode, Interval, Name, Queue, StreamId, Timing, Value, Work,
     WorkKind,
@@ -8,16 +8,17 @@ use crate::trace::activity::{
 
 /// Work with the links that are stored among its args.
 #[derive(Clone)]
-pub struct Draft {
+pub struct DecodedWork {
     pub work: Work,
     pub range: Option<Name>,
     pub captured_at: Option<Name>,
     pub replay_stream: Option<u64>,
 }
 
-impl Draft {
-    /// The reverse of the encoder's `of_shape`: all that work launched the same way has in common.
-    pub fn of_shape(name: Name, mut args: Vec<Arg>, subject: &mut Subject) -> Self {
+impl DecodedWork {
+    /// Rebuilds what all work that was launched the same way has in common, from the args that the
+    /// encoder's `of_shape` wrote.
+    pub fn of_shape(name: Name, mut args: Vec<Arg>, facts: &mut DecodedFacts) -> Self {
         let mut take = |name: &str| {
             let index = args.iter().position(|arg| *arg.name == *name)?;
             Some(args.remove(index).value)
@@ -35,11 +36,11 @@ impl Draft {
             take("process_id");
         }
 
-        let device = subject.device(gpu.unwrap_or(0) as u32);
-        subject.set_ordinal(device, ordinal.unwrap_or(0) as u32);
+        let device = facts.device(gpu.unwrap_or(0) as u32);
+        facts.set_ordinal(device, ordinal.unwrap_or(0) as u32);
         let stream = stream_of(device, stream.unwrap_or(0));
         if let Some(label) = stream_name {
-            subject.label_stream(stream, label);
+            facts.label_stream(stream, label);
         }
         let mut work = Work::new(kind, name, Interval::default(), device, stream);
         work.graph = graph.map(|graph| GraphNode { graph: graph as u32, node: 0 });
@@ -48,23 +49,25 @@ impl Draft {
             (Some(number), WorkKind::Copy(_)) => Queue::Copy(number as u32),
             (Some(number), _) => Queue::Compute(number as u32),
         };
-        let mut draft = Self { work, range: None, captured_at: None, replay_stream: None };
-        // In a file that the first release merged, these come before the end of the shape.
-        draft.take_own(&mut args);
-        draft.work.args.shared = Some(args.into());
-        draft
+        let mut decoded = Self { work, range: None, captured_at: None, replay_stream: None };
+        // In a file that the first release merged, a work's own args can lie among those of its
+        // shape.
+        decoded.take_own(&mut args);
+        decoded.work.args.shared = Some(args.into());
+        decoded
     }
 
-    /// One piece of work of this shape. Empties `args`, which are its own.
+    /// Returns one piece of work of this shape, and moves its own `args` into it.
     #[inline]
     pub fn instance(&self, args: &mut Vec<Arg>) -> Self {
-        let mut draft = self.clone();
-        draft.take_own(args);
-        draft.work.args.own = args.drain(..).collect();
-        draft
+        let mut decoded = self.clone();
+        decoded.take_own(args);
+        decoded.work.args.own = args.drain(..).collect();
+        decoded
     }
 
-    /// The reverse of the encoder's `of_work`. What it does not know stays in `args`.
+    /// Moves the args that the encoder's `of_work` wrote back into fields. The others stay in
+    /// `args`.
     #[inline]
     fn take_own(&mut self, args: &mut Vec<Arg>) {
         let work = &mut self.work;

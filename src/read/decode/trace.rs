@@ -6,13 +6,13 @@ use std::io::Read;
 
 use super::contents::Contents;
 use super::error::DecodeError;
-use super::file::{File, Placement};
+use super::file::{FileDecoder, Placement};
 use super::frames;
 use super::limits::cost;
 use super::packet::Packet;
-use super::recording::Recording;
-use super::sequence::Sequence;
-use super::system::System;
+use super::recording::RecordingDecoder;
+use super::scheduler::SchedulerDecoder;
+use super::sequence::SequenceState;
 use super::wire::Decoded;
 use crate::trace::activity::Numbers;
 use crate::trace::correlate::Recordings;
@@ -39,10 +39,10 @@ pub fn decode_and_visit(
     visit: &mut dyn FnMut(&[u8], &Packet<'_>),
 ) -> Result<Contents, DecodeError> {
     numbers.next_input();
-    let mut file = File::new(placement, numbers, out);
+    let mut file = FileDecoder::new(placement, numbers, out);
     // Recordings are known by their machine and sequence id, and schedulers by their machine.
-    let mut recordings = BTreeMap::<(u32, u32), Recording>::new();
-    let mut systems = BTreeMap::<u32, System>::new();
+    let mut recordings = BTreeMap::<(u32, u32), RecordingDecoder>::new();
+    let mut schedulers = BTreeMap::<u32, SchedulerDecoder>::new();
     let is_cut_short = frames::for_each_packet_with_progress(input, |bytes, bytes_read| {
         let packet = Packet::parse(bytes)?;
         visit(bytes, &packet);
@@ -52,13 +52,13 @@ pub fn decode_and_visit(
         file.turn_to(packet.machine)?;
         let key = (packet.machine, packet.sequence);
         if packet.starts_afresh
-            && let Some(sequence) = Sequence::start(&packet)?
+            && let Some(sequence) = SequenceState::start(&packet)?
         {
             let recording = match recordings.entry(key) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
                     file.budget.charge(cost::RECORDING)?;
-                    new.insert(Recording::under_way())
+                    new.insert(RecordingDecoder::under_way())
                 }
             };
             recording.start_afresh(sequence, &mut file.budget);
@@ -68,7 +68,7 @@ pub fn decode_and_visit(
             return read_recording_packet(recording, &packet, &mut file);
         }
         file.read(&packet)?;
-        systems.entry(packet.machine).or_default().read(&packet, &mut file)
+        schedulers.entry(packet.machine).or_default().read(&packet, &mut file)
     })?;
 
     file.contents.is_cut_short = is_cut_short;
@@ -76,7 +76,7 @@ pub fn decode_and_visit(
         if let Some(id) = recording.id {
             file.out.close(id, None);
         }
-        if let (Some(process), Some(losses)) = (recording.subject.process, recording.unended) {
+        if let (Some(process), Some(losses)) = (recording.facts.process, recording.unended) {
             file.contents.unended.push((process, losses));
         }
     }
@@ -88,9 +88,9 @@ pub fn decode_and_visit(
 
 #[inline]
 fn read_recording_packet(
-    recording: &mut Recording,
+    recording: &mut RecordingDecoder,
     packet: &Packet<'_>,
-    file: &mut File<'_>,
+    file: &mut FileDecoder<'_>,
 ) -> Decoded {
     if packet.follows_loss && !recording.is_broken {
         recording.is_broken = true;
@@ -111,7 +111,7 @@ fn read_recording_packet(
         }
         (trace_packet::TRACK_DESCRIPTOR, track) => recording.describe_track(track, packet, file),
         (trace_packet::GPU_INFO, info) => {
-            recording.subject.describe_gpus(info, file.host().as_deref(), &mut file.budget)
+            recording.facts.describe_gpus(info, file.host().as_deref(), &mut file.budget)
         }
         _ => Ok(()),
     }

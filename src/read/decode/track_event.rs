@@ -1,4 +1,4 @@
-//! Everything that is drawn as a `TrackEvent`.
+//! Reads everything that is written as a `TrackEvent`.
 //!
 //! The encoder writes a call, a slice or a piece of work in one go: its BEGIN, the arrows to it,
 //! and its END. Only ranges stay open while other things are written.
@@ -8,14 +8,14 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::args::{annotations, into_call};
-use super::file::File;
+use super::file::FileDecoder;
 use super::limits::{MAX_ARROWS, TOO_MANY_ARROWS, cost};
-use super::open_slice::{Begun, HostSlice};
+use super::open_slice::{HostSlice, OpenSlice};
 use super::packet::Packet;
-use super::recording::Recording;
-use super::shape::Draft;
-use super::tracks::Holds;
-use super::wire::{Damage, Decoded, Unread, each, pick};
+use super::recording::RecordingDecoder;
+use super::shape::DecodedWork;
+use super::tracks::TrackContent;
+use super::wire::{Damage, Decoded, FieldReader, each, pick};
 use crate::trace::activity::{
     Args, Call, CounterSample, Interval, Name, Nanos, Place, Role, Slice, Stack, ThreadId, category,
 };
@@ -28,13 +28,15 @@ const MAX_INLINE_SHAPES: usize = 16 << 10;
 const USUAL_RANGE_DEPTH: usize = 512;
 const MISPLACED: Damage = Damage("it is on a track that cannot hold it");
 
+/// The fields of one `TrackEvent`. Its args and the messages inside it are still encoded.
 #[derive(Default)]
 struct EventFields<'a> {
     kind: u64,
     track: u64,
     name: u64,
     category: Option<u64>,
-    /// The fields before the track's uuid, where work has its shape, and those after.
+    /// `head` is the fields before the track's uuid, where work has its shape, and `tail` is those
+    /// after it.
     head: &'a [u8],
     tail: &'a [u8],
     has_args: bool,
@@ -50,7 +52,7 @@ impl<'a> EventFields<'a> {
     #[inline]
     fn parse(bytes: &'a [u8], default_track: u64) -> Decoded<Self> {
         let mut fields = Self { track: default_track, ..Self::default() };
-        let mut unread = Unread(bytes);
+        let mut unread = FieldReader(bytes);
         let mut read = 0;
         while let Some(field) = unread.field()? {
             match field.number {
@@ -78,14 +80,14 @@ impl<'a> EventFields<'a> {
     }
 }
 
-impl Recording {
+impl RecordingDecoder {
     #[inline]
     pub fn track_event(
         &mut self,
         bytes: &[u8],
         stamp: Nanos,
         packet: &Packet<'_>,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) -> Decoded {
         let fields = EventFields::parse(bytes, self.sequence.default_track)?;
         let time = file.time(stamp);
@@ -95,7 +97,8 @@ impl Recording {
                 if self.begun.is_none() && fields.has_args {
                     annotations(bytes, &self.sequence, &mut self.args)?;
                 }
-                // A call's END advances the host's clock if it can. A slice's never does.
+                // The clock tells a call from a slice. A call's END advances the host's clock if it
+                // can, and a slice's END never does.
                 let is_slice = packet.clock.is_some() && stamp >= self.sequence.host_time;
                 self.end(&fields, time, is_slice, file)
             }
@@ -116,17 +119,20 @@ impl Recording {
         bytes: &[u8],
         fields: &EventFields<'_>,
         time: Nanos,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) -> Decoded {
-        if let Some(Begun::OnHost(call)) = &mut self.begun {
+        if let Some(OpenSlice::OnHost(call)) = &mut self.begun {
             call.has_open_child = true;
             return Ok(());
         }
-        let place = match &self.tracks.get(fields.track)?.holds {
-            Holds::Work => return self.begin_work(fields, time, file),
-            Holds::Slices(place) => place.clone(),
-            Holds::Unknown => return Ok(()),
-            Holds::Tracks | Holds::Counter(_) | Holds::GpuCounter(..) | Holds::Memory(_) => {
+        let place = match &self.tracks.get(fields.track)?.content {
+            TrackContent::Work => return self.begin_work(fields, time, file),
+            TrackContent::Slices(place) => place.clone(),
+            TrackContent::Unknown => return Ok(()),
+            TrackContent::Tracks
+            | TrackContent::Counter(_)
+            | TrackContent::GpuCounter(..)
+            | TrackContent::Memory(_) => {
                 return Err(MISPLACED);
             }
         };
@@ -149,7 +155,7 @@ impl Recording {
             ids.push(id.value);
             Ok(())
         })?;
-        self.begun = Some(Begun::OnHost(HostSlice {
+        self.begun = Some(OpenSlice::OnHost(HostSlice {
             place,
             start: time,
             name_iid: fields.name,
@@ -163,7 +169,7 @@ impl Recording {
         Ok(())
     }
 
-    /// An event's name and category. Its args go to `self.args`.
+    /// Returns an event's name and category, and puts its args in `self.args`.
     #[inline]
     fn label(&mut self, bytes: &[u8], fields: &EventFields<'_>) -> Decoded<(Name, Option<Name>)> {
         self.args.clear();
@@ -188,7 +194,7 @@ impl Recording {
         &mut self,
         fields: &EventFields<'_>,
         start: Nanos,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) -> Decoded {
         self.note_work_on_tracks();
         let shapes = &mut self.caches.inline_shapes;
@@ -201,23 +207,29 @@ impl Recording {
             let name = self.sequence.event_names.get(fields.name)?.clone();
             let size = cost::TABLE_ENTRY + fields.head.len() + args.len() * cost::ARG;
             self.sequence.charge(size, &mut file.budget)?;
-            shapes.insert(fields.head.into(), Draft::of_shape(name, args, &mut self.subject));
-            self.subject.charge(&mut file.budget)?;
+            shapes.insert(fields.head.into(), DecodedWork::of_shape(name, args, &mut self.facts));
+            self.facts.charge(&mut file.budget)?;
         }
         annotations(fields.tail, &self.sequence, &mut self.args)?;
-        let mut draft = shapes[fields.head].instance(&mut self.args);
-        draft.work.time.start = start;
+        let mut decoded = shapes[fields.head].instance(&mut self.args);
+        decoded.work.time.start = start;
         let (id, key) = (fields.last_flow.unwrap_or(0), key_of(fields.track, start));
-        self.begun = Some(Begun::Work { draft, id, key });
+        self.begun = Some(OpenSlice::Work { decoded, id, key });
         Ok(())
     }
 
-    fn begin_range(&mut self, uuid: u64, time: Nanos, name: Name, file: &mut File<'_>) -> Decoded {
+    fn begin_range(
+        &mut self,
+        uuid: u64,
+        time: Nanos,
+        name: Name,
+        file: &mut FileDecoder<'_>,
+    ) -> Decoded {
         let (recording, args) = (self.hand_over_facts(file), &self.take_args());
         let known = self.tracks.get(uuid)?;
         let track = known.ranges.as_ref().ok_or(MISPLACED)?;
-        let drawn = file.out.emit(recording, Item::RangeBegin { track, time, name: &name, args });
-        known.open.push(drawn.map(|_| name));
+        let anchor = file.out.emit(recording, Item::RangeBegin { track, time, name: &name, args });
+        known.open.push(anchor.and(Some(name)));
         if known.open.len() > USUAL_RANGE_DEPTH {
             file.budget.charge(cost::EXCESS_ENTRY)?;
         }
@@ -230,28 +242,28 @@ impl Recording {
         fields: &EventFields<'_>,
         end: Nanos,
         is_slice: bool,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) -> Decoded {
         match self.begun.take() {
             None => return self.end_range(fields.track, end, file),
-            Some(Begun::Work { mut draft, id, key }) => {
-                draft.work.time.end = end.max(draft.work.time.start);
-                self.draw_work(&draft, id, key, file)?;
+            Some(OpenSlice::Work { mut decoded, id, key }) => {
+                decoded.work.time.end = end.max(decoded.work.time.start);
+                self.emit_work(&decoded, id, key, file)?;
             }
-            Some(Begun::OnHost(begun)) if begun.has_open_child => {
-                self.begun = Some(Begun::OnHost(HostSlice { has_open_child: false, ..begun }));
+            Some(OpenSlice::OnHost(begun)) if begun.has_open_child => {
+                self.begun = Some(OpenSlice::OnHost(HostSlice { has_open_child: false, ..begun }));
             }
-            Some(Begun::OnHost(begun)) => {
+            Some(OpenSlice::OnHost(begun)) => {
                 let time = Interval::new(begun.start, end.max(begun.start));
                 let category = begun.category.as_deref();
                 let may_be_call = category.is_none_or(|name| category::is_call(name.as_bytes()));
                 match begun.place {
                     Place::Thread(thread) if may_be_call && !is_slice => {
                         let awaited = self.awaited_by_call(fields)?;
-                        self.draw_call(begun, thread, time, awaited, file);
+                        self.emit_call(begun, thread, time, awaited, file);
                     }
                     Place::Thread(thread) if category == Some(category::LATE_WORK) => {
-                        self.draw_late_work(&begun, thread, file);
+                        self.emit_late_work(&begun, thread, file);
                     }
                     Place::Thread(thread) if category == Some(category::LATE_WAIT) => {
                         if let Some(awaited) = self.awaited_by_call(fields)? {
@@ -259,14 +271,14 @@ impl Recording {
                             file.out.emit(recording, Item::Resumed { thread, time: end, awaited });
                         }
                     }
-                    _ => self.draw_slice(begun, time, file),
+                    _ => self.emit_slice(begun, time, file),
                 }
             }
         }
         Ok(())
     }
 
-    /// The work that the call with this END blocked on.
+    /// Returns the work that the call with this END blocked on.
     #[inline]
     fn awaited_by_call(&mut self, end: &EventFields<'_>) -> Decoded<Option<Anchor>> {
         let [source] = pick(end.gpu_correlation, [gpu_correlation::RENDER_STAGE_WAIT_EVENT_IDS])?;
@@ -276,7 +288,7 @@ impl Recording {
         Ok(self.awaited.pop())
     }
 
-    fn end_range(&mut self, uuid: u64, time: Nanos, file: &mut File<'_>) -> Decoded {
+    fn end_range(&mut self, uuid: u64, time: Nanos, file: &mut FileDecoder<'_>) -> Decoded {
         let (recording, args) = (self.hand_over_facts(file), &self.take_args());
         let known = self.tracks.get(uuid)?;
         // A ring buffer may have overwritten the beginning.
@@ -287,13 +299,13 @@ impl Recording {
     }
 
     #[inline]
-    fn draw_call(
+    fn emit_call(
         &mut self,
         begun: HostSlice,
         thread: ThreadId,
         time: Interval,
         awaited: Option<Anchor>,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) {
         let HostSlice { name, name_iid, category, stack, gpu_time, has_flows, .. } = begun;
         // While work is late, its arrows reach back from a time that the calls have left behind.
@@ -316,14 +328,14 @@ impl Recording {
         self.anchors.forget_before(time.start.saturating_sub(lag));
     }
 
-    fn draw_late_work(&mut self, begun: &HostSlice, thread: ThreadId, file: &mut File<'_>) {
+    fn emit_late_work(&mut self, begun: &HostSlice, thread: ThreadId, file: &mut FileDecoder<'_>) {
         let HostSlice { start: time, ref stack, gpu_time, .. } = *begun;
         let (last, stack) = (self.launches.on_late_work(), stack.as_ref());
         let recording = self.hand_over_facts(file);
         file.out.emit(recording, Item::LateWork { thread, time, last, stack, gpu_time });
     }
 
-    fn draw_slice(&mut self, begun: HostSlice, time: Interval, file: &mut File<'_>) {
+    fn emit_slice(&mut self, begun: HostSlice, time: Interval, file: &mut FileDecoder<'_>) {
         let HostSlice { place, name, category, .. } = begun;
         let flows = self.launches.take_flows();
         let slice = Slice { place, time, name, category, args: self.take_args(), flows };
@@ -336,15 +348,15 @@ impl Recording {
         bytes: &[u8],
         fields: &EventFields<'_>,
         time: Nanos,
-        file: &mut File<'_>,
+        file: &mut FileDecoder<'_>,
     ) -> Decoded {
-        if let Holds::Unknown = self.tracks.get(fields.track)?.holds {
+        if let TrackContent::Unknown = self.tracks.get(fields.track)?.content {
             return Ok(());
         }
         let (name, category) = self.label(bytes, fields)?;
         let (category, args) = (category.as_deref(), &self.take_args());
         let (recording, stack) = (self.hand_over_facts(file), self.stack(fields)?);
-        let Holds::Slices(place) = &self.tracks.get(fields.track)?.holds else {
+        let TrackContent::Slices(place) = &self.tracks.get(fields.track)?.content else {
             return Err(MISPLACED);
         };
         let mark = match (place, &stack) {
@@ -361,26 +373,34 @@ impl Recording {
         Ok(())
     }
 
-    fn counter(&mut self, fields: &EventFields<'_>, time: Nanos, file: &mut File<'_>) -> Decoded {
-        if matches!(self.tracks.get(fields.track)?.holds, Holds::GpuCounter(..)) {
+    fn counter(
+        &mut self,
+        fields: &EventFields<'_>,
+        time: Nanos,
+        file: &mut FileDecoder<'_>,
+    ) -> Decoded {
+        if matches!(self.tracks.get(fields.track)?.content, TrackContent::GpuCounter(..)) {
             self.note_work_on_tracks();
         }
         let (recording, value) = (self.hand_over_facts(file), fields.counter);
-        let item = match self.tracks.get(fields.track)?.holds {
-            Holds::Counter(ref name) => Item::Counter { time, name, value },
-            Holds::GpuCounter(device, counter) => {
+        let item = match self.tracks.get(fields.track)?.content {
+            TrackContent::Counter(ref name) => Item::Counter { time, name, value },
+            TrackContent::GpuCounter(device, counter) => {
                 Item::CounterSample(CounterSample { time, device, counter, value })
             }
-            Holds::Memory(device) => Item::Memory { time, device, bytes: value as i64 },
-            Holds::Unknown => return Ok(()),
-            Holds::Tracks | Holds::Slices(_) | Holds::Work => return Err(MISPLACED),
+            TrackContent::Memory(device) => Item::Memory { time, device, bytes: value as i64 },
+            TrackContent::Unknown => return Ok(()),
+            TrackContent::Tracks | TrackContent::Slices(_) | TrackContent::Work => {
+                return Err(MISPLACED);
+            }
         };
         file.out.emit(recording, item);
         Ok(())
     }
 }
 
-/// In the `track-event` layout, an arrow names its source by track and start.
+/// Returns the key of work in the `track-event` layout, where an arrow names its source by track
+/// and start.
 fn key_of(track: u64, start: Nanos) -> u64 {
     FxBuildHasher.hash_one((track, start))
 }

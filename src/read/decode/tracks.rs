@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
+use super::facts::DecodedFacts;
 use super::legacy_titles::{self, ParentTrack};
 use super::limits::{MemoryBudget, cost, name_cut_to};
 use super::shape::stream_of;
-use super::subject::Subject;
 use super::wire::{Damage, Decoded};
 use crate::trace::activity::{DeviceId, Fact, GpuCounter, Name, Numbers, Place, ThreadId};
 use crate::trace::correlate::RangeTrack;
@@ -15,11 +15,11 @@ use crate::trace::proto::{GpufettoTrack, TrackDescriptor};
 
 /// The tracks that one recording has described, by their uuids.
 #[derive(Default)]
-pub struct Tracks(FxHashMap<u64, KnownTrack>);
+pub struct KnownTracks(FxHashMap<u64, KnownTrack>);
 
 /// A track that has been described, with the ranges that are open on it.
 pub struct KnownTrack {
-    pub holds: Holds,
+    pub content: TrackContent,
     /// The row that a range belongs to if it begins on this track.
     pub ranges: Option<RangeTrack>,
     /// The names of the open ranges. An entry is `None` if the consumer left that range out.
@@ -33,7 +33,7 @@ pub struct KnownTrack {
 
 /// What the events on a track stand for.
 #[derive(Clone)]
-pub enum Holds {
+pub enum TrackContent {
     /// The track has no events, only other tracks.
     Tracks,
     Slices(Place),
@@ -46,7 +46,7 @@ pub enum Holds {
     Unknown,
 }
 
-impl Tracks {
+impl KnownTracks {
     #[inline]
     pub fn get(&mut self, uuid: u64) -> Decoded<&mut KnownTrack> {
         self.0.get_mut(&uuid).ok_or(Damage("it is on a track that no earlier packet described"))
@@ -69,7 +69,7 @@ impl Tracks {
         &mut self,
         track: &TrackDescriptor,
         kind: &GpufettoTrack,
-        subject: &mut Subject,
+        facts: &mut DecodedFacts,
         numbers: &mut Numbers,
         budget: &mut MemoryBudget,
     ) -> Decoded {
@@ -82,73 +82,73 @@ impl Tracks {
         };
         let charged = cost::TRACK + track.name().len() + kind.domain().len();
         budget.charge(charged)?;
-        let (holds, ranges) = contents_of(track, kind, lane, subject, numbers);
+        let (content, ranges) = contents_of(track, kind, lane, facts, numbers);
         let as_parent = ParentTrack::new(track, kind);
-        self.0.insert(track.uuid(), KnownTrack { holds, ranges, open, lane, as_parent, charged });
+        self.0.insert(track.uuid(), KnownTrack { content, ranges, open, lane, as_parent, charged });
         Ok(())
     }
 }
 
-/// Returns what a track holds and the row of its ranges, and tells `subject` what else it learns.
+/// Returns what a track holds and the row of its ranges, and tells `facts` what else it learns.
 fn contents_of(
     track: &TrackDescriptor,
     kind: &GpufettoTrack,
     lane: u32,
-    subject: &mut Subject,
+    facts: &mut DecodedFacts,
     numbers: &mut Numbers,
-) -> (Holds, Option<RangeTrack>) {
+) -> (TrackContent, Option<RangeTrack>) {
     let name_of = |text: &str| name_cut_to(text.as_bytes(), MAX_NAME_BYTES);
     let (name, domain) = (name_of(track.name()), kind.domain.as_deref().map(name_of));
     let mut ranges = None;
-    let holds = match kind.kind() {
-        Kind::Unspecified => Holds::Unknown,
-        Kind::Group | Kind::Process => Holds::Tracks,
+    let content = match kind.kind() {
+        Kind::Unspecified => TrackContent::Unknown,
+        Kind::Group | Kind::Process => TrackContent::Tracks,
         Kind::Thread => {
             let thread = ThreadId(numbers.numbered_task(kind.tid()));
             if let Some(name) = track.thread.as_ref().and_then(|own| own.thread_name.as_deref()) {
-                subject.learn(Fact::ThreadName(thread, name_of(name)));
+                facts.learn(Fact::ThreadName(thread, name_of(name)));
             }
             if kind.is_launcher() {
-                subject.learn(Fact::Launcher(thread));
+                facts.learn(Fact::Launcher(thread));
             }
             ranges = Some(RangeTrack { thread, domain: None, lane: 0, over: None });
-            Holds::Slices(Place::Thread(thread))
+            TrackContent::Slices(Place::Thread(thread))
         }
         Kind::ThreadLane | Kind::ThreadRanges => {
             let thread = ThreadId(numbers.numbered_task(kind.tid()));
             ranges = Some(RangeTrack { thread, domain, lane, over: None });
-            Holds::Slices(Place::Thread(thread))
+            TrackContent::Slices(Place::Thread(thread))
         }
-        Kind::ProcessSlices => Holds::Slices(Place::Process(name)),
+        Kind::ProcessSlices => TrackContent::Slices(Place::Process(name)),
         Kind::Gpu => {
-            subject.device(kind.gpu());
-            Holds::Tracks
+            facts.device(kind.gpu());
+            TrackContent::Tracks
         }
-        Kind::GpuSlices => Holds::Slices(Place::Device(subject.device(kind.gpu()), name)),
-        Kind::StreamWork => Holds::Work,
+        Kind::GpuSlices => TrackContent::Slices(Place::Device(facts.device(kind.gpu()), name)),
+        Kind::StreamWork => TrackContent::Work,
         Kind::StreamSlices | Kind::StreamRanges => {
-            let device = subject.device(kind.gpu());
+            let device = facts.device(kind.gpu());
             let stream = stream_of(device, kind.stream());
             // The trace does not say which thread's ranges these are, and nothing shown needs it.
             let thread = ThreadId(0);
             ranges = Some(RangeTrack { thread, domain, lane, over: Some((device, stream)) });
-            Holds::Slices(Place::Stream(device, stream, name))
+            TrackContent::Slices(Place::Stream(device, stream, name))
         }
-        Kind::Counter => Holds::Counter(name),
+        Kind::Counter => TrackContent::Counter(name),
         Kind::GpuCounter => match GpuCounter::with_key(kind.counter()) {
-            Some(counter) => Holds::GpuCounter(subject.device(kind.gpu()), counter),
-            None => Holds::Unknown,
+            Some(counter) => TrackContent::GpuCounter(facts.device(kind.gpu()), counter),
+            None => TrackContent::Unknown,
         },
         Kind::GpuMemory => {
-            let device = subject.device(kind.gpu());
+            let device = facts.device(kind.gpu());
             if kind.is_since_start() {
-                subject.learn(Fact::JoinedMidRun(device.api));
+                facts.learn(Fact::JoinedMidRun(device.api));
             }
-            Holds::Memory(device)
+            TrackContent::Memory(device)
         }
-        Kind::Notes => Holds::Slices(Place::Notes),
-        Kind::SharedNotes => Holds::Slices(Place::SharedNotes),
-        Kind::Overhead => Holds::Slices(Place::Overhead(name)),
+        Kind::Notes => TrackContent::Slices(Place::Notes),
+        Kind::SharedNotes => TrackContent::Slices(Place::SharedNotes),
+        Kind::Overhead => TrackContent::Slices(Place::Overhead(name)),
     };
-    (holds, ranges)
+    (content, ranges)
 }

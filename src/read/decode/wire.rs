@@ -4,6 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Damage(pub &'static str);
 
+/// The result of decoding a part of a packet.
 pub type Decoded<T = ()> = Result<T, Damage>;
 
 const CUT_FIELD: Damage = Damage("a field runs past the end of its message");
@@ -14,25 +15,26 @@ impl From<prost::DecodeError> for Damage {
     }
 }
 
-/// Of `value` and `bytes`, the one that the field's type does not use is zero or empty.
+/// One field of a message. Of `value` and `bytes`, the one that its type does not use is zero or
+/// empty.
 #[derive(Clone, Copy)]
-pub struct Field<'a> {
+pub struct WireField<'a> {
     pub number: u32,
     pub value: u64,
     pub bytes: &'a [u8],
 }
 
-/// What is left to read of one message.
-pub struct Unread<'a>(pub &'a [u8]);
+/// Reads the fields of one message in turn. It holds the bytes that are left.
+pub struct FieldReader<'a>(pub &'a [u8]);
 
-impl<'a> Unread<'a> {
+impl<'a> FieldReader<'a> {
     #[inline(always)]
-    pub fn field(&mut self) -> Decoded<Option<Field<'a>>> {
+    pub fn field(&mut self) -> Decoded<Option<WireField<'a>>> {
         if self.0.is_empty() {
             return Ok(None);
         }
         let key = self.varint()?;
-        let mut field = Field { number: (key >> 3) as u32, value: 0, bytes: &[] };
+        let mut field = WireField { number: (key >> 3) as u32, value: 0, bytes: &[] };
         match key & 7 {
             0 => field.value = self.varint()?,
             1 => field.value = u64::from_le_bytes(self.fixed()?),
@@ -67,11 +69,12 @@ impl<'a> Unread<'a> {
     }
 }
 
-/// The last of each of `numbers` in `message`. One that is absent is zero or empty.
+/// Returns the last field in `message` that has each of `numbers`. An absent field is zero or
+/// empty.
 #[inline]
-pub fn pick<const N: usize>(message: &[u8], numbers: [u32; N]) -> Decoded<[Field<'_>; N]> {
-    let mut picked = [Field { number: 0, value: 0, bytes: &[] }; N];
-    let mut unread = Unread(message);
+pub fn pick<const N: usize>(message: &[u8], numbers: [u32; N]) -> Decoded<[WireField<'_>; N]> {
+    let mut picked = [WireField { number: 0, value: 0, bytes: &[] }; N];
+    let mut unread = FieldReader(message);
     while let Some(field) = unread.field()? {
         if let Some(index) = numbers.iter().position(|&number| number == field.number) {
             picked[index] = field;
@@ -85,9 +88,9 @@ pub fn pick<const N: usize>(message: &[u8], numbers: [u32; N]) -> Decoded<[Field
 pub fn each<'a>(
     message: &'a [u8],
     number: u32,
-    mut visit: impl FnMut(Field<'a>) -> Decoded,
+    mut visit: impl FnMut(WireField<'a>) -> Decoded,
 ) -> Decoded {
-    let mut unread = Unread(message);
+    let mut unread = FieldReader(message);
     while let Some(field) = unread.field()? {
         if field.number == number {
             visit(field)?;
@@ -96,7 +99,7 @@ pub fn each<'a>(
     Ok(())
 }
 
-impl Field<'_> {
+impl WireField<'_> {
     pub fn is_present(&self) -> bool {
         self.number != 0
     }

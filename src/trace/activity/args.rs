@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Name;
 
+/// The value of an [`Arg`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     Bool(bool),
@@ -25,6 +26,7 @@ macro_rules! value_from {
 value_from!(bool => Bool, i32 => Int, i64 => Int, u32 => Uint, u64 => Uint, f64 => Float);
 value_from!(&str => Text, String => Text, Name => Text);
 
+/// One key and its value.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Arg {
     pub name: Name,
@@ -41,6 +43,7 @@ impl Arg {
 /// allocation and encodes them once.
 pub type SharedArgs = Arc<[Arg]>;
 
+/// All the args of one record: those that it shares with other records, and its own.
 #[derive(Clone, Debug, Default)]
 pub struct Args {
     pub shared: Option<SharedArgs>,

@@ -2,19 +2,21 @@
 
 use super::{Arg, Args, Name, Value, Work};
 
-/// The arg that every kernel has of which a [`Collective`] is known.
+/// This arg names the operation. Every kernel that is known to be a [`Collective`] has it.
 const OPERATION: &str = "collective";
-/// Set by `convert`, which sees all ranks.
+/// `convert`, which sees all ranks, sets these two args: the rank that came last, and how long this
+/// rank waited for it.
 pub const LAST_RANK: &str = "last_rank";
 pub const WAIT: &str = "wait_ns";
 
+/// The kind of communication that a kernel does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Operation {
     AllReduce,
     AllGather,
     ReduceScatter,
     AllToAll,
-    /// With a size for each peer.
+    /// This is an all-to-all with a different size for each peer.
     AllToAllV,
     Barrier,
     Broadcast,
@@ -24,14 +26,15 @@ pub enum Operation {
     Send,
     Receive,
     SendReceive,
-    /// Different operations, grouped into one kernel.
+    /// Different operations were grouped into one kernel.
     Mixed,
     #[default]
     Other,
 }
 
 impl Operation {
-    /// Stored traces rely on the names. One that contains another comes before it.
+    /// Stored traces rely on these names. A name that contains another comes before that one, so
+    /// that a search finds the longer first.
     const NAMES: [(Self, &str); 14] = [
         (Self::Barrier, "barrier"),
         (Self::AllReduce, "all_reduce"),
@@ -50,57 +53,59 @@ impl Operation {
     ];
 
     pub fn name(self) -> &'static str {
-        Self::NAMES.iter().find(|it| it.0 == self).map_or("other", |it| it.1)
+        Self::NAMES.iter().find(|(known, _)| *known == self).map_or("other", |(_, name)| name)
     }
 
-    /// The one that a function or a kernel is named after, in any spelling.
+    /// Returns the operation that a function or a kernel is named after, in any spelling.
     pub fn in_name(name: &str) -> Self {
-        if let Some(&(exact, _)) = Self::NAMES.iter().find(|it| it.1 == name) {
+        if let Some(&(exact, _)) = Self::NAMES.iter().find(|(_, known)| *known == name) {
             return exact;
         }
         let name = name.replace("(anonymous namespace)", "").to_ascii_lowercase().replace('_', "");
         let name = name.split(['<', '(']).next().unwrap_or_default();
-        // vLLM's and SGLang's own all-reduce.
+        // This is what vLLM and SGLang call their own all-reduce.
         let name = name.replace("crossdevicereduce", "allreduce");
-        let found = Self::NAMES.iter().find(|it| name.contains(&it.1.replace('_', "")));
-        found.map_or(Self::Other, |it| it.0)
+        let found = Self::NAMES.iter().find(|(_, known)| name.contains(&known.replace('_', "")));
+        found.map_or(Self::Other, |&(operation, _)| operation)
     }
 
     pub fn is_point_to_point(self) -> bool {
         matches!(self, Self::Send | Self::Receive | Self::SendReceive)
     }
 
-    /// Whether no rank can finish it before all have begun it.
+    /// Returns whether no rank can finish the operation before all ranks have begun it.
     pub fn holds_all(self) -> bool {
         use Operation::*;
         matches!(self, AllReduce | AllGather | ReduceScatter | AllToAll | AllToAllV | Barrier)
     }
 
-    /// Whether its buffer has one share for each rank.
+    /// Returns whether the operation's buffer has one share for each rank.
     pub fn has_shares(self) -> bool {
         use Operation::*;
         matches!(self, AllGather | ReduceScatter | AllToAll | Gather | Scatter)
     }
 }
 
+/// One rank's part in an operation among ranks. A trace stores it as the args of a kernel.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Collective {
     pub operation: Operation,
-    /// Of the whole buffer, as nccl-tests counts.
+    /// The size of the whole buffer, counted as nccl-tests counts it.
     pub bytes: Option<u64>,
-    /// Stands in for `bytes` where the number of shares is not known.
+    /// The size of one share. It stands in for `bytes` where the number of shares is not known.
     pub bytes_per_rank: Option<u64>,
     pub communicator: Option<Name>,
     pub group_size: Option<u32>,
-    /// These three are ranks within the communicator.
+    /// This field, `peer` and `root` are ranks within the communicator.
     pub group_rank: Option<u32>,
     pub peer: Option<u32>,
     pub root: Option<u32>,
-    /// The same on all ranks that take part.
+    /// The operation's number, which is the same on all ranks that take part.
     pub sequence: Option<u64>,
-    /// For a graph's node, which keeps the sequence number of its capture: how often it ran before.
+    /// How often this node of a graph ran before. A node keeps the sequence number of its capture,
+    /// so this tells its replays apart.
     pub replay: Option<u64>,
-    /// Set if the kernel serves more than one call.
+    /// How many calls the kernel serves, if it serves more than one.
     pub grouped_calls: Option<u32>,
     pub data_type: Option<Name>,
     pub reduction: Option<Name>,
@@ -108,22 +113,22 @@ pub struct Collective {
     pub protocol: Option<Name>,
 }
 
-/// The fields that are args of the same name.
+/// Generates the code that writes and reads the fields that are stored as args of the same name.
 macro_rules! plain_args {
     (numbers: $($number:ident),*; texts: $($text:ident),*) => {
         impl Collective {
             fn plain_args(&self) -> impl Iterator<Item = Arg> {
                 let args = [
-                    $(self.$number.map(|it| Arg::new(stringify!($number), it)),)*
-                    $(self.$text.clone().map(|it| Arg::new(stringify!($text), it)),)*
+                    $(self.$number.map(|value| Arg::new(stringify!($number), value)),)*
+                    $(self.$text.clone().map(|value| Arg::new(stringify!($text), value)),)*
                 ];
                 args.into_iter().flatten()
             }
 
             fn read_plain_arg(&mut self, arg: &Arg) {
                 match (&*arg.name, &arg.value) {
-                    $((stringify!($number), &Value::Uint(it)) => self.$number = it.try_into().ok(),)*
-                    $((stringify!($text), Value::Text(it)) => self.$text = Some(it.clone()),)*
+                    $((stringify!($number), &Value::Uint(value)) => self.$number = value.try_into().ok(),)*
+                    $((stringify!($text), Value::Text(value)) => self.$text = Some(value.clone()),)*
                     _ => {}
                 }
             }
@@ -136,26 +141,29 @@ plain_args! {
 }
 
 impl Collective {
-    /// For a kernel of which only the name is known.
+    /// Returns what can be told about a kernel from its name alone.
     pub fn named(kernel: &str) -> Self {
         Self { operation: Operation::in_name(kernel), ..Self::default() }
     }
 
-    /// Replaces any that `args` had.
+    /// Adds the collective to `args`, in place of any operation that they named before.
     pub fn add_to(&self, args: &mut Args) {
-        let others = std::mem::take(&mut args.own).into_iter().filter(|it| *it.name != *OPERATION);
+        let others =
+            std::mem::take(&mut args.own).into_iter().filter(|arg| *arg.name != *OPERATION);
         let operation = Arg::new(OPERATION, self.operation.name());
         args.own = others.chain([operation]).chain(self.plain_args()).collect();
     }
 
+    /// Returns whether `args` describe a collective.
     #[inline]
     pub fn is_among(args: &Args) -> bool {
-        args.own.iter().any(|it| *it.name == *OPERATION)
+        args.own.iter().any(|arg| *arg.name == *OPERATION)
     }
 
+    /// Returns the collective that `args` describe, if they describe one.
     #[inline]
     pub fn among(args: &Args) -> Option<Self> {
-        let Value::Text(name) = &args.own.iter().find(|it| *it.name == *OPERATION)?.value else {
+        let Value::Text(name) = &args.own.iter().find(|arg| *arg.name == *OPERATION)?.value else {
             return None;
         };
         let mut collective = Self::named(name);
@@ -163,12 +171,14 @@ impl Collective {
         Some(collective)
     }
 
-    /// Work has a field for its size.
+    /// Adds the collective to `work`. The size goes in the work's `bytes`, and the rest in its
+    /// args.
     pub fn describe(&self, work: &mut Work) {
         work.bytes = self.bytes;
         Self { bytes: None, ..self.clone() }.add_to(&mut work.args);
     }
 
+    /// Returns the collective that [`Self::describe`] added to `work`, if it added one.
     #[inline]
     pub fn of(work: &Work) -> Option<Self> {
         Some(Self { bytes: work.bytes, ..Self::among(&work.args)? })

@@ -4,14 +4,16 @@ use std::fmt;
 
 use super::DeviceId;
 
+/// The description of one GPU.
 #[derive(Clone, Debug)]
 pub struct Device {
     pub id: DeviceId,
-    /// The same for this GPU in every process of the trace, unlike the ordinal.
+    /// The GPU's number in the whole trace. Unlike the ordinal, it is the same in every process.
     pub machine_index: u32,
-    /// The number that the process has for it: the ordinal, unless the id was read from a trace.
+    /// The number that the process has for the GPU. It is the ordinal, unless the id was read from
+    /// a trace.
     pub process_index: u32,
-    /// Empty if the source does not say.
+    /// The GPU's model, which is empty if the source does not say.
     pub name: String,
     pub vendor: String,
     pub architecture: Option<String>,
@@ -21,7 +23,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// A GPU known by name only, whose ordinal stands in for its index.
+    /// Returns a GPU that is known only by name. Its ordinal stands in for its other numbers.
     pub fn new(id: DeviceId, name: String, vendor: &str) -> Self {
         Self {
             id,
@@ -36,13 +38,14 @@ impl Device {
         }
     }
 
-    /// Its highest clock, if the vendor says.
+    /// Returns the GPU's highest clock rate, if the vendor reports it.
     pub fn rated_hertz(&self) -> Option<f64> {
         let (_, kilohertz) = self.properties.iter().find(|(key, _)| key == "clock_khz")?;
         Some(f64::from(kilohertz.parse::<u32>().ok()?) * 1e3)
     }
 }
 
+/// Where a GPU sits on the PCI bus. A machine's GPUs are numbered in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PciAddress {
     pub domain: u32,
@@ -60,7 +63,7 @@ impl PciAddress {
         Some(Self { domain, bus: byte()?, device: byte()?, function: byte()? })
     }
 
-    /// From the packed bus, device and function that AMD calls a location id.
+    /// Unpacks the bus, device and function from what AMD calls a location id.
     pub fn from_location(domain: u32, location: u32) -> Self {
         let [slot, bus, ..] = location.to_le_bytes();
         Self { domain, bus, device: slot >> 3, function: slot & 7 }

@@ -1,8 +1,8 @@
-//! What is sampled of a GPU itself, whoever's work it runs.
+//! GPU counters, such as power and clock rate, which describe a GPU itself whoever's work it runs.
 
 use super::{DeviceId, Nanos};
 
-/// A value that holds from `time` until the next one.
+/// One value of a GPU counter, which holds from `time` until the next sample.
 #[derive(Clone, Copy, Debug)]
 pub struct CounterSample {
     pub time: Nanos,
@@ -11,6 +11,7 @@ pub struct CounterSample {
     pub value: f64,
 }
 
+/// The unit in which a counter's values are given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Watts,
@@ -21,8 +22,9 @@ pub enum Unit {
     Percent,
 }
 
-macro_rules! gauges {
+macro_rules! gpu_counters {
     ($($counter:ident = $title:literal, $key:literal, $unit:ident;)*) => {
+        /// A quantity that is sampled from a GPU.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum GpuCounter { $($counter),* }
 
@@ -32,15 +34,17 @@ macro_rules! gauges {
                 match self { $(Self::$counter => $title),* }
             }
 
+            /// Returns the counter that has this [`Self::title`].
             pub fn titled(title: &str) -> Option<Self> {
                 match title { $($title => Some(Self::$counter),)* _ => None }
             }
 
-            /// Returns the name that programs know the counter by, in traces and in `report --json`.
+            /// Returns the counter's name for programs, in traces and in `report --json`.
             pub fn key(self) -> &'static str {
                 match self { $(Self::$counter => $key),* }
             }
 
+            /// Returns the counter that has this [`Self::key`].
             pub fn with_key(key: &str) -> Option<Self> {
                 match key { $($key => Some(Self::$counter),)* _ => None }
             }
@@ -52,7 +56,7 @@ macro_rules! gauges {
     };
 }
 
-gauges! {
+gpu_counters! {
     Power = "Power", "power_w", Watts;
     Clock = "Clock", "clock_hz", Hertz;
     MemoryClock = "Memory clock", "memory_clock_hz", Hertz;
@@ -70,7 +74,7 @@ gauges! {
 }
 
 impl GpuCounter {
-    /// Each is 0 or 100, so that its mean is a share of the time.
+    /// Each of these counters is either 0 or 100, so that its mean is a percentage of the time.
     pub const THROTTLES: [Self; 3] =
         [Self::ThrottledByPower, Self::ThrottledByHeat, Self::ThrottledByHardware];
 }

@@ -5,10 +5,11 @@ use super::{
     Role, Stack, StreamId, ThreadId,
 };
 
+/// One thing that happened on the host, as a backend or an importer reports it.
 #[derive(Clone, Debug)]
 pub enum HostEvent {
     Call(Call),
-    /// A slice that needs no correlation.
+    /// This slice needs no correlation with GPU work.
     Slice(Slice),
     Mark {
         place: Place,
@@ -30,8 +31,8 @@ pub enum HostEvent {
         id: RangeId,
         args: Args,
     },
-    /// Stands for the ends and beginnings of a thread's nested ranges that were lost: `ended`
-    /// of those that were open had ended by `time`, and `begun` others are open now.
+    /// Some ends and beginnings of a thread's nested ranges were lost. Of the ranges that were
+    /// open, `ended` had ended by `time`, and `begun` others are open now.
     RangeGap {
         thread: ThreadId,
         time: Nanos,
@@ -63,22 +64,23 @@ pub enum HostEvent {
         original: Option<u64>,
         stack: Option<Stack>,
     },
-    /// `thread` made its first launch since it made `node`.
+    /// `thread` made its first launch since autograd created `node`, and `stack` is that launch's.
     Forward {
         thread: ThreadId,
         time: Nanos,
         node: AutogradNode,
         stack: Stack,
     },
-    /// What `thread` began at `time` is the work of a node of a backward pass.
+    /// The calls that `thread` began up to `time` belong to a node of a backward pass.
     Backward {
         thread: ThreadId,
         time: Nanos,
         name: Name,
-        /// None for a node that no operation made.
+        /// This is `None` for a node that no forward operation made, such as `AccumulateGrad`.
         node: Option<AutogradNode>,
     },
-    /// From `time` on, the kernels that `thread` launches are these, in order. Empty ends that.
+    /// From `time` on, the kernels that `thread` launches are these collectives, in order. An empty
+    /// batch says that the thread has returned from the call that launched them.
     Collectives {
         thread: ThreadId,
         time: Nanos,
@@ -90,7 +92,7 @@ pub enum HostEvent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AutogradNode {
     pub thread: u64,
-    /// How many that thread had made before.
+    /// How many nodes that thread had made before this one.
     pub sequence: u64,
 }
 
@@ -126,7 +128,7 @@ pub struct Call {
     /// The call's error code; 0 is success.
     pub status: u32,
     pub dependency: Option<Dependency>,
-    /// Whether the call went into a graph instead of to a GPU. None if the source cannot tell.
+    /// Whether the call went into a graph instead of to a GPU, or `None` if the source cannot tell.
     pub is_captured: Option<bool>,
     pub stack: Option<Stack>,
     pub category: Option<Name>,
@@ -134,7 +136,7 @@ pub struct Call {
 }
 
 impl Call {
-    /// A call that succeeded, with no details.
+    /// Returns a call that succeeded, with no details.
     pub fn new(name: Name, role: Role, thread: ThreadId, time: Interval) -> Self {
         Self {
             name,
@@ -179,22 +181,23 @@ pub enum Dependency {
         api: Api,
         context: u32,
     },
-    /// The stream that a graph was launched into.
+    /// A graph was launched into this stream.
     LaunchGraph(StreamId),
 }
 
 /// How the two ends of a range find each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RangeId {
-    /// By the thread's stack for this domain.
+    /// An end closes the innermost range that is open on its thread in this domain.
     Nested { domain: Option<Name> },
-    /// By a number, from any thread.
+    /// An end closes the range with its number, which any thread may have begun.
     Numbered { domain: Option<Name>, number: u64 },
-    /// As `Numbered`, but it lies among the thread's nested ranges. An end with no beginning is
-    /// no fault.
+    /// The ends share a number as with `Numbered`, but the range lies among the thread's nested
+    /// ones. An end that has no beginning is not counted as a fault.
     Scoped { number: u64 },
 }
 
+/// A named stretch of time on a track, which is written as it is.
 #[derive(Clone, Debug)]
 pub struct Slice {
     pub place: Place,
@@ -202,7 +205,7 @@ pub struct Slice {
     pub name: Name,
     pub category: Option<Name>,
     pub args: Args,
-    /// Numbers shared with other slices, which are joined by arrows in time order.
+    /// Slices that share one of these numbers are joined by arrows, in the order of their times.
     pub flows: Box<[u64]>,
 }
 
@@ -216,16 +219,18 @@ impl Slice {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     Thread(ThreadId),
-    /// A named track of the process.
+    /// This is a track of the process, with a name of its own.
     Process(Name),
-    /// A named track beside a GPU's streams.
+    /// This is a named track beside a GPU's streams.
     Device(DeviceId, Name),
-    /// A track of this name beside one stream's.
+    /// This is a named track beside one stream's own.
     Stream(DeviceId, StreamId, Name),
-    /// What the tracer has to say about the process.
+    /// This track holds what the tracer has to say about the process.
     Notes,
-    /// The same for a process that has nothing else to show, and so is not listed.
+    /// This track holds the notes on processes that have nothing else to show, and so are not
+    /// listed.
     SharedNotes,
-    /// What a vendor's tracing library spent its time on, under the notes.
+    /// This track lies under the notes, and shows what a vendor's tracing library spent its time
+    /// on.
     Overhead(Name),
 }

@@ -6,7 +6,7 @@ pub enum Api {
     Cuda,
     Hip,
     LevelZero,
-    /// Records that the program submits itself.
+    /// The program submitted the record itself.
     Custom,
 }
 
@@ -25,13 +25,13 @@ pub struct DeviceId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId {
     pub api: Api,
-    /// Tells streams of equal number apart, for sources that number them per device.
+    /// Tells apart streams that have the same number, for sources that number them for each device.
     pub scope: u32,
     pub number: u64,
 }
 
 impl StreamId {
-    /// A stream whose number is unique in the process.
+    /// Returns the id of a stream whose number is unique in the process.
     pub fn new(api: Api, number: u64) -> Self {
         Self { api, scope: 0, number }
     }
@@ -47,14 +47,14 @@ pub struct CorrelationId(u64);
 
 impl CorrelationId {
     const NUMBER_BITS: u32 = 36;
-    /// [`Self::bits`] is below two to this power.
+    /// The value of [`Self::bits`] fits in this many bits.
     pub const BITS: u32 = Self::NUMBER_BITS + 3;
 
     pub fn new(api: Api, number: u64) -> Self {
         Self::in_space(api as u64, number)
     }
 
-    /// An id that no vendor hands out, for work that we number ourselves.
+    /// Returns an id that no vendor hands out, for work that we number ourselves.
     pub fn ours(number: u64) -> Self {
         Self::in_space(7, number)
     }
@@ -63,7 +63,7 @@ impl CorrelationId {
         Self(space << Self::NUMBER_BITS | Self(number).number())
     }
 
-    /// The vendor's own number.
+    /// Returns the vendor's own number.
     pub fn number(self) -> u64 {
         self.0 & ((1 << Self::NUMBER_BITS) - 1)
     }
@@ -72,7 +72,7 @@ impl CorrelationId {
         self.0
     }
 
-    /// From the lowest [`Self::BITS`] of `bits`.
+    /// Makes an id from the lowest [`Self::BITS`] bits of `bits`.
     pub fn from_bits(bits: u64) -> Self {
         Self(bits & ((1 << Self::BITS) - 1))
     }

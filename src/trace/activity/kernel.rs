@@ -10,9 +10,10 @@ use wildmatch::WildMatch;
 use super::name::significant_part;
 use super::{Arg, Name, NameCache, SharedArgs, name_from_bytes};
 
+/// The dimensions and resources that a kernel was launched with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Launch {
-    /// In blocks, not threads.
+    /// The size of the grid, in blocks and not in threads.
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub registers_per_thread: Option<u32>,
@@ -21,7 +22,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// For vendors that count the grid in threads.
+    /// Converts the dimensions of a vendor that counts the grid in threads.
     pub fn from_threads(threads: [u32; 3], block: [u32; 3]) -> Self {
         let grid = [0, 1, 2].map(|axis| threads[axis].div_ceil(block[axis].max(1)));
         Self { grid, block, ..Self::default() }
@@ -56,7 +57,7 @@ fn volume(sizes: [u32; 3]) -> u64 {
     sizes.into_iter().fold(1, |product, size| product.saturating_mul(size.into()))
 }
 
-/// All that is the same each time a kernel is launched the same way.
+/// A kernel's name and the args that are the same each time that it is launched the same way.
 #[derive(Clone)]
 pub struct Kernel {
     pub name: Name,
@@ -83,24 +84,25 @@ impl Kernel {
 /// Demangles each symbol once and builds each launch's args once.
 #[derive(Default)]
 pub struct KernelCache {
-    /// The symbol and its demangled form.
+    /// Each symbol as a name, and its demangled form.
     names: NameCache<(Name, Name)>,
-    kernels: HashTable<Cached>,
+    kernels: HashTable<CachedKernel>,
     bytes: usize,
 }
 
-struct Cached {
+struct CachedKernel {
     key: (Box<[u8]>, Option<Launch>, u64),
     kernel: Kernel,
 }
 
-type Key<'a> = (&'a [u8], Option<Launch>, u64);
+type KernelKey<'a> = (&'a [u8], Option<Launch>, u64);
 
 impl KernelCache {
     const BUDGET: usize = 4 << 20;
     const BYTES_PER_ARG: usize = 80;
 
-    /// `more_args` must give the same args whenever `variant` is the same.
+    /// Returns the kernel for a symbol and a launch. `more_args` must give the same args whenever
+    /// `variant` is the same.
     #[inline]
     pub fn get(
         &mut self,
@@ -117,7 +119,7 @@ impl KernelCache {
     }
 
     #[cold]
-    fn insert(&mut self, key: Key<'_>, more_args: impl FnOnce(&mut Vec<Arg>)) -> Kernel {
+    fn insert(&mut self, key: KernelKey<'_>, more_args: impl FnOnce(&mut Vec<Arg>)) -> Kernel {
         let (bytes, launch, variant) = key;
         let (symbol, name) = self.names.get_or_make(bytes, |bytes| {
             let symbol = name_from_bytes(if bytes.is_empty() { b"(unnamed)" } else { bytes });
@@ -130,27 +132,27 @@ impl KernelCache {
         self.bytes += bytes.len() + symbol.len() + name.len();
         let kernel = Kernel::new(symbol, name, launch, more_args);
         self.bytes += kernel.args.len() * Self::BYTES_PER_ARG;
-        let cached = Cached { key: (bytes.into(), launch, variant), kernel: kernel.clone() };
+        let cached = CachedKernel { key: (bytes.into(), launch, variant), kernel: kernel.clone() };
         self.kernels.insert_unique(hash(key), cached, |cached| hash(cached.key()));
         kernel
     }
 }
 
-impl Cached {
+impl CachedKernel {
     #[inline]
-    fn key(&self) -> Key<'_> {
+    fn key(&self) -> KernelKey<'_> {
         (&self.key.0, self.key.1, self.key.2)
     }
 }
 
-/// Leaves out what seldom differs between launches of one kernel with one grid.
+/// Hashes a key, but leaves out what seldom differs between launches of one kernel with one grid.
 #[inline]
-fn hash((symbol, launch, variant): Key<'_>) -> u64 {
+fn hash((symbol, launch, variant): KernelKey<'_>) -> u64 {
     let Launch { grid: [x, y, z], dynamic_shared_bytes, .. } = launch.unwrap_or_default();
     FxBuildHasher.hash_one((symbol, x, y, z, dynamic_shared_bytes, variant))
 }
 
-/// Kernels that the user has named.
+/// Patterns with which the user has picked out kernels by name.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct KernelPatterns(Vec<WildMatch>);
 
@@ -173,8 +175,10 @@ impl KernelPatterns {
     }
 }
 
+/// Returns the readable form of a C++ symbol, or `None` if `symbol` is not one.
 pub fn demangle(symbol: &str) -> Option<Name> {
-    // Deep enough for PyTorch's nested lambdas, shallow enough for a vendor thread's stack.
+    // This is deep enough for PyTorch's nested lambdas, and shallow enough for the stack of a
+    // vendor's thread.
     const DEPTH: u32 = 192;
     // Without the prefix, a kernel named `f` would come out as `float`.
     if !symbol.starts_with("_Z") {

@@ -1,4 +1,5 @@
-//! Vendor-neutral records: plain data, typed ids, and times in one clock.
+//! The records that every backend and importer produces, whatever the vendor. They are plain data
+//! with typed ids, and all their times are on one clock.
 
 mod args;
 pub mod category;
@@ -40,12 +41,13 @@ pub use scheduling::{Scheduling, ThreadState};
 pub use stack::{Callsite, Callsites, Frame, MAX_FRAMES, Owner, Stack};
 pub use work::{Direction, Queue, Timing, Work, WorkKind};
 
-/// Nanoseconds of `CLOCK_BOOTTIME`, the clock of ftrace, or a length in them.
+/// A time in nanoseconds on `CLOCK_BOOTTIME`, which is the clock of ftrace, or a duration.
 pub type Nanos = u64;
 
 pub const MILLISECOND: Nanos = 1_000_000;
 pub const SECOND: Nanos = 1_000_000_000;
 
+/// The time from `start` to `end`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Interval {
     pub start: Nanos,
@@ -61,7 +63,7 @@ impl Interval {
         self.end.saturating_sub(self.start)
     }
 
-    /// The shortest interval that holds both.
+    /// Returns the shortest interval that holds both.
     pub fn union(self, other: Self) -> Self {
         Self::new(self.start.min(other.start), self.end.max(other.end))
     }
@@ -72,7 +74,7 @@ impl Interval {
         *span = Some(span.map_or(self, |span| span.union(self)));
     }
 
-    /// The part that both hold. Its duration is 0 if there is none.
+    /// Returns the part that both intervals hold. Its duration is 0 if they do not overlap.
     #[inline]
     pub fn intersection(self, other: Self) -> Self {
         let start = self.start.max(other.start);
@@ -85,18 +87,18 @@ impl Interval {
 pub enum Activity {
     Work(Work),
     Host(HostEvent),
-    /// What a call depends on, where the vendor reports that apart from the call.
+    /// This says what a call depends on, for vendors that report that apart from the call.
     Dependency(CorrelationId, Dependency),
     Fact(Fact),
 }
 
-/// What holds for the whole trace rather than at one time in it.
+/// Something that is true of the whole recording, rather than of one time in it.
 #[derive(Clone, Debug)]
 pub enum Fact {
     Device(Box<Device>),
-    /// The name that the operating system has for a thread.
+    /// The operating system has this name for a thread.
     ThreadName(ThreadId, Name),
-    /// A name that the program gave for tracers. It wins over `ThreadName`.
+    /// The program gave a thread this name for tracers to show. It wins over `ThreadName`.
     ThreadLabel(ThreadId, Name),
     StreamLabel(StreamId, Name),
     /// The thread will launch work.
@@ -105,7 +107,8 @@ pub enum Fact {
     WorkWasOnTracks,
     /// The trace that is being read has a row for each hardware queue.
     RowsWereQueues,
-    /// The runtime was already up, so earlier allocations are unknown.
+    /// The runtime was already running when the recording began, so earlier allocations are
+    /// unknown.
     JoinedMidRun(Api),
     Notice(Notice),
 }
@@ -114,13 +117,14 @@ pub enum Fact {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
     Info(String),
-    /// Also goes to standard error.
+    /// A warning also goes to standard error.
     Warning(String),
-    /// A warning that GPU work may be missing from the trace, which counts among its `gaps`.
+    /// This warns that GPU work may be missing from the trace, and counts among the trace's `gaps`.
     Gap(String),
 }
 
 impl Notice {
+    /// Returns the text, unless the notice is only for information.
     pub fn warning(&self) -> Option<&str> {
         match self {
             Self::Info(_) => None,

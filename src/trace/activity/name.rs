@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+/// A string that many records share.
 pub type Name = Arc<str>;
 
 /// Longer names are cut. Heavily templated kernels reach a few KiB.
@@ -20,7 +21,7 @@ pub fn name_from_bytes(bytes: &[u8]) -> Name {
     }
 }
 
-/// As much of a name as [`name_from_bytes`] looks at.
+/// Returns as much of a name as [`name_from_bytes`] looks at.
 #[inline]
 pub fn significant_part(bytes: &[u8]) -> &[u8] {
     &bytes[..bytes.len().min(MAX_NAME_BYTES + 1)]
@@ -42,7 +43,8 @@ impl<V: Clone> NameCache<V> {
     const BUDGET: usize = 1 << 20;
     const ENTRY_OVERHEAD: usize = 64;
 
-    /// Allocates only for a name that is not in the cache.
+    /// Returns the value for a name, and calls `make` and allocates only if the name is not in the
+    /// cache.
     pub fn get_or_make(&mut self, bytes: &[u8], make: impl FnOnce(&[u8]) -> V) -> V {
         let bytes = significant_part(bytes);
         if let Some(value) = self.entries.get(bytes) {

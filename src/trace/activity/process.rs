@@ -1,9 +1,10 @@
 //! The process that a recording is of.
 
+/// What identifies a traced process to the reader of a trace.
 #[derive(Clone, Debug, Default)]
 pub struct Process {
     pub pid: u32,
-    /// With the rank in it. Empty if nothing is known.
+    /// The name that is shown, which includes the rank. It is empty if nothing is known.
     pub name: String,
     /// The name of the machine that it ran on, if the trace has several machines or inputs.
     pub host: Option<String>,
@@ -12,7 +13,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// What launchers put a rank in, the most telling first.
+    /// The environment variables in which launchers put a rank, with the most specific first.
     pub const RANK_VARIABLES: [&str; 4] =
         ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
 }

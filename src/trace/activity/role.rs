@@ -7,11 +7,12 @@
 pub enum Role {
     LaunchKernel,
     LaunchGraph,
-    /// A copy or a fill.
+    /// The call launches a copy or a fill.
     Transfer,
     RecordEvent,
     StreamWaitEvent,
-    /// As the two above, for all the streams of a context.
+    /// This role and the next record and wait for an event on behalf of all the streams of a
+    /// context.
     RecordContextEvent,
     ContextWaitEvent,
     SynchronizeEvent,
@@ -19,30 +20,30 @@ pub enum Role {
     SynchronizeDevice,
     BeginCapture,
     EndCapture,
-    /// Creates, destroys or resets a context.
+    /// The call creates, destroys or resets a context.
     ChangeContext,
     Other,
 }
 
 impl Role {
-    /// The role of the vendor's function of this name.
+    /// Returns the role of the vendor's function that has this name.
     pub fn of(name: &str) -> Self {
         let stem = function_stem(name);
         let found = ROLES.iter().find(|(pattern, _)| matches(pattern, stem));
         found.map_or(Self::Other, |&(_, role)| role)
     }
 
-    /// Whether such a call starts an arrow to GPU work.
+    /// Returns whether such a call starts an arrow to GPU work.
     pub fn launches(self) -> bool {
         matches!(self, Self::LaunchKernel | Self::LaunchGraph | Self::Transfer)
     }
 
-    /// Whether such a call is, or causes, the end of an arrow from GPU work.
+    /// Returns whether such a call waits for GPU work, or makes a stream or a context wait for it.
     pub fn waits(self) -> bool {
         self.synchronizes() || matches!(self, Self::StreamWaitEvent | Self::ContextWaitEvent)
     }
 
-    /// Whether such a call holds its thread until GPU work has ended.
+    /// Returns whether such a call blocks its thread until GPU work has ended.
     pub fn synchronizes(self) -> bool {
         matches!(self, Self::SynchronizeEvent | Self::SynchronizeStream | Self::SynchronizeDevice)
     }
@@ -93,14 +94,15 @@ const ROLES: &[(&str, Role)] = &[
     ("ThreadExit", Role::ChangeContext),
 ];
 
-/// `__cudaLaunchKernel_ptsz` becomes `LaunchKernel`, and `hipDrvMemcpy3D` becomes `Memcpy3D`.
+/// Strips the vendor's prefix and suffixes from a function's name. `__cudaLaunchKernel_ptsz`
+/// becomes `LaunchKernel`, and `hipDrvMemcpy3D` becomes `Memcpy3D`.
 pub fn function_stem(name: &str) -> &str {
     let name = name.trim_start_matches(|c: char| !c.is_ascii_uppercase());
     let name = name.strip_prefix("Drv").unwrap_or(name);
     name.split(['_', ' ']).next().unwrap_or(name)
 }
 
-/// Whether a call of this name holds its thread until GPU work has ended.
+/// Returns whether a call of this name blocks its thread until GPU work has ended.
 pub fn is_blocking(name: &str) -> bool {
     // A name with no vendor's prefix is XLA's word for any copy, and its copies do not block.
     let is_copy = function_stem(name).starts_with("Memcpy") && !name.starts_with("Memcpy");
@@ -108,7 +110,7 @@ pub fn is_blocking(name: &str) -> bool {
     is_synchronous_copy || Role::of(name).synchronizes()
 }
 
-/// A pattern may start and end with `*`.
+/// Returns whether `stem` matches `pattern`, which may start and end with `*`.
 fn matches(pattern: &str, stem: &str) -> bool {
     let text = pattern.trim_matches('*');
     match (pattern.starts_with('*'), pattern.ends_with('*')) {

@@ -2,7 +2,8 @@
 
 use super::{Nanos, ThreadId};
 
-/// Each CPU's events come in order, but CPUs take turns.
+/// One event of the scheduler. Each CPU's events come in order of time, but they come in batches,
+/// so those of different CPUs do not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheduling<'a> {
     SwitchedIn {
@@ -15,7 +16,7 @@ pub enum Scheduling<'a> {
         time: Nanos,
         state: ThreadState,
     },
-    /// `by` is None if an interrupt woke the thread.
+    /// `by` is `None` if an interrupt woke the thread.
     Woken {
         thread: ThreadId,
         time: Nanos,
@@ -29,6 +30,7 @@ pub enum Scheduling<'a> {
     },
 }
 
+/// What a thread is doing, as far as the scheduler is concerned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ThreadState {
     Running,

@@ -9,22 +9,24 @@ use super::Name;
 /// A stack has no more frames than this. Python's own limit is 1,000, unless a program raises it.
 pub const MAX_FRAMES: usize = 2048;
 
+/// One function call in a stack.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Frame {
-    /// Empty for a frame that has no source, such as a node of autograd's.
+    /// The source file, which is empty for a frame that has none, such as a node of autograd's.
     pub file: Name,
     pub function: Name,
     pub line: u32,
 }
 
-/// Stacks that start alike share their outer frames.
+/// A call stack, known by its innermost frame. Stacks that start alike share their outer frames.
 pub type Stack = Arc<Callsite>;
 
+/// A frame, together with the stack that it was called from.
 #[derive(Debug)]
 pub struct Callsite {
     pub frame: Frame,
     pub caller: Option<Stack>,
-    /// 1 for the outermost frame.
+    /// How many frames the stack has up to and including this one.
     pub depth: usize,
 }
 
@@ -39,14 +41,15 @@ impl Callsite {
         std::iter::successors(Some(self), |site| site.caller.as_deref()).map(|site| &site.frame)
     }
 
-    /// The line to blame: the innermost of those that are most the user's own.
+    /// Returns the frame to point the user to: the innermost of those whose [`Owner`] ranks first.
     pub fn user_frame(&self) -> &Frame {
         self.frames().min_by_key(|frame| Owner::of(&frame.file)).unwrap_or(&self.frame)
     }
 }
 
 impl Drop for Callsite {
-    /// In a loop, since a thread of the program's may have little stack to recurse on.
+    /// Frees the callers in a loop, since a thread of the program's may have little stack to
+    /// recurse on.
     fn drop(&mut self) {
         while let Some(mut caller) = self.caller.take().and_then(Arc::into_inner) {
             self.caller = caller.caller.take();
@@ -54,17 +57,19 @@ impl Drop for Callsite {
     }
 }
 
-/// Makes equal stacks one allocation, so that others can know them by address. Bounded.
+/// A bounded cache that makes equal stacks one allocation, so that others can know them by address.
 #[derive(Default)]
 pub struct Callsites {
-    /// By the caller's address, which the value keeps from being used again.
+    /// The key is the caller's address and the frame. The value keeps the caller alive, so its
+    /// address cannot be used again.
     known: FxHashMap<(usize, Frame), Stack>,
 }
 
 impl Callsites {
     const CAPACITY: usize = 32 << 10;
 
-    /// `caller` with `frame` inside it, or as it is if it has no room for more.
+    /// Returns `caller` with `frame` added inside it, or `caller` alone if it has [`MAX_FRAMES`]
+    /// already.
     pub fn inside(&mut self, caller: Option<&Stack>, frame: &Frame) -> Stack {
         if let Some(full) = caller.filter(|caller| caller.depth >= MAX_FRAMES) {
             return full.clone();
@@ -78,18 +83,20 @@ impl Callsites {
     }
 }
 
-/// Whose code a file holds, from what a user would most like to be pointed to.
+/// Whose code a file holds. The owner that a user would most like to be pointed to comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
     User,
-    /// An installed package, such as `transformers`.
+    /// The file belongs to an installed package, such as `transformers`.
     Library,
-    /// What only passes calls on: Python's own modules, PyTorch, JAX, and the code they generate.
+    /// The file only passes calls on. It belongs to Python itself, PyTorch or JAX, or they
+    /// generated it.
     Framework,
+    /// The frame has no file.
     Nobody,
 }
 
-/// PyTorch's profiler cuts the folder of installed packages from paths. There, these are known
+/// PyTorch's profiler cuts the folder of installed packages from paths. So these packages are known
 /// by name, as are the standard modules that lie beneath most stacks.
 const LIBRARIES: &str = "accelerate deepspeed diffusers flash_attn flashinfer lightning peft \
                          pytorch_lightning ray sglang timm torchvision tqdm transformers vllm";
@@ -108,7 +115,7 @@ impl Owner {
         let is_generated = ["<frozen ", "<eval_with_key>", "/torchinductor_", "/inductor_cache/"]
             .into_iter()
             .any(|mark| file.contains(mark));
-        // What starts a package's command, or a process that `multiprocessing` has spawned.
+        // Such a file starts a package's command, or a process that `multiprocessing` has spawned.
         let is_starter = file == "<string>" || file.contains("/bin/") && !file.ends_with(".py");
         match installed {
             _ if file.is_empty() => Self::Nobody,

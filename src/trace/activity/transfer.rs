@@ -1,4 +1,4 @@
-//! Copies and fills by CUPTI's numbers, which Nsight Systems' files keep.
+//! Names copies and fills from CUPTI's numeric codes, which Nsight Systems' files use too.
 
 use super::Direction;
 

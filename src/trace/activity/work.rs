@@ -2,6 +2,7 @@
 
 use super::{Args, CorrelationId, DeviceId, GraphNode, Interval, Name, Nanos, StreamId};
 
+/// One kernel, copy, fill or barrier that ran on a GPU.
 #[derive(Clone, Debug)]
 pub struct Work {
     pub kind: WorkKind,
@@ -10,7 +11,8 @@ pub struct Work {
     pub timing: Timing,
     pub correlation: Option<CorrelationId>,
     pub device: DeviceId,
-    /// What a device-wide synchronize waits for: a CUDA context, else the device.
+    /// The scope that a device-wide synchronize waits for: the CUDA context if there is one, and
+    /// otherwise the device.
     pub context: u32,
     pub stream: StreamId,
     pub queue: Queue,
@@ -21,7 +23,7 @@ pub struct Work {
 }
 
 impl Work {
-    /// Work on the hardware queue that goes with its stream, with no details.
+    /// Returns measured work that has no launch, no known hardware queue and no other details.
     pub fn new(
         kind: WorkKind,
         name: Name,
@@ -45,13 +47,14 @@ impl Work {
         }
     }
 
-    /// 0 for work whose end is not known.
+    /// Returns how long the work ran, or 0 if its end is not known.
     #[inline]
     pub fn measured_time(&self) -> Nanos {
         if self.timing == Timing::Measured { self.time.duration() } else { 0 }
     }
 }
 
+/// What sort of operation a piece of work is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WorkKind {
     Kernel,
@@ -71,6 +74,7 @@ impl WorkKind {
     }
 }
 
+/// Where a copy moves data from and to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
     HostToDevice,
@@ -90,7 +94,7 @@ impl Direction {
         Self::PeerToPeer,
     ];
 
-    /// Each vendor spells the direction its own way in a copy's name.
+    /// Finds the direction in a copy's name, where each vendor spells it in its own way.
     pub fn in_name(name: &str) -> Self {
         let name = name
             .to_uppercase()
@@ -99,7 +103,8 @@ impl Direction {
             .replace("_TO_", "TO")
             .replace('2', "TO");
         let name = name.replace("MTOD", "HTOD").replace("DTOM", "DTOH");
-        let named = Self::KNOWN.into_iter().find(|it| name.contains(&it.name().to_uppercase()));
+        let named =
+            Self::KNOWN.into_iter().find(|known| name.contains(&known.name().to_uppercase()));
         named.unwrap_or(Self::Unknown)
     }
 
@@ -115,12 +120,13 @@ impl Direction {
     }
 }
 
+/// How far the times of a piece of work can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Timing {
     Measured,
-    /// Still running or queued when the recording stopped. Its start may be 0.
+    /// The work was still running or queued when the recording stopped. Its start may be 0.
     Unfinished,
-    /// The vendor's times cannot be true, so the work is not drawn.
+    /// The vendor's times cannot be true, so the work is left out of the trace.
     Untimed,
 }
 

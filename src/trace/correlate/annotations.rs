@@ -1,8 +1,10 @@
-//! The ranges of converted files, which come whole and already have their copies on the GPU.
+//! Follows the ranges of converted files. Unlike live ranges, each comes as one slice, and the file
+//! already has its copies on the GPU's streams.
 
 use super::recent::Recent;
 use crate::trace::activity::{Interval, Name, Nanos, Place, Slice, ThreadId, category};
 
+/// The annotation slices that are open on each thread.
 #[derive(Default)]
 pub struct Annotations {
     /// Each thread's ranges are listed from the outermost, and each ends before the one before it.
@@ -22,6 +24,7 @@ impl Annotations {
         }
     }
 
+    /// Returns the name of the innermost range that is still open on `thread` at `time`.
     #[inline]
     pub fn innermost(&self, thread: ThreadId, time: Nanos) -> Option<&Name> {
         let open = self.open.get(&thread)?;

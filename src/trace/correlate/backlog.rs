@@ -1,20 +1,23 @@
-//! GPU work that is waiting for its launch's turn.
+//! Holds GPU work until the replay reaches the call that launched it.
 
 use crate::trace::activity::{CorrelationId, Nanos, Work};
 
-/// A sorted list rather than a map: it is compact, it allocates nothing once
-/// warm, and its order does not depend on the order of arrival.
+/// The work that is waiting, by its launch. This is a sorted list rather than a map, because a list
+/// is compact, allocates nothing once warm, and has an order that does not depend on the order of
+/// arrival.
 #[derive(Default)]
-pub struct Backlog {
-    /// As they came, since they are too large to sort. None once taken.
+pub struct WorkBacklog {
+    /// The work in order of arrival, since it is too large to sort. An entry is `None` once it is
+    /// taken.
     works: Vec<Option<Work>>,
-    /// Each one's launch, and its place among them.
+    /// The launch of each work, and the work's place in `works`.
     index: Vec<(Option<CorrelationId>, usize)>,
-    /// Where the last taking ended. Launches mostly come in order, so this saves a search.
+    /// Where in `index` the last `take` ended. Launches mostly come in order, so this saves a
+    /// search.
     likely_next: usize,
 }
 
-impl Backlog {
+impl WorkBacklog {
     #[inline]
     pub fn push(&mut self, work: Work) {
         self.index.push((work.correlation, self.works.len()));
@@ -25,7 +28,7 @@ impl Backlog {
         self.works.len()
     }
 
-    /// Must be called between pushing and looking up.
+    /// Sorts the index. This must be called after pushing, and before any lookup.
     pub fn sort(&mut self) {
         let order = |place: usize| {
             let work = self.works[place].as_ref();
@@ -34,7 +37,7 @@ impl Backlog {
         self.index.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| order(a.1).cmp(&order(b.1))));
     }
 
-    /// When the last work of a launch ended, if any has arrived.
+    /// Returns when the last work of a launch ended, if any has arrived.
     pub fn last_end(&self, correlation: CorrelationId) -> Option<Nanos> {
         let entries = self.index[self.first_entry_of(correlation)..].iter();
         let own = entries.take_while(|entry| entry.0 == Some(correlation));

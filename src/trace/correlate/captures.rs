@@ -2,10 +2,11 @@
 
 use crate::trace::activity::{Call, Role, ThreadId};
 
-/// Bounds what captures whose ends were lost can make us keep.
+/// No more captures than this are followed at once, since their ends may have been lost.
 const MAX_OPEN: usize = 256;
 
-/// For sources that do not say. A capture then counts for the thread that began it.
+/// The graph captures that are under way. They matter only for sources that do not say whether a
+/// call was captured. A capture is then taken to hold the calls of the thread that began it.
 #[derive(Clone, Default)]
 pub struct Captures {
     begun_by: Vec<ThreadId>,
@@ -26,11 +27,13 @@ impl Captures {
         }
     }
 
+    /// Returns whether `call` went into a graph.
     pub fn holds(&self, call: &Call) -> bool {
         call.is_captured.unwrap_or_else(|| self.begun_by.contains(&call.thread))
     }
 
-    /// Other threads can launch into a capture too, as PyTorch's backward pass does.
+    /// Returns whether `call` may have gone into a graph. A thread can launch into another thread's
+    /// capture, as PyTorch's backward pass does.
     pub fn may_hold(&self, call: &Call) -> bool {
         call.is_captured.unwrap_or(!self.begun_by.is_empty())
     }

@@ -9,32 +9,35 @@ use super::item::{Item, Timeline};
 use super::recent::Recent;
 use crate::trace::activity::{ByAddress, Call, Callsite, Name, Nanos, Stack, Work};
 
+/// Divides the nodes of graphs into parts, with one part for each stack that nodes were captured
+/// under.
 #[derive(Default)]
 pub struct GraphParts {
-    nodes: GraphNodes<Arc<Part>>,
+    nodes: GraphNodes<Arc<GraphPart>>,
     known: KnownParts,
-    /// The current replay's parts with their time, in order, and each one's place among them.
-    replay: Vec<(Arc<Part>, Nanos)>,
+    /// The parts of the current replay with their GPU time, in order of their first work.
+    replay: Vec<(Arc<GraphPart>, Nanos)>,
+    /// Each part's place in `replay`, by the part's address.
     places: FxHashMap<usize, usize>,
 }
 
 /// The parts that were made lately.
 #[derive(Default)]
 struct KnownParts {
-    by_stack: Recent<ByAddress<Callsite>, Arc<Part>, 4096>,
+    by_stack: Recent<ByAddress<Callsite>, Arc<GraphPart>, 4096>,
     /// How many parts have been named after each line of source.
     count_by_line: Recent<String, u32, { 16 << 10 }>,
 }
 
 /// The nodes that were captured under one stack.
-struct Part {
+struct GraphPart {
     /// The user's line, with a number if other stacks pass through it too.
     name: Name,
     stack: Stack,
 }
 
 impl KnownParts {
-    fn part_for(&mut self, stack: Stack) -> Arc<Part> {
+    fn part_for(&mut self, stack: Stack) -> Arc<GraphPart> {
         let key = ByAddress(stack.clone());
         if let Some(part) = self.by_stack.get(&key) {
             return part.clone();
@@ -44,7 +47,7 @@ impl KnownParts {
         let count = self.count_by_line.get_or_default(line.clone());
         *count += 1;
         let name = if *count == 1 { line } else { format!("{line} ({count})") };
-        let part = Arc::new(Part { name: name.into(), stack });
+        let part = Arc::new(GraphPart { name: name.into(), stack });
         self.by_stack.insert(key, part.clone());
         part
     }
@@ -60,7 +63,7 @@ impl GraphParts {
         Some(&self.nodes.of(work)?.name)
     }
 
-    /// Adds up a launch's work by part. Returns the time of that which is in none.
+    /// Adds up a launch's work by part. Returns the time of the work that is in no part.
     #[inline]
     pub fn weigh(&mut self, works: &[Work]) -> Nanos {
         let mut rest: Nanos = 0;
@@ -80,7 +83,7 @@ impl GraphParts {
         rest
     }
 
-    /// Draws what was weighed, spread over its launch so that each can be clicked.
+    /// Emits the parts that `weigh` added up, spread over their launch so that each can be clicked.
     #[inline]
     pub fn emit(&mut self, launch: &Call, out: &mut impl Timeline) {
         if self.replay.is_empty() {

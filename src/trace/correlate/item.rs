@@ -5,26 +5,30 @@ use crate::trace::activity::{
     StreamId, ThreadId, Work, category,
 };
 
+/// A consumer of one process's correlated records, such as the encoder.
 pub trait Timeline {
-    /// Returns nothing if the item did not make it into the trace.
+    /// Takes an item. Returns `None` if the item did not make it into the trace.
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor>;
 
-    /// False while a capture range keeps items out.
+    /// Returns false while a capture range keeps items out.
     fn is_admitting(&self) -> bool {
         true
     }
 
-    /// Draws what belongs to an earlier call, whether or not items are kept out by now.
+    /// Takes an item that belongs to an earlier call, even if a capture range keeps items out by
+    /// now.
     fn emit_admitted(&mut self, item: Item<'_>) -> Option<Anchor> {
         self.emit(item)
     }
 }
 
+/// One correlated record. It borrows its contents, so that handing it on copies nothing.
 pub enum Item<'a> {
     Call(&'a Call, CallLinks),
     Work(&'a Work, WorkLinks<'a>),
     Slice(&'a Slice),
-    /// Comes between a graph's launch and its work, for each stack that nodes were captured under.
+    /// One of these comes between a graph's launch and its work, for each stack that nodes were
+    /// captured under.
     GraphPart {
         thread: ThreadId,
         time: Nanos,
@@ -32,18 +36,20 @@ pub enum Item<'a> {
         stack: &'a Stack,
         gpu_time: Nanos,
     },
-    /// Stands in for a launch that was drawn before its work arrived. It lies at the launch's
-    /// start, and comes right before that work. It is left out if it has nothing to add.
+    /// This stands in for a launch that was emitted before its work arrived. It lies at the
+    /// launch's start, and comes right before that work. It is left out if it has nothing to add.
     LateWork {
         thread: ThreadId,
         time: Nanos,
-        /// It has an arrow to each work up to this one, after the first, which has the launch's.
+        /// The item has an arrow to each work from the second up to this one. The launch itself has
+        /// the arrow to the first.
         last: Option<WorkId>,
         stack: Option<&'a Stack>,
-        /// The time of the launch's work, but for that in graph parts.
+        /// The total time of the launch's work, without the work that is in graph parts.
         gpu_time: Nanos,
     },
-    /// The end of a call that was drawn before it was known which work it had blocked on.
+    /// This marks the end of a call that was emitted before it was known which work it had blocked
+    /// on.
     Resumed {
         thread: ThreadId,
         time: Nanos,
@@ -62,7 +68,7 @@ pub enum Item<'a> {
         name: &'a str,
         args: &'a Args,
     },
-    /// Comes only for a range whose beginning was drawn.
+    /// This comes only for a range whose beginning made it into the trace.
     RangeEnd {
         track: &'a RangeTrack,
         time: Nanos,
@@ -74,7 +80,8 @@ pub enum Item<'a> {
         name: &'a Name,
         value: f64,
     },
-    /// The bytes allocated on a GPU since the recording began.
+    /// This gives the bytes that were allocated on a GPU since the recording began, less those
+    /// freed.
     Memory {
         time: Nanos,
         device: DeviceId,
@@ -143,7 +150,7 @@ impl Item<'_> {
         self.class() != ItemClass::Detail
     }
 
-    /// Whether this is gpufetto's own word, and no record of the program's.
+    /// Returns whether this is gpufetto's own remark, and not a record of the program's.
     #[inline]
     pub fn is_note(&self) -> bool {
         matches!(
@@ -171,7 +178,7 @@ impl Item<'_> {
     }
 }
 
-/// Where something was drawn, for arrows that start there later.
+/// Where an item was written, for the arrows that start there later.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Anchor {
     pub id: u64,
@@ -179,14 +186,16 @@ pub struct Anchor {
     pub time: Interval,
 }
 
+/// What ties a call to GPU work.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CallLinks {
     /// The call has an arrow to each work whose index is at most this one's.
     pub launched: Option<WorkId>,
-    /// The time of its work, but for that in graph parts.
+    /// The total time of the call's work, without the work that is in graph parts.
     pub gpu_time: Nanos,
-    /// How much of its work could not be drawn.
+    /// How many of the call's works were left out because their times cannot be true.
     pub untimed: u32,
+    /// The record of the event that the call waits for.
     pub waits_on: Option<EventRecord>,
     /// The work that the call blocked on.
     pub awaited: Option<Anchor>,
@@ -195,14 +204,15 @@ pub struct CallLinks {
 /// The call that last recorded an event, and where.
 #[derive(Clone, Copy, Debug)]
 pub struct EventRecord {
-    /// None for an event that stands for a whole context.
+    /// This is `None` for an event that stands for a whole context.
     pub stream: Option<StreamId>,
     pub correlation: Option<CorrelationId>,
 }
 
+/// What ties a piece of work to its launch, its range and the work that it waited for.
 pub struct WorkLinks<'a> {
     pub id: WorkId,
-    /// False if the launch is not in the trace, or if this work missed its turn among the launches.
+    /// This is false if the launch is not in the trace, or if the work came too late to follow it.
     pub with_launch: bool,
     /// Work on other streams that this work waited for.
     pub awaited: &'a [Anchor],
@@ -214,8 +224,9 @@ pub struct WorkLinks<'a> {
     pub replay_stream: Option<u64>,
 }
 
-/// Index 0 is a launch's only work, or work that came too late to be counted.
-/// Where a launch has several, or was drawn before their number was known, they count from 1.
+/// Identifies a piece of work by its launch and an index. Index 0 is a launch's only work, or work
+/// that came too late to be counted. If a launch has several, or was emitted before their number
+/// was known, they count from 1.
 #[derive(Clone, Copy, Debug)]
 pub struct WorkId {
     pub correlation: CorrelationId,
@@ -230,8 +241,9 @@ pub const FIRST_OF_SEVERAL: u32 = 1;
 pub struct RangeTrack {
     pub thread: ThreadId,
     pub domain: Option<Name>,
-    /// 0 holds the thread's stack. Numbered ranges need not nest, so each takes a lane.
+    /// Lane 0 holds the thread's nested ranges. Numbered ranges need not nest, so each takes a
+    /// lane.
     pub lane: u32,
-    /// Set for the copy of the row that is drawn over a stream's work.
+    /// This is set for the copy of the row that lies over a stream's work.
     pub over: Option<(DeviceId, StreamId)>,
 }

@@ -6,19 +6,19 @@
 //! for the last work on its stream, and work belongs to the ranges then open.
 //!
 //! A live recording may be killed while work is stuck. So once its host events have waited for
-//! `MAX_HOST_HOLD`, a `preview` draws them, and the replay adds their work when that has arrived.
+//! `MAX_HOST_HOLD`, a `preview` emits them, and the replay adds their work when that has arrived.
 
 mod annotations;
 mod backlog;
 mod callers;
 mod captures;
 mod collectives;
+mod forward_stacks;
 mod graph_nodes;
 mod graph_parts;
 mod item;
 #[cfg(test)]
 mod link_tests;
-mod origins;
 mod overdue;
 mod preview;
 #[cfg(test)]
@@ -47,23 +47,23 @@ use crate::trace::activity::{
     Activity, Call, CorrelationId, Counts, Dependency, Fact, HostEvent, MILLISECOND, Nanos, Role,
     SECOND, ThreadId, Work,
 };
-use backlog::Backlog;
-use preview::{Drawn, Known, Preview, Previewed};
+use backlog::WorkBacklog;
+use preview::{ArrivedRecords, Preview, PreviewOutcome, Previewed};
 use remainder::Remainder;
 use replay::{Arrival, Replay};
 
-/// The longest that unfinished work holds back the work that was launched after it. Readers of
-/// long traces discard what arrives much later than this.
+/// Unfinished work holds back the work that was launched after it for no longer than this. Readers
+/// of long traces discard what arrives much later.
 pub const MAX_HOLD: Nanos = 5 * SECOND;
-/// The longest that it holds back a live recording's host events. With the worker's tick and the
-/// way to the sink, they are safe within a second.
+/// Unfinished work holds back a live recording's host events for no longer than this. With the
+/// worker's tick and the way to the sink added, they are safe within a second.
 pub const MAX_HOST_HOLD: Nanos = 600 * MILLISECOND;
-/// Beyond this many waiting events or works, none waits any longer.
+/// Once more than this many events or works are waiting, all are emitted without further waiting.
 const MAX_HELD: usize = 40 << 10;
 /// A blocking call is reported a little after the work that it launched.
 const CALL_GRACE: Nanos = 20 * MILLISECOND;
-/// Where it is not known what is in flight: a graph is taken to be finished
-/// after this much silence, and a copy or fill to have needed no GPU work.
+/// This is for sources that cannot say what is in flight. After this long with no new work, a graph
+/// is taken to have finished, and a copy or a fill to have needed no GPU work.
 const SETTLE: Nanos = 400 * MILLISECOND;
 
 /// How far the records received so far can be relied on to be complete.
@@ -71,34 +71,40 @@ const SETTLE: Nanos = 400 * MILLISECOND;
 pub struct Horizon {
     /// All host events that ended before this have arrived.
     pub now: Nanos,
-    /// So has the work of all launches that ended before this. None if a source cannot tell.
+    /// The work of all launches that ended before this has arrived. It is `None` if the source
+    /// cannot tell.
     pub delivered: Option<Nanos>,
 }
 
+/// Takes records in any order, and emits them to a [`Timeline`] with the links between them.
 #[derive(Default)]
 pub struct Correlator {
-    /// As they came, since they are too large to sort. None once drawn.
+    /// The host events in order of arrival, since they are too large to sort. An entry is `None`
+    /// once it has been emitted.
     events: Vec<Option<HostEvent>>,
-    /// When each one starts, and its place among them.
+    /// When each event starts, and its place in `events`.
     starts: Vec<(Nanos, usize)>,
-    backlog: Backlog,
+    backlog: WorkBacklog,
     dependencies: Recent<CorrelationId, Dependency, { 16 << 10 }>,
-    /// Each thread's latest word on collectives, and whether it left it inside such a call.
+    /// For each thread, the time of its latest `Collectives` event, and whether that event left the
+    /// thread inside a call that launches collectives.
     collective_calls: Recent<ThreadId, (Nanos, bool), 256>,
     replay: Replay,
+    /// The work of the launch that is being emitted. It is a field so that its memory is used
+    /// again.
     works: Vec<Work>,
     is_live: bool,
-    /// Set while some host events are drawn that the replay has not reached.
+    /// This is set while some host events have been emitted that the replay has not reached.
     preview: Option<Box<Preview>>,
 }
 
 impl Correlator {
-    /// For a running program, whose host events must not wait for long.
+    /// Returns a correlator for a running program, whose host events must not wait for long.
     pub fn live() -> Self {
         Self { is_live: true, ..Self::default() }
     }
 
-    /// Gives facts back, since they need no correlation.
+    /// Takes a record. A fact is given back at once, since it needs no correlation.
     #[inline(always)]
     pub fn push(&mut self, record: Activity) -> Option<Fact> {
         match record {
@@ -121,14 +127,14 @@ impl Correlator {
         &self.replay.counts
     }
 
-    /// How many launches are drawn whose work is not, although it may still come. They are not
-    /// in `counts`, and there are none after `finish`.
+    /// Returns how many launches have been emitted without their work, although it may still come.
+    /// They are not in `counts`, and there are none after `finish`.
     pub fn launches_in_flight(&self) -> u64 {
         let previewed = self.preview.as_ref().map_or(0, |preview| preview.launches_without_work());
         previewed + self.replay.overdue_launches()
     }
 
-    /// Draws all that no record still to come can change.
+    /// Emits everything that no later record can change.
     pub fn advance(&mut self, horizon: Horizon, out: &mut impl Timeline) {
         self.release(horizon, true, out);
         let previewed = self.preview.as_ref().map_or(0, |preview| preview.len());
@@ -137,19 +143,22 @@ impl Correlator {
         }
     }
 
-    /// From here on, work that starts after `end` is left out unless its launch is in.
+    /// Leaves out any work that starts after `end` from now on, unless its launch is in the
+    /// recording.
     pub fn end_at(&mut self, end: Nanos) {
         self.replay.end_at(end);
     }
 
-    /// Draws everything. Unfinished work is shown as lasting until `end`.
+    /// Emits everything. Unfinished work is shown as lasting until `end`.
     pub fn finish(&mut self, end: Nanos, out: &mut impl Timeline) {
         self.replay.stop_at(end);
         self.release(Horizon { now: Nanos::MAX, delivered: Some(Nanos::MAX) }, false, out);
         self.replay.finish(out);
     }
 
-    fn release(&mut self, horizon: Horizon, patient: bool, out: &mut impl Timeline) {
+    /// Emits host events in order of time, each with its work. If `may_wait` is set, it stops at
+    /// the first event whose records may be incomplete.
+    fn release(&mut self, horizon: Horizon, may_wait: bool, out: &mut impl Timeline) {
         self.backlog.sort();
         let (mut events, mut starts) = (mem::take(&mut self.events), mem::take(&mut self.starts));
         // The order of arrival breaks ties between one thread's ranges.
@@ -160,15 +169,15 @@ impl Correlator {
 
         // A long call arrives after events that began later, and the replay must meet it first.
         if let Some(last_turn) = self.preview.as_ref().map(|preview| preview.last_turn()) {
-            self.draw_preview(&mut events, starting_before(last_turn), horizon, out);
+            self.emit_preview(&mut events, starting_before(last_turn), horizon, out);
         }
-        let mut held_from = self.catch_up(horizon, patient, out);
+        let mut held_from = self.catch_up(horizon, may_wait, out);
         if held_from.is_none() {
-            held_from = self.replay_events(&mut events, &starts, horizon, patient, out);
+            held_from = self.replay_events(&mut events, &starts, horizon, may_wait, out);
         }
         if self.is_live && held_from.is_some() {
             let due = starting_before(horizon.now.saturating_sub(MAX_HOST_HOLD));
-            self.draw_preview(&mut events, due, horizon, out);
+            self.emit_preview(&mut events, due, horizon, out);
         }
         starts.clear();
         events.retain(Option::is_some);
@@ -176,7 +185,7 @@ impl Correlator {
         (self.events, self.starts) = (events, starts);
 
         let complete_until = held_from.map_or(horizon.now, |start| start.min(horizon.now));
-        let limit = if patient { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
+        let limit = if may_wait { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
         self.backlog.take_ended_by(limit, &mut self.works);
         self.works.drain(..).for_each(|work| self.replay.work_without_launch(work, out));
         if let Some(delivered) = horizon.delivered
@@ -187,20 +196,20 @@ impl Correlator {
         }
     }
 
-    /// Draws events with their work. Returns the start of the first one that has to wait.
+    /// Emits events with their work. Returns the start of the first one that has to wait.
     #[inline]
     fn replay_events(
         &mut self,
         events: &mut [Option<HostEvent>],
         starts: &[(Nanos, usize)],
         horizon: Horizon,
-        patient: bool,
+        may_wait: bool,
         out: &mut impl Timeline,
     ) -> Option<Nanos> {
         for &(start, place) in starts {
             let Some(event) = &mut events[place] else { continue };
             let (arrival, must_wait) = self.readiness(event, start, horizon);
-            if patient && must_wait {
+            if may_wait && must_wait {
                 return Some(start);
             }
             match event {
@@ -215,9 +224,9 @@ impl Correlator {
         None
     }
 
-    /// Draws events without their work.
+    /// Emits events without their work.
     #[cold]
-    fn draw_preview(
+    fn emit_preview(
         &mut self,
         events: &mut [Option<HostEvent>],
         starts: &[(Nanos, usize)],
@@ -225,34 +234,34 @@ impl Correlator {
         out: &mut impl Timeline,
     ) {
         for event in starts.iter().filter_map(|&(_, place)| events[place].take()) {
-            let mut known = Known::default();
+            let mut arrived = ArrivedRecords::default();
             if let HostEvent::Call(call) = &event {
-                known = self.known_of(call, horizon);
+                arrived = self.arrived_for(call, horizon);
             }
             let preview = self.preview.get_or_insert_with(|| self.replay.start_preview().into());
-            preview.emit(event, known, &mut self.replay, out);
+            preview.emit(event, arrived, &mut self.replay, out);
         }
     }
 
-    /// Draws the work of previewed events. Returns the start of the first one that has to wait.
+    /// Emits the work of previewed events. Returns the start of the first one that has to wait.
     fn catch_up(
         &mut self,
         horizon: Horizon,
-        patient: bool,
+        may_wait: bool,
         out: &mut impl Timeline,
     ) -> Option<Nanos> {
         let mut preview = self.preview.take()?;
         while let Some(&Previewed { turn, ref event, .. }) = preview.peek() {
             let (arrival, must_wait) = self.readiness(event, turn, horizon);
-            if patient && must_wait {
+            if may_wait && must_wait {
                 self.preview = Some(preview);
                 return Some(turn);
             }
-            let Some(Previewed { event, drawn, .. }) = preview.pop() else { break };
-            let out = &mut Remainder { out: &mut *out, drawn };
+            let Some(Previewed { event, outcome, .. }) = preview.pop() else { break };
+            let out = &mut Remainder { out: &mut *out, outcome };
             match event {
                 HostEvent::Call(mut call) => {
-                    self.release_call(&mut call, arrival, Some(drawn), out)
+                    self.release_call(&mut call, arrival, Some(outcome), out)
                 }
                 HostEvent::GraphNode { thread, node, original, stack, .. } => {
                     self.replay.graph_node(thread, node, original, stack);
@@ -264,14 +273,15 @@ impl Correlator {
         None
     }
 
-    /// Whether an event's work is here, and whether the replay should wait before it goes on.
+    /// Returns whether an event's work has arrived, and whether the replay should wait before it
+    /// goes on.
     #[inline]
     fn readiness(&self, event: &HostEvent, start: Nanos, horizon: Horizon) -> (Arrival, bool) {
         // Only a call can have work to wait for.
         let HostEvent::Call(call) = event else { return (Arrival::Certain, start >= horizon.now) };
-        let (arrival, has_more_to_say) = (self.arrival(call, horizon), self.is_in_open_call(call));
+        let (arrival, is_in_open_call) = (self.arrival(call, horizon), self.is_in_open_call(call));
         let waited = horizon.now.saturating_sub(start);
-        let in_flight = (arrival == Arrival::InFlight || has_more_to_say) && waited < MAX_HOLD;
+        let in_flight = (arrival == Arrival::InFlight || is_in_open_call) && waited < MAX_HOLD;
         (arrival, start >= horizon.now || in_flight)
     }
 
@@ -280,7 +290,7 @@ impl Correlator {
         &mut self,
         call: &mut Call,
         arrival: Arrival,
-        previewed: Option<Drawn>,
+        previewed: Option<PreviewOutcome>,
         out: &mut impl Timeline,
     ) {
         let mut dependency = call.dependency;
@@ -294,16 +304,18 @@ impl Correlator {
         self.works.clear();
     }
 
-    fn known_of(&self, call: &Call, horizon: Horizon) -> Known {
+    fn arrived_for(&self, call: &Call, horizon: Horizon) -> ArrivedRecords {
         let reported = call.correlation.and_then(|id| self.dependencies.get(&id).copied());
-        Known {
+        ArrivedRecords {
             dependency: reported.or(call.dependency),
             has_work: call.correlation.is_some_and(|id| self.backlog.last_end(id).is_some()),
             is_complete: horizon.delivered.is_some_and(|delivered| call.time.end < delivered),
         }
     }
 
-    /// NCCL tells a kernel's algorithm between the launch and its own return.
+    /// Returns whether `call` is a launch inside a call to NCCL that has not returned yet. Such a
+    /// launch has to wait, since NCCL reports a kernel's algorithm between the launch and its own
+    /// return.
     fn is_in_open_call(&self, call: &Call) -> bool {
         let latest = || self.collective_calls.get(&call.thread);
         call.role == Role::LaunchKernel
@@ -311,9 +323,10 @@ impl Correlator {
     }
 
     fn arrival(&self, call: &Call, horizon: Horizon) -> Arrival {
-        let Some(correlation) = call.correlation.filter(|_| self.replay.expects_work(call)) else {
+        let Some(correlation) = call.correlation else { return Arrival::Likely };
+        if !self.replay.expects_work(call) {
             return Arrival::Likely;
-        };
+        }
         let settled = |since: Nanos| horizon.now.saturating_sub(since) > SETTLE;
         let last_end = || self.backlog.last_end(correlation);
         let complete = match (horizon.delivered, call.role) {
@@ -327,7 +340,8 @@ impl Correlator {
     }
 }
 
-/// Among events that start together, what encloses comes before what it encloses.
+/// Returns a key that sorts events which start together, so that one comes before those that it
+/// encloses.
 fn nesting(event: &HostEvent) -> impl Ord + use<> {
     match event {
         HostEvent::Call(call) => (Reverse(call.time.end), call.correlation),

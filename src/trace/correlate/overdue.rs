@@ -2,35 +2,37 @@
 
 use rustc_hash::FxHashMap;
 
-use super::backlog::Backlog;
+use super::backlog::WorkBacklog;
 use super::recent::Recent;
 use crate::trace::activity::{Call, CorrelationId, Name, Nanos, Role};
 
 const MAX_COUNTED: usize = 64 << 10;
 
+/// Keeps what late work needs to know of its launch, and counts the launches that still lack work.
 #[derive(Default)]
 pub struct Overdue {
-    launches: Recent<CorrelationId, Launch, 4096>,
-    /// When each launch returned that has had no work so far, and its role.
+    launches: Recent<CorrelationId, OverdueLaunch, 4096>,
+    /// The time of return and the role of each launch that has had no work so far.
     without_work: FxHashMap<CorrelationId, (Nanos, Role)>,
 }
 
+/// What is remembered of a launch for the sake of its late work.
 #[derive(Clone)]
-pub struct Launch {
+pub struct OverdueLaunch {
     pub returned_at: Nanos,
-    /// The innermost range that it was made in.
+    /// The innermost range that the launch was made in.
     pub range: Option<Name>,
 }
 
 impl Overdue {
     pub fn add(&mut self, call: &Call, range: Option<&Name>) {
         if let Some(correlation) = call.correlation {
-            let launch = Launch { returned_at: call.time.end, range: range.cloned() };
+            let launch = OverdueLaunch { returned_at: call.time.end, range: range.cloned() };
             self.launches.insert(correlation, launch);
         }
     }
 
-    pub fn get(&self, correlation: CorrelationId) -> Option<&Launch> {
+    pub fn get(&self, correlation: CorrelationId) -> Option<&OverdueLaunch> {
         self.launches.get(&correlation)
     }
 
@@ -55,7 +57,7 @@ impl Overdue {
 
     /// Stops counting the launches that can get no more work. Returns how many of them were of
     /// kernels. A graph is not among those, since it may have no node that runs on a GPU.
-    pub fn settle(&mut self, delivered: Nanos, backlog: &Backlog) -> u64 {
+    pub fn settle(&mut self, delivered: Nanos, backlog: &WorkBacklog) -> u64 {
         let settled = self.without_work.extract_if(|&correlation, &mut (returned_at, _)| {
             returned_at < delivered && backlog.last_end(correlation).is_none()
         });

@@ -1,8 +1,8 @@
-//! Draws host events ahead of the replay, while that waits for work that is late.
+//! Emits host events ahead of the replay, while the replay waits for work that is late.
 //!
-//! A preview begins as a copy of the little that the replay knows about the host. It draws each
-//! event with no links to the GPU, and keeps those that the replay needs. The replay follows them
-//! in the usual order and draws the rest. Once it has caught up, the preview is dropped.
+//! A preview begins as a copy of the little that the replay knows about the host. It emits each
+//! event with no links to the GPU, and keeps the events that the replay needs. The replay follows
+//! those in the usual order and emits the rest. Once it has caught up, the preview is dropped.
 
 use std::collections::VecDeque;
 
@@ -14,13 +14,14 @@ use super::recent::Recent;
 use super::replay::Replay;
 use crate::trace::activity::{Call, Dependency, EventId, HostEvent, Nanos, Role};
 
+/// The state of the host as of the latest event that was emitted ahead of the replay.
 pub struct Preview {
     callers: Callers,
     pub ranges: Ranges,
     collectives: Collectives,
     /// The latest record of each event that was recorded since the preview began, and its time.
     records: Recent<EventId, (EventRecord, Nanos), 8192>,
-    /// What the replay has yet to follow.
+    /// The events that the replay has yet to follow.
     queue: VecDeque<Previewed>,
     is_sorted: bool,
     /// The latest turn that was given to any event.
@@ -28,17 +29,18 @@ pub struct Preview {
     launches_without_work: u64,
 }
 
+/// An event that the preview has emitted, and that the replay has yet to follow.
 pub struct Previewed {
     /// The replay follows events in the order of this time, which is usually their start.
     pub turn: Nanos,
     pub event: HostEvent,
-    pub drawn: Drawn,
+    pub outcome: PreviewOutcome,
 }
 
-/// How a call was drawn by a preview.
+/// What became of a call when the preview emitted it.
 #[derive(Clone, Copy, Default)]
-pub struct Drawn {
-    /// Whether it lay inside the capture range, if there is one.
+pub struct PreviewOutcome {
+    /// Whether the call lay inside the capture range, if there is one.
     pub is_admitted: bool,
     /// Whether the sink took it, too.
     pub is_in_trace: bool,
@@ -50,7 +52,7 @@ pub struct Drawn {
 
 /// What has arrived for a call, beside the call itself.
 #[derive(Clone, Copy, Default)]
-pub struct Known {
+pub struct ArrivedRecords {
     pub dependency: Option<Dependency>,
     pub has_work: bool,
     /// Whether the source says that no more work will come.
@@ -83,7 +85,7 @@ impl Preview {
         self.launches_without_work
     }
 
-    /// The event that the replay has to follow next.
+    /// Returns the event that the replay has to follow next.
     pub fn peek(&mut self) -> Option<&Previewed> {
         if !self.is_sorted {
             self.queue.make_contiguous().sort_by_key(|previewed| previewed.turn);
@@ -95,23 +97,23 @@ impl Preview {
     /// Takes the event that `peek` returned.
     pub fn pop(&mut self) -> Option<Previewed> {
         let previewed = self.queue.pop_front()?;
-        self.launches_without_work -= u64::from(previewed.drawn.is_counted);
+        self.launches_without_work -= u64::from(previewed.outcome.is_counted);
         Some(previewed)
     }
 
     pub fn emit(
         &mut self,
         mut event: HostEvent,
-        known: Known,
+        arrived: ArrivedRecords,
         replay: &mut Replay,
         out: &mut impl Timeline,
     ) {
-        let (mut turn, mut drawn) = (event.time().start, Drawn::default());
+        let (mut turn, mut outcome) = (event.time().start, PreviewOutcome::default());
         match event {
             HostEvent::Call(ref mut call) => {
                 replay.complete_stack(call);
-                drawn = self.draw_call(call, known, replay, out);
-                self.launches_without_work += u64::from(drawn.is_counted);
+                outcome = self.emit_call(call, arrived, replay, out);
+                self.launches_without_work += u64::from(outcome.is_counted);
             }
             HostEvent::RangeBegin { .. }
             | HostEvent::RangeEnd { .. }
@@ -119,7 +121,8 @@ impl Preview {
             | HostEvent::NumberedRangeGap { .. } => {
                 // The replay meets the same failure, and counts it.
                 let _ = self.ranges.follow(&event, out);
-                // It has to pair beginnings and ends as they were drawn, even if one came late.
+                // The replay has to pair beginnings and ends as they were emitted, even if one came
+                // late.
                 turn = turn.max(self.last_turn);
             }
             HostEvent::GraphNode { thread, time, ref mut stack, .. } => {
@@ -139,16 +142,16 @@ impl Preview {
         }
         self.is_sorted &= turn >= self.last_turn;
         self.last_turn = self.last_turn.max(turn);
-        self.queue.push_back(Previewed { turn, event, drawn });
+        self.queue.push_back(Previewed { turn, event, outcome });
     }
 
-    fn draw_call(
+    fn emit_call(
         &mut self,
         call: &mut Call,
-        known: Known,
+        arrived: ArrivedRecords,
         replay: &Replay,
         out: &mut impl Timeline,
-    ) -> Drawn {
+    ) -> PreviewOutcome {
         let mut links = CallLinks::default();
         let mut lacks_work = false;
         if !self.callers.is_nested(call) {
@@ -157,9 +160,9 @@ impl Preview {
             let is_captured = self.callers.captures.holds(call);
             self.collectives.on_launch(call, &mut [], is_captured);
             if call.status == 0 && !is_captured {
-                links.waits_on = self.follow_events(call, known.dependency, replay);
+                links.waits_on = self.follow_events(call, arrived.dependency, replay);
             }
-            let may_get_work = known.has_work || expects_work && !known.is_complete;
+            let may_get_work = arrived.has_work || expects_work && !arrived.is_complete;
             if may_get_work || expects_work {
                 let index = if may_get_work { FIRST_OF_SEVERAL } else { 0 };
                 links.launched = call.correlation.map(|correlation| WorkId { correlation, index });
@@ -173,7 +176,12 @@ impl Preview {
         let is_admitted = out.is_admitting();
         let is_in_trace = out.emit(Item::Call(call, links)).is_some();
         let has_arrow = links.launched.is_some_and(|last| last.index == FIRST_OF_SEVERAL);
-        Drawn { is_admitted, is_in_trace, has_arrow, is_counted: lacks_work && is_in_trace }
+        PreviewOutcome {
+            is_admitted,
+            is_in_trace,
+            has_arrow,
+            is_counted: lacks_work && is_in_trace,
+        }
     }
 
     /// Returns the record of the event that `call` waits for, if it waits for one.

@@ -17,8 +17,8 @@ pub const END: Nanos = 1 << 50;
 
 /// One thing that a program does.
 #[derive(Clone, Debug)]
-enum Deed {
-    /// Several durations make it a graph's launch.
+enum Action {
+    /// A launch with several durations is that of a graph.
     Launch {
         name: String,
         kind: WorkKind,
@@ -33,7 +33,7 @@ enum Deed {
     Count(i32),
 }
 
-fn deed() -> impl Strategy<Value = Deed> {
+fn action() -> impl Strategy<Value = Action> {
     let name = || prop_oneof![Just("again".to_owned()), "[a-c<\n é]{1,12}"];
     let kind =
         select(vec![WorkKind::Kernel, WorkKind::Copy(Direction::HostToDevice), WorkKind::Fill]);
@@ -46,20 +46,20 @@ fn deed() -> impl Strategy<Value = Deed> {
     ];
     prop_oneof![
         6 => (name(), kind, vec(1..5_000_000u64, 1..3))
-            .prop_map(|(name, kind, durations)| Deed::Launch { name, kind, durations }),
-        6 => select(vec![Deed::Record, Deed::Wait, Deed::Synchronize, Deed::Pop]),
-        2 => name().prop_map(Deed::Push),
-        1 => (name(), value).prop_map(|(name, value)| Deed::Mark(name, value)),
-        1 => any::<i32>().prop_map(Deed::Count),
+            .prop_map(|(name, kind, durations)| Action::Launch { name, kind, durations }),
+        6 => select(vec![Action::Record, Action::Wait, Action::Synchronize, Action::Pop]),
+        2 => name().prop_map(Action::Push),
+        1 => (name(), value).prop_map(|(name, value)| Action::Mark(name, value)),
+        1 => any::<i32>().prop_map(Action::Count),
     ]
 }
 
-/// The records of two threads that use three streams.
+/// Generates the records of two threads that use three streams.
 pub fn program() -> impl Strategy<Value = Vec<Activity>> {
-    vec((deed(), 1..3u32, 0..3usize, 10..1_000_000u64), 1..60).prop_map(|deeds| {
+    vec((action(), 1..3u32, 0..3usize, 10..1_000_000u64), 1..60).prop_map(|actions| {
         let (mut records, mut now, mut free_at) = (Vec::new(), 1_000_000, [0; 3]);
         let mut event_done_at = 0;
-        for (number, (deed, thread, queue, pause)) in (1..).zip(deeds) {
+        for (number, (action, thread, queue, pause)) in (1..).zip(actions) {
             now += pause;
             let (thread, time) = (ThreadId(thread), now);
             let correlation = Some(CorrelationId::new(Api::Cuda, number));
@@ -72,14 +72,14 @@ pub fn program() -> impl Strategy<Value = Vec<Activity>> {
                 HostEvent::Call(Call { correlation, dependency, stack, ..call })
             };
             let id = RangeId::Nested { domain: None };
-            let happening = match deed {
-                Deed::Launch { name, kind, durations } => {
+            let host_event = match action {
+                Action::Launch { name, kind, durations } => {
                     for &duration in &durations {
                         let start = free_at[queue].max(time + 9);
                         free_at[queue] = start + duration;
                         let time = Interval::new(start, free_at[queue]);
                         let work = Work::new(kind, name.as_str().into(), time, GPU, stream);
-                        let bytes = (kind != WorkKind::Kernel).then_some(duration);
+                        let bytes = if kind == WorkKind::Kernel { None } else { Some(duration) };
                         records.push(Activity::Work(Work { correlation, bytes, ..work }));
                     }
                     call(
@@ -88,7 +88,7 @@ pub fn program() -> impl Strategy<Value = Vec<Activity>> {
                         None,
                     )
                 }
-                Deed::Record => {
+                Action::Record => {
                     event_done_at = free_at[queue];
                     call(
                         "cudaEventRecord",
@@ -96,7 +96,7 @@ pub fn program() -> impl Strategy<Value = Vec<Activity>> {
                         Some(Dependency::RecordEvent { event, stream }),
                     )
                 }
-                Deed::Wait => {
+                Action::Wait => {
                     free_at[queue] = free_at[queue].max(event_done_at);
                     call(
                         "cudaStreamWaitEvent",
@@ -104,28 +104,28 @@ pub fn program() -> impl Strategy<Value = Vec<Activity>> {
                         Some(Dependency::StreamWaitEvent { stream, event }),
                     )
                 }
-                Deed::Synchronize => {
+                Action::Synchronize => {
                     now = now.max(free_at[queue]) + 5;
                     call("cudaStreamSynchronize", now, Some(Dependency::SynchronizeStream(stream)))
                 }
-                Deed::Push(name) => HostEvent::RangeBegin {
+                Action::Push(name) => HostEvent::RangeBegin {
                     thread,
                     time,
                     id,
                     name: name.into(),
                     args: Args::default(),
                 },
-                Deed::Pop => HostEvent::RangeEnd { thread, time, id, args: Args::default() },
-                Deed::Mark(name, value) => {
+                Action::Pop => HostEvent::RangeEnd { thread, time, id, args: Args::default() },
+                Action::Mark(name, value) => {
                     let (place, args) =
                         (Place::Thread(thread), vec![Arg::new("payload", value)].into());
                     HostEvent::Mark { place, time, name: name.into(), category: None, args }
                 }
-                Deed::Count(value) => {
+                Action::Count(value) => {
                     HostEvent::Counter { time, name: "loss".into(), value: value.into() }
                 }
             };
-            records.push(Activity::Host(happening));
+            records.push(Activity::Host(host_event));
         }
         records
     })
@@ -134,7 +134,8 @@ pub fn program() -> impl Strategy<Value = Vec<Activity>> {
 /// What arrives before one tick of the worker, and what is known then.
 pub type Tick = (Vec<Activity>, Horizon);
 
-/// A program whose work arrives late for some of its launches, but before the wait for it is over.
+/// Generates a program whose work arrives late for some of its launches, but before the correlator
+/// gives up waiting for it.
 pub fn late_program() -> impl Strategy<Value = Vec<Tick>> {
     let step = || prop_oneof![Just(0), 0..8_000_000u64];
     (program(), vec((step(), step()), 1..12)).prop_map(|(mut records, steps)| {
@@ -168,7 +169,7 @@ pub fn replay_live(ticks: &[Tick], out: &mut impl Timeline) {
     correlator.finish(END, out);
 }
 
-/// The same records, all at once.
+/// Returns the same records in a single tick.
 pub fn in_time(ticks: &[Tick]) -> Vec<Tick> {
     let records = ticks.iter().flat_map(|(records, _)| records.clone()).collect();
     vec![(records, Horizon { now: END, delivered: Some(END) })]

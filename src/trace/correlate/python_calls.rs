@@ -1,15 +1,16 @@
-//! Stacks for converted files, in which PyTorch's profiler gives each Python call a slice.
+//! Builds stacks for converted files, in which PyTorch's profiler gives each Python call a slice.
 
-use super::origins::Origins;
+use super::forward_stacks::ForwardStacks;
 use super::recent::Recent;
 use crate::trace::activity::{
     AutogradNode, Callsites, Frame, Name, NameCache, Nanos, Place, Slice, Stack, ThreadId, Value,
     category, operator,
 };
 
+/// The Python calls that are open on each thread.
 #[derive(Default)]
 pub struct PythonCalls {
-    /// Each open call's end and stack, from the outermost.
+    /// The end and the stack of each open call, from the outermost to the innermost.
     open: Recent<ThreadId, Vec<(Nanos, Stack)>, 4096>,
     frames: NameCache<Option<Frame>>,
     names: NameCache,
@@ -17,14 +18,14 @@ pub struct PythonCalls {
 }
 
 impl PythonCalls {
-    pub fn follow(&mut self, slice: &Slice, origins: &mut Origins) {
+    pub fn follow(&mut self, slice: &Slice, forward_stacks: &mut ForwardStacks) {
         let (&Place::Thread(thread), Some(category)) = (&slice.place, &slice.category) else {
             return;
         };
         if **category == *category::PYTHON_CALL {
             self.on_call(thread, slice);
         } else if category::is_operator(category) && !self.open.is_empty() {
-            self.on_operator(thread, slice, origins);
+            self.on_operator(thread, slice, forward_stacks);
         }
     }
 
@@ -43,8 +44,10 @@ impl PythonCalls {
         self.open.get_or_default(thread).push((slice.time.end, stack));
     }
 
-    /// Every operator has the number of the next node to be made, so the last with it made that.
-    fn on_operator(&mut self, thread: ThreadId, slice: &Slice, origins: &mut Origins) {
+    /// Links forward operators to backward ones. Every operator carries the sequence number of the
+    /// next autograd node to be made, so the last operator with a number is the one that made that
+    /// node.
+    fn on_operator(&mut self, thread: ThreadId, slice: &Slice, forward_stacks: &mut ForwardStacks) {
         let number = |name| match slice.args.get(name) {
             Some(&Value::Uint(number)) => Some(number),
             _ => None,
@@ -56,17 +59,19 @@ impl PythonCalls {
             .strip_prefix(operator::EVALUATION)
             .map(|name| self.names.get(name.as_bytes()));
         match (name, node, self.stack_at(thread, slice.time.start)) {
-            (Some(name), node, _) => origins.on_backward(thread, slice.time.end, &name, node),
+            (Some(name), node, _) => {
+                forward_stacks.on_backward(thread, slice.time.end, &name, node)
+            }
             (None, Some(node), Some(stack)) if number("Fwd thread id").unwrap_or(0) == 0 => {
-                origins.on_forward(thread, slice.time.start, node, stack);
+                forward_stacks.on_forward(thread, slice.time.start, node, stack);
             }
             _ => {}
         }
     }
 }
 
-/// As in "model.py(12): forward", with the line of the `def`. XLA writes "$model.py:12 forward".
-/// Built-in functions have no frame.
+/// Parses a name such as "model.py(12): forward", whose line is that of the `def`. XLA writes
+/// "$model.py:12 forward". Built-in functions have no frame.
 fn parse(name: &str) -> Option<Frame> {
     let (name, after_line, before_line) =
         name.strip_prefix('$').map_or((name, "): ", '('), |name| (name, " ", ':'));

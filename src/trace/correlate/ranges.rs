@@ -1,4 +1,5 @@
-//! Which range owns which work, and each range's shadow: its copy over that work on the GPU.
+//! Follows ranges, to tell which range owns which work. It also emits each range's shadows, which
+//! are the copies of the range that lie over its work on the GPU's streams.
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -11,16 +12,17 @@ use crate::trace::activity::{
 
 /// Perfetto nests slices 512 deep, and calls need room under the ranges.
 const MAX_DEPTH: usize = 480;
-/// Bounds what a program that never ends its ranges can make us keep.
+/// No more ranges than this are open at once, since a program may never end its ranges.
 const MAX_OPEN: usize = 16 << 10;
 const MAX_ROWS_PER_THREAD: usize = 256;
 /// A range is copied onto no more streams than this, since each work has to search the copies.
 const MAX_STREAMS_PER_RANGE: usize = 4096;
 const IDLE_THREADS_KEPT: usize = 1024;
 
+/// The ranges that are open on all the threads of a process.
 #[derive(Default)]
 pub struct Ranges {
-    threads: FxHashMap<ThreadId, Vec<Row>>,
+    threads: FxHashMap<ThreadId, Vec<RangeRow>>,
     /// The thread that began each open numbered range.
     numbered: FxHashMap<u64, ThreadId>,
     open: usize,
@@ -28,22 +30,24 @@ pub struct Ranges {
     nodes: GraphNodes<Name>,
 }
 
+/// The ranges that are open on one track, from the outermost to the innermost.
 #[derive(Clone)]
-struct Row {
+struct RangeRow {
     track: RangeTrack,
-    stack: Vec<Open>,
-    /// Ranges open inside the top one that were lost or beyond the limits. Their ends must not
-    /// close others.
+    stack: Vec<OpenRange>,
+    /// How many ranges are open inside the top one but were lost or were beyond the limits. Their
+    /// ends must not close other ranges.
     skipped: usize,
 }
 
 #[derive(Clone)]
-struct Open {
+struct OpenRange {
     name: Name,
     began: Nanos,
     number: Option<u64>,
-    drawn: bool,
-    /// The row's `skipped` when this began.
+    /// Whether the range's beginning made it into the trace.
+    is_in_trace: bool,
+    /// What the row's `skipped` was when this range began.
     skipped_outside: usize,
     shadows: SmallVec<[Shadow; 1]>,
 }
@@ -53,11 +57,11 @@ struct Open {
 struct Shadow {
     over: (DeviceId, StreamId),
     end: Nanos,
-    drawn: bool,
+    is_in_trace: bool,
 }
 
 impl Ranges {
-    /// A copy that draws ranges on their threads, and knows of no work.
+    /// Returns a copy that emits ranges on their threads, and knows of no work.
     pub fn for_preview(&self) -> Self {
         let mut threads = self.threads.clone();
         for row in threads.values_mut().flatten() {
@@ -71,14 +75,15 @@ impl Ranges {
         }
     }
 
-    /// Learns which open ranges were drawn by `preview`, which has followed the same events.
+    /// Learns which open ranges `preview` got into the trace. It has followed the same events as
+    /// this.
     pub fn take_over_from(&mut self, preview: &Self) {
         for (thread, rows) in &mut self.threads {
             let previewed = preview.threads.get(thread).into_iter().flatten();
             let previewed = previewed.flat_map(|row| &row.stack);
             for (range, previewed) in rows.iter_mut().flat_map(|row| &mut row.stack).zip(previewed)
             {
-                range.drawn = previewed.drawn;
+                range.is_in_trace = previewed.is_in_trace;
             }
         }
     }
@@ -127,16 +132,19 @@ impl Ranges {
             row.skipped += usize::from(number.is_none());
             return Err(Count::LostRanges);
         }
-        let drawn = out.emit(Item::RangeBegin { track: &row.track, time, name, args }).is_some();
-        row.stack.push(Open {
+        let is_in_trace =
+            out.emit(Item::RangeBegin { track: &row.track, time, name, args }).is_some();
+        row.stack.push(OpenRange {
             name: name.clone(),
             began: time,
             number,
-            drawn,
+            is_in_trace,
             skipped_outside: std::mem::take(&mut row.skipped),
             shadows: SmallVec::new(),
         });
-        self.numbered.extend(number.map(|number| (number, thread)));
+        if let Some(number) = number {
+            self.numbered.insert(number, thread);
+        }
         self.open += 1;
         Ok(())
     }
@@ -164,7 +172,8 @@ impl Ranges {
         Ok(())
     }
 
-    /// Makes up for lost records: ends `ended` ranges, and expects the ends of `begun` unknown ones.
+    /// Makes up for lost records. It ends `ended` ranges, and expects the ends of `begun` ranges
+    /// that it does not know.
     fn bridge_gap(
         &mut self,
         thread: ThreadId,
@@ -174,7 +183,7 @@ impl Ranges {
         out: &mut impl Timeline,
     ) {
         let id = RangeId::Nested { domain: domain.clone() };
-        // The rest began before the recording.
+        // If fewer than `ended` ranges are open, the rest began before the recording.
         let _ = (0..ended).try_for_each(|_| self.end(thread, time, &id, &Args::default(), out));
         if let Some(row) = row_for(self.threads.entry(thread).or_default(), thread, domain, false) {
             row.skipped += begun as usize;
@@ -184,13 +193,13 @@ impl Ranges {
     fn end_all_numbered(&mut self, time: Nanos, out: &mut impl Timeline) {
         for (number, thread) in self.numbered.clone() {
             let id = RangeId::Numbered { domain: None, number };
-            // It is open, so it matches.
+            // The range is open, so ending it cannot fail.
             let _ = self.end(thread, time, &id, &Args::default(), out);
         }
     }
 
-    /// With the range's number, if it has one.
-    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<(&mut Row, Option<u64>)> {
+    /// Returns the row that holds the range which `id` ends, and the range's number if it has one.
+    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<(&mut RangeRow, Option<u64>)> {
         match *id {
             RangeId::Nested { ref domain } => {
                 let mut rows = self.threads.get_mut(&thread)?.iter_mut();
@@ -198,7 +207,7 @@ impl Ranges {
             }
             RangeId::Numbered { number, .. } | RangeId::Scoped { number } => {
                 let mut rows = self.threads.get_mut(&self.numbered.remove(&number)?)?.iter_mut();
-                let holds = |open: &Open| open.number == Some(number);
+                let holds = |open: &OpenRange| open.number == Some(number);
                 Some((rows.find(|row| row.stack.iter().rev().any(holds))?, Some(number)))
             }
         }
@@ -220,13 +229,14 @@ impl Ranges {
                 let time = work.time.start;
                 let name = &range.name;
                 let args = &Args::default();
-                let drawn = out.emit(Item::RangeBegin { track, time, name, args }).is_some();
-                range.shadows.push(Shadow { over, end: work.time.end, drawn });
+                let is_in_trace = out.emit(Item::RangeBegin { track, time, name, args }).is_some();
+                range.shadows.push(Shadow { over, end: work.time.end, is_in_trace });
             }
         }
     }
 
-    /// The range that `work` was captured in, else the innermost one open on `thread`.
+    /// Returns the range that `work` was captured in, or else the innermost one that is open on
+    /// `thread`.
     pub fn owner(&self, thread: Option<ThreadId>, work: &Work) -> Option<&Name> {
         self.nodes.of(work).or_else(|| self.innermost(thread?))
     }
@@ -250,31 +260,34 @@ impl Ranges {
     }
 }
 
+/// Finds or adds the row for a new range. A numbered range takes the first empty lane of its
+/// domain.
 fn row_for<'a>(
-    rows: &'a mut Vec<Row>,
+    rows: &'a mut Vec<RangeRow>,
     thread: ThreadId,
     domain: &Option<Name>,
     numbered: bool,
-) -> Option<&'a mut Row> {
-    let alike = |row: &Row| row.track.domain == *domain && (row.track.lane > 0) == numbered;
+) -> Option<&'a mut RangeRow> {
+    let alike = |row: &RangeRow| row.track.domain == *domain && (row.track.lane > 0) == numbered;
     let found = rows.iter().position(|row| alike(row) && (!numbered || row.stack.is_empty()));
     let index = found.unwrap_or(rows.len());
     if found.is_none() && rows.len() < MAX_ROWS_PER_THREAD {
         let lane = if numbered { 1 + rows.iter().filter(|row| alike(row)).count() } else { 0 };
         let track = RangeTrack { thread, domain: domain.clone(), lane: lane as u32, over: None };
-        rows.push(Row { track, stack: Vec::new(), skipped: 0 });
+        rows.push(RangeRow { track, stack: Vec::new(), skipped: 0 });
     }
     rows.get_mut(index)
 }
 
-impl Row {
-    /// Slices on a row must nest, so any ranges inside the one at `index` are cut in two.
+impl RangeRow {
+    /// Ends the range at `index`. Slices on a row must nest, so any ranges inside it are cut in
+    /// two.
     fn end(&mut self, index: usize, time: Nanos, args: &Args, out: &mut impl Timeline) {
         let (track, no_args) = (&self.track, &Args::default());
         for (inside, range) in self.stack[index..].iter_mut().enumerate().rev() {
             range.end_shadows(track, out);
             range.shadows.clear();
-            if range.drawn {
+            if range.is_in_trace {
                 let args = if inside == 0 { args } else { no_args };
                 out.emit(Item::RangeEnd { track, time, name: &range.name, args });
             }
@@ -282,14 +295,14 @@ impl Row {
         self.skipped += self.stack.remove(index).skipped_outside;
         for range in &mut self.stack[index..] {
             let (name, args) = (&range.name, no_args);
-            range.drawn = out.emit(Item::RangeBegin { track, time, name, args }).is_some();
+            range.is_in_trace = out.emit(Item::RangeBegin { track, time, name, args }).is_some();
         }
     }
 }
 
-impl Open {
+impl OpenRange {
     fn end_shadows(&self, host: &RangeTrack, out: &mut impl Timeline) {
-        for shadow in self.shadows.iter().filter(|shadow| shadow.drawn) {
+        for shadow in self.shadows.iter().filter(|shadow| shadow.is_in_trace) {
             let track = &RangeTrack { over: Some(shadow.over), ..host.clone() };
             let args = &Args::default();
             out.emit(Item::RangeEnd { track, time: shadow.end, name: &self.name, args });

@@ -5,7 +5,7 @@ use std::mem;
 
 use rustc_hash::FxHashMap;
 
-/// Keeps at least the `CAPACITY` entries written last, and at most twice as many.
+/// A map that keeps at least the `CAPACITY` entries written last, and at most twice as many.
 #[derive(Clone)]
 pub struct Recent<K, V, const CAPACITY: usize> {
     newer: FxHashMap<K, V>,

@@ -1,13 +1,14 @@
-//! What the replay draws on while it follows a previewed event. It lets through only what the
-//! preview could not draw.
+//! Filters what the replay emits while it follows a previewed event, so that nothing is written
+//! twice.
 
 use super::item::{Anchor, CallLinks, FIRST_OF_SEVERAL, Item, Timeline};
-use super::preview::Drawn;
+use super::preview::PreviewOutcome;
 use crate::trace::activity::Call;
 
+/// A timeline that lets through only what the preview could not emit.
 pub struct Remainder<'a, T> {
     pub out: &'a mut T,
-    pub drawn: Drawn,
+    pub outcome: PreviewOutcome,
 }
 
 impl<T: Timeline> Timeline for Remainder<'_, T> {
@@ -20,19 +21,20 @@ impl<T: Timeline> Timeline for Remainder<'_, T> {
             }
             Item::RangeEnd { .. } => self.out.emit_admitted(item),
             Item::Call(call, links) => {
-                if self.drawn.is_admitted {
-                    self.draw_links(call, links);
+                if self.outcome.is_admitted {
+                    self.emit_links(call, links);
                 }
-                if self.drawn.is_in_trace { Some(Anchor::default()) } else { None }
+                if self.outcome.is_in_trace { Some(Anchor::default()) } else { None }
             }
-            _ if self.drawn.is_admitted => self.out.emit_admitted(item),
+            _ if self.outcome.is_admitted => self.out.emit_admitted(item),
             _ => None,
         }
     }
 }
 
 impl<T: Timeline> Remainder<'_, T> {
-    fn draw_links(&mut self, call: &Call, links: CallLinks) {
+    /// Emits the links that a previewed call lacked, as children of the call.
+    fn emit_links(&mut self, call: &Call, links: CallLinks) {
         let Call { thread, time, .. } = *call;
         let last = links.launched.filter(|last| last.index > FIRST_OF_SEVERAL);
         let (stack, gpu_time) = (call.stack.as_ref(), links.gpu_time);

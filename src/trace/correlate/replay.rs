@@ -1,18 +1,18 @@
-//! Follows the program's calls in order, and draws each with what it caused.
+//! Follows the program's calls in order, and emits each with the work that it caused.
 
 use rustc_hash::FxHashMap;
 
 use super::annotations::Annotations;
-use super::backlog::Backlog;
+use super::backlog::WorkBacklog;
 use super::callers::Callers;
 use super::collectives::Collectives;
+use super::forward_stacks::ForwardStacks;
 use super::graph_parts::GraphParts;
 use super::item::{
     Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, Timeline, WorkId, WorkLinks,
 };
-use super::origins::Origins;
 use super::overdue::Overdue;
-use super::preview::{Drawn, Preview};
+use super::preview::{Preview, PreviewOutcome};
 use super::python_calls::PythonCalls;
 use super::ranges::Ranges;
 use super::recent::Recent;
@@ -28,32 +28,36 @@ const MAX_SKEW: Nanos = SECOND;
 /// Whether all of a launch's work is here.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arrival {
-    /// The source says so.
+    /// The source says that all of the work has been delivered.
     Certain,
-    /// It looks so, but more may come.
+    /// The work looks complete, but more may come.
     Likely,
+    /// Some of the work is still to come.
     InFlight,
 }
 
+/// The state of the program as of the latest call that was followed: its streams, events and
+/// ranges.
 #[derive(Default)]
 pub struct Replay {
     pub counts: Counts,
     waits: Waits,
     ranges: Ranges,
     annotations: Annotations,
-    origins: Origins,
+    forward_stacks: ForwardStacks,
     python_calls: PythonCalls,
     graph_parts: GraphParts,
     collectives: Collectives,
     callers: Callers,
     overdue: Overdue,
-    /// These kernels were drawn before their launch arrived, as when its thread was preempted in
-    /// the call. That launch does not lack work.
+    /// These kernels were emitted before their launch arrived, as happens when the launching thread
+    /// is preempted in the call. Such a launch does not lack work.
     early_kernels: Recent<CorrelationId, (), 4096>,
     allocated: FxHashMap<DeviceId, i64>,
     ids_made: u64,
+    /// When the recording stopped, which is where unfinished work is made to end.
     stopped_at: Nanos,
-    /// Work that starts later than this is left out, unless its launch is in.
+    /// Work that starts later than this is left out, unless its launch is in the recording.
     ended_at: Option<Nanos>,
 }
 
@@ -91,29 +95,31 @@ impl Replay {
         self.waits.latest_record(event)
     }
 
-    /// How many launches have had no work, although it may still come. `counts` has the others.
+    /// Returns how many launches have had no work, although it may still come. `counts` has the
+    /// launches whose work can no longer come.
     pub fn overdue_launches(&self) -> u64 {
         self.overdue.launches_without_work()
     }
 
     /// Notes that a launch which returned before `delivered` can get only the work in `backlog`.
-    pub fn settle_overdue(&mut self, delivered: Nanos, backlog: &Backlog) {
+    pub fn settle_overdue(&mut self, delivered: Nanos, backlog: &WorkBacklog) {
         self.counts[Count::LaunchesWithoutWork] += self.overdue.settle(delivered, backlog);
     }
 
+    /// Follows a host event that has no GPU work, and emits the item that it becomes, if any.
     pub fn event(&mut self, event: &HostEvent, out: &mut impl Timeline) {
         let item = match *event {
             HostEvent::Call(ref call) => Item::Call(call, CallLinks::default()),
             HostEvent::Slice(ref slice) => {
                 self.annotations.follow(slice);
-                self.python_calls.follow(slice, &mut self.origins);
+                self.python_calls.follow(slice, &mut self.forward_stacks);
                 Item::Slice(slice)
             }
             HostEvent::Mark { ref place, time, ref name, ref category, ref args } => {
                 Item::Mark { place, time, name, category: category.as_deref(), args }
             }
             HostEvent::Counter { time, ref name, value } => Item::Counter { time, name, value },
-            HostEvent::CounterSample(reading) => Item::CounterSample(reading),
+            HostEvent::CounterSample(sample) => Item::CounterSample(sample),
             HostEvent::Allocation { time, device, bytes } => {
                 let total = self.allocated.entry(device).or_default();
                 *total = total.saturating_add(bytes);
@@ -133,10 +139,10 @@ impl Replay {
                 return self.graph_node(thread, node, original, stack);
             }
             HostEvent::Forward { thread, time, node, ref stack } => {
-                return self.origins.on_forward(thread, time, node, stack);
+                return self.forward_stacks.on_forward(thread, time, node, stack);
             }
             HostEvent::Backward { thread, time, ref name, node } => {
-                return self.origins.on_backward(thread, time, name, node);
+                return self.forward_stacks.on_backward(thread, time, name, node);
             }
             HostEvent::Collectives { thread, ref batch, .. } => {
                 return self.collectives.on_batch(thread, batch);
@@ -151,10 +157,10 @@ impl Replay {
         time: Nanos,
         own: Option<&Stack>,
     ) -> Option<Stack> {
-        self.origins.of_call(thread, time, own)
+        self.forward_stacks.of_call(thread, time, own)
     }
 
-    /// `stack` is what `stack_of_node` returned.
+    /// Follows the creation of a graph's node. `stack` is what `stack_of_node` returned for it.
     pub fn graph_node(
         &mut self,
         thread: ThreadId,
@@ -167,22 +173,25 @@ impl Replay {
         self.ranges.on_graph_node(thread, node, original);
     }
 
-    /// Gives `call` the stack that it is drawn with. This is done once, before it is drawn.
+    /// Gives `call` its full stack. This is done once, before the call is emitted.
     #[inline]
     pub fn complete_stack(&mut self, call: &mut Call) {
         let in_file = self.python_calls.stack_at(call.thread, call.time.start);
-        call.stack =
-            self.origins.of_call(call.thread, call.time.start, call.stack.as_ref().or(in_file));
+        call.stack = self.forward_stacks.of_call(
+            call.thread,
+            call.time.start,
+            call.stack.as_ref().or(in_file),
+        );
     }
 
-    /// Draws `call` and then `works`, which it launched.
+    /// Emits `call`, and then the `works` that it launched.
     pub fn call(
         &mut self,
         call: &mut Call,
         dependency: Option<Dependency>,
         works: &mut Vec<Work>,
         arrival: Arrival,
-        previewed: Option<Drawn>,
+        previewed: Option<PreviewOutcome>,
         out: &mut impl Timeline,
     ) {
         let mut links = CallLinks::default();
@@ -200,7 +209,7 @@ impl Replay {
         }
 
         self.collectives.on_launch(call, works, self.callers.captures.holds(call));
-        for work in works.extract_if(.., |work| !is_drawable(work, call)) {
+        for work in works.extract_if(.., |work| !has_plausible_time(work, call)) {
             self.waits.on_work(&work, call.time.start, None);
             self.counts[Count::LostUntimed] += 1;
             links.untimed += 1;
@@ -208,8 +217,8 @@ impl Replay {
         // Index 0 is kept for any of a graph's work that arrives after the wait for it is over.
         let first_index = match previewed {
             None => u32::from(works.len() > 1 || call.role == Role::LaunchGraph),
-            Some(Drawn { has_arrow: true, .. }) => FIRST_OF_SEVERAL,
-            // All its arrows start at the `LateWork`.
+            Some(PreviewOutcome { has_arrow: true, .. }) => FIRST_OF_SEVERAL,
+            // The launch was emitted with no arrow, so all of them start at the `LateWork`.
             Some(_) => FIRST_OF_SEVERAL + 1,
         };
         let last_index = (first_index + works.len() as u32).saturating_sub(1);
@@ -242,7 +251,8 @@ impl Replay {
         }
     }
 
-    /// A copy or a fill may need no work on the GPU, and so may a graph that has had all of its own.
+    /// Counts a launch that has no work. A copy or a fill is not counted, since it may need no work
+    /// on the GPU. Nor is a graph whose work has all been delivered, since it may have had none.
     fn count_without_work(&mut self, call: &Call, arrival: Arrival) {
         if call.correlation.is_some_and(|id| self.early_kernels.remove(&id).is_some()) {
             return;
@@ -256,7 +266,8 @@ impl Replay {
         self.counts[Count::LaunchesWithoutWork] += u64::from(is_missing);
     }
 
-    /// Returns false for a wait whose other end is not known.
+    /// Applies what a call records or waits for. Returns false for a wait whose other end is not
+    /// known.
     fn follow(
         &mut self,
         call: &Call,
@@ -280,8 +291,12 @@ impl Replay {
         graph_stream: Option<StreamId>,
         out: &mut impl Timeline,
     ) {
-        let replay_stream = graph_stream.filter(|_| work.graph.is_some());
-        let replay_stream = replay_stream.map(|to| std::mem::replace(&mut work.stream, to).number);
+        let mut replay_stream = None;
+        if let Some(shown_on) = graph_stream
+            && work.graph.is_some()
+        {
+            replay_stream = Some(std::mem::replace(&mut work.stream, shown_on).number);
+        }
         self.bound_unfinished(work, call.time.end);
 
         let awaited = &self.waits.awaited_by(work);
@@ -296,7 +311,7 @@ impl Replay {
         self.ranges.cover(call.thread, work, out);
     }
 
-    /// Work whose launch came before the recording, was left out, or is already written.
+    /// Emits work whose launch came before the recording, was left out, or is already written.
     pub fn work_without_launch(&mut self, mut work: Work, out: &mut impl Timeline) {
         self.collectives.on_work_without_launch(&mut work);
         let was_counted = work.correlation.is_some_and(|id| self.overdue.on_work(id));
@@ -310,7 +325,8 @@ impl Replay {
         if launch.is_none() && self.ended_at.is_some_and(|end| work.time.start > end) {
             return;
         }
-        // It may belong to a launch that was taken to have none, or to one that is yet to come.
+        // The kernel may belong to a launch that was counted as having no work, or to one yet to
+        // come.
         if work.kind == WorkKind::Kernel && !was_counted {
             let missing = &mut self.counts[Count::LaunchesWithoutWork];
             if *missing > 0 {
@@ -351,7 +367,7 @@ impl Replay {
     }
 }
 
-fn is_drawable(work: &Work, launch: &Call) -> bool {
+fn has_plausible_time(work: &Work, launch: &Call) -> bool {
     match work.timing {
         Timing::Measured => launch.time.start.saturating_sub(work.time.start) < MAX_SKEW,
         Timing::Unfinished => true,
@@ -359,8 +375,8 @@ fn is_drawable(work: &Work, launch: &Call) -> bool {
     }
 }
 
-/// The one stream on which to show a replay that the driver spreads over many:
-/// the launch's, which is also where the graph's first node runs.
+/// Returns the one stream on which to show a replay that the driver spreads over many. That is the
+/// launch's stream, which is also where the graph's first node runs.
 fn graph_stream(dependency: Option<Dependency>, works: &[Work]) -> Option<StreamId> {
     if let Some(Dependency::LaunchGraph(stream)) = dependency {
         return Some(stream);

@@ -1,4 +1,4 @@
-//! A live recording whose work is late or stuck, on a clock of the test's own.
+//! Tests a live recording whose work is late or stuck, on a clock of the test's own.
 
 use proptest::prelude::*;
 
@@ -9,25 +9,27 @@ use crate::trace::activity::{Api, Args, Count, Interval, RangeId, StreamId, Work
 const STREAM: StreamId = StreamId { api: Api::Cuda, scope: 0, number: 7 };
 const TICK: Nanos = 100 * MILLISECOND;
 
-/// What was drawn, in a form that does not depend on whether a call came before its work arrived.
+/// What was emitted, in a form that does not depend on whether a call came before its work arrived.
 #[derive(Debug, Default, PartialEq)]
-struct Drawing {
+struct Emitted {
     host: Vec<String>,
     gpu: Vec<String>,
-    /// For each call that blocked: its thread, and the time of the work that it waited for.
+    /// The thread of each call that blocked, and the time of the work that it waited for.
     blocked: Vec<(ThreadId, Interval)>,
-    /// For each launch that has a stack: its start, and the time of its work.
+    /// The start of each launch that has a stack, and the total time of its work.
     weights: Vec<(Nanos, Nanos)>,
     works: u64,
 }
 
-impl Timeline for Drawing {
+impl Timeline for Emitted {
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let time = item.time();
         match item {
             Item::Call(call, links) => {
                 self.host.push(format!("{call:?} {:?}", links.waits_on));
-                self.blocked.extend(links.awaited.map(|source| (call.thread, source.time)));
+                if let Some(source) = links.awaited {
+                    self.blocked.push((call.thread, source.time));
+                }
                 if call.stack.is_some() && links.gpu_time > 0 {
                     self.weights.push((time.start, links.gpu_time));
                 }
@@ -56,7 +58,7 @@ proptest! {
 
     #[test]
     fn late_work_keeps_all_that_it_has_in_time(ticks in late_program()) {
-        let (mut late, mut timely) = (Drawing::default(), Drawing::default());
+        let (mut late, mut timely) = (Emitted::default(), Emitted::default());
         replay_live(&ticks, &mut late);
         replay_live(&in_time(&ticks), &mut timely);
         prop_assert_eq!(late, timely);
@@ -64,32 +66,32 @@ proptest! {
 
     #[test]
     fn no_call_waits_for_longer_than_the_hosts_hold(ticks in late_program()) {
-        let (mut correlator, mut drawing) = (Correlator::live(), Drawing::default());
+        let (mut correlator, mut emitted) = (Correlator::live(), Emitted::default());
         let starts = Vec::from_iter(ticks[0].0.iter().filter_map(|record| match record {
             Activity::Host(HostEvent::Call(call)) => Some(call.time.start),
             _ => None,
         }));
         for (records, horizon) in ticks {
             records.into_iter().for_each(|record| _ = correlator.push(record));
-            correlator.advance(horizon, &mut drawing);
+            correlator.advance(horizon, &mut emitted);
             let due = starts.iter().filter(|&&start| start + MAX_HOST_HOLD < horizon.now).count();
-            let drawn = drawing.host.iter().filter(|line| line.starts_with("Call")).count();
-            prop_assert!(drawn >= due);
+            let calls = emitted.host.iter().filter(|line| line.starts_with("Call")).count();
+            prop_assert!(calls >= due);
         }
     }
 }
 
 /// A recording that begins at one second, and whose worker ticks as a real one does.
-struct Recording {
+struct LiveRecording {
     correlator: Correlator,
-    drawing: Drawing,
+    emitted: Emitted,
     now: Nanos,
     delivered: Nanos,
 }
 
-impl Recording {
+impl LiveRecording {
     fn new(correlator: Correlator) -> Self {
-        Self { correlator, drawing: Drawing::default(), now: SECOND, delivered: 0 }
+        Self { correlator, emitted: Emitted::default(), now: SECOND, delivered: 0 }
     }
 
     fn call(&mut self, name: &str, number: u64) {
@@ -114,7 +116,7 @@ impl Recording {
         for _ in 0..duration / TICK {
             self.now += TICK;
             let horizon = Horizon { now: self.now, delivered: Some(self.delivered) };
-            self.correlator.advance(horizon, &mut self.drawing);
+            self.correlator.advance(horizon, &mut self.emitted);
         }
     }
 
@@ -126,29 +128,30 @@ impl Recording {
 #[test]
 fn a_launch_is_counted_until_its_work_comes_however_late() {
     for delay in [SECOND, 2 * MAX_HOLD] {
-        let mut recording = Recording::new(Correlator::live());
+        let mut recording = LiveRecording::new(Correlator::live());
         recording.call("cudaLaunchKernel", 1);
         recording.call("cudaGraphLaunch", 2);
         recording.call("cudaMemcpyAsync", 3);
         recording.wait(delay);
-        assert_eq!((recording.drawing.host.len(), recording.launches_without_work()), (3, 2));
+        assert_eq!((recording.emitted.host.len(), recording.launches_without_work()), (3, 2));
 
-        // The first has no launch in the recording, and must not be taken for the stuck one's.
+        // Kernel 99 has no launch in the recording, and must not be taken for the stuck launch's
+        // work.
         for number in [99, 2, 2] {
             recording.kernel(number);
         }
         recording.wait(2 * MAX_HOLD);
-        assert_eq!((recording.drawing.works, recording.launches_without_work()), (3, 1));
+        assert_eq!((recording.emitted.works, recording.launches_without_work()), (3, 1));
 
         recording.kernel(1);
         recording.wait(SECOND);
-        assert_eq!((recording.drawing.works, recording.launches_without_work()), (4, 0));
+        assert_eq!((recording.emitted.works, recording.launches_without_work()), (4, 0));
     }
 }
 
 #[test]
 fn a_launch_that_returns_long_after_its_kernel_is_not_counted_but_the_next_one_is() {
-    let mut recording = Recording::new(Correlator::live());
+    let mut recording = LiveRecording::new(Correlator::live());
     recording.wait(TICK);
     for number in [1, 99] {
         recording.kernel(number);
@@ -158,14 +161,14 @@ fn a_launch_that_returns_long_after_its_kernel_is_not_counted_but_the_next_one_i
         recording.call("cudaLaunchKernel", number);
         recording.delivered = recording.now;
         recording.wait(TICK);
-        assert_eq!((recording.drawing.works, recording.launches_without_work()), (2, missing));
+        assert_eq!((recording.emitted.works, recording.launches_without_work()), (2, missing));
     }
 }
 
 #[test]
 fn once_all_is_delivered_a_kernel_is_missing_but_a_graph_was_empty() {
     for delay in [SECOND, 2 * MAX_HOLD] {
-        let mut recording = Recording::new(Correlator::live());
+        let mut recording = LiveRecording::new(Correlator::live());
         recording.call("cudaLaunchKernel", 1);
         recording.call("cudaGraphLaunch", 2);
         recording.wait(delay);
@@ -177,8 +180,8 @@ fn once_all_is_delivered_a_kernel_is_missing_but_a_graph_was_empty() {
 }
 
 #[test]
-fn a_long_wait_is_for_the_work_before_it_although_later_launches_are_drawn_first() {
-    let mut recording = Recording::new(Correlator::live());
+fn a_long_wait_is_for_the_work_before_it_although_later_launches_are_emitted_first() {
+    let mut recording = LiveRecording::new(Correlator::live());
     recording.call("cudaLaunchKernel", 1);
     let start = recording.now;
     recording.wait(TICK);
@@ -192,12 +195,12 @@ fn a_long_wait_is_for_the_work_before_it_although_later_launches_are_drawn_first
     recording.correlator.push(Activity::Host(HostEvent::Call(Call { dependency, ..call })));
     recording.kernel(2);
     recording.wait(TICK);
-    assert_eq!(recording.drawing.blocked, [(thread, first)]);
+    assert_eq!(recording.emitted.blocked, [(thread, first)]);
 }
 
 #[test]
 fn a_range_that_began_while_work_was_late_gets_its_end_afterwards() {
-    let mut recording = Recording::new(Correlator::live());
+    let mut recording = LiveRecording::new(Correlator::live());
     let (thread, id) = (ThreadId(1), RangeId::Nested { domain: None });
     recording.call("cudaLaunchKernel", 1);
     let (time, name, args) = (recording.now, "step".into(), Args::default());
@@ -211,12 +214,12 @@ fn a_range_that_began_while_work_was_late_gets_its_end_afterwards() {
     let end = HostEvent::RangeEnd { thread, time: recording.now, id, args: Args::default() };
     recording.correlator.push(Activity::Host(end));
     recording.wait(TICK);
-    assert_eq!(recording.drawing.host.iter().filter(|line| line.ends_with("step")).count(), 2);
+    assert_eq!(recording.emitted.host.iter().filter(|line| line.ends_with("step")).count(), 2);
 }
 
 #[test]
 fn a_flood_behind_a_stuck_kernel_is_not_kept() {
-    let mut recording = Recording::new(Correlator::live());
+    let mut recording = LiveRecording::new(Correlator::live());
     let (per_tick, ticks) = (MAX_HELD as u64 / 10, 30);
     for tick in 0..ticks {
         (0..per_tick).for_each(|index| recording.call("cudaLaunchKernel", tick * per_tick + index));
@@ -224,15 +227,15 @@ fn a_flood_behind_a_stuck_kernel_is_not_kept() {
         let previewed = recording.correlator.preview.as_ref().map_or(0, |preview| preview.len());
         assert!(previewed + recording.correlator.events.len() <= MAX_HELD);
     }
-    recording.correlator.finish(END, &mut recording.drawing);
-    assert_eq!(recording.drawing.host.len() as u64, per_tick * ticks);
+    recording.correlator.finish(END, &mut recording.emitted);
+    assert_eq!(recording.emitted.host.len() as u64, per_tick * ticks);
     assert_eq!(recording.launches_without_work(), per_tick * ticks);
 }
 
 #[test]
 fn a_files_launches_wait_for_their_work() {
-    let mut recording = Recording::new(Correlator::default());
+    let mut recording = LiveRecording::new(Correlator::default());
     recording.call("cudaLaunchKernel", 1);
     recording.wait(2 * SECOND);
-    assert_eq!((recording.drawing.host.len(), recording.launches_without_work()), (0, 0));
+    assert_eq!((recording.emitted.host.len(), recording.launches_without_work()), (0, 0));
 }

@@ -1,4 +1,5 @@
-//! Who waited for whom: replays streams and events in the order of the host's calls.
+//! Finds out what waited for which work, by replaying streams and events in the order of the host's
+//! calls.
 
 use smallvec::SmallVec;
 
@@ -11,30 +12,32 @@ use crate::trace::activity::{Api, Call, Dependency, EventId, Nanos, SECOND, Stre
 pub const LONG_FINISHED: Nanos = 5 * SECOND;
 const MAX_WAITS_PER_QUEUE: usize = 256;
 
+/// The work on other streams that one piece of work waited for.
 pub type Awaited = SmallVec<[Anchor; 2]>;
 
 /// A wait whose other end is not known for certain.
 pub struct Unresolved;
 
+/// The last work on each stream and in each context, and the work that each event stands for.
 #[derive(Default)]
 pub struct Waits {
-    streams: Recent<StreamId, Queue, 4096>,
+    streams: Recent<StreamId, QueueState, 4096>,
     /// A context's last work is the one that ends last.
-    contexts: Recent<(Api, u32), Queue, 256>,
+    contexts: Recent<(Api, u32), QueueState, 256>,
     events: Recent<EventId, RecordedEvent, 8192>,
     /// When the latest launch was made whose work, and so whose stream, is not known yet.
     unplaced_launch: Option<Nanos>,
 }
 
-/// A stream, or all the streams of a context.
+/// The state of a stream, or of all the streams of a context together.
 #[derive(Default)]
-struct Queue {
+struct QueueState {
     last: Option<Launched>,
     /// What the next work here waits for.
     awaited: Awaited,
 }
 
-impl Queue {
+impl QueueState {
     fn wait_for(&mut self, source: Option<Anchor>) -> Result<(), Unresolved> {
         if let Some(source) = source.filter(|source| !self.awaited.contains(source)) {
             if self.awaited.len() == MAX_WAITS_PER_QUEUE {
@@ -46,13 +49,15 @@ impl Queue {
     }
 }
 
+/// A piece of work, with the time of its launch.
 #[derive(Clone, Copy)]
 struct Launched {
     at: Nanos,
-    /// None if the work was not drawn.
+    /// This is `None` if the work did not make it into the trace.
     anchor: Option<Anchor>,
 }
 
+/// An event, with the state of its stream at the time that it was recorded.
 #[derive(Clone, Copy)]
 struct RecordedEvent {
     record: EventRecord,
@@ -79,7 +84,8 @@ impl Waits {
             }
             Dependency::StreamWaitEvent { stream, event } => {
                 let (recorded_on, source) = self.wait_for(event, at, links)?;
-                let source = source.filter(|_| recorded_on != Some(stream));
+                // A stream that waits for its own event gets no arrow.
+                let source = if recorded_on == Some(stream) { None } else { source };
                 self.streams.get_or_default(stream).wait_for(source)?;
             }
             Dependency::ContextWaitEvent { api, context, event } => {
@@ -101,7 +107,7 @@ impl Waits {
         Ok(())
     }
 
-    /// Takes what `work`, the next on its stream, waited for.
+    /// Returns what `work` waited for, and clears that. `work` must be the next on its stream.
     #[inline]
     pub fn awaited_by(&mut self, work: &Work) -> Awaited {
         let mut awaited = Awaited::new();
@@ -131,17 +137,18 @@ impl Waits {
         }
     }
 
-    /// The latest record of `event`, and when it was made.
+    /// Returns the latest record of `event`, and when it was made.
     pub fn latest_record(&self, event: EventId) -> Option<(EventRecord, Nanos)> {
         self.events.get(&event).map(|event| (event.record, event.at))
     }
 
-    /// When the work last drawn on `stream` ends.
+    /// Returns the end of the work that was last emitted on `stream`.
     pub fn busy_until(&self, stream: StreamId) -> Nanos {
         self.last_on(stream).and_then(|last| last.anchor).map_or(0, |anchor| anchor.time.end)
     }
 
-    /// A launch was written before its work arrived: it may be the last on any stream.
+    /// Notes a launch that was written before its work arrived. That work may be the last on any
+    /// stream.
     pub fn on_launch_to_unknown_stream(&mut self, at: Nanos) {
         self.unplaced_launch = Some(at);
     }
@@ -178,7 +185,7 @@ impl Waits {
     }
 }
 
-/// The start of an arrow to what waited at `at`, given the last work known then.
+/// Returns where the arrow for a wait at the time `at` starts, given the `last` work known by then.
 fn source(
     last: Option<Launched>,
     at: Nanos,

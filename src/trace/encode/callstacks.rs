@@ -1,13 +1,13 @@
-//! Stacks, as the interned call stacks that Perfetto shows and makes flame graphs of.
+//! Writes stacks as the interned call stacks that Perfetto shows and makes flame graphs of.
 
 use std::cell::OnceCell;
 
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::intern::{Interner, Table};
+use super::intern::{Interner, StringTable};
 use super::sequence::{Sequence, Stamp};
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use crate::trace::activity::{ByAddress, Callsite, Frame, Nanos, Stack};
 use crate::trace::proto::field::{callstack, frame, interned_data, trace_packet, track_event};
 use crate::trace::proto::field_descriptor_proto::Type;
@@ -15,24 +15,25 @@ use crate::trace::proto::{
     ExtensionDescriptor, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
 };
 
-/// Exact weights would cost 1.5 more compressed bytes a kernel. What rounding leaves is carried to
-/// the stack's next weight, so that sums stay true.
+/// Weights are rounded to this step, since exact ones would cost 1.5 more compressed bytes for each
+/// kernel. What rounding leaves is carried to the stack's next weight, so that sums stay true.
 const WEIGHT_STEP: Nanos = 1000;
 
-/// What was interned since the last fresh start.
+/// The stacks and frames that were interned since the last fresh start.
 #[derive(Default)]
 pub struct Callstacks {
-    /// Each one's iid, and the time that its weights have yet to show, plus half a step.
+    /// Each stack's iid, and the time that its weights have yet to show plus half a step.
     stacks: FxHashMap<ByAddress<Callsite>, (u64, Nanos)>,
-    /// By the iids of its function and file, and its line.
+    /// Each frame's iid, by the iids of its function and its file, and by its line.
     frames: FxHashMap<(u64, Option<u64>, u32), u64>,
     frame_iids: Vec<u64>,
     declaration: OnceCell<Vec<u8>>,
 }
 
 impl Callstacks {
-    /// Must come before each packet with a stack. Perfetto reports fields that it does not know as
-    /// errors, and it has known stacks since v53 and weights since v58.
+    /// Declares the fields for stacks if this is the first stack since a fresh start, and so must
+    /// be called before each packet with a stack. Perfetto reports fields that it does not know as
+    /// errors, and it has known stacks only since v53 and weights since v58.
     #[inline]
     pub fn declare_fields(&self, sequence: &mut Sequence) {
         if self.stacks.is_empty() {
@@ -48,7 +49,7 @@ impl Callstacks {
         &mut self,
         stack: &Stack,
         gpu_time: Nanos,
-        event: &mut Fields<'_>,
+        event: &mut FieldWriter<'_>,
         interner: &mut Interner,
     ) {
         let key = ByAddress(stack.clone());
@@ -85,8 +86,12 @@ impl Callstacks {
     }
 
     fn frame_iid(&mut self, frame: &Frame, interner: &mut Interner) -> u64 {
-        let function = interner.iid(Table::FunctionName, &frame.function);
-        let file = (!frame.file.is_empty()).then(|| interner.iid(Table::SourcePath, &frame.file));
+        let function = interner.iid(StringTable::FunctionName, &frame.function);
+        let file = if frame.file.is_empty() {
+            None
+        } else {
+            Some(interner.iid(StringTable::SourcePath, &frame.file))
+        };
         let next = self.frames.len() as u64 + 1;
         *self.frames.entry((function, file, frame.line)).or_insert_with(|| {
             interner.define(interned_data::FRAMES, |entry| {

@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 
+use super::facts::ProcessFacts;
 use super::limits::MAX_LABELS;
-use super::subject::Subject;
 use super::tracks::Track;
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use super::{titles, track_kind};
 use crate::trace::activity::{self, GpuCounter, Place, StreamId, ThreadId};
 use crate::trace::correlate::RangeTrack;
@@ -20,16 +20,16 @@ use crate::trace::proto::track_descriptor::{
 };
 
 /// Writes the fields of a lane's `TrackDescriptor`, all but its uuid and its parent's.
-pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subject) {
+pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &ProcessFacts) {
     match *track {
         Track::Root => {
             fields.varint(PROCESS_ORDERING, ProcessOrdering::Explicit as u64);
             fields.varint(THREAD_ORDERING, ThreadOrdering::Explicit as u64);
         }
-        Track::Process => process(fields, subject),
-        Track::Place(Place::Thread(id)) if lane == 0 => thread(fields, id, subject),
+        Track::Process => process(fields, facts),
+        Track::Place(Place::Thread(id)) if lane == 0 => thread(fields, id, facts),
         Track::Place(Place::Thread(id)) => {
-            lane_with_arrows(fields, subject.thread_name(id).unwrap_or("Thread"), lane);
+            lane_with_arrows(fields, facts.thread_name(id).unwrap_or("Thread"), lane);
         }
         Track::Place(
             Place::Process(ref name)
@@ -38,15 +38,15 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
             | Place::Overhead(ref name),
         ) => fields.text(NAME, name),
         Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, titles::NOTES),
-        Track::Device(id) => ordered_group(fields, subject.device_title(id)),
+        Track::Device(id) => ordered_group(fields, facts.device_title(id)),
         Track::MoreStreams(_) => ordered_group(fields, titles::MORE_STREAMS),
-        Track::Stream(_, stream) => lane_with_arrows(fields, subject.stream_title(stream), lane),
-        Track::Ranges(ref row) => ranges(fields, row, subject),
+        Track::Stream(_, stream) => lane_with_arrows(fields, facts.stream_title(stream), lane),
+        Track::Ranges(ref row) => ranges(fields, row, facts),
         Track::Counters => fields.text(NAME, titles::COUNTERS),
         Track::Counter(ref name) => counter(fields, name, None),
-        Track::Gauges(_) => ordered_group(fields, titles::GAUGES),
-        Track::GpuCounter(_, it) => gpu_counter(fields, it),
-        Track::Memory(id) if subject.joined_mid_run(id.api) => {
+        Track::GpuCounters(_) => ordered_group(fields, titles::GPU_COUNTERS),
+        Track::GpuCounter(_, counter) => gpu_counter(fields, counter),
+        Track::Memory(id) if facts.joined_mid_run(id.api) => {
             counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
         }
         Track::Memory(_) => counter(fields, titles::MEMORY, Some(Unit::SizeBytes)),
@@ -55,22 +55,23 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
     if matches!(track, Track::Process | Track::Place(Place::Notes | Place::SharedNotes)) {
         fields.text(DESCRIPTION, format_args!("Written by gpufetto {}", crate::VERSION));
     }
-    if let Some(position) = position(track, lane, subject) {
+    if let Some(position) = position(track, lane, facts) {
         fields.int32(SIBLING_ORDER_RANK, position);
     }
-    fields.nested(GPUFETTO_TRACK, |fields| track_kind::write(fields, track, lane, subject));
+    fields.nested(GPUFETTO_TRACK, |fields| track_kind::write(fields, track, lane, facts));
 }
 
-/// Lower comes first. The processes and threads that only the system knows of have 0.
-fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
+/// Returns where a track is listed among its siblings, with lower numbers first. The processes and
+/// threads that only the system knows of have 0.
+fn position(track: &Track, lane: u32, facts: &ProcessFacts) -> Option<i32> {
     const LAST_LANE: u32 = 250;
     let beside =
         |stream: StreamId, slot: u32| (stream.number.min(1 << 22) as i32) << 8 | slot as i32;
     Some(match *track {
         Track::Process => {
-            subject.process.rank.map_or(-1, |rank| i32::MIN.saturating_add_unsigned(rank))
+            facts.process.rank.map_or(-1, |rank| i32::MIN.saturating_add_unsigned(rank))
         }
-        Track::Place(Place::Thread(id)) if lane == 0 && subject.launches(id) => -2,
+        Track::Place(Place::Thread(id)) if lane == 0 && facts.launches(id) => -2,
         Track::Place(Place::Thread(_)) if lane == 0 => -1,
         Track::Stream(_, stream) => beside(stream, lane.min(LAST_LANE)),
         Track::Ranges(RangeTrack { over: Some((_, stream)), ref domain, .. }) => {
@@ -79,7 +80,7 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
         Track::Place(Place::Stream(_, stream, _)) => beside(stream, LAST_LANE + 3),
         Track::MoreStreams(_) => i32::MAX - 3,
         Track::Place(Place::Device(..)) => i32::MAX - 2,
-        Track::Gauges(_) => i32::MAX - 1,
+        Track::GpuCounters(_) => i32::MAX - 1,
         Track::GpuCounter(_, counter) => counter as i32,
         Track::Memory(_) => i32::MAX,
         Track::Root
@@ -97,36 +98,37 @@ fn position(track: &Track, lane: u32, subject: &Subject) -> Option<i32> {
     })
 }
 
-fn ordered_group(fields: &mut Fields<'_>, name: impl Display) {
+fn ordered_group(fields: &mut FieldWriter<'_>, name: impl Display) {
     fields.text(NAME, name);
     fields.varint(CHILD_ORDERING, ChildTracksOrdering::Explicit as u64);
 }
 
-fn process(fields: &mut Fields<'_>, subject: &Subject) {
+fn process(fields: &mut FieldWriter<'_>, facts: &ProcessFacts) {
     fields.nested(PROCESS, |process| {
-        process.int32(process_descriptor::PID, subject.process.pid.cast_signed());
-        process.text(process_descriptor::PROCESS_NAME, &subject.process.name);
-        if let Some(host) = &subject.process.host {
+        process.int32(process_descriptor::PID, facts.process.pid.cast_signed());
+        process.text(process_descriptor::PROCESS_NAME, &facts.process.name);
+        if let Some(host) = &facts.process.host {
             process.text(process_descriptor::PROCESS_LABELS, titles::host_label(host));
         }
-        for label in subject.process.labels.iter().take(MAX_LABELS) {
+        for label in facts.process.labels.iter().take(MAX_LABELS) {
             process.text(process_descriptor::PROCESS_LABELS, label);
         }
     });
 }
 
-fn thread(fields: &mut Fields<'_>, id: ThreadId, subject: &Subject) {
+fn thread(fields: &mut FieldWriter<'_>, id: ThreadId, facts: &ProcessFacts) {
     fields.nested(THREAD, |thread| {
-        thread.int32(thread_descriptor::PID, subject.process.pid.cast_signed());
+        thread.int32(thread_descriptor::PID, facts.process.pid.cast_signed());
         thread.varint(thread_descriptor::TID, id.0.into());
-        if let Some(name) = subject.thread_name(id) {
+        if let Some(name) = facts.thread_name(id) {
             thread.text(thread_descriptor::THREAD_NAME, name);
         }
     });
 }
 
-/// A flow event cannot find a slice on a track that Perfetto may merge with others.
-fn lane_with_arrows(fields: &mut Fields<'_>, name: impl Display, lane: u32) {
+/// Describes a lane that arrows point to, and forbids merging it. A flow event cannot find a slice
+/// on a track that Perfetto may merge with others.
+fn lane_with_arrows(fields: &mut FieldWriter<'_>, name: impl Display, lane: u32) {
     match lane {
         0 => fields.text(NAME, name),
         _ => fields.text(NAME, format_args!("{name}, lane {}", lane + 1)),
@@ -134,8 +136,8 @@ fn lane_with_arrows(fields: &mut Fields<'_>, name: impl Display, lane: u32) {
     fields.varint(SIBLING_MERGE_BEHAVIOR, SiblingMergeBehavior::None as u64);
 }
 
-fn ranges(fields: &mut Fields<'_>, row: &RangeTrack, subject: &Subject) {
-    let stream = row.over.map(|(_, stream)| subject.stream_title(stream));
+fn ranges(fields: &mut FieldWriter<'_>, row: &RangeTrack, facts: &ProcessFacts) {
+    let stream = row.over.map(|(_, stream)| facts.stream_title(stream));
     match (stream, row.domain.as_deref()) {
         (None, domain) => fields.text(NAME, domain.unwrap_or(titles::RANGES)),
         (Some(stream), None) => fields.text(NAME, format_args!("{stream} ranges")),
@@ -145,7 +147,7 @@ fn ranges(fields: &mut Fields<'_>, row: &RangeTrack, subject: &Subject) {
     }
 }
 
-fn counter(fields: &mut Fields<'_>, name: &str, unit: Option<Unit>) {
+fn counter(fields: &mut FieldWriter<'_>, name: &str, unit: Option<Unit>) {
     fields.text(NAME, name);
     fields.nested(COUNTER, |counter| {
         if let Some(unit) = unit {
@@ -154,8 +156,8 @@ fn counter(fields: &mut Fields<'_>, name: &str, unit: Option<Unit>) {
     });
 }
 
-/// With the units as Perfetto spells them in the `gpu` layout.
-fn gpu_counter(fields: &mut Fields<'_>, counter: GpuCounter) {
+/// Describes a GPU counter, with its unit spelled as Perfetto spells it in the `gpu` layout.
+fn gpu_counter(fields: &mut FieldWriter<'_>, counter: GpuCounter) {
     use activity::Unit::*;
     let unit = match counter.unit() {
         Watts => "W",

@@ -1,4 +1,4 @@
-//! Readings in the `gpu` layout: one `GpuCounterEvent` each.
+//! Writes the samples of GPU counters in the `gpu` layout, where each is one `GpuCounterEvent`.
 
 use prost::Message;
 use rustc_hash::FxHashSet;
@@ -25,14 +25,14 @@ impl GpuCounters {
         self.0.clear();
     }
 
-    pub fn write(&mut self, reading: CounterSample, gpu: u32, sequence: &mut Sequence) {
-        let iid = (u64::from(gpu) << 8 | reading.counter as u64) + 1;
-        sequence.packet(Stamp::Absolute(reading.time), |packet, interner| {
+    pub fn write(&mut self, sample: CounterSample, gpu: u32, sequence: &mut Sequence) {
+        let iid = (u64::from(gpu) << 8 | sample.counter as u64) + 1;
+        sequence.packet(Stamp::Absolute(sample.time), |packet, interner| {
             if self.0.insert(iid) {
                 let entry = InternedGpuCounterDescriptor {
                     iid: Some(iid),
                     counter_descriptor: Some(GpuCounterDescriptor {
-                        specs: vec![spec(reading.counter)],
+                        specs: vec![spec(sample.counter)],
                     }),
                     gpu_id: Some(gpu.cast_signed()),
                 };
@@ -43,7 +43,7 @@ impl GpuCounters {
                 fields.varint(event::COUNTER_DESCRIPTOR_IID, iid);
                 fields.nested(event::COUNTERS, |counter| {
                     counter.varint(gpu_counter::COUNTER_ID, COUNTER_ID.into());
-                    counter.fixed64(gpu_counter::DOUBLE_VALUE, reading.value.to_bits());
+                    counter.fixed64(gpu_counter::DOUBLE_VALUE, sample.value.to_bits());
                 });
             });
         });

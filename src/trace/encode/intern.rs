@@ -7,12 +7,12 @@ use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
 
 use super::limits::{MAX_NAME_BYTES, MAX_TEXT_BYTES, cut_to};
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use crate::trace::proto::field::{event_name, interned_data};
 
 /// The tables whose entries are an iid in field 1 and a string in field 2.
 #[derive(Clone, Copy)]
-pub enum Table {
+pub enum StringTable {
     Category,
     EventName,
     AnnotationName,
@@ -22,7 +22,7 @@ pub enum Table {
     SourcePath,
 }
 
-impl Table {
+impl StringTable {
     const FIELDS: [u32; 7] = [
         interned_data::EVENT_CATEGORIES,
         interned_data::EVENT_NAMES,
@@ -34,20 +34,23 @@ impl Table {
     ];
 }
 
-struct Entry {
+/// One interned string.
+struct InternedString {
     iid: u64,
     /// Where its string is in `texts`.
     text: Range<usize>,
 }
 
-/// Clearing keeps the memory, so interning the same strings again allocates nothing.
+/// The strings that a sequence has interned since its last fresh start. Clearing keeps the memory,
+/// so interning the same strings again allocates nothing.
 #[derive(Default)]
 pub struct Interner {
-    tables: [HashTable<Entry>; Table::FIELDS.len()],
+    tables: [HashTable<InternedString>; StringTable::FIELDS.len()],
     texts: Vec<u8>,
     /// Fields of an `InternedData` that the next packet has to carry.
     pending: Vec<u8>,
-    /// Roughly the memory that goes with the sequence's state, here and in caches of it.
+    /// An estimate of the memory that the sequence's state takes, here and in the caches that
+    /// depend on it.
     footprint: usize,
 }
 
@@ -58,9 +61,10 @@ impl Interner {
     const FULL_PACKET_BYTES: usize = 16 << 20;
     const TEXT_BYTES_IN_FULL_PACKET: usize = 256;
 
+    /// Returns the iid of `text`, and has the next packet define it if it is new.
     #[inline]
-    pub fn iid(&mut self, table: Table, text: &str) -> u64 {
-        let is_match = |entry: &Entry| self.texts[entry.text.clone()] == *text.as_bytes();
+    pub fn iid(&mut self, table: StringTable, text: &str) -> u64 {
+        let is_match = |entry: &InternedString| self.texts[entry.text.clone()] == *text.as_bytes();
         match self.tables[table as usize].find(hash(text.as_bytes()), is_match) {
             Some(entry) => entry.iid,
             None => self.insert(table, text),
@@ -68,23 +72,23 @@ impl Interner {
     }
 
     #[cold]
-    fn insert(&mut self, table: Table, text: &str) -> u64 {
+    fn insert(&mut self, table: StringTable, text: &str) -> u64 {
         let entries = &mut self.tables[table as usize];
         let iid = entries.len() as u64 + 1;
         let start = self.texts.len();
         self.texts.extend_from_slice(text.as_bytes());
-        let entry = Entry { iid, text: start..self.texts.len() };
-        let hash_of = |entry: &Entry| hash(&self.texts[entry.text.clone()]);
+        let entry = InternedString { iid, text: start..self.texts.len() };
+        let hash_of = |entry: &InternedString| hash(&self.texts[entry.text.clone()]);
         entries.insert_unique(hash_of(&entry), entry, hash_of);
 
         let max_bytes = match table {
             _ if self.pending.len() > Self::FULL_PACKET_BYTES => Self::TEXT_BYTES_IN_FULL_PACKET,
-            Table::Text => MAX_TEXT_BYTES,
+            StringTable::Text => MAX_TEXT_BYTES,
             _ => MAX_NAME_BYTES,
         };
         let written = cut_to(text, max_bytes);
         self.footprint += text.len() - written.len();
-        self.define(Table::FIELDS[table as usize], |entry| {
+        self.define(StringTable::FIELDS[table as usize], |entry| {
             entry.varint(event_name::IID, iid);
             entry.bytes(event_name::NAME, written.as_bytes());
         });
@@ -92,9 +96,9 @@ impl Interner {
     }
 
     /// Adds an entry to a table whose iids the caller keeps.
-    pub fn define(&mut self, table: u32, entry: impl FnOnce(&mut Fields<'_>)) {
+    pub fn define(&mut self, table: u32, entry: impl FnOnce(&mut FieldWriter<'_>)) {
         let before = self.pending.len();
-        Fields(&mut self.pending).nested(table, entry);
+        FieldWriter(&mut self.pending).nested(table, entry);
         self.charge(self.pending.len() - before);
     }
 
@@ -108,7 +112,7 @@ impl Interner {
     }
 
     #[inline]
-    pub fn write_pending(&mut self, packet: &mut Fields<'_>, field: u32) {
+    pub fn write_pending(&mut self, packet: &mut FieldWriter<'_>, field: u32) {
         if !self.pending.is_empty() {
             packet.bytes(field, &self.pending);
             self.pending.clear();

@@ -7,13 +7,15 @@ use smallvec::SmallVec;
 
 use crate::trace::activity::{Interval, Nanos};
 
-/// Keeps the search short when a broken source reports thousands at once.
+/// This limit keeps the search short when a broken source reports thousands of slices at one time.
 const MAX_LANES: usize = 1024;
 /// Perfetto discards slices nested deeper than 512.
 const MAX_DEPTH: usize = 500;
-/// How far out of order a slice may come, and still find its gap in a lane.
+/// A lane remembers this many slices, so a slice may come this far out of order and still find its
+/// gap.
 const REMEMBERED: usize = 16;
 
+/// Whether a slice that lies inside another may share its lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Nesting {
     /// A slice inside another is its child, as on a thread.
@@ -22,15 +24,15 @@ pub enum Nesting {
     Never,
 }
 
-/// A track uses one kind of lane.
+/// The lanes of one track. A track uses only one of the two kinds.
 #[derive(Default)]
 pub struct Lanes {
-    nested: SmallVec<[Nested; 1]>,
-    flat: SmallVec<[Flat; 1]>,
+    nested: SmallVec<[NestedLane; 1]>,
+    flat: SmallVec<[FlatLane; 1]>,
 }
 
 impl Lanes {
-    /// The lowest lane that can hold a slice over `time`.
+    /// Puts a slice over `time` in the lowest lane that can hold it, and returns that lane.
     #[inline]
     pub fn place(&mut self, time: Interval, nesting: Nesting) -> u32 {
         match nesting {
@@ -52,14 +54,15 @@ fn lowest<L: Default>(lanes: &mut SmallVec<[L; 1]>, take: impl Fn(&mut L) -> boo
     index as u32
 }
 
+/// A lane in which slices may nest.
 #[derive(Default)]
-struct Nested {
+struct NestedLane {
     last_start: Nanos,
     /// The ends of the slices that are open at `last_start`, outermost first.
     ends: SmallVec<[Nanos; 2]>,
 }
 
-impl Nested {
+impl NestedLane {
     fn take(&mut self, time: Interval) -> bool {
         let open = self.ends.iter().rposition(|&end| end > time.start).map_or(0, |top| top + 1);
         let fits = self.ends[..open].last().is_none_or(|&end| time.end <= end && open < MAX_DEPTH);
@@ -73,14 +76,15 @@ impl Nested {
     }
 }
 
-/// Work is drawn in the order of its launches. If two threads feed a stream, it runs in another.
+/// A lane in which slices may not overlap at all. It accepts slices out of order, because work is
+/// written in the order of its launches, and runs in another order if two threads feed one stream.
 #[derive(Default)]
-struct Flat {
+struct FlatLane {
     /// The latest slices, in order of time.
     slices: VecDeque<Interval>,
 }
 
-impl Flat {
+impl FlatLane {
     #[inline]
     fn take(&mut self, time: Interval) -> bool {
         let is_latest =
@@ -104,7 +108,8 @@ impl Flat {
             Some(previous) => slices[previous].end <= time.start,
             None => slices.len() < REMEMBERED,
         };
-        // Strictly: at equal times, Perfetto would read the next slice's BEGIN before this END.
+        // The gap must end after the slice does. At equal times, Perfetto would read the next
+        // slice's BEGIN before this END.
         let is_free_after = slices.get(index).is_none_or(|next| time.end < next.start);
         if !is_free_before || !is_free_after {
             return false;
@@ -150,7 +155,7 @@ mod tests {
         ) {
             let slices = Vec::from_iter(slices.iter().map(|&(start, length)| (start, start + length)));
             let mut placed = Vec::from_iter(lanes(&slices, Nesting::Never).into_iter().zip(slices));
-            // As Perfetto sorts them: equal starts stay in the order of writing.
+            // This sorts as Perfetto does: slices that start together stay in the order of writing.
             placed.sort_by_key(|&(lane, (start, _))| (lane, start));
             for pair in placed.windows(2).filter(|pair| pair[0].0 == pair[1].0) {
                 proptest::prop_assert!(pair[0].1.1 <= pair[1].1.0, "{pair:?}");

@@ -1,8 +1,9 @@
-//! Correlated records to `TracePacket`s, in either layout.
+//! Encodes correlated records as `TracePacket`s, in either layout.
 
 mod args;
 mod callstacks;
 mod descriptor;
+mod facts;
 mod gpu_counter;
 mod ids;
 mod intern;
@@ -12,7 +13,6 @@ mod render_stage;
 mod rows;
 mod sequence;
 mod shape;
-mod subject;
 pub mod titles;
 mod track_event;
 mod track_kind;
@@ -33,22 +33,22 @@ use crate::trace::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::trace::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
 use crate::trace::sink::Sink;
 use callstacks::Callstacks;
+use facts::ProcessFacts;
 use gpu_counter::GpuCounters;
-use ids::Ids;
+use ids::TraceIds;
 use render_stage::RenderStages;
 use sequence::{Sequence, Stamp};
-use shape::Encoded;
-use subject::Subject;
+use shape::ShapeCache;
 use track_event::Label;
 use tracks::{Track, Tracks};
 
-/// How GPU work is written. Both have the same slices, args and arrows.
+/// How GPU work is written. Both layouts have the same slices, args and arrows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Layout {
-    /// Perfetto's own GPU model. Needs Perfetto 55 or later.
+    /// Work uses Perfetto's own GPU model, which needs Perfetto 55 or later.
     #[default]
     Gpu,
-    /// Plain tracks, for any version.
+    /// Work goes on plain tracks, which any version can show.
     TrackEvent,
 }
 
@@ -56,54 +56,55 @@ pub enum Layout {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
     pub layout: Layout,
-    /// For the `gpu` layout.
+    /// What a row stands for. This matters only in the `gpu` layout.
     pub rows: RowsBy,
 }
 
+/// Writes the items of one recording to a sink, as one packet sequence.
 pub struct Encoder<S> {
     pub sink: S,
     layout: Layout,
-    subject: Subject,
+    facts: ProcessFacts,
     sequence: Sequence,
-    ids: Ids,
+    ids: TraceIds,
     tracks: Tracks,
     /// The main thread's track, which its events need not name.
     default_track: u64,
     render_stages: RenderStages,
     gpu_counters: GpuCounters,
-    shapes: Encoded<Work>,
-    shared_args: Encoded<SharedArgs>,
+    shapes: ShapeCache<Work>,
+    shared_args: ShapeCache<SharedArgs>,
     callstacks: Callstacks,
-    /// The ends of ranges that the sink had no room for. They go first once it has, or later
-    /// ranges would seem to lie inside theirs.
+    /// The ends of ranges that the sink had no room for. They are written first once it has room,
+    /// since later ranges would otherwise seem to lie inside the ranges that they end.
     owed_ends: VecDeque<(RangeTrack, Nanos)>,
     counts: Counts,
 }
 
 impl<S: Sink> Encoder<S> {
-    /// `random` makes this recording's ids differ from every other's.
-    /// With the `random` of an `earlier` one, it goes on that one's tracks.
+    /// `random` makes this recording's ids differ from those of every other. If `earlier` is the
+    /// `random` of an earlier recording, this one goes on that one's tracks.
     pub fn new(sink: S, style: Style, process: Process, random: u64, earlier: Option<u64>) -> Self {
         let tracks = Tracks::new(earlier.unwrap_or(random));
         Self {
             layout: style.layout,
             sequence: Sequence::new(sink.medium(), random.rotate_left(32)),
             sink,
-            ids: Ids::new(random),
+            ids: TraceIds::new(random),
             default_track: tracks.uuid(&Track::thread(ThreadId(process.pid)), 0),
             tracks,
             render_stages: RenderStages::new(style.rows, process.pid),
             gpu_counters: GpuCounters::default(),
-            subject: Subject::new(process),
-            shapes: Encoded::default(),
-            shared_args: Encoded::default(),
+            facts: ProcessFacts::new(process),
+            shapes: ShapeCache::default(),
+            shared_args: ShapeCache::default(),
             callstacks: Callstacks::default(),
             owed_ends: VecDeque::new(),
             counts: Counts::default(),
         }
     }
 
-    /// What the sink took and what it refused.
+    /// Returns how many records the sink took, and how many it refused.
     pub fn counts(&self) -> &Counts {
         &self.counts
     }
@@ -119,26 +120,28 @@ impl<S: Sink> Encoder<S> {
     }
 
     pub fn knows_thread(&self, thread: ThreadId) -> bool {
-        self.subject.thread_name(thread).is_some()
+        self.facts.thread_name(thread).is_some()
     }
 
     pub fn process(&self) -> &Process {
-        &self.subject.process
+        &self.facts.process
     }
 
-    /// Lists `thread` among the first, if it has yet to be drawn.
+    /// Has `thread` listed before the threads that launch nothing, unless its track is described
+    /// already.
     #[inline]
     pub fn note_launcher(&mut self, thread: ThreadId) {
-        self.subject.note_launcher(thread);
+        self.facts.note_launcher(thread);
     }
 
-    /// Perfetto prefers the system's name for a process to its descriptor's, and the latest of
-    /// the system's. A rename counts as the system's, and leaves the command line as it is.
+    /// Writes the process's name as a rename by the kernel. Perfetto prefers the system's name for
+    /// a process to the one in its descriptor, and takes the latest of the system's names. A rename
+    /// counts as one of those, and leaves the command line as it is.
     pub fn restate_process_name(&mut self, time: Nanos) {
         if !self.make_ready(time) {
             return;
         }
-        let process = &self.subject.process;
+        let process = &self.facts.process;
         self.sequence.packet(Stamp::Absolute(time), |packet, _| {
             packet.nested(trace_packet::GENERIC_KERNEL_TASK_RENAME_EVENT, |fields| {
                 fields.varint(rename::TID, process.pid.into());
@@ -152,19 +155,19 @@ impl<S: Sink> Encoder<S> {
         match *fact {
             Fact::Device(ref device) => self.learn_device(device),
             Fact::ThreadName(thread, ref name) => {
-                if self.subject.name_thread(thread, name) {
+                if self.facts.name_thread(thread, name) {
                     self.tracks.rename(&Track::thread(thread));
                 }
             }
             Fact::ThreadLabel(thread, ref label) => {
-                self.subject.label_thread(thread, label.clone());
+                self.facts.label_thread(thread, label.clone());
                 self.tracks.rename(&Track::thread(thread));
             }
             Fact::StreamLabel(stream, ref label) => {
-                self.subject.label_stream(stream, label.clone());
+                self.facts.label_stream(stream, label.clone());
                 self.start_afresh();
             }
-            Fact::JoinedMidRun(api) => self.subject.set_joined_mid_run(api),
+            Fact::JoinedMidRun(api) => self.facts.set_joined_mid_run(api),
             Fact::Launcher(thread) => self.note_launcher(thread),
             Fact::WorkWasOnTracks => {
                 self.layout = Layout::TrackEvent;
@@ -176,8 +179,8 @@ impl<S: Sink> Encoder<S> {
     }
 
     fn learn_device(&mut self, device: &Device) {
-        let is_renumbered = self.subject.gpu_index(device.id) != device.machine_index;
-        if self.subject.add_device(device) {
+        let is_renumbered = self.facts.gpu_index(device.id) != device.machine_index;
+        if self.facts.add_device(device) {
             self.start_afresh();
             return;
         }
@@ -191,13 +194,14 @@ impl<S: Sink> Encoder<S> {
         }
     }
 
-    /// Draws an item of gpufetto's own, which does not count as a record.
+    /// Writes an item of gpufetto's own, which does not count as a record. Returns whether the sink
+    /// took it.
     pub fn annotate(&mut self, item: Item<'_>) -> bool {
         self.write_owed_ends();
         self.write(item, 0).is_some()
     }
 
-    /// Returns whether none is left.
+    /// Writes as many of the owed ends as the sink takes. Returns whether none is left.
     fn write_owed_ends(&mut self) -> bool {
         while let Some((track, time)) = self.owed_ends.pop_front() {
             let end = Item::RangeEnd { track: &track, time, name: "", args: &Args::default() };
@@ -215,10 +219,11 @@ impl<S: Sink> Encoder<S> {
             return None;
         }
         let anchor = self.encode(item);
-        self.sequence.commit(&mut self.sink, records).then_some(anchor)
+        if self.sequence.commit(&mut self.sink, records) { Some(anchor) } else { None }
     }
 
-    /// Returns whether packets for `time` are worth encoding.
+    /// Starts afresh at `time` if that is due. Returns false if the sink is full, so that encoding
+    /// is not worthwhile.
     #[inline]
     fn make_ready(&mut self, time: Nanos) -> bool {
         // Without this, each refused record would pay for a fresh start.
@@ -241,7 +246,7 @@ impl<S: Sink> Encoder<S> {
         self.callstacks.clear();
         self.tracks.forget_descriptors();
         self.sequence.start_afresh(time, self.default_track);
-        let info = self.subject.encoded_gpu_info();
+        let info = self.facts.encoded_gpu_info();
         if !info.is_empty() {
             self.sequence
                 .packet(Stamp::None, |packet, _| packet.bytes(trace_packet::GPU_INFO, info));
@@ -279,22 +284,19 @@ impl<S: Sink> Encoder<S> {
             Item::Memory { time, device, bytes } => {
                 self.counter(&Track::Memory(device), time, bytes as f64);
             }
-            Item::CounterSample(reading) => self.reading(reading),
+            Item::CounterSample(sample) => self.counter_sample(sample),
         }
         Anchor::default()
     }
 
-    fn reading(&mut self, reading: CounterSample) {
-        let CounterSample { time, device, counter, value } = reading;
+    fn counter_sample(&mut self, sample: CounterSample) {
+        let CounterSample { time, device, counter, value } = sample;
         match self.layout {
             Layout::Gpu => {
-                // Readers file what a sequence holds under its process.
+                // Readers assign all that a sequence holds to its process, so that has to be
+                // described first.
                 self.first_lane(&Track::Process, time);
-                self.gpu_counters.write(
-                    reading,
-                    self.subject.gpu_index(device),
-                    &mut self.sequence,
-                );
+                self.gpu_counters.write(sample, self.facts.gpu_index(device), &mut self.sequence);
             }
             Layout::TrackEvent => self.counter(&Track::GpuCounter(device, counter), time, value),
         }
@@ -309,8 +311,8 @@ impl<S: Sink> Encoder<S> {
                     // Render stages name the process by its pid alone.
                     self.first_lane(&Track::Process, work.time.start);
                 }
-                let Self { render_stages, subject, shapes, sequence, .. } = self;
-                render_stages.write(work, links, id, subject, shapes, sequence);
+                let Self { render_stages, facts, shapes, sequence, .. } = self;
+                render_stages.write(work, links, id, facts, shapes, sequence);
                 0
             }
             Layout::TrackEvent => self.work_on_stream(work, links, id),

@@ -1,14 +1,14 @@
-//! GPU work in the `gpu` layout: one `GpuRenderStageEvent` each.
+//! Writes GPU work in the `gpu` layout, where each piece is one `GpuRenderStageEvent`.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::args;
+use super::facts::ProcessFacts;
 use super::intern::Interner;
 use super::rows::{Rows, RowsBy};
 use super::sequence::{Sequence, Stamp};
-use super::shape::Encoded;
-use super::subject::Subject;
-use super::wire::Fields;
+use super::shape::ShapeCache;
+use super::wire::FieldWriter;
 use crate::trace::activity::{Api, Name, Work, WorkKind};
 use crate::trace::correlate::WorkLinks;
 use crate::trace::proto::field::gpu_render_stage_event as event;
@@ -20,6 +20,7 @@ use crate::trace::proto::field::{
 use crate::trace::proto::interned_gpu_render_stage_specification::RenderStageCategory;
 use crate::trace::proto::interned_graphics_context::Api as ContextApi;
 
+/// The state that writing render stages needs: the rows, and what has been interned for them.
 pub struct RenderStages {
     pub rows: Rows,
     interned: Interned,
@@ -47,28 +48,28 @@ impl RenderStages {
         self.interned.contexts.clear();
     }
 
-    /// Whether nothing was written since the last fresh start.
+    /// Returns whether nothing was written since the last fresh start.
     pub fn is_empty(&self) -> bool {
         self.interned.kernels == 0
     }
 
-    /// `id` is what the launch and any waiting work refer to.
+    /// Writes one piece of work. Its launch, and any work that waits for it, refer to it by `id`.
     #[inline]
     pub fn write(
         &mut self,
         work: &Work,
         links: &WorkLinks<'_>,
         id: u64,
-        subject: &Subject,
-        shapes: &mut Encoded<Work>,
+        facts: &ProcessFacts,
+        shapes: &mut ShapeCache<Work>,
         sequence: &mut Sequence,
     ) {
         sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
             let shape = shapes.get_or_encode(work, interner, |fields, interner| {
-                self.interned.encode_shape(work, subject, fields, interner);
+                self.interned.encode_shape(work, facts, fields, interner);
             });
             // Rows and stages share a table: rows take the odd iids.
-            let row = self.rows.place(work, subject);
+            let row = self.rows.place(work, facts);
             let row_iid = row.number << 1 | 1;
             if let Some(title) = row.title {
                 interner.define(interned_data::GPU_SPECIFICATIONS, |entry| {
@@ -99,33 +100,34 @@ impl Interned {
     fn encode_shape(
         &mut self,
         work: &Work,
-        subject: &Subject,
-        fields: &mut Fields<'_>,
+        facts: &ProcessFacts,
+        fields: &mut FieldWriter<'_>,
         interner: &mut Interner,
     ) {
         self.kernels += 1;
         self.kernel.clear();
-        let mut entry = Fields(&mut self.kernel);
+        let mut entry = FieldWriter(&mut self.kernel);
         entry.varint(interned_compute_kernel::IID, self.kernels);
         // Perfetto copies a kernel's args to each of its slices, so all that does
         // not change goes there, also for copies and fills.
         let field = interned_compute_kernel::ARGS;
-        args::of_shape(work, subject, &mut args::compute_args(&mut entry, field, interner));
+        args::of_shape(work, facts, &mut args::compute_args(&mut entry, field, interner));
         interner.define(interned_data::COMPUTE_KERNELS, |entry| entry.encoded(&self.kernel));
 
-        fields.varint(event::CONTEXT, self.context(work.device.api, subject, interner));
-        fields.varint(event::GPU_ID, subject.gpu_index(work.device).into());
+        fields.varint(event::CONTEXT, self.context(work.device.api, facts, interner));
+        fields.varint(event::GPU_ID, facts.gpu_index(work.device).into());
         fields.varint(event::STAGE_IID, self.stage(work, interner));
         fields.varint(event::KERNEL_IID, self.kernels);
     }
 
-    /// Ties slices to the process. Perfetto keeps one row per iid across processes.
-    fn context(&mut self, api: Api, subject: &Subject, interner: &mut Interner) -> u64 {
-        let iid = u64::from(subject.process.pid) << 2 | api as u64;
+    /// Returns the iid of the context that ties slices to the process. The iid includes the pid,
+    /// since Perfetto keeps one context for each iid across all processes.
+    fn context(&mut self, api: Api, facts: &ProcessFacts, interner: &mut Interner) -> u64 {
+        let iid = u64::from(facts.process.pid) << 2 | api as u64;
         if self.contexts.insert(api) {
             interner.define(interned_data::GRAPHICS_CONTEXTS, |entry| {
                 entry.varint(context::IID, iid);
-                entry.int32(context::PID, subject.process.pid.cast_signed());
+                entry.int32(context::PID, facts.process.pid.cast_signed());
                 match api {
                     Api::Cuda => entry.varint(context::API, ContextApi::Cuda as u64),
                     Api::Hip => entry.varint(context::API, ContextApi::Hip as u64),
@@ -136,7 +138,7 @@ impl Interned {
         iid
     }
 
-    /// The stage gives the slice its name.
+    /// Returns the iid of the stage, which gives the slice its name.
     fn stage(&mut self, work: &Work, interner: &mut Interner) -> u64 {
         let is_kernel = work.kind == WorkKind::Kernel;
         let next = (self.stages.len() as u64 + 1) << 1;

@@ -8,19 +8,19 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
+use super::facts::ProcessFacts;
 use super::lanes::{Lanes, Nesting};
-use super::subject::Subject;
 use super::titles::{COMPUTE_QUEUE, COPY_QUEUE};
 use crate::trace::activity::{DeviceId, MILLISECOND, Name, Nanos, Queue, StreamId, Work};
 use crate::trace::correlate::Recent;
 use crate::trace::proto::GpufettoRow;
 
-/// So many of a GPU's streams get a row at once.
+/// This many of a GPU's streams get a row as soon as they have work.
 pub const FIRST_STREAMS: usize = 16;
-/// Later ones get one when they are named or prove to last, until there are this many.
+/// Further streams get a row once they are named or have had work for `LASTING`, up to this many.
 const MAX_STREAMS: usize = 48;
 const LASTING: Nanos = 100 * MILLISECOND;
-/// No GPU has this many.
+/// No real GPU has this many hardware queues.
 const MAX_QUEUES: usize = 1024;
 
 /// What a row stands for.
@@ -28,21 +28,22 @@ const MAX_QUEUES: usize = 1024;
 pub enum RowsBy {
     #[default]
     Streams,
-    /// Hardware queues, where the source names them.
+    /// A row stands for a hardware queue, if the source says which one ran the work.
     Queues,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
+enum RowKey {
     Stream(StreamId),
     ComputeQueue(u32),
     CopyQueue(u32),
     OtherStreams,
 }
 
+/// The rows of each GPU that a process has used.
 pub struct Rows {
     pub by: RowsBy,
-    gpus: BTreeMap<DeviceId, FxHashMap<Key, Row>>,
+    gpus: BTreeMap<DeviceId, FxHashMap<RowKey, GpuRow>>,
     /// When each stream that has no row of its own first had work.
     first_seen: Recent<StreamId, Nanos, 4096>,
     next_number: u64,
@@ -51,7 +52,7 @@ pub struct Rows {
 }
 
 #[derive(Default)]
-struct Row {
+struct GpuRow {
     /// The stream's first name. Perfetto would start a new row for each later one.
     label: Option<Name>,
     lanes: Lanes,
@@ -60,18 +61,19 @@ struct Row {
 }
 
 /// One lane of a row.
-pub struct Placed<'a> {
-    /// Unique in the recording, and the same after a fresh start.
+pub struct RowLane<'a> {
+    /// The lane's number, which is unique in the recording and stays the same after a fresh start.
     pub number: u64,
-    /// Set if the lane has yet to be defined.
-    pub title: Option<Title<'a>>,
+    /// This is set if the lane has yet to be defined.
+    pub title: Option<RowTitle<'a>>,
 }
 
-pub struct Title<'a> {
-    key: Key,
+/// The name of one lane of a row, as in "Stream 7 nccl (rank 3), lane 2".
+pub struct RowTitle<'a> {
+    key: RowKey,
     label: Option<&'a str>,
     lane: u32,
-    subject: &'a Subject,
+    facts: &'a ProcessFacts,
 }
 
 impl Rows {
@@ -92,24 +94,25 @@ impl Rows {
         self.generation += 1;
     }
 
+    /// Picks the row and the lane for `work`.
     #[inline]
-    pub fn place<'a>(&'a mut self, work: &Work, subject: &'a Subject) -> Placed<'a> {
+    pub fn place<'a>(&'a mut self, work: &Work, facts: &'a ProcessFacts) -> RowLane<'a> {
         let mut key = match (self.by, work.queue) {
-            (RowsBy::Queues, Queue::Compute(number)) => Key::ComputeQueue(number),
-            (RowsBy::Queues, Queue::Copy(number)) => Key::CopyQueue(number),
-            _ => Key::Stream(work.stream),
+            (RowsBy::Queues, Queue::Compute(number)) => RowKey::ComputeQueue(number),
+            (RowsBy::Queues, Queue::Copy(number)) => RowKey::CopyQueue(number),
+            _ => RowKey::Stream(work.stream),
         };
         let rows = self.gpus.entry(work.device).or_default();
         if rows.len() >= FIRST_STREAMS && !rows.contains_key(&key) {
             let deserves_row = match key {
-                Key::Stream(stream) if rows.len() <= MAX_STREAMS => {
-                    subject.stream_label(stream).is_some() || has_lasted(&mut self.first_seen, work)
+                RowKey::Stream(stream) if rows.len() <= MAX_STREAMS => {
+                    facts.stream_label(stream).is_some() || has_lasted(&mut self.first_seen, work)
                 }
-                Key::Stream(_) => false,
+                RowKey::Stream(_) => false,
                 _ => rows.len() < MAX_QUEUES,
             };
             if !deserves_row {
-                key = Key::OtherStreams;
+                key = RowKey::OtherStreams;
             }
         }
 
@@ -121,14 +124,14 @@ impl Rows {
         }
         let (number, defined_in) = &mut row.numbers[lane as usize];
         if std::mem::replace(defined_in, self.generation) == self.generation {
-            return Placed { number: *number, title: None };
+            return RowLane { number: *number, title: None };
         }
-        if let (None, Key::Stream(stream)) = (&row.label, key) {
-            row.label = subject.stream_label(stream).map(Name::from);
+        if let (None, RowKey::Stream(stream)) = (&row.label, key) {
+            row.label = facts.stream_label(stream).map(Name::from);
         }
-        Placed {
+        RowLane {
             number: *number,
-            title: Some(Title { key, label: row.label.as_deref(), lane, subject }),
+            title: Some(RowTitle { key, label: row.label.as_deref(), lane, facts }),
         }
     }
 }
@@ -143,34 +146,36 @@ fn has_lasted(first_seen: &mut Recent<StreamId, Nanos, 4096>, work: &Work) -> bo
     }
 }
 
-impl Title<'_> {
+impl RowTitle<'_> {
     /// Returns what the row stands for, in the form that the decoder reads.
     pub fn kind(&self) -> GpufettoRow {
         match self.key {
-            Key::Stream(_) | Key::OtherStreams => GpufettoRow::Streams,
-            Key::ComputeQueue(_) => GpufettoRow::ComputeQueue,
-            Key::CopyQueue(_) => GpufettoRow::CopyQueue,
+            RowKey::Stream(_) | RowKey::OtherStreams => GpufettoRow::Streams,
+            RowKey::ComputeQueue(_) => GpufettoRow::ComputeQueue,
+            RowKey::CopyQueue(_) => GpufettoRow::CopyQueue,
         }
     }
 }
 
-impl fmt::Display for Title<'_> {
+impl fmt::Display for RowTitle<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // Padding puts 7 before 13, and the UI shows its spaces as one.
         match self.key {
-            Key::Stream(stream) => write!(f, "Stream {:4}", stream.number)?,
-            Key::ComputeQueue(number) => write!(f, "{COMPUTE_QUEUE} {number}")?,
-            Key::CopyQueue(number) => write!(f, "{COPY_QUEUE} {number}")?,
-            Key::OtherStreams => write!(f, "Streams, other")?,
+            RowKey::Stream(stream) => write!(f, "Stream {:4}", stream.number)?,
+            RowKey::ComputeQueue(number) => write!(f, "{COMPUTE_QUEUE} {number}")?,
+            RowKey::CopyQueue(number) => write!(f, "{COPY_QUEUE} {number}")?,
+            RowKey::OtherStreams => write!(f, "Streams, other")?,
         }
         if let Some(label) = self.label {
             write!(f, " {label}")?;
         }
-        let process = &self.subject.process;
+        let process = &self.facts.process;
         match (process.rank, self.key) {
             (Some(rank), _) => write!(f, " (rank {rank})")?,
-            (None, Key::Stream(_) | Key::OtherStreams) => write!(f, " (pid {})", process.pid)?,
-            (None, Key::ComputeQueue(_) | Key::CopyQueue(_)) => {}
+            (None, RowKey::Stream(_) | RowKey::OtherStreams) => {
+                write!(f, " (pid {})", process.pid)?
+            }
+            (None, RowKey::ComputeQueue(_) | RowKey::CopyQueue(_)) => {}
         }
         if self.lane > 0 {
             write!(f, ", lane {:2}", self.lane + 1)?;

@@ -1,7 +1,7 @@
 //! One packet sequence: its clocks, its interned data, and when both start over.
 
 use super::intern::Interner;
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use crate::trace::activity::Nanos;
 use crate::trace::proto::BuiltinClock;
 use crate::trace::proto::field::{
@@ -18,35 +18,40 @@ const BOOTTIME: u32 = BuiltinClock::Boottime as u32;
 
 /// The state starts over rather than grow beyond this.
 const MAX_FOOTPRINT: usize = 6 << 20;
-/// A ring buffer that wraps loses all up to the next fresh start. One comes
-/// after this many bytes, or later if it would take much of the buffer itself.
+/// A ring buffer that wraps loses everything up to the next fresh start. So a fresh start comes
+/// after this many bytes, or later if repeating the state would take much of the buffer itself.
 const MIN_BYTES_BETWEEN_STARTS: usize = 128 << 10;
 const BYTES_PER_BYTE_OF_STATE: usize = 4;
 
+/// A packet's time, and the clock that it is written on.
 #[derive(Clone, Copy)]
 pub enum Stamp {
     None,
     Host(Nanos),
     Gpu(Nanos),
-    /// For a time that later packets are expected to come before.
+    /// This time advances neither clock. It is for a time that later packets are expected to
+    /// precede.
     Absolute(Nanos),
 }
 
+/// Whether readers can rely on the sequence's interned data and clocks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum IncrementalState {
     Unused,
     Valid,
     Stale,
-    /// Stale, and readers have to be told that something is missing.
+    /// The state is stale, and readers have to be told that something is missing.
     AfterLoss,
 }
 
+/// Builds the packets of one sequence, and hands them to a sink in groups.
 pub struct Sequence {
     pub interner: Interner,
-    /// Only files have it: `traced` stamps its own, and discards packets that have one.
+    /// The sequence's id, which is written only to files. `traced` stamps its own, and discards
+    /// packets that have one.
     id: Option<u32>,
     medium: Medium,
-    state: State,
+    state: IncrementalState,
     host_time: Nanos,
     gpu_time: Nanos,
     /// Where the clocks last started. Perfetto rejects a clock that goes back.
@@ -58,13 +63,13 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(medium: Medium, random: u64) -> Self {
-        // Four bytes on the wire, and far above the ids that `traced` hands out.
+        // The id takes four bytes on the wire, and lies far above the ids that `traced` hands out.
         let id = (random % (1 << 27)) as u32 | 1 << 27;
         Self {
             interner: Interner::default(),
-            id: (medium == Medium::File).then_some(id),
+            id: if medium == Medium::File { Some(id) } else { None },
             medium,
-            state: State::Unused,
+            state: IncrementalState::Unused,
             host_time: 0,
             gpu_time: 0,
             snapshot_time: 0,
@@ -74,14 +79,14 @@ impl Sequence {
     }
 
     pub fn invalidate(&mut self) {
-        if self.state == State::Valid {
-            self.state = State::Stale;
+        if self.state == IncrementalState::Valid {
+            self.state = IncrementalState::Stale;
         }
     }
 
     pub fn note_loss(&mut self) {
-        if self.state != State::Unused {
-            self.state = State::AfterLoss;
+        if self.state != IncrementalState::Unused {
+            self.state = IncrementalState::AfterLoss;
         }
     }
 
@@ -89,7 +94,7 @@ impl Sequence {
     pub fn needs_fresh_start(&self) -> bool {
         let footprint = self.interner.footprint();
         let period = MIN_BYTES_BETWEEN_STARTS.max(footprint * BYTES_PER_BYTE_OF_STATE);
-        self.state != State::Valid
+        self.state != IncrementalState::Valid
             || footprint > MAX_FOOTPRINT
             || (self.medium == Medium::Ring && self.bytes_since_start > period)
     }
@@ -100,11 +105,11 @@ impl Sequence {
         self.snapshot_time = self.snapshot_time.max(time);
         (self.host_time, self.gpu_time) = (self.snapshot_time, self.snapshot_time);
         self.bytes_since_start = 0;
-        let mut is_first = self.state == State::Unused;
+        let mut is_first = self.state == IncrementalState::Unused;
         if self.medium == Medium::Ring {
             self.write_bare_time(std::mem::take(&mut is_first));
         }
-        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+        FieldWriter(&mut self.group).nested(trace::PACKET, |packet| {
             if let Some(id) = self.id {
                 packet.varint(trace_packet::TRUSTED_PACKET_SEQUENCE_ID, id.into());
             }
@@ -112,13 +117,13 @@ impl Sequence {
             packet.varint(trace_packet::SEQUENCE_FLAGS, cleared as u64);
             if is_first {
                 packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1);
-            } else if self.state == State::AfterLoss {
+            } else if self.state == IncrementalState::AfterLoss {
                 packet.varint(trace_packet::PREVIOUS_PACKET_DROPPED, 1);
             }
             write_clocks(packet, self.snapshot_time);
             write_defaults(packet, default_track);
         });
-        self.state = State::Valid;
+        self.state = IncrementalState::Valid;
     }
 
     /// Writes a packet that holds only a timestamp, which has to precede a machine's first clock
@@ -126,7 +131,7 @@ impl Sequence {
     /// that machine's clock the whole trace's. In a trace of several machines, whether from
     /// `traced_relay` or merged by `convert`, that would undo the sync between their clocks.
     fn write_bare_time(&mut self, is_first: bool) {
-        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+        FieldWriter(&mut self.group).nested(trace::PACKET, |packet| {
             if is_first {
                 packet.varint(trace_packet::FIRST_PACKET_ON_SEQUENCE, 1);
             }
@@ -137,14 +142,14 @@ impl Sequence {
 
     /// Adds a packet, with whatever `body` interns, to the current group.
     #[inline]
-    pub fn packet(&mut self, stamp: Stamp, body: impl FnOnce(&mut Fields<'_>, &mut Interner)) {
+    pub fn packet(&mut self, stamp: Stamp, body: impl FnOnce(&mut FieldWriter<'_>, &mut Interner)) {
         let timestamp = match stamp {
             Stamp::None => None,
             Stamp::Host(time) => Some(advance(&mut self.host_time, HOST_CLOCK, time)),
             Stamp::Gpu(time) => Some(advance(&mut self.gpu_time, GPU_CLOCK, time)),
             Stamp::Absolute(time) => Some((BOOTTIME, time)),
         };
-        Fields(&mut self.group).nested(trace::PACKET, |packet| {
+        FieldWriter(&mut self.group).nested(trace::PACKET, |packet| {
             // What changes from packet to packet comes last, which compresses best.
             if let Some(id) = self.id {
                 packet.varint(trace_packet::TRUSTED_PACKET_SEQUENCE_ID, id.into());
@@ -176,7 +181,7 @@ impl Sequence {
     }
 }
 
-fn write_clocks(packet: &mut Fields<'_>, time: Nanos) {
+fn write_clocks(packet: &mut FieldWriter<'_>, time: Nanos) {
     packet.nested(trace_packet::CLOCK_SNAPSHOT, |snapshot| {
         for id in [BOOTTIME, HOST_CLOCK, GPU_CLOCK] {
             snapshot.nested(clock_snapshot::CLOCKS, |fields| {
@@ -190,7 +195,7 @@ fn write_clocks(packet: &mut Fields<'_>, time: Nanos) {
     });
 }
 
-fn write_defaults(packet: &mut Fields<'_>, track: u64) {
+fn write_defaults(packet: &mut FieldWriter<'_>, track: u64) {
     packet.nested(trace_packet::TRACE_PACKET_DEFAULTS, |defaults| {
         defaults.varint(trace_packet_defaults::TIMESTAMP_CLOCK_ID, HOST_CLOCK.into());
         defaults.nested(trace_packet_defaults::TRACK_EVENT_DEFAULTS, |fields| {
@@ -199,7 +204,8 @@ fn write_defaults(packet: &mut Fields<'_>, track: u64) {
     });
 }
 
-/// The clock and value for `time`. A time in the past leaves the clock where it is.
+/// Returns the clock and the value with which to stamp `time`, and advances the incremental clock.
+/// A time in the past leaves that clock where it is, and is stamped as an absolute time.
 #[inline]
 fn advance(current: &mut Nanos, clock: u32, time: Nanos) -> (u32, Nanos) {
     match time.checked_sub(*current) {

@@ -1,4 +1,4 @@
-//! The part of a packet that is the same for many records, encoded once.
+//! Caches the part of a packet that is the same for many records, which is called their shape.
 
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
@@ -7,13 +7,15 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::intern::Interner;
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use crate::trace::activity::{DeviceId, Name, Queue, SharedArgs, StreamId, Work, WorkKind};
 
-/// Something whose common part is known by addresses, so that long contents are not hashed.
+/// A record whose shape is known by the addresses of its parts, so that long contents are not
+/// hashed.
 pub trait Shaped {
     type Shape: Hash + Eq;
-    /// Keeps the shape's addresses from being used for something else.
+    /// A value that keeps those parts alive, so that their addresses are not used for something
+    /// else.
     type Hold;
 
     fn shape(&self) -> Self::Shape;
@@ -33,7 +35,7 @@ pub struct WorkShape {
 }
 
 impl Hash for WorkShape {
-    /// The other fields seldom differ between shapes that agree in these.
+    /// Hashes only some fields. The others seldom differ between shapes that agree in these.
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.name ^ self.args.unwrap_or_default().rotate_left(32)).hash(state);
@@ -77,20 +79,20 @@ impl Shaped for SharedArgs {
     }
 }
 
-/// Encoded fields by shape. They refer to interned data, so they are cleared with it.
-pub struct Encoded<T: Shaped> {
+/// The encoded fields of each shape. They refer to interned data, so they are cleared with it.
+pub struct ShapeCache<T: Shaped> {
     places: FxHashMap<T::Shape, Range<usize>>,
     fields: Vec<u8>,
     holds: Vec<T::Hold>,
 }
 
-impl<T: Shaped> Default for Encoded<T> {
+impl<T: Shaped> Default for ShapeCache<T> {
     fn default() -> Self {
         Self { places: FxHashMap::default(), fields: Vec::new(), holds: Vec::new() }
     }
 }
 
-impl<T: Shaped> Encoded<T> {
+impl<T: Shaped> ShapeCache<T> {
     /// A hold keeps its record's args alive, which take about this much.
     const HOLD_FOOTPRINT: usize = 1024;
 
@@ -99,7 +101,7 @@ impl<T: Shaped> Encoded<T> {
         &mut self,
         record: &T,
         interner: &mut Interner,
-        encode: impl FnOnce(&mut Fields<'_>, &mut Interner),
+        encode: impl FnOnce(&mut FieldWriter<'_>, &mut Interner),
     ) -> &[u8] {
         let place = match self.places.get(&record.shape()) {
             Some(place) => place.clone(),
@@ -113,10 +115,10 @@ impl<T: Shaped> Encoded<T> {
         &mut self,
         record: &T,
         interner: &mut Interner,
-        encode: impl FnOnce(&mut Fields<'_>, &mut Interner),
+        encode: impl FnOnce(&mut FieldWriter<'_>, &mut Interner),
     ) -> Range<usize> {
         let start = self.fields.len();
-        encode(&mut Fields(&mut self.fields), interner);
+        encode(&mut FieldWriter(&mut self.fields), interner);
         let place = start..self.fields.len();
         interner.charge(place.len() + Self::HOLD_FOOTPRINT);
         self.places.insert(record.shape(), place.clone());

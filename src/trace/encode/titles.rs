@@ -6,11 +6,11 @@
 pub const COUNTERS: &str = "Process counters";
 pub const NOTES: &str = "gpufetto";
 
-/// For ranges of no domain that cannot go on their thread's own track.
+/// This track is for ranges of no domain that cannot go on their thread's own track.
 pub const RANGES: &str = "Ranges";
 pub const MORE_STREAMS: &str = "More streams";
-/// As the UI calls them in the `gpu` layout.
-pub const GAUGES: &str = "Counters";
+/// This is what the UI calls the group of a GPU's counters in the `gpu` layout.
+pub const GPU_COUNTERS: &str = "Counters";
 pub const MEMORY: &str = "Memory allocated";
 pub const MEMORY_SINCE_START: &str = "Memory allocated since the trace began";
 pub const COMPUTE_QUEUE: &str = "Compute queue";

@@ -1,12 +1,12 @@
-//! Everything that is drawn as a `TrackEvent`: the host's side in both layouts,
-//! and GPU work in the `track-event` layout.
+//! Writes everything that is a `TrackEvent`: the host's side in both layouts, and GPU work in the
+//! `track-event` layout.
 
-use super::ids::Ids;
-use super::intern::{Interner, Table};
+use super::ids::TraceIds;
+use super::intern::{Interner, StringTable};
 use super::lanes::Nesting;
 use super::sequence::Stamp;
 use super::tracks::Track;
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use super::{Encoder, Layout, args};
 use crate::trace::activity::{
     Args, Call, Interval, Nanos, Place, Slice, Stack, ThreadId, Work, category,
@@ -17,7 +17,7 @@ use crate::trace::proto::field::{
 };
 use crate::trace::proto::track_event::Type;
 
-/// The child of a call at which the arrow from the work that it blocked on ends.
+/// The arrow from the work that a call blocked on ends at a child of the call with this name.
 const RESUMED: &str = "resumed";
 const LATE_WORK: &str = "launched work";
 
@@ -27,7 +27,7 @@ pub struct Label<'a> {
     pub name: &'a str,
     pub category: Option<&'a str>,
     pub args: &'a Args,
-    /// With the GPU time that it stands for.
+    /// The stack, and the GPU time that is its weight.
     pub stack: Option<(&'a Stack, Nanos)>,
 }
 
@@ -51,14 +51,16 @@ impl<S> Encoder<S> {
             self.arrow_to_call(source, track, call.time);
         }
         self.event(Stamp::Host(call.time.end), track, Type::SliceEnd, |fields, _| {
-            // On the END, because Perfetto remembers only one waiter for work yet to start.
+            // The arrow goes on the END, because Perfetto remembers only one waiter for work that
+            // has yet to start.
             if let (Layout::Gpu, Some(source)) = (layout, links.awaited) {
                 arrow_from_render_stage(fields, source);
             }
         });
     }
 
-    /// A written slice cannot be given more, so a child with no duration carries it.
+    /// Adds arrows and a weight to a launch that is already written. A written slice cannot be
+    /// changed, so a child with no duration carries them.
     #[cold]
     pub(super) fn late_work(
         &mut self,
@@ -91,7 +93,7 @@ impl<S> Encoder<S> {
         });
     }
 
-    /// Returns the track that the work went on.
+    /// Writes work in the `track-event` layout. Returns the track that the work went on.
     pub(super) fn work_on_stream(&mut self, work: &Work, links: &WorkLinks<'_>, id: u64) -> u64 {
         let track = self.place(&Track::Stream(work.device, work.stream), work.time, Nesting::Never);
         // An arrow that ends here is ignored if its launch is not in the trace.
@@ -100,7 +102,7 @@ impl<S> Encoder<S> {
             let shape = self.shapes.get_or_encode(work, interner, |fields, interner| {
                 fields.varint(event::TYPE, Type::SliceBegin as u64);
                 name(fields, interner, &work.name, Some(work.kind.name()));
-                args::of_shape(work, &self.subject, &mut args::annotations(fields, interner));
+                args::of_shape(work, &self.facts, &mut args::annotations(fields, interner));
             });
             packet.nested(trace_packet::TRACK_EVENT, |fields| {
                 fields.encoded(shape);
@@ -140,7 +142,7 @@ impl<S> Encoder<S> {
         self.begin(stamp, track, label, |_, _| {});
     }
 
-    /// Ends the innermost one. Perfetto adds `args` to those of its beginning.
+    /// Ends the innermost range of `row`. Perfetto adds `args` to those of the range's beginning.
     pub(super) fn end_range(&mut self, row: &RangeTrack, time: Nanos, args: &Args) {
         let (stamp, track) = self.place_on_row(row, time);
         self.event(stamp, track, Type::SliceEnd, |fields, interner| {
@@ -162,8 +164,9 @@ impl<S> Encoder<S> {
         });
     }
 
-    /// Perfetto points these arrows from the earlier slice to the later. So if
-    /// the call began first, the arrow goes to a child at the moment it returned.
+    /// Writes the arrow to a call from the work that it blocked on. Perfetto points these arrows
+    /// from the earlier slice to the later. So if the call began first, the arrow goes to a child
+    /// at the moment that the call returned.
     fn arrow_to_call(&mut self, source: Anchor, track: u64, call: Interval) {
         if source.time.start <= call.start {
             return self.arrow(source, track, call.start);
@@ -175,7 +178,7 @@ impl<S> Encoder<S> {
         self.event(Stamp::Host(call.end), track, Type::SliceEnd, |_, _| {});
     }
 
-    /// An arrow to the slice just begun at `time`. Its source is already written
+    /// Writes an arrow to the slice that has just begun at `time`. The source is already written
     /// and cannot be given another flow id, but a flow event binds to it by time.
     fn arrow(&mut self, source: Anchor, track: u64, time: Nanos) {
         if source.time.duration() == 0 || source.time.start > time {
@@ -198,11 +201,11 @@ impl<S> Encoder<S> {
 
     #[inline]
     fn place(&mut self, track: &Track, time: Interval, nesting: Nesting) -> u64 {
-        self.tracks.place(track, time, nesting, &self.subject, &mut self.sequence)
+        self.tracks.place(track, time, nesting, &self.facts, &mut self.sequence)
     }
 
     pub(super) fn first_lane(&mut self, track: &Track, time: Nanos) -> u64 {
-        self.tracks.described(track, 0, time, &self.subject, &mut self.sequence)
+        self.tracks.described(track, 0, time, &self.facts, &mut self.sequence)
     }
 
     #[inline]
@@ -228,7 +231,7 @@ impl<S> Encoder<S> {
                 header(fields, kind, track, default_track);
                 name(fields, interner, label.name, label.category);
                 if let Some(shared) = &label.args.shared {
-                    let encode = |fields: &mut Fields<'_>, interner: &mut Interner| {
+                    let encode = |fields: &mut FieldWriter<'_>, interner: &mut Interner| {
                         args::listed(shared, &mut args::annotations(fields, interner));
                     };
                     fields.encoded(self.shared_args.get_or_encode(shared, interner, encode));
@@ -255,15 +258,15 @@ impl<S> Encoder<S> {
 }
 
 /// Writes further fields of a `TrackEvent`.
-trait Body: FnOnce(&mut Fields<'_>, &mut Interner) {}
-impl<F: FnOnce(&mut Fields<'_>, &mut Interner)> Body for F {}
+trait Body: FnOnce(&mut FieldWriter<'_>, &mut Interner) {}
+impl<F: FnOnce(&mut FieldWriter<'_>, &mut Interner)> Body for F {}
 
 /// Starts an arrow to each of a launch's works, from the index `first` to `last`.
 #[inline]
 fn arrows_to_work(
-    fields: &mut Fields<'_>,
+    fields: &mut FieldWriter<'_>,
     layout: Layout,
-    ids: Ids,
+    ids: TraceIds,
     first: u32,
     last: Option<WorkId>,
 ) {
@@ -279,14 +282,14 @@ fn arrows_to_work(
 }
 
 #[inline]
-fn arrow_from_render_stage(fields: &mut Fields<'_>, source: Anchor) {
+fn arrow_from_render_stage(fields: &mut FieldWriter<'_>, source: Anchor) {
     fields.nested(event::GPU_CORRELATION, |fields| {
         fields.varint(gpu_correlation::RENDER_STAGE_WAIT_EVENT_IDS, source.id);
     });
 }
 
 #[inline]
-fn header(fields: &mut Fields<'_>, kind: Type, track: u64, default_track: u64) {
+fn header(fields: &mut FieldWriter<'_>, kind: Type, track: u64, default_track: u64) {
     fields.varint(event::TYPE, kind as u64);
     if track != default_track {
         fields.varint(event::TRACK_UUID, track);
@@ -294,9 +297,9 @@ fn header(fields: &mut Fields<'_>, kind: Type, track: u64, default_track: u64) {
 }
 
 #[inline]
-fn name(fields: &mut Fields<'_>, interner: &mut Interner, name: &str, category: Option<&str>) {
+fn name(fields: &mut FieldWriter<'_>, interner: &mut Interner, name: &str, category: Option<&str>) {
     if let Some(category) = category {
-        fields.varint(event::CATEGORY_IIDS, interner.iid(Table::Category, category));
+        fields.varint(event::CATEGORY_IIDS, interner.iid(StringTable::Category, category));
     }
-    fields.varint(event::NAME_IID, interner.iid(Table::EventName, name));
+    fields.varint(event::NAME_IID, interner.iid(StringTable::EventName, name));
 }

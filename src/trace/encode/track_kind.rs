@@ -1,9 +1,9 @@
 //! Says on each track's descriptor what the track holds, in a field of our own that Perfetto skips.
 //! The decoder reads this field, so a title is free to change and may come from a converted file.
 
-use super::subject::Subject;
+use super::facts::ProcessFacts;
 use super::tracks::Track;
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use crate::trace::activity::{DeviceId, Place, StreamId, ThreadId};
 use crate::trace::proto::field::gpufetto_track::{
     COUNTER, DOMAIN, GPU, HOST, IS_LAUNCHER, IS_SINCE_START, KIND, RANK, STREAM, TID,
@@ -11,16 +11,16 @@ use crate::trace::proto::field::gpufetto_track::{
 use crate::trace::proto::gpufetto_track::Kind;
 
 /// Writes the fields of the `GpufettoTrack` for one lane of `track`.
-pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subject) {
-    let mut writer = KindWriter { fields, subject };
+pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &ProcessFacts) {
+    let mut writer = KindWriter { fields, facts };
     match *track {
-        Track::Root | Track::MoreStreams(_) | Track::Counters | Track::Gauges(_) => {
+        Track::Root | Track::MoreStreams(_) | Track::Counters | Track::GpuCounters(_) => {
             writer.plain(Kind::Group);
         }
         Track::Process => writer.process(),
         Track::Place(Place::Thread(thread)) if lane == 0 => {
             writer.of_thread(Kind::Thread, thread);
-            writer.flag(IS_LAUNCHER, subject.launches(thread));
+            writer.flag(IS_LAUNCHER, facts.launches(thread));
         }
         Track::Place(Place::Thread(thread)) => writer.of_thread(Kind::ThreadLane, thread),
         Track::Place(Place::Process(_)) => writer.plain(Kind::ProcessSlices),
@@ -49,15 +49,15 @@ pub fn write(fields: &mut Fields<'_>, track: &Track, lane: u32, subject: &Subjec
         }
         Track::Memory(device) => {
             writer.of_gpu(Kind::GpuMemory, device);
-            writer.flag(IS_SINCE_START, subject.joined_mid_run(device.api));
+            writer.flag(IS_SINCE_START, facts.joined_mid_run(device.api));
         }
     }
 }
 
 /// Writes a kind together with the fields that say whose track it is.
 struct KindWriter<'a, 'buffer> {
-    fields: &'a mut Fields<'buffer>,
-    subject: &'a Subject,
+    fields: &'a mut FieldWriter<'buffer>,
+    facts: &'a ProcessFacts,
 }
 
 impl KindWriter<'_, '_> {
@@ -67,10 +67,10 @@ impl KindWriter<'_, '_> {
 
     fn process(&mut self) {
         self.plain(Kind::Process);
-        if let Some(rank) = self.subject.process.rank {
+        if let Some(rank) = self.facts.process.rank {
             self.fields.varint(RANK, rank.into());
         }
-        if let Some(host) = &self.subject.process.host {
+        if let Some(host) = &self.facts.process.host {
             self.fields.text(HOST, host);
         }
     }
@@ -82,7 +82,7 @@ impl KindWriter<'_, '_> {
 
     fn of_gpu(&mut self, kind: Kind, device: DeviceId) {
         self.plain(kind);
-        self.fields.varint(GPU, self.subject.gpu_index(device).into());
+        self.fields.varint(GPU, self.facts.gpu_index(device).into());
     }
 
     fn of_stream(&mut self, kind: Kind, device: DeviceId, stream: StreamId) {

@@ -20,34 +20,36 @@ use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
 
 use super::descriptor;
+use super::facts::ProcessFacts;
 use super::lanes::{Lanes, Nesting};
 use super::rows::FIRST_STREAMS;
 use super::sequence::{Sequence, Stamp};
-use super::subject::Subject;
 use crate::trace::activity::{
     DeviceId, GpuCounter, Interval, Name, Nanos, Place, StreamId, ThreadId,
 };
 use crate::trace::correlate::RangeTrack;
 use crate::trace::proto::field::{trace_packet, track_descriptor};
 
-/// Seven bytes on the wire. A million tracks in one trace collide once in a thousand traces.
+/// A uuid takes seven bytes on the wire. With a million tracks in each trace, two of them collide
+/// in one trace of a thousand.
 const UUID_BITS: u32 = 49;
 const MAX_TRACKS: usize = 8192;
 
+/// Identifies a track in the tree above. Each track has one lane or more, and each lane has a uuid.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Track {
-    /// Holds no events, only the wish that processes and threads be listed in our order.
+    /// The root holds no events. It only asks that processes and threads be listed in our order.
     Root,
     Process,
     Place(Place),
     Device(DeviceId),
     Stream(DeviceId, StreamId),
-    /// Folds away the streams of a GPU that has many.
+    /// This group folds away the streams of a GPU that has many.
     MoreStreams(DeviceId),
     Ranges(RangeTrack),
     Counters,
     Counter(Name),
-    Gauges(DeviceId),
+    GpuCounters(DeviceId),
     GpuCounter(DeviceId, GpuCounter),
     Memory(DeviceId),
 }
@@ -57,7 +59,8 @@ impl Track {
         Self::Place(Place::Thread(thread))
     }
 
-    /// The default domain's ranges share the thread's track with the calls inside them.
+    /// Returns the track for a row of ranges. The default domain's ranges share the thread's track
+    /// with the calls inside them.
     pub fn ranges(track: &RangeTrack) -> Self {
         match *track {
             RangeTrack { thread, domain: None, lane: 0, over: None } => Self::thread(thread),
@@ -66,19 +69,23 @@ impl Track {
     }
 }
 
+/// The tracks that are in use, and which of their lanes have been described.
 pub struct Tracks {
     salt: u64,
-    states: HashTable<(Track, State)>,
-    /// The streams that are not folded away. None leaves, since a track cannot change its parent.
+    states: HashTable<(Track, TrackState)>,
+    /// The streams that are not folded away. No stream ever leaves this list, since a track cannot
+    /// change its parent.
     first_streams: BTreeMap<DeviceId, Vec<StreamId>>,
-    /// Never goes back, so that a track's last name is the one that stands.
+    /// The time of the latest descriptor. It never goes back, so that a track's last name is the
+    /// one that stands.
     descriptor_time: Nanos,
 }
 
 #[derive(Default)]
-struct State {
+struct TrackState {
     lanes: Lanes,
-    /// The uuids of the lanes described since the last fresh start; 0 for the others.
+    /// The uuid of each lane that was described since the last fresh start, and 0 for the other
+    /// lanes.
     uuids: Vec<u64>,
     last_range_time: Nanos,
 }
@@ -88,7 +95,8 @@ impl Tracks {
         Self { salt, states: HashTable::new(), first_streams: BTreeMap::new(), descriptor_time: 0 }
     }
 
-    /// Uuids are computed, not counted, so that a forgotten track comes back as itself.
+    /// Returns the uuid of a lane. It is a hash and not a count, so a forgotten track gets the same
+    /// one again.
     pub fn uuid(&self, track: &Track, lane: u32) -> u64 {
         if *track == Track::Root {
             return 0;
@@ -111,38 +119,40 @@ impl Tracks {
         }
     }
 
-    /// The uuid of a lane of `track` that can hold a slice over `time`.
+    /// Returns the uuid of a lane of `track` that can hold a slice over `time`.
     #[inline]
     pub fn place(
         &mut self,
         track: &Track,
         time: Interval,
         nesting: Nesting,
-        subject: &Subject,
+        facts: &ProcessFacts,
         sequence: &mut Sequence,
     ) -> u64 {
         let state = self.state(track);
         let lane = state.lanes.place(time, nesting);
         match state.uuids.get(lane as usize) {
             Some(&uuid) if uuid != 0 => uuid,
-            _ => self.described(track, lane, time.start, subject, sequence),
+            _ => self.described(track, lane, time.start, facts, sequence),
         }
     }
 
-    /// Keeps the ends of ranges in order, although the work under them may overlap.
+    /// Returns `time`, or that of the track's last range event if it is later. This keeps the
+    /// beginnings and ends of ranges in order, although the work under them may overlap.
     pub fn range_time(&mut self, track: &Track, time: Nanos) -> Nanos {
         let last = &mut self.state(track).last_range_time;
         *last = time.max(*last);
         *last
     }
 
-    /// The uuid of a lane used at `time`, after writing its descriptor and its ancestors' if need be.
+    /// Returns the uuid of a lane that is used at `time`. If need be, it first writes the lane's
+    /// descriptor and those of its ancestors.
     pub fn described(
         &mut self,
         track: &Track,
         lane: u32,
         time: Nanos,
-        subject: &Subject,
+        facts: &ProcessFacts,
         sequence: &mut Sequence,
     ) -> u64 {
         let index = lane as usize;
@@ -152,9 +162,10 @@ impl Tracks {
         let uuid = self.uuid(track, lane);
         let parent = self
             .parent(track, lane)
-            .map(|parent| self.described(&parent, 0, time, subject, sequence));
-        // Perfetto dates a packet with no time by those that it has read so far. If that is before
-        // ftrace saw the process or thread born, it takes the newborn for a second one.
+            .map(|parent| self.described(&parent, 0, time, facts, sequence));
+        // A descriptor needs a time. Perfetto dates a packet that has none by those that it has
+        // read so far. If that is before ftrace saw the process or thread start, Perfetto takes the
+        // one that starts for a second process or thread.
         self.descriptor_time = self.descriptor_time.max(time);
         sequence.packet(Stamp::Absolute(self.descriptor_time), |packet, _| {
             packet.nested(trace_packet::TRACK_DESCRIPTOR, |fields| {
@@ -162,7 +173,7 @@ impl Tracks {
                 if let Some(parent) = parent {
                     fields.varint(track_descriptor::PARENT_UUID, parent);
                 }
-                descriptor::write(fields, track, lane, subject);
+                descriptor::write(fields, track, lane, facts);
             });
         });
         let uuids = &mut self.state(track).uuids;
@@ -184,9 +195,9 @@ impl Tracks {
             }
             Track::Place(Place::Device(device, _))
             | Track::MoreStreams(device)
-            | Track::Gauges(device)
+            | Track::GpuCounters(device)
             | Track::Memory(device) => Track::Device(device),
-            Track::GpuCounter(device, _) => Track::Gauges(device),
+            Track::GpuCounter(device, _) => Track::GpuCounters(device),
             Track::Counter(_) => Track::Counters,
             Track::Place(Place::Overhead(_)) => Track::Place(Place::Notes),
             Track::Place(Place::Thread(_) | Place::Process(_) | Place::Notes)
@@ -205,7 +216,7 @@ impl Tracks {
 
     /// Returns the state of `track`. Finding a known one takes one lookup and clones nothing.
     #[inline]
-    fn state(&mut self, track: &Track) -> &mut State {
+    fn state(&mut self, track: &Track) -> &mut TrackState {
         let hash = FxBuildHasher.hash_one(track);
         if self.states.len() >= MAX_TRACKS
             && self.states.find(hash, |(known, _)| known == track).is_none()
@@ -217,6 +228,6 @@ impl Tracks {
             |(known, _)| known == track,
             |(known, _)| FxBuildHasher.hash_one(known),
         );
-        &mut entry.or_insert_with(|| (track.clone(), State::default())).into_mut().1
+        &mut entry.or_insert_with(|| (track.clone(), TrackState::default())).into_mut().1
     }
 }

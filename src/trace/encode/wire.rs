@@ -7,9 +7,9 @@ use prost::encoding::{WireType, encode_varint, encoded_len_varint, key_len};
 use super::limits::{MAX_NAME_BYTES, cut_to};
 
 /// The fields of one message, appended to the end of a buffer.
-pub struct Fields<'a>(pub &'a mut Vec<u8>);
+pub struct FieldWriter<'a>(pub &'a mut Vec<u8>);
 
-impl Fields<'_> {
+impl FieldWriter<'_> {
     #[inline]
     pub fn varint(&mut self, field: u32, value: u64) {
         self.key(field, WireType::Varint);
@@ -48,7 +48,7 @@ impl Fields<'_> {
     }
 
     #[inline]
-    pub fn nested(&mut self, field: u32, body: impl FnOnce(&mut Fields<'_>)) {
+    pub fn nested(&mut self, field: u32, body: impl FnOnce(&mut FieldWriter<'_>)) {
         self.key(field, WireType::LengthDelimited);
         // Most messages are short enough for one length byte.
         self.0.push(0);
@@ -61,7 +61,7 @@ impl Fields<'_> {
     }
 
     #[inline]
-    pub fn nested_unless_empty(&mut self, field: u32, body: impl FnOnce(&mut Fields<'_>)) {
+    pub fn nested_unless_empty(&mut self, field: u32, body: impl FnOnce(&mut FieldWriter<'_>)) {
         let before = self.0.len();
         self.nested(field, body);
         if self.0.len() == before + key_len(field) + 1 {
@@ -125,7 +125,7 @@ mod tests {
             let time = number >> shift;
             let name = "n".repeat(len >> (shift % 10));
             let mut ours = Vec::new();
-            let mut packet = Fields(&mut ours);
+            let mut packet = FieldWriter(&mut ours);
             packet.varint(trace_packet::TIMESTAMP, time);
             packet.nested(trace_packet::TRACK_EVENT, |event| {
                 event.text(track_event::NAME, &name);

@@ -7,15 +7,19 @@ use crate::trace::correlate::{Item, RangeTrack};
 
 /// A range of this name also lasts from `cudaProfilerStart` to `cudaProfilerStop`.
 pub const PROFILER_API: &str = "cudaProfilerApi";
-/// Enough for the seconds by which work may be drawn after the host's events.
+/// This many openings are remembered, which covers the seconds by which work may be emitted after
+/// the host's events.
 const MAX_STRETCHES: usize = 16 << 10;
 
+/// Follows the range that the user has asked to capture, and decides which items lie inside it.
 pub struct CaptureRange {
     name: Name,
+    /// How many ranges of that name are open, on all threads together.
     open: u32,
-    /// Unlike ranges, the profiler's calls do not nest.
+    /// Whether `cudaProfilerStart` is in force. Unlike ranges, the profiler's calls do not nest.
     is_started: bool,
-    /// When it was open of late. Work with no launch is drawn after the events of its time.
+    /// The latest times during which the range was open. They are needed because work with no
+    /// launch, and a periodic sample, can come after the host events of its time.
     stretches: VecDeque<Interval>,
 }
 
@@ -24,6 +28,7 @@ impl CaptureRange {
         Self { name, open: 0, is_started: false, stretches: VecDeque::new() }
     }
 
+    /// Follows `item`, and returns whether it belongs in the trace.
     pub fn admits(&mut self, item: &Item<'_>) -> bool {
         let was_open = self.is_open();
         self.follow(item);

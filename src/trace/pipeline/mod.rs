@@ -1,4 +1,4 @@
-//! Activity in, packets out: the path that live records and converted files share.
+//! Turns records into packets. Live recordings and converted files both take this path.
 
 mod capture_range;
 mod notes;
@@ -16,24 +16,25 @@ use crate::trace::encode::{Encoder, Style};
 use crate::trace::proto::collector::Summary;
 use crate::trace::sink::Sink;
 use capture_range::CaptureRange;
-use notes::Notes;
+use notes::NoteState;
 
+/// One recording on its way to a sink: a correlator, an encoder, and the counts and notes of both.
 pub struct Pipeline<S> {
     id: u64,
     correlator: Correlator,
-    output: Output<S>,
+    output: CountingEncoder<S>,
     /// What was counted before records reached the pipeline.
     upstream: Counts,
-    notes: Notes,
+    notes: NoteState,
 }
 
-/// Draws what is inside the recording's bounds, and counts it.
-struct Output<S> {
+/// Encodes the items that the capture range admits, and counts them.
+struct CountingEncoder<S> {
     encoder: Encoder<S>,
     tally: Tally,
     capture_range: Option<CaptureRange>,
-    /// Where the latest record ends.
-    drawn_until: Option<Nanos>,
+    /// The latest end of any record so far.
+    records_end: Option<Nanos>,
 }
 
 impl<S: Sink> Pipeline<S> {
@@ -46,18 +47,18 @@ impl<S: Sink> Pipeline<S> {
     /// Perfetto then shows both in one process, as is right for the windows of one profiled job.
     pub fn on_tracks(sink: S, style: Style, process: Process, earlier: Option<u64>) -> Self {
         let id = os::random();
-        let output = Output {
+        let output = CountingEncoder {
             encoder: Encoder::new(sink, style, process, id, earlier),
             tally: Tally::default(),
             capture_range: None,
-            drawn_until: None,
+            records_end: None,
         };
         Self {
             id,
             correlator: Correlator::live(),
             output,
             upstream: Counts::default(),
-            notes: Notes::default(),
+            notes: NoteState::default(),
         }
     }
 
@@ -69,6 +70,7 @@ impl<S: Sink> Pipeline<S> {
         self.output.encoder.process().pid
     }
 
+    /// Leaves out all that happens while no range with this name is open.
     pub fn capture_only(&mut self, name: Name) {
         self.output.capture_range = Some(CaptureRange::new(name));
     }
@@ -106,7 +108,7 @@ impl<S: Sink> Pipeline<S> {
         }
     }
 
-    /// Draws an item that is already correlated, as those of files are.
+    /// Writes an item that is already correlated, as the items of files are.
     #[inline]
     pub fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         if item.is_note() {
@@ -128,7 +130,7 @@ impl<S: Sink> Pipeline<S> {
         self.correlator.end_at(end);
     }
 
-    /// Draws all that is still held.
+    /// Writes all that the correlator still holds.
     pub fn drain(&mut self, now: Nanos) {
         self.correlator.finish(now, &mut self.output);
     }
@@ -140,12 +142,14 @@ impl<S: Sink> Pipeline<S> {
         self.sink().checkpoint(&summary);
     }
 
+    /// Writes the last notes and the final counts, and closes the sink.
     pub fn close(&mut self, now: Nanos) {
         self.sink().make_room();
         self.write_last_notes(now);
         self.close_in_silence();
     }
 
+    /// Closes the sink without writing any more notes.
     pub fn close_in_silence(&mut self) {
         let summary = self.summary();
         self.sink().close(&summary);
@@ -165,7 +169,7 @@ impl<S: Sink> Pipeline<S> {
         Summary {
             pid: self.pid(),
             has_dropped_warning: os::stderr::has_dropped_warning(),
-            drawn_until: self.output.drawn_until,
+            drawn_until: self.output.records_end,
             warnings: self.notes.first_warnings.clone(),
             counters_missing: self.notes.counters_missing.clone(),
             ..self.output.tally.summary(self.id, &counts)
@@ -173,7 +177,7 @@ impl<S: Sink> Pipeline<S> {
     }
 }
 
-impl<S: Sink> Timeline for Output<S> {
+impl<S: Sink> Timeline for CountingEncoder<S> {
     #[inline]
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         if self.capture_range.as_mut().is_some_and(|range| !range.admits(&item)) {
@@ -193,9 +197,13 @@ impl<S: Sink> Timeline for Output<S> {
         } else if let Item::Call(..) = item {
             self.tally.counts[Count::HostCalls] += 1;
         }
-        self.drawn_until = self.drawn_until.max(Some(item.time().end));
+        self.records_end = self.records_end.max(Some(item.time().end));
         let anchor = self.encoder.emit(item);
-        // The correlator ends only ranges that were drawn, and the capture range must see its end.
-        anchor.or_else(|| self.capture_range.as_ref().map(|_| Anchor::default()))
+        // The correlator ends only the ranges that got an anchor, and the capture range has to see
+        // its own end even if the sink refused its beginning.
+        if anchor.is_none() && self.capture_range.is_some() {
+            return Some(Anchor::default());
+        }
+        anchor
     }
 }

@@ -9,19 +9,21 @@ use crate::trace::sink::{Medium, Sink};
 
 const MAX_SUMMARY_WARNINGS: usize = 16;
 
+/// The notices that have yet to be written, and what has been said about losses so far.
 #[derive(Default)]
-pub struct Notes {
+pub struct NoteState {
     /// Notices wait here for the first record, and while the sink is full.
     waiting: Vec<Notice>,
     pub first_warnings: Vec<String>,
     pub counters_missing: Option<String>,
+    /// How many lost records the latest note on losses reported.
     losses_marked: u64,
     keeps_process_name: bool,
     /// Where the records ended when the process's name was last restated.
     named_until: Option<Nanos>,
 }
 
-impl Notes {
+impl NoteState {
     pub fn add(&mut self, notice: &Notice) {
         match notice {
             Notice::Warning(text) | Notice::Gap(text)
@@ -39,25 +41,26 @@ impl Notes {
 }
 
 impl<S: Sink> Pipeline<S> {
-    /// For a trace in which the system names processes too, and knows them by the same pids.
+    /// Makes our name for the process win over the system's. This is for a trace in which the
+    /// system names processes too, and knows them by the same pids.
     pub fn keep_process_name(&mut self) {
         self.notes.keeps_process_name = true;
     }
 
-    /// Whether there has been no record, no loss and no warning.
+    /// Returns whether there has been no record, no loss and no warning.
     pub fn is_uneventful(&self) -> bool {
-        self.output.drawn_until.is_none()
+        self.output.records_end.is_none()
             && self.counts().lost() == 0
             && self.notes.waiting.iter().all(|notice| matches!(notice, Notice::Info(_)))
     }
 
-    /// Draws an instant of gpufetto's own. Returns whether the sink took it.
+    /// Writes an instant of gpufetto's own. Returns whether the sink took it.
     fn mark(&mut self, place: &Place, time: Nanos, name: &str, args: Vec<Arg>) -> bool {
         let (category, args) = (Some(category::NOTE), &args.into());
         self.output.encoder.annotate(Item::Mark { place, time, name, category, args })
     }
 
-    /// Draws a note that another trace had.
+    /// Writes a note that another trace had.
     pub(super) fn repeat_note(&mut self, note: Item<'_>) {
         if let Item::Mark { name: notes::LOST | notes::LOST_IN_ALL, .. } = note {
             self.output.encoder.note_loss();
@@ -68,10 +71,10 @@ impl<S: Sink> Pipeline<S> {
     pub(super) fn write_due_notes(&mut self, now: Nanos) {
         // Notes are held until the first record, except in a ring, which may be read at any moment.
         let is_urgent = self.sink().medium() == Medium::Ring && !self.is_uneventful();
-        if is_urgent || self.output.drawn_until.is_some() {
+        if is_urgent || self.output.records_end.is_some() {
             self.write_notes(now);
         }
-        if self.notes.named_until != self.output.drawn_until {
+        if self.notes.named_until != self.output.records_end {
             self.restate_process_name(now);
         }
     }
@@ -103,7 +106,7 @@ impl<S: Sink> Pipeline<S> {
     }
 
     fn note(&mut self, now: Nanos, name: &str, mut args: Vec<Arg>) -> bool {
-        match (self.output.drawn_until, self.sink().medium()) {
+        match (self.output.records_end, self.sink().medium()) {
             (Some(until), Medium::File) => self.mark(&Place::Notes, now.min(until), name, args),
             // Readers of a long session discard what is stamped far in the past.
             (Some(_), Medium::Ring) => self.mark(&Place::Notes, now, name, args),
@@ -116,8 +119,8 @@ impl<S: Sink> Pipeline<S> {
     }
 
     fn restate_process_name(&mut self, now: Nanos) {
-        self.notes.named_until = self.output.drawn_until;
-        if self.notes.keeps_process_name && self.output.drawn_until.is_some() {
+        self.notes.named_until = self.output.records_end;
+        if self.notes.keeps_process_name && self.output.records_end.is_some() {
             self.output.encoder.restate_process_name(now);
         }
     }

@@ -1,4 +1,4 @@
-//! The figures of a recording's summary, in bounded memory.
+//! Adds up the figures of a recording's summary, in bounded memory.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,20 +15,21 @@ const TOP_KERNELS: usize = 12;
 const NAME_CHARS: usize = 400;
 const MAX_INTERVALS: usize = 8192;
 
+/// The counts of a recording's work, its top kernels, and how long each GPU was busy.
 #[derive(Default)]
 pub struct Tally {
     pub counts: Counts,
     graph_nodes: u64,
-    /// How often each kernel ran lately, and for how long, by its name's address. One name may
-    /// have several.
+    /// How often each kernel ran lately and for how long, by the address of its name, which is
+    /// cheaper to hash than the name. One name may have several addresses.
     recent_kernels: FxHashMap<usize, (Name, u64, Nanos)>,
     kernels: FxHashMap<Name, (u64, Nanos)>,
-    busy: BTreeMap<DeviceId, Busy>,
+    busy: BTreeMap<DeviceId, BusyTime>,
 }
 
 /// The union of a GPU's kernels, of which only the recent part can still change.
 #[derive(Default)]
-struct Busy {
+struct BusyTime {
     recent: Vec<Interval>,
     settled: Coverage,
     span: Option<Interval>,
@@ -52,7 +53,8 @@ impl Tally {
         if self.recent_kernels.len() == MAX_KERNEL_NAMES {
             self.add_up_by_name();
         }
-        let is_node = work.device.api == Api::Cuda && work.graph.is_some_and(|it| it.node != 0);
+        let is_node =
+            work.device.api == Api::Cuda && work.graph.is_some_and(|graph| graph.node != 0);
         self.graph_nodes += u64::from(is_node);
         let entry = self.recent_kernels.entry(work.name.as_ptr().addr());
         let (_, count, nanos) = entry.or_insert_with(|| (work.name.clone(), 0, 0));
@@ -95,7 +97,7 @@ impl Tally {
     }
 }
 
-impl Busy {
+impl BusyTime {
     #[inline]
     fn add(&mut self, time: Interval) {
         time.widen(&mut self.span);

@@ -1,11 +1,12 @@
-//! The scheduler's events in a trace that `traced` wrote, in their plain and their compact form.
+//! Reads the scheduler's events in a trace that `traced` wrote, in their plain and their compact
+//! form.
 
 use rustc_hash::FxHashMap;
 
-use super::file::File;
+use super::file::FileDecoder;
 use super::limits::cost;
 use super::packet::Packet;
-use super::wire::{Decoded, Unread, each, pick};
+use super::wire::{Decoded, FieldReader, each, pick};
 use crate::trace::activity::{Scheduling, ThreadId, ThreadState};
 use crate::trace::proto::field::{
     compact_sched, ftrace_event, ftrace_event_bundle, process, process_tree,
@@ -22,11 +23,12 @@ const MAX_COMPACT_NAMES: usize = 64 << 10;
 
 /// Reads the scheduler's events of one machine.
 #[derive(Default)]
-pub struct System {
+pub struct SchedulerDecoder {
     /// The thread that each CPU last switched to.
     running: FxHashMap<u64, u32>,
 }
 
+/// A context switch on one CPU.
 struct Switch<'a> {
     stamp: u64,
     previous_state: u64,
@@ -34,9 +36,9 @@ struct Switch<'a> {
     next_name: &'a [u8],
 }
 
-impl System {
+impl SchedulerDecoder {
     /// Reads a packet that is on no sequence of ours, if it is about threads or their scheduling.
-    pub fn read(&mut self, packet: &Packet<'_>, file: &mut File<'_>) -> Decoded {
+    pub fn read(&mut self, packet: &Packet<'_>, file: &mut FileDecoder<'_>) -> Decoded {
         match packet.payload {
             (trace_packet::FTRACE_EVENTS, bundle) => self.read_ftrace(bundle, file),
             (trace_packet::PROCESS_TREE, tree) => read_process_tree(tree, file),
@@ -44,7 +46,7 @@ impl System {
         }
     }
 
-    fn read_ftrace(&mut self, bundle: &[u8], file: &mut File<'_>) -> Decoded {
+    fn read_ftrace(&mut self, bundle: &[u8], file: &mut FileDecoder<'_>) -> Decoded {
         use ftrace_event::{
             COMMON_FLAGS, PID, SCHED_SWITCH, SCHED_WAKING, TASK_NEWTASK, TIMESTAMP,
         };
@@ -81,8 +83,9 @@ impl System {
         self.read_compact(cpu.value, compact.bytes, file)
     }
 
-    /// Columns of numbers, in which a waking does not say who ran: the switches before it do.
-    fn read_compact(&mut self, cpu: u64, compact: &[u8], file: &mut File<'_>) -> Decoded {
+    /// Reads the compact form, which is columns of numbers. There, a waking does not say which
+    /// thread did it, so that is taken from the switch before it.
+    fn read_compact(&mut self, cpu: u64, compact: &[u8], file: &mut FileDecoder<'_>) -> Decoded {
         use compact_sched::*;
         let mut names = Vec::new();
         each(compact, INTERN_TABLE, |name| {
@@ -113,7 +116,7 @@ impl System {
         }
     }
 
-    fn switch(&mut self, cpu: u64, switch: &Switch<'_>, file: &mut File<'_>) -> Decoded {
+    fn switch(&mut self, cpu: u64, switch: &Switch<'_>, file: &mut FileDecoder<'_>) -> Decoded {
         file.budget.charge(cost::SCHEDULER_EVENT)?;
         file.contents.has_scheduling = true;
         let time = file.time(switch.stamp);
@@ -135,8 +138,8 @@ impl System {
 }
 
 /// Learns which numbers the threads of containers have outside them.
-fn read_process_tree(tree: &[u8], file: &mut File<'_>) -> Decoded {
-    let mut unread = Unread(tree);
+fn read_process_tree(tree: &[u8], file: &mut FileDecoder<'_>) -> Decoded {
+    let mut unread = FieldReader(tree);
     while let Some(task) = unread.field()? {
         // The last of a task's numbers is the one in its own namespace.
         let fields = match task.number {
@@ -161,7 +164,7 @@ fn read_process_tree(tree: &[u8], file: &mut File<'_>) -> Decoded {
     Ok(())
 }
 
-fn wake(stamp: u64, woken: u32, waker: u32, flags: u64, file: &mut File<'_>) -> Decoded {
+fn wake(stamp: u64, woken: u32, waker: u32, flags: u64, file: &mut FileDecoder<'_>) -> Decoded {
     file.budget.charge(cost::SCHEDULER_EVENT)?;
     let by = if flags & IN_INTERRUPT == 0 { thread_id(waker, file) } else { None };
     if let Some(thread) = thread_id(woken, file) {
@@ -170,19 +173,22 @@ fn wake(stamp: u64, woken: u32, waker: u32, flags: u64, file: &mut File<'_>) -> 
     Ok(())
 }
 
-fn thread_id(tid: u32, file: &mut File<'_>) -> Option<ThreadId> {
+fn thread_id(tid: u32, file: &mut FileDecoder<'_>) -> Option<ThreadId> {
     if tid == IDLE { None } else { Some(ThreadId(file.numbers.numbered_task(tid))) }
 }
 
 /// Reads packed columns row by row. The first column holds times, each as a step from the last.
 struct CompactRows<'a, const N: usize> {
-    columns: [Unread<'a>; N],
+    columns: [FieldReader<'a>; N],
     time: u64,
 }
 
 impl<'a, const N: usize> CompactRows<'a, N> {
     fn new(message: &'a [u8], columns: [u32; N]) -> Decoded<Self> {
-        Ok(Self { columns: pick(message, columns)?.map(|column| Unread(column.bytes)), time: 0 })
+        Ok(Self {
+            columns: pick(message, columns)?.map(|column| FieldReader(column.bytes)),
+            time: 0,
+        })
     }
 
     fn next_row(&mut self) -> Decoded<Option<[u64; N]>> {
@@ -234,13 +240,15 @@ mod tests {
         }
     }
 
-    /// The events, and how many gaps they have.
+    /// Returns the events in `bundles`, and how many gaps they have.
     fn read(bundles: &[FtraceEventBundle]) -> (Vec<String>, u64) {
-        let (mut log, mut numbers, mut system) =
-            (Log::default(), Numbers::default(), System::default());
-        let mut file = File::new(Placement::AsRecorded, &mut numbers, &mut log);
+        let (mut log, mut numbers, mut scheduler) =
+            (Log::default(), Numbers::default(), SchedulerDecoder::default());
+        let mut file = FileDecoder::new(Placement::AsRecorded, &mut numbers, &mut log);
         assert!(
-            bundles.iter().all(|it| system.read_ftrace(&it.encode_to_vec(), &mut file).is_ok())
+            bundles
+                .iter()
+                .all(|bundle| scheduler.read_ftrace(&bundle.encode_to_vec(), &mut file).is_ok())
         );
         let gaps = file.contents.scheduling_gaps;
         (log.0, gaps)

@@ -9,27 +9,28 @@ use prost::Message;
 use super::limits::{
     MAX_DESCRIBED_GPU_INDEX, MAX_DESCRIBED_GPUS, MAX_NAME_BYTES, MAX_PROPERTY_BYTES, cut_to,
 };
-use super::wire::Fields;
+use super::wire::FieldWriter;
 use crate::trace::activity::{Api, Device, DeviceId, Name, Process, StreamId, ThreadId};
 use crate::trace::correlate::Recent;
 use crate::trace::proto::field::gpu_info;
 use crate::trace::proto::gpu_info::{Gpu, gpu::KeyValue};
 
 /// What a stream or a GPU is called, as in "Stream 7 nccl".
-pub struct Title<'a> {
+pub struct NumberedTitle<'a> {
     noun: &'static str,
     number: u64,
     label: Option<&'a str>,
 }
 
-impl fmt::Display for Title<'_> {
+impl fmt::Display for NumberedTitle<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.noun, self.number)?;
         self.label.map_or(Ok(()), |label| write!(f, " {label}"))
     }
 }
 
-pub struct Subject {
+/// The facts that the encoder has learned, from which it makes titles, descriptors and args.
+pub struct ProcessFacts {
     pub process: Process,
     devices: BTreeMap<DeviceId, Device>,
     /// The number and the encoded entry of each GPU that the process's `GpuInfo` describes.
@@ -42,7 +43,7 @@ pub struct Subject {
     joined_mid_run: Vec<Api>,
 }
 
-impl Subject {
+impl ProcessFacts {
     pub fn new(process: Process) -> Self {
         Self {
             process,
@@ -74,7 +75,7 @@ impl Subject {
         is_changed
     }
 
-    /// Returns whether the name is new.
+    /// Sets the system's name for a thread. Returns whether the name is new.
     pub fn name_thread(&mut self, thread: ThreadId, name: &Name) -> bool {
         let changed = self.thread_names.get(&thread) != Some(name);
         self.thread_names.insert(thread, name.clone());
@@ -92,7 +93,8 @@ impl Subject {
         }
     }
 
-    /// The main thread is taken to, since it often opens a range long before its first launch.
+    /// Returns whether `thread` launches work. The main thread is assumed to, since it often opens
+    /// a range long before its first launch.
     #[inline]
     pub fn launches(&self, thread: ThreadId) -> bool {
         thread.0 == self.process.pid || self.launchers.get(&thread).is_some()
@@ -123,23 +125,23 @@ impl Subject {
         self.stream_labels.get(&stream).map(|label| &**label)
     }
 
-    pub fn stream_title(&self, stream: StreamId) -> Title<'_> {
-        Title { noun: "Stream", number: stream.number, label: self.stream_label(stream) }
+    pub fn stream_title(&self, stream: StreamId) -> NumberedTitle<'_> {
+        NumberedTitle { noun: "Stream", number: stream.number, label: self.stream_label(stream) }
     }
 
-    /// The number that the GPU has in the whole trace.
+    /// Returns the number that the GPU has in the whole trace.
     pub fn gpu_index(&self, id: DeviceId) -> u32 {
         self.devices.get(&id).map_or(id.ordinal, |device| device.machine_index)
     }
 
-    /// The number that the process has for the GPU.
+    /// Returns the number that the process has for the GPU.
     pub fn process_index(&self, id: DeviceId) -> u32 {
         self.devices.get(&id).map_or(id.ordinal, |device| device.process_index)
     }
 
-    pub fn device_title(&self, id: DeviceId) -> Title<'_> {
+    pub fn device_title(&self, id: DeviceId) -> NumberedTitle<'_> {
         let label = self.devices.get(&id).and_then(model_of);
-        Title { noun: "GPU", number: self.gpu_index(id).into(), label }
+        NumberedTitle { noun: "GPU", number: self.gpu_index(id).into(), label }
     }
 
     /// Returns the process's encoded `GpuInfo`, which is empty if it describes no GPU.
@@ -155,9 +157,9 @@ impl Subject {
         let mut next_index = 0;
         for (index, entry) in BTreeMap::from_iter(entries) {
             for _ in next_index..index {
-                Fields(&mut info).bytes(gpu_info::GPUS, &[]);
+                FieldWriter(&mut info).bytes(gpu_info::GPUS, &[]);
             }
-            Fields(&mut info).bytes(gpu_info::GPUS, entry);
+            FieldWriter(&mut info).bytes(gpu_info::GPUS, entry);
             next_index = index + 1;
         }
         info

@@ -24,10 +24,10 @@ const USUAL_WAITING_FACTS: usize = 64;
 /// The id of a decoded GPU holds the number that the GPU has in the file, since tracks name it by
 /// that number alone.
 #[derive(Default)]
-pub struct Subject {
+pub struct DecodedFacts {
     pub process: Option<Process>,
     /// The facts that have been learned and not yet handed on.
-    facts: Vec<Fact>,
+    waiting: Vec<Fact>,
     devices: BTreeMap<u32, Device>,
     /// The numbers of the GPUs that have to be handed on, in the order in which they changed.
     changed_devices: IndexSet<u32, FxBuildHasher>,
@@ -38,7 +38,7 @@ pub struct Subject {
     uncharged: usize,
 }
 
-impl Subject {
+impl DecodedFacts {
     /// `pid` is the one that the process has outside any container. `machine` names the host for a
     /// process that does not name its own.
     pub fn describe_process(
@@ -153,18 +153,18 @@ impl Subject {
     pub fn label_stream(&mut self, stream: StreamId, label: Name) {
         if self.stream_labels.insert(stream, label.clone()).as_ref() != Some(&label) {
             self.uncharged += cost::TABLE_ENTRY;
-            self.facts.push(Fact::StreamLabel(stream, label));
+            self.waiting.push(Fact::StreamLabel(stream, label));
         }
     }
 
     pub fn learn(&mut self, fact: Fact) {
-        if self.facts.len() >= USUAL_WAITING_FACTS {
+        if self.waiting.len() >= USUAL_WAITING_FACTS {
             self.uncharged += cost::EXCESS_ENTRY;
             if let Fact::ThreadName(_, name) = &fact {
                 self.uncharged += name.len();
             }
         }
-        self.facts.push(fact);
+        self.waiting.push(fact);
     }
 
     /// Charges `budget` for all that has been added since the last call.
@@ -174,11 +174,11 @@ impl Subject {
 
     #[inline]
     pub fn has_new_facts(&self) -> bool {
-        !self.facts.is_empty() || !self.changed_devices.is_empty()
+        !self.waiting.is_empty() || !self.changed_devices.is_empty()
     }
 
     pub fn take_new_facts(&mut self, numbers: &mut Numbers) -> Vec<Fact> {
-        let mut facts = std::mem::take(&mut self.facts);
+        let mut facts = std::mem::take(&mut self.waiting);
         for index in std::mem::take(&mut self.changed_devices) {
             let device = self.devices[&index].clone();
             let machine_index = numbers.gpu(index, device.uuid.as_ref().map(|uuid| &uuid[..]));

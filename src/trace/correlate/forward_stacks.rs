@@ -11,16 +11,18 @@ use smallvec::SmallVec;
 use super::recent::Recent;
 use crate::trace::activity::{AutogradNode, Callsites, Frame, Name, Nanos, Stack, ThreadId};
 
-/// For each thread that runs forward passes.
+/// This many forward stacks are kept for each thread that runs forward passes.
 const MAX_FORWARD: usize = 32 << 10;
 /// Backward passes nest when one recomputes its forward pass.
 const MAX_NESTING: usize = 16;
-/// The last function on the way from `backward()` to autograd's engine.
+/// This is the last Python function on the way from `backward()` to autograd's engine.
 const ENGINE: &str = "_engine_run_backward";
 
+/// Remembers the stacks of forward operations, and the backward nodes that each thread is running.
 #[derive(Default)]
-pub struct Origins {
-    /// By autograd's number for the thread. Each stack stands for the nodes since the one before.
+pub struct ForwardStacks {
+    /// Each thread's forward stacks with their sequence numbers, by autograd's number for the
+    /// thread. A stack stands for all the nodes that were made since the stack before it.
     forward: Recent<u64, VecDeque<(u64, Stack)>, 16>,
     backward: Recent<ThreadId, BackwardThread, 256>,
     callsites: Callsites,
@@ -28,12 +30,12 @@ pub struct Origins {
 
 #[derive(Default)]
 struct BackwardThread {
-    /// Until when each node runs, and its stack, from the outermost.
+    /// The end and the stack of each node that is running, from the outermost to the innermost.
     running: Vec<(Nanos, Option<Stack>)>,
     latest_forward: Option<Stack>,
 }
 
-impl Origins {
+impl ForwardStacks {
     pub fn on_forward(&mut self, thread: ThreadId, time: Nanos, node: AutogradNode, own: &Stack) {
         let Some(stack) = self.of_call(thread, time, Some(own)) else { return };
         let stacks = self.forward.get_or_default(node.thread);
@@ -46,7 +48,8 @@ impl Origins {
         stacks.push_back((node.sequence, stack));
     }
 
-    /// A node that no operation made, such as `AccumulateGrad`, follows the one before it.
+    /// Notes that `thread` runs a backward node up to the time `until`. A node that no operation
+    /// made, such as `AccumulateGrad`, takes the forward stack of the node before it.
     pub fn on_backward(
         &mut self,
         thread: ThreadId,
@@ -67,7 +70,8 @@ impl Origins {
         }
     }
 
-    /// The stack of a call that `thread` began at `time`, from its `own` frames.
+    /// Returns the full stack of a call that `thread` began at `time`, given the call's `own`
+    /// frames.
     #[inline]
     pub fn of_call(&mut self, thread: ThreadId, time: Nanos, own: Option<&Stack>) -> Option<Stack> {
         let Some(BackwardThread { running, .. }) = self.backward.get_mut(&thread) else {
@@ -77,15 +81,20 @@ impl Origins {
         let Some((_, Some(node))) = running.last() else { return own.cloned() };
         let frames = own.into_iter().flat_map(|own| own.frames());
         let frames =
-            SmallVec::<[_; 16]>::from_iter(frames.take_while(|it| *it.function != *ENGINE));
-        Some(frames.iter().rfold(node.clone(), |stack, it| self.callsites.inside(Some(&stack), it)))
+            SmallVec::<[_; 16]>::from_iter(frames.take_while(|frame| *frame.function != *ENGINE));
+        Some(
+            frames
+                .iter()
+                .rfold(node.clone(), |stack, frame| self.callsites.inside(Some(&stack), frame)),
+        )
     }
 
-    /// An operation that launched nothing, such as a view, takes the stack of the next that did.
+    /// Returns the stack of the operation that made `node`. An operation that launched nothing,
+    /// such as a view, takes the stack of the next one that did.
     fn forward_of(&self, node: AutogradNode) -> Option<&Stack> {
         let stacks = self.forward.get(&node.thread)?;
         let index = stacks.partition_point(|&(sequence, _)| sequence < node.sequence);
         let (sequence, stack) = stacks.get(index)?;
-        (index > 0 || *sequence == node.sequence).then_some(stack)
+        if index > 0 || *sequence == node.sequence { Some(stack) } else { None }
     }
 }
