@@ -1,12 +1,12 @@
 //! Reads the calling thread's own frames out of CPython's memory.
 //!
-//! The GIL is never taken: its holder may be waiting for a lock that we are under. None is needed,
-//! since only this thread changes its frames, and they keep their code objects alive.
+//! This code never takes the GIL, because the GIL's holder may be waiting for a lock that our caller
+//! holds. It does not need the GIL either: only this thread changes its frames, and the frames keep
+//! their code objects alive.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int};
 use std::hash::{Hash, Hasher};
-use std::marker::PhantomData;
 use std::slice;
 
 use rustc_hash::FxHasher;
@@ -17,8 +17,8 @@ use crate::os::memory::Foreign;
 use crate::os::process;
 
 function_table! {
-    /// None of these needs the GIL.
-    Functions {
+    /// The functions of CPython that we call. They can all be called without the GIL.
+    PythonFunctions {
         version = "Py_GetVersion"() -> *const c_char;
         is_initialized = "Py_IsInitialized"() -> c_int;
         own_thread = "PyGILState_GetThisThreadState"() -> Option<Foreign>;
@@ -28,38 +28,52 @@ function_table! {
     }
 }
 
+/// The CPython in this process, if it is a build whose layout we know.
 pub struct Interpreter {
-    functions: Functions,
+    functions: PythonFunctions,
     layout: &'static Layout,
+    /// The address of `PyCode_Type`, which tells a code object from other objects.
     code_type: usize,
 }
 
-/// A frame of the calling thread. It is valid until the thread returns to Python.
+/// Iterates over the calling thread's frames, innermost first, as `sys._getframe` sees them.
+#[derive(Clone)]
+pub struct RawFrames<'stack> {
+    interpreter: &'stack Interpreter,
+    next: Option<Foreign>,
+}
+
+/// One Python frame of the calling thread.
+///
+/// `'stack` is one call of [`Interpreter::with_frames`], during which the frame keeps its code
+/// object alive. The pointer inside it keeps it from being sent to another thread.
 #[derive(Clone, Copy)]
-pub struct RawFrame {
+pub struct RawFrame<'stack> {
+    interpreter: &'stack Interpreter,
     code: Foreign,
-    /// In bytes of bytecode.
+    /// How far the frame has come in its bytecode, in bytes.
     offset: c_int,
-    _stays_on_its_thread: PhantomData<*const ()>,
 }
 
 impl Interpreter {
-    /// None if the process has no CPython. The error names a build that we cannot read.
+    /// Looks for CPython, and returns `None` if the process has none. The error names a build that
+    /// we cannot read.
     ///
-    /// Asking the executable takes the loader's lock, and what it has never changes. So only the
-    /// first search does.
-    pub fn find(is_first: bool) -> Option<Result<Self, String>> {
-        let with_functions = |library| Some((Functions::from_library(&library).ok()?, library));
-        let embedded = || process::mapped_library("libpython3").and_then(Library::already_loaded);
-        let (functions, library) = is_first
-            .then(Library::program)
-            .and_then(with_functions)
-            .or_else(|| with_functions(embedded()?))?;
-        // SAFETY: the text is static.
+    /// Looking in the executable takes the loader's lock, and the answer never changes, so only
+    /// the first search does it.
+    pub fn find(is_first_search: bool) -> Option<Result<Self, String>> {
+        let with_functions =
+            |library| Some((PythonFunctions::from_library(&library).ok()?, library));
+        let in_executable = if is_first_search { with_functions(Library::program()) } else { None };
+        let (functions, library) = in_executable.or_else(|| {
+            with_functions(Library::already_loaded(process::mapped_library("libpython3")?)?)
+        })?;
+        // SAFETY: `Py_GetVersion` returns a static, terminated string.
         let version = String::from_utf8_lossy(unsafe { c_bytes((functions.version)()) });
         let version = version.split(' ').next().unwrap_or_default();
         let code_type = library.address("PyCode_Type")?;
-        // Objects have a longer header in these builds, and only they have these symbols.
+        // Objects have a longer header in these two kinds of build. Each kind exports a symbol
+        // that no other build has.
         Some(if library.has("_Py_DecRefShared") {
             Err(format!("free-threaded Python {version}"))
         } else if library.has("PyModule_Create2TraceRefs") {
@@ -70,58 +84,93 @@ impl Interpreter {
         })
     }
 
-    /// The calling thread's frames, from the innermost, as `sys._getframe` has them.
+    /// Calls `read` with the calling thread's frames.
+    ///
+    /// Those frames cannot end before this function returns, because they are its callers. `read`
+    /// has to accept any lifetime, so it cannot keep a frame for longer than that.
     #[inline]
-    pub fn frames(&self) -> impl Iterator<Item = RawFrame> {
-        // SAFETY: these are the thread's own frames, and the layout is theirs.
-        let caller = |frame: &Foreign| unsafe { frame.read(self.layout.caller) };
-        // SAFETY: as above.
-        let read = |frame| unsafe { self.read_frame(frame) };
-        std::iter::successors(self.top_frame(), caller).filter_map(read)
+    pub fn with_frames<T>(&self, read: impl for<'stack> FnOnce(RawFrames<'stack>) -> T) -> T {
+        read(RawFrames { interpreter: self, next: self.top_frame() })
     }
 
-    /// At shutdown, CPython frees the states of daemon threads that are still running, though not
-    /// their frames. So what is read from a state counts only if the state was alive afterwards.
+    /// Returns the calling thread's innermost frame.
     #[inline]
     fn top_frame(&self) -> Option<Foreign> {
-        // SAFETY: the function takes nothing, and may be called at any time.
-        let thread = unsafe { (self.functions.own_thread)() }.filter(|&it| self.is_alive(it))?;
+        // SAFETY: the function takes no arguments, and may be called at any time.
+        let thread = unsafe { (self.functions.own_thread)() }?;
+        if !self.is_alive(thread) {
+            return None;
+        }
         let follow = |from: Foreign, offset| {
-            // SAFETY: the state was alive a few instructions ago, and the layout is its own.
-            unsafe { from.read::<Option<Foreign>>(offset) }.filter(|_| self.is_alive(thread))
+            // SAFETY: `from` is the thread's state, or the `_PyCFrame` that the state points to,
+            // and this version has a pointer at `offset` in it.
+            //
+            // It is not guaranteed that the state is still allocated. At shutdown, CPython frees
+            // the states (but not the frames) of daemon threads that are still running, and only
+            // the GIL could prevent that. If the shutdown gets that far between the last
+            // `is_alive` and this read, one word of freed memory is read. The check below then
+            // discards the word, so the read does harm only if the allocator has also unmapped
+            // the page, which would crash the exiting process.
+            let pointer = unsafe { from.read::<Option<Foreign>>(offset) }?;
+            if self.is_alive(thread) { Some(pointer) } else { None }
         };
         let first = follow(thread, self.layout.top_frame)?;
         self.layout.in_c_frame.map_or(Some(first), |offset| follow(first, offset))
     }
 
-    /// A shutdown first says that it has begun, then unlists the other threads, then frees them.
+    /// Returns whether CPython has not yet freed the state `thread`.
+    ///
+    /// A shutdown first clears the flag behind `Py_IsInitialized`, then takes the other threads off
+    /// the interpreter's list, and only then frees their states. The thread that is shutting down
+    /// stays on the list.
     #[inline]
     fn is_alive(&self, thread: Foreign) -> bool {
-        let Functions { is_initialized, main_interpreter, first_thread, .. } = self.functions;
-        // SAFETY: each only reads one field.
+        let PythonFunctions { is_initialized, main_interpreter, first_thread, .. } = self.functions;
+        // SAFETY: each function only reads one field. The first two read static memory, and so
+        // does the third from Python 3.11 on. Before 3.11 the interpreter is freed at the very end
+        // of a shutdown, so the third has the same race as the read in `top_frame`.
         unsafe {
             is_initialized() != 0
-                || main_interpreter().and_then(|it| first_thread(it)) == Some(thread)
+                || main_interpreter().and_then(|main| first_thread(main)) == Some(thread)
         }
     }
 
-    /// None for a frame that is the interpreter's own, or has yet to start.
+    /// Returns the code object that `frame` runs, or `None` if it holds some other object.
     ///
     /// # Safety
-    /// `frame` is one of the calling thread's.
+    /// `frame` is a live frame of the calling thread, and is not owned by the interpreter.
     #[inline]
-    unsafe fn read_frame(&self, frame: Foreign) -> Option<RawFrame> {
-        // SAFETY: the caller's promise. The code's fields are read once its type is known.
+    unsafe fn code_of(&self, frame: Foreign) -> Option<Foreign> {
+        // SAFETY: a live frame has this field, and holds a reference to the object in it. Every
+        // object has a type.
         unsafe {
-            let code = || {
-                let code = frame.read::<Option<Foreign>>(self.layout.code)?.untagged()?;
-                (code.read::<usize>(layout::OBJECT_TYPE) == self.code_type).then_some(code)
-            };
+            let code = frame.read::<Option<Foreign>>(self.layout.code)?.untagged()?;
+            if code.read::<usize>(layout::OBJECT_TYPE) != self.code_type {
+                return None;
+            }
+            Some(code)
+        }
+    }
+
+    /// Returns `None` for a frame that is the interpreter's own, or that has not started yet.
+    ///
+    /// # Safety
+    /// `frame` is a frame of the calling thread, and stays alive for `'stack`.
+    #[inline]
+    unsafe fn read_frame<'stack>(&'stack self, frame: Foreign) -> Option<RawFrame<'stack>> {
+        // SAFETY: the frame is alive, and the offsets are those of this version. The fields of its
+        // code are read only after `code_of` has checked the object's type.
+        unsafe {
             let (code, offset) = match self.layout.position {
-                Position::Index { at, unit } => (code()?, frame.read::<c_int>(at) * unit),
+                Position::Index { at, unit } => {
+                    (self.code_of(frame)?, frame.read::<c_int>(at) * unit)
+                }
                 Position::Pointer { at, bytecode, owner } => {
                     let owner = frame.read::<u8>(owner);
-                    let code = (owner < layout::OWNED_BY_INTERPRETER).then(code)??;
+                    if owner >= layout::OWNED_BY_INTERPRETER {
+                        return None;
+                    }
+                    let code = self.code_of(frame)?;
                     let offset = frame.read::<usize>(at).wrapping_sub(code.address() + bytecode);
                     let first: c_int =
                         code.read(bytecode - layout::FIRST_TRACEABLE_BEFORE_BYTECODE);
@@ -131,52 +180,19 @@ impl Interpreter {
                     (code, offset as c_int)
                 }
             };
-            Some(RawFrame { code, offset, _stays_on_its_thread: PhantomData })
+            Some(RawFrame { interpreter: self, code, offset })
         }
     }
 
-    /// Frames with the same fingerprint have the same file, name and line. Addresses would not
-    /// do: freed code and strings are often followed by others in the very same places.
-    #[inline]
-    pub fn fingerprint(&self, RawFrame { code, offset, .. }: RawFrame) -> u64 {
-        let (layout, mut hasher) = (self.layout, FxHasher::default());
-        // SAFETY: the frame keeps its code alive, and the code its strings and its table.
-        unsafe {
-            (offset, code.read::<c_int>(layout.first_line)).hash(&mut hasher);
-            match layout.code_version.map_or(0, |at| code.read::<u32>(at)) {
-                0 => {
-                    let table: Foreign = code.read(layout.line_table);
-                    hasher.write(table.slice(layout::BYTES_DATA, table.read(layout::LENGTH)));
-                    hasher.write(self.characters(code.read(layout.file)).0);
-                    hasher.write(self.characters(code.read(layout.name)).0);
-                }
-                // Each interpreter counts from 1.
-                version => (version, code.address()).hash(&mut hasher),
-            }
-        }
-        hasher.finish()
-    }
-
-    /// The frame's file, function and line.
-    pub fn describe(&self, RawFrame { code, offset, .. }: RawFrame) -> (String, String, u32) {
-        // SAFETY: the frame keeps its code alive, and the code its strings.
-        unsafe {
-            let [file, name] = [self.layout.file, self.layout.name].map(|at| {
-                let (bytes, width) = self.characters(code.read(at));
-                String::from_iter(bytes.chunks_exact(width).map(character))
-            });
-            (file, name, (self.functions.line_at)(code, offset).try_into().unwrap_or(0))
-        }
-    }
-
-    /// A string's characters, and how many bytes each takes.
+    /// Returns a string's characters, and how many bytes each character takes.
     ///
     /// # Safety
     /// `string` is a `str` that lives for `'a`.
     #[inline]
     unsafe fn characters<'a>(&self, string: Foreign) -> (&'a [u8], usize) {
         let [ascii_header, header] = self.layout.string_headers;
-        // SAFETY: the caller's promise.
+        // SAFETY: the string lives for `'a` and never changes. Its state says where its characters
+        // are and how wide they are.
         unsafe {
             let state: u8 = string.read(layout::STRING_STATE);
             let width = usize::from(state >> 2 & 7).max(1);
@@ -191,8 +207,69 @@ impl Interpreter {
     }
 }
 
-/// Python keeps the bytes of a path that is not UTF-8 as surrogates, which are no characters.
-fn character(little_endian: &[u8]) -> char {
+impl<'stack> Iterator for RawFrames<'stack> {
+    type Item = RawFrame<'stack>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        while let Some(frame) = self.next {
+            // SAFETY: `frame` is the calling thread's top frame or one of its callers, and those
+            // stay alive for `'stack`. Each points to its own caller at this offset.
+            unsafe {
+                self.next = frame.read(self.interpreter.layout.caller);
+                if let Some(frame) = self.interpreter.read_frame(frame) {
+                    return Some(frame);
+                }
+            }
+        }
+        None
+    }
+}
+
+impl RawFrame<'_> {
+    /// Returns a hash that is equal only for frames with the same file, function and line.
+    ///
+    /// Addresses alone would not do, because a new code object or string often gets the address of
+    /// one that was just freed.
+    #[inline]
+    pub fn fingerprint(self) -> u64 {
+        let Self { interpreter, code, offset } = self;
+        let (layout, mut hasher) = (interpreter.layout, FxHasher::default());
+        // SAFETY: the frame keeps its code alive, and the code keeps its strings and its line
+        // table alive.
+        unsafe {
+            (offset, code.read::<c_int>(layout.first_line)).hash(&mut hasher);
+            match layout.code_version.map_or(0, |at| code.read::<u32>(at)) {
+                0 => {
+                    let table: Foreign = code.read(layout.line_table);
+                    hasher.write(table.slice(layout::BYTES_DATA, table.read(layout::LENGTH)));
+                    hasher.write(interpreter.characters(code.read(layout.file)).0);
+                    hasher.write(interpreter.characters(code.read(layout.name)).0);
+                }
+                // Each subinterpreter numbers its code from 1, so the address is needed too.
+                version => (version, code.address()).hash(&mut hasher),
+            }
+        }
+        hasher.finish()
+    }
+
+    /// Returns the frame's file, function and line.
+    pub fn describe(self) -> (String, String, u32) {
+        let Self { interpreter, code, offset } = self;
+        // SAFETY: the frame keeps its code alive, and the code keeps its strings alive.
+        unsafe {
+            let [file, name] = [interpreter.layout.file, interpreter.layout.name].map(|at| {
+                let (bytes, width) = interpreter.characters(code.read(at));
+                String::from_iter(bytes.chunks_exact(width).map(decode_character))
+            });
+            (file, name, (interpreter.functions.line_at)(code, offset).try_into().unwrap_or(0))
+        }
+    }
+}
+
+/// Python stores the bytes of a path that is not UTF-8 as surrogates. A `char` cannot hold those,
+/// so they become the replacement character.
+fn decode_character(little_endian: &[u8]) -> char {
     let number = little_endian.iter().rfold(0, |number, &byte| number << 8 | u32::from(byte));
     char::from_u32(number).unwrap_or(char::REPLACEMENT_CHARACTER)
 }

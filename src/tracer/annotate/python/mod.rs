@@ -1,4 +1,4 @@
-//! The Python stack of the calling thread.
+//! Returns the Python stack of the calling thread, from a cache of the stacks that it has had.
 
 mod interpreter;
 mod layout;
@@ -13,65 +13,82 @@ pub use interpreter::Interpreter;
 use crate::trace::activity::{Callsite, Frame, MAX_FRAMES, NameCache, Stack};
 use interpreter::RawFrame;
 
-/// A thread forgets its stacks when they have this many different frames, which take 2 MiB.
+/// A thread empties its cache when it holds this many different frames, which take 2 MiB.
 const MAX_CALLSITES: usize = 16 << 10;
-/// The outermost frame of a stack that was too deep.
-const CUT: &str = "(outer frames)";
+/// The name of the frame that stands for the outer part of a stack that was too deep.
+const TRUNCATED_FRAMES: &str = "(outer frames)";
 
 thread_local! {
-    static WALKER: RefCell<Walker> = RefCell::default();
+    static CACHE: RefCell<StackCache> = RefCell::default();
 }
 
-/// None if the thread has no Python frames. Allocates only for a stack that is new to the thread.
+/// Returns the calling thread's stack, or `None` if the thread has no Python frames. This
+/// allocates only for a stack that is new to the thread.
 #[inline]
 pub fn stack(interpreter: &Interpreter) -> Option<Stack> {
-    let mut frames = interpreter.frames().peekable();
-    frames.peek()?;
-    // These fail as the thread ends, and in a signal handler that interrupted a walk.
-    WALKER.try_with(|walker| walker.try_borrow_mut().ok()?.walk(interpreter, frames)).ok()?
+    interpreter.with_frames(|frames| {
+        let mut frames = frames.peekable();
+        frames.peek()?;
+        // The cache is gone while the thread ends, and it is already borrowed if a signal handler
+        // has interrupted this function.
+        CACHE.try_with(|cache| cache.try_borrow_mut().ok()?.get_or_insert(frames)).ok()?
+    })
 }
 
+/// The stacks that one thread has had, by their hashes. It holds no pointer into Python's memory.
 #[derive(Default)]
-struct Walker {
-    /// From the outermost, each with the hash of the stack that ends in it.
-    frames: Vec<(RawFrame, u64)>,
+struct StackCache {
+    /// A buffer for the stack being looked up. For each frame, innermost first, it has the hash of
+    /// that frame together with all its callers.
+    hashes: Vec<u64>,
     stacks: FxHashMap<u64, Stack>,
     names: NameCache,
 }
 
-impl Walker {
+impl StackCache {
+    /// Returns the stack that consists of `frames`, which come innermost first.
     #[inline]
-    fn walk(
+    fn get_or_insert<'stack>(
         &mut self,
-        interpreter: &Interpreter,
-        mut frames: impl Iterator<Item = RawFrame>,
+        frames: impl Iterator<Item = RawFrame<'stack>> + Clone,
     ) -> Option<Stack> {
-        self.frames.clear();
-        self.frames.extend(frames.by_ref().take(MAX_FRAMES - 1).map(|frame| (frame, 0)));
-        self.frames.reverse();
-        let is_cut = frames.next().is_some();
-        let mut hash = u64::from(is_cut);
-        for (frame, hash_so_far) in &mut self.frames {
-            hash = FxBuildHasher.hash_one((hash, interpreter.fingerprint(*frame)));
-            *hash_so_far = hash;
+        let mut unread = frames.clone();
+        self.hashes.clear();
+        self.hashes.extend(unread.by_ref().take(MAX_FRAMES - 1).map(RawFrame::fingerprint));
+        let is_truncated = unread.next().is_some();
+        // Replace each frame's fingerprint with the hash of the stack that ends in that frame.
+        let mut hash = u64::from(is_truncated);
+        for slot in self.hashes.iter_mut().rev() {
+            hash = FxBuildHasher.hash_one((hash, *slot));
+            *slot = hash;
         }
-        self.stacks.get(&hash).cloned().or_else(|| self.learn(interpreter, is_cut))
+        self.stacks.get(&hash).cloned().or_else(|| self.insert(frames, is_truncated))
     }
 
+    /// Caches the stack whose hashes are in `self.hashes`, and the stack of each of its callers.
     #[cold]
-    fn learn(&mut self, interpreter: &Interpreter, is_cut: bool) -> Option<Stack> {
-        if self.stacks.len() + self.frames.len() > MAX_CALLSITES {
+    fn insert<'stack>(
+        &mut self,
+        frames: impl Iterator<Item = RawFrame<'stack>>,
+        is_truncated: bool,
+    ) -> Option<Stack> {
+        if self.stacks.len() + self.hashes.len() > MAX_CALLSITES {
             self.stacks.clear();
         }
-        let cut = || Callsite::new(None, Frame { file: "".into(), function: CUT.into(), line: 0 });
-        let mut stack = is_cut.then(cut);
-        for &(frame, hash) in &self.frames {
-            let site = self.stacks.entry(hash).or_insert_with(|| {
-                let (file, function, line) = interpreter.describe(frame);
-                let [file, function] = [file, function].map(|it| self.names.get(it.as_bytes()));
+        let mut stack = None;
+        if is_truncated {
+            let frame = Frame { file: "".into(), function: TRUNCATED_FRAMES.into(), line: 0 };
+            stack = Some(Callsite::new(None, frame));
+        }
+        let innermost_first = Vec::from_iter(self.hashes.iter().zip(frames));
+        for (&hash, frame) in innermost_first.into_iter().rev() {
+            let callsite = self.stacks.entry(hash).or_insert_with(|| {
+                let (file, function, line) = frame.describe();
+                let file = self.names.get(file.as_bytes());
+                let function = self.names.get(function.as_bytes());
                 Callsite::new(stack, Frame { file, function, line })
             });
-            stack = Some(site.clone());
+            stack = Some(callsite.clone());
         }
         stack
     }
