@@ -14,12 +14,14 @@ pub mod redirect;
 pub mod stderr;
 pub mod thread;
 mod time_limit;
+mod wake_signal;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 pub use stderr::warn;
 pub use time_limit::TimeLimit;
+pub use wake_signal::WakeSignal;
 
 /// Runs `body` so that a panic of ours never unwinds into the program.
 pub fn contain<T>(fallback: T, body: impl FnOnce() -> T) -> T {

@@ -7,6 +7,7 @@
 //! ```
 
 pub mod environment;
+mod inbox;
 mod memory_guard;
 pub mod recording;
 pub mod runtime;

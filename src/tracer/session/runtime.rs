@@ -7,12 +7,13 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use super::environment::{self, Assignment};
+use super::inbox::{self, Inbox, InboxSender};
 use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
@@ -52,7 +53,7 @@ pub struct Runtime {
     pub intake: &'static Intake,
     pid: u32,
     worker: Turns<Worker>,
-    commands: Sender<Command>,
+    commands: InboxSender<Command>,
     /// The environment's, and what was wrong with them.
     settings: Settings,
     notices: Vec<Notice>,
@@ -63,7 +64,7 @@ pub struct Runtime {
     exited: AtomicBool,
     /// Where the outcomes of the program's own recordings arrive.
     files: Mutex<HashMap<u64, Receiver<io::Result<()>>>>,
-    inbox: Mutex<Option<Receiver<Command>>>,
+    inbox: Mutex<Option<Inbox<Command>>>,
 }
 
 impl Runtime {
@@ -100,7 +101,7 @@ impl Runtime {
     }
 
     fn new() -> Self {
-        let (commands, inbox) = mpsc::channel();
+        let (commands, inbox) = inbox::channel();
         let (settings, warnings) = environment::settings();
         let lacks = environment::was_attached().then(|| Notice::Info(notes::ATTACHED.to_owned()));
         Self {
@@ -194,20 +195,19 @@ impl Runtime {
     }
 
     /// Becomes a data source of `traced`, once. Returns when a running session has been joined.
-    pub fn register(&self, settings: Settings) {
+    pub fn register(&'static self, settings: Settings) {
         self.connect_to_traced(settings);
         // Taking the worker waits for it to finish joining a session.
         self.worker.take(REQUEST_WAIT);
     }
 
-    fn connect_to_traced(&self, settings: Settings) {
+    fn connect_to_traced(&'static self, settings: Settings) {
         if self.registered.swap(true, Ordering::Relaxed) {
             return;
         }
         let (done, settled) = mpsc::channel();
         self.send(Command::AwaitTraced(Box::new(settings), done));
-        let commands = self.commands.clone();
-        let report = move |event| commands.send(Command::Traced(event)).is_ok();
+        let report = |event| self.commands.send(Command::Traced(event));
         let began = Instant::now();
         let name = producer_name(self.pid, environment::command().as_deref());
         match spawn_producer(Address::from_environment(), name, report) {
@@ -260,7 +260,7 @@ impl Runtime {
 
     fn send(&self, command: Command) {
         // After exit, or an internal error, there is nobody left to tell.
-        let _ = self.commands.send(command);
+        self.commands.send(command);
     }
 
     /// Returns false if no turn came in time. The command then takes effect later.
@@ -308,7 +308,7 @@ impl Runtime {
 
 fn wake_worker() {
     if let Some(runtime) = RUNTIME.get() {
-        runtime.send(Command::Wake);
+        runtime.commands.request_drain();
     }
 }
 

@@ -1,10 +1,11 @@
 //! All tracing state, and the thread that does with it whatever may be slow.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::Duration;
 
 use super::environment::{self, Assignment};
+use super::inbox::Inbox;
 use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
@@ -66,11 +67,14 @@ pub struct Worker {
 }
 
 /// The worker's thread. Between its turns, the program's threads may take one.
-pub fn serve(worker: &Turns<Worker>, commands: &Receiver<Command>) {
+pub fn serve(worker: &Turns<Worker>, inbox: &Inbox<Command>) {
     // The thread that starts us needs the worker first, so do not take it before there is a command.
-    let Ok(first) = commands.recv() else { return };
+    let Some(first) = inbox.receive() else { return };
     let mut command = Some(first);
     while let Some(mut turn) = worker.take(Duration::MAX) {
+        if inbox.take_drain_request() {
+            turn.next_tick = 0;
+        }
         turn.step(command);
         turn.detach(false);
         if turn.has_ended {
@@ -78,11 +82,7 @@ pub fn serve(worker: &Turns<Worker>, commands: &Receiver<Command>) {
         }
         let deadline = turn.next_deadline();
         drop(turn);
-        let wait = deadline.map(|at| Duration::from_nanos(at.saturating_sub(clock::now())));
-        command = match commands.recv_timeout(wait.unwrap_or(Duration::MAX)) {
-            Err(RecvTimeoutError::Disconnected) => return,
-            received => received.ok(),
-        };
+        command = inbox.receive_until(deadline);
     }
 }
 
@@ -349,6 +349,7 @@ mod tests {
     use crate::trace::sink::{Full, Medium, Sink};
     use crate::tracer::backend::{Collection, Detaching};
     use crate::tracer::intake::Intake;
+    use crate::tracer::session::inbox;
     use crate::tracer::session::sources::Sources;
 
     /// Reports what it is told to do.
@@ -409,20 +410,20 @@ mod tests {
     fn a_panic_detaches_the_backends_and_a_later_session_starts() {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
         let sessions = Sessions::new(intake, intake.outlet().unwrap(), Sources::new(intake, || {}));
-        let (commands, inbox) = mpsc::channel();
+        let (commands, inbox) = inbox::channel();
         let turns = Turns::empty();
         turns.fill(Worker::new(sessions, Settings::default(), Vec::new()));
         let worker = thread::spawn(move || serve(&turns, &inbox));
 
         let (report, steps) = mpsc::channel();
-        commands.send(Command::AddBackend(Box::new(Watched(report)))).unwrap();
+        assert!(commands.send(Command::AddBackend(Box::new(Watched(report)))));
         for _ in 0..2 {
-            commands.send(Command::Start(doomed_recording())).unwrap();
+            assert!(commands.send(Command::Start(doomed_recording())));
             for expected in ["start", "stop", "detach"] {
                 assert_eq!(steps.recv_timeout(Duration::from_secs(60)), Ok(expected));
             }
         }
-        drop(commands);
+        assert!(commands.send(Command::Exit(mpsc::channel().0)));
         worker.join().unwrap();
     }
 }
