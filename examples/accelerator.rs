@@ -1,4 +1,4 @@
-//! A kind of device that gpufetto has no backend for, here played by a thread.
+//! Traces a kind of device that gpufetto has no backend for. A thread stands in for the device.
 //!
 //!     cargo run --example accelerator --features tracing -- npu.pftrace
 

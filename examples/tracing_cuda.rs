@@ -1,4 +1,4 @@
-//! A Rust program's `tracing` spans, drawn over its CUDA kernels. Needs an NVIDIA GPU.
+//! Draws a Rust program's `tracing` spans over its CUDA kernels. This needs an NVIDIA GPU.
 //!
 //!     cargo run --example tracing_cuda --features tracing -- spans.pftrace
 

@@ -4,6 +4,7 @@
 #[path = "../src/tracer/intake/journal.rs"]
 mod journal;
 
+/// Takes the place of src/tracer/intake/sync.rs, with types whose every access loom can see.
 mod sync {
     use std::mem::MaybeUninit;
 
@@ -14,14 +15,18 @@ mod sync {
     pub fn prefetch_for_writing<T>(_: *const T) {}
 
     pub fn prepare<T>(cells: &mut [MaybeUninit<UnsafeCell<T>>]) {
-        cells.iter_mut().for_each(|cell| _ = cell.write(UnsafeCell::new(MaybeUninit::uninit())));
+        for cell in cells {
+            cell.write(UnsafeCell::new(MaybeUninit::uninit()));
+        }
     }
 }
 
 use journal::Journal;
 use loom::thread;
 
-/// Each writer appends each of its batches to a block of its own, if it can get one.
+/// Checks that every entry that was written is read exactly once, together with the first entry of
+/// its block. Each writer is a thread, which appends each of its batches to a new block if it can
+/// get one.
 fn check(blocks: usize, writers: &'static [&'static [[u32; 2]]]) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);

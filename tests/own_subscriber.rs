@@ -1,4 +1,5 @@
-//! A program that links us, and so shares `tracing` with us, meets none of our diagnostics there.
+//! A program that links gpufetto shares the globals of `tracing` with it. gpufetto's own log must
+//! never reach that program's subscriber.
 #![cfg(feature = "tracing")]
 
 use std::env;
@@ -11,6 +12,7 @@ use tracing::{Event, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::prelude::*;
 
+/// This variable is set in the child process that plays the program.
 const IS_THE_PROGRAM: &str = "GPUFETTO_TEST_IS_THE_PROGRAM";
 
 /// The target of every callsite and event that a subscriber has been shown.
@@ -45,7 +47,7 @@ fn program() {
     assert_eq!(*seen, ["program"]);
 }
 
-/// Runs itself again, to have an environment and a standard error of its own.
+/// The test runs itself again as a child, which has an environment and a standard error of its own.
 #[test]
 fn neither_its_global_nor_its_scoped_subscriber_sees_our_events() {
     if env::var_os(IS_THE_PROGRAM).is_some() {

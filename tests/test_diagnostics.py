@@ -9,7 +9,7 @@ WORK = "init(); launch(); sync(); print(os.getpid())"
 LINE = re.compile(r"^gpufetto: \d+\.\d{9} (\d+)/\d+ (DEBUG|TRACE) (gpufetto[\w:]*): (.*)\n", re.M)
 
 
-def said_by(pid, stderr):
+def logged_by(pid, stderr):
     return "\n".join(line[4] for line in LINE.finditer(stderr) if int(line[1]) == int(pid))
 
 
@@ -38,9 +38,9 @@ def test_the_command_and_the_program_both_say_what_they_do(lab, flags, env, leve
     assert_in_order(
         trace.stderr, "the program gets CUDA_INJECTION64_PATH=", f'has its name path="{lab.output}"'
     )
-    # Its standard output has nothing but the pid.
+    # The program prints nothing but its pid, so this also checks that we add nothing to stdout.
     assert_in_order(
-        said_by(trace.stdout, trace.stderr),
+        logged_by(trace.stdout, trace.stderr),
         "connected to `gpufetto record`",
         "a session starts",
         "found a GPU runtime api=Cuda",
@@ -83,7 +83,7 @@ def test_warnings_are_the_same_whatever_is_logged(lab):
     assert LINE.sub("", lab.gpufetto("-vv", *command, env=env).stderr) == warning
 
 
-def test_a_dormant_program_tells_of_traced_and_of_finalizing(lab):
+def test_a_dormant_program_logs_its_traced_session_and_finalizing_cupti(lab):
     lab.start_traced()
     program = lab.dormant("init()", under=[GPUFETTO, "run", "-v", "--"])
     lab.wait_for_producers()
@@ -92,7 +92,7 @@ def test_a_dormant_program_tells_of_traced_and_of_finalizing(lab):
     assert session.stop().load().count() == 1
     program.do("wait_for(lambda: not state().subscribed)")
     assert_in_order(
-        said_by(program.pid, program.finish().stderr),
+        logged_by(program.pid, program.finish().stderr),
         f"connected to traced at {lab.folder}/producer",
         "a session starts owner=Traced",
         "attaching CUPTI",
@@ -110,7 +110,7 @@ def test_a_forked_child_logs_under_its_own_pid(lab, alone):
                 os._exit(0)
             os.wait()"""
     result = lab.run(*lab.program(source), env=alone | {"GPUFETTO_LOG": "debug"})
-    assert_in_order(said_by(result.stdout, result.stderr), "child.pftrace", "a session stops")
+    assert_in_order(logged_by(result.stdout, result.stderr), "child.pftrace", "a session stops")
 
 
 @pytest.mark.parametrize("fault", ["os.close(reader)", "os.write(2, bytes(capacity))"])

@@ -1,29 +1,30 @@
-//! The trace's clock.
+//! Reads the clock that all times in a trace use, and relates it to the wall clock.
 
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::trace::activity::{Nanos, SECOND};
 
-/// `CLOCK_BOOTTIME`: it never steps, and it counts through a suspend.
+/// Returns the time in the trace's clock, `CLOCK_BOOTTIME`. That clock never jumps, and it keeps
+/// counting while the machine is suspended.
 #[inline]
 pub fn now() -> Nanos {
     read(ClockId::Boottime)
 }
 
-/// Nanoseconds since 1970.
+/// Returns the wall clock's time, in nanoseconds since 1970.
 pub fn wall() -> Nanos {
     read(ClockId::Realtime)
 }
 
-/// How far [`wall`] is ahead of [`now`]. That changes only when the wall clock is set.
+/// Returns how far [`wall`] is ahead of [`now`]. That changes only when the wall clock is set.
 pub fn wall_lead() -> Nanos {
-    // The quickest of a few readings is one that was not interrupted.
+    // Use the quickest of a few readings, since it is the least likely to have been interrupted.
     let readings = [(); 3].map(|()| (now(), wall(), now()));
     let quickest = readings.into_iter().min_by_key(|(before, _, after)| after - before);
     quickest.map_or(0, |(before, wall, after)| wall.saturating_sub(before.midpoint(after)))
 }
 
-/// [`now`], for vendor libraries that take a clock to stamp their records with.
+/// Returns [`now`]. Vendors' libraries are given this function to stamp their records with.
 pub extern "C" fn now_for_vendor() -> u64 {
     now()
 }

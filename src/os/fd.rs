@@ -1,4 +1,4 @@
-//! Descriptors that the program may close, reuse or hand to a forked child.
+//! Keeps our file descriptors safe in a program that may close them, reuse their numbers or fork.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -17,43 +17,47 @@ use super::lock;
 /// numbers. Writing to or closing our number after that would harm them.
 #[derive(Debug)]
 pub struct GuardedFd {
-    opened: Opened,
+    descriptor: OpenDescriptor,
     is_socket: bool,
 }
 
+/// A descriptor's number, with the file that it referred to when we opened it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Opened {
+struct OpenDescriptor {
     fd: RawFd,
-    identity: Option<Identity>,
+    identity: Option<FileIdentity>,
 }
 
 /// A file's device and inode.
-type Identity = (libc::dev_t, libc::ino_t);
+type FileIdentity = (libc::dev_t, libc::ino_t);
 
-/// What a forked child closes: its copy of a socket would keep a connection alive after
-/// its parent's death. `fork` holds this lock, so nothing that can block runs under it.
-static OPEN: Mutex<Vec<Opened>> = Mutex::new(Vec::new());
+/// All our open descriptors. A forked child closes them, because its copy of a socket would keep a
+/// connection alive after its parent's death. `fork` takes this lock, so nothing that can block
+/// may run while it is held.
+static OPEN: Mutex<Vec<OpenDescriptor>> = Mutex::new(Vec::new());
 
 thread_local! {
-    static HELD_FOR_FORK: ManuallyDrop<Cell<Option<MutexGuard<'static, Vec<Opened>>>>> =
+    /// The lock on [`OPEN`], which the forking thread holds from before the fork until after it.
+    static HELD_FOR_FORK: ManuallyDrop<Cell<Option<MutexGuard<'static, Vec<OpenDescriptor>>>>> =
         const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 impl GuardedFd {
     pub fn for_file(file: impl Into<OwnedFd>) -> Self {
-        let opened = Opened::new(file.into());
-        lock(&OPEN).push(opened);
-        Self { opened, is_socket: false }
+        let descriptor = OpenDescriptor::new(file.into());
+        lock(&OPEN).push(descriptor);
+        Self { descriptor, is_socket: false }
     }
 
-    /// No child inherits the socket, at whatever moment it is forked.
+    /// Connects a new socket to `address`. No child keeps the socket, whenever it is forked.
     pub fn connect(address: &SocketAddrUnix) -> io::Result<Self> {
         let socket = Self::unconnected(SocketFlags::empty())?;
         rustix::net::connect(socket.get()?, address)?;
         Ok(socket)
     }
 
-    /// Holds `address`. Accepting on it never waits.
+    /// Binds a new socket to `address`. The socket is non-blocking, so [`Self::accept`] never
+    /// waits.
     pub fn bind(address: &SocketAddrUnix) -> io::Result<Self> {
         let socket = Self::unconnected(SocketFlags::NONBLOCK)?;
         rustix::net::bind(socket.get()?, address)?;
@@ -72,20 +76,21 @@ impl GuardedFd {
         })
     }
 
-    /// No fork can happen during `make`, which therefore must not block.
+    /// Guards the socket that `make` returns. Any `fork` waits for `make`, so it must not block.
     pub fn for_socket(make: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
         let mut open = lock(&OPEN);
-        let opened = Opened::new(make()?);
-        open.push(opened);
-        Ok(Self { opened, is_socket: true })
+        let descriptor = OpenDescriptor::new(make()?);
+        open.push(descriptor);
+        Ok(Self { descriptor, is_socket: true })
     }
 
+    /// Returns the descriptor, or an error if its number no longer refers to our file.
     pub fn get(&self) -> io::Result<BorrowedFd<'_>> {
-        if !self.opened.is_still_ours() {
+        if !self.descriptor.is_still_ours() {
             return Err(io::Error::other("the program closed our descriptor"));
         }
         // SAFETY: the number still refers to the file that we opened.
-        Ok(unsafe { BorrowedFd::borrow_raw(self.opened.fd) })
+        Ok(unsafe { BorrowedFd::borrow_raw(self.descriptor.fd) })
     }
 
     /// Sends on a socket without raising SIGPIPE.
@@ -106,18 +111,19 @@ impl GuardedFd {
 impl Drop for GuardedFd {
     fn drop(&mut self) {
         let mut open = lock(&OPEN);
-        open.retain(|other| *other != self.opened);
-        // Closing a file can wait for a remote disk.
+        open.retain(|other| *other != self.descriptor);
+        // Closing a file can wait for a remote disk, so a file is closed without the lock.
         if !self.is_socket {
             drop(open);
         }
-        self.opened.close();
+        self.descriptor.close();
     }
 }
 
-impl Opened {
+impl OpenDescriptor {
     fn new(mut fd: OwnedFd) -> Self {
-        // A program that has closed a standard stream may still write to its number.
+        // A program that has closed a standard stream may still write to its number, so move ours
+        // out of the way.
         if fd.as_raw_fd() <= libc::STDERR_FILENO {
             fd = rustix::io::fcntl_dupfd_cloexec(&fd, libc::STDERR_FILENO + 1).unwrap_or(fd);
         }
@@ -137,16 +143,21 @@ impl Opened {
     }
 }
 
-pub(super) fn identify(fd: RawFd) -> Option<Identity> {
+/// Returns the identity of the file that `fd` refers to, or `None` if `fd` is not open.
+pub(super) fn identify(fd: RawFd) -> Option<FileIdentity> {
     // SAFETY: `stat` is plain integers, and `fstat` is harmless on any number.
     let stat = unsafe {
         let mut stat = std::mem::zeroed::<libc::stat>();
-        (libc::fstat(fd, &mut stat) == 0).then_some(stat)
-    }?;
+        if libc::fstat(fd, &mut stat) != 0 {
+            return None;
+        }
+        stat
+    };
     Some((stat.st_dev, stat.st_ino))
 }
 
-/// From now on, every forked child closes its copies of our descriptors. Call it once.
+/// Makes every child that is forked from now on close its copies of our descriptors. Call this
+/// only once.
 pub fn close_in_forked_children() {
     extern "C" fn before() {
         HELD_FOR_FORK.with(|held| held.set(Some(lock(&OPEN))));
@@ -156,7 +167,7 @@ pub fn close_in_forked_children() {
     }
     extern "C" fn in_child() {
         if let Some(mut open) = HELD_FOR_FORK.with(|held| held.take()) {
-            open.drain(..).for_each(Opened::close);
+            open.drain(..).for_each(OpenDescriptor::close);
         }
     }
     // SAFETY: our library is never unloaded, and the child's handler allocates nothing.

@@ -19,32 +19,35 @@ use rustix::fs::MemfdFlags;
 use super::log::log;
 use super::{process, thread};
 
-/// A shared library that stays loaded: vendors' threads and callbacks outlive us.
+/// A loaded shared library. It is never unloaded, because a vendor's threads and callbacks may
+/// still run after we are done with it.
 pub struct Library {
     handle: Handle,
     pub path: PathBuf,
 }
 
 impl Library {
-    /// Takes the copy that the process already has, if it has one.
+    /// Returns the library at `path` if the process has already loaded it. This never loads one.
     pub fn already_loaded(path: impl AsRef<Path>) -> Option<Self> {
         Self::open(path.as_ref(), libc::RTLD_NOLOAD).ok()
     }
 
-    /// The executable, with the libraries whose symbols all others see.
+    /// Returns the executable, together with the libraries whose symbols are global.
     pub fn program() -> Self {
         Self { handle: Handle::this(), path: "the program".into() }
     }
 
-    /// Loads the library at `path`, unless others could have put it there.
+    /// Loads the library at `path`, unless other users could have put it there.
     pub fn load(path: &Path) -> Result<Self, String> {
-        check_trusted(path)
-            .and_then(|()| Self::open(path, 0))
-            .inspect(|_| log!(DEBUG, "loaded a library", path))
-            .inspect_err(|why| log!(DEBUG, "{why}"))
+        let result = check_trusted(path).and_then(|()| Self::open(path, 0));
+        match &result {
+            Ok(_) => log!(DEBUG, "loaded a library", path),
+            Err(why) => log!(DEBUG, "{why}"),
+        }
+        result
     }
 
-    /// Takes the loaded library called `name`, or loads the one that the system has.
+    /// Returns the library called `name` if it is loaded, and otherwise loads the installed one.
     pub fn system(name: &str) -> Result<Self, String> {
         if let Some(library) = process::mapped_library(name).and_then(Self::already_loaded) {
             return Ok(library);
@@ -59,7 +62,8 @@ impl Library {
         check_trusted(&original)?;
         let copy = self_contained_copy(&original)
             .map_err(|error| format!("cannot copy {}: {error}", original.display()))?;
-        // The loader remembers a path for good, so this is one that no other thread would use.
+        // The loader remembers a path for good, and would return our copy to whoever opens that
+        // path later. With our thread's id in it, no other thread would use this one.
         let path = format!("/proc/self/task/{}/fd/{}", thread::current().0, copy.as_raw_fd());
         Self::open(Path::new(&path), 0)
     }
@@ -75,7 +79,7 @@ impl Library {
         Ok(Self { handle, path: path.to_owned() })
     }
 
-    /// Whether it, or a library that it needs, has the symbol.
+    /// Returns whether this library, or one that it depends on, exports the symbol `name`.
     pub fn has(&self, name: &str) -> bool {
         self.address(name).is_some()
     }
@@ -85,10 +89,13 @@ impl Library {
         unsafe { self.function::<*const c_void>(symbol) }.ok().map(|pointer| pointer.addr())
     }
 
+    /// Looks up the function called `name`.
+    ///
     /// # Safety
     /// `F` must be the function pointer type of the symbol.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, String> {
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        // SAFETY: `F` is the symbol's type, and the pointer stays valid because the library is
+        // never unloaded.
         let symbol = unsafe { self.handle.get::<F>(name) };
         symbol.map(|symbol| *symbol).map_err(|_| format!("{} has no {name}", self.path.display()))
     }
@@ -99,9 +106,9 @@ fn find_installed(name: &str) -> Result<PathBuf, String> {
     paths.find(|path| path.exists()).ok_or_else(|| format!("{name} was not found"))
 }
 
-/// Copies `library` to a file in memory, with `DT_SYMBOLIC` in the place of its `DT_SONAME`. Without
-/// that name, the loader does not give the copy to the program. With that flag, the copy's calls of
-/// its own functions stay within it, even if the program is linked with the original.
+/// Copies `library` to a file in memory, with `DT_SYMBOLIC` in the place of its `DT_SONAME`.
+/// Without that name, the loader does not give the copy to the program. With that flag, the copy's
+/// calls of its own functions stay within it, even if the program is linked with the original.
 fn self_contained_copy(library: &Path) -> io::Result<File> {
     let mut bytes = fs::read(library)?;
     let soname = soname_entry(&mut bytes).ok_or_else(|| io::Error::other("it has no SONAME"))?;
@@ -111,6 +118,7 @@ fn self_contained_copy(library: &Path) -> io::Result<File> {
     Ok(copy)
 }
 
+/// Finds the `DT_SONAME` entry in the dynamic segment of an ELF file.
 fn soname_entry(file: &mut [u8]) -> Option<&mut Dyn64<NativeEndian>> {
     let header = FileHeader64::<NativeEndian>::parse(&*file).ok()?;
     let segments = header.program_headers(NativeEndian, &*file).ok()?;
@@ -141,46 +149,53 @@ macro_rules! function_table {
 }
 pub(crate) use function_table;
 
-/// The bytes of a C string; none for a null pointer.
+/// Returns the bytes of a C string. A null pointer gives an empty slice.
 ///
 /// # Safety
 /// `text` is null, or a terminated string that lives for `'a`.
 pub unsafe fn c_bytes<'a>(text: *const c_char) -> &'a [u8] {
-    // SAFETY: the caller's promise.
+    // SAFETY: a `text` that is not null is a terminated string that lives for `'a`.
     if text.is_null() { &[] } else { unsafe { CStr::from_ptr(text) }.to_bytes() }
 }
 
-/// As [`c_bytes`], for an address that was read from a vendor's record.
+/// Returns the bytes of the C string at an address that was read from a vendor's record.
 ///
 /// # Safety
-/// As for [`c_bytes`].
+/// `address` is 0, or the address of a terminated string that lives for `'a`.
 pub unsafe fn string_at<'a>(address: u64) -> &'a [u8] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is null, or points to a terminated string that lives for `'a`.
     unsafe { c_bytes(std::ptr::with_exposed_provenance(address as usize)) }
 }
 
-/// The file that is mapped at `address`.
+/// Returns the path of the library or executable that is mapped at `address`.
 #[allow(clippy::not_unsafe_ptr_arg_deref, reason = "the address is only compared")]
 pub fn file_of(address: *const c_void) -> Option<PathBuf> {
     // SAFETY: `Dl_info` is plain pointers; `dladdr` only compares the address,
     // and the name that it returns lives as long as the mapping.
     let name = unsafe {
         let mut info = std::mem::zeroed::<libc::Dl_info>();
-        (libc::dladdr(address, &mut info) != 0).then(|| c_bytes(info.dli_fname))
-    }?;
+        if libc::dladdr(address, &mut info) == 0 {
+            return None;
+        }
+        c_bytes(info.dli_fname)
+    };
     Some(OsStr::from_bytes(name).into())
 }
 
 /// Keeps our own code mapped when whoever loaded it closes it again.
 pub fn pin_ourselves() {
-    file_of(pin_ourselves as *const c_void).and_then(Library::already_loaded);
+    if let Some(path) = file_of(pin_ourselves as *const c_void) {
+        // Opening a library marks it `RTLD_NODELETE`, so the handle is not needed.
+        Library::already_loaded(path);
+    }
 }
 
+/// Returns whether the file name in `path` starts with `prefix`.
 pub fn is_named(path: &Path, prefix: &str) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
 }
 
-/// Refuses a path that depends on the current folder or that others can change.
+/// Refuses a path that depends on the current folder, or that other users can change.
 pub fn check_trusted(path: &Path) -> Result<(), String> {
     const STICKY: u32 = 0o1000;
     let refuse = |why: String| Err(format!("{} is not loaded: {why}", path.display()));
@@ -193,7 +208,8 @@ pub fn check_trusted(path: &Path) -> Result<(), String> {
         let Ok(metadata) = fs::metadata(part) else { continue };
         let mode = metadata.mode();
         let by_group = mode & 0o020 != 0 && ![0, own_group].contains(&metadata.gid());
-        // Others cannot replace a folder in a sticky one, but they can add a file to it.
+        // In a sticky folder such as /tmp, others cannot replace our subfolder, but they can add a
+        // file. So a sticky folder is safe only if the library is not directly inside it.
         let protected = mode & STICKY != 0 && depth > 1;
         if (mode & 0o002 != 0 || by_group) && !protected {
             return refuse(format!("others can write to {}", part.display()));
@@ -202,13 +218,13 @@ pub fn check_trusted(path: &Path) -> Result<(), String> {
     Ok(())
 }
 
-/// The absolute entries of `LD_LIBRARY_PATH`. An empty one would mean the current folder.
+/// Returns the absolute entries of `LD_LIBRARY_PATH`. The others depend on the current folder.
 pub fn search_path() -> impl Iterator<Item = PathBuf> {
     let path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     env::split_paths(&path).filter(|folder| folder.is_absolute()).collect::<Vec<_>>().into_iter()
 }
 
-/// The folders that `ldconfig` is told of, and the usual ones.
+/// Returns the folders listed in `/etc/ld.so.conf.d`, followed by the usual library folders.
 pub fn system_folders() -> impl Iterator<Item = PathBuf> {
     let lists = fs::read_dir("/etc/ld.so.conf.d").into_iter().flatten().flatten();
     let lists: Vec<_> = lists.filter_map(|list| fs::read_to_string(list.path()).ok()).collect();
@@ -217,7 +233,7 @@ pub fn system_folders() -> impl Iterator<Item = PathBuf> {
     listed.chain(usual).map(|folder| folder.trim().into()).collect::<Vec<_>>().into_iter()
 }
 
-/// The roots of the Python environments that the program may be using.
+/// Returns the roots of the Python environments that the program may be using.
 pub fn python_prefixes() -> Vec<PathBuf> {
     let in_use = process::mapped_files().into_iter().filter_map(|file| {
         let packages = file.ancestors().find(|folder| is_package_folder(folder))?;
@@ -233,7 +249,7 @@ pub fn python_prefixes() -> Vec<PathBuf> {
     prefixes
 }
 
-/// The folders under `prefix` that pip installs into.
+/// Returns the folders under `prefix` that pip installs into.
 pub fn package_folders(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let versions = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
     let versions = versions.map(|entry| entry.path()).filter(|path| is_named(path, "python3"));

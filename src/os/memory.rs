@@ -1,4 +1,6 @@
-//! Objects of other libraries in the process, which we know only by their layout.
+//! Reads objects that belong to other libraries in the process, such as CPython and PyTorch.
+//!
+//! We have no types for those objects, only the byte offsets of their fields.
 #![allow(unsafe_code)]
 
 use std::io::{self, Read};
@@ -8,49 +10,57 @@ use std::sync::atomic::AtomicU32;
 
 use super::library::c_bytes;
 
-/// The address of such an object. `Option<Foreign>` is a pointer that may be null.
+/// A pointer to another library's object. `Option<ForeignObject>` has the layout of a C pointer
+/// that may be null.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Foreign(NonNull<u8>);
+pub struct ForeignObject(NonNull<u8>);
 
-impl Foreign {
+impl ForeignObject {
     pub fn address(self) -> usize {
         self.0.addr().get()
     }
 
-    /// Without the flags that some pointers carry in their two lowest bits.
+    /// Clears the flags that some pointers carry in their two lowest bits.
     #[inline]
     pub fn untagged(self) -> Option<Self> {
         NonNull::new(self.0.as_ptr().map_addr(|address| address & !3)).map(Self)
     }
 
+    /// Reads the field at `offset`.
+    ///
     /// # Safety
-    /// The object is alive, and has a `T` this many bytes from its start.
+    /// The object is alive, and has a `T` at `offset` bytes from its start.
     #[inline]
     pub unsafe fn read<T: Copy>(self, offset: usize) -> T {
-        // SAFETY: the caller's promise.
+        // SAFETY: the object is alive, and a valid `T` lies at this offset inside it.
         unsafe { self.0.add(offset).cast().read() }
     }
 
+    /// Borrows the atomic counter at `offset`.
+    ///
     /// # Safety
-    /// The object lives for `'a`, and has such an atomic this many bytes from its start.
+    /// The object lives for `'a`, and has a 32-bit atomic at `offset` bytes from its start.
     #[inline]
     pub unsafe fn atomic_u32<'a>(self, offset: usize) -> &'a AtomicU32 {
-        // SAFETY: the caller's promise.
+        // SAFETY: a 32-bit atomic lies at this offset, and lives for `'a`.
         unsafe { self.0.add(offset).cast().as_ref() }
     }
 
+    /// Borrows the array at `offset`.
+    ///
     /// # Safety
-    /// The object has `len` of `T` this many bytes from its start, unchanged for `'a`.
+    /// The object has `len` values of `T` at `offset` bytes from its start, and they stay alive and
+    /// unchanged for `'a`.
     #[inline]
     pub unsafe fn slice<'a, T>(self, offset: usize, len: usize) -> &'a [T] {
-        // SAFETY: the caller's promise.
+        // SAFETY: `len` values of `T` lie at this offset, and nothing changes them during `'a`.
         unsafe { std::slice::from_raw_parts(self.0.add(offset).cast().as_ptr(), len) }
     }
 }
 
-/// Copies a few bytes from any address. It gives None where a plain read would fault, and also
-/// when the process has no descriptors to spare. It is slow: each call makes a pipe.
+/// Copies a few bytes from any address. Returns `None` where a plain read would fault, and also
+/// when the process has no descriptors to spare. This is slow, because each call makes a pipe.
 pub fn checked_read<const N: usize>(address: usize) -> Option<[u8; N]> {
     // An empty pipe takes this many bytes without blocking.
     const { assert!(N <= libc::PIPE_BUF) };
@@ -72,32 +82,37 @@ pub fn checked_pointer(address: usize) -> Option<usize> {
     checked_read(address).map(usize::from_ne_bytes)
 }
 
-/// The class of a C++ object, by its table of methods.
+/// The dynamic class of a C++ object, held as the address of its vtable.
 #[derive(Clone, Copy, Debug)]
-pub struct Class(usize);
+pub struct CppClass(usize);
 
-impl Class {
+impl CppClass {
+    /// Returns the class of `object`.
+    ///
     /// # Safety
-    /// `object` is alive and has virtual methods, and its library is never unloaded.
+    /// `object` is alive and has virtual methods, its class has run-time type information, and
+    /// its library is never unloaded.
     #[inline]
-    pub unsafe fn of(object: Foreign) -> Self {
-        // SAFETY: the caller's promise.
+    pub unsafe fn of(object: ForeignObject) -> Self {
+        // SAFETY: the first word of a live object with virtual methods points to its vtable.
         Self(unsafe { object.read::<*const u8>(0) }.expose_provenance())
     }
 
-    /// Whether the pointers that [`Self::mangled_name`] follows lead from `object` to a name.
+    /// Returns whether the pointers that [`Self::mangled_name`] follows lead from `object` to a
+    /// name. This cannot fault, whatever `object` is.
     pub fn is_readable_at(object: usize) -> bool {
-        let methods = checked_pointer(object);
-        let type_info = methods.and_then(|methods| checked_pointer(methods.wrapping_sub(8)));
+        let vtable = checked_pointer(object);
+        let type_info = vtable.and_then(|vtable| checked_pointer(vtable.wrapping_sub(8)));
         let name = type_info.and_then(|type_info| checked_pointer(type_info.wrapping_add(8)));
         name.and_then(checked_read).is_some_and(|[first]| first.is_ascii_graphic())
     }
 
     pub fn mangled_name(self) -> &'static [u8] {
-        let methods = ptr::with_exposed_provenance::<Foreign>(self.0);
-        // SAFETY: just before the table is its `type_info`, whose second word is the name.
-        let name = unsafe { c_bytes(methods.sub(1).read().read(8)) };
-        // The compiler marks a class that is private to its file.
+        let vtable = ptr::with_exposed_provenance::<ForeignObject>(self.0);
+        // SAFETY: the word before a vtable points to the class's `type_info`, whose second word
+        // points to the name. The library that holds them is never unloaded.
+        let name = unsafe { c_bytes(vtable.sub(1).read().read(8)) };
+        // The compiler puts a star before the name of a class that is private to its file.
         name.strip_prefix(b"*").unwrap_or(name)
     }
 }

@@ -1,4 +1,4 @@
-//! How much more memory the process may take before a limit kills it.
+//! Finds how much more memory the process may take before a `ulimit` or a cgroup stops it.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -13,25 +13,26 @@ const ADDRESSES_FOR_THREADS: u64 = 256 << 20;
 const NO_LIMIT: u64 = 1 << 62;
 
 /// The names that one version of cgroups uses.
-struct Hierarchy {
-    /// What `/proc/self/cgroup` lists as its controller.
+struct CgroupVersion {
+    /// The controller's name in `/proc/self/cgroup`. Version 2 leaves it empty.
     controller: &'static str,
     root: &'static str,
     limit: &'static str,
     usage: &'static str,
-    /// The lines of `memory.stat` for what the kernel frees before it kills anything.
+    /// The lines of `memory.stat` that count caches, which the kernel frees before it kills
+    /// anything.
     reclaimable: &'static [&'static str],
 }
 
-const HIERARCHIES: [Hierarchy; 2] = [
-    Hierarchy {
+const CGROUP_VERSIONS: [CgroupVersion; 2] = [
+    CgroupVersion {
         controller: "",
         root: "/sys/fs/cgroup",
         limit: "memory.max",
         usage: "memory.current",
         reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
     },
-    Hierarchy {
+    CgroupVersion {
         controller: "memory",
         root: "/sys/fs/cgroup/memory",
         limit: "memory.limit_in_bytes",
@@ -40,18 +41,21 @@ const HIERARCHIES: [Hierarchy; 2] = [
     },
 ];
 
-/// The limits that the process had when this was made. With none, checking them costs nothing.
+/// The limits that the process had when [`Self::find`] ran. If there were none, a check costs
+/// nothing.
 #[derive(Default)]
-pub struct MemoryLimits(Vec<Limit>);
+pub struct MemoryLimits(Vec<MemoryLimit>);
 
-struct Limit {
+struct MemoryLimit {
+    /// How a message to the user refers to this limit.
     name: &'static str,
     bytes: u64,
-    usage: Usage,
+    usage: UsageSource,
 }
 
-enum Usage {
-    /// A line of `/proc/self/status`, which counts KiB.
+/// Where to read how much of a limit is in use.
+enum UsageSource {
+    /// The line of `/proc/self/status` that starts with this key. It counts KiB.
     Status(GuardedFd, &'static str),
     Cgroup {
         total: GuardedFd,
@@ -60,7 +64,7 @@ enum Usage {
     },
 }
 
-/// A limit that is near.
+/// A limit that the process is close to, and how much is still free under it.
 pub struct Shortage {
     pub limit: &'static str,
     pub free_bytes: u64,
@@ -74,9 +78,13 @@ impl MemoryLimits {
         ];
         let of_process = of_process.into_iter().filter_map(|(resource, name, line, reserve)| {
             let bytes = getrlimit(resource).current?.saturating_sub(reserve);
-            Some(Limit { name, bytes, usage: Usage::Status(open("/proc/self/status")?, line) })
+            Some(MemoryLimit {
+                name,
+                bytes,
+                usage: UsageSource::Status(open("/proc/self/status")?, line),
+            })
         });
-        Self(of_process.chain(HIERARCHIES.iter().flat_map(Hierarchy::limits)).collect())
+        Self(of_process.chain(CGROUP_VERSIONS.iter().flat_map(CgroupVersion::limits)).collect())
     }
 
     /// Returns a limit under which fewer than `wanted` bytes are free, if there is one.
@@ -92,17 +100,19 @@ impl MemoryLimits {
     }
 }
 
-impl Limit {
-    /// The answer may be too low once it has reached `enough`.
+impl MemoryLimit {
+    /// Returns how much is free under this limit. If `enough` is free even without dropping caches,
+    /// they are not looked up, and the true amount may be higher.
     fn free_bytes(&self, enough: u64) -> Option<u64> {
         let used = match &self.usage {
-            Usage::Status(file, line) => number_after(line, &read(file)?)? << 10,
-            Usage::Cgroup { total, statistics, reclaimable } => {
+            UsageSource::Status(file, line) => number_after(line, &read(file)?)? << 10,
+            UsageSource::Cgroup { total, statistics, reclaimable } => {
                 let mut used: u64 = read(total)?.trim().parse().ok()?;
-                // The kernel has to gather the statistics from every CPU.
+                // Reading the statistics is slow, since the kernel gathers them from every CPU.
                 if self.bytes.saturating_sub(used) < enough {
                     let statistics = read(statistics)?;
-                    let caches = reclaimable.iter().filter_map(|it| number_after(it, &statistics));
+                    let caches =
+                        reclaimable.iter().filter_map(|key| number_after(key, &statistics));
                     used = used.saturating_sub(caches.sum());
                 }
                 used
@@ -112,10 +122,11 @@ impl Limit {
     }
 }
 
-impl Hierarchy {
-    /// The limits of the process's cgroup and of those above it. In a container, only the root of
-    /// that path may be there, and it is then the container's own cgroup.
-    fn limits(&self) -> Vec<Limit> {
+impl CgroupVersion {
+    /// Returns the limits of the process's cgroup and of its ancestors. In a container, the
+    /// cgroup's path may not exist below the root folder. The root is then the container's own
+    /// cgroup.
+    fn limits(&self) -> Vec<MemoryLimit> {
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let own = memberships.lines().find_map(|line| {
             line.split_once(':')?.1.strip_prefix(self.controller)?.strip_prefix(":/")
@@ -124,17 +135,17 @@ impl Hierarchy {
         groups.filter_map(|group| self.limit_in(&Path::new(self.root).join(group))).collect()
     }
 
-    fn limit_in(&self, folder: &Path) -> Option<Limit> {
+    fn limit_in(&self, folder: &Path) -> Option<MemoryLimit> {
         let bytes = fs::read_to_string(folder.join(self.limit)).ok()?.trim().parse().ok()?;
         if bytes >= NO_LIMIT {
             return None;
         }
-        let usage = Usage::Cgroup {
+        let usage = UsageSource::Cgroup {
             total: open(folder.join(self.usage))?,
             statistics: open(folder.join("memory.stat"))?,
             reclaimable: self.reclaimable,
         };
-        Some(Limit { name: "its cgroup's limit", bytes, usage })
+        Some(MemoryLimit { name: "its cgroup's limit", bytes, usage })
     }
 }
 
@@ -148,6 +159,7 @@ fn read(file: &GuardedFd) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes[..length]).into_owned())
 }
 
+/// Returns the number on the line of `text` whose first word is `key`.
 fn number_after(key: &str, text: &str) -> Option<u64> {
     let mut lines = text.lines().map(str::split_whitespace);
     lines.find_map(
@@ -155,7 +167,7 @@ fn number_after(key: &str, text: &str) -> Option<u64> {
     )
 }
 
-/// How much of the process's own memory is resident, without mapped files.
+/// Returns how much of the process's memory is resident, not counting mapped files.
 pub fn resident_bytes() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     number_after("RssAnon:", &status).or_else(|| number_after("VmRSS:", &status)).unwrap_or(0) << 10

@@ -1,4 +1,8 @@
-//! The operating system, as a guest in someone else's process has to use it.
+//! Access to the operating system for code that runs inside someone else's process.
+//!
+//! The traced program may fork, exit, close our descriptors or replace its standard error at any
+//! moment, and its signals are its own. These modules keep working through that, and keep gpufetto
+//! from disturbing the program.
 
 pub mod clock;
 pub mod exit;
@@ -23,7 +27,8 @@ pub use stderr::warn;
 pub use time_limit::TimeLimit;
 pub use wake_signal::WakeSignal;
 
-/// Runs `body` so that a panic of ours never unwinds into the program.
+/// Runs `body`, and returns `fallback` if it panics, so that a panic of ours never unwinds into
+/// the program.
 pub fn contain<T>(fallback: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(fallback)
 }
@@ -33,7 +38,7 @@ pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// Whether `condition` comes true in time.
+/// Polls `condition`, and returns whether it became true within `limit`.
 pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + limit;
     while !condition() {
@@ -45,9 +50,10 @@ pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// A number that differs between calls, processes and machines.
+/// Returns a number that differs between calls, processes and machines. It is meant for ids, and
+/// is not fit for secrets.
 pub fn random() -> u64 {
     use std::hash::{BuildHasher, RandomState};
-    // A forked child inherits the hasher's keys.
+    // A forked child inherits the hasher's keys, so the pid and the time are hashed in.
     RandomState::new().hash_one((std::process::id(), clock::now()))
 }

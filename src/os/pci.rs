@@ -1,4 +1,5 @@
-//! One numbering of a machine's GPUs that every process arrives at alone.
+//! Numbers a machine's GPUs by their PCI addresses, so that all processes give a GPU the same
+//! number without talking to each other.
 
 use std::fs;
 use std::path::Path;
@@ -9,7 +10,7 @@ const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;
 const INTEL: u32 = 0x8086;
 
-/// The machine's GPUs and their vendors, in address order. Containers and
+/// Returns the machine's GPUs and their vendors, in address order. Containers and
 /// `CUDA_VISIBLE_DEVICES` do not change this list.
 pub fn gpus() -> Vec<(PciAddress, &'static str)> {
     let devices = fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten();
@@ -37,12 +38,15 @@ fn gpu_at(path: &Path) -> Option<(PciAddress, &'static str)> {
     Some((PciAddress::parse(path.file_name()?.to_str()?)?, vendor))
 }
 
+/// Sets the device's `machine_index` from its PCI address, if it has one.
 pub fn number(device: &mut Device) {
-    device.machine_index = device.pci.map_or(device.machine_index, number_at);
+    if let Some(address) = device.pci {
+        device.machine_index = number_at(address);
+    }
 }
 
-/// A GPU's place in [`gpus`]. Where sysfs does not list it, as in some sandboxes, a number made
-/// from its address, which also needs no agreement.
+/// Returns a GPU's index in [`gpus`]. If sysfs does not list the GPU, as in some sandboxes, this
+/// computes a higher number from its address, which is also the same in every process.
 pub fn number_at(address: PciAddress) -> u32 {
     let gpus = gpus();
     let unlisted = address.bus.wrapping_add(address.device).wrapping_add(address.domain as u8);

@@ -1,4 +1,4 @@
-//! Who this process is.
+//! Facts about this process, such as its name, rank and mapped files, and about a socket's peer.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use crate::trace::activity::Process;
 
-/// The program's name, with the script's if it is an interpreter, and its rank.
+/// Returns the program's name, its Python script and its rank, as in `python train.py (rank 3)`.
 pub fn name() -> String {
     let command = fs::read("/proc/self/cmdline").unwrap_or_default();
     let command = String::from_utf8_lossy(&command);
@@ -21,11 +21,12 @@ pub fn name() -> String {
     }
 }
 
-/// As torchrun, Open MPI, MPICH or Slurm has it.
+/// Returns the rank that torchrun, Open MPI, MPICH or Slurm gave this process.
 pub fn rank() -> Option<u32> {
     rank_in(|variable| std::env::var(variable).ok())
 }
 
+/// Returns the rank of a process whose variables `environment` looks up.
 pub fn rank_in(environment: impl Fn(&str) -> Option<String>) -> Option<u32> {
     Process::RANK_VARIABLES.into_iter().find_map(|variable| environment(variable)?.parse().ok())
 }
@@ -34,7 +35,7 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// The files mapped into this process, each once, in address order.
+/// Returns the files mapped into this process, each once, in address order.
 pub fn mapped_files() -> Vec<PathBuf> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
     let mut files: Vec<PathBuf> = String::from_utf8_lossy(&maps)
@@ -45,17 +46,19 @@ pub fn mapped_files() -> Vec<PathBuf> {
     files
 }
 
-/// The first mapped file whose name starts with `prefix`.
+/// Returns the first mapped file whose name starts with `prefix`.
 pub fn mapped_library(prefix: &str) -> Option<PathBuf> {
     mapped_files().into_iter().find(|path| super::library::is_named(path, prefix))
 }
 
-/// Whether the process at the other end of `socket` numbers processes as we do.
+/// Returns whether the process at the other end of `socket` is visible in our pid namespace. If it
+/// is, we assume that it numbers processes as we do.
 pub fn shares_pid_namespace(socket: &super::fd::GuardedFd) -> bool {
     !socket.get().and_then(peer_of).is_ok_and(|peer| peer.pid == 0)
 }
 
-/// Who made the other end of `socket`. The pid is 0 if our namespace has none for that process.
+/// Returns the credentials of the process that made the other end of `socket`. The pid is 0 if
+/// that process is outside our pid namespace.
 #[allow(unsafe_code)]
 pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
@@ -69,8 +72,9 @@ pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
     if status == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Returns whether `uid` is certainly our own user or root.
 pub fn is_own_user_or_root(uid: u32) -> bool {
-    /// What a user namespace shows for every user that it does not map.
+    /// A user namespace shows this id for every user that it does not map, so it may be anyone.
     const UNMAPPED_UID: u32 = 65534;
     let maps_all_users = || {
         let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Has other libraries of the process call our function in place of a shared library's.
+//! Makes the other libraries in the process call our function in place of a shared library's.
 //!
 //! Only pointers are changed, each in one atomic store, and never any code.
 #![allow(unsafe_code)]
@@ -25,45 +25,52 @@ pub struct Redirection {
     pub to: usize,
 }
 
-/// A loaded library, for as long as the loader's list is locked.
-struct Object<'a> {
+/// A loaded library or executable. It is valid only while the loader's list is locked.
+struct LoadedObject<'a> {
     path: &'a Path,
     base: usize,
     headers: &'a [Elf64_Phdr],
 }
 
-/// Changes the functions' entries in their library's symbol table, which all later lookups use.
-/// It also changes the pointers that the loader has bound in other libraries. Where a library's
-/// file name begins with one of `callers`, it looks for such pointers in all its data.
+/// Redirects each function by changing its entry in its library's symbol table, which all later
+/// lookups use, and the pointers to it that the loader has already bound in other libraries.
+///
+/// A library whose file name begins with one of `callers` may also have saved such a pointer
+/// itself, so all its writable data is searched.
 ///
 /// # Safety
-/// Each pair of functions has one signature, and neither is ever unloaded.
+/// The two functions of each redirection have the same signature, and neither is ever unloaded.
 pub unsafe fn redirect(redirections: &[Redirection], callers: &[&str]) -> io::Result<()> {
-    // The loader lists a library before it has bound it, and we must not seal a page that it still
-    // writes to. Looking a symbol up waits for the loader, so those listed before that are done.
+    // The loader lists a library before it has bound it, and we must not make a page read-only
+    // while the loader still writes to it. Looking up a symbol waits for the loader, so every
+    // library that was listed before the lookup is fully bound after it.
     let mut bound = Vec::new();
     for_each_object(|object| bound.push(object.base));
-    let symbols =
-        Vec::from_iter(redirections.iter().filter_map(|it| Some((symbol_of(it.from)?, it))));
+    let symbols = Vec::from_iter(
+        redirections
+            .iter()
+            .filter_map(|redirection| Some((symbol_of(redirection.from)?, redirection))),
+    );
     let mut result = Ok(());
     for_each_object(|object| {
         if !bound.contains(&object.base) {
             return;
         }
         let mut add_to_word = |address, amount| {
-            // SAFETY: the word leads to a function, and the caller vouches for the other one.
+            // SAFETY: the word is an aligned word of this object that leads to a `from` function.
+            // Afterwards it leads to the `to` function, which has the same signature.
             if let Err(error) = unsafe { object.add_to_word(address, amount) } {
                 result = Err(error);
             }
         };
-        let mut is_their_library = false;
+        let mut defines_functions = false;
         for (symbol, redirection) in &symbols {
             if object.segments(libc::PT_LOAD).any(|(range, _)| range.contains(symbol)) {
                 add_to_word(symbol + mem::offset_of!(Elf64_Sym, st_value), redirection.distance());
-                is_their_library = true;
+                defines_functions = true;
             }
         }
-        if is_their_library {
+        if defines_functions {
             return;
         }
         // Reading the data of every library would bring hundreds of megabytes in from the disk.
@@ -71,7 +78,9 @@ pub unsafe fn redirect(redirections: &[Redirection], callers: &[&str]) -> io::Re
         let segments = object.segments(if is_caller { libc::PT_LOAD } else { libc::PT_GNU_RELRO });
         for range in segments.map(|(range, _)| range).chain(object.jump_slots()) {
             for (address, value) in object.words_in(range) {
-                if let Some(redirection) = redirections.iter().find(|it| it.from == value) {
+                if let Some(redirection) =
+                    redirections.iter().find(|candidate| candidate.from == value)
+                {
                     add_to_word(address, redirection.distance());
                 }
             }
@@ -86,7 +95,7 @@ impl Redirection {
     }
 }
 
-/// The address of the dynamic symbol that stands for the function at `function`.
+/// Returns the address of the dynamic symbol table's entry for the function at `function`.
 fn symbol_of(function: usize) -> Option<usize> {
     const RTLD_DL_SYMENT: c_int = 1;
     let mut symbol = ptr::null_mut();
@@ -103,8 +112,9 @@ fn symbol_of(function: usize) -> Option<usize> {
     }
 }
 
-fn for_each_object<F: FnMut(&Object<'_>)>(mut visit: F) {
-    unsafe extern "C" fn each<F: FnMut(&Object<'_>)>(
+/// Calls `visit` for each loaded object, with the loader's list locked.
+fn for_each_object<F: FnMut(&LoadedObject<'_>)>(mut visit: F) {
+    unsafe extern "C" fn each<F: FnMut(&LoadedObject<'_>)>(
         info: *mut dl_phdr_info,
         _: usize,
         visit: *mut c_void,
@@ -113,7 +123,7 @@ fn for_each_object<F: FnMut(&Object<'_>)>(mut visit: F) {
         unsafe {
             let path = Path::new(OsStr::from_bytes(c_bytes((*info).dlpi_name)));
             let headers = slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
-            (*visit.cast::<F>())(&Object { path, base: (*info).dlpi_addr as usize, headers });
+            (*visit.cast::<F>())(&LoadedObject { path, base: (*info).dlpi_addr as usize, headers });
         }
         0
     }
@@ -121,8 +131,8 @@ fn for_each_object<F: FnMut(&Object<'_>)>(mut visit: F) {
     unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut visit).cast()) };
 }
 
-impl Object<'_> {
-    /// The addresses and the flags of its segments of one type.
+impl LoadedObject<'_> {
+    /// Returns the addresses and the flags of the object's segments of one type.
     fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
         self.headers.iter().filter(move |header| header.p_type == kind).map(|header| {
             let start = self.base.wrapping_add(header.p_vaddr as usize);
@@ -130,8 +140,8 @@ impl Object<'_> {
         })
     }
 
-    /// Where the loader keeps the addresses of the functions that the object imports. It seals
-    /// them only if the object was linked with `-z now`.
+    /// Returns where the loader keeps the addresses of the functions that the object imports. These
+    /// slots are inside `PT_GNU_RELRO` only if the object was linked with `-z now`.
     fn jump_slots(&self) -> Option<Range<usize>> {
         const RESERVED_SLOTS: usize = 3;
         let (table, _) = self.segments(libc::PT_DYNAMIC).next()?;
@@ -143,13 +153,14 @@ impl Object<'_> {
             let entry = entries.iter().find(|entry| entry.d_tag.get(NativeEndian) == tag)?;
             Some(entry.d_val.get(NativeEndian) as usize)
         };
-        // The loader has already added the object's base to this one.
+        // The loader has already added the object's base to `DT_PLTGOT`.
         let start = value_of(DT_PLTGOT)?;
         let imports = value_of(DT_PLTRELSZ)? / size_of::<Rela64<NativeEndian>>();
         Some(start..start + (RESERVED_SLOTS + imports) * WORD)
     }
 
-    /// The address and the value of each word that is both in `part` and in a writable segment.
+    /// Returns the address and the value of each word that is both in `part` and in a writable
+    /// segment.
     fn words_in(&self, part: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
         let data = self.segments(libc::PT_LOAD).filter(|(_, flags)| flags & libc::PF_W != 0);
         let words = data.flat_map(move |(range, _)| {
@@ -163,9 +174,9 @@ impl Object<'_> {
         })
     }
 
-    /// What the loader has left the page at `page` open for.
+    /// Returns the permissions that the loader has given the page at the address `page`.
     fn protection(&self, page: usize, page_size: usize) -> c_int {
-        // After relocation it makes the whole pages of this part read-only.
+        // After relocation, the loader makes every whole page of `PT_GNU_RELRO` read-only.
         let is_sealed = self.segments(libc::PT_GNU_RELRO).any(|(range, _)| {
             (range.start / page_size..range.end / page_size).contains(&(page / page_size))
         });
@@ -182,13 +193,16 @@ impl Object<'_> {
         protection
     }
 
+    /// Adds `amount` to the word at `address`, even if its page is read-only.
+    ///
     /// # Safety
-    /// `address` is that of an aligned word of this object, which may be changed.
+    /// `address` is that of an aligned word of this object, and the sum is a valid value for it.
     unsafe fn add_to_word(&self, address: usize, amount: usize) -> io::Result<()> {
         let page_size = rustix::param::page_size();
         let page = address / page_size * page_size;
         let protection = self.protection(page, page_size);
-        // SAFETY: the caller's promise, and the page never loses a permission that it had.
+        // SAFETY: the word is aligned and belongs to this object. Other threads can go on using its
+        // page, because the page never loses a permission that it had.
         unsafe {
             let protect = |protection| match libc::mprotect(
                 ptr::with_exposed_provenance_mut(page),

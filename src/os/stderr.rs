@@ -1,4 +1,4 @@
-//! Our lines on standard error, which in a traced program is not ours.
+//! Writes our warnings and log lines to standard error, which belongs to the traced program.
 //!
 //! A line is dropped if writing it would block the program, or if descriptor 2 may by now be a
 //! file of the program's own. A failed write raises no signal.
@@ -15,8 +15,9 @@ use rustix::stdio::stderr;
 use super::fd;
 use super::thread::Borrowed;
 
-/// Private to the command line: the [`identity`] of the standard error that a job starts with.
-/// The library is loaded only as the GPU's runtime starts, which is too late to find that out.
+/// The command line sets this private variable to the [`identity`] of the standard error that a job
+/// starts with. The library is loaded only when the GPU's runtime starts, and by then the program
+/// may have replaced its standard error.
 pub const VARIABLE: &str = "GPUFETTO_STDERR";
 
 /// The device and inode of descriptor 2 when this code was loaded.
@@ -25,6 +26,7 @@ static IS_COMMAND_LINE: AtomicBool = AtomicBool::new(false);
 static WAS_ATTACHED: AtomicBool = AtomicBool::new(false);
 static HAS_DROPPED_WARNING: AtomicBool = AtomicBool::new(false);
 
+/// Fills in [`AT_LOAD`]. The loader runs it as a constructor.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
@@ -36,23 +38,26 @@ static ON_LOAD: extern "C" fn() = {
     remember
 };
 
-/// Says that this process is our own command line, which waits for room as any program does.
+/// Declares that this process is our own command line. Standard error is then ours, so lines are
+/// never dropped, and a write may block as in any program.
 pub fn claim() {
     IS_COMMAND_LINE.store(true, Relaxed);
 }
 
-/// Says that we were loaded into a running program, of whose start we know nothing.
+/// Declares that we were loaded into a running program. We then cannot tell whether descriptor 2 is
+/// still the one that it started with.
 pub fn note_attach() {
     WAS_ATTACHED.store(true, Relaxed);
 }
 
-/// The value of [`VARIABLE`] for the programs that this process starts.
+/// Returns the value of [`VARIABLE`] for the programs that this process starts.
 pub fn identity() -> String {
     let (device, inode) = fd::identify(libc::STDERR_FILENO).unwrap_or_default();
     format!("{device}:{inode}")
 }
 
-/// Prints one line, taking no lock that a fork could inherit.
+/// Prints one line, unless descriptor 2 may be a file of the program's own. Unlike `eprintln!`,
+/// this takes no lock that a forked child could inherit.
 pub fn warn(message: &str) {
     let may_be_programs_file = match env::var(VARIABLE) {
         _ if IS_COMMAND_LINE.load(Relaxed) || stderr().is_terminal() => false,
@@ -64,20 +69,23 @@ pub fn warn(message: &str) {
     }
 }
 
-/// If so, `record` prints this process's warnings in its place.
+/// Returns whether any warning could not be printed. In that case `gpufetto record` prints this
+/// process's warnings for it.
 pub fn has_dropped_warning() -> bool {
     HAS_DROPPED_WARNING.load(Relaxed)
 }
 
+/// Prints one line, and returns whether it was written.
+///
 /// Unlike [`warn`], this follows a redirection that a shell or a launcher made after the job
-/// started. It is for the log, which the user has asked for. Returns whether the line was written.
+/// started. That suits the log, which the user has asked for.
 pub fn write_line(message: &str) -> bool {
     let mut line = format!("gpufetto: {message}");
     if !IS_COMMAND_LINE.load(Relaxed) {
-        if !is_as_at_load() || !has_room() {
+        if !is_unchanged_since_load() || !has_room() {
             return false;
         }
-        // A pipe that has room takes this much without a wait.
+        // A pipe that has room accepts up to `PIPE_BUF` bytes without blocking.
         while line.len() >= libc::PIPE_BUF {
             line.pop();
         }
@@ -86,7 +94,8 @@ pub fn write_line(message: &str) -> bool {
     write_without_signals(line.as_bytes())
 }
 
-fn is_as_at_load() -> bool {
+/// Returns whether descriptor 2 is inherited, and is the same file as when this code was loaded.
+fn is_unchanged_since_load() -> bool {
     // A descriptor that closes on exec was not inherited, so the program has opened it.
     let is_inherited = rustix::io::fcntl_getfd(stderr()) == Ok(FdFlags::empty());
     let at_load = (AT_LOAD[0].load(Relaxed), AT_LOAD[1].load(Relaxed));
@@ -109,7 +118,8 @@ fn write_without_signals(bytes: &[u8]) -> bool {
     result.is_ok()
 }
 
-/// Takes the signal that this thread has just caused, before it is unblocked again.
+/// Consumes the signal that this thread has just caused, so that it is not delivered when signals
+/// are unblocked again.
 fn discard_pending(signal: i32) {
     // SAFETY: a signal set and a time are plain bits, and both are valid for the calls.
     unsafe {

@@ -14,19 +14,21 @@ pub struct TimeLimit {
 }
 
 impl TimeLimit {
+    /// Makes a limit that a test can override under `name`.
     pub const fn seconds(name: &'static str, seconds: u64) -> Self {
         Self { name, default: Duration::from_secs(seconds) }
     }
 
-    /// A release build always gets the default, and does not read the environment.
+    /// Returns the limit. A release build always gets the default, and does not read the
+    /// environment.
     pub fn get(self) -> Duration {
         if !cfg!(debug_assertions) {
             return self.default;
         }
-        self.given(&env::var(OVERRIDES).unwrap_or_default())
+        self.with_overrides(&env::var(OVERRIDES).unwrap_or_default())
     }
 
-    fn given(self, overrides: &str) -> Duration {
+    fn with_overrides(self, overrides: &str) -> Duration {
         let mut pairs = overrides.split_whitespace().filter_map(|pair| pair.split_once('='));
         let own = pairs.find(|&(name, _)| name == self.name);
         own.and_then(|(_, value)| humantime::parse_duration(value).ok()).unwrap_or(self.default)
@@ -40,7 +42,7 @@ mod tests {
     #[test]
     fn only_a_limits_own_name_overrides_it() {
         let limit = TimeLimit::seconds("stop", 10);
-        assert_eq!(limit.given("start=1s stop=250ms"), Duration::from_millis(250));
-        assert_eq!(limit.given("traced_stop=1s"), Duration::from_secs(10));
+        assert_eq!(limit.with_overrides("start=1s stop=250ms"), Duration::from_millis(250));
+        assert_eq!(limit.with_overrides("traced_stop=1s"), Duration::from_secs(10));
     }
 }

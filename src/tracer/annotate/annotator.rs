@@ -1,35 +1,42 @@
-//! Finds Python and PyTorch in the process, and switches what they are asked for.
+//! Finds Python and PyTorch in the process, and switches the annotations on and off.
 
 use std::sync::atomic::Ordering;
 
 use super::python::Interpreter;
 use super::pytorch::{self, PyTorch, operators};
-use super::{Detail, INTERPRETER, WANTS_OPERATORS, WANTS_PYTORCH, WANTS_STACKS};
+use super::{AnnotationOptions, INTERPRETER, WANTS_OPERATORS, WANTS_PYTORCH, WANTS_STACKS};
 use crate::os::{self, clock};
 use crate::trace::activity::{MILLISECOND, Nanos};
 use crate::tracer::intake::Intake;
 
-/// The program may load them at any time, but a search reads all its mappings. So each search
-/// waits twice as long as the one before.
+/// The program may load Python or PyTorch at any time, so we keep looking for them. A search reads
+/// all the process's mappings, so each pause is twice as long as the one before.
 const FIRST_PAUSE: Nanos = 200 * MILLISECOND;
 
+/// The worker's side of the annotations. It sets the statics that [`super::on_call`] reads.
 pub struct Annotator {
     intake: &'static Intake,
-    /// Called once PyTorch has our observer, in a list that it destroys at exit.
+    /// This is called once PyTorch has our observer. PyTorch destroys its list of observers at
+    /// exit, so our exit handler has to be registered again, to run before that.
     after_first_observer: fn(),
-    detail: Detail,
-    python: Search,
-    pytorch: Search,
+    options: AnnotationOptions,
+    python: LibrarySearch,
+    pytorch: LibrarySearch,
     next_search: Nanos,
     pause: Nanos,
 }
 
-enum Search {
+/// How far the search for Python or for PyTorch has come.
+enum LibrarySearch {
     NotBegun,
-    Unfinished,
+    NotFoundYet,
     Found,
-    /// With a line for the user, and whether the current sessions have had it.
-    Refused(String, bool),
+    /// The process has a build that we cannot read.
+    Unsupported {
+        message: String,
+        /// Whether the traces of the current sessions have the message.
+        is_reported: bool,
+    },
 }
 
 impl Annotator {
@@ -37,32 +44,36 @@ impl Annotator {
         Self {
             intake,
             after_first_observer,
-            detail: Detail::NONE,
-            python: Search::NotBegun,
-            pytorch: Search::NotBegun,
+            options: AnnotationOptions::NONE,
+            python: LibrarySearch::NotBegun,
+            pytorch: LibrarySearch::NotBegun,
             next_search: 0,
             pause: FIRST_PAUSE,
         }
     }
 
-    /// `sees_calls` is whether every backend calls [`super::on_call`].
-    pub fn serve(&mut self, detail: Detail, sees_calls: bool) {
-        if self.detail == Detail::NONE {
+    /// Switches on the annotations in `options`, and switches off the others. `sees_calls` says
+    /// whether every backend calls [`super::on_call`].
+    pub fn configure(&mut self, options: AnnotationOptions, sees_calls: bool) {
+        if self.options == AnnotationOptions::NONE {
             for search in [&mut self.python, &mut self.pytorch] {
-                if let Search::Refused(_, is_told) = search {
-                    *is_told = false;
+                if let LibrarySearch::Unsupported { is_reported, .. } = search {
+                    *is_reported = false;
                 }
             }
         }
-        let has_changed = std::mem::replace(&mut self.detail, detail) != detail;
+        let has_changed = std::mem::replace(&mut self.options, options) != options;
         (self.next_search, self.pause) = (clock::now() + FIRST_PAUSE, FIRST_PAUSE);
-        WANTS_STACKS.store(detail.stacks, Ordering::Relaxed);
-        WANTS_OPERATORS.store(detail.operators, Ordering::Relaxed);
-        WANTS_PYTORCH.store(detail.pytorch, Ordering::Relaxed);
+        WANTS_STACKS.store(options.stacks, Ordering::Relaxed);
+        WANTS_OPERATORS.store(options.operators, Ordering::Relaxed);
+        WANTS_PYTORCH.store(options.pytorch, Ordering::Relaxed);
         operators::KEEPS_ALL.store(!sees_calls, Ordering::Relaxed);
-        // Its list of observers may be destroyed by now.
-        if let Some(found) = PyTorch::found().filter(|_| has_changed && !os::exit::has_begun()) {
-            pytorch::observe(found, detail);
+        // Once the process is exiting, PyTorch may have destroyed its list of observers.
+        if let Some(found) = PyTorch::found()
+            && has_changed
+            && !os::exit::has_begun()
+        {
+            pytorch::observe(found, options);
         }
     }
 
@@ -74,49 +85,57 @@ impl Annotator {
         }
     }
 
-    /// May take the loader's lock.
+    /// Looks for Python and PyTorch, if they are wanted and not yet found. This may take the
+    /// loader's lock.
     pub fn search(&mut self) {
-        if self.detail.stacks {
-            let is_first = matches!(self.python, Search::NotBegun);
-            let find =
-                || Some(Interpreter::find(is_first)?.map(|it| _ = INTERPRETER.get_or_init(|| it)));
-            self.python.go_on(find, "there are no Python stacks", self.intake);
+        if self.options.stacks {
+            let is_first_search = matches!(self.python, LibrarySearch::NotBegun);
+            let publish = |interpreter| {
+                INTERPRETER.get_or_init(|| interpreter);
+            };
+            let find = || Some(Interpreter::find(is_first_search)?.map(publish));
+            self.python.advance(find, "there are no Python stacks", self.intake);
         }
-        if self.detail.pytorch {
+        if self.options.pytorch {
             let observe = |found| {
-                pytorch::observe(found, self.detail);
+                pytorch::observe(found, self.options);
                 (self.after_first_observer)();
             };
-            let lack =
+            let find = || Some(PyTorch::find()?.map(observe));
+            let consequence =
                 "there are no `record_function` ranges, operators or stacks of backward work";
-            self.pytorch.go_on(|| Some(PyTorch::find()?.map(observe)), lack, self.intake);
+            self.pytorch.advance(find, consequence, self.intake);
         }
     }
 }
 
-impl Search {
-    /// Standard error hears of a refusal once, and every trace does.
-    fn go_on(
+impl LibrarySearch {
+    /// Calls `find` unless the search is over. `find` returns `None` if the library is not loaded,
+    /// and an error that names the build if we cannot read it.
+    ///
+    /// An unsupported build is reported with its `consequence`: once on standard error, and again
+    /// in each later trace.
+    fn advance(
         &mut self,
         find: impl FnOnce() -> Option<Result<(), String>>,
-        lack: &str,
+        consequence: &str,
         intake: &Intake,
     ) {
         match self {
-            Self::NotBegun | Self::Unfinished => match find() {
-                None => *self = Self::Unfinished,
+            Self::NotBegun | Self::NotFoundYet => match find() {
+                None => *self = Self::NotFoundYet,
                 Some(Ok(())) => *self = Self::Found,
                 Some(Err(build)) => {
-                    let line = format!("{lack}: this gpufetto cannot read {build}");
-                    intake.warn(line.clone());
-                    *self = Self::Refused(line, true);
+                    let message = format!("{consequence}: this gpufetto cannot read {build}");
+                    intake.warn(message.clone());
+                    *self = Self::Unsupported { message, is_reported: true };
                 }
             },
-            Self::Refused(line, is_told @ false) => {
-                *is_told = true;
-                intake.inform(line.clone());
+            Self::Unsupported { message, is_reported: is_reported @ false } => {
+                *is_reported = true;
+                intake.inform(message.clone());
             }
-            Self::Found | Self::Refused(..) => {}
+            Self::Found | Self::Unsupported { .. } => {}
         }
     }
 }

@@ -1,5 +1,7 @@
-//! What the program says of itself: its Python stacks, and PyTorch's marks and operators.
-//! It serves every backend that calls [`on_call`]. While nothing is recorded, none of it runs.
+//! Adds the program's own context to a trace: its Python stacks, and PyTorch's ranges and
+//! operators.
+//!
+//! This works for every backend that calls [`on_call`]. None of it runs while no session records.
 
 mod annotator;
 mod python;
@@ -20,24 +22,25 @@ static WANTS_STACKS: AtomicBool = AtomicBool::new(false);
 static WANTS_OPERATORS: AtomicBool = AtomicBool::new(false);
 static WANTS_PYTORCH: AtomicBool = AtomicBool::new(false);
 
-/// What a session asks the program for.
+/// Which annotations a session wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Detail {
+pub struct AnnotationOptions {
     pub stacks: bool,
     pub operators: bool,
     /// Whether PyTorch is observed at all.
     pub pytorch: bool,
 }
 
-impl Default for Detail {
+impl Default for AnnotationOptions {
     fn default() -> Self {
         Self { stacks: true, operators: false, pytorch: true }
     }
 }
 
-impl Detail {
+impl AnnotationOptions {
     pub const NONE: Self = Self { stacks: false, operators: false, pytorch: false };
 
+    /// Returns the annotations that either side wants.
     pub fn union(self, other: Self) -> Self {
         Self {
             stacks: self.stacks || other.stacks,
@@ -47,17 +50,25 @@ impl Detail {
     }
 }
 
-/// For a backend that is about to record a call that the calling thread began at `start`.
-/// Returns the thread's own stack.
+/// Annotates a GPU call that the calling thread began at `start`, and returns the thread's Python
+/// stack. A backend calls this just before it records the call.
 #[inline]
 pub fn on_call(role: Role, start: Nanos, intake: &'static Intake) -> Option<Stack> {
     if WANTS_OPERATORS.load(Ordering::Relaxed) {
         pytorch::operators::on_gpu_call(intake);
     }
-    let stack = python::stack(INTERPRETER.get().filter(|_| WANTS_STACKS.load(Ordering::Relaxed))?);
-    if let Some(pytorch) = PyTorch::found().filter(|_| WANTS_PYTORCH.load(Ordering::Relaxed)) {
+    let interpreter = INTERPRETER.get()?;
+    if !WANTS_STACKS.load(Ordering::Relaxed) {
+        return None;
+    }
+    let stack = python::stack(interpreter);
+    if let Some(pytorch) = PyTorch::found()
+        && WANTS_PYTORCH.load(Ordering::Relaxed)
+    {
         pytorch.autograd.note_backward(start, intake);
-        if let Some(stack) = stack.as_ref().filter(|_| role.launches()) {
+        if let Some(stack) = &stack
+            && role.launches()
+        {
             pytorch.autograd.note_forward(start, stack, intake);
         }
     }

@@ -1,4 +1,4 @@
-//! The calls beneath both public APIs, as a C table.
+//! The table of C functions through which the Rust and C APIs reach the tracer.
 //!
 //! A process can hold two copies of gpufetto: one that the program links, and one
 //! that `gpufetto record` injects. Only one may trace, so every call goes through
@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{env, slice};
 
-use super::service;
+use super::handlers;
 use crate::os;
 use crate::os::library::Library;
 use crate::os::log::log;
@@ -19,7 +19,7 @@ use crate::tracer::session::environment;
 
 const MAX_ERROR_LEN: usize = 1024;
 
-/// A borrowed slice.
+/// A borrowed slice with a layout that is the same in every release.
 #[repr(C)]
 pub struct Span<'a, T = u8> {
     start: *const T,
@@ -43,15 +43,16 @@ impl<'a, T> Span<'a, T> {
     }
 
     pub fn get(self) -> &'a [T] {
-        // SAFETY: `new` is the only way to make one.
+        // SAFETY: a span can only be made by `new`, from a slice that lives for `'a`.
         unsafe { slice::from_raw_parts(self.start, self.len) }
     }
 }
 
+/// The value of an [`EventField`].
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "tracing"), allow(dead_code))]
-pub enum Datum<'a> {
+pub enum EventFieldValue<'a> {
     Bool(bool),
     Int(i64),
     Uint(u64),
@@ -59,32 +60,35 @@ pub enum Datum<'a> {
     Text(Span<'a>),
 }
 
+/// A named value, which the trace shows as an arg of its event.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Field<'a> {
+pub struct EventField<'a> {
     pub name: Span<'a>,
-    pub value: Datum<'a>,
+    pub value: EventFieldValue<'a>,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum AcceleratorWorkKind {
     Kernel,
     Copy,
     Fill,
 }
 
-/// What the program says. None of these can fail or wait.
+/// Something that the program reports. An event has no answer, and never waits for the worker.
 #[repr(C)]
 pub enum ProgramEvent<'a> {
+    /// A range begins on this thread.
     Push {
         name: Span<'a>,
-        fields: Span<'a, Field<'a>>,
+        fields: Span<'a, EventField<'a>>,
     },
+    /// This thread's innermost range ends.
     Pop,
     Mark {
         name: Span<'a>,
-        fields: Span<'a, Field<'a>>,
+        fields: Span<'a, EventField<'a>>,
     },
     Counter {
         name: Span<'a>,
@@ -93,29 +97,29 @@ pub enum ProgramEvent<'a> {
     Trigger {
         name: Span<'a>,
     },
-    /// A call on this thread, from `start` until now.
+    /// This thread made a call to an accelerator, which lasted from `start` until now.
     Launch {
         name: Span<'a>,
         start: u64,
         id: u64,
     },
-    /// `launch` and `bytes` are 0 for none.
+    /// An accelerator has finished some work. `launch` and `bytes` are 0 if the work has none.
     Work {
-        kind: Kind,
+        kind: AcceleratorWorkKind,
         name: Span<'a>,
         device: u32,
         stream: u32,
         time: [u64; 2],
         launch: u64,
         bytes: u64,
-        fields: Span<'a, Field<'a>>,
+        fields: Span<'a, EventField<'a>>,
     },
 }
 
-/// What the program asks for. The answer is a number or an error.
+/// Something that the program asks for. The answer is a number or an error.
 #[repr(C)]
 pub enum Request<'a> {
-    /// Answers with a handle.
+    /// Starts a recording. The answer is its handle.
     Record {
         path: Span<'a>,
         settings: Span<'a>,
@@ -126,33 +130,36 @@ pub enum Request<'a> {
     Register {
         settings: Span<'a>,
     },
-    /// Answers with the device's number.
+    /// Adds an accelerator. The answer is its number.
     AddDevice {
         name: Span<'a>,
         vendor: Span<'a>,
     },
-    /// Answers with a number that no launch has had.
+    /// The answer is an id that no launch has had.
     NextLaunch,
 }
 
+/// The answer to a [`Request`]. It holds its error text inline, because the two copies of gpufetto
+/// may not share an allocator.
 #[repr(C)]
-pub struct Answer {
+pub struct ApiResponse {
     value: u64,
-    /// 0 on success.
+    /// This is 0 if the request succeeded.
     error_len: usize,
     error: [u8; MAX_ERROR_LEN],
 }
 
+/// The entry points of one copy of gpufetto.
 #[repr(C)]
-pub struct Table {
+pub struct ApiTable {
     pub is_recording: extern "C" fn() -> bool,
     pub event: extern "C" fn(&ProgramEvent<'_>),
-    request: extern "C" fn(&Request<'_>, &mut Answer),
+    request: extern "C" fn(&Request<'_>, &mut ApiResponse),
 }
 
-impl Table {
+impl ApiTable {
     pub fn request(&self, request: &Request<'_>) -> Result<u64, String> {
-        let mut answer = Answer { value: 0, error_len: 0, error: [0; MAX_ERROR_LEN] };
+        let mut answer = ApiResponse { value: 0, error_len: 0, error: [0; MAX_ERROR_LEN] };
         (self.request)(request, &mut answer);
         match answer.error_len {
             0 => Ok(answer.value),
@@ -161,39 +168,46 @@ impl Table {
     }
 }
 
-static OWN: Table = Table { is_recording, event, request };
+static OWN_TABLE: ApiTable = ApiTable { is_recording, event, request };
 
-/// Private to copies of gpufetto.
+/// Gives this copy's table to another copy of gpufetto. Nothing else should call it.
 #[unsafe(no_mangle)]
-extern "C" fn gpufetto_internal_table_v1() -> &'static Table {
+extern "C" fn gpufetto_internal_table_v1() -> &'static ApiTable {
     // The program is using the API, so its ranges count from now, not from when CUDA starts.
     os::contain((), || _ = crate::tracer::session::runtime::Runtime::injected());
-    &OWN
+    &OWN_TABLE
 }
 
-/// The table of the copy that traces this process.
+/// Returns the table of the copy that traces this process.
 #[inline]
-pub fn table() -> &'static Table {
-    // No `OnceLock`: a child forked during the search would wait for its end for good.
-    static TABLE: AtomicPtr<Table> = AtomicPtr::new(std::ptr::null_mut());
+pub fn table() -> &'static ApiTable {
+    // This is not a `OnceLock`, because a child that was forked during the search would wait
+    // forever for the search to end.
+    static TABLE: AtomicPtr<ApiTable> = AtomicPtr::new(std::ptr::null_mut());
     // SAFETY: the pointer is null, or the static reference stored below.
     unsafe { TABLE.load(Ordering::Acquire).as_ref() }.unwrap_or_else(|| {
-        let table = injected_table().unwrap_or(&OWN);
+        let table = injected_table().unwrap_or(&OWN_TABLE);
         TABLE.store(std::ptr::from_ref(table).cast_mut(), Ordering::Release);
         table
     })
 }
 
-fn injected_table() -> Option<&'static Table> {
+fn injected_table() -> Option<&'static ApiTable> {
     let path = env::var_os(environment::LIBRARY)?;
     log!(DEBUG, "the program's calls go to the injected library", path);
     let found = Library::load(Path::new(&path)).and_then(|library| {
-        // SAFETY: this is the signature above.
+        // SAFETY: every release defines `gpufetto_internal_table_v1` with this signature.
         unsafe {
-            library.function::<extern "C" fn() -> &'static Table>("gpufetto_internal_table_v1")
+            library.function::<extern "C" fn() -> &'static ApiTable>("gpufetto_internal_table_v1")
         }
     });
-    found.inspect_err(|why| os::warn(why)).ok().map(|get_table| get_table())
+    match found {
+        Ok(get_table) => Some(get_table()),
+        Err(why) => {
+            os::warn(&why);
+            None
+        }
+    }
 }
 
 extern "C" fn is_recording() -> bool {
@@ -201,11 +215,11 @@ extern "C" fn is_recording() -> bool {
 }
 
 extern "C" fn event(event: &ProgramEvent<'_>) {
-    os::contain((), || service::on_event(event));
+    os::contain((), || handlers::on_event(event));
 }
 
-extern "C" fn request(request: &Request<'_>, answer: &mut Answer) {
-    match os::contain(None, || Some(service::on_request(request)))
+extern "C" fn request(request: &Request<'_>, answer: &mut ApiResponse) {
+    match os::contain(None, || Some(handlers::on_request(request)))
         .unwrap_or(Err("an internal error".into()))
     {
         Ok(value) => answer.value = value,

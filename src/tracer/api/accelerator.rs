@@ -1,11 +1,13 @@
-//! Activity records from an accelerator that gpufetto has no backend for.
+//! Lets a program report the work of an accelerator that gpufetto has no backend for.
 
 use std::ops::Range;
 
-use super::abi::{Datum, Field, Kind, ProgramEvent, Request, Span, table};
+use super::abi::{
+    AcceleratorWorkKind, EventField, EventFieldValue, ProgramEvent, Request, Span, table,
+};
 use super::{emit, text};
 
-/// The trace's clock: nanoseconds of `CLOCK_BOOTTIME`.
+/// Returns the time in the trace's clock, which counts nanoseconds of `CLOCK_BOOTTIME`.
 pub fn now() -> u64 {
     crate::os::clock::now()
 }
@@ -50,12 +52,13 @@ impl Accelerator {
         (Launch(id), result)
     }
 
-    /// Records finished work. Submit it within five seconds of its launch, to have it placed in its ranges.
+    /// Records finished work. Submit it within five seconds of its launch, or it is not drawn under
+    /// the ranges that the launch was made in.
     pub fn submit(&self, work: Work<'_>) {
-        let fields = work
-            .args
-            .iter()
-            .map(|&(name, value)| Field { name: text(name), value: Datum::Int(value) });
+        let fields = work.args.iter().map(|&(name, value)| EventField {
+            name: text(name),
+            value: EventFieldValue::Int(value),
+        });
         emit(&ProgramEvent::Work {
             kind: work.kind,
             name: text(work.name),
@@ -73,7 +76,7 @@ impl Accelerator {
 #[derive(Clone, Debug)]
 #[must_use = "work is recorded when it is submitted"]
 pub struct Work<'a> {
-    kind: Kind,
+    kind: AcceleratorWorkKind,
     name: &'a str,
     time: Range<u64>,
     stream: u32,
@@ -83,10 +86,10 @@ pub struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    /// A kernel, on stream 0.
+    /// Describes a kernel, on stream 0.
     pub fn kernel(name: &'a str, time: Range<u64>) -> Self {
         Self {
-            kind: Kind::Kernel,
+            kind: AcceleratorWorkKind::Kernel,
             name,
             time,
             stream: 0,
@@ -96,14 +99,14 @@ impl<'a> Work<'a> {
         }
     }
 
-    /// A copy of `bytes`, on stream 0.
+    /// Describes a copy of `bytes`, on stream 0.
     pub fn copy(name: &'a str, time: Range<u64>, bytes: u64) -> Self {
-        Self { kind: Kind::Copy, bytes, ..Self::kernel(name, time) }
+        Self { kind: AcceleratorWorkKind::Copy, bytes, ..Self::kernel(name, time) }
     }
 
-    /// A fill of `bytes`, on stream 0.
+    /// Describes a fill of `bytes`, on stream 0.
     pub fn fill(name: &'a str, time: Range<u64>, bytes: u64) -> Self {
-        Self { kind: Kind::Fill, bytes, ..Self::kernel(name, time) }
+        Self { kind: AcceleratorWorkKind::Fill, bytes, ..Self::kernel(name, time) }
     }
 
     /// Puts the work on another stream. Each stream gets a track.

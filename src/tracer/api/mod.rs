@@ -2,9 +2,9 @@
 
 pub mod abi;
 pub mod accelerator;
+mod handlers;
 #[cfg(feature = "tracing")]
 pub mod layer;
-mod service;
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -23,12 +23,13 @@ pub struct Error(String);
 /// CUDA may already be running. `settings` are `KEY=VALUE` pairs separated by
 /// spaces, as in `"layout=track-event"`; `""` gives the defaults.
 ///
-/// In `path`, `%r` is the rank, `%p` the pid, `%h` the host and `%%` a percent sign. A trace that
-/// cannot have that name, as when another recording has it, is kept under one that is given on
-/// standard error.
+/// In `path`, `%r` is the rank, `%p` the pid, `%h` the host and `%%` a percent sign. If the trace
+/// cannot have that name, for example because another recording has it, it is saved under another
+/// name, which is printed on standard error.
 ///
 /// # Errors
-/// If a setting is bad or the file cannot be created. An older file at `path` is then untouched.
+/// Fails if a setting is bad or the file cannot be created. An older file at `path` is then
+/// untouched.
 pub fn record(path: impl AsRef<Path>, settings: &str) -> Result<Recording, Error> {
     let path = Span::new(path.as_ref().as_os_str().as_bytes());
     let handle =
@@ -42,7 +43,7 @@ pub fn record(path: impl AsRef<Path>, settings: &str) -> Result<Recording, Error
 /// those sessions. Calls after the first change nothing.
 ///
 /// # Errors
-/// If a setting is bad.
+/// Fails if a setting is bad.
 pub fn register(settings: &str) -> Result<(), Error> {
     table().request(&Request::Register { settings: text(settings) }).map(drop).map_err(Error)
 }
@@ -56,16 +57,16 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// Ends the recording, and waits until the file is whole.
+    /// Ends the recording, and waits until the file is complete.
     ///
     /// # Errors
-    /// If the file could not be written in full. What was written still opens.
+    /// Fails if the file could not be written in full. The part that was written still opens.
     pub fn finish(self) -> Result<(), Error> {
         ManuallyDrop::new(self).end()
     }
 
     fn end(&self) -> Result<(), Error> {
-        // A forked child's copy is not the recording.
+        // A forked child has a copy of this value, but the recording belongs to its parent.
         if self.pid != std::process::id() {
             return Ok(());
         }
@@ -81,7 +82,7 @@ impl Drop for Recording {
     }
 }
 
-/// Whether any session is recording. Use it to skip making names that nobody would see.
+/// Returns whether any session is recording. Use it to skip making names that nobody would see.
 #[inline]
 pub fn is_recording() -> bool {
     (table().is_recording)()
@@ -106,7 +107,7 @@ impl Drop for Range {
     }
 }
 
-/// Marks this moment on this thread.
+/// Adds an instant called `name` to this thread's track.
 #[inline]
 pub fn mark(name: &str) {
     emit(&ProgramEvent::Mark { name: text(name), fields: Span::EMPTY });
@@ -125,6 +126,7 @@ pub fn trigger(name: &str) {
     emit(&ProgramEvent::Trigger { name: text(name) });
 }
 
+/// Passes `event` to the copy of gpufetto that traces this process.
 #[inline]
 pub fn emit(event: &ProgramEvent<'_>) {
     (table().event)(event);

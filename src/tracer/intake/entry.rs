@@ -1,8 +1,9 @@
-//! What the program's threads write down, and how it becomes activity.
+//! The fixed-size entries that the program's threads write to the journal, and their conversion to
+//! [`Activity`] records on the worker.
 
 use std::sync::Arc;
 
-use crate::os::memory::Class;
+use crate::os::memory::CppClass;
 use crate::trace::activity::{
     Activity, Arg, Args, AutogradNode, Call, Collective, CorrelationId, Dependency, Fact,
     HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId,
@@ -16,19 +17,22 @@ pub struct CallType {
     pub role: Role,
 }
 
+/// A PyTorch operator's name and inputs. Calls with the same name and inputs share one of these.
 #[derive(Debug)]
 pub struct Operator {
     pub name: Name,
     pub args: Option<SharedArgs>,
 }
 
-/// A domain of ranges, which lives as long as the process.
+/// The name of an NVTX domain, or `None` for the default domain. Ranges nest within their domain.
 pub type Domain = Option<&'static Name>;
 
-/// What a thread stores. Only a payload's fields and collectives cost it an allocation.
+/// One slot of the journal. Most variants become the [`HostEvent`] of the same name.
+///
+/// Only a payload's fields and a batch of collectives cost the writing thread an allocation.
 #[derive(Debug)]
 pub enum Entry {
-    /// The first entry of every block.
+    /// This is the first entry of every block, and says which thread writes the block.
     Thread {
         id: ThreadId,
         name: [u8; 16],
@@ -47,7 +51,7 @@ pub enum Entry {
         dependency: Option<Dependency>,
         stack: Option<Stack>,
     },
-    /// `number` is none for a range that nests on its thread.
+    /// A range begins. `number` is `None` for a range that nests on its thread.
     RangeBegin {
         time: Nanos,
         domain: Domain,
@@ -61,17 +65,18 @@ pub enum Entry {
         payload: Payload,
     },
     RangeGap(Gap),
-    /// See [`RangeId::Scoped`].
+    /// A range with a [`RangeId::Scoped`] begins.
     ScopeBegin {
         time: Nanos,
         number: u64,
     },
-    /// The same, in one entry however long its name is.
+    /// An operator begins. This is a `ScopeBegin` that needs no `Text` entries before it.
     OperatorBegin {
         time: Nanos,
         number: u64,
         operator: Arc<Operator>,
     },
+    /// The range that a `ScopeBegin` or an `OperatorBegin` with this number began has ended.
     ScopeEnd {
         time: Nanos,
         number: u64,
@@ -99,7 +104,7 @@ pub enum Entry {
     Backward {
         time: Nanos,
         node: Option<AutogradNode>,
-        class: Class,
+        class: CppClass,
     },
     Collectives {
         time: Nanos,
@@ -115,7 +120,8 @@ pub enum Payload {
     Fields(Box<[Arg]>),
 }
 
-/// See [`HostEvent::RangeGap`].
+/// Stands in for lost entries of a thread's nested ranges: `ended` of the open ranges had ended by
+/// `time`, and `begun` others are open now. It becomes a [`HostEvent::RangeGap`].
 #[derive(Clone, Copy, Debug)]
 pub struct Gap {
     pub time: Nanos,
@@ -125,6 +131,7 @@ pub struct Gap {
 }
 
 impl Gap {
+    /// Returns the gap that one lost beginning leaves.
     pub fn of_beginning(time: Nanos, domain: Domain) -> Self {
         Self { time, domain, ended: 0, begun: 1 }
     }
@@ -140,15 +147,18 @@ impl Entry {
     }
 }
 
+/// Turns journal entries into records.
 #[derive(Default)]
-pub struct Translator {
+pub struct EntryDecoder {
+    /// The name of the next entry, gathered from the `Text` entries before it.
     text: Vec<u8>,
     names: NameCache,
     classes: NameCache,
 }
 
-impl Translator {
-    pub fn translate(&mut self, thread: ThreadId, entry: &Entry) -> Option<Activity> {
+impl EntryDecoder {
+    /// Returns the record for an entry that `thread` wrote, or `None` for a piece of a name.
+    pub fn decode(&mut self, thread: ThreadId, entry: &Entry) -> Option<Activity> {
         let event = match *entry {
             Entry::Thread { id, name } => {
                 let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -233,7 +243,8 @@ impl Translator {
     }
 }
 
-/// As PyTorch names it: `MmBackward0`, from `N5torch8autograd9generated11MmBackward0E`.
+/// Returns PyTorch's name for an autograd node of this mangled class. For example, it returns
+/// `MmBackward0` for `N5torch8autograd9generated11MmBackward0E`.
 fn node_name(class: &[u8]) -> Name {
     let class = name_from_bytes(class);
     let name = demangle(&format!("_Z{class}")).unwrap_or(class);

@@ -1,4 +1,7 @@
-//! What a thread's lost records did to its ranges, so that the ones after them still pair up.
+//! Remembers which beginnings and ends of nested ranges a thread has lost to a full journal.
+//!
+//! Nested ranges are paired by their order, so one lost entry would pair all later ones wrongly.
+//! The thread therefore sums up its losses as a [`Gap`], and writes that once there is room again.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -7,7 +10,8 @@ use std::ptr;
 use super::entry::{Domain, Entry, Gap};
 
 thread_local! {
-    /// One for each domain. Has no destructor, so it is still there for calls made by others.
+    /// The thread's unwritten gaps, at most one for each domain. This has no destructor, so that it
+    /// is still there when another thread-local's destructor makes a call.
     static GAPS: ManuallyDrop<Cell<Vec<Gap>>> = const { ManuallyDrop::new(Cell::new(Vec::new())) };
 }
 
@@ -23,28 +27,31 @@ pub fn note_lost(entry: &Entry) {
         _ => return,
     };
     let mut gaps = take();
-    match gaps.iter_mut().find(|gap| is_same(gap.domain, lost.domain)) {
+    match gaps.iter_mut().find(|gap| is_same_domain(gap.domain, lost.domain)) {
         Some(gap) => gap.extend(lost),
         None => gaps.push(lost),
     }
-    keep(gaps);
+    put_back(gaps);
 }
 
-/// Takes what the calling thread has to write before anything else.
+/// Takes the calling thread's unwritten gaps, which it has to write before any other entry.
 pub fn take() -> Vec<Gap> {
     GAPS.with(|gaps| gaps.take())
 }
 
-pub fn keep(unwritten: Vec<Gap>) {
+/// Stores the gaps that are still unwritten.
+pub fn put_back(unwritten: Vec<Gap>) {
     GAPS.with(|gaps| gaps.set(unwritten));
 }
 
-fn is_same(a: Domain, b: Domain) -> bool {
+fn is_same_domain(a: Domain, b: Domain) -> bool {
     a.map(ptr::from_ref) == b.map(ptr::from_ref)
 }
 
 impl Gap {
+    /// Adds a later loss to this gap.
     fn extend(&mut self, later: Self) {
+        // A range whose beginning and end were both lost leaves no trace.
         let paired = self.begun.min(later.ended);
         if later.ended > paired || self.ended == 0 {
             self.time = later.time;

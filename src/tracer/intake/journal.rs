@@ -14,34 +14,36 @@
 //! never looks beyond that length, so the two never touch the same entry. The
 //! reader drops a block's entries as it frees the block.
 
-// The model checker includes this file with its own `sync`.
+// tests/journal_model.rs includes this file, and supplies a `sync` made of loom's types.
 use super::sync::{AtomicU64, AtomicUsize, Ordering, UnsafeCell};
 use std::mem::MaybeUninit;
 
-/// Set in a block's length once nothing more will be appended.
+/// This bit is set in a block's length once nothing more will be appended to the block.
 const SEALED: usize = 1 << (usize::BITS - 1);
 
+/// A pool of blocks, each of which has room for `block_len` entries.
 pub struct Journal<T> {
-    /// One bit per block, set while it is not free.
+    /// There is one bit for each block. It is set while the block is open or sealed.
     claimed: Box<[AtomicU64]>,
     blocks: Box<[Block]>,
     entries: Box<[MaybeUninit<UnsafeCell<T>>]>,
     block_len: usize,
 }
 
-/// Alone in its cache line, so that writers do not slow each other down.
+/// A block's published length. Each has a cache line to itself, so that writers do not slow each
+/// other down.
 #[repr(align(128))]
 struct Block {
     len: AtomicUsize,
 }
 
-// SAFETY: an entry is written by the one holder of the block's `Writer`, and
+// SAFETY: an entry is written by the one holder of the block's `BlockWriter`, and
 // read only after the release store of a length that covers it.
 unsafe impl<T: Send> Sync for Journal<T> {}
 
 impl<T> Journal<T> {
     pub fn new(blocks: usize, block_len: usize) -> Self {
-        // Left untouched, so that only the blocks in use become resident.
+        // The entries are left uninitialized, so that only the blocks in use become resident.
         let mut entries = Box::new_uninit_slice(blocks * block_len);
         super::sync::prepare(&mut entries);
         Self {
@@ -53,7 +55,7 @@ impl<T> Journal<T> {
     }
 
     /// Takes the lowest free block, if there is one.
-    pub fn claim(&self) -> Option<Writer<'_, T>> {
+    pub fn claim(&self) -> Option<BlockWriter<'_, T>> {
         for (word_index, word) in self.claimed.iter().enumerate() {
             let mut bits = word.load(Ordering::Relaxed);
             while bits != u64::MAX {
@@ -64,33 +66,36 @@ impl<T> Journal<T> {
                 }
                 bits = word.fetch_or(1 << bit, Ordering::Acquire);
                 if bits & 1 << bit == 0 {
-                    return Some(Writer { journal: self, block, len: 0 });
+                    return Some(BlockWriter { journal: self, block, len: 0 });
                 }
             }
         }
         None
     }
 
+    /// Returns the reading end.
+    ///
     /// # Safety
-    /// A journal has one reader.
-    pub unsafe fn reader(&self) -> Reader<'_, T> {
-        Reader { journal: self, read: vec![0; self.blocks.len()] }
+    /// This is called at most once for each journal.
+    pub unsafe fn reader(&self) -> JournalReader<'_, T> {
+        JournalReader { journal: self, read: vec![0; self.blocks.len()] }
     }
 
     fn entry(&self, block: usize, index: usize) -> &UnsafeCell<T> {
-        // SAFETY: the cell wraps a `MaybeUninit`, and `prepare` did what else it needs.
+        // SAFETY: the real cell only wraps a `MaybeUninit`, so it needs no initialization. The
+        // model checker's cell was initialized by `prepare`.
         unsafe { self.entries[block * self.block_len + index].assume_init_ref() }
     }
 }
 
 /// The right to append to one block. Dropping it seals the block.
-pub struct Writer<'a, T> {
+pub struct BlockWriter<'a, T> {
     journal: &'a Journal<T>,
     block: usize,
     len: usize,
 }
 
-impl<T> Writer<'_, T> {
+impl<T> BlockWriter<'_, T> {
     pub fn has_room(&self, entries: usize) -> bool {
         self.len + entries <= self.journal.block_len
     }
@@ -116,20 +121,22 @@ impl<T> Writer<'_, T> {
     }
 }
 
-impl<T> Drop for Writer<'_, T> {
+impl<T> Drop for BlockWriter<'_, T> {
     fn drop(&mut self) {
         self.journal.blocks[self.block].len.store(self.len | SEALED, Ordering::Release);
     }
 }
 
-pub struct Reader<'a, T> {
+/// The one reading end of a [`Journal`].
+pub struct JournalReader<'a, T> {
     journal: &'a Journal<T>,
-    /// How many entries of each block were read before.
+    /// How many entries of each block have already been read.
     read: Vec<usize>,
 }
 
-impl<T> Reader<'_, T> {
-    /// Calls `visit` with each new entry and the first entry of its block.
+impl<T> JournalReader<'_, T> {
+    /// Calls `visit(first, entry)` for each new entry, where `first` is the first entry of its
+    /// block. Frees the blocks that are sealed.
     pub fn drain(&mut self, mut visit: impl FnMut(&T, &T)) {
         let journal = self.journal;
         for (word_index, word) in journal.claimed.iter().enumerate() {
@@ -151,7 +158,8 @@ impl<T> Reader<'_, T> {
                 self.read[block] = len;
                 if state & SEALED != 0 {
                     for entry in (0..len).map(|index| journal.entry(block, index)) {
-                        // SAFETY: its writer is done, and nothing reads it after this.
+                        // SAFETY: the entry was written, its block is sealed, and nothing reads
+                        // it after this.
                         entry.with_mut(|slot| unsafe { (*slot).assume_init_drop() });
                     }
                     self.read[block] = 0;

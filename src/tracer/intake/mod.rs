@@ -1,7 +1,16 @@
-//! Where records wait between the thread that made them and the worker.
+//! Holds records between the thread that makes them and the worker that drains them.
 //!
-//! The program's threads use the journal, which never locks. Vendors' own
-//! threads use a bounded queue. When either is full, records are dropped and counted.
+//! There are two ways in. When either is full, records are dropped and counted.
+//!
+//! - The journal takes the program's GPU calls, ranges, marks and counters. Writing to it, and
+//!   waking the worker when it fills, takes no lock and allocates nothing. There are two
+//!   exceptions. A thread's first write registers a thread-local destructor, for which the C
+//!   library allocates and takes the loader's lock. A thread that loses a nested range allocates to
+//!   remember that.
+//! - The queue is a bounded list behind a mutex, which is held only to push or to swap the list.
+//!   Vendors' own threads use it. So do the program's threads for what does not fit a journal
+//!   entry: the names of threads and streams, `tracing` spans with fields, and an `Accelerator`'s
+//!   calls.
 
 mod entry;
 mod gaps;
@@ -15,61 +24,73 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 pub use entry::{CallType, Domain, Entry, Gap, Operator, Payload};
-use journal::{Journal, Reader, Writer};
+use journal::{BlockWriter, Journal, JournalReader};
 
 use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
 use crate::trace::activity::{Activity, Count, Counts, Fact, HostEvent, Notice};
 
-/// Enough for a burst of 100,000 ranges, which outruns the worker. Unused blocks take no memory.
+/// The journal has enough blocks for a burst of 100,000 ranges, which the worker cannot keep up
+/// with. Unused blocks take no memory.
 const BLOCKS: usize = 5120;
-/// The worker is woken ahead of its timer when this many blocks were begun since it last came.
+/// The worker is woken ahead of its timer once this many blocks were begun since its last drain.
 const JOURNAL_WAKE_LEVEL: usize = BLOCKS / 10;
 const BLOCK_ENTRIES: usize = 64;
-/// A name and its entry share a block. Longer names are cut.
-pub const MAX_TEXT_BYTES: usize = 48 * Entry::TEXT_BYTES;
+/// Longer names are cut, because a name and its entry have to fit in one block.
+const MAX_TEXT_BYTES: usize = 48 * Entry::TEXT_BYTES;
 const QUEUE_CAPACITY: usize = 48 << 10;
+/// Facts may exceed the capacity by this many. They are few, and the records that survive need
+/// them.
+const QUEUE_RESERVE_FOR_FACTS: usize = 1024;
 /// The worker is woken ahead of its timer when this many records are waiting.
 const QUEUE_WAKE_LEVEL: usize = QUEUE_CAPACITY / 6;
 
 static INTAKE: PerProcess<Intake> = PerProcess::empty();
 
+/// The journal, the queue and the counts of a process. Any thread may write to it.
 pub struct Intake {
     is_recording: AtomicBool,
+    /// Whether a backend has asked for all sessions to end.
     must_end: AtomicBool,
-    /// Made for the first recording, since it counts against limits on the job's memory.
+    /// The journal is not made until the first session starts, because even untouched memory counts
+    /// against some of the job's limits.
     journal: OnceLock<Journal<Entry>>,
+    /// How many blocks were claimed since the last drain.
     blocks_begun: AtomicUsize,
-    /// When the end of a numbered range was last lost, or 0.
+    /// The latest time at which the end of a numbered range was lost, or 0 if none was.
     numbered_end_lost: AtomicU64,
     has_reader: AtomicBool,
     queue: Mutex<Vec<Activity>>,
     counts: [AtomicU64; Count::ALL.len()],
+    /// This is called in the middle of a launch, so it must not lock, allocate or wait.
     wake_worker: Box<dyn Fn() + Send + Sync>,
 }
 
-/// This process's intake, if a recording is under way.
+/// Returns this process's intake if a session is recording.
 #[inline]
 pub fn recording() -> Option<&'static Intake> {
     INTAKE.get().filter(|intake| intake.is_recording.load(Ordering::Acquire))
 }
 
-/// This process's intake, whether or not anything is being recorded.
+/// Returns this process's intake, whether or not a session is recording.
 pub fn current() -> Option<&'static Intake> {
     INTAKE.get()
 }
 
+/// Returns this process's intake, which the first call makes.
 pub fn install(wake_worker: impl Fn() + Send + Sync + 'static) -> &'static Intake {
     INTAKE.get_or_init(|| Intake::new(wake_worker))
 }
 
 thread_local! {
-    /// Has no destructor, so it is still there for calls made by other destructors.
-    static WRITER: ManuallyDrop<Cell<Option<Writer<'static, Entry>>>> =
+    /// The block that this thread is writing. It has no destructor, so that it is still there when
+    /// another thread-local's destructor makes a call.
+    static WRITER: ManuallyDrop<Cell<Option<BlockWriter<'static, Entry>>>> =
         const { ManuallyDrop::new(Cell::new(None)) };
     static SEAL_AT_EXIT: SealAtExit = const { SealAtExit };
 }
 
+/// Seals the thread's block when the thread ends, so that the block can be used again.
 struct SealAtExit;
 
 impl Drop for SealAtExit {
@@ -107,12 +128,14 @@ impl Intake {
     pub fn write(&'static self, text: &[u8], entry: Entry) {
         let pieces = text[..text.len().min(MAX_TEXT_BYTES)].chunks(Entry::TEXT_BYTES);
         WRITER.with(|slot| {
-            let usable = |writer: &Writer<Entry>| {
+            let usable = |writer: &BlockWriter<Entry>| {
                 // After a fork the thread still holds a block of its parent's journal.
                 self.journal.get().is_some_and(|journal| writer.belongs_to(journal))
                     && writer.has_room(pieces.len() + 1)
             };
-            let (mut writer, keep) = match slot.take().filter(usable) {
+            // A thread whose destructors have run cannot keep its block, since nothing would seal
+            // it.
+            let (mut writer, may_keep) = match slot.take().filter(usable) {
                 Some(writer) => (writer, true),
                 None => match self.next_block(pieces.len() + 1) {
                     Some(writer) => (writer, SEAL_AT_EXIT.try_with(|_| ()).is_ok()),
@@ -123,18 +146,21 @@ impl Intake {
                 [] => writer.append([entry]),
                 _ => writer.append(pieces.map(Entry::text).chain([entry])),
             }
-            slot.set(keep.then_some(writer));
+            if may_keep {
+                slot.set(Some(writer));
+            }
         });
     }
 
-    /// A block with room for `entries`, after all that the thread has to say about its losses.
+    /// Returns a new block with room for `entries`. The gaps that the thread's earlier losses left
+    /// are written first.
     #[cold]
-    fn next_block(&'static self, entries: usize) -> Option<Writer<'static, Entry>> {
+    fn next_block(&'static self, entries: usize) -> Option<BlockWriter<'static, Entry>> {
         loop {
             let mut writer = self.claim_block()?;
             let mut gaps = gaps::take();
             let unwritten = gaps.split_off(gaps.len().min(BLOCK_ENTRIES - 1));
-            gaps::keep(unwritten);
+            gaps::put_back(unwritten);
             writer.append(gaps.into_iter().map(Entry::RangeGap));
             if writer.has_room(entries) {
                 return Some(writer);
@@ -142,6 +168,7 @@ impl Intake {
         }
     }
 
+    /// Counts `entry` as lost, and notes what that does to the ranges around it.
     #[cold]
     fn lose(&self, entry: &Entry) {
         gaps::note_lost(entry);
@@ -156,7 +183,7 @@ impl Intake {
         self.count(Count::LostInThreadBuffers, 1);
     }
 
-    fn claim_block(&'static self) -> Option<Writer<'static, Entry>> {
+    fn claim_block(&'static self) -> Option<BlockWriter<'static, Entry>> {
         let mut writer = self.journal.get()?.claim()?;
         if self.blocks_begun.fetch_add(1, Ordering::Relaxed) == JOURNAL_WAKE_LEVEL {
             (self.wake_worker)();
@@ -172,17 +199,20 @@ impl Intake {
         self.enqueue(records.drain(..));
     }
 
-    /// Returns whether there was room.
+    /// Queues `record` for the worker, and returns whether there was room for it.
     pub fn submit(&self, record: Activity) -> bool {
         self.enqueue([record].into_iter()) == 1
     }
 
+    /// Returns how many of `records` there was room for.
     fn enqueue(&self, records: impl Iterator<Item = Activity>) -> usize {
         let mut queue = lock(&self.queue);
         let before = queue.len();
         for record in records {
-            // Facts are few, and the records that survive need them.
-            let capacity = QUEUE_CAPACITY + usize::from(matches!(record, Activity::Fact(_))) * 1024;
+            let capacity = match record {
+                Activity::Fact(_) => QUEUE_CAPACITY + QUEUE_RESERVE_FOR_FACTS,
+                _ => QUEUE_CAPACITY,
+            };
             if queue.len() < capacity {
                 queue.push(record);
             } else {
@@ -197,14 +227,17 @@ impl Intake {
         after - before
     }
 
+    /// Queues a fact, such as a device's description or a stream's name.
     pub fn state(&self, fact: Fact) {
         self.submit(Activity::Fact(fact));
     }
 
+    /// Puts a note in the trace.
     pub fn inform(&self, message: String) {
         self.state(Fact::Notice(Notice::Info(message)));
     }
 
+    /// Puts a warning in the trace. The worker also prints it.
     pub fn warn(&self, message: String) {
         self.state(Fact::Notice(Notice::Warning(message)));
     }
@@ -214,7 +247,7 @@ impl Intake {
         self.state(Fact::Notice(Notice::Gap(message)));
     }
 
-    /// Has the worker end all recordings, because going on would harm the job.
+    /// Asks the worker to end all sessions, because going on would harm the job.
     pub fn end_recordings(&self, why: &str) {
         if self.is_recording.load(Ordering::Relaxed) && !self.must_end.swap(true, Ordering::SeqCst)
         {
@@ -231,7 +264,7 @@ impl Intake {
         self.counts[count as usize].fetch_add(amount, Ordering::Relaxed);
     }
 
-    /// The receiving end, for the first caller only.
+    /// Returns the reading end to the first caller, and `None` to any later one.
     pub fn outlet(&'static self) -> Option<Outlet> {
         if self.has_reader.swap(true, Ordering::Relaxed) {
             return None;
@@ -239,26 +272,28 @@ impl Intake {
         Some(Outlet {
             intake: self,
             reader: None,
-            translator: Default::default(),
-            taken: Vec::new(),
+            decoder: entry::EntryDecoder::default(),
+            spare_queue: Vec::new(),
         })
     }
 }
 
+/// The reading end of the [`Intake`], which the worker drains.
 pub struct Outlet {
     intake: &'static Intake,
-    /// None until there is a journal.
-    reader: Option<Reader<'static, Entry>>,
-    translator: entry::Translator,
-    taken: Vec<Activity>,
+    /// This is `None` until the intake has a journal.
+    reader: Option<JournalReader<'static, Entry>>,
+    decoder: entry::EntryDecoder,
+    /// An empty list to swap with the queue, so that the queue's lock is held only briefly.
+    spare_queue: Vec<Activity>,
 }
 
 impl Outlet {
-    /// Hands over all that is waiting, and returns what was counted meanwhile.
+    /// Passes every waiting record to `receive`, and returns the counts since the last drain.
     #[allow(unsafe_code)]
     pub fn drain(&mut self, mut receive: impl FnMut(Activity)) -> Counts {
-        mem::swap(&mut self.taken, &mut lock(&self.intake.queue));
-        self.taken.drain(..).for_each(&mut receive);
+        mem::swap(&mut self.spare_queue, &mut lock(&self.intake.queue));
+        self.spare_queue.drain(..).for_each(&mut receive);
         if let time @ 1.. = self.intake.numbered_end_lost.swap(0, Ordering::Relaxed) {
             receive(Activity::Host(HostEvent::NumberedRangeGap { time }));
         }
@@ -268,7 +303,7 @@ impl Outlet {
             let reader = self.reader.get_or_insert_with(|| unsafe { journal.reader() });
             reader.drain(|first, entry| {
                 if let Entry::Thread { id, .. } = *first
-                    && let Some(record) = self.translator.translate(id, entry)
+                    && let Some(record) = self.decoder.decode(id, entry)
                 {
                     receive(record);
                 }

@@ -1,4 +1,6 @@
-//! The primitives under the journal, in the shape that `loom` gives them.
+//! The atomics and cells that the journal is built on.
+//!
+//! They have the same interface as those of `loom`, so that the model checker can swap in its own.
 
 use std::arch::asm;
 use std::mem::MaybeUninit;
@@ -17,10 +19,10 @@ impl<T> UnsafeCell<T> {
     }
 }
 
-/// Makes the cells valid. These are valid as they are; the model checker's are not.
+/// Initializes the cells. These need no initialization, but the model checker's do.
 pub fn prepare<T>(_cells: &mut [MaybeUninit<UnsafeCell<T>>]) {}
 
-/// Starts bringing the cache lines of `*place` to this core. Any address will do.
+/// Starts bringing the cache lines of `*place` to this core. The address need not be valid.
 #[inline]
 #[allow(unsafe_code)]
 pub fn prefetch_for_writing<T>(place: *const T) {

@@ -10,27 +10,33 @@ use super::settings::{Author, Settings};
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Interval, Nanos};
 
-/// Settings for every session of the process.
+/// This holds the settings for every session of the process.
 pub const SETTINGS: &str = "GPUFETTO_SETTINGS";
-/// The injected library, to which any other copy of gpufetto in the process defers.
+/// This holds the path of the injected library. Any other copy of gpufetto in the process forwards
+/// its calls to that library.
 pub const LIBRARY: &str = "GPUFETTO_LIBRARY";
-/// Private to `gpufetto record`: `START,END,SOCKET`, with the times in the trace's clock.
+/// `gpufetto record` sets this private variable to an [`Assignment`], as `START,END,SOCKET`. The
+/// times are in the trace's clock.
 pub const COLLECTOR: &str = "GPUFETTO_COLLECTOR";
-/// Private to `gpufetto record --system`: a word that tells its command's processes from others.
+/// `gpufetto record --system` sets this private variable to a word that tells the processes of its
+/// own command from all others.
 pub const COMMAND: &str = "GPUFETTO_COMMAND";
 
-/// What `record --attach` brought in place of [`SETTINGS`], which it could not set.
+/// The settings that `record --attach` passed in. It cannot set [`SETTINGS`] in a running process.
 static ATTACHED_WITH: PerProcess<String> = PerProcess::empty();
 
-/// The recording that `gpufetto record` wants of this process.
+/// The session that `gpufetto record` asks of each process of the command that it starts.
 #[derive(Clone, Debug)]
 pub struct Assignment {
+    /// The time to record, which `--delay` and `--duration` narrow.
     pub window: Interval,
+    /// The socket on which `record` collects the traces.
     pub socket: PathBuf,
 }
 
 impl Assignment {
-    /// An id that is the same for `record` and for all the processes of its command.
+    /// Returns the trace's id, which is the same for `record` and for all the processes of its
+    /// command.
     pub fn trace(&self) -> u64 {
         FxBuildHasher.hash_one(&self.socket)
     }
@@ -47,15 +53,18 @@ impl Assignment {
     }
 }
 
-/// The environment's settings, and what was wrong with them.
+/// Returns the environment's settings, and a message for each one that is bad.
 pub fn settings() -> (Settings, Vec<String>) {
     let text = env::var_os(SETTINGS).unwrap_or_default();
     let mut settings = Settings::default();
     let mut errors = settings.apply(&text.to_string_lossy(), Author::Owner);
-    errors.extend(ATTACHED_WITH.get().into_iter().flat_map(|it| settings.apply(it, Author::Owner)));
+    if let Some(text) = ATTACHED_WITH.get() {
+        errors.extend(settings.apply(text, Author::Owner));
+    }
     (settings, errors.iter().map(|error| format!("{SETTINGS} has a {error}")).collect())
 }
 
+/// Notes that `record --attach` loaded us, with these settings.
 pub fn attach_with(settings: String) {
     ATTACHED_WITH.get_or_init(|| settings);
 }
@@ -68,12 +77,12 @@ pub fn command() -> Option<String> {
     env::var(COMMAND).ok()
 }
 
-/// Whether the process runs under `gpufetto record`, `run` or `env`.
+/// Returns whether the process runs under `gpufetto record`, `run` or `env`.
 pub fn is_injected() -> bool {
     env::var_os(LIBRARY).is_some()
 }
 
-/// Whether it does, and this code is that library rather than one that the program links.
+/// Returns whether this code is the injected library, rather than a copy that the program links.
 pub fn is_the_injected_copy() -> bool {
     let ours = crate::os::library::file_of(is_injected as *const _)
         .and_then(|path| path.canonicalize().ok());

@@ -1,11 +1,12 @@
-//! Keeps recordings from taking the last of the memory that a job may use.
+//! Keeps sessions from taking the last of the memory that a job may use.
 
 use crate::os::memory_limits::{MemoryLimits, Shortage};
 
 /// Our buffers and the vendor's library take under half of this, even when every buffer is full.
 const DEFAULT_MIN_FREE_BYTES: u64 = 256 << 20;
 
-/// A recording starts only with its `min_free_memory` left, and ends when half of that is left.
+/// Watches the job's memory limits for one session. A session starts only if `min_free_memory` is
+/// free, and it ends when less than half of that is left.
 #[derive(Default)]
 pub struct MemoryGuard {
     limits: MemoryLimits,
@@ -13,8 +14,9 @@ pub struct MemoryGuard {
 }
 
 impl MemoryGuard {
-    /// The error is a line for the user.
-    pub fn for_new_recording(setting: Option<u64>) -> Result<Self, String> {
+    /// Returns a guard for a session with this `min_free_memory`, or a message for the user if too
+    /// little is free.
+    pub fn for_new_session(setting: Option<u64>) -> Result<Self, String> {
         let min_free_bytes = setting.unwrap_or(DEFAULT_MIN_FREE_BYTES);
         let limits = MemoryLimits::find();
         match limits.shortage(min_free_bytes) {
@@ -23,7 +25,7 @@ impl MemoryGuard {
         }
     }
 
-    /// The error is a line for the user.
+    /// Returns a message for the user if the session has to end.
     pub fn check(&self) -> Result<(), String> {
         match self.limits.shortage(self.min_free_bytes / 2) {
             Some(shortage) => Err(format!("the recording ends here: {}", explain(&shortage))),

@@ -1,8 +1,9 @@
-//! The program's handle on the worker. Every wait here is bounded.
+//! The program's handle on the worker. Every wait here has a time limit.
 //!
-//! What starts tracing is done on the calling thread, in a turn with the worker's state. The
-//! caller may be in a library's constructor, where it holds the loader's lock. No other thread
-//! can then load a library, or even get going, so waiting for one would be in vain.
+//! A command that starts tracing is executed on the calling thread, which locks the worker's state
+//! for that. The caller may be inside a library's constructor, where it holds the loader's lock. No
+//! other thread can then load a library, or even start running, so waiting for the worker would be
+//! in vain.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -18,8 +19,8 @@ use super::recording::{Owner, Request};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
 use super::sources::{DETACH_POLL, Sources};
-use super::turns::Turns;
-use super::worker::{self, Command, Worker};
+use super::timed_mutex::TimedMutex;
+use super::worker::{self, WorkerCommand, WorkerState};
 use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::thread::Borrowed;
@@ -33,42 +34,49 @@ use crate::trace::sink::traced::{Address, producer_name, spawn_producer};
 use crate::tracer::backend::Backend;
 use crate::tracer::intake::{self, Intake};
 
-/// To learn whether `traced` has a session running. With `START_WAIT`, the 200 ms that we promise.
+/// How long to wait to learn whether `traced` has a session running. Together with [`START_WAIT`],
+/// this makes the 200 ms that the manual promises as the longest delay of a program's start.
 const HANDSHAKE_WAIT: Duration = Duration::from_millis(150);
-/// For a turn, as a GPU's runtime starts. What the handshake has not used comes on top.
+/// How long a GPU runtime's start waits for the worker's state. Whatever the handshake has not used
+/// of its own time is added to this.
 pub const START_WAIT: Duration = Duration::from_millis(50);
-/// For a turn or an answer, when the program has asked for something. It usually takes no time.
+/// How long a call of the API waits for the worker's state, or for its answer. Usually it does not
+/// have to wait at all.
 pub const REQUEST_WAIT: Duration = Duration::from_secs(3);
-/// For a safe moment to detach in, when the program ends a recording.
+/// How long to look for a safe moment to detach, when the program ends a recording.
 const DETACH_WAIT: Duration = Duration::from_secs(1);
-/// For everything to be written out at exit.
+/// How long an exit waits for all traces to be written out.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
-/// For a file to be written out when the program asks for that.
+/// How long the program's call of `finish` waits for its file to be written out.
 const FINISH_WAIT: Duration = Duration::from_secs(30);
 
-/// A forked child starts from nothing, and so never writes where its parent does.
+/// A forked child starts without a runtime, and so never writes to its parent's traces.
 static RUNTIME: PerProcess<Runtime> = PerProcess::empty();
 
+/// gpufetto's own runtime in a process: the intake, the worker, and the means to command it.
 pub struct Runtime {
     pub intake: &'static Intake,
     pid: u32,
-    worker: Turns<Worker>,
-    commands: InboxSender<Command>,
-    /// The environment's, and what was wrong with them.
+    state: TimedMutex<WorkerState>,
+    commands: InboxSender<WorkerCommand>,
+    /// The settings from the environment.
     settings: Settings,
+    /// Notices for the start of every trace, such as what was wrong with those settings.
     notices: Vec<Notice>,
     started: Once,
     injected: Once,
-    registered: AtomicBool,
+    /// Whether the thread that connects to `traced` has been started.
+    is_registered: AtomicBool,
     unused_handshake_wait: Mutex<Duration>,
-    exited: AtomicBool,
-    /// Where the outcomes of the program's own recordings arrive.
-    files: Mutex<HashMap<u64, Receiver<io::Result<()>>>>,
-    inbox: Mutex<Option<Inbox<Command>>>,
+    has_exited: AtomicBool,
+    /// For each of the program's own recordings, by handle, where the result of writing it arrives.
+    file_outcomes: Mutex<HashMap<u64, Receiver<io::Result<()>>>>,
+    /// The worker's inbox is kept here until the worker is spawned.
+    inbox: Mutex<Option<Inbox<WorkerCommand>>>,
 }
 
 impl Runtime {
-    /// This process's runtime, started if need be.
+    /// Returns this process's runtime, and starts it if need be.
     pub fn get() -> &'static Self {
         let runtime = RUNTIME.get_or_init(Self::new);
         runtime.started.call_once(|| runtime.start_worker());
@@ -79,12 +87,13 @@ impl Runtime {
         RUNTIME.get()
     }
 
-    /// As [`Self::get`], and doing what `gpufetto record` or `run` asked for.
+    /// Returns the runtime as [`Self::get`] does. The first call also does what `gpufetto record`
+    /// or `run` asked for: it schedules `record`'s session, and connects to `traced`.
     pub fn injected() -> &'static Self {
         let runtime = Self::get();
         runtime.injected.call_once(|| {
             if let Some(assignment) = Assignment::from_environment() {
-                runtime.perform(Command::Assign(assignment), START_WAIT);
+                runtime.execute_here(WorkerCommand::RecordForParent(assignment), START_WAIT);
             } else {
                 log!(DEBUG, "not under `gpufetto record`, so idle until a session starts");
             }
@@ -95,7 +104,8 @@ impl Runtime {
         runtime
     }
 
-    /// For an entry point that a program using the API can reach as well.
+    /// Returns the runtime for an entry point that is reached both under `gpufetto record` or
+    /// `run`, and in a program that only uses the API.
     pub fn for_tool() -> &'static Self {
         if environment::is_injected() { Self::injected() } else { Self::get() }
     }
@@ -103,30 +113,35 @@ impl Runtime {
     fn new() -> Self {
         let (commands, inbox) = inbox::channel();
         let (settings, warnings) = environment::settings();
-        let lacks = environment::was_attached().then(|| Notice::Info(notes::ATTACHED.to_owned()));
+        let mut notices = Vec::from_iter(warnings.into_iter().map(Notice::Warning));
+        if environment::was_attached() {
+            notices.push(Notice::Info(notes::ATTACHED.to_owned()));
+        }
         Self {
             intake: intake::install(wake_worker),
-            worker: Turns::empty(),
+            state: TimedMutex::empty(),
             pid: std::process::id(),
             commands,
             settings,
-            notices: warnings.into_iter().map(Notice::Warning).chain(lacks).collect(),
+            notices,
             started: Once::new(),
             injected: Once::new(),
-            registered: AtomicBool::new(false),
+            is_registered: AtomicBool::new(false),
             unused_handshake_wait: Mutex::default(),
-            exited: AtomicBool::new(false),
-            files: Mutex::default(),
+            has_exited: AtomicBool::new(false),
+            file_outcomes: Mutex::default(),
             inbox: Mutex::new(Some(inbox)),
         }
     }
 
     fn start_worker(&'static self) {
-        static FORK_HANDLER: AtomicBool = AtomicBool::new(false);
-        if !FORK_HANDLER.swap(true, Ordering::Relaxed) {
+        // This is not a `PerProcess`, because a forked child inherits all that is done here.
+        static ARE_HOOKS_INSTALLED: AtomicBool = AtomicBool::new(false);
+        if !ARE_HOOKS_INSTALLED.swap(true, Ordering::Relaxed) {
             os::library::pin_ourselves();
             os::fd::close_in_forked_children();
-            // The injected library has its own copy of the standard library, and so its own hook.
+            // The injected library has its own copy of the standard library, so its panic hook does
+            // not replace the program's.
             if environment::is_the_injected_copy() {
                 std::panic::set_hook(Box::new(|panic| os::warn(&panic.to_string())));
             }
@@ -138,26 +153,28 @@ impl Runtime {
             version = crate::VERSION,
             from = os::library::file_of(wake_worker as *const _).unwrap_or_default()
         );
-        finish_first_at_exit();
+        register_exit_handler();
         os::exit::watch_this_thread();
         let (Some(inbox), Some(outlet)) = (lock(&self.inbox).take(), self.intake.outlet()) else {
             return;
         };
-        let sources = Sources::new(self.intake, finish_first_at_exit);
+        let sources = Sources::new(self.intake, register_exit_handler);
         let sessions = Sessions::new(self.intake, outlet, sources);
-        let mut worker = Worker::new(sessions, self.settings.clone(), self.notices.clone());
-        let spawned = os::thread::spawn("gpufetto", move || worker::serve(&self.worker, &inbox));
+        let mut state = WorkerState::new(sessions, self.settings.clone(), self.notices.clone());
+        let spawned = os::thread::spawn("gpufetto", move || worker::run(&self.state, &inbox));
         if let Err(error) = &spawned {
             os::warn(&format!("nothing is traced: cannot start a thread: {error}"));
-            // Nothing would take the records of a session that the program's threads began.
-            worker.retire();
+            // The program's threads could still start a session, but nothing would drain its
+            // records.
+            state.retire();
         }
-        self.worker.fill(worker);
-        if spawned.is_ok() && !self.settings.ignore_callers {
+        self.state.fill(state);
+        if spawned.is_ok() && !self.settings.ignore_pid_requests {
             self.listen();
         }
     }
 
+    /// Starts the thread that answers `gpufetto record --pid`.
     fn listen(&'static self) {
         let rank = os::process::rank();
         let greeting = move || Greeting {
@@ -166,13 +183,13 @@ impl Runtime {
             rank,
             was_attached: environment::was_attached(),
         };
-        let report = |ordered| self.send(Command::Order(Box::new(ordered)));
+        let report = |request| self.send(WorkerCommand::RecordForPidRequest(Box::new(request)));
         if let Err(error) = spawn_listener(greeting, report) {
             log!(DEBUG, "`gpufetto record --pid` cannot reach this process: {error}");
         }
     }
 
-    /// The environment's settings with the program's `text` on top.
+    /// Returns the environment's settings, overridden by those in the program's `text`.
     pub fn settings_with(&self, text: &str) -> Result<Settings, String> {
         let mut settings = self.settings.clone();
         match settings.apply(text, Author::Owner).first() {
@@ -185,29 +202,31 @@ impl Runtime {
         &self.settings
     }
 
-    /// Returns once the backend is collecting, if a session is under way.
-    pub fn add_backend(&self, backend: impl Backend + 'static, patience: Duration) {
-        let patience = patience + mem::take(&mut *lock(&self.unused_handshake_wait));
-        let is_done = self.perform(Command::AddBackend(Box::new(backend)), patience);
+    /// Adds a backend. If a session is active, this returns once the backend is collecting, unless
+    /// the worker stays busy for longer than `timeout`.
+    pub fn add_backend(&self, backend: impl Backend + 'static, timeout: Duration) {
+        let timeout = timeout + mem::take(&mut *lock(&self.unused_handshake_wait));
+        let is_done = self.execute_here(WorkerCommand::AddBackend(Box::new(backend)), timeout);
         if !is_done && intake::recording().is_some() {
             self.intake.report_gap("the first GPU work may be missing: gpufetto was busy".into());
         }
     }
 
-    /// Becomes a data source of `traced`, once. Returns when a running session has been joined.
+    /// Makes the process a data source of `traced`, unless it is one already. If `traced` has a
+    /// session running, this returns once the process has joined it.
     pub fn register(&'static self, settings: Settings) {
         self.connect_to_traced(settings);
-        // Taking the worker waits for it to finish joining a session.
-        self.worker.take(REQUEST_WAIT);
+        // Locking the state waits for the worker to finish joining a session.
+        self.state.try_lock_for(REQUEST_WAIT);
     }
 
     fn connect_to_traced(&'static self, settings: Settings) {
-        if self.registered.swap(true, Ordering::Relaxed) {
+        if self.is_registered.swap(true, Ordering::Relaxed) {
             return;
         }
         let (done, settled) = mpsc::channel();
-        self.send(Command::AwaitTraced(Box::new(settings), done));
-        let report = |event| self.commands.send(Command::Traced(event));
+        self.send(WorkerCommand::AwaitTraced(Box::new(settings), done));
+        let report = |event| self.commands.send(WorkerCommand::Traced(event));
         let began = Instant::now();
         let name = producer_name(self.pid, environment::command().as_deref());
         match spawn_producer(Address::from_environment(), name, report) {
@@ -217,15 +236,16 @@ impl Runtime {
         *lock(&self.unused_handshake_wait) = HANDSHAKE_WAIT.saturating_sub(began.elapsed());
     }
 
-    /// Starts a recording, and returns its handle.
+    /// Starts a session that writes to the file at `path`, and returns its handle.
     pub fn record(&self, path: &Path, settings: Settings) -> io::Result<u64> {
-        // Not per process, so that a forked child cannot mistake its parent's for its own.
+        // This is not a `PerProcess`, so that a forked child cannot mistake its parent's handles
+        // for its own.
         static HANDLES: AtomicU64 = AtomicU64::new(1);
         let mut file = TraceFile::create(path, FileOptions::default())?;
         file.begin(Origin::here_and_now())?;
         let (sink, outcome) = BundleSink::spawn(file, WhenFull::Refuse)?;
         let handle = HANDLES.fetch_add(1, Ordering::Relaxed);
-        lock(&self.files).insert(handle, outcome);
+        lock(&self.file_outcomes).insert(handle, outcome);
         let request = Request {
             owner: Owner::Program { handle },
             trace: os::random(),
@@ -234,18 +254,19 @@ impl Runtime {
             notices: self.notices.clone(),
             shares_pid_namespace: true,
         };
-        self.perform(Command::Start(Box::new(request)), REQUEST_WAIT);
+        self.execute_here(WorkerCommand::Start(Box::new(request)), REQUEST_WAIT);
         Ok(handle)
     }
 
-    /// Stops a recording, and waits until its file is whole.
+    /// Stops a session that [`Self::record`] started, and waits until its file is complete.
     pub fn finish(&self, handle: u64) -> io::Result<()> {
-        let outcome = lock(&self.files).remove(&handle);
+        let outcome = lock(&self.file_outcomes).remove(&handle);
         let outcome =
             outcome.ok_or_else(|| io::Error::other("this process has no such recording"))?;
-        // Sent as a command, so that it cannot overtake the command that starts the recording.
+        // The stop goes through the inbox, so that it cannot overtake a start that is waiting
+        // there.
         let (done, stopped) = mpsc::channel();
-        self.send(Command::Stop(Owner::Program { handle }, done));
+        self.send(WorkerCommand::Stop(Owner::Program { handle }, done));
         let _ = stopped.recv_timeout(REQUEST_WAIT);
         self.detach();
         outcome.recv_timeout(FINISH_WAIT).unwrap_or_else(|error| match error {
@@ -255,36 +276,37 @@ impl Runtime {
     }
 
     pub fn trigger(&self, name: String) {
-        self.send(Command::Trigger(name));
+        self.send(WorkerCommand::Trigger(name));
     }
 
-    fn send(&self, command: Command) {
-        // After exit, or an internal error, there is nobody left to tell.
+    fn send(&self, command: WorkerCommand) {
+        // This fails only if the worker has ended, at exit or after too many panics.
         self.commands.send(command);
     }
 
-    /// Returns false if no turn came in time. The command then takes effect later.
-    fn perform(&self, command: Command, patience: Duration) -> bool {
-        let Some(mut worker) = self.worker.take(patience) else {
+    /// Executes `command` on the calling thread. If the worker's state does not become free within
+    /// `timeout`, this sends the command to the worker instead and returns false.
+    fn execute_here(&self, command: WorkerCommand, timeout: Duration) -> bool {
+        let Some(mut state) = self.state.try_lock_for(timeout) else {
             self.send(command);
             return false;
         };
         let _borrowed = Borrowed::this_thread();
-        worker.step(Some(command));
-        self.send(Command::Wake);
+        state.step(Some(command));
+        self.send(WorkerCommand::Wake);
         true
     }
 
-    /// Leaves the vendors' libraries free for the next tool. The calling thread does it, since
-    /// it may be the only one on which that is safe.
+    /// Detaches from the vendors' libraries, which leaves them free for the next tool. The calling
+    /// thread does this, since it may be the only thread on which it is safe.
     fn detach(&self) {
         let deadline = Instant::now() + DETACH_WAIT;
-        while let Some(mut worker) = self.worker.take(REQUEST_WAIT) {
+        while let Some(mut state) = self.state.try_lock_for(REQUEST_WAIT) {
             let borrowed = Borrowed::this_thread();
-            if worker.detach(Instant::now() >= deadline) {
+            if state.detach(Instant::now() >= deadline) {
                 return;
             }
-            drop((borrowed, worker));
+            drop((borrowed, state));
             std::thread::sleep(Duration::from_nanos(DETACH_POLL));
         }
     }
@@ -294,11 +316,11 @@ impl Runtime {
         let deadline = Instant::now() + EXIT_WAIT;
         let left = || deadline.saturating_duration_since(Instant::now());
         let (reply, answer) = mpsc::channel();
-        self.send(Command::Exit(reply));
+        self.send(WorkerCommand::Exit(reply));
         for sent_to_collector in answer.recv_timeout(left()).unwrap_or_default() {
             let _ = sent_to_collector.recv_timeout(left());
         }
-        for (_, outcome) in lock(&self.files).drain() {
+        for (_, outcome) in lock(&self.file_outcomes).drain() {
             if let Ok(Err(error)) = outcome.recv_timeout(left()) {
                 os::warn(&format!("a trace is incomplete: {error}"));
             }
@@ -306,23 +328,24 @@ impl Runtime {
     }
 }
 
+/// The intake calls this when it is filling up. It never locks, allocates or waits.
 fn wake_worker() {
     if let Some(runtime) = RUNTIME.get() {
         runtime.commands.request_drain();
     }
 }
 
-/// Exit handlers run last to first, and ours needs the vendors' libraries alive.
-/// So it is registered again after each of them has loaded.
-fn finish_first_at_exit() {
+/// Exit handlers run in reverse order of registration, and ours needs the vendors' libraries to be
+/// alive. So it is registered again after each of those libraries has loaded.
+fn register_exit_handler() {
     os::exit::on_exit(finish_at_exit);
 }
 
-/// Ends all tracing for good. Only the first call in a process acts.
+/// Ends all tracing for good. Only the first call in a process does anything.
 pub extern "C" fn finish_at_exit() {
     // A raw `clone` runs no fork handler, so the pid is checked too.
     if let Some(runtime) = RUNTIME.get().filter(|runtime| runtime.pid == std::process::id())
-        && !runtime.exited.swap(true, Ordering::Relaxed)
+        && !runtime.has_exited.swap(true, Ordering::Relaxed)
     {
         os::contain((), || runtime.exit());
     }

@@ -1,34 +1,40 @@
-//! The recordings under way, and the one collection that feeds them all.
+//! All active sessions, and the one collection of records that feeds them.
 
 use std::collections::VecDeque;
 use std::thread;
 use std::time::Duration;
 
-use super::recording::{Owner, Recording, Request};
+use super::active_session::ActiveSession;
+use super::recording::{Owner, Request};
 use super::sources::Sources;
 use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::trace::activity::{Activity, Api, Fact, Nanos};
 use crate::trace::correlate::Horizon;
-use crate::tracer::annotate::{Annotator, Detail};
+use crate::tracer::annotate::{AnnotationOptions, Annotator};
 use crate::tracer::backend::{Backend, Collection, HostCalls};
 use crate::tracer::intake::{Intake, Outlet};
 
+/// At most this many names of threads and streams are kept for later sessions. The oldest are
+/// dropped first.
 const MAX_LABELS: usize = 4096;
+/// At most this many other facts are kept for later sessions. Any further ones are dropped.
 const MAX_FACTS: usize = 256;
-const SETTLE_POLL: Duration = Duration::from_millis(2);
+/// How often a stop checks whether the work in flight has finished.
+const IN_FLIGHT_POLL: Duration = Duration::from_millis(2);
 
+/// Runs the backends while any session is active, and gives each session a copy of their records.
 pub struct Sessions {
     pub sources: Sources,
-    pub recordings: Vec<Recording>,
+    pub active: Vec<ActiveSession>,
     pub intake: &'static Intake,
     outlet: Outlet,
     annotator: Annotator,
-    /// What the backends were started with. None while idle.
+    /// What the backends were told to collect. This is `None` while no session is active.
     collection: Option<Collection>,
-    /// What a recording that starts later has to be told: this collection's
-    /// devices and notices, and the program's labels since it began.
+    /// The devices and notices of the current collection, for a session that joins it later.
     facts: Vec<Fact>,
+    /// The names that the program has given to threads and streams, for any later session.
     labels: VecDeque<Fact>,
 }
 
@@ -37,7 +43,7 @@ impl Sessions {
         Self {
             annotator: Annotator::new(intake, sources.after_first_start),
             sources,
-            recordings: Vec::new(),
+            active: Vec::new(),
             intake,
             outlet,
             collection: None,
@@ -46,73 +52,87 @@ impl Sessions {
         }
     }
 
+    /// Adds a backend, and starts it if a session is active.
     pub fn add_backend(&mut self, backend: Box<dyn Backend>) {
         let is_recording = self.collection.is_some();
         log!(DEBUG, "found a GPU runtime", api = backend.api(), is_recording);
         self.sources.add(backend);
         if let Some(collection) = self.collection.clone() {
-            self.annotate();
+            self.configure_annotator();
             self.annotator.search();
             self.sources.start(&collection);
         }
     }
 
+    /// Starts a session. The first of several overlapping sessions decides what is collected.
     pub fn start(&mut self, request: Request) {
-        // Records and losses from before now belong to the earlier recordings alone.
+        // Records and losses from before now belong to the earlier sessions alone.
         self.tick();
         log!(DEBUG, "a session starts", owner = request.owner);
         log!(TRACE, "its settings", settings = request.settings);
-        let wanted = request.settings.to_collect();
+        let wanted = request.settings.effective_collection();
         let now = clock::now();
-        let Some(mut recording) = Recording::start(request, now) else { return };
+        let Some(mut session) = ActiveSession::start(request, now) else { return };
         let collection = self.collection.get_or_insert_with(|| {
             self.facts.clear();
             wanted.clone()
         });
         if *collection != wanted {
-            recording.warn(
+            session.warn(
                 "another session is running, and its settings for what to collect apply".into(),
             );
         }
         let mid_run = self.sources.apis().map(Fact::JoinedMidRun);
         for fact in self.facts.iter().chain(&self.labels).cloned().chain(mid_run) {
-            recording.push(Activity::Fact(fact), now);
+            session.push(Activity::Fact(fact), now);
         }
-        self.recordings.push(recording);
+        self.active.push(session);
         let collection = collection.clone();
         self.intake.set_recording(true);
-        self.annotate();
-        // Until a runtime has started, its thread may be waiting for ours with the loader's lock.
+        self.configure_annotator();
+        // The search may take the loader's lock. Until a GPU runtime has started, the thread that
+        // is starting it may hold that lock while it waits for the worker, so the worker must not
+        // search.
         if self.sources.apis().next().is_some() || !os::thread::is_spawned() {
             self.annotator.search();
         }
         self.sources.start(&collection);
     }
 
-    /// Asks the program for every detail that some recording wants.
-    fn annotate(&mut self) {
-        let detail = self.recordings.iter().fold(Detail::NONE, |all, it| all.union(it.detail));
-        let from_records =
-            self.collection.as_ref().is_some_and(|it| it.host_calls == HostCalls::Records);
+    /// Switches on every annotation that some session wants, and switches off the others.
+    fn configure_annotator(&mut self) {
+        let annotations = self
+            .active
+            .iter()
+            .fold(AnnotationOptions::NONE, |all, session| all.union(session.annotations));
+        let from_records = self
+            .collection
+            .as_ref()
+            .is_some_and(|collection| collection.host_calls == HostCalls::Records);
         let sees_calls = !from_records && self.sources.apis().all(|api| api != Api::LevelZero);
-        self.annotator.serve(detail, sees_calls);
+        self.annotator.configure(annotations, sees_calls);
     }
 
-    /// Ends the recordings that `chosen` picks, waiting up to `patience` for work in flight.
-    pub fn stop(&mut self, chosen: impl Fn(Owner) -> bool, patience: Nanos) {
-        let ending = self.recordings.iter().filter(|recording| chosen(recording.owner)).count();
+    /// Ends the sessions whose owners `should_stop` picks, waiting up to `timeout` for work in
+    /// flight.
+    pub fn stop(&mut self, should_stop: impl Fn(Owner) -> bool, timeout: Nanos) {
+        let ending = self.active.iter().filter(|session| should_stop(session.owner)).count();
         if ending == 0 {
             return;
         }
-        let is_last = ending == self.recordings.len();
+        let is_last = ending == self.active.len();
         if is_last {
             self.sources.pause();
             self.intake.set_recording(false);
         }
         let end = clock::now();
-        self.recordings.iter_mut().filter(|r| chosen(r.owner)).for_each(|r| r.end_at(end));
-        while self.tick() < end && clock::now() < end + patience {
-            thread::sleep(SETTLE_POLL);
+        for session in &mut self.active {
+            if should_stop(session.owner) {
+                session.end_at(end);
+            }
+        }
+        while self.tick() < end && clock::now() < end + timeout {
+            thread::sleep(IN_FLIGHT_POLL);
         }
         if is_last {
             self.sources.stop();
@@ -120,55 +140,64 @@ impl Sessions {
             self.distribute();
         }
         let now = clock::now();
-        for recording in self.recordings.extract_if(.., |r| chosen(r.owner)) {
+        for session in self.active.extract_if(.., |session| should_stop(session.owner)) {
             let apis = self.sources.apis();
-            log!(DEBUG, "a session stops", owner = recording.owner, apis = Vec::from_iter(apis));
-            recording.finish(now);
+            log!(DEBUG, "a session stops", owner = session.owner, apis = Vec::from_iter(apis));
+            session.finish(now);
         }
-        self.annotate();
+        self.configure_annotator();
     }
 
-    /// Ends all recordings with what their sinks already have, since a panic left them in doubt.
+    /// Ends all sessions without writing anything more, because their state cannot be trusted after
+    /// a panic.
     pub fn abandon(&mut self) {
         self.intake.set_recording(false);
         self.sources.pause();
         self.sources.stop();
         self.collection = None;
-        self.recordings.clear();
-        self.annotate();
+        self.active.clear();
+        self.configure_annotator();
     }
 
-    /// Moves all that is ready into the sinks. Returns how far the work is complete, among the
-    /// backends that can tell.
+    /// Moves every record that is ready into the sinks. Returns a time such that the work of all
+    /// earlier launches has arrived, counting only the backends that can tell.
     pub fn tick(&mut self) -> Nanos {
         let now = clock::now();
         self.annotator.search_if_due(now);
         let delivered = self.sources.flush(now);
         self.distribute();
-        let horizon = Horizon { now, delivered: delivered.is_of_all.then_some(delivered.until) };
-        self.recordings.iter_mut().for_each(|recording| recording.advance(horizon));
+        let delivered_by_all =
+            if delivered.covers_all_backends { Some(delivered.until) } else { None };
+        let horizon = Horizon { now, delivered: delivered_by_all };
+        for session in &mut self.active {
+            session.advance(horizon);
+        }
         delivered.until
     }
 
+    /// Drains the intake, and offers each record and each count to every session.
     fn distribute(&mut self) {
-        let Self { outlet, recordings, facts, labels, .. } = self;
+        let Self { outlet, active, facts, labels, .. } = self;
         let now = clock::now();
         let counted = outlet.drain(|record| {
             if let Activity::Fact(fact) = &record {
-                remember(fact, facts, labels);
+                print_and_remember(fact, facts, labels);
             }
-            if let Some((last, others)) = recordings.split_last_mut() {
-                others.iter_mut().for_each(|recording| recording.push(record.clone(), now));
+            if let Some((last, others)) = active.split_last_mut() {
+                for session in others {
+                    session.push(record.clone(), now);
+                }
                 last.push(record, now);
             }
         });
-        recordings
-            .iter_mut()
-            .for_each(|recording| *recording.pipeline.upstream_counts() += &counted);
+        for session in active {
+            *session.pipeline.upstream_counts() += &counted;
+        }
     }
 }
 
-fn remember(fact: &Fact, facts: &mut Vec<Fact>, labels: &mut VecDeque<Fact>) {
+/// Prints `fact` if it is a warning, and keeps it for sessions that start later.
+fn print_and_remember(fact: &Fact, facts: &mut Vec<Fact>, labels: &mut VecDeque<Fact>) {
     if let Fact::Notice(notice) = fact
         && let Some(message) = notice.warning()
     {
@@ -198,10 +227,10 @@ mod tests {
     use crate::tracer::backend::custom::Custom;
     use crate::tracer::session::settings::Settings;
 
-    /// Has work in flight for this many more flushes.
-    struct Busy(Arc<AtomicU32>);
+    /// A backend that has work in flight for this many more flushes.
+    struct BusyBackend(Arc<AtomicU32>);
 
-    impl Backend for Busy {
+    impl Backend for BusyBackend {
         fn api(&self) -> Api {
             Api::Cuda
         }
@@ -218,9 +247,10 @@ mod tests {
         }
     }
 
-    struct Bottomless;
+    /// A sink that accepts and discards everything.
+    struct DiscardingSink;
 
-    impl Sink for Bottomless {
+    impl Sink for DiscardingSink {
         fn medium(&self) -> Medium {
             Medium::File
         }
@@ -243,11 +273,11 @@ mod tests {
         let device =
             Device::new(DeviceId { api: Api::Custom, ordinal: 0 }, "NPU".into(), "Example");
         sessions.add_backend(Box::new(Custom { intake, device }));
-        sessions.add_backend(Box::new(Busy(flushes_left.clone())));
+        sessions.add_backend(Box::new(BusyBackend(flushes_left.clone())));
         sessions.start(Request {
             owner: Owner::Collector,
             trace: 0,
-            sink: Box::new(Bottomless),
+            sink: Box::new(DiscardingSink),
             settings: Settings::default(),
             notices: Vec::new(),
             shares_pid_namespace: true,

@@ -1,4 +1,5 @@
-//! The `KEY=VALUE` settings, wherever they come from.
+//! Parses the `KEY=VALUE` settings, whether they come from the environment, the command line, the
+//! APIs or a session's config.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,42 +8,47 @@ use std::time::Duration;
 use crate::trace::activity::{KernelPatterns, Name, Nanos};
 use crate::trace::encode::{Layout, RowsBy};
 use crate::trace::pipeline::PROFILER_API;
-use crate::tracer::annotate::Detail;
+use crate::tracer::annotate::AnnotationOptions;
 use crate::tracer::backend::vendor::{VENDORS, Vendor};
 use crate::tracer::backend::{CallRule, Collection, Graphs, HostCalls, SyncSource};
 use crate::tracer::counters::SHORTEST_INTERVAL;
 
+/// The settings of one session. docs/settings.md describes each key.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
-    /// None lets the session choose.
+    /// If this is `None`, the session chooses the layout.
     pub layout: Option<Layout>,
     pub rows: RowsBy,
     pub capture_range: Option<Name>,
     pub trigger_on_kernel_over: Option<Nanos>,
     pub communication: KernelPatterns,
     pub collection: Collection,
-    pub detail: Detail,
-    /// None samples them wherever that changes nothing in the job.
+    pub annotations: AnnotationOptions,
+    /// Whether to sample GPU counters. If this is `None`, they are sampled wherever that changes
+    /// nothing in the job.
     pub counters: Option<bool>,
-    /// The id of the `record --system` that samples them for this session. Only it sets this.
+    /// The id of the `record --system` that samples the counters for this session. This key is
+    /// private to that command.
     pub recorder: Option<u64>,
     pub counter_interval: Option<Duration>,
     pub min_free_memory: Option<u64>,
     pub ignore_traced: bool,
-    pub ignore_callers: bool,
-    /// The vendors' tracing libraries, by the key of each one's setting.
+    pub ignore_pid_requests: bool,
+    /// The paths of the vendors' tracing libraries, by the key of each one's setting.
     pub libraries: BTreeMap<String, PathBuf>,
 }
 
-/// Who wrote the settings.
+/// Who wrote the settings, which decides which keys they may set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Author {
     /// Whoever started the program, or the program itself.
     Owner,
-    /// Anyone who can reach `traced` or the control socket, and who must not get to run code in the program.
+    /// Anyone who can reach `traced` or the control socket. They must not be able to run code in
+    /// the program.
     Session,
 }
 
+/// A setting that could not be applied, and the reason.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("bad setting `{setting}`: {problem}")]
 pub struct SettingError {
@@ -75,8 +81,9 @@ impl Settings {
         applied.map_err(|problem| SettingError { setting: setting.to_owned(), problem })
     }
 
-    /// With the calls that a capture range depends on, whichever others are wanted.
-    pub fn to_collect(&self) -> Collection {
+    /// Returns what the backends have to collect. A capture range of `cudaProfilerApi` needs the
+    /// calls that start and stop the profiler, so those are added if the settings leave calls out.
+    pub fn effective_collection(&self) -> Collection {
         let mut collection = self.collection.clone();
         let leaves_calls_out =
             collection.host_calls == HostCalls::None || !collection.calls.is_empty();
@@ -106,9 +113,9 @@ impl Settings {
                 let choices = [("streams", RowsBy::Streams), ("queues", RowsBy::Queues)];
                 self.rows = one_of(value, &choices)?;
             }
-            "stacks" => self.detail.stacks = one_of(value, SWITCH)?,
-            "operators" => self.detail.operators = one_of(value, SWITCH)?,
-            "pytorch" => self.detail.pytorch = one_of(value, SWITCH)?,
+            "stacks" => self.annotations.stacks = one_of(value, SWITCH)?,
+            "operators" => self.annotations.operators = one_of(value, SWITCH)?,
+            "pytorch" => self.annotations.pytorch = one_of(value, SWITCH)?,
             "host_calls" => {
                 use HostCalls::*;
                 let modes =
@@ -133,7 +140,9 @@ impl Settings {
             "give_way" => collection.keeps_cupti = !one_of(value, SWITCH)?,
             "max_leak" => collection.max_leak = Some(size(value)?),
             "attach_wait" => collection.attach_wait = Some(duration(value)?),
-            "capture_range" => self.capture_range = (!value.is_empty()).then(|| value.into()),
+            "capture_range" => {
+                self.capture_range = if value.is_empty() { None } else { Some(value.into()) }
+            }
             "trigger_on_kernel_over" => {
                 let limit = duration(value)?.as_nanos();
                 self.trigger_on_kernel_over = Some(limit.try_into().unwrap_or(Nanos::MAX));
@@ -147,7 +156,7 @@ impl Settings {
             },
             "min_free_memory" => self.min_free_memory = Some(size(value)?),
             "traced" => self.ignore_traced = !one_of(value, SWITCH)?,
-            "listen" => self.ignore_callers = !one_of(value, SWITCH)?,
+            "listen" => self.ignore_pid_requests = !one_of(value, SWITCH)?,
             _ if names_library => _ = self.libraries.insert(key.to_owned(), absolute(value)?),
             _ => return Err(format!("the keys are {KEYS}, {}", library_keys.join(", "))),
         }
@@ -167,7 +176,11 @@ fn is_separator(c: char) -> bool {
     c.is_whitespace() || c == ';'
 }
 
-/// Splits at separators outside quotes. A word whose quote stays open is an error.
+/// Splits `text` at the separators that are outside quotes. A word whose quote stays open is an
+/// error.
+///
+/// `shlex` would change what existing settings mean. It does not split at `;`, which this function
+/// must do only outside quotes, and it reads `\` as an escape and `#` as the start of a comment.
 fn words(text: &str) -> impl Iterator<Item = Result<String, String>> {
     let mut chars = text.chars().peekable();
     std::iter::from_fn(move || {
@@ -229,7 +242,7 @@ mod tests {
         let mut settings = Settings::default();
         let text = "layout=gpu; host_calls=some\n capture_range=\"a b\" layout=track-event x='";
         let errors =
-            Vec::from_iter(settings.apply(text, Author::Owner).iter().map(|e| e.to_string()));
+            Vec::from_iter(settings.apply(text, Author::Owner).iter().map(ToString::to_string));
         assert_eq!(settings.layout, Some(Layout::TrackEvent));
         assert_eq!(settings.capture_range.as_deref(), Some("a b"));
         assert_eq!(

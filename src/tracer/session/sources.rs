@@ -1,46 +1,54 @@
-//! The backends of the process, switched together. One that fails becomes inert.
+//! Starts, flushes, stops and detaches all the process's backends together.
+//!
+//! A backend that panics is never called again, and the others go on.
 
 use crate::os::{self, clock};
 use crate::trace::activity::{Api, MILLISECOND, Nanos};
 use crate::tracer::backend::{Backend, Collection, Detaching};
 use crate::tracer::intake::Intake;
 
-/// How long a backend may look for a safe moment to detach in, at the cost of recording.
-const DETACH_PATIENCE: os::TimeLimit = os::TimeLimit::seconds("detach", 5);
+/// How long a backend may look for a safe moment to detach. While it looks, launches cost as much
+/// as they do during a session.
+const DETACH_TIMEOUT: os::TimeLimit = os::TimeLimit::seconds("detach", 5);
+/// How often to try again while a backend is looking for that moment.
 pub const DETACH_POLL: Nanos = 5 * MILLISECOND;
-const IDLE_POLL: Nanos = 500 * MILLISECOND;
+/// How often to try again while a backend is still attached, but is not looking for a moment.
+const SLOW_DETACH_POLL: Nanos = 500 * MILLISECOND;
 
+/// The backends that have been found in this process.
 pub struct Sources {
     intake: &'static Intake,
-    sources: Vec<Source>,
-    /// Those whose vendor library has been loaded, with exit handlers of its own.
+    slots: Vec<BackendSlot>,
+    /// The backends that have ever started. Each has loaded its vendor's library, which registers
+    /// exit handlers of its own.
     started: Vec<Api>,
-    /// Called whenever one joins them.
+    /// This is called each time a backend is added to `started`.
     pub after_first_start: fn(),
     detach_deadline: Nanos,
     next_try: Nanos,
 }
 
-/// How far the work of launches has been handed over.
+/// How far the backends have come in handing over GPU work.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Delivered {
+    /// The work of every launch before this time has been handed over.
     pub until: Nanos,
-    /// False if some backend cannot tell, and so is left out of `until`.
-    pub is_of_all: bool,
+    /// This is false if some backend cannot tell, and so is left out of `until`.
+    pub covers_all_backends: bool,
 }
 
-struct Source {
+struct BackendSlot {
     backend: Box<dyn Backend>,
-    state: State,
+    state: BackendState,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum BackendState {
     Idle,
     Collecting,
-    /// Stopped, but not yet out of the program's way.
+    /// The backend has stopped, but is still attached to its vendor's library.
     Detaching,
-    /// It panicked, so its state cannot be trusted again.
+    /// The backend panicked, so its state cannot be trusted again.
     Broken,
 }
 
@@ -49,111 +57,122 @@ impl Sources {
         Self {
             intake,
             after_first_start,
-            sources: Vec::new(),
+            slots: Vec::new(),
             started: Vec::new(),
             detach_deadline: 0,
             next_try: 0,
         }
     }
 
-    /// A vendor's backend is added once, however many ways it is announced.
+    /// Adds `backend`, unless that vendor already has one. A vendor's runtime can announce itself
+    /// in several ways, whereas each `Accelerator` has a backend of its own.
     pub fn add(&mut self, backend: Box<dyn Backend>) {
         if backend.api() == Api::Custom || !self.apis().any(|api| api == backend.api()) {
-            self.sources.push(Source { backend, state: State::Idle });
+            self.slots.push(BackendSlot { backend, state: BackendState::Idle });
         }
     }
 
     pub fn apis(&self) -> impl Iterator<Item = Api> {
-        self.sources.iter().map(|source| source.backend.api())
+        self.slots.iter().map(|slot| slot.backend.api())
     }
 
     pub fn any_records_only_finished_work(&self) -> bool {
-        self.sources.iter().any(|source| source.backend.records_only_finished_work())
+        self.slots.iter().any(|slot| slot.backend.records_only_finished_work())
     }
 
-    /// Starts those that are not collecting, including any that were refused before.
+    /// Starts the backends that are not collecting, including any that failed to start before.
     pub fn start(&mut self, collection: &Collection) {
         let Self { intake, after_first_start, .. } = *self;
         let mut started = std::mem::take(&mut self.started);
-        self.each(&[State::Idle, State::Detaching], |backend| match backend.start(collection) {
-            Ok(()) => {
-                if !started.contains(&backend.api()) {
-                    started.push(backend.api());
-                    after_first_start();
+        self.for_each_in(&[BackendState::Idle, BackendState::Detaching], |backend| {
+            match backend.start(collection) {
+                Ok(()) => {
+                    if !started.contains(&backend.api()) {
+                        started.push(backend.api());
+                        after_first_start();
+                    }
+                    BackendState::Collecting
                 }
-                State::Collecting
-            }
-            Err(why) => {
-                intake.report_gap(why);
-                State::Idle
+                Err(why) => {
+                    intake.report_gap(why);
+                    BackendState::Idle
+                }
             }
         });
         self.started = started;
     }
 
     pub fn flush(&mut self, now: Nanos) -> Delivered {
-        let mut delivered = Delivered { until: now, is_of_all: true };
-        self.each(&[State::Collecting], |backend| {
+        let mut delivered = Delivered { until: now, covers_all_backends: true };
+        self.for_each_in(&[BackendState::Collecting], |backend| {
             match backend.flush(now) {
                 Some(until) => delivered.until = delivered.until.min(until),
-                None => delivered.is_of_all = false,
+                None => delivered.covers_all_backends = false,
             }
-            State::Collecting
+            BackendState::Collecting
         });
         delivered
     }
 
     pub fn pause(&mut self) {
-        self.each(&[State::Collecting], |backend| {
+        self.for_each_in(&[BackendState::Collecting], |backend| {
             backend.pause();
-            State::Collecting
+            BackendState::Collecting
         });
     }
 
     pub fn stop(&mut self) {
-        self.wait_for_detaching_from(clock::now());
-        self.each(&[State::Collecting], |backend| {
+        self.restart_detach_timeout(clock::now());
+        self.for_each_in(&[BackendState::Collecting], |backend| {
             backend.stop();
-            State::Detaching
+            BackendState::Detaching
         });
     }
 
+    /// Lets each stopped backend try once to detach, and decides when the next try is due.
     pub fn detach(&mut self, is_last_try: bool) {
         let now = clock::now();
         let is_last_try = is_last_try || now >= self.detach_deadline;
         let mut is_trying = false;
-        self.each(&[State::Detaching], |backend| {
+        self.for_each_in(&[BackendState::Detaching], |backend| {
             let progress = backend.detach(is_last_try);
             is_trying |= progress == Detaching::Trying;
-            if progress == Detaching::Done { State::Idle } else { State::Detaching }
+            if progress == Detaching::Done { BackendState::Idle } else { BackendState::Detaching }
         });
-        self.next_try = now + if is_trying { DETACH_POLL } else { IDLE_POLL };
+        self.next_try = now + if is_trying { DETACH_POLL } else { SLOW_DETACH_POLL };
         if !is_trying {
-            self.wait_for_detaching_from(self.next_try);
+            self.restart_detach_timeout(self.next_try);
         }
     }
 
+    /// Makes the backends that have not detached stop collecting, without tearing anything down.
     pub fn switch_off(&mut self) {
-        self.each(&[State::Detaching], |backend| {
+        self.for_each_in(&[BackendState::Detaching], |backend| {
             backend.switch_off();
-            State::Idle
+            BackendState::Idle
         });
     }
 
-    /// When to try again, if any backend has yet to detach.
+    /// Returns when to call [`Self::detach`] again, or `None` if every backend has detached.
     pub fn next_try(&self) -> Option<Nanos> {
-        self.sources.iter().any(|source| source.state == State::Detaching).then_some(self.next_try)
+        let is_detaching = self.slots.iter().any(|slot| slot.state == BackendState::Detaching);
+        if is_detaching { Some(self.next_try) } else { None }
     }
 
-    fn wait_for_detaching_from(&mut self, start: Nanos) {
-        self.detach_deadline = start + DETACH_PATIENCE.get().as_nanos() as Nanos;
+    fn restart_detach_timeout(&mut self, start: Nanos) {
+        self.detach_deadline = start + DETACH_TIMEOUT.get().as_nanos() as Nanos;
     }
 
-    fn each(&mut self, states: &[State], mut step: impl FnMut(&mut dyn Backend) -> State) {
-        for source in self.sources.iter_mut().filter(|source| states.contains(&source.state)) {
-            source.state = os::contain(State::Broken, || step(&mut *source.backend));
-            if source.state == State::Broken {
-                let api = source.backend.api();
+    /// Calls `step` on each backend that is in one of `states`. It returns the backend's new state.
+    fn for_each_in(
+        &mut self,
+        states: &[BackendState],
+        mut step: impl FnMut(&mut dyn Backend) -> BackendState,
+    ) {
+        for slot in self.slots.iter_mut().filter(|slot| states.contains(&slot.state)) {
+            slot.state = os::contain(BackendState::Broken, || step(&mut *slot.backend));
+            if slot.state == BackendState::Broken {
+                let api = slot.backend.api();
                 self.intake.report_gap(format!("the {api:?} backend failed and is switched off"));
             }
         }
@@ -165,9 +184,9 @@ mod tests {
     use super::*;
     use crate::trace::activity::{Activity, Fact, Notice};
 
-    struct Fake(Api);
+    struct FakeBackend(Api);
 
-    impl Backend for Fake {
+    impl Backend for FakeBackend {
         fn api(&self) -> Api {
             self.0
         }
@@ -186,11 +205,11 @@ mod tests {
     fn a_panic_takes_out_one_backend_and_is_reported_once() {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
         let mut sources = Sources::new(intake, || {});
-        sources.add(Box::new(Fake(Api::Hip)));
-        sources.add(Box::new(Fake(Api::Cuda)));
+        sources.add(Box::new(FakeBackend(Api::Hip)));
+        sources.add(Box::new(FakeBackend(Api::Cuda)));
         for _ in 0..2 {
             sources.start(&Collection::default());
-            assert_eq!(sources.flush(9), Delivered { until: 7, is_of_all: true });
+            assert_eq!(sources.flush(9), Delivered { until: 7, covers_all_backends: true });
         }
         let mut notices = Vec::new();
         intake.outlet().unwrap().drain(|record| {

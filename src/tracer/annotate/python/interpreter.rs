@@ -1,8 +1,8 @@
 //! Reads the calling thread's own frames out of CPython's memory.
 //!
-//! This code never takes the GIL, because the GIL's holder may be waiting for a lock that our caller
-//! holds. It does not need the GIL either: only this thread changes its frames, and the frames keep
-//! their code objects alive.
+//! This code never takes the GIL, because the GIL's holder may be waiting for a lock that our
+//! caller holds. It does not need the GIL either: only this thread changes its frames, and the
+//! frames keep their code objects alive.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int};
@@ -11,9 +11,9 @@ use std::slice;
 
 use rustc_hash::FxHasher;
 
-use super::layout::{self, Layout, Position};
+use super::layout::{self, BytecodePosition, PythonLayout};
 use crate::os::library::{Library, c_bytes, function_table};
-use crate::os::memory::Foreign;
+use crate::os::memory::ForeignObject;
 use crate::os::process;
 
 function_table! {
@@ -21,17 +21,17 @@ function_table! {
     PythonFunctions {
         version = "Py_GetVersion"() -> *const c_char;
         is_initialized = "Py_IsInitialized"() -> c_int;
-        own_thread = "PyGILState_GetThisThreadState"() -> Option<Foreign>;
-        main_interpreter = "PyInterpreterState_Main"() -> Option<Foreign>;
-        first_thread = "PyInterpreterState_ThreadHead"(Foreign) -> Option<Foreign>;
-        line_at = "PyCode_Addr2Line"(Foreign, c_int) -> c_int;
+        own_thread = "PyGILState_GetThisThreadState"() -> Option<ForeignObject>;
+        main_interpreter = "PyInterpreterState_Main"() -> Option<ForeignObject>;
+        first_thread = "PyInterpreterState_ThreadHead"(ForeignObject) -> Option<ForeignObject>;
+        line_at = "PyCode_Addr2Line"(ForeignObject, c_int) -> c_int;
     }
 }
 
 /// The CPython in this process, if it is a build whose layout we know.
 pub struct Interpreter {
     functions: PythonFunctions,
-    layout: &'static Layout,
+    layout: &'static PythonLayout,
     /// The address of `PyCode_Type`, which tells a code object from other objects.
     code_type: usize,
 }
@@ -40,7 +40,7 @@ pub struct Interpreter {
 #[derive(Clone)]
 pub struct RawFrames<'stack> {
     interpreter: &'stack Interpreter,
-    next: Option<Foreign>,
+    next: Option<ForeignObject>,
 }
 
 /// One Python frame of the calling thread.
@@ -50,7 +50,7 @@ pub struct RawFrames<'stack> {
 #[derive(Clone, Copy)]
 pub struct RawFrame<'stack> {
     interpreter: &'stack Interpreter,
-    code: Foreign,
+    code: ForeignObject,
     /// How far the frame has come in its bytecode, in bytes.
     offset: c_int,
 }
@@ -95,13 +95,13 @@ impl Interpreter {
 
     /// Returns the calling thread's innermost frame.
     #[inline]
-    fn top_frame(&self) -> Option<Foreign> {
+    fn top_frame(&self) -> Option<ForeignObject> {
         // SAFETY: the function takes no arguments, and may be called at any time.
         let thread = unsafe { (self.functions.own_thread)() }?;
         if !self.is_alive(thread) {
             return None;
         }
-        let follow = |from: Foreign, offset| {
+        let follow = |from: ForeignObject, offset| {
             // SAFETY: `from` is the thread's state, or the `_PyCFrame` that the state points to,
             // and this version has a pointer at `offset` in it.
             //
@@ -111,7 +111,7 @@ impl Interpreter {
             // `is_alive` and this read, one word of freed memory is read. The check below then
             // discards the word, so the read does harm only if the allocator has also unmapped
             // the page, which would crash the exiting process.
-            let pointer = unsafe { from.read::<Option<Foreign>>(offset) }?;
+            let pointer = unsafe { from.read::<Option<ForeignObject>>(offset) }?;
             if self.is_alive(thread) { Some(pointer) } else { None }
         };
         let first = follow(thread, self.layout.top_frame)?;
@@ -124,7 +124,7 @@ impl Interpreter {
     /// the interpreter's list, and only then frees their states. The thread that is shutting down
     /// stays on the list.
     #[inline]
-    fn is_alive(&self, thread: Foreign) -> bool {
+    fn is_alive(&self, thread: ForeignObject) -> bool {
         let PythonFunctions { is_initialized, main_interpreter, first_thread, .. } = self.functions;
         // SAFETY: each function only reads one field. The first two read static memory, and so
         // does the third from Python 3.11 on. Before 3.11 the interpreter is freed at the very end
@@ -140,11 +140,11 @@ impl Interpreter {
     /// # Safety
     /// `frame` is a live frame of the calling thread, and is not owned by the interpreter.
     #[inline]
-    unsafe fn code_of(&self, frame: Foreign) -> Option<Foreign> {
+    unsafe fn code_of(&self, frame: ForeignObject) -> Option<ForeignObject> {
         // SAFETY: a live frame has this field, and holds a reference to the object in it. Every
         // object has a type.
         unsafe {
-            let code = frame.read::<Option<Foreign>>(self.layout.code)?.untagged()?;
+            let code = frame.read::<Option<ForeignObject>>(self.layout.code)?.untagged()?;
             if code.read::<usize>(layout::OBJECT_TYPE) != self.code_type {
                 return None;
             }
@@ -157,15 +157,15 @@ impl Interpreter {
     /// # Safety
     /// `frame` is a frame of the calling thread, and stays alive for `'stack`.
     #[inline]
-    unsafe fn read_frame<'stack>(&'stack self, frame: Foreign) -> Option<RawFrame<'stack>> {
+    unsafe fn read_frame<'stack>(&'stack self, frame: ForeignObject) -> Option<RawFrame<'stack>> {
         // SAFETY: the frame is alive, and the offsets are those of this version. The fields of its
         // code are read only after `code_of` has checked the object's type.
         unsafe {
             let (code, offset) = match self.layout.position {
-                Position::Index { at, unit } => {
+                BytecodePosition::Index { at, unit } => {
                     (self.code_of(frame)?, frame.read::<c_int>(at) * unit)
                 }
-                Position::Pointer { at, bytecode, owner } => {
+                BytecodePosition::Pointer { at, bytecode, owner } => {
                     let owner = frame.read::<u8>(owner);
                     if owner >= layout::OWNED_BY_INTERPRETER {
                         return None;
@@ -189,7 +189,7 @@ impl Interpreter {
     /// # Safety
     /// `string` is a `str` that lives for `'a`.
     #[inline]
-    unsafe fn characters<'a>(&self, string: Foreign) -> (&'a [u8], usize) {
+    unsafe fn characters<'a>(&self, string: ForeignObject) -> (&'a [u8], usize) {
         let [ascii_header, header] = self.layout.string_headers;
         // SAFETY: the string lives for `'a` and never changes. Its state says where its characters
         // are and how wide they are.
@@ -241,7 +241,7 @@ impl RawFrame<'_> {
             (offset, code.read::<c_int>(layout.first_line)).hash(&mut hasher);
             match layout.code_version.map_or(0, |at| code.read::<u32>(at)) {
                 0 => {
-                    let table: Foreign = code.read(layout.line_table);
+                    let table: ForeignObject = code.read(layout.line_table);
                     hasher.write(table.slice(layout::BYTES_DATA, table.read(layout::LENGTH)));
                     hasher.write(interpreter.characters(code.read(layout.file)).0);
                     hasher.write(interpreter.characters(code.read(layout.name)).0);

@@ -1,4 +1,4 @@
-//! Where each CPython keeps what we read, as byte offsets on a 64-bit machine.
+//! The byte offsets of the fields that we read, in each version of CPython on a 64-bit machine.
 //!
 //! ```text
 //! thread state ──► frame ──caller──► frame ──► …
@@ -6,52 +6,61 @@
 //!                    └─ code ──► file, name, first line, line table
 //! ```
 
-pub struct Layout {
+/// The offsets that differ between versions.
+pub struct PythonLayout {
+    /// The thread state's pointer to its innermost frame, or to a `_PyCFrame`.
     pub top_frame: usize,
-    /// Where the thread state points to a `_PyCFrame`, the top frame's place in that.
+    /// The `_PyCFrame`'s pointer to the innermost frame, in the versions that have that struct.
     pub in_c_frame: Option<usize>,
+    /// A frame's pointer to its caller.
     pub caller: usize,
+    /// A frame's pointer to its code object.
     pub code: usize,
-    pub position: Position,
+    pub position: BytecodePosition,
+    /// A code object's file name. The next four fields are in the code object too.
     pub file: usize,
-    /// The qualified name, which 3.9 and 3.10 do not have: there it is the plain one.
+    /// The function's qualified name. Python 3.9 and 3.10 have only its plain name.
     pub name: usize,
     pub first_line: usize,
     pub line_table: usize,
-    /// A number that no other code object has had.
+    /// A number that no other code object has had, in the versions that have one.
     pub code_version: Option<usize>,
     /// The sizes of `PyASCIIObject` and `PyCompactUnicodeObject`.
     pub string_headers: [usize; 2],
 }
 
+/// How a frame records which instruction it is running. `at` is the offset of that field.
 #[derive(Clone, Copy)]
-pub enum Position {
-    /// An `int`, in units of this many bytes of bytecode.
+pub enum BytecodePosition {
+    /// The field is an `int` that counts units of `unit` bytes of bytecode.
     Index { at: usize, unit: i32 },
-    /// A pointer into the bytecode, which lies inside the code object.
+    /// The field points into the bytecode, which starts `bytecode` bytes into the code object.
+    /// `owner` is the offset of the frame's field that says what owns the frame.
     Pointer { at: usize, bytecode: usize, owner: usize },
 }
 
+/// Every object's pointer to its type.
 pub const OBJECT_TYPE: usize = 8;
-/// Of a string, and of `bytes`.
+/// The length of a `str` or of a `bytes`.
 pub const LENGTH: usize = 16;
 pub const STRING_STATE: usize = 32;
-/// These are bits of a string's state.
+/// This bit of a string's state is set if its characters follow its header.
 pub const IS_COMPACT: u8 = 1 << 5;
+/// This bit of a string's state is set if all its characters are ASCII.
 pub const IS_ASCII: u8 = 1 << 6;
 pub const BYTES_DATA: usize = 32;
 /// How far `_co_firsttraceable` lies before the bytecode.
 pub const FIRST_TRACEABLE_BEFORE_BYTECODE: usize = 16;
 pub const OWNED_BY_GENERATOR: u8 = 1;
-/// From this owner on, a frame only marks where C called into Python.
+/// A frame whose owner is this number or higher only marks where C called into Python.
 pub const OWNED_BY_INTERPRETER: u8 = 3;
 
-const V3_9: Layout = Layout {
+const V3_9: PythonLayout = PythonLayout {
     top_frame: 24,
     in_c_frame: None,
     caller: 24,
     code: 32,
-    position: Position::Index { at: 104, unit: 1 },
+    position: BytecodePosition::Index { at: 104, unit: 1 },
     file: 104,
     name: 112,
     first_line: 40,
@@ -59,40 +68,48 @@ const V3_9: Layout = Layout {
     code_version: None,
     string_headers: [48, 72],
 };
-const V3_10: Layout = Layout { position: Position::Index { at: 96, unit: 2 }, ..V3_9 };
-const V3_11: Layout = Layout {
+const V3_10: PythonLayout =
+    PythonLayout { position: BytecodePosition::Index { at: 96, unit: 2 }, ..V3_9 };
+const V3_11: PythonLayout = PythonLayout {
     top_frame: 56,
     in_c_frame: Some(8),
     caller: 48,
-    position: Position::Pointer { at: 56, bytecode: 184, owner: 69 },
+    position: BytecodePosition::Pointer { at: 56, bytecode: 184, owner: 69 },
     file: 112,
     name: 128,
     first_line: 72,
     line_table: 136,
     ..V3_10
 };
-const V3_12: Layout = Layout {
+const V3_12: PythonLayout = PythonLayout {
     in_c_frame: Some(0),
     caller: 8,
     code: 0,
-    position: Position::Pointer { at: 56, bytecode: 192, owner: 70 },
+    position: BytecodePosition::Pointer { at: 56, bytecode: 192, owner: 70 },
     first_line: 68,
     code_version: Some(92),
     string_headers: [40, 56],
     ..V3_11
 };
-const V3_13: Layout = Layout {
+const V3_13: PythonLayout = PythonLayout {
     top_frame: 72,
     in_c_frame: None,
-    position: Position::Pointer { at: 56, bytecode: 200, owner: 70 },
+    position: BytecodePosition::Pointer { at: 56, bytecode: 200, owner: 70 },
     ..V3_12
 };
-const V3_14: Layout =
-    Layout { position: Position::Pointer { at: 56, bytecode: 208, owner: 74 }, ..V3_13 };
+const V3_14: PythonLayout = PythonLayout {
+    position: BytecodePosition::Pointer { at: 56, bytecode: 208, owner: 74 },
+    ..V3_13
+};
 
-/// For a release such as "3.12.1". Alphas and betas may have other layouts.
-pub fn of_version(version: &str) -> Option<&'static Layout> {
-    match version.rsplit_once('.').filter(|(_, patch)| !patch.contains(['a', 'b']))?.0 {
+/// Returns the layout of a release such as "3.12.1". Alphas and betas get `None`, because their
+/// layouts may differ.
+pub fn of_version(version: &str) -> Option<&'static PythonLayout> {
+    let (major_minor, patch) = version.rsplit_once('.')?;
+    if patch.contains(['a', 'b']) {
+        return None;
+    }
+    match major_minor {
         "3.9" => Some(&V3_9),
         "3.10" => Some(&V3_10),
         "3.11" => Some(&V3_11),
@@ -107,7 +124,7 @@ pub fn of_version(version: &str) -> Option<&'static Layout> {
 mod tests {
     use super::*;
 
-    fn offsets(layout: &Layout) -> Vec<(&'static str, usize)> {
+    fn offsets(layout: &PythonLayout) -> Vec<(&'static str, usize)> {
         let mut offsets = vec![
             ("object_type", OBJECT_TYPE),
             ("bytes_length", LENGTH),
@@ -127,8 +144,8 @@ mod tests {
             ("code", layout.code),
         ];
         match layout.position {
-            Position::Index { at, .. } => offsets.push(("position", at)),
-            Position::Pointer { at, bytecode, owner } => offsets.extend([
+            BytecodePosition::Index { at, .. } => offsets.push(("position", at)),
+            BytecodePosition::Pointer { at, bytecode, owner } => offsets.extend([
                 ("position", at),
                 ("bytecode", bytecode),
                 ("first_traceable", bytecode - FIRST_TRACEABLE_BEFORE_BYTECODE),
@@ -137,8 +154,12 @@ mod tests {
                 ("first_owner_without_code", OWNED_BY_INTERPRETER.into()),
             ]),
         }
-        offsets.extend(layout.in_c_frame.map(|at| ("in_c_frame", at)));
-        offsets.extend(layout.code_version.map(|at| ("code_version", at)));
+        if let Some(at) = layout.in_c_frame {
+            offsets.push(("in_c_frame", at));
+        }
+        if let Some(at) = layout.code_version {
+            offsets.push(("code_version", at));
+        }
         offsets
     }
 

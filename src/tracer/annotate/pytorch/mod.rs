@@ -1,47 +1,54 @@
-//! What PyTorch says of itself, through an observer of its `RecordFunction`s.
+//! Records PyTorch's own ranges and operators, and links backward work to its forward operation.
+//!
+//! PyTorch wraps each operator and each `record_function` block in a `RecordFunction`, here called
+//! a record, and tells the registered observers when a record starts and ends.
 
 mod autograd;
-mod build;
+mod layout;
 mod node_check;
 pub mod operators;
-mod record;
+mod record_function;
 
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use record::PyTorch;
+pub use record_function::PyTorch;
 
-use super::Detail;
+use super::AnnotationOptions;
 use crate::os::clock;
 use crate::tracer::intake::{self, Entry, Intake, Payload};
-use record::{EndingRecord, Observer, Record, scope};
+use record_function::{EndingRecord, Observer, StartingRecord, scope};
 
-/// Has PyTorch show us what `detail` needs, and no more. One observer serves all of it, since
-/// autograd rebuilds its list of observers twice for each node.
-pub fn observe(pytorch: &PyTorch, detail: Detail) {
-    // Not per process: a forked child has its parent's observer.
+/// Replaces our observer with one that sees just the records that `options` needs.
+///
+/// We register at most one observer. Autograd rebuilds its list of observers twice for each node,
+/// so a second one would slow down every backward pass.
+pub fn observe(pytorch: &PyTorch, options: AnnotationOptions) {
+    // This is not a `PerProcess`, because a forked child inherits its parent's observer.
     static HANDLE: AtomicU64 = AtomicU64::new(0);
     if let Some(handle) = NonZeroU64::new(HANDLE.swap(0, Ordering::Relaxed)) {
         pytorch.remove(handle);
     }
-    let handle = match detail {
-        Detail { pytorch: false, .. } => return,
-        Detail { operators: false, .. } => pytorch.add::<Marks>(&[scope::RECORD_FUNCTION], false),
-        Detail { operators: true, .. } => {
-            pytorch.add::<MarksAndOperators>(&[scope::RECORD_FUNCTION, scope::OPERATOR], true)
+    let handle = match options {
+        AnnotationOptions { pytorch: false, .. } => return,
+        AnnotationOptions { operators: false, .. } => {
+            pytorch.add::<RangeObserver>(&[scope::RECORD_FUNCTION], false)
+        }
+        AnnotationOptions { operators: true, .. } => {
+            pytorch.add::<OperatorObserver>(&[scope::RECORD_FUNCTION, scope::OPERATOR], true)
         }
     };
     HANDLE.store(handle.map_or(0, u64::from), Ordering::Relaxed);
 }
 
-/// The default observer. It learns of a record only through PyTorch's functions, so it is safe on
-/// a patched build whose records have another layout.
-struct Marks;
+/// The default observer, which sees only `record_function` ranges. It reads a record only through
+/// PyTorch's functions, so it is safe on a patched build whose records have another layout.
+struct RangeObserver;
 
-impl Observer for Marks {
+impl Observer for RangeObserver {
     #[inline]
-    fn on_start(record: &Record, intake: &'static Intake) {
-        on_mark(record, intake);
+    fn on_start(record: &StartingRecord, intake: &'static Intake) {
+        begin_range(record, intake);
     }
 
     #[inline]
@@ -50,14 +57,15 @@ impl Observer for Marks {
     }
 }
 
-/// This observer also reads records and their tensors from memory.
-struct MarksAndOperators;
+/// The observer for `operators=on`, which sees operators as well as ranges. It reads records and
+/// their tensors directly from memory.
+struct OperatorObserver;
 
-impl Observer for MarksAndOperators {
+impl Observer for OperatorObserver {
     #[inline]
-    fn on_start(record: &Record, intake: &'static Intake) {
+    fn on_start(record: &StartingRecord, intake: &'static Intake) {
         match record.scope() {
-            scope::RECORD_FUNCTION => on_mark(record, intake),
+            scope::RECORD_FUNCTION => begin_range(record, intake),
             _ => operators::on_start(record, intake),
         }
     }
@@ -71,17 +79,17 @@ impl Observer for MarksAndOperators {
     }
 }
 
-/// `record_function`, with which PyTorch also marks `Optimizer.step` and the DataLoader's wait.
-fn on_mark(record: &Record, intake: &'static Intake) {
+/// Begins the range of a `record_function`. PyTorch also uses those for `Optimizer.step` and for
+/// the DataLoader's wait.
+fn begin_range(record: &StartingRecord, intake: &'static Intake) {
     if record.pytorch.emits_nvtx() {
         return;
     }
     let (time, number) = (clock::now(), record.id());
-    let entry = match record.is_async() {
-        true => {
-            Entry::RangeBegin { time, domain: None, number: Some(number), payload: Payload::None }
-        }
-        false => Entry::ScopeBegin { time, number },
+    let entry = if record.is_async() {
+        Entry::RangeBegin { time, domain: None, number: Some(number), payload: Payload::None }
+    } else {
+        Entry::ScopeBegin { time, number }
     };
     intake.write(record.name(), entry);
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use super::abi::{Datum, Field, Kind, ProgramEvent, Request, Span};
+use super::abi::{AcceleratorWorkKind, EventField, EventFieldValue, ProgramEvent, Request, Span};
 use crate::os::library::Library;
 use crate::os::{self, clock, pci};
 use crate::trace::activity::{
@@ -23,11 +23,12 @@ use crate::tracer::session::settings::Settings;
 use crate::tracer::{annotate, intake};
 
 thread_local! {
-    static CACHES: RefCell<Caches> = RefCell::default();
+    static CONVERTER: RefCell<EventConverter> = RefCell::default();
 }
 
+/// Turns the program's events into records, and caches the names that one thread has used.
 #[derive(Default)]
-struct Caches {
+struct EventConverter {
     names: NameCache,
     kernels: KernelCache,
 }
@@ -37,7 +38,7 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
     static LAUNCHES: AtomicU64 = AtomicU64::new(1);
     match *request {
         Request::Record { path, settings } => {
-            let (runtime, settings) = prepare(settings)?;
+            let (runtime, settings) = prepare_session(settings)?;
             let path = Path::new(OsStr::from_bytes(path.get()));
             runtime
                 .record(path, settings)
@@ -48,7 +49,7 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
             .map(|()| 0)
             .map_err(|error| format!("the trace is incomplete: {error}")),
         Request::Register { settings } => {
-            let (runtime, settings) = prepare(settings)?;
+            let (runtime, settings) = prepare_session(settings)?;
             runtime.register(settings);
             Ok(0)
         }
@@ -57,6 +58,7 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
             let ordinal = DEVICES.fetch_add(1, Ordering::Relaxed);
             let name = name_from_bytes(name.get()).to_string();
             let mut device = Device::new(device_id(ordinal), name, &name_from_bytes(vendor.get()));
+            // Accelerators are numbered after the machine's GPUs.
             device.machine_index += pci::gpus().len() as u32;
             runtime.add_backend(Custom { intake: runtime.intake, device }, REQUEST_WAIT);
             Ok(ordinal.into())
@@ -65,8 +67,10 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
     }
 }
 
+/// Starts the runtime, parses `settings`, and adds the CUDA backend if the machine has a driver.
+///
 /// CUPTI can attach at any time, so CUDA is traced with no help from the environment.
-fn prepare(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
+fn prepare_session(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
     let runtime = Runtime::get();
     let settings = runtime.settings_with(&String::from_utf8_lossy(settings.get()))?;
     if Library::system(driver::LIBRARY_NAME).is_ok() {
@@ -88,14 +92,17 @@ pub fn on_event(event: &ProgramEvent<'_>) {
         ProgramEvent::Pop => ranges::pop(None, Payload::None),
         ProgramEvent::Counter { name, value } => ranges::counter(name.get(), value),
         ProgramEvent::Trigger { name } => {
-            Runtime::if_started()
-                .inspect(|runtime| runtime.trigger(name_from_bytes(name.get()).to_string()));
+            if let Some(runtime) = Runtime::if_started() {
+                runtime.trigger(name_from_bytes(name.get()).to_string());
+            }
         }
-        // The rest does not fit the journal's fixed entries.
+        // The other events do not fit the journal's fixed-size entries, so they go through the
+        // queue.
         _ => {
             let Some(intake) = intake::recording() else { return };
-            let cached = CACHES.try_with(|caches| caches.borrow_mut().translate(event));
-            let record = cached.unwrap_or_else(|_| Caches::default().translate(event));
+            let cached = CONVERTER.try_with(|converter| converter.borrow_mut().convert(event));
+            // The thread's own converter is gone while the thread ends.
+            let record = cached.unwrap_or_else(|_| EventConverter::default().convert(event));
             let is_lost = record.is_some_and(|record| !intake.submit(record));
             if is_lost && matches!(event, ProgramEvent::Push { .. }) {
                 ranges::push_lost();
@@ -104,8 +111,8 @@ pub fn on_event(event: &ProgramEvent<'_>) {
     }
 }
 
-impl Caches {
-    fn translate(&mut self, event: &ProgramEvent<'_>) -> Option<Activity> {
+impl EventConverter {
+    fn convert(&mut self, event: &ProgramEvent<'_>) -> Option<Activity> {
         let thread = os::thread::current();
         let time = clock::now();
         Some(Activity::Host(match *event {
@@ -131,8 +138,8 @@ impl Caches {
                     thread,
                     Interval::new(start, time),
                 );
-                let stack =
-                    intake::recording().and_then(|it| annotate::on_call(call.role, start, it));
+                let stack = intake::recording()
+                    .and_then(|intake| annotate::on_call(call.role, start, intake));
                 HostEvent::Call(Call { correlation: correlation(id), stack, ..call })
             }
             ProgramEvent::Work {
@@ -147,18 +154,20 @@ impl Caches {
             } => {
                 let mut args = self.args(fields);
                 let (kind, name) = match kind {
-                    Kind::Kernel => {
+                    AcceleratorWorkKind::Kernel => {
                         let kernel = self.kernels.get(name.get(), None, 0, |_| {});
                         args.shared = Some(kernel.args);
                         (WorkKind::Kernel, kernel.name)
                     }
-                    Kind::Copy => (WorkKind::Copy(Direction::Unknown), self.name(name)),
-                    Kind::Fill => (WorkKind::Fill, self.name(name)),
+                    AcceleratorWorkKind::Copy => {
+                        (WorkKind::Copy(Direction::Unknown), self.name(name))
+                    }
+                    AcceleratorWorkKind::Fill => (WorkKind::Fill, self.name(name)),
                 };
                 let stream = StreamId { api: Api::Custom, scope: device, number: stream.into() };
                 let work =
                     Work::new(kind, name, Interval::new(start, end), device_id(device), stream);
-                let bytes = Some(bytes).filter(|&bytes| bytes > 0);
+                let bytes = if bytes == 0 { None } else { Some(bytes) };
                 return Some(Activity::Work(Work {
                     correlation: correlation(launch),
                     bytes,
@@ -176,15 +185,15 @@ impl Caches {
         self.names.get(text.get())
     }
 
-    fn args(&mut self, fields: Span<'_, Field<'_>>) -> Args {
+    fn args(&mut self, fields: Span<'_, EventField<'_>>) -> Args {
         let args = fields.get().iter().map(|field| Arg {
             name: self.name(field.name),
             value: match field.value {
-                Datum::Bool(value) => Value::Bool(value),
-                Datum::Int(value) => Value::Int(value),
-                Datum::Uint(value) => Value::Uint(value),
-                Datum::Float(value) => Value::Float(value),
-                Datum::Text(text) => Value::Text(name_from_bytes(text.get())),
+                EventFieldValue::Bool(value) => Value::Bool(value),
+                EventFieldValue::Int(value) => Value::Int(value),
+                EventFieldValue::Uint(value) => Value::Uint(value),
+                EventFieldValue::Float(value) => Value::Float(value),
+                EventFieldValue::Text(text) => Value::Text(name_from_bytes(text.get())),
             },
         });
         Vec::from_iter(args).into()
@@ -196,5 +205,5 @@ fn device_id(ordinal: u32) -> DeviceId {
 }
 
 fn correlation(launch: u64) -> Option<CorrelationId> {
-    (launch != 0).then(|| CorrelationId::new(Api::Custom, launch))
+    if launch == 0 { None } else { Some(CorrelationId::new(Api::Custom, launch)) }
 }
