@@ -163,7 +163,11 @@ impl<'a> FileDecoder<'a> {
     /// Reads the note with which `record` ends a file that lost records, and skips any other event.
     fn read_last_note(&mut self, event: &[u8], stamp: Nanos) -> Decoded {
         let name = notes::LOST_IN_ALL;
-        if pick(event, [track_event::NAME])?[0].bytes != name.as_bytes() {
+        // The note holds a few counts, so a larger event need not even be searched for its name.
+        const MAX_NOTE_BYTES: usize = 4 << 10;
+        if event.len() > MAX_NOTE_BYTES
+            || pick(event, [track_event::NAME])?[0].bytes != name.as_bytes()
+        {
             return Ok(());
         }
         let event: TrackEvent = decode_descriptor(event)?;

@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn the_services_own_first_packets_show_that_traced_wrote_a_trace() {
-        let head = inspect_head(&stored("culprits/loader-scheduler")[..500]).unwrap();
+        let head = inspect_head(&stored("culprits/loader-system")[..500]).unwrap();
         assert!(head.has_packets && head.header.has_other_data && !head.has_recordings);
     }
 
