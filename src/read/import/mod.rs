@@ -1,39 +1,37 @@
-//! Other tools' files to activity records.
+//! Reads other tools' files as the activity records that a live recording makes.
 //!
 //! ```text
-//! JSON ───► kineto | rocprof ─┬─► document ─► xla | unitrace ─► merged ─► links ─► feed ─┐
-//! XPlane ─► xplane ───────────┘                                                          ├─► a Receiver
-//! SQLite ─► database::{nsys | rocpd} ────────────────────────────────────────────────────┘
+//!                          ┌─ chrome ─► kineto, xla, unitrace ─┐
+//! JSON ───► json_file ─────┴─ rocprofv3 ───────────────────────┼─► document ─┐
+//! XSpace ─► xplane ─► xla ─────────────────────────────────────┘             ├─► a Receiver
+//! SQLite ─► database_file ─► nsys or rocpd ──────────────────────► database ─┘
 //! ```
+//!
+//! `formats` has one importer for each format, and only an importer knows the names of its
+//! format's keys, args and tables. The other folders serve all of them: `json` scans text,
+//! `document` holds a trace in memory and feeds it in order of time, and `database` does the same
+//! for tables that stay on disk.
 
-mod collective;
+mod cache;
 mod database;
 mod document;
-mod feed;
-mod file;
-mod flows;
+mod expansion;
+mod formats;
+mod interface;
 mod json;
-mod kineto;
-mod links;
-mod mend;
-mod merged;
-mod plan;
-mod rocprof;
-mod store;
-mod stream;
-mod trace;
-mod translate;
-mod unitrace;
-mod xla;
-mod xplane;
+mod limits;
+mod process;
+mod time_shift;
 
 #[allow(unused_imports)]
 pub use {
-    database::identify_database, file::identify_json, trace::FileIdentity, xplane::identify_xplane,
+    expansion::ExpansionLimit, formats::database_file::identify_database,
+    formats::json_file::identify_json, formats::xplane::identify_xplane, interface::FileIdentity,
 };
 
-pub use database::{read_database, read_database_at};
-pub use file::{is_json_trace, read_json, read_xplane};
-pub use trace::{
+pub use formats::database_file::{read_database, read_database_at};
+pub use formats::json_file::{is_json_trace, read_json};
+pub use formats::xplane::read_xplane;
+pub use interface::{
     FeedOptions, ImportedFile, ImportedTrace, ReadError, ReadWarning, Receiver, TraceSummary,
 };

@@ -1,0 +1,30 @@
+//! The names of an export's tables of events, and how it packs ids.
+
+pub const STRINGS: &str = "StringIds";
+pub const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
+pub const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
+pub const FILLS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
+/// This table has the replays of graphs that were recorded whole.
+pub const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
+pub const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
+pub const NVTX: &str = "NVTX_EVENTS";
+pub const WORK: [&str; 4] = [KERNELS, COPIES, FILLS, GRAPHS];
+
+/// These tables have calls into other libraries. Each is listed with the category that they get.
+pub const LIBRARIES: [(&str, &str); 7] = [
+    ("OSRT_API", "os"),
+    ("CUBLAS_EVENTS", "cublas"),
+    ("CUDNN_EVENTS", "cudnn"),
+    ("MPI_P2P_EVENTS", "mpi"),
+    ("MPI_COLLECTIVES_EVENTS", "mpi"),
+    ("MPI_START_WAIT_EVENTS", "mpi"),
+    ("MPI_OTHER_EVENTS", "mpi"),
+];
+
+/// Returns the low 24 bits of a global id.
+///
+/// A `globalTid` has the thread there, the pid in the next 24 bits, and the virtual machine above
+/// them. This importer knows a process by `globalTid >> 24`, whose low bits are therefore the pid.
+pub fn low_bits(global: i64) -> u32 {
+    global as u32 & 0xff_ffff
+}
