@@ -3,6 +3,7 @@
 //! A general parser will not do: numbers must keep every digit, names may have invalid UTF-8 and
 //! raw control characters, and `NaN` is a value.
 
+pub mod keys;
 pub mod numbers;
 mod repair;
 pub mod scanner;

@@ -131,12 +131,12 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value(&mut self) -> ScanResult<JsonToken> {
         self.value_at(0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn value_at(&mut self, depth: usize) -> ScanResult<JsonToken> {
         match self.peek()? {
             b'"' | b',' | b'}' if self.is_lenient => self.broken_value(),
@@ -149,6 +149,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    #[inline(never)]
     fn nested(&mut self, depth: usize) -> ScanResult<JsonToken> {
         let start = self.at;
         if depth > MAX_DEPTH {
@@ -162,7 +163,7 @@ impl<'a> Scanner<'a> {
         Ok(JsonToken { kind: TokenKind::Nested, start, end: self.at })
     }
 
-    #[inline]
+    #[inline(always)]
     fn string(&mut self) -> ScanResult<JsonToken> {
         let (start, mut kind) = (self.at, TokenKind::Plain);
         loop {
@@ -176,25 +177,29 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn word(&mut self) -> ScanResult<JsonToken> {
         let start = self.at;
-        let rest = &self.bytes[self.at..];
+        let rest = &self.bytes[start..];
         let digits = rest.iter().position(|&byte| !byte.is_ascii_digit() && byte != b'.');
-        let digits = digits.ok_or(ScanError::Incomplete)?;
-        let is_part =
-            |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'+' | b'-');
-        let len = digits
-            + rest[digits..].iter().position(|byte| !is_part(byte)).ok_or(ScanError::Incomplete)?;
-        let is_word = || {
-            matches!(&rest[..len], b"true" | b"false" | b"null")
-                || numbers::float(&rest[..len]).is_some()
-        };
-        if len == 0 || (len > digits && !is_word()) {
+        let mut length = digits.ok_or(ScanError::Incomplete)?;
+        // Nearly every word is a plain number, which needs no further check.
+        if length == 0 || rest[length] != b',' && is_in_word(rest[length]) {
+            length = self.other_word_length()?;
+        }
+        self.at += length;
+        Ok(JsonToken { kind: TokenKind::Word, start, end: self.at })
+    }
+
+    #[inline(never)]
+    fn other_word_length(&self) -> ScanResult<usize> {
+        let rest = &self.bytes[self.at..];
+        let length = rest.iter().position(|&byte| !is_in_word(byte));
+        let word = &rest[..length.ok_or(ScanError::Incomplete)?];
+        if !matches!(word, b"true" | b"false" | b"null") && numbers::float(word).is_none() {
             return Err(self.unexpected("a value"));
         }
-        self.at += len;
-        Ok(JsonToken { kind: TokenKind::Word, start, end: self.at })
+        Ok(word.len())
     }
 
     /// Scans a value that is missing, or a string that may have unescaped quotes. Such a string
@@ -249,7 +254,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Returns a string's text, a word as it stands, or a nested value without its white space.
-    #[inline]
+    #[inline(always)]
     pub fn text(&self, token: JsonToken) -> Cow<'a, [u8]> {
         let raw = &self.bytes[token.start..token.end];
         match token.kind {
@@ -258,6 +263,11 @@ impl<'a> Scanner<'a> {
             TokenKind::Nested => minify(raw).into(),
         }
     }
+}
+
+#[inline]
+fn is_in_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'+' | b'-')
 }
 
 pub fn too_deep(at: usize) -> ScanError {

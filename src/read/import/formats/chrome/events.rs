@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::flows::{self, LaunchFlows};
 use crate::read::import::document::model::{Document, EventKind, FileEvent, FlowEnd, TrackIndex};
 use crate::read::import::document::store::{Scalar, Store, TextId};
+use crate::read::import::json::keys::{KeyCache, KeyPosition};
 use crate::read::import::json::numbers;
 use crate::read::import::json::scanner::{JsonToken, ScanError, ScanResult, Scanner, TokenKind};
 use crate::read::import::limits::MAX_ARGS;
@@ -22,8 +23,10 @@ pub struct EventReader {
     process_names: FxHashMap<TextId, TextId>,
     process_labels: FxHashMap<TextId, TextId>,
     thread_names: FxHashMap<(TextId, TextId), TextId>,
+    member_keys: KeyCache<MemberKey>,
+    arg_keys: KeyCache<TextId>,
     /// These hold the args of the current event, and keep their memory for the next.
-    arg_tokens: Vec<(JsonToken, JsonToken)>,
+    arg_tokens: Vec<(TextId, JsonToken)>,
     args: Vec<(TextId, Scalar)>,
 }
 
@@ -40,6 +43,43 @@ struct EventMembers {
     id: Option<JsonToken>,
     /// This is the id of an arrow that starts or ends at this very event.
     bind_id: Option<JsonToken>,
+}
+
+/// What the key of one of an event's members means.
+#[derive(Clone, Copy)]
+enum MemberKey {
+    Phase,
+    Name,
+    Category,
+    Pid,
+    Tid,
+    Start,
+    Duration,
+    Id,
+    BindId(TextId),
+    Args(TextId),
+    Ignored,
+    Other(TextId),
+}
+
+impl MemberKey {
+    fn of(key: &[u8], store: &mut Store) -> Self {
+        match key {
+            b"ph" => Self::Phase,
+            b"name" => Self::Name,
+            b"cat" => Self::Category,
+            b"pid" => Self::Pid,
+            b"tid" => Self::Tid,
+            b"ts" => Self::Start,
+            b"dur" => Self::Duration,
+            b"id" | b"id2" => Self::Id,
+            b"bind_id" => Self::BindId(store.intern(key)),
+            b"args" => Self::Args(store.intern(key)),
+            // What an arrow binds to and how far an instant reaches follow from where they lie.
+            b"bp" | b"s" => Self::Ignored,
+            _ => Self::Other(store.intern(key)),
+        }
+    }
 }
 
 /// What pairs the end of a slice with its beginning.
@@ -59,6 +99,8 @@ impl EventReader {
             process_names: FxHashMap::default(),
             process_labels: FxHashMap::default(),
             thread_names: FxHashMap::default(),
+            member_keys: KeyCache::default(),
+            arg_keys: KeyCache::default(),
             arg_tokens: Vec::new(),
             args: Vec::new(),
         }
@@ -71,43 +113,55 @@ impl EventReader {
             return Err(scanner.unexpected("an event"));
         }
         let at = scanner.at;
-        let mut members = EventMembers::default();
+        scanner.at += 1;
+        let (mut members, mut position) = (EventMembers::default(), KeyPosition::Start);
         self.arg_tokens.clear();
-        scanner.object(|scanner, key| {
-            let member = match &*scanner.text(key) {
-                b"ph" => &mut members.phase,
-                b"name" => &mut members.name,
-                b"cat" => &mut members.category,
-                b"pid" => &mut members.pid,
-                b"tid" => &mut members.tid,
-                b"ts" => &mut members.start,
-                b"dur" => &mut members.duration,
-                b"id" | b"id2" => &mut members.id,
-                b"bind_id" => {
-                    members.bind_id = Some(self.read_arg(scanner, key)?);
-                    return Ok(());
+        while let Some(key) = self
+            .member_keys
+            .next_key(scanner, &mut position, |key| MemberKey::of(key, &mut self.store))?
+        {
+            if matches!(key, MemberKey::Args(_)) && scanner.peek()? == b'{' {
+                self.read_args(scanner)?;
+                continue;
+            }
+            let value = scanner.value()?;
+            match key {
+                MemberKey::Phase => members.phase = Some(value),
+                MemberKey::Name => members.name = Some(value),
+                MemberKey::Category => members.category = Some(value),
+                MemberKey::Pid => members.pid = Some(value),
+                MemberKey::Tid => members.tid = Some(value),
+                MemberKey::Start => members.start = Some(value),
+                MemberKey::Duration => members.duration = Some(value),
+                MemberKey::Id => members.id = Some(value),
+                MemberKey::BindId(name) => {
+                    members.bind_id = Some(value);
+                    self.add_arg_token(name, value);
                 }
-                b"args" if scanner.peek()? == b'{' => {
-                    return scanner.object(|scanner, key| self.read_arg(scanner, key).map(drop));
-                }
-                // What an arrow binds to and how far an instant reaches follow from where they lie.
-                b"bp" | b"s" => return scanner.value().map(drop),
-                _ => return self.read_arg(scanner, key).map(drop),
-            };
-            *member = Some(scanner.value()?);
-            Ok(())
-        })?;
+                MemberKey::Args(name) | MemberKey::Other(name) => self.add_arg_token(name, value),
+                MemberKey::Ignored => {}
+            }
+        }
         self.add_event(scanner, &members).map_err(|cause| ScanError::Invalid(at, cause.into()))
     }
 
+    fn read_args(&mut self, scanner: &mut Scanner<'_>) -> ScanResult<()> {
+        scanner.at += 1;
+        let mut position = KeyPosition::Start;
+        while let Some(name) =
+            self.arg_keys.next_key(scanner, &mut position, |key| self.store.intern(key))?
+        {
+            self.add_arg_token(name, scanner.value()?);
+        }
+        Ok(())
+    }
+
     #[inline]
-    fn read_arg(&mut self, scanner: &mut Scanner<'_>, key: JsonToken) -> ScanResult<JsonToken> {
-        let value = scanner.value()?;
+    fn add_arg_token(&mut self, name: TextId, value: JsonToken) {
         // One arg past the limit is kept, so that the store notices and warns.
         if self.arg_tokens.len() <= MAX_ARGS {
-            self.arg_tokens.push((key, value));
+            self.arg_tokens.push((name, value));
         }
-        Ok(value)
     }
 
     #[inline]
@@ -147,9 +201,8 @@ impl EventReader {
         }
 
         self.args.clear();
-        for &(key, value) in &self.arg_tokens {
-            self.args
-                .push((self.store.intern(scanner.text(key)), self.store.scalar(scanner, value)));
+        for &(name, value) in &self.arg_tokens {
+            self.args.push((name, self.store.scalar(scanner, value)));
         }
         let name = members.name.map(|token| name_at(scanner, token)).unwrap_or_default();
         let event = FileEvent {
