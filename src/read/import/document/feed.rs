@@ -9,7 +9,7 @@ use super::feed_order::{FeedOrder, ProcessEvents};
 use super::launches;
 use super::model::Document;
 use super::store::{Store, TextId};
-use super::translate::Translator;
+use super::translate::EventTranslator;
 use crate::read::import::interface::{
     FeedOptions, ImportedFile, ImportedTrace, RECORDS_PER_ADVANCE, ReadError, Receiver,
     TraceSummary,
@@ -138,15 +138,15 @@ impl DocumentTrace {
         Interval::new(shift.apply(self.order.first_time), shift.apply(self.order.last_time))
     }
 
-    fn translator(&self, clock_correction: i64) -> Translator<'_> {
-        Translator::new(&self.document, &self.store, &self.order, self.shift(clock_correction))
+    fn translator(&self, clock_correction: i64) -> EventTranslator<'_> {
+        EventTranslator::new(&self.document, &self.store, &self.order, self.shift(clock_correction))
     }
 
     /// Returns the counts of the events that were left out.
     fn feed_events(
         &self,
         process: &ProcessEvents,
-        translator: &mut Translator<'_>,
+        translator: &mut EventTranslator<'_>,
         numbers: &mut Numbers,
         receiver: &mut dyn Receiver,
     ) -> Counts {

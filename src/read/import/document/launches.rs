@@ -10,8 +10,9 @@ use crate::trace::activity::{Api, Role, WorkKind};
 /// Gives the role of a launch to each call that has the correlation id of some work, unless a
 /// call with that id has a role already.
 ///
-/// This goes by id and not by name, because a function such as an allocator may launch work only
-/// now and then, and its other calls must not count as launches whose work is missing.
+/// With CUDA and HIP, whose launch functions we know, such a call is an exception: an allocator,
+/// say, that happened to launch a kernel. With any other API it shows what its function does, so
+/// all calls of that name get the role, and one whose work is missing counts as a loss.
 pub fn assign_roles(document: &mut Document) {
     let mut roles = FxHashMap::<NonZeroU64, Role>::default();
     for event in &document.events {
@@ -37,12 +38,24 @@ pub fn assign_roles(document: &mut Document) {
             _ => {}
         }
     }
+    let goes_by_name = matches!(document.header.api, Some(Api::LevelZero | Api::Custom));
+    let mut roles_by_name = FxHashMap::default();
     for event in &mut document.events {
-        if let (EventKind::Call(role @ Role::Other), Some(id)) =
-            (&mut event.kind, event.correlation)
-            && let Some(&assigned) = roles.get(&id)
+        if event.kind == EventKind::Call(Role::Other)
+            && let Some(&role) = event.correlation.and_then(|id| roles.get(&id))
+            && role != Role::Other
         {
-            *role = assigned;
+            event.kind = EventKind::Call(role);
+            roles_by_name.entry(event.name).or_insert(role);
+        }
+    }
+    if goes_by_name {
+        for event in &mut document.events {
+            if event.kind == EventKind::Call(Role::Other)
+                && let Some(&role) = roles_by_name.get(&event.name)
+            {
+                event.kind = EventKind::Call(role);
+            }
         }
     }
 }

@@ -23,7 +23,7 @@ const RESERVED_ARGS: [&str; 8] =
 const MAX_PREFIX_CHARS: usize = 256;
 
 /// Translates the events of one document, and caches what many of them have in common.
-pub struct Translator<'a> {
+pub struct EventTranslator<'a> {
     document: &'a Document,
     store: &'a Store,
     order: &'a FeedOrder,
@@ -47,7 +47,7 @@ struct WorkArgsKey {
     launch: Option<Launch>,
 }
 
-impl<'a> Translator<'a> {
+impl<'a> EventTranslator<'a> {
     pub fn new(
         document: &'a Document,
         store: &'a Store,

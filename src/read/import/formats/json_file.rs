@@ -138,7 +138,6 @@ fn add_chrome_traces(
     let mut ranks = merged::split(document, &store)?;
     for rank in &mut ranks {
         links::follow(rank, &mut store);
-        rank.header.api = rank.header.api.or_else(|| kineto::events::api_of_calls(rank, &store));
         kineto::events::correct_gpus_of_tracks(rank, &store);
         kineto::waits::read_dependencies(rank, &store);
     }

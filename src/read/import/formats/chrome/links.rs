@@ -16,12 +16,13 @@ use crate::trace::activity::{Api, Role, category};
 
 /// The index of a host's event, and that of an event which it may have launched.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Link {
+struct LaunchLink {
     source: u32,
     target: u32,
 }
 
-/// Turns linked slices into calls and work, and puts all other arrows on their slices.
+/// Turns linked slices into calls and work, and puts all other arrows on their slices. With all
+/// calls known, it also settles the document's API.
 pub fn follow(document: &mut Document, store: &mut Store) {
     let mut arrows = flows::take_arrows(document);
     let by_id = links_by_correlation(document);
@@ -42,6 +43,7 @@ pub fn follow(document: &mut Document, store: &mut Store) {
     for ends in &mut arrows {
         replace_by_correlation(document, store, ends, &mut ids);
     }
+    document.header.api = kineto::events::api(document, store);
     if arrows.iter().any(|ends| !ends.is_empty()) {
         // A launch must have its role by now, or it would be taken for a call that does nothing.
         launches::assign_roles(document);
@@ -54,7 +56,7 @@ pub fn follow(document: &mut Document, store: &mut Store) {
 
 /// Links the events that share a correlation id with a plain slice. Calls and work that were
 /// known by their categories need no link.
-fn links_by_correlation(document: &Document) -> Vec<Link> {
+fn links_by_correlation(document: &Document) -> Vec<LaunchLink> {
     let slices = document.events.iter().filter(|event| event.is_slice());
     let ids = slices.filter_map(|slice| slice.correlation);
     let mut by_id = FxHashMap::from_iter(ids.map(|id| (id, Vec::new())));
@@ -80,7 +82,7 @@ fn links_by_correlation(document: &Document) -> Vec<Link> {
         for target in sharers {
             let event = document.event(target);
             if !event.is_call() && document.group_of(event) != host {
-                links.push(Link { source, target });
+                links.push(LaunchLink { source, target });
             }
         }
     }
@@ -95,8 +97,8 @@ fn link_by_arrow(
     store: &Store,
     start: &BoundEnd,
     end: &BoundEnd,
-) -> Option<Link> {
-    let link = Link { source: start.innermost?, target: end.innermost? };
+) -> Option<LaunchLink> {
+    let link = LaunchLink { source: start.innermost?, target: end.innermost? };
     let (source, target) = (document.event(link.source), document.event(link.target));
     let may_be_on_device = document.group_of(source) != document.group_of(target)
         && (flows::is_launch_category(store.text(start.end.category))
@@ -108,7 +110,7 @@ fn link_by_arrow(
 
 /// Makes work of each slice on a device that a link leads to. The other slices of that category
 /// on that device become work too, since they may have been launched before the trace began.
-fn recognise_work(document: &mut Document, store: &Store, links: &[Link]) {
+fn recognise_work(document: &mut Document, store: &Store, links: &[LaunchLink]) {
     // Slices with no category are alike only if they share a track.
     let sort_of = |document: &Document, event: &FileEvent| {
         let track = if event.category == TextId::EMPTY { Some(event.track) } else { None };
@@ -130,8 +132,7 @@ fn recognise_work(document: &mut Document, store: &Store, links: &[Link]) {
     if devices.is_empty() {
         return;
     }
-    let api = document.header.api.or_else(|| kineto::events::api_of_calls(document, store));
-    document.header.api = Some(api.unwrap_or(Api::Custom));
+    document.header.api = kineto::events::api(document, store).or(Some(Api::Custom));
     for &device in &devices {
         document.group_mut(device).has_gpu_events = true;
     }
@@ -147,7 +148,7 @@ fn recognise_work(document: &mut Document, store: &Store, links: &[Link]) {
     }
 }
 
-fn is_launch(document: &Document, link: Link) -> bool {
+fn is_launch(document: &Document, link: LaunchLink) -> bool {
     document.event(link.target).is_work() && !document.event(link.source).is_work()
 }
 

@@ -130,9 +130,12 @@ pub fn correct_gpus_of_tracks(document: &mut Document, store: &Store) {
     }
 }
 
-/// Returns the API of the first call whose runtime we know. The name counts before the category,
-/// because Kineto files HIP's calls as CUDA's.
-pub fn api_of_calls(document: &Document, store: &Store) -> Option<Api> {
+/// Returns the document's API if it is known, and else that of the first call whose runtime we
+/// know. HIP is told by the name alone, because Kineto files its calls as CUDA's.
+pub fn api(document: &Document, store: &Store) -> Option<Api> {
+    if document.header.api.is_some() {
+        return document.header.api;
+    }
     document.events.iter().filter(|event| event.is_call()).find_map(|call| {
         let by_name = launches::api_of_function(store.text(call.name));
         match store.text(call.category).split('_').next() {
