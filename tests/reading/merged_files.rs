@@ -1,4 +1,4 @@
-//! Files into which people have merged several ranks, whose ids may be equal.
+//! Reads files into which people have merged several ranks, whose ids may be equal.
 
 use serde_json::{Value, json};
 
@@ -67,4 +67,16 @@ fn ranks_with_equal_correlation_ids_keep_their_own_arrows() {
         assert_eq!(json!(records.launches()), json!(expected));
         assert_eq!(records.gpus_processes_and_launches(), [2, 2, 6]);
     }
+}
+
+#[test]
+fn too_many_ranks_to_compare_in_full_still_keep_their_own_arrows() {
+    let (mut events, mut expected) = (Vec::new(), Vec::new());
+    for rank in 0..1100 {
+        let (name, pid, ts) = (format!("k{rank:04}"), 10_000 + rank, 1000 + u64::from(rank));
+        events.extend([call("cudaLaunchKernel", 1, ts, pid), kernel(&name, 1, ts + 2000, rank)]);
+        expected.push((name, pid, ts));
+    }
+    let (records, _) = Lab::new().convert_bytes(plain_file(events));
+    assert_eq!(json!(records.launches()), json!(expected));
 }

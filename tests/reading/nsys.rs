@@ -1,5 +1,5 @@
-//! Nsight Systems' SQLite exports of tests/data/nsys/scene.cu, changed as other versions and
-//! accidents would have them.
+//! Reads Nsight Systems' SQLite exports of tests/data/nsys/scene.cu. The tests change an export to
+//! look like one from another release, or like one that was damaged.
 
 use serde_json::{Value, json};
 
@@ -15,10 +15,12 @@ fn scene(changes: &str) -> Lab {
     lab
 }
 
+/// Returns SQL that drops these columns, whose names are separated by spaces.
 fn drop_columns(table: &str, columns: &str) -> String {
     columns.split(' ').map(|name| format!("ALTER TABLE {table} DROP COLUMN {name};")).collect()
 }
 
+/// Returns SQL that replaces a table by a selection of its columns, in this order of rows.
 fn rebuild(table: &str, columns: &str, order: &str) -> String {
     format!(
         "CREATE TABLE new AS SELECT {columns} FROM {table} ORDER BY {order};
@@ -100,7 +102,7 @@ fn a_stretch_of_time_is_cut_out() {
 }
 
 #[test]
-fn what_is_missing_is_said() {
+fn missing_records_get_a_warning() {
     let diagnostic = "DIAGNOSTIC_EVENT (severity, text) VALUES (2, 'Not all CUDA events\x1b')";
     let no_nodes = "WHERE graphNodeId; DROP TABLE CUPTI_ACTIVITY_KIND_MEMSET";
     for (change, warning, kernels) in [
