@@ -31,14 +31,13 @@ mod proto {
 
 /// No protobuf message can be larger than this.
 const MAX_FILE_BYTES: u64 = 2 << 30;
-/// An event takes two bytes at the least, and can have any number of args from its metadata. So
-/// that the work stays in step with the file, the events and their args may count up to this
-/// number, and one more for every few bytes of the file. In real files each takes over 8 bytes.
-const FREE_ITEMS: usize = 1 << 20;
-const BYTES_PER_ITEM: usize = 2;
-/// An event or a line takes as much memory and time as this many args.
-const ITEMS_PER_EVENT: usize = 6;
-const ITEMS_PER_LINE: usize = 64;
+/// An event can take as little as two bytes, and can have any number of args from its metadata. So
+/// that time and memory stay in step with the file, it has a budget, in which an arg costs 1.
+const BUDGET_PER_BYTE: usize = 4;
+const FREE_BUDGET: usize = (2 << 20) * BUDGET_PER_BYTE;
+/// This is the budget of 8 bytes. A real event takes about 12 at the least.
+const EVENT_COST: usize = 8 * BUDGET_PER_BYTE;
+const ROW_COST: usize = 128 * BUDGET_PER_BYTE;
 const MAX_WARNINGS: usize = 16;
 /// XLA's export to JSON gives a host this pid. A host that has no pid of its own gets it here
 /// too, so that both files of a profile give the same trace.
@@ -51,7 +50,7 @@ pub fn read_xplane(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
         return Err(ReadError::Unsupported("it is over 2 GiB, the limit for an .xplane.pb".into()));
     }
     let space = Bytes::from(space);
-    let mut reader = SpaceReader::new(FREE_ITEMS + space.len() / BYTES_PER_ITEM);
+    let mut reader = SpaceReader::new(FREE_BUDGET + space.len() * BUDGET_PER_BYTE);
     for_each_item(&space, SpaceField::Planes, |plane| reader.read_plane(&plane))?;
     let SpaceReader { mut document, mut store, profile_start, .. } = reader;
     if document.is_empty() {
@@ -147,7 +146,7 @@ struct SpaceReader {
     interpreter: EventInterpreter,
     /// This is in nanoseconds since 1970, or 0 if no plane has said it.
     profile_start: i64,
-    items_left: usize,
+    budget: usize,
     /// These are the current plane's names of stats. A stat's value may refer to one as well.
     stat_names: FxHashMap<i64, TextId>,
     /// This has the name and the common args of each of the current plane's kinds of event.
@@ -156,21 +155,21 @@ struct SpaceReader {
 }
 
 impl SpaceReader {
-    fn new(max_items: usize) -> Self {
+    fn new(budget: usize) -> Self {
         Self {
             document: Document::default(),
             store: Store::new(xla::VARYING_ARGS),
             interpreter: EventInterpreter::default(),
             profile_start: 0,
-            items_left: max_items,
+            budget,
             stat_names: FxHashMap::default(),
             event_kinds: FxHashMap::default(),
             args: Vec::new(),
         }
     }
 
-    fn count_items(&mut self, count: usize) -> Result<(), ReadError> {
-        self.items_left = self.items_left.checked_sub(count).ok_or_else(|| {
+    fn spend(&mut self, cost: usize) -> Result<(), ReadError> {
+        self.budget = self.budget.checked_sub(cost).ok_or_else(|| {
             let refusal =
                 "it has more events and args than the limit for an .xplane.pb of its size";
             ReadError::Unsupported(refusal.to_owned())
@@ -179,7 +178,7 @@ impl SpaceReader {
     }
 
     fn read_plane(&mut self, plane: &Bytes) -> Result<(), ReadError> {
-        self.count_items(ITEMS_PER_LINE)?;
+        self.spend(ROW_COST)?;
         self.read_metadata(plane)?;
         let name = self.store.intern(decode::<XPlane>(plane)?.name());
         let kind = PlaneKind::of(self.store.text(name));
@@ -231,7 +230,7 @@ impl SpaceReader {
         pid: TextId,
         plane: PlaneKind,
     ) -> Result<(), ReadError> {
-        self.count_items(ITEMS_PER_LINE)?;
+        self.spend(ROW_COST)?;
         let line = decode::<XLine>(message)?;
         // A host's line has a hash for an id, of which the JSON keeps the low half.
         let tid = self.store.intern((line.id() as u32).to_string());
@@ -248,7 +247,7 @@ impl SpaceReader {
             self.args.clear();
             self.args.extend(self.store.args(common_args));
             self.append_args(&message, x_event::Field::Stats)?;
-            self.count_items(ITEMS_PER_EVENT + self.args.len())?;
+            self.spend(EVENT_COST + self.args.len())?;
             let nanos = |picos: i64| picos.saturating_add(500).div_euclid(1000);
             let start = line.timestamp_ns().saturating_add(nanos(event.offset_ps()));
             let duration = nanos(event.duration_ps()).max(0).cast_unsigned();
