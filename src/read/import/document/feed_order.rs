@@ -127,6 +127,8 @@ impl FeedOrder {
                 process.gpus.insert(gpu);
             }
         }
+        // The sort needs memory of its own, which can be that of the launches.
+        drop(launches);
         for process in &mut self.processes {
             process.events.sort();
         }

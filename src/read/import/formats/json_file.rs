@@ -163,3 +163,25 @@ fn warn_of_faults(faults: FaultCount, consequence: &str, warnings: &mut Vec<Read
     };
     warnings.push(ReadWarning::Note(format!("{first}; {consequence} here{others}")));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_head_names_its_rank_and_host_unless_it_merges_ranks() {
+        let identify = |events: &str| {
+            let header = r#"{"distributedInfo": {"rank": 3}, "host_name": "a", "traceEvents": ["#;
+            let identity =
+                identify_json(format!(r#"{header}{events}, {{"ph": "X", "na"#).as_bytes());
+            (identity.rank, identity.host)
+        };
+        let call = |pid: &str| {
+            let rest = r#""ph": "X", "cat": "cuda_runtime", "ts": 1, "args": {"correlation": 1}"#;
+            format!(r#"{{"pid": "{pid}", {rest}}}"#)
+        };
+        assert_eq!(identify(&call("100")), (Some(3), Some("a".to_owned())));
+        assert_eq!(identify(&call("[TP00] 100")), (None, None));
+        assert_eq!(identify(&(call("100") + &call("101"))), (None, None));
+    }
+}

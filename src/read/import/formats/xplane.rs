@@ -302,3 +302,17 @@ fn describe_gpu(store: &Store, stats: ArgsId) -> GpuDescription {
     }
     gpu
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_host_is_found_without_reading_the_planes() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/jax/vm.xplane.pb");
+        let mut file = File::open(path).unwrap();
+        let host = identify_xplane(&file).host;
+        assert!(host.is_some());
+        assert_eq!(host, read_xplane(&mut file).unwrap().traces[0].summary().host);
+    }
+}
