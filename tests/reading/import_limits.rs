@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 use crate::support::kineto::{call, kernel, launch, plain_file, with};
 use crate::support::*;
 
-const MAX_TEXT_BYTES: usize = 64 << 10;
-const CUT_WARNING: &str = "over the limit of 64 KiB were cut";
+const MAX_TEXT_BYTES: usize = 30 << 10;
+const CUT_WARNING: &str = "over the limit of 30 KiB were cut";
 
 /// Checks that both `report` and `convert` refuse the file `input` with this limit in the error.
 #[track_caller]
@@ -116,7 +116,7 @@ fn long_names_and_values_are_cut_with_a_warning() {
 
 #[test]
 fn args_past_the_limits_are_left_out_with_a_warning() {
-    for (count, value_bytes, kept) in [(2000, 1, 1024), (100, 60_000, 69)] {
+    for (count, value_bytes, kept) in [(2000, 1, 1024), (200, 30_000, 139)] {
         let args = (0..count).map(|key| (format!("arg{key}"), json!("v".repeat(value_bytes))));
         let args = Value::from(Map::from_iter(args));
         let slice = json!({"ph": "X", "name": "op", "pid": 100, "tid": 100, "ts": 1, "args": args});
