@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::short_names::ShortNames;
-use super::tables::WorkRow;
-use super::view::{Lane, View};
+use crate::analysis::short_names::ShortNames;
+use crate::analysis::tables::rows::WorkRow;
+use crate::analysis::timeline::view::{Lane, View};
 use crate::text::{self, count, duration, moment};
 use crate::trace::activity::{Counts, GraphNames, Interval, MILLISECOND, Nanos, Role};
 

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::detect::{self, Bytes, Format, SQLITE};
 use super::{InputOptions, Inputs, Provenance};
-use crate::analysis::collectives::Census;
+use crate::analysis::ranks::Census;
 use crate::read::import;
 use crate::text;
 use crate::trace::correlate::Recordings;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use gpufetto::internal::activity::Count;
-use gpufetto::internal::analysis::collectives::Correction;
+use gpufetto::internal::analysis::ranks::Correction;
 use gpufetto::internal::convert::{ConvertOptions, convert};
 use gpufetto::internal::read::Provenance;
 use gpufetto::internal::text;

@@ -12,7 +12,7 @@ use indicatif::ProgressBar;
 
 pub use rewriter::Rewriter;
 
-use crate::analysis::collectives::Correction;
+use crate::analysis::ranks::Correction;
 use crate::read::{self, InputOptions, Inputs, Listing, Provenance};
 use crate::text;
 use crate::trace::activity::{Count, Nanos};

@@ -7,7 +7,7 @@ use anyhow::Result;
 use indicatif::ProgressBar;
 use rustc_hash::FxHashMap;
 
-use crate::analysis::collectives::{self, Correction, Meetings, Settled};
+use crate::analysis::ranks::{self as collectives, Correction, Meetings, Settled};
 use crate::read::decode::Header;
 use crate::read::{self, Provenance, Workers};
 use crate::trace::activity::{Nanos, Process};

@@ -1,0 +1,4 @@
+//! The findings.
+
+pub mod straggler;
+pub mod wasted_time;

@@ -1,0 +1,5 @@
+//! The report, and how it is put together.
+
+pub mod builder;
+pub mod contents;
+pub mod scope_check;
