@@ -55,13 +55,21 @@ pub const VERSION: &str = env!("GPUFETTO_VERSION");
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::commands::*;
+    pub use crate::commands::{convert, diff, overview};
+    pub mod report {
+        pub use crate::commands::report::*;
+        pub use crate::text::aligned;
+    }
     pub use crate::trace::*;
     pub use crate::tracer::{annotate, backend, counters, intake, session};
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(analysis, os, read, text);
+    expose!(analysis, os, text);
+    pub mod read {
+        pub use crate::commands::overview::TraceOverview as Survey;
+        pub use crate::read::*;
+    }
 }
 
 /// What `log!` expands to, here and in the command line.

@@ -6,7 +6,7 @@ mod readers;
 
 use gpufetto::internal::activity::{Count, Counts};
 use gpufetto::internal::analysis::Scope;
-use gpufetto::internal::read::InputOptions;
+use gpufetto::internal::convert::ConvertOptions;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -132,10 +132,9 @@ fn read_as_file(bytes: &[u8]) {
     of_files.for_each(|(_, read)| read(bytes));
 }
 
-/// All zero for a file that is refused.
+/// All the counts are zero for a file that is refused.
 fn counts(input: &[u8]) -> Counts {
-    let written = readers::rewrite(input, InputOptions::default(), None, &mut readers::CheckedSink);
-    written.unwrap_or_default().0
+    readers::rewrite(input, &ConvertOptions::default()).unwrap_or_default()
 }
 
 proptest! {
@@ -187,7 +186,7 @@ proptest! {
 
     #[test]
     fn joined_ranks_keep_their_own_gpus(delays in vec(vec(0..900u64, 1..6), 2..5)) {
-        let (_, report) = readers::report(&[joined(&delays).as_bytes()], &Scope::default()).unwrap();
+        let report = readers::report(&[joined(&delays).as_bytes()], &Scope::default()).unwrap();
         let streams = serde_json::to_value(&report.streams).unwrap();
         let owner = |it: &serde_json::Value| it["pid"].as_u64().unwrap() - it["gpu"].as_u64().unwrap();
         prop_assert_eq!(Vec::from_iter(streams.as_array().unwrap().iter().map(owner)), vec![100; delays.len()]);
@@ -196,7 +195,7 @@ proptest! {
     #[test]
     fn any_collectives_of_several_ranks_add_up(files in ranks()) {
         let inputs = Vec::from_iter(files.iter().map(String::as_bytes));
-        prop_assert!(!readers::report(&inputs, &Scope::default()).unwrap().1.collectives.is_empty());
+        prop_assert!(!readers::report(&inputs, &Scope::default()).unwrap().collectives.is_empty());
     }
 
     #[test]

@@ -1,28 +1,35 @@
 //! Everything that reads bytes from outside, each driven through to the encoder or the analysis.
 //! The fuzzer and `tests/properties.rs` share these. None may panic or write a broken packet.
 
-use gpufetto::internal::activity::{Activity, Api, Count, Counts, Device, DeviceId, Process};
-use gpufetto::internal::analysis::{Assembly, Collector, Diff, Part, Report, Scope, Side, Tables};
+#[path = "../../src/bin/gpufetto/render/mod.rs"]
+mod render;
+
+use gpufetto::internal::activity::{
+    Activity, Api, Count, Counts, Device, DeviceId, Nanos, Process,
+};
+use gpufetto::internal::analysis::{Report, ReportOptions, Scope};
 use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda, layout::WHOLE_RECORDS};
 use gpufetto::internal::backend::registry::Registry;
 use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
 use gpufetto::internal::backend::xpu::decode as xpu;
 use gpufetto::internal::backend::{Collection, HostCalls};
-use gpufetto::internal::convert::Rewriter;
+use gpufetto::internal::convert::{ConvertOptions, write_trace};
+use gpufetto::internal::diff::diff_of;
 use gpufetto::internal::encode::{Layout, Style};
 use gpufetto::internal::pipeline::Pipeline;
 use gpufetto::internal::proto::IpcFrame;
-use gpufetto::internal::read::{InputOptions, Inputs};
-use gpufetto::internal::report::{page, report_text};
+use gpufetto::internal::read::{Catalog, Plan};
+use gpufetto::internal::report::report_on;
 use gpufetto::internal::session::settings::{Author, Settings};
 use gpufetto::internal::sink::frame::FrameReader;
 use gpufetto::internal::sink::{Full, Medium, Packets, Sink};
 
 pub type Reader = fn(&[u8]);
 
-pub const ALL: [(&str, Reader); 7] = [
+pub const ALL: [(&str, Reader); 8] = [
     ("convert", convert),
     ("analyse", analyse),
+    ("several_files", several_files),
     ("frames", frames),
     ("settings", settings),
     ("cuda", cuda),
@@ -54,52 +61,63 @@ fn layout(bytes: &[u8]) -> Layout {
     if bytes.len().is_multiple_of(2) { Layout::Gpu } else { Layout::TrackEvent }
 }
 
-/// Returns the counts of what was written or lost, and the warnings.
-pub fn rewrite(
-    bytes: &[u8],
-    options: InputOptions,
-    layout: Option<Layout>,
-    sink: &mut impl Sink,
-) -> Option<(Counts, Vec<String>)> {
-    let mut rewriter = Rewriter::new(sink, layout, None);
-    let mut inputs = Inputs::new(options, &mut rewriter);
-    let provenance = inputs.add("input", Box::new(bytes)).and_then(|()| inputs.finish()).ok()?;
-    rewriter.counts += &provenance.counts;
-    Some((rewriter.counts, provenance.warnings))
+fn plan(files: &[&[u8]]) -> Plan {
+    Plan::new(Catalog::in_memory(files))
+}
+
+/// Converts one file, and returns the counts of what was written or lost.
+pub fn rewrite(bytes: &[u8], options: &ConvertOptions) -> Option<Counts> {
+    let outcome = write_trace(&plan(&[bytes]), options, &mut CheckedSink).ok()?;
+    Some(outcome.diagnostics.counts)
+}
+
+/// The length of the input chooses the flags, so that the fuzzer reaches them too.
+fn from(bytes: &[u8]) -> Option<Nanos> {
+    if bytes.len().is_multiple_of(3) { Some(20_000) } else { None }
 }
 
 fn convert(bytes: &[u8]) {
-    let from = bytes.len().is_multiple_of(3).then_some(20_000);
-    let options = InputOptions { are_merged: true, from, ..InputOptions::default() };
-    rewrite(bytes, options, Some(layout(bytes)), &mut CheckedSink);
+    let options =
+        ConvertOptions { layout: Some(layout(bytes)), from: from(bytes), ..Default::default() };
+    rewrite(bytes, &options);
 }
 
-pub fn report(files: &[&[u8]], scope: &Scope) -> Option<(Tables, Report)> {
-    let mut collector = Collector::new(scope);
-    let mut inputs = Inputs::new(InputOptions::default(), &mut collector);
-    // What came before any damage has to make sense too.
-    files.iter().for_each(|&bytes| _ = inputs.add("input", Box::new(bytes)));
-    let (tables, mut assembly) = (collector.finish(), Assembly::default());
-    assembly.add(&tables, Part::new(&tables, scope, 3));
-    let report = assembly.finish(scope, 3, Vec::new()).ok()?;
-    assert!(!report_text(&report, 3).contains(|c: char| c.is_control() && c != '\n'));
-    assert!(!page(&report, "input", 3).contains("<script"));
+pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
+    let options = ReportOptions { scope: scope.clone(), top: 3, with_flame_graph: true };
+    let report = report_on(plan(files), "input", &options).ok()?;
+    let is_safe =
+        |text: &str| !text.contains(|character: char| character.is_control() && character != '\n');
+    assert!(is_safe(&render::report_text(&report, 3)));
+    assert!(is_safe(&render::folded_stacks(&report.flame_graph)));
+    assert!(!render::report_page(&report, "input", 3).contains("<script"));
     for path in &report.critical_path {
         let parts = path.compute_ns + path.communication_ns + path.copies_ns + path.host_ns;
-        assert_eq!(parts, path.place.duration_ns);
+        assert_eq!(parts, path.span.duration_ns);
     }
-    for it in &report.collectives {
-        assert!(it.wait_ns.max(it.exposed_ns) <= it.total_ns && it.paired <= it.count);
+    for total in &report.collectives {
+        assert!(
+            total.wait_ns.max(total.exposed_ns) <= total.total_ns && total.paired <= total.count
+        );
     }
-    Some((tables, report))
+    Some(report)
 }
 
 fn analyse(bytes: &[u8]) {
-    let from = bytes.len().is_multiple_of(3).then_some(20_000);
-    let scope = Scope { from, ..Scope::default() };
-    let Some((tables, _)) = &report(&[bytes], &scope) else { return };
-    let side = || Side { name: "input", tables, warnings: Vec::new() };
-    assert!(Diff::new([side(), side()], &scope).is_ok_and(|diff| diff.changes.is_empty()));
+    let scope = Scope { from: from(bytes), ..Scope::default() };
+    if report(&[bytes], &scope).is_some() {
+        let names = ["before", "after"].map(str::to_owned);
+        let diff = diff_of([plan(&[bytes]), plan(&[bytes])], names, &scope).unwrap();
+        assert!(diff.changes.is_empty() && render::diff_text(&diff, 3).contains("has not changed"));
+    }
+}
+
+/// Reads two parts of the input as files of one job, which may be copies, windows or ranks.
+fn several_files(bytes: &[u8]) {
+    let files = [bytes, &bytes[..bytes.len() / 4 * 3]];
+    report(&files, &Scope { from: from(bytes), ..Scope::default() });
+    let options =
+        ConvertOptions { align_clocks: bytes.len().is_multiple_of(2), ..Default::default() };
+    let _ = write_trace(&plan(&files), &options, &mut CheckedSink);
 }
 
 fn frames(bytes: &[u8]) {

@@ -1,37 +1,44 @@
-//! Stretches of time that do not overlap, each with what it is due to.
+//! A map from intervals of time to values, for asking what covered a given interval.
 
 use crate::trace::activity::Interval;
 
-pub struct Cover<T>(Vec<(Interval, T)>);
+/// Intervals that do not overlap, in order of time, each with a value.
+pub struct IntervalMap<T>(Vec<(Interval, T)>);
 
-impl<T: Copy> Cover<T> {
-    /// From stretches in order of start. Where they overlap, the earlier one keeps the time.
-    pub fn new(stretches: impl IntoIterator<Item = (Interval, T)>) -> Self {
-        let mut until = 0;
-        let disjoint = stretches.into_iter().filter_map(|(time, owner)| {
-            let rest = Interval::new(time.start.max(until), time.end);
-            until = until.max(time.end);
-            (rest.start < rest.end).then_some((rest, owner))
-        });
-        Self(disjoint.collect())
+impl<T: Copy> IntervalMap<T> {
+    /// Takes intervals in order of their starts. Where two overlap, the earlier one keeps the time.
+    pub fn new(intervals: impl IntoIterator<Item = (Interval, T)>) -> Self {
+        let mut disjoint = Vec::new();
+        let mut covered_until = 0;
+        for (time, value) in intervals {
+            let start = time.start.max(covered_until);
+            if start < time.end {
+                disjoint.push((Interval::new(start, time.end), value));
+                covered_until = time.end;
+            }
+        }
+        Self(disjoint)
     }
 
-    pub fn stretches(&self) -> &[(Interval, T)] {
+    pub fn entries(&self) -> &[(Interval, T)] {
         &self.0
     }
 
-    /// Calls `visit` with each part of `time`, and with its owner if it is covered.
+    /// Calls `visit` with each part of `time` in order, and with its value if it has one.
     #[inline]
     pub fn split(&self, time: Interval, mut visit: impl FnMut(Interval, Option<T>)) {
-        let first = self.0.partition_point(|(stretch, _)| stretch.end <= time.start);
+        let first = self.0.partition_point(|(interval, _)| interval.end <= time.start);
         let mut start = time.start;
-        for &(stretch, owner) in self.0[first..].iter().take_while(|it| it.0.start < time.end) {
-            let covered = stretch.intersection(time);
+        for &(interval, value) in &self.0[first..] {
+            if interval.start >= time.end {
+                break;
+            }
+            let covered = interval.intersection(time);
             if start < covered.start {
                 visit(Interval::new(start, covered.start), None);
             }
             if covered.duration() > 0 {
-                visit(covered, Some(owner));
+                visit(covered, Some(value));
             }
             start = covered.end;
         }

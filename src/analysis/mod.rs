@@ -1,37 +1,48 @@
-//! Records to figures, findings and differences. It knows no file format.
+//! Turns records into figures, findings and differences.
+//!
+//! The analysis knows no file format, and never parses text that was made for people. Each folder
+//! uses only those to its left:
 //!
 //! ```text
-//! collector ─► tables ─► view ─┬─► idle, warnings ───────────────────────┬─► assembly ─► report
-//!                              └─► workers ─┬─► waste ─► findings ──────┤
-//!                                           ├─► critical path, gauges ──┤
-//!                                           ├─► digest ─► totals, lines ┤
-//!                                           ├─► collectives ────────────┘
-//!                                           └─► profile ─► diff
+//!                       ┌─► totals ─────────────┐
+//! tables ─► timeline ───┼─► ranks ─► findings ──┴─► report
+//!                       └─► diff
 //! ```
 
 mod diff;
 mod findings;
 mod interval_map;
-pub mod ranks;
+mod ranks;
 mod report;
+mod scope;
+mod scope_check;
 mod short_names;
+mod statistics;
 mod tables;
+#[cfg(test)]
+mod test_job;
+mod time_span;
 mod timeline;
 mod totals;
 mod warnings;
 
-pub use diff::compare::{Diff, Side, Status};
-pub use diff::profile::Topic;
-pub use report::builder::{Assembly, Part};
-pub use report::contents::{Report, StepTimes};
+pub use diff::compare::{Diff, DiffInput};
+pub use diff::noise::ChangeStatus;
+pub use diff::profile::ChangeKind;
+pub use ranks::clocks::{ClockCorrection, clock_corrections};
+pub use ranks::matching::{Matcher, Matches};
+pub use ranks::scan::CollectiveScan;
+pub use report::builder::{PartialReport, ReportBuilder, ReportOptions};
+pub use report::contents::Report;
+pub use scope::Scope;
 pub use short_names::ShortNames;
-pub use tables::builder::Collector;
-pub use tables::call_tree::Source;
+pub use tables::builder::TableBuilder;
+pub use tables::call_tree::SourceLine;
 pub use tables::rows::Tables;
 pub use timeline::counters::CounterMeans;
-pub use timeline::view::Scope;
-pub use totals::flames::Flame;
-pub use totals::idle::LaneIdle;
+pub use timeline::step_times::StepTimes;
+pub use totals::flames::FlameBox;
+pub use totals::idle::IdleTotal;
 pub use totals::lines::LineTotal;
-pub use totals::work::RangeTotal;
-pub use warnings::{Warning, on_reading};
+pub use totals::ranges::RangeTotal;
+pub use warnings::Warning;

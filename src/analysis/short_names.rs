@@ -1,14 +1,15 @@
-//! Names for kernels that fit a line and still tell them apart.
+//! Shortens the names of kernels so that they fit a line, and still tell the kernels apart.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::text;
 use crate::trace::activity::Name;
 
-/// Words in templates' arguments that say how a kernel was built, not what it does.
-const PLUMBING: [&str; 25] = [
+/// These words in a template's arguments say how a kernel was built, and not what it does.
+const BOILERPLATE: [&str; 25] = [
     "void",
     "bool",
     "char",
@@ -35,95 +36,109 @@ const PLUMBING: [&str; 25] = [
     "TensorIteratorBase",
     "TensorIterator",
 ];
-const PLUMBING_PREFIXES: [&str; 5] =
+const BOILERPLATE_PREFIXES: [&str; 5] =
     ["gpu_kernel_impl", "BinaryFunctor", "AUnaryFunctor", "BUnaryFunctor", "__"];
 
-/// Names that take more than this to tell apart are numbered instead.
-const LONGEST_MARK: usize = 64;
+/// Kernels with the same summary get a suffix of the words in which their names differ. They are
+/// numbered instead if that takes more words or bytes than this, or if there are too many of them.
+const MAX_SUFFIX_WORDS: usize = 3;
+const MAX_SUFFIX_BYTES: usize = 64;
+const MAX_NAMES_COMPARED: usize = 1024;
 
-#[derive(Default)]
+/// A short name for each of some kernels, all of which differ.
 pub struct ShortNames(FxHashMap<Name, String>);
 
 impl ShortNames {
     pub fn new<'a>(names: impl IntoIterator<Item = &'a Name>) -> Self {
-        let mut alike = BTreeMap::<String, BTreeSet<&Name>>::new();
+        let mut by_summary = FxHashMap::<String, SmallVec<[&Name; 1]>>::default();
         for name in names {
-            alike.entry(text::name(&gist(name))).or_default().insert(name);
+            by_summary.entry(text::name(&summarize(name))).or_default().push(name);
         }
-        let mut short = FxHashMap::default();
-        for (gist, names) in alike {
-            let marks = telling_words(&names);
-            let are_helpful = BTreeSet::from_iter(&marks).len() == marks.len()
-                && marks.iter().all(|mark| mark.len() <= LONGEST_MARK);
-            for (number, (name, mark)) in (1..).zip(names.iter().zip(&marks)) {
-                let name_with_mark = match (names.len(), are_helpful) {
-                    (1, _) => gist.clone(),
-                    (_, true) => format!("{gist} [{}]", text::name(mark)),
-                    (_, false) => format!("{gist} [{number}]"),
-                };
-                short.insert(Name::clone(name), name_with_mark);
+        let mut short_names = FxHashMap::default();
+        short_names.reserve(by_summary.len());
+        for (summary, mut names) in by_summary {
+            names.sort();
+            names.dedup();
+            if let [name] = names[..] {
+                short_names.insert(name.clone(), summary);
+                continue;
+            }
+            let numbers = || (1..=names.len()).map(|number| number.to_string()).collect();
+            let suffixes = distinguishing_words(&names).unwrap_or_else(numbers);
+            for (&name, suffix) in names.iter().zip(suffixes) {
+                short_names.insert(name.clone(), format!("{summary} [{}]", text::name(&suffix)));
             }
         }
-        Self(short)
+        Self(short_names)
     }
 
-    /// Safe to show on a terminal.
+    /// Returns text that is safe to print, also for a name that `new` was not given.
     pub fn get(&self, name: &str) -> String {
         self.0.get(name).cloned().unwrap_or_else(|| text::name(name))
     }
 }
 
-/// A C++ function's own name, with the first template argument that says what it does.
-fn gist(name: &str) -> String {
+/// Returns a C++ function's own name, with the first template argument that says what it does.
+/// Any other name is returned as it is.
+fn summarize(name: &str) -> String {
     let name = name.replace("(anonymous namespace)::", "");
-    let Some(at) = name.find(['<', '(']).filter(|&at| at > 0 && !name[..at].ends_with(' ')) else {
+    let Some(end) = name.find(['<', '(']).filter(|&end| end > 0 && !name[..end].ends_with(' '))
+    else {
         return name;
     };
-    let (head, arguments) = name.split_at(at);
-    let function = head.rsplit([' ', ':']).next().unwrap_or(head);
+    let (qualified, arguments) = name.split_at(end);
+    let function = qualified.rsplit([' ', ':']).next().unwrap_or(qualified);
     let mut depth = 0;
-    let template_end = arguments.find(|c| {
-        depth += i32::from(c == '<') - i32::from(c == '>');
+    let template_end = arguments.find(|character| {
+        depth += i32::from(character == '<') - i32::from(character == '>');
         depth == 0
     });
     let template = &arguments[..template_end.unwrap_or(arguments.len())];
-    let is_telling = |word: &&str| {
+    let is_meaningful = |word: &&str| {
         word.len() > 2
-            && word.starts_with(|c: char| !c.is_ascii_digit())
+            && word.starts_with(|character: char| !character.is_ascii_digit())
             && !word.ends_with("::")
-            && !PLUMBING.contains(word)
-            && !PLUMBING_PREFIXES.iter().any(|prefix| word.starts_with(prefix))
+            && !BOILERPLATE.contains(word)
+            && !BOILERPLATE_PREFIXES.iter().any(|prefix| word.starts_with(prefix))
     };
-    match template.split_inclusive("::").flat_map(split_words).find(is_telling) {
+    match template.split_inclusive("::").flat_map(split_words).find(is_meaningful) {
         Some(word) => format!("{function}<{word}>"),
         None => function.to_owned(),
     }
 }
 
-/// A namespace keeps the `::` after it.
+/// Splits C++ into identifiers and numbers. A namespace keeps the `::` after it.
 fn split_words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c)).filter(|word| !word.is_empty())
+    let is_separator = |character: char| !character.is_alphanumeric() && !"_:".contains(character);
+    text.split(is_separator).filter(|word| !word.is_empty())
 }
 
-/// For each of `names`, its words at the first few places where the names differ.
-fn telling_words(names: &BTreeSet<&Name>) -> Vec<String> {
-    const MOST_WORDS: usize = 3;
+/// Returns for each name its words at the first few positions where the names differ. Returns
+/// `None` if those do not tell all the names apart, or are too long.
+fn distinguishing_words(names: &[&Name]) -> Option<Vec<String>> {
+    if names.len() > MAX_NAMES_COMPARED {
+        return None;
+    }
     let words_of = |name| split_words(name).map(|word| word.rsplit(':').next().unwrap_or(word));
-    let split = Vec::from_iter(names.iter().map(|name| Vec::from_iter(words_of(name))));
-    let mut marks = vec![Vec::new(); names.len()];
+    let split_names = Vec::from_iter(names.iter().map(|name| Vec::from_iter(words_of(name))));
+    let mut suffixes = vec![Vec::new(); names.len()];
     let mut distinct = 1;
-    for place in 0..split.iter().map(Vec::len).max().unwrap_or(0) {
-        let words = || split.iter().map(|words| words.get(place).copied().unwrap_or("-"));
-        let told_apart = BTreeSet::from_iter(marks.iter().zip(words())).len();
-        if told_apart > distinct {
-            distinct = told_apart;
-            marks.iter_mut().zip(words()).for_each(|(mark, word)| mark.push(word));
+    for position in 0..split_names.iter().map(Vec::len).max().unwrap_or(0) {
+        let words = || split_names.iter().map(|words| words.get(position).copied().unwrap_or("-"));
+        let distinct_with_word = BTreeSet::from_iter(suffixes.iter().zip(words())).len();
+        if distinct_with_word > distinct {
+            distinct = distinct_with_word;
+            for (suffix, word) in suffixes.iter_mut().zip(words()) {
+                suffix.push(word);
+            }
         }
-        if distinct == names.len() || marks[0].len() == MOST_WORDS {
+        if distinct == names.len() || suffixes[0].len() == MAX_SUFFIX_WORDS {
             break;
         }
     }
-    marks.iter().map(|mark| mark.join(", ")).collect()
+    let suffixes = Vec::from_iter(suffixes.iter().map(|words| words.join(", ")));
+    let are_short = suffixes.iter().all(|suffix| suffix.len() <= MAX_SUFFIX_BYTES);
+    if distinct == names.len() && are_short { Some(suffixes) } else { None }
 }
 
 #[cfg(test)]

@@ -1,4 +1,10 @@
-//! What `convert`, `report` and `diff` do: each joins reading to the encoder or to the analysis.
+//! What the commands that read files do. Each joins reading to the analysis or to the encoder.
+//!
+//! They return data, and the command line turns that into text.
 
 pub mod convert;
+pub mod diff;
+mod look_ahead;
+mod outputs;
+pub mod overview;
 pub mod report;

@@ -1,8 +1,8 @@
-//! Takes an imported file's records through the correlator that live records take.
+//! Takes the records of an imported trace through the same correlator as live records.
 
 use std::mem;
 
-use crate::read::import::Receiver;
+use super::import::Receiver;
 use crate::trace::activity::{
     Activity, Counts, Fact, HostEvent, Nanos, Process, Role, ThreadId, operator,
 };
@@ -10,51 +10,61 @@ use crate::trace::correlate::{
     Anchor, Correlator, Horizon, Item, RecordingId, Recordings, Timeline, WorkLinks,
 };
 
-pub struct Correlated<'a> {
+/// Joins an importer to a consumer. Each process of the trace becomes one recording.
+pub struct CorrelatingReceiver<'a> {
     correlator: Correlator,
-    out: Drawing<'a>,
+    timeline: RecordingTimeline<'a>,
     last_launcher: Option<ThreadId>,
-    /// What the file lost as a whole, which its first process accounts for.
-    lost: Counts,
+    /// The file as a whole lost these records. They are counted with its first process.
+    lost_in_file: Counts,
     counts: Counts,
 }
 
-/// What became of a file's launches.
+/// What became of the launches in a trace.
 #[derive(Clone, Copy, Default)]
-pub struct Launches {
+pub struct LaunchCounts {
     pub of_kernels: u64,
     pub of_graphs_without_work: u64,
 }
 
-struct Drawing<'a> {
+/// Hands the correlator's items to the recording that is open.
+struct RecordingTimeline<'a> {
     out: &'a mut dyn Recordings,
-    /// That of the process that is open.
     recording: RecordingId,
-    launches: Launches,
+    launches: LaunchCounts,
 }
 
-impl<'a> Correlated<'a> {
-    pub fn new(lost: Counts, out: &'a mut dyn Recordings) -> Self {
-        let out = Drawing { out, recording: RecordingId(0), launches: Launches::default() };
-        let (correlator, last_launcher, counts) = Default::default();
-        Self { correlator, out, last_launcher, lost, counts }
+impl<'a> CorrelatingReceiver<'a> {
+    pub fn new(lost_in_file: Counts, out: &'a mut dyn Recordings) -> Self {
+        Self {
+            correlator: Correlator::default(),
+            timeline: RecordingTimeline {
+                out,
+                recording: RecordingId(0),
+                launches: LaunchCounts::default(),
+            },
+            last_launcher: None,
+            lost_in_file,
+            counts: Counts::default(),
+        }
     }
 
-    /// All that was counted.
-    pub fn finish(self) -> (Counts, Launches) {
-        (self.counts, self.out.launches)
+    /// Returns all that was counted in the trace.
+    pub fn finish(self) -> (Counts, LaunchCounts) {
+        (self.counts, self.timeline.launches)
     }
 }
 
-impl Receiver for Correlated<'_> {
+impl Receiver for CorrelatingReceiver<'_> {
     fn open(&mut self, process: Process) {
-        self.out.recording = self.out.out.open(process);
-        (self.correlator, self.last_launcher) = Default::default();
+        self.timeline.recording = self.timeline.out.open(process);
+        self.correlator = Correlator::default();
+        self.last_launcher = None;
     }
 
     #[inline]
     fn push(&mut self, record: Activity) {
-        let Drawing { out, recording, .. } = &mut self.out;
+        let RecordingTimeline { out, recording, .. } = &mut self.timeline;
         if let Activity::Host(HostEvent::Call(call)) = &record
             && call.role.launches()
             && self.last_launcher.replace(call.thread) != Some(call.thread)
@@ -67,40 +77,35 @@ impl Receiver for Correlated<'_> {
     }
 
     fn advance(&mut self, now: Nanos) {
-        self.correlator.advance(Horizon { now, delivered: Some(Nanos::MAX) }, &mut self.out);
+        self.correlator.advance(Horizon { now, delivered: Some(Nanos::MAX) }, &mut self.timeline);
     }
 
     fn close(&mut self, end: Nanos, lost: &Counts) {
-        self.correlator.finish(end, &mut self.out);
-        let mut counts = mem::take(&mut self.lost);
+        self.correlator.finish(end, &mut self.timeline);
+        let mut counts = mem::take(&mut self.lost_in_file);
         counts += lost;
         counts += self.correlator.counts();
-        self.out.out.close(self.out.recording, Some((end, &counts)));
+        self.timeline.out.close(self.timeline.recording, Some((end, &counts)));
         self.counts += &counts;
     }
 }
 
-impl Timeline for Drawing<'_> {
+impl Timeline for RecordingTimeline<'_> {
     #[inline]
-    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
-        let item = match item {
-            Item::Work(work, links) => {
-                let range = operator::xla_scope(&work.args).or(links.range);
-                Item::Work(work, WorkLinks { range, ..links })
-            }
-            Item::Call(call, links) => {
-                match (call.role, links.launched) {
-                    (Role::LaunchKernel, Some(_)) => self.launches.of_kernels += 1,
-                    // A graph's work counts from 1.
-                    (Role::LaunchGraph, Some(last)) if last.index == 0 && links.untimed == 0 => {
-                        self.launches.of_graphs_without_work += 1;
-                    }
-                    _ => {}
-                }
-                item
-            }
-            _ => item,
-        };
+    fn emit(&mut self, mut item: Item<'_>) -> Option<Anchor> {
+        if let Item::Work(work, links) = item {
+            let range = operator::xla_scope(&work.args).or(links.range);
+            item = Item::Work(work, WorkLinks { range, ..links });
+        }
+        if let Item::Call(call, links) = &item
+            && let Some(last_work) = links.launched
+        {
+            // A graph's work counts from 1, so a last index of 0 means that it has none.
+            let has_no_work = last_work.index == 0 && links.untimed == 0;
+            self.launches.of_kernels += u64::from(call.role == Role::LaunchKernel);
+            self.launches.of_graphs_without_work +=
+                u64::from(call.role == Role::LaunchGraph && has_no_work);
+        }
         self.out.emit(self.recording, item)
     }
 }

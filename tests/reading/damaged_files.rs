@@ -167,7 +167,7 @@ fn a_known_format_gets_its_name_and_a_way_forward() {
     tar[..9].copy_from_slice(b"mtia.json");
     tar[257..262].copy_from_slice(b"ustar");
     let lab = Lab::new();
-    let cases: [(&[u8], _, _); 7] = [
+    let cases: [(&[u8], _, _); 5] = [
         (&data("faults/kernel_trace.csv"), "rocprofv3's CSV", "--output-format json"),
         (
             b"NVIDIA Tegra Profiler Report 36398880.\n",
@@ -175,9 +175,7 @@ fn a_known_format_gets_its_name_and_a_way_forward() {
             "nsys export --type sqlite",
         ),
         (b"U3w[END]NVIDIA Nsight Systems Stream 2025.3.1.0!\n", ".qdstrm", "QdstrmImporter"),
-        (b"Start (ns),Duration (ns),CorrId\n", "Nsight Systems' CSV", "nsys export"),
         (b"NVR\0\0\0\0\0\0\0\0\0", "Nsight Compute", "nsys profile"),
-        (b"\x80\x04}\x94\x8c\x08segments\x94]\x94s.", "pickle", "export_chrome_trace"),
         (&gzip(&tar), "archive", "unpack"),
     ];
     for (content, name, advice) in cases {

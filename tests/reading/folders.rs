@@ -68,7 +68,7 @@ fn a_folder_with_no_trace_says_what_it_has() {
     lab.write("logs/r.nsys-rep", "NVIDIA Tegra Profiler Report 36398880.\n");
     let error = lab.fail("convert logs -o out.pftrace");
     assert_has(&error, "has no trace");
-    assert_has(&error, "--output 'logs/r.sqlite' 'logs/r.nsys-rep'");
+    assert_has(&error, "--output logs/r.sqlite logs/r.nsys-rep");
 }
 
 #[test]
@@ -160,5 +160,27 @@ fn windows_of_many_ranks_and_hosts_are_joined_in_order_of_time() {
         }
     }
     assert_eq!(lab.convert("logs").0.gpus_processes_and_launches(), [4, 4, 12]);
-    assert_eq!(lab.report("logs")["gpus"].column("span_ns"), [2_020_000; 4]);
+    assert_eq!(lab.report("logs")["gpus"].column("span_ns"), [60_000; 4]);
+}
+
+#[test]
+fn unrelated_files_do_not_change_which_recordings_share_a_gpu() {
+    let lab = Lab::new();
+    for name in ["healthy", "item"] {
+        lab.write(&format!("logs/{name}.pftrace"), data(&format!("culprits/{name}.pftrace")));
+    }
+    assert_eq!(lab.report("logs")["gpus"].rows().len(), 1);
+    for others in 1..=9 {
+        lab.write(&format!("logs/other{others}.json"), rank_file(others));
+        assert_eq!(lab.report("logs")["gpus"].rows().len(), 1 + others as usize);
+    }
+}
+
+#[test]
+fn a_recording_that_only_begins_as_another_does_is_no_copy() {
+    let (lab, first) = (Lab::new(), data("format-1/train.pftrace"));
+    lab.write("logs/a.pftrace", &first);
+    lab.write("logs/b.pftrace", [first, data(DEMO_TRACE)].concat());
+    let count = |inputs| lab.report(&format!("{inputs} --top 1000"))["kernels"].sum("count");
+    assert_eq!(count("logs"), count("logs/a.pftrace") + count("logs/b.pftrace"));
 }

@@ -4,6 +4,7 @@
 //! makes up. What Perfetto sees in a converted file is tested from Python.
 #![cfg(feature = "cli")]
 
+mod architecture;
 mod collectives;
 mod converting;
 mod damaged_files;
@@ -13,13 +14,16 @@ mod folders;
 mod hostile_text;
 mod import_limits;
 mod known_answers;
+mod large_inputs;
 mod lines;
 mod many_ranks;
 mod merged_files;
 mod nsys;
 mod output_files;
+mod reads;
 mod scope;
 mod snapshots;
 mod stored_traces;
 mod support;
 mod track_kinds;
+mod windows;

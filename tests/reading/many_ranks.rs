@@ -1,4 +1,4 @@
-//! A folder with too many ranks to read together gives the same report as one trace of them all.
+//! A folder whose ranks are read side by side gives the same report as one trace of them all.
 
 use std::collections::BTreeSet;
 

@@ -149,6 +149,24 @@ fn a_glob_after_the_output_flag_overwrites_nothing() {
 }
 
 #[test]
+fn convert_replaces_only_the_traces_that_it_wrote() {
+    let lab = Lab::new();
+    lab.write("recorded.pftrace", data(DEMO_TRACE));
+    assert_has(
+        &lab.fail("convert data/kineto.json -o recorded.pftrace"),
+        "recorded.pftrace is a trace",
+    );
+    for input in [
+        "kineto.json",
+        "culprits/loader-system.pftrace",
+        "culprits/loader-system.pftrace",
+        "kineto.json",
+    ] {
+        lab.succeed(&format!("convert data/{input} -o out.pftrace"));
+    }
+}
+
+#[test]
 fn a_dash_is_standard_output() {
     let lab = Lab::new();
     let mut command = lab.command(["convert", "data/faults/annotation-range.json", "-o", "-"]);

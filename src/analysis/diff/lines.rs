@@ -1,62 +1,52 @@
-//! What changed from one trace's steps to another's, by line of source.
+//! The lines of source whose GPU time, launches or synchronizations changed.
 //!
 //! An edit moves the lines below it, and two checkouts have different paths. So within a function,
-//! a line is first paired with one that does the same, and only then with one of its number.
+//! a line is first paired with one that does the same, and only then with one of the same number.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::Serialize;
 
-use crate::analysis::diff::compare::{ROW_NOISE, Status, Times};
-use crate::analysis::diff::profile::Samples;
-use crate::analysis::tables::call_tree::Source;
+use super::noise::{ChangeStatus, Comparison, TimeChange, counts_differ};
+use super::profile::{LineProfile, Profile};
+use crate::analysis::tables::call_tree::SourceLine;
 use crate::trace::activity::Name;
 
-/// What one line does in a trace's steps.
-#[derive(Clone, Default)]
-pub struct LineProfile {
-    pub work: Samples,
-    pub syncs: u64,
-    /// Of its kernels, copies and fills.
-    pub names: BTreeSet<Name>,
-}
-
-/// The fields' names are keys of `--json`. The figures are means for a step.
+/// The figures are means for a step. The names of the fields are keys of `--json`.
 #[derive(Debug, Serialize)]
 pub struct LineChange {
-    /// In the later trace, unless it is gone.
+    /// This is the line as the later trace has it, unless it is gone.
     #[serde(flatten)]
-    pub source: Source,
-    pub status: Status,
+    pub source: SourceLine,
+    pub status: ChangeStatus,
     #[serde(flatten)]
-    pub times: Times,
+    pub times: TimeChange,
     pub before_launches: f64,
     pub after_launches: f64,
     pub before_syncs: f64,
     pub after_syncs: f64,
 }
 
-type Entry<'a> = (&'a Source, &'a LineProfile);
+type Line<'a> = (&'a SourceLine, &'a LineProfile);
+/// One line in the earlier trace and in the later one.
+type LinePair<'a> = [Option<Line<'a>>; 2];
 
-/// The largest first. Empty unless both traces have stacks.
-pub fn between(
-    sides: [&BTreeMap<Source, LineProfile>; 2],
-    steps: [f64; 2],
-    least: f64,
-) -> Vec<LineChange> {
-    if sides.iter().any(|lines| lines.is_empty()) {
+/// Returns the changes with the largest first. There are none unless both traces have stacks.
+pub fn line_changes(profiles: &[Profile; 2], comparison: &Comparison) -> Vec<LineChange> {
+    if profiles.iter().any(|profile| profile.by_line.is_empty()) {
         return Vec::new();
     }
-    let mut functions = BTreeMap::<_, [Vec<Entry<'_>>; 2]>::new();
-    for (side, lines) in sides.into_iter().enumerate() {
-        for entry @ (source, _) in lines {
-            let key = (source.file.rsplit('/').next(), &source.function);
-            functions.entry(key).or_default()[side].push(entry);
+    let mut functions = BTreeMap::<_, [Vec<Line<'_>>; 2]>::new();
+    for (side, profile) in profiles.iter().enumerate() {
+        for line @ (source, _) in &profile.by_line {
+            let file_name = source.file.rsplit('/').next();
+            functions.entry((file_name, &source.function)).or_default()[side].push(line);
         }
     }
-    let pairs = functions.into_values().flat_map(pair_up);
-    let mut changes = Vec::from_iter(pairs.filter_map(|pair| LineChange::of(pair, steps, least)));
+    let pairs = functions.into_values().flat_map(pair_lines);
+    let mut changes =
+        Vec::from_iter(pairs.filter_map(|pair| LineChange::beyond_noise(pair, comparison)));
     changes.sort_by_key(|change| {
         let syncs = (change.after_syncs - change.before_syncs).abs().round() as u64;
         Reverse((syncs, change.times.change_ns.unsigned_abs()))
@@ -64,41 +54,59 @@ pub fn between(
     changes
 }
 
-fn pair_up([mut before, mut after]: [Vec<Entry<'_>>; 2]) -> Vec<[Option<Entry<'_>>; 2]> {
-    fn does_the_same((_, a): Entry<'_>, (_, b): Entry<'_>) -> bool {
-        a.names == b.names && (a.syncs > 0) == (b.syncs > 0)
+/// Pairs the lines of one function in the two traces.
+fn pair_lines(mut unpaired: [Vec<Line<'_>>; 2]) -> Vec<LinePair<'_>> {
+    fn number((source, _): Line<'_>) -> u32 {
+        source.line
     }
-    fn has_its_number((a, _): Entry<'_>, (b, _): Entry<'_>) -> bool {
-        a.line == b.line
+    fn behaviour<'a>((_, profile): Line<'a>) -> (&'a BTreeSet<Name>, bool) {
+        (&profile.work_names, profile.syncs > 0)
     }
-    let is_unchanged = |a: Entry<'_>, b: Entry<'_>| has_its_number(a, b) && does_the_same(a, b);
+    let mut pairs = take_pairs(&mut unpaired, |line| (number(line), behaviour(line)));
+    pairs.extend(take_pairs(&mut unpaired, behaviour));
+    pairs.extend(take_pairs(&mut unpaired, number));
+    let [gone, new] = unpaired;
+    pairs.extend(gone.into_iter().map(|line| [Some(line), None]));
+    pairs.extend(new.into_iter().map(|line| [None, Some(line)]));
+    pairs
+}
+
+/// Pairs each earlier line with the first later one that has the same key, and removes both.
+fn take_pairs<'a, K: Ord>(
+    [before, after]: &mut [Vec<Line<'a>>; 2],
+    key: impl Fn(Line<'a>) -> K,
+) -> Vec<LinePair<'a>> {
+    let mut candidates = BTreeMap::<K, VecDeque<Line<'a>>>::new();
+    for line in after.drain(..) {
+        candidates.entry(key(line)).or_default().push_back(line);
+    }
     let mut pairs = Vec::new();
-    for matches in [is_unchanged, does_the_same, has_its_number] {
-        before.retain(|&old| {
-            let new = after.iter().position(|&new| matches(old, new)).map(|at| after.remove(at));
-            pairs.extend(new.map(|new| [Some(old), Some(new)]));
-            new.is_none()
-        });
-    }
-    pairs.extend(before.into_iter().map(|old| [Some(old), None]));
-    pairs.extend(after.into_iter().map(|new| [None, Some(new)]));
+    before.retain(|&line| {
+        let partner = candidates.get_mut(&key(line)).and_then(VecDeque::pop_front);
+        if partner.is_some() {
+            pairs.push([Some(line), partner]);
+        }
+        partner.is_none()
+    });
+    after.extend(candidates.into_values().flatten());
+    after.sort_by_key(|&(source, _)| source);
     pairs
 }
 
 impl LineChange {
-    /// None if nothing changed beyond the noise.
-    fn of(pair: [Option<Entry<'_>>; 2], steps: [f64; 2], least: f64) -> Option<Self> {
-        let work = pair.map(|entry| entry.map(|(_, line)| line.work).unwrap_or_default());
-        let times = Times::of(work, steps, ROW_NOISE, least);
-        let per_step = |count: fn(&LineProfile) -> u64| {
-            [0, 1].map(|side| pair[side].map_or(0, |(_, line)| count(line)) as f64 / steps[side])
-        };
-        let [launches, syncs] = [per_step(|line| line.work.count), per_step(|line| line.syncs)];
-        let has_other_count = [launches, syncs].iter().any(|[old, new]| (new - old).abs() >= 0.5);
+    /// Returns `None` if nothing changed beyond the noise.
+    fn beyond_noise(pair: LinePair<'_>, comparison: &Comparison) -> Option<Self> {
+        let work = pair.map(|line| line.map(|(_, profile)| profile.work).unwrap_or_default());
+        let times = comparison.row_change(work);
+        let launches = comparison.per_step(work.map(|samples| samples.count));
+        let syncs =
+            comparison.per_step(pair.map(|line| line.map_or(0, |(_, profile)| profile.syncs)));
         let status = match (pair, times.status()) {
-            (_, Status::Same) if !has_other_count => return None,
-            ([None, _], _) => Status::New,
-            ([_, None], _) => Status::Gone,
+            (_, ChangeStatus::Same) if !counts_differ(launches) && !counts_differ(syncs) => {
+                return None;
+            }
+            ([None, _], _) => ChangeStatus::New,
+            ([_, None], _) => ChangeStatus::Gone,
             (_, status) => status,
         };
         Some(Self {

@@ -1,195 +1,188 @@
-//! What a trace's steps spend their time on, with how much that varies from one step to the next.
+//! What the steps of one trace spend their time on, and how much that varies from step to step.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hash;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use crate::analysis::diff::lines::LineProfile;
-use crate::analysis::tables::call_tree::{Line, Source};
+use super::noise::Samples;
+use crate::analysis::tables::call_tree::{LineId, SourceLine};
+use crate::analysis::tables::range_tree::RangeNode;
 use crate::analysis::tables::rows::Tables;
-use crate::analysis::timeline::idle::{self, Explainer};
-use crate::analysis::timeline::steps::FoundBy;
+use crate::analysis::timeline::idle::{self, GapExplainer};
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::worker::Worker;
 use crate::trace::activity::{Name, Nanos, WorkKind};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+/// The kinds of thing whose time is compared. Programs rely on their names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Topic {
-    /// By the idle time that follows. The time blocked is mostly the GPU's own.
+pub enum ChangeKind {
+    /// Its time is the idle time after it. While the host is blocked, the GPU is mostly busy.
     Synchronization,
     Kernel,
     Copy,
-    /// By the GPU time inside it. Its name is its path.
+    /// Its time is that of the GPU work inside it.
     Range,
     Idle,
 }
 
-/// One thing's time in each of some steps. Steps without it count as zeros.
-#[derive(Clone, Copy, Default)]
-pub struct Samples {
-    pub sum: f64,
-    sum_of_squares: f64,
-    /// How often it happened in all of them.
-    pub count: u64,
-}
-
+/// The steps of all the workers of one trace together.
 #[derive(Default)]
 pub struct Profile {
-    /// Of all workers together.
     pub step_times: Samples,
     pub has_steps: bool,
-    pub topics: BTreeMap<(Topic, Name), Samples>,
-    pub lines: BTreeMap<Source, LineProfile>,
+    /// This has every kind but ranges.
+    pub by_name: FxHashMap<(ChangeKind, Name), Samples>,
+    pub by_range: FxHashMap<RangeNode, Samples>,
+    pub by_line: BTreeMap<SourceLine, LineProfile>,
 }
 
-impl Samples {
-    fn add_step(&mut self, time: f64, count: u64) {
-        self.merge(Self { sum: time, sum_of_squares: time * time, count });
-    }
-
-    fn merge(&mut self, other: Self) {
-        self.sum += other.sum;
-        self.sum_of_squares += other.sum_of_squares;
-        self.count += other.count;
-    }
-
-    /// The square of the standard error of its mean over `steps`. One step shows none.
-    pub fn variance_of_mean(self, steps: f64) -> f64 {
-        (self.sum_of_squares - self.sum * self.sum / steps).max(0.0)
-            / (steps - 1.0).max(1.0)
-            / steps
-    }
-}
-
-/// Adds up each key's time within a step, given in order of steps.
-struct Sampler<K>(FxHashMap<K, Running>);
-
-#[derive(Default)]
-struct Running {
-    earlier: Samples,
-    step: usize,
-    time: f64,
-    count: u64,
-}
-
-impl<K: Hash + Eq> Sampler<K> {
-    fn new() -> Self {
-        Self(FxHashMap::default())
-    }
-
-    #[inline]
-    fn add(&mut self, key: K, step: usize, time: Nanos) {
-        let running = self.0.entry(key).or_default();
-        if running.step != step {
-            running.earlier.add_step(running.time, running.count);
-            (running.step, running.time, running.count) = (step, 0.0, 0);
-        }
-        running.time += time as f64;
-        running.count += 1;
-    }
-
-    fn finish(self, profile: &mut Profile, name: impl Fn(K) -> (Topic, Name)) {
-        for (key, samples) in self.into_samples() {
-            profile.topics.entry(name(key)).or_default().merge(samples);
-        }
-    }
-
-    fn into_samples(self) -> impl Iterator<Item = (K, Samples)> {
-        self.0.into_iter().map(|(key, mut running)| {
-            running.earlier.add_step(running.time, running.count);
-            (key, running.earlier)
-        })
-    }
+/// What one line of source does in the steps of a trace.
+#[derive(Clone, Default)]
+pub struct LineProfile {
+    pub work: Samples,
+    pub syncs: u64,
+    /// The names of the kernels, copies and fills that it launches.
+    pub work_names: BTreeSet<Name>,
 }
 
 impl Profile {
-    pub fn new<'v>(view: &'v View<'v>, workers: &[Worker<'v>]) -> Self {
-        let has_steps = |worker: &&Worker<'_>| worker.steps.found_by != FoundBy::Nothing;
-        let mut profile =
-            Self { has_steps: workers.iter().any(|it| has_steps(&it)), ..Self::default() };
-        // A helper process's few kernels are no step of the job's.
-        for worker in workers {
-            if has_steps(&worker) == profile.has_steps {
-                profile.add_work(view, worker);
-                profile.add_waiting(view, worker);
-                for step in worker.steps.counted() {
-                    profile.step_times.add_step(worker.steps.duration(step) as f64, 1);
-                }
+    pub fn of<'v>(view: &'v View<'v>, workers: &[Worker<'v>]) -> Self {
+        let has_steps = workers.iter().any(|worker| worker.steps.were_found());
+        let mut profile = Self { has_steps, ..Self::default() };
+        // If some workers have steps, those with none are helpers whose few kernels would only distort.
+        for worker in workers.iter().filter(|worker| worker.steps.were_found() == has_steps) {
+            profile.add_work(view, worker);
+            profile.add_syncs(view.tables, worker);
+            profile.add_idle_time(view, worker);
+            for step in worker.steps.counted() {
+                profile.step_times.add_step(worker.steps.duration(step) as f64, 1);
             }
         }
         profile
     }
 
     fn add_work(&mut self, view: &View<'_>, worker: &Worker<'_>) {
-        let (tables, steps) = (view.tables, &worker.steps);
-        let (mut by_type, mut by_range) = (Sampler::new(), Sampler::new());
-        let (mut by_line, mut types_of_lines) = (Sampler::new(), FxHashSet::default());
-        let mut launched = worker.lane.works.clone();
-        launched.sort();
-        for work in
-            launched.iter().map(|&index| &tables.works[index as usize]).filter(|it| view.has(it))
-        {
-            let Some(step) = steps.counted_on_host(tables.launch_time(work)) else { continue };
+        let tables = view.tables;
+        let (mut by_type, mut by_range, mut by_line) =
+            (StepSums::new(), StepSums::new(), StepSums::new());
+        let mut types_of_lines = FxHashSet::default();
+        for index in view.indexes_by_launch(worker.list) {
+            let work = &tables.works[index as usize];
+            let Some(step) = worker.steps.counted_step_of_call(tables.launch_time(work)) else {
+                continue;
+            };
             by_type.add(work.work_type, step, work.time.duration());
-            if let Some(line) = tables.stacks.users_line(work.stack) {
+            for range in tables.ranges.ancestry(work.range) {
+                by_range.add(range, step, work.time.duration());
+            }
+            if let Some(line) = tables.stacks.user_line(work.stack) {
                 by_line.add(line, step, work.time.duration());
                 types_of_lines.insert((line, work.work_type));
             }
-            tables
-                .ranges
-                .ancestry(work.range)
-                .for_each(|node| by_range.add(node, step, work.time.duration()));
         }
-        by_type.finish(self, |index| {
-            let work_type = &tables.work_types[index as usize];
-            let topic =
-                if work_type.kind == WorkKind::Kernel { Topic::Kernel } else { Topic::Copy };
-            (topic, work_type.name.clone())
-        });
-        by_range.finish(self, |node| (Topic::Range, tables.ranges.path(node).into()));
+        self.by_name.reserve(by_type.0.len());
+        for (work_type, samples) in by_type.into_samples() {
+            let work_type = &tables.work_types[work_type as usize];
+            let kind = if work_type.kind == WorkKind::Kernel {
+                ChangeKind::Kernel
+            } else {
+                ChangeKind::Copy
+            };
+            self.add_named(kind, work_type.name.clone(), samples);
+        }
+        for (range, samples) in by_range.into_samples() {
+            self.by_range.entry(range).or_default().merge(samples);
+        }
         for (line, samples) in by_line.into_samples() {
             self.line(tables, line).work.merge(samples);
         }
         for (line, work_type) in types_of_lines {
             let name = tables.work_types[work_type as usize].name.clone();
-            self.line(tables, line).names.insert(name);
+            self.line(tables, line).work_names.insert(name);
         }
     }
 
-    fn line(&mut self, tables: &Tables, line: Line) -> &mut LineProfile {
-        self.lines.entry(tables.stacks.source(line).clone()).or_default()
-    }
-
-    fn add_waiting<'v>(&mut self, view: &'v View<'v>, worker: &Worker<'v>) {
-        let (tables, steps) = (view.tables, &worker.steps);
-        let (mut by_call, mut by_cause) = (Sampler::new(), Sampler::new());
+    fn add_syncs(&mut self, tables: &Tables, worker: &Worker<'_>) {
+        let mut by_function = StepSums::new();
         for sync in &worker.syncs {
-            if let Some(step) = steps.counted_on_host(sync.time.start) {
-                by_call.add(sync.call.call_type, step, sync.idle_after);
-                if let Some(line) = tables.stacks.users_line(sync.call.stack) {
+            if let Some(step) = worker.steps.counted_step_of_call(sync.time.start) {
+                by_function.add(sync.call.call_type, step, sync.idle_after);
+                if let Some(line) = tables.stacks.user_line(sync.call.stack) {
                     self.line(tables, line).syncs += 1;
                 }
             }
         }
-        by_call.finish(self, |index| {
-            (Topic::Synchronization, tables.call_types[index as usize].name.clone())
-        });
+        for (call_type, samples) in by_function.into_samples() {
+            let function = tables.call_types[call_type as usize].name.clone();
+            self.add_named(ChangeKind::Synchronization, function, samples);
+        }
+    }
 
-        let explainer = Explainer::new(view, worker.lane);
-        for gap in idle::gaps(view, worker.lane, Some(steps.span())) {
+    fn add_idle_time<'v>(&mut self, view: &'v View<'v>, worker: &Worker<'v>) {
+        let (steps, mut by_cause) = (&worker.steps, StepSums::new());
+        let explainer = GapExplainer::new(view, worker.list);
+        for gap in
+            steps.unbroken_spans().flat_map(|span| idle::gaps_in_span(view, worker.list, span))
+        {
             explainer.explain(gap, |time, cause| {
-                // Only one of two traces may have the scheduling that the rest of a name is from.
-                let name = cause.name().split(':').next().unwrap_or_default();
+                // Perhaps only one of the two traces has the scheduler's events.
+                let cause = cause.without_scheduling().name();
                 steps.split(time, |step, part| {
                     if steps.is_counted(step) {
-                        by_cause.add(name, step, part.duration());
+                        by_cause.add(cause, step, part.duration());
                     }
                 });
             });
         }
-        by_cause.finish(self, |cause| (Topic::Idle, cause.into()));
+        for (cause, samples) in by_cause.into_samples() {
+            self.add_named(ChangeKind::Idle, cause.into(), samples);
+        }
+    }
+
+    fn add_named(&mut self, kind: ChangeKind, name: Name, samples: Samples) {
+        self.by_name.entry((kind, name)).or_default().merge(samples);
+    }
+
+    fn line(&mut self, tables: &Tables, line: LineId) -> &mut LineProfile {
+        self.by_line.entry(tables.stacks.source(line).clone()).or_default()
+    }
+}
+
+/// Adds up the time of each key within each step. The times must come in the order of the steps.
+struct StepSums<K>(FxHashMap<K, RunningSum>);
+
+#[derive(Default)]
+struct RunningSum {
+    earlier_steps: Samples,
+    /// The latest step, with the time and the count in it so far.
+    step: usize,
+    time: f64,
+    count: u64,
+}
+
+impl<K: Hash + Eq> StepSums<K> {
+    fn new() -> Self {
+        Self(FxHashMap::default())
+    }
+
+    #[inline]
+    fn add(&mut self, key: K, step: usize, time: Nanos) {
+        let sum = self.0.entry(key).or_default();
+        if sum.step != step {
+            sum.earlier_steps.add_step(sum.time, sum.count);
+            (sum.step, sum.time, sum.count) = (step, 0.0, 0);
+        }
+        sum.time += time as f64;
+        sum.count += 1;
+    }
+
+    fn into_samples(self) -> impl Iterator<Item = (K, Samples)> {
+        self.0.into_iter().map(|(key, mut sum)| {
+            sum.earlier_steps.add_step(sum.time, sum.count);
+            (key, sum.earlier_steps)
+        })
     }
 }

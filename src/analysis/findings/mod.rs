@@ -1,4 +1,69 @@
-//! The findings.
+//! The findings: what costs a step most, in sentences.
+//!
+//! Each finding has one file with its documentation, its words, its check and a snapshot. To add
+//! one, write such a file and add its name to the list below.
 
-pub mod straggler;
-pub mod wasted_time;
+pub mod common;
+
+use common::rule::Rule;
+
+/// Declares the module of each finding, and lists the `RULE` that each of them defines.
+macro_rules! rules {
+    ($($module:ident,)*) => {
+        $(mod $module;)*
+
+        /// Every finding, in the order of the manual's table.
+        pub const RULES: &[Rule] = &[$($module::RULE),*];
+    };
+}
+
+rules! {
+    input_stall,
+    host_stall,
+    launch_bound,
+    synchronization,
+    pageable_copy,
+    exposed_copy,
+    allocation,
+    module_load,
+    exposed_communication,
+    other_process,
+    held_back,
+    slow_steps,
+    throttled,
+    straggler,
+    missing_rank,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    use super::*;
+    use crate::analysis::timeline::waste::Waste;
+
+    #[test]
+    fn every_kind_of_waste_has_a_finding_of_its_name() {
+        for waste in Waste::ALL {
+            let rule = RULES.iter().find(|rule| rule.kind == waste.name()).expect(waste.name());
+            assert_eq!(rule.waste_words().map(|words| words.waste), Some(waste));
+        }
+    }
+
+    /// `INSTA_UPDATE=always` rewrites the table, as it does the snapshots.
+    #[test]
+    fn the_manuals_table_has_every_finding() {
+        const HEADER: &str = "| `kind` | what was found |\n|---|---|\n";
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/report.md");
+        let manual = fs::read_to_string(path).unwrap();
+        let (before, rest) = manual.split_once(HEADER).expect("the manual has the table");
+        let (table, after) = rest.split_once("\n\n").expect("a blank line ends the table");
+        let rows = RULES.iter().map(|rule| format!("| `{}` | {} |", rule.kind, rule.meaning));
+        let expected = Vec::from_iter(rows).join("\n");
+        if env::var("INSTA_UPDATE").is_ok_and(|mode| mode == "always") {
+            fs::write(path, format!("{before}{HEADER}{expected}\n\n{after}")).unwrap();
+        } else {
+            assert_eq!(table, expected, "INSTA_UPDATE=always rewrites the table");
+        }
+    }
+}

@@ -1,172 +1,157 @@
-//! Stragglers and absent ranks, in sentences.
+//! One rank arrives late at collectives, and the other ranks wait for it.
+//!
+//! The ranks that wait show exposed communication, and the late rank shows whatever delays it. This
+//! finding ties those together, and names what the late rank does more of than the others.
 
-use crate::analysis::findings::wasted_time::Finding;
-use crate::analysis::ranks::absences::Absence;
-use crate::analysis::ranks::stragglers::{Doing, Straggler};
-use crate::analysis::tables::call_tree::Source;
-use crate::analysis::timeline::attribution::Waste;
-use crate::analysis::timeline::suspect::phrases;
-use crate::analysis::timeline::worker::WorkerId;
-use crate::text::{self, count, duration};
+use super::common::facts::{JobFacts, WasteGlossary};
+use super::common::finding::{Finding, at_line, part_of_step, rank_name};
+use super::common::rule::{Check, Rule};
+use crate::analysis::ranks::step_breakdown::{Excess, TimeSink, TimeUse};
+use crate::analysis::ranks::stragglers::Straggler;
+use crate::analysis::timeline::waste::Waste;
+use crate::text;
+use crate::trace::activity::Operation;
 
-/// `findings` are in order of cost.
-pub fn add_findings(findings: &mut Vec<Finding>, stragglers: &[Straggler], absences: &[Absence]) {
-    if let Some((worst, others)) = stragglers.split_first() {
-        // Findings of about its size are mostly its own effects, on it and on those that wait.
-        let place = findings.partition_point(|it| it.cost_ns / 2 > worst.cost_ns);
-        findings.insert(place, straggling(worst, others));
-    }
-    findings.splice(..0, absences.first().map(absence));
-}
+pub const RULE: Rule = Rule {
+    kind: "straggler",
+    meaning: "[Another rank](collectives.md#in-the-report) came late to collectives. This is \
+              listed before findings of up to twice its cost, which are mostly its effects.",
+    check: Check::Job(check),
+};
 
-fn straggling(it: &Straggler, others: &[Straggler]) -> Finding {
-    let [late, cost, step] = [it.late_ns, it.cost_ns, it.step_ns].map(|ns| duration(ns as f64));
-    let each = if it.has_steps { format!("each {step} step") } else { step };
+fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
+    let Some((straggler, others)) = facts.stragglers.split_first() else { return };
     let mut evidence = format!(
-        "That holds up {} of communicator {} for {cost} of {each}. {}",
-        count(it.others as f64, "other rank", "other ranks"),
-        text::name(&it.communicator),
-        it.evidence()
+        "That holds up {} of communicator {} for {}. {}",
+        text::count(straggler.others as f64, "other rank", "other ranks"),
+        text::name(&straggler.communicator),
+        part_of_step(straggler.cost_ns, straggler.step_ns, straggler.has_steps),
+        excess_sentence(straggler.excess.as_ref())
     );
     if !others.is_empty() {
-        let names = Vec::from_iter(others.iter().map(|other| name(other.worker)));
+        let names = Vec::from_iter(others.iter().map(|other| rank_name(other.worker)));
         evidence += &format!(" Also late: {}.", text::list(&names));
     }
-    Finding {
-        kind: "straggler",
+    let finding = Finding {
+        kind: RULE.kind,
         summary: format!(
-            "{} arrives {late} late {}; {}.",
-            capitalized(&name(it.worker)),
-            it.how_often(),
-            it.doing_in_words()
+            "{} arrives {} late {}; {}.",
+            text::capitalized(&rank_name(straggler.worker)),
+            text::nanos(straggler.late_ns),
+            straggler.how_often(),
+            straggler.cause_in_words()
         ),
         evidence,
-        advice: match it.doing.as_ref().map(|doing| doing.waste) {
-            Some(Some(waste)) => phrases(waste).2,
-            Some(None) => {
-                "Give the ranks equal work. If they have it, compare this GPU's clock and temperature with the others'."
-            }
-            None => "Look at it beside another rank, with `gpufetto convert --ranks`.",
-        },
-        source: it.source.clone(),
-        cost_ns: it.cost_ns,
-        step_ns: it.step_ns,
-        place: it.place,
-        worker: it.worker,
+        advice: advice(straggler.excess.as_ref(), facts.glossary),
+        source: straggler.source.clone(),
+        cost_ns: straggler.cost_ns,
+        step_ns: straggler.step_ns,
+        span: straggler.span,
+        worker: straggler.worker,
+    };
+    let position = findings.partition_point(|other| other.cost_ns / 2 > finding.cost_ns);
+    findings.insert(position, finding);
+}
+
+fn advice(excess: Option<&Excess>, glossary: &WasteGlossary) -> &'static str {
+    match excess.map(|excess| excess.sink.time_use) {
+        Some(TimeUse::Waste(waste)) => glossary.get(waste).advice,
+        Some(TimeUse::Compute) => {
+            "Give the ranks equal work. If they have it, compare this GPU's clock and temperature \
+             with the others'."
+        }
+        None => "Look at it beside another rank, with `gpufetto convert --ranks`.",
     }
 }
 
+fn excess_sentence(excess: Option<&Excess>) -> String {
+    let Some(&Excess { ref sink, in_use, in_sink }) = excess else {
+        return "It has no more of any idle cause, or of compute, than the others.".to_owned();
+    };
+    let more = format!("It spends {} more on that than the median rank", text::nanos(in_use));
+    let place = place_in_words(sink);
+    if place.is_empty() {
+        return more + ".";
+    }
+    format!("{more}, {} of it{place}.", text::percent(in_sink.min(in_use) as f64, in_use as f64))
+}
+
+/// Returns words that begin with a space, or nothing if the place is not known.
+fn place_in_words(sink: &TimeSink) -> String {
+    let suspect = match (&sink.suspect.subject, &sink.suspect.range) {
+        (Some(_), _) => format!(" due to {}", sink.suspect.in_words()),
+        (None, Some(range)) => format!(" in {range}"),
+        (None, None) => String::new(),
+    };
+    let line = match (&sink.after, &sink.source) {
+        (Some(first), Some(second)) if first != second => {
+            format!(" between {} and {}", first.in_words(), second.in_words())
+        }
+        (Some(_), Some(line)) => format!(" before {}", line.in_words()),
+        (_, line) => at_line(line.as_ref()),
+    };
+    suspect + &line
+}
+
+/// The report's table of stragglers uses these words too.
 impl Straggler {
-    /// Of a step's many collectives, the first takes up all the delay.
+    /// The first of a step's many collectives takes up all the delay. So the share of steps is
+    /// given if it is the larger.
     pub fn how_often(&self) -> String {
-        let operations = plural(self.operation);
-        match self.has_steps && self.share < self.share_of_steps {
-            true => format!("at {operations} in {:.0}% of steps", 100.0 * self.share_of_steps),
-            false => format!("at {:.0}% of {operations}", 100.0 * self.share),
+        let operations = match self.operation {
+            Operation::Mixed | Operation::Other => "collectives".to_owned(),
+            operation => operation.name().replace('_', "-") + "s",
+        };
+        if self.has_steps && self.share < self.share_of_steps {
+            format!("at {operations} in {:.0}% of steps", 100.0 * self.share_of_steps)
+        } else {
+            format!("at {:.0}% of {operations}", 100.0 * self.share)
         }
     }
 
-    pub fn doing_in_words(&self) -> &'static str {
-        let Some(Doing { waste, suspect, .. }) = &self.doing else {
+    pub fn cause_in_words(&self) -> &'static str {
+        let Some(Excess { sink, .. }) = &self.excess else {
             return "its own trace does not say why";
         };
+        let TimeUse::Waste(waste) = sink.time_use else { return "its GPU was still computing" };
         match waste {
-            None => "its GPU was still computing",
-            Some(Waste::InputStall) if suspect.contains("DataLoader") => {
-                "it was waiting for its DataLoader"
-            }
-            Some(Waste::InputStall) => "it was waiting for its input",
-            Some(Waste::HostStall) => "it was in host code",
-            Some(Waste::LaunchBound | Waste::Synchronization) => "its host was slower to launch",
-            Some(Waste::PageableCopy | Waste::ExposedCopy) => "it was copying",
-            Some(Waste::Allocation) => "it was allocating or freeing memory",
-            Some(Waste::ModuleLoad) => "it was loading modules or graphs",
-            Some(Waste::OtherProcess) => "another process had its GPU",
-            Some(Waste::HeldBack | Waste::ExposedCommunication) => "its kernels could not start",
-        }
-    }
-
-    fn evidence(&self) -> String {
-        let Some(Doing { suspect, suspect_ns, .. }) = &self.doing else {
-            return "It has no more of any idle cause, or of compute, than the others.".to_owned();
-        };
-        let what = match suspect.strip_prefix(" in ") {
-            _ if suspect.is_empty() => String::new(),
-            Some(_) => suspect.clone(),
-            None => format!(" due to {suspect}"),
-        };
-        let line = match (&self.after, &self.source) {
-            (Some(after), Some(line)) if after != line => {
-                format!(" between {} and {}", after.in_words(), line.in_words())
-            }
-            (Some(_), Some(line)) => format!(" before {}", line.in_words()),
-            (_, source) => at(source),
-        };
-        let more = format!(
-            "It spends {} more on that than the median rank",
-            duration(self.cause_ns as f64)
-        );
-        match what + &line {
-            place if place.is_empty() => more + ".",
-            place => {
-                let share =
-                    text::percent(*suspect_ns.min(&self.cause_ns) as f64, self.cause_ns as f64);
-                format!("{more}, {share} of it{place}.")
-            }
+            Waste::InputStall if sink.suspect.is_data_loader => "it was waiting for its DataLoader",
+            Waste::InputStall => "it was waiting for its input",
+            Waste::HostStall => "it was in host code",
+            Waste::LaunchBound | Waste::Synchronization => "its host was slower to launch",
+            Waste::PageableCopy | Waste::ExposedCopy => "it was copying",
+            Waste::Allocation => "it was allocating or freeing memory",
+            Waste::ModuleLoad => "it was loading modules or graphs",
+            Waste::OtherProcess => "another process had its GPU",
+            Waste::HeldBack | Waste::ExposedCommunication => "its kernels could not start",
         }
     }
 }
 
-fn absence(it: &Absence) -> Finding {
-    let first = &it.absent[0];
-    let names = Vec::from_iter(it.absent.iter().map(|absent| name(absent.worker)));
-    let number = it.sequence.map(|number| format!(" number {number}")).unwrap_or_default();
-    let size = it.bytes.map(|bytes| format!(", of {}", text::size(bytes))).unwrap_or_default();
-    let mut evidence = format!(
-        "It is on communicator {}{size}, and {} launched it{}.",
-        text::name(&it.communicator),
-        name(it.worker),
-        at(&it.source)
-    );
-    if !first.last_call.is_empty() {
-        let (name, call, line) = (name(first.worker), &first.last_call, at(&first.source));
-        evidence += &format!(" The last call of {name} is {call}{line}.");
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::test_job::{TestJob, describe_finding};
+
+    #[test]
+    fn the_late_rank_and_its_cause_are_named() {
+        let punctual = TestJob::with_steps(0, |job| {
+            job.launch("gemm", 1000);
+            job.all_reduce(5100);
+            job.synchronize();
+        });
+        let late = TestJob::with_steps(1, |job| {
+            job.range("enumerate(DataLoader)", |job| job.host(5000));
+            job.launch("gemm", 1000);
+            job.all_reduce(100);
+            job.synchronize();
+        });
+        let jobs = [punctual, late];
+        insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
+        Rank 1 arrives 5.0 ms late at 100% of all-reduces; it was waiting for its DataLoader.
+        That holds up 1 other rank of communicator world for 5.0 ms of each 6.1 ms step. It spends 5.0 ms more on that than the median rank, 100.0% of it in step > enumerate(DataLoader).
+        The worst instance lasts 5.0 ms.
+        Give the DataLoader more workers, or make its samples cheaper to load.
+        ");
     }
-    Finding {
-        kind: "missing_rank",
-        summary: format!(
-            "{} never reached {}{number}, which {} entered.",
-            capitalized(&text::list(&names)),
-            it.operation.replace('_', "-"),
-            count(it.entered as f64, "other rank", "other ranks")
-        ),
-        evidence,
-        advice: "Read that rank's log for a crash, and look for a branch that only it takes: all \
-                 ranks must make the same collectives in the same order.",
-        source: first.source.clone(),
-        cost_ns: it.place.duration_ns,
-        step_ns: it.place.duration_ns,
-        place: it.place,
-        worker: first.worker,
-    }
-}
-
-fn name(worker: WorkerId) -> String {
-    worker.rank.map_or_else(|| worker.name(), |rank| format!("rank {rank}"))
-}
-
-fn at(source: &Option<Source>) -> String {
-    source.as_ref().map(|line| format!(" at {}", line.in_words())).unwrap_or_default()
-}
-
-fn plural(operation: &str) -> String {
-    match operation {
-        "mixed" | "other" => "collectives".to_owned(),
-        _ => operation.replace('_', "-") + "s",
-    }
-}
-
-fn capitalized(text: &str) -> String {
-    let mut chars = text.chars();
-    chars.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(chars).collect()
 }

@@ -1,138 +1,170 @@
-//! Collectives that some ranks entered and others never reached.
+//! Finds collectives that some ranks entered and others never reached.
 //!
-//! Recordings do not all end at one moment, so a kernel that is missing means nothing by itself.
-//! It does if the others hung in theirs.
+//! Recordings do not all end at the same moment, so a kernel that is missing means nothing by
+//! itself. It does mean something if the other ranks hung in theirs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::analysis::findings::wasted_time::Moment;
-use crate::analysis::ranks::matching::{Settled, Visit};
-use crate::analysis::tables::call_tree::Source;
-use crate::analysis::timeline::steps::quantile;
+use super::matching::Matches;
+use super::rank::{MIN_HANG, RankKernel, serialize_operation};
+use crate::analysis::statistics::quantile;
+use crate::analysis::tables::call_tree::SourceLine;
+use crate::analysis::time_span::TimeSpan;
 use crate::analysis::timeline::worker::WorkerId;
-use crate::trace::activity::{MILLISECOND, Name, Nanos};
+use crate::trace::activity::{Name, Nanos, Operation};
 
-pub const LEAST_HANG: Nanos = 100 * MILLISECOND;
-/// A kernel that ended, as when a watchdog aborts it, hung if it took this many times what is long
-/// for its communicator.
+/// A kernel may hang and still finish, as when a watchdog aborts it. It counts as hung if it took
+/// this many times the 90th percentile of the earlier kernels on its communicator.
 const HANG_FACTOR: Nanos = 10;
 
+/// A collective in which some ranks hung. The names of the fields are keys of `--json`.
 #[derive(Debug, Serialize)]
 pub struct Absence {
     pub communicator: Name,
-    pub operation: &'static str,
+    #[serde(serialize_with = "serialize_operation")]
+    pub operation: Operation,
     pub bytes: Option<u64>,
     pub sequence: Option<u64>,
-    pub absent: Vec<Absentee>,
-    /// How many ranks entered it.
+    /// At least one rank is absent.
+    pub absent: Vec<AbsentRank>,
+    /// This many ranks entered the collective. The remaining fields describe one of them.
     pub entered: usize,
-    /// One of those, with its line and its kernel. That lasts 0 if no end was recorded.
     #[serde(flatten)]
     pub worker: WorkerId,
-    pub source: Option<Source>,
+    pub source: Option<SourceLine>,
+    /// The time of that rank's kernel, which lasts 0 if its end was not recorded.
     #[serde(flatten)]
-    pub place: Moment,
+    pub span: TimeSpan,
 }
 
+/// A rank that never reached a collective.
 #[derive(Debug, Serialize)]
-pub struct Absentee {
+pub struct AbsentRank {
     #[serde(flatten)]
     pub worker: WorkerId,
     pub last_call: String,
-    pub source: Option<Source>,
-    /// Whether it hung in another collective, and so may only be waiting itself.
+    pub source: Option<SourceLine>,
+    /// This is true if the rank hung in another collective, and so may only be waiting itself.
     pub hangs_elsewhere: bool,
 }
 
-/// At most one for each communicator. Those come first in which an absent rank hangs nowhere itself.
-pub fn absences(settled: &Settled) -> Vec<Absence> {
-    // By communicator, and by member.
-    let mut rosters = BTreeMap::<&Name, BTreeMap<usize, Vec<&Visit>>>::new();
-    for (index, member) in settled.members.iter().enumerate() {
-        let paired = member.visits.iter().filter(|visit| visit.meeting.get().is_some());
-        for visit in paired.filter(|visit| !visit.kind.operation.is_point_to_point()) {
-            let Some(communicator) = &visit.kind.communicator else { continue };
-            rosters.entry(communicator).or_default().entry(index).or_default().push(visit);
+/// The kernels of one communicator, by the index of their rank.
+type KernelsByRank<'a> = BTreeMap<usize, Vec<&'a RankKernel>>;
+
+/// Returns at most one absence for each communicator. The likely causes come first: those with an
+/// absent rank that does not hang anywhere itself.
+pub fn find_absences(matches: &Matches) -> Vec<Absence> {
+    let mut communicators = BTreeMap::<&Name, KernelsByRank<'_>>::new();
+    for (index, rank) in matches.ranks.iter().enumerate() {
+        for kernel in &rank.kernels {
+            if let Some(communicator) = &kernel.description.communicator
+                && kernel.collective.get().is_some()
+                && !kernel.description.operation.is_point_to_point()
+            {
+                communicators
+                    .entry(communicator)
+                    .or_default()
+                    .entry(index)
+                    .or_default()
+                    .push(kernel);
+            }
         }
     }
-    let hangs = Vec::from_iter(rosters.iter().filter_map(|(&communicator, roster)| {
-        let expected = expected(settled, roster);
-        let (member, visit) = first_hang(settled, roster, expected.len())?;
-        Some((communicator, expected, member, visit, settled.meeting_of(visit)?))
+    let ranks = matches.ranks.iter().enumerate();
+    let index_by_number =
+        BTreeMap::from_iter(ranks.filter_map(|(index, rank)| Some((rank.id.rank?, index))));
+    let hangs = Vec::from_iter(communicators.iter().filter_map(|(&communicator, kernels)| {
+        let expected = expected_ranks(matches, kernels, &index_by_number);
+        let (rank, kernel) = first_hang(matches, kernels, expected.len())?;
+        Some((communicator, expected, rank, kernel, matches.collective_of(kernel)?))
     }));
-    let hanging = hangs.iter().flat_map(|(.., meeting)| meeting.attendees().map(|it| it.0));
-    let hanging = BTreeSet::from_iter(hanging);
+    let hung_ranks =
+        BTreeSet::from_iter(hangs.iter().flat_map(|(.., collective)| collective.rank_indexes()));
 
     let mut absences = Vec::new();
-    for (communicator, mut absent, member, visit, meeting) in hangs {
-        meeting.attendees().for_each(|(member, _)| _ = absent.remove(&member));
-        let mut absent = Vec::from_iter(absent.into_iter().map(|index| {
-            let (last_call, source) = settled.members[index].last_call.clone();
-            let (worker, hangs_elsewhere) = (settled.members[index].id, hanging.contains(&index));
-            Absentee { worker, last_call, source, hangs_elsewhere }
+    for (communicator, expected, rank, kernel, collective) in hangs {
+        let entered = BTreeSet::from_iter(collective.rank_indexes());
+        let mut absent = Vec::from_iter(expected.difference(&entered).map(|index| {
+            let (call, source) = matches.ranks[*index].last_call.clone().unzip();
+            AbsentRank {
+                worker: matches.ranks[*index].id,
+                last_call: call.map(|call| call.in_words()).unwrap_or_default(),
+                source: source.flatten(),
+                hangs_elsewhere: hung_ranks.contains(index),
+            }
         }));
-        absent.sort_by_key(|it| (it.hangs_elsewhere, it.worker));
+        if absent.is_empty() {
+            continue;
+        }
+        absent.sort_by_key(|rank| (rank.hangs_elsewhere, rank.worker));
         absences.push(Absence {
             communicator: communicator.clone(),
-            operation: visit.kind.operation.name(),
-            bytes: visit.kind.bytes,
-            sequence: meeting.sequence,
+            operation: kernel.description.operation,
+            bytes: kernel.description.bytes,
+            sequence: collective.sequence,
             absent,
-            entered: meeting.len(),
-            worker: settled.members[member].id,
-            source: visit.source.as_deref().cloned(),
-            place: Moment::new(visit.time),
+            entered: collective.rank_count(),
+            worker: matches.ranks[rank].id,
+            source: kernel.source.as_deref().cloned(),
+            span: TimeSpan::new(kernel.time),
         });
     }
-    absences.retain(|it| !it.absent.is_empty());
-    absences.sort_by_key(|it| it.absent[0].hangs_elsewhere);
+    absences.sort_by_key(|absence| absence.absent[0].hangs_elsewhere);
     absences
 }
 
-/// The members that were seen on the communicator. If it is as large as the job, all ranks.
-fn expected(settled: &Settled, roster: &BTreeMap<usize, Vec<&Visit>>) -> BTreeSet<usize> {
-    let rank = |member: usize| settled.members[member].id.rank;
-    let all =
-        BTreeMap::from_iter((0..settled.members.len()).filter_map(|it| Some((rank(it)?, it))));
-    let size = roster.values().flatten().find_map(|visit| visit.kind.group_size);
-    let mut unseen = if size == Some(all.len() as u32) { all } else { BTreeMap::new() };
-    // A rank that has several files is expected once, in its last.
-    let (mut expected, mut ranks) = (BTreeSet::new(), BTreeMap::new());
-    for (&member, visits) in roster {
-        match rank(member) {
-            Some(rank) => {
-                unseen.remove(&rank);
-                ranks.insert((rank, visits[0].kind.group_rank), member);
-            }
-            None => _ = expected.insert(member),
+/// Returns the indexes of the ranks that belong to a communicator. Those are the ranks that were
+/// seen on it, or all ranks if it is as large as the job.
+fn expected_ranks(
+    matches: &Matches,
+    kernels: &KernelsByRank<'_>,
+    index_by_number: &BTreeMap<u32, usize>,
+) -> BTreeSet<usize> {
+    let size = kernels.values().flatten().find_map(|kernel| kernel.description.group_size);
+    let is_whole_job = size == Some(index_by_number.len() as u32);
+    let mut unseen = if is_whole_job { index_by_number.clone() } else { BTreeMap::new() };
+    // A rank that has several files is expected only once, in its last.
+    let (mut expected, mut last_files) = (BTreeSet::new(), BTreeMap::new());
+    for (&index, kernels) in kernels {
+        if let Some(number) = matches.ranks[index].id.rank {
+            unseen.remove(&number);
+            last_files.insert((number, kernels[0].description.group_rank), index);
+        } else {
+            expected.insert(index);
         }
     }
-    expected.extend(ranks.into_values().chain(unseen.into_values()));
+    expected.extend(last_files.into_values().chain(unseen.into_values()));
     expected
 }
 
-/// The first that hung after the last meeting to which all had come, for the member with the longest.
+/// Finds the first hung collective after the last one that every rank entered. Returns the index of
+/// the rank that hung in it for the longest, and that rank's kernel.
 fn first_hang<'a>(
-    settled: &Settled,
-    roster: &BTreeMap<usize, Vec<&'a Visit>>,
-    expected: usize,
-) -> Option<(usize, &'a Visit)> {
-    let is_full = |visit: &Visit| settled.meeting_of(visit).is_some_and(|it| it.len() >= expected);
-    let of_member = roster.iter().filter_map(|(&member, visits)| {
-        let (before, after) =
-            visits.split_at(visits.iter().rposition(|it| is_full(it)).map_or(0, |it| it + 1));
-        let long = quantile(before.iter().map(|visit| visit.time.duration()), 0.9);
-        let hung = |visit: &&Visit| match (visit.is_finished, visit.time.duration()) {
-            // Only its launch was recorded.
-            (false, 0) => true,
-            (false, length) => length >= LEAST_HANG,
-            (true, length) => {
-                length >= LEAST_HANG && !before.is_empty() && length / HANG_FACTOR > long
+    matches: &Matches,
+    kernels: &KernelsByRank<'a>,
+    expected_count: usize,
+) -> Option<(usize, &'a RankKernel)> {
+    let had_all_ranks = |kernel: &&RankKernel| {
+        matches
+            .collective_of(kernel)
+            .is_some_and(|collective| collective.rank_count() >= expected_count)
+    };
+    let hangs = kernels.iter().filter_map(|(&rank, kernels)| {
+        let complete = kernels.iter().rposition(had_all_ranks).map_or(0, |last| last + 1);
+        let (before, after) = kernels.split_at(complete);
+        let usual_maximum = quantile(before.iter().map(|kernel| kernel.time.duration()), 0.9);
+        let has_hung = |kernel: &&RankKernel| {
+            let duration = kernel.time.duration();
+            if kernel.is_finished {
+                duration >= MIN_HANG && !before.is_empty() && duration / HANG_FACTOR > usual_maximum
+            } else {
+                // An unfinished kernel with no duration is one of which only the launch was recorded.
+                duration == 0 || duration >= MIN_HANG
             }
         };
-        Some((member, after.iter().copied().find(hung)?))
+        Some((rank, after.iter().copied().find(has_hung)?))
     });
-    of_member.max_by_key(|(_, visit)| visit.time.duration())
+    hangs.max_by_key(|(_, kernel)| kernel.time.duration())
 }

@@ -1,110 +1,107 @@
-//! What has to be kept of each worker's tables to compare it with the others.
+//! Takes from the tables what is needed to compare each worker with the others.
 
-use crate::analysis::ranks::absences::LEAST_HANG;
-use crate::analysis::ranks::matching::{Member, Pace};
-use crate::analysis::ranks::step_breakdown::Habits;
+use std::collections::BTreeMap;
+
+use super::rank::{MIN_HANG, Rank, StepStats};
+use super::step_breakdown::StepBreakdown;
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::tables::call_tree::{Site, Source};
-use crate::analysis::tables::collectives::Noted;
-use crate::analysis::tables::rows::{Communicating, Link, Tables};
-use crate::analysis::timeline::attribution::{Ledger, Suspect, communication_and_compute};
-use crate::analysis::timeline::steps::{FoundBy, Steps};
-use crate::analysis::timeline::suspect::describe;
-use crate::analysis::timeline::view::{Lane, View};
+use crate::analysis::statistics::saturating_sum;
+use crate::analysis::tables::call_tree::StackId;
+use crate::analysis::tables::index::OptionalIndex;
+use crate::analysis::tables::rows::{CollectiveRecord, CollectiveRow, ProcessRow};
+use crate::analysis::timeline::overlap::Overlap;
+use crate::analysis::timeline::steps::Steps;
+use crate::analysis::timeline::suspect::Suspect;
+use crate::analysis::timeline::view::{View, WorkList};
+use crate::analysis::timeline::waste::WasteTotals;
 use crate::analysis::timeline::worker::{Worker, WorkerId};
 use crate::trace::activity::{Interval, Nanos};
 
-/// Also those that are not asked about, since the others wait for them all the same.
-/// `ledgers` are those of `workers`.
-pub fn members(
+/// Returns a rank for each process on each GPU. That includes the ones out of scope, because the
+/// others wait for them all the same. `wastes` has an entry for each of `workers`.
+pub fn ranks_in(
     view: &View<'_>,
     workers: &[Worker<'_>],
-    ledgers: &[Ledger],
+    wastes: &[WasteTotals],
     names: &ShortNames,
-) -> Vec<Member> {
+) -> Vec<Rank> {
     let tables = view.tables;
-    let mut by_process = vec![Vec::new(); tables.processes.len()];
-    for row @ (place, _) in &tables.collectives {
-        by_process[match *place {
-            Communicating::Work(work) => tables.stream_of(&tables.works[work as usize]).process,
-            Communicating::Launch { process, .. } => process as usize,
-        }]
-        .push(row);
-    }
-    let member = |lane: &Lane| {
-        let process = lane.process?;
-        let id = WorkerId::new(&tables.processes[process].identity, lane.gpu);
-        let worker = workers.iter().zip(ledgers).find(|(worker, _)| worker.id == id);
-        let mut member = Member::default();
-        (member.id, member.last_call) = (id, last_call(tables, process, names).unwrap_or_default());
-        member.pace = worker.map(|(worker, _)| pace(&worker.steps));
-        add_visits(&mut member, view, lane, worker.map(|it| it.0), &by_process[process]);
-        if let Some((worker, ledger)) = worker.filter(|_| !member.visits.is_empty()) {
-            member.habits = Habits::of(view, worker, ledger, names);
+    let in_scope = workers.iter().zip(wastes).map(|(worker, waste)| (worker.id, (worker, waste)));
+    let in_scope = BTreeMap::from_iter(in_scope);
+    let mut ranks = Vec::new();
+    for list in &view.workers {
+        let Some(process) = list.process.map(|process| &tables.processes[process]) else {
+            continue;
+        };
+        let mut rank = Rank::new(WorkerId::new(&process.identity, list.gpu));
+        let worker = in_scope.get(&rank.id).copied();
+        let mut calls = process.calls.iter();
+        if let Some(call) =
+            calls.rfind(|call| !call.is_nested && tables.thread_of(call).launches_kernels)
+        {
+            let name = Suspect::of_call(call).name(tables, names);
+            rank.last_call = Some((name, tables.stacks.user_source(call.stack).cloned()));
         }
-        Some(member)
-    };
-    view.workers.iter().filter_map(member).collect()
+        if !process.collectives.is_empty() {
+            add_kernels(&mut rank, view, list, process, worker.map(|(worker, _)| worker));
+        }
+        if let Some((worker, waste)) = worker {
+            rank.steps = Some(step_stats(&worker.steps));
+            if !rank.kernels.is_empty() {
+                rank.breakdown = StepBreakdown::of(view, worker, waste, names);
+            }
+        }
+        ranks.push(rank);
+    }
+    ranks
 }
 
-fn add_visits(
-    member: &mut Member,
+/// `worker` is `None` if the rank is out of scope.
+fn add_kernels(
+    rank: &mut Rank,
     view: &View<'_>,
-    lane: &Lane,
+    list: &WorkList,
+    process: &ProcessRow,
     worker: Option<&Worker<'_>>,
-    rows: &[&(Communicating, Noted)],
 ) {
     let tables = view.tables;
-    let works = view.all_in(lane).take_while(|_| !rows.is_empty());
-    let (_, computing) = communication_and_compute(view, works);
-    let source = |stack: Site| tables.stacks.users_source(stack).cloned().map(Box::new);
-    for (place, noted) in rows {
-        match *place {
-            Communicating::Work(work) => {
+    let overlap = Overlap::of(view, view.all_works(list));
+    let source = |stack: StackId| tables.stacks.user_source(stack).cloned().map(Box::new);
+    for CollectiveRow { record, collective } in &process.collectives {
+        match *record {
+            CollectiveRecord::Kernel(work) => {
                 let work = &tables.works[work as usize];
-                if tables.stream_of(work).gpu != lane.gpu {
+                if tables.stream_of(work).gpu != list.gpu {
                     continue;
                 }
-                let visit = member.visit(noted.clone(), work.time);
-                let step = worker.and_then(|it| it.steps.on_host(tables.launch_time(work)));
-                (visit.step, visit.is_asked_about) =
-                    (step.map(Link::to).unwrap_or_default(), view.has(work));
-                visit.source =
-                    (work.time.duration() >= LEAST_HANG).then(|| source(work.stack)).flatten();
-                computing.split(work.time, |time, beside| {
-                    visit.exposed += if beside.is_none() { time.duration() } else { 0 };
-                });
-            }
-            // A launch does not say which GPU it is for.
-            Communicating::Launch { process, call } if worker.is_some_and(|it| it.is_main) => {
-                let call = &tables.processes[process as usize].calls[call as usize];
-                if call.work.get().is_none() {
-                    let time = Interval::new(call.time.start, call.time.start);
-                    member.visit(noted.clone(), time).source = source(call.stack);
+                let kernel = rank.add_kernel(collective.clone(), work.time);
+                let step =
+                    worker.and_then(|worker| worker.steps.step_of_call(tables.launch_time(work)));
+                kernel.step = step.map_or(OptionalIndex::NONE, OptionalIndex::new);
+                kernel.is_in_scope = view.is_in_scope(work);
+                kernel.exposed = overlap.exposed_time(work.time);
+                if work.time.duration() >= MIN_HANG {
+                    kernel.source = source(work.stack);
                 }
             }
-            Communicating::Launch { .. } => {}
+            CollectiveRecord::Launch(call) => {
+                let call = &process.calls[call as usize];
+                // A launch does not say which GPU it is for, so it goes to its process's main one.
+                if call.work.get().is_none() && worker.is_some_and(|worker| worker.is_main) {
+                    let time = Interval::new(call.time.start, call.time.start);
+                    rank.add_kernel(collective.clone(), time).source = source(call.stack);
+                }
+            }
         }
     }
 }
 
-fn pace(steps: &Steps) -> Pace {
-    Pace {
-        has_steps: steps.found_by != FoundBy::Nothing,
-        steps: steps.all.len(),
+fn step_stats(steps: &Steps) -> StepStats {
+    let steady_time = saturating_sum(steps.steady().map(|step| steps.duration(step)));
+    StepStats {
+        were_found: steps.were_found(),
+        count: steps.all.len(),
         warm_up: steps.warm_up,
-        step_ns: steps.steady_span().duration() / steps.steady().len() as Nanos,
+        mean_ns: steady_time / steps.steady().len() as Nanos,
     }
-}
-
-fn last_call(
-    tables: &Tables,
-    process: usize,
-    names: &ShortNames,
-) -> Option<(String, Option<Source>)> {
-    let mut calls = tables.processes[process].calls.iter();
-    let call =
-        calls.rfind(|it| !it.is_nested && tables.threads[it.thread as usize].launches_kernels)?;
-    let suspect = Suspect::Call { call_type: call.call_type, range: call.range };
-    Some((describe(suspect, tables, names), tables.stacks.users_source(call.stack).cloned()))
 }

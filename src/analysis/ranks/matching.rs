@@ -1,139 +1,91 @@
-//! Pairs the ranks' kernels. A meeting is one collective, and a visit is one rank's kernel for it.
+//! Matches each rank's kernels with those of the other ranks that took part in the same collective.
 
-use std::sync::Arc;
+use std::mem;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
-use crate::analysis::ranks::step_breakdown::Habits;
-use crate::analysis::tables::call_tree::Source;
-use crate::analysis::tables::collectives::{Noted, Number};
-use crate::analysis::tables::rows::Link;
-use crate::analysis::timeline::worker::WorkerId;
-use crate::trace::activity::{Collective, Interval, Name, Nanos, Operation};
+use super::rank::{Rank, RankKernel};
+use crate::analysis::tables::collectives::CollectiveNumber;
+use crate::analysis::tables::index::OptionalIndex;
+use crate::trace::activity::{Collective, Name, Nanos, Operation};
 
-/// What is kept of one process on one GPU once its tables are gone.
+/// Takes ranks one at a time. The windows of one rank must come in order of time.
 #[derive(Default)]
-pub struct Member {
-    pub id: WorkerId,
-    /// Members with the same one share a clock.
-    pub clock: usize,
-    /// In the order of their launches.
-    pub visits: Vec<Visit>,
-    /// Those of `visits`, until they are paired.
-    numbers: Vec<Number>,
-    /// None if it is not asked about.
-    pub pace: Option<Pace>,
-    pub habits: Habits,
-    /// Its process's last call in words, and that call's line.
-    pub last_call: (String, Option<Source>),
+pub struct Matcher {
+    matches: Matches,
+    /// The index of a key here is the index of its collective among the matches.
+    keys: IndexSet<Key, FxBuildHasher>,
+    /// For files that do not number their collectives, this counts how many each rank has had on
+    /// each communicator.
+    counts: FxHashMap<(Counter, Name), u64>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Pace {
-    pub has_steps: bool,
-    pub steps: usize,
-    pub warm_up: usize,
-    /// The mean of all steady steps, the slow ones too.
-    pub step_ns: Nanos,
-}
-
-pub struct Visit {
-    pub kind: Arc<Collective>,
-    pub time: Interval,
-    /// For how much of it no kernel computed.
-    pub exposed: Nanos,
-    /// Kept only for one that may have hung.
-    pub source: Option<Box<Source>>,
-    pub step: Link,
-    pub meeting: Link,
-    pub is_finished: bool,
-    pub is_asked_about: bool,
-}
-
+/// All ranks, and all the collectives that their kernels belong to.
 #[derive(Default)]
-pub struct Meeting {
-    /// The indexes of a member and of its visit.
-    attendees: SmallVec<[(u32, u32); 2]>,
+pub struct Matches {
+    pub ranks: Vec<Rank>,
+    pub collectives: Vec<MatchedCollective>,
+}
+
+/// One collective, with the kernel of each rank that entered it.
+#[derive(Default)]
+pub struct MatchedCollective {
+    /// Each entry is the index of a rank, and the index of a kernel among that rank's.
+    kernels: SmallVec<[(u32, u32); 2]>,
     pub sequence: Option<u64>,
-    /// Set if several ranks came, and all finished: the shortest visit, and whose it was.
-    pub last: Option<(Nanos, u32)>,
+    /// The length of the shortest kernel, and the index of its rank, which therefore came last.
+    /// This is set only if several ranks entered the collective, and all of them finished it.
+    pub last_arrival: Option<(Nanos, u32)>,
 }
 
+/// What is the same for all the kernels of one collective.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     communicator: Name,
     operation: Operation,
-    /// The sender and the receiver of a message.
+    /// A message has a sender and a receiver.
     ends: Option<(u32, u32)>,
-    number: Number,
+    number: CollectiveNumber,
 }
 
-#[derive(Default)]
-pub struct Meetings {
-    settled: Settled,
-    indexes: FxHashMap<Key, usize>,
-    /// For files with no numbers: how many collectives each rank has had on each communicator.
-    counts: FxHashMap<(Result<u32, usize>, Name), u64>,
+/// Whose collectives are counted together. All the windows of a numbered rank share one count.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Counter {
+    RankNumber(u32),
+    Index(usize),
 }
 
-#[derive(Default)]
-pub struct Settled {
-    pub members: Vec<Member>,
-    pub meetings: Vec<Meeting>,
-}
-
-impl Member {
-    /// Returns the visit, for the caller to say more of it.
-    pub fn visit(
-        &mut self,
-        Noted { kind, number, is_finished }: Noted,
-        time: Interval,
-    ) -> &mut Visit {
-        let (step, meeting) = Default::default();
-        self.numbers.push(number);
-        self.visits.push(Visit {
-            kind,
-            time,
-            exposed: 0,
-            source: None,
-            step,
-            meeting,
-            is_finished,
-            is_asked_about: false,
-        });
-        let latest = self.visits.len() - 1;
-        &mut self.visits[latest]
-    }
-}
-
-impl Meetings {
-    pub fn add(&mut self, mut member: Member) {
-        let index = self.settled.members.len();
-        let (numbers, rank) = (std::mem::take(&mut member.numbers), member.id.rank.ok_or(index));
-        for (place, (visit, number)) in member.visits.iter_mut().zip(numbers).enumerate() {
-            let Some(key) = self.key(&visit.kind, number, rank) else { continue };
-            let meetings = &mut self.settled.meetings;
-            let meeting = *self.indexes.entry(key).or_insert_with(|| {
-                meetings.push(Meeting { sequence: number.sequence, ..Meeting::default() });
-                meetings.len() - 1
-            });
-            meetings[meeting].attendees.push((index as u32, place as u32));
-            visit.meeting = Link::to(meeting);
+impl Matcher {
+    pub fn add(&mut self, mut rank: Rank) {
+        let index = self.matches.ranks.len();
+        let counter = rank.id.rank.map_or(Counter::Index(index), Counter::RankNumber);
+        let numbers = mem::take(&mut rank.numbers);
+        for (kernel_index, (kernel, number)) in (0..).zip(rank.kernels.iter_mut().zip(numbers)) {
+            let Some(key) = self.key(&kernel.description, number, counter) else { continue };
+            let (collective, is_new) = self.keys.insert_full(key);
+            let collectives = &mut self.matches.collectives;
+            if is_new {
+                collectives
+                    .push(MatchedCollective { sequence: number.sequence, ..Default::default() });
+            }
+            collectives[collective].kernels.push((index as u32, kernel_index));
+            kernel.collective = OptionalIndex::new(collective);
         }
-        member.visits.shrink_to_fit();
-        self.settled.members.push(member);
+        rank.kernels.shrink_to_fit();
+        self.matches.ranks.push(rank);
     }
 
-    /// None for a kernel that cannot be paired.
+    /// Returns `None` for a kernel that cannot be matched.
     fn key(
         &mut self,
-        kind: &Collective,
-        mut number: Number,
-        rank: Result<u32, usize>,
+        kernel: &Collective,
+        mut number: CollectiveNumber,
+        counter: Counter,
     ) -> Option<Key> {
-        let communicator = kind.communicator.clone()?;
-        let (operation, ends) = match (kind.operation, kind.group_rank.zip(kind.peer)) {
+        let communicator = kernel.communicator.clone()?;
+        let (operation, ends) = match (kernel.operation, kernel.group_rank.zip(kernel.peer)) {
             (operation, _) if !operation.is_point_to_point() => (operation, None),
             (Operation::Send, Some((own, peer))) => (Operation::Send, Some((own, peer))),
             (Operation::Receive, Some((own, peer))) => (Operation::Send, Some((peer, own))),
@@ -141,56 +93,71 @@ impl Meetings {
             (_, None) => return None,
         };
         if number.sequence.is_none() {
-            // One without a size is the rest of a group that was too large for one kernel.
-            kind.bytes.filter(|_| ends.is_none())?;
-            let count = self.counts.entry((rank, communicator.clone())).or_default();
-            number.sequence = Some(std::mem::replace(count, *count + 1));
+            // Only collectives are counted, since not all ranks send each message. A kernel without
+            // a size is the rest of a group that was too large for one kernel.
+            if ends.is_some() || kernel.bytes.is_none() {
+                return None;
+            }
+            let count = self.counts.entry((counter, communicator.clone())).or_default();
+            number.sequence = Some(*count);
+            *count += 1;
         }
         Some(Key { communicator, operation, ends, number })
     }
 
-    pub fn settle(self) -> Settled {
-        let mut settled = self.settled;
-        for index in 0..settled.meetings.len() {
-            let meeting = &settled.meetings[index];
-            let visits = || settled.visits(meeting);
-            // With more visits than ranks, two runs have been mixed up.
-            let is_sound = |(_, visit): (usize, &Visit)| {
-                visit.is_finished
-                    && visit.kind.group_size.is_none_or(|it| meeting.len() <= it as usize)
+    /// Works out which rank came last to each collective.
+    pub fn finish(self) -> Matches {
+        let mut matches = self.matches;
+        for index in 0..matches.collectives.len() {
+            let collective = &matches.collectives[index];
+            let entered = collective.rank_count();
+            // If there are more kernels than the group has ranks, two runs have been mixed up.
+            let is_sound = |(_, kernel): (usize, &RankKernel)| {
+                kernel.is_finished
+                    && kernel.description.group_size.is_none_or(|size| entered <= size as usize)
             };
-            let shortest = visits().map(|(member, it)| (it.time.duration(), member as u32)).min();
-            settled.meetings[index].last =
-                shortest.filter(|_| meeting.len() > 1 && visits().all(is_sound));
+            if entered > 1 && matches.kernels_of(collective).all(is_sound) {
+                let kernels = matches.kernels_of(collective);
+                let shortest =
+                    kernels.map(|(rank, kernel)| (kernel.time.duration(), rank as u32)).min();
+                matches.collectives[index].last_arrival = shortest;
+            }
         }
-        settled
+        matches
     }
 }
 
-impl Meeting {
-    pub fn len(&self) -> usize {
-        self.attendees.len()
+impl MatchedCollective {
+    pub fn rank_count(&self) -> usize {
+        self.kernels.len()
     }
 
-    /// The indexes of each member and of its visit.
-    pub fn attendees(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.attendees.iter().map(|&(member, visit)| (member as usize, visit as usize))
+    /// Returns the index of each rank, with the index of its kernel.
+    pub fn kernel_indexes(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.kernels.iter().map(|&(rank, kernel)| (rank as usize, kernel as usize))
+    }
+
+    pub fn rank_indexes(&self) -> impl Iterator<Item = usize> {
+        self.kernels.iter().map(|&(rank, _)| rank as usize)
     }
 }
 
-impl Settled {
-    /// Each with the index of its member.
-    pub fn visits<'a>(&'a self, meeting: &'a Meeting) -> impl Iterator<Item = (usize, &'a Visit)> {
-        meeting.attendees().map(|(member, visit)| (member, &self.members[member].visits[visit]))
+impl Matches {
+    /// Returns the index of each rank that entered `collective`, with its kernel.
+    pub fn kernels_of<'a>(
+        &'a self,
+        collective: &'a MatchedCollective,
+    ) -> impl Iterator<Item = (usize, &'a RankKernel)> {
+        collective.kernel_indexes().map(|(rank, kernel)| (rank, &self.ranks[rank].kernels[kernel]))
     }
 
-    pub fn meeting_of(&self, visit: &Visit) -> Option<&Meeting> {
-        Some(&self.meetings[visit.meeting.get()?])
+    pub fn collective_of(&self, kernel: &RankKernel) -> Option<&MatchedCollective> {
+        Some(&self.collectives[kernel.collective.get()?])
     }
 
-    /// For how long `visit` waited for the last rank, and that one's index. None if it is not paired.
-    pub fn wait(&self, visit: &Visit) -> Option<(Nanos, usize)> {
-        let (shortest, member) = self.meeting_of(visit)?.last?;
-        Some((visit.time.duration() - shortest, member as usize))
+    /// Returns for how long `kernel` waited for the last rank, and the index of that rank.
+    pub fn wait_of(&self, kernel: &RankKernel) -> Option<(Nanos, usize)> {
+        let (shortest, rank) = self.collective_of(kernel)?.last_arrival?;
+        Some((kernel.time.duration() - shortest, rank as usize))
     }
 }

@@ -1,46 +1,44 @@
-//! A quick pass over a file for its collectives alone, which keeps nothing else in memory.
+//! Takes only the collectives from a trace, for `convert`, which needs no tables.
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
-use crate::analysis::ranks::matching::Member;
-use crate::analysis::tables::collectives::Notebook;
+use super::rank::Rank;
+use crate::analysis::tables::collectives::CollectiveInterner;
 use crate::analysis::timeline::worker::WorkerId;
-use crate::trace::activity::{Collective, Interval, Process};
+use crate::trace::activity::{Collective, Process};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
+/// Gathers a [`Rank`] for each GPU of each recording that has collectives.
 #[derive(Default)]
-pub struct Census {
-    pub processes: Vec<Process>,
-    pub members: Vec<Member>,
-    /// From the first record to the last.
-    pub extent: Option<Interval>,
-    indexes: FxHashMap<(RecordingId, u32), usize>,
-    notebook: Notebook,
+pub struct CollectiveScan {
+    processes: Vec<Process>,
+    ranks: IndexMap<(RecordingId, u32), Rank, FxBuildHasher>,
+    interner: CollectiveInterner,
 }
 
-impl Recordings for Census {
+impl CollectiveScan {
+    /// Returns each rank with the recording that it is from. Those count from 0 as they are opened.
+    pub fn into_ranks(self) -> impl Iterator<Item = (RecordingId, Rank)> {
+        self.ranks.into_iter().map(|((recording, _), rank)| (recording, rank))
+    }
+}
+
+impl Recordings for CollectiveScan {
     fn open(&mut self, process: Process) -> RecordingId {
         self.processes.push(process);
         RecordingId(self.processes.len() - 1)
     }
 
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        match item {
-            Item::CounterSample(_) => return None,
-            _ if item.is_note() => return None,
-            Item::Work(work, _) if Collective::is_among(&work.args) => {
-                let gpu = work.device.ordinal;
-                let index = *self.indexes.entry((recording, gpu)).or_insert_with(|| {
-                    let mut member = Member::default();
-                    member.id = WorkerId::new(&self.processes[recording.0], gpu);
-                    self.members.push(member);
-                    self.members.len() - 1
-                });
-                self.members[index].visit(self.notebook.note(work), work.time);
-            }
-            _ => {}
+        if let Item::Work(work, _) = item
+            && Collective::is_among(&work.args)
+        {
+            let gpu = work.device.ordinal;
+            let new_rank = || Rank::new(WorkerId::new(&self.processes[recording.0], gpu));
+            let rank = self.ranks.entry((recording, gpu)).or_insert_with(new_rank);
+            rank.add_kernel(self.interner.intern_kernel(work), work.time);
         }
-        item.time().widen(&mut self.extent);
         None
     }
 }

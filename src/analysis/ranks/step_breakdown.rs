@@ -1,4 +1,4 @@
-//! What a rank spends a step on, and what one spends more on than the others.
+//! What a rank spends a step on, and what it spends more on than the other ranks do.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,105 +6,137 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::tables::call_tree::{Site, Source};
-use crate::analysis::timeline::attribution::{Charge, Ledger, Suspect, Waste};
-use crate::analysis::timeline::steps::quantile;
-use crate::analysis::timeline::suspect::describe;
+use crate::analysis::statistics::quantile;
+use crate::analysis::tables::call_tree::{LineId, SourceLine, StackId};
+use crate::analysis::timeline::suspect::{Suspect, SuspectName};
 use crate::analysis::timeline::view::View;
+use crate::analysis::timeline::waste::{Blame, Waste, WasteTotals};
 use crate::analysis::timeline::worker::Worker;
 use crate::trace::activity::Nanos;
 
-/// Of each rank. What is too small to be among them explains no lateness either.
-const MOST_PASTIMES: usize = 64;
+/// A rank keeps this many of its largest time sinks. Smaller ones could not explain any lateness.
+const MAX_TIME_SINKS: usize = 64;
 
-/// Means for a steady step.
+/// Where the time of one rank's mean steady step goes.
 #[derive(Default)]
-pub struct Habits {
-    by_cause: BTreeMap<Cause, Nanos>,
-    pastimes: FxHashMap<Pastime, Nanos>,
+pub struct StepBreakdown {
+    by_use: BTreeMap<TimeUse, Nanos>,
+    by_sink: FxHashMap<TimeSink, Nanos>,
 }
 
-/// None while the GPU computes.
-pub type Cause = Option<Waste>;
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Pastime {
-    pub cause: Cause,
-    /// As [`describe`] has it.
-    pub suspect: String,
-    pub source: Option<Source>,
-    /// For a stall, which `source` ends: the line of the last call before it.
-    pub after: Option<Source>,
+/// What some of a step's time is used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum TimeUse {
+    Compute,
+    Waste(Waste),
 }
 
-/// Both are what it has beyond the median rank.
+/// One thing, at one place in the program, that takes time.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TimeSink {
+    pub time_use: TimeUse,
+    pub suspect: SuspectName,
+    /// For a stall, this is the line of the first call after it.
+    pub source: Option<SourceLine>,
+    /// For a stall, this is the line of the last call before it.
+    pub after: Option<SourceLine>,
+}
+
+/// What one rank spends more of a step on than the median rank does.
+#[derive(Debug)]
 pub struct Excess {
-    pub of_cause: Nanos,
-    pub of_pastime: Nanos,
-    pub pastime: Pastime,
+    pub sink: TimeSink,
+    /// How much more the rank spends on everything with the same use as `sink`.
+    pub in_use: Nanos,
+    /// How much more the rank spends in `sink` itself.
+    pub in_sink: Nanos,
 }
 
-impl Habits {
-    pub fn of(view: &View<'_>, worker: &Worker<'_>, ledger: &Ledger, names: &ShortNames) -> Self {
-        let (tables, steps) = (view.tables, &worker.steps);
-        let mut times = FxHashMap::<_, Nanos>::default();
-        let mut add = |cause, suspect, stacks: [Site; 2], time: Nanos| {
-            let lines = stacks.map(|stack| tables.stacks.users_line(stack));
-            let total = times.entry((cause, suspect, lines)).or_default();
-            *total = total.saturating_add(time);
-        };
-        for (&(Charge { waste, suspect, stack }, before), &time) in &ledger.doings {
-            add(Some(waste), suspect, [stack, before], time);
-        }
-        let kernels = view.works_in(worker.lane).filter(|work| tables.is_kernel(work));
-        for work in kernels.filter(|work| !tables.type_of(work).is_communication) {
-            let suspect = Suspect::Work { work_type: work.work_type, range: work.range };
-            let time = work.time.intersection(steps.steady_span()).duration();
-            add(None, suspect, [work.stack, Site::ROOT], time);
-        }
+/// A [`TimeSink`] by its indexes in the tables. The lines are `source` and `after`.
+type SinkKey = (TimeUse, Suspect, [Option<LineId>; 2]);
 
-        // Whether a stall is for input can be a guess. One place gets one answer for all steps.
-        let places = times.keys().filter(|(cause, ..)| *cause == Some(Waste::InputStall));
-        for (_, suspect, lines) in Vec::from_iter(places.copied()) {
-            let mut keys =
-                [Waste::InputStall, Waste::HostStall].map(|it| (Some(it), suspect, lines));
-            keys.sort_by_key(|key| times.get(key).copied());
-            let lesser = times.remove(&keys[0]).unwrap_or(0);
-            times.entry(keys[1]).and_modify(|total| *total = total.saturating_add(lesser));
-        }
-
+impl StepBreakdown {
+    pub fn of(
+        view: &View<'_>,
+        worker: &Worker<'_>,
+        waste: &WasteTotals,
+        names: &ShortNames,
+    ) -> Self {
+        let mut times = time_by_sink(view, worker, waste);
+        merge_stalls_of_one_place(&mut times);
         let mut times = Vec::from_iter(times);
         times.sort_by_key(|&(key, time)| (Reverse(time), key));
-        let mut habits = Self::default();
-        for ((cause, suspect, lines), time) in times {
-            let time = time / steps.steady().len() as Nanos;
-            let total = habits.by_cause.entry(cause).or_default();
-            *total = total.saturating_add(time);
-            if habits.pastimes.len() < MOST_PASTIMES {
+
+        let (tables, mut breakdown) = (view.tables, Self::default());
+        for ((time_use, suspect, lines), time) in times {
+            let time = time / worker.steps.steady().len() as Nanos;
+            add(breakdown.by_use.entry(time_use).or_default(), time);
+            if breakdown.by_sink.len() < MAX_TIME_SINKS {
                 let [source, after] = lines.map(|line| Some(tables.stacks.source(line?).clone()));
-                let suspect = describe(suspect, tables, names);
-                let total =
-                    habits.pastimes.entry(Pastime { cause, suspect, source, after }).or_default();
-                *total = total.saturating_add(time);
+                let sink =
+                    TimeSink { time_use, suspect: suspect.name(tables, names), source, after };
+                add(breakdown.by_sink.entry(sink).or_default(), time);
             }
         }
-        habits
+        breakdown
     }
 
-    /// The largest, by cause and then within that cause.
-    pub fn excess_over(&self, others: &[&Self]) -> Option<Excess> {
-        let beyond = |own: Nanos, of: &dyn Fn(&Self) -> Option<&Nanos>| {
-            let times = others.iter().map(|other| of(other).copied().unwrap_or(0));
+    /// Finds the use of time with the largest excess, and then the sink with the largest in it.
+    pub fn largest_excess_over(&self, others: &[&Self]) -> Option<Excess> {
+        let excess = |own: Nanos, time_in: &dyn Fn(&Self) -> Option<&Nanos>| {
+            let times = others.iter().map(|other| time_in(other).copied().unwrap_or(0));
             own.saturating_sub(quantile(times, 0.5))
         };
-        let causes = self.by_cause.iter();
-        let (of_cause, cause) = causes
-            .map(|(cause, &own)| (beyond(own, &|it| it.by_cause.get(cause)), *cause))
+        let uses = self.by_use.iter();
+        let (in_use, time_use) = uses
+            .map(|(time_use, &own)| (excess(own, &|other| other.by_use.get(time_use)), *time_use))
             .max()?;
-        let pastimes = self.pastimes.iter().filter(|(pastime, _)| pastime.cause == cause);
-        let (of_pastime, pastime) = pastimes
-            .map(|(pastime, &own)| (beyond(own, &|it| it.pastimes.get(pastime)), pastime))
+        let sinks = self.by_sink.iter().filter(|(sink, _)| sink.time_use == time_use);
+        let (in_sink, sink) = sinks
+            .map(|(sink, &own)| (excess(own, &|other| other.by_sink.get(sink)), sink))
             .max()?;
-        Some(Excess { of_cause, of_pastime, pastime: pastime.clone() })
+        Some(Excess { sink: sink.clone(), in_use, in_sink })
     }
+}
+
+/// Adds up the waste and the compute of all the steady steps.
+fn time_by_sink(
+    view: &View<'_>,
+    worker: &Worker<'_>,
+    waste: &WasteTotals,
+) -> FxHashMap<SinkKey, Nanos> {
+    let tables = view.tables;
+    let mut times = FxHashMap::default();
+    let mut add_time = |time_use, suspect, stacks: [StackId; 2], time| {
+        let lines = stacks.map(|stack| tables.stacks.user_line(stack));
+        add(times.entry((time_use, suspect, lines)).or_default(), time);
+    };
+    for (&(Blame { waste, suspect, stack }, stack_before), &time) in &waste.time_by_activity {
+        add_time(TimeUse::Waste(waste), suspect, [stack, stack_before], time);
+    }
+    for work in view.works_in_scope(worker.list) {
+        if tables.is_kernel(work) && !tables.type_of(work).is_communication {
+            let time = work.time.intersection(worker.steps.steady_span()).duration();
+            add_time(TimeUse::Compute, Suspect::of_work(work), [work.stack, StackId::ROOT], time);
+        }
+    }
+    times
+}
+
+/// Whether a stall is for input can be a guess, which may differ from step to step. So all the
+/// stalls at one place are given to whichever of the two kinds has more of them.
+fn merge_stalls_of_one_place(times: &mut FxHashMap<SinkKey, Nanos>) {
+    let kinds = [Waste::InputStall, Waste::HostStall].map(TimeUse::Waste);
+    let input_stalls = times.keys().filter(|(time_use, ..)| *time_use == kinds[0]);
+    for (_, suspect, lines) in Vec::from_iter(input_stalls.copied()) {
+        let mut keys = kinds.map(|time_use| (time_use, suspect, lines));
+        keys.sort_by_key(|key| times.get(key).copied());
+        let [smaller, larger] = keys;
+        let moved = times.remove(&smaller).unwrap_or(0);
+        add(times.entry(larger).or_default(), moved);
+    }
+}
+
+fn add(total: &mut Nanos, time: Nanos) {
+    *total = total.saturating_add(time);
 }

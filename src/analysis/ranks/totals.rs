@@ -5,83 +5,103 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::analysis::ranks::matching::Settled;
+use super::matching::Matches;
+use super::rank::RankKernel;
 use crate::trace::activity::{Collective, Name, Nanos, Operation};
 
-/// Counts and times are of all ranks' kernels together.
+/// The counts and times cover the kernels of all ranks together. The names of the fields are keys
+/// of `--json`.
 #[derive(Debug, Default, Serialize)]
 pub struct CollectiveTotal {
     pub operation: &'static str,
     pub communicator: Option<Name>,
     pub bytes: Option<u64>,
     pub group_size: Option<u32>,
-    /// Both are None unless all agree.
+    /// The data type and the algorithm are given only if all the kernels agree on them.
     pub data_type: Option<Name>,
     pub algorithm: Option<Name>,
-    /// How many of the group's ranks the figures are from.
+    /// The figures come from this many of the group's ranks.
     pub ranks: usize,
     pub count: u64,
-    /// How many of them were paired with another rank's, and so are split into the next two.
+    /// This many kernels were matched with another rank's, so that their waiting is known.
     pub paired: u64,
     pub total_ns: Nanos,
     pub wait_ns: Nanos,
     pub transfer_ns: Nanos,
-    /// With no kernel computing beside it.
+    /// No other kernel computed during this much of the total.
     pub exposed_ns: Nanos,
     pub algorithm_gb_per_s: Option<f64>,
     pub bus_gb_per_s: Option<f64>,
 }
 
-/// The longest first.
-pub fn totals(settled: &Settled) -> Vec<CollectiveTotal> {
-    // Each with the last member that it has seen.
+/// Returns the totals with the most time first.
+pub fn collective_totals(matches: &Matches) -> Vec<CollectiveTotal> {
+    // Each total is kept with the index of the last rank that added to it.
     let mut totals = BTreeMap::<_, (CollectiveTotal, Option<usize>)>::new();
-    for (index, member) in settled.members.iter().enumerate() {
-        for visit in member.visits.iter().filter(|it| it.is_asked_about && it.is_finished) {
-            let kind = &*visit.kind;
-            let key = (kind.operation, &kind.communicator, kind.bytes, kind.bytes_per_rank);
-            let (total, latest) =
-                totals.entry(key).or_insert_with(|| (CollectiveTotal::of(kind), None));
-            total.ranks += usize::from(latest.replace(index) != Some(index));
-            total.data_type.take_if(|it| Some(&*it) != kind.data_type.as_ref());
-            total.algorithm.take_if(|it| Some(&*it) != kind.algorithm.as_ref());
-            let wait = settled.wait(visit).map(|(wait, _)| wait);
-            total.count += 1;
-            total.paired += u64::from(wait.is_some());
-            total.total_ns = total.total_ns.saturating_add(visit.time.duration());
-            total.wait_ns = total.wait_ns.saturating_add(wait.unwrap_or(0));
-            total.exposed_ns = total.exposed_ns.saturating_add(visit.exposed);
+    for (index, rank) in matches.ranks.iter().enumerate() {
+        for kernel in rank.kernels.iter().filter(|kernel| kernel.is_in_scope && kernel.is_finished)
+        {
+            let description = &*kernel.description;
+            let Collective { operation, communicator, bytes, bytes_per_rank, .. } = description;
+            let (total, last_rank) = totals
+                .entry((*operation, communicator, bytes, bytes_per_rank))
+                .or_insert_with(|| (CollectiveTotal::new(description), None));
+            if last_rank.replace(index) != Some(index) {
+                total.ranks += 1;
+            }
+            total.add(kernel, matches.wait_of(kernel).map(|(wait, _)| wait));
         }
     }
-    let mut totals = Vec::from_iter(totals.into_iter().map(|((operation, ..), (mut total, _))| {
-        total.transfer_ns = total.total_ns - total.wait_ns;
-        // Bytes a nanosecond are GB/s.
-        let rate = |bytes| bytes as f64 * total.count as f64 / total.transfer_ns as f64;
-        total.algorithm_gb_per_s = total.bytes.filter(|_| total.transfer_ns > 0).map(rate);
-        let factor = bus_factor(operation, total.group_size);
-        total.bus_gb_per_s =
-            total.algorithm_gb_per_s.zip(factor).map(|(rate, factor)| rate * factor);
-        total
-    }));
+    let finish = |((operation, ..), (total, _)): ((Operation, _, _, _), (CollectiveTotal, _))| {
+        total.with_bandwidth(operation)
+    };
+    let mut totals = Vec::from_iter(totals.into_iter().map(finish));
     totals.sort_by_key(|total| Reverse(total.total_ns));
     totals
 }
 
 impl CollectiveTotal {
-    fn of(kind: &Collective) -> Self {
+    fn new(description: &Collective) -> Self {
         Self {
-            operation: kind.operation.name(),
-            communicator: kind.communicator.clone(),
-            bytes: kind.bytes,
-            group_size: kind.group_size,
-            data_type: kind.data_type.clone(),
-            algorithm: kind.algorithm.clone(),
+            operation: description.operation.name(),
+            communicator: description.communicator.clone(),
+            bytes: description.bytes,
+            group_size: description.group_size,
+            data_type: description.data_type.clone(),
+            algorithm: description.algorithm.clone(),
             ..Self::default()
         }
     }
+
+    fn add(&mut self, kernel: &RankKernel, wait: Option<Nanos>) {
+        if self.data_type != kernel.description.data_type {
+            self.data_type = None;
+        }
+        if self.algorithm != kernel.description.algorithm {
+            self.algorithm = None;
+        }
+        self.count += 1;
+        self.paired += u64::from(wait.is_some());
+        self.total_ns = self.total_ns.saturating_add(kernel.time.duration());
+        self.wait_ns = self.wait_ns.saturating_add(wait.unwrap_or(0));
+        self.exposed_ns = self.exposed_ns.saturating_add(kernel.exposed);
+    }
+
+    fn with_bandwidth(mut self, operation: Operation) -> Self {
+        self.transfer_ns = self.total_ns - self.wait_ns;
+        if let Some(bytes) = self.bytes
+            && self.transfer_ns > 0
+        {
+            // One byte in a nanosecond is 1 GB/s.
+            let rate = bytes as f64 * self.count as f64 / self.transfer_ns as f64;
+            self.algorithm_gb_per_s = Some(rate);
+            self.bus_gb_per_s = bus_factor(operation, self.group_size).map(|factor| rate * factor);
+        }
+        self
+    }
 }
 
-/// How often the buffer crosses a rank's link, as nccl-tests has it.
+/// Returns how many times the buffer crosses each rank's link, as nccl-tests counts it.
 fn bus_factor(operation: Operation, ranks: Option<u32>) -> Option<f64> {
     use Operation::*;
     let others_share = ranks.filter(|&ranks| ranks > 0).map(|ranks| 1.0 - 1.0 / f64::from(ranks));

@@ -1,26 +1,26 @@
-//! All that `gpufetto report` says. The fields' names are the keys of `--json`.
-
-use std::cmp::Reverse;
+//! All that `gpufetto report` says. The names of the fields are the keys of `--json`.
 
 use serde::Serialize;
 
-use crate::analysis::findings::wasted_time::{Finding, Moment};
-use crate::analysis::ranks::{Absence, CollectiveTotal, RankTotal, Straggler};
+use crate::analysis::findings::common::finding::Finding;
+use crate::analysis::ranks::absences::Absence;
+use crate::analysis::ranks::stragglers::{RankTotal, Straggler};
+use crate::analysis::ranks::totals::CollectiveTotal;
 use crate::analysis::timeline::counters::CounterMeans;
 use crate::analysis::timeline::critical_path::CriticalPath;
-use crate::analysis::timeline::steps::{FoundBy, quantile};
-use crate::analysis::timeline::worker::{Worker, WorkerId};
-use crate::analysis::totals::flames::Flame;
-use crate::analysis::totals::idle::{LaneIdle, LongGap, Waker};
+use crate::analysis::timeline::step_times::StepTimes;
+use crate::analysis::totals::flames::FlameBox;
+use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
+use crate::analysis::totals::idle::{IdleTotal, LongGap, WakerTotal};
 use crate::analysis::totals::lines::LineTotal;
+use crate::analysis::totals::ranges::{OperatorTotal, RangeTotal};
 use crate::analysis::totals::syncs::SyncTotal;
-use crate::analysis::totals::work::{
-    Communication, CopyTotal, KernelTotal, LaunchDelay, OperatorTotal, RangeTotal,
-};
+use crate::analysis::totals::work::{CopyTotal, KernelTotal};
 use crate::analysis::warnings::Warning;
-use crate::trace::activity::{Name, Nanos};
+use crate::trace::activity::Nanos;
 
-#[derive(Debug, Default, Serialize)]
+/// The result of analysing some inputs. The manual's page on `report` explains each list.
+#[derive(Debug, Serialize)]
 pub struct Report {
     pub findings: Vec<Finding>,
     pub warnings: Vec<Warning>,
@@ -30,50 +30,26 @@ pub struct Report {
     pub kernels: Vec<KernelTotal>,
     pub copies: Vec<CopyTotal>,
     pub launch_delay: Vec<LaunchDelay>,
-    pub communication: Vec<Communication>,
+    pub communication: Vec<CommunicationTotal>,
     pub collectives: Vec<CollectiveTotal>,
     pub ranks: Vec<RankTotal>,
     pub stragglers: Vec<Straggler>,
     pub absences: Vec<Absence>,
-    pub gpus: Vec<LaneIdle>,
-    pub streams: Vec<LaneIdle>,
-    pub wakers: Vec<Waker>,
+    pub gpus: Vec<IdleTotal>,
+    pub streams: Vec<IdleTotal>,
+    pub wakers: Vec<WakerTotal>,
     pub gaps: Vec<LongGap>,
     pub syncs: Vec<SyncTotal>,
     pub ranges: Vec<RangeTotal>,
     pub operators: Vec<OperatorTotal>,
     pub stacks: Vec<LineTotal>,
     pub processes: Vec<ProcessName>,
+    /// This is empty unless it was asked for.
     #[serde(skip)]
-    pub flames: Vec<Flame>,
+    pub flame_graph: Vec<FlameBox>,
 }
 
-#[derive(Debug, Serialize)]
-pub struct StepTimes {
-    #[serde(flatten)]
-    pub worker: WorkerId,
-    /// The name of the range that marks them. None if they were found by repetition.
-    pub range: Option<Name>,
-    pub count: usize,
-    /// How many of the first ones are warm-up. The times that follow leave them out.
-    pub warm_up: usize,
-    pub median_ns: Nanos,
-    pub p10_ns: Nanos,
-    pub p90_ns: Nanos,
-    pub max_ns: Nanos,
-    /// The slowest first.
-    pub outliers: Vec<Outlier>,
-    /// Of every step.
-    pub durations_ns: Vec<Nanos>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Outlier {
-    pub step: usize,
-    #[serde(flatten)]
-    pub place: Moment,
-}
-
+/// One process that has work in scope.
 #[derive(Debug, Serialize)]
 pub struct ProcessName {
     pub pid: u32,
@@ -81,29 +57,45 @@ pub struct ProcessName {
     pub name: String,
 }
 
-pub fn step_times(worker: &Worker<'_>) -> Option<StepTimes> {
-    let steps = &worker.steps;
-    let range = match &steps.found_by {
-        FoundBy::Range(name) => Some(name.clone()),
-        FoundBy::Repetition => None,
-        FoundBy::Nothing => return None,
-    };
-    let [p10_ns, p90_ns, max_ns] = [0.1, 0.9, 1.0]
-        .map(|share| quantile(steps.steady().map(|step| steps.duration(step)), share));
-    let slow = steps.steady().filter(|&step| steps.is_slow(step));
-    let mut outliers =
-        Vec::from_iter(slow.map(|step| Outlier { step, place: Moment::new(steps.all[step].time) }));
-    outliers.sort_by_key(|outlier| Reverse(outlier.place.duration_ns));
-    Some(StepTimes {
-        worker: worker.id,
-        range,
-        count: steps.all.len(),
-        warm_up: steps.warm_up,
-        median_ns: steps.median,
-        p10_ns,
-        p90_ns,
-        max_ns,
-        outliers,
-        durations_ns: steps.all.iter().map(|step| step.time.duration()).collect(),
-    })
+impl Report {
+    /// Makes every time span count from the first event of all inputs.
+    pub(super) fn count_times_from(&mut self, first_event: Nanos) {
+        // Every field is named, so that a new list with spans in it cannot be forgotten here.
+        let Self {
+            findings,
+            steps,
+            critical_path,
+            stragglers,
+            absences,
+            gaps,
+            warnings: _,
+            counters: _,
+            kernels: _,
+            copies: _,
+            launch_delay: _,
+            communication: _,
+            collectives: _,
+            ranks: _,
+            gpus: _,
+            streams: _,
+            wakers: _,
+            syncs: _,
+            ranges: _,
+            operators: _,
+            stacks: _,
+            processes: _,
+            flame_graph: _,
+        } = self;
+        let slow_steps = steps.iter_mut().flat_map(|steps| &mut steps.outliers);
+        let spans = slow_steps
+            .map(|step| &mut step.span)
+            .chain(findings.iter_mut().map(|finding| &mut finding.span))
+            .chain(critical_path.iter_mut().map(|path| &mut path.span))
+            .chain(stragglers.iter_mut().map(|straggler| &mut straggler.span))
+            .chain(absences.iter_mut().map(|absence| &mut absence.span))
+            .chain(gaps.iter_mut().map(|gap| &mut gap.span));
+        for span in spans {
+            span.count_from(first_event);
+        }
+    }
 }

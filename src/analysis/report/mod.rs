@@ -1,5 +1,4 @@
-//! The report, and how it is put together.
+//! The report: what it contains, and how it is put together from groups of inputs.
 
 pub mod builder;
 pub mod contents;
-pub mod scope_check;

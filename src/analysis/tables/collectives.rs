@@ -1,4 +1,4 @@
-//! Takes down collectives, with what many have in common kept once.
+//! Keeps collectives small in memory. A job repeats the same few, with only their numbers changed.
 
 use std::sync::Arc;
 
@@ -6,50 +6,56 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::trace::activity::{Call, Collective, Name, Timing, Work};
 
+/// One rank's part in one collective.
 #[derive(Clone)]
-pub struct Noted {
-    /// All but its number.
-    pub kind: Arc<Collective>,
-    pub number: Number,
+pub struct InternedCollective {
+    /// This has all but the numbers, and is shared with the collectives that are like it.
+    pub description: Arc<Collective>,
+    pub number: CollectiveNumber,
     pub is_finished: bool,
 }
 
-/// As in [`Collective`].
+/// The fields of [`Collective`] that tell one call of it from the next.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Number {
+pub struct CollectiveNumber {
     pub sequence: Option<u64>,
     pub replay: Option<u64>,
 }
 
+/// Makes collectives that differ only in their numbers share one description.
 #[derive(Default)]
-pub struct Notebook {
-    kinds: FxHashSet<Arc<Collective>>,
-    by_name: FxHashMap<Name, Collective>,
+pub struct CollectiveInterner {
+    descriptions: FxHashSet<Arc<Collective>>,
+    /// This caches what a kernel's name says, for kernels that have no args of a collective.
+    by_kernel_name: FxHashMap<Name, Collective>,
 }
 
-impl Notebook {
-    /// For a kernel that communicates, whether or not it has a collective's args.
-    pub fn note(&mut self, kernel: &Work) -> Noted {
+impl CollectiveInterner {
+    /// Takes any kernel that communicates, whether or not it has the args of a collective.
+    pub fn intern_kernel(&mut self, kernel: &Work) -> InternedCollective {
         let collective = Collective::of(kernel).unwrap_or_else(|| {
-            let named = self.by_name.entry(kernel.name.clone());
-            named.or_insert_with(|| Collective::named(&kernel.name)).clone()
+            let cached = self.by_kernel_name.entry(kernel.name.clone());
+            cached.or_insert_with(|| Collective::named(&kernel.name)).clone()
         });
-        self.take_down(collective, kernel.timing == Timing::Measured)
+        self.intern(collective, kernel.timing == Timing::Measured)
     }
 
+    /// A launch has the args of a collective only if it was written before its kernel had ended.
     #[inline]
-    pub fn note_launch(&mut self, call: &Call) -> Option<Noted> {
-        Some(self.take_down(Collective::among(&call.args)?, false))
+    pub fn intern_launch(&mut self, call: &Call) -> Option<InternedCollective> {
+        Some(self.intern(Collective::among(&call.args)?, false))
     }
 
-    fn take_down(&mut self, mut collective: Collective, is_finished: bool) -> Noted {
-        let number =
-            Number { sequence: collective.sequence.take(), replay: collective.replay.take() };
-        let kind = self.kinds.get(&collective).cloned().unwrap_or_else(|| {
-            let new = Arc::new(collective);
-            self.kinds.insert(new.clone());
-            new
+    fn intern(&mut self, mut collective: Collective, is_finished: bool) -> InternedCollective {
+        let number = CollectiveNumber {
+            sequence: collective.sequence.take(),
+            replay: collective.replay.take(),
+        };
+        let description = self.descriptions.get(&collective).cloned().unwrap_or_else(|| {
+            let description = Arc::new(collective);
+            self.descriptions.insert(description.clone());
+            description
         });
-        Noted { kind, number, is_finished }
+        InternedCollective { description, number, is_finished }
     }
 }

@@ -1,10 +1,11 @@
-//! What the names of work and of calls say about them.
+//! Classifies work and calls by their names.
 
 use crate::trace::activity::{
     Collective, Direction, KernelPatterns, Name, Role, Work, WorkKind, function_stem, is_blocking,
 };
 
-/// Parts of the lowercase names of kernels that communicate. sql/gpufetto.sql has the lists too.
+/// A kernel communicates if its name has one of these in any case. sql/gpufetto.sql repeats this
+/// list and the next two.
 const LIBRARIES: [&str; 11] = [
     "nccl",
     "rccl",
@@ -33,6 +34,7 @@ const COLLECTIVES: [&str; 9] = [
 /// In `oneShotAllReduceKernel`, a capital starts the word.
 const CAMEL_CASE: [&str; 4] = ["AllReduce", "AllGather", "ReduceScatter", "AllToAll"];
 
+/// What all the runs of one kernel, or all copies of one kind, have in common.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct WorkType {
     pub name: Name,
@@ -41,13 +43,13 @@ pub struct WorkType {
 }
 
 impl WorkType {
-    /// `named` are more kernels that communicate.
+    /// `named` has the kernels that the user says communicate.
     pub fn of(work: &Work, named: &KernelPatterns) -> Self {
         // Earlier releases converted PyTorch's args without adding our own.
         let has_args =
             || Collective::is_among(&work.args) || work.args.get("Collective name").is_some();
         let is_communication = work.kind == WorkKind::Kernel
-            && (has_args() || names_communication(&work.name) || named.has(&work.name));
+            && (has_args() || is_communication_name(&work.name) || named.has(&work.name));
         Self { name: work.name.clone(), kind: work.kind, is_communication }
     }
 
@@ -59,18 +61,18 @@ impl WorkType {
         self.kind == WorkKind::Copy(direction)
     }
 
-    /// Whether it moves data into or out of its GPU.
+    /// Returns whether this is a copy into or out of its GPU.
     pub fn is_transfer(&self) -> bool {
         matches!(self.kind, WorkKind::Copy(direction) if direction != Direction::DeviceToDevice)
     }
 
-    /// Only NVIDIA says, as in "Memcpy HtoD (Pageable -> Device)".
+    /// Only NVIDIA says which memory is pageable, as in "Memcpy HtoD (Pageable -> Device)".
     pub fn is_pageable(&self) -> bool {
         self.is_transfer() && self.name.contains("Pageable")
     }
 }
 
-fn names_communication(name: &str) -> bool {
+fn is_communication_name(name: &str) -> bool {
     if CAMEL_CASE.iter().any(|collective| name.contains(collective)) {
         return true;
     }
@@ -80,16 +82,17 @@ fn names_communication(name: &str) -> bool {
         || COLLECTIVES.iter().any(|collective| name.match_indices(collective).any(starts_word))
 }
 
+/// What all the calls of one function have in common.
 pub struct CallType {
     pub name: Name,
     pub role: Role,
     pub is_blocking: bool,
-    pub chore: Option<Chore>,
+    pub setup: Option<SetupCall>,
 }
 
-/// Slow calls that belong in a program's start-up.
+/// The kinds of slow call that belong in a program's start-up, and not in its steps.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Chore {
+pub enum SetupCall {
     Allocation,
     ModuleLoad,
 }
@@ -113,12 +116,14 @@ impl CallType {
         const LOADS: [&str; 4] = ["ModuleLoad", "LibraryLoad", "ModuleCreate", "GraphInstantiate"];
         let is_among =
             |stems: &[&str]| stems.iter().any(|stem| function_stem(&name).starts_with(stem));
-        let chore = if is_among(&ALLOCATIONS) {
-            Some(Chore::Allocation)
+        let setup = if is_among(&ALLOCATIONS) {
+            Some(SetupCall::Allocation)
+        } else if is_among(&LOADS) {
+            Some(SetupCall::ModuleLoad)
         } else {
-            is_among(&LOADS).then_some(Chore::ModuleLoad)
+            None
         };
-        Self { is_blocking: is_blocking(&name), name, role, chore }
+        Self { is_blocking: is_blocking(&name), name, role, setup }
     }
 }
 
@@ -130,10 +135,10 @@ mod tests {
     fn a_collectives_name_counts_only_as_a_word() {
         for name in ["ncclDevKernel_SendRecv", "void sglang::two_shot_all_reduce<4>()", "AllGather"]
         {
-            assert!(names_communication(name), "{name}");
+            assert!(is_communication_name(name), "{name}");
         }
         for name in ["small_gather_kernel", "input_reduce_fusion", "scatter_reduce"] {
-            assert!(!names_communication(name), "{name}");
+            assert!(!is_communication_name(name), "{name}");
         }
     }
 }

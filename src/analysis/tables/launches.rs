@@ -2,130 +2,89 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::analysis::tables::open_ranges::OperatorCall;
-use crate::analysis::tables::rows::Link;
+use super::index::OptionalIndex;
+use super::open_ranges::OperatorCall;
 use crate::trace::activity::{CorrelationId, Nanos, Role};
 use crate::trace::correlate::{FIRST_OF_SEVERAL, WorkId, WorkLinks};
 
+/// What was true when a launch was made. The default stands for a launch that is not in the trace.
 #[derive(Clone, Copy, Default)]
-pub struct Launch {
-    /// Its place among its process's calls.
-    pub call: Link,
-    /// The call that it was made inside, if any.
-    pub outer: Link,
-    /// The operator that made it, with the index of that operator's inputs.
+pub struct LaunchContext {
+    /// The launch's index among the calls of its process.
+    pub call: OptionalIndex,
+    /// The call inside which the launch was made.
+    pub outer_call: OptionalIndex,
+    /// The operator that made the launch, with the index of that operator's inputs.
     pub operator: Option<(OperatorCall, u32)>,
     /// When a stream had last been told to wait for an event that the trace has no record of.
-    pub unknown_wait: Option<Nanos>,
+    pub last_unknown_wait: Option<Nanos>,
 }
 
-/// The launches of one recording.
+/// The launches of one recording whose work may still come.
 #[derive(Default)]
-pub struct Launches {
-    /// The launch that was added or that got work last. The next work is usually its own.
-    current: Option<(CorrelationId, Entry)>,
-    /// The others whose work may still come.
-    waiting: FxHashMap<CorrelationId, Entry>,
+pub struct PendingLaunches {
+    /// This launch was the last to be added or to get work. The next work is usually its own.
+    current: Option<(CorrelationId, PendingLaunch)>,
+    others: FxHashMap<CorrelationId, PendingLaunch>,
 }
 
 #[derive(Clone, Copy)]
-struct Entry {
-    launch: Launch,
+struct PendingLaunch {
+    context: LaunchContext,
     is_graph: bool,
-    /// Whether it was written with an arrow that is meant for work in its turn.
+    /// This is true if the launch was written before its work arrived, with an arrow for that work.
     expects_work: bool,
     has_work: bool,
 }
 
-impl Launches {
-    /// `last` is the last work that the launch has an arrow to.
+impl PendingLaunches {
+    /// Adds a launch. `last_work` is the last work to which it has an arrow.
     #[inline]
-    pub fn add(&mut self, launch: Launch, last: WorkId, role: Role) {
-        let (is_graph, expects_work) = (role == Role::LaunchGraph, last.index == FIRST_OF_SEVERAL);
-        self.turn_to(last.correlation, Entry { launch, is_graph, expects_work, has_work: false });
+    pub fn add(&mut self, context: LaunchContext, last_work: WorkId, role: Role) {
+        let launch = PendingLaunch {
+            context,
+            is_graph: role == Role::LaunchGraph,
+            expects_work: last_work.index == FIRST_OF_SEVERAL,
+            has_work: false,
+        };
+        self.make_current(last_work.correlation, launch);
     }
 
-    /// Returns the work's launch, whose links are all empty if it is not in the trace.
+    /// Returns the launch of some work, and notes that it has had work.
     #[inline]
-    pub fn on_work(&mut self, links: &WorkLinks<'_>) -> Launch {
+    pub fn launch_of(&mut self, links: &WorkLinks<'_>) -> LaunchContext {
         let correlation = links.id.correlation;
         let is_current = self.current.as_ref().is_some_and(|(id, _)| *id == correlation);
         if links.with_launch
             && !is_current
-            && let Some(entry) = self.waiting.remove(&correlation)
+            && let Some(launch) = self.others.remove(&correlation)
         {
-            self.turn_to(correlation, entry);
+            self.make_current(correlation, launch);
         }
-        let entry = match &mut self.current {
-            Some((id, entry)) if *id == correlation => Some(entry),
-            _ => self.waiting.get_mut(&correlation),
+        let launch = match &mut self.current {
+            Some((id, launch)) if *id == correlation => Some(launch),
+            _ => self.others.get_mut(&correlation),
         };
-        let Some(entry) = entry else { return Launch::default() };
-        entry.has_work = true;
-        entry.launch
+        let Some(launch) = launch else { return LaunchContext::default() };
+        launch.has_work = true;
+        launch.context
     }
 
-    /// The calls that launched a graph, were written before its work arrived, and never got any.
+    /// Returns the calls that launched a graph, expected its work, and never got any.
     pub fn graphs_in_flight(&self) -> impl Iterator<Item = usize> {
-        let entries = self.waiting.values().chain(self.current.iter().map(|(_, entry)| entry));
-        entries
-            .filter(|entry| entry.is_graph && entry.expects_work && !entry.has_work)
-            .filter_map(|entry| entry.launch.call.get())
+        let launches = self.others.values().chain(self.current.iter().map(|(_, launch)| launch));
+        launches
+            .filter(|launch| launch.is_graph && launch.expects_work && !launch.has_work)
+            .filter_map(|launch| launch.context.call.get())
     }
 
+    /// The launch that was current is forgotten if it has had its work. A graph may get more.
     #[inline]
-    fn turn_to(&mut self, correlation: CorrelationId, entry: Entry) {
-        if let Some((earlier, entry)) = self.current.replace((correlation, entry))
-            && (entry.is_graph || !entry.has_work)
+    fn make_current(&mut self, correlation: CorrelationId, launch: PendingLaunch) {
+        if let Some((earlier_id, earlier)) = self.current.replace((correlation, launch))
+            && (earlier.is_graph || !earlier.has_work)
         {
-            self.waiting.insert(earlier, entry);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use crate::analysis::{Assembly, Collector, Part, Scope};
-    use crate::trace::activity::{Activity, Arg, HostEvent, Process, operator};
-    use crate::trace::correlate::programs::{Tick, in_time, late_program, replay_live};
-    use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings, Timeline};
-
-    struct Drawing<'a>(Collector<'a>, RecordingId);
-
-    impl Timeline for Drawing<'_> {
-        fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
-            self.0.emit(self.1, item)
-        }
-    }
-
-    /// None for a program that launches nothing.
-    fn report(ticks: &[Tick]) -> Option<String> {
-        let scope = Scope::default();
-        let mut collector = Collector::new(&scope);
-        let recording = collector.open(Process::default());
-        let mut drawing = Drawing(collector, recording);
-        replay_live(ticks, &mut drawing);
-        drawing.0.close(recording, None);
-        let (tables, mut assembly) = (drawing.0.finish(), Assembly::default());
-        assembly.add(&tables, Part::new(&tables, &scope, 100));
-        Some(format!("{:?}", assembly.finish(&scope, 100, Vec::new()).ok()?))
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded_cases(300))]
-
-        #[test]
-        fn a_report_does_not_depend_on_when_work_arrived(mut ticks in late_program()) {
-            // Each range becomes a call of one operator, with inputs of its own.
-            for (size, record) in ticks[0].0.iter_mut().enumerate() {
-                if let Activity::Host(HostEvent::RangeBegin { name, args, .. }) = record {
-                    *name = "aten::add".into();
-                    *args = vec![Arg::new(operator::SHAPES, format!("[[{size}]]"))].into();
-                }
-            }
-            prop_assert_eq!(report(&ticks), report(&in_time(&ticks)));
+            self.others.insert(earlier_id, earlier);
         }
     }
 }

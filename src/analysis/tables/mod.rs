@@ -1,11 +1,20 @@
-//! A whole trace in memory.
+//! A whole trace in memory, with only what the analysis needs: about 100 bytes for each kernel.
+//!
+//! [`builder::TableBuilder`] takes the records of any input and fills [`rows::Tables`]. Everything
+//! else in the analysis only reads those tables.
 
 pub mod builder;
 pub mod call_tree;
 pub mod collectives;
+pub mod counter_series;
+pub mod index;
 pub mod kinds;
-pub mod launches;
-pub mod open_ranges;
+mod launches;
+mod open_ranges;
+pub mod operator_inputs;
 pub mod range_tree;
+mod recording;
 pub mod rows;
 pub mod schedule;
+pub mod windows;
+mod work_types;

@@ -1,50 +1,61 @@
 //! Follows which ranges are open on each thread, to give every call its place in the range tree.
 
-use crate::analysis::tables::range_tree::{Node, plain_name};
-use crate::analysis::tables::rows::{RangeRow, Tables};
-use crate::analysis::timeline::view::Scope;
-use crate::analysis::totals::shapes::Inputs;
+use super::operator_inputs::OperatorInputs;
+use super::range_tree::{RangeNode, plain_name};
+use super::rows::{RangeRow, Tables};
+use crate::analysis::scope::Scope;
 use crate::trace::activity::{Args, Interval, Name, Nanos, operator};
 use crate::trace::correlate::RangeTrack;
 
-/// A shorter range cannot say where the host was during a stall.
+/// A range that is shorter than this cannot say where the host was during a stall.
 const SHORTEST_KEPT: Nanos = 200_000;
 
+/// The open ranges of one recording. Its methods name a thread by the number from `add_thread`.
 #[derive(Default)]
 pub struct OpenRanges {
-    /// By thread index.
-    threads: Vec<Stack>,
-    /// For each process, the thread that last launched work, autograd's aside.
-    callers: Vec<Option<usize>>,
-    /// For each call of an operator with known inputs, whether it has had work.
-    has_work: Vec<bool>,
+    threads: Vec<ThreadRanges>,
+    /// The thread that launched work last, not counting autograd's own threads.
+    last_launcher: Option<usize>,
+    /// This says for each call of an operator with known inputs whether it has had work yet.
+    operator_has_work: Vec<bool>,
+}
+
+/// The beginning of a range.
+pub struct RangeStart<'a> {
+    pub name: &'a str,
+    pub args: &'a Args,
+    pub time: Interval,
+    /// The range's end will come on this track. Without a track, it ends at `time.end`.
+    pub track: Option<&'a RangeTrack>,
 }
 
 /// One call of an operator with known inputs.
 #[derive(Clone, Copy)]
 pub struct OperatorCall {
-    pub node: Node,
+    pub node: RangeNode,
     number: u32,
 }
 
-#[derive(Default)]
-struct Stack {
-    /// The ranges of all domains together, in the order of their beginnings.
+struct ThreadRanges {
+    /// The thread's index in the tables.
+    row: usize,
+    /// This has the ranges of all domains together, in the order in which they began.
     open: Vec<OpenRange>,
     is_autograd: bool,
 }
 
 struct OpenRange {
     row: RangeRow,
-    /// The domain and the lane that its end will come on. None if its end is known already.
+    /// The domain and the lane on which the end will come, unless the end is known already.
     track: Option<(Option<Name>, u32)>,
-    operator: Option<(OperatorCall, Inputs)>,
+    operator: Option<(OperatorCall, OperatorInputs)>,
 }
 
 impl OpenRanges {
-    pub fn add_thread(&mut self, process: usize) {
-        self.threads.push(Stack::default());
-        self.callers.resize(self.callers.len().max(process + 1), None);
+    /// Takes a thread's index in the tables, and returns its number here.
+    pub fn add_thread(&mut self, row: usize) -> usize {
+        self.threads.push(ThreadRanges { row, open: Vec::new(), is_autograd: false });
+        self.threads.len() - 1
     }
 
     pub fn name_thread(&mut self, thread: usize, name: &str) {
@@ -52,117 +63,111 @@ impl OpenRanges {
     }
 
     #[inline]
-    pub fn note_launch(&mut self, thread: usize, process: usize) {
+    pub fn note_launch(&mut self, thread: usize) {
         if !self.threads[thread].is_autograd {
-            self.callers[process] = Some(thread);
+            self.last_launcher = Some(thread);
         }
     }
 
-    /// The innermost range at `time`. The autograd thread works for the one that called
-    /// `backward()`, and so lies inside that thread's ranges.
+    /// Returns the innermost range at `time`. An autograd thread works for the thread that called
+    /// `backward()`, so it lies inside that thread's ranges.
     #[inline]
-    pub fn current(&mut self, thread: usize, time: Nanos, tables: &mut Tables) -> Node {
+    pub fn current(&mut self, thread: usize, time: Nanos, tables: &mut Tables) -> RangeNode {
         if let Some(node) = self.innermost(thread, time, tables) {
             return node;
         }
-        match self.callers[tables.threads[thread].process] {
+        match self.last_launcher {
             Some(caller) if self.threads[thread].is_autograd => {
-                self.innermost(caller, time, tables).unwrap_or_default()
+                self.innermost(caller, time, tables).unwrap_or(RangeNode::ROOT)
             }
-            _ => Node::ROOT,
+            _ => RangeNode::ROOT,
         }
     }
 
     #[inline]
-    fn innermost(&mut self, thread: usize, time: Nanos, tables: &mut Tables) -> Option<Node> {
+    fn innermost(&mut self, thread: usize, time: Nanos, tables: &mut Tables) -> Option<RangeNode> {
         let open = &mut self.threads[thread].open;
-        while let Some(over) =
+        while let Some(ended) =
             open.pop_if(|range| range.row.has_ended && range.row.time.end <= time)
         {
-            keep(over.row, tables);
+            keep_if_useful(ended.row, tables);
         }
         Some(open.last()?.row.node)
     }
 
-    /// Opens a range that ends at `time.end`, or else by `end` on `track`.
     pub fn begin(
         &mut self,
         thread: usize,
-        (name, time, args): (&str, Interval, &Args),
-        track: Option<&RangeTrack>,
+        RangeStart { name, args, time, track }: RangeStart<'_>,
         scope: &Scope,
         tables: &mut Tables,
     ) {
-        // Older files do not name the thread. On a CPU, autograd runs inside the caller's ranges.
-        if name.starts_with("autograd::engine::")
-            && self.callers[tables.threads[thread].process] != Some(thread)
-        {
+        // Older files do not name autograd's threads, so their ranges have to give them away. For
+        // work on a CPU, though, autograd runs on the calling thread itself.
+        if name.starts_with("autograd::engine::") && self.last_launcher != Some(thread) {
             self.threads[thread].is_autograd = true;
         }
         let parent = self.current(thread, time.start, tables);
-        let is = |chosen: &Option<String>| {
+        let is_named = |chosen: &Option<String>| {
             chosen.as_deref().is_some_and(|chosen| chosen == name || chosen == plain_name(name))
         };
         let row = RangeRow {
             time,
             node: tables.ranges.child(parent, name),
-            thread: thread as u32,
+            thread: self.threads[thread].row as u32,
             has_ended: track.is_none(),
-            is_chosen_step: is(&scope.step)
+            is_chosen_step: is_named(&scope.step)
                 || scope.step.is_none() && args.get(operator::STEP_NUMBER).is_some(),
-            is_chosen_range: is(&scope.range),
+            is_chosen_range: is_named(&scope.range),
         };
-        let operator = Inputs::among(args).map(|inputs| {
-            self.has_work.push(false);
-            (OperatorCall { node: row.node, number: self.has_work.len() as u32 - 1 }, inputs)
-        });
+        let mut operator = None;
+        if let Some(inputs) = OperatorInputs::from_args(args) {
+            let number = self.operator_has_work.len() as u32;
+            self.operator_has_work.push(false);
+            operator = Some((OperatorCall { node: row.node, number }, inputs));
+        }
         let track = track.map(|track| (track.domain.clone(), track.lane));
         self.threads[thread].open.push(OpenRange { row, track, operator });
     }
 
-    /// The innermost range of `thread`, if that is an operator with known inputs.
+    /// Returns the thread's innermost range, if that is an operator with known inputs.
     #[inline]
-    pub fn operator(&self, thread: usize) -> Option<&(OperatorCall, Inputs)> {
+    pub fn operator(&self, thread: usize) -> Option<&(OperatorCall, OperatorInputs)> {
         self.threads[thread].open.last()?.operator.as_ref()
     }
 
-    /// Notes that an operator's call has work. Returns whether this is its first.
+    /// Notes that a call of an operator has work, and returns whether this is its first.
     #[inline]
     pub fn note_work(&mut self, call: OperatorCall) -> bool {
-        !std::mem::replace(&mut self.has_work[call.number as usize], true)
+        !std::mem::replace(&mut self.operator_has_work[call.number as usize], true)
     }
 
     pub fn end(&mut self, thread: usize, track: &RangeTrack, time: Nanos, tables: &mut Tables) {
         let open = &mut self.threads[thread].open;
         let is_on_track = |range: &OpenRange| {
-            range
-                .track
-                .as_ref()
-                .is_some_and(|(domain, lane)| (domain, *lane) == (&track.domain, track.lane))
+            let own = range.track.as_ref();
+            own.is_some_and(|(domain, lane)| *domain == track.domain && *lane == track.lane)
         };
         if let Some(index) = open.iter().rposition(is_on_track) {
             let row = open.remove(index).row;
             let time = Interval::new(row.time.start, time.max(row.time.start));
-            keep(RangeRow { time, has_ended: true, ..row }, tables);
+            keep_if_useful(RangeRow { time, has_ended: true, ..row }, tables);
         }
     }
 
-    /// Ranges that never ended last as long as the trace.
-    pub fn finish(self, tables: &mut Tables) {
-        for OpenRange { mut row, .. } in self.threads.into_iter().flat_map(|stack| stack.open) {
+    /// Closes what is still open. A range that never ended lasts until `recording_end`.
+    pub fn finish(self, recording_end: Nanos, tables: &mut Tables) {
+        for OpenRange { mut row, .. } in self.threads.into_iter().flat_map(|thread| thread.open) {
             if !row.has_ended {
-                row.time.end = tables.extent.unwrap_or_default().end;
+                row.time.end = recording_end;
             }
-            keep(row, tables);
-        }
-        for process in &mut tables.processes {
-            process.ranges.sort_by_key(|range| (range.time.start, range.node));
+            keep_if_useful(row, tables);
         }
     }
 }
 
-fn keep(row: RangeRow, tables: &mut Tables) {
-    let may_be_step = row.is_chosen_step || tables.ranges.marker(row.node).is_some();
+fn keep_if_useful(row: RangeRow, tables: &mut Tables) {
+    let may_be_step = row.is_chosen_step || tables.ranges.step_marker(row.node).is_some();
     if may_be_step || row.is_chosen_range || row.time.duration() >= SHORTEST_KEPT {
         let process = tables.threads[row.thread as usize].process;
         tables.processes[process].ranges.push(row);

@@ -1,14 +1,18 @@
-//! Ranges and operators by name, each under those that were open around it.
+//! The tree of ranges and operators, in which each name lies under those that were open around it.
 
 use rustc_hash::FxHashMap;
 
 use crate::trace::activity::Name;
 
-/// One path of names. The default is the root, which stands for no range.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Node(u32);
+/// A program that never ends its ranges nests them without limit, and every walk up the tree would
+/// pay for that. A range that lies deeper than this is put beside its ancestor at this depth.
+pub const MAX_RANGE_DEPTH: usize = 256;
 
-impl Node {
+/// One path of names through the tree. The root stands for no range.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RangeNode(u32);
+
+impl RangeNode {
     pub const ROOT: Self = Self(0);
 
     pub fn index(self) -> usize {
@@ -16,19 +20,22 @@ impl Node {
     }
 }
 
+/// Each distinct path of names is kept once, however often it was opened.
 pub struct RangeTree {
     /// A parent comes before its children.
-    nodes: Vec<Entry>,
+    nodes: Vec<NodeData>,
+    was_too_deep: bool,
 }
 
-struct Entry {
+struct NodeData {
     name: Name,
-    parent: Node,
-    marker: Option<StepMarker>,
-    children: FxHashMap<Name, Node>,
+    parent: RangeNode,
+    depth: usize,
+    step_marker: Option<StepMarker>,
+    children: FxHashMap<Name, RangeNode>,
 }
 
-/// Ranges that steps can be found from, the most telling first.
+/// The kinds of range from which steps can be found, from the most reliable to the least.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum StepMarker {
     ProfilerStep,
@@ -38,20 +45,30 @@ pub enum StepMarker {
 
 impl Default for RangeTree {
     fn default() -> Self {
-        let children = FxHashMap::default();
-        Self { nodes: vec![Entry { name: "".into(), parent: Node::ROOT, marker: None, children }] }
+        let root = NodeData {
+            name: "".into(),
+            parent: RangeNode::ROOT,
+            depth: 0,
+            step_marker: None,
+            children: FxHashMap::default(),
+        };
+        Self { nodes: vec![root], was_too_deep: false }
     }
 }
 
 impl RangeTree {
+    /// Returns the node for a range of this name inside `parent`, and adds it if it is new.
     #[inline]
-    pub fn child(&mut self, parent: Node, full_name: &str) -> Node {
+    pub fn child(&mut self, mut parent: RangeNode, full_name: &str) -> RangeNode {
+        if self.nodes[parent.index()].depth == MAX_RANGE_DEPTH {
+            (parent, self.was_too_deep) = (self.parent(parent), true);
+        }
         self.child_named(parent, plain_name(full_name))
     }
 
-    /// Adds all of `other`. Returns what each of its nodes has become.
-    pub fn adopt(&mut self, other: &Self) -> Vec<Node> {
-        let mut adopted = vec![Node::ROOT];
+    /// Adds all the nodes of `other`, and returns what each of them is called in this tree.
+    pub fn adopt(&mut self, other: &Self) -> Vec<RangeNode> {
+        let mut adopted = vec![RangeNode::ROOT];
         for entry in &other.nodes[1..] {
             adopted.push(self.child_named(adopted[entry.parent.index()], &entry.name));
         }
@@ -59,14 +76,15 @@ impl RangeTree {
     }
 
     #[inline]
-    fn child_named(&mut self, parent: Node, name: &str) -> Node {
+    fn child_named(&mut self, parent: RangeNode, name: &str) -> RangeNode {
         if let Some(&node) = self.nodes[parent.index()].children.get(name) {
             return node;
         }
-        let (node, name) = (Node(self.nodes.len() as u32), Name::from(name));
+        let (node, name) = (RangeNode(self.nodes.len() as u32), Name::from(name));
         self.nodes[parent.index()].children.insert(name.clone(), node);
-        self.nodes.push(Entry {
-            marker: marker_of(&name),
+        self.nodes.push(NodeData {
+            step_marker: step_marker_of(&name),
+            depth: self.nodes[parent.index()].depth + 1,
             name,
             parent,
             children: FxHashMap::default(),
@@ -74,49 +92,54 @@ impl RangeTree {
         node
     }
 
-    /// Empty for the root.
-    pub fn name(&self, node: Node) -> &Name {
+    /// Returns whether any range lay deeper than [`MAX_RANGE_DEPTH`].
+    pub fn was_too_deep(&self) -> bool {
+        self.was_too_deep
+    }
+
+    /// The root's name is empty.
+    pub fn name(&self, node: RangeNode) -> &Name {
         &self.nodes[node.index()].name
     }
 
-    pub fn parent(&self, node: Node) -> Node {
+    pub fn parent(&self, node: RangeNode) -> RangeNode {
         self.nodes[node.index()].parent
     }
 
-    pub fn marker(&self, node: Node) -> Option<StepMarker> {
-        self.nodes[node.index()].marker
+    pub fn step_marker(&self, node: RangeNode) -> Option<StepMarker> {
+        self.nodes[node.index()].step_marker
     }
 
-    /// Every node, parents first.
-    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = Node> + ExactSizeIterator + use<> {
-        (0..self.nodes.len() as u32).map(Node)
+    /// Returns every node, with parents before their children.
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = RangeNode> + ExactSizeIterator + use<> {
+        (0..self.nodes.len() as u32).map(RangeNode)
     }
 
-    pub fn children(&self, node: Node) -> impl Iterator<Item = Node> {
+    pub fn children(&self, node: RangeNode) -> impl Iterator<Item = RangeNode> {
         self.nodes[node.index()].children.values().copied()
     }
 
-    /// `node` and the ranges around it, from the inside out.
-    pub fn ancestry(&self, node: Node) -> impl Iterator<Item = Node> {
+    /// Returns `node` and the ranges around it, from the inside out and without the root.
+    pub fn ancestry(&self, node: RangeNode) -> impl Iterator<Item = RangeNode> {
         std::iter::successors(Some(node), |&node| Some(self.parent(node)))
-            .take_while(|&node| node != Node::ROOT)
+            .take_while(|&node| node != RangeNode::ROOT)
     }
 
-    /// As in "step > optimizer > aten::item".
-    pub fn path(&self, node: Node) -> String {
+    /// Returns the names of `node` and of the ranges around it, from the outside in.
+    pub fn path(&self, node: RangeNode) -> Vec<&str> {
         let mut names = Vec::from_iter(self.ancestry(node).map(|node| &**self.name(node)));
         names.reverse();
-        names.join(" > ")
+        names
     }
 }
 
-/// A name without what differs from one opening of the range to the next.
+/// Returns a name without the parts that differ from one opening of its range to the next.
 #[inline]
 pub fn plain_name(name: &str) -> &str {
     if let Some(scope) = xla_scope(name) {
         return scope;
     }
-    // What PyTorch's `emit_nvtx` appends.
+    // PyTorch's `emit_nvtx` appends these to an operator's name.
     const DETAILS: [&str; 4] = [", op_id = ", ", seq = ", ", sizes = ", ", input_op_ids = "];
     let mut commas = memchr::memchr_iter(b',', name.as_bytes());
     let details = commas.find(|&at| DETAILS.iter().any(|detail| name[at..].starts_with(detail)));
@@ -126,7 +149,7 @@ pub fn plain_name(name: &str) -> &str {
         return name;
     }
     let stem = unnumbered.trim_end_matches(['#', ' ', '_', '-', ':', '=']);
-    if marker_of(stem).is_some() { stem } else { name }
+    if step_marker_of(stem).is_some() { stem } else { name }
 }
 
 /// XLA writes `Thunk:#name=SCOPE,hlo_op=OP,…#`, where a scope may hold commas or be missing.
@@ -140,7 +163,7 @@ fn xla_scope(name: &str) -> Option<&str> {
     prefixes.into_iter().find_map(|prefix| fields.strip_prefix(prefix)?.split(',').next())
 }
 
-fn marker_of(name: &str) -> Option<StepMarker> {
+fn step_marker_of(name: &str) -> Option<StepMarker> {
     const STEPS: [&str; 7] =
         ["step", "iter", "iteration", "batch", "train_step", "train step", "training_step"];
     let is = |word: &str| name.eq_ignore_ascii_case(word);
@@ -148,10 +171,10 @@ fn marker_of(name: &str) -> Option<StepMarker> {
         Some(StepMarker::ProfilerStep)
     } else if STEPS.into_iter().any(is) {
         Some(StepMarker::Step)
+    } else if name.starts_with("Optimizer.step") || is("optimizer") || is("optimizer.step") {
+        Some(StepMarker::Optimizer)
     } else {
-        let is_optimizer =
-            name.starts_with("Optimizer.step") || is("optimizer") || is("optimizer.step");
-        is_optimizer.then_some(StepMarker::Optimizer)
+        None
     }
 }
 

@@ -1,63 +1,54 @@
-//! A whole trace in memory, with only what the analysis needs: about 100 bytes a kernel.
-//! Rows refer to each other by index.
+//! The tables and their rows. Rows refer to each other by index.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::analysis::ranks::Noted;
-use crate::analysis::tables::call_tree::{CallTree, Site};
-use crate::analysis::tables::kinds::{CallType, WorkType};
-use crate::analysis::tables::range_tree::{Node, RangeTree};
-use crate::analysis::tables::schedule::Schedule;
-use crate::analysis::timeline::counters::Series;
-use crate::analysis::totals::shapes::Inputs;
+use super::call_tree::{CallTree, StackId};
+use super::collectives::InternedCollective;
+use super::counter_series::CounterSeries;
+use super::index::{Interner, OptionalIndex};
+use super::kinds::{CallType, WorkType};
+use super::operator_inputs::OperatorInputs;
+use super::range_tree::{RangeNode, RangeTree};
+use super::schedule::Schedule;
+use super::windows::Windows;
 use crate::trace::activity::{
     GpuCounter, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind,
 };
 
-/// An index that may be absent, in four bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Link(u32);
-
-impl Link {
-    pub fn to(index: usize) -> Self {
-        Self(index as u32 + 1)
-    }
-
-    #[inline]
-    pub fn get(self) -> Option<usize> {
-        (self.0 as usize).checked_sub(1)
-    }
-}
-
+/// All that the analysis knows about a group of inputs.
 #[derive(Default)]
 pub struct Tables {
     pub processes: Vec<ProcessRow>,
     pub threads: Vec<ThreadRow>,
     pub streams: Vec<StreamRow>,
-    /// In the order of their launches.
+    /// The work of each recording is in the order of its launches.
     pub works: Vec<WorkRow>,
     pub waits: Vec<WaitRow>,
-    pub work_types: Vec<WorkType>,
+    pub work_types: Interner<WorkType>,
     pub call_types: Vec<CallType>,
     pub ranges: RangeTree,
     pub stacks: CallTree,
-    pub inputs: Vec<Inputs>,
-    pub operator_works: Vec<OperatorWork>,
-    /// In the order of their launches.
-    pub collectives: Vec<(Communicating, Noted)>,
+    pub operator_inputs: Interner<OperatorInputs>,
+    pub operator_works: Vec<OperatorWorkRow>,
+    /// This is true if any kernel communicates.
+    pub has_communication: bool,
     pub schedule: Schedule,
-    /// Both by the GPU's number.
-    pub gauges: BTreeMap<u32, BTreeMap<GpuCounter, Series>>,
-    pub rated_clocks: BTreeMap<u32, f64>,
-    /// From the first record to the last.
+    /// The key is the GPU's number.
+    pub gpus: BTreeMap<u32, GpuRow>,
+    /// This runs from the first event to the last.
     pub extent: Option<Interval>,
 }
 
+/// One process, over all the windows in which it was recorded.
+#[derive(Default)]
 pub struct ProcessRow {
     pub identity: Process,
-    /// Both in order of start.
+    pub windows: Windows,
+    /// The calls are in order of their starts, and so are the ranges.
     pub calls: Vec<CallRow>,
     pub ranges: Vec<RangeRow>,
+    /// The collectives are in the order of their launches.
+    pub collectives: Vec<CollectiveRow>,
 }
 
 pub struct ThreadRow {
@@ -71,81 +62,98 @@ pub struct StreamRow {
     pub process: usize,
     pub gpu: u32,
     pub number: u64,
-    /// Whether its vendor runs one stream's work strictly in order.
+    /// This is true if the vendor runs the work of one stream strictly in order.
     pub is_ordered: bool,
 }
 
+/// What is known about a GPU itself, whoever's work it runs.
+#[derive(Default)]
+pub struct GpuRow {
+    pub rated_hertz: Option<f64>,
+    pub counters: BTreeMap<GpuCounter, CounterSeries>,
+}
+
+/// One kernel, copy or fill.
 #[derive(Clone, Copy)]
 pub struct WorkRow {
     pub time: Interval,
-    /// `UNKNOWN_BYTES` for a kernel, and where the source does not say.
+    /// This is [`UNKNOWN_BYTES`] if the trace gives no size, as for most kernels.
     pub bytes: u64,
     pub work_type: u32,
     pub stream: u32,
-    pub range: Node,
-    /// Its capture's, else its launch's.
-    pub stack: Site,
-    /// Among its process's calls.
-    pub launch: Link,
-    /// The work launched before it on its stream.
-    pub previous: Link,
-    pub wait: Link,
+    pub range: RangeNode,
+    /// A graph's node has the stack under which it was captured. Other work has its launch's.
+    pub stack: StackId,
+    /// This is an index among the calls of the work's own process.
+    pub launch: OptionalIndex,
+    /// The work that was launched just before this on the same stream.
+    pub previous: OptionalIndex,
+    pub wait: OptionalIndex,
 }
 
+/// An `Option` would add eight bytes to every row.
+pub const UNKNOWN_BYTES: u64 = u64::MAX;
+
 /// Work whose innermost range is an operator with known inputs.
-pub struct OperatorWork {
+pub struct OperatorWorkRow {
     pub work: u32,
     pub inputs: u32,
-    /// Whether it is the first work of that call of the operator.
+    /// This is true for the first work of each call of the operator, so that calls can be counted.
     pub is_first: bool,
 }
 
-#[derive(Clone, Copy)]
-pub enum Communicating {
-    Work(u32),
-    /// A launch whose kernel had not ended when the launch was written.
-    Launch {
-        process: u32,
-        call: u32,
-    },
+/// One collective of one process.
+pub struct CollectiveRow {
+    pub record: CollectiveRecord,
+    pub collective: InternedCollective,
 }
 
-pub const UNKNOWN_BYTES: u64 = u64::MAX;
+/// The row that describes a collective, by its index.
+#[derive(Clone, Copy)]
+pub enum CollectiveRecord {
+    Kernel(u32),
+    /// The kernel had not ended when its launch was written, and may never have.
+    Launch(u32),
+}
 
-/// What work waited for on other streams, itself or through the copies and fills that held it up.
+/// What some work waited for on other streams, directly or through the copies and fills before it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct WaitRow {
-    /// Of each kind, the one that ended last.
-    pub kernel: Link,
-    pub copy: Link,
-    /// Whether it also waited for an event whose record is not in the trace.
+    /// Among the kernels that it waited for, this one ended last.
+    pub kernel: OptionalIndex,
+    /// Among the copies and fills that it waited for, this one ended last.
+    pub copy: OptionalIndex,
+    /// This is true if it also waited for an event whose record is not in the trace.
     pub has_unknown_source: bool,
 }
 
+/// One call into a GPU's runtime or driver.
 #[derive(Clone, Copy)]
 pub struct CallRow {
     pub time: Interval,
     pub call_type: u32,
     pub thread: u32,
-    pub range: Node,
-    pub stack: Site,
-    /// The first that it launched.
-    pub work: Link,
-    /// Whether it was made inside another call, as a runtime calls its driver.
+    pub range: RangeNode,
+    pub stack: StackId,
+    /// The first work that the call launched.
+    pub work: OptionalIndex,
+    /// This is true for a call inside another, as when a runtime calls its driver.
     pub is_nested: bool,
-    /// Whether it should have reached a GPU, and nothing shows that it did.
+    /// This is true if the call should have reached a GPU, and nothing shows that it did.
     pub lacks_work: bool,
 }
 
-/// One opening of a range. Only those are kept that are long, or that may be steps.
+/// One opening of a range. Only those are kept that are long, that the user named, or that may be
+/// steps.
 #[derive(Clone, Copy)]
 pub struct RangeRow {
     pub time: Interval,
-    pub node: Node,
+    pub node: RangeNode,
     pub thread: u32,
     pub has_ended: bool,
-    /// Whether it has the name given to `--step`, and to `--range`.
+    /// This is true if `--step` names the range, or if the program gave it a step's number.
     pub is_chosen_step: bool,
+    /// This is true if `--range` names the range.
     pub is_chosen_range: bool,
 }
 
@@ -170,7 +178,7 @@ impl Tables {
         Some(&self.processes[self.stream_of(work).process].calls[work.launch.get()?])
     }
 
-    /// When the host asked for `work`. Its own start stands in for a launch that is missing.
+    /// Returns when the host asked for `work`, or the work's own start if its launch is missing.
     #[inline]
     pub fn launch_time(&self, work: &WorkRow) -> Nanos {
         self.launch_of(work).map_or(work.time.start, |launch| launch.time.start)
@@ -182,8 +190,8 @@ impl Tables {
     }
 
     #[inline]
-    pub fn work_at(&self, link: Link) -> Option<&WorkRow> {
-        Some(&self.works[link.get()?])
+    pub fn work_at(&self, index: OptionalIndex) -> Option<&WorkRow> {
+        Some(&self.works[index.get()?])
     }
 
     #[inline]
@@ -191,20 +199,26 @@ impl Tables {
         &self.call_types[call.call_type as usize]
     }
 
-    /// Keeps its pids and GPUs apart from those of the tables that `numbers` has seen before.
+    #[inline]
+    pub fn thread_of(&self, call: &CallRow) -> &ThreadRow {
+        &self.threads[call.thread as usize]
+    }
+
+    /// Gives new numbers to any pids and GPUs that `numbers` has already given to other tables.
+    /// Groups of inputs are read side by side, so each begins with numbers of its own.
     pub fn renumber(&mut self, numbers: &mut Numbers) {
         numbers.next_input();
-        for process in self.processes.iter_mut().filter(|it| it.identity.pid != 0) {
-            process.identity.pid = numbers.numbered_task(process.identity.pid);
+        for process in &mut self.processes {
+            if !process.identity.is_placeholder() {
+                process.identity.pid = numbers.numbered_task(process.identity.pid);
+            }
         }
-        let own = BTreeSet::from_iter(self.streams.iter().map(|stream| stream.gpu));
-        let gpus = BTreeMap::from_iter(own.into_iter().map(|gpu| (gpu, numbers.gpu(gpu, None))));
-        self.streams.iter_mut().for_each(|stream| stream.gpu = gpus[&stream.gpu]);
-        fn rekey<V>(map: &mut BTreeMap<u32, V>, gpus: &BTreeMap<u32, u32>) {
-            let entries = std::mem::take(map).into_iter();
-            *map = entries.filter_map(|(gpu, value)| Some((*gpus.get(&gpu)?, value))).collect();
+        let used = BTreeSet::from_iter(self.streams.iter().map(|stream| stream.gpu));
+        let new = BTreeMap::from_iter(used.into_iter().map(|gpu| (gpu, numbers.gpu(gpu, None))));
+        for stream in &mut self.streams {
+            stream.gpu = new[&stream.gpu];
         }
-        rekey(&mut self.gauges, &gpus);
-        rekey(&mut self.rated_clocks, &gpus);
+        let gpus = std::mem::take(&mut self.gpus).into_iter();
+        self.gpus = gpus.filter_map(|(gpu, row)| Some((*new.get(&gpu)?, row))).collect();
     }
 }

@@ -1,43 +1,45 @@
-//! What the threads that launch kernels were doing, by the scheduler's account.
+//! The states of the threads that launch kernels, from the Linux scheduler's events.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::analysis::tables::rows::Tables;
 use crate::trace::activity::{Interval, Nanos, Scheduling, ThreadId, ThreadState};
 
-/// Every thread's events, since it is not known until the end which threads matter.
+/// Collects the events of every thread, since it is not known until the end which threads matter.
 #[derive(Default)]
 pub struct SchedulerLog {
     threads: FxHashMap<ThreadId, ThreadLog>,
+    /// This maps a pid and a thread id inside a container to the id that the scheduler uses.
     outer_ids: FxHashMap<(u32, ThreadId), ThreadId>,
 }
 
 #[derive(Default)]
 struct ThreadLog {
-    changes: Vec<(Nanos, Change)>,
+    events: Vec<(Nanos, SchedulerEvent)>,
     name: Vec<u8>,
     named_at: Nanos,
 }
 
 #[derive(Clone, Copy)]
-enum Change {
+enum SchedulerEvent {
     Switched(ThreadState),
     Woken(Option<ThreadId>),
 }
 
+/// Says what a launching thread was doing at any time. It is empty unless the trace has scheduling.
 #[derive(Default)]
 pub struct Schedule {
-    /// By thread index. Each spell lasts until the next.
-    spells: FxHashMap<u32, Vec<(Nanos, Spell)>>,
+    /// The key is a thread's index in the tables. Each status lasts until the next one.
+    statuses: FxHashMap<u32, Vec<(Nanos, ThreadStatus)>>,
     names: FxHashMap<ThreadId, String>,
     launchers: FxHashSet<ThreadId>,
 }
 
+/// What a thread was doing for some time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Spell {
-    /// None where the scheduler's events are missing.
+pub struct ThreadStatus {
+    /// This is `None` where the scheduler's events are missing.
     pub state: Option<ThreadState>,
-    /// The thread that ended a sleep.
+    /// If the thread slept, this other thread woke it.
     pub woken_by: Option<ThreadId>,
 }
 
@@ -45,19 +47,19 @@ impl SchedulerLog {
     pub fn push(&mut self, event: Scheduling<'_>) {
         let (thread, time, change) = match event {
             Scheduling::SwitchedIn { thread, time, .. } => {
-                (thread, time, Change::Switched(ThreadState::Running))
+                (thread, time, SchedulerEvent::Switched(ThreadState::Running))
             }
             Scheduling::SwitchedOut { thread, time, state } => {
-                (thread, time, Change::Switched(state))
+                (thread, time, SchedulerEvent::Switched(state))
             }
-            Scheduling::Woken { thread, time, by } => (thread, time, Change::Woken(by)),
+            Scheduling::Woken { thread, time, by } => (thread, time, SchedulerEvent::Woken(by)),
             Scheduling::Contained { pid, inner, outer } => {
                 self.outer_ids.insert((pid, inner), outer);
                 return;
             }
         };
         let log = self.threads.entry(thread).or_default();
-        log.changes.push((time, change));
+        log.events.push((time, change));
         if let Scheduling::SwitchedIn { name, .. } = event
             && time >= log.named_at
         {
@@ -66,14 +68,14 @@ impl SchedulerLog {
         }
     }
 
-    pub fn finish(mut self, tables: &Tables) -> Schedule {
+    /// Takes the index in the tables, the pid and the id of each thread that launches kernels.
+    pub fn finish(mut self, launchers: impl Iterator<Item = (u32, u32, ThreadId)>) -> Schedule {
         let mut schedule = Schedule::default();
-        for (index, thread) in (0..).zip(&tables.threads) {
-            let pid = tables.processes[thread.process].identity.pid;
-            let id = self.outer_ids.get(&(pid, thread.id)).copied().unwrap_or(thread.id);
-            if let Some(log) = self.threads.get_mut(&id).filter(|_| thread.launches_kernels) {
-                log.changes.sort_by_key(|&(time, _)| time);
-                schedule.spells.insert(index, spells(&log.changes));
+        for (index, pid, thread) in launchers {
+            let id = self.outer_ids.get(&(pid, thread)).copied().unwrap_or(thread);
+            if let Some(log) = self.threads.get_mut(&id) {
+                log.events.sort_by_key(|&(time, _)| time);
+                schedule.statuses.insert(index, statuses(&log.events));
                 schedule.launchers.insert(id);
             }
         }
@@ -84,39 +86,48 @@ impl SchedulerLog {
     }
 }
 
-fn spells(changes: &[(Nanos, Change)]) -> Vec<(Nanos, Spell)> {
-    let mut spells: Vec<(Nanos, Spell)> = Vec::new();
-    for &(time, change) in changes {
-        let mut none = Spell::default();
-        let current = spells.last_mut().map_or(&mut none, |(_, spell)| spell);
+fn statuses(events: &[(Nanos, SchedulerEvent)]) -> Vec<(Nanos, ThreadStatus)> {
+    let mut statuses: Vec<(Nanos, ThreadStatus)> = Vec::new();
+    for &(time, change) in events {
+        let mut none = ThreadStatus::default();
+        let current = statuses.last_mut().map_or(&mut none, |(_, status)| status);
         let state = match (change, current.state) {
-            (Change::Woken(_), Some(ThreadState::Running | ThreadState::Runnable)) => continue,
-            (Change::Woken(by), _) => {
+            (SchedulerEvent::Woken(_), Some(ThreadState::Running | ThreadState::Runnable)) => {
+                continue;
+            }
+            (SchedulerEvent::Woken(by), _) => {
                 current.woken_by = by;
                 ThreadState::Runnable
             }
-            (Change::Switched(state), before) => {
-                // Switches go in and out by turns. Otherwise one is missing, at an unknown time.
+            (SchedulerEvent::Switched(state), before) => {
+                // A thread is switched in and out by turns. If it is not, an event is missing,
+                // and the state since the last one is unknown.
                 if (state == ThreadState::Running) == (before == Some(ThreadState::Running)) {
                     current.state = None;
                 }
                 state
             }
         };
-        spells.push((time, Spell { state: Some(state), woken_by: None }));
+        statuses.push((time, ThreadStatus { state: Some(state), woken_by: None }));
     }
-    spells
+    statuses
 }
 
 impl Schedule {
     /// Calls `visit` with each part of `time` in which `thread` did one thing.
     #[inline]
-    pub fn split(&self, thread: u32, time: Interval, mut visit: impl FnMut(Interval, Spell)) {
-        let spells = self.spells.get(&thread).map_or(&[][..], Vec::as_slice);
-        let (past, coming) = spells.split_at(spells.partition_point(|spell| spell.0 <= time.start));
+    pub fn split(
+        &self,
+        thread: u32,
+        time: Interval,
+        mut visit: impl FnMut(Interval, ThreadStatus),
+    ) {
+        let statuses = self.statuses.get(&thread).map_or(&[][..], Vec::as_slice);
+        let (past, coming) =
+            statuses.split_at(statuses.partition_point(|status| status.0 <= time.start));
         let (mut start, mut current) =
-            (time.start, past.last().map_or_else(Spell::default, |it| it.1));
-        for &(change, next) in coming.iter().take_while(|spell| spell.0 < time.end) {
+            (time.start, past.last().map_or_else(ThreadStatus::default, |&(_, status)| status));
+        for &(change, next) in coming.iter().take_while(|status| status.0 < time.end) {
             if start < change {
                 visit(Interval::new(start, change), current);
             }

@@ -1,387 +1,320 @@
-//! Charges each moment in which a worker's GPU computed nothing to the one thing to blame.
+//! Blames each moment in which a worker's GPU computed nothing on one thing.
 //!
-//! Idle causes say what the GPU waited for. This says what a user would have to change. The
-//! difference is mostly in the host's lateness. A call that blocked for 10 ms took that much of
-//! the host's lead away, so it is charged with up to 10 ms of the lateness that follows.
+//! The hard part is a host that launches late. A healthy host runs ahead of its GPU, and that lead
+//! hides its slow moments. A call that blocks for 10 ms takes that much of the lead away, so it is
+//! blamed for up to 10 ms of the lateness that follows it.
 
-use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use std::mem;
 
-use crate::analysis::interval_map::Cover;
-use crate::analysis::tables::call_tree::Site;
-use crate::analysis::tables::kinds::Chore;
-use crate::analysis::tables::range_tree::Node;
-use crate::analysis::tables::rows::{CallRow, Tables, UNKNOWN_BYTES, WorkRow};
-use crate::analysis::timeline::idle::{self, Cause, Explainer, Gap};
-use crate::analysis::timeline::view::View;
-use crate::analysis::timeline::worker::Worker;
+use super::idle::{self, Gap, GapExplainer, IdleCause};
+use super::overlap::Overlap;
+use super::suspect::{Suspect, is_loading_range};
+use super::view::View;
+use super::waste::{Blame, MIN_STALL, Waste, WasteTotals};
+use super::worker::Worker;
+use crate::analysis::interval_map::IntervalMap;
+use crate::analysis::tables::call_tree::StackId;
+use crate::analysis::tables::kinds::SetupCall;
+use crate::analysis::tables::range_tree::RangeNode;
+use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables, UNKNOWN_BYTES, WorkRow};
 use crate::trace::activity::{Direction, Interval, MILLISECOND, Nanos, ThreadId};
 
-/// A host that is later than this was not merely preparing the next launch.
-pub const STALL: Nanos = MILLISECOND;
-/// Launched work that waits longer than this is not merely on its way to the GPU.
-const LONG_WAIT: Nanos = MILLISECOND / 2;
+/// Work that waits for longer than this after its launch is not merely on its way to the GPU.
+const MIN_HELD_BACK: Nanos = MILLISECOND / 2;
+/// A copy costs only what the wait for it costs, unless it has this size. Where the trace gives no
+/// size, the copy must last this long instead.
+const LARGE_COPY_BYTES: u64 = 128 << 10;
+const LARGE_COPY_TIME: Nanos = 20_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Waste {
-    InputStall,
-    HostStall,
-    LaunchBound,
-    Synchronization,
-    PageableCopy,
-    ExposedCopy,
-    Allocation,
-    ModuleLoad,
-    ExposedCommunication,
-    OtherProcess,
-    HeldBack,
+/// Returns all the wasted time in a worker's steps.
+pub fn attribute_waste<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> WasteTotals {
+    let mut attributor = Attributor::new(view.tables, worker);
+    let explainer = GapExplainer::new(view, worker.list);
+    for span in worker.steps.unbroken_spans() {
+        attributor.begin_window(worker.list.window_at(span.start));
+        for gap in idle::gaps_in_span(view, worker.list, span) {
+            attributor.attribute_gap(gap, &explainer);
+        }
+    }
+    let mut totals = attributor.totals;
+    let overlap = Overlap::of(view, view.works_in_scope(worker.list));
+    for &(time, kernel) in overlap.communication.entries() {
+        let blame = Blame::on_work(Waste::ExposedCommunication, kernel);
+        overlap.for_each_exposed(time, |part| totals.add_to_steps(&worker.steps, part, blame));
+    }
+    totals
 }
 
-impl Waste {
-    pub const ALL: [Self; 11] = [
-        Self::InputStall,
-        Self::HostStall,
-        Self::LaunchBound,
-        Self::Synchronization,
-        Self::PageableCopy,
-        Self::ExposedCopy,
-        Self::Allocation,
-        Self::ModuleLoad,
-        Self::ExposedCommunication,
-        Self::OtherProcess,
-        Self::HeldBack,
-    ];
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Suspect {
-    Thread(ThreadId),
-    Call {
-        call_type: u32,
-        range: Node,
-    },
-    /// Where the host was. The root if that is not known.
-    Range(Node),
-    Work {
-        work_type: u32,
-        range: Node,
-    },
-}
-
-/// One kind of waste in the steps that are counted.
-#[derive(Default)]
-pub struct Account {
-    pub by_suspect: FxHashMap<Suspect, Nanos>,
-    pub by_stack: FxHashMap<Site, Nanos>,
-    pub longest: Interval,
-}
-
-pub struct Ledger {
-    /// For every step, by `Waste`.
-    pub by_step: Vec<[Nanos; Waste::ALL.len()]>,
-    pub accounts: [Account; Waste::ALL.len()],
-    /// For comparing ranks, so only in a trace with collectives: what was going on in all steady
-    /// steps, with no lateness moved to the calls that took the lead away. The stack is that of
-    /// the call before a stall.
-    pub doings: FxHashMap<(Charge, Site), Nanos>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Charge {
-    pub waste: Waste,
-    pub suspect: Suspect,
-    /// The suspect's, or for the host's own lateness that of the call that ends it.
-    pub stack: Site,
-}
-
-struct Auditor<'a, 'v> {
+/// Goes through one worker's gaps in order of time.
+struct Attributor<'a, 'v> {
     tables: &'a Tables,
     worker: &'a Worker<'v>,
-    ledger: Ledger,
-    /// Calls that are to blame for as long as they last.
-    slow_calls: Cover<Charge>,
-    /// Calls that took the host's lead away, the next one last.
-    blocking_calls: Vec<(Interval, Charge)>,
-    /// How much lateness they have yet to answer for, and the latest of them.
-    lost_lead: (Nanos, Option<Charge>),
-    /// When copies to the GPU were launched, and their bytes.
-    uploads: Vec<(Nanos, u64)>,
-    /// The parts of the current gap that are the host's doing, and those that are if any is.
-    late: Vec<Interval>,
-    queued: Vec<Interval>,
+    process: &'a ProcessRow,
+    totals: WasteTotals,
+    /// These calls are themselves to blame for any lateness while they last.
+    slow_calls: IntervalMap<Blame>,
+    /// These calls took the host's lead away and have not been reached yet. The earliest is last.
+    blocking_calls: Vec<(Interval, Blame)>,
+    /// How much lateness the blocking calls so far can still be blamed for, and the latest of them.
+    lost_lead: Nanos,
+    last_blocking_call: Option<Blame>,
+    uploads: Vec<Upload>,
+    /// In these parts of the current gap, the host had not launched the next kernel yet.
+    late_parts: Vec<Interval>,
+    /// These parts are short waits after the launch. They count against the host only if it was
+    /// also late, because a host with a lead would have hidden them.
+    queued_parts: Vec<Interval>,
 }
 
-pub fn audit<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> Ledger {
-    let mut auditor = Auditor::new(view, worker);
-    let explainer = Explainer::new(view, worker.lane);
-    for gap in idle::gaps(view, worker.lane, Some(worker.steps.span())) {
-        auditor.audit_gap(gap, &explainer);
-    }
-    let (talking, computing) = communication_and_compute(view, view.works_in(worker.lane));
-    for &(time, work) in talking.stretches() {
-        computing.split(time, |time, beside| {
-            if beside.is_none() {
-                auditor.book(time, Charge::to_work(Waste::ExposedCommunication, work));
-            }
-        });
-    }
-    auditor.ledger
+/// A copy from the host to the GPU.
+struct Upload {
+    launched: Nanos,
+    bytes: u64,
 }
 
-/// When kernels that communicate ran, and when others did. The second is empty if the first is.
-pub fn communication_and_compute<'a>(
-    view: &View<'a>,
-    works: impl Iterator<Item = &'a WorkRow>,
-) -> (Cover<&'a WorkRow>, Cover<()>) {
-    let tables = view.tables;
-    let has_any = tables.work_types.iter().any(|it| it.is_communication);
-    let mut talking = Vec::new();
-    let kernels = works.take_while(|_| has_any).filter(|work| tables.is_kernel(work));
-    let computing = Cover::new(kernels.filter_map(|work| {
-        if tables.type_of(work).is_communication {
-            talking.push((work.time, work));
-            return None;
-        }
-        Some((work.time, ()))
-    }));
-    (Cover::new(talking), computing)
-}
+/// The longest time in a gap for which the launching thread slept, and the thread that woke it.
+type LongestSleep = Option<(Nanos, ThreadId)>;
 
-impl<'a, 'v> Auditor<'a, 'v> {
-    fn new(view: &'a View<'v>, worker: &'a Worker<'v>) -> Self {
-        let tables = view.tables;
-        let syncs = worker.syncs.iter().filter(|sync| sync.holds_launches);
-        let mut blocking_calls = Vec::from_iter(
-            syncs.map(|sync| (sync.time, Charge::to_call(Waste::Synchronization, sync.call))),
-        );
+impl<'a, 'v> Attributor<'a, 'v> {
+    fn new(tables: &'a Tables, worker: &'a Worker<'v>) -> Self {
+        let process = &tables.processes[worker.process];
         let (mut slow_calls, mut uploads) = (Vec::new(), Vec::new());
-        for call in &tables.processes[worker.process].calls {
+        for call in &process.calls {
             let copy = tables.work_at(call.work).filter(|work| tables.type_of(work).is_transfer());
-            let upload = copy.filter(|copy| tables.type_of(copy).copies(Direction::HostToDevice));
-            uploads.extend(upload.map(|copy| (call.time.start, copy.bytes)));
-            let charge = match (tables.call_type_of(call).chore, copy) {
-                _ if !tables.threads[call.thread as usize].launches_kernels => continue,
-                (Some(Chore::Allocation), _) => Charge::to_call(Waste::Allocation, call),
-                (Some(Chore::ModuleLoad), _) => Charge::to_call(Waste::ModuleLoad, call),
+            if let Some(copy) = copy
+                && tables.type_of(copy).copies(Direction::HostToDevice)
+            {
+                uploads.push(Upload { launched: call.time.start, bytes: copy.bytes });
+            }
+            if !tables.thread_of(call).launches_kernels {
+                continue;
+            }
+            let blame = match (tables.call_type_of(call).setup, copy) {
+                (Some(SetupCall::Allocation), _) => Blame::on_call(Waste::Allocation, call),
+                (Some(SetupCall::ModuleLoad), _) => Blame::on_call(Waste::ModuleLoad, call),
                 (None, Some(copy)) if is_large(copy) && tables.type_of(copy).is_pageable() => {
-                    Charge::to_work(Waste::PageableCopy, copy)
+                    Blame::on_work(Waste::PageableCopy, copy)
                 }
-                _ => continue,
+                (None, _) => continue,
             };
-            slow_calls.push((call.time, charge));
+            slow_calls.push((call.time, blame));
         }
-        blocking_calls.extend(&slow_calls);
-        blocking_calls.sort_by_key(|&(time, charge)| std::cmp::Reverse((time.start, charge.waste)));
-        let by_step = vec![Default::default(); worker.steps.all.len()];
+        let syncs = worker.syncs.iter().filter(|sync| sync.holds_launches);
+        let syncs =
+            syncs.map(|sync| (sync.time, Blame::on_call(Waste::Synchronization, sync.call)));
+        let mut blocking_calls = Vec::from_iter(syncs.chain(slow_calls.iter().copied()));
+        blocking_calls.sort_by_key(|&(time, blame)| Reverse((time.start, blame.waste)));
         Self {
             tables,
             worker,
-            ledger: Ledger { by_step, accounts: Default::default(), doings: FxHashMap::default() },
-            slow_calls: Cover::new(slow_calls),
+            process,
+            totals: WasteTotals::new(&worker.steps),
+            slow_calls: IntervalMap::new(slow_calls),
             blocking_calls,
-            lost_lead: (0, None),
+            lost_lead: 0,
+            last_blocking_call: None,
             uploads,
-            late: Vec::new(),
-            queued: Vec::new(),
+            late_parts: Vec::new(),
+            queued_parts: Vec::new(),
         }
+    }
+
+    /// A call before a pause in the recording cannot be blamed for what happens after it.
+    fn begin_window(&mut self, window: Interval) {
+        while self.blocking_calls.pop_if(|(time, _)| time.start < window.start).is_some() {}
+        (self.lost_lead, self.last_blocking_call) = (0, None);
     }
 
     #[inline]
-    fn audit_gap(&mut self, gap: Gap<'v>, explainer: &Explainer<'v, '_>) {
+    fn attribute_gap(&mut self, gap: Gap<'v>, explainer: &GapExplainer<'v, '_>) {
         let tables = self.tables;
-        let mut longest_sleep = (0, None);
-        let held_up = |waste| match gap.next {
-            Some(next) => Charge::to_work(waste, next),
-            None => Charge { waste, suspect: Suspect::Range(Node::ROOT), stack: Site::ROOT },
+        let mut longest_sleep: LongestSleep = None;
+        let on_next_kernel = |waste| match gap.next {
+            Some(next) => Blame::on_work(waste, next),
+            None => Blame { waste, suspect: Suspect::Range(RangeNode::ROOT), stack: StackId::ROOT },
         };
         explainer.explain(gap, |time, cause| match cause {
-            Cause::HostLate(spell) => {
-                let waker =
-                    spell.woken_by.filter(|&thread| !tables.schedule.launches_kernels(thread));
-                if waker.is_some() {
-                    longest_sleep = longest_sleep.max((time.duration(), waker));
+            IdleCause::HostLate(status) => {
+                // Launching threads wake each other all the time, as autograd's and its caller do.
+                if let Some(waker) = status.woken_by
+                    && !tables.schedule.launches_kernels(waker)
+                {
+                    longest_sleep = longest_sleep.max(Some((time.duration(), waker)));
                 }
-                self.late.push(time);
+                self.late_parts.push(time);
             }
-            // Within the GPU, a copy or a fill is work like any other.
-            Cause::Copy(Some(copy)) if !tables.type_of(copy).is_transfer() => {}
-            Cause::Copy(Some(copy)) if is_large(copy) => {
+            // A copy within the GPU, or a fill, is useful work like any kernel.
+            IdleCause::Copy(Some(copy)) if !tables.type_of(copy).is_transfer() => {}
+            IdleCause::Copy(Some(copy)) if is_large(copy) => {
                 let is_pageable = tables.type_of(copy).is_pageable();
                 let waste = if is_pageable { Waste::PageableCopy } else { Waste::ExposedCopy };
-                self.charge(time, Charge::to_work(waste, copy));
+                self.attribute(time, Blame::on_work(waste, copy));
             }
-            Cause::OtherProcess => self.charge(time, held_up(Waste::OtherProcess)),
-            Cause::NoLaunch => {}
-            _ if time.duration() >= LONG_WAIT => self.charge(time, held_up(Waste::HeldBack)),
-            _ => self.queued.push(time),
+            IdleCause::OtherProcess => self.attribute(time, on_next_kernel(Waste::OtherProcess)),
+            IdleCause::NoLaunch => {}
+            IdleCause::Copy(_)
+            | IdleCause::OtherStream
+            | IdleCause::UnknownEvent
+            | IdleCause::Latency => {
+                if time.duration() >= MIN_HELD_BACK {
+                    self.attribute(time, on_next_kernel(Waste::HeldBack));
+                } else {
+                    self.queued_parts.push(time);
+                }
+            }
         });
-        if !self.late.is_empty() {
-            self.audit_lateness(gap, longest_sleep);
+        if !self.late_parts.is_empty() {
+            self.attribute_lateness(gap, longest_sleep);
         }
-        self.queued.clear();
+        self.queued_parts.clear();
     }
 
-    fn audit_lateness(&mut self, gap: Gap<'_>, (slept, waker): (Nanos, Option<ThreadId>)) {
-        while let Some((time, charge)) = self.blocking_calls.pop_if(|it| it.0.start < gap.time.end)
+    fn attribute_lateness(&mut self, gap: Gap<'_>, longest_sleep: LongestSleep) {
+        let steps = &self.worker.steps;
+        while let Some((time, blame)) =
+            self.blocking_calls.pop_if(|(time, _)| time.start < gap.time.end)
         {
-            let lead = self.lost_lead.0.saturating_add(time.duration());
-            self.lost_lead = (lead.min(self.worker.steps.median), Some(charge));
+            self.lost_lead = self.lost_lead.saturating_add(time.duration()).min(steps.median);
+            self.last_blocking_call = Some(blame);
         }
-        let (mut parts, mut in_slow_calls) = (std::mem::take(&mut self.queued), Vec::new());
-        for time in self.late.drain(..) {
+        // The parts in slow calls go to those calls, and the rest is the host's own lateness.
+        let (mut parts, mut in_slow_calls) = (mem::take(&mut self.queued_parts), Vec::new());
+        for time in self.late_parts.drain(..) {
             self.slow_calls.split(time, |time, call| match call {
-                Some(charge) => in_slow_calls.push((time, charge)),
+                Some(blame) => in_slow_calls.push((time, blame)),
                 None => parts.push(time),
             });
         }
-        for (time, charge) in in_slow_calls {
-            self.lost_lead.0 = self.lost_lead.0.saturating_sub(time.duration());
-            self.charge(time, charge);
+        for (time, blame) in in_slow_calls {
+            self.lost_lead = self.lost_lead.saturating_sub(time.duration());
+            self.attribute(time, blame);
         }
 
-        let length: Nanos = parts.iter().map(|part| part.duration()).sum();
-        let launched_in = gap.next.map_or(Node::ROOT, |next| next.range);
+        let lateness: Nanos = parts.iter().map(|part| part.duration()).sum();
         let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
-        let (waste, suspect) = match waker {
-            _ if length < STALL => (Waste::LaunchBound, Suspect::Range(launched_in)),
-            Some(thread) if slept * 2 >= length => (Waste::InputStall, Suspect::Thread(thread)),
-            _ => self.blame_stall(gap.time, next_launch, length),
-        };
-        let charge =
-            Charge { waste, suspect, stack: next_launch.map_or(Site::ROOT, |it| it.stack) };
-        let silence = next_launch.filter(|_| length >= STALL && self.compares_ranks());
-        let [before, stack] = silence
-            .and_then(|it| self.longest_silence(gap.time, it))
-            .unwrap_or([Site::ROOT, charge.stack]);
-        for &part in &parts {
-            self.note(part, Charge { stack, ..charge }, before);
-            // No lead lasts for long if input comes more slowly than it is used.
-            let lead =
-                if waste == Waste::InputStall { 0 } else { self.lost_lead.0.min(part.duration()) };
-            if let Some(call) = self.lost_lead.1.filter(|_| lead > 0) {
-                self.book(Interval::new(part.start, part.start + lead), call);
+        let (waste, suspect) = match longest_sleep {
+            _ if lateness < MIN_STALL => {
+                let range = gap.next.map_or(RangeNode::ROOT, |next| next.range);
+                (Waste::LaunchBound, Suspect::Range(range))
             }
-            self.book(Interval::new(part.start + lead, part.end), charge);
-            self.lost_lead.0 = self.lost_lead.0.saturating_sub(part.duration());
+            Some((slept, waker)) if slept * 2 >= lateness => {
+                (Waste::InputStall, Suspect::Thread(waker))
+            }
+            _ => self.classify_stall(gap.time, next_launch, lateness),
+        };
+        let stack = next_launch.map_or(StackId::ROOT, |launch| launch.stack);
+        let blame = Blame { waste, suspect, stack };
+        let mut stacks_around = [StackId::ROOT, stack];
+        if lateness >= MIN_STALL
+            && self.compares_ranks()
+            && let Some(stacks) =
+                next_launch.and_then(|launch| self.longest_silence(gap.time, launch))
+        {
+            stacks_around = stacks;
         }
-        self.queued = parts;
+        for &part in &parts {
+            let [before, after] = stacks_around;
+            self.add_for_rank_comparison(part, Blame { stack: after, ..blame }, before);
+            // An earlier blocking call is not blamed for an input stall. That would have happened
+            // anyway, because no lead lasts for long if input comes more slowly than it is used.
+            let lead =
+                if waste == Waste::InputStall { 0 } else { self.lost_lead.min(part.duration()) };
+            let lead_end = part.start + lead;
+            if lead > 0
+                && let Some(call) = self.last_blocking_call
+            {
+                self.totals.add_to_steps(steps, Interval::new(part.start, lead_end), call);
+            }
+            self.totals.add_to_steps(steps, Interval::new(lead_end, part.end), blame);
+            self.lost_lead = self.lost_lead.saturating_sub(part.duration());
+        }
+        // The allocation is kept for the next gap.
+        self.queued_parts = parts;
     }
 
-    fn blame_stall(
+    /// Tells a stall for input from any other, where the scheduler's events do not.
+    fn classify_stall(
         &self,
         gap: Interval,
         next_launch: Option<&CallRow>,
-        length: Nanos,
+        lateness: Nanos,
     ) -> (Waste, Suspect) {
-        let range = self.range_around(gap);
-        let tree = &self.tables.ranges;
-        if let Some(loader) = tree.ancestry(range).find(|&node| names_loading(tree.name(node))) {
+        let (tree, range) = (&self.tables.ranges, self.range_around(gap));
+        if let Some(loader) = tree.ancestry(range).find(|&node| is_loading_range(tree.name(node))) {
             return (Waste::InputStall, Suspect::Range(loader));
         }
-        // A GPU that is shared may start the launched kernel long after the host has gone on.
-        let end = next_launch.map_or(gap.end, |launch| launch.time.end.min(gap.end));
+        // The stall ends with the launch. A shared GPU may start the kernel long after that.
+        let stall_end = next_launch.map_or(gap.end, |launch| launch.time.end.min(gap.end));
         // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends.
-        let next = self.uploads.partition_point(|it| it.0 < gap.start + gap.duration() / 2);
-        let ends_in_upload = self.uploads.get(next).is_some_and(|&(time, bytes)| {
-            // If the batch went just before, less that follows other work is an operator's own.
-            let last = self.uploads[..next].last();
-            let has_batch =
-                last.is_some_and(|it| gap.start.saturating_sub(it.0) < length / 4 && it.1 > bytes);
-            time <= end || (time - end < length / 4 && !has_batch)
+        let middle = gap.start + gap.duration() / 2;
+        let (earlier, later) =
+            self.uploads.split_at(self.uploads.partition_point(|upload| upload.launched < middle));
+        let ends_in_upload = later.first().is_some_and(|upload| {
+            // A small upload soon after a larger one is an operator's temporary, not the batch.
+            let follows_batch = earlier.last().is_some_and(|batch| {
+                gap.start.saturating_sub(batch.launched) < lateness / 4
+                    && batch.bytes > upload.bytes
+            });
+            upload.launched <= stall_end
+                || (upload.launched - stall_end < lateness / 4 && !follows_batch)
         });
-        let is_input = ends_in_upload && self.lost_lead.0 < length;
+        let is_input = ends_in_upload && self.lost_lead < lateness;
         (if is_input { Waste::InputStall } else { Waste::HostStall }, Suspect::Range(range))
     }
 
-    /// The innermost range in which a launching thread spent most of `gap`. One around many
-    /// steps would say nothing.
-    fn range_around(&self, gap: Interval) -> Node {
-        const SEARCHED: usize = 4096;
-        let ranges = &self.tables.processes[self.worker.process].ranges;
+    /// Returns the innermost range in which a launching thread spent most of `gap`. A range around
+    /// many steps would say nothing, so it does not count.
+    fn range_around(&self, gap: Interval) -> RangeNode {
+        const MAX_SEARCHED: usize = 4096;
+        let ranges = &self.process.ranges;
         let begun = &ranges[..ranges.partition_point(|range| range.time.start < gap.end)];
-        let found = begun.iter().rev().take(SEARCHED).find(|range| {
+        let found = begun.iter().rev().take(MAX_SEARCHED).find(|range| {
             range.time.intersection(gap).duration() > gap.duration() / 2
                 && range.time.duration() / 2 <= self.worker.steps.median.max(gap.duration())
                 && self.tables.threads[range.thread as usize].launches_kernels
         });
-        found.map_or(Node::ROOT, |range| range.node)
+        found.map_or(RangeNode::ROOT, |range| range.node)
     }
 
-    /// The stacks of the two calls between which the host was longest silent, on its way to `launch`.
-    fn longest_silence(&self, gap: Interval, launch: &CallRow) -> Option<[Site; 2]> {
-        let calls = &self.tables.processes[self.worker.process].calls;
+    /// Finds the longest time in `gap`, up to `launch`, in which the host made no call. Returns the
+    /// stacks of the calls before and after it.
+    fn longest_silence(&self, gap: Interval, launch: &CallRow) -> Option<[StackId; 2]> {
+        let calls = &self.process.calls;
         let begun = &calls[..calls.partition_point(|call| call.time.start <= launch.time.start)];
-        let launchers = || {
-            let is_launchers =
-                |call: &&CallRow| self.tables.threads[call.thread as usize].launches_kernels;
-            begun.iter().rev().filter(is_launchers)
-        };
-        let pairs = launchers().zip(launchers().skip(1));
-        let (after, before) = pairs
+        let latest_first =
+            || begun.iter().rev().filter(|call| self.tables.thread_of(call).launches_kernels);
+        let (after, before) = latest_first()
+            .zip(latest_first().skip(1))
             .take_while(|(after, _)| after.time.start > gap.start)
             .max_by_key(|(after, before)| after.time.start.saturating_sub(before.time.end))?;
         Some([before.stack, after.stack])
     }
 
     fn compares_ranks(&self) -> bool {
-        !self.tables.collectives.is_empty()
+        !self.process.collectives.is_empty()
     }
 
     #[inline]
-    fn charge(&mut self, time: Interval, charge: Charge) {
-        self.note(time, charge, Site::ROOT);
-        self.book(time, charge);
+    fn attribute(&mut self, time: Interval, blame: Blame) {
+        self.add_for_rank_comparison(time, blame, StackId::ROOT);
+        self.totals.add_to_steps(&self.worker.steps, time, blame);
     }
 
     #[inline]
-    fn note(&mut self, time: Interval, charge: Charge, before: Site) {
-        let steps = &self.worker.steps;
+    fn add_for_rank_comparison(&mut self, time: Interval, blame: Blame, stack_before: StackId) {
         if self.compares_ranks() {
-            let steady = time.intersection(steps.steady_span());
-            *self.ledger.doings.entry((charge, before)).or_default() += steady.duration();
+            let steady = time.intersection(self.worker.steps.steady_span());
+            *self.totals.time_by_activity.entry((blame, stack_before)).or_default() +=
+                steady.duration();
         }
     }
-
-    #[inline]
-    fn book(&mut self, time: Interval, Charge { waste, suspect, stack }: Charge) {
-        let (steps, ledger) = (&self.worker.steps, &mut self.ledger);
-        steps.split(time, |step, part| {
-            ledger.by_step[step][waste as usize] += part.duration();
-            if steps.is_counted(step) {
-                let account = &mut ledger.accounts[waste as usize];
-                *account.by_suspect.entry(suspect).or_default() += part.duration();
-                *account.by_stack.entry(stack).or_default() += part.duration();
-                if part.duration() > account.longest.duration() {
-                    account.longest = part;
-                }
-            }
-        });
-    }
 }
 
-/// A smaller copy costs what the wait for it costs, and no more.
 fn is_large(copy: &WorkRow) -> bool {
     if copy.bytes == UNKNOWN_BYTES {
-        copy.time.duration() >= 20_000
+        copy.time.duration() >= LARGE_COPY_TIME
     } else {
-        copy.bytes >= 128 << 10
-    }
-}
-
-/// Whether a range of this name is for loading input.
-pub fn names_loading(name: &str) -> bool {
-    let letters: String = name.to_ascii_lowercase().matches(char::is_alphabetic).collect();
-    matches!(&*letters, "data" | "load" | "input")
-        || ["dataload", "loaddata", "loadbatch", "getbatch", "nextbatch"]
-            .iter()
-            .any(|it| letters.contains(it))
-}
-
-impl Charge {
-    fn to_call(waste: Waste, &CallRow { call_type, range, stack, .. }: &CallRow) -> Self {
-        Self { waste, suspect: Suspect::Call { call_type, range }, stack }
-    }
-
-    fn to_work(waste: Waste, &WorkRow { work_type, range, stack, .. }: &WorkRow) -> Self {
-        Self { waste, suspect: Suspect::Work { work_type, range }, stack }
+        copy.bytes >= LARGE_COPY_BYTES
     }
 }

@@ -1,140 +1,150 @@
-//! The chain of things that each held up the next, through a typical step.
+//! The critical path of a typical step: the chain of things of which each held up the next.
 //!
-//! It is walked back from the step's end. Work goes back to whichever came last of its launch,
-//! the work before it on its stream, and the work that it waited for. The host goes back to the
-//! last work that blocked it.
+//! The path is walked backwards from the end of the step. From some work, it goes to whichever came
+//! last: its launch, the work before it on its stream, or the work that it waited for. From the
+//! host, it goes to the last work that blocked the host.
 
 use serde::Serialize;
 
-use crate::analysis::findings::wasted_time::Moment;
+use super::view::View;
+use super::worker::{Worker, WorkerId};
 use crate::analysis::tables::rows::{Tables, WorkRow};
-use crate::analysis::timeline::view::View;
-use crate::analysis::timeline::worker::{Worker, WorkerId};
+use crate::analysis::time_span::TimeSpan;
 use crate::trace::activity::{Interval, Nanos};
 
-/// The four parts add up to the step.
+/// The four parts add up to the step. The names of the fields are keys of `--json`.
 #[derive(Debug, Serialize)]
 pub struct CriticalPath {
     #[serde(flatten)]
     pub worker: WorkerId,
     pub step: usize,
     #[serde(flatten)]
-    pub place: Moment,
+    pub span: TimeSpan,
     pub compute_ns: Nanos,
     pub communication_ns: Nanos,
     pub copies_ns: Nanos,
     pub host_ns: Nanos,
 }
 
-struct Walk<'a> {
+struct BackwardWalk<'a> {
     tables: &'a Tables,
     worker: &'a Worker<'a>,
-    /// The step's work, in order of end.
-    by_end: Vec<&'a WorkRow>,
-    /// Those that held their call, in order of when they let it go.
+    /// The work of the step, in order of end.
+    works: Vec<&'a WorkRow>,
+    /// Each copy that blocked its own call, after the time at which it let that call go.
     blocking_copies: Vec<(Nanos, &'a WorkRow)>,
-    /// The part of the step that is not explained yet.
-    rest: Interval,
+    /// The walk has not reached this first part of the step yet.
+    unexplained: Interval,
     path: CriticalPath,
 }
 
-pub fn find<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> CriticalPath {
-    let steps = &worker.steps;
-    let step = steps.steady().rfind(|&step| steps.duration(step) == steps.median).unwrap_or(0);
-    let time = steps.all[step].time;
-    let is_in_step = |work: &&WorkRow| work.time.end > time.start && work.time.start < time.end;
-    let mut by_end = Vec::from_iter(view.all_in(worker.lane).filter(is_in_step));
-    by_end.sort_by_key(|work| work.time.end);
-    let path = CriticalPath {
-        worker: worker.id,
-        step,
-        place: Moment::new(time),
-        compute_ns: 0,
-        communication_ns: 0,
-        copies_ns: 0,
-        host_ns: 0,
-    };
-    let mut walk =
-        Walk { tables: view.tables, worker, by_end, blocking_copies: Vec::new(), rest: time, path };
-    let copies = walk.by_end.iter().filter(|work| walk.holds_its_launch(work));
-    let until =
-        |copy: &WorkRow| view.tables.launch_of(copy).map_or(0, |it| it.time.end.min(copy.time.end));
-    walk.blocking_copies = copies.map(|&copy| (until(copy), copy)).collect();
-    walk.blocking_copies.sort_by_key(|&(until, _)| until);
-
-    let mut next = walk.last_ended_by(time.end).filter(|work| work.time.end == time.end);
-    while walk.rest.duration() > 0 {
-        next = match next {
-            Some(work) => walk.through_work(work),
-            None => walk.through_host(),
+impl CriticalPath {
+    /// Finds the path through the last step that has the median length.
+    pub fn of<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> Self {
+        let (tables, steps) = (view.tables, &worker.steps);
+        let step = steps.steady().rfind(|&step| steps.duration(step) == steps.median).unwrap_or(0);
+        let time = steps.all[step].time;
+        let is_in_step = |work: &&WorkRow| work.time.end > time.start && work.time.start < time.end;
+        let mut works = Vec::from_iter(view.all_works(worker.list).filter(is_in_step));
+        works.sort_by_key(|work| work.time.end);
+        let mut blocking_copies = Vec::from_iter(works.iter().filter_map(|&copy| {
+            Some((blocked_launch(tables, copy)?.end.min(copy.time.end), copy))
+        }));
+        blocking_copies.sort_by_key(|&(released, _)| released);
+        let path = Self {
+            worker: worker.id,
+            step,
+            span: TimeSpan::new(time),
+            compute_ns: 0,
+            communication_ns: 0,
+            copies_ns: 0,
+            host_ns: 0,
         };
+        let mut walk =
+            BackwardWalk { tables, worker, works, blocking_copies, unexplained: time, path };
+
+        // While this is `None`, the path is on the host.
+        let mut current = walk.last_ended_by(time.end).filter(|work| work.time.end == time.end);
+        while walk.unexplained.duration() > 0 {
+            current = match current {
+                Some(work) => walk.go_through_work(work),
+                None => walk.go_through_host(),
+            };
+        }
+        walk.path
     }
-    walk.path
 }
 
-impl<'a> Walk<'a> {
-    /// Returns the work that held `work` up, or None if its launch did.
-    fn through_work(&mut self, work: &'a WorkRow) -> Option<&'a WorkRow> {
+impl<'a> BackwardWalk<'a> {
+    /// Returns the work that held `work` up, or `None` if its launch did.
+    fn go_through_work(&mut self, work: &'a WorkRow) -> Option<&'a WorkRow> {
         let tables = self.tables;
         let wait = tables.wait_of(work);
-        let known = [work.previous, wait.kernel, wait.copy].map(|link| tables.work_at(link));
-        let guessed = self.last_ended_by(work.time.start).filter(|_| wait.has_unknown_source);
-        let earlier =
-            known.into_iter().flatten().chain(guessed).filter(|it| it.time.start < work.time.start);
-        let launched = match tables.launch_of(work) {
-            Some(launch) if self.holds_its_launch(work) => launch.time.start,
-            Some(launch) => launch.time.end.min(work.time.start),
-            None => 0,
+        let known = [work.previous, wait.kernel, wait.copy].map(|index| tables.work_at(index));
+        let guessed =
+            if wait.has_unknown_source { self.last_ended_by(work.time.start) } else { None };
+        let launched = match (blocked_launch(tables, work), tables.launch_of(work)) {
+            (Some(launch), _) => launch.start,
+            (None, Some(launch)) => launch.time.end.min(work.time.start),
+            (None, None) => 0,
         };
-        let before = earlier.max_by_key(|it| it.time.end).filter(|it| it.time.end >= launched);
+        let candidates = known.into_iter().flatten().chain(guessed);
+        let previous = candidates
+            .filter(|earlier| earlier.time.start < work.time.start)
+            .max_by_key(|earlier| earlier.time.end)
+            .filter(|earlier| earlier.time.end >= launched);
 
-        // The moment between two pieces of work is the later one's. The way from a launch is the host's.
-        let start = before.map_or(work.time.start, |before| before.time.end.min(work.time.start));
+        // The short time between two pieces of work counts for the later one. The time between a
+        // launch and its work counts for the host.
+        let start =
+            previous.map_or(work.time.start, |previous| previous.time.end.min(work.time.start));
         let length = self.go_back_to(start);
         let work_type = tables.type_of(work);
-        *match (work_type.is_communication, work_type.is_copy_or_fill()) {
-            (true, _) => &mut self.path.communication_ns,
-            (_, true) => &mut self.path.copies_ns,
-            _ => &mut self.path.compute_ns,
-        } += length;
-        before
+        if work_type.is_communication {
+            self.path.communication_ns += length;
+        } else if work_type.is_copy_or_fill() {
+            self.path.copies_ns += length;
+        } else {
+            self.path.compute_ns += length;
+        }
+        previous
     }
 
-    /// Returns the last work that blocked the host, having gone back to its end.
-    fn through_host(&mut self) -> Option<&'a WorkRow> {
-        let (syncs, now) = (&self.worker.syncs, self.rest.end);
+    /// Goes back to the end of the last work that blocked the host, and returns that work.
+    fn go_through_host(&mut self) -> Option<&'a WorkRow> {
+        let (syncs, now) = (&self.worker.syncs, self.unexplained.end);
         let begun = syncs[..syncs.partition_point(|sync| sync.time.start < now)].iter().rev();
         let in_step = begun
             .filter(|sync| sync.holds_launches)
-            .take_while(|sync| sync.time.end > self.rest.start);
+            .take_while(|sync| sync.time.end > self.unexplained.start);
         let awaited = in_step.filter(|sync| sync.time.end <= now).find_map(|sync| {
             self.last_ended_by(sync.time.end)
                 .filter(|work| work.time.end > sync.time.start && work.time.start < now)
         });
-        let copies =
-            &self.blocking_copies[..self.blocking_copies.partition_point(|it| it.0 <= now)];
-        let copy = copies.iter().rev().copied().find(|(_, copy)| copy.time.start < now);
+        let released = self.blocking_copies.partition_point(|&(released, _)| released <= now);
+        let mut copies = self.blocking_copies[..released].iter().copied();
+        let copy = copies.rfind(|(_, copy)| copy.time.start < now);
         let blockers = awaited.map(|work| (work.time.end, work)).into_iter().chain(copy);
-        let blocker = blockers.max_by_key(|&(until, _)| until);
-        self.path.host_ns += self.go_back_to(blocker.map_or(0, |(until, _)| until));
+        let blocker = blockers.max_by_key(|&(released, _)| released);
+        self.path.host_ns += self.go_back_to(blocker.map_or(0, |(released, _)| released));
         blocker.map(|(_, work)| work)
     }
 
-    /// Whether `work` is a copy that began while its call was still waiting for it.
-    fn holds_its_launch(&self, work: &WorkRow) -> bool {
-        let launch = self.tables.launch_of(work);
-        self.tables.type_of(work).is_transfer()
-            && launch.is_some_and(|it| work.time.start < it.time.end)
-    }
-
     fn last_ended_by(&self, time: Nanos) -> Option<&'a WorkRow> {
-        self.by_end[..self.by_end.partition_point(|work| work.time.end <= time)].last().copied()
+        self.works[..self.works.partition_point(|work| work.time.end <= time)].last().copied()
     }
 
-    /// Returns how far back that was.
+    /// Moves the walk back to `time`, and returns how far that was.
     fn go_back_to(&mut self, time: Nanos) -> Nanos {
-        let end = std::mem::replace(&mut self.rest.end, 0);
-        self.rest.end = time.clamp(self.rest.start, end);
-        end - self.rest.end
+        let Interval { start, end } = self.unexplained;
+        self.unexplained.end = time.clamp(start, end);
+        end - self.unexplained.end
     }
+}
+
+/// If `work` is a copy that began while its call was still waiting for it, returns that call's time.
+fn blocked_launch(tables: &Tables, work: &WorkRow) -> Option<Interval> {
+    let launch = tables.launch_of(work)?.time;
+    let is_blocking = tables.type_of(work).is_transfer() && work.time.start < launch.end;
+    if is_blocking { Some(launch) } else { None }
 }

@@ -1,25 +1,29 @@
-//! The gaps between a lane's kernels, and why each part of them passed with no kernel running.
+//! Finds the gaps between kernels, and says why each part of a gap passed with no kernel running.
 //!
-//! A gap is cut where the next kernel's launch returned. Until then the host was late. After it,
-//! the kernel was waiting for something. A running copy explains either part better.
+//! A gap is cut where the launch of the next kernel returned. Until then the host was late. After
+//! that, the kernel was waiting for something. A copy that was running explains either part better.
 
-use crate::analysis::interval_map::Cover;
-use crate::analysis::tables::rows::WorkRow;
-use crate::analysis::tables::schedule::Spell;
-use crate::analysis::timeline::view::{Lane, View};
+use super::shared_gpu::SharedGpu;
+use super::view::{View, WorkList};
+use crate::analysis::interval_map::IntervalMap;
+use crate::analysis::tables::rows::{Tables, WorkRow};
+use crate::analysis::tables::schedule::ThreadStatus;
 use crate::trace::activity::{Coverage, Interval, Nanos, ThreadState};
 
+/// A time in which no kernel ran.
 #[derive(Clone, Copy)]
 pub struct Gap<'a> {
     pub time: Interval,
-    /// None after the last kernel.
+    /// The kernel that ends the gap. The gap at the end of the last step has none.
     pub next: Option<&'a WorkRow>,
 }
 
+/// What a GPU was waiting for during part of a gap.
 #[derive(Clone, Copy)]
-pub enum Cause<'a> {
-    HostLate(Spell),
-    /// With the copy or fill, if it was running then.
+pub enum IdleCause<'a> {
+    /// The next kernel had not been launched. This has the status of the launching thread.
+    HostLate(ThreadStatus),
+    /// This has the copy or fill if it was running then, and not just awaited.
     Copy(Option<&'a WorkRow>),
     OtherStream,
     UnknownEvent,
@@ -28,11 +32,11 @@ pub enum Cause<'a> {
     NoLaunch,
 }
 
-impl Cause<'_> {
-    /// sql/gpufetto.sql has the same names, and programs rely on them.
+impl IdleCause<'_> {
+    /// Programs rely on these names, and sql/gpufetto.sql has the same ones.
     pub fn name(self) -> &'static str {
         match self {
-            Self::HostLate(spell) => match spell.state {
+            Self::HostLate(status) => match status.state {
                 None => "host late",
                 Some(ThreadState::Running) => "host late: running",
                 Some(ThreadState::Runnable) => "host late: runnable but off CPU",
@@ -47,59 +51,77 @@ impl Cause<'_> {
             Self::NoLaunch => "launch not in the trace",
         }
     }
+
+    /// Returns the cause as a trace without the scheduler's events would show it.
+    pub fn without_scheduling(self) -> Self {
+        match self {
+            Self::HostLate(_) => Self::HostLate(ThreadStatus::default()),
+            other => other,
+        }
+    }
 }
 
-/// The gaps before the kernels that are asked about. With `span`, also those at its two ends.
-pub fn gaps<'a>(
+/// Returns the gaps before the kernels in scope, between the first and last kernel of each window.
+pub fn gaps_between_kernels<'a>(view: &View<'a>, list: &WorkList) -> impl Iterator<Item = Gap<'a>> {
+    list.windows().flat_map(move |window| gaps(view, list, window, None))
+}
+
+/// Returns the gaps of the window that holds `span`, including those at the two ends of `span`.
+pub fn gaps_in_span<'a>(
     view: &View<'a>,
-    lane: &Lane,
+    list: &WorkList,
+    span: Interval,
+) -> impl Iterator<Item = Gap<'a>> {
+    gaps(view, list, list.window_at(span.start), Some(span))
+}
+
+fn gaps<'a>(
+    view: &View<'a>,
+    list: &WorkList,
+    window: Interval,
     span: Option<Interval>,
 ) -> impl Iterator<Item = Gap<'a>> {
     let mut busy = Coverage::since(span.map(|span| span.start));
-    let kernels = view.all_in(lane).filter(|work| view.tables.is_kernel(work));
+    let kernels = view.works_in_window(list, window).filter(|work| view.tables.is_kernel(work));
     let end = span.map(|span| (Interval::new(span.end, span.end), None));
     kernels.map(|kernel| (kernel.time, Some(kernel))).chain(end).filter_map(move |(time, next)| {
-        let gap = busy.add(time)?;
-        let start = next.map_or(Some(0), |next| view.covers_since(next))?.max(gap.start);
-        (start < gap.end).then_some(Gap { time: Interval::new(start, gap.end), next })
+        let mut time = busy.add(time)?;
+        if let Some(next) = next {
+            time.start = time.start.max(view.in_scope_since(next)?);
+        }
+        if time.start < time.end { Some(Gap { time, next }) } else { None }
     })
 }
 
-pub struct Explainer<'a, 'v> {
-    view: &'v View<'a>,
-    copies: Cover<&'a WorkRow>,
-    other_processes: Cover<()>,
+/// Divides the gaps of one list of work among their causes.
+pub struct GapExplainer<'a, 'v> {
+    tables: &'a Tables,
+    copies: IntervalMap<&'a WorkRow>,
+    /// If other processes use the GPU, this has their work and the index of the list's own process.
+    sharing: Option<(&'v SharedGpu, usize)>,
     /// A stream is idle for most of its thread's life, so that thread's states would say little.
-    follows_threads: bool,
+    uses_scheduling: bool,
 }
 
-impl<'a, 'v> Explainer<'a, 'v> {
-    pub fn new(view: &'v View<'a>, lane: &Lane) -> Self {
+impl<'a, 'v> GapExplainer<'a, 'v> {
+    pub fn new(view: &'v View<'a>, list: &WorkList) -> Self {
         let tables = view.tables;
-        let copies = view.all_in(lane).filter(|work| tables.type_of(work).is_copy_or_fill());
-        let is_shared = lane.process.is_some()
-            && view
-                .workers
-                .iter()
-                .any(|other| other.gpu == lane.gpu && other.process != lane.process);
-        let on_gpu = view.gpus.iter().filter(|gpu| is_shared && gpu.gpu == lane.gpu);
-        let others = on_gpu.flat_map(|gpu| view.all_in(gpu));
-        let others = others.filter(|work| Some(tables.stream_of(work).process) != lane.process);
+        let copies = view.all_works(list).filter(|work| tables.type_of(work).is_copy_or_fill());
         Self {
-            view,
-            copies: Cover::new(copies.map(|copy| (copy.time, copy))),
-            other_processes: Cover::new(others.map(|work| (work.time, ()))),
-            follows_threads: lane.stream.is_none(),
+            tables,
+            copies: IntervalMap::new(copies.map(|copy| (copy.time, copy))),
+            sharing: view.shared_gpu(list.gpu).zip(list.process),
+            uses_scheduling: list.stream.is_none(),
         }
     }
 
-    /// Calls `visit` with each part of `gap`, in order.
+    /// Calls `visit` with each part of `gap` in order, and with its cause.
     #[inline]
-    pub fn explain(&self, gap: Gap<'a>, mut visit: impl FnMut(Interval, Cause<'a>)) {
+    pub fn explain(&self, gap: Gap<'a>, mut visit: impl FnMut(Interval, IdleCause<'a>)) {
         self.copies.split(gap.time, |time, copy| match (copy, gap.next) {
-            (Some(_), _) => visit(time, Cause::Copy(copy)),
+            (Some(_), _) => visit(time, IdleCause::Copy(copy)),
             (None, Some(next)) => self.explain_without_copies(time, next, &mut visit),
-            (None, None) => visit(time, Cause::HostLate(Spell::default())),
+            (None, None) => visit(time, IdleCause::HostLate(ThreadStatus::default())),
         });
     }
 
@@ -108,46 +130,53 @@ impl<'a, 'v> Explainer<'a, 'v> {
         &self,
         mut rest: Interval,
         next: &WorkRow,
-        visit: &mut impl FnMut(Interval, Cause<'a>),
+        visit: &mut impl FnMut(Interval, IdleCause<'a>),
     ) {
-        let tables = self.view.tables;
-        let mut take_until = |end: Nanos| {
-            let part = rest.intersection(Interval::new(0, end));
-            rest.start = part.end;
-            Some(part).filter(|part| part.duration() > 0)
-        };
-        let Some(launch) = tables.launch_of(next) else { return visit(rest, Cause::NoLaunch) };
-        match take_until(launch.time.end) {
-            Some(late) if self.follows_threads => {
-                tables
-                    .schedule
-                    .split(launch.thread, late, |time, spell| visit(time, Cause::HostLate(spell)));
+        let tables = self.tables;
+        let Some(launch) = tables.launch_of(next) else { return visit(rest, IdleCause::NoLaunch) };
+        if let Some(late) = take_until(&mut rest, launch.time.end) {
+            if self.uses_scheduling {
+                let visit_status = |time, status| visit(time, IdleCause::HostLate(status));
+                tables.schedule.split(launch.thread, late, visit_status);
+            } else {
+                visit(late, IdleCause::HostLate(ThreadStatus::default()));
             }
-            Some(late) => visit(late, Cause::HostLate(Spell::default())),
-            None => {}
         }
 
         let wait = tables.wait_of(next);
         let [kernel_end, copy_end] =
-            [wait.kernel, wait.copy].map(|it| Some(tables.work_at(it)?.time.end));
+            [wait.kernel, wait.copy].map(|index| Some(tables.work_at(index)?.time.end));
         let cause = if copy_end > kernel_end {
-            take_until(kernel_end.unwrap_or(0))
-                .into_iter()
-                .for_each(|time| visit(time, Cause::OtherStream));
-            Cause::Copy(None)
+            if let Some(time) = take_until(&mut rest, kernel_end.unwrap_or(0)) {
+                visit(time, IdleCause::OtherStream);
+            }
+            IdleCause::Copy(None)
         } else if kernel_end.is_some() {
-            Cause::OtherStream
+            IdleCause::OtherStream
         } else if wait.has_unknown_source {
-            Cause::UnknownEvent
+            IdleCause::UnknownEvent
         } else {
-            Cause::Latency
+            IdleCause::Latency
         };
-        match (take_until(Nanos::MAX), cause) {
-            (Some(time), Cause::Latency) => self.other_processes.split(time, |time, other| {
-                visit(time, if other.is_some() { Cause::OtherProcess } else { Cause::Latency });
-            }),
-            (Some(time), _) => visit(time, cause),
-            (None, _) => {}
+        match (cause, self.sharing) {
+            _ if rest.duration() == 0 => {}
+            (IdleCause::Latency, Some((gpu, process))) => {
+                gpu.split(process, rest, |time, is_taken| {
+                    visit(
+                        time,
+                        if is_taken { IdleCause::OtherProcess } else { IdleCause::Latency },
+                    );
+                })
+            }
+            _ => visit(rest, cause),
         }
     }
+}
+
+/// Cuts the part before `end` off `rest`, and returns that part unless it is empty.
+#[inline]
+fn take_until(rest: &mut Interval, end: Nanos) -> Option<Interval> {
+    let part = rest.intersection(Interval::new(0, end));
+    rest.start = part.end;
+    if part.duration() > 0 { Some(part) } else { None }
 }

@@ -1,84 +1,99 @@
 //! Finds steps in a program that does not mark them, from the order in which it launches work.
 //!
-//! A pair of consecutive kernels that comes once in a step recurs at a steady distance. So do
-//! pairs that come once in a layer, or once in ten steps. The step is the longest such period
-//! that several pairs agree on, unless a shorter one runs through it without a break.
+//! A pair of consecutive kernels that comes once in a step recurs at a steady distance, which is
+//! its period. So do pairs that come once in a layer, or once in ten steps. The step is the longest
+//! period that several pairs agree on, unless a shorter period runs through it without a break.
+
+use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-/// Logging adds two or three pairs now and then. A step's own start and end have more.
+/// This many pairs must have about the same period. Logging adds only two or three pairs now and
+/// then, while the start and the end of a step have more.
 const AGREEING_PAIRS: usize = 4;
 const MIN_REPEATS: usize = 2;
-/// More repeats than this are an inner loop's.
+/// A pair that repeats more often than this belongs to an inner loop.
 const MAX_REPEATS: usize = 250_000;
 
-struct Candidate<'a> {
+/// A pair of kernels that recurs steadily through most of the run.
+struct PeriodicPair<'a> {
+    /// The median distance from one of its positions to the next.
     period: usize,
-    /// How many of the distances between its places are about one period.
+    /// This many of those distances are about one period.
     repeats: usize,
-    places: &'a [u32],
+    positions: &'a [u32],
 }
 
-/// Where in `sequence` the first step begins, and then where each one ends.
+/// Returns the position in `sequence` at which the first step begins, and then the position at
+/// which each step ends. Each number in `sequence` stands for one kind of work.
 pub fn cuts(sequence: &[u32]) -> Option<Vec<usize>> {
-    let mut places = FxHashMap::<&[u32], Vec<u32>>::default();
-    for (place, pair) in (0..).zip(sequence.windows(2)) {
-        places.entry(pair).or_default().push(place);
+    let mut positions = FxHashMap::<&[u32], Vec<u32>>::default();
+    for (position, pair) in (0..).zip(sequence.windows(2)) {
+        positions.entry(pair).or_default().push(position);
     }
-    let mut candidates =
-        Vec::from_iter(places.values().filter_map(|it| candidate(it, sequence.len())));
-    candidates.sort_by_key(|it| (std::cmp::Reverse(it.period), it.places[0]));
-    let groups = || candidates.chunk_by(|a, b| is_about(b.period, a.period));
+    let periodic = positions.values().filter_map(|pair| PeriodicPair::new(pair, sequence.len()));
+    let mut pairs = Vec::from_iter(periodic);
+    pairs.sort_by_key(|pair| (Reverse(pair.period), pair.positions[0]));
+    let groups = || pairs.chunk_by(|pair, next| is_about(next.period, pair.period));
     let agreed = groups().find(|group| group.len() >= AGREEING_PAIRS);
     let mut best = steadiest(agreed.or_else(|| groups().max_by_key(|group| group.len()))?)?;
     for shorter in groups().filter_map(steadiest) {
-        if shorter.divides(best) {
+        if shorter.runs_unbroken_through(best) {
             best = shorter;
         }
     }
-    let Candidate { period, places, .. } = *best;
+    let PeriodicPair { period, positions, .. } = *best;
 
-    // Start-up may have had the same pair by chance.
-    let is_regular = |pair: &[u32]| is_about((pair[1] - pair[0]) as usize, period);
-    let places = &places[places.windows(2).position(is_regular)?..];
-    // The pair lies anywhere in its step. The last step ends where the repetition does.
-    let [.., before, last] = *places else { return None };
+    // Start-up may have had the same pair by chance, so the steps begin with its first full period.
+    let is_one_period = |two: &[u32]| is_about((two[1] - two[0]) as usize, period);
+    let positions = &positions[positions.windows(2).position(is_one_period)?..];
+    // The pair may lie anywhere in its step. The last step ends where the repetition does, which
+    // tells how far it is from the pair to the end of every step.
+    let [.., before, last] = *positions else { return None };
     let repeated = sequence[last as usize..].iter().zip(&sequence[before as usize..last as usize]);
-    let rest_of_step = repeated.take_while(|(a, b)| a == b).count();
-    let ends = places.iter().map(|&place| place as usize + rest_of_step);
-    let first_end = places[0] as usize + rest_of_step;
-    let start = is_about(first_end.min(period), period).then(|| first_end.saturating_sub(period));
-    Some(start.into_iter().chain(ends).collect())
+    let rest_of_step = repeated.take_while(|(later, earlier)| later == earlier).count();
+    let mut cuts =
+        Vec::from_iter(positions.iter().map(|&position| position as usize + rest_of_step));
+    // What comes before the first of those ends is a step too, if there is enough of it.
+    if is_about(cuts[0].min(period), period) {
+        cuts.insert(0, cuts[0].saturating_sub(period));
+    }
+    Some(cuts)
 }
 
-impl Candidate<'_> {
-    /// Whether this beat runs unbroken through the longer one, which then only varies its steps.
-    /// The beat of layers breaks at the end of each step.
-    fn divides(&self, longer: &Self) -> bool {
-        let breaks = self.places.len() - 1 - self.repeats;
+impl<'a> PeriodicPair<'a> {
+    /// Returns `None` unless the positions are steady, and cover at least half of `total`.
+    fn new(positions: &'a [u32], total: usize) -> Option<Self> {
+        let mut distances =
+            Vec::from_iter(positions.windows(2).map(|two| (two[1] - two[0]) as usize));
+        if !(MIN_REPEATS..=MAX_REPEATS).contains(&distances.len()) {
+            return None;
+        }
+        let middle = distances.len() / 2;
+        let period = *distances.select_nth_unstable(middle).1;
+        let repeats = distances.iter().filter(|&&distance| is_about(distance, period)).count();
+        let is_steady = repeats >= MIN_REPEATS && repeats * 3 >= distances.len() * 2;
+        let covers_most = (repeats + 1) * period * 2 >= total;
+        if is_steady && covers_most { Some(Self { period, repeats, positions }) } else { None }
+    }
+
+    /// Returns whether this pair keeps its period through the whole of a longer one. If it does,
+    /// the longer period is only a pattern among steps. The period of layers does not, since it
+    /// breaks at the end of each step.
+    fn runs_unbroken_through(&self, longer: &Self) -> bool {
+        let breaks = self.positions.len() - 1 - self.repeats;
         self.period < longer.period
             && breaks * 2 < longer.repeats
             && self.repeats * self.period * 10 >= longer.repeats * longer.period * 9
     }
 }
 
-fn steadiest<'a, 'b>(group: &'a [Candidate<'b>]) -> Option<&'a Candidate<'b>> {
-    group.iter().rev().max_by_key(|candidate| candidate.repeats)
+/// Returns the first of the pairs that have the most repeats.
+fn steadiest<'a, 'b>(group: &'a [PeriodicPair<'b>]) -> Option<&'a PeriodicPair<'b>> {
+    group.iter().rev().max_by_key(|pair| pair.repeats)
 }
 
-fn candidate(places: &[u32], total: usize) -> Option<Candidate<'_>> {
-    let mut distances = Vec::from_iter(places.windows(2).map(|pair| (pair[1] - pair[0]) as usize));
-    if !(MIN_REPEATS..=MAX_REPEATS).contains(&distances.len()) {
-        return None;
-    }
-    let middle = distances.len() / 2;
-    let period = *distances.select_nth_unstable(middle).1;
-    let repeats = distances.iter().filter(|&&distance| is_about(distance, period)).count();
-    let is_steady = repeats >= MIN_REPEATS && repeats * 3 >= distances.len() * 2;
-    let is_most_of_the_run = (repeats + 1) * period * 2 >= total;
-    (is_steady && is_most_of_the_run).then_some(Candidate { period, repeats, places })
-}
-
+/// Returns whether `distance` is within a tenth of `period`.
 fn is_about(distance: usize, period: usize) -> bool {
     distance.abs_diff(period) * 10 <= period
 }

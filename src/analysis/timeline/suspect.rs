@@ -1,95 +1,92 @@
-//! The words of each kind of finding.
+//! The thing in the program that some wasted time is blamed on.
 
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::tables::range_tree::Node;
-use crate::analysis::tables::rows::Tables;
-use crate::analysis::timeline::attribution::{Suspect, Waste};
+use crate::analysis::tables::range_tree::RangeNode;
+use crate::analysis::tables::rows::{CallRow, Tables, WorkRow};
 use crate::text;
+use crate::trace::activity::ThreadId;
 
-/// The `kind` that programs rely on, how a sentence on the GPU's waiting ends, and what to try.
-pub fn phrases(waste: Waste) -> (&'static str, &'static str, &'static str) {
-    match waste {
-        Waste::InputStall => (
-            "input_stall",
-            "for its input",
-            "Give the DataLoader more workers, or make its samples cheaper to load.",
-        ),
-        Waste::HostStall => (
-            "host_stall",
-            "for long stretches of host code",
-            "Move that code to another thread, or launch GPU work before it. Ranges and \
-             `record --system` show what it is.",
-        ),
-        Waste::LaunchBound => (
-            "launch_bound",
-            "for the host to launch its kernels: the program is launch-bound",
-            "Launch fewer, larger kernels: replay a CUDA graph, use torch.compile, or raise the batch size.",
-        ),
-        Waste::Synchronization => (
-            "synchronization",
-            "after synchronizations that drain it",
-            "Keep values on the GPU, or read them less often: look for .item(), .cpu(), print \
-             and `if` on a tensor.",
-        ),
-        Waste::PageableCopy => (
-            "pageable_copy",
-            "for copies that use pageable host memory",
-            "Pin the memory (pin_memory=True), and copy with non_blocking=True on a stream of its own.",
-        ),
-        Waste::ExposedCopy => (
-            "exposed_copy",
-            "for copies that no kernel runs beside",
-            "Copy on a stream of its own, a step ahead, or copy less.",
-        ),
-        Waste::Allocation => (
-            "allocation",
-            "for memory to be allocated and freed",
-            "Reuse buffers, and do not empty the allocator's cache. In PyTorch, try \
-             PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
-        ),
-        Waste::ModuleLoad => (
-            "module_load",
-            "for modules or graphs to be loaded",
-            "Something is compiled again and again. Keep shapes the same from step to step, or pad them.",
-        ),
-        Waste::ExposedCommunication => (
-            "exposed_communication",
-            "while communication runs alone",
-            "Overlap it with compute, send less or less often, and check whether one rank arrives late.",
-        ),
-        Waste::OtherProcess => (
-            "other_process",
-            "while another process has the GPU",
-            "Give each process a GPU of its own, or share it through MPS.",
-        ),
-        Waste::HeldBack => (
-            "held_back",
-            "with a kernel launched that cannot start",
-            "Look for a wait on another GPU or on a host function, and for a process that is not in the trace.",
-        ),
+/// A thread, a call, a range or some work, by its indexes in one set of tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Suspect {
+    /// The launching thread slept until this thread woke it.
+    Thread(ThreadId),
+    Call {
+        call_type: u32,
+        range: RangeNode,
+    },
+    /// The host was in this range. It is the root if that is not known.
+    Range(RangeNode),
+    Work {
+        work_type: u32,
+        range: RangeNode,
+    },
+}
+
+/// A suspect in printable words, which outlive the tables and can be compared between ranks.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SuspectName {
+    /// The thread, the function or the kernel. A range alone has none.
+    pub subject: Option<String>,
+    /// The ranges around it, as in "step > loss".
+    pub range: Option<String>,
+    /// This is true for a thread or a range of PyTorch's DataLoader.
+    pub is_data_loader: bool,
+}
+
+impl Suspect {
+    pub fn of_call(call: &CallRow) -> Self {
+        Self::Call { call_type: call.call_type, range: call.range }
+    }
+
+    pub fn of_work(work: &WorkRow) -> Self {
+        Self::Work { work_type: work.work_type, range: work.range }
+    }
+
+    pub fn name(self, tables: &Tables, names: &ShortNames) -> SuspectName {
+        let (subject, range) = match self {
+            Self::Thread(thread) => return thread_name(thread, tables),
+            Self::Call { call_type, range } => {
+                (Some(text::name(&tables.call_types[call_type as usize].name)), range)
+            }
+            Self::Work { work_type, range } => {
+                (Some(names.get(&tables.work_types[work_type as usize].name)), range)
+            }
+            Self::Range(range) => (None, range),
+        };
+        let path = tables.ranges.path(range);
+        SuspectName {
+            subject,
+            range: if path.is_empty() { None } else { Some(text::range_path(&path)) },
+            is_data_loader: path.iter().any(|name| name.contains("DataLoader")),
+        }
     }
 }
 
-/// For a range it starts with " in", and it is empty for none.
-pub fn describe(suspect: Suspect, tables: &Tables, names: &ShortNames) -> String {
-    let (what, range) = match suspect {
-        Suspect::Thread(thread) => {
-            let name = tables.schedule.name(thread);
-            let role = if name.starts_with("pt_data") { " (the DataLoader)" } else { "" };
-            let name = if name.is_empty() { thread.0.to_string() } else { text::name(name) };
-            return format!("the thread {name}{role}");
+fn thread_name(thread: ThreadId, tables: &Tables) -> SuspectName {
+    let name = tables.schedule.name(thread);
+    let is_data_loader = name.starts_with("pt_data");
+    let name = if name.is_empty() { thread.0.to_string() } else { text::name(name) };
+    let role = if is_data_loader { " (the DataLoader)" } else { "" };
+    SuspectName { subject: Some(format!("the thread {name}{role}")), range: None, is_data_loader }
+}
+
+impl SuspectName {
+    /// Returns words such as "cudaMalloc in step > loss", or "in step > loss" for a range alone.
+    pub fn in_words(&self) -> String {
+        match (&self.subject, &self.range) {
+            (Some(subject), Some(range)) => format!("{subject} in {range}"),
+            (Some(subject), None) => subject.clone(),
+            (None, Some(range)) => format!("in {range}"),
+            (None, None) => String::new(),
         }
-        Suspect::Call { call_type, range } => {
-            (text::name(&tables.call_types[call_type as usize].name), range)
-        }
-        Suspect::Work { work_type, range } => {
-            (names.get(&tables.work_types[work_type as usize].name), range)
-        }
-        Suspect::Range(range) => (String::new(), range),
-    };
-    if range == Node::ROOT {
-        what
-    } else {
-        format!("{what} in {}", text::path(&tables.ranges.path(range)))
     }
+}
+
+/// Returns whether a range of this name is one in which a program loads its input.
+pub fn is_loading_range(name: &str) -> bool {
+    const PARTS: [&str; 5] = ["dataload", "loaddata", "loadbatch", "getbatch", "nextbatch"];
+    let letters: String = name.to_ascii_lowercase().matches(char::is_alphabetic).collect();
+    matches!(&*letters, "data" | "load" | "input")
+        || PARTS.iter().any(|part| letters.contains(part))
 }

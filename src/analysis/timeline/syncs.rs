@@ -1,69 +1,78 @@
-//! The calls that hold the host until GPU work has ended.
+//! Finds synchronizations: the calls that hold the host until some GPU work has ended.
 
 use rustc_hash::FxHashMap;
 
-use crate::analysis::tables::rows::{CallRow, Tables};
-use crate::analysis::timeline::idle;
-use crate::analysis::timeline::view::{Lane, View};
+use super::idle;
+use super::view::{View, WorkList};
+use crate::analysis::tables::rows::CallRow;
 use crate::trace::activity::{Direction, Interval, Nanos};
 
-/// A copy to the host and a wait this close together are one read, as `.item()` makes.
-const ONE_READ: Nanos = 100_000;
+/// A copy to the host and a wait that are this close together are one read, as `.item()` makes.
+const MAX_GAP_IN_A_READ: Nanos = 100_000;
 
+/// One time that a thread waited for the GPU.
 #[derive(Clone, Copy)]
 pub struct Synchronization<'a> {
     pub call: &'a CallRow,
-    /// With the copy that it is the wait for.
+    /// If the call waits for a copy to the host, this includes the call that made the copy.
     pub time: Interval,
-    /// Whether its thread launches kernels, which it could not do meanwhile.
+    /// This is true if the thread is one that launches kernels, which it could not do meanwhile.
     pub holds_launches: bool,
-    /// From when it left the GPU with no kernel until the next kernel, or the next such call.
+    /// How long the GPU then ran no kernel, up to the next kernel or the next synchronization.
     pub idle_after: Nanos,
 }
 
-/// Those of the lane's process that are asked about, in order.
-pub fn find<'a>(view: &View<'a>, lane: &Lane) -> Vec<Synchronization<'a>> {
-    let (tables, Some(process)) = (view.tables, lane.process) else { return Vec::new() };
+/// A thread's latest call, if that call copied to the host.
+struct CopyToHost {
+    time: Interval,
+    /// If the call blocked, this is its index among the synchronizations.
+    sync: Option<usize>,
+}
+
+/// Returns the synchronizations of `process` that are in scope, in order of start.
+pub fn find<'a>(view: &View<'a>, list: &WorkList, process: usize) -> Vec<Synchronization<'a>> {
+    let tables = view.tables;
     let mut syncs: Vec<Synchronization<'a>> = Vec::new();
-    // By thread: its latest call if that was a copy to the host, and that call's entry if it blocked.
-    let mut reads = FxHashMap::<u32, (Interval, Option<usize>)>::default();
+    let mut copies_by_thread = FxHashMap::<u32, CopyToHost>::default();
     let calls = tables.processes[process].calls.iter();
-    for call in calls.filter(|call| !call.is_nested && view.has_call(process, call)) {
+    for call in calls.filter(|call| !call.is_nested && view.is_call_in_scope(process, call)) {
         let call_type = tables.call_type_of(call);
-        let read = if reads.is_empty() { None } else { reads.remove(&call.thread) };
-        let read = read.filter(|(copy, _)| {
-            call_type.role.synchronizes() && call.time.start.saturating_sub(copy.end) < ONE_READ
-        });
-        let time = read.map_or(call.time, |(copy, _)| copy.union(call.time));
-        let holds_launches = tables.threads[call.thread as usize].launches_kernels;
-        let sync = Synchronization { call, time, holds_launches, idle_after: 0 };
-        let (is_read, is_pageable) = copy_to_host(tables, call);
-        let blocks = call_type.is_blocking || is_pageable;
-        if is_read {
-            reads.insert(call.thread, (call.time, blocks.then_some(syncs.len())));
+        let holds_launches = tables.thread_of(call).launches_kernels;
+        let mut sync = Synchronization { call, time: call.time, holds_launches, idle_after: 0 };
+        let mut replaced_sync = None;
+        if !copies_by_thread.is_empty()
+            && let Some(copy) = copies_by_thread.remove(&call.thread)
+            && call_type.role.synchronizes()
+            && call.time.start.saturating_sub(copy.time.end) < MAX_GAP_IN_A_READ
+        {
+            sync.time = copy.time.union(call.time);
+            replaced_sync = copy.sync;
         }
-        match read {
-            Some((_, Some(index))) => syncs[index] = sync,
-            _ if blocks => syncs.push(sync),
-            _ => {}
+
+        let mut blocks = call_type.is_blocking;
+        if let Some(work_type) = tables.work_at(call.work).map(|work| tables.type_of(work))
+            && work_type.copies(Direction::DeviceToHost)
+        {
+            // A copy to pageable memory blocks, whichever function made it.
+            blocks |= work_type.is_pageable();
+            let sync = if blocks { Some(syncs.len()) } else { None };
+            copies_by_thread.insert(call.thread, CopyToHost { time: call.time, sync });
+        }
+        if let Some(index) = replaced_sync {
+            syncs[index] = sync;
+        } else if blocks {
+            syncs.push(sync);
         }
     }
     syncs.sort_by_key(|sync| sync.time.start);
-    add_idle_time(view, lane, &mut syncs);
+    add_idle_time(view, list, &mut syncs);
     syncs
 }
 
-/// Whether `call` copies to the host, and whether to pageable memory, which always blocks.
-fn copy_to_host(tables: &Tables, call: &CallRow) -> (bool, bool) {
-    match tables.work_at(call.work).map(|work| tables.type_of(work)) {
-        Some(copy) if copy.copies(Direction::DeviceToHost) => (true, copy.is_pageable()),
-        _ => (false, false),
-    }
-}
-
-fn add_idle_time(view: &View<'_>, lane: &Lane, syncs: &mut [Synchronization<'_>]) {
+/// Gives each synchronization that ended within a gap its part of that gap.
+fn add_idle_time(view: &View<'_>, list: &WorkList, syncs: &mut [Synchronization<'_>]) {
     let mut syncs = syncs.iter_mut().filter(|sync| sync.holds_launches).peekable();
-    for gap in idle::gaps(view, lane, None) {
+    for gap in idle::gaps_between_kernels(view, list) {
         if syncs.peek().is_none() {
             return;
         }

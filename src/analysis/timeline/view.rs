@@ -1,146 +1,276 @@
-//! The part of a trace that the user asks about, and its work sorted into lanes.
+//! The tables as the user's scope sees them, with their work listed by GPU, worker and stream.
 //!
-//! Work that is left out still counts as keeping its GPU busy.
+//! Work that is out of scope still counts as keeping its GPU busy, so the lists have all work.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use crate::analysis::interval_map::Cover;
-use crate::analysis::tables::rows::{CallRow, Tables, WorkRow};
-use crate::trace::activity::{Interval, KernelPatterns, Nanos, Process};
+use anyhow::{Result, ensure};
 
-#[derive(Clone, Debug, Default)]
-pub struct Scope {
-    /// Both count from the first event.
-    pub from: Option<Nanos>,
-    pub to: Option<Nanos>,
-    /// When that was, if it may be in another file.
-    pub origin: Option<Nanos>,
-    /// Only what was launched or called while a range of this name was open.
-    pub range: Option<String>,
-    /// Only these processes, if either list has any.
-    pub ranks: Vec<u32>,
-    pub pids: Vec<u32>,
-    /// The name of the range that is one step.
-    pub step: Option<String>,
-    /// More kernels that communicate.
-    pub communication: KernelPatterns,
-}
+use super::shared_gpu::SharedGpu;
+use crate::analysis::interval_map::IntervalMap;
+use crate::analysis::scope::Scope;
+use crate::analysis::tables::rows::{CallRow, ProcessRow, StreamRow, Tables, WorkRow};
+use crate::analysis::tables::windows::Windows;
+use crate::trace::activity::{Interval, Nanos};
 
+/// A process's calls are gone through once for each of its GPUs. No machine has nearly this many.
+const MAX_GPUS_OF_A_PROCESS: usize = 256;
+const ALL_TIME: Interval = Interval { start: 0, end: Nanos::MAX };
+
+/// Tables and a scope together.
 pub struct View<'a> {
     pub tables: &'a Tables,
-    pub window: Interval,
-    /// For each process, the times on the host that are asked about.
-    chosen: Vec<Cover<()>>,
-    pub gpus: Vec<Lane>,
-    /// One process's share of one GPU, which is what has steps.
-    pub workers: Vec<Lane>,
-    pub streams: Vec<Lane>,
+    /// The time between `--from` and `--to`.
+    pub time_in_scope: Interval,
+    /// For each process, the times at which its calls are in scope.
+    host_times_in_scope: Vec<IntervalMap<()>>,
+    pub gpus: Vec<WorkList>,
+    /// Each of these has the work of one process on one GPU.
+    pub workers: Vec<WorkList>,
+    pub streams: Vec<WorkList>,
+    /// The key is the number of a GPU that has several workers.
+    shared_gpus: BTreeMap<u32, SharedGpu>,
 }
 
-pub struct Lane {
+/// The work of one GPU, of one process on it, or of one stream of that process.
+pub struct WorkList {
     pub gpu: u32,
     pub process: Option<usize>,
     pub stream: Option<u64>,
-    /// In order of start.
+    /// These are indexes into the tables' work, in order of start.
     pub works: Vec<u32>,
+    /// The times at which recording began again after a pause.
+    resumptions: Rc<[Nanos]>,
+}
+
+impl WorkList {
+    /// Returns the recorded window that holds `time`, together with the pause after it.
+    pub fn window_at(&self, time: Nanos) -> Interval {
+        self.window(self.resumptions.partition_point(|&resumed| resumed <= time))
+    }
+
+    /// Returns all the windows in order. They cover all time, and most traces have only one.
+    pub fn windows(&self) -> impl Iterator<Item = Interval> {
+        (0..=self.resumptions.len()).map(|index| self.window(index))
+    }
+
+    fn window(&self, index: usize) -> Interval {
+        let start = index.checked_sub(1).map_or(0, |previous| self.resumptions[previous]);
+        Interval::new(start, self.resumptions.get(index).copied().unwrap_or(Nanos::MAX))
+    }
 }
 
 impl<'a> View<'a> {
-    pub fn new(tables: &'a Tables, scope: &Scope) -> Self {
-        let origin = scope.origin.unwrap_or(tables.extent.unwrap_or_default().start);
-        let start = scope.from.map_or(0, |from| origin.saturating_add(from));
-        let chosen = tables.processes.iter().map(|process| match scope.range {
-            _ if !scope.has_process(&process.identity) => Cover::new([]),
-            Some(_) => Cover::new(
-                process.ranges.iter().filter(|it| it.is_chosen_range).map(|it| (it.time, ())),
-            ),
-            None => Cover::new([(Interval::new(0, Nanos::MAX), ())]),
-        });
+    /// `first_event` is the time from which `--from` and `--to` count, if other tables may have it.
+    pub fn new(tables: &'a Tables, scope: &Scope, first_event: Option<Nanos>) -> Result<Self> {
+        let first_event = first_event.unwrap_or(tables.extent.unwrap_or_default().start);
+        let start = scope.from.map_or(0, |from| first_event.saturating_add(from));
+        let end = first_event.saturating_add(scope.to.unwrap_or(Nanos::MAX));
+
         let mut by_start = Vec::from_iter(0..tables.works.len() as u32);
         by_start.sort_by_key(|&index| tables.works[index as usize].time.start);
-        Self {
+        let mut view = Self {
             tables,
-            window: Interval::new(start, origin.saturating_add(scope.to.unwrap_or(Nanos::MAX))),
-            chosen: chosen.collect(),
-            gpus: lanes(tables, &by_start, |_, _| (None, None)),
-            workers: lanes(tables, &by_start, |process, _| (Some(process), None)),
-            streams: lanes(tables, &by_start, |process, stream| (Some(process), Some(stream))),
+            time_in_scope: Interval::new(start, end),
+            host_times_in_scope: tables
+                .processes
+                .iter()
+                .map(|row| host_times(row, scope))
+                .collect(),
+            gpus: list_work(tables, &by_start, |_| (None, None)),
+            workers: list_work(tables, &by_start, |stream| (Some(stream.process), None)),
+            streams: list_work(tables, &by_start, |row| (Some(row.process), Some(row.number))),
+            shared_gpus: BTreeMap::new(),
+        };
+        view.check_gpu_counts()?;
+        view.note_pauses_and_sharing();
+        Ok(view)
+    }
+
+    fn check_gpu_counts(&self) -> Result<()> {
+        let mut counts = vec![0; self.tables.processes.len()];
+        for process in self.workers.iter().filter_map(|list| list.process) {
+            counts[process] += 1;
+        }
+        let most = counts.into_iter().max().unwrap_or(0);
+        ensure!(
+            most <= MAX_GPUS_OF_A_PROCESS,
+            "one of its processes uses {most} GPUs, and the limit is {MAX_GPUS_OF_A_PROCESS}"
+        );
+        Ok(())
+    }
+
+    fn note_pauses_and_sharing(&mut self) {
+        let tables = self.tables;
+        let of_process = Vec::from_iter(tables.processes.iter().map(|row| resumptions(&[row])));
+        for list in self.workers.iter_mut().chain(&mut self.streams) {
+            if let Some(process) = list.process {
+                list.resumptions = of_process[process].clone();
+            }
+        }
+        let workers_by_gpu = self.workers.chunk_by(|one, other| one.gpu == other.gpu);
+        for (gpu, workers) in self.gpus.iter_mut().zip(workers_by_gpu) {
+            let processes =
+                workers.iter().filter_map(|list| Some(&tables.processes[list.process?]));
+            gpu.resumptions = resumptions(&Vec::from_iter(processes));
+            if workers.len() > 1 {
+                let works = gpu.works.iter().map(|&index| &tables.works[index as usize]);
+                let works = works.map(|work| (work.time, tables.stream_of(work).process));
+                self.shared_gpus.insert(gpu.gpu, SharedGpu::new(works));
+            }
         }
     }
 
-    /// From when the question covers `work`. None if it is left out.
+    /// Returns `None` for a GPU that only one process uses.
+    pub fn shared_gpu(&self, gpu: u32) -> Option<&SharedGpu> {
+        self.shared_gpus.get(&gpu)
+    }
+
+    /// Returns when the part of the scope that holds `work` began, or `None` if it is out of scope.
     #[inline]
-    pub fn covers_since(&self, work: &WorkRow) -> Option<Nanos> {
+    pub fn in_scope_since(&self, work: &WorkRow) -> Option<Nanos> {
         let process = self.tables.stream_of(work).process;
-        self.since(process, work.time, || self.tables.launch_time(work))
+        self.scope_start(process, work.time, || self.tables.launch_time(work))
     }
 
     #[inline]
-    pub fn has(&self, work: &WorkRow) -> bool {
-        self.covers_since(work).is_some()
+    pub fn is_in_scope(&self, work: &WorkRow) -> bool {
+        self.in_scope_since(work).is_some()
     }
 
     #[inline]
-    pub fn has_call(&self, process: usize, call: &CallRow) -> bool {
-        self.since(process, call.time, || call.time.start).is_some()
+    pub fn is_call_in_scope(&self, process: usize, call: &CallRow) -> bool {
+        self.scope_start(process, call.time, || call.time.start).is_some()
     }
 
     #[inline]
-    fn since(&self, process: usize, time: Interval, on_host: impl Fn() -> Nanos) -> Option<Nanos> {
-        if time.end < self.window.start || time.start > self.window.end {
+    fn scope_start(
+        &self,
+        process: usize,
+        time: Interval,
+        time_on_host: impl Fn() -> Nanos,
+    ) -> Option<Nanos> {
+        if time.end < self.time_in_scope.start || time.start > self.time_in_scope.end {
             return None;
         }
-        let chosen = match self.chosen[process].stretches() {
-            [(all @ Interval { start: 0, end: Nanos::MAX }, ())] => all,
-            stretches => {
-                let time = on_host();
-                let (next, ()) = stretches.get(stretches.partition_point(|it| it.0.end <= time))?;
-                (next.start <= time).then_some(next)?
+        let chosen = match self.host_times_in_scope[process].entries() {
+            // This is the usual case, and it spares looking the launch up.
+            [(ALL_TIME, ())] => ALL_TIME,
+            chosen => {
+                let time = time_on_host();
+                let &(next, ()) =
+                    chosen.get(chosen.partition_point(|(part, ())| part.end <= time))?;
+                if next.start > time {
+                    return None;
+                }
+                next
             }
         };
-        Some(chosen.start.max(self.window.start))
+        Some(chosen.start.max(self.time_in_scope.start))
     }
 
-    /// The work that is asked about, in the order of its launches.
+    /// Returns all the work that is in scope, on any GPU.
     pub fn works(&self) -> impl Iterator<Item = &'a WorkRow> {
-        self.tables.works.iter().filter(|work| self.has(work))
+        self.tables.works.iter().filter(|work| self.is_in_scope(work))
     }
 
-    /// All of a lane's work, asked about or not.
-    pub fn all_in<'b>(&self, lane: &'b Lane) -> impl Iterator<Item = &'a WorkRow> + use<'a, 'b> {
+    /// Returns all of a list's work in order of start, whether it is in scope or not.
+    pub fn all_works<'b>(
+        &self,
+        list: &'b WorkList,
+    ) -> impl Iterator<Item = &'a WorkRow> + use<'a, 'b> {
+        self.rows(&list.works)
+    }
+
+    /// Returns a list's work that is in scope, in order of start.
+    pub fn works_in_scope(&self, list: &WorkList) -> impl Iterator<Item = &'a WorkRow> {
+        self.all_works(list).filter(|work| self.is_in_scope(work))
+    }
+
+    /// Returns all of a list's work that starts in `window`, whether it is in scope or not.
+    pub fn works_in_window<'b>(
+        &self,
+        list: &'b WorkList,
+        window: Interval,
+    ) -> impl Iterator<Item = &'a WorkRow> + use<'a, 'b> {
+        self.rows(self.indexes_in_window(list, window))
+    }
+
+    /// Returns the indexes of a list's work that is in scope, in the order of its launches.
+    pub fn indexes_by_launch(&self, list: &WorkList) -> Vec<u32> {
+        let mut indexes = Vec::with_capacity(list.works.len());
+        // The tables have each window's work in that order, but may have the windows in any.
+        for window in list.windows() {
+            let first = indexes.len();
+            indexes.extend(self.indexes_in_window(list, window));
+            indexes[first..].sort();
+        }
+        indexes.retain(|&index| self.is_in_scope(&self.tables.works[index as usize]));
+        indexes
+    }
+
+    fn indexes_in_window<'b>(&self, list: &'b WorkList, window: Interval) -> &'b [u32] {
+        let started_before = |time: Nanos| {
+            list.works.partition_point(|&index| self.tables.works[index as usize].time.start < time)
+        };
+        let end =
+            if window.end == Nanos::MAX { list.works.len() } else { started_before(window.end) };
+        &list.works[started_before(window.start)..end]
+    }
+
+    fn rows<'b>(&self, indexes: &'b [u32]) -> impl Iterator<Item = &'a WorkRow> + use<'a, 'b> {
         let works = &self.tables.works;
-        lane.works.iter().map(move |&index| &works[index as usize])
-    }
-
-    pub fn works_in(&self, lane: &Lane) -> impl Iterator<Item = &'a WorkRow> {
-        self.all_in(lane).filter(|work| self.has(work))
+        indexes.iter().map(move |&index| &works[index as usize])
     }
 }
 
-impl Scope {
-    fn has_process(&self, process: &Process) -> bool {
-        (self.ranks.is_empty() && self.pids.is_empty())
-            || self.pids.contains(&process.pid)
-            || process.rank.is_some_and(|rank| self.ranks.contains(&rank))
+/// Returns the times at which a process's calls are in scope.
+fn host_times(process: &ProcessRow, scope: &Scope) -> IntervalMap<()> {
+    if !scope.includes_process(&process.identity) {
+        IntervalMap::new([])
+    } else if scope.range.is_some() {
+        let chosen = process.ranges.iter().filter(|range| range.is_chosen_range);
+        IntervalMap::new(chosen.map(|range| (range.time, ())))
+    } else {
+        IntervalMap::new([(ALL_TIME, ())])
     }
 }
 
-fn lanes(
+/// Returns the ends of the pauses in which none of `processes` was recorded. The time between one
+/// process's end and another's start is no pause, since a recording of both would have covered it.
+fn resumptions(processes: &[&ProcessRow]) -> Rc<[Nanos]> {
+    let windows_of = |process: &&ProcessRow| process.windows.intervals().to_vec();
+    let lifetime_of = |process| windows_of(process).into_iter().reduce(Interval::union);
+    let recorded = Windows::new(processes.iter().flat_map(windows_of));
+    let lifetimes = Windows::new(processes.iter().filter_map(lifetime_of));
+    let is_pause =
+        |pair: &&[Interval]| lifetimes.index_at(pair[0].end) == lifetimes.index_at(pair[1].start);
+    recorded.intervals().windows(2).filter(is_pause).map(|pair| pair[1].start).collect()
+}
+
+/// Divides the work by its GPU and by what `process_and_stream` says of its stream, in that order.
+fn list_work(
     tables: &Tables,
     by_start: &[u32],
-    identify: impl Fn(usize, u64) -> (Option<usize>, Option<u64>),
-) -> Vec<Lane> {
-    let keys =
-        Vec::from_iter(tables.streams.iter().map(|it| (it.gpu, identify(it.process, it.number))));
+    process_and_stream: impl Fn(&StreamRow) -> (Option<usize>, Option<u64>),
+) -> Vec<WorkList> {
+    let keys = Vec::from_iter(tables.streams.iter().map(|row| (row.gpu, process_and_stream(row))));
     let mut indexes = BTreeMap::from_iter(keys.iter().map(|&key| (key, 0)));
-    let mut lanes = Vec::new();
+    let mut lists = Vec::new();
     for (&(gpu, (process, stream)), index) in &mut indexes {
-        *index = lanes.len();
-        lanes.push(Lane { gpu, process, stream, works: Vec::new() });
+        *index = lists.len();
+        lists.push(WorkList {
+            gpu,
+            process,
+            stream,
+            works: Vec::new(),
+            resumptions: Rc::default(),
+        });
     }
-    let lane_of_stream = Vec::from_iter(keys.iter().map(|key| indexes[key]));
+    let list_of_stream = Vec::from_iter(keys.iter().map(|key| indexes[key]));
     for &index in by_start {
-        lanes[lane_of_stream[tables.works[index as usize].stream as usize]].works.push(index);
+        lists[list_of_stream[tables.works[index as usize].stream as usize]].works.push(index);
     }
-    lanes
+    lists
 }

@@ -1,72 +1,94 @@
-//! GPU time by whole stack, with each kernel's name on top: the boxes of a flame graph.
+//! The boxes of a flame graph: GPU time by whole stack, with the name of the work as the last frame.
 
 use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
+use super::sums::JobSums;
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::tables::call_tree::{Site, Source};
-use crate::analysis::totals::sums::Digest;
+use crate::analysis::statistics::saturating_sum;
+use crate::analysis::tables::call_tree::{SourceLine, StackId};
 use crate::trace::activity::{Nanos, Owner};
 
+/// One box of a flame graph, which is either a frame or some work.
 #[derive(Debug)]
-pub struct Flame {
-    /// Work has only a name, as its `function`.
-    pub source: Source,
-    /// None for work, which has nothing above it.
+pub struct FlameBox {
+    /// For work, this has only the work's name, as its `function`.
+    pub source: SourceLine,
+    /// This is `None` for work, which calls nothing.
     pub owner: Option<Owner>,
     pub depth: usize,
-    /// The time of all to its left.
+    /// The time of all the boxes to its left.
     pub offset: Nanos,
     pub gpu_ns: Nanos,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Content {
-    Frame(Site),
+enum Callee {
+    Frame(StackId),
     Work(u32),
 }
 
-/// Each is followed by those above it, the widest first. Empty if the trace has no stacks.
-pub fn flames(digest: &Digest) -> Vec<Flame> {
-    let tree = &digest.stacks;
-    let names = ShortNames::new(digest.work_types.iter().map(|it| &it.name));
-    let mut works = FxHashMap::<(Site, u32), Nanos>::default();
-    for (key, sum) in digest.sums.works.iter().take_while(|_| !tree.is_empty()) {
-        let time = works.entry((key.stack, key.work_type)).or_default();
-        *time = time.saturating_add(sum.time);
+/// Returns each box followed by those that it calls, the widest first. There are none if the trace
+/// has no stacks.
+pub fn flame_graph(job: &JobSums) -> Vec<FlameBox> {
+    let tree = &job.stacks;
+    if tree.is_empty() {
+        return Vec::new();
     }
-    let mut above = vec![Vec::new(); tree.sites().len()];
-    for ((site, work_type), time) in works {
-        above[site.index()].push((time, Content::Work(work_type)));
-    }
-    for (site, row) in tree.sites().rev().filter_map(|site| Some((site, tree.get(site)?))) {
-        let time = above[site.index()].iter().map(|it| it.0).fold(0, Nanos::saturating_add);
-        above[row.caller.index()].extend((time > 0).then_some((time, Content::Frame(site))));
-    }
-
-    let (mut flames, mut offset) = (Vec::new(), 0);
-    let mut pending = vec![(0, (0, Content::Frame(Site::ROOT)))];
-    while let Some((depth, (gpu_ns, content))) = pending.pop() {
-        match content {
-            Content::Work(work_type) => {
-                let function = names.get(&digest.work_types[work_type as usize].name).into();
-                let source = Source { file: "".into(), line: 0, function };
-                flames.push(Flame { source, owner: None, depth, offset, gpu_ns });
+    let names = ShortNames::new(job.work_types.iter().map(|work_type| &work_type.name));
+    let mut callees = callees_by_stack(job);
+    let (mut boxes, mut offset) = (Vec::new(), 0);
+    let mut pending = vec![(0, 0, Callee::Frame(StackId::ROOT))];
+    while let Some((mut depth, gpu_ns, callee)) = pending.pop() {
+        match callee {
+            Callee::Work(work_type) => {
+                let function = names.get(&job.work_types[work_type as usize].name).into();
+                let source = SourceLine { file: "".into(), line: 0, function };
+                boxes.push(FlameBox { source, owner: None, depth, offset, gpu_ns });
                 offset = offset.saturating_add(gpu_ns);
             }
-            Content::Frame(site) => {
-                let line = tree.get(site).map(|row| row.innermost);
-                flames.extend(line.map(|line| {
-                    let (source, owner) = (tree.source(line).clone(), Some(tree.owner(line)));
-                    Flame { source, owner, depth, offset, gpu_ns }
-                }));
-                let (boxes, depth) =
-                    (&mut above[site.index()], depth + usize::from(line.is_some()));
-                boxes.sort_by_key(|&(time, content)| (time, Reverse(content)));
-                pending.extend(boxes.iter().map(|&it| (depth, it)));
+            Callee::Frame(stack) => {
+                // The root has no box of its own.
+                if let Some(row) = tree.get(stack) {
+                    let (source, owner) = (tree.source(row.innermost), tree.owner(row.innermost));
+                    boxes.push(FlameBox {
+                        source: source.clone(),
+                        owner: Some(owner),
+                        depth,
+                        offset,
+                        gpu_ns,
+                    });
+                    depth += 1;
+                }
+                let callees = &mut callees[stack.index()];
+                callees.sort_by_key(|&(time, callee)| (time, Reverse(callee)));
+                pending.extend(callees.iter().map(|&(time, callee)| (depth, time, callee)));
             }
         }
     }
-    flames
+    boxes
+}
+
+/// Returns for each stack the frames that it calls and the work that it launches, with their times.
+fn callees_by_stack(job: &JobSums) -> Vec<Vec<(Nanos, Callee)>> {
+    let tree = &job.stacks;
+    let mut works = FxHashMap::<(StackId, u32), Nanos>::default();
+    for (key, sum) in &job.sums.works {
+        let time = works.entry((key.stack, key.work_type)).or_default();
+        *time = time.saturating_add(sum.time);
+    }
+    let mut callees = vec![Vec::new(); tree.ids().len()];
+    for ((stack, work_type), time) in works {
+        callees[stack.index()].push((time, Callee::Work(work_type)));
+    }
+    for stack in tree.ids().rev() {
+        let time = saturating_sum(callees[stack.index()].iter().map(|&(time, _)| time));
+        if let Some(row) = tree.get(stack)
+            && time > 0
+        {
+            callees[row.caller.index()].push((time, Callee::Frame(stack)));
+        }
+    }
+    callees
 }

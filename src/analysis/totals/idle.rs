@@ -1,72 +1,150 @@
-//! Idle time added up by cause, for each GPU and each stream.
+//! Idle time added up by cause, for each GPU and each stream. The names of the fields are keys of
+//! `--json`.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::analysis::findings::wasted_time::Moment;
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::tables::schedule::Spell;
-use crate::analysis::timeline::idle::{self, Cause, Explainer, Gap};
-use crate::analysis::timeline::view::{Lane, View};
+use crate::analysis::tables::schedule::ThreadStatus;
+use crate::analysis::time_span::TimeSpan;
+use crate::analysis::timeline::idle::{self, Gap, GapExplainer, IdleCause};
+use crate::analysis::timeline::view::{View, WorkList};
 use crate::trace::activity::{Coverage, Nanos, ThreadId};
 
+/// For how long one GPU or one stream ran no kernel, and why.
 #[derive(Debug, Serialize)]
-pub struct LaneIdle {
+pub struct IdleTotal {
     pub gpu: u32,
+    /// Only a stream has a pid, a rank and a number.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
     #[serde(skip)]
     pub rank: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stream: Option<u64>,
-    /// From its first kernel to its last.
+    /// The time from the first kernel to the last, added up over the recorded windows.
     pub span_ns: Nanos,
     pub idle_ns: Nanos,
     pub idle: Vec<CauseTotal>,
 }
 
+/// The idle time that has one cause.
 #[derive(Debug, Serialize)]
 pub struct CauseTotal {
     pub cause: &'static str,
     pub ns: Nanos,
 }
 
-/// For how long a GPU was idle while its launching thread slept until this thread woke it.
+/// For how long a GPU was idle while its launching thread slept until this other thread woke it.
 #[derive(Debug, Serialize)]
-pub struct Waker {
+pub struct WakerTotal {
     pub gpu: u32,
     pub tid: u32,
     pub name: String,
     pub ns: Nanos,
 }
 
+/// One of the longest gaps between a GPU's kernels.
 #[derive(Debug, Serialize)]
 pub struct LongGap {
     pub gpu: u32,
     #[serde(flatten)]
-    pub place: Moment,
-    /// That of most of it.
+    pub span: TimeSpan,
+    /// The cause of the largest part of the gap.
     pub cause: &'static str,
     pub next_kernel: String,
 }
 
+/// All that is said about idle time in one set of tables.
 #[derive(Default)]
-pub struct IdleTotals {
-    pub gpus: Vec<LaneIdle>,
-    pub streams: Vec<LaneIdle>,
-    pub wakers: Vec<Waker>,
-    /// The `top` of each GPU.
+pub struct IdleFigures {
+    pub gpus: Vec<IdleTotal>,
+    pub streams: Vec<IdleTotal>,
+    pub wakers: Vec<WakerTotal>,
     pub gaps: Vec<LongGap>,
 }
 
-#[derive(Default)]
-struct Causes(Vec<CauseTotal>);
+impl IdleFigures {
+    /// Keeps the `top` longest gaps of each GPU.
+    pub fn of(view: &View<'_>, top: usize, names: &ShortNames) -> Self {
+        let mut figures = Self::default();
+        for gpu in &view.gpus {
+            let explainer = GapExplainer::new(view, gpu);
+            let Some(total) = figures.add_up(view, gpu, &explainer) else { continue };
+            figures.gpus.push(total);
+            for gap in longest_gaps(view, gpu, top) {
+                let mut causes = TimeByCause::default();
+                explainer.explain(gap, |time, cause| causes.add(cause, time.duration()));
+                let next_kernel = gap.next.map(|next| names.get(&view.tables.type_of(next).name));
+                figures.gaps.push(LongGap {
+                    gpu: gpu.gpu,
+                    span: TimeSpan::new(gap.time),
+                    cause: causes.largest_first().first().map_or("", |total| total.cause),
+                    next_kernel: next_kernel.unwrap_or_default(),
+                });
+            }
+        }
+        for stream in &view.streams {
+            if let Some(total) = figures.add_up(view, stream, &GapExplainer::new(view, stream)) {
+                figures.streams.push(total);
+            }
+        }
+        figures
+    }
 
-impl Causes {
+    /// Also adds the list's wakers. Returns `None` if none of its kernels is in scope.
+    fn add_up<'a>(
+        &mut self,
+        view: &View<'a>,
+        list: &WorkList,
+        explainer: &GapExplainer<'a, '_>,
+    ) -> Option<IdleTotal> {
+        let tables = view.tables;
+        let mut kernels =
+            view.works_in_scope(list).filter(|work| tables.is_kernel(work)).peekable();
+        kernels.peek()?;
+        let mut busy = Coverage::default();
+        for kernel in kernels {
+            busy.add(kernel.time);
+        }
+        let (mut causes, mut wakers) = (TimeByCause::default(), BTreeMap::<ThreadId, Nanos>::new());
+        for gap in idle::gaps_between_kernels(view, list) {
+            explainer.explain(gap, |time, cause| {
+                causes.add(cause, time.duration());
+                if let IdleCause::HostLate(ThreadStatus { woken_by: Some(thread), .. }) = cause {
+                    *wakers.entry(thread).or_default() += time.duration();
+                }
+            });
+        }
+        for (thread, ns) in wakers {
+            let name = tables.schedule.name(thread).to_owned();
+            self.wakers.push(WakerTotal { gpu: list.gpu, tid: thread.0, name, ns });
+        }
+        let idle = causes.largest_first();
+        let idle_ns = idle.iter().map(|total| total.ns).sum();
+        let process = list.process.map(|process| &tables.processes[process].identity);
+        Some(IdleTotal {
+            gpu: list.gpu,
+            pid: process.map(|process| process.pid),
+            rank: process.and_then(|process| process.rank),
+            stream: list.stream,
+            span_ns: busy.length + idle_ns,
+            idle_ns,
+            idle,
+        })
+    }
+}
+
+/// There are only a dozen causes, so a list is faster than a map.
+#[derive(Default)]
+struct TimeByCause(Vec<CauseTotal>);
+
+impl TimeByCause {
     #[inline]
-    fn add(&mut self, cause: &'static str, ns: Nanos) {
+    fn add(&mut self, cause: IdleCause<'_>, ns: Nanos) {
+        let cause = cause.name();
         match self.0.iter_mut().find(|total| total.cause == cause) {
             Some(total) => total.ns += ns,
             None => self.0.push(CauseTotal { cause, ns }),
@@ -79,107 +157,22 @@ impl Causes {
     }
 }
 
-impl IdleTotals {
-    pub fn new(view: &View<'_>, top: usize, names: &ShortNames) -> Self {
-        let mut totals = Self::default();
-        for lane in view.gpus.iter().chain(&view.streams) {
-            let explainer = Explainer::new(view, lane);
-            match (totals.add_up(view, lane, &explainer), lane.stream) {
-                (Some(idle), Some(_)) => totals.streams.push(idle),
-                (Some(idle), None) => {
-                    totals.gpus.push(idle);
-                    let gaps = longest_gaps(view, lane, top).into_iter();
-                    totals
-                        .gaps
-                        .extend(gaps.map(|gap| describe(gap, lane.gpu, view, &explainer, names)));
-                }
-                (None, _) => {}
-            }
-        }
-        totals
-    }
-
-    /// None for a lane with no kernel that is asked about.
-    fn add_up<'a>(
-        &mut self,
-        view: &View<'a>,
-        lane: &Lane,
-        explainer: &Explainer<'a, '_>,
-    ) -> Option<LaneIdle> {
-        let tables = view.tables;
-        let mut busy = None;
-        for kernel in view.works_in(lane).filter(|work| tables.is_kernel(work)) {
-            busy.get_or_insert_with(Coverage::default).add(kernel.time);
-        }
-        let busy = busy?.length;
-        let (mut causes, mut wakers) = (Causes::default(), BTreeMap::<ThreadId, Nanos>::new());
-        for gap in idle::gaps(view, lane, None) {
-            explainer.explain(gap, |time, cause| {
-                causes.add(cause.name(), time.duration());
-                if let Cause::HostLate(Spell { woken_by: Some(thread), .. }) = cause {
-                    *wakers.entry(thread).or_default() += time.duration();
-                }
-            });
-        }
-        let waker = |(thread, ns): (ThreadId, _)| Waker {
-            gpu: lane.gpu,
-            tid: thread.0,
-            name: tables.schedule.name(thread).to_owned(),
-            ns,
-        };
-        self.wakers.extend(wakers.into_iter().map(waker));
-        let idle = causes.largest_first();
-        let idle_ns = idle.iter().map(|total| total.ns).sum();
-        let process = lane.process.map(|process| &tables.processes[process].identity);
-        let (pid, rank) = (process.map(|it| it.pid), process.and_then(|it| it.rank));
-        Some(LaneIdle {
-            gpu: lane.gpu,
-            pid,
-            rank,
-            stream: lane.stream,
-            span_ns: busy + idle_ns,
-            idle_ns,
-            idle,
-        })
-    }
-}
-
-fn longest_gaps<'a>(view: &View<'a>, lane: &Lane, top: usize) -> Vec<Gap<'a>> {
-    let mut longest: Vec<Gap<'a>> = Vec::new();
+/// Returns the `top` longest gaps, without ever holding many more than twice that number.
+fn longest_gaps<'a>(view: &View<'a>, list: &WorkList, top: usize) -> Vec<Gap<'a>> {
     let keep_longest = |gaps: &mut Vec<Gap<'_>>| {
         gaps.sort_by_key(|gap| Reverse(gap.time.duration()));
         gaps.truncate(top);
     };
-    let mut least = 0;
-    for gap in idle::gaps(view, lane, None) {
-        if gap.time.duration() > least {
+    let (mut longest, mut shortest_kept) = (Vec::new(), 0);
+    for gap in idle::gaps_between_kernels(view, list) {
+        if gap.time.duration() > shortest_kept {
             longest.push(gap);
         }
         if longest.len() / 2 > top {
             keep_longest(&mut longest);
-            least = longest.last().map_or(Nanos::MAX, |gap| gap.time.duration());
+            shortest_kept = longest.last().map_or(Nanos::MAX, |gap| gap.time.duration());
         }
     }
     keep_longest(&mut longest);
     longest
-}
-
-fn describe<'a>(
-    gap: Gap<'a>,
-    gpu: u32,
-    view: &View<'a>,
-    explainer: &Explainer<'a, '_>,
-    names: &ShortNames,
-) -> LongGap {
-    let mut causes = Causes::default();
-    explainer.explain(gap, |time, cause| causes.add(cause.name(), time.duration()));
-    LongGap {
-        gpu,
-        place: Moment::new(gap.time),
-        cause: causes.largest_first().first().map_or("", |total| total.cause),
-        next_kernel: gap
-            .next
-            .map(|next| names.get(&view.tables.type_of(next).name))
-            .unwrap_or_default(),
-    }
 }

@@ -1,32 +1,33 @@
-//! GPU time, launches and synchronizations by line of source.
+//! GPU time, launches and synchronizations by line of source. The names of the fields are keys of
+//! `--json`.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::analysis::tables::call_tree::{CallTree, Line, Source};
-use crate::analysis::totals::sums::Digest;
-use crate::analysis::totals::syncs::SyncCost;
+use super::sums::{JobSums, SyncCost};
+use crate::analysis::tables::call_tree::{CallTree, LineId, SourceLine};
 use crate::trace::activity::Nanos;
 
+/// What one line of source costs.
 #[derive(Debug, Serialize)]
 pub struct LineTotal {
     #[serde(flatten)]
-    pub source: Source,
+    pub source: SourceLine,
     #[serde(flatten)]
     pub cost: LineCost,
-    /// The libraries' lines that it spends this in.
+    /// These are the lines of libraries in which the line spends that cost.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub inside: Vec<LineTotal>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct LineCost {
-    /// With the backward pass of its operations, and that alone.
+    /// This includes the backward pass of the line's operations, which is `backward_ns`.
     pub gpu_ns: Nanos,
     pub backward_ns: Nanos,
-    /// Kernels, copies and fills.
+    /// This counts kernels, copies and fills.
     pub launches: u64,
     pub syncs: u64,
     pub blocked_ns: Nanos,
@@ -44,27 +45,30 @@ impl LineCost {
     }
 }
 
-/// The user's `top` lines, by the GPU time that each causes, busy or idle.
-pub fn totals(digest: &Digest, top: usize) -> Vec<LineTotal> {
-    let tree = &digest.stacks;
-    let mut by_site = vec![LineCost::default(); tree.sites().len()];
-    for (key, sum) in &digest.sums.works {
+/// Returns the user's `top` lines, by the time for which each keeps the GPU busy or idle.
+pub fn line_totals(job: &JobSums, top: usize) -> Vec<LineTotal> {
+    let tree = &job.stacks;
+    let mut by_stack = vec![LineCost::default(); tree.ids().len()];
+    for (key, sum) in &job.sums.works {
         let cost = LineCost { gpu_ns: sum.time, launches: sum.count, ..LineCost::default() };
-        by_site[key.stack.index()].add(cost);
+        by_stack[key.stack.index()].add(cost);
     }
-    for (key, &SyncCost { count, blocked_ns, idle_after_ns }) in &digest.sums.syncs {
+    for (key, &SyncCost { count, blocked_ns, idle_after_ns }) in &job.sums.syncs {
         let cost = LineCost { syncs: count, blocked_ns, idle_after_ns, ..LineCost::default() };
-        by_site[key.stack.index()].add(cost);
+        by_stack[key.stack.index()].add(cost);
     }
 
-    let mut by_line = BTreeMap::<Line, LineCost>::new();
-    let mut inside = BTreeMap::<Line, BTreeMap<Line, LineCost>>::new();
-    for (site, mut cost) in tree.sites().zip(by_site) {
-        let Some(row) = tree.get(site).filter(|_| cost != LineCost::default()) else { continue };
-        cost.backward_ns = if row.is_backward { cost.gpu_ns } else { 0 };
-        by_line.entry(row.users).or_default().add(cost);
-        if let Some(line) = row.inside {
-            inside.entry(row.users).or_default().entry(line).or_default().add(cost);
+    let mut by_line = BTreeMap::<LineId, LineCost>::new();
+    let mut inside = BTreeMap::<LineId, BTreeMap<LineId, LineCost>>::new();
+    for (stack, mut cost) in tree.ids().zip(by_stack) {
+        if let Some(row) = tree.get(stack)
+            && cost != LineCost::default()
+        {
+            cost.backward_ns = if row.is_backward { cost.gpu_ns } else { 0 };
+            by_line.entry(row.user_line).or_default().add(cost);
+            if let Some(inner_line) = row.inner_line {
+                inside.entry(row.user_line).or_default().entry(inner_line).or_default().add(cost);
+            }
         }
     }
     costliest(tree, by_line, top, |line| {
@@ -74,13 +78,16 @@ pub fn totals(digest: &Digest, top: usize) -> Vec<LineTotal> {
 
 fn costliest(
     tree: &CallTree,
-    costs: BTreeMap<Line, LineCost>,
+    costs: BTreeMap<LineId, LineCost>,
     top: usize,
-    mut inside: impl FnMut(Line) -> Vec<LineTotal>,
+    mut lines_inside: impl FnMut(LineId) -> Vec<LineTotal>,
 ) -> Vec<LineTotal> {
     let mut costs = Vec::from_iter(costs);
     costs.sort_by_key(|(_, cost)| Reverse(cost.gpu_ns.saturating_add(cost.idle_after_ns)));
-    let total =
-        |(line, cost)| LineTotal { source: tree.source(line).clone(), cost, inside: inside(line) };
+    let total = |(line, cost)| LineTotal {
+        source: tree.source(line).clone(),
+        cost,
+        inside: lines_inside(line),
+    };
     costs.into_iter().take(top).map(total).collect()
 }

@@ -1,60 +1,73 @@
-//! Work and synchronizations added up by name, range and stack: all that the totals need.
-//! Any number of files fit in one, since a job's ranks mostly do the same.
+//! Work and synchronizations added up by name, range and stack, which is all that the totals need.
+//!
+//! The sums of any number of files fit in little memory, because a job's ranks mostly do the same.
+
+use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
+use serde::Serialize;
 
-use crate::analysis::tables::call_tree::{CallTree, Site};
+use crate::analysis::tables::call_tree::{CallTree, StackId};
+use crate::analysis::tables::index::Interner;
 use crate::analysis::tables::kinds::WorkType;
-use crate::analysis::tables::range_tree::{Node, RangeTree};
+use crate::analysis::tables::operator_inputs::OperatorInputs;
+use crate::analysis::tables::range_tree::{RangeNode, RangeTree};
 use crate::analysis::tables::rows::{Tables, UNKNOWN_BYTES};
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::worker::Worker;
-use crate::analysis::totals::shapes::Inputs;
-use crate::analysis::totals::syncs::SyncCost;
 use crate::trace::activity::{Name, Nanos};
 
+/// The sums of all inputs, with their own copies of the names and trees that the keys refer to.
 #[derive(Default)]
-pub struct Digest {
-    pub work_types: Vec<WorkType>,
+pub struct JobSums {
+    pub work_types: Interner<WorkType>,
     pub ranges: RangeTree,
     pub stacks: CallTree,
     pub sums: Sums,
-    type_indexes: FxHashMap<WorkType, u32>,
 }
 
-/// Its indexes are those of one set of tables, or of a digest.
+/// Sums whose keys are indexes into one set of tables, or into a [`JobSums`].
 #[derive(Default)]
 pub struct Sums {
-    pub works: FxHashMap<WorkKey, Sum>,
-    /// By the operator's name. These count its calls.
-    pub shapes: FxHashMap<(Name, Inputs), Sum>,
+    pub works: FxHashMap<WorkKey, WorkSum>,
+    /// The key is an operator's name and inputs. These sums count its calls, and not its work.
+    pub operator_calls: FxHashMap<(Name, OperatorInputs), WorkSum>,
     pub syncs: FxHashMap<SyncKey, SyncCost>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct WorkKey {
     pub work_type: u32,
-    pub range: Node,
-    pub stack: Site,
+    pub range: RangeNode,
+    pub stack: StackId,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct SyncKey {
     pub function: Name,
     pub thread: Option<Name>,
-    pub range: Node,
-    pub stack: Site,
+    pub range: RangeNode,
+    pub stack: StackId,
 }
 
+/// Some kernels, copies or fills added up.
 #[derive(Clone, Copy, Default)]
-pub struct Sum {
+pub struct WorkSum {
     pub time: Nanos,
     pub count: u64,
-    /// Of those whose size is known.
+    /// This adds up the work whose size is known.
     pub bytes: Option<u64>,
 }
 
-impl Sum {
+/// Some synchronizations added up. The names of the fields are keys of `--json`.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct SyncCost {
+    pub count: u64,
+    pub blocked_ns: Nanos,
+    pub idle_after_ns: Nanos,
+}
+
+impl WorkSum {
     #[inline]
     pub fn add(&mut self, other: Self) {
         self.time = self.time.saturating_add(other.time);
@@ -65,65 +78,79 @@ impl Sum {
     }
 }
 
+impl SyncCost {
+    pub fn add(&mut self, other: Self) {
+        self.count += other.count;
+        self.blocked_ns = self.blocked_ns.saturating_add(other.blocked_ns);
+        self.idle_after_ns = self.idle_after_ns.saturating_add(other.idle_after_ns);
+    }
+}
+
 impl Sums {
     pub fn of(view: &View<'_>, workers: &[Worker<'_>]) -> Self {
         let (tables, mut sums) = (view.tables, Self::default());
         for work in view.works() {
             let key = WorkKey { work_type: work.work_type, range: work.range, stack: work.stack };
-            let bytes = (work.bytes != UNKNOWN_BYTES).then_some(work.bytes);
-            let sum = Sum { time: work.time.duration(), count: 1, bytes };
+            let bytes = if work.bytes == UNKNOWN_BYTES { None } else { Some(work.bytes) };
+            let sum = WorkSum { time: work.time.duration(), count: 1, bytes };
             sums.works.entry(key).or_default().add(sum);
         }
-        let mut by_index = FxHashMap::<_, Sum>::default();
-        for row in &tables.operator_works {
-            let work = &tables.works[row.work as usize];
-            if view.has(work) {
-                let sum =
-                    Sum { time: work.time.duration(), count: row.is_first.into(), bytes: None };
-                by_index.entry((work.range, row.inputs)).or_default().add(sum);
-            }
-        }
-        for ((range, inputs), sum) in by_index {
-            let key = (tables.ranges.name(range).clone(), tables.inputs[inputs as usize].clone());
-            sums.shapes.entry(key).or_default().add(sum);
-        }
+        sums.add_operator_calls(view);
         for sync in workers.iter().filter(|worker| worker.is_main).flat_map(|worker| &worker.syncs)
         {
             let key = SyncKey {
                 function: tables.call_type_of(sync.call).name.clone(),
-                thread: tables.threads[sync.call.thread as usize].name.clone(),
+                thread: tables.thread_of(sync.call).name.clone(),
                 range: sync.call.range,
                 stack: sync.call.stack,
             };
-            let (blocked_ns, idle_after_ns) = (sync.time.duration(), sync.idle_after);
-            sums.syncs.entry(key).or_default().add(SyncCost {
+            let cost = SyncCost {
                 count: 1,
-                blocked_ns,
-                idle_after_ns,
-            });
+                blocked_ns: sync.time.duration(),
+                idle_after_ns: sync.idle_after,
+            };
+            sums.syncs.entry(key).or_default().add(cost);
         }
         sums
     }
+
+    fn add_operator_calls(&mut self, view: &View<'_>) {
+        let tables = view.tables;
+        // Adding up by index first spares hashing the text of the inputs for each work.
+        let mut by_index = FxHashMap::<_, WorkSum>::default();
+        for row in &tables.operator_works {
+            let work = &tables.works[row.work as usize];
+            if view.is_in_scope(work) {
+                let sum =
+                    WorkSum { time: work.time.duration(), count: row.is_first.into(), bytes: None };
+                by_index.entry((work.range, row.inputs)).or_default().add(sum);
+            }
+        }
+        for ((range, inputs), sum) in by_index {
+            let inputs = tables.operator_inputs[inputs as usize].clone();
+            self.operator_calls
+                .entry((tables.ranges.name(range).clone(), inputs))
+                .or_default()
+                .add(sum);
+        }
+    }
 }
 
-impl Digest {
-    /// `sums` are those of `tables`.
+impl JobSums {
+    /// Adds `sums`, whose keys are indexes into `tables`.
     pub fn add(&mut self, tables: &Tables, sums: Sums) {
-        let (ranges, stacks) =
-            (self.ranges.adopt(&tables.ranges), self.stacks.adopt(&tables.stacks));
-        let types = Vec::from_iter(tables.work_types.iter().map(|work_type| {
-            *self.type_indexes.entry(work_type.clone()).or_insert_with(|| {
-                self.work_types.push(work_type.clone());
-                self.work_types.len() as u32 - 1
-            })
-        }));
+        let ranges = self.ranges.adopt(&tables.ranges);
+        let stacks = self.stacks.adopt(&tables.stacks);
+        let adopt_type =
+            |work_type: &WorkType| self.work_types.insert_full(work_type.clone()).0 as u32;
+        let types = Vec::from_iter(tables.work_types.iter().map(adopt_type));
         for (WorkKey { work_type, range, stack }, sum) in sums.works {
             let (range, stack) = (ranges[range.index()], stacks[stack.index()]);
             let key = WorkKey { work_type: types[work_type as usize], range, stack };
             self.sums.works.entry(key).or_default().add(sum);
         }
-        for (key, sum) in sums.shapes {
-            self.sums.shapes.entry(key).or_default().add(sum);
+        for (key, sum) in sums.operator_calls {
+            self.sums.operator_calls.entry(key).or_default().add(sum);
         }
         for (key, cost) in sums.syncs {
             let (range, stack) = (ranges[key.range.index()], stacks[key.stack.index()]);
@@ -131,15 +158,33 @@ impl Digest {
         }
     }
 
-    /// The work's sums, as a list of `len`.
-    pub fn works_by(&self, len: usize, index_of: impl Fn(&WorkKey) -> usize) -> Vec<Sum> {
-        let mut sums = vec![Sum::default(); len];
-        self.sums.works.iter().for_each(|(key, &sum)| sums[index_of(key)].add(sum));
+    /// Adds the work up into a list of `len` sums, each at the index that `index_of` gives its key.
+    pub fn works_by(&self, len: usize, index_of: impl Fn(&WorkKey) -> usize) -> Vec<WorkSum> {
+        let mut sums = vec![WorkSum::default(); len];
+        for (key, &sum) in &self.sums.works {
+            sums[index_of(key)].add(sum);
+        }
         sums
     }
 
-    pub fn by_type(&self) -> impl Iterator<Item = (&WorkType, Sum)> {
+    /// Returns each type of work that is in scope, with its sum.
+    pub fn works_by_type(&self) -> impl Iterator<Item = (&WorkType, WorkSum)> {
         let sums = self.works_by(self.work_types.len(), |key| key.work_type as usize);
         self.work_types.iter().zip(sums).filter(|(_, sum)| sum.count > 0)
     }
+}
+
+/// Adds up the sums that share a name, and returns the `top` names with the most time.
+pub fn longest_by_name<'a>(
+    sums: impl Iterator<Item = (&'a Name, WorkSum)>,
+    top: usize,
+) -> Vec<(&'a Name, WorkSum)> {
+    let mut by_name = FxHashMap::<_, WorkSum>::default();
+    for (name, sum) in sums.filter(|(_, sum)| sum.count > 0) {
+        by_name.entry(name).or_default().add(sum);
+    }
+    let mut longest = Vec::from_iter(by_name);
+    longest.sort_unstable_by_key(|&(name, sum)| (Reverse(sum.time), name));
+    longest.truncate(top);
+    longest
 }

@@ -1,16 +1,17 @@
-//! Synchronizations added up by function, and by where they were made.
+//! Synchronizations added up by function, and by where they were made. The names of the fields are
+//! keys of `--json`.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::analysis::tables::call_tree::{Line, Source};
-use crate::analysis::tables::range_tree::Node;
-use crate::analysis::totals::sums::Digest;
-use crate::trace::activity::{Name, Nanos};
+use super::sums::{JobSums, SyncCost};
+use crate::analysis::tables::call_tree::SourceLine;
+use crate::text;
+use crate::trace::activity::Name;
 
-/// The synchronizations made through one function.
+/// The synchronizations that were made through one function.
 #[derive(Debug, Serialize)]
 pub struct SyncTotal {
     pub name: Name,
@@ -19,56 +20,50 @@ pub struct SyncTotal {
     pub sources: Vec<SyncSource>,
 }
 
+/// The synchronizations that were made through one function at one place in the program.
 #[derive(Debug, Serialize)]
 pub struct SyncSource {
-    /// The ranges around the calls, from the outermost.
+    /// The ranges around the calls, from the outermost, as in "step > loss".
     pub range: String,
+    /// The same ranges in a form that fits a line and is safe to print.
+    #[serde(skip)]
+    pub short_range: String,
     pub thread: Option<Name>,
-    pub source: Option<Source>,
+    pub source: Option<SourceLine>,
     #[serde(flatten)]
     pub cost: SyncCost,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct SyncCost {
-    pub count: u64,
-    pub blocked_ns: Nanos,
-    pub idle_after_ns: Nanos,
-}
-
-impl SyncCost {
-    pub fn add(&mut self, other: Self) {
-        self.count += other.count;
-        self.blocked_ns = self.blocked_ns.saturating_add(other.blocked_ns);
-        self.idle_after_ns = self.idle_after_ns.saturating_add(other.idle_after_ns);
+/// Returns each function with its `top` places. Both come with the costliest first.
+pub fn sync_totals(job: &JobSums, top: usize) -> Vec<SyncTotal> {
+    let mut by_function = BTreeMap::<&Name, BTreeMap<_, SyncCost>>::new();
+    for (key, &cost) in &job.sums.syncs {
+        let place = (key.range, &key.thread, job.stacks.user_line(key.stack));
+        by_function.entry(&key.function).or_default().entry(place).or_default().add(cost);
     }
-
-    fn costliest_first(self) -> impl Ord {
-        Reverse((self.idle_after_ns, self.blocked_ns))
-    }
-}
-
-pub fn totals(digest: &Digest, top: usize) -> Vec<SyncTotal> {
-    let mut by_name =
-        BTreeMap::<&Name, BTreeMap<(Node, &Option<Name>, Option<Line>), SyncCost>>::new();
-    for (key, &cost) in &digest.sums.syncs {
-        let source = (key.range, &key.thread, digest.stacks.users_line(key.stack));
-        by_name.entry(&key.function).or_default().entry(source).or_default().add(cost);
-    }
-    let mut totals = Vec::from_iter(by_name.into_iter().map(|(name, sources)| {
-        let mut cost = SyncCost::default();
-        sources.values().for_each(|&source| cost.add(source));
-        let mut sources = Vec::from_iter(sources);
-        sources.sort_by_key(|(_, cost)| cost.costliest_first());
-        let sources =
-            sources.into_iter().take(top).map(|((range, thread, line), cost)| SyncSource {
-                range: digest.ranges.path(range),
+    let mut totals = Vec::new();
+    for (function, places) in by_function {
+        let mut total =
+            SyncTotal { name: function.clone(), cost: SyncCost::default(), sources: Vec::new() };
+        let mut places = Vec::from_iter(places);
+        places.iter().for_each(|&(_, cost)| total.cost.add(cost));
+        places.sort_by_key(|&(_, cost)| costliest_first(cost));
+        for ((range, thread, line), cost) in places.into_iter().take(top) {
+            let path = job.ranges.path(range);
+            total.sources.push(SyncSource {
+                range: path.join(text::RANGE_SEPARATOR),
+                short_range: text::range_path(&path),
                 thread: thread.clone(),
-                source: line.map(|line| digest.stacks.source(line).clone()),
+                source: line.map(|line| job.stacks.source(line).clone()),
                 cost,
             });
-        SyncTotal { name: name.clone(), cost, sources: sources.collect() }
-    }));
-    totals.sort_by_key(|total| total.cost.costliest_first());
+        }
+        totals.push(total);
+    }
+    totals.sort_by_key(|total| costliest_first(total.cost));
     totals
+}
+
+fn costliest_first(cost: SyncCost) -> impl Ord {
+    Reverse((cost.idle_after_ns, cost.blocked_ns))
 }

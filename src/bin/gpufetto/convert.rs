@@ -6,9 +6,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use gpufetto::internal::activity::Count;
-use gpufetto::internal::analysis::ranks::Correction;
+use gpufetto::internal::analysis::ClockCorrection;
 use gpufetto::internal::convert::{ConvertOptions, convert};
-use gpufetto::internal::read::Provenance;
+use gpufetto::internal::read::ReadDiagnostics;
 use gpufetto::internal::text;
 
 use crate::child::Ending;
@@ -17,10 +17,14 @@ use crate::{open, say};
 
 pub fn run(args: &ConvertArgs) -> Result<Ending> {
     let (from, to) = args.times.limits()?;
-    let (layout, rows) = (args.file.layout.map(Into::into), args.file.rows.map(Into::into));
-    let (ranks, align_clocks, file) =
-        (args.ranks.clone(), args.align_clocks, args.file.options(None));
-    let options = ConvertOptions { layout, rows, from, to, ranks, align_clocks, file };
+    let options = ConvertOptions {
+        layout: args.file.layout.map(Into::into),
+        rows: args.file.rows.map(Into::into),
+        from,
+        to,
+        ranks: args.ranks.clone(),
+        align_clocks: args.align_clocks,
+    };
     let is_piped = args.output == Path::new("-");
     ensure!(!(is_piped && args.file.open), "--open needs a file, not `-o -`");
     ensure!(
@@ -28,59 +32,67 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
         "a trace is not for a terminal; send standard output to a file or a pipe"
     );
     let output = if is_piped { Path::new("/dev/stdout") } else { &args.output };
-    let converted = convert(&args.inputs, output, &options)?;
+    let converted = convert(&args.inputs, output, args.file.options(None), &options)?;
 
-    let Provenance { counts, warnings, launches, has_gaps, headers, .. } = &converted.provenance;
-    for warning in warnings {
-        say!("warning: {}", text::printable(warning));
+    let diagnostics = &converted.outcome.diagnostics;
+    for warning in diagnostics.messages() {
+        say!("warning: {}", text::printable(&warning));
     }
-    if align_clocks {
-        tell_of_clocks(&converted.clocks);
+    if args.align_clocks {
+        print_clock_corrections(&converted.outcome.clocks);
     }
-    if let lacking @ 1.. = counts[Count::LaunchesWithoutWork] {
-        // Our own files do not say how many launches they have.
-        let lacking = match headers.is_empty() {
-            true => format!("{lacking} of {launches} launches have"),
-            false => text::count(lacking as f64, "launch has", "launches have"),
-        };
-        say!("warning: {lacking} no work in the trace");
-    }
-    let losses = text::verdict(counts, *has_gaps);
-    match converted.machines {
-        0 => say!("{} events: {}; {losses}", counts[Count::Written], text::kinds(counts)),
-        machines => say!("{}; {losses}", text::count(machines as f64, "machine", "machines")),
-    }
-    let [read, size] = [converted.bytes_read, converted.bytes_written].map(text::size);
+    print_counts(diagnostics, converted.outcome.machines);
+    let [read, written] = [converted.outcome.bytes_read, converted.bytes_written].map(text::size);
     let trace = if is_piped { "standard output".to_owned() } else { text::file(&converted.trace) };
-    say!("wrote {trace} ({size}) from {read}");
+    say!("wrote {trace} ({written}) from {read}");
     if args.file.open {
         open::run(&converted.trace, &args.file.viewer)?;
     }
     Ok(Ending::Code(converted.is_misplaced.into()))
 }
 
-/// The largest corrections first.
-fn tell_of_clocks(clocks: &[(String, Option<Correction>)]) {
-    let name = |name: &String| text::name(name);
-    let mut moved =
-        Vec::from_iter(clocks.iter().filter_map(|(host, it)| Some((name(host), (*it)?))));
-    moved.sort_by_key(|(_, it)| (it.samples > 0, Reverse(it.nanos.unsigned_abs())));
-    match &moved[..] {
-        [(reference, _), moved @ ..] if !moved.is_empty() => {
-            let by = |(host, it): &(String, Correction)| {
-                format!(
-                    "{host} by {}{}",
-                    if it.nanos > 0 { "+" } else { "" },
-                    text::duration(it.nanos as f64)
-                )
-            };
-            let moved = text::list(&Vec::from_iter(moved.iter().map(by)));
-            say!("set the clocks by that of {reference}: {moved}");
-        }
-        _ if clocks.len() <= 1 => say!("all inputs are from one host, so no clock was moved"),
-        _ => {}
+fn print_counts(diagnostics: &ReadDiagnostics, machines: usize) {
+    let counts = &diagnostics.counts;
+    let without_work = counts[Count::LaunchesWithoutWork];
+    if without_work > 0 {
+        // Our own files do not say how many launches they have in all.
+        let launches = if diagnostics.perfetto_traces == 0 {
+            format!("{without_work} of {} launches have", diagnostics.kernel_launches)
+        } else {
+            text::count(without_work as f64, "launch has", "launches have")
+        };
+        say!("warning: {launches} no work in the trace");
     }
-    let untied = Vec::from_iter(clocks.iter().filter(|it| it.1.is_none()).map(|it| name(&it.0)));
+    let losses = text::verdict(counts, diagnostics.may_be_incomplete);
+    if machines == 0 {
+        say!("{} events: {}; {losses}", counts[Count::Written], text::kinds(counts));
+    } else {
+        say!("{}; {losses}", text::count(machines as f64, "machine", "machines"));
+    }
+}
+
+fn print_clock_corrections(clocks: &[(String, Option<ClockCorrection>)]) {
+    let (mut corrected, mut untied) = (Vec::new(), Vec::new());
+    for (name, correction) in clocks {
+        match correction {
+            Some(correction) => corrected.push((text::name(name), correction)),
+            None => untied.push(text::name(name)),
+        }
+    }
+    // The reference clock comes first, and then the largest corrections.
+    corrected.sort_by_key(|(_, correction)| {
+        (correction.samples > 0, Reverse(correction.nanos.unsigned_abs()))
+    });
+    if let [(reference, _), moved @ ..] = &corrected[..]
+        && !moved.is_empty()
+    {
+        let moved = moved.iter().map(|(name, correction)| {
+            format!("{name} by {}", text::signed_duration(correction.nanos))
+        });
+        say!("set the clocks by that of {reference}: {}", text::list(&Vec::from_iter(moved)));
+    } else if clocks.len() <= 1 {
+        say!("all inputs are from one host, so no clock was moved");
+    }
     if !untied.is_empty() {
         say!(
             "warning: no collective ties these clocks to the others, so they stay: {}",

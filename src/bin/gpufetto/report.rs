@@ -3,16 +3,19 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::report::{self, diff_text, folded, page, report_text};
+use gpufetto::internal::analysis::ReportOptions;
 use gpufetto::internal::sink::file::is_stdout;
-use gpufetto::internal::text;
+use gpufetto::internal::{self, text};
 
 use crate::child::Ending;
 use crate::cli::{DiffArgs, ReportArgs};
+use crate::private_file::write_private;
+use crate::render::{diff_text, folded_stacks, report_page, report_text};
 use crate::{say, stdout};
 
+/// The SQL that makes our tables in Perfetto's trace processor.
 pub const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
-/// 1 is for errors, and 2 for wrong flags.
+/// `diff --fail-over` exits with this status. 1 is for errors, and 2 is for wrong flags.
 const SLOWER: u8 = 3;
 const NO_STACKS: &str =
     "it has no Python stacks to fold; torch.profiler needs with_stack=True for them";
@@ -21,28 +24,31 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     if args.sql {
         return Ok(stdout::print(TABLES)?);
     }
-    let top = args.question.top.get();
     let outputs =
         Vec::from_iter([&args.html, &args.folded].into_iter().filter_map(Option::as_deref));
-    let report = report::report(&args.inputs, &outputs, &args.question.scope()?, top)?;
+    let top = args.question.top.get();
+    let options =
+        ReportOptions { scope: args.question.scope()?, top, with_flame_graph: !outputs.is_empty() };
+    let report = internal::report::report(&args.inputs, &outputs, &options)?;
+    let title = text::files(&args.inputs);
     if let Some(path) = &args.folded {
-        ensure!(!report.flames.is_empty(), "{}: {NO_STACKS}", report::title(&args.inputs));
-        write(path, &folded(&report.flames))?;
+        ensure!(!report.flame_graph.is_empty(), "{title}: {NO_STACKS}");
+        write(path, &folded_stacks(&report.flame_graph))?;
     }
     if let Some(path) = &args.html {
-        write(path, &page(&report, &report::title(&args.inputs), top))?;
+        write(path, &report_page(&report, &title, top))?;
     }
-    Ok(stdout::print(&match args.question.json {
-        true => stdout::json(&report)?,
-        false => report_text(&report, top),
-    })?)
+    let output =
+        if args.question.json { stdout::json(&report)? } else { report_text(&report, top) };
+    Ok(stdout::print(&output)?)
 }
 
 fn write(path: &Path, content: &str) -> Result<()> {
     // Opening standard output anew would empty a file that it is redirected to.
-    let written = match is_stdout(path) {
-        true => stdout::print(content).map_err(Into::into),
-        false => report::write_private(path, content),
+    let written = if is_stdout(path) {
+        stdout::print(content).map_err(Into::into)
+    } else {
+        write_private(path, content)
     };
     written.with_context(|| format!("cannot write {}", text::file(path)))?;
     say!("wrote {}", text::file(path));
@@ -50,14 +56,15 @@ fn write(path: &Path, content: &str) -> Result<()> {
 }
 
 pub fn diff(args: &DiffArgs) -> Result<Ending> {
-    let diff = report::diff(&[args.before.clone(), args.after.clone()], &args.question.scope()?)?;
-    stdout::print(&match args.question.json {
-        true => stdout::json(&diff)?,
-        false => diff_text(&diff, args.question.top.get()),
-    })?;
-    let Some(limit) = args.fail_over.filter(|&limit| diff.is_slower_by(limit / 100.0)) else {
-        return Ok(Ending::Code(0));
-    };
-    say!("the step is more than {limit}% slower");
-    Ok(Ending::Code(SLOWER))
+    let diff =
+        internal::diff::diff(&[args.before.clone(), args.after.clone()], &args.question.scope()?)?;
+    let top = args.question.top.get();
+    stdout::print(&if args.question.json { stdout::json(&diff)? } else { diff_text(&diff, top) })?;
+    if let Some(limit) = args.fail_over
+        && diff.is_slower_by(limit / 100.0)
+    {
+        say!("the step is more than {limit}% slower");
+        return Ok(Ending::Code(SLOWER));
+    }
+    Ok(Ending::Code(0))
 }

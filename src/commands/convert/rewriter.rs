@@ -1,4 +1,4 @@
-//! Encodes the recordings of some inputs into one sink.
+//! Encodes the recordings of all inputs into one sink.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,24 +11,26 @@ use crate::trace::encode::{Layout, RowsBy, Style};
 use crate::trace::pipeline::Pipeline;
 use crate::trace::sink::{Full, Medium, Sink};
 
+/// Gives each recording a pipeline of its own, as a live session has.
 pub struct Rewriter<'a, S> {
-    sink: Shared<'a, S>,
-    /// Where these are None, one of our own files keeps what it had.
+    sink: SharedSink<'a, S>,
+    /// Where these two are `None`, one of our own files keeps what it had.
     layout: Option<Layout>,
     rows: Option<RowsBy>,
-    open: Vec<Option<Pipeline<Shared<'a, S>>>>,
-    /// The id of each imported process's first recording, whose tracks its other windows share.
+    open: Vec<Option<Pipeline<SharedSink<'a, S>>>>,
+    /// This has the id of each imported process's first recording, by its pid. The other windows of
+    /// that process share its tracks.
     first_windows: FxHashMap<u32, u64>,
-    /// What was drawn, by all the recordings that have closed.
+    /// This counts what all the recordings that have closed wrote.
     pub counts: Counts,
 }
 
 /// A sink that several recordings write to in turn, and that none of them closes.
-struct Shared<'a, S>(Rc<RefCell<&'a mut S>>);
+struct SharedSink<'a, S>(Rc<RefCell<&'a mut S>>);
 
 impl<'a, S: Sink> Rewriter<'a, S> {
     pub fn new(sink: &'a mut S, layout: Option<Layout>, rows: Option<RowsBy>) -> Self {
-        let sink = Shared(Rc::new(RefCell::new(sink)));
+        let sink = SharedSink(Rc::new(RefCell::new(sink)));
         Self {
             sink,
             layout,
@@ -46,7 +48,7 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
             Style { layout: self.layout.unwrap_or_default(), rows: self.rows.unwrap_or_default() };
         let earlier = self.first_windows.get(&process.pid).copied();
         self.open.push(Some(Pipeline::on_tracks(
-            Shared(self.sink.0.clone()),
+            SharedSink(self.sink.0.clone()),
             style,
             process,
             earlier,
@@ -55,12 +57,9 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
     }
 
     fn learn(&mut self, recording: RecordingId, fact: &Fact) {
-        let is_overruled = match fact {
-            Fact::WorkWasOnTracks => self.layout.is_some(),
-            Fact::RowsWereQueues => self.rows.is_some(),
-            _ => false,
-        };
-        if let Some(pipeline) = self.open[recording.0].as_mut().filter(|_| !is_overruled) {
+        let is_overruled_by_flag = (matches!(fact, Fact::WorkWasOnTracks) && self.layout.is_some())
+            || (matches!(fact, Fact::RowsWereQueues) && self.rows.is_some());
+        if !is_overruled_by_flag && let Some(pipeline) = &mut self.open[recording.0] {
             pipeline.learn(fact);
         }
     }
@@ -81,7 +80,7 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
     }
 }
 
-impl<S: Sink> Sink for Shared<'_, S> {
+impl<S: Sink> Sink for SharedSink<'_, S> {
     fn medium(&self) -> Medium {
         self.0.borrow().medium()
     }

@@ -11,8 +11,8 @@ use super::file::{FileDecoder, Placement};
 use super::packet::Packet;
 use super::sequence::SequenceState;
 use super::wire::{Damage, Decoded, FieldReader, each, pick};
-use crate::trace::activity::{Numbers, Process};
-use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
+use crate::trace::activity::Numbers;
+use crate::trace::correlate::Discard;
 use crate::trace::proto::field::{gpu, gpu_info, trace, trace_packet};
 use crate::trace::sink::Packets;
 
@@ -133,19 +133,6 @@ impl HeadReader<'_> {
             })?;
         }
         Ok(())
-    }
-}
-
-/// A consumer that drops every record.
-struct Discard;
-
-impl Recordings for Discard {
-    fn open(&mut self, _: Process) -> RecordingId {
-        RecordingId(0)
-    }
-
-    fn emit(&mut self, _: RecordingId, _: Item<'_>) -> Option<Anchor> {
-        None
     }
 }
 

@@ -1,30 +1,37 @@
-//! Keeps the pids, thread ids and GPUs of several inputs apart.
-//! An input keeps its own numbers unless an earlier one has them.
+//! Keeps the pids, thread ids and GPU numbers of several inputs apart.
+//!
+//! An input keeps each of its own numbers, unless an earlier input has that number already.
+
+use std::mem;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// Above any pid that Linux gives.
+/// This is above any pid that Linux gives out.
 const FIRST_SPARE_TASK: u32 = 10_000_000;
+/// A GPU with a higher number than this gets a low one, since a trace lists all GPUs up to it.
+const MAX_KEPT_GPU: u32 = 1023;
 
+/// Maps the numbers of the current input to numbers that are unique among all inputs.
 #[derive(Default)]
 pub struct Numbers {
     tasks: Pool,
     gpus: Pool,
     gpus_by_uuid: FxHashMap<Vec<u8>, u32>,
+    /// This has the numbers of the current input's current machine.
     own: Own,
-    /// Which of the input's machines `own` is for, and the others'.
     machine: u32,
     other_machines: FxHashMap<u32, Own>,
 }
 
-/// One input's numbers, by what it calls them.
+/// The numbers that one input has been given, by what the input itself calls them.
 #[derive(Default)]
 pub struct Own {
-    tasks: FxHashMap<String, u32>,
+    named_tasks: FxHashMap<String, u32>,
     numbered_tasks: FxHashMap<u32, u32>,
     gpus: FxHashMap<u32, u32>,
 }
 
+/// The numbers of one kind that have been given out.
 #[derive(Default)]
 struct Pool {
     taken: FxHashSet<u32>,
@@ -32,56 +39,69 @@ struct Pool {
 }
 
 impl Pool {
+    /// Takes `wanted` if it is free, and otherwise the next free number from `first_spare` on.
     fn claim(&mut self, wanted: Option<u32>, first_spare: u32) -> u32 {
-        let mut number = wanted;
-        while !number.is_some_and(|number| self.taken.insert(number)) {
-            number = Some(first_spare + self.spares_tried);
-            self.spares_tried += 1;
+        if let Some(wanted) = wanted
+            && self.taken.insert(wanted)
+        {
+            return wanted;
         }
-        number.unwrap_or_default()
+        loop {
+            let spare = first_spare + self.spares_tried;
+            self.spares_tried += 1;
+            if self.taken.insert(spare) {
+                return spare;
+            }
+        }
     }
 }
 
 impl Numbers {
     pub fn next_input(&mut self) {
-        (self.own, self.machine, self.other_machines) = Default::default();
+        self.own = Own::default();
+        self.machine = 0;
+        self.other_machines.clear();
     }
 
-    /// Lets an input go on with the numbers of an earlier one, and gives them back after.
+    /// Lets an input go on with the numbers of an earlier one. A second call gives them back.
     pub fn swap_input(&mut self, own: &mut Own) {
-        std::mem::swap(&mut self.own, own);
+        mem::swap(&mut self.own, own);
     }
 
+    /// Each machine in a trace has pids and GPUs of its own.
     pub fn turn_to_machine(&mut self, machine: u32) {
         let next = self.other_machines.remove(&machine).unwrap_or_default();
-        self.other_machines.insert(self.machine, std::mem::replace(&mut self.own, next));
+        self.other_machines.insert(self.machine, mem::replace(&mut self.own, next));
         self.machine = machine;
     }
 
-    /// A pid or a thread id. They share a space, and a main thread has its process's number.
+    /// Maps a pid or a thread id, which some files spell as a name. The two share one space of
+    /// numbers, in which a main thread has the number of its process.
     pub fn task(&mut self, spelled: &str) -> u32 {
         if let Ok(number) = spelled.parse() {
             return self.numbered_task(number);
         }
         let spare = || self.tasks.claim(None, FIRST_SPARE_TASK);
-        *self.own.tasks.entry(spelled.to_owned()).or_insert_with(spare)
+        *self.own.named_tasks.entry(spelled.to_owned()).or_insert_with(spare)
     }
 
     #[inline]
     pub fn numbered_task(&mut self, own: u32) -> u32 {
-        let wanted = (own.cast_signed() > 0).then_some(own);
+        // Perfetto's pids are signed, and 0 is the kernel's idle task.
+        let wanted = if own.cast_signed() > 0 { Some(own) } else { None };
         let claim = || self.tasks.claim(wanted, FIRST_SPARE_TASK);
         *self.own.numbered_tasks.entry(own).or_insert_with(claim)
     }
 
-    /// A GPU is the same one in two inputs only if both know its UUID.
+    /// Maps a GPU. It is the same GPU in two inputs only if both know its UUID.
     pub fn gpu(&mut self, own: u32, uuid: Option<&[u8]>) -> u32 {
-        const MAX_KEPT: u32 = 1024;
         let known = self.own.gpus.get(&own).or_else(|| self.gpus_by_uuid.get(uuid?)).copied();
-        let index =
-            known.unwrap_or_else(|| self.gpus.claim(Some(own).filter(|&own| own < MAX_KEPT), 0));
-        self.own.gpus.insert(own, index);
-        self.gpus_by_uuid.extend(uuid.map(|uuid| (uuid.to_vec(), index)));
-        index
+        let wanted = if own <= MAX_KEPT_GPU { Some(own) } else { None };
+        let number = known.unwrap_or_else(|| self.gpus.claim(wanted, 0));
+        self.own.gpus.insert(own, number);
+        if let Some(uuid) = uuid {
+            self.gpus_by_uuid.insert(uuid.to_vec(), number);
+        }
+        number
     }
 }

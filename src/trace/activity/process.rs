@@ -16,4 +16,9 @@ impl Process {
     /// The environment variables in which launchers put a rank, with the most specific first.
     pub const RANK_VARIABLES: [&str; 4] =
         ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+    /// Returns whether this is no real process, but holds the notes that belong to a whole file.
+    pub fn is_placeholder(&self) -> bool {
+        self.pid == 0
+    }
 }

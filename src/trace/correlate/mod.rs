@@ -40,7 +40,7 @@ pub use item::{
     Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, RangeTrack, Timeline, WorkId, WorkLinks,
 };
 pub use recent::Recent;
-pub use recordings::{RecordingId, Recordings};
+pub use recordings::{Discard, RecordingId, Recordings};
 pub use waits::LONG_FINISHED;
 
 use crate::trace::activity::{

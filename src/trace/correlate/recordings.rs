@@ -13,6 +13,9 @@ pub struct RecordingId(pub usize);
 /// Each timeline gets its host events in order of start, and its work in the order of the launches.
 /// Work comes right after its launch, unless it was late: then later host events come in between.
 pub trait Recordings {
+    /// Says that the next recordings come from the input with this index among all inputs.
+    fn begin_input(&mut self, _index: usize) {}
+
     fn open(&mut self, process: Process) -> RecordingId;
 
     fn learn(&mut self, _: RecordingId, _: &Fact) {}
@@ -26,4 +29,17 @@ pub trait Recordings {
 
     /// Takes an event of the kernel's scheduler, which belongs to no recording.
     fn schedule(&mut self, _: Scheduling<'_>) {}
+}
+
+/// Drops every record, for a pass that wants only what a trace says about itself.
+pub struct Discard;
+
+impl Recordings for Discard {
+    fn open(&mut self, _: Process) -> RecordingId {
+        RecordingId(0)
+    }
+
+    fn emit(&mut self, _: RecordingId, _: Item<'_>) -> Option<Anchor> {
+        None
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use gpufetto::internal::activity::{Args, CorrelationId, DeviceId, Nanos, Process, Value};
 use gpufetto::internal::correlate::{Anchor, Item, RecordingId, Recordings};
-use gpufetto::internal::read::{InputOptions, Inputs};
+use gpufetto::internal::read::{Catalog, Plan, ReadOptions, Reader};
 
 #[derive(Default)]
 pub struct Records {
@@ -38,9 +38,9 @@ pub struct Slice {
 impl Records {
     pub fn read(trace: &[u8]) -> Self {
         let mut records = Self::default();
-        let mut inputs = Inputs::new(InputOptions::default(), &mut records);
-        inputs.add("the trace", Box::new(trace)).unwrap();
-        inputs.finish().unwrap();
+        let plan = Plan::new(Catalog::in_memory(&[trace]));
+        let progress = indicatif::ProgressBar::hidden();
+        Reader::new(ReadOptions::default(), &progress).read_plan(&plan, &mut records).unwrap();
         records
     }
 

@@ -1,0 +1,51 @@
+//! One finding, as the report gives it.
+
+use serde::Serialize;
+
+use crate::analysis::tables::call_tree::SourceLine;
+use crate::analysis::time_span::TimeSpan;
+use crate::analysis::timeline::worker::WorkerId;
+use crate::text;
+use crate::trace::activity::Nanos;
+
+/// One thing that costs a job time. The names of the fields are keys of `--json`.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub kind: &'static str,
+    /// One sentence says what happens and what it costs.
+    pub summary: String,
+    /// A few sentences say what in the trace shows it.
+    pub evidence: String,
+    pub advice: &'static str,
+    /// The user's line that most of the cost goes back to.
+    pub source: Option<SourceLine>,
+    /// These two are means for a step. If no steps were found, they are for a whole recording.
+    pub cost_ns: Nanos,
+    pub step_ns: Nanos,
+    /// The worst instance.
+    #[serde(flatten)]
+    pub span: TimeSpan,
+    #[serde(flatten)]
+    pub worker: WorkerId,
+}
+
+/// Returns words such as "2.0 ms of each 9.0 ms step", or "2.0 ms of 9.0 ms" if there are no steps.
+pub fn part_of_step(cost: Nanos, step: Nanos, has_steps: bool) -> String {
+    let [cost, step] = [cost, step].map(text::nanos);
+    if has_steps { format!("{cost} of each {step} step") } else { format!("{cost} of {step}") }
+}
+
+/// Joins sentences into a paragraph, and leaves out the empty ones.
+pub fn paragraph<const N: usize>(sentences: [String; N]) -> String {
+    Vec::from_iter(sentences.into_iter().filter(|sentence| !sentence.is_empty())).join(" ")
+}
+
+/// Returns "rank 3", or the pid and the GPU of a worker that has no rank.
+pub fn rank_name(worker: WorkerId) -> String {
+    worker.rank.map_or_else(|| worker.name(), |rank| format!("rank {rank}"))
+}
+
+/// Returns " at train.py:7 (step)", or nothing if the line is not known.
+pub fn at_line(source: Option<&SourceLine>) -> String {
+    source.map(|line| format!(" at {}", line.in_words())).unwrap_or_default()
+}

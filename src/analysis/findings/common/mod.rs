@@ -1,0 +1,6 @@
+//! What all the findings share.
+
+pub mod facts;
+pub mod finding;
+pub mod rule;
+pub mod wasted_time;

@@ -1,0 +1,89 @@
+//! What a finding's file defines, and how the checks of all findings are run.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::facts::{JobFacts, WasteGlossary, WasteWords, WorkerFacts};
+use super::finding::Finding;
+use super::wasted_time::WastedTime;
+
+/// One kind of finding.
+pub struct Rule {
+    /// The finding's `kind` in `--json`. Programs rely on it.
+    pub kind: &'static str,
+    /// The finding's row in the manual's table, in Markdown.
+    #[cfg_attr(not(test), expect(dead_code, reason = "A test writes the manual's table from it."))]
+    pub meaning: &'static str,
+    pub check: Check,
+}
+
+/// When a finding's check runs, and what it is given.
+pub enum Check {
+    /// The check runs for each worker that loses a significant time to one kind of waste.
+    Waste(&'static WasteWords, fn(&WastedTime<'_, '_>) -> Option<Finding>),
+    /// The check runs for each worker.
+    Worker(fn(&WorkerFacts<'_, '_>) -> Option<Finding>),
+    /// The check runs once, when all ranks have been compared. It is given the other findings, with
+    /// the costliest first, and inserts its own where it belongs.
+    Job(fn(&JobFacts<'_>, &mut Vec<Finding>)),
+}
+
+impl Rule {
+    pub fn waste_words(&self) -> Option<&'static WasteWords> {
+        match self.check {
+            Check::Waste(words, _) => Some(words),
+            Check::Worker(_) | Check::Job(_) => None,
+        }
+    }
+}
+
+pub fn glossary(rules: &[Rule]) -> WasteGlossary {
+    WasteGlossary(rules.iter().filter_map(Rule::waste_words).collect())
+}
+
+/// Returns the findings about one worker.
+pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding> {
+    let run = |rule: &Rule| match rule.check {
+        Check::Waste(words, check) => check(&WastedTime::if_significant(facts, words)?),
+        Check::Worker(check) => check(facts),
+        Check::Job(_) => None,
+    };
+    rules.iter().filter_map(run).collect()
+}
+
+/// Returns the findings of the whole report, given those of each of `worker_count` workers.
+pub fn check_job(
+    rules: &[Rule],
+    facts: &JobFacts<'_>,
+    of_workers: Vec<Finding>,
+    worker_count: usize,
+) -> Vec<Finding> {
+    let mut findings = worst_of_each_kind(of_workers, worker_count);
+    findings.sort_by_key(|finding| Reverse(finding.cost_ns));
+    for rule in rules {
+        if let Check::Job(check) = rule.check {
+            check(facts, &mut findings);
+        }
+    }
+    findings
+}
+
+/// Each kind of finding is told once, for the worker that it costs most.
+fn worst_of_each_kind(findings: Vec<Finding>, worker_count: usize) -> Vec<Finding> {
+    let mut by_kind = BTreeMap::<_, Vec<Finding>>::new();
+    for finding in findings {
+        by_kind.entry(finding.kind).or_default().push(finding);
+    }
+    let worst_of = |alike: Vec<Finding>| {
+        let affected = alike.len();
+        let mut worst = alike.into_iter().min_by_key(|finding| Reverse(finding.cost_ns))?;
+        if worker_count > 1 {
+            let name = worst.worker.name();
+            worst.evidence += &format!(
+                " This is {name}. It is found on {affected} of {worker_count} processes or GPUs."
+            );
+        }
+        Some(worst)
+    };
+    by_kind.into_values().filter_map(worst_of).collect()
+}

@@ -1,0 +1,62 @@
+//! The GPU finishes its kernels faster than the host can launch them.
+//!
+//! Each gap is too short to be a stall, but there are many. No one place is to blame, so the
+//! evidence compares the pace of the launches with the length of the kernels.
+
+use super::common::facts::WasteWords;
+use super::common::finding::Finding;
+use super::common::rule::{Check, Rule};
+use super::common::wasted_time::WastedTime;
+use crate::analysis::statistics::quantile;
+use crate::analysis::timeline::waste::Waste;
+use crate::text;
+
+pub const RULE: Rule = Rule {
+    kind: WORDS.waste.name(),
+    meaning: "The GPU waited for the host in many gaps that were each shorter than 1 ms.",
+    check: Check::Waste(&WORDS, check),
+};
+
+const WORDS: WasteWords = WasteWords {
+    waste: Waste::LaunchBound,
+    reason: "for the host to launch its kernels: the program is launch-bound",
+    advice: "Launch fewer, larger kernels: replay a CUDA graph, use torch.compile, or raise \
+             the batch size.",
+};
+
+fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
+    let facts = wasted.facts;
+    let kernels = facts.counted_works().filter(|work| facts.view.tables.is_kernel(work));
+    let durations = Vec::from_iter(kernels.map(|kernel| kernel.time.duration()));
+    let count = text::count(facts.per_step(durations.len() as f64), "kernel", "kernels");
+    let interval =
+        text::duration(facts.step_ns as f64 / facts.per_step(durations.len().max(1) as f64));
+    let median = text::nanos(quantile(durations.into_iter(), 0.5));
+    let a_step = facts.a_step();
+    let pace = format!(
+        "It gets {count}{a_step}, one every {interval}, and the median one runs for {median}."
+    );
+    Some(wasted.finding([pace, wasted.next_launch_sentence()]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::test_job::{TestJob, describe_finding};
+
+    #[test]
+    fn small_kernels_are_counted() {
+        let jobs = [TestJob::with_steps(0, |job| {
+            for _ in 0..50 {
+                job.host(20);
+                job.launch("add", 2);
+            }
+        })];
+        insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
+        The GPU waits 1.2 ms of each 1.3 ms step for the host to launch its kernels: the program is launch-bound.
+        It gets 50 kernels a step, one every 25.0 µs, and the median one runs for 2.0 µs.
+        The worst instance lasts 25.0 µs.
+        Launch fewer, larger kernels: replay a CUDA graph, use torch.compile, or raise the batch size.
+        ");
+    }
+}

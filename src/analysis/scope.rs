@@ -1,0 +1,32 @@
+//! The part of a trace that the user asks about.
+
+use crate::trace::activity::{KernelPatterns, Nanos, Process};
+
+/// The flags of `report` and `diff` that choose what is analysed. The default chooses everything.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// Only work that reaches into this time is in scope. Both ends count from the first event.
+    pub from: Option<Nanos>,
+    pub to: Option<Nanos>,
+    /// Only what was launched or called while a range of this name was open is in scope.
+    pub range: Option<String>,
+    /// If either list has entries, only the processes that they name are in scope.
+    pub ranks: Vec<u32>,
+    pub pids: Vec<u32>,
+    /// The range of this name is one step.
+    pub step: Option<String>,
+    /// These kernels communicate, as well as those that we know.
+    pub communication: KernelPatterns,
+}
+
+impl Scope {
+    pub fn limits_time(&self) -> bool {
+        self.from.is_some() || self.to.is_some()
+    }
+
+    pub(super) fn includes_process(&self, process: &Process) -> bool {
+        (self.ranks.is_empty() && self.pids.is_empty())
+            || self.pids.contains(&process.pid)
+            || process.rank.is_some_and(|rank| self.ranks.contains(&rank))
+    }
+}

@@ -1,0 +1,209 @@
+//! Makes up small jobs for the tests of findings. All lengths are in microseconds.
+
+use super::findings::common::rule::Rule;
+use super::report::builder::{PartialReport, ReportBuilder, ReportOptions};
+use super::tables::builder::TableBuilder;
+use crate::text;
+use crate::trace::activity::{
+    Api, Args, Call, Collective, CorrelationId, CounterSample, DeviceId, Direction, GpuCounter,
+    Interval, Nanos, Operation, Place, Process, Role, Slice, StreamId, ThreadId, Work, WorkKind,
+};
+use crate::trace::correlate::{CallLinks, Item, Recordings, WorkId, WorkLinks};
+
+const MICROSECOND: Nanos = 1000;
+const STEPS: u32 = 10;
+const LAUNCH_MICROS: u64 = 5;
+const THREAD: ThreadId = ThreadId(1);
+
+/// One rank, with one thread and one stream.
+pub struct TestJob {
+    /// The number of the step that is being made.
+    pub step: u32,
+    rank: u32,
+    gpu: DeviceId,
+    events: Vec<Event>,
+    host_time: Nanos,
+    gpu_free_at: Nanos,
+    collectives: u64,
+}
+
+enum Event {
+    Range(Slice),
+    Call(Box<Call>, Option<Work>),
+    Sample(CounterSample),
+}
+
+impl TestJob {
+    /// The job has the GPU whose number is its rank.
+    pub fn new(rank: u32) -> Self {
+        let gpu = DeviceId { api: Api::Cuda, ordinal: rank };
+        Self {
+            step: 0,
+            rank,
+            gpu,
+            events: Vec::new(),
+            host_time: 0,
+            gpu_free_at: 0,
+            collectives: 0,
+        }
+    }
+
+    pub fn with_steps(rank: u32, step: impl Fn(&mut Self)) -> Self {
+        Self::new(rank).steps(step)
+    }
+
+    pub fn on_gpu(mut self, ordinal: u32) -> Self {
+        self.gpu.ordinal = ordinal;
+        self
+    }
+
+    /// Runs `step` ten times, each time inside a range that marks a step.
+    pub fn steps(mut self, step: impl Fn(&mut Self)) -> Self {
+        for number in 0..STEPS {
+            self.step = number;
+            self.range("step", &step);
+        }
+        self
+    }
+
+    pub fn range(&mut self, name: &str, body: impl FnOnce(&mut Self)) {
+        let (index, start) = (self.events.len(), self.host_time);
+        body(self);
+        let time = Interval::new(start, self.host_time);
+        let mut slice = Slice::new(Place::Thread(THREAD), time, name.into(), Args::default());
+        slice.category = Some("user_annotation".into());
+        self.events.insert(index, Event::Range(slice));
+    }
+
+    /// Lets time pass on the host.
+    pub fn host(&mut self, micros: u64) {
+        self.host_time += micros * MICROSECOND;
+    }
+
+    /// Keeps the next work from starting for this long after the GPU is free.
+    pub fn hold_gpu(&mut self, micros: u64) {
+        self.gpu_free_at += micros * MICROSECOND;
+    }
+
+    pub fn call(&mut self, name: &str, micros: u64) {
+        let call = self.make_call(name, micros);
+        self.events.push(Event::Call(call, None));
+    }
+
+    pub fn synchronize(&mut self) {
+        self.call(
+            "cudaStreamSynchronize",
+            self.gpu_free_at.saturating_sub(self.host_time) / MICROSECOND,
+        );
+    }
+
+    pub fn launch(&mut self, name: &str, micros: u64) {
+        self.run("cudaLaunchKernel", WorkKind::Kernel, name, micros, |_| {});
+    }
+
+    pub fn upload(&mut self, name: &str, micros: u64, bytes: u64) {
+        let kind = WorkKind::Copy(Direction::HostToDevice);
+        self.run("cudaMemcpyAsync", kind, name, micros, |copy| copy.bytes = Some(bytes));
+    }
+
+    /// Runs the next all-reduce of a communicator that has two ranks.
+    pub fn all_reduce(&mut self, micros: u64) {
+        let collective = Collective {
+            operation: Operation::AllReduce,
+            bytes: Some(1 << 20),
+            communicator: Some("world".into()),
+            group_size: Some(2),
+            sequence: Some(self.collectives),
+            ..Collective::default()
+        };
+        self.collectives += 1;
+        let name = "ncclDevKernel_AllReduce";
+        self.run("cudaLaunchKernel", WorkKind::Kernel, name, micros, |kernel| {
+            collective.describe(kernel)
+        });
+    }
+
+    pub fn sample(&mut self, counter: GpuCounter, value: f64) {
+        self.events.push(Event::Sample(CounterSample {
+            time: self.host_time,
+            device: self.gpu,
+            counter,
+            value,
+        }));
+    }
+
+    fn make_call(&mut self, name: &str, micros: u64) -> Box<Call> {
+        let start = self.host_time;
+        self.host(micros);
+        Box::new(Call::new(
+            name.into(),
+            Role::of(name),
+            THREAD,
+            Interval::new(start, self.host_time),
+        ))
+    }
+
+    fn run(
+        &mut self,
+        function: &str,
+        kind: WorkKind,
+        name: &str,
+        micros: u64,
+        describe: impl FnOnce(&mut Work),
+    ) {
+        let call = self.make_call(function, LAUNCH_MICROS);
+        let start = self.gpu_free_at.max(self.host_time);
+        self.gpu_free_at = start + micros * MICROSECOND;
+        let time = Interval::new(start, self.gpu_free_at);
+        let mut work = Work::new(kind, name.into(), time, self.gpu, StreamId::new(Api::Cuda, 7));
+        describe(&mut work);
+        self.events.push(Event::Call(call, Some(work)));
+    }
+
+    fn feed(&self, builder: &mut TableBuilder<'_>) {
+        let process = Process { pid: 100 + self.rank, rank: Some(self.rank), ..Process::default() };
+        let recording = builder.open(process);
+        for (number, event) in (1..).zip(&self.events) {
+            let mut emit = |item| _ = builder.emit(recording, item);
+            match event {
+                Event::Range(slice) => emit(Item::Slice(slice)),
+                Event::Sample(sample) => emit(Item::CounterSample(*sample)),
+                Event::Call(call, None) => emit(Item::Call(call, CallLinks::default())),
+                Event::Call(call, Some(work)) => {
+                    let id =
+                        WorkId { correlation: CorrelationId::new(Api::Cuda, number), index: 0 };
+                    emit(Item::Call(
+                        call,
+                        CallLinks { launched: Some(id), ..CallLinks::default() },
+                    ));
+                    let links = WorkLinks {
+                        id,
+                        with_launch: true,
+                        awaited: &[],
+                        range: None,
+                        captured_at: None,
+                        replay_stream: None,
+                    };
+                    emit(Item::Work(work, links));
+                }
+            }
+        }
+    }
+}
+
+/// Reports on `jobs` together, and returns all the words of the finding that `rule` makes.
+pub fn describe_finding<const N: usize>(rule: &Rule, jobs: [TestJob; N]) -> String {
+    let options = ReportOptions::default();
+    let mut tables = TableBuilder::new(&options.scope);
+    jobs.iter().for_each(|job| job.feed(&mut tables));
+    let (tables, mut builder) = (tables.finish(), ReportBuilder::new(&options));
+    builder.add(&tables, PartialReport::of(&tables, &options, None).unwrap());
+    let findings = builder.finish(Vec::new()).unwrap().findings;
+    let finding = findings.iter().find(|finding| finding.kind == rule.kind);
+    let finding = finding.unwrap_or_else(|| panic!("there is no {} in {findings:#?}", rule.kind));
+    let worst = text::nanos(finding.span.duration_ns);
+    format!(
+        "{}\n{}\nThe worst instance lasts {worst}.\n{}",
+        finding.summary, finding.evidence, finding.advice
+    )
+}

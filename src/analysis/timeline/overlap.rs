@@ -1,0 +1,49 @@
+//! When a GPU communicated, and whether it computed at the same time.
+
+use super::view::View;
+use crate::analysis::interval_map::IntervalMap;
+use crate::analysis::tables::rows::WorkRow;
+use crate::trace::activity::{Interval, Nanos};
+
+/// The times of the kernels that communicate, and of all the other kernels.
+pub struct Overlap<'a> {
+    pub communication: IntervalMap<&'a WorkRow>,
+    compute: IntervalMap<()>,
+}
+
+impl<'a> Overlap<'a> {
+    /// Takes work in order of start.
+    pub fn of(view: &View<'a>, works: impl Iterator<Item = &'a WorkRow>) -> Self {
+        let tables = view.tables;
+        // Nothing asks about compute in a trace with no communication, so no memory is spent on it.
+        if !tables.has_communication {
+            return Self { communication: IntervalMap::new([]), compute: IntervalMap::new([]) };
+        }
+        let mut communication = Vec::new();
+        let kernels = works.filter(|work| tables.is_kernel(work));
+        let compute = IntervalMap::new(kernels.filter_map(|kernel| {
+            if tables.type_of(kernel).is_communication {
+                communication.push((kernel.time, kernel));
+                return None;
+            }
+            Some((kernel.time, ()))
+        }));
+        Self { communication: IntervalMap::new(communication), compute }
+    }
+
+    /// Calls `visit` with each part of `time` that is exposed, which means that no kernel computed.
+    pub fn for_each_exposed(&self, time: Interval, mut visit: impl FnMut(Interval)) {
+        self.compute.split(time, |part, kernel| {
+            if kernel.is_none() {
+                visit(part);
+            }
+        });
+    }
+
+    /// Returns for how much of `time` no kernel computed.
+    pub fn exposed_time(&self, time: Interval) -> Nanos {
+        let mut exposed = 0;
+        self.for_each_exposed(time, |part| exposed += part.duration());
+        exposed
+    }
+}

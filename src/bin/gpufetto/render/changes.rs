@@ -1,0 +1,54 @@
+//! The tables of a difference.
+
+use gpufetto::internal::analysis::{ChangeKind, ChangeStatus, Diff};
+use gpufetto::internal::text;
+
+use super::table::Table;
+
+pub fn by_name(diff: &Diff, top: usize) -> Table {
+    let title = if diff.step.before_steps == 0 { "Changes" } else { "Changes in a step" };
+    let header = ["change", "before", "after", "count", "what changed"];
+    Table::new(title, header, diff.changes.iter().take(top), |change| {
+        let (figures, times) = (change.figures, change.figures.times);
+        let [before, after] =
+            [times.before_ns, times.after_ns].map(|time| text::duration(time as f64));
+        let count = match change.kind {
+            ChangeKind::Idle => String::new(),
+            _ => count_change(figures.before_count, figures.after_count),
+        };
+        let kind = match change.kind {
+            ChangeKind::Synchronization => "synchronizations, by the idle time after them",
+            ChangeKind::Kernel => "kernel",
+            ChangeKind::Copy => "copy or fill",
+            ChangeKind::Range => "GPU time in range",
+            ChangeKind::Idle => "idle time",
+        };
+        let name = format!("{}{kind}: {}", status_prefix(figures.status), change.short_name);
+        [text::signed_duration(times.change_ns), before, after, count, name]
+    })
+}
+
+pub fn by_line(diff: &Diff, top: usize) -> Table {
+    let header = ["GPU time", "launches", "syncs", "line"];
+    Table::new("Changes by line", header, diff.stacks.iter().take(top), |change| {
+        [
+            text::signed_duration(change.times.change_ns),
+            count_change(change.before_launches, change.after_launches),
+            count_change(change.before_syncs, change.after_syncs),
+            status_prefix(change.status).to_owned() + &change.source.in_words(),
+        ]
+    })
+}
+
+fn count_change(before: f64, after: f64) -> String {
+    let [before, after] = [before, after].map(text::number);
+    if before == after { after } else { format!("{before} → {after}") }
+}
+
+fn status_prefix(status: ChangeStatus) -> &'static str {
+    match status {
+        ChangeStatus::New => "new ",
+        ChangeStatus::Gone => "no more ",
+        ChangeStatus::Slower | ChangeStatus::Faster | ChangeStatus::Same => "",
+    }
+}

@@ -1,0 +1,51 @@
+//! The tables of collectives, and of the ranks that are late for them.
+
+use gpufetto::internal::analysis::Report;
+use gpufetto::internal::text::{self, nanos};
+
+use super::table::Table;
+
+const UNKNOWN: &str = "?";
+
+pub fn tables(report: &Report, top: usize) -> [Table; 2] {
+    [stragglers(report, top), totals(report, top)]
+}
+
+fn stragglers(report: &Report, top: usize) -> Table {
+    let header = ["cost", "late by", "how often", "rank and cause"];
+    Table::new("Stragglers", header, report.stragglers.iter().take(top), |straggler| {
+        let mut cause = format!("{}: {}", straggler.worker.name(), straggler.cause_in_words());
+        if let Some(line) = &straggler.source {
+            cause += &format!(", {}", line.in_words());
+        }
+        [nanos(straggler.cost_ns), nanos(straggler.late_ns), straggler.how_often(), cause]
+    })
+}
+
+fn totals(report: &Report, top: usize) -> Table {
+    let shown = || report.collectives.iter().take(top);
+    let header = ["total", "count", "size", "waiting", "exposed", "GB/s", "bus GB/s", "operation"];
+    Table::new("Collectives, summed over all ranks", header, shown(), |total| {
+        let share = |part| text::percent(part as f64, total.total_ns as f64);
+        let [rate, bus_rate] = [total.algorithm_gb_per_s, total.bus_gb_per_s]
+            .map(|rate| rate.map_or(UNKNOWN.to_owned(), |rate| format!("{rate:.1}")));
+        let details = [
+            Some(total.operation.to_owned()),
+            total.data_type.as_deref().map(text::name),
+            total.algorithm.as_deref().map(text::name),
+            total.group_size.map(|size| text::count(size.into(), "rank", "ranks")),
+            total.communicator.as_deref().map(|name| format!("communicator {}", text::name(name))),
+        ];
+        [
+            nanos(total.total_ns),
+            total.count.to_string(),
+            total.bytes.map_or(UNKNOWN.to_owned(), text::size),
+            if total.paired > 0 { share(total.wait_ns) } else { UNKNOWN.to_owned() },
+            share(total.exposed_ns),
+            rate,
+            bus_rate,
+            Vec::from_iter(details.into_iter().flatten()).join(", "),
+        ]
+    })
+    .with_bars(shown().map(|total| total.total_ns))
+}

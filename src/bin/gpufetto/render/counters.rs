@@ -1,0 +1,52 @@
+//! The tables of GPU counters.
+
+use gpufetto::internal::activity::{GpuCounter, Unit};
+use gpufetto::internal::analysis::{CounterMeans, Report};
+use gpufetto::internal::text;
+
+use super::table::Table;
+
+const MISSING: &str = "-";
+
+pub fn tables(report: &Report, top: usize) -> [Table; 2] {
+    let over = if report.steps.is_empty() { "" } else { " of a mean step" };
+    let shown = || report.counters.iter().take(top);
+    let header =
+        ["energy", "power", "clock", "memory clock", "temperature", "throttled", "process"];
+    let power = Table::new(format!("GPU power{over}"), header, shown(), |counters| {
+        let [power, clock, memory_clock, temperature] = [
+            GpuCounter::Power,
+            GpuCounter::Clock,
+            GpuCounter::MemoryClock,
+            GpuCounter::Temperature,
+        ]
+        .map(|counter| cell(counters, counter));
+        let throttled = counters
+            .main_throttle()
+            .map_or(MISSING.to_owned(), |(reason, _)| cell(counters, reason));
+        let energy =
+            counters.energy_j.map_or(MISSING.to_owned(), |joules| format!("{joules:.2} J"));
+        [energy, power, clock, memory_clock, temperature, throttled, counters.worker.name()]
+    });
+    let header = ["busy", "SM", "tensor", "DRAM", "PCIe out", "PCIe in", "memory", "process"];
+    let activity = Table::new(format!("GPU activity{over}"), header, shown(), |counters| {
+        use GpuCounter::*;
+        let [busy, sm, tensor, dram, sent, received, memory] =
+            [Busy, SmActivity, TensorActivity, DramActivity, PcieSent, PcieReceived, MemoryUsed]
+                .map(|counter| cell(counters, counter));
+        [busy, sm, tensor, dram, sent, received, memory, counters.worker.name()]
+    });
+    [power, activity]
+}
+
+fn cell(counters: &CounterMeans, counter: GpuCounter) -> String {
+    let Some(&mean) = counters.means.get(&counter) else { return MISSING.to_owned() };
+    match counter.unit() {
+        Unit::Watts => format!("{mean:.0} W"),
+        Unit::Hertz => format!("{:.0} MHz", mean / 1e6),
+        Unit::Celsius => format!("{mean:.0} °C"),
+        Unit::Bytes => text::size(mean as u64),
+        Unit::BytesPerSecond => text::size(mean as u64) + "/s",
+        Unit::Percent => format!("{mean:.0}%"),
+    }
+}

@@ -1,0 +1,116 @@
+//! A report as one page that needs no other file and runs no script.
+
+use gpufetto::internal::analysis::{Report, StepTimes};
+use gpufetto::internal::text::{self, moment};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::sections::{self, NO_FINDINGS};
+use super::table::Table;
+use super::{flames, rank_chart};
+
+const STYLE: &str = include_str!("page.css");
+/// Should a name ever get through unescaped, it still can neither run nor fetch anything.
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+/// With more steps than this, a bar stands for the longest of several.
+const MAX_BARS: usize = 300;
+
+pub fn report_page(report: &Report, title: &str, top: usize) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "gpufetto: " (title) }
+                style { (PreEscaped(STYLE)) }
+            }
+            body {
+                h1 { (title) }
+                (findings(report))
+                @if !report.warnings.is_empty() {
+                    section #warnings {
+                        h2 { "Warnings" }
+                        ul { @for warning in &report.warnings { li { (warning.message) } } }
+                    }
+                }
+                (rank_chart::chart(report))
+                @for steps in sections::shown_steps(report, top) { (step_chart(steps)) }
+                (flames::graph(&report.flame_graph))
+                @for figures in sections::report_tables(report, top) { (table(&figures)) }
+                footer { "Made by gpufetto " (gpufetto::VERSION) ". Times count from the trace's first event." }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn findings(report: &Report) -> Markup {
+    html! {
+        section #findings {
+            h2 { "Findings" }
+            @if report.findings.is_empty() { p { (NO_FINDINGS) } }
+            ol {
+                @for finding in &report.findings {
+                    li {
+                        strong { (finding.summary) }
+                        p {
+                            (finding.evidence) " Look at " (moment(finding.span.at_ns))
+                            ", where it lasts " (text::nanos(finding.span.duration_ns)) "."
+                        }
+                        p { em { "Try: " } (finding.advice) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn step_chart(steps: &StepTimes) -> Markup {
+    // Warm-up can take a thousand times as long as a step, and would flatten the others.
+    let ceiling = (steps.max_ns as f64 * 1.15).max(1.0);
+    let height =
+        |nanos: u64| format!("height: {:.1}%", (100.0 * nanos as f64 / ceiling).min(100.0));
+    let numbered = Vec::from_iter(steps.durations_ns.iter().copied().zip(0..));
+    let bars =
+        numbered.chunks(numbered.len().div_ceil(MAX_BARS)).filter_map(|chunk| chunk.iter().max());
+    let shortest_slow = steps.outliers.last().map_or(u64::MAX, |outlier| outlier.span.duration_ns);
+    html! {
+        section {
+            h2 { "Step times of " (steps.worker.name()) }
+            div.steps role="img" aria-label="A bar for each step's time" {
+                @for &(nanos, step) in bars {
+                    div.step.warm-up[step < steps.warm_up].slow[step >= steps.warm_up && nanos >= shortest_slow]
+                        style=(height(nanos)) title={ "step " (step) ": " (text::nanos(nanos)) } {}
+                }
+                div.median style=(height(steps.median_ns)) { span { "median " (text::nanos(steps.median_ns)) } }
+            }
+            p.legend {
+                (steps.count) " steps, from left to right. "
+                span.warm-up {} " warm-up, cut off at the top " span.slow {} " slow"
+            }
+        }
+    }
+}
+
+fn table(figures: &Table) -> Markup {
+    html! {
+        section {
+            h2 { (figures.title) }
+            table {
+                tr {
+                    @if !figures.bars.is_empty() { th {} }
+                    @for title in &figures.header { th { (title) } }
+                }
+                @for (index, row) in figures.rows.iter().enumerate() {
+                    tr {
+                        @if let Some(share) = figures.bars.get(index) {
+                            td.chart { div.bar style=(format!("width: {:.1}%", 100.0 * share)) {} }
+                        }
+                        @for cell in row { td { (cell) } }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! Turns a report or a difference into text for a terminal, a page of HTML, or folded stacks.
+//!
+//! The fuzzer compiles this folder too, so it uses nothing else of the command line.
+
+mod changes;
+mod collectives;
+mod counters;
+mod flames;
+mod html;
+mod rank_chart;
+mod sections;
+mod table;
+mod terminal;
+
+pub use flames::folded_stacks;
+pub use html::report_page;
+pub use terminal::{diff_text, report_text};

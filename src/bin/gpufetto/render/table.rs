@@ -1,0 +1,30 @@
+//! A table of words, which both the terminal and the page can show.
+
+/// Every cell is safe to print. The last column holds names, and the others hold figures.
+pub struct Table {
+    pub title: String,
+    pub header: Vec<&'static str>,
+    pub rows: Vec<Vec<String>>,
+    /// This has the length of each row's bar, from 0 to 1. It is empty if the table has no bars.
+    pub bars: Vec<f64>,
+}
+
+impl Table {
+    /// Makes a row of each item with `cells`.
+    pub fn new<T, const N: usize>(
+        title: impl Into<String>,
+        header: [&'static str; N],
+        items: impl IntoIterator<Item = T>,
+        cells: impl Fn(T) -> [String; N],
+    ) -> Self {
+        let rows = items.into_iter().map(|item| cells(item).into()).collect();
+        Self { title: title.into(), header: header.into(), rows, bars: Vec::new() }
+    }
+
+    /// Gives each row a bar for its value. The largest value gets the full length.
+    pub fn with_bars(self, values: impl Iterator<Item = u64>) -> Self {
+        let values = Vec::from_iter(values);
+        let largest = values.iter().copied().max().unwrap_or(0).max(1) as f64;
+        Self { bars: values.iter().map(|&value| value as f64 / largest).collect(), ..self }
+    }
+}

@@ -1,0 +1,99 @@
+//! Adds to the kernel of each collective which rank came last, and how long the kernel waited for it.
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+use super::rank_filter::is_wanted;
+use crate::commands::look_ahead::LookAhead;
+use crate::trace::activity::collective::{LAST_RANK, WAIT};
+use crate::trace::activity::{Arg, Collective, Counts, Fact, Name, Nanos, Process, Value, Work};
+use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
+
+/// The last rank and the wait for it, by a kernel's communicator, start and end.
+#[derive(Default)]
+pub struct LastRanks(FxHashMap<(Name, Nanos, Nanos), (u32, Nanos)>);
+
+impl LastRanks {
+    /// Keeps the kernels of the wanted ranks. The last rank may be any of all the ranks.
+    pub fn new(look_ahead: &LookAhead, wanted: &[u32]) -> Self {
+        let (matches, mut last_ranks) = (&look_ahead.matches, Self::default());
+        for rank in matches.ranks.iter().filter(|rank| is_wanted(rank.id.rank, wanted)) {
+            let correction = look_ahead.correction_of_clock(rank.clock);
+            last_ranks.0.extend(rank.kernels.iter().filter_map(|kernel| {
+                let (wait, last) = matches.wait_of(kernel)?;
+                // A process that has all the ranks has no rank of its own, but its kernels do.
+                let last_rank = matches.ranks[last].id.rank.or_else(|| {
+                    let mut kernels = matches.kernels_of(matches.collective_of(kernel)?);
+                    kernels.find(|&(index, _)| index == last)?.1.description.group_rank
+                })?;
+                let [start, end] = [kernel.time.start, kernel.time.end]
+                    .map(|time| time.wrapping_add_signed(correction));
+                Some(((kernel.description.communicator.clone()?, start, end), (last_rank, wait)))
+            }));
+        }
+        last_ranks
+    }
+
+    /// Returns a copy of `kernel` with the two args, if there is anything to add.
+    fn annotate(&self, kernel: &Work) -> Option<Work> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let key = (Collective::of(kernel)?.communicator?, kernel.time.start, kernel.time.end);
+        let &(rank, wait) = self.0.get(&key)?;
+        // If an earlier conversion found a longer wait, it had more of the ranks to go by.
+        if matches!(kernel.args.get(WAIT), Some(&Value::Uint(earlier)) if earlier >= wait) {
+            return None;
+        }
+        let others = kernel.args.own.iter().filter(|arg| ![LAST_RANK, WAIT].contains(&&*arg.name));
+        let mut annotated = kernel.clone();
+        annotated.args.own =
+            others.cloned().chain([Arg::new(LAST_RANK, rank), Arg::new(WAIT, wait)]).collect();
+        Some(annotated)
+    }
+}
+
+/// Hands all records on, and calls `find` for the last ranks when the first collective comes.
+pub struct LastRankAnnotator<'a, F> {
+    out: &'a mut dyn Recordings,
+    find: F,
+    found: Option<Result<LastRanks>>,
+}
+
+impl<'a, F: Fn() -> Result<LastRanks>> LastRankAnnotator<'a, F> {
+    pub fn new(find: F, out: &'a mut dyn Recordings) -> Self {
+        Self { out, find, found: None }
+    }
+
+    /// Returns the error if `find` failed.
+    pub fn finish(self) -> Result<()> {
+        self.found.transpose().map(drop)
+    }
+}
+
+impl<F: Fn() -> Result<LastRanks>> Recordings for LastRankAnnotator<'_, F> {
+    fn open(&mut self, process: Process) -> RecordingId {
+        self.out.open(process)
+    }
+
+    fn learn(&mut self, recording: RecordingId, fact: &Fact) {
+        self.out.learn(recording, fact);
+    }
+
+    #[inline]
+    fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+        if let Item::Work(work, _) = item
+            && Collective::is_among(&work.args)
+            && let Ok(last_ranks) = self.found.get_or_insert_with(&self.find)
+            && let Some(annotated) = last_ranks.annotate(work)
+            && let Item::Work(_, links) = item
+        {
+            return self.out.emit(recording, Item::Work(&annotated, links));
+        }
+        self.out.emit(recording, item)
+    }
+
+    fn close(&mut self, recording: RecordingId, ending: Option<(Nanos, &Counts)>) {
+        self.out.close(recording, ending);
+    }
+}

@@ -1,0 +1,45 @@
+//! `gpufetto diff`: reads two traces into tables, and compares them.
+
+use std::path::PathBuf;
+use std::slice;
+
+use anyhow::Result;
+use indicatif::ProgressBar;
+
+use crate::analysis::{Diff, DiffInput, Scope, TableBuilder, Tables, Warning};
+use crate::read::{self, Catalog, Plan, ReadOptions, Reader};
+use crate::text;
+
+/// Compares an earlier file or folder with a later one.
+pub fn diff(given: &[PathBuf; 2], scope: &Scope) -> Result<Diff> {
+    let [before, after] = given.each_ref().map(|path| Catalog::new(slice::from_ref(path), &[]));
+    diff_of([Plan::new(before?), Plan::new(after?)], given.each_ref().map(text::file), scope)
+}
+
+/// Messages call the two traces by `names`.
+pub fn diff_of(plans: [Plan; 2], names: [String; 2], scope: &Scope) -> Result<Diff> {
+    let progress = read::progress_bar(plans.iter().map(Plan::total_size).sum())?;
+    let (before, warnings_before) = read_tables(&plans[0], scope, &progress)?;
+    let (after, warnings_after) = read_tables(&plans[1], scope, &progress)?;
+    progress.set_message("comparing");
+    Diff::new(
+        DiffInput { name: &names[0], tables: &before, warnings: warnings_before },
+        DiffInput { name: &names[1], tables: &after, warnings: warnings_after },
+        scope,
+    )
+}
+
+fn read_tables(
+    plan: &Plan,
+    scope: &Scope,
+    progress: &ProgressBar,
+) -> Result<(Tables, Vec<Warning>)> {
+    let options =
+        ReadOptions { has_several_files: plan.has_several_files(), ..ReadOptions::default() };
+    let (mut reader, mut builder) = (Reader::new(options, progress), TableBuilder::new(scope));
+    reader.diagnostics = plan.diagnostics.clone();
+    reader.read_plan(plan, &mut builder)?;
+    let warnings =
+        Warning::from_reading(&reader.diagnostics.messages(), &reader.diagnostics.counts);
+    Ok((builder.finish(), warnings))
+}
