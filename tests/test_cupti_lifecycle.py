@@ -38,6 +38,14 @@ def test_by_default_cupti_is_left_attached_and_free_and_the_price_is_said_once(l
     assert STAYS in said and "about 6%" in said and "finalize=on" in said
 
 
+def test_cupti_does_not_have_to_allocate_its_table_while_it_subscribes(lab):
+    program = start_dormant(lab)
+    for _ in range(2):
+        assert one_session(lab, program).load().count(LINKED) == 1
+        program.do(f"{RELEASED}, step(), {A_WHILE}")
+    assert program.do("state().tables_allocated_late") == "0"
+
+
 @pytest.mark.parametrize("doing", ["instantiate(), replay()", "replay()"])
 @pytest.mark.parametrize(("release", "leaks"), [("13.0", True), ("13.3", True), ("13.4", False)])
 def test_by_default_a_cupti_that_would_leak_is_finalized(lab, builds, release, leaks, doing):

@@ -3,33 +3,20 @@
 //! Only pointers are changed, each in one atomic store, and never any code.
 #![allow(unsafe_code)]
 
-use std::ffi::{OsStr, c_int, c_void};
-use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{io, mem, ptr, slice};
+use std::{io, mem, ptr};
 
-use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
-use object::NativeEndian;
-use object::elf::{DT_PLTGOT, DT_PLTRELSZ, Dyn64, Rela64};
+use libc::Elf64_Sym;
 
-use super::library::{c_bytes, is_named};
-
-const WORD: usize = size_of::<usize>();
+use super::library::is_named;
+use super::loaded_object::for_each_object;
 
 /// The addresses of a library's function, and of the one that is to be called in its place.
 #[derive(Clone, Copy)]
 pub struct Redirection {
     pub from: usize,
     pub to: usize,
-}
-
-/// A loaded library or executable. It is valid only while the loader's list is locked.
-struct LoadedObject<'a> {
-    path: &'a Path,
-    base: usize,
-    headers: &'a [Elf64_Phdr],
 }
 
 /// Redirects each function by changing its entry in its library's symbol table, which all later
@@ -65,7 +52,7 @@ pub unsafe fn redirect(redirections: &[Redirection], callers: &[&str]) -> io::Re
         };
         let mut defines_functions = false;
         for (symbol, redirection) in &symbols {
-            if object.segments(libc::PT_LOAD).any(|(range, _)| range.contains(symbol)) {
+            if object.contains(*symbol) {
                 add_to_word(symbol + mem::offset_of!(Elf64_Sym, st_value), redirection.distance());
                 defines_functions = true;
             }
@@ -112,110 +99,46 @@ fn symbol_of(function: usize) -> Option<usize> {
     }
 }
 
-/// Calls `visit` for each loaded object, with the loader's list locked.
-fn for_each_object<F: FnMut(&LoadedObject<'_>)>(mut visit: F) {
-    unsafe extern "C" fn each<F: FnMut(&LoadedObject<'_>)>(
-        info: *mut dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader describes a loaded object, and passes on the pointer given below.
-        unsafe {
-            let path = Path::new(OsStr::from_bytes(c_bytes((*info).dlpi_name)));
-            let headers = slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
-            (*visit.cast::<F>())(&LoadedObject { path, base: (*info).dlpi_addr as usize, headers });
-        }
-        0
-    }
-    // SAFETY: `visit` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut visit).cast()) };
-}
+/// The pointer through which one library calls one function of another. Changing it affects no
+/// other caller.
+pub struct ImportSlot(usize);
 
-impl LoadedObject<'_> {
-    /// Returns the addresses and the flags of the object's segments of one type.
-    fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
-        self.headers.iter().filter(move |header| header.p_type == kind).map(|header| {
-            let start = self.base.wrapping_add(header.p_vaddr as usize);
-            (start..start + header.p_memsz as usize, header.p_flags)
-        })
-    }
-
-    /// Returns where the loader keeps the addresses of the functions that the object imports. These
-    /// slots are inside `PT_GNU_RELRO` only if the object was linked with `-z now`.
-    fn jump_slots(&self) -> Option<Range<usize>> {
-        const RESERVED_SLOTS: usize = 3;
-        let (table, _) = self.segments(libc::PT_DYNAMIC).next()?;
-        let first = ptr::with_exposed_provenance::<Dyn64<NativeEndian>>(table.start);
-        let count = table.len() / size_of::<Dyn64<NativeEndian>>();
-        // SAFETY: the dynamic segment is a loaded array of these entries.
-        let entries = unsafe { slice::from_raw_parts(first, count) };
-        let value_of = |tag| {
-            let entry = entries.iter().find(|entry| entry.d_tag.get(NativeEndian) == tag)?;
-            Some(entry.d_val.get(NativeEndian) as usize)
-        };
-        // The loader has already added the object's base to `DT_PLTGOT`.
-        let start = value_of(DT_PLTGOT)?;
-        let imports = value_of(DT_PLTRELSZ)? / size_of::<Rela64<NativeEndian>>();
-        Some(start..start + (RESERVED_SLOTS + imports) * WORD)
-    }
-
-    /// Returns the address and the value of each word that is both in `part` and in a writable
-    /// segment.
-    fn words_in(&self, part: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
-        let data = self.segments(libc::PT_LOAD).filter(|(_, flags)| flags & libc::PF_W != 0);
-        let words = data.flat_map(move |(range, _)| {
-            range.start.max(part.start).div_ceil(WORD)..range.end.min(part.end) / WORD
-        });
-        words.map(|index| {
-            // SAFETY: the word is in a loaded segment. Other threads may write it meanwhile.
-            (index * WORD, unsafe {
-                ptr::with_exposed_provenance::<usize>(index * WORD).read_volatile()
-            })
-        })
-    }
-
-    /// Returns the permissions that the loader has given the page at the address `page`.
-    fn protection(&self, page: usize, page_size: usize) -> c_int {
-        // After relocation, the loader makes every whole page of `PT_GNU_RELRO` read-only.
-        let is_sealed = self.segments(libc::PT_GNU_RELRO).any(|(range, _)| {
-            (range.start / page_size..range.end / page_size).contains(&(page / page_size))
-        });
-        let overlaps = |range: &Range<usize>| range.start < page + page_size && page < range.end;
-        let flags = self.segments(libc::PT_LOAD).filter(|(range, _)| overlaps(range));
-        let flags = flags.fold(0, |all, (_, flags)| all | flags);
-        let mut protection = libc::PROT_READ;
-        if flags & libc::PF_W != 0 && !is_sealed {
-            protection |= libc::PROT_WRITE;
-        }
-        if flags & libc::PF_X != 0 {
-            protection |= libc::PROT_EXEC;
-        }
-        protection
-    }
-
-    /// Adds `amount` to the word at `address`, even if its page is read-only.
+impl ImportSlot {
+    /// Finds the slot for `function` in the library that has the code at `code_in_library`.
     ///
     /// # Safety
-    /// `address` is that of an aligned word of this object, and the sum is a valid value for it.
-    unsafe fn add_to_word(&self, address: usize, amount: usize) -> io::Result<()> {
-        let page_size = rustix::param::page_size();
-        let page = address / page_size * page_size;
-        let protection = self.protection(page, page_size);
-        // SAFETY: the word is aligned and belongs to this object. Other threads can go on using its
-        // page, because the page never loses a permission that it had.
-        unsafe {
-            let protect = |protection| match libc::mprotect(
-                ptr::with_exposed_provenance_mut(page),
-                page_size,
-                protection,
-            ) {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
-            };
-            protect(protection | libc::PROT_WRITE)?;
-            let word = AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(address));
-            word.fetch_add(amount, Ordering::SeqCst);
-            protect(protection)
-        }
+    /// That library is fully loaded, and stays loaded for as long as the slot is used.
+    pub unsafe fn find(code_in_library: usize, function: &CStr) -> Option<Self> {
+        let mut slot = None;
+        for_each_object(|object| {
+            if object.contains(code_in_library) {
+                slot = object.jump_slot_of(function);
+            }
+        });
+        slot.map(Self)
+    }
+
+    /// Returns the address that the library calls. Before its first call, that may be a stub which
+    /// binds the slot and then goes on to the function.
+    pub fn target(&self) -> usize {
+        // SAFETY: the slot is an aligned word of a library that stays loaded, as `find` requires.
+        unsafe { AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(self.0)) }
+            .load(Ordering::SeqCst)
+    }
+
+    /// Makes the library call `redirection.to`.
+    ///
+    /// # Safety
+    /// The slot is bound to `redirection.from`. The two functions have the same signature, and
+    /// neither is ever unloaded.
+    pub unsafe fn redirect(&self, redirection: Redirection) -> io::Result<()> {
+        let mut result = Ok(());
+        for_each_object(|object| {
+            if object.contains(self.0) {
+                // SAFETY: the slot is an aligned word of this object, and will hold `to`.
+                result = unsafe { object.add_to_word(self.0, redirection.distance()) };
+            }
+        });
+        result
     }
 }

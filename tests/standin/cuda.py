@@ -53,6 +53,7 @@ class State(c.Structure):
         *fields(
             u64, "chosen_kernel_bytes refused_calls other_subscribers buffers_out leaked_bytes"
         ),
+        ("tables_allocated_late", u64),
     ]
 
 

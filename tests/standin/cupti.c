@@ -24,6 +24,7 @@
 #include <cupti_version.h>
 #include <pthread.h>
 #include <signal.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -44,7 +45,8 @@ static const char *names[3][IDS] = {
 /* What tests look at. */
 struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for_work, clock_registrations, other_records,
                   flushes, flushes_held, attaches_in_a_change, held_callback, is_enabling_held,
-                  chosen_kernel_bytes, refused_calls, other_subscribers, buffers_out, leaked_bytes; } sim_state;
+                  chosen_kernel_bytes, refused_calls, other_subscribers, buffers_out, leaked_bytes,
+                  tables_allocated_late; } sim_state;
 
 static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
@@ -332,6 +334,11 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
   (void)data;
   if (sim_state.subscribed || sim_state.other_subscribers) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
   attach();
+  /* CUPTI 13.0.85 makes this call after marking itself subscribed, and a thread that makes a graph
+   * crashes while it lasts. A block that is far larger than asked for was allocated beforehand. */
+  void *volatile table = calloc(0x583, 4);
+  sim_state.tables_allocated_late += malloc_usable_size(table) < 0x583 * 4 + 64;
+  free(table);
   *handle = (CUpti_SubscriberHandle)&sim_state;
   return subscriber = callback, sim_state.subscribed = 1, 0;
 }

@@ -8,6 +8,7 @@ mod attachment;
 mod buffer_size;
 mod buffers;
 mod call_state;
+mod callback_table;
 mod callbacks;
 pub mod capture;
 mod client;

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{ptr, slice};
 
 use super::buffers::{on_shared_complete, on_shared_request};
+use super::callback_table::with_ready_table;
 use super::cupti::{
     Cupti, Error, Handle, MAX_LIMIT_REACHED, Subscriber, SubscriberCallback, Version,
 };
@@ -248,8 +249,10 @@ fn subscribe(
         padding: [0; 7],
     };
     let mut handle = ptr::null_mut();
-    // SAFETY: the pointers are valid for the call.
-    let code = unsafe { (api.subscribe)(&mut handle, callback, ptr::null_mut(), &mut parameters) };
+    let code = with_ready_table(api.next_record as usize, || {
+        // SAFETY: the pointers are valid for the call.
+        unsafe { (api.subscribe)(&mut handle, callback, ptr::null_mut(), &mut parameters) }
+    });
     cupti.check("cuptiSubscribe_v2", code).map(|()| Subscriber::new(handle))
 }
 

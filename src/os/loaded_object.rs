@@ -1,0 +1,161 @@
+//! Reads and changes the tables of the libraries that are loaded in this process.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, ptr, slice};
+
+use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
+use object::NativeEndian;
+use object::elf::{
+    DT_JMPREL, DT_PLTGOT, DT_PLTRELSZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag, Rela64,
+};
+
+use super::library::c_bytes;
+
+const WORD: usize = size_of::<usize>();
+
+/// A loaded library or executable. It is valid only while the loader's list is locked.
+pub struct LoadedObject<'a> {
+    pub path: &'a Path,
+    pub base: usize,
+    headers: &'a [Elf64_Phdr],
+}
+
+/// Calls `visit` for each loaded object, with the loader's list locked.
+pub fn for_each_object<F: FnMut(&LoadedObject<'_>)>(mut visit: F) {
+    unsafe extern "C" fn each<F: FnMut(&LoadedObject<'_>)>(
+        info: *mut dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader describes a loaded object, and passes on the pointer given below.
+        unsafe {
+            let path = Path::new(OsStr::from_bytes(c_bytes((*info).dlpi_name)));
+            let headers = slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
+            (*visit.cast::<F>())(&LoadedObject { path, base: (*info).dlpi_addr as usize, headers });
+        }
+        0
+    }
+    // SAFETY: `visit` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut visit).cast()) };
+}
+
+impl LoadedObject<'_> {
+    /// Returns the addresses and the flags of the object's segments of one type.
+    pub fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.headers.iter().filter(move |header| header.p_type == kind).map(|header| {
+            let start = self.base.wrapping_add(header.p_vaddr as usize);
+            (start..start + header.p_memsz as usize, header.p_flags)
+        })
+    }
+
+    /// Returns where the loader keeps the addresses of the functions that the object imports. These
+    /// slots are inside `PT_GNU_RELRO` only if the object was linked with `-z now`.
+    pub fn jump_slots(&self) -> Option<Range<usize>> {
+        const RESERVED_SLOTS: usize = 3;
+        let start = self.dynamic_value(DT_PLTGOT)?;
+        let imports = self.dynamic_value(DT_PLTRELSZ)? / size_of::<Rela64<NativeEndian>>();
+        Some(start..start + (RESERVED_SLOTS + imports) * WORD)
+    }
+
+    /// Returns the address of the slot through which the object calls the function `name`.
+    pub fn jump_slot_of(&self, name: &CStr) -> Option<usize> {
+        let relocations = self.dynamic_value(DT_JMPREL)?;
+        let count = self.dynamic_value(DT_PLTRELSZ)? / size_of::<Rela64<NativeEndian>>();
+        let symbols = ptr::with_exposed_provenance::<Elf64_Sym>(self.dynamic_value(DT_SYMTAB)?);
+        let names = ptr::with_exposed_provenance::<c_char>(self.dynamic_value(DT_STRTAB)?);
+        // A loader that leaves these addresses relative to the base gives ones outside the object.
+        if ![relocations, symbols.addr(), names.addr()].iter().all(|&table| self.contains(table)) {
+            return None;
+        }
+        // SAFETY: these are the loaded tables from which the loader binds the slots. Each relocation
+        // has the index of a symbol, and each symbol has the offset of a name that ends in a NUL.
+        unsafe {
+            let first = ptr::with_exposed_provenance::<Rela64<NativeEndian>>(relocations);
+            let relocation = slice::from_raw_parts(first, count).iter().find(|relocation| {
+                let symbol = &*symbols.add(relocation.r_sym(NativeEndian, false) as usize);
+                CStr::from_ptr(names.add(symbol.st_name as usize)) == name
+            })?;
+            Some(self.base.wrapping_add(relocation.r_offset.get(NativeEndian) as usize))
+        }
+    }
+
+    pub fn contains(&self, address: usize) -> bool {
+        self.segments(libc::PT_LOAD).any(|(range, _)| range.contains(&address))
+    }
+
+    /// Returns a value of the dynamic segment. The loader has added the base to each address in it.
+    fn dynamic_value(&self, tag: DynamicTag) -> Option<usize> {
+        let (table, _) = self.segments(libc::PT_DYNAMIC).next()?;
+        let first = ptr::with_exposed_provenance::<Dyn64<NativeEndian>>(table.start);
+        let count = table.len() / size_of::<Dyn64<NativeEndian>>();
+        // SAFETY: the dynamic segment is a loaded array of these entries.
+        let entries = unsafe { slice::from_raw_parts(first, count) };
+        let entry = entries.iter().find(|entry| entry.d_tag.get(NativeEndian) == tag)?;
+        Some(entry.d_val.get(NativeEndian) as usize)
+    }
+
+    /// Returns the address and the value of each word that is both in `part` and in a writable
+    /// segment.
+    pub fn words_in(&self, part: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+        let data = self.segments(libc::PT_LOAD).filter(|(_, flags)| flags & libc::PF_W != 0);
+        let words = data.flat_map(move |(range, _)| {
+            range.start.max(part.start).div_ceil(WORD)..range.end.min(part.end) / WORD
+        });
+        words.map(|index| {
+            // SAFETY: the word is in a loaded segment. Other threads may write it meanwhile.
+            (index * WORD, unsafe {
+                ptr::with_exposed_provenance::<usize>(index * WORD).read_volatile()
+            })
+        })
+    }
+
+    /// Returns the permissions that the loader has given the page at the address `page`.
+    fn protection(&self, page: usize, page_size: usize) -> c_int {
+        // After relocation, the loader makes every whole page of `PT_GNU_RELRO` read-only.
+        let is_sealed = self.segments(libc::PT_GNU_RELRO).any(|(range, _)| {
+            (range.start / page_size..range.end / page_size).contains(&(page / page_size))
+        });
+        let overlaps = |range: &Range<usize>| range.start < page + page_size && page < range.end;
+        let flags = self.segments(libc::PT_LOAD).filter(|(range, _)| overlaps(range));
+        let flags = flags.fold(0, |all, (_, flags)| all | flags);
+        let mut protection = libc::PROT_READ;
+        if flags & libc::PF_W != 0 && !is_sealed {
+            protection |= libc::PROT_WRITE;
+        }
+        if flags & libc::PF_X != 0 {
+            protection |= libc::PROT_EXEC;
+        }
+        protection
+    }
+
+    /// Adds `amount` to the word at `address`, even if its page is read-only.
+    ///
+    /// # Safety
+    /// `address` is that of an aligned word of this object, and the sum is a valid value for it.
+    pub unsafe fn add_to_word(&self, address: usize, amount: usize) -> io::Result<()> {
+        let page_size = rustix::param::page_size();
+        let page = address / page_size * page_size;
+        let protection = self.protection(page, page_size);
+        // SAFETY: the word is aligned and belongs to this object. Other threads can go on using its
+        // page, because the page never loses a permission that it had.
+        unsafe {
+            let protect = |protection| match libc::mprotect(
+                ptr::with_exposed_provenance_mut(page),
+                page_size,
+                protection,
+            ) {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            };
+            protect(protection | libc::PROT_WRITE)?;
+            let word = AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(address));
+            word.fetch_add(amount, Ordering::SeqCst);
+            protect(protection)
+        }
+    }
+}

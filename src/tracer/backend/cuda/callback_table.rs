@@ -1,0 +1,81 @@
+//! Keeps the job's threads from crashing inside CUPTI while we subscribe to it.
+//!
+//! CUPTI marks itself as subscribed, then calls `calloc` for its table of enabled callbacks, and only
+//! then stores the table's address. A thread that makes or destroys a graph in between finds the mark
+//! and reads through a null pointer. The allocation takes about 5 µs, which is long enough to crash
+//! a third of the jobs that make graphs in a tight loop. CUPTI 12.9, 13.0 and 13.5 all have this order.
+//!
+//! So we allocate the table beforehand, and have CUPTI's `calloc` return it. That leaves a few
+//! instructions between the mark and the address, which nothing outside CUPTI can remove.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::{mem, ptr};
+
+use crate::os::redirect::{ImportSlot, Redirection};
+
+type Calloc = unsafe extern "C" fn(usize, usize) -> *mut c_void;
+
+/// The table has an entry for each callback. CUPTI 12.9 has 1,350 of them, and 13.5 has 1,527.
+const ENTRY_BYTES: usize = 4;
+const ENTRY_COUNTS: RangeInclusive<usize> = 1024..=4096;
+
+/// The address of the `calloc` that CUPTI calls without us.
+static CUPTIS_CALLOC: AtomicUsize = AtomicUsize::new(0);
+/// This block is from that `calloc`, so CUPTI can free it as its own. A block that CUPTI does not
+/// take waits here for the next subscription.
+static READY_TABLE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+
+/// Calls `subscribe` with the table allocated already. `code_in_cupti` is any of CUPTI's functions.
+///
+/// Only one thread may be in here at a time, which holds because sessions start under one lock.
+pub fn with_ready_table<T>(code_in_cupti: usize, subscribe: impl FnOnce() -> T) -> T {
+    // SAFETY: we have loaded CUPTI, and never unload it.
+    let Some(slot) = (unsafe { ImportSlot::find(code_in_cupti, c"calloc") }) else {
+        return subscribe();
+    };
+    let ours = calloc_for_cupti as Calloc as usize;
+    // A child that was forked during a subscription still has our function in the slot.
+    if slot.target() == ours {
+        return subscribe();
+    }
+    if READY_TABLE.load(SeqCst).is_null() {
+        // SAFETY: the slot leads to `calloc`. Calling through it also makes the loader bind it.
+        READY_TABLE
+            .store(unsafe { call_calloc(slot.target(), *ENTRY_COUNTS.end(), ENTRY_BYTES) }, SeqCst);
+    }
+    let theirs = slot.target();
+    CUPTIS_CALLOC.store(theirs, SeqCst);
+    // SAFETY: both functions are a `calloc`, and neither libc nor this library is ever unloaded.
+    // If the slot cannot be changed, subscribing is only as risky as it is for any other tool.
+    let _ = unsafe { slot.redirect(Redirection { from: theirs, to: ours }) };
+    let result = subscribe();
+    if slot.target() == ours {
+        // SAFETY: the slot holds our function, and gets back the `calloc` that it had.
+        let _ = unsafe { slot.redirect(Redirection { from: ours, to: theirs }) };
+    }
+    result
+}
+
+unsafe extern "C" fn calloc_for_cupti(count: usize, size: usize) -> *mut c_void {
+    if size == ENTRY_BYTES && ENTRY_COUNTS.contains(&count) {
+        let table = READY_TABLE.swap(ptr::null_mut(), SeqCst);
+        if !table.is_null() {
+            return table;
+        }
+    }
+    // SAFETY: the address of CUPTI's `calloc` was stored before the slot led here.
+    unsafe { call_calloc(CUPTIS_CALLOC.load(SeqCst), count, size) }
+}
+
+/// # Safety
+/// `address` is that of a `calloc`.
+unsafe fn call_calloc(address: usize, count: usize, size: usize) -> *mut c_void {
+    // SAFETY: a `calloc` has this signature, and takes any sizes.
+    unsafe {
+        mem::transmute::<*const (), Calloc>(ptr::with_exposed_provenance(address))(count, size)
+    }
+}
