@@ -32,6 +32,8 @@
 mod analysis;
 #[cfg(feature = "cli")]
 mod commands;
+#[cfg(feature = "cli")]
+mod interface;
 mod os;
 #[cfg(feature = "cli")]
 mod read;
@@ -40,6 +42,9 @@ mod text;
 mod trace;
 mod tracer;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use interface::{command_line, test_support};
 pub use tracer::api::accelerator::{Accelerator, Launch, Work, now};
 #[cfg(feature = "tracing")]
 pub use tracer::api::layer::Layer;
@@ -49,28 +54,6 @@ pub use tracer::api::{
 
 /// The version of this library, followed by its commit if it was built from Git.
 pub const VERSION: &str = env!("GPUFETTO_VERSION");
-
-/// Not part of the API, and changed without notice: for this package's own
-/// command line, benchmarks and fuzzers.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::commands::{convert, diff, overview};
-    pub mod report {
-        pub use crate::commands::report::*;
-        pub use crate::text::aligned;
-    }
-    pub use crate::trace::*;
-    pub use crate::tracer::{annotate, backend, counters, intake, session};
-    macro_rules! expose {
-        ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
-    }
-    expose!(analysis, os, text);
-    pub mod read {
-        pub use crate::commands::overview::TraceOverview as Survey;
-        pub use crate::read::*;
-    }
-}
 
 /// What `log!` expands to, here and in the command line.
 #[doc(hidden)]

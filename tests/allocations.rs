@@ -7,11 +7,10 @@ mod support;
 use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
 
-use gpufetto::internal::activity::Activity;
-use gpufetto::internal::backend::cuda::capture::Capture;
-use gpufetto::internal::encode::{Layout, Style};
-use gpufetto::internal::pipeline::Pipeline;
-use gpufetto::internal::sink::{Full, Medium, Sink};
+use gpufetto::command_line::model::{Activity, Layout};
+use gpufetto::command_line::vendors::SavedRecords;
+use gpufetto::test_support::sinks::{Full, Medium, Sink};
+use gpufetto::test_support::stages::{Pipeline, Style};
 use support::{ALL_ARRIVED, CAPTURE, next_round, process};
 
 /// Enough for a ring buffer's state to start over many times.
@@ -74,7 +73,7 @@ fn allocations_when_warm(mut work: impl FnMut()) -> u64 {
 
 #[test]
 fn decoding_allocates_nothing() {
-    let mut capture = Capture::parse(CAPTURE).unwrap();
+    let mut capture = SavedRecords::parse(CAPTURE).unwrap();
     let mut records = Vec::new();
     let mut decode = || {
         records.clear();
@@ -88,7 +87,7 @@ fn decoding_allocates_nothing() {
 #[test]
 fn correlating_and_encoding_allocate_nothing() {
     let mut decoded = Vec::new();
-    Capture::parse(CAPTURE).unwrap().decode(&mut decoded).unwrap();
+    SavedRecords::parse(CAPTURE).unwrap().decode(&mut decoded).unwrap();
     let (facts, mut records): (Vec<_>, Vec<_>) =
         decoded.into_iter().partition(|record| matches!(record, Activity::Fact(_)));
     for layout in [Layout::Gpu, Layout::TrackEvent] {

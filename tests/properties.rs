@@ -4,9 +4,8 @@
 #[path = "../fuzz/src/readers.rs"]
 mod readers;
 
-use gpufetto::internal::activity::{Count, Counts};
-use gpufetto::internal::analysis::Scope;
-use gpufetto::internal::convert::ConvertOptions;
+use gpufetto::command_line::model::{Count, Counts};
+use gpufetto::command_line::reading::{ConvertOptions, Scope};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

@@ -5,16 +5,14 @@ use std::hint::black_box;
 use std::sync::LazyLock;
 
 use divan::Bencher;
-use gpufetto::internal::activity::{
-    Activity, Api, CorrelationId, GraphNode, Interval, Nanos, Role, Work,
+use gpufetto::command_line::model::{Activity, Interval, Nanos};
+use gpufetto::command_line::os;
+use gpufetto::command_line::settings::Settings;
+use gpufetto::test_support::records::{Api, CorrelationId, GraphNode, Role, Work};
+use gpufetto::test_support::sessions::{
+    Backends, CalledFunction, Intake, JournalEntry, Payload, SessionOwner, SessionRequest,
+    Sessions, install_intake, pop_range, push_range,
 };
-use gpufetto::internal::backend::ranges;
-use gpufetto::internal::intake::{self, CallType, Entry, Intake, Payload};
-use gpufetto::internal::os::clock;
-use gpufetto::internal::session::recording::{Owner, Request};
-use gpufetto::internal::session::sessions::Sessions;
-use gpufetto::internal::session::settings::Settings;
-use gpufetto::internal::session::sources::Sources;
 
 use crate::Memory;
 use crate::stages::kernel;
@@ -23,24 +21,24 @@ use crate::stages::kernel;
 const BURST: u64 = 8192;
 const NODES_IN_A_GRAPH: u64 = 128;
 
-static LAUNCH: LazyLock<CallType> =
-    LazyLock::new(|| CallType { name: "cudaLaunchKernel".into(), role: Role::LaunchKernel });
-static REPLAY: LazyLock<CallType> =
-    LazyLock::new(|| CallType { name: "cudaGraphLaunch".into(), role: Role::LaunchGraph });
+static LAUNCH: LazyLock<CalledFunction> =
+    LazyLock::new(|| CalledFunction { name: "cudaLaunchKernel".into(), role: Role::LaunchKernel });
+static REPLAY: LazyLock<CalledFunction> =
+    LazyLock::new(|| CalledFunction { name: "cudaGraphLaunch".into(), role: Role::LaunchGraph });
 
 thread_local! {
     static SESSIONS: RefCell<Sessions> = RefCell::new(recording());
 }
 
 fn intake() -> &'static Intake {
-    intake::install(|| {})
+    install_intake(|| {})
 }
 
 fn recording() -> Sessions {
     let outlet = intake().outlet().unwrap();
-    let mut sessions = Sessions::new(intake(), outlet, Sources::new(intake(), || {}));
-    sessions.start(Request {
-        owner: Owner::Collector,
+    let mut sessions = Sessions::new(intake(), outlet, Backends::new(intake(), || {}));
+    sessions.start(SessionRequest {
+        owner: SessionOwner::Collector,
         trace: 0,
         sink: Box::new(Memory::default()),
         settings: Settings { counters: Some(false), ..Settings::default() },
@@ -55,10 +53,11 @@ fn tick() -> Nanos {
 }
 
 /// Does what the callbacks on a call's entry and exit do. Returns when the call ended.
-fn store_call(function: &'static CallType, correlation: CorrelationId) -> Nanos {
-    let time = Interval::new(clock::now(), clock::now());
+fn store_call(function: &'static CalledFunction, correlation: CorrelationId) -> Nanos {
+    let time = Interval::new(os::now(), os::now());
     let (status, is_captured, dependency, stack) = (0, Some(false), None, None);
-    let call = Entry::Call { function, time, correlation, status, is_captured, dependency, stack };
+    let call =
+        JournalEntry::Call { function, time, correlation, status, is_captured, dependency, stack };
     intake().write(&[], call);
     time.end
 }
@@ -69,8 +68,8 @@ fn range(bencher: Bencher, state: &str) {
     intake().set_recording(state == "recording");
     bencher.counter(BURST).with_inputs(tick).bench_local_values(|_| {
         for _ in 0..BURST {
-            ranges::push(black_box(b"forward"), None, Payload::None);
-            ranges::pop(None, Payload::None);
+            push_range(black_box(b"forward"), None, Payload::None);
+            pop_range(None, Payload::None);
         }
     });
     intake().set_recording(true);

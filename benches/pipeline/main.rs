@@ -9,8 +9,7 @@ mod stages;
 mod support;
 mod traced;
 
-use gpufetto::internal::proto::collector::Bundle;
-use gpufetto::internal::sink::{Full, Medium, Sink};
+use gpufetto::test_support::sinks::{Bundle, Full, Medium, Sink};
 
 fn main() {
     divan::main();

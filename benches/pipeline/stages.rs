@@ -3,13 +3,12 @@
 use std::hint::black_box;
 
 use divan::Bencher;
-use gpufetto::internal::activity::{Activity, Work, WorkKind};
-use gpufetto::internal::backend::cuda::capture::Capture;
-use gpufetto::internal::correlate::{Anchor, Correlator, Item, Timeline};
-use gpufetto::internal::encode::{Layout, Style};
-use gpufetto::internal::pipeline::Pipeline;
-use gpufetto::internal::proto::collector::Bundle;
-use gpufetto::internal::sink::file::{FileOptions, TraceFile};
+use gpufetto::command_line::model::{Activity, Layout};
+use gpufetto::command_line::recorder::{FileOptions, TraceFile};
+use gpufetto::command_line::vendors::SavedRecords;
+use gpufetto::test_support::records::{Work, WorkKind};
+use gpufetto::test_support::sinks::Bundle;
+use gpufetto::test_support::stages::{Anchor, Correlator, Item, Pipeline, Style, Timeline};
 
 use crate::Memory;
 use crate::support::{ALL_ARRIVED, CAPTURE, next_round, process};
@@ -25,7 +24,7 @@ impl Timeline for Nowhere {
 
 fn records() -> Vec<Activity> {
     let mut records = Vec::new();
-    Capture::parse(CAPTURE).unwrap().decode(&mut records).unwrap();
+    SavedRecords::parse(CAPTURE).unwrap().decode(&mut records).unwrap();
     records
 }
 
@@ -53,7 +52,7 @@ fn full_bundle() -> Bundle {
 
 #[divan::bench(sample_count = 2000)]
 fn decode(bencher: Bencher) {
-    let (mut capture, mut records) = (Capture::parse(CAPTURE).unwrap(), Vec::new());
+    let (mut capture, mut records) = (SavedRecords::parse(CAPTURE).unwrap(), Vec::new());
     bencher.counter(capture.records.len()).bench_local(|| {
         records.clear();
         capture.decode(&mut records)

@@ -9,13 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 use divan::Bencher;
-use gpufetto::internal::activity::{Api, CorrelationId, Interval};
-use gpufetto::internal::correlate::{Item, Timeline, WorkId, WorkLinks};
-use gpufetto::internal::encode::{Encoder, Style};
-use gpufetto::internal::sink::Sink;
-use gpufetto::internal::sink::traced::{
-    Address, ServiceEvent, Start, TraceWriter, producer_name, spawn_producer,
+use gpufetto::command_line::model::Interval;
+use gpufetto::command_line::recorder::{Address, producer_name};
+use gpufetto::test_support::records::{Api, CorrelationId};
+use gpufetto::test_support::sinks::{
+    ServiceEvent, Sink, StartDataSource, TraceWriter, spawn_producer,
 };
+use gpufetto::test_support::stages::{Encoder, Item, Style, Timeline, WorkId, WorkLinks};
 
 use crate::stages::kernel;
 use crate::support::process;
@@ -63,7 +63,11 @@ fn join_session() -> TraceWriter {
         .iter()
         .find_map(|event| if let ServiceEvent::Connected(it) = event { Some(it) } else { None });
     let buffer = events.iter().find_map(|event| {
-        if let ServiceEvent::Start(Start { buffer, .. }) = event { Some(buffer) } else { None }
+        if let ServiceEvent::Start(StartDataSource { buffer, .. }) = event {
+            Some(buffer)
+        } else {
+            None
+        }
     });
     TraceWriter::new(connection.unwrap(), buffer.unwrap())
 }

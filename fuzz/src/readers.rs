@@ -4,25 +4,17 @@
 #[path = "../../src/bin/gpufetto/render/mod.rs"]
 mod render;
 
-use gpufetto::internal::activity::{
-    Activity, Api, Count, Counts, Device, DeviceId, Nanos, Process,
+use gpufetto::command_line::model::{Activity, Count, Counts, Layout, Nanos, Process};
+use gpufetto::command_line::reading::{ConvertOptions, Report, ReportOptions, Scope};
+use gpufetto::command_line::settings::{Author, Settings};
+use gpufetto::test_support::backends::{
+    Agent, CollectionSettings, CudaDecoder, FunctionRegistry, HostCalls, RocmDecoder, Version,
+    WHOLE_RECORDS, XpuDecoder,
 };
-use gpufetto::internal::analysis::{Report, ReportOptions, Scope};
-use gpufetto::internal::backend::cuda::{cupti::Version, decode as cuda, layout::WHOLE_RECORDS};
-use gpufetto::internal::backend::registry::Registry;
-use gpufetto::internal::backend::rocm::{agent::Agent, decode as rocm};
-use gpufetto::internal::backend::xpu::decode as xpu;
-use gpufetto::internal::backend::{Collection, HostCalls};
-use gpufetto::internal::convert::{ConvertOptions, write_trace};
-use gpufetto::internal::diff::diff_of;
-use gpufetto::internal::encode::{Layout, Style};
-use gpufetto::internal::pipeline::Pipeline;
-use gpufetto::internal::proto::IpcFrame;
-use gpufetto::internal::read::{Catalog, Plan};
-use gpufetto::internal::report::report_on;
-use gpufetto::internal::session::settings::{Author, Settings};
-use gpufetto::internal::sink::frame::FrameReader;
-use gpufetto::internal::sink::{Full, Medium, Packets, Sink};
+use gpufetto::test_support::readers::{Catalog, Plan, diff_of, report_on, write_trace};
+use gpufetto::test_support::records::{Api, Device, DeviceId};
+use gpufetto::test_support::sinks::{FrameReader, Full, IpcFrame, Medium, Packets, Sink};
+use gpufetto::test_support::stages::{Pipeline, Style};
 
 pub type Reader = fn(&[u8]);
 
@@ -133,7 +125,7 @@ fn settings(bytes: &[u8]) {
     assert!(settings.libraries.is_empty());
 }
 
-fn registry() -> Registry {
+fn registry() -> FunctionRegistry {
     let names = [
         "cudaLaunchKernel",
         "cudaGraphLaunch",
@@ -141,13 +133,14 @@ fn registry() -> Registry {
         "cudaStreamWaitEvent",
         "cudaStreamSynchronize",
     ];
-    Registry::new(|id| Some((*names.get(id as usize)?).to_owned()))
+    FunctionRegistry::new(|id| Some((*names.get(id as usize)?).to_owned()))
 }
 
 fn cuda(bytes: &[u8]) {
     let registry = registry();
-    let collection = Collection { host_calls: HostCalls::Records, ..Collection::default() };
-    let mut decoder = cuda::Decoder::new(Version(130_001), [&registry; 2], &collection);
+    let collection =
+        CollectionSettings { host_calls: HostCalls::Records, ..CollectionSettings::default() };
+    let mut decoder = CudaDecoder::new(Version(130_001), [&registry; 2], &collection);
     decode(bytes, |record, out| {
         _ = decoder.decode(record, &WHOLE_RECORDS, |at| name(bytes, at), out)
     });
@@ -155,14 +148,14 @@ fn cuda(bytes: &[u8]) {
 
 fn rocm(bytes: &[u8]) {
     let device = Device::new(DeviceId { api: Api::Hip, ordinal: 0 }, "GPU".to_owned(), "AMD");
-    let mut decoder = rocm::Decoder::new(vec![Agent { handle: 0, device }]);
+    let mut decoder = RocmDecoder::new(vec![Agent { handle: 0, device }]);
     decode(bytes, |record, out| {
         out.extend(decoder.decode(record[0].into(), record, |_| None).map(Activity::Work))
     });
 }
 
 fn xpu(bytes: &[u8]) {
-    let mut decoder = xpu::Decoder::new(&[registry()], &Collection::default());
+    let mut decoder = XpuDecoder::new(&[registry()], &CollectionSettings::default());
     decode(bytes, |record, out| _ = decoder.decode(record, |at| name(bytes, at), out));
 }
 

@@ -30,7 +30,7 @@ pub use wake_signal::WakeSignal;
 
 /// Runs `body`, and returns `fallback` if it panics, so that a panic of ours never unwinds into
 /// the program.
-pub fn contain<T>(fallback: T, body: impl FnOnce() -> T) -> T {
+pub fn catch_panic<T>(fallback: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(fallback)
 }
 
@@ -40,7 +40,7 @@ pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 }
 
 /// Polls `condition`, and returns whether it became true within `limit`.
-pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+pub fn poll_until(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + limit;
     while !condition() {
         if Instant::now() > deadline {

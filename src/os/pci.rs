@@ -39,7 +39,7 @@ fn gpu_at(path: &Path) -> Option<(PciAddress, &'static str)> {
 }
 
 /// Sets the device's `machine_index` from its PCI address, if it has one.
-pub fn number(device: &mut Device) {
+pub fn set_machine_index(device: &mut Device) {
     if let Some(address) = device.pci {
         device.machine_index = number_at(address);
     }

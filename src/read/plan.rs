@@ -27,7 +27,7 @@ pub struct Plan {
 
 /// Two files that have one of these in common are read together.
 #[derive(PartialEq, Eq, Hash)]
-enum Key<'a> {
+enum GroupKey<'a> {
     Rank(u32),
     Host(&'a str),
     Gpu([u8; 16]),
@@ -151,18 +151,18 @@ fn find_root(parents: &mut [usize], mut index: usize) -> usize {
 }
 
 /// Returns no keys for a file that could be related to any other.
-fn keys_of(entry: &Entry) -> Vec<Key<'_>> {
+fn keys_of(entry: &Entry) -> Vec<GroupKey<'_>> {
     let identity = &entry.identity;
-    let mut keys = Vec::from_iter(identity.gpu_uuids.iter().copied().map(Key::Gpu));
+    let mut keys = Vec::from_iter(identity.gpu_uuids.iter().copied().map(GroupKey::Gpu));
     match (identity.rank, &identity.host) {
         // Files with a rank do not identify their GPUs, so the ranks of a host need not be together.
-        (Some(rank), _) => keys.push(Key::Rank(rank)),
-        (None, Some(host)) => keys.push(Key::Host(host)),
+        (Some(rank), _) => keys.push(GroupKey::Rank(rank)),
+        (None, Some(host)) => keys.push(GroupKey::Host(host)),
         (None, None) => {}
     }
     // A Perfetto trace is never a window of another file, and is a copy only of the same bytes.
     if let (FileKind::Perfetto { .. }, Some(hash)) = (&entry.kind, entry.head_hash) {
-        keys.push(Key::Head(hash));
+        keys.push(GroupKey::Head(hash));
     }
     keys
 }

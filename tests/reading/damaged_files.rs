@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use gpufetto::internal::activity::Value as ArgValue;
+use gpufetto::test_support::records::Value as ArgValue;
 use serde_json::json;
 
 use crate::support::kineto::{launch, plain_file};

@@ -1,18 +1,17 @@
 //! A track is read back by the kind that is written on it, whatever its title says.
 
-use gpufetto::internal::activity::{
-    Api, Args, CorrelationId, CounterSample, Device, DeviceId, Fact, GpuCounter, Interval, Numbers,
-    Place, Process, Queue, Slice, StreamId, ThreadId, Work, WorkKind,
+use gpufetto::command_line::model::{GpuCounter, Interval, Layout, Process, RowsBy};
+use gpufetto::test_support::readers::{Placement, decode, for_each_packet};
+use gpufetto::test_support::records::{
+    Api, Args, CorrelationId, CounterSample, Device, DeviceId, Fact, Numbers, Place, Queue, Slice,
+    StreamId, ThreadId, Work, WorkKind,
 };
-use gpufetto::internal::correlate::{
-    Anchor, Item, RangeTrack, RecordingId, Recordings, WorkId, WorkLinks,
+use gpufetto::test_support::sinks::{
+    Full, Medium, Sink, Trace, TracePacket, gpufetto_track::Kind,
 };
-use gpufetto::internal::encode::{Layout, RowsBy, Style};
-use gpufetto::internal::pipeline::Pipeline;
-use gpufetto::internal::proto::gpufetto_track::Kind;
-use gpufetto::internal::proto::{Trace, TracePacket};
-use gpufetto::internal::read::decode::{Placement, decode, for_each_packet};
-use gpufetto::internal::sink::{Full, Medium, Sink};
+use gpufetto::test_support::stages::{
+    Anchor, Item, Pipeline, RangeTrack, RecordingId, Recordings, Style, WorkId, WorkLinks,
+};
 use prost::Message;
 use serde_json::json;
 

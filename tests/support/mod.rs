@@ -1,9 +1,8 @@
 //! What the allocation test and the benchmarks share: real records.
 
-use gpufetto::internal::activity::{
-    Activity, Call, HostEvent, Interval, Nanos, Process, SECOND, Slice, Work,
-};
-use gpufetto::internal::correlate::Horizon;
+use gpufetto::command_line::model::{Activity, HostEvent, Interval, Nanos, Process};
+use gpufetto::test_support::records::{Call, SECOND, Slice, Work};
+use gpufetto::test_support::stages::Horizon;
 
 pub const CAPTURE: &[u8] = include_bytes!("../../src/bin/gpufetto/demo/h200.capture");
 /// Lets the correlator hold nothing back.

@@ -16,7 +16,7 @@ use crate::trace::activity::{Collective, Name, Nanos, Operation};
 pub struct Matcher {
     matches: Matches,
     /// The index of a key here is the index of its collective among the matches.
-    keys: IndexSet<Key, FxBuildHasher>,
+    keys: IndexSet<CollectiveKey, FxBuildHasher>,
     /// For files that do not number their collectives, this counts how many each rank has had on
     /// each communicator.
     counts: FxHashMap<(Counter, Name), u64>,
@@ -42,7 +42,7 @@ pub struct MatchedCollective {
 
 /// What is the same for all the kernels of one collective.
 #[derive(PartialEq, Eq, Hash)]
-struct Key {
+struct CollectiveKey {
     communicator: Name,
     operation: Operation,
     /// A message has a sender and a receiver.
@@ -83,7 +83,7 @@ impl Matcher {
         kernel: &Collective,
         mut number: CollectiveNumber,
         counter: Counter,
-    ) -> Option<Key> {
+    ) -> Option<CollectiveKey> {
         let communicator = kernel.communicator.clone()?;
         let (operation, ends) = match (kernel.operation, kernel.group_rank.zip(kernel.peer)) {
             (operation, _) if !operation.is_point_to_point() => (operation, None),
@@ -102,7 +102,7 @@ impl Matcher {
             number.sequence = Some(*count);
             *count += 1;
         }
-        Some(Key { communicator, operation, ends, number })
+        Some(CollectiveKey { communicator, operation, ends, number })
     }
 
     /// Works out which rank came last to each collective.

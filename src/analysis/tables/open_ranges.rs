@@ -40,11 +40,11 @@ struct ThreadRanges {
     /// The thread's index in the tables.
     row: usize,
     /// This has the ranges of all domains together, in the order in which they began.
-    open: Vec<OpenRange>,
+    open: Vec<UnendedRange>,
     is_autograd: bool,
 }
 
-struct OpenRange {
+struct UnendedRange {
     row: RangeRow,
     /// The domain and the lane on which the end will come, unless the end is known already.
     track: Option<(Option<Name>, u32)>,
@@ -127,7 +127,7 @@ impl OpenRanges {
             operator = Some((OperatorCall { node: row.node, number }, inputs));
         }
         let track = track.map(|track| (track.domain.clone(), track.lane));
-        self.threads[thread].open.push(OpenRange { row, track, operator });
+        self.threads[thread].open.push(UnendedRange { row, track, operator });
     }
 
     /// Returns the thread's innermost range, if that is an operator with known inputs.
@@ -144,7 +144,7 @@ impl OpenRanges {
 
     pub fn end(&mut self, thread: usize, track: &RangeTrack, time: Nanos, tables: &mut Tables) {
         let open = &mut self.threads[thread].open;
-        let is_on_track = |range: &OpenRange| {
+        let is_on_track = |range: &UnendedRange| {
             let own = range.track.as_ref();
             own.is_some_and(|(domain, lane)| *domain == track.domain && *lane == track.lane)
         };
@@ -157,7 +157,8 @@ impl OpenRanges {
 
     /// Closes what is still open. A range that never ended lasts until `recording_end`.
     pub fn finish(self, recording_end: Nanos, tables: &mut Tables) {
-        for OpenRange { mut row, .. } in self.threads.into_iter().flat_map(|thread| thread.open) {
+        for UnendedRange { mut row, .. } in self.threads.into_iter().flat_map(|thread| thread.open)
+        {
             if !row.has_ended {
                 row.time.end = recording_end;
             }

@@ -34,7 +34,7 @@ pub struct Tables {
     pub has_communication: bool,
     pub schedule: Schedule,
     /// The key is the GPU's number.
-    pub gpus: BTreeMap<u32, GpuRow>,
+    pub gpus: BTreeMap<u32, GpuCounters>,
     /// This runs from the first event to the last.
     pub extent: Option<Interval>,
 }
@@ -68,7 +68,7 @@ pub struct StreamRow {
 
 /// What is known about a GPU itself, whoever's work it runs.
 #[derive(Default)]
-pub struct GpuRow {
+pub struct GpuCounters {
     pub rated_hertz: Option<f64>,
     pub counters: BTreeMap<GpuCounter, CounterSeries>,
 }

@@ -13,10 +13,10 @@ const CAPACITY: usize = 64 << 10;
 /// Readers give all launches of one kernel the same allocations for its name and its args, so the
 /// addresses of those two stand for their content.
 #[derive(Default)]
-pub struct WorkTypeCache(FxHashMap<Key, Cached>);
+pub struct WorkTypeCache(FxHashMap<WorkAddresses, Cached>);
 
 #[derive(PartialEq, Eq, Hash)]
-struct Key {
+struct WorkAddresses {
     name_address: usize,
     args_address: usize,
     kind: WorkKind,
@@ -41,7 +41,7 @@ impl WorkTypeCache {
         if self.0.len() == CAPACITY {
             self.0.clear();
         }
-        let key = Key {
+        let key = WorkAddresses {
             name_address: Arc::as_ptr(&work.name).addr(),
             args_address: work.args.shared.as_ref().map_or(0, |args| Arc::as_ptr(args).addr()),
             kind: work.kind,

@@ -5,11 +5,11 @@ use crate::trace::activity::{Interval, Nanos};
 /// One index serves all the processes on a GPU, so its size does not grow with their number.
 pub struct SharedGpu {
     /// There is an entry for each work, in order of start.
-    entries: Vec<Entry>,
+    entries: Vec<LatestEnds>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Entry {
+struct LatestEnds {
     start: Nanos,
     /// The latest end among this work and all before it, and the process whose work that is.
     latest_end: Nanos,
@@ -18,7 +18,7 @@ struct Entry {
     latest_end_of_others: Nanos,
 }
 
-impl Entry {
+impl LatestEnds {
     fn latest_end_without(self, process: usize) -> Nanos {
         if self.latest_process == process { self.latest_end_of_others } else { self.latest_end }
     }
@@ -27,7 +27,7 @@ impl Entry {
 impl SharedGpu {
     /// Takes the time and the process of each work on the GPU, in order of start.
     pub fn new(works: impl Iterator<Item = (Interval, usize)>) -> Self {
-        let (mut entries, mut entry) = (Vec::new(), Entry::default());
+        let (mut entries, mut entry) = (Vec::new(), LatestEnds::default());
         for (time, process) in works.filter(|(time, _)| time.duration() > 0) {
             entry.start = time.start;
             if time.end > entry.latest_end {

@@ -40,7 +40,7 @@ impl Ending {
     }
 
     /// Ends this process in the same way. For a signal, it raises that signal on itself.
-    pub fn adopt(self) -> ExitCode {
+    pub fn exit_likewise(self) -> ExitCode {
         match self {
             Self::Code(code) => code.into(),
             Self::Signal(signal) => {

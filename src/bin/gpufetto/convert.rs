@@ -5,11 +5,9 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use gpufetto::internal::activity::Count;
-use gpufetto::internal::analysis::ClockCorrection;
-use gpufetto::internal::convert::{ConvertOptions, convert};
-use gpufetto::internal::read::ReadDiagnostics;
-use gpufetto::internal::text;
+use gpufetto::command_line::model::Count;
+use gpufetto::command_line::reading::{ClockCorrection, ConvertOptions, ReadDiagnostics, convert};
+use gpufetto::command_line::text;
 
 use crate::child::Ending;
 use crate::cli::ConvertArgs;

@@ -5,14 +5,14 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::Result;
-use gpufetto::internal::backend::vendor::{Finding, VENDORS, Vendor};
-use gpufetto::internal::os::pci;
-use gpufetto::internal::session::environment;
-use gpufetto::internal::session::settings::Settings;
-use gpufetto::internal::sink::traced::{Address, DATA_SOURCE_NAME};
+use gpufetto::command_line::environment;
+use gpufetto::command_line::os::pci;
+use gpufetto::command_line::recorder::{Address, DATA_SOURCE_NAME};
+use gpufetto::command_line::settings::Settings;
+use gpufetto::command_line::vendors::{DoctorCheck, VENDORS, Vendor};
 
 use crate::child::Ending;
-use crate::record::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
+use crate::record::{ANSWER_WAIT, TracedService, TracedUnresponsive, ftrace_problem};
 use crate::{shared_library, stdout};
 
 /// Prints all checks. The status is 0 even if some fail, since few machines have all three vendors.
@@ -23,7 +23,7 @@ pub fn run() -> Result<Ending> {
     own.extend(problems.into_iter().map(|problem| ("settings", Err(problem))));
     let build = format!("gpufetto {}", gpufetto::VERSION);
     let mut sections = vec![(build.as_str(), own)];
-    sections.extend(VENDORS.map(|vendor| (vendor.name, examine(vendor, &settings))));
+    sections.extend(VENDORS.map(|vendor| (vendor.name, run_checks(vendor, &settings))));
     sections.push(("Perfetto", check_perfetto()));
     for (title, checks) in sections {
         stdout::print(&format!("{title}\n"))?;
@@ -39,8 +39,8 @@ pub fn run() -> Result<Ending> {
 }
 
 /// Runs a vendor's checks. If they list no GPU, the vendor's GPUs on the PCI bus are listed first.
-fn examine(vendor: &Vendor, settings: &Settings) -> Vec<Finding> {
-    let checks = (vendor.examine)(settings.library(vendor));
+fn run_checks(vendor: &Vendor, settings: &Settings) -> Vec<DoctorCheck> {
+    let checks = (vendor.run_checks)(settings.library(vendor));
     if checks.iter().any(|&(requirement, _)| requirement == "GPU") {
         return checks;
     }
@@ -49,14 +49,14 @@ fn examine(vendor: &Vendor, settings: &Settings) -> Vec<Finding> {
 }
 
 /// Checks what recording through `traced` needs, and lists the programs that are connected to it.
-fn check_perfetto() -> Vec<Finding> {
-    let service = Service::existing().map_err(|error| error.to_string());
-    let (traced, sources) = match (listening_traced(), service.as_ref().map(Service::data_sources))
-    {
-        (_, Ok(Err(error))) => (Err(format!("{error:#}")), String::new()),
-        (traced, Ok(Ok(sources))) => (traced, sources.unwrap_or_default()),
-        (traced, Err(_)) => (traced, String::new()),
-    };
+fn check_perfetto() -> Vec<DoctorCheck> {
+    let service = TracedService::existing().map_err(|error| error.to_string());
+    let (traced, sources) =
+        match (listening_traced(), service.as_ref().map(TracedService::data_sources)) {
+            (_, Ok(Err(error))) => (Err(format!("{error:#}")), String::new()),
+            (traced, Ok(Ok(sources))) => (traced, sources.unwrap_or_default()),
+            (traced, Err(_)) => (traced, String::new()),
+        };
     let mut checks = vec![
         ("traced", traced),
         ("perfetto", service.map(|service| service.client().get_program().display().to_string())),
@@ -81,5 +81,5 @@ fn listening_traced() -> Result<String, String> {
         }))
     });
     connecting.map_err(|error| format!("cannot start a thread: {error}"))?;
-    answer.recv_timeout(ANSWER_WAIT.get()).unwrap_or_else(|_| Err(Frozen.to_string()))
+    answer.recv_timeout(ANSWER_WAIT.get()).unwrap_or_else(|_| Err(TracedUnresponsive.to_string()))
 }

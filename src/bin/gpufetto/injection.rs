@@ -6,12 +6,11 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Result, bail};
-use gpufetto::internal::backend::vendor::{Injection, VENDORS};
-use gpufetto::internal::os::log::{self, log};
-use gpufetto::internal::os::stderr;
-use gpufetto::internal::session::environment;
-use gpufetto::internal::session::settings::{self, Author};
-use gpufetto::internal::text;
+use gpufetto::command_line::os::log::log;
+use gpufetto::command_line::os::{log, stderr};
+use gpufetto::command_line::settings::Author;
+use gpufetto::command_line::vendors::{Injection, VENDORS};
+use gpufetto::command_line::{environment, settings, text};
 
 use crate::cli::{RunArgs, SettingArgs};
 use crate::shared_library::UnpackedLibraries;

@@ -20,15 +20,15 @@ mod stdout;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use gpufetto::internal::os::{log, stderr};
-use gpufetto::internal::text;
+use gpufetto::command_line::os::{log, stderr};
+use gpufetto::command_line::text;
 
 use child::Ending;
 use cli::{Cli, Command};
 
 /// Prints a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
 macro_rules! say {
-    ($($argument:tt)*) => { gpufetto::internal::os::warn(&format!($($argument)*)) };
+    ($($argument:tt)*) => { gpufetto::command_line::os::warn(&format!($($argument)*)) };
 }
 pub(crate) use say;
 
@@ -39,7 +39,7 @@ fn main() -> ExitCode {
         log::set_level(if cli.verbose == 1 { log::Level::Debug } else { log::Level::Trace });
     }
     match run(cli.command) {
-        Ok(ending) => ending.adopt(),
+        Ok(ending) => ending.exit_likewise(),
         Err(error) => {
             for line in format!("error: {error:#}").lines() {
                 say!("{}", text::printable(line));

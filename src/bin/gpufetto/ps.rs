@@ -1,8 +1,8 @@
 //! `gpufetto ps`: lists the processes that use a GPU, and says whether each can be recorded.
 
 use anyhow::Result;
-use gpufetto::internal::report::aligned;
-use gpufetto::internal::text;
+use gpufetto::command_line::text;
+use gpufetto::command_line::text::aligned;
 use serde::Serialize;
 
 use crate::process::{ControlSockets, OsProcess, ProcessTable, Reachability};
@@ -13,7 +13,7 @@ const COMMAND_CHARS: usize = 100;
 
 /// One row of the table, or one element of `processes` in the JSON.
 #[derive(Serialize)]
-struct ProcessRow {
+struct ListedProcess {
     pid: u32,
     rank: Option<u32>,
     gpus: Vec<u32>,
@@ -36,7 +36,8 @@ pub fn run(as_json: bool) -> Result<()> {
     let (table, mut sockets) = (ProcessTable::read()?, ControlSockets::default());
     let sees_all = rustix::process::geteuid().is_root();
     let visible = table.iter().filter(|process| sees_all || process.is_ours());
-    let rows = Vec::from_iter(visible.filter_map(|process| ProcessRow::of(process, &mut sockets)));
+    let rows =
+        Vec::from_iter(visible.filter_map(|process| ListedProcess::of(process, &mut sockets)));
     if as_json {
         let listing = serde_json::json!({ "processes": rows });
         return Ok(stdout::print(&stdout::json(&listing)?)?);
@@ -46,7 +47,7 @@ pub fn run(as_json: bool) -> Result<()> {
         return Ok(());
     }
     let header = ["PID", "RANK", "GPUS", "STATE", "COMMAND"].map(str::to_owned).into();
-    let lines = [header].into_iter().chain(rows.iter().map(ProcessRow::cells));
+    let lines = [header].into_iter().chain(rows.iter().map(ListedProcess::cells));
     stdout::print(&aligned(&Vec::from_iter(lines)))?;
     for row in &rows {
         if let Some(why) = &row.reason {
@@ -56,7 +57,7 @@ pub fn run(as_json: bool) -> Result<()> {
     Ok(())
 }
 
-impl ProcessRow {
+impl ListedProcess {
     /// Describes `process`, or returns `None` if it has started neither gpufetto nor a GPU runtime.
     fn of(process: &OsProcess, sockets: &mut ControlSockets) -> Option<Self> {
         let (state, rank, reason) = match process.reachability(&sockets.of(process)) {

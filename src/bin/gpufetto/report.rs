@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::analysis::ReportOptions;
-use gpufetto::internal::sink::file::is_stdout;
-use gpufetto::internal::{self, text};
+use gpufetto::command_line::reading::ReportOptions;
+use gpufetto::command_line::recorder::is_stdout;
+use gpufetto::command_line::{reading, text};
 
 use crate::child::Ending;
 use crate::cli::{DiffArgs, ReportArgs};
@@ -26,10 +26,10 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     }
     let outputs =
         Vec::from_iter([&args.html, &args.folded].into_iter().filter_map(Option::as_deref));
-    let top = args.question.top.get();
+    let top = args.analysis.top.get();
     let options =
-        ReportOptions { scope: args.question.scope()?, top, with_flame_graph: !outputs.is_empty() };
-    let report = internal::report::report(&args.inputs, &outputs, &options)?;
+        ReportOptions { scope: args.analysis.scope()?, top, with_flame_graph: !outputs.is_empty() };
+    let report = reading::report(&args.inputs, &outputs, &options)?;
     let title = text::files(&args.inputs);
     if let Some(path) = &args.folded {
         ensure!(!report.flame_graph.is_empty(), "{title}: {NO_STACKS}");
@@ -39,7 +39,7 @@ pub fn run(args: &ReportArgs) -> Result<()> {
         write(path, &report_page(&report, &title, top))?;
     }
     let output =
-        if args.question.json { stdout::json(&report)? } else { report_text(&report, top) };
+        if args.analysis.json { stdout::json(&report)? } else { report_text(&report, top) };
     Ok(stdout::print(&output)?)
 }
 
@@ -56,10 +56,9 @@ fn write(path: &Path, content: &str) -> Result<()> {
 }
 
 pub fn diff(args: &DiffArgs) -> Result<Ending> {
-    let diff =
-        internal::diff::diff(&[args.before.clone(), args.after.clone()], &args.question.scope()?)?;
-    let top = args.question.top.get();
-    stdout::print(&if args.question.json { stdout::json(&diff)? } else { diff_text(&diff, top) })?;
+    let diff = reading::diff(&[args.before.clone(), args.after.clone()], &args.analysis.scope()?)?;
+    let top = args.analysis.top.get();
+    stdout::print(&if args.analysis.json { stdout::json(&diff)? } else { diff_text(&diff, top) })?;
     if let Some(limit) = args.fail_over
         && diff.is_slower_by(limit / 100.0)
     {

@@ -13,15 +13,15 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpufetto::internal::os::library::check_trusted;
-use gpufetto::internal::os::log::log;
+use gpufetto::command_line::os::check_trusted;
+use gpufetto::command_line::os::log::log;
 use rustix::process::{Resource, getrlimit};
 
 /// The contents of `libgpufetto.so`.
 #[cfg(not(prebuilt_library))]
-pub static EMBEDDED: &[u8] = embed_library::bytes!();
+pub static EMBEDDED_LIBRARY: &[u8] = embed_library::bytes!();
 #[cfg(prebuilt_library)]
-pub static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto.so"));
+pub static EMBEDDED_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto.so"));
 
 /// The contents of the interposer. This is empty on targets that Intel's libraries do not support.
 static INTERPOSER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libgpufetto_level_zero.so"));
@@ -39,7 +39,7 @@ pub struct NotUnpacked;
 
 /// Writes the libraries into the cache, unless they are there already.
 pub fn unpack() -> Result<UnpackedLibraries> {
-    in_cache([EMBEDDED, INTERPOSER], unpack_into).context(NotUnpacked)
+    in_cache([EMBEDDED_LIBRARY, INTERPOSER], unpack_into).context(NotUnpacked)
 }
 
 /// Returns a folder that holds only these symbolic links. Putting it on a library path adds exactly
@@ -109,7 +109,7 @@ fn make_private(folder: &Path) -> Result<()> {
 fn unpack_into(folder: &Path) -> Result<UnpackedLibraries> {
     let flags = rustix::fs::statvfs(folder)?.f_flag;
     ensure!(!flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC), "it is mounted noexec");
-    let library = write_library(folder, "libgpufetto.so", EMBEDDED)?;
+    let library = write_library(folder, "libgpufetto.so", EMBEDDED_LIBRARY)?;
     let interposer = if INTERPOSER.is_empty() {
         None
     } else {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use gpufetto::internal::text;
+use gpufetto::command_line::text;
 use serde::Serialize;
 
 /// Writes to standard output. A reader that has seen enough, such as `head`, is no error.

@@ -22,7 +22,7 @@ use crate::trace::correlate::Recordings;
 use crate::trace::proto::collector::{Bundle, Summary};
 use crate::trace::sink::Sink;
 use crate::trace::sink::bundle::{BundleSink, Destination, WhenFull};
-use crate::trace::sink::file::{FileOptions, Origin, Output, Stopped, TraceFile};
+use crate::trace::sink::file::{FileOptions, OutputFile, StopCause, TraceFile, TraceOrigin};
 
 /// What a conversion made.
 pub struct Converted {
@@ -57,19 +57,19 @@ pub fn convert(
     let plan = Plan::new(catalog);
 
     let cannot_write = || format!("cannot write {}", text::file(output));
-    let staged = Output::create(output, file_options.mode).with_context(cannot_write)?;
+    let staged = OutputFile::create(output, file_options.mode).with_context(cannot_write)?;
     staged.hide();
     let mut file = TraceFile::new(staged, file_options);
     if !has_system_traces(&plan) {
         // The new trace's clock is the wall clock.
-        file.begin(Origin { time: 0, wall_time: 0, host: None }).with_context(cannot_write)?;
+        file.begin(TraceOrigin { time: 0, wall_time: 0, host: None }).with_context(cannot_write)?;
     }
     let (mut sink, written) = BundleSink::spawn(UnpublishedFile(file), WhenFull::Wait)?;
     let outcome = write_trace(&plan, options, &mut sink);
     sink.close(&Summary::default());
     // The writer is waited for even after an error, so that its file is gone before we exit.
     let mut file = written.recv()?;
-    if let Some(Stopped::Failed(error)) = file.stopped() {
+    if let Some(StopCause::Failed(error)) = file.stopped() {
         bail!("{}: {error}", cannot_write());
     }
     let outcome = outcome?;

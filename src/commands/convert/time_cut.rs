@@ -9,7 +9,7 @@ use crate::trace::correlate::{Anchor, Item, RangeTrack, RecordingId, Recordings}
 pub struct TimeCut<'a> {
     out: &'a mut dyn Recordings,
     time: Interval,
-    tracks: FxHashMap<(RecordingId, RangeTrack), OpenRanges>,
+    tracks: FxHashMap<(RecordingId, RangeTrack), RangesOnTrack>,
     /// These recordings have had no call within the interval yet, so they may still hold ranges.
     before_interval: Vec<RecordingId>,
 }
@@ -17,7 +17,7 @@ pub struct TimeCut<'a> {
 /// The open ranges of one track. From the outermost, they are those that were handed on, those that
 /// are held, and those that began after the interval.
 #[derive(Default)]
-struct OpenRanges {
+struct RangesOnTrack {
     /// These began before the interval, and only what follows tells whether they reach into it.
     held: Vec<(Nanos, Name, Args)>,
     begun_after: usize,
@@ -84,7 +84,7 @@ impl<'a> TimeCut<'a> {
     }
 }
 
-impl OpenRanges {
+impl RangesOnTrack {
     fn release(&mut self, recording: RecordingId, track: &RangeTrack, out: &mut dyn Recordings) {
         for (time, name, args) in self.held.drain(..) {
             out.emit(recording, Item::RangeBegin { track, time, name: &name, args: &args });

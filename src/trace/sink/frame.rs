@@ -49,14 +49,14 @@ impl FrameReader {
 }
 
 /// Reads messages from a socket, and the descriptors that are passed with them.
-pub struct Incoming {
+pub struct FrameReceiver {
     frames: FrameReader,
     /// The last descriptor that was passed. It may arrive before the rest of the frame that it
     /// belongs to.
     pub descriptor: Option<OwnedFd>,
 }
 
-impl Incoming {
+impl FrameReceiver {
     pub fn new(max_frame: usize) -> Self {
         Self { frames: FrameReader::new(max_frame), descriptor: None }
     }

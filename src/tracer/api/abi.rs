@@ -21,21 +21,21 @@ const MAX_ERROR_LEN: usize = 1024;
 
 /// A borrowed slice with a layout that is the same in every release.
 #[repr(C)]
-pub struct Span<'a, T = u8> {
+pub struct AbiSlice<'a, T = u8> {
     start: *const T,
     len: usize,
     lifetime: PhantomData<&'a [T]>,
 }
 
-impl<T> Clone for Span<'_, T> {
+impl<T> Clone for AbiSlice<'_, T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Span<'_, T> {}
+impl<T> Copy for AbiSlice<'_, T> {}
 
-impl<'a, T> Span<'a, T> {
+impl<'a, T> AbiSlice<'a, T> {
     pub const EMPTY: Self = Self::new(&[]);
 
     pub const fn new(items: &'a [T]) -> Self {
@@ -57,14 +57,14 @@ pub enum EventFieldValue<'a> {
     Int(i64),
     Uint(u64),
     Float(f64),
-    Text(Span<'a>),
+    Text(AbiSlice<'a>),
 }
 
 /// A named value, which the trace shows as an arg of its event.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct EventField<'a> {
-    pub name: Span<'a>,
+    pub name: AbiSlice<'a>,
     pub value: EventFieldValue<'a>,
 }
 
@@ -81,65 +81,65 @@ pub enum AcceleratorWorkKind {
 pub enum ProgramEvent<'a> {
     /// A range begins on this thread.
     Push {
-        name: Span<'a>,
-        fields: Span<'a, EventField<'a>>,
+        name: AbiSlice<'a>,
+        fields: AbiSlice<'a, EventField<'a>>,
     },
     /// This thread's innermost range ends.
     Pop,
     Mark {
-        name: Span<'a>,
-        fields: Span<'a, EventField<'a>>,
+        name: AbiSlice<'a>,
+        fields: AbiSlice<'a, EventField<'a>>,
     },
     Counter {
-        name: Span<'a>,
+        name: AbiSlice<'a>,
         value: f64,
     },
     Trigger {
-        name: Span<'a>,
+        name: AbiSlice<'a>,
     },
     /// This thread made a call to an accelerator, which lasted from `start` until now.
     Launch {
-        name: Span<'a>,
+        name: AbiSlice<'a>,
         start: u64,
         id: u64,
     },
     /// An accelerator has finished some work. `launch` and `bytes` are 0 if the work has none.
     Work {
         kind: AcceleratorWorkKind,
-        name: Span<'a>,
+        name: AbiSlice<'a>,
         device: u32,
         stream: u32,
         time: [u64; 2],
         launch: u64,
         bytes: u64,
-        fields: Span<'a, EventField<'a>>,
+        fields: AbiSlice<'a, EventField<'a>>,
     },
 }
 
 /// Something that the program asks for. The answer is a number or an error.
 #[repr(C)]
-pub enum Request<'a> {
+pub enum ApiRequest<'a> {
     /// Starts a recording. The answer is its handle.
     Record {
-        path: Span<'a>,
-        settings: Span<'a>,
+        path: AbiSlice<'a>,
+        settings: AbiSlice<'a>,
     },
     Finish {
         handle: u64,
     },
     Register {
-        settings: Span<'a>,
+        settings: AbiSlice<'a>,
     },
     /// Adds an accelerator. The answer is its number.
     AddDevice {
-        name: Span<'a>,
-        vendor: Span<'a>,
+        name: AbiSlice<'a>,
+        vendor: AbiSlice<'a>,
     },
     /// The answer is an id that no launch has had.
     NextLaunch,
 }
 
-/// The answer to a [`Request`]. It holds its error text inline, because the two copies of gpufetto
+/// The answer to a [`ApiRequest`]. It holds its error text inline, because the two copies of gpufetto
 /// may not share an allocator.
 #[repr(C)]
 pub struct ApiResponse {
@@ -154,11 +154,11 @@ pub struct ApiResponse {
 pub struct ApiTable {
     pub is_recording: extern "C" fn() -> bool,
     pub event: extern "C" fn(&ProgramEvent<'_>),
-    request: extern "C" fn(&Request<'_>, &mut ApiResponse),
+    request: extern "C" fn(&ApiRequest<'_>, &mut ApiResponse),
 }
 
 impl ApiTable {
-    pub fn request(&self, request: &Request<'_>) -> Result<u64, String> {
+    pub fn request(&self, request: &ApiRequest<'_>) -> Result<u64, String> {
         let mut answer = ApiResponse { value: 0, error_len: 0, error: [0; MAX_ERROR_LEN] };
         (self.request)(request, &mut answer);
         match answer.error_len {
@@ -174,7 +174,7 @@ static OWN_TABLE: ApiTable = ApiTable { is_recording, event, request };
 #[unsafe(no_mangle)]
 extern "C" fn gpufetto_internal_table_v1() -> &'static ApiTable {
     // The program is using the API, so its ranges count from now, not from when CUDA starts.
-    os::contain((), || _ = crate::tracer::session::runtime::Runtime::injected());
+    os::catch_panic((), || _ = crate::tracer::session::runtime::Runtime::injected());
     &OWN_TABLE
 }
 
@@ -215,11 +215,11 @@ extern "C" fn is_recording() -> bool {
 }
 
 extern "C" fn event(event: &ProgramEvent<'_>) {
-    os::contain((), || handlers::on_event(event));
+    os::catch_panic((), || handlers::on_event(event));
 }
 
-extern "C" fn request(request: &Request<'_>, answer: &mut ApiResponse) {
-    match os::contain(None, || Some(handlers::on_request(request)))
+extern "C" fn request(request: &ApiRequest<'_>, answer: &mut ApiResponse) {
+    match os::catch_panic(None, || Some(handlers::on_request(request)))
         .unwrap_or(Err("an internal error".into()))
     {
         Ok(value) => answer.value = value,

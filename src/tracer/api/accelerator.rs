@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::abi::{
-    AcceleratorWorkKind, EventField, EventFieldValue, ProgramEvent, Request, Span, table,
+    AbiSlice, AcceleratorWorkKind, ApiRequest, EventField, EventFieldValue, ProgramEvent, table,
 };
 use super::{emit, text};
 
@@ -36,7 +36,7 @@ impl Accelerator {
     /// Adds a device to this and all later recordings. Call it once for each device.
     pub fn new(name: &str, vendor: &str) -> Self {
         let device =
-            table().request(&Request::AddDevice { name: text(name), vendor: text(vendor) });
+            table().request(&ApiRequest::AddDevice { name: text(name), vendor: text(vendor) });
         Self { device: device.unwrap_or_default() as u32 }
     }
 
@@ -45,7 +45,7 @@ impl Accelerator {
         if !super::is_recording() {
             return (Launch(0), call());
         }
-        let id = table().request(&Request::NextLaunch).unwrap_or_default();
+        let id = table().request(&ApiRequest::NextLaunch).unwrap_or_default();
         let start = now();
         let result = call();
         emit(&ProgramEvent::Launch { name: text(name), start, id });
@@ -67,7 +67,7 @@ impl Accelerator {
             time: [work.time.start, work.time.end],
             launch: work.launch.0,
             bytes: work.bytes,
-            fields: Span::new(&Vec::from_iter(fields)),
+            fields: AbiSlice::new(&Vec::from_iter(fields)),
         });
     }
 }

@@ -6,7 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use super::abi::{AcceleratorWorkKind, EventField, EventFieldValue, ProgramEvent, Request, Span};
+use super::abi::{
+    AbiSlice, AcceleratorWorkKind, ApiRequest, EventField, EventFieldValue, ProgramEvent,
+};
 use crate::os::library::Library;
 use crate::os::{self, clock, pci};
 use crate::trace::activity::{
@@ -33,27 +35,27 @@ struct EventConverter {
     kernels: KernelCache,
 }
 
-pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
+pub fn on_request(request: &ApiRequest<'_>) -> Result<u64, String> {
     static DEVICES: AtomicU32 = AtomicU32::new(0);
     static LAUNCHES: AtomicU64 = AtomicU64::new(1);
     match *request {
-        Request::Record { path, settings } => {
+        ApiRequest::Record { path, settings } => {
             let (runtime, settings) = prepare_session(settings)?;
             let path = Path::new(OsStr::from_bytes(path.get()));
             runtime
                 .record(path, settings)
                 .map_err(|error| format!("cannot write {}: {error}", path.display()))
         }
-        Request::Finish { handle } => Runtime::get()
+        ApiRequest::Finish { handle } => Runtime::get()
             .finish(handle)
             .map(|()| 0)
             .map_err(|error| format!("the trace is incomplete: {error}")),
-        Request::Register { settings } => {
+        ApiRequest::Register { settings } => {
             let (runtime, settings) = prepare_session(settings)?;
             runtime.register(settings);
             Ok(0)
         }
-        Request::AddDevice { name, vendor } => {
+        ApiRequest::AddDevice { name, vendor } => {
             let runtime = Runtime::get();
             let ordinal = DEVICES.fetch_add(1, Ordering::Relaxed);
             let name = name_from_bytes(name.get()).to_string();
@@ -63,14 +65,14 @@ pub fn on_request(request: &Request<'_>) -> Result<u64, String> {
             runtime.add_backend(Custom { intake: runtime.intake, device }, REQUEST_WAIT);
             Ok(ordinal.into())
         }
-        Request::NextLaunch => Ok(LAUNCHES.fetch_add(1, Ordering::Relaxed)),
+        ApiRequest::NextLaunch => Ok(LAUNCHES.fetch_add(1, Ordering::Relaxed)),
     }
 }
 
 /// Starts the runtime, parses `settings`, and adds the CUDA backend if the machine has a driver.
 ///
 /// CUPTI can attach at any time, so CUDA is traced with no help from the environment.
-fn prepare_session(settings: Span<'_>) -> Result<(&'static Runtime, Settings), String> {
+fn prepare_session(settings: AbiSlice<'_>) -> Result<(&'static Runtime, Settings), String> {
     let runtime = Runtime::get();
     let settings = runtime.settings_with(&String::from_utf8_lossy(settings.get()))?;
     if Library::system(driver::LIBRARY_NAME).is_ok() {
@@ -181,11 +183,11 @@ impl EventConverter {
         }))
     }
 
-    fn name(&mut self, text: Span<'_>) -> Name {
+    fn name(&mut self, text: AbiSlice<'_>) -> Name {
         self.names.get(text.get())
     }
 
-    fn args(&mut self, fields: Span<'_, EventField<'_>>) -> Args {
+    fn args(&mut self, fields: AbiSlice<'_, EventField<'_>>) -> Args {
         let args = fields.get().iter().map(|field| Arg {
             name: self.name(field.name),
             value: match field.value {

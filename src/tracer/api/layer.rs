@@ -8,7 +8,7 @@ use tracing::{Level, Subscriber};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::abi::{EventField, EventFieldValue, ProgramEvent, Span};
+use super::abi::{AbiSlice, EventField, EventFieldValue, ProgramEvent};
 use super::{emit, is_recording, text};
 
 /// A `tracing` layer. Each time a span is entered it becomes a range, with its
@@ -58,7 +58,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for La
         let Some(span) = context.span(id) else { return };
         let extensions = span.extensions();
         let fields = extensions.get::<OwnedFields>().map(OwnedFields::borrowed).unwrap_or_default();
-        emit(&ProgramEvent::Push { name: text(span.name()), fields: Span::new(&fields) });
+        emit(&ProgramEvent::Push { name: text(span.name()), fields: AbiSlice::new(&fields) });
     }
 
     fn on_exit(&self, _: &Id, _: Context<'_, S>) {
@@ -79,7 +79,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for La
         let mut fields = fields.borrowed();
         let level = Level::as_str(event.metadata().level());
         fields.push(EventField { name: text("level"), value: EventFieldValue::Text(text(level)) });
-        emit(&ProgramEvent::Mark { name: text(name), fields: Span::new(&fields) });
+        emit(&ProgramEvent::Mark { name: text(name), fields: AbiSlice::new(&fields) });
     }
 }
 

@@ -11,7 +11,7 @@ use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use abi::{ProgramEvent, Request, Span, table};
+use abi::{AbiSlice, ApiRequest, ProgramEvent, table};
 
 /// Why a recording could not be started or finished. Its text names the cause.
 #[derive(Debug, thiserror::Error)]
@@ -31,9 +31,9 @@ pub struct Error(String);
 /// Fails if a setting is bad or the file cannot be created. An older file at `path` is then
 /// untouched.
 pub fn record(path: impl AsRef<Path>, settings: &str) -> Result<Recording, Error> {
-    let path = Span::new(path.as_ref().as_os_str().as_bytes());
+    let path = AbiSlice::new(path.as_ref().as_os_str().as_bytes());
     let handle =
-        table().request(&Request::Record { path, settings: text(settings) }).map_err(Error)?;
+        table().request(&ApiRequest::Record { path, settings: text(settings) }).map_err(Error)?;
     Ok(Recording { handle, pid: std::process::id() })
 }
 
@@ -45,7 +45,7 @@ pub fn record(path: impl AsRef<Path>, settings: &str) -> Result<Recording, Error
 /// # Errors
 /// Fails if a setting is bad.
 pub fn register(settings: &str) -> Result<(), Error> {
-    table().request(&Request::Register { settings: text(settings) }).map(drop).map_err(Error)
+    table().request(&ApiRequest::Register { settings: text(settings) }).map(drop).map_err(Error)
 }
 
 /// A recording to a file, which ends when this is finished or dropped.
@@ -70,7 +70,7 @@ impl Recording {
         if self.pid != std::process::id() {
             return Ok(());
         }
-        table().request(&Request::Finish { handle: self.handle }).map(drop).map_err(Error)
+        table().request(&ApiRequest::Finish { handle: self.handle }).map(drop).map_err(Error)
     }
 }
 
@@ -91,7 +91,7 @@ pub fn is_recording() -> bool {
 /// Begins a range on this thread. It is also drawn on the GPU, over the work launched inside it.
 #[inline]
 pub fn range(name: &str) -> Range {
-    emit(&ProgramEvent::Push { name: text(name), fields: Span::EMPTY });
+    emit(&ProgramEvent::Push { name: text(name), fields: AbiSlice::EMPTY });
     Range(PhantomData)
 }
 
@@ -110,7 +110,7 @@ impl Drop for Range {
 /// Adds an instant called `name` to this thread's track.
 #[inline]
 pub fn mark(name: &str) {
-    emit(&ProgramEvent::Mark { name: text(name), fields: Span::EMPTY });
+    emit(&ProgramEvent::Mark { name: text(name), fields: AbiSlice::EMPTY });
 }
 
 /// Sets the process's counter track called `name`.
@@ -133,6 +133,6 @@ pub fn emit(event: &ProgramEvent<'_>) {
 }
 
 #[inline]
-fn text(text: &str) -> Span<'_> {
-    Span::new(text.as_bytes())
+fn text(text: &str) -> AbiSlice<'_> {
+    AbiSlice::new(text.as_bytes())
 }

@@ -1,6 +1,6 @@
 //! The backend for an accelerator whose records the program submits itself, through our API.
 
-use super::{Backend, Collection};
+use super::{Backend, CollectionSettings};
 use crate::trace::activity::{Api, Device, Fact, Nanos};
 use crate::tracer::intake::Intake;
 
@@ -16,8 +16,8 @@ impl Backend for Custom {
         Api::Custom
     }
 
-    fn start(&mut self, _: &Collection) -> Result<(), String> {
-        self.intake.state(Fact::Device(Box::new(self.device.clone())));
+    fn start(&mut self, _: &CollectionSettings) -> Result<(), String> {
+        self.intake.submit_fact(Fact::Device(Box::new(self.device.clone())));
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr, slice};
 
-use super::pool::{BufferPool, OutstandingBuffers, Size};
+use super::pool::{BufferPool, BufferSize, OutstandingBuffers};
 use super::record::Malformed;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Activity, Count, Nanos};
@@ -22,7 +22,7 @@ const POOL_IS_SPENT: &str = "the vendor's library holds all of our buffers, as i
 
 /// Serves one vendor's buffer callbacks, on whichever threads they come. `D` is the decoder of that
 /// vendor's records.
-pub struct Lender<D> {
+pub struct BufferLender<D> {
     /// The decoder is `None` between sessions, and the records that come back then are discarded.
     pub decoder: Mutex<Option<D>>,
     pool: Mutex<BufferPool>,
@@ -38,7 +38,7 @@ struct Scratch {
     records: Vec<Activity>,
 }
 
-impl<D> Default for Lender<D> {
+impl<D> Default for BufferLender<D> {
     fn default() -> Self {
         Self {
             decoder: Mutex::new(None),
@@ -49,13 +49,13 @@ impl<D> Default for Lender<D> {
     }
 }
 
-impl<D> Lender<D> {
+impl<D> BufferLender<D> {
     /// Returns a buffer for the vendor, or `None` to refuse it.
     ///
     /// Once the pool is spent, a vendor that can be refused drops its records and counts them. Any
     /// other vendor would crash, so it still gets buffers, and the worker is told to end the
     /// recordings.
-    pub fn lend(&self, size: Size, may_refuse: bool) -> Option<*mut [u8]> {
+    pub fn lend(&self, size: BufferSize, may_refuse: bool) -> Option<*mut [u8]> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         let mut pool = lock(&self.pool);
         let is_spent = pool.is_spent();
@@ -117,19 +117,19 @@ impl<D> Lender<D> {
         let buffer = unsafe { slice::from_raw_parts_mut(address, valid.min(size)) };
         let Scratch { mut offsets, mut records } = mem::take(&mut *lock(&self.scratch));
         let is_whole =
-            buffer.is_empty() || os::contain(false, || find_records(buffer, &mut offsets));
+            buffer.is_empty() || os::catch_panic(false, || find_records(buffer, &mut offsets));
         let mut malformed = u64::from(!is_whole);
         if let Some(decoder) = &mut *lock(&self.decoder) {
             // Every record counts as malformed until it is decoded, so those after a panic stay
             // counted.
             malformed += offsets.len() as u64;
-            os::contain((), || {
+            os::catch_panic((), || {
                 for &at in &offsets {
                     malformed -= u64::from(decode(decoder, &buffer[at..], &mut records).is_ok());
                 }
             });
         }
-        os::contain((), || intake.submit_all(&mut records));
+        os::catch_panic((), || intake.submit_all(&mut records));
         intake.count(Count::LostMalformed, malformed);
         offsets.clear();
         *lock(&self.scratch) = Scratch { offsets, records };
@@ -160,7 +160,7 @@ mod tests {
     #[test]
     fn a_panic_in_the_decoder_loses_the_rest_of_one_buffer_and_counts_it() {
         let mut outlet = intake::install(|| {}).outlet().unwrap();
-        let lender = Lender { decoder: Mutex::new(Some(0)), ..Lender::default() };
+        let lender = BufferLender { decoder: Mutex::new(Some(0)), ..BufferLender::default() };
         let find_five = |_: &mut [u8], offsets: &mut Vec<usize>| {
             offsets.extend(0..5);
             true
@@ -172,7 +172,7 @@ mod tests {
             Ok(())
         };
         for _ in 0..2 {
-            let buffer = lender.lend(Size::Small, true).unwrap().cast();
+            let buffer = lender.lend(BufferSize::Small, true).unwrap().cast();
             // SAFETY: no vendor has the buffer.
             unsafe { lender.take_back(buffer, 5, find_five, fail_at_third) };
         }

@@ -28,7 +28,7 @@ pub trait Backend: Send {
     fn api(&self) -> Api;
 
     /// Starts collecting. The error is a message for the user, and the next session tries again.
-    fn start(&mut self, collection: &Collection) -> Result<(), String>;
+    fn start(&mut self, collection: &CollectionSettings) -> Result<(), String>;
 
     /// Makes the vendor deliver the records that are complete. Returns a time such that all work
     /// launched before it has been delivered, if the vendor lets us know one.
@@ -47,9 +47,9 @@ pub trait Backend: Send {
     }
 
     /// Tries to detach from the vendor's library, so that an idle program pays nothing. It is
-    /// called after the trace is written, and repeated until it returns [`Detaching::Done`].
-    fn detach(&mut self, _is_last_try: bool) -> Detaching {
-        Detaching::Done
+    /// called after the trace is written, and repeated until it returns [`DetachProgress::Done`].
+    fn detach(&mut self, _is_last_try: bool) -> DetachProgress {
+        DetachProgress::Done
     }
 
     /// Ends all collecting, but tears nothing down. At exit, this is called instead of further
@@ -69,7 +69,7 @@ impl Backend for Unavailable {
         self.api
     }
 
-    fn start(&mut self, _: &Collection) -> Result<(), String> {
+    fn start(&mut self, _: &CollectionSettings) -> Result<(), String> {
         Err(self.why.clone())
     }
 
@@ -80,7 +80,7 @@ impl Backend for Unavailable {
 
 /// The outcome of one try at detaching from a vendor's library.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Detaching {
+pub enum DetachProgress {
     /// Nothing is left to do.
     Done,
     /// The moment was not safe, so the worker should try again soon.
@@ -92,11 +92,11 @@ pub enum Detaching {
 
 /// The settings that tell the backends what to collect, and how.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Collection {
+pub struct CollectionSettings {
     pub host_calls: HostCalls,
     /// These rules record single functions, or leave them out, whatever `host_calls` says.
     pub calls: Vec<CallRule>,
-    pub sync: SyncSource,
+    pub sync: WaitSource,
     pub graphs: Graphs,
     /// Whether to record the time at which the GPU reaches each CUDA event.
     pub event_timestamps: bool,
@@ -127,7 +127,7 @@ pub enum HostCalls {
 
 /// Where we learn which stream or event a call waits for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum SyncSource {
+pub enum WaitSource {
     /// We read the call's parameters in its callback.
     #[default]
     Callbacks,
@@ -145,13 +145,13 @@ pub enum Graphs {
     Whole,
 }
 
-impl Collection {
+impl CollectionSettings {
     /// Returns whether waits are read from the vendor's synchronization records.
     pub fn uses_sync_records(&self) -> bool {
         match self.host_calls {
             HostCalls::Records => true,
             HostCalls::None => false,
-            HostCalls::Chosen | HostCalls::All => self.sync == SyncSource::Records,
+            HostCalls::Chosen | HostCalls::All => self.sync == WaitSource::Records,
         }
     }
 }

@@ -19,7 +19,7 @@ const SMALL_FOR: Nanos = 10 * SECOND;
 
 /// The size of a buffer, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Size {
+pub enum BufferSize {
     /// This is the usual size, because one unfinished kernel holds back all the records in its
     /// buffer, and because every flush makes each launching thread begin a new buffer.
     Small = 64 << 10,
@@ -83,10 +83,10 @@ impl BufferPool {
     }
 
     /// Lends a buffer, even if the pool is spent. The caller decides whether to refuse the vendor.
-    pub fn lend(&mut self, now: Nanos, wanted: Size) -> *mut [u8] {
+    pub fn lend(&mut self, now: Nanos, wanted: BufferSize) -> *mut [u8] {
         // Large buffers may be flushed nearly empty, so most of the pool is kept for small ones.
         let may_be_large = self.expected_bytes() < MAX_BYTES / 4 && self.small_until <= now;
-        let bytes = if may_be_large { wanted } else { Size::Small } as usize;
+        let bytes = if may_be_large { wanted } else { BufferSize::Small } as usize;
         let words = bytes / size_of::<u64>();
         let buffer = match self.free.iter().rposition(|buffer| buffer.len() == words) {
             Some(index) => self.free.remove(index),
@@ -152,10 +152,10 @@ mod tests {
     fn a_late_return_rules_out_large_buffers_for_a_while() {
         let mut pool = BufferPool::default();
         let mut gets_large = |lent_at: Nanos, returned_at: Nanos| {
-            let buffer = pool.lend(lent_at * SECOND, Size::Large);
+            let buffer = pool.lend(lent_at * SECOND, BufferSize::Large);
             // SAFETY: no vendor has the buffer.
             unsafe { pool.take_back(returned_at * SECOND, buffer.cast()) };
-            buffer.len() == Size::Large as usize
+            buffer.len() == BufferSize::Large as usize
         };
         assert!(gets_large(0, 1) && gets_large(1, 3));
         assert!(!gets_large(3, 3) && !gets_large(12, 12));
@@ -166,9 +166,9 @@ mod tests {
     fn loans_that_were_given_up_stay_writable_and_spend_the_pool_until_they_return() {
         let mut pool = BufferPool::default();
         let mut buffers = Vec::new();
-        for _session in 0..MAX_BYTES / Size::Small as usize {
+        for _session in 0..MAX_BYTES / BufferSize::Small as usize {
             assert!(!pool.is_spent());
-            buffers.push(pool.lend(0, Size::Small));
+            buffers.push(pool.lend(0, BufferSize::Small));
             assert_eq!(pool.close(), 1);
         }
         assert!(pool.is_spent());

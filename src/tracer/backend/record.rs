@@ -9,9 +9,9 @@ pub struct Malformed;
 
 /// A view of the bytes from the start of a record to the end of its buffer. Every read is checked.
 #[derive(Clone, Copy)]
-pub struct Record<'a>(pub &'a [u8]);
+pub struct RecordBytes<'a>(pub &'a [u8]);
 
-impl Record<'_> {
+impl RecordBytes<'_> {
     #[inline]
     pub fn array<const N: usize>(self, offset: usize) -> Result<[u8; N], Malformed> {
         self.0.get(offset..).and_then(<[u8]>::first_chunk).copied().ok_or(Malformed)

@@ -5,11 +5,11 @@
 
 use wildmatch::WildMatch;
 
-use super::{Collection, HostCalls};
+use super::{CollectionSettings, HostCalls};
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Nanos, Role, Stack, function_stem, is_blocking};
 use crate::tracer::annotate;
-use crate::tracer::intake::{CallType, Intake};
+use crate::tracer::intake::{CalledFunction, Intake};
 
 /// These patterns match the functions that count as noise: programs call them all the time, and
 /// they never wait for a GPU.
@@ -71,8 +71,8 @@ impl CallRule {
 
 /// What we know about one function of a vendor's API.
 #[derive(Debug)]
-pub struct Function {
-    pub call: CallType,
+pub struct ApiFunction {
+    pub call: CalledFunction,
     /// Whether the function is too frequent and too dull to be recorded by default.
     pub is_noise: bool,
     /// Whether the caller waits for the GPU.
@@ -81,7 +81,7 @@ pub struct Function {
     pub per_thread_stream: bool,
 }
 
-impl Function {
+impl ApiFunction {
     pub fn named(vendor_name: &str) -> Self {
         static NOISE_PATTERNS: PerProcess<Vec<WildMatch>> = PerProcess::empty();
         let noise =
@@ -93,7 +93,7 @@ impl Function {
         let per_thread_stream =
             ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| name.contains(suffix));
         Self {
-            call: CallType { name: name.into(), role },
+            call: CalledFunction { name: name.into(), role },
             is_noise,
             is_blocking: is_blocking(name),
             per_thread_stream,
@@ -109,7 +109,7 @@ impl Function {
 
     /// Returns whether calls of this function are recorded. The last rule in the setting `calls`
     /// that matches decides. If none matches, `host_calls` does.
-    pub fn is_wanted(&self, collection: &Collection) -> bool {
+    pub fn is_wanted(&self, collection: &CollectionSettings) -> bool {
         let rule = collection.calls.iter().rfind(|rule| rule.pattern.matches(&self.call.name));
         if let Some(rule) = rule {
             return rule.record;
@@ -124,22 +124,22 @@ impl Function {
 
 /// The functions of one API, such as CUDA's driver or its runtime, indexed by the vendor's ids.
 #[derive(Debug, Default)]
-pub struct Registry(Vec<Option<Function>>);
+pub struct FunctionRegistry(Vec<Option<ApiFunction>>);
 
-impl Registry {
+impl FunctionRegistry {
     pub fn new(name_of: impl Fn(u32) -> Option<String>) -> Self {
         let mut functions: Vec<_> =
-            (0..MAX_CALL_ID).map(|id| name_of(id).map(|name| Function::named(&name))).collect();
+            (0..MAX_CALL_ID).map(|id| name_of(id).map(|name| ApiFunction::named(&name))).collect();
         functions.truncate(functions.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
         Self(functions)
     }
 
     #[inline]
-    pub fn get(&self, id: u32) -> Option<&Function> {
+    pub fn get(&self, id: u32) -> Option<&ApiFunction> {
         self.0.get(id as usize)?.as_ref()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u32, &Function)> {
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &ApiFunction)> {
         (0..).zip(&self.0).filter_map(|(id, function)| Some((id, function.as_ref()?)))
     }
 
@@ -149,8 +149,8 @@ impl Registry {
     }
 
     /// Returns, for each id, whether its calls are recorded.
-    pub fn wanted(&self, collection: &Collection) -> Vec<bool> {
-        let is_wanted = |function: &Function| function.is_wanted(collection);
+    pub fn wanted(&self, collection: &CollectionSettings) -> Vec<bool> {
+        let is_wanted = |function: &ApiFunction| function.is_wanted(collection);
         self.0.iter().map(|function| function.as_ref().is_some_and(is_wanted)).collect()
     }
 }
@@ -178,7 +178,7 @@ mod tests {
             ("cuMemAlloc_v2", "cuMemAlloc_v2"),
             ("cudaThing_v123", "cudaThing_v123"),
         ] {
-            assert_eq!(&*Function::named(vendor_name).call.name, ours);
+            assert_eq!(&*ApiFunction::named(vendor_name).call.name, ours);
         }
     }
 
@@ -212,7 +212,7 @@ mod tests {
             ("cudaEventCreateWithFlags_v3020", Other, true),
             ("cudaEventDestroy_v3020", Other, true),
         ] {
-            let function = Function::named(name);
+            let function = ApiFunction::named(name);
             assert_eq!((function.call.role, function.is_noise), (role, is_noise), "{name}");
         }
     }

@@ -21,12 +21,12 @@ pub struct Vendor {
     /// traced, the error says what to install.
     pub inject: fn(&mut Injection, Option<&Path>) -> Result<(), String>,
     /// Runs the checks of `gpufetto doctor`. If they all pass, programs can be recorded.
-    pub examine: fn(Option<&Path>) -> Vec<Finding>,
+    pub run_checks: fn(Option<&Path>) -> Vec<DoctorCheck>,
 }
 
 /// One check of `gpufetto doctor`: the name of a requirement, and then either a description of what
 /// was found or advice on how to get it.
-pub type Finding = (&'static str, Result<String, String>);
+pub type DoctorCheck = (&'static str, Result<String, String>);
 
 /// A function that makes a private folder, which holds only a symbolic link from each name to its
 /// file.
@@ -63,7 +63,7 @@ impl Injection {
     }
 
     /// Puts our library in a variable that has room for one tool, and warns if it named another.
-    pub fn claim(&mut self, name: &'static str) {
+    pub fn set_as_only_tool(&mut self, name: &'static str) {
         let other = self.get(name);
         if !other.is_empty() && !is_ours(&other) {
             let warning =

@@ -24,7 +24,7 @@ use std::time::Duration;
 
 #[cfg(feature = "cli")]
 pub use service::serve;
-pub use subscription::Subscription;
+pub use subscription::CounterSubscription;
 
 pub const DEFAULT_INTERVAL: Duration = Duration::from_millis(125);
 pub const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);

@@ -18,7 +18,7 @@ use crate::os::{self, clock};
 use crate::trace::activity::PciAddress;
 use crate::trace::proto::collector::counter_request::Vendor;
 use crate::trace::proto::collector::{CounterRequest, CounterRound};
-use crate::trace::sink::frame::{Incoming, Outbox};
+use crate::trace::sink::frame::{FrameReceiver, Outbox};
 
 /// The shortest wait for a request. A socket takes a timeout of zero to mean no timeout.
 const SHORTEST_WAIT: Duration = Duration::from_micros(1);
@@ -51,7 +51,7 @@ pub fn spawn(socket: GuardedFd, location: PollerLocation) -> io::Result<()> {
 
 impl Poller {
     fn serve(&mut self, socket: &GuardedFd) -> io::Result<std::convert::Infallible> {
-        let (mut requests, mut rounds) = (Incoming::new(MAX_FRAME_BYTES), Outbox::default());
+        let (mut requests, mut rounds) = (FrameReceiver::new(MAX_FRAME_BYTES), Outbox::default());
         let mut time_to_next_round = None;
         loop {
             set_socket_timeout(socket.get()?, Timeout::Recv, time_to_next_round)?;

@@ -16,11 +16,11 @@ use crate::trace::activity::{
 };
 use crate::trace::proto::collector::counter_request::Vendor;
 use crate::trace::proto::collector::{CounterRequest, CounterRound};
-use crate::trace::sink::frame::{Incoming, Outbox};
+use crate::trace::sink::frame::{FrameReceiver, Outbox};
 
 /// Receives the counter samples for one recording. None of its methods blocks, and sampling ends
 /// when it is dropped.
-pub struct Subscription {
+pub struct CounterSubscription {
     trace: u64,
     recorder: u64,
     interval: Duration,
@@ -37,10 +37,10 @@ pub struct Subscription {
 struct PollerConnection {
     socket: GuardedFd,
     requests: Outbox,
-    rounds: Incoming,
+    rounds: FrameReceiver,
 }
 
-impl Subscription {
+impl CounterSubscription {
     /// If several subscriptions have the same `trace`, even in different processes, only one of
     /// them gets the samples of each GPU. `recorder` is the id under which a `gpufetto record` may
     /// be serving counters.
@@ -57,7 +57,7 @@ impl Subscription {
     }
 
     /// Remembers the description of a GPU, which is needed to request its counters later.
-    pub fn learn(&mut self, device: &Device) {
+    pub fn add_device(&mut self, device: &Device) {
         let vendor = match device.id.api {
             Api::Cuda => Vendor::Nvidia,
             Api::Hip => Vendor::Amd,
@@ -143,7 +143,11 @@ impl PollerConnection {
             start_own_poller()
         })?;
         rustix::io::ioctl_fionbio(socket.get()?, true)?;
-        Ok(Self { socket, requests: Outbox::default(), rounds: Incoming::new(MAX_FRAME_BYTES) })
+        Ok(Self {
+            socket,
+            requests: Outbox::default(),
+            rounds: FrameReceiver::new(MAX_FRAME_BYTES),
+        })
     }
 }
 

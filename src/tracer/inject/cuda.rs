@@ -12,7 +12,7 @@ use crate::tracer::session::runtime::{Runtime, START_WAIT};
 /// The CUDA driver calls this as it starts, in the library named by `CUDA_INJECTION64_PATH`.
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> i32 {
-    os::contain((), add_cuda);
+    os::catch_panic((), add_cuda);
     // Whatever went wrong has been reported, and is no reason for CUDA to fail.
     1
 }
@@ -21,7 +21,7 @@ extern "C" fn InitializeInjection() -> i32 {
 /// always from the same build, and this function is not part of the API.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufetto_internal_attach(settings: *const c_char) {
-    os::contain((), || {
+    os::catch_panic((), || {
         os::stderr::note_attach();
         // SAFETY: the stub passes a terminated string on its stack.
         environment::attach_with(String::from_utf8_lossy(unsafe { c_bytes(settings) }).into());
@@ -38,8 +38,8 @@ fn add_cuda() {
 /// Each copy of NVTX calls this at its first use, in the library named by `NVTX_INJECTION64_PATH`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn InitializeInjectionNvtx2(get_exports: nvtx::GetExportTable) -> i32 {
-    os::contain(false, || {
-        Runtime::for_tool();
+    os::catch_panic(false, || {
+        Runtime::injected_or_plain();
         // SAFETY: NVTX passes its own `GetExportTable` function.
         unsafe { nvtx::install(get_exports) }
     })
@@ -49,9 +49,11 @@ unsafe extern "C" fn InitializeInjectionNvtx2(get_exports: nvtx::GetExportTable)
 /// Each copy of NVTX calls this for each extension that the program uses, after it has called
 /// `InitializeInjectionNvtx2`.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &nvtx::extension::Module) -> i32 {
+unsafe extern "C" fn InitializeInjectionNvtxExtension(
+    module: &nvtx::extension::ExtensionModule,
+) -> i32 {
     // SAFETY: NVTX passes a valid description of the extension's module.
-    os::contain(false, || unsafe { nvtx::extension::install(module) }).into()
+    os::catch_panic(false, || unsafe { nvtx::extension::install(module) }).into()
 }
 
 /// NCCL looks for these tables in its profiler plugin, and uses the latest version that it knows.

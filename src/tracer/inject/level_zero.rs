@@ -62,7 +62,7 @@ unsafe fn init_and_attach(original: *mut c_void, flags: u32) -> u32 {
     // SAFETY: `original` is null or `zeInit`.
     let result = unsafe { loader::call_init(original, flags) };
     if result == loader::SUCCESS {
-        os::contain((), attach);
+        os::catch_panic((), attach);
     }
     result
 }
@@ -80,7 +80,7 @@ unsafe fn init_drivers_and_attach(
         let result = loader::call_init_drivers(original, count, drivers, description);
         // Unlike `zeInit`, this function can succeed without finding a driver.
         if result == loader::SUCCESS && count.as_ref().is_some_and(|&count| count > 0) {
-            os::contain((), attach);
+            os::catch_panic((), attach);
         }
         result
     }
@@ -105,7 +105,7 @@ unsafe extern "C" fn wrap_function(name: *const c_char, found: *mut c_void) -> *
         (&INIT, ze_init_wrapper as *mut c_void),
         (&INIT_DRIVERS, ze_init_drivers_wrapper as *mut c_void),
     ];
-    os::contain(found, || {
+    os::catch_panic(found, || {
         for (function, wrapper) in initializers.into_iter().chain(sharing::wrappers()) {
             if function.name.to_bytes() == name
                 && environment::is_the_injected_copy()
@@ -152,5 +152,5 @@ unsafe extern "C" fn xptiQuerySubscriberStreamDetailLevel(
 }
 
 fn pti_subscriber() -> Option<&'static subscriber::PtiSubscriber> {
-    os::contain(None, || subscriber::load_once(environment::settings().0.library(&VENDOR)))
+    os::catch_panic(None, || subscriber::load_once(environment::settings().0.library(&VENDOR)))
 }

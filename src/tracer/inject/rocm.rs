@@ -26,7 +26,7 @@ unsafe extern "C" fn rocprofiler_set_api_table(
     tables: *mut *mut c_void,
     len: u64,
 ) -> i32 {
-    os::contain(relay::DECLINED, || {
+    os::catch_panic(relay::DECLINED, || {
         roctx::watch_legacy_library(on_legacy_roctx);
         let (settings, _) = environment::settings();
         let tables = ApiTables { name, version, instance, tables, len };
@@ -61,7 +61,7 @@ unsafe extern "C" fn rocprofiler_configure(
     client: *mut *const c_char,
 ) -> *const ToolConfiguration {
     static CONFIGURED: AtomicBool = AtomicBool::new(false);
-    os::contain(ptr::null(), || {
+    os::catch_panic(ptr::null(), || {
         // The SDK also finds this symbol in a copy of gpufetto that the program links, which must
         // defer to an injected copy. It may also find the same copy twice.
         let is_asked_for = environment::is_the_injected_copy() || !environment::is_injected();
@@ -87,7 +87,7 @@ unsafe extern "C" fn rocprofiler_configure(
 /// Registers with the SDK, but starts no thread or session. This may run during `import torch`, in
 /// a process that only forks the workers.
 extern "C" fn initialize(_finalize_client: *const c_void, _data: *mut c_void) -> i32 {
-    os::contain((), || {
+    os::catch_panic((), || {
         let Some(sdk) = lock(&SDK).take() else { return };
         match sdk.at_first_use(on_first_use) {
             Ok(()) => tool::register(sdk, &environment::settings().0.collection),
@@ -103,7 +103,7 @@ extern "C" fn finalize(_data: *mut c_void) {
 }
 
 extern "C" fn on_first_use(_: u32, _: u64, _: u64, _: *mut *mut c_void, _: u64, _: *mut c_void) {
-    os::contain((), || {
+    os::catch_panic((), || {
         if let Some(tool) = tool::registered() {
             roctx::watch_legacy_library(on_legacy_roctx);
             start(tool);
@@ -118,7 +118,7 @@ fn start(tool: Result<&'static Tool, String>) {
     if HAS_STARTED.get_or_init(AtomicBool::default).swap(true, Ordering::Relaxed) {
         return;
     }
-    let runtime = Runtime::for_tool();
+    let runtime = Runtime::injected_or_plain();
     match tool.map_err(not_traced) {
         Ok(tool) => runtime.add_backend(Rocm::new(runtime.intake, tool), START_WAIT),
         Err(why) => runtime.add_backend(Unavailable { api: Api::Hip, why }, START_WAIT),
@@ -129,9 +129,9 @@ fn start(tool: Result<&'static Tool, String>) {
 /// call, and it then starts tracing, as an NVTX range does.
 unsafe extern "C" fn on_legacy_roctx(_domain: u32, function: u32, data: *const [u64; 2]) -> i32 {
     static HAS_STARTED: AtomicBool = AtomicBool::new(false);
-    os::contain((), || {
+    os::catch_panic((), || {
         if !HAS_STARTED.load(Ordering::Acquire) {
-            Runtime::for_tool();
+            Runtime::injected_or_plain();
             HAS_STARTED.store(true, Ordering::Release);
         }
         // SAFETY: the library passes a valid pointer to the arguments of the call in progress.

@@ -12,7 +12,7 @@ use crate::trace::activity::{
 
 /// One function of a vendor's API.
 #[derive(Debug)]
-pub struct CallType {
+pub struct CalledFunction {
     pub name: Name,
     pub role: Role,
 }
@@ -31,7 +31,7 @@ pub type Domain = Option<&'static Name>;
 ///
 /// Only a payload's fields and a batch of collectives cost the writing thread an allocation.
 #[derive(Debug)]
-pub enum Entry {
+pub enum JournalEntry {
     /// This is the first entry of every block, and says which thread writes the block.
     Thread {
         id: ThreadId,
@@ -40,10 +40,10 @@ pub enum Entry {
     /// A piece of the name of the entry that follows.
     Text {
         len: u8,
-        bytes: [u8; Entry::TEXT_BYTES],
+        bytes: [u8; JournalEntry::TEXT_BYTES],
     },
     Call {
-        function: &'static CallType,
+        function: &'static CalledFunction,
         time: Interval,
         correlation: CorrelationId,
         status: u32,
@@ -64,7 +64,7 @@ pub enum Entry {
         number: Option<u64>,
         payload: Payload,
     },
-    RangeGap(Gap),
+    RangeGap(LostRangeEvents),
     /// A range with a [`RangeId::Scoped`] begins.
     ScopeBegin {
         time: Nanos,
@@ -123,21 +123,21 @@ pub enum Payload {
 /// Stands in for lost entries of a thread's nested ranges: `ended` of the open ranges had ended by
 /// `time`, and `begun` others are open now. It becomes a [`HostEvent::RangeGap`].
 #[derive(Clone, Copy, Debug)]
-pub struct Gap {
+pub struct LostRangeEvents {
     pub time: Nanos,
     pub domain: Domain,
     pub ended: u32,
     pub begun: u32,
 }
 
-impl Gap {
+impl LostRangeEvents {
     /// Returns the gap that one lost beginning leaves.
     pub fn of_beginning(time: Nanos, domain: Domain) -> Self {
         Self { time, domain, ended: 0, begun: 1 }
     }
 }
 
-impl Entry {
+impl JournalEntry {
     pub const TEXT_BYTES: usize = 64;
 
     pub fn text(piece: &[u8]) -> Self {
@@ -158,17 +158,17 @@ pub struct EntryDecoder {
 
 impl EntryDecoder {
     /// Returns the record for an entry that `thread` wrote, or `None` for a piece of a name.
-    pub fn decode(&mut self, thread: ThreadId, entry: &Entry) -> Option<Activity> {
+    pub fn decode(&mut self, thread: ThreadId, entry: &JournalEntry) -> Option<Activity> {
         let event = match *entry {
-            Entry::Thread { id, name } => {
+            JournalEntry::Thread { id, name } => {
                 let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
                 return Some(Activity::Fact(Fact::ThreadName(id, self.names.get(name))));
             }
-            Entry::Text { len, bytes } => {
+            JournalEntry::Text { len, bytes } => {
                 self.text.extend_from_slice(&bytes[..len.into()]);
                 return None;
             }
-            Entry::Call {
+            JournalEntry::Call {
                 function,
                 time,
                 correlation,
@@ -184,52 +184,52 @@ impl EntryDecoder {
                 stack: stack.clone(),
                 ..Call::new(function.name.clone(), function.role, thread, time)
             }),
-            Entry::RangeBegin { time, domain, number, ref payload } => {
+            JournalEntry::RangeBegin { time, domain, number, ref payload } => {
                 let id = range_id(domain, number);
                 let name = self.take_name();
                 HostEvent::RangeBegin { thread, time, id, name, args: payload.args() }
             }
-            Entry::RangeEnd { time, domain, number, ref payload } => {
+            JournalEntry::RangeEnd { time, domain, number, ref payload } => {
                 let (id, args) = (range_id(domain, number), payload.args());
                 HostEvent::RangeEnd { thread, time, id, args }
             }
-            Entry::RangeGap(Gap { time, domain, ended, begun }) => {
+            JournalEntry::RangeGap(LostRangeEvents { time, domain, ended, begun }) => {
                 HostEvent::RangeGap { thread, time, domain: domain.cloned(), ended, begun }
             }
-            Entry::ScopeBegin { time, number } => {
+            JournalEntry::ScopeBegin { time, number } => {
                 let (id, name) = (RangeId::Scoped { number }, self.take_name());
                 HostEvent::RangeBegin { thread, time, id, name, args: Args::default() }
             }
-            Entry::OperatorBegin { time, number, ref operator } => {
+            JournalEntry::OperatorBegin { time, number, ref operator } => {
                 let (id, name) = (RangeId::Scoped { number }, operator.name.clone());
                 let args = operator.args.clone().map(Args::from).unwrap_or_default();
                 HostEvent::RangeBegin { thread, time, id, name, args }
             }
-            Entry::ScopeEnd { time, number } => {
+            JournalEntry::ScopeEnd { time, number } => {
                 let (id, args) = (RangeId::Scoped { number }, Args::default());
                 HostEvent::RangeEnd { thread, time, id, args }
             }
-            Entry::Mark { time, domain, ref payload } => HostEvent::Mark {
+            JournalEntry::Mark { time, domain, ref payload } => HostEvent::Mark {
                 place: Place::Thread(thread),
                 time,
                 name: self.take_name(),
                 category: domain.cloned(),
                 args: payload.args(),
             },
-            Entry::Counter { time, value } => {
+            JournalEntry::Counter { time, value } => {
                 HostEvent::Counter { time, name: self.take_name(), value }
             }
-            Entry::GraphNode { time, node, original, ref stack } => {
+            JournalEntry::GraphNode { time, node, original, ref stack } => {
                 HostEvent::GraphNode { thread, time, node, original, stack: stack.clone() }
             }
-            Entry::Forward { time, node, ref stack } => {
+            JournalEntry::Forward { time, node, ref stack } => {
                 HostEvent::Forward { thread, time, node, stack: stack.clone() }
             }
-            Entry::Backward { time, node, class } => {
+            JournalEntry::Backward { time, node, class } => {
                 let name = self.classes.get_or_make(class.mangled_name(), node_name);
                 HostEvent::Backward { thread, time, name, node }
             }
-            Entry::Collectives { time, ref batch } => {
+            JournalEntry::Collectives { time, ref batch } => {
                 HostEvent::Collectives { thread, time, batch: batch.clone() }
             }
         };

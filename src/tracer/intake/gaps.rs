@@ -1,29 +1,31 @@
 //! Remembers which beginnings and ends of nested ranges a thread has lost to a full journal.
 //!
 //! Nested ranges are paired by their order, so one lost entry would pair all later ones wrongly.
-//! The thread therefore sums up its losses as a [`Gap`], and writes that once there is room again.
+//! The thread therefore sums up its losses as a [`LostRangeEvents`], and writes that once there is room again.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ptr;
 
-use super::entry::{Domain, Entry, Gap};
+use super::entry::{Domain, JournalEntry, LostRangeEvents};
 
 thread_local! {
     /// The thread's unwritten gaps, at most one for each domain. This has no destructor, so that it
     /// is still there when another thread-local's destructor makes a call.
-    static GAPS: ManuallyDrop<Cell<Vec<Gap>>> = const { ManuallyDrop::new(Cell::new(Vec::new())) };
+    static GAPS: ManuallyDrop<Cell<Vec<LostRangeEvents>>> = const { ManuallyDrop::new(Cell::new(Vec::new())) };
 }
 
 /// Notes that the calling thread could not write `entry`.
 #[cold]
-pub fn note_lost(entry: &Entry) {
+pub fn note_lost(entry: &JournalEntry) {
     let lost = match *entry {
-        Entry::RangeBegin { time, domain, number: None, .. } => Gap::of_beginning(time, domain),
-        Entry::RangeEnd { time, domain, number: None, .. } => {
-            Gap { time, domain, ended: 1, begun: 0 }
+        JournalEntry::RangeBegin { time, domain, number: None, .. } => {
+            LostRangeEvents::of_beginning(time, domain)
         }
-        Entry::RangeGap(gap) => gap,
+        JournalEntry::RangeEnd { time, domain, number: None, .. } => {
+            LostRangeEvents { time, domain, ended: 1, begun: 0 }
+        }
+        JournalEntry::RangeGap(gap) => gap,
         _ => return,
     };
     let mut gaps = take();
@@ -35,12 +37,12 @@ pub fn note_lost(entry: &Entry) {
 }
 
 /// Takes the calling thread's unwritten gaps, which it has to write before any other entry.
-pub fn take() -> Vec<Gap> {
+pub fn take() -> Vec<LostRangeEvents> {
     GAPS.with(|gaps| gaps.take())
 }
 
 /// Stores the gaps that are still unwritten.
-pub fn put_back(unwritten: Vec<Gap>) {
+pub fn put_back(unwritten: Vec<LostRangeEvents>) {
     GAPS.with(|gaps| gaps.set(unwritten));
 }
 
@@ -48,7 +50,7 @@ fn is_same_domain(a: Domain, b: Domain) -> bool {
     a.map(ptr::from_ref) == b.map(ptr::from_ref)
 }
 
-impl Gap {
+impl LostRangeEvents {
     /// Adds a later loss to this gap.
     fn extend(&mut self, later: Self) {
         // A range whose beginning and end were both lost leaves no trace.

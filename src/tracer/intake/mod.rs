@@ -23,7 +23,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-pub use entry::{CallType, Domain, Entry, Gap, Operator, Payload};
+pub use entry::{CalledFunction, Domain, JournalEntry, LostRangeEvents, Operator, Payload};
 use journal::{BlockWriter, Journal, JournalReader};
 
 use crate::os::per_process::PerProcess;
@@ -37,7 +37,7 @@ const BLOCKS: usize = 5120;
 const JOURNAL_WAKE_LEVEL: usize = BLOCKS / 10;
 const BLOCK_ENTRIES: usize = 64;
 /// Longer names are cut, because a name and its entry have to fit in one block.
-const MAX_TEXT_BYTES: usize = 48 * Entry::TEXT_BYTES;
+const MAX_TEXT_BYTES: usize = 48 * JournalEntry::TEXT_BYTES;
 const QUEUE_CAPACITY: usize = 48 << 10;
 /// Facts may exceed the capacity by this many. They are few, and the records that survive need
 /// them.
@@ -54,7 +54,7 @@ pub struct Intake {
     must_end: AtomicBool,
     /// The journal is not made until the first session starts, because even untouched memory counts
     /// against some of the job's limits.
-    journal: OnceLock<Journal<Entry>>,
+    journal: OnceLock<Journal<JournalEntry>>,
     /// How many blocks were claimed since the last drain.
     blocks_begun: AtomicUsize,
     /// The latest time at which the end of a numbered range was lost, or 0 if none was.
@@ -85,7 +85,7 @@ pub fn install(wake_worker: impl Fn() + Send + Sync + 'static) -> &'static Intak
 thread_local! {
     /// The block that this thread is writing. It has no destructor, so that it is still there when
     /// another thread-local's destructor makes a call.
-    static WRITER: ManuallyDrop<Cell<Option<BlockWriter<'static, Entry>>>> =
+    static WRITER: ManuallyDrop<Cell<Option<BlockWriter<'static, JournalEntry>>>> =
         const { ManuallyDrop::new(Cell::new(None)) };
     static SEAL_AT_EXIT: SealAtExit = const { SealAtExit };
 }
@@ -125,10 +125,10 @@ impl Intake {
 
     /// Writes `entry`, named `text`, to the calling thread's buffer.
     #[inline]
-    pub fn write(&'static self, text: &[u8], entry: Entry) {
-        let pieces = text[..text.len().min(MAX_TEXT_BYTES)].chunks(Entry::TEXT_BYTES);
+    pub fn write(&'static self, text: &[u8], entry: JournalEntry) {
+        let pieces = text[..text.len().min(MAX_TEXT_BYTES)].chunks(JournalEntry::TEXT_BYTES);
         WRITER.with(|slot| {
-            let usable = |writer: &BlockWriter<Entry>| {
+            let usable = |writer: &BlockWriter<JournalEntry>| {
                 // After a fork the thread still holds a block of its parent's journal.
                 self.journal.get().is_some_and(|journal| writer.belongs_to(journal))
                     && writer.has_room(pieces.len() + 1)
@@ -144,7 +144,7 @@ impl Intake {
             };
             match text {
                 [] => writer.append([entry]),
-                _ => writer.append(pieces.map(Entry::text).chain([entry])),
+                _ => writer.append(pieces.map(JournalEntry::text).chain([entry])),
             }
             if may_keep {
                 slot.set(Some(writer));
@@ -155,13 +155,13 @@ impl Intake {
     /// Returns a new block with room for `entries`. The gaps that the thread's earlier losses left
     /// are written first.
     #[cold]
-    fn next_block(&'static self, entries: usize) -> Option<BlockWriter<'static, Entry>> {
+    fn next_block(&'static self, entries: usize) -> Option<BlockWriter<'static, JournalEntry>> {
         loop {
             let mut writer = self.claim_block()?;
             let mut gaps = gaps::take();
             let unwritten = gaps.split_off(gaps.len().min(BLOCK_ENTRIES - 1));
             gaps::put_back(unwritten);
-            writer.append(gaps.into_iter().map(Entry::RangeGap));
+            writer.append(gaps.into_iter().map(JournalEntry::RangeGap));
             if writer.has_room(entries) {
                 return Some(writer);
             }
@@ -170,12 +170,13 @@ impl Intake {
 
     /// Counts `entry` as lost, and notes what that does to the ranges around it.
     #[cold]
-    fn lose(&self, entry: &Entry) {
+    fn lose(&self, entry: &JournalEntry) {
         gaps::note_lost(entry);
         match *entry {
             // A gap only stands in for entries whose loss is already counted.
-            Entry::RangeGap(_) => return,
-            Entry::RangeEnd { time, number: Some(_), .. } | Entry::ScopeEnd { time, .. } => {
+            JournalEntry::RangeGap(_) => return,
+            JournalEntry::RangeEnd { time, number: Some(_), .. }
+            | JournalEntry::ScopeEnd { time, .. } => {
                 self.numbered_end_lost.fetch_max(time, Ordering::Relaxed);
             }
             _ => {}
@@ -183,14 +184,14 @@ impl Intake {
         self.count(Count::LostInThreadBuffers, 1);
     }
 
-    fn claim_block(&'static self) -> Option<BlockWriter<'static, Entry>> {
+    fn claim_block(&'static self) -> Option<BlockWriter<'static, JournalEntry>> {
         let mut writer = self.journal.get()?.claim()?;
         if self.blocks_begun.fetch_add(1, Ordering::Relaxed) == JOURNAL_WAKE_LEVEL {
             (self.wake_worker)();
         }
         let id = os::thread::current();
         let name = os::thread::current_name();
-        writer.append([Entry::Thread { id, name }]);
+        writer.append([JournalEntry::Thread { id, name }]);
         Some(writer)
     }
 
@@ -228,23 +229,23 @@ impl Intake {
     }
 
     /// Queues a fact, such as a device's description or a stream's name.
-    pub fn state(&self, fact: Fact) {
+    pub fn submit_fact(&self, fact: Fact) {
         self.submit(Activity::Fact(fact));
     }
 
     /// Puts a note in the trace.
     pub fn inform(&self, message: String) {
-        self.state(Fact::Notice(Notice::Info(message)));
+        self.submit_fact(Fact::Notice(Notice::Info(message)));
     }
 
     /// Puts a warning in the trace. The worker also prints it.
     pub fn warn(&self, message: String) {
-        self.state(Fact::Notice(Notice::Warning(message)));
+        self.submit_fact(Fact::Notice(Notice::Warning(message)));
     }
 
     /// Warns that GPU work may be missing from the trace.
     pub fn report_gap(&self, message: String) {
-        self.state(Fact::Notice(Notice::Gap(message)));
+        self.submit_fact(Fact::Notice(Notice::Gap(message)));
     }
 
     /// Asks the worker to end all sessions, because going on would harm the job.
@@ -282,7 +283,7 @@ impl Intake {
 pub struct Outlet {
     intake: &'static Intake,
     /// This is `None` until the intake has a journal.
-    reader: Option<JournalReader<'static, Entry>>,
+    reader: Option<JournalReader<'static, JournalEntry>>,
     decoder: entry::EntryDecoder,
     /// An empty list to swap with the queue, so that the queue's lock is held only briefly.
     spare_queue: Vec<Activity>,
@@ -302,7 +303,7 @@ impl Outlet {
             // SAFETY: an intake has one outlet, which makes one reader.
             let reader = self.reader.get_or_insert_with(|| unsafe { journal.reader() });
             reader.drain(|first, entry| {
-                if let Entry::Thread { id, .. } = *first
+                if let JournalEntry::Thread { id, .. } = *first
                     && let Some(record) = self.decoder.decode(id, entry)
                 {
                     receive(record);
@@ -326,7 +327,7 @@ mod tests {
         intake.set_recording(true);
         for round in 1..=2 {
             for time in 0..50_000 {
-                intake.write(&[], Entry::ScopeEnd { time, number: 0 });
+                intake.write(&[], JournalEntry::ScopeEnd { time, number: 0 });
             }
             assert_eq!((WAKES.load(Ordering::Relaxed), outlet.drain(drop).lost()), (round, 0));
         }

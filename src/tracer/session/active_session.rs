@@ -1,7 +1,7 @@
 //! One session while it records: which records belong in its trace, and when it has to end.
 
 use super::memory_guard::MemoryGuard;
-use super::recording::{LiveSink, Owner, Request};
+use super::request::{LiveSink, SessionOwner, SessionRequest};
 use crate::os;
 use crate::trace::activity::{
     Activity, Call, Collective, Count, Fact, HostEvent, Interval, KernelPatterns, NameCache, Nanos,
@@ -21,10 +21,10 @@ const PLAUSIBLE_AFTER: Nanos = 60 * SECOND;
 /// A session that is recording. Every record of the shared collection is offered to it, and it
 /// passes those that belong in its trace to its own pipeline.
 pub struct ActiveSession {
-    pub owner: Owner,
+    pub owner: SessionOwner,
     pub pipeline: Pipeline<LiveSink>,
     pub annotations: AnnotationOptions,
-    counters: Option<counters::Subscription>,
+    counters: Option<counters::CounterSubscription>,
     memory: MemoryGuard,
     /// The time that the session covers. Its end is `Nanos::MAX` until the session is stopped.
     window: Interval,
@@ -42,7 +42,7 @@ pub struct ActiveSession {
 impl ActiveSession {
     /// Starts a session. If the job has no memory to spare, this writes only that to the trace and
     /// returns `None`.
-    pub fn start(request: Request, now: Nanos) -> Option<Self> {
+    pub fn start(request: SessionRequest, now: Nanos) -> Option<Self> {
         let memory = MemoryGuard::for_new_session(request.settings.min_free_memory);
         let mut session = Self::new(request, now);
         match memory {
@@ -56,8 +56,9 @@ impl ActiveSession {
         }
     }
 
-    fn new(request: Request, start: Nanos) -> Self {
-        let Request { owner, trace, sink, settings, notices, shares_pid_namespace } = request;
+    fn new(request: SessionRequest, start: Nanos) -> Self {
+        let SessionRequest { owner, trace, sink, settings, notices, shares_pid_namespace } =
+            request;
         // Perfetto translates the pids of tracks between namespaces, but not those of render
         // stages.
         let default_layout = if shares_pid_namespace { Layout::Gpu } else { Layout::TrackEvent };
@@ -71,7 +72,7 @@ impl ActiveSession {
             ..Process::default()
         };
         let mut pipeline = Pipeline::new(sink, style, process);
-        if rank.is_some() && shares_pid_namespace && matches!(owner, Owner::Traced { .. }) {
+        if rank.is_some() && shares_pid_namespace && matches!(owner, SessionOwner::Traced { .. }) {
             pipeline.keep_process_name();
         }
         if let Some(name) = settings.capture_range {
@@ -80,7 +81,7 @@ impl ActiveSession {
         let interval = settings.counter_interval.unwrap_or(DEFAULT_INTERVAL);
         let counters = match settings.counters {
             Some(false) => None,
-            _ => Some(counters::Subscription::new(
+            _ => Some(counters::CounterSubscription::new(
                 trace,
                 settings.recorder.unwrap_or(trace),
                 interval,
@@ -129,7 +130,7 @@ impl ActiveSession {
             return;
         }
         match (&mut self.counters, &record) {
-            (Some(counters), Activity::Fact(Fact::Device(device))) => counters.learn(device),
+            (Some(counters), Activity::Fact(Fact::Device(device))) => counters.add_device(device),
             (
                 Some(counters),
                 Activity::Work(Work { device, .. })
@@ -270,7 +271,8 @@ impl ActiveSession {
             ));
         }
         // A process with nothing to show stays out of the file. `record` still gets its summary.
-        let is_for_record = matches!(self.owner, Owner::Collector | Owner::PidRequest { .. });
+        let is_for_record =
+            matches!(self.owner, SessionOwner::Collector | SessionOwner::PidRequest { .. });
         if is_for_record && self.pipeline.is_uneventful() {
             return self.pipeline.close_in_silence();
         }

@@ -15,7 +15,7 @@ pub const SETTINGS: &str = "GPUFETTO_SETTINGS";
 /// This holds the path of the injected library. Any other copy of gpufetto in the process forwards
 /// its calls to that library.
 pub const LIBRARY: &str = "GPUFETTO_LIBRARY";
-/// `gpufetto record` sets this private variable to an [`Assignment`], as `START,END,SOCKET`. The
+/// `gpufetto record` sets this private variable to an [`ParentRequest`], as `START,END,SOCKET`. The
 /// times are in the trace's clock.
 pub const COLLECTOR: &str = "GPUFETTO_COLLECTOR";
 /// `gpufetto record --system` sets this private variable to a word that tells the processes of its
@@ -27,14 +27,14 @@ static ATTACHED_WITH: PerProcess<String> = PerProcess::empty();
 
 /// The session that `gpufetto record` asks of each process of the command that it starts.
 #[derive(Clone, Debug)]
-pub struct Assignment {
+pub struct ParentRequest {
     /// The time to record, which `--delay` and `--duration` narrow.
     pub window: Interval,
     /// The socket on which `record` collects the traces.
     pub socket: PathBuf,
 }
 
-impl Assignment {
+impl ParentRequest {
     /// Returns the trace's id, which is the same for `record` and for all the processes of its
     /// command.
     pub fn trace(&self) -> u64 {

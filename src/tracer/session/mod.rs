@@ -14,13 +14,13 @@
 //! ```
 
 mod active_session;
+pub mod backends;
 pub mod environment;
 mod inbox;
 mod memory_guard;
-pub mod recording;
+pub mod request;
 pub mod runtime;
 pub mod sessions;
 pub mod settings;
-pub mod sources;
 mod timed_mutex;
 mod worker;

@@ -13,12 +13,12 @@ use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use super::environment::{self, Assignment};
+use super::backends::{Backends, DETACH_POLL};
+use super::environment::{self, ParentRequest};
 use super::inbox::{self, Inbox, InboxSender};
-use super::recording::{Owner, Request};
+use super::request::{SessionOwner, SessionRequest};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
-use super::sources::{DETACH_POLL, Sources};
 use super::timed_mutex::TimedMutex;
 use super::worker::{self, WorkerCommand, WorkerState};
 use crate::os::log::log;
@@ -29,7 +29,7 @@ use crate::trace::activity::{Notice, notes};
 use crate::trace::proto::collector::Greeting;
 use crate::trace::sink::bundle::{BundleSink, WhenFull};
 use crate::trace::sink::control::spawn_listener;
-use crate::trace::sink::file::{FileOptions, Origin, TraceFile};
+use crate::trace::sink::file::{FileOptions, TraceFile, TraceOrigin};
 use crate::trace::sink::traced::{Address, producer_name, spawn_producer};
 use crate::tracer::backend::Backend;
 use crate::tracer::intake::{self, Intake};
@@ -92,7 +92,7 @@ impl Runtime {
     pub fn injected() -> &'static Self {
         let runtime = Self::get();
         runtime.injected.call_once(|| {
-            if let Some(assignment) = Assignment::from_environment() {
+            if let Some(assignment) = ParentRequest::from_environment() {
                 runtime.execute_here(WorkerCommand::RecordForParent(assignment), START_WAIT);
             } else {
                 log!(DEBUG, "not under `gpufetto record`, so idle until a session starts");
@@ -106,7 +106,7 @@ impl Runtime {
 
     /// Returns the runtime for an entry point that is reached both under `gpufetto record` or
     /// `run`, and in a program that only uses the API.
-    pub fn for_tool() -> &'static Self {
+    pub fn injected_or_plain() -> &'static Self {
         if environment::is_injected() { Self::injected() } else { Self::get() }
     }
 
@@ -158,8 +158,8 @@ impl Runtime {
         let (Some(inbox), Some(outlet)) = (lock(&self.inbox).take(), self.intake.outlet()) else {
             return;
         };
-        let sources = Sources::new(self.intake, register_exit_handler);
-        let sessions = Sessions::new(self.intake, outlet, sources);
+        let backends = Backends::new(self.intake, register_exit_handler);
+        let sessions = Sessions::new(self.intake, outlet, backends);
         let mut state = WorkerState::new(sessions, self.settings.clone(), self.notices.clone());
         let spawned = os::thread::spawn("gpufetto", move || worker::run(&self.state, &inbox));
         if let Err(error) = &spawned {
@@ -242,12 +242,12 @@ impl Runtime {
         // for its own.
         static HANDLES: AtomicU64 = AtomicU64::new(1);
         let mut file = TraceFile::create(path, FileOptions::default())?;
-        file.begin(Origin::here_and_now())?;
+        file.begin(TraceOrigin::here_and_now())?;
         let (sink, outcome) = BundleSink::spawn(file, WhenFull::Refuse)?;
         let handle = HANDLES.fetch_add(1, Ordering::Relaxed);
         lock(&self.file_outcomes).insert(handle, outcome);
-        let request = Request {
-            owner: Owner::Program { handle },
+        let request = SessionRequest {
+            owner: SessionOwner::Program { handle },
             trace: os::random(),
             sink: Box::new(sink),
             settings,
@@ -266,7 +266,7 @@ impl Runtime {
         // The stop goes through the inbox, so that it cannot overtake a start that is waiting
         // there.
         let (done, stopped) = mpsc::channel();
-        self.send(WorkerCommand::Stop(Owner::Program { handle }, done));
+        self.send(WorkerCommand::Stop(SessionOwner::Program { handle }, done));
         let _ = stopped.recv_timeout(REQUEST_WAIT);
         self.detach();
         outcome.recv_timeout(FINISH_WAIT).unwrap_or_else(|error| match error {
@@ -347,6 +347,6 @@ pub extern "C" fn finish_at_exit() {
     if let Some(runtime) = RUNTIME.get().filter(|runtime| runtime.pid == std::process::id())
         && !runtime.has_exited.swap(true, Ordering::Relaxed)
     {
-        os::contain((), || runtime.exit());
+        os::catch_panic((), || runtime.exit());
     }
 }

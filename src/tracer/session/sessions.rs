@@ -5,14 +5,14 @@ use std::thread;
 use std::time::Duration;
 
 use super::active_session::ActiveSession;
-use super::recording::{Owner, Request};
-use super::sources::Sources;
+use super::backends::Backends;
+use super::request::{SessionOwner, SessionRequest};
 use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::trace::activity::{Activity, Api, Fact, Nanos};
 use crate::trace::correlate::Horizon;
 use crate::tracer::annotate::{AnnotationOptions, Annotator};
-use crate::tracer::backend::{Backend, Collection, HostCalls};
+use crate::tracer::backend::{Backend, CollectionSettings, HostCalls};
 use crate::tracer::intake::{Intake, Outlet};
 
 /// At most this many names of threads and streams are kept for later sessions. The oldest are
@@ -25,13 +25,13 @@ const IN_FLIGHT_POLL: Duration = Duration::from_millis(2);
 
 /// Runs the backends while any session is active, and gives each session a copy of their records.
 pub struct Sessions {
-    pub sources: Sources,
+    pub backends: Backends,
     pub active: Vec<ActiveSession>,
     pub intake: &'static Intake,
     outlet: Outlet,
     annotator: Annotator,
     /// What the backends were told to collect. This is `None` while no session is active.
-    collection: Option<Collection>,
+    collection: Option<CollectionSettings>,
     /// The devices and notices of the current collection, for a session that joins it later.
     facts: Vec<Fact>,
     /// The names that the program has given to threads and streams, for any later session.
@@ -39,10 +39,10 @@ pub struct Sessions {
 }
 
 impl Sessions {
-    pub fn new(intake: &'static Intake, outlet: Outlet, sources: Sources) -> Self {
+    pub fn new(intake: &'static Intake, outlet: Outlet, backends: Backends) -> Self {
         Self {
-            annotator: Annotator::new(intake, sources.after_first_start),
-            sources,
+            annotator: Annotator::new(intake, backends.after_first_start),
+            backends,
             active: Vec::new(),
             intake,
             outlet,
@@ -56,16 +56,16 @@ impl Sessions {
     pub fn add_backend(&mut self, backend: Box<dyn Backend>) {
         let is_recording = self.collection.is_some();
         log!(DEBUG, "found a GPU runtime", api = backend.api(), is_recording);
-        self.sources.add(backend);
+        self.backends.add(backend);
         if let Some(collection) = self.collection.clone() {
             self.configure_annotator();
             self.annotator.search();
-            self.sources.start(&collection);
+            self.backends.start(&collection);
         }
     }
 
     /// Starts a session. The first of several overlapping sessions decides what is collected.
-    pub fn start(&mut self, request: Request) {
+    pub fn start(&mut self, request: SessionRequest) {
         // Records and losses from before now belong to the earlier sessions alone.
         self.tick();
         log!(DEBUG, "a session starts", owner = request.owner);
@@ -82,7 +82,7 @@ impl Sessions {
                 "another session is running, and its settings for what to collect apply".into(),
             );
         }
-        let mid_run = self.sources.apis().map(Fact::JoinedMidRun);
+        let mid_run = self.backends.apis().map(Fact::JoinedMidRun);
         for fact in self.facts.iter().chain(&self.labels).cloned().chain(mid_run) {
             session.push(Activity::Fact(fact), now);
         }
@@ -93,10 +93,10 @@ impl Sessions {
         // The search may take the loader's lock. Until a GPU runtime has started, the thread that
         // is starting it may hold that lock while it waits for the worker, so the worker must not
         // search.
-        if self.sources.apis().next().is_some() || !os::thread::is_spawned() {
+        if self.backends.apis().next().is_some() || !os::thread::is_spawned() {
             self.annotator.search();
         }
-        self.sources.start(&collection);
+        self.backends.start(&collection);
     }
 
     /// Switches on every annotation that some session wants, and switches off the others.
@@ -109,20 +109,20 @@ impl Sessions {
             .collection
             .as_ref()
             .is_some_and(|collection| collection.host_calls == HostCalls::Records);
-        let sees_calls = !from_records && self.sources.apis().all(|api| api != Api::LevelZero);
+        let sees_calls = !from_records && self.backends.apis().all(|api| api != Api::LevelZero);
         self.annotator.configure(annotations, sees_calls);
     }
 
     /// Ends the sessions whose owners `should_stop` picks, waiting up to `timeout` for work in
     /// flight.
-    pub fn stop(&mut self, should_stop: impl Fn(Owner) -> bool, timeout: Nanos) {
+    pub fn stop(&mut self, should_stop: impl Fn(SessionOwner) -> bool, timeout: Nanos) {
         let ending = self.active.iter().filter(|session| should_stop(session.owner)).count();
         if ending == 0 {
             return;
         }
         let is_last = ending == self.active.len();
         if is_last {
-            self.sources.pause();
+            self.backends.pause();
             self.intake.set_recording(false);
         }
         let end = clock::now();
@@ -135,13 +135,13 @@ impl Sessions {
             thread::sleep(IN_FLIGHT_POLL);
         }
         if is_last {
-            self.sources.stop();
+            self.backends.stop();
             self.collection = None;
             self.distribute();
         }
         let now = clock::now();
         for session in self.active.extract_if(.., |session| should_stop(session.owner)) {
-            let apis = self.sources.apis();
+            let apis = self.backends.apis();
             log!(DEBUG, "a session stops", owner = session.owner, apis = Vec::from_iter(apis));
             session.finish(now);
         }
@@ -152,8 +152,8 @@ impl Sessions {
     /// a panic.
     pub fn abandon(&mut self) {
         self.intake.set_recording(false);
-        self.sources.pause();
-        self.sources.stop();
+        self.backends.pause();
+        self.backends.stop();
         self.collection = None;
         self.active.clear();
         self.configure_annotator();
@@ -164,7 +164,7 @@ impl Sessions {
     pub fn tick(&mut self) -> Nanos {
         let now = clock::now();
         self.annotator.search_if_due(now);
-        let delivered = self.sources.flush(now);
+        let delivered = self.backends.flush(now);
         self.distribute();
         let delivered_by_all =
             if delivered.covers_all_backends { Some(delivered.until) } else { None };
@@ -235,7 +235,7 @@ mod tests {
             Api::Cuda
         }
 
-        fn start(&mut self, _: &Collection) -> Result<(), String> {
+        fn start(&mut self, _: &CollectionSettings) -> Result<(), String> {
             Ok(())
         }
 
@@ -268,14 +268,14 @@ mod tests {
     fn a_stop_waits_for_work_in_flight_beside_an_accelerator_that_cannot_tell() {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
         let mut sessions =
-            Sessions::new(intake, intake.outlet().unwrap(), Sources::new(intake, || {}));
+            Sessions::new(intake, intake.outlet().unwrap(), Backends::new(intake, || {}));
         let flushes_left = Arc::new(AtomicU32::new(10));
         let device =
             Device::new(DeviceId { api: Api::Custom, ordinal: 0 }, "NPU".into(), "Example");
         sessions.add_backend(Box::new(Custom { intake, device }));
         sessions.add_backend(Box::new(BusyBackend(flushes_left.clone())));
-        sessions.start(Request {
-            owner: Owner::Collector,
+        sessions.start(SessionRequest {
+            owner: SessionOwner::Collector,
             trace: 0,
             sink: Box::new(DiscardingSink),
             settings: Settings::default(),

@@ -10,7 +10,7 @@ use crate::trace::encode::{Layout, RowsBy};
 use crate::trace::pipeline::PROFILER_API;
 use crate::tracer::annotate::AnnotationOptions;
 use crate::tracer::backend::vendor::{VENDORS, Vendor};
-use crate::tracer::backend::{CallRule, Collection, Graphs, HostCalls, SyncSource};
+use crate::tracer::backend::{CallRule, CollectionSettings, Graphs, HostCalls, WaitSource};
 use crate::tracer::counters::SHORTEST_INTERVAL;
 
 /// The settings of one session. docs/settings.md describes each key.
@@ -22,7 +22,7 @@ pub struct Settings {
     pub capture_range: Option<Name>,
     pub trigger_on_kernel_over: Option<Nanos>,
     pub communication: KernelPatterns,
-    pub collection: Collection,
+    pub collection: CollectionSettings,
     pub annotations: AnnotationOptions,
     /// Whether to sample GPU counters. If this is `None`, they are sampled wherever that changes
     /// nothing in the job.
@@ -83,7 +83,7 @@ impl Settings {
 
     /// Returns what the backends have to collect. A capture range of `cudaProfilerApi` needs the
     /// calls that start and stop the profiler, so those are added if the settings leave calls out.
-    pub fn effective_collection(&self) -> Collection {
+    pub fn effective_collection(&self) -> CollectionSettings {
         let mut collection = self.collection.clone();
         let leaves_calls_out =
             collection.host_calls == HostCalls::None || !collection.calls.is_empty();
@@ -128,7 +128,7 @@ impl Settings {
             }
             "sync" => {
                 let sources =
-                    [("callbacks", SyncSource::Callbacks), ("records", SyncSource::Records)];
+                    [("callbacks", WaitSource::Callbacks), ("records", WaitSource::Records)];
                 collection.sync = one_of(value, &sources)?;
             }
             "graphs" => {

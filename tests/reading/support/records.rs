@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use gpufetto::internal::activity::{Args, CorrelationId, DeviceId, Nanos, Process, Value};
-use gpufetto::internal::correlate::{Anchor, Item, RecordingId, Recordings};
-use gpufetto::internal::read::{Catalog, Plan, ReadOptions, Reader};
+use gpufetto::command_line::model::{Nanos, Process};
+use gpufetto::test_support::readers::{Catalog, Plan, ReadOptions, Reader};
+use gpufetto::test_support::records::{Args, CorrelationId, DeviceId, Value};
+use gpufetto::test_support::stages::{Anchor, Item, RecordingId, Recordings};
 
 #[derive(Default)]
 pub struct Records {

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Result, bail, ensure};
-use gpufetto::internal::os::TimeLimit;
-use gpufetto::internal::os::log::log;
+use gpufetto::command_line::os::TimeLimit;
+use gpufetto::command_line::os::log::log;
 
 use super::modules::AddressSpace;
 use super::stub::RED_ZONE;

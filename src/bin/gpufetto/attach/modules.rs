@@ -168,7 +168,7 @@ mod tests {
         let space = AddressSpace::open(&OsProcess::read(std::process::id()).unwrap()).unwrap();
         let glibc = Vec::from_iter(space.modules().filter(LoadedElf::is_glibc));
         let find = |name| glibc.iter().find_map(|module| module.symbol(name));
-        let expected = gpufetto::internal::os::library::Library::program().address("dlerror");
+        let expected = gpufetto::command_line::os::Library::program().address("dlerror");
         assert_eq!(find("dlerror"), Some(expected.unwrap() as u64));
         assert_eq!((find("dlerro"), find("no_such_function")), (None, None));
     }

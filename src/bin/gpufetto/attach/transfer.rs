@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use gpufetto::internal::os;
+use gpufetto::command_line::os;
 
 use crate::process::OsProcess;
-use crate::shared_library::EMBEDDED;
+use crate::shared_library::EMBEDDED_LIBRARY;
 
 /// The memfd's name is these eight bytes, followed by the eight bytes of the token.
 pub const FILE_PREFIX: &str = "gpufetto";
@@ -57,7 +57,7 @@ impl<'a> LibraryTransfer<'a> {
 
     /// Returns where in the file the request starts: at the first page after the library.
     pub fn request_offset(&self) -> u64 {
-        EMBEDDED.len().next_multiple_of(REQUEST_BYTES) as u64
+        EMBEDDED_LIBRARY.len().next_multiple_of(REQUEST_BYTES) as u64
     }
 
     /// Waits for the loader thread's memfd, fills it, and returns once the library has started.
@@ -91,7 +91,7 @@ impl<'a> LibraryTransfer<'a> {
             request.extend(text.as_bytes());
             request.resize(end, 0);
         }
-        file.write_all_at(EMBEDDED, 0)?;
+        file.write_all_at(EMBEDDED_LIBRARY, 0)?;
         file.write_all_at(&request, self.request_offset())?;
         Ok(file)
     }

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use gpufetto::internal::analysis::Scope;
-use gpufetto::internal::encode;
-use gpufetto::internal::sink::file::FileOptions;
+use gpufetto::command_line::model::{Layout, RowsBy};
+use gpufetto::command_line::reading::Scope;
+use gpufetto::command_line::recorder::FileOptions;
 
 use crate::record::nanos;
 use values::{output_parser, parse_mode, parse_percent, parse_setting, parse_size};
@@ -227,7 +227,7 @@ pub struct ReportArgs {
     #[arg(required_unless_present = "sql", value_name = "INPUT")]
     pub inputs: Vec<PathBuf>,
     #[command(flatten)]
-    pub question: QuestionArgs,
+    pub analysis: AnalysisArgs,
     /// Also write the report as one HTML page with charts
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -246,7 +246,7 @@ pub struct DiffArgs {
     /// The file or folder to compare with the baseline
     pub after: PathBuf,
     #[command(flatten)]
-    pub question: QuestionArgs,
+    pub analysis: AnalysisArgs,
     /// Exit with 3 if the step is slower by more than this, and by more than its noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     pub fail_over: Option<f64>,
@@ -254,7 +254,7 @@ pub struct DiffArgs {
 
 /// The flags that `report` and `diff` share: what to analyse, and how to print it.
 #[derive(Args)]
-pub struct QuestionArgs {
+pub struct AnalysisArgs {
     /// The name of the range that marks one step [default: detected from the trace]
     #[arg(long, value_name = "NAME")]
     pub step: Option<String>,
@@ -356,7 +356,7 @@ impl SettingArgs {
     }
 }
 
-impl QuestionArgs {
+impl AnalysisArgs {
     pub fn scope(&self) -> Result<Scope> {
         let (from, to) = self.times.limits()?;
         let (range, step) = (self.range.clone(), self.step.clone());
@@ -384,7 +384,7 @@ impl FileArgs {
     }
 }
 
-impl From<LayoutFlag> for encode::Layout {
+impl From<LayoutFlag> for Layout {
     fn from(layout: LayoutFlag) -> Self {
         match layout {
             LayoutFlag::Gpu => Self::Gpu,
@@ -393,7 +393,7 @@ impl From<LayoutFlag> for encode::Layout {
     }
 }
 
-impl From<RowsFlag> for encode::RowsBy {
+impl From<RowsFlag> for RowsBy {
     fn from(rows: RowsFlag) -> Self {
         match rows {
             RowsFlag::Streams => Self::Streams,

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use gpufetto::internal::session::settings::{self, Author, SettingError, Settings};
-use gpufetto::internal::sink::file;
+use gpufetto::command_line::recorder::expand_output_name;
+use gpufetto::command_line::settings;
+use gpufetto::command_line::settings::{Author, SettingError, Settings};
 
 /// Returns a parser that fills in `%r`, `%p` and `%h` in the path of an output.
 pub fn output_parser() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().map(|pattern| file::expand(&pattern))
+    PathBufValueParser::new().map(|pattern| expand_output_name(&pattern))
 }
 
 /// Checks a `KEY=VALUE`, and returns it unchanged.

@@ -7,7 +7,7 @@ mod workload;
 use std::ffi::OsString;
 
 use anyhow::Result;
-use gpufetto::internal::backend::cuda::start_cuda;
+use gpufetto::command_line::vendors::start_cuda;
 
 use crate::child::Ending;
 use crate::cli::{RecordingArgs, TargetArgs};

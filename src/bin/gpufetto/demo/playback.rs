@@ -5,16 +5,15 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use gpufetto::internal::activity::{Activity, HostEvent, Interval, Nanos};
-use gpufetto::internal::backend::cuda::capture::Capture;
-use gpufetto::internal::os::{self, clock};
-use gpufetto::internal::session::runtime::Runtime;
+use gpufetto::command_line::model::{Activity, HostEvent, Interval, Nanos};
+use gpufetto::command_line::os;
+use gpufetto::command_line::vendors::{Runtime, SavedRecords};
 
 static CAPTURE: &[u8] = include_bytes!("h200.capture");
 
 pub fn run() -> Result<()> {
     let damaged = |_| anyhow!("the built-in capture is damaged");
-    let mut capture = Capture::parse(CAPTURE).map_err(damaged)?;
+    let mut capture = SavedRecords::parse(CAPTURE).map_err(damaged)?;
     let mut records = Vec::from_iter(capture.devices());
     capture.decode(&mut records).map_err(damaged)?;
 
@@ -27,11 +26,11 @@ pub fn run() -> Result<()> {
         first = first.min(*time);
         last = last.max(*time);
     }
-    let start = clock::now();
+    let start = os::now();
     for record in &mut records {
         times(record).for_each(|time| *time = *time - first + start);
         if let Activity::Host(HostEvent::Call(call)) = record {
-            call.thread = os::thread::current();
+            call.thread = os::current_thread();
         }
     }
     // Wait until the last record's time has passed, so that none lies in the future.

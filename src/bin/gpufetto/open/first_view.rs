@@ -2,8 +2,8 @@
 //!
 //! A trace has no way to say this, so it goes into the parameters of the UI's address.
 
-use gpufetto::internal::activity::Interval;
-use gpufetto::internal::read::Survey;
+use gpufetto::command_line::model::Interval;
+use gpufetto::command_line::reading::TraceOverview as Survey;
 use serde_json::{Value, json};
 
 use crate::report::TABLES;

@@ -14,9 +14,8 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::os;
-use gpufetto::internal::read::Survey;
-use gpufetto::internal::text;
+use gpufetto::command_line::reading::TraceOverview as Survey;
+use gpufetto::command_line::{os, text};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::cli::ViewerArgs;
@@ -99,7 +98,7 @@ fn start_browser(link: &str, port: u16) {
     if browser.is_none() && env::var_os("SSH_CONNECTION").is_some() {
         say!(
             "on your own machine, forward the port:\n  ssh -N -L {port}:127.0.0.1:{port} {}",
-            os::process::host_name()
+            os::host_name()
         );
     } else {
         // If no browser starts, the user can still copy the printed link.

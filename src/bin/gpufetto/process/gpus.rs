@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use gpufetto::internal::activity::PciAddress;
-use gpufetto::internal::os::pci;
+use gpufetto::command_line::model::PciAddress;
+use gpufetto::command_line::os::pci;
 
 use super::{Mapping, OsProcess};
 

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::{fs, io};
 
-use gpufetto::internal::os;
+use gpufetto::command_line::os;
 
 pub use mappings::Mapping;
 pub use reachability::{ControlSockets, Reachability};
@@ -139,7 +139,7 @@ impl OsProcess {
     }
 
     pub fn rank(&self) -> Option<u32> {
-        os::process::rank_in(|name| self.variable(name))
+        os::rank_in(|name| self.variable(name))
     }
 }
 

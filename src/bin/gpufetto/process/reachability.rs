@@ -6,9 +6,8 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::{io, thread};
 
-use gpufetto::internal::session::environment;
-use gpufetto::internal::sink::control::{ControlConnection, name_prefix};
-use gpufetto::internal::text;
+use gpufetto::command_line::recorder::{ControlConnection, name_prefix};
+use gpufetto::command_line::{environment, text};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::OsProcess;

@@ -23,15 +23,15 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use gpufetto::internal::activity::{Interval, Nanos};
-use gpufetto::internal::counters;
-use gpufetto::internal::os::{self, clock};
-use gpufetto::internal::session::environment::{self, Assignment};
-use gpufetto::internal::sink::collector::CollectorServer;
-use gpufetto::internal::sink::file::{self, Origin, Output, TraceFile};
+use gpufetto::command_line::environment::ParentRequest;
+use gpufetto::command_line::model::{Interval, Nanos};
+use gpufetto::command_line::recorder::{
+    CollectorServer, OutputFile, TraceFile, TraceOrigin, is_stdout, serve_counters,
+};
+use gpufetto::command_line::{environment, os};
 use tempfile::TempDir;
 
-pub use service::{ANSWER_WAIT, Frozen, Service, ftrace_problem};
+pub use service::{ANSWER_WAIT, TracedService, TracedUnresponsive, ftrace_problem};
 
 use crate::child::{Child, Ending};
 use crate::cli::{RecordingArgs, TargetArgs};
@@ -77,11 +77,11 @@ fn record_with_collector(
     // ends us at once, which would leave the file behind.
     let targets = Targets::find(target_args, &settings.for_attach)?;
     let output =
-        Output::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
+        OutputFile::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
     let mut file = TraceFile::new(output, args.file.options(args.max_size));
-    file.begin(Origin::here_and_now()).with_context(|| cannot_write(args))?;
+    file.begin(TraceOrigin::here_and_now()).with_context(|| cannot_write(args))?;
 
-    let start = clock::now().saturating_add(args.delay.map_or(0, nanos));
+    let start = os::now().saturating_add(args.delay.map_or(0, nanos));
     let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
     let mut collector = CollectorServer::new(file);
     let has_program = !command.is_empty();
@@ -90,11 +90,11 @@ fn record_with_collector(
     if let Some(folder) = &folder {
         let socket = folder.path().join("collector");
         collector.listen(&socket).context("cannot listen for traced processes")?;
-        let assignment = Assignment { window: Interval::new(start, end), socket };
+        let assignment = ParentRequest { window: Interval::new(start, end), socket };
         variables.push((environment::COLLECTOR, assignment.to_variable()));
         trace_id = assignment.trace();
     }
-    serve_counters(trace_id);
+    start_sampling_counters(trace_id);
 
     let mut remote_sessions = targets.map(|targets| {
         RemoteSessions::new(targets, settings.for_session, trace_id, &mut collector)
@@ -112,7 +112,7 @@ fn record_with_collector(
         Some(sessions) => (sessions.has_unrecorded_target, sessions.printed_messages),
         None => (false, BTreeSet::new()),
     };
-    let ended_before_start = clock::now() < start;
+    let ended_before_start = os::now() < start;
     let context = RecordingContext { has_program, ended_before_start, has_unrecorded_target };
     let mut collected = collector.finish();
     let ending = ending?;
@@ -130,7 +130,7 @@ fn record_with_collector(
 }
 
 impl RecordOutcome {
-    fn written(ending: Ending, output: &Output) -> Self {
+    fn written(ending: Ending, output: &OutputFile) -> Self {
         Self { ending: ending.failing_if(output.is_misplaced()), trace: Some(output.name().into()) }
     }
 
@@ -143,8 +143,8 @@ impl RecordOutcome {
 }
 
 /// Samples GPU counters on behalf of all the processes that record into the trace `trace_id`.
-fn serve_counters(trace_id: u64) {
-    if let Err(error) = counters::serve(trace_id) {
+fn start_sampling_counters(trace_id: u64) {
+    if let Err(error) = serve_counters(trace_id) {
         say!("each process samples GPU counters itself, since `record` cannot: {error}");
     }
 }
@@ -163,7 +163,7 @@ fn cannot_write(args: &RecordingArgs) -> String {
 
 /// Returns the program's standard output. If the trace goes to ours, that is our standard error.
 fn program_stdout(args: &RecordingArgs) -> Stdio {
-    if file::is_stdout(&args.output) { io::stderr().into() } else { Stdio::inherit() }
+    if is_stdout(&args.output) { io::stderr().into() } else { Stdio::inherit() }
 }
 
 /// Creates a private folder whose path is short enough to hold a UNIX socket.

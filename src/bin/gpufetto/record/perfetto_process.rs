@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpufetto::internal::os::within;
+use gpufetto::command_line::os::poll_until;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, Signal};
 
@@ -45,8 +45,8 @@ impl PerfettoProcess {
 impl Drop for PerfettoProcess {
     fn drop(&mut self) {
         self.ask_to_stop();
-        if !within(EXIT_WAIT, || self.has_ended()) && self.0.kill().is_ok() {
-            within(EXIT_WAIT, || self.has_ended());
+        if !poll_until(EXIT_WAIT, || self.has_ended()) && self.0.kill().is_ok() {
+            poll_until(EXIT_WAIT, || self.has_ended());
         }
     }
 }

@@ -4,11 +4,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use gpufetto::internal::activity::notes;
-use gpufetto::internal::os;
-use gpufetto::internal::proto::collector::Order;
-use gpufetto::internal::sink::collector::CollectorServer;
-use gpufetto::internal::text;
+use gpufetto::command_line::model::ATTACHED;
+use gpufetto::command_line::recorder::{CollectorServer, Order};
+use gpufetto::command_line::{os, text};
 
 use super::nanos;
 use super::targets::Targets;
@@ -74,7 +72,7 @@ impl<'a> RemoteSessions<'a> {
             return Ok(Some(ending));
         }
         self.request_from_new_processes(args.duration)?;
-        os::within(START_WAIT, || self.collector.have_remote_sessions_started());
+        os::poll_until(START_WAIT, || self.collector.have_remote_sessions_started());
         let deadline = args.duration.and_then(|length| Instant::now().checked_add(length));
         self.announce(args.duration);
         self.print_new_warnings();
@@ -95,10 +93,9 @@ impl<'a> RemoteSessions<'a> {
     fn request_from_new_processes(&mut self, duration: Option<Duration>) -> Result<()> {
         self.order.duration_nanos = duration.map(nanos);
         self.targets.connect_to_new(|pid, connection| {
-            if connection.greeting.was_attached
-                && self.printed_messages.insert(notes::ATTACHED.to_owned())
+            if connection.greeting.was_attached && self.printed_messages.insert(ATTACHED.to_owned())
             {
-                say!("{}", notes::ATTACHED);
+                say!("{}", ATTACHED);
             }
             let streams = connection.request_recording(&self.order);
             match streams.and_then(|streams| self.collector.add_remote_session(pid, streams)) {

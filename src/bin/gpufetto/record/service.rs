@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpufetto::internal::os::{TimeLimit, within};
+use gpufetto::command_line::os::{TimeLimit, poll_until};
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -29,10 +29,10 @@ pub const ANSWER_WAIT: TimeLimit = TimeLimit::seconds("traced_answer", 5);
 /// The error for a `traced` that is there but does not answer.
 #[derive(Debug, thiserror::Error)]
 #[error("traced does not answer: it is stopped or stuck; resume it with SIGCONT, or restart it")]
-pub struct Frozen;
+pub struct TracedUnresponsive;
 
 /// A `traced` to record with, and the means to reach it.
-pub struct Service {
+pub struct TracedService {
     /// The path of the `perfetto` program.
     client: PathBuf,
     /// The environment variables that name the sockets of a private `traced`.
@@ -43,7 +43,7 @@ pub struct Service {
     folder: Option<TempDir>,
 }
 
-impl Service {
+impl TracedService {
     /// Returns the service that the environment points to, without checking that it is running.
     pub fn existing() -> Result<Self> {
         Ok(Self {
@@ -107,7 +107,10 @@ impl Service {
             let mut reset = self.command(&program("traced_probes")?);
             let mut reset =
                 PerfettoProcess::spawn(reset.arg("--cleanup-after-crash").stderr(Stdio::null()))?;
-            ensure!(within(START_WAIT.get(), || reset.has_ended()), "traced_probes is stuck too");
+            ensure!(
+                poll_until(START_WAIT.get(), || reset.has_ended()),
+                "traced_probes is stuck too"
+            );
         }
         Ok(())
     }
@@ -122,19 +125,22 @@ impl Service {
     }
 
     /// Returns what `perfetto --query` prints, which lists the data sources, or `None` if no
-    /// service is running. Fails with [`Frozen`] if one is running and does not answer.
+    /// service is running. Fails with [`TracedUnresponsive`] if one is running and does not answer.
     pub fn data_sources(&self) -> Result<Option<String>> {
         let answer = CapturedOutput::new()?;
         let mut query = self.client();
         query.arg("--query").stdout(answer.0.try_clone()?).stderr(Stdio::null());
         let mut query = PerfettoProcess::spawn(&mut query)?;
-        ensure!(within(ANSWER_WAIT.get(), || query.has_ended()), Frozen);
+        ensure!(poll_until(ANSWER_WAIT.get(), || query.has_ended()), TracedUnresponsive);
         if query.0.wait()?.success() {
             return Ok(Some(answer.text()?));
         }
         // The client fails in the same way for a missing service and for one that has stopped
         // accepting connections. Only the second makes our own attempt fail with `EAGAIN`.
-        ensure!(self.is_private() || try_consumer_socket() != Err(Errno::AGAIN), Frozen);
+        ensure!(
+            self.is_private() || try_consumer_socket() != Err(Errno::AGAIN),
+            TracedUnresponsive
+        );
         Ok(None)
     }
 

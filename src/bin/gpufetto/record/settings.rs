@@ -4,7 +4,8 @@
 //! them from the session, and a session may not set those that could make it load code. Only
 //! `--attach` can pass those on, as it loads gpufetto.
 
-use gpufetto::internal::session::settings::{self, Author, SettingError, Settings};
+use gpufetto::command_line::settings;
+use gpufetto::command_line::settings::{Author, SettingError, Settings};
 
 use crate::cli::{RecordingArgs, TargetArgs};
 

@@ -5,14 +5,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use gpufetto::internal::activity::{Count, Counts};
-use gpufetto::internal::analysis::ShortNames;
-use gpufetto::internal::pipeline::PROFILER_API;
-use gpufetto::internal::proto::collector::Summary;
-use gpufetto::internal::report::aligned;
-use gpufetto::internal::sink::collector::CollectedTrace;
-use gpufetto::internal::sink::file::Stopped;
-use gpufetto::internal::text;
+use gpufetto::command_line::model::{Count, Counts, PROFILER_API};
+use gpufetto::command_line::reading::ShortNames;
+use gpufetto::command_line::recorder::{CollectedTrace, StopCause, Summary};
+use gpufetto::command_line::text;
+use gpufetto::command_line::text::aligned;
 
 use crate::cli::RecordingArgs;
 use crate::say;
@@ -45,7 +42,7 @@ pub fn print(
         say!("{pid} did not end its recording in time, so its last records are missing");
     }
     // A process that we disconnected at the size limit cannot send its last summary.
-    let is_at_limit = matches!(file.stopped(), Some(Stopped::AtSizeLimit));
+    let is_at_limit = matches!(file.stopped(), Some(StopCause::AtSizeLimit));
     let mut unended = Vec::new();
     for summary in &*summaries {
         if summary.is_running && !is_at_limit && !cut_off.contains(&summary.pid) {
@@ -81,10 +78,10 @@ pub fn print(
     match file.stopped() {
         _ if !*is_published => say!("no record could be written, so there is no new {path}"),
         None => say!("wrote {path} ({size})"),
-        Some(Stopped::AtSizeLimit) => {
+        Some(StopCause::AtSizeLimit) => {
             say!("wrote {path} ({size}), which ends where --max-size was reached")
         }
-        Some(Stopped::Failed(error)) => say!("wrote {path} ({size}), which ends early: {error}"),
+        Some(StopCause::Failed(error)) => say!("wrote {path} ({size}), which ends early: {error}"),
     }
     Ok(*is_published)
 }

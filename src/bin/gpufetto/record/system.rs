@@ -8,22 +8,19 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::internal::activity::{Counts, Process};
-use gpufetto::internal::os;
-use gpufetto::internal::read::Survey;
-use gpufetto::internal::session::environment;
-use gpufetto::internal::sink::file::{Output, PreviousTrace};
-use gpufetto::internal::sink::traced::producer_name;
-use gpufetto::internal::text;
+use gpufetto::command_line::model::{Counts, Process};
+use gpufetto::command_line::reading::TraceOverview as Survey;
+use gpufetto::command_line::recorder::{OutputFile, PreviousTrace, producer_name};
+use gpufetto::command_line::{environment, os, text};
 
-use super::service::{Frozen, Service};
+use super::service::{TracedService, TracedUnresponsive};
 use super::settings::SplitSettings;
 use super::summary::RecordingContext;
 use super::targets::Targets;
 use super::trace_config::TraceConfig;
 use super::traced_session::TracedSession;
 use super::{
-    RecordOutcome, cannot_write, program_stdout, program_variables, serve_counters, summary,
+    RecordOutcome, cannot_write, program_stdout, program_variables, start_sampling_counters, summary,
 };
 use crate::child::{Child, Ending};
 use crate::cli::{RecordingArgs, TargetArgs};
@@ -43,16 +40,16 @@ pub fn record(
     let trace_id = os::random();
     let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
     let session_settings = format!("{} recorder={trace_id}", settings.for_session);
-    serve_counters(trace_id);
+    start_sampling_counters(trace_id);
     let mut output =
-        Output::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
+        OutputFile::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
     ensure!(
         fs::symlink_metadata(output.path())?.is_file(),
         "--system needs a regular file to write to"
     );
     let mut variables = program_variables(args, command)?;
     let wants_dormant = command.is_empty() || target_args.names_any();
-    let service = Service::find_or_start(wants_dormant)?;
+    let service = TracedService::find_or_start(wants_dormant)?;
     let targets = Targets::find(target_args, &settings.for_attach)?;
     variables.extend(service.sockets.clone());
     // This id tells the command's processes from other dormant jobs that join the session.
@@ -146,10 +143,10 @@ pub fn record(
 /// program that is still running gets its signals however long `traced` takes.
 fn stop_and_wait(
     session: TracedSession,
-    service: Service,
+    service: TracedService,
     child: &mut Child,
     ending: Option<Ending>,
-) -> Result<(Ending, Option<Frozen>)> {
+) -> Result<(Ending, Option<TracedUnresponsive>)> {
     let unstopped = Mutex::new(Some((session, service)));
     let stop = || {
         let (session, service) = os::lock(&unstopped).take()?;
@@ -171,11 +168,11 @@ fn stop_and_wait(
 /// Publishes the trace, reads it back and prints its summary. Returns whether some process refused
 /// the session. If `command_id` is given, the summary names the jobs that do not have it.
 fn summarise(
-    output: &mut Output,
+    output: &mut OutputFile,
     args: &RecordingArgs,
     context: RecordingContext,
     command_id: Option<&str>,
-    frozen: Option<&Frozen>,
+    frozen: Option<&TracedUnresponsive>,
 ) -> Result<bool> {
     output.publish()?;
     let mut was_refused = false;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpufetto::internal::sink::control::ControlConnection;
+use gpufetto::command_line::recorder::ControlConnection;
 
 use crate::cli::TargetArgs;
 use crate::process::{ControlSockets, OsProcess, ProcessTable, Reachability};

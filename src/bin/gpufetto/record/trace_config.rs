@@ -3,7 +3,7 @@
 //! With no options it equals `configs/long-trace.pbtxt`, whose comments explain the values. A test
 //! keeps the two in step.
 
-use gpufetto::internal::sink::traced::DATA_SOURCE_NAME;
+use gpufetto::command_line::recorder::DATA_SOURCE_NAME;
 
 /// The parts of the config that depend on the command line.
 pub struct TraceConfig<'a> {

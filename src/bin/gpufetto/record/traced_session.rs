@@ -6,10 +6,10 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Result, ensure};
-use gpufetto::internal::os::{TimeLimit, within};
+use gpufetto::command_line::os::{TimeLimit, poll_until};
 
 use super::perfetto_process::{CapturedOutput, PerfettoProcess};
-use super::service::{Frozen, START_WAIT, Service};
+use super::service::{START_WAIT, TracedService, TracedUnresponsive};
 use crate::say;
 
 /// How long the trace may stop growing before we give up on `traced`. A healthy one can be silent
@@ -26,7 +26,7 @@ pub struct TracedSession {
 impl TracedSession {
     /// Starts a session that writes to `output`. Returns once every data source has started, or the
     /// time for that has run out.
-    pub fn start(service: &Service, config: &str, output: &Path) -> Result<Self> {
+    pub fn start(service: &TracedService, config: &str, output: &Path) -> Result<Self> {
         let (notice, log) = (CapturedOutput::new()?, CapturedOutput::new()?);
         let trace = File::options().write(true).open(output)?;
         let mut command = service.client();
@@ -35,7 +35,7 @@ impl TracedSession {
         let mut client = PerfettoProcess::spawn(&mut command)?;
         // The write fails only if the client has ended, which is reported below with its log.
         let _ = client.0.stdin.take().map(|mut input| input.write_all(config.as_bytes()));
-        if !within(START_WAIT.get(), || notice.first_byte() == Some(0) || client.has_ended()) {
+        if !poll_until(START_WAIT.get(), || notice.first_byte() == Some(0) || client.has_ended()) {
             // A data source that is slow to start, such as that of a stopped process, is no reason
             // to give up. So this fails only if `traced` itself does not answer.
             service.data_sources()?;
@@ -46,7 +46,7 @@ impl TracedSession {
 
     /// Stops the session, and waits for the rest of the trace for as long as the file keeps
     /// growing.
-    pub fn stop(mut self, service: Service) -> Result<(), Frozen> {
+    pub fn stop(mut self, service: TracedService) -> Result<(), TracedUnresponsive> {
         let limit = STOP_WAIT.get();
         // A query makes `traced` notice the producers that have exited. Otherwise it would wait 5 s
         // for their last flush.
@@ -57,13 +57,13 @@ impl TracedSession {
         let size = || self.trace.metadata().map_or(0, |metadata| metadata.len());
         let mut last_size = None;
         while last_size.replace(size()) != last_size {
-            if within(limit, || self.client.has_ended()) {
+            if poll_until(limit, || self.client.has_ended()) {
                 return Ok(());
             }
         }
         if let Err(error) = service.abandon() {
             say!("ftrace may still be on: {error:#}");
         }
-        Err(Frozen)
+        Err(TracedUnresponsive)
     }
 }

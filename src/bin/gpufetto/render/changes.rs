@@ -1,7 +1,7 @@
 //! The tables of a difference.
 
-use gpufetto::internal::analysis::{ChangeKind, ChangeStatus, Diff};
-use gpufetto::internal::text;
+use gpufetto::command_line::reading::{ChangeKind, ChangeStatus, Diff};
+use gpufetto::command_line::text;
 
 use super::table::Table;
 

@@ -1,7 +1,8 @@
 //! The tables of collectives, and of the ranks that are late for them.
 
-use gpufetto::internal::analysis::Report;
-use gpufetto::internal::text::{self, nanos};
+use gpufetto::command_line::reading::Report;
+use gpufetto::command_line::text;
+use gpufetto::command_line::text::nanos;
 
 use super::table::Table;
 

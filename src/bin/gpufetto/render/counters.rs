@@ -1,8 +1,8 @@
 //! The tables of GPU counters.
 
-use gpufetto::internal::activity::{GpuCounter, Unit};
-use gpufetto::internal::analysis::{CounterMeans, Report};
-use gpufetto::internal::text;
+use gpufetto::command_line::model::{GpuCounter, Unit};
+use gpufetto::command_line::reading::{CounterMeans, Report};
+use gpufetto::command_line::text;
 
 use super::table::Table;
 

@@ -2,9 +2,10 @@
 
 use std::fmt::Write;
 
-use gpufetto::internal::activity::Owner;
-use gpufetto::internal::analysis::{FlameBox, SourceLine};
-use gpufetto::internal::text::{self, nanos, percent, printable};
+use gpufetto::command_line::model::Owner;
+use gpufetto::command_line::reading::{FlameBox, SourceLine};
+use gpufetto::command_line::text;
+use gpufetto::command_line::text::{nanos, percent, printable};
 use maud::{Markup, html};
 
 /// A narrower box would be about two pixels wide.

@@ -1,7 +1,8 @@
 //! A report as one page that needs no other file and runs no script.
 
-use gpufetto::internal::analysis::{Report, StepTimes};
-use gpufetto::internal::text::{self, moment};
+use gpufetto::command_line::reading::{Report, StepTimes};
+use gpufetto::command_line::text;
+use gpufetto::command_line::text::moment;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::sections::{self, NO_FINDINGS};

@@ -1,8 +1,8 @@
 //! A heat map for the page, with a row for each rank and a column for each step.
 
-use gpufetto::internal::activity::Nanos;
-use gpufetto::internal::analysis::Report;
-use gpufetto::internal::text;
+use gpufetto::command_line::model::Nanos;
+use gpufetto::command_line::reading::Report;
+use gpufetto::command_line::text;
 use maud::{Markup, html};
 
 /// With more than these, a cell stands for the worst of several ranks or steps.
@@ -10,7 +10,7 @@ const MAX_ROWS: usize = 64;
 const MAX_COLUMNS: usize = 100;
 
 /// The delay of one rank in each step.
-struct Row {
+struct RankDelays {
     name: String,
     by_step: Vec<Nanos>,
 }
@@ -49,15 +49,17 @@ pub fn chart(report: &Report) -> Markup {
 }
 
 /// Returns the rows, and the words for what their times mean.
-fn rows(report: &Report) -> (Vec<Row>, &'static str) {
+fn rows(report: &Report) -> (Vec<RankDelays>, &'static str) {
     if !report.ranks.is_empty() {
         let ranks = report.ranks.iter();
-        let rows = ranks
-            .map(|rank| Row { name: rank.worker.name(), by_step: rank.late_by_step_ns.clone() });
+        let rows = ranks.map(|rank| RankDelays {
+            name: rank.worker.name(),
+            by_step: rank.late_by_step_ns.clone(),
+        });
         return (rows.collect(), "late for collectives");
     }
     let fastest = report.steps.iter().map(|times| times.median_ns).min().unwrap_or(0);
-    let rows = report.steps.iter().map(|times| Row {
+    let rows = report.steps.iter().map(|times| RankDelays {
         name: times.worker.name(),
         by_step: times.durations_ns.iter().map(|step| step.saturating_sub(fastest)).collect(),
     });
@@ -65,7 +67,7 @@ fn rows(report: &Report) -> (Vec<Row>, &'static str) {
 }
 
 /// Returns the largest time among some rows and steps, with its step and its rank's name.
-fn worst(band: &[Row], steps: std::ops::Range<usize>) -> Option<(Nanos, usize, &str)> {
+fn worst(band: &[RankDelays], steps: std::ops::Range<usize>) -> Option<(Nanos, usize, &str)> {
     let cells = band.iter().flat_map(|row| {
         steps.clone().filter_map(move |step| Some((*row.by_step.get(step)?, step, &*row.name)))
     });

@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use gpufetto::internal::analysis::{IdleTotal, LineTotal, RangeTotal, Report, StepTimes};
-use gpufetto::internal::text::{self, moment, nanos};
+use gpufetto::command_line::reading::{IdleTotal, LineTotal, RangeTotal, Report, StepTimes};
+use gpufetto::command_line::text;
+use gpufetto::command_line::text::{moment, nanos};
 
 use super::table::Table;
 use super::{collectives, counters};

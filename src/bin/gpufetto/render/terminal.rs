@@ -1,7 +1,7 @@
 //! Reports and differences as plain text.
 
-use gpufetto::internal::analysis::{ChangeStatus, Diff, Report, Warning};
-use gpufetto::internal::text;
+use gpufetto::command_line::reading::{ChangeStatus, Diff, Report, Warning};
+use gpufetto::command_line::text;
 
 use super::changes;
 use super::sections::{NO_FINDINGS, report_tables};

@@ -15,7 +15,7 @@ use crate::os::{self, lock};
 use crate::trace::proto::collector::delivery::Content;
 use crate::trace::proto::collector::{Bundle, Delivery, Summary};
 use crate::trace::sink::deflate::Deflater;
-use crate::trace::sink::file::{PreviousTrace, Stopped, TraceFile};
+use crate::trace::sink::file::{PreviousTrace, StopCause, TraceFile};
 use crate::trace::sink::frame::FrameReader;
 
 const MAX_FRAME: usize = 64 << 20;
@@ -153,7 +153,7 @@ impl CollectorServer {
             // This fails only if the process has gone.
             let _ = session.summaries.stream.shutdown(Shutdown::Write);
         }
-        os::within(STOP_WAIT.get(), || self.have_remote_sessions_ended());
+        os::poll_until(STOP_WAIT.get(), || self.have_remote_sessions_ended());
     }
 
     /// Writes everything that was sent so far, however long the file needs for it.
@@ -167,7 +167,7 @@ impl CollectorServer {
             if is_awake {
                 readers = acceptor.join().unwrap_or_default();
             }
-            os::within(STRAGGLER_WAIT, || {
+            os::poll_until(STRAGGLER_WAIT, || {
                 is_awake && readers.iter().all(ConnectionReader::has_ended)
             });
         }
@@ -277,7 +277,7 @@ impl ServerState {
         let was_stopped = collected.file.stopped().is_some();
         collected.file.append_as_is(bundle);
         self.wants_compression.store(collected.file.wants_compression(), Ordering::Relaxed);
-        if !was_stopped && let Some(Stopped::Failed(error)) = collected.file.stopped() {
+        if !was_stopped && let Some(StopCause::Failed(error)) = collected.file.stopped() {
             os::warn(&format!(
                 "cannot write {}: {error}; the program runs on",
                 collected.file.output.name().display()
@@ -287,7 +287,7 @@ impl ServerState {
         if !collected.is_published && collected.file.written().records > 0 {
             collected.publish();
         }
-        let is_full = matches!(collected.file.stopped(), Some(Stopped::AtSizeLimit));
+        let is_full = matches!(collected.file.stopped(), Some(StopCause::AtSizeLimit));
         self.is_full.store(is_full, Ordering::Relaxed);
         !is_full
     }

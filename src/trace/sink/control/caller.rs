@@ -14,7 +14,7 @@ use rustix::net::{
 use super::MAX_FRAME;
 use crate::os::process;
 use crate::trace::proto::collector::{Greeting, Order};
-use crate::trace::sink::frame::{Incoming, append_frame};
+use crate::trace::sink::frame::{FrameReceiver, append_frame};
 
 /// How long to wait for the greeting. A process that is running answers in microseconds.
 const ANSWER_WAIT: Duration = Duration::from_secs(5);
@@ -42,7 +42,7 @@ impl ControlConnection {
         if process::peer_of(stream.as_fd())?.pid.cast_unsigned() != pid {
             return Ok(None);
         }
-        let greeting = Incoming::new(MAX_FRAME).next_frame_from(|| Ok(stream.as_fd()))?;
+        let greeting = FrameReceiver::new(MAX_FRAME).next_frame_from(|| Ok(stream.as_fd()))?;
         Ok(Some(Self { greeting, stream }))
     }
 

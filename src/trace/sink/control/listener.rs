@@ -14,7 +14,7 @@ use crate::os::log::log;
 use crate::os::{self, process};
 use crate::trace::proto::collector::{Greeting, Order};
 use crate::trace::sink::collector::CollectorSink;
-use crate::trace::sink::frame::{Incoming, Outbox};
+use crate::trace::sink::frame::{FrameReceiver, Outbox};
 
 const BACKLOG: i32 = 16;
 /// How long to wait for a caller's request. A silent caller delays the next one by this much.
@@ -25,7 +25,7 @@ const CHECK_PERIOD: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// A caller's request for a recording, with the sink that leads back to that caller.
-pub struct Ordered {
+pub struct PidRequest {
     pub order: Order,
     pub sink: CollectorSink,
     /// This channel gets a message once the whole recording has been sent.
@@ -36,7 +36,7 @@ pub struct Ordered {
 /// first gets the result of `greeting`. The thread is never joined.
 pub fn spawn_listener(
     greeting: impl Fn() -> Greeting + Send + 'static,
-    report: impl Fn(Ordered) + Send + 'static,
+    report: impl Fn(PidRequest) + Send + 'static,
 ) -> io::Result<()> {
     let mut listener = listen()?;
     os::thread::spawn("gpufetto-listen", move || {
@@ -83,7 +83,7 @@ fn next_caller(listener: &GuardedFd) -> io::Result<Option<GuardedFd>> {
 }
 
 /// Checks who the caller is, greets it, and reads its request.
-fn read_request(caller: GuardedFd, greeting: Greeting) -> io::Result<Ordered> {
+fn read_request(caller: GuardedFd, greeting: Greeting) -> io::Result<PidRequest> {
     if !process::is_own_user_or_root(process::peer_of(caller.get()?)?.uid) {
         let refusal = Some("only its own user and root may record it".to_owned());
         Outbox::default().send(&caller, &Greeting { refusal, ..Greeting::default() })?;
@@ -91,12 +91,12 @@ fn read_request(caller: GuardedFd, greeting: Greeting) -> io::Result<Ordered> {
     }
     Outbox::default().send(&caller, &greeting)?;
     set_socket_timeout(caller.get()?, Timeout::Recv, Some(ORDER_WAIT))?;
-    let mut incoming = Incoming::new(MAX_FRAME);
+    let mut incoming = FrameReceiver::new(MAX_FRAME);
     let order = incoming.next_frame(&caller)?;
     let summaries = incoming.descriptor.ok_or_else(|| io::Error::other("no socket came"))?;
     let summaries = GuardedFd::for_socket(|| Ok(summaries))?;
     // This checks that the caller passed a socket, since it fails on any other descriptor.
     process::peer_of(summaries.get()?)?;
     let (sink, sent) = CollectorSink::over(caller, summaries)?;
-    Ok(Ordered { order, sink, sent })
+    Ok(PidRequest { order, sink, sent })
 }

@@ -9,7 +9,7 @@ mod listener;
 
 #[cfg(feature = "cli")]
 pub use caller::ControlConnection;
-pub use listener::{Ordered, spawn_listener};
+pub use listener::{PidRequest, spawn_listener};
 
 const MAX_FRAME: usize = 64 << 10;
 

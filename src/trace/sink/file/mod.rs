@@ -10,7 +10,7 @@ use std::path::Path;
 
 use prost::Message;
 
-pub use output::{Output, is_stdout};
+pub use output::{OutputFile, is_stdout};
 pub use pattern::expand;
 pub use previous::PreviousTrace;
 
@@ -46,7 +46,7 @@ impl Default for FileOptions {
 }
 
 /// Where and when a trace was taken.
-pub struct Origin {
+pub struct TraceOrigin {
     /// A moment in the trace's clock.
     pub time: Nanos,
     /// The same moment, in nanoseconds since 1970.
@@ -54,7 +54,7 @@ pub struct Origin {
     pub host: Option<String>,
 }
 
-impl Origin {
+impl TraceOrigin {
     pub fn here_and_now() -> Self {
         Self { time: clock::now(), wall_time: clock::wall(), host: Some(os::process::host_name()) }
     }
@@ -63,20 +63,20 @@ impl Origin {
 /// Why a file accepts no more bundles. It never resumes, because later bundles depend on data in
 /// the one that was refused.
 #[derive(Debug)]
-pub enum Stopped {
+pub enum StopCause {
     AtSizeLimit,
     Failed(io::Error),
 }
 
 /// A trace file that is being written. It compresses bundles, and keeps to the size limit.
 pub struct TraceFile {
-    pub output: Output,
+    pub output: OutputFile,
     options: FileOptions,
     deflater: Deflater,
     end: FilePosition,
     /// Where to cut the file if the disk has no room left for the note on losses.
     before_last_bundle: FilePosition,
-    stopped: Option<Stopped>,
+    stopped: Option<StopCause>,
 }
 
 /// A place in the file, as the numbers of bytes and of activity records before it.
@@ -94,10 +94,10 @@ impl TraceFile {
         if is_stdout(&path) {
             return Err(io::Error::other("it is standard output, which is the program's own"));
         }
-        Ok(Self::new(Output::create(&path, options.mode)?, options))
+        Ok(Self::new(OutputFile::create(&path, options.mode)?, options))
     }
 
-    pub fn new(output: Output, options: FileOptions) -> Self {
+    pub fn new(output: OutputFile, options: FileOptions) -> Self {
         Self {
             output,
             options,
@@ -109,7 +109,7 @@ impl TraceFile {
     }
 
     /// Writes the header, which ties the trace's clock to the wall clock.
-    pub fn begin(&mut self, origin: Origin) -> io::Result<()> {
+    pub fn begin(&mut self, origin: TraceOrigin) -> io::Result<()> {
         let clocks =
             [(BuiltinClock::Boottime, origin.time), (BuiltinClock::Realtime, origin.wall_time)]
                 .map(|(id, time)| Clock {
@@ -138,7 +138,7 @@ impl TraceFile {
         self.end
     }
 
-    pub fn stopped(&self) -> Option<&Stopped> {
+    pub fn stopped(&self) -> Option<&StopCause> {
         self.stopped.as_ref()
     }
 
@@ -158,9 +158,9 @@ impl TraceFile {
         let before = self.end;
         let needed = self.end.bytes + bundle.packets.len() as u64 + TRAILER_ROOM;
         if self.options.max_bytes.is_some_and(|limit| needed > limit) {
-            self.stopped = Some(Stopped::AtSizeLimit);
+            self.stopped = Some(StopCause::AtSizeLimit);
         } else if let Err(error) = self.write(&bundle.packets) {
-            self.stopped = Some(Stopped::Failed(error));
+            self.stopped = Some(StopCause::Failed(error));
         } else {
             self.before_last_bundle = before;
             self.end.records += bundle.records;
@@ -173,9 +173,9 @@ impl TraceFile {
         let time = drawn_until.unwrap_or_else(clock::now);
         let sent = totals[Count::Written].max(self.end.records);
         let stage = match self.stopped {
-            Some(Stopped::Failed(_)) => Some(Count::LostInFile),
+            Some(StopCause::Failed(_)) => Some(Count::LostInFile),
             // Records beyond a limit that the user set do not count as lost.
-            Some(Stopped::AtSizeLimit) => None,
+            Some(StopCause::AtSizeLimit) => None,
             // The file accepted all that arrived, so the rest was in a process that died.
             None => Some(Count::LostInSink),
         };
@@ -254,7 +254,7 @@ impl Destination for TraceFile {
     fn deliver(&mut self, bundle: &mut Bundle) -> bool {
         self.append(bundle);
         if self.stopped.is_none() && self.output.is_staged() {
-            self.stopped = self.output.publish().err().map(Stopped::Failed);
+            self.stopped = self.output.publish().err().map(StopCause::Failed);
         }
         true
     }
@@ -264,7 +264,7 @@ impl Destination for TraceFile {
         TraceFile::finish(&mut self, &mut summary.totals(), summary.drawn_until);
         let published = if self.output.is_staged() { Ok(()) } else { self.output.publish() };
         match self.stopped {
-            Some(Stopped::Failed(error)) => Err(error),
+            Some(StopCause::Failed(error)) => Err(error),
             _ => published,
         }
     }

@@ -20,7 +20,7 @@ use crate::os;
 use crate::os::log::log;
 
 /// The open file or stream that a trace is written to, and the name that it is to get.
-pub struct Output {
+pub struct OutputFile {
     file: LockedFile,
     /// The file without a name that [`Self::hide`] made. It takes the writes in place of `file`.
     unnamed_file: OnceCell<LockedFile>,
@@ -50,7 +50,7 @@ enum OutputState {
     Misplaced,
 }
 
-impl Output {
+impl OutputFile {
     /// Opens an output for a trace that is to end up at `given_path` with the permissions `mode`.
     /// A regular file that is there already is not changed yet.
     pub fn create(given_path: &Path, mode: u32) -> io::Result<Self> {
@@ -253,7 +253,7 @@ impl Output {
     }
 }
 
-impl Drop for Output {
+impl Drop for OutputFile {
     /// Deletes a trace that was never published.
     fn drop(&mut self) {
         if self.is_staged() {

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::Output;
+use super::OutputFile;
 use crate::os;
 
 /// The path to which the older trace was moved, if there was one.
@@ -15,7 +15,7 @@ pub struct PreviousTrace(Option<PathBuf>);
 impl PreviousTrace {
     /// Moves the file that `output` will replace to `FILE.previous`. If that name is taken, it uses
     /// the first free one of `FILE.previous2` and so on.
-    pub fn set_aside(output: &Output) -> Self {
+    pub fn set_aside(output: &OutputFile) -> Self {
         let Some(older) = output.older() else { return Self(None) };
         let mut names = (1..).map(|number| {
             let mut name = older.file_name().unwrap_or_default().to_owned();

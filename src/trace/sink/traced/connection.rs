@@ -30,7 +30,7 @@ pub enum Transport {
 }
 
 /// One connection to `traced`, which the producer's thread and all its sessions share.
-pub struct Connection {
+pub struct TracedConnection {
     pub(super) socket: GuardedFd,
     /// The ids of the service and of its methods, once it has told us them.
     pub(super) service: OnceLock<BindServiceReply>,
@@ -45,7 +45,7 @@ pub struct Connection {
     ended: AtomicBool,
 }
 
-impl Connection {
+impl TracedConnection {
     pub(super) fn new(socket: GuardedFd) -> Self {
         Self {
             socket,

@@ -7,7 +7,9 @@ mod shared_memory;
 mod socket;
 mod writer;
 
-pub use connection::Connection;
-pub use producer::{DATA_SOURCE_NAME, ServiceEvent, Start, producer_name, spawn_producer};
+pub use connection::TracedConnection;
+pub use producer::{
+    DATA_SOURCE_NAME, ServiceEvent, StartDataSource, producer_name, spawn_producer,
+};
 pub use socket::Address;
 pub use writer::TraceWriter;

@@ -8,7 +8,7 @@ use std::{io, thread};
 
 use prost::Message;
 
-use super::connection::{Connection, Transport};
+use super::connection::{TracedConnection, Transport};
 use super::shared_memory::SharedMemory;
 use super::socket::{Address, MAX_FRAME};
 use crate::os;
@@ -20,7 +20,7 @@ use crate::trace::proto::{
     DataSourceDescriptor, GetAsyncCommandResponse, InitializeConnectionRequest,
     InitializeConnectionResponse, IpcFrame, RegisterDataSourceRequest,
 };
-use crate::trace::sink::frame::Incoming;
+use crate::trace::sink::frame::FrameReceiver;
 
 pub const DATA_SOURCE_NAME: &str = "gpufetto";
 
@@ -33,10 +33,10 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 
 /// Something that `traced` has asked for, or that has happened to the connection.
 pub enum ServiceEvent {
-    Connected(Arc<Connection>),
+    Connected(Arc<TracedConnection>),
     /// Every session that was already running has been announced, or no service is running.
     Settled,
-    Start(Start),
+    Start(StartDataSource),
     Stop {
         instance: u64,
     },
@@ -50,7 +50,7 @@ pub enum ServiceEvent {
 }
 
 /// The command to start recording for a session.
-pub struct Start {
+pub struct StartDataSource {
     /// The id that the service has given this instance of our data source.
     pub instance: u64,
     /// An id that all processes in the session share, and that no session of another service has.
@@ -83,7 +83,7 @@ pub fn spawn_producer(
         loop {
             let error = match address.connect() {
                 Ok(socket) => {
-                    let connection = Arc::new(Connection::new(socket));
+                    let connection = Arc::new(TracedConnection::new(socket));
                     log!(DEBUG, "connected to traced at {address}");
                     let Err(error) = serve(&connection, &name, &report);
                     log!(DEBUG, "disconnected from traced: {error}");
@@ -124,11 +124,11 @@ fn is_absence(error: &io::Error) -> bool {
 
 /// Registers with the service, and then handles its commands until the connection fails.
 fn serve(
-    connection: &Arc<Connection>,
+    connection: &Arc<TracedConnection>,
     name: &str,
     report: &impl Fn(ServiceEvent) -> bool,
 ) -> io::Result<std::convert::Infallible> {
-    let mut incoming = Incoming::new(MAX_FRAME);
+    let mut incoming = FrameReceiver::new(MAX_FRAME);
     let [initialize, commands, sync] = register(connection, name, &mut incoming)?;
     report(ServiceEvent::Connected(connection.clone()));
     loop {
@@ -154,7 +154,11 @@ fn serve(
 
 /// Registers the producer and its data source. Returns the ids of the requests whose replies
 /// matter: `InitializeConnection`, `GetAsyncCommand` and `Sync`.
-fn register(connection: &Connection, name: &str, incoming: &mut Incoming) -> io::Result<[u64; 3]> {
+fn register(
+    connection: &TracedConnection,
+    name: &str,
+    incoming: &mut FrameReceiver,
+) -> io::Result<[u64; 3]> {
     let service_name = Some("ProducerPort".to_owned());
     connection.send(Msg::MsgBindService(BindService { service_name }))?;
     match incoming.next_frame::<IpcFrame>(&connection.socket)?.msg {
@@ -190,8 +194,8 @@ fn register(connection: &Connection, name: &str, incoming: &mut Incoming) -> io:
 /// Carries out a command that concerns the connection, or returns the event for any other.
 fn handle_command(
     command: Cmd,
-    connection: &Connection,
-    incoming: &mut Incoming,
+    connection: &TracedConnection,
+    incoming: &mut FrameReceiver,
 ) -> io::Result<Option<ServiceEvent>> {
     Ok(Some(match command {
         Cmd::SetupTracing(_) if connection.transport.get().is_some() => return Ok(None),
@@ -215,7 +219,7 @@ fn handle_command(
             let trace =
                 u64::from(service.unwrap_or(0).cast_unsigned()) << 32 ^ config.tracing_session_id();
             let settings = config.legacy_config.unwrap_or_default();
-            ServiceEvent::Start(Start { instance, trace, buffer, settings })
+            ServiceEvent::Start(StartDataSource { instance, trace, buffer, settings })
         }
         Cmd::StopDataSource(stop) => ServiceEvent::Stop { instance: stop.instance_id() },
         Cmd::Flush(flush) => ServiceEvent::Flush { request: flush.request_id() },

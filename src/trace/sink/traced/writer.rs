@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use super::connection::{Connection, Transport};
+use super::connection::{TracedConnection, Transport};
 use super::shared_memory::{Damaged, Page};
 use crate::os;
 use crate::trace::proto::collector::Summary;
@@ -33,7 +33,7 @@ const REFUSALS_BETWEEN_LOOKS: u32 = 256;
 
 /// The sink for one session of `traced`.
 pub struct TraceWriter {
-    connection: Arc<Connection>,
+    connection: Arc<TracedConnection>,
     id: u16,
     target_buffer: u32,
     /// Chunk ids have no gaps, even after a loss, because the service stops reading at a gap.
@@ -60,7 +60,7 @@ enum Storage {
 }
 
 impl TraceWriter {
-    pub fn new(connection: Arc<Connection>, target_buffer: u32) -> Self {
+    pub fn new(connection: Arc<TracedConnection>, target_buffer: u32) -> Self {
         let id = connection.next_writer_id();
         let request = RegisterTraceWriterRequest {
             trace_writer_id: Some(id.into()),

@@ -17,7 +17,7 @@ use super::node_check;
 use crate::os::library::{Library, function_table};
 use crate::os::memory::{CppClass, ForeignObject};
 use crate::trace::activity::{AutogradNode, Nanos, Stack};
-use crate::tracer::intake::{Entry, Intake};
+use crate::tracer::intake::{Intake, JournalEntry};
 
 /// The offset of the 32-bit reference count, both in a `shared_ptr`'s control block and in an
 /// `intrusive_ptr`'s target.
@@ -80,7 +80,7 @@ impl Autograd {
         // SAFETY: this function also takes no arguments, and may be called at any time.
         let node = AutogradNode { thread: unsafe { (self.functions.thread)() }, sequence };
         if LAST_FORWARD_NODE.replace(Some(node)) != Some(node) {
-            intake.write(&[], Entry::Forward { time, node, stack: stack.clone() });
+            intake.write(&[], JournalEntry::Forward { time, node, stack: stack.clone() });
         }
     }
 
@@ -97,7 +97,7 @@ impl Autograd {
         // A node with no forward operation, such as `AccumulateGrad`, has the highest number.
         let node =
             if sequence == u64::MAX { None } else { Some(AutogradNode { thread, sequence }) };
-        intake.write(&[], Entry::Backward { time, node, class });
+        intake.write(&[], JournalEntry::Backward { time, node, class });
     }
 
     /// Returns the node that this thread is running, or `None` if there is none or we cannot read

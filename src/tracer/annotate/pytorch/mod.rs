@@ -16,7 +16,7 @@ pub use record_function::PyTorch;
 
 use super::AnnotationOptions;
 use crate::os::clock;
-use crate::tracer::intake::{self, Entry, Intake, Payload};
+use crate::tracer::intake::{self, Intake, JournalEntry, Payload};
 use record_function::{EndingRecord, Observer, StartingRecord, scope};
 
 /// Replaces our observer with one that sees just the records that `options` needs.
@@ -87,9 +87,14 @@ fn begin_range(record: &StartingRecord, intake: &'static Intake) {
     }
     let (time, number) = (clock::now(), record.id());
     let entry = if record.is_async() {
-        Entry::RangeBegin { time, domain: None, number: Some(number), payload: Payload::None }
+        JournalEntry::RangeBegin {
+            time,
+            domain: None,
+            number: Some(number),
+            payload: Payload::None,
+        }
     } else {
-        Entry::ScopeBegin { time, number }
+        JournalEntry::ScopeBegin { time, number }
     };
     intake.write(record.name(), entry);
 }
@@ -97,6 +102,6 @@ fn begin_range(record: &StartingRecord, intake: &'static Intake) {
 #[inline]
 fn end_scope(number: u64) {
     if let Some(intake) = intake::recording() {
-        intake.write(&[], Entry::ScopeEnd { time: clock::now(), number });
+        intake.write(&[], JournalEntry::ScopeEnd { time: clock::now(), number });
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::record_function::{PyTorch, StartingRecord, Tensor};
 use crate::os::clock;
 use crate::trace::activity::{Arg, NameCache, Nanos, name_from_bytes, operator};
-use crate::tracer::intake::{Entry, Intake, Operator};
+use crate::tracer::intake::{Intake, JournalEntry, Operator};
 
 const MAX_DEPTH: usize = 256;
 const MAX_TENSORS: usize = 16;
@@ -116,7 +116,7 @@ impl OpenOperators {
         for OpenOperator { id, start, signature } in &self.stack[self.written..] {
             let operator =
                 self.described.get_or_make(&self.signatures[signature.clone()], describe);
-            intake.write(&[], Entry::OperatorBegin { time: *start, number: *id, operator });
+            intake.write(&[], JournalEntry::OperatorBegin { time: *start, number: *id, operator });
         }
         self.written = self.stack.len();
     }

@@ -148,7 +148,7 @@ unsafe extern "C" fn start<O: Observer>(
 ) -> *mut *mut c_void {
     // A forked child inherits its parent's observer, but not its `PYTORCH` or its intake.
     if let (Some(pytorch), Some(intake)) = (PYTORCH.get(), intake::recording()) {
-        os::contain((), || O::on_start(&StartingRecord { pytorch, object }, intake));
+        os::catch_panic((), || O::on_start(&StartingRecord { pytorch, object }, intake));
     }
     // SAFETY: `context` points to room for the `unique_ptr` that we return. Null is an empty one.
     unsafe { context.write(ptr::null_mut()) };
@@ -158,7 +158,7 @@ unsafe extern "C" fn start<O: Observer>(
 /// # Safety
 /// Only PyTorch calls this, with a record that is ending.
 unsafe extern "C" fn end<O: Observer>(object: ForeignObject, _: *mut c_void) {
-    os::contain((), || O::on_end(&EndingRecord(object)));
+    os::catch_panic((), || O::on_end(&EndingRecord(object)));
 }
 
 /// An `at::RecordFunction`, while its observer is told of its end. Its inputs are gone by then.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::Request;
+use super::CollectiveRequest;
 use super::communicators::RequestPosition;
 use crate::trace::activity::{Collective, Operation};
 
@@ -10,7 +10,7 @@ use crate::trace::activity::{Collective, Operation};
 const REDUCTIONS: [&str; 5] = ["sum", "prod", "max", "min", "avg"];
 
 /// A request, with the rank and the sequence number that its communicator gave it.
-type NumberedRequest = (Request, RequestPosition);
+type NumberedRequest = (CollectiveRequest, RequestPosition);
 
 /// Describes the kernels that `requests` become, in the order of their launches.
 ///
@@ -35,7 +35,7 @@ pub fn by_kernel(requests: &[NumberedRequest], is_by_id: bool) -> Box<[Collectiv
 /// Describes the one kernel that serves `requests`, of which there is at least one.
 fn merge(requests: &[&NumberedRequest]) -> Collective {
     let all = || requests.iter().map(|(request, _)| request);
-    let &(Request { communicator, .. }, RequestPosition { size, rank, .. }) = requests[0];
+    let &(CollectiveRequest { communicator, .. }, RequestPosition { size, rank, .. }) = requests[0];
     let operation = operation_of(requests);
     let other_rank = common(all().map(|request| request.other_rank)).flatten();
     let (peer, root) =

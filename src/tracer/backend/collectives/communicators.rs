@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
 
-use super::Request;
+use super::CollectiveRequest;
 use crate::os::lock;
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::Operation;
@@ -75,7 +75,7 @@ pub fn join(id: u64, rank: u32, size: u32) {
 
 /// Notes that `rank` has left the communicator. The communicator is forgotten once all the ranks in
 /// this process have left it.
-pub fn quit(id: u64, rank: u32) {
+pub fn leave(id: u64, rank: u32) {
     let mut table = table();
     let Some(communicator) = table.by_id.get_mut(&id) else { return };
     communicator.local_ranks.retain(|&other| other != rank);
@@ -101,7 +101,7 @@ impl CommunicatorTable {
 
     /// Gives `request` the next number of its sequence. It gets none if its communicator is
     /// unknown, or if any of several local ranks could have made it.
-    pub(super) fn count(&mut self, request: &Request) -> RequestPosition {
+    pub(super) fn count(&mut self, request: &CollectiveRequest) -> RequestPosition {
         let Some(communicator) = request.communicator.and_then(|id| self.get_or_add(id)) else {
             return RequestPosition::default();
         };

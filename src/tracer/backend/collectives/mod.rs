@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 use crate::os::clock;
 use crate::trace::activity::{Collective, Name, Nanos, Operation};
-use crate::tracer::intake::{self, Entry};
+use crate::tracer::intake::{self, JournalEntry};
 use communicators::{CommunicatorTable, RequestPosition};
 
 /// This limit on the requests in one group bounds our memory if a group never ends.
@@ -35,7 +35,7 @@ pub enum Grouping {
 
 /// One call of a collective, or one send or receive.
 #[derive(Clone, Debug, Default)]
-pub struct Request {
+pub struct CollectiveRequest {
     pub operation: Operation,
     pub communicator: Option<u64>,
     /// The calling rank. It is needed only if this process has several ranks of the communicator.
@@ -46,13 +46,13 @@ pub struct Request {
     pub other_rank: Option<u32>,
     /// The reduction, as a value of `ncclRedOp_t`.
     pub reduction: Option<u32>,
-    pub details: Details,
+    pub details: RequestDetails,
 }
 
 /// The facts about a request that NVTX's payloads lack. NCCL's plugin supplies them, and RCCL's
 /// arguments supply the data type.
 #[derive(Clone, Debug, Default)]
-pub struct Details {
+pub struct RequestDetails {
     pub data_type: Option<Name>,
     pub algorithm: Option<Name>,
     pub protocol: Option<Name>,
@@ -67,7 +67,7 @@ struct ThreadCalls {
     open_groups: u32,
     /// This is copied from the latest [`Grouping::End`].
     is_by_id: bool,
-    requests: SmallVec<[(Request, RequestPosition); 2]>,
+    requests: SmallVec<[(CollectiveRequest, RequestPosition); 2]>,
     /// This is set once the worker has been told of `requests`.
     announced: Option<Announcement>,
 }
@@ -108,13 +108,16 @@ pub fn enter(grouping: Grouping) {
 
 /// Notes the operation that the calling thread's current function asks for. It must be called
 /// before that function launches anything.
-pub fn request(request: Request) {
+pub fn request(request: CollectiveRequest) {
     request_with_table(request, communicators::table());
 }
 
 /// Does the work of [`request`] for a caller that has already locked the table of communicators.
 /// The lock is released as soon as the request has its number.
-pub fn request_with_table(request: Request, mut table: MutexGuard<'_, CommunicatorTable>) {
+pub fn request_with_table(
+    request: CollectiveRequest,
+    mut table: MutexGuard<'_, CommunicatorTable>,
+) {
     with_thread_calls(|calls| {
         if calls.nesting == 1 {
             let position = table.count(&request);
@@ -128,9 +131,9 @@ pub fn request_with_table(request: Request, mut table: MutexGuard<'_, Communicat
 }
 
 /// Lets `update` add details to the thread's latest request from this rank of this communicator.
-pub fn describe(communicator: u64, rank: u32, update: impl FnOnce(&mut Details)) {
+pub fn describe(communicator: u64, rank: u32, update: impl FnOnce(&mut RequestDetails)) {
     with_thread_calls(|calls| {
-        let is_meant = |(request, position): &&mut (Request, RequestPosition)| {
+        let is_meant = |(request, position): &&mut (CollectiveRequest, RequestPosition)| {
             request.communicator == Some(communicator) && position.rank == Some(rank)
         };
         if let Some((request, _)) = calls.requests.iter_mut().rfind(is_meant) {
@@ -179,6 +182,6 @@ impl ThreadCalls {
 
 fn write(time: Nanos, batch: impl FnOnce() -> Box<[Collective]>) {
     if let Some(intake) = intake::recording() {
-        intake.write(&[], Entry::Collectives { time, batch: batch() });
+        intake.write(&[], JournalEntry::Collectives { time, batch: batch() });
     }
 }

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 
 use crate::trace::activity::{MILLISECOND, Nanos, SECOND};
-use crate::tracer::backend::pool::Size;
+use crate::tracer::backend::pool::BufferSize;
 
 /// The worker's flushes are 100 ms apart, so a buffer that lasted for less than this was filled.
 const QUICK_SUCCESSION: Nanos = 50 * MILLISECOND;
@@ -20,19 +20,19 @@ thread_local! {
 }
 
 /// Notes that the calling thread is asking for a buffer, and returns the size that suits it.
-pub fn for_this_thread(now: Nanos) -> Size {
+pub fn for_this_thread(now: Nanos) -> BufferSize {
     if now - LAST_REQUEST.replace(now) < QUICK_SUCCESSION {
         LARGE_UNTIL.set(now + LARGE_FOR);
     }
-    if now < LARGE_UNTIL.get() { Size::Large } else { Size::Small }
+    if now < LARGE_UNTIL.get() { BufferSize::Large } else { BufferSize::Small }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use Size::{Large, Small};
+    use BufferSize::{Large, Small};
 
-    fn sizes_at<const N: usize>(millis: [Nanos; N]) -> [Size; N] {
+    fn sizes_at<const N: usize>(millis: [Nanos; N]) -> [BufferSize; N] {
         millis.map(|millis| for_this_thread(SECOND + millis * MILLISECOND))
     }
 

@@ -12,9 +12,9 @@ use super::sharing::{self, BufferInfo};
 use super::{CUPTI, buffer_size};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, library};
-use crate::tracer::backend::lender::{Lender, hand_over};
+use crate::tracer::backend::lender::{BufferLender, hand_over};
 
-pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
+pub static LENDER: PerProcess<BufferLender<Decoder>> = PerProcess::empty();
 
 /// Lends CUPTI a buffer, with no limit on the number of records in it.
 ///
@@ -26,9 +26,9 @@ pub unsafe extern "C" fn on_request(
     max_records: *mut usize,
 ) {
     let may_refuse = CUPTI.get().is_some_and(|cupti| cupti.version >= Version::CUDA_12_9);
-    let lent = os::contain(None, || {
+    let lent = os::catch_panic(None, || {
         let size = buffer_size::for_this_thread(clock::now());
-        LENDER.get_or_init(Lender::default).lend(size, may_refuse)
+        LENDER.get_or_init(BufferLender::default).lend(size, may_refuse)
     });
     // SAFETY: the three pointers are valid for writes.
     unsafe {

@@ -26,9 +26,9 @@ use super::{CUPTI, device_launches, leak, lifecycle, older_graphs, transfers, un
 use crate::os::{self, clock};
 use crate::trace::activity::{Interval, Nanos, Role, Stack};
 use crate::tracer::annotate;
-use crate::tracer::backend::registry::{Function, MAX_CALL_ID};
-use crate::tracer::backend::{Collection, HostCalls};
-use crate::tracer::intake::{self, Entry, Intake};
+use crate::tracer::backend::registry::{ApiFunction, MAX_CALL_ID};
+use crate::tracer::backend::{CollectionSettings, HostCalls};
+use crate::tracer::intake::{self, Intake, JournalEntry};
 
 /// These are values of `CUpti_CallbackIdResource`.
 const CONTEXT_CREATED: u32 = 1;
@@ -105,7 +105,7 @@ thread_local! {
 }
 
 /// Starts recording the calls that `collection` asks for.
-pub fn start_recording_calls(cupti: &Cupti, collection: &Collection) {
+pub fn start_recording_calls(cupti: &Cupti, collection: &CollectionSettings) {
     KEEP_NESTED.store(collection.host_calls == HostCalls::All, Ordering::Relaxed);
     READ_WAITS.store(!collection.uses_sync_records(), Ordering::Relaxed);
     // The runtime's functions are switched on first. Otherwise a driver call inside a runtime call
@@ -136,14 +136,14 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
     // A module is examined whichever thread loads it, even a thread that is doing our own work.
     if (domain, id) == (domain::RESOURCE, MODULE_LOADED) {
         // SAFETY: for this callback, `data` is null or describes the module that is being loaded.
-        return os::contain((), || unsafe { on_module(data.cast()) });
+        return os::catch_panic((), || unsafe { on_module(data.cast()) });
     }
     let Some(cupti) = CUPTI.get() else { return };
     if data.is_null() || os::thread::is_ours() {
         return;
     }
     // SAFETY: `data` is not null, and each arm casts it to the struct that CUPTI passes for it.
-    os::contain((), || unsafe {
+    os::catch_panic((), || unsafe {
         match (domain, id) {
             (domain::DRIVER | domain::RUNTIME, _) => on_call(cupti, domain, id, &*data.cast()),
             (domain::RESOURCE, CONTEXT_CREATED) => call_state::on_context_created(),
@@ -199,7 +199,7 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         let stack = function.annotate(start, intake);
         // SAFETY: `data` describes the exit of this call of `function`.
         let entry = unsafe { entry_for(cupti, function, data, time, status, stack) };
-        let wants_flush = matches!(entry, Entry::Call { dependency: Some(dependency), .. }
+        let wants_flush = matches!(entry, JournalEntry::Call { dependency: Some(dependency), .. }
             if untaken_branches::on_call(dependency));
         intake.write(&[], entry);
         if wants_flush {
@@ -242,12 +242,12 @@ fn close(call: CallId) -> Option<Nanos> {
 #[inline]
 unsafe fn entry_for(
     cupti: &Cupti,
-    function: &'static Function,
+    function: &'static ApiFunction,
     data: &CallData,
     time: Interval,
     status: u32,
     stack: Option<Stack>,
-) -> Entry {
+) -> JournalEntry {
     let (is_captured, dependency) = match function.call.role {
         _ if status != 0 => (false, None),
         Role::LaunchKernel if !HAS_MADE_NODE.get() => {
@@ -266,7 +266,7 @@ unsafe fn entry_for(
             (is_captured, if is_read { parameters.dependency() } else { None })
         }
     };
-    Entry::Call {
+    JournalEntry::Call {
         function: &function.call,
         time,
         correlation: correlation(data.correlation),
@@ -316,7 +316,7 @@ unsafe fn on_graph_node(
         let time = clock::now();
         let stack =
             if original.is_none() { annotate::on_call(Role::Other, time, intake) } else { None };
-        intake.write(&[], Entry::GraphNode { time, node, original, stack });
+        intake.write(&[], JournalEntry::GraphNode { time, node, original, stack });
     }
 }
 

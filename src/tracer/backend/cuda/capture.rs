@@ -18,23 +18,23 @@ use super::decode::Decoder;
 use super::gpu::GpuProperties;
 use super::layout::WHOLE_RECORDS;
 use crate::trace::activity::{Activity, Fact};
-use crate::tracer::backend::record::{Malformed, Record};
-use crate::tracer::backend::registry::Registry;
-use crate::tracer::backend::{Collection, HostCalls};
+use crate::tracer::backend::record::{Malformed, RecordBytes};
+use crate::tracer::backend::registry::FunctionRegistry;
+use crate::tracer::backend::{CollectionSettings, HostCalls};
 
 /// These are the offsets of the attributes and of the name in a `D` chunk.
 const ATTRIBUTES: usize = 28;
 const DEVICE_NAME: usize = ATTRIBUTES + 128 * 4;
 
 /// A parsed file of saved CUPTI records, with a decoder that is set up for them.
-pub struct Capture<'a> {
+pub struct SavedRecords<'a> {
     pub records: Vec<&'a [u8]>,
     gpus: Vec<GpuProperties>,
     strings: HashMap<u64, &'a [u8]>,
     decoder: Decoder,
 }
 
-impl<'a> Capture<'a> {
+impl<'a> SavedRecords<'a> {
     pub fn parse(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
         let mut version = 0;
         let mut names = HashMap::new();
@@ -42,9 +42,9 @@ impl<'a> Capture<'a> {
         let mut gpus = Vec::new();
         let mut records = Vec::new();
         while let Some((&tag, rest)) = bytes.split_first() {
-            let len = Record(rest).u32(0)? as usize;
+            let len = RecordBytes(rest).u32(0)? as usize;
             let (content, rest) = rest[4..].split_at_checked(len).ok_or(Malformed)?;
-            let fields = Record(content);
+            let fields = RecordBytes(content);
             let tail = |from| content.get(from..).ok_or(Malformed);
             match tag {
                 b'V' => version = fields.u32(0)?,
@@ -68,11 +68,12 @@ impl<'a> Capture<'a> {
             bytes = rest;
         }
         let registries = domain::API.map(|domain| {
-            Registry::new(|id| {
+            FunctionRegistry::new(|id| {
                 names.get(&(domain, id)).map(|name| String::from_utf8_lossy(name).into())
             })
         });
-        let collection = Collection { host_calls: HostCalls::Records, ..Collection::default() };
+        let collection =
+            CollectionSettings { host_calls: HostCalls::Records, ..CollectionSettings::default() };
         let mut decoder = Decoder::new(Version(version), registries.each_ref(), &collection);
         decoder.set_gpus(gpus.clone());
         Ok(Self { records, gpus, strings, decoder })

@@ -1,11 +1,11 @@
 //! The two ways of being CUPTI's client: alone, or as one of several subscribers.
 
-use super::cupti::{Cupti, Error, Subscriber};
+use super::cupti::{Cupti, CuptiError, Subscriber};
 use super::sharing::{self, SharedSubscription};
 use super::{buffers, call_state, callbacks, clock};
 use crate::os;
 use crate::trace::activity::Nanos;
-use crate::tracer::backend::{Collection, HostCalls};
+use crate::tracer::backend::{CollectionSettings, HostCalls};
 
 /// This `CUpti_ActivityThreadIdType` makes records carry the kernel's thread ids.
 const SYSTEM_THREAD_IDS: u32 = 1;
@@ -55,7 +55,7 @@ impl Client {
     }
 
     /// Subscribes, if the session needs that, and gives CUPTI our clock.
-    pub fn prepare(&mut self, collection: &Collection) -> Result<(), Error> {
+    pub fn prepare(&mut self, collection: &CollectionSettings) -> Result<(), CuptiError> {
         let cupti = self.cupti;
         let ClientMode::Sole(subscriber) = &mut self.mode else { return Ok(()) };
         if collection.host_calls == HostCalls::Records {
@@ -71,7 +71,7 @@ impl Client {
 
     /// Registers a sole client's buffer callbacks, which replace those of any other tool. A shared
     /// subscription keeps its own for as long as it lasts.
-    pub fn register_buffers(&self) -> Result<(), Error> {
+    pub fn register_buffers(&self) -> Result<(), CuptiError> {
         match &self.mode {
             ClientMode::Sole(_) => {
                 self.cupti.register_buffers(buffers::on_request, buffers::on_complete)
@@ -89,7 +89,7 @@ impl Client {
         }
     }
 
-    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), Error> {
+    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), CuptiError> {
         match &self.mode {
             ClientMode::Sole(_) => self.cupti.switch_kind(kind, on),
             ClientMode::Shared(subscription) => subscription.switch_kind(kind, on),
@@ -105,7 +105,7 @@ impl Client {
         }
     }
 
-    pub fn dropped_records(&self) -> Result<u64, Error> {
+    pub fn dropped_records(&self) -> Result<u64, CuptiError> {
         match &self.mode {
             ClientMode::Sole(_) => self.cupti.dropped_records(),
             ClientMode::Shared(subscription) => subscription.dropped_records(),
@@ -131,7 +131,7 @@ impl Client {
     }
 
     /// Switches our callbacks off, and leaves the records on.
-    pub fn stop_callbacks(&mut self) -> Result<(), Error> {
+    pub fn stop_callbacks(&mut self) -> Result<(), CuptiError> {
         match &mut self.mode {
             ClientMode::Sole(subscriber) => {
                 subscriber.take().map_or(Ok(()), |subscriber| self.cupti.unsubscribe(subscriber))
@@ -143,7 +143,7 @@ impl Client {
 
     /// Restores the setting that we changed, and ends a shared subscription. The callbacks and the
     /// records must already be off.
-    pub fn leave(self) -> Result<(), Error> {
+    pub fn leave(self) -> Result<(), CuptiError> {
         if let Some(earlier) = self.earlier_thread_id_type
             && !self.is_displaced()
         {

@@ -8,7 +8,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use super::cupti::{Cupti, Error};
+use super::cupti::{Cupti, CuptiError};
 use crate::os::clock;
 use crate::trace::activity::Nanos;
 
@@ -24,7 +24,7 @@ pub fn lead() -> Nanos {
 }
 
 /// Gives CUPTI this clock, unless CUPTI is already using it.
-pub fn register(cupti: &Cupti) -> Result<(), Error> {
+pub fn register(cupti: &Cupti) -> Result<(), CuptiError> {
     if lead() == 0 {
         LEAD.store(clock::wall_lead() / MICROSECOND * MICROSECOND, Relaxed);
     }

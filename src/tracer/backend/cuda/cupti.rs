@@ -11,7 +11,7 @@ use super::driver::out_parameter;
 use super::sharing;
 use crate::os::library::{Library, c_bytes, function_table};
 use crate::trace::activity::Nanos;
-use crate::tracer::backend::registry::Registry;
+use crate::tracer::backend::registry::FunctionRegistry;
 
 /// An opaque handle of CUDA's or CUPTI's, such as a context, a stream or a graph node.
 pub type Handle = *mut c_void;
@@ -101,13 +101,13 @@ impl fmt::Display for Version {
 /// A CUPTI call that failed, with CUPTI's name for the error.
 #[derive(Debug, thiserror::Error)]
 #[error("{call} failed with {name}")]
-pub struct Error {
+pub struct CuptiError {
     call: &'static str,
     code: u32,
     name: String,
 }
 
-impl Error {
+impl CuptiError {
     /// Returns whether the call failed because another tool has subscribed.
     pub fn is_other_subscriber(&self) -> bool {
         self.code == MULTIPLE_SUBSCRIBERS
@@ -126,7 +126,7 @@ pub struct Cupti {
     library: Library,
     pub version: Version,
     /// The first registry has the driver's functions, and the second has the runtime's.
-    registries: [Registry; 2],
+    registries: [FunctionRegistry; 2],
 }
 
 /// Calls a CUPTI function whose arguments are plain values or live references.
@@ -159,7 +159,7 @@ impl Cupti {
             cupti.shared_api = sharing::Functions::from_library(&cupti.library).ok();
         }
         cupti.registries =
-            domain::API.map(|domain| Registry::new(|id| cupti.callback_name(domain, id)));
+            domain::API.map(|domain| FunctionRegistry::new(|id| cupti.callback_name(domain, id)));
         Ok(cupti)
     }
 
@@ -172,7 +172,7 @@ impl Cupti {
     }
 
     #[inline]
-    pub fn registry(&self, domain: u32) -> &Registry {
+    pub fn registry(&self, domain: u32) -> &FunctionRegistry {
         &self.registries[usize::from(domain == domain::RUNTIME)]
     }
 
@@ -191,7 +191,7 @@ impl Cupti {
         Some(String::from_utf8_lossy(name).into_owned())
     }
 
-    pub fn subscribe(&self, callback: SubscriberCallback) -> Result<Subscriber, Error> {
+    pub fn subscribe(&self, callback: SubscriberCallback) -> Result<Subscriber, CuptiError> {
         let mut handle = ptr::null_mut();
         with_ready_table(self.api.get_version as usize, || {
             call!(self.subscribe(&mut handle, callback, ptr::null_mut()), "cuptiSubscribe")
@@ -199,7 +199,7 @@ impl Cupti {
         Ok(Subscriber::new(handle))
     }
 
-    pub fn unsubscribe(&self, subscriber: Subscriber) -> Result<(), Error> {
+    pub fn unsubscribe(&self, subscriber: Subscriber) -> Result<(), CuptiError> {
         call!(self.unsubscribe(subscriber.handle()), "cuptiUnsubscribe")
     }
 
@@ -209,11 +209,11 @@ impl Cupti {
         domain: u32,
         id: u32,
         on: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<(), CuptiError> {
         call!(self.enable_callback(on.into(), to.handle(), domain, id), "cuptiEnableCallback")
     }
 
-    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), Error> {
+    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), CuptiError> {
         if on {
             call!(self.enable(kind), "cuptiActivityEnable")
         } else {
@@ -247,17 +247,17 @@ impl Cupti {
         self.check(NAME, code).map_err(|error| error.to_string())
     }
 
-    pub fn timestamp(&self) -> Result<Nanos, Error> {
+    pub fn timestamp(&self) -> Result<Nanos, CuptiError> {
         let mut time = 0;
         call!(self.get_timestamp(&mut time), "cuptiGetTimestamp").map(|()| time)
     }
 
-    pub fn register_clock(&self, clock: extern "C" fn() -> u64) -> Result<(), Error> {
+    pub fn register_clock(&self, clock: extern "C" fn() -> u64) -> Result<(), CuptiError> {
         call!(self.register_clock(clock), "cuptiActivityRegisterTimestampCallback")
     }
 
     /// Sets the `CUpti_ActivityThreadIdType`, and returns the previous one.
-    pub fn replace_thread_id_type(&self, wanted: u32) -> Result<u32, Error> {
+    pub fn replace_thread_id_type(&self, wanted: u32) -> Result<u32, CuptiError> {
         let mut before = 0;
         call!(self.get_thread_id_type(&mut before), "cuptiGetThreadIdType")?;
         call!(self.set_thread_id_type(wanted), "cuptiSetThreadIdType").map(|()| before)
@@ -267,17 +267,17 @@ impl Cupti {
         &self,
         request: BufferRequested,
         complete: BufferCompleted,
-    ) -> Result<(), Error> {
+    ) -> Result<(), CuptiError> {
         call!(self.register_buffers(request, complete), "cuptiActivityRegisterCallbacks")
     }
 
     /// Makes CUPTI return its buffers. A plain flush holds back every buffer that has unfinished
     /// work in it. A forced flush returns those too, and their work is never reported again.
-    pub fn flush(&self, forced: bool) -> Result<(), Error> {
+    pub fn flush(&self, forced: bool) -> Result<(), CuptiError> {
         call!(self.flush_all(forced.into()), "cuptiActivityFlushAll")
     }
 
-    pub fn dropped_records(&self) -> Result<u64, Error> {
+    pub fn dropped_records(&self) -> Result<u64, CuptiError> {
         let mut dropped = 0;
         call!(
             self.dropped_records(ptr::null_mut(), 0, &mut dropped),
@@ -286,7 +286,7 @@ impl Cupti {
         Ok(dropped as u64)
     }
 
-    pub fn finalize(&self) -> Result<(), Error> {
+    pub fn finalize(&self) -> Result<(), CuptiError> {
         call!(self.finalize(), "cuptiFinalize")
     }
 
@@ -338,7 +338,7 @@ impl Cupti {
     }
 
     /// Turns the status `code` of the CUPTI function named `call` into a `Result`.
-    pub fn check(&self, call: &'static str, code: u32) -> Result<(), Error> {
+    pub fn check(&self, call: &'static str, code: u32) -> Result<(), CuptiError> {
         if code == 0 {
             return Ok(());
         }
@@ -348,7 +348,7 @@ impl Cupti {
             (self.api.get_result_string)(code, &mut name);
             String::from_utf8_lossy(c_bytes(name))
         };
-        Err(Error { call, code, name: format!("{name} ({code})").trim_start().to_owned() })
+        Err(CuptiError { call, code, name: format!("{name} ({code})").trim_start().to_owned() })
     }
 }
 

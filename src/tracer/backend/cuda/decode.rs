@@ -13,8 +13,8 @@ use crate::trace::activity::{
     Role, SharedArgs, Slice, StreamId, ThreadId, Timing, Work, WorkKind, transfer,
 };
 use crate::tracer::backend::record::Malformed;
-use crate::tracer::backend::registry::Registry;
-use crate::tracer::backend::{Collection, HostCalls};
+use crate::tracer::backend::registry::FunctionRegistry;
+use crate::tracer::backend::{CollectionSettings, HostCalls};
 
 /// The cache of transfers' names and args is emptied when it grows past this size.
 const MAX_TRANSFER_SHAPES: usize = 1024;
@@ -65,7 +65,11 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(version: Version, registries: [&Registry; 2], collection: &Collection) -> Self {
+    pub fn new(
+        version: Version,
+        registries: [&FunctionRegistry; 2],
+        collection: &CollectionSettings,
+    ) -> Self {
         let calls = registries.map(|registry| {
             let uses_records = collection.host_calls == HostCalls::Records;
             let call = |(id, is_wanted)| match registry.get(id) {

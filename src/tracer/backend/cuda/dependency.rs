@@ -9,13 +9,13 @@ use super::cupti::{Cupti, Handle};
 use super::decode::stream_id;
 use super::driver::Driver;
 use crate::trace::activity::{Api, Dependency, EventId, Role, StreamId};
-use crate::tracer::backend::registry::Function;
+use crate::tracer::backend::registry::ApiFunction;
 
 /// The parameters of a call that has succeeded, but has not yet returned to the program. The
 /// handles among them are therefore valid.
 pub struct CallParameters<'a> {
     cupti: &'a Cupti,
-    function: &'a Function,
+    function: &'a ApiFunction,
     data: &'a CallData,
 }
 
@@ -23,7 +23,7 @@ impl<'a> CallParameters<'a> {
     /// # Safety
     /// CUPTI passed `data` to the running callback, for the exit of a successful call of
     /// `function`.
-    pub unsafe fn new(cupti: &'a Cupti, function: &'a Function, data: &'a CallData) -> Self {
+    pub unsafe fn new(cupti: &'a Cupti, function: &'a ApiFunction, data: &'a CallData) -> Self {
         Self { cupti, function, data }
     }
 

@@ -7,7 +7,7 @@
 
 use RecordField::*;
 
-use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::backend::record::{Malformed, RecordBytes};
 
 /// `CUpti_ActivityKind`.
 pub mod kind {
@@ -156,7 +156,7 @@ impl Layouts {
     /// Returns the kind of `record`, and a view of its fields.
     #[inline]
     pub fn open<'a>(&'a self, record: &'a [u8]) -> Result<(u32, RecordView<'a>), Malformed> {
-        let record = Record(record);
+        let record = RecordBytes(record);
         let kind = record.u32(0)?;
         Ok((kind, RecordView { record, offsets: self.0.get(kind as usize).ok_or(Malformed)? }))
     }
@@ -168,7 +168,7 @@ impl Layouts {
 /// field gives its low bits, which are all that the whole record has.
 #[derive(Clone, Copy)]
 pub struct RecordView<'a> {
-    record: Record<'a>,
+    record: RecordBytes<'a>,
     offsets: &'a [u32; FIELDS],
 }
 

@@ -39,7 +39,7 @@ use std::path::{Path, PathBuf};
 
 pub use setup::{VENDOR, start_cuda};
 
-use super::{Backend, Collection, Detaching};
+use super::{Backend, CollectionSettings, DetachProgress};
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Api, Nanos};
 use crate::tracer::intake::Intake;
@@ -77,7 +77,7 @@ impl Backend for Cuda {
         Api::Cuda
     }
 
-    fn start(&mut self, collection: &Collection) -> Result<(), String> {
+    fn start(&mut self, collection: &CollectionSettings) -> Result<(), String> {
         let cupti = self.load().map_err(|why| format!("CUDA is not traced: {why}"))?;
         lifecycle::get().start(cupti, self.intake, collection)?;
         self.intake.inform(format!("CUPTI {} from {}", cupti.version, cupti.path().display()));
@@ -102,7 +102,7 @@ impl Backend for Cuda {
         lifecycle::get().stop();
     }
 
-    fn detach(&mut self, is_last_try: bool) -> Detaching {
+    fn detach(&mut self, is_last_try: bool) -> DetachProgress {
         lifecycle::get().try_detach(is_last_try)
     }
 

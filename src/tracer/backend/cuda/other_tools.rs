@@ -89,7 +89,7 @@ fn give_way(other_can_share: bool) {
         return;
     }
     note_call(false);
-    os::contain((), || {
+    os::catch_panic((), || {
         let _borrowed = thread::Borrowed::this_thread();
         lifecycle::give_way(other_can_share);
     });

@@ -9,21 +9,21 @@ use super::locate;
 use super::nccl::offer::offer_plugin;
 use crate::os::library::Library;
 use crate::trace::activity::Device;
-use crate::tracer::backend::vendor::{Finding, Injection, Vendor};
+use crate::tracer::backend::vendor::{DoctorCheck, Injection, Vendor};
 
 pub const VENDOR: Vendor =
-    Vendor { name: "NVIDIA", library_setting: "cupti_library", inject, examine };
+    Vendor { name: "NVIDIA", library_setting: "cupti_library", inject, run_checks };
 
 /// Makes the driver, NVTX and NCCL load us. CUPTI is not looked for until a session starts, since
 /// the program may bring its own.
 fn inject(injection: &mut Injection, _: Option<&Path>) -> Result<(), String> {
-    injection.claim("CUDA_INJECTION64_PATH");
-    injection.claim("NVTX_INJECTION64_PATH");
+    injection.set_as_only_tool("CUDA_INJECTION64_PATH");
+    injection.set_as_only_tool("NVTX_INJECTION64_PATH");
     offer_plugin(injection);
     Ok(())
 }
 
-fn examine(setting: Option<&Path>) -> Vec<Finding> {
+fn run_checks(setting: Option<&Path>) -> Vec<DoctorCheck> {
     let (library, driver, gpus) = match start_cuda() {
         Ok(found) => found,
         Err(why) => {

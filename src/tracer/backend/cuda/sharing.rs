@@ -11,7 +11,7 @@ use std::{ptr, slice};
 use super::buffers::{on_shared_complete, on_shared_request};
 use super::callback_table::with_ready_table;
 use super::cupti::{
-    Cupti, Error, Handle, MAX_LIMIT_REACHED, Subscriber, SubscriberCallback, Version,
+    Cupti, CuptiError, Handle, MAX_LIMIT_REACHED, Subscriber, SubscriberCallback, Version,
 };
 use super::layout::{self, Layouts};
 use crate::os::clock;
@@ -136,7 +136,7 @@ impl SharedSubscription {
         cupti: &'static Cupti,
         api: &'static Functions,
         callback: SubscriberCallback,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, CuptiError> {
         let subscriber = subscribe(cupti, api, callback, true)?;
         LATEST_SUBSCRIBER.store(subscriber.handle(), Ordering::Release);
         let mut this = Self { cupti, api, subscriber, has_our_clock: false, dropped: Cell::new(0) };
@@ -153,7 +153,7 @@ impl SharedSubscription {
 
     /// Asks for records of chosen fields, and registers the buffer callbacks. This is done only
     /// once, since CUPTI wants that choice made while no records are on.
-    fn register_buffers(&self) -> Result<(), Error> {
+    fn register_buffers(&self) -> Result<(), CuptiError> {
         self.set(attribute::CHOSEN_FIELDS, true)?;
         let (request, complete) = (on_shared_request, on_shared_complete);
         call!(self.register_buffers(request, complete), "cuptiActivityRegisterCallbacks_v2")
@@ -172,7 +172,7 @@ impl SharedSubscription {
         is_on != 0
     }
 
-    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), Error> {
+    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), CuptiError> {
         const KIND: i32 = 0;
         if !on {
             return call!(self.disable(kind, ptr::null_mut()), "cuptiActivityDisable_v2");
@@ -185,11 +185,11 @@ impl SharedSubscription {
         call!(self.enable(kind, &mut config), "cuptiActivityEnable_v2")
     }
 
-    pub fn switch_event_timestamps(&self, on: bool) -> Result<(), Error> {
+    pub fn switch_event_timestamps(&self, on: bool) -> Result<(), CuptiError> {
         self.set(attribute::EVENT_TIMESTAMPS, on)
     }
 
-    pub fn dropped_records(&self) -> Result<u64, Error> {
+    pub fn dropped_records(&self) -> Result<u64, CuptiError> {
         self.ask_for_dropped().map(|()| self.dropped.take())
     }
 
@@ -198,7 +198,7 @@ impl SharedSubscription {
         self.ask_for_dropped().is_err()
     }
 
-    fn ask_for_dropped(&self) -> Result<(), Error> {
+    fn ask_for_dropped(&self) -> Result<(), CuptiError> {
         let mut dropped = 0;
         call!(
             self.dropped_records(ptr::null_mut(), 0, &mut dropped),
@@ -209,18 +209,18 @@ impl SharedSubscription {
     }
 
     /// Switches our callbacks off. The records stay on, which they would not if we unsubscribed.
-    pub fn stop_callbacks(&self) -> Result<(), Error> {
+    pub fn stop_callbacks(&self) -> Result<(), CuptiError> {
         // SAFETY: the arguments are a number and CUPTI's own handle.
         let code = unsafe { (self.api.enable_all_domains)(0, self.subscriber.handle()) };
         self.cupti.check("cuptiEnableAllDomains", code)
     }
 
-    pub fn end(self) -> Result<(), Error> {
+    pub fn end(self) -> Result<(), CuptiError> {
         // If CUPTI was finalized, it may have given our handle to another tool since.
         if self.is_invalidated() { Ok(()) } else { self.cupti.unsubscribe(self.subscriber) }
     }
 
-    fn set<T>(&self, attribute: u32, mut value: T) -> Result<(), Error> {
+    fn set<T>(&self, attribute: u32, mut value: T) -> Result<(), CuptiError> {
         let value = (&raw mut value).cast();
         call!(self.set(attribute, &mut size_of::<T>(), value), "cuptiActivitySetAttribute_v2")
     }
@@ -239,7 +239,7 @@ fn subscribe(
     api: &Functions,
     callback: SubscriberCallback,
     allows_others: bool,
-) -> Result<Subscriber, Error> {
+) -> Result<Subscriber, CuptiError> {
     let mut parameters = SubscriberParameters {
         size: size_of::<SubscriberParameters>(),
         name: c"gpufetto".as_ptr(),

@@ -80,7 +80,7 @@ pub struct TransferHold(());
 /// longer than `timeout`, as it does when a copy is waiting for a long kernel.
 pub fn quiesce(timeout: Duration) -> Option<TransferHold> {
     let mut hold = None;
-    os::within(timeout, || {
+    os::poll_until(timeout, || {
         hold = drain();
         hold.is_some()
     });

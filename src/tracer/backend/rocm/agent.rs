@@ -2,7 +2,7 @@
 //! GPU an agent.
 
 use crate::trace::activity::{Api, Device, DeviceId, PciAddress, name_from_bytes};
-use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::backend::record::{Malformed, RecordBytes};
 
 // These are the offsets of the fields that we read.
 const ID: usize = 8;
@@ -30,7 +30,7 @@ impl Agent {
 
     /// Returns `None` if the agent is a CPU. `string` reads the text at an address in the struct.
     pub fn read<'a>(
-        agent: Record,
+        agent: RecordBytes,
         ordinal: u32,
         string: impl Fn(u64) -> &'a [u8],
     ) -> Result<Option<Self>, Malformed> {

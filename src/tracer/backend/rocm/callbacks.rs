@@ -16,9 +16,9 @@ use crate::os::{self, clock, lock};
 use crate::trace::activity::{
     Api, CorrelationId, Dependency, EventId, Fact, Interval, Role, ThreadId, name_from_bytes,
 };
-use crate::tracer::backend::record::{Malformed, Record};
-use crate::tracer::backend::registry::Function;
-use crate::tracer::intake::{self, Entry};
+use crate::tracer::backend::record::{Malformed, RecordBytes};
+use crate::tracer::backend::registry::ApiFunction;
+use crate::tracer::intake::{self, JournalEntry};
 
 pub const KERNEL_SYMBOL: u32 = 2;
 const PHASE_ENTER: u32 = 1;
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn on_callback<const ADDED: usize>(
     let Some(shared) = CALLBACK_STATE.get() else { return };
     // SAFETY: the payload is the struct for the record's kind, and it and its strings stay valid
     // until this callback returns.
-    let handled = os::contain(Err(Malformed), || unsafe {
+    let handled = os::catch_panic(Err(Malformed), || unsafe {
         let payload = size_prefixed(record.payload);
         let is_enter = record.phase == PHASE_ENTER;
         match record.kind {
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn on_tag_request(
 unsafe fn on_hip_call<const ADDED: usize>(
     shared: &'static CallbackState,
     record: CallbackRecord<ADDED>,
-    payload: Record,
+    payload: RecordBytes,
     start: Option<&mut u64>,
 ) -> Result<(), Malformed> {
     let (tool, id) = (shared.tool, record.operation);
@@ -129,7 +129,7 @@ unsafe fn on_hip_call<const ADDED: usize>(
     // A forked child can start tracing in the middle of a call.
     let is_wanted = *start != 0 && state.wanted.load(Ordering::Relaxed);
     if is_wanted && let Some(intake) = intake::recording() {
-        let entry = Entry::Call {
+        let entry = JournalEntry::Call {
             function: &function.call,
             time: Interval::new(*start, clock::now()),
             correlation: CorrelationId::new(Api::Hip, record.correlation),
@@ -144,8 +144,8 @@ unsafe fn on_hip_call<const ADDED: usize>(
 }
 
 fn tag_for(
-    function: &Function,
-    payload: Record,
+    function: &ApiFunction,
+    payload: RecordBytes,
     stream: u64,
 ) -> Result<Option<LaunchTag>, Malformed> {
     // These are the handles `hipStreamLegacy` and `hipStreamPerThread`.
@@ -170,7 +170,7 @@ fn tag_for(
 fn dependency(
     role: Role,
     tag: LaunchTag,
-    payload: Record,
+    payload: RecordBytes,
 ) -> Result<Option<Dependency>, Malformed> {
     let event = |index: usize| payload.u64(ARGUMENTS + 8 * index).map(EventId);
     let stream = tag.stream_id();
@@ -189,11 +189,11 @@ fn dependency(
 
 /// # Safety
 /// `payload` is that of a `roctxNameOsThread` in progress.
-unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> {
+unsafe fn on_thread_name(thread: u64, payload: RecordBytes) -> Result<(), Malformed> {
     // SAFETY: the call's first argument is a terminated string, which lives as long as the call.
     let name = name_from_bytes(unsafe { string_at(payload.u64(ARGUMENTS)?) });
     if let Some(intake) = intake::current() {
-        intake.state(Fact::ThreadLabel(ThreadId(thread as u32), name));
+        intake.submit_fact(Fact::ThreadLabel(ThreadId(thread as u32), name));
     }
     Ok(())
 }
@@ -203,7 +203,7 @@ unsafe fn on_thread_name(thread: u64, payload: Record) -> Result<(), Malformed> 
 unsafe fn on_kernel_symbol(
     shared: &CallbackState,
     is_load: bool,
-    payload: Record,
+    payload: RecordBytes,
 ) -> Result<(), Malformed> {
     const ID: usize = 8;
     const NAME: usize = 24;

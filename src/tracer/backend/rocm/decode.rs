@@ -9,7 +9,7 @@ use crate::trace::activity::{
     Api, Arg, CorrelationId, Direction, KernelCache, Launch, Name, NameCache, Queue, StreamId,
     Work, WorkKind,
 };
-use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::backend::record::{Malformed, RecordBytes};
 
 // These are the offsets of the fields that both kinds of record have.
 const OPERATION: usize = 12;
@@ -37,7 +37,7 @@ mod copy {
 /// number is this plus the number of its hardware queue.
 const NO_STREAM: u64 = 1_000_000;
 
-pub(super) fn epoch(record: Record) -> Result<u8, Malformed> {
+pub(super) fn epoch(record: RecordBytes) -> Result<u8, Malformed> {
     record.u64(TAG).map(tag::epoch)
 }
 
@@ -60,7 +60,7 @@ impl Decoder {
         record: &[u8],
         symbol: impl Fn(u64) -> Option<KernelSymbol>,
     ) -> Result<Work, Malformed> {
-        let record = Record(record);
+        let record = RecordBytes(record);
         match kind {
             record_kind::DISPATCH => self.dispatch(record, symbol(record.u64(dispatch::KERNEL)?)),
             record_kind::COPY => self.copy(record),
@@ -70,7 +70,7 @@ impl Decoder {
 
     fn dispatch(
         &mut self,
-        record: Record,
+        record: RecordBytes,
         symbol: Option<KernelSymbol>,
     ) -> Result<Work, Malformed> {
         let gpu = self
@@ -102,7 +102,7 @@ impl Decoder {
         })
     }
 
-    fn copy(&mut self, record: Record) -> Result<Work, Malformed> {
+    fn copy(&mut self, record: RecordBytes) -> Result<Work, Malformed> {
         let gpu_at = |offset| self.gpus.iter().position(|gpu| Ok(gpu.handle) == record.u64(offset));
         let source = gpu_at(copy::SOURCE);
         let destination = gpu_at(copy::DESTINATION);
@@ -122,7 +122,7 @@ impl Decoder {
 
     fn work(
         &self,
-        record: Record,
+        record: RecordBytes,
         kind: WorkKind,
         name: Name,
         gpu: usize,

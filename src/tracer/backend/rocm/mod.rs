@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering;
 
 pub use setup::VENDOR;
 
-use super::{Backend, Collection};
+use super::{Backend, CollectionSettings};
 use crate::os::lock;
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Api, Count, Fact, Nanos};
@@ -81,7 +81,7 @@ impl Backend for Rocm {
         Api::Hip
     }
 
-    fn start(&mut self, collection: &Collection) -> Result<(), String> {
+    fn start(&mut self, collection: &CollectionSettings) -> Result<(), String> {
         let CallbackState { tool, intake, calls, .. } = self.shared;
         for (call, wanted) in calls.iter().zip(tool.functions.wanted(collection)) {
             call.wanted.store(wanted, Ordering::Relaxed);
@@ -93,7 +93,7 @@ impl Backend for Rocm {
         let path = tool.sdk.library.path.display();
         intake.inform(format!("rocprofiler-sdk {major}.{minor} from {path}"));
         for gpu in &tool.gpus {
-            intake.state(Fact::Device(Box::new(gpu.device.clone())));
+            intake.submit_fact(Fact::Device(Box::new(gpu.device.clone())));
         }
         Ok(())
     }

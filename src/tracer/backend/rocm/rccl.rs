@@ -16,8 +16,8 @@ use crate::os::per_process::PerProcess;
 use crate::os::{self, lock, process};
 use crate::trace::activity::Operation;
 use crate::tracer::backend::collectives::communicators::{self, MAX_COMMUNICATORS};
-use crate::tracer::backend::collectives::{self, Details, Grouping, Request};
-use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::backend::collectives::{self, CollectiveRequest, Grouping, RequestDetails};
+use crate::tracer::backend::record::{Malformed, RecordBytes};
 
 const SUCCESS: u32 = 0;
 const IN_PROGRESS: u32 = 7;
@@ -105,9 +105,9 @@ fn known_communicators() -> MutexGuard<'static, FxHashMap<u64, RcclCommunicator>
 pub unsafe fn on_call(
     function: RcclFunction,
     is_enter: bool,
-    payload: Record,
+    payload: RecordBytes,
 ) -> Result<(), Malformed> {
-    let arguments = Record(payload.0.get(ARGUMENTS..).unwrap_or_default());
+    let arguments = RecordBytes(payload.0.get(ARGUMENTS..).unwrap_or_default());
     if !is_enter {
         collectives::leave();
         let has_failed =
@@ -132,8 +132,8 @@ pub unsafe fn on_call(
 unsafe fn read_request(
     operation: Operation,
     at: ArgumentOffsets,
-    arguments: Record,
-) -> Result<Request, Malformed> {
+    arguments: RecordBytes,
+) -> Result<CollectiveRequest, Malformed> {
     // SAFETY: the program is passing this address to RCCL as a communicator.
     let communicator = unsafe { look_up(arguments.u64(at.communicator)?) };
     let (rank, size) = communicator.and_then(|communicator| communicator.rank_and_size).unzip();
@@ -146,14 +146,14 @@ unsafe fn read_request(
         (_, count) => count,
     };
     let data_type = DATA_TYPES.get(arguments.u32(at.data_type)? as usize);
-    let mut details = Details::default();
+    let mut details = RequestDetails::default();
     if let Some(&(name, _)) = data_type
         && crate::tracer::intake::recording().is_some()
     {
         details.data_type = Some(name.into());
     }
     let number = |offset: Option<usize>| offset.map(|offset| arguments.u32(offset)).transpose();
-    Ok(Request {
+    Ok(CollectiveRequest {
         operation,
         communicator: communicator.map(|communicator| communicator.id),
         rank,
@@ -168,7 +168,10 @@ unsafe fn read_request(
 ///
 /// # Safety
 /// `arguments` are those of a call of `function` that has just succeeded.
-unsafe fn follow_membership(function: RcclFunction, arguments: Record) -> Result<(), Malformed> {
+unsafe fn follow_membership(
+    function: RcclFunction,
+    arguments: RecordBytes,
+) -> Result<(), Malformed> {
     // SAFETY: the call has succeeded, so it has written its communicators to that array.
     let made = |offset, index| Ok(unsafe { word_at(arguments.u64(offset)?, index) });
     match function {
@@ -193,7 +196,7 @@ unsafe fn follow_membership(function: RcclFunction, arguments: Record) -> Result
         RcclFunction::Destroy => {
             let gone = known_communicators().remove(&arguments.u64(0)?);
             if let Some(RcclCommunicator { id, rank_and_size: Some((rank, _)), .. }) = gone {
-                communicators::quit(id, rank);
+                communicators::leave(id, rank);
             }
         }
         RcclFunction::Communicate(..) | RcclFunction::Group(_) => {}

@@ -12,7 +12,7 @@ use super::sdk::{RecordHeader, size_prefixed};
 use super::{CALLBACK_STATE, CallbackState};
 use crate::os::{self, lock};
 use crate::trace::activity::{Activity, Count};
-use crate::tracer::backend::record::Record;
+use crate::tracer::backend::record::RecordBytes;
 
 /// Decodes each buffer and submits its work. It keeps its vectors from one buffer to the next.
 pub struct RecordReceiver {
@@ -31,7 +31,7 @@ impl RecordReceiver {
     fn receive<'a>(
         &mut self,
         shared: &CallbackState,
-        records: impl Iterator<Item = (u32, Record<'a>)>,
+        records: impl Iterator<Item = (u32, RecordBytes<'a>)>,
     ) {
         for (kind, record) in records {
             if let Ok(epoch) = decode::epoch(record) {
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn on_records(
 ) {
     const TRACING: u32 = 1;
     let Some(shared) = CALLBACK_STATE.get() else { return };
-    os::contain((), || {
+    os::catch_panic((), || {
         // SAFETY: the array has `len` pointers, whose headers live until this callback returns.
         let headers = (0..len).filter_map(|index| unsafe { headers.add(index).read().as_ref() });
         let headers = headers.filter(|header| header.category == TRACING);

@@ -8,7 +8,7 @@ use super::sdk::ARGUMENTS;
 use crate::os::library::{self, Library, string_at};
 use crate::os::process;
 use crate::tracer::backend::ranges;
-use crate::tracer::backend::record::{Malformed, Record};
+use crate::tracer::backend::record::{Malformed, RecordBytes};
 use crate::tracer::intake::Payload;
 
 // Both libraries give their functions these numbers.
@@ -53,7 +53,7 @@ pub unsafe fn on_legacy_call(function: u32, &[message, number]: &[u64; 2]) {
 pub(super) unsafe fn on_sdk_call(
     function: u32,
     is_enter: bool,
-    payload: Record,
+    payload: RecordBytes,
 ) -> Result<(), Malformed> {
     // A range begins as its call returns, and ends as its call begins.
     if is_enter == matches!(function, PUSH | START) {

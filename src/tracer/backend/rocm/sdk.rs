@@ -7,7 +7,7 @@ use std::{ptr, slice};
 use super::agent::Agent;
 use crate::os::library::{self, Library, c_bytes, function_table, string_at};
 use crate::os::log::log;
-use crate::tracer::backend::record::Record;
+use crate::tracer::backend::record::RecordBytes;
 
 /// The values of `rocprofiler_callback_tracing_kind_t`.
 pub mod callback_kind {
@@ -219,7 +219,7 @@ impl Sdk {
             out: *mut c_void,
         ) -> u32 {
             // SAFETY: `out` is the list below, and the SDK passes `len` agents with their strings.
-            crate::os::contain((), || unsafe {
+            crate::os::catch_panic((), || unsafe {
                 let gpus = &mut *out.cast::<Vec<Agent>>();
                 for index in 0..len {
                     let agent = size_prefixed(agents.add(index).read());
@@ -290,9 +290,9 @@ impl Sdk {
 ///
 /// # Safety
 /// `start` is null, or points to such a struct that lives for `'a`.
-pub unsafe fn size_prefixed<'a>(start: *const u64) -> Record<'a> {
+pub unsafe fn size_prefixed<'a>(start: *const u64) -> RecordBytes<'a> {
     // SAFETY: the struct's first word is its size in bytes, and it lives for `'a`.
-    Record(unsafe {
+    RecordBytes(unsafe {
         start.as_ref().map_or(&[], |&size| slice::from_raw_parts(start.cast(), size as usize))
     })
 }

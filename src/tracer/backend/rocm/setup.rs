@@ -7,10 +7,10 @@ use rustix::fs::Access;
 
 use super::locate;
 use crate::os::library::Library;
-use crate::tracer::backend::vendor::{Finding, Injection, Vendor, with_version};
+use crate::tracer::backend::vendor::{DoctorCheck, Injection, Vendor, with_version};
 
 pub const VENDOR: Vendor =
-    Vendor { name: "AMD", library_setting: "rocprofiler_library", inject, examine };
+    Vendor { name: "AMD", library_setting: "rocprofiler_library", inject, run_checks };
 
 const DRIVER: &str = "/dev/kfd";
 
@@ -23,7 +23,7 @@ fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), Strin
     Ok(())
 }
 
-fn examine(setting: Option<&Path>) -> Vec<Finding> {
+fn run_checks(setting: Option<&Path>) -> Vec<DoctorCheck> {
     let driver = rustix::fs::access(DRIVER, Access::READ_OK | Access::WRITE_OK).map_err(|error| {
         format!(
             "{DRIVER}: {error}; install amdgpu and join the group `render`, or give the container \

@@ -4,8 +4,8 @@
 use std::ptr;
 
 use super::sdk::{ARGUMENTS, CallbackRecord, Sdk};
-use crate::tracer::backend::record::{Malformed, Record};
-use crate::tracer::backend::registry::Function;
+use crate::tracer::backend::record::{Malformed, RecordBytes};
+use crate::tracer::backend::registry::ApiFunction;
 
 /// The offset of the stream in both `hipLaunchConfig_t` and `HIP_LAUNCH_CONFIG`.
 const STREAM_IN_CONFIG: usize = 32;
@@ -25,7 +25,7 @@ pub enum StreamLocation {
 impl StreamLocation {
     /// Works out where `function` takes its stream, from the `record` of one of its calls.
     pub fn of<const ADDED: usize>(
-        function: &Function,
+        function: &ApiFunction,
         sdk: &Sdk,
         record: CallbackRecord<ADDED>,
     ) -> Self {
@@ -40,7 +40,7 @@ impl StreamLocation {
     ///
     /// # Safety
     /// `payload` is that of a call of the function, in progress.
-    pub unsafe fn read(&self, payload: Record) -> Result<Option<u64>, Malformed> {
+    pub unsafe fn read(&self, payload: RecordBytes) -> Result<Option<u64>, Malformed> {
         Ok(match *self {
             Self::Nowhere => Some(0),
             Self::Argument(offset) => Some(payload.u64(ARGUMENTS + offset)?),

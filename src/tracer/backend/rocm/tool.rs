@@ -16,8 +16,8 @@ use super::sdk::{Sdk, callback_kind, record_kind};
 use crate::os::log::log;
 use crate::os::pci;
 use crate::trace::activity::Role;
-use crate::tracer::backend::Collection;
-use crate::tracer::backend::registry::Registry;
+use crate::tracer::backend::CollectionSettings;
+use crate::tracer::backend::registry::FunctionRegistry;
 
 /// Only the thread that initializes the SDK ever sets this, so no thread can block on it.
 static TOOL: OnceLock<Result<Tool, String>> = OnceLock::new();
@@ -25,7 +25,7 @@ static TOOL: OnceLock<Result<Tool, String>> = OnceLock::new();
 /// The SDK, and everything that we set up in it or learned from it when we registered.
 pub struct Tool {
     pub(super) sdk: Sdk,
-    pub(super) functions: Registry,
+    pub(super) functions: FunctionRegistry,
     pub(super) rccl_functions: FxHashMap<u32, RcclFunction>,
     /// The SDK's id for `hipSetDevice`.
     pub(super) set_device: Option<u32>,
@@ -37,7 +37,7 @@ pub struct Tool {
 
 /// Sets up our contexts, which the SDK allows only during the tool's `initialize`. Later sessions
 /// can record only the HIP calls that `collection` wants, and those that launch or wait.
-pub fn register(sdk: Sdk, collection: &Collection) {
+pub fn register(sdk: Sdk, collection: &CollectionSettings) {
     let _ = TOOL.set(configure(sdk, collection));
 }
 
@@ -46,11 +46,11 @@ pub fn registered() -> Option<Result<&'static Tool, String>> {
     TOOL.get().map(|tool| tool.as_ref().map_err(String::clone))
 }
 
-fn configure(sdk: Sdk, collection: &Collection) -> Result<Tool, String> {
-    let functions = Registry::new(|id| sdk.function_name(callback_kind::HIP, id));
+fn configure(sdk: Sdk, collection: &CollectionSettings) -> Result<Tool, String> {
+    let functions = FunctionRegistry::new(|id| sdk.function_name(callback_kind::HIP, id));
     let mut gpus = sdk.gpus()?;
     for gpu in &mut gpus {
-        pci::number(&mut gpu.device);
+        pci::set_machine_index(&mut gpu.device);
     }
     let set_device = functions.iter().find(|(_, function)| &*function.call.name == "hipSetDevice");
     let set_device = set_device.map(|(id, _)| id);

@@ -14,10 +14,10 @@ use super::decode::Decoder;
 use super::pti::{BufferCompleted, BufferRequested};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, library};
-use crate::tracer::backend::lender::{Lender, hand_over};
-use crate::tracer::backend::pool::Size;
+use crate::tracer::backend::lender::{BufferLender, hand_over};
+use crate::tracer::backend::pool::BufferSize;
 
-pub static LENDER: PerProcess<Lender<Decoder>> = PerProcess::empty();
+pub static LENDER: PerProcess<BufferLender<Decoder>> = PerProcess::empty();
 
 static USES_OUR_BUFFERS: AtomicBool = AtomicBool::new(false);
 static OTHER_TOOL_REQUEST: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
@@ -42,7 +42,9 @@ pub unsafe extern "C" fn on_request(buffer: *mut *mut u8, size: *mut usize) {
         return unsafe { mem::transmute::<*mut c_void, BufferRequested>(theirs)(buffer, size) };
     }
     // PTI crashes if it gets no buffer, so the request is never refused.
-    let lent = os::contain(None, || LENDER.get_or_init(Lender::default).lend(Size::Small, false));
+    let lent = os::catch_panic(None, || {
+        LENDER.get_or_init(BufferLender::default).lend(BufferSize::Small, false)
+    });
     // SAFETY: PTI passes pointers that are valid for writes.
     unsafe { hand_over(lent, buffer, size) };
 }

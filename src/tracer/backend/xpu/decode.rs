@@ -4,7 +4,7 @@
 use rustc_hash::FxHashMap;
 
 use super::handles;
-use super::in_flight::{PendingLaunch, PendingLaunches};
+use super::in_flight::{LaunchInFlight, LaunchesInFlight};
 use super::pti::API_GROUPS;
 use crate::os::pci;
 use crate::trace::activity::{
@@ -12,9 +12,9 @@ use crate::trace::activity::{
     EventId, Fact, HostEvent, Interval, KernelCache, Name, NameCache, PciAddress, Place, Role,
     Slice, StreamId, ThreadId, Timing, Work, WorkKind,
 };
-use crate::tracer::backend::Collection;
-use crate::tracer::backend::record::{Malformed, Record};
-use crate::tracer::backend::registry::Registry;
+use crate::tracer::backend::CollectionSettings;
+use crate::tracer::backend::record::{Malformed, RecordBytes};
+use crate::tracer::backend::registry::FunctionRegistry;
 
 /// The values of `pti_view_kind`.
 pub mod kind {
@@ -109,7 +109,7 @@ struct ApiFunction {
 
 /// Decodes the records of one session, and numbers the devices and queues that they mention.
 pub struct Decoder {
-    pub in_flight: PendingLaunches,
+    pub in_flight: LaunchesInFlight,
     /// Our worker thread, whose own calls to Level Zero are left out of the trace.
     pub own_thread: Option<ThreadId>,
     /// The functions of each of the [`API_GROUPS`], indexed by their ids.
@@ -126,7 +126,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(registries: &[Registry], collection: &Collection) -> Self {
+    pub fn new(registries: &[FunctionRegistry], collection: &CollectionSettings) -> Self {
         let functions = registries.iter().map(|registry| {
             let describe = |(id, is_wanted)| {
                 let call = &registry.get(id)?.call;
@@ -141,7 +141,7 @@ impl Decoder {
             (0..).zip(registry.wanted(collection)).map(describe).collect()
         });
         Self {
-            in_flight: PendingLaunches::default(),
+            in_flight: LaunchesInFlight::default(),
             own_thread: None,
             functions: functions.collect(),
             devices: Vec::new(),
@@ -160,7 +160,7 @@ impl Decoder {
         string: impl Fn(u64) -> &'a [u8],
         out: &mut Vec<Activity>,
     ) -> Decoded {
-        let record = Record(record);
+        let record = RecordBytes(record);
         let (kind, layout) = match record.u32(0)? {
             kind::KERNEL => (WorkKind::Kernel, &KERNEL),
             kind::COPY => (WorkKind::Copy(direction(record.u32(4)?)), &COPY),
@@ -226,7 +226,7 @@ impl Decoder {
             let mut device = Device::new(id, "Intel GPU".to_owned(), "Intel");
             device.pci = PciAddress::parse(&text);
             device.uuid = Some(uuid);
-            pci::number(&mut device);
+            pci::set_machine_index(&mut device);
             out.push(Activity::Fact(Fact::Device(Box::new(device))));
         }
         Ok(id)
@@ -251,7 +251,7 @@ impl Decoder {
         self.functions.get(group)?.get(id as usize)?.as_ref()
     }
 
-    fn call(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
+    fn call(&mut self, record: RecordBytes, out: &mut Vec<Activity>) -> Decoded {
         let time = record.interval(8)?;
         let group = record.u32(24)?;
         let id = record.u32(28)?;
@@ -299,7 +299,7 @@ impl Decoder {
         }
         if let Some(kind) = launched_by(call) {
             let list = handles.map_or(0, |handles| handles.list);
-            self.in_flight.on_launch(number, PendingLaunch { kind, at: call.time.start, list });
+            self.in_flight.on_launch(number, LaunchInFlight { kind, at: call.time.start, list });
         }
         let (Some(handles), Some(correlation)) = (handles, call.correlation) else { return };
         let dependency = if call.role == Role::SynchronizeStream {
@@ -315,7 +315,7 @@ impl Decoder {
         out.push(Activity::Dependency(correlation, dependency));
     }
 
-    fn external_id(&mut self, record: Record) -> Decoded {
+    fn external_id(&mut self, record: RecordBytes) -> Decoded {
         let name = match record.u32(16)? {
             custom @ 3..=5 => format!("external_id_{}", custom - 2),
             _ => "external_id".to_owned(),
@@ -327,7 +327,7 @@ impl Decoder {
         Ok(())
     }
 
-    fn synchronization(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
+    fn synchronization(&mut self, record: RecordBytes, out: &mut Vec<Activity>) -> Decoded {
         let kind = record.u32(4)?;
         let queue = record.u64(16)?;
         let event = record.u64(24)?;
@@ -375,7 +375,7 @@ impl Decoder {
         Ok(())
     }
 
-    fn overhead(&mut self, record: Record, out: &mut Vec<Activity>) -> Decoded {
+    fn overhead(&mut self, record: RecordBytes, out: &mut Vec<Activity>) -> Decoded {
         let name = self
             .names
             .get(OVERHEADS.get(record.u32(48)? as usize).unwrap_or(&OVERHEADS[0]).as_bytes());

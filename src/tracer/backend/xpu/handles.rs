@@ -142,7 +142,7 @@ unsafe extern "C" fn log_handles<const EVENT: usize>(
             event: if EVENT == 0 { 0 } else { **parameters.add(EVENT) },
         }
     };
-    os::contain((), || {
+    os::catch_panic((), || {
         let (thread, now) = (os::thread::current(), clock::now());
         let mut log = lock(log);
         if log.count < MAX_ENTRIES {

@@ -12,7 +12,7 @@ const MAX_EARLY_WORK: usize = 64;
 
 /// A call that launched GPU work whose record has not arrived.
 #[derive(Clone, Copy)]
-pub struct PendingLaunch {
+pub struct LaunchInFlight {
     pub kind: WorkKind,
     pub at: Nanos,
     /// The handle of its command list.
@@ -21,8 +21,8 @@ pub struct PendingLaunch {
 
 /// The pending launches of a session, keyed by PTI's correlation ids.
 #[derive(Default)]
-pub struct PendingLaunches {
-    launches: BTreeMap<u32, PendingLaunch>,
+pub struct LaunchesInFlight {
+    launches: BTreeMap<u32, LaunchInFlight>,
     /// The ids of work whose record came before that of its launch. This happens if another thread
     /// finds the work finished before the launch has returned.
     early_work: VecDeque<u32>,
@@ -30,8 +30,8 @@ pub struct PendingLaunches {
     end: Option<Nanos>,
 }
 
-impl PendingLaunches {
-    pub fn on_launch(&mut self, id: u32, launch: PendingLaunch) {
+impl LaunchesInFlight {
+    pub fn on_launch(&mut self, id: u32, launch: LaunchInFlight) {
         let is_wanted = self.end.is_none_or(|end| launch.at < end);
         if is_wanted && !self.early_work.contains(&id) && self.launches.len() < MAX_LAUNCHES {
             self.launches.insert(id, launch);
@@ -56,7 +56,7 @@ impl PendingLaunches {
         self.launches.values().map(|launch| launch.at).min()
     }
 
-    pub fn take_all(&mut self) -> BTreeMap<u32, PendingLaunch> {
+    pub fn take_all(&mut self) -> BTreeMap<u32, LaunchInFlight> {
         std::mem::take(&mut self.launches)
     }
 }

@@ -30,7 +30,7 @@ pub fn function(name: &str) -> *mut c_void {
         // SAFETY: the symbol is only taken as an address, which suits any type.
         unsafe { loader.function(name).ok() }
     };
-    os::contain(None, find).unwrap_or(ptr::null_mut())
+    os::catch_panic(None, find).unwrap_or(ptr::null_mut())
 }
 
 /// Starts Level Zero's GPU drivers in this process.

@@ -23,9 +23,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use setup::VENDOR;
 
-use super::lender::Lender;
-use super::registry::Registry;
-use super::{Backend, Collection, HostCalls};
+use super::lender::BufferLender;
+use super::registry::FunctionRegistry;
+use super::{Backend, CollectionSettings, HostCalls};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
 use crate::trace::activity::{Api, Count, MILLISECOND, Nanos};
@@ -66,10 +66,10 @@ pub fn claim_attachment(wants_counters: impl FnOnce() -> bool) -> bool {
 /// The [`Backend`] that records Level Zero and SYCL programs.
 pub struct Xpu {
     intake: &'static Intake,
-    lender: &'static Lender<Decoder>,
+    lender: &'static BufferLender<Decoder>,
     library_setting: Option<PathBuf>,
-    registries: Vec<Registry>,
-    collection: Collection,
+    registries: Vec<FunctionRegistry>,
+    collection: CollectionSettings,
     state: CollectionState,
     is_paused: bool,
     signalled_event: Option<SignalledEvent>,
@@ -89,10 +89,10 @@ impl Xpu {
     pub fn new(intake: &'static Intake, library_setting: Option<&Path>) -> Self {
         Self {
             intake,
-            lender: buffers::LENDER.get_or_init(Lender::default),
+            lender: buffers::LENDER.get_or_init(BufferLender::default),
             library_setting: library_setting.map(Path::to_owned),
             registries: Vec::new(),
-            collection: Collection::default(),
+            collection: CollectionSettings::default(),
             state: CollectionState::Failed,
             is_paused: false,
             signalled_event: None,
@@ -175,7 +175,7 @@ impl Backend for Xpu {
         Api::LevelZero
     }
 
-    fn start(&mut self, collection: &Collection) -> Result<(), String> {
+    fn start(&mut self, collection: &CollectionSettings) -> Result<(), String> {
         let pti = self.start_pti().map_err(not_traced)?;
         self.collection = collection.clone();
         self.is_paused = false;

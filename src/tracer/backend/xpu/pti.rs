@@ -9,7 +9,7 @@ use super::{locate, subscriber, teardown};
 use crate::os::library::{self, Library, c_bytes, function_table};
 use crate::os::log::log;
 use crate::os::process;
-use crate::tracer::backend::registry::Registry;
+use crate::tracer::backend::registry::FunctionRegistry;
 
 pub type BufferRequested = unsafe extern "C" fn(*mut *mut u8, *mut usize);
 pub type BufferCompleted = unsafe extern "C" fn(*mut u8, usize, usize);
@@ -88,8 +88,8 @@ impl Pti {
         call!(self.flush())
     }
 
-    pub fn functions(&self, group: u32) -> Registry {
-        Registry::new(|id| self.function_name(group, id))
+    pub fn functions(&self, group: u32) -> FunctionRegistry {
+        FunctionRegistry::new(|id| self.function_name(group, id))
     }
 
     fn function_name(&self, group: u32, id: u32) -> Option<String> {

@@ -8,10 +8,10 @@ use std::process::Command;
 use super::locate::{self, CORE, DISPATCHER, INSTALL_ADVICE};
 use super::{loader, subscriber};
 use crate::os::library::{self, Library};
-use crate::tracer::backend::vendor::{Finding, Injection, Vendor, with_version};
+use crate::tracer::backend::vendor::{DoctorCheck, Injection, Vendor, with_version};
 
 pub const VENDOR: Vendor =
-    Vendor { name: "Intel", library_setting: "pti_library", inject, examine };
+    Vendor { name: "Intel", library_setting: "pti_library", inject, run_checks };
 
 const TRACING_LAYER: &str = "libze_tracing_layer.so.1";
 const UPDATE_LEVEL_ZERO: &str = "install a recent Level Zero (libze1)";
@@ -50,7 +50,7 @@ fn inject(injection: &mut Injection, setting: Option<&Path>) -> Result<(), Strin
     Ok(())
 }
 
-fn examine(setting: Option<&Path>) -> Vec<Finding> {
+fn run_checks(setting: Option<&Path>) -> Vec<DoctorCheck> {
     let loader = find_loader(None);
     let level_zero = match &loader {
         Some(loader) => start_level_zero(loader),

@@ -162,7 +162,7 @@ macro_rules! call_original {
 /// Runs `change` unless the current call into PTI is one of our own.
 fn if_called_by_other_tool(change: impl FnOnce(&mut PtiSharing)) {
     if !thread::is_ours() {
-        os::contain((), || change(&mut lock_state()));
+        os::catch_panic((), || change(&mut lock_state()));
     }
 }
 

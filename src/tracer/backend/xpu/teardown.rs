@@ -41,7 +41,7 @@ pub fn adopt_during(start: impl FnOnce()) {
 pub fn adopt_if_from_pti(handler: ExitHandler) -> ExitHandler {
     let is_from_pti =
         || library::file_of(handler.library).is_some_and(|file| library::is_named(&file, CORE));
-    if !IS_STARTING_PTI.load(Ordering::SeqCst) || !os::contain(false, is_from_pti) {
+    if !IS_STARTING_PTI.load(Ordering::SeqCst) || !os::catch_panic(false, is_from_pti) {
         return handler;
     }
     ExitHandler {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::Duration;
 
-use super::environment::{self, Assignment};
+use super::environment::{self, ParentRequest};
 use super::inbox::Inbox;
-use super::recording::{Owner, Request};
+use super::request::{SessionOwner, SessionRequest};
 use super::sessions::Sessions;
 use super::settings::{Author, Settings};
 use super::timed_mutex::TimedMutex;
@@ -14,8 +14,8 @@ use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::trace::activity::{MILLISECOND, Nanos, Notice, SECOND, notes};
 use crate::trace::sink::collector::CollectorSink;
-use crate::trace::sink::control::Ordered;
-use crate::trace::sink::traced::{Connection, ServiceEvent, Start, TraceWriter};
+use crate::trace::sink::control::PidRequest;
+use crate::trace::sink::traced::{ServiceEvent, StartDataSource, TraceWriter, TracedConnection};
 use crate::tracer::backend::Backend;
 
 /// The trigger that `trigger_on_kernel_over` fires.
@@ -36,17 +36,17 @@ pub enum WorkerCommand {
     AddBackend(Box<dyn Backend>),
     /// Record for the `gpufetto record` that started this process, during the time that it asks
     /// for.
-    RecordForParent(Assignment),
+    RecordForParent(ParentRequest),
     /// Record for a `gpufetto record --pid` that has called on the control socket.
-    RecordForPidRequest(Box<Ordered>),
+    RecordForPidRequest(Box<PidRequest>),
     /// Complete once `traced` has announced its running sessions, or has turned out to be absent.
     /// From now on, these settings are the defaults of the sessions that other processes ask for.
     AwaitTraced(Box<Settings>, CompletionSender),
     /// Act on a message from `traced`.
     Traced(ServiceEvent),
     /// Start a session that the program has asked for.
-    Start(Box<Request>),
-    Stop(Owner, CompletionSender),
+    Start(Box<SessionRequest>),
+    Stop(SessionOwner, CompletionSender),
     /// Fire this trigger in `traced`.
     Trigger(String),
     /// Tick now. The worker then also computes its next deadline again.
@@ -69,12 +69,12 @@ pub struct WorkerState {
     /// The defaults of the sessions that `traced` or `record --pid` asks for.
     session_defaults: Settings,
     /// What the parent `gpufetto record` has asked for, until that session starts.
-    assignment: Option<Assignment>,
+    assignment: Option<ParentRequest>,
     /// When to stop each session that has a fixed length.
-    scheduled_stops: Vec<(Nanos, Owner)>,
+    scheduled_stops: Vec<(Nanos, SessionOwner)>,
     /// Each of these gets a message once a session's trace has been sent to its `gpufetto record`.
     collector_completions: Vec<Receiver<()>>,
-    traced: Option<Arc<Connection>>,
+    traced: Option<Arc<TracedConnection>>,
     /// This is held until `traced` has announced its running sessions.
     handshake: Option<CompletionSender>,
     next_tick: Nanos,
@@ -131,7 +131,7 @@ impl WorkerState {
         if self.has_ended {
             return;
         }
-        let has_panicked = os::contain(true, || {
+        let has_panicked = os::catch_panic(true, || {
             if let Some(command) = command {
                 self.execute(command);
             }
@@ -146,15 +146,15 @@ impl WorkerState {
             self.panics += 1;
             if self.panics == MAX_PANICS {
                 self.has_ended = true;
-                self.sessions.sources.switch_off();
+                self.sessions.backends.switch_off();
             }
         }
     }
 
     /// Lets the stopped backends try to detach, and returns whether all have done so.
     pub fn detach(&mut self, is_last_try: bool) -> bool {
-        self.sessions.sources.detach(is_last_try);
-        self.sessions.sources.next_try().is_none()
+        self.sessions.backends.detach(is_last_try);
+        self.sessions.backends.next_try().is_none()
     }
 
     /// Returns when the next step is due. While nothing is, this returns `None`, and the worker
@@ -164,7 +164,7 @@ impl WorkerState {
         let needs_ticks = has_backlog || !self.sessions.active.is_empty();
         let deadlines = [
             if needs_ticks { Some(self.next_tick) } else { None },
-            self.sessions.sources.next_try(),
+            self.sessions.backends.next_try(),
             self.assignment.as_ref().map(|assignment| assignment.window.start),
             self.scheduled_stops.iter().map(|&(end, _)| end).min(),
         ];
@@ -236,7 +236,7 @@ impl WorkerState {
         }
     }
 
-    fn start_for_parent(&mut self, assignment: &Assignment, now: Nanos) {
+    fn start_for_parent(&mut self, assignment: &ParentRequest, now: Nanos) {
         if assignment.window.end <= now {
             log!(DEBUG, "not recorded: the time that `gpufetto record` asked for is over");
             return;
@@ -245,9 +245,9 @@ impl WorkerState {
             Ok((sink, sent)) => {
                 log!(DEBUG, "connected to `gpufetto record`", socket = assignment.socket);
                 self.collector_completions.push(sent);
-                self.scheduled_stops.push((assignment.window.end, Owner::Collector));
-                self.sessions.start(Request {
-                    owner: Owner::Collector,
+                self.scheduled_stops.push((assignment.window.end, SessionOwner::Collector));
+                self.sessions.start(SessionRequest {
+                    owner: SessionOwner::Collector,
                     trace: assignment.trace(),
                     shares_pid_namespace: sink.shares_pid_namespace(),
                     sink: Box::new(sink),
@@ -262,15 +262,15 @@ impl WorkerState {
         }
     }
 
-    fn start_for_pid_request(&mut self, Ordered { order, sink, sent }: Ordered) {
+    fn start_for_pid_request(&mut self, PidRequest { order, sink, sent }: PidRequest) {
         log!(DEBUG, "`gpufetto record` asks for a session", order);
-        let (owner, trace) = (Owner::PidRequest { trace: order.trace }, order.trace);
+        let (owner, trace) = (SessionOwner::PidRequest { trace: order.trace }, order.trace);
         let (settings, notices) = self.session_settings(&order.settings);
         self.collector_completions.retain(|sent| sent.try_recv() == Err(TryRecvError::Empty));
         self.collector_completions.push(sent);
         let shares_pid_namespace = sink.shares_pid_namespace();
         let sink = Box::new(sink);
-        self.sessions.start(Request {
+        self.sessions.start(SessionRequest {
             owner,
             trace,
             sink,
@@ -301,13 +301,15 @@ impl WorkerState {
             (ServiceEvent::Settled, _) => self.handshake = None,
             (ServiceEvent::Disconnected, _) => {
                 self.traced = None;
-                self.sessions.stop(|owner| matches!(owner, Owner::Traced { .. }), STOP_TIMEOUT);
+                self.sessions
+                    .stop(|owner| matches!(owner, SessionOwner::Traced { .. }), STOP_TIMEOUT);
             }
             (ServiceEvent::Start(start), Some(traced)) => {
                 self.start_traced(&traced, start);
             }
             (ServiceEvent::Stop { instance }, Some(traced)) => {
-                self.sessions.stop(|owner| owner == Owner::Traced { instance }, STOP_TIMEOUT);
+                self.sessions
+                    .stop(|owner| owner == SessionOwner::Traced { instance }, STOP_TIMEOUT);
                 traced.notify_stopped(instance);
             }
             (ServiceEvent::Flush { request }, Some(traced)) => {
@@ -320,7 +322,7 @@ impl WorkerState {
             }
             (ServiceEvent::ClearIncrementalState { instances }, _) => {
                 for session in &mut self.sessions.active {
-                    if let Owner::Traced { instance } = session.owner
+                    if let SessionOwner::Traced { instance } = session.owner
                         && instances.contains(&instance)
                     {
                         session.pipeline.start_afresh();
@@ -331,15 +333,15 @@ impl WorkerState {
         }
     }
 
-    fn start_traced(&mut self, traced: &Arc<Connection>, start: Start) {
-        let Start { instance, trace, buffer, settings: text } = start;
+    fn start_traced(&mut self, traced: &Arc<TracedConnection>, start: StartDataSource) {
+        let StartDataSource { instance, trace, buffer, settings: text } = start;
         log!(DEBUG, "traced asks for a session", instance, buffer, settings = text);
         let (settings, mut notices) = self.session_settings(&text);
         if let Some(command) = environment::command() {
             notices.push(Notice::Info(format!("{}{command}", notes::STARTED_BY)));
         }
-        self.sessions.start(Request {
-            owner: Owner::Traced { instance },
+        self.sessions.start(SessionRequest {
+            owner: SessionOwner::Traced { instance },
             trace,
             sink: Box::new(TraceWriter::new(traced.clone(), buffer)),
             settings,
@@ -354,9 +356,9 @@ impl WorkerState {
     fn exit(&mut self) -> Vec<Receiver<()>> {
         log!(DEBUG, "the process is exiting");
         self.has_ended = true;
-        let waits = self.sessions.sources.any_records_only_finished_work();
+        let waits = self.sessions.backends.any_records_only_finished_work();
         self.sessions.stop(|_| true, if waits { STOP_TIMEOUT } else { 0 });
-        self.sessions.sources.switch_off();
+        self.sessions.backends.switch_off();
         if let Some(traced) = &self.traced {
             traced.send_backlog();
         }

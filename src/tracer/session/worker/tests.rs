@@ -6,10 +6,10 @@ use std::thread;
 use super::*;
 use crate::trace::activity::Api;
 use crate::trace::sink::{Full, Medium, Sink};
-use crate::tracer::backend::{Collection, Detaching};
+use crate::tracer::backend::{CollectionSettings, DetachProgress};
 use crate::tracer::intake::Intake;
+use crate::tracer::session::backends::Backends;
 use crate::tracer::session::inbox;
-use crate::tracer::session::sources::Sources;
 
 /// A backend that reports each call that it gets.
 struct ReportingBackend(Sender<&'static str>);
@@ -19,7 +19,7 @@ impl Backend for ReportingBackend {
         Api::Custom
     }
 
-    fn start(&mut self, _: &Collection) -> Result<(), String> {
+    fn start(&mut self, _: &CollectionSettings) -> Result<(), String> {
         self.0.send("start").map_err(|error| error.to_string())
     }
 
@@ -31,9 +31,9 @@ impl Backend for ReportingBackend {
         self.0.send("stop").unwrap();
     }
 
-    fn detach(&mut self, _: bool) -> Detaching {
+    fn detach(&mut self, _: bool) -> DetachProgress {
         self.0.send("detach").unwrap();
-        Detaching::Done
+        DetachProgress::Done
     }
 }
 
@@ -55,9 +55,9 @@ impl Sink for PanickingSink {
     }
 }
 
-fn session_that_panics() -> Box<Request> {
-    Box::new(Request {
-        owner: Owner::Collector,
+fn session_that_panics() -> Box<SessionRequest> {
+    Box::new(SessionRequest {
+        owner: SessionOwner::Collector,
         trace: 0,
         sink: Box::new(PanickingSink),
         settings: Settings::default(),
@@ -69,7 +69,7 @@ fn session_that_panics() -> Box<Request> {
 #[test]
 fn a_panic_detaches_the_backends_and_a_later_session_starts() {
     let intake = Box::leak(Box::new(Intake::new(|| {})));
-    let sessions = Sessions::new(intake, intake.outlet().unwrap(), Sources::new(intake, || {}));
+    let sessions = Sessions::new(intake, intake.outlet().unwrap(), Backends::new(intake, || {}));
     let (commands, inbox) = inbox::channel();
     let state = TimedMutex::empty();
     state.fill(WorkerState::new(sessions, Settings::default(), Vec::new()));

@@ -18,8 +18,8 @@ use super::untaken_branches::{self, OVERDUE, UntakenBranches};
 use super::{callbacks, device_launches, graphs, transfers};
 use crate::os::{self, clock, lock, pci};
 use crate::trace::activity::{Count, Fact, MILLISECOND, Nanos};
-use crate::tracer::backend::Collection;
-use crate::tracer::backend::lender::Lender;
+use crate::tracer::backend::CollectionSettings;
+use crate::tracer::backend::lender::BufferLender;
 use crate::tracer::intake::Intake;
 
 /// If this many flushes find launches but no request for a buffer, another tool has replaced our
@@ -40,10 +40,10 @@ const UNTIMED_NODES: &str = "some nodes of graphs have no times, and are left ou
 pub struct Attachment {
     cupti: &'static Cupti,
     intake: &'static Intake,
-    lender: &'static Lender<Decoder>,
+    lender: &'static BufferLender<Decoder>,
     client: Client,
     /// The settings of the latest session.
-    collection: Collection,
+    collection: CollectionSettings,
     /// The kinds of records that are on, in the order in which they were switched on.
     kinds: Vec<u32>,
     has_described_gpus: bool,
@@ -62,13 +62,13 @@ pub struct Attachment {
 
 impl Attachment {
     pub fn new(cupti: &'static Cupti, intake: &'static Intake, client: Client) -> Self {
-        let lender = LENDER.get_or_init(Lender::default);
+        let lender = LENDER.get_or_init(BufferLender::default);
         Self {
             cupti,
             intake,
             lender,
             client,
-            collection: Collection::default(),
+            collection: CollectionSettings::default(),
             kinds: Vec::new(),
             has_described_gpus: false,
             paused_at: 0,
@@ -86,10 +86,10 @@ impl Attachment {
     /// even if they are not recorded.
     pub fn enable(
         &mut self,
-        collection: &Collection,
+        collection: &CollectionSettings,
         watch_all_calls: bool,
         whole_graphs: bool,
-    ) -> Result<(), cupti::Error> {
+    ) -> Result<(), cupti::CuptiError> {
         let cupti = self.cupti;
         self.disable_kinds(|kind| !WORK_KINDS.contains(&kind) && kind != kind::PEER_COPY);
         self.collection = collection.clone();
@@ -303,8 +303,8 @@ impl Attachment {
             return false;
         };
         for gpu in &mut gpus {
-            pci::number(&mut gpu.device);
-            self.intake.state(Fact::Device(Box::new(gpu.device.clone())));
+            pci::set_machine_index(&mut gpu.device);
+            self.intake.submit_fact(Fact::Device(Box::new(gpu.device.clone())));
         }
         if let Some(decoder) = &mut *lock(&self.lender.decoder) {
             decoder.set_gpus(gpus);
@@ -385,6 +385,6 @@ impl Attachment {
     }
 }
 
-fn warn_cupti_not_released(error: &cupti::Error) {
+fn warn_cupti_not_released(error: &cupti::CuptiError) {
     os::warn(&format!("other tools may find CUPTI taken: {error}"));
 }

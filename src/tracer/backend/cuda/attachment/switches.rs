@@ -11,7 +11,7 @@ use crate::tracer::backend::cuda::{callbacks, gpu};
 pub const WORK_KINDS: [u32; 3] = [kind::KERNEL, kind::COPY, kind::FILL];
 
 impl Attachment {
-    pub(super) fn enable_kinds(&mut self, whole_graphs: bool) -> Result<(), cupti::Error> {
+    pub(super) fn enable_kinds(&mut self, whole_graphs: bool) -> Result<(), cupti::CuptiError> {
         let (cupti, client) = (self.cupti, &self.client);
         let collection = &self.collection;
         if collection.event_timestamps
@@ -54,7 +54,7 @@ impl Attachment {
 
     /// Switches on the records of copies between GPUs, but only if there can be such copies. Once
     /// CUPTI is asked for them, every graph node costs more.
-    pub(super) fn enable_peer_copies(&mut self) -> Result<(), cupti::Error> {
+    pub(super) fn enable_peer_copies(&mut self) -> Result<(), cupti::CuptiError> {
         if self.kinds.contains(&kind::COPY)
             && !self.kinds.contains(&kind::PEER_COPY)
             && gpu::may_have_peers()
@@ -99,7 +99,7 @@ impl Attachment {
 
     /// Enables the callbacks of the recorded calls, and always those of transfers. With
     /// `watch_all_calls`, it also enables those of the other calls that finalizing has to know of.
-    pub(super) fn enable_callbacks(&self, watch_all_calls: bool) -> Result<(), cupti::Error> {
+    pub(super) fn enable_callbacks(&self, watch_all_calls: bool) -> Result<(), cupti::CuptiError> {
         let cupti = self.cupti;
         let Some(subscriber) = self.client.subscriber() else { return Ok(()) };
         let switch_calls = |chosen: fn(Role) -> bool| {

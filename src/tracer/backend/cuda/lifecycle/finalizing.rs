@@ -18,14 +18,14 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::{ActiveSession, CuptiState, LIFECYCLE, Lifecycle, WANTS_SAFE_MOMENT};
+use super::{CuptiSession, CuptiState, LIFECYCLE, Lifecycle, WANTS_SAFE_MOMENT};
 use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::trace::activity::{MILLISECOND, Nanos};
 use crate::tracer::backend::cuda::call_state::{self, GraphUser};
 use crate::tracer::backend::cuda::cupti::{Cupti, Version};
 use crate::tracer::backend::cuda::{CUPTI, leak};
-use crate::tracer::backend::{Collection, Detaching, HostCalls};
+use crate::tracer::backend::{CollectionSettings, DetachProgress, HostCalls};
 
 /// For this long, the worker leaves finalizing to the program's own threads. They are the better
 /// choice, since a thread that is busy finalizing cannot launch or capture a graph at the same
@@ -62,7 +62,7 @@ pub fn try_finalize_here() {
 impl Lifecycle {
     /// Rules finalizing out unless CUPTI is likely to leak. This is called as a session ends, if
     /// the setting `finalize` is unset.
-    pub(super) fn stay_unless_leaking(&mut self, session: &ActiveSession) {
+    pub(super) fn stay_unless_leaking(&mut self, session: &CuptiSession) {
         let version = session.cupti.version;
         // A session that saw CUDA start may have ended before the job made its graphs.
         if !leak::is_expected(version) && !session.saw_cuda_start {
@@ -97,8 +97,8 @@ impl Lifecycle {
 
     /// Makes one try at finalizing CUPTI after a session. It parks CUPTI instead if finalizing is
     /// ruled out, or if the last try finds no safe moment.
-    pub fn try_detach(&mut self, is_last_try: bool) -> Detaching {
-        let CuptiState::Leaving { since, .. } = self.state else { return Detaching::Done };
+    pub fn try_detach(&mut self, is_last_try: bool) -> DetachProgress {
+        let CuptiState::Leaving { since, .. } = self.state else { return DetachProgress::Done };
         if os::thread::is_spawned() && clock::now() < since + HEAD_START && !is_last_try {
             self.update_no_finalize();
         } else if let Err(obstacle) = self.finalize_if_safe()
@@ -110,16 +110,16 @@ impl Lifecycle {
             (self.no_finalize, &mut self.state)
         {
             if !attachment.switch_records_off() {
-                return Detaching::AwaitingProgram;
+                return DetachProgress::AwaitingProgram;
             }
             self.park(no_finalize);
         }
         match (&self.state, call_state::graph_user()) {
             (CuptiState::Leaving { .. }, GraphUser::Another) if !call_state::has_been_called() => {
-                Detaching::AwaitingProgram
+                DetachProgress::AwaitingProgram
             }
-            (CuptiState::Leaving { .. }, _) => Detaching::Trying,
-            _ => Detaching::Done,
+            (CuptiState::Leaving { .. }, _) => DetachProgress::Trying,
+            _ => DetachProgress::Done,
         }
     }
 
@@ -179,7 +179,7 @@ impl Lifecycle {
 }
 
 /// Returns the reason, if there is one, why the settings or CUPTI's version rule finalizing out.
-pub fn no_finalize_for(version: Version, collection: &Collection) -> Option<NoFinalize> {
+pub fn no_finalize_for(version: Version, collection: &CollectionSettings) -> Option<NoFinalize> {
     if !collection.finalize.unwrap_or(version.leaks_after_graphs()) {
         Some(NoFinalize::AlreadyReported)
     } else if version < Version::CUDA_12_6 {

@@ -35,7 +35,7 @@ use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Count, Nanos};
-use crate::tracer::backend::{Collection, HostCalls};
+use crate::tracer::backend::{CollectionSettings, HostCalls};
 use crate::tracer::intake::Intake;
 
 /// Another tool waits at most this long for the worker to be done with CUPTI.
@@ -71,14 +71,14 @@ pub struct Lifecycle {
     has_warned_of_leak: bool,
     leak: Leak,
     /// The session that is under way. It is `None` from the moment that the session begins to end.
-    session: Option<ActiveSession>,
+    session: Option<CuptiSession>,
 }
 
 /// What is needed to attach again for the current session, after giving way to another tool.
-struct ActiveSession {
+struct CuptiSession {
     cupti: &'static Cupti,
     intake: &'static Intake,
-    collection: Collection,
+    collection: CollectionSettings,
     /// Whether the session began before the program started CUDA.
     saw_cuda_start: bool,
     has_explained_kineto: bool,
@@ -125,7 +125,7 @@ pub fn flush_untaken_branches() {
 pub fn give_way(other_can_share: bool) {
     let Some(lifecycle) = LIFECYCLE.get() else { return };
     // The wait has a limit, since this thread may hold the loader's lock, which the worker needs.
-    os::within(GIVE_WAY_WAIT, || {
+    os::poll_until(GIVE_WAY_WAIT, || {
         lifecycle.try_lock().map(|mut lifecycle| lifecycle.give_way(other_can_share)).is_ok()
     });
 }
@@ -137,7 +137,7 @@ impl Lifecycle {
         &mut self,
         cupti: &'static Cupti,
         intake: &'static Intake,
-        collection: &Collection,
+        collection: &CollectionSettings,
     ) -> Result<(), String> {
         let refuse = |why| {
             intake.count(Count::Refusals, 1);
@@ -152,7 +152,7 @@ impl Lifecycle {
         if !collection.keeps_cupti {
             other_tools::intercept_cupti(cupti);
         }
-        let mut session = ActiveSession {
+        let mut session = CuptiSession {
             cupti,
             intake,
             collection: collection.clone(),
@@ -171,13 +171,13 @@ impl Lifecycle {
 
     /// Starts recording with the session's settings. If an idle Kineto has kept CUPTI's callbacks,
     /// it records without callbacks instead.
-    fn record(&mut self, session: &mut ActiveSession) -> Result<(), cupti::Error> {
-        let ActiveSession { cupti, intake, ref collection, .. } = *session;
+    fn record(&mut self, session: &mut CuptiSession) -> Result<(), cupti::CuptiError> {
+        let CuptiSession { cupti, intake, ref collection, .. } = *session;
         match self.record_with(cupti, intake, collection) {
             Err(error) if error.is_other_subscriber() && kineto::is_idle() => {
                 // Without callbacks, no moment is known at which the records of transfers could
                 // safely go off again.
-                let without_callbacks = Collection {
+                let without_callbacks = CollectionSettings {
                     host_calls: HostCalls::Records,
                     omits_transfers: true,
                     ..collection.clone()
@@ -197,8 +197,8 @@ impl Lifecycle {
         &mut self,
         cupti: &'static Cupti,
         intake: &'static Intake,
-        collection: &Collection,
-    ) -> Result<(), cupti::Error> {
+        collection: &CollectionSettings,
+    ) -> Result<(), cupti::CuptiError> {
         if !matches!(self.state, CuptiState::Detached)
             || collection.host_calls == HostCalls::Records
         {
@@ -231,9 +231,9 @@ impl Lifecycle {
         &mut self,
         cupti: &'static Cupti,
         intake: &'static Intake,
-        collection: &Collection,
+        collection: &CollectionSettings,
         whole_graphs: bool,
-    ) -> (Attachment, Result<(), cupti::Error>) {
+    ) -> (Attachment, Result<(), cupti::CuptiError>) {
         let watch_all_calls = self.no_finalize.is_none();
         let enable = |mut attachment: Attachment| {
             let enabled = attachment.enable(collection, watch_all_calls, whole_graphs);
@@ -270,7 +270,7 @@ impl Lifecycle {
         }
         let CuptiState::Recording(attachment) = &mut self.state else { return now };
         let delivered = attachment.flush(now);
-        if let Some(ActiveSession { cupti, intake, collection, .. }) = &self.session {
+        if let Some(CuptiSession { cupti, intake, collection, .. }) = &self.session {
             self.leak.add(cupti.version, attachment.take_kernels());
             if let Err(why) = self.leak.check(cupti.version, collection.max_leak) {
                 intake.end_recordings(&why);
@@ -292,7 +292,7 @@ impl Lifecycle {
             return;
         }
         attachment.pause();
-        os::within(TRANSFER_WAIT, || attachment.switch_records_off());
+        os::poll_until(TRANSFER_WAIT, || attachment.switch_records_off());
         attachment.take_remaining_records(Flush::ForcedMidway);
         self.park(NoFinalize::AlreadyReported);
         if let Some(session) = &self.session {

@@ -8,7 +8,7 @@ pub mod plugin;
 
 use super::nvtx::{Payloads, StructuredPayload};
 use crate::trace::activity::Operation;
-use crate::tracer::backend::collectives::{self, Grouping, Request, communicators};
+use crate::tracer::backend::collectives::{self, CollectiveRequest, Grouping, communicators};
 use crate::tracer::intake::Domain;
 
 /// NCCL's schema ids start here, and are never reused. The constants below are offsets from this
@@ -49,7 +49,7 @@ pub fn on_pop(payloads: Payloads<'_>) {
 }
 
 /// Returns the request in `payload`, if it is that of a collective, a send or a receive.
-fn request_in(payload: &StructuredPayload<'_>) -> Option<Request> {
+fn request_in(payload: &StructuredPayload<'_>) -> Option<CollectiveRequest> {
     let operation = match payload.id.checked_sub(FIRST_SCHEMA)? {
         4 => Operation::AllGather,
         5 => Operation::AllReduce,
@@ -63,13 +63,13 @@ fn request_in(payload: &StructuredPayload<'_>) -> Option<Request> {
         18 => Operation::Scatter,
         _ => return None,
     };
-    Some(Request {
+    Some(CollectiveRequest {
         operation,
         communicator: communicator_in(payload),
         bytes: payload.field("Message size [bytes]").or(payload.field("Bytes"))?.u64(0).ok()?,
         other_rank: number(payload, "Peer rank").or_else(|| number(payload, "Root")),
         reduction: number(payload, "Reduction operation"),
-        ..Request::default()
+        ..CollectiveRequest::default()
     })
 }
 
@@ -85,7 +85,7 @@ fn follow_membership(payload: &StructuredPayload<'_>) -> Option<()> {
         schema if INIT_RANK.contains(&schema) => {
             communicators::join(id, rank?, number(payload, "No. of ranks")?);
         }
-        schema if DESTROY.contains(&schema) => communicators::quit(id, rank?),
+        schema if DESTROY.contains(&schema) => communicators::leave(id, rank?),
         _ => {}
     }
     Some(())

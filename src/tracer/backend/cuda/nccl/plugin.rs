@@ -15,7 +15,7 @@ use crate::os;
 use crate::os::library::c_bytes;
 use crate::trace::activity::Name;
 use crate::tracer::backend::collectives::communicators::{self, PluginEvents};
-use crate::tracer::backend::collectives::{self, Request};
+use crate::tracer::backend::collectives::{self, CollectiveRequest};
 use crate::tracer::intake;
 
 /// These kinds of events are also the bits of NCCL's mask. The first two kinds come after the
@@ -62,14 +62,14 @@ struct RankContext {
 
 thread_local! {
     /// This request is waiting for the event that says which of the process's ranks made it.
-    static REQUEST_WITHOUT_RANK: ManuallyDrop<Cell<Option<Request>>> =
+    static REQUEST_WITHOUT_RANK: ManuallyDrop<Cell<Option<CollectiveRequest>>> =
         const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 /// Asks NCCL for the events of the call that the thread is entering, and notes the call's request.
 /// If several local ranks could have made the call, the request waits for the event that says
 /// which.
-pub(super) fn on_request(request: Request) {
+pub(super) fn on_request(request: CollectiveRequest) {
     let table = communicators::table();
     if let Some(communicator) = request.communicator.and_then(|id| table.get(id))
         && let Some(PluginEvents { mask, has_call_events }) = communicator.plugin_events
@@ -104,7 +104,7 @@ extern "C" fn init_4(
     rank: u32,
 ) -> i32 {
     let events = PluginEvents { mask, has_call_events: false };
-    os::contain((), || *context = register_rank(RankContext { id, rank }, size, events));
+    os::catch_panic((), || *context = register_rank(RankContext { id, rank }, size, events));
     SUCCESS
 }
 
@@ -118,7 +118,7 @@ extern "C" fn init_5(
     rank: u32,
 ) -> i32 {
     let events = PluginEvents { mask, has_call_events: true };
-    os::contain((), || *context = register_rank(RankContext { id, rank }, size, events));
+    os::catch_panic((), || *context = register_rank(RankContext { id, rank }, size, events));
     SUCCESS
 }
 
@@ -136,9 +136,9 @@ fn register_rank(rank_context: RankContext, size: u32, events: PluginEvents) -> 
 
 /// Frees the context of a rank whose communicator NCCL is destroying.
 extern "C" fn finalize(context: Option<Box<RankContext>>) -> i32 {
-    os::contain((), || {
+    os::catch_panic((), || {
         if let Some(rank_context) = context {
-            communicators::quit(rank_context.id, rank_context.rank);
+            communicators::leave(rank_context.id, rank_context.rank);
         }
     });
     SUCCESS
@@ -162,14 +162,14 @@ unsafe extern "C" fn start_event<const IS_5: bool>(
     if ![COLLECTIVE, MESSAGE, COLLECTIVE_CALL, MESSAGE_CALL].contains(&kind) {
         return SUCCESS;
     }
-    os::contain((), || {
+    os::catch_panic((), || {
         // SAFETY: the context is null or one that `register_rank` made.
         let Some(&RankContext { id, rank }) = (unsafe { rank_context.as_ref() }) else { return };
         if (kind == COLLECTIVE_CALL || kind == MESSAGE_CALL)
             && let Some(request) = REQUEST_WITHOUT_RANK.with(|slot| slot.take())
             && request.communicator == Some(id)
         {
-            collectives::request(Request { rank: Some(rank), ..request });
+            collectives::request(CollectiveRequest { rank: Some(rank), ..request });
         }
         if intake::recording().is_none() {
             return;

@@ -15,7 +15,7 @@ const PAYLOAD_MODULE: u16 = 2;
 
 /// The start of `nvtxExtModuleInfo_t`.
 #[repr(C)]
-pub struct Module {
+pub struct ExtensionModule {
     version: u16,
     size: u16,
     id: u16,
@@ -38,7 +38,7 @@ struct ModuleSegment {
 ///
 /// # Safety
 /// NVTX passed `module` to its injection library.
-pub unsafe fn install(module: &Module) -> bool {
+pub unsafe fn install(module: &ExtensionModule) -> bool {
     let functions = [
         register_schema as *const c_void,
         register_enumeration as *const c_void,
@@ -94,7 +94,7 @@ impl NvtxMessage for PayloadsOnly {
 unsafe extern "C" fn register_schema(domain: Domain, attributes: Option<&SchemaAttributes>) -> u64 {
     let Some(attributes) = attributes else { return 0 };
     // SAFETY: the pointers that `attributes` marks as present are valid.
-    os::contain(0, || unsafe { schema::register(domain, attributes) })
+    os::catch_panic(0, || unsafe { schema::register(domain, attributes) })
 }
 
 /// Implements `nvtxPayloadEnumRegister`.
@@ -107,7 +107,7 @@ unsafe extern "C" fn register_enumeration(
 ) -> u64 {
     let Some(attributes) = attributes else { return 0 };
     // SAFETY: the pointers that `attributes` marks as present are valid.
-    os::contain(0, || unsafe { schema::register_enumeration(domain, attributes) })
+    os::catch_panic(0, || unsafe { schema::register_enumeration(domain, attributes) })
 }
 
 /// Implements `nvtxMarkPayload`.

@@ -105,7 +105,7 @@ pub unsafe fn install(get_exports: GetExportTable) -> bool {
 unsafe fn record(domain: Domain, message: impl NvtxMessage, write: impl FnOnce(&[u8], Payload)) {
     if intake::recording().is_some() {
         // SAFETY: `message` is valid until this function returns.
-        os::contain((), || unsafe {
+        os::catch_panic((), || unsafe {
             let fields = || message.payloads(domain).fields();
             write(&message.text(), message.number().map_or_else(fields, Payload::Number));
         });
@@ -139,7 +139,7 @@ unsafe extern "C" fn push_in<M: NvtxMessage>(domain: Domain, message: M) -> i32 
     unsafe {
         record(domain, message, |name, payload| ranges::push(name, domain, payload));
         if nccl::owns(domain) {
-            os::contain((), || nccl::on_push(&message.text(), message.payloads(domain)));
+            os::catch_panic((), || nccl::on_push(&message.text(), message.payloads(domain)));
         }
     }
     NO_DEPTH_TRACKING
@@ -152,7 +152,7 @@ extern "C" fn pop_in(domain: Domain) -> i32 {
 
 #[inline]
 fn pop_with(domain: Domain, payloads: Payloads<'_>) -> i32 {
-    os::contain((), || {
+    os::catch_panic((), || {
         if nccl::owns(domain) {
             nccl::on_pop(payloads);
         }
@@ -183,7 +183,7 @@ extern "C" fn end_in(domain: Domain, number: u64) {
 
 fn end_with(domain: Domain, number: u64, payloads: Payloads<'_>) {
     if intake::recording().is_some() {
-        os::contain((), || ranges::end(number, domain, payloads.fields()));
+        os::catch_panic((), || ranges::end(number, domain, payloads.fields()));
     }
 }
 
@@ -231,7 +231,7 @@ extern "C" fn end(number: u64) {
 /// `message` is [valid](NvtxMessage#validity) until this returns.
 unsafe extern "C" fn handle_for<M: NvtxMessage>(message: M) -> Domain {
     static HANDLES: PerProcess<Mutex<BTreeMap<Name, &'static Name>>> = PerProcess::empty();
-    os::contain(None, || {
+    os::catch_panic(None, || {
         // SAFETY: `message` is valid until this function returns.
         let name = unsafe { name_of(message) };
         let mut handles = lock(HANDLES.get_or_init(Mutex::default));
@@ -279,11 +279,11 @@ unsafe extern "C" fn name_stream<M: NvtxMessage>(stream: Handle, message: M) {
 /// Submits the name of a thread or a stream. A name is kept even while nothing records, for later
 /// sessions.
 fn label(fact: impl FnOnce() -> Option<Fact>) {
-    os::contain((), || {
+    os::catch_panic((), || {
         if let Some(intake) = intake::current()
             && let Some(fact) = fact()
         {
-            intake.state(fact);
+            intake.submit_fact(fact);
         }
     });
 }

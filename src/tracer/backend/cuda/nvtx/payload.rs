@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::schema::{self, FieldType, NumberType, PayloadField, PayloadSchema};
 use crate::os::library::string_at;
 use crate::trace::activity::{Arg, Name, Value, name_from_bytes};
-use crate::tracer::backend::record::Record;
+use crate::tracer::backend::record::RecordBytes;
 use crate::tracer::intake::{Domain, Payload};
 
 /// `nvtxPayloadData_t`.
@@ -82,16 +82,16 @@ impl<'a> Payloads<'a> {
 
 impl StructuredPayload<'_> {
     /// Returns the payload's bytes from the start of the field called `name`.
-    pub fn field(&self, name: &str) -> Option<Record<'_>> {
+    pub fn field(&self, name: &str) -> Option<RecordBytes<'_>> {
         let field = self.schema.fields.iter().find(|field| *field.name == *name)?;
-        self.bytes.get(field.offset..).map(Record)
+        self.bytes.get(field.offset..).map(RecordBytes)
     }
 
     /// Returns the value of `field`, or `None` if it lies beyond the payload's end or has a type
     /// that we do not read.
     fn read(&self, field: &PayloadField) -> Option<Value> {
         let bytes = self.bytes.get(field.offset..)?;
-        let address = || Record(bytes).u64(0).ok();
+        let address = || RecordBytes(bytes).u64(0).ok();
         Some(match field.kind {
             FieldType::Number(number) => read_number(bytes, number)?,
             FieldType::Array(number, len) => {

@@ -64,7 +64,7 @@ fn await_events(api: &Functions, timeout: Duration) -> GpuState {
         return GpuState::Unknown;
     }
     events.iter().for_each(ContextEvent::record);
-    let is_idle = os::within(timeout, || !events.iter().any(ContextEvent::is_pending));
+    let is_idle = os::poll_until(timeout, || !events.iter().any(ContextEvent::is_pending));
     if is_idle { GpuState::Idle } else { GpuState::Busy }
 }
 

@@ -9,7 +9,7 @@ pub type LiveSink = Box<dyn Sink + Send>;
 
 /// Who asked for a session. No two active sessions have the same owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Owner {
+pub enum SessionOwner {
     /// The `gpufetto record` that started the process.
     Collector,
     /// A `gpufetto record --pid` that called on the control socket.
@@ -21,8 +21,8 @@ pub enum Owner {
 }
 
 /// Everything that is needed to start a session.
-pub struct Request {
-    pub owner: Owner,
+pub struct SessionRequest {
+    pub owner: SessionOwner,
     /// The id of the trace, which is the same for all processes that record into it.
     pub trace: u64,
     pub sink: LiveSink,

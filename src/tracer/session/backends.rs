@@ -4,7 +4,7 @@
 
 use crate::os::{self, clock};
 use crate::trace::activity::{Api, MILLISECOND, Nanos};
-use crate::tracer::backend::{Backend, Collection, Detaching};
+use crate::tracer::backend::{Backend, CollectionSettings, DetachProgress};
 use crate::tracer::intake::Intake;
 
 /// How long a backend may look for a safe moment to detach. While it looks, launches cost as much
@@ -16,7 +16,7 @@ pub const DETACH_POLL: Nanos = 5 * MILLISECOND;
 const SLOW_DETACH_POLL: Nanos = 500 * MILLISECOND;
 
 /// The backends that have been found in this process.
-pub struct Sources {
+pub struct Backends {
     intake: &'static Intake,
     slots: Vec<BackendSlot>,
     /// The backends that have ever started. Each has loaded its vendor's library, which registers
@@ -52,7 +52,7 @@ enum BackendState {
     Broken,
 }
 
-impl Sources {
+impl Backends {
     pub fn new(intake: &'static Intake, after_first_start: fn()) -> Self {
         Self {
             intake,
@@ -81,7 +81,7 @@ impl Sources {
     }
 
     /// Starts the backends that are not collecting, including any that failed to start before.
-    pub fn start(&mut self, collection: &Collection) {
+    pub fn start(&mut self, collection: &CollectionSettings) {
         let Self { intake, after_first_start, .. } = *self;
         let mut started = std::mem::take(&mut self.started);
         self.for_each_in(&[BackendState::Idle, BackendState::Detaching], |backend| {
@@ -136,8 +136,12 @@ impl Sources {
         let mut is_trying = false;
         self.for_each_in(&[BackendState::Detaching], |backend| {
             let progress = backend.detach(is_last_try);
-            is_trying |= progress == Detaching::Trying;
-            if progress == Detaching::Done { BackendState::Idle } else { BackendState::Detaching }
+            is_trying |= progress == DetachProgress::Trying;
+            if progress == DetachProgress::Done {
+                BackendState::Idle
+            } else {
+                BackendState::Detaching
+            }
         });
         self.next_try = now + if is_trying { DETACH_POLL } else { SLOW_DETACH_POLL };
         if !is_trying {
@@ -170,7 +174,7 @@ impl Sources {
         mut step: impl FnMut(&mut dyn Backend) -> BackendState,
     ) {
         for slot in self.slots.iter_mut().filter(|slot| states.contains(&slot.state)) {
-            slot.state = os::contain(BackendState::Broken, || step(&mut *slot.backend));
+            slot.state = os::catch_panic(BackendState::Broken, || step(&mut *slot.backend));
             if slot.state == BackendState::Broken {
                 let api = slot.backend.api();
                 self.intake.report_gap(format!("the {api:?} backend failed and is switched off"));
@@ -191,7 +195,7 @@ mod tests {
             self.0
         }
 
-        fn start(&mut self, _: &Collection) -> Result<(), String> {
+        fn start(&mut self, _: &CollectionSettings) -> Result<(), String> {
             Ok(())
         }
 
@@ -204,12 +208,12 @@ mod tests {
     #[test]
     fn a_panic_takes_out_one_backend_and_is_reported_once() {
         let intake = Box::leak(Box::new(Intake::new(|| {})));
-        let mut sources = Sources::new(intake, || {});
-        sources.add(Box::new(FakeBackend(Api::Hip)));
-        sources.add(Box::new(FakeBackend(Api::Cuda)));
+        let mut backends = Backends::new(intake, || {});
+        backends.add(Box::new(FakeBackend(Api::Hip)));
+        backends.add(Box::new(FakeBackend(Api::Cuda)));
         for _ in 0..2 {
-            sources.start(&Collection::default());
-            assert_eq!(sources.flush(9), Delivered { until: 7, covers_all_backends: true });
+            backends.start(&CollectionSettings::default());
+            assert_eq!(backends.flush(9), Delivered { until: 7, covers_all_backends: true });
         }
         let mut notices = Vec::new();
         intake.outlet().unwrap().drain(|record| {
