@@ -22,7 +22,7 @@ pub mod command_line {
     pub mod model {
         pub use crate::trace::activity::notes::ATTACHED;
         pub use crate::trace::activity::{
-            Activity, Count, Counts, GpuCounter, HostEvent, Interval, Nanos, Owner, PciAddress,
+            Activity, CodeOwner, Count, Counts, GpuCounter, HostEvent, Interval, Nanos, PciAddress,
             Process, Unit,
         };
         pub use crate::trace::encode::{Layout, RowsBy};

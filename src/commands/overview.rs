@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::read::decode::{self, Contents, DecodeError, Placement};
 use crate::trace::activity::{Counts, DeviceId, Fact, Interval, Numbers, Process, notes};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
-use crate::trace::pipeline::Tally;
+use crate::trace::pipeline::WorkTotals;
 use crate::trace::proto::collector::Summary;
 
 /// What our recordings in a trace hold.
@@ -31,7 +31,7 @@ pub struct TraceOverview {
 #[derive(Default)]
 struct RecordingOverview {
     process: Process,
-    tally: Tally,
+    tally: WorkTotals,
     has_activity: bool,
     notes: BTreeSet<String>,
 }

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::import::Receiver;
+use super::import::RecordReceiver;
 use crate::trace::activity::{
     Activity, Counts, Fact, HostEvent, Nanos, Process, Role, ThreadId, operator,
 };
@@ -55,7 +55,7 @@ impl<'a> CorrelatingReceiver<'a> {
     }
 }
 
-impl Receiver for CorrelatingReceiver<'_> {
+impl RecordReceiver for CorrelatingReceiver<'_> {
     fn open(&mut self, process: Process) {
         self.timeline.recording = self.timeline.out.open(process);
         self.correlator = Correlator::default();

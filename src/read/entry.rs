@@ -9,7 +9,7 @@ use anyhow::Result;
 use rustc_hash::FxBuildHasher;
 
 use super::decode::{self, Header};
-use super::format::{self, Format, MERGE_MARK, SQLITE_MAGIC};
+use super::format::{self, Format, SQLITE_MAGIC};
 use super::import::{self, FileIdentity, ReadWarning};
 use super::source::Source;
 use super::unsupported::UnsupportedFormat;
@@ -142,11 +142,10 @@ impl Entry {
         };
         self.identity.host = head.header.host.clone();
         self.identity.gpu_uuids = head.gpu_uuids;
-        let is_from_convert = head.header.is_converted() || bytes.starts_with(MERGE_MARK);
         Ok(FileKind::Perfetto {
             header: head.header,
             has_recordings: head.has_recordings,
-            is_from_convert,
+            is_from_convert: head.is_from_convert,
         })
     }
 

@@ -6,15 +6,13 @@ use anyhow::{Result, bail};
 use flate2::bufread::MultiGzDecoder;
 use prost::encoding::decode_varint;
 
+use super::expansion::ExpansionLimit;
 use super::unsupported::UnsupportedFormat;
 
 /// The bytes of a file, from whichever thread reads them.
 pub type Bytes<'a> = Box<dyn Read + Send + 'a>;
 
 pub const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
-/// `convert` begins its merges of system traces with this packet, since they are otherwise just
-/// like recordings. It has a sequence id that spells "gpuf", and nothing else.
-pub const MERGE_MARK: &[u8] = b"\x0a\x06\x50\xe6\xea\xc1\xbb\x06";
 
 /// Every format shows within this many bytes. The mark of a tar file lies furthest in.
 const MAGIC_BYTES: u64 = 512;
@@ -34,7 +32,9 @@ pub enum Format {
 }
 
 /// Returns the format of `input`, and all its bytes without any compression or byte-order mark.
-pub fn unpack(mut input: Bytes<'_>) -> Result<(Format, Bytes<'_>)> {
+pub fn unpack(input: Bytes<'_>) -> Result<(Format, Bytes<'_>)> {
+    let limit = ExpansionLimit::default();
+    let mut input: Bytes<'_> = Box::new(limit.count_packed(input));
     for _ in 0..MAX_LAYERS_OF_COMPRESSION {
         let magic = read_up_to(&mut input, MAGIC_BYTES)?;
         let from = |offset: usize, rest| Cursor::new(magic[offset..].to_vec()).chain(rest);
@@ -46,7 +46,7 @@ pub fn unpack(mut input: Bytes<'_>) -> Result<(Format, Bytes<'_>)> {
                 Box::new(zstd::Decoder::with_buffer(buffered(input))?)
             }
             [0xef, 0xbb, 0xbf, ..] => Box::new(from(3, input)),
-            _ => return Ok((format_of(&magic), Box::new(from(0, input)))),
+            _ => return Ok((format_of(&magic), Box::new(limit.limit_unpacked(from(0, input))))),
         };
     }
     bail!("it is compressed too many times over")

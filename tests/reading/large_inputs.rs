@@ -50,3 +50,13 @@ fn ranges_that_nest_too_deep_keep_their_names_and_their_work() {
         ["a", "b"]
     );
 }
+
+#[test]
+fn a_small_file_that_unpacks_to_a_huge_one_is_refused_with_the_limit() {
+    let lab = Lab::new();
+    let spaces = zstd::encode_all(&vec![b' '; 1 << 20][..], 1).unwrap();
+    let start = zstd::encode_all(&b"{\"traceEvents\": ["[..], 1).unwrap();
+    let commas = [spaces, zstd::encode_all(&b","[..], 1).unwrap()].concat();
+    lab.write("bomb.json.zst", [start, commas.repeat(2048)].concat());
+    assert_has(&lab.fail("report bomb.json.zst"), "over 250 times its size, which is the limit");
+}

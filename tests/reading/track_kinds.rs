@@ -6,9 +6,7 @@ use gpufetto::test_support::records::{
     Api, Args, CorrelationId, CounterSample, Device, DeviceId, Fact, Numbers, Place, Queue, Slice,
     StreamId, ThreadId, Work, WorkKind,
 };
-use gpufetto::test_support::sinks::{
-    Full, Medium, Sink, Trace, TracePacket, gpufetto_track::Kind,
-};
+use gpufetto::test_support::sinks::{Full, Medium, Sink, Trace, TracePacket, gpufetto_track::Kind};
 use gpufetto::test_support::stages::{
     Anchor, Item, Pipeline, RangeTrack, RecordingId, Recordings, Style, WorkId, WorkLinks,
 };

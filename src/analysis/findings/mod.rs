@@ -45,8 +45,8 @@ mod tests {
     #[test]
     fn every_kind_of_waste_has_a_finding_of_its_name() {
         for waste in Waste::ALL {
-            let rule = RULES.iter().find(|rule| rule.kind == waste.name()).expect(waste.name());
-            assert_eq!(rule.waste_words().map(|words| words.waste), Some(waste));
+            let rule = RULES.iter().find(|rule| rule.kind == waste.name());
+            assert_eq!(rule.and_then(Rule::waste_words).map(|words| words.waste), Some(waste));
         }
     }
 

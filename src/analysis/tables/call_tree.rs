@@ -5,7 +5,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::Serialize;
 
 use crate::text;
-use crate::trace::activity::{ByAddress, Callsite, Frame, Name, Owner, Stack};
+use crate::trace::activity::{ByAddress, Callsite, CodeOwner, Frame, Name, Stack};
 
 const MAX_CACHED_ADDRESSES: usize = 64 << 10;
 
@@ -52,7 +52,7 @@ pub struct CallTree {
     /// The key is the caller and the innermost line. A caller comes before what it calls. The root
     /// has no entry, so a stack's id is its index here plus one.
     stacks: IndexMap<(StackId, LineId), StackRow, FxBuildHasher>,
-    lines: IndexMap<SourceLine, Owner, FxBuildHasher>,
+    lines: IndexMap<SourceLine, CodeOwner, FxBuildHasher>,
     by_address: FxHashMap<ByAddress<Callsite>, StackId>,
 }
 
@@ -81,7 +81,7 @@ impl CallTree {
     fn child(&mut self, caller: StackId, source: SourceLine) -> StackId {
         let entry = self.lines.entry(source);
         let line = LineId(entry.index() as u32);
-        entry.or_insert_with_key(|source| Owner::of(&source.file));
+        entry.or_insert_with_key(|source| CodeOwner::of(&source.file));
         let index = match self.stacks.get_index_of(&(caller, line)) {
             Some(index) => index,
             None => self.stacks.insert_full((caller, line), self.new_row(caller, line)).0,
@@ -99,7 +99,7 @@ impl CallTree {
         };
         let Some(outer) = self.get(caller) else { return row };
         // Only the frames that stand for autograd's nodes have no file.
-        let is_autograd_node = self.owner(line) == Owner::Nobody;
+        let is_autograd_node = self.owner(line) == CodeOwner::Nobody;
         let is_preferred_to = |other| self.owner(line) <= self.owner(other);
         row.is_backward = outer.is_backward || is_autograd_node;
         if !is_preferred_to(outer.user_line) {
@@ -148,7 +148,7 @@ impl CallTree {
         self.lines.get_index(line.0 as usize).expect("only this tree makes the ids of its lines").0
     }
 
-    pub fn owner(&self, line: LineId) -> Owner {
+    pub fn owner(&self, line: LineId) -> CodeOwner {
         self.lines[line.0 as usize]
     }
 }

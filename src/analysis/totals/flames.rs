@@ -8,7 +8,7 @@ use super::sums::JobSums;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::statistics::saturating_sum;
 use crate::analysis::tables::call_tree::{SourceLine, StackId};
-use crate::trace::activity::{Nanos, Owner};
+use crate::trace::activity::{CodeOwner, Nanos};
 
 /// One box of a flame graph, which is either a frame or some work.
 #[derive(Debug)]
@@ -16,7 +16,7 @@ pub struct FlameBox {
     /// For work, this has only the work's name, as its `function`.
     pub source: SourceLine,
     /// This is `None` for work, which calls nothing.
-    pub owner: Option<Owner>,
+    pub owner: Option<CodeOwner>,
     pub depth: usize,
     /// The time of all the boxes to its left.
     pub offset: Nanos,

@@ -57,7 +57,7 @@ pub fn convert(
     let plan = Plan::new(catalog);
 
     let cannot_write = || format!("cannot write {}", text::file(output));
-    let staged = OutputFile::create(output, file_options.mode).with_context(cannot_write)?;
+    let mut staged = OutputFile::create(output, file_options.mode).with_context(cannot_write)?;
     staged.hide();
     let mut file = TraceFile::new(staged, file_options);
     if !has_system_traces(&plan) {

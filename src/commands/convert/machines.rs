@@ -8,8 +8,8 @@ use indicatif::ProgressBar;
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
-use crate::read::decode::WRITERS_SEQUENCE;
-use crate::read::{Entry, FileKind, LoadedFile, MERGE_MARK, Reader};
+use crate::read::decode::{MERGE_SEQUENCE, WRITERS_SEQUENCE};
+use crate::read::{Entry, FileKind, LoadedFile, Reader};
 use crate::text;
 use crate::trace::activity::Nanos;
 use crate::trace::proto::clock_snapshot::Clock;
@@ -28,7 +28,6 @@ pub fn merge(
     progress: &ProgressBar,
     sink: &mut impl Sink,
 ) -> Result<usize> {
-    let _ = sink.write(MERGE_MARK, 0);
     let mut merger = Merger {
         sink,
         machine: 0,
@@ -36,6 +35,9 @@ pub fn merge(
         first_clocks: None,
         frame: Vec::new(),
     };
+    let mark =
+        TracePacket { trusted_packet_sequence_id: Some(MERGE_SEQUENCE), ..Default::default() };
+    merger.write_packet(&mark.encode_to_vec());
     for &index in indexes {
         let file = LoadedFile::load(entries, index, progress)?;
         let correction = clock_corrections.get(index).copied().unwrap_or(0);
@@ -98,7 +100,7 @@ impl<S: Sink> Merger<'_, S> {
         let (first_own, first_wall) = *self.first_clocks.get_or_insert((own, wall));
         if self.machine > 0 {
             self.write_own(clock_sync(own, wall.wrapping_sub(first_wall).wrapping_add(first_own)));
-            // A bare timestamp has to come before any clock snapshot. The encoder's sequence says why.
+            // A bare timestamp has to come before any clock snapshot. The encoder's `write_bare_time` says why.
             let (timestamp, timestamp_clock_id) = (Some(own), Some(BuiltinClock::Boottime as u32));
             self.write_own(TracePacket { timestamp, timestamp_clock_id, ..TracePacket::default() });
         }

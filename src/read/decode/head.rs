@@ -19,6 +19,10 @@ use crate::trace::sink::Packets;
 /// No more than this is inflated from one head, which keeps a folder of many files quick to list.
 const MAX_INFLATED_BYTES: u64 = 256 << 10;
 
+/// `convert` begins each merge of system traces with an empty packet on this sequence, since the
+/// merge would otherwise look just like a recording. The number spells "gpuf".
+pub const MERGE_SEQUENCE: u32 = 0x6770_7566;
+
 /// What the first packets of a trace say about it. The rest of the file may have more recordings,
 /// GPUs and machines.
 #[derive(Default)]
@@ -28,6 +32,8 @@ pub struct Head {
     pub has_packets: bool,
     /// Whether one of gpufetto's recordings starts in the head.
     pub has_recordings: bool,
+    /// Whether `convert` wrote the trace.
+    pub is_from_convert: bool,
     /// The UUIDs of the GPUs that those recordings list, in ascending order.
     pub gpu_uuids: Vec<[u8; 16]>,
 }
@@ -52,6 +58,7 @@ pub fn inspect_head(head: &[u8]) -> Result<Head, DecodeError> {
         result.map_err(|Damage(cause)| DecodeError::Damaged { offset, cause })?;
     }
     let mut head = Head { header: reader.file.contents.header, ..reader.head };
+    head.is_from_convert |= head.header.is_converted();
     head.gpu_uuids.sort_unstable();
     head.gpu_uuids.dedup();
     Ok(head)
@@ -114,6 +121,7 @@ impl HeadReader<'_> {
     fn read_packet(&mut self, bytes: &[u8]) -> Decoded {
         let packet = Packet::parse(bytes)?;
         self.head.has_packets = true;
+        self.head.is_from_convert |= packet.sequence == MERGE_SEQUENCE;
         // `traced` stamps a uid on every packet, including its own first ones.
         self.file.contents.header.has_other_data |= packet.has_trusted_uid;
         self.file.turn_to(packet.machine)?;

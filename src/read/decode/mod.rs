@@ -14,7 +14,6 @@ mod facts;
 mod file;
 mod frames;
 mod gpu_counter;
-#[allow(dead_code)]
 mod head;
 mod launches;
 mod legacy_titles;
@@ -39,8 +38,6 @@ pub use contents::{Contents, Header};
 pub use error::DecodeError;
 pub use file::{Placement, WRITERS_SEQUENCE};
 pub use frames::for_each_packet;
-#[allow(unused_imports)]
-pub use head::{Head, inspect_head};
+pub use head::{MERGE_SEQUENCE, inspect_head};
 pub use packet::Packet;
-#[allow(unused_imports)]
 pub use trace::{decode, decode_and_visit};

@@ -4,7 +4,7 @@ use std::io;
 
 use crate::trace::activity::{Activity, Counts, Interval, Nanos, Numbers, Process};
 
-/// A receiver is given about this many records between two calls of [`Receiver::advance`].
+/// A receiver is given about this many records between two calls of [`RecordReceiver::advance`].
 pub const RECORDS_PER_ADVANCE: usize = 2048;
 
 /// Why a file could not be read.
@@ -45,7 +45,6 @@ pub struct ImportedFile {
 /// Where a file comes from, as far as that can be told without reading its events.
 ///
 /// A field is empty if the file does not say, or says it only further on.
-#[allow(dead_code)]
 #[derive(Clone, Debug, Default)]
 pub struct FileIdentity {
     pub host: Option<String>,
@@ -83,7 +82,7 @@ pub trait ImportedTrace {
         &self,
         options: FeedOptions<'_>,
         numbers: &mut Numbers,
-        receiver: &mut dyn Receiver,
+        receiver: &mut dyn RecordReceiver,
     ) -> Result<(), ReadError>;
 }
 
@@ -117,7 +116,7 @@ pub struct TraceSummary {
 }
 
 /// Takes a trace's processes one after the other, and each one's records in order of time.
-pub trait Receiver {
+pub trait RecordReceiver {
     fn open(&mut self, process: Process);
 
     fn push(&mut self, record: Activity);

@@ -3,7 +3,7 @@
 //! ```text
 //!                          ┌─ chrome ─► kineto, xla, unitrace ─┐
 //! JSON ───► json_file ─────┴─ rocprofv3 ───────────────────────┼─► document ─┐
-//! XSpace ─► xplane ─► xla ─────────────────────────────────────┘             ├─► a Receiver
+//! XSpace ─► xplane ─► xla ─────────────────────────────────────┘             ├─► records
 //! SQLite ─► database_file ─► nsys or rocpd ──────────────────────► database ─┘
 //! ```
 //!
@@ -15,7 +15,6 @@
 mod cache;
 mod database;
 mod document;
-mod expansion;
 mod formats;
 mod interface;
 mod json;
@@ -23,15 +22,9 @@ mod limits;
 mod process;
 mod time_shift;
 
-#[allow(unused_imports)]
-pub use {
-    expansion::ExpansionLimit, formats::database_file::identify_database,
-    formats::json_file::identify_json, formats::xplane::identify_xplane, interface::FileIdentity,
-};
-
-pub use formats::database_file::{read_database, read_database_at};
-pub use formats::json_file::{is_json_trace, read_json};
-pub use formats::xplane::read_xplane;
+pub use formats::database_file::{identify_database, read_database, read_database_at};
+pub use formats::json_file::{identify_json, is_json_trace, read_json};
+pub use formats::xplane::{identify_xplane, read_xplane};
 pub use interface::{
-    FeedOptions, ImportedFile, ImportedTrace, ReadError, ReadWarning, Receiver, TraceSummary,
+    FeedOptions, FileIdentity, ImportedFile, ReadError, ReadWarning, RecordReceiver, TraceSummary,
 };

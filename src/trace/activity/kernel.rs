@@ -12,7 +12,7 @@ use super::{Arg, Name, NameCache, SharedArgs, name_from_bytes};
 
 /// The dimensions and resources that a kernel was launched with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Launch {
+pub struct LaunchConfig {
     /// The size of the grid, in blocks and not in threads.
     pub grid: [u32; 3],
     pub block: [u32; 3],
@@ -21,7 +21,7 @@ pub struct Launch {
     pub dynamic_shared_bytes: Option<u32>,
 }
 
-impl Launch {
+impl LaunchConfig {
     /// Converts the dimensions of a vendor that counts the grid in threads.
     pub fn from_threads(threads: [u32; 3], block: [u32; 3]) -> Self {
         let grid = [0, 1, 2].map(|axis| threads[axis].div_ceil(block[axis].max(1)));
@@ -68,7 +68,7 @@ impl Kernel {
     pub fn new(
         symbol: Name,
         name: Name,
-        launch: Option<Launch>,
+        launch: Option<LaunchConfig>,
         more_args: impl FnOnce(&mut Vec<Arg>),
     ) -> Self {
         let mut args =
@@ -91,11 +91,11 @@ pub struct KernelCache {
 }
 
 struct CachedKernel {
-    key: (Box<[u8]>, Option<Launch>, u64),
+    key: (Box<[u8]>, Option<LaunchConfig>, u64),
     kernel: Kernel,
 }
 
-type KernelKey<'a> = (&'a [u8], Option<Launch>, u64);
+type KernelKey<'a> = (&'a [u8], Option<LaunchConfig>, u64);
 
 impl KernelCache {
     const BUDGET: usize = 4 << 20;
@@ -107,7 +107,7 @@ impl KernelCache {
     pub fn get(
         &mut self,
         symbol: &[u8],
-        launch: Option<Launch>,
+        launch: Option<LaunchConfig>,
         variant: u64,
         more_args: impl FnOnce(&mut Vec<Arg>),
     ) -> Kernel {
@@ -148,7 +148,7 @@ impl CachedKernel {
 /// Hashes a key, but leaves out what seldom differs between launches of one kernel with one grid.
 #[inline]
 fn hash((symbol, launch, variant): KernelKey<'_>) -> u64 {
-    let Launch { grid: [x, y, z], dynamic_shared_bytes, .. } = launch.unwrap_or_default();
+    let LaunchConfig { grid: [x, y, z], dynamic_shared_bytes, .. } = launch.unwrap_or_default();
     FxBuildHasher.hash_one((symbol, x, y, z, dynamic_shared_bytes, variant))
 }
 

@@ -32,13 +32,13 @@ pub use gpu_counter::{CounterSample, GpuCounter, Unit};
 pub use graph::{GraphNames, GraphNode};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
-pub use kernel::{Kernel, KernelCache, KernelPatterns, Launch, demangle};
+pub use kernel::{Kernel, KernelCache, KernelPatterns, LaunchConfig, demangle};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
 pub use numbers::{Numbers, Own as OwnNumbers};
 pub use process::Process;
 pub use role::{Role, function_stem, is_blocking};
 pub use scheduling::{Scheduling, ThreadState};
-pub use stack::{Callsite, Callsites, Frame, MAX_FRAMES, Owner, Stack};
+pub use stack::{Callsite, Callsites, CodeOwner, Frame, MAX_FRAMES, Stack};
 pub use work::{Direction, Queue, Timing, Work, WorkKind};
 
 /// A time in nanoseconds on `CLOCK_BOOTTIME`, which is the clock of ftrace, or a duration.

@@ -41,9 +41,9 @@ impl Callsite {
         std::iter::successors(Some(self), |site| site.caller.as_deref()).map(|site| &site.frame)
     }
 
-    /// Returns the frame to point the user to: the innermost of those whose [`Owner`] ranks first.
+    /// Returns the frame to point the user to: the innermost of those whose [`CodeOwner`] ranks first.
     pub fn user_frame(&self) -> &Frame {
-        self.frames().min_by_key(|frame| Owner::of(&frame.file)).unwrap_or(&self.frame)
+        self.frames().min_by_key(|frame| CodeOwner::of(&frame.file)).unwrap_or(&self.frame)
     }
 }
 
@@ -85,7 +85,7 @@ impl Callsites {
 
 /// Whose code a file holds. The owner that a user would most like to be pointed to comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Owner {
+pub enum CodeOwner {
     User,
     /// The file belongs to an installed package, such as `transformers`.
     Library,
@@ -104,7 +104,7 @@ const STANDARD: &str =
     "asyncio concurrent contextlib.py functools.py multiprocessing runpy.py threading.py";
 const FRAMEWORKS: &str = "cuda cupy gpufetto jax jaxlib numba torch triton";
 
-impl Owner {
+impl CodeOwner {
     pub fn of(file: &str) -> Self {
         let is_in = |names: &str, path: &str| {
             names.split(' ').any(|name| path.split('/').next() == Some(name))
@@ -137,20 +137,20 @@ mod tests {
     #[test]
     fn a_files_owner_follows_from_its_path() {
         for (file, owner) in [
-            ("/home/me/torch/train.py", Owner::User),
-            ("model/layers.py", Owner::User),
-            ("<string>", Owner::Library),
-            ("/venv/bin/vllm", Owner::Library),
-            ("/venv/lib/python3.12/site-packages/transformers/utils.py", Owner::Library),
-            ("vllm/engine.py", Owner::Library),
-            ("/usr/lib/python3/dist-packages/torch/nn/functional.py", Owner::Framework),
-            ("torch/nn/functional.py", Owner::Framework),
-            ("/usr/lib64/python3.9/threading.py", Owner::Framework),
-            ("<frozen runpy>", Owner::Framework),
-            ("/tmp/torchinductor_me/ab/cab.py", Owner::Framework),
-            ("", Owner::Nobody),
+            ("/home/me/torch/train.py", CodeOwner::User),
+            ("model/layers.py", CodeOwner::User),
+            ("<string>", CodeOwner::Library),
+            ("/venv/bin/vllm", CodeOwner::Library),
+            ("/venv/lib/python3.12/site-packages/transformers/utils.py", CodeOwner::Library),
+            ("vllm/engine.py", CodeOwner::Library),
+            ("/usr/lib/python3/dist-packages/torch/nn/functional.py", CodeOwner::Framework),
+            ("torch/nn/functional.py", CodeOwner::Framework),
+            ("/usr/lib64/python3.9/threading.py", CodeOwner::Framework),
+            ("<frozen runpy>", CodeOwner::Framework),
+            ("/tmp/torchinductor_me/ab/cab.py", CodeOwner::Framework),
+            ("", CodeOwner::Nobody),
         ] {
-            assert_eq!(Owner::of(file), owner, "{file}");
+            assert_eq!(CodeOwner::of(file), owner, "{file}");
         }
     }
 

@@ -5,7 +5,7 @@ mod notes;
 mod tally;
 
 pub use capture_range::PROFILER_API;
-pub use tally::Tally;
+pub use tally::WorkTotals;
 
 use crate::os;
 use crate::trace::activity::{
@@ -31,7 +31,7 @@ pub struct Pipeline<S> {
 /// Encodes the items that the capture range admits, and counts them.
 struct CountingEncoder<S> {
     encoder: Encoder<S>,
-    tally: Tally,
+    tally: WorkTotals,
     capture_range: Option<CaptureRange>,
     /// The latest end of any record so far.
     records_end: Option<Nanos>,
@@ -49,7 +49,7 @@ impl<S: Sink> Pipeline<S> {
         let id = os::random();
         let output = CountingEncoder {
             encoder: Encoder::new(sink, style, process, id, earlier),
-            tally: Tally::default(),
+            tally: WorkTotals::default(),
             capture_range: None,
             records_end: None,
         };
@@ -169,7 +169,7 @@ impl<S: Sink> Pipeline<S> {
         Summary {
             pid: self.pid(),
             has_dropped_warning: os::stderr::has_dropped_warning(),
-            drawn_until: self.output.records_end,
+            records_end: self.output.records_end,
             warnings: self.notes.first_warnings.clone(),
             counters_missing: self.notes.counters_missing.clone(),
             ..self.output.tally.summary(self.id, &counts)

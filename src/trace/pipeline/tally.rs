@@ -17,7 +17,7 @@ const MAX_INTERVALS: usize = 8192;
 
 /// The counts of a recording's work, its top kernels, and how long each GPU was busy.
 #[derive(Default)]
-pub struct Tally {
+pub struct WorkTotals {
     pub counts: Counts,
     graph_nodes: u64,
     /// How often each kernel ran lately and for how long, by the address of its name, which is
@@ -35,7 +35,7 @@ struct BusyTime {
     span: Option<Interval>,
 }
 
-impl Tally {
+impl WorkTotals {
     #[inline]
     pub fn add(&mut self, work: &Work) {
         match work.kind {

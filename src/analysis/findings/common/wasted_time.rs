@@ -11,7 +11,7 @@ use crate::analysis::time_span::TimeSpan;
 use crate::analysis::timeline::suspect::Suspect;
 use crate::analysis::timeline::waste::WasteBreakdown;
 use crate::text;
-use crate::trace::activity::{Nanos, Owner};
+use crate::trace::activity::{CodeOwner, Nanos};
 
 /// A kind of waste that takes enough of a worker's step to be a finding.
 pub struct WastedTime<'a, 'v> {
@@ -133,7 +133,10 @@ impl<'a, 'v> WastedTime<'a, 'v> {
             line_with_most_time(stacks().map(|(stack, time)| (stack.user_line, time)))?;
         let in_libraries =
             stacks().filter(|(stack, _)| stack.user_line == line).filter_map(|(stack, time)| {
-                Some((stack.inner_line.filter(|&inner| tree.owner(inner) == Owner::Library)?, time))
+                Some((
+                    stack.inner_line.filter(|&inner| tree.owner(inner) == CodeOwner::Library)?,
+                    time,
+                ))
             });
         let mut place = tree.source(line).in_words();
         if let Some((inner_line, inner_time)) = line_with_most_time(in_libraries)

@@ -59,7 +59,7 @@ pub fn print(
         || !cut_off.is_empty()
         || !unended.is_empty();
     let (mut totals, processes) = add_up(summaries.iter().map(Summary::totals));
-    file.finish(&mut totals, summaries.iter().filter_map(|summary| summary.drawn_until).max());
+    file.finish(&mut totals, summaries.iter().filter_map(|summary| summary.records_end).max());
     if !*is_published && totals.lost() == 0 {
         say!(
             "nothing was recorded, so no file was written: {}",

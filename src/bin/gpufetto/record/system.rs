@@ -20,7 +20,8 @@ use super::targets::Targets;
 use super::trace_config::TraceConfig;
 use super::traced_session::TracedSession;
 use super::{
-    RecordOutcome, cannot_write, program_stdout, program_variables, start_sampling_counters, summary,
+    RecordOutcome, cannot_write, program_stdout, program_variables, start_sampling_counters,
+    summary,
 };
 use crate::child::{Child, Ending};
 use crate::cli::{RecordingArgs, TargetArgs};

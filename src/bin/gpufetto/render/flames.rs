@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use gpufetto::command_line::model::Owner;
+use gpufetto::command_line::model::CodeOwner;
 use gpufetto::command_line::reading::{FlameBox, SourceLine};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::{nanos, percent, printable};
@@ -58,9 +58,9 @@ pub fn graph(flames: &[FlameBox]) -> Markup {
 
 fn class(flame: &FlameBox) -> &'static str {
     match flame.owner {
-        Some(Owner::User) => "user",
-        Some(Owner::Library | Owner::Framework) => "library",
-        Some(Owner::Nobody) => "node",
+        Some(CodeOwner::User) => "user",
+        Some(CodeOwner::Library | CodeOwner::Framework) => "library",
+        Some(CodeOwner::Nobody) => "node",
         None => "work",
     }
 }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 use super::columns::Columns;
 use super::span::TraceTimes;
 use super::tables::Database;
-use crate::read::import::interface::{FeedOptions, RECORDS_PER_ADVANCE, ReadError, Receiver};
+use crate::read::import::interface::{FeedOptions, RECORDS_PER_ADVANCE, ReadError, RecordReceiver};
 use crate::read::import::limits;
 use crate::read::import::process::ProcessDescription;
 use crate::read::import::time_shift::TimeShift;
@@ -73,7 +73,7 @@ impl RowKey {
 /// Hands the records of one process to the receiver, and describes each of its threads and GPUs
 /// when it first appears.
 pub struct RecordWriter<'a> {
-    receiver: &'a mut dyn Receiver,
+    receiver: &'a mut dyn RecordReceiver,
     numbers: &'a mut Numbers,
     shift: TimeShift,
     process: i64,
@@ -181,7 +181,7 @@ pub fn feed_tables<R: RowReader>(
     mut reader: R,
     FeedOptions { label, clock_correction }: FeedOptions<'_>,
     numbers: &mut Numbers,
-    receiver: &mut dyn Receiver,
+    receiver: &mut dyn RecordReceiver,
 ) -> Result<(), ReadError> {
     let shift = TimeShift(times.shift.0.saturating_add(clock_correction));
     let end = times.summary().span.end.saturating_add_signed(clock_correction);

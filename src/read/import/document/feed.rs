@@ -11,7 +11,7 @@ use super::model::Document;
 use super::store::{Store, TextId};
 use super::translate::EventTranslator;
 use crate::read::import::interface::{
-    FeedOptions, ImportedFile, ImportedTrace, RECORDS_PER_ADVANCE, ReadError, Receiver,
+    FeedOptions, ImportedFile, ImportedTrace, RECORDS_PER_ADVANCE, ReadError, RecordReceiver,
     TraceSummary,
 };
 use crate::read::import::limits::{self, Truncations};
@@ -93,7 +93,7 @@ impl ImportedTrace for DocumentTrace {
         &self,
         FeedOptions { label, clock_correction }: FeedOptions<'_>,
         numbers: &mut Numbers,
-        receiver: &mut dyn Receiver,
+        receiver: &mut dyn RecordReceiver,
     ) -> Result<(), ReadError> {
         let span = self.span(clock_correction);
         let mut translator = self.translator(clock_correction);
@@ -148,7 +148,7 @@ impl DocumentTrace {
         process: &ProcessEvents,
         translator: &mut EventTranslator<'_>,
         numbers: &mut Numbers,
-        receiver: &mut dyn Receiver,
+        receiver: &mut dyn RecordReceiver,
     ) -> Counts {
         let (mut since_advance, mut lost) = (0, Counts::default());
         for simultaneous in process.events.chunk_by(|a, b| a.0 == b.0) {

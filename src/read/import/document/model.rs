@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::store::{ArgsId, Store, TextId};
 use crate::read::import::limits::{MAX_ARGS, MAX_ARGS_BYTES};
 use crate::trace::activity::{
-    Api, Collective, Dependency, Launch, Name, PciAddress, Queue, Role, WorkKind,
+    Api, Collective, Dependency, LaunchConfig, Name, PciAddress, Queue, Role, WorkKind,
 };
 
 /// One trace in memory. Its strings and args are in a [`Store`].
@@ -102,7 +102,7 @@ pub struct WorkDetails {
     pub queue: Queue,
     /// This is how much a copy or a fill moved.
     pub bytes: Option<u64>,
-    pub launch: Option<Launch>,
+    pub launch: Option<LaunchConfig>,
     /// This is a kernel's mangled name, if the file has it beside the readable one.
     pub symbol: Option<TextId>,
     pub collective: Option<CollectiveIndex>,

@@ -6,12 +6,12 @@ use super::feed_order::FeedOrder;
 use super::model::{Document, EventKind, FileEvent, FileTrack, GpuRow, TrackIndex, WorkDetails};
 use super::store::{ArgsId, Scalar, SharedArgsId, Store, TextId};
 use crate::read::import::cache::BoundedCache;
-use crate::read::import::interface::Receiver;
+use crate::read::import::interface::RecordReceiver;
 use crate::read::import::time_shift::TimeShift;
 use crate::trace::activity::{
     Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, Fact, HostEvent, Interval,
-    Launch, Name, Nanos, Numbers, Place, Role, SharedArgs, Slice, StreamId, ThreadId, Timing, Work,
-    WorkKind,
+    LaunchConfig, Name, Nanos, Numbers, Place, Role, SharedArgs, Slice, StreamId, ThreadId, Timing,
+    Work, WorkKind,
 };
 
 /// The encoder writes these args of work from its typed fields, so the file's are left out.
@@ -44,7 +44,7 @@ struct WorkArgsKey {
     args: SharedArgsId,
     is_kernel: bool,
     symbol: Option<TextId>,
-    launch: Option<Launch>,
+    launch: Option<LaunchConfig>,
 }
 
 impl<'a> EventTranslator<'a> {
@@ -76,7 +76,12 @@ impl<'a> EventTranslator<'a> {
 
     /// Pushes the records for the event at `index`.
     #[inline]
-    pub fn translate(&mut self, index: u32, numbers: &mut Numbers, receiver: &mut dyn Receiver) {
+    pub fn translate(
+        &mut self,
+        index: u32,
+        numbers: &mut Numbers,
+        receiver: &mut dyn RecordReceiver,
+    ) {
         let event = self.document.event(index);
         let time = self.interval(event);
         if let EventKind::Work(work) = event.kind {
@@ -132,7 +137,7 @@ impl<'a> EventTranslator<'a> {
         &mut self,
         event: &FileEvent,
         numbers: &mut Numbers,
-        receiver: &mut dyn Receiver,
+        receiver: &mut dyn RecordReceiver,
     ) -> Place {
         let is_wait = event.kind == EventKind::Wait;
         if let Some(place) = self.places.get(&(event.track, is_wait)) {
@@ -216,7 +221,7 @@ impl<'a> EventTranslator<'a> {
         work
     }
 
-    fn push_counters(&self, event: &FileEvent, time: Nanos, receiver: &mut dyn Receiver) {
+    fn push_counters(&self, event: &FileEvent, time: Nanos, receiver: &mut dyn RecordReceiver) {
         let prefix = self.store.text(event.name);
         for (key, value) in self.store.args(event.args) {
             let value = match value {

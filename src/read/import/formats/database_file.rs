@@ -39,7 +39,6 @@ pub fn read_database(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
 }
 
 /// Returns the host and the GPUs that a database describes, without scanning its events.
-#[allow(dead_code)]
 pub fn identify_database(path: &Path) -> FileIdentity {
     let identify = || {
         let database = Database::new(open(path, "mode=ro")?)?;

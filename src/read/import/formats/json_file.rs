@@ -61,7 +61,6 @@ pub fn read_json(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
 /// Returns the host and the rank that the start of a JSON file names. `head` may end anywhere.
 ///
 /// Returns neither if the events in `head` show that the file merges several ranks.
-#[allow(dead_code)]
 pub fn identify_json(mut head: &[u8]) -> FileIdentity {
     let mut file = JsonFile::new();
     // The error is nearly always that the head ends, and what came before it is still good.

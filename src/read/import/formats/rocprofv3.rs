@@ -17,7 +17,7 @@ use crate::read::import::json::numbers::whole_from_value;
 use crate::read::import::json::scanner::{JsonToken, ScanError, ScanResult, Scanner};
 use crate::read::import::json::stream::JsonStream;
 use crate::read::import::limits::{self, MAX_ARGS, bounded_text};
-use crate::trace::activity::{Api, Direction, Launch, PciAddress, Queue, Role, WorkKind};
+use crate::trace::activity::{Api, Direction, LaunchConfig, PciAddress, Queue, Role, WorkKind};
 
 /// These args differ from one event to the next.
 const VARYING_ARGS: [&str; 3] = ["correlation", "dispatch_id", "bytes"];
@@ -231,12 +231,13 @@ impl ProcessReader {
                     let size = |axis| number(&format!("dispatch_info.{field}.{axis}"));
                     ["x", "y", "z"].map(|axis| size(axis).unwrap_or(1) as u32)
                 };
-                let launch = Launch::from_threads(sizes("grid_size"), sizes("workgroup_size"));
+                let launch =
+                    LaunchConfig::from_threads(sizes("grid_size"), sizes("workgroup_size"));
                 let shared_bytes = number("dispatch_info.group_segment_size");
                 let device = gpu("dispatch_info.agent_id.handle").unwrap_or(0);
                 self.document.add_work(WorkDetails {
                     queue: queue.map_or(Queue::Unknown, |queue| Queue::Compute(queue as u32)),
-                    launch: Some(Launch {
+                    launch: Some(LaunchConfig {
                         registers_per_thread: kernel.registers,
                         static_shared_bytes: shared_bytes.map(|bytes| bytes as u32),
                         ..launch

@@ -13,7 +13,7 @@ use crate::read::import::document::model::{
 };
 use crate::read::import::document::store::{ArgsId, Scalar, SharedArgsId, Store, TextId};
 use crate::read::import::interface::ReadWarning;
-use crate::trace::activity::{Direction, Launch, Name, Role, WorkKind, category, operator};
+use crate::trace::activity::{Direction, LaunchConfig, Name, Role, WorkKind, category, operator};
 
 pub const HOST_PLANE: &str = "/host:CPU";
 pub const GPU_PLANE_PREFIX: &str = "/device:GPU:";
@@ -221,7 +221,8 @@ fn work_details(store: &Store, event: &FileEvent, gpu: u32, stream: u64) -> Work
         details.bytes = detail("size").or(detail("num_bytes")).and_then(|size| size.parse().ok());
     } else if let (Some(grid), Some(block)) = (sizes("grid"), sizes("block")) {
         let registers_per_thread = detail("regs").and_then(|count| count.parse().ok());
-        details.launch = Some(Launch { grid, block, registers_per_thread, ..Launch::default() });
+        details.launch =
+            Some(LaunchConfig { grid, block, registers_per_thread, ..LaunchConfig::default() });
     }
     details
 }

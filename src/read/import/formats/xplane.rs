@@ -86,7 +86,6 @@ pub fn read_xplane(input: &mut dyn Read) -> Result<ImportedFile, ReadError> {
 }
 
 /// Returns the host of an uncompressed XSpace, without reading its planes.
-#[allow(dead_code)]
 pub fn identify_xplane(file: &File) -> FileIdentity {
     FileIdentity { host: first_host_name(file), ..FileIdentity::default() }
 }

@@ -168,9 +168,9 @@ impl TraceFile {
     }
 
     /// Adds the records that never reached the file to the losses in `totals`. If anything was
-    /// lost, it ends the file with a note at the time `drawn_until`, where the records end.
-    pub fn finish(&mut self, totals: &mut Counts, drawn_until: Option<Nanos>) {
-        let time = drawn_until.unwrap_or_else(clock::now);
+    /// lost, it ends the file with a note at the time `records_end`, where the records end.
+    pub fn finish(&mut self, totals: &mut Counts, records_end: Option<Nanos>) {
+        let time = records_end.unwrap_or_else(clock::now);
         let sent = totals[Count::Written].max(self.end.records);
         let stage = match self.stopped {
             Some(StopCause::Failed(_)) => Some(Count::LostInFile),
@@ -261,7 +261,7 @@ impl Destination for TraceFile {
 
     fn finish(mut self, summary: Option<Summary>) -> io::Result<()> {
         let summary = summary.unwrap_or_default();
-        TraceFile::finish(&mut self, &mut summary.totals(), summary.drawn_until);
+        TraceFile::finish(&mut self, &mut summary.totals(), summary.records_end);
         let published = if self.output.is_staged() { Ok(()) } else { self.output.publish() };
         match self.stopped {
             Some(StopCause::Failed(error)) => Err(error),

@@ -5,7 +5,6 @@
 //! have the name that the user asked for, it gets a numbered one, so it is never lost.
 //! `docs/recording.md` lists the cases.
 
-use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
@@ -22,8 +21,8 @@ use crate::os::log::log;
 /// The open file or stream that a trace is written to, and the name that it is to get.
 pub struct OutputFile {
     file: LockedFile,
-    /// The file without a name that [`Self::hide`] made. It takes the writes in place of `file`.
-    unnamed_file: OnceCell<LockedFile>,
+    /// This is true while `file` is the one without a name that [`Self::hide`] made.
+    is_hidden: bool,
     /// The permissions that the trace is to have.
     mode: u32,
     /// The path as the user spelled it, for messages.
@@ -77,7 +76,7 @@ impl OutputFile {
         log!(DEBUG, "opened a file for the trace", path = current_path, wanted = wanted_path);
         Ok(Self {
             file,
-            unnamed_file: OnceCell::new(),
+            is_hidden: false,
             mode,
             given_path: given_path.to_owned(),
             wanted_path,
@@ -87,7 +86,7 @@ impl OutputFile {
     }
 
     pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
-        self.unnamed_file.get().unwrap_or(&self.file).fd()
+        self.file.fd()
     }
 
     /// Returns where the file was last seen.
@@ -126,14 +125,15 @@ impl OutputFile {
     /// Swaps the staged file for one without a name, so that a process that is killed before it
     /// publishes leaves nothing behind. Call it before the first write. It does nothing on a file
     /// system that has no such files.
-    pub fn hide(&self) {
+    pub fn hide(&mut self) {
         if self.is_staged()
             && let Some(folder) = self.current_path.parent()
             && let Ok(unnamed) = LockedFile::create_unnamed(folder)
             && fs::remove_file(&self.current_path).is_ok()
         {
             unnamed.set_mode(self.mode);
-            self.unnamed_file.get_or_init(|| unnamed);
+            self.file = unnamed;
+            self.is_hidden = true;
         }
     }
 
@@ -183,10 +183,9 @@ impl OutputFile {
     /// A hidden file gets its private name back, and a file that was moved is followed. A file that
     /// was deleted, as by a program that clears its output folder, is copied to a new staged file.
     pub fn locate(&mut self) -> io::Result<&Path> {
-        if let Some(unnamed) = self.unnamed_file.take() {
+        if std::mem::take(&mut self.is_hidden) {
             // If this fails, as when the folder is gone, the file counts as deleted below.
-            let _ = unnamed.link(&self.current_path);
-            self.file = unnamed;
+            let _ = self.file.link(&self.current_path);
         }
         if matches!(self.state, OutputState::Stream) || self.file.is_at(&self.current_path) {
             return Ok(&self.current_path);

@@ -9,8 +9,8 @@ use super::leak::KernelCounts;
 use super::older_graphs::OlderGraphs;
 use crate::trace::activity::{
     Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, EventId, GraphNames,
-    GraphNode, HostEvent, Interval, KernelCache, Launch, Name, NameCache, Nanos, Place, Queue,
-    Role, SharedArgs, Slice, StreamId, ThreadId, Timing, Work, WorkKind, transfer,
+    GraphNode, HostEvent, Interval, KernelCache, LaunchConfig, Name, NameCache, Nanos, Place,
+    Queue, Role, SharedArgs, Slice, StreamId, ThreadId, Timing, Work, WorkKind, transfer,
 };
 use crate::tracer::backend::record::Malformed;
 use crate::tracer::backend::registry::FunctionRegistry;
@@ -223,7 +223,7 @@ impl Decoder {
     #[inline]
     fn kernel(&mut self, record: RecordView, symbol: &[u8]) -> Decoded<Activity> {
         use RecordField::*;
-        let launch = Launch {
+        let launch = LaunchConfig {
             grid: [record.u32(GridX)?, record.u32(GridY)?, record.u32(GridZ)?],
             block: [record.u32(BlockX)?, record.u32(BlockY)?, record.u32(BlockZ)?],
             registers_per_thread: Some(record.u16(Registers)?.into()),

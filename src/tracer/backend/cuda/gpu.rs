@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::driver::Driver;
 use crate::os::pci;
-use crate::trace::activity::{Api, Arg, Device, DeviceId, Launch, PciAddress, name_from_bytes};
+use crate::trace::activity::{
+    Api, Arg, Device, DeviceId, LaunchConfig, PciAddress, name_from_bytes,
+};
 
 /// `CUdevice_attribute`.
 mod attribute {
@@ -85,7 +87,7 @@ impl GpuProperties {
 
     /// Appends the architecture and the theoretical occupancy, under the names
     /// that Perfetto's optional GpuCompute plugin reads.
-    pub fn append_args(&self, launch: &Launch, args: &mut Vec<Arg>) {
+    pub fn append_args(&self, launch: &LaunchConfig, args: &mut Vec<Arg>) {
         if let Some(architecture) = self.device.architecture.as_deref() {
             args.push(Arg::new("arch", architecture));
         }

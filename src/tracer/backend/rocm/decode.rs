@@ -6,8 +6,8 @@ use super::sdk::record_kind;
 use super::symbols::KernelSymbol;
 use super::tag::{self, LaunchTag};
 use crate::trace::activity::{
-    Api, Arg, CorrelationId, Direction, KernelCache, Launch, Name, NameCache, Queue, StreamId,
-    Work, WorkKind,
+    Api, Arg, CorrelationId, Direction, KernelCache, LaunchConfig, Name, NameCache, Queue,
+    StreamId, Work, WorkKind,
 };
 use crate::tracer::backend::record::{Malformed, RecordBytes};
 
@@ -78,10 +78,10 @@ impl Decoder {
             .iter()
             .position(|gpu| Ok(gpu.handle) == record.u64(dispatch::AGENT))
             .ok_or(Malformed)?;
-        let launch = Launch {
+        let launch = LaunchConfig {
             registers_per_thread: symbol.as_ref().map(|symbol| symbol.registers),
             static_shared_bytes: Some(record.u32(dispatch::SHARED_BYTES)?),
-            ..Launch::from_threads(
+            ..LaunchConfig::from_threads(
                 record.dimensions(dispatch::GRID)?,
                 record.dimensions(dispatch::WORKGROUP)?,
             )

@@ -6,7 +6,7 @@ use crate::read::import::document::model::{
     Document, EventKind, FileEvent, TrackIndex, WorkDetails,
 };
 use crate::read::import::document::store::{SharedArgsId, Store, TextId};
-use crate::trace::activity::{Collective, Direction, Launch, Queue, WorkKind};
+use crate::trace::activity::{Collective, Direction, LaunchConfig, Queue, WorkKind};
 
 /// The kinds of work that have a category of their own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -116,7 +116,8 @@ fn shared_details(
     let sizes = |name| serde_json::from_str::<[u32; 3]>(store.text_arg(event.args, name)?).ok();
     if let (Some(grid), Some(block)) = (sizes("grid"), sizes("block")) {
         let registers_per_thread = number("registers per thread").map(|count| count as u32);
-        details.launch = Some(Launch { grid, block, registers_per_thread, ..Launch::default() });
+        details.launch =
+            Some(LaunchConfig { grid, block, registers_per_thread, ..LaunchConfig::default() });
     }
     match collective::from_shared_args(store, event.args) {
         Some(collective) => SharedDetails::Collective(details, Box::new(collective)),

@@ -10,7 +10,7 @@ use crate::read::import::database::merge::feed_tables;
 use crate::read::import::database::span::{TableSpan, TraceTimes};
 use crate::read::import::database::tables::Database;
 use crate::read::import::interface::{
-    FeedOptions, ImportedFile, ImportedTrace, ReadError, ReadWarning, Receiver, TraceSummary,
+    FeedOptions, ImportedFile, ImportedTrace, ReadError, ReadWarning, RecordReceiver, TraceSummary,
 };
 use crate::read::import::limits::Truncations;
 use crate::read::import::time_shift::TimeShift;
@@ -89,7 +89,7 @@ impl ImportedTrace for NsightExport {
         &self,
         options: FeedOptions<'_>,
         numbers: &mut Numbers,
-        receiver: &mut dyn Receiver,
+        receiver: &mut dyn RecordReceiver,
     ) -> Result<(), ReadError> {
         let reader = ExportRowReader::new(&self.database, &self.session, self.strings)?;
         feed_tables(&self.database, &self.times, reader, options, numbers, receiver)

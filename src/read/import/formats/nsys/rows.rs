@@ -13,7 +13,7 @@ use crate::read::import::database::tables::{Database, with_commas};
 use crate::read::import::process::ProcessDescription;
 use crate::trace::activity::{
     Api, Arg, Args, Call, Dependency, Device, DeviceId, Direction, EventId, Fact, GraphNames,
-    GraphNode, HostEvent, Kernel, Launch, Name, Place, RangeId, Role, Slice, StreamId, Work,
+    GraphNode, HostEvent, Kernel, LaunchConfig, Name, Place, RangeId, Role, Slice, StreamId, Work,
     WorkKind, transfer,
 };
 
@@ -29,7 +29,7 @@ pub struct ExportRowReader<'a> {
     texts: TextReader<'a>,
     /// These two are keyed by the ids of the names.
     call_names: BoundedCache<Option<i64>, Option<(Name, Role)>>,
-    kernels: BoundedCache<([Option<i64>; 2], Option<Launch>), Kernel>,
+    kernels: BoundedCache<([Option<i64>; 2], Option<LaunchConfig>), Kernel>,
     /// The key has the kinds of memory at the source and at the destination.
     transfer_names: FxHashMap<(WorkKind, [u16; 2]), Name>,
     graph_names: GraphNames,
@@ -312,7 +312,7 @@ impl<'a> ExportRowReader<'a> {
         let work = self.work(key, row, out)?;
         let (demangled, short, symbol) = (row.number(), row.number(), row.number());
         let name_ids = [symbol, demangled.or(short)];
-        let launch = row.sizes().zip(row.sizes()).map(|(grid, block)| Launch {
+        let launch = row.sizes().zip(row.sizes()).map(|(grid, block)| LaunchConfig {
             grid,
             block,
             registers_per_thread: row.number(),

@@ -9,8 +9,8 @@ use crate::read::import::database::merge::{RecordWriter, RowKey, RowOrder, RowRe
 use crate::read::import::database::tables::{Database, with_commas};
 use crate::read::import::process::ProcessDescription;
 use crate::trace::activity::{
-    Api, Args, Call, Device, DeviceId, Direction, HostEvent, Kernel, Launch, Name, Place, Queue,
-    RangeId, Role, Slice, StreamId, ThreadId, Work, WorkKind,
+    Api, Args, Call, Device, DeviceId, Direction, HostEvent, Kernel, LaunchConfig, Name, Place,
+    Queue, RangeId, Role, Slice, StreamId, ThreadId, Work, WorkKind,
 };
 
 /// The state of one pass over a run's events.
@@ -19,7 +19,7 @@ pub struct RunRowReader<'a> {
     run: &'a ProfiledRun,
     texts: TextReader<'a>,
     /// These are keyed by the id of the kernel's symbol, or of the name.
-    kernels: BoundedCache<(i64, Option<Launch>), Kernel>,
+    kernels: BoundedCache<(i64, Option<LaunchConfig>), Kernel>,
     roles: BoundedCache<Option<i64>, Role>,
     directions: BoundedCache<Option<i64>, Direction>,
     numbered_ranges: u64,
@@ -166,10 +166,10 @@ impl<'a> RunRowReader<'a> {
         let (device, stream) = (self.gpu(row)?, row.number());
         let (queue, id) = (row.number().map_or(Queue::Unknown, Queue::Compute), row.number()?);
         let described = self.run.symbols.get(&id);
-        let launch = row.sizes().zip(row.sizes()).map(|(threads, block)| Launch {
+        let launch = row.sizes().zip(row.sizes()).map(|(threads, block)| LaunchConfig {
             registers_per_thread: described.and_then(|kernel| kernel.registers),
             static_shared_bytes: row.number(),
-            ..Launch::from_threads(threads, block)
+            ..LaunchConfig::from_threads(threads, block)
         });
         let kernel = self.kernels.get_or_make((id, launch), || {
             let described = described.cloned().unwrap_or_default();

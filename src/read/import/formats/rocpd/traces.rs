@@ -8,7 +8,7 @@ use crate::read::import::database::merge::feed_tables;
 use crate::read::import::database::span::{TableSpan, TraceTimes};
 use crate::read::import::database::tables::Database;
 use crate::read::import::interface::{
-    FeedOptions, ImportedFile, ImportedTrace, ReadError, Receiver, TraceSummary,
+    FeedOptions, ImportedFile, ImportedTrace, ReadError, RecordReceiver, TraceSummary,
 };
 use crate::read::import::limits::{self, Truncations};
 use crate::trace::activity::Numbers;
@@ -56,7 +56,7 @@ impl ImportedTrace for RunTrace {
         &self,
         options: FeedOptions<'_>,
         numbers: &mut Numbers,
-        receiver: &mut dyn Receiver,
+        receiver: &mut dyn RecordReceiver,
     ) -> Result<(), ReadError> {
         let reader = RunRowReader::new(&self.database, &self.run)?;
         feed_tables(&self.database, &self.times, reader, options, numbers, receiver)

@@ -2,8 +2,6 @@
 //!
 //! No limit on the unpacked size could do that, because real traces reach many gigabytes.
 
-#![allow(dead_code)]
-
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
