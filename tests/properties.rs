@@ -47,7 +47,8 @@ fn edits() -> impl Strategy<Value = Vec<Edit>> {
     vec((any::<[Index; 3]>(), select(values)), 1..12)
 }
 
-/// The bytes of a database whose tables `LIKE` a pattern were edited, and its number of rows in them.
+/// The bytes of a database whose tables `LIKE` a pattern were edited, and its number of rows in
+/// them.
 fn edited(dump: &str, tables: &str, edits: &[Edit]) -> (Vec<u8>, u64) {
     let file = tempfile::NamedTempFile::new().unwrap();
     let database = rusqlite::Connection::open(&file).unwrap();

@@ -30,6 +30,7 @@ def test_the_version_has_the_commit(build):
 def test_recorded_and_converted_traces_name_their_writer(each, build):
     recorded = each.record("init(); launch(); sync()")
     assert recorded.column(WRITERS) == [f"Written by {build}"]
+    each.output.unlink()
     assert convert(each, DATA / "kineto.json").column(WRITERS) == [f"Written by {build}"]
 
 

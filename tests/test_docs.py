@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 import shutil
 import sys
 
@@ -39,7 +40,7 @@ def test_commands(lab):
 
 def test_python(lab):
     exports = lab.gpufetto("env").stdout
-    library = re.search("GPUFETTO_LIBRARY='(.*)'", exports)[1]
+    library = shlex.split(re.search("GPUFETTO_LIBRARY=(.*)", exports)[1])[0]
     for block in blocks("python"):
         lab.run(*lab.program(block), env={"GPUFETTO_LIBRARY": library})
     assert len(lab.load(lab.folder / "steps.pftrace").slices("forward")) == 1

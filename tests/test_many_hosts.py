@@ -4,7 +4,7 @@ import pytest
 from harness import GPUFETTO, MS, wait_for
 from harness.collectives import kernels
 from harness.job import Cluster, compute
-from harness.lab import need_ftrace
+from harness.lab import finish, need_ftrace
 from harness.report import report
 from harness.trace import FTRACE_GAPS
 
@@ -63,8 +63,10 @@ def test_clocks_are_corrected_on_request(lab, kind):
     assert set(trace.column(ENDS)) == {0} and all("last_rank" in it for it in kernels(trace))
     assert "set the clocks by that of host a: host b by -1.5 s, host c by +2.5 ms" in said
     assert "no collective ties these clocks to the others, so they stay: host d" in said
-    piped = lab.gpufetto("convert", "-", "-o", "piped.pftrace", "--align-clocks", status=1)
-    assert "must be files" in piped.stderr
+    words = ["convert", "-", *files[1:], "-o", lab.output, "--align-clocks"]
+    piped = finish(lab.spawn(GPUFETTO, *words, stdin=lab.spawn("cat", files[0]).stdout))
+    assert "set the clocks by that of host a: host b by -1.5 s" in piped.stderr
+    assert set(lab.load().column(ENDS)) == {0}
 
 
 RANK = """

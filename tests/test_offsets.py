@@ -1,7 +1,7 @@
 """The files in tests/offsets are what the real headers of CPython and PyTorch give.
 
-Unit tests in src/tracer/annotate hold our own tables to the same files. To add a release, run its program
-as these tests do, and save what it prints.
+Unit tests in src/tracer/annotate hold our own tables to the same files. To add a release, run
+its program as these tests do, and save what it prints.
 """
 
 import platform

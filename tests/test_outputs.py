@@ -203,7 +203,17 @@ def test_overlapping_recordings_are_both_kept_even_if_one_ends_first(lab, writer
     assert sorted(found) == [["first"], ["second"]]
 
 
-@pytest.mark.parametrize("writer", WRITERS)
+def test_convert_refuses_the_file_of_a_running_recording(lab):
+    running = start_recording(lab, "record")
+    running.do("launch('first'), sync()")
+    wait_for(lab.output.exists)
+    refused = lab.gpufetto("convert", SAMPLE, "-o", lab.output, status=1)
+    running.finish()
+    assert "give the output another name" in refused.stderr
+    assert files(lab) == ["trace.pftrace"] and kernels(lab, lab.output) == ["first"]
+
+
+@pytest.mark.parametrize("writer", ["record", "system", "api"])
 def test_a_running_recording_keeps_its_file(lab, writer):
     running = start_recording(lab, "record")
     running.do("launch('first'), sync()")

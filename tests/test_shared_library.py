@@ -134,4 +134,4 @@ def test_a_wrong_setting_is_still_an_error_without_a_cache(lab):
 
 def test_a_cache_whose_path_is_not_utf_8_is_skipped(lab):
     env = {"XDG_CACHE_HOME": str(lab.folder / os.fsdecode(b"caf\xe9")), "HOME": str(lab.folder)}
-    assert f"GPUFETTO_LIBRARY='{lab.folder}/.cache/" in lab.gpufetto("env", env=env).stdout
+    assert f"GPUFETTO_LIBRARY={lab.folder}/.cache/" in lab.gpufetto("env", env=env).stdout

@@ -1,5 +1,6 @@
-//! An extra pass over all inputs, for what no single record can say: when the first event was, which
-//! file has which ranks, who came last to each collective, and how far apart the hosts' clocks are.
+//! An extra pass over all inputs, for what no single record can say: when the first event was,
+//! which file has which ranks, who came last to each collective, and how far apart the hosts'
+//! clocks are.
 //!
 //! It keeps only the collectives in memory, and runs only when one of those answers is needed.
 

@@ -23,8 +23,8 @@ pub fn report(given: &[PathBuf], outputs: &[&Path], options: &ReportOptions) -> 
 
 /// Errors about the inputs as a whole call them `title`.
 pub fn report_on(mut plan: Plan, title: &str, options: &ReportOptions) -> Result<Report> {
-    // `--from` and `--to` count from the first event of all groups. Finding that takes a pass of its
-    // own, unless there is only one group. A pipe cannot be read twice, so then there must be.
+    // `--from` and `--to` count from the first event of all groups. Finding that takes a pass of
+    // its own, unless there is only one group. A pipe cannot be read twice, so then there must be.
     let mut first_event = None;
     if options.scope.limits_time() && plan.groups().count() > 1 {
         if plan.has_pipes() {

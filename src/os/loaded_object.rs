@@ -72,8 +72,9 @@ impl LoadedObject<'_> {
         if ![relocations, symbols.addr(), names.addr()].iter().all(|&table| self.contains(table)) {
             return None;
         }
-        // SAFETY: these are the loaded tables from which the loader binds the slots. Each relocation
-        // has the index of a symbol, and each symbol has the offset of a name that ends in a NUL.
+        // SAFETY: these are the loaded tables from which the loader binds the slots. Each
+        // relocation has the index of a symbol, and each symbol has the offset of a name that ends
+        // in a NUL.
         unsafe {
             let first = ptr::with_exposed_provenance::<Rela64<NativeEndian>>(relocations);
             let relocation = slice::from_raw_parts(first, count).iter().find(|relocation| {

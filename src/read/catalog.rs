@@ -75,8 +75,9 @@ impl Catalog {
         Self { entries: entries.collect(), ..Self::default() }
     }
 
-    /// Leaves out the Perfetto traces in folders that have nothing of ours. That takes reading those
-    /// whose heads do not show it, so it is only for a caller that cannot find out as it goes.
+    /// Leaves out the Perfetto traces in folders that have nothing of ours. That takes reading
+    /// those whose heads do not show it, so it is only for a caller that cannot find out as it
+    /// goes.
     pub fn skip_other_programs_traces(&mut self) -> Result<()> {
         self.skip(|entry| {
             if entry.is_named

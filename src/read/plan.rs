@@ -62,8 +62,8 @@ impl Plan {
         self.independent_groups.clear();
     }
 
-    /// Returns whether the times of several files have to be put on one clock. Copies of a recording
-    /// have the same clock anyway, so they count as one.
+    /// Returns whether the times of several files have to be put on one clock. Copies of a
+    /// recording have the same clock anyway, so they count as one.
     pub fn has_several_files(&self) -> bool {
         let mut entries = self.planned_entries();
         let Some(first) = entries.next() else { return false };
@@ -155,7 +155,8 @@ fn keys_of(entry: &Entry) -> Vec<GroupKey<'_>> {
     let identity = &entry.identity;
     let mut keys = Vec::from_iter(identity.gpu_uuids.iter().copied().map(GroupKey::Gpu));
     match (identity.rank, &identity.host) {
-        // Files with a rank do not identify their GPUs, so the ranks of a host need not be together.
+        // Files with a rank do not identify their GPUs, so the ranks of a host need not be
+        // together.
         (Some(rank), _) => keys.push(GroupKey::Rank(rank)),
         (None, Some(host)) => keys.push(GroupKey::Host(host)),
         (None, None) => {}

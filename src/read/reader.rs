@@ -31,7 +31,8 @@ const OTHER_DATA: &str = "it has packets that gpufetto did not write; a trace ma
 /// How the inputs are to be placed.
 #[derive(Clone, Copy, Default)]
 pub struct ReadOptions<'a> {
-    /// Several files are put on the wall clock, and their processes are labelled to tell them apart.
+    /// Several files are put on the wall clock, and their processes are labelled to tell them
+    /// apart.
     pub has_several_files: bool,
     /// A new trace is on the wall clock too, and cannot keep the packets of other programs.
     pub is_for_new_trace: bool,
@@ -46,7 +47,8 @@ pub struct Reader<'a> {
     progress: &'a ProgressBar,
     numbers: Numbers,
     seen: SeenTraces,
-    /// These are the imported processes of the current group, by the pid that their files give them.
+    /// These are the imported processes of the current group, by the pid that their files give
+    /// them.
     processes: FxHashMap<String, Vec<ImportedProcess>>,
     pub diagnostics: ReadDiagnostics,
 }

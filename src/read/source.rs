@@ -58,7 +58,8 @@ impl Source {
         matches!(self.rest, Rest::NamedPipe | Rest::StandardInput)
     }
 
-    /// Returns the path of a regular file that starts with `magic`, so that it can be read in place.
+    /// Returns the path of a regular file that starts with `magic`, so that it can be read in
+    /// place.
     pub fn file_starting_with(&self, magic: &[u8]) -> Option<&Path> {
         if self.rest == Rest::File && self.kept.starts_with(magic) {
             Some(&self.path)

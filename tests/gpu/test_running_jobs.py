@@ -74,3 +74,12 @@ def test_attaching_to_cuda_cpp(gpu, rounds, batch):
         assert record(gpu, job, "--attach", "--duration", "500ms")
         job.do(3)
         job.finish()
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_a_first_session_does_not_crash_a_job_that_is_making_graphs(gpu, rounds, batch):
+    for _ in range(batch, ATTACHES, BATCHES):
+        job = Puppet(gpu.spawn(GPUFETTO, "run", "--", rounds, "make-graphs"))
+        assert record(gpu, job, "--duration", "200ms")
+        job.do(3)
+        job.finish()

@@ -1,4 +1,5 @@
-//! Traces of an unusual shape get a result from `report` and `diff`, or a refusal that names a limit.
+//! Traces of an unusual shape get a result from `report` and `diff`, or a refusal that names a
+//! limit.
 
 use serde_json::json;
 

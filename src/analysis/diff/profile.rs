@@ -52,7 +52,8 @@ impl Profile {
     pub fn of<'v>(view: &'v View<'v>, workers: &[Worker<'v>]) -> Self {
         let has_steps = workers.iter().any(|worker| worker.steps.were_found());
         let mut profile = Self { has_steps, ..Self::default() };
-        // If some workers have steps, those with none are helpers whose few kernels would only distort.
+        // If some workers have steps, those with none are helpers. Their few kernels would only
+        // distort the comparison.
         for worker in workers.iter().filter(|worker| worker.steps.were_found() == has_steps) {
             profile.add_work(view, worker);
             profile.add_syncs(view.tables, worker);

@@ -160,7 +160,8 @@ fn first_hang<'a>(
             if kernel.is_finished {
                 duration >= MIN_HANG && !before.is_empty() && duration / HANG_FACTOR > usual_maximum
             } else {
-                // An unfinished kernel with no duration is one of which only the launch was recorded.
+                // An unfinished kernel with no duration is one of which only the launch was
+                // recorded.
                 duration == 0 || duration >= MIN_HANG
             }
         };

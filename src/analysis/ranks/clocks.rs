@@ -1,4 +1,5 @@
-//! Works out how far apart the hosts' clocks are, from collectives that all their ranks leave at once.
+//! Works out how far apart the hosts' clocks are, from collectives that all their ranks leave at
+//! once.
 
 use super::matching::{MatchedCollective, Matches};
 use crate::analysis::statistics::quantile;

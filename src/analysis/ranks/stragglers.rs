@@ -71,10 +71,12 @@ pub struct Straggler {
 /// A kernel, and by how much it was late.
 type LateKernel<'a> = (&'a RankKernel, Nanos);
 
-/// Returns the totals of all ranks in scope, and the stragglers among them with the costliest first.
+/// Returns the totals of all ranks in scope, and the stragglers among them with the costliest
+/// first.
 pub fn find_stragglers(matches: &Matches) -> (Vec<RankTotal>, Vec<Straggler>) {
     // A rank that is late here because it had to wait elsewhere is not to blame. So its lateness is
-    // also worked out as if every rank had arrived that much earlier, and the smaller figure counts.
+    // also worked out as if every rank had arrived that much earlier, and the smaller figure
+    // counts.
     let waits = Vec::from_iter(matches.ranks.iter().map(|rank| waits_elsewhere(matches, rank)));
     let references = reference_durations(matches, |_, _| 0);
     let references_with_waits = reference_durations(matches, |rank, kernel| waits[rank][kernel]);

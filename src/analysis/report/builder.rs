@@ -68,7 +68,8 @@ pub struct ReportBuilder<'a> {
     extent: Option<Interval>,
 }
 
-/// The lists in which each row is about one worker or one GPU, and so is final as soon as it is made.
+/// The lists in which each row is about one worker or one GPU, and so is final as soon as it is
+/// made.
 #[derive(Default)]
 struct LocalRows {
     findings: Vec<Finding>,

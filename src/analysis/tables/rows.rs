@@ -51,6 +51,7 @@ pub struct ProcessRow {
     pub collectives: Vec<CollectiveRow>,
 }
 
+/// A thread of a traced process.
 pub struct ThreadRow {
     pub process: usize,
     pub id: ThreadId,
@@ -58,6 +59,7 @@ pub struct ThreadRow {
     pub launches_kernels: bool,
 }
 
+/// A stream on which one process ran work on one GPU.
 pub struct StreamRow {
     pub process: usize,
     pub gpu: u32,

@@ -39,7 +39,8 @@ impl CounterMeans {
 
     /// Returns the reason for throttling that applied for the longest, with its percentage.
     pub fn main_throttle(&self) -> Option<(GpuCounter, f64)> {
-        // The hardware's own slowdown accompanies both other reasons. They say more, so they win a tie.
+        // The hardware's own slowdown accompanies both other reasons. They say more, so they win a
+        // tie.
         let reasons = GpuCounter::THROTTLES.into_iter().rev();
         reasons
             .filter_map(|reason| Some((reason, *self.means.get(&reason)?)))

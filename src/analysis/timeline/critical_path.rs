@@ -142,7 +142,8 @@ impl<'a> BackwardWalk<'a> {
     }
 }
 
-/// If `work` is a copy that began while its call was still waiting for it, returns that call's time.
+/// If `work` is a copy that began while its call was still waiting for it, returns that call's
+/// time.
 fn blocked_launch(tables: &Tables, work: &WorkRow) -> Option<Interval> {
     let launch = tables.launch_of(work)?.time;
     let is_blocking = tables.type_of(work).is_transfer() && work.time.start < launch.end;

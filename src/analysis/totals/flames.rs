@@ -1,4 +1,5 @@
-//! The boxes of a flame graph: GPU time by whole stack, with the name of the work as the last frame.
+//! The boxes of a flame graph: GPU time by whole stack, with the name of the work as the last
+//! frame.
 
 use std::cmp::Reverse;
 

@@ -8,7 +8,8 @@ use crate::analysis::timeline::overlap::Overlap;
 use crate::analysis::timeline::view::{View, WorkList};
 use crate::trace::activity::Nanos;
 
-/// The time from the start of a launch to the start of its kernel. Skewed clocks can make it negative.
+/// The time from the start of a launch to the start of its kernel. Skewed clocks can make it
+/// negative.
 #[derive(Debug, Serialize)]
 pub struct LaunchDelay {
     pub gpu: u32,

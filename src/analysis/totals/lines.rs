@@ -22,6 +22,7 @@ pub struct LineTotal {
     pub inside: Vec<LineTotal>,
 }
 
+/// What one line of the program costs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct LineCost {
     /// This includes the backward pass of the line's operations, which is `backward_ns`.

@@ -13,7 +13,8 @@ use crate::trace::activity::{Name, Nanos};
 #[derive(Debug, Serialize)]
 pub struct RangeTotal {
     pub name: Name,
-    /// This is 0 for an outermost range. A range's parent is the nearest earlier row that is less deep.
+    /// This is 0 for an outermost range. A range's parent is the nearest earlier row that is less
+    /// deep.
     pub depth: usize,
     /// This includes the ranges inside it, and `self_ns` does not.
     pub gpu_ns: Nanos,

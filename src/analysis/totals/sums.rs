@@ -35,6 +35,7 @@ pub struct Sums {
     pub syncs: FxHashMap<SyncKey, SyncCost>,
 }
 
+/// Work is summed by its type, and by the range and stack from which it was launched.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct WorkKey {
     pub work_type: u32,
@@ -42,6 +43,7 @@ pub struct WorkKey {
     pub stack: StackId,
 }
 
+/// Synchronizations are summed by their function, and by where it was called.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct SyncKey {
     pub function: Name,

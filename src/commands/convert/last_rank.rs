@@ -1,4 +1,5 @@
-//! Adds to the kernel of each collective which rank came last, and how long the kernel waited for it.
+//! Adds to the kernel of each collective which rank came last, and how long the kernel waited for
+//! it.
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;

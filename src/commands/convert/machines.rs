@@ -1,7 +1,8 @@
 //! Merges system traces. Their packets are copied, and each file becomes a machine.
 //!
-//! The first file is the trace's own machine, and gives the trace its clock. Each other file gets an
-//! id, and the packet with which `traced_relay` would have said how its clock stands to the first.
+//! The first file is the trace's own machine, and gives the trace its clock. Each other file gets
+//! an id, and the packet with which `traced_relay` would have said how its clock stands to the
+//! first.
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
@@ -100,7 +101,8 @@ impl<S: Sink> Merger<'_, S> {
         let (first_own, first_wall) = *self.first_clocks.get_or_insert((own, wall));
         if self.machine > 0 {
             self.write_own(clock_sync(own, wall.wrapping_sub(first_wall).wrapping_add(first_own)));
-            // A bare timestamp has to come before any clock snapshot. The encoder's `write_bare_time` says why.
+            // A bare timestamp has to come before any clock snapshot. The encoder's
+            // `write_bare_time` says why.
             let (timestamp, timestamp_clock_id) = (Some(own), Some(BuiltinClock::Boottime as u32));
             self.write_own(TracePacket { timestamp, timestamp_clock_id, ..TracePacket::default() });
         }

@@ -9,7 +9,8 @@ pub struct ConvertOptions {
     /// Where these two are `None`, one of our own files keeps what it had.
     pub layout: Option<Layout>,
     pub rows: Option<RowsBy>,
-    /// Only what reaches into this time is kept. Both ends count from the first event of all inputs.
+    /// Only what reaches into this time is kept. Both ends count from the first event of all
+    /// inputs.
     pub from: Option<Nanos>,
     pub to: Option<Nanos>,
     /// Only these ranks are kept, unless the list is empty.

@@ -6,8 +6,8 @@
 use super::interface::{ReadError, ReadWarning};
 use crate::trace::activity::Name;
 
-/// A longer name or value is cut to this length. With its ellipsis it is then still short enough for
-/// the encoder, which would cut it without a warning.
+/// A longer name or value is cut to this length. With its ellipsis it is then still short enough
+/// for the encoder, which would cut it without a warning.
 pub const MAX_TEXT_BYTES: usize = 30 << 10;
 /// An event loses the args that come after this many, or after this many bytes.
 pub const MAX_ARGS: usize = 1024;

@@ -41,7 +41,8 @@ impl Callsite {
         std::iter::successors(Some(self), |site| site.caller.as_deref()).map(|site| &site.frame)
     }
 
-    /// Returns the frame to point the user to: the innermost of those whose [`CodeOwner`] ranks first.
+    /// Returns the frame to point the user to: the innermost of those whose [`CodeOwner`] ranks
+    /// first.
     pub fn user_frame(&self) -> &Frame {
         self.frames().min_by_key(|frame| CodeOwner::of(&frame.file)).unwrap_or(&self.frame)
     }

@@ -22,7 +22,7 @@ const IDLE_THREADS_KEPT: usize = 1024;
 /// The ranges that are open on all the threads of a process.
 #[derive(Default)]
 pub struct Ranges {
-    threads: FxHashMap<ThreadId, Vec<RangeRow>>,
+    threads: FxHashMap<ThreadId, Vec<RangeStack>>,
     /// The thread that began each open numbered range.
     numbered: FxHashMap<u64, ThreadId>,
     open: usize,
@@ -32,7 +32,7 @@ pub struct Ranges {
 
 /// The ranges that are open on one track, from the outermost to the innermost.
 #[derive(Clone)]
-struct RangeRow {
+struct RangeStack {
     track: RangeTrack,
     stack: Vec<OpenRange>,
     /// How many ranges are open inside the top one but were lost or were beyond the limits. Their
@@ -199,7 +199,7 @@ impl Ranges {
     }
 
     /// Returns the row that holds the range which `id` ends, and the range's number if it has one.
-    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<(&mut RangeRow, Option<u64>)> {
+    fn row_of(&mut self, thread: ThreadId, id: &RangeId) -> Option<(&mut RangeStack, Option<u64>)> {
         match *id {
             RangeId::Nested { ref domain } => {
                 let mut rows = self.threads.get_mut(&thread)?.iter_mut();
@@ -263,23 +263,23 @@ impl Ranges {
 /// Finds or adds the row for a new range. A numbered range takes the first empty lane of its
 /// domain.
 fn row_for<'a>(
-    rows: &'a mut Vec<RangeRow>,
+    rows: &'a mut Vec<RangeStack>,
     thread: ThreadId,
     domain: &Option<Name>,
     numbered: bool,
-) -> Option<&'a mut RangeRow> {
-    let alike = |row: &RangeRow| row.track.domain == *domain && (row.track.lane > 0) == numbered;
+) -> Option<&'a mut RangeStack> {
+    let alike = |row: &RangeStack| row.track.domain == *domain && (row.track.lane > 0) == numbered;
     let found = rows.iter().position(|row| alike(row) && (!numbered || row.stack.is_empty()));
     let index = found.unwrap_or(rows.len());
     if found.is_none() && rows.len() < MAX_ROWS_PER_THREAD {
         let lane = if numbered { 1 + rows.iter().filter(|row| alike(row)).count() } else { 0 };
         let track = RangeTrack { thread, domain: domain.clone(), lane: lane as u32, over: None };
-        rows.push(RangeRow { track, stack: Vec::new(), skipped: 0 });
+        rows.push(RangeStack { track, stack: Vec::new(), skipped: 0 });
     }
     rows.get_mut(index)
 }
 
-impl RangeRow {
+impl RangeStack {
     /// Ends the range at `index`. Slices on a row must nest, so any ranges inside it are cut in
     /// two.
     fn end(&mut self, index: usize, time: Nanos, args: &Args, out: &mut impl Timeline) {

@@ -18,9 +18,9 @@ const COUNTER_ID: u32 = 1;
 
 /// The descriptors that were interned since the last fresh start.
 #[derive(Default)]
-pub struct GpuCounters(FxHashSet<u64>);
+pub struct DescribedCounters(FxHashSet<u64>);
 
-impl GpuCounters {
+impl DescribedCounters {
     pub fn clear(&mut self) {
         self.0.clear();
     }

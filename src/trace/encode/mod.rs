@@ -34,7 +34,7 @@ use crate::trace::proto::field::{generic_kernel_task_rename_event as rename, tra
 use crate::trace::sink::Sink;
 use callstacks::Callstacks;
 use facts::ProcessFacts;
-use gpu_counter::GpuCounters;
+use gpu_counter::DescribedCounters;
 use ids::TraceIds;
 use render_stage::RenderStages;
 use sequence::{Sequence, Stamp};
@@ -71,7 +71,7 @@ pub struct Encoder<S> {
     /// The main thread's track, which its events need not name.
     default_track: u64,
     render_stages: RenderStages,
-    gpu_counters: GpuCounters,
+    gpu_counters: DescribedCounters,
     shapes: ShapeCache<Work>,
     shared_args: ShapeCache<SharedArgs>,
     callstacks: Callstacks,
@@ -94,7 +94,7 @@ impl<S: Sink> Encoder<S> {
             default_track: tracks.uuid(&Track::thread(ThreadId(process.pid)), 0),
             tracks,
             render_stages: RenderStages::new(style.rows, process.pid),
-            gpu_counters: GpuCounters::default(),
+            gpu_counters: DescribedCounters::default(),
             facts: ProcessFacts::new(process),
             shapes: ShapeCache::default(),
             shared_args: ShapeCache::default(),

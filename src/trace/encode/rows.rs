@@ -32,6 +32,7 @@ pub enum RowsBy {
     Queues,
 }
 
+/// What a row of a GPU stands for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum RowKey {
     Stream(StreamId),
@@ -51,6 +52,7 @@ pub struct Rows {
     generation: u64,
 }
 
+/// One row of a GPU on Perfetto's timeline.
 #[derive(Default)]
 struct GpuRow {
     /// The stream's first name. Perfetto would start a new row for each later one.

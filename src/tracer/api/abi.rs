@@ -68,6 +68,7 @@ pub struct EventField<'a> {
     pub value: EventFieldValue<'a>,
 }
 
+/// The kinds of work that a program can report for an accelerator of its own.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub enum AcceleratorWorkKind {
@@ -139,8 +140,8 @@ pub enum ApiRequest<'a> {
     NextLaunch,
 }
 
-/// The answer to a [`ApiRequest`]. It holds its error text inline, because the two copies of gpufetto
-/// may not share an allocator.
+/// The answer to an [`ApiRequest`]. It holds its error text inline, because the two copies of
+/// gpufetto may not share an allocator.
 #[repr(C)]
 pub struct ApiResponse {
     value: u64,

@@ -1,7 +1,8 @@
 //! Remembers which beginnings and ends of nested ranges a thread has lost to a full journal.
 //!
 //! Nested ranges are paired by their order, so one lost entry would pair all later ones wrongly.
-//! The thread therefore sums up its losses as a [`LostRangeEvents`], and writes that once there is room again.
+//! The thread therefore sums up its losses as a [`LostRangeEvents`], and writes that once there is
+//! room again.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;

@@ -162,6 +162,13 @@ void capture(Worker& worker) {
   } while (worker.next());
 }
 
+// Makes and destroys graphs without a pause. CUPTI reads its table of callbacks in those calls.
+void make_graphs(Worker& worker) {
+  Lane lane;
+  do CHECK(cudaGraphExecDestroy(lane.capture(4).replay));
+  while (worker.next());
+}
+
 void work_briefly(Worker& worker, Lane lane) {
   for (int round = 0; round < 8 && !is_over; round++)
     lane.launch(20), lane.verify(), worker.next(), std::this_thread::sleep_for(10ms);
@@ -265,6 +272,7 @@ int main(int, char** argv) {
       {"launch-on-several", {launch, launch, launch, launch}},
       {"transfer-on-several", {transfer, transfer}},
       {"capture", {capture}},
+      {"make-graphs", {make_graphs, launch}},
       {"reset", {reset}},
       {"reset-with-graphs", {reset_with_graphs}},
       {"contexts", {new_contexts}},

@@ -102,7 +102,8 @@ impl<'a, 'v> WastedTime<'a, 'v> {
         format!("The line behind {share} of it is {place}.")
     }
 
-    /// Returns the same for time on the host, whose own line is not known but that of the next launch is.
+    /// Returns the same for time on the host, whose own line is not known but that of the next
+    /// launch is.
     pub fn next_launch_sentence(&self) -> String {
         let Some(BlamedLine { place, share, .. }) = self.blamed_line() else {
             return String::new();

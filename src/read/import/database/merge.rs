@@ -35,11 +35,11 @@ pub trait RowReader: Sized {
 
 /// How to read one table of events.
 pub struct TableQuery<R> {
-    /// The first four columns are those of a [`RowKey`], and `read` gets the others.
+    /// The first four columns are those of a [`CommonColumns`], and `read` gets the others.
     pub sql: String,
     pub order: RowOrder,
     /// This returns `None` for a row that makes no sense, which is then counted as lost.
-    pub read: fn(&mut R, RowKey, &mut Columns<'_>, &mut RecordWriter<'_>) -> Option<()>,
+    pub read: fn(&mut R, CommonColumns, &mut Columns<'_>, &mut RecordWriter<'_>) -> Option<()>,
 }
 
 /// The order in which a table's rows are taken within one process.
@@ -53,7 +53,7 @@ pub enum RowOrder {
 
 /// The columns that every query begins with.
 #[derive(Clone, Copy)]
-pub struct RowKey {
+pub struct CommonColumns {
     pub process: i64,
     pub start: Option<i64>,
     pub end: Option<i64>,
@@ -61,7 +61,7 @@ pub struct RowKey {
     pub correlation: u64,
 }
 
-impl RowKey {
+impl CommonColumns {
     const COLUMNS: usize = 4;
 
     #[inline]
@@ -90,7 +90,7 @@ impl RecordWriter<'_> {
     }
 
     #[inline]
-    pub fn interval(&self, key: RowKey) -> Option<Interval> {
+    pub fn interval(&self, key: CommonColumns) -> Option<Interval> {
         let (start, end) = (key.start?, key.end?);
         Some(Interval::new(self.time(start), self.time(end.max(start))))
     }
@@ -116,7 +116,7 @@ impl RecordWriter<'_> {
     }
 
     #[inline]
-    pub fn push_work(&mut self, reader: &impl RowReader, key: RowKey, mut work: Work) {
+    pub fn push_work(&mut self, reader: &impl RowReader, key: CommonColumns, mut work: Work) {
         if self.devices.insert(work.device) {
             let mut device = reader.device(self.process, work.device);
             self.gpus_of_file.insert(device.machine_index);
@@ -137,7 +137,7 @@ struct QueryCursor<'a, R> {
     query: &'a TableQuery<R>,
     rows: Rows<'a>,
     /// This is the key of the next row, if there is one.
-    key: Option<RowKey>,
+    key: Option<CommonColumns>,
 }
 
 impl<R> QueryCursor<'_, R> {
@@ -146,13 +146,13 @@ impl<R> QueryCursor<'_, R> {
         self.key = self.rows.get().map(|row| {
             let mut row = Columns::new(row, 0);
             let (process, start, end) = (row.number().unwrap_or(0), row.number(), row.number());
-            RowKey { process, start, end, correlation: row.number().unwrap_or(0) }
+            CommonColumns { process, start, end, correlation: row.number().unwrap_or(0) }
         });
         Ok(())
     }
 
     #[inline]
-    fn next_key_of(&self, process: i64) -> Option<RowKey> {
+    fn next_key_of(&self, process: i64) -> Option<CommonColumns> {
         self.key.filter(|key| key.process == process)
     }
 
@@ -165,8 +165,12 @@ impl<R> QueryCursor<'_, R> {
         lost: &mut Counts,
     ) -> Result<(), ReadError> {
         if let Some((key, row)) = self.key.zip(self.rows.get()) {
-            let read =
-                (self.query.read)(reader, key, &mut Columns::new(row, RowKey::COLUMNS), writer);
+            let read = (self.query.read)(
+                reader,
+                key,
+                &mut Columns::new(row, CommonColumns::COLUMNS),
+                writer,
+            );
             lost[Count::LostMalformed] += u64::from(read.is_none());
             limits::GPUS.check(writer.gpus_of_file.len().max(writer.devices.len()))?;
         }

@@ -154,26 +154,30 @@ pub struct FileTrack {
     pub name_without_tid: Option<TextId>,
     /// If the group is a GPU, the track's events other than work are drawn on this GPU and row.
     pub gpu: u32,
-    pub gpu_row: GpuRow,
+    pub gpu_row: GpuTrackKind,
 }
 
 /// Where the events on a GPU's track are drawn, unless they are work.
 #[derive(Clone, Copy)]
-pub enum GpuRow {
+pub enum GpuTrackKind {
     BesideStream(u64),
     Named(TextId),
     WholeGpu,
 }
 
+/// The position of a group of tracks in its [`Document`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupIndex(pub u32);
 
+/// The position of a track in its [`Document`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TrackIndex(pub u32);
 
+/// The position of a piece of GPU work's details in its [`Document`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WorkIndex(u32);
 
+/// The position of a collective's details in its [`Document`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CollectiveIndex(u32);
 
@@ -202,7 +206,7 @@ impl Document {
             name: None,
             name_without_tid: None,
             gpu: 0,
-            gpu_row: GpuRow::WholeGpu,
+            gpu_row: GpuTrackKind::WholeGpu,
         };
         TrackIndex(self.tracks.insert_full((pid, tid), track).0 as u32)
     }

@@ -3,7 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use super::feed_order::FeedOrder;
-use super::model::{Document, EventKind, FileEvent, FileTrack, GpuRow, TrackIndex, WorkDetails};
+use super::model::{
+    Document, EventKind, FileEvent, FileTrack, GpuTrackKind, TrackIndex, WorkDetails,
+};
 use super::store::{ArgsId, Scalar, SharedArgsId, Store, TextId};
 use crate::read::import::cache::BoundedCache;
 use crate::read::import::interface::RecordReceiver;
@@ -167,9 +169,9 @@ impl<'a> EventTranslator<'a> {
         let contents = if is_wait { "waits" } else { "annotations" };
         let device = DeviceId { api: self.api, ordinal: track.gpu };
         match track.gpu_row {
-            GpuRow::Named(name) => Place::Device(device, self.store.text(name).clone()),
-            GpuRow::WholeGpu => Place::Device(device, format!("Device {contents}").into()),
-            GpuRow::BesideStream(number) => {
+            GpuTrackKind::Named(name) => Place::Device(device, self.store.text(name).clone()),
+            GpuTrackKind::WholeGpu => Place::Device(device, format!("Device {contents}").into()),
+            GpuTrackKind::BesideStream(number) => {
                 let stream = StreamId { api: self.api, scope: track.gpu, number };
                 Place::Stream(device, stream, format!("Stream {number} {contents}").into())
             }

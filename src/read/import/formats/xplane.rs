@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use super::xla::{self, EventInterpreter, PlaneKind};
 use crate::read::import::document::feed::FileBuilder;
 use crate::read::import::document::merged;
-use crate::read::import::document::model::{Document, FileEvent, GpuDescription, GpuRow};
+use crate::read::import::document::model::{Document, FileEvent, GpuDescription, GpuTrackKind};
 use crate::read::import::document::store::{ArgsId, Scalar, Store, TextId};
 use crate::read::import::interface::{FileIdentity, ImportedFile, ReadError, ReadWarning};
 use crate::read::import::limits::{self, MAX_ARGS, MAX_TEXT_BYTES, bounded_text};
@@ -236,7 +236,7 @@ impl SpaceReader {
         let name = self.store.intern(shown_name(line.display_name(), line.name()));
         let track = self.document.add_track(pid, tid);
         self.document.track_mut(track).name = Some(name);
-        self.document.track_mut(track).gpu_row = GpuRow::Named(name);
+        self.document.track_mut(track).gpu_row = GpuTrackKind::Named(name);
         let row = xla::interpret_track(&mut self.document, &self.store, track, plane);
 
         for_each_item(message, x_line::Field::Events, |message| {
@@ -258,7 +258,8 @@ impl SpaceReader {
         })
     }
 
-    /// Adds a message's stats to `self.args`, except those that hold bytes: they are whole programs.
+    /// Adds a message's stats to `self.args`, except those that hold bytes: they are whole
+    /// programs.
     fn append_args(&mut self, message: &Bytes, field: impl Into<i32>) -> Result<(), ReadError> {
         for_each_item(message, field, |stat| {
             // One arg past the limit is kept, so that the store notices and warns.

@@ -1,9 +1,10 @@
 //! Keeps the job's threads from crashing inside CUPTI while we subscribe to it.
 //!
-//! CUPTI marks itself as subscribed, then calls `calloc` for its table of enabled callbacks, and only
-//! then stores the table's address. A thread that makes or destroys a graph in between finds the mark
-//! and reads through a null pointer. The allocation takes about 5 µs, which is long enough to crash
-//! a third of the jobs that make graphs in a tight loop. CUPTI 12.9, 13.0 and 13.5 all have this order.
+//! CUPTI marks itself as subscribed, then calls `calloc` for its table of enabled callbacks, and
+//! only then stores the table's address. A thread that makes or destroys a graph in between finds
+//! the mark and reads through a null pointer. The allocation takes about 5 µs, which is long enough
+//! to crash a third of the jobs that make graphs in a tight loop. CUPTI 12.9, 13.0 and 13.5 all
+//! have this order.
 //!
 //! So we allocate the table beforehand, and have CUPTI's `calloc` return it. That leaves a few
 //! instructions between the mark and the address, which nothing outside CUPTI can remove.

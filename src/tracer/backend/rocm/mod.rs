@@ -29,7 +29,7 @@ use crate::trace::activity::{Api, Count, Fact, Nanos};
 use crate::tracer::intake::Intake;
 use callbacks::HipFunctionState;
 use in_flight::{DeliveryProgress, InFlightCounts};
-use records::RecordReceiver;
+use records::BufferReceiver;
 use symbols::KernelSymbols;
 use tool::Tool;
 
@@ -43,7 +43,7 @@ struct CallbackState {
     calls: Box<[HipFunctionState]>,
     in_flight: InFlightCounts,
     symbols: Mutex<KernelSymbols>,
-    receiver: Mutex<RecordReceiver>,
+    receiver: Mutex<BufferReceiver>,
 }
 
 /// The [`Backend`] that records HIP programs.
@@ -60,7 +60,7 @@ impl Rocm {
             calls: (0..tool.functions.id_limit()).map(|_| HipFunctionState::default()).collect(),
             in_flight: InFlightCounts::default(),
             symbols: Mutex::default(),
-            receiver: Mutex::new(RecordReceiver::new(tool.gpus.clone())),
+            receiver: Mutex::new(BufferReceiver::new(tool.gpus.clone())),
         });
         let mut backend = Self { shared, progress: DeliveryProgress::default() };
         // A forked child inherits its parent's context, which may have been started.

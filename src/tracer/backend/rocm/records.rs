@@ -15,7 +15,7 @@ use crate::trace::activity::{Activity, Count};
 use crate::tracer::backend::record::RecordBytes;
 
 /// Decodes each buffer and submits its work. It keeps its vectors from one buffer to the next.
-pub struct RecordReceiver {
+pub struct BufferReceiver {
     decoder: Decoder,
     decoded: Vec<Activity>,
     /// The epoch of each record in the buffer. Work counts as in flight until it has been
@@ -23,7 +23,7 @@ pub struct RecordReceiver {
     epochs: Vec<u8>,
 }
 
-impl RecordReceiver {
+impl BufferReceiver {
     pub fn new(gpus: Vec<Agent>) -> Self {
         Self { decoder: Decoder::new(gpus), decoded: Vec::new(), epochs: Vec::new() }
     }

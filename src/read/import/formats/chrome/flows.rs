@@ -60,7 +60,8 @@ impl LaunchFlows {
             call: bool,
             effect: bool,
         }
-        // Every call has an end, whether or not it launched anything, but only a launch has a start.
+        // Every call has an end, whether or not it launched anything, but only a launch has a
+        // start.
         let starts = self.0.iter().filter(|end| end.is_start);
         let mut started = FxHashMap::default();
         started.reserve(starts.clone().count());

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::work::{WorkCategory, WorkReader, trailing_number};
 use crate::read::import::document::launches;
-use crate::read::import::document::model::{Document, EventKind, GpuRow};
+use crate::read::import::document::model::{Document, EventKind, GpuTrackKind};
 use crate::read::import::document::store::Store;
 use crate::trace::activity::{Api, Role, category};
 
@@ -103,8 +103,8 @@ fn interpret_tracks(document: &mut Document, store: &mut Store) {
         track.gpu = gpus[track.group.0 as usize].unwrap_or(0) as u32;
         track.gpu_row = match track.name {
             // A row with a name of its own is no stream's, whatever its number.
-            Some(name) if !store.text(name).starts_with("stream ") => GpuRow::Named(name),
-            _ => trailing_number(&tid).map_or(GpuRow::WholeGpu, GpuRow::BesideStream),
+            Some(name) if !store.text(name).starts_with("stream ") => GpuTrackKind::Named(name),
+            _ => trailing_number(&tid).map_or(GpuTrackKind::WholeGpu, GpuTrackKind::BesideStream),
         };
         // A thread is called "thread 12 (python)".
         if let Some(name) = track.name.map(|name| store.text(name).clone())

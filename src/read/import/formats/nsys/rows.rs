@@ -8,7 +8,9 @@ use crate::read::import::cache::BoundedCache;
 use crate::read::import::database::columns::Columns;
 use crate::read::import::database::kernels;
 use crate::read::import::database::lookup::{LookupTable, TextReader};
-use crate::read::import::database::merge::{RecordWriter, RowKey, RowOrder, RowReader, TableQuery};
+use crate::read::import::database::merge::{
+    CommonColumns, RecordWriter, RowOrder, RowReader, TableQuery,
+};
 use crate::read::import::database::tables::{Database, with_commas};
 use crate::read::import::process::ProcessDescription;
 use crate::trace::activity::{
@@ -148,7 +150,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn call(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -183,7 +185,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn operands(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         _: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -199,7 +201,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn nvtx(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -250,7 +252,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn library_call(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -263,7 +265,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn graph_node(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -276,7 +278,7 @@ impl<'a> ExportRowReader<'a> {
     /// Reads [`WORK_COLUMNS`]. The caller gives the work its kind and its name.
     fn work(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<Work> {
@@ -305,7 +307,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn kernel(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -330,13 +332,14 @@ impl<'a> ExportRowReader<'a> {
 
     fn copy(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
         let (work, bytes) = (self.work(key, row, out)?, row.number());
         let direction = match row.number().unwrap_or(0) {
-            // These three are migrations of unified memory, which are not among CUPTI's kinds of copy.
+            // These three are migrations of unified memory, which are not among CUPTI's kinds of
+            // copy.
             11 => Direction::HostToDevice,
             12 => Direction::DeviceToHost,
             13 => Direction::DeviceToDevice,
@@ -352,7 +355,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn fill(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -367,7 +370,7 @@ impl<'a> ExportRowReader<'a> {
 
     fn whole_graph(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {

@@ -5,7 +5,9 @@ use crate::read::import::cache::BoundedCache;
 use crate::read::import::database::columns::Columns;
 use crate::read::import::database::kernels;
 use crate::read::import::database::lookup::TextReader;
-use crate::read::import::database::merge::{RecordWriter, RowKey, RowOrder, RowReader, TableQuery};
+use crate::read::import::database::merge::{
+    CommonColumns, RecordWriter, RowOrder, RowReader, TableQuery,
+};
 use crate::read::import::database::tables::{Database, with_commas};
 use crate::read::import::process::ProcessDescription;
 use crate::trace::activity::{
@@ -97,7 +99,7 @@ impl<'a> RunRowReader<'a> {
     /// A region is a call of HIP or HSA, a range of ROCTx, or a call of some other library.
     fn region(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -143,7 +145,7 @@ impl<'a> RunRowReader<'a> {
 
     fn mark(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -159,7 +161,7 @@ impl<'a> RunRowReader<'a> {
 
     fn kernel(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -183,7 +185,7 @@ impl<'a> RunRowReader<'a> {
 
     fn copy(
         &mut self,
-        key: RowKey,
+        key: CommonColumns,
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
@@ -201,7 +203,7 @@ impl<'a> RunRowReader<'a> {
 fn work(
     kind: WorkKind,
     name: Name,
-    key: RowKey,
+    key: CommonColumns,
     device: DeviceId,
     stream: Option<u64>,
     out: &RecordWriter<'_>,

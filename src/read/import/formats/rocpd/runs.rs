@@ -33,11 +33,13 @@ pub struct ProfiledRun {
     pub tracks: LookupTable,
 }
 
+/// An entry of a run's table of processes.
 pub struct RunProcess {
     pub pid: u32,
     pub program: Option<String>,
 }
 
+/// An entry of a run's table of kernels.
 #[derive(Clone, Default)]
 pub struct RunKernel {
     pub symbol: Option<Name>,
