@@ -334,11 +334,13 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
   (void)data;
   if (sim_state.subscribed || sim_state.other_subscribers) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
   attach();
-  /* CUPTI 13.0.85 makes this call after marking itself subscribed, and a thread that makes a graph
-   * crashes while it lasts. A block that is far larger than asked for was allocated beforehand. */
+  /* CUPTI 13.0.85 allocates the subscriber's table, marks itself subscribed, and allocates a global
+   * table. A thread that makes a graph crashes while that second call lasts. A block that is far
+   * larger than asked for was allocated beforehand. */
+  void *volatile subscribers_table = calloc(0x583, 4);
   void *volatile table = calloc(0x583, 4);
   sim_state.tables_allocated_late += malloc_usable_size(table) < 0x583 * 4 + 64;
-  free(table);
+  free(subscribers_table), free(table);
   *handle = (CUpti_SubscriberHandle)&sim_state;
   return subscriber = callback, sim_state.subscribed = 1, 0;
 }

@@ -10,9 +10,10 @@
 //! instructions between the mark and the address, which nothing outside CUPTI can remove.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::RangeInclusive;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::{mem, ptr};
 
@@ -26,9 +27,16 @@ const ENTRY_COUNTS: RangeInclusive<usize> = 1024..=4096;
 
 /// The address of the `calloc` that CUPTI calls without us.
 static CUPTIS_CALLOC: AtomicUsize = AtomicUsize::new(0);
-/// This block is from that `calloc`, so CUPTI can free it as its own. A block that CUPTI does not
-/// take waits here for the next subscription.
-static READY_TABLE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+/// CUPTI 13 allocates two tables of one size: the subscriber's own, and then the one that matters.
+/// These blocks are from that `calloc`, so CUPTI can free them as its own. A block that CUPTI does
+/// not take waits here for the next subscription.
+static READY_TABLES: [AtomicPtr<c_void>; 2] = [const { AtomicPtr::new(ptr::null_mut()) }; 2];
+
+thread_local! {
+    /// Only the subscribing thread takes ready tables, so it needs no atomic exchange. An exchange
+    /// would show CUPTI's mark to the other cores at once, ahead of the table's address.
+    static IS_SUBSCRIBING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Calls `subscribe` with the table allocated already. `code_in_cupti` is any of CUPTI's functions.
 ///
@@ -43,17 +51,19 @@ pub fn with_ready_table<T>(code_in_cupti: usize, subscribe: impl FnOnce() -> T) 
     if slot.target() == ours {
         return subscribe();
     }
-    if READY_TABLE.load(SeqCst).is_null() {
+    for table in READY_TABLES.iter().filter(|table| table.load(Relaxed).is_null()) {
         // SAFETY: the slot leads to `calloc`. Calling through it also makes the loader bind it.
-        READY_TABLE
-            .store(unsafe { call_calloc(slot.target(), *ENTRY_COUNTS.end(), ENTRY_BYTES) }, SeqCst);
+        let block = unsafe { call_calloc(slot.target(), *ENTRY_COUNTS.end(), ENTRY_BYTES) };
+        table.store(block, Relaxed);
     }
     let theirs = slot.target();
     CUPTIS_CALLOC.store(theirs, SeqCst);
     // SAFETY: both functions are a `calloc`, and neither libc nor this library is ever unloaded.
     // If the slot cannot be changed, subscribing is only as risky as it is for any other tool.
     let _ = unsafe { slot.redirect(Redirection { from: theirs, to: ours }) };
+    IS_SUBSCRIBING.set(true);
     let result = subscribe();
+    IS_SUBSCRIBING.set(false);
     if slot.target() == ours {
         // SAFETY: the slot holds our function, and gets back the `calloc` that it had.
         let _ = unsafe { slot.redirect(Redirection { from: ours, to: theirs }) };
@@ -62,10 +72,13 @@ pub fn with_ready_table<T>(code_in_cupti: usize, subscribe: impl FnOnce() -> T) 
 }
 
 unsafe extern "C" fn calloc_for_cupti(count: usize, size: usize) -> *mut c_void {
-    if size == ENTRY_BYTES && ENTRY_COUNTS.contains(&count) {
-        let table = READY_TABLE.swap(ptr::null_mut(), SeqCst);
-        if !table.is_null() {
-            return table;
+    if size == ENTRY_BYTES && ENTRY_COUNTS.contains(&count) && IS_SUBSCRIBING.get() {
+        for table in &READY_TABLES {
+            let block = table.load(Relaxed);
+            if !block.is_null() {
+                table.store(ptr::null_mut(), Relaxed);
+                return block;
+            }
         }
     }
     // SAFETY: the address of CUPTI's `calloc` was stored before the slot led here.
