@@ -124,7 +124,10 @@ fn compile_interposer(output: &Path) -> Result {
         rustc.arg(format!("-Clinker={linker}"));
     }
     // The user's flags may be needed to link for the target. Ours come later, and so override them.
-    rustc.args(env::var("CARGO_ENCODED_RUSTFLAGS")?.split_terminator('\x1f'));
+    // The flags of a fuzzer or a sanitizer would need its runtime, which this library does not have.
+    if env::var_os("CARGO_CFG_FUZZING").or(env::var_os("CARGO_CFG_SANITIZE")).is_none() {
+        rustc.args(env::var("CARGO_ENCODED_RUSTFLAGS")?.split_terminator('\x1f'));
+    }
     rustc.args(["-Copt-level=2", "-Cdebug-assertions=off", "-Coverflow-checks=off"]);
     rustc.args(["-Cpanic=abort", "-Cstrip=debuginfo"]);
     // An undefined symbol must fail this build, and not every program that gets the preload.

@@ -8,7 +8,7 @@ pub mod clock;
 pub mod exit;
 pub mod fd;
 pub mod library;
-mod loaded_object;
+pub mod loaded_object;
 pub mod log;
 pub mod memory;
 pub mod memory_limits;

@@ -6,7 +6,7 @@ use std::ffi::{c_char, c_void};
 use std::path::PathBuf;
 use std::{fmt, ptr};
 
-use super::callback_table::with_ready_table;
+use super::callback_table::subscribe_safely;
 use super::driver::out_parameter;
 use super::sharing;
 use crate::os::library::{Library, c_bytes, function_table};
@@ -193,7 +193,7 @@ impl Cupti {
 
     pub fn subscribe(&self, callback: SubscriberCallback) -> Result<Subscriber, CuptiError> {
         let mut handle = ptr::null_mut();
-        with_ready_table(self.api.get_version as usize, || {
+        subscribe_safely(self.api.get_version as usize, || {
             call!(self.subscribe(&mut handle, callback, ptr::null_mut()), "cuptiSubscribe")
         })?;
         Ok(Subscriber::new(handle))

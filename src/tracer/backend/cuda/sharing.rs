@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{ptr, slice};
 
 use super::buffers::{on_shared_complete, on_shared_request};
-use super::callback_table::with_ready_table;
+use super::callback_table::subscribe_safely;
 use super::cupti::{
     Cupti, CuptiError, Handle, MAX_LIMIT_REACHED, Subscriber, SubscriberCallback, Version,
 };
@@ -249,7 +249,7 @@ fn subscribe(
         padding: [0; 7],
     };
     let mut handle = ptr::null_mut();
-    let code = with_ready_table(api.next_record as usize, || {
+    let code = subscribe_safely(api.next_record as usize, || {
         // SAFETY: the pointers are valid for the call.
         unsafe { (api.subscribe)(&mut handle, callback, ptr::null_mut(), &mut parameters) }
     });

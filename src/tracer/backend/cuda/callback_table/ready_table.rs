@@ -1,13 +1,6 @@
-//! Keeps the job's threads from crashing inside CUPTI while we subscribe to it.
+//! Allocates CUPTI's table of callbacks beforehand, and has CUPTI's `calloc` return it.
 //!
-//! CUPTI marks itself as subscribed, then calls `calloc` for its table of enabled callbacks, and
-//! only then stores the table's address. A thread that makes or destroys a graph in between finds
-//! the mark and reads through a null pointer. The allocation takes about 5 µs, which is long enough
-//! to crash a third of the jobs that make graphs in a tight loop. CUPTI 12.9, 13.0 and 13.5 all
-//! have this order.
-//!
-//! So we allocate the table beforehand, and have CUPTI's `calloc` return it. That leaves a few
-//! instructions between the mark and the address, which nothing outside CUPTI can remove.
+//! This works with any build, and leaves only a few instructions in which a thread can crash.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -38,9 +31,7 @@ thread_local! {
     static IS_SUBSCRIBING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Calls `subscribe` with the table allocated already. `code_in_cupti` is any of CUPTI's functions.
-///
-/// Only one thread may be in here at a time, which holds because sessions start under one lock.
+/// Calls `subscribe` with the table allocated already.
 pub fn with_ready_table<T>(code_in_cupti: usize, subscribe: impl FnOnce() -> T) -> T {
     // SAFETY: we have loaded CUPTI, and never unload it.
     let Some(slot) = (unsafe { ImportSlot::find(code_in_cupti, c"calloc") }) else {
