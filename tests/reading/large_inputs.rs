@@ -30,6 +30,18 @@ fn a_process_with_too_many_gpus_is_refused_with_the_limit() {
 }
 
 #[test]
+fn diff_refuses_a_trace_with_too_many_kernel_names() {
+    let lab = Lab::new();
+    let kernels =
+        (1..=100_001).map(|number| kernel(&format!("k{number}"), number, number * 100, 0));
+    lab.write("many.json", plain_file(kernels));
+    assert_has(
+        &lab.fail("diff many.json many.json"),
+        "many.json: it has more than 100000 different kernel names, the limit for `diff`",
+    );
+}
+
+#[test]
 fn ranges_that_nest_too_deep_keep_their_names_and_their_work() {
     const DEPTH: u64 = 300;
     let lab = Lab::new();

@@ -19,6 +19,7 @@ pub struct TableBuilder<'a> {
     /// The index of a pid here is the index of its process in the tables.
     pids: Interner<u32>,
     scheduler: SchedulerLog,
+    max_work_types: usize,
 }
 
 impl<'a> TableBuilder<'a> {
@@ -28,7 +29,14 @@ impl<'a> TableBuilder<'a> {
             recordings: Vec::new(),
             pids: Interner::default(),
             scheduler: SchedulerLog::default(),
+            max_work_types: usize::MAX,
         }
+    }
+
+    /// Takes no more work once there are more types than `limit`, for a caller that will then
+    /// refuse the tables.
+    pub fn with_work_type_limit(self, limit: usize) -> Self {
+        Self { max_work_types: limit, ..self }
     }
 
     pub fn finish(self) -> Tables {
@@ -94,6 +102,7 @@ impl Recordings for TableBuilder<'_> {
         let mut anchor = Anchor { time, ..Anchor::default() };
         match item {
             Item::Call(call, links) => recording.add_call(call, &links, shared),
+            Item::Work(..) if shared.tables.work_types.len() > self.max_work_types => return None,
             Item::Work(work, links) => anchor.id = recording.add_work(work, &links, shared) as u64,
             // The copy of a range that is drawn over its work says nothing new. Leaving its
             // beginning out means that its end does not come either.
