@@ -4,6 +4,7 @@
 //! there. So steps are true however far the host runs ahead, and the only time that falls between
 //! two of them is a pause in the recording.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::step_bounds::{self, StepBounds};
@@ -42,6 +43,8 @@ pub struct Steps {
     pub slow_steps_recur: bool,
     /// A steady step that is longer than this is slow.
     slow_threshold: Nanos,
+    /// The answer of the last search. Callers go through time in order, so it mostly still holds.
+    last_found: Cell<usize>,
 }
 
 impl Steps {
@@ -84,6 +87,7 @@ impl Steps {
             warm_up: 0,
             slow_steps_recur: false,
             slow_threshold: Nanos::MAX,
+            last_found: Cell::new(0),
         })
     }
 
@@ -107,7 +111,15 @@ impl Steps {
         let slow_threshold = median.saturating_add(deviation.saturating_mul(7).max(median / 4));
         let slow = steady.iter().filter(|&&time| time > slow_threshold).count();
         let slow_steps_recur = slow >= 3 && slow * 20 >= steady.len();
-        Some(Self { source, all, warm_up, median, slow_steps_recur, slow_threshold })
+        Some(Self {
+            source,
+            all,
+            warm_up,
+            median,
+            slow_steps_recur,
+            slow_threshold,
+            last_found: Cell::new(0),
+        })
     }
 
     /// Returns false if whole windows only stand in for steps.
@@ -166,7 +178,7 @@ impl Steps {
     /// Returns the step in which a call at `time` was made.
     #[inline]
     pub fn step_of_call(&self, time: Nanos) -> Option<usize> {
-        let index = self.all.partition_point(|step| step.on_host.end <= time);
+        let index = self.count_earlier(|step| step.on_host.end <= time);
         if self.all.get(index)?.on_host.start <= time { Some(index) } else { None }
     }
 
@@ -179,13 +191,23 @@ impl Steps {
     /// Calls `visit` with each step that `time` on the GPU reaches into, and with that part of it.
     #[inline]
     pub fn split(&self, time: Interval, mut visit: impl FnMut(usize, Interval)) {
-        let first = self.all.partition_point(|step| step.time.end <= time.start);
+        let first = self.count_earlier(|step| step.time.end <= time.start);
         for (index, step) in (first..).zip(&self.all[first..]) {
             if step.time.start >= time.end {
                 break;
             }
             visit(index, step.time.intersection(time));
         }
+    }
+
+    /// Returns the index of the first step for which `is_earlier` is false.
+    #[inline]
+    fn count_earlier(&self, is_earlier: impl Fn(&Step) -> bool) -> usize {
+        let (before, after) = self.all.split_at(self.last_found.get());
+        if !before.last().is_none_or(&is_earlier) || after.first().is_some_and(&is_earlier) {
+            self.last_found.set(self.all.partition_point(is_earlier));
+        }
+        self.last_found.get()
     }
 }
 
