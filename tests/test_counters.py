@@ -14,7 +14,7 @@ OFTEN = ["--set", "counter_interval=10ms"]
 # A round makes at most ten calls.
 ROUNDS = """
 def rounds(count):
-    calls = gauges().calls; wait_for(lambda: gauges().calls > calls + 10 * count)
+    calls = nvml_state().calls; wait_for(lambda: nvml_state().calls > calls + 10 * count)
 """
 SAMPLED = ROUNDS + "init(); launch(); rounds(20)\n"
 OWN_NVML = """
@@ -26,7 +26,7 @@ def has_nvml():
 def fork_and_start_nvml():
     import signal
     if not (child := os.fork()):
-        gauges().call_nanos = 0; signal.alarm(20); os._exit(nvml().nvmlInit_v2())
+        nvml_state().call_nanos = 0; signal.alarm(20); os._exit(nvml().nvmlInit_v2())
     return os.waitpid(child, 0)[1]
 """
 UNINITIALIZED = 1
@@ -65,7 +65,7 @@ def sampling_itself(lab):
     lab.wait_for_producers()
     session = lab.session(lab.config("counter_interval=10ms"))
     program.do("launch(), rounds(2)")
-    assert program.do("gauges().last_caller") == str(program.pid)
+    assert program.do("nvml_state().last_caller") == str(program.pid)
     return program, session
 
 
@@ -85,14 +85,14 @@ def left_out(text):
 
 
 def test_each_counter_has_its_unit_and_lies_beside_the_gpu_that_is_used(each):
-    trace = each.record(SAMPLED + "assert gauges().early_samples == 0", *OFTEN)
+    trace = each.record(SAMPLED + "assert nvml_state().early_samples == 0", *OFTEN)
     assert distinct(trace) == H100 and not left_out(trace.stderr)
     assert trace.column("SELECT DISTINCT gpu FROM gpufetto_counter") == [trace.work()[0].gpu]
 
 
 def test_the_gpu_is_found_by_its_address_and_not_by_its_ordinal(lab):
     trace = lab.record(SAMPLED, *OFTEN, env={"CUDA_VISIBLE_DEVICES": "1"})
-    assert set(trace.gauges(trace.work()[0].gpu)["Power"]) == {600}
+    assert set(trace.gpu_counters(trace.work()[0].gpu)["Power"]) == {600}
 
 
 def test_convert_keeps_the_samples_from_either_layout(each):
@@ -108,7 +108,7 @@ def test_convert_keeps_the_samples_from_either_layout(each):
 @pytest.mark.parametrize("through", ["record", "traced"])
 def test_one_rank_samples_a_shared_gpu_and_another_takes_over(each, through):
     each.start_traced()
-    ranks = [each.dormant(ROUNDS + "gauges().milliwatts = 1000; init()") for _ in range(2)]
+    ranks = [each.dormant(ROUNDS + "nvml_state().milliwatts = 1000; init()") for _ in range(2)]
     each.wait_for_producers(2)
     if through == "record":
         flags = [*each.layout_flags, "--pid", ranks[0].pid, "--pid", ranks[1].pid, *OFTEN]
@@ -121,9 +121,9 @@ def test_one_rank_samples_a_shared_gpu_and_another_takes_over(each, through):
     ranks[0].do("launch(), rounds(3)")
     ranks[1].do(f"launch(), wait_for(lambda: {samplers})")
     ranks[0].do("rounds(10)")
-    assert ranks[1].do("gauges().users") == "1"
+    assert ranks[1].do("nvml_state().users") == "1"
     ranks[0].finish()
-    ranks[1].do("setattr(gauges(), 'milliwatts', 2000), rounds(5)")
+    ranks[1].do("setattr(nvml_state(), 'milliwatts', 2000), rounds(5)")
     ranks[1].finish()
     if through == "record":
         assert record.wait() == 0
@@ -131,15 +131,15 @@ def test_one_rank_samples_a_shared_gpu_and_another_takes_over(each, through):
     else:
         each.wait_for_producers_to_leave()
         trace = session.stop().load()
-    power = trace.gauges()["Power"]
+    power = trace.gpu_counters()["Power"]
     assert set(power) == {1, 2} and power == sorted(power)
 
 
 def test_counters_off_leaves_nvml_alone(lab):
     wait = "n = state().flushes; wait_for(lambda: state().flushes > n + 3)"
-    source = f"init(); launch(); {wait}; assert gauges().calls == 0"
+    source = f"init(); launch(); {wait}; assert nvml_state().calls == 0"
     trace = lab.record(source, "--set", "counters=off")
-    assert trace.count() == 1 and trace.gauges() == {} and not left_out(trace.stderr)
+    assert trace.count() == 1 and trace.gpu_counters() == {} and not left_out(trace.stderr)
 
 
 @pytest.mark.parametrize("how", ["a command", "--pid", "--system"])
@@ -156,18 +156,18 @@ def test_record_samples_so_that_the_job_never_loads_nvml_and_finds_it_as_nccl_ne
         program = lab.dormant(source, under=lab.record_command([], *flags))
         record = program.process
     program.do("launch(), rounds(2)")
-    assert program.do("gauges().last_caller, has_nvml()") == f"({record.pid}, False)"
+    assert program.do("nvml_state().last_caller, has_nvml()") == f"({record.pid}, False)"
     assert program.do("nvml().nvmlInit_v2(), count_gpus()") == "(0, '2 GPUs')"
     program.finish()
-    assert record.wait() == 0 and lab.load(tolerating=FTRACE_GAPS).gauges()["Power"]
+    assert record.wait() == 0 and lab.load(tolerating=FTRACE_GAPS).gpu_counters()["Power"]
 
 
 def test_a_job_that_samples_itself_finds_nvml_untouched(sampling_itself):
     program, session = sampling_itself
     assert program.do("has_nvml(), count_gpus()") == f"(False, {UNINITIALIZED})"
     assert program.do("nvml().nvmlInit_v2(), count_gpus()") == "(0, '2 GPUs')"
-    program.do("nvml().nvmlShutdown(), setattr(gauges(), 'milliwatts', 7000), rounds(3)")
-    assert 7 in session.stop().load().gauges()["Power"]
+    program.do("nvml().nvmlShutdown(), setattr(nvml_state(), 'milliwatts', 7000), rounds(3)")
+    assert 7 in session.stop().load().gpu_counters()["Power"]
 
 
 def test_a_job_that_is_linked_with_nvml_finds_it_untouched(lab):
@@ -177,12 +177,12 @@ def test_a_job_that_is_linked_with_nvml_finds_it_untouched(lab):
     session = lab.session(lab.config("counter_interval=10ms"))
     program.do("launch(), rounds(2)")
     assert program.do("has_nvml(), count_gpus()") == f"(True, {UNINITIALIZED})"
-    assert 300 in session.stop().load().gauges()["Power"]
+    assert 300 in session.stop().load().gpu_counters()["Power"]
 
 
 def test_a_child_that_is_forked_during_a_slow_call_can_use_nvml(sampling_itself):
     program, _ = sampling_itself
-    program.do("nvml(), setattr(gauges(), 'call_nanos', 1500 * MS), time.sleep(0.1)")
+    program.do("nvml(), setattr(nvml_state(), 'call_nanos', 1500 * MS), time.sleep(0.1)")
     assert program.do("fork_and_start_nvml()") == "0"
 
 
@@ -199,29 +199,29 @@ def test_each_session_lets_its_thread_go_and_all_share_one_initialization_of_nvm
         session = lab.session()
         # Perfetto v55 loses each counter's first value.
         program.do("launch(), rounds(3)")
-        assert session.stop().load().gauges()["Power"]
+        assert session.stop().load().gpu_counters()["Power"]
         program.do("wait_for(lambda: 'gpufetto-poller' not in thread_names())")
-        assert program.do("gauges().users") == "1"
+        assert program.do("nvml_state().users") == "1"
 
 
 def test_sessions_that_overlap_take_turns_with_nvml(lab, sampling_itself):
     program, first = sampling_itself
     # A sample now outlasts the interval, so each session's thread always wants to be in one.
-    program.do("setattr(gauges(), 'sample_nanos', 200 * MS)")
+    program.do("setattr(nvml_state(), 'sample_nanos', 200 * MS)")
     second = lab.session(lab.config("counter_interval=10ms"))
     program.do("launch(), wait_for(lambda: thread_names().count('gpufetto-poller') == 2)")
     program.do("rounds(8)")
     for session in (first, second):
-        assert 90 in session.stop().load().gauges()["SM activity"]
+        assert 90 in session.stop().load().gpu_counters()["SM activity"]
 
 
 def test_what_is_not_supported_or_not_permitted_gets_one_notice(lab):
-    source = "gauges().has_gpm = 0; gauges().memory_status = 4" + SAMPLED
+    source = "nvml_state().has_gpm = 0; nvml_state().memory_status = 4" + SAMPLED
     trace = lab.record(source, *OFTEN)
     (notice,) = left_out(trace.stderr)
     assert "Memory in use (not permitted); SM activity, " in notice and "(not supported)" in notice
     assert trace.notices().count("counters are left out") == 1
-    assert len(trace.gauges()) == len(H100) - 6
+    assert len(trace.gpu_counters()) == len(H100) - 6
 
 
 def test_without_nvml_the_rest_is_recorded(lab):
@@ -234,7 +234,7 @@ def test_without_nvml_the_rest_is_recorded(lab):
 def test_a_capture_range_has_only_its_own_samples(lab):
     source = """
         n = nvtx(); init(); n.push(b"wanted"); launch(); rounds(3); n.pop()
-        gauges().milliwatts = 1000; rounds(3)"""
+        nvml_state().milliwatts = 1000; rounds(3)"""
     trace = lab.record(ROUNDS + textwrap.dedent(source), *OFTEN, "--capture-range", "wanted")
     wanted, times = trace.slices("wanted")[0], trace.column("SELECT ts FROM gpufetto_counter")
     assert times and wanted.ts <= min(times) and max(times) <= wanted.ts + wanted.dur
@@ -242,13 +242,13 @@ def test_a_capture_range_has_only_its_own_samples(lab):
 
 def test_an_exit_never_falls_into_a_call_of_nvml(sampling_itself):
     program, _ = sampling_itself
-    program.do("setattr(gauges(), 'call_nanos', 30 * MS), rounds(1)")
+    program.do("setattr(nvml_state(), 'call_nanos', 30 * MS), rounds(1)")
     assert "panicked" not in program.finish(status=0).stderr
 
 
 def steps(lab, **values):
     source = f"""
-        for key, value in {values}.items(): setattr(gauges(), key, value)
+        for key, value in {values}.items(): setattr(nvml_state(), key, value)
         n = nvtx(); init(); launch(); rounds(2)
         for _ in range(12):
             n.push(b"step"); launch("gemm", duration=40 * MS); sync(); n.pop()
@@ -313,7 +313,7 @@ def test_amd_counters_come_from_the_drivers_files(lab, builds):
         *command, *lab.record_command(program_for("amd"), *OFTEN), env=amd.environment(builds)
     ).stderr
     trace = lab.load()
-    assert {name: values[0] for name, values in trace.gauges().items()} == pytest.approx(
+    assert {name: values[0] for name, values in trace.gpu_counters().items()} == pytest.approx(
         {
             "Power": 410,
             "Clock": 2100e6,
@@ -328,7 +328,7 @@ def test_amd_counters_come_from_the_drivers_files(lab, builds):
 
 def test_intel_counters_come_from_sysman_through_the_real_loader(lab, builds):
     trace = lab.record(program_for("intel"), *OFTEN, env=intel.environment(builds))
-    assert {name: values[0] for name, values in trace.gauges().items()} == pytest.approx(
+    assert {name: values[0] for name, values in trace.gpu_counters().items()} == pytest.approx(
         {
             "Power": 250,
             "Busy": 50,
@@ -361,11 +361,11 @@ def test_sysman_is_started_in_a_job_only_if_that_asks_for_it(lab, builds, env, i
     program.do("intel.launch('k', MS), intel.wait()")
     program.do("wait_for(lambda: 'gpufetto-poller' in thread_names()), time.sleep(1)")
     trace = session.stop().load()
-    assert trace.count() == 1 and ("Power" in trace.gauges()) == is_sampled
+    assert trace.count() == 1 and ("Power" in trace.gpu_counters()) == is_sampled
     assert ("started with counters=on" in trace.notices()) != is_sampled
 
 
 def test_a_gpu_that_nvml_does_not_know_by_its_address_is_found_by_its_uuid(lab):
     source = ROUNDS + "init(); launch(device=1); rounds(5)"
     trace = lab.record(source, *OFTEN, env={"SIM_NO_ADDRESSES": "1"})
-    assert set(trace.gauges()["Power"]) == {600}
+    assert set(trace.gpu_counters()["Power"]) == {600}

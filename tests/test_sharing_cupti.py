@@ -112,9 +112,9 @@ def test_host_calls_from_records_take_over_from_a_session_that_shared(lab, progr
 
 
 def test_a_finalize_by_another_tool_is_reported_and_the_next_session_records(lab, program):
-    ousted = one_session(
+    displaced = one_session(
         lab, program, "step(), cupti().sim_other_tool_finalizes(), time.sleep(0.3)"
     )
-    assert "GPU work is missing from here on" in ousted.notices()
+    assert "GPU work is missing from here on" in displaced.notices()
     assert one_session(lab, program).count(ON_TIME) == 1
     assert program.do("state().finalized") == "1"

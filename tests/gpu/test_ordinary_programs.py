@@ -53,8 +53,8 @@ def assert_whole(trace, last_computation):
     assert trace.count(f"kind = 'kernel' AND launch_ts > {last_computation}") > 0
     assert trace.count(f"kind = 'kernel' AND launch_ts < {last_computation}") > 0
     assert trace.count("ts - launch_ts NOT BETWEEN -1e6 AND 5e9") == 0
-    gauges = trace.gauges()
-    assert median(gauges["Power"]) > 10 and median(gauges["Clock"]) > 1e8
+    counters = trace.gpu_counters()
+    assert median(counters["Power"]) > 10 and median(counters["Clock"]) > 1e8
 
 
 def test_under_record(gpu, command):

@@ -128,7 +128,7 @@ class Trace:
         pairs = self.tuples(f"SELECT key, sum(int_value) AS n FROM {joined} GROUP BY 1")
         return {key.removeprefix("debug."): value for key, value in pairs}
 
-    def gauges(self, gpu=None):
+    def gpu_counters(self, gpu=None):
         """The values of each GPU counter, in order of time."""
         values = {}
         for it in self.rows("SELECT * FROM gpufetto_counter"):

@@ -57,7 +57,7 @@ class State(c.Structure):
     ]
 
 
-class Gauges(c.Structure):
+class NvmlState(c.Structure):
     _fields_ = [
         *fields(u64, "milliwatts megahertz reasons tensor_percent has_gpm memory_status"),
         *fields(u64, "call_nanos calls users early_samples last_caller sample_nanos"),
@@ -93,9 +93,9 @@ def nvml():
 
 
 @functools.cache
-def gauges():
+def nvml_state():
     with open(os.environ["SIM_NVML"], "r+b") as file:
-        return Gauges.from_buffer(mmap.mmap(file.fileno(), 0))
+        return NvmlState.from_buffer(mmap.mmap(file.fileno(), 0))
 
 
 def state():
