@@ -11,7 +11,7 @@ use super::per_process::PerProcess;
 use super::{clock, stderr, thread};
 use crate::trace::activity::SECOND;
 
-/// The variable that holds a [`Filter`]: a level, or a list such as `debug,gpufetto::sink=trace`.
+/// The variable that holds a filter: a level, or a list such as `debug,gpufetto::sink=trace`.
 pub const VARIABLE: &str = "GPUFETTO_LOG";
 
 const CRATE: &str = "gpufetto";

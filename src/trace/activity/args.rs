@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Name;
 
-/// The value of an [`Arg`].
+/// The value of an arg.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     Bool(bool),

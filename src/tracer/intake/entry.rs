@@ -65,7 +65,7 @@ pub enum JournalEntry {
         payload: Payload,
     },
     RangeGap(LostRangeEvents),
-    /// A range with a [`RangeId::Scoped`] begins.
+    /// A range with a `RangeId::Scoped` begins.
     ScopeBegin {
         time: Nanos,
         number: u64,
