@@ -57,7 +57,8 @@ def test_a_filter_picks_modules(lab):
 
 def test_a_filter_leaves_modules_out(lab):
     def logging_modules(log_filter):
-        stderr = lab.record(WORK, env={"GPUFETTO_LOG": log_filter}).stderr
+        # The thread that samples counters logs its end only if `record` has not exited first.
+        stderr = lab.record(WORK, "--set", "counters=off", env={"GPUFETTO_LOG": log_filter}).stderr
         return {line[3].split("::")[1] for line in LINE.finditer(stderr)}
 
     every_module = logging_modules("debug")
