@@ -6,8 +6,8 @@ use std::io;
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     /// A packet is malformed, or is beyond one of the limits on a trace.
-    #[error("the packet at byte {offset} is damaged: {cause}")]
-    Damaged { offset: u64, cause: &'static str },
+    #[error("the packet at byte {offset} cannot be read: {cause}")]
+    Unreadable { offset: u64, cause: &'static str },
     #[error(transparent)]
     Io(#[from] io::Error),
 }

@@ -54,15 +54,15 @@ pub fn for_each_packet_with_progress(
                     packets.next().ok_or(Damage("it ends within one of the packets in it"));
                 packet
                     .and_then(|packet| visit(packet, batch.end))
-                    .map_err(|why| damaged(batch.offset + within as u64, why))?;
+                    .map_err(|why| unreadable(batch.offset + within as u64, why))?;
             }
         }
         reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
-fn damaged(offset: u64, Damage(cause): Damage) -> DecodeError {
-    DecodeError::Damaged { offset, cause }
+fn unreadable(offset: u64, Damage(cause): Damage) -> DecodeError {
+    DecodeError::Unreadable { offset, cause }
 }
 
 /// The part that runs on the second thread. It reads packets, inflates them, and sends them on in
@@ -147,7 +147,7 @@ impl<'a> PacketReader<'a> {
         if rest.peek().is_some() && rest.all(|byte| matches!(byte, Ok(0))) {
             return io::Error::from(io::ErrorKind::UnexpectedEof).into();
         }
-        damaged(self.offset, why)
+        unreadable(self.offset, why)
     }
 
     fn send_plain(&mut self) {

@@ -55,7 +55,7 @@ pub fn inspect_head(head: &[u8]) -> Result<Head, DecodeError> {
             Some(packet) => reader.read_outer_packet(packet),
             None => reader.read_cut_packet(std::mem::take(&mut packets.0)),
         };
-        result.map_err(|Damage(cause)| DecodeError::Damaged { offset, cause })?;
+        result.map_err(|Damage(cause)| DecodeError::Unreadable { offset, cause })?;
     }
     let mut head = Head { header: reader.file.contents.header, ..reader.head };
     head.is_from_convert |= head.header.is_converted();
@@ -178,6 +178,6 @@ mod tests {
 
     #[test]
     fn text_is_not_the_head_of_a_trace() {
-        assert!(matches!(inspect_head(b"hello"), Err(DecodeError::Damaged { offset: 0, .. })));
+        assert!(matches!(inspect_head(b"hello"), Err(DecodeError::Unreadable { offset: 0, .. })));
     }
 }

@@ -155,7 +155,7 @@ proptest! {
         let sound = (at - packets.0.len()) as u64;
         file[at] = byte;
         if let Err(error) = decoded(&file) {
-            let is_placed = matches!(error, DecodeError::Damaged { offset, .. } if offset >= sound);
+            let is_placed = matches!(error, DecodeError::Unreadable { offset, .. } if offset >= sound);
             prop_assert!(is_placed, "{error}");
         }
     }
