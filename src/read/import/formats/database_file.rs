@@ -74,3 +74,32 @@ fn read(connection: Connection) -> Result<ImportedFile, ReadError> {
     let unread = UNREAD_DATABASES.iter().find(|(table, _)| database.table(table).exists());
     Err(ReadError::NothingToRead(unread.map_or(UNKNOWN_DATABASE, |&(_, why)| why).to_owned()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Makes a database from a dump in `tests/data` with these changes, and identifies it.
+    fn identity_of(dump: &str, changes: &str) -> FileIdentity {
+        let dump = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(dump);
+        let dump = std::fs::read_to_string(dump).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let statements = format!("PRAGMA synchronous = 0; {dump}; {changes}");
+        Connection::open(file.path()).unwrap().execute_batch(&statements).unwrap();
+        identify_database(file.path())
+    }
+
+    #[test]
+    fn an_nsight_export_names_its_host_and_its_gpus() {
+        let identity = identity_of("nsys/nodes.sql", "");
+        assert_eq!(identity.host.as_deref(), Some("vm"));
+        let uuid = 0x3d3afda1_4d87_0cee_3539_df5a1ee0e55c_u128.to_be_bytes();
+        assert_eq!(identity.gpu_uuids, [uuid]);
+    }
+
+    #[test]
+    fn a_rocpd_database_names_its_host_only_if_it_has_one() {
+        assert_eq!(identity_of("rocpd.sql", "").host.as_deref(), Some("node-a"));
+        assert_eq!(identity_of("rocpd.sql", "DELETE FROM rocpd_info_node_run").host, None);
+    }
+}
