@@ -175,7 +175,46 @@ FROM _gpufetto_lane_work
 WHERE kind = 'kernel'
 GROUP BY lane;
 
--- The gaps between kernels, each cut where the next kernel's launch returned.
+-- The windows in which each process was recorded, as torch.profiler.schedule makes them. Each ends
+-- with a note. The table is empty unless some process has work after such a note.
+CREATE OR REPLACE PERFETTO TABLE _gpufetto_window AS
+WITH
+  ending AS MATERIALIZED (
+    SELECT upid, ts
+    FROM slice JOIN process_track ON process_track.id = track_id
+    WHERE category = 'gpufetto' AND slice.name = 'Recording ended'
+  ),
+  last_work AS MATERIALIZED (SELECT upid, max(ts) AS ts FROM gpufetto_work GROUP BY upid),
+  -- This has one row or none, so joining it spares an ordinary trace the scans below.
+  resumed AS MATERIALIZED (
+    SELECT 1 FROM ending JOIN last_work USING (upid) WHERE ending.ts < last_work.ts LIMIT 1
+  ),
+  event(upid, ts, ts_end, is_ending) AS (
+    SELECT upid, ts, ts + max(dur, 0), 0
+    FROM resumed CROSS JOIN slice JOIN thread_track ON thread_track.id = track_id JOIN thread USING (utid)
+    UNION ALL SELECT upid, ts, ts + dur, 0 FROM resumed CROSS JOIN gpufetto_work
+    UNION ALL SELECT upid, ts, ts, 1 FROM resumed CROSS JOIN ending
+  ),
+  numbered AS (
+    SELECT *, sum(is_ending) OVER (PARTITION BY upid ORDER BY ts, is_ending) - is_ending AS number FROM event
+  )
+SELECT upid, min(ts) AS ts, max(ts_end) AS ts_end, max(max(ts_end)) OVER (PARTITION BY upid) AS process_end
+FROM numbered
+GROUP BY upid, number;
+
+-- The ends of the pauses in which none of a lane's processes was recorded. The time between one
+-- process's end and another's start is no pause, since a recording of both would have covered it.
+CREATE OR REPLACE PERFETTO TABLE _gpufetto_resumption AS
+SELECT lane, ts
+FROM (
+  SELECT lane, ts, max(ts_end) OVER earlier AS recorded_until, max(process_end) OVER earlier AS alive_until
+  FROM (SELECT DISTINCT lane, upid FROM _gpufetto_lane_work) JOIN _gpufetto_window USING (upid)
+  WINDOW earlier AS (PARTITION BY lane ORDER BY ts ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+)
+WHERE recorded_until < ts AND ts <= alive_until
+ORDER BY lane, ts;
+
+-- The gaps between the kernels of a window, each cut where the next kernel's launch returned.
 -- Until then the host was late. After it, the kernel was waiting for something.
 CREATE OR REPLACE PERFETTO TABLE _gpufetto_piece AS
 WITH
@@ -200,6 +239,10 @@ WITH
     FROM kernel
     JOIN _gpufetto_held ON work_id = id
     WHERE idle_since < ts
+      AND NOT EXISTS (
+        SELECT 1 FROM _gpufetto_resumption AS resumption
+        WHERE resumption.lane = kernel.lane AND resumption.ts > idle_since AND resumption.ts <= kernel.ts
+      )
   )
 SELECT row_number() OVER () AS id, *
 FROM (

@@ -3,7 +3,7 @@
 import pytest
 from harness import DATA, MS, US
 from harness.collectives import kernels
-from harness.convert import convert
+from harness.convert import convert, kineto, launch
 from harness.job import Cluster, Job, compute
 from harness.report import assert_perfetto_agrees, causes, report
 
@@ -21,6 +21,19 @@ def test_a_wait_with_no_known_source_is_still_a_wait(each):
     streams = converted(each, FAULTS / "wait-without-sync-rows.json")[0]["streams"]
     (lane,) = [lane for lane in streams if lane["stream"] == 7]
     assert causes(lane)["waiting for an event, source unknown"] == 997 * US
+
+
+@pytest.mark.parametrize("pids", [[100], [100, 200]])
+@pytest.mark.parametrize("flags", [[], ["--from", "1000010us"]])
+def test_a_pause_between_windows_is_not_idle_time(each, pids, flags):
+    def window(start):
+        launches = enumerate(pids * 3, 1)
+        return kineto([it for n, pid in launches for it in launch("k", n, start + 100 * n, pid)])
+
+    convert(each, window(0), window(1_000_000), window(2_000_000), flags=flags)
+    (gpu,) = assert_perfetto_agrees(each, each.output)[0]["gpus"]
+    windows, gaps_in_a_window = 2 if flags else 3, 3 * len(pids) - 1
+    assert gpu["idle_ns"] == windows * gaps_in_a_window * 80 * US
 
 
 def test_communication_need_not_be_nccl(each):
