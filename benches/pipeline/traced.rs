@@ -85,16 +85,10 @@ fn packet(bencher: Bencher) {
     bencher.bench_local(|| {
         number += 1;
         kernel.time = Interval::new(number * 5000, number * 5000 + 3000);
-        let links = || WorkLinks {
-            id: WorkId { correlation: CorrelationId::new(Api::Cuda, number), index: 0 },
-            with_launch: true,
-            awaited: &[],
-            range: None,
-            captured_at: None,
-            replay_stream: None,
-        };
+        let id = WorkId { correlation: CorrelationId::new(Api::Cuda, number), index: 0 };
+        let links = WorkLinks { with_launch: true, ..WorkLinks::new(id) };
         // Like the peer here, this waits for room rather than drop.
-        while encoder.emit(Item::Work(&kernel, links())).is_none() {
+        while encoder.emit(Item::Work(&kernel, links)).is_none() {
             encoder.sink.make_room();
         }
     });

@@ -176,14 +176,7 @@ impl TestJob {
                         call,
                         CallLinks { launched: Some(id), ..CallLinks::default() },
                     ));
-                    let links = WorkLinks {
-                        id,
-                        with_launch: true,
-                        awaited: &[],
-                        range: None,
-                        captured_at: None,
-                        replay_stream: None,
-                    };
+                    let links = WorkLinks { with_launch: true, ..WorkLinks::new(id) };
                     emit(Item::Work(work, links));
                 }
             }

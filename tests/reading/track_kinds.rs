@@ -6,7 +6,7 @@ use gpufetto::test_support::records::{
     Api, Args, CorrelationId, CounterSample, Device, DeviceId, Fact, Numbers, Place, Queue, Slice,
     StreamId, ThreadId, Work, WorkKind,
 };
-use gpufetto::test_support::sinks::{Full, Medium, Sink, Trace, TracePacket, gpufetto_track::Kind};
+use gpufetto::test_support::sinks::{Trace, TracePacket, gpufetto_track::Kind};
 use gpufetto::test_support::stages::{
     Anchor, Item, Pipeline, RangeTrack, RecordingId, Recordings, Style, WorkId, WorkLinks,
 };
@@ -21,29 +21,12 @@ const STREAM: StreamId = StreamId { api: Api::Cuda, scope: 3, number: 7 };
 const THREAD: ThreadId = ThreadId(101);
 const LAYOUTS: [Layout; 2] = [Layout::Gpu, Layout::TrackEvent];
 
-struct InMemory(Vec<u8>);
-
-impl Sink for InMemory {
-    fn medium(&self) -> Medium {
-        Medium::File
-    }
-
-    fn write(&mut self, packets: &[u8], _: u64) -> Result<(), Full> {
-        self.0.extend(packets);
-        Ok(())
-    }
-
-    fn is_full(&mut self) -> bool {
-        false
-    }
-}
-
 /// Returns a trace that has a track of nearly every kind.
 fn sample_trace(layout: Layout) -> Vec<u8> {
     let (name, host) = ("python (rank 5)".to_owned(), Some("node-a".to_owned()));
     let process = Process { pid: 100, name, host, rank: Some(5), labels: Vec::new() };
     let style = Style { layout, rows: RowsBy::Queues };
-    let mut pipeline = Pipeline::new(InMemory(Vec::new()), style, process);
+    let mut pipeline = Pipeline::new(Vec::new(), style, process);
     pipeline.learn(&Fact::Device(Device::new(GPU, "H100".to_owned(), "NVIDIA").into()));
     pipeline.learn(&Fact::JoinedMidRun(Api::Cuda));
     pipeline.learn(&Fact::Launcher(THREAD));
@@ -66,20 +49,13 @@ fn sample_trace(layout: Layout) -> Vec<u8> {
         }
     }
     let work = Work::new(WorkKind::Kernel, "kernel".into(), time, GPU, STREAM);
-    let links = WorkLinks {
-        id: WorkId { correlation: CorrelationId::ours(1), index: 0 },
-        with_launch: false,
-        awaited: &[],
-        range: None,
-        captured_at: None,
-        replay_stream: None,
-    };
+    let links = WorkLinks::new(WorkId { correlation: CorrelationId::ours(1), index: 0 });
     pipeline.emit(Item::Work(&Work { queue: Queue::Copy(2), ..work }, links));
     pipeline.emit(Item::Counter { time: 50, name: &"loss".into(), value: 1.0 });
     pipeline.emit(Item::Memory { time: 50, device: GPU, bytes: 64 });
     let sample = CounterSample { time: 50, device: GPU, counter: GpuCounter::Power, value: 300.0 };
     pipeline.emit(Item::CounterSample(sample));
-    std::mem::take(&mut pipeline.sink().0)
+    std::mem::take(pipeline.sink())
 }
 
 /// A line for each process, fact and item that the decoder hands on.

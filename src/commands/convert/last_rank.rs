@@ -83,11 +83,10 @@ impl<F: Fn() -> Result<LastRanks>> Recordings for LastRankAnnotator<'_, F> {
 
     #[inline]
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        if let Item::Work(work, _) = item
+        if let Item::Work(work, links) = item
             && Collective::is_among(&work.args)
             && let Ok(last_ranks) = self.found.get_or_insert_with(&self.find)
             && let Some(annotated) = last_ranks.annotate(work)
-            && let Item::Work(_, links) = item
         {
             return self.out.emit(recording, Item::Work(&annotated, links));
         }

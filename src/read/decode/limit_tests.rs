@@ -7,7 +7,7 @@ use flate2::write::ZlibEncoder;
 use prost::Message;
 
 use super::file::Placement;
-use super::round_trip::{InMemory, encoded};
+use super::round_trip::encoded;
 use super::trace::decode;
 use crate::trace::activity::{
     Api, Arg, Args, CorrelationId, Device, DeviceId, Fact, Interval, Numbers, Place, Process,
@@ -126,19 +126,12 @@ fn more_names_gpus_or_sequences_than_the_size_of_the_file_allows_are_refused() {
     }
 }
 
-fn pipeline(layout: Layout, process: Process) -> Pipeline<InMemory> {
-    Pipeline::new(InMemory(Vec::new()), Style { layout, ..Style::default() }, process)
+fn pipeline(layout: Layout, process: Process) -> Pipeline<Vec<u8>> {
+    Pipeline::new(Vec::new(), Style { layout, ..Style::default() }, process)
 }
 
-fn emit_work(pipeline: &mut Pipeline<InMemory>, work: &Work) {
-    let links = WorkLinks {
-        id: WorkId { correlation: CorrelationId::ours(1), index: 0 },
-        with_launch: false,
-        awaited: &[],
-        range: None,
-        captured_at: None,
-        replay_stream: None,
-    };
+fn emit_work(pipeline: &mut Pipeline<Vec<u8>>, work: &Work) {
+    let links = WorkLinks::new(WorkId { correlation: CorrelationId::ours(1), index: 0 });
     pipeline.emit(Item::Work(work, links));
 }
 
@@ -171,7 +164,7 @@ fn the_encoder_cuts_what_the_decoder_would_refuse() {
         let place = Place::Process(work.name.clone());
         pipeline.emit(Item::Slice(&Slice::new(place, work.time, work.name.clone(), args.clone())));
 
-        let kept = read(&pipeline.sink().0).unwrap();
+        let kept = read(pipeline.sink()).unwrap();
         let (work, slice) = (&kept.works[0], &kept.slices[0]);
         assert_eq!([work.name.len(), slice.name.len()], [MAX_NAME_BYTES; 2]);
         for args in [&work.args, &slice.args] {
@@ -190,8 +183,8 @@ fn a_trace_grows_in_step_with_its_gpus() {
         pipeline.learn(&Fact::Device(Device::new(work.device, "H100".into(), "NVIDIA").into()));
         emit_work(&mut pipeline, &work);
     }
-    assert!(pipeline.sink().0.len() < 400 * GPUS as usize);
-    let kept = read(&pipeline.sink().0).unwrap();
+    assert!(pipeline.sink().len() < 400 * GPUS as usize);
+    let kept = read(pipeline.sink()).unwrap();
     assert!(kept.works.iter().map(|work| work.device.ordinal).eq(0..GPUS));
     assert!(kept.gpu_names.iter().filter(|name| *name == "H100").count() >= MAX_DESCRIBED_GPUS);
 }

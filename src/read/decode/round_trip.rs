@@ -13,7 +13,6 @@ use crate::trace::correlate::{
 };
 use crate::trace::encode::{Layout, RowsBy, Style};
 use crate::trace::pipeline::Pipeline;
-use crate::trace::sink::{Full, Medium, Sink};
 
 fn style() -> impl Strategy<Value = Style> {
     (select(vec![Layout::Gpu, Layout::TrackEvent]), select(vec![RowsBy::Streams, RowsBy::Queues]))
@@ -76,38 +75,20 @@ impl Recordings for Descriptions {
     }
 }
 
-/// A sink that keeps all that it is given.
-pub struct InMemory(pub Vec<u8>);
-
-impl Sink for InMemory {
-    fn medium(&self) -> Medium {
-        Medium::File
-    }
-
-    fn write(&mut self, packets: &[u8], _: u64) -> Result<(), Full> {
-        self.0.extend(packets);
-        Ok(())
-    }
-
-    fn is_full(&mut self) -> bool {
-        false
-    }
-}
-
 pub fn encoded(records: &[Activity], style: Style) -> Vec<u8> {
     encoded_live(&[(records.to_vec(), Horizon { now: 0, delivered: None })], style)
 }
 
 fn encoded_live(ticks: &[Tick], style: Style) -> Vec<u8> {
     let process = Process { pid: 1, name: "program".to_owned(), ..Process::default() };
-    let mut pipeline = Pipeline::new(InMemory(Vec::new()), style, process);
+    let mut pipeline = Pipeline::new(Vec::new(), style, process);
     for (records, horizon) in ticks {
         records.iter().for_each(|record| pipeline.push(record.clone()));
         pipeline.advance(*horizon);
     }
     pipeline.drain(END);
     pipeline.close(END);
-    std::mem::take(&mut pipeline.sink().0)
+    std::mem::take(pipeline.sink())
 }
 
 /// Returns the descriptions of a file's items, and whether the file seemed whole.

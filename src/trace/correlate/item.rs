@@ -210,6 +210,7 @@ pub struct EventRecord {
 }
 
 /// What ties a piece of work to its launch, its range and the work that it waited for.
+#[derive(Clone, Copy)]
 pub struct WorkLinks<'a> {
     pub id: WorkId,
     /// This is false if the launch is not in the trace, or if the work came too late to follow it.
@@ -222,6 +223,20 @@ pub struct WorkLinks<'a> {
     pub captured_at: Option<&'a Name>,
     /// The stream that the driver picked, for a graph's work shown on the launch's.
     pub replay_stream: Option<u64>,
+}
+
+impl WorkLinks<'_> {
+    /// Returns the links of work that has no launch in the trace, no range and no waits.
+    pub fn new(id: WorkId) -> Self {
+        Self {
+            id,
+            with_launch: false,
+            awaited: &[],
+            range: None,
+            captured_at: None,
+            replay_stream: None,
+        }
+    }
 }
 
 /// Identifies a piece of work by its launch and an index. Index 0 is a launch's only work, or work

@@ -62,6 +62,22 @@ pub trait Sink {
     fn close(&mut self, _summary: &Summary) {}
 }
 
+/// A vector is a trace file in memory. It keeps all that it is given.
+impl Sink for Vec<u8> {
+    fn medium(&self) -> Medium {
+        Medium::File
+    }
+
+    fn write(&mut self, packets: &[u8], _records: u64) -> Result<(), Full> {
+        self.extend(packets);
+        Ok(())
+    }
+
+    fn is_full(&mut self) -> bool {
+        false
+    }
+}
+
 impl<S: Sink + ?Sized> Sink for Box<S> {
     fn medium(&self) -> Medium {
         (**self).medium()
