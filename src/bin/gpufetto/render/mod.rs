@@ -12,6 +12,7 @@ mod sections;
 mod table;
 mod terminal;
 
+pub use changes::diff_text;
 pub use flames::folded_stacks;
 pub use html::report_page;
-pub use terminal::{diff_text, report_text};
+pub use terminal::report_text;
