@@ -94,7 +94,7 @@ impl Timeline for RecordingTimeline<'_> {
     #[inline]
     fn emit(&mut self, mut item: Item<'_>) -> Option<Anchor> {
         if let Item::Work(work, links) = item {
-            let range = operator::xla_scope(&work.args).or(links.range);
+            let range = operator::own_range(&work.args).or(links.range);
             item = Item::Work(work, WorkLinks { range, ..links });
         }
         if let Item::Call(call, links) = &item

@@ -344,6 +344,9 @@ fn range_of(
     links: &WorkLinks<'_>,
     around_launch: RangeNode,
 ) -> RangeNode {
+    if let Some(scopes) = operator::proton_scopes(&work.args) {
+        return scopes.fold(around_launch, |outer, scope| tables.ranges.child(outer, scope));
+    }
     let has_own_range = work.graph.is_some() || operator::xla_scope(&work.args).is_some();
     let ranges = &mut tables.ranges;
     match links.range {
