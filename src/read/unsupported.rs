@@ -12,6 +12,7 @@ pub enum UnsupportedFormat {
     NsightSystemsStream,
     NsightComputeReport,
     RocprofCsv,
+    ProtonTree,
     Archive,
     Utf16,
 }
@@ -28,6 +29,8 @@ impl UnsupportedFormat {
             Some(Self::NsightComputeReport)
         } else if has("Correlation_Id") && has("Start_Timestamp") {
             Some(Self::RocprofCsv)
+        } else if is_proton_tree(magic) {
+            Some(Self::ProtonTree)
         } else if magic.starts_with(b"PK\x03\x04") || magic.get(257..262) == Some(b"ustar") {
             Some(Self::Archive)
         } else if magic.starts_with(b"\xff\xfe") || magic.starts_with(b"\xfe\xff") {
@@ -52,6 +55,10 @@ impl UnsupportedFormat {
             Self::RocprofCsv => {
                 "it is rocprofv3's CSV; ask rocprofv3 for `--output-format json` or `rocpd`"
             }
+            Self::ProtonTree => {
+                "it is Proton's .hatchet tree, which has totals and no times of events; record a \
+                 .chrome_trace with `proton.start(name, data=\"trace\")`"
+            }
             Self::Archive => "it is an archive; unpack it first, and name the folder",
             Self::Utf16 => "it is UTF-16; save it as UTF-8, as with `iconv -f UTF-16 -t UTF-8`",
         }
@@ -72,6 +79,20 @@ impl UnsupportedFormat {
             _ => ReadWarning::MayBeIncomplete(advice),
         }
     }
+}
+
+/// The tree is a JSON list of nodes, each with `children` and a `frame`. The children come first,
+/// so the head of a deep tree has nothing but the openings of nodes.
+fn is_proton_tree(magic: &[u8]) -> bool {
+    const OPENING: &[u8] = br#"{"children":["#;
+    const LEVELS_THAT_SUFFICE: usize = 4;
+    let text = Vec::from_iter(magic.iter().copied().filter(|byte| !byte.is_ascii_whitespace()));
+    let Some(nodes) = text.strip_prefix(b"[") else { return false };
+    let levels = nodes.chunks(OPENING.len()).take_while(|&chunk| chunk == OPENING).count();
+    let rest = &nodes[levels * OPENING.len()..];
+    levels >= LEVELS_THAT_SUFFICE
+        || rest.starts_with(br#"],"frame":{"#)
+        || rest.starts_with(br#"{"frame":{"name":"#)
 }
 
 fn export_advice(name: &str) -> String {

@@ -20,6 +20,7 @@ mod many_ranks;
 mod merged_files;
 mod nsys;
 mod output_files;
+mod proton;
 mod reads;
 mod scope;
 mod snapshots;

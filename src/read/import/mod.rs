@@ -1,10 +1,10 @@
 //! Reads other tools' files as the activity records that a live recording makes.
 //!
 //! ```text
-//!                          ┌─ chrome ─► kineto, xla, unitrace ─┐
-//! JSON ───► json_file ─────┴─ rocprofv3 ───────────────────────┼─► document ─┐
-//! XSpace ─► xplane ─► xla ─────────────────────────────────────┘             ├─► records
-//! SQLite ─► database_file ─► nsys or rocpd ──────────────────────► database ─┘
+//!                          ┌─ chrome ─► kineto, xla, unitrace, proton ─┐
+//! JSON ───► json_file ─────┴─ rocprofv3 ───────────────────────────────┼─► document ─┐
+//! XSpace ─► xplane ─► xla ─────────────────────────────────────────────┘             ├─► records
+//! SQLite ─► database_file ─► nsys or rocpd ──────────────────────────────► database ─┘
 //! ```
 //!
 //! `formats` has one importer for each format, and only an importer knows the names of its

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use super::chrome::events::EventReader;
 use super::chrome::links;
-use super::{kineto, rocprofv3, unitrace, xla};
+use super::{kineto, proton, rocprofv3, unitrace, xla};
 use crate::read::import::document::feed::FileBuilder;
 use crate::read::import::document::merged;
 use crate::read::import::document::model::Document;
@@ -86,7 +86,8 @@ pub fn is_json_trace(head: &[u8]) -> bool {
 
 impl JsonFile {
     fn new() -> Self {
-        let store = Store::new(kineto::events::VARYING_ARGS.into_iter().chain(xla::VARYING_ARGS));
+        let varying_args = kineto::events::VARYING_ARGS.into_iter().chain(xla::VARYING_ARGS);
+        let store = Store::new(varying_args.chain(proton::VARYING_ARGS));
         let mut chrome = EventReader::new(store);
         chrome.document.header.has_wall_clock = true;
         Self { chrome, has_trace_events_key: false, rocprof_processes: Vec::new() }
@@ -112,7 +113,25 @@ impl JsonFile {
                 let EventReader { document, store, .. } = &mut self.chrome;
                 kineto::header::read_member(&mut document.header, store, key, &stream.member()?)
             }
-        })
+        })?;
+        if proton::has_an_object_for_each_stream(&self.chrome.document, &self.chrome.store) {
+            self.read_further_objects(stream)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the events of all the objects that follow. Their other members repeat the first's.
+    fn read_further_objects(&mut self, stream: &mut JsonStream<'_>) -> Result<(), ReadError> {
+        loop {
+            match stream.peek() {
+                Ok(b'{') => stream.object(|stream, key| match key {
+                    b"traceEvents" => stream.events(|scanner| self.chrome.read_event(scanner)),
+                    _ => stream.skip(),
+                })?,
+                Ok(_) | Err(ReadError::CutShort) => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
     }
 }
 
@@ -134,6 +153,7 @@ fn add_chrome_traces(
 ) -> Result<(), ReadError> {
     xla::interpret_json(&mut document, &mut store, &mut builder.file.warnings);
     unitrace::interpret(&mut document, &mut store);
+    proton::interpret(&mut document, &mut store);
     let mut ranks = merged::split(document, &store)?;
     for rank in &mut ranks {
         links::follow(rank, &mut store);
