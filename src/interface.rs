@@ -7,9 +7,9 @@ pub mod command_line {
     /// The commands that read files, and their results.
     pub mod reading {
         pub use crate::analysis::{
-            ChangeKind, ChangeStatus, ClockCorrection, CounterMeans, Diff, FlameBox, IdleTotal,
-            LineTotal, RangeTotal, Report, ReportOptions, Scope, ShortNames, SourceLine, StepTimes,
-            Warning,
+            Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans, Diff, FlameBox,
+            IdleTotal, LineTotal, RangeTotal, Report, ReportOptions, Scope, ShortNames, SourceLine,
+            StepChange, StepTimes, Warning,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;

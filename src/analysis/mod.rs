@@ -26,9 +26,11 @@ mod timeline;
 mod totals;
 mod warnings;
 
+pub use diff::changes::Change;
 pub use diff::compare::{Diff, DiffInput};
 pub use diff::noise::ChangeStatus;
 pub use diff::profile::ChangeKind;
+pub use diff::step_change::StepChange;
 pub use ranks::clocks::{ClockCorrection, clock_corrections};
 pub use ranks::matching::{Matcher, Matches};
 pub use ranks::scan::CollectiveScan;

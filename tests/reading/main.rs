@@ -9,6 +9,7 @@ mod collectives;
 mod converting;
 mod damaged_files;
 mod diff;
+mod fail_over;
 mod findings;
 mod folders;
 mod hostile_text;

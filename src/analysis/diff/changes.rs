@@ -1,21 +1,27 @@
 //! The kernels, copies, synchronizations, ranges and causes of idle time that changed.
+//!
+//! A change is said once, at its cause. Kernels, copies and synchronizations are causes. A range or
+//! a kind of idle time is listed only for the rest of its time, which no listed cause accounts for.
 
 use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use super::noise::{ChangeStatus, Comparison, Samples, TimeChange, counts_differ};
-use super::profile::{ChangeKind, Profile};
+use super::noise::{ChangeStatus, Comparison, Samples, TimeChange, Total, counts_differ};
+use super::places::{Occurrence, Places};
+use super::profile::{ChangeKind, Profile, Subject};
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::tables::range_tree::{RangeNode, RangeTree};
 use crate::text;
 use crate::trace::activity::Name;
 
-/// A range is not listed if one range inside it has at least this share of its change.
-const SHARE_THAT_EXPLAINS_PARENT: f64 = 0.8;
+/// The rest of a change is not listed if it is less than this share of the whole change.
+const MIN_SHARE_OF_REST: f64 = 0.2;
+/// A row within its noise is worth showing if it has this share of the step's change.
+const MIN_SHARE_WITHIN_NOISE: f64 = 0.1;
 
-/// One thing that changed beyond the noise. The names of the fields are keys of `--json`.
+/// One thing that changed. The names of the fields are keys of `--json`.
 #[derive(Debug, Serialize)]
 pub struct Change {
     pub kind: ChangeKind,
@@ -23,6 +29,10 @@ pub struct Change {
     pub name: Name,
     #[serde(skip)]
     pub short_name: String,
+    /// This is the path of the range in which a kernel, a copy or a synchronization changed.
+    pub range: Option<Name>,
+    #[serde(skip)]
+    pub short_range: Option<String>,
     #[serde(flatten)]
     pub figures: ChangeFigures,
 }
@@ -35,6 +45,8 @@ pub struct ChangeFigures {
     pub times: TimeChange,
     pub before_count: f64,
     pub after_count: f64,
+    /// This is true if the figures leave out time that other rows have.
+    pub is_rest: bool,
 }
 
 /// Returns the changes with the largest first. `trees` has the ranges of each profile's tables.
@@ -43,8 +55,114 @@ pub fn changes(
     trees: [&RangeTree; 2],
     comparison: &Comparison,
 ) -> Vec<Change> {
-    let mut changes = named_changes(profiles, comparison);
-    changes.extend(range_changes(profiles, trees, comparison));
+    let places = Places::new(profiles, trees);
+    let (mut changes, mut causes) = (Vec::new(), FxHashSet::default());
+    for (subject, samples) in subjects(profiles).filter(|((kind, _), _)| *kind != ChangeKind::Idle)
+    {
+        if let Some(figures) = ChangeFigures::of_cause(subject.0, samples, comparison) {
+            changes.push(Change::new(subject, figures).located(subject, &places, comparison));
+            causes.insert(subject);
+        }
+    }
+    changes.extend(idle_changes(profiles, &causes, comparison));
+    changes.extend(range_changes(&places, &causes, comparison));
+    named_and_sorted(changes)
+}
+
+/// Returns the work and the idle time that changed most in the way that the step did, although each
+/// stayed within its own noise.
+pub fn largest_within_noise(
+    profiles: &[Profile; 2],
+    comparison: &Comparison,
+    step: TimeChange,
+) -> Vec<Change> {
+    let changes = subjects(profiles).filter_map(|(subject, samples)| {
+        let figures = ChangeFigures::new(samples, comparison);
+        let share = figures.times.change_ns as f64 / step.change_ns as f64;
+        // The time of a synchronization is a part of the idle time.
+        let is_shown = subject.0 != ChangeKind::Synchronization
+            && figures.status == ChangeStatus::Same
+            && share >= MIN_SHARE_WITHIN_NOISE
+            && (subject.0 == ChangeKind::Idle
+                || ChangeFigures::of_cause(subject.0, samples, comparison).is_none());
+        if is_shown { Some(Change::new(subject, figures)) } else { None }
+    });
+    named_and_sorted(changes.collect())
+}
+
+/// Returns all that either profile has by name, with its samples in both.
+fn subjects(profiles: &[Profile; 2]) -> impl Iterator<Item = (&Subject, [Samples; 2])> {
+    let [before, after] = profiles.each_ref().map(|profile| &profile.by_name);
+    let new = after.keys().filter(|subject| !before.contains_key(subject));
+    before.keys().chain(new).map(move |subject| {
+        (subject, [before, after].map(|side| side.get(subject).copied().unwrap_or_default()))
+    })
+}
+
+fn idle_changes(
+    profiles: &[Profile; 2],
+    causes: &FxHashSet<&Subject>,
+    comparison: &Comparison,
+) -> Vec<Change> {
+    let mut listed = FxHashMap::<&str, [Total; 2]>::default();
+    for (side, profile) in profiles.iter().enumerate() {
+        for ((source, cause), &total) in &profile.idle_by_source {
+            if causes.contains(source) {
+                listed.entry(cause).or_default()[side] += total;
+            }
+        }
+    }
+    let idle = subjects(profiles).filter(|((kind, _), _)| *kind == ChangeKind::Idle);
+    let changes = idle.filter_map(|(subject, samples)| {
+        let listed = listed.get(&*subject.1).copied().unwrap_or_default();
+        let rest = ChangeFigures::of_rest(samples, listed, comparison)?;
+        // A new synchronization also takes over idle time that was there before it. The rest then
+        // shrinks, although nothing has become faster.
+        let is_real = rest.times.status() == comparison.row_change(samples).status();
+        if is_real { Some(Change::new(subject, rest)) } else { None }
+    });
+    changes.collect()
+}
+
+fn range_changes(
+    places: &Places<'_>,
+    causes: &FxHashSet<&Subject>,
+    comparison: &Comparison,
+) -> Vec<Change> {
+    let mut listed = vec![[Total::default(); 2]; places.work.len()];
+    for cause in causes.iter().filter(|(kind, _)| kind.is_work()) {
+        for &Occurrence { side, range, total } in places.occurrences(cause) {
+            listed[range.index()][side] += total;
+        }
+    }
+    let mut changes = Vec::new();
+    // This goes from the inside out, so that the ranges around a listed one leave its time out.
+    for node in places.tree.nodes().rev().filter(|&node| node != RangeNode::ROOT) {
+        let (samples, mut inside) = (places.work[node.index()], listed[node.index()]);
+        if let Some(figures) = ChangeFigures::of_rest(samples, inside, comparison) {
+            let (name, short_name) = path_names(&places.tree, node);
+            changes.push(Change { short_name, ..Change::new(&(ChangeKind::Range, name), figures) });
+            inside = samples.map(Samples::total);
+        }
+        for (around, inside) in listed[places.tree.parent(node).index()].iter_mut().zip(inside) {
+            *around += inside;
+        }
+    }
+    changes
+}
+
+/// Returns a range's whole path, and a form of it that fits in a table.
+fn path_names(tree: &RangeTree, node: RangeNode) -> (Name, String) {
+    let path = tree.path(node);
+    (path.join(text::RANGE_SEPARATOR).into(), text::range_path(&path))
+}
+
+fn named_and_sorted(mut changes: Vec<Change>) -> Vec<Change> {
+    let kernels = changes.iter().filter(|change| change.kind == ChangeKind::Kernel);
+    let names = ShortNames::new(kernels.map(|change| &change.name));
+    for change in changes.iter_mut().filter(|change| change.kind != ChangeKind::Range) {
+        change.short_name = names.get(&change.name);
+    }
     changes.sort_unstable_by(|one, other| {
         let size =
             |change: &Change| (Reverse(change.figures.times.change_ns.unsigned_abs()), change.kind);
@@ -53,87 +171,63 @@ pub fn changes(
     changes
 }
 
-fn named_changes([before, after]: &[Profile; 2], comparison: &Comparison) -> Vec<Change> {
-    let new_keys = after.by_name.keys().filter(|key| !before.by_name.contains_key(key));
-    let mut changes = Vec::new();
-    for key @ (kind, name) in before.by_name.keys().chain(new_keys) {
-        let samples =
-            [before, after].map(|profile| profile.by_name.get(key).copied().unwrap_or_default());
-        if let Some(figures) = ChangeFigures::beyond_noise(*kind, samples, comparison) {
-            changes.push(Change {
-                kind: *kind,
-                name: name.clone(),
-                short_name: String::new(),
-                figures,
-            });
-        }
+impl Change {
+    fn new((kind, name): &Subject, figures: ChangeFigures) -> Self {
+        let (kind, name) = (*kind, name.clone());
+        Self { kind, name, short_name: String::new(), range: None, short_range: None, figures }
     }
-    let kernels = changes.iter().filter(|change| change.kind == ChangeKind::Kernel);
-    let names = ShortNames::new(kernels.map(|change| &change.name));
-    for change in &mut changes {
-        change.short_name = names.get(&change.name);
-    }
-    changes
-}
 
-fn range_changes(
-    profiles: &[Profile; 2],
-    trees: [&RangeTree; 2],
-    comparison: &Comparison,
-) -> Vec<Change> {
-    // In one tree of both traces' ranges, the same path of names is the same node.
-    let (mut tree, mut samples) =
-        (RangeTree::default(), FxHashMap::<RangeNode, [Samples; 2]>::default());
-    for side in 0..2 {
-        let nodes = tree.adopt(trees[side]);
-        for (node, &of_side) in &profiles[side].by_range {
-            samples.entry(nodes[node.index()]).or_default()[side] = of_side;
-        }
+    /// Adds the range in which the time of some work changed. A synchronization, and work that is
+    /// too brief for its time to count, get the range in which their number changed.
+    fn located(self, subject: &Subject, places: &Places<'_>, comparison: &Comparison) -> Self {
+        let goes_by_time = self.kind.is_work() && self.figures.times.status() != ChangeStatus::Same;
+        let node = places.locate(subject, |Occurrence { side, total, .. }| {
+            let amount = if goes_by_time { total.time } else { total.count as f64 };
+            [-amount, amount][side] / comparison.steps(side)
+        });
+        let (range, short_range) = node.map(|node| path_names(&places.tree, node)).unzip();
+        Self { range, short_range, ..self }
     }
-    let changed = FxHashMap::from_iter(samples.into_iter().filter_map(|(node, samples)| {
-        Some((node, ChangeFigures::beyond_noise(ChangeKind::Range, samples, comparison)?))
-    }));
-    let mut explained = FxHashSet::default();
-    for (&node, figures) in &changed {
-        if let Some(parent) = changed.get(&tree.parent(node))
-            && figures.times.change_ns as f64 / parent.times.change_ns as f64
-                >= SHARE_THAT_EXPLAINS_PARENT
-        {
-            explained.insert(tree.parent(node));
-        }
-    }
-    let listed = changed.into_iter().filter(|(node, _)| !explained.contains(node));
-    let change = |(node, figures)| {
-        let path = tree.path(node);
-        let (name, short_name) = (path.join(text::RANGE_SEPARATOR).into(), text::range_path(&path));
-        Change { kind: ChangeKind::Range, name, short_name, figures }
-    };
-    listed.map(change).collect()
 }
 
 impl ChangeFigures {
-    /// Returns `None` if nothing changed beyond the noise.
-    fn beyond_noise(
-        kind: ChangeKind,
-        samples: [Samples; 2],
-        comparison: &Comparison,
-    ) -> Option<Self> {
+    fn new(samples: [Samples; 2], comparison: &Comparison) -> Self {
         let times = comparison.row_change(samples);
-        let counts = comparison.per_step(samples.map(|samples| samples.count));
-        // If as many calls as before have more idle time after them, the calls are not the cause.
-        if kind == ChangeKind::Synchronization && !counts_differ(counts) {
+        let [before_count, after_count] = comparison.per_step(samples.map(|side| side.count));
+        Self { status: times.status(), times, before_count, after_count, is_rest: false }
+    }
+
+    /// Returns `None` if a kernel, a copy or a synchronization has not changed beyond the noise.
+    fn of_cause(kind: ChangeKind, samples: [Samples; 2], comparison: &Comparison) -> Option<Self> {
+        let figures = Self::new(samples, comparison).marked_if_new_or_gone(samples);
+        let counts_differ = counts_differ([figures.before_count, figures.after_count]);
+        let is_listed = match figures.times.status() {
+            // What is new or gone is listed however little time it takes.
+            ChangeStatus::Same => counts_differ && figures.status != ChangeStatus::Same,
+            // If as many calls as before have more idle time after them, they are not the cause.
+            _ => counts_differ || kind != ChangeKind::Synchronization,
+        };
+        if is_listed { Some(figures) } else { None }
+    }
+
+    /// Returns the figures without the `listed` part, unless that part explains the change.
+    fn of_rest(samples: [Samples; 2], listed: [Total; 2], comparison: &Comparison) -> Option<Self> {
+        let rest = Self::new([0, 1].map(|side| samples[side].without(listed[side])), comparison);
+        let [of_rest, of_whole] = [rest.times, comparison.row_change(samples)]
+            .map(|times| times.change_ns.unsigned_abs() as f64);
+        if rest.status == ChangeStatus::Same || of_rest < MIN_SHARE_OF_REST * of_whole {
             return None;
         }
-        // An event that is new or gone is listed however little time it takes.
-        let is_event = !matches!(kind, ChangeKind::Range | ChangeKind::Idle);
-        let is_notable =
-            times.status() != ChangeStatus::Same || (is_event && counts_differ(counts));
-        let status = match (samples[0].count, samples[1].count, times.status()) {
-            (0, _, _) if is_notable => ChangeStatus::New,
-            (_, 0, _) if is_notable => ChangeStatus::Gone,
-            (.., ChangeStatus::Same) => return None,
-            (.., status) => status,
+        let is_rest = listed.iter().any(|part| part.count > 0);
+        Some(Self { is_rest, ..rest }.marked_if_new_or_gone(samples))
+    }
+
+    fn marked_if_new_or_gone(self, samples: [Samples; 2]) -> Self {
+        let status = match samples.map(|side| side.count) {
+            [0, _] => ChangeStatus::New,
+            [_, 0] => ChangeStatus::Gone,
+            _ => self.status,
         };
-        Some(Self { status, times, before_count: counts[0], after_count: counts[1] })
+        Self { status, ..self }
     }
 }

@@ -5,43 +5,39 @@ use std::cell::OnceCell;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::changes::{Change, changes};
+use super::changes::{Change, changes, largest_within_noise};
 use super::lines::{LineChange, line_changes};
-use super::noise::{ChangeStatus, Comparison, TimeChange};
+use super::noise::TimeChange;
 use super::profile::Profile;
+use super::step_change::{StepChange, StepComparison};
 use crate::analysis::scope::Scope;
 use crate::analysis::scope_check::ScopeCheck;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::tables::rows::Tables;
 use crate::analysis::timeline::steps::Steps;
 use crate::analysis::timeline::view::View;
-use crate::analysis::timeline::worker::find_workers;
+use crate::analysis::timeline::worker::{Worker, find_workers};
 use crate::analysis::warnings::{RecordProblems, Warning, WarningKind};
 use crate::text;
 
 const NO_STEPS: &str = "steps were not found in both traces, so the whole traces are compared; \
                         --step names a step's range";
-const ONE_STEP: &str = "a trace has only one steady step, so its noise is not known";
 
 /// The result of comparing two traces.
 #[derive(Debug, Serialize)]
 pub struct Diff {
     pub step: StepChange,
-    /// In both lists, the largest change comes first.
+    /// If slow steps recur, this is the step without them where `step` has them, and the reverse.
+    pub other_step: Option<StepChange>,
+    /// These divide the step into the time in which a kernel ran, and the rest.
+    pub busy: TimeChange,
+    pub idle: TimeChange,
+    /// In all three lists, the largest change comes first.
     pub changes: Vec<Change>,
+    /// This is empty unless the step has changed and `changes` do not explain that.
+    pub within_noise: Vec<Change>,
     pub stacks: Vec<LineChange>,
     pub warnings: Vec<Warning>,
-}
-
-/// How the length of the mean step changed.
-#[derive(Debug, Serialize)]
-pub struct StepChange {
-    #[serde(flatten)]
-    pub times: TimeChange,
-    pub status: ChangeStatus,
-    /// This many steps were compared. Both are 0 if the whole traces were.
-    pub before_steps: u64,
-    pub after_steps: u64,
 }
 
 /// One of the two traces.
@@ -59,47 +55,63 @@ impl Diff {
         let mut warnings = Vec::new();
         let views =
             [before.into_view(scope, &mut warnings)?, after.into_view(scope, &mut warnings)?];
-        let mut warn = |message: &str| {
-            warnings.push(Warning { kind: WarningKind::Steps, message: message.to_owned() })
-        };
-        let mut profiles =
-            views.each_ref().map(|view| Profile::of(view, &find_workers(view, Steps::find)));
-        if profiles.iter().all(|profile| profile.has_steps) {
-            if profiles.iter().any(|profile| profile.step_times.count == 1) {
-                warn(ONE_STEP);
-            }
-        } else {
-            warn(NO_STEPS);
-            // A profile with no steps is of whole windows already.
-            for (profile, view) in profiles.iter_mut().zip(&views) {
-                if profile.has_steps {
-                    *profile = Profile::of(view, &find_workers(view, Steps::whole_windows));
-                }
-            }
-        }
+        let (workers, has_steps) = comparable_workers(&views);
+        let steps = StepComparison::new(&workers, has_steps);
+        let messages = if has_steps { steps.caveats } else { vec![NO_STEPS.to_owned()] };
+        warnings.extend(
+            messages.into_iter().map(|message| Warning { kind: WarningKind::Steps, message }),
+        );
 
-        let comparison = Comparison::new(profiles.each_ref().map(|profile| profile.step_times));
-        let times = comparison.step_change();
-        let [before_steps, after_steps] = profiles
-            .each_ref()
-            .map(|profile| if profile.has_steps { profile.step_times.count } else { 0 });
-        Ok(Self {
-            step: StepChange { times, status: times.status(), before_steps, after_steps },
+        let comparison = &steps.comparison;
+        let profiles =
+            [0, 1].map(|side| Profile::of(&views[side], &workers[side], steps.slow_steps));
+        let mut diff = Self {
+            step: steps.change,
+            other_step: steps.other_change,
+            busy: comparison.row_change(profiles.each_ref().map(|profile| profile.busy)),
+            idle: comparison.row_change(profiles.each_ref().map(|profile| profile.idle)),
             changes: changes(
                 &profiles,
                 views.each_ref().map(|view| &view.tables.ranges),
-                &comparison,
+                comparison,
             ),
-            stacks: line_changes(&profiles, &comparison),
+            within_noise: Vec::new(),
+            stacks: line_changes(&profiles, comparison),
             warnings,
-        })
+        };
+        if diff.is_unexplained() {
+            diff.within_noise = largest_within_noise(&profiles, comparison, diff.step.times);
+        }
+        Ok(diff)
     }
 
-    /// Returns whether the step is slower by more than both its noise and this share.
+    /// Returns whether `--fail-over` fails with this share as its limit.
     pub fn is_slower_by(&self, share: f64) -> bool {
-        let TimeChange { before_ns, change_ns, .. } = self.step.times;
-        self.step.status == ChangeStatus::Slower && change_ns as f64 > share * before_ns as f64
+        self.step.slowdown().is_some_and(|slowdown| slowdown > share)
     }
+
+    /// Returns whether the step has changed, and `changes` account for less than half of that.
+    pub fn is_unexplained(&self) -> bool {
+        let listed = self.changes.iter().map(|change| change.figures.times.change_ns as f64);
+        self.step.may_have_changed()
+            && listed.sum::<f64>() / (self.step.times.change_ns as f64) < 0.5
+    }
+}
+
+/// Returns the workers of each trace, and whether their steps are real ones and not whole windows.
+fn comparable_workers<'v>(views: &'v [View<'v>; 2]) -> ([Vec<Worker<'v>>; 2], bool) {
+    let has_steps = |worker: &Worker<'_>| worker.steps.were_found();
+    let mut workers = views.each_ref().map(|view| find_workers(view, Steps::find));
+    let both_have_steps = workers.iter().all(|workers| workers.iter().any(has_steps));
+    for (workers, view) in workers.iter_mut().zip(views) {
+        if both_have_steps {
+            // Workers with no steps are helpers. Their few kernels would distort the comparison.
+            workers.retain(has_steps);
+        } else if workers.iter().any(has_steps) {
+            *workers = find_workers(view, Steps::whole_windows);
+        }
+    }
+    (workers, both_have_steps)
 }
 
 impl<'a> DiffInput<'a> {

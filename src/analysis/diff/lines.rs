@@ -2,6 +2,7 @@
 //!
 //! An edit moves the lines below it, and two checkouts have different paths. So within a function,
 //! a line is first paired with one that does the same, and only then with one of the same number.
+//! A file that only one trace has may have been renamed, so all such files count as one.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -37,11 +38,14 @@ pub fn line_changes(profiles: &[Profile; 2], comparison: &Comparison) -> Vec<Lin
     if profiles.iter().any(|profile| profile.by_line.is_empty()) {
         return Vec::new();
     }
+    let files = profiles
+        .each_ref()
+        .map(|profile| BTreeSet::from_iter(profile.by_line.keys().map(file_name)));
     let mut functions = BTreeMap::<_, [Vec<Line<'_>>; 2]>::new();
     for (side, profile) in profiles.iter().enumerate() {
         for line @ (source, _) in &profile.by_line {
-            let file_name = source.file.rsplit('/').next();
-            functions.entry((file_name, &source.function)).or_default()[side].push(line);
+            let shared_file = files[1 - side].get(file_name(source));
+            functions.entry((shared_file, &source.function)).or_default()[side].push(line);
         }
     }
     let pairs = functions.into_values().flat_map(pair_lines);
@@ -52,6 +56,10 @@ pub fn line_changes(profiles: &[Profile; 2], comparison: &Comparison) -> Vec<Lin
         Reverse((syncs, change.times.change_ns.unsigned_abs()))
     });
     changes
+}
+
+fn file_name(source: &SourceLine) -> &str {
+    source.file.rsplit('/').next().unwrap_or_default()
 }
 
 /// Pairs the lines of one function in the two traces.

@@ -1,9 +1,14 @@
 //! What changed from the steps of one trace to those of another.
 //!
-//! Each trace becomes a [`profile::Profile`], and [`compare::Diff`] compares the two.
+//! `compared_steps` chooses the steps, and `step_change` compares their lengths. Each trace then
+//! becomes a [`profile::Profile`] of those steps, from which `changes` and `lines` make their rows.
+//! [`compare::Diff`] has all the results. In every pair, the earlier trace comes first.
 
 pub mod changes;
 pub mod compare;
+mod compared_steps;
 pub mod lines;
 pub mod noise;
+mod places;
 pub mod profile;
+pub mod step_change;

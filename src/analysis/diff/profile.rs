@@ -1,19 +1,20 @@
 //! What the steps of one trace spend their time on, and how much that varies from step to step.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::Hash;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use super::noise::Samples;
+use super::compared_steps::{ComparedSteps, SlowSteps};
+use super::noise::{Samples, Total};
+use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::tables::call_tree::{LineId, SourceLine};
 use crate::analysis::tables::range_tree::RangeNode;
 use crate::analysis::tables::rows::Tables;
-use crate::analysis::timeline::idle::{self, GapExplainer};
+use crate::analysis::timeline::idle::{self, GapExplainer, IdleCause};
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::worker::Worker;
-use crate::trace::activity::{Name, Nanos, WorkKind};
+use crate::trace::activity::{Interval, Name, WorkKind};
 
 /// The kinds of thing whose time is compared. Programs rely on their names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -28,15 +29,31 @@ pub enum ChangeKind {
     Idle,
 }
 
-/// The steps of all the workers of one trace together.
+/// A kernel, a copy, a synchronizing function or a cause of idle time.
+pub type Subject = (ChangeKind, Name);
+
+/// The compared steps of all the workers of one trace together.
 #[derive(Default)]
 pub struct Profile {
-    pub step_times: Samples,
-    pub has_steps: bool,
+    /// These are the time in which a kernel ran, and the rest of the steps.
+    pub busy: Samples,
+    pub idle: Samples,
     /// This has every kind but ranges.
-    pub by_name: FxHashMap<(ChangeKind, Name), Samples>,
+    pub by_name: FxHashMap<Subject, Samples>,
     pub by_range: FxHashMap<RangeNode, Samples>,
     pub by_line: BTreeMap<SourceLine, LineProfile>,
+    /// This divides each kernel, copy and synchronization among its innermost ranges.
+    pub by_place: FxHashMap<(Subject, RangeNode), Total>,
+    /// This has the idle time that lies under each copy or after each synchronization, by the name
+    /// of its cause.
+    pub idle_by_source: FxHashMap<(Subject, &'static str), Total>,
+}
+
+/// A copy or a synchronization that idle time goes back to, by the index of its type.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum IdleSource {
+    Copy(u32),
+    Synchronization(u32),
 }
 
 /// What one line of source does in the steps of a trace.
@@ -48,51 +65,48 @@ pub struct LineProfile {
     pub work_names: BTreeSet<Name>,
 }
 
+impl ChangeKind {
+    pub fn is_work(self) -> bool {
+        matches!(self, Self::Kernel | Self::Copy)
+    }
+}
+
 impl Profile {
-    pub fn of<'v>(view: &'v View<'v>, workers: &[Worker<'v>]) -> Self {
-        let has_steps = workers.iter().any(|worker| worker.steps.were_found());
-        let mut profile = Self { has_steps, ..Self::default() };
-        // If some workers have steps, those with none are helpers. Their few kernels would only
-        // distort the comparison.
-        for worker in workers.iter().filter(|worker| worker.steps.were_found() == has_steps) {
-            profile.add_work(view, worker);
-            profile.add_syncs(view.tables, worker);
-            profile.add_idle_time(view, worker);
-            for step in worker.steps.counted() {
-                profile.step_times.add_step(worker.steps.duration(step) as f64, 1);
-            }
+    pub fn of<'v>(view: &'v View<'v>, workers: &[Worker<'v>], slow_steps: SlowSteps) -> Self {
+        let mut profile = Self::default();
+        for worker in workers {
+            let steps = ComparedSteps::new(&worker.steps, slow_steps);
+            profile.add_work(view, worker, &steps);
+            profile.add_syncs(view.tables, worker, &steps);
+            profile.add_idle_time(view, worker, &steps);
         }
         profile
     }
 
-    fn add_work(&mut self, view: &View<'_>, worker: &Worker<'_>) {
+    fn add_work(&mut self, view: &View<'_>, worker: &Worker<'_>, steps: &ComparedSteps<'_>) {
         let tables = view.tables;
-        let (mut by_type, mut by_range, mut by_line) =
-            (StepSums::new(), StepSums::new(), StepSums::new());
+        let (mut by_type, mut by_range, mut by_line) = (steps.sums(), steps.sums(), steps.sums());
+        let mut by_place = FxHashMap::<_, Total>::default();
         let mut types_of_lines = FxHashSet::default();
         for index in view.indexes_by_launch(worker.list) {
             let work = &tables.works[index as usize];
-            let Some(step) = worker.steps.counted_step_of_call(tables.launch_time(work)) else {
-                continue;
-            };
-            by_type.add(work.work_type, step, work.time.duration());
+            let Some(step) = steps.step_of_call(tables.launch_time(work)) else { continue };
+            let time = work.time.duration();
+            by_type.add(work.work_type, step, time);
+            *by_place.entry((work.work_type, work.range)).or_default() += Total::once(time);
             for range in tables.ranges.ancestry(work.range) {
-                by_range.add(range, step, work.time.duration());
+                by_range.add(range, step, time);
             }
             if let Some(line) = tables.stacks.user_line(work.stack) {
-                by_line.add(line, step, work.time.duration());
+                by_line.add(line, step, time);
                 types_of_lines.insert((line, work.work_type));
             }
         }
-        self.by_name.reserve(by_type.0.len());
         for (work_type, samples) in by_type.into_samples() {
-            let work_type = &tables.work_types[work_type as usize];
-            let kind = if work_type.kind == WorkKind::Kernel {
-                ChangeKind::Kernel
-            } else {
-                ChangeKind::Copy
-            };
-            self.add_named(kind, work_type.name.clone(), samples);
+            self.by_name.entry(work_subject(tables, work_type)).or_default().merge(samples);
+        }
+        for ((work_type, range), total) in by_place {
+            *self.by_place.entry((work_subject(tables, work_type), range)).or_default() += total;
         }
         for (range, samples) in by_range.into_samples() {
             self.by_range.entry(range).or_default().merge(samples);
@@ -106,45 +120,66 @@ impl Profile {
         }
     }
 
-    fn add_syncs(&mut self, tables: &Tables, worker: &Worker<'_>) {
-        let mut by_function = StepSums::new();
+    fn add_syncs(&mut self, tables: &Tables, worker: &Worker<'_>, steps: &ComparedSteps<'_>) {
+        let mut by_function = steps.sums();
         for sync in &worker.syncs {
-            if let Some(step) = worker.steps.counted_step_of_call(sync.time.start) {
-                by_function.add(sync.call.call_type, step, sync.idle_after);
-                if let Some(line) = tables.stacks.user_line(sync.call.stack) {
-                    self.line(tables, line).syncs += 1;
-                }
+            let Some(step) = steps.step_of_call(sync.time.start) else { continue };
+            by_function.add(sync.call.call_type, step, sync.idle_after);
+            let place = (sync_subject(tables, sync.call.call_type), sync.call.range);
+            *self.by_place.entry(place).or_default() += Total::once(sync.idle_after);
+            if let Some(line) = tables.stacks.user_line(sync.call.stack) {
+                self.line(tables, line).syncs += 1;
             }
         }
         for (call_type, samples) in by_function.into_samples() {
-            let function = tables.call_types[call_type as usize].name.clone();
-            self.add_named(ChangeKind::Synchronization, function, samples);
+            self.by_name.entry(sync_subject(tables, call_type)).or_default().merge(samples);
         }
     }
 
-    fn add_idle_time<'v>(&mut self, view: &'v View<'v>, worker: &Worker<'v>) {
-        let (steps, mut by_cause) = (&worker.steps, StepSums::new());
+    fn add_idle_time<'v>(
+        &mut self,
+        view: &'v View<'v>,
+        worker: &Worker<'v>,
+        steps: &ComparedSteps<'_>,
+    ) {
+        let (mut by_cause, mut by_step) = (steps.sums(), vec![0; worker.steps.all.len()]);
+        let mut by_source = FxHashMap::<_, Total>::default();
         let explainer = GapExplainer::new(view, worker.list);
-        for gap in
-            steps.unbroken_spans().flat_map(|span| idle::gaps_in_span(view, worker.list, span))
-        {
-            explainer.explain(gap, |time, cause| {
-                // Perhaps only one of the two traces has the scheduler's events.
-                let cause = cause.without_scheduling().name();
-                steps.split(time, |step, part| {
-                    if steps.is_counted(step) {
-                        by_cause.add(cause, step, part.duration());
-                    }
-                });
+        let after_syncs = idle_after_syncs(view, worker);
+        let mut add = |time, cause: IdleCause<'_>, source: Option<IdleSource>| {
+            // Perhaps only one of the two traces has the scheduler's events.
+            let cause = cause.without_scheduling().name();
+            worker.steps.split(time, |step, part| {
+                by_cause.add(cause, step, part.duration());
+                by_step[step] = part.duration().saturating_add(by_step[step]);
+                if let Some(source) = source.filter(|_| steps.contains(step)) {
+                    *by_source.entry((source, cause)).or_default() += Total::once(part.duration());
+                }
+            });
+        };
+        let spans = worker.steps.unbroken_spans();
+        for gap in spans.flat_map(|span| idle::gaps_in_span(view, worker.list, span)) {
+            explainer.explain(gap, |time, cause| match cause {
+                IdleCause::Copy(Some(copy)) => {
+                    add(time, cause, Some(IdleSource::Copy(copy.work_type)))
+                }
+                _ => after_syncs.split(time, |part, source| add(part, cause, source)),
             });
         }
-        for (cause, samples) in by_cause.into_samples() {
-            self.add_named(ChangeKind::Idle, cause.into(), samples);
-        }
-    }
 
-    fn add_named(&mut self, kind: ChangeKind, name: Name, samples: Samples) {
-        self.by_name.entry((kind, name)).or_default().merge(samples);
+        self.idle.merge(steps.samples(|step| by_step[step]));
+        self.busy
+            .merge(steps.samples(|step| worker.steps.duration(step).saturating_sub(by_step[step])));
+        for (cause, samples) in by_cause.into_samples() {
+            self.by_name.entry((ChangeKind::Idle, cause.into())).or_default().merge(samples);
+        }
+        for ((source, cause), total) in by_source {
+            let subject = match source {
+                IdleSource::Copy(work_type) => work_subject(view.tables, work_type),
+                IdleSource::Synchronization(call_type) => sync_subject(view.tables, call_type),
+            };
+            *self.idle_by_source.entry((subject, cause)).or_default() += total;
+        }
     }
 
     fn line(&mut self, tables: &Tables, line: LineId) -> &mut LineProfile {
@@ -152,38 +187,23 @@ impl Profile {
     }
 }
 
-/// Adds up the time of each key within each step. The times must come in the order of the steps.
-struct StepSums<K>(FxHashMap<K, RunningSum>);
-
-#[derive(Default)]
-struct RunningSum {
-    earlier_steps: Samples,
-    /// The latest step, with the time and the count in it so far.
-    step: usize,
-    time: f64,
-    count: u64,
+fn work_subject(tables: &Tables, work_type: u32) -> Subject {
+    let work_type = &tables.work_types[work_type as usize];
+    let is_kernel = work_type.kind == WorkKind::Kernel;
+    (if is_kernel { ChangeKind::Kernel } else { ChangeKind::Copy }, work_type.name.clone())
 }
 
-impl<K: Hash + Eq> StepSums<K> {
-    fn new() -> Self {
-        Self(FxHashMap::default())
-    }
+fn sync_subject(tables: &Tables, call_type: u32) -> Subject {
+    (ChangeKind::Synchronization, tables.call_types[call_type as usize].name.clone())
+}
 
-    #[inline]
-    fn add(&mut self, key: K, step: usize, time: Nanos) {
-        let sum = self.0.entry(key).or_default();
-        if sum.step != step {
-            sum.earlier_steps.add_step(sum.time, sum.count);
-            (sum.step, sum.time, sum.count) = (step, 0.0, 0);
-        }
-        sum.time += time as f64;
-        sum.count += 1;
-    }
-
-    fn into_samples(self) -> impl Iterator<Item = (K, Samples)> {
-        self.0.into_iter().map(|(key, mut sum)| {
-            sum.earlier_steps.add_step(sum.time, sum.count);
-            (key, sum.earlier_steps)
-        })
-    }
+/// Returns where the idle time of each synchronization lies, which is in the gap that it ended in.
+fn idle_after_syncs(view: &View<'_>, worker: &Worker<'_>) -> IntervalMap<IdleSource> {
+    let mut gaps = idle::gaps_between_kernels(view, worker.list).peekable();
+    IntervalMap::new(worker.syncs.iter().filter(|sync| sync.idle_after > 0).filter_map(|sync| {
+        while gaps.next_if(|gap| gap.time.end < sync.time.end).is_some() {}
+        let start = sync.time.start.max(gaps.peek()?.time.start);
+        let time = Interval::new(start, start.saturating_add(sync.idle_after));
+        Some((time, IdleSource::Synchronization(sync.call.call_type)))
+    }))
 }

@@ -247,7 +247,7 @@ pub struct DiffArgs {
     pub after: PathBuf,
     #[command(flatten)]
     pub analysis: AnalysisArgs,
-    /// Exit with 3 if the step is slower by more than this, and by more than its noise
+    /// Exit with 3 if the step is slower by more than this, and by more than its noise or 25%
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     pub fail_over: Option<f64>,
 }

@@ -1,24 +1,38 @@
 //! A difference as plain text.
 
-use gpufetto::command_line::reading::{ChangeKind, ChangeStatus, Diff};
+use gpufetto::command_line::reading::{Change, ChangeKind, ChangeStatus, Diff, StepChange};
 use gpufetto::command_line::text;
 
 use super::table::Table;
 use super::terminal::{table_text, warnings_text};
+
+const NOTHING_CHANGED: &str = "Nothing in it has changed beyond the noise.\n";
+const CHANGES_DO_NOT_SHOW: &str =
+    "Parts of it have changed, but they cancel out, overlap, or are too small to show.\n";
 
 pub fn diff_text(diff: &Diff, top: usize) -> String {
     let mut paragraphs = vec![headline(diff)];
     if !diff.warnings.is_empty() {
         paragraphs.push(warnings_text(&diff.warnings));
     }
-    if diff.changes.is_empty() {
-        paragraphs.push("Nothing in it has changed beyond the noise.\n".to_owned());
-    } else {
-        let mut changes = table_text(&by_name(diff, top));
-        if diff.changes.len() > top {
-            changes += &format!("  and {} smaller, which --top shows\n", diff.changes.len() - top);
+    if diff.is_unexplained() {
+        paragraphs.push(busy_and_idle(diff));
+    } else if !diff.step.may_have_changed() {
+        let has_rows = !diff.changes.is_empty() || !diff.stacks.is_empty();
+        paragraphs.push(if has_rows { CHANGES_DO_NOT_SHOW } else { NOTHING_CHANGED }.to_owned());
+    }
+    let title = if diff.step.before_steps == 0 { "Changes" } else { "Changes in a step" };
+    for (title, changes) in [
+        (title, &diff.changes),
+        ("The largest changes that are within their own noise", &diff.within_noise),
+    ] {
+        if !changes.is_empty() {
+            let mut table = table_text(&by_name(title, changes, top));
+            if changes.len() > top {
+                table += &format!("  and {} smaller, which --top shows\n", changes.len() - top);
+            }
+            paragraphs.push(table);
         }
-        paragraphs.push(changes);
     }
     if !diff.stacks.is_empty() {
         paragraphs.push(table_text(&by_line(diff, top)));
@@ -27,27 +41,54 @@ pub fn diff_text(diff: &Diff, top: usize) -> String {
 }
 
 fn headline(diff: &Diff) -> String {
-    let (step, times) = (&diff.step, diff.step.times);
+    let Some(other) = diff.other_step else {
+        let subject = if diff.step.before_steps == 0 { "The GPU's work" } else { "The step" };
+        return verdict(subject, diff.step);
+    };
+    let sentence = |step: StepChange| match (step.before_slow_steps, step.after_slow_steps) {
+        (0, 0) => verdict("The usual step", step),
+        (before, after) => {
+            verdict(&format!("With the slow steps ({before} and {after}), the mean step"), step)
+        }
+    };
+    sentence(diff.step) + &sentence(other)
+}
+
+fn verdict(subject: &str, step: StepChange) -> String {
+    let times = step.times;
     let [before, after, noise] =
         [times.before_ns, times.after_ns, times.noise_ns].map(|time| text::duration(time as f64));
     let share = text::percent(times.change_ns.unsigned_abs() as f64, times.before_ns as f64);
+    let direction = if times.change_ns > 0 { "slower" } else { "faster" };
     let verdict = match step.status {
-        ChangeStatus::Slower => format!("is {share} slower"),
-        ChangeStatus::Faster => format!("is {share} faster"),
-        _ => "has not changed beyond the noise".to_owned(),
+        ChangeStatus::Same if step.may_have_changed() => format!("may be {share} {direction}"),
+        ChangeStatus::Same => "has not changed beyond the noise".to_owned(),
+        _ => format!("is {share} {direction}"),
     };
-    let (subject, basis) = match step.before_steps {
-        0 => ("The GPU's work", String::new()),
-        steps => ("The step", format!(", over {steps} and {} steps", step.after_steps)),
+    let basis = match step.before_steps {
+        0 => String::new(),
+        steps => format!(", over {steps} and {} steps", step.after_steps),
     };
     let change = text::signed_duration(times.change_ns);
     format!("{subject} {verdict}: {before} → {after} ({change}, noise ±{noise}{basis}).\n")
 }
 
-fn by_name(diff: &Diff, top: usize) -> Table {
-    let title = if diff.step.before_steps == 0 { "Changes" } else { "Changes in a step" };
+/// Says where the time went, for a change of the step that no row explains.
+fn busy_and_idle(diff: &Diff) -> String {
+    let [busy, idle] = [diff.busy, diff.idle].map(|times| {
+        let [before, after] =
+            [times.before_ns, times.after_ns].map(|time| text::duration(time as f64));
+        format!("{before} → {after} ({})", text::signed_duration(times.change_ns))
+    });
+    format!(
+        "Most of that has no single cause that stands out from its own noise.\n  \
+         Kernels run for {busy}.\n  The GPU is idle for {idle}.\n"
+    )
+}
+
+fn by_name(title: &str, changes: &[Change], top: usize) -> Table {
     let header = ["change", "before", "after", "count", "what changed"];
-    Table::new(title, header, diff.changes.iter().take(top), |change| {
+    Table::new(title, header, changes.iter().take(top), |change| {
         let (figures, times) = (change.figures, change.figures.times);
         let [before, after] =
             [times.before_ns, times.after_ns].map(|time| text::duration(time as f64));
@@ -62,7 +103,9 @@ fn by_name(diff: &Diff, top: usize) -> Table {
             ChangeKind::Range => "GPU time in range",
             ChangeKind::Idle => "idle time",
         };
-        let name = format!("{}{kind}: {}", status_prefix(figures.status), change.short_name);
+        let prefix = if figures.is_rest { "other " } else { status_prefix(figures.status) };
+        let place = change.short_range.as_ref().map(|range| format!(", in {range}"));
+        let name = format!("{prefix}{kind}: {}{}", change.short_name, place.unwrap_or_default());
         [text::signed_duration(times.change_ns), before, after, count, name]
     })
 }
