@@ -69,6 +69,20 @@ impl Operation {
         found.map_or(Self::Other, |&(operation, _)| operation)
     }
 
+    /// Returns the operation of a range in which the host itself waits for all ranks, such as
+    /// `gloo:all_reduce` or `MPI_Barrier`.
+    #[inline]
+    pub fn on_host(range: &str) -> Option<Self> {
+        let name = range.strip_prefix("gloo:").or_else(|| range.strip_prefix("MPI_"))?;
+        // `MPI_Iallreduce` and `MPI_Allreduce_init` return at once, and only neighbours take part
+        // in `MPI_Neighbor_alltoall`.
+        if name.starts_with('I') || name.ends_with("_init") || name.starts_with("Neighbor") {
+            return None;
+        }
+        let operation = Self::in_name(name);
+        if operation.holds_all() { Some(operation) } else { None }
+    }
+
     pub fn is_point_to_point(self) -> bool {
         matches!(self, Self::Send | Self::Receive | Self::SendReceive)
     }
@@ -144,6 +158,19 @@ impl Collective {
     /// Returns what can be told about a kernel from its name alone.
     pub fn named(kernel: &str) -> Self {
         Self { operation: Operation::in_name(kernel), ..Self::default() }
+    }
+
+    /// Returns whether the operations and the sizes allow two ranks' parts to be one collective.
+    pub fn can_pair_with(&self, other: &Self) -> bool {
+        use Operation::*;
+        let have_one_size = self.bytes.zip(other.bytes).is_none_or(|(own, other)| own == other);
+        match (self.operation, other.operation) {
+            (Send, Receive) | (Receive, Send) => have_one_size,
+            (own, other) if own != other => false,
+            (AllReduce | Broadcast | Reduce | Send | Receive, _) => have_one_size,
+            // The ranks' shares may differ.
+            _ => true,
+        }
     }
 
     /// Adds the collective to `args`, in place of any operation that they named before.

@@ -44,6 +44,8 @@ pub struct DocumentHeader {
     pub api: Option<Api>,
     pub host: Option<Name>,
     pub rank: Option<u32>,
+    /// The job has this many ranks.
+    pub world_size: Option<u32>,
     /// The key is the GPU's ordinal, if the file gives it. A GPU that is not listed is taken to be
     /// the same model as the first.
     pub gpus: Rc<IndexMap<Option<u32>, GpuDescription>>,

@@ -159,6 +159,7 @@ fn add_chrome_traces(
         links::follow(rank, &mut store);
         kineto::events::correct_gpus_of_tracks(rank, &store);
         kineto::waits::read_dependencies(rank, &store);
+        kineto::collective_ranges::describe_kernels(rank, &store);
     }
     builder.add(store, ranks)
 }

@@ -62,6 +62,21 @@ fn data_type(name: &str) -> Option<(&'static str, u64)> {
     Some((nccl_name, size))
 }
 
+/// Returns the same for a type as the inputs of an operator spell it.
+pub fn data_type_in_cpp(name: &str) -> Option<(&'static str, u64)> {
+    data_type(match name {
+        "bool" => "Bool",
+        "unsigned char" => "Byte",
+        "signed char" => "Char",
+        "short" | "short int" => "Short",
+        "int" => "Int",
+        "long" | "long int" => "Long",
+        "float" => "Float",
+        "double" => "Double",
+        other => other.strip_prefix("c10::")?,
+    })
+}
+
 /// Groups that were split from one group can share a name, so their first rank is added to it.
 fn communicator(store: &Store, args: ArgsId) -> Option<Name> {
     let name = text(store, args, "Process Group Name")?;

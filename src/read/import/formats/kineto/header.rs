@@ -30,7 +30,8 @@ pub fn read_member(
         }
         b"host_name" if header.host.is_none() => header.host = Some(bounded_text(value)),
         b"distributedInfo" if header.rank_metadata.is_none() => {
-            header.rank = rank_in(value);
+            header.rank = number_in(value, b"rank");
+            header.world_size = number_in(value, b"world_size");
             header.rank_metadata = Some((bounded_text(key), store.truncations.copy_text(value)));
             return Ok(());
         }
@@ -41,17 +42,17 @@ pub fn read_member(
     Ok(())
 }
 
-fn rank_in(distributed_info: &[u8]) -> Option<u32> {
-    let mut rank = None;
+fn number_in(distributed_info: &[u8], name: &[u8]) -> Option<u32> {
+    let mut number = None;
     let scanned = Scanner::new(distributed_info, 0).object(|scanner, key| {
         let value = scanner.value()?;
-        if *scanner.text(key) == *b"rank" {
-            rank = numbers::whole_from_text(&scanner.text(value));
+        if *scanner.text(key) == *name {
+            number = numbers::whole_from_text(&scanner.text(value));
         }
         Ok(())
     });
     scanned.ok()?;
-    rank?.try_into().ok()
+    number?.try_into().ok()
 }
 
 fn read_gpus(header: &mut DocumentHeader, list: &[u8]) -> Result<(), ReadError> {

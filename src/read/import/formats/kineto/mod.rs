@@ -4,6 +4,7 @@
 //! Chrome's format.
 
 mod collective;
+pub mod collective_ranges;
 pub mod events;
 pub mod header;
 pub mod waits;
