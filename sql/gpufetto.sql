@@ -374,7 +374,7 @@ ORDER BY id;
 CREATE OR REPLACE PERFETTO TABLE gpufetto_communication AS
 WITH
   library(name) AS (
-    VALUES ('nccl'), ('rccl'), ('oneccl'), ('msccl'), ('nvshmem'), ('rocshmem'), ('deep_ep'), ('deepep'), ('multimem'), ('symmetric_memory'), ('quickreduce')
+    VALUES ('nccl'), ('rccl'), ('oneccl'), ('msccl'), ('nvshmem'), ('rocshmem'), ('deep_ep'), ('deepep'), ('dpsk::ep::'), ('multimem'), ('symmetric_memory'), ('quickreduce')
   ),
   camel_case(name) AS (VALUES ('AllReduce'), ('AllGather'), ('ReduceScatter'), ('AllToAll')),
   -- These count only at the start of a word, so that small_gather does not.

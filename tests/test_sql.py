@@ -74,9 +74,10 @@ def test_communication_kernels_are_known_by_their_names(each):
         "void c10d::symmetric_memory::barrier_kernel(unsigned int**)",
         "void sglang::cross_device_reduce_2stage<half, 8>(RankData*)",
         "void deep_ep::intranode::combine<8>(int4* recv_x)",
+        "void dpsk::ep::internode::dispatch<false, 8>(int4*)",
         "nvshmemi_signal_op_kernel",
         "small_gather_kernel",
     ]:
         job.host(100), job.launch(name, 10)
     ours, _ = converted(each, job.save(each.folder / "job.json"))
-    assert ours["communication"][0]["total_ns"] == 5 * 10 * US
+    assert ours["communication"][0]["total_ns"] == 6 * 10 * US

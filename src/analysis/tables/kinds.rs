@@ -6,7 +6,7 @@ use crate::trace::activity::{
 
 /// A kernel communicates if its name has one of these in any case. sql/gpufetto.sql repeats this
 /// list and the next two.
-const LIBRARIES: [&str; 11] = [
+const LIBRARIES: [&str; 12] = [
     "nccl",
     "rccl",
     "oneccl",
@@ -15,6 +15,7 @@ const LIBRARIES: [&str; 11] = [
     "rocshmem",
     "deep_ep",
     "deepep",
+    "dpsk::ep::",
     "multimem",
     "symmetric_memory",
     "quickreduce",
