@@ -156,7 +156,9 @@ impl Recordings for TableBuilder<'_> {
 /// Other tools write annotations and operators as whole slices, where we write a begin and an end.
 fn is_range(slice: &Slice) -> bool {
     let name = slice.category.as_deref();
-    name.is_some_and(|name| category::is_annotation(name) || category::is_operator(name))
+    // PyTorch files a garbage collection among Python's calls, but it has no frame.
+    *slice.name == *"Python GC"
+        || name.is_some_and(|name| category::is_annotation(name) || category::is_operator(name))
 }
 
 /// Sorts the calls and the collectives of each process whose windows were read out of order.

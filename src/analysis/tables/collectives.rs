@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::trace::activity::{Call, Collective, Name, Timing, Work};
+use crate::trace::activity::{Call, Collective, Name, Operation, Timing, Work};
 
 /// One rank's part in one collective.
 #[derive(Clone)]
@@ -44,6 +44,12 @@ impl CollectiveInterner {
     #[inline]
     pub fn intern_launch(&mut self, call: &Call) -> Option<InternedCollective> {
         Some(self.intern(Collective::among(&call.args)?, false))
+    }
+
+    /// Takes a range in which the host waits for other ranks. Its name stands for the communicator.
+    pub fn intern_range(&mut self, name: &Name, operation: Operation) -> InternedCollective {
+        let communicator = Some(name.clone());
+        self.intern(Collective { operation, communicator, ..Collective::default() }, true)
     }
 
     fn intern(&mut self, mut collective: Collective, is_finished: bool) -> InternedCollective {

@@ -4,7 +4,7 @@ use super::operator_inputs::OperatorInputs;
 use super::range_tree::{RangeNode, plain_name};
 use super::rows::{RangeRow, Tables};
 use crate::analysis::scope::Scope;
-use crate::trace::activity::{Args, Interval, Name, Nanos, operator};
+use crate::trace::activity::{Args, Interval, Name, Nanos, Operation, operator};
 use crate::trace::correlate::RangeTrack;
 
 /// A range that is shorter than this cannot say where the host was during a stall.
@@ -169,8 +169,10 @@ impl OpenRanges {
 
 fn keep_if_useful(row: RangeRow, tables: &mut Tables) {
     let may_be_step = row.is_chosen_step || tables.ranges.step_marker(row.node).is_some();
-    if may_be_step || row.is_chosen_range || row.time.duration() >= SHORTEST_KEPT {
+    let is_collective = Operation::on_host(tables.ranges.name(row.node)).is_some();
+    if may_be_step || is_collective || row.is_chosen_range || row.time.duration() >= SHORTEST_KEPT {
         let process = tables.threads[row.thread as usize].process;
+        tables.processes[process].has_host_collectives |= is_collective;
         tables.processes[process].ranges.push(row);
     }
 }

@@ -49,6 +49,8 @@ pub struct ProcessRow {
     pub ranges: Vec<RangeRow>,
     /// The collectives are in the order of their launches.
     pub collectives: Vec<CollectiveRow>,
+    /// This is true if any range is a collective on the host, such as `gloo:all_reduce`.
+    pub has_host_collectives: bool,
 }
 
 /// A thread of a traced process.

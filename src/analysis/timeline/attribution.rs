@@ -292,7 +292,7 @@ impl<'a, 'v> Attributor<'a, 'v> {
     }
 
     fn compares_ranks(&self) -> bool {
-        !self.process.collectives.is_empty()
+        !self.process.collectives.is_empty() || self.process.has_host_collectives
     }
 
     #[inline]
@@ -307,6 +307,9 @@ impl<'a, 'v> Attributor<'a, 'v> {
             let steady = time.intersection(self.worker.steps.steady_span());
             *self.totals.time_by_activity.entry((blame, stack_before)).or_default() +=
                 steady.duration();
+            if steady.duration() >= MIN_STALL / 2 {
+                self.totals.stalls.push((steady, blame, stack_before));
+            }
         }
     }
 }

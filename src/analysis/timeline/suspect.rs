@@ -24,7 +24,7 @@ pub enum Suspect {
 }
 
 /// A suspect in printable words, which outlive the tables and can be compared between ranks.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SuspectName {
     /// The thread, the function or the kernel. A range alone has none.
     pub subject: Option<String>,

@@ -80,6 +80,8 @@ pub struct WasteTotals {
     /// Unlike the rest, it moves no time to the blocking call that came before it. The second part
     /// of the key is the stack of the last call before a stall. It is empty without collectives.
     pub time_by_activity: FxHashMap<(Blame, StackId), Nanos>,
+    /// This has the long parts of `time_by_activity` one by one.
+    pub stalls: Vec<(Interval, Blame, StackId)>,
 }
 
 impl WasteTotals {
@@ -88,6 +90,7 @@ impl WasteTotals {
             by_step: vec![Default::default(); steps.all.len()],
             breakdowns: Default::default(),
             time_by_activity: FxHashMap::default(),
+            stalls: Vec::new(),
         }
     }
 
