@@ -1,11 +1,14 @@
 //! What is wrong with the data, and so may be wrong with the figures.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::short_names::ShortNames;
 use super::tables::range_tree::MAX_RANGE_DEPTH;
 use super::tables::rows::WorkRow;
 use super::timeline::view::{View, WorkList};
+use super::timeline::worker::WorkerId;
 use crate::text;
 use crate::trace::activity::{Counts, GraphNames, Interval, MILLISECOND, Nanos, Role};
 
@@ -30,6 +33,7 @@ pub enum WarningKind {
     ImpossibleDuration,
     WholeGraphs,
     DeepRanges,
+    UnalignedRanks,
     Steps,
 }
 
@@ -44,6 +48,20 @@ impl Warning {
             warnings.push(Self { kind: WarningKind::Losses, message });
         }
         warnings
+    }
+
+    /// Returns a warning if there are ranks whose collectives could not be lined up with others'.
+    pub fn of_unaligned_ranks(ranks: &BTreeSet<WorkerId>) -> Option<Self> {
+        if ranks.is_empty() {
+            return None;
+        }
+        let names = Vec::from_iter(ranks.iter().map(|id| text::process(id.rank, id.pid)));
+        let message = format!(
+            "the files do not number their collectives, and some of those of {} do not line up \
+             with another rank's, so they are not paired; record the same steps on all ranks",
+            text::list(&names)
+        );
+        Some(Self { kind: WarningKind::UnalignedRanks, message })
     }
 }
 

@@ -120,6 +120,10 @@ fn a_stall_lies_between_two_lines_even_after_a_long_wait() {
     assert_eq!([&straggler["after"]["line"], &straggler["source"]["line"]], [1, 2]);
     let evidence = report["findings"].row("kind", "straggler")["evidence"].text();
     assert_has(evidence, "between train.py:1 (load) and train.py:2 (upload)");
+    assert_eq!(report["findings"].row("kind", "straggler")["source"], json!(null));
+    let lab = Lab::new();
+    cluster.save(&lab);
+    assert_has(&lab.succeed("report job").stdout, "it was in host code between train.py:1");
 }
 
 #[test]
@@ -139,6 +143,14 @@ fn a_stall_that_looks_like_input_in_a_few_steps_is_one_cause() {
     assert_eq!(straggler["cause"], "host_stall");
     assert_near(&straggler["cause_ns"], 30 * MS, 2.0);
     assert!(has_finding(&report, "input_stall"));
+}
+
+#[test]
+fn a_recorded_rank_that_stalls_once_is_placed_between_two_lines() {
+    let Some(trace) = shared("jobs/late-rank.pftrace") else { return };
+    let first = &Lab::new().report(&trace)["findings"][0];
+    assert_has(first["summary"].text(), "Rank 1 arrives 5.0 s late");
+    assert_has(first["evidence"].text(), "between demo/hang.py:28 (<module>) and demo/hang.py:21");
 }
 
 #[test]
@@ -175,7 +187,36 @@ fn where_ranks_take_turns_or_are_even_none_is_blamed() {
         let report = report(&cluster, "");
         assert_eq!(report["stragglers"], json!([]));
         assert!(!has_finding(&report, "straggler"));
+        assert_eq!(has_finding(&report, "rotating_straggler"), delay > 0);
         assert_eq!(report["collectives"][0]["wait_ns"].int() > 0, delay > 0);
+    }
+}
+
+#[test]
+fn in_a_short_trace_ranks_that_were_late_once_each_are_one_finding() {
+    let cluster = Cluster::new(16).steps(4, |job, step| {
+        job.launch("gemm", if job.rank == 3 * step { 8000 } else { 10 });
+        compute(job);
+    });
+    let report = report(&cluster, "");
+    assert_eq!(report["stragglers"], json!([]));
+    assert_has(report["findings"][0]["summary"].text(), "A different rank arrives 8.0 ms late");
+    assert_has(report["findings"][0]["advice"].text(), "equal work in each step");
+}
+
+#[test]
+fn jitter_blames_nobody() {
+    for size in [2, 8] {
+        let cluster = Cluster::new(size).steps(40, |job, step| {
+            let jitter = |seed: u32| i64::from((job.rank * 31 + step * seed).pow(2) % 1009);
+            let (on_host, on_gpu) = (jitter(17), jitter(59));
+            job.host(on_host);
+            job.launch("gemm", 1 + on_gpu);
+            compute(job);
+        });
+        let report = report(&cluster, "");
+        assert!(report["collectives"][0]["wait_ns"].int() > 0);
+        assert!(!has_finding(&report, "straggler") && !has_finding(&report, "rotating_straggler"));
     }
 }
 

@@ -21,6 +21,8 @@ mod many_ranks;
 mod merged_files;
 mod nsys;
 mod output_files;
+mod pairing;
+mod power_limit;
 mod proton;
 mod reads;
 mod scope;

@@ -32,6 +32,7 @@ rules! {
     slow_steps,
     throttled,
     straggler,
+    rotating_straggler,
     missing_rank,
 }
 

@@ -3,12 +3,12 @@
 //! The ranks that wait show exposed communication, and the late rank shows whatever delays it. This
 //! finding ties those together, and names what the late rank does more of than the others.
 
-use super::common::facts::{JobFacts, WasteGlossary};
-use super::common::finding::{Finding, at_line, part_of_step, rank_name};
+use super::common::facts::JobFacts;
+use super::common::finding::{Finding, part_of_step, rank_name};
+use super::common::late_rank;
 use super::common::rule::{Check, Rule};
-use crate::analysis::ranks::step_breakdown::{Excess, TimeSink, TimeUse};
+use crate::analysis::ranks::step_breakdown::{Excess, TimeSink};
 use crate::analysis::ranks::stragglers::Straggler;
-use crate::analysis::timeline::waste::Waste;
 use crate::text;
 use crate::trace::activity::Operation;
 
@@ -21,13 +21,8 @@ pub const RULE: Rule = Rule {
 
 fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
     let Some((straggler, others)) = facts.stragglers.split_first() else { return };
-    let mut evidence = format!(
-        "That holds up {} of communicator {} for {}. {}",
-        text::count(straggler.others as f64, "other rank", "other ranks"),
-        text::name(&straggler.communicator),
-        part_of_step(straggler.cost_ns, straggler.step_ns, straggler.has_steps),
-        excess_sentence(straggler.excess.as_ref())
-    );
+    let mut evidence =
+        format!("{} {}", waiting_sentence(straggler), excess_sentence(straggler.excess.as_ref()));
     if !others.is_empty() {
         let names = Vec::from_iter(others.iter().map(|other| rank_name(other.worker)));
         evidence += &format!(" Also late: {}.", text::list(&names));
@@ -42,25 +37,26 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
             straggler.cause_in_words()
         ),
         evidence,
-        advice: advice(straggler.excess.as_ref(), facts.glossary),
-        source: straggler.source.clone(),
+        advice: late_rank::advice(straggler.sink(), facts.glossary),
+        source: straggler.sink().and_then(TimeSink::own_line).cloned(),
         cost_ns: straggler.cost_ns,
         step_ns: straggler.step_ns,
         span: straggler.span,
         worker: straggler.worker,
     };
-    let position = findings.partition_point(|other| other.cost_ns / 2 > finding.cost_ns);
-    findings.insert(position, finding);
+    late_rank::insert_before_effects(finding, findings);
 }
 
-fn advice(excess: Option<&Excess>, glossary: &WasteGlossary) -> &'static str {
-    match excess.map(|excess| excess.sink.time_use) {
-        Some(TimeUse::Waste(waste)) => glossary.get(waste).advice,
-        Some(TimeUse::Compute) => {
-            "Give the ranks equal work. If they have it, compare this GPU's clock and temperature \
-             with the others'."
+fn waiting_sentence(straggler: &Straggler) -> String {
+    let name = text::name(&straggler.communicator);
+    let cost = part_of_step(straggler.cost_ns, straggler.step_ns, straggler.has_steps);
+    let others = text::count(straggler.others as f64, "other rank", "other ranks");
+    match (straggler.is_on_host, straggler.others) {
+        (false, _) => format!("That holds up {others} of communicator {name} for {cost}."),
+        (true, 1) => {
+            format!("It keeps {} waiting in {name} for {cost}.", rank_name(straggler.waiter))
         }
-        None => "Look at it beside another rank, with `gpufetto convert --ranks`.",
+        (true, _) => format!("It keeps {others} waiting in {name} for {cost}."),
     }
 }
 
@@ -69,28 +65,11 @@ fn excess_sentence(excess: Option<&Excess>) -> String {
         return "It has no more of any idle cause, or of compute, than the others.".to_owned();
     };
     let more = format!("It spends {} more on that than the median rank", text::nanos(in_use));
-    let place = place_in_words(sink);
+    let place = late_rank::place_in_words(sink);
     if place.is_empty() {
         return more + ".";
     }
     format!("{more}, {} of it{place}.", text::percent(in_sink.min(in_use) as f64, in_use as f64))
-}
-
-/// Returns words that begin with a space, or nothing if the place is not known.
-fn place_in_words(sink: &TimeSink) -> String {
-    let suspect = match (&sink.suspect.subject, &sink.suspect.range) {
-        (Some(_), _) => format!(" due to {}", sink.suspect.in_words()),
-        (None, Some(range)) => format!(" in {range}"),
-        (None, None) => String::new(),
-    };
-    let line = match (&sink.after, &sink.source) {
-        (Some(first), Some(second)) if first != second => {
-            format!(" between {} and {}", first.in_words(), second.in_words())
-        }
-        (Some(_), Some(line)) => format!(" before {}", line.in_words()),
-        (_, line) => at_line(line.as_ref()),
-    };
-    suspect + &line
 }
 
 /// The report's table of stragglers uses these words too.
@@ -110,21 +89,16 @@ impl Straggler {
     }
 
     pub fn cause_in_words(&self) -> &'static str {
-        let Some(Excess { sink, .. }) = &self.excess else {
-            return "its own trace does not say why";
-        };
-        let TimeUse::Waste(waste) = sink.time_use else { return "its GPU was still computing" };
-        match waste {
-            Waste::InputStall if sink.suspect.is_data_loader => "it was waiting for its DataLoader",
-            Waste::InputStall => "it was waiting for its input",
-            Waste::HostStall => "it was in host code",
-            Waste::LaunchBound | Waste::Synchronization => "its host was slower to launch",
-            Waste::PageableCopy | Waste::ExposedCopy => "it was copying",
-            Waste::Allocation => "it was allocating or freeing memory",
-            Waste::ModuleLoad => "it was loading modules or graphs",
-            Waste::OtherProcess => "another process had its GPU",
-            Waste::HeldBack | Waste::ExposedCommunication => "its kernels could not start",
-        }
+        late_rank::cause_in_words(self.sink())
+    }
+
+    /// Returns words that begin with a space, or nothing if no line is known.
+    pub fn lines_in_words(&self) -> String {
+        self.sink().map(late_rank::lines_in_words).unwrap_or_default()
+    }
+
+    fn sink(&self) -> Option<&TimeSink> {
+        self.excess.as_ref().map(|excess| &excess.sink)
     }
 }
 

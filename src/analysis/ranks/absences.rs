@@ -61,6 +61,7 @@ pub fn find_absences(matches: &Matches) -> Vec<Absence> {
         for kernel in &rank.kernels {
             if let Some(communicator) = &kernel.description.communicator
                 && kernel.collective.get().is_some()
+                && !kernel.is_on_host
                 && !kernel.description.operation.is_point_to_point()
             {
                 communicators
@@ -86,7 +87,10 @@ pub fn find_absences(matches: &Matches) -> Vec<Absence> {
     let mut absences = Vec::new();
     for (communicator, expected, rank, kernel, collective) in hangs {
         let entered = BTreeSet::from_iter(collective.rank_indexes());
-        let mut absent = Vec::from_iter(expected.difference(&entered).map(|index| {
+        // A rank whose kernels could not be lined up with the others' may well have entered.
+        let is_aligned = |index: &&usize| !matches.unaligned.contains(&matches.ranks[**index].id);
+        let absent = expected.difference(&entered).filter(is_aligned);
+        let mut absent = Vec::from_iter(absent.map(|index| {
             let (call, source) = matches.ranks[*index].last_call.clone().unzip();
             AbsentRank {
                 worker: matches.ranks[*index].id,

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use super::rank::{MIN_HANG, Rank, StepStats};
 use super::step_breakdown::StepBreakdown;
+use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::statistics::saturating_sum;
 use crate::analysis::tables::call_tree::StackId;
+use crate::analysis::tables::collectives::CollectiveInterner;
 use crate::analysis::tables::index::OptionalIndex;
 use crate::analysis::tables::rows::{CollectiveRecord, CollectiveRow, ProcessRow};
 use crate::analysis::timeline::overlap::Overlap;
@@ -15,7 +17,7 @@ use crate::analysis::timeline::suspect::Suspect;
 use crate::analysis::timeline::view::{View, WorkList};
 use crate::analysis::timeline::waste::WasteTotals;
 use crate::analysis::timeline::worker::{Worker, WorkerId};
-use crate::trace::activity::{Interval, Nanos};
+use crate::trace::activity::{Interval, Nanos, Operation};
 
 /// Returns a rank for each process on each GPU. That includes the ones out of scope, because the
 /// others wait for them all the same. `wastes` has an entry for each of `workers`.
@@ -28,6 +30,9 @@ pub fn ranks_in(
     let tables = view.tables;
     let in_scope = workers.iter().zip(wastes).map(|(worker, waste)| (worker.id, (worker, waste)));
     let in_scope = BTreeMap::from_iter(in_scope);
+    let mut busiest_last = Vec::from_iter(&view.workers);
+    busiest_last.sort_by_key(|list| list.works.len());
+    let main_gpus = BTreeMap::from_iter(busiest_last.iter().map(|list| (list.process, list.gpu)));
     let mut ranks = Vec::new();
     for list in &view.workers {
         let Some(process) = list.process.map(|process| &tables.processes[process]) else {
@@ -44,6 +49,10 @@ pub fn ranks_in(
         }
         if !process.collectives.is_empty() {
             add_kernels(&mut rank, view, list, process, worker.map(|(worker, _)| worker));
+        }
+        // A range does not say which GPU waits with it, so it goes to its process's main one.
+        if process.has_host_collectives && main_gpus[&list.process] == list.gpu {
+            add_host_collectives(&mut rank, view, list, process, worker.map(|(worker, _)| worker));
         }
         if let Some((worker, waste)) = worker {
             rank.steps = Some(step_stats(&worker.steps));
@@ -79,6 +88,8 @@ fn add_kernels(
                     worker.and_then(|worker| worker.steps.step_of_call(tables.launch_time(work)));
                 kernel.step = step.map_or(OptionalIndex::NONE, OptionalIndex::new);
                 kernel.is_in_scope = view.is_in_scope(work);
+                kernel.is_counted = kernel.is_in_scope
+                    && worker.zip(step).is_some_and(|(worker, step)| worker.steps.is_counted(step));
                 kernel.exposed = overlap.exposed_time(work.time);
                 if work.time.duration() >= MIN_HANG {
                     kernel.source = source(work.stack);
@@ -93,6 +104,38 @@ fn add_kernels(
                 }
             }
         }
+    }
+}
+
+/// Adds the ranges such as `gloo:all_reduce`. `worker` is `None` if the rank is out of scope.
+fn add_host_collectives(
+    rank: &mut Rank,
+    view: &View<'_>,
+    list: &WorkList,
+    process: &ProcessRow,
+    worker: Option<&Worker<'_>>,
+) {
+    let tables = view.tables;
+    let kernels = view.all_works(list).filter(|work| tables.is_kernel(work));
+    let busy = IntervalMap::new(kernels.map(|kernel| (kernel.time, ())));
+    let (mut interner, mut last_end) = (CollectiveInterner::default(), 0);
+    for range in process.ranges.iter().filter(|range| range.has_ended) {
+        let name = tables.ranges.name(range.node);
+        let Some(operation) = Operation::on_host(name) else { continue };
+        // Gloo runs several at once. They all wait for the same rank, and that must count once.
+        let time =
+            Interval::new(range.time.start.max(last_end).min(range.time.end), range.time.end);
+        last_end = last_end.max(time.end);
+        let collective = rank.add_kernel(interner.intern_range(name, operation), time);
+        let step = worker.and_then(|worker| worker.steps.step_of_call(range.time.start));
+        collective.step = step.map_or(OptionalIndex::NONE, OptionalIndex::new);
+        collective.is_in_scope = step.is_some() && time.intersection(view.time_in_scope) == time;
+        collective.is_on_host = true;
+        busy.split(time, |part, kernel| {
+            if kernel.is_none() {
+                collective.exposed += part.duration();
+            }
+        });
     }
 }
 

@@ -1,14 +1,18 @@
 //! Matches each rank's kernels with those of the other ranks that took part in the same collective.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
+use super::by_order::{Series, number_by_order};
+use super::by_time::number_by_time;
 use super::rank::{Rank, RankKernel};
 use crate::analysis::tables::collectives::CollectiveNumber;
 use crate::analysis::tables::index::OptionalIndex;
+use crate::analysis::timeline::worker::WorkerId;
 use crate::trace::activity::{Collective, Name, Nanos, Operation};
 
 /// Takes ranks one at a time. The windows of one rank must come in order of time.
@@ -17,23 +21,26 @@ pub struct Matcher {
     matches: Matches,
     /// The index of a key here is the index of its collective among the matches.
     keys: IndexSet<CollectiveKey, FxBuildHasher>,
-    /// For files that do not number their collectives, this counts how many each rank has had on
-    /// each communicator.
-    counts: FxHashMap<(Counter, Name), u64>,
+    /// These kernels have no numbers in their files, and get them once all ranks are known.
+    unnumbered: IndexMap<Channel, BTreeMap<Member, Vec<KernelIndex>>, FxBuildHasher>,
 }
+
+/// The index of a rank, and the index of a kernel among that rank's.
+type KernelIndex = (u32, u32);
 
 /// All ranks, and all the collectives that their kernels belong to.
 #[derive(Default)]
 pub struct Matches {
     pub ranks: Vec<Rank>,
     pub collectives: Vec<MatchedCollective>,
+    /// These ranks have a series of kernels that could not be lined up with the other ranks'.
+    pub unaligned: BTreeSet<WorkerId>,
 }
 
 /// One collective, with the kernel of each rank that entered it.
 #[derive(Default)]
 pub struct MatchedCollective {
-    /// Each entry is the index of a rank, and the index of a kernel among that rank's.
-    kernels: SmallVec<[(u32, u32); 2]>,
+    kernels: SmallVec<[KernelIndex; 2]>,
     pub sequence: Option<u64>,
     /// The length of the shortest kernel, and the index of its rank, which therefore came last.
     /// This is set only if several ranks entered the collective, and all of them finished it.
@@ -43,70 +50,117 @@ pub struct MatchedCollective {
 /// What is the same for all the kernels of one collective.
 #[derive(PartialEq, Eq, Hash)]
 struct CollectiveKey {
-    communicator: Name,
+    channel: Channel,
     operation: Operation,
-    /// A message has a sender and a receiver.
-    ends: Option<(u32, u32)>,
     number: CollectiveNumber,
 }
 
-/// Whose collectives are counted together. All the windows of a numbered rank share one count.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Counter {
+/// What is the same for all the kernels that are numbered in one sequence.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Channel {
+    communicator: Name,
+    /// A message has a sender and a receiver.
+    ends: Option<(u32, u32)>,
+}
+
+/// Whose kernels make one series. All the windows of a numbered rank make one together.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Member {
     RankNumber(u32),
-    Index(usize),
+    Index(u32),
+}
+
+impl Channel {
+    /// Returns `None` for a kernel that cannot be matched. `own` is the kernel's end of a message.
+    fn of(kernel: &Collective, own: Option<u32>) -> Option<Self> {
+        let ends = match (kernel.operation, own.zip(kernel.peer)) {
+            (operation, _) if !operation.is_point_to_point() => None,
+            (Operation::Send, Some((own, peer))) => Some((own, peer)),
+            (Operation::Receive, Some((own, peer))) => Some((peer, own)),
+            (_, Some((own, peer))) => Some((own.min(peer), own.max(peer))),
+            (_, None) => return None,
+        };
+        Some(Self { communicator: kernel.communicator.clone()?, ends })
+    }
 }
 
 impl Matcher {
     pub fn add(&mut self, mut rank: Rank) {
-        let index = self.matches.ranks.len();
-        let counter = rank.id.rank.map_or(Counter::Index(index), Counter::RankNumber);
+        let (index, id) = (self.matches.ranks.len() as u32, rank.id);
+        let member = id.rank.map_or(Member::Index(index), Member::RankNumber);
+        let has_size = |kernel: &RankKernel| {
+            kernel.description.bytes.or(kernel.description.bytes_per_rank).is_some()
+        };
+        let has_sizes = rank.kernels.iter().any(has_size);
         let numbers = mem::take(&mut rank.numbers);
-        for (kernel_index, (kernel, number)) in (0..).zip(rank.kernels.iter_mut().zip(numbers)) {
-            let Some(key) = self.key(&kernel.description, number, counter) else { continue };
-            let (collective, is_new) = self.keys.insert_full(key);
-            let collectives = &mut self.matches.collectives;
-            if is_new {
-                collectives
-                    .push(MatchedCollective { sequence: number.sequence, ..Default::default() });
-            }
-            collectives[collective].kernels.push((index as u32, kernel_index));
-            kernel.collective = OptionalIndex::new(collective);
-        }
         rank.kernels.shrink_to_fit();
         self.matches.ranks.push(rank);
+        for (kernel_index, number) in (0..).zip(numbers) {
+            let kernel = self.matches.kernel((index, kernel_index));
+            let description = &kernel.description;
+            if number.sequence.is_some() {
+                if let Some(channel) = Channel::of(description, description.group_rank) {
+                    self.enter((index, kernel_index), channel, number);
+                }
+                continue;
+            }
+            // A kernel that alone lacks a size is the rest of a group that was too large for one.
+            // PyTorch, which numbers no messages, names a peer by its rank in the whole job.
+            if (has_size(kernel) || !has_sizes || kernel.is_on_host)
+                && let Some(channel) = Channel::of(description, id.rank.or(description.group_rank))
+            {
+                let members = self.unnumbered.entry(channel).or_default();
+                members.entry(member).or_default().push((index, kernel_index));
+            }
+        }
     }
 
-    /// Returns `None` for a kernel that cannot be matched.
-    fn key(
-        &mut self,
-        kernel: &Collective,
-        mut number: CollectiveNumber,
-        counter: Counter,
-    ) -> Option<CollectiveKey> {
-        let communicator = kernel.communicator.clone()?;
-        let (operation, ends) = match (kernel.operation, kernel.group_rank.zip(kernel.peer)) {
-            (operation, _) if !operation.is_point_to_point() => (operation, None),
-            (Operation::Send, Some((own, peer))) => (Operation::Send, Some((own, peer))),
-            (Operation::Receive, Some((own, peer))) => (Operation::Send, Some((peer, own))),
-            (_, Some((own, peer))) => (Operation::Send, Some((own.min(peer), own.max(peer)))),
-            (_, None) => return None,
-        };
-        if number.sequence.is_none() {
-            // Only collectives are counted, since not all ranks send each message. A kernel without
-            // a size is the rest of a group that was too large for one kernel.
-            if ends.is_some() || kernel.bytes.is_none() {
-                return None;
-            }
-            let count = self.counts.entry((counter, communicator.clone())).or_default();
-            number.sequence = Some(*count);
-            *count += 1;
+    /// Adds a kernel to the collective that has this number.
+    fn enter(&mut self, index: KernelIndex, channel: Channel, number: CollectiveNumber) {
+        let Matches { ranks, collectives, .. } = &mut self.matches;
+        let kernel = &mut ranks[index.0 as usize].kernels[index.1 as usize];
+        let operation =
+            if channel.ends.is_some() { Operation::Send } else { kernel.description.operation };
+        let (collective, is_new) =
+            self.keys.insert_full(CollectiveKey { channel, operation, number });
+        if is_new {
+            collectives.push(MatchedCollective { sequence: number.sequence, ..Default::default() });
         }
-        Some(CollectiveKey { communicator, operation, ends, number })
+        collectives[collective].kernels.push(index);
+        kernel.collective = OptionalIndex::new(collective);
+    }
+
+    /// Numbers the kernels that each member has on one channel, and enters them.
+    fn enter_unnumbered(&mut self, channel: &Channel, members: Vec<Vec<KernelIndex>>) {
+        let series_of = |kernels: &Vec<KernelIndex>| {
+            Series::from_iter(kernels.iter().map(|&index| self.matches.kernel(index)))
+        };
+        let all = Vec::from_iter(members.iter().map(series_of));
+        let first = all[0][0];
+        let ranks_are_known =
+            channel.ends.is_some() || first.is_on_host || first.description.group_size.is_some();
+        let numbers = if ranks_are_known || all.len() == 1 {
+            number_by_order(&all)
+        } else {
+            number_by_time(&all)
+        };
+        for (kernels, numbers) in members.into_iter().zip(numbers) {
+            if numbers.is_none() {
+                self.matches.unaligned.insert(self.matches.ranks[kernels[0].0 as usize].id);
+            }
+            for (index, sequence) in kernels.into_iter().zip(numbers.into_iter().flatten()) {
+                if sequence.is_some() {
+                    self.enter(index, channel.clone(), CollectiveNumber { sequence, replay: None });
+                }
+            }
+        }
     }
 
     /// Works out which rank came last to each collective.
-    pub fn finish(self) -> Matches {
+    pub fn finish(mut self) -> Matches {
+        for (channel, members) in mem::take(&mut self.unnumbered) {
+            self.enter_unnumbered(&channel, members.into_values().collect());
+        }
         let mut matches = self.matches;
         for index in 0..matches.collectives.len() {
             let collective = &matches.collectives[index];
@@ -143,6 +197,10 @@ impl MatchedCollective {
 }
 
 impl Matches {
+    fn kernel(&self, (rank, kernel): KernelIndex) -> &RankKernel {
+        &self.ranks[rank as usize].kernels[kernel as usize]
+    }
+
     /// Returns the index of each rank that entered `collective`, with its kernel.
     pub fn kernels_of<'a>(
         &'a self,

@@ -21,7 +21,7 @@ pub struct Rank {
     pub id: WorkerId,
     /// Ranks with the same number here share a clock.
     pub clock: usize,
-    /// The kernels are in the order of their launches.
+    /// The kernels are in the order of their launches. Collectives on the host come after them.
     pub kernels: Vec<RankKernel>,
     /// This has the number of each kernel. It is only needed until the kernels have been matched.
     pub(super) numbers: Vec<CollectiveNumber>,
@@ -55,6 +55,11 @@ pub struct RankKernel {
     pub collective: OptionalIndex,
     pub is_finished: bool,
     pub is_in_scope: bool,
+    /// This is true if it is in scope, and in a step that counts in the figures for each step.
+    pub is_counted: bool,
+    /// This is true if it is no kernel, but a range in which the host waits for the other ranks.
+    /// The range's name then stands for the communicator.
+    pub is_on_host: bool,
 }
 
 impl Rank {
@@ -79,6 +84,8 @@ impl Rank {
             collective: OptionalIndex::NONE,
             is_finished,
             is_in_scope: false,
+            is_counted: false,
+            is_on_host: false,
         });
         let newest = self.kernels.len() - 1;
         &mut self.kernels[newest]

@@ -8,20 +8,28 @@ use rustc_hash::FxHashMap;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::statistics::quantile;
 use crate::analysis::tables::call_tree::{LineId, SourceLine, StackId};
+use crate::analysis::tables::index::Interner;
+use crate::analysis::tables::rows::Tables;
 use crate::analysis::timeline::suspect::{Suspect, SuspectName};
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::waste::{Blame, Waste, WasteTotals};
 use crate::analysis::timeline::worker::Worker;
-use crate::trace::activity::Nanos;
+use crate::trace::activity::{Interval, Nanos};
 
 /// A rank keeps this many of its largest time sinks. Smaller ones could not explain any lateness.
 const MAX_TIME_SINKS: usize = 64;
+/// It also keeps this many of its longest stalls one by one.
+const MAX_STALLS: usize = 512;
 
 /// Where the time of one rank's mean steady step goes.
 #[derive(Default)]
 pub struct StepBreakdown {
     by_use: BTreeMap<TimeUse, Nanos>,
     by_sink: FxHashMap<TimeSink, Nanos>,
+    /// Each stall has an index into `stall_sinks`.
+    stalls: Vec<(Interval, usize)>,
+    stall_sinks: Vec<TimeSink>,
+    compute_by_step: Vec<Nanos>,
 }
 
 /// What some of a step's time is used for.
@@ -36,6 +44,8 @@ pub enum TimeUse {
 pub struct TimeSink {
     pub time_use: TimeUse,
     pub suspect: SuspectName,
+    /// This is true for time in which the host made no call, and which so has no line of its own.
+    pub is_host_code: bool,
     /// For a stall, this is the line of the first call after it.
     pub source: Option<SourceLine>,
     /// For a stall, this is the line of the last call before it.
@@ -55,6 +65,25 @@ pub struct Excess {
 /// A [`TimeSink`] by its indexes in the tables. The lines are `source` and `after`.
 type SinkKey = (TimeUse, Suspect, [Option<LineId>; 2]);
 
+impl TimeSink {
+    fn named((time_use, suspect, lines): SinkKey, tables: &Tables, names: &ShortNames) -> Self {
+        let [source, after] = lines.map(|line| Some(tables.stacks.source(line?).clone()));
+        let is_host_code = !matches!(suspect, Suspect::Call { .. } | Suspect::Work { .. });
+        Self { time_use, suspect: suspect.name(tables, names), is_host_code, source, after }
+    }
+
+    /// Returns the sink that stands for all kernels together.
+    fn all_compute() -> Self {
+        let suspect = SuspectName::default();
+        Self { time_use: TimeUse::Compute, suspect, is_host_code: false, source: None, after: None }
+    }
+
+    /// Returns the line of the call or the work that takes the time.
+    pub fn own_line(&self) -> Option<&SourceLine> {
+        if self.is_host_code { None } else { self.source.as_ref() }
+    }
+}
+
 impl StepBreakdown {
     pub fn of(
         view: &View<'_>,
@@ -68,17 +97,45 @@ impl StepBreakdown {
         times.sort_by_key(|&(key, time)| (Reverse(time), key));
 
         let (tables, mut breakdown) = (view.tables, Self::default());
-        for ((time_use, suspect, lines), time) in times {
+        for (key @ (time_use, ..), time) in times {
             let time = time / worker.steps.steady().len() as Nanos;
             add(breakdown.by_use.entry(time_use).or_default(), time);
             if breakdown.by_sink.len() < MAX_TIME_SINKS {
-                let [source, after] = lines.map(|line| Some(tables.stacks.source(line?).clone()));
-                let sink =
-                    TimeSink { time_use, suspect: suspect.name(tables, names), source, after };
+                let sink = TimeSink::named(key, tables, names);
                 add(breakdown.by_sink.entry(sink).or_default(), time);
             }
         }
+        breakdown.keep_longest_stalls(waste, tables, names);
+        breakdown.compute_by_step = compute_by_step(view, worker);
         breakdown
+    }
+
+    fn keep_longest_stalls(&mut self, waste: &WasteTotals, tables: &Tables, names: &ShortNames) {
+        let mut stalls = Vec::from_iter(&waste.stalls);
+        stalls.sort_by_key(|(time, ..)| Reverse(time.duration()));
+        let mut keys = Interner::<SinkKey>::default();
+        for &(time, blame, stack_before) in stalls.into_iter().take(MAX_STALLS) {
+            let lines = [blame.stack, stack_before].map(|stack| tables.stacks.user_line(stack));
+            let (sink, _) = keys.insert_full((TimeUse::Waste(blame.waste), blame.suspect, lines));
+            if sink < MAX_TIME_SINKS {
+                self.stalls.push((time, sink));
+            }
+        }
+        let keys = keys.into_iter().take(MAX_TIME_SINKS);
+        self.stall_sinks = keys.map(|key| TimeSink::named(key, tables, names)).collect();
+    }
+
+    /// Returns the stalls during `time`, and all the compute of `step`.
+    pub fn time_in(&self, time: Interval, step: Option<usize>) -> BTreeMap<TimeSink, Nanos> {
+        let compute = step.and_then(|step| self.compute_by_step.get(step));
+        let mut times = BTreeMap::from_iter(compute.map(|&time| (TimeSink::all_compute(), time)));
+        for &(stall, sink) in &self.stalls {
+            let part = stall.intersection(time).duration();
+            if part > 0 {
+                add(times.entry(self.stall_sinks[sink].clone()).or_default(), part);
+            }
+        }
+        times
     }
 
     /// Finds the use of time with the largest excess, and then the sink with the largest in it.
@@ -118,6 +175,16 @@ fn time_by_sink(
         if tables.is_kernel(work) && !tables.type_of(work).is_communication {
             let time = work.time.intersection(worker.steps.steady_span()).duration();
             add_time(TimeUse::Compute, Suspect::of_work(work), [work.stack, StackId::ROOT], time);
+        }
+    }
+    times
+}
+
+fn compute_by_step(view: &View<'_>, worker: &Worker<'_>) -> Vec<Nanos> {
+    let (tables, mut times) = (view.tables, vec![0; worker.steps.all.len()]);
+    for work in view.works_in_scope(worker.list) {
+        if tables.is_kernel(work) && !tables.type_of(work).is_communication {
+            worker.steps.split(work.time, |step, part| add(&mut times[step], part.duration()));
         }
     }
     times

@@ -1,7 +1,4 @@
 //! Finds the ranks that arrive late at collectives, and what that costs the others.
-//!
-//! A rank is late by as much as its kernel is shorter than the median of the others' kernels. So
-//! all the ranks of one slow host are late, and not only the last of them.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::lateness::Lateness;
 use super::matching::{MatchedCollective, Matches};
 use super::rank::{Rank, RankKernel, StepStats, serialize_operation};
+use super::rotation::{MAX_SHARE_OF_ONE_RANK, Rotation};
 use super::step_breakdown::{Excess, TimeUse};
 use crate::analysis::statistics::{is_significant, quantile, saturating_sum};
 use crate::analysis::tables::call_tree::SourceLine;
@@ -49,6 +48,12 @@ pub struct Straggler {
     pub share_of_steps: f64,
     /// This many other ranks wait for it.
     pub others: usize,
+    /// This is one of them.
+    #[serde(skip)]
+    pub waiter: WorkerId,
+    /// This is true if they wait on their hosts, in the range that `communicator` names.
+    #[serde(skip)]
+    pub is_on_host: bool,
     /// Each of them waits for this long in a step.
     pub cost_ns: Nanos,
     pub step_ns: Nanos,
@@ -72,39 +77,27 @@ pub struct Straggler {
 type LateKernel<'a> = (&'a RankKernel, Nanos);
 
 /// Returns the totals of all ranks in scope, and the stragglers among them with the costliest
-/// first.
-pub fn find_stragglers(matches: &Matches) -> (Vec<RankTotal>, Vec<Straggler>) {
-    // A rank that is late here because it had to wait elsewhere is not to blame. So its lateness is
-    // also worked out as if every rank had arrived that much earlier, and the smaller figure
-    // counts.
-    let waits = Vec::from_iter(matches.ranks.iter().map(|rank| waits_elsewhere(matches, rank)));
-    let references = reference_durations(matches, |_, _| 0);
-    let references_with_waits = reference_durations(matches, |rank, kernel| waits[rank][kernel]);
-
+/// first. A rank that only takes its turn in `rotation` is no straggler.
+pub fn find_stragglers(
+    matches: &Matches,
+    lateness: &Lateness,
+    rotation: Option<&Rotation>,
+) -> (Vec<RankTotal>, Vec<Straggler>) {
     let (mut totals, mut stragglers, mut costs) = (Vec::new(), Vec::new(), Vec::new());
-    for (index, (rank, waits)) in matches.ranks.iter().zip(&waits).enumerate() {
+    for (index, rank) in matches.ranks.iter().enumerate() {
         let Some(steps) = rank.steps else { continue };
         let mut total = RankTotal { worker: rank.id, ..RankTotal::default() };
-        let mut by_communicator = BTreeMap::<_, Vec<LateKernel<'_>>>::new();
-        for (kernel, &wait_elsewhere) in rank.kernels.iter().zip(waits) {
-            let (true, Some((wait, last_rank)), Some(collective)) =
-                (kernel.is_in_scope, matches.wait_of(kernel), kernel.collective.get())
-            else {
-                continue;
-            };
+        let in_scope = rank.kernels.iter().filter(|kernel| kernel.is_in_scope);
+        for (wait, last_rank) in in_scope.filter_map(|kernel| matches.wait_of(kernel)) {
             total.count += 1;
             total.last += u64::from(last_rank == index);
             total.wait_ns = total.wait_ns.saturating_add(wait);
-            // The stages of a pipeline wait for each other by design, so messages blame nobody.
-            if !kernel.description.operation.is_point_to_point() {
-                let excused = references_with_waits[collective].saturating_sub(wait_elsewhere);
-                let late =
-                    references[collective].min(excused).saturating_sub(kernel.time.duration());
-                by_communicator
-                    .entry(&kernel.description.communicator)
-                    .or_default()
-                    .push((kernel, late));
-            }
+        }
+        let mut by_communicator = BTreeMap::<_, Vec<LateKernel<'_>>>::new();
+        for (kernel, late) in lateness.of_rank(matches, index) {
+            let kernel = &rank.kernels[kernel];
+            let kernels = by_communicator.entry(&kernel.description.communicator).or_default();
+            kernels.push((kernel, late));
         }
         if total.count == 0 {
             continue;
@@ -128,48 +121,12 @@ pub fn find_stragglers(matches: &Matches) -> (Vec<RankTotal>, Vec<Straggler>) {
     // If all the ranks take turns at being late, none of them is a straggler.
     let median_cost = quantile(costs.into_iter(), 0.5);
     stragglers.retain(|straggler| straggler.cost_ns / 2 >= median_cost);
+    if rotation.is_some() {
+        stragglers.retain(|straggler| straggler.share_of_steps > MAX_SHARE_OF_ONE_RANK);
+    }
     stragglers.sort_by_key(|straggler| (Reverse(straggler.cost_ns), straggler.worker));
     totals.sort_by_key(|total| total.worker);
     (totals, stragglers)
-}
-
-/// Returns for each of a rank's kernels how long the rank had waited in other collectives since its
-/// last one on the same communicator.
-fn waits_elsewhere(matches: &Matches, rank: &Rank) -> Vec<Nanos> {
-    // Each entry is the end of a kernel, and the sum of all the waits that had ended by then.
-    let wait = |kernel: &RankKernel| Some((kernel.time.end, matches.wait_of(kernel)?.0));
-    let mut sums = Vec::from_iter([(0, 0)].into_iter().chain(rank.kernels.iter().filter_map(wait)));
-    sums.sort();
-    for index in 1..sums.len() {
-        sums[index].1 = sums[index].1.saturating_add(sums[index - 1].1);
-    }
-    let waited_by = |time| sums[sums.partition_point(|&(end, _)| end <= time) - 1].1;
-    let mut last_ends = FxHashMap::default();
-    let since_last = |kernel: &'_ RankKernel| {
-        let last_end = last_ends.insert(kernel.description.communicator.clone(), kernel.time.end);
-        waited_by(kernel.time.start).saturating_sub(waited_by(last_end.unwrap_or(0)))
-    };
-    rank.kernels.iter().map(since_last).collect()
-}
-
-/// Returns the reference duration of each collective. A shorter kernel arrived late by the
-/// difference. `extra` takes the indexes of a rank and of its kernel, and lengthens that kernel.
-fn reference_durations(matches: &Matches, extra: impl Fn(usize, usize) -> Nanos) -> Vec<Nanos> {
-    let mut durations = Vec::new();
-    let reference = |collective: &MatchedCollective| {
-        collective.last_arrival?;
-        let (_, first) = matches.kernels_of(collective).next()?;
-        durations.clear();
-        durations.extend(collective.kernel_indexes().map(|(rank, kernel)| {
-            matches.ranks[rank].kernels[kernel].time.duration().saturating_add(extra(rank, kernel))
-        }));
-        // The root of a broadcast may be done before anyone else has come. For such an operation,
-        // only a rank that is later than all the others counts.
-        let holds_all = first.description.operation.holds_all();
-        let index = if holds_all { durations.len().div_ceil(2) } else { 1 };
-        Some(*durations.select_nth_unstable(index).1)
-    };
-    matches.collectives.iter().map(reference).map(Option::unwrap_or_default).collect()
 }
 
 /// One delay makes a rank late on each of its communicators, so only the largest sum counts.
@@ -220,6 +177,8 @@ fn measure<'a>(
         kernels.iter().filter(|(kernel, _)| kernel.description.operation == operation);
     let late_steps = BTreeSet::from_iter(late_kernels.iter().map(|(kernel, _)| kernel.step.get()));
     let collective = matches.collective_of(worst)?;
+    let (waiter, _) =
+        matches.kernels_of(collective).max_by_key(|(_, kernel)| kernel.time.duration())?;
     let straggler = Straggler {
         worker: rank.id,
         communicator: worst.description.communicator.clone()?,
@@ -228,6 +187,8 @@ fn measure<'a>(
         share: count as f64 / all_of_operation.count() as f64,
         share_of_steps: late_steps.len() as f64 / steps.steady_count() as f64,
         others: collective.rank_count() - 1,
+        waiter: matches.ranks[waiter].id,
+        is_on_host: worst.is_on_host,
         cost_ns: total_lateness(late_kernels) / steps.steady_count() as Nanos,
         step_ns: steps.mean_ns,
         has_steps: steps.were_found,

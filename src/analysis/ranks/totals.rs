@@ -20,6 +20,9 @@ pub struct CollectiveTotal {
     /// The data type and the algorithm are given only if all the kernels agree on them.
     pub data_type: Option<Name>,
     pub algorithm: Option<Name>,
+    /// This is true for a range on the host, whose name is then given as the communicator.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub on_host: bool,
     /// The figures come from this many of the group's ranks.
     pub ranks: usize,
     pub count: u64,
@@ -80,6 +83,7 @@ impl CollectiveTotal {
         if self.algorithm != kernel.description.algorithm {
             self.algorithm = None;
         }
+        self.on_host = kernel.is_on_host;
         self.count += 1;
         self.paired += u64::from(wait.is_some());
         self.total_ns = self.total_ns.saturating_add(kernel.time.duration());

@@ -13,8 +13,10 @@ use crate::analysis::findings::common::finding::Finding;
 use crate::analysis::findings::common::rule;
 use crate::analysis::ranks::absences::find_absences;
 use crate::analysis::ranks::from_tables::ranks_in;
+use crate::analysis::ranks::lateness::Lateness;
 use crate::analysis::ranks::matching::Matcher;
 use crate::analysis::ranks::rank::Rank;
+use crate::analysis::ranks::rotation::find_rotation;
 use crate::analysis::ranks::stragglers::find_stragglers;
 use crate::analysis::ranks::totals::collective_totals;
 use crate::analysis::scope::Scope;
@@ -105,17 +107,9 @@ impl PartialReport {
         let wastes = Vec::from_iter(workers.iter().map(|worker| attribute_waste(view, worker)));
         let glossary = &rule::glossary(RULES);
         for (worker, waste) in workers.iter().zip(&wastes) {
-            let counters = CounterMeans::of(tables, worker);
+            let counters = CounterMeans::of(view, worker);
             let step_ns = worker.steps.mean_duration();
-            let facts = WorkerFacts {
-                view,
-                worker,
-                waste,
-                counters: counters.as_ref(),
-                names,
-                step_ns,
-                glossary,
-            };
+            let facts = WorkerFacts { view, worker, waste, names, step_ns, glossary };
             rows.findings.extend(rule::check_worker(RULES, &facts));
             rows.critical_paths.push(CriticalPath::of(view, worker));
             if let Some(steps) = StepTimes::of(worker) {
@@ -176,10 +170,20 @@ impl<'a> ReportBuilder<'a> {
         rows.sort(top);
 
         let matches = matcher.finish();
-        let (ranks, stragglers) = find_stragglers(&matches);
+        warnings.extend(Warning::of_unaligned_ranks(&matches.unaligned));
+        let lateness = Lateness::of(&matches);
+        let rotation = find_rotation(&matches, &lateness);
+        let (ranks, stragglers) = find_stragglers(&matches, &lateness, rotation.as_ref());
         let absences = find_absences(&matches);
         let glossary = &rule::glossary(RULES);
-        let facts = JobFacts { stragglers: &stragglers, absences: &absences, glossary };
+        let facts = JobFacts {
+            stragglers: &stragglers,
+            absences: &absences,
+            rotation: rotation.as_ref(),
+            matches: &matches,
+            counters: &rows.counters,
+            glossary,
+        };
         let worker_count = rows.critical_paths.len();
         let mut report = Report {
             findings: rule::check_job(RULES, &facts, rows.findings, worker_count),

@@ -24,6 +24,16 @@ pub const MS: i64 = 1_000_000;
 /// A small trace of our own, in `tests/data`.
 pub const DEMO_TRACE: &str = "format-1/demo-track-event.pftrace";
 
+/// Returns the path of a large input that is kept beside the repository, or says that it is absent.
+pub fn shared(name: &str) -> Option<String> {
+    let path = format!("{}/../shared/{name}", env!("CARGO_MANIFEST_DIR"));
+    if !std::path::Path::new(&path).exists() {
+        eprintln!("skipped, since {path} is absent");
+        return None;
+    }
+    Some(path)
+}
+
 pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(bytes).unwrap();

@@ -1,6 +1,8 @@
 //! What the check of a finding is given to look at.
 
 use crate::analysis::ranks::absences::Absence;
+use crate::analysis::ranks::matching::Matches;
+use crate::analysis::ranks::rotation::Rotation;
 use crate::analysis::ranks::stragglers::Straggler;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::tables::rows::WorkRow;
@@ -15,7 +17,6 @@ pub struct WorkerFacts<'a, 'v> {
     pub view: &'v View<'v>,
     pub worker: &'a Worker<'v>,
     pub waste: &'a WasteTotals,
-    pub counters: Option<&'a CounterMeans>,
     pub names: &'a ShortNames,
     /// The mean length of the steps that count.
     pub step_ns: Nanos,
@@ -28,6 +29,9 @@ pub struct JobFacts<'a> {
     pub stragglers: &'a [Straggler],
     /// The absence that is most likely the cause of the others comes first.
     pub absences: &'a [Absence],
+    pub rotation: Option<&'a Rotation>,
+    pub matches: &'a Matches,
+    pub counters: &'a [CounterMeans],
     pub glossary: &'a WasteGlossary,
 }
 

@@ -2,5 +2,6 @@
 
 pub mod facts;
 pub mod finding;
+pub mod late_rank;
 pub mod rule;
 pub mod wasted_time;

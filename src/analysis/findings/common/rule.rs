@@ -21,6 +21,13 @@ pub struct Rule {
 pub enum Check {
     /// The check runs for each worker that loses a significant time to one kind of waste.
     Waste(&'static WasteWords, fn(&WastedTime<'_, '_>) -> Option<Finding>),
+    /// The first check runs as for `Waste`. The second revises the finding that is reported, once
+    /// all ranks have been compared.
+    WasteAcrossRanks(
+        &'static WasteWords,
+        fn(&WastedTime<'_, '_>) -> Option<Finding>,
+        fn(&JobFacts<'_>, &mut Finding),
+    ),
     /// The check runs for each worker.
     Worker(fn(&WorkerFacts<'_, '_>) -> Option<Finding>),
     /// The check runs once, when all ranks have been compared. It is given the other findings, with
@@ -31,7 +38,7 @@ pub enum Check {
 impl Rule {
     pub fn waste_words(&self) -> Option<&'static WasteWords> {
         match self.check {
-            Check::Waste(words, _) => Some(words),
+            Check::Waste(words, _) | Check::WasteAcrossRanks(words, ..) => Some(words),
             Check::Worker(_) | Check::Job(_) => None,
         }
     }
@@ -44,7 +51,9 @@ pub fn glossary(rules: &[Rule]) -> WasteGlossary {
 /// Returns the findings about one worker.
 pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding> {
     let run = |rule: &Rule| match rule.check {
-        Check::Waste(words, check) => check(&WastedTime::if_significant(facts, words)?),
+        Check::Waste(words, check) | Check::WasteAcrossRanks(words, check, _) => {
+            check(&WastedTime::if_significant(facts, words)?)
+        }
         Check::Worker(check) => check(facts),
         Check::Job(_) => None,
     };
@@ -61,8 +70,14 @@ pub fn check_job(
     let mut findings = worst_of_each_kind(of_workers, worker_count);
     findings.sort_by_key(|finding| Reverse(finding.cost_ns));
     for rule in rules {
-        if let Check::Job(check) = rule.check {
-            check(facts, &mut findings);
+        match rule.check {
+            Check::Job(check) => check(facts, &mut findings),
+            Check::WasteAcrossRanks(.., revise) => {
+                if let Some(finding) = findings.iter_mut().find(|found| found.kind == rule.kind) {
+                    revise(facts, finding);
+                }
+            }
+            Check::Waste(..) | Check::Worker(_) => {}
         }
     }
     findings

@@ -15,10 +15,8 @@ pub fn tables(report: &Report, top: usize) -> [Table; 2] {
 fn stragglers(report: &Report, top: usize) -> Table {
     let header = ["cost", "late by", "how often", "rank and cause"];
     Table::new("Stragglers", header, report.stragglers.iter().take(top), |straggler| {
-        let mut cause = format!("{}: {}", straggler.worker.name(), straggler.cause_in_words());
-        if let Some(line) = &straggler.source {
-            cause += &format!(", {}", line.in_words());
-        }
+        let (cause, lines) = (straggler.cause_in_words(), straggler.lines_in_words());
+        let cause = format!("{}: {cause}{lines}", straggler.worker.name());
         [nanos(straggler.cost_ns), nanos(straggler.late_ns), straggler.how_often(), cause]
     })
 }
@@ -30,12 +28,13 @@ fn totals(report: &Report, top: usize) -> Table {
         let share = |part| text::percent(part as f64, total.total_ns as f64);
         let [rate, bus_rate] = [total.algorithm_gb_per_s, total.bus_gb_per_s]
             .map(|rate| rate.map_or(UNKNOWN.to_owned(), |rate| format!("{rate:.1}")));
+        let place = if total.on_host { "on the host in" } else { "communicator" };
         let details = [
             Some(total.operation.to_owned()),
             total.data_type.as_deref().map(text::name),
             total.algorithm.as_deref().map(text::name),
             total.group_size.map(|size| text::count(size.into(), "rank", "ranks")),
-            total.communicator.as_deref().map(|name| format!("communicator {}", text::name(name))),
+            total.communicator.as_deref().map(|name| format!("{place} {}", text::name(name))),
         ];
         [
             nanos(total.total_ns),

@@ -21,9 +21,11 @@ pub fn tables(report: &Report, top: usize) -> [Table; 2] {
             GpuCounter::Temperature,
         ]
         .map(|counter| cell(counters, counter));
-        let throttled = counters
-            .main_throttle()
-            .map_or(MISSING.to_owned(), |(reason, _)| cell(counters, reason));
+        let throttled = match counters.main_throttle() {
+            None => MISSING.to_owned(),
+            Some((reason, percent)) if percent < 0.5 => cell(counters, reason),
+            Some((reason, _)) => format!("{} {}", cell(counters, reason), reason_in_words(reason)),
+        };
         let energy =
             counters.energy_j.map_or(MISSING.to_owned(), |joules| format!("{joules:.2} J"));
         [energy, power, clock, memory_clock, temperature, throttled, counters.worker.name()]
@@ -37,6 +39,14 @@ pub fn tables(report: &Report, top: usize) -> [Table; 2] {
         [busy, sm, tensor, dram, sent, received, memory, counters.worker.name()]
     });
     [power, activity]
+}
+
+fn reason_in_words(reason: GpuCounter) -> &'static str {
+    match reason {
+        GpuCounter::ThrottledByPower => "at power limit",
+        GpuCounter::ThrottledByHeat => "by heat",
+        _ => "by hardware",
+    }
 }
 
 fn cell(counters: &CounterMeans, counter: GpuCounter) -> String {

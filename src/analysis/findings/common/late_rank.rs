@@ -1,0 +1,70 @@
+//! The words for why a rank was late, which the findings about stragglers share.
+
+use super::facts::WasteGlossary;
+use super::finding::{Finding, at_line};
+use crate::analysis::ranks::step_breakdown::{TimeSink, TimeUse};
+use crate::analysis::timeline::waste::Waste;
+
+/// Findings of up to twice a late rank's cost are mostly its effects, so it goes before them.
+pub fn insert_before_effects(finding: Finding, findings: &mut Vec<Finding>) {
+    let position = findings.iter().position(|other| other.cost_ns / 2 <= finding.cost_ns);
+    findings.insert(position.unwrap_or(findings.len()), finding);
+}
+
+pub fn cause_in_words(sink: Option<&TimeSink>) -> &'static str {
+    let Some(sink) = sink else { return "its own trace does not say why" };
+    let TimeUse::Waste(waste) = sink.time_use else { return "its GPU was still computing" };
+    match waste {
+        Waste::InputStall if sink.suspect.is_data_loader => "it was waiting for its DataLoader",
+        Waste::InputStall => "it was waiting for its input",
+        Waste::HostStall => "it was in host code",
+        Waste::LaunchBound | Waste::Synchronization => "its host was slower to launch",
+        Waste::PageableCopy | Waste::ExposedCopy => "it was copying",
+        Waste::Allocation => "it was allocating or freeing memory",
+        Waste::ModuleLoad => "it was loading modules or graphs",
+        Waste::OtherProcess => "another process had its GPU",
+        Waste::HeldBack | Waste::ExposedCommunication => "its kernels could not start",
+    }
+}
+
+pub fn advice(sink: Option<&TimeSink>, glossary: &WasteGlossary) -> &'static str {
+    let Some(sink) = sink else {
+        return "Look at it beside another rank, with `gpufetto convert --ranks`.";
+    };
+    match sink.time_use {
+        TimeUse::Waste(Waste::InputStall) if sink.suspect.is_data_loader => {
+            "Give the DataLoader more workers, or make its samples cheaper to load."
+        }
+        TimeUse::Waste(Waste::InputStall) => {
+            "Prepare that rank's next input while its GPU works on the current one."
+        }
+        TimeUse::Waste(waste) => glossary.get(waste).advice,
+        TimeUse::Compute => {
+            "Give the ranks equal work. If they have it, compare this GPU's clock and temperature \
+             with the others'."
+        }
+    }
+}
+
+/// Returns words that begin with a space, or nothing if the place is not known.
+pub fn place_in_words(sink: &TimeSink) -> String {
+    let suspect = match (&sink.suspect.subject, &sink.suspect.range) {
+        (Some(_), _) => format!(" due to {}", sink.suspect.in_words()),
+        (None, Some(range)) => format!(" in {range}"),
+        (None, None) => String::new(),
+    };
+    suspect + &lines_in_words(sink)
+}
+
+/// Host code has no line of its own, so it is placed by the calls around it.
+pub fn lines_in_words(sink: &TimeSink) -> String {
+    match (&sink.after, &sink.source) {
+        _ if !sink.is_host_code => at_line(sink.own_line()),
+        (Some(first), Some(second)) if first != second => {
+            format!(" between {} and {}", first.in_words(), second.in_words())
+        }
+        (_, Some(line)) => format!(" before {}", line.in_words()),
+        (Some(line), None) => format!(" after {}", line.in_words()),
+        (None, None) => String::new(),
+    }
+}
