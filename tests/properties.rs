@@ -187,7 +187,7 @@ proptest! {
     #[test]
     fn joined_ranks_keep_their_own_gpus(delays in vec(vec(0..900u64, 1..6), 2..5)) {
         let report = readers::report(&[joined(&delays).as_bytes()], &Scope::default()).unwrap();
-        let streams = serde_json::to_value(&report.streams).unwrap();
+        let streams = serde_json::to_value(&report.whole.streams).unwrap();
         let owner = |it: &serde_json::Value| it["pid"].as_u64().unwrap() - it["gpu"].as_u64().unwrap();
         prop_assert_eq!(Vec::from_iter(streams.as_array().unwrap().iter().map(owner)), vec![100; delays.len()]);
     }

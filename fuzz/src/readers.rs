@@ -75,11 +75,16 @@ fn convert(bytes: &[u8]) {
 }
 
 pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
-    let options = ReportOptions { scope: scope.clone(), top: 3, with_flame_graph: true };
+    let options = ReportOptions {
+        scope: scope.clone(),
+        top: 3,
+        with_flame_graph: true,
+        with_step_picture: true,
+    };
     let report = report_on(plan(files), "input", &options).ok()?;
     let is_safe =
         |text: &str| !text.contains(|character: char| character.is_control() && character != '\n');
-    assert!(is_safe(&render::report_text(&report, 3)));
+    assert!(is_safe(&render::report_text(&report, 3, true)));
     assert!(is_safe(&render::folded_stacks(&report.flame_graph)));
     assert!(!render::report_page(&report, "input", 3).contains("<script"));
     for path in &report.critical_path {

@@ -3,6 +3,7 @@
 use crate::trace::activity::Interval;
 
 /// Intervals that do not overlap, in order of time, each with a value.
+#[derive(Clone)]
 pub struct IntervalMap<T>(Vec<(Interval, T)>);
 
 impl<T: Copy> IntervalMap<T> {
@@ -22,6 +23,11 @@ impl<T: Copy> IntervalMap<T> {
 
     pub fn entries(&self) -> &[(Interval, T)] {
         &self.0
+    }
+
+    pub fn overlaps(&self, time: Interval) -> bool {
+        let first = self.0.partition_point(|(interval, _)| interval.end <= time.start);
+        self.0.get(first).is_some_and(|(interval, _)| interval.start < time.end)
     }
 
     /// Calls `visit` with each part of `time` in order, and with its value if it has one.

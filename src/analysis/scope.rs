@@ -1,5 +1,9 @@
 //! The part of a trace that the user asks about.
 
+use std::fmt;
+
+use wildmatch::WildMatch;
+
 use crate::trace::activity::{KernelPatterns, Nanos, Process};
 
 /// The flags of `report` and `diff` that choose what is analysed. The default chooses everything.
@@ -8,15 +12,37 @@ pub struct Scope {
     /// Only work that reaches into this time is in scope. Both ends count from the first event.
     pub from: Option<Nanos>,
     pub to: Option<Nanos>,
-    /// Only what was launched or called while a range of this name was open is in scope.
-    pub range: Option<String>,
+    /// Only what was launched or called while a range that matches this was open is in scope.
+    pub range: Option<RangePattern>,
     /// If either list has entries, only the processes that they name are in scope.
     pub ranks: Vec<u32>,
     pub pids: Vec<u32>,
-    /// The range of this name is one step.
-    pub step: Option<String>,
+    /// Each range that matches this is one step.
+    pub step: Option<RangePattern>,
     /// These kernels communicate, as well as those that we know.
     pub communication: KernelPatterns,
+}
+
+/// The name of a range, in which `*` stands for any text and `?` for any one character.
+#[derive(Clone, Debug)]
+pub struct RangePattern(WildMatch);
+
+impl RangePattern {
+    pub(super) fn matches(&self, name: &str) -> bool {
+        self.0.matches(name)
+    }
+}
+
+impl From<&str> for RangePattern {
+    fn from(pattern: &str) -> Self {
+        Self(WildMatch::new(pattern))
+    }
+}
+
+impl fmt::Display for RangePattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
 }
 
 impl Scope {

@@ -1,7 +1,8 @@
 //! Makes up small jobs for the tests of findings. All lengths are in microseconds.
 
 use super::findings::common::rule::Rule;
-use super::report::builder::{PartialReport, ReportBuilder, ReportOptions};
+use super::report::builder::ReportBuilder;
+use super::report::partial::{PartialReport, ReportOptions};
 use super::tables::builder::TableBuilder;
 use crate::text;
 use crate::trace::activity::{
@@ -30,6 +31,7 @@ pub struct TestJob {
 enum Event {
     Range(Slice),
     Call(Box<Call>, Option<Work>),
+    Work(Work),
     Sample(CounterSample),
 }
 
@@ -98,12 +100,32 @@ impl TestJob {
     }
 
     pub fn launch(&mut self, name: &str, micros: u64) {
-        self.run("cudaLaunchKernel", WorkKind::Kernel, name, micros, |_| {});
+        self.run(("cudaLaunchKernel", LAUNCH_MICROS), WorkKind::Kernel, name, micros, |_| {});
+    }
+
+    /// Launches a kernel with a call that takes `call_micros`.
+    pub fn launch_slowly(&mut self, name: &str, call_micros: u64, micros: u64) {
+        self.run(("cudaLaunchKernel", call_micros), WorkKind::Kernel, name, micros, |_| {});
+    }
+
+    /// Launches a graph of one kernel, with a call that takes `call_micros`.
+    pub fn launch_graph(&mut self, name: &str, call_micros: u64, micros: u64) {
+        self.run(("cudaGraphLaunch", call_micros), WorkKind::Kernel, name, micros, |_| {});
+    }
+
+    /// Launches a kernel, and leaves its call out of the trace.
+    pub fn launch_unseen(&mut self, name: &str, micros: u64) {
+        self.launch(name, micros);
+        if let Some(Event::Call(_, Some(work))) = self.events.pop() {
+            self.events.push(Event::Work(work));
+        }
     }
 
     pub fn upload(&mut self, name: &str, micros: u64, bytes: u64) {
         let kind = WorkKind::Copy(Direction::HostToDevice);
-        self.run("cudaMemcpyAsync", kind, name, micros, |copy| copy.bytes = Some(bytes));
+        self.run(("cudaMemcpyAsync", LAUNCH_MICROS), kind, name, micros, |copy| {
+            copy.bytes = Some(bytes)
+        });
     }
 
     /// Runs the next all-reduce of a communicator that has two ranks.
@@ -118,7 +140,7 @@ impl TestJob {
         };
         self.collectives += 1;
         let name = "ncclDevKernel_AllReduce";
-        self.run("cudaLaunchKernel", WorkKind::Kernel, name, micros, |kernel| {
+        self.run(("cudaLaunchKernel", LAUNCH_MICROS), WorkKind::Kernel, name, micros, |kernel| {
             collective.describe(kernel)
         });
     }
@@ -145,13 +167,13 @@ impl TestJob {
 
     fn run(
         &mut self,
-        function: &str,
+        (function, call_micros): (&str, u64),
         kind: WorkKind,
         name: &str,
         micros: u64,
         describe: impl FnOnce(&mut Work),
     ) {
-        let call = self.make_call(function, LAUNCH_MICROS);
+        let call = self.make_call(function, call_micros);
         let start = self.gpu_free_at.max(self.host_time);
         self.gpu_free_at = start + micros * MICROSECOND;
         let time = Interval::new(start, self.gpu_free_at);
@@ -165,13 +187,13 @@ impl TestJob {
         let recording = builder.open(process);
         for (number, event) in (1..).zip(&self.events) {
             let mut emit = |item| _ = builder.emit(recording, item);
+            let id = WorkId { correlation: CorrelationId::new(Api::Cuda, number), index: 0 };
             match event {
+                Event::Work(work) => emit(Item::Work(work, WorkLinks::new(id))),
                 Event::Range(slice) => emit(Item::Slice(slice)),
                 Event::Sample(sample) => emit(Item::CounterSample(*sample)),
                 Event::Call(call, None) => emit(Item::Call(call, CallLinks::default())),
                 Event::Call(call, Some(work)) => {
-                    let id =
-                        WorkId { correlation: CorrelationId::new(Api::Cuda, number), index: 0 };
                     emit(Item::Call(
                         call,
                         CallLinks { launched: Some(id), ..CallLinks::default() },
@@ -191,7 +213,8 @@ pub fn describe_finding<const N: usize>(rule: &Rule, jobs: [TestJob; N]) -> Stri
     jobs.iter().for_each(|job| job.feed(&mut tables));
     let (tables, mut builder) = (tables.finish(), ReportBuilder::new(&options));
     builder.add(&tables, PartialReport::of(&tables, &options, None).unwrap());
-    let findings = builder.finish(Vec::new()).unwrap().findings;
+    let report = builder.finish(Vec::new()).unwrap();
+    let findings = Vec::from_iter(report.findings.iter().chain(&report.tracer));
     let finding = findings.iter().find(|finding| finding.kind == rule.kind);
     let finding = finding.unwrap_or_else(|| panic!("there is no {} in {findings:#?}", rule.kind));
     let worst = text::nanos(finding.span.duration_ns);

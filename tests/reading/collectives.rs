@@ -127,7 +127,7 @@ fn a_stall_lies_between_two_lines_even_after_a_long_wait() {
 }
 
 #[test]
-fn a_stall_that_looks_like_input_in_a_few_steps_is_one_cause() {
+fn an_upload_after_a_stall_in_a_few_steps_does_not_make_two_causes() {
     let cluster = Cluster::new(2).steps(12, |job, step| {
         if job.rank == 1 {
             job.host(30_000);
@@ -142,7 +142,7 @@ fn a_stall_that_looks_like_input_in_a_few_steps_is_one_cause() {
     let straggler = report["stragglers"].only();
     assert_eq!(straggler["cause"], "host_stall");
     assert_near(&straggler["cause_ns"], 30 * MS, 2.0);
-    assert!(has_finding(&report, "input_stall"));
+    assert!(!has_finding(&report, "input_stall"));
 }
 
 #[test]

@@ -4,23 +4,15 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn report(job: &Job, flags: &str) -> Value {
-    let lab = Lab::new();
-    lab.write("job.json", job.to_json());
-    lab.report(&format!("job.json {flags}"))
-}
-
 fn report_on_steps(body: impl Fn(&mut Job)) -> Value {
-    report(&Job::with_steps(12, |job, _| body(job)), "")
+    Job::with_steps(12, |job, _| body(job)).report("")
 }
 
 #[track_caller]
 fn assert_only_finding(kind: &str, cost_ms: i64, evidence: &str, step: impl Fn(&mut Job)) {
     let report = report_on_steps(step);
     let finding = report["findings"].only();
-    assert_eq!(finding["kind"], kind);
-    assert_has(finding["evidence"].text(), evidence);
-    assert_near(&finding["cost_ns"], cost_ms * MS, 2.0);
+    assert_finding(finding, kind, cost_ms * MS, evidence);
     assert!(!finding["advice"].text().is_empty() && finding["duration_ns"].int() > 0);
 }
 
@@ -99,36 +91,12 @@ fn an_all_reduce_after_all_compute_is_exposed() {
 }
 
 #[test]
-fn a_stall_before_an_upload_is_for_input_unless_a_batch_just_came() {
-    for (has_batch, kind) in [(false, "input_stall"), (true, "host_stall")] {
-        let report = report_on_steps(|job| {
-            if has_batch {
-                job.host(11_000);
-                job.copy(UPLOAD, 2, 4096);
-            }
-            job.host(60_000);
-            compute(job);
-            job.host(500);
-            job.copy(UPLOAD, 2, 8);
-        });
-        assert_eq!(report["findings"].column("kind"), [kind]);
-    }
-}
-
-/// These are the times of FSDP on a GPU that two ranks share in slices of 2.4 ms.
-#[test]
-fn an_operators_upload_is_not_input_although_the_gpu_was_slow_to_resume() {
-    let report = report_on_steps(|job| {
-        job.copy(UPLOAD, 2, 32_768);
-        job.launch("multiply", 2);
-        job.host(50_000);
-        job.hold_stream(2400);
+fn an_upload_after_a_stall_does_not_show_that_it_was_for_input() {
+    assert_only_finding("host_stall", 50, "was not recorded", |job| {
+        job.host(60_000);
+        job.copy(UPLOAD, 2, 4096);
         compute(job);
-        job.host(1600);
-        job.copy(UPLOAD, 2, 2128);
-        job.host(12_000);
     });
-    assert_eq!(report["findings"][0]["kind"], "host_stall");
 }
 
 #[test]
@@ -168,7 +136,7 @@ fn a_slow_step_is_an_outlier_with_its_place() {
         compute(job);
         job.synchronize();
     });
-    let report = report(&job, "");
+    let report = job.report("");
     let (finding, steps) = (report["findings"].only(), report["steps"].only());
     assert_eq!(finding["kind"], "slow_steps");
     assert_near(&finding["cost_ns"], 200 * MS / 20, 1.0);
@@ -193,7 +161,7 @@ fn steps_are_the_gpus_however_far_the_host_runs_ahead() {
                 None => compute(&mut job),
             }
         }
-        let report = report(&job, flags);
+        let report = job.report(flags);
         let steps = report["steps"].only();
         assert_eq!(fields(steps, "range median_ns"), json!([found, 10 * MS]));
         assert!(steps["count"].int() >= 11);

@@ -24,7 +24,8 @@ fn a_healthy_job_on_an_h100_has_no_finding() {
 #[test]
 fn on_an_h100_the_first_finding_is_the_planted_fault_with_its_measured_cost() {
     for (name, kind, words) in [
-        ("loader", "input_stall", "for its input"),
+        // This recording has no ranges and no stacks, so nothing in it shows the loader.
+        ("loader", "host_stall", "while the host launches nothing"),
         ("loader-system", "input_stall", "for the thread pt_data_pin (the DataLoader)"),
         ("item", "synchronization", "after synchronizations"),
         ("pageable", "pageable_copy", "pageable host memory"),

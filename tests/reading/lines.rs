@@ -94,7 +94,7 @@ fn a_product_has_its_rate() {
         "flops_per_s": 2.0 * 100.0 * 50.0 * 10.0 / 2e-3,
     });
     assert_eq!(shape, &expected);
-    assert_has(&lab.succeed("report job.json").stdout, "aten::mm half[100, 50] [50, 10]");
+    assert_has(&lab.succeed("report --all job.json").stdout, "aten::mm half[100, 50] [50, 10]");
 }
 
 #[test]

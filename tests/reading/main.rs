@@ -5,6 +5,7 @@
 #![cfg(feature = "cli")]
 
 mod architecture;
+mod blame;
 mod collectives;
 mod converting;
 mod damaged_files;
@@ -14,6 +15,9 @@ mod findings;
 mod folders;
 mod hostile_text;
 mod import_limits;
+mod judged_inputs;
+mod judged_jobs;
+mod judged_traces;
 mod known_answers;
 mod large_inputs;
 mod lines;
@@ -22,11 +26,13 @@ mod merged_files;
 mod nsys;
 mod output_files;
 mod pairing;
+mod phases;
 mod power_limit;
 mod proton;
 mod reads;
 mod scope;
 mod snapshots;
+mod steps;
 mod stored_traces;
 mod support;
 mod track_kinds;

@@ -25,8 +25,7 @@ fn a_folder_of_ranks_names_the_rank_and_not_its_pid() {
     let lab = three_ranks();
     assert_eq!(lab.report("logs")["findings"].columns("rank pid"), json!([[2, 102]]));
     let text = lab.succeed("report logs").stdout;
-    assert!(text.starts_with("Findings"));
-    assert_has(&text, "rank 2");
+    assert_has(text.lines().next().unwrap(), "rank 2");
     assert_lacks(&text, "pid");
 }
 

@@ -7,12 +7,15 @@ use std::fmt::Write;
 
 use crate::support::{Json, Lab};
 
-/// Returns what `report` prints, followed by its JSON with one row on each line.
+/// Returns what `report --all` prints, followed by its JSON with one row on each line.
 fn whole_report(lab: &Lab, input: &str) -> String {
-    let output = lab.run(&format!("report {input}"));
+    let output = lab.run(&format!("report --all {input}"));
     let mut text = output.stdout + &output.stderr;
     if output.status == 0 {
-        for (key, rows) in lab.report(input).as_object().unwrap() {
+        // The text shows the totals under `steady`.
+        for (key, rows) in
+            lab.report(input).as_object().unwrap().iter().filter(|(key, _)| *key != "steady")
+        {
             write!(text, "\n--json {key}").unwrap();
             rows.rows().iter().for_each(|row| write!(text, "\n  {row}").unwrap());
         }

@@ -119,7 +119,7 @@ impl<'a> DiffInput<'a> {
     fn into_view(self, scope: &Scope, all_warnings: &mut Vec<Warning>) -> Result<View<'a>> {
         let Self { name, tables, mut warnings } = self;
         let view = View::new(tables, scope, None).with_context(|| name.to_owned())?;
-        ScopeCheck::of(&view).check(scope).with_context(|| name.to_owned())?;
+        ScopeCheck::of(&view, scope).check(scope).with_context(|| name.to_owned())?;
         let short_names = OnceCell::new();
         let names = tables.work_types.iter().map(|work_type| &work_type.name);
         let problems =

@@ -8,6 +8,8 @@ use std::hash::Hash;
 use rustc_hash::FxHashMap;
 
 use super::noise::{GroupSums, Samples};
+use crate::analysis::timeline::phases::{Phase, StepKind};
+use crate::analysis::timeline::step_kinds::Step;
 use crate::analysis::timeline::steps::Steps;
 use crate::trace::activity::Nanos;
 
@@ -21,8 +23,9 @@ pub enum SlowSteps {
 /// A group of steps that are expected to take about the same time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum StepGroup {
-    Usual,
-    Slow,
+    Usual(Phase),
+    /// These steps are slow, or of a kind that comes only now and then.
+    Slow(Phase),
 }
 
 /// The steps of one worker that are compared. There is at least one.
@@ -35,24 +38,26 @@ pub struct ComparedSteps<'s> {
 
 /// Returns the group of each step, or `None` for warm-up.
 fn sort_into_groups(steps: &Steps) -> Vec<Option<StepGroup>> {
-    let steady = steps.steady();
-    // A single step cannot show that shorter ones before it were warm-up. It is the outlier.
-    let is_shorter = |step| steps.duration(step) < steps.duration(steady.start);
-    let ends_in_outlier = steady.len() == 1 && (0..steady.start).any(is_shorter);
-    let group = |step| match (steady.contains(&step), ends_in_outlier) {
-        (true, false) if !steps.is_slow(step) => Some(StepGroup::Usual),
-        (true, _) => Some(StepGroup::Slow),
-        (false, true) if is_shorter(step) => Some(StepGroup::Usual),
-        (false, _) => None,
+    let accumulating = [StepKind::Plain, StepKind::WithOptimizer].map(Phase::Steps);
+    let group = |step: &Step| {
+        // How many steps of the other kinds a run has depends on its requests or on its length.
+        let is_routine = step.kind == steps.main_phase || accumulating.contains(&step.kind);
+        match step.phase {
+            Phase::StartUp => None,
+            _ if is_routine && !step.is_slow => Some(StepGroup::Usual(step.kind)),
+            _ => Some(StepGroup::Slow(step.kind)),
+        }
     };
-    (0..steps.all.len()).map(group).collect()
+    steps.all.iter().map(group).collect()
 }
 
 impl<'s> ComparedSteps<'s> {
     pub fn new(steps: &'s Steps, slow_steps: SlowSteps) -> Self {
         let (mut groups, mut sizes) = (sort_into_groups(steps), FxHashMap::default());
         for group in &mut groups {
-            group.take_if(|group| *group == StepGroup::Slow && slow_steps == SlowSteps::LeftOut);
+            group.take_if(|group| {
+                matches!(group, StepGroup::Slow(_)) && slow_steps == SlowSteps::LeftOut
+            });
             if let Some(group) = *group {
                 *sizes.entry(group).or_default() += 1;
             }

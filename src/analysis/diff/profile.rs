@@ -127,7 +127,7 @@ impl Profile {
             by_function.add(sync.call.call_type, step, sync.idle_after);
             let place = (sync_subject(tables, sync.call.call_type), sync.call.range);
             *self.by_place.entry(place).or_default() += Total::once(sync.idle_after);
-            if let Some(line) = tables.stacks.user_line(sync.call.stack) {
+            if let Some(line) = tables.stacks.user_line(sync.stack) {
                 self.line(tables, line).syncs += 1;
             }
         }
@@ -157,7 +157,7 @@ impl Profile {
                 }
             });
         };
-        let spans = worker.steps.unbroken_spans();
+        let spans = worker.steps.recorded_spans(worker.list).into_iter();
         for gap in spans.flat_map(|span| idle::gaps_in_span(view, worker.list, span)) {
             explainer.explain(gap, |time, cause| match cause {
                 IdleCause::Copy(Some(copy)) => {

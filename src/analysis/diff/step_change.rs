@@ -158,7 +158,9 @@ impl StepLengths {
             let compared = ComparedSteps::new(steps, slow_steps);
             lengths.all.merge(compared.samples(|step| steps.duration(step)));
             let mut slow = Total::default();
-            for (step, _) in compared.iter().filter(|&(_, group)| group == StepGroup::Slow) {
+            for (step, _) in
+                compared.iter().filter(|&(_, group)| matches!(group, StepGroup::Slow(_)))
+            {
                 slow += Total::once(steps.duration(step));
             }
             let mean_of_slow = slow.time / slow.count.max(1) as f64;

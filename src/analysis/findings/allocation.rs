@@ -1,33 +1,37 @@
-//! The GPU waits while the host allocates or frees memory through the driver in every step.
+//! The GPU waits while the host allocates or frees memory through the driver.
 //!
 //! Frameworks cache their memory, so a healthy job makes such calls only while it starts.
 
-use super::common::facts::WasteWords;
+use super::common::facts::{START_UP_ADVICE, WasteWords};
 use super::common::finding::Finding;
 use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
+use crate::analysis::tables::framework::Framework;
 use crate::analysis::timeline::waste::Waste;
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
-    meaning: "The GPU waited for calls that allocate or free memory. If there are no steps, \
-              such calls count as start-up.",
+    meaning: "The GPU waited for calls that allocate or free memory.",
     check: Check::Waste(&WORDS, check),
 };
 
 const WORDS: WasteWords = WasteWords {
     waste: Waste::Allocation,
     reason: "for memory to be allocated and freed",
-    advice: "Reuse buffers, and do not empty the allocator's cache. In PyTorch, try \
-             PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    advice: "Allocate buffers once and reuse them, or take them from a pool.",
 };
+const PYTORCH_ADVICE: &str = "Do not empty the allocator's cache, and try \
+                              PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.";
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
-    // Without steps, these calls cannot be told from the program's start-up, where they belong.
-    if !wasted.facts.has_steps() {
-        return None;
-    }
-    Some(wasted.finding([wasted.suspect_sentence(), wasted.line_sentence()]))
+    let advice = if wasted.facts.may_be_start_up() {
+        START_UP_ADVICE
+    } else if wasted.framework() == Framework::PyTorch {
+        PYTORCH_ADVICE
+    } else {
+        WORDS.advice
+    };
+    Some(Finding { advice, ..wasted.finding([wasted.suspect_sentence(), wasted.line_sentence()]) })
 }
 
 #[cfg(test)]
@@ -45,7 +49,7 @@ mod tests {
         The GPU waits 2.0 ms of each 3.0 ms step for memory to be allocated and freed.
         100.0% of it is due to cudaMalloc in step.
         The worst instance lasts 2.0 ms.
-        Reuse buffers, and do not empty the allocator's cache. In PyTorch, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.
+        Allocate buffers once and reuse them, or take them from a pool.
         ");
     }
 }

@@ -16,7 +16,7 @@ pub const RULE: Rule = Rule {
 const WORDS: WasteWords = WasteWords {
     waste: Waste::ExposedCopy,
     reason: "for copies that no kernel runs beside",
-    advice: "Copy on a stream of its own, a step ahead, or copy less.",
+    advice: "Copy on a stream of its own while kernels run, or copy less.",
 };
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
@@ -40,9 +40,9 @@ mod tests {
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
         The GPU waits 2.0 ms of each 3.0 ms step for copies that no kernel runs beside.
-        They move 64.0 MiB a step, at 33.6 GB/s. 100.0% of it is due to Memcpy HtoD (Pinned -> Device) in step.
+        Memcpy HtoD (Pinned -> Device) moves 64.0 MiB a step, at 33.6 GB/s. 100.0% of it is due to Memcpy HtoD (Pinned -> Device) in step.
         The worst instance lasts 2.0 ms.
-        Copy on a stream of its own, a step ahead, or copy less.
+        Copy on a stream of its own while kernels run, or copy less.
         ");
     }
 }

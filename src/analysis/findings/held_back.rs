@@ -8,19 +8,20 @@ use crate::analysis::timeline::waste::Waste;
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
-    meaning: "Something kept a launched kernel from starting for 0.5 ms or more.",
+    meaning: "Something kept a launched kernel from starting for 0.5 ms or more, and the \
+              trace does not show what.",
     check: Check::Waste(&WORDS, check),
 };
 
 const WORDS: WasteWords = WasteWords {
     waste: Waste::HeldBack,
     reason: "with a kernel launched that cannot start",
-    advice: "Look for a wait on another GPU or on a host function, and for a process that is \
-             not in the trace.",
+    advice: "Record every process that uses this GPU. Look for a wait on another GPU or on a host \
+             function, and for work that was launched before the recording began.",
 };
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
-    Some(wasted.finding([wasted.waiting_kernel_sentence(), wasted.line_sentence()]))
+    Some(wasted.finding_on_waiting_kernels("The trace does not show what it waits for."))
 }
 
 #[cfg(test)]
@@ -36,9 +37,9 @@ mod tests {
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
         The GPU waits 2.0 ms of each 3.0 ms step with a kernel launched that cannot start.
-        100.0% of it comes before gemm in step.
+        The trace does not show what it waits for. 100.0% of it comes before gemm in step.
         The worst instance lasts 2.0 ms.
-        Look for a wait on another GPU or on a host function, and for a process that is not in the trace.
+        Record every process that uses this GPU. Look for a wait on another GPU or on a host function, and for work that was launched before the recording began.
         ");
     }
 }

@@ -8,6 +8,7 @@ use super::common::finding::Finding;
 use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
 use crate::analysis::statistics::quantile;
+use crate::analysis::tables::framework::Framework;
 use crate::analysis::timeline::waste::Waste;
 use crate::text;
 
@@ -19,24 +20,40 @@ pub const RULE: Rule = Rule {
 
 const WORDS: WasteWords = WasteWords {
     waste: Waste::LaunchBound,
-    reason: "for the host to launch its kernels: the program is launch-bound",
-    advice: "Launch fewer, larger kernels: replay a CUDA graph, use torch.compile, or raise \
-             the batch size.",
+    reason: "for the host to launch its kernels",
+    advice: "Launch fewer, larger kernels, or replay them as a graph.",
 };
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let facts = wasted.facts;
-    let kernels = facts.counted_works().filter(|work| facts.view.tables.is_kernel(work));
+    let kernels = facts.works().filter(|work| facts.view.tables.is_kernel(work));
     let durations = Vec::from_iter(kernels.map(|kernel| kernel.time.duration()));
     let count = text::count(facts.per_step(durations.len() as f64), "kernel", "kernels");
-    let interval =
-        text::duration(facts.step_ns as f64 / facts.per_step(durations.len().max(1) as f64));
+    let interval = text::duration(facts.phase_time() as f64 / durations.len().max(1) as f64);
     let median = text::nanos(quantile(durations.into_iter(), 0.5));
     let a_step = facts.a_step();
     let pace = format!(
         "It gets {count}{a_step}, one every {interval}, and the median one runs for {median}."
     );
-    Some(wasted.finding([pace, wasted.next_launch_sentence()]))
+    let line = wasted.sentence_on_line(|share, place| {
+        format!("{share} of it comes before launches from {place}.")
+    });
+    let tracing = "Any tracer slows each launch, so the untraced program waits somewhat less.";
+    let advice = match wasted.framework() {
+        Framework::PyTorch => {
+            "Launch fewer, larger kernels: replay a CUDA graph, use torch.compile, or raise the \
+             batch size."
+        }
+        Framework::Jax => "Put more of the step under one jax.jit, or raise the batch size.",
+        Framework::Other => WORDS.advice,
+    };
+    let mut finding = Finding { advice, ..wasted.finding([pace, line, tracing.to_owned()]) };
+    if wasted.total() >= facts.phase_time() / 4 {
+        let cost = wasted.cost_in_words();
+        finding.summary =
+            format!("The GPU waits {cost} {}: the program is launch-bound.", WORDS.reason);
+    }
+    Some(finding)
 }
 
 #[cfg(test)]
@@ -54,9 +71,9 @@ mod tests {
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
         The GPU waits 1.2 ms of each 1.3 ms step for the host to launch its kernels: the program is launch-bound.
-        It gets 50 kernels a step, one every 25.0 µs, and the median one runs for 2.0 µs.
+        It gets 50 kernels a step, one every 25.0 µs, and the median one runs for 2.0 µs. Any tracer slows each launch, so the untraced program waits somewhat less.
         The worst instance lasts 25.0 µs.
-        Launch fewer, larger kernels: replay a CUDA graph, use torch.compile, or raise the batch size.
+        Launch fewer, larger kernels, or replay them as a graph.
         ");
     }
 }

@@ -45,6 +45,8 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         evidence,
         advice: ADVICE,
         source: first.source.clone(),
+        phase: None,
+        share: 1.0,
         cost_ns: absence.span.duration_ns,
         step_ns: absence.span.duration_ns,
         span: absence.span,

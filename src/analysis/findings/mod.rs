@@ -29,6 +29,11 @@ rules! {
     exposed_communication,
     other_process,
     held_back,
+    slow_call,
+    short_gaps,
+    unknown_launch,
+    tracer,
+    checkpoint,
     slow_steps,
     throttled,
     straggler,
@@ -46,8 +51,8 @@ mod tests {
     #[test]
     fn every_kind_of_waste_has_a_finding_of_its_name() {
         for waste in Waste::ALL {
-            let rule = RULES.iter().find(|rule| rule.kind == waste.name());
-            assert_eq!(rule.and_then(Rule::waste_words).map(|words| words.waste), Some(waste));
+            assert!(RULES.iter().any(|rule| rule.kind == waste.name()), "{waste:?}");
+            assert_eq!(common::rule::glossary(RULES).get(waste).waste, waste);
         }
     }
 

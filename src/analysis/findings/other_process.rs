@@ -21,7 +21,7 @@ const WORDS: WasteWords = WasteWords {
 };
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
-    Some(wasted.finding([wasted.waiting_kernel_sentence(), wasted.line_sentence()]))
+    Some(wasted.finding_on_waiting_kernels(""))
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use super::common::facts::WasteWords;
 use super::common::finding::Finding;
 use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
+use crate::analysis::tables::framework::Framework;
 use crate::analysis::timeline::waste::Waste;
 
 pub const RULE: Rule = Rule {
@@ -19,16 +20,21 @@ pub const RULE: Rule = Rule {
 const WORDS: WasteWords = WasteWords {
     waste: Waste::PageableCopy,
     reason: "for copies that use pageable host memory",
-    advice: "Pin the memory (pin_memory=True), and copy with non_blocking=True on a stream of \
-             its own.",
+    advice: "Allocate that memory pinned (cudaMallocHost), and copy asynchronously on a stream of \
+             its own. Or keep the data on the GPU.",
 };
+const PYTORCH_ADVICE: &str = "Pin the memory (pin_memory=True), and copy with non_blocking=True on \
+                              a stream of its own.";
+const JAX_ADVICE: &str = "Keep the data on the GPU, or send it a step ahead with jax.device_put.";
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
-    Some(wasted.finding([
-        wasted.copy_sentence(),
-        wasted.suspect_sentence(),
-        wasted.line_sentence(),
-    ]))
+    let advice = match wasted.framework() {
+        Framework::PyTorch => PYTORCH_ADVICE,
+        Framework::Jax => JAX_ADVICE,
+        Framework::Other => WORDS.advice,
+    };
+    let evidence = [wasted.copy_sentence(), wasted.suspect_sentence(), wasted.line_sentence()];
+    Some(Finding { advice, ..wasted.finding(evidence) })
 }
 
 #[cfg(test)]
@@ -44,9 +50,9 @@ mod tests {
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
         The GPU waits 2.0 ms of each 3.0 ms step for copies that use pageable host memory.
-        They move 16.0 MiB a step, at 8.4 GB/s. 100.0% of it is due to Memcpy HtoD (Pageable -> Device) in step.
+        Memcpy HtoD (Pageable -> Device) moves 16.0 MiB a step, at 8.4 GB/s. 100.0% of it is due to Memcpy HtoD (Pageable -> Device) in step.
         The worst instance lasts 2.0 ms.
-        Pin the memory (pin_memory=True), and copy with non_blocking=True on a stream of its own.
+        Allocate that memory pinned (cudaMallocHost), and copy asynchronously on a stream of its own. Or keep the data on the GPU.
         ");
     }
 }

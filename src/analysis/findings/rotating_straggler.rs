@@ -3,7 +3,7 @@
 //! Each rank loses only a little to the cause, while the job loses all their delays together.
 
 use super::common::facts::JobFacts;
-use super::common::finding::{Finding, paragraph, part_of_step, rank_name};
+use super::common::finding::{Finding, paragraph, part_of_step, rank_name, share_of_step};
 use super::common::late_rank;
 use super::common::rule::{Check, Rule};
 use crate::analysis::ranks::step_breakdown::{TimeSink, TimeUse};
@@ -46,6 +46,8 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         evidence,
         advice: advice(sink, facts),
         source: sink.and_then(TimeSink::own_line).cloned(),
+        phase: None,
+        share: share_of_step(rotation.cost_ns, rotation.step_ns),
         cost_ns: rotation.cost_ns,
         step_ns: rotation.step_ns,
         span: rotation.span,
@@ -97,9 +99,9 @@ mod tests {
         });
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
         A different rank arrives 5.0 ms late in 100% of steps; it was in host code, in step > log.
-        That holds up the others for 5.0 ms of each 15.1 ms step. These take turns: rank 0, rank 1. 99.9% of the delay is idle time in step > log that a punctual rank did not have.
+        That holds up the others for 5.0 ms of each 15.1 ms step. These take turns: rank 0, rank 1. 99.8% of the delay is idle time in step > log that a punctual rank did not have.
         The worst instance lasts 5.0 ms.
-        Move that code to another thread, or launch GPU work before it. Ranges and `record --system` show what it is.
+        Make that code faster, move it to another thread or process, or launch GPU work before it.
         ");
     }
 }

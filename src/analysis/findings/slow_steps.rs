@@ -1,13 +1,14 @@
-//! A few steps take much longer than the rest.
+//! A few steps take much longer than the others of their kind.
 //!
 //! The other findings leave rare slow steps out of their means, so this one gives their cost. It
-//! also says which kind of waste the slowest step had more of.
+//! also says which kind of waste they had more of, in the words of that waste's own finding.
 
-use super::common::facts::WorkerFacts;
-use super::common::finding::Finding;
+use super::common::facts::{MIN_SHARE, WorkerFacts};
+use super::common::finding::{Finding, paragraph};
 use super::common::rule::{Check, Rule};
-use crate::analysis::statistics::{is_significant, quantile, saturating_sum};
-use crate::analysis::time_span::TimeSpan;
+use crate::analysis::statistics::{quantile, saturating_sum};
+use crate::analysis::tables::kinds::SetupCall;
+use crate::analysis::timeline::phases::Phase;
 use crate::analysis::timeline::waste::Waste;
 use crate::text;
 use crate::trace::activity::Nanos;
@@ -18,56 +19,85 @@ pub const RULE: Rule = Rule {
     check: Check::Worker(check),
 };
 
-const ADVICE: &str = "Report on that step alone, with --from and --to. Checkpoints, evaluation, \
-                      recompilation and garbage collection are the usual causes.";
+const ADVICE: &str = "Report on that step alone, with --from and --to.";
+const COMPILING_ADVICE: &str = "A program loads modules after it has compiled them, which a new \
+                                shape of input sets off. Keep shapes the same, or pad them.";
 
 fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
-    let steps = &facts.worker.steps;
-    let slow = Vec::from_iter(steps.steady().filter(|&step| steps.is_slow(step)));
-    let slowest = *slow.iter().max_by_key(|&&step| steps.duration(step))?;
-    let median_waste = Waste::ALL
-        .map(|waste| quantile(steps.steady().map(|step| facts.waste.in_step(step, waste)), 0.5));
+    let (steps, usual) = (&facts.worker.steps, facts.phase);
+    let alike = Vec::from_iter(steps.steady().filter(|&step| steps.all[step].kind == usual));
+    let slow = Vec::from_iter(alike.iter().copied().filter(|&step| steps.all[step].is_slow));
+    // This has the mean of each waste in the steps that are not slow.
+    let usual_waste = Waste::ALL.map(|waste| {
+        let recurring = slow.iter().filter(|&&step| steps.all[step].phase == usual);
+        let in_slow = saturating_sum(recurring.map(|&step| facts.waste.in_slow_step(step, waste)));
+        facts.waste.total(usual, waste).saturating_sub(in_slow)
+            / (alike.len() - slow.len()).max(1) as Nanos
+    });
     let extra_waste = |step, waste: Waste| {
-        facts.waste.in_step(step, waste).saturating_sub(median_waste[waste as usize])
+        facts.waste.in_slow_step(step, waste).saturating_sub(usual_waste[waste as usize])
     };
     let cost_of = |&step: &usize| {
-        let excess = steps.duration(step) - steps.median;
-        if steps.slow_steps_recur {
-            // The other findings count slow steps that recur, so their waste is not told twice.
-            excess.saturating_sub(Waste::ALL.iter().map(|&waste| extra_waste(step, waste)).sum())
-        } else {
-            excess
-        }
+        let wasted = saturating_sum(Waste::ALL.into_iter().map(|waste| extra_waste(step, waste)));
+        let excess = steps.duration(step).saturating_sub(steps.median);
+        // The other findings count slow steps that recur, so their waste is not told twice. A
+        // server's steps have as much work as it has requests, so for them only waste counts.
+        let in_work = if steps.is_serving { 0 } else { excess.saturating_sub(wasted) };
+        let is_rare = steps.all[step].phase == Phase::SlowSteps;
+        let in_waste = if is_rare { wasted - extra_waste(step, Waste::Tracer) } else { 0 };
+        excess.min(in_work + in_waste)
     };
-    let cost_ns = saturating_sum(slow.iter().map(cost_of)) / steps.steady().len() as Nanos;
-    if !is_significant(cost_ns, facts.step_ns) {
+    let worst = slow.iter().copied().max_by_key(cost_of)?;
+    let cost = saturating_sum(slow.iter().map(cost_of));
+    if facts.share_of_run(cost) < MIN_SHARE {
         return None;
     }
 
-    let (extra, waste) =
-        Waste::ALL.into_iter().map(|waste| (extra_waste(slowest, waste), waste)).max()?;
-    let evidence = if extra >= (steps.duration(slowest) - steps.median) / 2 {
-        let reason = facts.glossary.get(waste).reason;
-        format!("In step {slowest}, the GPU waits {} more {reason}.", text::nanos(extra))
-    } else {
-        format!("In step {slowest}, the GPU has more work, or runs it more slowly.")
-    };
-    let [longest, median, cost] = [steps.duration(slowest), steps.median, cost_ns].map(text::nanos);
-    let (slow_count, steady_count) = (slow.len(), steps.steady().len());
-    Some(Finding {
-        kind: RULE.kind,
-        summary: format!(
-            "Slow steps add {cost} to the mean step: {slow_count} of {steady_count} take up to \
-             {longest}, where the median is {median}."
-        ),
-        evidence,
-        advice: ADVICE,
-        source: None,
-        cost_ns,
-        step_ns: facts.step_ns,
-        span: TimeSpan::new(steps.all[slowest].time),
-        worker: facts.worker.id,
-    })
+    let [longest, median] = [1.0, 0.5]
+        .map(|share| text::nanos(quantile(alike.iter().map(|&step| steps.duration(step)), share)));
+    let summary = format!(
+        "{} of {} {} {} {longest}, where the median is {median}. That adds {}.",
+        slow.len(),
+        alike.len(),
+        usual.title(true),
+        if slow.len() == 1 { "takes" } else { "take up to" },
+        text::nanos(cost)
+    );
+    let mut finding = facts.finding(RULE.kind, summary, ADVICE, cost, steps.all[worst].time);
+    finding.cost_ns = cost / alike.len() as Nanos;
+
+    let wastes = Waste::ALL.into_iter().filter(|&waste| waste != Waste::Tracer);
+    let (extra, waste) = wastes.map(|waste| (extra_waste(worst, waste), waste)).max()?;
+    let mut cause = format!("In step {worst}, the GPU has more work, or runs it more slowly.");
+    if extra >= cost_of(&worst) / 3
+        && steps.all[worst].phase == Phase::SlowSteps
+        && let Some(of_waste) = facts.in_phase(Phase::SlowSteps).finding_about(waste)
+    {
+        let (extra, reason) = (text::nanos(extra), facts.glossary.get(waste).reason);
+        cause =
+            format!("In step {worst}, the GPU waits {extra} more {reason}. {}", of_waste.evidence);
+        // Whether a rank waited for the others is known only once they have been compared.
+        if waste != Waste::ExposedCommunication {
+            (finding.advice, finding.source) = (of_waste.advice, of_waste.source);
+        }
+    }
+    let (loads, mut loading) = (module_loads(facts, worst), String::new());
+    if loads > 0 && module_loads(facts, steps.typical()) == 0 {
+        let modules = text::count(loads as f64, "module", "modules");
+        loading = format!("That step loads {modules}, where a usual one loads none.");
+        if matches!(waste, Waste::HostStall | Waste::ModuleLoad) {
+            finding.advice = COMPILING_ADVICE;
+        }
+    }
+    Some(Finding { evidence: paragraph([cause, loading]), ..finding })
+}
+
+fn module_loads(facts: &WorkerFacts<'_, '_>, step: usize) -> usize {
+    let (tables, on_host) = (facts.view.tables, facts.worker.steps.all[step].on_host);
+    let calls = tables.processes[facts.worker.process].calls.iter();
+    let in_step = calls
+        .filter(|call| !call.is_nested && (on_host.start..on_host.end).contains(&call.time.start));
+    in_step.filter(|call| tables.call_type_of(call).setup == Some(SetupCall::ModuleLoad)).count()
 }
 
 #[cfg(test)]
@@ -84,10 +114,10 @@ mod tests {
             job.launch("gemm", 1000);
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
-        Slow steps add 1.5 ms to the mean step: 1 of 10 take up to 16.0 ms, where the median is 1.0 ms.
-        In step 5, the GPU waits 15.0 ms more for long stretches of host code.
+        1 of 10 steps takes 16.0 ms, where the median is 1.0 ms. That adds 15.0 ms.
+        In step 5, the GPU waits 15.0 ms more while the host launches nothing. What the host does then was not recorded.
         The worst instance lasts 16.0 ms.
-        Report on that step alone, with --from and --to. Checkpoints, evaluation, recompilation and garbage collection are the usual causes.
+        Put NVTX or ROCTx ranges around the code there, and record again. `record --system` shows whether the thread ran or slept.
         ");
     }
 }

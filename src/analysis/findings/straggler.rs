@@ -4,13 +4,13 @@
 //! finding ties those together, and names what the late rank does more of than the others.
 
 use super::common::facts::JobFacts;
-use super::common::finding::{Finding, part_of_step, rank_name};
+use super::common::finding::{Finding, part_of_step, rank_name, share_of_step};
 use super::common::late_rank;
 use super::common::rule::{Check, Rule};
 use crate::analysis::ranks::step_breakdown::{Excess, TimeSink};
 use crate::analysis::ranks::stragglers::Straggler;
 use crate::text;
-use crate::trace::activity::Operation;
+use crate::trace::activity::{Nanos, Operation};
 
 pub const RULE: Rule = Rule {
     kind: "straggler",
@@ -21,8 +21,7 @@ pub const RULE: Rule = Rule {
 
 fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
     let Some((straggler, others)) = facts.stragglers.split_first() else { return };
-    let mut evidence =
-        format!("{} {}", waiting_sentence(straggler), excess_sentence(straggler.excess.as_ref()));
+    let mut evidence = format!("{} {}", waiting_sentence(straggler), excess_sentence(straggler));
     if !others.is_empty() {
         let names = Vec::from_iter(others.iter().map(|other| rank_name(other.worker)));
         evidence += &format!(" Also late: {}.", text::list(&names));
@@ -39,6 +38,8 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         evidence,
         advice: late_rank::advice(straggler.sink(), facts.glossary),
         source: straggler.sink().and_then(TimeSink::own_line).cloned(),
+        phase: None,
+        share: share_of_step(straggler.cost_ns, straggler.step_ns),
         cost_ns: straggler.cost_ns,
         step_ns: straggler.step_ns,
         span: straggler.span,
@@ -49,7 +50,10 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
 
 fn waiting_sentence(straggler: &Straggler) -> String {
     let name = text::name(&straggler.communicator);
-    let cost = part_of_step(straggler.cost_ns, straggler.step_ns, straggler.has_steps);
+    let cost = match in_a_late_step(straggler, straggler.cost_ns) {
+        Some(cost) => format!("{cost} in each step in which it is late"),
+        None => part_of_step(straggler.cost_ns, straggler.step_ns, straggler.has_steps),
+    };
     let others = text::count(straggler.others as f64, "other rank", "other ranks");
     match (straggler.is_on_host, straggler.others) {
         (false, _) => format!("That holds up {others} of communicator {name} for {cost}."),
@@ -60,11 +64,19 @@ fn waiting_sentence(straggler: &Straggler) -> String {
     }
 }
 
-fn excess_sentence(excess: Option<&Excess>) -> String {
-    let Some(&Excess { ref sink, in_use, in_sink }) = excess else {
+/// A rank that is late in only a few steps has no mean step that is like any real one. For such a
+/// rank, this turns a mean for all steps into one for the late steps.
+fn in_a_late_step(straggler: &Straggler, mean: Nanos) -> Option<String> {
+    let is_rare = straggler.has_steps && straggler.share_of_steps < 0.5;
+    if is_rare { Some(text::duration(mean as f64 / straggler.share_of_steps)) } else { None }
+}
+
+fn excess_sentence(straggler: &Straggler) -> String {
+    let Some(Excess { ref sink, in_use, in_sink }) = straggler.excess else {
         return "It has no more of any idle cause, or of compute, than the others.".to_owned();
     };
-    let more = format!("It spends {} more on that than the median rank", text::nanos(in_use));
+    let more = in_a_late_step(straggler, in_use).unwrap_or_else(|| text::nanos(in_use));
+    let more = format!("It spends {more} more on that than the median rank");
     let place = late_rank::place_in_words(sink);
     if place.is_empty() {
         return more + ".";

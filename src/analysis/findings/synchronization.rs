@@ -3,11 +3,15 @@
 //! The cost is not the time for which the host is blocked, since the GPU is busy then. It is the
 //! idle time afterwards, which the host's lead would otherwise have hidden.
 
+use std::collections::BTreeMap;
+
 use super::common::facts::WasteWords;
 use super::common::finding::Finding;
 use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
-use crate::analysis::timeline::waste::Waste;
+use crate::analysis::tables::framework::Framework;
+use crate::analysis::timeline::syncs::SyncPurpose;
+use crate::analysis::timeline::waste::{MIN_STALL, Waste};
 use crate::text;
 
 pub const RULE: Rule = Rule {
@@ -20,26 +24,86 @@ pub const RULE: Rule = Rule {
 const WORDS: WasteWords = WasteWords {
     waste: Waste::Synchronization,
     reason: "after synchronizations that drain it",
-    advice: "Keep values on the GPU, or read them less often: look for .item(), .cpu(), print \
-             and `if` on a tensor.",
+    advice: "Wait only where the host needs a result, and launch the next work before that.",
 };
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
-    let (facts, worker) = (wasted.facts, wasted.facts.worker);
+    let facts = wasted.facts;
     let (mut count, mut time) = (0.0, 0.0);
-    for sync in &worker.syncs {
-        if sync.holds_launches && worker.steps.counted_step_of_call(sync.time.start).is_some() {
-            count += 1.0;
-            time += sync.time.duration() as f64;
+    let mut suspects_purposes = BTreeMap::<SyncPurpose, f64>::new();
+    for sync in &facts.worker.syncs {
+        if !sync.holds_launches {
+            continue;
         }
+        // A wait belongs where the work that it waits for does, and so counts by the GPU's time.
+        facts.worker.steps.split_by_phase(sync.time, |phase, _, part| {
+            if phase == facts.phase {
+                count += f64::from(u8::from(part.end == sync.time.end));
+                time += part.duration() as f64;
+                if wasted.blames(sync.call, sync.stack) {
+                    *suspects_purposes.entry(sync.purpose).or_default() += part.duration() as f64;
+                }
+            }
+        });
     }
-    let blocked = format!(
+    let purpose = suspects_purposes.into_iter().max_by(|(_, one), (_, other)| one.total_cmp(other));
+    let purpose = purpose.map_or(SyncPurpose::Wait, |(purpose, _)| purpose);
+    let mut blocked = format!(
         "The host is blocked for {} in {}{}, and the GPU's queue runs dry.",
         text::duration(facts.per_step(time)),
         text::count(facts.per_step(count), "call", "calls"),
         facts.a_step()
     );
-    Some(wasted.finding([blocked, wasted.suspect_sentence(), wasted.line_sentence()]))
+    if count == 0.0 {
+        blocked.clear();
+    }
+    let (reason, line) = match purpose {
+        SyncPurpose::Wait => ("", wasted.line_sentence()),
+        SyncPurpose::Read => ("It waits there for a copy from the GPU.", wasted.line_sentence()),
+        SyncPurpose::Upload => ("It waits there for a copy to the GPU.", wasted.line_sentence()),
+        SyncPurpose::ReadByHelper => (
+            "Another thread makes that copy, while the launching thread makes no call.",
+            wasted.sentence_on_line(|share, place| {
+                format!("{share} of it follows calls from {place}.")
+            }),
+        ),
+    };
+    let mut stall = String::new();
+    if wasted.longest() >= MIN_STALL {
+        let longest = text::nanos(wasted.longest());
+        stall = format!(
+            "The host then launches nothing for up to {longest}, which queued work would hide."
+        );
+    }
+    let evidence = [blocked, wasted.suspect_sentence(), reason.to_owned(), line, stall];
+    Some(Finding { advice: advice(purpose, wasted), ..wasted.finding(evidence) })
+}
+
+fn advice(purpose: SyncPurpose, wasted: &WastedTime<'_, '_>) -> &'static str {
+    use SyncPurpose::*;
+    match (purpose, wasted.framework()) {
+        (Read | Wait, _) if wasted.facts.worker.steps.is_serving => {
+            "Launch the next step before reading the tokens of this one, as a server's overlapped \
+             or asynchronous scheduling does."
+        }
+        (Wait, _) => WORDS.advice,
+        (Read | ReadByHelper, Framework::PyTorch) => {
+            "Keep values on the GPU, or read them less often: look for .item(), .cpu(), print and \
+             `if` on a tensor."
+        }
+        (Read | ReadByHelper, Framework::Jax) => {
+            "Return such values from the jitted step, and read them less often: look for float(), \
+             numpy.asarray and print on an array."
+        }
+        (Read | ReadByHelper, Framework::Other) => {
+            "Keep values on the GPU, read them less often, or copy them asynchronously into pinned \
+             memory."
+        }
+        (Upload, Framework::PyTorch) => {
+            "Keep that tensor on the GPU, or pin it and copy it with non_blocking=True."
+        }
+        (Upload, _) => "Keep that data on the GPU, or copy it asynchronously from pinned memory.",
+    }
 }
 
 #[cfg(test)]
@@ -58,7 +122,7 @@ mod tests {
         The GPU waits 604.5 µs of each 2.6 ms step after synchronizations that drain it.
         The host is blocked for 2.0 ms in 1 call a step, and the GPU's queue runs dry. 100.0% of it is due to cudaStreamSynchronize in step > aten::item.
         The worst instance lasts 600.0 µs.
-        Keep values on the GPU, or read them less often: look for .item(), .cpu(), print and `if` on a tensor.
+        Wait only where the host needs a result, and launch the next work before that.
         ");
     }
 }

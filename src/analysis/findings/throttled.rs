@@ -5,7 +5,7 @@
 //! kernel that is bound by memory hardly slows down.
 
 use super::common::facts::JobFacts;
-use super::common::finding::{Finding, part_of_step};
+use super::common::finding::{Finding, part_of_step, share_of_step};
 use super::common::rule::{Check, Rule};
 use crate::analysis::statistics::{is_significant, quantile};
 use crate::analysis::time_span::TimeSpan;
@@ -40,7 +40,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         worst.evidence +=
             &format!(" This is {name}. It is found on {affected} of {count} processes or GPUs.");
     }
-    findings.insert(findings.partition_point(|other| other.cost_ns >= worst.cost_ns), worst);
+    findings.insert(findings.partition_point(|other| other.share >= worst.share), worst);
 }
 
 fn finding(counters: &CounterMeans, all: &[CounterMeans]) -> Option<Finding> {
@@ -77,6 +77,8 @@ fn finding(counters: &CounterMeans, all: &[CounterMeans]) -> Option<Finding> {
         evidence,
         advice,
         source: None,
+        phase: None,
+        share: share_of_step(cost_ns, step_ns),
         cost_ns,
         step_ns,
         span: TimeSpan::new(worst),

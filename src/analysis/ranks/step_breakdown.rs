@@ -91,9 +91,7 @@ impl StepBreakdown {
         waste: &WasteTotals,
         names: &ShortNames,
     ) -> Self {
-        let mut times = time_by_sink(view, worker, waste);
-        merge_stalls_of_one_place(&mut times);
-        let mut times = Vec::from_iter(times);
+        let mut times = Vec::from_iter(time_by_sink(view, worker, waste));
         times.sort_by_key(|&(key, time)| (Reverse(time), key));
 
         let (tables, mut breakdown) = (view.tables, Self::default());
@@ -114,8 +112,9 @@ impl StepBreakdown {
         let mut stalls = Vec::from_iter(&waste.stalls);
         stalls.sort_by_key(|(time, ..)| Reverse(time.duration()));
         let mut keys = Interner::<SinkKey>::default();
-        for &(time, blame, stack_before) in stalls.into_iter().take(MAX_STALLS) {
-            let lines = [blame.stack, stack_before].map(|stack| tables.stacks.user_line(stack));
+        for &(time, blame) in stalls.into_iter().take(MAX_STALLS) {
+            let lines =
+                [blame.stack, blame.stack_before].map(|stack| tables.stacks.telling_line(stack));
             let (sink, _) = keys.insert_full((TimeUse::Waste(blame.waste), blame.suspect, lines));
             if sink < MAX_TIME_SINKS {
                 self.stalls.push((time, sink));
@@ -165,10 +164,10 @@ fn time_by_sink(
     let tables = view.tables;
     let mut times = FxHashMap::default();
     let mut add_time = |time_use, suspect, stacks: [StackId; 2], time| {
-        let lines = stacks.map(|stack| tables.stacks.user_line(stack));
+        let lines = stacks.map(|stack| tables.stacks.telling_line(stack));
         add(times.entry((time_use, suspect, lines)).or_default(), time);
     };
-    for (&(Blame { waste, suspect, stack }, stack_before), &time) in &waste.time_by_activity {
+    for (&Blame { waste, suspect, stack, stack_before }, &time) in &waste.time_by_activity {
         add_time(TimeUse::Waste(waste), suspect, [stack, stack_before], time);
     }
     for work in view.works_in_scope(worker.list) {
@@ -188,20 +187,6 @@ fn compute_by_step(view: &View<'_>, worker: &Worker<'_>) -> Vec<Nanos> {
         }
     }
     times
-}
-
-/// Whether a stall is for input can be a guess, which may differ from step to step. So all the
-/// stalls at one place are given to whichever of the two kinds has more of them.
-fn merge_stalls_of_one_place(times: &mut FxHashMap<SinkKey, Nanos>) {
-    let kinds = [Waste::InputStall, Waste::HostStall].map(TimeUse::Waste);
-    let input_stalls = times.keys().filter(|(time_use, ..)| *time_use == kinds[0]);
-    for (_, suspect, lines) in Vec::from_iter(input_stalls.copied()) {
-        let mut keys = kinds.map(|time_use| (time_use, suspect, lines));
-        keys.sort_by_key(|key| times.get(key).copied());
-        let [smaller, larger] = keys;
-        let moved = times.remove(&smaller).unwrap_or(0);
-        add(times.entry(larger).or_default(), moved);
-    }
 }
 
 fn add(total: &mut Nanos, time: Nanos) {

@@ -2,62 +2,31 @@
 //!
 //! So the files of a large job are analysed side by side, and are never all in memory.
 
-use std::cmp::Reverse;
-
 use anyhow::Result;
 
-use super::contents::{ProcessName, Report};
+use super::contents::{Report, Totals};
+use super::partial::{LocalRows, PartialReport, ReportOptions};
 use crate::analysis::findings::RULES;
-use crate::analysis::findings::common::facts::{JobFacts, WorkerFacts};
-use crate::analysis::findings::common::finding::Finding;
+use crate::analysis::findings::common::facts::JobFacts;
 use crate::analysis::findings::common::rule;
 use crate::analysis::ranks::absences::find_absences;
-use crate::analysis::ranks::from_tables::ranks_in;
 use crate::analysis::ranks::lateness::Lateness;
 use crate::analysis::ranks::matching::Matcher;
-use crate::analysis::ranks::rank::Rank;
 use crate::analysis::ranks::rotation::find_rotation;
 use crate::analysis::ranks::stragglers::find_stragglers;
 use crate::analysis::ranks::totals::collective_totals;
-use crate::analysis::scope::Scope;
 use crate::analysis::scope_check::ScopeCheck;
-use crate::analysis::short_names::ShortNames;
 use crate::analysis::tables::rows::Tables;
-use crate::analysis::timeline::attribution::attribute_waste;
-use crate::analysis::timeline::counters::CounterMeans;
-use crate::analysis::timeline::critical_path::CriticalPath;
-use crate::analysis::timeline::step_times::StepTimes;
-use crate::analysis::timeline::steps::Steps;
-use crate::analysis::timeline::view::View;
-use crate::analysis::timeline::worker::find_workers;
+use crate::analysis::timeline::waste::Waste;
 use crate::analysis::totals::flames::flame_graph;
-use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
 use crate::analysis::totals::idle::IdleFigures;
 use crate::analysis::totals::lines::line_totals;
 use crate::analysis::totals::ranges::{operator_totals, range_totals};
-use crate::analysis::totals::sums::{JobSums, Sums};
+use crate::analysis::totals::sums::JobSums;
 use crate::analysis::totals::syncs::sync_totals;
 use crate::analysis::totals::work::{copy_totals, kernel_totals};
 use crate::analysis::warnings::{RecordProblems, Warning};
-use crate::trace::activity::{Interval, Nanos};
-
-/// What a report is to be about.
-#[derive(Clone, Default)]
-pub struct ReportOptions {
-    pub scope: Scope,
-    /// The lists that could otherwise have no end are cut to this many rows.
-    pub top: usize,
-    pub with_flame_graph: bool,
-}
-
-/// What one set of tables contributes to a report.
-pub struct PartialReport {
-    rows: LocalRows,
-    sums: Sums,
-    ranks: Vec<Rank>,
-    problems: RecordProblems,
-    scope_check: ScopeCheck,
-}
+use crate::trace::activity::Interval;
 
 /// Adds up partial reports, and then works out what needs all of them.
 pub struct ReportBuilder<'a> {
@@ -68,69 +37,6 @@ pub struct ReportBuilder<'a> {
     problems: RecordProblems,
     scope_check: ScopeCheck,
     extent: Option<Interval>,
-}
-
-/// The lists in which each row is about one worker or one GPU, and so is final as soon as it is
-/// made.
-#[derive(Default)]
-struct LocalRows {
-    findings: Vec<Finding>,
-    steps: Vec<StepTimes>,
-    critical_paths: Vec<CriticalPath>,
-    counters: Vec<CounterMeans>,
-    processes: Vec<ProcessName>,
-    launch_delays: Vec<LaunchDelay>,
-    communication: Vec<CommunicationTotal>,
-    idle: IdleFigures,
-}
-
-impl PartialReport {
-    /// `first_event` is the time from which `--from` and `--to` count, if other tables may have it.
-    pub fn of(
-        tables: &Tables,
-        options: &ReportOptions,
-        first_event: Option<Nanos>,
-    ) -> Result<Self> {
-        let view = &View::new(tables, &options.scope, first_event)?;
-        let names = &ShortNames::new(tables.work_types.iter().map(|work_type| &work_type.name));
-        let workers = &find_workers(view, Steps::find);
-        let mut rows = LocalRows {
-            launch_delays: view.gpus.iter().filter_map(|gpu| LaunchDelay::of(view, gpu)).collect(),
-            communication: view
-                .gpus
-                .iter()
-                .filter_map(|gpu| CommunicationTotal::of(view, gpu))
-                .collect(),
-            idle: IdleFigures::of(view, options.top, names),
-            ..LocalRows::default()
-        };
-        let wastes = Vec::from_iter(workers.iter().map(|worker| attribute_waste(view, worker)));
-        let glossary = &rule::glossary(RULES);
-        for (worker, waste) in workers.iter().zip(&wastes) {
-            let counters = CounterMeans::of(view, worker);
-            let step_ns = worker.steps.mean_duration();
-            let facts = WorkerFacts { view, worker, waste, names, step_ns, glossary };
-            rows.findings.extend(rule::check_worker(RULES, &facts));
-            rows.critical_paths.push(CriticalPath::of(view, worker));
-            if let Some(steps) = StepTimes::of(worker) {
-                rows.steps.push(steps);
-            }
-            if let Some(counters) = counters {
-                rows.counters.push(counters);
-            }
-            if worker.is_main {
-                let name = tables.processes[worker.process].identity.name.clone();
-                rows.processes.push(ProcessName { pid: worker.id.pid, rank: worker.id.rank, name });
-            }
-        }
-        Ok(Self {
-            rows,
-            sums: Sums::of(view, workers),
-            ranks: ranks_in(view, workers, &wastes, names),
-            problems: RecordProblems::find(view, || names),
-            scope_check: ScopeCheck::of(view),
-        })
-    }
 }
 
 impl<'a> ReportBuilder<'a> {
@@ -148,9 +54,9 @@ impl<'a> ReportBuilder<'a> {
 
     /// Adds `part`, which must have been made from `tables`.
     pub fn add(&mut self, tables: &Tables, part: PartialReport) {
-        let PartialReport { rows, sums, ranks, problems, scope_check } = part;
+        let PartialReport { rows, sums, steady_sums, ranks, problems, scope_check } = part;
         self.rows.append(rows);
-        self.sums.add(tables, sums);
+        self.sums.add(tables, sums, steady_sums);
         for rank in ranks {
             self.matcher.add(rank);
         }
@@ -163,7 +69,7 @@ impl<'a> ReportBuilder<'a> {
 
     /// `warnings` are the ones from reading the inputs. Fails if nothing is in scope.
     pub fn finish(self, mut warnings: Vec<Warning>) -> Result<Report> {
-        let Self { options, mut rows, sums, matcher, problems, scope_check, extent } = self;
+        let Self { options, mut rows, mut sums, matcher, problems, scope_check, extent } = self;
         scope_check.check(&options.scope)?;
         let (first_event, top) = (extent.unwrap_or_default().start, options.top);
         warnings.extend(problems.into_warnings(first_event));
@@ -185,88 +91,55 @@ impl<'a> ReportBuilder<'a> {
             glossary,
         };
         let worker_count = rows.critical_paths.len();
+        let mut findings = rule::check_job(RULES, &facts, rows.findings, worker_count);
+        let tracer =
+            findings.extract_if(.., |finding| finding.kind == Waste::Tracer.name()).collect();
+        let pictured = findings.first().map(|finding| finding.worker);
+        let picture = rows.pictures.iter().position(|picture| Some(picture.worker) == pictured);
+        let whole = Totals::new(&sums, rows.idle, top);
+        let flame_graph = if options.with_flame_graph { flame_graph(&sums) } else { Vec::new() };
+        sums.leave_out_start_up();
         let mut report = Report {
-            findings: rule::check_job(RULES, &facts, rows.findings, worker_count),
+            phases: rows.phases,
+            findings,
+            tracer,
             warnings,
             steps: rows.steps,
+            latencies: rows.latencies,
             critical_path: rows.critical_paths,
             counters: rows.counters,
-            kernels: kernel_totals(&sums, top),
-            copies: copy_totals(&sums),
             launch_delay: rows.launch_delays,
             communication: rows.communication,
             collectives: collective_totals(&matches),
             ranks,
             stragglers,
             absences,
-            gpus: rows.idle.gpus,
-            streams: rows.idle.streams,
-            wakers: rows.idle.wakers,
-            gaps: rows.idle.gaps,
-            syncs: sync_totals(&sums, top),
-            ranges: range_totals(&sums),
-            operators: operator_totals(&sums, top),
-            stacks: line_totals(&sums, top),
             processes: rows.processes,
-            flame_graph: if options.with_flame_graph { flame_graph(&sums) } else { Vec::new() },
+            whole,
+            steady: Totals::new(&sums, rows.steady_idle, top),
+            flame_graph,
+            step_picture: rows.pictures.into_iter().nth(picture.unwrap_or(0)),
         };
         report.count_times_from(first_event);
         Ok(report)
     }
 }
 
-impl LocalRows {
-    fn append(&mut self, other: Self) {
-        let Self {
-            findings,
-            steps,
-            critical_paths,
-            counters,
-            processes,
-            launch_delays,
-            communication,
-            idle,
-        } = other;
+impl Totals {
+    fn new(sums: &JobSums, idle: IdleFigures, top: usize) -> Self {
         let IdleFigures { gpus, streams, wakers, gaps } = idle;
-        self.findings.extend(findings);
-        self.steps.extend(steps);
-        self.critical_paths.extend(critical_paths);
-        self.counters.extend(counters);
-        self.processes.extend(processes);
-        self.launch_delays.extend(launch_delays);
-        self.communication.extend(communication);
-        self.idle.gpus.extend(gpus);
-        self.idle.streams.extend(streams);
-        self.idle.wakers.extend(wakers);
-        self.idle.gaps.extend(gaps);
-    }
-
-    /// Puts the rows in an order that does not depend on how the inputs were grouped.
-    fn sort(&mut self, top: usize) {
-        let Self {
-            findings,
-            steps,
-            critical_paths,
-            counters,
-            processes,
-            launch_delays,
-            communication,
-            idle,
-        } = self;
-        let IdleFigures { gpus, streams, wakers, gaps } = idle;
-        findings.sort_by_key(|finding| finding.worker);
-        steps.sort_by_key(|steps| steps.worker);
-        critical_paths.sort_by_key(|path| path.worker);
-        counters.sort_by_key(|counters| counters.worker);
-        processes.sort_by_key(|process| (process.rank, process.pid));
-        launch_delays.sort_by_key(|delay| delay.gpu);
-        communication.sort_by_key(|total| total.gpu);
-        gpus.sort_by_key(|total| total.gpu);
-        streams.sort_by_key(|total| (Reverse(total.span_ns - total.idle_ns), total.gpu));
-        wakers.sort_by_key(|waker| (Reverse(waker.ns), waker.gpu));
-        wakers.truncate(top);
-        gaps.sort_by_key(|gap| (Reverse(gap.span.duration_ns), gap.gpu));
-        gaps.truncate(top);
+        Self {
+            kernels: kernel_totals(sums, top),
+            copies: copy_totals(sums),
+            gpus,
+            streams,
+            wakers,
+            gaps,
+            syncs: sync_totals(sums, top),
+            ranges: range_totals(sums),
+            operators: operator_totals(sums, top),
+            stacks: line_totals(sums, top),
+        }
     }
 }
 

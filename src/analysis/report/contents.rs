@@ -8,6 +8,9 @@ use crate::analysis::ranks::stragglers::{RankTotal, Straggler};
 use crate::analysis::ranks::totals::CollectiveTotal;
 use crate::analysis::timeline::counters::CounterMeans;
 use crate::analysis::timeline::critical_path::CriticalPath;
+use crate::analysis::timeline::latencies::RangeLatency;
+use crate::analysis::timeline::phase_times::PhaseTime;
+use crate::analysis::timeline::step_picture::StepPicture;
 use crate::analysis::timeline::step_times::StepTimes;
 use crate::analysis::totals::flames::FlameBox;
 use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
@@ -22,19 +25,38 @@ use crate::trace::activity::Nanos;
 /// The result of analysing some inputs. The manual's page on `report` explains each list.
 #[derive(Debug, Serialize)]
 pub struct Report {
+    pub phases: Vec<PhaseTime>,
     pub findings: Vec<Finding>,
+    /// This has what the tracer itself cost, if that was much.
+    pub tracer: Vec<Finding>,
     pub warnings: Vec<Warning>,
     pub steps: Vec<StepTimes>,
+    pub latencies: Vec<RangeLatency>,
     pub critical_path: Vec<CriticalPath>,
     pub counters: Vec<CounterMeans>,
-    pub kernels: Vec<KernelTotal>,
-    pub copies: Vec<CopyTotal>,
     pub launch_delay: Vec<LaunchDelay>,
     pub communication: Vec<CommunicationTotal>,
     pub collectives: Vec<CollectiveTotal>,
     pub ranks: Vec<RankTotal>,
     pub stragglers: Vec<Straggler>,
     pub absences: Vec<Absence>,
+    pub processes: Vec<ProcessName>,
+    #[serde(flatten)]
+    pub whole: Totals,
+    /// These are the same totals without start-up, and the ones that are printed.
+    pub steady: Totals,
+    /// These two are there only if they were asked for.
+    #[serde(skip)]
+    pub flame_graph: Vec<FlameBox>,
+    #[serde(skip)]
+    pub step_picture: Option<StepPicture>,
+}
+
+/// Work, idle time and synchronizations, added up in several ways.
+#[derive(Debug, Serialize)]
+pub struct Totals {
+    pub kernels: Vec<KernelTotal>,
+    pub copies: Vec<CopyTotal>,
     pub gpus: Vec<IdleTotal>,
     pub streams: Vec<IdleTotal>,
     pub wakers: Vec<WakerTotal>,
@@ -43,10 +65,6 @@ pub struct Report {
     pub ranges: Vec<RangeTotal>,
     pub operators: Vec<OperatorTotal>,
     pub stacks: Vec<LineTotal>,
-    pub processes: Vec<ProcessName>,
-    /// This is empty unless it was asked for.
-    #[serde(skip)]
-    pub flame_graph: Vec<FlameBox>,
 }
 
 /// One process that has work in scope.
@@ -63,37 +81,34 @@ impl Report {
         // Every field is named, so that a new list with spans in it cannot be forgotten here.
         let Self {
             findings,
+            tracer,
             steps,
             critical_path,
             stragglers,
             absences,
-            gaps,
+            whole,
+            steady,
+            step_picture,
+            phases: _,
             warnings: _,
+            latencies: _,
             counters: _,
-            kernels: _,
-            copies: _,
             launch_delay: _,
             communication: _,
             collectives: _,
             ranks: _,
-            gpus: _,
-            streams: _,
-            wakers: _,
-            syncs: _,
-            ranges: _,
-            operators: _,
-            stacks: _,
             processes: _,
             flame_graph: _,
         } = self;
         let slow_steps = steps.iter_mut().flat_map(|steps| &mut steps.outliers);
         let spans = slow_steps
             .map(|step| &mut step.span)
-            .chain(findings.iter_mut().map(|finding| &mut finding.span))
+            .chain(findings.iter_mut().chain(tracer).map(|finding| &mut finding.span))
             .chain(critical_path.iter_mut().map(|path| &mut path.span))
             .chain(stragglers.iter_mut().map(|straggler| &mut straggler.span))
             .chain(absences.iter_mut().map(|absence| &mut absence.span))
-            .chain(gaps.iter_mut().map(|gap| &mut gap.span));
+            .chain(step_picture.iter_mut().map(|picture| &mut picture.span))
+            .chain(whole.gaps.iter_mut().chain(&mut steady.gaps).map(|gap| &mut gap.span));
         for span in spans {
             span.count_from(first_event);
         }

@@ -1,7 +1,9 @@
 //! Fills the tables from the recordings that a reader hands on.
 
+use super::framework::Framework;
+use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
-use super::open_ranges::RangeStart;
+use super::open_ranges::{RangeStart, SHORTEST_KEPT};
 use super::recording::{RecordingState, SharedTables};
 use super::rows::{CollectiveRecord, ProcessRow, Tables};
 use super::schedule::SchedulerLog;
@@ -52,8 +54,14 @@ impl<'a> TableBuilder<'a> {
         for (process, intervals) in tables.processes.iter_mut().zip(recorded) {
             process.windows = Windows::new(intervals);
             process.ranges.sort_by_key(|range| (range.time.start, range.node));
+            process.function_calls.sort_by_key(|call| call.time.start);
+            process.overheads.sort_by_key(|overhead| overhead.time.start);
         }
         put_windows_in_order(&mut tables);
+        tables.framework = Framework::of(&tables.work_types, &tables.ranges, &tables.stacks);
+        let mut launches = vec![0; tables.stacks.ids().len()];
+        tables.works.iter().for_each(|work| launches[work.stack.index()] += 1);
+        tables.stacks.find_umbrella(&launches);
         for series in tables.gpus.values_mut().flat_map(|gpu| gpu.counters.values_mut()) {
             series.0.sort_by_key(|&(time, _)| time);
         }
@@ -108,19 +116,11 @@ impl Recordings for TableBuilder<'_> {
             // beginning out means that its end does not come either.
             Item::RangeBegin { track, .. } if track.over.is_some() => return None,
             Item::RangeBegin { track, name, args, .. } => {
-                let start = RangeStart { name, args, time, track: Some(track) };
+                let start = RangeStart { name, args, time, is_operator: false, track: Some(track) };
                 recording.begin_range(track.thread, start, shared);
             }
             Item::RangeEnd { track, time, .. } => recording.end_range(track, time, shared),
-            Item::Slice(slice) => {
-                if let Place::Thread(thread) = slice.place
-                    && is_range(slice)
-                {
-                    let start =
-                        RangeStart { name: &slice.name, args: &slice.args, time, track: None };
-                    recording.begin_range(thread, start, shared);
-                }
-            }
+            Item::Slice(slice) => add_slice(slice, recording, shared),
             Item::GraphPart { name, stack, .. } => {
                 recording.graph_parts.insert(name.clone(), shared.tables.stacks.add(Some(stack)));
             }
@@ -154,11 +154,33 @@ impl Recordings for TableBuilder<'_> {
 }
 
 /// Other tools write annotations and operators as whole slices, where we write a begin and an end.
-fn is_range(slice: &Slice) -> bool {
-    let name = slice.category.as_deref();
-    // PyTorch files a garbage collection among Python's calls, but it has no frame.
-    *slice.name == *"Python GC"
-        || name.is_some_and(|name| category::is_annotation(name) || category::is_operator(name))
+/// Slices also hold the calls of Python functions, and the tracer's own time.
+fn add_slice(slice: &Slice, recording: &mut RecordingState, shared: &mut SharedTables<'_>) {
+    let (time, process) = (slice.time, recording.process);
+    if let Some(is_module_load) = classify_overhead(slice) {
+        let tables = &mut shared.tables;
+        let name = tables.overhead_names.insert_full(slice.name.clone()).0 as u32;
+        tables.processes[process].overheads.push(OverheadRow { time, name, is_module_load });
+        return;
+    }
+    let (&Place::Thread(thread), Some(kind)) = (&slice.place, slice.category.as_deref()) else {
+        return;
+    };
+    let is_operator = category::is_operator(kind) || kind == category::MPI_CALL;
+    if is_operator || category::is_annotation(kind) {
+        let (name, args) = (&slice.name, &slice.args);
+        let start = RangeStart { name, args, time, is_operator, track: None };
+        recording.begin_range(thread, start, shared);
+    } else if matches!(kind, category::PYTHON_CALL | category::OS_CALL)
+        && time.duration() >= SHORTEST_KEPT
+    {
+        let thread = recording.thread_row(thread, shared);
+        let entry = shared.tables.functions.entry(slice.name.clone());
+        let function = entry.index() as u32;
+        entry.or_insert_with_key(|name| Function::new(name));
+        let row = FunctionCallRow { time, function, thread };
+        shared.tables.processes[process].function_calls.push(row);
+    }
 }
 
 /// Sorts the calls and the collectives of each process whose windows were read out of order.

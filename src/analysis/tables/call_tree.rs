@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::Serialize;
 
+use super::meanings::{Meaning, Meanings};
 use crate::text;
 use crate::trace::activity::{ByAddress, Callsite, CodeOwner, Frame, Name, Stack};
 
@@ -44,6 +45,8 @@ pub struct StackRow {
     pub inner_line: Option<LineId>,
     /// This is true if the stack runs through a node of autograd's backward pass.
     pub is_backward: bool,
+    /// This has what the names of all its frames mean.
+    pub meanings: Meanings,
 }
 
 /// Each distinct stack is kept once, however many launches were made under it.
@@ -52,7 +55,9 @@ pub struct CallTree {
     /// The key is the caller and the innermost line. A caller comes before what it calls. The root
     /// has no entry, so a stack's id is its index here plus one.
     stacks: IndexMap<(StackId, LineId), StackRow, FxBuildHasher>,
-    lines: IndexMap<SourceLine, CodeOwner, FxBuildHasher>,
+    lines: IndexMap<SourceLine, (CodeOwner, Meanings), FxBuildHasher>,
+    /// A line of the user's, such as `trainer.train()`, under which a library does nearly all work.
+    umbrella: Option<LineId>,
     by_address: FxHashMap<ByAddress<Callsite>, StackId>,
 }
 
@@ -81,7 +86,9 @@ impl CallTree {
     fn child(&mut self, caller: StackId, source: SourceLine) -> StackId {
         let entry = self.lines.entry(source);
         let line = LineId(entry.index() as u32);
-        entry.or_insert_with_key(|source| CodeOwner::of(&source.file));
+        entry.or_insert_with_key(|SourceLine { file, function, .. }| {
+            (CodeOwner::of(file), Meanings::of_function(file, function))
+        });
         let index = match self.stacks.get_index_of(&(caller, line)) {
             Some(index) => index,
             None => self.stacks.insert_full((caller, line), self.new_row(caller, line)).0,
@@ -96,6 +103,7 @@ impl CallTree {
             user_line: line,
             inner_line: None,
             is_backward: false,
+            meanings: self.lines[line.0 as usize].1 | self.meanings(caller),
         };
         let Some(outer) = self.get(caller) else { return row };
         // Only the frames that stand for autograd's nodes have no file.
@@ -116,6 +124,10 @@ impl CallTree {
         for row in other.stacks.values() {
             let source = other.source(row.innermost).clone();
             adopted.push(self.child(adopted[row.caller.index()], source));
+        }
+        if let Some(line) = other.umbrella {
+            self.umbrella =
+                self.lines.get_index_of(other.source(line)).map(|index| LineId(index as u32));
         }
         adopted
     }
@@ -149,7 +161,79 @@ impl CallTree {
     }
 
     pub fn owner(&self, line: LineId) -> CodeOwner {
-        self.lines[line.0 as usize]
+        self.lines[line.0 as usize].0
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Name> {
+        self.lines.keys().map(|source| &source.file)
+    }
+
+    #[inline]
+    pub fn meanings(&self, stack: StackId) -> Meanings {
+        self.get(stack).map_or_else(Meanings::default, |row| row.meanings)
+    }
+
+    /// Looks for an umbrella, given how many launches each stack has, by the stack's index.
+    pub fn find_umbrella(&mut self, launches: &[u64]) {
+        let mut by_line = FxHashMap::<LineId, u64>::default();
+        for (row, &count) in self.stacks.values().zip(&launches[1..]) {
+            if row.inner_line.is_some_and(|inner| self.owner(inner) == CodeOwner::Library) {
+                *by_line.entry(row.user_line).or_default() += count;
+            }
+        }
+        let total: u64 = launches[1..].iter().sum();
+        let mut lines = by_line.into_iter();
+        self.umbrella = lines.find(|&(_, count)| count * 10 > total * 9).map(|(line, _)| line);
+    }
+
+    /// Returns the line that tells `stack` from the others. That is the user's line, unless it is
+    /// the umbrella, which they all share.
+    pub fn telling_line(&self, stack: StackId) -> Option<LineId> {
+        let row = self.get(stack)?;
+        match row.inner_line {
+            Some(inner) if self.umbrella == Some(row.user_line) => Some(inner),
+            _ => Some(row.user_line),
+        }
+    }
+
+    /// Returns the lines at which two stacks part. Those are the user's lines if they differ, and
+    /// otherwise the outermost frames that do.
+    pub fn parting_lines(&self, stacks: [StackId; 2]) -> Option<[LineId; 2]> {
+        let user_lines = [self.user_line(stacks[0])?, self.user_line(stacks[1])?];
+        if user_lines[0] != user_lines[1] {
+            return Some(user_lines);
+        }
+        let [one, other] = stacks.map(|stack| self.lines_from_outside(stack));
+        let parting = one.into_iter().zip(other).find(|(one, other)| one != other);
+        Some(parting.map_or([self.telling_line(stacks[0])?; 2], Into::into))
+    }
+
+    /// Returns the line that called the outermost function with this meaning, if `stack` has one.
+    pub fn line_that_enters(&self, stack: StackId, meaning: Meaning) -> Option<LineId> {
+        if !self.meanings(stack).has(meaning) {
+            return None;
+        }
+        Some(self.rows_from_inside(stack).find(|row| !row.meanings.has(meaning))?.innermost)
+    }
+
+    /// Returns the innermost stack that both of these lie within.
+    pub fn common_caller(&self, mut one: StackId, mut other: StackId) -> StackId {
+        // A caller's id is smaller than that of what it calls.
+        while one != other {
+            let deeper = if one > other { &mut one } else { &mut other };
+            *deeper = self.get(*deeper).map_or(StackId::ROOT, |row| row.caller);
+        }
+        one
+    }
+
+    fn rows_from_inside(&self, stack: StackId) -> impl Iterator<Item = &StackRow> {
+        std::iter::successors(self.get(stack), |row| self.get(row.caller))
+    }
+
+    fn lines_from_outside(&self, stack: StackId) -> Vec<LineId> {
+        let mut lines = Vec::from_iter(self.rows_from_inside(stack).map(|row| row.innermost));
+        lines.reverse();
+        lines
     }
 }
 

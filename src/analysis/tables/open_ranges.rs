@@ -1,14 +1,15 @@
 //! Follows which ranges are open on each thread, to give every call its place in the range tree.
 
 use super::operator_inputs::OperatorInputs;
-use super::range_tree::{RangeNode, plain_name};
+use super::range_names::{is_internal, plain_name};
+use super::range_tree::RangeNode;
 use super::rows::{RangeRow, Tables};
-use crate::analysis::scope::Scope;
+use crate::analysis::scope::{RangePattern, Scope};
 use crate::trace::activity::{Args, Interval, Name, Nanos, Operation, operator};
 use crate::trace::correlate::RangeTrack;
 
-/// A range that is shorter than this cannot say where the host was during a stall.
-const SHORTEST_KEPT: Nanos = 200_000;
+/// An operator or a function that is shorter than this cannot say where the host was in a stall.
+pub const SHORTEST_KEPT: Nanos = 200_000;
 
 /// The open ranges of one recording. Its methods name a thread by the number from `add_thread`.
 #[derive(Default)]
@@ -25,6 +26,7 @@ pub struct RangeStart<'a> {
     pub name: &'a str,
     pub args: &'a Args,
     pub time: Interval,
+    pub is_operator: bool,
     /// The range's end will come on this track. Without a track, it ends at `time.end`.
     pub track: Option<&'a RangeTrack>,
 }
@@ -98,7 +100,7 @@ impl OpenRanges {
     pub fn begin(
         &mut self,
         thread: usize,
-        RangeStart { name, args, time, track }: RangeStart<'_>,
+        RangeStart { name, args, time, is_operator, track }: RangeStart<'_>,
         scope: &Scope,
         tables: &mut Tables,
     ) {
@@ -108,16 +110,22 @@ impl OpenRanges {
             self.threads[thread].is_autograd = true;
         }
         let parent = self.current(thread, time.start, tables);
-        let is_named = |chosen: &Option<String>| {
-            chosen.as_deref().is_some_and(|chosen| chosen == name || chosen == plain_name(name))
+        let is_named = |chosen: &Option<RangePattern>| {
+            chosen.as_ref().is_some_and(|chosen| {
+                let plain = plain_name(name);
+                // SGLang's `step[DECODE]` and `step[EXTEND]` are both called `step`.
+                let stem = plain.split('[').next().unwrap_or_default();
+                [name, &plain, stem].into_iter().any(|name| chosen.matches(name))
+            })
         };
         let row = RangeRow {
             time,
             node: tables.ranges.child(parent, name),
             thread: self.threads[thread].row as u32,
             has_ended: track.is_none(),
-            is_chosen_step: is_named(&scope.step)
-                || scope.step.is_none() && args.get(operator::STEP_NUMBER).is_some(),
+            is_annotation: !is_operator && !is_internal(name),
+            is_numbered_step: args.get(operator::STEP_NUMBER).is_some(),
+            is_chosen_step: is_named(&scope.step),
             is_chosen_range: is_named(&scope.range),
         };
         let mut operator = None;
@@ -157,6 +165,9 @@ impl OpenRanges {
 
     /// Closes what is still open. A range that never ended lasts until `recording_end`.
     pub fn finish(self, recording_end: Nanos, tables: &mut Tables) {
+        for thread in &self.threads {
+            tables.threads[thread.row].is_autograd |= thread.is_autograd;
+        }
         for UnendedRange { mut row, .. } in self.threads.into_iter().flat_map(|thread| thread.open)
         {
             if !row.has_ended {
@@ -170,7 +181,8 @@ impl OpenRanges {
 fn keep_if_useful(row: RangeRow, tables: &mut Tables) {
     let may_be_step = row.is_chosen_step || tables.ranges.step_marker(row.node).is_some();
     let is_collective = Operation::on_host(tables.ranges.name(row.node)).is_some();
-    if may_be_step || is_collective || row.is_chosen_range || row.time.duration() >= SHORTEST_KEPT {
+    let is_wanted = may_be_step || is_collective || row.is_annotation || row.is_chosen_range;
+    if is_wanted || row.time.duration() >= SHORTEST_KEPT {
         let process = tables.threads[row.thread as usize].process;
         tables.processes[process].has_host_collectives |= is_collective;
         tables.processes[process].ranges.push(row);

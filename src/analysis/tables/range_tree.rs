@@ -2,6 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
+use super::meanings::Meanings;
+use super::range_names::{StepMarker, meanings_of, plain_name, step_marker_of};
 use crate::trace::activity::Name;
 
 /// A program that never ends its ranges nests them without limit, and every walk up the tree would
@@ -32,15 +34,10 @@ struct NodeData {
     parent: RangeNode,
     depth: usize,
     step_marker: Option<StepMarker>,
+    own_meanings: Meanings,
+    /// This adds the meanings of the ranges around it.
+    meanings: Meanings,
     children: FxHashMap<Name, RangeNode>,
-}
-
-/// The kinds of range from which steps can be found, from the most reliable to the least.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum StepMarker {
-    ProfilerStep,
-    Step,
-    Optimizer,
 }
 
 impl Default for RangeTree {
@@ -50,6 +47,8 @@ impl Default for RangeTree {
             parent: RangeNode::ROOT,
             depth: 0,
             step_marker: None,
+            own_meanings: Meanings::default(),
+            meanings: Meanings::default(),
             children: FxHashMap::default(),
         };
         Self { nodes: vec![root], was_too_deep: false }
@@ -63,7 +62,7 @@ impl RangeTree {
         if self.nodes[parent.index()].depth == MAX_RANGE_DEPTH {
             (parent, self.was_too_deep) = (self.parent(parent), true);
         }
-        self.child_named(parent, plain_name(full_name))
+        self.child_named(parent, &plain_name(full_name))
     }
 
     /// Adds all the nodes of `other`, and returns what each of them is called in this tree.
@@ -82,7 +81,10 @@ impl RangeTree {
         }
         let (node, name) = (RangeNode(self.nodes.len() as u32), Name::from(name));
         self.nodes[parent.index()].children.insert(name.clone(), node);
+        let own_meanings = meanings_of(&name);
         self.nodes.push(NodeData {
+            own_meanings,
+            meanings: own_meanings | self.meanings(parent),
             step_marker: step_marker_of(&name),
             depth: self.nodes[parent.index()].depth + 1,
             name,
@@ -110,6 +112,17 @@ impl RangeTree {
         self.nodes[node.index()].step_marker
     }
 
+    /// Returns what the name of `node` itself means.
+    pub fn own_meanings(&self, node: RangeNode) -> Meanings {
+        self.nodes[node.index()].own_meanings
+    }
+
+    /// Returns what the names of `node` and of the ranges around it mean.
+    #[inline]
+    pub fn meanings(&self, node: RangeNode) -> Meanings {
+        self.nodes[node.index()].meanings
+    }
+
     /// Returns every node, with parents before their children.
     pub fn nodes(&self) -> impl DoubleEndedIterator<Item = RangeNode> + ExactSizeIterator + use<> {
         (0..self.nodes.len() as u32).map(RangeNode)
@@ -130,72 +143,5 @@ impl RangeTree {
         let mut names = Vec::from_iter(self.ancestry(node).map(|node| &**self.name(node)));
         names.reverse();
         names
-    }
-}
-
-/// Returns a name without the parts that differ from one opening of its range to the next.
-#[inline]
-pub fn plain_name(name: &str) -> &str {
-    if let Some(scope) = xla_scope(name) {
-        return scope;
-    }
-    // PyTorch's `emit_nvtx` appends these to an operator's name.
-    const DETAILS: [&str; 4] = [", op_id = ", ", seq = ", ", sizes = ", ", input_op_ids = "];
-    let mut commas = memchr::memchr_iter(b',', name.as_bytes());
-    let details = commas.find(|&at| DETAILS.iter().any(|detail| name[at..].starts_with(detail)));
-    let name = &name[..details.unwrap_or(name.len())];
-    let unnumbered = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    if unnumbered.len() == name.len() {
-        return name;
-    }
-    let stem = unnumbered.trim_end_matches(['#', ' ', '_', '-', ':', '=']);
-    if step_marker_of(stem).is_some() { stem } else { name }
-}
-
-/// XLA writes `Thunk:#name=SCOPE,hlo_op=OP,…#`, where a scope may hold commas or be missing.
-#[inline]
-fn xla_scope(name: &str) -> Option<&str> {
-    let fields = name.strip_suffix('#')?;
-    if let Some(scope) = fields.strip_prefix("Thunk:#name=") {
-        return scope.split(",hlo_op=").next();
-    }
-    let prefixes = ["Thunk:#hlo_op=", "XlaModule:#hlo_module="];
-    prefixes.into_iter().find_map(|prefix| fields.strip_prefix(prefix)?.split(',').next())
-}
-
-fn step_marker_of(name: &str) -> Option<StepMarker> {
-    const STEPS: [&str; 7] =
-        ["step", "iter", "iteration", "batch", "train_step", "train step", "training_step"];
-    let is = |word: &str| name.eq_ignore_ascii_case(word);
-    if name == "ProfilerStep" {
-        Some(StepMarker::ProfilerStep)
-    } else if STEPS.into_iter().any(is) {
-        Some(StepMarker::Step)
-    } else if name.starts_with("Optimizer.step") || is("optimizer") || is("optimizer.step") {
-        Some(StepMarker::Optimizer)
-    } else {
-        None
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_what_varies_is_cut_from_a_name() {
-        for (full, plain) in [
-            ("aten::mm, op_id = 8753", "aten::mm"),
-            ("aten::add, seq = 3, op_id = 4, sizes = [[2], [2]]", "aten::add"),
-            ("ProfilerStep#17", "ProfilerStep"),
-            ("Iteration 3", "Iteration"),
-            ("model.layers.3", "model.layers.3"),
-            ("Thunk:#name=jit(f)/sum[axes=(0,1)],hlo_op=fusion.2,id=7#", "jit(f)/sum[axes=(0,1)]"),
-            ("Thunk:#hlo_op=fusion.1,unique_hlo_op_id=9#", "fusion.1"),
-            ("XlaModule:#hlo_module=jit_step,program_id=8#", "jit_step"),
-            ("load, then decode", "load, then decode"),
-        ] {
-            assert_eq!(plain_name(full), plain);
-        }
     }
 }

@@ -11,7 +11,8 @@ use super::index::{Interner, OptionalIndex};
 use super::kinds::CallType;
 use super::launches::{LaunchContext, PendingLaunches};
 use super::open_ranges::{OpenRanges, OperatorCall, RangeStart};
-use super::range_tree::{RangeNode, plain_name};
+use super::range_names::plain_name;
+use super::range_tree::RangeNode;
 use super::rows::{
     CallRow, CollectiveRecord, CollectiveRow, OperatorWorkRow, StreamRow, Tables, ThreadRow,
     UNKNOWN_BYTES, WaitRow, WorkRow,
@@ -96,6 +97,7 @@ impl<'a> SharedTables<'a> {
                 id,
                 name: None,
                 launches_kernels: false,
+                is_autograd: false,
             });
         }
         index
@@ -138,6 +140,11 @@ impl RecordingState {
             let ranges = self.open_ranges.add_thread(row);
             ThreadProgress { row, ranges, outer_call: OptionalIndex::NONE }
         })
+    }
+
+    /// Returns a thread's index in the tables.
+    pub fn thread_row(&mut self, id: ThreadId, shared: &mut SharedTables<'_>) -> u32 {
+        self.thread(id, shared).row as u32
     }
 
     pub fn name_thread(&mut self, id: ThreadId, name: &Name, shared: &mut SharedTables<'_>) {

@@ -5,8 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::call_tree::{CallTree, StackId};
 use super::collectives::InternedCollective;
 use super::counter_series::CounterSeries;
+use super::framework::Framework;
+use super::host_spans::{FunctionCallRow, Functions, OverheadRow};
 use super::index::{Interner, OptionalIndex};
 use super::kinds::{CallType, WorkType};
+use super::meanings::Meanings;
 use super::operator_inputs::OperatorInputs;
 use super::range_tree::{RangeNode, RangeTree};
 use super::schedule::Schedule;
@@ -28,6 +31,9 @@ pub struct Tables {
     pub call_types: Vec<CallType>,
     pub ranges: RangeTree,
     pub stacks: CallTree,
+    pub functions: Functions,
+    pub overhead_names: Interner<Name>,
+    pub framework: Framework,
     pub operator_inputs: Interner<OperatorInputs>,
     pub operator_works: Vec<OperatorWorkRow>,
     /// This is true if any kernel communicates.
@@ -44,9 +50,11 @@ pub struct Tables {
 pub struct ProcessRow {
     pub identity: Process,
     pub windows: Windows,
-    /// The calls are in order of their starts, and so are the ranges.
+    /// The calls are in order of their starts, and so are the next three lists.
     pub calls: Vec<CallRow>,
     pub ranges: Vec<RangeRow>,
+    pub function_calls: Vec<FunctionCallRow>,
+    pub overheads: Vec<OverheadRow>,
     /// The collectives are in the order of their launches.
     pub collectives: Vec<CollectiveRow>,
     /// This is true if any range is a collective on the host, such as `gloo:all_reduce`.
@@ -59,6 +67,8 @@ pub struct ThreadRow {
     pub id: ThreadId,
     pub name: Option<Name>,
     pub launches_kernels: bool,
+    /// This is true for a thread on which PyTorch runs backward passes for other threads.
+    pub is_autograd: bool,
 }
 
 /// A stream on which one process ran work on one GPU.
@@ -97,6 +107,18 @@ pub struct WorkRow {
 
 /// An `Option` would add eight bytes to every row.
 pub const UNKNOWN_BYTES: u64 = u64::MAX;
+
+impl WorkRow {
+    /// Returns whether this copy is large enough to cost more than the wait for it does. Where the
+    /// trace gives no size, the time that it took decides.
+    pub fn is_large(&self) -> bool {
+        if self.bytes == UNKNOWN_BYTES {
+            self.time.duration() >= 20_000
+        } else {
+            self.bytes >= 128 << 10
+        }
+    }
+}
 
 /// Work whose innermost range is an operator with known inputs.
 pub struct OperatorWorkRow {
@@ -147,15 +169,19 @@ pub struct CallRow {
     pub lacks_work: bool,
 }
 
-/// One opening of a range. Only those are kept that are long, that the user named, or that may be
-/// steps.
+/// One opening of a range. Those of operators are kept only if they are long, or if a flag names
+/// them.
 #[derive(Clone, Copy)]
 pub struct RangeRow {
     pub time: Interval,
     pub node: RangeNode,
     pub thread: u32,
     pub has_ended: bool,
-    /// This is true if `--step` names the range, or if the program gave it a step's number.
+    /// This is true if the program opened the range, and not an operator or a library.
+    pub is_annotation: bool,
+    /// This is true if the program gave the range a step's number.
+    pub is_numbered_step: bool,
+    /// This is true if `--step` names the range.
     pub is_chosen_step: bool,
     /// This is true if `--range` names the range.
     pub is_chosen_range: bool,
@@ -206,6 +232,12 @@ impl Tables {
     #[inline]
     pub fn thread_of(&self, call: &CallRow) -> &ThreadRow {
         &self.threads[call.thread as usize]
+    }
+
+    /// Returns what the ranges and the stack around the launch of `work` mean.
+    #[inline]
+    pub fn meanings_of(&self, work: &WorkRow) -> Meanings {
+        self.ranges.meanings(work.range) | self.stacks.meanings(work.stack)
     }
 
     /// Gives new numbers to any pids and GPUs that `numbers` has already given to other tables.

@@ -1,39 +1,52 @@
 //! Blames each moment in which a worker's GPU computed nothing on one thing.
 //!
-//! The hard part is a host that launches late. A healthy host runs ahead of its GPU, and that lead
-//! hides its slow moments. A call that blocks for 10 ms takes that much of the lead away, so it is
-//! blamed for up to 10 ms of the lateness that follows it.
+//! The hard part is a host that launches late. That time goes to the first of these that has it:
+//!
+//! 1. What the trace shows holding the host up just then: see [`HostTime`].
+//! 2. For a stall, the range or function that the host was in: see [`StallPlaces`].
+//! 3. An earlier blocking call, if the lead that it took would have hidden it: see [`LostLead`].
+//! 4. The host's own code, which was not recorded, or the pace of its launches.
 
-use std::cmp::Reverse;
 use std::mem;
 
-use super::idle::{self, Gap, GapExplainer, IdleCause};
+use super::host_time::HostTime;
+use super::idle::{self, Gap, GapExplainer, IdleCause, MIN_HELD_BACK};
+use super::lost_lead::LostLead;
 use super::overlap::Overlap;
-use super::suspect::{Suspect, is_loading_range};
+use super::stalls::StallPlaces;
+use super::suspect::Suspect;
 use super::view::View;
 use super::waste::{Blame, MIN_STALL, Waste, WasteTotals};
 use super::worker::Worker;
-use crate::analysis::interval_map::IntervalMap;
-use crate::analysis::tables::call_tree::StackId;
-use crate::analysis::tables::kinds::SetupCall;
+use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::tables::range_tree::RangeNode;
-use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables, UNKNOWN_BYTES, WorkRow};
-use crate::trace::activity::{Direction, Interval, MILLISECOND, Nanos, ThreadId};
+use crate::analysis::tables::rows::Tables;
+use crate::trace::activity::{Interval, Nanos, ThreadId};
 
-/// Work that waits for longer than this after its launch is not merely on its way to the GPU.
-const MIN_HELD_BACK: Nanos = MILLISECOND / 2;
-/// A copy costs only what the wait for it costs, unless it has this size. Where the trace gives no
-/// size, the copy must last this long instead.
-const LARGE_COPY_BYTES: u64 = 128 << 10;
-const LARGE_COPY_TIME: Nanos = 20_000;
-
-/// Returns all the wasted time in a worker's steps.
-pub fn attribute_waste<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> WasteTotals {
-    let mut attributor = Attributor::new(view.tables, worker);
+/// Returns all of a worker's wasted time. The parts of it in `watched` are also kept one by one.
+pub fn attribute_waste<'v>(
+    view: &'v View<'v>,
+    worker: &Worker<'v>,
+    watched: Option<Interval>,
+) -> WasteTotals {
+    let mut attributor = Attributor::new(view.tables, worker, watched);
     let explainer = GapExplainer::new(view, worker.list);
-    for span in worker.steps.unbroken_spans() {
-        attributor.begin_window(worker.list.window_at(span.start));
+    let steps = &worker.steps;
+    let mut first_steady = steps.first_after_start_up();
+    for span in steps.recorded_spans(worker.list) {
+        attributor.lead.restart(worker.list.window_at(span.start).start);
         for gap in idle::gaps_in_span(view, worker.list, span) {
+            if let Some(step) = first_steady.take_if(|step| step.time.start <= gap.time.start) {
+                attributor.lead.restart(step.on_host.start);
+            }
+            // The GPU waits before its first kernel only from its first work or step on, and after
+            // its last kernel only until the end of a real step.
+            attributor.judged = match gap.next {
+                None if !steps.were_found() => Interval::default(),
+                Some(_) if gap.time.start > span.start => span,
+                _ => steps.span(),
+            };
+            attributor.totals.add_idle_time(steps, gap.time);
             attributor.attribute_gap(gap, &explainer);
         }
     }
@@ -41,7 +54,7 @@ pub fn attribute_waste<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> WasteTota
     let overlap = Overlap::of(view, view.works_in_scope(worker.list));
     for &(time, kernel) in overlap.communication.entries() {
         let blame = Blame::on_work(Waste::ExposedCommunication, kernel);
-        overlap.for_each_exposed(time, |part| totals.add_to_steps(&worker.steps, part, blame));
+        overlap.for_each_exposed(time, |part| totals.add(steps, part, blame));
     }
     totals
 }
@@ -50,16 +63,13 @@ pub fn attribute_waste<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> WasteTota
 struct Attributor<'a, 'v> {
     tables: &'a Tables,
     worker: &'a Worker<'v>,
-    process: &'a ProcessRow,
     totals: WasteTotals,
-    /// These calls are themselves to blame for any lateness while they last.
-    slow_calls: IntervalMap<Blame>,
-    /// These calls took the host's lead away and have not been reached yet. The earliest is last.
-    blocking_calls: Vec<(Interval, Blame)>,
-    /// How much lateness the blocking calls so far can still be blamed for, and the latest of them.
-    lost_lead: Nanos,
-    last_blocking_call: Option<Blame>,
-    uploads: Vec<Upload>,
+    host_time: HostTime<'a>,
+    stalls: StallPlaces<'a>,
+    lead: LostLead,
+    compares_ranks: bool,
+    /// In the current gap, only large copies count outside this time.
+    judged: Interval,
     /// In these parts of the current gap, the host had not launched the next kernel yet.
     late_parts: Vec<Interval>,
     /// These parts are short waits after the launch. They count against the host only if it was
@@ -67,63 +77,43 @@ struct Attributor<'a, 'v> {
     queued_parts: Vec<Interval>,
 }
 
-/// A copy from the host to the GPU.
-struct Upload {
-    launched: Nanos,
-    bytes: u64,
-}
-
 /// The longest time in a gap for which the launching thread slept, and the thread that woke it.
 type LongestSleep = Option<(Nanos, ThreadId)>;
 
 impl<'a, 'v> Attributor<'a, 'v> {
-    fn new(tables: &'a Tables, worker: &'a Worker<'v>) -> Self {
+    fn new(tables: &'a Tables, worker: &'a Worker<'v>, watched: Option<Interval>) -> Self {
         let process = &tables.processes[worker.process];
-        let (mut slow_calls, mut uploads) = (Vec::new(), Vec::new());
-        for call in &process.calls {
-            let copy = tables.work_at(call.work).filter(|work| tables.type_of(work).is_transfer());
-            if let Some(copy) = copy
-                && tables.type_of(copy).copies(Direction::HostToDevice)
-            {
-                uploads.push(Upload { launched: call.time.start, bytes: copy.bytes });
+        let mut host_time = HostTime::new(tables, process);
+        let syncs = worker.syncs.iter().filter(|sync| sync.holds_launches).map(|sync| {
+            let blame = Blame::on_call(Waste::Synchronization, sync.call);
+            (sync.time_losing_lead(), Blame { stack: sync.stack, ..blame })
+        });
+        let others = mem::take(&mut host_time.blocking_calls).into_iter();
+        let others = others.map(|(call, waste)| (call.time, Blame::on_call(waste, call)));
+        let waits_in_jax = process.function_calls.iter().filter_map(|call| {
+            let suspect = Suspect::Function(call.function);
+            let is_wait = suspect.own_meanings(tables).has(Meaning::WaitingForResult);
+            if is_wait {
+                Some((call.time, Blame::on_host(Waste::Synchronization, suspect)))
+            } else {
+                None
             }
-            if !tables.thread_of(call).launches_kernels {
-                continue;
-            }
-            let blame = match (tables.call_type_of(call).setup, copy) {
-                (Some(SetupCall::Allocation), _) => Blame::on_call(Waste::Allocation, call),
-                (Some(SetupCall::ModuleLoad), _) => Blame::on_call(Waste::ModuleLoad, call),
-                (None, Some(copy)) if is_large(copy) && tables.type_of(copy).is_pageable() => {
-                    Blame::on_work(Waste::PageableCopy, copy)
-                }
-                (None, _) => continue,
-            };
-            slow_calls.push((call.time, blame));
-        }
-        let syncs = worker.syncs.iter().filter(|sync| sync.holds_launches);
-        let syncs =
-            syncs.map(|sync| (sync.time, Blame::on_call(Waste::Synchronization, sync.call)));
-        let mut blocking_calls = Vec::from_iter(syncs.chain(slow_calls.iter().copied()));
-        blocking_calls.sort_by_key(|&(time, blame)| Reverse((time.start, blame.waste)));
+        });
         Self {
             tables,
             worker,
-            process,
-            totals: WasteTotals::new(&worker.steps),
-            slow_calls: IntervalMap::new(slow_calls),
-            blocking_calls,
-            lost_lead: 0,
-            last_blocking_call: None,
-            uploads,
+            totals: WasteTotals::new(watched),
+            host_time,
+            stalls: StallPlaces::new(tables, process, worker.steps.median),
+            lead: LostLead::new(
+                syncs.chain(others).chain(waits_in_jax).collect(),
+                worker.steps.median,
+            ),
+            compares_ranks: !process.collectives.is_empty() || process.has_host_collectives,
+            judged: Interval::default(),
             late_parts: Vec::new(),
             queued_parts: Vec::new(),
         }
-    }
-
-    /// A call before a pause in the recording cannot be blamed for what happens after it.
-    fn begin_window(&mut self, window: Interval) {
-        while self.blocking_calls.pop_if(|(time, _)| time.start < window.start).is_some() {}
-        (self.lost_lead, self.last_blocking_call) = (0, None);
     }
 
     #[inline]
@@ -132,192 +122,163 @@ impl<'a, 'v> Attributor<'a, 'v> {
         let mut longest_sleep: LongestSleep = None;
         let on_next_kernel = |waste| match gap.next {
             Some(next) => Blame::on_work(waste, next),
-            None => Blame { waste, suspect: Suspect::Range(RangeNode::ROOT), stack: StackId::ROOT },
+            None => Blame::on_host(waste, Suspect::Range(RangeNode::ROOT)),
         };
-        explainer.explain(gap, |time, cause| match cause {
-            IdleCause::HostLate(status) => {
-                // Launching threads wake each other all the time, as autograd's and its caller do.
-                if let Some(waker) = status.woken_by
-                    && !tables.schedule.launches_kernels(waker)
-                {
-                    longest_sleep = longest_sleep.max(Some((time.duration(), waker)));
+        explainer.explain(gap, |whole, cause| {
+            let time = whole.intersection(self.judged);
+            match cause {
+                // A copy within the GPU, or a fill, is useful work like any kernel.
+                IdleCause::Copy(Some(copy)) if !tables.type_of(copy).is_transfer() => {}
+                IdleCause::Copy(Some(copy)) if copy.is_large() => {
+                    let is_pageable = tables.type_of(copy).is_pageable();
+                    let waste = if is_pageable { Waste::PageableCopy } else { Waste::ExposedCopy };
+                    self.attribute(whole, Blame::on_work(waste, copy));
                 }
-                self.late_parts.push(time);
-            }
-            // A copy within the GPU, or a fill, is useful work like any kernel.
-            IdleCause::Copy(Some(copy)) if !tables.type_of(copy).is_transfer() => {}
-            IdleCause::Copy(Some(copy)) if is_large(copy) => {
-                let is_pageable = tables.type_of(copy).is_pageable();
-                let waste = if is_pageable { Waste::PageableCopy } else { Waste::ExposedCopy };
-                self.attribute(time, Blame::on_work(waste, copy));
-            }
-            IdleCause::OtherProcess => self.attribute(time, on_next_kernel(Waste::OtherProcess)),
-            IdleCause::NoLaunch => {}
-            IdleCause::Copy(_)
-            | IdleCause::OtherStream
-            | IdleCause::UnknownEvent
-            | IdleCause::Latency => {
-                if time.duration() >= MIN_HELD_BACK {
-                    self.attribute(time, on_next_kernel(Waste::HeldBack));
-                } else {
-                    self.queued_parts.push(time);
+                _ if time.duration() == 0 => {}
+                IdleCause::HostLate(status) => {
+                    // Launching threads wake each other all the time, as autograd's and its caller
+                    // do.
+                    if let Some(waker) = status.woken_by
+                        && !tables.schedule.launches_kernels(waker)
+                    {
+                        longest_sleep = longest_sleep.max(Some((time.duration(), waker)));
+                    }
+                    self.late_parts.push(time);
+                }
+                IdleCause::OtherProcess => {
+                    self.attribute(time, on_next_kernel(Waste::OtherProcess))
+                }
+                IdleCause::NoLaunch => self.attribute(time, on_next_kernel(Waste::UnknownLaunch)),
+                IdleCause::Copy(_)
+                | IdleCause::OtherStream
+                | IdleCause::UnknownEvent
+                | IdleCause::Latency => {
+                    if time.duration() >= MIN_HELD_BACK {
+                        self.attribute(time, on_next_kernel(Waste::HeldBack));
+                    } else {
+                        self.queued_parts.push(time);
+                    }
                 }
             }
         });
-        if !self.late_parts.is_empty() {
-            self.attribute_lateness(gap, longest_sleep);
-        }
-        self.queued_parts.clear();
-    }
-
-    fn attribute_lateness(&mut self, gap: Gap<'_>, longest_sleep: LongestSleep) {
-        let steps = &self.worker.steps;
-        while let Some((time, blame)) =
-            self.blocking_calls.pop_if(|(time, _)| time.start < gap.time.end)
-        {
-            self.lost_lead = self.lost_lead.saturating_add(time.duration()).min(steps.median);
-            self.last_blocking_call = Some(blame);
-        }
-        // The parts in slow calls go to those calls, and the rest is the host's own lateness.
-        let (mut parts, mut in_slow_calls) = (mem::take(&mut self.queued_parts), Vec::new());
-        for time in self.late_parts.drain(..) {
-            self.slow_calls.split(time, |time, call| match call {
-                Some(blame) => in_slow_calls.push((time, blame)),
-                None => parts.push(time),
-            });
-        }
-        for (time, blame) in in_slow_calls {
-            self.lost_lead = self.lost_lead.saturating_sub(time.duration());
-            self.attribute(time, blame);
-        }
-
-        let lateness: Nanos = parts.iter().map(|part| part.duration()).sum();
-        let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
-        let (waste, suspect) = match longest_sleep {
-            _ if lateness < MIN_STALL => {
-                let range = gap.next.map_or(RangeNode::ROOT, |next| next.range);
-                (Waste::LaunchBound, Suspect::Range(range))
+        let mut parts = mem::take(&mut self.queued_parts);
+        if self.late_parts.is_empty() {
+            for &part in &parts {
+                self.totals.add(&self.worker.steps, part, on_next_kernel(Waste::ShortGaps));
             }
-            Some((slept, waker)) if slept * 2 >= lateness => {
-                (Waste::InputStall, Suspect::Thread(waker))
-            }
-            _ => self.classify_stall(gap.time, next_launch, lateness),
-        };
-        let stack = next_launch.map_or(StackId::ROOT, |launch| launch.stack);
-        let blame = Blame { waste, suspect, stack };
-        let mut stacks_around = [StackId::ROOT, stack];
-        if lateness >= MIN_STALL
-            && self.compares_ranks()
-            && let Some(stacks) =
-                next_launch.and_then(|launch| self.longest_silence(gap.time, launch))
-        {
-            stacks_around = stacks;
-        }
-        for &part in &parts {
-            let [before, after] = stacks_around;
-            self.add_for_rank_comparison(part, Blame { stack: after, ..blame }, before);
-            // An earlier blocking call is not blamed for an input stall. That would have happened
-            // anyway, because no lead lasts for long if input comes more slowly than it is used.
-            let lead =
-                if waste == Waste::InputStall { 0 } else { self.lost_lead.min(part.duration()) };
-            let lead_end = part.start + lead;
-            if lead > 0
-                && let Some(call) = self.last_blocking_call
-            {
-                self.totals.add_to_steps(steps, Interval::new(part.start, lead_end), call);
-            }
-            self.totals.add_to_steps(steps, Interval::new(lead_end, part.end), blame);
-            self.lost_lead = self.lost_lead.saturating_sub(part.duration());
+        } else {
+            self.attribute_lateness(gap, &mut parts, longest_sleep);
         }
         // The allocation is kept for the next gap.
+        parts.clear();
         self.queued_parts = parts;
     }
 
-    /// Tells a stall for input from any other, where the scheduler's events do not.
-    fn classify_stall(
-        &self,
-        gap: Interval,
-        next_launch: Option<&CallRow>,
-        lateness: Nanos,
-    ) -> (Waste, Suspect) {
-        let (tree, range) = (&self.tables.ranges, self.range_around(gap));
-        if let Some(loader) = tree.ancestry(range).find(|&node| is_loading_range(tree.name(node))) {
-            return (Waste::InputStall, Suspect::Range(loader));
-        }
-        // The stall ends with the launch. A shared GPU may start the kernel long after that.
-        let stall_end = next_launch.map_or(gap.end, |launch| launch.time.end.min(gap.end));
-        // With no other sign, a stall is taken to be for input if data goes to the GPU as it ends.
-        let middle = gap.start + gap.duration() / 2;
-        let (earlier, later) =
-            self.uploads.split_at(self.uploads.partition_point(|upload| upload.launched < middle));
-        let ends_in_upload = later.first().is_some_and(|upload| {
-            // A small upload soon after a larger one is an operator's temporary, not the batch.
-            let follows_batch = earlier.last().is_some_and(|batch| {
-                gap.start.saturating_sub(batch.launched) < lateness / 4
-                    && batch.bytes > upload.bytes
+    /// `parts` has the gap's short waits after the launch, which go with the host's own lateness.
+    fn attribute_lateness(&mut self, gap: Gap<'_>, parts: &mut Vec<Interval>, sleep: LongestSleep) {
+        self.lead.advance(gap.time.end);
+        let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
+        let late = self.late_parts[0].union(self.late_parts[self.late_parts.len() - 1]);
+        let waker = sleep.filter(|&(slept, _)| slept >= MIN_STALL.max(late.duration() / 2));
+        let waker = waker.map(|(_, thread)| Suspect::Thread(thread));
+        let (queued, mut explained) = (parts.len(), Vec::new());
+        for time in self.late_parts.drain(..) {
+            let launcher = next_launch.map(|launch| launch.thread);
+            self.host_time.split(time, launcher, |time, blame| match blame {
+                Some(blame) => explained.push((time, blame)),
+                None => parts.push(time),
             });
-            upload.launched <= stall_end
-                || (upload.launched - stall_end < lateness / 4 && !follows_batch)
-        });
-        let is_input = ends_in_upload && self.lost_lead < lateness;
-        (if is_input { Waste::InputStall } else { Waste::HostStall }, Suspect::Range(range))
+        }
+        for (time, mut blame) in explained {
+            if let (Waste::InputStall, Some(waker)) = (blame.waste, waker) {
+                blame.suspect = waker;
+            }
+            self.attribute_despite_lead(time, blame);
+        }
+
+        let own: Nanos = parts[queued..].iter().map(|part| part.duration()).sum();
+        if own < MIN_STALL {
+            let range = gap.next.map_or(RangeNode::ROOT, |next| next.range);
+            let mut blame = Blame::on_host(Waste::LaunchBound, Suspect::Range(range));
+            blame.stack = next_launch.map_or(blame.stack, |launch| launch.stack);
+            parts.iter().for_each(|&part| self.attribute_behind_lead(part, blame));
+        } else {
+            self.attribute_stall(late, parts, waker);
+        }
     }
 
-    /// Returns the innermost range in which a launching thread spent most of `gap`. A range around
-    /// many steps would say nothing, so it does not count.
-    fn range_around(&self, gap: Interval) -> RangeNode {
-        const MAX_SEARCHED: usize = 4096;
-        let ranges = &self.process.ranges;
-        let begun = &ranges[..ranges.partition_point(|range| range.time.start < gap.end)];
-        let found = begun.iter().rev().take(MAX_SEARCHED).find(|range| {
-            range.time.intersection(gap).duration() > gap.duration() / 2
-                && range.time.duration() / 2 <= self.worker.steps.median.max(gap.duration())
-                && self.tables.threads[range.thread as usize].launches_kernels
-        });
-        found.map_or(RangeNode::ROOT, |range| range.node)
+    fn attribute_stall(
+        &mut self,
+        stall: Interval,
+        parts: &mut Vec<Interval>,
+        waker: Option<Suspect>,
+    ) {
+        let (tables, mut place) = (self.tables, self.stalls.of(stall));
+        if let Some(waker) = waker {
+            let is_input = waker.own_meanings(tables).has(Meaning::Loading);
+            let waste = if is_input { Waste::InputStall } else { Waste::HostStall };
+            place.named = vec![(stall, Blame { waste, suspect: waker, ..place.unnamed })];
+        }
+        for (span, blame) in place.named {
+            for part in mem::take(parts) {
+                let covered = part.intersection(span);
+                if covered.duration() == 0 {
+                    parts.push(part);
+                    continue;
+                }
+                self.attribute_despite_lead(covered, blame);
+                let around = [
+                    Interval::new(part.start, covered.start),
+                    Interval::new(covered.end, part.end),
+                ];
+                parts.extend(around.into_iter().filter(|rest| rest.duration() > 0));
+            }
+        }
+        // The GPU would have waited for a stall that outlasts the lead even with no blocking call.
+        // A lead could hide it only behind the next step, and a server needs each token first.
+        let rest: Nanos = parts.iter().map(|part| part.duration()).sum();
+        let steps = &self.worker.steps;
+        let would_be_hidden =
+            rest <= self.lead.remaining() && steps.were_found() && !steps.is_serving;
+        for &part in &*parts {
+            if would_be_hidden {
+                self.attribute_behind_lead(part, place.unnamed);
+            } else {
+                self.attribute_despite_lead(part, place.unnamed);
+            }
+        }
     }
 
-    /// Finds the longest time in `gap`, up to `launch`, in which the host made no call. Returns the
-    /// stacks of the calls before and after it.
-    fn longest_silence(&self, gap: Interval, launch: &CallRow) -> Option<[StackId; 2]> {
-        let calls = &self.process.calls;
-        let begun = &calls[..calls.partition_point(|call| call.time.start <= launch.time.start)];
-        let latest_first =
-            || begun.iter().rev().filter(|call| self.tables.thread_of(call).launches_kernels);
-        let (after, before) = latest_first()
-            .zip(latest_first().skip(1))
-            .take_while(|(after, _)| after.time.start > gap.start)
-            .max_by_key(|(after, before)| after.time.start.saturating_sub(before.time.end))?;
-        Some([before.stack, after.stack])
+    /// Blames the call that took the host's lead for as much of `time` as that lead would have
+    /// hidden.
+    #[inline]
+    fn attribute_behind_lead(&mut self, time: Interval, blame: Blame) {
+        self.add_for_rank_comparison(time, blame);
+        let steps = &self.worker.steps;
+        let rest = self.lead.spend(time, |hidden, call| self.totals.add(steps, hidden, call));
+        self.totals.add(steps, rest, blame);
     }
 
-    fn compares_ranks(&self) -> bool {
-        !self.process.collectives.is_empty() || self.process.has_host_collectives
+    /// Blames no earlier call for `time`, although it too would have used up the lead.
+    fn attribute_despite_lead(&mut self, time: Interval, blame: Blame) {
+        self.lead.spend(time, |_, _| {});
+        self.attribute(time, blame);
     }
 
     #[inline]
     fn attribute(&mut self, time: Interval, blame: Blame) {
-        self.add_for_rank_comparison(time, blame, StackId::ROOT);
-        self.totals.add_to_steps(&self.worker.steps, time, blame);
+        self.add_for_rank_comparison(time, blame);
+        self.totals.add(&self.worker.steps, time, blame);
     }
 
     #[inline]
-    fn add_for_rank_comparison(&mut self, time: Interval, blame: Blame, stack_before: StackId) {
-        if self.compares_ranks() {
+    fn add_for_rank_comparison(&mut self, time: Interval, blame: Blame) {
+        if self.compares_ranks {
             let steady = time.intersection(self.worker.steps.steady_span());
-            *self.totals.time_by_activity.entry((blame, stack_before)).or_default() +=
-                steady.duration();
+            *self.totals.time_by_activity.entry(blame).or_default() += steady.duration();
             if steady.duration() >= MIN_STALL / 2 {
-                self.totals.stalls.push((steady, blame, stack_before));
+                self.totals.stalls.push((steady, blame));
             }
         }
-    }
-}
-
-fn is_large(copy: &WorkRow) -> bool {
-    if copy.bytes == UNKNOWN_BYTES {
-        copy.time.duration() >= LARGE_COPY_TIME
-    } else {
-        copy.bytes >= LARGE_COPY_BYTES
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! The path is walked backwards from the end of the step. From some work, it goes to whichever came
 //! last: its launch, the work before it on its stream, or the work that it waited for. From the
-//! host, it goes to the last work that blocked the host.
+//! host, it goes to the last work that blocked the host, or that the host was watching.
 
 use serde::Serialize;
 
@@ -12,7 +12,13 @@ use crate::analysis::tables::rows::{Tables, WorkRow};
 use crate::analysis::time_span::TimeSpan;
 use crate::trace::activity::{Interval, Nanos};
 
-/// The four parts add up to the step. The names of the fields are keys of `--json`.
+/// Work that nothing holds back starts within this time of its launch.
+const MAX_LAUNCH_LATENCY: Nanos = 50_000;
+/// A host that launches nothing for this long, and then launches just as some work ends or while
+/// that runs, is taken to have been watching that work.
+const MIN_WATCH: Nanos = 200_000;
+
+/// The five parts add up to the step. The names of the fields are keys of `--json`.
 #[derive(Debug, Serialize)]
 pub struct CriticalPath {
     #[serde(flatten)]
@@ -24,6 +30,8 @@ pub struct CriticalPath {
     pub communication_ns: Nanos,
     pub copies_ns: Nanos,
     pub host_ns: Nanos,
+    /// In this time the next work on the path had been launched, and had not begun.
+    pub waiting_ns: Nanos,
 }
 
 struct BackwardWalk<'a> {
@@ -31,8 +39,8 @@ struct BackwardWalk<'a> {
     worker: &'a Worker<'a>,
     /// The work of the step, in order of end.
     works: Vec<&'a WorkRow>,
-    /// Each copy that blocked its own call, after the time at which it let that call go.
-    blocking_copies: Vec<(Nanos, &'a WorkRow)>,
+    /// Each work that held the host with no synchronization, after the time at which it let go.
+    blockers: Vec<(Nanos, &'a WorkRow)>,
     /// The walk has not reached this first part of the step yet.
     unexplained: Interval,
     path: CriticalPath,
@@ -42,15 +50,16 @@ impl CriticalPath {
     /// Finds the path through the last step that has the median length.
     pub fn of<'v>(view: &'v View<'v>, worker: &Worker<'v>) -> Self {
         let (tables, steps) = (view.tables, &worker.steps);
-        let step = steps.steady().rfind(|&step| steps.duration(step) == steps.median).unwrap_or(0);
+        let step = steps.typical();
         let time = steps.all[step].time;
         let is_in_step = |work: &&WorkRow| work.time.end > time.start && work.time.start < time.end;
         let mut works = Vec::from_iter(view.all_works(worker.list).filter(is_in_step));
         works.sort_by_key(|work| work.time.end);
-        let mut blocking_copies = Vec::from_iter(works.iter().filter_map(|&copy| {
+        let mut blockers = Vec::from_iter(works.iter().filter_map(|&copy| {
             Some((blocked_launch(tables, copy)?.end.min(copy.time.end), copy))
         }));
-        blocking_copies.sort_by_key(|&(released, _)| released);
+        blockers.extend(watched_works(tables, &works));
+        blockers.sort_by_key(|&(released, _)| released);
         let path = Self {
             worker: worker.id,
             step,
@@ -59,9 +68,9 @@ impl CriticalPath {
             communication_ns: 0,
             copies_ns: 0,
             host_ns: 0,
+            waiting_ns: 0,
         };
-        let mut walk =
-            BackwardWalk { tables, worker, works, blocking_copies, unexplained: time, path };
+        let mut walk = BackwardWalk { tables, worker, works, blockers, unexplained: time, path };
 
         // While this is `None`, the path is on the host.
         let mut current = walk.last_ended_by(time.end).filter(|work| work.time.end == time.end);
@@ -94,11 +103,7 @@ impl<'a> BackwardWalk<'a> {
             .max_by_key(|earlier| earlier.time.end)
             .filter(|earlier| earlier.time.end >= launched);
 
-        // The short time between two pieces of work counts for the later one. The time between a
-        // launch and its work counts for the host.
-        let start =
-            previous.map_or(work.time.start, |previous| previous.time.end.min(work.time.start));
-        let length = self.go_back_to(start);
+        let length = self.go_back_to(work.time.start);
         let work_type = tables.type_of(work);
         if work_type.is_communication {
             self.path.communication_ns += length;
@@ -106,6 +111,11 @@ impl<'a> BackwardWalk<'a> {
             self.path.copies_ns += length;
         } else {
             self.path.compute_ns += length;
+        }
+        // The usual short time between a launch and its work counts for the host.
+        let ready = previous.map_or(launched, |previous| previous.time.end);
+        if previous.is_some() || work.time.start.saturating_sub(ready) > MAX_LAUNCH_LATENCY {
+            self.path.waiting_ns += self.go_back_to(ready);
         }
         previous
     }
@@ -121,10 +131,10 @@ impl<'a> BackwardWalk<'a> {
             self.last_ended_by(sync.time.end)
                 .filter(|work| work.time.end > sync.time.start && work.time.start < now)
         });
-        let released = self.blocking_copies.partition_point(|&(released, _)| released <= now);
-        let mut copies = self.blocking_copies[..released].iter().copied();
-        let copy = copies.rfind(|(_, copy)| copy.time.start < now);
-        let blockers = awaited.map(|work| (work.time.end, work)).into_iter().chain(copy);
+        let released = self.blockers.partition_point(|&(released, _)| released <= now);
+        let other =
+            self.blockers[..released].iter().copied().rfind(|(_, work)| work.time.start < now);
+        let blockers = awaited.map(|work| (work.time.end, work)).into_iter().chain(other);
         let blocker = blockers.max_by_key(|&(released, _)| released);
         self.path.host_ns += self.go_back_to(blocker.map_or(0, |(released, _)| released));
         blocker.map(|(_, work)| work)
@@ -140,6 +150,26 @@ impl<'a> BackwardWalk<'a> {
         self.unexplained.end = time.clamp(start, end);
         end - self.unexplained.end
     }
+}
+
+/// Returns each work that kept the GPU busy while the host was silent, up to the host's next launch,
+/// after the time of that launch. A host that polls the GPU or its memory makes no blocking call.
+fn watched_works<'a>(tables: &Tables, works: &[&'a WorkRow]) -> Vec<(Nanos, &'a WorkRow)> {
+    let launches = works.iter().filter_map(|work| Some(tables.launch_of(work)?.time));
+    let mut launches = Vec::from_iter(launches);
+    launches.sort();
+    let mut watched = Vec::new();
+    for pair in
+        launches.windows(2).filter(|pair| pair[1].start.saturating_sub(pair[0].end) >= MIN_WATCH)
+    {
+        let launched = pair[1].start;
+        let unfinished = works
+            .partition_point(|work| work.time.end < launched.saturating_sub(MAX_LAUNCH_LATENCY));
+        if let Some(&work) = works.get(unfinished).filter(|work| work.time.start < launched) {
+            watched.push((launched.min(work.time.end), work));
+        }
+    }
+    watched
 }
 
 /// If `work` is a copy that began while its call was still waiting for it, returns that call's

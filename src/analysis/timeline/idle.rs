@@ -8,7 +8,10 @@ use super::view::{View, WorkList};
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::tables::rows::{Tables, WorkRow};
 use crate::analysis::tables::schedule::ThreadStatus;
-use crate::trace::activity::{Coverage, Interval, Nanos, ThreadState};
+use crate::trace::activity::{Coverage, Interval, MILLISECOND, Nanos, ThreadState};
+
+/// Work that waits for longer than this after its launch is not merely on its way to the GPU.
+pub const MIN_HELD_BACK: Nanos = MILLISECOND / 2;
 
 /// A time in which no kernel ran.
 #[derive(Clone, Copy)]

@@ -1,19 +1,32 @@
-//! What happened when: a trace's steps, the gaps in them, and what is to blame for each gap.
+//! What happened when: a trace's phases and steps, the gaps in them, and what is to blame for each.
 //!
 //! Most of this is about one [`worker::Worker`], which is one process on one GPU.
 
 pub mod attribution;
 pub mod counters;
 pub mod critical_path;
+mod host_time;
 pub mod idle;
+mod interruptions;
+pub mod latencies;
+mod layers;
+mod lost_lead;
+mod optimizers;
 pub mod overlap;
+pub mod phase_times;
+pub mod phases;
 mod repetition;
 mod shared_gpu;
+mod stalls;
 mod step_bounds;
+pub mod step_kinds;
+mod step_layout;
+pub mod step_picture;
 pub mod step_times;
 pub mod steps;
 pub mod suspect;
 pub mod syncs;
+mod unusual_steps;
 pub mod view;
 pub mod waste;
 pub mod worker;

@@ -12,10 +12,12 @@ use rustc_hash::FxHashMap;
 /// then, while the start and the end of a step have more.
 const AGREEING_PAIRS: usize = 4;
 const MIN_REPEATS: usize = 2;
+/// Steps that are less than half of the run must repeat this often.
+const MIN_REPEATS_OF_A_SHORT_RUN: usize = 10;
 /// A pair that repeats more often than this belongs to an inner loop.
 const MAX_REPEATS: usize = 250_000;
 
-/// A pair of kernels that recurs steadily through most of the run.
+/// A pair of kernels that recurs steadily.
 struct PeriodicPair<'a> {
     /// The median distance from one of its positions to the next.
     period: usize,
@@ -31,8 +33,15 @@ pub fn cuts(sequence: &[u32]) -> Option<Vec<usize>> {
     for (position, pair) in (0..).zip(sequence.windows(2)) {
         positions.entry(pair).or_default().push(position);
     }
-    let periodic = positions.values().filter_map(|pair| PeriodicPair::new(pair, sequence.len()));
-    let mut pairs = Vec::from_iter(periodic);
+    let mut pairs = Vec::from_iter(positions.values().filter_map(|pair| PeriodicPair::new(pair)));
+    // The steps are most of the run. Failing that, they are what runs on to its end, after a
+    // start-up that tuned its kernels and so launched more of them than the steps do.
+    let covers_most = |pair: &PeriodicPair<'_>| pair.coverage() * 2 >= sequence.len();
+    if pairs.iter().any(covers_most) {
+        pairs.retain(covers_most);
+    } else {
+        pairs.retain(|pair| pair.ends_the_run(sequence.len()));
+    }
     pairs.sort_by_key(|pair| (Reverse(pair.period), pair.positions[0]));
     let groups = || pairs.chunk_by(|pair, next| is_about(next.period, pair.period));
     let agreed = groups().find(|group| group.len() >= AGREEING_PAIRS);
@@ -62,8 +71,8 @@ pub fn cuts(sequence: &[u32]) -> Option<Vec<usize>> {
 }
 
 impl<'a> PeriodicPair<'a> {
-    /// Returns `None` unless the positions are steady, and cover at least half of `total`.
-    fn new(positions: &'a [u32], total: usize) -> Option<Self> {
+    /// Returns `None` unless the positions are steady.
+    fn new(positions: &'a [u32]) -> Option<Self> {
         let mut distances =
             Vec::from_iter(positions.windows(2).map(|two| (two[1] - two[0]) as usize));
         if !(MIN_REPEATS..=MAX_REPEATS).contains(&distances.len()) {
@@ -73,8 +82,20 @@ impl<'a> PeriodicPair<'a> {
         let period = *distances.select_nth_unstable(middle).1;
         let repeats = distances.iter().filter(|&&distance| is_about(distance, period)).count();
         let is_steady = repeats >= MIN_REPEATS && repeats * 3 >= distances.len() * 2;
-        let covers_most = (repeats + 1) * period * 2 >= total;
-        if is_steady && covers_most { Some(Self { period, repeats, positions }) } else { None }
+        if is_steady { Some(Self { period, repeats, positions }) } else { None }
+    }
+
+    /// Returns how many kernels its periods hold.
+    fn coverage(&self) -> usize {
+        (self.repeats + 1) * self.period
+    }
+
+    /// Returns whether the pair repeats many times, and until the end of `total` kernels.
+    fn ends_the_run(&self, total: usize) -> bool {
+        let after = total - self.positions[self.positions.len() - 1] as usize;
+        self.repeats >= MIN_REPEATS_OF_A_SHORT_RUN
+            && self.coverage() * 20 >= total
+            && after <= self.period * 2
     }
 
     /// Returns whether this pair keeps its period through the whole of a longer one. If it does,
@@ -125,6 +146,12 @@ mod tests {
         let tokens =
             ["12", "34", "56", "78"].map(|variant| format!("ef{}{variant}gh", "abc".repeat(9)));
         assert_eq!(lengths(&tokens.concat().repeat(4)), Some((29, vec![33; 15])));
+    }
+
+    #[test]
+    fn steps_are_found_after_a_start_up_that_outnumbers_them() {
+        let tuning = String::from_iter(('α'..='ω').flat_map(|kernel| [kernel; 20]));
+        assert_eq!(lengths(&(tuning + &"abcde".repeat(20))), Some((500, vec![5; 20])));
     }
 
     #[test]

@@ -1,85 +1,144 @@
-//! Finds the times on the host at which steps begin and end, from ranges or from repetition.
+//! Finds the times on the host at which steps were made, from ranges or from repetition.
 
+use super::layers::are_layers;
+use super::optimizers::steps_between_optimizers;
 use super::repetition;
 use super::view::{View, WorkList};
-use crate::analysis::tables::range_tree::StepMarker;
-use crate::analysis::tables::rows::RangeRow;
-use crate::trace::activity::{Interval, Name, Nanos};
+use crate::analysis::statistics::saturating_sum;
+use crate::analysis::tables::range_names::StepMarker;
+use crate::analysis::tables::rows::{RangeRow, WorkRow};
+use crate::trace::activity::{Direction, GraphNames, Interval, Name, Nanos};
 
-/// One list for each recorded window that has steps. A list has the time at which the window's
-/// first step begins, and then the time at which each of its steps ends.
-pub type StepBounds = Vec<Vec<Nanos>>;
+/// The steps that one kind of range marks.
+pub struct MarkedSteps {
+    /// The name that most of the ranges have.
+    pub name: Name,
+    pub steps: Vec<Interval>,
+}
 
-/// Returns the name and the bounds of each kind of range that marks steps, the most reliable first.
-pub fn from_ranges(view: &View<'_>, list: &WorkList) -> Vec<(Name, StepBounds)> {
+/// Returns the steps that each kind of range marks, the most reliable kind first.
+pub fn from_ranges<'a>(
+    view: &'a View<'_>,
+    list: &'a WorkList,
+) -> impl Iterator<Item = MarkedSteps> + 'a {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Candidate {
+        Chosen,
+        Numbered,
+        Marked(StepMarker),
+    }
+    use Candidate::*;
     let tree = &view.tables.ranges;
     let ranges = list.process.map_or(&[][..], |process| &view.tables.processes[process].ranges);
     // A name such as "step" may mean something else, so it must come twice to be believed.
     let candidates = [
-        (None, 1),
-        (Some(StepMarker::ProfilerStep), 1),
-        (Some(StepMarker::Step), 2),
-        (Some(StepMarker::Optimizer), 2),
+        (Chosen, 1),
+        (Numbered, 1),
+        (Marked(StepMarker::ForwardPass), 1),
+        (Marked(StepMarker::EngineStep), 1),
+        (Marked(StepMarker::ProfilerStep), 1),
+        (Marked(StepMarker::Step), 2),
+        (Marked(StepMarker::Optimizer), 2),
+        (Marked(StepMarker::PrefillOrDecode), 2),
     ];
-    let mut found = Vec::new();
-    for (marker, fewest_steps) in candidates {
-        let is_candidate = |range: &&RangeRow| match marker {
-            None => range.is_chosen_step,
-            marker => tree.step_marker(range.node) == marker,
+    candidates.into_iter().filter_map(move |(candidate, fewest_steps)| {
+        let is_candidate = |range: &&RangeRow| match candidate {
+            Chosen => range.is_chosen_step,
+            Numbered => range.is_numbered_step,
+            Marked(marker) => tree.step_marker(range.node) == Some(marker),
         };
-        let Some(first) = ranges.iter().find(is_candidate) else { continue };
-        let name = tree.name(first.node);
-        let alike = ranges.iter().filter(is_candidate);
-        let mut steps =
-            outermost(alike.filter(|range| range.has_ended && tree.name(range.node) == name));
-        // The optimizer's range is only the end of a step, so a step lies between two such ends.
-        if marker == Some(StepMarker::Optimizer) {
-            steps = steps.windows(2).map(|pair| Interval::new(pair[0].end, pair[1].end)).collect();
+        let mut found = Vec::from_iter(ranges.iter().filter(is_candidate));
+        // A program may have both "batch" and "step", or may number two different loops.
+        if matches!(candidate, Numbered | Marked(StepMarker::Step)) {
+            let first = tree.name(found.first()?.node);
+            found.retain(|range| tree.name(range.node) == first);
         }
-        if steps.len() >= fewest_steps {
-            found.push((name.clone(), group_by_window(list, steps)));
+        found.retain(|range| range.has_ended);
+        found.dedup_by(|later, earlier| later.time.start < earlier.time.end);
+
+        let mut names = Vec::from_iter(found.iter().map(|range| tree.name(range.node)));
+        names.sort();
+        let name = names.chunk_by(PartialEq::eq).max_by_key(|alike| alike.len())?[0].clone();
+        let steps = match candidate {
+            Marked(StepMarker::Optimizer) => steps_between_optimizers(view, list, &found),
+            _ => found.iter().map(|range| range.time).collect(),
+        };
+        // An autoencoder or a reader of images may have a range called "decode" too.
+        let is_doubtful = candidate == Marked(StepMarker::PrefillOrDecode)
+            && !holds_most_launches(view, list, &steps);
+        if steps.len() < fewest_steps || is_doubtful {
+            None
+        } else {
+            Some(MarkedSteps { name, steps })
+        }
+    })
+}
+
+/// Returns whether `steps` hold most of the launches between the first of them and the last.
+fn holds_most_launches(view: &View<'_>, list: &WorkList, steps: &[Interval]) -> bool {
+    let (mut inside, mut between) = (0, 0);
+    for work in view.all_works(list) {
+        let launched = view.tables.launch_time(work);
+        let next = steps.partition_point(|step| step.end <= launched);
+        match steps.get(next) {
+            Some(step) if step.start <= launched => inside += 1,
+            Some(_) if next > 0 => between += 1,
+            _ => {}
         }
     }
-    found
+    inside > between
 }
 
-/// Returns the times of the ranges that do not lie inside another of them.
-fn outermost<'a>(ranges: impl Iterator<Item = &'a RangeRow>) -> Vec<Interval> {
-    let mut times = Vec::from_iter(ranges.map(|range| range.time));
-    times.dedup_by(|later, earlier| later.start < earlier.end);
-    times
-}
-
-/// Returns the bounds of steps that were found in the order in which work was launched.
-pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<StepBounds> {
+/// Returns the steps that show in the order in which kernels were launched.
+pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>> {
     let tables = view.tables;
     // Streams interleave differently from step to step, but launches do not.
     let launched = view.indexes_by_launch(list);
     let work = |position: usize| &tables.works[launched[position] as usize];
-    let types = Vec::from_iter((0..launched.len()).map(|position| work(position).work_type));
-    let step = |cuts: &[usize]| {
-        let [first, last] = [cuts[0], cuts[1] - 1].map(|at| tables.launch_time(work(at)));
-        Interval::new(first, last + 1)
+    let is_whole_replay =
+        Vec::from_iter(tables.work_types.iter().map(|work| GraphNames::is_one(&work.name)));
+    let is_replay = |work: &WorkRow| is_whole_replay[work.work_type as usize];
+    let time_of = |positions: &[u32]| {
+        saturating_sum(positions.iter().map(|&position| work(position as usize).time.duration()))
     };
-    let mut bounds = group_by_window(list, repetition::cuts(&types)?.windows(2).map(step));
-    // Several threads may launch, and then the launches need not be in order of time.
-    bounds.iter_mut().for_each(|window| window.sort());
-    Some(bounds)
-}
-
-/// Within a window, each step begins where the one before it ended. A step that reaches across a
-/// pause was recorded only in part, and is left out.
-fn group_by_window(list: &WorkList, steps: impl IntoIterator<Item = Interval>) -> StepBounds {
-    let mut bounds = StepBounds::new();
-    for step in steps {
-        let window = list.window_at(step.start);
-        if list.window_at(step.end) != window {
-            continue;
-        }
-        match bounds.last_mut() {
-            Some(earlier) if list.window_at(earlier[0]) == window => earlier.push(step.end),
-            _ => bounds.push(vec![step.start, step.end]),
-        }
+    // Copies repeat while a program sets itself up, so only kernels count. A graph that was recorded
+    // whole is only one kernel, and must not be outnumbered by the kernels around it.
+    let mut kernels = Vec::from_iter(0..launched.len() as u32);
+    kernels.retain(|&position| tables.is_kernel(work(position as usize)));
+    let mut replays = kernels.clone();
+    replays.retain(|&position| is_replay(work(position as usize)));
+    if time_of(&replays) > time_of(&kernels) / 2 {
+        kernels = replays;
     }
-    bounds
+
+    let types = Vec::from_iter(kernels.iter().map(|&position| work(position as usize).work_type));
+    let cuts = repetition::cuts(&types)?;
+    let (first, last) = (cuts[0], cuts[cuts.len() - 1]);
+    // What is followed by more work than it has itself only prepared that work.
+    if time_of(&kernels[last..]) > time_of(&kernels[first..last]) {
+        return None;
+    }
+    let positions = |cuts: &[usize]| {
+        let (start, mut end) = (kernels[cuts[0]] as usize, kernels[cuts[1] - 1] as usize + 1);
+        // A step ends with reading its results. A large copy may be the result of the whole loop.
+        let is_read = |work: &WorkRow| {
+            tables.type_of(work).copies(Direction::DeviceToHost) && !work.is_large()
+        };
+        while end < launched.len() && is_read(work(end)) {
+            end += 1;
+        }
+        start..end
+    };
+    let repeats = Vec::from_iter(cuts.windows(2).map(positions));
+    if are_layers(tables, list, &launched, &repeats) {
+        return None;
+    }
+    // Several threads may launch, and then the launches need not be in order of time.
+    let mut latest: Nanos = 0;
+    let step = |positions: std::ops::Range<usize>| {
+        let start = tables.launch_time(work(positions.start)).max(latest);
+        latest = tables.launch_time(work(positions.end - 1)).saturating_add(1).max(start);
+        Interval::new(start, latest)
+    };
+    Some(repeats.into_iter().map(step).collect())
 }

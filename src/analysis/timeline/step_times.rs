@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use super::steps::StepSource;
+use super::phases::Phase;
+use super::steps::{StepSource, Steps};
 use super::worker::{Worker, WorkerId};
 use crate::analysis::statistics::quantile;
 use crate::analysis::time_span::TimeSpan;
@@ -18,16 +19,35 @@ pub struct StepTimes {
     /// The name of the range that marks the steps, or `None` if they were found by repetition.
     pub range: Option<Name>,
     pub count: usize,
-    /// This many of the first steps are warm-up. The next five fields leave them out.
+    /// This many of the first steps are warm-up.
     pub warm_up: usize,
-    pub median_ns: Nanos,
-    pub p10_ns: Nanos,
-    pub p90_ns: Nanos,
-    pub max_ns: Nanos,
+    /// These are the figures of the kind that most steps have.
+    #[serde(flatten)]
+    pub main: StepLengths,
+    /// This has each kind of step, with the main one first.
+    pub kinds: Vec<KindOfStep>,
     /// These are the slow steps, the slowest first.
     pub outliers: Vec<SlowStep>,
     /// This has the length of every step, including the warm-up.
     pub durations_ns: Vec<Nanos>,
+}
+
+/// The steady steps of one kind, including the slow ones.
+#[derive(Debug, Serialize)]
+pub struct KindOfStep {
+    pub phase: Phase,
+    pub count: usize,
+    #[serde(flatten)]
+    pub lengths: StepLengths,
+}
+
+/// How long some steps take.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct StepLengths {
+    pub median_ns: Nanos,
+    pub p10_ns: Nanos,
+    pub p90_ns: Nanos,
+    pub max_ns: Nanos,
 }
 
 /// A steady step that took much longer than the median one.
@@ -47,9 +67,11 @@ impl StepTimes {
             StepSource::Repetition => None,
             StepSource::WholeWindows => return None,
         };
-        let [p10_ns, p90_ns, max_ns] = [0.1, 0.9, 1.0]
-            .map(|share| quantile(steps.steady().map(|step| steps.duration(step)), share));
-        let slow = steps.steady().filter(|&step| steps.is_slow(step));
+        let mut phases = Vec::from_iter(steps.steady().map(|step| steps.all[step].kind));
+        phases.sort_by_key(|&phase| (phase != steps.main_phase, phase));
+        phases.dedup();
+        let kinds = Vec::from_iter(phases.into_iter().map(|phase| KindOfStep::of(steps, phase)));
+        let slow = steps.steady().filter(|&step| steps.all[step].is_slow);
         let mut outliers = Vec::from_iter(
             slow.map(|step| SlowStep { step, span: TimeSpan::new(steps.all[step].time) }),
         );
@@ -59,12 +81,24 @@ impl StepTimes {
             range,
             count: steps.all.len(),
             warm_up: steps.warm_up,
-            median_ns: steps.median,
-            p10_ns,
-            p90_ns,
-            max_ns,
+            main: kinds[0].lengths,
+            kinds,
             outliers,
             durations_ns: steps.all.iter().map(|step| step.time.duration()).collect(),
         })
+    }
+}
+
+impl KindOfStep {
+    fn of(steps: &Steps, phase: Phase) -> Self {
+        let alike = steps.steady().filter(|&step| steps.all[step].kind == phase);
+        let durations = Vec::from_iter(alike.map(|step| steps.duration(step)));
+        let [median_ns, p10_ns, p90_ns, max_ns] =
+            [0.5, 0.1, 0.9, 1.0].map(|share| quantile(durations.iter().copied(), share));
+        Self {
+            phase,
+            count: durations.len(),
+            lengths: StepLengths { median_ns, p10_ns, p90_ns, max_ns },
+        }
     }
 }

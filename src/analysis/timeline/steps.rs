@@ -1,25 +1,18 @@
-//! The steps of one process on one GPU: where each lies, and which are warm-up or slow.
-//!
-//! A step ends when the host has left it and the GPU has finished its work, and the next begins
-//! there. So steps are true however far the host runs ahead, and the only time that falls between
-//! two of them is a pause in the recording.
+//! The steps of one process on one GPU, and the phases of its run around them.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::step_bounds::{self, StepBounds};
+use super::phases::{Interlude, Phase};
+use super::step_kinds::{self, SortedSteps, Step};
+use super::step_layout::Layout;
 use super::view::{View, WorkList};
+use super::{interruptions, step_bounds};
+use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::statistics::{quantile, saturating_sum};
+use crate::analysis::tables::rows::ProcessRow;
 use crate::trace::activity::{Interval, Name, Nanos};
-
-/// One pass of a program's main loop.
-#[derive(Clone, Copy)]
-pub struct Step {
-    /// The time in which the step's calls were made.
-    pub on_host: Interval,
-    /// The time that counts as the step's own, which lasts until its work has ended.
-    pub time: Interval,
-}
 
 /// How steps were found.
 #[derive(Clone, PartialEq, Eq)]
@@ -35,91 +28,139 @@ pub struct Steps {
     pub source: StepSource,
     /// There is at least one step.
     pub all: Vec<Step>,
+    /// These fill the recorded time that the steps leave, in order.
+    pub interludes: Vec<Interlude>,
     /// This many of the first steps are warm-up.
     pub warm_up: usize,
-    /// The median length of the steady steps.
+    /// Most steps lie in this phase.
+    pub main_phase: Phase,
+    /// The median length of the steps of the main phase.
     pub median: Nanos,
-    /// This is true if slow steps are so common that they are part of the job's routine.
-    pub slow_steps_recur: bool,
-    /// A steady step that is longer than this is slow.
-    slow_threshold: Nanos,
+    /// This is true if the steps are those of a language model that answers requests.
+    pub is_serving: bool,
     /// The answer of the last search. Callers go through time in order, so it mostly still holds.
     last_found: Cell<usize>,
 }
 
 impl Steps {
     /// Tries each way of finding steps in turn. Returns `None` if none of the work is in scope.
+    ///
+    /// The steps come from the whole trace, because a part of one step may seem to have steps too.
     pub fn find(view: &View<'_>, list: &WorkList) -> Option<Self> {
-        for (name, bounds) in step_bounds::from_ranges(view, list) {
-            if let Some(steps) = Self::from_bounds(StepSource::Range(name), &bounds, view, list) {
-                return Some(steps);
+        let whole = &view.at_all_times();
+        for marked in step_bounds::from_ranges(whole, list) {
+            if let Some(layout) = lay_out(whole, list, &marked.steps) {
+                return Self::in_scope(StepSource::Range(marked.name), layout, view, list);
             }
         }
-        // Repeats inside the launch of one graph are layers, and leave too few steps here. Repeats
-        // at irregular intervals are a coincidence, and leave too few steady ones.
-        if let Some(bounds) = step_bounds::from_repetition(view, list)
-            && let Some(steps) = Self::from_bounds(StepSource::Repetition, &bounds, view, list)
-            && steps.all.len() >= 3
-            && steps.steady().len() >= 2
-        {
-            return Some(steps);
+        let repeating = |view| {
+            let layout = lay_out(view, list, &step_bounds::from_repetition(view, list)?)?;
+            // Repeats inside the launch of one graph are layers, and leave too few steps here.
+            if layout.steps.len() >= 3 { Some(layout) } else { None }
+        };
+        let reaches_scope = |layout: &Layout| {
+            let mut times = layout.steps.iter();
+            times.any(|(_, time)| time.intersection(view.time_in_scope).duration() > 0)
+        };
+        let mut layout = repeating(whole).filter(reaches_scope);
+        if layout.is_none() && view.time_in_scope != whole.time_in_scope {
+            layout = repeating(view);
         }
-        Self::whole_windows(view, list)
+        match layout {
+            Some(layout) => Self::in_scope(StepSource::Repetition, layout, view, list),
+            None => Self::whole_windows(view, list),
+        }
     }
 
     /// Takes all the work of each window as one step. Returns `None` if none of it is in scope.
     pub fn whole_windows(view: &View<'_>, list: &WorkList) -> Option<Self> {
         let all = Vec::from_iter(list.windows().filter_map(|window| {
             let works = view.works_in_window(list, window).filter(|work| view.is_in_scope(work));
+            let time = works.map(|work| work.time).reduce(Interval::union)?;
+            // Windows need not be alike, so none of them is called warm-up or slow.
             Some(Step {
                 on_host: window,
-                time: works.map(|work| work.time).reduce(Interval::union)?,
+                time,
+                phase: Phase::Work,
+                kind: Phase::Work,
+                is_slow: false,
             })
         }));
         if all.is_empty() {
             return None;
         }
-        // Windows need not be alike, so none of them is called warm-up or slow.
-        Some(Self {
-            source: StepSource::WholeWindows,
-            median: quantile(all.iter().map(|step| step.time.duration()), 0.5),
-            all,
-            warm_up: 0,
-            slow_steps_recur: false,
-            slow_threshold: Nanos::MAX,
-            last_found: Cell::new(0),
-        })
+        let mut steps = Self::new(StepSource::WholeWindows, all, 0, Phase::Work);
+        steps.fill_recorded_time(view, list);
+        Some(steps)
     }
 
-    fn from_bounds(
+    /// Keeps the steps that lie wholly between `--from` and `--to`.
+    fn in_scope(
         source: StepSource,
-        bounds: &StepBounds,
+        mut layout: Layout,
         view: &View<'_>,
         list: &WorkList,
     ) -> Option<Self> {
-        let mut all =
-            Vec::from_iter(bounds.iter().flat_map(|bounds| extend_to_gpu(view, list, bounds)));
-        all.retain(|step| step.on_host.intersection(view.time_in_scope) == step.on_host);
-        if all.is_empty() {
-            return None;
+        // The report prints times to the microsecond, and users copy them into the flags.
+        let Interval { start, end } = view.time_in_scope;
+        let scope = Interval::new(start.saturating_sub(1000), end.saturating_add(1000));
+        layout.steps.retain(|&(_, time)| time.intersection(scope) == time);
+        if layout.steps.is_empty() {
+            return Self::whole_windows(view, list);
         }
-        let durations = Vec::from_iter(all.iter().map(|step| step.time.duration()));
-        let warm_up = count_warm_up(&durations);
-        let steady = &durations[warm_up..];
-        let median = quantile(steady.iter().copied(), 0.5);
-        let deviation = quantile(steady.iter().map(|time| time.abs_diff(median)), 0.5);
-        let slow_threshold = median.saturating_add(deviation.saturating_mul(7).max(median / 4));
-        let slow = steady.iter().filter(|&&time| time > slow_threshold).count();
-        let slow_steps_recur = slow >= 3 && slow * 20 >= steady.len();
-        Some(Self {
-            source,
-            all,
-            warm_up,
-            median,
-            slow_steps_recur,
-            slow_threshold,
-            last_found: Cell::new(0),
-        })
+        let SortedSteps { steps, warm_up, main_kind, is_serving } =
+            step_kinds::sort(view, list, &layout.steps);
+        let mut steps =
+            Self { is_serving, ..Self::new(source, steps, warm_up, Phase::Steps(main_kind)) };
+        let first_steady = steps.all[warm_up].time.start;
+        for mut interlude in layout.interludes {
+            interlude.time = interlude.time.intersection(view.time_in_scope);
+            if interlude.time.duration() > 0 && interlude.time.start >= first_steady {
+                steps.interludes.push(interlude);
+            }
+        }
+        steps.fill_recorded_time(view, list);
+        Some(steps)
+    }
+
+    fn new(source: StepSource, all: Vec<Step>, warm_up: usize, main_phase: Phase) -> Self {
+        let main = all[warm_up..].iter().filter(|step| step.kind == main_phase);
+        let median = quantile(main.map(|step| step.time.duration()), 0.5);
+        let (interludes, last_found) = (Vec::new(), Cell::new(0));
+        Self { source, all, interludes, warm_up, main_phase, median, is_serving: false, last_found }
+    }
+
+    /// Adds an interlude for each recorded stretch that has neither a step nor an interlude yet.
+    fn fill_recorded_time(&mut self, view: &View<'_>, list: &WorkList) {
+        let Some(process) = list.process.map(|process| &view.tables.processes[process]) else {
+            return;
+        };
+        let steps = self.all.iter().map(|step| (step.time, step.on_host));
+        let interludes = self.interludes.iter().map(|part| (part.time, part.on_host));
+        let mut taken = Vec::from_iter(steps.chain(interludes));
+        taken.sort();
+        let first_steady = self.all[self.warm_up].time.start;
+        let is_starting = self.warm_up > 0 || shows_start_up(view, process, first_steady);
+        let taken = IntervalMap::new(taken);
+        for window in process.windows.intervals() {
+            // This is where on the host the last step or interlude of the window ended.
+            let mut host_end = None;
+            taken.split(window.intersection(view.time_in_scope), |time, on_host| {
+                let phase = match (on_host, host_end) {
+                    (Some(on_host), _) => return host_end = Some(on_host.end),
+                    _ if is_starting && time.start < first_steady => Phase::StartUp,
+                    (None, None) => Phase::BeforeSteps,
+                    (None, Some(_)) => Phase::AfterSteps,
+                };
+                let start = host_end.unwrap_or(time.start).min(time.end);
+                self.interludes.push(Interlude {
+                    phase,
+                    on_host: Interval::new(start, time.end),
+                    time,
+                });
+            });
+        }
+        self.interludes.sort_by_key(|interlude| interlude.time);
     }
 
     /// Returns false if whole windows only stand in for steps.
@@ -132,10 +173,36 @@ impl Steps {
         self.all[0].time.union(self.all[self.all.len() - 1].time)
     }
 
-    /// Returns the time of each run of steps that follow each other with no pause.
-    pub fn unbroken_spans(&self) -> impl Iterator<Item = Interval> {
-        let runs = self.all.chunk_by(|step, next| step.time.end == next.time.start);
-        runs.map(|run| run[0].time.union(run[run.len() - 1].time))
+    /// Returns the phase and the own time of every step and interlude, in no particular order.
+    pub fn stretches(&self) -> impl Iterator<Item = (Phase, Interval)> {
+        let steps = self.all.iter().map(|step| (step.phase, step.time));
+        steps.chain(self.interludes.iter().map(|interlude| (interlude.phase, interlude.time)))
+    }
+
+    /// Returns how many steps or interludes each phase has, and their time together.
+    pub fn phase_totals(&self) -> BTreeMap<Phase, (usize, Nanos)> {
+        let mut totals = BTreeMap::<Phase, (usize, Nanos)>::new();
+        for (phase, time) in self.stretches() {
+            let (count, total) = totals.entry(phase).or_default();
+            (*count, *total) = (*count + 1, total.saturating_add(time.duration()));
+        }
+        totals
+    }
+
+    /// Returns the time of each recorded window, as far as it is in scope.
+    pub fn recorded_spans(&self, list: &WorkList) -> Vec<Interval> {
+        let mut spans = BTreeMap::<Interval, Interval>::new();
+        for (_, time) in self.stretches() {
+            let span = spans.entry(list.window_at(time.start)).or_insert(time);
+            *span = span.union(time);
+        }
+        spans.into_values().collect()
+    }
+
+    /// Returns the first steady step, if start-up came before it.
+    pub fn first_after_start_up(&self) -> Option<&Step> {
+        let mut phases = self.stretches().map(|(phase, _)| phase);
+        if phases.any(|phase| phase == Phase::StartUp) { self.all.get(self.warm_up) } else { None }
     }
 
     pub fn steady(&self) -> Range<usize> {
@@ -150,15 +217,25 @@ impl Steps {
         self.all[step].time.duration()
     }
 
-    pub fn is_slow(&self, step: usize) -> bool {
-        step >= self.warm_up && self.duration(step) > self.slow_threshold
+    pub fn in_phase(&self, phase: Phase) -> impl DoubleEndedIterator<Item = usize> + Clone {
+        self.steady().filter(move |&step| self.all[step].phase == phase)
+    }
+
+    /// Returns the last step of `phase` that has the median length.
+    pub fn median_step(&self, phase: Phase) -> Option<usize> {
+        let median = quantile(self.in_phase(phase).map(|step| self.duration(step)), 0.5);
+        self.in_phase(phase).rfind(|&step| self.duration(step) == median)
+    }
+
+    pub fn typical(&self) -> usize {
+        self.median_step(self.main_phase).unwrap_or(0)
     }
 
     /// Returns whether a step counts in the figures "for each step". Warm-up does not, and nor do
     /// slow steps unless they recur.
     #[inline]
     pub fn is_counted(&self, step: usize) -> bool {
-        self.steady().contains(&step) && (self.slow_steps_recur || !self.is_slow(step))
+        matches!(self.all[step].phase, Phase::Steps(_) | Phase::Work)
     }
 
     /// Returns the steps that count. There is at least one, since the median step is not slow.
@@ -166,13 +243,10 @@ impl Steps {
         self.steady().filter(|&step| self.is_counted(step))
     }
 
-    /// Returns the mean of `time_in` over the steps that count.
-    pub fn mean(&self, time_in: impl Fn(usize) -> Nanos) -> Nanos {
-        saturating_sum(self.counted().map(time_in)) / self.counted().count() as Nanos
-    }
-
+    /// Returns the mean length of the steps that count, whatever their kind.
     pub fn mean_duration(&self) -> Nanos {
-        self.mean(|step| self.duration(step))
+        saturating_sum(self.counted().map(|step| self.duration(step)))
+            / self.counted().count() as Nanos
     }
 
     /// Returns the step in which a call at `time` was made.
@@ -188,6 +262,16 @@ impl Steps {
         self.step_of_call(time).filter(|&step| self.is_counted(step))
     }
 
+    /// Returns the phase in which a call at `time` was made.
+    #[inline]
+    pub fn phase_of_call(&self, time: Nanos) -> Option<Phase> {
+        if let Some(step) = self.step_of_call(time) {
+            return Some(self.all[step].phase);
+        }
+        let next = self.interludes.partition_point(|interlude| interlude.on_host.end <= time);
+        Some(self.interludes.get(next)?.phase)
+    }
+
     /// Calls `visit` with each step that `time` on the GPU reaches into, and with that part of it.
     #[inline]
     pub fn split(&self, time: Interval, mut visit: impl FnMut(usize, Interval)) {
@@ -197,6 +281,28 @@ impl Steps {
                 break;
             }
             visit(index, step.time.intersection(time));
+        }
+    }
+
+    /// Does the same with interludes too, and gives the phase. An interlude has no step's index.
+    #[inline]
+    pub fn split_by_phase(
+        &self,
+        time: Interval,
+        mut visit: impl FnMut(Phase, Option<usize>, Interval),
+    ) {
+        let mut in_steps = 0;
+        self.split(time, |step, part| {
+            in_steps += part.duration();
+            visit(self.all[step].phase, Some(step), part);
+        });
+        if in_steps < time.duration() {
+            let first = self.interludes.partition_point(|part| part.time.end <= time.start);
+            for part in
+                self.interludes[first..].iter().take_while(|part| part.time.start < time.end)
+            {
+                visit(part.phase, None, part.time.intersection(time));
+            }
         }
     }
 
@@ -211,72 +317,18 @@ impl Steps {
     }
 }
 
-/// Counts the warm-up steps: the longest prefix that ends in an outlier and is mostly outliers,
-/// compared with the last third of the run.
-///
-/// An outlier may be on either side. The first steps are slow while caches fill, and fast while a
-/// queue of input empties.
-fn count_warm_up(durations: &[Nanos]) -> usize {
-    let (early, late) = durations.split_at(durations.len() * 2 / 3);
-    let [low, median, high] =
-        [0.1, 0.5, 0.9].map(|share| quantile(late.iter().copied(), share) as f64);
-    let usual = (median / 1.5).min(low / 1.2)..=(median * 1.5).max(high * 1.2);
-    let (mut outliers, mut warm_up) = (0, 0);
-    for (count, &duration) in (1..).zip(early) {
-        if !usual.contains(&(duration as f64)) {
-            outliers += 1;
-            if outliers * 2 >= count {
-                warm_up = count;
-            }
-        }
-    }
-    warm_up
+/// Returns `None` if none of `steps` launched work on this GPU.
+fn lay_out(view: &View<'_>, list: &WorkList, steps: &[Interval]) -> Option<Layout> {
+    let layout = Layout::new(view, list, steps, &interruptions::find(view, list, steps));
+    if layout.steps.is_empty() { None } else { Some(layout) }
 }
 
-/// Turns one window's bounds on the host into steps, each of which lasts until its work has ended.
-/// Time between two bounds in which no work was launched becomes part of the next step.
-fn extend_to_gpu(view: &View<'_>, list: &WorkList, bounds: &[Nanos]) -> Vec<Step> {
-    let works = || view.works_in_window(list, list.window_at(bounds[0]));
-    // Work with no launch is left over from before the recording, unless no work has a launch.
-    let has_launches = works().any(|work| work.launch.get().is_some());
-    let mut work_ends = vec![None; bounds.len() - 1];
-    // The first step cannot begin while the GPU is still busy with earlier work.
-    let (mut earlier_work_end, mut earliest_start) = (0, None);
-    for work in works() {
-        let launched = view.tables.launch_time(work);
-        let step = bounds.partition_point(|&bound| bound <= launched).checked_sub(1);
-        match step.and_then(|step| work_ends.get_mut(step)) {
-            Some(end) if view.is_in_scope(work) && work.launch.get().is_some() == has_launches => {
-                *end = Some(work.time.end).max(*end);
-                earliest_start.get_or_insert(earlier_work_end.min(work.time.start));
-            }
-            _ => earlier_work_end = work.time.end.max(earlier_work_end),
-        }
-    }
-    let (mut host_start, mut start) = (bounds[0], bounds[0].max(earliest_start.unwrap_or(0)));
-    let mut steps = Vec::new();
-    for (&host_end, work_end) in bounds[1..].iter().zip(work_ends) {
-        let Some(work_end) = work_end else { continue };
-        let end = host_end.max(work_end).max(start);
-        steps.push(Step {
-            on_host: Interval::new(host_start, host_end),
-            time: Interval::new(start, end),
-        });
-        (host_start, start) = (host_end, end);
-    }
-    steps
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn warm_up_is_an_unusual_start_and_no_later_hiccup() {
-        assert_eq!(count_warm_up(&[900, 10, 40, 10, 10, 10, 10, 90, 10, 10, 10, 10, 10]), 3);
-        assert_eq!(count_warm_up(&[50, 50, 50, 50, 50, 50, 10, 10, 10]), 6);
-        assert_eq!(count_warm_up(&[900, 10, 10, 50, 50, 50, 50, 50, 50]), 3);
-        assert_eq!(count_warm_up(&[10, 50].repeat(6)), 0);
-        assert_eq!(count_warm_up(&[10]), 0);
-    }
+/// Returns whether the process allocated memory or loaded code, in scope and before `time`.
+fn shows_start_up(view: &View<'_>, process: &ProcessRow, time: Nanos) -> bool {
+    let before = view.time_in_scope.start..time;
+    let mut calls = process.calls.iter().take_while(|call| call.time.start < time);
+    let mut loads = process.overheads.iter().filter(|overhead| overhead.is_module_load);
+    calls.any(|call| {
+        before.contains(&call.time.start) && view.tables.call_type_of(call).setup.is_some()
+    }) || loads.any(|load| before.contains(&load.time.start))
 }

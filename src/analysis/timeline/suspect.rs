@@ -1,6 +1,8 @@
 //! The thing in the program that some wasted time is blamed on.
 
 use crate::analysis::short_names::ShortNames;
+use crate::analysis::tables::call_tree::SourceLine;
+use crate::analysis::tables::meanings::{Meaning, Meanings};
 use crate::analysis::tables::range_tree::RangeNode;
 use crate::analysis::tables::rows::{CallRow, Tables, WorkRow};
 use crate::text;
@@ -17,6 +19,16 @@ pub enum Suspect {
     },
     /// The host was in this range. It is the root if that is not known.
     Range(RangeNode),
+    /// The host was in this function of Python or of the operating system.
+    Function(u32),
+    /// The trace does not say what the host did. It did so in this range, or in none.
+    Unrecorded(RangeNode),
+    /// The tracing library reported this overhead, perhaps from within a call.
+    Overhead {
+        name: u32,
+        call_type: Option<u32>,
+        range: RangeNode,
+    },
     Work {
         work_type: u32,
         range: RangeNode,
@@ -28,7 +40,7 @@ pub enum Suspect {
 pub struct SuspectName {
     /// The thread, the function or the kernel. A range alone has none.
     pub subject: Option<String>,
-    /// The ranges around it, as in "step > loss".
+    /// The ranges around it, as in "step > loss", or the function that the host was in.
     pub range: Option<String>,
     /// This is true for a thread or a range of PyTorch's DataLoader.
     pub is_data_loader: bool,
@@ -43,32 +55,62 @@ impl Suspect {
         Self::Work { work_type: work.work_type, range: work.range }
     }
 
+    /// Returns the same call or work with no regard to the range that it is in.
+    pub fn anywhere(mut self) -> Self {
+        if let Self::Call { range, .. } | Self::Work { range, .. } | Self::Overhead { range, .. } =
+            &mut self
+        {
+            *range = RangeNode::ROOT;
+        }
+        self
+    }
+
+    /// Returns what the name of a range, a function or a thread means.
+    pub fn own_meanings(self, tables: &Tables) -> Meanings {
+        match self {
+            Self::Range(range) => tables.ranges.own_meanings(range),
+            Self::Function(function) => tables.functions[function as usize].meanings,
+            Self::Thread(thread) if tables.schedule.name(thread).starts_with("pt_data") => {
+                Meanings::from(Meaning::Loading) | Meaning::DataLoader.into()
+            }
+            _ => Meanings::default(),
+        }
+    }
+
     pub fn name(self, tables: &Tables, names: &ShortNames) -> SuspectName {
+        let is_data_loader = self.own_meanings(tables).has(Meaning::DataLoader);
+        let call_name = |call_type: u32| text::name(&tables.call_types[call_type as usize].name);
         let (subject, range) = match self {
-            Self::Thread(thread) => return thread_name(thread, tables),
-            Self::Call { call_type, range } => {
-                (Some(text::name(&tables.call_types[call_type as usize].name)), range)
+            Self::Thread(thread) => {
+                let name = tables.schedule.name(thread);
+                let name = if name.is_empty() { thread.0.to_string() } else { text::name(name) };
+                let role = if is_data_loader { " (the DataLoader)" } else { "" };
+                (Some(format!("the thread {name}{role}")), RangeNode::ROOT)
+            }
+            Self::Function(function) => {
+                let (name, function) = tables
+                    .functions
+                    .get_index(function as usize)
+                    .expect("the tables made this index");
+                let words =
+                    function.source.as_ref().map_or_else(|| text::name(name), SourceLine::in_words);
+                return SuspectName { subject: None, range: Some(words), is_data_loader };
+            }
+            Self::Call { call_type, range } => (Some(call_name(call_type)), range),
+            Self::Overhead { name, call_type, range } => {
+                let call = call_type.map(|call_type| format!(" inside {}", call_name(call_type)));
+                let name = text::name(&tables.overhead_names[name as usize]);
+                (Some(format!("`{name}`{}", call.unwrap_or_default())), range)
             }
             Self::Work { work_type, range } => {
                 (Some(names.get(&tables.work_types[work_type as usize].name)), range)
             }
-            Self::Range(range) => (None, range),
+            Self::Range(range) | Self::Unrecorded(range) => (None, range),
         };
         let path = tables.ranges.path(range);
-        SuspectName {
-            subject,
-            range: if path.is_empty() { None } else { Some(text::range_path(&path)) },
-            is_data_loader: path.iter().any(|name| name.contains("DataLoader")),
-        }
+        let range = if path.is_empty() { None } else { Some(text::range_path(&path)) };
+        SuspectName { subject, range, is_data_loader }
     }
-}
-
-fn thread_name(thread: ThreadId, tables: &Tables) -> SuspectName {
-    let name = tables.schedule.name(thread);
-    let is_data_loader = name.starts_with("pt_data");
-    let name = if name.is_empty() { thread.0.to_string() } else { text::name(name) };
-    let role = if is_data_loader { " (the DataLoader)" } else { "" };
-    SuspectName { subject: Some(format!("the thread {name}{role}")), range: None, is_data_loader }
 }
 
 impl SuspectName {
@@ -81,12 +123,4 @@ impl SuspectName {
             (None, None) => String::new(),
         }
     }
-}
-
-/// Returns whether a range of this name is one in which a program loads its input.
-pub fn is_loading_range(name: &str) -> bool {
-    const PARTS: [&str; 5] = ["dataload", "loaddata", "loadbatch", "getbatch", "nextbatch"];
-    let letters: String = name.to_ascii_lowercase().matches(char::is_alphabetic).collect();
-    matches!(&*letters, "data" | "load" | "input")
-        || PARTS.iter().any(|part| letters.contains(part))
 }

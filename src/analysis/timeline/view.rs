@@ -19,6 +19,7 @@ const MAX_GPUS_OF_A_PROCESS: usize = 256;
 const ALL_TIME: Interval = Interval { start: 0, end: Nanos::MAX };
 
 /// Tables and a scope together.
+#[derive(Clone)]
 pub struct View<'a> {
     pub tables: &'a Tables,
     /// The time between `--from` and `--to`.
@@ -30,16 +31,17 @@ pub struct View<'a> {
     pub workers: Vec<WorkList>,
     pub streams: Vec<WorkList>,
     /// The key is the number of a GPU that has several workers.
-    shared_gpus: BTreeMap<u32, SharedGpu>,
+    shared_gpus: BTreeMap<u32, Rc<SharedGpu>>,
 }
 
 /// The work of one GPU, of one process on it, or of one stream of that process.
+#[derive(Clone)]
 pub struct WorkList {
     pub gpu: u32,
     pub process: Option<usize>,
     pub stream: Option<u64>,
     /// These are indexes into the tables' work, in order of start.
-    pub works: Vec<u32>,
+    pub works: Rc<Vec<u32>>,
     /// The times at which recording began again after a pause.
     resumptions: Rc<[Nanos]>,
 }
@@ -88,6 +90,19 @@ impl<'a> View<'a> {
         Ok(view)
     }
 
+    /// Returns this view without the limits of `--from` and `--to`.
+    pub fn at_all_times(&self) -> Self {
+        Self { time_in_scope: ALL_TIME, ..self.clone() }
+    }
+
+    /// Leaves out of scope all that `process` called and launched before `start`.
+    pub fn leave_out_before(&mut self, process: usize, start: Nanos) {
+        let later = Interval::new(start, Nanos::MAX);
+        let times = self.host_times_in_scope[process].entries().iter();
+        self.host_times_in_scope[process] =
+            IntervalMap::new(times.map(|&(time, ())| (time.intersection(later), ())));
+    }
+
     fn check_gpu_counts(&self) -> Result<()> {
         let mut counts = vec![0; self.tables.processes.len()];
         for process in self.workers.iter().filter_map(|list| list.process) {
@@ -117,14 +132,14 @@ impl<'a> View<'a> {
             if workers.len() > 1 {
                 let works = gpu.works.iter().map(|&index| &tables.works[index as usize]);
                 let works = works.map(|work| (work.time, tables.stream_of(work).process));
-                self.shared_gpus.insert(gpu.gpu, SharedGpu::new(works));
+                self.shared_gpus.insert(gpu.gpu, Rc::new(SharedGpu::new(works)));
             }
         }
     }
 
     /// Returns `None` for a GPU that only one process uses.
     pub fn shared_gpu(&self, gpu: u32) -> Option<&SharedGpu> {
-        self.shared_gpus.get(&gpu)
+        self.shared_gpus.get(&gpu).map(Rc::as_ref)
     }
 
     /// Returns when the part of the scope that holds `work` began, or `None` if it is out of scope.
@@ -141,7 +156,12 @@ impl<'a> View<'a> {
 
     #[inline]
     pub fn is_call_in_scope(&self, process: usize, call: &CallRow) -> bool {
-        self.scope_start(process, call.time, || call.time.start).is_some()
+        self.is_host_time_in_scope(process, call.time)
+    }
+
+    #[inline]
+    pub fn is_host_time_in_scope(&self, process: usize, time: Interval) -> bool {
+        self.scope_start(process, time, || time.start).is_some()
     }
 
     #[inline]
@@ -264,13 +284,17 @@ fn list_work(
             gpu,
             process,
             stream,
-            works: Vec::new(),
+            works: Rc::default(),
             resumptions: Rc::default(),
         });
     }
     let list_of_stream = Vec::from_iter(keys.iter().map(|key| indexes[key]));
+    let mut works = vec![Vec::new(); lists.len()];
     for &index in by_start {
-        lists[list_of_stream[tables.works[index as usize].stream as usize]].works.push(index);
+        works[list_of_stream[tables.works[index as usize].stream as usize]].push(index);
+    }
+    for (list, works) in lists.iter_mut().zip(works) {
+        list.works = Rc::new(works);
     }
     lists
 }

@@ -14,7 +14,7 @@ use crate::analysis::timeline::view::{View, WorkList};
 use crate::trace::activity::{Coverage, Nanos, ThreadId};
 
 /// For how long one GPU or one stream ran no kernel, and why.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct IdleTotal {
     pub gpu: u32,
     /// Only a stream has a pid, a rank and a number.
@@ -31,14 +31,14 @@ pub struct IdleTotal {
 }
 
 /// The idle time that has one cause.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct CauseTotal {
     pub cause: &'static str,
     pub ns: Nanos,
 }
 
 /// For how long a GPU was idle while its launching thread slept until this other thread woke it.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct WakerTotal {
     pub gpu: u32,
     pub tid: u32,
@@ -47,7 +47,7 @@ pub struct WakerTotal {
 }
 
 /// One of the longest gaps between a GPU's kernels.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct LongGap {
     pub gpu: u32,
     #[serde(flatten)]
@@ -58,7 +58,7 @@ pub struct LongGap {
 }
 
 /// All that is said about idle time in one set of tables.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct IdleFigures {
     pub gpus: Vec<IdleTotal>,
     pub streams: Vec<IdleTotal>,
@@ -92,6 +92,23 @@ impl IdleFigures {
             }
         }
         figures
+    }
+
+    pub fn append(&mut self, Self { gpus, streams, wakers, gaps }: Self) {
+        self.gpus.extend(gpus);
+        self.streams.extend(streams);
+        self.wakers.extend(wakers);
+        self.gaps.extend(gaps);
+    }
+
+    /// Puts the rows in order, and keeps the `top` wakers and gaps.
+    pub fn sort(&mut self, top: usize) {
+        self.gpus.sort_by_key(|total| total.gpu);
+        self.streams.sort_by_key(|total| (Reverse(total.span_ns - total.idle_ns), total.gpu));
+        self.wakers.sort_by_key(|waker| (Reverse(waker.ns), waker.gpu));
+        self.wakers.truncate(top);
+        self.gaps.sort_by_key(|gap| (Reverse(gap.span.duration_ns), gap.gpu));
+        self.gaps.truncate(top);
     }
 
     /// Also adds the list's wakers. Returns `None` if none of its kernels is in scope.

@@ -24,10 +24,12 @@ pub struct JobSums {
     pub ranges: RangeTree,
     pub stacks: CallTree,
     pub sums: Sums,
+    /// These leave start-up out.
+    steady_sums: Sums,
 }
 
 /// Sums whose keys are indexes into one set of tables, or into a [`JobSums`].
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sums {
     pub works: FxHashMap<WorkKey, WorkSum>,
     /// The key is an operator's name and inputs. These sums count its calls, and not its work.
@@ -98,13 +100,15 @@ impl Sums {
             sums.works.entry(key).or_default().add(sum);
         }
         sums.add_operator_calls(view);
-        for sync in workers.iter().filter(|worker| worker.is_main).flat_map(|worker| &worker.syncs)
-        {
+        let syncs = workers.iter().filter(|worker| worker.is_main).flat_map(|worker| {
+            worker.syncs.iter().filter(|sync| view.is_call_in_scope(worker.process, sync.call))
+        });
+        for sync in syncs {
             let key = SyncKey {
                 function: tables.call_type_of(sync.call).name.clone(),
                 thread: tables.thread_of(sync.call).name.clone(),
                 range: sync.call.range,
-                stack: sync.call.stack,
+                stack: sync.stack,
             };
             let cost = SyncCost {
                 count: 1,
@@ -139,25 +143,32 @@ impl Sums {
 }
 
 impl JobSums {
-    /// Adds `sums`, whose keys are indexes into `tables`.
-    pub fn add(&mut self, tables: &Tables, sums: Sums) {
+    /// Adds sums whose keys are indexes into `tables`.
+    pub fn add(&mut self, tables: &Tables, sums: Sums, steady_sums: Sums) {
         let ranges = self.ranges.adopt(&tables.ranges);
         let stacks = self.stacks.adopt(&tables.stacks);
         let adopt_type =
             |work_type: &WorkType| self.work_types.insert_full(work_type.clone()).0 as u32;
         let types = Vec::from_iter(tables.work_types.iter().map(adopt_type));
-        for (WorkKey { work_type, range, stack }, sum) in sums.works {
-            let (range, stack) = (ranges[range.index()], stacks[stack.index()]);
-            let key = WorkKey { work_type: types[work_type as usize], range, stack };
-            self.sums.works.entry(key).or_default().add(sum);
+        for (own, sums) in [(&mut self.sums, sums), (&mut self.steady_sums, steady_sums)] {
+            for (WorkKey { work_type, range, stack }, sum) in sums.works {
+                let (range, stack) = (ranges[range.index()], stacks[stack.index()]);
+                let key = WorkKey { work_type: types[work_type as usize], range, stack };
+                own.works.entry(key).or_default().add(sum);
+            }
+            for (key, sum) in sums.operator_calls {
+                own.operator_calls.entry(key).or_default().add(sum);
+            }
+            for (key, cost) in sums.syncs {
+                let (range, stack) = (ranges[key.range.index()], stacks[key.stack.index()]);
+                own.syncs.entry(SyncKey { range, stack, ..key }).or_default().add(cost);
+            }
         }
-        for (key, sum) in sums.operator_calls {
-            self.sums.operator_calls.entry(key).or_default().add(sum);
-        }
-        for (key, cost) in sums.syncs {
-            let (range, stack) = (ranges[key.range.index()], stacks[key.stack.index()]);
-            self.sums.syncs.entry(SyncKey { range, stack, ..key }).or_default().add(cost);
-        }
+    }
+
+    /// From now on, `sums` has only what came after start-up.
+    pub fn leave_out_start_up(&mut self) {
+        self.sums = std::mem::take(&mut self.steady_sums);
     }
 
     /// Adds the work up into a list of `len` sums, each at the index that `index_of` gives its key.

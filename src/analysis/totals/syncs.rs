@@ -38,7 +38,7 @@ pub struct SyncSource {
 pub fn sync_totals(job: &JobSums, top: usize) -> Vec<SyncTotal> {
     let mut by_function = BTreeMap::<&Name, BTreeMap<_, SyncCost>>::new();
     for (key, &cost) in &job.sums.syncs {
-        let place = (key.range, &key.thread, job.stacks.user_line(key.stack));
+        let place = (key.range, &key.thread, job.stacks.telling_line(key.stack));
         by_function.entry(&key.function).or_default().entry(place).or_default().add(cost);
     }
     let mut totals = Vec::new();

@@ -27,8 +27,12 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     let outputs =
         Vec::from_iter([&args.html, &args.folded].into_iter().filter_map(Option::as_deref));
     let top = args.analysis.top.get();
-    let options =
-        ReportOptions { scope: args.analysis.scope()?, top, with_flame_graph: !outputs.is_empty() };
+    let options = ReportOptions {
+        scope: args.analysis.scope()?,
+        top,
+        with_flame_graph: !outputs.is_empty(),
+        with_step_picture: args.html.is_some(),
+    };
     let report = reading::report(&args.inputs, &outputs, &options)?;
     let title = text::files(&args.inputs);
     if let Some(path) = &args.folded {
@@ -38,8 +42,11 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     if let Some(path) = &args.html {
         write(path, &report_page(&report, &title, top))?;
     }
-    let output =
-        if args.analysis.json { stdout::json(&report)? } else { report_text(&report, top) };
+    let output = if args.analysis.json {
+        stdout::json(&report)?
+    } else {
+        report_text(&report, top, args.all)
+    };
     Ok(stdout::print(&output)?)
 }
 

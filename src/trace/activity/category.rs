@@ -15,6 +15,11 @@ pub const LATE_WORK: &str = "late_work";
 pub const LATE_WAIT: &str = "late_wait";
 /// PyTorch's profiler gives this category to the call of a Python function.
 pub const PYTHON_CALL: &str = "python_function";
+/// Nsight Systems records calls into MPI and into the operating system.
+pub const MPI_CALL: &str = "mpi";
+pub const OS_CALL: &str = "os";
+/// Marks the time that another profiler, CUPTI or the driver says that it took.
+pub const OVERHEAD: &str = "overhead";
 
 /// Returns whether other profilers file their host calls under this category.
 #[inline]

@@ -39,6 +39,8 @@ use std::mem;
 pub use item::{
     Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, RangeTrack, Timeline, WorkId, WorkLinks,
 };
+#[cfg(feature = "cli")]
+pub use python_calls::parse_python_call;
 pub use recent::Recent;
 pub use recordings::{Discard, RecordingId, Recordings};
 pub use waits::LONG_FINISHED;

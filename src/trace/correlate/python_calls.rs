@@ -38,7 +38,10 @@ impl PythonCalls {
 
     fn on_call(&mut self, thread: ThreadId, slice: &Slice) {
         let name = &slice.name;
-        let Some(frame) = self.frames.get_or_make(name.as_bytes(), |_| parse(name)) else { return };
+        let Some(frame) = self.frames.get_or_make(name.as_bytes(), |_| parse_python_call(name))
+        else {
+            return;
+        };
         let caller = self.stack_at(thread, slice.time.start).cloned();
         let stack = self.callsites.inside(caller.as_ref(), &frame);
         self.open.get_or_default(thread).push((slice.time.end, stack));
@@ -72,7 +75,7 @@ impl PythonCalls {
 
 /// Parses a name such as "model.py(12): forward", whose line is that of the `def`. XLA writes
 /// "$model.py:12 forward". Built-in functions have no frame.
-fn parse(name: &str) -> Option<Frame> {
+pub fn parse_python_call(name: &str) -> Option<Frame> {
     let (name, after_line, before_line) =
         name.strip_prefix('$').map_or((name, "): ", '('), |name| (name, " ", ':'));
     let (place, function) = name.rsplit_once(after_line)?;

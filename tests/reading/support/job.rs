@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::kineto::{self, with};
+use super::lab::Lab;
 
 pub const UPLOAD: &str = "Memcpy HtoD (Pinned -> Device)";
 pub const PAGEABLE_UPLOAD: &str = "Memcpy HtoD (Pageable -> Device)";
@@ -127,6 +128,14 @@ impl Job {
         let header =
             json!({"distributedInfo": {"rank": self.rank}, "baseTimeNanoseconds": base_time});
         kineto::file(self.events.iter().cloned(), header)
+    }
+
+    /// Returns what `report --json` says about the job with these flags.
+    #[track_caller]
+    pub fn report(&self, flags: &str) -> Value {
+        let lab = Lab::new();
+        lab.write("job.json", self.to_json());
+        lab.report(&format!("job.json {flags}"))
     }
 
     /// Returns when work that is launched now would start.

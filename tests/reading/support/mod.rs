@@ -109,6 +109,14 @@ pub fn assert_near(actual: &Value, expected: i64, percent: f64) {
     assert!(error <= percent, "{actual} is not within {percent}% of {expected}");
 }
 
+/// Checks a finding's kind, its cost to within 2%, and some words of its evidence.
+#[track_caller]
+pub fn assert_finding(finding: &Value, kind: &str, cost: i64, evidence: &str) {
+    assert_eq!(finding["kind"], kind, "{finding}");
+    assert_near(&finding["cost_ns"], cost, 2.0);
+    assert_has(finding["evidence"].text(), evidence);
+}
+
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is missing from:\n{text}");

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::analysis::tables::call_tree::SourceLine;
 use crate::analysis::time_span::TimeSpan;
+use crate::analysis::timeline::phases::Phase;
 use crate::analysis::timeline::worker::WorkerId;
 use crate::text;
 use crate::trace::activity::Nanos;
@@ -19,9 +20,13 @@ pub struct Finding {
     pub advice: &'static str,
     /// The user's line that most of the cost goes back to.
     pub source: Option<SourceLine>,
-    /// These two are means for a step. If no steps were found, they are for a whole recording.
+    /// The phase in which it was found. A finding about several ranks has none.
+    pub phase: Option<Phase>,
+    /// These two are means for a step. In a phase that has no steps, they are for the whole phase.
     pub cost_ns: Nanos,
     pub step_ns: Nanos,
+    /// This is the cost's share of the steady part of the run, by which findings are ordered.
+    pub share: f64,
     /// The worst instance.
     #[serde(flatten)]
     pub span: TimeSpan,
@@ -33,6 +38,11 @@ pub struct Finding {
 pub fn part_of_step(cost: Nanos, step: Nanos, has_steps: bool) -> String {
     let [cost, step] = [cost, step].map(text::nanos);
     if has_steps { format!("{cost} of each {step} step") } else { format!("{cost} of {step}") }
+}
+
+/// Returns the share of the run that a cost in each step has.
+pub fn share_of_step(cost: Nanos, step: Nanos) -> f64 {
+    cost as f64 / step.max(1) as f64
 }
 
 /// Joins sentences into a paragraph, and leaves out the empty ones.

@@ -7,7 +7,7 @@ use crate::analysis::timeline::waste::Waste;
 
 /// Findings of up to twice a late rank's cost are mostly its effects, so it goes before them.
 pub fn insert_before_effects(finding: Finding, findings: &mut Vec<Finding>) {
-    let position = findings.iter().position(|other| other.cost_ns / 2 <= finding.cost_ns);
+    let position = findings.iter().position(|other| other.share / 2.0 <= finding.share);
     findings.insert(position.unwrap_or(findings.len()), finding);
 }
 
@@ -23,7 +23,12 @@ pub fn cause_in_words(sink: Option<&TimeSink>) -> &'static str {
         Waste::Allocation => "it was allocating or freeing memory",
         Waste::ModuleLoad => "it was loading modules or graphs",
         Waste::OtherProcess => "another process had its GPU",
-        Waste::HeldBack | Waste::ExposedCommunication => "its kernels could not start",
+        Waste::HeldBack | Waste::ExposedCommunication | Waste::ShortGaps => {
+            "its kernels could not start"
+        }
+        Waste::SlowCall => "it was in a slow call to the driver",
+        Waste::UnknownLaunch => "its GPU was idle, and its trace does not say why",
+        Waste::Tracer => "the tracer held it up",
     }
 }
 

@@ -1,9 +1,8 @@
 //! What a finding's file defines, and how the checks of all findings are run.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::facts::{JobFacts, WasteGlossary, WasteWords, WorkerFacts};
+use super::facts::{JobFacts, WasteCheck, WasteGlossary, WasteWords, WorkerFacts};
 use super::finding::Finding;
 use super::wasted_time::WastedTime;
 
@@ -28,7 +27,7 @@ pub enum Check {
         fn(&WastedTime<'_, '_>) -> Option<Finding>,
         fn(&JobFacts<'_>, &mut Finding),
     ),
-    /// The check runs for each worker.
+    /// The check runs for each worker, and is given its main phase.
     Worker(fn(&WorkerFacts<'_, '_>) -> Option<Finding>),
     /// The check runs once, when all ranks have been compared. It is given the other findings, with
     /// the costliest first, and inserts its own where it belongs.
@@ -36,23 +35,29 @@ pub enum Check {
 }
 
 impl Rule {
-    pub fn waste_words(&self) -> Option<&'static WasteWords> {
+    /// Returns the words and the check of a rule about one kind of waste.
+    fn waste_check(&self) -> Option<(&'static WasteWords, WasteCheck)> {
         match self.check {
-            Check::Waste(words, _) | Check::WasteAcrossRanks(words, ..) => Some(words),
+            Check::Waste(words, check) | Check::WasteAcrossRanks(words, check, _) => {
+                Some((words, Box::new(move |facts| check(&WastedTime::of(facts, words)?))))
+            }
             Check::Worker(_) | Check::Job(_) => None,
         }
     }
 }
 
 pub fn glossary(rules: &[Rule]) -> WasteGlossary {
-    WasteGlossary(rules.iter().filter_map(Rule::waste_words).collect())
+    WasteGlossary(rules.iter().filter_map(Rule::waste_check).collect())
 }
 
-/// Returns the findings about one worker.
+/// Returns the findings about one worker. Each waste is told for the phase that has most of it.
 pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding> {
     let run = |rule: &Rule| match rule.check {
-        Check::Waste(words, check) | Check::WasteAcrossRanks(words, check, _) => {
-            check(&WastedTime::if_significant(facts, words)?)
+        Check::Waste(words, _) | Check::WasteAcrossRanks(words, ..) => {
+            let cost = |facts: &WorkerFacts<'_, '_>| facts.waste.total(facts.phase, words.waste);
+            let phases = facts.phase_totals.keys().map(|&phase| facts.in_phase(phase));
+            let costly = phases.filter(|facts| facts.is_worth_telling(words.waste));
+            costly.max_by_key(cost)?.finding_about(words.waste)
         }
         Check::Worker(check) => check(facts),
         Check::Job(_) => None,
@@ -68,7 +73,7 @@ pub fn check_job(
     worker_count: usize,
 ) -> Vec<Finding> {
     let mut findings = worst_of_each_kind(of_workers, worker_count);
-    findings.sort_by_key(|finding| Reverse(finding.cost_ns));
+    findings.sort_by(|one, other| other.share.total_cmp(&one.share));
     for rule in rules {
         match rule.check {
             Check::Job(check) => check(facts, &mut findings),
@@ -91,7 +96,7 @@ fn worst_of_each_kind(findings: Vec<Finding>, worker_count: usize) -> Vec<Findin
     }
     let worst_of = |alike: Vec<Finding>| {
         let affected = alike.len();
-        let mut worst = alike.into_iter().min_by_key(|finding| Reverse(finding.cost_ns))?;
+        let mut worst = alike.into_iter().min_by(|one, other| other.share.total_cmp(&one.share))?;
         if worker_count > 1 {
             let name = worst.worker.name();
             worst.evidence += &format!(

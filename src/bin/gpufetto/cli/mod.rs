@@ -228,6 +228,9 @@ pub struct ReportArgs {
     pub inputs: Vec<PathBuf>,
     #[command(flatten)]
     pub analysis: AnalysisArgs,
+    /// Print every table, and not only those that bear on the findings
+    #[arg(long)]
+    pub all: bool,
     /// Also write the report as one HTML page with charts
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -255,7 +258,7 @@ pub struct DiffArgs {
 /// The flags that `report` and `diff` share: what to analyse, and how to print it.
 #[derive(Args)]
 pub struct AnalysisArgs {
-    /// The name of the range that marks one step [default: detected from the trace]
+    /// The range that marks one step, where * stands for any text [default: detected from the trace]
     #[arg(long, value_name = "NAME")]
     pub step: Option<String>,
     #[command(flatten)]
@@ -359,7 +362,7 @@ impl SettingArgs {
 impl AnalysisArgs {
     pub fn scope(&self) -> Result<Scope> {
         let (from, to) = self.times.limits()?;
-        let (range, step) = (self.range.clone(), self.step.clone());
+        let [range, step] = [&self.range, &self.step].map(|name| name.as_deref().map(Into::into));
         let (ranks, pids) = (self.rank.clone(), self.pid.clone());
         let mut scope = Scope { from, to, range, step, ranks, pids, ..Scope::default() };
         for names in &self.communication {

@@ -1,13 +1,15 @@
 //! A report as one page that needs no other file and runs no script.
 
-use gpufetto::command_line::reading::{Report, StepTimes};
+use std::collections::HashSet;
+
+use gpufetto::command_line::reading::{Finding, Report, StepTimes};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::moment;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::sections::{self, NO_FINDINGS};
 use super::table::Table;
-use super::{flames, rank_chart};
+use super::terminal::TRACER_TITLE;
+use super::{flames, rank_chart, run, sections, step_timeline};
 
 const STYLE: &str = include_str!("page.css");
 /// Should a name ever get through unescaped, it still can neither run nor fetch anything.
@@ -28,6 +30,7 @@ pub fn report_page(report: &Report, title: &str, top: usize) -> String {
             }
             body {
                 h1 { (title) }
+                @for figures in run::phases(report, top, false) { (table(&figures)) }
                 (findings(report))
                 @if !report.warnings.is_empty() {
                     section #warnings {
@@ -35,10 +38,11 @@ pub fn report_page(report: &Report, title: &str, top: usize) -> String {
                         ul { @for warning in &report.warnings { li { (warning.message) } } }
                     }
                 }
+                (step_timeline::chart(report))
                 (rank_chart::chart(report))
-                @for steps in sections::shown_steps(report, top) { (step_chart(steps)) }
+                @for steps in run::shown_steps(report, top) { (step_chart(steps)) }
                 (flames::graph(&report.flame_graph))
-                @for figures in sections::report_tables(report, top) { (table(&figures)) }
+                @for figures in sections::report_tables(report, top, true) { (table(&figures)) }
                 footer { "Made by gpufetto " (gpufetto::VERSION) ". Times count from the trace's first event." }
             }
         }
@@ -50,41 +54,43 @@ fn findings(report: &Report) -> Markup {
     html! {
         section #findings {
             h2 { "Findings" }
-            @if report.findings.is_empty() { p { (NO_FINDINGS) } }
-            ol {
-                @for finding in &report.findings {
-                    li {
-                        strong { (finding.summary) }
-                        p {
-                            (finding.evidence) " Look at " (moment(finding.span.at_ns))
-                            ", where it lasts " (text::nanos(finding.span.duration_ns)) "."
-                        }
-                        p { em { "Try: " } (finding.advice) }
-                    }
-                }
-            }
+            @if report.findings.is_empty() { p { (run::no_findings(report)) } }
+            ol { @for found in &report.findings { li { (finding(found)) } } }
+            @for cost in &report.tracer { h2 { (TRACER_TITLE) } (finding(cost)) }
         }
+    }
+}
+
+fn finding(finding: &Finding) -> Markup {
+    html! {
+        strong { (finding.summary) }
+        p {
+            (finding.evidence) " Look at " (moment(finding.span.at_ns))
+            ", where it lasts " (text::nanos(finding.span.duration_ns)) "."
+        }
+        p { em { "Try: " } (finding.advice) }
     }
 }
 
 fn step_chart(steps: &StepTimes) -> Markup {
     // Warm-up can take a thousand times as long as a step, and would flatten the others.
-    let ceiling = (steps.max_ns as f64 * 1.15).max(1.0);
+    let longest_steady = steps.durations_ns[steps.warm_up..].iter().copied().max().unwrap_or(0);
+    let ceiling = (longest_steady as f64 * 1.15).max(1.0);
     let height =
         |nanos: u64| format!("height: {:.1}%", (100.0 * nanos as f64 / ceiling).min(100.0));
     let numbered = Vec::from_iter(steps.durations_ns.iter().copied().zip(0..));
     let bars =
         numbered.chunks(numbered.len().div_ceil(MAX_BARS)).filter_map(|chunk| chunk.iter().max());
-    let shortest_slow = steps.outliers.last().map_or(u64::MAX, |outlier| outlier.span.duration_ns);
+    let slow: HashSet<usize> = steps.outliers.iter().map(|outlier| outlier.step).collect();
     html! {
         section {
             h2 { "Step times of " (steps.worker.name()) }
             div.steps role="img" aria-label="A bar for each step's time" {
                 @for &(nanos, step) in bars {
-                    div.step.warm-up[step < steps.warm_up].slow[step >= steps.warm_up && nanos >= shortest_slow]
+                    div.step.warm-up[step < steps.warm_up].slow[slow.contains(&step)]
                         style=(height(nanos)) title={ "step " (step) ": " (text::nanos(nanos)) } {}
                 }
-                div.median style=(height(steps.median_ns)) { span { "median " (text::nanos(steps.median_ns)) } }
+                div.median style=(height(steps.main.median_ns)) { span { "median " (text::nanos(steps.main.median_ns)) } }
             }
             p.legend {
                 (steps.count) " steps, from left to right. "

@@ -8,7 +8,9 @@ mod counters;
 mod flames;
 mod html;
 mod rank_chart;
+mod run;
 mod sections;
+mod step_timeline;
 mod table;
 mod terminal;
 

@@ -19,8 +19,9 @@ pub fn chart(report: &Report) -> Markup {
     let (rows, meaning) = rows(report);
     let steps = rows.iter().map(|row| row.by_step.len()).max().unwrap_or(0);
     // The colour is scaled by the length of a step, so that a healthy job's jitter stays pale.
-    let full =
-        report.steps.iter().map(|times| times.median_ns).max().unwrap_or(0).max(4) as f64 / 4.0;
+    let full = report.steps.iter().map(|times| times.main.median_ns).max().unwrap_or(0).max(4)
+        as f64
+        / 4.0;
     let stride = steps.div_ceil(MAX_COLUMNS).max(1);
     html! {
         @if rows.len() > 1 && steps > 1 {
@@ -58,7 +59,7 @@ fn rows(report: &Report) -> (Vec<RankDelays>, &'static str) {
         });
         return (rows.collect(), "late for collectives");
     }
-    let fastest = report.steps.iter().map(|times| times.median_ns).min().unwrap_or(0);
+    let fastest = report.steps.iter().map(|times| times.main.median_ns).min().unwrap_or(0);
     let rows = report.steps.iter().map(|times| RankDelays {
         name: times.worker.name(),
         by_step: times.durations_ns.iter().map(|step| step.saturating_sub(fastest)).collect(),

@@ -3,106 +3,75 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use gpufetto::command_line::reading::{IdleTotal, LineTotal, RangeTotal, Report, StepTimes};
+use gpufetto::command_line::reading::{IdleTotal, LineTotal, RangeTotal, Report, Totals};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::{moment, nanos};
 
-use super::table::Table;
-use super::{collectives, counters};
+use super::table::{Table, largest_in_order, share};
+use super::{collectives, counters, run};
 
-pub const NO_FINDINGS: &str = "No findings: nothing keeps the GPU waiting for 5% of the time.";
+/// With no finding, the GPU's own work is what there is to look at.
+const NO_FINDING: &str = "none";
+/// A GPU at its power limit gets this table even though it has no such finding.
+const THROTTLED: &str = "throttled";
 
-/// Returns the tables that have rows. Each shows at most `top` processes, GPUs or streams.
-pub fn report_tables(report: &Report, top: usize) -> Vec<Table> {
-    let mut tables = vec![steps(report, top), slow_steps(report, top), critical_path(report, top)];
-    tables.extend(collectives::tables(report, top));
-    tables
-        .extend(report.gpus.iter().take(top).map(|gpu| idle_time(format!("GPU {}", gpu.gpu), gpu)));
-    tables.extend(counters::tables(report, top));
-    tables.extend([wakers(report), gaps(report), syncs(report, top)]);
-    tables.extend([lines(report), ranges(report, top), operators(report), shapes(report, top)]);
-    tables.extend([kernels(report), copies(report)]);
-    tables.extend([communication(report, top), launch_delay(report, top)]);
-    tables.extend(streams(report, top));
+/// A table, and the kinds of finding that it bears on.
+type Section = (Table, &'static [&'static str]);
+
+/// Returns the tables that have rows. Each shows at most `top` processes, GPUs or streams. Unless
+/// `all` is set, those are left out that bear on none of the findings.
+pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
+    const RANKS: &[&str] =
+        &["exposed_communication", "straggler", "rotating_straggler", "missing_rank"];
+    const STALLS: &[&str] = &["host_stall", "input_stall"];
+    const UNEXPLAINED: &[&str] = &["held_back", "slow_call"];
+    let totals = &report.steady;
+    let [stragglers, collectives] = collectives::tables(report, top);
+    let [power, activity] = counters::tables(report, top);
+    let gpus = totals.gpus.iter().take(top).map(|gpu| idle_time(format!("GPU {}", gpu.gpu), gpu));
+    let mut sections: Vec<Section> = vec![
+        (run::slow_steps(report, top), &["slow_steps"]),
+        (run::critical_path(report, top), &[]),
+        (stragglers, RANKS),
+        (collectives, RANKS),
+    ];
+    sections.extend(gpus.map(|table| (table, &[][..])));
+    sections.extend([
+        (power, &[THROTTLED][..]),
+        (activity, &[]),
+        (wakers(totals), STALLS),
+        (gaps(totals), UNEXPLAINED),
+        (syncs(totals, top), &["synchronization"]),
+        (lines(totals), &[NO_FINDING, "launch_bound"]),
+        (ranges(totals, top), &[]),
+        (operators(totals), &[]),
+        (shapes(totals, top), &[]),
+        (
+            kernels(totals),
+            if totals.stacks.is_empty() {
+                &[NO_FINDING, "launch_bound", "short_gaps"]
+            } else {
+                &["short_gaps"]
+            },
+        ),
+        (copies(totals), &["pageable_copy", "exposed_copy"]),
+        (communication(report, top), &[]),
+        (launch_delay(report, top), &[]),
+    ]);
+    sections.extend(streams(totals, top).into_iter().map(|table| (table, &[][..])));
+
+    let mut kinds = Vec::from_iter(report.findings.iter().map(|finding| finding.kind));
+    if kinds.is_empty() {
+        kinds.push(NO_FINDING);
+    }
+    if report.counters.iter().any(|counters| counters.throttling.is_some()) {
+        kinds.push(THROTTLED);
+    }
+    sections.retain(|(_, bears_on)| all || bears_on.iter().any(|kind| kinds.contains(kind)));
+    let mut tables = vec![run::steps(report, top), run::latencies(report, top, all)];
+    tables.extend(sections.into_iter().map(|(table, _)| table));
     tables.retain(|table| !table.rows.is_empty());
     tables
-}
-
-/// Returns the steps of the `top` slowest workers, in the report's own order.
-pub fn shown_steps(report: &Report, top: usize) -> Vec<&StepTimes> {
-    largest_in_order(&report.steps, top, |steps| steps.median_ns)
-}
-
-/// Returns the `count` largest items, in the order that they have in `items`.
-fn largest_in_order<T>(items: &[T], count: usize, size: impl Fn(&T) -> u64) -> Vec<&T> {
-    let mut indexes = Vec::from_iter(0..items.len());
-    indexes.sort_by_key(|&index| Reverse(size(&items[index])));
-    indexes.truncate(count);
-    indexes.sort();
-    indexes.into_iter().map(|index| &items[index]).collect()
-}
-
-fn share(part: u64, whole: u64) -> String {
-    text::percent(part as f64, whole as f64)
-}
-
-fn steps(report: &Report, top: usize) -> Table {
-    let header = [
-        "median",
-        "p10",
-        "p90",
-        "longest",
-        "steps",
-        "warm-up",
-        "process, and what marks its steps",
-    ];
-    Table::new("Steps", header, shown_steps(report, top), |steps| {
-        let warm_up = match &steps.durations_ns[..steps.warm_up] {
-            [] => "none".to_owned(),
-            durations => format!("{} in {}", durations.len(), nanos(durations.iter().sum())),
-        };
-        let marker = match &steps.range {
-            Some(range) => format!("the range {}", text::name(range)),
-            None => "repeating kernels".to_owned(),
-        };
-        let [median, p10, p90, longest] =
-            [steps.median_ns, steps.p10_ns, steps.p90_ns, steps.max_ns].map(nanos);
-        let steady = (steps.count - steps.warm_up).to_string();
-        [median, p10, p90, longest, steady, warm_up, format!("{}: {marker}", steps.worker.name())]
-    })
-}
-
-fn slow_steps(report: &Report, top: usize) -> Table {
-    let workers = report.steps.iter();
-    let mut slow = Vec::from_iter(
-        workers.flat_map(|steps| steps.outliers.iter().map(move |step| (steps.worker, step))),
-    );
-    slow.sort_by_key(|(_, step)| Reverse(step.span.duration_ns));
-    Table::new(
-        "Slow steps",
-        ["time", "at", "step", "process"],
-        slow.into_iter().take(top),
-        |(worker, slow)| {
-            [
-                nanos(slow.span.duration_ns),
-                moment(slow.span.at_ns),
-                slow.step.to_string(),
-                worker.name(),
-            ]
-        },
-    )
-}
-
-fn critical_path(report: &Report, top: usize) -> Table {
-    let title =
-        if report.steps.is_empty() { "Critical path" } else { "Critical path of a typical step" };
-    let header = ["compute", "communication", "copies", "host", "at", "process"];
-    Table::new(title, header, report.critical_path.iter().take(top), |path| {
-        let part = |time| format!("{} ({})", nanos(time), share(time, path.span.duration_ns));
-        let [compute, communication, copies, host] =
-            [path.compute_ns, path.communication_ns, path.copies_ns, path.host_ns].map(part);
-        [compute, communication, copies, host, moment(path.span.at_ns), path.worker.name()]
-    })
 }
 
 fn idle_time(name: String, total: &IdleTotal) -> Table {
@@ -120,12 +89,12 @@ fn idle_time(name: String, total: &IdleTotal) -> Table {
 }
 
 /// A GPU's only stream would just repeat the GPU's figures, so it is left out.
-fn streams(report: &Report, top: usize) -> Vec<Table> {
+fn streams(totals: &Totals, top: usize) -> Vec<Table> {
     let mut streams_by_gpu = HashMap::<u32, usize>::new();
-    for stream in &report.streams {
+    for stream in &totals.streams {
         *streams_by_gpu.entry(stream.gpu).or_default() += 1;
     }
-    let shown = report.streams.iter().filter(|stream| streams_by_gpu[&stream.gpu] > 1).take(top);
+    let shown = totals.streams.iter().filter(|stream| streams_by_gpu[&stream.gpu] > 1).take(top);
     let table = |total: &IdleTotal| {
         let process = text::process(total.rank, total.pid.unwrap_or(0));
         idle_time(
@@ -136,22 +105,22 @@ fn streams(report: &Report, top: usize) -> Vec<Table> {
     shown.map(table).collect()
 }
 
-fn wakers(report: &Report) -> Table {
+fn wakers(totals: &Totals) -> Table {
     let title = "Threads that the launching thread waited for while the GPU was idle";
-    Table::new(title, ["idle", "GPU", "tid", "thread"], &report.wakers, |waker| {
+    Table::new(title, ["idle", "GPU", "tid", "thread"], &totals.wakers, |waker| {
         [nanos(waker.ns), waker.gpu.to_string(), waker.tid.to_string(), text::name(&waker.name)]
     })
 }
 
-fn gaps(report: &Report) -> Table {
-    Table::new("Longest gaps", ["time", "at", "GPU", "cause", "next kernel"], &report.gaps, |gap| {
+fn gaps(totals: &Totals) -> Table {
+    Table::new("Longest gaps", ["time", "at", "GPU", "cause", "next kernel"], &totals.gaps, |gap| {
         let (length, start) = (nanos(gap.span.duration_ns), moment(gap.span.at_ns));
         [length, start, gap.gpu.to_string(), gap.cause.into(), gap.next_kernel.clone()]
     })
 }
 
-fn syncs(report: &Report, top: usize) -> Table {
-    let functions = report.syncs.iter();
+fn syncs(totals: &Totals, top: usize) -> Table {
+    let functions = totals.syncs.iter();
     let mut sources = Vec::from_iter(
         functions.flat_map(|sync| sync.sources.iter().map(move |source| (&sync.name, source))),
     );
@@ -172,13 +141,13 @@ fn syncs(report: &Report, top: usize) -> Table {
     })
 }
 
-fn lines(report: &Report) -> Table {
+fn lines(totals: &Totals) -> Table {
     // A library's line is shown under the user's only if it has this share of all the lines' time.
     const MIN_INNER_SHARE: f64 = 0.03;
     let weight = |line: &LineTotal| line.cost.gpu_ns as f64 + line.cost.idle_after_ns as f64;
-    let min_inner_weight = MIN_INNER_SHARE * report.stacks.iter().map(weight).sum::<f64>();
+    let min_inner_weight = MIN_INNER_SHARE * totals.stacks.iter().map(weight).sum::<f64>();
     let mut shown = Vec::new();
-    for line in &report.stacks {
+    for line in &totals.stacks {
         shown.push(("", line));
         let inner_lines = line.inside.iter().filter(|inner| weight(inner) >= min_inner_weight);
         shown.extend(inner_lines.map(|inner| ("  in ", inner)));
@@ -194,11 +163,11 @@ fn lines(report: &Report) -> Table {
 }
 
 /// A range has at least the time of any range inside it, so the longest ones still form a tree.
-fn ranges(report: &Report, top: usize) -> Table {
+fn ranges(totals: &Totals, top: usize) -> Table {
     const ROWS_FOR_EACH_OF_TOP: usize = 3;
     const MAX_INDENT: usize = 16;
     let shown =
-        largest_in_order(&report.ranges, top.saturating_mul(ROWS_FOR_EACH_OF_TOP), |range| {
+        largest_in_order(&totals.ranges, top.saturating_mul(ROWS_FOR_EACH_OF_TOP), |range| {
             range.gpu_ns
         });
     let cells = |range: &&RangeTotal| {
@@ -209,22 +178,22 @@ fn ranges(report: &Report, top: usize) -> Table {
         .with_bars(shown.iter().map(|range| range.gpu_ns))
 }
 
-fn operators(report: &Report) -> Table {
+fn operators(totals: &Totals) -> Table {
     let mut places_by_name = HashMap::<&str, usize>::new();
-    for range in report.ranges.iter().filter(|range| range.self_ns > 0) {
+    for range in totals.ranges.iter().filter(|range| range.self_ns > 0) {
         *places_by_name.entry(&range.name).or_default() += 1;
     }
     // Unless some operator has two places in the tree of ranges, this would only repeat that tree.
     let has_two_places = |name: &str| places_by_name.get(name).is_some_and(|&places| places > 1);
-    let adds_something = report.operators.iter().any(|operator| has_two_places(&operator.name));
-    let shown = if adds_something { &report.operators[..] } else { &[] };
+    let adds_something = totals.operators.iter().any(|operator| has_two_places(&operator.name));
+    let shown = if adds_something { &totals.operators[..] } else { &[] };
     Table::new("Top operators", ["total", "count", "innermost range"], shown, |operator| {
         [nanos(operator.gpu_ns), operator.count.to_string(), text::name(&operator.name)]
     })
 }
 
-fn shapes(report: &Report, top: usize) -> Table {
-    let operators = report.operators.iter();
+fn shapes(totals: &Totals, top: usize) -> Table {
+    let operators = totals.operators.iter();
     let mut shapes = Vec::from_iter(
         operators
             .flat_map(|operator| operator.shapes.iter().map(move |shape| (&operator.name, shape))),
@@ -250,8 +219,8 @@ fn shapes(report: &Report, top: usize) -> Table {
     })
 }
 
-fn kernels(report: &Report) -> Table {
-    Table::new("Top kernels", ["total", "count", "mean", "name"], &report.kernels, |kernel| {
+fn kernels(totals: &Totals) -> Table {
+    Table::new("Top kernels", ["total", "count", "mean", "name"], &totals.kernels, |kernel| {
         [
             nanos(kernel.total_ns),
             kernel.count.to_string(),
@@ -259,14 +228,14 @@ fn kernels(report: &Report) -> Table {
             kernel.short_name.clone(),
         ]
     })
-    .with_bars(report.kernels.iter().map(|kernel| kernel.total_ns))
+    .with_bars(totals.kernels.iter().map(|kernel| kernel.total_ns))
 }
 
-fn copies(report: &Report) -> Table {
+fn copies(totals: &Totals) -> Table {
     Table::new(
         "Copies",
         ["total", "count", "size", "GB/s", "direction"],
-        &report.copies,
+        &totals.copies,
         |copies| {
             let rate_of = |bytes| format!("{:.1}", bytes as f64 / copies.total_ns.max(1) as f64);
             let (size, rate) = (

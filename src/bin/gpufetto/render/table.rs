@@ -1,5 +1,9 @@
 //! A table of words, which both the terminal and the page can show.
 
+use std::cmp::Reverse;
+
+use gpufetto::command_line::text;
+
 /// Every cell is safe to print. The last column holds names, and the others hold figures.
 pub struct Table {
     pub title: String,
@@ -27,4 +31,17 @@ impl Table {
         let largest = values.iter().copied().max().unwrap_or(0).max(1) as f64;
         Self { bars: values.iter().map(|&value| value as f64 / largest).collect(), ..self }
     }
+}
+
+pub fn share(part: u64, whole: u64) -> String {
+    text::percent(part as f64, whole as f64)
+}
+
+/// Returns the `count` largest items, in the order that they have in `items`.
+pub fn largest_in_order<T>(items: &[T], count: usize, size: impl Fn(&T) -> u64) -> Vec<&T> {
+    let mut indexes = Vec::from_iter(0..items.len());
+    indexes.sort_by_key(|&index| Reverse(size(&items[index])));
+    indexes.truncate(count);
+    indexes.sort();
+    indexes.into_iter().map(|index| &items[index]).collect()
 }

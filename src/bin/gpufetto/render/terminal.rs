@@ -1,31 +1,49 @@
 //! A report as plain text.
 
-use gpufetto::command_line::reading::{Report, Warning};
+use gpufetto::command_line::reading::{Finding, Report, Warning};
 use gpufetto::command_line::text;
 
-use super::sections::{NO_FINDINGS, report_tables};
+use super::run;
+use super::sections::report_tables;
 use super::table::Table;
 
-pub fn report_text(report: &Report, top: usize) -> String {
-    let mut findings = if report.findings.is_empty() {
-        format!("{NO_FINDINGS}\n")
+pub const TRACER_TITLE: &str = "The tracer's own cost";
+
+/// Unless `all` is set, only the tables that bear on the findings are printed.
+pub fn report_text(report: &Report, top: usize, all: bool) -> String {
+    let mut paragraphs = Vec::from_iter(run::phases(report, top, all).iter().map(table_text));
+    if report.findings.is_empty() {
+        paragraphs.push(run::no_findings(report) + "\n");
     } else {
-        "Findings\n".to_owned()
-    };
-    for (number, finding) in (1..).zip(&report.findings) {
-        let (start, length) =
-            (text::moment(finding.span.at_ns), text::nanos(finding.span.duration_ns));
-        findings += &format!(
-            "  {number}. {}\n     {}\n     Look at {start}, where it lasts {length}.\n     Try: {}\n",
-            finding.summary, finding.evidence, finding.advice
-        );
+        let numbered = (1..).zip(&report.findings);
+        let findings =
+            numbered.map(|(number, finding)| finding_text(&format!("{number}."), finding));
+        paragraphs.push(format!("Findings\n{}", String::from_iter(findings)));
     }
-    let mut paragraphs = vec![findings];
+    for cost in &report.tracer {
+        paragraphs.push(format!("{TRACER_TITLE}\n{}", finding_text("  ", cost)));
+    }
     if !report.warnings.is_empty() {
         paragraphs.push(warnings_text(&report.warnings));
     }
-    paragraphs.extend(report_tables(report, top).iter().map(table_text));
+    paragraphs.extend(report_tables(report, top, all).iter().map(table_text));
+    if !all {
+        paragraphs.push("--all prints the other tables.\n".to_owned());
+    }
     paragraphs.join("\n")
+}
+
+fn finding_text(number: &str, finding: &Finding) -> String {
+    let (start, length) = (text::moment(finding.span.at_ns), text::nanos(finding.span.duration_ns));
+    let evidence = if finding.evidence.is_empty() {
+        String::new()
+    } else {
+        format!("     {}\n", finding.evidence)
+    };
+    format!(
+        "  {number} {}\n{evidence}     Look at {start}, where it lasts {length}.\n     Try: {}\n",
+        finding.summary, finding.advice
+    )
 }
 
 pub fn warnings_text(warnings: &[Warning]) -> String {

@@ -1,5 +1,7 @@
 //! The names of an export's tables of events, and how it packs ids.
 
+use crate::trace::activity::category;
+
 pub const STRINGS: &str = "StringIds";
 pub const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
 pub const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
@@ -10,15 +12,17 @@ pub const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 pub const NVTX: &str = "NVTX_EVENTS";
 pub const WORK: [&str; 4] = [KERNELS, COPIES, FILLS, GRAPHS];
 
-/// These tables have calls into other libraries. Each is listed with the category that they get.
-pub const LIBRARIES: [(&str, &str); 7] = [
-    ("OSRT_API", "os"),
+/// These tables have calls into other libraries, and into the profiler itself. Each is listed with
+/// the category that they get.
+pub const LIBRARIES: [(&str, &str); 8] = [
+    ("PROFILER_OVERHEAD", category::OVERHEAD),
+    ("OSRT_API", category::OS_CALL),
     ("CUBLAS_EVENTS", "cublas"),
     ("CUDNN_EVENTS", "cudnn"),
-    ("MPI_P2P_EVENTS", "mpi"),
-    ("MPI_COLLECTIVES_EVENTS", "mpi"),
-    ("MPI_START_WAIT_EVENTS", "mpi"),
-    ("MPI_OTHER_EVENTS", "mpi"),
+    ("MPI_P2P_EVENTS", category::MPI_CALL),
+    ("MPI_COLLECTIVES_EVENTS", category::MPI_CALL),
+    ("MPI_START_WAIT_EVENTS", category::MPI_CALL),
+    ("MPI_OTHER_EVENTS", category::MPI_CALL),
 ];
 
 /// Returns the low 24 bits of a global id.

@@ -1,0 +1,57 @@
+//! The GPU waits for the tracer, and would not in an untraced run.
+//!
+//! The program is not to blame, so the report gives this a line of its own, apart from its findings.
+
+use super::common::facts::WasteWords;
+use super::common::finding::Finding;
+use super::common::rule::{Check, Rule};
+use super::common::wasted_time::WastedTime;
+use crate::analysis::timeline::suspect::Suspect;
+use crate::analysis::timeline::waste::Waste;
+
+pub const RULE: Rule = Rule {
+    kind: WORDS.waste.name(),
+    meaning: "The tracer or another profiler held the host up. This is listed under `tracer`, and \
+              not among the findings.",
+    check: Check::Waste(&WORDS, check),
+};
+
+const WORDS: WasteWords = WasteWords {
+    waste: Waste::Tracer,
+    reason: "for the tracer itself",
+    advice: "Leave that time out of any comparison, or record fewer steps.",
+};
+const GRAPH_ADVICE: &str = "`record --set graphs=whole` costs the least, but does not show the \
+                            kernels inside a graph.";
+
+fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
+    let mut finding = wasted.finding([wasted.suspect_sentence()]);
+    finding.source = None;
+    if let Suspect::Call { .. } = wasted.suspect {
+        let cost = wasted.cost_in_words();
+        finding.summary = format!("The GPU waits an estimated {cost} {}.", WORDS.reason);
+        finding.evidence += " CUPTI works inside that call, which takes about 10 µs untraced.";
+        finding.advice = GRAPH_ADVICE;
+    }
+    Some(finding)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::test_job::{TestJob, describe_finding};
+
+    #[test]
+    fn the_time_in_a_graphs_launch_is_an_estimate_of_cuptis() {
+        let jobs = [TestJob::with_steps(0, |job| {
+            job.launch_graph("gemm", 250, 1000);
+            job.synchronize();
+        })];
+        insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
+        The GPU waits an estimated 240.0 µs of each 1.2 ms step for the tracer itself.
+        100.0% of it is due to cudaGraphLaunch in step. CUPTI works inside that call, which takes about 10 µs untraced.
+        The worst instance lasts 240.0 µs.
+        `record --set graphs=whole` costs the least, but does not show the kernels inside a graph.
+        ");
+    }
+}

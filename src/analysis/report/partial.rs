@@ -1,0 +1,213 @@
+//! What one set of tables contributes to a report: all that can be said without the other inputs.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::contents::ProcessName;
+use crate::analysis::findings::RULES;
+use crate::analysis::findings::common::facts::WorkerFacts;
+use crate::analysis::findings::common::finding::Finding;
+use crate::analysis::findings::common::rule;
+use crate::analysis::ranks::from_tables::ranks_in;
+use crate::analysis::ranks::rank::Rank;
+use crate::analysis::scope::Scope;
+use crate::analysis::scope_check::ScopeCheck;
+use crate::analysis::short_names::ShortNames;
+use crate::analysis::tables::rows::Tables;
+use crate::analysis::timeline::attribution::attribute_waste;
+use crate::analysis::timeline::counters::CounterMeans;
+use crate::analysis::timeline::critical_path::CriticalPath;
+use crate::analysis::timeline::latencies::{RangeLatency, range_latencies};
+use crate::analysis::timeline::phase_times::PhaseTime;
+use crate::analysis::timeline::step_picture::StepPicture;
+use crate::analysis::timeline::step_times::StepTimes;
+use crate::analysis::timeline::steps::Steps;
+use crate::analysis::timeline::view::View;
+use crate::analysis::timeline::waste::Waste;
+use crate::analysis::timeline::worker::{Worker, find_workers};
+use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
+use crate::analysis::totals::idle::IdleFigures;
+use crate::analysis::totals::sums::Sums;
+use crate::analysis::warnings::RecordProblems;
+use crate::trace::activity::Nanos;
+
+/// What a report is to be about.
+#[derive(Clone, Default)]
+pub struct ReportOptions {
+    pub scope: Scope,
+    /// The lists that could otherwise have no end are cut to this many rows.
+    pub top: usize,
+    pub with_flame_graph: bool,
+    pub with_step_picture: bool,
+}
+
+/// What one set of tables contributes to a report.
+pub struct PartialReport {
+    pub(super) rows: LocalRows,
+    pub(super) sums: Sums,
+    /// These leave start-up out.
+    pub(super) steady_sums: Sums,
+    pub(super) ranks: Vec<Rank>,
+    pub(super) problems: RecordProblems,
+    pub(super) scope_check: ScopeCheck,
+}
+
+/// The lists in which each row is about one worker or one GPU, and so is final as soon as it is
+/// made.
+#[derive(Default)]
+pub(super) struct LocalRows {
+    pub findings: Vec<Finding>,
+    pub phases: Vec<PhaseTime>,
+    pub steps: Vec<StepTimes>,
+    pub latencies: Vec<RangeLatency>,
+    pub critical_paths: Vec<CriticalPath>,
+    pub pictures: Vec<StepPicture>,
+    pub counters: Vec<CounterMeans>,
+    pub processes: Vec<ProcessName>,
+    pub launch_delays: Vec<LaunchDelay>,
+    pub communication: Vec<CommunicationTotal>,
+    pub idle: IdleFigures,
+    pub steady_idle: IdleFigures,
+}
+
+impl PartialReport {
+    /// `first_event` is the time from which `--from` and `--to` count, if other tables may have it.
+    pub fn of(
+        tables: &Tables,
+        options: &ReportOptions,
+        first_event: Option<Nanos>,
+    ) -> Result<Self> {
+        let view = &View::new(tables, &options.scope, first_event)?;
+        let names = &ShortNames::new(tables.work_types.iter().map(|work_type| &work_type.name));
+        let workers = &find_workers(view, Steps::find);
+        let (sums, idle) = (Sums::of(view, workers), IdleFigures::of(view, options.top, names));
+        let steady = without_start_up(view, workers);
+        let (steady_sums, steady_idle) = match &steady {
+            Some(steady) => {
+                (Sums::of(steady, workers), IdleFigures::of(steady, options.top, names))
+            }
+            None => (sums.clone(), idle.clone()),
+        };
+        let mut rows = LocalRows {
+            latencies: range_latencies(steady.as_ref().unwrap_or(view), options.top),
+            launch_delays: view.gpus.iter().filter_map(|gpu| LaunchDelay::of(view, gpu)).collect(),
+            communication: view
+                .gpus
+                .iter()
+                .filter_map(|gpu| CommunicationTotal::of(view, gpu))
+                .collect(),
+            idle,
+            steady_idle,
+            ..LocalRows::default()
+        };
+        let wastes =
+            Vec::from_iter(workers.iter().map(|worker| attribute_waste(view, worker, None)));
+        let glossary = &rule::glossary(RULES);
+        for (worker, waste) in workers.iter().zip(&wastes) {
+            let (phase, phase_totals) = (worker.steps.main_phase, &worker.steps.phase_totals());
+            let facts = WorkerFacts { view, worker, waste, names, glossary, phase_totals, phase };
+            rows.add_worker(&facts, options);
+        }
+        Ok(Self {
+            rows,
+            sums,
+            steady_sums,
+            ranks: ranks_in(view, workers, &wastes, names),
+            problems: RecordProblems::find(view, || names),
+            scope_check: ScopeCheck::of(view, &options.scope),
+        })
+    }
+}
+
+/// Returns the view without what each process launched while it started up, or `None` if the trace
+/// has no such launches.
+fn without_start_up<'v>(view: &View<'v>, workers: &[Worker<'_>]) -> Option<View<'v>> {
+    // A process has started up as soon as one of its GPUs has a steady step.
+    let mut ends = BTreeMap::<usize, Nanos>::new();
+    for worker in workers.iter().filter(|worker| worker.steps.were_found()) {
+        let end = worker.steps.first_after_start_up().map_or(0, |step| step.on_host.start);
+        ends.entry(worker.process)
+            .and_modify(|earliest| *earliest = end.min(*earliest))
+            .or_insert(end);
+    }
+    ends.retain(|_, end| *end > 0);
+    if ends.is_empty() {
+        return None;
+    }
+    let mut steady = view.clone();
+    ends.into_iter().for_each(|(process, end)| steady.leave_out_before(process, end));
+    Some(steady)
+}
+
+impl LocalRows {
+    fn add_worker(&mut self, facts: &WorkerFacts<'_, '_>, options: &ReportOptions) {
+        let WorkerFacts { view, worker, .. } = *facts;
+        let findings = rule::check_worker(RULES, facts);
+        if options.with_step_picture {
+            let of_program = findings.iter().filter(|finding| finding.kind != Waste::Tracer.name());
+            let first = of_program.max_by(|one, other| one.share.total_cmp(&other.share));
+            let phase = first.and_then(|finding| finding.phase).unwrap_or(facts.phase);
+            self.pictures.push(StepPicture::of(view, worker, phase, facts.names));
+        }
+        self.findings.extend(findings);
+        self.phases.extend(PhaseTime::all_of(worker, facts.waste));
+        self.critical_paths.push(CriticalPath::of(view, worker));
+        if let Some(steps) = StepTimes::of(worker) {
+            self.steps.push(steps);
+        }
+        if let Some(counters) = CounterMeans::of(view, worker) {
+            self.counters.push(counters);
+        }
+        if worker.is_main {
+            let name = view.tables.processes[worker.process].identity.name.clone();
+            self.processes.push(ProcessName { pid: worker.id.pid, rank: worker.id.rank, name });
+        }
+    }
+
+    pub fn append(&mut self, other: Self) {
+        // Every field is named, so that a new list cannot be forgotten here.
+        let Self {
+            findings,
+            phases,
+            steps,
+            latencies,
+            critical_paths,
+            pictures,
+            counters,
+            processes,
+            launch_delays,
+            communication,
+            idle,
+            steady_idle,
+        } = other;
+        self.findings.extend(findings);
+        self.phases.extend(phases);
+        self.steps.extend(steps);
+        self.latencies.extend(latencies);
+        self.critical_paths.extend(critical_paths);
+        self.pictures.extend(pictures);
+        self.counters.extend(counters);
+        self.processes.extend(processes);
+        self.launch_delays.extend(launch_delays);
+        self.communication.extend(communication);
+        self.idle.append(idle);
+        self.steady_idle.append(steady_idle);
+    }
+
+    /// Puts the rows in an order that does not depend on how the inputs were grouped.
+    pub fn sort(&mut self, top: usize) {
+        self.findings.sort_by_key(|finding| finding.worker);
+        self.phases.sort_by_key(|time| time.worker);
+        self.steps.sort_by_key(|steps| steps.worker);
+        self.latencies.sort_by_key(|latency| (latency.rank, latency.pid));
+        self.critical_paths.sort_by_key(|path| path.worker);
+        self.pictures.sort_by_key(|picture| picture.worker);
+        self.counters.sort_by_key(|counters| counters.worker);
+        self.processes.sort_by_key(|process| (process.rank, process.pid));
+        self.launch_delays.sort_by_key(|delay| delay.gpu);
+        self.communication.sort_by_key(|total| total.gpu);
+        self.idle.sort(top);
+        self.steady_idle.sort(top);
+    }
+}

@@ -1,0 +1,137 @@
+//! The times in which the trace says outright what kept the host from launching: the tracer, a slow
+//! call into the driver, or a data loader.
+
+use super::suspect::Suspect;
+use super::waste::{Blame, Waste};
+use crate::analysis::interval_map::IntervalMap;
+use crate::analysis::tables::call_tree::StackId;
+use crate::analysis::tables::kinds::SetupCall;
+use crate::analysis::tables::meanings::Meaning;
+use crate::analysis::tables::range_tree::RangeNode;
+use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables};
+use crate::trace::activity::{Interval, MILLISECOND, Nanos, Role};
+
+/// A call usually takes microseconds. One that keeps the GPU waiting for this long is itself slow.
+const MIN_SLOW_CALL: Nanos = MILLISECOND / 4;
+/// Untraced, an H100 launches a graph of 390 kernels in 6 µs. Under CUPTI that takes 100 µs with
+/// no records, and up to 480 µs with them. The last two bound what CUPTI can be blamed for.
+const UNTRACED_GRAPH_LAUNCH: Nanos = 10_000;
+const MAX_TRACING_OF_A_GRAPH: Nanos = 300_000;
+const MAX_TRACING_OF_A_NODE: Nanos = 3_000;
+
+/// Each map counts only where the ones before it have nothing.
+pub struct HostTime<'a> {
+    overheads: IntervalMap<Blame>,
+    /// The second part is the call's thread, if the call matters only to that thread's launches.
+    calls: IntervalMap<(Blame, Option<u32>)>,
+    loaders: IntervalMap<Suspect>,
+    /// These calls blocked the host although they are no synchronizations, in order of start.
+    pub blocking_calls: Vec<(&'a CallRow, Waste)>,
+}
+
+impl<'a> HostTime<'a> {
+    pub fn new(tables: &'a Tables, process: &'a ProcessRow) -> Self {
+        let (mut calls, mut blocking_calls) = (Vec::new(), Vec::new());
+        for call in process.calls.iter().filter(|call| tables.thread_of(call).launches_kernels) {
+            let copy = tables.work_at(call.work);
+            let copy = copy.filter(|copy| copy.is_large() && tables.type_of(copy).is_pageable());
+            if let Some(setup) = tables.call_type_of(call).setup {
+                let waste = match setup {
+                    SetupCall::Allocation => Waste::Allocation,
+                    SetupCall::ModuleLoad => Waste::ModuleLoad,
+                };
+                calls.push((call.time, (Blame::on_call(waste, call), None)));
+                blocking_calls.push((call, waste));
+            } else if let Some(copy) = copy {
+                calls.push((call.time, (Blame::on_work(Waste::PageableCopy, copy), None)));
+            } else if !call.is_nested {
+                if let Some(tracing) = time_spent_tracing(tables, call) {
+                    calls.push((tracing, (Blame::on_call(Waste::Tracer, call), None)));
+                }
+                if call.time.duration() >= MIN_SLOW_CALL {
+                    let blame = Blame::on_call(Waste::SlowCall, call);
+                    calls.push((call.time, (blame, Some(call.thread))));
+                }
+            }
+        }
+        Self {
+            overheads: overheads(tables, process),
+            calls: IntervalMap::new(calls),
+            loaders: loaders(tables, process),
+            blocking_calls,
+        }
+    }
+
+    /// Calls `visit` with each part of `time` in order, and with what is to blame if that is known.
+    /// `launcher` is the thread that was late.
+    #[inline]
+    pub fn split(
+        &self,
+        time: Interval,
+        launcher: Option<u32>,
+        mut visit: impl FnMut(Interval, Option<Blame>),
+    ) {
+        self.overheads.split(time, |time, overhead| {
+            if overhead.is_some() {
+                return visit(time, overhead);
+            }
+            self.calls.split(time, |time, call| match call {
+                Some((blame, None)) => visit(time, Some(blame)),
+                Some((blame, thread)) if thread == launcher && time.duration() >= MIN_SLOW_CALL => {
+                    visit(time, Some(blame));
+                }
+                _ => self.loaders.split(time, |time, loader| {
+                    visit(time, loader.map(|loader| Blame::on_host(Waste::InputStall, loader)));
+                }),
+            });
+        });
+    }
+}
+
+/// Estimates the part of the launch of a CUDA graph that is CUPTI's, which no record gives.
+fn time_spent_tracing(tables: &Tables, call: &CallRow) -> Option<Interval> {
+    let call_type = tables.call_type_of(call);
+    if call_type.role != Role::LaunchGraph || !call_type.name.starts_with("cu") {
+        return None;
+    }
+    let works = &tables.works[call.work.get()?..];
+    let nodes = works.iter().take_while(|work| work.launch == works[0].launch).count() as Nanos;
+    let most = MAX_TRACING_OF_A_GRAPH + nodes * MAX_TRACING_OF_A_NODE;
+    let start = call.time.start.saturating_add(UNTRACED_GRAPH_LAUNCH);
+    Some(call.time.intersection(Interval::new(start, start.saturating_add(most))))
+}
+
+fn overheads(tables: &Tables, process: &ProcessRow) -> IntervalMap<Blame> {
+    IntervalMap::new(process.overheads.iter().map(|overhead| {
+        let begun = process.calls.partition_point(|call| call.time.start <= overhead.time.start);
+        let call = process.calls[..begun].last().filter(|call| call.time.end >= overhead.time.end);
+        let call = call.filter(|call| tables.thread_of(call).launches_kernels);
+        let blame = Blame {
+            waste: if overhead.is_module_load { Waste::ModuleLoad } else { Waste::Tracer },
+            suspect: Suspect::Overhead {
+                name: overhead.name,
+                call_type: call.map(|call| call.call_type),
+                range: call.map_or(RangeNode::ROOT, |call| call.range),
+            },
+            stack: call.map_or(StackId::ROOT, |call| call.stack),
+            stack_before: StackId::ROOT,
+        };
+        (overhead.time, blame)
+    }))
+}
+
+fn loaders(tables: &Tables, process: &ProcessRow) -> IntervalMap<Suspect> {
+    let ranges = process.ranges.iter().map(|row| (row.time, row.thread, Suspect::Range(row.node)));
+    let functions = process.function_calls.iter();
+    let functions = functions.map(|row| (row.time, row.thread, Suspect::Function(row.function)));
+    let mut loaders = Vec::new();
+    for (time, thread, suspect) in ranges.chain(functions) {
+        if suspect.own_meanings(tables).has(Meaning::Loading)
+            && tables.threads[thread as usize].launches_kernels
+        {
+            loaders.push((time, suspect));
+        }
+    }
+    loaders.sort_by_key(|&(time, _)| time.start);
+    IntervalMap::new(loaders)
+}

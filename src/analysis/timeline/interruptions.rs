@@ -1,0 +1,132 @@
+//! Finds the times on the host in which a program left its loop, to evaluate, to save a checkpoint
+//! or to wait for requests.
+
+use super::phases::Phase;
+use super::view::{View, WorkList};
+use crate::analysis::interval_map::IntervalMap;
+use crate::analysis::statistics::quantile;
+use crate::analysis::tables::call_tree::StackId;
+use crate::analysis::tables::meanings::{Meaning, Meanings};
+use crate::analysis::tables::rows::{ProcessRow, Tables};
+use crate::trace::activity::{Coverage, Interval, MILLISECOND, Nanos};
+
+/// A checkpoint may be saved from within an evaluation, so it comes first.
+const PHASES: [(Meaning, Phase); 3] = [
+    (Meaning::Checkpoint, Phase::Checkpoints),
+    (Meaning::Evaluation, Phase::Evaluation),
+    (Meaning::WaitingForRequests, Phase::WaitingForRequests),
+];
+/// A server is between requests only if it pauses for this long, and for this many times as long as
+/// it does between two steps of decoding.
+const MIN_PAUSE: Nanos = 5 * MILLISECOND;
+const MIN_PAUSE_OVER_USUAL: Nanos = 10;
+
+/// `steps` has the times on the host of the worker's steps, in order.
+pub fn find(view: &View<'_>, list: &WorkList, steps: &[Interval]) -> IntervalMap<Phase> {
+    let tables = view.tables;
+    let Some(process) = list.process.map(|process| &tables.processes[process]) else {
+        return IntervalMap::new([]);
+    };
+    let mut found = from_ranges_and_functions(tables, process);
+    if process.function_calls.is_empty() && !tables.stacks.is_empty() {
+        found.extend(from_stacks(tables, process));
+    }
+    // What a program does in most of its steps is its work, and no interruption of it.
+    for phase in [Phase::Checkpoints, Phase::Evaluation] {
+        let mut times = Vec::from_iter(found.iter().copied().filter(|&(_, of)| of == phase));
+        times.sort();
+        let times = IntervalMap::new(times);
+        if steps.iter().filter(|&&step| times.overlaps(step)).count() * 2 > steps.len() {
+            found.retain(|&(_, of)| of != phase);
+        }
+    }
+    if !found.iter().any(|&(_, phase)| phase == Phase::WaitingForRequests) {
+        found.extend(pauses_before_prefills(view, list, steps));
+    }
+    found.sort();
+    IntervalMap::new(found)
+}
+
+fn phase_of(meanings: Meanings) -> Option<Phase> {
+    PHASES.into_iter().find(|&(meaning, _)| meanings.has(meaning)).map(|(_, phase)| phase)
+}
+
+fn from_ranges_and_functions(tables: &Tables, process: &ProcessRow) -> Vec<(Interval, Phase)> {
+    let ranges = process.ranges.iter();
+    let ranges = ranges.map(|row| (row.time, row.thread, tables.ranges.own_meanings(row.node)));
+    let functions = process.function_calls.iter();
+    let functions = functions
+        .map(|row| (row.time, row.thread, tables.functions[row.function as usize].meanings));
+    let spans = ranges.chain(functions);
+    let of_launchers =
+        spans.filter(|&(_, thread, _)| tables.threads[thread as usize].launches_kernels);
+    of_launchers.filter_map(|(time, _, meanings)| Some((time, phase_of(meanings)?))).collect()
+}
+
+/// A stack says where the host was only at its call. So a phase is taken to last from the call
+/// before its first to the call after its last, or to the next range if that comes sooner.
+fn from_stacks(tables: &Tables, process: &ProcessRow) -> Vec<(Interval, Phase)> {
+    let mut found: Vec<(Interval, Phase)> = Vec::new();
+    let (mut current, mut last_end) = (None, None);
+    for call in &process.calls {
+        if call.stack == StackId::ROOT || !tables.thread_of(call).launches_kernels {
+            continue;
+        }
+        let phase = phase_of(tables.stacks.meanings(call.stack));
+        let mut start = last_end.unwrap_or(call.time.start);
+        if let (Some(_), Some((time, _))) = (current, found.last_mut()) {
+            let later = process.ranges.partition_point(|range| range.time.start < time.end);
+            let next_range = process.ranges.get(later).map_or(Nanos::MAX, |row| row.time.start);
+            start = call.time.start.min(next_range).max(time.end);
+            time.end = if phase == current { call.time.end.max(time.end) } else { start };
+        }
+        if let Some(phase) = phase
+            && Some(phase) != current
+        {
+            found.push((Interval::new(start.min(call.time.start), call.time.end), phase));
+        }
+        (current, last_end) = (phase, Some(call.time.end));
+    }
+    found
+}
+
+/// Most servers have no range for the time in which they have no request. What shows is a long
+/// pause before a prefill, outside the range of any step.
+fn pauses_before_prefills(
+    view: &View<'_>,
+    list: &WorkList,
+    steps: &[Interval],
+) -> Vec<(Interval, Phase)> {
+    let tables = view.tables;
+    let is_prefill = |work| tables.meanings_of(work).has(Meaning::Prefill);
+    if !view.all_works(list).any(is_prefill) {
+        return Vec::new();
+    }
+    // For each step, this has the longest time before it in which the GPU had nothing to do.
+    let mut pauses = vec![Interval::default(); steps.len()];
+    let mut has_prefill = vec![false; steps.len()];
+    let mut busy = Coverage::default();
+    for work in view.all_works(list) {
+        let launched = tables.launch_time(work);
+        let step = steps.partition_point(|step| step.end <= launched);
+        let gap = busy.add(work.time);
+        if step == 0 || step == steps.len() {
+            continue;
+        }
+        has_prefill[step] |= is_prefill(work);
+        let between = Interval::new(steps[step - 1].end, steps[step].start.min(launched));
+        if let Some(pause) = gap.map(|gap| gap.intersection(between))
+            && pause.duration() > pauses[step].duration()
+        {
+            pauses[step] = pause;
+        }
+    }
+    let pauses_before = |prefill: bool| {
+        let steps = pauses.iter().zip(&has_prefill).skip(1);
+        steps.filter(move |&(_, &has_prefill)| has_prefill == prefill).map(|(&pause, _)| pause)
+    };
+    let usual = quantile(pauses_before(false).map(Interval::duration), 0.5);
+    let shortest = MIN_PAUSE.max(usual.saturating_mul(MIN_PAUSE_OVER_USUAL));
+    let long = pauses_before(true).filter(|pause| pause.duration() >= shortest);
+    long.map(|pause| (pause, Phase::BetweenRequests)).collect()
+}

@@ -1,0 +1,186 @@
+//! Sorts steps into kinds, and gives each its phase.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::phases::{Phase, StepKind};
+use super::unusual_steps::{find_warm_up, slow_among};
+use super::view::{View, WorkList};
+use crate::analysis::statistics::{quantile, saturating_sum};
+use crate::analysis::tables::meanings::{Meaning, Meanings};
+use crate::analysis::tables::rows::WorkRow;
+use crate::trace::activity::{Interval, Nanos};
+
+/// A period must be this long, and must come this often, to be believed.
+const MIN_PERIOD: usize = 3;
+const MIN_PERIODIC_STEPS: usize = 3;
+
+/// One pass of a program's main loop.
+#[derive(Clone, Copy)]
+pub struct Step {
+    /// The time in which the step's calls were made.
+    pub on_host: Interval,
+    /// The time that counts as the step's own, which lasts until its work has ended.
+    pub time: Interval,
+    pub phase: Phase,
+    /// This is the phase that the step would have if it were neither warm-up nor slow.
+    pub kind: Phase,
+    /// A slow step keeps the phase of its kind only if slow steps are common.
+    pub is_slow: bool,
+}
+
+/// Steps that have been sorted into phases.
+pub struct SortedSteps {
+    pub steps: Vec<Step>,
+    /// This many of the first steps are warm-up.
+    pub warm_up: usize,
+    /// Most steps have this kind.
+    pub main_kind: StepKind,
+    pub is_serving: bool,
+}
+
+/// Takes the time on the host and the own time of each step. There must be at least one.
+pub fn sort(view: &View<'_>, list: &WorkList, times: &[(Interval, Interval)]) -> SortedSteps {
+    let durations = Vec::from_iter(times.iter().map(|(_, time)| time.duration()));
+    let works_by_step = || {
+        let mut step = 0;
+        view.works_in_scope(list).filter_map(move |work| {
+            let launched = view.tables.launch_time(work);
+            let holds_launch =
+                |(on_host, _): &(Interval, _)| (on_host.start..on_host.end).contains(&launched);
+            if !times.get(step).is_some_and(holds_launch) {
+                step = times.partition_point(|(on_host, _)| on_host.end <= launched);
+            }
+            if times.get(step).is_some_and(holds_launch) { Some((step, work)) } else { None }
+        })
+    };
+    let mut meanings = vec![Meanings::default(); times.len()];
+    works_by_step().for_each(|(step, work)| meanings[step] |= view.tables.meanings_of(work));
+    let mut kinds = kinds_by_meaning(&meanings);
+    let mut counts = BTreeMap::<StepKind, usize>::new();
+    kinds.iter().for_each(|&kind| *counts.entry(kind).or_default() += 1);
+    let most = counts.into_iter().max_by_key(|&(kind, count)| (count, Reverse(kind)));
+    let main_kind = most.map_or(StepKind::Plain, |(kind, _)| kind);
+
+    let warm_up = find_warm_up(view, list, times, &kinds, main_kind);
+    let steady_of = |kinds: &[StepKind], kind| {
+        Vec::from_iter((warm_up..kinds.len()).filter(|&step| kinds[step] == kind))
+    };
+    let slow = slow_among(&steady_of(&kinds, main_kind), &durations);
+    let median =
+        quantile(steady_of(&kinds, main_kind).into_iter().map(|step| durations[step]), 0.5);
+    if let Some((period, steps)) = periodic_among(&slow, &durations, median) {
+        steps.into_iter().for_each(|step| kinds[step] = StepKind::Periodic(period));
+    } else if slow.len() > 1 {
+        let rare = rare_work_times(view, times.len(), works_by_step);
+        let is_unlike =
+            |&step: &usize| rare[step] > (median / 4).max((durations[step] - median) / 10);
+        let unlike = Vec::from_iter(slow.into_iter().filter(is_unlike));
+        if unlike.len() > 1 {
+            unlike.into_iter().for_each(|step| kinds[step] = StepKind::WithOtherWork);
+        }
+    }
+
+    let step = |(number, &(on_host, time)): (usize, _)| {
+        let kind = Phase::Steps(kinds[number]);
+        let phase = if number < warm_up { Phase::StartUp } else { kind };
+        Step { on_host, time, phase, kind, is_slow: false }
+    };
+    let mut steps = Vec::from_iter(times.iter().enumerate().map(step));
+    // A prefill is as long as its prompts are, so only the other kinds have slow steps.
+    for kind in [StepKind::Plain, StepKind::Decode, StepKind::WithOptimizer] {
+        let steady = steady_of(&kinds, kind);
+        let slow = slow_among(&steady, &durations);
+        let slow_steps_recur = slow.len() >= 3 && slow.len() * 20 >= steady.len();
+        let median = quantile(steady.iter().map(|&step| durations[step]), 0.5);
+        // One step that outweighs all the other slow ones is no part of their routine.
+        let excess = saturating_sum(slow.iter().map(|&step| durations[step] - median));
+        for step in slow {
+            steps[step].is_slow = true;
+            if !slow_steps_recur || durations[step] - median > excess / 2 {
+                steps[step].phase = Phase::SlowSteps;
+            }
+        }
+    }
+    let is_serving = kinds.iter().any(|&kind| Phase::Steps(kind).is_serving())
+        || (meanings.iter().any(|of_step| of_step.has(Meaning::Serving))
+            && !meanings.iter().any(|of_step| of_step.has(Meaning::Optimizer)));
+    SortedSteps { steps, warm_up, main_kind, is_serving }
+}
+
+fn kinds_by_meaning(meanings: &[Meanings]) -> Vec<StepKind> {
+    let count = |meaning| meanings.iter().filter(|of_step| of_step.has(meaning)).count();
+    // The word "decode" alone does not make a program a language model.
+    let is_serving = count(Meaning::Prefill) > 0 || count(Meaning::Serving) > 0;
+    let accumulates = count(Meaning::Optimizer) * 2 <= meanings.len();
+    let kind = |of_step: &Meanings| match (
+        of_step.has(Meaning::Prefill),
+        of_step.has(Meaning::Decode) && is_serving,
+    ) {
+        (true, true) => StepKind::PrefillAndDecode,
+        (true, false) => StepKind::Prefill,
+        (false, true) => StepKind::Decode,
+        _ if accumulates && of_step.has(Meaning::Optimizer) => StepKind::WithOptimizer,
+        _ => StepKind::Plain,
+    };
+    meanings.iter().map(kind).collect()
+}
+
+/// Returns the period of the slow steps and the steps that keep to it, if they have one. Those
+/// that are only a little slow are jitter, and would hide it.
+fn periodic_among(slow: &[usize], durations: &[Nanos], median: Nanos) -> Option<(u32, Vec<usize>)> {
+    let excess = |&step: &usize| durations[step] - median;
+    let mut excesses = Vec::from_iter(slow.iter().map(excess));
+    excesses.sort_by_key(|&excess| Reverse(excess));
+    let smallest = excesses.get(MIN_PERIODIC_STEPS - 1)? / 2;
+    let mut steps = Vec::from_iter(slow.iter().copied().filter(|step| excess(step) > smallest));
+    let period = quantile(steps.windows(2).map(|pair| pair[1] - pair[0]), 0.5);
+    let candidates = steps.len();
+    let offset = quantile(steps.iter().map(|step| step % period.max(1)), 0.5);
+    steps = slow.iter().copied().filter(|step| step % period.max(1) == offset).collect();
+    let expected = (steps.last()? - steps[0]) / period.max(1) + 1;
+    let is_periodic = period >= MIN_PERIOD
+        && steps.len() >= MIN_PERIODIC_STEPS
+        && steps.len() * 5 >= candidates.max(expected) * 4;
+    if is_periodic { Some((period as u32, steps)) } else { None }
+}
+
+/// Returns for each step the time of the work whose type is in fewer than half of the steps.
+fn rare_work_times<'a, I: Iterator<Item = (usize, &'a WorkRow)>>(
+    view: &View<'_>,
+    step_count: usize,
+    works_by_step: impl Fn() -> I,
+) -> Vec<Nanos> {
+    // For each type, this has the number of steps with it, and the first step not yet counted.
+    let mut types = vec![(0, 0); view.tables.work_types.len()];
+    for (step, work) in works_by_step() {
+        let (count, uncounted) = &mut types[work.work_type as usize];
+        if step >= *uncounted {
+            (*count, *uncounted) = (*count + 1, step + 1);
+        }
+    }
+    let mut times: Vec<Nanos> = vec![0; step_count];
+    for (step, work) in works_by_step() {
+        if types[work.work_type as usize].0 * 2 < step_count {
+            times[step] = times[step].saturating_add(work.time.duration());
+        }
+    }
+    times
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_period_shows_through_jitter_but_not_by_chance() {
+        let mut durations = [10; 50];
+        for (step, duration) in [(9, 90), (13, 14), (19, 80), (29, 95), (31, 15), (39, 85)] {
+            durations[step] = duration;
+        }
+        let periodic = periodic_among(&[9, 13, 19, 29, 31, 39], &durations, 10);
+        assert_eq!(periodic, Some((10, vec![9, 19, 29, 39])));
+        durations[13] = 90;
+        assert_eq!(periodic_among(&[9, 13, 29], &durations, 10), None);
+    }
+}
