@@ -264,7 +264,7 @@ def test_report_gives_means_and_the_energy_of_a_step(each):
     assert {key: means[key] for key in expected} == pytest.approx(expected)
     assert 300 * 0.04 <= means["energy_j"] <= 300 * times["max_ns"] / 1e9
     assert "throttled" not in kinds(result["findings"])
-    text = each.gpufetto("report", each.output, "--step", "step").stdout
+    text = each.gpufetto("report", "--all", each.output, "--step", "step").stdout
     assert "300 W" in text and "1980 MHz" in text and "55%" in text
 
 

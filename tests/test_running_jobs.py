@@ -83,7 +83,7 @@ def test_it_takes_a_rank_that_starts_later_and_ends_with_the_job(lab):
     job = lab.dormant(LAUNCHER)
     record = begin(lab, "--pid", job.pid)
     job.do("rank(2)")
-    wait_for(lambda: "rank2" in lab.gpufetto("report", lab.output, status=None).stdout)
+    wait_for(lambda: "rank2" in lab.gpufetto("report", "--all", lab.output, status=None).stdout)
     os.killpg(job.pid, signal.SIGKILL)
     finish(record)
     assert names(lab.load()) == {"rank0", "rank1", "rank2"}

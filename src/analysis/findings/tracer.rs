@@ -8,6 +8,7 @@ use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
 use crate::analysis::timeline::suspect::Suspect;
 use crate::analysis::timeline::waste::Waste;
+use crate::trace::activity::GraphNames;
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
@@ -19,7 +20,7 @@ pub const RULE: Rule = Rule {
 const WORDS: WasteWords = WasteWords {
     waste: Waste::Tracer,
     reason: "for the tracer itself",
-    advice: "Leave that time out of any comparison, or record fewer steps.",
+    advice: "Subtract that time when you compare this run with an untraced one.",
 };
 const GRAPH_ADVICE: &str = "`record --set graphs=whole` costs the least, but does not show the \
                             kernels inside a graph.";
@@ -31,7 +32,9 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         let cost = wasted.cost_in_words();
         finding.summary = format!("The GPU waits an estimated {cost} {}.", WORDS.reason);
         finding.evidence += " CUPTI works inside that call, which takes about 10 µs untraced.";
-        finding.advice = GRAPH_ADVICE;
+        if !wasted.tables().work_types.iter().any(|work| GraphNames::is_one(&work.name)) {
+            finding.advice = GRAPH_ADVICE;
+        }
     }
     Some(finding)
 }

@@ -112,7 +112,18 @@ pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>
     }
 
     let types = Vec::from_iter(kernels.iter().map(|&position| work(position as usize).work_type));
-    let cuts = repetition::cuts(&types)?;
+    let mut cuts = repetition::cuts(&types)?;
+    // One launch of a graph cannot be cut in two, so a cut inside it moves to its end.
+    let launch_of = |kernel: usize| work(*kernels.get(kernel)? as usize).launch.get();
+    let mut earliest = 0;
+    for cut in &mut cuts {
+        *cut = earliest.max(*cut);
+        while *cut > 0 && launch_of(*cut).is_some() && launch_of(*cut) == launch_of(*cut - 1) {
+            *cut += 1;
+        }
+        earliest = *cut;
+    }
+    cuts.dedup();
     let (first, last) = (cuts[0], cuts[cuts.len() - 1]);
     // What is followed by more work than it has itself only prepared that work.
     if time_of(&kernels[last..]) > time_of(&kernels[first..last]) {

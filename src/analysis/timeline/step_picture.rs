@@ -54,7 +54,7 @@ pub struct PictureBar {
     /// The things take this much of the bar's time.
     pub filled_ns: Nanos,
     pub count: usize,
-    /// This names the first of the things, and is safe to print.
+    /// This names a long one of the things, and is safe to print.
     pub name: String,
     pub is_copy: bool,
 }
@@ -144,6 +144,9 @@ fn add_bar(
     match bars.last_mut() {
         Some(last) if time.end - last.time.start <= shortest || time.duration() == 0 => {
             (last.time.end, last.count) = (time.end, last.count + 1);
+            if time.duration() > last.filled_ns {
+                (last.name, last.is_copy) = (name(), is_copy);
+            }
             last.filled_ns += time.duration();
         }
         _ => bars.push(PictureBar {

@@ -14,6 +14,9 @@ use crate::analysis::statistics::{quantile, saturating_sum};
 use crate::analysis::tables::rows::ProcessRow;
 use crate::trace::activity::{Interval, Name, Nanos};
 
+/// Fewer repeats than this may be chance.
+const MIN_REPEATING_STEPS: usize = 3;
+
 /// How steps were found.
 #[derive(Clone, PartialEq, Eq)]
 pub enum StepSource {
@@ -55,8 +58,7 @@ impl Steps {
         }
         let repeating = |view| {
             let layout = lay_out(view, list, &step_bounds::from_repetition(view, list)?)?;
-            // Repeats inside the launch of one graph are layers, and leave too few steps here.
-            if layout.steps.len() >= 3 { Some(layout) } else { None }
+            if layout.steps.len() >= MIN_REPEATING_STEPS { Some(layout) } else { None }
         };
         let reaches_scope = |layout: &Layout| {
             let mut times = layout.steps.iter();

@@ -99,11 +99,6 @@ impl Job {
         self.call("cudaDeviceSynchronize", done + CALL_TIME - self.now);
     }
 
-    /// Keeps the stream from starting work for a while, as another process on the GPU does.
-    pub fn hold_stream(&mut self, duration: i64) {
-        self.free_at.insert(self.stream, self.now + duration);
-    }
-
     pub fn on_stream(&mut self, stream: u32, body: impl FnOnce(&mut Self)) {
         let previous = std::mem::replace(&mut self.stream, stream);
         body(self);

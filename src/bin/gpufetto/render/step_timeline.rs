@@ -34,7 +34,7 @@ pub fn chart(report: &Report) -> Markup {
             }
             p.legend {
                 (nanos(length)) " from left to right, beginning at " (text::moment(picture.span.at_ns)) ". "
-                span.kernel {} " kernel " span.copy {} " copy " span.slow {} " the time that a finding is about"
+                span.kernel {} " kernel " span.copy {} " copy or fill " span.slow {} " the time that a finding is about"
             }
         }
     }
