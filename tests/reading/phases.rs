@@ -55,6 +55,23 @@ fn evaluations_and_checkpoints_are_known_by_ranges_or_by_functions() {
 }
 
 #[test]
+fn diff_says_that_it_leaves_slower_checkpoints_out() {
+    let lab = Lab::new();
+    for (name, length) in [("before.json", 40_000), ("after.json", 90_000)] {
+        lab.write(
+            name,
+            training(|_| {}, |job| job.range("save", |job| job.host(length))).to_json(),
+        );
+    }
+    let diff = lab.succeed("diff --json before.json after.json").json();
+    assert_eq!(diff["step"]["status"], "same");
+    assert_has(
+        diff["warnings"].only()["message"].text(),
+        "checkpoints went from 40.0 ms to 90.0 ms",
+    );
+}
+
+#[test]
 fn a_fault_in_evaluation_is_told_for_evaluation() {
     let evaluate = |job: &mut Job| {
         job.range("enumerate(DataLoader)", |job| job.host(50_000));

@@ -13,7 +13,9 @@ use super::step_change::{StepChange, StepComparison};
 use crate::analysis::scope::Scope;
 use crate::analysis::scope_check::ScopeCheck;
 use crate::analysis::short_names::ShortNames;
+use crate::analysis::statistics::quantile;
 use crate::analysis::tables::rows::Tables;
+use crate::analysis::timeline::phases::Phase;
 use crate::analysis::timeline::steps::Steps;
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::worker::{Worker, find_workers};
@@ -57,7 +59,8 @@ impl Diff {
             [before.into_view(scope, &mut warnings)?, after.into_view(scope, &mut warnings)?];
         let (workers, has_steps) = comparable_workers(&views);
         let steps = StepComparison::new(&workers, has_steps);
-        let messages = if has_steps { steps.caveats } else { vec![NO_STEPS.to_owned()] };
+        let mut messages = if has_steps { steps.caveats } else { vec![NO_STEPS.to_owned()] };
+        messages.extend(changed_interludes(&workers));
         warnings.extend(
             messages.into_iter().map(|message| Warning { kind: WarningKind::Steps, message }),
         );
@@ -112,6 +115,24 @@ fn comparable_workers<'v>(views: &'v [View<'v>; 2]) -> ([Vec<Worker<'v>>; 2], bo
         }
     }
     (workers, both_have_steps)
+}
+
+/// Evaluation and checkpoints are in no step, so a change in them would otherwise go unsaid.
+fn changed_interludes(workers: &[Vec<Worker<'_>>; 2]) -> impl Iterator<Item = String> {
+    [Phase::Evaluation, Phase::Checkpoints].into_iter().filter_map(|phase| {
+        let [before, after] = workers.each_ref().map(|workers| {
+            let interludes = workers.iter().flat_map(|worker| &worker.steps.interludes);
+            let alike = interludes.filter(|interlude| interlude.phase == phase);
+            quantile(alike.map(|interlude| interlude.time.duration()), 0.5)
+        });
+        if before.abs_diff(after) <= before.min(after) / 4 {
+            return None;
+        }
+        let ([before, after], title) = ([before, after].map(text::nanos), phase.title(true));
+        Some(format!(
+            "the median stop for {title} went from {before} to {after}, and is in no step"
+        ))
+    })
 }
 
 impl<'a> DiffInput<'a> {

@@ -10,7 +10,7 @@ use crate::text;
 
 pub const RULE: Rule = Rule {
     kind: "checkpoint",
-    meaning: "The GPU was idle for 5% of the run in the [phase](#phases) of saving checkpoints.",
+    meaning: "The GPU was idle for 5% of the run in the [phase](steps.md#phases) of saving checkpoints.",
     check: Check::Worker(check),
 };
 

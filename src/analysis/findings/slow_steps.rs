@@ -15,7 +15,7 @@ use crate::trace::activity::Nanos;
 
 pub const RULE: Rule = Rule {
     kind: "slow_steps",
-    meaning: "Some [steps](#steps) were slow. The evidence says what the slowest had more of.",
+    meaning: "Some [steps](steps.md#steps) were slow. The evidence says what the slowest had more of.",
     check: Check::Worker(check),
 };
 

@@ -81,34 +81,26 @@ impl PartialReport {
         let view = &View::new(tables, &options.scope, first_event)?;
         let names = &ShortNames::new(tables.work_types.iter().map(|work_type| &work_type.name));
         let workers = &find_workers(view, Steps::find);
-        let (sums, idle) = (Sums::of(view, workers), IdleFigures::of(view, options.top, names));
         let steady = without_start_up(view, workers);
-        let (steady_sums, steady_idle) = match &steady {
-            Some(steady) => {
-                (Sums::of(steady, workers), IdleFigures::of(steady, options.top, names))
+        let (mut rows, mut totals) = (LocalRows::default(), LocalRows::default());
+        // The totals and the findings each go through all the gaps, so they do that side by side.
+        let (sums, steady_sums, wastes) = rayon::in_place_scope(|scope| {
+            scope.spawn(|_| totals = LocalRows::totals(view, steady.as_ref(), options.top, names));
+            let sums = Sums::of(view, workers);
+            let steady_sums =
+                steady.as_ref().map_or_else(|| sums.clone(), |steady| Sums::of(steady, workers));
+            let wastes =
+                Vec::from_iter(workers.iter().map(|worker| attribute_waste(view, worker, None)));
+            let glossary = &rule::glossary(RULES);
+            for (worker, waste) in workers.iter().zip(&wastes) {
+                let (phase, phase_totals) = (worker.steps.main_phase, &worker.steps.phase_totals());
+                let facts =
+                    WorkerFacts { view, worker, waste, names, glossary, phase_totals, phase };
+                rows.add_worker(&facts, options);
             }
-            None => (sums.clone(), idle.clone()),
-        };
-        let mut rows = LocalRows {
-            latencies: range_latencies(steady.as_ref().unwrap_or(view), options.top),
-            launch_delays: view.gpus.iter().filter_map(|gpu| LaunchDelay::of(view, gpu)).collect(),
-            communication: view
-                .gpus
-                .iter()
-                .filter_map(|gpu| CommunicationTotal::of(view, gpu))
-                .collect(),
-            idle,
-            steady_idle,
-            ..LocalRows::default()
-        };
-        let wastes =
-            Vec::from_iter(workers.iter().map(|worker| attribute_waste(view, worker, None)));
-        let glossary = &rule::glossary(RULES);
-        for (worker, waste) in workers.iter().zip(&wastes) {
-            let (phase, phase_totals) = (worker.steps.main_phase, &worker.steps.phase_totals());
-            let facts = WorkerFacts { view, worker, waste, names, glossary, phase_totals, phase };
-            rows.add_worker(&facts, options);
-        }
+            (sums, steady_sums, wastes)
+        });
+        rows.append(totals);
         Ok(Self {
             rows,
             sums,
@@ -141,6 +133,24 @@ fn without_start_up<'v>(view: &View<'v>, workers: &[Worker<'_>]) -> Option<View<
 }
 
 impl LocalRows {
+    /// Returns the rows that need no steps. `steady` is the view without start-up, if that differs.
+    fn totals(view: &View<'_>, steady: Option<&View<'_>>, top: usize, names: &ShortNames) -> Self {
+        let idle = IdleFigures::of(view, top, names);
+        Self {
+            latencies: range_latencies(steady.unwrap_or(view), top),
+            launch_delays: view.gpus.iter().filter_map(|gpu| LaunchDelay::of(view, gpu)).collect(),
+            communication: view
+                .gpus
+                .iter()
+                .filter_map(|gpu| CommunicationTotal::of(view, gpu))
+                .collect(),
+            steady_idle: steady
+                .map_or_else(|| idle.clone(), |steady| IdleFigures::of(steady, top, names)),
+            idle,
+            ..Self::default()
+        }
+    }
+
     fn add_worker(&mut self, facts: &WorkerFacts<'_, '_>, options: &ReportOptions) {
         let WorkerFacts { view, worker, .. } = *facts;
         let findings = rule::check_worker(RULES, facts);

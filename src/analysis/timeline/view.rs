@@ -3,7 +3,7 @@
 //! Work that is out of scope still counts as keeping its GPU busy, so the lists have all work.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
@@ -31,7 +31,7 @@ pub struct View<'a> {
     pub workers: Vec<WorkList>,
     pub streams: Vec<WorkList>,
     /// The key is the number of a GPU that has several workers.
-    shared_gpus: BTreeMap<u32, Rc<SharedGpu>>,
+    shared_gpus: BTreeMap<u32, Arc<SharedGpu>>,
 }
 
 /// The work of one GPU, of one process on it, or of one stream of that process.
@@ -41,9 +41,9 @@ pub struct WorkList {
     pub process: Option<usize>,
     pub stream: Option<u64>,
     /// These are indexes into the tables' work, in order of start.
-    pub works: Rc<Vec<u32>>,
+    pub works: Arc<Vec<u32>>,
     /// The times at which recording began again after a pause.
-    resumptions: Rc<[Nanos]>,
+    resumptions: Arc<[Nanos]>,
 }
 
 impl WorkList {
@@ -132,14 +132,14 @@ impl<'a> View<'a> {
             if workers.len() > 1 {
                 let works = gpu.works.iter().map(|&index| &tables.works[index as usize]);
                 let works = works.map(|work| (work.time, tables.stream_of(work).process));
-                self.shared_gpus.insert(gpu.gpu, Rc::new(SharedGpu::new(works)));
+                self.shared_gpus.insert(gpu.gpu, Arc::new(SharedGpu::new(works)));
             }
         }
     }
 
     /// Returns `None` for a GPU that only one process uses.
     pub fn shared_gpu(&self, gpu: u32) -> Option<&SharedGpu> {
-        self.shared_gpus.get(&gpu).map(Rc::as_ref)
+        self.shared_gpus.get(&gpu).map(Arc::as_ref)
     }
 
     /// Returns when the part of the scope that holds `work` began, or `None` if it is out of scope.
@@ -259,7 +259,7 @@ fn host_times(process: &ProcessRow, scope: &Scope) -> IntervalMap<()> {
 
 /// Returns the ends of the pauses in which none of `processes` was recorded. The time between one
 /// process's end and another's start is no pause, since a recording of both would have covered it.
-fn resumptions(processes: &[&ProcessRow]) -> Rc<[Nanos]> {
+fn resumptions(processes: &[&ProcessRow]) -> Arc<[Nanos]> {
     let windows_of = |process: &&ProcessRow| process.windows.intervals().to_vec();
     let lifetime_of = |process| windows_of(process).into_iter().reduce(Interval::union);
     let recorded = Windows::new(processes.iter().flat_map(windows_of));
@@ -284,8 +284,8 @@ fn list_work(
             gpu,
             process,
             stream,
-            works: Rc::default(),
-            resumptions: Rc::default(),
+            works: Arc::default(),
+            resumptions: Arc::default(),
         });
     }
     let list_of_stream = Vec::from_iter(keys.iter().map(|key| indexes[key]));
@@ -294,7 +294,7 @@ fn list_work(
         works[list_of_stream[tables.works[index as usize].stream as usize]].push(index);
     }
     for (list, works) in lists.iter_mut().zip(works) {
-        list.works = Rc::new(works);
+        list.works = Arc::new(works);
     }
     lists
 }

@@ -28,7 +28,8 @@ pub const DEMO_TRACE: &str = "format-1/demo-track-event.pftrace";
 pub fn shared(name: &str) -> Option<String> {
     let path = format!("{}/../shared/{name}", env!("CARGO_MANIFEST_DIR"));
     if !std::path::Path::new(&path).exists() {
-        eprintln!("skipped, since {path} is absent");
+        // The test harness would hide what `eprintln!` prints.
+        writeln!(std::io::stderr(), "a test is skipped, since {path} is absent").unwrap();
         return None;
     }
     Some(path)
