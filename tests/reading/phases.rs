@@ -1,5 +1,11 @@
 //! How a run's time divides among its phases, and that each phase is judged by itself.
 
+use std::ops::Range;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -170,4 +176,85 @@ fn a_ranges_latency_lasts_until_its_own_work_has_ended() {
     assert_eq!(fields(latency, "name calls"), json!(["request", 100]));
     assert_near(&latency["median_ns"], 50 * MS, 0.1);
     assert_near(&latency["p99_ns"], 99 * MS, 0.1);
+}
+
+/// Does one thing that `choice` picks, which may be a range around the next few of `rest`.
+fn act(
+    job: &mut Job,
+    (choice, length): (usize, i64),
+    rest: &mut dyn Iterator<Item = (usize, i64)>,
+) {
+    const RANGES: [&str; 10] = [
+        "step",
+        "step",
+        "ProfilerStep#1",
+        "Optimizer.step#SGD.step",
+        "step[DECODE bs=1]",
+        "step[EXTEND bs=1]",
+        "eval",
+        "save",
+        "scheduler.idle",
+        "data",
+    ];
+    match choice {
+        0..=3 => job.launch(["a", "b", "c", "ncclKernel"][choice], length),
+        4 => job.on_stream(9, |job| job.launch("a", length)),
+        5 => job.copy(PAGEABLE_UPLOAD, length, 1 << 20),
+        6 => job.synchronize(),
+        7 => job.host(length),
+        8 => job.call("cuModuleLoad", length),
+        _ => job.range(RANGES[choice - 9], |job| {
+            for _ in 0..length % 4 {
+                if let Some(action) = rest.next() {
+                    act(job, action, rest);
+                }
+            }
+        }),
+    }
+}
+
+/// The number of a kind of action, and its length in microseconds.
+fn actions(count: Range<usize>, longest: i64) -> impl Strategy<Value = Vec<(usize, i64)>> {
+    vec((0..19_usize, 1..longest), count)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 200,
+        failure_persistence: None,
+        rng_seed: RngSeed::Fixed(0),
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn the_phases_of_any_program_fill_its_time(
+        mut program in actions(0..10, 9000),
+        body in actions(1..12, 9000),
+        interruption in actions(0..6, 90_000),
+        rounds in 1..14,
+        flags in select(&["", "--from 2ms", "--step eval"][..]),
+    ) {
+        for round in 0..rounds {
+            program.extend(&body);
+            if round % 4 == 2 {
+                program.extend(&interruption);
+            }
+        }
+        let (mut job, mut rest) = (Job::new(0), program.into_iter());
+        job.range("eval", |job| job.launch("first", 3000));
+        while let Some(action) = rest.next() {
+            act(&mut job, action, &mut rest);
+        }
+        job.synchronize();
+
+        let report = job.report(flags);
+        let skipped = if flags.contains("--from") { 2 * MS } else { 0 };
+        prop_assert_eq!(report["phases"].sum("total_ns") + skipped, job.elapsed() * US);
+        for phase in report["phases"].rows() {
+            prop_assert!(phase["idle_ns"].int() <= phase["total_ns"].int(), "{}", phase);
+        }
+        for finding in report["findings"].rows() {
+            prop_assert!((0.0..=1.0).contains(&finding["share"].as_f64().unwrap()), "{}", finding);
+        }
+    }
 }

@@ -63,6 +63,17 @@ fn a_zoom_into_part_of_a_step_has_no_steps() {
 }
 
 #[test]
+fn a_zoom_that_begins_in_a_stall_still_finds_it() {
+    let job = Job::with_steps(6, |job, _| {
+        job.range("tokenize", |job| job.host(40_000));
+        compute(job);
+        job.synchronize();
+    });
+    let report = job.report("--from 60ms --to 95ms");
+    assert_finding(report["findings"].only(), "host_stall", 30 * MS, "tokenize");
+}
+
+#[test]
 fn the_ranges_of_engines_give_the_kinds_of_step() {
     for [prefill, decode] in [
         ["step[EXTEND bs=1 toks={}]", "step[DECODE bs={}]"],

@@ -34,7 +34,10 @@ pub fn attribute_waste<'v>(
     let steps = &worker.steps;
     let mut first_steady = steps.first_after_start_up();
     for span in steps.recorded_spans(worker.list) {
-        attributor.lead.restart(worker.list.window_at(span.start).start);
+        let window = worker.list.window_at(span.start);
+        let mut works = view.works_in_window(worker.list, window);
+        let first_kernel = works.find(|work| view.tables.is_kernel(work)).map(|work| work.time);
+        attributor.lead.restart(window.start);
         for gap in idle::gaps_in_span(view, worker.list, span) {
             if let Some(step) = first_steady.take_if(|step| step.time.start <= gap.time.start) {
                 attributor.lead.restart(step.on_host.start);
@@ -43,7 +46,7 @@ pub fn attribute_waste<'v>(
             // its last kernel only until the end of a real step.
             attributor.judged = match gap.next {
                 None if !steps.were_found() => Interval::default(),
-                Some(_) if gap.time.start > span.start => span,
+                Some(next) if Some(next.time) != first_kernel => span,
                 _ => steps.span(),
             };
             attributor.totals.add_idle_time(steps, gap.time);

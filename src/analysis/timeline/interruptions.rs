@@ -99,7 +99,9 @@ fn pauses_before_prefills(
 ) -> Vec<(Interval, Phase)> {
     let tables = view.tables;
     let is_prefill = |work| tables.meanings_of(work).has(Meaning::Prefill);
-    if !view.all_works(list).any(is_prefill) {
+    // A trainer that generates text in its steps does not wait for requests.
+    let trains = |work| tables.meanings_of(work).has(Meaning::Optimizer);
+    if !view.all_works(list).any(is_prefill) || view.all_works(list).any(trains) {
         return Vec::new();
     }
     // For each step, this has the longest time before it in which the GPU had nothing to do.

@@ -89,14 +89,9 @@ impl<'a> StallPlaces<'a> {
         };
         // A span that is much longer than the stall says where it was, but not what it was.
         let longest = since_last_kernel.saturating_mul(2);
-        let begun = &self.spans[..self.spans.partition_point(|(time, _)| time.start < stall.end)];
-        let latest_first = || begun.iter().rev().take(MAX_SEARCHED).copied();
         let overlap = |time: Interval| time.intersection(stall).duration();
-        let near = latest_first()
-            .take_while(|(time, _)| time.start >= stall.start.saturating_sub(longest));
-        let mut named = Vec::from_iter(near.filter(|&(time, _)| {
-            time.duration() <= longest && overlap(time) >= stall.duration() / 10
-        }));
+        let mut named = Vec::from_iter(self.spans_near(stall, longest));
+        named.retain(|&(time, _)| overlap(time) >= stall.duration() / 10);
         // A span whose name means something comes first, and then the innermost one that has most
         // of the stall. For the rest of it, the outer ones say more.
         named.sort_by_key(|&(time, suspect)| {
@@ -110,19 +105,29 @@ impl<'a> StallPlaces<'a> {
             )
         });
         // A range around many steps would say nothing.
-        let around = latest_first().find_map(|(time, suspect)| match suspect {
-            Suspect::Range(range)
-                if overlap(time) == stall.duration()
-                    && time.duration() / 2 <= self.step_length.max(stall.duration()) =>
-            {
-                Some(range)
-            }
+        let mut near =
+            self.spans_near(stall, self.step_length.max(stall.duration()).saturating_mul(2));
+        let around = near.find_map(|(time, suspect)| match suspect {
+            Suspect::Range(range) if overlap(time) == stall.duration() => Some(range),
             _ => None,
         });
         StallPlace {
             named: named.into_iter().map(|(time, suspect)| (time, blame(suspect))).collect(),
             unnamed: blame(Suspect::Unrecorded(around.unwrap_or(RangeNode::ROOT))),
         }
+    }
+
+    /// Returns the spans of up to this length that may reach into `stall`, the latest first.
+    fn spans_near(
+        &self,
+        stall: Interval,
+        longest: Nanos,
+    ) -> impl Iterator<Item = (Interval, Suspect)> {
+        let begun = &self.spans[..self.spans.partition_point(|(time, _)| time.start < stall.end)];
+        let latest_first = begun.iter().rev().take(MAX_SEARCHED).copied();
+        let near = latest_first
+            .take_while(move |(time, _)| time.start >= stall.start.saturating_sub(longest));
+        near.filter(move |(time, _)| time.duration() <= longest)
     }
 
     /// Returns how long the host had launched no kernel when `stall` ended. Also returns the stacks

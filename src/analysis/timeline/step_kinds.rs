@@ -42,37 +42,28 @@ pub struct SortedSteps {
 /// Takes the time on the host and the own time of each step. There must be at least one.
 pub fn sort(view: &View<'_>, list: &WorkList, times: &[(Interval, Interval)]) -> SortedSteps {
     let durations = Vec::from_iter(times.iter().map(|(_, time)| time.duration()));
-    let works_by_step = || {
-        let mut step = 0;
-        view.works_in_scope(list).filter_map(move |work| {
-            let launched = view.tables.launch_time(work);
-            let holds_launch =
-                |(on_host, _): &(Interval, _)| (on_host.start..on_host.end).contains(&launched);
-            if !times.get(step).is_some_and(holds_launch) {
-                step = times.partition_point(|(on_host, _)| on_host.end <= launched);
-            }
-            if times.get(step).is_some_and(holds_launch) { Some((step, work)) } else { None }
-        })
-    };
     let mut meanings = vec![Meanings::default(); times.len()];
-    works_by_step().for_each(|(step, work)| meanings[step] |= view.tables.meanings_of(work));
-    let mut kinds = kinds_by_meaning(&meanings);
+    for (step, work) in works_by_step(view, list, times) {
+        meanings[step] |= view.tables.meanings_of(work);
+    }
+    // The word "decode" alone does not make a program a language model, and a trainer may have an
+    // engine inside it.
+    let any = |meaning| meanings.iter().any(|of_step| of_step.has(meaning));
+    let is_serving = (any(Meaning::Prefill) || any(Meaning::Serving)) && !any(Meaning::Optimizer);
+    let mut kinds = kinds_by_meaning(&meanings, is_serving);
     let mut counts = BTreeMap::<StepKind, usize>::new();
     kinds.iter().for_each(|&kind| *counts.entry(kind).or_default() += 1);
     let most = counts.into_iter().max_by_key(|&(kind, count)| (count, Reverse(kind)));
     let main_kind = most.map_or(StepKind::Plain, |(kind, _)| kind);
 
     let warm_up = find_warm_up(view, list, times, &kinds, main_kind);
-    let steady_of = |kinds: &[StepKind], kind| {
-        Vec::from_iter((warm_up..kinds.len()).filter(|&step| kinds[step] == kind))
-    };
-    let slow = slow_among(&steady_of(&kinds, main_kind), &durations);
-    let median =
-        quantile(steady_of(&kinds, main_kind).into_iter().map(|step| durations[step]), 0.5);
+    let main = Vec::from_iter((warm_up..kinds.len()).filter(|&step| kinds[step] == main_kind));
+    let slow = slow_among(&main, &durations);
+    let median = quantile(main.into_iter().map(|step| durations[step]), 0.5);
     if let Some((period, steps)) = periodic_among(&slow, &durations, median) {
         steps.into_iter().for_each(|step| kinds[step] = StepKind::Periodic(period));
     } else if slow.len() > 1 {
-        let rare = rare_work_times(view, times.len(), works_by_step);
+        let rare = rare_work_times(view, list, times);
         let is_unlike =
             |&step: &usize| rare[step] > (median / 4).max((durations[step] - median) / 10);
         let unlike = Vec::from_iter(slow.into_iter().filter(is_unlike));
@@ -89,39 +80,58 @@ pub fn sort(view: &View<'_>, list: &WorkList, times: &[(Interval, Interval)]) ->
     let mut steps = Vec::from_iter(times.iter().enumerate().map(step));
     // A prefill is as long as its prompts are, so only the other kinds have slow steps.
     for kind in [StepKind::Plain, StepKind::Decode, StepKind::WithOptimizer] {
-        let steady = steady_of(&kinds, kind);
-        let slow = slow_among(&steady, &durations);
-        let slow_steps_recur = slow.len() >= 3 && slow.len() * 20 >= steady.len();
-        let median = quantile(steady.iter().map(|&step| durations[step]), 0.5);
-        // One step that outweighs all the other slow ones is no part of their routine.
-        let excess = saturating_sum(slow.iter().map(|&step| durations[step] - median));
-        for step in slow {
-            steps[step].is_slow = true;
-            if !slow_steps_recur || durations[step] - median > excess / 2 {
-                steps[step].phase = Phase::SlowSteps;
-            }
-        }
+        mark_slow_steps(&mut steps, &durations, Phase::Steps(kind));
     }
-    let is_serving = kinds.iter().any(|&kind| Phase::Steps(kind).is_serving())
-        || (meanings.iter().any(|of_step| of_step.has(Meaning::Serving))
-            && !meanings.iter().any(|of_step| of_step.has(Meaning::Optimizer)));
     SortedSteps { steps, warm_up, main_kind, is_serving }
 }
 
-fn kinds_by_meaning(meanings: &[Meanings]) -> Vec<StepKind> {
-    let count = |meaning| meanings.iter().filter(|of_step| of_step.has(meaning)).count();
-    // The word "decode" alone does not make a program a language model.
-    let is_serving = count(Meaning::Prefill) > 0 || count(Meaning::Serving) > 0;
-    let accumulates = count(Meaning::Optimizer) * 2 <= meanings.len();
-    let kind = |of_step: &Meanings| match (
-        of_step.has(Meaning::Prefill),
-        of_step.has(Meaning::Decode) && is_serving,
-    ) {
-        (true, true) => StepKind::PrefillAndDecode,
-        (true, false) => StepKind::Prefill,
-        (false, true) => StepKind::Decode,
-        _ if accumulates && of_step.has(Meaning::Optimizer) => StepKind::WithOptimizer,
-        _ => StepKind::Plain,
+/// Returns the work that is in scope and was launched in a step, after the number of that step.
+fn works_by_step<'a>(
+    view: &View<'a>,
+    list: &WorkList,
+    times: &[(Interval, Interval)],
+) -> impl Iterator<Item = (usize, &'a WorkRow)> {
+    let mut step = 0;
+    view.works_in_scope(list).filter_map(move |work| {
+        let launched = view.tables.launch_time(work);
+        let holds_launch =
+            |(on_host, _): &(Interval, _)| (on_host.start..on_host.end).contains(&launched);
+        if !times.get(step).is_some_and(holds_launch) {
+            step = times.partition_point(|(on_host, _)| on_host.end <= launched);
+        }
+        if times.get(step).is_some_and(holds_launch) { Some((step, work)) } else { None }
+    })
+}
+
+/// Slow steps that recur are part of the job's routine, and stay in their phase. One that outweighs
+/// all the others is no part of it.
+fn mark_slow_steps(steps: &mut [Step], durations: &[Nanos], phase: Phase) {
+    let alike = Vec::from_iter((0..steps.len()).filter(|&step| steps[step].phase == phase));
+    let slow = slow_among(&alike, durations);
+    let slow_steps_recur = slow.len() >= 3 && slow.len() * 20 >= alike.len();
+    let median = quantile(alike.iter().map(|&step| durations[step]), 0.5);
+    let excess = saturating_sum(slow.iter().map(|&step| durations[step] - median));
+    for step in slow {
+        steps[step].is_slow = true;
+        if !slow_steps_recur || durations[step] - median > excess / 2 {
+            steps[step].phase = Phase::SlowSteps;
+        }
+    }
+}
+
+fn kinds_by_meaning(meanings: &[Meanings], is_serving: bool) -> Vec<StepKind> {
+    let with_optimizer = meanings.iter().filter(|of_step| of_step.has(Meaning::Optimizer)).count();
+    let accumulates = with_optimizer * 2 <= meanings.len();
+    let kind = |of_step: &Meanings| {
+        let [is_prefill, is_decode] =
+            [Meaning::Prefill, Meaning::Decode].map(|meaning| is_serving && of_step.has(meaning));
+        match (is_prefill, is_decode) {
+            (true, true) => StepKind::PrefillAndDecode,
+            (true, false) => StepKind::Prefill,
+            (false, true) => StepKind::Decode,
+            _ if accumulates && of_step.has(Meaning::Optimizer) => StepKind::WithOptimizer,
+            _ => StepKind::Plain,
+        }
     };
     meanings.iter().map(kind).collect()
 }
@@ -133,35 +143,30 @@ fn periodic_among(slow: &[usize], durations: &[Nanos], median: Nanos) -> Option<
     let mut excesses = Vec::from_iter(slow.iter().map(excess));
     excesses.sort_by_key(|&excess| Reverse(excess));
     let smallest = excesses.get(MIN_PERIODIC_STEPS - 1)? / 2;
-    let mut steps = Vec::from_iter(slow.iter().copied().filter(|step| excess(step) > smallest));
-    let period = quantile(steps.windows(2).map(|pair| pair[1] - pair[0]), 0.5);
-    let candidates = steps.len();
-    let offset = quantile(steps.iter().map(|step| step % period.max(1)), 0.5);
-    steps = slow.iter().copied().filter(|step| step % period.max(1) == offset).collect();
-    let expected = (steps.last()? - steps[0]) / period.max(1) + 1;
+    let longest = Vec::from_iter(slow.iter().copied().filter(|step| excess(step) > smallest));
+    let period = quantile(longest.windows(2).map(|pair| pair[1] - pair[0]), 0.5).max(1);
+    let offset = quantile(longest.iter().map(|step| step % period), 0.5);
+    let steps = Vec::from_iter(slow.iter().copied().filter(|step| step % period == offset));
+    let expected = (steps.last()? - steps[0]) / period + 1;
     let is_periodic = period >= MIN_PERIOD
         && steps.len() >= MIN_PERIODIC_STEPS
-        && steps.len() * 5 >= candidates.max(expected) * 4;
+        && steps.len() * 5 >= longest.len().max(expected) * 4;
     if is_periodic { Some((period as u32, steps)) } else { None }
 }
 
 /// Returns for each step the time of the work whose type is in fewer than half of the steps.
-fn rare_work_times<'a, I: Iterator<Item = (usize, &'a WorkRow)>>(
-    view: &View<'_>,
-    step_count: usize,
-    works_by_step: impl Fn() -> I,
-) -> Vec<Nanos> {
+fn rare_work_times(view: &View<'_>, list: &WorkList, steps: &[(Interval, Interval)]) -> Vec<Nanos> {
     // For each type, this has the number of steps with it, and the first step not yet counted.
     let mut types = vec![(0, 0); view.tables.work_types.len()];
-    for (step, work) in works_by_step() {
+    for (step, work) in works_by_step(view, list, steps) {
         let (count, uncounted) = &mut types[work.work_type as usize];
         if step >= *uncounted {
             (*count, *uncounted) = (*count + 1, step + 1);
         }
     }
-    let mut times: Vec<Nanos> = vec![0; step_count];
-    for (step, work) in works_by_step() {
-        if types[work.work_type as usize].0 * 2 < step_count {
+    let mut times: Vec<Nanos> = vec![0; steps.len()];
+    for (step, work) in works_by_step(view, list, steps) {
+        if types[work.work_type as usize].0 * 2 < steps.len() {
             times[step] = times[step].saturating_add(work.time.duration());
         }
     }

@@ -48,8 +48,10 @@ impl Layout {
         };
         for steps in whole.chunk_by(in_one_window) {
             let mut pieces = cut_into_pieces(list, steps, interruptions);
-            let start = count_work(view, list, &mut pieces);
-            layout.add_window(pieces, steps.len(), start);
+            if !pieces.is_empty() {
+                let start = count_work(view, list, &mut pieces);
+                layout.add_window(pieces, steps.len(), start);
+            }
         }
         layout
     }
@@ -116,9 +118,7 @@ fn cut_into_pieces(
         });
         start = end;
     }
-    if pieces.len() > 1 {
-        pieces.pop_if(|last| last.step == steps.len() && last.phase.is_none());
-    }
+    pieces.pop_if(|last| last.step == steps.len() && last.phase.is_none());
     pieces
 }
 

@@ -79,6 +79,7 @@ impl Steps {
         let all = Vec::from_iter(list.windows().filter_map(|window| {
             let works = view.works_in_window(list, window).filter(|work| view.is_in_scope(work));
             let time = works.map(|work| work.time).reduce(Interval::union)?;
+            let time = time.intersection(view.time_in_scope);
             // Windows need not be alike, so none of them is called warm-up or slow.
             Some(Step {
                 on_host: window,

@@ -11,6 +11,7 @@ pub const UPLOAD: &str = "Memcpy HtoD (Pinned -> Device)";
 pub const PAGEABLE_UPLOAD: &str = "Memcpy HtoD (Pageable -> Device)";
 /// The stream that PyTorch uses by default.
 const MAIN_STREAM: u32 = 7;
+const START: i64 = 1000;
 const CALL_TIME: i64 = 4;
 const LAUNCH_LATENCY: i64 = 6;
 
@@ -43,7 +44,7 @@ impl Job {
             rank,
             clock_error: 0,
             pid: 100 + rank,
-            now: 1000,
+            now: START,
             stream: MAIN_STREAM,
             free_at: BTreeMap::new(),
             events: Vec::new(),
@@ -61,6 +62,11 @@ impl Job {
             self.range(&format!("ProfilerStep#{step}"), |job| body(job, step));
         }
         self
+    }
+
+    /// Returns how long the host has run.
+    pub fn elapsed(&self) -> i64 {
+        self.now - START
     }
 
     /// Spends time in host code.

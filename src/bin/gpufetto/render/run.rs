@@ -10,7 +10,8 @@ use super::table::{Table, largest_in_order, share};
 
 /// Returns the worker that the report is mostly about: that of the first finding, or the busiest.
 fn main_worker(report: &Report) -> Option<WorkerId> {
-    let busiest = report.phases.iter().rev().max_by_key(|time| time.total_ns - time.idle_ns);
+    let busiest =
+        report.phases.iter().rev().max_by_key(|time| time.total_ns.saturating_sub(time.idle_ns));
     let of_finding = report.findings.first().map(|finding| finding.worker);
     let has_phases = |worker: &WorkerId| report.phases.iter().any(|time| time.worker == *worker);
     of_finding.filter(has_phases).or(busiest.map(|time| time.worker))
@@ -52,7 +53,7 @@ pub fn no_findings(report: &Report) -> String {
         (times().map(|time| time.idle_ns).sum(), times().map(|time| time.total_ns).sum());
     let has_steps = report.steps.iter().any(|steps| Some(steps.worker) == main);
     let of = if has_steps { "the steps' time" } else { "the time from the first work to the last" };
-    format!("No findings. Kernels run for {} of {of}.", share(total - idle, total))
+    format!("No findings. Kernels run for {} of {of}.", share(total.saturating_sub(idle), total))
 }
 
 /// Returns the steps of the `top` slowest workers, in the report's own order.
