@@ -30,11 +30,11 @@ pub fn ranks_in(
     let tables = view.tables;
     let in_scope = workers.iter().zip(wastes).map(|(worker, waste)| (worker.id, (worker, waste)));
     let in_scope = BTreeMap::from_iter(in_scope);
-    let mut busiest_last = Vec::from_iter(&view.workers);
+    let mut busiest_last = Vec::from_iter(view.workers.iter());
     busiest_last.sort_by_key(|list| list.works.len());
     let main_gpus = BTreeMap::from_iter(busiest_last.iter().map(|list| (list.process, list.gpu)));
     let mut ranks = Vec::new();
-    for list in &view.workers {
+    for list in view.workers.iter() {
         let Some(process) = list.process.map(|process| &tables.processes[process]) else {
             continue;
         };

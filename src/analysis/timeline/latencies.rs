@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::view::View;
+use super::view::{View, WorkList};
 use crate::analysis::statistics::{quantile, saturating_sum};
 use crate::analysis::tables::rows::RangeRow;
 use crate::trace::activity::{Name, Nanos};
@@ -28,12 +28,18 @@ pub struct RangeLatency {
 
 /// Returns for each process the `top` names that take the most time, in that order.
 pub fn range_latencies(view: &View<'_>, top: usize) -> Vec<RangeLatency> {
+    let mut lists_by_process = vec![Vec::new(); view.tables.processes.len()];
+    for list in view.workers.iter() {
+        if let Some(process) = list.process {
+            lists_by_process[process].push(list);
+        }
+    }
     let mut rows = Vec::new();
     for (index, process) in view.tables.processes.iter().enumerate() {
         if !process.ranges.iter().any(|range| range.is_annotation) {
             continue;
         }
-        let mut by_name = Vec::from_iter(latencies_by_name(view, index));
+        let mut by_name = Vec::from_iter(latencies_by_name(view, index, &lists_by_process[index]));
         by_name.sort_by_cached_key(|(name, times)| {
             (Reverse(saturating_sum(times.iter().copied())), *name)
         });
@@ -54,11 +60,15 @@ pub fn range_latencies(view: &View<'_>, top: usize) -> Vec<RangeLatency> {
     rows
 }
 
-fn latencies_by_name<'v>(view: &View<'v>, index: usize) -> FxHashMap<&'v Name, Vec<Nanos>> {
+/// `index` is that of a process, and `lists` has its work on each GPU.
+fn latencies_by_name<'v>(
+    view: &View<'v>,
+    index: usize,
+    lists: &[&WorkList],
+) -> FxHashMap<&'v Name, Vec<Nanos>> {
     let (tables, process) = (view.tables, &view.tables.processes[index]);
     let mut work_ends = vec![0; process.calls.len()];
-    let lists = view.workers.iter().filter(|list| list.process == Some(index));
-    for work in lists.flat_map(|list| view.all_works(list)) {
+    for work in lists.iter().flat_map(|list| view.all_works(list)) {
         if let Some(call) = work.launch.get() {
             work_ends[call] = work.time.end.max(work_ends[call]);
         }

@@ -18,30 +18,29 @@ use crate::trace::activity::{Interval, Nanos};
 const MAX_GPUS_OF_A_PROCESS: usize = 256;
 const ALL_TIME: Interval = Interval { start: 0, end: Nanos::MAX };
 
-/// Tables and a scope together.
+/// Tables and a scope together. A copy shares the lists, and so costs next to nothing.
 #[derive(Clone)]
 pub struct View<'a> {
     pub tables: &'a Tables,
     /// The time between `--from` and `--to`.
     pub time_in_scope: Interval,
     /// For each process, the times at which its calls are in scope.
-    host_times_in_scope: Vec<IntervalMap<()>>,
-    pub gpus: Vec<WorkList>,
+    host_times_in_scope: Arc<Vec<IntervalMap<()>>>,
+    pub gpus: Arc<[WorkList]>,
     /// Each of these has the work of one process on one GPU.
-    pub workers: Vec<WorkList>,
-    pub streams: Vec<WorkList>,
+    pub workers: Arc<[WorkList]>,
+    pub streams: Arc<[WorkList]>,
     /// The key is the number of a GPU that has several workers.
-    shared_gpus: BTreeMap<u32, Arc<SharedGpu>>,
+    shared_gpus: Arc<BTreeMap<u32, SharedGpu>>,
 }
 
 /// The work of one GPU, of one process on it, or of one stream of that process.
-#[derive(Clone)]
 pub struct WorkList {
     pub gpu: u32,
     pub process: Option<usize>,
     pub stream: Option<u64>,
     /// These are indexes into the tables' work, in order of start.
-    pub works: Arc<Vec<u32>>,
+    pub works: Vec<u32>,
     /// The times at which recording began again after a pause.
     resumptions: Arc<[Nanos]>,
 }
@@ -72,22 +71,28 @@ impl<'a> View<'a> {
 
         let mut by_start = Vec::from_iter(0..tables.works.len() as u32);
         by_start.sort_by_key(|&index| tables.works[index as usize].time.start);
-        let mut view = Self {
+        let mut gpus = list_work(tables, &by_start, |_| (None, None));
+        let mut workers = list_work(tables, &by_start, |stream| (Some(stream.process), None));
+        let mut streams = list_work(tables, &by_start, |row| (Some(row.process), Some(row.number)));
+        check_gpu_counts(tables, &workers)?;
+        let of_process = Vec::from_iter(tables.processes.iter().map(|row| resumptions(&[row])));
+        for list in workers.iter_mut().chain(&mut streams) {
+            if let Some(process) = list.process {
+                list.resumptions = of_process[process].clone();
+            }
+        }
+        let shared_gpus = note_pauses_and_sharing(tables, &mut gpus, &workers);
+        Ok(Self {
             tables,
             time_in_scope: Interval::new(start, end),
-            host_times_in_scope: tables
-                .processes
-                .iter()
-                .map(|row| host_times(row, scope))
-                .collect(),
-            gpus: list_work(tables, &by_start, |_| (None, None)),
-            workers: list_work(tables, &by_start, |stream| (Some(stream.process), None)),
-            streams: list_work(tables, &by_start, |row| (Some(row.process), Some(row.number))),
-            shared_gpus: BTreeMap::new(),
-        };
-        view.check_gpu_counts()?;
-        view.note_pauses_and_sharing();
-        Ok(view)
+            host_times_in_scope: Arc::new(
+                tables.processes.iter().map(|row| host_times(row, scope)).collect(),
+            ),
+            gpus: gpus.into(),
+            workers: workers.into(),
+            streams: streams.into(),
+            shared_gpus: Arc::new(shared_gpus),
+        })
     }
 
     /// Returns this view without the limits of `--from` and `--to`.
@@ -99,47 +104,13 @@ impl<'a> View<'a> {
     pub fn leave_out_before(&mut self, process: usize, start: Nanos) {
         let later = Interval::new(start, Nanos::MAX);
         let times = self.host_times_in_scope[process].entries().iter();
-        self.host_times_in_scope[process] =
-            IntervalMap::new(times.map(|&(time, ())| (time.intersection(later), ())));
-    }
-
-    fn check_gpu_counts(&self) -> Result<()> {
-        let mut counts = vec![0; self.tables.processes.len()];
-        for process in self.workers.iter().filter_map(|list| list.process) {
-            counts[process] += 1;
-        }
-        let most = counts.into_iter().max().unwrap_or(0);
-        ensure!(
-            most <= MAX_GPUS_OF_A_PROCESS,
-            "one of its processes uses {most} GPUs, and the limit is {MAX_GPUS_OF_A_PROCESS}"
-        );
-        Ok(())
-    }
-
-    fn note_pauses_and_sharing(&mut self) {
-        let tables = self.tables;
-        let of_process = Vec::from_iter(tables.processes.iter().map(|row| resumptions(&[row])));
-        for list in self.workers.iter_mut().chain(&mut self.streams) {
-            if let Some(process) = list.process {
-                list.resumptions = of_process[process].clone();
-            }
-        }
-        let workers_by_gpu = self.workers.chunk_by(|one, other| one.gpu == other.gpu);
-        for (gpu, workers) in self.gpus.iter_mut().zip(workers_by_gpu) {
-            let processes =
-                workers.iter().filter_map(|list| Some(&tables.processes[list.process?]));
-            gpu.resumptions = resumptions(&Vec::from_iter(processes));
-            if workers.len() > 1 {
-                let works = gpu.works.iter().map(|&index| &tables.works[index as usize]);
-                let works = works.map(|work| (work.time, tables.stream_of(work).process));
-                self.shared_gpus.insert(gpu.gpu, Arc::new(SharedGpu::new(works)));
-            }
-        }
+        let times = IntervalMap::new(times.map(|&(time, ())| (time.intersection(later), ())));
+        Arc::make_mut(&mut self.host_times_in_scope)[process] = times;
     }
 
     /// Returns `None` for a GPU that only one process uses.
     pub fn shared_gpu(&self, gpu: u32) -> Option<&SharedGpu> {
-        self.shared_gpus.get(&gpu).map(Arc::as_ref)
+        self.shared_gpus.get(&gpu)
     }
 
     /// Returns when the part of the scope that holds `work` began, or `None` if it is out of scope.
@@ -245,6 +216,38 @@ impl<'a> View<'a> {
     }
 }
 
+fn check_gpu_counts(tables: &Tables, workers: &[WorkList]) -> Result<()> {
+    let mut counts = vec![0; tables.processes.len()];
+    for process in workers.iter().filter_map(|list| list.process) {
+        counts[process] += 1;
+    }
+    let most = counts.into_iter().max().unwrap_or(0);
+    ensure!(
+        most <= MAX_GPUS_OF_A_PROCESS,
+        "one of its processes uses {most} GPUs, and the limit is {MAX_GPUS_OF_A_PROCESS}"
+    );
+    Ok(())
+}
+
+/// Gives each GPU the pauses of its workers, and returns the GPUs that have several workers.
+fn note_pauses_and_sharing(
+    tables: &Tables,
+    gpus: &mut [WorkList],
+    workers: &[WorkList],
+) -> BTreeMap<u32, SharedGpu> {
+    let mut shared_gpus = BTreeMap::new();
+    for (gpu, workers) in gpus.iter_mut().zip(workers.chunk_by(|one, other| one.gpu == other.gpu)) {
+        let processes = workers.iter().filter_map(|list| Some(&tables.processes[list.process?]));
+        gpu.resumptions = resumptions(&Vec::from_iter(processes));
+        if workers.len() > 1 {
+            let works = gpu.works.iter().map(|&index| &tables.works[index as usize]);
+            let works = works.map(|work| (work.time, tables.stream_of(work).process));
+            shared_gpus.insert(gpu.gpu, SharedGpu::new(works));
+        }
+    }
+    shared_gpus
+}
+
 /// Returns the times at which a process's calls are in scope.
 fn host_times(process: &ProcessRow, scope: &Scope) -> IntervalMap<()> {
     if !scope.includes_process(&process.identity) {
@@ -284,17 +287,13 @@ fn list_work(
             gpu,
             process,
             stream,
-            works: Arc::default(),
+            works: Vec::new(),
             resumptions: Arc::default(),
         });
     }
     let list_of_stream = Vec::from_iter(keys.iter().map(|key| indexes[key]));
-    let mut works = vec![Vec::new(); lists.len()];
     for &index in by_start {
-        works[list_of_stream[tables.works[index as usize].stream as usize]].push(index);
-    }
-    for (list, works) in lists.iter_mut().zip(works) {
-        list.works = Arc::new(works);
+        lists[list_of_stream[tables.works[index as usize].stream as usize]].works.push(index);
     }
     lists
 }

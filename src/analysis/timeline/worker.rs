@@ -47,7 +47,7 @@ pub fn find_workers<'v>(
     view: &'v View<'v>,
     find_steps: fn(&View<'_>, &WorkList) -> Option<Steps>,
 ) -> Vec<Worker<'v>> {
-    let mut busiest_first = Vec::from_iter(&view.workers);
+    let mut busiest_first = Vec::from_iter(view.workers.iter());
     busiest_first.sort_by_key(|list| Reverse(list.works.len()));
     let (mut workers, mut processes_seen) = (Vec::new(), FxHashSet::default());
     for list in busiest_first {

@@ -70,7 +70,7 @@ impl IdleFigures {
     /// Keeps the `top` longest gaps of each GPU.
     pub fn of(view: &View<'_>, top: usize, names: &ShortNames) -> Self {
         let mut figures = Self::default();
-        for gpu in &view.gpus {
+        for gpu in view.gpus.iter() {
             let explainer = GapExplainer::new(view, gpu);
             let Some(total) = figures.add_up(view, gpu, &explainer) else { continue };
             figures.gpus.push(total);
@@ -86,7 +86,7 @@ impl IdleFigures {
                 });
             }
         }
-        for stream in &view.streams {
+        for stream in view.streams.iter() {
             if let Some(total) = figures.add_up(view, stream, &GapExplainer::new(view, stream)) {
                 figures.streams.push(total);
             }
