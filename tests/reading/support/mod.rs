@@ -29,7 +29,8 @@ pub fn shared(name: &str) -> Option<String> {
     let path = format!("{}/../shared/{name}", env!("CARGO_MANIFEST_DIR"));
     if !std::path::Path::new(&path).exists() {
         // The test harness would hide what `eprintln!` prints.
-        writeln!(std::io::stderr(), "a test is skipped, since {path} is absent").unwrap();
+        let mut stderr = std::io::stderr();
+        writeln!(stderr, "a test is skipped, since {path} is absent").unwrap();
         return None;
     }
     Some(path)
