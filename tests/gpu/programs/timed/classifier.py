@@ -11,10 +11,10 @@ import time
 import lightning
 import torch
 import torchvision
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision.transforms import v2
 
-times = {"step": [], "sample": [], "validation": [], "checkpoint": []}
+times = {"step": [], "sample": [], "collation": [], "validation": [], "checkpoint": []}
 
 
 class Images(Dataset):
@@ -31,6 +31,13 @@ class Images(Dataset):
         image = self.augment(self.image)
         times["sample"].append(time.perf_counter() - start)
         return image, index % 10
+
+
+def collate(samples):
+    start = time.perf_counter()
+    batch = default_collate(samples)
+    times["collation"].append(time.perf_counter() - start)
+    return batch
 
 
 class Classifier(lightning.LightningModule):
@@ -76,13 +83,14 @@ with tempfile.TemporaryDirectory() as folder:
         enable_progress_bar=False,
         num_sanity_val_steps=0,
     )
-    trainer.fit(Classifier(), DataLoader(Images(64 * 16), 64), DataLoader(Images(64 * 5), 64))
+    loaders = [DataLoader(Images(64 * batches), 64, collate_fn=collate) for batches in (16, 5)]
+    trainer.fit(Classifier(), *loaders)
 print(
     json.dumps(
         {
             "steps": trainer.global_step,
             "step": statistics.median(times["step"]),
-            "loading": 64 * statistics.mean(times["sample"]),
+            "loading": 64 * statistics.mean(times["sample"]) + statistics.mean(times["collation"]),
             "validation": sum(times["validation"]),
             "checkpoint": sum(times["checkpoint"]),
         }
