@@ -116,6 +116,15 @@ fn ranks_that_recorded_different_steps_are_lined_up() {
     }
 }
 
+/// These are the NCCL kernels that PyTorch's profiler recorded on an H200, from the GPU tests'
+/// `collectives.py fsdp profile sleep`. The kernels of one collective end up to 7 ms apart.
+#[test]
+fn ranks_that_take_turns_on_one_gpu_are_paired() {
+    let report = report("shared-gpu");
+    assert_eq!(["count", "paired"].map(|key| report["collectives"].sum(key)), [336, 336]);
+    assert_eq!(report["stragglers"].column("rank"), [1]);
+}
+
 #[test]
 fn ranks_that_cannot_be_lined_up_are_not_paired() {
     let report = report_changed("shifted-windows", |rank, file| {

@@ -118,7 +118,8 @@ impl<'a> Alignment<'a> {
             let shorter = pair[0].time.duration().min(pair[1].time.duration());
             let ends_fit =
                 distance(pair).abs_diff(clock_error) <= shorter / 2 + SLACK + span / DRIFT;
-            are_alike(pair) && (ends_fit || !must_end_together(pair) || !have_finished(pair))
+            let times_fit = ends_fit || ran_together(pair);
+            are_alike(pair) && (times_fit || !must_end_together(pair) || !have_finished(pair))
         };
         let (mut numbers, mut pairs, mut misfits) = (Numbers::new(), 0, 0);
         for (index, &kernel) in self.own.iter().enumerate() {
@@ -139,6 +140,14 @@ fn clock_error(samples: &[[&RankKernel; 2]]) -> i64 {
 
 fn distance([one, other]: [&RankKernel; 2]) -> i64 {
     one.time.end.wrapping_sub(other.time.end).cast_signed()
+}
+
+/// Ranks that take turns on one GPU leave a collective whole time slices apart. They share a clock,
+/// though, and by that clock neither can finish before the other has begun.
+fn ran_together([one, other]: [&RankKernel; 2]) -> bool {
+    let (last_start, first_end) =
+        (one.time.start.max(other.time.start), one.time.end.min(other.time.end));
+    last_start.saturating_sub(first_end) <= SLACK
 }
 
 fn are_alike([one, other]: [&RankKernel; 2]) -> bool {
