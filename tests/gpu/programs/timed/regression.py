@@ -28,10 +28,10 @@ def update(weights, state, inputs):
 steps, batches = [], []
 for _ in range(80):
     start = time.perf_counter()
-    inputs = random.standard_normal((8192, 256), numpy.float32)
+    inputs = jax.device_put(random.standard_normal((8192, 256), numpy.float32)).block_until_ready()
     batches.append(time.perf_counter() - start)
     weights, state = update(weights, state, inputs)
     steps.append(time.perf_counter() - start)
 jax.block_until_ready(weights)
-step, batch = statistics.median(steps), statistics.median(batches)
+step, batch = statistics.median(steps), statistics.mean(batches[1:])
 print(json.dumps({"steps": len(steps), "step": step, "batch": batch}))
