@@ -89,7 +89,7 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
     assert!(!render::report_page(&report, "input", 3).contains("<script"));
     for path in &report.critical_path {
         let parts = path.compute_ns + path.communication_ns + path.copies_ns + path.host_ns;
-        assert_eq!(parts, path.span.duration_ns);
+        assert_eq!(parts + path.waiting_ns, path.span.duration_ns);
     }
     for total in &report.collectives {
         assert!(
