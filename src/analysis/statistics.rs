@@ -22,6 +22,11 @@ pub fn saturating_sum(times: impl Iterator<Item = Nanos>) -> Nanos {
     times.fold(0, Nanos::saturating_add)
 }
 
+/// Adds `time` to a running total, which stops at the largest time instead of overflowing.
+pub fn add_saturating(total: &mut Nanos, time: Nanos) {
+    *total = total.saturating_add(time);
+}
+
 /// Returns whether `cost` is enough of a step to be a finding.
 pub fn is_significant(cost: Nanos, step: Nanos) -> bool {
     cost >= MIN_SIGNIFICANT_COST && cost as f64 >= MIN_SIGNIFICANT_SHARE * step as f64

@@ -3,7 +3,7 @@
 //! Only a loader's own range, function or thread shows that. An upload after a stall does not,
 //! since almost any stall is followed by one.
 
-use super::common::facts::WasteWords;
+use super::common::facts::{DATA_LOADER_ADVICE, WasteWords};
 use super::common::finding::Finding;
 use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
@@ -24,8 +24,6 @@ const WORDS: WasteWords = WasteWords {
     advice: "Prepare the next batch on another thread or process while the GPU works, or make \
              its samples cheaper to load.",
 };
-const DATA_LOADER_ADVICE: &str =
-    "Give the DataLoader more workers, or make its samples cheaper to load.";
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let mut finding =

@@ -35,11 +35,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
     let Some(mut worst) = found.into_iter().rev().max_by_key(|finding| finding.cost_ns) else {
         return;
     };
-    if facts.counters.len() > 1 {
-        let (name, count) = (worst.worker.name(), facts.counters.len());
-        worst.evidence +=
-            &format!(" This is {name}. It is found on {affected} of {count} processes or GPUs.");
-    }
+    worst.name_worker(affected, facts.counters.len());
     findings.insert(findings.partition_point(|other| other.share >= worst.share), worst);
 }
 

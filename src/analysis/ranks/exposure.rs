@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::matching::Matches;
 use super::rank::RankKernel;
-use crate::analysis::statistics::{quantile, saturating_sum};
+use crate::analysis::statistics::{add_saturating, quantile, saturating_sum};
 use crate::analysis::timeline::worker::WorkerId;
 use crate::trace::activity::{Nanos, Operation};
 
@@ -41,7 +41,7 @@ impl Exposure {
         let mut transfers = BTreeMap::<_, (Nanos, Vec<Nanos>)>::new();
         for kernel in kernels.filter(|kernel| kernel.is_counted && !kernel.is_on_host) {
             let Some((wait, last_rank)) = matches.wait_of(kernel) else {
-                add(&mut exposure.unpaired, kernel.exposed);
+                add_saturating(&mut exposure.unpaired, kernel.exposed);
                 continue;
             };
             // Compute hides the start of a kernel first, and that is where the kernel waits.
@@ -49,18 +49,18 @@ impl Exposure {
             let exposed_wait = kernel.exposed.saturating_sub(transfer);
             let operation = kernel.description.operation;
             if operation.is_point_to_point() {
-                add(&mut exposure.waiting_in_messages, exposed_wait);
+                add_saturating(&mut exposure.waiting_in_messages, exposed_wait);
             } else {
-                add(&mut exposure.waiting_in_collectives, exposed_wait);
+                add_saturating(&mut exposure.waiting_in_collectives, exposed_wait);
             }
-            add(&mut exposure.transfer, kernel.exposed - exposed_wait);
+            add_saturating(&mut exposure.transfer, kernel.exposed - exposed_wait);
             if has_all_ranks(matches, kernel) {
-                add(&mut with_all_ranks, kernel.exposed - exposed_wait);
+                add_saturating(&mut with_all_ranks, kernel.exposed - exposed_wait);
             }
-            add(awaited.entry(matches.ranks[last_rank].id).or_default(), exposed_wait);
+            add_saturating(awaited.entry(matches.ranks[last_rank].id).or_default(), exposed_wait);
             let (exposed, times) =
                 transfers.entry((operation, kernel.description.bytes)).or_default();
-            add(exposed, kernel.exposed);
+            add_saturating(exposed, kernel.exposed);
             times.push(transfer);
         }
         exposure.has_all_ranks = with_all_ranks >= exposure.transfer / 2;
@@ -86,8 +86,4 @@ impl Exposure {
 fn has_all_ranks(matches: &Matches, kernel: &RankKernel) -> bool {
     let entered = matches.collective_of(kernel).map(|collective| collective.rank_count() as u32);
     kernel.description.operation.is_point_to_point() || entered == kernel.description.group_size
-}
-
-fn add(total: &mut Nanos, time: Nanos) {
-    *total = total.saturating_add(time);
 }

@@ -9,7 +9,7 @@ use super::lateness::Lateness;
 use super::matching::Matches;
 use super::rank::{Rank, RankKernel, StepStats};
 use super::step_breakdown::{TimeSink, TimeUse};
-use crate::analysis::statistics::{is_significant, quantile, saturating_sum};
+use crate::analysis::statistics::{add_saturating, is_significant, quantile, saturating_sum};
 use crate::analysis::time_span::TimeSpan;
 use crate::analysis::timeline::waste::MIN_STALL;
 use crate::analysis::timeline::worker::WorkerId;
@@ -113,8 +113,7 @@ fn find_cause(matches: &Matches, delays: &[Delay]) -> Option<(TimeSink, f64)> {
         let usual = time_before(&matches.ranks[peer], peers_kernel);
         for (sink, time) in time_before(&matches.ranks[delay.rank], delay.kernel) {
             let excess = time.saturating_sub(usual.get(&sink).copied().unwrap_or(0));
-            let total = explained.entry(sink).or_default();
-            *total = total.saturating_add(excess.min(delay.late));
+            add_saturating(explained.entry(sink).or_default(), excess.min(delay.late));
         }
     }
     let total = saturating_sum(delays.iter().map(|delay| delay.late));
@@ -122,8 +121,7 @@ fn find_cause(matches: &Matches, delays: &[Delay]) -> Option<(TimeSink, f64)> {
     let mut without_lines = BTreeMap::<TimeSink, Nanos>::new();
     for (sink, &time) in &explained {
         let sink = TimeSink { source: None, after: None, ..sink.clone() };
-        let sum = without_lines.entry(sink).or_default();
-        *sum = sum.saturating_add(time);
+        add_saturating(without_lines.entry(sink).or_default(), time);
     }
     let largest = |sums: BTreeMap<_, Nanos>| sums.into_iter().max_by_key(|&(_, time)| time);
     let (exact, wider) = (largest(explained)?, largest(without_lines)?);

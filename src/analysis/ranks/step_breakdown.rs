@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::statistics::quantile;
+use crate::analysis::statistics::{add_saturating, quantile};
 use crate::analysis::tables::call_tree::{LineId, SourceLine, StackId};
 use crate::analysis::tables::index::Interner;
 use crate::analysis::tables::rows::Tables;
@@ -44,7 +44,7 @@ pub enum TimeUse {
 pub struct TimeSink {
     pub time_use: TimeUse,
     pub suspect: SuspectName,
-    /// This is true for time in which the host made no call, and which so has no line of its own.
+    /// This is true for time in which the host made no call. Such time has no line of its own.
     pub is_host_code: bool,
     /// For a stall, this is the line of the first call after it.
     pub source: Option<SourceLine>,
@@ -97,10 +97,10 @@ impl StepBreakdown {
         let (tables, mut breakdown) = (view.tables, Self::default());
         for (key @ (time_use, ..), time) in times {
             let time = time / worker.steps.steady().len() as Nanos;
-            add(breakdown.by_use.entry(time_use).or_default(), time);
+            add_saturating(breakdown.by_use.entry(time_use).or_default(), time);
             if breakdown.by_sink.len() < MAX_TIME_SINKS {
                 let sink = TimeSink::named(key, tables, names);
-                add(breakdown.by_sink.entry(sink).or_default(), time);
+                add_saturating(breakdown.by_sink.entry(sink).or_default(), time);
             }
         }
         breakdown.keep_longest_stalls(waste, tables, names);
@@ -131,7 +131,7 @@ impl StepBreakdown {
         for &(stall, sink) in &self.stalls {
             let part = stall.intersection(time).duration();
             if part > 0 {
-                add(times.entry(self.stall_sinks[sink].clone()).or_default(), part);
+                add_saturating(times.entry(self.stall_sinks[sink].clone()).or_default(), part);
             }
         }
         times
@@ -165,7 +165,7 @@ fn time_by_sink(
     let mut times = FxHashMap::default();
     let mut add_time = |time_use, suspect, stacks: [StackId; 2], time| {
         let lines = stacks.map(|stack| tables.stacks.telling_line(stack));
-        add(times.entry((time_use, suspect, lines)).or_default(), time);
+        add_saturating(times.entry((time_use, suspect, lines)).or_default(), time);
     };
     for (&Blame { waste, suspect, stack, stack_before }, &time) in &waste.time_by_activity {
         add_time(TimeUse::Waste(waste), suspect, [stack, stack_before], time);
@@ -183,12 +183,10 @@ fn compute_by_step(view: &View<'_>, worker: &Worker<'_>) -> Vec<Nanos> {
     let (tables, mut times) = (view.tables, vec![0; worker.steps.all.len()]);
     for work in view.works_in_scope(worker.list) {
         if tables.is_kernel(work) && !tables.type_of(work).is_communication {
-            worker.steps.split(work.time, |step, part| add(&mut times[step], part.duration()));
+            worker
+                .steps
+                .split(work.time, |step, part| add_saturating(&mut times[step], part.duration()));
         }
     }
     times
-}
-
-fn add(total: &mut Nanos, time: Nanos) {
-    *total = total.saturating_add(time);
 }

@@ -121,11 +121,8 @@ fn overheads(tables: &Tables, process: &ProcessRow) -> IntervalMap<Blame> {
 }
 
 fn loaders(tables: &Tables, process: &ProcessRow) -> IntervalMap<Suspect> {
-    let ranges = process.ranges.iter().map(|row| (row.time, row.thread, Suspect::Range(row.node)));
-    let functions = process.function_calls.iter();
-    let functions = functions.map(|row| (row.time, row.thread, Suspect::Function(row.function)));
     let mut loaders = Vec::new();
-    for (time, thread, suspect) in ranges.chain(functions) {
+    for (time, thread, suspect) in Suspect::host_spans(process) {
         if suspect.own_meanings(tables).has(Meaning::Loading)
             && tables.threads[thread as usize].launches_kernels
         {

@@ -2,6 +2,7 @@
 //! or to wait for requests.
 
 use super::phases::Phase;
+use super::suspect::Suspect;
 use super::view::{View, WorkList};
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::statistics::quantile;
@@ -52,15 +53,10 @@ fn phase_of(meanings: Meanings) -> Option<Phase> {
 }
 
 fn from_ranges_and_functions(tables: &Tables, process: &ProcessRow) -> Vec<(Interval, Phase)> {
-    let ranges = process.ranges.iter();
-    let ranges = ranges.map(|row| (row.time, row.thread, tables.ranges.own_meanings(row.node)));
-    let functions = process.function_calls.iter();
-    let functions = functions
-        .map(|row| (row.time, row.thread, tables.functions[row.function as usize].meanings));
-    let spans = ranges.chain(functions);
-    let of_launchers =
-        spans.filter(|&(_, thread, _)| tables.threads[thread as usize].launches_kernels);
-    of_launchers.filter_map(|(time, _, meanings)| Some((time, phase_of(meanings)?))).collect()
+    Suspect::host_spans(process)
+        .filter(|&(_, thread, _)| tables.threads[thread as usize].launches_kernels)
+        .filter_map(|(time, _, span)| Some((time, phase_of(span.own_meanings(tables))?)))
+        .collect()
 }
 
 /// A stack says where the host was only at its call. So a phase is taken to last from the call

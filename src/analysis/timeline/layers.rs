@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::suspect::Suspect;
 use super::view::WorkList;
 use crate::analysis::statistics::{quantile, saturating_sum};
 use crate::analysis::tables::call_tree::StackId;
@@ -78,14 +79,9 @@ pub fn are_layers(
 
 /// Returns whether one call of a model's `forward`, or one range of that name, holds all of `time`.
 fn is_in_one_pass(tables: &Tables, process: usize, time: Interval) -> bool {
-    let process = &tables.processes[process];
-    let ranges = process.ranges.iter().map(|row| (row.time, tables.ranges.own_meanings(row.node)));
-    let functions = process.function_calls.iter();
-    let functions =
-        functions.map(|row| (row.time, tables.functions[row.function as usize].meanings));
-    ranges
-        .chain(functions)
-        .any(|(span, meanings)| meanings.has(Meaning::Model) && span.union(time) == span)
+    Suspect::host_spans(&tables.processes[process]).any(|(own_time, _, span)| {
+        span.own_meanings(tables).has(Meaning::Model) && own_time.union(time) == own_time
+    })
 }
 
 /// Returns whether the work has both a forward and a backward pass.

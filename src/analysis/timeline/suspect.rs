@@ -4,9 +4,9 @@ use crate::analysis::short_names::ShortNames;
 use crate::analysis::tables::call_tree::SourceLine;
 use crate::analysis::tables::meanings::{Meaning, Meanings};
 use crate::analysis::tables::range_tree::RangeNode;
-use crate::analysis::tables::rows::{CallRow, Tables, WorkRow};
+use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables, WorkRow};
 use crate::text;
-use crate::trace::activity::ThreadId;
+use crate::trace::activity::{Interval, ThreadId};
 
 /// A thread, a call, a range or some work, by its indexes in one set of tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,6 +53,13 @@ impl Suspect {
 
     pub fn of_work(work: &WorkRow) -> Self {
         Self::Work { work_type: work.work_type, range: work.range }
+    }
+
+    /// Returns each range and each call of a function in `process`, with its time and its thread.
+    pub fn host_spans(process: &ProcessRow) -> impl Iterator<Item = (Interval, u32, Self)> {
+        let ranges = process.ranges.iter().map(|row| (row.time, row.thread, Self::Range(row.node)));
+        let functions = process.function_calls.iter();
+        ranges.chain(functions.map(|row| (row.time, row.thread, Self::Function(row.function))))
     }
 
     /// Returns the same call or work with no regard to the range that it is in.

@@ -32,6 +32,10 @@ const MIN_SHARE_OF_TRACER: f64 = 0.02;
 pub const START_UP_ADVICE: &str = "This may be start-up, which is paid once. Record several steps \
                                    after a warm-up, to see whether it recurs.";
 
+/// This is the advice on a wait for PyTorch's DataLoader.
+pub const DATA_LOADER_ADVICE: &str =
+    "Give the DataLoader more workers, or make its samples cheaper to load.";
+
 /// All that is known about one process on one GPU, with one of its phases singled out.
 #[derive(Clone, Copy)]
 pub struct WorkerFacts<'a, 'v> {

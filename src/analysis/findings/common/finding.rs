@@ -34,6 +34,19 @@ pub struct Finding {
     pub worker: WorkerId,
 }
 
+impl Finding {
+    /// If there are several workers, this adds to the evidence which one the finding is about, and
+    /// how many of them have it too.
+    pub(in crate::analysis) fn name_worker(&mut self, affected: usize, worker_count: usize) {
+        if worker_count > 1 {
+            let name = self.worker.name();
+            self.evidence += &format!(
+                " This is {name}. It is found on {affected} of {worker_count} processes or GPUs."
+            );
+        }
+    }
+}
+
 /// Returns words such as "2.0 ms of each 9.0 ms step", or "2.0 ms of 9.0 ms" if there are no steps.
 pub fn part_of_step(cost: Nanos, step: Nanos, has_steps: bool) -> String {
     let [cost, step] = [cost, step].map(text::nanos);

@@ -1,6 +1,6 @@
 //! The words for why a rank was late, which the findings about stragglers share.
 
-use super::facts::WasteGlossary;
+use super::facts::{DATA_LOADER_ADVICE, WasteGlossary};
 use super::finding::{Finding, at_line};
 use crate::analysis::ranks::step_breakdown::{TimeSink, TimeUse};
 use crate::analysis::timeline::waste::Waste;
@@ -37,9 +37,7 @@ pub fn advice(sink: Option<&TimeSink>, glossary: &WasteGlossary) -> &'static str
         return "Look at it beside another rank, with `gpufetto convert --ranks`.";
     };
     match sink.time_use {
-        TimeUse::Waste(Waste::InputStall) if sink.suspect.is_data_loader => {
-            "Give the DataLoader more workers, or make its samples cheaper to load."
-        }
+        TimeUse::Waste(Waste::InputStall) if sink.suspect.is_data_loader => DATA_LOADER_ADVICE,
         TimeUse::Waste(Waste::InputStall) => {
             "Prepare that rank's next input while its GPU works on the current one."
         }

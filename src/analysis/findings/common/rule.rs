@@ -97,12 +97,7 @@ fn worst_of_each_kind(findings: Vec<Finding>, worker_count: usize) -> Vec<Findin
     let worst_of = |alike: Vec<Finding>| {
         let affected = alike.len();
         let mut worst = alike.into_iter().min_by(|one, other| other.share.total_cmp(&one.share))?;
-        if worker_count > 1 {
-            let name = worst.worker.name();
-            worst.evidence += &format!(
-                " This is {name}. It is found on {affected} of {worker_count} processes or GPUs."
-            );
-        }
+        worst.name_worker(affected, worker_count);
         Some(worst)
     };
     by_kind.into_values().filter_map(worst_of).collect()
