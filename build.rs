@@ -69,7 +69,15 @@ fn compile_protos(out: &Path) -> Result {
     // The most frequent packets are encoded by hand, and need the schema's field numbers.
     let mut fields = String::new();
     for message in pool.all_messages() {
-        writeln!(fields, "pub mod {} {{", message.name().to_snake_case())?;
+        // A nested message takes its parent's name too if a top-level message has its own.
+        let top_level = format!("{}.{}", message.package_name(), message.name());
+        let name = match message.parent_message() {
+            Some(parent) if pool.get_message_by_name(&top_level).is_some() => {
+                format!("{}{}", parent.name(), message.name())
+            }
+            _ => message.name().to_owned(),
+        };
+        writeln!(fields, "pub mod {} {{", name.to_snake_case())?;
         for field in message.fields() {
             let name = field.name().to_shouty_snake_case();
             writeln!(fields, "    pub const {name}: u32 = {};", field.number())?;

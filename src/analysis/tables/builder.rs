@@ -56,6 +56,7 @@ impl<'a> TableBuilder<'a> {
             process.ranges.sort_by_key(|range| (range.time.start, range.node));
             process.function_calls.sort_by_key(|call| call.time.start);
             process.overheads.sort_by_key(|overhead| overhead.time.start);
+            process.samples.sort_by_key(|sample| sample.time.start);
         }
         put_windows_in_order(&mut tables);
         tables.framework = Framework::of(&tables.work_types, &tables.ranges, &tables.stacks);
@@ -121,6 +122,7 @@ impl Recordings for TableBuilder<'_> {
             }
             Item::RangeEnd { track, time, .. } => recording.end_range(track, time, shared),
             Item::Slice(slice) => add_slice(slice, recording, shared),
+            Item::HostSample(sample) => recording.add_sample(sample, shared),
             Item::GraphPart { name, stack, .. } => {
                 recording.graph_parts.insert(name.clone(), shared.tables.stacks.add(Some(stack)));
             }

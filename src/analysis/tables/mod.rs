@@ -8,6 +8,7 @@ pub mod call_tree;
 pub mod collectives;
 pub mod counter_series;
 pub mod framework;
+pub mod host_samples;
 pub mod host_spans;
 pub mod index;
 pub mod kinds;

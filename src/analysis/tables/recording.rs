@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::call_tree::StackId;
 use super::collectives::CollectiveInterner;
+use super::host_samples::SampleRow;
 use super::index::{Interner, OptionalIndex};
 use super::kinds::CallType;
 use super::launches::{LaunchContext, PendingLaunches};
@@ -20,7 +21,8 @@ use super::rows::{
 use super::work_types::WorkTypeCache;
 use crate::analysis::scope::Scope;
 use crate::trace::activity::{
-    Api, Call, DeviceId, Interval, Name, Nanos, Role, ThreadId, Work, WorkKind, operator,
+    Api, Call, DeviceId, HostSample, Interval, Name, Nanos, Role, ThreadId, Work, WorkKind,
+    operator,
 };
 use crate::trace::correlate::{Anchor, CallLinks, RangeTrack, WorkLinks};
 
@@ -97,6 +99,7 @@ impl<'a> SharedTables<'a> {
                 id,
                 name: None,
                 launches_kernels: false,
+                is_main: id.0 == self.tables.processes[process].identity.pid,
                 is_autograd: false,
             });
         }
@@ -166,6 +169,23 @@ impl RecordingState {
     pub fn end_range(&mut self, track: &RangeTrack, time: Nanos, shared: &mut SharedTables<'_>) {
         let thread = self.thread(track.thread, shared).ranges;
         self.open_ranges.end(thread, track, time, &mut shared.tables);
+    }
+
+    pub fn add_sample(&mut self, sample: &HostSample, shared: &mut SharedTables<'_>) {
+        let HostSample { thread, time, ref stack, ref status } = *sample;
+        let system_call = status.system_call.clone();
+        let row = SampleRow {
+            time,
+            system_call: system_call
+                .map(|call| shared.tables.system_calls.insert_full(call).0 as u32),
+            thread: self.thread_row(thread, shared),
+            stack: shared.tables.stacks.add(stack.as_ref()),
+            state: status.state,
+            obstacle: status.obstacle(),
+            gil_holder: status.gil_holder.map(|holder| self.thread_row(holder, shared)),
+            is_throttled: status.is_throttled,
+        };
+        shared.tables.processes[self.process].samples.push(row);
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use super::call_tree::{CallTree, StackId};
 use super::collectives::InternedCollective;
 use super::counter_series::CounterSeries;
 use super::framework::Framework;
+use super::host_samples::SampleRow;
 use super::host_spans::{FunctionCallRow, Functions, OverheadRow};
 use super::index::{Interner, OptionalIndex};
 use super::kinds::{CallType, WorkType};
@@ -33,6 +34,7 @@ pub struct Tables {
     pub stacks: CallTree,
     pub functions: Functions,
     pub overhead_names: Interner<Name>,
+    pub system_calls: Interner<Name>,
     pub framework: Framework,
     pub operator_inputs: Interner<OperatorInputs>,
     pub operator_works: Vec<OperatorWorkRow>,
@@ -50,11 +52,12 @@ pub struct Tables {
 pub struct ProcessRow {
     pub identity: Process,
     pub windows: Windows,
-    /// The calls are in order of their starts, and so are the next three lists.
+    /// The calls are in order of their starts, and so are the next four lists.
     pub calls: Vec<CallRow>,
     pub ranges: Vec<RangeRow>,
     pub function_calls: Vec<FunctionCallRow>,
     pub overheads: Vec<OverheadRow>,
+    pub samples: Vec<SampleRow>,
     /// The collectives are in the order of their launches.
     pub collectives: Vec<CollectiveRow>,
     /// This is true if any range is a collective on the host, such as `gloo:all_reduce`.
@@ -67,6 +70,8 @@ pub struct ThreadRow {
     pub id: ThreadId,
     pub name: Option<Name>,
     pub launches_kernels: bool,
+    /// This is true for the thread with which the process began.
+    pub is_main: bool,
     /// This is true for a thread on which PyTorch runs backward passes for other threads.
     pub is_autograd: bool,
 }

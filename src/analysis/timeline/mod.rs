@@ -16,6 +16,7 @@ pub mod overlap;
 pub mod phase_times;
 pub mod phases;
 mod repetition;
+pub mod sampled_host;
 mod shared_gpu;
 mod stalls;
 mod step_bounds;

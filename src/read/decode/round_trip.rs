@@ -58,6 +58,7 @@ impl Timeline for Descriptions {
             Item::Slice(_)
             | Item::GraphPart { .. }
             | Item::Memory { .. }
+            | Item::HostSample(_)
             | Item::CounterSample(_) => "unexpected".to_owned(),
         };
         self.0.push(format!("{time:?} {words}"));

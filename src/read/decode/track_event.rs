@@ -17,7 +17,8 @@ use super::shape::DecodedWork;
 use super::tracks::TrackContent;
 use super::wire::{Damage, Decoded, FieldReader, each, pick};
 use crate::trace::activity::{
-    Args, Call, CounterSample, Interval, Name, Nanos, Place, Role, Slice, Stack, ThreadId, category,
+    Args, Call, CounterSample, HostSample, Interval, Name, Nanos, Place, Role, SampleStatus, Slice,
+    Stack, ThreadId, category,
 };
 use crate::trace::correlate::{Anchor, CallLinks, Item, MAX_HOLD};
 use crate::trace::proto::field::{gpu_correlation, legacy_event, track_event as event};
@@ -271,6 +272,9 @@ impl RecordingDecoder {
                             file.out.emit(recording, Item::Resumed { thread, time: end, awaited });
                         }
                     }
+                    Place::Samples(thread) if category == Some(category::HOST_SAMPLE) => {
+                        self.emit_host_sample(begun, thread, time, file);
+                    }
                     _ => self.emit_slice(begun, time, file),
                 }
             }
@@ -333,6 +337,23 @@ impl RecordingDecoder {
         let (last, stack) = (self.launches.on_late_work(), stack.as_ref());
         let recording = self.hand_over_facts(file);
         file.out.emit(recording, Item::LateWork { thread, time, last, stack, gpu_time });
+    }
+
+    fn emit_host_sample(
+        &mut self,
+        begun: HostSlice,
+        thread: ThreadId,
+        time: Interval,
+        file: &mut FileDecoder<'_>,
+    ) {
+        let mut status = SampleStatus::from_args(&self.args);
+        self.args.clear();
+        if let Some(holder) = &mut status.gil_holder {
+            holder.0 = file.numbers.numbered_task(holder.0);
+        }
+        let sample = HostSample { thread, time, stack: begun.stack, status };
+        let recording = self.hand_over_facts(file);
+        file.out.emit(recording, Item::HostSample(&sample));
     }
 
     fn emit_slice(&mut self, begun: HostSlice, time: Interval, file: &mut FileDecoder<'_>) {

@@ -119,6 +119,9 @@ fn contents_of(
             ranges = Some(RangeTrack { thread, domain, lane, over: None });
             TrackContent::Slices(Place::Thread(thread))
         }
+        Kind::ThreadSamples => {
+            TrackContent::Slices(Place::Samples(ThreadId(numbers.numbered_task(kind.tid()))))
+        }
         Kind::ProcessSlices => TrackContent::Slices(Place::Process(name)),
         Kind::Gpu => {
             facts.device(kind.gpu());

@@ -13,6 +13,10 @@ pub const GRAPH_PART: &str = "graph_part";
 pub const LATE_WORK: &str = "late_work";
 /// Marks the child of a call that was written before it was known which work it had blocked on.
 pub const LATE_WAIT: &str = "late_wait";
+/// Marks one sample of a host thread.
+pub const HOST_SAMPLE: &str = "host_sample";
+/// Marks a run of a thread's samples, which is named after what most of them show.
+pub const HOST_STALL: &str = "host_stall";
 /// PyTorch's profiler gives this category to the call of a Python function.
 pub const PYTHON_CALL: &str = "python_function";
 /// Nsight Systems records calls into MPI and into the operating system.

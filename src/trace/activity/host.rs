@@ -1,8 +1,8 @@
 //! What happens on the host's threads.
 
 use super::{
-    Api, Args, Collective, CorrelationId, CounterSample, DeviceId, EventId, Interval, Name, Nanos,
-    Role, Stack, StreamId, ThreadId,
+    Api, Args, Collective, CorrelationId, CounterSample, DeviceId, EventId, HostSample, Interval,
+    Name, Nanos, Role, Stack, StreamId, ThreadId,
 };
 
 /// One thing that happened on the host, as a backend or an importer reports it.
@@ -56,6 +56,7 @@ pub enum HostEvent {
         bytes: i64,
     },
     CounterSample(CounterSample),
+    HostSample(HostSample),
     /// A node joined a graph: by capture on `thread`, or as a copy of `original`.
     GraphNode {
         thread: ThreadId,
@@ -100,7 +101,9 @@ impl HostEvent {
     #[inline]
     pub fn time(&self) -> Interval {
         match *self {
-            Self::Call(Call { time, .. }) | Self::Slice(Slice { time, .. }) => time,
+            Self::Call(Call { time, .. })
+            | Self::Slice(Slice { time, .. })
+            | Self::HostSample(HostSample { time, .. }) => time,
             Self::Mark { time, .. }
             | Self::RangeBegin { time, .. }
             | Self::RangeEnd { time, .. }
@@ -219,6 +222,8 @@ impl Slice {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     Thread(ThreadId),
+    /// This track lies under a thread's own, and holds the samples of that thread.
+    Samples(ThreadId),
     /// This is a track of the process, with a name of its own.
     Process(Name),
     /// This is a named track beside a GPU's streams.

@@ -1,8 +1,8 @@
 //! What correlation hands on: records, with all that ties them together.
 
 use crate::trace::activity::{
-    Args, Call, CorrelationId, CounterSample, DeviceId, Interval, Name, Nanos, Place, Slice, Stack,
-    StreamId, ThreadId, Work, category,
+    Args, Call, CorrelationId, CounterSample, DeviceId, HostSample, Interval, Name, Nanos, Place,
+    Slice, Stack, StreamId, ThreadId, Work, category,
 };
 
 /// A consumer of one process's correlated records, such as the encoder.
@@ -88,6 +88,7 @@ pub enum Item<'a> {
         bytes: i64,
     },
     CounterSample(CounterSample),
+    HostSample(&'a HostSample),
 }
 
 /// The classes into which code that treats many kinds of item alike divides them.
@@ -108,6 +109,7 @@ impl Item<'_> {
     fn class(&self) -> ItemClass {
         match self {
             Item::Mark { .. } if self.is_note() => ItemClass::Note,
+            Item::Slice(Slice { place: Place::Samples(_), .. }) => ItemClass::PeriodicSample,
             Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. }
                 if track.over.is_some() =>
             {
@@ -124,7 +126,7 @@ impl Item<'_> {
             | Item::RangeEnd { .. }
             | Item::Counter { .. }
             | Item::Memory { .. } => ItemClass::Record,
-            Item::CounterSample(_) => ItemClass::PeriodicSample,
+            Item::CounterSample(_) | Item::HostSample(_) => ItemClass::PeriodicSample,
         }
     }
 
@@ -165,6 +167,7 @@ impl Item<'_> {
             Item::Call(call, _) => call.time,
             Item::Work(work, _) => work.time,
             Item::Slice(slice) => slice.time,
+            Item::HostSample(sample) => sample.time,
             Item::Mark { time, .. }
             | Item::GraphPart { time, .. }
             | Item::LateWork { time, .. }

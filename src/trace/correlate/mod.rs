@@ -347,7 +347,9 @@ impl Correlator {
 fn nesting(event: &HostEvent) -> impl Ord + use<> {
     match event {
         HostEvent::Call(call) => (Reverse(call.time.end), call.correlation),
-        HostEvent::Slice(_) | HostEvent::Mark { .. } => (Reverse(event.time().end), None),
+        HostEvent::Slice(_) | HostEvent::HostSample(_) | HostEvent::Mark { .. } => {
+            (Reverse(event.time().end), None)
+        }
         HostEvent::RangeBegin { .. }
         | HostEvent::RangeEnd { .. }
         | HostEvent::RangeGap { .. }

@@ -137,6 +137,7 @@ impl Preview {
             | HostEvent::Counter { .. }
             | HostEvent::Allocation { .. }
             | HostEvent::CounterSample(_)
+            | HostEvent::HostSample(_)
             | HostEvent::Forward { .. }
             | HostEvent::Backward { .. } => return replay.event(&event, out),
         }

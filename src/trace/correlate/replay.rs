@@ -120,6 +120,7 @@ impl Replay {
             }
             HostEvent::Counter { time, ref name, value } => Item::Counter { time, name, value },
             HostEvent::CounterSample(sample) => Item::CounterSample(sample),
+            HostEvent::HostSample(ref sample) => Item::HostSample(sample),
             HostEvent::Allocation { time, device, bytes } => {
                 let total = self.allocated.entry(device).or_default();
                 *total = total.saturating_add(bytes);

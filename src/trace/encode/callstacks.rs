@@ -65,6 +65,15 @@ impl Callstacks {
         }
     }
 
+    /// Returns the iid of `stack`, and interns the stack if it is new.
+    pub fn iid(&mut self, stack: &Stack, interner: &mut Interner) -> u64 {
+        let key = ByAddress(stack.clone());
+        match self.stacks.get(&key) {
+            Some(&(iid, _)) => iid,
+            None => self.define(key, interner).0,
+        }
+    }
+
     pub fn clear(&mut self) {
         self.stacks.clear();
         self.frames.clear();

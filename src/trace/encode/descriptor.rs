@@ -37,6 +37,7 @@ pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &Pro
             | Place::Stream(_, _, ref name)
             | Place::Overhead(ref name),
         ) => fields.text(NAME, name),
+        Track::Place(Place::Samples(_)) => fields.text(NAME, titles::SAMPLES),
         Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, titles::NOTES),
         Track::Device(id) => ordered_group(fields, facts.device_title(id)),
         Track::MoreStreams(_) => ordered_group(fields, titles::MORE_STREAMS),
@@ -86,6 +87,7 @@ fn position(track: &Track, lane: u32, facts: &ProcessFacts) -> Option<i32> {
         Track::Root
         | Track::Place(
             Place::Thread(_)
+            | Place::Samples(_)
             | Place::Process(_)
             | Place::Notes
             | Place::SharedNotes

@@ -5,6 +5,7 @@ mod callstacks;
 mod descriptor;
 mod facts;
 mod gpu_counter;
+mod host_sample;
 mod ids;
 mod intern;
 mod lanes;
@@ -285,6 +286,7 @@ impl<S: Sink> Encoder<S> {
                 self.counter(&Track::Memory(device), time, bytes as f64);
             }
             Item::CounterSample(sample) => self.counter_sample(sample),
+            Item::HostSample(sample) => self.host_sample(sample),
         }
         Anchor::default()
     }

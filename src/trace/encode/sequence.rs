@@ -5,8 +5,10 @@ use super::wire::FieldWriter;
 use crate::trace::activity::Nanos;
 use crate::trace::proto::BuiltinClock;
 use crate::trace::proto::field::{
-    clock, clock_snapshot, trace, trace_packet, trace_packet_defaults, track_event_defaults,
+    clock, clock_snapshot, stack_sample_counter_descriptor, stack_sample_defaults, trace,
+    trace_packet, trace_packet_defaults, track_event_defaults,
 };
+use crate::trace::proto::stack_sample::Unit;
 use crate::trace::proto::trace_packet::SequenceFlags;
 use crate::trace::sink::{Medium, Sink};
 
@@ -200,6 +202,13 @@ fn write_defaults(packet: &mut FieldWriter<'_>, track: u64) {
         defaults.varint(trace_packet_defaults::TIMESTAMP_CLOCK_ID, HOST_CLOCK.into());
         defaults.nested(trace_packet_defaults::TRACK_EVENT_DEFAULTS, |fields| {
             fields.varint(track_event_defaults::TRACK_UUID, track);
+        });
+        defaults.nested(trace_packet_defaults::STACK_SAMPLE_DEFAULTS, |fields| {
+            fields.text(stack_sample_defaults::SOURCE, "gpufetto");
+            fields.nested(stack_sample_defaults::PRIMARY_DESCRIPTOR, |weight| {
+                weight.text(stack_sample_counter_descriptor::NAME, "wall time");
+                weight.varint(stack_sample_counter_descriptor::UNIT, Unit::Nanoseconds as u64);
+            });
         });
     });
 }

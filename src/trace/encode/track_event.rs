@@ -119,17 +119,29 @@ impl<S> Encoder<S> {
     }
 
     pub(super) fn slice(&mut self, slice: &Slice) {
-        let nesting = match slice.place {
-            Place::Thread(_) | Place::Device(..) | Place::Stream(..) => Nesting::Allowed,
+        let label = Label::new(&slice.name, slice.category.as_deref(), &slice.args);
+        self.labelled_slice(&slice.place, slice.time, label, &slice.flows);
+    }
+
+    pub(super) fn labelled_slice(
+        &mut self,
+        place: &Place,
+        time: Interval,
+        label: Label<'_>,
+        flows: &[u64],
+    ) {
+        let nesting = match place {
+            Place::Thread(_) | Place::Samples(_) | Place::Device(..) | Place::Stream(..) => {
+                Nesting::Allowed
+            }
             _ => Nesting::Never,
         };
-        let track = self.place(&Track::Place(slice.place.clone()), slice.time, nesting);
-        let label = Label::new(&slice.name, slice.category.as_deref(), &slice.args);
+        let track = self.place(&Track::Place(place.clone()), time, nesting);
         let ids = self.ids;
-        self.begin(Stamp::Host(slice.time.start), track, label, |fields, _| {
-            slice.flows.iter().for_each(|&flow| fields.fixed64(event::FLOW_IDS, ids.of_flow(flow)));
+        self.begin(Stamp::Host(time.start), track, label, |fields, _| {
+            flows.iter().for_each(|&flow| fields.fixed64(event::FLOW_IDS, ids.of_flow(flow)));
         });
-        self.event(Stamp::Absolute(slice.time.end), track, Type::SliceEnd, |_, _| {});
+        self.event(Stamp::Absolute(time.end), track, Type::SliceEnd, |_, _| {});
     }
 
     pub(super) fn mark(&mut self, place: &Place, time: Nanos, label: Label<'_>) {

@@ -23,6 +23,7 @@ pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &Pro
             writer.flag(IS_LAUNCHER, facts.launches(thread));
         }
         Track::Place(Place::Thread(thread)) => writer.of_thread(Kind::ThreadLane, thread),
+        Track::Place(Place::Samples(thread)) => writer.of_thread(Kind::ThreadSamples, thread),
         Track::Place(Place::Process(_)) => writer.plain(Kind::ProcessSlices),
         Track::Place(Place::Device(device, _)) => writer.of_gpu(Kind::GpuSlices, device),
         Track::Place(Place::Stream(device, stream, _)) => {

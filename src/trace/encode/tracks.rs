@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! process ─┬─ thread ─┬─ a domain's ranges
+//!          │          ├─ its samples
 //!          │          └─ slices that overlap others of the thread
 //!          ├─ GPU ─┬─ stream                  (in the track-event layout)
 //!          │       ├─ ranges over the stream
@@ -187,7 +188,8 @@ impl Tracks {
             Track::Root | Track::Place(Place::SharedNotes) => return None,
             Track::Process => Track::Root,
             Track::Place(Place::Thread(thread)) if lane > 0 => Track::thread(thread),
-            Track::Ranges(RangeTrack { thread, over: None, .. }) => Track::thread(thread),
+            Track::Ranges(RangeTrack { thread, over: None, .. })
+            | Track::Place(Place::Samples(thread)) => Track::thread(thread),
             Track::Stream(device, stream)
             | Track::Place(Place::Stream(device, stream, _))
             | Track::Ranges(RangeTrack { over: Some((device, stream)), .. }) => {
