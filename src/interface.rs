@@ -97,15 +97,16 @@ pub mod command_line {
 pub mod test_support {
     pub mod records {
         pub use crate::trace::activity::{
-            Api, Args, Call, CorrelationId, CounterSample, Device, DeviceId, Fact, GraphNode,
-            Numbers, Place, Queue, Role, SECOND, Slice, StreamId, ThreadId, Value, Work, WorkKind,
+            Api, Args, Call, Callsite, CorrelationId, CounterSample, Device, DeviceId, Fact,
+            GraphNode, HostSample, Numbers, Place, Queue, Role, SECOND, SampleStatus, Slice, Stack,
+            StreamId, ThreadId, ThreadState, Value, Work, WorkKind, category,
         };
     }
 
     pub mod stages {
         pub use crate::trace::correlate::{
             Anchor, Correlator, Horizon, Item, RangeTrack, RecordingId, Recordings, Timeline,
-            WorkId, WorkLinks,
+            WorkId, WorkLinks, parse_python_call,
         };
         pub use crate::trace::encode::{Encoder, Style};
         pub use crate::trace::pipeline::Pipeline;

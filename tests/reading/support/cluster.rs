@@ -1,4 +1,4 @@
-//! Builds the Kineto files of made-up ranks, whose collectives end together.
+//! Builds the traces of made-up ranks, whose collectives end together.
 
 use std::collections::HashMap;
 
@@ -83,8 +83,9 @@ impl Cluster {
 
     /// Writes a file for each rank into the folder `job`.
     pub fn save(&self, lab: &Lab) {
+        let has_samples = self.jobs.iter().any(Job::has_samples);
         for job in &self.jobs {
-            lab.write(&format!("job/rank{}.json", job.rank), job.to_json());
+            job.save(lab, &format!("job/rank{}", job.rank), has_samples);
         }
     }
 }

@@ -1,11 +1,14 @@
-//! Builds the Kineto file of a made-up process, whose every time is known.
+//! Builds the trace of a made-up process, whose every time is known.
 
 use std::collections::BTreeMap;
 
+use gpufetto::command_line::model::Interval;
+use gpufetto::test_support::records::{HostSample, ThreadId};
 use serde_json::{Value, json};
 
 use super::kineto::{self, with};
 use super::lab::Lab;
+use super::samples::{Sample, trace_with_samples};
 
 pub const UPLOAD: &str = "Memcpy HtoD (Pinned -> Device)";
 pub const PAGEABLE_UPLOAD: &str = "Memcpy HtoD (Pageable -> Device)";
@@ -26,6 +29,7 @@ pub struct Job {
     /// When each stream finishes what it has been given.
     free_at: BTreeMap<u32, i64>,
     events: Vec<Value>,
+    samples: Vec<HostSample>,
     calls: u64,
 }
 
@@ -48,6 +52,7 @@ impl Job {
             stream: MAIN_STREAM,
             free_at: BTreeMap::new(),
             events: Vec::new(),
+            samples: Vec::new(),
             calls: 0,
         }
     }
@@ -72,6 +77,14 @@ impl Job {
     /// Spends time in host code.
     pub fn host(&mut self, duration: i64) {
         self.now += duration;
+    }
+
+    /// Spends time in host code, all of which has these samples, each of another thread.
+    pub fn sampled(&mut self, duration: i64, samples: impl IntoIterator<Item = Sample>) {
+        let [start, end] = [self.now, self.now + duration].map(|time| self.wall_clock(time));
+        let (time, thread) = (Interval::new(start, end), ThreadId(self.pid));
+        self.samples.extend(samples.into_iter().map(|sample| sample.taken(time, thread)));
+        self.host(duration);
     }
 
     /// Makes a CUDA call that launches nothing.
@@ -125,18 +138,38 @@ impl Job {
     }
 
     pub fn to_json(&self) -> String {
-        let base_time = 10_i64.pow(18) + self.clock_error * 1000;
+        let base_time = self.wall_clock(0);
         let header =
             json!({"distributedInfo": {"rank": self.rank}, "baseTimeNanoseconds": base_time});
         kineto::file(self.events.iter().cloned(), header)
+    }
+
+    /// Returns one of our own traces, which has the samples.
+    pub fn to_trace(&self) -> Vec<u8> {
+        trace_with_samples(&self.to_json(), &self.samples)
+    }
+
+    pub fn has_samples(&self) -> bool {
+        !self.samples.is_empty()
     }
 
     /// Returns what `report --json` says about the job with these flags.
     #[track_caller]
     pub fn report(&self, flags: &str) -> Value {
         let lab = Lab::new();
-        lab.write("job.json", self.to_json());
-        lab.report(&format!("job.json {flags}"))
+        lab.report(&format!("{} {flags}", self.save(&lab, "job", self.has_samples())))
+    }
+
+    /// Writes one of our own traces or else a Kineto file, and returns its name.
+    pub(super) fn save(&self, lab: &Lab, stem: &str, is_own: bool) -> String {
+        let name = format!("{stem}.{}", if is_own { "pftrace" } else { "json" });
+        lab.write(&name, if is_own { self.to_trace() } else { self.to_json().into() });
+        name
+    }
+
+    /// Returns the nanoseconds that this host's clock shows at `time`.
+    fn wall_clock(&self, time: i64) -> u64 {
+        (10_i64.pow(18) + (self.clock_error + time) * 1000) as u64
     }
 
     /// Returns when work that is launched now would start.

@@ -5,6 +5,7 @@ mod job;
 pub mod kineto;
 mod lab;
 mod records;
+mod samples;
 
 use std::io::Write;
 
@@ -16,6 +17,7 @@ pub use cluster::{Cluster, Collective};
 pub use job::{Job, PAGEABLE_UPLOAD, UPLOAD, compute};
 pub use lab::{Lab, Output, data};
 pub use records::Records;
+pub use samples::Sample;
 
 /// Reports give times in nanoseconds.
 pub const US: i64 = 1_000;

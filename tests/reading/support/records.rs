@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use gpufetto::command_line::model::{Nanos, Process};
 use gpufetto::test_support::readers::{Catalog, Plan, ReadOptions, Reader};
-use gpufetto::test_support::records::{Args, CorrelationId, DeviceId, Value};
+use gpufetto::test_support::records::{Args, CorrelationId, DeviceId, HostSample, Value};
 use gpufetto::test_support::stages::{Anchor, Item, RecordingId, Recordings};
 
 #[derive(Default)]
@@ -15,6 +15,7 @@ pub struct Records {
     pub slices: Vec<Slice>,
     /// Each is the name of some work, and of the work or the call that waited for it.
     pub waits: Vec<(String, String)>,
+    pub samples: Vec<HostSample>,
     processes: Vec<Process>,
     call_starts: HashMap<(RecordingId, CorrelationId), Nanos>,
 }
@@ -118,6 +119,7 @@ impl Recordings for Records {
                 self.note_waits(links.awaited.as_slice(), &call.name);
             }
             Item::Slice(other) => self.slices.push(slice(&other.name, &other.args)),
+            Item::HostSample(sample) => self.samples.push(sample.clone()),
             Item::Mark { name, args, .. }
             | Item::RangeBegin { name, args, .. }
             | Item::RangeEnd { name, args, .. } => self.slices.push(slice(name, args)),
