@@ -141,6 +141,12 @@ pub mod test_support {
         pub use crate::tracer::backend::{CollectionSettings, HostCalls};
     }
 
+    pub mod python {
+        pub use crate::trace::activity::Stack;
+        pub use crate::tracer::annotate::python::Interpreter;
+        pub use crate::tracer::sampler::python::{PythonThreads, Torn};
+    }
+
     pub mod sessions {
         pub use crate::tracer::backend::ranges::{pop as pop_range, push as push_range};
         pub use crate::tracer::intake::{

@@ -26,7 +26,7 @@ def cases(prefix, by_default):
     return [*by_default, *exhaustive(*sorted(names - set(by_default)))]
 
 
-@pytest.mark.parametrize("version", cases("python-", by_default=["3.9", "3.14"]))
+@pytest.mark.parametrize("version", cases("python-", by_default=["3.9", "3.15"]))
 def test_cpythons_headers(tmp_path, version):
     headers = fetched(f"python-{version}") / f"env/include/python{version}"
     printed = printed_by(tmp_path, "cc", OFFSETS / "python.c", "-I", headers)

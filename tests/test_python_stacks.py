@@ -10,7 +10,7 @@ from harness.report import report
 from harness.upstream import stacks
 
 PROGRAMS = ROOT / "tests/programs"
-VERSIONS = ["3.9", *exhaustive("3.10", "3.11", "3.12", "3.13"), "3.14"]
+VERSIONS = ["3.9", *exhaustive("3.10", "3.11", "3.12", "3.13", "3.14"), "3.15"]
 
 
 @pytest.fixture(params=VERSIONS)
@@ -55,15 +55,13 @@ def test_threads_that_launch_through_the_shutdown_do_no_harm(lab, python):
     assert report(lab, lab.output)["kernels"][0]["count"] > len(recorded)
 
 
-@pytest.mark.parametrize(
-    ("version", "said"), [("3.14t", "free-threaded Python 3.14"), ("3.15", "Python 3.15")]
-)
-def test_a_build_that_we_cannot_read_is_named_once_and_recorded_without(lab, alone, version, said):
+def test_a_build_that_we_cannot_read_is_named_once_and_recorded_without(lab, alone):
+    said = "free-threaded Python 3.14"
     source = """
         import gpufetto; init()
         for name in "ab":
             with gpufetto.record(name): launch(); sync()"""
-    stderr = lab.run(*lab.program(source, conda_python(f"python-{version}")), env=alone).stderr
+    stderr = lab.run(*lab.program(source, conda_python("python-3.14t")), env=alone).stderr
     assert stderr.count(f"there are no Python stacks: this gpufetto cannot read {said}") == 1
     for path in [lab.folder / "a", lab.folder / "b"]:
         trace = lab.load(path)

@@ -11,6 +11,7 @@ pub mod library;
 pub mod loaded_object;
 pub mod log;
 pub mod memory;
+pub mod memory_copier;
 pub mod memory_limits;
 pub mod pci;
 pub mod per_process;

@@ -10,4 +10,5 @@ pub mod backend;
 pub mod counters;
 mod inject;
 pub mod intake;
+pub mod sampler;
 pub mod session;

@@ -4,7 +4,7 @@
 //! This works for every backend that calls [`on_call`]. None of it runs while no session records.
 
 mod annotator;
-mod python;
+pub mod python;
 mod pytorch;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +21,11 @@ static INTERPRETER: PerProcess<Interpreter> = PerProcess::empty();
 static WANTS_STACKS: AtomicBool = AtomicBool::new(false);
 static WANTS_OPERATORS: AtomicBool = AtomicBool::new(false);
 static WANTS_PYTORCH: AtomicBool = AtomicBool::new(false);
+
+/// Returns the process's CPython, once the [`Annotator`] has found one that we can read.
+pub fn interpreter() -> Option<&'static Interpreter> {
+    INTERPRETER.get()
+}
 
 /// Which annotations a session wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

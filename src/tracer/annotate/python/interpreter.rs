@@ -12,6 +12,7 @@ use std::slice;
 use rustc_hash::FxHasher;
 
 use super::layout::{self, BytecodePosition, PythonLayout};
+use super::string::{self, Characters, StringForm};
 use crate::os::library::{Library, c_bytes, function_table};
 use crate::os::memory::ForeignObject;
 use crate::os::process;
@@ -31,9 +32,11 @@ function_table! {
 /// The CPython in this process, if it is a build whose layout we know.
 pub struct Interpreter {
     functions: PythonFunctions,
-    layout: &'static PythonLayout,
+    pub layout: &'static PythonLayout,
     /// The address of `PyCode_Type`, which tells a code object from other objects.
-    code_type: usize,
+    pub code_type: usize,
+    /// The address of `_PyRuntime`.
+    pub runtime: Option<usize>,
 }
 
 /// Iterates over the calling thread's frames, innermost first, as `sys._getframe` sees them.
@@ -72,6 +75,7 @@ impl Interpreter {
         let version = String::from_utf8_lossy(unsafe { c_bytes((functions.version)()) });
         let version = version.split(' ').next().unwrap_or_default();
         let code_type = library.address("PyCode_Type")?;
+        let runtime = library.address("_PyRuntime");
         // Objects have a longer header in these two kinds of build. Each kind exports a symbol
         // that no other build has.
         Some(if library.has("_Py_DecRefShared") {
@@ -80,8 +84,20 @@ impl Interpreter {
             Err(format!("Python {version} built with Py_TRACE_REFS"))
         } else {
             let layout = layout::of_version(version).ok_or_else(|| format!("Python {version}"));
-            layout.map(|layout| Self { functions, layout, code_type })
+            layout.map(|layout| Self { functions, layout, code_type, runtime })
         })
+    }
+
+    /// Returns the address of the main interpreter's state, or `None` before Python is initialized
+    /// and once it has begun to shut down. Any thread may call this.
+    pub fn main_state(&self) -> Option<usize> {
+        // SAFETY: each function only reads one field of static memory.
+        unsafe {
+            if (self.functions.is_initialized)() == 0 {
+                return None;
+            }
+            (self.functions.main_interpreter)().map(ForeignObject::address)
+        }
     }
 
     /// Calls `read` with the calling thread's frames.
@@ -190,17 +206,15 @@ impl Interpreter {
     /// `string` is a `str` that lives for `'a`.
     #[inline]
     unsafe fn characters<'a>(&self, string: ForeignObject) -> (&'a [u8], usize) {
-        let [ascii_header, header] = self.layout.string_headers;
         // SAFETY: the string lives for `'a` and never changes. Its state says where its characters
         // are and how wide they are.
         unsafe {
-            let state: u8 = string.read(layout::STRING_STATE);
-            let width = usize::from(state >> 2 & 7).max(1);
+            let StringForm { characters, width } =
+                StringForm::of(string.read(layout::STRING_STATE), self.layout);
             let len = string.read::<usize>(layout::LENGTH) * width;
-            let bytes = match (state & layout::IS_COMPACT != 0, state & layout::IS_ASCII != 0) {
-                (true, true) => string.slice(ascii_header, len),
-                (true, false) => string.slice(header, len),
-                (false, _) => slice::from_raw_parts(string.read(header), len),
+            let bytes = match characters {
+                Characters::At(offset) => string.slice(offset, len),
+                Characters::BehindPointerAt(at) => slice::from_raw_parts(string.read(at), len),
             };
             (bytes, width)
         }
@@ -260,16 +274,9 @@ impl RawFrame<'_> {
         unsafe {
             let [file, name] = [interpreter.layout.file, interpreter.layout.name].map(|at| {
                 let (bytes, width) = interpreter.characters(code.read(at));
-                String::from_iter(bytes.chunks_exact(width).map(decode_character))
+                string::decode(bytes, width)
             });
             (file, name, (interpreter.functions.line_at)(code, offset).try_into().unwrap_or(0))
         }
     }
-}
-
-/// Python stores the bytes of a path that is not UTF-8 as surrogates. A `char` cannot hold those,
-/// so they become the replacement character.
-fn decode_character(little_endian: &[u8]) -> char {
-    let number = little_endian.iter().rfold(0, |number, &byte| number << 8 | u32::from(byte));
-    char::from_u32(number).unwrap_or(char::REPLACEMENT_CHARACTER)
 }

@@ -1,7 +1,8 @@
 //! Returns the Python stack of the calling thread, from a cache of the stacks that it has had.
 
 mod interpreter;
-mod layout;
+pub mod layout;
+pub mod string;
 
 use std::cell::RefCell;
 use std::hash::BuildHasher;
@@ -15,8 +16,6 @@ use interpreter::RawFrame;
 
 /// A thread empties its cache when it holds this many different frames, which take 2 MiB.
 const MAX_CALLSITES: usize = 16 << 10;
-/// The name of the frame that stands for the outer part of a stack that was too deep.
-const TRUNCATED_FRAMES: &str = "(outer frames)";
 
 thread_local! {
     static CACHE: RefCell<StackCache> = RefCell::default();
@@ -33,6 +32,11 @@ pub fn stack(interpreter: &Interpreter) -> Option<Stack> {
         // has interrupted this function.
         CACHE.try_with(|cache| cache.try_borrow_mut().ok()?.get_or_insert(frames)).ok()?
     })
+}
+
+/// Returns the frame that stands for the outer part of a stack that was too deep.
+pub fn outer_frames() -> Frame {
+    Frame { file: "".into(), function: "(outer frames)".into(), line: 0 }
 }
 
 /// The stacks that one thread has had, by their hashes. It holds no pointer into Python's memory.
@@ -77,8 +81,7 @@ impl StackCache {
         }
         let mut stack = None;
         if is_truncated {
-            let frame = Frame { file: "".into(), function: TRUNCATED_FRAMES.into(), line: 0 };
-            stack = Some(Callsite::new(None, frame));
+            stack = Some(Callsite::new(None, outer_frames()));
         }
         let innermost_first = Vec::from_iter(self.hashes.iter().zip(frames));
         for (&hash, frame) in innermost_first.into_iter().rev() {

@@ -1,0 +1,3 @@
+//! Samples the threads of the job.
+
+pub mod python;
