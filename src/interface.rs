@@ -8,9 +8,9 @@ pub mod command_line {
     pub mod reading {
         pub use crate::analysis::{
             Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans, Diff, Finding,
-            FlameBox, IdleTotal, LineTotal, Phase, PhaseTime, RangeTotal, Report, ReportOptions,
-            RowSubject, Scope, ShortNames, SourceLine, StepChange, StepPicture, StepTimes, Totals,
-            Warning, WorkerId,
+            FlameBox, FlameKind, IdleLine, IdleTotal, LineTotal, Phase, PhaseTime, RangeTotal,
+            Report, ReportOptions, RowSubject, Scope, ShortNames, SourceLine, StepChange,
+            StepPicture, StepTimes, Totals, Warning, WorkerId,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;

@@ -86,6 +86,11 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
         |text: &str| !text.contains(|character: char| character.is_control() && character != '\n');
     assert!(is_safe(&render::report_text(&report, 3, true)));
     assert!(is_safe(&render::folded_stacks(&report.flame_graph)));
+    assert!(is_safe(&render::folded_stacks(&report.idle_flame_graph)));
+    for totals in [&report.whole, &report.steady] {
+        let late = totals.gpus.iter().map(|gpu| u128::from(gpu.late_ns)).sum::<u128>();
+        assert!(totals.idle_stacks.iter().map(|row| u128::from(row.ns)).sum::<u128>() <= late);
+    }
     assert!(!render::report_page(&report, "input", 3).contains("<script"));
     for path in &report.critical_path {
         let parts = path.compute_ns + path.communication_ns + path.copies_ns + path.host_ns;

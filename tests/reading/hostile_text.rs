@@ -61,12 +61,36 @@ fn the_page_the_folded_stacks_and_their_warnings_have_none() {
     let lab = lab_with_names();
     let whole = lab.read(NAME);
     lab.write(NAME, &whole[..whole.len() - 20]);
-    for flag in ["--html", "--folded"] {
+    for flag in ["--html", "--folded", "--folded-idle"] {
         let output = Output::of(&mut lab.command(["report", NAME, flag, "/dev/stdout"]));
         let output = output.with_status(0);
         assert_has(&output.stdout, "cut short");
         assert_harmless(&(output.stdout + &output.stderr));
     }
+}
+
+#[test]
+fn the_names_in_samples_stay_text_in_every_output() {
+    let name = format!("<script>;{NAME}");
+    let job = |duration| {
+        Job::with_steps(12, |job, _| {
+            let stack = format!("{name}.py(1): {name} > /site-packages/{name}.py(2): {name}");
+            job.sampled(duration, [Sample::running(&stack).asleep_in(&name)]);
+            job.launch("gemm", 1000);
+        })
+    };
+    let lab = Lab::new();
+    lab.write("fast", job(3000).to_trace());
+    lab.write("slow", job(9000).to_trace());
+    for command in ["report slow --html page --folded-idle folded", "diff fast slow"] {
+        assert_harmless(&lab.succeed(command).stdout);
+        assert_harmless(&lab.succeed(&format!("{command} --json")).stdout);
+    }
+    let [page, folded] = ["page", "folded"].map(|file| lab.read_text(file));
+    assert_harmless(&page);
+    assert_lacks(&page, "<script>");
+    assert_harmless(&folded);
+    assert_eq!(folded.lines().next().unwrap().split(';').count(), 2);
 }
 
 #[test]

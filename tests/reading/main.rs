@@ -14,6 +14,7 @@ mod fail_over;
 mod findings;
 mod folders;
 mod hostile_text;
+mod idle_diff;
 mod idle_stacks;
 mod import_limits;
 mod judged_inputs;

@@ -1,18 +1,24 @@
-//! The kernels, copies, synchronizations, ranges and causes of idle time that changed.
+//! The kernels, copies, synchronizations, ranges, host code and causes of idle time that changed.
 //!
 //! A change is said once, at its cause. Kernels, copies and synchronizations are causes. A range or
-//! a kind of idle time is listed only for the rest of its time, which no listed cause accounts for.
+//! a line of the host's is listed only for the rest of its time, which no listed cause accounts for.
+//! A kind of idle time is listed for what those lines leave in turn.
 
 use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
+use super::host_pairs::{HostSubject, host_pairs};
+use super::host_profile::HostWait;
 use super::noise::{ChangeStatus, Comparison, Samples, TimeChange, Total, counts_differ};
 use super::places::{Occurrence, Places};
 use super::profile::{ChangeKind, Profile, Subject};
 use crate::analysis::short_names::ShortNames;
+use crate::analysis::tables::call_tree::SourceLine;
 use crate::analysis::tables::range_tree::{RangeNode, RangeTree};
+use crate::analysis::tables::schedule::ThreadStatus;
+use crate::analysis::timeline::idle::IdleCause;
 use crate::text;
 use crate::trace::activity::Name;
 
@@ -20,6 +26,9 @@ use crate::trace::activity::Name;
 const MIN_SHARE_OF_REST: f64 = 0.2;
 /// A row within its noise is worth showing if it has this share of the step's change.
 const MIN_SHARE_WITHIN_NOISE: f64 = 0.1;
+/// A line of the host's is not listed if this share of its change may be time that the other trace
+/// has too, but with no sample.
+const MAX_SHARE_UNPLACED: f64 = 0.5;
 
 /// One thing that changed. The names of the fields are keys of `--json`.
 #[derive(Debug, Serialize)]
@@ -33,6 +42,8 @@ pub struct Change {
     pub range: Option<Name>,
     #[serde(skip)]
     pub short_range: Option<String>,
+    /// This is the line at which the host kept the GPU waiting.
+    pub source: Option<SourceLine>,
     #[serde(flatten)]
     pub figures: ChangeFigures,
 }
@@ -64,7 +75,9 @@ pub fn changes(
             causes.insert(subject);
         }
     }
-    changes.extend(idle_changes(profiles, &causes, comparison));
+    let (of_hosts, host_totals) = host_changes(profiles, &causes, comparison);
+    changes.extend(of_hosts);
+    changes.extend(idle_changes(profiles, &causes, host_totals, comparison));
     changes.extend(range_changes(&places, &causes, comparison));
     named_and_sorted(changes)
 }
@@ -99,12 +112,53 @@ fn subjects(profiles: &[Profile; 2]) -> impl Iterator<Item = (&Subject, [Samples
     })
 }
 
-fn idle_changes(
+/// Returns the lines and the obstacles for which the GPU waits more or less, and all their time.
+fn host_changes(
     profiles: &[Profile; 2],
     causes: &FxHashSet<&Subject>,
     comparison: &Comparison,
+) -> (Vec<Change>, [Total; 2]) {
+    let (mut changes, mut totals) = (Vec::new(), [Total::default(); 2]);
+    let [Some(before), Some(after)] = profiles.each_ref().map(|profile| profile.host.as_ref())
+    else {
+        return (changes, totals);
+    };
+    let unplaced_change =
+        after.unplaced.time / comparison.steps(1) - before.unplaced.time / comparison.steps(0);
+    for (subject, waits) in host_pairs([before, after], comparison) {
+        let samples = waits.map(|wait| wait.map(|wait| wait.samples).unwrap_or_default());
+        let listed = waits.map(|wait| time_after_listed_syncs(wait, causes));
+        if let Some(figures) = ChangeFigures::of_idle_rest(samples, listed, comparison)
+            && -unplaced_change / (figures.times.change_ns as f64) < MAX_SHARE_UNPLACED
+        {
+            changes.push(Change::of_host(subject, figures));
+            for side in 0..2 {
+                totals[side] += samples[side].without(listed[side]).total();
+            }
+        }
+    }
+    (changes, totals)
+}
+
+fn time_after_listed_syncs(wait: Option<&HostWait>, causes: &FxHashSet<&Subject>) -> Total {
+    let mut listed = Total::default();
+    for (function, &total) in wait.iter().flat_map(|wait| &wait.after_syncs) {
+        if causes.contains(&(ChangeKind::Synchronization, function.clone())) {
+            listed += total;
+        }
+    }
+    listed
+}
+
+/// `host_totals` is the time of the listed lines and obstacles.
+fn idle_changes(
+    profiles: &[Profile; 2],
+    causes: &FxHashSet<&Subject>,
+    host_totals: [Total; 2],
+    comparison: &Comparison,
 ) -> Vec<Change> {
-    let mut listed = FxHashMap::<&str, [Total; 2]>::default();
+    let host_late = IdleCause::HostLate(ThreadStatus::default()).name();
+    let mut listed = FxHashMap::from_iter([(host_late, host_totals)]);
     for (side, profile) in profiles.iter().enumerate() {
         for ((source, cause), &total) in &profile.idle_by_source {
             if causes.contains(source) {
@@ -115,11 +169,7 @@ fn idle_changes(
     let idle = subjects(profiles).filter(|((kind, _), _)| *kind == ChangeKind::Idle);
     let changes = idle.filter_map(|(subject, samples)| {
         let listed = listed.get(&*subject.1).copied().unwrap_or_default();
-        let rest = ChangeFigures::of_rest(samples, listed, comparison)?;
-        // A new synchronization also takes over idle time that was there before it. The rest then
-        // shrinks, although nothing has become faster.
-        let is_real = rest.times.status() == comparison.row_change(samples).status();
-        if is_real { Some(Change::new(subject, rest)) } else { None }
+        Some(Change::new(subject, ChangeFigures::of_idle_rest(samples, listed, comparison)?))
     });
     changes.collect()
 }
@@ -160,7 +210,7 @@ fn path_names(tree: &RangeTree, node: RangeNode) -> (Name, String) {
 fn named_and_sorted(mut changes: Vec<Change>) -> Vec<Change> {
     let kernels = changes.iter().filter(|change| change.kind == ChangeKind::Kernel);
     let names = ShortNames::new(kernels.map(|change| &change.name));
-    for change in changes.iter_mut().filter(|change| change.kind != ChangeKind::Range) {
+    for change in changes.iter_mut().filter(|change| change.short_name.is_empty()) {
         change.short_name = names.get(&change.name);
     }
     changes.sort_unstable_by(|one, other| {
@@ -174,7 +224,25 @@ fn named_and_sorted(mut changes: Vec<Change>) -> Vec<Change> {
 impl Change {
     fn new((kind, name): &Subject, figures: ChangeFigures) -> Self {
         let (kind, name) = (*kind, name.clone());
-        Self { kind, name, short_name: String::new(), range: None, short_range: None, figures }
+        Self {
+            kind,
+            name,
+            short_name: String::new(),
+            range: None,
+            short_range: None,
+            source: None,
+            figures,
+        }
+    }
+
+    fn of_host(subject: HostSubject<'_>, figures: ChangeFigures) -> Self {
+        let (name, short_name, source) = match subject {
+            HostSubject::Line(line) => (line.function.clone(), line.in_words(), Some(line.clone())),
+            HostSubject::Obstacle(obstacle) => {
+                (obstacle.title().into(), obstacle.title().into(), None)
+            }
+        };
+        Self { short_name, source, ..Self::new(&(ChangeKind::Host, name), figures) }
     }
 
     /// Adds the range in which the time of some work changed. A synchronization, and work that is
@@ -220,6 +288,18 @@ impl ChangeFigures {
         }
         let is_rest = listed.iter().any(|part| part.count > 0);
         Some(Self { is_rest, ..rest }.marked_if_new_or_gone(samples))
+    }
+
+    /// Does the same for idle time. A new synchronization also takes over idle time that was there
+    /// before it. The rest then shrinks, although nothing has become faster.
+    fn of_idle_rest(
+        samples: [Samples; 2],
+        listed: [Total; 2],
+        comparison: &Comparison,
+    ) -> Option<Self> {
+        let rest = Self::of_rest(samples, listed, comparison)?;
+        let is_real = rest.times.status() == comparison.row_change(samples).status();
+        if is_real { Some(rest) } else { None }
     }
 
     fn marked_if_new_or_gone(self, samples: [Samples; 2]) -> Self {

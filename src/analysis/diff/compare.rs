@@ -66,8 +66,10 @@ impl Diff {
         );
 
         let comparison = &steps.comparison;
-        let profiles =
-            [0, 1].map(|side| Profile::of(&views[side], &workers[side], steps.slow_steps));
+        let compares_hosts = (0..2).all(|side| has_samples(views[side].tables, &workers[side]));
+        let profiles = [0, 1].map(|side| {
+            Profile::of(&views[side], &workers[side], steps.slow_steps, compares_hosts)
+        });
         let mut diff = Self {
             step: steps.change,
             other_step: steps.other_change,
@@ -115,6 +117,11 @@ fn comparable_workers<'v>(views: &'v [View<'v>; 2]) -> ([Vec<Worker<'v>>; 2], bo
         }
     }
     (workers, both_have_steps)
+}
+
+/// Every line would seem new beside a process that was not sampled, so all must have been.
+fn has_samples(tables: &Tables, workers: &[Worker<'_>]) -> bool {
+    workers.iter().all(|worker| !tables.processes[worker.process].samples.is_empty())
 }
 
 /// Evaluation and checkpoints are in no step, so a change in them would otherwise go unsaid.

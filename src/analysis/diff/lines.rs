@@ -38,17 +38,8 @@ pub fn line_changes(profiles: &[Profile; 2], comparison: &Comparison) -> Vec<Lin
     if profiles.iter().any(|profile| profile.by_line.is_empty()) {
         return Vec::new();
     }
-    let files = profiles
-        .each_ref()
-        .map(|profile| BTreeSet::from_iter(profile.by_line.keys().map(file_name)));
-    let mut functions = BTreeMap::<_, [Vec<Line<'_>>; 2]>::new();
-    for (side, profile) in profiles.iter().enumerate() {
-        for line @ (source, _) in &profile.by_line {
-            let shared_file = files[1 - side].get(file_name(source));
-            functions.entry((shared_file, &source.function)).or_default()[side].push(line);
-        }
-    }
-    let pairs = functions.into_values().flat_map(pair_lines);
+    let pairs =
+        by_function(profiles.each_ref().map(|profile| &profile.by_line)).flat_map(pair_lines);
     let mut changes =
         Vec::from_iter(pairs.filter_map(|pair| LineChange::beyond_noise(pair, comparison)));
     changes.sort_by_key(|change| {
@@ -56,6 +47,21 @@ pub fn line_changes(profiles: &[Profile; 2], comparison: &Comparison) -> Vec<Lin
         Reverse((syncs, change.times.change_ns.unsigned_abs()))
     });
     changes
+}
+
+/// Returns the lines that each function has in the two traces.
+pub fn by_function<T>(
+    lines: [&BTreeMap<SourceLine, T>; 2],
+) -> impl Iterator<Item = [Vec<(&SourceLine, &T)>; 2]> {
+    let files = lines.map(|lines| BTreeSet::from_iter(lines.keys().map(file_name)));
+    let mut functions = BTreeMap::<_, [Vec<_>; 2]>::new();
+    for (side, lines) in lines.into_iter().enumerate() {
+        for line @ (source, _) in lines {
+            let shared_file = files[1 - side].get(file_name(source)).copied();
+            functions.entry((shared_file, &source.function)).or_default()[side].push(line);
+        }
+    }
+    functions.into_values()
 }
 
 fn file_name(source: &SourceLine) -> &str {

@@ -7,6 +7,8 @@
 pub mod changes;
 pub mod compare;
 mod compared_steps;
+mod host_pairs;
+mod host_profile;
 pub mod lines;
 pub mod noise;
 mod places;

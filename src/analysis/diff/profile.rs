@@ -6,15 +6,18 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use super::compared_steps::{ComparedSteps, SlowSteps};
+use super::host_profile::HostProfile;
 use super::noise::{Samples, Total};
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::tables::call_tree::{LineId, SourceLine};
 use crate::analysis::tables::range_tree::RangeNode;
 use crate::analysis::tables::rows::Tables;
 use crate::analysis::timeline::idle::{self, GapExplainer, IdleCause};
+use crate::analysis::timeline::syncs::Synchronization;
 use crate::analysis::timeline::view::View;
+use crate::analysis::timeline::waste::MIN_STALL;
 use crate::analysis::timeline::worker::Worker;
-use crate::trace::activity::{Interval, Name, WorkKind};
+use crate::trace::activity::{Interval, Name, Nanos, WorkKind};
 
 /// The kinds of thing whose time is compared. Programs rely on their names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -26,6 +29,8 @@ pub enum ChangeKind {
     Copy,
     /// Its time is that of the GPU work inside it.
     Range,
+    /// Its time is the idle time in which the late host was at one line, or had one obstacle.
+    Host,
     Idle,
 }
 
@@ -38,7 +43,7 @@ pub struct Profile {
     /// These are the time in which a kernel ran, and the rest of the steps.
     pub busy: Samples,
     pub idle: Samples,
-    /// This has every kind but ranges.
+    /// This has every kind but ranges and the host.
     pub by_name: FxHashMap<Subject, Samples>,
     pub by_range: FxHashMap<RangeNode, Samples>,
     pub by_line: BTreeMap<SourceLine, LineProfile>,
@@ -47,6 +52,8 @@ pub struct Profile {
     /// This has the idle time that lies under each copy or after each synchronization, by the name
     /// of its cause.
     pub idle_by_source: FxHashMap<(Subject, &'static str), Total>,
+    /// This is `None` unless both traces have samples of the host.
+    pub host: Option<HostProfile>,
 }
 
 /// A copy or a synchronization that idle time goes back to, by the index of its type.
@@ -72,13 +79,23 @@ impl ChangeKind {
 }
 
 impl Profile {
-    pub fn of<'v>(view: &'v View<'v>, workers: &[Worker<'v>], slow_steps: SlowSteps) -> Self {
-        let mut profile = Self::default();
+    pub fn of<'v>(
+        view: &'v View<'v>,
+        workers: &[Worker<'v>],
+        slow_steps: SlowSteps,
+        compares_hosts: bool,
+    ) -> Self {
+        let host = if compares_hosts { Some(HostProfile::default()) } else { None };
+        let mut profile = Self { host, ..Self::default() };
         for worker in workers {
             let steps = ComparedSteps::new(&worker.steps, slow_steps);
             profile.add_work(view, worker, &steps);
             profile.add_syncs(view.tables, worker, &steps);
-            profile.add_idle_time(view, worker, &steps);
+            let after_syncs = profile.idle_after_syncs(view, worker);
+            profile.add_idle_time(view, worker, &steps, &after_syncs);
+            if let Some(host) = &mut profile.host {
+                host.add(view, worker, &steps, &after_syncs);
+            }
         }
         profile
     }
@@ -124,9 +141,10 @@ impl Profile {
         let mut by_function = steps.sums();
         for sync in &worker.syncs {
             let Some(step) = steps.step_of_call(sync.time.start) else { continue };
-            by_function.add(sync.call.call_type, step, sync.idle_after);
+            let idle = self.idle_after(sync);
+            by_function.add(sync.call.call_type, step, idle);
             let place = (sync_subject(tables, sync.call.call_type), sync.call.range);
-            *self.by_place.entry(place).or_default() += Total::once(sync.idle_after);
+            *self.by_place.entry(place).or_default() += Total::once(idle);
             if let Some(line) = tables.stacks.user_line(sync.stack) {
                 self.line(tables, line).syncs += 1;
             }
@@ -141,11 +159,11 @@ impl Profile {
         view: &'v View<'v>,
         worker: &Worker<'v>,
         steps: &ComparedSteps<'_>,
+        after_syncs: &IntervalMap<u32>,
     ) {
         let (mut by_cause, mut by_step) = (steps.sums(), vec![0; worker.steps.all.len()]);
         let mut by_source = FxHashMap::<_, Total>::default();
         let explainer = GapExplainer::new(view, worker.list);
-        let after_syncs = idle_after_syncs(view, worker);
         let mut add = |time, cause: IdleCause<'_>, source: Option<IdleSource>| {
             // Perhaps only one of the two traces has the scheduler's events.
             let cause = cause.without_scheduling().name();
@@ -163,7 +181,9 @@ impl Profile {
                 IdleCause::Copy(Some(copy)) => {
                     add(time, cause, Some(IdleSource::Copy(copy.work_type)))
                 }
-                _ => after_syncs.split(time, |part, source| add(part, cause, source)),
+                _ => after_syncs.split(time, |part, sync| {
+                    add(part, cause, sync.map(IdleSource::Synchronization))
+                }),
             });
         }
 
@@ -182,6 +202,26 @@ impl Profile {
         }
     }
 
+    /// Returns the idle time that counts for a synchronization. A stall that is longer than the call
+    /// would have stopped the GPU without it too, and so is left to the host's samples.
+    fn idle_after(&self, sync: &Synchronization<'_>) -> Nanos {
+        let is_the_hosts = sync.idle_after >= MIN_STALL && sync.idle_after > sync.time.duration();
+        if is_the_hosts && self.host.is_some() { 0 } else { sync.idle_after }
+    }
+
+    /// Returns where the idle time of each synchronization lies, which is in the gap that it ended
+    /// in, with the type of its call.
+    fn idle_after_syncs(&self, view: &View<'_>, worker: &Worker<'_>) -> IntervalMap<u32> {
+        let mut gaps = idle::gaps_between_kernels(view, worker.list).peekable();
+        let syncs = worker.syncs.iter().filter(|sync| self.idle_after(sync) > 0);
+        IntervalMap::new(syncs.filter_map(|sync| {
+            while gaps.next_if(|gap| gap.time.end < sync.time.end).is_some() {}
+            let start = sync.time.start.max(gaps.peek()?.time.start);
+            let time = Interval::new(start, start.saturating_add(sync.idle_after));
+            Some((time, sync.call.call_type))
+        }))
+    }
+
     fn line(&mut self, tables: &Tables, line: LineId) -> &mut LineProfile {
         self.by_line.entry(tables.stacks.source(line).clone()).or_default()
     }
@@ -195,15 +235,4 @@ fn work_subject(tables: &Tables, work_type: u32) -> Subject {
 
 fn sync_subject(tables: &Tables, call_type: u32) -> Subject {
     (ChangeKind::Synchronization, tables.call_types[call_type as usize].name.clone())
-}
-
-/// Returns where the idle time of each synchronization lies, which is in the gap that it ended in.
-fn idle_after_syncs(view: &View<'_>, worker: &Worker<'_>) -> IntervalMap<IdleSource> {
-    let mut gaps = idle::gaps_between_kernels(view, worker.list).peekable();
-    IntervalMap::new(worker.syncs.iter().filter(|sync| sync.idle_after > 0).filter_map(|sync| {
-        while gaps.next_if(|gap| gap.time.end < sync.time.end).is_some() {}
-        let start = sync.time.start.max(gaps.peek()?.time.start);
-        let time = Interval::new(start, start.saturating_add(sync.idle_after));
-        Some((time, IdleSource::Synchronization(sync.call.call_type)))
-    }))
 }

@@ -18,8 +18,9 @@ use crate::analysis::ranks::totals::collective_totals;
 use crate::analysis::scope_check::ScopeCheck;
 use crate::analysis::tables::rows::Tables;
 use crate::analysis::timeline::waste::Waste;
-use crate::analysis::totals::flames::flame_graph;
+use crate::analysis::totals::flames::{idle_flame_graph, work_flame_graph};
 use crate::analysis::totals::idle::IdleFigures;
+use crate::analysis::totals::idle_stacks::idle_lines;
 use crate::analysis::totals::lines::line_totals;
 use crate::analysis::totals::ranges::{operator_totals, range_totals};
 use crate::analysis::totals::sums::JobSums;
@@ -97,8 +98,13 @@ impl<'a> ReportBuilder<'a> {
         let pictured = findings.first().map(|finding| finding.worker);
         let picture = rows.pictures.iter().position(|picture| Some(picture.worker) == pictured);
         let whole = Totals::new(&sums, rows.idle, top);
-        let flame_graph = if options.with_flame_graph { flame_graph(&sums) } else { Vec::new() };
+        let is_drawn = options.with_flame_graph;
+        let flame_graph = if is_drawn { work_flame_graph(&sums) } else { Vec::new() };
         sums.leave_out_start_up();
+        // Loading and compiling leave the GPU idle for so long that they would dwarf all else.
+        let steady_gpus = &rows.steady_idle.gpus;
+        let idle_flame_graph =
+            if is_drawn { idle_flame_graph(&sums, steady_gpus) } else { Vec::new() };
         let mut report = Report {
             phases: rows.phases,
             findings,
@@ -118,6 +124,7 @@ impl<'a> ReportBuilder<'a> {
             whole,
             steady: Totals::new(&sums, rows.steady_idle, top),
             flame_graph,
+            idle_flame_graph,
             step_picture: rows.pictures.into_iter().nth(picture.unwrap_or(0)),
         };
         report.count_times_from(first_event);
@@ -131,6 +138,7 @@ impl Totals {
         Self {
             kernels: kernel_totals(sums, top),
             copies: copy_totals(sums),
+            idle_stacks: idle_lines(sums, &gpus, top),
             gpus,
             streams,
             wakers,

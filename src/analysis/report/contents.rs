@@ -15,6 +15,7 @@ use crate::analysis::timeline::step_times::StepTimes;
 use crate::analysis::totals::flames::FlameBox;
 use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
 use crate::analysis::totals::idle::{IdleTotal, LongGap, WakerTotal};
+use crate::analysis::totals::idle_stacks::IdleLine;
 use crate::analysis::totals::lines::LineTotal;
 use crate::analysis::totals::ranges::{OperatorTotal, RangeTotal};
 use crate::analysis::totals::syncs::SyncTotal;
@@ -45,9 +46,11 @@ pub struct Report {
     pub whole: Totals,
     /// These are the same totals without start-up, and the ones that are printed.
     pub steady: Totals,
-    /// These two are there only if they were asked for.
+    /// These three are there only if they were asked for.
     #[serde(skip)]
     pub flame_graph: Vec<FlameBox>,
+    #[serde(skip)]
+    pub idle_flame_graph: Vec<FlameBox>,
     #[serde(skip)]
     pub step_picture: Option<StepPicture>,
 }
@@ -65,6 +68,7 @@ pub struct Totals {
     pub ranges: Vec<RangeTotal>,
     pub operators: Vec<OperatorTotal>,
     pub stacks: Vec<LineTotal>,
+    pub idle_stacks: Vec<IdleLine>,
 }
 
 /// One process that has work in scope.
@@ -99,6 +103,7 @@ impl Report {
             ranks: _,
             processes: _,
             flame_graph: _,
+            idle_flame_graph: _,
         } = self;
         let slow_steps = steps.iter_mut().flat_map(|steps| &mut steps.outliers);
         let spans = slow_steps

@@ -83,7 +83,7 @@ impl CallTree {
         id
     }
 
-    fn child(&mut self, caller: StackId, source: SourceLine) -> StackId {
+    pub(super) fn child(&mut self, caller: StackId, source: SourceLine) -> StackId {
         let entry = self.lines.entry(source);
         let line = LineId(entry.index() as u32);
         entry.or_insert_with_key(|SourceLine { file, function, .. }| {
@@ -226,7 +226,7 @@ impl CallTree {
         one
     }
 
-    fn rows_from_inside(&self, stack: StackId) -> impl Iterator<Item = &StackRow> {
+    pub fn rows_from_inside(&self, stack: StackId) -> impl Iterator<Item = &StackRow> {
         std::iter::successors(self.get(stack), |row| self.get(row.caller))
     }
 

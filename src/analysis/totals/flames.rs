@@ -1,68 +1,126 @@
-//! The boxes of a flame graph: GPU time by whole stack, with the name of the work as the last
-//! frame.
+//! The boxes of the two flame graphs: GPU time by the stack that launched it, and idle time by the
+//! stack that the host was in.
 
 use std::cmp::Reverse;
+use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
+use super::idle::IdleTotal;
+use super::idle_stacks::unsampled_time;
 use super::sums::JobSums;
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::statistics::saturating_sum;
-use crate::analysis::tables::call_tree::{SourceLine, StackId};
-use crate::trace::activity::{CodeOwner, Nanos};
+use crate::analysis::statistics::{add_saturating, saturating_sum};
+use crate::analysis::tables::call_tree::{CallTree, SourceLine, StackId};
+use crate::trace::activity::{CodeOwner, Name, Nanos, Obstacle};
 
-/// One box of a flame graph, which is either a frame or some work.
+/// One box of a flame graph.
 #[derive(Debug)]
 pub struct FlameBox {
-    /// For work, this has only the work's name, as its `function`.
+    /// A box that is no frame has only a name, as its `function`.
     pub source: SourceLine,
-    /// This is `None` for work, which calls nothing.
-    pub owner: Option<CodeOwner>,
+    pub kind: FlameKind,
     pub depth: usize,
     /// The time of all the boxes to its left.
     pub offset: Nanos,
-    pub gpu_ns: Nanos,
+    pub ns: Nanos,
+    /// This is the part of the time that no box under this one has. It is `None` for a frame that
+    /// only passes its time on.
+    pub self_ns: Option<Nanos>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Callee {
+/// What a box stands for. Only a frame has boxes under it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlameKind {
+    Frame(CodeOwner),
+    Work,
+    Obstacle,
+    /// The time has no sample, or its samples have no stack.
+    Unknown,
+}
+
+/// A part of a frame's time. `L` tells the boxes that are no frames from each other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Callee<L> {
     Frame(StackId),
-    Work(u32),
+    Leaf(L),
+    /// The frame spent this time in its own code, which gets no box.
+    Itself,
 }
 
-/// Returns each box followed by those that it calls, the widest first. There are none if the trace
-/// has no stacks.
-pub fn flame_graph(job: &JobSums) -> Vec<FlameBox> {
-    let tree = &job.stacks;
-    if tree.is_empty() {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum IdleLeaf {
+    Obstacle(Obstacle),
+    NoStack,
+    NoSample,
+}
+
+/// Returns GPU time by stack, with the name of the work as the last frame. There are no boxes if no
+/// work has a stack.
+pub fn work_flame_graph(job: &JobSums) -> Vec<FlameBox> {
+    let works = &job.sums.works;
+    if works.keys().all(|key| key.stack == StackId::ROOT) {
         return Vec::new();
     }
     let names = ShortNames::new(job.work_types.iter().map(|work_type| &work_type.name));
-    let mut callees = callees_by_stack(job);
+    let times = works.iter().map(|(key, sum)| (key.stack, Callee::Leaf(key.work_type), sum.time));
+    lay_out(&job.stacks, times, |work_type| {
+        (FlameKind::Work, names.get(&job.work_types[work_type as usize].name).into())
+    })
+}
+
+/// Returns the time in which the host was late by stack, with any obstacle as the last frame. There
+/// are no boxes if none of that time has a sample.
+pub fn idle_flame_graph(job: &JobSums, gpus: &[IdleTotal]) -> Vec<FlameBox> {
+    if job.sums.idle.is_empty() {
+        return Vec::new();
+    }
+    let sampled = job.sums.idle.iter().map(|(key, &ns)| {
+        let callee = match key.obstacle {
+            Some(obstacle) => Callee::Leaf(IdleLeaf::Obstacle(obstacle)),
+            None if key.stack == StackId::ROOT => Callee::Leaf(IdleLeaf::NoStack),
+            None => Callee::Itself,
+        };
+        (key.stack, callee, ns)
+    });
+    let unsampled = (StackId::ROOT, Callee::Leaf(IdleLeaf::NoSample), unsampled_time(job, gpus));
+    let times = sampled.chain([unsampled]).filter(|&(.., ns)| ns > 0);
+    lay_out(&job.stacks, times, |leaf| match leaf {
+        IdleLeaf::Obstacle(obstacle) => (FlameKind::Obstacle, obstacle.title().into()),
+        IdleLeaf::NoStack => (FlameKind::Unknown, "no stack".into()),
+        IdleLeaf::NoSample => (FlameKind::Unknown, "no sample".into()),
+    })
+}
+
+/// Returns each box followed by those under it, the widest first.
+fn lay_out<L: Copy + Ord + Hash>(
+    tree: &CallTree,
+    times: impl Iterator<Item = (StackId, Callee<L>, Nanos)>,
+    describe: impl Fn(L) -> (FlameKind, Name),
+) -> Vec<FlameBox> {
+    let mut callees = callees_by_stack(tree, times);
     let (mut boxes, mut offset) = (Vec::new(), 0);
     let mut pending = vec![(0, 0, Callee::Frame(StackId::ROOT))];
-    while let Some((mut depth, gpu_ns, callee)) = pending.pop() {
+    while let Some((mut depth, ns, callee)) = pending.pop() {
         match callee {
-            Callee::Work(work_type) => {
-                let function = names.get(&job.work_types[work_type as usize].name).into();
+            Callee::Itself => add_saturating(&mut offset, ns),
+            Callee::Leaf(leaf) => {
+                let (kind, function) = describe(leaf);
                 let source = SourceLine { file: "".into(), line: 0, function };
-                boxes.push(FlameBox { source, owner: None, depth, offset, gpu_ns });
-                offset = offset.saturating_add(gpu_ns);
+                boxes.push(FlameBox { source, kind, depth, offset, ns, self_ns: Some(ns) });
+                add_saturating(&mut offset, ns);
             }
             Callee::Frame(stack) => {
+                let callees = &mut callees[stack.index()];
                 // The root has no box of its own.
                 if let Some(row) = tree.get(stack) {
-                    let (source, owner) = (tree.source(row.innermost), tree.owner(row.innermost));
-                    boxes.push(FlameBox {
-                        source: source.clone(),
-                        owner: Some(owner),
-                        depth,
-                        offset,
-                        gpu_ns,
-                    });
+                    let source = tree.source(row.innermost).clone();
+                    let kind = FlameKind::Frame(tree.owner(row.innermost));
+                    let itself = callees.iter().find(|(_, callee)| *callee == Callee::Itself);
+                    let self_ns = itself.map(|&(time, _)| time);
+                    boxes.push(FlameBox { source, kind, depth, offset, ns, self_ns });
                     depth += 1;
                 }
-                let callees = &mut callees[stack.index()];
                 callees.sort_by_key(|&(time, callee)| (time, Reverse(callee)));
                 pending.extend(callees.iter().map(|&(time, callee)| (depth, time, callee)));
             }
@@ -71,17 +129,18 @@ pub fn flame_graph(job: &JobSums) -> Vec<FlameBox> {
     boxes
 }
 
-/// Returns for each stack the frames that it calls and the work that it launches, with their times.
-fn callees_by_stack(job: &JobSums) -> Vec<Vec<(Nanos, Callee)>> {
-    let tree = &job.stacks;
-    let mut works = FxHashMap::<(StackId, u32), Nanos>::default();
-    for (key, sum) in &job.sums.works {
-        let time = works.entry((key.stack, key.work_type)).or_default();
-        *time = time.saturating_add(sum.time);
+/// Returns for each stack the parts of its time, including the frames that it calls.
+fn callees_by_stack<L: Copy + Eq + Hash>(
+    tree: &CallTree,
+    times: impl Iterator<Item = (StackId, Callee<L>, Nanos)>,
+) -> Vec<Vec<(Nanos, Callee<L>)>> {
+    let mut sums = FxHashMap::<_, Nanos>::default();
+    for (stack, callee, time) in times {
+        add_saturating(sums.entry((stack, callee)).or_default(), time);
     }
     let mut callees = vec![Vec::new(); tree.ids().len()];
-    for ((stack, work_type), time) in works {
-        callees[stack.index()].push((time, Callee::Work(work_type)));
+    for ((stack, callee), time) in sums {
+        callees[stack.index()].push((time, callee));
     }
     for stack in tree.ids().rev() {
         let time = saturating_sum(callees[stack.index()].iter().map(|&(time, _)| time));

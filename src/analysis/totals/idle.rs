@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::analysis::short_names::ShortNames;
-use crate::analysis::tables::schedule::ThreadStatus;
 use crate::analysis::time_span::TimeSpan;
 use crate::analysis::timeline::idle::{self, Gap, GapExplainer, IdleCause};
 use crate::analysis::timeline::view::{View, WorkList};
@@ -27,6 +26,9 @@ pub struct IdleTotal {
     /// The time from the first kernel to the last, added up over the recorded windows.
     pub span_ns: Nanos,
     pub idle_ns: Nanos,
+    /// This is the part of the idle time in which the host was late, whatever its state.
+    #[serde(skip)]
+    pub late_ns: Nanos,
     pub idle: Vec<CauseTotal>,
 }
 
@@ -127,10 +129,13 @@ impl IdleFigures {
             busy.add(kernel.time);
         }
         let (mut causes, mut wakers) = (TimeByCause::default(), BTreeMap::<ThreadId, Nanos>::new());
+        let mut late_ns = 0;
         for gap in idle::gaps_between_kernels(view, list) {
             explainer.explain(gap, |time, cause| {
                 causes.add(cause, time.duration());
-                if let IdleCause::HostLate(ThreadStatus { woken_by: Some(thread), .. }) = cause {
+                let IdleCause::HostLate(status) = cause else { return };
+                late_ns += time.duration();
+                if let Some(thread) = status.woken_by {
                     *wakers.entry(thread).or_default() += time.duration();
                 }
             });
@@ -149,6 +154,7 @@ impl IdleFigures {
             stream: list.stream,
             span_ns: busy.length + idle_ns,
             idle_ns,
+            late_ns,
             idle,
         })
     }

@@ -6,6 +6,7 @@
 pub mod flames;
 pub mod gpus;
 pub mod idle;
+pub mod idle_stacks;
 pub mod lines;
 pub mod ranges;
 pub mod shapes;

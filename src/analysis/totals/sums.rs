@@ -1,4 +1,5 @@
-//! Work and synchronizations added up by name, range and stack, which is all that the totals need.
+//! Work, synchronizations and sampled idle time, added up by name, range and stack. That is all that
+//! the totals need.
 //!
 //! The sums of any number of files fit in little memory, because a job's ranks mostly do the same.
 
@@ -7,15 +8,19 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::analysis::statistics::add_saturating;
 use crate::analysis::tables::call_tree::{CallTree, StackId};
+use crate::analysis::tables::host_samples::SampleRow;
 use crate::analysis::tables::index::Interner;
 use crate::analysis::tables::kinds::WorkType;
 use crate::analysis::tables::operator_inputs::OperatorInputs;
 use crate::analysis::tables::range_tree::{RangeNode, RangeTree};
 use crate::analysis::tables::rows::{Tables, UNKNOWN_BYTES};
+use crate::analysis::timeline::idle::{self, GapExplainer, IdleCause};
+use crate::analysis::timeline::sampled_host::SampledHost;
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::worker::Worker;
-use crate::trace::activity::{Name, Nanos};
+use crate::trace::activity::{Name, Nanos, Obstacle, state_name};
 
 /// The sums of all inputs, with their own copies of the names and trees that the keys refer to.
 #[derive(Default)]
@@ -35,6 +40,8 @@ pub struct Sums {
     /// The key is an operator's name and inputs. These sums count its calls, and not its work.
     pub operator_calls: FxHashMap<(Name, OperatorInputs), WorkSum>,
     pub syncs: FxHashMap<SyncKey, SyncCost>,
+    /// This has the time in which the host was late, as far as it has samples.
+    pub idle: FxHashMap<IdleKey, Nanos>,
 }
 
 /// Work is summed by its type, and by the range and stack from which it was launched.
@@ -52,6 +59,15 @@ pub struct SyncKey {
     pub thread: Option<Name>,
     pub range: RangeNode,
     pub stack: StackId,
+}
+
+/// Idle time is summed by what the sample of the late host shows.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct IdleKey {
+    pub stack: StackId,
+    pub obstacle: Option<Obstacle>,
+    pub state: Option<&'static str>,
+    pub system_call: Option<Name>,
 }
 
 /// Some kernels, copies or fills added up.
@@ -100,6 +116,7 @@ impl Sums {
             sums.works.entry(key).or_default().add(sum);
         }
         sums.add_operator_calls(view);
+        sums.add_idle_time(view);
         let syncs = workers.iter().filter(|worker| worker.is_main).flat_map(|worker| {
             worker.syncs.iter().filter(|sync| view.is_call_in_scope(worker.process, sync.call))
         });
@@ -118,6 +135,44 @@ impl Sums {
             sums.syncs.entry(key).or_default().add(cost);
         }
         sums
+    }
+
+    /// Goes through the same gaps as the totals of each GPU do, so that the two agree.
+    fn add_idle_time(&mut self, view: &View<'_>) {
+        let tables = view.tables;
+        if tables.processes.iter().all(|process| process.samples.is_empty()) {
+            return;
+        }
+        let hosts =
+            Vec::from_iter(tables.processes.iter().map(|row| SampledHost::new(tables, row)));
+        let mut add = |sample: &SampleRow, time| {
+            let key = IdleKey {
+                stack: sample.stack,
+                obstacle: sample.obstacle,
+                state: sample.state.map(state_name),
+                system_call: sample
+                    .system_call
+                    .map(|call| tables.system_calls[call as usize].clone()),
+            };
+            add_saturating(self.idle.entry(key).or_default(), time);
+        };
+        for gpu in view.gpus.iter() {
+            let explainer = GapExplainer::new(view, gpu);
+            for gap in idle::gaps_between_kernels(view, gpu) {
+                let Some(launch) = gap.next.and_then(|next| tables.launch_of(next)) else {
+                    continue;
+                };
+                let host = &hosts[tables.thread_of(launch).process];
+                explainer.explain(gap, |time, cause| {
+                    let IdleCause::HostLate(_) = cause else { return };
+                    host.split(time, Some(launch.thread), |part, sample| {
+                        if let Some(sample) = sample {
+                            add(sample, part.duration());
+                        }
+                    });
+                });
+            }
+        }
     }
 
     fn add_operator_calls(&mut self, view: &View<'_>) {
@@ -162,6 +217,10 @@ impl JobSums {
             for (key, cost) in sums.syncs {
                 let (range, stack) = (ranges[key.range.index()], stacks[key.stack.index()]);
                 own.syncs.entry(SyncKey { range, stack, ..key }).or_default().add(cost);
+            }
+            for (key, time) in sums.idle {
+                let key = IdleKey { stack: stacks[key.stack.index()], ..key };
+                add_saturating(own.idle.entry(key).or_default(), time);
             }
         }
     }

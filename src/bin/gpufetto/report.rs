@@ -19,13 +19,15 @@ pub const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
 const SLOWER: u8 = 3;
 const NO_STACKS: &str =
     "it has no Python stacks to fold; torch.profiler needs with_stack=True for them";
+const NO_SAMPLES: &str =
+    "it has no samples of the host from a time in which the GPU waited for it after start-up";
 
 pub fn run(args: &ReportArgs) -> Result<()> {
     if args.sql {
         return Ok(stdout::print(TABLES)?);
     }
-    let outputs =
-        Vec::from_iter([&args.html, &args.folded].into_iter().filter_map(Option::as_deref));
+    let outputs = [&args.html, &args.folded, &args.folded_idle];
+    let outputs = Vec::from_iter(outputs.into_iter().filter_map(Option::as_deref));
     let top = args.analysis.top.get();
     let options = ReportOptions {
         scope: args.analysis.scope()?,
@@ -35,9 +37,17 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     };
     let report = reading::report(&args.inputs, &outputs, &options)?;
     let title = text::files(&args.inputs);
-    if let Some(path) = &args.folded {
-        ensure!(!report.flame_graph.is_empty(), "{title}: {NO_STACKS}");
-        write(path, &folded_stacks(&report.flame_graph))?;
+    let folded = [
+        (&args.folded, &report.flame_graph, NO_STACKS),
+        (&args.folded_idle, &report.idle_flame_graph, NO_SAMPLES),
+    ];
+    for (path, flames, lack) in folded {
+        ensure!(path.is_none() || !flames.is_empty(), "{title}: {lack}");
+    }
+    for (path, flames, _) in folded {
+        if let Some(path) = path {
+            write(path, &folded_stacks(flames))?;
+        }
     }
     if let Some(path) = &args.html {
         write(path, &report_page(&report, &title, top))?;

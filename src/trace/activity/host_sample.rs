@@ -120,6 +120,7 @@ impl SampleStatus {
     }
 }
 
-fn state_name(state: ThreadState) -> &'static str {
+/// Returns the value of a sample's arg `state`.
+pub fn state_name(state: ThreadState) -> &'static str {
     STATES.into_iter().find(|&(known, _)| known == state).map_or("", |(_, name)| name)
 }

@@ -32,7 +32,7 @@ pub use device::{Device, PciAddress};
 pub use gpu_counter::{CounterSample, GpuCounter, Unit};
 pub use graph::{GraphNames, GraphNode};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
-pub use host_sample::{HostSample, Obstacle, SampleStatus};
+pub use host_sample::{HostSample, Obstacle, SampleStatus, state_name};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
 pub use kernel::{Kernel, KernelCache, KernelPatterns, LaunchConfig, demangle};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};

@@ -237,8 +237,11 @@ pub struct ReportArgs {
     /// Also write GPU time by Python stack, in the folded format of flame graph tools
     #[arg(long, value_name = "FILE")]
     pub folded: Option<PathBuf>,
+    /// Also write GPU idle time by host stack, in the same format
+    #[arg(long, value_name = "FILE")]
+    pub folded_idle: Option<PathBuf>,
     /// Print PerfettoSQL that defines tables of GPU work and idle causes, to paste into the UI
-    #[arg(long, conflicts_with_all = ["inputs", "json", "html", "folded"])]
+    #[arg(long, conflicts_with_all = ["inputs", "json", "html", "folded", "folded_idle"])]
     pub sql: bool,
 }
 

@@ -93,7 +93,7 @@ fn by_name(title: &str, changes: &[Change], top: usize) -> Table {
         let [before, after] =
             [times.before_ns, times.after_ns].map(|time| text::duration(time as f64));
         let count = match change.kind {
-            ChangeKind::Idle => String::new(),
+            ChangeKind::Host | ChangeKind::Idle => String::new(),
             _ => count_change(figures.before_count, figures.after_count),
         };
         let kind = match change.kind {
@@ -101,6 +101,7 @@ fn by_name(title: &str, changes: &[Change], top: usize) -> Table {
             ChangeKind::Kernel => "kernel",
             ChangeKind::Copy => "copy or fill",
             ChangeKind::Range => "GPU time in range",
+            ChangeKind::Host => "idle time, by what the host was doing",
             ChangeKind::Idle => "idle time",
         };
         let prefix = if figures.is_rest { "other " } else { status_prefix(figures.status) };

@@ -1,67 +1,81 @@
-//! GPU time by stack: as a picture for the page, and as text for other tools.
+//! Time by stack: as a picture for the page, and as text for other tools.
 
 use std::fmt::Write;
 
 use gpufetto::command_line::model::CodeOwner;
-use gpufetto::command_line::reading::{FlameBox, SourceLine};
+use gpufetto::command_line::reading::{FlameBox, FlameKind, SourceLine};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::{nanos, percent, printable};
 use maud::{Markup, html};
 
+use super::idle_lines;
+
 /// A narrower box would be about two pixels wide.
 const MIN_SHARE: f64 = 0.002;
 
-/// Returns a line for each stack, with its frames from the outermost, the work's name, and the
-/// work's nanoseconds.
+/// Returns a line for each stack, with its boxes from the outermost and then its nanoseconds.
 pub fn folded_stacks(flames: &[FlameBox]) -> String {
     let (mut text, mut path) = (String::new(), Vec::new());
     for flame in flames {
         path.truncate(flame.depth);
         path.push(full_name(&flame.source).replace(';', ","));
-        if flame.owner.is_none() {
+        if let Some(time) = flame.self_ns {
             // Writing to a string cannot fail.
-            let _ = writeln!(text, "{} {}", path.join(";"), flame.gpu_ns);
+            let _ = writeln!(text, "{} {time}", path.join(";"));
         }
     }
     text
 }
 
-/// Returns nothing if there are no boxes.
-pub fn graph(flames: &[FlameBox]) -> Markup {
-    let whole = flames.last().map_or(0.0, |last| last.offset as f64 + last.gpu_ns as f64).max(1.0);
-    let shown = || flames.iter().filter(|flame| flame.gpu_ns as f64 >= MIN_SHARE * whole);
+pub fn work_graph(flames: &[FlameBox]) -> Markup {
+    let legend = html! { span.node {} " the backward pass " span.work {} " GPU work" };
+    graph("GPU time by Python stack", flames, &legend)
+}
+
+pub fn idle_graph(flames: &[FlameBox]) -> Markup {
+    let legend =
+        html! { span.obstacle {} " what held the thread up " span.unknown {} " not known" };
+    graph(idle_lines::TITLE, flames, &legend)
+}
+
+/// Returns nothing if there are no boxes. `legend` explains the colours that only this graph has.
+fn graph(title: &str, flames: &[FlameBox], legend: &Markup) -> Markup {
+    let outermost = flames.iter().filter(|flame| flame.depth == 0);
+    let whole = outermost.map(|flame| flame.ns as f64).sum::<f64>().max(1.0);
+    let shown = || flames.iter().filter(|flame| flame.ns as f64 >= MIN_SHARE * whole);
     let place = |flame: &FlameBox| {
-        let [left, width] = [flame.offset, flame.gpu_ns].map(|time| 100.0 * time as f64 / whole);
+        let [left, width] = [flame.offset, flame.ns].map(|time| 100.0 * time as f64 / whole);
         format!("--row: {}; left: {left:.2}%; width: {width:.2}%", flame.depth)
     };
     html! {
         @if let Some(deepest) = shown().map(|flame| flame.depth).max() {
             section {
-                h2 { "GPU time by Python stack" }
+                h2 { (title) }
                 div.flames style={ "--rows: " (deepest + 1) } {
                     @for flame in shown() {
-                        div class=(class(flame)) style=(place(flame)) title={
-                            (full_name(&flame.source)) ": " (nanos(flame.gpu_ns))
-                            ", " (percent(flame.gpu_ns as f64, whole))
+                        div class=(class(flame.kind)) style=(place(flame)) title={
+                            (full_name(&flame.source)) ": " (nanos(flame.ns))
+                            ", " (percent(flame.ns as f64, whole))
                         } { (text::name(&flame.source.function)) @if flame.source.line > 0 { ":" (flame.source.line) } }
                     }
                 }
                 p.legend {
                     "Callers are above what they call. "
-                    span.user {} " your code " span.library {} " libraries "
-                    span.node {} " the backward pass " span.work {} " GPU work"
+                    span.user {} " your code " span.library {} " libraries " (legend)
                 }
             }
         }
     }
 }
 
-fn class(flame: &FlameBox) -> &'static str {
-    match flame.owner {
-        Some(CodeOwner::User) => "user",
-        Some(CodeOwner::Library | CodeOwner::Framework) => "library",
-        Some(CodeOwner::Nobody) => "node",
-        None => "work",
+fn class(kind: FlameKind) -> &'static str {
+    match kind {
+        FlameKind::Frame(CodeOwner::User) => "user",
+        FlameKind::Frame(CodeOwner::Nobody) => "node",
+        FlameKind::Frame(_) => "library",
+        FlameKind::Work => "work",
+        FlameKind::Obstacle => "obstacle",
+        FlameKind::Unknown => "unknown",
     }
 }
 

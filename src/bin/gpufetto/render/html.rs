@@ -41,7 +41,8 @@ pub fn report_page(report: &Report, title: &str, top: usize) -> String {
                 (step_timeline::chart(report))
                 (rank_chart::chart(report))
                 @for steps in run::shown_steps(report, top) { (step_chart(steps)) }
-                (flames::graph(&report.flame_graph))
+                (flames::work_graph(&report.flame_graph))
+                (flames::idle_graph(&report.idle_flame_graph))
                 @for figures in sections::report_tables(report, top, true) { (table(&figures)) }
                 footer { "Made by gpufetto " (gpufetto::VERSION) ". Times count from the trace's first event." }
             }

@@ -7,6 +7,7 @@ mod collectives;
 mod counters;
 mod flames;
 mod html;
+mod idle_lines;
 mod rank_chart;
 mod run;
 mod sections;

@@ -8,12 +8,14 @@ use gpufetto::command_line::text;
 use gpufetto::command_line::text::{moment, nanos};
 
 use super::table::{Table, largest_in_order, share};
-use super::{collectives, counters, run};
+use super::{collectives, counters, idle_lines, run};
 
 /// With no finding, the GPU's own work is what there is to look at.
 const NO_FINDING: &str = "none";
 /// A GPU at its power limit gets this table even though it has no such finding.
 const THROTTLED: &str = "throttled";
+/// The samples of the host get their table if they explain much, whatever the findings are.
+const SAMPLED: &str = "sampled";
 
 /// A table, and the kinds of finding that it bears on.
 type Section = (Table, &'static [&'static str]);
@@ -39,6 +41,7 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
     sections.extend([
         (power, &[THROTTLED][..]),
         (activity, &[]),
+        (idle_lines::table(totals), &[SAMPLED]),
         (wakers(totals), STALLS),
         (gaps(totals), UNEXPLAINED),
         (syncs(totals, top), &["synchronization"]),
@@ -66,6 +69,9 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
     }
     if report.counters.iter().any(|counters| counters.throttling.is_some()) {
         kinds.push(THROTTLED);
+    }
+    if idle_lines::explains_much(totals) {
+        kinds.push(SAMPLED);
     }
     sections.retain(|(_, bears_on)| all || bears_on.iter().any(|kind| kinds.contains(kind)));
     let mut tables = vec![run::steps(report, top), run::latencies(report, top, all)];
