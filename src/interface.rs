@@ -32,6 +32,7 @@ pub mod command_line {
 
     /// The recorder's side of a recording: the sockets that jobs write to, and the output file.
     pub mod recorder {
+        pub use crate::commands::symbolize::{Symbolizer, append_symbols};
         pub use crate::trace::proto::collector::{Order, Summary};
         pub use crate::trace::sink::collector::{CollectedTrace, CollectorServer};
         pub use crate::trace::sink::control::{ControlConnection, name_prefix};
@@ -148,6 +149,7 @@ pub mod test_support {
     }
 
     pub mod sessions {
+        pub use crate::tracer::annotate::native::{Loader, OwnFrames, stack as native_stack};
         pub use crate::tracer::backend::ranges::{pop as pop_range, push as push_range};
         pub use crate::tracer::intake::{
             CalledFunction, Intake, JournalEntry, Payload, install as install_intake,

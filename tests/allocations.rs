@@ -1,4 +1,5 @@
-//! Once warm, a record costs no allocation on its way from a vendor's buffer to a sink.
+//! Once warm, a record costs no allocation on its way from a vendor's buffer to a sink, and
+//! neither does a native stack.
 #![cfg(feature = "cli")]
 #![allow(unsafe_code)]
 
@@ -9,6 +10,7 @@ use std::cell::Cell;
 
 use gpufetto::command_line::model::{Activity, Layout};
 use gpufetto::command_line::vendors::SavedRecords;
+use gpufetto::test_support::sessions::{Loader, OwnFrames, native_stack};
 use gpufetto::test_support::sinks::{Full, Medium, Sink};
 use gpufetto::test_support::stages::{Pipeline, Style};
 use support::{ALL_ARRIVED, CAPTURE, next_round, process};
@@ -105,4 +107,17 @@ fn correlating_and_encoding_allocate_nothing() {
             assert_eq!(made, 0, "in {layout:?}, to a {medium:?}");
         }
     }
+}
+
+#[test]
+fn a_known_native_stack_allocates_nothing() {
+    let loader = Loader::find();
+    let mut counts = Vec::with_capacity(3);
+    // The compiler must not unroll the loop, which would give each round a stack of its own.
+    for _ in 0..std::hint::black_box(3) {
+        let before = allocations();
+        assert!(native_stack(&loader, OwnFrames::Below(0)).unwrap().depth > 3);
+        counts.push(allocations() - before);
+    }
+    assert!(counts[0] > 0 && counts[1..] == [0, 0], "{counts:?}");
 }

@@ -49,9 +49,9 @@ def test_threads_that_launch_through_the_shutdown_do_no_harm(lab, python):
         sys.modules["linger"] = Linger()
         flushes = state().flushes; wait_for(lambda: state().flushes > flushes + 1)"""
     lab.run(*lab.record_command(lab.program(source, python)), env={"MALLOC_PERTURB_": "165"})
-    recorded = stacks(lab.output)
+    recorded = [event for event in stacks(lab.output) if event.frames[-1].file]
     assert len({event.frames for event in recorded}) == 1 and len(recorded[0].frames) > 200
-    # The others were made after Python had freed the threads' states.
+    # The others were made after Python had freed the threads' states, and have native stacks.
     assert report(lab, lab.output)["kernels"][0]["count"] > len(recorded)
 
 

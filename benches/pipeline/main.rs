@@ -4,6 +4,7 @@
 //! its peer if that is built: `cargo build --release --manifest-path benches/peer/Cargo.toml`.
 
 mod live;
+mod native_stack;
 mod stages;
 #[path = "../../tests/support/mod.rs"]
 mod support;

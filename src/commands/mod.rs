@@ -8,3 +8,4 @@ mod look_ahead;
 mod outputs;
 pub mod overview;
 pub mod report;
+pub mod symbolize;

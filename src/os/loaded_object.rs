@@ -11,8 +11,10 @@ use std::{io, ptr, slice};
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use object::NativeEndian;
 use object::elf::{
-    DT_JMPREL, DT_PLTGOT, DT_PLTRELSZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag, Rela64,
+    DT_JMPREL, DT_PLTGOT, DT_PLTRELSZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag, ELF_NOTE_GNU,
+    FileHeader64, NT_GNU_BUILD_ID, Rela64,
 };
+use object::read::elf::NoteIterator;
 
 use super::library::c_bytes;
 
@@ -42,6 +44,19 @@ pub fn for_each_object<F: FnMut(&LoadedObject<'_>)>(mut visit: F) {
     }
     // SAFETY: `visit` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut visit).cast()) };
+}
+
+/// Returns how many objects have been unloaded so far. This locks the loader's list for a moment.
+pub fn unload_count() -> u64 {
+    unsafe extern "C" fn first(info: *mut dl_phdr_info, _: usize, count: *mut c_void) -> c_int {
+        // SAFETY: the loader describes a loaded object, and passes on the pointer given below.
+        unsafe { *count.cast() = (*info).dlpi_subs };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: `count` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+    count
 }
 
 impl LoadedObject<'_> {
@@ -87,6 +102,41 @@ impl LoadedObject<'_> {
 
     pub fn contains(&self, address: usize) -> bool {
         self.segments(libc::PT_LOAD).any(|(range, _)| range.contains(&address))
+    }
+
+    /// Returns the bytes from `address` to the end of its segment, if that segment can be read.
+    /// The caller must look only at constant data in them.
+    pub fn bytes_from(&self, address: usize) -> Option<&[u8]> {
+        let mut readable =
+            self.segments(libc::PT_LOAD).filter(|(_, flags)| flags & libc::PF_R != 0);
+        let (segment, _) = readable.find(|(range, _)| range.contains(&address))?;
+        // SAFETY: the segment is mapped for reading, and stays so while the object is loaded.
+        Some(unsafe {
+            slice::from_raw_parts(ptr::with_exposed_provenance(address), segment.end - address)
+        })
+    }
+
+    /// Returns the program header of the object's first segment of code.
+    pub fn code_segment(&self) -> Option<&Elf64_Phdr> {
+        self.headers
+            .iter()
+            .find(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_X != 0)
+    }
+
+    /// Returns the object's build id, which is empty if the linker gave it none.
+    pub fn build_id(&self) -> &[u8] {
+        let in_segment = |header: &Elf64_Phdr| {
+            let start = self.base.wrapping_add(header.p_vaddr as usize);
+            let bytes = self.bytes_from(start)?.get(..header.p_memsz as usize)?;
+            let notes =
+                NoteIterator::<FileHeader64<_>>::new(NativeEndian, header.p_align, bytes).ok()?;
+            let note = notes.map_while(Result::ok).find(|note| {
+                note.name() == ELF_NOTE_GNU && note.n_type(NativeEndian) == NT_GNU_BUILD_ID
+            })?;
+            Some(note.desc())
+        };
+        let mut segments = self.headers.iter().filter(|header| header.p_type == libc::PT_NOTE);
+        segments.find_map(in_segment).unwrap_or_default()
     }
 
     /// Returns a value of the dynamic segment. The loader has added the base to each address in it.

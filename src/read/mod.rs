@@ -23,6 +23,7 @@ mod parallel;
 mod plan;
 mod reader;
 mod source;
+pub mod symbols;
 mod unsupported;
 
 pub use catalog::{Catalog, FileId};

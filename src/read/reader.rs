@@ -19,6 +19,7 @@ use super::format;
 use super::import::{FeedOptions, ImportedFile, ReadWarning, TraceSummary};
 use super::load::{Content, LoadedFile};
 use super::plan::Plan;
+use super::symbols::{self, ModuleFinder};
 use crate::text;
 use crate::trace::activity::{Count, Counts, Numbers, OwnNumbers};
 use crate::trace::correlate::{Discard, Recordings};
@@ -189,7 +190,7 @@ impl<'a> Reader<'a> {
         } else {
             Placement::AsRecorded
         };
-        let contents =
+        let mut contents =
             decode::decode_and_visit(&mut packets, placement, &mut self.numbers, out, visit)?;
         ensure!(contents.packets > 0, "it ends before its first whole packet");
         if let Some(head_hash) = entry.head_hash {
@@ -204,6 +205,10 @@ impl<'a> Reader<'a> {
             ensure!(!contents.is_another_programs(), NOT_OURS);
             ensure!(!contents.header.has_other_data, OTHER_DATA);
         }
+        contents.local_symbols =
+            symbols::look_up(&contents.symbols, |module| ModuleFinder::default().open(module));
+        out.name_addresses(&contents.symbols);
+        out.name_addresses(&contents.local_symbols);
         self.diagnostics.add_decoded(entry.path(), &contents);
         Ok(Some(contents))
     }

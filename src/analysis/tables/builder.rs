@@ -4,6 +4,7 @@ use super::framework::Framework;
 use super::host_samples::sample_python_calls;
 use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
+use super::native_frames::name_addresses;
 use super::open_ranges::{RangeStart, SHORTEST_KEPT};
 use super::recording::{RecordingState, SharedTables};
 use super::rows::{CollectiveRecord, ProcessRow, Tables, ThreadRow};
@@ -11,7 +12,7 @@ use super::schedule::SchedulerLog;
 use super::windows::Windows;
 use crate::analysis::scope::Scope;
 use crate::trace::activity::{
-    CounterSample, Counts, Fact, Nanos, Place, Process, Scheduling, Slice, category, notes,
+    CounterSample, Counts, Fact, Nanos, Place, Process, Scheduling, Slice, Symbols, category, notes,
 };
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
@@ -22,6 +23,7 @@ pub struct TableBuilder<'a> {
     /// The index of a pid here is the index of its process in the tables.
     pids: Interner<u32>,
     scheduler: SchedulerLog,
+    symbols: Symbols,
     max_work_types: usize,
 }
 
@@ -32,6 +34,7 @@ impl<'a> TableBuilder<'a> {
             recordings: Vec::new(),
             pids: Interner::default(),
             scheduler: SchedulerLog::default(),
+            symbols: Symbols::default(),
             max_work_types: usize::MAX,
         }
     }
@@ -66,6 +69,7 @@ impl<'a> TableBuilder<'a> {
             process.samples.sort_by_key(|sample| sample.time.start);
         }
         put_windows_in_order(&mut tables);
+        name_native_stacks(&mut tables, &self.symbols);
         tables.framework = Framework::of(&tables.work_types, &tables.ranges, &tables.stacks);
         let mut launches = vec![0; tables.stacks.ids().len()];
         tables.works.iter().for_each(|work| launches[work.stack.index()] += 1);
@@ -159,6 +163,26 @@ impl Recordings for TableBuilder<'_> {
 
     fn schedule(&mut self, event: Scheduling<'_>) {
         self.scheduler.push(event);
+    }
+
+    fn name_addresses(&mut self, symbols: &Symbols) {
+        self.symbols.add_named(symbols);
+    }
+}
+
+/// Replaces each stack of addresses with the stack of functions and lines that it stands for.
+fn name_native_stacks(tables: &mut Tables, symbols: &Symbols) {
+    if !tables.stacks.has_addresses() {
+        return;
+    }
+    let (tree, new_ids) = name_addresses(&tables.stacks, symbols);
+    tables.stacks = tree;
+    let of_hosts = tables.processes.iter_mut().flat_map(|process| {
+        let of_samples = process.samples.iter_mut().map(|sample| &mut sample.stack);
+        process.calls.iter_mut().map(|call| &mut call.stack).chain(of_samples)
+    });
+    for stack in tables.works.iter_mut().map(|work| &mut work.stack).chain(of_hosts) {
+        *stack = new_ids[stack.index()];
     }
 }
 

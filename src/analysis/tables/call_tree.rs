@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::meanings::{Meaning, Meanings};
 use crate::text;
-use crate::trace::activity::{ByAddress, Callsite, CodeOwner, Frame, Name, Stack};
+use crate::trace::activity::{ByAddress, Callsite, CodeAddress, CodeOwner, Frame, Name, Stack};
 
 const MAX_CACHED_ADDRESSES: usize = 64 << 10;
 
@@ -29,9 +29,18 @@ pub struct LineId(u32);
 /// A frame as a report shows it. The names of the fields are keys of `--json`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct SourceLine {
+    /// For a native frame whose line is unknown, this is its module, and `line` is 0.
     pub file: Name,
     pub line: u32,
     pub function: Name,
+}
+
+/// What follows from a line's file, function and module.
+#[derive(Clone, Copy)]
+pub struct LineFacts {
+    pub owner: CodeOwner,
+    pub meanings: Meanings,
+    pub is_native: bool,
 }
 
 /// One stack, with the lines of it that a report points to.
@@ -55,7 +64,8 @@ pub struct CallTree {
     /// The key is the caller and the innermost line. A caller comes before what it calls. The root
     /// has no entry, so a stack's id is its index here plus one.
     stacks: IndexMap<(StackId, LineId), StackRow, FxBuildHasher>,
-    lines: IndexMap<SourceLine, (CodeOwner, Meanings), FxBuildHasher>,
+    /// A native line has its address until [`super::native_frames`] has named it.
+    lines: IndexMap<(SourceLine, Option<CodeAddress>), LineFacts, FxBuildHasher>,
     /// A line of the user's, such as `trainer.train()`, under which a library does nearly all work.
     umbrella: Option<LineId>,
     by_address: FxHashMap<ByAddress<Callsite>, StackId>,
@@ -72,9 +82,9 @@ impl CallTree {
     #[cold]
     fn add_uncached(&mut self, stack: ByAddress<Callsite>) -> StackId {
         let mut id = StackId::ROOT;
-        for frame in Vec::from_iter(stack.0.frames()).into_iter().rev() {
-            let Frame { file, function, line } = frame.clone();
-            id = self.child(id, SourceLine { file, line, function });
+        for site in Vec::from_iter(stack.0.callsites()).into_iter().rev() {
+            id =
+                self.child_with(id, site.frame.clone().into(), site.address.clone(), LineFacts::of);
         }
         if self.by_address.len() == MAX_CACHED_ADDRESSES {
             self.by_address.clear();
@@ -83,12 +93,22 @@ impl CallTree {
         id
     }
 
+    /// Returns the stack that has a line of Python inside `caller`.
     pub(super) fn child(&mut self, caller: StackId, source: SourceLine) -> StackId {
-        let entry = self.lines.entry(source);
+        self.child_with(caller, source, None, LineFacts::of)
+    }
+
+    /// Returns the stack that has `source` inside `caller`. `facts` is called if the line is new.
+    pub(super) fn child_with(
+        &mut self,
+        caller: StackId,
+        source: SourceLine,
+        address: Option<CodeAddress>,
+        facts: impl FnOnce(&SourceLine) -> LineFacts,
+    ) -> StackId {
+        let entry = self.lines.entry((source, address));
         let line = LineId(entry.index() as u32);
-        entry.or_insert_with_key(|SourceLine { file, function, .. }| {
-            (CodeOwner::of(file), Meanings::of_function(file, function))
-        });
+        entry.or_insert_with_key(|(source, _)| facts(source));
         let index = match self.stacks.get_index_of(&(caller, line)) {
             Some(index) => index,
             None => self.stacks.insert_full((caller, line), self.new_row(caller, line)).0,
@@ -103,7 +123,7 @@ impl CallTree {
             user_line: line,
             inner_line: None,
             is_backward: false,
-            meanings: self.lines[line.0 as usize].1 | self.meanings(caller),
+            meanings: self.facts(line).meanings | self.meanings(caller),
         };
         let Some(outer) = self.get(caller) else { return row };
         // Only the frames that stand for autograd's nodes have no file.
@@ -111,7 +131,15 @@ impl CallTree {
         let is_preferred_to = |other| self.owner(line) <= self.owner(other);
         row.is_backward = outer.is_backward || is_autograd_node;
         if !is_preferred_to(outer.user_line) {
-            let is_inner_line = !is_autograd_node && outer.inner_line.is_none_or(is_preferred_to);
+            // The first function of a native library is one that the user knows, and the rest are not.
+            let replaces = |inner| {
+                if self.facts(line).is_native {
+                    self.owner(line) < self.owner(inner)
+                } else {
+                    is_preferred_to(inner)
+                }
+            };
+            let is_inner_line = !is_autograd_node && outer.inner_line.is_none_or(replaces);
             row.user_line = outer.user_line;
             row.inner_line = if is_inner_line { Some(line) } else { outer.inner_line };
         }
@@ -122,14 +150,19 @@ impl CallTree {
     pub fn adopt(&mut self, other: &Self) -> Vec<StackId> {
         let mut adopted = vec![StackId::ROOT];
         for row in other.stacks.values() {
-            let source = other.source(row.innermost).clone();
-            adopted.push(self.child(adopted[row.caller.index()], source));
+            adopted.push(self.adopt_line(adopted[row.caller.index()], other, row.innermost));
         }
         if let Some(line) = other.umbrella {
-            self.umbrella =
-                self.lines.get_index_of(other.source(line)).map(|index| LineId(index as u32));
+            let index = self.lines.get_index_of(other.key(line));
+            self.umbrella = index.map(|index| LineId(index as u32));
         }
         adopted
+    }
+
+    /// Returns the stack that has a line of `other` inside `caller`.
+    pub(super) fn adopt_line(&mut self, caller: StackId, other: &Self, line: LineId) -> StackId {
+        let (source, address) = other.key(line).clone();
+        self.child_with(caller, source, address, |_| other.facts(line))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -147,9 +180,19 @@ impl CallTree {
         Some(&self.stacks[stack.index().checked_sub(1)?])
     }
 
+    /// Returns `None` for the root, and for a native stack that has only frameworks in it, as on a
+    /// thread of XLA's or NCCL's. No line of such a stack is worth pointing to.
+    #[inline]
+    pub fn with_user_line(&self, stack: StackId) -> Option<&StackRow> {
+        let row = self.get(stack)?;
+        let is_native = self.facts(row.innermost).is_native;
+        let owner = self.owner(row.user_line);
+        if owner >= CodeOwner::Framework && is_native { None } else { Some(row) }
+    }
+
     #[inline]
     pub fn user_line(&self, stack: StackId) -> Option<LineId> {
-        Some(self.get(stack)?.user_line)
+        Some(self.with_user_line(stack)?.user_line)
     }
 
     pub fn user_source(&self, stack: StackId) -> Option<&SourceLine> {
@@ -157,15 +200,32 @@ impl CallTree {
     }
 
     pub fn source(&self, line: LineId) -> &SourceLine {
+        &self.key(line).0
+    }
+
+    pub(super) fn address(&self, line: LineId) -> Option<&CodeAddress> {
+        self.key(line).1.as_ref()
+    }
+
+    pub(super) fn has_addresses(&self) -> bool {
+        self.lines.keys().any(|(_, address)| address.is_some())
+    }
+
+    fn key(&self, line: LineId) -> &(SourceLine, Option<CodeAddress>) {
         self.lines.get_index(line.0 as usize).expect("only this tree makes the ids of its lines").0
     }
 
     pub fn owner(&self, line: LineId) -> CodeOwner {
-        self.lines[line.0 as usize].0
+        self.facts(line).owner
+    }
+
+    #[inline]
+    fn facts(&self, line: LineId) -> LineFacts {
+        self.lines[line.0 as usize]
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Name> {
-        self.lines.keys().map(|source| &source.file)
+        self.lines.keys().map(|(source, _)| &source.file)
     }
 
     #[inline]
@@ -176,12 +236,14 @@ impl CallTree {
     /// Looks for an umbrella, given how many launches each stack has, by the stack's index.
     pub fn find_umbrella(&mut self, launches: &[u64]) {
         let mut by_line = FxHashMap::<LineId, u64>::default();
-        for (row, &count) in self.stacks.values().zip(&launches[1..]) {
+        let mut total = 0;
+        for (stack, &count) in self.ids().zip(launches) {
+            let Some(row) = self.with_user_line(stack) else { continue };
+            total += count;
             if row.inner_line.is_some_and(|inner| self.owner(inner) == CodeOwner::Library) {
                 *by_line.entry(row.user_line).or_default() += count;
             }
         }
-        let total: u64 = launches[1..].iter().sum();
         let mut lines = by_line.into_iter();
         self.umbrella = lines.find(|&(_, count)| count * 10 > total * 9).map(|(line, _)| line);
     }
@@ -189,7 +251,7 @@ impl CallTree {
     /// Returns the line that tells `stack` from the others. That is the user's line, unless it is
     /// the umbrella, which they all share.
     pub fn telling_line(&self, stack: StackId) -> Option<LineId> {
-        let row = self.get(stack)?;
+        let row = self.with_user_line(stack)?;
         match row.inner_line {
             Some(inner) if self.umbrella == Some(row.user_line) => Some(inner),
             _ => Some(row.user_line),
@@ -237,13 +299,33 @@ impl CallTree {
     }
 }
 
+impl LineFacts {
+    /// Returns the facts of a line of Python.
+    fn of(SourceLine { file, function, .. }: &SourceLine) -> Self {
+        let (owner, meanings) = (CodeOwner::of(file), Meanings::of_function(file, function));
+        Self { owner, meanings, is_native: false }
+    }
+}
+
+impl From<Frame> for SourceLine {
+    fn from(Frame { file, function, line }: Frame) -> Self {
+        Self { file, line, function }
+    }
+}
+
 impl SourceLine {
     /// Returns printable text such as "models/llama.py:31 (forward)", with one folder of the path.
+    /// With no line it is "forward in libmodel.so", and with no name "libmodel.so+0x2f1c".
     pub fn in_words(&self) -> String {
         let function = text::name(&self.function);
+        let file_name = self.file.rsplit('/').next().unwrap_or_default();
+        let is_unnamed =
+            self.function.strip_prefix(file_name).is_some_and(|rest| rest.starts_with("+0x"));
         let start = self.file.rmatch_indices('/').nth(1).map_or(0, |(slash, _)| slash + 1);
         match &self.file[start..] {
             "" => function,
+            _ if is_unnamed => function,
+            _ if self.line == 0 => format!("{function} in {}", text::name(file_name)),
             file => format!("{}:{} ({function})", text::name(file), self.line),
         }
     }

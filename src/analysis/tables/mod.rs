@@ -14,6 +14,7 @@ pub mod index;
 pub mod kinds;
 mod launches;
 pub mod meanings;
+mod native_frames;
 mod open_ranges;
 pub mod operator_inputs;
 pub mod range_names;

@@ -62,7 +62,7 @@ pub fn line_totals(job: &JobSums, top: usize) -> Vec<LineTotal> {
     let mut by_line = BTreeMap::<LineId, LineCost>::new();
     let mut inside = BTreeMap::<LineId, BTreeMap<LineId, LineCost>>::new();
     for (stack, mut cost) in tree.ids().zip(by_stack) {
-        if let Some(row) = tree.get(stack)
+        if let Some(row) = tree.with_user_line(stack)
             && cost != LineCost::default()
         {
             cost.backward_ns = if row.is_backward { cost.gpu_ns } else { 0 };

@@ -200,6 +200,7 @@ fn rewrite(
     }
     check_ranks(&options.ranks, filter.ranks_seen)?;
     annotator.finish()?;
+    rewriter.write_symbols();
 
     let diagnostics = &mut reader.diagnostics;
     diagnostics.counts += &rewriter.counts;

@@ -7,7 +7,9 @@ use rustc_hash::FxHashMap;
 use super::rank_filter::is_wanted;
 use crate::commands::look_ahead::LookAhead;
 use crate::trace::activity::collective::{LAST_RANK, WAIT};
-use crate::trace::activity::{Arg, Collective, Counts, Fact, Name, Nanos, Process, Value, Work};
+use crate::trace::activity::{
+    Arg, Collective, Counts, Fact, Name, Nanos, Process, Symbols, Value, Work,
+};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
 /// The last rank and the wait for it, by a kernel's communicator, start and end.
@@ -95,5 +97,9 @@ impl<F: Fn() -> Result<LastRanks>> Recordings for LastRankAnnotator<'_, F> {
 
     fn close(&mut self, recording: RecordingId, ending: Option<(Nanos, &Counts)>) {
         self.out.close(recording, ending);
+    }
+
+    fn name_addresses(&mut self, symbols: &Symbols) {
+        self.out.name_addresses(symbols);
     }
 }

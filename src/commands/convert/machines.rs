@@ -17,7 +17,7 @@ use crate::trace::proto::clock_snapshot::Clock;
 use crate::trace::proto::field::{trace, trace_packet};
 use crate::trace::proto::remote_clock_sync::SyncedClocks;
 use crate::trace::proto::{BuiltinClock, ClockSnapshot, RemoteClockSync, SystemInfo, TracePacket};
-use crate::trace::sink::Sink;
+use crate::trace::sink::{Packets, Sink};
 
 /// Copies the entries at `indexes` to `sink`, and returns how many machines they became.
 /// `clock_corrections` is empty, or has the nanoseconds to add to each entry's times.
@@ -84,6 +84,9 @@ impl<S: Sink> Merger<'_, S> {
             self.machine == 0 || !contents.header.has_machines,
             "it has several machines, and so must come first"
         );
+        contents.encode_symbols(&contents.local_symbols, |framed| {
+            Packets(framed).for_each(|packet| self.write_packet(packet));
+        });
         if contents.header.host.is_none() {
             let machine_name =
                 file.entry.path().file_stem().map(|name| name.to_string_lossy().into());

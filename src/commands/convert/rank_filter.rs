@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 
 use crate::text;
-use crate::trace::activity::{Counts, Fact, Nanos, Process};
+use crate::trace::activity::{Counts, Fact, Nanos, Process, Symbols};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
 /// Hands on only the recordings of some ranks.
@@ -66,5 +66,9 @@ impl Recordings for RankFilter<'_> {
         if let Some(recording) = self.recordings[recording.0] {
             self.out.close(recording, ending);
         }
+    }
+
+    fn name_addresses(&mut self, symbols: &Symbols) {
+        self.out.name_addresses(symbols);
     }
 }

@@ -3,13 +3,17 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::trace::activity::{Counts, Fact, Nanos, Process};
+use crate::trace::activity::{
+    ByAddress, Callsite, CodeAddress, Counts, Fact, Nanos, Process, Stack, Symbols,
+};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
-use crate::trace::encode::{Layout, RowsBy, Style};
+use crate::trace::encode::{Layout, RowsBy, Style, encode_symbols};
 use crate::trace::pipeline::Pipeline;
 use crate::trace::sink::{Full, Medium, Sink};
+
+const MAX_SEEN_STACKS: usize = 64 << 10;
 
 /// Gives each recording a pipeline of its own, as a live session has.
 pub struct Rewriter<'a, S> {
@@ -21,6 +25,13 @@ pub struct Rewriter<'a, S> {
     /// This has the id of each imported process's first recording, by its pid. The other windows of
     /// that process share its tracks.
     first_windows: FxHashMap<u32, u64>,
+    /// Whether an input has brought the `track-event` layout with it.
+    has_work_on_tracks: bool,
+    /// The addresses in the native stacks that were written, and some of those stacks.
+    addresses: Symbols,
+    seen_stacks: FxHashSet<ByAddress<Callsite>>,
+    /// The names of the inputs' addresses, including those that were not written.
+    names: Symbols,
     /// This counts what all the recordings that have closed wrote.
     pub counts: Counts,
 }
@@ -37,7 +48,38 @@ impl<'a, S: Sink> Rewriter<'a, S> {
             rows,
             open: Vec::new(),
             first_windows: FxHashMap::default(),
+            has_work_on_tracks: false,
+            addresses: Symbols::default(),
+            seen_stacks: FxHashSet::default(),
+            names: Symbols::default(),
             counts: Counts::default(),
+        }
+    }
+
+    /// Ends the trace with the names of the native addresses that it has.
+    pub fn write_symbols(&mut self) {
+        let mut written = Symbols::default();
+        for (module, offsets) in self.addresses.modules() {
+            for &offset in offsets.keys() {
+                let address = CodeAddress { module: module.clone(), offset };
+                let frames = self.names.frames(&address).to_vec();
+                written.set_frames(address, frames);
+            }
+        }
+        let kept_layout = if self.has_work_on_tracks { Layout::TrackEvent } else { Layout::Gpu };
+        // The sink waits for room. If the file has failed, that is reported at the end.
+        let write = |packet: &[u8]| _ = self.sink.write(packet, 0);
+        encode_symbols(&written, self.layout.unwrap_or(kept_layout), write);
+    }
+
+    fn note_addresses(&mut self, stack: &Stack) {
+        if self.seen_stacks.len() == MAX_SEEN_STACKS {
+            self.seen_stacks.clear();
+        }
+        if self.seen_stacks.insert(ByAddress(stack.clone())) {
+            for address in stack.callsites().filter_map(|site| site.address.as_ref()) {
+                self.addresses.add(address);
+            }
         }
     }
 }
@@ -57,6 +99,7 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
     }
 
     fn learn(&mut self, recording: RecordingId, fact: &Fact) {
+        self.has_work_on_tracks |= matches!(fact, Fact::WorkWasOnTracks);
         let is_overruled_by_flag = (matches!(fact, Fact::WorkWasOnTracks) && self.layout.is_some())
             || (matches!(fact, Fact::RowsWereQueues) && self.rows.is_some());
         if !is_overruled_by_flag && let Some(pipeline) = &mut self.open[recording.0] {
@@ -66,7 +109,16 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
 
     #[inline]
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+        if let Some(stack) = item.stack()
+            && stack.address.is_some()
+        {
+            self.note_addresses(stack);
+        }
         self.open[recording.0].as_mut()?.emit(item)
+    }
+
+    fn name_addresses(&mut self, symbols: &Symbols) {
+        self.names.add_named(symbols);
     }
 
     fn close(&mut self, recording: RecordingId, ending: Option<(Nanos, &Counts)>) {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::trace::activity::{Args, Counts, Fact, Interval, Name, Nanos, Process};
+use crate::trace::activity::{Args, Counts, Fact, Interval, Name, Nanos, Process, Symbols};
 use crate::trace::correlate::{Anchor, Item, RangeTrack, RecordingId, Recordings};
 
 /// Hands on only the records that reach into one interval.
@@ -128,5 +128,9 @@ impl Recordings for TimeCut<'_> {
         self.tracks.retain(|(owner, _), _| *owner != recording);
         self.before_interval.retain(|&before_interval| before_interval != recording);
         self.out.close(recording, ending.map(|(time, counts)| (self.nearest(time), counts)));
+    }
+
+    fn name_addresses(&mut self, symbols: &Symbols) {
+        self.out.name_addresses(symbols);
     }
 }

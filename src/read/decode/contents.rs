@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashSet;
 
-use crate::trace::activity::{Arg, Count, Counts, Nanos, Process, Value, notes};
+use crate::trace::activity::{Arg, Count, Counts, Nanos, Process, Symbols, Value, notes};
+use crate::trace::encode::{Layout, encode_symbols};
 
 /// Where and when a trace was taken, and by what.
 #[derive(Clone, Default)]
@@ -48,6 +49,10 @@ pub struct Contents {
     /// The processes whose recordings did not end, each with what it had lost by the end of the
     /// file.
     pub unended: Vec<(Process, Counts)>,
+    /// The addresses in the file's native stacks, with the names that the file gives them.
+    pub symbols: Symbols,
+    /// The names that the file lacks, and that a reader has found in the modules on this machine.
+    pub local_symbols: Symbols,
     /// The losses that `record` noted for the whole file. They include those of its recordings.
     lost_in_all: Counts,
 }
@@ -61,6 +66,15 @@ impl Contents {
 
     pub fn has_recordings(&self) -> bool {
         !(self.pids.is_empty() && self.ended.is_empty() && self.unended.is_empty())
+    }
+
+    /// Calls `write` with the packets that add the names in `found` to this file. There are none if
+    /// it has several machines, since Perfetto wants each name on a machine that has its address.
+    pub fn encode_symbols(&self, found: &Symbols, write: impl FnMut(&[u8])) {
+        let layout = if self.gpu_rows.is_empty() { Layout::TrackEvent } else { Layout::Gpu };
+        if !self.header.has_machines {
+            encode_symbols(found, layout, write);
+        }
     }
 
     /// Returns what was lost on the way to the file. The other counts are zero.

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::contents::Contents;
 use super::limits::{MemoryBudget, cost, decode_descriptor, name_cut_to};
+use super::modules::read_symbols;
 use super::packet::Packet;
 use super::wire::{Decoded, pick};
 use crate::trace::activity::{
@@ -126,6 +127,9 @@ impl<'a> FileDecoder<'a> {
                 self.machine.1.shift = shift_to_host(&decode_descriptor(sync)?).unwrap_or(0);
             }
             _ if !is_the_writers => {}
+            (trace_packet::MODULE_SYMBOLS | trace_packet::GPUFETTO_MODULE_SYMBOLS, symbols) => {
+                read_symbols(symbols, &mut self.contents.symbols, &mut self.budget)?;
+            }
             // Files that were joined with `cat` have a header each, and each header counts.
             // `traced` repeats its snapshot, and only its first counts.
             (trace_packet::CLOCK_SNAPSHOT, snapshot)

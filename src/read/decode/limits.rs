@@ -38,6 +38,8 @@ pub fn name_cut_to(bytes: &[u8], max_bytes: usize) -> Name {
 /// What each thing in a trace is charged, in bytes. A charge is roughly what the decoder and the
 /// consumer of its records keep for that thing together, without any strings.
 pub mod cost {
+    use crate::trace::activity::Module;
+
     pub const RECORDING: usize = 8 << 10;
     pub const MACHINE: usize = 1 << 10;
     pub const GPU: usize = 1 << 10;
@@ -50,6 +52,11 @@ pub mod cost {
     pub const ARG: usize = 48;
     pub const WORK: usize = 64;
     pub const SCHEDULER_EVENT: usize = 64;
+
+    /// A native address may be all that keeps its module alive, and its name repeats the module's.
+    pub fn of_address_in(module: &Module) -> usize {
+        2 * TABLE_ENTRY + 2 * module.path.len() + module.build_id.len()
+    }
 }
 
 /// The memory that a file may make its reader use: a fixed amount, and more for each byte read.

@@ -20,6 +20,7 @@ mod legacy_titles;
 #[cfg(test)]
 mod limit_tests;
 mod limits;
+mod modules;
 mod open_slice;
 mod packet;
 mod recording;
@@ -39,5 +40,6 @@ pub use error::DecodeError;
 pub use file::{Placement, WRITERS_SEQUENCE};
 pub use frames::for_each_packet;
 pub use head::{MERGE_SEQUENCE, inspect_head};
+pub use modules::AddressScanner;
 pub use packet::Packet;
 pub use trace::{decode, decode_and_visit};

@@ -7,9 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::legacy_titles;
 use super::limits::{MemoryBudget, cost, decode_descriptor, name_cut_to};
+use super::modules::InternedModules;
 use super::packet::Packet;
 use super::wire::{Damage, Decoded, FieldReader, WireField, each, pick};
-use crate::trace::activity::{Callsite, Frame, GpuCounter, MAX_FRAMES, Name, Nanos, Stack};
+use crate::trace::activity::{
+    Callsite, CodeAddress, Frame, GpuCounter, MAX_FRAMES, Name, Nanos, Stack, Symbols,
+};
 use crate::trace::encode::limits::{MAX_NAME_BYTES, MAX_TEXT_BYTES};
 use crate::trace::encode::{GPU_CLOCK, HOST_CLOCK};
 use crate::trace::proto::field::{
@@ -57,7 +60,8 @@ pub struct SequenceState {
     pub gpu_counters: InternTable<Option<(u32, GpuCounter)>>,
     function_names: InternTable,
     source_paths: InternTable,
-    frames: InternTable<Frame>,
+    modules: InternedModules,
+    frames: InternTable<(Frame, Option<CodeAddress>)>,
     pub callstacks: InternTable<Stack>,
     /// Stacks that start alike share their outer frames. The key is the address of the caller,
     /// which the value keeps alive, and the iid of the frame.
@@ -115,17 +119,27 @@ impl SequenceState {
         }
     }
 
-    /// Adds the entries of an `InternedData` to the tables.
+    /// Adds the entries of an `InternedData` to the tables, and its native addresses to `symbols`.
     #[inline]
-    pub fn intern(&mut self, interned: &[u8], budget: &mut MemoryBudget) -> Decoded {
+    pub fn intern(
+        &mut self,
+        interned: &[u8],
+        symbols: &mut Symbols,
+        budget: &mut MemoryBudget,
+    ) -> Decoded {
         let mut unread = FieldReader(interned);
         while let Some(entry) = unread.field()? {
-            self.intern_entry(entry, budget)?;
+            self.intern_entry(entry, symbols, budget)?;
         }
         Ok(())
     }
 
-    fn intern_entry(&mut self, entry: WireField<'_>, budget: &mut MemoryBudget) -> Decoded {
+    fn intern_entry(
+        &mut self,
+        entry: WireField<'_>,
+        symbols: &mut Symbols,
+        budget: &mut MemoryBudget,
+    ) -> Decoded {
         // Every kind of entry has its iid in the same field, and its name if it has one.
         let [iid, name] = pick(entry.bytes, [event_name::IID, event_name::NAME])?;
         let iid = iid.value;
@@ -151,7 +165,15 @@ impl SequenceState {
                 &mut self.specifications
             }
             interned_data::FRAMES => {
-                self.frames.0.insert(iid, self.frame(entry.bytes)?);
+                let (mut frame, address) =
+                    (self.frame(entry.bytes)?, self.modules.address_of(entry.bytes)?);
+                if let Some(address) = &address {
+                    frame.file = address.module.path.clone();
+                    if symbols.add(address) {
+                        budget.charge(cost::of_address_in(&address.module))?;
+                    }
+                }
+                self.frames.0.insert(iid, (frame, address));
                 return self.charge(cost::TABLE_ENTRY, budget);
             }
             interned_data::CALLSTACKS => {
@@ -167,7 +189,10 @@ impl SequenceState {
                 self.gpu_counters.0.insert(iid, gpu_counter(entry.bytes)?);
                 return self.charge(cost::TABLE_ENTRY, budget);
             }
-            _ => return Ok(()),
+            _ => {
+                let size = self.modules.intern(entry)?;
+                return self.charge(size, budget);
+            }
         };
         let name = name_cut_to(name.bytes, max_bytes);
         let size = cost::TABLE_ENTRY + name.len();
@@ -193,14 +218,16 @@ impl SequenceState {
         let mut stack: Option<Stack> = None;
         let known_before = self.callsites.len();
         each(entry, callstack::FRAME_IDS, |iid| {
-            let frame = self.frames.get(iid.value)?;
+            let (frame, address) = self.frames.get(iid.value)?;
             if stack.as_ref().is_some_and(|stack| stack.depth >= MAX_FRAMES) {
                 return Ok(());
             }
             let caller = stack.as_ref().map_or(0, |caller| Arc::as_ptr(caller).addr());
             let callsite = match self.callsites.entry((caller, iid.value)) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(Callsite::new(stack.take(), frame.clone())),
+                Entry::Vacant(new) => {
+                    new.insert(Callsite::at_address(stack.take(), frame.clone(), address.clone()))
+                }
             };
             stack = Some(callsite.clone());
             Ok(())

@@ -100,7 +100,7 @@ fn read_recording_packet(
         return Ok(());
     }
     let time = recording.sequence.time_of(packet);
-    recording.sequence.intern(packet.interned, &mut file.budget)?;
+    recording.sequence.intern(packet.interned, &mut file.contents.symbols, &mut file.budget)?;
     match packet.payload {
         (trace_packet::TRACK_EVENT, event) => recording.track_event(event, time, packet, file),
         (trace_packet::GPU_RENDER_STAGE_EVENT, event) => {

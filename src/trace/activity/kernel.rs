@@ -177,6 +177,15 @@ impl KernelPatterns {
 
 /// Returns the readable form of a C++ symbol, or `None` if `symbol` is not one.
 pub fn demangle(symbol: &str) -> Option<Name> {
+    demangle_with(symbol, DemangleOptions::new())
+}
+
+/// Does what [`demangle`] does, and leaves out the function's parameters and its return type.
+pub fn demangle_function(symbol: &str) -> Option<Name> {
+    demangle_with(symbol, DemangleOptions::new().no_params().no_return_type())
+}
+
+fn demangle_with(symbol: &str, options: DemangleOptions) -> Option<Name> {
     // This is deep enough for PyTorch's nested lambdas, and shallow enough for the stack of a
     // vendor's thread.
     const DEPTH: u32 = 192;
@@ -185,6 +194,6 @@ pub fn demangle(symbol: &str) -> Option<Name> {
         return None;
     }
     let parsed = Symbol::new_with_options(symbol, &ParseOptions::default().recursion_limit(DEPTH));
-    let text = parsed.ok()?.demangle_with_options(&DemangleOptions::new().recursion_limit(DEPTH));
+    let text = parsed.ok()?.demangle_with_options(&options.recursion_limit(DEPTH));
     Some(name_from_bytes(text.ok()?.as_bytes()))
 }

@@ -14,6 +14,7 @@ mod host_sample;
 mod ids;
 mod kernel;
 mod name;
+pub mod native_owner;
 pub mod notes;
 mod numbers;
 pub mod operator;
@@ -21,6 +22,7 @@ mod process;
 mod role;
 mod scheduling;
 mod stack;
+mod symbols;
 pub mod transfer;
 mod work;
 
@@ -34,13 +36,14 @@ pub use graph::{GraphNames, GraphNode};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use host_sample::{HostSample, Obstacle, SampleStatus, state_name};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
-pub use kernel::{Kernel, KernelCache, KernelPatterns, LaunchConfig, demangle};
+pub use kernel::{Kernel, KernelCache, KernelPatterns, LaunchConfig, demangle, demangle_function};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
 pub use numbers::{Numbers, Own as OwnNumbers};
 pub use process::Process;
 pub use role::{Role, function_stem, is_blocking};
 pub use scheduling::{Scheduling, ThreadState};
 pub use stack::{Callsite, Callsites, CodeOwner, Frame, MAX_FRAMES, Stack};
+pub use symbols::{CodeAddress, Module, Symbols};
 pub use work::{Direction, Queue, Timing, Work, WorkKind};
 
 /// A time in nanoseconds on `CLOCK_BOOTTIME`, which is the clock of ftrace, or a duration.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Name;
+use super::{CodeAddress, Name};
 
 /// A stack has no more frames than this. Python's own limit is 1,000, unless a program raises it.
 pub const MAX_FRAMES: usize = 2048;
@@ -13,9 +13,17 @@ pub const MAX_FRAMES: usize = 2048;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Frame {
     /// The source file, which is empty for a frame that has none, such as a node of autograd's.
+    /// A native frame whose line is unknown has the path of its module here, and 0 for its line.
     pub file: Name,
     pub function: Name,
     pub line: u32,
+}
+
+impl Frame {
+    /// Returns the frame that stands for the outer part of a stack, where that part is not known.
+    pub fn outer_frames() -> Self {
+        Self { file: Name::default(), function: "(outer frames)".into(), line: 0 }
+    }
 }
 
 /// A call stack, known by its innermost frame. Stacks that start alike share their outer frames.
@@ -25,6 +33,8 @@ pub type Stack = Arc<Callsite>;
 #[derive(Debug)]
 pub struct Callsite {
     pub frame: Frame,
+    /// Where a native frame is. Its `frame` then only shows this address.
+    pub address: Option<CodeAddress>,
     pub caller: Option<Stack>,
     /// How many frames the stack has up to and including this one.
     pub depth: usize,
@@ -32,19 +42,32 @@ pub struct Callsite {
 
 impl Callsite {
     pub fn new(caller: Option<Stack>, frame: Frame) -> Stack {
+        Self::at_address(caller, frame, None)
+    }
+
+    pub fn at_address(caller: Option<Stack>, frame: Frame, address: Option<CodeAddress>) -> Stack {
         let depth = caller.as_ref().map_or(0, |caller| caller.depth) + 1;
-        Arc::new(Self { frame, caller, depth })
+        Arc::new(Self { frame, address, caller, depth })
+    }
+
+    /// Returns this callsite and its callers, from the innermost to the outermost.
+    pub fn callsites(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |site| site.caller.as_deref())
     }
 
     /// Returns the stack's frames, from the innermost to the outermost.
     pub fn frames(&self) -> impl Iterator<Item = &Frame> {
-        std::iter::successors(Some(self), |site| site.caller.as_deref()).map(|site| &site.frame)
+        self.callsites().map(|site| &site.frame)
     }
 
     /// Returns the frame to point the user to: the innermost of those whose [`CodeOwner`] ranks
     /// first.
     pub fn user_frame(&self) -> &Frame {
-        self.frames().min_by_key(|frame| CodeOwner::of(&frame.file)).unwrap_or(&self.frame)
+        let owner = |site: &&Self| match &site.address {
+            Some(address) => CodeOwner::of_module(&address.module),
+            None => CodeOwner::of(&site.frame.file),
+        };
+        &self.callsites().min_by_key(owner).unwrap_or(self).frame
     }
 }
 
@@ -90,8 +113,8 @@ pub enum CodeOwner {
     User,
     /// The file belongs to an installed package, such as `transformers`.
     Library,
-    /// The file only passes calls on. It belongs to Python itself, PyTorch or JAX, or they
-    /// generated it.
+    /// The file only passes calls on. It belongs to a language's runtime, a GPU's vendor, PyTorch
+    /// or JAX, or they generated it.
     Framework,
     /// The frame has no file.
     Nobody,

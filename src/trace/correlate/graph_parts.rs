@@ -43,7 +43,10 @@ impl KnownParts {
             return part.clone();
         }
         let frame = stack.user_frame();
-        let line = format!("{}:{}", frame.file, frame.line);
+        let line = match stack.address {
+            Some(_) => frame.function.to_string(),
+            None => format!("{}:{}", frame.file, frame.line),
+        };
         let count = self.count_by_line.get_or_default(line.clone());
         *count += 1;
         let name = if *count == 1 { line } else { format!("{line} ({count})") };

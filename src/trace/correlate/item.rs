@@ -162,6 +162,17 @@ impl Item<'_> {
     }
 
     #[inline]
+    pub fn stack(&self) -> Option<&Stack> {
+        match *self {
+            Item::Call(call, _) => call.stack.as_ref(),
+            Item::HostSample(sample) => sample.stack.as_ref(),
+            Item::GraphPart { stack, .. } => Some(stack),
+            Item::LateWork { stack, .. } => stack,
+            _ => None,
+        }
+    }
+
+    #[inline]
     pub fn time(&self) -> Interval {
         match *self {
             Item::Call(call, _) => call.time,

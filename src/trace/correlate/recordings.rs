@@ -2,7 +2,7 @@
 //! analysis.
 
 use super::item::{Anchor, Item};
-use crate::trace::activity::{Counts, Fact, Nanos, Process, Scheduling};
+use crate::trace::activity::{Counts, Fact, Nanos, Process, Scheduling, Symbols};
 
 /// Identifies one of the recordings that a consumer has opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,6 +29,9 @@ pub trait Recordings {
 
     /// Takes an event of the kernel's scheduler, which belongs to no recording.
     fn schedule(&mut self, _: Scheduling<'_>) {}
+
+    /// Takes the names of the native addresses in an input's stacks, after all its recordings.
+    fn name_addresses(&mut self, _: &Symbols) {}
 }
 
 /// Drops every record, for a pass that wants only what a trace says about itself.

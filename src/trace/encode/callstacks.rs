@@ -1,6 +1,7 @@
 //! Writes stacks as the interned call stacks that Perfetto shows and makes flame graphs of.
 
 use std::cell::OnceCell;
+use std::sync::Arc;
 
 use prost::Message;
 use rustc_hash::FxHashMap;
@@ -8,8 +9,10 @@ use rustc_hash::FxHashMap;
 use super::intern::{Interner, StringTable};
 use super::sequence::{Sequence, Stamp};
 use super::wire::FieldWriter;
-use crate::trace::activity::{ByAddress, Callsite, Frame, Nanos, Stack};
-use crate::trace::proto::field::{callstack, frame, interned_data, trace_packet, track_event};
+use crate::trace::activity::{ByAddress, Callsite, CodeAddress, Frame, Module, Nanos, Stack};
+use crate::trace::proto::field::{
+    callstack, frame, interned_data, interned_string, mapping, trace_packet, track_event,
+};
 use crate::trace::proto::field_descriptor_proto::Type;
 use crate::trace::proto::{
     ExtensionDescriptor, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
@@ -26,6 +29,9 @@ pub struct Callstacks {
     stacks: FxHashMap<ByAddress<Callsite>, (u64, Nanos)>,
     /// Each frame's iid, by the iids of its function and its file, and by its line.
     frames: FxHashMap<(u64, Option<u64>, u32), u64>,
+    /// Each native frame's iid, by the iid of its module and by its offset.
+    native_frames: FxHashMap<(u64, u64), u64>,
+    modules: FxHashMap<Arc<Module>, u64>,
     frame_iids: Vec<u64>,
     declaration: OnceCell<Vec<u8>>,
 }
@@ -77,13 +83,18 @@ impl Callstacks {
     pub fn clear(&mut self) {
         self.stacks.clear();
         self.frames.clear();
+        self.native_frames.clear();
+        self.modules.clear();
     }
 
     #[cold]
     fn define(&mut self, stack: ByAddress<Callsite>, interner: &mut Interner) -> &mut (u64, Nanos) {
         self.frame_iids.clear();
-        for frame in stack.0.frames() {
-            let iid = self.frame_iid(frame, interner);
+        for Callsite { frame, address, .. } in stack.0.callsites() {
+            let iid = match address {
+                Some(address) => self.native_frame_iid(frame, address, interner),
+                None => self.frame_iid(frame, interner),
+            };
             self.frame_iids.push(iid);
         }
         let iid = self.stacks.len() as u64 + 1;
@@ -101,7 +112,7 @@ impl Callstacks {
         } else {
             Some(interner.iid(StringTable::SourcePath, &frame.file))
         };
-        let next = self.frames.len() as u64 + 1;
+        let next = self.next_frame_iid();
         *self.frames.entry((function, file, frame.line)).or_insert_with(|| {
             interner.define(interned_data::FRAMES, |entry| {
                 entry.varint(frame::IID, next);
@@ -110,6 +121,56 @@ impl Callstacks {
                     entry.varint(frame::SOURCE_PATH_IID, file);
                     entry.varint(frame::LINE_NUMBER, frame.line.into());
                 }
+            });
+            next
+        })
+    }
+
+    /// Perfetto shows the frame's own name, which has its module and its offset, unless the trace
+    /// ends with a better one.
+    fn native_frame_iid(
+        &mut self,
+        frame: &Frame,
+        address: &CodeAddress,
+        interner: &mut Interner,
+    ) -> u64 {
+        let module = self.module_iid(&address.module, interner);
+        let next = self.next_frame_iid();
+        *self.native_frames.entry((module, address.offset)).or_insert_with(|| {
+            let function = interner.iid(StringTable::FunctionName, &frame.function);
+            interner.define(interned_data::FRAMES, |entry| {
+                entry.varint(frame::IID, next);
+                entry.varint(frame::FUNCTION_NAME_ID, function);
+                entry.varint(frame::MAPPING_ID, module);
+                entry.varint(frame::REL_PC, address.offset);
+            });
+            next
+        })
+    }
+
+    fn next_frame_iid(&self) -> u64 {
+        (self.frames.len() + self.native_frames.len()) as u64 + 1
+    }
+
+    /// A module's path and its build id get the same iid as the module, each in its own table.
+    fn module_iid(&mut self, module: &Arc<Module>, interner: &mut Interner) -> u64 {
+        let next = self.modules.len() as u64 + 1;
+        *self.modules.entry(module.clone()).or_insert_with(|| {
+            for (table, bytes) in [
+                (interned_data::MAPPING_PATHS, module.path.as_bytes()),
+                (interned_data::BUILD_IDS, &module.build_id),
+            ] {
+                interner.define(table, |entry| {
+                    entry.varint(interned_string::IID, next);
+                    entry.bytes(interned_string::STR, bytes);
+                });
+            }
+            interner.define(interned_data::MAPPINGS, |entry| {
+                entry.varint(mapping::IID, next);
+                entry.varint(mapping::BUILD_ID, next);
+                entry.varint(mapping::PATH_STRING_IDS, next);
+                entry.varint(mapping::EXACT_OFFSET, module.code_offset);
+                entry.varint(mapping::LOAD_BIAS, module.load_bias);
             });
             next
         })

@@ -10,6 +10,7 @@ mod ids;
 mod intern;
 mod lanes;
 pub mod limits;
+mod module_symbols;
 mod render_stage;
 mod rows;
 mod sequence;
@@ -23,6 +24,7 @@ mod wire;
 use std::collections::VecDeque;
 
 pub use ids::correlation_in;
+pub use module_symbols::encode_symbols;
 pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 

@@ -2,9 +2,10 @@
 
 use std::sync::atomic::Ordering;
 
+use super::native::Loader;
 use super::python::Interpreter;
 use super::pytorch::{self, PyTorch, operators};
-use super::{AnnotationOptions, INTERPRETER, WANTS_OPERATORS, WANTS_PYTORCH, WANTS_STACKS};
+use super::{AnnotationOptions, INTERPRETER, LOADER, WANTS_OPERATORS, WANTS_PYTORCH, WANTS_STACKS};
 use crate::os::{self, clock};
 use crate::trace::activity::{MILLISECOND, Nanos};
 use crate::tracer::intake::Intake;
@@ -78,6 +79,11 @@ impl Annotator {
     }
 
     pub fn search_if_due(&mut self, now: Nanos) {
+        if let Some(loader) = LOADER.get()
+            && self.options.stacks
+        {
+            loader.look_for_unloads();
+        }
         if self.next_search <= now {
             self.pause = self.pause.saturating_mul(2);
             self.next_search = now.saturating_add(self.pause);
@@ -95,6 +101,10 @@ impl Annotator {
             };
             let find = || Some(Interpreter::find(is_first_search)?.map(publish));
             self.python.advance(find, "there are no Python stacks", self.intake);
+            // Under a Python that we cannot read, native stacks would show only the interpreter.
+            if !matches!(self.python, LibrarySearch::Unsupported { .. }) {
+                LOADER.get_or_init(Loader::find).look_for_unloads();
+            }
         }
         if self.options.pytorch {
             let observe = |found| {

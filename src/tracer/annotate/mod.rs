@@ -1,9 +1,10 @@
-//! Adds the program's own context to a trace: its Python stacks, and PyTorch's ranges and
-//! operators.
+//! Adds the program's own context to a trace: its Python or native stacks, and PyTorch's ranges
+//! and operators.
 //!
 //! This works for every backend that calls [`on_call`]. None of it runs while no session records.
 
 mod annotator;
+pub mod native;
 pub mod python;
 mod pytorch;
 
@@ -14,10 +15,12 @@ pub use annotator::Annotator;
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Nanos, Role, Stack};
 use crate::tracer::intake::Intake;
+use native::{Loader, OwnFrames};
 use python::Interpreter;
 use pytorch::PyTorch;
 
 static INTERPRETER: PerProcess<Interpreter> = PerProcess::empty();
+static LOADER: PerProcess<Loader> = PerProcess::empty();
 static WANTS_STACKS: AtomicBool = AtomicBool::new(false);
 static WANTS_OPERATORS: AtomicBool = AtomicBool::new(false);
 static WANTS_PYTORCH: AtomicBool = AtomicBool::new(false);
@@ -55,27 +58,58 @@ impl AnnotationOptions {
     }
 }
 
-/// Annotates a GPU call that the calling thread began at `start`, and returns the thread's Python
-/// stack. A backend calls this just before it records the call.
+/// Annotates a GPU call that the calling thread began at `start`, and returns the thread's stack. A
+/// backend calls this just before it records the call.
 #[inline]
 pub fn on_call(role: Role, start: Nanos, intake: &'static Intake) -> Option<Stack> {
+    let wants_native = role.launches() || role.waits();
+    annotate(role, start, intake, if wants_native { Some(OwnFrames::InOwnModule) } else { None })
+}
+
+/// Does what [`on_call`] does, for a call that adds a node to a graph.
+pub fn on_graph_node(time: Nanos, intake: &'static Intake) -> Option<Stack> {
+    annotate(Role::Other, time, intake, Some(OwnFrames::InOwnModule))
+}
+
+/// Does what [`on_call`] does, for a launch that the program reports itself. `local` is a variable
+/// of the function that reports it, at which a native stack ends.
+#[inline]
+pub fn on_reported_launch<T>(local: &T, start: Nanos, intake: &'static Intake) -> Option<Stack> {
+    let own_frames = OwnFrames::Below(std::ptr::from_ref(local).addr());
+    annotate(Role::LaunchKernel, start, intake, Some(own_frames))
+}
+
+/// Returns the thread's Python stack. If the thread has none and runs no node of autograd's, this
+/// returns its native stack, unless `own_frames` is `None`.
+#[inline]
+fn annotate(
+    role: Role,
+    start: Nanos,
+    intake: &'static Intake,
+    own_frames: Option<OwnFrames>,
+) -> Option<Stack> {
     if WANTS_OPERATORS.load(Ordering::Relaxed) {
         pytorch::operators::on_gpu_call(intake);
     }
-    let interpreter = INTERPRETER.get()?;
     if !WANTS_STACKS.load(Ordering::Relaxed) {
         return None;
     }
-    let stack = python::stack(interpreter);
-    if let Some(pytorch) = PyTorch::found()
-        && WANTS_PYTORCH.load(Ordering::Relaxed)
-    {
-        pytorch.autograd.note_backward(start, intake);
-        if let Some(stack) = &stack
-            && role.launches()
+    if let Some(interpreter) = INTERPRETER.get() {
+        let stack = python::stack(interpreter);
+        let mut is_backward = false;
+        if let Some(pytorch) = PyTorch::found()
+            && WANTS_PYTORCH.load(Ordering::Relaxed)
         {
-            pytorch.autograd.note_forward(start, stack, intake);
+            is_backward = pytorch.autograd.note_backward(start, intake);
+            if let Some(stack) = &stack
+                && role.launches()
+            {
+                pytorch.autograd.note_forward(start, stack, intake);
+            }
+        }
+        if stack.is_some() || is_backward {
+            return stack;
         }
     }
-    stack
+    native::stack(LOADER.get()?, own_frames?)
 }

@@ -141,7 +141,7 @@ impl EventConverter {
                     Interval::new(start, time),
                 );
                 let stack = intake::recording()
-                    .and_then(|intake| annotate::on_call(call.role, start, intake));
+                    .and_then(|intake| annotate::on_reported_launch(event, start, intake));
                 HostEvent::Call(Call { correlation: correlation(id), stack, ..call })
             }
             ProgramEvent::Work {

@@ -234,7 +234,7 @@ pub struct ReportArgs {
     /// Also write the report as one HTML page with charts
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
-    /// Also write GPU time by Python stack, in the folded format of flame graph tools
+    /// Also write GPU time by stack, in the folded format of flame graph tools
     #[arg(long, value_name = "FILE")]
     pub folded: Option<PathBuf>,
     /// Also write GPU idle time by host stack, in the same format

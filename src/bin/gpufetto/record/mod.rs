@@ -20,13 +20,14 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use gpufetto::command_line::environment::ParentRequest;
 use gpufetto::command_line::model::{Interval, Nanos};
 use gpufetto::command_line::recorder::{
-    CollectorServer, OutputFile, TraceFile, TraceOrigin, is_stdout, serve_counters,
+    CollectorServer, OutputFile, Symbolizer, TraceFile, TraceOrigin, is_stdout, serve_counters,
 };
 use gpufetto::command_line::{environment, os};
 use tempfile::TempDir;
@@ -83,7 +84,10 @@ fn record_with_collector(
 
     let start = os::now().saturating_add(args.delay.map_or(0, nanos));
     let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
-    let mut collector = CollectorServer::new(file);
+    let symbolizer = Arc::new(Mutex::new(Symbolizer::default()));
+    let shared = Arc::clone(&symbolizer);
+    let follow = move |pid, packets: &[u8]| os::lock(&shared).follow(pid, packets);
+    let mut collector = CollectorServer::new(file, Box::new(follow));
     let has_program = !command.is_empty();
     let folder = if has_program { Some(socket_folder()?) } else { None };
     let mut trace_id = os::random();
@@ -116,6 +120,7 @@ fn record_with_collector(
     let context = RecordingContext { has_program, ended_before_start, has_unrecorded_target };
     let mut collected = collector.finish();
     let ending = ending?;
+    os::lock(&symbolizer).finish(&mut collected.file);
     summary::print_dropped_warnings(&collected.summaries, printed);
     let (totals, _) = summary::add_up(collected.summaries.iter().map(|summary| summary.totals()));
     let ending = ending.failing_if(summary::was_refused(&totals, has_program));

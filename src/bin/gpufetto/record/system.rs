@@ -5,12 +5,12 @@ use std::ffi::OsString;
 use std::fs;
 use std::sync::Mutex;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use gpufetto::command_line::model::{Counts, Process};
 use gpufetto::command_line::reading::TraceOverview as Survey;
-use gpufetto::command_line::recorder::{OutputFile, PreviousTrace, producer_name};
+use gpufetto::command_line::recorder::{OutputFile, PreviousTrace, append_symbols, producer_name};
 use gpufetto::command_line::{environment, os, text};
 
 use super::service::{TracedService, TracedUnresponsive};
@@ -38,7 +38,7 @@ pub fn record(
     target_args: &TargetArgs,
     command: &[OsString],
 ) -> Result<RecordOutcome> {
-    let trace_id = os::random();
+    let (trace_id, began) = (os::random(), SystemTime::now());
     let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
     let session_settings = format!("{} recorder={trace_id}", settings.for_session);
     start_sampling_counters(trace_id);
@@ -132,10 +132,11 @@ pub fn record(
         ended_before_start: false,
         has_unrecorded_target,
     };
-    let outcome = match summarise(&mut output, args, context, id_for_summary, frozen.as_ref()) {
-        Ok(was_refused) => RecordOutcome::written(ending.failing_if(was_refused), &output),
-        Err(error) => RecordOutcome::failed(ending, &error.context(cannot_write(args))),
-    };
+    let outcome =
+        match summarise(&mut output, args, context, began, id_for_summary, frozen.as_ref()) {
+            Ok(was_refused) => RecordOutcome::written(ending.failing_if(was_refused), &output),
+            Err(error) => RecordOutcome::failed(ending, &error.context(cannot_write(args))),
+        };
     previous.delete_or_keep(outcome.ending == Ending::Code(0) && frozen.is_none());
     Ok(outcome)
 }
@@ -166,12 +167,14 @@ fn stop_and_wait(
     })
 }
 
-/// Publishes the trace, reads it back and prints its summary. Returns whether some process refused
-/// the session. If `command_id` is given, the summary names the jobs that do not have it.
+/// Publishes the trace, reads it back, names its native addresses and prints its summary. Returns
+/// whether some process refused the session. If `command_id` is given, the summary names the jobs
+/// that do not have it.
 fn summarise(
     output: &mut OutputFile,
     args: &RecordingArgs,
     context: RecordingContext,
+    began: SystemTime,
     command_id: Option<&str>,
     frozen: Option<&TracedUnresponsive>,
 ) -> Result<bool> {
@@ -184,6 +187,11 @@ fn summarise(
             say!("the trace cannot be summarised: the file ends early")
         }
         Ok(survey) => {
+            if let Err(error) =
+                append_symbols(output.path(), &survey.contents, began, args.max_size)
+            {
+                say!("the trace lacks the names in its native stacks: {error}");
+            }
             if let Some(command_id) = command_id {
                 print_other_jobs(&survey, command_id);
             }

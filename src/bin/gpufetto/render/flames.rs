@@ -29,7 +29,7 @@ pub fn folded_stacks(flames: &[FlameBox]) -> String {
 
 pub fn work_graph(flames: &[FlameBox]) -> Markup {
     let legend = html! { span.node {} " the backward pass " span.work {} " GPU work" };
-    graph("GPU time by Python stack", flames, &legend)
+    graph("GPU time by stack", flames, &legend)
 }
 
 pub fn idle_graph(flames: &[FlameBox]) -> Markup {
@@ -82,6 +82,8 @@ fn class(kind: FlameKind) -> &'static str {
 fn full_name(SourceLine { file, line, function }: &SourceLine) -> String {
     printable(&if file.is_empty() {
         function.to_string()
+    } else if *line == 0 {
+        format!("{function} ({file})")
     } else {
         format!("{function} ({file}:{line})")
     })

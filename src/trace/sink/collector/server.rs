@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -23,6 +24,10 @@ const MAX_FRAME: usize = 64 << 20;
 const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
 /// How long a remote session gets to end. Its process first waits for the GPU work in flight.
 const STOP_WAIT: os::TimeLimit = os::TimeLimit::seconds("job_stop", 10);
+
+/// This is called with a process's pid and the packets that it has just added to the file. It
+/// returns how many bytes the file should keep free for the names of native addresses.
+type Follower = Box<dyn Fn(u32, &[u8]) -> u64 + Send + Sync>;
 
 /// Receives the recordings of many processes, with a thread for each connection.
 pub struct CollectorServer {
@@ -63,6 +68,7 @@ struct ServerState {
     has_turned_away: AtomicBool,
     /// How many connections have been made. Each recording makes two.
     connections: AtomicUsize,
+    follower: Follower,
 }
 
 /// The file, and what the server has learned about the recordings in it.
@@ -80,7 +86,7 @@ pub struct CollectedTrace {
 }
 
 impl CollectorServer {
-    pub fn new(file: TraceFile) -> Self {
+    pub fn new(file: TraceFile, follower: Follower) -> Self {
         let wants_compression = file.wants_compression().into();
         let output = CollectedTrace {
             file,
@@ -98,6 +104,7 @@ impl CollectorServer {
             is_finishing: false.into(),
             has_turned_away: false.into(),
             connections: 0.into(),
+            follower,
         });
         Self { state, acceptor: None, remote_sessions: Vec::new() }
     }
@@ -244,7 +251,8 @@ impl ServerState {
     /// records then count as lost.
     fn read(&self, mut stream: &UnixStream, warnings: &Mutex<Option<Vec<String>>>) {
         let (mut frames, mut bytes) = (FrameReader::new(MAX_FRAME), vec![0; 128 << 10]);
-        let mut deflater = Deflater::default();
+        let (mut deflater, mut packets) = (Deflater::default(), Vec::new());
+        let pid = os::process::peer_of(stream.as_fd()).map_or(0, |peer| peer.pid.cast_unsigned());
         'connection: while let Ok(read @ 1..) = stream.read(&mut bytes) {
             frames.extend(&bytes[..read]);
             while let Some(delivery) = frames.next_message::<Delivery>().transpose() {
@@ -254,11 +262,12 @@ impl ServerState {
                         lock(&self.summaries).insert(summary.recording, summary);
                     }
                     Ok(Some(Content::Bundle(mut bundle))) => {
+                        packets.clone_from(&bundle.packets);
                         // Compress outside the file's lock, so that connections do so in parallel.
                         if self.wants_compression.load(Ordering::Relaxed) {
                             deflater.pack(&mut bundle);
                         }
-                        if !self.write(&bundle) {
+                        if !self.write(&bundle, || (self.follower)(pid, &packets)) {
                             break 'connection;
                         }
                     }
@@ -271,11 +280,15 @@ impl ServerState {
     }
 
     /// Appends `bundle` to the file, and returns whether the process should send more. It should
-    /// even after a write has failed, so that the lost records can be counted.
-    fn write(&self, bundle: &Bundle) -> bool {
+    /// even after a write has failed, so that the lost records can be counted. `follow` is
+    /// called if the bundle is in the file.
+    fn write(&self, bundle: &Bundle, follow: impl FnOnce() -> u64) -> bool {
         let Some(collected) = &mut *lock(&self.output) else { return false };
         let was_stopped = collected.file.stopped().is_some();
         collected.file.append_as_is(bundle);
+        if collected.file.stopped().is_none() {
+            collected.file.keep_room_for_names(follow());
+        }
         self.wants_compression.store(collected.file.wants_compression(), Ordering::Relaxed);
         if !was_stopped && let Some(StopCause::Failed(error)) = collected.file.stopped() {
             os::warn(&format!(

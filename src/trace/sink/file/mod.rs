@@ -77,6 +77,8 @@ pub struct TraceFile {
     /// Where to cut the file if the disk has no room left for the note on losses.
     before_last_bundle: FilePosition,
     stopped: Option<StopCause>,
+    /// Under a size limit, this many bytes are kept free for the names of native addresses.
+    room_for_names: u64,
 }
 
 /// A place in the file, as the numbers of bytes and of activity records before it.
@@ -105,6 +107,7 @@ impl TraceFile {
             end: FilePosition::default(),
             before_last_bundle: FilePosition::default(),
             stopped: None,
+            room_for_names: 0,
         }
     }
 
@@ -156,7 +159,8 @@ impl TraceFile {
             return;
         }
         let before = self.end;
-        let needed = self.end.bytes + bundle.packets.len() as u64 + TRAILER_ROOM;
+        let needed =
+            self.end.bytes + bundle.packets.len() as u64 + self.room_for_names + TRAILER_ROOM;
         if self.options.max_bytes.is_some_and(|limit| needed > limit) {
             self.stopped = Some(StopCause::AtSizeLimit);
         } else if let Err(error) = self.write(&bundle.packets) {
@@ -164,6 +168,29 @@ impl TraceFile {
         } else {
             self.before_last_bundle = before;
             self.end.records += bundle.records;
+        }
+    }
+
+    /// Keeps `bytes` free for [`Self::append_names`], or a quarter of the size limit if that is less.
+    pub fn keep_room_for_names(&mut self, bytes: u64) {
+        self.room_for_names = bytes.min(self.options.max_bytes.unwrap_or(0) / 4);
+    }
+
+    /// Writes the packets that name native addresses, even if the file takes no more records. They
+    /// are left out if there is no room for them, since the trace is valid without them.
+    pub fn append_names(&mut self, packets: Vec<u8>) {
+        if packets.is_empty() || matches!(self.stopped, Some(StopCause::Failed(_))) {
+            return;
+        }
+        let mut bundle = Bundle { packets, ..Bundle::default() };
+        if self.options.compress {
+            self.deflater.pack(&mut bundle);
+        }
+        let needed = self.end.bytes + bundle.packets.len() as u64 + TRAILER_ROOM;
+        if self.options.max_bytes.is_some_and(|limit| needed > limit) {
+            os::warn("the trace lacks the names in its native stacks: --max-size leaves no room");
+        } else if let Err(error) = self.write(&bundle.packets) {
+            os::warn(&format!("the trace lacks the names in its native stacks: {error}"));
         }
     }
 

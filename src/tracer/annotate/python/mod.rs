@@ -34,11 +34,6 @@ pub fn stack(interpreter: &Interpreter) -> Option<Stack> {
     })
 }
 
-/// Returns the frame that stands for the outer part of a stack that was too deep.
-pub fn outer_frames() -> Frame {
-    Frame { file: "".into(), function: "(outer frames)".into(), line: 0 }
-}
-
 /// The stacks that one thread has had, by their hashes. It holds no pointer into Python's memory.
 #[derive(Default)]
 struct StackCache {
@@ -81,7 +76,7 @@ impl StackCache {
         }
         let mut stack = None;
         if is_truncated {
-            stack = Some(Callsite::new(None, outer_frames()));
+            stack = Some(Callsite::new(None, Frame::outer_frames()));
         }
         let innermost_first = Vec::from_iter(self.hashes.iter().zip(frames));
         for (&hash, frame) in innermost_first.into_iter().rev() {

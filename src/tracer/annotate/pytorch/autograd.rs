@@ -84,10 +84,10 @@ impl Autograd {
         }
     }
 
-    /// Records which node the thread is running, if it is in a backward pass.
+    /// Records which node the thread is running, if it is in a backward pass. Returns whether it is.
     #[inline]
-    pub fn note_backward(&self, time: Nanos, intake: &'static Intake) {
-        let Some(running) = self.running_node(intake) else { return };
+    pub fn note_backward(&self, time: Nanos, intake: &'static Intake) -> bool {
+        let Some(running) = self.running_node(intake) else { return false };
         let NodeLayout { sequence, thread, .. } = self.layout;
         // SAFETY: the node stays alive while this thread runs it. `node_check` has confirmed these
         // offsets and the type information on the first node, and all nodes share that base class.
@@ -98,6 +98,7 @@ impl Autograd {
         let node =
             if sequence == u64::MAX { None } else { Some(AutogradNode { thread, sequence }) };
         intake.write(&[], JournalEntry::Backward { time, node, class });
+        true
     }
 
     /// Returns the node that this thread is running, or `None` if there is none or we cannot read

@@ -6,8 +6,8 @@
 //! wait:
 //!
 //! - A thread's first call registers thread-local destructors, which takes the loader's lock.
-//! - A Python stack that is new allocates, and a journal that is filling up wakes the worker, which
-//!   can allocate and lock.
+//! - A stack that is new allocates, and a native one with a new call site locks the loader's list.
+//! - A journal that is filling up wakes the worker, which can allocate and lock.
 //! - A call that names a stream or a context asks CUPTI or the driver about it, under their locks.
 //! - A copy or a fill waits while CUPTI's records go off. See [`transfers`].
 //! - A call that has waited for the GPU may flush CUPTI (see [`untaken_branches`]) or finalize it
@@ -314,8 +314,7 @@ unsafe fn on_graph_node(
             older_graphs::on_node_instantiated(node);
         }
         let time = clock::now();
-        let stack =
-            if original.is_none() { annotate::on_call(Role::Other, time, intake) } else { None };
+        let stack = if original.is_none() { annotate::on_graph_node(time, intake) } else { None };
         intake.write(&[], JournalEntry::GraphNode { time, node, original, stack });
     }
 }

@@ -22,8 +22,8 @@ use super::memory::{CopyPlan, Fields, ReadAhead, WORD, span};
 use super::threads::PythonThread;
 use crate::os::memory_copier::MemoryCopier;
 use crate::trace::activity::{Callsites, Frame, MAX_FRAMES, Stack};
+use crate::tracer::annotate::python::Interpreter;
 use crate::tracer::annotate::python::layout::{FrameStorage, PythonLayout};
-use crate::tracer::annotate::python::{Interpreter, outer_frames};
 
 /// For a false stack to count, every pass has to be torn in the same way.
 const PASSES: usize = 8;
@@ -157,7 +157,7 @@ impl StackReader {
         let (dropped, kept) = frames.split_at(frames.len().saturating_sub(MAX_FRAMES - 1));
         let mut stack = None;
         if !dropped.is_empty() {
-            stack = Some(self.stacks.inside(None, &outer_frames()));
+            stack = Some(self.stacks.inside(None, &Frame::outer_frames()));
         }
         for frame in kept {
             stack = Some(self.stacks.inside(stack.as_ref(), frame));
