@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::fs::File;
 use std::io;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
 use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -47,6 +49,18 @@ impl GuardedFd {
         let descriptor = OpenDescriptor::new(file.into());
         lock(&OPEN).push(descriptor);
         Self { descriptor, is_socket: false }
+    }
+
+    /// Opens a file of the kernel's that will be read many times.
+    pub fn open(path: impl AsRef<Path>) -> Option<Self> {
+        File::open(path).ok().map(Self::for_file)
+    }
+
+    /// Returns the current text of a small file that [`Self::open`] has opened.
+    pub fn read_text(&self) -> Option<String> {
+        let mut bytes = [MaybeUninit::uninit(); 8192];
+        let (text, _) = rustix::io::pread(self.get().ok()?, &mut bytes, 0).ok()?;
+        Some(String::from_utf8_lossy(text).into_owned())
     }
 
     /// Connects a new socket to `address`. No child keeps the socket, whenever it is forked.

@@ -1,10 +1,11 @@
 //! Finds how much more memory the process may take before a `ulimit` or a cgroup stops it.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 
+use super::cgroup::{self, number_after};
 use super::fd::GuardedFd;
 
 /// glibc reserves 64 MiB of addresses for each thread that allocates, ours and the vendor's.
@@ -14,9 +15,7 @@ const NO_LIMIT: u64 = 1 << 62;
 
 /// The names that one version of cgroups uses.
 struct CgroupVersion {
-    /// The controller's name in `/proc/self/cgroup`. Version 2 leaves it empty.
     controller: &'static str,
-    root: &'static str,
     limit: &'static str,
     usage: &'static str,
     /// The lines of `memory.stat` that count caches, which the kernel frees before it kills
@@ -26,15 +25,13 @@ struct CgroupVersion {
 
 const CGROUP_VERSIONS: [CgroupVersion; 2] = [
     CgroupVersion {
-        controller: "",
-        root: "/sys/fs/cgroup",
+        controller: cgroup::UNIFIED,
         limit: "memory.max",
         usage: "memory.current",
         reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
     },
     CgroupVersion {
         controller: "memory",
-        root: "/sys/fs/cgroup/memory",
         limit: "memory.limit_in_bytes",
         usage: "memory.usage_in_bytes",
         reclaimable: &["total_active_file", "total_inactive_file"],
@@ -81,7 +78,7 @@ impl MemoryLimits {
             Some(MemoryLimit {
                 name,
                 bytes,
-                usage: UsageSource::Status(open("/proc/self/status")?, line),
+                usage: UsageSource::Status(GuardedFd::open("/proc/self/status")?, line),
             })
         });
         Self(of_process.chain(CGROUP_VERSIONS.iter().flat_map(CgroupVersion::limits)).collect())
@@ -105,12 +102,12 @@ impl MemoryLimit {
     /// they are not looked up, and the true amount may be higher.
     fn free_bytes(&self, enough: u64) -> Option<u64> {
         let used = match &self.usage {
-            UsageSource::Status(file, line) => number_after(line, &read(file)?)? << 10,
+            UsageSource::Status(file, line) => number_after(line, &file.read_text()?)? << 10,
             UsageSource::Cgroup { total, statistics, reclaimable } => {
-                let mut used: u64 = read(total)?.trim().parse().ok()?;
+                let mut used: u64 = total.read_text()?.trim().parse().ok()?;
                 // Reading the statistics is slow, since the kernel gathers them from every CPU.
                 if self.bytes.saturating_sub(used) < enough {
-                    let statistics = read(statistics)?;
+                    let statistics = statistics.read_text()?;
                     let caches =
                         reclaimable.iter().filter_map(|key| number_after(key, &statistics));
                     used = used.saturating_sub(caches.sum());
@@ -123,16 +120,10 @@ impl MemoryLimit {
 }
 
 impl CgroupVersion {
-    /// Returns the limits of the process's cgroup and of its ancestors. In a container, the
-    /// cgroup's path may not exist below the root folder. The root is then the container's own
-    /// cgroup.
+    /// Returns the limits of the process's cgroup and of its ancestors.
     fn limits(&self) -> Vec<MemoryLimit> {
-        let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let own = memberships.lines().find_map(|line| {
-            line.split_once(':')?.1.strip_prefix(self.controller)?.strip_prefix(":/")
-        });
-        let groups = own.into_iter().flat_map(|own| Path::new(own).ancestors());
-        groups.filter_map(|group| self.limit_in(&Path::new(self.root).join(group))).collect()
+        let folders = cgroup::own_and_ancestors(self.controller);
+        folders.iter().filter_map(|folder| self.limit_in(folder)).collect()
     }
 
     fn limit_in(&self, folder: &Path) -> Option<MemoryLimit> {
@@ -141,30 +132,12 @@ impl CgroupVersion {
             return None;
         }
         let usage = UsageSource::Cgroup {
-            total: open(folder.join(self.usage))?,
-            statistics: open(folder.join("memory.stat"))?,
+            total: GuardedFd::open(folder.join(self.usage))?,
+            statistics: GuardedFd::open(folder.join("memory.stat"))?,
             reclaimable: self.reclaimable,
         };
         Some(MemoryLimit { name: "its cgroup's limit", bytes, usage })
     }
-}
-
-fn open(path: impl AsRef<Path>) -> Option<GuardedFd> {
-    File::open(path).ok().map(GuardedFd::for_file)
-}
-
-fn read(file: &GuardedFd) -> Option<String> {
-    let mut bytes = [0; 8192];
-    let length = rustix::io::pread(file.get().ok()?, &mut bytes, 0).ok()?;
-    Some(String::from_utf8_lossy(&bytes[..length]).into_owned())
-}
-
-/// Returns the number on the line of `text` whose first word is `key`.
-fn number_after(key: &str, text: &str) -> Option<u64> {
-    let mut lines = text.lines().map(str::split_whitespace);
-    lines.find_map(
-        |mut words| if words.next() == Some(key) { words.next()?.parse().ok() } else { None },
-    )
 }
 
 /// Returns how much of the process's memory is resident, not counting mapped files.

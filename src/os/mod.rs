@@ -4,6 +4,7 @@
 //! moment, and its signals are its own. These modules keep working through that, and keep gpufetto
 //! from disturbing the program.
 
+pub mod cgroup;
 pub mod clock;
 pub mod exit;
 pub mod fd;

@@ -37,6 +37,8 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
+    pub const ALL: [Self; 3] = [Self::GarbageCollection, Self::Gil, Self::NoCpu];
+
     /// Returns the name of a slice or of a flame graph's frame in which the thread was held up.
     pub fn title(self) -> &'static str {
         match self {

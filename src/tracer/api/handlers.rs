@@ -20,6 +20,7 @@ use crate::tracer::backend::cuda::{self, Cuda, driver};
 use crate::tracer::backend::custom::Custom;
 use crate::tracer::backend::ranges;
 use crate::tracer::intake::Payload;
+use crate::tracer::sampler;
 use crate::tracer::session::runtime::{REQUEST_WAIT, Runtime};
 use crate::tracer::session::settings::Settings;
 use crate::tracer::{annotate, intake};
@@ -140,6 +141,7 @@ impl EventConverter {
                     thread,
                     Interval::new(start, time),
                 );
+                sampler::on_call_end(call.role, call.time);
                 let stack = intake::recording()
                     .and_then(|intake| annotate::on_reported_launch(event, start, intake));
                 HostEvent::Call(Call { correlation: correlation(id), stack, ..call })

@@ -4,14 +4,15 @@ use super::memory_guard::MemoryGuard;
 use super::request::{LiveSink, SessionOwner, SessionRequest};
 use crate::os;
 use crate::trace::activity::{
-    Activity, Call, Collective, Count, Fact, HostEvent, Interval, KernelPatterns, NameCache, Nanos,
-    Notice, Operation, Place, Process, SECOND, ThreadId, Timing, Work, WorkKind,
+    Activity, Call, Collective, Count, Fact, HostEvent, HostSample, Interval, KernelPatterns,
+    NameCache, Nanos, Notice, Operation, Place, Process, SECOND, ThreadId, Timing, Work, WorkKind,
 };
 use crate::trace::correlate::Horizon;
 use crate::trace::encode::{Layout, Style};
 use crate::trace::pipeline::Pipeline;
 use crate::tracer::annotate::AnnotationOptions;
 use crate::tracer::counters::{self, DEFAULT_INTERVAL};
+use crate::tracer::sampler;
 
 /// A time that is this long before the session's start must be in some other clock.
 const PLAUSIBLE_BEFORE: Nanos = 3600 * SECOND;
@@ -24,6 +25,7 @@ pub struct ActiveSession {
     pub owner: SessionOwner,
     pub pipeline: Pipeline<LiveSink>,
     pub annotations: AnnotationOptions,
+    pub wants_host_samples: bool,
     counters: Option<counters::CounterSubscription>,
     memory: MemoryGuard,
     /// The time that the session covers. Its end is `Nanos::MAX` until the session is stopped.
@@ -91,6 +93,7 @@ impl ActiveSession {
             owner,
             pipeline,
             annotations: settings.annotations,
+            wants_host_samples: !settings.omit_host_samples,
             counters,
             memory: MemoryGuard::default(),
             window: Interval::new(start, Nanos::MAX),
@@ -141,6 +144,27 @@ impl ActiveSession {
             _ => {}
         }
         self.pipeline.push(record);
+    }
+
+    /// Adds the samples of one stall, as far as they lie in the session, and a slice around them.
+    pub fn push_stall(&mut self, samples: &[HostSample]) {
+        if !self.wants_host_samples {
+            return;
+        }
+        let mut samples = samples.to_vec();
+        samples.retain_mut(|sample| {
+            sample.time = sample.time.intersection(self.window);
+            if !self.annotations.stacks {
+                sample.stack = None;
+            }
+            sample.time.duration() > 0
+        });
+        let Some(slice) = sampler::stall_slice(&samples) else { return };
+        self.look_up_name(samples[0].thread);
+        self.pipeline.push(Activity::Host(HostEvent::Slice(slice)));
+        for sample in samples {
+            self.pipeline.push(Activity::Host(HostEvent::HostSample(sample)));
+        }
     }
 
     /// Marks a kernel as a collective if the setting `communication` names it.

@@ -14,6 +14,7 @@ use crate::trace::correlate::Horizon;
 use crate::tracer::annotate::{AnnotationOptions, Annotator};
 use crate::tracer::backend::{Backend, CollectionSettings, HostCalls};
 use crate::tracer::intake::{Intake, Outlet};
+use crate::tracer::sampler::Sampler;
 
 /// At most this many names of threads and streams are kept for later sessions. The oldest are
 /// dropped first.
@@ -30,6 +31,8 @@ pub struct Sessions {
     pub intake: &'static Intake,
     outlet: Outlet,
     annotator: Annotator,
+    /// This exists while some session wants host samples.
+    sampler: Option<Sampler>,
     /// What the backends were told to collect. This is `None` while no session is active.
     collection: Option<CollectionSettings>,
     /// The devices and notices of the current collection, for a session that joins it later.
@@ -46,6 +49,7 @@ impl Sessions {
             active: Vec::new(),
             intake,
             outlet,
+            sampler: None,
             collection: None,
             facts: Vec::new(),
             labels: VecDeque::new(),
@@ -58,7 +62,7 @@ impl Sessions {
         log!(DEBUG, "found a GPU runtime", api = backend.api(), is_recording);
         self.backends.add(backend);
         if let Some(collection) = self.collection.clone() {
-            self.configure_annotator();
+            self.configure_observers();
             self.annotator.search();
             self.backends.start(&collection);
         }
@@ -89,7 +93,7 @@ impl Sessions {
         self.active.push(session);
         let collection = collection.clone();
         self.intake.set_recording(true);
-        self.configure_annotator();
+        self.configure_observers();
         // The search may take the loader's lock. Until a GPU runtime has started, the thread that
         // is starting it may hold that lock while it waits for the worker, so the worker must not
         // search.
@@ -99,8 +103,9 @@ impl Sessions {
         self.backends.start(&collection);
     }
 
-    /// Switches on every annotation that some session wants, and switches off the others.
-    fn configure_annotator(&mut self) {
+    /// Switches on the annotations and the samples that some session wants, and switches off the
+    /// others.
+    fn configure_observers(&mut self) {
         let annotations = self
             .active
             .iter()
@@ -111,6 +116,15 @@ impl Sessions {
             .is_some_and(|collection| collection.host_calls == HostCalls::Records);
         let sees_calls = !from_records && self.backends.apis().all(|api| api != Api::LevelZero);
         self.annotator.configure(annotations, sees_calls);
+
+        let mut sampled =
+            self.active.iter().filter(|session| session.wants_host_samples).peekable();
+        if sampled.peek().is_none() {
+            self.sampler = None;
+        } else {
+            let sampler = self.sampler.get_or_insert_with(|| Sampler::start(self.intake));
+            sampler.read_python(sampled.any(|session| session.annotations.stacks));
+        }
     }
 
     /// Ends the sessions whose owners `should_stop` picks, waiting up to `timeout` for work in
@@ -131,6 +145,7 @@ impl Sessions {
                 session.end_at(end);
             }
         }
+        self.distribute_stalls(Nanos::MAX);
         while self.tick() < end && clock::now() < end + timeout {
             thread::sleep(IN_FLIGHT_POLL);
         }
@@ -145,7 +160,7 @@ impl Sessions {
             log!(DEBUG, "a session stops", owner = session.owner, apis = Vec::from_iter(apis));
             session.finish(now);
         }
-        self.configure_annotator();
+        self.configure_observers();
     }
 
     /// Ends all sessions without writing anything more, because their state cannot be trusted after
@@ -156,7 +171,7 @@ impl Sessions {
         self.backends.stop();
         self.collection = None;
         self.active.clear();
-        self.configure_annotator();
+        self.configure_observers();
     }
 
     /// Moves every record that is ready into the sinks. Returns a time such that the work of all
@@ -166,6 +181,7 @@ impl Sessions {
         self.annotator.search_if_due(now);
         let delivered = self.backends.flush(now);
         self.distribute();
+        self.distribute_stalls(now);
         let delivered_by_all =
             if delivered.covers_all_backends { Some(delivered.until) } else { None };
         let horizon = Horizon { now, delivered: delivered_by_all };
@@ -173,6 +189,13 @@ impl Sessions {
             session.advance(horizon);
         }
         delivered.until
+    }
+
+    /// Offers each stall that is complete at `now` to every session.
+    fn distribute_stalls(&mut self, now: Nanos) {
+        for stall in self.sampler.iter().flat_map(|sampler| sampler.take_stalls(now)) {
+            self.active.iter_mut().for_each(|session| session.push_stall(&stall));
+        }
     }
 
     /// Drains the intake, and offers each record and each count to every session.

@@ -24,6 +24,7 @@ pub struct Settings {
     pub communication: KernelPatterns,
     pub collection: CollectionSettings,
     pub annotations: AnnotationOptions,
+    pub omit_host_samples: bool,
     /// Whether to sample GPU counters. If this is `None`, they are sampled wherever that changes
     /// nothing in the job.
     pub counters: Option<bool>,
@@ -56,10 +57,10 @@ pub struct SettingError {
     problem: String,
 }
 
-const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_calls, calls, sync, graphs, \
-                    event_timestamps, finalize, give_way, max_leak, attach_wait, capture_range, \
-                    trigger_on_kernel_over, communication, counters, counter_interval, \
-                    min_free_memory, traced, listen";
+const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_samples, host_calls, calls, sync, \
+                    graphs, event_timestamps, finalize, give_way, max_leak, attach_wait, \
+                    capture_range, trigger_on_kernel_over, communication, counters, \
+                    counter_interval, min_free_memory, traced, listen";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -116,6 +117,7 @@ impl Settings {
             "stacks" => self.annotations.stacks = one_of(value, SWITCH)?,
             "operators" => self.annotations.operators = one_of(value, SWITCH)?,
             "pytorch" => self.annotations.pytorch = one_of(value, SWITCH)?,
+            "host_samples" => self.omit_host_samples = !one_of(value, SWITCH)?,
             "host_calls" => {
                 use HostCalls::*;
                 let modes =

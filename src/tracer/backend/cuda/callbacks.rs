@@ -25,10 +25,10 @@ use super::dependency::CallParameters;
 use super::{CUPTI, device_launches, leak, lifecycle, older_graphs, transfers, untaken_branches};
 use crate::os::{self, clock};
 use crate::trace::activity::{Interval, Nanos, Role, Stack};
-use crate::tracer::annotate;
 use crate::tracer::backend::registry::{ApiFunction, MAX_CALL_ID};
 use crate::tracer::backend::{CollectionSettings, HostCalls};
 use crate::tracer::intake::{self, Intake, JournalEntry};
+use crate::tracer::{annotate, sampler};
 
 /// These are values of `CUpti_CallbackIdResource`.
 const CONTEXT_CREATED: u32 = 1;
@@ -196,6 +196,7 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
     }
     if let (Some(start), Some(intake)) = (close(call), intake::recording()) {
         let time = Interval::new(start, clock::now());
+        sampler::on_call_end(role, time);
         let stack = function.annotate(start, intake);
         // SAFETY: `data` describes the exit of this call of `function`.
         let entry = unsafe { entry_for(cupti, function, data, time, status, stack) };
@@ -220,7 +221,9 @@ fn open(call: CallId, is_wanted: bool) {
         let is_recorded = is_wanted && (!is_nested || KEEP_NESTED.load(Ordering::Relaxed));
         let slot = if call.domain == domain::RUNTIME { runtime } else { driver };
         if is_recorded {
-            slot.set(Some(OpenCall { correlation: call.correlation, start: clock::now() }));
+            let start = clock::now();
+            slot.set(Some(OpenCall { correlation: call.correlation, start }));
+            sampler::on_call_begin(start);
         } else {
             slot.set(None);
         }

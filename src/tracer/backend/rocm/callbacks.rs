@@ -19,6 +19,7 @@ use crate::trace::activity::{
 use crate::tracer::backend::record::{Malformed, RecordBytes};
 use crate::tracer::backend::registry::ApiFunction;
 use crate::tracer::intake::{self, JournalEntry};
+use crate::tracer::sampler;
 
 pub const KERNEL_SYMBOL: u32 = 2;
 const PHASE_ENTER: u32 = 1;
@@ -123,15 +124,20 @@ unsafe fn on_hip_call<const ADDED: usize>(
             TAG.set(tag);
         }
         *start = clock::now();
+        if state.wanted.load(Ordering::Relaxed) {
+            sampler::on_call_begin(*start);
+        }
         return Ok(());
     }
     let tag = if function.call.role == Role::Other { None } else { TAG.take() };
     // A forked child can start tracing in the middle of a call.
     let is_wanted = *start != 0 && state.wanted.load(Ordering::Relaxed);
     if is_wanted && let Some(intake) = intake::recording() {
+        let time = Interval::new(*start, clock::now());
+        sampler::on_call_end(function.call.role, time);
         let entry = JournalEntry::Call {
             function: &function.call,
-            time: Interval::new(*start, clock::now()),
+            time,
             correlation: CorrelationId::new(Api::Hip, record.correlation),
             status: 0,
             is_captured: None,
