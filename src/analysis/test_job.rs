@@ -6,8 +6,9 @@ use super::report::partial::{PartialReport, ReportOptions};
 use super::tables::builder::TableBuilder;
 use crate::text;
 use crate::trace::activity::{
-    Api, Args, Call, Collective, CorrelationId, CounterSample, DeviceId, Direction, GpuCounter,
-    Interval, Nanos, Operation, Place, Process, Role, Slice, StreamId, ThreadId, Work, WorkKind,
+    Api, Args, Call, Callsites, Collective, CorrelationId, CounterSample, DeviceId, Direction,
+    Frame, GpuCounter, HostSample, Interval, Nanos, Operation, Place, Process, Role, SampleStatus,
+    Slice, StreamId, ThreadId, ThreadState, Work, WorkKind,
 };
 use crate::trace::correlate::{CallLinks, Item, Recordings, WorkId, WorkLinks};
 
@@ -15,6 +16,10 @@ const MICROSECOND: Nanos = 1000;
 const STEPS: u32 = 10;
 const LAUNCH_MICROS: u64 = 5;
 const THREAD: ThreadId = ThreadId(1);
+const OTHER_THREAD: ThreadId = ThreadId(2);
+
+/// The file, line and function of each frame, from the outermost.
+type Frames<'a> = &'a [(&'a str, u32, &'a str)];
 
 /// One rank, with one thread and one stream.
 pub struct TestJob {
@@ -33,6 +38,7 @@ enum Event {
     Call(Box<Call>, Option<Work>),
     Work(Work),
     Sample(CounterSample),
+    HostSample(HostSample),
 }
 
 impl TestJob {
@@ -80,6 +86,40 @@ impl TestJob {
     /// Lets time pass on the host.
     pub fn host(&mut self, micros: u64) {
         self.host_time += micros * MICROSECOND;
+    }
+
+    /// Lets time pass on the host, with a sample of it.
+    pub fn sampled(&mut self, frames: Frames<'_>, status: SampleStatus, micros: u64) {
+        self.sample_thread(THREAD, frames, status, micros);
+        self.host(micros);
+    }
+
+    pub fn running() -> SampleStatus {
+        SampleStatus { state: Some(ThreadState::Running), ..SampleStatus::default() }
+    }
+
+    /// Lets time pass in which another thread holds the GIL.
+    pub fn wait_for_gil(&mut self, waiter: Frames<'_>, holder: Frames<'_>, micros: u64) {
+        let holding = SampleStatus { gil_holder: Some(OTHER_THREAD), ..Self::running() };
+        let state = Some(ThreadState::Sleeping);
+        let waiting = SampleStatus { state, waits_for_gil: true, ..holding.clone() };
+        self.sample_thread(OTHER_THREAD, holder, holding, micros);
+        self.sampled(waiter, waiting, micros);
+    }
+
+    fn sample_thread(
+        &mut self,
+        thread: ThreadId,
+        frames: Frames<'_>,
+        status: SampleStatus,
+        micros: u64,
+    ) {
+        let stack = frames.iter().fold(None, |caller, &(file, line, function)| {
+            let frame = Frame { file: file.into(), function: function.into(), line };
+            Some(Callsites::default().inside(caller.as_ref(), &frame))
+        });
+        let time = Interval::new(self.host_time, self.host_time + micros * MICROSECOND);
+        self.events.push(Event::HostSample(HostSample { thread, time, stack, status }));
     }
 
     /// Keeps the next work from starting for this long after the GPU is free.
@@ -192,6 +232,7 @@ impl TestJob {
                 Event::Work(work) => emit(Item::Work(work, WorkLinks::new(id))),
                 Event::Range(slice) => emit(Item::Slice(slice)),
                 Event::Sample(sample) => emit(Item::CounterSample(*sample)),
+                Event::HostSample(sample) => emit(Item::HostSample(sample)),
                 Event::Call(call, None) => emit(Item::Call(call, CallLinks::default())),
                 Event::Call(call, Some(work)) => {
                     emit(Item::Call(

@@ -15,8 +15,8 @@ fn stalled(stall: impl Fn(&mut Job)) -> Job {
 #[test]
 fn the_advice_fits_what_covers_the_stall() {
     for (function, kind, advice) in [
-        ("Python GC", "host_stall", "gc.freeze()"),
-        ("torch/_dynamo/convert_frame.py(9): _compile", "host_stall", "compiles again"),
+        ("Python GC", "garbage_collection", "gc.freeze()"),
+        ("torch/_dynamo/convert_frame.py(9): _compile", "compilation", "Keep shapes the same"),
         ("train.py(9): tokenize", "host_stall", "Make that code faster"),
         ("train.py(9): get_batch", "input_stall", "Prepare the next batch"),
         ("torch/utils/data/dataloader.py(9): __next__", "input_stall", "more workers"),

@@ -1,11 +1,13 @@
 //! The GPU is idle while the program saves checkpoints.
 
-use super::common::facts::{MIN_SHARE, WorkerFacts};
-use super::common::finding::{Finding, at_line};
+use super::common::facts::{CHECKPOINT_ADVICE, MIN_SHARE, WorkerFacts};
+use super::common::finding::{Finding, at_line, paragraph};
 use super::common::rule::{Check, Rule};
+use super::common::sampled_time::SampledTime;
 use crate::analysis::tables::framework::Framework;
 use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::timeline::phases::Phase;
+use crate::analysis::timeline::waste::{Blame, Waste};
 use crate::text;
 
 pub const RULE: Rule = Rule {
@@ -14,7 +16,6 @@ pub const RULE: Rule = Rule {
     check: Check::Worker(check),
 };
 
-const ADVICE: &str = "Save less often, or write the files on another thread while the steps go on.";
 const PYTORCH_ADVICE: &str = "Save less often, or write the files while the steps go on, as \
                               torch.distributed.checkpoint.async_save does.";
 
@@ -35,13 +36,27 @@ fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
         text::count(times.len() as f64, "checkpoint", "checkpoints"),
         100.0 * share
     );
-    let line = facts
-        .works()
-        .find_map(|work| tables.stacks.line_that_enters(work.stack, Meaning::Checkpoint));
+    let stalls = facts.waste.breakdown(facts.phase, Waste::HostStall);
+    let sampled = stalls.map(|stalls| stalls.largest_first(Blame::sampled_stack)).unwrap_or_default();
+    let mut stacks = sampled.iter().map(|&(stack, _)| stack).chain(facts.works().map(|work| work.stack));
+    let line = stacks.find_map(|stack| tables.stacks.line_that_enters(stack, Meaning::Checkpoint));
     let source = line.map(|line| tables.stacks.source(line).clone());
-    let evidence = format!("The host leaves its steps to save them{}.", at_line(source.as_ref()));
-    let advice = if tables.framework == Framework::PyTorch { PYTORCH_ADVICE } else { ADVICE };
+    let evidence = paragraph([
+        format!("The host leaves its steps to save them{}.", at_line(source.as_ref())),
+        stalls.map(|breakdown| stall_sentences(SampledTime { tables, breakdown })).unwrap_or_default(),
+    ]);
+    let advice = if tables.framework == Framework::PyTorch { PYTORCH_ADVICE } else { CHECKPOINT_ADVICE };
     Some(Finding { evidence, source, ..facts.finding(RULE.kind, summary, advice, idle, longest) })
+}
+
+/// Returns what the samples show of the host's own code in the checkpoints, if there are any.
+fn stall_sentences(sampled: SampledTime<'_>) -> String {
+    let lines = sampled.line_sentences(|share, place| format!("{share} of that is spent in {place}."));
+    if lines.is_empty() {
+        return lines;
+    }
+    let total = format!("The host's own code takes {}.", text::nanos(sampled.breakdown.total));
+    paragraph([total, lines, sampled.state_sentence()])
 }
 
 #[cfg(test)]

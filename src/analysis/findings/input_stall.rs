@@ -1,6 +1,6 @@
 //! The GPU waits while the host waits for the next batch of input.
 //!
-//! Only a loader's own range, function or thread shows that. An upload after a stall does not,
+//! Only a loader's own range, function, stack or thread shows that. An upload after a stall does not,
 //! since almost any stall is followed by one.
 
 use super::common::facts::{DATA_LOADER_ADVICE, WasteWords};
@@ -13,7 +13,7 @@ use crate::analysis::timeline::waste::Waste;
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
-    meaning: "The host was in the range or the function of a data loader, or slept until a \
+    meaning: "The host was in the range, the function or the stack of a data loader, or slept until a \
               DataLoader's thread woke it.",
     check: Check::Waste(&WORDS, check),
 };
@@ -26,8 +26,14 @@ const WORDS: WasteWords = WasteWords {
 };
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
-    let mut finding =
-        Finding { source: wasted.function_line(), ..wasted.finding([wasted.suspect_sentence()]) };
+    let sampled = wasted.sampled();
+    let evidence = [
+        wasted.suspect_sentence(),
+        sampled.line_sentences(|share, place| format!("{share} of it is spent in {place}.")),
+        sampled.state_sentence(),
+    ];
+    let source = sampled.source().or_else(|| wasted.function_line());
+    let mut finding = Finding { source, ..wasted.finding(evidence) };
     if let Suspect::Thread(_) = wasted.suspect {
         let (cost, thread) = (wasted.cost_in_words(), wasted.in_words(wasted.suspect));
         finding.summary = format!("The GPU waits {cost} for {thread}.");

@@ -20,6 +20,10 @@ macro_rules! rules {
 rules! {
     input_stall,
     host_stall,
+    garbage_collection,
+    gil,
+    compilation,
+    cpu_starved,
     launch_bound,
     synchronization,
     pageable_copy,

@@ -7,6 +7,7 @@ use super::common::finding::{Finding, paragraph, part_of_step, rank_name, share_
 use super::common::late_rank;
 use super::common::rule::{Check, Rule};
 use crate::analysis::ranks::step_breakdown::{TimeSink, TimeUse};
+use crate::analysis::timeline::waste::Waste;
 use crate::text;
 
 pub const RULE: Rule = Rule {
@@ -19,7 +20,7 @@ pub const RULE: Rule = Rule {
 fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
     let Some(rotation) = facts.rotation else { return };
     let sink = rotation.cause.as_ref().map(|(sink, _)| sink);
-    let mut cause = late_rank::cause_in_words(sink).to_owned();
+    let mut cause = late_rank::cause_in_words(sink);
     if let Some(range) = sink.and_then(|sink| sink.suspect.range.as_ref()) {
         cause += &format!(", in {range}");
     }
@@ -66,8 +67,7 @@ fn cause_sentence(sink: &TimeSink, share: f64) -> String {
 }
 
 fn advice(sink: Option<&TimeSink>, facts: &JobFacts<'_>) -> &'static str {
-    let range = sink.and_then(|sink| sink.suspect.range.as_deref());
-    if range.is_some_and(|range| range.ends_with("Python GC")) {
+    if sink.is_some_and(|sink| sink.time_use == TimeUse::Waste(Waste::GarbageCollection)) {
         "Collect garbage in the same step on all ranks: call `gc.disable()`, and `gc.collect()` \
          every so many steps."
     } else if sink.is_some_and(|sink| sink.time_use == TimeUse::Compute) {

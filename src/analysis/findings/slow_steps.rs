@@ -1,7 +1,8 @@
 //! A few steps take much longer than the others of their kind.
 //!
 //! The other findings leave rare slow steps out of their means, so this one gives their cost. It
-//! also says which kind of waste they had more of, in the words of that waste's own finding.
+//! also says which kind of waste they had more of, in the words of that waste's own finding. A few
+//! kinds, such as a garbage collection, tell of their slow steps themselves and are left out here.
 
 use super::common::facts::{MIN_SHARE, WorkerFacts};
 use super::common::finding::{Finding, paragraph};
@@ -37,14 +38,19 @@ fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
     let extra_waste = |step, waste: Waste| {
         facts.waste.in_slow_step(step, waste).saturating_sub(usual_waste[waste as usize])
     };
+    let is_told_elsewhere = |waste| {
+        waste == Waste::Tracer || facts.in_phase(Phase::SlowSteps).is_worth_telling(waste)
+    };
+    let wastes = Vec::from_iter(Waste::ALL.into_iter().filter(|&waste| !is_told_elsewhere(waste)));
     let cost_of = |&step: &usize| {
-        let wasted = saturating_sum(Waste::ALL.into_iter().map(|waste| extra_waste(step, waste)));
+        let sum = |wastes: &[Waste]| saturating_sum(wastes.iter().map(|&waste| extra_waste(step, waste)));
+        let wasted = sum(&Waste::ALL);
         let excess = steps.duration(step).saturating_sub(steps.median);
         // The other findings count slow steps that recur, so their waste is not told twice. A
         // server's steps have as much work as it has requests, so for them only waste counts.
         let in_work = if steps.is_serving { 0 } else { excess.saturating_sub(wasted) };
         let is_rare = steps.all[step].phase == Phase::SlowSteps;
-        let in_waste = if is_rare { wasted - extra_waste(step, Waste::Tracer) } else { 0 };
+        let in_waste = if is_rare { sum(&wastes) } else { 0 };
         excess.min(in_work + in_waste)
     };
     let worst = slow.iter().copied().max_by_key(cost_of)?;
@@ -66,8 +72,7 @@ fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
     let mut finding = facts.finding(RULE.kind, summary, ADVICE, cost, steps.all[worst].time);
     finding.cost_ns = cost / alike.len() as Nanos;
 
-    let wastes = Waste::ALL.into_iter().filter(|&waste| waste != Waste::Tracer);
-    let (extra, waste) = wastes.map(|waste| (extra_waste(worst, waste), waste)).max()?;
+    let (extra, waste) = wastes.iter().map(|&waste| (extra_waste(worst, waste), waste)).max()?;
     let mut cause = format!("In step {worst}, the GPU has more work, or runs it more slowly.");
     if extra >= cost_of(&worst) / 3
         && steps.all[worst].phase == Phase::SlowSteps
@@ -85,7 +90,8 @@ fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
     if loads > 0 && module_loads(facts, steps.typical()) == 0 {
         let modules = text::count(loads as f64, "module", "modules");
         loading = format!("That step loads {modules}, where a usual one loads none.");
-        if matches!(waste, Waste::HostStall | Waste::ModuleLoad) {
+        // A stall whose line is known has better advice than this.
+        if waste == Waste::ModuleLoad || waste == Waste::HostStall && finding.source.is_none() {
             finding.advice = COMPILING_ADVICE;
         }
     }
@@ -115,9 +121,9 @@ mod tests {
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
         1 of 10 steps takes 16.0 ms, where the median is 1.0 ms. That adds 15.0 ms.
-        In step 5, the GPU waits 15.0 ms more while the host launches nothing. What the host does then was not recorded.
+        In step 5, the GPU waits 15.0 ms more while the host launches nothing. Which code the host runs then was not recorded.
         The worst instance lasts 16.0 ms.
-        Put NVTX or ROCTx ranges around the code there, and record again. `record --system` shows whether the thread ran or slept.
+        Record with `gpufetto record`, which samples Python's stacks by default. Other code needs NVTX or ROCTx ranges around it.
         ");
     }
 }

@@ -100,7 +100,7 @@ impl Straggler {
         }
     }
 
-    pub fn cause_in_words(&self) -> &'static str {
+    pub fn cause_in_words(&self) -> String {
         late_rank::cause_in_words(self.sink())
     }
 

@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::statistics::{add_saturating, quantile};
-use crate::analysis::tables::call_tree::{LineId, SourceLine, StackId};
+use crate::analysis::tables::call_tree::{LineId, SourceLine};
 use crate::analysis::tables::index::Interner;
-use crate::analysis::tables::rows::Tables;
+use crate::analysis::tables::rows::{Tables, WorkRow};
 use crate::analysis::timeline::suspect::{Suspect, SuspectName};
 use crate::analysis::timeline::view::View;
-use crate::analysis::timeline::waste::{Blame, Waste, WasteTotals};
+use crate::analysis::timeline::waste::{Blame, HostActivity, Waste, WasteTotals};
 use crate::analysis::timeline::worker::Worker;
 use crate::trace::activity::{Interval, Nanos};
 
@@ -44,9 +44,11 @@ pub enum TimeUse {
 pub struct TimeSink {
     pub time_use: TimeUse,
     pub suspect: SuspectName,
-    /// This is true for time in which the host made no call. Such time has no line of its own.
-    pub is_host_code: bool,
-    /// For a stall, this is the line of the first call after it.
+    /// This is what the samples of a stall show the host to be doing.
+    pub activity: Option<HostActivity>,
+    /// This is false for time in which the host made no call and was not sampled.
+    pub has_own_line: bool,
+    /// For a stall with no line of its own, this is the line of the first call after it.
     pub source: Option<SourceLine>,
     /// For a stall, this is the line of the last call before it.
     pub after: Option<SourceLine>,
@@ -62,25 +64,70 @@ pub struct Excess {
     pub in_sink: Nanos,
 }
 
-/// A [`TimeSink`] by its indexes in the tables. The lines are `source` and `after`.
-type SinkKey = (TimeUse, Suspect, [Option<LineId>; 2]);
+/// A [`TimeSink`] by its indexes in the tables.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct SinkKey {
+    time_use: TimeUse,
+    suspect: Suspect,
+    /// These are `source` and `after`.
+    lines: [Option<LineId>; 2],
+    activity: Option<HostActivity>,
+    has_own_line: bool,
+}
+
+impl SinkKey {
+    fn of_blame(blame: &Blame, tables: &Tables) -> Self {
+        let activity = blame.sample.and_then(|sample| sample.activity);
+        Self {
+            time_use: TimeUse::Waste(blame.waste),
+            suspect: blame.suspect,
+            lines: [blame.stack, blame.stack_before].map(|stack| tables.stacks.telling_line(stack)),
+            activity: if blame.waste == Waste::HostStall { activity } else { None },
+            has_own_line: blame.sampled_stack().is_some()
+                || matches!(blame.suspect, Suspect::Call { .. } | Suspect::Work { .. }),
+        }
+    }
+
+    fn of_kernel(kernel: &WorkRow, tables: &Tables) -> Self {
+        Self {
+            time_use: TimeUse::Compute,
+            suspect: Suspect::of_work(kernel),
+            lines: [tables.stacks.telling_line(kernel.stack), None],
+            activity: None,
+            has_own_line: true,
+        }
+    }
+}
 
 impl TimeSink {
-    fn named((time_use, suspect, lines): SinkKey, tables: &Tables, names: &ShortNames) -> Self {
+    fn named(key: SinkKey, tables: &Tables, names: &ShortNames) -> Self {
+        let SinkKey { time_use, suspect, lines, activity, has_own_line } = key;
         let [source, after] = lines.map(|line| Some(tables.stacks.source(line?).clone()));
-        let is_host_code = !matches!(suspect, Suspect::Call { .. } | Suspect::Work { .. });
-        Self { time_use, suspect: suspect.name(tables, names), is_host_code, source, after }
+        Self {
+            time_use,
+            suspect: suspect.name(tables, names),
+            activity,
+            has_own_line,
+            source,
+            after,
+        }
     }
 
     /// Returns the sink that stands for all kernels together.
     fn all_compute() -> Self {
-        let suspect = SuspectName::default();
-        Self { time_use: TimeUse::Compute, suspect, is_host_code: false, source: None, after: None }
+        Self {
+            time_use: TimeUse::Compute,
+            suspect: SuspectName::default(),
+            activity: None,
+            has_own_line: true,
+            source: None,
+            after: None,
+        }
     }
 
-    /// Returns the line of the call or the work that takes the time.
+    /// Returns the line of the call, the work or the sampled code that takes the time.
     pub fn own_line(&self) -> Option<&SourceLine> {
-        if self.is_host_code { None } else { self.source.as_ref() }
+        if self.has_own_line { self.source.as_ref() } else { None }
     }
 }
 
@@ -95,9 +142,9 @@ impl StepBreakdown {
         times.sort_by_key(|&(key, time)| (Reverse(time), key));
 
         let (tables, mut breakdown) = (view.tables, Self::default());
-        for (key @ (time_use, ..), time) in times {
+        for (key, time) in times {
             let time = time / worker.steps.steady().len() as Nanos;
-            add_saturating(breakdown.by_use.entry(time_use).or_default(), time);
+            add_saturating(breakdown.by_use.entry(key.time_use).or_default(), time);
             if breakdown.by_sink.len() < MAX_TIME_SINKS {
                 let sink = TimeSink::named(key, tables, names);
                 add_saturating(breakdown.by_sink.entry(sink).or_default(), time);
@@ -113,9 +160,7 @@ impl StepBreakdown {
         stalls.sort_by_key(|(time, ..)| Reverse(time.duration()));
         let mut keys = Interner::<SinkKey>::default();
         for &(time, blame) in stalls.into_iter().take(MAX_STALLS) {
-            let lines =
-                [blame.stack, blame.stack_before].map(|stack| tables.stacks.telling_line(stack));
-            let (sink, _) = keys.insert_full((TimeUse::Waste(blame.waste), blame.suspect, lines));
+            let (sink, _) = keys.insert_full(SinkKey::of_blame(&blame, tables));
             if sink < MAX_TIME_SINKS {
                 self.stalls.push((time, sink));
             }
@@ -163,17 +208,14 @@ fn time_by_sink(
 ) -> FxHashMap<SinkKey, Nanos> {
     let tables = view.tables;
     let mut times = FxHashMap::default();
-    let mut add_time = |time_use, suspect, stacks: [StackId; 2], time| {
-        let lines = stacks.map(|stack| tables.stacks.telling_line(stack));
-        add_saturating(times.entry((time_use, suspect, lines)).or_default(), time);
-    };
-    for (&Blame { waste, suspect, stack, stack_before }, &time) in &waste.time_by_activity {
-        add_time(TimeUse::Waste(waste), suspect, [stack, stack_before], time);
+    let mut add_time = |key, time| add_saturating(times.entry(key).or_default(), time);
+    for (blame, &time) in &waste.time_by_activity {
+        add_time(SinkKey::of_blame(blame, tables), time);
     }
     for work in view.works_in_scope(worker.list) {
         if tables.is_kernel(work) && !tables.type_of(work).is_communication {
             let time = work.time.intersection(worker.steps.steady_span()).duration();
-            add_time(TimeUse::Compute, Suspect::of_work(work), [work.stack, StackId::ROOT], time);
+            add_time(SinkKey::of_kernel(work, tables), time);
         }
     }
     times

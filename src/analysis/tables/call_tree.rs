@@ -248,6 +248,10 @@ impl CallTree {
         self.umbrella = lines.find(|&(_, count)| count * 10 > total * 9).map(|(line, _)| line);
     }
 
+    pub fn is_umbrella(&self, line: LineId) -> bool {
+        self.umbrella == Some(line)
+    }
+
     /// Returns the line that tells `stack` from the others. That is the user's line, unless it is
     /// the umbrella, which they all share.
     pub fn telling_line(&self, stack: StackId) -> Option<LineId> {

@@ -33,6 +33,9 @@ pub enum Meaning {
     WaitingForResult,
     GarbageCollection,
     Compilation,
+    /// Python imports a module.
+    Import,
+    FileRead,
     /// The program is inside the `forward` of a model.
     Model,
     /// A model looks its tokens up, which it does once in a pass.
@@ -41,7 +44,7 @@ pub enum Meaning {
 
 /// A set of meanings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Meanings(u16);
+pub struct Meanings(u32);
 
 /// The names of functions and of ranges, as [`letters_of`] gives them. A `*` stands for any text.
 const NAMES: &[(Meaning, &[&str])] = &[
@@ -90,7 +93,8 @@ const RANGE_NAMES: &[(Meaning, &[&str])] = &[
     (Meaning::Compilation, &["xlacompile*", "*dynamotimed"]),
 ];
 /// These functions of frameworks are known by a part of their file's path, and by their names. With
-/// no name, all the functions of the file have the meaning.
+/// no name, all the functions of the file have the meaning, except for `__call__`, with which a
+/// compiler runs what it has made.
 const FUNCTIONS: &[(Meaning, &str, Option<&str>)] = &[
     (Meaning::Evaluation, "/loops/evaluation_loop.py", Some("run")),
     (Meaning::Checkpoint, "orbax/checkpoint/", Some("save")),
@@ -98,10 +102,34 @@ const FUNCTIONS: &[(Meaning, &str, Option<&str>)] = &[
     (Meaning::Checkpoint, "torch/serialization.py", Some("save")),
     (Meaning::Loading, "torch/utils/data/dataloader.py", None),
     (Meaning::DataLoader, "torch/utils/data/dataloader.py", None),
+    (Meaning::Compilation, "cupy/cuda/compiler.py", None),
     (Meaning::Compilation, "jax/_src/compiler.py", None),
+    (Meaning::Compilation, "jax/_src/interpreters/mlir.py", Some("lower_jaxpr_to_module")),
+    (Meaning::Compilation, "jax/_src/interpreters/partial_eval.py", Some("trace_to_jaxpr_dynamic")),
+    (Meaning::Compilation, "numba/core/compiler.py", None),
     (Meaning::Compilation, "torch/_dynamo/convert_frame.py", None),
+    (Meaning::Compilation, "torch/_inductor/async_compile.py", None),
     (Meaning::Compilation, "torch/_inductor/codecache.py", None),
+    (Meaning::Compilation, "torch/_inductor/compile_fx.py", Some("bw_compiler")),
+    (Meaning::Compilation, "torch/_inductor/compile_fx.py", Some("compile_fx_inner")),
+    (Meaning::Compilation, "runtime/triton_heuristics.py", Some("autotune_to_one_config")),
+    (Meaning::Compilation, "runtime/triton_heuristics.py", Some("precompile")),
+    (Meaning::Compilation, "torch/utils/cpp_extension.py", Some("_jit_compile")),
     (Meaning::Compilation, "triton/compiler/compiler.py", Some("compile")),
+    (Meaning::Compilation, "triton/runtime/autotuner.py", Some("_bench")),
+    (Meaning::Compilation, "triton/runtime/build.py", None),
+    (Meaning::Import, "<frozen importlib._bootstrap>", Some("_find_and_load")),
+    (Meaning::FileRead, "/gzip.py", Some("read")),
+    (Meaning::FileRead, "/json/__init__.py", Some("load")),
+    (Meaning::FileRead, "/pathlib", Some("read_bytes")),
+    (Meaning::FileRead, "/pathlib", Some("read_text")),
+    (Meaning::FileRead, "PIL/ImageFile.py", Some("load")),
+    (Meaning::FileRead, "npyio", Some("load")),
+    (Meaning::FileRead, "npyio", Some("loadtxt")),
+    (Meaning::FileRead, "pandas/io/parquet.py", Some("read_parquet")),
+    (Meaning::FileRead, "pandas/io/parsers/readers.py", Some("read_csv")),
+    (Meaning::FileRead, "safetensors/", Some("load_file")),
+    (Meaning::FileRead, "torch/serialization.py", Some("load")),
     (Meaning::WaitingForResult, "api.py", Some("block_until_ready")),
     (Meaning::Serving, "sglang/srt/", None),
     (Meaning::Serving, "tensorrt_llm/", None),
@@ -147,7 +175,9 @@ impl Meanings {
         let function = function.rsplit('.').next().unwrap_or(function);
         let mut meanings = Self::default();
         for &(meaning, part_of_path, name) in FUNCTIONS {
-            if file.contains(part_of_path) && name.is_none_or(|name| name == function) {
+            if file.contains(part_of_path)
+                && name.map_or(function != "__call__", |name| name == function)
+            {
                 meanings |= meaning.into();
             }
         }
@@ -163,6 +193,10 @@ impl Meanings {
         named.fold(Self::default(), |meanings, &(meaning, _)| meanings | meaning.into())
     }
 
+    pub fn without(self, others: Self) -> Self {
+        Self(self.0 & !others.0)
+    }
+
     #[inline]
     pub fn has(self, meaning: Meaning) -> bool {
         self.0 & Self::from(meaning).0 != 0
@@ -176,7 +210,7 @@ fn letters_of(name: &str) -> String {
 
 impl From<Meaning> for Meanings {
     fn from(meaning: Meaning) -> Self {
-        Self(1 << meaning as u16)
+        Self(1 << meaning as u32)
     }
 }
 
@@ -206,7 +240,7 @@ mod tests {
         assert!(of("train.py", "validate").has(Meaning::Evaluation));
         for (file, function) in [
             ("model.py", "checkpoint"),
-            ("torch/serialization.py", "load"),
+            ("torch/_inductor/codecache.py", "CompiledFxGraph.__call__"),
             ("torch/nn/modules/module.py", "Module.eval"),
             ("/usr/lib/python3.12/json/decoder.py", "JSONDecoder.decode"),
         ] {

@@ -3,9 +3,10 @@
 //! The hard part is a host that launches late. That time goes to the first of these that has it:
 //!
 //! 1. What the trace shows holding the host up just then: see [`HostTime`].
-//! 2. For a stall, the range or function that the host was in: see [`StallPlaces`].
+//! 2. For a stall, the range or function that the host was in: see [`StallPlaces`]. Its samples
+//!    add the line, and may show a compiler or a loader.
 //! 3. An earlier blocking call, if the lead that it took would have hidden it: see [`LostLead`].
-//! 4. The host's own code, which was not recorded, or the pace of its launches.
+//! 4. The host's own code, as far as it was sampled, or the pace of its launches.
 
 use std::mem;
 
@@ -185,8 +186,8 @@ impl<'a, 'v> Attributor<'a, 'v> {
         let waker = sleep.filter(|&(slept, _)| slept >= MIN_STALL.max(late.duration() / 2));
         let waker = waker.map(|(_, thread)| Suspect::Thread(thread));
         let (queued, mut explained) = (parts.len(), Vec::new());
+        let launcher = next_launch.map(|launch| launch.thread);
         for time in self.late_parts.drain(..) {
-            let launcher = next_launch.map(|launch| launch.thread);
             self.host_time.split(time, launcher, |time, blame| match blame {
                 Some(blame) => explained.push((time, blame)),
                 None => parts.push(time),
@@ -206,13 +207,14 @@ impl<'a, 'v> Attributor<'a, 'v> {
             blame.stack = next_launch.map_or(blame.stack, |launch| launch.stack);
             parts.iter().for_each(|&part| self.attribute_behind_lead(part, blame));
         } else {
-            self.attribute_stall(late, parts, waker);
+            self.attribute_stall(late, launcher, parts, waker);
         }
     }
 
     fn attribute_stall(
         &mut self,
         stall: Interval,
+        launcher: Option<u32>,
         parts: &mut Vec<Interval>,
         waker: Option<Suspect>,
     ) {
@@ -229,7 +231,9 @@ impl<'a, 'v> Attributor<'a, 'v> {
                     parts.push(part);
                     continue;
                 }
-                self.attribute_despite_lead(covered, blame);
+                for (part, blame) in self.sampled_parts(&[covered], launcher, blame) {
+                    self.attribute_despite_lead(part, blame);
+                }
                 let around = [
                     Interval::new(part.start, covered.start),
                     Interval::new(covered.end, part.end),
@@ -243,13 +247,28 @@ impl<'a, 'v> Attributor<'a, 'v> {
         let steps = &self.worker.steps;
         let would_be_hidden =
             rest <= self.lead.remaining() && steps.were_found() && !steps.is_serving;
-        for &part in &*parts {
-            if would_be_hidden {
-                self.attribute_behind_lead(part, place.unnamed);
+        for (part, blame) in self.sampled_parts(parts, launcher, place.unnamed) {
+            if would_be_hidden && blame.waste == Waste::HostStall {
+                self.attribute_behind_lead(part, blame);
             } else {
-                self.attribute_despite_lead(part, place.unnamed);
+                self.attribute_despite_lead(part, blame);
             }
         }
+    }
+
+    /// Cuts the parts of a stall where their samples change.
+    fn sampled_parts(
+        &self,
+        parts: &[Interval],
+        launcher: Option<u32>,
+        blame: Blame,
+    ) -> Vec<(Interval, Blame)> {
+        let mut sampled = Vec::new();
+        for &part in parts {
+            let keep = |part, blame| sampled.push((part, blame));
+            self.host_time.code.split_by_code(part, launcher, blame, keep);
+        }
+        sampled
     }
 
     /// Blames the call that took the host's lead for as much of `time` as that lead would have

@@ -1,6 +1,7 @@
-//! The times in which the trace says outright what kept the host from launching: the tracer, a slow
-//! call into the driver, or a data loader.
+//! The times in which the trace says outright what kept the host from launching: the tracer, an
+//! obstacle such as the GIL, a slow call into the driver, or a data loader.
 
+use super::host_code::HostCode;
 use super::suspect::Suspect;
 use super::waste::{Blame, Waste};
 use crate::analysis::interval_map::IntervalMap;
@@ -19,9 +20,10 @@ const UNTRACED_GRAPH_LAUNCH: Nanos = 10_000;
 const MAX_TRACING_OF_A_GRAPH: Nanos = 300_000;
 const MAX_TRACING_OF_A_NODE: Nanos = 3_000;
 
-/// Each map counts only where the ones before it have nothing.
+/// Each of the first four counts only where the ones before it have nothing.
 pub struct HostTime<'a> {
     overheads: IntervalMap<Blame>,
+    pub code: HostCode<'a>,
     /// The second part is the call's thread, if the call matters only to that thread's launches.
     calls: IntervalMap<(Blame, Option<u32>)>,
     loaders: IntervalMap<Suspect>,
@@ -56,6 +58,7 @@ impl<'a> HostTime<'a> {
         }
         Self {
             overheads: overheads(tables, process),
+            code: HostCode::new(tables, process),
             calls: IntervalMap::new(calls),
             loaders: loaders(tables, process),
             blocking_calls,
@@ -75,15 +78,31 @@ impl<'a> HostTime<'a> {
             if overhead.is_some() {
                 return visit(time, overhead);
             }
-            self.calls.split(time, |time, call| match call {
-                Some((blame, None)) => visit(time, Some(blame)),
-                Some((blame, thread)) if thread == launcher && time.duration() >= MIN_SLOW_CALL => {
-                    visit(time, Some(blame));
-                }
-                _ => self.loaders.split(time, |time, loader| {
-                    visit(time, loader.map(|loader| Blame::on_host(Waste::InputStall, loader)));
-                }),
+            self.code.split_by_obstacle(time, launcher, |time, obstacle| match obstacle {
+                Some(_) => visit(time, obstacle),
+                None => self.split_by_call_or_loader(time, launcher, &mut visit),
             });
+        });
+    }
+
+    #[inline]
+    fn split_by_call_or_loader(
+        &self,
+        time: Interval,
+        launcher: Option<u32>,
+        visit: &mut impl FnMut(Interval, Option<Blame>),
+    ) {
+        self.calls.split(time, |time, call| match call {
+            Some((blame, None)) => visit(time, Some(blame)),
+            Some((blame, thread)) if thread == launcher && time.duration() >= MIN_SLOW_CALL => {
+                visit(time, Some(blame));
+            }
+            _ => self.loaders.split(time, |time, loader| {
+                let Some(loader) = loader else { return visit(time, None) };
+                let blame = Blame::on_host(Waste::InputStall, loader);
+                self.code
+                    .split_by_code(time, launcher, blame, |time, blame| visit(time, Some(blame)));
+            }),
         });
     }
 }
@@ -115,6 +134,7 @@ fn overheads(tables: &Tables, process: &ProcessRow) -> IntervalMap<Blame> {
             },
             stack: call.map_or(StackId::ROOT, |call| call.stack),
             stack_before: StackId::ROOT,
+            sample: None,
         };
         (overhead.time, blame)
     }))

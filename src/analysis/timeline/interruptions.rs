@@ -59,31 +59,48 @@ fn from_ranges_and_functions(tables: &Tables, process: &ProcessRow) -> Vec<(Inte
         .collect()
 }
 
-/// A stack says where the host was only at its call. So a phase is taken to last from the call
-/// before its first to the call after its last, or to the next range if that comes sooner.
+/// A stack says where the host was only during its call or its sample. So a phase is taken to last
+/// from the stack before its first to the stack after its last, or to the next range if that comes
+/// sooner.
 fn from_stacks(tables: &Tables, process: &ProcessRow) -> Vec<(Interval, Phase)> {
     let mut found: Vec<(Interval, Phase)> = Vec::new();
     let (mut current, mut last_end) = (None, None);
-    for call in &process.calls {
-        if call.stack == StackId::ROOT || !tables.thread_of(call).launches_kernels {
-            continue;
-        }
-        let phase = phase_of(tables.stacks.meanings(call.stack));
-        let mut start = last_end.unwrap_or(call.time.start);
+    for (seen, stack) in stacks_in_order(tables, process) {
+        let phase = phase_of(tables.stacks.meanings(stack));
+        let mut start = last_end.unwrap_or(seen.start);
         if let (Some(_), Some((time, _))) = (current, found.last_mut()) {
             let later = process.ranges.partition_point(|range| range.time.start < time.end);
             let next_range = process.ranges.get(later).map_or(Nanos::MAX, |row| row.time.start);
-            start = call.time.start.min(next_range).max(time.end);
-            time.end = if phase == current { call.time.end.max(time.end) } else { start };
+            start = seen.start.min(next_range).max(time.end);
+            time.end = if phase == current { seen.end.max(time.end) } else { start };
         }
         if let Some(phase) = phase
             && Some(phase) != current
         {
-            found.push((Interval::new(start.min(call.time.start), call.time.end), phase));
+            found.push((Interval::new(start.min(seen.start), seen.end), phase));
         }
-        (current, last_end) = (phase, Some(call.time.end));
+        (current, last_end) = (phase, Some(seen.end));
     }
     found
+}
+
+/// Returns the stacks of the launching threads' calls and samples, by their starts.
+fn stacks_in_order(
+    tables: &Tables,
+    process: &ProcessRow,
+) -> impl Iterator<Item = (Interval, StackId)> {
+    let mut calls = process.calls.iter().map(|row| (row.time, row.thread, row.stack)).peekable();
+    let mut samples =
+        process.samples.iter().map(|row| (row.time, row.thread, row.stack)).peekable();
+    let merged = std::iter::from_fn(move || {
+        let next_call = calls.peek().map_or(Nanos::MAX, |(time, ..)| time.start);
+        samples.next_if(|(time, ..)| time.start < next_call).or_else(|| calls.next())
+    });
+    merged
+        .filter(|&(_, thread, stack)| {
+            stack != StackId::ROOT && tables.threads[thread as usize].launches_kernels
+        })
+        .map(|(time, _, stack)| (time, stack))
 }
 
 /// Most servers have no range for the time in which they have no request. What shows is a long

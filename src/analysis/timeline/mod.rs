@@ -5,6 +5,7 @@
 pub mod attribution;
 pub mod counters;
 pub mod critical_path;
+mod host_code;
 mod host_time;
 pub mod idle;
 mod interruptions;

@@ -90,19 +90,17 @@ impl<'a> SampledHost<'a> {
         chosen.split(time, visit);
     }
 
-    /// Calls `visit` with each part of `time` for which `thread` has a sample.
-    pub fn for_each_of_thread(
+    /// Calls `visit` with each part of `time` in order, and with the sample that `thread` has of it.
+    pub fn split_thread(
         &self,
-        thread: u32,
+        thread: Option<u32>,
         time: Interval,
-        mut visit: impl FnMut(Interval, &'a SampleRow),
+        mut visit: impl FnMut(Interval, Option<&'a SampleRow>),
     ) {
-        let Some(samples) = self.by_thread.get(&thread) else { return };
-        samples.split(time, |part, sample| {
-            if let Some(sample) = sample {
-                visit(part, sample);
-            }
-        });
+        match thread.and_then(|thread| self.by_thread.get(&thread)) {
+            Some(samples) => samples.split(time, visit),
+            None => visit(time, None),
+        }
     }
 
     /// Returns `None` for the sample of a thread that has no part in the launch.

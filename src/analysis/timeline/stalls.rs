@@ -81,11 +81,10 @@ impl<'a> StallPlaces<'a> {
     /// `stall` ends where the launch of the next kernel returned.
     pub fn of(&self, stall: Interval) -> StallPlace {
         let (since_last_kernel, stacks) = self.calls_before(stall);
-        let blame = |suspect| Blame {
-            waste: Waste::HostStall,
-            suspect,
+        let blame = |suspect: Suspect| Blame {
             stack_before: stacks[0],
             stack: stacks[1],
+            ..Blame::on_host(Waste::of_stall(suspect.own_meanings(self.tables)), suspect)
         };
         // A span that is much longer than the stall says where it was, but not what it was.
         let longest = since_last_kernel.saturating_mul(2);

@@ -4,7 +4,7 @@ use crate::analysis::short_names::ShortNames;
 use crate::analysis::tables::call_tree::SourceLine;
 use crate::analysis::tables::meanings::{Meaning, Meanings};
 use crate::analysis::tables::range_tree::RangeNode;
-use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables, WorkRow};
+use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables, ThreadRow, WorkRow};
 use crate::text;
 use crate::trace::activity::{Interval, ThreadId};
 
@@ -21,6 +21,10 @@ pub enum Suspect {
     Range(RangeNode),
     /// The host was in this function of Python or of the operating system.
     Function(u32),
+    /// Samples show what the host did. It did so in this range, or in none.
+    Sampled(RangeNode),
+    /// This thread of the tables held the GIL for which the launching thread waited.
+    GilHolder(u32),
     /// The trace does not say what the host did. It did so in this range, or in none.
     Unrecorded(RangeNode),
     /// The tracing library reported this overhead, perhaps from within a call.
@@ -94,6 +98,11 @@ impl Suspect {
                 let role = if is_data_loader { " (the DataLoader)" } else { "" };
                 (Some(format!("the thread {name}{role}")), RangeNode::ROOT)
             }
+            Self::GilHolder(thread) => {
+                let ThreadRow { id, name, .. } = &tables.threads[thread as usize];
+                let name = name.as_ref().map(|name| format!(" ({})", text::name(name)));
+                (Some(format!("the thread {}{}", id.0, name.unwrap_or_default())), RangeNode::ROOT)
+            }
             Self::Function(function) => {
                 let (name, function) = tables
                     .functions
@@ -112,7 +121,7 @@ impl Suspect {
             Self::Work { work_type, range } => {
                 (Some(names.get(&tables.work_types[work_type as usize].name)), range)
             }
-            Self::Range(range) | Self::Unrecorded(range) => (None, range),
+            Self::Range(range) | Self::Sampled(range) | Self::Unrecorded(range) => (None, range),
         };
         let path = tables.ranges.path(range);
         let range = if path.is_empty() { None } else { Some(text::range_path(&path)) };

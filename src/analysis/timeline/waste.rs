@@ -3,6 +3,7 @@
 //! Time is wasted if the worker's GPU computed nothing in it. An idle cause says what the GPU was
 //! waiting for, while a kind of waste says what a user would have to change.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
@@ -11,8 +12,9 @@ use super::phases::Phase;
 use super::steps::Steps;
 use super::suspect::Suspect;
 use crate::analysis::tables::call_tree::StackId;
+use crate::analysis::tables::meanings::{Meaning, Meanings};
 use crate::analysis::tables::rows::{CallRow, WorkRow};
-use crate::trace::activity::{Interval, MILLISECOND, Nanos};
+use crate::trace::activity::{Interval, MILLISECOND, Nanos, ThreadState};
 
 /// A host that is later than this has stalled, and was not merely preparing its next launch.
 pub const MIN_STALL: Nanos = MILLISECOND;
@@ -37,6 +39,10 @@ macro_rules! kinds_of_waste {
 kinds_of_waste! {
     InputStall = "input_stall",
     HostStall = "host_stall",
+    GarbageCollection = "garbage_collection",
+    Gil = "gil",
+    Compilation = "compilation",
+    CpuStarved = "cpu_starved",
     LaunchBound = "launch_bound",
     Synchronization = "synchronization",
     PageableCopy = "pageable_copy",
@@ -52,20 +58,81 @@ kinds_of_waste! {
     Tracer = "tracer",
 }
 
+impl Waste {
+    /// Returns the kind of a stall that lies in code with these meanings.
+    pub fn of_stall(meanings: Meanings) -> Self {
+        if meanings.has(Meaning::GarbageCollection) {
+            Self::GarbageCollection
+        } else if meanings.has(Meaning::Compilation) {
+            Self::Compilation
+        } else if meanings.has(Meaning::Loading) {
+            Self::InputStall
+        } else {
+            Self::HostStall
+        }
+    }
+
+    /// Returns whether this waste mostly comes in a few slow steps, and is a cause in itself. Its
+    /// own finding then tells of those steps, in place of `slow_steps`.
+    pub fn explains_slow_steps(self) -> bool {
+        matches!(self, Self::GarbageCollection | Self::Gil | Self::Compilation | Self::CpuStarved)
+    }
+}
+
 /// What some wasted time is blamed on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Blame {
     pub waste: Waste,
     pub suspect: Suspect,
-    /// This is the suspect's stack. Host code has none, so it gets that of the call after it.
+    /// This is the suspect's stack. Host code that was not sampled has none, so it gets that of the
+    /// call after it.
     pub stack: StackId,
     /// For a stall, this is the stack of the last call before it.
     pub stack_before: StackId,
+    pub sample: Option<SampleEvidence>,
+}
+
+/// What a sample of the host says about some wasted time.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SampleEvidence {
+    /// This is true if the blame's stack is the one that ran during the waste.
+    pub has_stack: bool,
+    pub activity: Option<HostActivity>,
+    pub state: Option<ThreadState>,
+    /// This is an index into the tables' names of system calls.
+    pub system_call: Option<u32>,
+    pub is_throttled: bool,
+}
+
+/// Something that programs commonly do in a stall, and that their stacks give away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum HostActivity {
+    SavingCheckpoint,
+    Importing,
+    ReadingFiles,
+    Evaluating,
+}
+
+impl HostActivity {
+    /// Returns words that can follow "the host is".
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::SavingCheckpoint => "saving a checkpoint",
+            Self::Importing => "importing modules",
+            Self::ReadingFiles => "reading files",
+            Self::Evaluating => "evaluating",
+        }
+    }
 }
 
 impl Blame {
     pub fn on_host(waste: Waste, suspect: Suspect) -> Self {
-        Self { waste, suspect, stack: StackId::ROOT, stack_before: StackId::ROOT }
+        Self { waste, suspect, stack: StackId::ROOT, stack_before: StackId::ROOT, sample: None }
+    }
+
+    /// Returns the stack that ran during the waste, if a sample shows it.
+    pub fn sampled_stack(&self) -> Option<StackId> {
+        if self.sample?.has_stack { Some(self.stack) } else { None }
     }
 
     pub fn on_call(waste: Waste, call: &CallRow) -> Self {
@@ -83,6 +150,38 @@ pub struct WasteBreakdown {
     pub total: Nanos,
     pub by_blame: FxHashMap<Blame, Nanos>,
     pub longest: Interval,
+    /// This is the latest instance, which the next part may continue.
+    latest: Interval,
+}
+
+impl WasteBreakdown {
+    /// Adds the waste up by the key that `key_of` gives each blame, if it gives one.
+    pub fn largest_first<K: Ord + Copy>(
+        &self,
+        key_of: impl Fn(&Blame) -> Option<K>,
+    ) -> Vec<(K, Nanos)> {
+        let mut sums = BTreeMap::<K, Nanos>::new();
+        for (blame, &time) in &self.by_blame {
+            if let Some(key) = key_of(blame) {
+                *sums.entry(key).or_default() += time;
+            }
+        }
+        let mut sums = Vec::from_iter(sums);
+        sums.sort_by_key(|&(_, time)| Reverse(time));
+        sums
+    }
+
+    #[inline]
+    fn add(&mut self, part: Interval, blame: Blame) {
+        self.total += part.duration();
+        *self.by_blame.entry(blame).or_default() += part.duration();
+        // Samples cut one instance into many parts.
+        let goes_on = blame.sample.is_some() && part.start == self.latest.end;
+        self.latest = if goes_on { self.latest.union(part) } else { part };
+        if self.latest.duration() > self.longest.duration() {
+            self.longest = self.latest;
+        }
+    }
 }
 
 /// All the wasted time of one phase.
@@ -154,13 +253,8 @@ impl WasteTotals {
             if let Some(step) = step.filter(|&step| steps.all[step].is_slow) {
                 self.by_slow_step.entry(step).or_default()[blame.waste as usize] += part.duration();
             }
-            let breakdown =
-                &mut self.by_phase.entry(phase).or_default().breakdowns[blame.waste as usize];
-            breakdown.total += part.duration();
-            *breakdown.by_blame.entry(blame).or_default() += part.duration();
-            if part.duration() > breakdown.longest.duration() {
-                breakdown.longest = part;
-            }
+            self.by_phase.entry(phase).or_default().breakdowns[blame.waste as usize]
+                .add(part, blame);
         });
         if time.intersection(self.watched).duration() > 0 {
             self.watched_parts.push((time, blame.waste));

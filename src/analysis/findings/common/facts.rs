@@ -36,6 +36,10 @@ pub const START_UP_ADVICE: &str = "This may be start-up, which is paid once. Rec
 pub const DATA_LOADER_ADVICE: &str =
     "Give the DataLoader more workers, or make its samples cheaper to load.";
 
+/// This is the advice on checkpoints, for any framework.
+pub const CHECKPOINT_ADVICE: &str =
+    "Save less often, or write the files on another thread while the steps go on.";
+
 /// All that is known about one process on one GPU, with one of its phases singled out.
 #[derive(Clone, Copy)]
 pub struct WorkerFacts<'a, 'v> {
@@ -129,7 +133,8 @@ impl<'v> WorkerFacts<'_, 'v> {
     }
 
     /// Returns whether the phase has enough of `waste` for a finding. Start-up happens once, a server
-    /// with no request has nothing to do, and checkpoints and slow steps have findings of their own.
+    /// with no request has nothing to do, and checkpoints and most slow steps have findings of their
+    /// own.
     pub fn is_worth_telling(&self, waste: Waste) -> bool {
         use Phase::*;
         let cost = self.waste.total(self.phase, waste);
@@ -143,6 +148,7 @@ impl<'v> WorkerFacts<'_, 'v> {
                     cost as f64 >= MIN_SHARE * self.phase_time() as f64
                 }
                 Steps(_) | Work | Evaluation => share >= MIN_SHARE,
+                SlowSteps if waste.explains_slow_steps() => share >= MIN_SHARE,
                 BeforeSteps | AfterSteps => share >= MIN_SHARE_OUTSIDE_STEPS,
                 StartUp | SlowSteps | Checkpoints | WaitingForRequests | BetweenRequests => false,
             }
@@ -183,6 +189,10 @@ impl<'v> WorkerFacts<'_, 'v> {
         let kind = match self.phase {
             Phase::Steps(kind) => kind,
             Phase::Work => return format!("{cost_in_step} of {step}"),
+            Phase::SlowSteps => {
+                let slow = text::count(count as f64, "slow step", "slow steps");
+                return format!("{} in {slow}", text::nanos(cost));
+            }
             Phase::BeforeSteps | Phase::AfterSteps => {
                 return format!(
                     "{cost_in_step} of the {step} {}",

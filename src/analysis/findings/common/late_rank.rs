@@ -11,13 +11,26 @@ pub fn insert_before_effects(finding: Finding, findings: &mut Vec<Finding>) {
     findings.insert(position.unwrap_or(findings.len()), finding);
 }
 
-pub fn cause_in_words(sink: Option<&TimeSink>) -> &'static str {
-    let Some(sink) = sink else { return "its own trace does not say why" };
+pub fn cause_in_words(sink: Option<&TimeSink>) -> String {
+    match sink {
+        None => "its own trace does not say why".to_owned(),
+        Some(TimeSink { activity: Some(activity), .. }) => {
+            format!("it was {}", activity.in_words())
+        }
+        Some(sink) => time_use_in_words(sink).to_owned(),
+    }
+}
+
+fn time_use_in_words(sink: &TimeSink) -> &'static str {
     let TimeUse::Waste(waste) = sink.time_use else { return "its GPU was still computing" };
     match waste {
         Waste::InputStall if sink.suspect.is_data_loader => "it was waiting for its DataLoader",
         Waste::InputStall => "it was waiting for its input",
         Waste::HostStall => "it was in host code",
+        Waste::GarbageCollection => "it was collecting garbage",
+        Waste::Gil => "it was waiting for the GIL",
+        Waste::Compilation => "it was compiling",
+        Waste::CpuStarved => "it was waiting for a CPU",
         Waste::LaunchBound | Waste::Synchronization => "its host was slower to launch",
         Waste::PageableCopy | Waste::ExposedCopy => "it was copying",
         Waste::Allocation => "it was allocating or freeing memory",
@@ -59,10 +72,10 @@ pub fn place_in_words(sink: &TimeSink) -> String {
     suspect + &lines_in_words(sink)
 }
 
-/// Host code has no line of its own, so it is placed by the calls around it.
+/// Host code that was not sampled has no line of its own, so it is placed by the calls around it.
 pub fn lines_in_words(sink: &TimeSink) -> String {
     match (&sink.after, &sink.source) {
-        _ if !sink.is_host_code => at_line(sink.own_line()),
+        _ if sink.has_own_line => at_line(sink.own_line()),
         (Some(first), Some(second)) if first != second => {
             format!(" between {} and {}", first.in_words(), second.in_words())
         }

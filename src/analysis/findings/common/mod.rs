@@ -4,4 +4,5 @@ pub mod facts;
 pub mod finding;
 pub mod late_rank;
 pub mod rule;
+pub mod sampled_time;
 pub mod wasted_time;

@@ -1,17 +1,15 @@
 //! One kind of waste in one phase of one worker, and the sentences that the findings about waste
 //! are made of.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
 use super::facts::{WasteWords, WorkerFacts};
 use super::finding::{Finding, paragraph};
+use super::sampled_time::SampledTime;
 use crate::analysis::tables::call_tree::{LineId, SourceLine, StackId};
 use crate::analysis::tables::framework::Framework;
 use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::tables::rows::{CallRow, Tables, UNKNOWN_BYTES};
 use crate::analysis::timeline::suspect::Suspect;
-use crate::analysis::timeline::waste::{Blame, Waste, WasteBreakdown};
+use crate::analysis::timeline::waste::{Waste, WasteBreakdown};
 use crate::text;
 use crate::trace::activity::{CodeOwner, Nanos};
 
@@ -32,13 +30,13 @@ impl<'a, 'v> WastedTime<'a, 'v> {
     /// Returns `None` if the phase of `facts` has none of this waste.
     pub fn of(facts: &'a WorkerFacts<'a, 'v>, words: &'static WasteWords) -> Option<Self> {
         let breakdown = facts.waste.breakdown(facts.phase, words.waste)?;
-        let mut suspects = largest_first(breakdown, |blame| Some(blame.suspect));
+        let mut suspects = breakdown.largest_first(|blame| Some(blame.suspect));
         // One function that is called from many ranges is better told as one suspect.
         if suspects.first()?.1 < breakdown.total / 3 {
-            suspects = largest_first(breakdown, |blame| Some(blame.suspect.anywhere()));
+            suspects = breakdown.largest_first(|blame| Some(blame.suspect.anywhere()));
         }
         let suspect = suspects.first()?.0;
-        let lines = largest_first(breakdown, |blame| {
+        let lines = breakdown.largest_first(|blame| {
             if [blame.suspect, blame.suspect.anywhere()].contains(&suspect) {
                 Some(facts.view.tables.stacks.telling_line(blame.stack))
             } else {
@@ -59,6 +57,10 @@ impl<'a, 'v> WastedTime<'a, 'v> {
 
     pub fn tables(&self) -> &'v Tables {
         self.facts.view.tables
+    }
+
+    pub fn sampled(&self) -> SampledTime<'_> {
+        SampledTime { tables: self.tables(), breakdown: self.breakdown }
     }
 
     pub fn framework(&self) -> Framework {
@@ -119,9 +121,13 @@ impl<'a, 'v> WastedTime<'a, 'v> {
                 Suspect::Function(_) if self.words.waste == Waste::Synchronization => {
                     Some(format!("{share} of it follows a wait {words}."))
                 }
-                Suspect::Range(_) | Suspect::Function(_) | Suspect::Unrecorded(_) => {
+                Suspect::Range(_)
+                | Suspect::Function(_)
+                | Suspect::Sampled(_)
+                | Suspect::Unrecorded(_) => {
                     Some(format!("For {share} of it, the host is {words}."))
                 }
+                Suspect::GilHolder(_) => Some(format!("For {share} of it, {words} holds the GIL.")),
                 Suspect::Thread(_) => Some(format!(
                     "For {share} of it, the launching thread slept until {words} woke it."
                 )),
@@ -158,7 +164,7 @@ impl<'a, 'v> WastedTime<'a, 'v> {
     pub fn sentence_on_line(&self, words: impl Fn(String, String) -> String) -> String {
         let Some((line, time)) = self.blamed_line() else { return String::new() };
         let tree = &self.tables().stacks;
-        let inner_lines = largest_first(self.breakdown, |blame| {
+        let inner_lines = self.breakdown.largest_first(|blame| {
             let inner = tree.get(blame.stack).filter(|row| row.user_line == line)?.inner_line;
             inner.filter(|&inner| tree.owner(inner) == CodeOwner::Library)
         });
@@ -172,7 +178,7 @@ impl<'a, 'v> WastedTime<'a, 'v> {
     /// Returns a sentence on the two calls between which most of the stalls that have no name lie.
     pub fn surroundings_sentence(&self) -> String {
         let tree = &self.tables().stacks;
-        let places = largest_first(self.breakdown, |blame| {
+        let places = self.breakdown.largest_first(|blame| {
             let Suspect::Unrecorded(_) = blame.suspect else { return None };
             tree.parting_lines([blame.stack_before, blame.stack])
         });
@@ -189,13 +195,14 @@ impl<'a, 'v> WastedTime<'a, 'v> {
         }
     }
 
-    /// Returns whether most of the time has this meaning, by its suspects or by the calls on both
-    /// sides of it.
+    /// Returns whether most of the time has this meaning, by its suspects, by its samples or by the
+    /// calls on both sides of it.
     pub fn mostly_means(&self, meaning: Meaning) -> bool {
         let tables = self.tables();
         let has_it = |stack: StackId| tables.stacks.meanings(stack).has(meaning);
         let times = self.breakdown.by_blame.iter().filter(|(blame, _)| {
             blame.suspect.own_meanings(tables).has(meaning)
+                || blame.sampled_stack().is_some_and(has_it)
                 || (has_it(blame.stack) && has_it(blame.stack_before))
         });
         times.map(|(_, time)| time).sum::<Nanos>() > self.total() / 2
@@ -227,24 +234,9 @@ impl<'a, 'v> WastedTime<'a, 'v> {
     }
 
     fn blamed_line(&self) -> Option<(LineId, Nanos)> {
-        largest_first(self.breakdown, |blame| self.tables().stacks.telling_line(blame.stack))
+        self.breakdown
+            .largest_first(|blame| self.tables().stacks.telling_line(blame.stack))
             .first()
             .copied()
     }
-}
-
-/// Adds the waste up by the key that `key_of` gives each blame, if it gives one.
-fn largest_first<K: Ord + Copy>(
-    breakdown: &WasteBreakdown,
-    key_of: impl Fn(&Blame) -> Option<K>,
-) -> Vec<(K, Nanos)> {
-    let mut sums = BTreeMap::<K, Nanos>::new();
-    for (blame, &time) in &breakdown.by_blame {
-        if let Some(key) = key_of(blame) {
-            *sums.entry(key).or_default() += time;
-        }
-    }
-    let mut sums = Vec::from_iter(sums);
-    sums.sort_by_key(|&(_, time)| Reverse(time));
-    sums
 }

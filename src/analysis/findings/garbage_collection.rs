@@ -1,0 +1,58 @@
+//! The GPU waits while Python's garbage collector goes through the program's objects.
+//!
+//! The `source` is the line whose allocation set the collection off. The length of a collection
+//! depends on all the objects that are alive, and not on that line.
+
+use super::common::facts::WasteWords;
+use super::common::finding::Finding;
+use super::common::rule::{Check, Rule};
+use super::common::wasted_time::WastedTime;
+use crate::analysis::timeline::waste::Waste;
+use crate::text;
+
+pub const RULE: Rule = Rule {
+    kind: WORDS.waste.name(),
+    meaning: "Python's garbage collector ran on the launching thread, or on the thread whose GIL \
+              it waited for.",
+    check: Check::Waste(&WORDS, check),
+};
+
+const WORDS: WasteWords = WasteWords {
+    waste: Waste::GarbageCollection,
+    reason: "for Python's garbage collector",
+    advice: "Call `gc.freeze()` after start-up, or keep fewer objects alive.",
+};
+
+fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
+    let sampled = wasted.sampled();
+    let evidence = [
+        format!("The longest pause keeps the GPU idle for {}.", text::nanos(wasted.longest())),
+        wasted.suspect_sentence(),
+        sampled.line_sentences(|share, place| format!("{share} of it is set off by {place}.")),
+    ];
+    Some(Finding { source: sampled.source(), ..wasted.finding(evidence) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::test_job::{TestJob, describe_finding};
+    use crate::trace::activity::SampleStatus;
+
+    #[test]
+    fn one_collection_in_a_slow_step_is_named() {
+        let jobs = [TestJob::with_steps(0, |job| {
+            if job.step == 5 {
+                let status = SampleStatus { is_collecting: true, ..TestJob::running() };
+                job.sampled(&[("train.py", 9, "remember")], status, 20_000);
+            }
+            job.launch("gemm", 1000);
+        })];
+        insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
+        The GPU waits 15.0 ms in 1 slow step for Python's garbage collector.
+        The longest pause keeps the GPU idle for 15.0 ms. 100.0% of it is set off by train.py:9 (remember).
+        The worst instance lasts 15.0 ms.
+        Call `gc.freeze()` after start-up, or keep fewer objects alive.
+        ");
+    }
+}
