@@ -22,6 +22,9 @@ pub struct SampleRow {
     /// This is an index into the tables' threads.
     pub gil_holder: Option<u32>,
     pub is_throttled: bool,
+    /// This is true for a part of a traced call. Its times are exact, but its lines are only those
+    /// at which its functions begin.
+    pub is_traced_call: bool,
 }
 
 /// Turns the long Python calls that another profiler has traced into samples with exact times.
@@ -80,6 +83,7 @@ impl OpenCalls {
             obstacle: None,
             gil_holder: None,
             is_throttled: false,
+            is_traced_call: true,
         });
         // A profiler's rounding can make a call outlast its caller.
         row.time = row.time.intersection(call.time);

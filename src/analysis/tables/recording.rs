@@ -184,6 +184,7 @@ impl RecordingState {
             obstacle: status.obstacle(),
             gil_holder: status.gil_holder.map(|holder| self.thread_row(holder, shared)),
             is_throttled: status.is_throttled,
+            is_traced_call: false,
         };
         shared.tables.processes[self.process].samples.push(row);
     }

@@ -114,6 +114,11 @@ impl<'a> HostCode<'a> {
     }
 
     fn with_sample(&self, mut blame: Blame, sample: &SampleRow) -> Blame {
+        // A traced call that could explain the stall is its suspect already. Any other is much
+        // longer than the stall, and has no line that ran.
+        if sample.is_traced_call && matches!(blame.suspect, Suspect::Unrecorded(_)) {
+            return blame;
+        }
         blame.sample = Some(self.evidence(sample, sample.stack));
         if sample.stack == StackId::ROOT {
             return blame;

@@ -130,8 +130,7 @@ fn stretch_to_next_call(samples: &mut [(Interval, &SampleRow)], process: &Proces
     for index in 0..samples.len() {
         let next_sample = samples.get(index + 1).map_or(Nanos::MAX, |(time, _)| time.start);
         let (time, sample) = &mut samples[index];
-        // A sample with no state is a part of a traced call, whose times are exact.
-        if next_sample <= time.end || sample.state.is_none() {
+        if next_sample <= time.end || sample.is_traced_call {
             continue;
         }
         let later = process.calls.partition_point(|call| call.time.start < time.end);
