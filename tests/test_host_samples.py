@@ -169,8 +169,9 @@ def test_host_samples_off_starts_no_thread(lab):
 def test_with_stacks_off_samples_hold_nothing_of_the_source(lab):
     trace = lab.record("def stall(): time.sleep(0.1)\n" + STEPS, "--set", "stacks=off")
     assert samples(trace, "state = 'sleeping'") and not samples(trace, "gil_holder NOTNULL")
-    written = b"".join(packet.SerializeToString() for packet in packets(lab.output.read_bytes()))
-    assert b"program0.py" not in written and not trace.slices("stall")
+    interned = [packet.interned_data for packet in packets(lab.output.read_bytes())]
+    assert not any(data.source_paths or data.function_names for data in interned)
+    assert not trace.slices("stall")
 
 
 def test_a_dormant_job_is_sampled_only_during_a_session(lab):
