@@ -101,9 +101,17 @@ impl Callsites {
         if self.known.len() == Self::CAPACITY {
             self.known.clear();
         }
-        let key = (caller.map_or(0, |caller| Arc::as_ptr(caller).addr()), frame.clone());
         let make = || Callsite::new(caller.cloned(), frame.clone());
-        self.known.entry(key).or_insert_with(make).clone()
+        self.known.entry(Self::key(caller, frame)).or_insert_with(make).clone()
+    }
+
+    /// Returns `caller` with `frame` inside it, if the cache has that stack.
+    pub fn get(&self, caller: Option<&Stack>, frame: &Frame) -> Option<&Stack> {
+        self.known.get(&Self::key(caller, frame))
+    }
+
+    fn key(caller: Option<&Stack>, frame: &Frame) -> (usize, Frame) {
+        (caller.map_or(0, |caller| Arc::as_ptr(caller).addr()), frame.clone())
     }
 }
 

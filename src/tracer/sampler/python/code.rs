@@ -13,14 +13,14 @@ use rustc_hash::FxHashMap;
 use super::line_table::LineTable;
 use super::memory::{Fields, WORD, copy_of, span};
 use crate::os::memory_copier::MemoryCopier;
-use crate::trace::activity::{Frame, Name, name_from_bytes};
+use crate::trace::activity::{Frame, Name, NameCache};
 use crate::tracer::annotate::python::Interpreter;
 use crate::tracer::annotate::python::layout::{self, BytecodePosition, PythonLayout};
 use crate::tracer::annotate::python::string::{self, Characters, StringForm};
 
 /// The cache is emptied when it holds this many bytes.
 const CACHE_BUDGET: usize = 4 << 20;
-/// No more of a name is read. This is more than [`name_from_bytes`] keeps.
+/// No more of a name is read. This is more than a [`Name`] keeps.
 const MAX_CHARACTERS: usize = 17 << 10;
 /// No more of a line table is read, so the later instructions of such a function have no line.
 const MAX_LINE_TABLE: usize = 1 << 20;
@@ -60,6 +60,7 @@ struct Contents {
 pub struct CodeCache {
     by_address: FxHashMap<usize, Rc<Code>>,
     size: usize,
+    names: NameCache,
 }
 
 impl CodeCache {
@@ -73,7 +74,7 @@ impl CodeCache {
         if let Some(code) = self.by_address.get(&address) {
             return Some(code.clone());
         }
-        let code = Rc::new(Code::read(address, python, copier)?);
+        let code = Rc::new(Code::read(address, python, &mut self.names, copier)?);
         if self.size > CACHE_BUDGET {
             *self = Self::default();
         }
@@ -90,13 +91,18 @@ impl CodeCache {
 }
 
 impl Code {
-    fn read(address: usize, python: &Interpreter, copier: &mut MemoryCopier) -> Option<Self> {
+    fn read(
+        address: usize,
+        python: &Interpreter,
+        names: &mut NameCache,
+        copier: &mut MemoryCopier,
+    ) -> Option<Self> {
         let layout = python.layout;
         let header = copy_of(span(address, CodeHeader::size(layout)), copier)?;
         let header = CodeHeader::parse(Fields(&header), python)?;
         let mut contents = Contents::default();
-        let file = contents.read_string(header.file, layout, copier)?;
-        let name = contents.read_string(header.name, layout, copier)?;
+        let file = names.get(contents.read_string(header.file, layout, copier)?.as_bytes());
+        let name = names.get(contents.read_string(header.name, layout, copier)?.as_bytes());
         let table = contents.read_bytes(header.line_table, copier)?;
         let lines = LineTable::decode(layout.line_format, table, header.first_line);
         if header.version != 0 {
@@ -133,8 +139,11 @@ impl Code {
     }
 
     pub fn frame_at(&self, offset: i32) -> Frame {
-        let line = self.lines.line_at(offset);
-        Frame { file: self.file.clone(), function: self.name.clone(), line }
+        Frame { file: self.file.clone(), function: self.name.clone(), line: self.line_at(offset) }
+    }
+
+    pub fn line_at(&self, offset: i32) -> u32 {
+        self.lines.line_at(offset)
     }
 
     fn size(&self) -> usize {
@@ -189,7 +198,7 @@ impl Contents {
         address: usize,
         layout: &PythonLayout,
         copier: &mut MemoryCopier,
-    ) -> Option<Name> {
+    ) -> Option<String> {
         // The evidence leaves out the reference count and the type, which come before the length.
         let header = span(address, layout::STRING_STATE + 1);
         let header = Fields(self.read(header.start + layout::LENGTH..header.end, copier)?);
@@ -202,7 +211,7 @@ impl Contents {
             }
         };
         let characters = self.read(span(start, len), copier)?;
-        Some(name_from_bytes(string::decode(characters, form.width).as_bytes()))
+        Some(string::decode(characters, form.width))
     }
 
     fn read_bytes(&mut self, address: usize, copier: &mut MemoryCopier) -> Option<&[u8]> {

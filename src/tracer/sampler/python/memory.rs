@@ -49,6 +49,9 @@ pub fn copy_of(range: Range<usize>, copier: &mut MemoryCopier) -> Option<Vec<u8>
 }
 
 /// Ranges that are copied together. They are sorted, and neighbours are merged.
+///
+/// Each range consists of whole words. Otherwise a word could straddle two pages of the copy, and
+/// the kernel would read its halves at different times.
 #[derive(Default)]
 pub struct CopyPlan {
     /// Each range, with the offset at which it starts in the copy.
@@ -60,6 +63,7 @@ impl CopyPlan {
         wanted.sort_unstable_by_key(|range| range.start);
         let mut plan = Self { ranges: Vec::with_capacity(wanted.len()) };
         for range in wanted {
+            let range = range.start / WORD * WORD..range.end.next_multiple_of(WORD);
             match plan.ranges.last_mut() {
                 Some((last, _)) if range.start <= last.end + MAX_GAP => {
                     last.end = last.end.max(range.end);
@@ -145,11 +149,11 @@ mod tests {
     #[test]
     fn a_plan_merges_neighbours_and_finds_only_what_it_covers() {
         let plan = CopyPlan::covering(vec![5000..5010, 1100..1108, 1000..1050, 1010..1020]);
-        assert_eq!(Vec::from_iter(plan.ranges()), [1000..1108, 5000..5010]);
-        assert_eq!(plan.size(), 118);
+        assert_eq!(Vec::from_iter(plan.ranges()), [1000..1112, 5000..5016]);
+        assert_eq!(plan.size(), 128);
         assert_eq!(plan.locate(&(1100..1108)), Some(100..108));
-        assert_eq!(plan.locate(&(5002..5004)), Some(110..112));
-        for outside in [990..1001, 1100..1109, 3000..3008, 5008..5016, span(usize::MAX, 8)] {
+        assert_eq!(plan.locate(&(5002..5004)), Some(114..116));
+        for outside in [990..1001, 1100..1113, 3000..3008, 5008..5020, span(usize::MAX, 8)] {
             assert_eq!(plan.locate(&outside), None);
         }
     }

@@ -9,6 +9,7 @@ mod code;
 mod frames;
 mod line_table;
 mod memory;
+mod passes;
 mod stack_reader;
 mod threads;
 
