@@ -242,3 +242,15 @@ fn python_calls_in_a_kineto_file_stand_in_for_samples() {
     assert_eq!(report["idle_stacks"][0]["state"], json!(null));
     assert_eq!(lab.report("out.pftrace")["idle_stacks"], report["idle_stacks"]);
 }
+
+#[test]
+fn the_python_thread_of_an_xla_file_counts_although_it_launches_nothing() {
+    let job = training(10, |job, _| job.python("$train.py:12 tokenize", |job| job.host(4998)));
+    let mut events = kineto::events(&job.to_json());
+    for event in events.iter_mut().filter(|event| event["cat"] == "python_function") {
+        event["tid"] = json!(3_832_713);
+    }
+    let lab = Lab::new();
+    lab.write("job.json", kineto::plain_file(events));
+    assert_eq!(sampled(&lab.report("job.json")), json!([["tokenize", null, 50_000]]));
+}

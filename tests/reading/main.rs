@@ -26,6 +26,7 @@ mod lines;
 mod many_ranks;
 mod merged_files;
 mod nsys;
+mod nsys_samples;
 mod output_files;
 mod pairing;
 mod phases;

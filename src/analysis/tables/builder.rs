@@ -1,13 +1,13 @@
 //! Fills the tables from the recordings that a reader hands on.
 
 use super::framework::Framework;
-use super::host_samples::sample_python_calls;
 use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
 use super::native_frames::name_addresses;
 use super::open_ranges::{RangeStart, SHORTEST_KEPT};
+use super::python_samples::sample_python_calls;
 use super::recording::{RecordingState, SharedTables};
-use super::rows::{CollectiveRecord, ProcessRow, Tables, ThreadRow};
+use super::rows::{CollectiveRecord, ProcessRow, Tables};
 use super::schedule::SchedulerLog;
 use super::windows::Windows;
 use crate::analysis::scope::Scope;
@@ -55,17 +55,12 @@ impl<'a> TableBuilder<'a> {
                 extent.widen(&mut tables.extent);
             }
         }
+        sample_python_calls(&mut tables);
         for (process, intervals) in tables.processes.iter_mut().zip(recorded) {
             process.windows = Windows::new(intervals);
             process.ranges.sort_by_key(|range| (range.time.start, range.node));
             process.function_calls.sort_by_key(|call| call.time.start);
             process.overheads.sort_by_key(|overhead| overhead.time.start);
-            process.samples.extend(sample_python_calls(
-                &process.function_calls,
-                &tables.functions,
-                |thread| can_delay_launches(&tables.threads[thread as usize]),
-                &mut tables.stacks,
-            ));
             process.samples.sort_by_key(|sample| sample.time.start);
         }
         put_windows_in_order(&mut tables);
@@ -214,10 +209,6 @@ fn add_slice(slice: &Slice, recording: &mut RecordingState, shared: &mut SharedT
         let row = FunctionCallRow { time, function, thread };
         shared.tables.processes[process].function_calls.push(row);
     }
-}
-
-fn can_delay_launches(thread: &ThreadRow) -> bool {
-    thread.launches_kernels || thread.is_main || thread.is_autograd
 }
 
 /// Sorts the calls and the collectives of each process whose windows were read out of order.

@@ -6,7 +6,10 @@ use serde::Serialize;
 
 use super::meanings::{Meaning, Meanings};
 use crate::text;
-use crate::trace::activity::{ByAddress, Callsite, CodeAddress, CodeOwner, Frame, Name, Stack};
+use crate::trace::activity::native_owner::plain_function_name;
+use crate::trace::activity::{
+    ByAddress, Callsite, CodeAddress, CodeOwner, Frame, Module, Name, Stack,
+};
 
 const MAX_CACHED_ADDRESSES: usize = 64 << 10;
 
@@ -91,11 +94,6 @@ impl CallTree {
         }
         self.by_address.insert(stack, id);
         id
-    }
-
-    /// Returns the stack that has a line of Python inside `caller`.
-    pub(super) fn child(&mut self, caller: StackId, source: SourceLine) -> StackId {
-        self.child_with(caller, source, None, LineFacts::of)
     }
 
     /// Returns the stack that has `source` inside `caller`. `facts` is called if the line is new.
@@ -304,10 +302,25 @@ impl CallTree {
 }
 
 impl LineFacts {
-    /// Returns the facts of a line of Python.
-    fn of(SourceLine { file, function, .. }: &SourceLine) -> Self {
-        let (owner, meanings) = (CodeOwner::of(file), Meanings::of_function(file, function));
+    /// Returns the facts of a line of Python, or of a native frame that another profiler has named.
+    /// Such a frame has its module's path and no line.
+    fn of(source: &SourceLine) -> Self {
+        let SourceLine { file, function, line } = source.clone();
+        if line == 0 && file.starts_with('/') && !file.ends_with(".py") {
+            let module = Module { path: file.clone(), ..Module::default() };
+            return Self::of_native(&Frame { file, function, line }, &module);
+        }
+        let (owner, meanings) = (CodeOwner::of(&file), Meanings::of_function(&file, &function));
         Self { owner, meanings, is_native: false }
+    }
+
+    pub(super) fn of_native(frame: &Frame, module: &Module) -> Self {
+        let owner = CodeOwner::of_native(frame, module);
+        let meanings = match owner {
+            CodeOwner::Framework => Meanings::default(),
+            _ => Meanings::of_function(&frame.file, plain_function_name(&frame.function)),
+        };
+        Self { owner, meanings, is_native: true }
     }
 }
 

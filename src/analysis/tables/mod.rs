@@ -17,6 +17,7 @@ pub mod meanings;
 mod native_frames;
 mod open_ranges;
 pub mod operator_inputs;
+mod python_samples;
 pub mod range_names;
 pub mod range_tree;
 mod recording;

@@ -1,9 +1,8 @@
 //! Gives the addresses in a call tree their names, which a trace has only at its end.
 
 use super::call_tree::{CallTree, LineFacts, SourceLine, StackId};
-use super::meanings::Meanings;
-use crate::trace::activity::native_owner::{is_gpu_runtime, is_stub_of, plain_function_name};
-use crate::trace::activity::{CodeAddress, CodeOwner, Frame, MAX_FRAMES, Module, Symbols};
+use crate::trace::activity::native_owner::{is_gpu_runtime, is_stub_of};
+use crate::trace::activity::{CodeAddress, Frame, MAX_FRAMES, Module, Symbols};
 
 /// Once inlined functions have added this many stacks, further addresses get only the function that
 /// was not inlined. This bounds what a small file can make the tree take.
@@ -72,14 +71,7 @@ impl NamedStack {
             }
             return;
         }
-        let facts = |_: &SourceLine| {
-            let owner = CodeOwner::of_native(&frame, module);
-            let meanings = match owner {
-                CodeOwner::Framework => Meanings::default(),
-                _ => Meanings::of_function(&frame.file, plain_function_name(&frame.function)),
-            };
-            LineFacts { owner, meanings, is_native: true }
-        };
+        let facts = |_: &SourceLine| LineFacts::of_native(&frame, module);
         self.id = tree.child_with(self.id, frame.clone().into(), None, facts);
         self.depth += 1;
     }

@@ -43,7 +43,9 @@ pub fn idle_lines(job: &JobSums, gpus: &[IdleTotal], top: usize) -> Vec<IdleLine
     }
     let mut by_line = BTreeMap::<_, Vec<Part<'_>>>::new();
     for (key, &ns) in &job.sums.idle {
-        let line = job.stacks.telling_line(key.stack);
+        // Even a stack that has only frameworks in it says more than none.
+        let of_framework = || Some(job.stacks.get(key.stack)?.user_line);
+        let line = job.stacks.telling_line(key.stack).or_else(of_framework);
         by_line.entry((line, key.obstacle)).or_default().push((key, ns));
     }
     let mut longest = Vec::from_iter(by_line);

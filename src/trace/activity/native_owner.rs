@@ -11,7 +11,7 @@ const FRAMEWORK_MODULES: &str = "ld-linux libc. libc- libc++ libffi libgcc_s. li
                                  libcusparse libcutensor libnccl libnpp libnvidia- libnvinfer \
                                  libnvjpeg libnvshmem libMIOpen libhipblas librccl librocblas \
                                  librocfft libc10 libtorch libtensorflow libjax libxla xla_ \
-                                 pjrt_";
+                                 pjrt_ libcupti libToolsInjection ld-2. libdl. libdl- libm. libm-";
 /// These parts of a path mark the sources of compilers and toolkits, the files that nvcc makes,
 /// and the functions of our own API that a program inlines.
 const FRAMEWORK_SOURCES: &str = "/include/c++/ /rustc/ /rustlib/src/ /usr/include/ /usr/local/cuda \

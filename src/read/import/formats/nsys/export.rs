@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::rows::ExportRowReader;
+use super::sampling::Sampling;
 use super::schema::{CALLS, GRAPHS, LIBRARIES, NVTX, STRINGS, WORK, low_bits};
 use super::session::ProfiledSession;
 use crate::read::import::database::lookup::LookupTable;
@@ -22,12 +23,15 @@ const NVTX_TIMED: &str = "eventType IN (34, 59, 60, 65, 70, 71)";
 const EXPORT_AGAIN: &str = "make it anew with `nsys export --type sqlite`";
 const WHOLE_GRAPHS: &str = "each replay of a graph is one slice in it; `nsys profile \
                             --cuda-graph-trace=node` records their kernels";
+const NO_PYTHON_STACKS: &str = "its Python samples have no stacks; `nsys export --type sqlite \
+                                --include-json=true` keeps them";
 
 /// An export whose small tables have been read. Its events stay in the database until it is fed.
 struct NsightExport {
     database: Rc<Database>,
     strings: LookupTable,
     session: ProfiledSession,
+    sampling: Sampling,
     times: TraceTimes,
 }
 
@@ -62,6 +66,10 @@ pub fn read(database: &Rc<Database>) -> Result<ImportedFile, ReadError> {
     let base = session.start_time.filter(|&start| first_time < start / 2).unwrap_or(0);
     times.shift = TimeShift::keeping_positive(base, first_time);
 
+    let sampling = Sampling::read(database, whole.times.unwrap_or_default())?;
+    if sampling.lacks_python_stacks {
+        warnings.push(ReadWarning::Note(NO_PYTHON_STACKS.into()));
+    }
     for text in &session.warnings_of_loss {
         warnings.push(ReadWarning::MayBeIncomplete(format!("Nsight Systems says: {text:.200}")));
     }
@@ -69,7 +77,7 @@ pub fn read(database: &Rc<Database>) -> Result<ImportedFile, ReadError> {
         || database
             .has_long_text(&database.table(NVTX).select("text jsonText"), "text jsonText")?;
     Truncations { has_cut_text, ..Truncations::default() }.warn(&mut warnings);
-    let export = NsightExport { database: database.clone(), strings, session, times };
+    let export = NsightExport { database: database.clone(), strings, session, sampling, times };
     Ok(ImportedFile { traces: vec![Box::new(export)], warnings, ..ImportedFile::default() })
 }
 
@@ -91,7 +99,8 @@ impl ImportedTrace for NsightExport {
         numbers: &mut Numbers,
         receiver: &mut dyn RecordReceiver,
     ) -> Result<(), ReadError> {
-        let reader = ExportRowReader::new(&self.database, &self.session, self.strings)?;
+        let reader =
+            ExportRowReader::new(&self.database, &self.session, &self.sampling, self.strings)?;
         feed_tables(&self.database, &self.times, reader, options, numbers, receiver)
     }
 }

@@ -2,6 +2,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::samples::SampleReader;
+use super::sampling::Sampling;
 use super::schema::{CALLS, COPIES, FILLS, GRAPHS, KERNELS, LIBRARIES, NVTX, low_bits};
 use super::session::ProfiledSession;
 use crate::read::import::cache::BoundedCache;
@@ -15,8 +17,8 @@ use crate::read::import::database::tables::{Database, with_commas};
 use crate::read::import::process::ProcessDescription;
 use crate::trace::activity::{
     Api, Arg, Args, Call, Dependency, Device, DeviceId, Direction, EventId, Fact, GraphNames,
-    GraphNode, HostEvent, Kernel, LaunchConfig, Name, Place, RangeId, Role, Slice, StreamId, Work,
-    WorkKind, transfer,
+    GraphNode, HostEvent, Kernel, LaunchConfig, Name, Place, Role, Slice, StreamId, Work, WorkKind,
+    transfer,
 };
 
 /// Every query for work has these columns after those of the key.
@@ -27,8 +29,10 @@ const NVTX_PAYLOADS: &str = "uint64Value int64Value doubleValue uint32Value int3
 pub struct ExportRowReader<'a> {
     database: &'a Database,
     session: &'a ProfiledSession,
-    strings: LookupTable,
-    texts: TextReader<'a>,
+    sampling: &'a Sampling,
+    pub(super) samples: SampleReader<'a>,
+    pub(super) strings: LookupTable,
+    pub(super) texts: TextReader<'a>,
     /// These two are keyed by the ids of the names.
     call_names: BoundedCache<Option<i64>, Option<(Name, Role)>>,
     kernels: BoundedCache<([Option<i64>; 2], Option<LaunchConfig>), Kernel>,
@@ -36,12 +40,12 @@ pub struct ExportRowReader<'a> {
     transfer_names: FxHashMap<(WorkKind, [u16; 2]), Name>,
     graph_names: GraphNames,
     /// The keys of these three begin with the process.
-    domains: FxHashMap<(i64, i64), Name>,
+    pub(super) domains: FxHashMap<(i64, i64), Name>,
     operands: FxHashMap<(i64, u64), CallOperands>,
     seen_streams: FxHashSet<(i64, u64)>,
     /// This has the one context that each process has used, or `None` if it has used several.
     contexts: FxHashMap<i64, Option<u32>>,
-    numbered_ranges: u64,
+    pub(super) numbered_ranges: u64,
 }
 
 /// The stream, event and context that a call named. They come from another table than the call.
@@ -103,6 +107,9 @@ impl RowReader for ExportRowReader<'_> {
             let values = format!("coalesce(nameId, textId), '{category}'");
             queries.push(host(table, "NULL", "nameId textId", &values, Self::library_call));
         }
+        if let Some(sql) = self.sampling.cpu_query() {
+            queries.push(TableQuery { sql, order: RowOrder::ByTime, read: Self::cpu_sample });
+        }
         queries
     }
 
@@ -129,11 +136,14 @@ impl<'a> ExportRowReader<'a> {
     pub fn new(
         database: &'a Database,
         session: &'a ProfiledSession,
+        sampling: &'a Sampling,
         strings: LookupTable,
     ) -> rusqlite::Result<Self> {
         Ok(Self {
             database,
             session,
+            sampling,
+            samples: SampleReader::new(database, sampling, strings)?,
             strings,
             texts: TextReader::new(database)?,
             call_names: BoundedCache::default(),
@@ -196,57 +206,6 @@ impl<'a> ExportRowReader<'a> {
         let event = event.map(|id| EventId(u64::from(record.unwrap_or(0)) << 32 | u64::from(id)));
         self.operands
             .insert((key.process, key.correlation), CallOperands { stream, event, context });
-        Some(())
-    }
-
-    fn nvtx(
-        &mut self,
-        key: CommonColumns,
-        row: &mut Columns<'_>,
-        out: &mut RecordWriter<'_>,
-    ) -> Option<()> {
-        let thread = out.thread(self, low_bits(row.number()?));
-        let (kind, domain_id) = (row.number::<u32>()?, row.number().unwrap_or(0));
-        let (text, text_id, time) = (row.name(), row.number(), out.time(key.start?));
-        let name = text.or_else(|| self.texts.get(self.strings, text_id)).unwrap_or_default();
-        let args = ["payload", "category", "fields"].map(|name| Some(Arg::new(name, row.value()?)));
-        let args = Args::from(Vec::from_iter(args.into_iter().flatten()));
-        let domain = self.domains.get(&(key.process, domain_id)).cloned();
-        let id = match kind {
-            // These are marks.
-            34 | 65 => {
-                let place = Place::Thread(thread);
-                out.push_host_event(HostEvent::Mark { place, time, name, category: domain, args });
-                return Some(());
-            }
-            // This names a thread.
-            39 => {
-                out.push_fact(Fact::ThreadLabel(thread, name));
-                return Some(());
-            }
-            // This creates a domain.
-            75 => {
-                self.domains.insert((key.process, domain_id), name);
-                return Some(());
-            }
-            // These are ranges that were pushed and popped, and then those with a start and an end.
-            59 | 70 => RangeId::Nested { domain },
-            60 | 71 => {
-                self.numbered_ranges += 1;
-                RangeId::Numbered { domain, number: self.numbered_ranges }
-            }
-            // The other rows name categories, or destroy domains.
-            _ => return Some(()),
-        };
-        out.push_host_event(HostEvent::RangeBegin { thread, time, id: id.clone(), name, args });
-        if let Some(time) = out.interval(key) {
-            out.push_host_event(HostEvent::RangeEnd {
-                thread,
-                time: time.end,
-                id,
-                args: Args::default(),
-            });
-        }
         Some(())
     }
 

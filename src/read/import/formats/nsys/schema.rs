@@ -12,6 +12,10 @@ pub const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 pub const NVTX: &str = "NVTX_EVENTS";
 pub const WORK: [&str; 4] = [KERNELS, COPIES, FILLS, GRAPHS];
 
+/// These are the NVTX domains of `--python-sampling` and of `--trace=python-gil`.
+pub const PYTHON_SAMPLING: &str = "Python Periodic Sampling";
+pub const GIL_TRACE: &str = "GIL Trace";
+
 /// These tables have calls into other libraries, and into the profiler itself. Each is listed with
 /// the category that they get.
 pub const LIBRARIES: [(&str, &str); 8] = [
