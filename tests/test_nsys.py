@@ -69,3 +69,17 @@ def test_each_rank_with_its_own_nsys_shares_a_gpu_by_its_uuid(lab):
         SELECT p.name, gpu, count(launch_id) AS n FROM gpufetto_work JOIN process p USING (upid)
         GROUP BY 1, 2""") == [("scene (rank 0)", 0, 18), ("scene (rank 1)", 0, 18)]
     assert b"secret" not in lab.output.read_bytes()
+
+
+def test_cpu_samples_become_slices_under_their_thread(each):
+    launcher = 281487794504444
+    samples = f"""
+        CREATE TABLE COMPOSITE_EVENTS (id, start, threadState, globalTid);
+        CREATE TABLE SAMPLING_CALLCHAINS (id, symbol, module, stackDepth);
+        INSERT INTO StringIds VALUES (900, 'main'), (901, 'parse(int)'), (902, '/work/scene');
+        INSERT INTO COMPOSITE_EVENTS VALUES (1, 4e8, 1, {launcher}), (2, 402e6, 1, {launcher});
+        INSERT INTO SAMPLING_CALLCHAINS VALUES
+            (1, 901, 902, 0), (1, 900, 902, 1), (2, 901, 902, 0), (2, 900, 902, 1)"""
+    trace = convert(each, scene(each, samples))
+    rows = trace.tuples("SELECT name, dur FROM slice WHERE category = 'host_sample'")
+    assert rows == [("parse", 2 * MS)] * 2

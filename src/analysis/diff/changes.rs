@@ -1,8 +1,8 @@
 //! The kernels, copies, synchronizations, ranges, host code and causes of idle time that changed.
 //!
 //! A change is said once, at its cause. Kernels, copies and synchronizations are causes. A range or
-//! a line of the host's is listed only for the rest of its time, which no listed cause accounts for.
-//! A kind of idle time is listed for what those lines leave in turn.
+//! a line of the host's is listed only for the rest of its time, which no listed cause accounts
+//! for. A kind of idle time is listed for what those lines leave in turn.
 
 use std::cmp::Reverse;
 

@@ -1,4 +1,4 @@
-//! Pairs the lines and the obstacles that kept the GPU waiting in one trace with those of the other.
+//! Pairs the lines and the obstacles that kept the GPU waiting in the two traces.
 //!
 //! Such a line launches nothing by which it could be recognised once an edit has moved it. So
 //! within a function, it is first paired with a line that takes as long.
@@ -23,6 +23,7 @@ pub enum HostSubject<'a> {
 }
 
 type Line<'a> = (&'a SourceLine, &'a HostWait);
+type PairingRule<'r> = &'r dyn Fn(Line<'_>, Line<'_>) -> bool;
 type LinePair<'a> = [Option<Line<'a>>; 2];
 
 /// Returns all that either trace waited for, with its time in both.
@@ -57,7 +58,7 @@ fn pair_lines<'a>(mut unpaired: [Vec<Line<'a>>; 2], comparison: &Comparison) -> 
         let nothing = Samples::default();
         !is_same([one.1.samples, nothing]) && !is_same([nothing, other.1.samples])
     };
-    let rules: [&dyn Fn(Line<'_>, Line<'_>) -> bool; 4] = [
+    let rules: [PairingRule<'_>; 4] = [
         &|one, other| same_number(one, other) && same_time(one, other),
         &same_time,
         &|one, other| same_number(one, other) && both_matter(one, other),

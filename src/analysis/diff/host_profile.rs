@@ -80,7 +80,7 @@ impl HostProfile {
         for gap in spans.flat_map(|span| idle::gaps_in_span(view, worker.list, span)) {
             let launcher = gap.next.and_then(|next| Some(tables.launch_of(next)?.thread));
             explainer.explain(gap, |time, cause| match cause {
-                // Short gaps lie among short calls, which one trace may have kept and not the other.
+                // Short gaps lie among short calls, which perhaps only one trace has kept.
                 IdleCause::HostLate(_) if gap.time.duration() < MIN_STALL => add(time, None),
                 IdleCause::HostLate(_) => host.split(time, launcher, |part, sample| {
                     add(part, sample.and_then(|sample| HostPlace::of(sample, tables)));

@@ -202,8 +202,8 @@ impl Profile {
         }
     }
 
-    /// Returns the idle time that counts for a synchronization. A stall that is longer than the call
-    /// would have stopped the GPU without it too, and so is left to the host's samples.
+    /// Returns the idle time that counts for a synchronization. A stall that is longer than the
+    /// call would have stopped the GPU without it too, and so is left to the host's samples.
     fn idle_after(&self, sync: &Synchronization<'_>) -> Nanos {
         let is_the_hosts = sync.idle_after >= MIN_STALL && sync.idle_after > sync.time.duration();
         if is_the_hosts && self.host.is_some() { 0 } else { sync.idle_after }

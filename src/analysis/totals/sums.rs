@@ -1,5 +1,5 @@
-//! Work, synchronizations and sampled idle time, added up by name, range and stack. That is all that
-//! the totals need.
+//! Work, synchronizations and sampled idle time, added up by name, range and stack. That is all
+//! that the totals need.
 //!
 //! The sums of any number of files fit in little memory, because a job's ranks mostly do the same.
 
