@@ -75,7 +75,7 @@ def sample(name, observer, played, samples):
     while not observer.has_answered():
         for scene in played:
             scene(ROUNDS)
-    pathlib.Path(f"{name}.samples").write_text(json.dumps(observer.answer()))
+    pathlib.Path(f"{name}.samples").write_text(observer.answers.readline())
 
 
 def play_for_ever(scene):
@@ -101,8 +101,8 @@ def main(total):
 
     for scene in [scenes.recursion, scenes.generators, scenes.exec_churn]:
         threading.Thread(target=play_for_ever, args=[scene], daemon=True).start()
-    answer = observer.ask(samples=samples, then_until_shutdown="shutdown.samples")
-    pathlib.Path("daemons.samples").write_text(json.dumps(answer))
+    observer.send(samples=samples, then_until_shutdown="shutdown.samples")
+    pathlib.Path("daemons.samples").write_text(observer.answers.readline())
 
 
 main(int(sys.argv[1]))
