@@ -151,10 +151,12 @@ impl Pass {
 /// `is_rooted` says whether the outermost frame is already known to be this thread's.
 pub fn confirmed_depth(walked: &[FrameFields], passes: &[Pass], is_rooted: bool) -> Option<usize> {
     let first = passes.first()?;
-    // A thread that stands still may have been stopped halfway through a call, with an old frame
-    // back in the used part of its data stack. Only its pointer to the top can be believed then.
+    // A thread may have been stopped halfway through a call, with an old frame back in the used
+    // part of its data stack. Only a top that lies on that stack, or is known, rules this out.
+    let used = &first.data_stack.used;
     let stands_still = passes.iter().all(|pass| pass.top == first.top);
-    if (stands_still || !is_rooted) && passes.iter().all(|pass| pass.depth_of_top().is_none()) {
+    let may_be_halfway = stands_still && !used.is_empty() && !used.contains(&first.top);
+    if (may_be_halfway || !is_rooted) && passes.iter().all(|pass| pass.depth_of_top().is_none()) {
         return None;
     }
     let alive = passes.iter().map(Pass::live_depth).min()?;
@@ -188,6 +190,9 @@ pub fn with_agreed_line(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The address of a frame that is not on the data stack.
+    const GENERATOR: usize = 5000;
 
     /// Three frames that lie at 100, 200 and 300 on a data stack, at these offsets in their code.
     fn frames(offsets: [i32; 3]) -> Vec<FrameFields> {
@@ -234,7 +239,6 @@ mod tests {
 
     #[test]
     fn a_frame_that_has_returned_does_not_count_although_it_is_unchanged() {
-        const GENERATOR: usize = 5000;
         for (top, end) in [(200, 400), (GENERATOR, 300), (300, 300)] {
             assert_eq!(
                 depth(&[pass(300, 400, [2, 4, 6]), pass(top, end, [2, 4, 6])], true),
@@ -244,9 +248,11 @@ mod tests {
     }
 
     #[test]
-    fn a_thread_in_newer_frames_counts_only_if_it_moves_and_the_root_is_its_own() {
-        let moving = [pass(400, 500, [2, 4, 6]), pass(500, 600, [2, 4, 6])];
-        assert_eq!((depth(&moving, true), depth(&moving, false)), (Some(3), None));
-        assert_eq!(depth(&[pass(400, 500, [2, 4, 6]), pass(400, 500, [2, 4, 6])], true), None);
+    fn a_thread_in_newer_frames_counts_unless_the_root_or_the_data_stack_is_in_doubt() {
+        let in_frames = |tops: [usize; 2]| tops.map(|top| pass(top, 500, [2, 4, 6]));
+        assert_eq!(depth(&in_frames([400, 400]), true), Some(3));
+        assert_eq!(depth(&in_frames([400, 400]), false), None);
+        assert_eq!(depth(&in_frames([GENERATOR, 400]), true), Some(3));
+        assert_eq!(depth(&in_frames([GENERATOR, GENERATOR]), true), None);
     }
 }
