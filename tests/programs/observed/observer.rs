@@ -14,8 +14,9 @@ use gpufetto::test_support::python::{Interpreter, PythonThreads, Stack, Torn};
 use gpufetto::test_support::records::ThreadId;
 use serde_json::{Value, json};
 
-/// The process does not exit while this is held, so that sampling can run into the shutdown.
-static SERVING: Mutex<()> = Mutex::new(());
+/// The process does not exit while this is held, so that sampling can run into the shutdown. Only
+/// the last request takes it, because a forked child would inherit it locked.
+static SAMPLING_TO_THE_END: Mutex<()> = Mutex::new(());
 
 /// Sampling goes on until the stacks have changed this often, however little CPU the program gets.
 const MIN_CHANGES: u64 = 50;
@@ -27,7 +28,7 @@ const MIN_CHANGES: u64 = 50;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn observe(requests: RawFd, answers: RawFd) {
     extern "C" fn wait_for_request() {
-        drop(SERVING.lock());
+        drop(SAMPLING_TO_THE_END.lock());
     }
     // SAFETY: the descriptors are ours, and the library is never unloaded.
     let (requests, mut answers) = unsafe {
@@ -44,7 +45,8 @@ pub unsafe extern "C" fn observe(requests: RawFd, answers: RawFd) {
         let mut threads = None;
         for request in BufReader::new(requests).lines() {
             let request: Value = serde_json::from_str(&request.unwrap()).unwrap();
-            let _exit_waits = SERVING.lock();
+            let last_file = request["then_until_shutdown"].as_str();
+            let _exit_waits = last_file.map(|_| SAMPLING_TO_THE_END.lock());
             let threads = threads.get_or_insert_with(|| PythonThreads::of(python).unwrap());
             let answer = match threads {
                 Err(why) => json!({ "error": why }),
@@ -52,7 +54,7 @@ pub unsafe extern "C" fn observe(requests: RawFd, answers: RawFd) {
                 Ok(threads) => sample(threads, python, request["samples"].as_u64()),
             };
             answers.write_all(format!("{answer}\n").as_bytes()).unwrap();
-            if let (Some(path), Ok(threads)) = (request["then_until_shutdown"].as_str(), threads) {
+            if let (Some(path), Ok(threads)) = (last_file, threads) {
                 fs::write(path, sample(threads, python, None).to_string()).unwrap();
             }
         }
