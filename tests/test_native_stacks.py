@@ -93,7 +93,7 @@ def test_debug_information_gives_lines_and_inlined_functions(lab, build, flags):
     waits = perfettos_stacks(trace, "cudaDeviceSynchronize")
     assert len(waits) == STEPS and all(frames == waits[0] for frames in waits)
     own = functions(waits[0], program)
-    assert own[:2] == ["_start", "main"] and own[-4:-1] == [
+    assert own[:2] == ["_start", "main"] and own[-3:] == [
         "grid::step",
         "check_errors",
         "cudaDeviceSynchronize",
@@ -130,15 +130,16 @@ def test_a_symbol_table_gives_functions_and_no_lines(lab, build):
 
 
 def test_a_stripped_program_gives_offsets_that_its_original_can_name(lab, build):
-    # The program exports the runtime's functions, which are then the nearest symbols to its own.
-    program = build(SOLVER, "-g", "-Wl,--export-dynamic-symbol=cuda*")
+    # This function is then the nearest symbol to cudaDeviceSynchronize, which it does not cover.
+    program = build(SOLVER, "-g", "-Wl,--export-dynamic-symbol=cudaLaunchKernel")
     original = shutil.copy(program, lab.folder / "original")
     lab.run("strip", program)
     trace = lab.record([program, STEPS])
     own = functions(perfettos_stacks(trace, "cudaDeviceSynchronize")[0], program)
-    assert [name for name in own if not name.startswith("solver+0x")] == ["cudaDeviceSynchronize"]
+    assert all(name.startswith("solver+0x") for name in own)
+    assert "cudaLaunchKernel" in functions(perfettos_stacks(trace, "cudaLaunchKernel")[0], program)
     function, file, line = stray_line(lab)
-    assert (function, file, line) == (own[-3], str(program), 0)
+    assert (function, file, line) == (own[-2], str(program), 0)
     place = lab.run("addr2line", "-e", original, function.removeprefix("solver+")).stdout
     assert place.split()[0] == f"{SOLVER}:{STRAY[2]}"
     assert f" {function}." in synchronization_finding(lab)["evidence"]
@@ -280,6 +281,15 @@ def test_a_walk_goes_as_far_as_is_certain(lab, build, case, expected):
     _, frames = perfettos_stacks(lab.record([program, case]), "cudaLaunchKernel")
     own = [it.function for it in frames if it.module == str(program) or it.function == OUTER]
     assert own[:-2] == expected and bool(frames) == bool(expected)
+
+
+def test_stacks_of_one_depth_and_frames_of_varying_size_stay_apart(lab, build):
+    program = build(PROGRAMS / "odd_stacks.c")
+    _, *launches = perfettos_stacks(lab.record([program, "twins"]), "cudaLaunchKernel")
+    callers = [*(f"twin_{number}" for number in range(12)), "aligned"] * 6
+    assert [functions(frames, program)[:-2] for frames in launches] == [
+        ["_start", "main", "run_twins", caller, "launch"] for caller in callers
+    ]
 
 
 def test_a_deep_stack_keeps_its_inner_frames(lab, build):

@@ -41,6 +41,6 @@ def test_upstream_does_not_use_the_number_of_our_own_fields():
     schema = FileDescriptorProto.FromString(upstream.DESCRIPTOR.serialized_pb)
     theirs = list(declarations(schema.message_type, schema.enum_type))
     extended = ("TrackDescriptor.", "InternedGpuRenderStage", "GpuCounterDescriptor.", "GpuInfo.")
-    for message in extended:
+    for message in (*extended, "TracePacket."):
         fields = [line for line in theirs if line.startswith(message)]
         assert fields and not any(" = 2047 " in line for line in fields)

@@ -21,15 +21,26 @@ fn under<const FUNCTION: usize>(depth: usize, body: &mut dyn FnMut()) {
 
 /// A launch from a small CUDA program has about 20 frames, including ours and the vendor's.
 #[divan::bench(args = [20, 40, 80], sample_size = 1000)]
-fn frames(bencher: Bencher, frames: usize) {
+fn recognized(bencher: Bencher, frames: usize) {
+    measure(bencher, frames, || 0);
+}
+
+/// A stack that has no shortcut is walked. Another boundary for our own frames rules one out.
+#[divan::bench(args = [20, 40, 80], sample_size = 1000)]
+fn walked(bencher: Bencher, frames: usize) {
+    let mut boundaries = 1..;
+    measure(bencher, frames, || boundaries.next().unwrap());
+}
+
+fn measure(bencher: Bencher, frames: usize, mut boundary: impl FnMut() -> usize) {
     let loader = Loader::find();
-    let stack = || native_stack(&loader, OwnFrames::Below(0));
+    let mut stack = || native_stack(&loader, OwnFrames::Below(boundary()));
     let depth = stack().map_or(0, |stack| stack.depth);
     // The frames of the harness count too, so there may be a few more than was asked for.
     let mut bencher = Some(bencher);
     under::<0>(frames.saturating_sub(depth), &mut || {
         if let Some(bencher) = bencher.take() {
-            bencher.bench_local(stack);
+            bencher.bench_local(&mut stack);
         }
     });
 }

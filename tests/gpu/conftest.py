@@ -47,6 +47,11 @@ def hidden_work(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def stray_sync(tmp_path_factory):
+    return compiled("stray_sync", tmp_path_factory, "-O2", "-g")
+
+
+@pytest.fixture(scope="session")
 def device_launches(tmp_path_factory):
     return compiled("device_launches", tmp_path_factory, "-rdc=true", "-lcudadevrt")
 

@@ -1,7 +1,8 @@
-"""Python stacks and PyTorch's operators on a real GPU."""
+"""Python stacks, native stacks and PyTorch's operators on a real GPU."""
 
 import collections
 import json
+import shutil
 
 import pytest
 from harness import GPU_PYTHON, ROOT
@@ -76,6 +77,23 @@ def test_a_planted_item_is_the_first_finding_with_its_line(gpu):
     ]
     assert first["kind"] == "synchronization" and f"models.py:{line} " in first["evidence"]
     assert (first["source"]["file"], first["source"]["line"]) == (str(MODELS), line)
+
+
+@pytest.mark.parametrize("has_lines", [True, False])
+def test_a_stray_synchronization_in_cpp_has_its_function(gpu, stray_sync, has_lines):
+    program = shutil.copy(stray_sync, gpu.folder / "program")
+    if not has_lines:
+        gpu.run("strip", "--strip-debug", program)
+    gpu.record([program])
+    program.unlink()
+    result = report(gpu, gpu.output)
+    (finding,) = [it for it in result["findings"] if it["kind"] == "synchronization"]
+    print(finding)
+    source = ROOT / "tests/gpu/programs/stray_sync.cu"
+    (line,) = [n for n, text in enumerate(source.read_text().splitlines(), 1) if "planted" in text]
+    file, line = (source, line) if has_lines else (program, 0)
+    assert finding["source"] == {"file": str(file), "line": line, "function": "verify"}
+    assert {it["function"] for it in result["stacks"] if it["launches"]} == {"advance"}
 
 
 def test_operators_have_shapes_and_a_product_its_rate(gpu, python):

@@ -1,5 +1,5 @@
 /* A stand-in for libcudart_static.a, which nvcc links into a program. As in the real one, it has no debug information,
- * and its inner functions have names that say nothing. */
+ * its inner functions have names that say nothing, and cudaDeviceSynchronize calls the driver itself. */
 #include "sim.h"
 
 enum { LAUNCH_KERNEL = 211, DEVICE_SYNCHRONIZE = 165, KERNEL = 10, ALL_STREAMS = 4 };
@@ -21,5 +21,5 @@ int cudaLaunchKernel(const char *name, uint64_t nanos) {
 
 int cudaDeviceSynchronize(void) {
   struct call call = {.runtime_id = DEVICE_SYNCHRONIZE, .sync_type = ALL_STREAMS, .until = sim_gpu.busy_until};
-  return libcudart_static_5f3a90c1(&call);
+  return sim_call(&call), call.status;
 }

@@ -3,7 +3,7 @@
 use super::framework::Framework;
 use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
-use super::native_frames::name_addresses;
+use super::native_frames::name_native_stacks;
 use super::open_ranges::{RangeStart, SHORTEST_KEPT};
 use super::python_samples::sample_python_calls;
 use super::recording::{RecordingState, SharedTables};
@@ -162,22 +162,6 @@ impl Recordings for TableBuilder<'_> {
 
     fn name_addresses(&mut self, symbols: &Symbols) {
         self.symbols.add_named(symbols);
-    }
-}
-
-/// Replaces each stack of addresses with the stack of functions and lines that it stands for.
-fn name_native_stacks(tables: &mut Tables, symbols: &Symbols) {
-    if !tables.stacks.has_addresses() {
-        return;
-    }
-    let (tree, new_ids) = name_addresses(&tables.stacks, symbols);
-    tables.stacks = tree;
-    let of_hosts = tables.processes.iter_mut().flat_map(|process| {
-        let of_samples = process.samples.iter_mut().map(|sample| &mut sample.stack);
-        process.calls.iter_mut().map(|call| &mut call.stack).chain(of_samples)
-    });
-    for stack in tables.works.iter_mut().map(|work| &mut work.stack).chain(of_hosts) {
-        *stack = new_ids[stack.index()];
     }
 }
 

@@ -86,8 +86,9 @@ impl CallTree {
     fn add_uncached(&mut self, stack: ByAddress<Callsite>) -> StackId {
         let mut id = StackId::ROOT;
         for site in Vec::from_iter(stack.0.callsites()).into_iter().rev() {
-            id =
-                self.child_with(id, site.frame.clone().into(), site.address.clone(), LineFacts::of);
+            let line =
+                self.add_line(site.frame.clone().into(), site.address.clone(), LineFacts::of);
+            id = self.inside(id, line);
         }
         if self.by_address.len() == MAX_CACHED_ADDRESSES {
             self.by_address.clear();
@@ -96,17 +97,21 @@ impl CallTree {
         id
     }
 
-    /// Returns the stack that has `source` inside `caller`. `facts` is called if the line is new.
-    pub(super) fn child_with(
+    /// Returns the id of a line. `facts` is called if the line is new.
+    pub(super) fn add_line(
         &mut self,
-        caller: StackId,
         source: SourceLine,
         address: Option<CodeAddress>,
         facts: impl FnOnce(&SourceLine) -> LineFacts,
-    ) -> StackId {
+    ) -> LineId {
         let entry = self.lines.entry((source, address));
         let line = LineId(entry.index() as u32);
         entry.or_insert_with_key(|(source, _)| facts(source));
+        line
+    }
+
+    /// Returns the stack that has `line` inside `caller`.
+    pub(super) fn inside(&mut self, caller: StackId, line: LineId) -> StackId {
         let index = match self.stacks.get_index_of(&(caller, line)) {
             Some(index) => index,
             None => self.stacks.insert_full((caller, line), self.new_row(caller, line)).0,
@@ -129,7 +134,7 @@ impl CallTree {
         let is_preferred_to = |other| self.owner(line) <= self.owner(other);
         row.is_backward = outer.is_backward || is_autograd_node;
         if !is_preferred_to(outer.user_line) {
-            // The first function of a native library is one that the user knows, and the rest are not.
+            // The user knows the function with which a native library begins, and not the rest.
             let replaces = |inner| {
                 if self.facts(line).is_native {
                     self.owner(line) < self.owner(inner)
@@ -148,7 +153,8 @@ impl CallTree {
     pub fn adopt(&mut self, other: &Self) -> Vec<StackId> {
         let mut adopted = vec![StackId::ROOT];
         for row in other.stacks.values() {
-            adopted.push(self.adopt_line(adopted[row.caller.index()], other, row.innermost));
+            let line = self.adopt_line(other, row.innermost);
+            adopted.push(self.inside(adopted[row.caller.index()], line));
         }
         if let Some(line) = other.umbrella {
             let index = self.lines.get_index_of(other.key(line));
@@ -157,10 +163,10 @@ impl CallTree {
         adopted
     }
 
-    /// Returns the stack that has a line of `other` inside `caller`.
-    pub(super) fn adopt_line(&mut self, caller: StackId, other: &Self, line: LineId) -> StackId {
+    /// Adds a line of `other`, and returns what it is called in this tree.
+    pub(super) fn adopt_line(&mut self, other: &Self, line: LineId) -> LineId {
         let (source, address) = other.key(line).clone();
-        self.child_with(caller, source, address, |_| other.facts(line))
+        self.add_line(source, address, |_| other.facts(line))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -183,9 +189,12 @@ impl CallTree {
     #[inline]
     pub fn with_user_line(&self, stack: StackId) -> Option<&StackRow> {
         let row = self.get(stack)?;
-        let is_native = self.facts(row.innermost).is_native;
-        let owner = self.owner(row.user_line);
-        if owner >= CodeOwner::Framework && is_native { None } else { Some(row) }
+        match self.facts(row.user_line) {
+            LineFacts { owner: CodeOwner::Framework, is_native: true, .. } => None,
+            // All that is known of the stack is that its outer frames are not.
+            LineFacts { owner: CodeOwner::Nobody, .. } => None,
+            _ => Some(row),
+        }
     }
 
     #[inline]

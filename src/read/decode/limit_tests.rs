@@ -21,8 +21,9 @@ use crate::trace::encode::{Layout, Style};
 use crate::trace::pipeline::Pipeline;
 use crate::trace::proto::gpu_info::Gpu;
 use crate::trace::proto::{
-    DebugAnnotation, DebugAnnotationName, EventName, GpuInfo, InternedData, ProcessDescriptor,
-    Trace, TracePacket, TrackDescriptor, TrackEvent, track_event,
+    AddressSymbols, DebugAnnotation, DebugAnnotationName, EventName, Frame, GpuInfo, InternedData,
+    InternedString, Line, Mapping, ModuleSymbols, ProcessDescriptor, Trace, TracePacket,
+    TrackDescriptor, TrackEvent, track_event,
 };
 
 /// Keeps the slices and the work that it is given, and the names of the GPUs.
@@ -98,6 +99,45 @@ fn an_event_with_too_many_args_is_refused() {
     let names = InternedData { debug_annotation_names: vec![name], ..InternedData::default() };
     let packet = TracePacket { track_event: Some(event), ..interning(names) };
     assert!(refusal([packet], 1).contains("limit of 4,096 args"));
+}
+
+#[test]
+fn more_native_addresses_or_names_of_them_than_the_size_of_the_file_allows_are_refused() {
+    let text = |text: &str| vec![InternedString { iid: Some(1), str: Some(text.into()) }];
+    let frame = |offset| Frame {
+        iid: Some(1),
+        function_name_id: Some(1),
+        mapping_id: Some(1),
+        rel_pc: Some(offset),
+        ..Frame::default()
+    };
+    let path = "/".repeat(4000);
+    let module =
+        Mapping { iid: Some(1), build_id: Some(1), path_string_ids: vec![1], ..Mapping::default() };
+    let tables = interning(InternedData {
+        function_names: text("f"),
+        build_ids: text("id"),
+        mapping_paths: text(&path),
+        mappings: vec![module],
+        ..InternedData::default()
+    });
+    let frames = |count| {
+        interning(InternedData { frames: (0..count).map(frame).collect(), ..Default::default() })
+    };
+
+    let lines = vec![Line::default(); 100_000];
+    let address_symbols = vec![AddressSymbols { address: Some(0), lines }];
+    let symbols = ModuleSymbols { path: Some(path), build_id: Some("id".into()), address_symbols };
+    let symbols = TracePacket {
+        trusted_packet_sequence_id: Some(0),
+        module_symbols: Some(symbols),
+        ..TracePacket::default()
+    };
+
+    let many_addresses = refusal([tables.clone(), frames(50_000)], 1);
+    for error in [many_addresses, refusal([tables, frames(1), symbols], 20)] {
+        assert!(error.contains("limit on memory for a trace"), "{error}");
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 
 use super::elf::ElfFile;
-use super::readable_name;
+use super::names::readable_name;
 use crate::trace::activity::{Frame, Symbols, name_from_bytes};
 
 /// A file with more debug information than this gets no lines, which bounds our time and memory.

@@ -11,7 +11,7 @@ use object::elf::{self, CompressionHeader64, FileHeader64, SectionHeader64, Sym6
 use object::read::elf::{CompressionHeader, FileHeader, NoteIterator, SectionHeader, Sym};
 use object::{LittleEndian as LE, Pod};
 
-use super::readable_name;
+use super::names::readable_name;
 use crate::trace::activity::{Module, Name};
 
 /// No larger symbol table is read. This is enough for ten million symbols.

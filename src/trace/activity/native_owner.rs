@@ -85,6 +85,10 @@ pub fn is_gpu_runtime(frame: &Frame, module: &Module) -> bool {
         || starts_with_any(function, LAUNCH_STUBS)
 }
 
+pub fn is_driver(module: &Module) -> bool {
+    module.file_name().starts_with("libcuda.")
+}
+
 /// Returns whether `stub` launches the kernel that `caller` is named after. nvcc gives each kernel
 /// a host function of the same name, which does nothing but call the stub.
 pub fn is_stub_of(stub: &str, caller: &str) -> bool {

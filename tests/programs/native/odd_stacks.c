@@ -33,6 +33,17 @@ static SEPARATE void aligned(int size) {
   asm("" ::"r"(fixed), "r"(varying) : "memory");
 }
 
+/* All of these launch at the same stack pointer, and there are more of them than a thread keeps shortcuts for. */
+#define TWINS(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11)
+#define DEFINE(number) static SEPARATE void twin_##number(void) { launch(); asm(""); }
+#define CALL(number) twin_##number();
+TWINS(DEFINE)
+
+static SEPARATE void run_twins(int rounds) {
+  while (rounds--) { TWINS(CALL) aligned(rounds % 3 * 1000); }
+  asm("");
+}
+
 static SEPARATE void *on_thread(void *nothing) { return launch(), nothing; }
 static SEPARATE void on_signal(int number) { launch(), assert(number); }
 
@@ -93,6 +104,7 @@ int main(int, char **arguments) {
   launch();
   if (!strcmp(name, "deep")) recurse(5000);
   if (!strcmp(name, "aligned")) aligned(100);
+  if (!strcmp(name, "twins")) run_twins(6);
   if (!strcmp(name, "thread")) run_thread("worker");
   if (!strcmp(name, "autograd")) run_thread("pt_autograd_0");
   if (!strcmp(name, "coroutine")) run_coroutine();

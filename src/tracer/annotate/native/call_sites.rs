@@ -12,40 +12,45 @@ use super::rule::UnwindRule;
 use crate::os::loaded_object::{self, LoadedObject};
 use crate::trace::activity::{CodeAddress, Module, name_from_bytes};
 
-/// The cache starts over when it holds this many call sites, which take 1 MiB.
-const MAX_CALL_SITES: usize = 14 << 10;
-/// The file names of the vendors' tracing libraries start so.
-const TRACING_LIBRARIES: [&str; 2] = ["libcupti", "librocprofiler"];
+/// The cache starts over when it holds this many call sites, which take under 1 MiB.
+const MAX_CALL_SITES: usize = 8 << 10;
+/// The file names of our library and of the vendors' tracing libraries start so.
+const TRACING_LIBRARIES: [&str; 3] = ["libgpufetto", "libcupti", "librocprofiler"];
 
-/// The cache is no longer valid, usually because a module in it has been unloaded.
-pub struct StaleCache;
+/// A module in the cache has been unloaded.
+pub struct Unloaded;
 
 /// What a module has to do with tracing.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ModuleKind {
-    /// The module holds this code.
-    Own,
-    /// The module is a vendor's tracing library, which is in a stack only because we are.
-    Tracing,
-    Other,
+#[derive(Clone, Copy)]
+pub struct ModuleKind {
+    /// This is true of the program itself, if it was linked with us.
+    pub holds_this_code: bool,
+    /// Whether the module is in a stack only because the program is being traced.
+    pub is_tracer: bool,
 }
 
 #[derive(Default)]
 pub struct CallSites {
-    /// The value is `None` for an address that is in no module.
-    by_return_address: FxHashMap<usize, Option<CallSite>>,
+    sites: Vec<CallSite>,
+    /// The values are indexes into `sites`.
+    by_return_address: FxHashMap<usize, u32>,
     modules: Vec<KnownModule>,
+    /// The index of the site that the current walk has come to.
+    current: Option<u32>,
     /// The number of the current walk.
     walk: u64,
-    /// The loader's count of unloads at the first walk.
-    unloads: Option<u64>,
+    /// The loader's count of unloads when the cache was empty.
+    unloads: u64,
 }
 
-#[derive(Clone, Copy)]
 struct CallSite {
+    return_address: usize,
     rule: UnwindRule,
-    /// This is an index into `modules`.
-    module: u32,
+    /// This is an index into `modules`, or `None` for an address that is in no module.
+    module: Option<u32>,
+    /// The site that followed this one in the latest walk through it. Most functions have one
+    /// caller, and checking that one is several times as fast as a look-up by hash.
+    likely_caller: u32,
 }
 
 struct KnownModule {
@@ -59,63 +64,88 @@ struct KnownModule {
 }
 
 impl CallSites {
-    #[inline]
-    pub fn begin_walk(&mut self, loader: &Loader) -> Result<(), StaleCache> {
-        self.walk += 1;
-        let unloads = loader.unloads();
-        let is_valid = *self.unloads.get_or_insert(unloads) == unloads;
-        if is_valid && self.by_return_address.len() < MAX_CALL_SITES {
-            Ok(())
-        } else {
-            Err(StaleCache)
-        }
+    pub fn new(loader: &Loader) -> Self {
+        Self { unloads: loader.unloads(), ..Self::default() }
     }
 
-    /// Returns what is at a return address of the current walk, or `None` if no module is.
+    /// Returns whether the cache has to start over, because it is full or a module was unloaded.
     #[inline]
-    pub fn get(
+    pub fn is_stale(&self, loader: &Loader) -> bool {
+        self.unloads != loader.unloads() || self.sites.len() >= MAX_CALL_SITES
+    }
+
+    pub fn begin_walk(&mut self) {
+        (self.walk, self.current) = (self.walk + 1, None);
+    }
+
+    /// Returns what is at the next return address of the current walk, or `None` if no module is.
+    /// A module that has to be checked for an unload is added to `checked`.
+    #[inline]
+    pub fn next(
         &mut self,
         return_address: usize,
         loader: &Loader,
-    ) -> Result<Option<(ModuleKind, UnwindRule)>, StaleCache> {
-        let site = match self.by_return_address.get(&return_address) {
-            Some(&site) => site,
-            None => self.insert(return_address, loader),
+        checked: &mut Vec<(Fingerprint, usize)>,
+    ) -> Result<Option<(ModuleKind, UnwindRule)>, Unloaded> {
+        let likely = self.current.map_or(0, |callee| self.sites[callee as usize].likely_caller);
+        let index = match self.sites.get(likely as usize) {
+            Some(site) if site.return_address == return_address => likely,
+            _ => self.look_up(return_address, loader),
         };
-        let Some(CallSite { rule, module }) = site else { return Ok(None) };
+        self.current = Some(index);
+        let CallSite { rule, module: Some(module), .. } = self.sites[index as usize] else {
+            return Ok(None);
+        };
         let known = &mut self.modules[module as usize];
         if let Some(fingerprint) = &known.fingerprint
             && known.checked_in != self.walk
         {
             if !loader.is_loaded(fingerprint, return_address) {
-                return Err(StaleCache);
+                return Err(Unloaded);
             }
             known.checked_in = self.walk;
+            checked.push((*fingerprint, return_address));
         }
         Ok(Some((known.kind, rule)))
     }
 
     /// Returns the address of the call that returns to an address of the latest walk.
     pub fn code_address(&self, return_address: usize) -> Option<CodeAddress> {
-        let site = (*self.by_return_address.get(&return_address)?)?;
-        let KnownModule { module, base, .. } = &self.modules[site.module as usize];
+        let site = &self.sites[*self.by_return_address.get(&return_address)? as usize];
+        let KnownModule { module, base, .. } = &self.modules[site.module? as usize];
         let offset = (return_address - 1).wrapping_sub(*base) as u64;
         Some(CodeAddress { module: module.clone(), offset })
     }
 
+    /// Returns the index of a site, and makes it the likely caller of the current one.
+    #[inline(never)]
+    fn look_up(&mut self, return_address: usize, loader: &Loader) -> u32 {
+        let index = match self.by_return_address.get(&return_address) {
+            Some(&index) => index,
+            None => self.insert(return_address, loader),
+        };
+        if let Some(callee) = self.current {
+            self.sites[callee as usize].likely_caller = index;
+        }
+        index
+    }
+
     #[cold]
-    fn insert(&mut self, return_address: usize, loader: &Loader) -> Option<CallSite> {
+    fn insert(&mut self, return_address: usize, loader: &Loader) -> u32 {
         // A call that never returns may be the last instruction of its function.
         let address = return_address.wrapping_sub(1);
-        let mut site = None;
+        let mut site =
+            CallSite { return_address, rule: UnwindRule::Unknown, module: None, likely_caller: 0 };
         loaded_object::for_each_object(|object| {
             if object.contains(address) {
-                let module = self.module_index(object, address, loader) as u32;
-                site = Some(CallSite { rule: UnwindRule::at(address, object), module });
+                site.module = Some(self.module_index(object, address, loader) as u32);
+                site.rule = UnwindRule::at(address, object);
             }
         });
-        self.by_return_address.insert(return_address, site);
-        site
+        let index = self.sites.len() as u32;
+        self.sites.push(site);
+        self.by_return_address.insert(return_address, index);
+        index
     }
 
     fn module_index(
@@ -131,14 +161,13 @@ impl CallSites {
             return index;
         }
         let module = Arc::new(describe(object));
-        let kind = if object.contains((describe as *const ()).addr()) {
-            ModuleKind::Own
-        } else if TRACING_LIBRARIES.iter().any(|name| module.file_name().starts_with(name)) {
-            ModuleKind::Tracing
-        } else {
-            ModuleKind::Other
+        let name = module.file_name();
+        let kind = ModuleKind {
+            holds_this_code: object.contains((describe as *const ()).addr()),
+            is_tracer: TRACING_LIBRARIES.iter().any(|start| name.starts_with(start)),
         };
-        let may_be_unloaded = kind == ModuleKind::Other && !is_executable(object);
+        let is_needed_by_us = kind.holds_this_code || kind.is_tracer || name.starts_with("libc.so");
+        let may_be_unloaded = !is_needed_by_us && !is_executable(object);
         let fingerprint = if may_be_unloaded { loader.fingerprint(address, object) } else { None };
         self.modules.push(KnownModule {
             module,

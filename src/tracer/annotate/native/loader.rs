@@ -105,13 +105,16 @@ mod tests {
     #[test]
     fn on_an_older_c_library_the_caches_start_over_once_an_unload_is_seen() {
         let loader = Loader { find_object: None, unloads: AtomicU64::new(0) };
+        let unload = || {
+            // SAFETY: this part of the C library has no initializer.
+            drop(unsafe { libloading::Library::new("libBrokenLocale.so.1") }.unwrap());
+            loader.look_for_unloads();
+        };
+        // The compiler must not copy the loop's body, which would give a round a stack of its own.
+        let rounds: &[&dyn Fn()] = &[&|| {}, &|| {}, &unload];
         let mut stacks = Vec::new();
-        for round in 0..std::hint::black_box(3) {
-            if round == std::hint::black_box(2) {
-                // SAFETY: this part of the C library has no initializer.
-                drop(unsafe { libloading::Library::new("libBrokenLocale.so.1") }.unwrap());
-                loader.look_for_unloads();
-            }
+        for before in std::hint::black_box(rounds) {
+            before();
             stacks.push(stack(&loader, OwnFrames::Below(0)).unwrap());
         }
         assert!(Arc::ptr_eq(&stacks[0], &stacks[1]) && !Arc::ptr_eq(&stacks[1], &stacks[2]));

@@ -1,7 +1,7 @@
 //! Returns the native stack of the calling thread, as addresses in modules.
 //!
 //! Each thread caches the rule for leaving every call site that it has met, and every stack that it
-//! has had. So a known stack costs one look-up for each frame, and takes no lock and no allocation.
+//! has had. So a known stack costs a few loads for each frame, and takes no lock and no allocation.
 //! Only a new call site reads a module's `.eh_frame`, for which it locks the loader's list.
 //!
 //! Nothing is guessed. A walk ends at code that has no rule, such as a JIT's.
@@ -10,6 +10,7 @@ mod call_sites;
 mod loader;
 mod registers;
 mod rule;
+mod shortcuts;
 
 use std::cell::RefCell;
 use std::hash::BuildHasher;
@@ -21,8 +22,9 @@ pub use loader::Loader;
 
 use crate::os::thread;
 use crate::trace::activity::{Callsite, Frame, Stack};
-use call_sites::{CallSites, ModuleKind, StaleCache};
+use call_sites::{CallSites, Unloaded};
 use registers::{LiveStack, Registers};
+use shortcuts::{Evidence, Shortcuts};
 
 /// A walk visits no more frames than this, which bounds what a deep recursion costs.
 const MAX_DEPTH: usize = 256;
@@ -46,6 +48,15 @@ pub enum OwnFrames {
     Below(usize),
 }
 
+impl OwnFrames {
+    fn boundary(self) -> Option<usize> {
+        match self {
+            Self::InOwnModule => None,
+            Self::Below(address) => Some(address),
+        }
+    }
+}
+
 /// Returns the calling thread's stack. This allocates only for a stack that is new to the thread.
 #[inline]
 pub fn stack(loader: &Loader, own_frames: OwnFrames) -> Option<Stack> {
@@ -61,6 +72,9 @@ pub fn stack(loader: &Loader, own_frames: OwnFrames) -> Option<Stack> {
 struct Unwinder {
     thread_stack: Range<usize>,
     call_sites: CallSites,
+    shortcuts: Shortcuts,
+    /// What the latest walk has relied on.
+    evidence: Evidence,
     /// The return addresses of the latest walk, innermost first.
     addresses: Vec<usize>,
     /// The stacks that the thread has had, by the hashes of their return addresses.
@@ -76,46 +90,83 @@ impl Unwinder {
         Some(Self {
             thread_stack: registers::thread_stack()?,
             call_sites: CallSites::default(),
+            shortcuts: Shortcuts::default(),
+            evidence: Evidence::default(),
             addresses: Vec::new(),
             stacks: FxHashMap::default(),
         })
     }
 
-    #[inline]
+    #[inline(never)]
     fn stack(&mut self, loader: &Loader, own_frames: OwnFrames) -> Option<Stack> {
-        let is_whole = match self.walk(loader, own_frames) {
+        let mut saved_fp = 0;
+        let frame = Registers::here(&mut saved_fp);
+        let memory = LiveStack::above(&frame, &self.thread_stack)?;
+        if self.call_sites.is_stale(loader) {
+            self.start_over(loader);
+        }
+        let start = (frame.sp, own_frames.boundary());
+        if let Some(stack) = self.shortcuts.find(start, &memory, loader) {
+            return Some(stack.clone());
+        }
+        let is_whole = match self.walk(frame, &memory, loader, own_frames) {
             Ok(is_whole) => is_whole,
-            // Another module may have the addresses of the one that was unloaded.
-            Err(StaleCache) => {
-                self.call_sites = CallSites::default();
-                self.stacks.clear();
-                self.walk(loader, own_frames).ok()?
+            Err(Unloaded) => {
+                self.start_over(loader);
+                self.walk(frame, &memory, loader, own_frames).ok()?
             }
         };
+        // The walk has read this through its address, so it must not be freed before now.
+        std::hint::black_box(&saved_fp);
         if self.addresses.is_empty() {
             return None;
         }
         let hash = self.addresses.iter().rfold(is_whole.into(), hash_inside);
-        self.stacks.get(&hash).cloned().or_else(|| self.insert(is_whole))
+        let stack = self.stacks.get(&hash).cloned().or_else(|| self.insert(is_whole))?;
+        self.shortcuts.add(start, &self.evidence, &stack);
+        Some(stack)
     }
 
-    /// Fills `self.addresses`, and returns whether the walk reached the thread's outermost frame.
+    /// Forgets all addresses, since another module may have those of one that was unloaded.
+    #[cold]
+    fn start_over(&mut self, loader: &Loader) {
+        self.call_sites = CallSites::new(loader);
+        self.shortcuts = Shortcuts::default();
+        self.stacks.clear();
+    }
+
+    /// Fills `self.addresses` and `self.evidence`, and returns whether the walk reached the
+    /// thread's outermost frame.
     #[inline(never)]
-    fn walk(&mut self, loader: &Loader, own_frames: OwnFrames) -> Result<bool, StaleCache> {
+    fn walk(
+        &mut self,
+        mut frame: Registers,
+        memory: &LiveStack,
+        loader: &Loader,
+        own_frames: OwnFrames,
+    ) -> Result<bool, Unloaded> {
+        let Evidence { words, modules } = &mut self.evidence;
+        words.clear();
+        modules.clear();
         self.addresses.clear();
-        self.call_sites.begin_walk(loader)?;
-        let mut frame = Registers::here();
-        let Some(memory) = LiveStack::above(&frame, &self.thread_stack) else { return Ok(false) };
+        self.call_sites.begin_walk();
+        let mut read = |address| {
+            let value = memory.read(address)?;
+            words.push((address, value));
+            Some(value)
+        };
         let mut is_own = true;
         for _ in 0..MAX_DEPTH {
-            let Some((kind, rule)) = self.call_sites.get(frame.pc, loader)? else { break };
-            let caller = rule.caller_of(&frame, &memory);
+            let Some((kind, rule)) = self.call_sites.next(frame.pc, loader, modules)? else {
+                break;
+            };
+            let caller = rule.caller_of(&frame, &mut read);
             is_own = is_own
                 && match own_frames {
-                    OwnFrames::InOwnModule => kind == ModuleKind::Own,
+                    OwnFrames::InOwnModule => kind.holds_this_code,
                     OwnFrames::Below(address) => caller.is_some_and(|caller| caller.sp <= address),
                 };
-            if !is_own && kind != ModuleKind::Tracing {
+            if !is_own && !kind.is_tracer {
                 self.addresses.push(frame.pc);
             }
             match caller {

@@ -18,13 +18,15 @@ pub struct Registers {
     /// address.
     pub pc: usize,
     pub sp: usize,
-    pub fp: usize,
+    /// The address at which the frame pointer is saved. Most frames have no need to read it.
+    pub fp_at: usize,
 }
 
 impl Registers {
-    /// Returns the registers of the function into which this is inlined.
+    /// Returns the registers of the function into which this is inlined. The frame pointer is saved
+    /// in `saved_fp`, which must be a variable of that function.
     #[inline(always)]
-    pub fn here() -> Self {
+    pub fn here(saved_fp: &mut usize) -> Self {
         let (pc, sp, fp);
         // SAFETY: the instructions only copy registers.
         #[cfg(target_arch = "x86_64")]
@@ -39,7 +41,8 @@ impl Registers {
             asm!("mov x0, x29", "mov x1, sp", "adr x2, .", out("x0") fp, out("x1") sp,
                 out("x2") pc, out("x30") _, options(nostack, preserves_flags));
         }
-        Self { pc, sp, fp }
+        *saved_fp = fp;
+        Self { pc, sp, fp_at: ptr::from_mut(std::hint::black_box(saved_fp)).expose_provenance() }
     }
 }
 

@@ -8,7 +8,7 @@ use gimli::{
     Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
 };
 
-use super::registers::{LiveStack, Registers};
+use super::registers::Registers;
 use crate::os::loaded_object::LoadedObject;
 
 #[cfg(target_arch = "x86_64")]
@@ -115,21 +115,28 @@ impl UnwindRule {
 
     /// Returns `None` if the frame has no caller, or if the rule leads anywhere but up the stack.
     #[inline]
-    pub fn caller_of(self, frame: &Registers, stack: &LiveStack) -> Option<Registers> {
+    pub fn caller_of(
+        self,
+        frame: &Registers,
+        read: &mut impl FnMut(usize) -> Option<usize>,
+    ) -> Option<Registers> {
         let Self::Caller { cfa, return_address, fp } = self else { return None };
         let add = |base: usize, offset: i32| base.wrapping_add_signed(offset as isize);
         let sp = match cfa {
             Cfa::FromSp(offset) => add(frame.sp, offset),
-            Cfa::FromFp(offset) => add(frame.fp, offset),
-            Cfa::SavedAtFp(offset) => stack.read(add(frame.fp, offset))?,
+            Cfa::FromFp(offset) => add(read(frame.fp_at)?, offset),
+            Cfa::SavedAtFp(offset) => {
+                let fp = read(frame.fp_at)?;
+                read(add(fp, offset))?
+            }
         };
-        let fp = match fp {
-            SavedFp::Unchanged => frame.fp,
-            SavedFp::AtCfa(offset) => stack.read(add(sp, offset))?,
-            SavedFp::AtFp(offset) => stack.read(add(frame.fp, offset))?,
+        let fp_at = match fp {
+            SavedFp::Unchanged => frame.fp_at,
+            SavedFp::AtCfa(offset) => add(sp, offset),
+            SavedFp::AtFp(offset) => add(read(frame.fp_at)?, offset),
         };
-        let pc = stack.read(add(sp, return_address))? & arch::ADDRESS_BITS;
-        if sp > frame.sp { Some(Registers { pc, sp, fp }) } else { None }
+        let pc = read(add(sp, return_address))? & arch::ADDRESS_BITS;
+        if sp > frame.sp { Some(Registers { pc, sp, fp_at }) } else { None }
     }
 
     pub fn is_outermost(self) -> bool {
