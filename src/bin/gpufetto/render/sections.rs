@@ -139,7 +139,7 @@ fn syncs(totals: &Totals, top: usize) -> Table {
         }
         if !source.short_range.is_empty() {
             call += &format!(" in {}", source.short_range);
-        } else if let Some(thread) = &source.thread {
+        } else if let (None, Some(thread)) = (&source.source, &source.thread) {
             call += &format!(" on the thread {}", text::name(thread));
         }
         let cost = source.cost;
