@@ -1,6 +1,7 @@
 """`report` on ordinary programs must agree with what the programs timed themselves."""
 
 import json
+import pathlib
 
 import pytest
 from harness import GPU_PYTHON, ROOT
@@ -22,6 +23,10 @@ def record(gpu, name):
 
 def about(seconds, share):
     return pytest.approx(seconds * 1e9, rel=share)
+
+
+def line_of(finding):
+    return f"{pathlib.Path(finding['source']['file']).name}:{finding['source']['line']}"
 
 
 def phase(found, name):
@@ -49,7 +54,7 @@ def test_a_solver_with_periodic_snapshots(gpu):
     first = found["findings"][0]
     assert (first["kind"], first["phase"]) == ("host_stall", "periodic_steps")
     assert first["cost_ns"] == about(timed["snapshots"] / 6, 0.1)
-    assert "diffusion.py:22" in first["evidence"] and first["source"] is None
+    assert line_of(first) == "diffusion.py:22"
 
 
 def test_accumulated_gradients_and_checkpoints(gpu):
@@ -63,4 +68,5 @@ def test_jax_behind_numpy(gpu):
     timed, found = record(gpu, "regression")
     (finding,) = found["findings"]
     assert (finding["kind"], finding["cost_ns"]) == ("host_stall", about(timed["batch"], 0.1))
-    assert "was not recorded" in finding["evidence"] and "DataLoader" not in finding["advice"]
+    assert line_of(finding) == "regression.py:31"
+    assert "DataLoader" not in finding["advice"]

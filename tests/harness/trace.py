@@ -119,7 +119,7 @@ class Trace:
         events = self.rows("""
             SELECT name, callsite_id, weight
             FROM __intrinsic_track_event_callstacks stack JOIN slice ON slice.id = stack.slice_id
-            ORDER BY ts""")
+            WHERE category IS NOT 'host_sample' ORDER BY ts""")
         return [Stacked(it.name, frames(sites[it.callsite_id]), it.weight or 0) for it in events]
 
     def totals(self, mark="Recording ended"):

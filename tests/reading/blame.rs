@@ -14,8 +14,10 @@ fn stalled(stall: impl Fn(&mut Job)) -> Job {
 
 #[test]
 fn the_advice_fits_what_covers_the_stall() {
+    let report = stalled(|job| job.python("Python GC", |job| job.host(20_000))).report("");
+    assert_finding(report["findings"].only(), "garbage_collection", 20 * MS, "longest pause");
+    assert_has(report["findings"][0]["advice"].text(), "gc.freeze()");
     for (function, kind, advice) in [
-        ("Python GC", "garbage_collection", "gc.freeze()"),
         ("torch/_dynamo/convert_frame.py(9): _compile", "compilation", "Keep shapes the same"),
         ("train.py(9): tokenize", "host_stall", "Make that code faster"),
         ("train.py(9): get_batch", "input_stall", "Prepare the next batch"),

@@ -162,12 +162,12 @@ fn a_host_that_waits_beside_a_busy_gpu_blames_nobody() {
 }
 
 #[test]
-fn a_late_rank_that_changes_is_found_with_its_range() {
+fn a_late_rank_that_changes_is_found_with_its_cause() {
     let report = report("rotating-straggler");
     let first = &report["findings"][0];
     assert_eq!(first["kind"], "rotating_straggler");
     assert_has(first["summary"].text(), "8.0 ms late in 100% of steps");
-    assert_has(first["summary"].text(), "Python GC");
+    assert_has(first["summary"].text(), "it was collecting garbage");
     assert_has(first["advice"].text(), "gc.collect()");
     assert_near(&first["cost_ns"], 8 * MS, 0.1);
     assert_eq!(report["stragglers"], json!([]));

@@ -1,4 +1,5 @@
-//! The GPU waits while the host compiles code for it, after start-up.
+//! The GPU waits while the host compiles code for it, after start-up. The kernels that the compiler
+//! runs to tune that code count too.
 
 use super::common::facts::WasteWords;
 use super::common::finding::Finding;
@@ -9,8 +10,8 @@ use crate::analysis::timeline::waste::Waste;
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
-    meaning: "The host was in a compiler, such as that of `torch.compile`, Triton or JAX. The \
-              finding names the line that set it off.",
+    meaning: "The host was in a compiler, such as that of `torch.compile`, Triton or JAX, or the \
+              GPU ran that compiler's autotuning. The finding names the line that set it off.",
     check: Check::Waste(&WORDS, check),
 };
 

@@ -11,9 +11,10 @@ use super::common::wasted_time::WastedTime;
 use crate::analysis::tables::framework::Framework;
 use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::tables::range_names::is_internal;
+use crate::analysis::timeline::phases::Phase;
 use crate::analysis::timeline::suspect::Suspect;
 use crate::analysis::timeline::waste::{HostActivity, Waste};
-use crate::trace::activity::ThreadState;
+use crate::trace::activity::{Nanos, ThreadState};
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
@@ -33,7 +34,7 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let sampled = wasted.sampled();
     let source = wasted.function_line().or_else(|| sampled.source());
     let is_recorded = source.is_some() || !matches!(wasted.suspect, Suspect::Unrecorded(_));
-    let cause = match sampled.main_activity() {
+    let cause = match activity(wasted) {
         Some((activity, time)) => {
             format!("For {} of it, the host is {}.", wasted.share(time), activity.in_words())
         }
@@ -61,6 +62,14 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     Some(finding)
 }
 
+/// Returns what the host mostly does, unless the name of the phase says that already.
+fn activity(wasted: &WastedTime<'_, '_>) -> Option<(HostActivity, Nanos)> {
+    match (wasted.sampled().main_activity(), wasted.facts.phase) {
+        (Some((HostActivity::Evaluating, _)), Phase::Evaluation) => None,
+        (activity, _) => activity,
+    }
+}
+
 /// Returns the words that end the summary, if one thing has nearly all of the time.
 fn sole_reason(wasted: &WastedTime<'_, '_>) -> Option<String> {
     let suspect = wasted.in_words(wasted.suspect);
@@ -85,7 +94,7 @@ fn advice(wasted: &WastedTime<'_, '_>, is_recorded: bool) -> &'static str {
     } else if wasted.mostly_means(Meaning::Compilation) {
         "Warm the program up before you measure it. If it compiles again later, keep shapes the \
          same from step to step."
-    } else if let Some((activity, _)) = wasted.sampled().main_activity() {
+    } else if let Some((activity, _)) = activity(wasted) {
         advice_on(activity)
     } else if is_in_operator && wasted.facts.may_be_start_up() {
         START_UP_ADVICE

@@ -4,11 +4,12 @@
 //! finding ties those together, and names what the late rank does more of than the others.
 
 use super::common::facts::JobFacts;
-use super::common::finding::{Finding, part_of_step, rank_name, share_of_step};
+use super::common::finding::{Finding, at_line, part_of_step, rank_name, share_of_step};
 use super::common::late_rank;
 use super::common::rule::{Check, Rule};
-use crate::analysis::ranks::step_breakdown::{Excess, TimeSink};
+use crate::analysis::ranks::step_breakdown::{Excess, TimeSink, TimeUse};
 use crate::analysis::ranks::stragglers::Straggler;
+use crate::analysis::timeline::waste::Waste;
 use crate::text;
 use crate::trace::activity::{Nanos, Operation};
 
@@ -26,10 +27,13 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         let names = Vec::from_iter(others.iter().map(|other| rank_name(other.worker)));
         evidence += &format!(" Also late: {}.", text::list(&names));
     }
+    // "Host code" says nothing by itself.
+    let stall = straggler.sink().filter(|sink| sink.time_use == TimeUse::Waste(Waste::HostStall));
+    let line = at_line(stall.and_then(TimeSink::own_line));
     let finding = Finding {
         kind: RULE.kind,
         summary: format!(
-            "{} arrives {} late {}; {}.",
+            "{} arrives {} late {}; {}{line}.",
             text::capitalized(&rank_name(straggler.worker)),
             text::nanos(straggler.late_ns),
             straggler.how_often(),

@@ -1,6 +1,7 @@
 //! Fills the tables from the recordings that a reader hands on.
 
 use super::framework::Framework;
+use super::host_samples::join_backward_stacks;
 use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
 use super::native_frames::name_native_stacks;
@@ -62,6 +63,8 @@ impl<'a> TableBuilder<'a> {
             process.function_calls.sort_by_key(|call| call.time.start);
             process.overheads.sort_by_key(|overhead| overhead.time.start);
             process.samples.sort_by_key(|sample| sample.time.start);
+            let is_autograd = |thread: u32| tables.threads[thread as usize].is_autograd;
+            join_backward_stacks(&mut process.samples, is_autograd, &mut tables.stacks);
         }
         put_windows_in_order(&mut tables);
         name_native_stacks(&mut tables, &self.symbols);

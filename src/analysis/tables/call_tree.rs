@@ -163,6 +163,12 @@ impl CallTree {
         adopted
     }
 
+    /// Returns the stack that has all the frames of `inner` inside `outer`.
+    pub(super) fn nest(&mut self, inner: StackId, outer: StackId) -> StackId {
+        let lines = self.lines_from_outside(inner).into_iter();
+        lines.fold(outer, |caller, line| self.inside(caller, line))
+    }
+
     /// Adds a line of `other`, and returns what it is called in this tree.
     pub(super) fn adopt_line(&mut self, other: &Self, line: LineId) -> LineId {
         let (source, address) = other.key(line).clone();

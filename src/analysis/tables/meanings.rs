@@ -38,6 +38,8 @@ pub enum Meaning {
     FileRead,
     /// The program is inside the `forward` of a model.
     Model,
+    /// The thread has asked autograd for a backward pass, which may run on another thread.
+    Backward,
     /// A model looks its tokens up, which it does once in a pass.
     Embedding,
 }
@@ -134,6 +136,8 @@ const FUNCTIONS: &[(Meaning, &str, Option<&str>)] = &[
     (Meaning::Serving, "sglang/srt/", None),
     (Meaning::Serving, "tensorrt_llm/", None),
     (Meaning::Serving, "vllm/", Some("execute_model")),
+    (Meaning::Backward, "torch/autograd/__init__.py", Some("backward")),
+    (Meaning::Backward, "torch/autograd/__init__.py", Some("grad")),
     (Meaning::Model, "", Some("forward")),
 ];
 

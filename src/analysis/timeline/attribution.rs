@@ -10,6 +10,7 @@
 
 use std::mem;
 
+use super::autotuning;
 use super::host_time::HostTime;
 use super::idle::{self, Gap, GapExplainer, IdleCause, MIN_HELD_BACK};
 use super::lost_lead::LostLead;
@@ -32,6 +33,7 @@ pub fn attribute_waste<'v>(
 ) -> WasteTotals {
     let mut attributor = Attributor::new(view.tables, worker, watched);
     let explainer = GapExplainer::new(view, worker.list);
+    let autotuning = autotuning::find(view, worker.list);
     let steps = &worker.steps;
     let mut first_steady = steps.first_after_start_up();
     for span in steps.recorded_spans(worker.list) {
@@ -51,8 +53,13 @@ pub fn attribute_waste<'v>(
                 _ => steps.span(),
             };
             attributor.totals.add_idle_time(steps, gap.time);
-            attributor.attribute_gap(gap, &explainer);
+            if !autotuning.overlaps(gap.time) {
+                attributor.attribute_gap(gap, &explainer);
+            }
         }
+    }
+    for &(time, ()) in autotuning.entries() {
+        attributor.attribute(time, Blame::on_host(Waste::Compilation, Suspect::Autotuning));
     }
     let mut totals = attributor.totals;
     let overlap = Overlap::of(view, view.works_in_scope(worker.list));
@@ -247,8 +254,13 @@ impl<'a, 'v> Attributor<'a, 'v> {
         let steps = &self.worker.steps;
         let would_be_hidden =
             rest <= self.lead.remaining() && steps.were_found() && !steps.is_serving;
+        // A program reads a step's results in order to use them, so the code between two steps is
+        // itself to blame if it is known. Within a step, it is the blocking call that is out of place.
+        let is_between_steps = steps.is_at_edge_of_step(stall);
         for (part, blame) in self.sampled_parts(parts, launcher, place.unnamed) {
-            if would_be_hidden && blame.waste == Waste::HostStall {
+            let is_to_blame = blame.waste != Waste::HostStall
+                || is_between_steps && blame.sampled_stack().is_some();
+            if would_be_hidden && !is_to_blame {
                 self.attribute_behind_lead(part, blame);
             } else {
                 self.attribute_despite_lead(part, blame);

@@ -86,8 +86,14 @@ impl<'a> HostCode<'a> {
             sample: Some(self.evidence(sample, stack)),
             ..Blame::on_host(waste, suspect)
         };
+        // A compiler's garbage and its helper threads would not be there without the compilation.
+        let compiles = self.meanings(sample.stack).has(Meaning::Compilation);
         let waste = match obstacle {
             Obstacle::NoCpu => return visit(time, blame(Waste::CpuStarved, StackId::ROOT)),
+            _ if compiles => {
+                let suspect = Suspect::Sampled(RangeNode::ROOT);
+                return visit(time, Blame { suspect, ..blame(Waste::Compilation, sample.stack) });
+            }
             Obstacle::GarbageCollection if holder.is_none() => {
                 return visit(time, blame(Waste::GarbageCollection, sample.stack));
             }

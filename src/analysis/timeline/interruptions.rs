@@ -89,18 +89,29 @@ fn stacks_in_order(
     tables: &Tables,
     process: &ProcessRow,
 ) -> impl Iterator<Item = (Interval, StackId)> {
-    let mut calls = process.calls.iter().map(|row| (row.time, row.thread, row.stack)).peekable();
-    let mut samples =
-        process.samples.iter().map(|row| (row.time, row.thread, row.stack)).peekable();
-    let merged = std::iter::from_fn(move || {
+    let counts = |&(_, thread, stack): &(Interval, u32, StackId)| {
+        stack != StackId::ROOT && tables.threads[thread as usize].launches_kernels
+    };
+    let calls = process.calls.iter().map(|row| (row.time, row.thread, row.stack));
+    let samples = process.samples.iter().map(|row| (row.time, row.thread, row.stack));
+    let (mut calls, mut samples) =
+        (calls.filter(counts).peekable(), samples.filter(counts).peekable());
+    let mut previous = StackId::ROOT;
+    std::iter::from_fn(move || {
         let next_call = calls.peek().map_or(Nanos::MAX, |(time, ..)| time.start);
-        samples.next_if(|(time, ..)| time.start < next_call).or_else(|| calls.next())
-    });
-    merged
-        .filter(|&(_, thread, stack)| {
-            stack != StackId::ROOT && tables.threads[thread as usize].launches_kernels
-        })
-        .map(|(time, _, stack)| (time, stack))
+        // A sample may have been taken after a call that begins within its time. One that has only
+        // the outer frames of the previous stack may have lost the rest to a race.
+        let says_nothing = |&(time, _, stack): &(Interval, u32, StackId)| {
+            let is_outer =
+                stack != previous && tables.stacks.common_caller(stack, previous) == stack;
+            time.start < next_call && (time.end > next_call || is_outer)
+        };
+        while samples.next_if(says_nothing).is_some() {}
+        let (time, _, stack) =
+            samples.next_if(|(time, ..)| time.start < next_call).or_else(|| calls.next())?;
+        previous = stack;
+        Some((time, stack))
+    })
 }
 
 /// Most servers have no range for the time in which they have no request. What shows is a long

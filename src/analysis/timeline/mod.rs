@@ -3,6 +3,7 @@
 //! Most of this is about one [`worker::Worker`], which is one process on one GPU.
 
 pub mod attribution;
+mod autotuning;
 pub mod counters;
 pub mod critical_path;
 mod host_code;

@@ -275,6 +275,17 @@ impl Steps {
         Some(self.interludes.get(next)?.phase)
     }
 
+    /// Returns whether at most a tenth of the rest of a step lies on one side of `stall`.
+    pub fn is_at_edge_of_step(&self, stall: Interval) -> bool {
+        let mut is_at_edge = false;
+        self.split(stall, |step, part| {
+            let time = self.all[step].time;
+            let [before, after] = [part.start - time.start, time.end - part.end];
+            is_at_edge |= before.min(after) <= (before + after) / 10;
+        });
+        is_at_edge
+    }
+
     /// Calls `visit` with each step that `time` on the GPU reaches into, and with that part of it.
     #[inline]
     pub fn split(&self, time: Interval, mut visit: impl FnMut(usize, Interval)) {

@@ -25,6 +25,8 @@ pub enum Suspect {
     Sampled(RangeNode),
     /// This thread of the tables held the GIL for which the launching thread waited.
     GilHolder(u32),
+    /// A compiler ran kernels of its own, to choose between them.
+    Autotuning,
     /// The trace does not say what the host did. It did so in this range, or in none.
     Unrecorded(RangeNode),
     /// The tracing library reported this overhead, perhaps from within a call.
@@ -98,6 +100,7 @@ impl Suspect {
                 let role = if is_data_loader { " (the DataLoader)" } else { "" };
                 (Some(format!("the thread {name}{role}")), RangeNode::ROOT)
             }
+            Self::Autotuning => (Some("autotuning on the GPU".to_owned()), RangeNode::ROOT),
             Self::GilHolder(thread) => {
                 let ThreadRow { id, name, .. } = &tables.threads[thread as usize];
                 let name = name.as_ref().map(|name| format!(" ({})", text::name(name)));

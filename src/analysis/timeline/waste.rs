@@ -1,7 +1,7 @@
 //! The kinds of wasted time, and how much of each a worker has.
 //!
-//! Time is wasted if the worker's GPU computed nothing in it. An idle cause says what the GPU was
-//! waiting for, while a kind of waste says what a user would have to change.
+//! Time is wasted if the worker's GPU computed nothing for the program in it. An idle cause says
+//! what the GPU was waiting for, while a kind of waste says what a user would have to change.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -144,9 +144,10 @@ impl CodeOwner {
         let installed = ["/site-packages/", "/dist-packages/"]
             .into_iter()
             .find_map(|folder| Some(file.rsplit_once(folder)?.1));
-        let is_generated = ["<frozen ", "<eval_with_key>", "/torchinductor_", "/inductor_cache/"]
+        let is_generated = ["<frozen ", "<class '", "<eval_with_key>", "/torchinductor_", "/inductor_cache/"]
             .into_iter()
-            .any(|mark| file.contains(mark));
+            .any(|mark| file.contains(mark))
+            || is_inductors_output(file);
         // Such a file starts a package's command, or a process that `multiprocessing` has spawned.
         let is_starter = file == "<string>" || file.contains("/bin/") && !file.ends_with(".py");
         match installed {
@@ -160,6 +161,14 @@ impl CodeOwner {
             None => Self::User,
         }
     }
+}
+
+/// Inductor's cache may lie anywhere. Each file in it is named "c" and a long hash, in a folder that
+/// has the hash's first two characters.
+fn is_inductors_output(file: &str) -> bool {
+    let mut parts = file.rsplit('/');
+    let hash = parts.next().and_then(|name| name.strip_prefix('c')?.strip_suffix(".py"));
+    hash.is_some_and(|hash| hash.len() == 51 && hash.get(..2) == parts.next())
 }
 
 #[cfg(test)]
@@ -180,6 +189,10 @@ mod tests {
             ("/usr/lib64/python3.9/threading.py", CodeOwner::Framework),
             ("<frozen runpy>", CodeOwner::Framework),
             ("/tmp/torchinductor_me/ab/cab.py", CodeOwner::Framework),
+            (
+                "/cache/jd/cjdgz24loonzogavmftyws3rirnx5viptqnpxeazl7kjwuelz3cz.py",
+                CodeOwner::Framework,
+            ),
             ("", CodeOwner::Nobody),
         ] {
             assert_eq!(CodeOwner::of(file), owner, "{file}");
