@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What one feature adds to a recording of a training loop: paired.py FEATURE [SECONDS].
+"""What one feature adds to a recording of the training loop: paired.py {stacks,counters} [SECONDS].
 
 Separate processes differ by more than these costs, so bench.py gives them a wide interval. Here one
 process records short bursts with and without one, in turn. Needs PyTorch and the gpufetto module.
@@ -16,16 +16,18 @@ import training
 from figures import RESAMPLES
 
 # The settings without the feature, the steps before a burst and in it, and their average.
-# Sampling starts late and slows only some steps, so it needs long bursts and their mean.
+# Sampling slows only some steps, so it needs long bursts and their mean.
 FEATURES = {
     "stacks": ("stacks=off pytorch=off", 1, 3, median),
     "counters": ("counters=off", 30, 60, mean),
+    "host_samples": ("host_samples=off", 2, 10, mean),
 }
+LOOPS = {"launch-bound": training.make_step, "gpu-bound": training.make_heavy_step}
 
 
-def main(feature: str, seconds: float) -> None:
+def main(feature: str, seconds: str = "150", loop: str = "launch-bound") -> None:
     without, warm_up, steps, average = FEATURES[feature]
-    step = training.make_step()
+    step = LOOPS[loop]()
     untraced = median(step() for _ in range(100))
 
     def burst(settings: str, path: str) -> float:
@@ -34,7 +36,7 @@ def main(feature: str, seconds: float) -> None:
             return average([step() for _ in range(warm_up + steps)][warm_up:])
 
     bare, added = [], []
-    end = time.monotonic() + seconds
+    end = time.monotonic() + float(seconds)
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < end:
             times = {it: burst(it, f"{folder}/trace") for it in random.sample([without, ""], 2)}
@@ -48,4 +50,4 @@ def main(feature: str, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 150)
+    main(*sys.argv[1:])

@@ -47,4 +47,3 @@ pub fn join_backward_stacks(
         }
     }
 }
-

@@ -144,10 +144,11 @@ impl CodeOwner {
         let installed = ["/site-packages/", "/dist-packages/"]
             .into_iter()
             .find_map(|folder| Some(file.rsplit_once(folder)?.1));
-        let is_generated = ["<frozen ", "<class '", "<eval_with_key>", "/torchinductor_", "/inductor_cache/"]
-            .into_iter()
-            .any(|mark| file.contains(mark))
-            || is_inductors_output(file);
+        let is_generated =
+            ["<frozen ", "<class '", "<eval_with_key>", "/torchinductor_", "/inductor_cache/"]
+                .into_iter()
+                .any(|mark| file.contains(mark))
+                || is_inductors_output(file);
         // Such a file starts a package's command, or a process that `multiprocessing` has spawned.
         let is_starter = file == "<string>" || file.contains("/bin/") && !file.ends_with(".py");
         match installed {

@@ -204,7 +204,7 @@ fn write_defaults(packet: &mut FieldWriter<'_>, track: u64) {
             fields.varint(track_event_defaults::TRACK_UUID, track);
         });
         defaults.nested(trace_packet_defaults::STACK_SAMPLE_DEFAULTS, |fields| {
-            fields.text(stack_sample_defaults::SOURCE, "gpufetto");
+            fields.text(stack_sample_defaults::SOURCE, "host");
             fields.nested(stack_sample_defaults::PRIMARY_DESCRIPTOR, |weight| {
                 weight.text(stack_sample_counter_descriptor::NAME, "wall time");
                 weight.varint(stack_sample_counter_descriptor::UNIT, Unit::Nanoseconds as u64);
