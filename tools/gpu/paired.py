@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What one feature adds to a recording of the training loop: paired.py {stacks,counters} [SECONDS].
+"""What one feature adds to a recorded training loop: paired.py FEATURE [SECONDS [LOOP]].
 
 Separate processes differ by more than these costs, so bench.py gives them a wide interval. Here one
 process records short bursts with and without one, in turn. Needs PyTorch and the gpufetto module.

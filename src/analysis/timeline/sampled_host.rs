@@ -4,7 +4,9 @@
 //! But it may be a helper with no Python frames, such as autograd's or XLA's, which only waits for
 //! the thread that runs the program.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ptr;
 
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::tables::call_tree::StackId;
@@ -16,10 +18,17 @@ use crate::trace::activity::{Interval, MILLISECOND, Nanos, ThreadState};
 /// if the next call comes within this time.
 const MAX_STRETCH: Nanos = 2 * MILLISECOND;
 
+/// This bounds the work for one moment, in a trace that has absurdly many threads.
+const MAX_THREADS_AT_ONCE: usize = 64;
+
 /// The samples of one process.
 pub struct SampledHost<'a> {
     tables: &'a Tables,
     by_thread: BTreeMap<u32, IntervalMap<&'a SampleRow>>,
+    /// For each time in which no sample begins or ends, this has the start and the end of the part
+    /// of `concurrent` that holds its samples.
+    moments: IntervalMap<(usize, usize)>,
+    concurrent: Vec<&'a SampleRow>,
 }
 
 /// How much a sample says about a late launch. The most telling comes first.
@@ -47,7 +56,9 @@ impl<'a> SampledHost<'a> {
             stretch_to_next_call(&mut samples, process);
             (thread, IntervalMap::new(samples))
         });
-        Self { tables, by_thread: maps.collect() }
+        let by_thread = BTreeMap::from_iter(maps);
+        let (moments, concurrent) = cut_into_moments(by_thread.values());
+        Self { tables, by_thread, moments, concurrent }
     }
 
     /// Calls `visit` with each part of `time` in order, and with its sample if it has one.
@@ -59,35 +70,21 @@ impl<'a> SampledHost<'a> {
         launcher: Option<u32>,
         mut visit: impl FnMut(Interval, Option<&'a SampleRow>),
     ) {
-        let mut candidates = Vec::new();
-        for samples in self.by_thread.values() {
-            samples.split(time, |part, sample| {
-                if let Some(sample) = sample
-                    && let Some(relevance) = self.relevance(sample, launcher)
-                {
-                    candidates.push((relevance, part, sample));
+        // The samples of other threads cut a part into moments, which are joined again here.
+        let (mut start, mut current) = (time.start, None);
+        self.moments.split(time, |moment, bounds| {
+            let (first, end) = bounds.unwrap_or_default();
+            let samples = self.concurrent[first..end].iter();
+            let rated = samples.filter_map(|&row| Some((self.relevance(row, launcher)?, row)));
+            let best = rated.min_by_key(|&(relevance, _)| relevance).map(|(_, row)| row);
+            if best.map(ptr::from_ref) != current.map(ptr::from_ref) {
+                if start < moment.start {
+                    visit(Interval::new(start, moment.start), current);
                 }
-            });
-        }
-        if candidates.is_empty() {
-            return visit(time, None);
-        }
-        // Each level of relevance gets only the time that those before it have left.
-        candidates.sort_by_key(|&(relevance, part, _)| (relevance, part.start));
-        let mut chosen = IntervalMap::new([]);
-        for level in candidates.chunk_by(|one, other| one.0 == other.0) {
-            let mut entries = chosen.entries().to_vec();
-            for &(_, part, sample) in level {
-                chosen.split(part, |part, taken| {
-                    if taken.is_none() {
-                        entries.push((part, sample));
-                    }
-                });
+                (start, current) = (moment.start, best);
             }
-            entries.sort_by_key(|(part, _)| part.start);
-            chosen = IntervalMap::new(entries);
-        }
-        chosen.split(time, visit);
+        });
+        visit(Interval::new(start, time.end), current);
     }
 
     /// Calls `visit` with each part of `time` in order, and with the sample that `thread` has of it.
@@ -123,6 +120,33 @@ impl<'a> SampledHost<'a> {
             None
         }
     }
+}
+
+/// Returns the fields `moments` and `concurrent` of a [`SampledHost`].
+fn cut_into_moments<'a: 'b, 'b>(
+    threads: impl Iterator<Item = &'b IntervalMap<&'a SampleRow>>,
+) -> (IntervalMap<(usize, usize)>, Vec<&'a SampleRow>) {
+    let mut coming = Vec::from_iter(threads.flat_map(IntervalMap::entries));
+    coming.sort_by_key(|(time, _)| Reverse(time.start));
+    let (mut moments, mut concurrent) = (Vec::new(), Vec::new());
+    let (mut open, mut now) = (Vec::<(Nanos, &SampleRow)>::new(), 0);
+    loop {
+        let next_start = coming.last().map(|(time, _)| time.start);
+        let Some(next) = open.iter().map(|&(end, _)| end).chain(next_start).min() else { break };
+        if !open.is_empty() {
+            let first = concurrent.len();
+            concurrent.extend(open.iter().map(|&(_, sample)| sample));
+            moments.push((Interval::new(now, next), (first, concurrent.len())));
+        }
+        now = next;
+        open.retain(|&(end, _)| end > now);
+        while let Some(&(time, sample)) = coming.pop_if(|(time, _)| time.start == now) {
+            if open.len() < MAX_THREADS_AT_ONCE {
+                open.push((time.end, sample));
+            }
+        }
+    }
+    (IntervalMap::new(moments), concurrent)
 }
 
 /// `samples` are those of one thread, in order of time.

@@ -4,7 +4,7 @@
 //! We cannot ask whether the GPU has run dry without calling into its driver. So a stall is any
 //! time in which the process launches nothing, and the analysis keeps the part that the GPU sat out.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::SamplerState;
@@ -12,7 +12,7 @@ use super::launchers::Launchers;
 use super::python::{InterpreterStatus, PythonThreads};
 use super::task::{SchedulerTotals, TaskFiles};
 use super::throttling::Throttling;
-use crate::os::{clock, lock};
+use crate::os::{self, clock, lock};
 use crate::trace::activity::{
     Count, HostSample, Interval, MILLISECOND, Nanos, SECOND, SampleStatus, ThreadId, ThreadState,
 };
@@ -33,6 +33,11 @@ const SHORTEST_WAIT_FOR_CPU: Nanos = TICK / 2;
 const MAX_GIL_HOLDERS: usize = 4;
 const PYTHON_SEARCH_PAUSE: Nanos = SECOND / 20;
 
+/// Whether standard error has been told that the samples lack thread states, and Python stacks.
+static HAS_WARNED_OF_STATES: AtomicBool = AtomicBool::new(false);
+static HAS_WARNED_OF_STACKS: AtomicBool = AtomicBool::new(false);
+
+/// The state of the sampler's thread.
 pub struct Watcher<'a> {
     shared: &'a SamplerState,
     launchers: &'static Launchers,
@@ -85,8 +90,8 @@ impl<'a> Watcher<'a> {
     }
 
     pub fn run(mut self) {
-        if !TaskFiles::open(crate::os::thread::current()).is_readable() {
-            self.intake.warn("host samples have no thread states: /proc cannot be read".into());
+        if !TaskFiles::open(os::thread::current()).is_readable() {
+            self.report_lack("thread states: /proc cannot be read", &HAS_WARNED_OF_STATES);
         }
         let mut last_tick = clock::now();
         while !self.shared.must_end.load(Ordering::Relaxed) {
@@ -210,6 +215,16 @@ impl<'a> Watcher<'a> {
         }
     }
 
+    /// Says in every trace what the samples lack and why, and on standard error only once.
+    fn report_lack(&self, lack: &str, has_warned: &AtomicBool) {
+        let message = format!("host samples have no {lack}");
+        if has_warned.swap(true, Ordering::Relaxed) {
+            self.intake.inform(message);
+        } else {
+            self.intake.warn(message);
+        }
+    }
+
     fn search_python(&mut self, now: Nanos) {
         let PythonSearch::NotFoundYet(due) = self.python else { return };
         if now < due || !self.shared.reads_python.load(Ordering::Relaxed) {
@@ -219,7 +234,7 @@ impl<'a> Watcher<'a> {
             None => PythonSearch::NotFoundYet(now + PYTHON_SEARCH_PAUSE),
             Some(Ok(threads)) => PythonSearch::Found(Box::new(threads)),
             Some(Err(why)) => {
-                self.intake.warn(format!("host samples have no Python stacks: {why}"));
+                self.report_lack(&format!("Python stacks: {why}"), &HAS_WARNED_OF_STACKS);
                 PythonSearch::Unreadable
             }
         };
