@@ -210,6 +210,8 @@ def test_short_lived_threads_streams_and_names_stay_bounded(lab):
     program = lab.dormant(source, under=lab.record_command([]))
     # The first kernel brings a socket for the counters.
     program.do("(first := sockets()), launch(), wait_for(lambda: sockets() > first)")
+    # It also has the sampler open the main thread's files, of which this is the last.
+    program.do("wait_for(lambda: any(path.endswith('/syscall') for path in open_files()))")
     before, handles = int(program.do(MEMORY)), program.do(HANDLES)
     program.do("churn(100, 12_000)")
     assert int(program.do(MEMORY)) - before < 64 and program.do(HANDLES) == handles

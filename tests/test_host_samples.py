@@ -5,7 +5,6 @@ whether a cause is found, and the GPU's tests ask whether it comes first and has
 """
 
 import contextlib
-import os
 import pathlib
 
 import pytest
@@ -180,15 +179,10 @@ def test_a_dormant_job_is_sampled_only_during_a_session(lab):
         def work():
             while True: launch(); slow()
         init(); threading.Thread(target=work, daemon=True).start()""")
-    descriptors = f"/proc/{job.pid}/fd"
 
     def is_sampling():
-        paths = []
-        for name in os.listdir(descriptors):
-            with contextlib.suppress(OSError):
-                paths.append(os.readlink(f"{descriptors}/{name}"))
-        has_files = any(path.endswith("/schedstat") for path in paths)
-        return has_files or "gpufetto-sample" in job.do("thread_names()")
+        traces = job.do("thread_names(), open_files()")
+        return "gpufetto-sample" in traces or "/schedstat" in traces
 
     assert not is_sampling()
     lab.gpufetto("record", "--pid", job.pid, "--duration", "1500ms", "-o", lab.output)

@@ -121,6 +121,14 @@ def sockets():
     return sum(path.is_socket() for path in pathlib.Path("/proc/self/fd").iterdir())
 
 
+def open_files(pid="self"):
+    paths = []
+    for link in pathlib.Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            paths.append(os.readlink(link))
+    return paths
+
+
 def thread_names(pid="self"):
     names = []
     for path in pathlib.Path(f"/proc/{pid}/task").glob("*/comm"):

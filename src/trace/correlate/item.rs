@@ -100,6 +100,9 @@ enum ItemClass {
     Detail,
     /// The item is sampled at intervals, whatever the program is doing.
     PeriodicSample,
+    /// The item is sampled in a stall. It has a count of its own, so that the counts of records do
+    /// not depend on how long a program stalled.
+    StallSample,
     /// The item is gpufetto's own remark about the recording.
     Note,
 }
@@ -109,7 +112,9 @@ impl Item<'_> {
     fn class(&self) -> ItemClass {
         match self {
             Item::Mark { .. } if self.is_note() => ItemClass::Note,
-            Item::Slice(Slice { place: Place::Samples(_), .. }) => ItemClass::PeriodicSample,
+            Item::HostSample(_) | Item::Slice(Slice { place: Place::Samples(_), .. }) => {
+                ItemClass::StallSample
+            }
             Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. }
                 if track.over.is_some() =>
             {
@@ -126,7 +131,7 @@ impl Item<'_> {
             | Item::RangeEnd { .. }
             | Item::Counter { .. }
             | Item::Memory { .. } => ItemClass::Record,
-            Item::CounterSample(_) | Item::HostSample(_) => ItemClass::PeriodicSample,
+            Item::CounterSample(_) => ItemClass::PeriodicSample,
         }
     }
 
@@ -136,20 +141,21 @@ impl Item<'_> {
     pub fn is_program_activity(&self) -> bool {
         match self.class() {
             ItemClass::Record | ItemClass::Detail => true,
-            ItemClass::PeriodicSample | ItemClass::Note => false,
+            ItemClass::PeriodicSample | ItemClass::StallSample | ItemClass::Note => false,
         }
     }
 
-    /// Returns whether the item is sampled at intervals, whatever the program is doing.
+    /// Returns whether the item is sampled at intervals, and so may come after the records of its
+    /// time.
     #[inline]
     pub fn is_periodic_sample(&self) -> bool {
-        self.class() == ItemClass::PeriodicSample
+        matches!(self.class(), ItemClass::PeriodicSample | ItemClass::StallSample)
     }
 
     /// Returns whether the item counts among the records that were written or lost.
     #[inline]
     pub fn is_counted(&self) -> bool {
-        self.class() != ItemClass::Detail
+        !matches!(self.class(), ItemClass::Detail | ItemClass::StallSample)
     }
 
     /// Returns whether this is gpufetto's own remark, and not a record of the program's.

@@ -329,6 +329,7 @@ impl<S: Sink> Timeline for Encoder<S> {
     #[inline]
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let records = u64::from(item.is_counted());
+        let is_host_sample = matches!(item, Item::HostSample(_));
         let mut range_end = None;
         if let Item::RangeEnd { track, time, .. } = item {
             range_end = Some((track, time));
@@ -339,6 +340,9 @@ impl<S: Sink> Timeline for Encoder<S> {
         }
         let outcome = if anchor.is_some() { Count::Written } else { Count::LostInSink };
         self.counts[outcome] += records;
+        if is_host_sample && anchor.is_none() {
+            self.counts[Count::DroppedSamples] += 1;
+        }
         anchor
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::SamplerState;
-use super::launchers::Launchers;
+use super::launchers::{Launchers, Progress};
 use super::python::{InterpreterStatus, PythonThreads};
 use super::task::{SchedulerTotals, TaskFiles};
 use super::throttling::Throttling;
@@ -65,6 +65,8 @@ struct WatchedThread {
     /// other thread is sampled only while it holds the GIL.
     drives_gpu: bool,
     totals: Option<SchedulerTotals>,
+    /// How long its waits for a CPU that ended since the previous tick took.
+    waited: Nanos,
     /// What the latest look in this stall found, and the thread's totals before that look.
     latest: Option<(HostSample, Option<SchedulerTotals>)>,
     /// The time up to which the thread's stall is accounted for.
@@ -93,24 +95,30 @@ impl<'a> Watcher<'a> {
         if !TaskFiles::open(os::thread::current()).is_readable() {
             self.report_lack("thread states: /proc cannot be read", &HAS_WARNED_OF_STATES);
         }
-        let mut last_tick = clock::now();
         while !self.shared.must_end.load(Ordering::Relaxed) {
             std::thread::sleep(Duration::from_nanos(TICK));
-            let now = clock::now();
-            self.tick(Interval::new(last_tick, now));
-            last_tick = now;
+            let (progress, now) = (self.launchers.progress(), clock::now());
+            if progress.last != 0 {
+                self.follow_threads();
+                self.sample_if_stalled(progress, now);
+                self.record_waits_for_cpu(now);
+            }
         }
     }
 
-    /// `elapsed` is the time since the previous tick.
-    fn tick(&mut self, elapsed: Interval) {
-        let (now, progress) = (elapsed.end, self.launchers.progress());
-        if progress.last == 0 {
-            return;
+    /// Closes the files of the threads that have ended, and opens those of new launching threads.
+    fn follow_threads(&mut self) {
+        let launchers = self.launchers;
+        let drivers = || launchers.threads().chain([ThreadId(std::process::id())]);
+        self.threads.retain_mut(|thread| {
+            thread.read_totals() && (!thread.drives_gpu || drivers().any(|id| id == thread.id))
+        });
+        for id in drivers() {
+            self.watch(id).drives_gpu = true;
         }
-        self.follow_launchers(elapsed.start);
-        self.record_waits_for_cpu(now);
+    }
 
+    fn sample_if_stalled(&mut self, progress: Progress, now: Nanos) {
         let is_in_call = now.saturating_sub(progress.in_call_since) < OVERDUE_CALL;
         if is_in_call || progress.last != self.stall_start {
             (self.stall_start, self.next_look) = (progress.last, progress.last + TICK);
@@ -131,24 +139,14 @@ impl<'a> Watcher<'a> {
         }
     }
 
-    /// Opens the files of new launching threads, and closes those of threads that have ended.
-    fn follow_launchers(&mut self, since: Nanos) {
-        let launchers = self.launchers;
-        let drivers = || launchers.threads().chain([ThreadId(std::process::id())]);
-        self.threads.retain(|thread| !thread.drives_gpu || drivers().any(|id| id == thread.id));
-        for id in drivers() {
-            self.watch(id, since).drives_gpu = true;
-        }
-    }
-
-    fn watch(&mut self, id: ThreadId, since: Nanos) -> &mut WatchedThread {
+    fn watch(&mut self, id: ThreadId) -> &mut WatchedThread {
         let known = self.threads.iter().position(|thread| thread.id == id);
         let index = known.unwrap_or_else(|| {
             let holders = self.threads.iter().enumerate().filter(|(_, thread)| !thread.drives_gpu);
             if let Some((oldest, _)) = holders.rev().nth(MAX_GIL_HOLDERS - 1) {
                 self.threads.remove(oldest);
             }
-            self.threads.push(WatchedThread::new(id, since));
+            self.threads.push(WatchedThread::new(id));
             self.threads.len() - 1
         });
         &mut self.threads[index]
@@ -159,7 +157,7 @@ impl<'a> Watcher<'a> {
     fn record_waits_for_cpu(&mut self, now: Nanos) {
         let mut throttled = None;
         for thread in &mut self.threads {
-            let waited = thread.take_wait_for_cpu();
+            let waited = thread.waited;
             if waited < SHORTEST_WAIT_FOR_CPU || !(thread.drives_gpu || thread.latest.is_some()) {
                 continue;
             }
@@ -168,7 +166,7 @@ impl<'a> Watcher<'a> {
             let mut buffer = lock(&self.shared.buffer);
             let is_kept = buffer.push_wait_for_cpu(thread.id, time, throttled >= waited / 2);
             self.intake.count(Count::DroppedSamples, (!is_kept).into());
-            thread.covered_until = now;
+            thread.covered_until = thread.covered_until.max(now);
         }
     }
 
@@ -188,11 +186,12 @@ impl<'a> Watcher<'a> {
         let interpreter = self.python.threads(self.shared).and_then(PythonThreads::look);
         let holder = interpreter.as_ref().and_then(|interpreter| interpreter.gil_holder);
         if let Some(holder) = holder {
-            self.watch(holder, now - TICK);
+            self.watch(holder);
         }
         for thread in &mut self.threads {
             if !thread.drives_gpu && Some(thread.id) != holder {
-                (thread.latest, thread.covered_until) = (None, now);
+                thread.latest = None;
+                thread.covered_until = thread.covered_until.max(now);
                 continue;
             }
             let python = interpreter.as_ref().zip(self.python.threads(self.shared));
@@ -202,13 +201,13 @@ impl<'a> Watcher<'a> {
                 self.intake.count(Count::DroppedSamples, 1);
                 continue;
             };
-            thread.covered_until = now;
+            thread.covered_until = thread.covered_until.max(now);
             // Autograd's thread, for one, sleeps like this whenever it has nothing to do.
             let is_idle_helper = has_python
                 && sample.stack.is_none()
                 && sample.status.state == Some(ThreadState::Sleeping)
                 && !sample.status.waits_for_gil;
-            if !is_idle_helper {
+            if !is_idle_helper && (sample.stack.is_some() || sample.status.state.is_some()) {
                 thread.latest = Some((sample.clone(), thread.totals));
                 keep(sample, self.shared, self.intake);
             }
@@ -260,18 +259,20 @@ impl PythonSearch {
 }
 
 impl WatchedThread {
-    fn new(id: ThreadId, since: Nanos) -> Self {
+    fn new(id: ThreadId) -> Self {
         let files = TaskFiles::open(id);
         let totals = files.scheduler_totals();
-        Self { id, files, drives_gpu: false, totals, latest: None, covered_until: since }
+        // A sample that began before its thread did would make Perfetto show two threads.
+        let covered_until = clock::now();
+        Self { id, files, drives_gpu: false, totals, waited: 0, latest: None, covered_until }
     }
 
-    /// Returns how long the thread's waits for a CPU that have ended since the last call took.
-    fn take_wait_for_cpu(&mut self) -> Nanos {
-        let before = std::mem::replace(&mut self.totals, self.files.scheduler_totals());
-        before
-            .zip(self.totals)
-            .map_or(0, |(before, now)| now.run_delay.saturating_sub(before.run_delay))
+    /// Returns false if the totals can no longer be read, as when the thread has ended.
+    fn read_totals(&mut self) -> bool {
+        let Some(before) = self.totals else { return true };
+        self.totals = self.files.scheduler_totals();
+        self.waited = self.totals.map_or(0, |now| now.run_delay.saturating_sub(before.run_delay));
+        self.totals.is_some()
     }
 
     /// Returns `None` if the thread's stack changed too fast to be read.
