@@ -118,8 +118,10 @@ def test_an_import_in_the_loop_is_named(lab):
 def test_a_thread_that_shares_its_cpu_is_starved(lab):
     scene = f"""{SPIN}
 import subprocess
+from subprocess import DEVNULL
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-for _ in range(3): subprocess.Popen(["sh", "-c", "while kill -0 $PPID; do :; done 2>&-"], stdout=-3, stderr=-3)
+rival = "while kill -0 $PPID; do :; done"
+for _ in range(3): subprocess.Popen(rival, shell=True, stdout=DEVNULL, stderr=DEVNULL)
 def stall(): spin(0.1)
 """
     trace = lab.record(scene + STEPS)
