@@ -34,11 +34,13 @@ def assert_names(finding, kind):
 @pytest.mark.parametrize("fault", ["garbage_collection", "gil", "compilation"])
 def test_the_cause_of_two_slow_steps(gpu, fault, is_late):
     steps, found = record(gpu, fault, is_late)
-    extra = statistics.mean([steps[120], steps[153]]) - statistics.median(steps)
+    extra = steps[120] + steps[153] - 2 * statistics.median(steps)
     first = found["findings"][0]
-    print(f"The program timed {extra * 1e3:.1f} ms a slow step. {first['summary']}")
+    print(f"The program timed {extra * 1e3:.1f} ms more. {first['summary']}")
     assert_names(first, fault)
-    assert first["cost_ns"] == pytest.approx(extra * 1e9, rel=0.1)
+    # The report's steps end with the optimizer, so one of the program's may reach into two of them.
+    (slow,) = [row for row in found["phases"] if row["phase"] == "slow_steps"]
+    assert first["cost_ns"] * slow["count"] == pytest.approx(extra * 1e9, rel=0.1)
 
 
 def test_slow_code_in_every_step_and_none_in_a_healthy_job(gpu):

@@ -16,11 +16,11 @@ import training
 from figures import RESAMPLES
 
 # The settings without the feature, the steps before a burst and in it, and their average.
-# Sampling slows only some steps, so it needs long bursts and their mean.
+# Counters start late and slow only some steps, so they need long bursts and their mean.
 FEATURES = {
     "stacks": ("stacks=off pytorch=off", 1, 3, median),
     "counters": ("counters=off", 30, 60, mean),
-    "host_samples": ("host_samples=off", 2, 10, mean),
+    "host_samples": ("host_samples=off", 1, 3, median),
 }
 LOOPS = {"launch-bound": training.make_step, "gpu-bound": training.make_heavy_step}
 

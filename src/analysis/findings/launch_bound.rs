@@ -11,6 +11,7 @@ use crate::analysis::statistics::quantile;
 use crate::analysis::tables::framework::Framework;
 use crate::analysis::timeline::waste::Waste;
 use crate::text;
+use crate::trace::activity::{Nanos, Role};
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
@@ -24,9 +25,13 @@ const WORDS: WasteWords = WasteWords {
     advice: "Launch fewer, larger kernels, or replay them as a graph.",
 };
 
+/// On an H100, a tracer that only counts kernels adds this much to a launch. Among kernels of a few
+/// microseconds, that alone can make a program launch-bound.
+const TRACING_OF_A_LAUNCH: Nanos = 1400;
+
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
-    let facts = wasted.facts;
-    let kernels = facts.works().filter(|work| facts.view.tables.is_kernel(work));
+    let (facts, tables) = (wasted.facts, wasted.tables());
+    let kernels = facts.works().filter(|work| tables.is_kernel(work));
     let durations = Vec::from_iter(kernels.map(|kernel| kernel.time.duration()));
     let count = text::count(facts.per_step(durations.len() as f64), "kernel", "kernels");
     let interval = text::duration(facts.phase_time() as f64 / durations.len().max(1) as f64);
@@ -48,6 +53,10 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         Framework::Other => WORDS.advice,
     };
     let mut finding = Finding { advice, ..wasted.finding([pace, line, tracing.to_owned()]) };
+    // The nodes of a graph have no launches of their own.
+    let launches = facts.works().filter(|work| tables.launch_of(work).is_some_and(|call| tables.call_type_of(call).role == Role::LaunchKernel));
+    let from_tracing = (launches.count() as Nanos * TRACING_OF_A_LAUNCH).min(wasted.total());
+    finding.share_from_tracing = facts.share_of_run(from_tracing);
     if wasted.total() >= facts.phase_time() / 4 {
         let cost = wasted.cost_in_words();
         finding.summary =

@@ -46,7 +46,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         advice: ADVICE,
         source: first.source.clone(),
         phase: None,
-        share: 1.0,
+        share: 1.0, share_from_tracing: 0.0,
         cost_ns: absence.span.duration_ns,
         step_ns: absence.span.duration_ns,
         span: absence.span,

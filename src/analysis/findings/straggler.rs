@@ -43,7 +43,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         advice: late_rank::advice(straggler.sink(), facts.glossary),
         source: straggler.sink().and_then(TimeSink::own_line).cloned(),
         phase: None,
-        share: share_of_step(straggler.cost_ns, straggler.step_ns),
+        share: share_of_step(straggler.cost_ns, straggler.step_ns), share_from_tracing: 0.0,
         cost_ns: straggler.cost_ns,
         step_ns: straggler.step_ns,
         span: straggler.span,
