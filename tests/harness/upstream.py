@@ -8,7 +8,14 @@ from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as upstream
 Frame = collections.namedtuple("Frame", "file function line")
 # `frames` are from the outermost.
 Stacked = collections.namedtuple("Stacked", "name frames weight")
-TABLES = ["event_categories", "event_names", "function_names", "source_paths", "frames", "callstacks"]
+TABLES = [
+    "event_categories",
+    "event_names",
+    "function_names",
+    "source_paths",
+    "frames",
+    "callstacks",
+]
 
 
 def packets(data):

@@ -34,7 +34,7 @@ fn the_advice_fits_what_covers_the_stall() {
 fn a_stray_wait_comes_before_a_pace_of_launches_that_tracing_may_have_caused() {
     let job = Job::with_steps(50, |job, _| {
         for (name, duration) in [("source", 7), ("stencil", 7), ("boundary", 7)] {
-            job.host(9);
+            job.host(8);
             job.launch(name, duration);
         }
         job.synchronize();

@@ -1,7 +1,7 @@
 //! The GPU waits while the host waits for the next batch of input.
 //!
-//! Only a loader's own range, function, stack or thread shows that. An upload after a stall does not,
-//! since almost any stall is followed by one.
+//! Only a loader's own range, function, stack or thread shows that. An upload after a stall does
+//! not, since almost any stall is followed by one.
 
 use super::common::facts::{DATA_LOADER_ADVICE, WasteWords};
 use super::common::finding::Finding;

@@ -255,7 +255,8 @@ impl<'a, 'v> Attributor<'a, 'v> {
         let would_be_hidden =
             rest <= self.lead.remaining() && steps.were_found() && !steps.is_serving;
         // A program reads a step's results in order to use them, so the code between two steps is
-        // itself to blame if it is known. Within a step, it is the blocking call that is out of place.
+        // itself to blame if it is known. Within a step, it is the blocking call that is out of
+        // place.
         let is_between_steps = steps.is_at_edge_of_step(stall);
         for (part, blame) in self.sampled_parts(parts, launcher, place.unnamed) {
             let is_to_blame = blame.waste != Waste::HostStall

@@ -1,8 +1,8 @@
 //! Picks, for each moment in which the host was late, the sample that says why.
 //!
-//! Several threads may have a sample of one moment. The thread that was late to launch matters most.
-//! But it may be a helper with no Python frames, such as autograd's or XLA's, which only waits for
-//! the thread that runs the program.
+//! Several threads may have a sample of one moment. The thread that was late to launch matters
+//! most. But it may be a helper with no Python frames, such as autograd's or XLA's, which only
+//! waits for the thread that runs the program.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -87,7 +87,8 @@ impl<'a> SampledHost<'a> {
         visit(Interval::new(start, time.end), current);
     }
 
-    /// Calls `visit` with each part of `time` in order, and with the sample that `thread` has of it.
+    /// Calls `visit` with each part of `time` in order, and with the sample that `thread` has of
+    /// it.
     pub fn split_thread(
         &self,
         thread: Option<u32>,

@@ -164,8 +164,8 @@ impl CodeOwner {
     }
 }
 
-/// Inductor's cache may lie anywhere. Each file in it is named "c" and a long hash, in a folder that
-/// has the hash's first two characters.
+/// Inductor's cache may lie anywhere. Each file in it is named "c" and a long hash, in a folder
+/// that has the hash's first two characters.
 fn is_inductors_output(file: &str) -> bool {
     let mut parts = file.rsplit('/');
     let hash = parts.next().and_then(|name| name.strip_prefix('c')?.strip_suffix(".py"));

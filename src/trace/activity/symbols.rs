@@ -1,6 +1,7 @@
 //! The addresses in native stacks, and the functions and lines that they stand for.
 //!
-//! The job records only addresses. Their names are found outside it, and come at the end of a trace.
+//! The job records only addresses. Their names are found outside it, and come at the end of a
+//! trace.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -2,7 +2,8 @@
 //! stalled.
 //!
 //! We cannot ask whether the GPU has run dry without calling into its driver. So a stall is any
-//! time in which the process launches nothing, and the analysis keeps the part that the GPU sat out.
+//! time in which the process launches nothing, and the analysis keeps the part that the GPU sat
+//! out.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;

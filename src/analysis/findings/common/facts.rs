@@ -133,8 +133,8 @@ impl<'v> WorkerFacts<'_, 'v> {
     }
 
     /// Returns whether the phase has enough of `waste` for a finding. Start-up happens once, a server
-    /// with no request has nothing to do, and checkpoints and most slow steps have findings of their
-    /// own.
+    /// with no request has nothing to do, and checkpoints and most slow steps have findings of
+    /// their own.
     pub fn is_worth_telling(&self, waste: Waste) -> bool {
         use Phase::*;
         let cost = self.waste.total(self.phase, waste);

@@ -73,8 +73,8 @@ impl SampledTime<'_> {
         }
     }
 
-    /// Returns words such as "in tokenize, called from train.py:9 (main)", if nearly all the samples
-    /// lie under one line.
+    /// Returns words such as "in tokenize, called from train.py:9 (main)", if nearly all the
+    /// samples lie under one line.
     pub fn common_place(&self) -> Option<String> {
         let (tree, inclusive) = (self.tree(), self.inclusive_times());
         // A stack's id is larger than its caller's, so the last of these is the innermost.

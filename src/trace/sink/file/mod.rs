@@ -171,7 +171,8 @@ impl TraceFile {
         }
     }
 
-    /// Keeps `bytes` free for [`Self::append_names`], or a quarter of the size limit if that is less.
+    /// Keeps `bytes` free for [`Self::append_names`], or a quarter of the size limit if that is
+    /// less.
     pub fn keep_room_for_names(&mut self, bytes: u64) {
         self.room_for_names = bytes.min(self.options.max_bytes.unwrap_or(0) / 4);
     }

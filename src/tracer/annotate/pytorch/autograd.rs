@@ -84,7 +84,8 @@ impl Autograd {
         }
     }
 
-    /// Records which node the thread is running, if it is in a backward pass. Returns whether it is.
+    /// Records which node the thread is running, if it is in a backward pass. Returns whether it
+    /// is.
     #[inline]
     pub fn note_backward(&self, time: Nanos, intake: &'static Intake) -> bool {
         let Some(running) = self.running_node(intake) else { return false };
