@@ -37,21 +37,27 @@ fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
         100.0 * share
     );
     let stalls = facts.waste.breakdown(facts.phase, Waste::HostStall);
-    let sampled = stalls.map(|stalls| stalls.largest_first(Blame::sampled_stack)).unwrap_or_default();
-    let mut stacks = sampled.iter().map(|&(stack, _)| stack).chain(facts.works().map(|work| work.stack));
+    let sampled =
+        stalls.map(|stalls| stalls.largest_first(Blame::sampled_stack)).unwrap_or_default();
+    let mut stacks =
+        sampled.iter().map(|&(stack, _)| stack).chain(facts.works().map(|work| work.stack));
     let line = stacks.find_map(|stack| tables.stacks.line_that_enters(stack, Meaning::Checkpoint));
     let source = line.map(|line| tables.stacks.source(line).clone());
     let evidence = paragraph([
         format!("The host leaves its steps to save them{}.", at_line(source.as_ref())),
-        stalls.map(|breakdown| stall_sentences(SampledTime { tables, breakdown })).unwrap_or_default(),
+        stalls
+            .map(|breakdown| stall_sentences(SampledTime { tables, breakdown }))
+            .unwrap_or_default(),
     ]);
-    let advice = if tables.framework == Framework::PyTorch { PYTORCH_ADVICE } else { CHECKPOINT_ADVICE };
+    let advice =
+        if tables.framework == Framework::PyTorch { PYTORCH_ADVICE } else { CHECKPOINT_ADVICE };
     Some(Finding { evidence, source, ..facts.finding(RULE.kind, summary, advice, idle, longest) })
 }
 
 /// Returns what the samples show of the host's own code in the checkpoints, if there are any.
 fn stall_sentences(sampled: SampledTime<'_>) -> String {
-    let lines = sampled.line_sentences(|share, place| format!("{share} of that is spent in {place}."));
+    let lines =
+        sampled.line_sentences(|share, place| format!("{share} of that is spent in {place}."));
     if lines.is_empty() {
         return lines;
     }

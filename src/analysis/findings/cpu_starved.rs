@@ -27,7 +27,8 @@ const QUOTA_ADVICE: &str = "Raise the job's CPU limit, or run fewer threads and 
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let throttled = wasted.sampled().throttled();
-    let mut evidence = "The thread is ready to run, but the kernel does not schedule it.".to_owned();
+    let mut evidence =
+        "The thread is ready to run, but the kernel does not schedule it.".to_owned();
     if throttled > 0 {
         let share = wasted.share(throttled);
         evidence += &format!(" For {share} of it, the job's cgroup has used up its CPU quota.");

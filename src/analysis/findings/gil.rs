@@ -24,8 +24,8 @@ const WORDS: WasteWords = WasteWords {
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let sampled = wasted.sampled();
-    let lines =
-        sampled.line_sentences(|share, place| format!("For {share} of it, the holder is in {place}."));
+    let lines = sampled
+        .line_sentences(|share, place| format!("For {share} of it, the holder is in {place}."));
     Some(Finding { source: sampled.source(), ..wasted.finding([wasted.suspect_sentence(), lines]) })
 }
 

@@ -46,7 +46,8 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     };
     let mut lines = String::new();
     if wasted.function_line().is_none() {
-        lines = sampled.line_sentences(|share, place| format!("{share} of it is spent in {place}."));
+        lines =
+            sampled.line_sentences(|share, place| format!("{share} of it is spent in {place}."));
     }
     let evidence = [
         cause,
@@ -55,7 +56,8 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         sampled.state_sentence(),
         wasted.surroundings_sentence(),
     ];
-    let mut finding = Finding { source, advice: advice(wasted, is_recorded), ..wasted.finding(evidence) };
+    let mut finding =
+        Finding { source, advice: advice(wasted, is_recorded), ..wasted.finding(evidence) };
     if let Some(reason) = sole_reason(wasted) {
         finding.summary = format!("The GPU waits {} {reason}.", wasted.cost_in_words());
     }
@@ -148,7 +150,11 @@ mod tests {
     fn samples_name_the_line_and_the_function_that_holds_all_of_them() {
         let jobs = [TestJob::with_steps(0, |job| {
             let (outer, running) = (("train.py", 20, "main"), TestJob::running);
-            job.sampled(&[outer, ("train.py", 5, "tokenize"), ("torch/re.py", 1, "sub")], running(), 6000);
+            job.sampled(
+                &[outer, ("train.py", 5, "tokenize"), ("torch/re.py", 1, "sub")],
+                running(),
+                6000,
+            );
             job.sampled(&[outer, ("train.py", 6, "tokenize")], running(), 4000);
             job.launch("gemm", 1000);
         })];

@@ -54,7 +54,11 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     };
     let mut finding = Finding { advice, ..wasted.finding([pace, line, tracing.to_owned()]) };
     // The nodes of a graph have no launches of their own.
-    let launches = facts.works().filter(|work| tables.launch_of(work).is_some_and(|call| tables.call_type_of(call).role == Role::LaunchKernel));
+    let launches = facts.works().filter(|work| {
+        tables
+            .launch_of(work)
+            .is_some_and(|call| tables.call_type_of(call).role == Role::LaunchKernel)
+    });
     let from_tracing = (launches.count() as Nanos * TRACING_OF_A_LAUNCH).min(wasted.total());
     finding.share_from_tracing = facts.share_of_run(from_tracing);
     if wasted.total() >= facts.phase_time() / 4 {

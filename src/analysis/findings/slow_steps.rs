@@ -38,12 +38,12 @@ fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
     let extra_waste = |step, waste: Waste| {
         facts.waste.in_slow_step(step, waste).saturating_sub(usual_waste[waste as usize])
     };
-    let is_told_elsewhere = |waste| {
-        waste == Waste::Tracer || facts.in_phase(Phase::SlowSteps).is_worth_telling(waste)
-    };
+    let is_told_elsewhere =
+        |waste| waste == Waste::Tracer || facts.in_phase(Phase::SlowSteps).is_worth_telling(waste);
     let wastes = Vec::from_iter(Waste::ALL.into_iter().filter(|&waste| !is_told_elsewhere(waste)));
     let cost_of = |&step: &usize| {
-        let sum = |wastes: &[Waste]| saturating_sum(wastes.iter().map(|&waste| extra_waste(step, waste)));
+        let sum =
+            |wastes: &[Waste]| saturating_sum(wastes.iter().map(|&waste| extra_waste(step, waste)));
         let wasted = sum(&Waste::ALL);
         let excess = steps.duration(step).saturating_sub(steps.median);
         // The other findings count slow steps that recur, so their waste is not told twice. A
