@@ -172,7 +172,7 @@ def test_with_stacks_off_samples_hold_nothing_of_the_source(lab):
     assert samples(trace, "state = 'sleeping'") and not samples(trace, "gil_holder NOTNULL")
     interned = [packet.interned_data for packet in packets(lab.output.read_bytes())]
     assert not any(data.source_paths or data.function_names for data in interned)
-    assert not trace.slices("stall")
+    assert not samples(trace, "name = 'stall' OR stall = 'stall'")
 
 
 def test_a_dormant_job_is_sampled_only_during_a_session(lab):

@@ -1,12 +1,13 @@
 """Ends, forks and long runs on a real GPU."""
 
+import contextlib
 import os
 import pathlib
 import signal
 import time
 
 import pytest
-from harness import MS
+from harness import MS, wait_for
 from harness.lab import Puppet
 from harness.trace import LOSSES
 
@@ -15,9 +16,20 @@ LAUNCH = "cudaLaunchKernel"
 PROMISED_SECONDS = 1
 
 
+def has_files_of_ended_threads(pid):
+    """The sampler closes a thread's files in /proc only when it next wakes."""
+    for link in pathlib.Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            path = os.readlink(link)
+            if path.startswith(f"/proc/{pid}/task/") and not os.path.exists(path):
+                return True
+    return False
+
+
 def footprint(record):
     """The peak MiB, descriptors and threads of the program that `record` runs."""
     (pid,) = pathlib.Path(f"/proc/{record.pid}/task/{record.pid}/children").read_text().split()
+    wait_for(lambda: not has_files_of_ended_threads(pid), "the sampler to close its files")
     peak = int(pathlib.Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
     return peak >> 10, len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
 

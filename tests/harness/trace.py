@@ -19,6 +19,9 @@ FTRACE_GAPS = {"mismatched_sched_switch_tids"}
 # gpufetto tells Perfetto of the records that it has lost.
 LOSSES = {"traced_buf_trace_writer_packet_loss", "traced_buf_sequence_packet_loss"}
 
+# Samples are named after the program's functions, which may have any name.
+NO_SAMPLE = "coalesce(slice.category, '') NOT IN ('host_sample', 'host_stall')"
+
 # A condition on `gpufetto_work`.
 LAUNCHED_ON_CPU = """(
     SELECT state FROM thread_state t
@@ -73,7 +76,8 @@ class Trace:
         return self.value(f"SELECT count() AS n FROM gpufetto_work WHERE {where}")
 
     def slices(self, name):
-        return self.rows(f"SELECT id, ts, dur, depth FROM slice WHERE name = '{name}' ORDER BY ts")
+        where = f"name = '{name}' AND {NO_SAMPLE}"
+        return self.rows(f"SELECT id, ts, dur, depth FROM slice WHERE {where} ORDER BY ts")
 
     def args(self, item):
         """A slice's args, under the names that both layouts share."""
@@ -94,7 +98,8 @@ class Trace:
     def calls(self):
         on_thread = "slice JOIN thread_track t ON t.id = track_id"
         is_call = "slice.name GLOB 'cu*' OR slice.name GLOB 'hip*' OR slice.name GLOB 'ze*'"
-        return self.column(f"SELECT slice.name FROM {on_thread} WHERE {is_call} ORDER BY ts, depth")
+        where = f"({is_call}) AND {NO_SAMPLE}"
+        return self.column(f"SELECT slice.name FROM {on_thread} WHERE {where} ORDER BY ts, depth")
 
     def knows_stacks(self):
         """With their weights, as trace processor v58 and later do."""

@@ -32,6 +32,10 @@ impl TaskFiles {
         self.stat.is_some()
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.stat.as_ref().is_some_and(|stat| stat.read_text().is_none())
+    }
+
     pub fn scheduler_totals(&self) -> Option<SchedulerTotals> {
         let text = self.schedstat.as_ref()?.read_text()?;
         let mut numbers = text.split_whitespace().skip(1).map(|word| word.parse().ok());

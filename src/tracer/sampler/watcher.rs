@@ -268,9 +268,10 @@ impl WatchedThread {
         Self { id, files, drives_gpu: false, totals, waited: 0, latest: None, covered_until }
     }
 
-    /// Returns false if the totals can no longer be read, as when the thread has ended.
+    /// Returns false if the thread has ended, or if the program has closed its files.
     fn read_totals(&mut self) -> bool {
-        let Some(before) = self.totals else { return true };
+        // A launching thread's end shows in its slot too, which is cheaper to read.
+        let Some(before) = self.totals else { return self.drives_gpu || !self.files.has_ended() };
         self.totals = self.files.scheduler_totals();
         self.waited = self.totals.map_or(0, |now| now.run_delay.saturating_sub(before.run_delay));
         self.totals.is_some()

@@ -7,8 +7,7 @@
 //! 1. A walk along the pointers finds a [`Chain`], which is only a guess.
 //! 2. The [passes](super::passes) confirm the part of it that lasts for some microseconds.
 //! 3. That alone would miss most short calls. So the rest of the guess is believed too, as far as
-//! an
-//!    earlier read has confirmed the very same stack.
+//!    an earlier read has confirmed the very same stack.
 //!
 //! A call that neither step accepts counts for the line that made it.
 
