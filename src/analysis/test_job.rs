@@ -1,5 +1,6 @@
 //! Makes up small jobs for the tests of findings. All lengths are in microseconds.
 
+use super::findings::common::finding::Finding;
 use super::findings::common::rule::Rule;
 use super::report::builder::ReportBuilder;
 use super::report::partial::{PartialReport, ReportOptions};
@@ -247,15 +248,20 @@ impl TestJob {
     }
 }
 
-/// Reports on `jobs` together, and returns all the words of the finding that `rule` makes.
-pub fn describe_finding<const N: usize>(rule: &Rule, jobs: [TestJob; N]) -> String {
+/// Reports on `jobs` together, and returns the findings in order. The tracer's own cost is last.
+pub fn findings<const N: usize>(jobs: [TestJob; N]) -> Vec<Finding> {
     let options = ReportOptions::default();
     let mut tables = TableBuilder::new(&options.scope);
     jobs.iter().for_each(|job| job.feed(&mut tables));
     let (tables, mut builder) = (tables.finish(), ReportBuilder::new(&options));
     builder.add(&tables, PartialReport::of(&tables, &options, None).unwrap());
     let report = builder.finish(Vec::new()).unwrap();
-    let findings = Vec::from_iter(report.findings.iter().chain(&report.tracer));
+    report.findings.into_iter().chain(report.tracer).collect()
+}
+
+/// Reports on `jobs` together, and returns all the words of the finding that `rule` makes.
+pub fn describe_finding<const N: usize>(rule: &Rule, jobs: [TestJob; N]) -> String {
+    let findings = findings(jobs);
     let finding = findings.iter().find(|finding| finding.kind == rule.kind);
     let finding = finding.unwrap_or_else(|| panic!("there is no {} in {findings:#?}", rule.kind));
     let worst = text::nanos(finding.span.duration_ns);

@@ -38,9 +38,10 @@ def test_the_cause_of_two_slow_steps(gpu, fault, is_late):
     first = found["findings"][0]
     print(f"The program timed {extra * 1e3:.1f} ms more. {first['summary']}")
     assert_names(first, fault)
-    # The report's steps end with the optimizer, so one of the program's may reach into two of them.
-    (slow,) = [row for row in found["phases"] if row["phase"] == "slow_steps"]
-    assert first["cost_ns"] * slow["count"] == pytest.approx(extra * 1e9, rel=0.1)
+    # The cost is a mean over the finding's phase. On a host that makes other steps slow too, that
+    # phase has all the steps.
+    (phase,) = [row for row in found["phases"] if row["phase"] == first["phase"]]
+    assert first["cost_ns"] * phase["count"] == pytest.approx(extra * 1e9, rel=0.1)
 
 
 def test_slow_code_in_every_step_and_none_in_a_healthy_job(gpu):

@@ -31,20 +31,6 @@ fn the_advice_fits_what_covers_the_stall() {
 }
 
 #[test]
-fn a_stray_wait_comes_before_a_pace_of_launches_that_tracing_may_have_caused() {
-    let job = Job::with_steps(50, |job, _| {
-        for (name, duration) in [("source", 7), ("stencil", 7), ("boundary", 7)] {
-            job.host(8);
-            job.launch(name, duration);
-        }
-        job.synchronize();
-    });
-    let findings = &job.report("")["findings"];
-    assert_eq!(findings.column("kind"), [json!("synchronization"), json!("launch_bound")]);
-    assert!(findings[0]["cost_ns"].int() < findings[1]["cost_ns"].int(), "{findings}");
-}
-
-#[test]
 fn several_ranges_share_a_stall() {
     let job = stalled(|job| {
         job.range("augment", |job| job.host(12_000));

@@ -47,4 +47,19 @@ mod tests {
         Move the other thread's work to another process, or into code that releases the GIL.
         ");
     }
+
+    #[test]
+    fn slow_steps_with_the_same_cause_add_their_time() {
+        let jobs = [TestJob::with_steps(0, |job| {
+            let wait = if job.step == 7 { 30_000 } else { 5000 };
+            job.wait_for_gil(&[("train.py", 4, "forward")], &[("log.py", 7, "upload")], wait);
+            job.launch("gemm", 1000);
+        })];
+        insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
+        The GPU waits 4.1 ms of each 5.1 ms step while the launching thread waits for the GIL.
+        For 100.0% of it, the thread 2 holds the GIL. For 100.0% of it, the holder is in log.py:7 (upload). The GPU also waits 29.0 ms in 1 slow step while the launching thread waits for the GIL.
+        The worst instance lasts 5.0 ms.
+        Move the other thread's work to another process, or into code that releases the GIL.
+        ");
+    }
 }

@@ -3,7 +3,7 @@
 //! Each gap is too short to be a stall, but there are many. No one place is to blame, so the
 //! evidence compares the pace of the launches with the length of the kernels.
 
-use super::common::facts::WasteWords;
+use super::common::facts::{WasteWords, WorkerFacts};
 use super::common::finding::Finding;
 use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
@@ -24,10 +24,6 @@ const WORDS: WasteWords = WasteWords {
     reason: "for the host to launch its kernels",
     advice: "Launch fewer, larger kernels, or replay them as a graph.",
 };
-
-/// On an H100, a tracer that only counts kernels adds this much to a launch. Among kernels of a few
-/// microseconds, that alone can make a program launch-bound.
-const TRACING_OF_A_LAUNCH: Nanos = 1400;
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let (facts, tables) = (wasted.facts, wasted.tables());
@@ -53,14 +49,7 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         Framework::Other => WORDS.advice,
     };
     let mut finding = Finding { advice, ..wasted.finding([pace, line, tracing.to_owned()]) };
-    // The nodes of a graph have no launches of their own.
-    let launches = facts.works().filter(|work| {
-        tables
-            .launch_of(work)
-            .is_some_and(|call| tables.call_type_of(call).role == Role::LaunchKernel)
-    });
-    let from_tracing = (launches.count() as Nanos * TRACING_OF_A_LAUNCH).min(wasted.total());
-    finding.share_from_tracing = facts.share_of_run(from_tracing);
+    finding.share_from_tracing = facts.share_of_run(time_spent_tracing(facts).min(wasted.total()));
     if wasted.total() >= facts.phase_time() / 4 {
         let cost = wasted.cost_in_words();
         finding.summary =
@@ -69,10 +58,24 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     Some(finding)
 }
 
+/// Estimates what tracing added to the phase's launches. It makes a launch about half as long again,
+/// on a fast host as on a slow one, so a third of a traced launch is the tracer's. Among kernels of a
+/// few microseconds, that alone can make a program launch-bound.
+fn time_spent_tracing(facts: &WorkerFacts<'_, '_>) -> Nanos {
+    let tables = facts.view.tables;
+    let calls = facts.works().filter_map(|work| tables.launch_of(work));
+    // The nodes of a graph have no launches of their own.
+    let launches = calls.filter(|call| tables.call_type_of(call).role == Role::LaunchKernel);
+    let durations = Vec::from_iter(launches.map(|call| call.time.duration()));
+    // A launch that blocks on a full queue is long for another reason, so the median stands for all.
+    let count = durations.len() as Nanos;
+    count.saturating_mul(quantile(durations.into_iter(), 0.5) / 3)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::test_job::{TestJob, describe_finding};
+    use crate::analysis::test_job::{TestJob, describe_finding, findings};
 
     #[test]
     fn small_kernels_are_counted() {
@@ -88,5 +91,20 @@ mod tests {
         The worst instance lasts 25.0 µs.
         Launch fewer, larger kernels, or replay them as a graph.
         ");
+    }
+
+    #[test]
+    fn a_stray_wait_comes_before_a_pace_that_tracing_explains() {
+        // As in a C++ solver, nearly all of the host's time is inside its calls.
+        let step = |job: &mut TestJob| {
+            job.launch_slowly("stencil", 12, 12);
+            job.launch_slowly("boundary", 12, 8);
+            job.synchronize();
+            job.host(4);
+            job.launch_slowly("source", 12, 6);
+        };
+        let found = findings([(0..30).fold(TestJob::new(0), |job, _| job.steps(step))]);
+        assert_eq!([found[0].kind, found[1].kind], ["synchronization", "launch_bound"]);
+        assert!(found[0].cost_ns * 3 / 2 < found[1].cost_ns, "{found:#?}");
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::facts::{JobFacts, WasteCheck, WasteGlossary, WasteWords, WorkerFacts};
-use super::finding::Finding;
+use super::finding::{Finding, paragraph};
 use super::wasted_time::WastedTime;
 
 /// One kind of finding.
@@ -50,19 +50,31 @@ pub fn glossary(rules: &[Rule]) -> WasteGlossary {
     WasteGlossary(rules.iter().filter_map(Rule::waste_check).collect())
 }
 
-/// Returns the findings about one worker. Each waste is told for the phase that has most of it.
+/// Returns the findings about one worker.
 pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding> {
     let run = |rule: &Rule| match rule.check {
-        Check::Waste(words, _) | Check::WasteAcrossRanks(words, ..) => {
-            let cost = |facts: &WorkerFacts<'_, '_>| facts.waste.total(facts.phase, words.waste);
-            let phases = facts.phase_totals.keys().map(|&phase| facts.in_phase(phase));
-            let costly = phases.filter(|facts| facts.is_worth_telling(words.waste));
-            costly.max_by_key(cost)?.finding_about(words.waste)
-        }
+        Check::Waste(words, _) | Check::WasteAcrossRanks(words, ..) => check_waste(words, facts),
         Check::Worker(check) => check(facts),
         Check::Job(_) => None,
     };
     rules.iter().filter_map(run).collect()
+}
+
+/// A waste is explained for the phase that has most of it. Other phases that have enough for a
+/// finding only add their time.
+fn check_waste(words: &WasteWords, facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
+    let cost = |facts: &WorkerFacts<'_, '_>| facts.waste.total(facts.phase, words.waste);
+    let phases = facts.phase_totals.keys().map(|&phase| facts.in_phase(phase));
+    let mut costly = Vec::from_iter(phases.filter(|facts| facts.is_worth_telling(words.waste)));
+    costly.sort_by_key(cost);
+    let mut finding = costly.pop()?.finding_about(words.waste)?;
+    if !costly.is_empty() {
+        let costs = costly.iter().rev().map(|facts| facts.cost_in_words(cost(facts)));
+        let costs = Vec::from_iter(costs).join(", and ");
+        let also = format!("The GPU also waits {costs} {}.", words.reason);
+        finding.evidence = paragraph([finding.evidence, also]);
+    }
+    Some(finding)
 }
 
 /// Returns the findings of the whole report, given those of each of `worker_count` workers.
