@@ -19,8 +19,8 @@ FTRACE_GAPS = {"mismatched_sched_switch_tids"}
 # gpufetto tells Perfetto of the records that it has lost.
 LOSSES = {"traced_buf_trace_writer_packet_loss", "traced_buf_sequence_packet_loss"}
 
-# Samples are named after the program's functions, which may have any name.
-NO_SAMPLE = "coalesce(slice.category, '') NOT IN ('host_sample', 'host_stall')"
+# A sample is named after a function of the program, so a search by name must leave samples out.
+IS_NOT_SAMPLE = "coalesce(slice.category, '') NOT IN ('host_sample', 'host_stall')"
 
 # A condition on `gpufetto_work`.
 LAUNCHED_ON_CPU = """(
@@ -76,7 +76,7 @@ class Trace:
         return self.value(f"SELECT count() AS n FROM gpufetto_work WHERE {where}")
 
     def slices(self, name):
-        where = f"name = '{name}' AND {NO_SAMPLE}"
+        where = f"name = '{name}' AND {IS_NOT_SAMPLE}"
         return self.rows(f"SELECT id, ts, dur, depth FROM slice WHERE {where} ORDER BY ts")
 
     def args(self, item):
@@ -98,7 +98,7 @@ class Trace:
     def calls(self):
         on_thread = "slice JOIN thread_track t ON t.id = track_id"
         is_call = "slice.name GLOB 'cu*' OR slice.name GLOB 'hip*' OR slice.name GLOB 'ze*'"
-        where = f"({is_call}) AND {NO_SAMPLE}"
+        where = f"({is_call}) AND {IS_NOT_SAMPLE}"
         return self.column(f"SELECT slice.name FROM {on_thread} WHERE {where} ORDER BY ts, depth")
 
     def knows_stacks(self):

@@ -49,7 +49,8 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         Framework::Other => WORDS.advice,
     };
     let mut finding = Finding { advice, ..wasted.finding([pace, line, tracing.to_owned()]) };
-    finding.share_from_tracing = facts.share_of_run(time_spent_tracing(facts).min(wasted.total()));
+    finding.share_from_tracing =
+        facts.share_of_run(time_added_to_launches(facts).min(wasted.total()));
     if wasted.total() >= facts.phase_time() / 4 {
         let cost = wasted.cost_in_words();
         finding.summary =
@@ -61,7 +62,7 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
 /// Estimates what tracing added to the phase's launches. It makes a launch about half as long again,
 /// on a fast host as on a slow one, so a third of a traced launch is the tracer's. Among kernels of a
 /// few microseconds, that alone can make a program launch-bound.
-fn time_spent_tracing(facts: &WorkerFacts<'_, '_>) -> Nanos {
+fn time_added_to_launches(facts: &WorkerFacts<'_, '_>) -> Nanos {
     let tables = facts.view.tables;
     let calls = facts.works().filter_map(|work| tables.launch_of(work));
     // The nodes of a graph have no launches of their own.

@@ -270,7 +270,7 @@ impl WatchedThread {
 
     /// Returns false if the thread has ended, or if the program has closed its files.
     fn read_totals(&mut self) -> bool {
-        // A launching thread's end shows in its slot too, which is cheaper to read.
+        // The list of launchers already shows when one of them ends, so its files need no read.
         let Some(before) = self.totals else { return self.drives_gpu || !self.files.has_ended() };
         self.totals = self.files.scheduler_totals();
         self.waited = self.totals.map_or(0, |now| now.run_delay.saturating_sub(before.run_delay));

@@ -60,8 +60,8 @@ pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding>
     rules.iter().filter_map(run).collect()
 }
 
-/// A waste is explained for the phase that has most of it. Other phases that have enough for a
-/// finding only add their time.
+/// Returns the finding for the phase that has most of one kind of waste. Its evidence also gives the
+/// time in each other phase that has enough for a finding.
 fn check_waste(words: &WasteWords, facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
     let cost = |facts: &WorkerFacts<'_, '_>| facts.waste.total(facts.phase, words.waste);
     let phases = facts.phase_totals.keys().map(|&phase| facts.in_phase(phase));
