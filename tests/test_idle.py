@@ -87,6 +87,18 @@ def test_a_stream_waits_for_another_although_the_gpu_is_busy(each):
     assert trace.value(f"{idle} IS NULL") == 0
 
 
+def test_a_kernel_that_is_written_before_its_launch_returns_has_that_launch(each):
+    """A thread that loses its CPU inside a launch returns long after the kernel has ended."""
+    each.record("""
+        init(); launch(); sync(); time.sleep(0.1)
+        nvtx().push(b"starved")
+        call("cudaLaunchKernel_v7000", works=[work("early")], preempted_for=2000 * MS)
+        nvtx().pop(); sync()""")
+    result, _ = assert_perfetto_agrees(each, each.output)
+    assert "launch not in the trace" not in causes(result["gpus"][0])
+    assert named(result["ranges"], "starved")["count"] == 1
+
+
 def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab):
     need_ftrace(lab)
     source = (

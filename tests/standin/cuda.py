@@ -38,7 +38,7 @@ class Call(c.Structure):
     _fields_ = [
         *fields(u32, "runtime_id driver_id status"),
         ("parameters", u64 * 2),
-        *fields(u64, "until lasts"),
+        *fields(u64, "until lasts preempted_for"),
         *fields(u32, "sync_type is_event_record stream event"),
         ("works", c.POINTER(Work)),
         *fields(u32, "work_count correlation graph node changes_context begins_capture"),

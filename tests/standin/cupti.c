@@ -236,6 +236,7 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   if (is_followed && !IS_ON(kind)) spoiled_in = sim_state.finalized + 1;
   if (call->graph && has_whole_graphs) record_whole_graph(call);
   else for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
+  if (call->preempted_for) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + call->preempted_for);
   if (call->sync_type)
     sim_record(&(CUpti_ActivitySynchronization2){.kind = KIND(SYNCHRONIZATION), .type = call->sync_type, .contextId = 1,
                .correlationId = correlation, .streamId = call->stream, .cudaEventId = call->event}, 0, 0);

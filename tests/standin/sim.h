@@ -19,6 +19,8 @@ struct call {
   uint64_t parameters[2];
   /* The call does not return before this time, nor before it has run for so long. */
   uint64_t until, lasts;
+  /* The thread has no CPU for this long after it has submitted its work, and before the call returns. */
+  uint64_t preempted_for;
   /* For synchronization and event records. */
   uint32_t sync_type, is_event_record, stream, event;
   struct work *works;

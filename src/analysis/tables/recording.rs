@@ -24,7 +24,7 @@ use crate::trace::activity::{
     Api, Call, DeviceId, HostSample, Interval, Name, Nanos, Role, ThreadId, Work, WorkKind,
     operator,
 };
-use crate::trace::correlate::{Anchor, CallLinks, RangeTrack, WorkLinks};
+use crate::trace::correlate::{Anchor, CallLinks, RangeTrack, WorkId, WorkLinks};
 
 /// The tables that all recordings write to, with the lookups that keep their rows unique.
 pub struct SharedTables<'a> {
@@ -56,6 +56,8 @@ pub struct RecordingState {
     streams: FxHashMap<(u32, u64), StreamProgress>,
     open_ranges: OpenRanges,
     launches: PendingLaunches,
+    /// This work had no launch when it came. Each entry has the work's index in the tables.
+    works_without_launch: Vec<(WorkId, usize, WorkKind)>,
     /// When a stream was last told to wait for an event that the trace has no record of.
     last_unknown_wait: Option<Nanos>,
     open_captures: u32,
@@ -282,6 +284,9 @@ impl RecordingState {
         let index = tables.works.len();
         let launch = self.launches.launch_of(links);
         let call = link_launch_to_work(tables, process, launch, index, work.kind);
+        if call.is_none() {
+            self.works_without_launch.push((links.id, index, work.kind));
+        }
         let captured = links.captured_at.and_then(|part| self.graph_parts.get(part).copied());
         let mut row = WorkRow {
             time: work.time,
@@ -329,6 +334,7 @@ impl RecordingState {
 
     /// Closes the recording's open ranges, and frees what was kept to read it.
     pub fn finish(&mut self, tables: &mut Tables) {
+        self.link_work_that_came_before_its_launch(tables);
         let Self { process, extent, has_ended, open_ranges, launches, .. } = std::mem::take(self);
         (self.process, self.extent) = (process, extent);
         open_ranges.finish(extent.unwrap_or_default().end, tables);
@@ -336,6 +342,25 @@ impl RecordingState {
         if !has_ended {
             for call in launches.graphs_in_flight() {
                 tables.processes[process].calls[call].lacks_work = true;
+            }
+        }
+    }
+
+    /// A call is written when it returns. So if its thread loses its CPU inside the call, the work
+    /// may be written first.
+    fn link_work_that_came_before_its_launch(&mut self, tables: &mut Tables) {
+        for &(id, index, kind) in &self.works_without_launch {
+            let launch = self.launches.launch_of(&WorkLinks::new(id));
+            let Some(call) = link_launch_to_work(tables, self.process, launch, index, kind) else {
+                continue;
+            };
+            let row = &mut tables.works[index];
+            row.launch = launch.call;
+            if row.range == RangeNode::ROOT {
+                row.range = call.range;
+            }
+            if row.stack == StackId::ROOT {
+                row.stack = call.stack;
             }
         }
     }
