@@ -153,10 +153,13 @@ def test_every_flush_interval_keeps_its_kernels(lab, rocm):
 
 def test_a_burst_beyond_the_sdks_buffer_is_kept(lab, rocm):
     # These fill the SDK's 4 MiB. Their packets fit the sink's 9 MiB, however slow `record` is.
+    # The worker's flushes are held, or on a slow machine they would keep the buffer nearly empty.
     source = """
         hip.load("k")
+        hip.sdk().sim_hold_flushes(1)
         hip.call("hipGraphLaunch", 1, 0x1000, works=[hip.work(duration=100) for _ in range(25_000)])
         wait_for(lambda: not hip.sdk().sim_in_flight())
+        hip.sdk().sim_hold_flushes(0)
         print(u64.in_dll(hip.sdk(), "sim_watermark_flushes").value)"""
     trace = record(lab, rocm, source)
     assert int(trace.stdout) > 0 and trace.count() == 25_000

@@ -66,8 +66,13 @@ int rocprofiler_create_buffer(uint64_t, size_t size, size_t watermark, int polic
   return pthread_mutex_unlock(&lock);
 }
 
+/* While this is set, a tool's own flushes wait, as if its thread had no CPU. The SDK's flushes go on. */
+static volatile int holds_flushes;
+void sim_hold_flushes(int hold) { holds_flushes = hold; }
+
 int rocprofiler_flush_buffer(uint64_t id) {
   MAY_FAIL;
+  while (holds_flushes) usleep(1000);
   if (fini_status > 0) return ERROR;
   pthread_mutex_lock(&lock);
   flush(&buffers[id], 1);
