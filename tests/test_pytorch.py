@@ -153,6 +153,20 @@ def test_operators_that_use_the_gpu_are_kept_with_their_inputs(lab, program):
     assert shape["flops_per_s"] == 2 * 4 * 8 * 8 / 1e-6
 
 
+def test_a_kernel_that_is_written_before_its_launch_returns_counts_for_its_operator(lab, program):
+    command = program("""
+        library = torch.library.Library("test", "DEF")
+        library.define("starved(Tensor a) -> ()")
+        def starved(_):
+            call("cudaLaunchKernel_v7000", works=[work("early")], preempted_for=2000 * MS)
+        library.impl("starved", starved, "CompositeImplicitAutograd")
+        launch(); sync()
+        torch.ops.test.starved(x); sync()""")
+    lab.record(command, "--operators")
+    (shape,) = named(report(lab, lab.output)["operators"], "test::starved")["shapes"]
+    assert (shape["input_shapes"], shape["calls"], shape["gpu_ns"]) == ([[4, 8]], 1, 10_000)
+
+
 def test_the_module_asks_for_operators_also_under_record_and_before_the_import(lab, program):
     source = """
         import gpufetto; init()

@@ -316,12 +316,7 @@ impl RecordingState {
             tables.waits.push(wait);
         }
 
-        if let Some((operator, inputs)) = launch.operator
-            && operator.node == row.range
-        {
-            let is_first = self.open_ranges.note_work(operator);
-            tables.operator_works.push(OperatorWorkRow { work: index as u32, inputs, is_first });
-        }
+        self.link_operator_to_work(tables, launch, index, row.range);
         if tables.type_of(&row).is_communication {
             tables.has_communication = true;
             let record = CollectiveRecord::Kernel(index as u32);
@@ -330,6 +325,23 @@ impl RecordingState {
         }
         tables.works.push(row);
         index
+    }
+
+    /// Counts some work for the operator that launched it, unless the work lies in another range.
+    #[inline]
+    fn link_operator_to_work(
+        &mut self,
+        tables: &mut Tables,
+        launch: LaunchContext,
+        work: usize,
+        range: RangeNode,
+    ) {
+        if let Some((operator, inputs)) = launch.operator
+            && operator.node == range
+        {
+            let is_first = self.open_ranges.note_work(operator);
+            tables.operator_works.push(OperatorWorkRow { work: work as u32, inputs, is_first });
+        }
     }
 
     /// Closes the recording's open ranges, and frees what was kept to read it.
@@ -349,7 +361,7 @@ impl RecordingState {
     /// A call is written when it returns. So if its thread loses its CPU inside the call, the work
     /// may be written first.
     fn link_work_that_came_before_its_launch(&mut self, tables: &mut Tables) {
-        for &(id, index, kind) in &self.works_without_launch {
+        for (id, index, kind) in std::mem::take(&mut self.works_without_launch) {
             let launch = self.launches.launch_of(&WorkLinks::new(id));
             let Some(call) = link_launch_to_work(tables, self.process, launch, index, kind) else {
                 continue;
@@ -362,6 +374,8 @@ impl RecordingState {
             if row.stack == StackId::ROOT {
                 row.stack = call.stack;
             }
+            let range = row.range;
+            self.link_operator_to_work(tables, launch, index, range);
         }
     }
 }
