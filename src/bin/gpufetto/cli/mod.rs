@@ -80,7 +80,7 @@ Examples:
   gpufetto diff before.pftrace after.pftrace
   gpufetto diff main/ branch/ --fail-over 5%          exits with 3 if the step is that much slower")]
     Diff(DiffArgs),
-    /// Make one trace of files from PyTorch, Nsight Systems, JAX, rocprofv3, unitrace or gpufetto
+    /// Merge files from PyTorch, Nsight Systems, JAX, rocprofv3, unitrace or gpufetto into a trace
     #[command(before_help = "\
 Examples:
   gpufetto convert trace.json.gz -o trace.pftrace
@@ -88,7 +88,6 @@ Examples:
   gpufetto convert logs/ -o job.pftrace --from 2s --to 2.5s
   gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace --align-clocks
   gpufetto convert traces/ --ranks 0,5 -o view.pftrace --open")]
-    /// Merge files from PyTorch, Nsight Systems, JAX, rocprofv3, unitrace or gpufetto into a trace
     Convert(ConvertArgs),
     /// Show a trace in ui.perfetto.dev, zoomed to the GPU's work. The file stays on your machine
     #[command(before_help = "Example:\n  gpufetto open train.pftrace")]
