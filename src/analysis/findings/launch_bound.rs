@@ -59,8 +59,8 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     Some(finding)
 }
 
-/// Estimates what tracing added to the phase's launches. It makes a launch about half as long again,
-/// on a fast host as on a slow one, so a third of a traced launch is the tracer's. Among kernels of a
+/// Estimates what tracing added to the phase's launches. Tracing makes a launch about 50% longer,
+/// on fast and slow hosts alike, so a third of a traced launch is the tracer's. Among kernels of a
 /// few microseconds, that alone can make a program launch-bound.
 fn time_added_to_launches(facts: &WorkerFacts<'_, '_>) -> Nanos {
     let tables = facts.view.tables;

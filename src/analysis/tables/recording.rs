@@ -57,7 +57,7 @@ pub struct RecordingState {
     open_ranges: OpenRanges,
     launches: PendingLaunches,
     /// This work had no launch when it came. Each entry has the work's index in the tables.
-    works_without_launch: Vec<(WorkId, usize, WorkKind)>,
+    works_without_launch: Vec<(WorkId, usize)>,
     /// When a stream was last told to wait for an event that the trace has no record of.
     last_unknown_wait: Option<Nanos>,
     open_captures: u32,
@@ -285,7 +285,7 @@ impl RecordingState {
         let launch = self.launches.launch_of(links);
         let call = link_launch_to_work(tables, process, launch, index, work.kind);
         if call.is_none() {
-            self.works_without_launch.push((links.id, index, work.kind));
+            self.works_without_launch.push((links.id, index));
         }
         let captured = links.captured_at.and_then(|part| self.graph_parts.get(part).copied());
         let mut row = WorkRow {
@@ -361,7 +361,8 @@ impl RecordingState {
     /// A call is written when it returns. So if its thread loses its CPU inside the call, the work
     /// may be written first.
     fn link_work_that_came_before_its_launch(&mut self, tables: &mut Tables) {
-        for (id, index, kind) in std::mem::take(&mut self.works_without_launch) {
+        for (id, index) in std::mem::take(&mut self.works_without_launch) {
+            let kind = tables.type_of(&tables.works[index]).kind;
             let launch = self.launches.launch_of(&WorkLinks::new(id));
             let Some(call) = link_launch_to_work(tables, self.process, launch, index, kind) else {
                 continue;

@@ -270,7 +270,8 @@ impl WatchedThread {
 
     /// Returns false if the thread has ended, or if the program has closed its files.
     fn read_totals(&mut self) -> bool {
-        // The list of launchers already shows when one of them ends, so its files need no read.
+        // Where /proc has no `schedstat`, we read `stat` to learn whether the thread has ended. That
+        // is not needed for a launching thread, which leaves the list of launchers when it ends.
         let Some(before) = self.totals else { return self.drives_gpu || !self.files.has_ended() };
         self.totals = self.files.scheduler_totals();
         self.waited = self.totals.map_or(0, |now| now.run_delay.saturating_sub(before.run_delay));
