@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use flate2::bufread::MultiGzDecoder;
 use prost::encoding::decode_varint;
 
+use super::decode;
 use super::expansion::ExpansionLimit;
 use super::unsupported::UnsupportedFormat;
 
@@ -67,14 +68,21 @@ fn format_of(magic: &[u8]) -> Format {
         _ if magic.starts_with(SQLITE_MAGIC) => Format::Database,
         [b'\n', rest @ ..] if is_plane(rest) == Some(true) => Format::XPlane,
         // A packet's key is a line feed. JSON can start with one too, but then goes on with a
-        // bracket or a space. If a packet's length is such a byte, its first field has to decide.
-        [b'\n', length, field, _, ..]
-            if !b"{[ \t\r\n".contains(length) || (*field == b'2' && *length != b'[') =>
+        // bracket or a space. If a packet's length is such a byte, what follows has to decide.
+        [b'\n', length, rest @ ..]
+            if rest.len() >= 2 && (!b"{[ \t\r\n".contains(length) || is_packet(rest, *length)) =>
         {
             Format::Perfetto
         }
         _ => UnsupportedFormat::of(magic).map_or(Format::Json, Format::Unsupported),
     }
+}
+
+/// Returns whether `bytes` begin with a packet of this length, or with a part of one. Text can be a
+/// well-formed message by chance, but it has none of the small numbers that fill a trace.
+fn is_packet(bytes: &[u8], length: u8) -> bool {
+    bytes.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace())
+        && bytes.get(..usize::from(length)).is_none_or(decode::is_well_formed)
 }
 
 /// An XSpace and a Perfetto trace are both lists in field 1. A plane has its id in field 1 and its

@@ -224,3 +224,9 @@ fn damage_to_our_own_trace_is_an_error_with_its_place() {
         assert!(places.contains(&place.parse().unwrap()), "{error}");
     }
 }
+
+#[test]
+fn json_with_a_blank_first_line_and_a_control_character_is_no_packet() {
+    let file = format!("\n{{\"traceName\": \"\x1b[1m\", {}", &around(OPERATOR, false)[1..]);
+    assert_eq!(Lab::new().convert_bytes(file).0.work.len(), 2);
+}

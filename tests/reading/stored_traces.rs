@@ -46,3 +46,17 @@ fn converting_a_stored_trace_to_either_layout_changes_no_total() {
         }
     }
 }
+
+/// A trace starts with a line feed and its first packet's length, which may look like `[` or `{`.
+#[test]
+fn no_length_of_the_first_packet_makes_a_trace_look_like_json() {
+    let (lab, stored) = (Lab::new(), "format-1/demo-track-event.pftrace");
+    let kernels = &lab.report(&format!("data/{stored}"))["kernels"];
+    for length in *b"[{ \t\r\n" {
+        // This packet has one field, with a number that neither Perfetto nor gpufetto uses.
+        let mut packet = vec![b'\n', length, 0xfa, 0x7c, length - 3];
+        packet.resize(2 + usize::from(length), b' ');
+        lab.write("padded.pftrace", [packet, data(stored)].concat());
+        assert_eq!(&lab.report("padded.pftrace")["kernels"], kernels, "{length} bytes");
+    }
+}

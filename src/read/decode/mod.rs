@@ -43,3 +43,4 @@ pub use head::{MERGE_SEQUENCE, inspect_head};
 pub use modules::AddressScanner;
 pub use packet::Packet;
 pub use trace::{decode, decode_and_visit};
+pub use wire::is_well_formed;

@@ -83,6 +83,11 @@ pub fn pick<const N: usize>(message: &[u8], numbers: [u32; N]) -> Decoded<[WireF
     Ok(picked)
 }
 
+/// Returns whether `message` consists of whole fields.
+pub fn is_well_formed(message: &[u8]) -> bool {
+    pick(message, []).is_ok()
+}
+
 /// Calls `visit` with each field of `message` that has this number.
 #[inline]
 pub fn each<'a>(
