@@ -4,6 +4,7 @@
 #include <assert.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -117,6 +118,9 @@ int main(int, char **arguments) {
   signal(SIGUSR1, handler);
   sigset_t blocked, now;
   sigemptyset(&blocked), sigaddset(&blocked, SIGTERM), sigprocmask(SIG_SETMASK, &blocked, NULL);
+  /* If the allocator gave memory back, `allocate` would spend its time on page faults. Where those
+   * are slow, it would run its own code too seldom for a search to find a safe point there. */
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
   /* With a second thread, the allocator uses its locks. */
   pthread_t other;
   if (mode->body == allocate) pthread_create(&other, NULL, allocate_for_ever, NULL);
