@@ -46,12 +46,17 @@ fn slow_logging_is_a_host_stall() {
 
 #[test]
 fn tiny_kernels_are_launch_bound() {
-    assert_only_finding("launch_bound", 9, "500 kernels a step", |job| {
+    let report = report_on_steps(|job| {
         for _ in 0..500 {
             job.launch("add", 2);
             job.host(16);
         }
     });
+    // The GPU waits for 9 ms, of which a third of each launch of 4 µs is the tracer's.
+    let tracing = 500 * 4 * US / 3;
+    let finding = report["findings"].only();
+    assert_finding(finding, "launch_bound", 9 * MS - tracing, "500 kernels a step");
+    assert_finding(report["tracer"].only(), "tracer", tracing, "cudaLaunchKernel");
 }
 
 #[test]

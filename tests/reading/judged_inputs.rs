@@ -61,7 +61,10 @@ fn copies_that_set_a_program_up_are_no_steps() {
 fn a_wait_after_each_tiny_kernel_is_a_finding() {
     let report = report("short-steps");
     let finding = &report["findings"][0];
-    assert_finding(finding, "synchronization", 8 * US, "cudaDeviceSynchronize");
+    // Of a gap of 10 µs, 1 µs lies between any two kernels, and a third of a launch is the tracer's.
+    // The 19 steps have 18 such gaps.
+    let cost = (9 * US - 4 * US / 3) * 18 / 19;
+    assert_finding(finding, "synchronization", cost, "cudaDeviceSynchronize");
     assert_lacks(finding["advice"].text(), ".item()");
 }
 

@@ -134,10 +134,11 @@ fn recompiling_steps_have_the_programs_own_numbers() {
 #[test]
 fn a_stray_wait_in_cuda_is_found_however_short_the_steps() {
     let Some(report) = report("stray-sync") else { return };
-    let finding = &report["findings"][0];
+    // Without the wait the program is not launch-bound, so that is no finding.
+    let finding = report["findings"].only();
     assert_eq!(finding["kind"], "synchronization");
-    // Untraced, the wait costs 7.4 µs. The tracer's own cost comes on top of that.
-    assert!((7 * US..11 * US).contains(&finding["cost_ns"].int()), "{finding}");
+    // Untraced, the wait costs 7.4 µs. The finding also has the waits of the program's copies.
+    assert_near(&finding["cost_ns"], 7400, 12.0);
     assert_lacks(&report["findings"].to_string(), "torch");
     assert_lacks(&report["findings"].to_string(), ".item()");
 }

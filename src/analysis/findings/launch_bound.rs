@@ -3,7 +3,7 @@
 //! Each gap is too short to be a stall, but there are many. No one place is to blame, so the
 //! evidence compares the pace of the launches with the length of the kernels.
 
-use super::common::facts::{WasteWords, WorkerFacts};
+use super::common::facts::WasteWords;
 use super::common::finding::Finding;
 use super::common::rule::{Check, Rule};
 use super::common::wasted_time::WastedTime;
@@ -11,7 +11,6 @@ use crate::analysis::statistics::quantile;
 use crate::analysis::tables::framework::Framework;
 use crate::analysis::timeline::waste::Waste;
 use crate::text;
-use crate::trace::activity::{Nanos, Role};
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
@@ -49,8 +48,6 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         Framework::Other => WORDS.advice,
     };
     let mut finding = Finding { advice, ..wasted.finding([pace, line, tracing.to_owned()]) };
-    finding.share_from_tracing =
-        facts.share_of_run(time_added_to_launches(facts).min(wasted.total()));
     if wasted.total() >= facts.phase_time() / 4 {
         let cost = wasted.cost_in_words();
         finding.summary =
@@ -59,24 +56,10 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     Some(finding)
 }
 
-/// Estimates what tracing added to the phase's launches. Tracing makes a launch about 50% longer,
-/// on fast and slow hosts alike, so a third of a traced launch is the tracer's. Among kernels of a
-/// few microseconds, that alone can make a program launch-bound.
-fn time_added_to_launches(facts: &WorkerFacts<'_, '_>) -> Nanos {
-    let tables = facts.view.tables;
-    let calls = facts.works().filter_map(|work| tables.launch_of(work));
-    // The nodes of a graph have no launches of their own.
-    let launches = calls.filter(|call| tables.call_type_of(call).role == Role::LaunchKernel);
-    let durations = Vec::from_iter(launches.map(|call| call.time.duration()));
-    // A launch that blocks on a full queue is long for another reason, so the median stands for all.
-    let count = durations.len() as Nanos;
-    count.saturating_mul(quantile(durations.into_iter(), 0.5) / 3)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::test_job::{TestJob, describe_finding, findings};
+    use crate::analysis::test_job::{TestJob, describe_finding};
 
     #[test]
     fn small_kernels_are_counted() {
@@ -87,25 +70,10 @@ mod tests {
             }
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
-        The GPU waits 1.2 ms of each 1.3 ms step for the host to launch its kernels: the program is launch-bound.
+        The GPU waits 1.1 ms of each 1.3 ms step for the host to launch its kernels: the program is launch-bound.
         It gets 50 kernels a step, one every 25.0 µs, and the median one runs for 2.0 µs. Any tracer slows each launch, so the untraced program waits somewhat less.
-        The worst instance lasts 25.0 µs.
+        The worst instance lasts 23.3 µs.
         Launch fewer, larger kernels, or replay them as a graph.
         ");
-    }
-
-    #[test]
-    fn a_stray_wait_comes_before_a_pace_that_tracing_explains() {
-        // As in a C++ solver, nearly all of the host's time is inside its calls.
-        let step = |job: &mut TestJob| {
-            job.launch_slowly("stencil", 12, 12);
-            job.launch_slowly("boundary", 12, 8);
-            job.synchronize();
-            job.host(4);
-            job.launch_slowly("source", 12, 6);
-        };
-        let found = findings([(0..30).fold(TestJob::new(0), |job, _| job.steps(step))]);
-        assert_eq!([found[0].kind, found[1].kind], ["synchronization", "launch_bound"]);
-        assert!(found[0].cost_ns * 3 / 2 < found[1].cost_ns, "{found:#?}");
     }
 }

@@ -47,7 +47,6 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         source: first.source.clone(),
         phase: None,
         share: 1.0,
-        share_from_tracing: 0.0,
         cost_ns: absence.span.duration_ns,
         step_ns: absence.span.duration_ns,
         span: absence.span,

@@ -49,7 +49,6 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         source: sink.and_then(TimeSink::own_line).cloned(),
         phase: None,
         share: share_of_step(rotation.cost_ns, rotation.step_ns),
-        share_from_tracing: 0.0,
         cost_ns: rotation.cost_ns,
         step_ns: rotation.step_ns,
         span: rotation.span,

@@ -44,7 +44,6 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         source: straggler.sink().and_then(TimeSink::own_line).cloned(),
         phase: None,
         share: share_of_step(straggler.cost_ns, straggler.step_ns),
-        share_from_tracing: 0.0,
         cost_ns: straggler.cost_ns,
         step_ns: straggler.step_ns,
         span: straggler.span,

@@ -17,7 +17,7 @@ use crate::text;
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
     meaning: "The host blocked on the GPU, so the GPU's queue ran empty afterwards. A call \
-              that blocked for 10 ms is blamed for up to 10 ms of the idle time that follows.",
+              that blocked for 10 ms is blamed for up to about 10 ms of the idle time that follows.",
     check: Check::Waste(&WORDS, check),
 };
 
@@ -109,7 +109,7 @@ fn advice(purpose: SyncPurpose, wasted: &WastedTime<'_, '_>) -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::test_job::{TestJob, describe_finding};
+    use crate::analysis::test_job::{TestJob, describe_finding, findings};
 
     #[test]
     fn the_blocking_call_is_named() {
@@ -119,10 +119,39 @@ mod tests {
             job.host(600);
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
-        The GPU waits 604.5 µs of each 2.6 ms step after synchronizations that drain it.
+        The GPU waits 603.0 µs of each 2.6 ms step after synchronizations that drain it.
         The host is blocked for 2.0 ms in 1 call a step, and the GPU's queue runs dry. 100.0% of it is due to cudaStreamSynchronize in step > aten::item.
         The worst instance lasts 600.0 µs.
         Wait only where the host needs a result, and launch the next work before that.
         ");
+    }
+
+    #[test]
+    fn a_wait_among_tiny_kernels_costs_what_it_would_untraced() {
+        // Untraced, a launch takes 6 µs. A step then takes 34 µs with the wait, and 24 µs without
+        // it. Traced, the host is so slow that the wait blocks for only 6 µs.
+        let step = |job: &mut TestJob| {
+            job.launch_slowly("stencil", 9, 8);
+            job.launch_slowly("boundary", 9, 4);
+            job.synchronize();
+            job.host(4);
+            job.launch_slowly("source", 9, 12);
+        };
+        let found = findings([(0..30).fold(TestJob::new(0), |job, _| job.steps(step))]);
+        let costs = Vec::from_iter(found.iter().map(|it| (it.kind, (it.cost_ns + 50) / 100 * 100)));
+        assert_eq!(costs, [("synchronization", 10_000), ("tracer", 3000)]);
+    }
+
+    #[test]
+    fn a_wait_that_returns_at_once_is_not_blamed_for_the_lead_that_tracing_took() {
+        let found = findings([TestJob::with_steps(0, |job| {
+            (0..100).for_each(|_| job.launch_slowly("gemm", 9, 10));
+            job.call("cudaEventSynchronize", 1);
+            for _ in 0..50 {
+                job.host(20);
+                job.launch("add", 2);
+            }
+        })]);
+        assert_eq!(Vec::from_iter(found.iter().map(|it| it.kind)), ["launch_bound", "tracer"]);
     }
 }

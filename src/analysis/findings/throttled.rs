@@ -75,7 +75,6 @@ fn finding(counters: &CounterMeans, all: &[CounterMeans]) -> Option<Finding> {
         source: None,
         phase: None,
         share: share_of_step(cost_ns, step_ns),
-        share_from_tracing: 0.0,
         cost_ns,
         step_ns,
         span: TimeSpan::new(worst),

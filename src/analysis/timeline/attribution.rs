@@ -5,7 +5,8 @@
 //! 1. What the trace shows holding the host up just then: see [`HostTime`].
 //! 2. For a stall, the range or function that the host was in: see [`StallPlaces`]. Its samples
 //!    add the line, and may show a compiler or a loader.
-//! 3. An earlier blocking call, if the lead that it took would have hidden it: see [`LostLead`].
+//! 3. The tracing of earlier launches, or an earlier blocking call, if the lead that it took would
+//!    have hidden it: see [`LostLead`].
 //! 4. The host's own code, as far as it was sampled, or the pace of its launches.
 
 use std::mem;
@@ -17,13 +18,17 @@ use super::lost_lead::LostLead;
 use super::overlap::Overlap;
 use super::stalls::StallPlaces;
 use super::suspect::Suspect;
+use super::tracing_cost::TracedLaunches;
 use super::view::View;
 use super::waste::{Blame, MIN_STALL, Waste, WasteTotals};
 use super::worker::Worker;
 use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::tables::range_tree::RangeNode;
-use crate::analysis::tables::rows::Tables;
+use crate::analysis::tables::rows::{Tables, WorkRow};
 use crate::trace::activity::{Interval, Nanos, ThreadId};
+
+/// Even a kernel that was queued in time starts about this long after the one before it has ended.
+const USUAL_GAP: Nanos = 1000;
 
 /// Returns all of a worker's wasted time. The parts of it in `watched` are also kept one by one.
 pub fn attribute_waste<'v>(
@@ -77,7 +82,7 @@ struct Attributor<'a, 'v> {
     totals: WasteTotals,
     host_time: HostTime<'a>,
     stalls: StallPlaces<'a>,
-    lead: LostLead,
+    lead: LostLead<'a>,
     compares_ranks: bool,
     /// In the current gap, only large copies count outside this time.
     judged: Interval,
@@ -118,6 +123,7 @@ impl<'a, 'v> Attributor<'a, 'v> {
             stalls: StallPlaces::new(tables, process, worker.steps.median),
             lead: LostLead::new(
                 syncs.chain(others).chain(waits_in_jax).collect(),
+                TracedLaunches::new(tables, process),
                 worker.steps.median,
             ),
             compares_ranks: !process.collectives.is_empty() || process.has_host_collectives,
@@ -187,13 +193,13 @@ impl<'a, 'v> Attributor<'a, 'v> {
 
     /// `parts` has the gap's short waits after the launch, which go with the host's own lateness.
     fn attribute_lateness(&mut self, gap: Gap<'_>, parts: &mut Vec<Interval>, sleep: LongestSleep) {
-        self.lead.advance(gap.time.end);
         let next_launch = gap.next.and_then(|next| self.tables.launch_of(next));
         let late = self.late_parts[0].union(self.late_parts[self.late_parts.len() - 1]);
         let waker = sleep.filter(|&(slept, _)| slept >= MIN_STALL.max(late.duration() / 2));
         let waker = waker.map(|(_, thread)| Suspect::Thread(thread));
         let (queued, mut explained) = (parts.len(), Vec::new());
         let launcher = next_launch.map(|launch| launch.thread);
+        self.lead.advance(late.end, launcher);
         for time in self.late_parts.drain(..) {
             self.host_time.split(time, launcher, |time, blame| match blame {
                 Some(blame) => explained.push((time, blame)),
@@ -212,10 +218,33 @@ impl<'a, 'v> Attributor<'a, 'v> {
             let range = gap.next.map_or(RangeNode::ROOT, |next| next.range);
             let mut blame = Blame::on_host(Waste::LaunchBound, Suspect::Range(range));
             blame.stack = next_launch.map_or(blame.stack, |launch| launch.stack);
-            parts.iter().for_each(|&part| self.attribute_behind_lead(part, blame));
+            if let Some(next) = gap.next {
+                self.attribute_usual_gap(&mut parts[..queued], next);
+            }
+            parts.iter().for_each(|&part| self.attribute_short_lateness(part, blame));
         } else {
             self.attribute_stall(late, launcher, parts, waker);
         }
+    }
+
+    /// Keeps a blocking call from being blamed for the gap that would be there without it too.
+    fn attribute_usual_gap(&mut self, queued_parts: &mut [Interval], next: &WorkRow) {
+        if let Some(last) = queued_parts.last_mut()
+            && self.lead.remaining() > 0
+        {
+            let usual = Interval::new(last.end - last.duration().min(USUAL_GAP), last.end);
+            last.end = usual.start;
+            self.totals.add(&self.worker.steps, usual, Blame::on_work(Waste::ShortGaps, next));
+        }
+    }
+
+    /// Blames the tracer for as much of `time` as an untraced host would not have been late.
+    #[inline]
+    fn attribute_short_lateness(&mut self, mut time: Interval, blame: Blame) {
+        if let Some((part, tracer)) = self.lead.spend_on_tracer(&mut time) {
+            self.attribute(part, tracer);
+        }
+        self.attribute_behind_lead(time, blame);
     }
 
     fn attribute_stall(
@@ -296,7 +325,9 @@ impl<'a, 'v> Attributor<'a, 'v> {
 
     /// Blames no earlier call for `time`, although it too would have used up the lead.
     fn attribute_despite_lead(&mut self, time: Interval, blame: Blame) {
-        self.lead.spend(time, |_, _| {});
+        let mut rest = time;
+        self.lead.spend_on_tracer(&mut rest);
+        self.lead.spend(rest, |_, _| {});
         self.attribute(time, blame);
     }
 

@@ -3,6 +3,7 @@
 
 use super::host_code::HostCode;
 use super::suspect::Suspect;
+use super::tracing_cost;
 use super::waste::{Blame, Waste};
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::tables::call_tree::StackId;
@@ -10,15 +11,10 @@ use crate::analysis::tables::kinds::SetupCall;
 use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::tables::range_tree::RangeNode;
 use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables};
-use crate::trace::activity::{Interval, MILLISECOND, Nanos, Role};
+use crate::trace::activity::{Interval, MILLISECOND, Nanos};
 
 /// A call usually takes microseconds. One that keeps the GPU waiting for this long is itself slow.
 const MIN_SLOW_CALL: Nanos = MILLISECOND / 4;
-/// Untraced, an H100 launches a graph of 390 kernels in 6 µs. Under CUPTI that takes 100 µs with
-/// no records, and up to 480 µs with them. The last two bound what CUPTI can be blamed for.
-const UNTRACED_GRAPH_LAUNCH: Nanos = 10_000;
-const MAX_TRACING_OF_A_GRAPH: Nanos = 300_000;
-const MAX_TRACING_OF_A_NODE: Nanos = 3_000;
 
 /// Each of the first four counts only where the ones before it have nothing.
 pub struct HostTime<'a> {
@@ -47,7 +43,7 @@ impl<'a> HostTime<'a> {
             } else if let Some(copy) = copy {
                 calls.push((call.time, (Blame::on_work(Waste::PageableCopy, copy), None)));
             } else if !call.is_nested {
-                if let Some(tracing) = time_spent_tracing(tables, call) {
+                if let Some(tracing) = tracing_cost::of_graph_launch(tables, call) {
                     calls.push((tracing, (Blame::on_call(Waste::Tracer, call), None)));
                 }
                 if call.time.duration() >= MIN_SLOW_CALL {
@@ -105,19 +101,6 @@ impl<'a> HostTime<'a> {
             }),
         });
     }
-}
-
-/// Estimates the part of the launch of a CUDA graph that is CUPTI's, which no record gives.
-fn time_spent_tracing(tables: &Tables, call: &CallRow) -> Option<Interval> {
-    let call_type = tables.call_type_of(call);
-    if call_type.role != Role::LaunchGraph || !call_type.name.starts_with("cu") {
-        return None;
-    }
-    let works = &tables.works[call.work.get()?..];
-    let nodes = works.iter().take_while(|work| work.launch == works[0].launch).count() as Nanos;
-    let most = MAX_TRACING_OF_A_GRAPH + nodes * MAX_TRACING_OF_A_NODE;
-    let start = call.time.start.saturating_add(UNTRACED_GRAPH_LAUNCH);
-    Some(call.time.intersection(Interval::new(start, start.saturating_add(most))))
 }
 
 fn overheads(tables: &Tables, process: &ProcessRow) -> IntervalMap<Blame> {

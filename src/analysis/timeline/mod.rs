@@ -29,6 +29,7 @@ pub mod step_times;
 pub mod steps;
 pub mod suspect;
 pub mod syncs;
+mod tracing_cost;
 mod unusual_steps;
 pub mod view;
 pub mod waste;

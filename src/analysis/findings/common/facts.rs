@@ -175,7 +175,6 @@ impl<'v> WorkerFacts<'_, 'v> {
             cost_ns,
             step_ns,
             share: self.share_of_run(cost),
-            share_from_tracing: 0.0,
             span: TimeSpan::new(worst),
             worker: self.worker.id,
         }

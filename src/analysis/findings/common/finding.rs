@@ -27,9 +27,6 @@ pub struct Finding {
     pub step_ns: Nanos,
     /// This is the cost's share of the steady part of the run.
     pub share: f64,
-    /// Tracing may have caused this much of `share`, which therefore does not count for the order.
-    #[serde(skip)]
-    pub share_from_tracing: f64,
     /// The worst instance.
     #[serde(flatten)]
     pub span: TimeSpan,
@@ -38,11 +35,6 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// Returns the figure by which findings are ordered, the largest first.
-    pub fn importance(&self) -> f64 {
-        self.share - self.share_from_tracing
-    }
-
     /// If there are several workers, this adds to the evidence which one the finding is about, and
     /// how many of them have it too.
     pub(in crate::analysis) fn name_worker(&mut self, affected: usize, worker_count: usize) {

@@ -85,7 +85,7 @@ pub fn check_job(
     worker_count: usize,
 ) -> Vec<Finding> {
     let mut findings = worst_of_each_kind(of_workers, worker_count);
-    findings.sort_by(|one, other| other.importance().total_cmp(&one.importance()));
+    findings.sort_by(|one, other| other.share.total_cmp(&one.share));
     for rule in rules {
         match rule.check {
             Check::Job(check) => check(facts, &mut findings),
