@@ -56,6 +56,7 @@ fn tiny_kernels_are_launch_bound() {
     let tracing = 500 * 4 * US / 3;
     let finding = report["findings"].only();
     assert_finding(finding, "launch_bound", 9 * MS - tracing, "500 kernels a step");
+    assert!(!finding["advice"].text().is_empty() && finding["duration_ns"].int() > 0);
     assert_finding(report["tracer"].only(), "tracer", tracing, "cudaLaunchKernel");
 }
 

@@ -137,7 +137,7 @@ impl<'a, 'v> GapExplainer<'a, 'v> {
     ) {
         let tables = self.tables;
         let Some(launch) = tables.launch_of(next) else { return visit(rest, IdleCause::NoLaunch) };
-        if let Some(late) = take_until(&mut rest, launch.time.end) {
+        if let Some(late) = rest.take_until(launch.time.end) {
             if self.uses_scheduling {
                 let visit_status = |time, status| visit(time, IdleCause::HostLate(status));
                 tables.schedule.split(launch.thread, late, visit_status);
@@ -150,7 +150,7 @@ impl<'a, 'v> GapExplainer<'a, 'v> {
         let [kernel_end, copy_end] =
             [wait.kernel, wait.copy].map(|index| Some(tables.work_at(index)?.time.end));
         let cause = if copy_end > kernel_end {
-            if let Some(time) = take_until(&mut rest, kernel_end.unwrap_or(0)) {
+            if let Some(time) = rest.take_until(kernel_end.unwrap_or(0)) {
                 visit(time, IdleCause::OtherStream);
             }
             IdleCause::Copy(None)
@@ -174,12 +174,4 @@ impl<'a, 'v> GapExplainer<'a, 'v> {
             _ => visit(rest, cause),
         }
     }
-}
-
-/// Cuts the part before `end` off `rest`, and returns that part unless it is empty.
-#[inline]
-fn take_until(rest: &mut Interval, end: Nanos) -> Option<Interval> {
-    let part = rest.intersection(Interval::new(0, end));
-    rest.start = part.end;
-    if part.duration() > 0 { Some(part) } else { None }
 }

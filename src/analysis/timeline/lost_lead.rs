@@ -61,11 +61,11 @@ impl<'a> LostLead<'a> {
     #[inline]
     pub fn advance(&mut self, time: Nanos, launcher: Option<u32>) {
         while let Some((call, blame)) = self.coming.pop_if(|(call, _)| call.start < time) {
-            let traced = mem::take(&mut self.taken_by_tracer);
-            let traced = traced + self.launches.advance(call.start, launcher);
-            // A call that hardly blocked may have had nothing to wait for, even with more lead.
-            let blocked =
-                call.duration().saturating_add(traced.min(call.duration())).min(self.limit);
+            self.count_tracing_until(call.start, launcher);
+            // The call would have blocked for longer untraced. One that hardly blocked may have had
+            // nothing to wait for, so its own length bounds what is added.
+            let added = mem::take(&mut self.taken_by_tracer).min(call.duration());
+            let blocked = call.duration().saturating_add(added).min(self.limit);
             let mut excess = blocked.saturating_sub(self.limit - self.remaining);
             self.remaining += blocked - excess;
             while let Some((oldest, _)) = self.debts.front_mut()
@@ -79,8 +79,13 @@ impl<'a> LostLead<'a> {
             }
             self.debts.push_back((blocked, blame));
         }
-        let traced = self.taken_by_tracer + self.launches.advance(time, launcher);
-        self.taken_by_tracer = traced.min(self.limit);
+        self.count_tracing_until(time, launcher);
+    }
+
+    #[inline]
+    fn count_tracing_until(&mut self, time: Nanos, launcher: Option<u32>) {
+        let taken = self.taken_by_tracer + self.launches.advance(time, launcher);
+        self.taken_by_tracer = taken.min(self.limit);
     }
 
     pub fn remaining(&self) -> Nanos {
@@ -91,11 +96,9 @@ impl<'a> LostLead<'a> {
     /// that part with its blame, unless it is empty.
     #[inline]
     pub fn spend_on_tracer(&mut self, time: &mut Interval) -> Option<(Interval, Blame)> {
-        let hidden =
-            Interval::new(time.start, time.start + time.duration().min(self.taken_by_tracer));
+        let hidden = time.take_until(time.start.saturating_add(self.taken_by_tracer))?;
         self.taken_by_tracer -= hidden.duration();
-        time.start = hidden.end;
-        if hidden.duration() > 0 { Some((hidden, self.launches.blame?)) } else { None }
+        Some((hidden, self.launches.blame?))
     }
 
     /// Uses up the lead that the lateness in `time` would have taken. Calls `visit` with each part

@@ -10,8 +10,8 @@ use crate::trace::activity::{Interval, Nanos, Role};
 const UNTRACED_GRAPH_LAUNCH: Nanos = 10_000;
 const MAX_TRACING_OF_A_GRAPH: Nanos = 300_000;
 const MAX_TRACING_OF_A_NODE: Nanos = 3_000;
-/// A launch that takes longer than three times this is slow for another reason, such as a full
-/// queue.
+/// CUPTI is blamed for no more of one launch than this. A longer call is slow for another reason,
+/// such as a full queue.
 const MAX_TRACING_OF_A_LAUNCH: Nanos = 3_000;
 
 /// Returns CUPTI's part of `call`, if that call launches a CUDA graph.

@@ -85,6 +85,14 @@ impl Interval {
         let start = self.start.max(other.start);
         Self::new(start, self.end.min(other.end).max(start))
     }
+
+    /// Cuts off the part before `end`, and returns that part unless it is empty.
+    #[inline]
+    pub fn take_until(&mut self, end: Nanos) -> Option<Self> {
+        let part = self.intersection(Self::new(0, end));
+        self.start = part.end;
+        if part.duration() > 0 { Some(part) } else { None }
+    }
 }
 
 /// Anything that a backend or an importer reports.
