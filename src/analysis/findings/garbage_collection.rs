@@ -55,4 +55,23 @@ mod tests {
         Call `gc.freeze()` after start-up, or keep fewer objects alive.
         ");
     }
+
+    #[test]
+    fn two_collections_are_told_together_although_many_other_steps_are_a_little_slow() {
+        let collecting = SampleStatus { is_collecting: true, ..TestJob::running() };
+        let mut job = TestJob::new(0);
+        for step in 0..100 {
+            job.range("step", |job| {
+                if let 41 | 77 = step {
+                    let micros = if step == 41 { 340_000 } else { 280_000 };
+                    job.sampled(&[("train.py", 9, "remember")], collecting.clone(), micros);
+                }
+                let is_jittery = [12, 19, 33, 50, 58, 86].contains(&step);
+                job.launch("gemm", if is_jittery { 8000 } else { 5000 });
+                job.synchronize();
+            });
+        }
+        let words = describe_finding(&RULE, [job]);
+        assert!(words.starts_with("The GPU waits 620.0 ms in 2 slow steps for"), "{words}");
+    }
 }

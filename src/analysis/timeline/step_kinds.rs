@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::phases::{Phase, StepKind};
 use super::unusual_steps::{find_warm_up, slow_among};
 use super::view::{View, WorkList};
-use crate::analysis::statistics::{quantile, saturating_sum};
+use crate::analysis::statistics::quantile;
 use crate::analysis::tables::meanings::{Meaning, Meanings};
 use crate::analysis::tables::rows::WorkRow;
 use crate::trace::activity::{Interval, Nanos};
@@ -103,20 +103,38 @@ fn works_by_step<'a>(
     })
 }
 
-/// Slow steps that recur are part of the job's routine, and stay in their phase. One that outweighs
-/// all the others is no part of it.
+/// Slow steps that recur are part of the job's routine, and stay in their phase.
 fn mark_slow_steps(steps: &mut [Step], durations: &[Nanos], phase: Phase) {
     let alike = Vec::from_iter((0..steps.len()).filter(|&step| steps[step].phase == phase));
-    let slow = slow_among(&alike, durations);
-    let slow_steps_recur = slow.len() >= 3 && slow.len() * 20 >= alike.len();
+    let mut slow = slow_among(&alike, durations);
+    slow.sort_by_key(|&step| Reverse(durations[step]));
     let median = quantile(alike.iter().map(|&step| durations[step]), 0.5);
-    let excess = saturating_sum(slow.iter().map(|&step| durations[step] - median));
-    for step in slow {
-        steps[step].is_slow = true;
-        if !slow_steps_recur || durations[step] - median > excess / 2 {
-            steps[step].phase = Phase::SlowSteps;
+    let excesses = Vec::from_iter(slow.iter().map(|&step| durations[step] - median));
+    let rare = count_rare(&excesses, alike.len());
+    slow.iter().for_each(|&step| steps[step].is_slow = true);
+    slow[..rare].iter().for_each(|&step| steps[step].phase = Phase::SlowSteps);
+}
+
+/// Returns how many of the slowest of `step_count` steps are no part of the routine. `excesses` has
+/// the time that each slow step adds, with the longest first.
+///
+/// Jitter can make slow steps common. A few long pauses among them are still rare, if each outweighs
+/// all the shorter steps together.
+fn count_rare(excesses: &[Nanos], step_count: usize) -> usize {
+    let recur = |count: usize| count >= 3 && count * 20 >= step_count;
+    if !recur(excesses.len()) {
+        return excesses.len();
+    }
+    let mut shorter: Nanos = 0;
+    for count in (1..excesses.len()).rev() {
+        shorter = shorter.saturating_add(excesses[count]);
+        // To outweigh a single step says nothing, since the steps are in order.
+        let has_several_shorter = excesses.len() - count > 1;
+        if has_several_shorter && excesses[count - 1] > shorter && !recur(count) {
+            return count;
         }
     }
+    0
 }
 
 fn kinds_by_meaning(meanings: &[Meanings], is_serving: bool) -> Vec<StepKind> {
@@ -187,5 +205,17 @@ mod tests {
         assert_eq!(periodic, Some((10, vec![9, 19, 29, 39])));
         durations[13] = 90;
         assert_eq!(periodic_among(&[9, 13, 29], &durations, 10), None);
+    }
+
+    #[test]
+    fn jitter_does_not_change_which_slow_steps_are_rare() {
+        let with_jitter = |pauses: &[Nanos]| count_rare(&[pauses, &[5; 10]].concat(), 170);
+        assert_eq!(count_rare(&[345, 283], 170), 2);
+        assert_eq!(with_jitter(&[345, 283]), 2);
+        assert_eq!(with_jitter(&[300, 300]), 2);
+        assert_eq!(with_jitter(&[900, 20]), 1);
+        assert_eq!(with_jitter(&[]), 0);
+        assert_eq!(with_jitter(&[300; 9]), 0);
+        assert_eq!(count_rare(&[309, 308, 307, 306, 305, 304, 303, 302, 301], 170), 0);
     }
 }
