@@ -38,14 +38,17 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         Framework::PyTorch => PYTORCH_ADVICE,
         _ => WORDS.advice,
     };
-    let source = sampled.source().or_else(|| wasted.function_line());
+    // PyTorch compiles a backward pass when it first runs, which may take the longer time. But it
+    // does so only because the forward pass was compiled, so that line is the one to change.
+    let source = sampled.source().map(|longest| sampled.forward_source().unwrap_or(longest));
+    let source = source.or_else(|| wasted.function_line());
     Some(Finding { source, advice, ..wasted.finding(evidence) })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::test_job::{TestJob, describe_finding};
+    use crate::analysis::test_job::{TestJob, describe_finding, findings};
 
     #[test]
     fn a_recompile_is_known_by_its_stack() {
@@ -66,5 +69,26 @@ mod tests {
         The worst instance lasts 44.0 ms.
         Keep shapes the same from step to step, or pad them to a few sizes. With torch.compile, TORCH_LOGS=recompiles says what changed.
         ");
+    }
+
+    #[test]
+    fn the_source_is_the_forward_call_unless_nearly_all_the_time_is_in_the_backward_pass() {
+        let forward = [("train.py", 12, "main"), ("torch/_dynamo/convert_frame.py", 9, "_compile")];
+        let backward = [
+            ("train.py", 13, "main"),
+            ("torch/autograd/__init__.py", 381, "backward"),
+            ("torch/_inductor/compile_fx.py", 9, "bw_compiler"),
+        ];
+        for (forward_micros, line) in [(40_000, 12), (8000, 13)] {
+            let job = TestJob::with_steps(0, |job| {
+                if job.step == 6 {
+                    job.sampled(&forward, TestJob::running(), forward_micros);
+                    job.sampled(&backward, TestJob::running(), 60_000);
+                }
+                job.launch("gemm", 1000);
+            });
+            let first = findings([job]).remove(0);
+            assert_eq!((first.kind, first.source.unwrap().line), (RULE.kind, line));
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::analysis::tables::call_tree::{CallTree, LineId, SourceLine, StackId};
+use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::tables::rows::Tables;
 use crate::analysis::timeline::waste::{Blame, HostActivity, WasteBreakdown};
 use crate::text;
@@ -22,6 +23,10 @@ impl SampledTime<'_> {
 
     fn share(&self, time: Nanos) -> String {
         text::percent(time as f64, self.breakdown.total as f64)
+    }
+
+    fn is_worth_naming(&self, time: Nanos) -> bool {
+        time >= self.breakdown.total / 5
     }
 
     fn is_most(&self, time: Nanos) -> bool {
@@ -44,12 +49,22 @@ impl SampledTime<'_> {
         if is_known { Some(self.tree().source(lines[0].0).clone()) } else { None }
     }
 
+    /// Returns the line that ran longest outside a backward pass, if it has a fifth of the time.
+    pub fn forward_source(&self) -> Option<SourceLine> {
+        let tree = self.tree();
+        let is_forward = |&stack: &StackId| !tree.meanings(stack).has(Meaning::Backward);
+        let lines = self
+            .breakdown
+            .largest_first(|blame| tree.telling_line(blame.sampled_stack().filter(is_forward)?));
+        let &(line, _) = lines.first().filter(|&&(_, time)| self.is_worth_naming(time))?;
+        Some(tree.source(line).clone())
+    }
+
     /// Returns a sentence on the line that ran longest, and on each other that has a fifth of the
     /// time. `words` takes a line's share and its place.
     pub fn line_sentences(&self, words: impl Fn(String, String) -> String) -> String {
         let lines = self.lines().into_iter().enumerate();
-        let main =
-            lines.take_while(|&(rank, (_, time))| rank == 0 || time >= self.breakdown.total / 5);
+        let main = lines.take_while(|&(rank, (_, time))| rank == 0 || self.is_worth_naming(time));
         let sentences =
             main.map(|(_, (line, time))| words(self.share(time), self.place(line, time)));
         Vec::from_iter(sentences).join(" ")
@@ -143,7 +158,7 @@ impl SampledTime<'_> {
             let sample = blame.sample?;
             Some((sample.state?, sample.system_call))
         });
-        let main = states.into_iter().take_while(|&(_, time)| time >= self.breakdown.total / 5);
+        let main = states.into_iter().take_while(|&(_, time)| self.is_worth_naming(time));
         let clauses = Vec::from_iter(main.map(|((state, call), time)| {
             let verb = match state {
                 ThreadState::Running => "runs",
