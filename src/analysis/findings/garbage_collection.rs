@@ -74,4 +74,18 @@ mod tests {
         let words = describe_finding(&RULE, [job]);
         assert!(words.starts_with("The GPU waits 620.0 ms in 2 slow steps for"), "{words}");
     }
+
+    #[test]
+    fn a_step_that_is_slow_for_another_reason_is_not_counted() {
+        let jobs = [TestJob::with_steps(0, |job| {
+            if job.step == 5 {
+                let status = SampleStatus { is_collecting: true, ..TestJob::running() };
+                job.sampled(&[("train.py", 9, "remember")], status, 20_000);
+            }
+            job.launch("gemm", if job.step == 8 { 3000 } else { 1000 });
+            job.synchronize();
+        })];
+        let words = describe_finding(&RULE, jobs);
+        assert!(words.starts_with("The GPU waits 20.0 ms in 1 slow step for"), "{words}");
+    }
 }

@@ -180,9 +180,10 @@ impl<'v> WorkerFacts<'_, 'v> {
         }
     }
 
-    /// Returns words such as "2.0 ms of each 9.0 ms step" for a cost of the whole phase. They quote
-    /// the mean step only if most steps are like it.
-    pub fn cost_in_words(&self, cost: Nanos) -> String {
+    /// Returns words such as "2.0 ms of each 9.0 ms step" for the phase's `waste`. They quote the
+    /// mean step only if most steps are like it.
+    pub fn cost_in_words(&self, waste: Waste) -> String {
+        let cost = self.waste.total(self.phase, waste);
         let (steps, count) = (&self.worker.steps, self.step_count());
         let mean = self.phase_time() / count as Nanos;
         let [cost_in_step, step] = [cost / count as Nanos, mean].map(text::nanos);
@@ -190,6 +191,9 @@ impl<'v> WorkerFacts<'_, 'v> {
             Phase::Steps(kind) => kind,
             Phase::Work => return format!("{cost_in_step} of {step}"),
             Phase::SlowSteps => {
+                // Slow steps may be slow for different reasons.
+                let has_waste = |&step: &usize| self.waste.in_slow_step(step, waste) > 0;
+                let count = steps.in_phase(self.phase).filter(has_waste).count();
                 let slow = text::count(count as f64, "slow step", "slow steps");
                 return format!("{} in {slow}", text::nanos(cost));
             }

@@ -69,7 +69,7 @@ fn check_waste(words: &WasteWords, facts: &WorkerFacts<'_, '_>) -> Option<Findin
     costly.sort_by_key(cost);
     let mut finding = costly.pop()?.finding_about(words.waste)?;
     if !costly.is_empty() {
-        let costs = costly.iter().rev().map(|facts| facts.cost_in_words(cost(facts)));
+        let costs = costly.iter().rev().map(|facts| facts.cost_in_words(words.waste));
         let costs = Vec::from_iter(costs).join(", and ");
         let also = format!("The GPU also waits {costs} {}.", words.reason);
         finding.evidence = paragraph([finding.evidence, also]);

@@ -85,7 +85,7 @@ impl<'a, 'v> WastedTime<'a, 'v> {
 
     /// Returns words such as "2.0 ms of each 9.0 ms step".
     pub fn cost_in_words(&self) -> String {
-        self.facts.cost_in_words(self.total())
+        self.facts.cost_in_words(self.words.waste)
     }
 
     /// Returns the share of the waste that `time` is, as in "80.0%".
