@@ -38,8 +38,8 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
         Framework::PyTorch => PYTORCH_ADVICE,
         _ => WORDS.advice,
     };
-    // PyTorch compiles a backward pass when it first runs, which may take the longer time. But it
-    // does so only because the forward pass was compiled, so that line is the one to change.
+    // PyTorch may take longer to compile the backward pass than the forward pass. But the forward
+    // call is the reason for both, so that is the line to change.
     let source = sampled.source().map(|longest| sampled.forward_source().unwrap_or(longest));
     let source = source.or_else(|| wasted.function_line());
     Some(Finding { source, advice, ..wasted.finding(evidence) })

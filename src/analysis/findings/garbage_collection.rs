@@ -39,12 +39,16 @@ mod tests {
     use crate::analysis::test_job::{TestJob, describe_finding};
     use crate::trace::activity::SampleStatus;
 
+    fn collect_garbage(job: &mut TestJob, micros: u64) {
+        let status = SampleStatus { is_collecting: true, ..TestJob::running() };
+        job.sampled(&[("train.py", 9, "remember")], status, micros);
+    }
+
     #[test]
     fn one_collection_in_a_slow_step_is_named() {
         let jobs = [TestJob::with_steps(0, |job| {
             if job.step == 5 {
-                let status = SampleStatus { is_collecting: true, ..TestJob::running() };
-                job.sampled(&[("train.py", 9, "remember")], status, 20_000);
+                collect_garbage(job, 20_000);
             }
             job.launch("gemm", 1000);
         })];
@@ -58,13 +62,13 @@ mod tests {
 
     #[test]
     fn two_collections_are_told_together_although_many_other_steps_are_a_little_slow() {
-        let collecting = SampleStatus { is_collecting: true, ..TestJob::running() };
         let mut job = TestJob::new(0);
         for step in 0..100 {
             job.range("step", |job| {
-                if let 41 | 77 = step {
-                    let micros = if step == 41 { 340_000 } else { 280_000 };
-                    job.sampled(&[("train.py", 9, "remember")], collecting.clone(), micros);
+                match step {
+                    41 => collect_garbage(job, 340_000),
+                    77 => collect_garbage(job, 280_000),
+                    _ => {}
                 }
                 let is_jittery = [12, 19, 33, 50, 58, 86].contains(&step);
                 job.launch("gemm", if is_jittery { 8000 } else { 5000 });
@@ -79,8 +83,7 @@ mod tests {
     fn a_step_that_is_slow_for_another_reason_is_not_counted() {
         let jobs = [TestJob::with_steps(0, |job| {
             if job.step == 5 {
-                let status = SampleStatus { is_collecting: true, ..TestJob::running() };
-                job.sampled(&[("train.py", 9, "remember")], status, 20_000);
+                collect_garbage(job, 20_000);
             }
             job.launch("gemm", if job.step == 8 { 3000 } else { 1000 });
             job.synchronize();

@@ -118,8 +118,8 @@ fn mark_slow_steps(steps: &mut [Step], durations: &[Nanos], phase: Phase) {
 /// Returns how many of the slowest of `step_count` steps are no part of the routine. `excesses` has
 /// the time that each slow step adds, with the longest first.
 ///
-/// Jitter can make slow steps common. A few long pauses among them are still rare, if each outweighs
-/// all the shorter steps together.
+/// Jitter can make slow steps common. A few long pauses among them are still rare, if each adds more
+/// time than all the shorter slow steps together.
 fn count_rare(excesses: &[Nanos], step_count: usize) -> usize {
     let recur = |count: usize| count >= 3 && count * 20 >= step_count;
     if !recur(excesses.len()) {
@@ -128,7 +128,7 @@ fn count_rare(excesses: &[Nanos], step_count: usize) -> usize {
     let mut shorter: Nanos = 0;
     for count in (1..excesses.len()).rev() {
         shorter = shorter.saturating_add(excesses[count]);
-        // To outweigh a single step says nothing, since the steps are in order.
+        // The steps are sorted, so nearly any of them adds more time than one shorter step.
         let has_several_shorter = excesses.len() - count > 1;
         if has_several_shorter && excesses[count - 1] > shorter && !recur(count) {
             return count;

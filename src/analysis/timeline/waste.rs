@@ -155,6 +155,12 @@ pub struct WasteBreakdown {
 }
 
 impl WasteBreakdown {
+    /// Returns whether a line or a suspect with this `time` has enough of the waste to be named in
+    /// a finding. That takes a fifth.
+    pub fn is_worth_naming(&self, time: Nanos) -> bool {
+        time >= self.total / 5
+    }
+
     /// Adds the waste up by the key that `key_of` gives each blame, if it gives one.
     pub fn largest_first<K: Ord + Copy>(
         &self,

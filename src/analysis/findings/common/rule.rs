@@ -63,10 +63,9 @@ pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding>
 /// Returns the finding for the phase that has most of one kind of waste. Its evidence also gives the
 /// time in each other phase that has enough for a finding.
 fn check_waste(words: &WasteWords, facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
-    let cost = |facts: &WorkerFacts<'_, '_>| facts.waste.total(facts.phase, words.waste);
     let phases = facts.phase_totals.keys().map(|&phase| facts.in_phase(phase));
     let mut costly = Vec::from_iter(phases.filter(|facts| facts.is_worth_telling(words.waste)));
-    costly.sort_by_key(cost);
+    costly.sort_by_key(|facts| facts.waste.total(facts.phase, words.waste));
     let mut finding = costly.pop()?.finding_about(words.waste)?;
     if !costly.is_empty() {
         let costs = costly.iter().rev().map(|facts| facts.cost_in_words(words.waste));

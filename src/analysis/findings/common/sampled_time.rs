@@ -25,10 +25,6 @@ impl SampledTime<'_> {
         text::percent(time as f64, self.breakdown.total as f64)
     }
 
-    fn is_worth_naming(&self, time: Nanos) -> bool {
-        time >= self.breakdown.total / 5
-    }
-
     fn is_most(&self, time: Nanos) -> bool {
         time > self.breakdown.total / 2
     }
@@ -56,7 +52,8 @@ impl SampledTime<'_> {
         let lines = self
             .breakdown
             .largest_first(|blame| tree.telling_line(blame.sampled_stack().filter(is_forward)?));
-        let &(line, _) = lines.first().filter(|&&(_, time)| self.is_worth_naming(time))?;
+        let &(line, _) =
+            lines.first().filter(|&&(_, time)| self.breakdown.is_worth_naming(time))?;
         Some(tree.source(line).clone())
     }
 
@@ -64,7 +61,8 @@ impl SampledTime<'_> {
     /// time. `words` takes a line's share and its place.
     pub fn line_sentences(&self, words: impl Fn(String, String) -> String) -> String {
         let lines = self.lines().into_iter().enumerate();
-        let main = lines.take_while(|&(rank, (_, time))| rank == 0 || self.is_worth_naming(time));
+        let main = lines
+            .take_while(|&(rank, (_, time))| rank == 0 || self.breakdown.is_worth_naming(time));
         let sentences =
             main.map(|(_, (line, time))| words(self.share(time), self.place(line, time)));
         Vec::from_iter(sentences).join(" ")
@@ -158,7 +156,7 @@ impl SampledTime<'_> {
             let sample = blame.sample?;
             Some((sample.state?, sample.system_call))
         });
-        let main = states.into_iter().take_while(|&(_, time)| self.is_worth_naming(time));
+        let main = states.into_iter().take_while(|&(_, time)| self.breakdown.is_worth_naming(time));
         let clauses = Vec::from_iter(main.map(|((state, call), time)| {
             let verb = match state {
                 ThreadState::Running => "runs",

@@ -100,7 +100,9 @@ impl<'a, 'v> WastedTime<'a, 'v> {
 
     /// Returns the first suspect, and those after it that have a fifth of the time or more.
     pub fn main_suspects(&self) -> impl Iterator<Item = (Suspect, Nanos)> {
-        let others = self.suspects[1..].iter().take_while(|&&(_, time)| time >= self.total() / 5);
+        let others = self.suspects[1..]
+            .iter()
+            .take_while(|&&(_, time)| self.breakdown.is_worth_naming(time));
         [&self.suspects[0]].into_iter().chain(others).copied()
     }
 
@@ -182,7 +184,8 @@ impl<'a, 'v> WastedTime<'a, 'v> {
             let Suspect::Unrecorded(_) = blame.suspect else { return None };
             tree.parting_lines([blame.stack_before, blame.stack])
         });
-        let Some(&(lines, time)) = places.first().filter(|&&(_, time)| time >= self.total() / 5)
+        let Some(&(lines, time)) =
+            places.first().filter(|&&(_, time)| self.breakdown.is_worth_naming(time))
         else {
             return String::new();
         };
