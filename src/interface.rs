@@ -34,13 +34,19 @@ pub mod command_line {
     pub mod recorder {
         pub use crate::commands::symbolize::{Symbolizer, append_symbols};
         pub use crate::trace::proto::collector::{Order, Summary};
+        pub use crate::trace::sink::Sink;
         pub use crate::trace::sink::collector::{CollectedTrace, CollectorServer};
         pub use crate::trace::sink::control::{ControlConnection, name_prefix};
         pub use crate::trace::sink::file::{
             FileOptions, OutputFile, PreviousTrace, StopCause, TraceFile, TraceOrigin,
             expand as expand_output_name, is_stdout,
         };
-        pub use crate::trace::sink::traced::{Address, DATA_SOURCE_NAME, producer_name};
+        pub use crate::trace::sink::traced::{
+            Address, DATA_SOURCE_NAME, ServiceEvent, TraceWriter, producer_name, spawn_producer,
+        };
+        pub use crate::tracer::counters::kernel_metrics::{
+            KernelMetrics, KernelMetricsOptions, SinkMaker,
+        };
         pub use crate::tracer::counters::serve as serve_counters;
     }
 

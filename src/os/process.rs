@@ -1,5 +1,6 @@
 //! Facts about this process, such as its name, rank and mapped files, and about a socket's peer.
 
+use std::fmt::Display;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -37,7 +38,11 @@ pub fn host_name() -> String {
 
 /// Returns the files mapped into this process, each once, in address order.
 pub fn mapped_files() -> Vec<PathBuf> {
-    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    files_mapped_in("self")
+}
+
+fn files_mapped_in(process: impl Display) -> Vec<PathBuf> {
+    let maps = fs::read(format!("/proc/{process}/maps")).unwrap_or_default();
     let mut files: Vec<PathBuf> = String::from_utf8_lossy(&maps)
         .lines()
         .filter_map(|line| Some(Path::new(&line[line.find('/')?..]).to_owned()))
@@ -48,7 +53,12 @@ pub fn mapped_files() -> Vec<PathBuf> {
 
 /// Returns the first mapped file whose name starts with `prefix`.
 pub fn mapped_library(prefix: &str) -> Option<PathBuf> {
-    mapped_files().into_iter().find(|path| super::library::is_named(path, prefix))
+    library_mapped_in("self", prefix)
+}
+
+/// Works like [`mapped_library`] for the process with this folder in `/proc`.
+pub fn library_mapped_in(process: impl Display, prefix: &str) -> Option<PathBuf> {
+    files_mapped_in(process).into_iter().find(|path| super::library::is_named(path, prefix))
 }
 
 /// Returns whether the process at the other end of `socket` is visible in our pid namespace. If it

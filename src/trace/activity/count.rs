@@ -73,7 +73,7 @@ counts! {
     Gaps = "gaps", PossibleLoss;
     /// Counts the times that gpufetto did not record, so as not to harm the job or another tool.
     Refusals = "refusals", Statistic;
-    /// Counts the samples of host threads that were due, and could not be taken or kept.
+    /// Counts the samples of host threads or kernel metrics that were due, and could not be taken or kept.
     DroppedSamples = "dropped_samples", Statistic;
 }
 

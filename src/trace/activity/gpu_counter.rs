@@ -20,6 +20,7 @@ pub enum Unit {
     Bytes,
     BytesPerSecond,
     Percent,
+    Count,
 }
 
 macro_rules! gpu_counters {
@@ -71,10 +72,20 @@ gpu_counters! {
     DramActivity = "DRAM activity", "dram_percent", Percent;
     PcieSent = "PCIe sent", "pcie_sent_bytes_per_s", BytesPerSecond;
     PcieReceived = "PCIe received", "pcie_received_bytes_per_s", BytesPerSecond;
+    TensorPipe = "Tensor pipe", "tensor_pipe_percent", Percent;
+    DramThroughput = "DRAM throughput", "dram_throughput_percent", Percent;
+    IssueRate = "Instruction issue", "issue_percent", Percent;
+    ActiveSms = "Active SMs", "active_sms_percent", Percent;
+    Occupancy = "Achieved occupancy", "occupancy_percent", Percent;
+    Processes = "Processes", "processes", Count;
 }
 
 impl GpuCounter {
     /// Each of these counters is either 0 or 100, so that its mean is a percentage of the time.
     pub const THROTTLES: [Self; 3] =
         [Self::ThrottledByPower, Self::ThrottledByHeat, Self::ThrottledByHardware];
+
+    /// `record --kernel-metrics` samples these together, often enough to tell kernels apart.
+    pub const KERNEL_METRICS: [Self; 5] =
+        [Self::TensorPipe, Self::DramThroughput, Self::IssueRate, Self::ActiveSms, Self::Occupancy];
 }

@@ -168,6 +168,7 @@ fn gpu_counter(fields: &mut FieldWriter<'_>, counter: GpuCounter) {
         Bytes => "B",
         BytesPerSecond => "B/s",
         Percent => "%",
+        Count => "",
     };
     fields.text(NAME, counter.title());
     fields.nested(COUNTER, |counter| counter.text(counter_descriptor::UNIT_NAME, unit));

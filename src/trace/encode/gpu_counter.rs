@@ -58,6 +58,7 @@ fn spec(counter: GpuCounter) -> GpuCounterSpec {
         Unit::Bytes => (MeasureUnit::Byte, None),
         Unit::BytesPerSecond => (MeasureUnit::Byte, Some(MeasureUnit::Second)),
         Unit::Percent => (MeasureUnit::Percent, None),
+        Unit::Count => (MeasureUnit::None, None),
     };
     GpuCounterSpec {
         counter_id: Some(COUNTER_ID),

@@ -118,6 +118,11 @@ impl<S: Sink> Pipeline<S> {
         self.output.emit(item)
     }
 
+    /// Writes an item that is no record of the program's. Returns whether the sink took it.
+    pub fn annotate(&mut self, item: Item<'_>) -> bool {
+        self.output.encoder.annotate(item)
+    }
+
     pub fn upstream_counts(&mut self) -> &mut Counts {
         &mut self.upstream
     }

@@ -12,7 +12,7 @@ use crate::os;
 use crate::trace::proto::collector::{Bundle, Summary};
 
 /// A bundle is sent once it has reached this size.
-const BUNDLE_BYTES: usize = 192 << 10;
+pub(super) const BUNDLE_BYTES: usize = 192 << 10;
 /// At most this many bundles wait for the output thread. Together with [`BUNDLE_BYTES`], this
 /// bounds the memory that a stalled destination can tie up.
 pub(super) const MAX_IN_FLIGHT: usize = 48;

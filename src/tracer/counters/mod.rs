@@ -8,10 +8,12 @@
 //!
 //! The job knows which GPUs it uses, and writes their samples into its own trace. If the job can
 //! reach a `gpufetto record`, that process calls the vendor's library, so that the calls cannot
-//! disturb the job.
+//! disturb the job. Only `record` can also sample `kernel_metrics`.
 
 mod amdgpu;
 mod call_guard;
+#[cfg(feature = "cli")]
+pub mod kernel_metrics;
 mod nvml;
 mod poller;
 mod reader;

@@ -123,6 +123,13 @@ impl CounterReader for NvmlReader {
 }
 
 impl NvmlReader {
+    /// Returns how many processes have a CUDA context on the GPU.
+    #[cfg(feature = "cli")]
+    pub fn process_count(&self) -> Option<usize> {
+        let _locked = lock_nvml();
+        Some(self.device.running_compute_processes_count().ok()? as usize)
+    }
+
     /// Prefers the field with the instantaneous power, which old drivers lack. On recent GPUs,
     /// `power_usage` gives the mean over a second.
     fn milliwatts(&self) -> Result<u32, NvmlError> {

@@ -39,10 +39,15 @@ struct PolledGpu {
 }
 
 /// Starts a thread that serves the subscription at the other end of `socket`, until it disconnects.
-pub fn spawn(socket: GuardedFd, location: PollerLocation) -> io::Result<()> {
+/// `on_request` hears of each GPU that is asked for, and is dropped at the end.
+pub fn spawn(
+    socket: GuardedFd,
+    location: PollerLocation,
+    mut on_request: impl FnMut(&CounterRequest) + Send + 'static,
+) -> io::Result<()> {
     os::thread::spawn("gpufetto-poller", move || {
         let mut poller = Poller { location, gpus: Vec::new() };
-        let Err(ending) = poller.serve(&socket);
+        let Err(ending) = poller.serve(&socket, &mut on_request);
         log!(DEBUG, "sampling of GPU counters ends: {ending}");
         let _guard = call_guard::enter();
         drop(poller);
@@ -50,13 +55,20 @@ pub fn spawn(socket: GuardedFd, location: PollerLocation) -> io::Result<()> {
 }
 
 impl Poller {
-    fn serve(&mut self, socket: &GuardedFd) -> io::Result<std::convert::Infallible> {
+    fn serve(
+        &mut self,
+        socket: &GuardedFd,
+        on_request: &mut dyn FnMut(&CounterRequest),
+    ) -> io::Result<std::convert::Infallible> {
         let (mut requests, mut rounds) = (FrameReceiver::new(MAX_FRAME_BYTES), Outbox::default());
         let mut time_to_next_round = None;
         loop {
             set_socket_timeout(socket.get()?, Timeout::Recv, time_to_next_round)?;
             match requests.next_frame(socket) {
-                Ok(request) => self.gpus.push(PolledGpu { request, claim: None, reader: None }),
+                Ok(request) => {
+                    on_request(&request);
+                    self.gpus.push(PolledGpu { request, claim: None, reader: None });
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error),
             }

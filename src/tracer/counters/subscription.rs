@@ -165,6 +165,6 @@ fn start_own_poller() -> io::Result<GuardedFd> {
     let (ours, pollers) = UnixStream::pair()?;
     let guard = |end: UnixStream| GuardedFd::for_socket(|| Ok(end.into()));
     let ours = guard(ours)?;
-    poller::spawn(guard(pollers)?, PollerLocation::Job)?;
+    poller::spawn(guard(pollers)?, PollerLocation::Job, |_| {})?;
     Ok(ours)
 }

@@ -14,7 +14,9 @@ use gpufetto::command_line::reading::Scope;
 use gpufetto::command_line::recorder::FileOptions;
 
 use crate::record::nanos;
-use values::{output_parser, parse_mode, parse_percent, parse_setting, parse_size};
+use values::{
+    output_parser, parse_mode, parse_percent, parse_sampling_interval, parse_setting, parse_size,
+};
 
 /// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
 #[derive(Parser)]
@@ -144,6 +146,10 @@ pub struct RecordingArgs {
     /// Add the kernel's scheduling and process names, through Perfetto's `traced`
     #[arg(long)]
     pub system: bool,
+    /// Sample NVIDIA's hardware counters, so that `report` can say what bounds each kernel
+    #[arg(long, value_name = "INTERVAL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "100us", value_parser = parse_sampling_interval)]
+    pub kernel_metrics: Option<Duration>,
     /// Start recording after this long, such as 30s
     #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
     pub delay: Option<Duration>,

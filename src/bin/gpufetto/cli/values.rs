@@ -1,6 +1,7 @@
 //! Parses the values of flags.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use gpufetto::command_line::recorder::expand_output_name;
@@ -22,6 +23,12 @@ pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
     number
         .filter(|number| (0.0..f64::INFINITY).contains(number))
         .ok_or("write a percentage, as in 5%")
+}
+
+pub fn parse_sampling_interval(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_micros(20)..=Duration::from_millis(100);
+    let interval = humantime::parse_duration(text).ok();
+    interval.filter(|it| allowed.contains(it)).ok_or("write a time from 20us to 100ms, as in 250us")
 }
 
 pub fn parse_mode(text: &str) -> Result<u32, &'static str> {

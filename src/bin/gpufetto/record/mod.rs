@@ -3,6 +3,7 @@
 //! Without `--system`, this module runs a collector to which every traced process sends its
 //! packets. With it, [`system`] has Perfetto's `traced` write the file instead.
 
+mod kernel_metrics;
 mod perfetto_process;
 mod remote_sessions;
 mod service;
@@ -27,7 +28,8 @@ use anyhow::{Context, Result, anyhow};
 use gpufetto::command_line::environment::ParentRequest;
 use gpufetto::command_line::model::{Interval, Nanos};
 use gpufetto::command_line::recorder::{
-    CollectorServer, OutputFile, Symbolizer, TraceFile, TraceOrigin, is_stdout, serve_counters,
+    CollectorServer, KernelMetrics, OutputFile, Symbolizer, TraceFile, TraceOrigin, is_stdout,
+    serve_counters,
 };
 use gpufetto::command_line::{environment, os};
 use tempfile::TempDir;
@@ -74,6 +76,7 @@ fn record_with_collector(
 ) -> Result<RecordOutcome> {
     let mut variables = program_variables(args, command)?;
     let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
+    let metrics_options = kernel_metrics::options(args)?;
     // This comes before the file is created: attaching may take a while, and Ctrl-C during it still
     // ends us at once, which would leave the file behind.
     let targets = Targets::find(target_args, &settings.for_attach)?;
@@ -82,12 +85,13 @@ fn record_with_collector(
     let mut file = TraceFile::new(output, args.file.options(args.max_size));
     file.begin(TraceOrigin::here_and_now()).with_context(|| cannot_write(args))?;
 
-    let start = os::now().saturating_add(args.delay.map_or(0, nanos));
-    let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
     let symbolizer = Arc::new(Mutex::new(Symbolizer::default()));
     let shared = Arc::clone(&symbolizer);
     let follow = move |pid, packets: &[u8]| os::lock(&shared).follow(pid, packets);
     let mut collector = CollectorServer::new(file, Box::new(follow));
+    let metrics = metrics_options.map(|it| kernel_metrics::for_collector(it, &collector));
+    let start = os::now().saturating_add(args.delay.map_or(0, nanos));
+    let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
     let has_program = !command.is_empty();
     let folder = if has_program { Some(socket_folder()?) } else { None };
     let mut trace_id = os::random();
@@ -98,7 +102,7 @@ fn record_with_collector(
         variables.push((environment::COLLECTOR, assignment.to_variable()));
         trace_id = assignment.trace();
     }
-    start_sampling_counters(trace_id);
+    start_sampling_counters(trace_id, metrics.clone());
 
     let mut remote_sessions = targets.map(|targets| {
         RemoteSessions::new(targets, settings.for_session, trace_id, &mut collector)
@@ -118,6 +122,9 @@ fn record_with_collector(
     };
     let ended_before_start = os::now() < start;
     let context = RecordingContext { has_program, ended_before_start, has_unrecorded_target };
+    if let Some(metrics) = &metrics {
+        kernel_metrics::finish(metrics);
+    }
     let mut collected = collector.finish();
     let ending = ending?;
     os::lock(&symbolizer).finish(&mut collected.file);
@@ -148,8 +155,8 @@ impl RecordOutcome {
 }
 
 /// Samples GPU counters on behalf of all the processes that record into the trace `trace_id`.
-fn start_sampling_counters(trace_id: u64) {
-    if let Err(error) = serve_counters(trace_id) {
+fn start_sampling_counters(trace_id: u64, metrics: Option<Arc<KernelMetrics>>) {
+    if let Err(error) = serve_counters(trace_id, metrics) {
         say!("each process samples GPU counters itself, since `record` cannot: {error}");
     }
 }

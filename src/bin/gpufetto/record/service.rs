@@ -8,6 +8,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpufetto::command_line::os::{TimeLimit, poll_until};
+use gpufetto::command_line::recorder::Address;
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -117,6 +118,13 @@ impl TracedService {
 
     pub fn is_private(&self) -> bool {
         self.folder.is_some()
+    }
+
+    pub fn producer_address(&self) -> Address {
+        match self.sockets.iter().find(|&&(variable, _)| variable == PRODUCER_SOCKET) {
+            Some((_, socket)) => Address::named(socket.clone()),
+            None => Address::from_environment(),
+        }
     }
 
     /// Returns a command that runs `perfetto` against this service.

@@ -35,6 +35,12 @@ impl SplitSettings {
             }
             match Settings::default().set(&setting, Author::Session) {
                 Ok(()) => for_session.push(settings::quote(&setting)),
+                // With `--kernel-metrics`, `record` itself loads this library.
+                Err(_)
+                    if args.kernel_metrics.is_some() && setting.starts_with("cupti_library=") =>
+                {
+                    for_attach.push(settings::quote(&setting));
+                }
                 Err(error) if !has_program && !targets.attach => return Err(error),
                 Err(_) => for_attach.push(settings::quote(&setting)),
             }

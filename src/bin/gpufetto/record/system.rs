@@ -20,8 +20,8 @@ use super::targets::Targets;
 use super::trace_config::TraceConfig;
 use super::traced_session::TracedSession;
 use super::{
-    RecordOutcome, cannot_write, program_stdout, program_variables, start_sampling_counters,
-    summary,
+    RecordOutcome, cannot_write, kernel_metrics, program_stdout, program_variables,
+    start_sampling_counters, summary,
 };
 use crate::child::{Child, Ending};
 use crate::cli::{RecordingArgs, TargetArgs};
@@ -41,7 +41,7 @@ pub fn record(
     let (trace_id, began) = (os::random(), SystemTime::now());
     let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
     let session_settings = format!("{} recorder={trace_id}", settings.for_session);
-    start_sampling_counters(trace_id);
+    let metrics_options = kernel_metrics::options(args)?;
     let mut output =
         OutputFile::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
     ensure!(
@@ -53,6 +53,11 @@ pub fn record(
     let service = TracedService::find_or_start(wants_dormant)?;
     let targets = Targets::find(target_args, &settings.for_attach)?;
     variables.extend(service.sockets.clone());
+    let connect = |options| {
+        kernel_metrics::for_traced(options, service.producer_address(), session_settings.clone())
+    };
+    let metrics = metrics_options.map(connect).transpose()?;
+    start_sampling_counters(trace_id, metrics.clone());
     // This id tells the command's processes from other dormant jobs that join the session.
     let command_id = if command.is_empty() { None } else { Some(format!("{:016x}", os::random())) };
     if let Some(id) = &command_id {
@@ -66,11 +71,14 @@ pub fn record(
     }
 
     let mut start = || {
-        let producer_patterns = if targets.is_some() || target_args.only_command {
+        let mut producer_patterns = if targets.is_some() || target_args.only_command {
             producer_patterns(targets.as_ref(), command_id.as_deref())?
         } else {
             Vec::new()
         };
+        if metrics.is_some() && !producer_patterns.is_empty() {
+            producer_patterns.push(producer_name(std::process::id(), None));
+        }
         let config = TraceConfig {
             settings: &session_settings,
             producer_patterns: &producer_patterns,
@@ -124,6 +132,9 @@ pub fn record(
     };
     let (ending, frozen) = stop_and_wait(session, service, &mut child, ending)?;
     child.release_signals();
+    if let Some(metrics) = &metrics {
+        kernel_metrics::finish(metrics);
+    }
 
     // A trace that ends early does not change the program's status, just as on a full disk.
     let ending = ending.failing_if(frozen.is_some() && command.is_empty());

@@ -58,5 +58,6 @@ fn cell(counters: &CounterMeans, counter: GpuCounter) -> String {
         Unit::Bytes => text::size(mean as u64),
         Unit::BytesPerSecond => text::size(mean as u64) + "/s",
         Unit::Percent => format!("{mean:.0}%"),
+        Unit::Count => text::number(mean),
     }
 }

@@ -5,6 +5,8 @@
 
 mod client;
 #[cfg(feature = "cli")]
+mod own_sink;
+#[cfg(feature = "cli")]
 mod server;
 
 pub use client::CollectorSink;

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::own_sink::OwnSinks;
 use crate::os::{self, lock};
 use crate::trace::proto::collector::delivery::Content;
 use crate::trace::proto::collector::{Bundle, Delivery, Summary};
@@ -53,7 +54,7 @@ struct RemoteSession {
 }
 
 /// The state that the server shares with all its threads.
-struct ServerState {
+pub(super) struct ServerState {
     /// The file. This is `None` once [`CollectorServer::finish`] has taken it.
     output: Mutex<Option<CollectedTrace>>,
     /// The latest summary of each recording, by its id. These have a lock of their own, so that
@@ -115,6 +116,10 @@ impl CollectorServer {
         let acceptor = thread::Builder::new().spawn(move || accept(&listener, &state))?;
         self.acceptor = Some((socket.to_owned(), acceptor));
         Ok(())
+    }
+
+    pub fn own_sinks(&self) -> OwnSinks {
+        OwnSinks(self.state.clone())
     }
 
     /// Starts to read a recording that was requested from the process `pid`. Bundles come on the
@@ -263,11 +268,8 @@ impl ServerState {
                     }
                     Ok(Some(Content::Bundle(mut bundle))) => {
                         packets.clone_from(&bundle.packets);
-                        // Compress outside the file's lock, so that connections do so in parallel.
-                        if self.wants_compression.load(Ordering::Relaxed) {
-                            deflater.pack(&mut bundle);
-                        }
-                        if !self.write(&bundle, || (self.follower)(pid, &packets)) {
+                        self.compress(&mut bundle, &mut deflater);
+                        if !self.write(&bundle, || Some((self.follower)(pid, &packets))) {
                             break 'connection;
                         }
                     }
@@ -279,15 +281,25 @@ impl ServerState {
         let _ = stream.shutdown(Shutdown::Both);
     }
 
+    /// Compresses `bundle` if the file is to be compressed. This does not take the file's lock, so
+    /// connections do it in parallel.
+    pub(super) fn compress(&self, bundle: &mut Bundle, deflater: &mut Deflater) {
+        if self.wants_compression.load(Ordering::Relaxed) {
+            deflater.pack(bundle);
+        }
+    }
+
     /// Appends `bundle` to the file, and returns whether the process should send more. It should
     /// even after a write has failed, so that the lost records can be counted. `follow` is
-    /// called if the bundle is in the file.
-    fn write(&self, bundle: &Bundle, follow: impl FnOnce() -> u64) -> bool {
+    /// called if the bundle is in the file, and may say how much room to keep for names.
+    pub(super) fn write(&self, bundle: &Bundle, follow: impl FnOnce() -> Option<u64>) -> bool {
         let Some(collected) = &mut *lock(&self.output) else { return false };
         let was_stopped = collected.file.stopped().is_some();
         collected.file.append_as_is(bundle);
-        if collected.file.stopped().is_none() {
-            collected.file.keep_room_for_names(follow());
+        if collected.file.stopped().is_none()
+            && let Some(bytes) = follow()
+        {
+            collected.file.keep_room_for_names(bytes);
         }
         self.wants_compression.store(collected.file.wants_compression(), Ordering::Relaxed);
         if !was_stopped && let Some(StopCause::Failed(error)) = collected.file.stopped() {

@@ -23,6 +23,10 @@ impl Address {
         Self(env::var("PERFETTO_PRODUCER_SOCK_NAME").ok().filter(|name| !name.is_empty()))
     }
 
+    pub fn named(name: String) -> Self {
+        Self(Some(name))
+    }
+
     /// Returns the socket's name. The default is looked up each time, because `/run/perfetto` may
     /// appear only when `traced` starts.
     fn name(&self) -> String {

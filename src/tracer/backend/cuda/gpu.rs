@@ -15,6 +15,8 @@ mod attribute {
     pub const MULTIPROCESSORS: u32 = 16;
     pub const PCI_BUS: u32 = 33;
     pub const PCI_DEVICE: u32 = 34;
+    pub const MEMORY_CLOCK_KHZ: u32 = 36;
+    pub const MEMORY_BUS_BITS: u32 = 37;
     pub const L2_BYTES: u32 = 38;
     pub const THREADS_PER_MULTIPROCESSOR: u32 = 39;
     pub const PCI_DOMAIN: u32 = 50;
@@ -65,6 +67,8 @@ impl GpuProperties {
             ("multiprocessors", get_wide(MULTIPROCESSORS)),
             ("clock_khz", get_wide(CLOCK_KHZ)),
             ("l2_bytes", get_wide(L2_BYTES)),
+            ("memory_clock_khz", get_wide(MEMORY_CLOCK_KHZ)),
+            ("memory_bus_bits", get_wide(MEMORY_BUS_BITS)),
         ];
         let id = DeviceId { api: Api::Cuda, ordinal };
         let device = Device {

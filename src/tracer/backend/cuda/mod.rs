@@ -24,7 +24,7 @@ mod kineto;
 pub mod layout;
 mod leak;
 mod lifecycle;
-mod locate;
+pub mod locate;
 pub mod nccl;
 pub mod nvtx;
 mod older_graphs;
