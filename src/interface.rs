@@ -7,10 +7,10 @@ pub mod command_line {
     /// The commands that read files, and their results.
     pub mod reading {
         pub use crate::analysis::{
-            Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans, Diff, Finding,
-            FlameBox, FlameKind, IdleLine, IdleTotal, LineTotal, Phase, PhaseTime, RangeTotal,
-            Report, ReportOptions, RowSubject, Scope, ShortNames, SourceLine, StepChange,
-            StepPicture, StepTimes, Totals, Warning, WorkerId,
+            Bound, BoundChange, Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans,
+            Diff, Figure, Finding, FlameBox, FlameKind, IdleLine, IdleTotal, KernelMetrics,
+            LineTotal, Phase, PhaseTime, RangeTotal, Report, ReportOptions, RowSubject, Scope,
+            ShortNames, SourceLine, StepChange, StepPicture, StepTimes, Totals, Warning, WorkerId,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;

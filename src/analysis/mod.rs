@@ -4,14 +4,15 @@
 //! uses only those to its left:
 //!
 //! ```text
-//!                       ┌─► totals ─────────────┐
-//! tables ─► timeline ───┼─► ranks ─► findings ──┴─► report
-//!                       └─► diff
+//!                                  ┌─► totals ─────────────┐
+//! tables ─► timeline ─► kernels ───┼─► ranks ─► findings ──┴─► report
+//!                                  └─► diff
 //! ```
 
 mod diff;
 mod findings;
 mod interval_map;
+mod kernels;
 mod ranks;
 mod report;
 mod scope;
@@ -26,12 +27,14 @@ mod timeline;
 mod totals;
 mod warnings;
 
+pub use diff::bounds::BoundChange;
 pub use diff::changes::Change;
 pub use diff::compare::{Diff, DiffInput};
 pub use diff::noise::ChangeStatus;
 pub use diff::profile::ChangeKind;
 pub use diff::step_change::StepChange;
 pub use findings::common::finding::Finding;
+pub use kernels::metrics::verdict::{Bound, Figure, KernelMetrics};
 pub use ranks::clocks::{ClockCorrection, clock_corrections};
 pub use ranks::matching::{Matcher, Matches};
 pub use ranks::scan::CollectiveScan;

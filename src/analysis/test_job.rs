@@ -7,9 +7,10 @@ use super::report::partial::{PartialReport, ReportOptions};
 use super::tables::builder::TableBuilder;
 use crate::text;
 use crate::trace::activity::{
-    Api, Args, Call, Callsites, Collective, CorrelationId, CounterSample, DeviceId, Direction,
-    Frame, GpuCounter, HostSample, Interval, Nanos, Operation, Place, Process, Role, SampleStatus,
-    Slice, StreamId, ThreadId, ThreadState, Work, WorkKind,
+    Api, Arg, Args, Call, Callsites, Collective, CorrelationId, CounterSample, Device, DeviceId,
+    Direction, Fact, Frame, GpuCounter, HostSample, Interval, Nanos, Operation, Place, Process,
+    Role, SampleStatus, SharedArgs, Slice, Stack, StreamId, ThreadId, ThreadState, Work, WorkKind,
+    operator,
 };
 use crate::trace::correlate::{CallLinks, Item, Recordings, WorkId, WorkLinks};
 
@@ -28,6 +29,9 @@ pub struct TestJob {
     pub step: u32,
     rank: u32,
     gpu: DeviceId,
+    architecture: String,
+    /// Later calls have this stack.
+    stack: Option<Stack>,
     events: Vec<Event>,
     host_time: Nanos,
     gpu_free_at: Nanos,
@@ -50,6 +54,8 @@ impl TestJob {
             step: 0,
             rank,
             gpu,
+            architecture: "sm_90".to_owned(),
+            stack: None,
             events: Vec::new(),
             host_time: 0,
             gpu_free_at: 0,
@@ -66,6 +72,16 @@ impl TestJob {
         self
     }
 
+    pub fn with_architecture(self, architecture: &str) -> Self {
+        Self { architecture: architecture.to_owned(), ..self }
+    }
+
+    /// Makes the later calls from this line of the program.
+    pub fn at_line(&mut self, line: u32, function: &str) {
+        let frame = Frame { file: "model.py".into(), function: function.into(), line };
+        self.stack = Some(Callsites::default().inside(None, &frame));
+    }
+
     /// Runs `step` ten times, each time inside a range that marks a step.
     pub fn steps(mut self, step: impl Fn(&mut Self)) -> Self {
         for number in 0..STEPS {
@@ -76,11 +92,21 @@ impl TestJob {
     }
 
     pub fn range(&mut self, name: &str, body: impl FnOnce(&mut Self)) {
+        self.slice(name, "user_annotation", Args::default(), body);
+    }
+
+    /// Runs `body` inside an operator whose inputs are bf16 tensors with these shapes.
+    pub fn operator(&mut self, name: &str, shapes: &str, body: impl FnOnce(&mut Self)) {
+        let types = Arg::new(operator::TYPES, "[bfloat16, bfloat16]");
+        self.slice(name, "cpu_op", vec![Arg::new(operator::SHAPES, shapes), types].into(), body);
+    }
+
+    fn slice(&mut self, name: &str, category: &str, args: Args, body: impl FnOnce(&mut Self)) {
         let (index, start) = (self.events.len(), self.host_time);
         body(self);
         let time = Interval::new(start, self.host_time);
-        let mut slice = Slice::new(Place::Thread(THREAD), time, name.into(), Args::default());
-        slice.category = Some("user_annotation".into());
+        let mut slice = Slice::new(Place::Thread(THREAD), time, name.into(), args);
+        slice.category = Some(category.into());
         self.events.insert(index, Event::Range(slice));
     }
 
@@ -144,6 +170,12 @@ impl TestJob {
         self.run(("cudaLaunchKernel", LAUNCH_MICROS), WorkKind::Kernel, name, micros, |_| {});
     }
 
+    pub fn launch_blocks(&mut self, name: &str, blocks: u32, micros: u64) {
+        self.run(("cudaLaunchKernel", LAUNCH_MICROS), WorkKind::Kernel, name, micros, |kernel| {
+            kernel.args = SharedArgs::from([Arg::new("grid_size", blocks)]).into()
+        });
+    }
+
     /// Launches a kernel with a call that takes `call_micros`.
     pub fn launch_slowly(&mut self, name: &str, call_micros: u64, micros: u64) {
         self.run(("cudaLaunchKernel", call_micros), WorkKind::Kernel, name, micros, |_| {});
@@ -198,12 +230,9 @@ impl TestJob {
     fn make_call(&mut self, name: &str, micros: u64) -> Box<Call> {
         let start = self.host_time;
         self.host(micros);
-        Box::new(Call::new(
-            name.into(),
-            Role::of(name),
-            THREAD,
-            Interval::new(start, self.host_time),
-        ))
+        let call =
+            Call::new(name.into(), Role::of(name), THREAD, Interval::new(start, self.host_time));
+        Box::new(Call { stack: self.stack.clone(), ..call })
     }
 
     fn run(
@@ -226,6 +255,12 @@ impl TestJob {
     fn feed(&self, builder: &mut TableBuilder<'_>) {
         let process = Process { pid: 100 + self.rank, rank: Some(self.rank), ..Process::default() };
         let recording = builder.open(process);
+        let device = Device {
+            architecture: Some(self.architecture.clone()),
+            properties: vec![("multiprocessors".to_owned(), "132".to_owned())],
+            ..Device::new(self.gpu, String::new(), "NVIDIA")
+        };
+        builder.learn(recording, &Fact::Device(device.into()));
         for (number, event) in (1..).zip(&self.events) {
             let mut emit = |item| _ = builder.emit(recording, item);
             let id = WorkId { correlation: CorrelationId::new(Api::Cuda, number), index: 0 };
@@ -257,6 +292,10 @@ pub fn findings<const N: usize>(jobs: [TestJob; N]) -> Vec<Finding> {
     builder.add(&tables, PartialReport::of(&tables, &options, None).unwrap());
     let report = builder.finish(Vec::new()).unwrap();
     report.findings.into_iter().chain(report.tracer).collect()
+}
+
+pub fn kinds<const N: usize>(jobs: [TestJob; N]) -> Vec<&'static str> {
+    findings(jobs).iter().map(|finding| finding.kind).collect()
 }
 
 /// Reports on `jobs` together, and returns all the words of the finding that `rule` makes.

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::kernels::metrics::sharing::sign_of_sharing;
 use super::short_names::ShortNames;
 use super::tables::range_tree::MAX_RANGE_DEPTH;
 use super::tables::rows::WorkRow;
 use super::timeline::view::{View, WorkList};
 use super::timeline::worker::WorkerId;
 use crate::text;
-use crate::trace::activity::{Counts, GraphNames, Interval, MILLISECOND, Nanos, Role};
+use crate::trace::activity::{Count, Counts, GraphNames, Interval, MILLISECOND, Nanos, Role};
 
 /// Vendors let the kernels of one stream overlap by microseconds, but never by this much.
 const IMPOSSIBLE_OVERLAP: Nanos = MILLISECOND;
@@ -34,6 +35,7 @@ pub enum WarningKind {
     WholeGraphs,
     DeepRanges,
     UnalignedRanks,
+    KernelMetrics,
     Steps,
 }
 
@@ -46,6 +48,15 @@ impl Warning {
         if let Some(losses) = text::losses(counts) {
             let message = format!("{losses}; time that seems idle may have had work in it");
             warnings.push(Self { kind: WarningKind::Losses, message });
+        }
+        if let lost @ 1.. = counts[Count::DroppedKernelMetrics] {
+            let lost = text::count(
+                lost as f64,
+                "sample of kernel metrics was",
+                "samples of kernel metrics were",
+            );
+            let message = format!("{lost} lost; the figures come from the others");
+            warnings.push(Self { kind: WarningKind::KernelMetrics, message });
         }
         warnings
     }
@@ -77,6 +88,8 @@ pub struct RecordProblems {
     worst_overrun: Option<Overrun>,
     whole_replays: usize,
     has_deep_ranges: bool,
+    /// This has a message for each GPU whose kernel metrics may include other processes.
+    shared_gpus: BTreeSet<String>,
 }
 
 /// A kernel that ends long after a later kernel of its own stream.
@@ -103,6 +116,7 @@ impl RecordProblems {
             worst_overrun,
             whole_replays: count_whole_replays(view),
             has_deep_ranges: tables.ranges.was_too_deep(),
+            shared_gpus: view.gpus.iter().filter_map(|gpu| sign_of_sharing(view, gpu)).collect(),
             ..Self::default()
         };
         for (process, row) in tables.processes.iter().enumerate() {
@@ -139,6 +153,7 @@ impl RecordProblems {
         self.worst_overrun = self.worst_overrun.take().max(other.worst_overrun);
         self.whole_replays += other.whole_replays;
         self.has_deep_ranges |= other.has_deep_ranges;
+        self.shared_gpus.extend(other.shared_gpus);
     }
 
     /// The times in the messages count from `first_event`.
@@ -189,6 +204,7 @@ impl RecordProblems {
             );
             warn(WarningKind::DeepRanges, message);
         }
+        self.shared_gpus.into_iter().for_each(|message| warn(WarningKind::KernelMetrics, message));
         warnings
     }
 }

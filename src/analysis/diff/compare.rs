@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::bounds::{BoundChange, bound_changes};
 use super::changes::{Change, changes, largest_within_noise};
 use super::lines::{LineChange, line_changes};
 use super::noise::TimeChange;
@@ -39,6 +40,9 @@ pub struct Diff {
     /// This is empty unless the step has changed and `changes` do not explain that.
     pub within_noise: Vec<Change>,
     pub stacks: Vec<LineChange>,
+    /// This is `None` unless both traces have kernel metrics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bounds: Option<Vec<BoundChange>>,
     pub warnings: Vec<Warning>,
 }
 
@@ -82,6 +86,7 @@ impl Diff {
             ),
             within_noise: Vec::new(),
             stacks: line_changes(&profiles, comparison),
+            bounds: bound_changes(&views, &workers),
             warnings,
         };
         if diff.is_unexplained() {

@@ -4,6 +4,7 @@
 //! becomes a [`profile::Profile`] of those steps, from which `changes` and `lines` make their rows.
 //! [`compare::Diff`] has all the results. In every pair, the earlier trace comes first.
 
+pub mod bounds;
 pub mod changes;
 pub mod compare;
 mod compared_steps;

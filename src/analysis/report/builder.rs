@@ -18,6 +18,7 @@ use crate::analysis::ranks::totals::collective_totals;
 use crate::analysis::scope_check::ScopeCheck;
 use crate::analysis::tables::rows::Tables;
 use crate::analysis::timeline::waste::Waste;
+use crate::analysis::totals::classes::class_totals;
 use crate::analysis::totals::flames::{idle_flame_graph, work_flame_graph};
 use crate::analysis::totals::idle::IdleFigures;
 use crate::analysis::totals::idle_stacks::idle_lines;
@@ -114,6 +115,7 @@ impl<'a> ReportBuilder<'a> {
             latencies: rows.latencies,
             critical_path: rows.critical_paths,
             counters: rows.counters,
+            throughput: rows.throughputs,
             launch_delay: rows.launch_delays,
             communication: rows.communication,
             collectives: collective_totals(&matches),
@@ -137,6 +139,7 @@ impl Totals {
         let IdleFigures { gpus, streams, wakers, gaps } = idle;
         Self {
             kernels: kernel_totals(sums, top),
+            classes: class_totals(sums),
             copies: copy_totals(sums),
             idle_stacks: idle_lines(sums, &gpus, top),
             gpus,

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::analysis::findings::common::finding::Finding;
+use crate::analysis::kernels::throughput::Throughput;
 use crate::analysis::ranks::absences::Absence;
 use crate::analysis::ranks::stragglers::{RankTotal, Straggler};
 use crate::analysis::ranks::totals::CollectiveTotal;
@@ -12,6 +13,7 @@ use crate::analysis::timeline::latencies::RangeLatency;
 use crate::analysis::timeline::phase_times::PhaseTime;
 use crate::analysis::timeline::step_picture::StepPicture;
 use crate::analysis::timeline::step_times::StepTimes;
+use crate::analysis::totals::classes::ClassTotal;
 use crate::analysis::totals::flames::FlameBox;
 use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
 use crate::analysis::totals::idle::{IdleTotal, LongGap, WakerTotal};
@@ -35,6 +37,7 @@ pub struct Report {
     pub latencies: Vec<RangeLatency>,
     pub critical_path: Vec<CriticalPath>,
     pub counters: Vec<CounterMeans>,
+    pub throughput: Vec<Throughput>,
     pub launch_delay: Vec<LaunchDelay>,
     pub communication: Vec<CommunicationTotal>,
     pub collectives: Vec<CollectiveTotal>,
@@ -59,6 +62,7 @@ pub struct Report {
 #[derive(Debug, Serialize)]
 pub struct Totals {
     pub kernels: Vec<KernelTotal>,
+    pub classes: Vec<ClassTotal>,
     pub copies: Vec<CopyTotal>,
     pub gpus: Vec<IdleTotal>,
     pub streams: Vec<IdleTotal>,
@@ -97,6 +101,7 @@ impl Report {
             warnings: _,
             latencies: _,
             counters: _,
+            throughput: _,
             launch_delay: _,
             communication: _,
             collectives: _,

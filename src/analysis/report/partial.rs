@@ -9,6 +9,8 @@ use crate::analysis::findings::RULES;
 use crate::analysis::findings::common::facts::WorkerFacts;
 use crate::analysis::findings::common::finding::Finding;
 use crate::analysis::findings::common::rule;
+use crate::analysis::kernels::metrics::sums::FittedGpus;
+use crate::analysis::kernels::throughput::{Throughput, throughputs};
 use crate::analysis::ranks::from_tables::ranks_in;
 use crate::analysis::ranks::rank::Rank;
 use crate::analysis::scope::Scope;
@@ -64,6 +66,7 @@ pub(super) struct LocalRows {
     pub critical_paths: Vec<CriticalPath>,
     pub pictures: Vec<StepPicture>,
     pub counters: Vec<CounterMeans>,
+    pub throughputs: Vec<Throughput>,
     pub processes: Vec<ProcessName>,
     pub launch_delays: Vec<LaunchDelay>,
     pub communication: Vec<CommunicationTotal>,
@@ -86,9 +89,11 @@ impl PartialReport {
         // The totals and the findings each go through all the gaps, so they do that side by side.
         let (sums, steady_sums, wastes) = rayon::in_place_scope(|scope| {
             scope.spawn(|_| totals = LocalRows::totals(view, steady.as_ref(), options.top, names));
-            let sums = Sums::of(view, workers);
-            let steady_sums =
-                steady.as_ref().map_or_else(|| sums.clone(), |steady| Sums::of(steady, workers));
+            let fits = &FittedGpus::of(view);
+            let sums = Sums::of(view, workers, fits);
+            let steady_sums = steady
+                .as_ref()
+                .map_or_else(|| sums.clone(), |steady| Sums::of(steady, workers, fits));
             let wastes =
                 Vec::from_iter(workers.iter().map(|worker| attribute_waste(view, worker, None)));
             let glossary = &rule::glossary(RULES);
@@ -100,6 +105,7 @@ impl PartialReport {
             }
             (sums, steady_sums, wastes)
         });
+        rows.throughputs = throughputs(view, workers);
         rows.append(totals);
         Ok(Self {
             rows,
@@ -185,6 +191,7 @@ impl LocalRows {
             critical_paths,
             pictures,
             counters,
+            throughputs,
             processes,
             launch_delays,
             communication,
@@ -198,6 +205,7 @@ impl LocalRows {
         self.critical_paths.extend(critical_paths);
         self.pictures.extend(pictures);
         self.counters.extend(counters);
+        self.throughputs.extend(throughputs);
         self.processes.extend(processes);
         self.launch_delays.extend(launch_delays);
         self.communication.extend(communication);
@@ -214,6 +222,7 @@ impl LocalRows {
         self.critical_paths.sort_by_key(|path| path.worker);
         self.pictures.sort_by_key(|picture| picture.worker);
         self.counters.sort_by_key(|counters| counters.worker);
+        self.throughputs.sort_by_key(|throughput| throughput.worker);
         self.processes.sort_by_key(|process| (process.rank, process.pid));
         self.launch_delays.sort_by_key(|delay| delay.gpu);
         self.communication.sort_by_key(|total| total.gpu);

@@ -1,9 +1,11 @@
 //! Fills the tables from the recordings that a reader hands on.
 
 use super::framework::Framework;
+use super::gpu_model::GpuModel;
 use super::host_samples::join_backward_stacks;
 use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
+use super::kinds::WorkType;
 use super::native_frames::name_native_stacks;
 use super::open_ranges::{RangeStart, SHORTEST_KEPT};
 use super::python_samples::sample_python_calls;
@@ -69,6 +71,7 @@ impl<'a> TableBuilder<'a> {
         put_windows_in_order(&mut tables);
         name_native_stacks(&mut tables, &self.symbols);
         tables.framework = Framework::of(&tables.work_types, &tables.ranges, &tables.stacks);
+        tables.kernel_kinds = tables.work_types.iter().map(WorkType::kernel_kind).collect();
         let mut launches = vec![0; tables.stacks.ids().len()];
         tables.works.iter().for_each(|work| launches[work.stack.index()] += 1);
         tables.stacks.find_umbrella(&launches);
@@ -101,6 +104,9 @@ impl Recordings for TableBuilder<'_> {
                 recording.gpu_numbers.insert(device.id, device.machine_index);
                 let gpu = shared.tables.gpus.entry(device.machine_index).or_default();
                 gpu.rated_hertz = device.rated_hertz().or(gpu.rated_hertz);
+                if !device.properties.is_empty() || device.architecture.is_some() {
+                    gpu.model = GpuModel::of(device);
+                }
             }
             Fact::ThreadName(thread, name) | Fact::ThreadLabel(thread, name) => {
                 recording.name_thread(*thread, name, shared);

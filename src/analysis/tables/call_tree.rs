@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::Serialize;
 
+use super::kernel_classes::KernelClass;
 use super::meanings::{Meaning, Meanings};
 use crate::text;
 use crate::trace::activity::native_owner::plain_function_name;
@@ -59,6 +60,8 @@ pub struct StackRow {
     pub is_backward: bool,
     /// This has what the names of all its frames mean.
     pub meanings: Meanings,
+    /// If the innermost frame stands for an operator, this is what its kernels are for.
+    purpose: Option<KernelClass>,
 }
 
 /// Each distinct stack is kept once, however many launches were made under it.
@@ -127,6 +130,7 @@ impl CallTree {
             inner_line: None,
             is_backward: false,
             meanings: self.facts(line).meanings | self.meanings(caller),
+            purpose: KernelClass::of_operator(&self.source(line).function),
         };
         let Some(outer) = self.get(caller) else { return row };
         // Only the frames that stand for autograd's nodes have no file.
@@ -244,6 +248,25 @@ impl CallTree {
     #[inline]
     pub fn meanings(&self, stack: StackId) -> Meanings {
         self.get(stack).map_or_else(Meanings::default, |row| row.meanings)
+    }
+
+    #[inline]
+    pub fn purpose(&self, stack: StackId) -> Option<KernelClass> {
+        self.get(stack)?.purpose
+    }
+
+    /// Returns the line at which a model calls the framework. That is the user's line, or the line
+    /// of a library that it calls.
+    #[inline]
+    pub fn model_line(&self, stack: StackId) -> Option<LineId> {
+        let row = self.with_user_line(stack)?;
+        let is_of_library = |&inner: &LineId| {
+            matches!(
+                self.facts(inner),
+                LineFacts { owner: CodeOwner::Library, is_native: false, .. }
+            )
+        };
+        Some(row.inner_line.filter(is_of_library).unwrap_or(row.user_line))
     }
 
     /// Looks for an umbrella, given how many launches each stack has, by the stack's index.

@@ -1,5 +1,6 @@
 //! Classifies work and calls by their names.
 
+use super::kernel_classes::{KernelClass, KernelKind};
 use crate::trace::activity::{
     Collective, Direction, KernelPatterns, Name, Role, Work, WorkKind, function_stem, is_blocking,
 };
@@ -52,6 +53,16 @@ impl WorkType {
         let is_communication = work.kind == WorkKind::Kernel
             && (has_args() || is_communication_name(&work.name) || named.has(&work.name));
         Self { name: work.name.clone(), kind: work.kind, is_communication }
+    }
+
+    pub fn kernel_kind(&self) -> KernelKind {
+        match self.kind {
+            _ if self.is_communication => {
+                KernelKind { class: KernelClass::Communication, hint: None }
+            }
+            WorkKind::Kernel => KernelKind::of_name(&self.name),
+            _ => KernelKind::default(),
+        }
     }
 
     pub fn is_copy_or_fill(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::kernel_classes::KernelClass;
 use super::meanings::Meanings;
 use super::range_names::{StepMarker, meanings_of, plain_name, step_marker_of};
 use crate::trace::activity::Name;
@@ -37,6 +38,8 @@ struct NodeData {
     own_meanings: Meanings,
     /// This adds the meanings of the ranges around it.
     meanings: Meanings,
+    /// If the name is an operator's, this is what its kernels are for.
+    purpose: Option<KernelClass>,
     children: FxHashMap<Name, RangeNode>,
 }
 
@@ -49,6 +52,7 @@ impl Default for RangeTree {
             step_marker: None,
             own_meanings: Meanings::default(),
             meanings: Meanings::default(),
+            purpose: None,
             children: FxHashMap::default(),
         };
         Self { nodes: vec![root], was_too_deep: false }
@@ -85,6 +89,7 @@ impl RangeTree {
         self.nodes.push(NodeData {
             own_meanings,
             meanings: own_meanings | self.meanings(parent),
+            purpose: KernelClass::of_operator(&name),
             step_marker: step_marker_of(&name),
             depth: self.nodes[parent.index()].depth + 1,
             name,
@@ -121,6 +126,11 @@ impl RangeTree {
     #[inline]
     pub fn meanings(&self, node: RangeNode) -> Meanings {
         self.nodes[node.index()].meanings
+    }
+
+    #[inline]
+    pub fn purpose(&self, node: RangeNode) -> Option<KernelClass> {
+        self.nodes[node.index()].purpose
     }
 
     /// Returns every node, with parents before their children.

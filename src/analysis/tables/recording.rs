@@ -288,10 +288,13 @@ impl RecordingState {
             self.works_without_launch.push((links.id, index));
         }
         let captured = links.captured_at.and_then(|part| self.graph_parts.get(part).copied());
+        let (work_type, blocks) =
+            work_types.type_and_blocks(work, &scope.communication, &mut tables.work_types);
         let mut row = WorkRow {
             time: work.time,
             bytes: work.bytes.unwrap_or(UNKNOWN_BYTES),
-            work_type: work_types.index_of(work, &scope.communication, &mut tables.work_types),
+            work_type,
+            blocks,
             stream: stream.row as u32,
             range: range_of(tables, work, links, call.map_or(RangeNode::ROOT, |call| call.range)),
             stack: captured.or(call.map(|call| call.stack)).unwrap_or(StackId::ROOT),

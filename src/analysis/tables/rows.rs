@@ -6,11 +6,13 @@ use super::call_tree::{CallTree, StackId};
 use super::collectives::InternedCollective;
 use super::counter_series::CounterSeries;
 use super::framework::Framework;
+use super::gpu_model::GpuModel;
 use super::host_samples::SampleRow;
 use super::host_spans::{FunctionCallRow, Functions, OverheadRow};
 use super::index::{Interner, OptionalIndex};
+use super::kernel_classes::{KernelClass, KernelKind};
 use super::kinds::{CallType, WorkType};
-use super::meanings::Meanings;
+use super::meanings::{Meaning, Meanings};
 use super::operator_inputs::OperatorInputs;
 use super::range_tree::{RangeNode, RangeTree};
 use super::schedule::Schedule;
@@ -29,6 +31,8 @@ pub struct Tables {
     pub works: Vec<WorkRow>,
     pub waits: Vec<WaitRow>,
     pub work_types: Interner<WorkType>,
+    /// This has what the name of each type of work says.
+    pub kernel_kinds: Vec<KernelKind>,
     pub call_types: Vec<CallType>,
     pub ranges: RangeTree,
     pub stacks: CallTree,
@@ -89,6 +93,7 @@ pub struct StreamRow {
 #[derive(Default)]
 pub struct GpuCounters {
     pub rated_hertz: Option<f64>,
+    pub model: GpuModel,
     pub counters: BTreeMap<GpuCounter, CounterSeries>,
 }
 
@@ -99,6 +104,8 @@ pub struct WorkRow {
     /// This is [`UNKNOWN_BYTES`] if the trace gives no size, as for most kernels.
     pub bytes: u64,
     pub work_type: u32,
+    /// The size of a kernel's grid. It is 0 if the trace does not give it.
+    pub blocks: u32,
     pub stream: u32,
     pub range: RangeNode,
     /// A graph's node has the stack under which it was captured. Other work has its launch's.
@@ -201,6 +208,22 @@ impl Tables {
     #[inline]
     pub fn is_kernel(&self, work: &WorkRow) -> bool {
         self.type_of(work).kind == WorkKind::Kernel
+    }
+
+    #[inline]
+    pub fn kind_of(&self, work: &WorkRow) -> KernelKind {
+        self.kernel_kinds[work.work_type as usize]
+    }
+
+    /// Returns what a kernel does, by its name and by the operator that launched it.
+    #[inline]
+    pub fn class_of(&self, work: &WorkRow) -> KernelClass {
+        let purpose = if self.meanings_of(work).has(Meaning::Optimizer) {
+            Some(KernelClass::Optimizer)
+        } else {
+            self.ranges.purpose(work.range).or_else(|| self.stacks.purpose(work.stack))
+        };
+        self.kind_of(work).class.used_for(purpose)
     }
 
     #[inline]

@@ -46,6 +46,10 @@ impl CounterMeans {
     /// Returns `None` if no counter has a value during the worker's steps.
     pub fn of(view: &View<'_>, worker: &Worker<'_>) -> Option<Self> {
         let counters = view.tables.gpus.get(&worker.id.gpu)?.counters.iter();
+        // Kernel metrics have gaps across which no value holds, and they have tables of their own.
+        let counters = counters.filter(|(counter, _)| {
+            !GpuCounter::KERNEL_METRICS.contains(counter) && **counter != GpuCounter::Processes
+        });
         let means = BTreeMap::from_iter(
             counters.filter_map(|(&counter, series)| Some((counter, mean(series, &worker.steps)?))),
         );

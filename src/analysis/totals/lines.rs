@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::sums::{JobSums, SyncCost};
-use crate::analysis::tables::call_tree::{CallTree, LineId, SourceLine};
+use crate::analysis::kernels::metrics::sums::MetricSum;
+use crate::analysis::kernels::metrics::verdict::KernelMetrics;
+use crate::analysis::tables::call_tree::{LineId, SourceLine};
 use crate::trace::activity::Nanos;
 
 /// What one line of source costs.
@@ -17,6 +19,8 @@ pub struct LineTotal {
     pub source: SourceLine,
     #[serde(flatten)]
     pub cost: LineCost,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metrics: Option<KernelMetrics>,
     /// These are the lines of libraries in which the line spends that cost.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub inside: Vec<LineTotal>,
@@ -72,23 +76,26 @@ pub fn line_totals(job: &JobSums, top: usize) -> Vec<LineTotal> {
             }
         }
     }
-    costliest(tree, by_line, top, |line| {
-        costliest(tree, inside.remove(&line).unwrap_or_default(), top, |_| Vec::new())
+    costliest(job, None, by_line, top, |line| {
+        costliest(job, Some(line), inside.remove(&line).unwrap_or_default(), top, |_| Vec::new())
     })
 }
 
+/// If `costs` are those of the lines inside one of the user's, `outer` is that line.
 fn costliest(
-    tree: &CallTree,
+    job: &JobSums,
+    outer: Option<LineId>,
     costs: BTreeMap<LineId, LineCost>,
     top: usize,
     mut lines_inside: impl FnMut(LineId) -> Vec<LineTotal>,
 ) -> Vec<LineTotal> {
     let mut costs = Vec::from_iter(costs);
     costs.sort_by_key(|(_, cost)| Reverse(cost.gpu_ns.saturating_add(cost.idle_after_ns)));
-    let total = |(line, cost)| LineTotal {
-        source: tree.source(line).clone(),
-        cost,
-        inside: lines_inside(line),
+    let source = |line| job.stacks.source(line).clone();
+    let total = |(line, cost)| {
+        let key = (source(outer.unwrap_or(line)), outer.map(|_| source(line)));
+        let metrics = job.sums.metrics.by_line.get(&key).and_then(MetricSum::metrics);
+        LineTotal { source: source(line), cost, metrics, inside: lines_inside(line) }
     };
     costs.into_iter().take(top).map(total).collect()
 }

@@ -3,6 +3,7 @@
 //! `gpus` and `idle` have a row for each GPU or stream, and work from one set of tables. The others
 //! add up all ranks, and work from [`sums::JobSums`].
 
+pub mod classes;
 pub mod flames;
 pub mod gpus;
 pub mod idle;

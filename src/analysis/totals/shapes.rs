@@ -1,11 +1,12 @@
-//! Operators by the shapes of their inputs, and how fast the matrix products among them ran.
+//! Operators by the shapes of their inputs, and how near to the GPU's peaks they ran.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::sums::{JobSums, WorkSum};
+use super::sums::JobSums;
+use crate::analysis::kernels::operator_calls::OperatorSum;
 use crate::analysis::tables::operator_inputs::Shape;
 use crate::trace::activity::{Name, Nanos};
 
@@ -16,23 +17,36 @@ pub struct ShapeTotal {
     pub input_types: Vec<String>,
     pub calls: u64,
     pub gpu_ns: Nanos,
+    /// These four are known only for products, convolutions and attention.
     pub flops_per_s: Option<f64>,
+    pub bytes_per_s: Option<f64>,
+    pub share_of_peak_flops: Option<f64>,
+    pub share_of_peak_bandwidth: Option<f64>,
+    /// This is true if the operator may have done fewer FLOPs than its shapes suggest.
+    pub is_upper_bound: bool,
 }
 
 /// Returns the `top` shapes with the most time for each operator's name.
 pub fn shape_totals(job: &JobSums, top: usize) -> BTreeMap<&Name, Vec<ShapeTotal>> {
-    let mut by_shape = BTreeMap::<_, WorkSum>::new();
+    let mut by_shape = BTreeMap::<_, OperatorSum>::new();
     for ((name, inputs), &sum) in &job.sums.operator_calls {
         by_shape.entry((name, inputs.tensors())).or_default().add(sum);
     }
     let mut totals = BTreeMap::<_, Vec<_>>::new();
-    for ((name, (input_shapes, input_types)), WorkSum { time, count, .. }) in by_shape {
-        let mut total =
-            ShapeTotal { input_shapes, input_types, calls: count, gpu_ns: time, flops_per_s: None };
-        if time > 0 && count > 0 {
-            let flops = flops_of_one_call(name, &total.input_shapes);
-            total.flops_per_s = flops.map(|flops| flops * count as f64 / (time as f64 / 1e9));
-        }
+    for ((name, (input_shapes, input_types)), sum) in by_shape {
+        let [flops_per_s, bytes_per_s] = sum.rates(sum.counted_time);
+        let [share_of_peak_flops, share_of_peak_bandwidth] = sum.shares_of_peak(sum.counted_time);
+        let total = ShapeTotal {
+            input_shapes,
+            input_types,
+            calls: sum.calls,
+            gpu_ns: sum.time,
+            flops_per_s,
+            bytes_per_s,
+            share_of_peak_flops,
+            share_of_peak_bandwidth,
+            is_upper_bound: sum.is_upper_bound,
+        };
         totals.entry(name).or_default().push(total);
     }
     for shapes in totals.values_mut() {
@@ -40,18 +54,4 @@ pub fn shape_totals(job: &JobSums, top: usize) -> BTreeMap<&Name, Vec<ShapeTotal
         shapes.truncate(top);
     }
     totals
-}
-
-/// Counts a multiplication and an addition for each term of a matrix product. Returns `None` for
-/// any other operator.
-fn flops_of_one_call(name: &str, shapes: &[Shape]) -> Option<f64> {
-    let first_factor = match name.strip_prefix("aten::")? {
-        "mm" | "bmm" | "_scaled_mm" | "_int_mm" => 0,
-        "addmm" | "addmm_" | "baddbmm" | "baddbmm_" | "_addmm_activation" => 1,
-        _ => return None,
-    };
-    let [Some(left), Some(right)] = shapes.get(first_factor..first_factor + 2)? else {
-        return None;
-    };
-    Some(left.iter().chain([right.last()?]).fold(2.0, |product, &size| product * size as f64))
 }

@@ -8,14 +8,17 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::analysis::kernels::metrics::sums::{FittedGpus, MetricSums};
+use crate::analysis::kernels::operator_calls::{OperatorSum, operator_works};
 use crate::analysis::statistics::add_saturating;
 use crate::analysis::tables::call_tree::{CallTree, StackId};
 use crate::analysis::tables::host_samples::SampleRow;
 use crate::analysis::tables::index::Interner;
+use crate::analysis::tables::kernel_classes::KernelClass;
 use crate::analysis::tables::kinds::WorkType;
 use crate::analysis::tables::operator_inputs::OperatorInputs;
 use crate::analysis::tables::range_tree::{RangeNode, RangeTree};
-use crate::analysis::tables::rows::{Tables, UNKNOWN_BYTES};
+use crate::analysis::tables::rows::{Tables, UNKNOWN_BYTES, WorkRow};
 use crate::analysis::timeline::idle::{self, GapExplainer, IdleCause};
 use crate::analysis::timeline::sampled_host::SampledHost;
 use crate::analysis::timeline::view::View;
@@ -37,8 +40,9 @@ pub struct JobSums {
 #[derive(Clone, Default)]
 pub struct Sums {
     pub works: FxHashMap<WorkKey, WorkSum>,
-    /// The key is an operator's name and inputs. These sums count its calls, and not its work.
-    pub operator_calls: FxHashMap<(Name, OperatorInputs), WorkSum>,
+    /// The key is an operator's name and inputs.
+    pub operator_calls: FxHashMap<(Name, OperatorInputs), OperatorSum>,
+    pub metrics: MetricSums,
     pub syncs: FxHashMap<SyncKey, SyncCost>,
     /// This has the time in which the host was late, as far as it has samples.
     pub idle: FxHashMap<IdleKey, Nanos>,
@@ -50,6 +54,8 @@ pub struct WorkKey {
     pub work_type: u32,
     pub range: RangeNode,
     pub stack: StackId,
+    /// This follows from the other three.
+    pub class: KernelClass,
 }
 
 /// Synchronizations are summed by their function, and by where it was called.
@@ -107,14 +113,16 @@ impl SyncCost {
 }
 
 impl Sums {
-    pub fn of(view: &View<'_>, workers: &[Worker<'_>]) -> Self {
+    pub fn of(view: &View<'_>, workers: &[Worker<'_>], fits: &FittedGpus) -> Self {
         let (tables, mut sums) = (view.tables, Self::default());
         for work in view.works() {
-            let key = WorkKey { work_type: work.work_type, range: work.range, stack: work.stack };
+            let WorkRow { work_type, range, stack, .. } = *work;
+            let key = WorkKey { work_type, range, stack, class: tables.class_of(work) };
             let bytes = if work.bytes == UNKNOWN_BYTES { None } else { Some(work.bytes) };
             let sum = WorkSum { time: work.time.duration(), count: 1, bytes };
             sums.works.entry(key).or_default().add(sum);
         }
+        sums.metrics = fits.sums(tables, view.works());
         sums.add_operator_calls(view);
         sums.add_idle_time(view);
         let syncs = workers.iter().filter(|worker| worker.is_main).flat_map(|worker| {
@@ -178,12 +186,9 @@ impl Sums {
     fn add_operator_calls(&mut self, view: &View<'_>) {
         let tables = view.tables;
         // Adding up by index first spares hashing the text of the inputs for each work.
-        let mut by_index = FxHashMap::<_, WorkSum>::default();
-        for row in &tables.operator_works {
-            let work = &tables.works[row.work as usize];
+        let mut by_index = FxHashMap::<_, OperatorSum>::default();
+        for (row, work, sum) in operator_works(tables) {
             if view.is_in_scope(work) {
-                let sum =
-                    WorkSum { time: work.time.duration(), count: row.is_first.into(), bytes: None };
                 by_index.entry((work.range, row.inputs)).or_default().add(sum);
             }
         }
@@ -206,9 +211,10 @@ impl JobSums {
             |work_type: &WorkType| self.work_types.insert_full(work_type.clone()).0 as u32;
         let types = Vec::from_iter(tables.work_types.iter().map(adopt_type));
         for (own, sums) in [(&mut self.sums, sums), (&mut self.steady_sums, steady_sums)] {
-            for (WorkKey { work_type, range, stack }, sum) in sums.works {
+            own.metrics.add(sums.metrics);
+            for (WorkKey { work_type, range, stack, class }, sum) in sums.works {
                 let (range, stack) = (ranges[range.index()], stacks[stack.index()]);
-                let key = WorkKey { work_type: types[work_type as usize], range, stack };
+                let key = WorkKey { work_type: types[work_type as usize], range, stack, class };
                 own.works.entry(key).or_default().add(sum);
             }
             for (key, sum) in sums.operator_calls {

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::sums::{JobSums, WorkSum, longest_by_name};
+use crate::analysis::kernels::metrics::sums::MetricSum;
+use crate::analysis::kernels::metrics::verdict::KernelMetrics;
 use crate::analysis::short_names::ShortNames;
 use crate::trace::activity::{Name, Nanos, WorkKind};
 
@@ -18,6 +20,8 @@ pub struct KernelTotal {
     pub count: u64,
     pub total_ns: Nanos,
     pub mean_ns: Nanos,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metrics: Option<KernelMetrics>,
 }
 
 /// All the copies in one direction.
@@ -40,6 +44,7 @@ pub fn kernel_totals(job: &JobSums, top: usize) -> Vec<KernelTotal> {
         count,
         total_ns: time,
         mean_ns: time / count,
+        metrics: job.sums.metrics.by_kernel.get(name).and_then(MetricSum::metrics),
     };
     kernels.into_iter().map(total).collect()
 }

@@ -73,8 +73,10 @@ counts! {
     Gaps = "gaps", PossibleLoss;
     /// Counts the times that gpufetto did not record, so as not to harm the job or another tool.
     Refusals = "refusals", Statistic;
-    /// Counts the samples of host threads or kernel metrics that were due, and could not be taken or kept.
+    /// Counts the samples of host threads that were due, and could not be taken or kept.
     DroppedSamples = "dropped_samples", Statistic;
+    /// Counts the samples of `--kernel-metrics` that were due, and are not in the trace.
+    DroppedKernelMetrics = "dropped_kernel_metrics", Statistic;
 }
 
 impl Count {

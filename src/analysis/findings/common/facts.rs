@@ -180,23 +180,27 @@ impl<'v> WorkerFacts<'_, 'v> {
         }
     }
 
-    /// Returns words such as "2.0 ms of each 9.0 ms step" for the phase's `waste`. They quote the
-    /// mean step only if most steps are like it.
+    /// Returns words such as "2.0 ms of each 9.0 ms step" for the phase's `waste`.
     pub fn cost_in_words(&self, waste: Waste) -> String {
         let cost = self.waste.total(self.phase, waste);
+        if self.phase != Phase::SlowSteps {
+            return self.time_in_words(cost);
+        }
+        // Slow steps may be slow for different reasons.
+        let has_waste = |&step: &usize| self.waste.in_slow_step(step, waste) > 0;
+        let count = self.worker.steps.in_phase(self.phase).filter(has_waste).count();
+        format!("{} in {}", text::nanos(cost), text::count(count as f64, "slow step", "slow steps"))
+    }
+
+    /// Returns such words for any time of the whole phase. They quote the mean step only if most
+    /// steps are like it.
+    pub fn time_in_words(&self, cost: Nanos) -> String {
         let (steps, count) = (&self.worker.steps, self.step_count());
         let mean = self.phase_time() / count as Nanos;
         let [cost_in_step, step] = [cost / count as Nanos, mean].map(text::nanos);
         let kind = match self.phase {
             Phase::Steps(kind) => kind,
             Phase::Work => return format!("{cost_in_step} of {step}"),
-            Phase::SlowSteps => {
-                // Slow steps may be slow for different reasons.
-                let has_waste = |&step: &usize| self.waste.in_slow_step(step, waste) > 0;
-                let count = steps.in_phase(self.phase).filter(has_waste).count();
-                let slow = text::count(count as f64, "slow step", "slow steps");
-                return format!("{} in {slow}", text::nanos(cost));
-            }
             Phase::BeforeSteps | Phase::AfterSteps => {
                 return format!(
                     "{cost_in_step} of the {step} {}",
@@ -226,10 +230,15 @@ impl<'v> WorkerFacts<'_, 'v> {
 
     /// Returns the work that is in scope, and was launched in the phase.
     pub fn works(&self) -> impl Iterator<Item = &'v WorkRow> {
-        let works = self.view.works_in_scope(self.worker.list);
-        let steps = &self.worker.steps;
-        works.filter(|work| {
-            steps.phase_of_call(self.view.tables.launch_time(work)) == Some(self.phase)
+        self.indexed_works().map(|(_, work)| work)
+    }
+
+    /// Returns the same work, each with its index in the tables.
+    pub fn indexed_works(&self) -> impl Iterator<Item = (u32, &'v WorkRow)> {
+        let (view, list, steps) = (self.view, self.worker.list, &self.worker.steps);
+        list.works.iter().copied().zip(view.all_works(list)).filter(move |(_, work)| {
+            view.is_in_scope(work)
+                && steps.phase_of_call(view.tables.launch_time(work)) == Some(self.phase)
         })
     }
 

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use super::facts::{JobFacts, WasteCheck, WasteGlossary, WasteWords, WorkerFacts};
 use super::finding::{Finding, paragraph};
+use super::phase_kernels::PhaseKernels;
 use super::wasted_time::WastedTime;
+use crate::analysis::timeline::phases::Phase;
 
 /// One kind of finding.
 pub struct Rule {
@@ -29,6 +31,9 @@ pub enum Check {
     ),
     /// The check runs for each worker, and is given its main phase.
     Worker(fn(&WorkerFacts<'_, '_>) -> Option<Finding>),
+    /// The check runs for each kind of step of each worker. It is given the kernels of those steps,
+    /// of which the rules before it may have blamed some.
+    Kernels(fn(&mut PhaseKernels<'_, '_>) -> Option<Finding>),
     /// The check runs once, when all ranks have been compared. It is given the other findings, with
     /// the costliest first, and inserts its own where it belongs.
     Job(fn(&JobFacts<'_>, &mut Vec<Finding>)),
@@ -41,7 +46,7 @@ impl Rule {
             Check::Waste(words, check) | Check::WasteAcrossRanks(words, check, _) => {
                 Some((words, Box::new(move |facts| check(&WastedTime::of(facts, words)?))))
             }
-            Check::Worker(_) | Check::Job(_) => None,
+            Check::Worker(_) | Check::Kernels(_) | Check::Job(_) => None,
         }
     }
 }
@@ -55,9 +60,23 @@ pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding>
     let run = |rule: &Rule| match rule.check {
         Check::Waste(words, _) | Check::WasteAcrossRanks(words, ..) => check_waste(words, facts),
         Check::Worker(check) => check(facts),
-        Check::Job(_) => None,
+        Check::Kernels(_) | Check::Job(_) => None,
     };
-    rules.iter().filter_map(run).collect()
+    rules.iter().filter_map(run).chain(check_kernels(rules, facts)).collect()
+}
+
+/// Returns each finding about slow kernels once, for the kind of step that it costs most.
+fn check_kernels(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding> {
+    let phases = facts.phase_totals.keys().filter(|it| matches!(it, Phase::Steps(_) | Phase::Work));
+    let mut findings = Vec::new();
+    for mut kernels in phases.filter_map(|&phase| PhaseKernels::of(facts.in_phase(phase))) {
+        for rule in rules {
+            if let Check::Kernels(check) = rule.check {
+                findings.extend(check(&mut kernels));
+            }
+        }
+    }
+    worst_of_each_kind(findings, 1)
 }
 
 /// Returns the finding for the phase that has most of one kind of waste. Its evidence also gives the
@@ -93,7 +112,7 @@ pub fn check_job(
                     revise(facts, finding);
                 }
             }
-            Check::Waste(..) | Check::Worker(_) => {}
+            Check::Waste(..) | Check::Worker(_) | Check::Kernels(_) => {}
         }
     }
     findings

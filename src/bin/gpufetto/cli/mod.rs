@@ -146,9 +146,10 @@ pub struct RecordingArgs {
     /// Add the kernel's scheduling and process names, through Perfetto's `traced`
     #[arg(long)]
     pub system: bool,
-    /// Sample NVIDIA's hardware counters, so that `report` can say what bounds each kernel
+    /// Sample NVIDIA's hardware counters, so that `report` can say what bounds each kernel. The
+    /// default interval is 250us
     #[arg(long, value_name = "INTERVAL", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "100us", value_parser = parse_sampling_interval)]
+    #[arg(default_missing_value = "250us", value_parser = parse_sampling_interval)]
     pub kernel_metrics: Option<Duration>,
     /// Start recording after this long, such as 30s
     #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]

@@ -26,9 +26,9 @@ pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn parse_sampling_interval(text: &str) -> Result<Duration, &'static str> {
-    let allowed = Duration::from_micros(20)..=Duration::from_millis(100);
+    let allowed = Duration::from_micros(50)..=Duration::from_millis(100);
     let interval = humantime::parse_duration(text).ok();
-    interval.filter(|it| allowed.contains(it)).ok_or("write a time from 20us to 100ms, as in 250us")
+    interval.filter(|it| allowed.contains(it)).ok_or("write a time from 50us to 100ms, as in 500us")
 }
 
 pub fn parse_mode(text: &str) -> Result<u32, &'static str> {

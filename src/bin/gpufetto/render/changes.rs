@@ -3,6 +3,7 @@
 use gpufetto::command_line::reading::{Change, ChangeKind, ChangeStatus, Diff, StepChange};
 use gpufetto::command_line::text;
 
+use super::kernels;
 use super::table::Table;
 use super::terminal::{table_text, warnings_text};
 
@@ -37,6 +38,8 @@ pub fn diff_text(diff: &Diff, top: usize) -> String {
     if !diff.stacks.is_empty() {
         paragraphs.push(table_text(&by_line(diff, top)));
     }
+    let bounds = kernels::bound_changes(diff.bounds.as_deref().unwrap_or_default(), top);
+    paragraphs.extend(bounds.iter().filter(|table| !table.rows.is_empty()).map(table_text));
     paragraphs.join("\n")
 }
 

@@ -8,6 +8,8 @@ mod counters;
 mod flames;
 mod html;
 mod idle_lines;
+mod kernels;
+mod lines;
 mod rank_chart;
 mod run;
 mod sections;

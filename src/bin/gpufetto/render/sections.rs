@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use gpufetto::command_line::reading::{IdleTotal, LineTotal, RangeTotal, Report, Totals};
+use gpufetto::command_line::reading::{IdleTotal, RangeTotal, Report, Totals};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::{moment, nanos};
 
 use super::table::{Table, largest_in_order, share};
-use super::{collectives, counters, idle_lines, run};
+use super::{collectives, counters, idle_lines, kernels, lines, run};
 
 /// With no finding, the GPU's own work is what there is to look at.
 const NO_FINDING: &str = "none";
@@ -16,6 +16,18 @@ const NO_FINDING: &str = "none";
 const THROTTLED: &str = "throttled";
 /// The samples of the host get their table if they explain much, whatever the findings are.
 const SAMPLED: &str = "sampled";
+/// Kernel metrics were asked for when the trace was recorded, so they are always printed.
+const ALWAYS: &str = "always";
+/// All the findings about slow kernels bear on the same tables.
+const SLOW_KERNELS: &str = "slow kernels";
+const ABOUT_KERNELS: [&str; 6] = [
+    "unfused_attention",
+    "layout_change",
+    "no_tensor_cores",
+    "misaligned",
+    "memory_bound",
+    "underfilled",
+];
 
 /// A table, and the kinds of finding that it bears on.
 type Section = (Table, &'static [&'static str]);
@@ -30,6 +42,7 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
     let totals = &report.steady;
     let [stragglers, collectives] = collectives::tables(report, top);
     let [power, activity] = counters::tables(report, top);
+    let [bounds_of_kernels, bounds_of_lines] = kernels::bounds(totals);
     let gpus = totals.gpus.iter().take(top).map(|gpu| idle_time(format!("GPU {}", gpu.gpu), gpu));
     let mut sections: Vec<Section> = vec![
         (run::slow_steps(report, top), &["slow_steps"]),
@@ -45,18 +58,22 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
         (wakers(totals), STALLS),
         (gaps(totals), UNEXPLAINED),
         (syncs(totals, top), &["synchronization"]),
-        (lines(totals), &[NO_FINDING, "launch_bound"]),
+        (kernels::classes(totals), &[NO_FINDING, SLOW_KERNELS]),
+        (kernels::throughput(report, top), &[NO_FINDING, SLOW_KERNELS]),
+        (lines::table(totals), &[NO_FINDING, SLOW_KERNELS, "launch_bound"]),
         (ranges(totals, top), &[]),
         (operators(totals), &[]),
-        (shapes(totals, top), &[]),
+        (kernels::shapes(totals, top), &["misaligned", "no_tensor_cores"]),
         (
-            kernels(totals),
+            kernels::top_kernels(totals),
             if totals.stacks.is_empty() {
-                &[NO_FINDING, "launch_bound", "short_gaps"]
+                &[NO_FINDING, SLOW_KERNELS, "launch_bound", "short_gaps"]
             } else {
                 &["short_gaps"]
             },
         ),
+        (bounds_of_kernels, &[ALWAYS]),
+        (bounds_of_lines, &[ALWAYS]),
         (copies(totals), &["pageable_copy", "exposed_copy"]),
         (communication(report, top), &[]),
         (launch_delay(report, top), &[]),
@@ -66,6 +83,10 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
     let mut kinds = Vec::from_iter(report.findings.iter().map(|finding| finding.kind));
     if kinds.is_empty() {
         kinds.push(NO_FINDING);
+    }
+    kinds.push(ALWAYS);
+    if report.findings.iter().any(|finding| ABOUT_KERNELS.contains(&finding.kind)) {
+        kinds.push(SLOW_KERNELS);
     }
     if report.counters.iter().any(|counters| counters.throttling.is_some()) {
         kinds.push(THROTTLED);
@@ -147,27 +168,6 @@ fn syncs(totals: &Totals, top: usize) -> Table {
     })
 }
 
-fn lines(totals: &Totals) -> Table {
-    // A library's line is shown under the user's only if it has this share of all the lines' time.
-    const MIN_INNER_SHARE: f64 = 0.03;
-    let weight = |line: &LineTotal| line.cost.gpu_ns as f64 + line.cost.idle_after_ns as f64;
-    let min_inner_weight = MIN_INNER_SHARE * totals.stacks.iter().map(weight).sum::<f64>();
-    let mut shown = Vec::new();
-    for line in &totals.stacks {
-        shown.push(("", line));
-        let inner_lines = line.inside.iter().filter(|inner| weight(inner) >= min_inner_weight);
-        shown.extend(inner_lines.map(|inner| ("  in ", inner)));
-    }
-    let header = ["total", "backward", "launches", "syncs", "idle after", "line"];
-    Table::new("GPU time by line", header, &shown, |&(indent, LineTotal { source, cost, .. })| {
-        let [total, backward, idle] =
-            [cost.gpu_ns, cost.backward_ns, cost.idle_after_ns].map(nanos);
-        let [launches, syncs] = [cost.launches, cost.syncs].map(|count| count.to_string());
-        [total, backward, launches, syncs, idle, indent.to_owned() + &source.in_words()]
-    })
-    .with_bars(shown.iter().map(|(_, line)| line.cost.gpu_ns))
-}
-
 /// A range has at least the time of any range inside it, so the longest ones still form a tree.
 fn ranges(totals: &Totals, top: usize) -> Table {
     const ROWS_FOR_EACH_OF_TOP: usize = 3;
@@ -196,45 +196,6 @@ fn operators(totals: &Totals) -> Table {
     Table::new("Top operators", ["total", "count", "innermost range"], shown, |operator| {
         [nanos(operator.gpu_ns), operator.count.to_string(), text::name(&operator.name)]
     })
-}
-
-fn shapes(totals: &Totals, top: usize) -> Table {
-    let operators = totals.operators.iter();
-    let mut shapes = Vec::from_iter(
-        operators
-            .flat_map(|operator| operator.shapes.iter().map(move |shape| (&operator.name, shape))),
-    );
-    shapes.sort_by_key(|(_, total)| Reverse(total.gpu_ns));
-    let header = ["total", "calls", "TFLOP/s", "operator and inputs"];
-    Table::new("Operators by shape", header, shapes.into_iter().take(top), |(operator, total)| {
-        // A type is written only where it differs from that of the input before.
-        let mut last_type = "";
-        let inputs = total.input_types.iter().zip(&total.input_shapes).map(|(data_type, shape)| {
-            let is_repeated = std::mem::replace(&mut last_type, data_type) == data_type;
-            let sizes = shape.as_ref().map_or("[…]".into(), |sizes| format!("{sizes:?}"));
-            if is_repeated { sizes } else { format!("{data_type}{sizes}") }
-        });
-        let inputs = text::name(&Vec::from_iter(inputs).join(" "));
-        let rate = total.flops_per_s.map(|rate| format!("{:.1}", rate / 1e12)).unwrap_or_default();
-        [
-            nanos(total.gpu_ns),
-            total.calls.to_string(),
-            rate,
-            format!("{} {inputs}", text::name(operator)),
-        ]
-    })
-}
-
-fn kernels(totals: &Totals) -> Table {
-    Table::new("Top kernels", ["total", "count", "mean", "name"], &totals.kernels, |kernel| {
-        [
-            nanos(kernel.total_ns),
-            kernel.count.to_string(),
-            nanos(kernel.mean_ns),
-            kernel.short_name.clone(),
-        ]
-    })
-    .with_bars(totals.kernels.iter().map(|kernel| kernel.total_ns))
 }
 
 fn copies(totals: &Totals) -> Table {

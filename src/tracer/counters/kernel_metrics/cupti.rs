@@ -234,13 +234,14 @@ impl Drop for MetricSet<'_> {
 }
 
 impl<'a> Sampler<'a> {
-    /// The GPU writes to a buffer of `buffer_bytes`, from which `batch` samples are decoded at once.
+    /// The GPU writes to a buffer of `buffer_bytes`, from which up to `capacity` samples can be read at
+    /// once.
     pub fn start(
         metrics: &'a MetricSet<'a>,
         device: usize,
         trigger: Trigger,
         buffer_bytes: usize,
-        batch: u32,
+        capacity: u32,
     ) -> Result<Self, CuptiError> {
         let MetricSet { cupti, names, config, .. } = metrics;
         let (mode, interval) = match trigger {
@@ -254,19 +255,16 @@ impl<'a> Sampler<'a> {
             let mut sampler = Self { metrics, handle, image: Vec::new() };
             let (size, config) = (config.len(), config.as_ptr());
             cupti.set_config(handle, size, config, buffer_bytes, interval, mode, KEEP_OLDEST)?;
-            let size = cupti.get_image_size(handle, names.as_ptr(), names.len(), batch, 0)?.size;
+            let size = cupti.get_image_size(handle, names.as_ptr(), names.len(), capacity, 0)?.size;
             sampler.image.resize(size, 0);
             cupti.start(handle)?;
             Ok(sampler)
         }
     }
 
-    /// Passes one batch of samples to `take`, each as its time and the values of the metrics.
-    /// Returns whether more are waiting.
-    pub fn read_batch(
-        &mut self,
-        mut take: impl FnMut(Interval, &[f64]),
-    ) -> Result<bool, CuptiError> {
+    /// Passes the new samples to `take`, each as its time and the values of the metrics. Returns
+    /// whether there were more than the capacity, in which case the later ones are lost.
+    pub fn read(&mut self, mut take: impl FnMut(Interval, &[f64])) -> Result<bool, CuptiError> {
         let &MetricSet { cupti, host, ref names, .. } = self.metrics;
         let (handle, image, size) = (self.handle, self.image.as_mut_ptr(), self.image.len());
         let mut values = vec![0.0; names.len()];

@@ -153,7 +153,7 @@ impl KernelMetrics {
             GpuSampling::new(&profiler, gpu, self.options.interval, &mut writer, &is_wanted).run();
 
         let subject = format!("kernel metrics of GPU {}", request.machine_index);
-        let warnings = Vec::from_iter(match result {
+        let mut warnings = Vec::from_iter(match result {
             Ok(lacking) if lacking.is_empty() => None,
             Ok(lacking) => {
                 let titles = Vec::from_iter(lacking.into_iter().map(GpuCounter::title));
@@ -162,6 +162,12 @@ impl KernelMetrics {
             Err(why) if writer.taken == 0 => Some(format!("{subject} are left out: {why}")),
             Err(why) => Some(format!("the {subject} end early: {why}")),
         });
+        if writer.most_processes > 1 {
+            warnings.push(format!(
+                "{} processes shared GPU {}, and its kernel metrics mix the work of all",
+                writer.most_processes, request.machine_index
+            ));
+        }
         let (samples, lost) = (writer.taken, writer.lost);
         writer.close(&warnings, clock::now());
         warnings.into_iter().for_each(|warning| self.warn(warning));

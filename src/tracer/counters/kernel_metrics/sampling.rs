@@ -7,8 +7,8 @@ use super::cupti::{CuptiError, Sampler, Trigger, code};
 use super::metrics::{self, ChosenMetrics};
 use super::setup::{Profiler, explain};
 use super::writer::MetricWriter;
-use crate::os::clock;
 use crate::os::log::log;
+use crate::os::{self, clock};
 use crate::trace::activity::{Device, GpuCounter};
 use crate::trace::sink::Sink;
 use crate::tracer::counters::PollerLocation;
@@ -16,14 +16,14 @@ use crate::tracer::counters::nvml::NvmlReader;
 
 /// The GPU writes its samples to a buffer of this size in our memory.
 const BUFFER_BYTES: usize = 128 << 20;
-/// Clearing CUPTI's image for a batch costs as much however few samples come, so batches are small
-/// and are read when they are nearly full.
-const BATCH_SAMPLES: u32 = 256;
-const SAMPLES_BETWEEN_READS: u32 = 224;
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// This bounds a round of reading, so that a thread that cannot keep up still sees its end.
-const MAX_BATCHES_IN_A_ROUND: usize = 64;
-const CHECKPOINT_PERIOD: Duration = Duration::from_millis(250);
+/// CUPTI empties that buffer at each read, and drops with no flag what does not fit in its image. So
+/// the image has room for several periods, but no more, since each read first has to clear it.
+const READ_PERIOD: Duration = Duration::from_millis(250);
+const PERIODS_IN_IMAGE: u32 = 5;
+/// A sample takes about 20 KB of the image. At short intervals this bound shortens the period.
+const MAX_SAMPLES_IN_PERIOD: u32 = 1000;
+/// The last read comes this long after the end, so that it has the samples of the last work.
+const LAST_READ_DELAY: Duration = Duration::from_millis(30);
 /// Sampling has been seen to stop with no error. After this long with no sample it is started anew.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// Sampling is given up after this many starts in a row that gave no sample.
@@ -67,7 +67,6 @@ impl<'a, S: Sink> GpuSampling<'a, S> {
     pub fn run(mut self) -> Result<Vec<GpuCounter>, String> {
         let (cupti, device) = (&self.profiler.cupti, self.gpu.id.ordinal as usize);
         let chip = cupti.chip(device).map_err(|error| explain(&error))?;
-        log!(DEBUG, "choosing the metrics of a GPU", chip = chip.name);
         let metrics = metrics::choose(cupti, &chip).map_err(|error| explain(&error))?;
         let trigger = match chip.name.to_bytes() {
             [b'T', b'U', ..] | b"GA100" => Trigger::SystemCycles(
@@ -75,12 +74,19 @@ impl<'a, S: Sink> GpuSampling<'a, S> {
             ),
             _ => Trigger::Nanos(self.interval.as_nanos() as u64),
         };
+        let capacity =
+            (self.read_period() * PERIODS_IN_IMAGE).div_duration_f64(self.interval) as u32;
         let mut fruitless_starts = 0;
         loop {
-            log!(DEBUG, "starting to sample a GPU", trigger, counters = metrics.counters);
+            log!(
+                DEBUG,
+                "starting to sample a GPU",
+                chip = chip.name,
+                trigger,
+                counters = metrics.counters
+            );
             // CUPTI crashes if a sampler is started twice, so each run has one of its own.
-            let sampler =
-                Sampler::start(&metrics.set, device, trigger, BUFFER_BYTES, BATCH_SAMPLES);
+            let sampler = Sampler::start(&metrics.set, device, trigger, BUFFER_BYTES, capacity);
             let taken_before = self.writer.taken;
             let problem = match self.read(sampler.map_err(|error| explain(&error))?, &metrics) {
                 RunEnding::Unwanted => break,
@@ -103,37 +109,34 @@ impl<'a, S: Sink> GpuSampling<'a, S> {
         Ok(lacking)
     }
 
+    fn read_period(&self) -> Duration {
+        READ_PERIOD.min(self.interval * MAX_SAMPLES_IN_PERIOD)
+    }
+
     fn read(&mut self, mut sampler: Sampler<'_>, metrics: &ChosenMetrics<'_>) -> RunEnding {
-        let pause = LONGEST_PAUSE.min(self.interval * SAMPLES_BETWEEN_READS);
-        let (mut next_round, mut next_checkpoint) = (Instant::now(), Instant::now());
-        let mut last_sample = Instant::now();
+        let (mut last_read, mut last_sample) = (Instant::now(), Instant::now());
         // The first sample of a run has no true start.
         let mut is_first = true;
-        log!(DEBUG, "sampling a GPU");
         loop {
-            // One more round follows the end, for the samples of the job's last work.
-            let is_last_round = !(self.is_wanted)();
-            next_round = Instant::now().max(next_round + pause);
-            thread::sleep(next_round.saturating_duration_since(Instant::now()));
-            let (taken_before, began) = (self.writer.taken, clock::now());
-            let mut has_more = false;
-            for _ in 0..MAX_BATCHES_IN_A_ROUND {
-                let read = sampler.read_batch(|time, values| {
-                    if !std::mem::take(&mut is_first) {
-                        self.writer.add(time, &metrics.counters, values, clock::now());
-                    }
-                });
-                match read {
-                    Ok(more) => has_more = more,
-                    Err(error) => return RunEnding::Failed(error),
-                }
-                if !has_more {
-                    break;
-                }
+            let time_left = self.read_period().saturating_sub(last_read.elapsed());
+            let is_last_read = os::poll_until(time_left, || !(self.is_wanted)());
+            if is_last_read {
+                thread::sleep(LAST_READ_DELAY);
             }
-            if is_last_round {
-                if has_more {
-                    self.writer.note_missing_until(began);
+            last_read = Instant::now();
+            let (taken_before, now) = (self.writer.taken, clock::now());
+            let read = sampler.read(|time, values| {
+                if !std::mem::take(&mut is_first) {
+                    self.writer.add(time, &metrics.counters, values, now);
+                }
+            });
+            let was_image_full = match read {
+                Ok(was_image_full) => was_image_full,
+                Err(error) => return RunEnding::Failed(error),
+            };
+            if is_last_read {
+                if was_image_full {
+                    self.writer.note_missing_until(now);
                 }
                 return RunEnding::Unwanted;
             }
@@ -142,14 +145,11 @@ impl<'a, S: Sink> GpuSampling<'a, S> {
             } else if last_sample.elapsed() > LONGEST_SILENCE {
                 return RunEnding::Silent;
             }
-            if Instant::now() >= next_checkpoint {
-                next_checkpoint = Instant::now() + CHECKPOINT_PERIOD;
-                if let Some(count) = self.nvml.as_ref().and_then(NvmlReader::process_count) {
-                    self.writer.add_process_count(count, clock::now());
-                }
-                if !self.writer.checkpoint(clock::now()) {
-                    return RunEnding::Unwanted;
-                }
+            if let Some(count) = self.nvml.as_ref().and_then(NvmlReader::process_count) {
+                self.writer.add_process_count(count, clock::now());
+            }
+            if !self.writer.checkpoint(clock::now()) {
+                return RunEnding::Unwanted;
             }
         }
     }

@@ -15,8 +15,8 @@ use crate::trace::sink::Sink;
 /// Values are rounded to this fraction of a percent. A power of two leaves most bytes of a double at
 /// zero, which compresses well.
 const STEPS_IN_A_PERCENT: f64 = 8.0;
-/// An idle GPU still refreshes its memory and its display, so its counters are not quite zero.
-const MAX_IDLE_PERCENT: f64 = 0.5;
+/// An idle GPU still uses its memory a little.
+const MAX_IDLE_DRAM_PERCENT: f64 = 0.5;
 /// A sample that ends this far in the future has a time from some other clock.
 const MAX_LEAD: Nanos = SECOND;
 
@@ -31,6 +31,8 @@ pub struct MetricWriter<S> {
     idle: Idle,
     pub taken: u64,
     pub lost: u64,
+    /// The most processes that had a context on the GPU at once.
+    pub most_processes: usize,
 }
 
 /// Only the first and the last sample of an idle stretch are written.
@@ -57,6 +59,7 @@ impl<S: Sink> MetricWriter<S> {
             idle: Idle::No,
             taken: 0,
             lost: 0,
+            most_processes: 0,
         }
     }
 
@@ -71,7 +74,11 @@ impl<S: Sink> MetricWriter<S> {
         self.note_missing_until(time.start);
         (self.covered_until, self.interval) = (time.end, time.duration());
         self.taken += 1;
-        let is_idle = values.iter().all(|&value| value < MAX_IDLE_PERCENT);
+        let rounded = |&value: &f64| (value * STEPS_IN_A_PERCENT).round() / STEPS_IN_A_PERCENT;
+        let values = counters.iter().copied().zip(values.iter().map(rounded));
+        let is_idle = values.clone().all(|(counter, value)| {
+            value == 0.0 || counter == GpuCounter::DramThroughput && value < MAX_IDLE_DRAM_PERCENT
+        });
         if is_idle && self.idle != Idle::No {
             self.idle = Idle::LastStartedAt(time.start);
             return;
@@ -80,8 +87,7 @@ impl<S: Sink> MetricWriter<S> {
             self.write(start, counters.iter().map(|&counter| (counter, 0.0)));
         }
         self.idle = if is_idle { Idle::FirstIsWritten } else { Idle::No };
-        let rounded = |&value: &f64| (value * STEPS_IN_A_PERCENT).round() / STEPS_IN_A_PERCENT;
-        self.write(time.start, counters.iter().copied().zip(values.iter().map(rounded)));
+        self.write(time.start, values);
     }
 
     /// Counts the samples that should have come between the latest one and `time`. CUPTI does not
@@ -92,6 +98,7 @@ impl<S: Sink> MetricWriter<S> {
     }
 
     pub fn add_process_count(&mut self, count: usize, now: Nanos) {
+        self.most_processes = self.most_processes.max(count);
         self.annotate(now, GpuCounter::Processes, count as f64);
     }
 
@@ -120,7 +127,7 @@ impl<S: Sink> MetricWriter<S> {
         for warning in warnings {
             self.pipeline.learn(&Fact::Notice(Notice::Warning(warning.clone())));
         }
-        self.pipeline.upstream_counts()[Count::DroppedSamples] = self.lost;
+        self.pipeline.upstream_counts()[Count::DroppedKernelMetrics] = self.lost;
         self.pipeline.close(now);
     }
 }

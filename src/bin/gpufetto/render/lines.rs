@@ -1,0 +1,34 @@
+//! The table of GPU time by line of source.
+
+use gpufetto::command_line::reading::{LineTotal, Totals};
+use gpufetto::command_line::text::nanos;
+
+use super::table::Table;
+
+/// A library's line is shown under the user's only if it has this share of all the lines' time.
+const MIN_INNER_SHARE: f64 = 0.03;
+
+/// Returns the lines that are worth a row, each with the words that go before it.
+pub fn shown_lines(totals: &Totals) -> Vec<(&'static str, &LineTotal)> {
+    let weight = |line: &LineTotal| line.cost.gpu_ns as f64 + line.cost.idle_after_ns as f64;
+    let min_inner_weight = MIN_INNER_SHARE * totals.stacks.iter().map(weight).sum::<f64>();
+    let mut shown = Vec::new();
+    for line in &totals.stacks {
+        shown.push(("", line));
+        let inner_lines = line.inside.iter().filter(|inner| weight(inner) >= min_inner_weight);
+        shown.extend(inner_lines.map(|inner| ("  in ", inner)));
+    }
+    shown
+}
+
+pub fn table(totals: &Totals) -> Table {
+    let shown = shown_lines(totals);
+    let header = ["total", "backward", "launches", "syncs", "idle after", "line"];
+    Table::new("GPU time by line", header, &shown, |&(indent, LineTotal { source, cost, .. })| {
+        let [total, backward, idle] =
+            [cost.gpu_ns, cost.backward_ns, cost.idle_after_ns].map(nanos);
+        let [launches, syncs] = [cost.launches, cost.syncs].map(|count| count.to_string());
+        [total, backward, launches, syncs, idle, indent.to_owned() + &source.in_words()]
+    })
+    .with_bars(shown.iter().map(|(_, line)| line.cost.gpu_ns))
+}
