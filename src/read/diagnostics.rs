@@ -86,6 +86,10 @@ impl ReadDiagnostics {
     pub(super) fn add_decoded(&mut self, path: &Path, contents: &Contents) {
         self.perfetto_traces += 1;
         self.counts += &contents.losses();
+        for ended in &contents.ended {
+            let total = &mut self.counts[Count::DroppedKernelMetrics];
+            *total = total.saturating_add(ended[Count::DroppedKernelMetrics]);
+        }
         for without_work in contents.ended.iter().map(|counts| counts[Count::LaunchesWithoutWork]) {
             let total = &mut self.counts[Count::LaunchesWithoutWork];
             *total = total.saturating_add(without_work);

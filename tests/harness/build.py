@@ -91,12 +91,18 @@ class Builds:
         compile_c(SOURCES / "cuda_driver.c", driver, f'-DSIM_DEVICES="{devices}"')
         nvml = fetched("nvml") / "nvidia/cu13/include"
         compile_c(SOURCES / "nvml.c", self.folder / "nvml/libnvidia-ml.so.1", "-isystem", nvml)
+        # cupti_profiler_host.h is C, except that it includes this header and uses nothing of it.
+        (self.folder / "string").touch()
         for part in CUPTI_HEADERS:
             includes = ["-isystem", cuda_headers(part), "-isystem", cuda_13, "-I", self.folder]
             output = self.folder / part / f"libcupti.so.{part.removeprefix('cuda-')[:2]}"
             # As in the real one, its calls of its own functions do not go through the loader.
             linking = f"-Wl,-Bsymbolic-functions,-rpath,{driver.parent}"
-            compile_c(SOURCES / "cupti.c", output, *includes, driver, linking)
+            (real,) = cuda_headers(part).parent.glob("lib/libcupti.so.*")
+            sampling = [SOURCES / "cupti_pm_sampling.c", f'-DSIM_REAL_CUPTI="{real}"']
+            compile_c(SOURCES / "cupti.c", output, *sampling, *includes, driver, linking)
+            for library in real.parent.glob("libnvperf_*.so"):
+                output.with_name(library.name).symlink_to(library)
         compile_c(SOURCES / "nvtx_user.c", self.folder / "libnvtx_user.so", "-isystem", cuda_13)
         compile_c(SOURCES / "payloads.c", self.folder / "libpayloads.so", "-isystem", cuda_13)
         compile_c(SOURCES / "blas.c", self.folder / "libsim_blas.so", driver)

@@ -55,8 +55,8 @@ impl Formula {
         })
     }
 
-    /// Traces lack a convolution's stride, so its output is taken from `next`, the inputs of the
-    /// operator after it. Returns `None` if the shapes do not fit the formula.
+    /// Traces lack a convolution's stride, so its output is taken from `next`, the inputs of an
+    /// operator just after it. Returns `None` if the shapes do not fit the formula.
     pub fn apply(
         self,
         inputs: &OperatorInputs,

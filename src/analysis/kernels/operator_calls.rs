@@ -6,6 +6,11 @@ use super::arithmetic::{Arithmetic, Formula};
 use crate::analysis::tables::rows::{OperatorWorkRow, Tables, WorkRow};
 use crate::trace::activity::{Nanos, SECOND};
 
+/// A convolution's output is looked for in this many later calls. In training, batch norm counts its
+/// batches before it reads that output. Those calls must begin within this many works.
+const MAX_LATER_CALLS: usize = 4;
+const MAX_LATER_WORKS: usize = 64;
+
 /// The work of some calls of operators, added up.
 #[derive(Clone, Copy, Default)]
 pub struct OperatorSum {
@@ -58,23 +63,23 @@ pub fn operator_works(
         tables.ranges.nodes().map(|node| Formula::of_operator(tables.ranges.name(node))),
     );
     let mut known = FxHashMap::<_, Option<Arithmetic>>::default();
-    // This is the first row of the next call. It only moves forward, so finding it takes one pass.
-    let mut next_call = 0;
     rows.iter().enumerate().map(move |(index, row)| {
         let work = &tables.works[row.work as usize];
         let time = work.time.duration();
         let mut sum = OperatorSum { time, calls: row.is_first.into(), ..OperatorSum::default() };
         let Some(formula) = formulas[work.range.index()] else { return (row, work, sum) };
-        while rows.get(next_call).is_some_and(|next| next_call <= index || !next.is_first) {
-            next_call += 1;
-        }
-        let next = rows.get(next_call).filter(|_| formula == Formula::Convolution);
-        let next = next.map(|next| next.inputs);
         let inputs_at = |index: u32| &tables.operator_inputs[index as usize];
-        let arithmetic = known
-            .entry((work.range, row.inputs, next))
-            .or_insert_with(|| formula.apply(inputs_at(row.inputs), next.map(inputs_at)));
-        let Some(arithmetic) = *arithmetic else { return (row, work, sum) };
+        let mut apply = |later: Option<u32>| {
+            let apply = || formula.apply(inputs_at(row.inputs), later.map(inputs_at));
+            *known.entry((work.range, row.inputs, later)).or_insert_with(apply)
+        };
+        let arithmetic = if formula == Formula::Convolution {
+            let later = rows[index + 1..].iter().take(MAX_LATER_WORKS).filter(|row| row.is_first);
+            later.take(MAX_LATER_CALLS).find_map(|later| apply(Some(later.inputs)))
+        } else {
+            apply(None)
+        };
+        let Some(arithmetic) = arithmetic else { return (row, work, sum) };
         (sum.counted_time, sum.is_upper_bound) = (time, arithmetic.is_upper_bound);
         if row.is_first {
             let model = tables.gpus.get(&tables.stream_of(work).gpu).map(|gpu| &gpu.model);

@@ -10,6 +10,8 @@ use crate::trace::activity::GpuCounter;
 const MIN_BOUND_PERCENT: f64 = 60.0;
 /// With a larger error, a figure near that line decides nothing.
 const MAX_DECIDING_ERROR: f64 = 15.0;
+/// With a larger error than this, no figure says anything.
+const MAX_INFORMATIVE_ERROR: f64 = 30.0;
 
 /// What keeps a kernel from running faster. Programs rely on the names that these have in `--json`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -78,6 +80,12 @@ impl Serialize for Figures {
     }
 }
 
+impl Figure {
+    pub fn is_informative(self) -> bool {
+        self.error <= MAX_INFORMATIVE_ERROR
+    }
+}
+
 impl KernelMetrics {
     /// Returns whether both have a verdict, and some unit's figures differ by more than their errors
     /// and by enough to matter.
@@ -102,7 +110,9 @@ impl Judgement {
             .max_by(|(_, one), (_, other)| one.percent.total_cmp(&other.percent))
             .unwrap_or((Bound::Unsure, unknown));
         let is_decided = |figure: Figure| {
-            figure.error <= MAX_DECIDING_ERROR.max((figure.percent - MIN_BOUND_PERCENT).abs())
+            figure.is_informative()
+                && figure.error
+                    <= MAX_DECIDING_ERROR.max((figure.percent - MIN_BOUND_PERCENT).abs())
         };
         let bound = if busiest.percent >= MIN_BOUND_PERCENT && is_decided(busiest) {
             unit

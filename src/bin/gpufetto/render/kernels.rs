@@ -11,8 +11,6 @@ use gpufetto::command_line::text::nanos;
 use super::lines::shown_lines;
 use super::table::Table;
 
-/// A figure with a larger error says nothing, and is shown as a question mark.
-const MAX_SHOWN_ERROR: f64 = 30.0;
 /// A verdict that holds for less of the time than this says for how much it does.
 const NEARLY_ALL: f64 = 0.9;
 
@@ -107,7 +105,7 @@ fn bounds_table(
         let [tensor, dram, issue, sms, occupancy] =
             metrics.figures.each().map(|figure| match figure {
                 None => "-".to_owned(),
-                Some(Figure { error, .. }) if error > MAX_SHOWN_ERROR => "?".to_owned(),
+                Some(figure) if !figure.is_informative() => "?".to_owned(),
                 Some(Figure { percent, error }) => format!("{percent:.0} ±{error:.0}"),
             });
         [nanos(time), tensor, dram, issue, sms, occupancy, verdict(&metrics), name]
@@ -125,20 +123,20 @@ pub fn bound_changes(changes: &[BoundChange], top: usize) -> [Table; 2] {
     })
 }
 
-/// Returns words such as "memory 88%", or "tensor cores 91% for 60% of it".
+/// Returns words such as "memory 88%", or "tensor cores 91% for 60% of its time".
 fn verdict(metrics: &KernelMetrics) -> String {
     let percent = metrics.of_peak.map_or(0.0, |figure| figure.percent);
     let verdict = match metrics.bound {
         Bound::TensorCores => format!("tensor cores {percent:.0}%"),
         Bound::Memory => format!("memory {percent:.0}%"),
         Bound::Instructions => format!("instructions {percent:.0}%"),
-        Bound::Nothing => format!("nothing, {percent:.0}% at most"),
-        Bound::Unsure => return "too few samples".to_owned(),
+        Bound::Nothing => format!("nothing ({percent:.0}%)"),
+        Bound::Unsure => return "unsure".to_owned(),
     };
     if metrics.share_of_time >= NEARLY_ALL {
         return verdict;
     }
-    format!("{verdict} ({:.0}% of its time)", 100.0 * metrics.share_of_time)
+    format!("{verdict} for {:.0}% of its time", 100.0 * metrics.share_of_time)
 }
 
 fn teraflops(rate: Option<f64>, is_upper_bound: bool) -> String {

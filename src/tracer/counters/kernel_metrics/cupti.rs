@@ -32,7 +32,12 @@ const STOPPED_AT_FULL_IMAGE: u32 = 1;
 /// not after the padding.
 macro_rules! functions {
     ($($method:ident = $symbol:literal, $parameters:ident { $($field:ident: $type:ty),* })*) => {
-        function_table! { Functions { $($method = $symbol(*mut c_void) -> u32;)* } }
+        function_table! {
+            Functions {
+                get_result_string = "cuptiGetResultString"(u32, *mut *const c_char) -> u32;
+                $($method = $symbol(*mut c_void) -> u32;)*
+            }
+        }
 
         $(#[repr(C)]
         struct $parameters { struct_size: usize, private: usize, $($field: $type),* }
@@ -99,13 +104,6 @@ functions! {
     }
 }
 
-function_table! {
-    CommonFunctions {
-        get_result_string = "cuptiGetResultString"(u32, *mut *const c_char) -> u32;
-        register_clock = "cuptiActivityRegisterTimestampCallback"(extern "C" fn() -> u64) -> u32;
-    }
-}
-
 /// A CUPTI call that failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{call} failed with {name} ({code})")]
@@ -115,11 +113,9 @@ pub struct CuptiError {
     pub code: u32,
 }
 
-/// A libcupti that can sample. It must not be the one that records a job's activity, so only
-/// `gpufetto record` has one.
+/// A libcupti that can sample.
 pub struct PmSampling {
     functions: Functions,
-    common: CommonFunctions,
 }
 
 /// A kind of GPU, with the counters that the driver lets us have on it.
@@ -154,7 +150,6 @@ pub struct Sampler<'a> {
 }
 
 impl PmSampling {
-    /// Takes the functions of `library`, and has it stamp samples with the trace's clock.
     pub fn new(library: &Library) -> Result<Self, String> {
         let functions = Functions::from_library(library)
             .map_err(|why| format!("{why}; PM sampling needs CUPTI 12.6 or later"))?;
@@ -164,11 +159,7 @@ impl PmSampling {
         for name in ["libnvperf_host.so", "libnvperf_target.so"] {
             let _ = Library::load(&folder.join(name));
         }
-        let cupti = Self { functions, common: CommonFunctions::from_library(library)? };
-        // SAFETY: the argument is a function that lives for good.
-        let code = unsafe { (cupti.common.register_clock)(clock::now_for_vendor) };
-        cupti.check("cuptiActivityRegisterTimestampCallback", code).map_err(|it| it.to_string())?;
-        Ok(cupti)
+        Ok(Self { functions })
     }
 
     /// This must succeed before any GPU is used.
@@ -195,7 +186,7 @@ impl PmSampling {
         let mut name = ptr::null();
         // SAFETY: `name` is valid for the call, and then null or a static string.
         let name = unsafe {
-            (self.common.get_result_string)(code, &mut name);
+            (self.functions.get_result_string)(code, &mut name);
             String::from_utf8_lossy(c_bytes(name)).into_owned()
         };
         Err(CuptiError { call, name, code })
@@ -268,6 +259,8 @@ impl<'a> Sampler<'a> {
         let &MetricSet { cupti, host, ref names, .. } = self.metrics;
         let (handle, image, size) = (self.handle, self.image.as_mut_ptr(), self.image.len());
         let mut values = vec![0.0; names.len()];
+        // CUPTI stamps samples with the wall clock.
+        let lead = clock::wall_lead();
         // SAFETY: both handles are live, `image` is valid for `size` bytes, and there is a value for
         // each name.
         unsafe {
@@ -277,7 +270,8 @@ impl<'a> Sampler<'a> {
                 let time = cupti.get_sample_time(handle, image, size, index, 0, 0)?;
                 let (count, out) = (names.len(), values.as_mut_ptr());
                 cupti.evaluate(host, image, size, index, names.as_ptr(), count, out)?;
-                take(Interval::new(time.start, time.end), &values);
+                let [start, end] = [time.start, time.end].map(|time| time.saturating_sub(lead));
+                take(Interval::new(start, end), &values);
             }
             Ok(decoded.stop_reason == STOPPED_AT_FULL_IMAGE)
         }

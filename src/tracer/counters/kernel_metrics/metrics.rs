@@ -6,7 +6,7 @@ use super::cupti::{Chip, CuptiError, MetricSet, PmSampling};
 use crate::trace::activity::GpuCounter;
 
 /// Each counter has the first of its metrics that the chip can collect in one pass together with
-/// those of the counters before it.
+/// those of the counters before it. Turing has no such metric for its tensor cores.
 const CANDIDATES: [(GpuCounter, &[&CStr]); 5] = [
     (
         GpuCounter::TensorPipe,
@@ -17,6 +17,7 @@ const CANDIDATES: [(GpuCounter, &[&CStr]); 5] = [
         &[
             c"gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
             c"dram__throughput.avg.pct_of_peak_sustained_elapsed",
+            c"dramc__throughput.avg.pct_of_peak_sustained_elapsed",
         ],
     ),
     (GpuCounter::IssueRate, &[c"sm__inst_executed_realtime.avg.pct_of_peak_sustained_elapsed"]),
