@@ -8,9 +8,10 @@ pub mod command_line {
     pub mod reading {
         pub use crate::analysis::{
             Bound, BoundChange, Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans,
-            Diff, Figure, Finding, FlameBox, FlameKind, IdleLine, IdleTotal, KernelMetrics,
-            LineTotal, Phase, PhaseTime, RangeTotal, Report, ReportOptions, RowSubject, Scope,
-            ShortNames, SourceLine, StepChange, StepPicture, StepTimes, Totals, Warning, WorkerId,
+            Diff, Figure, Finding, FlameBox, FlameKind, IdleLine, IdleTotal, KernelClass,
+            KernelMetrics, LineTotal, Phase, PhaseTime, RangeTotal, Report, ReportOptions,
+            RowSubject, Scope, ShortNames, SourceLine, StepChange, StepPicture, StepTimes, Totals,
+            Warning, WorkerId,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;
@@ -45,7 +46,7 @@ pub mod command_line {
             Address, DATA_SOURCE_NAME, ServiceEvent, TraceWriter, producer_name, spawn_producer,
         };
         pub use crate::tracer::counters::kernel_metrics::{
-            KernelMetrics, KernelMetricsOptions, SinkMaker,
+            KernelMetrics, KernelMetricsSetup, SinkMaker,
         };
         pub use crate::tracer::counters::serve as serve_counters;
     }

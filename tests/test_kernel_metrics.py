@@ -161,7 +161,10 @@ def test_a_later_program_is_sampled_too(lab):
 
 def test_the_jobs_own_cupti_serves_if_record_finds_none(lab, builds):
     env = {"LD_LIBRARY_PATH": str(builds.cuda / "driver"), "PATH": "/nowhere", "VIRTUAL_ENV": "/"}
-    assert "Tensor pipe" in lab.record(JOB + "launch(); wait_for_reads(1)", FLAG, env=env).gpu_counters()
+    assert (
+        "Tensor pipe"
+        in lab.record(JOB + "launch(); wait_for_reads(1)", FLAG, env=env).gpu_counters()
+    )
 
 
 def test_samples_that_cupti_drops_in_silence_are_counted(lab):
@@ -172,7 +175,9 @@ wait_for_reads(3); run()"""
     trace = lab.record(JOB + source, f"{FLAG}=100us")
     given, dropped = counts_at_the_gpu(lab)
     # The first sample has no true start.
-    assert dropped > 0 and f"kernel metrics: {given - 1} samples, and {dropped} lost" in trace.stderr
+    assert (
+        dropped > 0 and f"kernel metrics: {given - 1} samples, and {dropped} lost" in trace.stderr
+    )
     assert trace.totals()["dropped_kernel_metrics"] == dropped
     assert f"{dropped} samples of kernel metrics were lost" in str(report(lab, lab.output))
     assert_each_kernel_has_its_metrics(lab, lab.output)

@@ -45,6 +45,7 @@ pub use scope::Scope;
 pub use short_names::ShortNames;
 pub use tables::builder::TableBuilder;
 pub use tables::call_tree::SourceLine;
+pub use tables::kernel_classes::KernelClass;
 pub use tables::rows::Tables;
 pub use timeline::counters::CounterMeans;
 pub use timeline::phase_times::PhaseTime;

@@ -154,20 +154,50 @@ fn jaxs_reads_are_seen_and_get_advice_for_jax() {
     assert_lacks(&report["findings"].to_string(), "torch");
 }
 
-/// Nothing in these traces keeps the GPU waiting. Their faults lie in their kernels or their memory.
+/// The last two figures are the step as it was recorded, and the step of the fixed program.
 #[test]
-fn a_busy_gpu_has_its_true_step_and_no_finding() {
-    for (name, step) in [
-        ("fp32", 137 * MS),
-        ("misaligned", 71 * MS),
-        ("nchw", 87 * MS),
-        ("math-attention", 61 * MS),
-        ("flash-attention", 16 * MS),
-        ("healthy", 70_300 * US),
+fn slow_kernels_are_the_only_finding_and_have_their_line() {
+    for (name, kind, file, line, step, fixed_step) in [
+        ("fp32", "no_tensor_cores", "nets.py", 18, 137 * MS, 44 * MS),
+        ("misaligned", "misaligned", "nets.py", 32, 71 * MS, 23 * MS),
+        ("nchw", "layout_change", "resnet.py", 150, 87 * MS, 49 * MS),
+        ("math-attention", "unfused_attention", "nets.py", 16, 61 * MS, 16 * MS),
     ] {
         let Some(report) = report(name) else { return };
         assert_near(&report["steps"].only()["median_ns"], step, 3.0);
+        let finding = report["findings"].only();
+        assert_eq!(json!([finding["kind"], finding["source"]["line"]]), json!([kind, line]));
+        assert_has(finding["source"]["file"].text(), file);
+        if finding["evidence"].text().contains("The saving is at most") {
+            assert!(finding["cost_ns"].int() >= step - fixed_step, "{finding}");
+        }
+    }
+}
+
+#[test]
+fn a_misaligned_size_is_named_and_its_products_are_far_from_the_peak() {
+    let Some(report) = report("misaligned") else { return };
+    assert_has(report["findings"].only()["evidence"].text(), "The sizes 50257, 2731 do not");
+    let shapes = &report["steady"]["operators"].row("name", "aten::mm")["shapes"];
+    let percent = |shape| {
+        let share = shapes.row("input_shapes", shape)["share_of_peak_flops"].as_f64().unwrap();
+        (100.0 * share).round()
+    };
+    assert_eq!(percent(json!([[16384, 1024], [1024, 50257]])), 9.0);
+    assert_eq!(percent(json!([[16384, 1024], [1024, 3072]])), 67.0);
+    // Each of the 16,384 tokens costs six FLOPs for each of the 90.6 million weights in products.
+    let products = 6.0 * 16384.0 * 90.6e6 / 71.4e-3;
+    let achieved = report["throughput"].only()["flops_per_s"].as_f64().unwrap();
+    assert!((products..1.15 * products).contains(&achieved), "{achieved}");
+}
+
+#[test]
+fn a_busy_gpu_with_good_kernels_has_its_true_step_and_no_finding() {
+    for (name, step) in [("flash-attention", 16 * MS), ("healthy", 70_300 * US)] {
+        let Some(report) = report(name) else { return };
+        assert_near(&report["steps"].only()["median_ns"], step, 3.0);
         assert_eq!(report["findings"], json!([]), "{name}");
+        assert_eq!(report["classes"][0]["class"], "matrix_product");
     }
     let Some(report) = report("leak") else { return };
     assert_eq!(json!([report["steps"][0]["count"], report["findings"]]), json!([60, []]));

@@ -46,7 +46,7 @@ fn a_gpu_with_only_copies_has_no_steps() {
 #[test]
 fn a_read_just_after_a_long_wait_is_not_blamed_for_it() {
     let Some(report) = report("judged/tl-mi300-qwen.json.gz") else { return };
-    let evidence = report["findings"].only()["evidence"].text();
+    let evidence = report["findings"].row("kind", "synchronization")["evidence"].text();
     assert_has(evidence, "due to hipDeviceSynchronize");
     assert_lacks(evidence, "aten::item");
 }
@@ -83,13 +83,36 @@ fn the_critical_path_has_no_more_copies_than_the_trace() {
 #[test]
 fn the_frame_that_covers_a_stall_is_named() {
     let Some(report) = report("judged/tl-h100-timesformer.json.gz") else { return };
-    assert_finding(report["findings"].only(), "host_stall", 217 * MS, "(preprocess)");
+    assert_finding(&report["findings"][0], "host_stall", 217 * MS, "(preprocess)");
+}
+
+/// Nothing keeps the GPU waiting in these. But over half of Qwen's kernel time is in the eager
+/// elementwise kernels of its norms and rotations, and the other trains in fp32 on a V100.
+#[test]
+fn traces_with_a_busy_gpu_have_findings_only_about_their_kernels() {
+    for (name, kind) in [("tl-h100-qwen", "memory_bound"), ("hta-ns", "no_tensor_cores")] {
+        let Some(report) = report(&format!("judged/{name}.json.gz")) else { return };
+        assert_eq!(report["findings"].only()["kind"], kind, "{name}");
+    }
 }
 
 #[test]
-fn healthy_traces_have_no_finding() {
-    for name in ["judged/tl-h100-qwen.json.gz", "judged/hta-ns.json.gz"] {
-        let Some(report) = report(name) else { return };
-        assert_eq!(report["findings"], json!([]), "{name}");
+fn slow_kernels_are_found_in_the_files_of_other_tools() {
+    for (name, kind, evidence) in [
+        ("tl-h100-timesformer.json.gz", "unfused_attention", "12 times a step"),
+        ("hta-negq.json.gz", "misaligned", "The size 2798 does not"),
+        ("hta-test.json.gz", "no_tensor_cores", "volta_sgemm"),
+        ("tl-jax-conv.xplane.pb", "layout_change", "input_transpose_fusion"),
+        ("tl-mi300-qwen.json.gz", "memory_bound", "apply_rotary_pos_emb"),
+    ] {
+        let Some(report) = report(&format!("judged/{name}")) else { return };
+        assert_has(report["findings"].row("kind", kind)["evidence"].text(), evidence);
     }
+}
+
+/// Its products are plain fp32, but the GPU waits for launches for three quarters of each step.
+#[test]
+fn a_launch_bound_job_is_not_told_to_speed_up_its_kernels() {
+    let Some(report) = report("nvidia-h100-train.json.gz") else { return };
+    assert_eq!(report["findings"].only()["kind"], "launch_bound");
 }

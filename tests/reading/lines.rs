@@ -92,6 +92,10 @@ fn a_product_has_its_rate() {
         "calls": 10,
         "gpu_ns": 20 * MS,
         "flops_per_s": 2.0 * 100.0 * 50.0 * 10.0 / 2e-3,
+        "bytes_per_s": 2.0 * (5000.0 + 500.0 + 1000.0) / 2e-3,
+        "share_of_peak_flops": null,
+        "share_of_peak_bandwidth": null,
+        "is_upper_bound": false,
     });
     assert_eq!(shape, &expected);
     assert_has(&lab.succeed("report --all job.json").stdout, "aten::mm half[100, 50] [50, 10]");

@@ -86,7 +86,9 @@ def cost(seconds: float, pid: int, loop: Loop) -> None:
     means = (mean(random.choices(added, k=len(added))) for _ in range(RESAMPLES))
     low, *_, high = quantiles(means, n=40)
     print(f"a step takes {untraced / 1e6:.2f} ms untraced; {sampled} windows lost no sample")
-    print(f"{FLAG} adds {mean(added):.2f} points ({low:.2f} to {high:.2f}), over {len(added)} pairs")
+    print(
+        f"{FLAG} adds {mean(added):.2f} points ({low:.2f} to {high:.2f}), over {len(added)} pairs"
+    )
 
 
 def sustained(seconds: float, pid: int, loop: Loop) -> None:

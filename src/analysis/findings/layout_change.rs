@@ -72,7 +72,12 @@ mod tests {
                 job.launch_blocks("batch_norm_collect_statistics_kernel", 16, 550);
             })]
         };
-        insta::assert_snapshot!(describe_finding(&RULE, job()));
+        insta::assert_snapshot!(describe_finding(&RULE, job()), @r"
+        Transposes around convolutions take 150.0 µs of each 1.0 ms step.
+        They come from model.py:9 (forward) (100.0%). The kernel with most of that time is `nchwToNhwcKernel`. The right layout would save an estimated 150.0 µs a step. It may also save a part of the 550.0 µs a step in batch norm and pooling, which have other kernels for channels last.
+        The worst instance lasts 100.0 µs.
+        Keep the tensors in the layout that the convolutions' kernels use. On NVIDIA's GPUs that is channels last (NHWC).
+        ");
         assert_eq!(kinds(job()), ["layout_change"]);
     }
 

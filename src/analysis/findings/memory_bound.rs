@@ -87,7 +87,12 @@ mod tests {
 
     #[test]
     fn a_chain_from_one_function_is_found() {
-        insta::assert_snapshot!(describe_finding(&RULE, job("elementwise_kernel", ["gelu"; 4])));
+        insta::assert_snapshot!(describe_finding(&RULE, job("elementwise_kernel", ["gelu"; 4])), @r"
+        Chains of elementwise kernels that could be fused take 400.0 µs of each 1.0 ms step.
+        They come from model.py:11 (gelu) (100.0%). They form 1 chain a step, of 4 kernels on average. Fusing each would save an estimated 300.0 µs a step.
+        The worst instance lasts 100.0 µs.
+        Do the whole chain in one kernel.
+        ");
     }
 
     #[test]

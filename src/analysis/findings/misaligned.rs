@@ -98,7 +98,12 @@ mod tests {
 
     #[test]
     fn the_size_is_named() {
-        insta::assert_snapshot!(words(Some("[[999, 1024], [1024, 50257]]")));
+        insta::assert_snapshot!(words(Some("[[999, 1024], [1024, 50257]]")), @r"
+        Products whose sizes force a slower kernel take 800.0 µs of each 1.0 ms step.
+        They come from model.py:32 (forward) (100.0%). The kernel with most of that time is `Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_128x128_tn_align1>`. The size 50257 does not make a multiple of 16 bytes. The saving is at most 800.0 µs a step.
+        The worst instance lasts 800.0 µs.
+        Pad the sizes of the matrices, such as a vocabulary or a hidden width, to multiples of 8, and better of 64.
+        ");
     }
 
     #[test]

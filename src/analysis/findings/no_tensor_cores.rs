@@ -58,7 +58,12 @@ mod tests {
 
     #[test]
     fn plain_fp32_is_found() {
-        insta::assert_snapshot!(describe_finding(&RULE, job("sm_90", 300)));
+        insta::assert_snapshot!(describe_finding(&RULE, job("sm_90", 300)), @r"
+        Products run in plain fp32 for 900.0 µs of each 1.0 ms step, on a GPU whose tensor cores are far faster with fewer bits.
+        They come from model.py:3 (forward) (100.0%). The kernel with most of that time is `ampere_sgemm_128x64_nn`. The saving is at most 900.0 µs a step.
+        The worst instance lasts 300.0 µs.
+        If 10 bits of mantissa are enough, allow TF32 with `CUBLAS_COMPUTE_32F_FAST_TF32`, or use bf16.
+        ");
     }
 
     #[test]

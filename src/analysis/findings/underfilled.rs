@@ -69,7 +69,12 @@ mod tests {
 
     #[test]
     fn a_long_kernel_with_few_blocks_is_found() {
-        insta::assert_snapshot!(describe_finding(&RULE, job("scan", 33)));
+        insta::assert_snapshot!(describe_finding(&RULE, job("scan", 33)), @r"
+        Kernels with too few blocks to fill the GPU take 400.0 µs of each 1.0 ms step.
+        They come from model.py:20 (solve) (100.0%). The kernel with most of that time is `scan`. It has 33 blocks, for 132 multiprocessors. The saving is at most 300.0 µs a step.
+        The worst instance lasts 400.0 µs.
+        Give each launch more work, as with a larger batch, or divide its work among more blocks. Independent launches can also run side by side on several streams.
+        ");
     }
 
     #[test]

@@ -16,7 +16,7 @@ use crate::text;
 pub const RULE: Rule = Rule {
     kind: "unfused_attention",
     meaning: "Attention runs as separate products and a softmax. Like the next five, this is about \
-              [slow kernels](kernels.md#findings), and not about an idle GPU.",
+              [slow kernels](kernels.md#findings).",
     check: Check::Kernels(check),
 };
 
@@ -40,7 +40,7 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
     }
     let softmaxes =
         blamed.iter().filter(|&&at: &&usize| kernels.all[at].hint == Some(Hint::Softmax));
-    let count = text::number(kernels.facts.per_step(softmaxes.count() as f64));
+    let count = text::count(kernels.facts.per_step(softmaxes.count() as f64), "time", "times");
     let slow = kernels.blame(&blamed)?;
     let advice = match kernels.tables().framework {
         Framework::PyTorch => {
@@ -52,10 +52,8 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
     };
     let summary =
         format!("Attention runs as separate products and a softmax, for {}.", slow.time_in_words());
-    let pattern = format!(
-        "A softmax runs between two products, {count} times{}.",
-        kernels.facts.a_step()
-    );
+    let pattern =
+        format!("A softmax runs between two products, {count}{}.", kernels.facts.a_step());
     Some(slow.finding(RULE.kind, summary, [pattern, slow.bound_saving()], advice))
 }
 
@@ -122,7 +120,12 @@ mod tests {
 
     #[test]
     fn a_softmax_between_its_products_is_found() {
-        insta::assert_snapshot!(describe_finding(&RULE, job("softmax_warp_forward", 200)));
+        insta::assert_snapshot!(describe_finding(&RULE, job("softmax_warp_forward", 200)), @r"
+        Attention runs as separate products and a softmax, for 1.0 ms of each 1.5 ms step.
+        They come from model.py:6 (attend) (100.0%). A softmax runs between two products, 1 time a step. The saving is at most 1.0 ms a step.
+        The worst instance lasts 300.0 µs.
+        Use a fused attention kernel, such as FlashAttention's or cuDNN's.
+        ");
     }
 
     #[test]

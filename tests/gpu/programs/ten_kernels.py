@@ -1,4 +1,4 @@
-"""ten_kernels.py ORDER LAUNCH SECONDS runs ten kernels of 5 µs to 5 ms, each from a line of its own.
+"""ten_kernels.py ORDER LAUNCH SECONDS runs ten kernels of 5 µs to 5 ms, each from its own line.
 
 With the ORDER `runs`, a step repeats each kernel on other inputs, and with `mixed` it runs each
 once. LAUNCH is `eager` or `graph`. A last step follows between cudaProfilerStart and Stop.

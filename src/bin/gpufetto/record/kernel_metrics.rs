@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 
 use anyhow::{Context, Result, ensure};
 use gpufetto::command_line::recorder::{
-    Address, CollectorServer, KernelMetrics, KernelMetricsOptions, ServiceEvent, Sink, SinkMaker,
+    Address, CollectorServer, KernelMetrics, KernelMetricsSetup, ServiceEvent, Sink, SinkMaker,
     TraceWriter, producer_name, spawn_producer,
 };
 use gpufetto::command_line::settings::{Author, Settings};
@@ -14,8 +14,8 @@ use super::service::START_WAIT;
 use crate::cli::RecordingArgs;
 use crate::say;
 
-/// Returns `None` without `--kernel-metrics`.
-pub fn options(args: &RecordingArgs) -> Result<Option<KernelMetricsOptions>> {
+/// Starts CUPTI in this process, which takes a moment. Returns `None` without `--kernel-metrics`.
+pub fn set_up(args: &RecordingArgs) -> Result<Option<KernelMetricsSetup>> {
     let Some(interval) = args.kernel_metrics else { return Ok(None) };
     let mut settings = Settings::default();
     for setting in args.all_settings() {
@@ -25,25 +25,23 @@ pub fn options(args: &RecordingArgs) -> Result<Option<KernelMetricsOptions>> {
         settings.counters != Some(false),
         "--kernel-metrics cannot go with counters=off, since the counters tell which GPUs a job uses"
     );
-    Ok(Some(KernelMetricsOptions {
+    let library = settings.libraries.remove("cupti_library");
+    Ok(Some(KernelMetricsSetup::new(
         interval,
-        layout: settings.layout.unwrap_or_default(),
-        cupti_library: settings.libraries.remove("cupti_library"),
-    }))
+        settings.layout.unwrap_or_default(),
+        library.as_deref(),
+    )))
 }
 
-pub fn for_collector(
-    options: KernelMetricsOptions,
-    collector: &CollectorServer,
-) -> Arc<KernelMetrics> {
+pub fn for_collector(setup: KernelMetricsSetup, collector: &CollectorServer) -> Arc<KernelMetrics> {
     let sinks = collector.own_sinks();
-    KernelMetrics::new(options, Box::new(move || Some(sinks.make())))
+    KernelMetrics::new(setup, Box::new(move || Some(sinks.make())))
 }
 
 /// Makes `record` a producer of the `traced` at `address`, for the session with `settings`. Perfetto
 /// would discard samples that were only appended to the file at the end, for being out of order.
 pub fn for_traced(
-    options: KernelMetricsOptions,
+    setup: KernelMetricsSetup,
     address: Address,
     settings: String,
 ) -> Result<Arc<KernelMetrics>> {
@@ -55,7 +53,7 @@ pub fn for_traced(
         let (connection, buffer, _) = started.get()?;
         Some(Box::new(TraceWriter::new(Arc::clone(connection), *buffer)) as Box<dyn Sink>)
     });
-    let metrics = KernelMetrics::new(options, make_sink);
+    let metrics = KernelMetrics::new(setup, make_sink);
 
     let (own, connection) = (Arc::clone(&metrics), Mutex::new(None));
     let (settled, has_settled) = mpsc::channel();

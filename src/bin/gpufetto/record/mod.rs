@@ -76,9 +76,9 @@ fn record_with_collector(
 ) -> Result<RecordOutcome> {
     let mut variables = program_variables(args, command)?;
     let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
-    let metrics_options = kernel_metrics::options(args)?;
-    // This comes before the file is created: attaching may take a while, and Ctrl-C during it still
-    // ends us at once, which would leave the file behind.
+    // These come before the file is created: each may take a while, and Ctrl-C during it still ends
+    // us at once, which would leave the file behind.
+    let metrics_setup = kernel_metrics::set_up(args)?;
     let targets = Targets::find(target_args, &settings.for_attach)?;
     let output =
         OutputFile::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
@@ -89,7 +89,7 @@ fn record_with_collector(
     let shared = Arc::clone(&symbolizer);
     let follow = move |pid, packets: &[u8]| os::lock(&shared).follow(pid, packets);
     let mut collector = CollectorServer::new(file, Box::new(follow));
-    let metrics = metrics_options.map(|it| kernel_metrics::for_collector(it, &collector));
+    let metrics = metrics_setup.map(|it| kernel_metrics::for_collector(it, &collector));
     let start = os::now().saturating_add(args.delay.map_or(0, nanos));
     let end = args.duration.map_or(Nanos::MAX, |length| start.saturating_add(nanos(length)));
     let has_program = !command.is_empty();

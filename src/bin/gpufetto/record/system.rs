@@ -41,7 +41,7 @@ pub fn record(
     let (trace_id, began) = (os::random(), SystemTime::now());
     let settings = SplitSettings::new(args, target_args, !command.is_empty())?;
     let session_settings = format!("{} recorder={trace_id}", settings.for_session);
-    let metrics_options = kernel_metrics::options(args)?;
+    let metrics_setup = kernel_metrics::set_up(args)?;
     let mut output =
         OutputFile::create(&args.output, args.file.mode).with_context(|| cannot_write(args))?;
     ensure!(
@@ -53,10 +53,10 @@ pub fn record(
     let service = TracedService::find_or_start(wants_dormant)?;
     let targets = Targets::find(target_args, &settings.for_attach)?;
     variables.extend(service.sockets.clone());
-    let connect = |options| {
-        kernel_metrics::for_traced(options, service.producer_address(), session_settings.clone())
+    let connect = |setup| {
+        kernel_metrics::for_traced(setup, service.producer_address(), session_settings.clone())
     };
-    let metrics = metrics_options.map(connect).transpose()?;
+    let metrics = metrics_setup.map(connect).transpose()?;
     start_sampling_counters(trace_id, metrics.clone());
     // This id tells the command's processes from other dormant jobs that join the session.
     let command_id = if command.is_empty() { None } else { Some(format!("{:016x}", os::random())) };

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use gpufetto::command_line::reading::{
-    Bound, BoundChange, Figure, KernelMetrics, LineTotal, Report, Totals,
+    Bound, BoundChange, Figure, KernelClass, KernelMetrics, LineTotal, Report, Totals,
 };
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::nanos;
@@ -14,21 +14,19 @@ use super::table::Table;
 /// A verdict that holds for less of the time than this says for how much it does.
 const NEARLY_ALL: f64 = 0.9;
 
+/// The table is empty if no kernel has a known class.
 pub fn classes(totals: &Totals) -> Table {
-    Table::new(
-        "Kernel time by class",
-        ["total", "share", "count", "class"],
-        &totals.classes,
-        |it| {
-            [
-                nanos(it.total_ns),
-                text::percent(it.share, 1.0),
-                it.count.to_string(),
-                it.class.title().into(),
-            ]
-        },
-    )
-    .with_bars(totals.classes.iter().map(|class| class.total_ns))
+    let is_any_known = totals.classes.iter().any(|it| it.class != KernelClass::Unknown);
+    let shown = if is_any_known { &totals.classes[..] } else { &[] };
+    Table::new("Kernel time by class", ["total", "share", "count", "class"], shown, |it| {
+        [
+            nanos(it.total_ns),
+            text::percent(it.share, 1.0),
+            it.count.to_string(),
+            it.class.title().into(),
+        ]
+    })
+    .with_bars(shown.iter().map(|class| class.total_ns))
 }
 
 pub fn top_kernels(totals: &Totals) -> Table {

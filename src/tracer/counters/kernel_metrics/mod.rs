@@ -17,7 +17,7 @@ mod setup;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
@@ -40,18 +40,18 @@ const STOP_WAIT: TimeLimit = TimeLimit::seconds("kernel_metrics_stop", 4);
 /// Returns a sink for one more recording in the trace, or `None` if the trace has ended.
 pub type SinkMaker = Box<dyn Fn() -> Option<Box<dyn Sink>> + Send + Sync>;
 
-/// What the user has chosen.
-pub struct KernelMetricsOptions {
-    pub interval: Duration,
-    pub layout: Layout,
-    pub cupti_library: Option<PathBuf>,
+/// What the user has chosen, and the profiler that was started for it.
+pub struct KernelMetricsSetup {
+    interval: Duration,
+    layout: Layout,
+    has_named_library: bool,
+    profiler: Mutex<Result<Arc<Profiler>, String>>,
 }
 
 /// Samples each GPU for as long as some traced process uses it.
 pub struct KernelMetrics {
-    options: KernelMetricsOptions,
+    setup: KernelMetricsSetup,
     make_sink: SinkMaker,
-    profiler: Mutex<Result<Arc<Profiler>, String>>,
     /// The key is the GPU's number in the trace.
     gpus: Mutex<BTreeMap<u32, SampledGpu>>,
     is_finishing: AtomicBool,
@@ -75,15 +75,32 @@ struct SampledGpu {
     thread: JoinHandle<()>,
 }
 
-impl KernelMetrics {
+impl KernelMetricsSetup {
     /// Starts CUDA and CUPTI now, so that the job's first second is not lost to that. A failure is
     /// told only once a job asks for one of NVIDIA's GPUs.
-    pub fn new(options: KernelMetricsOptions, make_sink: SinkMaker) -> Arc<Self> {
-        let profiler = Profiler::open(options.cupti_library.as_deref()).map(Arc::new);
+    pub fn new(interval: Duration, layout: Layout, cupti_library: Option<&Path>) -> Self {
+        let profiler = Mutex::new(Profiler::open(cupti_library).map(Arc::new));
+        Self { interval, layout, has_named_library: cupti_library.is_some(), profiler }
+    }
+
+    /// If `record` found no CUPTI of its own, it takes the one that the job has.
+    fn profiler_for(&self, peer: libc::ucred) -> Result<Arc<Profiler>, String> {
+        let mut profiler = lock(&self.profiler);
+        if profiler.is_err()
+            && !self.has_named_library
+            && let Some(library) = setup::cupti_of(peer)
+        {
+            *profiler = Profiler::open(Some(&library)).map(Arc::new);
+        }
+        profiler.clone()
+    }
+}
+
+impl KernelMetrics {
+    pub fn new(setup: KernelMetricsSetup, make_sink: SinkMaker) -> Arc<Self> {
         Arc::new(Self {
-            options,
+            setup,
             make_sink,
-            profiler: Mutex::new(profiler),
             gpus: Mutex::default(),
             is_finishing: AtomicBool::new(false),
             outcome: Mutex::default(),
@@ -144,13 +161,13 @@ impl KernelMetrics {
             Vendor::Amd => return Err("they are not supported on AMD's GPUs".to_owned()),
             Vendor::Intel => return Err("they are not supported on Intel's GPUs".to_owned()),
         }
-        let profiler = self.profiler_for(peer)?;
+        let profiler = self.setup.profiler_for(peer)?;
         let gpu = profiler.gpu_with_uuid(&request.uuid)?;
         let Some(sink) = (self.make_sink)() else { return Ok(()) };
         let device = Device { machine_index: request.machine_index, ..gpu.clone() };
-        let mut writer = MetricWriter::new(sink, self.options.layout, device, clock::now());
+        let mut writer = MetricWriter::new(sink, self.setup.layout, device, clock::now());
         let result =
-            GpuSampling::new(&profiler, gpu, self.options.interval, &mut writer, &is_wanted).run();
+            GpuSampling::new(&profiler, gpu, self.setup.interval, &mut writer, &is_wanted).run();
 
         let subject = format!("kernel metrics of GPU {}", request.machine_index);
         let mut warnings = Vec::from_iter(match result {
@@ -175,18 +192,6 @@ impl KernelMetrics {
         outcome.samples += samples;
         outcome.lost += lost;
         Ok(())
-    }
-
-    /// If `record` found no CUPTI of its own, it takes the one that the job has.
-    fn profiler_for(&self, peer: libc::ucred) -> Result<Arc<Profiler>, String> {
-        let mut profiler = lock(&self.profiler);
-        if profiler.is_err()
-            && self.options.cupti_library.is_none()
-            && let Some(library) = setup::cupti_of(peer)
-        {
-            *profiler = Profiler::open(Some(&library)).map(Arc::new);
-        }
-        profiler.clone()
     }
 
     /// Prints a warning, unless it has been printed before.
