@@ -21,6 +21,7 @@ mod import_limits;
 mod judged_inputs;
 mod judged_jobs;
 mod judged_traces;
+mod kernel_metrics;
 mod known_answers;
 mod large_inputs;
 mod lines;

@@ -10,7 +10,6 @@ import contextlib
 import os
 import random
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -66,7 +65,8 @@ def recording(pid: int, flags: list[str], summary: list[str]) -> Iterator[int]:
             try:
                 yield record.pid
             finally:
-                record.send_signal(signal.SIGINT)
+                # A shell makes its background jobs ignore SIGINT.
+                record.terminate()
                 summary.extend(line.strip() for line in record.stderr)
 
 
@@ -82,10 +82,11 @@ def cost(seconds: float, pid: int, loop: Loop) -> None:
     while time.monotonic() < end:
         times = {it: window([FLAG] if it else []) for it in random.sample([False, True], 2)}
         added.append(100 * (times[True] - times[False]) / untraced)
-    sampled = sum("samples, none lost" in line for line in summary)
+    if sum("samples, none lost" in line for line in summary) != len(added):
+        sys.exit("\n".join(["some windows lack their samples:", *summary]))
     means = (mean(random.choices(added, k=len(added))) for _ in range(RESAMPLES))
     low, *_, high = quantiles(means, n=40)
-    print(f"a step takes {untraced / 1e6:.2f} ms untraced; {sampled} windows lost no sample")
+    print(f"a step takes {untraced / 1e6:.2f} ms untraced")
     print(
         f"{FLAG} adds {mean(added):.2f} points ({low:.2f} to {high:.2f}), over {len(added)} pairs"
     )

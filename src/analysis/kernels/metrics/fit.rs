@@ -1,6 +1,6 @@
 //! Finds the metrics of each group of launches on one GPU, and how sure they are.
 
-use super::least_squares::{Combination, Equations, Solution};
+use super::least_squares::{Combination, EXPECTED_RESIDUAL, Equations, Solution};
 use super::profiles::Profiles;
 use super::samples::{Sample, for_each_with_works, samples_of};
 use super::verdict::{Figures, Judgement};
@@ -12,6 +12,10 @@ use crate::trace::activity::{Interval, Nanos};
 const CLOCK_ERROR: Nanos = 2_000;
 /// No figure is surer than this many points, since launches that we take to be alike differ.
 const MIN_ERROR: f64 = 1.0;
+/// A kernel's middle is not truly even, and so misses the model alike in every step. More steps do
+/// not average that out. This much of the residual is taken to be of that kind, which fits the
+/// differences between kernels that ran alone and the same kernels between others.
+const REPEATING_SHARE: f64 = 0.5;
 
 /// The metrics of one GPU's work.
 pub struct GpuFit {
@@ -21,6 +25,8 @@ pub struct GpuFit {
     shifted: Solution,
     /// The samples miss the solution by this much, as a root mean square.
     residuals: Percentages,
+    /// This is how often the samples have covered each moment of a step.
+    sampled_repetitions: f64,
     /// This has what bounds each profile.
     pub judgements: Vec<Judgement>,
 }
@@ -48,22 +54,33 @@ impl GpuFit {
             count += 1.0;
         });
         let residuals = squares.map(|sum| (sum / count).sqrt());
-        let mut fit = Self { profiles, solution, shifted, residuals, judgements: Vec::new() };
+        let covered: f64 = samples.iter().map(|sample| sample.time.duration() as f64).sum();
+        let sampled_repetitions = profiles.repetitions as f64 * covered / sampled.duration() as f64;
+        let mut fit = Self {
+            profiles,
+            solution,
+            shifted,
+            residuals,
+            sampled_repetitions,
+            judgements: Vec::new(),
+        };
         let judge = |profile| Judgement::of(&fit.figures(&fit.profiles.mean_of(profile)));
         fit.judgements = (0..fit.profiles.all.len()).map(judge).collect();
         Some(fit)
     }
 
-    /// The error joins two standard errors, what the clock's error would change, and any distance by
-    /// which the fit has left the possible range.
     pub fn figures(&self, combination: &Combination) -> Figures {
         let [values, shifted] = [&self.solution, &self.shifted].map(|it| it.value_of(combination));
-        let errors = self.solution.error_of(combination, self.residuals);
+        let spread = self.solution.spread_of(combination);
         let percent = values.map(|value| value.clamp(0.0, 100.0));
-        let error = std::array::from_fn(|it| {
-            let parts =
-                [2.0 * errors[it], values[it] - shifted[it], values[it] - percent[it], MIN_ERROR];
-            parts.into_iter().fold(0.0, f64::hypot)
+        let error = std::array::from_fn(|metric| {
+            let residual = self.residuals[metric];
+            // Many unknowns can meet few samples exactly, so a small residual is not believed.
+            let by_chance = 2.0 * spread * residual.max(EXPECTED_RESIDUAL);
+            let by_model = REPEATING_SHARE * residual * spread * self.sampled_repetitions.sqrt();
+            let by_clock = values[metric] - shifted[metric];
+            let out_of_range = values[metric] - percent[metric];
+            [by_chance, by_model, by_clock, out_of_range].into_iter().fold(MIN_ERROR, f64::hypot)
         });
         Figures { percent, error }
     }

@@ -6,7 +6,7 @@
 use super::{METRICS, Percentages};
 
 /// The samples are expected to miss the model by this many points. Real ones miss it by 1 to 5.
-const EXPECTED_RESIDUAL: f64 = 2.0;
+pub const EXPECTED_RESIDUAL: f64 = 2.0;
 
 /// The unknowns that take part in something, by their indexes, each with its weight.
 pub type Combination = [(usize, f64)];
@@ -85,14 +85,12 @@ impl Solution {
         })
     }
 
-    /// Returns the standard error of `combination`, given by how much the samples miss the model. A
-    /// model with many unknowns can meet few samples exactly, so a small miss is not believed.
-    pub fn error_of(&self, combination: &Combination, residuals: Percentages) -> Percentages {
+    /// Returns the standard error of `combination`, if the samples have independent errors of 1.
+    pub fn spread_of(&self, combination: &Combination) -> f64 {
         let mut weights = vec![0.0; self.factor.len()];
         combination.iter().for_each(|&(index, weight)| weights[index] += weight);
         substitute_forward(&self.factor, &mut weights);
-        let spread = dot(&weights, &weights).sqrt();
-        residuals.map(|residual| spread * residual.max(EXPECTED_RESIDUAL))
+        dot(&weights, &weights).sqrt()
     }
 }
 
@@ -138,7 +136,7 @@ mod tests {
         let (mut equations, halves) = (Equations::new(&[PRIOR; 2]), [(0, 0.5), (1, 0.5)]);
         (0..100).for_each(|_| equations.add(&halves, [80.0; METRICS]));
         let solution = equations.solve();
-        assert!(solution.error_of(&[(0, 1.0)], [0.0; METRICS])[0] > 20.0);
-        assert!(solution.error_of(&halves, [0.0; METRICS])[0] < 1.0);
+        assert!(EXPECTED_RESIDUAL * solution.spread_of(&[(0, 1.0)]) > 20.0);
+        assert!(EXPECTED_RESIDUAL * solution.spread_of(&halves) < 1.0);
     }
 }

@@ -6,7 +6,7 @@
 //! kernel get unknowns too, which say how far they differ from its middle:
 //!
 //! ```text
-//!   │3│ 9 │   36   │                 the middle                 │   36   │ 9 │3│  µs
+//!   │3│ 6 │   18   │                 the middle                 │   18   │ 6 │3│  µs
 //! ```
 
 use std::cmp::Reverse;
@@ -20,11 +20,12 @@ use crate::analysis::tables::rows::WorkRow;
 use crate::trace::activity::{Interval, Nanos};
 
 /// The parts of an edge end at these distances from the kernel's start or end.
-const CUTS: [Nanos; 6] = [0, 3_000, 12_000, 48_000, 192_000, 768_000];
+const CUTS: [Nanos; 7] = [0, 3_000, 9_000, 27_000, 81_000, 243_000, 729_000];
 /// The time of the fit grows with the cube of its unknowns, so only the groups with most time get
 /// them. All the others share one.
 const MAX_GROUPS: usize = 500;
 const MAX_UNKNOWNS: usize = 1200;
+const MAIN_GROUPS: usize = 5;
 const MIDDLE: Prior = Prior { mean: 30.0, deviation: 35.0 };
 const EDGE: Prior = Prior { mean: 0.0, deviation: 25.0 };
 /// This is the unknown that all the other work shares.
@@ -50,6 +51,8 @@ pub struct Profile {
 pub struct Profiles {
     pub all: Vec<Profile>,
     pub priors: Vec<Prior>,
+    /// This is about how many steps there are: the fewest launches of any group with much time.
+    pub repetitions: u64,
     indexes: FxHashMap<GroupKey, usize>,
 }
 
@@ -71,10 +74,16 @@ impl Profiles {
         let mut groups = Vec::from_iter(totals);
         groups.sort_unstable_by_key(|&(key, (time, _))| (Reverse(time), key));
         groups.truncate(MAX_GROUPS);
+        let counts = groups.iter().take(MAIN_GROUPS).map(|&(_, (_, count))| count);
+        let repetitions = counts.min().unwrap_or(0);
 
         let mut spare = MAX_UNKNOWNS - groups.len();
-        let mut profiles =
-            Self { all: Vec::new(), priors: vec![MIDDLE], indexes: FxHashMap::default() };
+        let mut profiles = Self {
+            all: Vec::new(),
+            priors: vec![MIDDLE],
+            repetitions,
+            indexes: FxHashMap::default(),
+        };
         for (key, (time, count)) in groups {
             let mean_length = time / count;
             let cuts = CUTS[1..].iter().filter(|&&cut| cut < mean_length / 5 * 2).count();

@@ -44,15 +44,16 @@ pub fn for_each_with_works<'a, T>(
     mut describe: impl FnMut(&WorkRow) -> T,
     mut visit: impl FnMut(&Sample, &[(Interval, T)]),
 ) {
-    // Only a damaged trace has more work running at once, and it must not take forever.
-    const MAX_RUNNING: usize = 4096;
+    // Hardly any program has more work running at once, and a damaged trace must not take forever.
+    const MAX_CARRIED_OVER: usize = 32;
     let (mut works, mut running) = (works.peekable(), Vec::<(Interval, T)>::new());
     for sample in samples {
         let start = sample.time.start.saturating_sub(margin);
         let end = sample.time.end.saturating_add(margin);
         running.retain(|(time, _)| time.end > start);
+        running.truncate(MAX_CARRIED_OVER);
         while let Some(work) = works.next_if(|work| work.time.start < end) {
-            if work.time.end > start && running.len() < MAX_RUNNING {
+            if work.time.end > start {
                 running.push((work.time, describe(work)));
             }
         }

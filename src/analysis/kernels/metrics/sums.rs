@@ -157,7 +157,7 @@ impl MetricSum {
         let longest =
             self.by_bound.iter().max_by(|(_, one), (_, other)| one[0].total_cmp(&other[0]));
         let (&bound, &[time, percent, error]) = longest?;
-        let of_peak = Figure { percent: percent / time, error: error / time };
+        let of_peak = Figure::new(percent / time, error / time);
         let mean = |sums: [f64; METRICS]| sums.map(|sum| sum / self.fitted_time);
         Some(KernelMetrics {
             bound,

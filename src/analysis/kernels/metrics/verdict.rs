@@ -68,7 +68,7 @@ impl Figures {
     pub fn each(&self) -> [Option<Figure>; METRICS] {
         std::array::from_fn(|metric| {
             let (percent, error) = (self.percent[metric], self.error[metric]);
-            if (percent + error).is_finite() { Some(Figure { percent, error }) } else { None }
+            if (percent + error).is_finite() { Some(Figure::new(percent, error)) } else { None }
         })
     }
 }
@@ -81,6 +81,12 @@ impl Serialize for Figures {
 }
 
 impl Figure {
+    /// Rounds both to a tenth of a point.
+    pub(super) fn new(percent: f64, error: f64) -> Self {
+        let [percent, error] = [percent, error].map(|value| (10.0 * value).round() / 10.0);
+        Self { percent, error }
+    }
+
     pub fn is_informative(self) -> bool {
         self.error <= MAX_INFORMATIVE_ERROR
     }
