@@ -10,6 +10,7 @@ import contextlib
 import os
 import random
 import re
+import select
 import subprocess
 import sys
 import tempfile
@@ -29,10 +30,18 @@ Loop = Callable[[float], float]
 
 
 def serve_steps(loop_name: str) -> None:
+    """Runs steps without a pause, and times them for as many seconds as each line of input says.
+
+    A GPU at its power limit changes its clock after a pause, which would count as a cost.
+    """
     import training
 
     step = {"launch-bound": training.make_step, "gpu-bound": training.make_heavy_step}[loop_name]()
-    for line in sys.stdin:
+    while True:
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            step()
+        if not (line := sys.stdin.readline()):
+            return
         end, times = time.monotonic() + float(line), [step()]
         while time.monotonic() < end:
             times.append(step())
