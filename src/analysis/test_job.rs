@@ -78,8 +78,11 @@ impl TestJob {
 
     /// Makes the later calls from this line of the program.
     pub fn at_line(&mut self, line: u32, function: &str) {
-        let frame = Frame { file: "model.py".into(), function: function.into(), line };
-        self.stack = Some(Callsites::default().inside(None, &frame));
+        self.at_stack(&[("model.py", line, function)]);
+    }
+
+    pub fn at_stack(&mut self, frames: Frames<'_>) {
+        self.stack = stack_of(frames);
     }
 
     /// Runs `step` ten times, each time inside a range that marks a step.
@@ -141,10 +144,7 @@ impl TestJob {
         status: SampleStatus,
         micros: u64,
     ) {
-        let stack = frames.iter().fold(None, |caller, &(file, line, function)| {
-            let frame = Frame { file: file.into(), function: function.into(), line };
-            Some(Callsites::default().inside(caller.as_ref(), &frame))
-        });
+        let stack = stack_of(frames);
         let time = Interval::new(self.host_time, self.host_time + micros * MICROSECOND);
         self.events.push(Event::HostSample(HostSample { thread, time, stack, status }));
     }
@@ -281,6 +281,13 @@ impl TestJob {
             }
         }
     }
+}
+
+fn stack_of(frames: Frames<'_>) -> Option<Stack> {
+    frames.iter().fold(None, |caller, &(file, line, function)| {
+        let frame = Frame { file: file.into(), function: function.into(), line };
+        Some(Callsites::default().inside(caller.as_ref(), &frame))
+    })
 }
 
 /// Reports on `jobs` together, and returns the findings in order. The tracer's own cost is last.

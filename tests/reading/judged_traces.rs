@@ -110,6 +110,13 @@ fn slow_kernels_are_found_in_the_files_of_other_tools() {
     }
 }
 
+/// The trace begins with 13 ms of kernels from the step before, whose launches it lacks.
+#[test]
+fn kernels_of_an_earlier_step_do_not_count_for_a_chain() {
+    let Some(report) = report("judged/tl-h100-qwen.json.gz") else { return };
+    assert_has(report["findings"].only()["summary"].text(), "take 9.5 ms of the 35.2 ms step");
+}
+
 /// Its products are plain fp32, but the GPU waits for launches for three quarters of each step.
 #[test]
 fn a_launch_bound_job_is_not_told_to_speed_up_its_kernels() {

@@ -30,8 +30,8 @@ pub struct BoundChange {
     pub after: Option<KernelMetrics>,
 }
 
-/// Returns the lines and then the kernels, each with the most time first. Returns `None` unless both
-/// traces have kernel metrics.
+/// Returns the lines and then the kernels, each with the most time first. Returns `None` unless
+/// both traces have kernel metrics.
 pub fn bound_changes(
     views: &[View<'_>; 2],
     workers: &[Vec<Worker<'_>>; 2],

@@ -19,9 +19,8 @@ const MAX_DISTANCE: usize = 2;
 fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
     let mut blamed = kernels.with_hint(Hint::ChannelsTranspose);
     let is_near_convolution = |&at: &usize| {
-        let near = kernels.all.iter().skip(at.saturating_sub(MAX_DISTANCE));
-        let near = near.take(at.min(MAX_DISTANCE) + 1 + MAX_DISTANCE);
-        { near }.any(|kernel| kernel.class == KernelClass::Convolution)
+        let near = at.saturating_sub(MAX_DISTANCE)..kernels.all.len().min(at + MAX_DISTANCE + 1);
+        kernels.all[near].iter().any(|kernel| kernel.class == KernelClass::Convolution)
     };
     blamed.extend(kernels.with_hint(Hint::Transpose).into_iter().filter(is_near_convolution));
     let slow = kernels.blame(&blamed)?;

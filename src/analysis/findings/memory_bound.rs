@@ -31,13 +31,16 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
     let (mut blamed, mut saving, mut chains) = (Vec::new(), 0, 0.0);
     for stream in kernels.by_stream() {
         let runs = stream.chunk_by(|&one, &next| {
-            can_be_fused(one) && can_be_fused(next) && kernels.share_a_function(one, next)
+            can_be_fused(one) && can_be_fused(next) && kernels.share_a_module(one, next)
         });
         for run in runs.filter(|run| run.len() >= MIN_CHAIN_LENGTH) {
             let chain = Vec::from_iter(run.iter().copied().filter(|&at| {
                 class_by_name(at) == KernelClass::Elementwise && kernels.all[at].may_be_blamed()
             }));
-            if chain.len() >= MIN_CHAIN_LENGTH {
+            // One kernel that is only repeated most likely works on a different tensor each time.
+            let type_of = |at: usize| kernels.all[at].work.work_type;
+            let is_varied = chain.iter().any(|&at| type_of(at) != type_of(chain[0]));
+            if chain.len() >= MIN_CHAIN_LENGTH && is_varied {
                 let longest = chain.iter().map(|&at| kernels.all[at].length()).max().unwrap_or(0);
                 add_saturating(&mut saving, kernels.time_of(&chain) - longest);
                 blamed.extend(chain);
@@ -78,9 +81,9 @@ mod tests {
     fn job(kernel: &str, functions: [&str; 4]) -> [TestJob; 1] {
         [TestJob::with_steps(0, |job| {
             job.launch("nvjet_tst", 600);
-            for function in functions {
+            for (function, operation) in functions.into_iter().zip(["mul", "add", "tanh", "mul"]) {
                 job.at_line(11, function);
-                job.launch(kernel, 100);
+                job.launch(&format!("{kernel}_{operation}"), 100);
             }
         })]
     }
@@ -96,8 +99,28 @@ mod tests {
     }
 
     #[test]
+    fn each_of_the_frameworks_modules_under_one_line_is_a_place_of_its_own() {
+        let job = TestJob::with_steps(0, |job| {
+            for module in ["Dropout.forward", "GELU.forward"].repeat(2) {
+                job.at_stack(&[
+                    ("model.py", 3, "main"),
+                    ("site-packages/torch/nn/modules/x.py", 9, module),
+                ]);
+                job.launch(&format!("elementwise_kernel<{module}>"), 100);
+            }
+        });
+        assert!(kinds([job]).is_empty());
+    }
+
+    #[test]
+    fn one_kernel_that_is_repeated_is_no_chain() {
+        let copy = |job: &mut TestJob| (0..4).for_each(|_| job.launch("elementwise_kernel", 100));
+        assert!(kinds([TestJob::with_steps(0, copy)]).is_empty());
+    }
+
+    #[test]
     fn kernels_that_are_fused_or_come_from_different_functions_are_no_chain() {
-        assert!(kinds(job("triton_poi_fused_add_0", ["gelu"; 4])).is_empty());
+        assert!(kinds(job("triton_poi_fused", ["gelu"; 4])).is_empty());
         assert!(kinds(job("elementwise_kernel", ["gelu", "gelu", "scale", "scale"])).is_empty());
     }
 }

@@ -14,7 +14,8 @@ use crate::text;
 
 pub const RULE: Rule = Rule {
     kind: "misaligned",
-    meaning: "A size forces a slower kernel for a product. The size is named if shapes were recorded.",
+    meaning: "A size forces a slower kernel for a product. The size is named if shapes were \
+              recorded.",
     check: Check::Kernels(check),
 };
 

@@ -44,8 +44,9 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
     let slow = kernels.blame(&blamed)?;
     let advice = match kernels.tables().framework {
         Framework::PyTorch => {
-            "Call `scaled_dot_product_attention` on bf16 or fp16 tensors, and do not force its math \
-             backend. In Transformers, load the model with `attn_implementation=\"sdpa\"`."
+            "Call `scaled_dot_product_attention` on bf16 or fp16 tensors, and do not force its \
+             math backend. In Transformers, load the model with \
+             `attn_implementation=\"sdpa\"`."
         }
         Framework::Jax => "Call `jax.nn.dot_product_attention` with `implementation=\"cudnn\"`.",
         Framework::Other => "Use a fused attention kernel, such as FlashAttention's or cuDNN's.",

@@ -6,8 +6,8 @@ use super::arithmetic::{Arithmetic, Formula};
 use crate::analysis::tables::rows::{OperatorWorkRow, Tables, WorkRow};
 use crate::trace::activity::{Nanos, SECOND};
 
-/// A convolution's output is looked for in this many later calls. In training, batch norm counts its
-/// batches before it reads that output. Those calls must begin within this many works.
+/// A convolution's output is looked for in this many later calls. In training, batch norm counts
+/// its batches before it reads that output. Those calls must begin within this many works.
 const MAX_LATER_CALLS: usize = 4;
 const MAX_LATER_WORKS: usize = 64;
 

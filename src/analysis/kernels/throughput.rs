@@ -28,7 +28,8 @@ pub fn throughputs(view: &View<'_>, workers: &[Worker<'_>]) -> Vec<Throughput> {
     let tables = view.tables;
     let is_in_main_phase = |worker: &Worker<'_>, work: &WorkRow| {
         let steps = &worker.steps;
-        steps.phase_of_call(tables.launch_time(work)) == Some(steps.main_phase)
+        let phase = tables.launch_of(work).and_then(|call| steps.phase_of_call(call.time.start));
+        phase == Some(steps.main_phase)
     };
     let mut sums = BTreeMap::from_iter(
         workers.iter().map(|it| ((it.process, it.id.gpu), (it, OperatorSum::default(), 0.0))),

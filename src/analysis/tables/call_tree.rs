@@ -62,6 +62,8 @@ pub struct StackRow {
     pub meanings: Meanings,
     /// If the innermost frame stands for an operator, this is what its kernels are for.
     purpose: Option<KernelClass>,
+    /// The innermost line that is not the framework's, or that is in one of its modules' `forward`.
+    pub module_line: LineId,
 }
 
 /// Each distinct stack is kept once, however many launches were made under it.
@@ -131,10 +133,16 @@ impl CallTree {
             is_backward: false,
             meanings: self.facts(line).meanings | self.meanings(caller),
             purpose: KernelClass::of_operator(&self.source(line).function),
+            module_line: line,
         };
         let Some(outer) = self.get(caller) else { return row };
         // Only the frames that stand for autograd's nodes have no file.
         let is_autograd_node = self.owner(line) == CodeOwner::Nobody;
+        if self.owner(line) >= CodeOwner::Framework
+            && !self.facts(line).meanings.has(Meaning::Model)
+        {
+            row.module_line = outer.module_line;
+        }
         let is_preferred_to = |other| self.owner(line) <= self.owner(other);
         row.is_backward = outer.is_backward || is_autograd_node;
         if !is_preferred_to(outer.user_line) {

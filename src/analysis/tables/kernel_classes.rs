@@ -1,7 +1,8 @@
 //! What the names of kernels and of operators say that a kernel does.
 //!
 //! All that the analysis knows about the kernels of libraries and compilers is in [`KERNELS`]. To
-//! teach it another kernel, add a pattern to the right row, and the kernel's name to the test below.
+//! teach it another kernel, add a pattern to the right row, and the kernel's name to the test
+//! below.
 
 use serde::Serialize;
 
@@ -79,14 +80,17 @@ const KERNELS: &[(KernelClass, Option<Hint>, &[&str])] = {
         (LayoutChange, Some(Transpose), &[
             "^input_transpose_fusion", "^loop_transpose_fusion", "^wrapped_transpose",
         ]),
-        (Reduction, Some(Fused), &["^input_*reduce*fusion", "^loop_*reduce*fusion", "^wrapped_reduce"]),
+        (Reduction, Some(Fused), &[
+            "^input_*reduce*fusion", "^loop_*reduce*fusion", "^wrapped_reduce",
+        ]),
         (Elementwise, Some(Fused), &["^loop_*fusion", "^wrapped_"]),
 
-        // These only put keys and values into a cache.
+        // These belong to an attention layer, but only move or rotate its keys and values.
         (Elementwise, Some(Fused), &["reshape_and_cache", "store_kvcache", "rotary_embedding"]),
         (Attention, None, &[
-            "fmha", "flash_fwd", "flash_bwd", "flashattn", "_sdpa_", "attention", "attn_fwd", "attn_bwd",
-            "^bwd_kernel_d", "compute_dot_do_o", "convert_dq_to_16bits", "flashinfer::batch",
+            "fmha", "flash_fwd", "flash_bwd", "flashattn", "_sdpa_", "attention", "attn_fwd",
+            "attn_bwd", "^bwd_kernel_d", "compute_dot_do_o", "convert_dq_to_16bits",
+            "flashinfer::batch",
         ]),
 
         // These are cuDNN's and MIOpen's.
@@ -108,14 +112,15 @@ const KERNELS: &[(KernelClass, Option<Hint>, &[&str])] = {
         // These are cuBLAS's and CUTLASS's. An operand needs an alignment of eight numbers of 16
         // bits, or four of TF32. AMD's `Cijk` kernels have their types after the layout.
         (MatrixProduct, Some(PlainFp32), &[
-            "^sgemm", "_sgemm", "gemm_f32f32_f32f32*ffma", "^cijk_a???_b???_s_", "^cijk_a???_b???_sb_",
+            "^sgemm", "_sgemm", "gemm_f32f32_f32f32*ffma", "^cijk_a???_b???_s_",
+            "^cijk_a???_b???_sb_",
         ]),
         (MatrixProduct, Some(Misaligned), &[
             "tensorop*gemm*_align1>", "tensorop*gemm*_align2>", "tensorop*f16*_align4>",
         ]),
         (MatrixProduct, None, &[
-            "gemm", "gemv", "nvjet", "^cijk_", "matmul", "^bmm_", "splitkreduce", "marlin", "wvsplitk",
-            "fused_moe_kernel",
+            "gemm", "gemv", "nvjet", "^cijk_", "matmul", "^bmm_", "splitkreduce", "marlin",
+            "wvsplitk", "fused_moe_kernel",
         ]),
 
         // The last but one of this template's arguments says whether it takes the logarithm.
@@ -129,9 +134,9 @@ const KERNELS: &[(KernelClass, Option<Hint>, &[&str])] = {
         ]),
         (Elementwise, Some(ChannelsFirst), &["batch_norm_transform_input_kernel"]),
         (Reduction, None, &[
-            "batch_norm", "batchnorm", "layer_norm", "layernorm", "rms_norm", "rmsnorm", "groupnorm",
-            "rowwisemoments", "gammabeta", "max_pool", "avg_pool", "average_pool", "nll_loss",
-            "devicereduce",
+            "batch_norm", "batchnorm", "layer_norm", "layernorm", "rms_norm", "rmsnorm",
+            "groupnorm", "rowwisemoments", "gammabeta", "max_pool", "avg_pool", "average_pool",
+            "nll_loss", "devicereduce",
         ]),
 
         (LayoutChange, Some(Transpose), &["transpose"]),
@@ -164,7 +169,8 @@ impl KernelKind {
 }
 
 impl KernelClass {
-    /// Returns what the kernels of an operator or a function with this name are for, if it is known.
+    /// Returns what the kernels of an operator or a function with this name are for, if it is
+    /// known.
     pub fn of_operator(name: &str) -> Option<Self> {
         let name = name.to_ascii_lowercase();
         OPERATORS.iter().find(|(_, patterns)| has_any(&name, patterns)).map(|&(class, _)| class)

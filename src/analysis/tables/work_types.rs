@@ -58,7 +58,8 @@ impl WorkTypeCache {
     }
 }
 
-/// Returns 0 unless the size is among the shared args, since only those are part of the cache's key.
+/// Returns 0 unless the size is among the shared args, since only those are part of the cache's
+/// key.
 fn blocks_of(work: &Work) -> u32 {
     let mut shared = work.args.shared.as_deref().unwrap_or_default().iter();
     match shared.find(|arg| *arg.name == *"grid_size").map(|arg| &arg.value) {

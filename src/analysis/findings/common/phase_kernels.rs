@@ -15,7 +15,7 @@ use crate::analysis::tables::kernel_classes::{Hint, KernelClass};
 use crate::analysis::tables::rows::{Tables, WorkRow};
 use crate::analysis::timeline::waste::Waste;
 use crate::text;
-use crate::trace::activity::{Interval, Nanos, WorkKind};
+use crate::trace::activity::{Interval, Nanos};
 
 /// A shorter kernel takes about as long to launch as to run, however well it is written.
 const MIN_LENGTH: Nanos = 10_000;
@@ -70,8 +70,12 @@ impl<'a, 'v> PhaseKernels<'a, 'v> {
             return None;
         }
         let tables = facts.view.tables;
-        let kernels =
-            facts.indexed_works().filter(|(_, work)| tables.type_of(work).kind == WorkKind::Kernel);
+        // Where launches are recorded, a kernel without one is left over from an earlier step.
+        let has_launch = |work: &WorkRow| work.launch.get().is_some();
+        let has_launches = facts.view.all_works(facts.worker.list).any(has_launch);
+        let kernels = facts
+            .indexed_works()
+            .filter(|(_, work)| tables.is_kernel(work) && has_launch(work) == has_launches);
         let describe = |(index, work)| {
             let (class, hint) = (tables.class_of(work), tables.kind_of(work).hint);
             PhaseKernel { index, work, class, hint, is_blamed: false }
@@ -110,11 +114,20 @@ impl<'a, 'v> PhaseKernels<'a, 'v> {
 
     /// Returns whether two kernels come from one function. If they have no stacks, that is assumed.
     pub fn share_a_function(&self, one: usize, other: usize) -> bool {
+        self.are_in_one_function([one, other].map(|at| self.line_of(at)))
+    }
+
+    /// This is stricter, since it tells apart the framework's own modules under one line.
+    pub fn share_a_module(&self, one: usize, other: usize) -> bool {
+        let stack = |at: usize| self.tables().stacks.get(self.all[at].work.stack);
+        self.are_in_one_function([one, other].map(|at| Some(stack(at)?.module_line)))
+    }
+
+    fn are_in_one_function(&self, [one, other]: [Option<LineId>; 2]) -> bool {
         let function = |line| {
             let source = self.tables().stacks.source(line);
             (&source.file, &source.function)
         };
-        let [one, other] = [one, other].map(|at| self.line_of(at));
         one == other || one.map(function) == other.map(function)
     }
 

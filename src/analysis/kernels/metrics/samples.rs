@@ -1,4 +1,5 @@
-//! Reads the samples of one GPU's kernel metrics back from its counters, and lays its work over them.
+//! Reads the samples of one GPU's kernel metrics back from its counters, and lays its work over
+//! them.
 
 use super::{METRICS, Percentages};
 use crate::analysis::statistics::quantile;
@@ -15,8 +16,8 @@ pub struct Sample {
     pub values: Percentages,
 }
 
-/// Returns the samples in order. A sample ends where the next begins, so the one before a gap has no
-/// known end and is left out.
+/// Returns the samples in order. A sample ends where the next begins, so the one before a gap has
+/// no known end and is left out.
 pub fn samples_of(tables: &Tables, gpu: u32) -> Vec<Sample> {
     let Some(counters) = tables.gpus.get(&gpu).map(|gpu| &gpu.counters) else { return Vec::new() };
     let series = GpuCounter::KERNEL_METRICS.map(|counter| counters.get(&counter));
@@ -35,8 +36,8 @@ pub fn samples_of(tables: &Tables, gpu: u32) -> Vec<Sample> {
     times.step_by(first.0.len().div_ceil(MAX_SAMPLES).max(1)).filter(is_whole).map(sample).collect()
 }
 
-/// Passes each sample to `visit` with the work that runs in it or within `margin` of it. `works` are
-/// in order of start, and each has something of the caller's beside it.
+/// Passes each sample to `visit` with the work that runs in it or within `margin` of it. `works`
+/// are in order of start, and each has something of the caller's beside it.
 pub fn for_each_with_works<'a, T>(
     samples: &[Sample],
     works: impl Iterator<Item = &'a WorkRow>,

@@ -56,7 +56,8 @@ pub struct KernelMetrics {
     /// This is the verdict that holds for the largest share of the time, which is `share_of_time`.
     pub bound: Bound,
     pub share_of_time: f64,
-    /// This says how near its peak the busiest unit is in that share. It is `None` if that is unsure.
+    /// This says how near its peak the busiest unit is in that share. It is `None` if that is
+    /// unsure.
     pub of_peak: Option<Figure>,
     /// These are the means over all the time.
     #[serde(flatten)]
@@ -93,8 +94,8 @@ impl Figure {
 }
 
 impl KernelMetrics {
-    /// Returns whether both have a verdict, and some unit's figures differ by more than their errors
-    /// and by enough to matter.
+    /// Returns whether both have a verdict, and some unit's figures differ by more than their
+    /// errors and by enough to matter.
     pub fn differs_from(&self, other: &Self) -> bool {
         const MIN_DIFFERENCE: f64 = 5.0;
         let (ours, theirs) = (self.figures, other.figures);

@@ -23,7 +23,8 @@ pub fn set_up(args: &RecordingArgs) -> Result<Option<KernelMetricsSetup>> {
     }
     ensure!(
         settings.counters != Some(false),
-        "--kernel-metrics cannot go with counters=off, since the counters tell which GPUs a job uses"
+        "--kernel-metrics cannot go with counters=off, since the counters tell which GPUs a job \
+         uses"
     );
     let library = settings.libraries.remove("cupti_library");
     Ok(Some(KernelMetricsSetup::new(
@@ -38,8 +39,9 @@ pub fn for_collector(setup: KernelMetricsSetup, collector: &CollectorServer) -> 
     KernelMetrics::new(setup, Box::new(move || Some(sinks.make())))
 }
 
-/// Makes `record` a producer of the `traced` at `address`, for the session with `settings`. Perfetto
-/// would discard samples that were only appended to the file at the end, for being out of order.
+/// Makes `record` a producer of the `traced` at `address`, for the session with `settings`.
+/// Perfetto would discard samples that were only appended to the file at the end, for being out of
+/// order.
 pub fn for_traced(
     setup: KernelMetricsSetup,
     address: Address,

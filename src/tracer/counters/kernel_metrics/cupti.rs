@@ -1,5 +1,5 @@
-//! Safe wrappers for CUPTI's PM sampling, which has a GPU write its performance counters to a buffer
-//! at a fixed interval. None of these calls needs a context.
+//! Safe wrappers for CUPTI's PM sampling, which has a GPU write its performance counters to a
+//! buffer at a fixed interval. None of these calls needs a context.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -72,7 +72,8 @@ functions! {
     destroy_host = "cuptiProfilerHostDeinitialize", DestroyHost { host: Handle }
     add_metrics = "cuptiProfilerHostConfigAddMetrics",
         AddMetrics { host: Handle, names: *const *const c_char, count: usize }
-    get_config_size = "cuptiProfilerHostGetConfigImageSize", ConfigSize { host: Handle, size: usize }
+    get_config_size = "cuptiProfilerHostGetConfigImageSize",
+        ConfigSize { host: Handle, size: usize }
     get_config = "cuptiProfilerHostGetConfigImage",
         Config { host: Handle, size: usize, config: *mut u8 }
     get_passes = "cuptiProfilerHostGetNumOfPasses",
@@ -225,8 +226,8 @@ impl Drop for MetricSet<'_> {
 }
 
 impl<'a> Sampler<'a> {
-    /// The GPU writes to a buffer of `buffer_bytes`, from which up to `capacity` samples can be read at
-    /// once.
+    /// The GPU writes to a buffer of `buffer_bytes`, from which up to `capacity` samples can be
+    /// read at once.
     pub fn start(
         metrics: &'a MetricSet<'a>,
         device: usize,
@@ -261,8 +262,8 @@ impl<'a> Sampler<'a> {
         let mut values = vec![0.0; names.len()];
         // CUPTI stamps samples with the wall clock.
         let lead = clock::wall_lead();
-        // SAFETY: both handles are live, `image` is valid for `size` bytes, and there is a value for
-        // each name.
+        // SAFETY: both handles are live, `image` is valid for `size` bytes, and there is a value
+        // for each name.
         unsafe {
             cupti.clear_image(handle, size, image)?;
             let decoded = cupti.decode(handle, image, size, 0, 0)?;

@@ -1,5 +1,5 @@
-//! `record --kernel-metrics`: samples a GPU's hardware counters thousands of times a second, so that
-//! the analysis can say what bounds each kernel.
+//! `record --kernel-metrics`: samples a GPU's hardware counters thousands of times a second, so
+//! that the analysis can say what bounds each kernel.
 //!
 //! ```text
 //!   in the job                      in `gpufetto record`
@@ -181,7 +181,7 @@ impl KernelMetrics {
         });
         if writer.most_processes > 1 {
             warnings.push(format!(
-                "{} processes shared GPU {}, and its kernel metrics mix the work of all",
+                "{} processes shared GPU {}, so its kernel metrics may mix the work of all",
                 writer.most_processes, request.machine_index
             ));
         }

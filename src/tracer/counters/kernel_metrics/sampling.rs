@@ -16,8 +16,8 @@ use crate::tracer::counters::nvml::NvmlReader;
 
 /// The GPU writes its samples to a buffer of this size in our memory.
 const BUFFER_BYTES: usize = 128 << 20;
-/// CUPTI empties that buffer at each read, and drops with no flag what does not fit in its image. So
-/// the image has room for several periods, but no more, since each read first has to clear it.
+/// CUPTI empties that buffer at each read, and drops with no flag what does not fit in its image.
+/// So the image has room for several periods, but no more, since each read first has to clear it.
 const READ_PERIOD: Duration = Duration::from_millis(250);
 const PERIODS_IN_IMAGE: u32 = 5;
 /// A sample takes about 20 KB of the image. At short intervals this bound shortens the period.

@@ -49,8 +49,8 @@ pub fn cupti_of(peer: libc::ucred) -> Option<PathBuf> {
 pub fn explain(error: &CuptiError) -> String {
     let reason = match error.code {
         code::INSUFFICIENT_PRIVILEGES => {
-            "the driver lets only administrators read the GPU's counters; run `record` as root, give \
-             its container --cap-add=SYS_ADMIN, or load the module nvidia with \
+            "the driver lets only administrators read the GPU's counters; run `record` as root, \
+             give its container --cap-add=SYS_ADMIN, or load the module nvidia with \
              NVreg_RestrictProfilingToAdminUsers=0"
         }
         code::HARDWARE_BUSY | code::INVALID_OPERATION => {

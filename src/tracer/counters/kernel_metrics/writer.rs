@@ -12,8 +12,8 @@ use crate::trace::encode::{Layout, Style};
 use crate::trace::pipeline::Pipeline;
 use crate::trace::sink::Sink;
 
-/// Values are rounded to this fraction of a percent. A power of two leaves most bytes of a double at
-/// zero, which compresses well.
+/// Values are rounded to this fraction of a percent. A power of two leaves most bytes of a double
+/// at zero, which compresses well.
 const STEPS_IN_A_PERCENT: f64 = 8.0;
 /// An idle GPU still uses its memory a little.
 const MAX_IDLE_DRAM_PERCENT: f64 = 0.5;
@@ -66,7 +66,7 @@ impl<S: Sink> MetricWriter<S> {
     /// Takes a sample that has a value for each of `counters`. A sample whose time cannot be right
     /// is ignored, and so counts among those that are missing before the next.
     pub fn add(&mut self, time: Interval, counters: &[GpuCounter], values: &[f64], now: Nanos) {
-        // CUPTI keeps adjusting its clock, so a sample may start a little before the last one ended.
+        // Converting the times to our clock may put a start a little before the last end.
         let earliest = self.covered_until - self.interval / 2;
         if time.start < earliest || time.end <= time.start || time.end > now + MAX_LEAD {
             return;
