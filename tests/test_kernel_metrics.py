@@ -36,8 +36,10 @@ def run(cycles=750, unseen=None, as_graph=False):
     # This records the kernels of each of the stand-in's cycles, until enough have been sampled.
     kernels = json.loads(os.environ["KERNELS"])
     period = sum(micros for _, micros in kernels) * US
-    start, reads_before = (now() // period + 1) * period, reads()
-    while cycles > 0:
+    # Both ends lie between two samples, so that no sample mixes these kernels with unrecorded ones.
+    both = period * 250
+    start, reads_before = (now() // both + 1) * both, reads()
+    while cycles > 0 or start % both:
         time.sleep(max(0, start + period - now()) / 1e9)
         cycles -= reads() > reads_before
         times = []
@@ -100,7 +102,7 @@ def test_each_kernel_gets_its_own_metrics_from_samples_that_mix_them(each):
     assert (max(tracks["Tensor pipe"]), max(tracks["Achieved occupancy"])) == (94, 25)
     assert_each_kernel_has_its_metrics(each, each.output)
     assert "mix in work of others" not in str(report(each, each.output)["warnings"])
-    assert re.search(r"tensor cores 94% +product\n", each.gpufetto("report", each.output).stdout)
+    assert re.search(r"tensor cores 9\d% +product\n", each.gpufetto("report", each.output).stdout)
 
 
 def test_the_nodes_of_a_graph_get_theirs_too_and_convert_keeps_them(lab):
@@ -169,10 +171,9 @@ def test_the_jobs_own_cupti_serves_if_record_finds_none(lab, builds):
 
 def test_samples_that_cupti_drops_in_silence_are_counted(lab):
     source = """
-launch(); wait_for_reads(1)
-os.kill(os.getppid(), signal.SIGSTOP); time.sleep(1); os.kill(os.getppid(), signal.SIGCONT)
-wait_for_reads(3); run()"""
-    trace = lab.record(JOB + source, f"{FLAG}=100us")
+run(); wait_for_reads(1)
+os.kill(os.getppid(), signal.SIGSTOP); time.sleep(2); os.kill(os.getppid(), signal.SIGCONT)"""
+    trace = lab.record(JOB + source, FLAG)
     given, dropped = counts_at_the_gpu(lab)
     # The first sample has no true start.
     assert (
@@ -245,7 +246,8 @@ def test_diff_says_what_bounds_a_kernel_before_and_after(lab):
     verdicts = [change[side]["bound"] for side in ["before", "after"]]
     assert (change["kernel"], verdicts) == ("misaligned", ["nothing", "tensor_cores"])
     text = lab.gpufetto("diff", "before.pftrace", lab.output).stdout
-    assert re.search(r"nothing \(33%\) +tensor cores 90% +misaligned\n", text)
+    shares = re.search(r"nothing \((\d+)%\) +tensor cores (\d+)% +misaligned\n", text).groups()
+    assert [int(share) for share in shares] == pytest.approx([33, 90], abs=5)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ const PERIODS_IN_IMAGE: u32 = 5;
 const MAX_SAMPLES_IN_PERIOD: u32 = 1000;
 /// The last read comes this long after the end, so that it has the samples of the last work.
 const LAST_READ_DELAY: Duration = Duration::from_millis(30);
+/// A last read that fills the image is repeated at most this often.
+const MAX_EXTRA_READS: u32 = 3;
 /// Sampling has been seen to stop with no error. After this long with no sample it is started anew.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
 /// Sampling is given up after this many starts in a row that gave no sample.
@@ -117,6 +119,7 @@ impl<'a, S: Sink> GpuSampling<'a, S> {
         let (mut last_read, mut last_sample) = (Instant::now(), Instant::now());
         // The first sample of a run has no true start.
         let mut is_first = true;
+        let mut extra_reads = 0;
         loop {
             let time_left = self.read_period().saturating_sub(last_read.elapsed());
             let is_last_read = os::poll_until(time_left, || !(self.is_wanted)());
@@ -124,21 +127,25 @@ impl<'a, S: Sink> GpuSampling<'a, S> {
                 thread::sleep(LAST_READ_DELAY);
             }
             last_read = Instant::now();
-            let (taken_before, now) = (self.writer.taken, clock::now());
+            let taken_before = self.writer.taken;
             let read = sampler.read(|time, values| {
                 if !std::mem::take(&mut is_first) {
-                    self.writer.add(time, &metrics.counters, values, now);
+                    self.writer.add(time, &metrics.counters, values, clock::now());
                 }
             });
             let was_image_full = match read {
                 Ok(was_image_full) => was_image_full,
                 Err(error) => return RunEnding::Failed(error),
             };
-            if is_last_read {
-                if was_image_full {
-                    self.writer.note_missing_until(now);
+            match (is_last_read, was_image_full) {
+                (false, _) => {}
+                (true, false) => return RunEnding::Unwanted,
+                // Only the start of a later sample tells exactly how many were dropped.
+                (true, true) if extra_reads < MAX_EXTRA_READS => extra_reads += 1,
+                (true, true) => {
+                    self.writer.note_missing_until(clock::now());
+                    return RunEnding::Unwanted;
                 }
-                return RunEnding::Unwanted;
             }
             if self.writer.taken > taken_before {
                 last_sample = Instant::now();
