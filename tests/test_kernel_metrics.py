@@ -17,51 +17,59 @@ from harness.trace import FTRACE_GAPS
 
 TRACKS = ["Tensor pipe", "DRAM throughput", "Instruction issue", "Active SMs", "Achieved occupancy"]
 # Each kernel has its microseconds, and its percentages of tensor, DRAM and issue. All but the first
-# are shorter than a sample. The GPU is idle under `None`.
+# are shorter than a sample.
 KERNELS = {
     "product": (610, 94, 24, 12),
     "copy": (90, 0, 91, 14),
     "misaligned": (170, 33, 4, 21),
     "plain": (40, 0, 4, 88),
-    None: (103, 0, 0, 0),
 }
 JOB = """
-import json, signal
+import fcntl, json, signal
+KERNEL_RUN = struct.Struct("QQddd")
 def reads():
     path = pathlib.Path(os.environ["SIM_PM_LOG"])
     return len(path.read_text().splitlines()) if path.exists() else 0
 def wait_for_reads(count):
     before = reads(); wait_for(lambda: reads() >= before + count, "reads of the samples")
-def run(cycles=750, unseen=None, as_graph=False):
-    # This records the kernels of each of the stand-in's cycles, until enough have been sampled.
-    kernels = json.loads(os.environ["KERNELS"])
-    period = sum(micros for _, micros in kernels) * US
-    # Both ends lie between two samples, so that no sample mixes these kernels with unrecorded ones.
-    both = period * 250
-    start, reads_before = (now() // both + 1) * both, reads()
-    while cycles > 0 or start % both:
-        time.sleep(max(0, start + period - now()) / 1e9)
-        cycles -= reads() > reads_before
-        times = []
-        for name, micros in kernels:
-            if name not in (None, unseen):
-                times.append((name, (start, start + micros * US)))
-            start += micros * US
-        if as_graph:
-            nodes = [work(name, at=at, graph=1, node=node) for node, (name, at) in enumerate(times)]
-            call("cudaGraphLaunch_v10000", works=nodes, graph=1)
+def sample_steady_gpu(metrics=(94, 24, 12), read_count=1):
+    pathlib.Path(os.environ["SIM_PM_WORK"]).write_bytes(KERNEL_RUN.pack(0, 1 << 63, *metrics))
+    launch(); wait_for_reads(read_count)
+def note_runs(runs, kernels):
+    # This tells the stand-in for the counters of the kernels that were queued last.
+    start = free_at[7] - sum(micros for _, micros, *_ in kernels) * US
+    for _, micros, *metrics in kernels:
+        runs.write(KERNEL_RUN.pack(start, start + micros * US, *metrics))
+        start += micros * US
+def launch_each(runs, kernels):
+    for name, micros, *metrics in kernels:
+        if name == "of another process":
+            free_at[7] = max(free_at[7], now()) + micros * US
         else:
-            for name, at in times:
-                launch(name, at=at)
+            launch(name, duration=micros * US)
+        note_runs(runs, [(name, micros, *metrics)])
+def launch_as_graph(runs, kernels):
+    launch_graph([
+        work(name, duration=micros * US, graph=1, node=node, follows_previous=node > 0)
+        for node, (name, micros, *_) in enumerate(kernels)])
+    note_runs(runs, kernels)
+def run(launch_step=launch_each, steps=750):
+    # Sampling starts with the first use of the GPU.
+    launch(); wait_for_reads(1)
+    for _ in range(steps):
+        with open(os.environ["SIM_PM_WORK"], "ab") as runs:
+            fcntl.flock(runs, fcntl.LOCK_EX)
+            launch_step(runs, json.loads(os.environ["KERNELS"]))
+        sync()
 init()
 """
 FLAG = "--kernel-metrics"
 
 
 def play(lab, kernels):
-    cycle = (f"{1000 * micros} {a} {b} {c}" for micros, a, b, c in kernels.values())
-    lab.env["SIM_PM_CYCLE"] = " ".join(cycle)
-    lab.env["KERNELS"] = json.dumps([(name, row[0]) for name, row in kernels.items()])
+    (lab.folder / "runs").touch()
+    lab.env["KERNELS"] = json.dumps([(name, *row) for name, row in kernels.items()])
+    lab.env["SIM_PM_WORK"] = str(lab.folder / "runs")
     lab.env["SIM_PM_LOG"] = str(lab.folder / "reads")
 
 
@@ -106,9 +114,19 @@ def test_each_kernel_gets_its_own_metrics_from_samples_that_mix_them(each):
 
 
 def test_the_nodes_of_a_graph_get_theirs_too_and_convert_keeps_them(lab):
-    lab.record(JOB + "instantiate(); run(as_graph=True)", FLAG)
+    lab.record(JOB + "instantiate(); run(launch_as_graph)", FLAG)
     lab.gpufetto("convert", lab.output, "--layout", "track-event", "-o", "other.pftrace")
     assert_each_kernel_has_its_metrics(lab, "other.pftrace")
+
+
+def test_a_job_that_stalls_between_two_launches_keeps_its_metrics(lab):
+    source = """
+pauses = iter([0] * 300 + [1.1])
+def stall_once(runs, kernels):
+    launch_each(runs, kernels[:2]); time.sleep(next(pauses, 0)); launch_each(runs, kernels[2:])
+run(stall_once)"""
+    lab.record(JOB + source, FLAG)
+    assert_each_kernel_has_its_metrics(lab, lab.output)
 
 
 def test_a_running_job_is_sampled_from_outside(lab):
@@ -122,11 +140,10 @@ def test_a_running_job_is_sampled_from_outside(lab):
 
 def test_sampling_ends_with_the_duration_while_the_program_runs_on(lab):
     source = """
-import fcntl
 def is_free():
     with open(os.environ["SIM_PM_LOG"]) as log, contextlib.suppress(BlockingIOError):
         return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB) or True
-launch(); wait_for_reads(1); wait_for(is_free, "the counters")"""
+sample_steady_gpu(); wait_for(is_free, "the counters")"""
     assert "Tensor pipe" in lab.record(JOB + source, FLAG, "--duration", "5s").gpu_counters()
 
 
@@ -145,28 +162,27 @@ def test_a_system_trace_gets_the_samples_through_traced(lab):
 def test_cuptis_real_host_library_fits_all_the_metrics_in_one_pass(lab, builds, release, chip):
     (library,) = (builds.cuda / release).glob("libcupti.so.*")
     flags = [FLAG, "--set", f"cupti_library={library}"]
-    trace = lab.record(JOB + "launch(); wait_for_reads(1)", *flags, env={"SIM_PM_CHIP": chip})
+    trace = lab.record(JOB + "sample_steady_gpu()", *flags, env={"SIM_PM_CHIP": chip})
     assert trace.gpu_counters().keys() >= set(TRACKS), trace.stderr
 
 
 def test_a_metric_that_the_chip_lacks_is_named(lab):
-    trace = lab.record(JOB + "launch(); wait_for_reads(1)", FLAG, env={"SIM_PM_CHIP": "TU102"})
+    trace = lab.record(JOB + "sample_steady_gpu()", FLAG, env={"SIM_PM_CHIP": "TU102"})
     assert trace.gpu_counters().keys() == set(TRACKS[1:])
     assert "lack what it cannot sample: Tensor pipe\n" in trace.stderr
 
 
 def test_a_later_program_is_sampled_too(lab):
-    program = shlex.join(map(str, lab.program(JOB + "run(cycles=400)")))
-    lab.record(["sh", "-c", f"{program} && sleep 0.5 && {program}"], FLAG)
+    first, later = (lab.program(JOB + source) for source in ["run(steps=0)", "run()"])
+    # The lock is free once the sampling for the first program has ended.
+    commands = [first, ["flock", lab.env["SIM_PM_LOG"], "true"], later]
+    lab.record(["sh", "-c", " && ".join(shlex.join(map(str, it)) for it in commands)], FLAG)
     assert_each_kernel_has_its_metrics(lab, lab.output)
 
 
 def test_the_jobs_own_cupti_serves_if_record_finds_none(lab, builds):
     env = {"LD_LIBRARY_PATH": str(builds.cuda / "driver"), "PATH": "/nowhere", "VIRTUAL_ENV": "/"}
-    assert (
-        "Tensor pipe"
-        in lab.record(JOB + "launch(); wait_for_reads(1)", FLAG, env=env).gpu_counters()
-    )
+    assert "Tensor pipe" in lab.record(JOB + "sample_steady_gpu()", FLAG, env=env).gpu_counters()
 
 
 def test_samples_that_cupti_drops_in_silence_are_counted(lab):
@@ -192,8 +208,8 @@ def test_sampling_starts_anew_after_an_overflow(lab):
 
 
 def test_an_idle_gpu_adds_nothing_to_the_trace(lab):
-    play(lab, {None: (1000, 0, 0.25, 0)})
-    trace = lab.record(JOB + "launch(); wait_for_reads(3)", FLAG)
+    # An idle GPU still uses its memory a little.
+    trace = lab.record(JOB + "sample_steady_gpu((0, 0.25, 0), read_count=3)", FLAG)
     assert counts_at_the_gpu(lab)[0] > 1000 and len(trace.gpu_counters().get("Active SMs", [])) < 3
 
 
@@ -231,8 +247,8 @@ def test_other_vendors_are_told_to_be_unsupported(lab, builds, vendor, name):
 
 
 def test_work_of_another_process_is_told(lab):
-    play(lab, KERNELS | {"theirs": (2000, 50, 50, 50)})
-    lab.record(JOB + "run(cycles=200, unseen='theirs')", FLAG)
+    play(lab, KERNELS | {"of another process": (2000, 50, 50, 50)})
+    lab.record(JOB + "run(steps=200)", FLAG)
     assert "ran work that is not in the trace" in str(report(lab, lab.output)["warnings"])
 
 

@@ -30,7 +30,7 @@ class Work(c.Structure):
         *fields(u64, "node bytes"),
         ("name", c.c_char_p),
         *fields(u64, "start end duration"),
-        *fields(u32, "exact context is_untaken"),
+        *fields(u32, "exact context is_untaken follows_previous"),
     ]
 
 

@@ -120,6 +120,7 @@ static void body(struct call *call) {
     if (work->exact || work->is_untaken) continue;
     uint64_t earliest = sim_clock(CLOCK_BOOTTIME) + 3000;
     if (work->start < earliest) work->start = earliest;
+    if (work->follows_previous) work->start = work[-1].end;
     work->end = work->start + work->duration;
     if (work->end > sim_gpu.busy_until) sim_gpu.busy_until = work->end;
   }

@@ -3,7 +3,8 @@
  * H200: a second process is refused with HARDWARE_BUSY, and a decode drops all that does not fit in the image.
  *
  *   SIM_PM_LOG      a file that gets a line for each decode, with the numbers of samples given and dropped
- *   SIM_PM_CYCLE    what the GPU does over and over since time 0, as "NANOS TENSOR DRAM ISSUE" for each kernel
+ *   SIM_PM_WORK     a file with a `struct kernel_run` for each kernel that was launched, in order of time. The program locks
+ *                   it from a launch until the kernel is in it, so no sample misses a kernel that has started.
  *   SIM_PM_CHIP     the chip's name
  *   SIM_PM_REFUSAL  the error with which the driver refuses its counters
  *   SIM_PM_OVERFLOW the number of the decode at which the GPU's buffer has overflowed */
@@ -17,6 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "sim.h"
@@ -31,6 +33,10 @@ struct CUpti_PmSampling_Object {
 };
 /* A real image has the counters. This one has only the times, from which the values follow. */
 struct image { uint64_t capacity, count, start, interval; };
+
+/* These are the contents of SIM_PM_WORK as of the latest decode. */
+static struct kernel_run { uint64_t start, end; double tensor, dram, issue; } runs[1 << 14];
+static size_t run_count;
 
 static int setting(const char *name) { return atoi(getenv(name) ?: "0"); }
 static const char *chip(void) { return getenv("SIM_PM_CHIP") ?: "GH100"; }
@@ -107,11 +113,20 @@ CUptiResult cuptiPmSamplingStart(CUpti_PmSampling_Start_Params *p) {
   CHECK_SIZE(CUpti_PmSampling_Start_Params);
   /* PyTorch has seen a sampler crash that was started again. */
   if (p->pPmSamplingObject->is_started++) abort();
-  /* A start at a multiple of the interval makes a test's samples the same each time. */
-  return p->pPmSamplingObject->taken_until = now() / p->pPmSamplingObject->interval * p->pPmSamplingObject->interval, 0;
+  return p->pPmSamplingObject->taken_until = now(), 0;
 }
 
 CUptiResult cuptiPmSamplingStop(CUpti_PmSampling_Stop_Params *p) { CHECK_SIZE(CUpti_PmSampling_Stop_Params); return 0; }
+
+/* Reads SIM_PM_WORK, and returns the time until which it is complete. */
+static uint64_t read_runs(void) {
+  FILE *file = fopen(getenv("SIM_PM_WORK"), "re");
+  flock(fileno(file), LOCK_SH);
+  uint64_t complete_until = now();
+  run_count = fread(runs, sizeof *runs, sizeof runs / sizeof *runs, file);
+  if (!feof(file)) abort();
+  return fclose(file), complete_until;
+}
 
 CUptiResult cuptiPmSamplingDecodeData(CUpti_PmSampling_DecodeData_Params *p) {
   CHECK_SIZE(CUpti_PmSampling_DecodeData_Params);
@@ -121,7 +136,7 @@ CUptiResult cuptiPmSamplingDecodeData(CUpti_PmSampling_DecodeData_Params *p) {
   sampler->has_overflowed |= ++decodes == setting("SIM_PM_OVERFLOW");
   if (sampler->has_overflowed) return p->overflow = 1, CUPTI_ERROR_OUT_OF_MEMORY;
   struct image *image = (struct image *)p->pCounterDataImage;
-  uint64_t due = (now() - sampler->taken_until) / sampler->interval;
+  uint64_t due = (read_runs() - sampler->taken_until) / sampler->interval;
   *image = (struct image){image->capacity, due < image->capacity ? due : image->capacity, sampler->taken_until, sampler->interval};
   sampler->taken_until += due * sampler->interval;
   p->decodeStopReason = due > image->count ? CUPTI_PM_SAMPLING_DECODE_STOP_REASON_COUNTER_DATA_FULL : CUPTI_PM_SAMPLING_DECODE_STOP_REASON_END_OF_RECORDS;
@@ -142,31 +157,21 @@ CUptiResult cuptiPmSamplingCounterDataGetSampleInfo(CUpti_PmSampling_CounterData
   return p->endTimestamp = p->startTimestamp + image->interval, 0;
 }
 
-/* Returns the integral of a metric from the start of a cycle until `time` later. */
-static double integral(const char *metric, uint64_t time, uint64_t *cycle) {
-  const char *text = getenv("SIM_PM_CYCLE") ?: "1000 0 0 0";
-  double sum = 0, tensor, dram, issue;
-  uint64_t length;
-  *cycle = 0;
-  for (int used; sscanf(text, "%lu %lf %lf %lf%n", &length, &tensor, &dram, &issue, &used) == 4; text += used) {
-    double busy = issue > 0;
-    double value = strstr(metric, "tensor") ? tensor : strstr(metric, "dram") ? dram : strstr(metric, "inst_executed") ? issue
-                   : strstr(metric, "warps") ? 25 * busy : 100 * busy;
-    if (time > *cycle) sum += value * (time - *cycle < length ? time - *cycle : length);
-    *cycle += length;
-  }
-  return sum;
+static double value_of(const struct kernel_run *run, const char *metric) {
+  double busy = run->issue > 0;
+  return strstr(metric, "tensor") ? run->tensor : strstr(metric, "dram") ? run->dram : strstr(metric, "inst_executed") ? run->issue
+         : strstr(metric, "warps") ? 25 * busy : 100 * busy;
 }
 
 CUptiResult cuptiProfilerHostEvaluateToGpuValues(CUpti_Profiler_Host_EvaluateToGpuValues_Params *p) {
   CHECK_SIZE(CUpti_Profiler_Host_EvaluateToGpuValues_Params);
   const struct image *image = (const struct image *)p->pCounterDataImage;
-  for (size_t index = 0; index < p->numMetrics; index++) {
-    const char *metric = p->ppMetricNames[index];
-    uint64_t cycle;
-    double whole = integral(metric, UINT64_MAX, &cycle);
-    uint64_t start = (image->start + p->rangeIndex * image->interval) % cycle, end = start + image->interval;
-    p->pMetricValues[index] = (end / cycle * whole + integral(metric, end % cycle, &cycle) - integral(metric, start, &cycle)) / image->interval;
+  uint64_t start = image->start + p->rangeIndex * image->interval, end = start + image->interval;
+  memset(p->pMetricValues, 0, p->numMetrics * sizeof *p->pMetricValues);
+  for (const struct kernel_run *run = runs; run < runs + run_count && run->start < end; run++) {
+    if (run->end <= start) continue;
+    double share = (double)(MIN(run->end, end) - MAX(run->start, start)) / image->interval;
+    for (size_t index = 0; index < p->numMetrics; index++) p->pMetricValues[index] += share * value_of(run, p->ppMetricNames[index]);
   }
   return 0;
 }

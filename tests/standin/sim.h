@@ -12,6 +12,8 @@ struct work {
   uint32_t exact, context;
   /* A node in a branch of a conditional node that this launch does not take. */
   uint32_t is_untaken;
+  /* A node that starts when the one before it in the same launch ends. */
+  uint32_t follows_previous;
 };
 
 struct call {
