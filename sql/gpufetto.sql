@@ -416,13 +416,15 @@ WITH
   gpu_reading AS MATERIALIZED (
     SELECT
       track_id, ts, gpu_id AS gpu, name, unit, value,
-      lag(value) OVER series AS value_before, lead(ts) OVER series IS NULL AS is_last
+      lag(value) OVER (PARTITION BY track_id ORDER BY ts, counter.id) AS value_before
     FROM counter JOIN gpu_counter_track AS gauge ON gauge.id = track_id
-    WINDOW series AS (PARTITION BY track_id ORDER BY ts, counter.id)
   ),
-  -- Perfetto v55 moves each value to the reading before it, and leaves a 0 in the last. No GPU has
-  -- all its counters at 0, so that tells v55 apart. Its values are moved back, and the first is lost.
-  shift AS MATERIALIZED (SELECT max(abs(value)) = 0 AS is_early FROM gpu_reading WHERE is_last),
+  -- Perfetto v55 moves each value to the reading before it, and leaves a 0 in the last. Its values
+  -- are moved back, and the first is lost. SQL cannot ask for the version, but v56 also added this
+  -- column.
+  shift AS MATERIALIZED (
+    SELECT count() = 0 AS is_early FROM pragma_table_info('stats') WHERE name = 'machine_id'
+  ),
   reading(track_id, ts, gpu, name, unit, value) AS (
     SELECT track_id, ts, gpu, name, unit, iif(is_early, value_before, value)
     FROM gpu_reading, shift

@@ -207,6 +207,15 @@ def test_sampling_starts_anew_after_an_overflow(lab):
     assert_each_kernel_has_its_metrics(lab, lab.output)
 
 
+def test_sql_has_each_value_at_its_time_though_all_counters_end_at_zero(lab):
+    trace = lab.record(JOB + "run(steps=20)", FLAG)
+    assert {values[-1] for values in trace.gpu_counters().values()} == {0}
+    (first, *_) = trace.work("name = 'product'")
+    start = trace.value("SELECT min(ts) AS ts FROM gpufetto_counter WHERE value > 0")
+    # The first sample with any activity is the one in which the first kernel starts.
+    assert -255_000 < start - first.ts < 5_000
+
+
 def test_an_idle_gpu_adds_nothing_to_the_trace(lab):
     # An idle GPU still uses its memory a little.
     trace = lab.record(JOB + "sample_steady_gpu((0, 0.25, 0), read_count=3)", FLAG)
