@@ -420,8 +420,8 @@ WITH
     FROM counter JOIN gpu_counter_track AS gauge ON gauge.id = track_id
   ),
   -- Perfetto v55 moves each value to the reading before it, and leaves a 0 in the last. Its values
-  -- are moved back, and the first is lost. SQL cannot ask for the version, but v56 also added this
-  -- column.
+  -- are moved back, and the first is lost. SQL cannot ask for the version, so it looks for
+  -- `stats.machine_id`, which v56 added.
   shift AS MATERIALIZED (
     SELECT count() = 0 AS is_early FROM pragma_table_info('stats') WHERE name = 'machine_id'
   ),

@@ -24,51 +24,13 @@ KERNELS = {
     "misaligned": (170, 33, 4, 21),
     "plain": (40, 0, 4, 88),
 }
-JOB = """
-import fcntl, json, signal
-KERNEL_RUN = struct.Struct("QQddd")
-def reads():
-    path = pathlib.Path(os.environ["SIM_PM_LOG"])
-    return len(path.read_text().splitlines()) if path.exists() else 0
-def wait_for_reads(count):
-    before = reads(); wait_for(lambda: reads() >= before + count, "reads of the samples")
-def sample_steady_gpu(metrics=(94, 24, 12), read_count=1):
-    pathlib.Path(os.environ["SIM_PM_WORK"]).write_bytes(KERNEL_RUN.pack(0, 1 << 63, *metrics))
-    launch(); wait_for_reads(read_count)
-def note_runs(runs, kernels):
-    # This tells the stand-in for the counters of the kernels that were queued last.
-    start = free_at[7] - sum(micros for _, micros, *_ in kernels) * US
-    for _, micros, *metrics in kernels:
-        runs.write(KERNEL_RUN.pack(start, start + micros * US, *metrics))
-        start += micros * US
-def launch_each(runs, kernels):
-    for name, micros, *metrics in kernels:
-        if name == "of another process":
-            free_at[7] = max(free_at[7], now()) + micros * US
-        else:
-            launch(name, duration=micros * US)
-        note_runs(runs, [(name, micros, *metrics)])
-def launch_as_graph(runs, kernels):
-    launch_graph([
-        work(name, duration=micros * US, graph=1, node=node, follows_previous=node > 0)
-        for node, (name, micros, *_) in enumerate(kernels)])
-    note_runs(runs, kernels)
-def run(launch_step=launch_each, steps=750):
-    # Sampling starts with the first use of the GPU.
-    launch(); wait_for_reads(1)
-    for _ in range(steps):
-        with open(os.environ["SIM_PM_WORK"], "ab") as runs:
-            fcntl.flock(runs, fcntl.LOCK_EX)
-            launch_step(runs, json.loads(os.environ["KERNELS"]))
-        sync()
-init()
-"""
+JOB = "import signal\nfrom pm_sampling import *\ninit()\n"
 FLAG = "--kernel-metrics"
 
 
-def play(lab, kernels):
+def set_kernels(lab, kernels):
     (lab.folder / "runs").touch()
-    lab.env["KERNELS"] = json.dumps([(name, *row) for name, row in kernels.items()])
+    lab.env["KERNELS"] = json.dumps(kernels)
     lab.env["SIM_PM_WORK"] = str(lab.folder / "runs")
     lab.env["SIM_PM_LOG"] = str(lab.folder / "reads")
 
@@ -80,7 +42,7 @@ def has_cuda(monkeypatch, builds):
 
 @pytest.fixture
 def lab(lab):
-    play(lab, KERNELS)
+    set_kernels(lab, KERNELS)
     return lab
 
 
@@ -103,7 +65,7 @@ def assert_each_kernel_has_its_metrics(lab, path):
 
 
 def test_each_kernel_gets_its_own_metrics_from_samples_that_mix_them(each):
-    play(each, KERNELS)
+    set_kernels(each, KERNELS)
     trace = each.record(JOB + "run()", FLAG)
     tracks = trace.gpu_counters(trace.work()[0].gpu)
     assert tracks.keys() >= set(TRACKS)
@@ -140,6 +102,7 @@ def test_a_running_job_is_sampled_from_outside(lab):
 
 def test_sampling_ends_with_the_duration_while_the_program_runs_on(lab):
     source = """
+import fcntl
 def is_free():
     with open(os.environ["SIM_PM_LOG"]) as log, contextlib.suppress(BlockingIOError):
         return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB) or True
@@ -173,7 +136,7 @@ def test_a_metric_that_the_chip_lacks_is_named(lab):
 
 
 def test_a_later_program_is_sampled_too(lab):
-    first, later = (lab.program(JOB + source) for source in ["run(steps=0)", "run()"])
+    first, later = (lab.program(JOB + source) for source in ["start_sampling()", "run()"])
     # The lock is free once the sampling for the first program has ended.
     commands = [first, ["flock", lab.env["SIM_PM_LOG"], "true"], later]
     lab.record(["sh", "-c", " && ".join(shlex.join(map(str, it)) for it in commands)], FLAG)
@@ -201,7 +164,7 @@ os.kill(os.getppid(), signal.SIGSTOP); time.sleep(2); os.kill(os.getppid(), sign
 
 
 def test_sampling_starts_anew_after_an_overflow(lab):
-    source = JOB + "launch(); wait_for_reads(2); run()"
+    source = JOB + "start_sampling(read_count=2); run()"
     trace = lab.record(source, FLAG, env={"SIM_PM_OVERFLOW": "2"})
     assert re.search(r"samples, and \d+ lost", trace.stderr)
     assert_each_kernel_has_its_metrics(lab, lab.output)
@@ -212,7 +175,8 @@ def test_sql_has_each_value_at_its_time_though_all_counters_end_at_zero(lab):
     assert {values[-1] for values in trace.gpu_counters().values()} == {0}
     (first, *_) = trace.work("name = 'product'")
     start = trace.value("SELECT min(ts) AS ts FROM gpufetto_counter WHERE value > 0")
-    # The first sample with any activity is the one in which the first kernel starts.
+    # The first kernel starts within the first sample that has any activity. A sample lasts 250 us,
+    # and the two clocks may differ by 5 us.
     assert -255_000 < start - first.ts < 5_000
 
 
@@ -256,15 +220,14 @@ def test_other_vendors_are_told_to_be_unsupported(lab, builds, vendor, name):
 
 
 def test_work_of_another_process_is_told(lab):
-    play(lab, KERNELS | {"of another process": (2000, 50, 50, 50)})
-    lab.record(JOB + "run(steps=200)", FLAG)
+    lab.record(JOB + "run(launch_beside_another_process, steps=200)", FLAG)
     assert "ran work that is not in the trace" in str(report(lab, lab.output)["warnings"])
 
 
 def test_diff_says_what_bounds_a_kernel_before_and_after(lab):
     lab.record(JOB + "run()", FLAG)
     lab.output.rename(lab.folder / "before.pftrace")
-    play(lab, KERNELS | {"misaligned": (170, 90, 20, 12)})
+    set_kernels(lab, KERNELS | {"misaligned": (170, 90, 20, 12)})
     lab.record(JOB + "run()", FLAG)
     result = json.loads(lab.gpufetto("diff", "--json", "before.pftrace", lab.output).stdout)
     (change,) = [row for row in result["bounds"] if row["kernel"]]

@@ -12,7 +12,7 @@ struct work {
   uint32_t exact, context;
   /* A node in a branch of a conditional node that this launch does not take. */
   uint32_t is_untaken;
-  /* A node that starts when the one before it in the same launch ends. */
+  /* If this is set, the work starts when the one before it in the same launch ends. */
   uint32_t follows_previous;
 };
 
