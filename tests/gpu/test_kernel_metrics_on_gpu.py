@@ -2,8 +2,10 @@
 
 import csv
 import functools
+import itertools
 import shutil
 import subprocess
+from statistics import mean
 
 import pytest
 from harness import GPU_PYTHON, ROOT
@@ -14,36 +16,48 @@ METRICS = {
     "tensor_pipe": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
     "dram_throughput": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
 }
+DURATION = "gpu__time_duration.sum"
 MAX_DIFFERENCE = 10
 
 
 @functools.cache
-def nsight_compute():
-    """Returns a row for each of the ten kernels, in the order of their lines."""
+def nsight_compute(order):
+    """Returns the name and the mean figures of each of the ten kernels, in the order of the lines.
+
+    Nsight Compute must see the launches that we sample. By default it empties the caches before
+    each, which makes a kernel of 5 µs half a microsecond longer than it is in the program.
+    """
     if not shutil.which("ncu"):
         pytest.skip("ncu is not on PATH")
-    flags = ["--csv", "--page=raw", "--clock-control=none", "--profile-from-start=off"]
-    flags.append(f"--metrics={','.join(METRICS.values())}")
-    output = subprocess.check_output(["ncu", *flags, GPU_PYTHON, PROGRAM, "mixed", "eager", "0"])
+    metrics = [*METRICS.values(), DURATION]
+    flags = ["--clock-control=none", "--cache-control=none", "--replay-mode=application"]
+    flags += ["--profile-from-start=off", "--csv", "--page=raw", "--print-units=base"]
+    flags.append(f"--metrics={','.join(metrics)}")
+    output = subprocess.check_output(["ncu", *flags, GPU_PYTHON, PROGRAM, order, "eager", "0"])
     _units, *rows = csv.DictReader(line for line in output.decode().splitlines() if line[:1] == '"')
-    return rows
+    kernels = []
+    for name, launches in itertools.groupby(rows, lambda row: row["Kernel Name"]):
+        launches = list(launches)
+        means = {it: mean(float(row[it].replace(",", "")) for row in launches) for it in metrics}
+        kernels.append((name, means))
+    return kernels
 
 
 @pytest.mark.parametrize("launch", ["eager", "graph"])
 @pytest.mark.parametrize("order", ["runs", "mixed"])
 def test_tensor_and_dram_shares_agree_with_nsight_compute(gpu, order, launch):
     """A kernel of a few microseconds between two others may be unsure, but must then say so."""
-    theirs = nsight_compute()
+    theirs = nsight_compute(order)
     command = gpu.record_command([GPU_PYTHON, PROGRAM, order, launch, "6"], "--kernel-metrics")
     assert "samples, none lost" in gpu.run(*command).stderr
     lines = report(gpu, gpu.output, "--top", "50")["steady"]["stacks"]
     lines = sorted((it for it in lines if it["function"] == "step"), key=lambda it: it["line"])
     misses = []
-    for line, their in zip(lines, theirs, strict=True):
+    for line, (name, their) in zip(lines, theirs, strict=True):
         for key, metric in METRICS.items():
-            ours, expected = line["metrics"][key], float(their[metric])
+            ours, expected = line["metrics"][key], their[metric]
             words = f"{key} {ours['percent']:.0f} ±{ours['error']:.0f}, ncu {expected:.0f}"
-            print(f"{line['gpu_ns'] // line['launches']} ns {their['Kernel Name'][:40]}: {words}")
+            print(f"{name[:40]}, of {their[DURATION]:.0f} ns in ncu: {words}")
             allowed = MAX_DIFFERENCE if order == "runs" else max(MAX_DIFFERENCE, ours["error"])
             if abs(ours["percent"] - expected) > allowed:
                 misses.append((line["line"], words))
