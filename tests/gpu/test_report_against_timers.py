@@ -5,7 +5,7 @@ import pathlib
 
 import pytest
 from harness import GPU_PYTHON, ROOT
-from harness.report import report
+from harness.report import kinds, report
 
 
 def record(gpu, name):
@@ -59,9 +59,10 @@ def test_a_solver_with_periodic_snapshots(gpu):
 
 def test_accumulated_gradients_and_checkpoints(gpu):
     timed, found = record(gpu, "finetune")
-    (finding,) = found["findings"]
-    assert finding["kind"] == "checkpoint"
-    assert finding["cost_ns"] == about(timed["checkpoint"], 0.05)
+    first, *others = found["findings"]
+    assert (first["kind"], first["cost_ns"]) == ("checkpoint", about(timed["checkpoint"], 0.05))
+    # The model is not compiled. Fusing would save about the share of a step that the finding needs.
+    assert kinds(others) in ([], ["memory_bound"])
 
 
 def test_jax_behind_numpy(gpu):

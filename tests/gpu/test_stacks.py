@@ -68,9 +68,10 @@ def test_backward_products_have_the_lines_of_the_forward_ones(gpu):
     assert len(linear) == 6 and linear <= callers["MmBackward0"]
 
 
-def test_a_planted_item_is_the_first_finding_with_its_line(gpu):
+def test_a_planted_item_is_the_first_cause_of_idle_time_with_its_line(gpu):
     gpu.record([GPU_PYTHON, MODELS, "train", "item"])
-    first = report(gpu, gpu.output)["findings"][0]
+    # Llama's norms are written as chains of elementwise kernels, which can cost even more.
+    first, *_ = (it for it in report(gpu, gpu.output)["findings"] if it["kind"] != "memory_bound")
     print(first)
     (line,) = [
         n for n, text in enumerate(MODELS.read_text().splitlines(), 1) if "# planted" in text
