@@ -117,8 +117,8 @@ def test_a_sites_plugin_stays_and_sizes_are_still_known(gpu):
 @pytest.mark.parametrize(
     ("scene", "delay", "cause", "lines"),
     [
-        ("ddp", "sleep", "host_stall", {"after": "before the sleep", "source": "after the sleep"}),
-        ("fsdp", "sleep", "host_stall", {"after": "before the sleep", "source": "after the sleep"}),
+        ("ddp", "sleep", "host_stall", {"source": "the sleep"}),
+        ("fsdp", "sleep", "host_stall", {"source": "the sleep"}),
         ("ddp", "spin", "compute", {"source": "the spin"}),
         ("ddp", "loader", "input_stall", {}),
     ],

@@ -38,9 +38,9 @@ class Batches(torch.utils.data.IterableDataset):
 
 
 def augment(batch):
-    batch = batch * 2  # before the sleep
-    time.sleep(DELAY * is_late_by("sleep"))
-    return batch + 1  # after the sleep
+    batch = batch * 2
+    time.sleep(DELAY * is_late_by("sleep"))  # the sleep
+    return batch + 1
 
 
 def cycles_of_delay():
