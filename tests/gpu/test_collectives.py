@@ -115,15 +115,15 @@ def test_a_sites_plugin_stays_and_sizes_are_still_known(gpu):
 
 
 @pytest.mark.parametrize(
-    ("scene", "delay", "cause", "lines"),
+    ("scene", "delay", "cause", "comment"),
     [
-        ("ddp", "sleep", "host_stall", {"source": "the sleep"}),
-        ("fsdp", "sleep", "host_stall", {"source": "the sleep"}),
-        ("ddp", "spin", "compute", {"source": "the spin"}),
-        ("ddp", "loader", "input_stall", {}),
+        ("ddp", "sleep", "host_stall", "the sleep"),
+        ("fsdp", "sleep", "host_stall", "the sleep"),
+        ("ddp", "spin", "compute", "the spin"),
+        ("ddp", "loader", "input_stall", None),
     ],
 )
-def test_a_planted_delay_is_blamed_on_its_rank_and_line(gpu, scene, delay, cause, lines):
+def test_a_planted_delay_is_blamed_on_its_rank_and_line(gpu, scene, delay, cause, comment):
     gpu.run(*gpu.record_command([*JOB, scene, delay]))
     result = report(gpu, gpu.output)
     print(gpu.gpufetto("report", gpu.output).stdout[:2500])
@@ -132,9 +132,8 @@ def test_a_planted_delay_is_blamed_on_its_rank_and_line(gpu, scene, delay, cause
     assert straggler["cause_ns"] == pytest.approx(50 * MS, rel=0.1)
     # On a shared GPU, a kernel that spins makes the other rank some milliseconds later too.
     assert delay == "spin" or straggler["late_ns"] == pytest.approx(50 * MS, rel=0.1)
-    assert {key: straggler[key]["line"] for key in lines} == {
-        k: line_of(v) for k, v in lines.items()
-    }
+    if comment:
+        assert straggler["source"]["line"] == line_of(comment)
     assert result["findings"][0]["kind"] == "straggler"
     assert ("DataLoader" in result["findings"][0]["summary"]) == (delay == "loader")
 

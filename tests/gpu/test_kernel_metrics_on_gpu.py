@@ -24,8 +24,8 @@ MAX_DIFFERENCE = 10
 def nsight_compute(order):
     """Returns the name and the mean figures of each of the ten kernels, in the order of the lines.
 
-    Nsight Compute must see the launches that we sample. By default it empties the caches before
-    each, which makes a kernel of 5 µs half a microsecond longer than it is in the program.
+    Nsight Compute must measure the kernels as the program runs them. By default it flushes the
+    caches before each launch, which adds about 0.5 µs to a short kernel and lowers its shares.
     """
     if not shutil.which("ncu"):
         pytest.skip("ncu is not on PATH")

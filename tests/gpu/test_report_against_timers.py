@@ -61,7 +61,8 @@ def test_accumulated_gradients_and_checkpoints(gpu):
     timed, found = record(gpu, "finetune")
     first, *others = found["findings"]
     assert (first["kind"], first["cost_ns"]) == ("checkpoint", about(timed["checkpoint"], 0.05))
-    # The model is not compiled. Fusing would save about the share of a step that the finding needs.
+    # The model is not compiled, so it has elementwise kernels that could be fused. The estimated
+    # saving is about 10% of a step, which is the threshold of `memory_bound`.
     assert kinds(others) in ([], ["memory_bound"])
 
 
