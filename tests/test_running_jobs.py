@@ -12,7 +12,7 @@ import pytest
 from harness import GPUFETTO, wait_for
 from harness.lab import finish
 from harness.nvidia import AFTER_A_SESSION
-from harness.trace import FTRACE_GAPS
+from harness.trace import FTRACE_GAPS, LOSSES
 
 BUSY = "init(); keep(lambda: launch({!r}), lambda: time.sleep(0.005))"
 # As torchrun, it uses no GPU itself. Each rank has a child like a DataLoader's worker.
@@ -86,7 +86,8 @@ def test_it_takes_a_rank_that_starts_later_and_ends_with_the_job(lab):
     wait_for(lambda: "rank2" in lab.gpufetto("report", "--all", lab.output, status=None).stdout)
     os.killpg(job.pid, signal.SIGKILL)
     finish(record)
-    assert names(lab.load()) == {"rank0", "rank1", "rank2"}
+    trace = lab.load(tolerating=LOSSES)
+    assert names(trace) == {"rank0", "rank1", "rank2"} and trace.has_only_lost_in_transit()
 
 
 def test_pid_repeats_and_leaves_other_jobs_alone(lab):
@@ -198,7 +199,10 @@ def test_ps_tells_each_state_and_all_takes_every_dormant_job(lab, island):
     job.do(f"os.kill({second}, 9), os.waitpid({second}, 0)")
     os.killpg(record.pid, signal.SIGINT)
     finish(record, status=None)
-    assert "rank0" in names(lab.load()) <= {"rank0", "rank1"}
+    trace = lab.load(tolerating=LOSSES)
+    assert "rank0" in names(trace) <= {"rank0", "rank1"}
+    # Only the killed rank may lose records. The totals are those of the rank that lived to the end.
+    assert trace.has_only_lost_in_transit() and trace.totals()["lost_sink"] == 0
     assert listed() == others | {first: (0, [0], "dormant")}
 
 
