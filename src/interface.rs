@@ -9,9 +9,9 @@ pub mod command_line {
         pub use crate::analysis::{
             Bound, BoundChange, Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans,
             Diff, Figure, Finding, FlameBox, FlameKind, IdleLine, IdleTotal, KernelClass,
-            KernelMetrics, LineTotal, Phase, PhaseTime, RangeTotal, Report, ReportOptions,
-            RowSubject, Scope, ShortNames, SourceLine, StepChange, StepPicture, StepTimes, Totals,
-            Warning, WorkerId,
+            KernelMetrics, LineTotal, Measure, MemoryPicture, MemoryUsage, PeakChange, Phase,
+            PhaseTime, RangeTotal, Report, ReportOptions, RowSubject, Scope, ShortNames,
+            SourceLine, StepChange, StepPicture, StepTimes, Totals, Warning, WorkerId,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;
@@ -104,6 +104,7 @@ pub mod command_line {
 /// What the Rust tests, the benchmarks and the fuzzer use as well, to drive one stage by itself.
 pub mod test_support {
     pub mod records {
+        pub use crate::trace::activity::memory::MemoryCounter;
         pub use crate::trace::activity::{
             Api, Args, Call, Callsite, CorrelationId, CounterSample, Device, DeviceId, Fact,
             GraphNode, HostSample, Numbers, Place, Queue, Role, SECOND, SampleStatus, Slice, Stack,

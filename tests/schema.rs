@@ -48,7 +48,8 @@ fn declaration(field: &FieldDescriptor) -> String {
 /// Returns whether a line declares a field that we add to one of Perfetto's messages.
 /// tests/test_schema.py checks that upstream does not use its number.
 fn is_own_field(declaration: &str) -> bool {
-    declaration.contains(".gpufetto_") && declaration.contains(" = 2047 ")
+    declaration.contains(".gpufetto_")
+        && [" = 2046 ", " = 2047 "].iter().any(|number| declaration.contains(number))
 }
 
 #[test]

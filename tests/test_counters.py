@@ -40,6 +40,7 @@ H100 = {
     ("Throttled by heat", "%", 0),
     ("Throttled by hardware", "%", 0),
     ("Memory in use", "B", 5 << 30),
+    ("Processes", "", 1),
     ("Busy", "%", 97),
     ("SM activity", "%", 90),
     ("Tensor core activity", "%", 0),

@@ -14,7 +14,7 @@ EVERY_KIND = """
     launch("_Z4gemmPf", stream=7, duration=50 * MS); record(1, 7); wait(8, 1)
     copy(4096, stream=8); copy(64, kind=FILL, stream=8); copy(128, kind=PEER_COPY, device=1)
     launch_graph([work("node", graph=3, node=1 << 33)], graph=3)
-    cupti().sim_allocate(c.c_int64(1 << 20)); sync()
+    malloc(1 << 20); sync()
     print(state().chosen_kernel_bytes, state().refused_calls)"""
 
 

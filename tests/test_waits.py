@@ -264,8 +264,7 @@ def test_a_captured_kernel_keeps_its_range(each):
 def test_memory_is_counted_and_says_when_counting_began_late(lab, flags, name):
     source = """
         init(); wait_for(lambda: state().kinds >> 49 & 1)
-        for size in [1000, 500, -1000]:
-            cupti().sim_allocate(c.c_int64(size))"""
+        first = malloc(1000); malloc(500); free(first)"""
     trace = lab.record(source, *flags)
     counters = trace.tuples(
         "SELECT name, value FROM counter JOIN counter_track t ON t.id = track_id ORDER BY ts"

@@ -5,14 +5,15 @@
 //!
 //! ```text
 //!                                  ┌─► totals ─────────────┐
-//! tables ─► timeline ─► kernels ───┼─► ranks ─► findings ──┴─► report
-//!                                  └─► diff
+//! tables ─► timeline ─► kernels, ──┼─► ranks ─► findings ──┴─► report
+//!                       memory     └─► diff
 //! ```
 
 mod diff;
 mod findings;
 mod interval_map;
 mod kernels;
+mod memory;
 mod ranks;
 mod report;
 mod scope;
@@ -30,16 +31,19 @@ mod warnings;
 pub use diff::bounds::BoundChange;
 pub use diff::changes::Change;
 pub use diff::compare::{Diff, DiffInput};
+pub use diff::memory::PeakChange;
 pub use diff::noise::ChangeStatus;
 pub use diff::profile::ChangeKind;
 pub use diff::step_change::StepChange;
 pub use findings::common::finding::Finding;
 pub use kernels::metrics::verdict::{Bound, Figure, KernelMetrics};
+pub use memory::usage::{Measure, MemoryUsage};
 pub use ranks::clocks::{ClockCorrection, clock_corrections};
 pub use ranks::matching::{Matcher, Matches};
 pub use ranks::scan::CollectiveScan;
 pub use report::builder::ReportBuilder;
 pub use report::contents::{Report, Totals};
+pub use report::memory_picture::MemoryPicture;
 pub use report::partial::{PartialReport, ReportOptions};
 pub use scope::Scope;
 pub use short_names::ShortNames;

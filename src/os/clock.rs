@@ -24,6 +24,12 @@ pub fn wall_lead() -> Nanos {
     quickest.map_or(0, |(before, wall, after)| wall.saturating_sub(before.midpoint(after)))
 }
 
+/// Returns how long the machine has been suspended, which is how far [`now`] is ahead of
+/// `CLOCK_MONOTONIC`.
+pub fn time_suspended() -> Nanos {
+    now().saturating_sub(read(ClockId::Monotonic))
+}
+
 /// Returns [`now`]. Vendors' libraries are given this function to stamp their records with.
 pub extern "C" fn now_for_vendor() -> u64 {
     now()

@@ -5,14 +5,14 @@ use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 use std::{io, ptr, slice};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use object::NativeEndian;
 use object::elf::{
-    DT_JMPREL, DT_PLTGOT, DT_PLTRELSZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag, ELF_NOTE_GNU,
-    FileHeader64, NT_GNU_BUILD_ID, Rela64,
+    DT_JMPREL, DT_PLTGOT, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag,
+    ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, Rela64,
 };
 use object::read::elf::NoteIterator;
 
@@ -77,10 +77,17 @@ impl LoadedObject<'_> {
         Some(start..start + (RESERVED_SLOTS + imports) * WORD)
     }
 
-    /// Returns the address of the slot through which the object calls the function `name`.
-    pub fn jump_slot_of(&self, name: &CStr) -> Option<usize> {
-        let relocations = self.dynamic_value(DT_JMPREL)?;
-        let count = self.dynamic_value(DT_PLTRELSZ)? / size_of::<Rela64<NativeEndian>>();
+    /// Returns the address of the slot through which the object calls the function `name`. That is
+    /// among the ordinary relocations if the object was compiled with `-fno-plt`.
+    pub fn import_slot_of(&self, name: &CStr) -> Option<usize> {
+        self.slot_among(DT_JMPREL, DT_PLTRELSZ, name)
+            .or_else(|| self.slot_among(DT_RELA, DT_RELASZ, name))
+    }
+
+    /// Searches the relocations whose address and size the dynamic segment has under these tags.
+    fn slot_among(&self, table: DynamicTag, size: DynamicTag, name: &CStr) -> Option<usize> {
+        let relocations = self.dynamic_value(table)?;
+        let count = self.dynamic_value(size)? / size_of::<Rela64<NativeEndian>>();
         let symbols = ptr::with_exposed_provenance::<Elf64_Sym>(self.dynamic_value(DT_SYMTAB)?);
         let names = ptr::with_exposed_provenance::<c_char>(self.dynamic_value(DT_STRTAB)?);
         // A loader that leaves these addresses relative to the base gives ones outside the object.
@@ -184,11 +191,15 @@ impl LoadedObject<'_> {
         protection
     }
 
-    /// Adds `amount` to the word at `address`, even if its page is read-only.
+    /// Lets `change` write to the word at `address`, even if its page is read-only.
     ///
     /// # Safety
-    /// `address` is that of an aligned word of this object, and the sum is a valid value for it.
-    pub unsafe fn add_to_word(&self, address: usize, amount: usize) -> io::Result<()> {
+    /// `address` is that of an aligned word of this object, and `change` leaves a valid value in it.
+    pub unsafe fn change_word(
+        &self,
+        address: usize,
+        change: impl FnOnce(&AtomicUsize),
+    ) -> io::Result<()> {
         let page_size = rustix::param::page_size();
         let page = address / page_size * page_size;
         let protection = self.protection(page, page_size);
@@ -204,8 +215,7 @@ impl LoadedObject<'_> {
                 _ => Err(io::Error::last_os_error()),
             };
             protect(protection | libc::PROT_WRITE)?;
-            let word = AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(address));
-            word.fetch_add(amount, Ordering::SeqCst);
+            change(AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(address)));
             protect(protection)
         }
     }

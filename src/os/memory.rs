@@ -98,13 +98,13 @@ impl CppClass {
         Self(unsafe { object.read::<*const u8>(0) }.expose_provenance())
     }
 
-    /// Returns whether the pointers that [`Self::mangled_name`] follows lead from `object` to a
-    /// name. This cannot fault, whatever `object` is.
-    pub fn is_readable_at(object: usize) -> bool {
-        let vtable = checked_pointer(object);
-        let type_info = vtable.and_then(|vtable| checked_pointer(vtable.wrapping_sub(8)));
-        let name = type_info.and_then(|type_info| checked_pointer(type_info.wrapping_add(8)));
-        name.and_then(checked_read).is_some_and(|[first]| first.is_ascii_graphic())
+    /// Returns the class of `object`, if the pointers that [`Self::mangled_name`] follows lead from
+    /// there to a name. This cannot fault, whatever `object` is.
+    pub fn checked(object: usize) -> Option<Self> {
+        let vtable = checked_pointer(object)?;
+        let type_info = checked_pointer(vtable.wrapping_sub(8))?;
+        let [first] = checked_read(checked_pointer(type_info.wrapping_add(8))?)?;
+        if first.is_ascii_graphic() { Some(Self(vtable)) } else { None }
     }
 
     pub fn mangled_name(self) -> &'static [u8] {

@@ -44,9 +44,10 @@ pub unsafe fn redirect(redirections: &[Redirection], callers: &[&str]) -> io::Re
             return;
         }
         let mut add_to_word = |address, amount| {
+            let add = |word: &AtomicUsize| _ = word.fetch_add(amount, Ordering::SeqCst);
             // SAFETY: the word is an aligned word of this object that leads to a `from` function.
             // Afterwards it leads to the `to` function, which has the same signature.
-            if let Err(error) = unsafe { object.add_to_word(address, amount) } {
+            if let Err(error) = unsafe { object.change_word(address, add) } {
                 result = Err(error);
             }
         };
@@ -112,7 +113,7 @@ impl ImportSlot {
         let mut slot = None;
         for_each_object(|object| {
             if object.contains(code_in_library) {
-                slot = object.jump_slot_of(function);
+                slot = object.import_slot_of(function);
             }
         });
         slot.map(Self)
@@ -126,17 +127,17 @@ impl ImportSlot {
             .load(Ordering::SeqCst)
     }
 
-    /// Makes the library call `redirection.to`.
+    /// Makes the library call the function at `target`.
     ///
     /// # Safety
-    /// The slot is bound to `redirection.from`. The two functions have the same signature, and
-    /// neither is ever unloaded.
-    pub unsafe fn redirect(&self, redirection: Redirection) -> io::Result<()> {
+    /// That function has the signature of the imported one, and is never unloaded.
+    pub unsafe fn set_target(&self, target: usize) -> io::Result<()> {
         let mut result = Ok(());
         for_each_object(|object| {
             if object.contains(self.0) {
-                // SAFETY: the slot is an aligned word of this object, and will hold `to`.
-                result = unsafe { object.add_to_word(self.0, redirection.distance()) };
+                let store = |word: &AtomicUsize| word.store(target, Ordering::SeqCst);
+                // SAFETY: the slot is an aligned word of this object, and will hold `target`.
+                result = unsafe { object.change_word(self.0, store) };
             }
         });
         result

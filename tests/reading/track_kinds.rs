@@ -3,8 +3,8 @@
 use gpufetto::command_line::model::{GpuCounter, Interval, Layout, Process, RowsBy};
 use gpufetto::test_support::readers::{Placement, decode, for_each_packet};
 use gpufetto::test_support::records::{
-    Api, Args, CorrelationId, CounterSample, Device, DeviceId, Fact, Numbers, Place, Queue, Slice,
-    StreamId, ThreadId, Work, WorkKind,
+    Api, Args, CorrelationId, CounterSample, Device, DeviceId, Fact, MemoryCounter, Numbers, Place,
+    Queue, Slice, StreamId, ThreadId, Work, WorkKind,
 };
 use gpufetto::test_support::sinks::{Trace, TracePacket, gpufetto_track::Kind};
 use gpufetto::test_support::stages::{
@@ -52,7 +52,7 @@ fn sample_trace(layout: Layout) -> Vec<u8> {
     let links = WorkLinks::new(WorkId { correlation: CorrelationId::ours(1), index: 0 });
     pipeline.emit(Item::Work(&Work { queue: Queue::Copy(2), ..work }, links));
     pipeline.emit(Item::Counter { time: 50, name: &"loss".into(), value: 1.0 });
-    pipeline.emit(Item::Memory { time: 50, device: GPU, bytes: 64 });
+    pipeline.emit(Item::Memory { time: 50, device: GPU, counter: MemoryCounter::Held, bytes: 64 });
     let sample = CounterSample { time: 50, device: GPU, counter: GpuCounter::Power, value: 300.0 };
     pipeline.emit(Item::CounterSample(sample));
     std::mem::take(pipeline.sink())

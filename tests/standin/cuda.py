@@ -42,6 +42,8 @@ class Call(c.Structure):
         *fields(u32, "sync_type is_event_record stream event"),
         ("works", c.POINTER(Work)),
         *fields(u32, "work_count correlation graph node changes_context begins_capture"),
+        ("address", u64),
+        ("allocated", c.c_int64),
     ]
 
 
@@ -183,6 +185,21 @@ def launch(name="k", api="cudaLaunchKernel_v7000", **details):
 def copy(size, kind=COPY, lasts=0, **details):
     api = "cudaMemsetAsync_v3020" if kind == FILL else "cudaMemcpyAsync_v3020"
     return call(api, works=[work(kind=kind, bytes=size, **details)], lasts=lasts)
+
+
+def malloc(size):
+    """Returns the block's address, or None if the GPU has no room."""
+    address = u64()
+    return None if driver.sim_malloc(c.byref(address), u64(size)) else address.value
+
+
+def free(address):
+    driver.sim_free(u64(address))
+
+
+def take_elsewhere(size):
+    """Has the context and other processes hold this much of the GPU's memory."""
+    u64.in_dll(driver, "sim_taken_elsewhere").value = size
 
 
 def instantiate(graph=1):

@@ -137,6 +137,41 @@ void sim_call(struct call *call) {
   __atomic_sub_fetch(&sim_gpu.contexts_changing, call->changes_context, __ATOMIC_SEQ_CST);
 }
 
+/* The memory of the first GPU. As measured on an H100, a failure has no record, a free has the block's size, and freeing
+ * waits for the GPU. A test sets how much the context and other processes have, and in SIM_FREE_TAKES how many nanoseconds
+ * a free lasts beyond the GPU's work. */
+uint64_t sim_taken_elsewhere = 512 << 20;
+static uint64_t taken, next_address = 1ull << 46, block_count;
+static struct { uint64_t address, bytes; } blocks[1 << 16];
+static pthread_mutex_t memory_lock = PTHREAD_MUTEX_INITIALIZER;
+enum { MALLOC = 20, FREE = 22, MEM_ALLOC = 243, MEM_FREE = 245, OUT_OF_MEMORY = 2 };
+
+int cuCtxGetDevice(int *device) { return *device = 0, 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return *total = 80ull << 30, *free = *total - sim_taken_elsewhere - taken, 0; }
+
+int sim_malloc(uint64_t *address, uint64_t bytes) {
+  struct call call = {.runtime_id = MALLOC, .driver_id = MEM_ALLOC, .parameters = {(uintptr_t)address, bytes}, .status = OUT_OF_MEMORY};
+  size_t free, total;
+  pthread_mutex_lock(&memory_lock);
+  if (cuMemGetInfo_v2(&free, &total), bytes <= free) {
+    call.status = 0, call.allocated = blocks[block_count].bytes = bytes;
+    *address = call.address = blocks[block_count++].address = next_address;
+    taken += bytes, next_address += (bytes | ((2 << 20) - 1)) + 1;
+  }
+  pthread_mutex_unlock(&memory_lock);
+  return sim_call(&call), call.status;
+}
+
+int sim_free(uint64_t address) {
+  struct call call = {.runtime_id = FREE, .driver_id = MEM_FREE, .parameters = {address}, .address = address,
+                      .until = sim_gpu.busy_until + atoi(getenv("SIM_FREE_TAKES") ?: "0")};
+  pthread_mutex_lock(&memory_lock);
+  for (uint64_t i = 0; i < block_count; i++)
+    if (blocks[i].address == address) call.allocated = -blocks[i].bytes, taken -= blocks[i].bytes, blocks[i] = blocks[--block_count];
+  pthread_mutex_unlock(&memory_lock);
+  return sim_call(&call), call.status;
+}
+
 /* Makes `call` again and again, no faster than once in `period` nanoseconds. */
 void sim_storm(struct call *call, uint64_t count, uint64_t period) {
   uint64_t start = sim_clock(CLOCK_BOOTTIME);

@@ -240,6 +240,10 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   if (call->sync_type)
     sim_record(&(CUpti_ActivitySynchronization2){.kind = KIND(SYNCHRONIZATION), .type = call->sync_type, .contextId = 1,
                .correlationId = correlation, .streamId = call->stream, .cudaEventId = call->event}, 0, 0);
+  if (call->allocated)
+    sim_record(&(CUpti_ActivityMemory4){.kind = KIND(MEMORY2), .memoryOperationType = call->allocated > 0 ? 1 : 2,
+               .bytes = llabs(call->allocated), .address = call->address, .correlationId = correlation,
+               .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, .timestamp = stamp(sim_clock(CLOCK_BOOTTIME))}, 0, 0);
   if (call->is_event_record)
     sim_record(&(CUpti_ActivityCudaEvent2){.kind = KIND(CUDA_EVENT), .correlationId = correlation, .streamId = call->stream,
                .eventId = call->event, .deviceTimestamp = event_timestamps ? start : 0}, 0, 0);
@@ -251,11 +255,6 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   data.callbackSite = CUPTI_API_EXIT;
   call_back(CUPTI_CB_DOMAIN_DRIVER_API, call->driver_id, &data);
   call_back(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_id, &data);
-}
-
-void sim_allocate(int64_t bytes) {
-  sim_record(&(CUpti_ActivityMemory4){.kind = KIND(MEMORY2), .memoryOperationType = bytes > 0 ? 1 : 2, .bytes = llabs(bytes),
-             .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, .timestamp = stamp(sim_clock(CLOCK_BOOTTIME))}, 0, 0);
 }
 
 /* Another tool, which like torch.profiler takes the buffers over without asking. Its

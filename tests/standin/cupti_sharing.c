@@ -48,7 +48,7 @@ static const struct { size_t offset, size, widened; } fields[64][64] = {
 #define RECORD CUpti_ActivityMemory4
     [KIND(MEMORY2)] = {FIELD(MEMORY_FIELD_KIND, kind), FIELD(MEMORY_FIELD_OPERATION_TYPE, memoryOperationType),
         FIELD(MEMORY_FIELD_MEMORY_KIND, memoryKind), FIELD(MEMORY_FIELD_BYTES, bytes), FIELD(MEMORY_FIELD_TIMESTAMP, timestamp),
-        FIELD(MEMORY_FIELD_DEVICE_ID, deviceId)},
+        FIELD(MEMORY_FIELD_DEVICE_ID, deviceId), FIELD(MEMORY_FIELD_ADDRESS, address), FIELD(MEMORY_FIELD_CORRELATION_ID, correlationId)},
 #undef RECORD
 #define RECORD CUpti_ActivitySynchronization2
     [KIND(SYNCHRONIZATION)] = {FIELD(SYNCHRONIZATION_FIELD_KIND, kind), FIELD(SYNCHRONIZATION_FIELD_TYPE, type),

@@ -65,5 +65,16 @@ def copy(stream, **details):
     call("hipMemcpyAsync", *[0] * 4, stream, works=[work(kernel=0, **details)])
 
 
+def malloc(size):
+    """Returns the block's address, or 0 if the GPU has no room."""
+    address = u64()
+    call("hipMalloc", c.addressof(address), size)
+    return address.value
+
+
+def free(address):
+    call("hipFree", address)
+
+
 def sync():
     call("hipDeviceSynchronize")

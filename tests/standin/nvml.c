@@ -85,6 +85,10 @@ nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t, nvmlClockType_t type, unsigned
 
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t, nvmlTemperatureSensors_t, unsigned *celsius) { return *celsius = 61, answer(0); }
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t, nvmlMemory_v2_t *memory) { return memory->used = 5ull << 30, answer(machine->memory_status); }
+/* With no room for the list, it gives only the count. */
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t, unsigned *count, nvmlProcessInfo_t *) {
+  return *count = atoi(getenv("SIM_PROCESSES") ?: "1"), answer(NVML_ERROR_INSUFFICIENT_SIZE);
+}
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t, nvmlUtilization_t *rates) { return rates->gpu = 97, answer(0); }
 nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t, unsigned long long *reasons) { return *reasons = machine->reasons, answer(0); }
 nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t, nvmlGpmSupport_t *support) { return support->isSupportedDevice = machine->has_gpm, answer(0); }
@@ -113,3 +117,10 @@ nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
   for (unsigned i = 0; i < request->numMetrics; i++) request->metrics[i].value = values[request->metrics[i].metricId];
   return answer(0);
 }
+
+/* PyTorch's allocator looks these up before it reports a failure, and calls only the first. */
+#undef nvmlDeviceGetComputeRunningProcesses
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t, unsigned *count, nvmlProcessInfo_v1_t *) { return *count = 0, answer(0); }
+nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t, unsigned, nvmlIntNvLinkDeviceType_t *) { abort(); }
+nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t, unsigned, nvmlPciInfo_t *) { abort(); }
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *) { abort(); }

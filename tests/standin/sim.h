@@ -30,6 +30,9 @@ struct call {
   /* The graph that the call launches, and the node that it adds to a capture. */
   uint32_t graph, node;
   uint32_t changes_context, begins_capture;
+  /* The block that the call allocates, or frees if its size is negative. */
+  uint64_t address;
+  int64_t allocated;
 };
 
 enum { SIM_HANDLES = 256, SIM_LAUNCH_FAILED = 719 };

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::bounds::{BoundChange, bound_changes};
 use super::changes::{Change, changes, largest_within_noise};
 use super::lines::{LineChange, line_changes};
+use super::memory::PeakChange;
 use super::noise::TimeChange;
 use super::profile::Profile;
 use super::step_change::{StepChange, StepComparison};
@@ -43,6 +44,9 @@ pub struct Diff {
     /// This is `None` unless both traces have kernel metrics.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bounds: Option<Vec<BoundChange>>,
+    /// This is `None` unless both traces have a peak of the same measure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<PeakChange>,
     pub warnings: Vec<Warning>,
 }
 
@@ -87,6 +91,7 @@ impl Diff {
             within_noise: Vec::new(),
             stacks: line_changes(&profiles, comparison),
             bounds: bound_changes(&views, &workers),
+            memory: PeakChange::of(&views, &workers),
             warnings,
         };
         if diff.is_unexplained() {

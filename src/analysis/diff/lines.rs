@@ -29,9 +29,9 @@ pub struct LineChange {
     pub after_syncs: f64,
 }
 
-type Line<'a> = (&'a SourceLine, &'a LineProfile);
+pub type Line<'a, T = LineProfile> = (&'a SourceLine, &'a T);
 /// One line in the earlier trace and in the later one.
-type LinePair<'a> = [Option<Line<'a>>; 2];
+pub type LinePair<'a, T = LineProfile> = [Option<Line<'a, T>>; 2];
 
 /// Returns the changes with the largest first. There are none unless both traces have stacks.
 pub fn line_changes(profiles: &[Profile; 2], comparison: &Comparison) -> Vec<LineChange> {
@@ -79,18 +79,24 @@ fn pair_lines(mut unpaired: [Vec<Line<'_>>; 2]) -> Vec<LinePair<'_>> {
     let mut pairs = take_pairs(&mut unpaired, |line| (number(line), behaviour(line)));
     pairs.extend(take_pairs(&mut unpaired, behaviour));
     pairs.extend(take_pairs(&mut unpaired, number));
-    let [gone, new] = unpaired;
-    pairs.extend(gone.into_iter().map(|line| [Some(line), None]));
-    pairs.extend(new.into_iter().map(|line| [None, Some(line)]));
+    pairs.extend(without_partners(unpaired));
     pairs
 }
 
+/// Returns the lines that only one of the traces has.
+pub fn without_partners<T>(
+    [gone, new]: [Vec<Line<'_, T>>; 2],
+) -> impl Iterator<Item = LinePair<'_, T>> {
+    let gone = gone.into_iter().map(|line| [Some(line), None]);
+    gone.chain(new.into_iter().map(|line| [None, Some(line)]))
+}
+
 /// Pairs each earlier line with the first later one that has the same key, and removes both.
-fn take_pairs<'a, K: Ord>(
-    [before, after]: &mut [Vec<Line<'a>>; 2],
-    key: impl Fn(Line<'a>) -> K,
-) -> Vec<LinePair<'a>> {
-    let mut candidates = BTreeMap::<K, VecDeque<Line<'a>>>::new();
+pub fn take_pairs<'a, T, K: Ord>(
+    [before, after]: &mut [Vec<Line<'a, T>>; 2],
+    key: impl Fn(Line<'a, T>) -> K,
+) -> Vec<LinePair<'a, T>> {
+    let mut candidates = BTreeMap::<K, VecDeque<Line<'a, T>>>::new();
     for line in after.drain(..) {
         candidates.entry(key(line)).or_default().push_back(line);
     }

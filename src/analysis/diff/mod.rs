@@ -11,6 +11,7 @@ mod compared_steps;
 mod host_pairs;
 mod host_profile;
 pub mod lines;
+pub mod memory;
 pub mod noise;
 mod places;
 pub mod profile;

@@ -49,6 +49,9 @@ rules! {
     straggler,
     rotating_straggler,
     missing_rank,
+    allocator_retries,
+    memory_growth,
+    out_of_memory,
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use super::partial::{LocalRows, PartialReport, ReportOptions};
 use crate::analysis::findings::RULES;
 use crate::analysis::findings::common::facts::JobFacts;
 use crate::analysis::findings::common::rule;
+use crate::analysis::memory::usage::MemoryUsage;
 use crate::analysis::ranks::absences::find_absences;
 use crate::analysis::ranks::lateness::Lateness;
 use crate::analysis::ranks::matching::Matcher;
@@ -72,7 +73,10 @@ impl<'a> ReportBuilder<'a> {
     /// `warnings` are the ones from reading the inputs. Fails if nothing is in scope.
     pub fn finish(self, mut warnings: Vec<Warning>) -> Result<Report> {
         let Self { options, mut rows, mut sums, matcher, problems, scope_check, extent } = self;
-        scope_check.check(&options.scope)?;
+        // A job may run out of memory before it has run any work.
+        if rows.memory.iter().all(|usage| usage.failure.is_none()) {
+            scope_check.check(&options.scope)?;
+        }
         let (first_event, top) = (extent.unwrap_or_default().start, options.top);
         warnings.extend(problems.into_warnings(first_event));
         rows.sort(top);
@@ -90,6 +94,7 @@ impl<'a> ReportBuilder<'a> {
             rotation: rotation.as_ref(),
             matches: &matches,
             counters: &rows.counters,
+            memory: &rows.memory,
             glossary,
         };
         let worker_count = rows.critical_paths.len();
@@ -98,6 +103,8 @@ impl<'a> ReportBuilder<'a> {
             findings.extract_if(.., |finding| finding.kind == Waste::Tracer.name()).collect();
         let pictured = findings.first().map(|finding| finding.worker);
         let picture = rows.pictures.iter().position(|picture| Some(picture.worker) == pictured);
+        let fullest = MemoryUsage::most_pressing(&rows.memory).map(|usage| usage.worker);
+        let memory_picture = rows.memory_pictures.into_iter().find(|it| Some(it.worker) == fullest);
         let whole = Totals::new(&sums, rows.idle, top);
         let is_drawn = options.with_flame_graph;
         let flame_graph = if is_drawn { work_flame_graph(&sums) } else { Vec::new() };
@@ -116,6 +123,7 @@ impl<'a> ReportBuilder<'a> {
             critical_path: rows.critical_paths,
             counters: rows.counters,
             throughput: rows.throughputs,
+            memory: rows.memory,
             launch_delay: rows.launch_delays,
             communication: rows.communication,
             collectives: collective_totals(&matches),
@@ -127,6 +135,7 @@ impl<'a> ReportBuilder<'a> {
             steady: Totals::new(&sums, rows.steady_idle, top),
             flame_graph,
             idle_flame_graph,
+            memory_picture,
             step_picture: rows.pictures.into_iter().nth(picture.unwrap_or(0)),
         };
         report.count_times_from(first_event);

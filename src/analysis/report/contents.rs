@@ -2,8 +2,10 @@
 
 use serde::Serialize;
 
+use super::memory_picture::MemoryPicture;
 use crate::analysis::findings::common::finding::Finding;
 use crate::analysis::kernels::throughput::Throughput;
+use crate::analysis::memory::usage::MemoryUsage;
 use crate::analysis::ranks::absences::Absence;
 use crate::analysis::ranks::stragglers::{RankTotal, Straggler};
 use crate::analysis::ranks::totals::CollectiveTotal;
@@ -38,6 +40,7 @@ pub struct Report {
     pub critical_path: Vec<CriticalPath>,
     pub counters: Vec<CounterMeans>,
     pub throughput: Vec<Throughput>,
+    pub memory: Vec<MemoryUsage>,
     pub launch_delay: Vec<LaunchDelay>,
     pub communication: Vec<CommunicationTotal>,
     pub collectives: Vec<CollectiveTotal>,
@@ -49,13 +52,15 @@ pub struct Report {
     pub whole: Totals,
     /// These are the same totals without start-up, and the ones that are printed.
     pub steady: Totals,
-    /// These three are there only if they were asked for.
+    /// These four are there only if they were asked for.
     #[serde(skip)]
     pub flame_graph: Vec<FlameBox>,
     #[serde(skip)]
     pub idle_flame_graph: Vec<FlameBox>,
     #[serde(skip)]
     pub step_picture: Option<StepPicture>,
+    #[serde(skip)]
+    pub memory_picture: Option<MemoryPicture>,
 }
 
 /// Work, idle time and synchronizations, added up in several ways.
@@ -97,6 +102,8 @@ impl Report {
             whole,
             steady,
             step_picture,
+            memory,
+            memory_picture,
             phases: _,
             warnings: _,
             latencies: _,
@@ -118,6 +125,8 @@ impl Report {
             .chain(stragglers.iter_mut().map(|straggler| &mut straggler.span))
             .chain(absences.iter_mut().map(|absence| &mut absence.span))
             .chain(step_picture.iter_mut().map(|picture| &mut picture.span))
+            .chain(memory.iter_mut().map(|usage| &mut usage.span))
+            .chain(memory_picture.iter_mut().map(|picture| &mut picture.span))
             .chain(whole.gaps.iter_mut().chain(&mut steady.gaps).map(|gap| &mut gap.span));
         for span in spans {
             span.count_from(first_event);

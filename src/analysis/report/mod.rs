@@ -2,4 +2,5 @@
 
 pub mod builder;
 pub mod contents;
+pub mod memory_picture;
 pub mod partial;

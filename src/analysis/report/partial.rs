@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::contents::ProcessName;
+use super::memory_picture::MemoryPicture;
 use crate::analysis::findings::RULES;
 use crate::analysis::findings::common::facts::WorkerFacts;
 use crate::analysis::findings::common::finding::Finding;
 use crate::analysis::findings::common::rule;
 use crate::analysis::kernels::metrics::sums::FittedGpus;
 use crate::analysis::kernels::throughput::{Throughput, throughputs};
+use crate::analysis::memory::usage::{MemoryInScope, MemoryUsage};
 use crate::analysis::ranks::from_tables::ranks_in;
 use crate::analysis::ranks::rank::Rank;
 use crate::analysis::scope::Scope;
@@ -67,6 +69,8 @@ pub(super) struct LocalRows {
     pub pictures: Vec<StepPicture>,
     pub counters: Vec<CounterMeans>,
     pub throughputs: Vec<Throughput>,
+    pub memory: Vec<MemoryUsage>,
+    pub memory_pictures: Vec<MemoryPicture>,
     pub processes: Vec<ProcessName>,
     pub launch_delays: Vec<LaunchDelay>,
     pub communication: Vec<CommunicationTotal>,
@@ -106,6 +110,7 @@ impl PartialReport {
             (sums, steady_sums, wastes)
         });
         rows.throughputs = throughputs(view, workers);
+        rows.add_memory(view, workers, options);
         rows.append(totals);
         Ok(Self {
             rows,
@@ -181,6 +186,17 @@ impl LocalRows {
         }
     }
 
+    fn add_memory(&mut self, view: &View<'_>, workers: &[Worker<'_>], options: &ReportOptions) {
+        for memory in MemoryInScope::all_of(view) {
+            let Some(usage) = memory.usage(workers) else { continue };
+            if options.with_flame_graph {
+                let picture = MemoryPicture::of(&memory, usage.worker, &view.tables.stacks);
+                self.memory_pictures.push(picture);
+            }
+            self.memory.push(usage);
+        }
+    }
+
     pub fn append(&mut self, other: Self) {
         // Every field is named, so that a new list cannot be forgotten here.
         let Self {
@@ -192,6 +208,8 @@ impl LocalRows {
             pictures,
             counters,
             throughputs,
+            memory,
+            memory_pictures,
             processes,
             launch_delays,
             communication,
@@ -206,6 +224,8 @@ impl LocalRows {
         self.pictures.extend(pictures);
         self.counters.extend(counters);
         self.throughputs.extend(throughputs);
+        self.memory.extend(memory);
+        self.memory_pictures.extend(memory_pictures);
         self.processes.extend(processes);
         self.launch_delays.extend(launch_delays);
         self.communication.extend(communication);
@@ -223,6 +243,8 @@ impl LocalRows {
         self.pictures.sort_by_key(|picture| picture.worker);
         self.counters.sort_by_key(|counters| counters.worker);
         self.throughputs.sort_by_key(|throughput| throughput.worker);
+        self.memory.sort_by_key(|usage| usage.worker);
+        self.memory.iter_mut().for_each(|usage| usage.lines.truncate(top));
         self.processes.sort_by_key(|process| (process.rank, process.pid));
         self.launch_delays.sort_by_key(|delay| delay.gpu);
         self.communication.sort_by_key(|total| total.gpu);

@@ -6,6 +6,7 @@ use super::host_samples::join_backward_stacks;
 use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
 use super::kinds::WorkType;
+use super::memory::{MemoryRows, ProfileRow, RetryRow};
 use super::native_frames::name_native_stacks;
 use super::open_ranges::{RangeStart, SHORTEST_KEPT};
 use super::python_samples::sample_python_calls;
@@ -14,8 +15,10 @@ use super::rows::{CollectiveRecord, ProcessRow, Tables};
 use super::schedule::SchedulerLog;
 use super::windows::Windows;
 use crate::analysis::scope::Scope;
+use crate::trace::activity::memory::REQUESTED_BYTES;
 use crate::trace::activity::{
-    CounterSample, Counts, Fact, Nanos, Place, Process, Scheduling, Slice, Symbols, category, notes,
+    CounterSample, Counts, Fact, Nanos, Place, Process, Scheduling, Slice, Symbols, Value,
+    category, notes,
 };
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
@@ -65,6 +68,8 @@ impl<'a> TableBuilder<'a> {
             process.function_calls.sort_by_key(|call| call.time.start);
             process.overheads.sort_by_key(|overhead| overhead.time.start);
             process.samples.sort_by_key(|sample| sample.time.start);
+            process.retries.sort_by_key(|retry| retry.time.start);
+            process.memory.values_mut().for_each(MemoryRows::sort);
             let is_autograd = |thread: u32| tables.threads[thread as usize].is_autograd;
             join_backward_stacks(&mut process.samples, is_autograd, &mut tables.stacks);
         }
@@ -111,11 +116,13 @@ impl Recordings for TableBuilder<'_> {
             Fact::ThreadName(thread, name) | Fact::ThreadLabel(thread, name) => {
                 recording.name_thread(*thread, name, shared);
             }
+            Fact::JoinedMidRun(_) => {
+                shared.tables.processes[recording.process].has_joined_mid_run = true;
+            }
             Fact::StreamLabel(..)
             | Fact::Launcher(_)
             | Fact::WorkWasOnTracks
             | Fact::RowsWereQueues
-            | Fact::JoinedMidRun(_)
             | Fact::Notice(_) => {}
         }
     }
@@ -150,7 +157,16 @@ impl Recordings for TableBuilder<'_> {
             }
             // These two only carry arrows. Work finds its launch by its id, and has its own waits.
             Item::LateWork { .. } | Item::Resumed { .. } => {}
-            Item::Counter { .. } | Item::Memory { .. } => {}
+            Item::Memory { time, device, counter, bytes } => {
+                let series = recording.memory(device, shared).counters.entry(counter).or_default();
+                series.push((time, bytes.max(0).cast_unsigned()));
+            }
+            Item::MemoryProfile(profile) => {
+                let thread = profile.thread.map(|thread| recording.thread_row(thread, shared));
+                let row = ProfileRow::new(profile, thread, &mut shared.tables.stacks);
+                recording.memory(profile.device, shared).profiles.push(row);
+            }
+            Item::Counter { .. } => {}
         }
         if !is_program_activity {
             return None;
@@ -175,7 +191,7 @@ impl Recordings for TableBuilder<'_> {
 }
 
 /// Other tools write annotations and operators as whole slices, where we write a begin and an end.
-/// Slices also hold the calls of Python functions, and the tracer's own time.
+/// Slices also hold the calls of Python functions, an allocator's retries and the tracer's own time.
 fn add_slice(slice: &Slice, recording: &mut RecordingState, shared: &mut SharedTables<'_>) {
     let (time, process) = (slice.time, recording.process);
     if let Some(is_module_load) = classify_overhead(slice) {
@@ -192,6 +208,11 @@ fn add_slice(slice: &Slice, recording: &mut RecordingState, shared: &mut SharedT
         let (name, args) = (&slice.name, &slice.args);
         let start = RangeStart { name, args, time, is_operator, track: None };
         recording.begin_range(thread, start, shared);
+    } else if kind == category::ALLOCATOR_RETRY
+        && let Some(&Value::Uint(bytes)) = slice.args.get(REQUESTED_BYTES)
+    {
+        let thread = recording.thread_row(thread, shared);
+        shared.tables.processes[process].retries.push(RetryRow { time, thread, bytes });
     } else if matches!(kind, category::PYTHON_CALL | category::OS_CALL)
         && time.duration() >= SHORTEST_KEPT
     {

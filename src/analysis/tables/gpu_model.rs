@@ -48,6 +48,7 @@ const WITHOUT_TENSOR_CORES: [&str; 5] = ["GTX 16", "T400", "T500", "T600", "T100
 #[derive(Clone, Default)]
 pub struct GpuModel {
     pub multiprocessors: Option<u32>,
+    pub memory_bytes: Option<u64>,
     pub peak_bytes_per_s: Option<f64>,
     pub tensor_cores: Option<TensorCores>,
     hertz: Option<f64>,
@@ -64,10 +65,11 @@ pub enum TensorCores {
 impl GpuModel {
     /// Each source of traces has its own keys for a GPU's properties.
     pub fn of(device: &Device) -> Self {
-        let number = |keys: &[&str]| {
+        let large_number = |keys: &[&str]| {
             let found = device.properties.iter().find(|(key, _)| keys.contains(&&**key));
-            found.and_then(|(_, value)| value.parse::<u32>().ok())
+            found.and_then(|(_, value)| value.parse::<u64>().ok())
         };
+        let number = |keys: &[&str]| u32::try_from(large_number(keys)?).ok();
         let positive = |keys| number(keys).filter(|&value| value > 0).map(f64::from);
         let version = number(&["computeMajor"]).zip(number(&["computeMinor"]));
         let architecture = match (&device.architecture, device.id.api, version) {
@@ -95,6 +97,7 @@ impl GpuModel {
             .map(|(kilohertz, bits)| 2.0 * kilohertz * 1e3 * bits / 8.0);
         Self {
             multiprocessors: number(&["multiprocessors", "compute_units", "numSms"]),
+            memory_bytes: large_number(&["memory_bytes", "totalGlobalMem"]).filter(|&it| it > 0),
             peak_bytes_per_s: bandwidth.or(model.map(|&(.., giga)| f64::from(giga) * 1e9)),
             tensor_cores,
             hertz: (positive(&["clock_khz"]).map(|kilohertz| kilohertz * 1e3))

@@ -16,6 +16,7 @@ pub mod kernel_classes;
 pub mod kinds;
 mod launches;
 pub mod meanings;
+pub mod memory;
 mod native_frames;
 mod open_ranges;
 pub mod operator_inputs;

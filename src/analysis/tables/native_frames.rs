@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::call_tree::{CallTree, LineFacts, LineId, StackId};
+use super::memory::MemoryRows;
 use super::rows::Tables;
 use crate::trace::activity::native_owner::{is_driver, is_gpu_runtime, is_stub_of};
 use crate::trace::activity::{CodeAddress, MAX_FRAMES, Name, Symbols};
@@ -51,7 +52,8 @@ pub fn name_native_stacks(tables: &mut Tables, symbols: &Symbols) {
     tables.stacks = tree;
     let of_hosts = tables.processes.iter_mut().flat_map(|process| {
         let of_samples = process.samples.iter_mut().map(|sample| &mut sample.stack);
-        process.calls.iter_mut().map(|call| &mut call.stack).chain(of_samples)
+        let of_memory = process.memory.values_mut().flat_map(MemoryRows::stacks_mut);
+        process.calls.iter_mut().map(|call| &mut call.stack).chain(of_samples).chain(of_memory)
     });
     for stack in tables.works.iter_mut().map(|work| &mut work.stack).chain(of_hosts) {
         *stack = new_ids[stack.index()];

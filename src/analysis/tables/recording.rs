@@ -11,6 +11,7 @@ use super::host_samples::SampleRow;
 use super::index::{Interner, OptionalIndex};
 use super::kinds::CallType;
 use super::launches::{LaunchContext, PendingLaunches};
+use super::memory::MemoryRows;
 use super::open_ranges::{OpenRanges, OperatorCall, RangeStart};
 use super::range_names::plain_name;
 use super::range_tree::RangeNode;
@@ -136,6 +137,15 @@ impl RecordingState {
     #[inline]
     pub fn gpu_number(&self, device: DeviceId) -> u32 {
         self.gpu_numbers.get(&device).copied().unwrap_or(device.ordinal)
+    }
+
+    /// Returns the rows about the process's memory on `device`.
+    pub fn memory<'t>(
+        &self,
+        device: DeviceId,
+        shared: &'t mut SharedTables<'_>,
+    ) -> &'t mut MemoryRows {
+        shared.tables.processes[self.process].memory.entry(self.gpu_number(device)).or_default()
     }
 
     #[inline]

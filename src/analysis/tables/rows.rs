@@ -13,6 +13,7 @@ use super::index::{Interner, OptionalIndex};
 use super::kernel_classes::{KernelClass, KernelKind};
 use super::kinds::{CallType, WorkType};
 use super::meanings::{Meaning, Meanings};
+use super::memory::{MemoryRows, RetryRow};
 use super::operator_inputs::OperatorInputs;
 use super::range_tree::{RangeNode, RangeTree};
 use super::schedule::Schedule;
@@ -66,6 +67,12 @@ pub struct ProcessRow {
     pub collectives: Vec<CollectiveRow>,
     /// This is true if any range is a collective on the host, such as `gloo:all_reduce`.
     pub has_host_collectives: bool,
+    /// The key is the GPU's number.
+    pub memory: BTreeMap<u32, MemoryRows>,
+    /// The retries are in order of their starts.
+    pub retries: Vec<RetryRow>,
+    /// This is true if the process was running before it was recorded.
+    pub has_joined_mid_run: bool,
 }
 
 /// A thread of a traced process.
@@ -277,10 +284,15 @@ impl Tables {
                 process.identity.pid = numbers.numbered_task(process.identity.pid);
             }
         }
-        let used = BTreeSet::from_iter(self.streams.iter().map(|stream| stream.gpu));
+        let with_memory = self.processes.iter().flat_map(|process| process.memory.keys().copied());
+        let used = BTreeSet::from_iter(self.streams.iter().map(|it| it.gpu).chain(with_memory));
         let new = BTreeMap::from_iter(used.into_iter().map(|gpu| (gpu, numbers.gpu(gpu, None))));
         for stream in &mut self.streams {
             stream.gpu = new[&stream.gpu];
+        }
+        for process in &mut self.processes {
+            let memory = std::mem::take(&mut process.memory).into_iter();
+            process.memory = memory.map(|(gpu, rows)| (new[&gpu], rows)).collect();
         }
         let gpus = std::mem::take(&mut self.gpus).into_iter();
         self.gpus = gpus.filter_map(|(gpu, row)| Some((*new.get(&gpu)?, row))).collect();

@@ -1,5 +1,5 @@
-//! The boxes of the two flame graphs: GPU time by the stack that launched it, and idle time by the
-//! stack that the host was in.
+//! The boxes of the flame graphs: GPU time by the stack that launched it, idle time by the stack
+//! that the host was in, and memory by the stack that allocated it.
 
 use std::cmp::Reverse;
 use std::hash::Hash;
@@ -12,7 +12,8 @@ use super::sums::JobSums;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::statistics::{add_saturating, saturating_sum};
 use crate::analysis::tables::call_tree::{CallTree, SourceLine, StackId};
-use crate::trace::activity::{CodeOwner, Name, Nanos, Obstacle};
+use crate::analysis::tables::memory::HolderRow;
+use crate::trace::activity::{CodeOwner, Name, Obstacle};
 
 /// One box of a flame graph.
 #[derive(Debug)]
@@ -21,12 +22,13 @@ pub struct FlameBox {
     pub source: SourceLine,
     pub kind: FlameKind,
     pub depth: usize,
-    /// The time of all the boxes to its left.
-    pub offset: Nanos,
-    pub ns: Nanos,
-    /// This is the part of the time that no box under this one has. It is `None` for a frame that
-    /// only passes its time on.
-    pub self_ns: Option<Nanos>,
+    /// The weight of all the boxes to its left.
+    pub offset: u64,
+    /// This is in nanoseconds, or in bytes.
+    pub weight: u64,
+    /// This is the part of the weight that no box under this one has. It is `None` for a frame that
+    /// only passes its weight on.
+    pub self_weight: Option<u64>,
 }
 
 /// What a box stands for. Only a frame has boxes under it.
@@ -35,11 +37,13 @@ pub enum FlameKind {
     Frame(CodeOwner),
     Work,
     Obstacle,
+    /// The box names the allocator or the library that some memory came from.
+    Origin,
     /// The time has no sample, or its samples have no stack.
     Unknown,
 }
 
-/// A part of a frame's time. `L` tells the boxes that are no frames from each other.
+/// A part of a frame's weight. `L` tells the boxes that are no frames from each other.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Callee<L> {
     Frame(StackId),
@@ -92,23 +96,36 @@ pub fn idle_flame_graph(job: &JobSums, gpus: &[IdleTotal]) -> Vec<FlameBox> {
     })
 }
 
+/// Returns live bytes by stack, with their origin as the last frame.
+pub fn memory_flame_graph(holders: &[HolderRow], tree: &CallTree) -> Vec<FlameBox> {
+    let bytes = holders.iter().map(|it| (it.stack, Callee::Leaf(&it.origin), it.bytes));
+    lay_out(tree, bytes, |origin| (FlameKind::Origin, origin.title().into()))
+}
+
 /// Returns each box followed by those under it, the widest first.
 fn lay_out<L: Copy + Ord + Hash>(
     tree: &CallTree,
-    times: impl Iterator<Item = (StackId, Callee<L>, Nanos)>,
+    weights: impl Iterator<Item = (StackId, Callee<L>, u64)>,
     describe: impl Fn(L) -> (FlameKind, Name),
 ) -> Vec<FlameBox> {
-    let mut callees = callees_by_stack(tree, times);
+    let mut callees = callees_by_stack(tree, weights);
     let (mut boxes, mut offset) = (Vec::new(), 0);
     let mut pending = vec![(0, 0, Callee::Frame(StackId::ROOT))];
-    while let Some((mut depth, ns, callee)) = pending.pop() {
+    while let Some((mut depth, weight, callee)) = pending.pop() {
         match callee {
-            Callee::Itself => add_saturating(&mut offset, ns),
+            Callee::Itself => add_saturating(&mut offset, weight),
             Callee::Leaf(leaf) => {
                 let (kind, function) = describe(leaf);
                 let source = SourceLine { file: "".into(), line: 0, function };
-                boxes.push(FlameBox { source, kind, depth, offset, ns, self_ns: Some(ns) });
-                add_saturating(&mut offset, ns);
+                boxes.push(FlameBox {
+                    source,
+                    kind,
+                    depth,
+                    offset,
+                    weight,
+                    self_weight: Some(weight),
+                });
+                add_saturating(&mut offset, weight);
             }
             Callee::Frame(stack) => {
                 let callees = &mut callees[stack.index()];
@@ -117,37 +134,37 @@ fn lay_out<L: Copy + Ord + Hash>(
                     let source = tree.source(row.innermost).clone();
                     let kind = FlameKind::Frame(tree.owner(row.innermost));
                     let itself = callees.iter().find(|(_, callee)| *callee == Callee::Itself);
-                    let self_ns = itself.map(|&(time, _)| time);
-                    boxes.push(FlameBox { source, kind, depth, offset, ns, self_ns });
+                    let self_weight = itself.map(|&(weight, _)| weight);
+                    boxes.push(FlameBox { source, kind, depth, offset, weight, self_weight });
                     depth += 1;
                 }
-                callees.sort_by_key(|&(time, callee)| (time, Reverse(callee)));
-                pending.extend(callees.iter().map(|&(time, callee)| (depth, time, callee)));
+                callees.sort_by_key(|&(weight, callee)| (weight, Reverse(callee)));
+                pending.extend(callees.iter().map(|&(weight, callee)| (depth, weight, callee)));
             }
         }
     }
     boxes
 }
 
-/// Returns for each stack the parts of its time, including the frames that it calls.
+/// Returns for each stack the parts of its weight, including the frames that it calls.
 fn callees_by_stack<L: Copy + Eq + Hash>(
     tree: &CallTree,
-    times: impl Iterator<Item = (StackId, Callee<L>, Nanos)>,
-) -> Vec<Vec<(Nanos, Callee<L>)>> {
-    let mut sums = FxHashMap::<_, Nanos>::default();
-    for (stack, callee, time) in times {
-        add_saturating(sums.entry((stack, callee)).or_default(), time);
+    weights: impl Iterator<Item = (StackId, Callee<L>, u64)>,
+) -> Vec<Vec<(u64, Callee<L>)>> {
+    let mut sums = FxHashMap::<_, u64>::default();
+    for (stack, callee, weight) in weights {
+        add_saturating(sums.entry((stack, callee)).or_default(), weight);
     }
     let mut callees = vec![Vec::new(); tree.ids().len()];
-    for ((stack, callee), time) in sums {
-        callees[stack.index()].push((time, callee));
+    for ((stack, callee), weight) in sums {
+        callees[stack.index()].push((weight, callee));
     }
     for stack in tree.ids().rev() {
-        let time = saturating_sum(callees[stack.index()].iter().map(|&(time, _)| time));
+        let weight = saturating_sum(callees[stack.index()].iter().map(|&(weight, _)| weight));
         if let Some(row) = tree.get(stack)
-            && time > 0
+            && weight > 0
         {
-            callees[row.caller.index()].push((time, Callee::Frame(stack)));
+            callees[row.caller.index()].push((weight, Callee::Frame(stack)));
         }
     }
     callees

@@ -72,7 +72,11 @@ impl<'a, S: Sink> Rewriter<'a, S> {
         encode_symbols(&written, self.layout.unwrap_or(kept_layout), write);
     }
 
+    #[inline]
     fn note_addresses(&mut self, stack: &Stack) {
+        if stack.address.is_none() {
+            return;
+        }
         if self.seen_stacks.len() == MAX_SEEN_STACKS {
             self.seen_stacks.clear();
         }
@@ -109,9 +113,9 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
 
     #[inline]
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        if let Some(stack) = item.stack()
-            && stack.address.is_some()
-        {
+        if let Item::MemoryProfile(profile) = item {
+            profile.stacks().for_each(|stack| self.note_addresses(stack));
+        } else if let Some(stack) = item.stack() {
             self.note_addresses(stack);
         }
         self.open[recording.0].as_mut()?.emit(item)
@@ -123,6 +127,7 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
 
     fn close(&mut self, recording: RecordingId, ending: Option<(Nanos, &Counts)>) {
         let Some(mut pipeline) = self.open[recording.0].take() else { return };
+        pipeline.write_heap_profiles();
         self.counts += &pipeline.counts();
         if let Some((time, counts)) = ending {
             *pipeline.upstream_counts() += counts;

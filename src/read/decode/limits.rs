@@ -51,6 +51,8 @@ pub mod cost {
     pub const TABLE_ENTRY: usize = 128;
     pub const ARG: usize = 48;
     pub const WORK: usize = 64;
+    /// This is for one holder in a profile of memory.
+    pub const HOLDER: usize = 24;
     pub const SCHEDULER_EVENT: usize = 64;
 
     /// A native address may be all that keeps its module alive, and its name repeats the module's.

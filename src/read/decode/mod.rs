@@ -20,6 +20,7 @@ mod legacy_titles;
 #[cfg(test)]
 mod limit_tests;
 mod limits;
+mod memory;
 mod modules;
 mod open_slice;
 mod packet;

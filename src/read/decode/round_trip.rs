@@ -58,6 +58,7 @@ impl Timeline for Descriptions {
             Item::Slice(_)
             | Item::GraphPart { .. }
             | Item::Memory { .. }
+            | Item::MemoryProfile(_)
             | Item::HostSample(_)
             | Item::CounterSample(_) => "unexpected".to_owned(),
         };

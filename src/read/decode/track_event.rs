@@ -18,7 +18,7 @@ use super::tracks::TrackContent;
 use super::wire::{Damage, Decoded, FieldReader, each, pick};
 use crate::trace::activity::{
     Args, Call, CounterSample, HostSample, Interval, Name, Nanos, Place, Role, SampleStatus, Slice,
-    Stack, ThreadId, category,
+    ThreadId, category,
 };
 use crate::trace::correlate::{Anchor, CallLinks, Item, MAX_HOLD};
 use crate::trace::proto::field::{gpu_correlation, legacy_event, track_event as event};
@@ -133,7 +133,7 @@ impl RecordingDecoder {
             TrackContent::Tracks
             | TrackContent::Counter(_)
             | TrackContent::GpuCounter(..)
-            | TrackContent::Memory(_) => {
+            | TrackContent::Memory(..) => {
                 return Err(MISPLACED);
             }
         };
@@ -162,7 +162,7 @@ impl RecordingDecoder {
             name_iid: fields.name,
             name,
             category,
-            stack: self.stack(fields)?,
+            stack: self.stack_with_iid(fields.callstack)?,
             gpu_time: fields.gpu_time,
             has_flows: fields.last_flow.is_some(),
             has_open_child: false,
@@ -179,11 +179,6 @@ impl RecordingDecoder {
         }
         let category = fields.category.map(|iid| self.sequence.categories.get(iid)).transpose()?;
         Ok((self.sequence.event_names.get(fields.name)?.clone(), category.cloned()))
-    }
-
-    #[inline]
-    fn stack(&self, fields: &EventFields<'_>) -> Decoded<Option<Stack>> {
-        fields.callstack.map(|iid| self.sequence.callstacks.get(iid).cloned()).transpose()
     }
 
     #[inline]
@@ -376,7 +371,8 @@ impl RecordingDecoder {
         }
         let (name, category) = self.label(bytes, fields)?;
         let (category, args) = (category.as_deref(), &self.take_args());
-        let (recording, stack) = (self.hand_over_facts(file), self.stack(fields)?);
+        let (recording, stack) =
+            (self.hand_over_facts(file), self.stack_with_iid(fields.callstack)?);
         let TrackContent::Slices(place) = &self.tracks.get(fields.track)?.content else {
             return Err(MISPLACED);
         };
@@ -409,7 +405,9 @@ impl RecordingDecoder {
             TrackContent::GpuCounter(device, counter) => {
                 Item::CounterSample(CounterSample { time, device, counter, value })
             }
-            TrackContent::Memory(device) => Item::Memory { time, device, bytes: value as i64 },
+            TrackContent::Memory(device, counter) => {
+                Item::Memory { time, device, counter, bytes: value as i64 }
+            }
             TrackContent::Unknown => return Ok(()),
             TrackContent::Tracks | TrackContent::Slices(_) | TrackContent::Work => {
                 return Err(MISPLACED);

@@ -7,6 +7,7 @@ use super::legacy_titles::{self, ParentTrack};
 use super::limits::{MemoryBudget, cost, name_cut_to};
 use super::shape::stream_of;
 use super::wire::{Damage, Decoded};
+use crate::trace::activity::memory::MemoryCounter;
 use crate::trace::activity::{DeviceId, Fact, GpuCounter, Name, Numbers, Place, ThreadId};
 use crate::trace::correlate::RangeTrack;
 use crate::trace::encode::limits::MAX_NAME_BYTES;
@@ -41,7 +42,7 @@ pub enum TrackContent {
     Work,
     Counter(Name),
     GpuCounter(DeviceId, GpuCounter),
-    Memory(DeviceId),
+    Memory(DeviceId, MemoryCounter),
     /// A later release added this kind of track or counter, so its events are skipped.
     Unknown,
 }
@@ -147,7 +148,13 @@ fn contents_of(
             if kind.is_since_start() {
                 facts.learn(Fact::JoinedMidRun(device.api));
             }
-            TrackContent::Memory(device)
+            TrackContent::Memory(device, MemoryCounter::Held)
+        }
+        Kind::PytorchAllocated => {
+            TrackContent::Memory(facts.device(kind.gpu()), MemoryCounter::PyTorchAllocated)
+        }
+        Kind::PytorchReserved => {
+            TrackContent::Memory(facts.device(kind.gpu()), MemoryCounter::PyTorchReserved)
         }
         Kind::Notes => TrackContent::Slices(Place::Notes),
         Kind::SharedNotes => TrackContent::Slices(Place::SharedNotes),

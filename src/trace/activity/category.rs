@@ -17,6 +17,10 @@ pub const LATE_WAIT: &str = "late_wait";
 pub const HOST_SAMPLE: &str = "host_sample";
 /// Marks a run of a thread's samples, which is named after what most of them show.
 pub const HOST_STALL: &str = "host_stall";
+/// Marks a failed allocation of a GPU's memory.
+pub const OUT_OF_MEMORY: &str = "out_of_memory";
+/// Marks the time in which an allocator gave its cache back and tried again.
+pub const ALLOCATOR_RETRY: &str = "allocator_retry";
 /// PyTorch's profiler gives this category to the call of a Python function.
 pub const PYTHON_CALL: &str = "python_function";
 /// Nsight Systems records calls into MPI and into the operating system.

@@ -1,5 +1,6 @@
 //! What happens on the host's threads.
 
+use super::memory::MemoryEvent;
 use super::{
     Api, Args, Collective, CorrelationId, CounterSample, DeviceId, EventId, HostSample, Interval,
     Name, Nanos, Role, Stack, StreamId, ThreadId,
@@ -49,12 +50,7 @@ pub enum HostEvent {
         name: Name,
         value: f64,
     },
-    /// Device memory was allocated, or freed if `bytes` is negative.
-    Allocation {
-        time: Nanos,
-        device: DeviceId,
-        bytes: i64,
-    },
+    Memory(MemoryEvent),
     CounterSample(CounterSample),
     HostSample(HostSample),
     /// A node joined a graph: by capture on `thread`, or as a copy of `original`.
@@ -110,7 +106,7 @@ impl HostEvent {
             | Self::RangeGap { time, .. }
             | Self::NumberedRangeGap { time }
             | Self::Counter { time, .. }
-            | Self::Allocation { time, .. }
+            | Self::Memory(MemoryEvent { time, .. })
             | Self::CounterSample(CounterSample { time, .. })
             | Self::GraphNode { time, .. }
             | Self::Collectives { time, .. }

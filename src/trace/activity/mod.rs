@@ -13,6 +13,7 @@ mod host;
 mod host_sample;
 mod ids;
 mod kernel;
+pub mod memory;
 mod name;
 pub mod native_owner;
 pub mod notes;

@@ -1,5 +1,6 @@
 //! Tells whose code a native frame runs, from its module, its source file and its function.
 
+use super::memory::MemoryCall;
 use super::{CodeOwner, Frame, Module, Role};
 
 /// The file names of the GPUs' drivers and runtimes start so.
@@ -77,12 +78,19 @@ pub fn is_gpu_runtime(frame: &Frame, module: &Module) -> bool {
     // A program's own `cudaCheck` has a vendor's prefix too, so the name also has to have a role.
     let api_name = function.trim_start_matches('_');
     let is_api = ["cuda", "cu", "hip"].iter().any(|prefix| has_prefix(api_name, prefix))
-        && (Role::of(api_name) != Role::Other || api_name.starts_with("cudaGraphAdd"))
+        && (Role::of(api_name) != Role::Other
+            || MemoryCall::of(api_name).is_some()
+            || api_name.starts_with("cudaGraphAdd"))
         && (frame.line == 0 || contains_any(&frame.file, FRAMEWORK_SOURCES));
     is_api
-        || starts_with_any(module.file_name(), RUNTIME_MODULES)
+        || is_runtime_module(module)
         || starts_with_any(&frame.function, RUNTIME_FUNCTIONS)
         || starts_with_any(function, LAUNCH_STUBS)
+}
+
+/// Returns whether `module` is a GPU's runtime or its driver.
+pub fn is_runtime_module(module: &Module) -> bool {
+    starts_with_any(module.file_name(), RUNTIME_MODULES)
 }
 
 pub fn is_driver(module: &Module) -> bool {

@@ -1,5 +1,6 @@
 //! What correlation hands on: records, with all that ties them together.
 
+use crate::trace::activity::memory::{MemoryCounter, MemoryProfile};
 use crate::trace::activity::{
     Args, Call, CorrelationId, CounterSample, DeviceId, HostSample, Interval, Name, Nanos, Place,
     Slice, Stack, StreamId, ThreadId, Work, category,
@@ -80,13 +81,15 @@ pub enum Item<'a> {
         name: &'a Name,
         value: f64,
     },
-    /// This gives the bytes that were allocated on a GPU since the recording began, less those
-    /// freed.
+    /// This gives the value of one of the process's counters of memory. What is held from the
+    /// driver counts from the start of the recording, and so may be negative.
     Memory {
         time: Nanos,
         device: DeviceId,
+        counter: MemoryCounter,
         bytes: i64,
     },
+    MemoryProfile(&'a MemoryProfile),
     CounterSample(CounterSample),
     HostSample(&'a HostSample),
 }
@@ -130,8 +133,11 @@ impl Item<'_> {
             | Item::RangeBegin { .. }
             | Item::RangeEnd { .. }
             | Item::Counter { .. }
-            | Item::Memory { .. } => ItemClass::Record,
-            Item::CounterSample(_) => ItemClass::PeriodicSample,
+            | Item::Memory { counter: MemoryCounter::Held, .. } => ItemClass::Record,
+            // Python frees its tensors as it shuts down, long after the program's own work.
+            Item::CounterSample(_) | Item::Memory { .. } | Item::MemoryProfile(_) => {
+                ItemClass::PeriodicSample
+            }
         }
     }
 
@@ -193,6 +199,7 @@ impl Item<'_> {
             | Item::RangeEnd { time, .. }
             | Item::Counter { time, .. }
             | Item::CounterSample(CounterSample { time, .. })
+            | Item::MemoryProfile(&MemoryProfile { time, .. })
             | Item::Memory { time, .. } => Interval::new(time, time),
         }
     }

@@ -19,6 +19,7 @@ mod graph_parts;
 mod item;
 #[cfg(test)]
 mod link_tests;
+mod memory;
 mod overdue;
 mod preview;
 #[cfg(test)]
@@ -45,6 +46,7 @@ pub use recent::Recent;
 pub use recordings::{Discard, RecordingId, Recordings};
 pub use waits::LONG_FINISHED;
 
+use crate::trace::activity::memory::{MemoryChange, MemoryEvent};
 use crate::trace::activity::{
     Activity, Call, CorrelationId, Counts, Dependency, Fact, HostEvent, MILLISECOND, Nanos, Role,
     SECOND, ThreadId, Work,
@@ -62,6 +64,8 @@ pub const MAX_HOLD: Nanos = 5 * SECOND;
 pub const MAX_HOST_HOLD: Nanos = 600 * MILLISECOND;
 /// Once more than this many events or works are waiting, all are emitted without further waiting.
 const MAX_HELD: usize = 40 << 10;
+/// A program has two or three events of memory for each launch, so this many of them count as one.
+const MEMORY_EVENTS_AS_ONE: usize = 4;
 /// A blocking call is reported a little after the work that it launched.
 const CALL_GRACE: Nanos = 20 * MILLISECOND;
 /// This is for sources that cannot say what is in flight. After this long with no new work, a graph
@@ -96,6 +100,9 @@ pub struct Correlator {
     /// again.
     works: Vec<Work>,
     is_live: bool,
+    /// The time of the latest failed allocation. The job may be about to die of it, so the host
+    /// events up to then do not wait for their work.
+    failed_at: Nanos,
     /// This is set while some host events have been emitted that the replay has not reached.
     preview: Option<Box<Preview>>,
 }
@@ -115,14 +122,33 @@ impl Correlator {
                 if let HostEvent::Collectives { thread, time, ref batch } = event {
                     let latest = self.collective_calls.get_or_default(thread);
                     *latest = (time, !batch.is_empty()).max(*latest);
+                } else if let HostEvent::Memory(MemoryEvent { time, ref change, .. }) = event
+                    && matches!(change, MemoryChange::Failed { .. })
+                {
+                    self.failed_at = self.failed_at.max(time);
                 }
                 self.starts.push((event.time().start, self.events.len()));
                 self.events.push(Some(event));
             }
             Activity::Dependency(call, dependency) => self.dependencies.insert(call, dependency),
-            Activity::Fact(fact) => return Some(fact),
+            Activity::Fact(fact) => {
+                if let Fact::JoinedMidRun(api) = fact {
+                    self.replay.memory.note_joined_mid_run(api);
+                }
+                return Some(fact);
+            }
         }
         None
+    }
+
+    /// Emits no profiles of memory, and none of PyTorch's counters.
+    pub fn omit_memory_profiles(&mut self) {
+        self.replay.memory.omit_profiles();
+    }
+
+    /// Takes note that records were lost, among which there may have been allocations.
+    pub fn note_loss(&mut self) {
+        self.replay.memory.note_loss();
     }
 
     pub fn counts(&self) -> &Counts {
@@ -140,7 +166,10 @@ impl Correlator {
     pub fn advance(&mut self, horizon: Horizon, out: &mut impl Timeline) {
         self.release(horizon, true, out);
         let previewed = self.preview.as_ref().map_or(0, |preview| preview.len());
-        if (self.events.len() + previewed).max(self.backlog.len()) > MAX_HELD {
+        let of_memory =
+            self.events.iter().filter(|event| matches!(event, Some(HostEvent::Memory(_)))).count();
+        let events = self.events.len() - of_memory + of_memory / MEMORY_EVENTS_AS_ONE;
+        if (events + previewed).max(self.backlog.len()) > MAX_HELD {
             self.release(horizon, false, out);
         }
     }
@@ -178,12 +207,15 @@ impl Correlator {
             held_from = self.replay_events(&mut events, &starts, horizon, may_wait, out);
         }
         if self.is_live && held_from.is_some() {
-            let due = starting_before(horizon.now.saturating_sub(MAX_HOST_HOLD));
-            self.emit_preview(&mut events, due, horizon, out);
+            let overdue = horizon.now.saturating_sub(MAX_HOST_HOLD);
+            let due = overdue.max(self.failed_at.saturating_add(1)).min(horizon.now);
+            self.emit_preview(&mut events, starting_before(due), horizon, out);
         }
         starts.clear();
         events.retain(Option::is_some);
         starts.extend(events.iter().flatten().map(|event| event.time().start).zip(0..));
+        let first_held = starts.iter().map(|&(start, _)| start).min();
+        self.replay.memory.advance(first_held.unwrap_or(Nanos::MAX).min(horizon.now), out);
         (self.events, self.starts) = (events, starts);
 
         let complete_until = held_from.map_or(horizon.now, |start| start.min(horizon.now));
@@ -355,7 +387,7 @@ fn nesting(event: &HostEvent) -> impl Ord + use<> {
         | HostEvent::RangeGap { .. }
         | HostEvent::NumberedRangeGap { .. }
         | HostEvent::Counter { .. }
-        | HostEvent::Allocation { .. }
+        | HostEvent::Memory(_)
         | HostEvent::CounterSample(_)
         | HostEvent::GraphNode { .. }
         | HostEvent::Forward { .. }

@@ -135,7 +135,7 @@ impl Preview {
             HostEvent::Slice(_)
             | HostEvent::Mark { .. }
             | HostEvent::Counter { .. }
-            | HostEvent::Allocation { .. }
+            | HostEvent::Memory(_)
             | HostEvent::CounterSample(_)
             | HostEvent::HostSample(_)
             | HostEvent::Forward { .. }

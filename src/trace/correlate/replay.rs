@@ -1,7 +1,5 @@
 //! Follows the program's calls in order, and emits each with the work that it caused.
 
-use rustc_hash::FxHashMap;
-
 use super::annotations::Annotations;
 use super::backlog::WorkBacklog;
 use super::callers::Callers;
@@ -11,6 +9,7 @@ use super::graph_parts::GraphParts;
 use super::item::{
     Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, Timeline, WorkId, WorkLinks,
 };
+use super::memory::MemoryLedger;
 use super::overdue::Overdue;
 use super::preview::{Preview, PreviewOutcome};
 use super::python_calls::PythonCalls;
@@ -18,8 +17,8 @@ use super::ranges::Ranges;
 use super::recent::Recent;
 use super::waits::Waits;
 use crate::trace::activity::{
-    Call, CorrelationId, Count, Counts, Dependency, DeviceId, EventId, HostEvent, Interval, Nanos,
-    Role, SECOND, Stack, StreamId, ThreadId, Timing, Work, WorkKind,
+    Call, CorrelationId, Count, Counts, Dependency, EventId, HostEvent, Interval, Nanos, Role,
+    SECOND, Stack, StreamId, ThreadId, Timing, Work, WorkKind,
 };
 
 /// Clocks disagree by microseconds. Work this far ahead of its launch has a wrong time.
@@ -41,6 +40,7 @@ pub enum Arrival {
 #[derive(Default)]
 pub struct Replay {
     pub counts: Counts,
+    pub memory: MemoryLedger,
     waits: Waits,
     ranges: Ranges,
     annotations: Annotations,
@@ -53,7 +53,6 @@ pub struct Replay {
     /// These kernels were emitted before their launch arrived, as happens when the launching thread
     /// is preempted in the call. Such a launch does not lack work.
     early_kernels: Recent<CorrelationId, (), 4096>,
-    allocated: FxHashMap<DeviceId, i64>,
     ids_made: u64,
     /// When the recording stopped, which is where unfinished work is made to end.
     stopped_at: Nanos,
@@ -71,6 +70,7 @@ impl Replay {
     }
 
     pub fn finish(&mut self, out: &mut impl Timeline) {
+        self.memory.finish(out);
         self.ranges.finish(out);
     }
 
@@ -119,12 +119,19 @@ impl Replay {
                 Item::Mark { place, time, name, category: category.as_deref(), args }
             }
             HostEvent::Counter { time, ref name, value } => Item::Counter { time, name, value },
-            HostEvent::CounterSample(sample) => Item::CounterSample(sample),
+            HostEvent::CounterSample(sample) => {
+                self.memory.on_counter_sample(sample);
+                Item::CounterSample(sample)
+            }
             HostEvent::HostSample(ref sample) => Item::HostSample(sample),
-            HostEvent::Allocation { time, device, bytes } => {
-                let total = self.allocated.entry(device).or_default();
-                *total = total.saturating_add(bytes);
-                Item::Memory { time, device, bytes: *total }
+            HostEvent::Memory(ref event) => {
+                let stack = match event.thread {
+                    Some(thread) if event.change.has_stack() => {
+                        self.full_stack(thread, event.time, event.stack.as_ref())
+                    }
+                    _ => None,
+                };
+                return self.memory.follow(event, stack, out);
             }
             HostEvent::RangeBegin { .. }
             | HostEvent::RangeEnd { .. }
@@ -177,12 +184,14 @@ impl Replay {
     /// Gives `call` its full stack. This is done once, before the call is emitted.
     #[inline]
     pub fn complete_stack(&mut self, call: &mut Call) {
-        let in_file = self.python_calls.stack_at(call.thread, call.time.start);
-        call.stack = self.forward_stacks.of_call(
-            call.thread,
-            call.time.start,
-            call.stack.as_ref().or(in_file),
-        );
+        call.stack = self.full_stack(call.thread, call.time.start, call.stack.as_ref());
+    }
+
+    /// Returns the stack of what `thread` did at `time`, given the frames that were recorded there.
+    #[inline]
+    fn full_stack(&mut self, thread: ThreadId, time: Nanos, own: Option<&Stack>) -> Option<Stack> {
+        let in_file = self.python_calls.stack_at(thread, time);
+        self.forward_stacks.of_call(thread, time, own.or(in_file))
     }
 
     /// Emits `call`, and then the `works` that it launched.
@@ -202,6 +211,10 @@ impl Replay {
         }
         let expects_work = self.expects_work(call);
         self.callers.follow(call);
+        if call.role == Role::ChangeContext && !call.name.contains("Create") {
+            // The context's memory goes with it, and no record says so.
+            self.memory.note_loss();
+        }
         let is_resolved = self.follow(call, dependency, &mut links);
         let lacks_work = expects_work && works.is_empty() && !self.callers.captures.may_hold(call);
         if arrival == Arrival::InFlight {

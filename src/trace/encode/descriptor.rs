@@ -7,6 +7,7 @@ use super::limits::MAX_LABELS;
 use super::tracks::Track;
 use super::wire::FieldWriter;
 use super::{titles, track_kind};
+use crate::trace::activity::memory::MemoryCounter;
 use crate::trace::activity::{self, GpuCounter, Place, StreamId, ThreadId};
 use crate::trace::correlate::RangeTrack;
 use crate::trace::proto::counter_descriptor::Unit;
@@ -47,10 +48,15 @@ pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &Pro
         Track::Counter(ref name) => counter(fields, name, None),
         Track::GpuCounters(_) => ordered_group(fields, titles::GPU_COUNTERS),
         Track::GpuCounter(_, counter) => gpu_counter(fields, counter),
-        Track::Memory(id) if facts.joined_mid_run(id.api) => {
-            counter(fields, titles::MEMORY_SINCE_START, Some(Unit::SizeBytes));
+        Track::Memory(id, quantity) => {
+            let title = match quantity {
+                MemoryCounter::Held if facts.joined_mid_run(id.api) => titles::MEMORY_SINCE_START,
+                MemoryCounter::Held => titles::MEMORY,
+                MemoryCounter::PyTorchAllocated => titles::PYTORCH_ALLOCATED,
+                MemoryCounter::PyTorchReserved => titles::PYTORCH_RESERVED,
+            };
+            counter(fields, title, Some(Unit::SizeBytes));
         }
-        Track::Memory(_) => counter(fields, titles::MEMORY, Some(Unit::SizeBytes)),
     }
     // Unlike an event, a descriptor is repeated, so a ring buffer cannot lose this.
     if matches!(track, Track::Process | Track::Place(Place::Notes | Place::SharedNotes)) {
@@ -79,11 +85,11 @@ fn position(track: &Track, lane: u32, facts: &ProcessFacts) -> Option<i32> {
             beside(stream, LAST_LANE + 1 + u32::from(domain.is_some()))
         }
         Track::Place(Place::Stream(_, stream, _)) => beside(stream, LAST_LANE + 3),
-        Track::MoreStreams(_) => i32::MAX - 3,
-        Track::Place(Place::Device(..)) => i32::MAX - 2,
-        Track::GpuCounters(_) => i32::MAX - 1,
+        Track::MoreStreams(_) => i32::MAX - 5,
+        Track::Place(Place::Device(..)) => i32::MAX - 4,
+        Track::GpuCounters(_) => i32::MAX - 3,
         Track::GpuCounter(_, counter) => counter as i32,
-        Track::Memory(_) => i32::MAX,
+        Track::Memory(_, counter) => i32::MAX - 2 + counter as i32,
         Track::Root
         | Track::Place(
             Place::Thread(_)

@@ -5,11 +5,13 @@ mod callstacks;
 mod descriptor;
 mod facts;
 mod gpu_counter;
+mod heap_profiles;
 mod host_sample;
 mod ids;
 mod intern;
 mod lanes;
 pub mod limits;
+mod memory;
 mod module_symbols;
 mod render_stage;
 mod rows;
@@ -38,6 +40,7 @@ use crate::trace::sink::Sink;
 use callstacks::Callstacks;
 use facts::ProcessFacts;
 use gpu_counter::DescribedCounters;
+use heap_profiles::HeapProfiles;
 use ids::TraceIds;
 use render_stage::RenderStages;
 use sequence::{Sequence, Stamp};
@@ -78,6 +81,7 @@ pub struct Encoder<S> {
     shapes: ShapeCache<Work>,
     shared_args: ShapeCache<SharedArgs>,
     callstacks: Callstacks,
+    heap_profiles: HeapProfiles,
     /// The ends of ranges that the sink had no room for. They are written first once it has room,
     /// since later ranges would otherwise seem to lie inside the ranges that they end.
     owed_ends: VecDeque<(RangeTrack, Nanos)>,
@@ -102,6 +106,7 @@ impl<S: Sink> Encoder<S> {
             shapes: ShapeCache::default(),
             shared_args: ShapeCache::default(),
             callstacks: Callstacks::default(),
+            heap_profiles: HeapProfiles::default(),
             owed_ends: VecDeque::new(),
             counts: Counts::default(),
         }
@@ -247,6 +252,7 @@ impl<S: Sink> Encoder<S> {
         self.shapes.clear();
         self.shared_args.clear();
         self.callstacks.clear();
+        self.heap_profiles.packets = 0;
         self.tracks.forget_descriptors();
         self.sequence.start_afresh(time, self.default_track);
         let info = self.facts.encoded_gpu_info();
@@ -284,9 +290,10 @@ impl<S: Sink> Encoder<S> {
             Item::Counter { time, name, value } => {
                 self.counter(&Track::Counter(name.clone()), time, value);
             }
-            Item::Memory { time, device, bytes } => {
-                self.counter(&Track::Memory(device), time, bytes as f64);
+            Item::Memory { time, device, counter, bytes } => {
+                self.counter(&Track::Memory(device, counter), time, bytes as f64);
             }
+            Item::MemoryProfile(profile) => self.memory_profile(profile),
             Item::CounterSample(sample) => self.counter_sample(sample),
             Item::HostSample(sample) => self.host_sample(sample),
         }
@@ -330,6 +337,7 @@ impl<S: Sink> Timeline for Encoder<S> {
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         let records = u64::from(item.is_counted());
         let is_host_sample = matches!(item, Item::HostSample(_));
+        let profile = if let Item::MemoryProfile(profile) = item { Some(profile) } else { None };
         let mut range_end = None;
         if let Item::RangeEnd { track, time, .. } = item {
             range_end = Some((track, time));
@@ -342,6 +350,9 @@ impl<S: Sink> Timeline for Encoder<S> {
         self.counts[outcome] += records;
         if is_host_sample && anchor.is_none() {
             self.counts[Count::DroppedSamples] += 1;
+        }
+        if let Some(profile) = profile {
+            self.consider_heap_profile(profile);
         }
         anchor
     }

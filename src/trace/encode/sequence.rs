@@ -80,6 +80,11 @@ impl Sequence {
         }
     }
 
+    /// Returns the latest time that was written on the host's clock.
+    pub fn host_time(&self) -> Nanos {
+        self.host_time
+    }
+
     pub fn invalidate(&mut self) {
         if self.state == IncrementalState::Valid {
             self.state = IncrementalState::Stale;

@@ -14,6 +14,8 @@ pub const MORE_STREAMS: &str = "More streams";
 pub const GPU_COUNTERS: &str = "Counters";
 pub const MEMORY: &str = "Memory allocated";
 pub const MEMORY_SINCE_START: &str = "Memory allocated since the trace began";
+pub const PYTORCH_ALLOCATED: &str = "Allocated by PyTorch";
+pub const PYTORCH_RESERVED: &str = "Reserved by PyTorch";
 pub const COMPUTE_QUEUE: &str = "Compute queue";
 pub const COPY_QUEUE: &str = "Copy queue";
 

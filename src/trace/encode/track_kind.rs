@@ -4,6 +4,7 @@
 use super::facts::ProcessFacts;
 use super::tracks::Track;
 use super::wire::FieldWriter;
+use crate::trace::activity::memory::MemoryCounter;
 use crate::trace::activity::{DeviceId, Place, StreamId, ThreadId};
 use crate::trace::proto::field::gpufetto_track::{
     COUNTER, DOMAIN, GPU, HOST, IS_LAUNCHER, IS_SINCE_START, KIND, RANK, STREAM, TID,
@@ -48,7 +49,13 @@ pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &Pro
             writer.of_gpu(Kind::GpuCounter, device);
             writer.fields.text(COUNTER, counter.key());
         }
-        Track::Memory(device) => {
+        Track::Memory(device, MemoryCounter::PyTorchAllocated) => {
+            writer.of_gpu(Kind::PytorchAllocated, device);
+        }
+        Track::Memory(device, MemoryCounter::PyTorchReserved) => {
+            writer.of_gpu(Kind::PytorchReserved, device);
+        }
+        Track::Memory(device, MemoryCounter::Held) => {
             writer.of_gpu(Kind::GpuMemory, device);
             writer.flag(IS_SINCE_START, facts.joined_mid_run(device.api));
         }

@@ -8,7 +8,7 @@
 //!          │       ├─ ranges over the stream
 //!          │       ├─ more streams, each with its ranges
 //!          │       ├─ counters ── each counter  (in the track-event layout)
-//!          │       └─ memory
+//!          │       └─ counters of memory
 //!          ├─ counters
 //!          ├─ named tracks
 //!          └─ notes ── the vendor's overhead
@@ -25,6 +25,7 @@ use super::facts::ProcessFacts;
 use super::lanes::{Lanes, Nesting};
 use super::rows::FIRST_STREAMS;
 use super::sequence::{Sequence, Stamp};
+use crate::trace::activity::memory::MemoryCounter;
 use crate::trace::activity::{
     DeviceId, GpuCounter, Interval, Name, Nanos, Place, StreamId, ThreadId,
 };
@@ -52,7 +53,7 @@ pub enum Track {
     Counter(Name),
     GpuCounters(DeviceId),
     GpuCounter(DeviceId, GpuCounter),
-    Memory(DeviceId),
+    Memory(DeviceId, MemoryCounter),
 }
 
 impl Track {
@@ -198,7 +199,7 @@ impl Tracks {
             Track::Place(Place::Device(device, _))
             | Track::MoreStreams(device)
             | Track::GpuCounters(device)
-            | Track::Memory(device) => Track::Device(device),
+            | Track::Memory(device, _) => Track::Device(device),
             Track::GpuCounter(device, _) => Track::GpuCounters(device),
             Track::Counter(_) => Track::Counters,
             Track::Place(Place::Overhead(_)) => Track::Place(Place::Notes),

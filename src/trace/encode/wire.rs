@@ -16,6 +16,15 @@ impl FieldWriter<'_> {
         self.raw_varint(value);
     }
 
+    /// Writes each of these fields that has a value.
+    pub fn present_varints<const N: usize>(&mut self, fields: [(u32, Option<u64>); N]) {
+        for (field, value) in fields {
+            if let Some(value) = value {
+                self.varint(field, value);
+            }
+        }
+    }
+
     pub fn int32(&mut self, field: u32, value: i32) {
         self.varint(field, i64::from(value).cast_unsigned());
     }

@@ -75,6 +75,10 @@ impl<S: Sink> Pipeline<S> {
         self.output.capture_range = Some(CaptureRange::new(name));
     }
 
+    pub fn omit_memory_profiles(&mut self) {
+        self.correlator.omit_memory_profiles();
+    }
+
     pub fn sink(&mut self) -> &mut S {
         &mut self.output.encoder.sink
     }
@@ -128,6 +132,7 @@ impl<S: Sink> Pipeline<S> {
     }
 
     pub fn advance(&mut self, horizon: Horizon) {
+        self.tell_correlator_of_losses();
         self.correlator.advance(horizon, &mut self.output);
     }
 
@@ -137,7 +142,22 @@ impl<S: Sink> Pipeline<S> {
 
     /// Writes all that the correlator still holds.
     pub fn drain(&mut self, now: Nanos) {
+        self.tell_correlator_of_losses();
         self.correlator.finish(now, &mut self.output);
+    }
+
+    fn tell_correlator_of_losses(&mut self) {
+        use Count::*;
+        let counts = self.counts();
+        let losses = [LostByVendor, LostInThreadBuffers, LostInQueue, LostMalformed, LostInSink];
+        if losses.into_iter().any(|loss| counts[loss] > 0) {
+            self.correlator.note_loss();
+        }
+    }
+
+    /// Writes the heap profiles that have to wait until no more items can come.
+    pub fn write_heap_profiles(&mut self) {
+        self.output.encoder.write_last_heap_profiles();
     }
 
     /// Puts notices and new losses in the trace, and has the sink secure what it has.
@@ -151,6 +171,7 @@ impl<S: Sink> Pipeline<S> {
     pub fn close(&mut self, now: Nanos) {
         self.sink().make_room();
         self.write_last_notes(now);
+        self.write_heap_profiles();
         self.close_in_silence();
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
+use super::memory::{AllocatorHook, WANTS_MEMORY};
 use super::native::Loader;
 use super::python::Interpreter;
 use super::pytorch::{self, PyTorch, operators};
@@ -14,6 +15,8 @@ use crate::tracer::intake::Intake;
 /// all the process's mappings, so each pause is twice as long as the one before.
 const FIRST_PAUSE: Nanos = 200 * MILLISECOND;
 
+const NO_ALLOCATOR: &str = "PyTorch's memory is shown only as the driver sees it";
+
 /// The worker's side of the annotations. It sets the statics that [`super::on_call`] reads.
 pub struct Annotator {
     intake: &'static Intake,
@@ -23,11 +26,14 @@ pub struct Annotator {
     options: AnnotationOptions,
     python: LibrarySearch,
     pytorch: LibrarySearch,
+    allocator: LibrarySearch,
+    /// This is set while `allocator` is `Found`.
+    allocator_hook: Option<AllocatorHook>,
     next_search: Nanos,
     pause: Nanos,
 }
 
-/// How far the search for Python or for PyTorch has come.
+/// How far the search for Python, for PyTorch or for its allocator has come.
 enum LibrarySearch {
     NotBegun,
     NotFoundYet,
@@ -48,6 +54,8 @@ impl Annotator {
             options: AnnotationOptions::NONE,
             python: LibrarySearch::NotBegun,
             pytorch: LibrarySearch::NotBegun,
+            allocator: LibrarySearch::NotBegun,
+            allocator_hook: None,
             next_search: 0,
             pause: FIRST_PAUSE,
         }
@@ -57,7 +65,7 @@ impl Annotator {
     /// whether every backend calls [`super::on_call`].
     pub fn configure(&mut self, options: AnnotationOptions, sees_calls: bool) {
         if self.options == AnnotationOptions::NONE {
-            for search in [&mut self.python, &mut self.pytorch] {
+            for search in [&mut self.python, &mut self.pytorch, &mut self.allocator] {
                 if let LibrarySearch::Unsupported { is_reported, .. } = search {
                     *is_reported = false;
                 }
@@ -68,6 +76,8 @@ impl Annotator {
         WANTS_STACKS.store(options.stacks, Ordering::Relaxed);
         WANTS_OPERATORS.store(options.operators, Ordering::Relaxed);
         WANTS_PYTORCH.store(options.pytorch, Ordering::Relaxed);
+        WANTS_MEMORY.store(options.memory, Ordering::Relaxed);
+        self.switch_allocator_hook();
         operators::KEEPS_ALL.store(!sees_calls, Ordering::Relaxed);
         // Once the process is exiting, PyTorch may have destroyed its list of observers.
         if let Some(found) = PyTorch::found()
@@ -80,10 +90,11 @@ impl Annotator {
 
     pub fn search_if_due(&mut self, now: Nanos) {
         if let Some(loader) = LOADER.get()
-            && self.options.stacks
+            && (self.options.stacks || self.options.memory)
         {
             loader.look_for_unloads();
         }
+        self.switch_allocator_hook();
         if self.next_search <= now {
             self.pause = self.pause.saturating_mul(2);
             self.next_search = now.saturating_add(self.pause);
@@ -116,6 +127,25 @@ impl Annotator {
                 "there are no `record_function` ranges, operators or stacks of backward work";
             self.pytorch.advance(find, consequence, self.intake);
         }
+        if self.options.memory && self.options.pytorch {
+            let keep = |hook| self.allocator_hook = Some(hook);
+            self.allocator.advance(
+                || Some(AllocatorHook::find()?.map(keep)),
+                NO_ALLOCATOR,
+                self.intake,
+            );
+            self.switch_allocator_hook();
+        }
+    }
+
+    fn switch_allocator_hook(&mut self) {
+        let Some(hook) = &mut self.allocator_hook else { return };
+        if !self.options.memory || !self.options.pytorch {
+            hook.switch_off();
+        } else if let Err(allocator) = hook.switch_on() {
+            self.allocator = LibrarySearch::unsupported(&allocator, NO_ALLOCATOR, self.intake);
+            self.allocator_hook = None;
+        }
     }
 }
 
@@ -135,11 +165,7 @@ impl LibrarySearch {
             Self::NotBegun | Self::NotFoundYet => match find() {
                 None => *self = Self::NotFoundYet,
                 Some(Ok(())) => *self = Self::Found,
-                Some(Err(build)) => {
-                    let message = format!("{consequence}: this gpufetto cannot read {build}");
-                    intake.warn(message.clone());
-                    *self = Self::Unsupported { message, is_reported: true };
-                }
+                Some(Err(build)) => *self = Self::unsupported(&build, consequence, intake),
             },
             Self::Unsupported { message, is_reported: is_reported @ false } => {
                 *is_reported = true;
@@ -147,5 +173,11 @@ impl LibrarySearch {
             }
             Self::Found | Self::Unsupported { .. } => {}
         }
+    }
+
+    fn unsupported(build: &str, consequence: &str, intake: &Intake) -> Self {
+        let message = format!("{consequence}: this gpufetto cannot read {build}");
+        intake.warn(message.clone());
+        Self::Unsupported { message, is_reported: true }
     }
 }

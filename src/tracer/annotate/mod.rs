@@ -1,9 +1,10 @@
-//! Adds the program's own context to a trace: its Python or native stacks, and PyTorch's ranges
-//! and operators.
+//! Adds the program's own context to a trace: its Python or native stacks, PyTorch's ranges and
+//! operators, and who allocates memory.
 //!
 //! This works for every backend that calls [`on_call`]. None of it runs while no session records.
 
 mod annotator;
+pub mod memory;
 pub mod native;
 pub mod python;
 mod pytorch;
@@ -37,16 +38,18 @@ pub struct AnnotationOptions {
     pub operators: bool,
     /// Whether PyTorch is observed at all.
     pub pytorch: bool,
+    /// Whether to find out who holds the GPUs' memory.
+    pub memory: bool,
 }
 
 impl Default for AnnotationOptions {
     fn default() -> Self {
-        Self { stacks: true, operators: false, pytorch: true }
+        Self { stacks: true, operators: false, pytorch: true, memory: true }
     }
 }
 
 impl AnnotationOptions {
-    pub const NONE: Self = Self { stacks: false, operators: false, pytorch: false };
+    pub const NONE: Self = Self { stacks: false, operators: false, pytorch: false, memory: false };
 
     /// Returns the annotations that either side wants.
     pub fn union(self, other: Self) -> Self {
@@ -54,6 +57,7 @@ impl AnnotationOptions {
             stacks: self.stacks || other.stacks,
             operators: self.operators || other.operators,
             pytorch: self.pytorch || other.pytorch,
+            memory: self.memory || other.memory,
         }
     }
 }
@@ -79,8 +83,17 @@ pub fn on_reported_launch<T>(local: &T, start: Nanos, intake: &'static Intake) -
     annotate(Role::LaunchKernel, start, intake, Some(own_frames))
 }
 
-/// Returns the thread's Python stack. If the thread has none and runs no node of autograd's, this
-/// returns its native stack, unless `own_frames` is `None`.
+/// Returns the stack under which the calling thread allocates memory at `time`.
+#[inline]
+fn on_allocation(time: Nanos, intake: &'static Intake) -> Option<Stack> {
+    program_stack(Role::Other, time, intake, Some(OwnFrames::InOwnModule))
+}
+
+/// Returns the calling thread's native stack, even if the thread runs Python or autograd.
+fn native_stack() -> Option<Stack> {
+    native::stack_of_any_thread(LOADER.get()?)
+}
+
 #[inline]
 fn annotate(
     role: Role,
@@ -91,6 +104,18 @@ fn annotate(
     if WANTS_OPERATORS.load(Ordering::Relaxed) {
         pytorch::operators::on_gpu_call(intake);
     }
+    program_stack(role, start, intake, own_frames)
+}
+
+/// Returns the thread's Python stack. If the thread has none and runs no node of autograd's, this
+/// returns its native stack, unless `own_frames` is `None`.
+#[inline]
+fn program_stack(
+    role: Role,
+    start: Nanos,
+    intake: &'static Intake,
+    own_frames: Option<OwnFrames>,
+) -> Option<Stack> {
     if !WANTS_STACKS.load(Ordering::Relaxed) {
         return None;
     }

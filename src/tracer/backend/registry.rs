@@ -7,6 +7,7 @@ use wildmatch::WildMatch;
 
 use super::{CollectionSettings, HostCalls};
 use crate::os::per_process::PerProcess;
+use crate::trace::activity::memory::MemoryCall;
 use crate::trace::activity::{Nanos, Role, Stack, function_stem, is_blocking};
 use crate::tracer::annotate;
 use crate::tracer::intake::{CalledFunction, Intake};
@@ -79,6 +80,7 @@ pub struct ApiFunction {
     pub is_blocking: bool,
     /// Whether a null stream means the calling thread's own.
     pub per_thread_stream: bool,
+    pub memory: Option<MemoryCall>,
 }
 
 impl ApiFunction {
@@ -97,6 +99,7 @@ impl ApiFunction {
             is_noise,
             is_blocking: is_blocking(name),
             per_thread_stream,
+            memory: MemoryCall::of(name),
         }
     }
 

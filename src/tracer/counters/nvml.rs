@@ -102,6 +102,7 @@ impl CounterReader for NvmlReader {
             (GpuCounter::MemoryClock, hertz(Clock::Memory)),
             (GpuCounter::Temperature, device.temperature(TemperatureSensor::Gpu).map(f64::from)),
             (GpuCounter::MemoryUsed, device.memory_info().map(|memory| memory.used as f64)),
+            (GpuCounter::Processes, device.running_compute_processes_count().map(f64::from)),
             (GpuCounter::Busy, device.utilization_rates().map(|rates| rates.gpu.into())),
         ];
         for (counter, value) in values {

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 
 use crate::os::memory::CppClass;
+use crate::trace::activity::memory::{self, CacheTotals, MemoryChange, MemoryEvent};
 use crate::trace::activity::{
-    Activity, Arg, Args, AutogradNode, Call, Collective, CorrelationId, Dependency, Fact,
-    HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Stack, ThreadId,
-    demangle, name_from_bytes,
+    Activity, Arg, Args, AutogradNode, Call, Collective, CorrelationId, Dependency, DeviceId, Fact,
+    HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Slice, Stack,
+    ThreadId, category, demangle, name_from_bytes,
 };
 
 /// One function of a vendor's API.
@@ -29,7 +30,8 @@ pub type Domain = Option<&'static Name>;
 
 /// One slot of the journal. Most variants become the [`HostEvent`] of the same name.
 ///
-/// Only a payload's fields and a batch of collectives cost the writing thread an allocation.
+/// Only a payload's fields, a batch of collectives and a `Memory` cost the writing thread an
+/// allocation.
 #[derive(Debug)]
 pub enum JournalEntry {
     /// This is the first entry of every block, and says which thread writes the block.
@@ -109,6 +111,26 @@ pub enum JournalEntry {
     Collectives {
         time: Nanos,
         batch: Box<[Collective]>,
+    },
+    /// PyTorch's allocator handed out a block, or took one back. This is the one frequent kind of
+    /// `Memory`, and needs no box.
+    CachedBlock {
+        time: Nanos,
+        device: DeviceId,
+        address: u64,
+        bytes: i64,
+        totals: CacheTotals,
+        stack: Option<Stack>,
+    },
+    Memory {
+        time: Nanos,
+        stack: Option<Stack>,
+        change: Box<MemoryChange>,
+    },
+    /// An allocator gave its cache back, and then found room for this many bytes.
+    Retry {
+        time: Interval,
+        bytes: u64,
     },
 }
 
@@ -231,6 +253,23 @@ impl EntryDecoder {
             }
             JournalEntry::Collectives { time, ref batch } => {
                 HostEvent::Collectives { thread, time, batch: batch.clone() }
+            }
+            JournalEntry::CachedBlock { time, device, address, bytes, totals, ref stack } => {
+                let change = MemoryChange::Cached { device, address, bytes, totals };
+                let (thread, stack) = (Some(thread), stack.clone());
+                HostEvent::Memory(MemoryEvent { time, thread, stack, change })
+            }
+            JournalEntry::Memory { time, ref stack, ref change } => {
+                let (thread, stack, change) = (Some(thread), stack.clone(), (**change).clone());
+                HostEvent::Memory(MemoryEvent { time, thread, stack, change })
+            }
+            JournalEntry::Retry { time, bytes } => {
+                let args = vec![Arg::new(memory::REQUESTED_BYTES, bytes)].into();
+                let slice = Slice::new(Place::Thread(thread), time, memory::RETRY.into(), args);
+                HostEvent::Slice(Slice {
+                    category: Some(category::ALLOCATOR_RETRY.into()),
+                    ..slice
+                })
             }
         };
         Some(Activity::Host(event))

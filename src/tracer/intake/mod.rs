@@ -195,6 +195,11 @@ impl Intake {
         Some(writer)
     }
 
+    /// Has the worker pass on what was written so far, without waiting for its timer.
+    pub fn hurry(&self) {
+        (self.wake_worker)();
+    }
+
     /// Queues `records` for the worker, leaving the list empty.
     pub fn submit_all(&self, records: &mut Vec<Activity>) {
         self.enqueue(records.drain(..));

@@ -3,6 +3,7 @@
 use super::memory_guard::MemoryGuard;
 use super::request::{LiveSink, SessionOwner, SessionRequest};
 use crate::os;
+use crate::trace::activity::memory::{MemoryChange, MemoryEvent};
 use crate::trace::activity::{
     Activity, Call, Collective, Count, Fact, HostEvent, HostSample, Interval, KernelPatterns,
     NameCache, Nanos, Notice, Operation, Place, Process, SECOND, ThreadId, Timing, Work, WorkKind,
@@ -80,6 +81,9 @@ impl ActiveSession {
         if let Some(name) = settings.capture_range {
             pipeline.capture_only(name);
         }
+        if !settings.annotations.memory {
+            pipeline.omit_memory_profiles();
+        }
         let interval = settings.counter_interval.unwrap_or(DEFAULT_INTERVAL);
         let counters = match settings.counters {
             Some(false) => None,
@@ -137,7 +141,11 @@ impl ActiveSession {
             (
                 Some(counters),
                 Activity::Work(Work { device, .. })
-                | Activity::Host(HostEvent::Allocation { device, .. }),
+                | Activity::Host(HostEvent::Memory(MemoryEvent {
+                    change:
+                        MemoryChange::Allocated { device, .. } | MemoryChange::Cached { device, .. },
+                    ..
+                })),
             ) => {
                 counters.note_use(*device);
             }
@@ -204,7 +212,9 @@ impl ActiveSession {
         // must stay out of the trace of a session that has stacks off.
         if !self.annotations.stacks {
             match event {
-                HostEvent::Call(Call { stack, .. }) | HostEvent::GraphNode { stack, .. } => {
+                HostEvent::Call(Call { stack, .. })
+                | HostEvent::GraphNode { stack, .. }
+                | HostEvent::Memory(MemoryEvent { stack, .. }) => {
                     *stack = None;
                 }
                 HostEvent::Forward { .. } | HostEvent::Backward { .. } => return false,
@@ -218,6 +228,7 @@ impl ActiveSession {
         }
         if let HostEvent::Call(Call { thread, .. })
         | HostEvent::RangeBegin { thread, .. }
+        | HostEvent::Memory(MemoryEvent { thread: Some(thread), .. })
         | HostEvent::Mark { place: Place::Thread(thread), .. } = *event
         {
             self.look_up_name(thread);

@@ -57,8 +57,8 @@ pub struct SettingError {
     problem: String,
 }
 
-const KEYS: &str = "layout, rows, stacks, operators, pytorch, host_samples, host_calls, calls, sync, \
-                    graphs, event_timestamps, finalize, give_way, max_leak, attach_wait, \
+const KEYS: &str = "layout, rows, stacks, operators, pytorch, memory, host_samples, host_calls, \
+                    calls, sync, graphs, event_timestamps, finalize, give_way, max_leak, attach_wait, \
                     capture_range, trigger_on_kernel_over, communication, counters, \
                     counter_interval, min_free_memory, traced, listen";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
@@ -117,6 +117,7 @@ impl Settings {
             "stacks" => self.annotations.stacks = one_of(value, SWITCH)?,
             "operators" => self.annotations.operators = one_of(value, SWITCH)?,
             "pytorch" => self.annotations.pytorch = one_of(value, SWITCH)?,
+            "memory" => self.annotations.memory = one_of(value, SWITCH)?,
             "host_samples" => self.omit_host_samples = !one_of(value, SWITCH)?,
             "host_calls" => {
                 use HostCalls::*;

@@ -42,7 +42,21 @@ static void start_hsa(void) {
 
 uint64_t sim_free_at;
 
-static void call(const struct hip_call *call) {
+/* hip_memory.cpp, ihipMalloc: a request that is larger than the GPU fails before the pointer is written. */
+static int allocate(uint64_t *pointer, uint64_t bytes) {
+  static _Atomic uint64_t blocks;
+  return bytes > 256ull << 30 ? 2 : (*pointer = ++blocks << 38, 0);
+}
+
+int hipMemGetInfo(size_t *free, size_t *total) { return *free = *total = 256ull << 30, 0; }
+
+/* hip_device_runtime.cpp. HIP numbers only the visible GPUs, which the SDK's stand-in has on the buses from 5 on. */
+int hipDeviceGetPCIBusId(char *text, int length, int device) {
+  const char *visible = getenv("HIP_VISIBLE_DEVICES");
+  return snprintf(text, length, "0000:%02x:00.0", 5 + (visible ? visible[2 * device] - '0' : device)), 0;
+}
+
+static int call(const struct hip_call *call) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, start_hsa);
   for (size_t i = 0; i < call->work_count; i++) {
@@ -56,6 +70,7 @@ static void call(const struct hip_call *call) {
     }
     hsa.submit(&work, NULL, NULL);
   }
+  return strcmp(call->name, "hipMalloc") ? 0 : allocate((uint64_t *)call->arguments[0], call->arguments[1]);
 }
 
 /* hip_api_trace.cpp, GetHipDispatchTable and GetHipCompilerDispatchTable: each table is registered at its first use. */

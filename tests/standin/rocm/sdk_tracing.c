@@ -11,7 +11,7 @@ static const struct { const char *name; int stream; } functions[] = {
     {"hipGetDevice", -1},        {"hipSetDevice", -1},         {"hipLaunchKernel", 5},       {"hipMemcpyAsync", 4},
     {"hipGraphLaunch", 1},       {"hipEventRecord", 1},        {"hipStreamWaitEvent", 0},    {"hipStreamSynchronize", 0},
     {"hipEventSynchronize", -1}, {"hipDeviceSynchronize", -1}, {"hipLaunchKernelExC", -1},   {"hipDrvLaunchKernelEx", -1},
-    {"hipDrvMemcpy3DAsync", 1},  {"hipExtLaunchMultiKernelMultiDevice", -1}};
+    {"hipDrvMemcpy3DAsync", 1},  {"hipExtLaunchMultiKernelMultiDevice", -1}, {"hipMalloc", -1}, {"hipFree", -1}};
 #define FUNCTIONS (sizeof functions / sizeof *functions)
 
 /* rccl/api_id.h, which ROCm 6.2 does not have. */
@@ -120,15 +120,17 @@ static void enter(struct traced_call *call, uint32_t kind, uint32_t operation, v
 }
 
 /* hip/hip.cpp, hip_api_impl::functor. */
-static void call_hip(const struct hip_call *call) {
+static int call_hip(const struct hip_call *call) {
   uint64_t id = 0, payload[32] = {sizeof payload};
   while (strcmp(functions[id].name, call->name)) id++;
   memcpy(payload + 1, call->arguments, 64);
   struct traced_call traced;
   enter(&traced, ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API, id, payload);
   current_call = traced.record.correlation_id.internal;
-  hip.call(call);
+  /* hip/api_args.h: the payload ends in a union of results, the largest of which has five ints. */
+  payload[32 - 3] = hip.call(call);
   call_back(&traced, ROCPROFILER_CALLBACK_PHASE_EXIT);
+  return payload[32 - 3];
 }
 
 /* marker/marker.cpp, roctx_api_impl::functor. */

@@ -17,7 +17,7 @@
 struct hip_work { uint64_t kernel, queue, gpu, start, end, duration, threads, workgroup; };
 struct hip_call { const char *name; const uint64_t *arguments; const struct hip_work *works; size_t work_count; };
 
-struct hip_table { void (*call)(const struct hip_call *); };
+struct hip_table { int (*call)(const struct hip_call *); };
 struct hsa_table {
   /* `on_complete` may be null. */
   void (*submit)(const struct hip_work *, void (*on_complete)(void *), void *data);

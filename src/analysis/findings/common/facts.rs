@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::finding::Finding;
+use crate::analysis::memory::usage::MemoryUsage;
 use crate::analysis::ranks::absences::Absence;
 use crate::analysis::ranks::matching::Matches;
 use crate::analysis::ranks::rotation::Rotation;
@@ -62,6 +63,7 @@ pub struct JobFacts<'a> {
     pub rotation: Option<&'a Rotation>,
     pub matches: &'a Matches,
     pub counters: &'a [CounterMeans],
+    pub memory: &'a [MemoryUsage],
     pub glossary: &'a WasteGlossary,
 }
 

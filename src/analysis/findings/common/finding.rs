@@ -9,6 +9,9 @@ use crate::analysis::timeline::worker::WorkerId;
 use crate::text;
 use crate::trace::activity::Nanos;
 
+/// A finding about memory ends its evidence with this if the trace lacks some of its events.
+pub const UNCERTAIN_MEMORY: &str = "Records were lost, so these figures are uncertain.";
+
 /// One thing that costs a job time. The names of the fields are keys of `--json`.
 #[derive(Debug, Serialize)]
 pub struct Finding {

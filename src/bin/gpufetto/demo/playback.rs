@@ -48,7 +48,7 @@ fn times(record: &mut Activity) -> impl Iterator<Item = &mut Nanos> {
         Activity::Work(work) => ends(&mut work.time),
         Activity::Host(HostEvent::Call(call)) => ends(&mut call.time),
         Activity::Host(HostEvent::Slice(slice)) => ends(&mut slice.time),
-        Activity::Host(HostEvent::Allocation { time, .. }) => vec![time],
+        Activity::Host(HostEvent::Memory(event)) => vec![&mut event.time],
         _ => Vec::new(),
     }
     .into_iter()

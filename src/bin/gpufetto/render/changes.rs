@@ -3,9 +3,9 @@
 use gpufetto::command_line::reading::{Change, ChangeKind, ChangeStatus, Diff, StepChange};
 use gpufetto::command_line::text;
 
-use super::kernels;
 use super::table::Table;
 use super::terminal::{table_text, warnings_text};
+use super::{kernels, memory};
 
 const NOTHING_CHANGED: &str = "Nothing in it has changed beyond the noise.\n";
 const CHANGES_DO_NOT_SHOW: &str =
@@ -40,6 +40,13 @@ pub fn diff_text(diff: &Diff, top: usize) -> String {
     }
     let bounds = kernels::bound_changes(diff.bounds.as_deref().unwrap_or_default(), top);
     paragraphs.extend(bounds.iter().filter(|table| !table.rows.is_empty()).map(table_text));
+    if let Some(change) = diff.memory.as_ref().filter(|change| change.has_changed) {
+        let (sentence, lines) = memory::change(change, top);
+        paragraphs.push(sentence);
+        if !lines.rows.is_empty() {
+            paragraphs.push(table_text(&lines));
+        }
+    }
     paragraphs.join("\n")
 }
 

@@ -1,4 +1,4 @@
-//! Time by stack: as a picture for the page, and as text for other tools.
+//! Time or memory by stack: as a picture for the page, and as text for other tools.
 
 use std::fmt::Write;
 
@@ -19,7 +19,7 @@ pub fn folded_stacks(flames: &[FlameBox]) -> String {
     for flame in flames {
         path.truncate(flame.depth);
         path.push(full_name(&flame.source).replace(';', ","));
-        if let Some(time) = flame.self_ns {
+        if let Some(time) = flame.self_weight {
             // Writing to a string cannot fail.
             let _ = writeln!(text, "{} {time}", path.join(";"));
         }
@@ -29,22 +29,30 @@ pub fn folded_stacks(flames: &[FlameBox]) -> String {
 
 pub fn work_graph(flames: &[FlameBox]) -> Markup {
     let legend = html! { span.node {} " the backward pass " span.work {} " GPU work" };
-    graph("GPU time by stack", flames, &legend)
+    graph("GPU time by stack", flames, nanos, &legend)
 }
 
 pub fn idle_graph(flames: &[FlameBox]) -> Markup {
     let legend =
         html! { span.obstacle {} " what held the thread up " span.unknown {} " not known" };
-    graph(idle_lines::TITLE, flames, &legend)
+    graph(idle_lines::TITLE, flames, nanos, &legend)
 }
 
-/// Returns nothing if there are no boxes. `legend` explains the colours that only this graph has.
-fn graph(title: &str, flames: &[FlameBox], legend: &Markup) -> Markup {
+pub fn memory_graph(title: &str, flames: &[FlameBox]) -> Markup {
+    let legend =
+        html! { span.node {} " the backward pass " span.origin {} " where the memory came from" };
+    graph(title, flames, text::size, &legend)
+}
+
+/// Returns nothing if there are no boxes. `amount` formats a weight, and `legend` explains the
+/// colours that only this graph has.
+fn graph(title: &str, flames: &[FlameBox], amount: fn(u64) -> String, legend: &Markup) -> Markup {
     let outermost = flames.iter().filter(|flame| flame.depth == 0);
-    let whole = outermost.map(|flame| flame.ns as f64).sum::<f64>().max(1.0);
-    let shown = || flames.iter().filter(|flame| flame.ns as f64 >= MIN_SHARE * whole);
+    let whole = outermost.map(|flame| flame.weight as f64).sum::<f64>().max(1.0);
+    let shown = || flames.iter().filter(|flame| flame.weight as f64 >= MIN_SHARE * whole);
     let place = |flame: &FlameBox| {
-        let [left, width] = [flame.offset, flame.ns].map(|time| 100.0 * time as f64 / whole);
+        let [left, width] =
+            [flame.offset, flame.weight].map(|weight| 100.0 * weight as f64 / whole);
         format!("--row: {}; left: {left:.2}%; width: {width:.2}%", flame.depth)
     };
     html! {
@@ -54,8 +62,8 @@ fn graph(title: &str, flames: &[FlameBox], legend: &Markup) -> Markup {
                 div.flames style={ "--rows: " (deepest + 1) } {
                     @for flame in shown() {
                         div class=(class(flame.kind)) style=(place(flame)) title={
-                            (full_name(&flame.source)) ": " (nanos(flame.ns))
-                            ", " (percent(flame.ns as f64, whole))
+                            (full_name(&flame.source)) ": " (amount(flame.weight))
+                            ", " (percent(flame.weight as f64, whole))
                         } { (text::name(&flame.source.function)) @if flame.source.line > 0 { ":" (flame.source.line) } }
                     }
                 }
@@ -75,6 +83,7 @@ fn class(kind: FlameKind) -> &'static str {
         FlameKind::Frame(_) => "library",
         FlameKind::Work => "work",
         FlameKind::Obstacle => "obstacle",
+        FlameKind::Origin => "origin",
         FlameKind::Unknown => "unknown",
     }
 }

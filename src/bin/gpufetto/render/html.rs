@@ -9,7 +9,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::table::Table;
 use super::terminal::TRACER_TITLE;
-use super::{flames, rank_chart, run, sections, step_timeline};
+use super::{flames, memory, rank_chart, run, sections, step_timeline};
 
 const STYLE: &str = include_str!("page.css");
 /// Should a name ever get through unescaped, it still can neither run nor fetch anything.
@@ -43,6 +43,7 @@ pub fn report_page(report: &Report, title: &str, top: usize) -> String {
                 @for steps in run::shown_steps(report, top) { (step_chart(steps)) }
                 (flames::work_graph(&report.flame_graph))
                 (flames::idle_graph(&report.idle_flame_graph))
+                (memory::charts(report))
                 @for figures in sections::report_tables(report, top, true) { (table(&figures)) }
                 footer { "Made by gpufetto " (gpufetto::VERSION) ". Times count from the trace's first event." }
             }

@@ -10,6 +10,7 @@ mod html;
 mod idle_lines;
 mod kernels;
 mod lines;
+mod memory;
 mod rank_chart;
 mod run;
 mod sections;

@@ -8,7 +8,7 @@ use gpufetto::command_line::text;
 use gpufetto::command_line::text::{moment, nanos};
 
 use super::table::{Table, largest_in_order, share};
-use super::{collectives, counters, idle_lines, kernels, lines, run};
+use super::{collectives, counters, idle_lines, kernels, lines, memory, run};
 
 /// With no finding, the GPU's own work is what there is to look at.
 const NO_FINDING: &str = "none";
@@ -39,6 +39,7 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
         &["exposed_communication", "straggler", "rotating_straggler", "missing_rank"];
     const STALLS: &[&str] = &["host_stall", "input_stall"];
     const UNEXPLAINED: &[&str] = &["held_back", "slow_call"];
+    const MEMORY: &[&str] = &["out_of_memory", "memory_growth", "allocator_retries"];
     let totals = &report.steady;
     let [stragglers, collectives] = collectives::tables(report, top);
     let [power, activity] = counters::tables(report, top);
@@ -50,6 +51,7 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
         (stragglers, RANKS),
         (collectives, RANKS),
     ];
+    sections.extend(memory::tables(report, top).map(|table| (table, MEMORY)));
     sections.extend(gpus.map(|table| (table, &[][..])));
     sections.extend([
         (power, &[THROTTLED][..]),

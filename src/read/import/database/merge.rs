@@ -115,15 +115,21 @@ impl RecordWriter<'_> {
         self.receiver.push(Activity::Fact(fact));
     }
 
+    /// Describes a GPU, unless that has been done.
     #[inline]
-    pub fn push_work(&mut self, reader: &impl RowReader, key: CommonColumns, mut work: Work) {
-        if self.devices.insert(work.device) {
-            let mut device = reader.device(self.process, work.device);
+    pub fn describe(&mut self, reader: &impl RowReader, id: DeviceId) {
+        if self.devices.insert(id) {
+            let mut device = reader.device(self.process, id);
             self.gpus_of_file.insert(device.machine_index);
             let uuid = device.uuid.as_ref().map(|uuid| &uuid[..]);
             device.machine_index = self.numbers.gpu(device.machine_index, uuid);
             self.push_fact(Fact::Device(Box::new(device)));
         }
+    }
+
+    #[inline]
+    pub fn push_work(&mut self, reader: &impl RowReader, key: CommonColumns, mut work: Work) {
+        self.describe(reader, work.device);
         // Profilers write times of zero for work that they could not time.
         if key.start == Some(0) && work.time.duration() == 0 || key.end < key.start {
             work.timing = Timing::Untimed;

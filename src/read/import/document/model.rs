@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::store::{ArgsId, Store, TextId};
 use crate::read::import::limits::{MAX_ARGS, MAX_ARGS_BYTES};
+use crate::trace::activity::memory::MemoryChange;
 use crate::trace::activity::{
     Api, Collective, Dependency, LaunchConfig, Name, PciAddress, Queue, Role, WorkKind,
 };
@@ -25,6 +26,8 @@ pub struct Document {
     pub flows: FxHashMap<u32, SmallVec<[u64; 1]>>,
     /// This says what a call recorded or waited for, by the call's correlation id.
     pub dependencies: FxHashMap<u64, Dependency>,
+    /// This has what an instant says of a GPU's memory, by the instant's index.
+    pub memory_changes: FxHashMap<u32, MemoryChange>,
     /// The key is the pid as the file spells it.
     pub groups: IndexMap<TextId, TrackGroup, FxBuildHasher>,
     /// The key is the pid and the tid as the file spells them.

@@ -10,6 +10,7 @@ use super::store::{ArgsId, Scalar, SharedArgsId, Store, TextId};
 use crate::read::import::cache::BoundedCache;
 use crate::read::import::interface::RecordReceiver;
 use crate::read::import::time_shift::TimeShift;
+use crate::trace::activity::memory::MemoryEvent;
 use crate::trace::activity::{
     Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, Fact, HostEvent, Interval,
     LaunchConfig, Name, Nanos, Numbers, Place, Role, SharedArgs, Slice, StreamId, ThreadId, Timing,
@@ -106,6 +107,13 @@ impl<'a> EventTranslator<'a> {
                 ..Call::new(name, role, thread, time)
             }),
             (EventKind::Instant, place) => {
+                if let (Some(change), &Place::Thread(thread)) =
+                    (self.document.memory_changes.get(&index).cloned(), &place)
+                {
+                    let event =
+                        MemoryEvent { time: time.start, thread: Some(thread), stack: None, change };
+                    receiver.push(Activity::Host(HostEvent::Memory(event)));
+                }
                 let args = self.args(event.args, |_| true);
                 HostEvent::Mark { place, time: time.start, name, category, args }
             }

@@ -158,6 +158,7 @@ fn add_chrome_traces(
     for rank in &mut ranks {
         links::follow(rank, &mut store);
         kineto::events::correct_gpus_of_tracks(rank, &store);
+        kineto::memory::read_changes(rank, &store);
         kineto::waits::read_dependencies(rank, &store);
         kineto::collective_ranges::describe_kernels(rank, &store);
     }

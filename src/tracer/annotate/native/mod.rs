@@ -34,7 +34,7 @@ const MAX_CALLSITES: usize = 16 << 10;
 const AUTOGRAD_THREAD: &[u8] = b"pt_autograd";
 
 thread_local! {
-    /// This is `None` on a thread that gets no native stacks.
+    /// This is `None` on a thread whose stack cannot be found.
     static UNWINDER: Option<RefCell<Unwinder>> = Unwinder::for_this_thread().map(RefCell::new);
 }
 
@@ -58,18 +58,32 @@ impl OwnFrames {
 }
 
 /// Returns the calling thread's stack. This allocates only for a stack that is new to the thread.
+///
+/// A thread of autograd's gets none. It runs only PyTorch, so its stacks would cost time and say
+/// nothing.
 #[inline]
 pub fn stack(loader: &Loader, own_frames: OwnFrames) -> Option<Stack> {
+    with_unwinder(|it| if it.is_autograd { None } else { it.stack(loader, own_frames) })
+}
+
+/// Does what [`stack`] does inside a callback, on a thread of autograd's too.
+pub fn stack_of_any_thread(loader: &Loader) -> Option<Stack> {
+    with_unwinder(|unwinder| unwinder.stack(loader, OwnFrames::InOwnModule))
+}
+
+#[inline]
+fn with_unwinder(walk: impl FnOnce(&mut Unwinder) -> Option<Stack>) -> Option<Stack> {
     // The unwinder is gone while the thread ends, and it is already borrowed if a signal handler
     // has interrupted this function.
     let unwind = |unwinder: &Option<RefCell<Unwinder>>| {
-        unwinder.as_ref()?.try_borrow_mut().ok()?.stack(loader, own_frames)
+        walk(&mut *unwinder.as_ref()?.try_borrow_mut().ok()?)
     };
     UNWINDER.try_with(unwind).ok()?
 }
 
 /// One thread's caches.
 struct Unwinder {
+    is_autograd: bool,
     thread_stack: Range<usize>,
     call_sites: CallSites,
     shortcuts: Shortcuts,
@@ -83,11 +97,8 @@ struct Unwinder {
 
 impl Unwinder {
     fn for_this_thread() -> Option<Self> {
-        // Such a thread runs only PyTorch, so its stacks would cost time and say nothing.
-        if thread::current_name().starts_with(AUTOGRAD_THREAD) {
-            return None;
-        }
         Some(Self {
+            is_autograd: thread::current_name().starts_with(AUTOGRAD_THREAD),
             thread_stack: registers::thread_stack()?,
             call_sites: CallSites::default(),
             shortcuts: Shortcuts::default(),

@@ -35,5 +35,5 @@ pub fn has_fields(node: usize, layout: NodeLayout) -> bool {
     let read = |offset| checked_read(node.wrapping_add(offset)).map(u64::from_ne_bytes);
     read(layout.sequence).is_some()
         && read(layout.thread).is_some_and(|thread| THREAD_IDS.contains(&thread))
-        && CppClass::is_readable_at(node)
+        && CppClass::checked(node).is_some()
 }

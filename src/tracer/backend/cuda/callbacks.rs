@@ -9,6 +9,7 @@
 //! - A stack that is new allocates, and a native one with a new call site locks the loader's list.
 //! - A journal that is filling up wakes the worker, which can allocate and lock.
 //! - A call that names a stream or a context asks CUPTI or the driver about it, under their locks.
+//! - A call that allocates memory allocates a little itself, and asks the driver about a failure.
 //! - A copy or a fill waits while CUPTI's records go off. See [`transfers`].
 //! - A call that has waited for the GPU may flush CUPTI (see [`untaken_branches`]) or finalize it
 //!   (see [`lifecycle`]). It skips that if another thread has the lifecycle's lock.
@@ -22,7 +23,9 @@ use super::call_state::{self, CallId};
 use super::cupti::{Cupti, Handle, domain};
 use super::decode::correlation;
 use super::dependency::CallParameters;
-use super::{CUPTI, device_launches, leak, lifecycle, older_graphs, transfers, untaken_branches};
+use super::{
+    CUPTI, device_launches, leak, lifecycle, memory, older_graphs, transfers, untaken_branches,
+};
 use crate::os::{self, clock};
 use crate::trace::activity::{Interval, Nanos, Role, Stack};
 use crate::tracer::backend::registry::{ApiFunction, MAX_CALL_ID};
@@ -181,16 +184,23 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         if role.launches() {
             HAS_MADE_NODE.set(false);
         }
+        if let Some(kind) = function.memory {
+            // SAFETY: `data` describes the entry of this call of `function`.
+            unsafe { memory::on_entry(kind, call, data) };
+        }
         return open(call, is_recorded(domain, id).load(Ordering::Relaxed));
     }
     if role == Role::Transfer {
         transfers::on_exit(call);
     }
     let status = match role {
-        Role::Other => 0,
-        // SAFETY: every function that has a role returns an error code.
+        Role::Other if function.memory.is_none() => 0,
+        // SAFETY: every function that has a role, or that allocates or frees, returns an error code.
         _ => unsafe { data.result.as_ref() }.map_or(0, |&code| code),
     };
+    if function.memory.is_some() {
+        memory::on_exit(call, status);
+    }
     if matches!(role, Role::LaunchKernel | Role::Transfer) && HAS_MADE_NODE.get() {
         call_state::on_captured_launch();
     }

@@ -7,6 +7,7 @@ use super::gpu::GpuProperties;
 use super::layout::{Layouts, RecordField, RecordView, kind};
 use super::leak::KernelCounts;
 use super::older_graphs::OlderGraphs;
+use crate::trace::activity::memory::{MemoryChange, MemoryEvent};
 use crate::trace::activity::{
     Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, EventId, GraphNames,
     GraphNode, HostEvent, Interval, KernelCache, LaunchConfig, Name, NameCache, Nanos, Place,
@@ -369,17 +370,20 @@ impl Decoder {
     }
 
     fn allocation(&self, record: RecordView) -> Decoded<Option<Activity>> {
-        let size = i64::try_from(record.u64(RecordField::Bytes)?).map_err(|_| Malformed)?;
+        let (address, bytes) = (record.u64(RecordField::Address)?, record.u64(RecordField::Bytes)?);
+        let device = device(record.u32(RecordField::Device)?);
+        let call = Some(correlation(record.u32(RecordField::Correlation)?));
         let memory = transfer::memory_kind(record.u16(RecordField::Memory)?);
         let on_device = matches!(memory, "Device" | "Array");
-        let bytes = match record.u32(RecordField::Subtype)? {
-            1 if on_device => size,
-            2 if on_device => -size,
+        let change = match record.u32(RecordField::Subtype)? {
+            _ if i64::try_from(bytes).is_err() => return Err(Malformed),
+            1 if on_device => MemoryChange::Allocated { device, address, bytes, call },
+            2 if on_device => MemoryChange::Freed { address, block: Some((device, bytes)) },
             _ => return Ok(None),
         };
-        let (time, device) =
-            (self.time(record, RecordField::Start)?, device(record.u32(RecordField::Device)?));
-        Ok(Some(Activity::Host(HostEvent::Allocation { time, device, bytes })))
+        let time = self.time(record, RecordField::Start)?;
+        let event = MemoryEvent { time, thread: None, stack: None, change };
+        Ok(Some(Activity::Host(HostEvent::Memory(event))))
     }
 }
 
@@ -414,6 +418,6 @@ pub fn stream_id(id: u32) -> StreamId {
     StreamId::new(Api::Cuda, id.into())
 }
 
-fn device(ordinal: u32) -> DeviceId {
+pub fn device(ordinal: u32) -> DeviceId {
     DeviceId { api: Api::Cuda, ordinal }
 }

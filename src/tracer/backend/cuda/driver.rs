@@ -21,6 +21,8 @@ function_table! {
         get_uuid = "cuDeviceGetUuid_v2"(*mut [u8; 16], i32) -> u32;
         get_memory = "cuDeviceTotalMem_v2"(*mut usize, i32) -> u32;
         get_attribute = "cuDeviceGetAttribute"(*mut i32, u32, i32) -> u32;
+        get_current_device = "cuCtxGetDevice"(*mut i32) -> u32;
+        get_free_memory = "cuMemGetInfo_v2"(*mut usize, *mut usize) -> u32;
         is_capturing = "cuStreamIsCapturing"(Handle, *mut u32) -> u32;
     }
 }
@@ -79,6 +81,19 @@ impl Driver {
         let as_context = self.green_contexts.as_ref()?.as_context;
         // SAFETY: the green context is live, and the pointer is valid for the call.
         out_parameter(|context| unsafe { as_context(context, green) })
+    }
+
+    /// Returns the ordinal of the calling thread's GPU, if the thread has a context.
+    pub fn current_device(&self) -> Option<u32> {
+        // SAFETY: the pointer is valid for the call.
+        out_parameter(|device| unsafe { (self.api.get_current_device)(device) })?.try_into().ok()
+    }
+
+    /// Returns how much memory is free on the calling thread's GPU, if the thread has a context.
+    pub fn free_bytes(&self) -> Option<u64> {
+        // SAFETY: both pointers are valid for the call.
+        out_parameter(|free| unsafe { (self.api.get_free_memory)(free, &mut 0) })
+            .map(|bytes| bytes as u64)
     }
 
     /// Calls `cuInit`. Only our own command line does this, since a traced program starts CUDA when

@@ -52,6 +52,7 @@ pub enum RecordField {
     DynamicShared,
     SharedConfigured,
     Registers,
+    Address,
     Bytes,
     FillValue,
     SourceMemory,
@@ -117,6 +118,7 @@ pub const fn fields_of(kind: u32) -> &'static [(RecordField, i32, u32)] {
         ],
         kind::MEMORY => &[
             (Subtype, 1, 4), (Bytes, 5, 24), (Start, 6, 32), (Memory, 2, 8), (Device, 8, 52),
+            (Address, 4, 16), (Correlation, 3, 12),
         ],
         _ => &[],
     }
@@ -244,6 +246,6 @@ mod tests {
         assert_offsets!(EVENT, CUpti_ActivityCudaEvent2:
             streamId correlationId eventId deviceTimestamp deviceId);
         assert_offsets!(MEMORY, CUpti_ActivityMemory4:
-            memoryOperationType bytes timestamp memoryKind deviceId);
+            memoryOperationType bytes timestamp memoryKind deviceId address correlationId);
     }
 }

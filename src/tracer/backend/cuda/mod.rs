@@ -25,6 +25,7 @@ pub mod layout;
 mod leak;
 mod lifecycle;
 pub mod locate;
+pub mod memory;
 pub mod nccl;
 pub mod nvtx;
 mod older_graphs;

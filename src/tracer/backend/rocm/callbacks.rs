@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::sdk::{ARGUMENTS, CallbackRecord, callback_kind, size_prefixed};
 use super::stream_location::StreamLocation;
 use super::tag::{self, HandleNumbers, LaunchTag};
-use super::{CALLBACK_STATE, CallbackState, rccl, roctx};
+use super::{CALLBACK_STATE, CallbackState, memory, rccl, roctx};
 use crate::os::library::string_at;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{
@@ -112,7 +112,12 @@ unsafe fn on_hip_call<const ADDED: usize>(
         DEVICE.set(payload.u32(ARGUMENTS)?);
     }
     let state = &shared.calls[id as usize];
+    let correlation = CorrelationId::new(Api::Hip, record.correlation);
+    let is_memory_call = function.memory.is_some() && memory::is_followed(function);
     if record.phase == PHASE_ENTER {
+        if is_memory_call {
+            memory::on_entry(function, correlation, payload)?;
+        }
         if function.call.role != Role::Other {
             let location =
                 state.stream.get_or_init(|| StreamLocation::of(function, &tool.sdk, record));
@@ -129,6 +134,10 @@ unsafe fn on_hip_call<const ADDED: usize>(
         }
         return Ok(());
     }
+    if is_memory_call {
+        // SAFETY: `payload` is that of this call, which is returning.
+        unsafe { memory::on_exit(correlation, DEVICE.get(), payload) }?;
+    }
     let tag = if function.call.role == Role::Other { None } else { TAG.take() };
     // A forked child can start tracing in the middle of a call.
     let is_wanted = *start != 0 && state.wanted.load(Ordering::Relaxed);
@@ -138,7 +147,7 @@ unsafe fn on_hip_call<const ADDED: usize>(
         let entry = JournalEntry::Call {
             function: &function.call,
             time,
-            correlation: CorrelationId::new(Api::Hip, record.correlation),
+            correlation,
             status: 0,
             is_captured: None,
             dependency: tag.map_or(Ok(None), |tag| dependency(function.call.role, tag, payload))?,

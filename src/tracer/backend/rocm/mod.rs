@@ -6,6 +6,7 @@ mod callbacks;
 pub mod decode;
 mod in_flight;
 mod locate;
+pub mod memory;
 mod rccl;
 mod records;
 pub mod relay;
@@ -86,6 +87,7 @@ impl Backend for Rocm {
         for (call, wanted) in calls.iter().zip(tool.functions.wanted(collection)) {
             call.wanted.store(wanted, Ordering::Relaxed);
         }
+        memory::find_functions();
         // A launch that overlapped the last stop is no part of this session.
         self.give_up_on_work_in_flight();
         tool.sdk.start_context(tool.context).map_err(not_traced)?;

@@ -7,5 +7,6 @@ mod collective;
 pub mod collective_ranges;
 pub mod events;
 pub mod header;
+pub mod memory;
 pub mod waits;
 pub mod work;

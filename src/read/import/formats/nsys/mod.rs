@@ -5,6 +5,7 @@
 
 mod annotations;
 pub mod export;
+mod memory;
 mod rows;
 mod samples;
 mod sampling;

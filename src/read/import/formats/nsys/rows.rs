@@ -2,6 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::memory;
 use super::samples::SampleReader;
 use super::sampling::Sampling;
 use super::schema::{CALLS, COPIES, FILLS, GRAPHS, KERNELS, LIBRARIES, NVTX, low_bits};
@@ -102,6 +103,7 @@ impl RowReader for ExportRowReader<'_> {
             work(GRAPHS, "", Self::whole_graph),
             operands("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION"),
             operands("CUPTI_ACTIVITY_KIND_CUDA_EVENT"),
+            memory::query(database, main),
         ];
         for (table, category) in LIBRARIES {
             let values = format!("coalesce(nameId, textId), '{category}'");

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::{mem, ptr};
 
-use crate::os::redirect::{ImportSlot, Redirection};
+use crate::os::redirect::ImportSlot;
 
 type Calloc = unsafe extern "C" fn(usize, usize) -> *mut c_void;
 
@@ -51,13 +51,13 @@ pub fn with_ready_table<T>(code_in_cupti: usize, subscribe: impl FnOnce() -> T) 
     CUPTIS_CALLOC.store(theirs, SeqCst);
     // SAFETY: both functions are a `calloc`, and neither libc nor this library is ever unloaded.
     // If the slot cannot be changed, subscribing is only as risky as it is for any other tool.
-    let _ = unsafe { slot.redirect(Redirection { from: theirs, to: ours }) };
+    let _ = unsafe { slot.set_target(ours) };
     IS_SUBSCRIBING.set(true);
     let result = subscribe();
     IS_SUBSCRIBING.set(false);
     if slot.target() == ours {
         // SAFETY: the slot holds our function, and gets back the `calloc` that it had.
-        let _ = unsafe { slot.redirect(Redirection { from: ours, to: theirs }) };
+        let _ = unsafe { slot.set_target(theirs) };
     }
     result
 }

@@ -1,0 +1,95 @@
+//! Receives the reports of PyTorch's allocator, on the program's threads.
+//!
+//! The allocator holds the lock of the GPU meanwhile. So the events of one GPU are in order, and
+//! nothing here may take the GIL or call PyTorch.
+#![allow(unsafe_code)]
+
+use std::mem::transmute;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use super::{FailedRequest, MemoryRuntime, retries};
+use crate::os::per_process::PerProcess;
+use crate::os::{self, clock};
+use crate::trace::activity::DeviceId;
+use crate::trace::activity::memory::CacheTotals;
+use crate::tracer::annotate;
+use crate::tracer::intake::{self, Intake, JournalEntry};
+
+/// The addresses of the two functions that ours take the place of. They are no `PerProcess`, because
+/// a forked child inherits the slots.
+pub static USAGE: AtomicUsize = AtomicUsize::new(0);
+pub static FAILURE: AtomicUsize = AtomicUsize::new(0);
+/// Whether the allocator calls our functions.
+pub static IS_FOLLOWED: AtomicBool = AtomicBool::new(false);
+pub static RUNTIME: PerProcess<&'static MemoryRuntime> = PerProcess::empty();
+
+/// Mirrors `c10::Device`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Device {
+    kind: i8,
+    index: i8,
+}
+
+/// Stands in for `c10::reportMemoryUsageToProfiler`. `bytes` is negative for a free.
+///
+/// # Safety
+/// [`USAGE`] holds the address of that function.
+pub unsafe extern "C-unwind" fn report_usage(
+    address: usize,
+    bytes: i64,
+    allocated: u64,
+    reserved: u64,
+    device: Device,
+) {
+    while_recording(device, |device, _, intake| {
+        let (time, mut stack) = (clock::now(), None);
+        if bytes > 0 {
+            retries::on_block(bytes.cast_unsigned(), time, intake);
+            stack = annotate::on_allocation(time, intake);
+        }
+        let (address, totals) = (address as u64, CacheTotals { allocated, reserved });
+        intake
+            .write(&[], JournalEntry::CachedBlock { time, device, address, bytes, totals, stack });
+    });
+    type Original = unsafe extern "C-unwind" fn(usize, i64, u64, u64, Device);
+    // SAFETY: the address is that of a function with these parameters.
+    unsafe {
+        let original = transmute::<usize, Original>(USAGE.load(Ordering::Relaxed));
+        original(address, bytes, allocated, reserved, device);
+    }
+}
+
+/// Stands in for `c10::reportOutOfMemoryToProfiler`, which is called before the exception is thrown.
+///
+/// # Safety
+/// [`FAILURE`] holds the address of that function.
+pub unsafe extern "C-unwind" fn report_failure(
+    bytes: i64,
+    allocated: u64,
+    reserved: u64,
+    device: Device,
+) {
+    while_recording(device, |device, runtime, intake| {
+        retries::give_up();
+        let (time, totals) = (clock::now(), Some(CacheTotals { allocated, reserved }));
+        let (bytes, stack) = (u64::try_from(bytes).ok(), annotate::on_allocation(time, intake));
+        FailedRequest { time, device, bytes, totals, stack }.record(runtime, intake);
+    });
+    type Original = unsafe extern "C-unwind" fn(i64, u64, u64, Device);
+    // SAFETY: the address is that of a function with these parameters.
+    unsafe {
+        let original = transmute::<usize, Original>(FAILURE.load(Ordering::Relaxed));
+        original(bytes, allocated, reserved, device);
+    }
+}
+
+#[inline]
+fn while_recording(device: Device, record: impl FnOnce(DeviceId, &MemoryRuntime, &'static Intake)) {
+    let (Some(intake), Some(runtime)) = (intake::recording(), RUNTIME.get()) else { return };
+    os::catch_panic((), || {
+        if let Some(device) = u32::try_from(device.index).ok().and_then(runtime.device) {
+            record(device, runtime, intake);
+        }
+    });
+}
