@@ -1,5 +1,5 @@
 //! Once warm, a record costs no allocation on its way from a vendor's buffer to a sink, and
-//! neither does a native stack.
+//! neither does a native stack. Only a profile of memory does, which sums up many records.
 #![cfg(feature = "cli")]
 #![allow(unsafe_code)]
 
@@ -8,11 +8,12 @@ mod support;
 use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
 
-use gpufetto::command_line::model::{Activity, Layout};
+use gpufetto::command_line::model::{Activity, HostEvent, Layout};
 use gpufetto::command_line::vendors::SavedRecords;
+use gpufetto::test_support::records::{Api, CacheTotals, DeviceId, MemoryChange, MemoryEvent};
 use gpufetto::test_support::sessions::{Loader, OwnFrames, native_stack};
 use gpufetto::test_support::sinks::{Full, Medium, Sink};
-use gpufetto::test_support::stages::{Pipeline, Style};
+use gpufetto::test_support::stages::{Horizon, Pipeline, Style};
 use support::{ALL_ARRIVED, CAPTURE, next_round, process};
 
 /// Enough for a ring buffer's state to start over many times.
@@ -96,6 +97,7 @@ fn correlating_and_encoding_allocate_nothing() {
         for medium in [Medium::File, Medium::Ring] {
             let style = Style { layout, ..Style::default() };
             let mut pipeline = Pipeline::new(Discard { medium, bytes: 0 }, style, process());
+            pipeline.omit_memory_profiles();
             facts.iter().for_each(|fact| pipeline.push(fact.clone()));
             let made = allocations_when_warm(|| {
                 pipeline.sink().bytes = 0;
@@ -107,6 +109,27 @@ fn correlating_and_encoding_allocate_nothing() {
             assert_eq!(made, 0, "in {layout:?}, to a {medium:?}");
         }
     }
+}
+
+#[test]
+fn pytorchs_blocks_allocate_only_for_their_profiles() {
+    const BLOCKS: u64 = 500_000;
+    let sink = Discard { medium: Medium::File, bytes: 0 };
+    let mut pipeline = Pipeline::new(sink, Style::default(), process());
+    let (device, mut time) = (DeviceId { api: Api::Cuda, ordinal: 0 }, 0);
+    let made = allocations_when_warm(|| {
+        for address in 1..=BLOCKS {
+            for (bytes, allocated) in [(512, 512), (-512, 0)] {
+                time += 100;
+                let totals = CacheTotals { allocated, reserved: 1 << 20 };
+                let change = MemoryChange::Cached { device, address, bytes, totals };
+                let event = MemoryEvent { time, thread: None, stack: None, change };
+                pipeline.push(Activity::Host(HostEvent::Memory(event)));
+            }
+            pipeline.advance(Horizon { now: time, delivered: Some(time) });
+        }
+    });
+    assert!(pipeline.sink().bytes > 0 && made < BLOCKS / 1000, "{made}");
 }
 
 #[test]

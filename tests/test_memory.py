@@ -10,10 +10,10 @@ import pytest
 from harness import GPUFETTO, ROOT, allocator, amd, exhaustive, nvidia
 from harness.build import SOURCES, compile_c
 from harness.lab import finish
+from harness.memory import GIB, MIB, comment_at, counter, finding, heaps, memory_kinds
 from harness.report import kinds, report
 from harness.trace import LOSSES
 
-MIB, GIB = 1 << 20, 1 << 30
 START = "from allocator import *; start()"
 TRAINING = """
     weights = torch.allocate(GIB)  # weights
@@ -47,46 +47,9 @@ def source_of(*parts):
     return "\n".join([START, *map(textwrap.dedent, parts)])
 
 
-def comment_at(source):
-    """The comment on a line that a report points to."""
-    with open(source["file"]) as file:
-        return file.readlines()[source["line"] - 1].partition("# ")[2].strip()
-
-
 def by_comment(memory):
     lines = memory["lines"]
     return {comment_at(it["source"]) if it["source"] else it["origin"]: it["bytes"] for it in lines}
-
-
-def finding(result, kind):
-    (found,) = [it for it in result["findings"] if it["kind"] == kind]
-    return found
-
-
-def memory_kinds(result):
-    about_memory = {"out_of_memory", "memory_growth", "allocator_retries"}
-    return [kind for kind in kinds(result["findings"]) if kind in about_memory]
-
-
-def counter(trace, name):
-    return trace.column(f"""
-        SELECT value FROM counter JOIN counter_track track ON track.id = track_id
-        WHERE name = '{name}' ORDER BY ts""")
-
-
-def heaps(trace):
-    """The bytes in each of Perfetto's heaps, by function and origin. "GPU 0" is cut off."""
-    found = {}
-    for row in trace.rows("""
-        SELECT heap_name, origin.name AS origin, caller.name AS function, sum(size) AS size
-        FROM heap_profile_allocation
-        JOIN stack_profile_callsite site ON site.id = callsite_id
-        JOIN stack_profile_frame origin ON origin.id = site.frame_id
-        LEFT JOIN stack_profile_callsite parent ON parent.id = site.parent_id
-        LEFT JOIN stack_profile_frame caller ON caller.id = parent.frame_id
-        GROUP BY 1, 2, 3"""):
-        found.setdefault(row.heap_name.split(" ", 2)[2], {})[row.function, row.origin] = row.size
-    return found
 
 
 def in_functions(heap):

@@ -176,7 +176,7 @@ fn name(bytes: &[u8], at: u64) -> &[u8] {
         .unwrap_or_default()
 }
 
-/// Whatever is decoded must come out as written or as lost.
+/// Whatever is decoded must come out as written or as lost. Profiles of memory add to that count.
 fn decode(bytes: &[u8], mut one: impl FnMut(&[u8], &mut Vec<Activity>)) {
     let mut records = Vec::new();
     bytes.chunks(RECORD_BYTES).for_each(|record| one(record, &mut records));
@@ -184,12 +184,19 @@ fn decode(bytes: &[u8], mut one: impl FnMut(&[u8], &mut Vec<Activity>)) {
         .iter()
         .filter(|record| matches!(record, Activity::Work(_) | Activity::Host(_)))
         .count();
-    let process = Process { pid: 1, name: "fuzz".to_owned(), ..Process::default() };
-    let mut pipeline =
-        Pipeline::new(CheckedSink, Style { layout: layout(bytes), ..Style::default() }, process);
-    records.into_iter().for_each(|record| pipeline.push(record));
-    pipeline.drain(0);
-    pipeline.close(0);
-    let counts = pipeline.counts();
-    assert_eq!(counts[Count::Written] + counts.lost(), drawable as u64);
+    let count = |omits_profiles: bool| {
+        let process = Process { pid: 1, name: "fuzz".to_owned(), ..Process::default() };
+        let style = Style { layout: layout(bytes), ..Style::default() };
+        let mut pipeline = Pipeline::new(CheckedSink, style, process);
+        if omits_profiles {
+            pipeline.omit_memory_profiles();
+        }
+        records.iter().for_each(|record| pipeline.push(record.clone()));
+        pipeline.drain(0);
+        pipeline.close(0);
+        let counts = pipeline.counts();
+        counts[Count::Written] + counts.lost()
+    };
+    assert_eq!(count(true), drawable as u64);
+    assert!(count(false) >= drawable as u64);
 }

@@ -52,6 +52,11 @@ def stray_sync(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def leak(tmp_path_factory):
+    return compiled("leak", tmp_path_factory, "-O2", "-g")
+
+
+@pytest.fixture(scope="session")
 def device_launches(tmp_path_factory):
     return compiled("device_launches", tmp_path_factory, "-rdc=true", "-lcudadevrt")
 

@@ -199,8 +199,16 @@ fn a_busy_gpu_with_good_kernels_has_its_true_step_and_no_finding() {
         assert_eq!(report["findings"], json!([]), "{name}");
         assert_eq!(report["classes"][0]["class"], "matrix_product");
     }
+}
+
+/// The job keeps logits of 8 × 1,024 × 32,000 numbers in each step. Its trace has only totals.
+#[test]
+fn a_leak_has_its_true_rate() {
     let Some(report) = report("leak") else { return };
-    assert_eq!(json!([report["steps"][0]["count"], report["findings"]]), json!([60, []]));
+    assert_eq!(report["steps"][0]["count"], 60);
+    let growth = report["findings"].only();
+    assert_eq!(json!([growth["kind"], growth["source"]]), json!(["memory_growth", null]));
+    assert_eq!(report["memory"].only()["growth_bytes_per_step"], 8 * 1024 * 32_000 * 2);
 }
 
 #[test]

@@ -21,6 +21,7 @@ FEATURES = {
     "stacks": ("stacks=off pytorch=off", 1, 3, median),
     "counters": ("counters=off", 30, 60, mean),
     "host_samples": ("host_samples=off", 1, 3, median),
+    "memory": ("memory=off", 1, 3, median),
 }
 LOOPS = {"launch-bound": training.make_step, "gpu-bound": training.make_heavy_step}
 

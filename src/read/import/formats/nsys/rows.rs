@@ -2,10 +2,9 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::memory;
 use super::samples::SampleReader;
 use super::sampling::Sampling;
-use super::schema::{CALLS, COPIES, FILLS, GRAPHS, KERNELS, LIBRARIES, NVTX, low_bits};
+use super::schema::{CALLS, COPIES, FILLS, GRAPHS, KERNELS, LIBRARIES, MEMORY, NVTX, low_bits};
 use super::session::ProfiledSession;
 use crate::read::import::cache::BoundedCache;
 use crate::read::import::database::columns::Columns;
@@ -93,6 +92,14 @@ impl RowReader for ExportRowReader<'_> {
             format!("eventType, domainId, text, textId, {payload}, category, jsonText");
         let call_columns = "correlationId nameId returnValue";
         let nodes = "graphNodeId originalGraphNodeId";
+        let block = "deviceId address bytes memoryOperationType";
+        // The kinds 2 and 3 are `Device` and `Array`, which a live recording counts too.
+        let memory = format!(
+            "SELECT coalesce(globalPid >> 24, {main}), start, start, NULL, {} FROM {} \
+             WHERE memKind IN (2, 3)",
+            with_commas(block),
+            database.table(MEMORY).select(&format!("globalPid start memKind {block}"))
+        );
         let mut queries = vec![
             host(NVTX, "NULL", &nvtx_columns, &nvtx_values, Self::nvtx),
             host(CALLS, "correlationId", call_columns, "nameId, returnValue", Self::call),
@@ -103,7 +110,7 @@ impl RowReader for ExportRowReader<'_> {
             work(GRAPHS, "", Self::whole_graph),
             operands("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION"),
             operands("CUPTI_ACTIVITY_KIND_CUDA_EVENT"),
-            memory::query(database, main),
+            TableQuery { sql: memory, order: RowOrder::ByTime, read: Self::memory_event },
         ];
         for (table, category) in LIBRARIES {
             let values = format!("coalesce(nameId, textId), '{category}'");

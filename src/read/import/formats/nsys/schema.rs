@@ -10,6 +10,7 @@ pub const FILLS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
 pub const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
 pub const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 pub const NVTX: &str = "NVTX_EVENTS";
+pub const MEMORY: &str = "CUDA_GPU_MEMORY_USAGE_EVENTS";
 pub const WORK: [&str; 4] = [KERNELS, COPIES, FILLS, GRAPHS];
 
 /// These are the NVTX domains of `--python-sampling` and of `--trace=python-gil`.
