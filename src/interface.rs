@@ -104,7 +104,9 @@ pub mod command_line {
 /// What the Rust tests, the benchmarks and the fuzzer use as well, to drive one stage by itself.
 pub mod test_support {
     pub mod records {
-        pub use crate::trace::activity::memory::{CacheTotals, MemoryChange, MemoryCounter, MemoryEvent};
+        pub use crate::trace::activity::memory::{
+            CacheTotals, MemoryChange, MemoryCounter, MemoryEvent,
+        };
         pub use crate::trace::activity::{
             Api, Args, Call, Callsite, CorrelationId, CounterSample, Device, DeviceId, Fact,
             GraphNode, HostSample, Numbers, Place, Queue, Role, SECOND, SampleStatus, Slice, Stack,

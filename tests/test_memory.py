@@ -353,6 +353,34 @@ def test_a_native_program_that_leaks_gets_its_function(lab, leaks, megabytes, ex
     assert memory["origins"] == [{"origin": "leaks", "bytes": memory["peak_bytes"]}]
 
 
+def test_a_native_stack_that_is_in_no_heap_profile_is_no_error_to_perfetto(lab, leaks):
+    trace = lab.record([leaks, 100, 200])
+    assert trace.slices("New stack") and not trace.problems()
+    copy = lab.folder / "copy.pftrace"
+    lab.gpufetto("convert", lab.output, "-o", copy)
+    assert len(lab.load(copy).slices("New stack")) == len(trace.slices("New stack"))
+
+
+def test_a_failure_waits_for_the_records_of_the_allocations_before_it(lab):
+    source = """
+        init(); launch(duration=200 * MS); malloc(70 << 30)
+        assert not malloc(20 << 30); sync()"""
+    lab.record(source)
+    evidence = finding(report(lab, lab.output), "out_of_memory")["evidence"]
+    assert "The process had 70.0 GiB allocated" in evidence and "blame" not in evidence
+
+
+def test_a_few_unused_pieces_are_not_blamed_for_a_full_gpu(lab):
+    source = """
+        torch.allocate(77 * GIB); torch.release(torch.allocate(2 * GIB))
+        blocks = [torch.allocate(128 * MIB) for _ in range(16)]
+        for block in blocks[::2]: torch.release(block)
+        torch.allocate(GIB)"""
+    lab.record(source_of(source))
+    evidence = finding(report(lab, lab.output), "out_of_memory")["evidence"]
+    assert "1.0 GiB reserved but unused" in evidence and "blame" not in evidence
+
+
 @pytest.mark.parametrize("major", [6, 7])
 def test_hips_allocations_are_on_the_gpu_that_hip_means(lab, builds, major):
     source = """

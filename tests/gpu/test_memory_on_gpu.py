@@ -65,6 +65,7 @@ def test_a_cuda_program_that_leaks_gets_its_function(gpu, leak, megabytes, expec
     gpu.record([leak, megabytes], status=3 if "out_of_memory" in expected else 0)
     result = reported(gpu)
     assert memory_kinds(result) == expected
+    assert not any("to blame" in it["evidence"] for it in result["findings"])
     source = finding(result, "memory_growth")["source"]
     assert (source["function"], comment_at(source, "// ")) == ("exchange_halos", "planted")
     assert result["memory"][0]["growth_bytes_per_step"] == megabytes * MIB

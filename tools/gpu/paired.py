@@ -15,19 +15,19 @@ import gpufetto
 import training
 from figures import RESAMPLES
 
-# The settings without the feature, the steps before a burst and in it, and their average.
-# Counters start late and slow only some steps, so they need long bursts and their mean.
+# The settings without the feature and with it, the steps before a burst and in it, and their
+# average. Counters start late and slow only some steps, so they need long bursts and their mean.
 FEATURES = {
-    "stacks": ("stacks=off pytorch=off", 1, 3, median),
-    "counters": ("counters=off", 30, 60, mean),
-    "host_samples": ("host_samples=off", 1, 3, median),
-    "memory": ("memory=off", 1, 3, median),
+    "stacks": ("stacks=off pytorch=off", "memory=off", 1, 3, median),
+    "counters": ("counters=off", "", 30, 60, mean),
+    "host_samples": ("host_samples=off", "", 1, 3, median),
+    "memory": ("memory=off", "", 1, 3, median),
 }
 LOOPS = {"launch-bound": training.make_step, "gpu-bound": training.make_heavy_step}
 
 
 def main(feature: str, seconds: str = "150", loop: str = "launch-bound") -> None:
-    without, warm_up, steps, average = FEATURES[feature]
+    without, with_feature, warm_up, steps, average = FEATURES[feature]
     step = LOOPS[loop]()
     untraced = median(step() for _ in range(100))
 
@@ -40,9 +40,10 @@ def main(feature: str, seconds: str = "150", loop: str = "launch-bound") -> None
     end = time.monotonic() + float(seconds)
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < end:
-            times = {it: burst(it, f"{folder}/trace") for it in random.sample([without, ""], 2)}
+            order = random.sample([without, with_feature], 2)
+            times = {settings: burst(settings, f"{folder}/trace") for settings in order}
             bare.append(times[without])
-            added.append(times[""] - times[without])
+            added.append(times[with_feature] - times[without])
     medians = (median(random.choices(added, k=len(added))) for _ in range(RESAMPLES))
     low, *_, high = (100 * nanos / untraced for nanos in quantiles(medians, n=40))
     print(f"a step takes {untraced / 1e6:.2f} ms untraced, and {median(bare) / 1e6:.2f} ms bare")

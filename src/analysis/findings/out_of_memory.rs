@@ -13,6 +13,7 @@ use crate::analysis::statistics::saturating_sum;
 use crate::analysis::time_span::TimeSpan;
 use crate::text::size;
 use crate::trace::activity::Interval;
+use crate::trace::activity::memory::CacheTotals;
 
 pub const RULE: Rule = Rule {
     kind: "out_of_memory",
@@ -25,6 +26,8 @@ pub const RULE: Rule = Rule {
 const ROUNDING: u64 = 32 << 20;
 /// A context, with the code of the usual libraries, stays below this.
 const LARGEST_CONTEXT: u64 = 2 << 30;
+/// Every cache has some unused pieces. They are to blame only if they are this share of it.
+const FRAGMENTED_SHARE: f64 = 0.05;
 const NAMED_HOLDERS: usize = 3;
 
 const FULL_ADVICE: &str = "Keep less at once: a smaller batch, activation checkpointing or a lower \
@@ -83,8 +86,11 @@ fn held_by_process(failure: &LastFailure) -> u64 {
     saturating_sum(direct.chain(failure.cache.map(|cache| cache.reserved)))
 }
 
-/// Returns what was in use on the GPU beyond that.
+/// Returns what was in use on the GPU beyond that, unless some of the process's own may be missing.
 fn held_elsewhere(failure: &LastFailure, capacity: Option<u64>) -> Option<u64> {
+    if failure.is_uncertain {
+        return None;
+    }
     let used = capacity?.saturating_sub(failure.failure.free_bytes?);
     Some(used.saturating_sub(held_by_process(failure)))
 }
@@ -93,7 +99,8 @@ fn held_elsewhere(failure: &LastFailure, capacity: Option<u64>) -> Option<u64> {
 fn cause(failure: &LastFailure, capacity: Option<u64>) -> Option<(String, &'static str)> {
     let requested = failure.failure.requested_bytes?;
     let free = failure.failure.free_bytes.unwrap_or(0);
-    let unused = failure.cache.map_or(0, |cache| cache.reserved.saturating_sub(cache.allocated));
+    let CacheTotals { allocated, reserved } = failure.cache.unwrap_or_default();
+    let unused = reserved.saturating_sub(allocated);
     let elsewhere = held_elsewhere(failure, capacity).unwrap_or(0);
     let would_suffice = |bytes: u64| bytes.saturating_add(free) >= requested;
     let sharers = failure.processes.filter(|&count| count > 1);
@@ -109,9 +116,9 @@ fn cause(failure: &LastFailure, capacity: Option<u64>) -> Option<(String, &'stat
                 .to_owned(),
         };
         (sentence, SHARING_ADVICE)
-    } else if unused >= requested {
-        let sentence = "Fragmentation is to blame: PyTorch's cache had enough unused, but no piece \
-                        of it that this request could take.";
+    } else if unused as f64 > FRAGMENTED_SHARE * reserved as f64 && would_suffice(unused) {
+        let sentence = "Fragmentation is to blame: enough memory was unused, but PyTorch's cache \
+                        had it in pieces that this request could not take.";
         (sentence.to_owned(), FRAGMENTATION_ADVICE)
     } else {
         return None;

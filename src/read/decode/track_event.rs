@@ -371,6 +371,10 @@ impl RecordingDecoder {
         }
         let (name, category) = self.label(bytes, fields)?;
         let (category, args) = (category.as_deref(), &self.take_args());
+        // The profile that follows has the same stack.
+        if category == Some(category::ALLOCATION_SITE) {
+            return Ok(());
+        }
         let (recording, stack) =
             (self.hand_over_facts(file), self.stack_with_iid(fields.callstack)?);
         let TrackContent::Slices(place) = &self.tracks.get(fields.track)?.content else {

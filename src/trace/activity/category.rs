@@ -19,6 +19,8 @@ pub const HOST_SAMPLE: &str = "host_sample";
 pub const HOST_STALL: &str = "host_stall";
 /// Marks a failed allocation of a GPU's memory.
 pub const OUT_OF_MEMORY: &str = "out_of_memory";
+/// Marks the first profile of memory that has a certain native stack.
+pub const ALLOCATION_SITE: &str = "allocation_site";
 /// Marks the time in which an allocator gave its cache back and tried again.
 pub const ALLOCATOR_RETRY: &str = "allocator_retry";
 /// PyTorch's profiler gives this category to the call of a Python function.

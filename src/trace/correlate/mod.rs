@@ -100,8 +100,8 @@ pub struct Correlator {
     /// again.
     works: Vec<Work>,
     is_live: bool,
-    /// The time of the latest failed allocation. The job may be about to die of it, so the host
-    /// events up to then do not wait for their work.
+    /// The time of PyTorch's latest failed allocation. The job may be about to die of it, so the
+    /// host events up to then do not wait for their work.
     failed_at: Nanos,
     /// This is set while some host events have been emitted that the replay has not reached.
     preview: Option<Box<Preview>>,
@@ -123,7 +123,7 @@ impl Correlator {
                     let latest = self.collective_calls.get_or_default(thread);
                     *latest = (time, !batch.is_empty()).max(*latest);
                 } else if let HostEvent::Memory(MemoryEvent { time, ref change, .. }) = event
-                    && matches!(change, MemoryChange::Failed { .. })
+                    && matches!(change, MemoryChange::Failed { totals: Some(_), .. })
                 {
                     self.failed_at = self.failed_at.max(time);
                 }
@@ -271,6 +271,8 @@ impl Correlator {
             let mut arrived = ArrivedRecords::default();
             if let HostEvent::Call(call) = &event {
                 arrived = self.arrived_for(call, horizon);
+            } else if lacks_allocations(&event, horizon) {
+                self.note_loss();
             }
             let preview = self.preview.get_or_insert_with(|| self.replay.start_preview().into());
             preview.emit(event, arrived, &mut self.replay, out);
@@ -312,7 +314,9 @@ impl Correlator {
     #[inline]
     fn readiness(&self, event: &HostEvent, start: Nanos, horizon: Horizon) -> (Arrival, bool) {
         // Only a call can have work to wait for.
-        let HostEvent::Call(call) = event else { return (Arrival::Certain, start >= horizon.now) };
+        let HostEvent::Call(call) = event else {
+            return (Arrival::Certain, start >= horizon.now || lacks_allocations(event, horizon));
+        };
         let (arrival, is_in_open_call) = (self.arrival(call, horizon), self.is_in_open_call(call));
         let waited = horizon.now.saturating_sub(start);
         let in_flight = (arrival == Arrival::InFlight || is_in_open_call) && waited < MAX_HOLD;
@@ -372,6 +376,15 @@ impl Correlator {
         };
         if complete { Arrival::Likely } else { Arrival::InFlight }
     }
+}
+
+/// Returns whether `event` is a failure whose holders are known only from the vendor's records, some
+/// of which may be still to come.
+#[inline]
+fn lacks_allocations(event: &HostEvent, horizon: Horizon) -> bool {
+    let HostEvent::Memory(MemoryEvent { time, change, .. }) = event else { return false };
+    matches!(change, MemoryChange::Failed { totals: None, .. })
+        && horizon.delivered.is_some_and(|delivered| delivered < *time)
 }
 
 /// Returns a key that sorts events which start together, so that one comes before those that it

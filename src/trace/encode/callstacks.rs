@@ -80,6 +80,10 @@ impl Callstacks {
         }
     }
 
+    pub fn has(&self, stack: &Stack) -> bool {
+        self.stacks.contains_key(&ByAddress(stack.clone()))
+    }
+
     pub fn clear(&mut self) {
         self.stacks.clear();
         self.frames.clear();

@@ -1,9 +1,11 @@
 //! Writes a profile of memory in a message of our own, which the report reads.
 
-use super::Encoder;
 use super::sequence::Stamp;
+use super::track_event::Label;
 use super::tracks::Track;
+use super::{Encoder, Layout};
 use crate::trace::activity::memory::{MemoryProfile, Moment, Origin};
+use crate::trace::activity::{Args, Place, Stack, category};
 use crate::trace::proto::field::gpufetto_memory_profile::*;
 use crate::trace::proto::field::{holder, trace_packet};
 use crate::trace::proto::gpufetto_memory_profile as proto;
@@ -12,6 +14,7 @@ impl<S> Encoder<S> {
     pub(super) fn memory_profile(&mut self, profile: &MemoryProfile) {
         // Readers assign all that a sequence holds to its process, so that has to be described first.
         self.first_lane(&Track::Process, profile.time);
+        profile.stacks().for_each(|stack| self.introduce_native_stack(stack, profile));
         if profile.stacks().next().is_some() {
             self.callstacks.declare_fields(&mut self.sequence);
         }
@@ -53,6 +56,17 @@ impl<S> Encoder<S> {
                 }
             });
         });
+    }
+
+    /// Writes an instant with `stack`, if that is native and new. Perfetto does not read our
+    /// message, and takes it for an error if the trace names an address that it has not met.
+    fn introduce_native_stack(&mut self, stack: &Stack, profile: &MemoryProfile) {
+        if self.layout == Layout::Gpu && stack.address.is_some() && !self.callstacks.has(stack) {
+            let args = &Args::default();
+            let label = Label::new("New stack", Some(category::ALLOCATION_SITE), args);
+            let place = Place::Process("Stacks that allocate".into());
+            self.mark(&place, profile.time, Label { stack: Some((stack, 0)), ..label });
+        }
     }
 }
 

@@ -105,6 +105,7 @@ impl<T> BlockWriter<'_, T> {
     }
 
     /// Appends as many entries as fit. The reader sees all of them or none.
+    #[inline(always)]
     pub fn append(&mut self, entries: impl IntoIterator<Item = T>) {
         for entry in entries.into_iter().take(self.journal.block_len - self.len) {
             let cell = self.journal.entry(self.block, self.len);

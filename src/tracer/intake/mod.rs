@@ -123,29 +123,42 @@ impl Intake {
         self.is_recording.store(recording, Ordering::Release);
     }
 
-    /// Writes `entry`, named `text`, to the calling thread's buffer.
-    #[inline]
+    /// Writes `entry`, named `text`, to the calling thread's buffer. The usual case is inlined, so
+    /// that the entry is built in its slot.
+    #[inline(always)]
     pub fn write(&'static self, text: &[u8], entry: JournalEntry) {
+        if text.is_empty()
+            && let Some(mut writer) = self.take_block_with_room(1)
+        {
+            writer.append([entry]);
+            return WRITER.with(|slot| slot.set(Some(writer)));
+        }
+        self.write_with_text(text, entry);
+    }
+
+    /// Returns the calling thread's block if it has room for `entries`, and otherwise seals it.
+    #[inline(always)]
+    fn take_block_with_room(&self, entries: usize) -> Option<BlockWriter<'static, JournalEntry>> {
+        WRITER.with(|slot| slot.take()).filter(|writer| {
+            // After a fork the thread still holds a block of its parent's journal.
+            self.journal.get().is_some_and(|journal| writer.belongs_to(journal))
+                && writer.has_room(entries)
+        })
+    }
+
+    fn write_with_text(&'static self, text: &[u8], entry: JournalEntry) {
         let pieces = text[..text.len().min(MAX_TEXT_BYTES)].chunks(JournalEntry::TEXT_BYTES);
         WRITER.with(|slot| {
-            let usable = |writer: &BlockWriter<JournalEntry>| {
-                // After a fork the thread still holds a block of its parent's journal.
-                self.journal.get().is_some_and(|journal| writer.belongs_to(journal))
-                    && writer.has_room(pieces.len() + 1)
-            };
             // A thread whose destructors have run cannot keep its block, since nothing would seal
             // it.
-            let (mut writer, may_keep) = match slot.take().filter(usable) {
+            let (mut writer, may_keep) = match self.take_block_with_room(pieces.len() + 1) {
                 Some(writer) => (writer, true),
                 None => match self.next_block(pieces.len() + 1) {
                     Some(writer) => (writer, SEAL_AT_EXIT.try_with(|_| ()).is_ok()),
                     None => return self.lose(&entry),
                 },
             };
-            match text {
-                [] => writer.append([entry]),
-                _ => writer.append(pieces.map(JournalEntry::text).chain([entry])),
-            }
+            writer.append(pieces.map(JournalEntry::text).chain([entry]));
             if may_keep {
                 slot.set(Some(writer));
             }

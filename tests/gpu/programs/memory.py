@@ -75,6 +75,7 @@ def libraries():
 def retries():
     """Each step needs a larger block than any in the cache, and there is room for only one."""
     step = make_step(256)
+    step()
     torch.cuda.set_per_process_memory_fraction((8 << 30) / torch.cuda.mem_get_info()[1])
     for number in range(40):
         torch.ones((5 << 30) + (number << 25), dtype=torch.uint8, device="cuda")  # grows

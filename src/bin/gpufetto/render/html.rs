@@ -4,11 +4,10 @@ use std::collections::HashSet;
 
 use gpufetto::command_line::reading::{Finding, Report, StepTimes};
 use gpufetto::command_line::text;
-use gpufetto::command_line::text::moment;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::table::Table;
-use super::terminal::TRACER_TITLE;
+use super::terminal::{TRACER_TITLE, where_to_look};
 use super::{flames, memory, rank_chart, run, sections, step_timeline};
 
 const STYLE: &str = include_str!("page.css");
@@ -67,8 +66,7 @@ fn finding(finding: &Finding) -> Markup {
     html! {
         strong { (finding.summary) }
         p {
-            (finding.evidence) " Look at " (moment(finding.span.at_ns))
-            ", where it lasts " (text::nanos(finding.span.duration_ns)) "."
+            (finding.evidence) " " (where_to_look(finding))
         }
         p { em { "Try: " } (finding.advice) }
     }

@@ -33,16 +33,26 @@ pub fn report_text(report: &Report, top: usize, all: bool) -> String {
     paragraphs.join("\n")
 }
 
+/// Returns the sentence that says where in the trace a finding shows.
+pub fn where_to_look(finding: &Finding) -> String {
+    let start = text::moment(finding.span.at_ns);
+    match finding.span.duration_ns {
+        0 => format!("Look at {start}."),
+        length => format!("Look at {start}, where it lasts {}.", text::nanos(length)),
+    }
+}
+
 fn finding_text(number: &str, finding: &Finding) -> String {
-    let (start, length) = (text::moment(finding.span.at_ns), text::nanos(finding.span.duration_ns));
     let evidence = if finding.evidence.is_empty() {
         String::new()
     } else {
         format!("     {}\n", finding.evidence)
     };
     format!(
-        "  {number} {}\n{evidence}     Look at {start}, where it lasts {length}.\n     Try: {}\n",
-        finding.summary, finding.advice
+        "  {number} {}\n{evidence}     {}\n     Try: {}\n",
+        finding.summary,
+        where_to_look(finding),
+        finding.advice
     )
 }
 

@@ -172,7 +172,7 @@ impl Interpreter {
     ///
     /// # Safety
     /// `frame` is a frame of the calling thread, and stays alive for `'stack`.
-    #[inline]
+    #[inline(always)]
     unsafe fn read_frame<'stack>(&'stack self, frame: ForeignObject) -> Option<RawFrame<'stack>> {
         // SAFETY: the frame is alive, and the offsets are those of this version. The fields of its
         // code are read only after `code_of` has checked the object's type.
@@ -224,7 +224,7 @@ impl Interpreter {
 impl<'stack> Iterator for RawFrames<'stack> {
     type Item = RawFrame<'stack>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         while let Some(frame) = self.next {
             // SAFETY: `frame` is the calling thread's top frame or one of its callers, and those
@@ -245,7 +245,7 @@ impl RawFrame<'_> {
     ///
     /// Addresses alone would not do, because a new code object or string often gets the address of
     /// one that was just freed.
-    #[inline]
+    #[inline(always)]
     pub fn fingerprint(self) -> u64 {
         let Self { interpreter, code, offset } = self;
         let (layout, mut hasher) = (interpreter.layout, FxHasher::default());
