@@ -26,6 +26,7 @@ mod known_answers;
 mod large_inputs;
 mod lines;
 mod many_ranks;
+mod memory;
 mod merged_files;
 mod nsys;
 mod nsys_samples;

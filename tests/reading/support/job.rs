@@ -31,6 +31,8 @@ pub struct Job {
     events: Vec<Value>,
     samples: Vec<HostSample>,
     calls: u64,
+    /// The bytes that PyTorch's allocator has handed out.
+    allocated: i64,
 }
 
 /// Launches 10 ms of kernels, which takes the host almost no time.
@@ -54,6 +56,7 @@ impl Job {
             events: Vec::new(),
             samples: Vec::new(),
             calls: 0,
+            allocated: 0,
         }
     }
 
@@ -116,6 +119,39 @@ impl Job {
     pub fn synchronize(&mut self) {
         let done = self.free_at.values().copied().fold(self.now, i64::max);
         self.call("cudaDeviceSynchronize", done + CALL_TIME - self.now);
+    }
+
+    /// Has PyTorch allocate a block, and returns its address.
+    pub fn allocate(&mut self, bytes: i64) -> i64 {
+        let address = self.now;
+        self.change_memory(address, bytes);
+        address
+    }
+
+    pub fn free(&mut self, address: i64, bytes: i64) {
+        self.change_memory(address, -bytes);
+    }
+
+    pub fn fail_to_allocate(&mut self, bytes: i64) {
+        self.memory_event("[OutOfMemory]", json!({"Bytes": bytes}));
+    }
+
+    fn change_memory(&mut self, address: i64, bytes: i64) {
+        self.allocated += bytes;
+        self.memory_event("[memory]", json!({"Addr": address, "Bytes": bytes}));
+    }
+
+    /// The cache has nothing in it that is unused.
+    fn memory_event(&mut self, name: &str, args: Value) {
+        let totals = json!({
+            "Device Type": 1, "Device Id": self.rank,
+            "Total Allocated": self.allocated, "Total Reserved": self.allocated,
+        });
+        self.events.push(json!({
+            "ph": "i", "cat": "cpu_instant_event", "s": "t", "name": name,
+            "pid": self.pid, "tid": self.pid, "ts": self.now, "args": with(args, totals),
+        }));
+        self.host(1);
     }
 
     pub fn on_stream(&mut self, stream: u32, body: impl FnOnce(&mut Self)) {

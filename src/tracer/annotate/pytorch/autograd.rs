@@ -4,7 +4,7 @@
 //! autograd numbers its nodes as it makes them. So a forward launch records the latest number, and
 //! a backward launch records the number of the node that it runs in.
 //!
-//! This is the only place that writes to PyTorch's memory. PyTorch hands out the running node as a
+//! This is the only place that writes to PyTorch's objects. PyTorch hands out the running node as a
 //! smart pointer, whose destructor is inline C++ that we cannot call. We do the destructor's work
 //! ourselves, by decrementing the reference count, after `node_check` has confirmed where it is.
 #![allow(unsafe_code)]
