@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, Read};
+use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU32;
@@ -84,7 +85,7 @@ pub fn checked_pointer(address: usize) -> Option<usize> {
 
 /// The dynamic class of a C++ object, held as the address of its vtable.
 #[derive(Clone, Copy, Debug)]
-pub struct CppClass(usize);
+pub struct CppClass(NonZeroUsize);
 
 impl CppClass {
     /// Returns the class of `object`.
@@ -95,7 +96,7 @@ impl CppClass {
     #[inline]
     pub unsafe fn of(object: ForeignObject) -> Self {
         // SAFETY: the first word of a live object with virtual methods points to its vtable.
-        Self(unsafe { object.read::<*const u8>(0) }.expose_provenance())
+        Self(unsafe { object.read::<NonNull<u8>>(0) }.expose_provenance())
     }
 
     /// Returns the class of `object`, if the pointers that [`Self::mangled_name`] follows lead from
@@ -104,11 +105,11 @@ impl CppClass {
         let vtable = checked_pointer(object)?;
         let type_info = checked_pointer(vtable.wrapping_sub(8))?;
         let [first] = checked_read(checked_pointer(type_info.wrapping_add(8))?)?;
-        if first.is_ascii_graphic() { Some(Self(vtable)) } else { None }
+        if first.is_ascii_graphic() { NonZeroUsize::new(vtable).map(Self) } else { None }
     }
 
     pub fn mangled_name(self) -> &'static [u8] {
-        let vtable = ptr::with_exposed_provenance::<ForeignObject>(self.0);
+        let vtable = ptr::with_exposed_provenance::<ForeignObject>(self.0.get());
         // SAFETY: the word before a vtable points to the class's `type_info`, whose second word
         // points to the name. The library that holds them is never unloaded.
         let name = unsafe { c_bytes(vtable.sub(1).read().read(8)) };

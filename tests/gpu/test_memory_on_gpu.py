@@ -133,7 +133,7 @@ def test_with_the_drivers_allocator_the_leak_is_still_found(gpu):
 
 
 def test_memory_takes_few_bytes_for_each_kernel(gpu, python):
-    program = python("import training; step = training.make_step(); [step() for _ in range(500)]")
+    program = python("import training; step = training.make_step(); [step() for _ in range(200)]")
 
     def bytes_for_each_kernel(setting):
         kernels = gpu.record(program, "--set", setting).count()

@@ -15,7 +15,7 @@ pub use annotator::Annotator;
 
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Nanos, Role, Stack};
-use crate::tracer::intake::Intake;
+use crate::tracer::intake::{Intake, JournalEntry, RunningNode};
 use native::{Loader, OwnFrames};
 use python::Interpreter;
 use pytorch::PyTorch;
@@ -83,10 +83,9 @@ pub fn on_reported_launch<T>(local: &T, start: Nanos, intake: &'static Intake) -
     annotate(Role::LaunchKernel, start, intake, Some(own_frames))
 }
 
-/// Returns the stack under which the calling thread allocates memory at `time`.
-#[inline]
+/// Returns the stack under which the calling thread asks for memory at `time`.
 fn on_allocation(time: Nanos, intake: &'static Intake) -> Option<Stack> {
-    program_stack(Role::Other, time, intake, Some(OwnFrames::InOwnModule))
+    ProgramPlace::here(intake, Some(OwnFrames::InOwnModule)).into_stack(time, intake)
 }
 
 /// Returns the calling thread's native stack, even if the thread runs Python or autograd.
@@ -104,37 +103,56 @@ fn annotate(
     if WANTS_OPERATORS.load(Ordering::Relaxed) {
         pytorch::operators::on_gpu_call(intake);
     }
-    program_stack(role, start, intake, own_frames)
+    let place = ProgramPlace::here(intake, own_frames);
+    let is_in_python = place.stack.as_ref().is_some_and(|stack| stack.address.is_none());
+    let stack = place.into_stack(start, intake)?;
+    if role.launches()
+        && is_in_python
+        && let Some(pytorch) = observed_pytorch()
+    {
+        pytorch.autograd.note_forward(start, &stack, intake);
+    }
+    Some(stack)
 }
 
-/// Returns the thread's Python stack. If the thread has none and runs no node of autograd's, this
-/// returns its native stack, unless `own_frames` is `None`.
 #[inline]
-fn program_stack(
-    role: Role,
-    start: Nanos,
-    intake: &'static Intake,
-    own_frames: Option<OwnFrames>,
-) -> Option<Stack> {
-    if !WANTS_STACKS.load(Ordering::Relaxed) {
-        return None;
-    }
-    if let Some(interpreter) = INTERPRETER.get() {
-        let stack = python::stack(interpreter);
-        let mut is_backward = false;
-        if let Some(pytorch) = PyTorch::found()
-            && WANTS_PYTORCH.load(Ordering::Relaxed)
-        {
-            is_backward = pytorch.autograd.note_backward(start, intake);
-            if let Some(stack) = &stack
-                && role.launches()
-            {
-                pytorch.autograd.note_forward(start, stack, intake);
+fn observed_pytorch() -> Option<&'static PyTorch> {
+    PyTorch::found().filter(|_| WANTS_PYTORCH.load(Ordering::Relaxed))
+}
+
+/// Where in the program a thread is.
+#[derive(Default)]
+struct ProgramPlace {
+    stack: Option<Stack>,
+    node: Option<RunningNode>,
+}
+
+impl ProgramPlace {
+    /// Reads the calling thread's Python stack. If the thread has none and runs no node of
+    /// autograd's, this reads its native stack, unless `own_frames` is `None`.
+    #[inline]
+    fn here(intake: &Intake, own_frames: Option<OwnFrames>) -> Self {
+        if !WANTS_STACKS.load(Ordering::Relaxed) {
+            return Self::default();
+        }
+        if let Some(interpreter) = INTERPRETER.get() {
+            let stack = python::stack(interpreter);
+            let node = observed_pytorch().and_then(|it| it.autograd.backward_node(intake));
+            if stack.is_some() || node.is_some() {
+                return Self { stack, node };
             }
         }
-        if stack.is_some() || is_backward {
-            return stack;
-        }
+        let stack =
+            LOADER.get().zip(own_frames).and_then(|(loader, own)| native::stack(loader, own));
+        Self { stack, node: None }
     }
-    native::stack(LOADER.get()?, own_frames?)
+
+    /// Records the node, for what the thread does at `time`, and returns the stack.
+    #[inline]
+    fn into_stack(self, time: Nanos, intake: &'static Intake) -> Option<Stack> {
+        if let Some(node) = self.node {
+            intake.write(&[], JournalEntry::Backward { time, node });
+        }
+        self.stack
+    }
 }

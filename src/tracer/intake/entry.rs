@@ -6,9 +6,9 @@ use std::sync::Arc;
 use crate::os::memory::CppClass;
 use crate::trace::activity::memory::{self, CacheTotals, MemoryChange, MemoryEvent};
 use crate::trace::activity::{
-    Activity, Arg, Args, AutogradNode, Call, Collective, CorrelationId, Dependency, DeviceId, Fact,
-    HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Slice, Stack,
-    ThreadId, category, demangle, name_from_bytes,
+    Activity, Api, Arg, Args, AutogradNode, Call, Collective, CorrelationId, Dependency, DeviceId,
+    Fact, HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Slice,
+    Stack, ThreadId, category, demangle, name_from_bytes,
 };
 
 /// One function of a vendor's API.
@@ -105,22 +105,24 @@ pub enum JournalEntry {
     },
     Backward {
         time: Nanos,
-        node: Option<AutogradNode>,
-        class: CppClass,
+        node: RunningNode,
     },
     Collectives {
         time: Nanos,
         batch: Box<[Collective]>,
     },
     /// PyTorch's allocator handed out a block, or took one back. This is the one frequent kind of
-    /// `Memory`, and needs no box.
+    /// `Memory`, so it needs no box, and carries the `Backward` that would come before it.
     CachedBlock {
         time: Nanos,
-        device: DeviceId,
+        /// A `DeviceId` would make every entry larger, with its padding.
+        api: Api,
+        ordinal: u32,
         address: u64,
         bytes: i64,
         totals: CacheTotals,
         stack: Option<Stack>,
+        node: Option<RunningNode>,
     },
     Memory {
         time: Nanos,
@@ -132,6 +134,16 @@ pub enum JournalEntry {
         time: Interval,
         bytes: u64,
     },
+}
+
+const _: () = assert!(size_of::<JournalEntry>() <= 80);
+
+/// The node of autograd's that a thread is running.
+#[derive(Clone, Copy, Debug)]
+pub struct RunningNode {
+    /// A node with no forward operation, such as `AccumulateGrad`, has the highest sequence number.
+    pub numbers: AutogradNode,
+    pub class: CppClass,
 }
 
 /// What the program attached to a range or a mark.
@@ -179,8 +191,29 @@ pub struct EntryDecoder {
 }
 
 impl EntryDecoder {
-    /// Returns the record for an entry that `thread` wrote, or `None` for a piece of a name.
-    pub fn decode(&mut self, thread: ThreadId, entry: &JournalEntry) -> Option<Activity> {
+    /// Calls `receive` with the records of an entry that `thread` wrote.
+    pub fn decode(
+        &mut self,
+        thread: ThreadId,
+        entry: &JournalEntry,
+        mut receive: impl FnMut(Activity),
+    ) {
+        if let JournalEntry::CachedBlock { time, node: Some(node), .. } = *entry {
+            receive(Activity::Host(self.backward(thread, time, node)));
+        }
+        if let Some(record) = self.record(thread, entry) {
+            receive(record);
+        }
+    }
+
+    fn backward(&mut self, thread: ThreadId, time: Nanos, running: RunningNode) -> HostEvent {
+        let name = self.classes.get_or_make(running.class.mangled_name(), node_name);
+        let node = Some(running.numbers).filter(|node| node.sequence != u64::MAX);
+        HostEvent::Backward { thread, time, name, node }
+    }
+
+    /// Returns `None` for a piece of a name.
+    fn record(&mut self, thread: ThreadId, entry: &JournalEntry) -> Option<Activity> {
         let event = match *entry {
             JournalEntry::Thread { id, name } => {
                 let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -247,14 +280,21 @@ impl EntryDecoder {
             JournalEntry::Forward { time, node, ref stack } => {
                 HostEvent::Forward { thread, time, node, stack: stack.clone() }
             }
-            JournalEntry::Backward { time, node, class } => {
-                let name = self.classes.get_or_make(class.mangled_name(), node_name);
-                HostEvent::Backward { thread, time, name, node }
-            }
+            JournalEntry::Backward { time, node } => self.backward(thread, time, node),
             JournalEntry::Collectives { time, ref batch } => {
                 HostEvent::Collectives { thread, time, batch: batch.clone() }
             }
-            JournalEntry::CachedBlock { time, device, address, bytes, totals, ref stack } => {
+            JournalEntry::CachedBlock {
+                time,
+                api,
+                ordinal,
+                address,
+                bytes,
+                totals,
+                ref stack,
+                ..
+            } => {
+                let device = DeviceId { api, ordinal };
                 let change = MemoryChange::Cached { device, address, bytes, totals };
                 let (thread, stack) = (Some(thread), stack.clone());
                 HostEvent::Memory(MemoryEvent { time, thread, stack, change })

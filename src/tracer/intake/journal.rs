@@ -105,14 +105,30 @@ impl<T> BlockWriter<'_, T> {
     }
 
     /// Appends as many entries as fit. The reader sees all of them or none.
-    #[inline(always)]
     pub fn append(&mut self, entries: impl IntoIterator<Item = T>) {
-        for entry in entries.into_iter().take(self.journal.block_len - self.len) {
+        entries.into_iter().for_each(|entry| self.put(entry));
+        self.publish();
+    }
+
+    /// Appends one entry if it fits.
+    #[inline(always)]
+    pub fn push(&mut self, entry: T) {
+        self.put(entry);
+        self.publish();
+    }
+
+    #[inline(always)]
+    fn put(&mut self, entry: T) {
+        if self.has_room(1) {
             let cell = self.journal.entry(self.block, self.len);
             // SAFETY: the block is ours, and this entry is beyond its published length.
             cell.with_mut(|slot| _ = unsafe { (*slot).write(entry) });
             self.len += 1;
         }
+    }
+
+    #[inline(always)]
+    fn publish(&self) {
         self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
         // The reader had the next slots last, and fetching them from its core would stall the
         // writer. Two are fetched, since a call from PyTorch writes two entries in a row.

@@ -23,7 +23,9 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-pub use entry::{CalledFunction, Domain, JournalEntry, LostRangeEvents, Operator, Payload};
+pub use entry::{
+    CalledFunction, Domain, JournalEntry, LostRangeEvents, Operator, Payload, RunningNode,
+};
 use journal::{BlockWriter, Journal, JournalReader};
 
 use crate::os::per_process::PerProcess;
@@ -130,7 +132,7 @@ impl Intake {
         if text.is_empty()
             && let Some(mut writer) = self.take_block_with_room(1)
         {
-            writer.append([entry]);
+            writer.push(entry);
             return WRITER.with(|slot| slot.set(Some(writer)));
         }
         self.write_with_text(text, entry);
@@ -321,10 +323,8 @@ impl Outlet {
             // SAFETY: an intake has one outlet, which makes one reader.
             let reader = self.reader.get_or_insert_with(|| unsafe { journal.reader() });
             reader.drain(|first, entry| {
-                if let JournalEntry::Thread { id, .. } = *first
-                    && let Some(record) = self.decoder.decode(id, entry)
-                {
-                    receive(record);
+                if let JournalEntry::Thread { id, .. } = *first {
+                    self.decoder.decode(id, entry, &mut receive);
                 }
             });
         }

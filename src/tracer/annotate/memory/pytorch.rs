@@ -12,7 +12,8 @@ use crate::os::per_process::PerProcess;
 use crate::os::{self, clock};
 use crate::trace::activity::DeviceId;
 use crate::trace::activity::memory::CacheTotals;
-use crate::tracer::annotate;
+use crate::tracer::annotate::native::OwnFrames;
+use crate::tracer::annotate::{self, ProgramPlace};
 use crate::tracer::intake::{self, Intake, JournalEntry};
 
 /// The addresses of the two functions that ours take the place of. They are no `PerProcess`, because
@@ -42,15 +43,18 @@ pub unsafe extern "C-unwind" fn report_usage(
     reserved: u64,
     device: Device,
 ) {
-    while_recording(device, |device, _, intake| {
-        let (time, mut stack) = (clock::now(), None);
+    while_recording(device, |DeviceId { api, ordinal }, _, intake| {
+        let (time, mut place) = (clock::now(), ProgramPlace::default());
         if bytes > 0 {
             retries::on_block(bytes.cast_unsigned(), time, intake);
-            stack = annotate::on_allocation(time, intake);
+            place = ProgramPlace::here(intake, Some(OwnFrames::InOwnModule));
         }
+        let ProgramPlace { stack, node } = place;
         let (address, totals) = (address as u64, CacheTotals { allocated, reserved });
-        intake
-            .write(&[], JournalEntry::CachedBlock { time, device, address, bytes, totals, stack });
+        intake.write(
+            &[],
+            JournalEntry::CachedBlock { time, api, ordinal, address, bytes, totals, stack, node },
+        );
     });
     type Original = unsafe extern "C-unwind" fn(usize, i64, u64, u64, Device);
     // SAFETY: the address is that of a function with these parameters.

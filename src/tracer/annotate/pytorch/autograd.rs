@@ -17,7 +17,7 @@ use super::node_check;
 use crate::os::library::{Library, function_table};
 use crate::os::memory::{CppClass, ForeignObject};
 use crate::trace::activity::{AutogradNode, Nanos, Stack};
-use crate::tracer::intake::{Intake, JournalEntry};
+use crate::tracer::intake::{Intake, JournalEntry, RunningNode};
 
 /// The offset of the 32-bit reference count, both in a `shared_ptr`'s control block and in an
 /// `intrusive_ptr`'s target.
@@ -84,22 +84,17 @@ impl Autograd {
         }
     }
 
-    /// Records which node the thread is running, if it is in a backward pass. Returns whether it
-    /// is.
+    /// Returns which node the thread is running, if it is in a backward pass.
     #[inline]
-    pub fn note_backward(&self, time: Nanos, intake: &'static Intake) -> bool {
-        let Some(running) = self.running_node(intake) else { return false };
+    pub fn backward_node(&self, intake: &Intake) -> Option<RunningNode> {
+        let running = self.running_node(intake)?;
         let NodeLayout { sequence, thread, .. } = self.layout;
         // SAFETY: the node stays alive while this thread runs it. `node_check` has confirmed these
         // offsets and the type information on the first node, and all nodes share that base class.
         // Python never unloads the library that holds a node's class.
         let (sequence, thread, class) =
             unsafe { (running.read(sequence), running.read(thread), CppClass::of(running)) };
-        // A node with no forward operation, such as `AccumulateGrad`, has the highest number.
-        let node =
-            if sequence == u64::MAX { None } else { Some(AutogradNode { thread, sequence }) };
-        intake.write(&[], JournalEntry::Backward { time, node, class });
-        true
+        Some(RunningNode { numbers: AutogradNode { thread, sequence }, class })
     }
 
     /// Returns the node that this thread is running, or `None` if there is none or we cannot read
