@@ -96,7 +96,7 @@ impl CppClass {
     #[inline]
     pub unsafe fn of(object: ForeignObject) -> Self {
         // SAFETY: the first word of a live object with virtual methods points to its vtable.
-        Self(unsafe { object.read::<NonNull<u8>>(0) }.expose_provenance())
+        Self(unsafe { object.read(0) })
     }
 
     /// Returns the class of `object`, if the pointers that [`Self::mangled_name`] follows lead from

@@ -47,8 +47,8 @@ impl LastFailure {
             let has_steps = worker.is_some_and(|worker| worker.steps.were_found());
             !(is_retried || (has_steps && phase == Some(Phase::StartUp) && went_on(time)))
         };
-        let failures = profiles.iter().filter(|it| it.failure.is_some() && matters(it.time));
-        let (count, profile) = (failures.clone().count(), failures.last()?);
+        let mut failures = profiles.iter().filter(|it| it.failure.is_some() && matters(it.time));
+        let (count, profile) = (failures.clone().count(), failures.next_back()?);
         let (failure, stack) = profile.failure?;
         let counters = tables.gpus.get(&gpu).map(|gpu| &gpu.counters);
         let processes =
