@@ -1,4 +1,4 @@
-"""Who holds the GPU's memory. PyTorch's allocator is the real one, and the GPU under it stands in."""
+"""Who holds the GPU's memory. PyTorch's allocator is the real one, on a stand-in GPU."""
 
 import json
 import platform
@@ -301,7 +301,9 @@ def test_heap_profiles_go_through_traced_at_their_times(lab):
     trace = session.stop().load()
     assert sum(heaps(trace)["at the peak"].values()) >= GIB + 288 * MIB
     (mark,) = trace.slices("Out of memory")
-    (time,) = trace.column("SELECT DISTINCT ts FROM heap_profile_allocation WHERE heap_name GLOB '*out*'")
+    (time,) = trace.column(
+        "SELECT DISTINCT ts FROM heap_profile_allocation WHERE heap_name GLOB '*out*'"
+    )
     # The clock of a heap profile advances only at the kernel's ticks.
     assert abs(time - mark.ts) < 50_000_000
 

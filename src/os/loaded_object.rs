@@ -194,7 +194,8 @@ impl LoadedObject<'_> {
     /// Lets `change` write to the word at `address`, even if its page is read-only.
     ///
     /// # Safety
-    /// `address` is that of an aligned word of this object, and `change` leaves a valid value in it.
+    /// `address` is that of an aligned word of this object, and `change` leaves a valid value in
+    /// it.
     pub unsafe fn change_word(
         &self,
         address: usize,

@@ -110,7 +110,8 @@ def test_fragmentation_is_blamed(gpu):
 def test_another_process_is_blamed(gpu, python):
     holder = """
         import torch
-        held = torch.empty(torch.cuda.mem_get_info()[0] - (4 << 30), dtype=torch.uint8, device="cuda")
+        free, _ = torch.cuda.mem_get_info()
+        held = torch.empty(free - (4 << 30), dtype=torch.uint8, device="cuda")
         print("ready"); sys.stdin.read()"""
     victim = """
         import time, torch

@@ -1,4 +1,5 @@
-//! How the peak of memory changed, and at which lines. The names of the fields are keys of `--json`.
+//! How the peak of memory changed, and at which lines. The names of the fields are keys of
+//! `--json`.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -30,8 +31,8 @@ pub struct PeakChange {
 /// What one line held at the two peaks.
 #[derive(Debug, Serialize)]
 pub struct HeldChange {
-    /// This is the line as the later trace has it, unless it is gone. Blocks with no stack have only
-    /// their origin, as the `function`.
+    /// This is the line as the later trace has it, unless it is gone. Blocks with no stack have
+    /// only their origin, as the `function`.
     #[serde(flatten)]
     pub source: SourceLine,
     pub before_bytes: u64,

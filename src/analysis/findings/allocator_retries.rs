@@ -16,7 +16,8 @@ use crate::trace::activity::Nanos;
 
 pub const RULE: Rule = Rule {
     kind: "allocator_retries",
-    meaning: "The GPU waited while an allocator [emptied its cache and tried again](memory.md#findings).",
+    meaning: "The GPU waited while an allocator \
+              [emptied its cache and tried again](memory.md#findings).",
     check: Check::Job(check),
 };
 

@@ -1,7 +1,7 @@
 //! Each step keeps some memory for good, so the GPU will be full.
 //!
-//! The `source` is the line that allocated the memory. Some other line holds on to it, which a trace
-//! does not show.
+//! The `source` is the line that allocated the memory. Some other line holds on to it, which a
+//! trace does not show.
 
 use super::common::facts::JobFacts;
 use super::common::finding::{Finding, UNCERTAIN_MEMORY, paragraph};

@@ -17,8 +17,8 @@ use crate::trace::activity::memory::CacheTotals;
 
 pub const RULE: Rule = Rule {
     kind: "out_of_memory",
-    meaning: "An allocation failed. The evidence says [who held the memory](memory.md#findings), and \
-              what was to blame. This comes first.",
+    meaning: "An allocation failed. The evidence says [who held the memory](memory.md#findings), \
+              and what was to blame. This comes first.",
     check: Check::Job(check),
 };
 

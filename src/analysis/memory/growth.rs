@@ -150,8 +150,8 @@ impl Keeper {
 /// The least value of a series in one step.
 struct Low {
     bytes: u64,
-    /// This is false if the step has no point of its own. Counters are thinned, so the value that it
-    /// takes over from an earlier step may be out of date.
+    /// This is false if the step has no point of its own. Counters are thinned, so the value that
+    /// it takes over from an earlier step may be out of date.
     is_own: bool,
 }
 

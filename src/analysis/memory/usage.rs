@@ -237,7 +237,8 @@ fn is_in_scope(view: &View<'_>, process: usize, time: Nanos) -> bool {
     view.is_host_time_in_scope(process, Interval::new(time, time))
 }
 
-/// Returns the samples of the memory in use on a GPU, unless several processes are known to share it.
+/// Returns the samples of the memory in use on a GPU, unless several processes are known to share
+/// it.
 fn used_by_one_process(view: &View<'_>, gpu: u32) -> Option<Vec<(Nanos, u64)>> {
     let counters = &view.tables.gpus.get(&gpu)?.counters;
     let mut counts = counters.get(&GpuCounter::Processes).into_iter().flat_map(|series| &series.0);

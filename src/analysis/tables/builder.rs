@@ -191,7 +191,8 @@ impl Recordings for TableBuilder<'_> {
 }
 
 /// Other tools write annotations and operators as whole slices, where we write a begin and an end.
-/// Slices also hold the calls of Python functions, an allocator's retries and the tracer's own time.
+/// Slices also hold the calls of Python functions, an allocator's retries and the tracer's own
+/// time.
 fn add_slice(slice: &Slice, recording: &mut RecordingState, shared: &mut SharedTables<'_>) {
     let (time, process) = (slice.time, recording.process);
     if let Some(is_module_load) = classify_overhead(slice) {

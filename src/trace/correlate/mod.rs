@@ -378,8 +378,8 @@ impl Correlator {
     }
 }
 
-/// Returns whether `event` is a failure whose holders are known only from the vendor's records, some
-/// of which may be still to come.
+/// Returns whether `event` is a failure whose holders are known only from the vendor's records,
+/// some of which may be still to come.
 #[inline]
 fn lacks_allocations(event: &HostEvent, horizon: Horizon) -> bool {
     let HostEvent::Memory(MemoryEvent { time, change, .. }) = event else { return false };

@@ -12,7 +12,8 @@ use crate::trace::proto::gpufetto_memory_profile as proto;
 
 impl<S> Encoder<S> {
     pub(super) fn memory_profile(&mut self, profile: &MemoryProfile) {
-        // Readers assign all that a sequence holds to its process, so that has to be described first.
+        // Readers assign all that a sequence holds to its process, so that has to be described
+        // first.
         self.first_lane(&Track::Process, profile.time);
         profile.stacks().for_each(|stack| self.introduce_native_stack(stack, profile));
         if profile.stacks().next().is_some() {

@@ -58,8 +58,8 @@ pub struct SettingError {
 }
 
 const KEYS: &str = "layout, rows, stacks, operators, pytorch, memory, host_samples, host_calls, \
-                    calls, sync, graphs, event_timestamps, finalize, give_way, max_leak, attach_wait, \
-                    capture_range, trigger_on_kernel_over, communication, counters, \
+                    calls, sync, graphs, event_timestamps, finalize, give_way, max_leak, \
+                    attach_wait, capture_range, trigger_on_kernel_over, communication, counters, \
                     counter_interval, min_free_memory, traced, listen";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 

@@ -108,7 +108,8 @@ impl<'v> WorkerFacts<'_, 'v> {
         matches!(self.phase, Phase::Steps(_) | Phase::SlowSteps)
     }
 
-    /// Returns whether the phase has too few steps to tell what recurs from what start-up does once.
+    /// Returns whether the phase has too few steps to tell what recurs from what start-up does
+    /// once.
     pub fn may_be_start_up(&self) -> bool {
         !self.has_steps() || self.step_count() == 1 && self.phase != Phase::SlowSteps
     }
@@ -134,9 +135,9 @@ impl<'v> WorkerFacts<'_, 'v> {
         cost as f64 / saturating_sum(totals.map(|(_, &(_, time))| time)).max(1) as f64
     }
 
-    /// Returns whether the phase has enough of `waste` for a finding. Start-up happens once, a server
-    /// with no request has nothing to do, and checkpoints and most slow steps have findings of
-    /// their own.
+    /// Returns whether the phase has enough of `waste` for a finding. Start-up happens once, a
+    /// server with no request has nothing to do, and checkpoints and most slow steps have findings
+    /// of their own.
     pub fn is_worth_telling(&self, waste: Waste) -> bool {
         use Phase::*;
         let cost = self.waste.total(self.phase, waste);

@@ -111,9 +111,10 @@ pub fn charts(report: &Report) -> Markup {
     else {
         return html! {};
     };
+    let title = format!("Memory by stack, {}", moment_of_profile(usage));
     html! {
         @if picture.span.duration_ns > 0 { (over_time(picture, usage)) }
-        (flames::memory_graph(&format!("Memory by stack, {}", moment_of_profile(usage)), &picture.flame_graph))
+        (flames::memory_graph(&title, &picture.flame_graph))
     }
 }
 

@@ -38,6 +38,8 @@ pub struct GpuLedger {
     /// The time of the latest event, unless there has been none.
     latest: Option<Nanos>,
     has_joined_mid_run: bool,
+    /// At most this much of PyTorch's cache was taken from the driver before the recording.
+    earlier_reserved: u64,
     /// Whether the GPU's counters say that only one process uses it.
     is_alone: bool,
     /// How far the memory in use on the whole GPU was above `totals.held`, in a few samples.
@@ -80,6 +82,7 @@ impl GpuLedger {
             earlier_events: 0,
             latest: None,
             has_joined_mid_run,
+            earlier_reserved: 0,
             is_alone: false,
             excesses: Vec::new(),
         }
@@ -119,7 +122,10 @@ impl GpuLedger {
         let known = self.totals.cache.replace(totals);
         match known {
             Some(known) => self.is_uncertain |= known.allocated != allocated_before,
-            None => self.totals.earlier_in_cache = allocated_before,
+            None => {
+                self.totals.earlier_in_cache = allocated_before;
+                self.earlier_reserved = if self.has_joined_mid_run { totals.reserved } else { 0 };
+            }
         }
         if known.is_none_or(|known| known.reserved != totals.reserved) {
             writer(self.device, MemoryCounter::PyTorchReserved, out)((time, totals.reserved));
@@ -211,6 +217,10 @@ impl GpuLedger {
         let unlisted_in_cache = allocated.saturating_sub(listed(true));
         let earlier_in_cache = earlier_in_cache.min(unlisted_in_cache);
         let unlisted = held.saturating_sub_unsigned(listed(false).saturating_add(reserved));
+        // The records of PyTorch's latest segments may be still to come.
+        let least =
+            cache.map_or(i64::MIN, |_| 0_i64.saturating_sub_unsigned(self.earlier_reserved));
+        let unlisted = unlisted.max(least);
         // Beside PyTorch, the two totals may be a segment apart, so the difference proves nothing.
         let unknown = if cache.is_some() { 0 } else { unlisted.max(0) };
         let mut rest_bytes = self.excess().map(|excess| excess.saturating_add(unlisted - unknown));

@@ -3,7 +3,7 @@ use proptest::sample::Index;
 
 use super::*;
 use crate::trace::activity::memory::{CacheTotals, MemoryProfile};
-use crate::trace::activity::{Callsite, Frame, MILLISECOND};
+use crate::trace::activity::{Callsite, Frame, GpuCounter, MILLISECOND};
 use crate::trace::correlate::Anchor;
 
 const GPU: DeviceId = DeviceId { api: Api::Cuda, ordinal: 0 };
@@ -177,4 +177,14 @@ fn a_high_before_the_capture_range_does_not_hide_the_peak_inside() {
     program.allocate(7, 3);
     program.free(1);
     assert_eq!(by_line(&program.peak()), ByLine::from([(1, 5), (3, 7)]));
+}
+
+#[test]
+fn segments_whose_records_are_late_take_nothing_from_the_context() {
+    let mut program = Program::default();
+    let used =
+        CounterSample { time: 0, device: GPU, counter: GpuCounter::MemoryUsed, value: 600.0 };
+    program.ledger.on_counter_sample(used);
+    program.allocate(1, 1);
+    assert_eq!(program.peak().rest_bytes, Some(600));
 }

@@ -41,8 +41,8 @@ pub struct AllocatorHook {
 }
 
 impl AllocatorHook {
-    /// Returns `None` if no library with PyTorch's allocator is loaded. The error names a build that
-    /// we cannot follow.
+    /// Returns `None` if no library with PyTorch's allocator is loaded. The error names a build
+    /// that we cannot follow.
     pub fn find() -> Option<Result<Self, String>> {
         let (library, runtime) = LIBRARIES
             .into_iter()
@@ -73,8 +73,8 @@ impl AllocatorHook {
         Some(Self { slots, current_allocator, checked_allocator: None })
     }
 
-    /// Follows the allocator, unless the program uses another one than PyTorch's own. This is called
-    /// again and again, since a program may change its allocator until it first uses it.
+    /// Follows the allocator, unless the program uses another one than PyTorch's own. This is
+    /// called again and again, since a program may change its allocator until it first uses it.
     pub fn switch_on(&mut self) -> Result<(), String> {
         self.check_allocator()
             .and_then(|()| self.set_slots(true))

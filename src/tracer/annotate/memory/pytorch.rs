@@ -16,8 +16,8 @@ use crate::tracer::annotate::native::OwnFrames;
 use crate::tracer::annotate::{self, ProgramPlace};
 use crate::tracer::intake::{self, Intake, JournalEntry};
 
-/// The addresses of the two functions that ours take the place of. They are no `PerProcess`, because
-/// a forked child inherits the slots.
+/// The addresses of the two functions that ours take the place of. They are no `PerProcess`,
+/// because a forked child inherits the slots.
 pub static USAGE: AtomicUsize = AtomicUsize::new(0);
 pub static FAILURE: AtomicUsize = AtomicUsize::new(0);
 /// Whether the allocator calls our functions.
@@ -64,7 +64,8 @@ pub unsafe extern "C-unwind" fn report_usage(
     }
 }
 
-/// Stands in for `c10::reportOutOfMemoryToProfiler`, which is called before the exception is thrown.
+/// Stands in for `c10::reportOutOfMemoryToProfiler`, which is called before the exception is
+/// thrown.
 ///
 /// # Safety
 /// [`FAILURE`] holds the address of that function.

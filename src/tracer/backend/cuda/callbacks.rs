@@ -195,7 +195,8 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
     }
     let status = match role {
         Role::Other if function.memory.is_none() => 0,
-        // SAFETY: every function that has a role, or that allocates or frees, returns an error code.
+        // SAFETY: every function that has a role, or that allocates or frees, returns an error
+        // code.
         _ => unsafe { data.result.as_ref() }.map_or(0, |&code| code),
     };
     if function.memory.is_some() {

@@ -1,5 +1,5 @@
-//! Records allocations from the arguments of HIP's calls. Those are the same in every release of the
-//! SDK, and only some releases have records of allocations.
+//! Records allocations from the arguments of HIP's calls. Those are the same in every release of
+//! the SDK, and only some releases have records of allocations.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
