@@ -10,7 +10,7 @@ import pathlib
 import pytest
 from harness import exhaustive, wait_for
 from harness.downloads import conda_python
-from harness.report import report
+from harness.report import line_at, report
 from harness.upstream import packets
 
 VERSIONS = ["3.9", *exhaustive("3.10", "3.11", "3.12", "3.13", "3.14"), "3.15"]
@@ -55,8 +55,7 @@ def finding(lab, kind):
 
 def blamed_code(lab, kind):
     """Returns the text of the line that the finding of this kind has as its source."""
-    source = finding(lab, kind)["source"]
-    return pathlib.Path(source["file"]).read_text().splitlines()[source["line"] - 1]
+    return line_at(finding(lab, kind)["source"])
 
 
 def test_a_stall_is_named_after_its_function_and_blamed_on_its_line(lab, python):

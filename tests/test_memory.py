@@ -10,8 +10,8 @@ import pytest
 from harness import GPUFETTO, ROOT, allocator, amd, exhaustive, nvidia
 from harness.build import SOURCES, compile_c
 from harness.lab import finish
-from harness.memory import GIB, MIB, comment_at, counter, finding, heaps, memory_kinds
-from harness.report import kinds, report
+from harness.memory import GIB, MIB, counter, finding, heaps, memory_kinds
+from harness.report import comment_at, kinds, report
 from harness.trace import LOSSES
 
 START = "from allocator import *; start()"

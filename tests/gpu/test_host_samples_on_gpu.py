@@ -1,13 +1,12 @@
 """The first finding names what stalled a real PyTorch job, with its line and its time."""
 
 import json
-import pathlib
 import statistics
 
 import pytest
 from harness import GPU_PYTHON, GPUFETTO, ROOT
 from harness.lab import Puppet
-from harness.report import report
+from harness.report import comment_at, report
 
 PROGRAM = ROOT / "tests/gpu/programs/timed/stalls.py"
 
@@ -25,9 +24,7 @@ def record(gpu, fault, is_late):
 
 
 def assert_names(finding, kind):
-    source = finding["source"]
-    line = pathlib.Path(source["file"]).read_text().splitlines()[source["line"] - 1]
-    assert (finding["kind"], line.partition("# ")[2]) == (kind, kind), finding
+    assert (finding["kind"], comment_at(finding["source"])) == (kind, kind), finding
 
 
 @pytest.mark.parametrize("is_late", [False, True])

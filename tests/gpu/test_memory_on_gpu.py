@@ -5,8 +5,8 @@ import json
 import pytest
 from harness import GPU_PYTHON, GPUFETTO, ROOT, shared
 from harness.lab import Puppet, finish
-from harness.memory import GIB, MIB, comment_at, counter, finding, heaps, line_at, memory_kinds
-from harness.report import report
+from harness.memory import GIB, MIB, counter, finding, heaps, memory_kinds
+from harness.report import comment_at, line_at, report
 
 SCENES = ROOT / "tests/gpu/programs/memory.py"
 LEAK = 8 * 1024 * 32000 * 2
@@ -25,7 +25,8 @@ def reported(gpu):
 
 def assert_the_leak_is_found(result):
     growth = finding(result, "memory_growth")
-    assert line_at(growth["source"]) == "return s.head(x)" and "leak.py:12" in growth["evidence"]
+    assert line_at(growth["source"]).strip() == "return s.head(x)"
+    assert "leak.py:12" in growth["evidence"]
     assert result["memory"][0]["growth_bytes_per_step"] == pytest.approx(LEAK, rel=0.01)
 
 

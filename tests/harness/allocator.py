@@ -11,10 +11,8 @@ RELEASE = "2.11.0"
 @built_once
 def allocator(builds, release):
     """Returns the library through which Python calls that release's allocator."""
-    folder, torch = (
-        builds.folder / f"allocator-{release}",
-        fetched(f"allocator-{release}") / "torch",
-    )
+    folder = builds.folder / f"allocator-{release}"
+    torch = fetched(f"allocator-{release}") / "torch"
     folder.mkdir(exist_ok=True)
     versions = folder / "versions"
     versions.write_text("libcudart.so.13 { global: cuda*; local: *; };")

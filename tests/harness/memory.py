@@ -5,16 +5,6 @@ from .report import kinds
 MIB, GIB = 1 << 20, 1 << 30
 
 
-def line_at(source):
-    """The text of a line that a report points to."""
-    with open(source["file"]) as file:
-        return file.readlines()[source["line"] - 1].strip()
-
-
-def comment_at(source, marker="# "):
-    return line_at(source).partition(marker)[2]
-
-
 def finding(result, kind):
     (found,) = [it for it in result["findings"] if it["kind"] == kind]
     return found

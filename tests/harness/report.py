@@ -1,11 +1,21 @@
 """What `report` says, and the same figures as Perfetto works them out."""
 
 import json
+import pathlib
 
 
 def report(lab, *arguments):
     """With nothing on the PATH, since it must need no other program."""
     return json.loads(lab.gpufetto("report", "--json", *arguments, env={"PATH": ""}).stdout)
+
+
+def line_at(source):
+    """Returns the text of a line that a report points to."""
+    return pathlib.Path(source["file"]).read_text().splitlines()[source["line"] - 1]
+
+
+def comment_at(source, marker="# "):
+    return line_at(source).partition(marker)[2]
 
 
 def causes(lane):

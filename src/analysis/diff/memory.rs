@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::lines::{Line, LinePair, by_function, take_pairs, without_partners};
 use crate::analysis::memory::usage::{Measure, MemoryInScope, MemoryUsage};
+use crate::analysis::statistics::add_saturating;
 use crate::analysis::tables::call_tree::SourceLine;
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::worker::Worker;
@@ -82,9 +83,9 @@ impl HeldChange {
 fn bytes_by_line(usage: &MemoryUsage) -> BTreeMap<SourceLine, u64> {
     let mut sums = BTreeMap::<SourceLine, u64>::new();
     for line in &usage.lines {
-        let origin = || SourceLine { file: "".into(), line: 0, function: line.origin[..].into() };
-        let sum = sums.entry(line.source.clone().unwrap_or_else(origin)).or_default();
-        *sum = sum.saturating_add(line.bytes);
+        let origin = || SourceLine::named(line.origin[..].into());
+        let source = line.source.clone().unwrap_or_else(origin);
+        add_saturating(sums.entry(source).or_default(), line.bytes);
     }
     sums
 }

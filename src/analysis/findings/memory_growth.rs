@@ -45,13 +45,13 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
     let Some(&(steps_left, usage, growth)) = growing.iter().min_by_key(|(steps, ..)| steps) else {
         return;
     };
-    let outlook = match usage.capacity_bytes {
-        _ if usage.failure.as_ref().is_some_and(|failure| !failure.went_on) => String::new(),
-        Some(_) if !usage.is_since_start => {
-            let steps = text::count(steps_left as f64, "more step", "more steps");
-            format!(", so the GPU will be full after about {steps}")
-        }
-        _ => String::new(),
+    let has_died = usage.failure.as_ref().is_some_and(|failure| !failure.went_on);
+    let is_room_known = usage.capacity_bytes.is_some() && !usage.is_since_start;
+    let outlook = if is_room_known && !has_died {
+        let steps = text::count(steps_left as f64, "more step", "more steps");
+        format!(", so the GPU will be full after about {steps}")
+    } else {
+        String::new()
     };
     let doubt = if usage.is_uncertain { UNCERTAIN_MEMORY } else { "" };
     let keeper = growth.keeper.as_ref();

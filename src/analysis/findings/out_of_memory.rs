@@ -13,7 +13,6 @@ use crate::analysis::statistics::saturating_sum;
 use crate::analysis::time_span::TimeSpan;
 use crate::text::size;
 use crate::trace::activity::Interval;
-use crate::trace::activity::memory::CacheTotals;
 
 pub const RULE: Rule = Rule {
     kind: "out_of_memory",
@@ -51,7 +50,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         usage.worker.gpu,
         at_line(failure.source.as_ref())
     );
-    let grows = findings.first().is_some_and(|first| first.kind == "memory_growth");
+    let grows = findings.first().is_some_and(|first| first.kind == super::memory_growth::RULE.kind);
     let (cause, advice) = cause(failure, usage.capacity_bytes)
         .unwrap_or((String::new(), if grows { GROWTH_ADVICE } else { FULL_ADVICE }));
     let aftermath = match (failure.count, failure.went_on) {
@@ -99,8 +98,8 @@ fn held_elsewhere(failure: &LastFailure, capacity: Option<u64>) -> Option<u64> {
 fn cause(failure: &LastFailure, capacity: Option<u64>) -> Option<(String, &'static str)> {
     let requested = failure.failure.requested_bytes?;
     let free = failure.failure.free_bytes.unwrap_or(0);
-    let CacheTotals { allocated, reserved } = failure.cache.unwrap_or_default();
-    let unused = reserved.saturating_sub(allocated);
+    let cache = failure.cache.unwrap_or_default();
+    let unused = cache.unused();
     let elsewhere = held_elsewhere(failure, capacity).unwrap_or(0);
     let would_suffice = |bytes: u64| bytes.saturating_add(free) >= requested;
     let sharers = failure.processes.filter(|&count| count > 1);
@@ -116,7 +115,7 @@ fn cause(failure: &LastFailure, capacity: Option<u64>) -> Option<(String, &'stat
                 .to_owned(),
         };
         (sentence, SHARING_ADVICE)
-    } else if unused as f64 > FRAGMENTED_SHARE * reserved as f64 && would_suffice(unused) {
+    } else if unused as f64 > FRAGMENTED_SHARE * cache.reserved as f64 && would_suffice(unused) {
         let sentence = "Fragmentation is to blame: enough memory was unused, but PyTorch's cache \
                         had it in pieces that this request could not take.";
         (sentence.to_owned(), FRAGMENTATION_ADVICE)
@@ -139,7 +138,7 @@ fn state(failure: &LastFailure, capacity: Option<u64>) -> String {
         Some(cache) => format!(
             "PyTorch had {} allocated, and {} reserved but unused.",
             size(cache.allocated),
-            size(cache.reserved.saturating_sub(cache.allocated))
+            size(cache.unused())
         ),
         None => format!("The process had {} allocated.", size(held_by_process(failure))),
     };

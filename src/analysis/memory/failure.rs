@@ -35,6 +35,9 @@ impl LastFailure {
         (tables, process, gpu): (&Tables, &ProcessRow, u32),
         worker: Option<&Worker<'_>>,
     ) -> Option<Self> {
+        if profiles.iter().all(|profile| profile.failure.is_none()) {
+            return None;
+        }
         let last_launch = worker.and_then(|worker| {
             let works = worker.list.works.iter().map(|&index| &tables.works[index as usize]);
             works.filter(|work| tables.is_kernel(work)).map(|work| tables.launch_time(work)).max()
@@ -53,12 +56,11 @@ impl LastFailure {
         let counters = tables.gpus.get(&gpu).map(|gpu| &gpu.counters);
         let processes =
             counters.and_then(|it| it.get(&GpuCounter::Processes)?.value_at(profile.time));
-        let steps = worker.map(|worker| &worker.steps).filter(|steps| steps.were_found());
         Some(Self {
             time: profile.time,
             failure,
             source: tables.stacks.telling_line(stack).map(|it| tables.stacks.source(it).clone()),
-            step: steps.and_then(|steps| steps.step_of_call(profile.time)),
+            step: worker.and_then(|worker| worker.steps.found_step_of_call(profile.time)),
             count,
             went_on: went_on(profile.time),
             cache: profile.cache,

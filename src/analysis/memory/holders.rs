@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::analysis::statistics::add_saturating;
 use crate::analysis::tables::call_tree::{CallTree, SourceLine};
 use crate::analysis::tables::memory::HolderRow;
 use crate::text;
@@ -39,8 +40,8 @@ impl HeldByLine {
         for holder in holders {
             let source = tree.telling_line(holder.stack).map(|line| tree.source(line));
             let (bytes, blocks) = sums.entry((source, &holder.origin)).or_default();
-            *bytes = bytes.saturating_add(holder.bytes);
-            *blocks = blocks.saturating_add(holder.blocks);
+            add_saturating(bytes, holder.bytes);
+            add_saturating(blocks, holder.blocks);
         }
         let line =
             |((source, origin), (bytes, blocks)): ((Option<&SourceLine>, &Origin), _)| Self {
@@ -71,8 +72,7 @@ impl HeldByOrigin {
     pub fn all_of(lines: &[HeldByLine]) -> Vec<Self> {
         let mut sums = BTreeMap::<&str, u64>::new();
         for line in lines {
-            let bytes = sums.entry(&line.origin).or_default();
-            *bytes = bytes.saturating_add(line.bytes);
+            add_saturating(sums.entry(&line.origin).or_default(), line.bytes);
         }
         let origin = |(origin, bytes): (&str, _)| Self { origin: origin.to_owned(), bytes };
         let mut origins = Vec::from_iter(sums.into_iter().map(origin));

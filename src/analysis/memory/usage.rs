@@ -110,7 +110,7 @@ impl<'v> MemoryInScope<'v> {
     fn of(view: &'v View<'v>, process: usize, gpu: u32) -> Option<Self> {
         let row = &view.tables.processes[process];
         let rows = row.memory.get(&gpu);
-        let counter = |counter| rows?.counters.get(&counter).map(|it| Cow::Borrowed(&it[..]));
+        let counter = |counter| rows?.counters.get(&counter).map(|it| Cow::Borrowed(&it.0[..]));
         let profiles = rows.map_or(&[][..], |rows| &rows.profiles);
         let of_driver = || Some((Measure::Driver, counter(MemoryCounter::Held)?));
         let of_gpu = || Some((Measure::Gpu, used_by_one_process(view, gpu)?.into()));
@@ -163,13 +163,12 @@ impl<'v> MemoryInScope<'v> {
         let lines = lines.unwrap_or_default();
         let steps = worker.and_then(comparable_steps);
         let growth = steps.as_ref().and_then(|steps| self.growth(steps));
-        let found_steps = worker.map(|worker| &worker.steps).filter(|steps| steps.were_found());
         Some(MemoryUsage {
             worker: WorkerId::new(&process.identity, self.gpu),
             measure: self.measure,
             peak_bytes,
             span: TimeSpan::new(Interval::new(time, time)),
-            step: found_steps.and_then(|steps| steps.step_of_call(time)),
+            step: worker.and_then(|worker| worker.steps.found_step_of_call(time)),
             range: range_at(tables, process, time, at_peak.and_then(|profile| profile.thread)),
             reserved_bytes,
             unused_bytes: reserved_bytes.map(|reserved| reserved.saturating_sub(peak_bytes)),
@@ -191,8 +190,7 @@ impl<'v> MemoryInScope<'v> {
     }
 
     fn reserved_at(&self, time: Nanos) -> Option<u64> {
-        let series = self.rows?.counters.get(&MemoryCounter::PyTorchReserved)?;
-        Some(series[series.partition_point(|point| point.0 <= time).checked_sub(1)?].1)
+        self.rows?.counters.get(&MemoryCounter::PyTorchReserved)?.value_at(time)
     }
 
     /// Returns the faster of two growths: that of the measure, and that of what libraries take from

@@ -33,7 +33,7 @@ impl MemoryPicture {
             worker,
             span: TimeSpan::new(span),
             allocated: columns(&points, span),
-            reserved: reserved.map(|series| columns(series, span)).unwrap_or_default(),
+            reserved: reserved.map(|series| columns(&series.0, span)).unwrap_or_default(),
             flame_graph: peak.map(|it| memory_flame_graph(&it.holders, tree)).unwrap_or_default(),
         }
     }

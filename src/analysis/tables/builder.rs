@@ -159,7 +159,7 @@ impl Recordings for TableBuilder<'_> {
             Item::LateWork { .. } | Item::Resumed { .. } => {}
             Item::Memory { time, device, counter, bytes } => {
                 let series = recording.memory(device, shared).counters.entry(counter).or_default();
-                series.push((time, bytes.max(0).cast_unsigned()));
+                series.0.push((time, bytes.max(0).cast_unsigned()));
             }
             Item::MemoryProfile(profile) => {
                 let thread = profile.thread.map(|thread| recording.thread_row(thread, shared));

@@ -377,6 +377,11 @@ impl From<Frame> for SourceLine {
 }
 
 impl SourceLine {
+    /// Returns a line that has only a name, for something that is not in any file.
+    pub fn named(function: Name) -> Self {
+        Self { file: "".into(), line: 0, function }
+    }
+
     /// Returns printable text such as "models/llama.py:31 (forward)", with one folder of the path.
     /// With no line it is "forward in libmodel.so", and with no name "libmodel.so+0x2f1c".
     pub fn in_words(&self) -> String {

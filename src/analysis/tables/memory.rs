@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 
 use super::call_tree::{CallTree, StackId};
+use super::counter_series::CounterSeries;
+use crate::analysis::statistics::saturating_sum;
 use crate::trace::activity::memory::{
     CacheTotals, Failure, MemoryCounter, MemoryProfile, Moment, Origin,
 };
 use crate::trace::activity::{Interval, Nanos};
 
-/// Times and numbers of bytes, in order of time. Each value holds until the next.
-pub type ByteSeries = Vec<(Nanos, u64)>;
-
 /// The counters and the profiles of one process on one GPU.
 #[derive(Default)]
 pub struct MemoryRows {
-    pub counters: BTreeMap<MemoryCounter, ByteSeries>,
+    pub counters: BTreeMap<MemoryCounter, CounterSeries<u64>>,
     /// The profiles are in order of time.
     pub profiles: Vec<ProfileRow>,
 }
@@ -51,7 +50,7 @@ pub struct RetryRow {
 impl MemoryRows {
     /// Puts the rows of several windows in order of time.
     pub(super) fn sort(&mut self) {
-        self.counters.values_mut().for_each(|series| series.sort_by_key(|&(time, _)| time));
+        self.counters.values_mut().for_each(|series| series.0.sort_by_key(|&(time, _)| time));
         self.profiles.sort_by_key(|profile| profile.time);
     }
 
@@ -91,6 +90,6 @@ impl ProfileRow {
     /// Returns the bytes of the holders whose origin `is_wanted` accepts.
     pub fn bytes_of(&self, is_wanted: impl Fn(&Origin) -> bool) -> u64 {
         let wanted = self.holders.iter().filter(|holder| is_wanted(&holder.origin));
-        wanted.fold(0, |sum, holder| holder.bytes.saturating_add(sum))
+        saturating_sum(wanted.map(|holder| holder.bytes))
     }
 }

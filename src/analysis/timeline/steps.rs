@@ -259,6 +259,11 @@ impl Steps {
         if self.all.get(index)?.on_host.start <= time { Some(index) } else { None }
     }
 
+    /// Returns the step in which a call at `time` was made, unless windows only stand in for steps.
+    pub fn found_step_of_call(&self, time: Nanos) -> Option<usize> {
+        self.step_of_call(time).filter(|_| self.were_found())
+    }
+
     /// Returns the step in which a call at `time` was made, if that step counts.
     #[inline]
     pub fn counted_step_of_call(&self, time: Nanos) -> Option<usize> {

@@ -116,7 +116,7 @@ fn lay_out<L: Copy + Ord + Hash>(
             Callee::Itself => add_saturating(&mut offset, weight),
             Callee::Leaf(leaf) => {
                 let (kind, function) = describe(leaf);
-                let source = SourceLine { file: "".into(), line: 0, function };
+                let source = SourceLine::named(function);
                 boxes.push(FlameBox {
                     source,
                     kind,

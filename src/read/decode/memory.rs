@@ -6,7 +6,7 @@ use super::limits::{cost, decode_descriptor, name_cut_to};
 use super::recording::RecordingDecoder;
 use super::wire::Decoded;
 use crate::trace::activity::memory::{CacheTotals, Failure, Holder, MemoryProfile, Moment, Origin};
-use crate::trace::activity::{Nanos, Stack, ThreadId};
+use crate::trace::activity::{Nanos, ThreadId};
 use crate::trace::correlate::Item;
 use crate::trace::encode::limits::MAX_NAME_BYTES;
 use crate::trace::proto::{GpufettoMemoryProfile, gpufetto_memory_profile as proto};
@@ -58,10 +58,5 @@ impl RecordingDecoder {
         };
         let stack = self.stack_with_iid(written.callstack_iid)?;
         Ok(Holder { origin, stack, bytes: written.bytes(), blocks: written.blocks() })
-    }
-
-    #[inline]
-    pub fn stack_with_iid(&self, iid: Option<u64>) -> Decoded<Option<Stack>> {
-        iid.map(|iid| self.sequence.callstacks.get(iid).cloned()).transpose()
     }
 }

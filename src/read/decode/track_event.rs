@@ -18,7 +18,7 @@ use super::tracks::TrackContent;
 use super::wire::{Damage, Decoded, FieldReader, each, pick};
 use crate::trace::activity::{
     Args, Call, CounterSample, HostSample, Interval, Name, Nanos, Place, Role, SampleStatus, Slice,
-    ThreadId, category,
+    Stack, ThreadId, category,
 };
 use crate::trace::correlate::{Anchor, CallLinks, Item, MAX_HOLD};
 use crate::trace::proto::field::{gpu_correlation, legacy_event, track_event as event};
@@ -179,6 +179,11 @@ impl RecordingDecoder {
         }
         let category = fields.category.map(|iid| self.sequence.categories.get(iid)).transpose()?;
         Ok((self.sequence.event_names.get(fields.name)?.clone(), category.cloned()))
+    }
+
+    #[inline]
+    pub fn stack_with_iid(&self, iid: Option<u64>) -> Decoded<Option<Stack>> {
+        iid.map(|iid| self.sequence.callstacks.get(iid).cloned()).transpose()
     }
 
     #[inline]

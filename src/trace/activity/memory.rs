@@ -145,6 +145,12 @@ impl MemoryChange {
     }
 }
 
+impl CacheTotals {
+    pub fn unused(self) -> u64 {
+        self.reserved.saturating_sub(self.allocated)
+    }
+}
+
 impl MemoryProfile {
     /// Returns the figure whose highest value is the peak: the bytes that PyTorch has allocated if
     /// it is followed, and otherwise those of all holders.

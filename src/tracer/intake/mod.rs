@@ -125,8 +125,8 @@ impl Intake {
         self.is_recording.store(recording, Ordering::Release);
     }
 
-    /// Writes `entry`, named `text`, to the calling thread's buffer. The usual case is inlined, so
-    /// that the entry is built in its slot.
+    /// Writes `entry`, named `text`, to the calling thread's buffer. The usual case is inlined: the
+    /// entry has no name, and the thread's block has room for it.
     #[inline(always)]
     pub fn write(&'static self, text: &[u8], entry: JournalEntry) {
         if text.is_empty()
@@ -135,7 +135,7 @@ impl Intake {
             writer.push(entry);
             return WRITER.with(|slot| slot.set(Some(writer)));
         }
-        self.write_with_text(text, entry);
+        self.write_in_any_case(text, entry);
     }
 
     /// Returns the calling thread's block if it has room for `entries`, and otherwise seals it.
@@ -148,7 +148,8 @@ impl Intake {
         })
     }
 
-    fn write_with_text(&'static self, text: &[u8], entry: JournalEntry) {
+    /// Does what [`Self::write`] does, also if that takes several entries or a new block.
+    fn write_in_any_case(&'static self, text: &[u8], entry: JournalEntry) {
         let pieces = text[..text.len().min(MAX_TEXT_BYTES)].chunks(JournalEntry::TEXT_BYTES);
         WRITER.with(|slot| {
             // A thread whose destructors have run cannot keep its block, since nothing would seal
@@ -211,7 +212,7 @@ impl Intake {
     }
 
     /// Has the worker pass on what was written so far, without waiting for its timer.
-    pub fn hurry(&self) {
+    pub fn wake_worker(&self) {
         (self.wake_worker)();
     }
 

@@ -4,9 +4,7 @@ use gpufetto::command_line::model::{GpuCounter, Unit};
 use gpufetto::command_line::reading::{CounterMeans, Report};
 use gpufetto::command_line::text;
 
-use super::table::Table;
-
-const MISSING: &str = "-";
+use super::table::{MISSING, Table};
 
 pub fn tables(report: &Report, top: usize) -> [Table; 2] {
     let over = if report.steps.is_empty() { "" } else { " of a mean step" };

@@ -9,7 +9,7 @@ use gpufetto::command_line::text;
 use gpufetto::command_line::text::nanos;
 
 use super::lines::shown_lines;
-use super::table::Table;
+use super::table::{MISSING, Table};
 
 /// A verdict that holds for less of the time than this says for how much it does.
 const NEARLY_ALL: f64 = 0.9;
@@ -102,7 +102,7 @@ fn bounds_table(
     Table::new(title, header, rows, |(time, metrics, name)| {
         let [tensor, dram, issue, sms, occupancy] =
             metrics.figures.each().map(|figure| match figure {
-                None => "-".to_owned(),
+                None => MISSING.to_owned(),
                 Some(figure) if !figure.is_informative() => "?".to_owned(),
                 Some(Figure { percent, error }) => format!("{percent:.0} ±{error:.0}"),
             });

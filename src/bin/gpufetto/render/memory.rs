@@ -5,9 +5,8 @@ use gpufetto::command_line::text::{self, moment, size};
 use maud::{Markup, html};
 
 use super::flames;
-use super::table::{Table, largest_in_order};
+use super::table::{MISSING, Table, largest_in_order};
 
-const MISSING: &str = "-";
 const UNCERTAIN: &str = ", uncertain since records were lost";
 
 /// Returns the table of the `top` highest peaks, and those that divide up the most pressing one.

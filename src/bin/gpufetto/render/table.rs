@@ -4,6 +4,9 @@ use std::cmp::Reverse;
 
 use gpufetto::command_line::text;
 
+/// A cell has this if its figure is not known.
+pub const MISSING: &str = "-";
+
 /// Every cell is safe to print. The last column holds names, and the others hold figures.
 pub struct Table {
     pub title: String,

@@ -117,7 +117,7 @@ impl RecordWriter<'_> {
 
     /// Describes a GPU, unless that has been done.
     #[inline]
-    pub fn describe(&mut self, reader: &impl RowReader, id: DeviceId) {
+    pub fn describe_gpu(&mut self, reader: &impl RowReader, id: DeviceId) {
         if self.devices.insert(id) {
             let mut device = reader.device(self.process, id);
             self.gpus_of_file.insert(device.machine_index);
@@ -129,7 +129,7 @@ impl RecordWriter<'_> {
 
     #[inline]
     pub fn push_work(&mut self, reader: &impl RowReader, key: CommonColumns, mut work: Work) {
-        self.describe(reader, work.device);
+        self.describe_gpu(reader, work.device);
         // Profilers write times of zero for work that they could not time.
         if key.start == Some(0) && work.time.duration() == 0 || key.end < key.start {
             work.timing = Timing::Untimed;

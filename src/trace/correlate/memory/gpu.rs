@@ -59,12 +59,13 @@ struct Totals {
 struct Stretch {
     start: Nanos,
     events: usize,
-    high: High,
+    /// The first moment at which the stretch was at its highest. The holders have a mark there.
+    high: Snapshot,
 }
 
-/// The first moment at which a stretch was at its highest. The holders have a mark there.
+/// The totals at one moment, and the thread whose event led to them.
 #[derive(Clone, Copy)]
-struct High {
+struct Snapshot {
     time: Nanos,
     thread: Option<ThreadId>,
     totals: Totals,
@@ -147,7 +148,7 @@ impl GpuLedger {
             return self.end_stretch(out);
         }
         self.latest = self.latest.max(Some(time));
-        let high = High { time, thread, totals: self.totals };
+        let high = Snapshot { time, thread, totals: self.totals };
         let stretch = self.stretch.get_or_insert(Stretch { start: time, events: 0, high });
         if stretch.events == 0 || high.totals.height() > stretch.high.totals.height() {
             stretch.high = high;
@@ -176,7 +177,7 @@ impl GpuLedger {
         thread: Option<ThreadId>,
         out: &mut impl Timeline,
     ) {
-        let present = High { time, thread, totals: self.totals };
+        let present = Snapshot { time, thread, totals: self.totals };
         out.emit(Item::MemoryProfile(&self.profile(moment, present, self.holders.at_present())));
     }
 
@@ -202,7 +203,7 @@ impl GpuLedger {
     }
 
     /// Completes `holders` with the bytes that the totals have beyond theirs.
-    fn profile(&self, moment: Moment, at: High, mut holders: Vec<Holder>) -> MemoryProfile {
+    fn profile(&self, moment: Moment, at: Snapshot, mut holders: Vec<Holder>) -> MemoryProfile {
         let Totals { held, cache, earlier_in_cache } = at.totals;
         if cache.is_some() {
             holders.retain(|holder| !may_be_segments(&holder.origin));

@@ -1,11 +1,9 @@
 //! Adds up the live blocks of one GPU by their stacks, and can recall the sums of one past moment.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
 
-use crate::trace::activity::Stack;
 use crate::trace::activity::memory::{Holder, Origin};
+use crate::trace::activity::{ByAddress, Callsite, Stack};
 
 /// A GPU has at most this many holders at once. The blocks of any further ones get no stack.
 const MAX_HOLDERS: usize = 16 << 10;
@@ -13,6 +11,9 @@ const MAX_HOLDERS: usize = 16 << 10;
 /// Identifies a holder for as long as it has blocks.
 #[derive(Clone, Copy)]
 pub struct HolderKey(u32);
+
+/// Blocks have the same holder if they have the same stack and the same origin.
+type Identity = (Option<ByAddress<Callsite>>, Origin);
 
 /// The holders of one GPU's memory.
 ///
@@ -22,8 +23,7 @@ pub struct HolderKey(u32);
 pub struct Holders {
     slots: Vec<Option<Slot>>,
     vacant: Vec<HolderKey>,
-    /// The key has the address of the stack, which the slot keeps alive.
-    keys: FxHashMap<(usize, Origin), HolderKey>,
+    keys: FxHashMap<Identity, HolderKey>,
     /// This counts the marks so far.
     mark: u64,
 }
@@ -43,10 +43,10 @@ impl Holders {
     /// Gives a block to a holder. Returns `None` if there is no room for another holder.
     #[inline]
     pub fn add(&mut self, origin: Origin, stack: Option<Stack>, bytes: u64) -> Option<HolderKey> {
-        let identity = (address_of(stack.as_ref()), origin);
+        let identity = (stack.map(ByAddress), origin);
         let key = match self.keys.get(&identity) {
             Some(&key) => key,
-            None => self.insert(identity, stack)?,
+            None => self.insert(identity)?,
         };
         let holder = self.changing(key)?;
         holder.bytes = holder.bytes.saturating_add(bytes);
@@ -80,7 +80,7 @@ impl Holders {
     pub fn forget_empty(&mut self) {
         for (index, slot) in (0..).zip(&mut self.slots) {
             if let Some(Slot { holder, .. }) = slot.take_if(|slot| slot.holder.blocks == 0) {
-                self.keys.remove(&(address_of(holder.stack.as_ref()), holder.origin));
+                self.keys.remove(&(holder.stack.map(ByAddress), holder.origin));
                 self.vacant.push(HolderKey(index));
             }
         }
@@ -103,7 +103,7 @@ impl Holders {
         Some(&mut slot.holder)
     }
 
-    fn insert(&mut self, identity: (usize, Origin), stack: Option<Stack>) -> Option<HolderKey> {
+    fn insert(&mut self, identity: Identity) -> Option<HolderKey> {
         if self.keys.len() == MAX_HOLDERS {
             return None;
         }
@@ -111,6 +111,7 @@ impl Holders {
             self.slots.push(None);
             HolderKey(self.slots.len() as u32 - 1)
         });
+        let stack = identity.0.as_ref().map(|stack| stack.0.clone());
         let holder = Holder { origin: identity.1.clone(), stack, bytes: 0, blocks: 0 };
         self.slots[key.0 as usize] = Some(Slot { holder, saved: (0, 0), saved_for: self.mark });
         self.keys.insert(identity, key);
@@ -122,8 +123,4 @@ impl Slot {
     fn present(&self) -> (u64, u64) {
         (self.holder.bytes, self.holder.blocks)
     }
-}
-
-fn address_of(stack: Option<&Stack>) -> usize {
-    stack.map_or(0, |stack| Arc::as_ptr(stack).addr())
 }

@@ -173,7 +173,8 @@ impl MemoryLedger {
         stack: Option<Stack>,
     ) {
         if self.cached_blocks.len() == MAX_BLOCKS {
-            return self.gpu(device).is_uncertain = true;
+            self.gpu(device).is_uncertain = true;
+            return;
         }
         let holder = self.gpu(device).holders.add(Origin::PyTorch, stack, bytes);
         if let Some(stale) = self.cached_blocks.insert(address, Block { device, bytes, holder }) {

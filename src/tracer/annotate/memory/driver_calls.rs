@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::{FailedRequest, MemoryRuntime, WANTS_MEMORY, pytorch, retries};
+use super::{MemoryRuntime, WANTS_MEMORY, pytorch, record_failure, retries};
 use crate::os::clock;
 use crate::trace::activity::memory::{MemoryChange, is_pytorchs_allocator};
 use crate::trace::activity::native_owner::is_runtime_module;
@@ -65,9 +65,7 @@ impl Request {
             Caller::PerhapsPyTorch => {}
             Caller::Other => {
                 retries::on_direct_failure(bytes, start);
-                let time = clock::now();
-                let stack = annotate::on_allocation(time, intake);
-                FailedRequest { time, device, bytes, totals: None, stack }.record(runtime, intake);
+                record_failure(device, bytes, None, runtime, intake);
             }
         }
     }

@@ -10,8 +10,9 @@ use std::sync::atomic::AtomicBool;
 
 pub use hook::AllocatorHook;
 
+use crate::os::clock;
+use crate::trace::activity::DeviceId;
 use crate::trace::activity::memory::{CacheTotals, Failure, MemoryChange};
-use crate::trace::activity::{DeviceId, Nanos, Stack};
 use crate::tracer::intake::{Intake, JournalEntry};
 
 pub static WANTS_MEMORY: AtomicBool = AtomicBool::new(false);
@@ -24,23 +25,20 @@ pub struct MemoryRuntime {
     pub free_bytes: fn() -> Option<u64>,
 }
 
-/// A request for memory that could not be met.
-struct FailedRequest {
-    time: Nanos,
+/// Records that the calling thread could not get `bytes`, and has the worker write that out at once,
+/// since the job may die of it. There are `totals` if the request was PyTorch's.
+#[cold]
+fn record_failure(
     device: DeviceId,
     bytes: Option<u64>,
     totals: Option<CacheTotals>,
-    stack: Option<Stack>,
-}
-
-impl FailedRequest {
-    /// Records the failure, and has the worker write it out at once, since the job may die of it.
-    #[cold]
-    fn record(self, runtime: &MemoryRuntime, intake: &'static Intake) {
-        let Self { time, device, bytes, totals, stack } = self;
-        let failure = Failure { requested_bytes: bytes, free_bytes: (runtime.free_bytes)() };
-        let change = Box::new(MemoryChange::Failed { device, failure, totals });
-        intake.write(&[], JournalEntry::Memory { time, stack, change });
-        intake.hurry();
-    }
+    runtime: &MemoryRuntime,
+    intake: &'static Intake,
+) {
+    let time = clock::now();
+    let stack = super::on_allocation(time, intake);
+    let failure = Failure { requested_bytes: bytes, free_bytes: (runtime.free_bytes)() };
+    let change = Box::new(MemoryChange::Failed { device, failure, totals });
+    intake.write(&[], JournalEntry::Memory { time, stack, change });
+    intake.wake_worker();
 }

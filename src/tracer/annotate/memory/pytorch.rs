@@ -1,23 +1,23 @@
 //! Receives the reports of PyTorch's allocator, on the program's threads.
 //!
-//! The allocator holds the lock of the GPU meanwhile. So the events of one GPU are in order, and
-//! nothing here may take the GIL or call PyTorch.
+//! The allocator holds its lock for the GPU meanwhile. So the events of one GPU are in order, and
+//! nothing here may take the GIL or call the allocator.
 #![allow(unsafe_code)]
 
 use std::mem::transmute;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use super::{FailedRequest, MemoryRuntime, retries};
+use super::{MemoryRuntime, record_failure, retries};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock};
 use crate::trace::activity::DeviceId;
 use crate::trace::activity::memory::CacheTotals;
+use crate::tracer::annotate::ProgramPlace;
 use crate::tracer::annotate::native::OwnFrames;
-use crate::tracer::annotate::{self, ProgramPlace};
 use crate::tracer::intake::{self, Intake, JournalEntry};
 
-/// The addresses of the two functions that ours take the place of. They are no `PerProcess`,
-/// because a forked child inherits the slots.
+/// The addresses of the two functions that ours take the place of. A forked child inherits the
+/// slots, so it has to keep these too.
 pub static USAGE: AtomicUsize = AtomicUsize::new(0);
 pub static FAILURE: AtomicUsize = AtomicUsize::new(0);
 /// Whether the allocator calls our functions.
@@ -77,9 +77,8 @@ pub unsafe extern "C-unwind" fn report_failure(
 ) {
     while_recording(device, |device, runtime, intake| {
         retries::give_up();
-        let (time, totals) = (clock::now(), Some(CacheTotals { allocated, reserved }));
-        let (bytes, stack) = (u64::try_from(bytes).ok(), annotate::on_allocation(time, intake));
-        FailedRequest { time, device, bytes, totals, stack }.record(runtime, intake);
+        let totals = CacheTotals { allocated, reserved };
+        record_failure(device, u64::try_from(bytes).ok(), Some(totals), runtime, intake);
     });
     type Original = unsafe extern "C-unwind" fn(i64, u64, u64, Device);
     // SAFETY: the address is that of a function with these parameters.

@@ -371,12 +371,14 @@ impl Decoder {
 
     fn allocation(&self, record: RecordView) -> Decoded<Option<Activity>> {
         let (address, bytes) = (record.u64(RecordField::Address)?, record.u64(RecordField::Bytes)?);
+        if i64::try_from(bytes).is_err() {
+            return Err(Malformed);
+        }
         let device = device(record.u32(RecordField::Device)?);
         let call = Some(correlation(record.u32(RecordField::Correlation)?));
         let memory = transfer::memory_kind(record.u16(RecordField::Memory)?);
         let on_device = matches!(memory, "Device" | "Array");
         let change = match record.u32(RecordField::Subtype)? {
-            _ if i64::try_from(bytes).is_err() => return Err(Malformed),
             1 if on_device => MemoryChange::Allocated { device, address, bytes, call },
             2 if on_device => MemoryChange::Freed { address, block: Some((device, bytes)) },
             _ => return Ok(None),

@@ -30,14 +30,14 @@ thread_local! {
 pub unsafe fn on_entry(kind: MemoryCall, call: CallId, data: &CallData) {
     let Some(intake) = driver_calls::wanted() else { return };
     // The runtime goes on to call the driver, under the same id.
-    if OPEN.get().is_some_and(|(open, _)| open.correlation == call.correlation) {
+    let is_nested = OPEN.get().is_some_and(|(open, _)| open.correlation == call.correlation);
+    if is_nested || data.parameters.is_null() {
         return;
     }
     // SAFETY: the parameters are a struct that begins with as many words as `kind` says.
     let argument = |index| unsafe { data.parameters.add(index).cast::<u64>().read() };
     let begin = |bytes| Some(Request::begin(correlation(call.correlation), bytes, intake));
     let request = match kind {
-        _ if data.parameters.is_null() => return,
         MemoryCall::AllocateBytes => begin(Some(argument(1))),
         MemoryCall::AllocateOther => begin(None),
         // Programs free a null pointer to make a context.

@@ -22,7 +22,7 @@ impl ExportRowReader<'_> {
             _ => MemoryChange::Freed { address, block: Some((device, bytes)) },
         };
         let event = MemoryEvent { time: out.time(key.start?), thread: None, stack: None, change };
-        out.describe(self, device);
+        out.describe_gpu(self, device);
         out.push_host_event(HostEvent::Memory(event));
         Some(())
     }
