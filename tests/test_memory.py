@@ -216,6 +216,14 @@ def test_emptying_the_cache_is_no_retry(lab):
     assert len(trace.slices("cudaFree")) == 12 and not trace.slices("Allocator retry")
 
 
+def test_an_emptied_cache_shows_at_once_and_other_frees_leave_it_alone(lab):
+    source = """
+        torch.allocate(GIB); torch.release(torch.allocate(2 * GIB)); free(malloc(GIB))
+        launch(); torch.empty_cache()"""
+    trace = lab.record(source_of(source))
+    assert counter(trace, "Reserved by PyTorch") == [GIB, 3 * GIB, GIB]
+
+
 def test_any_pool_that_frees_and_asks_again_has_retried_and_not_failed(lab):
     source = """
         init(); block = malloc(50 << 30); launch(); sync()

@@ -49,7 +49,8 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         size(retries.requested_bytes),
         at_line(retries.source.as_ref())
     );
-    let in_all = symptom.as_ref().map(|it| format!("In all, t{}", &it.summary[1..]));
+    let in_all =
+        symptom.as_ref().map(|it| format!("Retries are part of a wider cost. {}", it.summary));
     let [cost_ns, step_ns] =
         [retries.idle_ns, retries.run_ns].map(|time| time / retries.steps.max(1) as Nanos);
     let mut finding = Finding {

@@ -49,7 +49,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
     let is_room_known = usage.capacity_bytes.is_some() && !usage.is_since_start;
     let outlook = if is_room_known && !has_died {
         let steps = text::count(steps_left as f64, "more step", "more steps");
-        format!(", so the GPU will be full after about {steps}")
+        format!(", so the GPU will be full after about {steps} at this rate")
     } else {
         String::new()
     };

@@ -33,13 +33,13 @@ pub struct MemoryEvent {
 /// What a [`MemoryEvent`] reports.
 #[derive(Clone, Debug)]
 pub enum MemoryChange {
-    /// The thread begins a call that asks the driver for memory. The event has the stack that the
-    /// record of that allocation lacks.
+    /// The thread begins a call that asks the driver for memory, or gives some back. The event has
+    /// the stack and the library that the record of that call lacks.
     Requested { call: CorrelationId, library: Option<Name> },
     /// The driver gave the process a block. Its address is 0 if it has none of its own.
     Allocated { device: DeviceId, address: u64, bytes: u64, call: Option<CorrelationId> },
     /// The process gave a block back. Not every vendor says whose it was, and how large.
-    Freed { address: u64, block: Option<(DeviceId, u64)> },
+    Freed { address: u64, block: Option<(DeviceId, u64)>, call: Option<CorrelationId> },
     /// PyTorch's allocator handed out a block, or took one back if `bytes` is negative.
     Cached { device: DeviceId, address: u64, bytes: i64, totals: CacheTotals },
     /// An allocation failed. There are totals if it was PyTorch's.

@@ -135,6 +135,17 @@ impl GpuLedger {
         self.allocated.push((time, totals.allocated), write);
     }
 
+    /// Follows the return of a segment of PyTorch's cache to the driver, which the allocator does not
+    /// report. If the record comes late, the totals of a later event already have the change.
+    pub fn free_segment(&mut self, bytes: u64, time: Nanos, out: &mut impl Timeline) {
+        if let Some(cache) = &mut self.totals.cache
+            && self.latest <= Some(time)
+        {
+            cache.reserved -= bytes.min(cache.unused());
+            writer(self.device, MemoryCounter::PyTorchReserved, out)((time, cache.reserved));
+        }
+    }
+
     /// Follows the free of a block of PyTorch's that was never seen to be allocated.
     pub fn free_earlier(&mut self, bytes: u64) {
         self.totals.earlier_in_cache = self.totals.earlier_in_cache.saturating_sub(bytes);

@@ -19,7 +19,7 @@ use super::item::{Item, Timeline};
 use super::recent::Recent;
 use crate::trace::activity::memory::{
     Failure, MemoryChange, MemoryCounter, MemoryEvent, Moment, OUT_OF_MEMORY, Origin,
-    REQUESTED_BYTES,
+    REQUESTED_BYTES, is_pytorchs_allocator,
 };
 use crate::trace::activity::{
     Api, Arg, CorrelationId, CounterSample, DeviceId, Name, Nanos, Place, Stack, category,
@@ -38,7 +38,7 @@ pub struct MemoryLedger {
     /// These two are keyed by the block's address, which is unique among the process's GPUs.
     driver_blocks: FxHashMap<u64, Block>,
     cached_blocks: FxHashMap<u64, Block>,
-    /// The stack and the library of each recent call that asked the driver for memory.
+    /// The stack and the library of each recent call that took memory or gave it back.
     requests: Recent<CorrelationId, (Option<Stack>, Option<Name>), 4096>,
     joined_mid_run: Vec<Api>,
     is_uncertain: bool,
@@ -85,7 +85,7 @@ impl MemoryLedger {
             | MemoryChange::Freed { block: Some((device, _)), .. }
             | MemoryChange::Cached { device, .. }
             | MemoryChange::Failed { device, .. } => device,
-            MemoryChange::Freed { address, block: None } => {
+            MemoryChange::Freed { address, block: None, .. } => {
                 let Some(block) = self.driver_blocks.get(&address) else { return };
                 block.device
             }
@@ -96,10 +96,13 @@ impl MemoryLedger {
                 self.allocate_from_driver(device, address, bytes, call);
                 self.change_held(device, bytes.cast_signed(), time, out);
             }
-            MemoryChange::Freed { address, block } => {
+            MemoryChange::Freed { address, block, call } => {
                 let known = self.driver_blocks.remove(&address).map(|block| self.release(&block));
                 let bytes = block.map(|(_, bytes)| bytes).or(known).unwrap_or(0);
                 self.change_held(device, bytes.cast_signed().saturating_neg(), time, out);
+                if !self.omits_profiles && call.is_some_and(|call| self.is_by_pytorch(call)) {
+                    self.gpu(device).free_segment(bytes, time, out);
+                }
             }
             _ if self.omits_profiles => {}
             MemoryChange::Cached { address, bytes, totals, .. } => {
@@ -137,6 +140,11 @@ impl MemoryLedger {
         self.gpus.entry(device).or_insert_with(|| {
             GpuLedger::new(device, self.joined_mid_run.contains(&device.api), self.is_uncertain)
         })
+    }
+
+    fn is_by_pytorch(&self, call: CorrelationId) -> bool {
+        let library = self.requests.get(&call).and_then(|(_, library)| library.as_deref());
+        library.is_some_and(is_pytorchs_allocator)
     }
 
     fn change_held(&mut self, device: DeviceId, by: i64, time: Nanos, out: &mut impl Timeline) {

@@ -45,9 +45,7 @@ impl Request {
     pub fn begin(call: CorrelationId, bytes: Option<u64>, intake: &'static Intake) -> Self {
         let (time, native) = (clock::now(), annotate::native_stack());
         let stack = annotate::on_allocation(time, intake);
-        let library = native.as_deref().and_then(calling_library);
-        let change = Box::new(MemoryChange::Requested { call, library });
-        intake.write(&[], JournalEntry::Memory { time, stack, change });
+        record_caller(call, time, stack, native.as_deref(), intake);
         Self { start: time, bytes, caller: Caller::of(native.as_ref()) }
     }
 
@@ -71,14 +69,30 @@ impl Request {
     }
 }
 
-/// Follows the beginning of a call that frees memory.
-pub fn on_free() {
+/// Follows the beginning of the call `call`, which frees memory.
+pub fn on_free(call: CorrelationId, intake: &'static Intake) {
     let is_followed = pytorch::IS_FOLLOWED.load(Ordering::Relaxed);
     let native = if is_followed { annotate::native_stack() } else { None };
     match Caller::of(native.as_ref()) {
-        Caller::PyTorch(request) => retries::on_room_needed(request, clock::now()),
+        Caller::PyTorch(request) => {
+            let time = clock::now();
+            retries::on_room_needed(request, time);
+            record_caller(call, time, None, native.as_deref(), intake);
+        }
         Caller::PerhapsPyTorch | Caller::Other => retries::on_direct_free(),
     }
+}
+
+fn record_caller(
+    call: CorrelationId,
+    time: Nanos,
+    stack: Option<Stack>,
+    native: Option<&Callsite>,
+    intake: &'static Intake,
+) {
+    let library = native.and_then(calling_library);
+    let change = Box::new(MemoryChange::Requested { call, library });
+    intake.write(&[], JournalEntry::Memory { time, stack, change });
 }
 
 impl Caller {

@@ -380,7 +380,7 @@ impl Decoder {
         let on_device = matches!(memory, "Device" | "Array");
         let change = match record.u32(RecordField::Subtype)? {
             1 if on_device => MemoryChange::Allocated { device, address, bytes, call },
-            2 if on_device => MemoryChange::Freed { address, block: Some((device, bytes)) },
+            2 if on_device => MemoryChange::Freed { address, block: Some((device, bytes)), call },
             _ => return Ok(None),
         };
         let time = self.time(record, RecordField::Start)?;

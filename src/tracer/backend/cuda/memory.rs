@@ -43,7 +43,7 @@ pub unsafe fn on_entry(kind: MemoryCall, call: CallId, data: &CallData) {
         // Programs free a null pointer to make a context.
         MemoryCall::Free if argument(0) == 0 => None,
         MemoryCall::Free => {
-            driver_calls::on_free();
+            driver_calls::on_free(correlation(call.correlation), intake);
             None
         }
     };

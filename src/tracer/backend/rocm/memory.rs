@@ -66,9 +66,9 @@ pub fn on_entry(
     if function.memory == Some(MemoryCall::AllocateBytes) {
         REQUEST.set(Some(Request::begin(call, Some(payload.u64(ARGUMENTS + 8)?), intake)));
     } else if let address @ 1.. = payload.u64(ARGUMENTS)? {
-        driver_calls::on_free();
+        driver_calls::on_free(call, intake);
         // Once the call has freed the block, another thread may be given its address.
-        record(MemoryChange::Freed { address, block: None }, intake);
+        record(MemoryChange::Freed { address, block: None, call: Some(call) }, intake);
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ impl ExportRowReader<'_> {
         let (address, bytes) = (row.number::<i64>()?.cast_unsigned(), row.number()?);
         let change = match row.number()? {
             ALLOCATION => MemoryChange::Allocated { device, address, bytes, call: None },
-            _ => MemoryChange::Freed { address, block: Some((device, bytes)) },
+            _ => MemoryChange::Freed { address, block: Some((device, bytes)), call: None },
         };
         let event = MemoryEvent { time: out.time(key.start?), thread: None, stack: None, change };
         out.describe_gpu(self, device);
