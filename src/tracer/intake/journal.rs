@@ -66,7 +66,8 @@ impl<T> Journal<T> {
                 }
                 bits = word.fetch_or(1 << bit, Ordering::Acquire);
                 if bits & 1 << bit == 0 {
-                    return Some(BlockWriter { journal: self, block, len: 0 });
+                    let slots = &self.entries[block * self.block_len..][..self.block_len];
+                    return Some(BlockWriter { published: &self.blocks[block].len, slots, len: 0 });
                 }
             }
         }
@@ -82,26 +83,28 @@ impl<T> Journal<T> {
     }
 
     fn entry(&self, block: usize, index: usize) -> &UnsafeCell<T> {
-        // SAFETY: the real cell only wraps a `MaybeUninit`, so it needs no initialization. The
-        // model checker's cell was initialized by `prepare`.
-        unsafe { self.entries[block * self.block_len + index].assume_init_ref() }
+        cell_in(&self.entries[block * self.block_len + index])
     }
+}
+
+#[inline(always)]
+fn cell_in<T>(slot: &MaybeUninit<UnsafeCell<T>>) -> &UnsafeCell<T> {
+    // SAFETY: the real cell only wraps a `MaybeUninit`, so it needs no initialization. The model
+    // checker's cell was initialized by `prepare`.
+    unsafe { slot.assume_init_ref() }
 }
 
 /// The right to append to one block. Dropping it seals the block.
 pub struct BlockWriter<'a, T> {
-    journal: &'a Journal<T>,
-    block: usize,
+    published: &'a AtomicUsize,
+    slots: &'a [MaybeUninit<UnsafeCell<T>>],
     len: usize,
 }
 
 impl<T> BlockWriter<'_, T> {
+    #[inline(always)]
     pub fn has_room(&self, entries: usize) -> bool {
-        self.len + entries <= self.journal.block_len
-    }
-
-    pub fn belongs_to(&self, journal: &Journal<T>) -> bool {
-        std::ptr::eq(self.journal, journal)
+        self.len + (entries - 1) < self.slots.len()
     }
 
     /// Appends as many entries as fit. The reader sees all of them or none.
@@ -119,8 +122,7 @@ impl<T> BlockWriter<'_, T> {
 
     #[inline(always)]
     fn put(&mut self, entry: T) {
-        if self.has_room(1) {
-            let cell = self.journal.entry(self.block, self.len);
+        if let Some(cell) = self.slots.get(self.len).map(cell_in) {
             // SAFETY: the block is ours, and this entry is beyond its published length.
             cell.with_mut(|slot| _ = unsafe { (*slot).write(entry) });
             self.len += 1;
@@ -129,18 +131,17 @@ impl<T> BlockWriter<'_, T> {
 
     #[inline(always)]
     fn publish(&self) {
-        self.journal.blocks[self.block].len.store(self.len, Ordering::Release);
+        self.published.store(self.len, Ordering::Release);
         // The reader had the next slots last, and fetching them from its core would stall the
         // writer. Two are fetched, since a call from PyTorch writes two entries in a row.
-        let next = self.block * self.journal.block_len + self.len;
-        let slots = self.journal.entries.as_ptr().wrapping_add(next).cast::<[T; 2]>();
+        let slots = self.slots.as_ptr().wrapping_add(self.len).cast::<[T; 2]>();
         super::sync::prefetch_for_writing(slots);
     }
 }
 
 impl<T> Drop for BlockWriter<'_, T> {
     fn drop(&mut self) {
-        self.journal.blocks[self.block].len.store(self.len | SEALED, Ordering::Release);
+        self.published.store(self.len | SEALED, Ordering::Release);
     }
 }
 

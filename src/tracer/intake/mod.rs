@@ -17,19 +17,19 @@ mod gaps;
 #[allow(unsafe_code)]
 mod journal;
 mod sync;
+mod thread_block;
 
-use std::cell::Cell;
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 pub use entry::{
     CalledFunction, Domain, JournalEntry, LostRangeEvents, Operator, Payload, RunningNode,
 };
-use journal::{BlockWriter, Journal, JournalReader};
+use journal::{Journal, JournalReader};
 
+use crate::os::lock;
 use crate::os::per_process::PerProcess;
-use crate::os::{self, lock};
 use crate::trace::activity::{Activity, Count, Counts, Fact, HostEvent, Notice};
 
 /// The journal has enough blocks for a burst of 100,000 ranges, which the worker cannot keep up
@@ -38,8 +38,6 @@ const BLOCKS: usize = 5120;
 /// The worker is woken ahead of its timer once this many blocks were begun since its last drain.
 const JOURNAL_WAKE_LEVEL: usize = BLOCKS / 10;
 const BLOCK_ENTRIES: usize = 64;
-/// Longer names are cut, because a name and its entry have to fit in one block.
-const MAX_TEXT_BYTES: usize = 48 * JournalEntry::TEXT_BYTES;
 const QUEUE_CAPACITY: usize = 48 << 10;
 /// Facts may exceed the capacity by this many. They are few, and the records that survive need
 /// them.
@@ -59,6 +57,8 @@ pub struct Intake {
     journal: OnceLock<Journal<JournalEntry>>,
     /// How many blocks were claimed since the last drain.
     blocks_begun: AtomicUsize,
+    /// How many times the worker has drained the journal.
+    drains: AtomicUsize,
     /// The latest time at which the end of a numbered range was lost, or 0 if none was.
     numbered_end_lost: AtomicU64,
     has_reader: AtomicBool,
@@ -84,23 +84,6 @@ pub fn install(wake_worker: impl Fn() + Send + Sync + 'static) -> &'static Intak
     INTAKE.get_or_init(|| Intake::new(wake_worker))
 }
 
-thread_local! {
-    /// The block that this thread is writing. It has no destructor, so that it is still there when
-    /// another thread-local's destructor makes a call.
-    static WRITER: ManuallyDrop<Cell<Option<BlockWriter<'static, JournalEntry>>>> =
-        const { ManuallyDrop::new(Cell::new(None)) };
-    static SEAL_AT_EXIT: SealAtExit = const { SealAtExit };
-}
-
-/// Seals the thread's block when the thread ends, so that the block can be used again.
-struct SealAtExit;
-
-impl Drop for SealAtExit {
-    fn drop(&mut self) {
-        WRITER.with(|writer| drop(writer.take()));
-    }
-}
-
 impl Intake {
     pub fn new(wake_worker: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
@@ -108,6 +91,7 @@ impl Intake {
             must_end: AtomicBool::new(false),
             journal: OnceLock::new(),
             blocks_begun: AtomicUsize::new(0),
+            drains: AtomicUsize::new(0),
             numbered_end_lost: AtomicU64::new(0),
             has_reader: AtomicBool::new(false),
             queue: Mutex::default(),
@@ -123,92 +107,6 @@ impl Intake {
             self.must_end.store(false, Ordering::SeqCst);
         }
         self.is_recording.store(recording, Ordering::Release);
-    }
-
-    /// Writes `entry`, named `text`, to the calling thread's buffer. The usual case is inlined: the
-    /// entry has no name, and the thread's block has room for it.
-    #[inline(always)]
-    pub fn write(&'static self, text: &[u8], entry: JournalEntry) {
-        if text.is_empty()
-            && let Some(mut writer) = self.take_block_with_room(1)
-        {
-            writer.push(entry);
-            return WRITER.with(|slot| slot.set(Some(writer)));
-        }
-        self.write_in_any_case(text, entry);
-    }
-
-    /// Returns the calling thread's block if it has room for `entries`, and otherwise seals it.
-    #[inline(always)]
-    fn take_block_with_room(&self, entries: usize) -> Option<BlockWriter<'static, JournalEntry>> {
-        WRITER.with(|slot| slot.take()).filter(|writer| {
-            // After a fork the thread still holds a block of its parent's journal.
-            self.journal.get().is_some_and(|journal| writer.belongs_to(journal))
-                && writer.has_room(entries)
-        })
-    }
-
-    /// Does what [`Self::write`] does, also if that takes several entries or a new block.
-    fn write_in_any_case(&'static self, text: &[u8], entry: JournalEntry) {
-        let pieces = text[..text.len().min(MAX_TEXT_BYTES)].chunks(JournalEntry::TEXT_BYTES);
-        WRITER.with(|slot| {
-            // A thread whose destructors have run cannot keep its block, since nothing would seal
-            // it.
-            let (mut writer, may_keep) = match self.take_block_with_room(pieces.len() + 1) {
-                Some(writer) => (writer, true),
-                None => match self.next_block(pieces.len() + 1) {
-                    Some(writer) => (writer, SEAL_AT_EXIT.try_with(|_| ()).is_ok()),
-                    None => return self.lose(&entry),
-                },
-            };
-            writer.append(pieces.map(JournalEntry::text).chain([entry]));
-            if may_keep {
-                slot.set(Some(writer));
-            }
-        });
-    }
-
-    /// Returns a new block with room for `entries`. The gaps that the thread's earlier losses left
-    /// are written first.
-    #[cold]
-    fn next_block(&'static self, entries: usize) -> Option<BlockWriter<'static, JournalEntry>> {
-        loop {
-            let mut writer = self.claim_block()?;
-            let mut gaps = gaps::take();
-            let unwritten = gaps.split_off(gaps.len().min(BLOCK_ENTRIES - 1));
-            gaps::put_back(unwritten);
-            writer.append(gaps.into_iter().map(JournalEntry::RangeGap));
-            if writer.has_room(entries) {
-                return Some(writer);
-            }
-        }
-    }
-
-    /// Counts `entry` as lost, and notes what that does to the ranges around it.
-    #[cold]
-    fn lose(&self, entry: &JournalEntry) {
-        gaps::note_lost(entry);
-        match *entry {
-            // A gap only stands in for entries whose loss is already counted.
-            JournalEntry::RangeGap(_) => return,
-            JournalEntry::RangeEnd { time, number: Some(_), .. }
-            | JournalEntry::ScopeEnd { time, .. } => {
-                self.numbered_end_lost.fetch_max(time, Ordering::Relaxed);
-            }
-            _ => {}
-        }
-        self.count(Count::LostInThreadBuffers, 1);
-    }
-
-    fn claim_block(&'static self) -> Option<BlockWriter<'static, JournalEntry>> {
-        let mut writer = self.journal.get()?.claim()?;
-        if self.blocks_begun.fetch_add(1, Ordering::Relaxed) == JOURNAL_WAKE_LEVEL {
-            (self.wake_worker)();
-        }
-        let id = os::thread::current();
-        let name = os::thread::current_name();
-        writer.append([JournalEntry::Thread { id, name }]);
-        Some(writer)
     }
 
     /// Has the worker pass on what was written so far, without waiting for its timer.
@@ -320,6 +218,7 @@ impl Outlet {
             receive(Activity::Host(HostEvent::NumberedRangeGap { time }));
         }
         self.intake.blocks_begun.store(0, Ordering::Relaxed);
+        self.intake.drains.fetch_add(1, Ordering::Relaxed);
         if let Some(journal) = self.intake.journal.get() {
             // SAFETY: an intake has one outlet, which makes one reader.
             let reader = self.reader.get_or_insert_with(|| unsafe { journal.reader() });

@@ -23,12 +23,13 @@ impl<T> UnsafeCell<T> {
 pub fn prepare<T>(_cells: &mut [MaybeUninit<UnsafeCell<T>>]) {}
 
 /// Starts bringing the cache lines of `*place` to this core. The address need not be valid.
-#[inline]
+#[inline(always)]
 #[allow(unsafe_code)]
 pub fn prefetch_for_writing<T>(place: *const T) {
     const LINE: usize = 64;
-    let offsets = (0..size_of::<T>()).step_by(LINE).chain([size_of::<T>().saturating_sub(1)]);
-    for address in offsets.map(|offset| place.addr().wrapping_add(offset)) {
+    // The compiler unrolls a loop over a plain range, and no other.
+    for line in 0..size_of::<T>().div_ceil(LINE) + 1 {
+        let address = place.addr().wrapping_add((line * LINE).min(size_of::<T>() - 1));
         // SAFETY: a prefetch is a hint, which neither faults nor changes memory.
         unsafe {
             #[cfg(target_arch = "x86_64")]

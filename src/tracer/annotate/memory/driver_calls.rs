@@ -56,14 +56,14 @@ impl Request {
     }
 
     /// Follows a call that found no room on `device`.
-    pub fn fail(self, device: DeviceId, runtime: &MemoryRuntime, intake: &'static Intake) {
+    pub fn fail<R: MemoryRuntime>(self, device: DeviceId, intake: &'static Intake) {
         let Self { start, bytes, caller } = self;
         match caller {
             Caller::PyTorch(request) => retries::on_room_needed(request, start),
             Caller::PerhapsPyTorch => {}
             Caller::Other => {
                 retries::on_direct_failure(bytes, start);
-                record_failure(device, bytes, None, runtime, intake);
+                record_failure::<R>(device, bytes, None, intake);
             }
         }
     }

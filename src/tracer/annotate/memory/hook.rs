@@ -12,12 +12,12 @@
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::MemoryRuntime;
-use super::pytorch::{self, RUNTIME};
+use super::{MemoryRuntime, pytorch};
 use crate::os::library::{self, Library};
 use crate::os::memory::CppClass;
 use crate::os::redirect::ImportSlot;
-use crate::tracer::backend::{cuda, rocm};
+use crate::tracer::backend::cuda::memory::CudaMemory;
+use crate::tracer::backend::rocm::memory::HipMemory;
 
 const REPORT_USAGE: &CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 const REPORT_FAILURE: &CStr = c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
@@ -27,8 +27,6 @@ const CURRENT_ALLOCATOR: [&str; 2] = [
     "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
     "_ZN3c103hip19HIPCachingAllocator9allocatorE",
 ];
-const LIBRARIES: [(&str, &MemoryRuntime); 2] =
-    [("libc10_cuda.so", &cuda::memory::RUNTIME), ("libc10_hip.so", &rocm::memory::RUNTIME)];
 
 /// The places in the loaded PyTorch through which we follow its allocator.
 pub struct AllocatorHook {
@@ -44,14 +42,14 @@ impl AllocatorHook {
     /// Returns `None` if no library with PyTorch's allocator is loaded. The error names a build
     /// that we cannot follow.
     pub fn find() -> Option<Result<Self, String>> {
-        let (library, runtime) = LIBRARIES
-            .into_iter()
-            .find_map(|(name, runtime)| Some((Library::already_loaded(name)?, runtime)))?;
-        RUNTIME.get_or_init(|| runtime);
-        Some(Self::in_library(&library).ok_or_else(|| "this build of its allocator".to_owned()))
+        let hook = match Library::already_loaded("libc10_cuda.so") {
+            Some(library) => Self::in_library::<CudaMemory>(&library),
+            None => Self::in_library::<HipMemory>(&Library::already_loaded("libc10_hip.so")?),
+        };
+        Some(hook.ok_or_else(|| "this build of its allocator".to_owned()))
     }
 
-    fn in_library(library: &Library) -> Option<Self> {
+    fn in_library<R: MemoryRuntime>(library: &Library) -> Option<Self> {
         let current_allocator = CURRENT_ALLOCATOR.iter().find_map(|name| library.address(name))?;
         let file_of = |address| library::file_of(std::ptr::without_provenance(address));
         let slot = |name: &CStr, ours: usize, original: &'static AtomicUsize| {
@@ -66,9 +64,11 @@ impl AllocatorHook {
             }
             Some((slot, ours, original))
         };
+        let usage = pytorch::report_usage::<R> as *const () as usize;
+        let failure = pytorch::report_failure::<R> as *const () as usize;
         let slots = [
-            slot(REPORT_USAGE, pytorch::report_usage as *const () as usize, &pytorch::USAGE)?,
-            slot(REPORT_FAILURE, pytorch::report_failure as *const () as usize, &pytorch::FAILURE)?,
+            slot(REPORT_USAGE, usage, &pytorch::USAGE)?,
+            slot(REPORT_FAILURE, failure, &pytorch::FAILURE)?,
         ];
         Some(Self { slots, current_allocator, checked_allocator: None })
     }

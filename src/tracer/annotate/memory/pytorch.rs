@@ -8,7 +8,6 @@ use std::mem::transmute;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::{MemoryRuntime, record_failure, retries};
-use crate::os::per_process::PerProcess;
 use crate::os::{self, clock};
 use crate::trace::activity::DeviceId;
 use crate::trace::activity::memory::CacheTotals;
@@ -22,7 +21,6 @@ pub static USAGE: AtomicUsize = AtomicUsize::new(0);
 pub static FAILURE: AtomicUsize = AtomicUsize::new(0);
 /// Whether the allocator calls our functions.
 pub static IS_FOLLOWED: AtomicBool = AtomicBool::new(false);
-pub static RUNTIME: PerProcess<&'static MemoryRuntime> = PerProcess::empty();
 
 /// Mirrors `c10::Device`.
 #[derive(Clone, Copy)]
@@ -36,14 +34,14 @@ pub struct Device {
 ///
 /// # Safety
 /// [`USAGE`] holds the address of that function.
-pub unsafe extern "C-unwind" fn report_usage(
+pub unsafe extern "C-unwind" fn report_usage<R: MemoryRuntime>(
     address: usize,
     bytes: i64,
     allocated: u64,
     reserved: u64,
     device: Device,
 ) {
-    while_recording(device, |DeviceId { api, ordinal }, _, intake| {
+    while_recording::<R>(device, |DeviceId { api, ordinal }, intake| {
         let (time, mut place) = (clock::now(), ProgramPlace::default());
         if bytes > 0 {
             retries::on_block(bytes.cast_unsigned(), time, intake);
@@ -51,10 +49,16 @@ pub unsafe extern "C-unwind" fn report_usage(
         }
         let ProgramPlace { stack, node } = place;
         let (address, totals) = (address as u64, CacheTotals { allocated, reserved });
-        intake.write(
-            &[],
-            JournalEntry::CachedBlock { time, api, ordinal, address, bytes, totals, stack, node },
-        );
+        intake.write_made(|| JournalEntry::CachedBlock {
+            time,
+            api,
+            ordinal,
+            address,
+            bytes,
+            totals,
+            stack,
+            node,
+        });
     });
     type Original = unsafe extern "C-unwind" fn(usize, i64, u64, u64, Device);
     // SAFETY: the address is that of a function with these parameters.
@@ -69,16 +73,16 @@ pub unsafe extern "C-unwind" fn report_usage(
 ///
 /// # Safety
 /// [`FAILURE`] holds the address of that function.
-pub unsafe extern "C-unwind" fn report_failure(
+pub unsafe extern "C-unwind" fn report_failure<R: MemoryRuntime>(
     bytes: i64,
     allocated: u64,
     reserved: u64,
     device: Device,
 ) {
-    while_recording(device, |device, runtime, intake| {
+    while_recording::<R>(device, |device, intake| {
         retries::give_up();
         let totals = CacheTotals { allocated, reserved };
-        record_failure(device, u64::try_from(bytes).ok(), Some(totals), runtime, intake);
+        record_failure::<R>(device, u64::try_from(bytes).ok(), Some(totals), intake);
     });
     type Original = unsafe extern "C-unwind" fn(i64, u64, u64, Device);
     // SAFETY: the address is that of a function with these parameters.
@@ -88,12 +92,15 @@ pub unsafe extern "C-unwind" fn report_failure(
     }
 }
 
-#[inline]
-fn while_recording(device: Device, record: impl FnOnce(DeviceId, &MemoryRuntime, &'static Intake)) {
-    let (Some(intake), Some(runtime)) = (intake::recording(), RUNTIME.get()) else { return };
+#[inline(always)]
+fn while_recording<R: MemoryRuntime>(
+    device: Device,
+    record: impl FnOnce(DeviceId, &'static Intake),
+) {
+    let Some(intake) = intake::recording() else { return };
     os::catch_panic((), || {
-        if let Some(device) = u32::try_from(device.index).ok().and_then(runtime.device) {
-            record(device, runtime, intake);
+        if let Some(device) = u32::try_from(device.index).ok().and_then(R::device) {
+            record(device, intake);
         }
     });
 }

@@ -57,10 +57,15 @@ pub fn on_room_needed(request: usize, start: Nanos) {
 #[inline]
 pub fn on_block(bytes: u64, time: Nanos, intake: &'static Intake) {
     if let Attempt::PyTorch { request, start } = ATTEMPT.get() {
-        give_up();
-        if annotate::native_stack().as_deref().and_then(request_of) == Some(request) {
-            intake.write(&[], JournalEntry::Retry { time: Interval::new(start, time), bytes });
-        }
+        end_attempt(request, Interval::new(start, time), bytes, intake);
+    }
+}
+
+#[cold]
+fn end_attempt(request: usize, time: Interval, bytes: u64, intake: &'static Intake) {
+    give_up();
+    if annotate::native_stack().as_deref().and_then(request_of) == Some(request) {
+        intake.write(&[], JournalEntry::Retry { time, bytes });
     }
 }
 

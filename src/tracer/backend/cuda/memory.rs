@@ -8,6 +8,7 @@ use super::call_state::CallId;
 use super::callbacks::CallData;
 use super::decode::{correlation, device};
 use super::driver::Driver;
+use crate::trace::activity::DeviceId;
 use crate::trace::activity::memory::MemoryCall;
 use crate::tracer::annotate::memory::MemoryRuntime;
 use crate::tracer::annotate::memory::driver_calls::{self, Request};
@@ -15,10 +16,18 @@ use crate::tracer::annotate::memory::driver_calls::{self, Request};
 /// The runtime and the driver have the same code for this error.
 const OUT_OF_MEMORY: u32 = 2;
 
-pub const RUNTIME: MemoryRuntime = MemoryRuntime {
-    device: |ordinal| Some(device(ordinal)),
-    free_bytes: || Driver::known()?.free_bytes(),
-};
+pub struct CudaMemory;
+
+impl MemoryRuntime for CudaMemory {
+    #[inline(always)]
+    fn device(ordinal: u32) -> Option<DeviceId> {
+        Some(device(ordinal))
+    }
+
+    fn free_bytes() -> Option<u64> {
+        Driver::known()?.free_bytes()
+    }
+}
 
 thread_local! {
     /// The outermost such call that the thread is in. A free has no request.
@@ -59,6 +68,6 @@ pub fn on_exit(call: CallId, status: u32) {
     } else if status == OUT_OF_MEMORY
         && let Some(ordinal) = Driver::known().and_then(Driver::current_device)
     {
-        request.fail(device(ordinal), &RUNTIME, intake);
+        request.fail::<CudaMemory>(device(ordinal), intake);
     }
 }

@@ -24,8 +24,6 @@ use crate::tracer::intake::{Intake, JournalEntry};
 const RESULT_BYTES: usize = 24;
 const OUT_OF_MEMORY: u32 = 2;
 
-pub const RUNTIME: MemoryRuntime = MemoryRuntime { device, free_bytes };
-
 function_table! {
     HipFunctions {
         pci_address = "hipDeviceGetPCIBusId"(*mut c_char, i32, i32) -> u32;
@@ -85,7 +83,7 @@ pub unsafe fn on_exit(
     let (Some(request), Some(intake)) = (REQUEST.take(), driver_calls::wanted()) else {
         return Ok(());
     };
-    let Some(device) = device(current_device) else { return Ok(()) };
+    let Some(device) = HipMemory::device(current_device) else { return Ok(()) };
     match payload.u32(payload.0.len().checked_sub(RESULT_BYTES).ok_or(Malformed)?)? {
         0 => {
             let result = ptr::with_exposed_provenance::<u64>(payload.u64(ARGUMENTS)? as usize);
@@ -94,7 +92,7 @@ pub unsafe fn on_exit(
             record(MemoryChange::Allocated { device, address, bytes, call: Some(call) }, intake);
             request.succeed(intake);
         }
-        OUT_OF_MEMORY => request.fail(device, &RUNTIME, intake),
+        OUT_OF_MEMORY => request.fail::<HipMemory>(device, intake),
         _ => {}
     }
     Ok(())
@@ -105,24 +103,28 @@ fn record(change: MemoryChange, intake: &'static Intake) {
     intake.write(&[], JournalEntry::Memory { time, stack: None, change });
 }
 
-/// The SDK lists all GPUs, and HIP only the visible ones, so they are matched by their addresses.
-fn device(hip_ordinal: u32) -> Option<DeviceId> {
-    let known = ORDINALS.get(hip_ordinal as usize)?;
-    if known.load(Ordering::Relaxed) == 0 {
-        let (hip, mut text) = (HIP.get()?, [0_u8; 32]);
-        let (buffer, length) = (text.as_mut_ptr().cast(), text.len() as i32);
-        // SAFETY: the buffer is valid for the length given.
-        unsafe { (hip.pci_address)(buffer, length, hip_ordinal.cast_signed()) };
-        let address = PciAddress::parse(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?);
-        let mut gpus = CALLBACK_STATE.get()?.tool.gpus.iter().map(|gpu| &gpu.device);
-        known.store(gpus.find(|gpu| gpu.pci == address)?.id.ordinal + 1, Ordering::Relaxed);
-    }
-    Some(DeviceId { api: Api::Hip, ordinal: known.load(Ordering::Relaxed) - 1 })
-}
+pub struct HipMemory;
 
-fn free_bytes() -> Option<u64> {
-    let mut free = 0;
-    // SAFETY: both pointers are valid for the call.
-    let status = unsafe { (HIP.get()?.get_free_memory)(&mut free, &mut 0) };
-    if status == 0 { Some(free as u64) } else { None }
+impl MemoryRuntime for HipMemory {
+    /// The SDK lists all GPUs, and HIP only the visible ones, so they are matched by their addresses.
+    fn device(hip_ordinal: u32) -> Option<DeviceId> {
+        let known = ORDINALS.get(hip_ordinal as usize)?;
+        if known.load(Ordering::Relaxed) == 0 {
+            let (hip, mut text) = (HIP.get()?, [0_u8; 32]);
+            let (buffer, length) = (text.as_mut_ptr().cast(), text.len() as i32);
+            // SAFETY: the buffer is valid for the length given.
+            unsafe { (hip.pci_address)(buffer, length, hip_ordinal.cast_signed()) };
+            let address = PciAddress::parse(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?);
+            let mut gpus = CALLBACK_STATE.get()?.tool.gpus.iter().map(|gpu| &gpu.device);
+            known.store(gpus.find(|gpu| gpu.pci == address)?.id.ordinal + 1, Ordering::Relaxed);
+        }
+        Some(DeviceId { api: Api::Hip, ordinal: known.load(Ordering::Relaxed) - 1 })
+    }
+
+    fn free_bytes() -> Option<u64> {
+        let mut free = 0;
+        // SAFETY: both pointers are valid for the call.
+        let status = unsafe { (HIP.get()?.get_free_memory)(&mut free, &mut 0) };
+        if status == 0 { Some(free as u64) } else { None }
+    }
 }
