@@ -1,6 +1,7 @@
 """Who holds the GPU's memory. PyTorch's allocator is the real one, on a stand-in GPU."""
 
 import json
+import os
 import platform
 import signal
 import struct
@@ -161,6 +162,55 @@ def test_a_failure_is_written_at_once_even_behind_a_stuck_kernel(lab):
     env = {"REPORT": f"{GPUFETTO} report --json {lab.output} 2>&1"}
     trace = lab.record(source_of(source), env=env, status=-signal.SIGKILL, tolerating=LOSSES)
     assert sum(heaps(trace)["out of memory"].values()) == GIB
+    assert len(trace.slices("Out of memory")) == 1
+
+
+# The worker is held inside a flush, so that it cannot be the one that gets the failure out.
+FAIL_WHILE_HELD = """
+    train(3); time.sleep(1)
+    cupti().sim_hold_flushes(1); wait_for(lambda: state().flushes_held)
+    torch.allocate(90 * GIB)
+    torch.allocate(100 * GIB)  # fatal
+"""
+
+
+@pytest.mark.parametrize(
+    ("death", "status"), [("os._exit(5)", 5), ("os.kill(os.getpid(), 9)", -signal.SIGKILL)]
+)
+def test_a_job_that_dies_at_once_keeps_its_last_failure(each, death, status):
+    trace = each.record(source_of(TRAINING, FAIL_WHILE_HELD, death), status=status)
+    (mark,) = trace.slices("Out of memory")
+    assert trace.args(mark)["requested_bytes"] == 100 * GIB
+    assert trace.column("SELECT count() FROM process WHERE pid > 0") == [1]
+    copy = each.folder / "copy.pftrace"
+    each.gpufetto("convert", each.output, "-o", copy)
+    for path in [each.output, copy]:
+        result = report(each, path)
+        failure, (memory,) = result["findings"][0], result["memory"]
+        assert failure["kind"] == "out_of_memory" and comment_at(failure["source"]) == "fatal"
+        assert "PyTorch had 1.0 GiB allocated" in failure["evidence"]
+        assert "earlier, the most was held in 1.0 GiB from" in failure["evidence"]
+        assert memory["is_uncertain"] and by_comment(memory)["activations"] == 256 * MIB
+
+
+def test_a_job_that_dies_at_once_keeps_its_failure_in_a_late_session(lab):
+    job = lab.dormant(source_of(TRAINING))
+    record = lab.spawn(
+        GPUFETTO, "record", "-o", lab.output, "--pid", job.pid, "--set", "stacks=off"
+    )
+    assert "gpufetto: recording " in record.stderr.readline()
+    job.do("cupti().sim_hold_flushes(1), wait_for(lambda: state().flushes_held)")
+    job.do("torch.allocate(100 * GIB)")
+    os.kill(job.pid, signal.SIGKILL)
+    finish(record)
+    (failure,) = report(lab, lab.output)["findings"]
+    assert failure["kind"] == "out_of_memory" and failure["source"] is None
+
+
+def test_a_first_allocation_that_fails_is_a_finding(lab):
+    lab.record("init(); assert not malloc(100 << 30)", "--set", "counters=off")
+    (failure,) = report(lab, lab.output)["findings"]
+    assert "more than the whole GPU has" in failure["evidence"]
 
 
 @pytest.mark.parametrize(
@@ -361,6 +411,15 @@ def test_a_native_program_that_leaks_gets_its_function(lab, leaks, megabytes, ex
     (memory,) = result["memory"]
     assert (memory["measure"], memory["growth_bytes_per_step"]) == ("driver", megabytes * MIB)
     assert memory["origins"] == [{"origin": "leaks", "bytes": memory["peak_bytes"]}]
+
+
+@pytest.mark.parametrize("megabytes", [300, 100_000])
+def test_a_native_program_that_aborts_at_its_failure_gets_its_function(lab, leaks, megabytes):
+    trace = lab.record([leaks, 1000, megabytes, "abort"], status=-signal.SIGABRT)
+    assert len(trace.slices("Out of memory")) == 1
+    failure = report(lab, lab.output)["findings"][0]
+    assert failure["kind"] == "out_of_memory" and "to blame" not in failure["evidence"]
+    assert comment_at(failure["source"], "// ") == "the leak"
 
 
 def test_a_native_stack_that_is_in_no_heap_profile_is_no_error_to_perfetto(lab, leaks):

@@ -57,6 +57,11 @@ def leak(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def too_large(tmp_path_factory):
+    return compiled("too_large", tmp_path_factory, "-O2", "-g")
+
+
+@pytest.fixture(scope="session")
 def device_launches(tmp_path_factory):
     return compiled("device_launches", tmp_path_factory, "-rdc=true", "-lcudadevrt")
 

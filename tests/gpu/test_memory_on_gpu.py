@@ -1,6 +1,7 @@
 """Who holds the memory of a real GPU. Run these alone, since some of them fill it."""
 
 import json
+import signal
 
 import pytest
 from harness import GPU_PYTHON, GPUFETTO, ROOT, shared
@@ -56,6 +57,7 @@ def test_the_same_job_until_it_dies(gpu):
     assert [it["kind"] for it in result["findings"][:2]] == ["out_of_memory", "memory_growth"]
     assert_the_leak_is_found(result)
     assert "to blame" not in result["findings"][0]["evidence"]
+    assert result["memory"][0]["rest_bytes"] > 100 * MIB
     assert sum(heaps(trace)["out of memory"].values()) > 0.9 * result["memory"][0]["capacity_bytes"]
 
 
@@ -70,6 +72,27 @@ def test_a_cuda_program_that_leaks_gets_its_function(gpu, leak, megabytes, expec
     source = finding(result, "memory_growth")["source"]
     assert (source["function"], comment_at(source, "// ")) == ("exchange_halos", "planted")
     assert result["memory"][0]["growth_bytes_per_step"] == megabytes * MIB
+
+
+def test_an_uncaught_exception_of_thrusts_keeps_the_failure(gpu, too_large):
+    trace = gpu.record([too_large], status=-signal.SIGABRT)
+    assert "bad_alloc" in trace.stderr and len(trace.slices("Out of memory")) == 1
+    failure = reported(gpu)["findings"][0]
+    assert failure["kind"] == "out_of_memory" and "1.0 TiB was asked for" in failure["summary"]
+
+
+@pytest.mark.parametrize("env", [{}, EXPANDABLE], ids=["plain", "expandable"])
+def test_an_emptied_cache_shows_at_once(gpu, python, env):
+    source = """
+        import torch
+        kept = torch.ones(1 << 30, dtype=torch.uint8, device="cuda")
+        torch.ones(2 << 30, dtype=torch.uint8, device="cuda")
+        torch.cuda.empty_cache()
+        print(torch.cuda.memory_reserved(), flush=True)
+        import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # It is never freed."""
+    trace = gpu.record(python(source), env=env)
+    reserved = counter(trace, "Reserved by PyTorch")
+    assert max(reserved) >= 3 * GIB and reserved[-1] == int(trace.stdout) < 2 * GIB
 
 
 @pytest.mark.parametrize("env", [{}, EXPANDABLE], ids=["plain", "expandable"])

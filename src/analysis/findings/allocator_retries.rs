@@ -79,3 +79,36 @@ fn reserve_sentence(usage: &MemoryUsage) -> String {
         size(reserved)
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::test_job::{TestJob, describe_finding, kinds};
+
+    /// Returns a job whose retries take 500 µs, after it has launched a kernel of `kernel_micros`.
+    fn retrying(kernel_micros: u64) -> TestJob {
+        TestJob::with_steps(0, |job| {
+            job.at_line(12, "forward");
+            job.launch("matmul", kernel_micros);
+            let block = job.allocate_after_retry(6000, 500);
+            job.launch("softmax", 2000);
+            job.synchronize();
+            job.free(block);
+        })
+    }
+
+    #[test]
+    fn retries_cost_the_time_in_which_the_gpu_waits() {
+        insta::assert_snapshot!(describe_finding(&RULE, [retrying(100)]), @r"
+        The GPU waits 4.0 ms of 25.1 ms while the allocator empties its cache and tries again.
+        That happens 10 times, and holds the host up for 5.0 ms. The longest retry is for 5.9 GiB at model.py:12 (forward). At its peak, PyTorch has 5.9 GiB allocated of 5.9 GiB reserved. Retries are part of a wider cost. The GPU waits 406.0 µs of each 2.5 ms step for memory to be allocated and freed.
+        The worst instance lasts 500.0 µs.
+        Leave more memory free, with a smaller batch or fewer different shapes. In PyTorch, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.
+        ");
+    }
+
+    #[test]
+    fn retries_behind_a_busy_gpu_are_no_finding() {
+        assert!(!kinds([retrying(1000)]).contains(&RULE.kind));
+    }
+}

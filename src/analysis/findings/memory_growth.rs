@@ -104,3 +104,40 @@ fn rise_sentence(usage: &MemoryUsage, growth: &Growth) -> String {
     let [first, last] = growth.floors.map(size);
     format!("The least {subject} rises from {first} to {last} over {} steps.", growth.steps)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::test_job::{TestJob, describe_finding, kinds};
+
+    /// Returns a job that keeps its output in the first `steps` steps.
+    fn keeping_outputs(steps: u32) -> TestJob {
+        TestJob::with_steps(0, |job| {
+            job.at_stack(&[("train.py", 30, "train"), ("model.py", 12, "forward")]);
+            let activations = job.allocate(2000);
+            job.at_stack(&[("train.py", 30, "train"), ("model.py", 14, "forward")]);
+            let output = job.allocate(500);
+            job.launch("matmul", 1000);
+            job.synchronize();
+            job.free(activations);
+            if job.step >= steps {
+                job.free(output);
+            }
+        })
+    }
+
+    #[test]
+    fn kept_outputs_get_their_line_and_the_steps_that_are_left() {
+        insta::assert_snapshot!(describe_finding(&RULE, [keeping_outputs(u32::MAX)]), @r"
+        Each step keeps 500.0 MiB more memory, so the GPU will be full after about 151 more steps at this rate.
+        100.0% of it is allocated at model.py:14 (forward), under train.py:30 (train). The least that PyTorch has allocated rises from 500.0 MiB to 3.9 GiB over 7 steps.
+        The worst instance lasts 8.1 ms.
+        Find what holds on to those tensors, such as a list of outputs or a running loss. Keep a number or a copy on the CPU instead.
+        ");
+    }
+
+    #[test]
+    fn growth_that_has_stopped_is_no_finding() {
+        assert!(!kinds([keeping_outputs(5)]).contains(&RULE.kind));
+    }
+}

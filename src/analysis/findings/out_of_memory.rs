@@ -11,7 +11,7 @@ use crate::analysis::memory::holders::HeldByLine;
 use crate::analysis::memory::usage::MemoryUsage;
 use crate::analysis::statistics::saturating_sum;
 use crate::analysis::time_span::TimeSpan;
-use crate::text::size;
+use crate::text::{nanos, size};
 use crate::trace::activity::Interval;
 
 pub const RULE: Rule = Rule {
@@ -29,6 +29,7 @@ const LARGEST_CONTEXT: u64 = 2 << 30;
 const FRAGMENTED_SHARE: f64 = 0.05;
 const NAMED_HOLDERS: usize = 3;
 
+const DIED_TOO_SOON: &str = "The process died before it could record who held the memory then.";
 const FULL_ADVICE: &str = "Keep less at once: a smaller batch, activation checkpointing or a lower \
                            precision. The largest holders show where that pays.";
 const GROWTH_ADVICE: &str = "Stop the growth that the next finding describes.";
@@ -64,7 +65,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
     let mut finding = Finding {
         kind: RULE.kind,
         summary,
-        evidence: paragraph([cause, state, holders(&failure.lines), aftermath, doubt.to_owned()]),
+        evidence: paragraph([cause, state, holders(failure), aftermath, doubt.to_owned()]),
         advice,
         source: failure.source.clone(),
         phase: None,
@@ -87,7 +88,7 @@ fn held_by_process(failure: &LastFailure) -> u64 {
 
 /// Returns what was in use on the GPU beyond that, unless some of the process's own may be missing.
 fn held_elsewhere(failure: &LastFailure, capacity: Option<u64>) -> Option<u64> {
-    if failure.is_uncertain {
+    if failure.is_uncertain || !failure.has_own_lines() {
         return None;
     }
     let used = capacity?.saturating_sub(failure.failure.free_bytes?);
@@ -140,7 +141,10 @@ fn state(failure: &LastFailure, capacity: Option<u64>) -> String {
             size(cache.allocated),
             size(cache.unused())
         ),
-        None => format!("The process had {} allocated.", size(held_by_process(failure))),
+        None if failure.has_own_lines() => {
+            format!("The process had {} allocated.", size(held_by_process(failure)))
+        }
+        None => String::new(),
     };
     let elsewhere = held_elsewhere(failure, capacity).filter(|&bytes| bytes > 0);
     let elsewhere =
@@ -148,11 +152,59 @@ fn state(failure: &LastFailure, capacity: Option<u64>) -> String {
     paragraph([free, own, elsewhere.unwrap_or_default()])
 }
 
-fn holders(lines: &[HeldByLine]) -> String {
+fn holders(failure: &LastFailure) -> String {
     let words = |line: &HeldByLine| format!("{} from {}", size(line.bytes), line.in_words());
-    let largest = Vec::from_iter(lines.iter().take(NAMED_HOLDERS).map(words));
-    if largest.is_empty() {
-        return String::new();
+    let largest = Vec::from_iter(failure.lines.iter().take(NAMED_HOLDERS).map(words)).join("; ");
+    let age = failure.lines_time.map(|time| failure.time - time);
+    match (age, largest.is_empty()) {
+        (Some(0), true) => String::new(),
+        (Some(0), false) => format!("The most was held in {largest}."),
+        (Some(age), false) => {
+            format!("{DIED_TOO_SOON} {} earlier, the most was held in {largest}.", nanos(age))
+        }
+        _ => DIED_TOO_SOON.to_owned(),
     }
-    format!("The most was held in {}.", largest.join("; "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::test_job::{TestJob, describe_finding};
+
+    /// Returns a job that has 70 GiB allocated, and is about to ask for more.
+    fn nearly_full() -> TestJob {
+        let mut job = TestJob::new(0);
+        job.at_line(3, "build");
+        job.allocate(20 << 10);
+        let mut job = job.steps(|job| job.launch("matmul", 1000));
+        job.at_line(12, "forward");
+        job.allocate(50 << 10);
+        job.host(40_000);
+        job.at_line(20, "loss");
+        job
+    }
+
+    #[test]
+    fn a_full_gpu_gets_its_largest_holders() {
+        let mut job = nearly_full();
+        job.fail_to_allocate(16 << 10);
+        insta::assert_snapshot!(describe_finding(&RULE, [job]), @r"
+        GPU 0 ran out of memory, when 16.0 GiB was asked for at model.py:20 (loss).
+        Of the GPU's 80.0 GiB, 9.5 GiB was free. PyTorch had 70.0 GiB allocated, and 0 B reserved but unused. The context and anything unrecorded had 500.0 MiB. The most was held in 50.0 GiB from model.py:12 (forward); 20.0 GiB from model.py:3 (build).
+        The worst instance lasts 0 ns.
+        Keep less at once: a smaller batch, activation checkpointing or a lower precision. The largest holders show where that pays.
+        ");
+    }
+
+    #[test]
+    fn holders_from_before_an_abort_are_given_with_their_age() {
+        let mut job = nearly_full();
+        job.fail_and_abort(16 << 10);
+        insta::assert_snapshot!(describe_finding(&RULE, [job]), @r"
+        GPU 0 ran out of memory, when 16.0 GiB was asked for at model.py:20 (loss).
+        Of the GPU's 80.0 GiB, 9.5 GiB was free. PyTorch had 70.0 GiB allocated, and 0 B reserved but unused. The process died before it could record who held the memory then. 40.0 ms earlier, the most was held in 50.0 GiB from model.py:12 (forward); 20.0 GiB from model.py:3 (build).
+        The worst instance lasts 0 ns.
+        Keep less at once: a smaller batch, activation checkpointing or a lower precision. The largest holders show where that pays.
+        ");
+    }
 }

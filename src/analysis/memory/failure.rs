@@ -22,12 +22,20 @@ pub struct LastFailure {
     pub went_on: bool,
     pub cache: Option<CacheTotals>,
     pub lines: Vec<HeldByLine>,
+    /// The time at which `lines` held the memory. It is that of the failure, unless the process
+    /// died before it could list them. It is `None` if the process had never listed any.
+    pub lines_time: Option<Nanos>,
     /// How many processes used the GPU, if its counters say.
     pub processes: Option<u32>,
     pub is_uncertain: bool,
 }
 
 impl LastFailure {
+    /// Returns whether `lines` are those of the failure's own moment.
+    pub fn has_own_lines(&self) -> bool {
+        self.lines_time == Some(self.time)
+    }
+
     /// Leaves out a failure that a retry made good, and one that start-up got over: libraries try
     /// large workspaces there, and programs large batches.
     pub fn among(
@@ -56,6 +64,8 @@ impl LastFailure {
         let counters = tables.gpus.get(&gpu).map(|gpu| &gpu.counters);
         let processes =
             counters.and_then(|it| it.get(&GpuCounter::Processes)?.value_at(profile.time));
+        let listed = profiles.iter().rfind(|it| !it.lacks_holders && it.time <= profile.time);
+        let listed = if profile.lacks_holders { listed } else { Some(profile) };
         Some(Self {
             time: profile.time,
             failure,
@@ -64,9 +74,10 @@ impl LastFailure {
             count,
             went_on: went_on(profile.time),
             cache: profile.cache,
-            lines: HeldByLine::all_of(&profile.holders, &tables.stacks),
+            lines: HeldByLine::all_of(listed.map_or(&[], |it| &it.holders), &tables.stacks),
+            lines_time: listed.map(|it| it.time),
             processes: processes.map(|count| count as u32),
-            is_uncertain: profile.is_uncertain,
+            is_uncertain: listed.is_some_and(|it| it.is_uncertain),
         })
     }
 }

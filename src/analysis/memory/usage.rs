@@ -81,6 +81,8 @@ pub struct MemoryInScope<'v> {
     series: Cow<'v, [(Nanos, u64)]>,
     pub rows: Option<&'v MemoryRows>,
     profiles: Vec<&'v ProfileRow>,
+    /// The failure of which the process died before it could list the holders.
+    fatal_failure: Option<&'v ProfileRow>,
 }
 
 impl MemoryUsage {
@@ -114,15 +116,19 @@ impl<'v> MemoryInScope<'v> {
         let profiles = rows.map_or(&[][..], |rows| &rows.profiles);
         let of_driver = || Some((Measure::Driver, counter(MemoryCounter::Held)?));
         let of_gpu = || Some((Measure::Gpu, used_by_one_process(view, gpu)?.into()));
+        // A program may fail at its first allocation.
+        let of_nothing = || profiles.first().map(|_| (Measure::Driver, Cow::default()));
         let (measure, series) = match counter(MemoryCounter::PyTorchAllocated) {
             Some(series) => (Measure::Pytorch, series),
             None if row.has_joined_mid_run && profiles.is_empty() => of_gpu().or_else(of_driver)?,
-            None => of_driver().or_else(of_gpu)?,
+            None => of_driver().or_else(of_gpu).or_else(of_nothing)?,
         };
         let is_comparable = |it: &&ProfileRow| it.cache.is_some() == (measure == Measure::Pytorch);
         let is_in_scope = |it: &&ProfileRow| is_in_scope(view, process, it.time);
-        let profiles = profiles.iter().filter(is_comparable).filter(is_in_scope).collect();
-        Some(Self { view, process, gpu, measure, series, rows, profiles })
+        let in_scope = profiles.iter().filter(is_in_scope);
+        let fatal_failure = in_scope.clone().rfind(|it| it.lacks_holders);
+        let profiles = in_scope.filter(is_comparable).filter(|it| !it.lacks_holders).collect();
+        Some(Self { view, process, gpu, measure, series, rows, profiles, fatal_failure })
     }
 
     fn process(&self) -> &'v ProcessRow {
@@ -152,7 +158,7 @@ impl<'v> MemoryInScope<'v> {
         let (time, peak_bytes) = match (of_profile, of_points) {
             // A counter that starts mid-run stops at 0, so only a rise above that says anything.
             (Some(profile), Some(point)) if point.1 > profile.1.max(earlier) => point,
-            _ => of_profile.or(of_points)?,
+            _ => of_profile.or(of_points).or(self.fatal_failure.map(|it| (it.time, 0)))?,
         };
         let at_peak = profile.filter(|profile| profile.time == time);
         let reserved_bytes = match at_peak {
@@ -163,6 +169,7 @@ impl<'v> MemoryInScope<'v> {
         let lines = lines.unwrap_or_default();
         let steps = worker.and_then(comparable_steps);
         let growth = steps.as_ref().and_then(|steps| self.growth(steps));
+        let all_profiles = Vec::from_iter(self.profiles.iter().copied().chain(self.fatal_failure));
         Some(MemoryUsage {
             worker: WorkerId::new(&process.identity, self.gpu),
             measure: self.measure,
@@ -178,13 +185,13 @@ impl<'v> MemoryInScope<'v> {
             is_since_start: self.measure == Measure::Driver
                 && process.has_joined_mid_run
                 && earlier == 0,
-            is_uncertain: self.profiles.iter().any(|profile| profile.is_uncertain),
+            is_uncertain: all_profiles.iter().any(|profile| profile.is_uncertain),
             profiled_bytes: profile.map(|profile| profile.allocated),
             origins: HeldByOrigin::all_of(&lines),
             lines,
             last_used_bytes: self.last_used_bytes(growth.as_ref()),
             growth,
-            failure: LastFailure::among(&self.profiles, (tables, process, self.gpu), worker),
+            failure: LastFailure::among(&all_profiles, (tables, process, self.gpu), worker),
             retries: worker.and_then(|worker| Retries::of(self.view, worker)),
         })
     }

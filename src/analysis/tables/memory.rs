@@ -28,6 +28,7 @@ pub struct ProfileRow {
     pub holders: Vec<HolderRow>,
     pub rest_bytes: Option<u64>,
     pub is_uncertain: bool,
+    pub lacks_holders: bool,
     pub failure: Option<(Failure, StackId)>,
     pub is_end: bool,
 }
@@ -79,6 +80,7 @@ impl ProfileRow {
             holders: holders.collect(),
             rest_bytes: profile.rest_bytes,
             is_uncertain: profile.is_uncertain,
+            lacks_holders: profile.lacks_holders,
             failure: match profile.moment {
                 Moment::Failure(failure, ref stack) => Some((failure, tree.add(stack.as_ref()))),
                 Moment::High | Moment::End => None,

@@ -39,6 +39,7 @@ impl RecordingDecoder {
             holders: written.holders.iter().map(|it| self.holder(it)).collect::<Decoded<_>>()?,
             rest_bytes: written.rest_bytes,
             is_uncertain: written.is_uncertain(),
+            lacks_holders: written.lacks_holders(),
         };
         self.facts.charge(&mut file.budget)?;
         let recording = self.hand_over_facts(file);

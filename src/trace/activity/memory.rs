@@ -86,6 +86,8 @@ pub struct MemoryProfile {
     pub rest_bytes: Option<u64>,
     /// Whether events were lost, so that the holders may be wrong.
     pub is_uncertain: bool,
+    /// Whether this is a failure of which the process died before it could list the holders.
+    pub lacks_holders: bool,
 }
 
 /// Why a profile was taken when it was.

@@ -40,6 +40,7 @@ use std::mem;
 pub use item::{
     Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, RangeTrack, Timeline, WorkId, WorkLinks,
 };
+pub use memory::emit_failure_without_holders;
 #[cfg(feature = "cli")]
 pub use python_calls::parse_python_call;
 pub use recent::Recent;

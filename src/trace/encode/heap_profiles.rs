@@ -42,6 +42,9 @@ struct GpuProfiles {
 impl<S: Sink> Encoder<S> {
     /// Writes `profile` as a heap profile, keeps it for the end, or does neither.
     pub(super) fn consider_heap_profile(&mut self, profile: &MemoryProfile) {
+        if profile.lacks_holders {
+            return;
+        }
         self.heap_profiles.latest = self.heap_profiles.latest.max(profile.time);
         let gpu = self.heap_profiles.gpus.entry(profile.device).or_default();
         if gpu.peak.as_ref().is_none_or(|peak| profile.height() > peak.height()) {

@@ -41,6 +41,7 @@ impl<S> Encoder<S> {
                     (REQUESTED_BYTES, failure.and_then(|failure| failure.requested_bytes)),
                     (FREE_BYTES, failure.and_then(|failure| failure.free_bytes)),
                     (CALLSTACK_IID, stack.map(&mut iid)),
+                    (LACKS_HOLDERS, profile.lacks_holders.then_some(1)),
                 ]);
                 for each in &profile.holders {
                     fields.nested(HOLDERS, |fields| {

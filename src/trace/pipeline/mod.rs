@@ -1,26 +1,28 @@
 //! Turns records into packets. Live recordings and converted files both take this path.
 
 mod capture_range;
+mod failure_copier;
 mod notes;
 mod tally;
 
 pub use capture_range::PROFILER_API;
+pub use failure_copier::FailureCopier;
 pub use tally::WorkTotals;
 
 use crate::os;
+use crate::trace::activity::memory::{MemoryProfile, Moment};
 use crate::trace::activity::{
     Activity, Count, Counts, Fact, HostEvent, Name, Nanos, Notice, Process, ThreadId,
 };
 use crate::trace::correlate::{Anchor, Correlator, Horizon, Item, Timeline};
 use crate::trace::encode::{Encoder, Style};
-use crate::trace::proto::collector::Summary;
+use crate::trace::proto::collector::{FailureId, Summary};
 use crate::trace::sink::Sink;
 use capture_range::CaptureRange;
 use notes::NoteState;
 
 /// One recording on its way to a sink: a correlator, an encoder, and the counts and notes of both.
 pub struct Pipeline<S> {
-    id: u64,
     correlator: Correlator,
     output: CountingEncoder<S>,
     /// What was counted before records reached the pipeline.
@@ -30,6 +32,8 @@ pub struct Pipeline<S> {
 
 /// Encodes the items that the capture range admits, and counts them.
 struct CountingEncoder<S> {
+    /// The id of the recording.
+    id: u64,
     encoder: Encoder<S>,
     tally: WorkTotals,
     capture_range: Option<CaptureRange>,
@@ -48,13 +52,13 @@ impl<S: Sink> Pipeline<S> {
     pub fn on_tracks(sink: S, style: Style, process: Process, earlier: Option<u64>) -> Self {
         let id = os::random();
         let output = CountingEncoder {
+            id,
             encoder: Encoder::new(sink, style, process, id, earlier),
             tally: WorkTotals::default(),
             capture_range: None,
             records_end: None,
         };
         Self {
-            id,
             correlator: Correlator::live(),
             output,
             upstream: Counts::default(),
@@ -63,7 +67,7 @@ impl<S: Sink> Pipeline<S> {
     }
 
     pub fn id(&self) -> u64 {
-        self.id
+        self.output.id
     }
 
     pub fn pid(&self) -> u32 {
@@ -198,7 +202,7 @@ impl<S: Sink> Pipeline<S> {
             records_end: self.output.records_end,
             warnings: self.notes.first_warnings.clone(),
             counters_missing: self.notes.counters_missing.clone(),
-            ..self.output.tally.summary(self.id, &counts)
+            ..self.output.tally.summary(self.output.id, &counts)
         }
     }
 }
@@ -224,7 +228,16 @@ impl<S: Sink> Timeline for CountingEncoder<S> {
             self.tally.counts[Count::HostCalls] += 1;
         }
         self.records_end = self.records_end.max(Some(item.time().end));
+        let failed_at = match item {
+            Item::MemoryProfile(MemoryProfile { time, moment: Moment::Failure(..), .. }) => {
+                Some(*time)
+            }
+            _ => None,
+        };
         let anchor = self.encoder.emit(item);
+        if let (Some(time), Some(_)) = (failed_at, anchor) {
+            self.encoder.sink.note_failure(FailureId { recording: self.id, time });
+        }
         // The correlator ends only the ranges that got an anchor, and the capture range has to see
         // its own end even if the sink refused its beginning.
         if anchor.is_none() && self.capture_range.is_some() {

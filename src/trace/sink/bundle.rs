@@ -9,7 +9,7 @@ use std::{io, mem};
 
 use super::{Full, Medium, Sink};
 use crate::os;
-use crate::trace::proto::collector::{Bundle, Summary};
+use crate::trace::proto::collector::{Bundle, FailureId, Summary};
 
 /// A bundle is sent once it has reached this size.
 pub(super) const BUNDLE_BYTES: usize = 192 << 10;
@@ -159,6 +159,10 @@ impl Sink for BundleSink {
     #[inline]
     fn is_full(&mut self) -> bool {
         self.bundle.packets.len() >= BUNDLE_BYTES && !self.try_send()
+    }
+
+    fn note_failure(&mut self, failure: FailureId) {
+        self.bundle.failure = Some(failure);
     }
 
     fn checkpoint(&mut self, _summary: &Summary) {

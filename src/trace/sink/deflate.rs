@@ -65,7 +65,8 @@ mod tests {
         let packets = Vec::from_iter((0..20_000u64).flat_map(|n| (n * n % 4999).to_le_bytes()));
         let mut deflater = Deflater::default();
         let [calm, behind, far_behind, calm_again] = [0, 10, 40, 0].map(|waiting| {
-            let mut bundle = Bundle { packets: packets.clone(), records: 1, waiting };
+            let mut bundle =
+                Bundle { packets: packets.clone(), records: 1, waiting, failure: None };
             deflater.pack(&mut bundle);
             let mut trace = Trace::decode(&bundle.packets[..]).unwrap();
             let deflated = trace.packet.remove(0).compressed_packets.unwrap();

@@ -10,7 +10,7 @@ pub mod file;
 pub mod frame;
 pub mod traced;
 
-use crate::trace::proto::collector::Summary;
+use crate::trace::proto::collector::{FailureId, Summary};
 
 /// How a sink stores packets, which decides how the encoder has to write them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,9 @@ pub trait Sink {
 
     /// Returns whether a write would surely be refused, so that the caller can skip encoding it.
     fn is_full(&mut self) -> bool;
+
+    /// Takes note that the latest write held a failed allocation.
+    fn note_failure(&mut self, _failure: FailureId) {}
 
     /// Makes what was written so far survive the death of the process. It is called on every tick.
     fn checkpoint(&mut self, _summary: &Summary) {}
@@ -89,6 +92,10 @@ impl<S: Sink + ?Sized> Sink for Box<S> {
 
     fn is_full(&mut self) -> bool {
         (**self).is_full()
+    }
+
+    fn note_failure(&mut self, failure: FailureId) {
+        (**self).note_failure(failure);
     }
 
     fn checkpoint(&mut self, summary: &Summary) {

@@ -1,5 +1,7 @@
 //! One session while it records: which records belong in its trace, and when it has to end.
 
+use std::sync::{Arc, Mutex};
+
 use super::memory_guard::MemoryGuard;
 use super::request::{LiveSink, SessionOwner, SessionRequest};
 use crate::os;
@@ -10,7 +12,7 @@ use crate::trace::activity::{
 };
 use crate::trace::correlate::Horizon;
 use crate::trace::encode::{Layout, Style};
-use crate::trace::pipeline::Pipeline;
+use crate::trace::pipeline::{FailureCopier, Pipeline};
 use crate::tracer::annotate::AnnotationOptions;
 use crate::tracer::counters::{self, DEFAULT_INTERVAL};
 use crate::tracer::sampler;
@@ -27,6 +29,7 @@ pub struct ActiveSession {
     pub pipeline: Pipeline<LiveSink>,
     pub annotations: AnnotationOptions,
     pub wants_host_samples: bool,
+    pub failure_copier: Option<Arc<FailureCopier>>,
     counters: Option<counters::CounterSubscription>,
     memory: MemoryGuard,
     /// The time that the session covers. Its end is `Nanos::MAX` until the session is stopped.
@@ -60,8 +63,15 @@ impl ActiveSession {
     }
 
     fn new(request: SessionRequest, start: Nanos) -> Self {
-        let SessionRequest { owner, trace, sink, settings, notices, shares_pid_namespace } =
-            request;
+        let SessionRequest {
+            owner,
+            trace,
+            sink,
+            direct_connection,
+            settings,
+            notices,
+            shares_pid_namespace,
+        } = request;
         // Perfetto translates the pids of tracks between namespaces, but not those of render
         // stages.
         let default_layout = if shares_pid_namespace { Layout::Gpu } else { Layout::TrackEvent };
@@ -74,7 +84,18 @@ impl ActiveSession {
             rank,
             ..Process::default()
         };
-        let mut pipeline = Pipeline::new(sink, style, process);
+        let mut pipeline = Pipeline::new(sink, style, process.clone());
+        let failure_copier =
+            direct_connection.filter(|_| settings.annotations.memory).map(|connection| {
+                Arc::new(FailureCopier {
+                    recording: pipeline.id(),
+                    style,
+                    process,
+                    wants_stacks: settings.annotations.stacks,
+                    devices: Mutex::default(),
+                    connection,
+                })
+            });
         if rank.is_some() && shares_pid_namespace && matches!(owner, SessionOwner::Traced { .. }) {
             pipeline.keep_process_name();
         }
@@ -98,6 +119,7 @@ impl ActiveSession {
             pipeline,
             annotations: settings.annotations,
             wants_host_samples: !settings.omit_host_samples,
+            failure_copier,
             counters,
             memory: MemoryGuard::default(),
             window: Interval::new(start, Nanos::MAX),
@@ -135,6 +157,11 @@ impl ActiveSession {
         };
         if !belongs {
             return;
+        }
+        if let (Activity::Fact(Fact::Device(device)), Some(copier)) =
+            (&record, &self.failure_copier)
+        {
+            copier.learn_device(device);
         }
         match (&mut self.counters, &record) {
             (Some(counters), Activity::Fact(Fact::Device(device))) => counters.add_device(device),

@@ -1,8 +1,11 @@
 //! A request for a session: who wants it, with which settings, and where its trace goes.
 
+use std::sync::Arc;
+
 use super::settings::Settings;
 use crate::trace::activity::Notice;
 use crate::trace::sink::Sink;
+use crate::trace::sink::collector::DirectConnection;
 
 /// The sink of a session. It is `Send` because sessions are not only started on the worker.
 pub type LiveSink = Box<dyn Sink + Send>;
@@ -26,6 +29,8 @@ pub struct SessionRequest {
     /// The id of the trace, which is the same for all processes that record into it.
     pub trace: u64,
     pub sink: LiveSink,
+    /// This is `None` unless the trace goes to a `gpufetto record`.
+    pub direct_connection: Option<Arc<DirectConnection>>,
     pub settings: Settings,
     /// Notices for the start of the trace, such as what was wrong with the settings.
     pub notices: Vec<Notice>,

@@ -250,6 +250,7 @@ impl Runtime {
             owner: SessionOwner::Program { handle },
             trace: os::random(),
             sink: Box::new(sink),
+            direct_connection: None,
             settings,
             notices: self.notices.clone(),
             shares_pid_namespace: true,

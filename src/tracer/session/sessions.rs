@@ -11,7 +11,7 @@ use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::trace::activity::{Activity, Api, Fact, Nanos};
 use crate::trace::correlate::Horizon;
-use crate::tracer::annotate::{AnnotationOptions, Annotator};
+use crate::tracer::annotate::{AnnotationOptions, Annotator, memory};
 use crate::tracer::backend::{Backend, CollectionSettings, HostCalls};
 use crate::tracer::intake::{Intake, Outlet};
 use crate::tracer::sampler::Sampler;
@@ -116,6 +116,8 @@ impl Sessions {
             .is_some_and(|collection| collection.host_calls == HostCalls::Records);
         let sees_calls = !from_records && self.backends.apis().all(|api| api != Api::LevelZero);
         self.annotator.configure(annotations, sees_calls);
+        let copiers = self.active.iter().filter_map(|session| session.failure_copier.clone());
+        memory::set_failure_copiers(copiers.collect());
 
         let mut sampled =
             self.active.iter().filter(|session| session.wants_host_samples).peekable();
@@ -301,6 +303,7 @@ mod tests {
             owner: SessionOwner::Collector,
             trace: 0,
             sink: Box::new(DiscardingSink),
+            direct_connection: None,
             settings: Settings::default(),
             notices: Vec::new(),
             shares_pid_namespace: true,

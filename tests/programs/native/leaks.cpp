@@ -1,4 +1,5 @@
 // A solver that leaks a buffer in each step. Its arguments are the number of steps and the buffer's size in MiB.
+// If there is a third, it aborts when a call fails.
 #include <unistd.h>
 
 #include <cstdint>
@@ -10,7 +11,9 @@ extern "C" int cudaMalloc(void **pointer, uint64_t bytes);
 extern "C" int cudaFree(void *pointer);
 
 #define SEPARATE __attribute__((noipa))
-#define CHECK(call) if (call) exit(3)
+#define CHECK(call) if (call) aborts ? abort() : exit(3)
+
+bool aborts;
 
 SEPARATE void smooth() {
   void *scratch;
@@ -26,7 +29,8 @@ SEPARATE void exchange_halos(uint64_t bytes) {
   CHECK(cudaDeviceSynchronize());
 }
 
-int main(int, char **arguments) {
+int main(int count, char **arguments) {
+  aborts = count > 3;
   for (int left = atoi(arguments[1]); left; left--) {
     smooth();
     exchange_halos(atoll(arguments[2]) << 20);

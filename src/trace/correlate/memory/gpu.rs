@@ -256,6 +256,7 @@ impl GpuLedger {
             holders,
             rest_bytes: rest_bytes.map(|bytes| bytes.max(0).cast_unsigned()),
             is_uncertain: self.is_uncertain,
+            lacks_holders: false,
         }
     }
 

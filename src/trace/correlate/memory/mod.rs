@@ -6,6 +6,7 @@
 //! the profiles.
 
 mod counter;
+mod failure;
 mod gpu;
 mod holders;
 #[cfg(test)]
@@ -18,12 +19,11 @@ use rustc_hash::FxHashMap;
 use super::item::{Item, Timeline};
 use super::recent::Recent;
 use crate::trace::activity::memory::{
-    Failure, MemoryChange, MemoryCounter, MemoryEvent, Moment, OUT_OF_MEMORY, Origin,
-    REQUESTED_BYTES, is_pytorchs_allocator,
+    MemoryChange, MemoryCounter, MemoryEvent, Moment, Origin, is_pytorchs_allocator,
 };
-use crate::trace::activity::{
-    Api, Arg, CorrelationId, CounterSample, DeviceId, Name, Nanos, Place, Stack, category,
-};
+use crate::trace::activity::{Api, CorrelationId, CounterSample, DeviceId, Name, Nanos, Stack};
+pub use failure::emit_failure_without_holders;
+use failure::mark_failure;
 use gpu::GpuLedger;
 use holders::HolderKey;
 
@@ -211,27 +211,4 @@ impl MemoryLedger {
         self.release(block);
         self.gpu(block.device).is_uncertain = true;
     }
-}
-
-/// Emits the instant that shows a failure on the timeline.
-fn mark_failure(
-    event: &MemoryEvent,
-    failure: Failure,
-    stack: Option<&Stack>,
-    out: &mut impl Timeline,
-) {
-    let Some(thread) = event.thread else { return };
-    let sizes = [(REQUESTED_BYTES, failure.requested_bytes), ("free_bytes", failure.free_bytes)];
-    let mut args =
-        Vec::from_iter(sizes.into_iter().filter_map(|(name, bytes)| Some(Arg::new(name, bytes?))));
-    if let Some(frame) = stack.map(|stack| stack.user_frame()).filter(|frame| frame.line > 0) {
-        args.push(Arg::new("source", &*format!("{}:{}", frame.file, frame.line)));
-    }
-    out.emit(Item::Mark {
-        place: &Place::Thread(thread),
-        time: event.time,
-        name: OUT_OF_MEMORY,
-        category: Some(category::OUT_OF_MEMORY),
-        args: &args.into(),
-    });
 }

@@ -2,15 +2,16 @@
 
 use std::path::Path;
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex};
 use std::{io, mem};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketAddrUnix};
 
 use crate::os::fd::GuardedFd;
-use crate::os::process;
+use crate::os::{lock, process};
 use crate::trace::proto::collector::delivery::Content;
-use crate::trace::proto::collector::{Bundle, Delivery, Summary};
+use crate::trace::proto::collector::{Bundle, Delivery, FailureId, Summary};
 use crate::trace::sink::bundle::{BundleSink, Destination, WhenFull};
 use crate::trace::sink::frame::{Outbox, append_frame};
 use crate::trace::sink::{Full, Medium, Sink};
@@ -18,10 +19,35 @@ use crate::trace::sink::{Full, Medium, Sink};
 /// A sink that sends bundles and summaries to `gpufetto record`, over two connections.
 pub struct CollectorSink {
     bundles: BundleSink,
-    /// Summaries have a connection of their own, so that losses are reported while bundles are
-    /// stuck.
-    summaries: GuardedFd,
-    outbox: Outbox,
+    summaries: Arc<DirectConnection>,
+}
+
+/// The connection to `record` that no bundle holds up, so that losses are reported while bundles
+/// are stuck. Any thread may send on it, and none waits for `record`.
+pub struct DirectConnection {
+    socket: GuardedFd,
+    outbox: Mutex<Outbox>,
+}
+
+impl DirectConnection {
+    /// If `record` has gone, this does nothing. The connection for bundles notices that too.
+    fn send(&self, content: Content) {
+        let _ = lock(&self.outbox).send(&self.socket, &Delivery { content: Some(content) });
+    }
+
+    /// Sends what it can of the earlier messages, and returns whether none is left.
+    fn catch_up(&self) -> bool {
+        let mut outbox = lock(&self.outbox);
+        outbox.retry(&self.socket).is_ok() && outbox.backlog() == 0
+    }
+
+    /// Sends the copy of a failed allocation, unless `record` has stopped reading. The original
+    /// is written, or counted as lost, like any other record.
+    pub fn send_failure_copy(&self, copy: Bundle) {
+        if self.catch_up() {
+            self.send(Content::FailureCopy(copy));
+        }
+    }
 }
 
 impl CollectorSink {
@@ -36,22 +62,24 @@ impl CollectorSink {
     pub fn over(bundles: GuardedFd, summaries: GuardedFd) -> io::Result<(Self, Receiver<()>)> {
         let upload = BundleUpload { socket: bundles, frame: Vec::new() };
         let (bundles, sent) = BundleSink::spawn(upload, WhenFull::Refuse)?;
-        Ok((Self { bundles, summaries, outbox: Outbox::default() }, sent))
+        let summaries = Arc::new(DirectConnection { socket: summaries, outbox: Mutex::default() });
+        Ok((Self { bundles, summaries }, sent))
+    }
+
+    pub fn direct_connection(&self) -> Arc<DirectConnection> {
+        self.summaries.clone()
     }
 
     pub fn shares_pid_namespace(&self) -> bool {
-        process::shares_pid_namespace(&self.summaries)
+        process::shares_pid_namespace(&self.summaries.socket)
     }
 
     fn send(&mut self, summary: &Summary) {
         // The collector has asked us to stop, so records that were refused since do not count as
         // lost.
-        if self.bundles.is_closed() {
-            return;
+        if !self.bundles.is_closed() {
+            self.summaries.send(Content::Summary(summary.clone()));
         }
-        let delivery = Delivery { content: Some(Content::Summary(summary.clone())) };
-        // If the collector has gone, the connection for bundles notices that too.
-        let _ = self.outbox.send(&self.summaries, &delivery);
     }
 }
 
@@ -70,8 +98,12 @@ impl Sink for CollectorSink {
         self.bundles.is_full()
     }
 
+    fn note_failure(&mut self, failure: FailureId) {
+        self.bundles.note_failure(failure);
+    }
+
     fn checkpoint(&mut self, summary: &Summary) {
-        if self.outbox.retry(&self.summaries).is_ok() && self.outbox.backlog() == 0 {
+        if self.summaries.catch_up() {
             self.send(summary);
         }
         self.bundles.checkpoint(summary);
@@ -86,7 +118,7 @@ impl Sink for CollectorSink {
     fn wants_to_end(&self) -> bool {
         let read = |socket| rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT);
         self.is_closed()
-            || self.summaries.get().is_ok_and(|socket| read(socket) != Err(Errno::AGAIN))
+            || self.summaries.socket.get().is_ok_and(|socket| read(socket) != Err(Errno::AGAIN))
     }
 
     fn make_room(&mut self) {

@@ -5,10 +5,12 @@
 
 mod client;
 #[cfg(feature = "cli")]
+mod failure_copies;
+#[cfg(feature = "cli")]
 mod own_sink;
 #[cfg(feature = "cli")]
 mod server;
 
-pub use client::CollectorSink;
+pub use client::{CollectorSink, DirectConnection};
 #[cfg(feature = "cli")]
 pub use server::{CollectedTrace, CollectorServer};

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
+use std::mem;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -12,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::failure_copies::{FailureCopies, FailureCopy};
 use super::own_sink::OwnSinks;
 use crate::os::{self, lock};
 use crate::trace::proto::collector::delivery::Content;
@@ -60,6 +62,7 @@ pub(super) struct ServerState {
     /// The latest summary of each recording, by its id. These have a lock of their own, so that
     /// they still arrive while a write to the file is stuck.
     summaries: Mutex<BTreeMap<u64, Summary>>,
+    failure_copies: Mutex<FailureCopies>,
     /// A copy of [`TraceFile::wants_compression`] that can be read without the file's lock.
     wants_compression: AtomicBool,
     /// Whether the file has reached its size limit.
@@ -100,6 +103,7 @@ impl CollectorServer {
         let state = Arc::new(ServerState {
             output: Mutex::new(Some(output)),
             summaries: Mutex::default(),
+            failure_copies: Mutex::default(),
             wants_compression,
             is_full: false.into(),
             is_finishing: false.into(),
@@ -196,6 +200,7 @@ impl CollectorServer {
             let _ = stream.shutdown(Shutdown::Read);
             let _ = thread.join();
         }
+        self.state.write_failure_copies();
         let collected = lock(&self.state.output).take().expect("only `finish` takes the output");
         let summaries = Vec::from_iter(lock(&self.state.summaries).values().cloned());
         let recordings = self.state.connections.load(Ordering::SeqCst) / 2;
@@ -267,11 +272,17 @@ impl ServerState {
                         lock(&self.summaries).insert(summary.recording, summary);
                     }
                     Ok(Some(Content::Bundle(mut bundle))) => {
+                        if let Some(failure) = bundle.failure {
+                            lock(&self.failure_copies).add_original(failure);
+                        }
                         packets.clone_from(&bundle.packets);
                         self.compress(&mut bundle, &mut deflater);
                         if !self.write(&bundle, || Some((self.follower)(pid, &packets))) {
                             break 'connection;
                         }
+                    }
+                    Ok(Some(Content::FailureCopy(bundle))) => {
+                        lock(&self.failure_copies).add_copy(FailureCopy { pid, bundle });
                     }
                     _ => break 'connection,
                 }
@@ -279,6 +290,17 @@ impl ServerState {
         }
         // This tells the process to stop recording.
         let _ = stream.shutdown(Shutdown::Both);
+    }
+
+    /// Writes the failures of which a process died. No bundle may follow them. A recording that has
+    /// ended has written all the failures that belong in it.
+    fn write_failure_copies(&self) {
+        let copies = mem::take(&mut *lock(&self.failure_copies));
+        for (recording, FailureCopy { pid, bundle }) in copies.without_original() {
+            if lock(&self.summaries).get(&recording).is_none_or(|summary| summary.is_running) {
+                self.write(&bundle, || Some((self.follower)(pid, &bundle.packets)));
+            }
+        }
     }
 
     /// Compresses `bundle` if the file is to be compressed. This does not take the file's lock, so
@@ -309,7 +331,8 @@ impl ServerState {
             ));
         }
         // The file gets its real name with the first record, in case we are killed.
-        if !collected.is_published && collected.file.written().records > 0 {
+        let has_failure = bundle.failure.is_some() && collected.file.stopped().is_none();
+        if !collected.is_published && (collected.file.written().records > 0 || has_failure) {
             collected.publish();
         }
         let is_full = matches!(collected.file.stopped(), Some(StopCause::AtSizeLimit));

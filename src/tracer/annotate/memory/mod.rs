@@ -6,16 +6,22 @@ mod hook;
 mod pytorch;
 mod retries;
 
+use std::mem;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 pub use hook::AllocatorHook;
 
-use crate::os::clock;
+use crate::os::per_process::PerProcess;
+use crate::os::{self, clock, lock};
 use crate::trace::activity::DeviceId;
-use crate::trace::activity::memory::{CacheTotals, Failure, MemoryChange};
+use crate::trace::activity::memory::{CacheTotals, Failure, MemoryChange, MemoryEvent};
+use crate::trace::pipeline::FailureCopier;
 use crate::tracer::intake::{Intake, JournalEntry};
 
 pub static WANTS_MEMORY: AtomicBool = AtomicBool::new(false);
+/// The lock is held only to copy or to replace the list.
+static FAILURE_COPIERS: PerProcess<Mutex<Vec<Arc<FailureCopier>>>> = PerProcess::empty();
 
 /// The questions that a vendor's runtime has to answer. They are asked on the program's threads.
 pub trait MemoryRuntime {
@@ -26,7 +32,14 @@ pub trait MemoryRuntime {
     fn free_bytes() -> Option<u64>;
 }
 
-/// Records that the calling thread could not get `bytes`, and has the worker write that out at once,
+/// Sets the recordings to which a thread that cannot get memory sends a copy of its failure.
+pub fn set_failure_copiers(copiers: Vec<Arc<FailureCopier>>) {
+    let earlier = mem::replace(&mut *lock(FAILURE_COPIERS.get_or_init(Mutex::default)), copiers);
+    // Dropping a copier may close its socket, which is done without the lock.
+    drop(earlier);
+}
+
+/// Records that the calling thread could not get `bytes`, and gets that out of the process at once,
 /// since the job may die of it. There are `totals` if the request was PyTorch's.
 #[cold]
 fn record_failure<R: MemoryRuntime>(
@@ -38,7 +51,11 @@ fn record_failure<R: MemoryRuntime>(
     let time = clock::now();
     let stack = super::on_allocation(time, intake);
     let failure = Failure { requested_bytes: bytes, free_bytes: R::free_bytes() };
-    let change = Box::new(MemoryChange::Failed { device, failure, totals });
-    intake.write(&[], JournalEntry::Memory { time, stack, change });
+    let change = MemoryChange::Failed { device, failure, totals };
+    let thread = Some(os::thread::current());
+    let event = MemoryEvent { time, thread, stack: stack.clone(), change: change.clone() };
+    intake.write(&[], JournalEntry::Memory { time, stack, change: Box::new(change) });
     intake.wake_worker();
+    let copiers = FAILURE_COPIERS.get().map(|copiers| lock(copiers).clone()).unwrap_or_default();
+    copiers.iter().for_each(|copier| copier.send(&event));
 }

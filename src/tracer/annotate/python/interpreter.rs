@@ -6,10 +6,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int};
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::slice;
 
-use rustc_hash::FxHasher;
+use rustc_hash::{FxBuildHasher, FxHasher};
 
 use super::layout::{self, BytecodePosition, PythonLayout};
 use super::string::{self, Characters, StringForm};
@@ -248,23 +248,36 @@ impl RawFrame<'_> {
     #[inline(always)]
     pub fn fingerprint(self) -> u64 {
         let Self { interpreter, code, offset } = self;
+        // SAFETY: the frame keeps its code alive.
+        match interpreter.layout.code_version.map_or(0, |at| unsafe { code.read::<u32>(at) }) {
+            0 => self.fingerprint_of_contents(),
+            // Each subinterpreter numbers its code from 1, so the address is needed too.
+            version => FxBuildHasher.hash_one((offset, self.first_line(), version, code.address())),
+        }
+    }
+
+    /// Does what [`Self::fingerprint`] does, for code that has no version. This is long, and would
+    /// spread the loop over the frames across many cache lines.
+    #[inline(never)]
+    fn fingerprint_of_contents(self) -> u64 {
+        let Self { interpreter, code, offset } = self;
         let (layout, mut hasher) = (interpreter.layout, FxHasher::default());
+        (offset, self.first_line()).hash(&mut hasher);
         // SAFETY: the frame keeps its code alive, and the code keeps its strings and its line
         // table alive.
         unsafe {
-            (offset, code.read::<c_int>(layout.first_line)).hash(&mut hasher);
-            match layout.code_version.map_or(0, |at| code.read::<u32>(at)) {
-                0 => {
-                    let table: ForeignObject = code.read(layout.line_table);
-                    hasher.write(table.slice(layout::BYTES_DATA, table.read(layout::LENGTH)));
-                    hasher.write(interpreter.characters(code.read(layout.file)).0);
-                    hasher.write(interpreter.characters(code.read(layout.name)).0);
-                }
-                // Each subinterpreter numbers its code from 1, so the address is needed too.
-                version => (version, code.address()).hash(&mut hasher),
-            }
+            let table: ForeignObject = code.read(layout.line_table);
+            hasher.write(table.slice(layout::BYTES_DATA, table.read(layout::LENGTH)));
+            hasher.write(interpreter.characters(code.read(layout.file)).0);
+            hasher.write(interpreter.characters(code.read(layout.name)).0);
         }
         hasher.finish()
+    }
+
+    #[inline(always)]
+    fn first_line(self) -> c_int {
+        // SAFETY: the frame keeps its code alive.
+        unsafe { self.code.read(self.interpreter.layout.first_line) }
     }
 
     /// Returns the frame's file, function and line.

@@ -250,6 +250,7 @@ impl WorkerState {
                     owner: SessionOwner::Collector,
                     trace: assignment.trace(),
                     shares_pid_namespace: sink.shares_pid_namespace(),
+                    direct_connection: Some(sink.direct_connection()),
                     sink: Box::new(sink),
                     settings: self.settings.clone(),
                     notices: self.notices.clone(),
@@ -268,15 +269,14 @@ impl WorkerState {
         let (settings, notices) = self.session_settings(&order.settings);
         self.collector_completions.retain(|sent| sent.try_recv() == Err(TryRecvError::Empty));
         self.collector_completions.push(sent);
-        let shares_pid_namespace = sink.shares_pid_namespace();
-        let sink = Box::new(sink);
         self.sessions.start(SessionRequest {
             owner,
             trace,
-            sink,
+            shares_pid_namespace: sink.shares_pid_namespace(),
+            direct_connection: Some(sink.direct_connection()),
+            sink: Box::new(sink),
             settings,
             notices,
-            shares_pid_namespace,
         });
         // The duration counts from here, since starting a vendor's library takes a while.
         if let Some(duration) = order.duration_nanos {
@@ -344,6 +344,7 @@ impl WorkerState {
             owner: SessionOwner::Traced { instance },
             trace,
             sink: Box::new(TraceWriter::new(traced.clone(), buffer)),
+            direct_connection: None,
             settings,
             notices,
             shares_pid_namespace: traced.shares_pid_namespace(),

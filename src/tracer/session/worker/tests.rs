@@ -57,6 +57,7 @@ impl Sink for PanickingSink {
 
 fn session_that_panics() -> Box<SessionRequest> {
     Box::new(SessionRequest {
+        direct_connection: None,
         owner: SessionOwner::Collector,
         trace: 0,
         sink: Box::new(PanickingSink),

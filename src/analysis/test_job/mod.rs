@@ -1,5 +1,7 @@
 //! Makes up small jobs for the tests of findings. All lengths are in microseconds.
 
+mod memory;
+
 use super::findings::common::finding::Finding;
 use super::findings::common::rule::Rule;
 use super::report::builder::ReportBuilder;
@@ -36,6 +38,7 @@ pub struct TestJob {
     host_time: Nanos,
     gpu_free_at: Nanos,
     collectives: u64,
+    allocator: memory::TestAllocator,
 }
 
 enum Event {
@@ -60,6 +63,7 @@ impl TestJob {
             host_time: 0,
             gpu_free_at: 0,
             collectives: 0,
+            allocator: memory::TestAllocator::default(),
         }
     }
 
@@ -257,7 +261,10 @@ impl TestJob {
         let recording = builder.open(process);
         let device = Device {
             architecture: Some(self.architecture.clone()),
-            properties: vec![("multiprocessors".to_owned(), "132".to_owned())],
+            properties: vec![
+                ("multiprocessors".to_owned(), "132".to_owned()),
+                ("memory_bytes".to_owned(), memory::CAPACITY.to_string()),
+            ],
             ..Device::new(self.gpu, String::new(), "NVIDIA")
         };
         builder.learn(recording, &Fact::Device(device.into()));
@@ -280,6 +287,7 @@ impl TestJob {
                 }
             }
         }
+        self.allocator.feed(builder, recording);
     }
 }
 
