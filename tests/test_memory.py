@@ -207,6 +207,16 @@ def test_a_job_that_dies_at_once_keeps_its_failure_in_a_late_session(lab):
     assert failure["kind"] == "out_of_memory" and failure["source"] is None
 
 
+def test_a_failure_outside_the_capture_range_stays_out_when_the_job_is_killed_later(lab):
+    source = """
+        train(3); torch.allocate(100 * GIB)
+        flushes = state().flushes; wait_for(lambda: state().flushes > flushes + 5)
+        os.kill(os.getpid(), 9)"""
+    flags = ["--capture-range", "step"]
+    trace = lab.record(source_of(TRAINING, source), *flags, status=-signal.SIGKILL)
+    assert trace.count() >= 3 and not trace.slices("Out of memory")
+
+
 def test_a_first_allocation_that_fails_is_a_finding(lab):
     lab.record("init(); assert not malloc(100 << 30)", "--set", "counters=off")
     (failure,) = report(lab, lab.output)["findings"]
@@ -415,7 +425,8 @@ def test_a_native_program_that_leaks_gets_its_function(lab, leaks, megabytes, ex
 
 @pytest.mark.parametrize("megabytes", [300, 100_000])
 def test_a_native_program_that_aborts_at_its_failure_gets_its_function(lab, leaks, megabytes):
-    trace = lab.record([leaks, 1000, megabytes, "abort"], status=-signal.SIGABRT)
+    # The records that are on their way when it aborts count as lost.
+    trace = lab.record([leaks, 1000, megabytes, "abort"], status=-signal.SIGABRT, tolerating=LOSSES)
     assert len(trace.slices("Out of memory")) == 1
     failure = report(lab, lab.output)["findings"][0]
     assert failure["kind"] == "out_of_memory" and "to blame" not in failure["evidence"]

@@ -38,6 +38,7 @@ fn recording() -> Sessions {
     let outlet = intake().outlet().unwrap();
     let mut sessions = Sessions::new(intake(), outlet, Backends::new(intake(), || {}));
     sessions.start(SessionRequest {
+        direct_connection: None,
         owner: SessionOwner::Collector,
         trace: 0,
         sink: Box::new(Memory::default()),

@@ -8,6 +8,7 @@ from harness import GPU_PYTHON, GPUFETTO, ROOT, shared
 from harness.lab import Puppet, finish
 from harness.memory import GIB, MIB, counter, finding, heaps, memory_kinds
 from harness.report import comment_at, line_at, report
+from harness.trace import LOSSES
 
 SCENES = ROOT / "tests/gpu/programs/memory.py"
 LEAK = 8 * 1024 * 32000 * 2
@@ -75,7 +76,7 @@ def test_a_cuda_program_that_leaks_gets_its_function(gpu, leak, megabytes, expec
 
 
 def test_an_uncaught_exception_of_thrusts_keeps_the_failure(gpu, too_large):
-    trace = gpu.record([too_large], status=-signal.SIGABRT)
+    trace = gpu.record([too_large], status=-signal.SIGABRT, tolerating=LOSSES)
     assert "bad_alloc" in trace.stderr and len(trace.slices("Out of memory")) == 1
     failure = reported(gpu)["findings"][0]
     assert failure["kind"] == "out_of_memory" and "1.0 TiB was asked for" in failure["summary"]

@@ -39,6 +39,8 @@ struct CountingEncoder<S> {
     capture_range: Option<CaptureRange>,
     /// The latest end of any record so far.
     records_end: Option<Nanos>,
+    /// The latest failed allocation that was not written. `record` must not write its copy either.
+    omitted_failure: Option<FailureId>,
 }
 
 impl<S: Sink> Pipeline<S> {
@@ -57,6 +59,7 @@ impl<S: Sink> Pipeline<S> {
             tally: WorkTotals::default(),
             capture_range: None,
             records_end: None,
+            omitted_failure: None,
         };
         Self {
             correlator: Correlator::live(),
@@ -200,9 +203,22 @@ impl<S: Sink> Pipeline<S> {
             pid: self.pid(),
             has_dropped_warning: os::stderr::has_dropped_warning(),
             records_end: self.output.records_end,
+            omitted_failure: self.output.omitted_failure,
             warnings: self.notes.first_warnings.clone(),
             counters_missing: self.notes.counters_missing.clone(),
             ..self.output.tally.summary(self.output.id, &counts)
+        }
+    }
+}
+
+impl<S> CountingEncoder<S> {
+    #[inline]
+    fn failure_in(&self, item: &Item<'_>) -> Option<FailureId> {
+        match *item {
+            Item::MemoryProfile(&MemoryProfile { time, moment: Moment::Failure(..), .. }) => {
+                Some(FailureId { recording: self.id, time })
+            }
+            _ => None,
         }
     }
 }
@@ -211,6 +227,7 @@ impl<S: Sink> Timeline for CountingEncoder<S> {
     #[inline]
     fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
         if self.capture_range.as_mut().is_some_and(|range| !range.admits(&item)) {
+            self.omitted_failure = self.failure_in(&item).or(self.omitted_failure);
             return None;
         }
         self.emit_admitted(item)
@@ -228,15 +245,12 @@ impl<S: Sink> Timeline for CountingEncoder<S> {
             self.tally.counts[Count::HostCalls] += 1;
         }
         self.records_end = self.records_end.max(Some(item.time().end));
-        let failed_at = match item {
-            Item::MemoryProfile(MemoryProfile { time, moment: Moment::Failure(..), .. }) => {
-                Some(*time)
-            }
-            _ => None,
-        };
+        let failure = self.failure_in(&item);
         let anchor = self.encoder.emit(item);
-        if let (Some(time), Some(_)) = (failed_at, anchor) {
-            self.encoder.sink.note_failure(FailureId { recording: self.id, time });
+        match (failure, anchor) {
+            (Some(failure), Some(_)) => self.encoder.sink.note_failure(failure),
+            (Some(_), None) => self.omitted_failure = failure,
+            (None, _) => {}
         }
         // The correlator ends only the ranges that got an anchor, and the capture range has to see
         // its own end even if the sink refused its beginning.

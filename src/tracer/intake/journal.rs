@@ -102,6 +102,7 @@ pub struct BlockWriter<'a, T> {
 }
 
 impl<T> BlockWriter<'_, T> {
+    /// Returns whether the last of `entries` more entries would have a slot. `entries` is not 0.
     #[inline(always)]
     pub fn has_room(&self, entries: usize) -> bool {
         self.len + (entries - 1) < self.slots.len()

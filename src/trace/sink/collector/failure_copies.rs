@@ -12,7 +12,7 @@ pub struct FailureCopies(BTreeMap<u64, LatestFailure>);
 
 struct LatestFailure {
     time: Nanos,
-    /// This is `None` once the original has arrived.
+    /// This is `None` once the failure is settled.
     copy: Option<FailureCopy>,
 }
 
@@ -30,14 +30,17 @@ impl FailureCopies {
         }
     }
 
-    pub fn add_original(&mut self, FailureId { recording, time }: FailureId) {
-        if self.0.get(&recording).is_none_or(|latest| latest.time <= time) {
+    /// Notes that the process's worker has written `failure`, or has left it out.
+    pub fn settle(&mut self, failure: Option<FailureId>) {
+        if let Some(FailureId { recording, time }) = failure
+            && self.0.get(&recording).is_none_or(|latest| latest.time <= time)
+        {
             self.0.insert(recording, LatestFailure { time, copy: None });
         }
     }
 
-    /// Returns each copy whose original has not arrived, with the id of its recording.
-    pub fn without_original(self) -> impl Iterator<Item = (u64, FailureCopy)> {
+    /// Returns each copy whose failure was never settled, with the id of its recording.
+    pub fn unsettled(self) -> impl Iterator<Item = (u64, FailureCopy)> {
         self.0.into_iter().filter_map(|(recording, latest)| Some((recording, latest.copy?)))
     }
 }
@@ -55,10 +58,10 @@ mod tests {
                 let bundle = Bundle { failure: Some(failure), ..Bundle::default() };
                 match kind {
                     "copy" => copies.add_copy(FailureCopy { pid: 1, bundle }),
-                    _ => copies.add_original(failure),
+                    _ => copies.settle(Some(failure)),
                 }
             }
-            copies.without_original().next().map(|(_, copy)| copy.bundle.failure.unwrap().time)
+            copies.unsettled().next().map(|(_, copy)| copy.bundle.failure.unwrap().time)
         };
         assert_eq!(kept(&[("copy", 1), ("original", 1)]), None);
         assert_eq!(kept(&[("original", 1), ("copy", 1)]), None);

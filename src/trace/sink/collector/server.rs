@@ -268,13 +268,12 @@ impl ServerState {
             while let Some(delivery) = frames.next_message::<Delivery>().transpose() {
                 match delivery.map(|delivery| delivery.content) {
                     Ok(Some(Content::Summary(summary))) => {
+                        lock(&self.failure_copies).settle(summary.omitted_failure);
                         *lock(warnings) = Some(summary.warnings.clone());
                         lock(&self.summaries).insert(summary.recording, summary);
                     }
                     Ok(Some(Content::Bundle(mut bundle))) => {
-                        if let Some(failure) = bundle.failure {
-                            lock(&self.failure_copies).add_original(failure);
-                        }
+                        lock(&self.failure_copies).settle(bundle.failure);
                         packets.clone_from(&bundle.packets);
                         self.compress(&mut bundle, &mut deflater);
                         if !self.write(&bundle, || Some((self.follower)(pid, &packets))) {
@@ -296,7 +295,7 @@ impl ServerState {
     /// ended has written all the failures that belong in it.
     fn write_failure_copies(&self) {
         let copies = mem::take(&mut *lock(&self.failure_copies));
-        for (recording, FailureCopy { pid, bundle }) in copies.without_original() {
+        for (recording, FailureCopy { pid, bundle }) in copies.unsettled() {
             if lock(&self.summaries).get(&recording).is_none_or(|summary| summary.is_running) {
                 self.write(&bundle, || Some((self.follower)(pid, &bundle.packets)));
             }
@@ -330,7 +329,7 @@ impl ServerState {
                 collected.file.output.name().display()
             ));
         }
-        // The file gets its real name with the first record, in case we are killed.
+        // The file gets its real name with the first record or failure, in case we are killed.
         let has_failure = bundle.failure.is_some() && collected.file.stopped().is_none();
         if !collected.is_published && (collected.file.written().records > 0 || has_failure) {
             collected.publish();
