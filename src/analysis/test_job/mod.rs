@@ -1,6 +1,6 @@
 //! Makes up small jobs for the tests of findings. All lengths are in microseconds.
 
-mod memory;
+mod allocator;
 
 use super::findings::common::finding::Finding;
 use super::findings::common::rule::Rule;
@@ -8,13 +8,15 @@ use super::report::builder::ReportBuilder;
 use super::report::partial::{PartialReport, ReportOptions};
 use super::tables::builder::TableBuilder;
 use crate::text;
+use crate::trace::activity::memory::{MemoryChange, MemoryEvent, REQUESTED_BYTES, RETRY};
 use crate::trace::activity::{
     Api, Arg, Args, Call, Callsites, Collective, CorrelationId, CounterSample, Device, DeviceId,
     Direction, Fact, Frame, GpuCounter, HostSample, Interval, Nanos, Operation, Place, Process,
     Role, SampleStatus, SharedArgs, Slice, Stack, StreamId, ThreadId, ThreadState, Work, WorkKind,
-    operator,
+    category, operator,
 };
 use crate::trace::correlate::{CallLinks, Item, Recordings, WorkId, WorkLinks};
+use allocator::TestAllocator;
 
 const MICROSECOND: Nanos = 1000;
 const STEPS: u32 = 10;
@@ -38,7 +40,13 @@ pub struct TestJob {
     host_time: Nanos,
     gpu_free_at: Nanos,
     collectives: u64,
-    allocator: memory::TestAllocator,
+    allocator: TestAllocator,
+}
+
+/// A block of PyTorch's allocator.
+pub struct Block {
+    address: u64,
+    bytes: i64,
 }
 
 enum Event {
@@ -63,7 +71,7 @@ impl TestJob {
             host_time: 0,
             gpu_free_at: 0,
             collectives: 0,
-            allocator: memory::TestAllocator::default(),
+            allocator: TestAllocator::default(),
         }
     }
 
@@ -231,6 +239,42 @@ impl TestJob {
         }));
     }
 
+    pub fn allocate(&mut self, mebibytes: u64) -> Block {
+        let address = self.allocator.events.len() as u64 + 1;
+        let bytes = (mebibytes << 20).cast_signed();
+        let change = self.allocator.change(self.gpu, address, bytes);
+        self.change_memory(change);
+        Block { address, bytes }
+    }
+
+    pub fn free(&mut self, block: Block) {
+        let change = self.allocator.change(self.gpu, block.address, -block.bytes);
+        self.change_memory(change);
+    }
+
+    /// Allocates a block after emptying the cache, which takes `micros`.
+    pub fn allocate_after_retry(&mut self, mebibytes: u64, micros: u64) -> Block {
+        let args = vec![Arg::new(REQUESTED_BYTES, mebibytes << 20)].into();
+        self.slice(RETRY, category::ALLOCATOR_RETRY, args, |job| job.call("cudaFree", micros));
+        self.allocate(mebibytes)
+    }
+
+    pub fn fail_to_allocate(&mut self, mebibytes: u64) {
+        self.change_memory(self.allocator.failure(self.gpu, mebibytes << 20));
+    }
+
+    /// Fails, and leaves only the failing thread's own copy of that.
+    pub fn fail_and_abort(&mut self, mebibytes: u64) {
+        self.fail_to_allocate(mebibytes);
+        self.allocator.fatal_failure = self.allocator.events.pop();
+    }
+
+    fn change_memory(&mut self, change: MemoryChange) {
+        self.host(1);
+        let (time, stack) = (self.host_time, self.stack.clone());
+        self.allocator.events.push(MemoryEvent { time, thread: Some(THREAD), stack, change });
+    }
+
     fn make_call(&mut self, name: &str, micros: u64) -> Box<Call> {
         let start = self.host_time;
         self.host(micros);
@@ -263,7 +307,7 @@ impl TestJob {
             architecture: Some(self.architecture.clone()),
             properties: vec![
                 ("multiprocessors".to_owned(), "132".to_owned()),
-                ("memory_bytes".to_owned(), memory::CAPACITY.to_string()),
+                ("memory_bytes".to_owned(), allocator::CAPACITY.to_string()),
             ],
             ..Device::new(self.gpu, String::new(), "NVIDIA")
         };
