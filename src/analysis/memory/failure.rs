@@ -64,8 +64,11 @@ impl LastFailure {
         let counters = tables.gpus.get(&gpu).map(|gpu| &gpu.counters);
         let processes =
             counters.and_then(|it| it.get(&GpuCounter::Processes)?.value_at(profile.time));
-        let listed = profiles.iter().rfind(|it| !it.lacks_holders && it.time <= profile.time);
-        let listed = if profile.lacks_holders { listed } else { Some(profile) };
+        let listed = if profile.lacks_holders {
+            profiles.iter().rfind(|it| !it.lacks_holders && it.time <= profile.time)
+        } else {
+            Some(profile)
+        };
         Some(Self {
             time: profile.time,
             failure,

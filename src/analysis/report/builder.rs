@@ -171,15 +171,7 @@ mod tests {
     use crate::analysis::tables::builder::TableBuilder;
     use crate::trace::activity::{Activity, Arg, HostEvent, Process, operator};
     use crate::trace::correlate::programs::{Tick, in_time, late_program, replay_live};
-    use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings, Timeline};
-
-    struct OneRecording<'a>(TableBuilder<'a>, RecordingId);
-
-    impl Timeline for OneRecording<'_> {
-        fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
-            self.0.emit(self.1, item)
-        }
-    }
+    use crate::trace::correlate::{OneRecording, Recordings};
 
     /// Returns `None` for a program that launches nothing.
     fn report(ticks: &[Tick]) -> Option<String> {
@@ -187,9 +179,8 @@ mod tests {
             ReportOptions { top: 100, with_flame_graph: true, ..ReportOptions::default() };
         let mut tables = TableBuilder::new(&options.scope);
         let recording = tables.open(Process::default());
-        let mut timeline = OneRecording(tables, recording);
-        replay_live(ticks, &mut timeline);
-        let (tables, mut builder) = (timeline.0.finish(), ReportBuilder::new(&options));
+        replay_live(ticks, &mut OneRecording(&mut tables, recording));
+        let (tables, mut builder) = (tables.finish(), ReportBuilder::new(&options));
         builder.add(&tables, PartialReport::of(&tables, &options, None).unwrap());
         Some(format!("{:?}", builder.finish(Vec::new()).ok()?))
     }

@@ -4,7 +4,7 @@ use crate::analysis::tables::builder::TableBuilder;
 use crate::trace::activity::memory::{CacheTotals, Failure, MemoryChange, MemoryEvent};
 use crate::trace::activity::{Activity, DeviceId, HostEvent, Nanos};
 use crate::trace::correlate::{
-    Anchor, Correlator, Item, RecordingId, Recordings, Timeline, emit_failure_without_holders,
+    Correlator, OneRecording, RecordingId, emit_failure_without_holders,
 };
 
 pub const CAPACITY: u64 = 80 << 30;
@@ -35,14 +35,6 @@ impl TestAllocator {
 
     /// Has the real ledger make the counters and the profiles.
     pub fn feed(&self, builder: &mut TableBuilder<'_>, recording: RecordingId) {
-        struct OneRecording<'a>(&'a mut dyn Recordings, RecordingId);
-
-        impl Timeline for OneRecording<'_> {
-            fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
-                self.0.emit(self.1, item)
-            }
-        }
-
         let (mut correlator, out) = (Correlator::default(), &mut OneRecording(builder, recording));
         for event in &self.events {
             correlator.push(Activity::Host(HostEvent::Memory(event.clone())));

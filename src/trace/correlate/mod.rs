@@ -44,6 +44,8 @@ pub use memory::emit_failure_without_holders;
 #[cfg(feature = "cli")]
 pub use python_calls::parse_python_call;
 pub use recent::Recent;
+#[cfg(all(test, feature = "cli"))]
+pub use recordings::OneRecording;
 pub use recordings::{Discard, RecordingId, Recordings};
 pub use waits::LONG_FINISHED;
 

@@ -46,3 +46,14 @@ impl Recordings for Discard {
         None
     }
 }
+
+/// Hands a correlator's items to one recording of a consumer, in the tests of the analysis.
+#[cfg(all(test, feature = "cli"))]
+pub struct OneRecording<'a>(pub &'a mut dyn Recordings, pub RecordingId);
+
+#[cfg(all(test, feature = "cli"))]
+impl super::Timeline for OneRecording<'_> {
+    fn emit(&mut self, item: Item<'_>) -> Option<Anchor> {
+        self.0.emit(self.1, item)
+    }
+}

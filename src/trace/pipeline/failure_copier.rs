@@ -2,7 +2,7 @@
 //!
 //! A program that aborts after a failure is gone before the worker has woken, and its thread must
 //! not wait for the worker. So that thread encodes what it knows itself, and hands this copy to
-//! `record` with one call that never waits.
+//! `record` over a socket on which it never waits.
 
 use std::sync::{Arc, Mutex};
 

@@ -142,7 +142,7 @@ impl Intake {
         let after = queue.len();
         drop(queue);
         if before < QUEUE_WAKE_LEVEL && after >= QUEUE_WAKE_LEVEL {
-            (self.wake_worker)();
+            self.wake_worker();
         }
         after - before
     }
@@ -172,7 +172,7 @@ impl Intake {
         if self.is_recording.load(Ordering::Relaxed) && !self.must_end.swap(true, Ordering::SeqCst)
         {
             self.report_gap(format!("the recording ends here: {why}"));
-            (self.wake_worker)();
+            self.wake_worker();
         }
     }
 

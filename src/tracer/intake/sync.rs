@@ -27,7 +27,7 @@ pub fn prepare<T>(_cells: &mut [MaybeUninit<UnsafeCell<T>>]) {}
 #[allow(unsafe_code)]
 pub fn prefetch_for_writing<T>(place: *const T) {
     const LINE: usize = 64;
-    // The compiler unrolls a loop over a plain range, and no other.
+    // The compiler unrolls this loop, which it does not do for a chain of iterators.
     for line in 0..size_of::<T>().div_ceil(LINE) + 1 {
         let address = place.addr().wrapping_add((line * LINE).min(size_of::<T>() - 1));
         // SAFETY: a prefetch is a hint, which neither faults nor changes memory.

@@ -29,8 +29,8 @@ struct ThreadBlock {
     thread: ThreadIdentity,
 }
 
-/// A thread's id and name. Reading them takes two system calls, which cost as much as a quarter of
-/// a block's entries. So a thread reads them only once between two drains.
+/// A thread's id and name. Reading them takes two system calls, so a thread does that only once
+/// between two drains, however many blocks it fills.
 #[derive(Clone, Copy)]
 struct ThreadIdentity {
     id: ThreadId,
@@ -57,13 +57,17 @@ impl Intake {
     /// Writes `entry`, named `text`, to the calling thread's buffer.
     #[inline(always)]
     pub fn write(&'static self, text: &[u8], entry: JournalEntry) {
-        if text.is_empty() { self.write_made(|| entry) } else { self.write_slowly(text, entry) }
+        if text.is_empty() {
+            self.write_with(|| entry)
+        } else {
+            self.write_out_of_line(text, entry)
+        }
     }
 
     /// Writes the entry that `make` returns, which has no name. Usually the thread's block has room
     /// for it, and it is then made in its slot instead of being copied there.
     #[inline(always)]
-    pub fn write_made(&'static self, make: impl FnOnce() -> JournalEntry) {
+    pub fn write_with(&'static self, make: impl FnOnce() -> JournalEntry) {
         BLOCK.with(|slot| {
             if let Ok(mut slot) = slot.try_borrow_mut()
                 && let Some(block) = &mut *slot
@@ -72,13 +76,13 @@ impl Intake {
             {
                 return block.writer.push(make());
             }
-            self.write_slowly(&[], make());
+            self.write_out_of_line(&[], make());
         });
     }
 
     /// Does what [`Self::write`] does, also if that takes several entries or a new block.
     #[inline(never)]
-    fn write_slowly(&'static self, text: &[u8], entry: JournalEntry) {
+    fn write_out_of_line(&'static self, text: &[u8], entry: JournalEntry) {
         let pieces = text[..text.len().min(MAX_TEXT_BYTES)].chunks(JournalEntry::TEXT_BYTES);
         let (mut block, may_keep) = match take_block().filter(|block| ptr::eq(block.intake, self)) {
             Some(block) if block.writer.has_room(pieces.len() + 1) => (block, true),

@@ -1,4 +1,4 @@
-//! Emits what a failed allocation says by itself, without the ledger.
+//! Emits the parts of a failed allocation that need no table of live blocks.
 
 use crate::trace::activity::memory::{
     Failure, MemoryChange, MemoryCounter, MemoryEvent, MemoryProfile, Moment, OUT_OF_MEMORY,

@@ -49,7 +49,7 @@ pub unsafe extern "C-unwind" fn report_usage<R: MemoryRuntime>(
         }
         let ProgramPlace { stack, node } = place;
         let (address, totals) = (address as u64, CacheTotals { allocated, reserved });
-        intake.write_made(|| JournalEntry::CachedBlock {
+        intake.write_with(|| JournalEntry::CachedBlock {
             time,
             api,
             ordinal,
