@@ -223,6 +223,12 @@ def test_a_first_allocation_that_fails_is_a_finding(lab):
     assert "more than the whole GPU has" in failure["evidence"]
 
 
+def test_a_failure_does_not_hide_a_mistake_in_the_flags(lab):
+    lab.record(source_of(TRAINING, "train(3); torch.allocate(100 * GIB)"))
+    result = lab.gpufetto("report", "--step", "stpe", lab.output, status=None)
+    assert result.returncode != 0 and "it has no range named `stpe`" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("scene", "cause"),
     [

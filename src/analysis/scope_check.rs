@@ -72,6 +72,12 @@ impl ScopeCheck {
         self.processes.extend(other.processes);
     }
 
+    /// Lets a failed allocation count as work, since a job may run out of memory before it has run
+    /// any.
+    pub fn note_failed_allocation(&mut self) {
+        (self.has_work, self.has_work_in_scope) = (true, true);
+    }
+
     /// Fails if `scope` has a name or a number that the inputs lack, or leaves nothing of them.
     pub fn check(&self, scope: &Scope) -> Result<()> {
         if !self.has_work && self.launches_without_work > 0 {

@@ -72,11 +72,11 @@ impl<'a> ReportBuilder<'a> {
 
     /// `warnings` are the ones from reading the inputs. Fails if nothing is in scope.
     pub fn finish(self, mut warnings: Vec<Warning>) -> Result<Report> {
-        let Self { options, mut rows, mut sums, matcher, problems, scope_check, extent } = self;
-        // A job may run out of memory before it has run any work.
-        if rows.memory.iter().all(|usage| usage.failure.is_none()) {
-            scope_check.check(&options.scope)?;
+        let Self { options, mut rows, mut sums, matcher, problems, mut scope_check, extent } = self;
+        if rows.memory.iter().any(|usage| usage.failure.is_some()) {
+            scope_check.note_failed_allocation();
         }
+        scope_check.check(&options.scope)?;
         let (first_event, top) = (extent.unwrap_or_default().start, options.top);
         warnings.extend(problems.into_warnings(first_event));
         rows.sort(top);
