@@ -8,15 +8,18 @@ pub mod command_line {
     pub mod reading {
         pub use crate::analysis::{
             Bound, BoundChange, Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans,
-            Diff, Figure, Finding, FlameBox, FlameKind, IdleLine, IdleTotal, KernelClass,
-            KernelMetrics, LineTotal, Measure, MemoryPicture, MemoryUsage, PeakChange, Phase,
-            PhaseTime, RangeTotal, Report, ReportOptions, RowSubject, Scope, ShortNames,
-            SourceLine, StepChange, StepPicture, StepTimes, Totals, Warning, WorkerId,
+            Diagnosis, Diff, Figure, Finding, FlameBox, FlameKind, IdleLine, IdleTotal,
+            KernelClass, KernelMetrics, Level, LineTotal, Measure, MemoryPicture, MemoryUsage,
+            PeakChange, Phase, PhaseTime, ProcessListing, RangeTotal, Report, ReportOptions,
+            RowSubject, Scope, SequenceListing, ShortNames, SourceLine, StackGroup, StepChange,
+            StepPicture, StepTimes, ThreadListing, Totals, Trend, TrendWindow, Verdict, Warning,
+            WorkerId,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;
         pub use crate::commands::overview::TraceOverview;
-        pub use crate::commands::report::report;
+        pub use crate::commands::report::{name_of_reason, report};
+        pub use crate::commands::stacks::{SnapshotPackets, diagnose};
         pub use crate::read::ReadDiagnostics;
     }
 
@@ -25,7 +28,7 @@ pub mod command_line {
         pub use crate::trace::activity::notes::ATTACHED;
         pub use crate::trace::activity::{
             Activity, CodeOwner, Count, Counts, GpuCounter, HostEvent, Interval, Nanos, PciAddress,
-            Process, Unit,
+            Process, SECOND, Unit,
         };
         pub use crate::trace::encode::{Layout, RowsBy};
         pub use crate::trace::pipeline::PROFILER_API;
@@ -33,10 +36,18 @@ pub mod command_line {
 
     /// The recorder's side of a recording: the sockets that jobs write to, and the output file.
     pub mod recorder {
-        pub use crate::commands::symbolize::{Symbolizer, append_symbols};
-        pub use crate::trace::proto::collector::{Order, Summary};
+        pub use crate::commands::record::excerpt::{Save, begin_excerpt};
+        pub use crate::commands::record::file_store::{CollectedTrace, FileStore};
+        pub use crate::commands::record::ring::Ring;
+        pub use crate::commands::record::slow_steps::{SlowStepSearch, Slowness};
+        pub use crate::commands::record::symbolize::{append_packets, append_symbols};
+        pub use crate::trace::proto::GpufettoExcerpt;
+        pub use crate::trace::proto::collector::{Order, SnapshotOrder, Summary};
+        pub use crate::trace::proto::gpufetto_excerpt::Reason as SaveReason;
         pub use crate::trace::sink::Sink;
-        pub use crate::trace::sink::collector::{CollectedTrace, CollectorServer};
+        pub use crate::trace::sink::collector::{
+            CollectedRecordings, CollectorMonitor, CollectorServer,
+        };
         pub use crate::trace::sink::control::{ControlConnection, name_prefix};
         pub use crate::trace::sink::file::{
             FileOptions, OutputFile, PreviousTrace, StopCause, TraceFile, TraceOrigin,
@@ -75,13 +86,14 @@ pub mod command_line {
     pub mod text {
         pub use crate::text::{
             aligned, controls_terminal, count, duration, file, files, kinds, list, moment, name,
-            nanos, number, percent, printable, process, shell_word, signed_duration, size, verdict,
+            nanos, number, percent, printable, process, shell_word, signed_duration, size,
+            thousands, verdict,
         };
     }
 
     /// The calls into the operating system that both the job and the recorder make.
     pub mod os {
-        pub use crate::os::clock::now;
+        pub use crate::os::clock::{now, wall};
         pub use crate::os::library::{Library, check_trusted};
         pub use crate::os::process::{host_name, rank_in};
         pub use crate::os::thread::current as current_thread;

@@ -55,6 +55,14 @@ pub fn number(value: f64) -> String {
     format!("{value:.*}", usize::from(value < 100.0 && value.fract() != 0.0))
 }
 
+/// Formats a whole number with commas between its thousands, as in "4,812".
+pub fn thousands(value: u64) -> String {
+    match value {
+        ..1000 => value.to_string(),
+        _ => format!("{},{:03}", thousands(value / 1000), value % 1000),
+    }
+}
+
 /// Formats a number with the singular or the plural of what it counts.
 pub fn count(value: f64, one: &str, many: &str) -> String {
     format!("{} {}", number(value), if value == 1.0 { one } else { many })

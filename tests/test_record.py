@@ -56,7 +56,7 @@ def test_delay_and_duration_bound_the_recording_and_not_the_program(lab):
 def test_files_are_compressed_and_private_unless_asked_otherwise(lab):
     source = """
         init(); storm(3000); sync()
-        socket = os.environ["GPUFETTO_COLLECTOR"].split(",")[2]
+        socket = os.environ["GPUFETTO_COLLECTOR"].split(",")[3]
         print(oct(os.stat(os.path.dirname(socket)).st_mode))"""
     assert lab.record(source).stdout == "0o40700\n"
     small = lab.output.stat()

@@ -80,11 +80,15 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
         top: 3,
         with_flame_graph: true,
         with_step_picture: true,
+        ..ReportOptions::default()
     };
     let report = report_on(plan(files), "input", &options).ok()?;
     let is_safe =
         |text: &str| !text.contains(|character: char| character.is_control() && character != '\n');
     assert!(is_safe(&render::report_text(&report, 3, true)));
+    if let Some(diagnosis) = &report.hang {
+        assert!(render::diagnosis_text(diagnosis, 3).starts_with(&render::verdict_text(diagnosis)));
+    }
     assert!(is_safe(&render::folded_stacks(&report.flame_graph)));
     assert!(is_safe(&render::folded_stacks(&report.idle_flame_graph)));
     for totals in [&report.whole, &report.steady] {

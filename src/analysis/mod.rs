@@ -6,11 +6,13 @@
 //! ```text
 //!                                  ┌─► totals ─────────────┐
 //! tables ─► timeline ─► kernels, ──┼─► ranks ─► findings ──┴─► report
-//!                       memory     └─► diff
+//!                       memory,    └─► diff
+//!                       hang
 //! ```
 
 mod diff;
 mod findings;
+mod hang;
 mod interval_map;
 mod kernels;
 mod memory;
@@ -26,6 +28,7 @@ mod test_job;
 mod time_span;
 mod timeline;
 mod totals;
+mod trend;
 mod warnings;
 
 pub use diff::bounds::BoundChange;
@@ -36,6 +39,9 @@ pub use diff::noise::ChangeStatus;
 pub use diff::profile::ChangeKind;
 pub use diff::step_change::StepChange;
 pub use findings::common::finding::Finding;
+pub use hang::diagnosis::{Diagnosis, StackGroup};
+pub use hang::listing::{ProcessListing, SequenceListing, ThreadListing};
+pub use hang::verdict::Verdict;
 pub use kernels::metrics::verdict::{Bound, Figure, KernelMetrics};
 pub use memory::usage::{Measure, MemoryUsage};
 pub use ranks::clocks::{ClockCorrection, clock_corrections};
@@ -62,4 +68,5 @@ pub use totals::idle::IdleTotal;
 pub use totals::idle_stacks::IdleLine;
 pub use totals::lines::LineTotal;
 pub use totals::ranges::RangeTotal;
+pub use trend::{Level, Trend, TrendWindow};
 pub use warnings::Warning;

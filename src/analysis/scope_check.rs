@@ -72,9 +72,9 @@ impl ScopeCheck {
         self.processes.extend(other.processes);
     }
 
-    /// Lets a failed allocation count as work, since a job may run out of memory before it has run
-    /// any.
-    pub fn note_failed_allocation(&mut self) {
+    /// Lets inputs without any work pass. That is for a job that ran out of memory before it had run
+    /// any, and for the stacks of one that is stuck.
+    pub fn excuse_lack_of_work(&mut self) {
         (self.has_work, self.has_work_in_scope) = (true, true);
     }
 

@@ -7,5 +7,7 @@ pub mod diff;
 mod look_ahead;
 mod outputs;
 pub mod overview;
+pub mod record;
 pub mod report;
-pub mod symbolize;
+pub mod stacks;
+mod trend;

@@ -7,6 +7,11 @@ use std::{fs, io};
 
 use crate::trace::activity::Process;
 
+/// Returns what identifies this process in a trace.
+pub fn identity() -> Process {
+    Process { pid: std::process::id(), name: name(), rank: rank(), ..Process::default() }
+}
+
 /// Returns the program's name, its Python script and its rank, as in `python train.py (rank 3)`.
 pub fn name() -> String {
     let command = fs::read("/proc/self/cmdline").unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Long time limits, which a test may shorten so that it need not wait them out.
+//! Time limits that a test may change, so that it need not wait them out or be timed by them.
 
 use std::env;
 use std::time::Duration;
@@ -17,6 +17,11 @@ impl TimeLimit {
     /// Makes a limit that a test can override under `name`.
     pub const fn seconds(name: &'static str, seconds: u64) -> Self {
         Self { name, default: Duration::from_secs(seconds) }
+    }
+
+    /// Does the same for a limit that is given in milliseconds.
+    pub const fn milliseconds(name: &'static str, milliseconds: u64) -> Self {
+        Self { name, default: Duration::from_millis(milliseconds) }
     }
 
     /// Returns the limit. A release build always gets the default, and does not read the

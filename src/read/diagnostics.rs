@@ -13,6 +13,9 @@ use crate::trace::activity::{Count, Counts};
 pub(super) const NOT_OURS: &str = "it has nothing of gpufetto's; if it is another program's Perfetto trace, the UI opens it as it \
      is, and rocprofv3 can be asked for `--output-format rocpd` or `json`";
 
+const SHORTENED: &str = "it covers less time than `--last` asked for, because the ring was full; a \
+                         larger `--max-size` keeps more";
+
 /// The diagnostics of any number of inputs.
 #[derive(Clone, Default)]
 pub struct ReadDiagnostics {
@@ -97,7 +100,7 @@ impl ReadDiagnostics {
         }
         if contents.is_cut_short {
             self.warn(path, &ReadWarning::cut_short());
-        } else if !contents.unended.is_empty() {
+        } else if !contents.unended.is_empty() && !contents.header.was_saved_midway() {
             let pids =
                 Vec::from_iter(contents.unended.iter().map(|(process, _)| process.pid.to_string()));
             let warning = format!(
@@ -106,6 +109,9 @@ impl ReadDiagnostics {
                 text::list(&pids)
             );
             self.warn_of_missing_records(path, warning);
+        }
+        if contents.header.excerpt.as_ref().is_some_and(|excerpt| excerpt.is_shortened()) {
+            self.warn(path, &ReadWarning::Note(SHORTENED.to_owned()));
         }
         if contents.sequence_gaps > 0 {
             let gaps = contents.sequence_gaps;

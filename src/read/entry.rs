@@ -13,6 +13,7 @@ use super::format::{self, Format, SQLITE_MAGIC};
 use super::import::{self, FileIdentity, ReadWarning};
 use super::source::Source;
 use super::unsupported::UnsupportedFormat;
+use crate::trace::proto::GpufettoExcerpt;
 
 /// This many unpacked bytes are inspected.
 const HEAD_BYTES: u64 = 16 << 10;
@@ -82,6 +83,14 @@ impl Entry {
     /// Returns the size on disk, which is 0 for a pipe.
     pub fn size(&self) -> u64 {
         self.source.size
+    }
+
+    /// Returns what the head says if the trace is one of several that one `record` has written.
+    pub fn excerpt(&self) -> Option<&GpufettoExcerpt> {
+        match &self.kind {
+            FileKind::Perfetto { header, .. } => header.excerpt.as_ref(),
+            _ => None,
+        }
     }
 
     /// Returns the header of a trace that `traced` wrote.

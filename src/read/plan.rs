@@ -4,6 +4,7 @@
 //! each other. All others can be read side by side. Whether two files are together depends only on
 //! files that are related to them, so an unrelated file never changes what is said about them.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -96,8 +97,11 @@ fn derived_files(entries: &[Entry]) -> Vec<Option<&'static str>> {
     };
     let has_other_inputs = !entries.iter().all(is_earlier_output);
     let exports = FxHashSet::from_iter(entries.iter().flat_map(|entry| xla_exports(entry.path())));
+    let repeated = repeated_saves(entries);
     let reason = |entry: &Entry| {
-        if exports.contains(entry.path()) {
+        if repeated.contains(entry.path()) {
+            Some("a later save of the same ring has some of its records, so give it by itself")
+        } else if exports.contains(entry.path()) {
             Some("XLA exported it from the .xplane.pb beside it")
         } else if has_other_inputs && is_earlier_output(entry) {
             Some("an earlier output of `convert`, which is read only if it is named")
@@ -106,6 +110,25 @@ fn derived_files(entries: &[Entry]) -> Vec<Option<&'static str>> {
         }
     };
     entries.iter().map(reason).collect()
+}
+
+/// Returns the saves of a ring that overlap a later one. Read together, the two would count the
+/// records that they share twice.
+fn repeated_saves(entries: &[Entry]) -> FxHashSet<&Path> {
+    let mut saves =
+        Vec::from_iter(entries.iter().filter_map(|it| Some((it.excerpt()?, it.path()))));
+    saves.sort_by_key(|(excerpt, _)| Reverse(excerpt.end));
+    // This has the start of the earliest save of each ring that is read so far.
+    let mut starts = FxHashMap::default();
+    let mut repeated = FxHashSet::default();
+    for (excerpt, path) in saves {
+        if starts.get(&excerpt.recorder).is_some_and(|&start| start < excerpt.end()) {
+            repeated.insert(path);
+        } else {
+            starts.insert(excerpt.recorder, excerpt.start());
+        }
+    }
+    repeated
 }
 
 /// If `path` is named like an XPlane file, returns the names that JAX gives its exports to JSON.

@@ -12,3 +12,4 @@ mod inject;
 pub mod intake;
 pub mod sampler;
 pub mod session;
+mod snapshot;

@@ -12,7 +12,7 @@ const LAYERS: [(&str, &[&str]); 7] = [
     ("text", &["trace::activity"]),
     ("read", &["text", "trace"]),
     ("analysis", &["text", "trace::activity", "trace::correlate"]),
-    ("commands", &["analysis", "read", "text", "trace"]),
+    ("commands", &["analysis", "os", "read", "text", "trace"]),
 ];
 const WITHOUT_CIRCLES: [&str; 3] = ["read", "analysis", "commands"];
 

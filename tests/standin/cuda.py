@@ -275,6 +275,10 @@ def sync():
     call("cudaDeviceSynchronize_v3020", sync_type=4, until=max(free_at.values(), default=0))
 
 
+# This waits for the GPU as the real driver does by default. `sync` sleeps, to spare the CPU.
+spin = driver.sim_spin
+
+
 def stamp(boot_time):
     """The same time on the clock of CUPTI's records."""
     cupti().sim_stamp.restype = u64

@@ -180,3 +180,13 @@ void sim_storm(struct call *call, uint64_t count, uint64_t period) {
     sim_call(call);
   }
 }
+
+__attribute__((noinline)) static int is_busy(void) {
+  for (volatile int turn = 0; turn < 1000; turn++) {}
+  return sim_clock(CLOCK_BOOTTIME) < sim_gpu.busy_until;
+}
+
+/* As measured with the driver of CUDA 13.0: a wait spins, and makes several calls from the same frame. */
+void sim_spin(void) {
+  while (is_busy() && is_busy()) {}
+}

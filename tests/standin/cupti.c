@@ -48,7 +48,7 @@ struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for
                   chosen_kernel_bytes, refused_calls, other_subscribers, buffers_out, leaked_bytes,
                   tables_allocated_late; } sim_state;
 
-static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; } buffers[4096];
+static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; Kernel *unfinished; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
 static size_t dropped, padding;
 static uint64_t wall_lead, tool_lead;
@@ -104,12 +104,26 @@ static size_t size_of(uint32_t kind) {
   return (kind < 64 && sizes[kind] ? sizes[kind] : 16) + padding;
 }
 
+/* As measured with CUPTI 13.0: the record of an unfinished kernel has no kind yet, and an iteration over the
+   buffer that holds it stops there. Only the first is hidden here, since nothing can get past that one. */
+static void hide_first_unfinished(struct buffer *buffer, uint64_t now) {
+  for (size_t at = 0; at + sizeof(Kernel) <= buffer->used; at += size_of(*(uint32_t *)(buffer->data + at))) {
+    Kernel *kernel = (Kernel *)(buffer->data + at);
+    if (kernel->kind == KIND(CONCURRENT_KERNEL) && kernel->completed > now) {
+      (buffer->unfinished = kernel)->kind = KIND(INVALID);
+      return;
+    }
+  }
+}
+
 static void deliver(int forced) {
   uint64_t now = sim_clock(CLOCK_BOOTTIME);
   int kept = 0;
   for (int i = 0; i < buffer_count; i++) {
     struct buffer buffer = buffers[i];
+    if (buffer.unfinished) buffer.unfinished->kind = KIND(CONCURRENT_KERNEL), buffer.unfinished = NULL;
     if (!forced && buffer.busy_until > now) {
+      hide_first_unfinished(&buffer, now);
       buffers[kept++] = buffer;
       continue;
     }
@@ -146,7 +160,7 @@ void sim_record(const void *record, size_t size, uint64_t busy_until) {
     size_t max_records;
     request(&fresh.data, &fresh.size, &max_records);
     if (!fresh.data && version < 27) abort();
-    if (fresh.data) buffers[buffer_count++] = fresh, last_is_open = 1;
+    if (fresh.data) memset(fresh.data, 0, fresh.size), buffers[buffer_count++] = fresh, last_is_open = 1;
   }
   if (last_is_open) {
     struct buffer *buffer = &buffers[buffer_count - 1];
@@ -395,7 +409,8 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
 CUptiResult cuptiActivityGetNextRecord(uint8_t *data, size_t used, CUpti_Activity **record) {
   MAY_FAIL;
   uint8_t *next = *record ? (uint8_t *)*record + size_of((*record)->kind) : data;
-  return next >= data + used ? CUPTI_ERROR_MAX_LIMIT_REACHED : (*record = (CUpti_Activity *)next, 0);
+  if (next >= data + used) return CUPTI_ERROR_MAX_LIMIT_REACHED;
+  return ((CUpti_Activity *)next)->kind == KIND(INVALID) ? CUPTI_ERROR_INVALID_KIND : (*record = (CUpti_Activity *)next, 0);
 }
 
 static CUptiResult take_dropped(size_t *count) {

@@ -51,8 +51,12 @@ rules! {
     missing_rank,
     allocator_retries,
     memory_growth,
+    hang,
     out_of_memory,
 }
+
+/// The kind of the finding that a trace leads with if it was saved for a slow step.
+pub const SLOW_STEPS: &str = slow_steps::RULE.kind;
 
 #[cfg(test)]
 mod tests {

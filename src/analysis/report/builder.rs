@@ -6,9 +6,11 @@ use anyhow::Result;
 
 use super::contents::{Report, Totals};
 use super::partial::{LocalRows, PartialReport, ReportOptions};
-use crate::analysis::findings::RULES;
 use crate::analysis::findings::common::facts::JobFacts;
 use crate::analysis::findings::common::rule;
+use crate::analysis::findings::{RULES, SLOW_STEPS};
+use crate::analysis::hang::diagnosis::Diagnosis;
+use crate::analysis::hang::watched_process::WatchedProcess;
 use crate::analysis::memory::usage::MemoryUsage;
 use crate::analysis::ranks::absences::find_absences;
 use crate::analysis::ranks::lateness::Lateness;
@@ -37,6 +39,7 @@ pub struct ReportBuilder<'a> {
     rows: LocalRows,
     sums: JobSums,
     matcher: Matcher,
+    snapshots: Vec<WatchedProcess>,
     problems: RecordProblems,
     scope_check: ScopeCheck,
     extent: Option<Interval>,
@@ -49,6 +52,7 @@ impl<'a> ReportBuilder<'a> {
             rows: LocalRows::default(),
             sums: JobSums::default(),
             matcher: Matcher::default(),
+            snapshots: Vec::new(),
             problems: RecordProblems::default(),
             scope_check: ScopeCheck::default(),
             extent: None,
@@ -57,12 +61,14 @@ impl<'a> ReportBuilder<'a> {
 
     /// Adds `part`, which must have been made from `tables`.
     pub fn add(&mut self, tables: &Tables, part: PartialReport) {
-        let PartialReport { rows, sums, steady_sums, ranks, problems, scope_check } = part;
+        let PartialReport { rows, sums, steady_sums, ranks, snapshots, problems, scope_check } =
+            part;
         self.rows.append(rows);
         self.sums.add(tables, sums, steady_sums);
         for rank in ranks {
             self.matcher.add(rank);
         }
+        self.snapshots.extend(snapshots);
         self.problems.add(problems);
         self.scope_check.add(scope_check);
         if let Some(extent) = tables.extent {
@@ -72,12 +78,23 @@ impl<'a> ReportBuilder<'a> {
 
     /// `warnings` are the ones from reading the inputs. Fails if nothing is in scope.
     pub fn finish(self, mut warnings: Vec<Warning>) -> Result<Report> {
-        let Self { options, mut rows, mut sums, matcher, problems, mut scope_check, extent } = self;
-        if rows.memory.iter().any(|usage| usage.failure.is_some()) {
-            scope_check.note_failed_allocation();
+        let Self {
+            options,
+            mut rows,
+            mut sums,
+            matcher,
+            snapshots,
+            problems,
+            mut scope_check,
+            extent,
+        } = self;
+        let first_snapshot = snapshots.iter().map(|process| process.snapshot.time).min();
+        let diagnosis = Diagnosis::of(snapshots);
+        if diagnosis.is_some() || rows.memory.iter().any(|usage| usage.failure.is_some()) {
+            scope_check.excuse_lack_of_work();
         }
         scope_check.check(&options.scope)?;
-        let (first_event, top) = (extent.unwrap_or_default().start, options.top);
+        let (first_event, top) = (extent.or(first_snapshot).unwrap_or_default().start, options.top);
         warnings.extend(problems.into_warnings(first_event));
         rows.sort(top);
 
@@ -95,10 +112,15 @@ impl<'a> ReportBuilder<'a> {
             matches: &matches,
             counters: &rows.counters,
             memory: &rows.memory,
+            diagnosis: diagnosis.as_ref(),
             glossary,
         };
         let worker_count = rows.critical_paths.len();
         let mut findings = rule::check_job(RULES, &facts, rows.findings, worker_count);
+        if options.is_about_slow_step {
+            // The findings about a job that has stopped have a share of 1, and stay in front.
+            findings.sort_by_key(|finding| (finding.share < 1.0, finding.kind != SLOW_STEPS));
+        }
         let tracer =
             findings.extract_if(.., |finding| finding.kind == Waste::Tracer.name()).collect();
         let pictured = findings.first().map(|finding| finding.worker);
@@ -118,6 +140,9 @@ impl<'a> ReportBuilder<'a> {
             findings,
             tracer,
             warnings,
+            hang: diagnosis,
+            saved_for: Vec::new(),
+            trend: None,
             steps: rows.steps,
             latencies: rows.latencies,
             critical_path: rows.critical_paths,

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::memory_picture::MemoryPicture;
 use crate::analysis::findings::common::finding::Finding;
+use crate::analysis::hang::diagnosis::Diagnosis;
 use crate::analysis::kernels::throughput::Throughput;
 use crate::analysis::memory::usage::MemoryUsage;
 use crate::analysis::ranks::absences::Absence;
@@ -24,6 +25,7 @@ use crate::analysis::totals::lines::LineTotal;
 use crate::analysis::totals::ranges::{OperatorTotal, RangeTotal};
 use crate::analysis::totals::syncs::SyncTotal;
 use crate::analysis::totals::work::{CopyTotal, KernelTotal};
+use crate::analysis::trend::Trend;
 use crate::analysis::warnings::Warning;
 use crate::trace::activity::Nanos;
 
@@ -35,6 +37,12 @@ pub struct Report {
     /// This has what the tracer itself cost, if that was much.
     pub tracer: Vec<Finding>,
     pub warnings: Vec<Warning>,
+    /// This is there if the inputs have stacks, as those of `gpufetto stacks` do.
+    pub hang: Option<Diagnosis>,
+    /// Why `record --last` saved the inputs, if it did.
+    pub saved_for: Vec<&'static str>,
+    /// This is there for the windows of `record --every`. The rest is then about the latest window.
+    pub trend: Option<Trend>,
     pub steps: Vec<StepTimes>,
     pub latencies: Vec<RangeLatency>,
     pub critical_path: Vec<CriticalPath>,
@@ -106,6 +114,9 @@ impl Report {
             memory_picture,
             phases: _,
             warnings: _,
+            hang: _,
+            saved_for: _,
+            trend: _,
             latencies: _,
             counters: _,
             throughput: _,

@@ -10,6 +10,7 @@ use crate::analysis::findings::RULES;
 use crate::analysis::findings::common::facts::WorkerFacts;
 use crate::analysis::findings::common::finding::Finding;
 use crate::analysis::findings::common::rule;
+use crate::analysis::hang::watched_process::WatchedProcess;
 use crate::analysis::kernels::metrics::sums::FittedGpus;
 use crate::analysis::kernels::throughput::{Throughput, throughputs};
 use crate::analysis::memory::usage::{MemoryInScope, MemoryUsage};
@@ -44,6 +45,8 @@ pub struct ReportOptions {
     pub top: usize,
     pub with_flame_graph: bool,
     pub with_step_picture: bool,
+    /// Whether a slow step is what the inputs were saved for, so that it counts however rare it is.
+    pub is_about_slow_step: bool,
 }
 
 /// What one set of tables contributes to a report.
@@ -53,6 +56,7 @@ pub struct PartialReport {
     /// These leave start-up out.
     pub(super) steady_sums: Sums,
     pub(super) ranks: Vec<Rank>,
+    pub(super) snapshots: Vec<WatchedProcess>,
     pub(super) problems: RecordProblems,
     pub(super) scope_check: ScopeCheck,
 }
@@ -103,8 +107,17 @@ impl PartialReport {
             let glossary = &rule::glossary(RULES);
             for (worker, waste) in workers.iter().zip(&wastes) {
                 let (phase, phase_totals) = (worker.steps.main_phase, &worker.steps.phase_totals());
-                let facts =
-                    WorkerFacts { view, worker, waste, names, glossary, phase_totals, phase };
+                let is_about_slow_step = options.is_about_slow_step;
+                let facts = WorkerFacts {
+                    view,
+                    worker,
+                    waste,
+                    names,
+                    glossary,
+                    phase_totals,
+                    phase,
+                    is_about_slow_step,
+                };
                 rows.add_worker(&facts, options);
             }
             (sums, steady_sums, wastes)
@@ -117,6 +130,7 @@ impl PartialReport {
             sums,
             steady_sums,
             ranks: ranks_in(view, workers, &wastes, names),
+            snapshots: WatchedProcess::all_in(tables).collect(),
             problems: RecordProblems::find(view, || names),
             scope_check: ScopeCheck::of(view, &options.scope),
         })

@@ -13,6 +13,7 @@ use super::python_samples::sample_python_calls;
 use super::recording::{RecordingState, SharedTables};
 use super::rows::{CollectiveRecord, ProcessRow, Tables};
 use super::schedule::SchedulerLog;
+use super::snapshots::SnapshotRow;
 use super::windows::Windows;
 use crate::analysis::scope::Scope;
 use crate::trace::activity::memory::REQUESTED_BYTES;
@@ -165,6 +166,10 @@ impl Recordings for TableBuilder<'_> {
                 let thread = profile.thread.map(|thread| recording.thread_row(thread, shared));
                 let row = ProfileRow::new(profile, thread, &mut shared.tables.stacks);
                 recording.memory(profile.device, shared).profiles.push(row);
+            }
+            Item::Snapshot(snapshot) => {
+                let row = SnapshotRow::new(snapshot, &mut shared.tables.stacks);
+                shared.tables.processes[recording.process].snapshots.push(row);
             }
             Item::Counter { .. } => {}
         }

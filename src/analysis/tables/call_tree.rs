@@ -382,6 +382,10 @@ impl SourceLine {
         Self { file: "".into(), line: 0, function }
     }
 
+    pub fn of_frame(frame: &Frame) -> Self {
+        Self { file: frame.file.clone(), line: frame.line, function: frame.function.clone() }
+    }
+
     /// Returns printable text such as "models/llama.py:31 (forward)", with one folder of the path.
     /// With no line it is "forward in libmodel.so", and with no name "libmodel.so+0x2f1c".
     pub fn in_words(&self) -> String {

@@ -26,5 +26,6 @@ pub mod range_tree;
 mod recording;
 pub mod rows;
 pub mod schedule;
+pub mod snapshots;
 pub mod windows;
 mod work_types;

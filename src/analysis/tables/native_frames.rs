@@ -53,7 +53,9 @@ pub fn name_native_stacks(tables: &mut Tables, symbols: &Symbols) {
     let of_hosts = tables.processes.iter_mut().flat_map(|process| {
         let of_samples = process.samples.iter_mut().map(|sample| &mut sample.stack);
         let of_memory = process.memory.values_mut().flat_map(MemoryRows::stacks_mut);
-        process.calls.iter_mut().map(|call| &mut call.stack).chain(of_samples).chain(of_memory)
+        let of_snapshots = process.snapshots.iter_mut().flat_map(|row| &mut row.launch_stacks);
+        let of_calls = process.calls.iter_mut().map(|call| &mut call.stack);
+        of_calls.chain(of_samples).chain(of_memory).chain(of_snapshots)
     });
     for stack in tables.works.iter_mut().map(|work| &mut work.stack).chain(of_hosts) {
         *stack = new_ids[stack.index()];

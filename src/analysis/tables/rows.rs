@@ -17,6 +17,7 @@ use super::memory::{MemoryRows, RetryRow};
 use super::operator_inputs::OperatorInputs;
 use super::range_tree::{RangeNode, RangeTree};
 use super::schedule::Schedule;
+use super::snapshots::SnapshotRow;
 use super::windows::Windows;
 use crate::trace::activity::{
     GpuCounter, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind,
@@ -71,6 +72,7 @@ pub struct ProcessRow {
     pub memory: BTreeMap<u32, MemoryRows>,
     /// The retries are in order of their starts.
     pub retries: Vec<RetryRow>,
+    pub snapshots: Vec<SnapshotRow>,
     /// This is true if the process was running before it was recorded.
     pub has_joined_mid_run: bool,
 }

@@ -9,6 +9,7 @@ use super::report::partial::{PartialReport, ReportOptions};
 use super::tables::builder::TableBuilder;
 use crate::text;
 use crate::trace::activity::memory::{MemoryChange, MemoryEvent, REQUESTED_BYTES, RETRY};
+use crate::trace::activity::snapshot::Snapshot;
 use crate::trace::activity::{
     Api, Arg, Args, Call, Callsites, Collective, CorrelationId, CounterSample, Device, DeviceId,
     Direction, Fact, Frame, GpuCounter, HostSample, Interval, Nanos, Operation, Place, Process,
@@ -31,6 +32,8 @@ type Frames<'a> = &'a [(&'a str, u32, &'a str)];
 pub struct TestJob {
     /// The number of the step that is being made.
     pub step: u32,
+    /// This comes after all the job's events.
+    pub snapshot: Option<Snapshot>,
     rank: u32,
     gpu: DeviceId,
     architecture: String,
@@ -63,6 +66,7 @@ impl TestJob {
         let gpu = DeviceId { api: Api::Cuda, ordinal: rank };
         Self {
             step: 0,
+            snapshot: None,
             rank,
             gpu,
             architecture: "sm_90".to_owned(),
@@ -332,6 +336,9 @@ impl TestJob {
             }
         }
         self.allocator.feed(builder, recording);
+        if let Some(snapshot) = &self.snapshot {
+            builder.emit(recording, Item::Snapshot(snapshot));
+        }
     }
 }
 

@@ -6,8 +6,11 @@ use serde::Serialize;
 
 use super::phases::Phase;
 use super::steps::{StepSource, Steps};
-use super::worker::{Worker, WorkerId};
+use super::view::View;
+use super::worker::{Worker, WorkerId, find_workers};
+use crate::analysis::scope::Scope;
 use crate::analysis::statistics::quantile;
+use crate::analysis::tables::rows::Tables;
 use crate::analysis::time_span::TimeSpan;
 use crate::trace::activity::{Name, Nanos};
 
@@ -59,6 +62,12 @@ pub struct SlowStep {
 }
 
 impl StepTimes {
+    /// Returns the steps of each worker that has any, without the rest of a report.
+    pub fn all_in(tables: &Tables, scope: &Scope) -> anyhow::Result<Vec<Self>> {
+        let view = &View::new(tables, scope, None)?;
+        Ok(find_workers(view, Steps::find).iter().filter_map(Self::of).collect())
+    }
+
     /// Returns `None` if no steps were found.
     pub fn of(worker: &Worker<'_>) -> Option<Self> {
         let steps = &worker.steps;

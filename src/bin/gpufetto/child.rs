@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
@@ -106,6 +108,8 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 pub struct Child {
     process: Option<std::process::Child>,
     signals: SignalsInfo<WithOrigin>,
+    /// If this is there, SIGUSR1 is meant for us, and only sets it.
+    sigusr1_flag: Option<Arc<AtomicBool>>,
 }
 
 impl Child {
@@ -119,11 +123,16 @@ impl Child {
             caught.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0),
         )?;
         if words.is_empty() {
-            return Ok(Self { process: None, signals });
+            return Ok(Self { process: None, signals, sigusr1_flag: None });
         }
         let spawned = command(words, variables).stdout(stdout).spawn();
         let process = spawned.map_err(|error| NotStarted::new(words, error))?;
-        Ok(Self { process: Some(process), signals })
+        Ok(Self { process: Some(process), signals, sigusr1_flag: None })
+    }
+
+    /// Has SIGUSR1 set `flag`, and neither reach the program nor end us.
+    pub fn keep_sigusr1(&mut self, flag: Arc<AtomicBool>) {
+        self.sigusr1_flag = Some(flag);
     }
 
     /// Waits until the program ends, and passes signals on meanwhile. Returns `None` if `deadline`
@@ -131,6 +140,10 @@ impl Child {
     pub fn wait_until(&mut self, deadline: Option<Instant>) -> io::Result<Option<Ending>> {
         loop {
             for origin in self.signals.pending().filter(|origin| origin.signal != SIGXFSZ) {
+                if let (SIGUSR1, Some(flag)) = (origin.signal, &self.sigusr1_flag) {
+                    flag.store(true, Ordering::Relaxed);
+                    continue;
+                }
                 let Some(process) = &self.process else { return Ok(Some(Ending::Code(0))) };
                 // A signal that no process sent came from the terminal, as Ctrl-C does, and has
                 // reached the program already.
@@ -194,8 +207,11 @@ impl Child {
         let _ = thread::Builder::new().spawn(move || {
             thread::sleep(Duration::from_millis(500));
             self.signals.pending().for_each(drop);
-            for origin in self.signals.forever().filter(|origin| origin.signal != SIGXFSZ) {
-                let _ = low_level::emulate_default_handler(origin.signal);
+            for signal in self.signals.forever().map(|origin| origin.signal) {
+                let is_kept = signal == SIGUSR1 && self.sigusr1_flag.is_some();
+                if signal != SIGXFSZ && !is_kept {
+                    let _ = low_level::emulate_default_handler(signal);
+                }
             }
         });
     }

@@ -15,6 +15,7 @@ mod record;
 mod render;
 mod report;
 mod shared_library;
+mod stacks;
 mod stdout;
 
 use std::process::ExitCode;
@@ -24,7 +25,7 @@ use gpufetto::command_line::os::{log, stderr};
 use gpufetto::command_line::text;
 
 use child::Ending;
-use cli::{Cli, Command};
+use cli::{Cli, Command, RecordArgs};
 
 /// Prints a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
 macro_rules! say {
@@ -54,8 +55,10 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<Ending> {
     match command {
         Command::Record(args) => {
-            return Ok(record::run(&args.recording, &args.targets, &args.command)?.ending);
+            let RecordArgs { recording, targets, series, command } = &args;
+            return Ok(record::run(recording, targets, series, command)?.ending);
         }
+        Command::Stacks(args) => stacks::run(&args)?,
         Command::Ps { json } => ps::run(json)?,
         Command::Demo(args) => return demo::run(args),
         Command::Convert(args) => return convert::run(&args),

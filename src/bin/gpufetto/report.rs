@@ -34,6 +34,7 @@ pub fn run(args: &ReportArgs) -> Result<()> {
         top,
         with_flame_graph: !outputs.is_empty(),
         with_step_picture: args.html.is_some(),
+        ..ReportOptions::default()
     };
     let report = reading::report(&args.inputs, &outputs, &options)?;
     let title = text::files(&args.inputs);

@@ -115,6 +115,9 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
         if let Item::MemoryProfile(profile) = item {
             profile.stacks().for_each(|stack| self.note_addresses(stack));
+        } else if let Item::Snapshot(snapshot) = item {
+            let stacks = snapshot.launches.iter().filter_map(|launch| launch.stack.as_ref());
+            stacks.for_each(|stack| self.note_addresses(stack));
         } else if let Some(stack) = item.stack() {
             self.note_addresses(stack);
         }

@@ -6,6 +6,8 @@ use rustc_hash::FxHashSet;
 
 use crate::trace::activity::{Arg, Count, Counts, Nanos, Process, Symbols, Value, notes};
 use crate::trace::encode::{Layout, encode_symbols};
+use crate::trace::proto::GpufettoExcerpt;
+use crate::trace::proto::gpufetto_excerpt::Reason;
 
 /// Where and when a trace was taken, and by what.
 #[derive(Clone, Default)]
@@ -18,6 +20,8 @@ pub struct Header {
     pub has_other_data: bool,
     /// Whether the trace has packets from other machines than its own.
     pub has_machines: bool,
+    /// This is set if the trace is one of several that one `record` has written.
+    pub excerpt: Option<GpufettoExcerpt>,
 }
 
 impl Header {
@@ -25,6 +29,17 @@ impl Header {
     /// clocks agree.
     pub fn is_converted(&self) -> bool {
         self.clocks == Some((0, 0))
+    }
+
+    /// Returns why `record --last` or `--every` wrote the trace, if one of them did.
+    pub fn reasons(&self) -> impl Iterator<Item = Reason> {
+        self.excerpt.iter().flat_map(GpufettoExcerpt::reasons)
+    }
+
+    /// Returns whether the trace was saved from a ring while its recordings went on.
+    pub fn was_saved_midway(&self) -> bool {
+        let is_at_end = |reason| matches!(reason, Reason::End | Reason::Schedule);
+        self.excerpt.is_some() && !self.reasons().any(is_at_end)
     }
 }
 

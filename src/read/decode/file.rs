@@ -138,6 +138,9 @@ impl<'a> FileDecoder<'a> {
             {
                 self.read_clocks(&decode_descriptor(snapshot)?);
             }
+            (trace_packet::GPUFETTO_EXCERPT, excerpt) => {
+                self.contents.header.excerpt = Some(decode_descriptor(excerpt)?);
+            }
             (trace_packet::SYSTEM_INFO, info) => {
                 let [name] = pick(info, [system_info::MACHINE_NAME])?;
                 if name.is_present() {

@@ -31,6 +31,7 @@ mod round_trip;
 mod scheduler;
 mod sequence;
 mod shape;
+mod snapshot;
 mod trace;
 mod track_event;
 mod tracks;

@@ -114,6 +114,11 @@ impl AddressScanner {
         let _ = Packets(packets).try_for_each(|packet| self.scan_packet(packet, &mut found));
     }
 
+    /// Returns a scanner that knows the same layout, and nothing that any sequence has interned.
+    pub fn without_sequences(&self) -> Self {
+        Self { has_gpu_layout: self.has_gpu_layout, ..Self::default() }
+    }
+
     /// Returns the layout of the work in the packets so far.
     pub fn layout(&self) -> Layout {
         if self.has_gpu_layout { Layout::Gpu } else { Layout::TrackEvent }

@@ -60,6 +60,7 @@ impl Timeline for Descriptions {
             | Item::Memory { .. }
             | Item::MemoryProfile(_)
             | Item::HostSample(_)
+            | Item::Snapshot(_)
             | Item::CounterSample(_) => "unexpected".to_owned(),
         };
         self.0.push(format!("{time:?} {words}"));

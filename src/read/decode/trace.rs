@@ -112,6 +112,9 @@ fn read_recording_packet(
         (trace_packet::GPUFETTO_MEMORY_PROFILE, profile) => {
             recording.memory_profile(profile, file.time(time), file)
         }
+        (trace_packet::GPUFETTO_SNAPSHOT, snapshot) => {
+            recording.snapshot(snapshot, file.time(time), file)
+        }
         (trace_packet::TRACK_DESCRIPTOR, track) => recording.describe_track(track, packet, file),
         (trace_packet::GPU_INFO, info) => {
             recording.facts.describe_gpus(info, file.host().as_deref(), &mut file.budget)

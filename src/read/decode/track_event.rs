@@ -376,8 +376,8 @@ impl RecordingDecoder {
         }
         let (name, category) = self.label(bytes, fields)?;
         let (category, args) = (category.as_deref(), &self.take_args());
-        // The profile that follows has the same stack.
-        if category == Some(category::ALLOCATION_SITE) {
+        // The profile or the snapshot that follows has the same stack.
+        if matches!(category, Some(category::ALLOCATION_SITE | category::SNAPSHOT)) {
             return Ok(());
         }
         let (recording, stack) =

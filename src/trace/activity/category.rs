@@ -21,6 +21,8 @@ pub const HOST_STALL: &str = "host_stall";
 pub const OUT_OF_MEMORY: &str = "out_of_memory";
 /// Marks the first profile of memory that has a certain native stack.
 pub const ALLOCATION_SITE: &str = "allocation_site";
+/// Marks where a thread or an unfinished launch was when its process was asked for its stacks.
+pub const SNAPSHOT: &str = "snapshot";
 /// Marks the time in which an allocator gave its cache back and tried again.
 pub const ALLOCATOR_RETRY: &str = "allocator_retry";
 /// PyTorch's profiler gives this category to the call of a Python function.

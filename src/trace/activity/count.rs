@@ -105,6 +105,11 @@ impl Counts {
         self.iter().filter(|&(count, value)| count.is_loss() && value > 0)
     }
 
+    /// Returns how many kernels, copies and fills there are.
+    pub fn works(&self) -> u64 {
+        self[Count::Kernels].saturating_add(self[Count::Copies]).saturating_add(self[Count::Fills])
+    }
+
     pub fn lost(&self) -> u64 {
         self.losses().fold(0, |sum, (_, value)| sum.saturating_add(value))
     }

@@ -106,10 +106,7 @@ impl SampleStatus {
         let mut status = Self::default();
         for Arg { name, value } in args {
             match (&**name, value) {
-                (STATE, Value::Text(text)) => {
-                    let known = STATES.into_iter().find(|&(_, name)| *name == **text);
-                    status.state = known.map(|(state, _)| state);
-                }
+                (STATE, Value::Text(text)) => status.state = state_named(text),
                 (SYSTEM_CALL, Value::Text(call)) => status.system_call = Some(call.clone()),
                 (GIL_HOLDER, &Value::Uint(tid)) => status.gil_holder = Some(ThreadId(tid as u32)),
                 (WAITS_FOR_GIL, &Value::Bool(flag)) => status.waits_for_gil = flag,
@@ -125,4 +122,9 @@ impl SampleStatus {
 /// Returns the value of a sample's arg `state`.
 pub fn state_name(state: ThreadState) -> &'static str {
     STATES.into_iter().find(|&(known, _)| known == state).map_or("", |(_, name)| name)
+}
+
+/// Returns the state that [`state_name`] gives this name.
+pub fn state_named(name: &str) -> Option<ThreadState> {
+    STATES.into_iter().find(|&(_, known)| known == name).map(|(state, _)| state)
 }

@@ -47,6 +47,10 @@ impl Callers {
         self.captures.follow(call);
     }
 
+    pub fn end_of_last_call(&self, thread: ThreadId) -> Option<Nanos> {
+        Some(self.outer.get(&thread)?.end)
+    }
+
     /// Returns the earlier call of the same thread that `call` lies inside, if there is one.
     #[inline]
     fn around(&self, call: &Call) -> Option<&OuterCall> {

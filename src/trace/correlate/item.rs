@@ -1,6 +1,7 @@
 //! What correlation hands on: records, with all that ties them together.
 
 use crate::trace::activity::memory::{MemoryCounter, MemoryProfile};
+use crate::trace::activity::snapshot::Snapshot;
 use crate::trace::activity::{
     Args, Call, CorrelationId, CounterSample, DeviceId, HostSample, Interval, Name, Nanos, Place,
     Slice, Stack, StreamId, ThreadId, Work, category,
@@ -92,6 +93,7 @@ pub enum Item<'a> {
     MemoryProfile(&'a MemoryProfile),
     CounterSample(CounterSample),
     HostSample(&'a HostSample),
+    Snapshot(&'a Snapshot),
 }
 
 /// The classes into which code that treats many kinds of item alike divides them.
@@ -115,9 +117,9 @@ impl Item<'_> {
     fn class(&self) -> ItemClass {
         match self {
             Item::Mark { .. } if self.is_note() => ItemClass::Note,
-            Item::HostSample(_) | Item::Slice(Slice { place: Place::Samples(_), .. }) => {
-                ItemClass::StallSample
-            }
+            Item::HostSample(_)
+            | Item::Slice(Slice { place: Place::Samples(_), .. })
+            | Item::Snapshot(_) => ItemClass::StallSample,
             Item::RangeBegin { track, .. } | Item::RangeEnd { track, .. }
                 if track.over.is_some() =>
             {
@@ -191,6 +193,7 @@ impl Item<'_> {
             Item::Work(work, _) => work.time,
             Item::Slice(slice) => slice.time,
             Item::HostSample(sample) => sample.time,
+            Item::Snapshot(snapshot) => snapshot.time,
             Item::Mark { time, .. }
             | Item::GraphPart { time, .. }
             | Item::LateWork { time, .. }

@@ -20,6 +20,7 @@ mod item;
 #[cfg(test)]
 mod link_tests;
 mod memory;
+mod open_ranges;
 mod overdue;
 mod preview;
 #[cfg(test)]
@@ -32,6 +33,7 @@ mod remainder;
 mod replay;
 #[cfg(test)]
 mod tests;
+mod waiting_launch;
 mod waits;
 
 use std::cmp::Reverse;
@@ -47,6 +49,7 @@ pub use recent::Recent;
 #[cfg(all(test, feature = "cli"))]
 pub use recordings::OneRecording;
 pub use recordings::{Discard, RecordingId, Recordings};
+pub use waiting_launch::WaitingLaunch;
 pub use waits::LONG_FINISHED;
 
 use crate::trace::activity::memory::{MemoryChange, MemoryEvent};
@@ -106,6 +109,8 @@ pub struct Correlator {
     /// The time of PyTorch's latest failed allocation. The job may be about to die of it, so the
     /// host events up to then do not wait for their work.
     failed_at: Nanos,
+    /// All the host events that have arrived, and that start before this, have been emitted.
+    emitted_until: Nanos,
     /// This is set while some host events have been emitted that the replay has not reached.
     preview: Option<Box<Preview>>,
 }
@@ -165,6 +170,16 @@ impl Correlator {
         previewed + self.replay.overdue_launches()
     }
 
+    /// Returns each thread's oldest launch of a kernel or a graph that has been emitted without its
+    /// work. The launches in `finished` are left out.
+    pub fn oldest_unfinished_launches(&mut self, finished: &[CorrelationId]) -> Vec<WaitingLaunch> {
+        self.backlog.sort();
+        let previewed = self.preview.iter().flat_map(|preview| preview.waiting_launches());
+        let waiting = self.replay.waiting_launches().chain(previewed);
+        let lacking = waiting.filter(|&(launch, _)| self.backlog.last_end(launch).is_none());
+        waiting_launch::oldest_of_each_thread(lacking, finished)
+    }
+
     /// Emits everything that no later record can change.
     pub fn advance(&mut self, horizon: Horizon, out: &mut impl Timeline) {
         self.release(horizon, true, out);
@@ -218,7 +233,8 @@ impl Correlator {
         events.retain(Option::is_some);
         starts.extend(events.iter().flatten().map(|event| event.time().start).zip(0..));
         let first_held = starts.iter().map(|&(start, _)| start).min();
-        self.replay.memory.advance(first_held.unwrap_or(Nanos::MAX).min(horizon.now), out);
+        self.emitted_until = first_held.unwrap_or(Nanos::MAX).min(horizon.now);
+        self.replay.memory.advance(self.emitted_until, out);
         (self.events, self.starts) = (events, starts);
 
         let complete_until = held_from.map_or(horizon.now, |start| start.min(horizon.now));

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::backlog::WorkBacklog;
 use super::recent::Recent;
+use super::waiting_launch::WaitingLaunch;
 use crate::trace::activity::{Call, CorrelationId, Name, Nanos, Role};
 
 const MAX_COUNTED: usize = 64 << 10;
@@ -12,8 +13,8 @@ const MAX_COUNTED: usize = 64 << 10;
 #[derive(Default)]
 pub struct Overdue {
     launches: Recent<CorrelationId, OverdueLaunch, 4096>,
-    /// The time of return and the role of each launch that has had no work so far.
-    without_work: FxHashMap<CorrelationId, (Nanos, Role)>,
+    /// The launches that have had no work so far.
+    without_work: FxHashMap<CorrelationId, WaitingLaunch>,
 }
 
 /// What is remembered of a launch for the sake of its late work.
@@ -40,11 +41,15 @@ impl Overdue {
         self.without_work.len() as u64
     }
 
+    pub fn waiting_launches(&self) -> impl Iterator<Item = (CorrelationId, WaitingLaunch)> {
+        self.without_work.iter().map(|(&correlation, launch)| (correlation, launch.clone()))
+    }
+
     /// Counts `call` until its work comes. Returns false if there is no room to follow it.
     pub fn count(&mut self, call: &Call) -> bool {
         match call.correlation {
             Some(correlation) if self.without_work.len() < MAX_COUNTED => {
-                self.without_work.insert(correlation, (call.time.end, call.role)).is_none()
+                self.without_work.insert(correlation, WaitingLaunch::of(call)).is_none()
             }
             _ => false,
         }
@@ -58,9 +63,9 @@ impl Overdue {
     /// Stops counting the launches that can get no more work. Returns how many of them were of
     /// kernels. A graph is not among those, since it may have no node that runs on a GPU.
     pub fn settle(&mut self, delivered: Nanos, backlog: &WorkBacklog) -> u64 {
-        let settled = self.without_work.extract_if(|&correlation, &mut (returned_at, _)| {
-            returned_at < delivered && backlog.last_end(correlation).is_none()
+        let settled = self.without_work.extract_if(|&correlation, launch| {
+            launch.returned_at < delivered && backlog.last_end(correlation).is_none()
         });
-        settled.filter(|&(_, (_, role))| role == Role::LaunchKernel).count() as u64
+        settled.filter(|(_, launch)| launch.role == Role::LaunchKernel).count() as u64
     }
 }

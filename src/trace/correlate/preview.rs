@@ -12,11 +12,12 @@ use super::item::{CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, Timeline, Work
 use super::ranges::Ranges;
 use super::recent::Recent;
 use super::replay::Replay;
-use crate::trace::activity::{Call, Dependency, EventId, HostEvent, Nanos, Role};
+use super::waiting_launch::WaitingLaunch;
+use crate::trace::activity::{Call, CorrelationId, Dependency, EventId, HostEvent, Nanos, Role};
 
 /// The state of the host as of the latest event that was emitted ahead of the replay.
 pub struct Preview {
-    callers: Callers,
+    pub callers: Callers,
     pub ranges: Ranges,
     collectives: Collectives,
     /// The latest record of each event that was recorded since the preview began, and its time.
@@ -83,6 +84,16 @@ impl Preview {
 
     pub fn launches_without_work(&self) -> u64 {
         self.launches_without_work
+    }
+
+    /// Returns the launches that [`Self::launches_without_work`] counts.
+    pub fn waiting_launches(&self) -> impl Iterator<Item = (CorrelationId, WaitingLaunch)> {
+        self.queue.iter().filter_map(|previewed| match &previewed.event {
+            HostEvent::Call(call) if previewed.outcome.is_counted => {
+                Some((call.correlation?, WaitingLaunch::of(call)))
+            }
+            _ => None,
+        })
     }
 
     /// Returns the event that the replay has to follow next.

@@ -251,6 +251,48 @@ impl Ranges {
         self.nodes.add(node, original, || name);
     }
 
+    /// Ends the shadows whose work ended before `time`. Later work on their streams gets new ones.
+    pub fn end_shadows_before(&mut self, time: Nanos, out: &mut impl Timeline) {
+        for RangeStack { track, stack, .. } in self.threads.values_mut().flatten() {
+            for range in stack.iter_mut().rev() {
+                let shadows = std::mem::take(&mut range.shadows).into_iter();
+                let (idle, busy) = shadows.partition(|shadow| shadow.end < time);
+                range.shadows = idle;
+                range.end_shadows(track, out);
+                range.shadows = busy;
+            }
+        }
+    }
+
+    /// Calls `visit` with each range that is open in the trace, from the outermost of each row.
+    pub fn for_each_open(&self, mut visit: impl FnMut(&RangeTrack, &Name)) {
+        for row in self.threads.values().flatten() {
+            for range in row.stack.iter().filter(|range| range.is_in_trace) {
+                visit(&row.track, &range.name);
+            }
+        }
+    }
+
+    /// Does what [`Self::for_each_open`] does for the shadows. Each comes with a time that is no
+    /// later than the end of any shadow on its track.
+    pub fn for_each_open_shadow(&self, mut visit: impl FnMut(&RangeTrack, Nanos, &Name)) {
+        for row in self.threads.values().flatten() {
+            let shadows = || {
+                let all = row
+                    .stack
+                    .iter()
+                    .flat_map(|it| it.shadows.iter().map(move |shadow| (it, shadow)));
+                all.filter(|(_, shadow)| shadow.is_in_trace)
+            };
+            // An inner range's shadow never ends after that of an outer one, and comes later here.
+            let ends = FxHashMap::from_iter(shadows().map(|(_, shadow)| (shadow.over, shadow.end)));
+            for (range, shadow) in shadows() {
+                let track = &RangeTrack { over: Some(shadow.over), ..row.track.clone() };
+                visit(track, ends[&shadow.over], &range.name);
+            }
+        }
+    }
+
     /// Ranges that are still open stay so on the host, where Perfetto shows
     /// them as unfinished. Their shadows end with their work.
     pub fn finish(&mut self, out: &mut impl Timeline) {

@@ -15,6 +15,7 @@ use super::preview::{Preview, PreviewOutcome};
 use super::python_calls::PythonCalls;
 use super::ranges::Ranges;
 use super::recent::Recent;
+use super::waiting_launch::WaitingLaunch;
 use super::waits::Waits;
 use crate::trace::activity::{
     Call, CorrelationId, Count, Counts, Dependency, EventId, HostEvent, Interval, Nanos, Role,
@@ -42,13 +43,13 @@ pub struct Replay {
     pub counts: Counts,
     pub memory: MemoryLedger,
     waits: Waits,
-    ranges: Ranges,
+    pub ranges: Ranges,
     annotations: Annotations,
     forward_stacks: ForwardStacks,
     python_calls: PythonCalls,
     graph_parts: GraphParts,
     collectives: Collectives,
-    callers: Callers,
+    pub callers: Callers,
     overdue: Overdue,
     /// These kernels were emitted before their launch arrived, as happens when the launching thread
     /// is preempted in the call. Such a launch does not lack work.
@@ -99,6 +100,11 @@ impl Replay {
     /// launches whose work can no longer come.
     pub fn overdue_launches(&self) -> u64 {
         self.overdue.launches_without_work()
+    }
+
+    /// Returns the launches that [`Self::overdue_launches`] counts.
+    pub fn waiting_launches(&self) -> impl Iterator<Item = (CorrelationId, WaitingLaunch)> {
+        self.overdue.waiting_launches()
     }
 
     /// Notes that a launch which returned before `delivered` can get only the work in `backlog`.

@@ -29,6 +29,14 @@ pub struct HeapProfiles {
     latest: Nanos,
     /// How many packets were written since the last fresh start.
     pub packets: u64,
+    omits_peaks: bool,
+}
+
+impl HeapProfiles {
+    /// Leaves out the profiles of the peaks, which may lie long before all that a ring still holds.
+    pub fn forget_peaks(&mut self) {
+        self.omits_peaks = true;
+    }
 }
 
 #[derive(Default)]
@@ -69,8 +77,9 @@ impl<S: Sink> Encoder<S> {
     pub fn write_last_heap_profiles(&mut self) {
         for gpu in std::mem::take(&mut self.heap_profiles.gpus).into_values() {
             let failure = &*failure_title(gpu.failures);
+            let peak = gpu.peak.filter(|_| !self.heap_profiles.omits_peaks);
             for (profile, title) in
-                [(gpu.peak, "at the peak"), (gpu.last_failure, failure), (gpu.end, "at the end")]
+                [(peak, "at the peak"), (gpu.last_failure, failure), (gpu.end, "at the end")]
             {
                 if let Some(profile) = profile {
                     self.write_heap_profile(&profile, title);

@@ -17,6 +17,7 @@ mod render_stage;
 mod rows;
 mod sequence;
 mod shape;
+mod snapshot;
 pub mod titles;
 mod track_event;
 mod track_kind;
@@ -30,6 +31,7 @@ pub use module_symbols::encode_symbols;
 pub use rows::RowsBy;
 pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
+use crate::trace::activity::snapshot::Snapshot;
 use crate::trace::activity::{
     Args, Count, CounterSample, Counts, Device, Fact, Nanos, Place, Process, SharedArgs, ThreadId,
     Work, category,
@@ -56,6 +58,13 @@ pub enum Layout {
     Gpu,
     /// Work goes on plain tracks, which any version can show.
     TrackEvent,
+}
+
+/// Returns the packets of a recording that holds only `snapshot`.
+pub fn encode_snapshot(process: Process, snapshot: &Snapshot, style: Style) -> Vec<u8> {
+    let mut encoder = Encoder::new(Vec::new(), style, process, crate::os::random(), None);
+    encoder.annotate(Item::Snapshot(snapshot));
+    encoder.sink
 }
 
 /// All that the user chooses about how a trace looks.
@@ -120,6 +129,22 @@ impl<S: Sink> Encoder<S> {
     /// Sends all interned state again, so that what follows stands alone.
     pub fn start_afresh(&mut self) {
         self.sequence.invalidate();
+    }
+
+    /// Makes the next items the preface of a segment. Returns false if the sink cannot begin one.
+    pub fn begin_preface(&mut self) -> bool {
+        let has_begun = self.write_owed_ends() && self.sink.begin_preface();
+        if has_begun {
+            self.start_afresh();
+        }
+        has_begun
+    }
+
+    /// Ends the preface, and makes the next items a segment that stands alone.
+    pub fn begin_segment(&mut self) {
+        self.sink.begin_segment();
+        self.start_afresh();
+        self.heap_profiles.forget_peaks();
     }
 
     /// Flags in the trace that records were lost before they got here.
@@ -296,6 +321,7 @@ impl<S: Sink> Encoder<S> {
             Item::MemoryProfile(profile) => self.memory_profile(profile),
             Item::CounterSample(sample) => self.counter_sample(sample),
             Item::HostSample(sample) => self.host_sample(sample),
+            Item::Snapshot(snapshot) => self.snapshot(snapshot),
         }
         Anchor::default()
     }

@@ -9,6 +9,7 @@ pub const NOTES: &str = "gpufetto";
 /// This track is for ranges of no domain that cannot go on their thread's own track.
 pub const RANGES: &str = "Ranges";
 pub const SAMPLES: &str = "Host samples";
+pub const SNAPSHOT: &str = "Where the threads were";
 pub const MORE_STREAMS: &str = "More streams";
 /// This is what the UI calls the group of a GPU's counters in the `gpu` layout.
 pub const GPU_COUNTERS: &str = "Counters";

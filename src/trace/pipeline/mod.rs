@@ -3,6 +3,7 @@
 mod capture_range;
 mod failure_copier;
 mod notes;
+mod segments;
 mod tally;
 
 pub use capture_range::PROFILER_API;
@@ -12,14 +13,15 @@ pub use tally::WorkTotals;
 use crate::os;
 use crate::trace::activity::memory::{MemoryProfile, Moment};
 use crate::trace::activity::{
-    Activity, Count, Counts, Fact, HostEvent, Name, Nanos, Notice, Process, ThreadId,
+    Activity, CorrelationId, Count, Counts, Fact, HostEvent, Name, Nanos, Notice, Process, ThreadId,
 };
-use crate::trace::correlate::{Anchor, Correlator, Horizon, Item, Timeline};
+use crate::trace::correlate::{Anchor, Correlator, Horizon, Item, Timeline, WaitingLaunch};
 use crate::trace::encode::{Encoder, Style};
 use crate::trace::proto::collector::{FailureId, Summary};
 use crate::trace::sink::Sink;
 use capture_range::CaptureRange;
 use notes::NoteState;
+use segments::Segments;
 
 /// One recording on its way to a sink: a correlator, an encoder, and the counts and notes of both.
 pub struct Pipeline<S> {
@@ -28,6 +30,9 @@ pub struct Pipeline<S> {
     /// What was counted before records reached the pipeline.
     upstream: Counts,
     notes: NoteState,
+    /// This is set if the recording is for a ring.
+    segments: Option<Segments>,
+    triggers: u64,
 }
 
 /// Encodes the items that the capture range admits, and counts them.
@@ -66,6 +71,8 @@ impl<S: Sink> Pipeline<S> {
             output,
             upstream: Counts::default(),
             notes: NoteState::default(),
+            segments: None,
+            triggers: 0,
         }
     }
 
@@ -134,6 +141,11 @@ impl<S: Sink> Pipeline<S> {
         self.output.encoder.annotate(item)
     }
 
+    /// Has the next summary tell `record` that a trigger has fired.
+    pub fn note_trigger(&mut self) {
+        self.triggers += 1;
+    }
+
     pub fn upstream_counts(&mut self) -> &mut Counts {
         &mut self.upstream
     }
@@ -141,6 +153,10 @@ impl<S: Sink> Pipeline<S> {
     pub fn advance(&mut self, horizon: Horizon) {
         self.tell_correlator_of_losses();
         self.correlator.advance(horizon, &mut self.output);
+    }
+
+    pub fn oldest_unfinished_launches(&mut self, finished: &[CorrelationId]) -> Vec<WaitingLaunch> {
+        self.correlator.oldest_unfinished_launches(finished)
     }
 
     pub fn end_at(&mut self, end: Nanos) {
@@ -172,6 +188,7 @@ impl<S: Sink> Pipeline<S> {
         self.write_due_notes(now);
         let summary = Summary { is_running: true, ..self.summary() };
         self.sink().checkpoint(&summary);
+        self.begin_segment_if_due(now);
     }
 
     /// Writes the last notes and the final counts, and closes the sink.
@@ -204,6 +221,7 @@ impl<S: Sink> Pipeline<S> {
             has_dropped_warning: os::stderr::has_dropped_warning(),
             records_end: self.output.records_end,
             omitted_failure: self.output.omitted_failure,
+            triggers: self.triggers,
             warnings: self.notes.first_warnings.clone(),
             counters_missing: self.notes.counters_missing.clone(),
             ..self.output.tally.summary(self.output.id, &counts)

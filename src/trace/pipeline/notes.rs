@@ -79,6 +79,13 @@ impl<S: Sink> Pipeline<S> {
         }
     }
 
+    /// Writes the first warnings again, for a segment that may be read without those before it.
+    pub(super) fn restate_warnings(&mut self, now: Nanos) {
+        for warning in self.notes.first_warnings.clone() {
+            self.note(now, &warning, vec![Arg::new("severity", "warning")]);
+        }
+    }
+
     pub(super) fn write_last_notes(&mut self, now: Nanos) {
         self.write_notes(now);
         let counts = self.counts();

@@ -9,6 +9,7 @@ use std::{io, mem};
 
 use super::{Full, Medium, Sink};
 use crate::os;
+use crate::trace::proto::collector::bundle::Boundary;
 use crate::trace::proto::collector::{Bundle, FailureId, Summary};
 
 /// A bundle is sent once it has reached this size.
@@ -105,12 +106,22 @@ impl BundleSink {
         Ok((sink, outcome))
     }
 
+    /// Has the next bundle say that GPU work was recorded.
+    pub fn note_work(&mut self) {
+        self.bundle.follows_work = true;
+    }
+
     /// Sends the current bundle if there is room for it, and returns whether there was.
     fn try_send(&mut self) -> bool {
         self.collect_returns();
         if self.closed || self.in_flight >= self.limit {
             return false;
         }
+        self.send();
+        true
+    }
+
+    fn send(&mut self) {
         if !self.bundle.packets.is_empty() {
             let packets = self.spare.pop().unwrap_or_default();
             let next = Bundle { packets, ..Bundle::default() };
@@ -118,7 +129,6 @@ impl BundleSink {
             self.closed = self.outgoing.send(message).is_err();
             self.in_flight += 1;
         }
-        true
     }
 
     fn collect_returns(&mut self) {
@@ -163,6 +173,20 @@ impl Sink for BundleSink {
 
     fn note_failure(&mut self, failure: FailureId) {
         self.bundle.failure = Some(failure);
+    }
+
+    fn begin_preface(&mut self) -> bool {
+        let has_room = self.try_send();
+        if has_room {
+            self.bundle.set_boundary(Boundary::Preface);
+        }
+        has_room
+    }
+
+    /// The preface is sent even beyond the limit, since no record may be taken for a part of it.
+    fn begin_segment(&mut self) {
+        self.send();
+        self.bundle.set_boundary(Boundary::Segment);
     }
 
     fn checkpoint(&mut self, _summary: &Summary) {

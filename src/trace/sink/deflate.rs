@@ -66,7 +66,7 @@ mod tests {
         let mut deflater = Deflater::default();
         let [calm, behind, far_behind, calm_again] = [0, 10, 40, 0].map(|waiting| {
             let mut bundle =
-                Bundle { packets: packets.clone(), records: 1, waiting, failure: None };
+                Bundle { packets: packets.clone(), records: 1, waiting, ..Bundle::default() };
             deflater.pack(&mut bundle);
             let mut trace = Trace::decode(&bundle.packets[..]).unwrap();
             let deflated = trace.packet.remove(0).compressed_packets.unwrap();

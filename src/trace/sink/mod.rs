@@ -42,6 +42,15 @@ pub trait Sink {
     /// Takes note that the latest write held a failed allocation.
     fn note_failure(&mut self, _failure: FailureId) {}
 
+    /// Makes the next writes the preface of a new segment. Returns false if the sink cannot begin
+    /// one now, or does not keep segments.
+    fn begin_preface(&mut self) -> bool {
+        false
+    }
+
+    /// Ends the preface, and makes the next writes its segment.
+    fn begin_segment(&mut self) {}
+
     /// Makes what was written so far survive the death of the process. It is called on every tick.
     fn checkpoint(&mut self, _summary: &Summary) {}
 
@@ -96,6 +105,14 @@ impl<S: Sink + ?Sized> Sink for Box<S> {
 
     fn note_failure(&mut self, failure: FailureId) {
         (**self).note_failure(failure);
+    }
+
+    fn begin_preface(&mut self) -> bool {
+        (**self).begin_preface()
+    }
+
+    fn begin_segment(&mut self) {
+        (**self).begin_segment();
     }
 
     fn checkpoint(&mut self, summary: &Summary) {

@@ -21,6 +21,8 @@ use python::Interpreter;
 use pytorch::PyTorch;
 
 static INTERPRETER: PerProcess<Interpreter> = PerProcess::empty();
+static HAS_SEARCHED_EXECUTABLE: PerProcess<()> = PerProcess::empty();
+static UNREADABLE_PYTHON: PerProcess<String> = PerProcess::empty();
 static LOADER: PerProcess<Loader> = PerProcess::empty();
 static WANTS_STACKS: AtomicBool = AtomicBool::new(false);
 static WANTS_OPERATORS: AtomicBool = AtomicBool::new(false);
@@ -29,6 +31,25 @@ static WANTS_PYTORCH: AtomicBool = AtomicBool::new(false);
 /// Returns the process's CPython, once the [`Annotator`] has found one that we can read.
 pub fn interpreter() -> Option<&'static Interpreter> {
     INTERPRETER.get()
+}
+
+/// Returns the process's CPython, and looks for it if it is not known yet. That may take the
+/// loader's lock. The error says why its stacks cannot be read.
+pub fn find_interpreter() -> Option<Result<&'static Interpreter, String>> {
+    if let Some(known) = INTERPRETER.get() {
+        return Some(Ok(known));
+    }
+    // The program may be stuck while it holds the loader's lock, so the lock is not asked for again
+    // unless the program has loaded Python as a library since.
+    let is_first_search = HAS_SEARCHED_EXECUTABLE.get().is_none();
+    HAS_SEARCHED_EXECUTABLE.get_or_init(|| ());
+    Some(match Interpreter::find(is_first_search) {
+        Some(Ok(found)) => Ok(INTERPRETER.get_or_init(|| found)),
+        Some(Err(build)) => {
+            Err(UNREADABLE_PYTHON.get_or_init(|| format!("gpufetto cannot read {build}")).clone())
+        }
+        None => Err(UNREADABLE_PYTHON.get()?.clone()),
+    })
 }
 
 /// Which annotations a session wants.

@@ -7,6 +7,7 @@
 //! pool is spent.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr, slice};
@@ -82,6 +83,10 @@ impl<D> BufferLender<D> {
 
     pub fn oldest_loan(&self) -> Option<Nanos> {
         lock(&self.pool).oldest_loan()
+    }
+
+    pub fn outstanding_addresses(&self) -> Vec<Range<usize>> {
+        lock(&self.pool).outstanding_addresses()
     }
 
     pub fn outstanding(&self, due: Nanos) -> OutstandingBuffers {

@@ -1,7 +1,7 @@
 //! Backends load a vendor's library, switch it on and off, and translate its
 //! records. They know nothing of protobuf, sessions or each other.
 
-mod collectives;
+pub mod collectives;
 pub mod cuda;
 pub mod custom;
 mod lender;
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub use registry::CallRule;
 
-use crate::trace::activity::{Api, Nanos};
+use crate::trace::activity::{Api, CorrelationId, Nanos};
 
 /// A source of GPU records, such as one vendor's tracing library.
 ///
@@ -33,6 +33,12 @@ pub trait Backend: Send {
     /// Makes the vendor deliver the records that are complete. Returns a time such that all work
     /// launched before it has been delivered, if the vendor lets us know one.
     fn flush(&mut self, now: Nanos) -> Option<Nanos>;
+
+    /// Returns the launches whose work has finished, although the vendor still holds their records
+    /// back behind those of unfinished work.
+    fn finished_but_undelivered(&mut self) -> Vec<CorrelationId> {
+        Vec::new()
+    }
 
     /// Stops recording new launches. The records of work that is in flight are still collected.
     fn pause(&mut self) {}

@@ -4,6 +4,7 @@
 //! and makes no `Box` of it and no reference to it until it has come back.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use crate::trace::activity::{Nanos, SECOND};
@@ -125,6 +126,15 @@ impl BufferPool {
     /// Returns the time of the oldest loan that is still expected back.
     pub fn oldest_loan(&self) -> Option<Nanos> {
         self.lent.iter().filter_map(|loan| loan.since).min()
+    }
+
+    /// Returns where the buffers lie that are still expected back.
+    pub fn outstanding_addresses(&self) -> Vec<Range<usize>> {
+        let addresses = |loan: &Loan| {
+            let start = loan.memory.as_ptr().expose_provenance();
+            start..start + loan.bytes()
+        };
+        self.lent.iter().filter(|loan| loan.since.is_some()).map(addresses).collect()
     }
 
     /// Frees the unused buffers, gives up on the lent ones, and returns how many those were. They

@@ -13,8 +13,8 @@ mod buffer;
 mod launchers;
 pub mod python;
 mod stall_slice;
-mod system_calls;
-mod task;
+pub mod system_calls;
+pub mod task;
 mod throttling;
 mod watcher;
 

@@ -34,6 +34,27 @@ const OLDER_CALLS: &[(c_long, &str)] = named!(
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_CALLS: &[(c_long, &str)] = &[];
 
+/// The first argument of these calls is a file's descriptor.
+const ON_ONE_DESCRIPTOR: [c_long; 14] = {
+    use libc::*;
+    [
+        SYS_connect,
+        SYS_fcntl,
+        SYS_fdatasync,
+        SYS_flock,
+        SYS_fsync,
+        SYS_ioctl,
+        SYS_pread64,
+        SYS_pwrite64,
+        SYS_read,
+        SYS_readv,
+        SYS_recvfrom,
+        SYS_sendto,
+        SYS_write,
+        SYS_writev,
+    ]
+};
+
 impl BlockedCall {
     /// Parses the text of `/proc/PID/syscall`, which has the call's number and then its arguments.
     /// The number is -1 for a thread that is blocked outside any call, as in a page fault.
@@ -47,6 +68,11 @@ impl BlockedCall {
     /// Returns the address that the thread waits on, if it waits on a futex.
     pub fn futex(self) -> Option<usize> {
         if self.number == libc::SYS_futex { Some(self.first_argument) } else { None }
+    }
+
+    /// Returns the descriptor that the call is about, if it is a call on one descriptor.
+    pub fn descriptor(self) -> Option<usize> {
+        if ON_ONE_DESCRIPTOR.contains(&self.number) { Some(self.first_argument) } else { None }
     }
 
     pub fn name(self) -> Name {

@@ -8,7 +8,7 @@ use crate::os;
 use crate::trace::activity::memory::{MemoryChange, MemoryEvent};
 use crate::trace::activity::{
     Activity, Call, Collective, Count, Fact, HostEvent, HostSample, Interval, KernelPatterns,
-    NameCache, Nanos, Notice, Operation, Place, Process, SECOND, ThreadId, Timing, Work, WorkKind,
+    NameCache, Nanos, Notice, Operation, Place, SECOND, ThreadId, Timing, Work, WorkKind,
 };
 use crate::trace::correlate::Horizon;
 use crate::trace::encode::{Layout, Style};
@@ -77,13 +77,8 @@ impl ActiveSession {
         let default_layout = if shares_pid_namespace { Layout::Gpu } else { Layout::TrackEvent };
         let style =
             Style { layout: settings.layout.unwrap_or(default_layout), rows: settings.rows };
-        let rank = os::process::rank();
-        let process = Process {
-            pid: std::process::id(),
-            name: os::process::name(),
-            rank,
-            ..Process::default()
-        };
+        let process = os::process::identity();
+        let rank = process.rank;
         let mut pipeline = Pipeline::new(sink, style, process.clone());
         let failure_copier =
             direct_connection.filter(|_| settings.annotations.memory).map(|connection| {
@@ -101,6 +96,9 @@ impl ActiveSession {
         }
         if let Some(name) = settings.capture_range {
             pipeline.capture_only(name);
+        }
+        if let Some(length) = settings.segment_length {
+            pipeline.cut_into_segments(length, start);
         }
         if !settings.annotations.memory {
             pipeline.omit_memory_profiles();

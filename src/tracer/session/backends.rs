@@ -3,7 +3,7 @@
 //! A backend that panics is never called again, and the others go on.
 
 use crate::os::{self, clock};
-use crate::trace::activity::{Api, MILLISECOND, Nanos};
+use crate::trace::activity::{Api, CorrelationId, MILLISECOND, Nanos};
 use crate::tracer::backend::{Backend, CollectionSettings, DetachProgress};
 use crate::tracer::intake::Intake;
 
@@ -112,6 +112,15 @@ impl Backends {
             BackendState::Collecting
         });
         delivered
+    }
+
+    pub fn finished_but_undelivered(&mut self) -> Vec<CorrelationId> {
+        let mut launches = Vec::new();
+        self.for_each_in(&[BackendState::Collecting], |backend| {
+            launches.extend(backend.finished_but_undelivered());
+            BackendState::Collecting
+        });
+        launches
     }
 
     pub fn pause(&mut self) {

@@ -15,8 +15,8 @@ pub const SETTINGS: &str = "GPUFETTO_SETTINGS";
 /// This holds the path of the injected library. Any other copy of gpufetto in the process forwards
 /// its calls to that library.
 pub const LIBRARY: &str = "GPUFETTO_LIBRARY";
-/// `gpufetto record` sets this private variable to an [`ParentRequest`], as `START,END,SOCKET`. The
-/// times are in the trace's clock.
+/// `gpufetto record` sets this private variable to a [`ParentRequest`], as
+/// `START,END,SEGMENT,SOCKET`. The times are in the trace's clock, and `SEGMENT` may be empty.
 pub const COLLECTOR: &str = "GPUFETTO_COLLECTOR";
 /// `gpufetto record --system` sets this private variable to a word that tells the processes of its
 /// own command from all others.
@@ -30,6 +30,8 @@ static ATTACHED_WITH: PerProcess<String> = PerProcess::empty();
 pub struct ParentRequest {
     /// The time to record, which `--delay` and `--duration` narrow.
     pub window: Interval,
+    /// The length of the segments, if the recording is for a ring.
+    pub segment_length: Option<Nanos>,
     /// The socket on which `record` collects the traces.
     pub socket: PathBuf,
 }
@@ -42,14 +44,16 @@ impl ParentRequest {
     }
 
     pub fn to_variable(&self) -> String {
-        format!("{},{},{}", self.window.start, self.window.end, self.socket.display())
+        let segment = self.segment_length.map(|length| length.to_string()).unwrap_or_default();
+        format!("{},{},{segment},{}", self.window.start, self.window.end, self.socket.display())
     }
 
     pub fn from_environment() -> Option<Self> {
         let variable = env::var(COLLECTOR).ok()?;
-        let mut parts = variable.splitn(3, ',');
+        let mut parts = variable.splitn(4, ',');
         let mut time = || parts.next()?.parse::<Nanos>().ok();
-        Some(Self { window: Interval::new(time()?, time()?), socket: parts.next()?.into() })
+        let (window, segment_length) = (Interval::new(time()?, time()?), time());
+        Some(Self { window, segment_length, socket: parts.next()?.into() })
     }
 }
 

@@ -15,6 +15,7 @@
 
 mod active_session;
 pub mod backends;
+mod control;
 pub mod environment;
 mod inbox;
 mod memory_guard;

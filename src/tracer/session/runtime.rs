@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use super::backends::{Backends, DETACH_POLL};
+use super::control::ControlRequests;
 use super::environment::{self, ParentRequest};
 use super::inbox::{self, Inbox, InboxSender};
 use super::request::{SessionOwner, SessionRequest};
@@ -26,7 +27,6 @@ use crate::os::per_process::PerProcess;
 use crate::os::thread::Borrowed;
 use crate::os::{self, lock};
 use crate::trace::activity::{Notice, notes};
-use crate::trace::proto::collector::Greeting;
 use crate::trace::sink::bundle::{BundleSink, WhenFull};
 use crate::trace::sink::control::spawn_listener;
 use crate::trace::sink::file::{FileOptions, TraceFile, TraceOrigin};
@@ -174,17 +174,11 @@ impl Runtime {
         }
     }
 
-    /// Starts the thread that answers `gpufetto record --pid`.
+    /// Starts the thread that answers `gpufetto record --pid` and `gpufetto stacks`.
     fn listen(&'static self) {
-        let rank = os::process::rank();
-        let greeting = move || Greeting {
-            refusal: None,
-            is_recording: intake::recording().is_some(),
-            rank,
-            was_attached: environment::was_attached(),
-        };
-        let report = |request| self.send(WorkerCommand::RecordForPidRequest(Box::new(request)));
-        if let Err(error) = spawn_listener(greeting, report) {
+        let (commands, settings) = (&self.commands, &self.settings);
+        let handler = ControlRequests { commands, settings, process: os::process::identity() };
+        if let Err(error) = spawn_listener(handler) {
             log!(DEBUG, "`gpufetto record --pid` cannot reach this process: {error}");
         }
     }

@@ -10,7 +10,7 @@ use super::request::{SessionOwner, SessionRequest};
 use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::trace::activity::{Activity, Api, Fact, Nanos};
-use crate::trace::correlate::Horizon;
+use crate::trace::correlate::{Horizon, WaitingLaunch};
 use crate::tracer::annotate::{AnnotationOptions, Annotator, memory};
 use crate::tracer::backend::{Backend, CollectionSettings, HostCalls};
 use crate::tracer::intake::{Intake, Outlet};
@@ -191,6 +191,15 @@ impl Sessions {
             session.advance(horizon);
         }
         delivered.until
+    }
+
+    /// Returns each thread's oldest launch that is not known to have finished. The oldest session
+    /// has seen the most launches.
+    pub fn oldest_unfinished_launches(&mut self) -> Vec<WaitingLaunch> {
+        self.tick();
+        let finished = self.backends.finished_but_undelivered();
+        let session = self.active.first_mut();
+        session.map(|it| it.pipeline.oldest_unfinished_launches(&finished)).unwrap_or_default()
     }
 
     /// Offers each stall that is complete at `now` to every session.

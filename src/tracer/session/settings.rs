@@ -31,6 +31,8 @@ pub struct Settings {
     /// The id of the `record --system` that samples the counters for this session. This key is
     /// private to that command.
     pub recorder: Option<u64>,
+    /// The length of the segments that `record --last` asks for. No key sets this.
+    pub segment_length: Option<Nanos>,
     pub counter_interval: Option<Duration>,
     pub min_free_memory: Option<u64>,
     pub ignore_traced: bool,

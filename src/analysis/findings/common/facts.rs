@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::finding::Finding;
+use crate::analysis::hang::diagnosis::Diagnosis;
 use crate::analysis::memory::usage::MemoryUsage;
 use crate::analysis::ranks::absences::Absence;
 use crate::analysis::ranks::matching::Matches;
@@ -52,6 +53,8 @@ pub struct WorkerFacts<'a, 'v> {
     /// This has how many steps or interludes each phase has, and their time.
     pub phase_totals: &'a BTreeMap<Phase, (usize, Nanos)>,
     pub phase: Phase,
+    /// Whether the trace was saved because of a slow step.
+    pub is_about_slow_step: bool,
 }
 
 /// What was found by comparing all the ranks.
@@ -64,6 +67,7 @@ pub struct JobFacts<'a> {
     pub matches: &'a Matches,
     pub counters: &'a [CounterMeans],
     pub memory: &'a [MemoryUsage],
+    pub diagnosis: Option<&'a Diagnosis>,
     pub glossary: &'a WasteGlossary,
 }
 

@@ -1,5 +1,6 @@
 //! Declares the subcommands and their flags. clap turns the doc comments on them into `--help`.
 
+mod record;
 mod values;
 
 use std::ffi::OsString;
@@ -14,9 +15,9 @@ use gpufetto::command_line::reading::Scope;
 use gpufetto::command_line::recorder::FileOptions;
 
 use crate::record::nanos;
-use values::{
-    output_parser, parse_mode, parse_percent, parse_sampling_interval, parse_setting, parse_size,
-};
+pub use record::{RecordArgs, RecordingArgs, SeriesArgs, TargetArgs};
+pub use values::SaveOn;
+use values::{output_parser, parse_mode, parse_percent, parse_setting, parse_watch};
 
 /// A GPU tracer native to Perfetto, for NVIDIA, AMD and Intel GPUs.
 #[derive(Parser)]
@@ -28,6 +29,7 @@ Examples:
   gpufetto record -o train.pftrace -- python train.py
   gpufetto record --pid 4242 --duration 10s           a job that is running; see `gpufetto ps`
   gpufetto record --system -- ./app                   with the kernel's scheduler beside it
+  gpufetto stacks --pid 4242                          why does that job hang, and on which rank?
   gpufetto report train.pftrace                       what keeps the GPU waiting?
   gpufetto diff before.pftrace after.pftrace          what made the step slower?
   gpufetto convert rank*.json -o job.pftrace --open   PyTorch profiler files, on one timeline"
@@ -49,8 +51,16 @@ Examples:
   gpufetto record --delay 1m --duration 10s -- torchrun --nproc-per-node 8 train.py
   gpufetto record --pid 4242 --duration 10s           a job started with `gpufetto run`
   gpufetto record --pid 4242 --attach --duration 10s  a CUDA job started without it
-  gpufetto record --all --system --duration 10s       all your dormant jobs, and the scheduler")]
+  gpufetto record --all --system --duration 10s       all your dormant jobs, and the scheduler
+  gpufetto record --last 30s --save-on slow-step,oom,hang=2m -- python train.py
+  gpufetto record --every 10m --duration 2s -o windows/job.pftrace -- python train.py")]
     Record(RecordArgs),
+    /// Say where a running job's threads are, and whether it hangs
+    #[command(before_help = "\
+Examples:
+  gpufetto stacks --pid 4242                          a job started with `gpufetto run` or `record`
+  gpufetto stacks --all -o stacks/%h.pftrace          on each host; `report stacks/` merges them")]
+    Stacks(StacksArgs),
     /// List your processes that use a GPU, and whether they can be recorded
     #[command(before_help = "Example:\n  gpufetto ps")]
     Ps {
@@ -107,69 +117,6 @@ Examples:
     },
 }
 
-#[derive(Args)]
-pub struct RecordArgs {
-    #[command(flatten)]
-    pub recording: RecordingArgs,
-    /// The program and its arguments
-    #[arg(trailing_var_arg = true, required_unless_present_any = ["system", "pid", "all"])]
-    pub command: Vec<OsString>,
-    #[command(flatten)]
-    pub targets: TargetArgs,
-}
-
-/// The flags that choose which running processes to record.
-#[derive(Args, Default)]
-#[command(next_help_heading = "Running jobs")]
-pub struct TargetArgs {
-    /// Record this dormant process and its descendants. May be repeated
-    #[arg(long, value_name = "N", value_delimiter = ',')]
-    pub pid: Vec<u32>,
-    /// Record all your dormant processes
-    #[arg(long)]
-    pub all: bool,
-    /// Load gpufetto into the CUDA processes under --pid that were started without it
-    #[arg(long, requires = "pid")]
-    pub attach: bool,
-    /// With --system, record only the program's own processes, and no other dormant job
-    #[arg(long, requires_all = ["system", "command"], conflicts_with_all = ["pid", "all"])]
-    pub only_command: bool,
-}
-
-// The flags that `record` and `demo` share.
-#[derive(Args)]
-pub struct RecordingArgs {
-    /// The trace to write. %r, %p and %h stand for the rank, the pid and the host
-    #[arg(short, long, value_name = "FILE", default_value = "gpufetto.pftrace")]
-    #[arg(value_parser = output_parser())]
-    pub output: PathBuf,
-    /// Add the kernel's scheduling and process names, through Perfetto's `traced`
-    #[arg(long)]
-    pub system: bool,
-    /// Sample NVIDIA's hardware counters, so that `report` can say what bounds each kernel. The
-    /// default interval is 250us
-    #[arg(long, value_name = "INTERVAL", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "250us", value_parser = parse_sampling_interval)]
-    pub kernel_metrics: Option<Duration>,
-    /// Start recording after this long, such as 30s
-    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
-    pub delay: Option<Duration>,
-    /// Stop recording after this long. The program keeps running
-    #[arg(long, value_name = "D", value_parser = humantime::parse_duration)]
-    pub duration: Option<Duration>,
-    /// Record only while an NVTX, ROCTx, record_function or gpufetto range of this name is open.
-    /// The name cudaProfilerApi means from cudaProfilerStart to cudaProfilerStop
-    #[arg(long, value_name = "NAME")]
-    pub capture_range: Option<String>,
-    /// Stop recording when the file reaches this size, such as 500M. The program keeps running
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub max_size: Option<u64>,
-    #[command(flatten)]
-    pub settings: SettingArgs,
-    #[command(flatten)]
-    pub file: FileArgs,
-}
-
 // The flags of every command that writes a trace.
 #[derive(Args)]
 pub struct FileArgs {
@@ -216,6 +163,29 @@ pub struct SettingArgs {
     /// Change a setting, such as stacks=off. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
     pub set: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct StacksArgs {
+    /// Ask this process and its descendants. May be repeated
+    #[arg(long, value_name = "N", value_delimiter = ',', required_unless_present = "all")]
+    pub pid: Vec<u32>,
+    /// Ask all your processes that are under gpufetto
+    #[arg(long)]
+    pub all: bool,
+    /// Watch for this long, to tell what is stuck from what is slow
+    #[arg(long, value_name = "D", default_value = "1s", value_parser = parse_watch)]
+    pub wait: Duration,
+    /// Write the stacks to a trace, for `report` to merge. %r, %p and %h stand for the rank, the pid
+    /// and the host
+    #[arg(short, long, value_name = "FILE", value_parser = output_parser())]
+    pub output: Option<PathBuf>,
+    /// Show the stacks of at most this many groups of processes
+    #[arg(long, value_name = "N", default_value = "10")]
+    pub top: NonZeroUsize,
+    /// Print JSON, with times in nanoseconds
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -342,22 +312,6 @@ pub struct ViewerArgs {
     pub port: u16,
 }
 
-impl RecordingArgs {
-    /// Returns the settings of `--set`, followed by those that other flags stand for.
-    pub fn all_settings(&self) -> Vec<String> {
-        let (layout, rows) = (setting("layout", self.file.layout), setting("rows", self.file.rows));
-        let range = self.capture_range.as_ref().map(|name| format!("capture_range={name}"));
-        self.settings.all().into_iter().chain(layout).chain(rows).chain(range).collect()
-    }
-}
-
-impl TargetArgs {
-    /// Returns whether the user asked for any running process.
-    pub fn names_any(&self) -> bool {
-        self.all || !self.pid.is_empty()
-    }
-}
-
 impl SettingArgs {
     pub fn all(&self) -> Vec<String> {
         let mut settings = self.set.clone();
@@ -412,11 +366,6 @@ impl From<RowsFlag> for RowsBy {
             RowsFlag::Queues => Self::Queues,
         }
     }
-}
-
-/// Spells the value of a flag as the setting `key=value`, if the flag was given.
-fn setting(key: &str, choice: Option<impl ValueEnum>) -> Option<String> {
-    Some(format!("{key}={}", choice?.to_possible_value()?.get_name()))
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use anyhow::Result;
 use gpufetto::command_line::vendors::start_cuda;
 
 use crate::child::Ending;
-use crate::cli::{RecordingArgs, TargetArgs};
+use crate::cli::{RecordingArgs, SeriesArgs, TargetArgs};
 use crate::record::RecordOutcome;
 use crate::{record, say};
 
@@ -21,7 +21,8 @@ pub fn run(mut args: RecordingArgs) -> Result<Ending> {
         command.push("--play".into());
         args.settings.set.push("counters=off".to_owned());
     }
-    let RecordOutcome { ending, trace } = record::run(&args, &TargetArgs::default(), &command)?;
+    let RecordOutcome { ending, trace } =
+        record::run(&args, &TargetArgs::default(), &SeriesArgs::default(), &command)?;
     if let Some(trace) = trace
         && ending == Ending::Code(0)
         && !args.file.open

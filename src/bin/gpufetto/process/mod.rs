@@ -6,15 +6,18 @@
 mod gpus;
 mod mappings;
 mod reachability;
+mod snapshots;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::{fs, io};
 
+use anyhow::Context;
 use gpufetto::command_line::os;
 
 pub use mappings::Mapping;
 pub use reachability::{ControlSockets, Reachability};
+pub use snapshots::{SnapshotRequest, take_snapshots};
 
 /// The kernel's flag `PF_FORKNOEXEC`, which a process has from `fork` until its first `exec`.
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
@@ -43,6 +46,13 @@ impl ProcessTable {
 
     pub fn get(&self, pid: u32) -> Option<&OsProcess> {
         self.0.get(&pid)
+    }
+
+    /// Returns the processes with these pids, or an error that names one that is not there.
+    pub fn get_all(&self, pids: &[u32]) -> anyhow::Result<Vec<OsProcess>> {
+        let get =
+            |&pid| self.get(pid).cloned().with_context(|| format!("there is no process {pid}"));
+        pids.iter().map(get).collect()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &OsProcess> {

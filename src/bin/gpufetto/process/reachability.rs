@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{io, thread};
 
 use gpufetto::command_line::recorder::{ControlConnection, name_prefix};
@@ -11,6 +12,9 @@ use gpufetto::command_line::{environment, text};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::OsProcess;
+
+/// How long to wait for the greeting. A process that is running answers in microseconds.
+const ANSWER_WAIT: Duration = Duration::from_secs(5);
 
 /// Whether a process can be asked for a recording and, if not, why.
 pub enum Reachability {
@@ -47,10 +51,15 @@ impl ControlSockets {
 impl OsProcess {
     /// Tries to connect to each of `sockets`, which come from [`ControlSockets::of`].
     pub fn reachability(&self, sockets: &[String]) -> Reachability {
+        self.reachability_within(sockets, ANSWER_WAIT)
+    }
+
+    /// Does the same, and waits for a greeting for as long as `patience`.
+    pub fn reachability_within(&self, sockets: &[String], patience: Duration) -> Reachability {
         if !sockets.is_empty() && self.is_stopped() {
             return Reachability::Unreachable("it is stopped".to_owned());
         }
-        match sockets.iter().find_map(|name| self.connect(name).transpose()) {
+        match sockets.iter().find_map(|name| self.connect(name, patience).transpose()) {
             Some(Ok(connection)) => match &connection.greeting.refusal {
                 Some(why) => Reachability::Unreachable(text::printable(why)),
                 None => Reachability::Reachable(connection),
@@ -82,8 +91,8 @@ impl OsProcess {
 
     /// Connects to the control socket `name`. An abstract socket can be reached only from its own
     /// network namespace, so a temporary thread enters the process's namespace if it is not ours.
-    fn connect(&self, name: &str) -> io::Result<Option<ControlConnection>> {
-        let connect = || ControlConnection::connect(name.as_bytes(), self.pid);
+    fn connect(&self, name: &str, patience: Duration) -> io::Result<Option<ControlConnection>> {
+        let connect = || ControlConnection::connect(name.as_bytes(), self.pid, patience);
         let ours = fs::read_link("/proc/self/ns/net").ok();
         if fs::read_link(self.path("ns/net")).ok().is_none_or(|theirs| Some(theirs) == ours) {
             return connect();

@@ -1,6 +1,7 @@
 //! Records processes that were already running, by asking each through its control socket.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -22,12 +23,14 @@ const START_WAIT: Duration = Duration::from_secs(10);
 
 /// The sessions that `record --pid` or `--all` has requested from running processes, one from each.
 pub struct RemoteSessions<'a> {
-    targets: Targets,
+    targets: &'a mut Targets,
     collector: &'a mut CollectorServer,
     /// The request that every process gets.
     order: Order,
     /// How many processes have been asked so far.
     count: usize,
+    /// Whether to say that recording has begun.
+    pub announces: bool,
     /// Whether some process that the user asked for is not being recorded.
     pub has_unrecorded_target: bool,
     /// The messages that were printed already, so that they are not repeated for every rank.
@@ -35,27 +38,27 @@ pub struct RemoteSessions<'a> {
 }
 
 impl<'a> RemoteSessions<'a> {
-    pub fn new(
-        targets: Targets,
-        settings: String,
-        trace: u64,
-        collector: &'a mut CollectorServer,
-    ) -> Self {
-        let order = Order { settings, duration_nanos: None, trace };
+    pub fn new(targets: &'a mut Targets, order: Order, collector: &'a mut CollectorServer) -> Self {
         Self {
             has_unrecorded_target: targets.has_unrecorded_target,
             targets,
             collector,
             order,
             count: 0,
+            announces: true,
             printed_messages: BTreeSet::new(),
         }
     }
 
-    /// Records until the time is up, the file is full, the targets have ended or `child` ends. In
+    /// Records until the time is up, `is_full` holds, the targets have ended or `child` ends. In
     /// the last case it returns how `child` ended.
-    pub fn record(&mut self, args: &RecordingArgs, child: &mut Child) -> Result<Option<Ending>> {
-        let ending = self.start_and_wait(args, child);
+    pub fn record(
+        &mut self,
+        args: &RecordingArgs,
+        child: &mut Child,
+        is_full: &dyn Fn() -> bool,
+    ) -> Result<Option<Ending>> {
+        let ending = self.start_and_wait(args, child, is_full);
         self.collector.stop_remote_sessions();
         self.print_new_warnings();
         ending
@@ -65,6 +68,7 @@ impl<'a> RemoteSessions<'a> {
         &mut self,
         args: &RecordingArgs,
         child: &mut Child,
+        is_full: &dyn Fn() -> bool,
     ) -> Result<Option<Ending>> {
         if let Some(delay) = args.delay
             && let Some(ending) = child.wait_until(Instant::now().checked_add(delay))?
@@ -74,12 +78,14 @@ impl<'a> RemoteSessions<'a> {
         self.request_from_new_processes(args.duration)?;
         os::poll_until(START_WAIT, || self.collector.have_remote_sessions_started());
         let deadline = args.duration.and_then(|length| Instant::now().checked_add(length));
-        self.announce(args.duration);
+        if self.announces {
+            self.announce(args.duration);
+        }
         self.print_new_warnings();
         child.wait_while(deadline, SEARCH_PERIOD, |time_left| {
             let have_all_gone =
                 self.targets.have_ended() && self.collector.have_remote_sessions_ended();
-            if have_all_gone || self.collector.is_full() {
+            if have_all_gone || is_full() {
                 return Ok(false);
             }
             self.request_from_new_processes(time_left)?;
@@ -97,7 +103,13 @@ impl<'a> RemoteSessions<'a> {
             {
                 say!("{}", ATTACHED);
             }
-            let streams = connection.request_recording(&self.order);
+            let streams = if self.order.segment_nanos.is_some()
+                && !connection.greeting.knows_snapshots
+            {
+                Err(io::Error::other("it was started with a gpufetto that is too old for --last"))
+            } else {
+                connection.request_recording(&self.order)
+            };
             match streams.and_then(|streams| self.collector.add_remote_session(pid, streams)) {
                 Ok(()) => self.count += 1,
                 Err(error) => {

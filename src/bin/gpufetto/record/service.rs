@@ -73,7 +73,7 @@ impl TracedService {
         if let Some(problem) = ftrace_problem() {
             bail!("{problem}\n{WITHOUT_SYSTEM_HINT}");
         }
-        let folder = service.folder.insert(super::socket_folder()?).path();
+        let folder = service.folder.insert(super::collection::socket_folder()?).path();
         let socket = |name| folder.join(name).display().to_string();
         service.sockets.push((CONSUMER_SOCKET, socket("consumer")));
         if !wants_dormant_jobs {

@@ -7,7 +7,7 @@ use std::io;
 
 use gpufetto::command_line::model::{Count, Counts, PROFILER_API};
 use gpufetto::command_line::reading::ShortNames;
-use gpufetto::command_line::recorder::{CollectedTrace, StopCause, Summary};
+use gpufetto::command_line::recorder::{CollectedRecordings, CollectedTrace, StopCause, Summary};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::aligned;
 
@@ -32,19 +32,71 @@ pub struct RecordingContext {
 /// Finishes the file with its note on losses, and prints the summary. Returns whether there is a
 /// trace.
 pub fn print(
-    collected: &mut CollectedTrace,
+    trace: &mut CollectedTrace,
+    recordings: &CollectedRecordings,
     args: &RecordingArgs,
     context: RecordingContext,
 ) -> io::Result<bool> {
-    let CollectedTrace { file, summaries, is_published, cut_off, has_missed_process, .. } =
-        collected;
-    for pid in &*cut_off {
+    let is_at_limit = matches!(trace.file.stopped(), Some(StopCause::AtSizeLimit));
+    let may_lack_more = print_unfinished(recordings, is_at_limit) || context.has_unrecorded_target;
+    let (totals, processes) = finish(trace, recordings);
+    if !trace.is_published && totals.lost() == 0 {
+        say!("{}", why_no_file(recordings, args, context));
+        return Ok(false);
+    }
+    print_counts(&totals, processes, may_lack_more);
+    print_work(&recordings.summaries);
+    suggest_whole_graphs(&recordings.summaries, &totals, args);
+    say!("{}", publish(trace)?);
+    Ok(trace.is_published)
+}
+
+/// Does what [`print`] does in one line, for one of many windows.
+pub fn print_briefly(
+    trace: &mut CollectedTrace,
+    recordings: &CollectedRecordings,
+) -> io::Result<bool> {
+    let is_at_limit = matches!(trace.file.stopped(), Some(StopCause::AtSizeLimit));
+    let may_lack_more = print_unfinished(recordings, is_at_limit);
+    let (totals, _) = finish(trace, recordings);
+    if trace.is_published {
+        let verdict =
+            text::verdict(&totals, may_lack_more || totals[Count::LaunchesWithoutWork] > 0);
+        say!("{}: {}; {verdict}", publish(trace)?, text::kinds(&totals));
+    }
+    Ok(trace.is_published)
+}
+
+/// Prints the summary of all that went into a ring, of which its files have only a part.
+pub fn print_totals(recordings: &CollectedRecordings, context: RecordingContext) {
+    let may_lack_more = print_unfinished(recordings, false) || context.has_unrecorded_target;
+    let (totals, processes) = add_up(recordings.summaries.iter().map(Summary::totals));
+    print_counts(&totals, processes, may_lack_more);
+    print_work(&recordings.summaries);
+}
+
+pub fn totals(recordings: &CollectedRecordings) -> Counts {
+    add_up(recordings.summaries.iter().map(Summary::totals)).0
+}
+
+pub fn why_no_file(
+    recordings: &CollectedRecordings,
+    args: &RecordingArgs,
+    context: RecordingContext,
+) -> String {
+    let why = why_empty(&recordings.summaries, &totals(recordings), args, context);
+    format!("nothing was recorded, so no file was written: {why}")
+}
+
+/// Names the recordings that did not end as they should, and returns whether there are any. A
+/// process that we disconnected at the size limit cannot send its last summary, and is not named.
+fn print_unfinished(recordings: &CollectedRecordings, is_at_limit: bool) -> bool {
+    let CollectedRecordings { summaries, cut_off, has_missed_process } = recordings;
+    for pid in cut_off {
         say!("{pid} did not end its recording in time, so its last records are missing");
     }
-    // A process that we disconnected at the size limit cannot send its last summary.
-    let is_at_limit = matches!(file.stopped(), Some(StopCause::AtSizeLimit));
     let mut unended = Vec::new();
-    for summary in &*summaries {
+    for summary in summaries {
         if summary.is_running && !is_at_limit && !cut_off.contains(&summary.pid) {
             unended.push(summary.pid);
         }
@@ -54,36 +106,35 @@ pub fn print(
     if has_missed_process {
         say!("a process began a recording, and none of it has arrived");
     }
-    let may_lack_more = context.has_unrecorded_target
-        || has_missed_process
-        || !cut_off.is_empty()
-        || !unended.is_empty();
+    has_missed_process || !cut_off.is_empty() || !unended.is_empty()
+}
+
+/// Ends the file with its note on losses. Returns the totals with those losses, and how many
+/// recordings have records.
+fn finish(trace: &mut CollectedTrace, recordings: &CollectedRecordings) -> (Counts, usize) {
+    let summaries = &recordings.summaries;
     let (mut totals, processes) = add_up(summaries.iter().map(Summary::totals));
-    file.finish(&mut totals, summaries.iter().filter_map(|summary| summary.records_end).max());
-    if !*is_published && totals.lost() == 0 {
-        say!(
-            "nothing was recorded, so no file was written: {}",
-            why_empty(summaries, &totals, args, context)
-        );
-        return Ok(false);
-    }
-    print_counts(&totals, processes, may_lack_more);
-    print_work(summaries);
-    suggest_whole_graphs(summaries, &totals, args);
+    trace.file.finish(&mut totals, summaries.iter().filter_map(|it| it.records_end).max());
+    (totals, processes)
+}
+
+/// Gives the file its name for good, and returns the line that says so.
+fn publish(CollectedTrace { file, is_published, .. }: &mut CollectedTrace) -> io::Result<String> {
     if *is_published {
         file.output.publish()?;
     }
     let path = file.output.name().display();
     let size = text::size(file.written().bytes);
-    match file.stopped() {
-        _ if !*is_published => say!("no record could be written, so there is no new {path}"),
-        None => say!("wrote {path} ({size})"),
+    Ok(match file.stopped() {
+        _ if !*is_published => format!("no record could be written, so there is no new {path}"),
+        None => format!("wrote {path} ({size})"),
         Some(StopCause::AtSizeLimit) => {
-            say!("wrote {path} ({size}), which ends where --max-size was reached")
+            format!("wrote {path} ({size}), which ends where --max-size was reached")
         }
-        Some(StopCause::Failed(error)) => say!("wrote {path} ({size}), which ends early: {error}"),
-    }
-    Ok(*is_published)
+        Some(StopCause::Failed(error)) => {
+            format!("wrote {path} ({size}), which ends early: {error}")
+        }
+    })
 }
 
 /// Prints the warnings that processes could not print themselves, except those already `printed`.
@@ -113,9 +164,7 @@ pub fn print_unended(pids: &[u32]) {
 /// A gap, such as a missing vendor's library, counts only if there is no program and no work was
 /// recorded. A program that ran untraced for that reason keeps its own status.
 pub fn was_refused(totals: &Counts, has_program: bool) -> bool {
-    let has_work =
-        [Count::Kernels, Count::Copies, Count::Fills].iter().any(|&kind| totals[kind] > 0);
-    totals[Count::Refusals] > 0 || !has_program && !has_work && totals[Count::Gaps] > 0
+    totals[Count::Refusals] > 0 || !has_program && totals.works() == 0 && totals[Count::Gaps] > 0
 }
 
 /// Returns the totals of some recordings, and how many of them have records.

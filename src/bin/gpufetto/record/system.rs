@@ -15,6 +15,7 @@ use gpufetto::command_line::{environment, os, text};
 
 use super::service::{TracedService, TracedUnresponsive};
 use super::settings::SplitSettings;
+use super::stalled_job::StalledJob;
 use super::summary::RecordingContext;
 use super::targets::Targets;
 use super::trace_config::TraceConfig;
@@ -124,7 +125,7 @@ pub fn record(
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let has_unrecorded_target =
         targets.as_ref().is_some_and(|targets| targets.has_unrecorded_target);
-    let ending = match targets {
+    let ending = match &targets {
         Some(targets) if command.is_empty() => {
             child.wait_while(deadline, TARGET_POLL, |_| Ok(!targets.have_ended()))?
         }
@@ -143,11 +144,19 @@ pub fn record(
         ended_before_start: false,
         has_unrecorded_target,
     };
-    let outcome =
-        match summarise(&mut output, args, context, began, id_for_summary, frozen.as_ref()) {
-            Ok(was_refused) => RecordOutcome::written(ending.failing_if(was_refused), &output),
-            Err(error) => RecordOutcome::failed(ending, &error.context(cannot_write(args))),
-        };
+    let ask_job = || StalledJob::ask(targets.as_ref()?, &settings.for_session);
+    let outcome = match summarise(
+        &mut output,
+        args,
+        context,
+        began,
+        id_for_summary,
+        frozen.as_ref(),
+        ask_job,
+    ) {
+        Ok(was_refused) => RecordOutcome::written(ending.failing_if(was_refused), &output),
+        Err(error) => RecordOutcome::failed(ending, &error.context(cannot_write(args))),
+    };
     previous.delete_or_keep(outcome.ending == Ending::Code(0) && frozen.is_none());
     Ok(outcome)
 }
@@ -180,7 +189,7 @@ fn stop_and_wait(
 
 /// Publishes the trace, reads it back, names its native addresses and prints its summary. Returns
 /// whether some process refused the session. If `command_id` is given, the summary names the jobs
-/// that do not have it.
+/// that do not have it. If the trace has no GPU work, it gets the stacks that `ask_job` returns.
 fn summarise(
     output: &mut OutputFile,
     args: &RecordingArgs,
@@ -188,6 +197,7 @@ fn summarise(
     began: SystemTime,
     command_id: Option<&str>,
     frozen: Option<&TracedUnresponsive>,
+    ask_job: impl FnOnce() -> Option<StalledJob>,
 ) -> Result<bool> {
     output.publish()?;
     let mut was_refused = false;
@@ -206,7 +216,14 @@ fn summarise(
             if let Some(command_id) = command_id {
                 print_other_jobs(&survey, command_id);
             }
+            let stalled = if survey.works == 0 { ask_job() } else { None };
             let totals = print_survey(survey, args, context);
+            if let Some(job) = stalled {
+                job.print_verdict();
+                if let Err(error) = job.append_to(output.path()) {
+                    say!("the trace lacks the job's stacks: {error}");
+                }
+            }
             was_refused = summary::was_refused(&totals, context.has_program);
         }
         Err(error) => say!("the trace cannot be summarised: {error}"),

@@ -1,20 +1,30 @@
 //! Finds the running processes that `--pid` and `--all` ask for.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use gpufetto::command_line::reading::SnapshotPackets;
 use gpufetto::command_line::recorder::ControlConnection;
 
 use crate::cli::TargetArgs;
-use crate::process::{ControlSockets, OsProcess, ProcessTable, Reachability};
+use crate::process::{
+    ControlSockets, OsProcess, ProcessTable, Reachability, SnapshotRequest, take_snapshots,
+};
 use crate::{attach, say};
 
+/// How long the targets watch themselves for a snapshot.
+const WATCH: Duration = Duration::from_secs(1);
+
 /// The running processes to record. The set can grow during the recording, as processes start.
+#[derive(Clone, Default)]
 pub struct Targets {
     /// The processes that `--pid` names. Their descendants are recorded too.
     roots: Vec<OsProcess>,
     /// Whether `--all` was given.
     takes_all: bool,
+    /// Whether the processes of our own command are among the targets.
+    takes_own_command: bool,
     /// Whether some process under the roots uses a GPU and cannot be recorded.
     pub has_unrecorded_target: bool,
     /// The pids and names of the control sockets that we have tried. A process that runs a new
@@ -31,15 +41,8 @@ impl Targets {
             return Ok(None);
         }
         let table = ProcessTable::read().context("cannot list processes")?;
-        let root =
-            |&pid| table.get(pid).cloned().with_context(|| format!("there is no process {pid}"));
-        let roots = args.pid.iter().map(root).collect::<Result<_>>()?;
-        let mut targets = Self {
-            roots,
-            takes_all: args.all,
-            has_unrecorded_target: false,
-            tried_sockets: BTreeSet::new(),
-        };
+        let roots = table.get_all(&args.pid)?;
+        let mut targets = Self { roots, takes_all: args.all, ..Self::default() };
         for root in &targets.roots {
             let family = table.iter().filter(|process| table.is_under(process, root));
             let attach_settings = if args.attach { Some(settings) } else { None };
@@ -57,16 +60,40 @@ impl Targets {
         Ok(Some(targets))
     }
 
+    /// Returns `targets` together with the processes of our own command.
+    pub fn with_own_command(targets: Option<Self>) -> Self {
+        Self { takes_own_command: true, ..targets.unwrap_or_default() }
+    }
+
     /// Returns the processes in `table` that belong to the targets.
     pub fn members<'a>(&'a self, table: &'a ProcessTable) -> impl Iterator<Item = &'a OsProcess> {
         let us = table.get(std::process::id());
-        let is_wanted = |process: &&OsProcess| {
-            self.roots.iter().any(|root| table.is_under(process, root))
-                || self.takes_all && process.is_ours()
-        };
-        // The processes of our own command reach the collector without being asked.
-        let is_under_us = move |process| us.is_some_and(|us| table.is_under(process, us));
-        table.iter().filter(is_wanted).filter(move |process| !is_under_us(process))
+        table.iter().filter(move |process| match us {
+            // Unless they are dormant, those of our own command record without being asked.
+            Some(us) if table.is_under(process, us) => self.takes_own_command && !process.is(us),
+            _ => {
+                self.roots.iter().any(|root| table.is_under(process, root))
+                    || self.takes_all && process.is_ours()
+            }
+        })
+    }
+
+    /// Asks each target where it is. Returns nothing if the processes cannot be listed or asked.
+    pub fn snapshots(&self, settings: &str) -> Vec<SnapshotPackets> {
+        let request = SnapshotRequest { watch: WATCH, settings: settings.to_owned() };
+        let taken = ProcessTable::read().and_then(|table| {
+            let mut sockets = ControlSockets::default();
+            let has_socket = |process: &&OsProcess| !sockets.of(process).is_empty();
+            take_snapshots(self.members(&table).filter(has_socket), &request)
+        });
+        taken
+            .inspect_err(|error| say!("cannot ask for the job's stacks: {error}"))
+            .unwrap_or_default()
+    }
+
+    /// Has the next [`Self::connect_to_new`] connect to all targets again.
+    pub fn forget_connections(&mut self) {
+        self.tried_sockets.clear();
     }
 
     /// Connects to the targets that we have not tried yet, and passes the pid and the connection of
@@ -91,9 +118,9 @@ impl Targets {
     }
 
     /// Returns whether all the roots have ended, so that no new target can appear. With `--all`
-    /// that is never so.
+    /// or with no roots, that is never so.
     pub fn have_ended(&self) -> bool {
-        !self.takes_all && !self.roots.iter().any(OsProcess::is_running)
+        !self.takes_all && !self.roots.is_empty() && !self.roots.iter().any(OsProcess::is_running)
     }
 }
 

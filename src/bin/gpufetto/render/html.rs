@@ -7,8 +7,8 @@ use gpufetto::command_line::text;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::table::Table;
-use super::terminal::{TRACER_TITLE, where_to_look};
-use super::{flames, memory, rank_chart, run, sections, step_timeline};
+use super::terminal::{STACKS_TITLE, TRACER_TITLE, where_to_look};
+use super::{flames, hang, memory, rank_chart, run, sections, step_timeline, trend};
 
 const STYLE: &str = include_str!("page.css");
 /// Should a name ever get through unescaped, it still can neither run nor fetch anything.
@@ -29,8 +29,19 @@ pub fn report_page(report: &Report, title: &str, top: usize) -> String {
             }
             body {
                 h1 { (title) }
+                @if let Some(trend) = &report.trend {
+                    (table(&trend::windows(trend, top, true)))
+                    @for sentence in trend::changes(trend, top) { p { (sentence) } }
+                }
+                @if let Some(sentence) = run::why_saved(report) { p { (sentence) } }
                 @for figures in run::phases(report, top, false) { (table(&figures)) }
-                (findings(report))
+                @if run::only_stacks(report).is_none() { (findings(report)) }
+                @if let Some(diagnosis) = &report.hang {
+                    section #stacks {
+                        h2 { (STACKS_TITLE) }
+                        pre { (hang::diagnosis_text(diagnosis, top)) }
+                    }
+                }
                 @if !report.warnings.is_empty() {
                     section #warnings {
                         h2 { "Warnings" }

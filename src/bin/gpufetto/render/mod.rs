@@ -6,6 +6,7 @@ mod changes;
 mod collectives;
 mod counters;
 mod flames;
+mod hang;
 mod html;
 mod idle_lines;
 mod kernels;
@@ -17,8 +18,10 @@ mod sections;
 mod step_timeline;
 mod table;
 mod terminal;
+mod trend;
 
 pub use changes::diff_text;
 pub use flames::folded_stacks;
+pub use hang::{diagnosis_text, verdict_text};
 pub use html::report_page;
 pub use terminal::report_text;

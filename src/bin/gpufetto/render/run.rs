@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use gpufetto::command_line::reading::{Phase, PhaseTime, Report, StepTimes, WorkerId};
+use gpufetto::command_line::reading::{Diagnosis, Phase, PhaseTime, Report, StepTimes, WorkerId};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::{moment, nanos};
 
@@ -15,6 +15,18 @@ fn main_worker(report: &Report) -> Option<WorkerId> {
     let of_finding = report.findings.first().map(|finding| finding.worker);
     let has_phases = |worker: &WorkerId| report.phases.iter().any(|time| time.worker == *worker);
     of_finding.filter(has_phases).or(busiest.map(|time| time.worker))
+}
+
+/// Returns the diagnosis of a report whose inputs have stacks and nothing else to tell of.
+pub fn only_stacks(report: &Report) -> Option<&Diagnosis> {
+    report.hang.as_ref().filter(|_| report.phases.is_empty() && report.memory.is_empty())
+}
+
+pub fn why_saved(report: &Report) -> Option<String> {
+    if report.saved_for.is_empty() {
+        return None;
+    }
+    Some(format!("This is what `record --last` saved on: {}.", report.saved_for.join(", ")))
 }
 
 /// Returns a table for the main worker, and if `all` is set also for the first of the others.

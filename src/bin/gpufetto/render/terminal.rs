@@ -3,15 +3,29 @@
 use gpufetto::command_line::reading::{Finding, Report, Warning};
 use gpufetto::command_line::text;
 
-use super::run;
 use super::sections::report_tables;
 use super::table::Table;
+use super::{hang, run, trend};
 
 pub const TRACER_TITLE: &str = "The tracer's own cost";
+pub const STACKS_TITLE: &str = "Where the job was at the end";
 
 /// Unless `all` is set, only the tables that bear on the findings are printed.
 pub fn report_text(report: &Report, top: usize, all: bool) -> String {
-    let mut paragraphs = Vec::from_iter(run::phases(report, top, all).iter().map(table_text));
+    let mut paragraphs = Vec::new();
+    if let Some(trend) = &report.trend {
+        paragraphs.push(table_text(&trend::windows(trend, top, all)));
+        paragraphs.push(trend::changes(trend, top).join("\n") + "\n");
+    }
+    paragraphs.extend(run::why_saved(report).map(|sentence| sentence + "\n"));
+    if let Some(diagnosis) = run::only_stacks(report) {
+        paragraphs.push(hang::diagnosis_text(diagnosis, top));
+        if !report.warnings.is_empty() {
+            paragraphs.push(warnings_text(&report.warnings));
+        }
+        return paragraphs.join("\n");
+    }
+    paragraphs.extend(run::phases(report, top, all).iter().map(table_text));
     if report.findings.is_empty() {
         paragraphs.push(run::no_findings(report) + "\n");
     } else {
@@ -25,6 +39,11 @@ pub fn report_text(report: &Report, top: usize, all: bool) -> String {
     }
     if !report.warnings.is_empty() {
         paragraphs.push(warnings_text(&report.warnings));
+    }
+    if let Some(diagnosis) = &report.hang {
+        // The verdict on a job that is stuck is among the findings.
+        let to_text = if diagnosis.is_stuck { hang::stacks_text } else { hang::diagnosis_text };
+        paragraphs.push(format!("{STACKS_TITLE}\n{}", to_text(diagnosis, top)));
     }
     paragraphs.extend(report_tables(report, top, all).iter().map(table_text));
     if !all {

@@ -20,6 +20,8 @@ use crate::trace::sink::{Full, Medium, Sink};
 pub struct CollectorSink {
     bundles: BundleSink,
     summaries: Arc<DirectConnection>,
+    /// How many kernels, copies and fills the latest summary counted.
+    works: u64,
 }
 
 /// The connection to `record` that no bundle holds up, so that losses are reported while bundles
@@ -63,7 +65,7 @@ impl CollectorSink {
         let upload = BundleUpload { socket: bundles, frame: Vec::new() };
         let (bundles, sent) = BundleSink::spawn(upload, WhenFull::Refuse)?;
         let summaries = Arc::new(DirectConnection { socket: summaries, outbox: Mutex::default() });
-        Ok((Self { bundles, summaries }, sent))
+        Ok((Self { bundles, summaries, works: 0 }, sent))
     }
 
     pub fn direct_connection(&self) -> Arc<DirectConnection> {
@@ -102,7 +104,19 @@ impl Sink for CollectorSink {
         self.bundles.note_failure(failure);
     }
 
+    fn begin_preface(&mut self) -> bool {
+        self.bundles.begin_preface()
+    }
+
+    fn begin_segment(&mut self) {
+        self.bundles.begin_segment();
+    }
+
     fn checkpoint(&mut self, summary: &Summary) {
+        let works = summary.totals().works();
+        if mem::replace(&mut self.works, works) != works {
+            self.bundles.note_work();
+        }
         if self.summaries.catch_up() {
             self.send(summary);
         }

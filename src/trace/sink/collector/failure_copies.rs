@@ -16,6 +16,7 @@ struct LatestFailure {
     copy: Option<FailureCopy>,
 }
 
+#[derive(Clone)]
 pub struct FailureCopy {
     pub pid: u32,
     pub bundle: Bundle,
@@ -40,8 +41,12 @@ impl FailureCopies {
     }
 
     /// Returns each copy whose failure was never settled, with the id of its recording.
-    pub fn unsettled(self) -> impl Iterator<Item = (u64, FailureCopy)> {
-        self.0.into_iter().filter_map(|(recording, latest)| Some((recording, latest.copy?)))
+    pub fn unsettled(&self) -> impl Iterator<Item = (u64, &FailureCopy)> {
+        self.0.iter().filter_map(|(&recording, latest)| Some((recording, latest.copy.as_ref()?)))
+    }
+
+    pub fn latest_time(&self) -> Option<Nanos> {
+        self.0.values().map(|latest| latest.time).max()
     }
 }
 

@@ -13,4 +13,8 @@ mod server;
 
 pub use client::{CollectorSink, DirectConnection};
 #[cfg(feature = "cli")]
-pub use server::{CollectedTrace, CollectorServer};
+pub use failure_copies::FailureCopy;
+#[cfg(feature = "cli")]
+pub use server::{
+    BundleSource, BundleStore, CollectedRecordings, CollectorMonitor, CollectorServer,
+};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::server::ServerState;
+use super::server::{BundleSource, ServerState};
 use crate::trace::proto::collector::{Bundle, Summary};
 use crate::trace::sink::bundle::BUNDLE_BYTES;
 use crate::trace::sink::deflate::Deflater;
@@ -56,7 +56,7 @@ impl Sink for OwnSink {
     fn flush(&mut self) {
         if !self.bundle.packets.is_empty() {
             self.server.compress(&mut self.bundle, &mut self.deflater);
-            self.is_closed |= !self.server.write(&self.bundle, || None);
+            self.is_closed |= !self.server.store.store(BundleSource::default(), &self.bundle, &[]);
             self.bundle.packets.clear();
         }
     }

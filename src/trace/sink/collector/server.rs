@@ -1,9 +1,8 @@
-//! The end of the collector's socket in `record`, which writes what all processes send into one
-//! file.
+//! The end of the collector's socket in `record`, which hands what all processes send to one
+//! store.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
-use std::mem;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -16,10 +15,10 @@ use std::time::Duration;
 use super::failure_copies::{FailureCopies, FailureCopy};
 use super::own_sink::OwnSinks;
 use crate::os::{self, lock};
+use crate::trace::activity::Nanos;
 use crate::trace::proto::collector::delivery::Content;
 use crate::trace::proto::collector::{Bundle, Delivery, Summary};
 use crate::trace::sink::deflate::Deflater;
-use crate::trace::sink::file::{PreviousTrace, StopCause, TraceFile};
 use crate::trace::sink::frame::FrameReader;
 
 const MAX_FRAME: usize = 64 << 20;
@@ -28,9 +27,25 @@ const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
 /// How long a remote session gets to end. Its process first waits for the GPU work in flight.
 const STOP_WAIT: os::TimeLimit = os::TimeLimit::seconds("job_stop", 10);
 
-/// This is called with a process's pid and the packets that it has just added to the file. It
-/// returns how many bytes the file should keep free for the names of native addresses.
-type Follower = Box<dyn Fn(u32, &[u8]) -> u64 + Send + Sync>;
+/// Where `record` keeps the bundles that arrive: a file, or a ring.
+pub trait BundleStore: Send + Sync {
+    fn wants_compression(&self) -> bool;
+
+    /// Takes a bundle. `packets` are those that it held before it was compressed. Returns whether
+    /// the process should send more.
+    fn store(&self, source: BundleSource, bundle: &Bundle, packets: &[u8]) -> bool;
+
+    /// Takes note that no more bundles will come on this connection.
+    fn close(&self, _connection: usize) {}
+}
+
+/// Where a bundle came from.
+#[derive(Clone, Copy, Default)]
+pub struct BundleSource {
+    /// The bundles of one recording come in order on one connection. The numbers start at 1.
+    pub connection: usize,
+    pub pid: u32,
+}
 
 /// Receives the recordings of many processes, with a thread for each connection.
 pub struct CollectorServer {
@@ -57,30 +72,24 @@ struct RemoteSession {
 
 /// The state that the server shares with all its threads.
 pub(super) struct ServerState {
-    /// The file. This is `None` once [`CollectorServer::finish`] has taken it.
-    output: Mutex<Option<CollectedTrace>>,
-    /// The latest summary of each recording, by its id. These have a lock of their own, so that
-    /// they still arrive while a write to the file is stuck.
+    pub(super) store: Arc<dyn BundleStore>,
+    /// The latest summary of each recording, by its id. These still arrive while a write to the
+    /// store is stuck.
     summaries: Mutex<BTreeMap<u64, Summary>>,
     failure_copies: Mutex<FailureCopies>,
-    /// A copy of [`TraceFile::wants_compression`] that can be read without the file's lock.
-    wants_compression: AtomicBool,
-    /// Whether the file has reached its size limit.
-    is_full: AtomicBool,
     is_finishing: AtomicBool,
     /// Whether some connection was closed for lack of a thread.
     has_turned_away: AtomicBool,
     /// How many connections have been made. Each recording makes two.
     connections: AtomicUsize,
-    follower: Follower,
+    ended_connections: AtomicUsize,
 }
 
-/// The file, and what the server has learned about the recordings in it.
-pub struct CollectedTrace {
-    pub file: TraceFile,
-    /// Whether a record has arrived, at which point the file got its real name.
-    pub is_published: bool,
-    pub previous: PreviousTrace,
+/// Lets another thread see how the recordings are getting on.
+pub struct CollectorMonitor(Arc<ServerState>);
+
+/// What the server has learned about the recordings.
+pub struct CollectedRecordings {
     /// The last summary of each recording.
     pub summaries: Vec<Summary>,
     /// The pids of the remote sessions that did not end in time.
@@ -90,26 +99,15 @@ pub struct CollectedTrace {
 }
 
 impl CollectorServer {
-    pub fn new(file: TraceFile, follower: Follower) -> Self {
-        let wants_compression = file.wants_compression().into();
-        let output = CollectedTrace {
-            file,
-            is_published: false,
-            previous: PreviousTrace::default(),
-            summaries: Vec::new(),
-            cut_off: Vec::new(),
-            has_missed_process: false,
-        };
+    pub fn new(store: Arc<dyn BundleStore>) -> Self {
         let state = Arc::new(ServerState {
-            output: Mutex::new(Some(output)),
+            store,
             summaries: Mutex::default(),
             failure_copies: Mutex::default(),
-            wants_compression,
-            is_full: false.into(),
             is_finishing: false.into(),
             has_turned_away: false.into(),
             connections: 0.into(),
-            follower,
+            ended_connections: 0.into(),
         });
         Self { state, acceptor: None, remote_sessions: Vec::new() }
     }
@@ -124,6 +122,10 @@ impl CollectorServer {
 
     pub fn own_sinks(&self) -> OwnSinks {
         OwnSinks(self.state.clone())
+    }
+
+    pub fn monitor(&self) -> CollectorMonitor {
+        CollectorMonitor(self.state.clone())
     }
 
     /// Starts to read a recording that was requested from the process `pid`. Bundles come on the
@@ -158,11 +160,6 @@ impl CollectorServer {
         all
     }
 
-    /// Returns whether the file has reached its size limit.
-    pub fn is_full(&self) -> bool {
-        self.state.is_full.load(Ordering::Relaxed)
-    }
-
     /// Tells the remote sessions to end, and waits a limited time for that.
     pub fn stop_remote_sessions(&self) {
         for session in &self.remote_sessions {
@@ -172,8 +169,8 @@ impl CollectorServer {
         os::poll_until(STOP_WAIT.get(), || self.have_remote_sessions_ended());
     }
 
-    /// Writes everything that was sent so far, however long the file needs for it.
-    pub fn finish(self) -> CollectedTrace {
+    /// Stores everything that was sent so far, however long the store needs for it.
+    pub fn finish(self) -> CollectedRecordings {
         self.state.is_finishing.store(true, Ordering::SeqCst);
         let mut readers = Vec::new();
         if let Some((socket, acceptor)) = self.acceptor {
@@ -200,13 +197,39 @@ impl CollectorServer {
             let _ = stream.shutdown(Shutdown::Read);
             let _ = thread.join();
         }
-        self.state.write_failure_copies();
-        let collected = lock(&self.state.output).take().expect("only `finish` takes the output");
         let summaries = Vec::from_iter(lock(&self.state.summaries).values().cloned());
         let recordings = self.state.connections.load(Ordering::SeqCst) / 2;
         let has_missed_process =
             recordings > summaries.len() || self.state.has_turned_away.load(Ordering::SeqCst);
-        CollectedTrace { summaries, cut_off, has_missed_process, ..collected }
+        CollectedRecordings { summaries, cut_off, has_missed_process }
+    }
+}
+
+impl CollectorMonitor {
+    /// Returns how many recordings are still connected. Each has two connections.
+    pub fn running_recordings(&self) -> usize {
+        let [made, ended] = [&self.0.connections, &self.0.ended_connections];
+        made.load(Ordering::SeqCst).saturating_sub(ended.load(Ordering::SeqCst)) / 2
+    }
+
+    /// Returns how many triggers the processes have fired.
+    pub fn triggers(&self) -> u64 {
+        lock(&self.0.summaries).values().fold(0, |sum, it| it.triggers.saturating_add(sum))
+    }
+
+    /// Returns the time of the latest failed allocation of any process.
+    pub fn latest_failure(&self) -> Option<Nanos> {
+        lock(&self.0.failure_copies).latest_time()
+    }
+
+    /// Returns the failures of which a process may have died. They belong at the end of a file. A
+    /// recording that has ended has sent all the failures that belong in it.
+    pub fn failure_copies(&self) -> Vec<FailureCopy> {
+        let summaries = lock(&self.0.summaries);
+        let is_running = |recording| summaries.get(&recording).is_none_or(|it| it.is_running);
+        let copies = lock(&self.0.failure_copies);
+        let needed = copies.unsettled().filter(|&(recording, _)| is_running(recording));
+        needed.map(|(_, copy)| copy.clone()).collect()
     }
 }
 
@@ -238,10 +261,10 @@ fn accept(listener: &UnixListener, state: &Arc<ServerState>) -> Vec<ConnectionRe
 
 impl ConnectionReader {
     fn spawn(stream: UnixStream, state: &Arc<ServerState>) -> io::Result<Self> {
-        state.connections.fetch_add(1, Ordering::SeqCst);
+        let number = state.connections.fetch_add(1, Ordering::SeqCst) + 1;
         let (stream, warnings) = (Arc::new(stream), Arc::default());
         let (state, source, latest) = (state.clone(), stream.clone(), Arc::clone(&warnings));
-        let thread = thread::Builder::new().spawn(move || state.read(&source, &latest))?;
+        let thread = thread::Builder::new().spawn(move || state.read(number, &source, &latest))?;
         Ok(Self { stream, warnings, thread })
     }
 
@@ -259,7 +282,12 @@ impl RemoteSession {
 impl ServerState {
     /// Reads one connection to its end. Half a frame from a process that died is dropped, and its
     /// records then count as lost.
-    fn read(&self, mut stream: &UnixStream, warnings: &Mutex<Option<Vec<String>>>) {
+    fn read(
+        &self,
+        connection: usize,
+        mut stream: &UnixStream,
+        warnings: &Mutex<Option<Vec<String>>>,
+    ) {
         let (mut frames, mut bytes) = (FrameReader::new(MAX_FRAME), vec![0; 128 << 10]);
         let (mut deflater, mut packets) = (Deflater::default(), Vec::new());
         let pid = os::process::peer_of(stream.as_fd()).map_or(0, |peer| peer.pid.cast_unsigned());
@@ -276,7 +304,7 @@ impl ServerState {
                         lock(&self.failure_copies).settle(bundle.failure);
                         packets.clone_from(&bundle.packets);
                         self.compress(&mut bundle, &mut deflater);
-                        if !self.write(&bundle, || Some((self.follower)(pid, &packets))) {
+                        if !self.store.store(BundleSource { connection, pid }, &bundle, &packets) {
                             break 'connection;
                         }
                     }
@@ -287,64 +315,16 @@ impl ServerState {
                 }
             }
         }
+        self.store.close(connection);
+        self.ended_connections.fetch_add(1, Ordering::SeqCst);
         // This tells the process to stop recording.
         let _ = stream.shutdown(Shutdown::Both);
     }
 
-    /// Writes the failures of which a process died. No bundle may follow them. A recording that has
-    /// ended has written all the failures that belong in it.
-    fn write_failure_copies(&self) {
-        let copies = mem::take(&mut *lock(&self.failure_copies));
-        for (recording, FailureCopy { pid, bundle }) in copies.unsettled() {
-            if lock(&self.summaries).get(&recording).is_none_or(|summary| summary.is_running) {
-                self.write(&bundle, || Some((self.follower)(pid, &bundle.packets)));
-            }
-        }
-    }
-
-    /// Compresses `bundle` if the file is to be compressed. This does not take the file's lock, so
-    /// connections do it in parallel.
+    /// Compresses `bundle` if the store wants that. Connections do this in parallel.
     pub(super) fn compress(&self, bundle: &mut Bundle, deflater: &mut Deflater) {
-        if self.wants_compression.load(Ordering::Relaxed) {
+        if self.store.wants_compression() {
             deflater.pack(bundle);
         }
-    }
-
-    /// Appends `bundle` to the file, and returns whether the process should send more. It should
-    /// even after a write has failed, so that the lost records can be counted. `follow` is
-    /// called if the bundle is in the file, and may say how much room to keep for names.
-    pub(super) fn write(&self, bundle: &Bundle, follow: impl FnOnce() -> Option<u64>) -> bool {
-        let Some(collected) = &mut *lock(&self.output) else { return false };
-        let was_stopped = collected.file.stopped().is_some();
-        collected.file.append_as_is(bundle);
-        if collected.file.stopped().is_none()
-            && let Some(bytes) = follow()
-        {
-            collected.file.keep_room_for_names(bytes);
-        }
-        self.wants_compression.store(collected.file.wants_compression(), Ordering::Relaxed);
-        if !was_stopped && let Some(StopCause::Failed(error)) = collected.file.stopped() {
-            os::warn(&format!(
-                "cannot write {}: {error}; the program runs on",
-                collected.file.output.name().display()
-            ));
-        }
-        // The file gets its real name with the first record or failure, in case we are killed.
-        let has_failure = bundle.failure.is_some() && collected.file.stopped().is_none();
-        if !collected.is_published && (collected.file.written().records > 0 || has_failure) {
-            collected.publish();
-        }
-        let is_full = matches!(collected.file.stopped(), Some(StopCause::AtSizeLimit));
-        self.is_full.store(is_full, Ordering::Relaxed);
-        !is_full
-    }
-}
-
-impl CollectedTrace {
-    fn publish(&mut self) {
-        self.previous = PreviousTrace::set_aside(&self.file.output);
-        self.is_published = true;
-        // The file is published again at the end, and a failure is reported then.
-        let _ = self.file.output.publish();
     }
 }

@@ -8,6 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SocketAddrUnix;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
+use super::pending_snapshots::{PendingSnapshots, SnapshotTaker};
 use super::{MAX_FRAME, name_prefix};
 use crate::os::fd::GuardedFd;
 use crate::os::log::log;
@@ -21,6 +22,8 @@ const BACKLOG: i32 = 16;
 const ORDER_WAIT: Duration = Duration::from_secs(2);
 /// Nothing wakes the thread if the program closes our socket, so the thread checks this often.
 const CHECK_PERIOD: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+/// While a snapshot is being taken, the threads are looked at this often.
+const LOOK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// How long to pause after a failure, such as when the program has run out of descriptors.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -32,21 +35,34 @@ pub struct PidRequest {
     pub sent: Receiver<()>,
 }
 
-/// Opens the control socket, and starts a thread that passes each request to `report`. Every caller
-/// first gets the result of `greeting`. The thread is never joined.
-pub fn spawn_listener(
-    greeting: impl Fn() -> Greeting + Send + 'static,
-    report: impl Fn(PidRequest) + Send + 'static,
-) -> io::Result<()> {
+/// The process's side of what callers can ask for.
+pub trait ControlHandler: Send + 'static {
+    /// Does whatever has to be done on the listener's thread before the first caller comes.
+    fn prepare(&self);
+
+    fn greeting(&self) -> Greeting;
+
+    fn start_recording(&self, request: PidRequest);
+
+    fn start_snapshot(&self, order: &Order) -> Box<dyn SnapshotTaker>;
+}
+
+/// Opens the control socket, and starts a thread that passes each request to `handler`. The thread
+/// is never joined.
+pub fn spawn_listener(handler: impl ControlHandler) -> io::Result<()> {
     let mut listener = listen()?;
     os::thread::spawn("gpufetto-listen", move || {
+        os::catch_panic((), || handler.prepare());
+        let mut snapshots = PendingSnapshots::default();
         loop {
-            match next_caller(&listener) {
+            let timeout = if snapshots.is_empty() { &CHECK_PERIOD } else { &LOOK_PERIOD };
+            match next_caller(&listener, timeout) {
                 Ok(None) => {}
-                Ok(Some(caller)) => match read_request(caller, greeting()) {
-                    Ok(ordered) => report(ordered),
-                    Err(error) => log!(TRACE, "a caller ordered no recording: {error}"),
-                },
+                Ok(Some(caller)) => {
+                    if let Err(error) = serve(caller, &handler, &mut snapshots) {
+                        log!(TRACE, "a caller ordered nothing: {error}");
+                    }
+                }
                 Err(_) => {
                     // If the program has closed our socket, open a new one.
                     if listener.get().is_err()
@@ -58,6 +74,7 @@ pub fn spawn_listener(
                     }
                 }
             }
+            snapshots.advance();
         }
     })
 }
@@ -70,33 +87,41 @@ fn listen() -> io::Result<GuardedFd> {
     Ok(listener)
 }
 
-/// Accepts the next connection, or returns `None` if none comes within [`CHECK_PERIOD`].
+/// Accepts the next connection, or returns `None` if none comes within `timeout`.
 ///
 /// This waits in `poll`. Waiting in `accept` would reserve a descriptor's number, and a `dup2` of
 /// the program's to that number would fail.
-fn next_caller(listener: &GuardedFd) -> io::Result<Option<GuardedFd>> {
+fn next_caller(listener: &GuardedFd, timeout: &Timespec) -> io::Result<Option<GuardedFd>> {
     let waiting = &mut [PollFd::from_borrowed_fd(listener.get()?, PollFlags::IN)];
-    if poll(waiting, Some(&CHECK_PERIOD))? == 0 {
+    if poll(waiting, Some(timeout))? == 0 {
         return Ok(None);
     }
     listener.accept().map(Some)
 }
 
-/// Checks who the caller is, greets it, and reads its request.
-fn read_request(caller: GuardedFd, greeting: Greeting) -> io::Result<PidRequest> {
+/// Checks who the caller is, greets it, and starts on its request.
+fn serve(
+    caller: GuardedFd,
+    handler: &impl ControlHandler,
+    snapshots: &mut PendingSnapshots,
+) -> io::Result<()> {
     if !process::is_own_user_or_root(process::peer_of(caller.get()?)?.uid) {
         let refusal = Some("only its own user and root may record it".to_owned());
         Outbox::default().send(&caller, &Greeting { refusal, ..Greeting::default() })?;
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    Outbox::default().send(&caller, &greeting)?;
+    Outbox::default().send(&caller, &handler.greeting())?;
     set_socket_timeout(caller.get()?, Timeout::Recv, Some(ORDER_WAIT))?;
     let mut incoming = FrameReceiver::new(MAX_FRAME);
-    let order = incoming.next_frame(&caller)?;
+    let order: Order = incoming.next_frame(&caller)?;
+    if order.snapshot.is_some() {
+        return snapshots.add(caller, || handler.start_snapshot(&order));
+    }
     let summaries = incoming.descriptor.ok_or_else(|| io::Error::other("no socket came"))?;
     let summaries = GuardedFd::for_socket(|| Ok(summaries))?;
     // This checks that the caller passed a socket, since it fails on any other descriptor.
     process::peer_of(summaries.get()?)?;
     let (sink, sent) = CollectorSink::over(caller, summaries)?;
-    Ok(PidRequest { order, sink, sent })
+    handler.start_recording(PidRequest { order, sink, sent });
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! The control socket, on which a running process can be asked for a recording without any daemon.
+//! The control socket, on which a running process can be asked for a recording or for its stacks,
+//! without any daemon.
 //!
 //! The socket is abstract, so it needs no folder, and it goes away however its process ends. Anyone
 //! can connect to an abstract socket or take a free name, so both ends check who their peer is.
@@ -6,10 +7,12 @@
 #[cfg(feature = "cli")]
 mod caller;
 mod listener;
+mod pending_snapshots;
 
 #[cfg(feature = "cli")]
 pub use caller::ControlConnection;
-pub use listener::{PidRequest, spawn_listener};
+pub use listener::{ControlHandler, PidRequest, spawn_listener};
+pub use pending_snapshots::SnapshotTaker;
 
 const MAX_FRAME: usize = 64 << 10;
 

@@ -145,6 +145,14 @@ impl TraceFile {
         self.stopped.as_ref()
     }
 
+    /// Fails if a write has failed.
+    pub fn check(&self) -> io::Result<()> {
+        match &self.stopped {
+            Some(StopCause::Failed(error)) => Err(io::Error::new(error.kind(), error.to_string())),
+            Some(StopCause::AtSizeLimit) | None => Ok(()),
+        }
+    }
+
     /// Compresses `bundle` if the file is to be compressed, and writes it.
     pub fn append(&mut self, bundle: &mut Bundle) {
         if self.wants_compression() {

@@ -149,6 +149,21 @@ impl OutputFile {
         Ok(())
     }
 
+    /// Publishes the trace without replacing an older file. If there is one, the trace gets a
+    /// numbered name and a warning that says `why`.
+    pub fn publish_beside_older(&mut self, why: &str) -> io::Result<()> {
+        // A link replaces nothing, and no kill can come between its making and its naming.
+        if self.is_hidden && self.file.link(&self.wanted_path).is_ok() {
+            (self.is_hidden, self.state) = (false, OutputState::Published);
+            self.current_path = self.wanted_path.clone();
+        }
+        self.locate()?;
+        if self.older().is_some() {
+            self.take_numbered_name(OutputState::Published, why);
+        }
+        self.publish()
+    }
+
     /// Publishes the trace if a rename can do that. This copies nothing, so it is safe while
     /// another process writes to the file.
     pub fn rename(&mut self) -> io::Result<()> {

@@ -1,17 +1,31 @@
-//! The communicators that this process belongs to, and how many calls each has had.
+//! The communicators that this process belongs to, how many calls each has had, and the last few.
 
+use std::cmp::Reverse;
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicI32;
 use std::sync::{Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
 
 use super::CollectiveRequest;
-use crate::os::lock;
 use crate::os::per_process::PerProcess;
-use crate::trace::activity::Operation;
+use crate::os::{clock, lock};
+use crate::trace::activity::snapshot::{
+    CallSequence, CommunicatorSnapshot, EnteredCall, SequenceKind,
+};
+use crate::trace::activity::{Nanos, Operation};
 
 /// This limit bounds our memory in a program that never destroys its communicators.
 pub const MAX_COMMUNICATORS: usize = 16 << 10;
+/// This many of a communicator's latest collectives are kept. A rank may go on to enqueue several
+/// after the one in which it differs from the others.
+const KEPT_COLLECTIVES: usize = 32;
+/// A communicator has two sequences of messages for each peer, so fewer of those are kept.
+const KEPT_MESSAGES: usize = 2;
+/// A snapshot has only the communicators that were used last, until it has this many calls.
+const MAX_CALLS_IN_SNAPSHOT: usize = 8 << 10;
+
+static TABLE: PerProcess<Mutex<CommunicatorTable>> = PerProcess::empty();
 
 /// The size of a request's communicator, the rank that made the request, and its sequence number.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,8 +51,10 @@ pub struct Communicator {
     size: Option<u32>,
     /// The ranks that are known to be in this process.
     local_ranks: Vec<u32>,
-    /// The number of calls so far, for each local rank and each of its sequences.
-    counts: FxHashMap<(Option<u32>, SequenceKind), u64>,
+    /// The calls so far, for each local rank and each of its sequences.
+    calls: FxHashMap<(Option<u32>, SequenceKind), CallHistory>,
+    /// When the latest call of any sequence was made.
+    last_used: Nanos,
     /// This is set if NCCL has loaded our profiler plugin for the communicator. It is kept here so
     /// that one lock serves both the plugin and the counting of a call.
     pub plugin_events: Option<PluginEvents>,
@@ -54,18 +70,44 @@ pub struct PluginEvents {
     pub has_call_events: bool,
 }
 
-/// Calls are numbered in separate sequences, so that the ranks that take part agree on the numbers.
-#[derive(PartialEq, Eq, Hash)]
-enum SequenceKind {
-    Collectives,
-    Messages { direction: Operation, peer: Option<u32> },
+/// One rank's calls in one sequence.
+#[derive(Default)]
+struct CallHistory {
+    count: u64,
+    latest: VecDeque<PastCall>,
 }
 
-/// Locks the table. Only the program's threads take this lock, and only to look up one
-/// communicator.
+#[derive(Clone, Copy)]
+struct PastCall {
+    time: Nanos,
+    operation: Operation,
+    bytes: u64,
+    root: Option<u32>,
+}
+
+/// Locks the table. The program's threads take this lock only to look up one communicator, and a
+/// thread of ours takes it only in [`snapshot`].
 pub fn table() -> MutexGuard<'static, CommunicatorTable> {
-    static TABLE: PerProcess<Mutex<CommunicatorTable>> = PerProcess::empty();
     lock(TABLE.get_or_init(Mutex::default))
+}
+
+/// Returns the state of each rank that this process has in a communicator, with ages that count
+/// back from `now`. Returns `None` if the table is locked, since this never waits.
+pub fn snapshot(now: Nanos) -> Option<Vec<CommunicatorSnapshot>> {
+    let Some(table) = TABLE.get() else { return Some(Vec::new()) };
+    let table = table.try_lock().ok()?;
+    let mut communicators = Vec::from_iter(&table.by_id);
+    communicators.sort_by_key(|&(id, communicator)| (Reverse(communicator.last_used), id));
+    let (mut ranks, mut calls) = (Vec::new(), 0);
+    for (&id, communicator) in communicators {
+        let histories = communicator.calls.values();
+        calls += 1 + histories.map(|history| history.latest.len()).sum::<usize>();
+        if calls > MAX_CALLS_IN_SNAPSHOT {
+            break;
+        }
+        ranks.extend(communicator.snapshots(id, now));
+    }
+    Some(ranks)
 }
 
 /// Notes that this process has `rank` of the communicator `id`, which has `size` ranks in all.
@@ -111,14 +153,21 @@ impl CommunicatorTable {
             (None, []) => None,
             (None, _) => return RequestPosition { size, ..RequestPosition::default() },
         };
-        let sequence = if request.operation.is_point_to_point() {
-            SequenceKind::Messages { direction: request.operation, peer: request.other_rank }
+        let &CollectiveRequest { operation, bytes, other_rank, .. } = request;
+        let (sequence, root, kept) = if operation.is_point_to_point() {
+            (SequenceKind::Messages { direction: operation, peer: other_rank }, None, KEPT_MESSAGES)
         } else {
-            SequenceKind::Collectives
+            (SequenceKind::Collectives, other_rank, KEPT_COLLECTIVES)
         };
-        let count = communicator.counts.entry((rank, sequence)).or_default();
-        *count += 1;
-        RequestPosition { size, rank, sequence: Some(*count - 1) }
+        let time = clock::now();
+        communicator.last_used = time;
+        let history = communicator.calls.entry((rank, sequence)).or_default();
+        if history.latest.len() == kept {
+            history.latest.pop_front();
+        }
+        history.latest.push_back(PastCall { time, operation, bytes, root });
+        history.count += 1;
+        RequestPosition { size, rank, sequence: Some(history.count - 1) }
     }
 
     fn get_or_add(&mut self, id: u64) -> Option<&mut Communicator> {
@@ -132,5 +181,40 @@ impl CommunicatorTable {
 impl Communicator {
     pub fn has_several_local_ranks(&self) -> bool {
         self.local_ranks.len() > 1
+    }
+
+    /// Returns a snapshot for each local rank, or one without a rank if none is known. Several
+    /// local ranks whose calls could not be told apart are left out, since they would seem to have
+    /// made none.
+    fn snapshots(&self, id: u64, now: Nanos) -> Vec<CommunicatorSnapshot> {
+        let ranks = match self.local_ranks[..] {
+            [] => vec![None],
+            [_, _, ..] if self.calls.is_empty() => Vec::new(),
+            _ => self.local_ranks.iter().copied().map(Some).collect(),
+        };
+        let snapshot = |rank| {
+            let own = self.calls.iter().filter(|&(&(caller, _), _)| caller == rank);
+            let mut sequences =
+                Vec::from_iter(own.map(|(&(_, kind), history)| history.snapshot(kind, now)));
+            sequences.sort_by_key(|sequence| sequence.kind);
+            CommunicatorSnapshot { id, size: self.size, rank, sequences }
+        };
+        ranks.into_iter().map(snapshot).collect()
+    }
+}
+
+impl CallHistory {
+    fn snapshot(&self, kind: SequenceKind, now: Nanos) -> CallSequence {
+        let entered_call = |&PastCall { time, operation, bytes, root }: &PastCall| EnteredCall {
+            operation,
+            bytes,
+            root,
+            age: now.saturating_sub(time),
+        };
+        CallSequence {
+            kind,
+            entered: self.count,
+            latest: self.latest.iter().map(entered_call).collect(),
+        }
     }
 }

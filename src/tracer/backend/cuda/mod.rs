@@ -20,6 +20,7 @@ mod device_launches;
 pub mod driver;
 mod gpu;
 mod graphs;
+mod held_records;
 mod kineto;
 pub mod layout;
 mod leak;
@@ -42,7 +43,7 @@ pub use setup::{VENDOR, start_cuda};
 
 use super::{Backend, CollectionSettings, DetachProgress};
 use crate::os::per_process::PerProcess;
-use crate::trace::activity::{Api, Nanos};
+use crate::trace::activity::{Api, CorrelationId, Nanos};
 use crate::tracer::intake::Intake;
 use cupti::Cupti;
 use driver::Driver;
@@ -93,6 +94,10 @@ impl Backend for Cuda {
 
     fn flush(&mut self, now: Nanos) -> Option<Nanos> {
         Some(lifecycle::get().flush(now))
+    }
+
+    fn finished_but_undelivered(&mut self) -> Vec<CorrelationId> {
+        lifecycle::get().finished_but_undelivered()
     }
 
     fn pause(&mut self) {

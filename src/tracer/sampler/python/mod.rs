@@ -151,6 +151,12 @@ impl PythonThreads {
         self.threads.iter().flatten().map(|thread| thread.id)
     }
 
+    /// Returns the address of the C library's descriptor of `thread`, if it had a thread state at
+    /// the latest look. For any but the main thread, that is where its stack begins.
+    pub fn descriptor_of(&self, thread: ThreadId) -> Option<usize> {
+        Some(self.threads.iter().flatten().find(|listed| listed.id == thread)?.pthread)
+    }
+
     /// Returns the stack that `thread` has now, or `None` if it has no Python frames or had no
     /// thread state at the latest look. Equal stacks are one allocation while they stay cached.
     pub fn stack_of(&mut self, thread: ThreadId) -> Result<Option<Stack>, Torn> {

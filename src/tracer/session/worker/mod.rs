@@ -13,6 +13,7 @@ use super::timed_mutex::TimedMutex;
 use crate::os::log::log;
 use crate::os::{self, clock};
 use crate::trace::activity::{MILLISECOND, Nanos, Notice, SECOND, notes};
+use crate::trace::correlate::WaitingLaunch;
 use crate::trace::sink::collector::CollectorSink;
 use crate::trace::sink::control::PidRequest;
 use crate::trace::sink::traced::{ServiceEvent, StartDataSource, TraceWriter, TracedConnection};
@@ -47,8 +48,10 @@ pub enum WorkerCommand {
     /// Start a session that the program has asked for.
     Start(Box<SessionRequest>),
     Stop(SessionOwner, CompletionSender),
-    /// Fire this trigger in `traced`.
+    /// Fire this trigger in `traced`, and in each `record --last`.
     Trigger(String),
+    /// Reply with each thread's oldest launch that is not known to have finished.
+    ListUnfinishedLaunches(Sender<Vec<WaitingLaunch>>),
     /// Tick now. The worker then also computes its next deadline again.
     Wake,
     /// End all sessions, and then the worker. The reply has a receiver for each `gpufetto record`,
@@ -191,6 +194,9 @@ impl WorkerState {
                 self.sessions.stop(|other| other == owner, STOP_TIMEOUT)
             }
             WorkerCommand::Trigger(name) => self.trigger(&name),
+            WorkerCommand::ListUnfinishedLaunches(reply) => {
+                drop(reply.send(self.sessions.oldest_unfinished_launches()));
+            }
             WorkerCommand::Wake => self.next_tick = 0,
             WorkerCommand::Exit(reply) => drop(reply.send(self.exit())),
         }
@@ -229,11 +235,12 @@ impl WorkerState {
         self.scheduled_stops.retain(|(_, owner)| !closed.contains(owner));
     }
 
-    fn trigger(&self, name: &str) {
+    fn trigger(&mut self, name: &str) {
         log!(DEBUG, "a trigger fires", name, is_connected = self.traced.is_some());
         if let Some(traced) = &self.traced {
             traced.activate_trigger(name);
         }
+        self.sessions.active.iter_mut().for_each(|session| session.pipeline.note_trigger());
     }
 
     fn start_for_parent(&mut self, assignment: &ParentRequest, now: Nanos) {
@@ -252,7 +259,10 @@ impl WorkerState {
                     shares_pid_namespace: sink.shares_pid_namespace(),
                     direct_connection: Some(sink.direct_connection()),
                     sink: Box::new(sink),
-                    settings: self.settings.clone(),
+                    settings: Settings {
+                        segment_length: assignment.segment_length,
+                        ..self.settings.clone()
+                    },
                     notices: self.notices.clone(),
                 });
             }
@@ -266,7 +276,8 @@ impl WorkerState {
     fn start_for_pid_request(&mut self, PidRequest { order, sink, sent }: PidRequest) {
         log!(DEBUG, "`gpufetto record` asks for a session", order);
         let (owner, trace) = (SessionOwner::PidRequest { trace: order.trace }, order.trace);
-        let (settings, notices) = self.session_settings(&order.settings);
+        let (mut settings, notices) = self.session_settings(&order.settings);
+        settings.segment_length = order.segment_nanos;
         self.collector_completions.retain(|sent| sent.try_recv() == Err(TryRecvError::Empty));
         self.collector_completions.push(sent);
         self.sessions.start(SessionRequest {

@@ -30,11 +30,11 @@ use super::cupti::{self, Cupti};
 use super::decode::Flush;
 use super::graphs::{self, GraphHistory};
 use super::leak::Leak;
-use super::{call_state, kineto, other_tools, readiness};
+use super::{call_state, held_records, kineto, other_tools, readiness};
 use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
-use crate::trace::activity::{Count, Nanos};
+use crate::trace::activity::{CorrelationId, Count, Nanos};
 use crate::tracer::backend::{CollectionSettings, HostCalls};
 use crate::tracer::intake::Intake;
 
@@ -277,6 +277,16 @@ impl Lifecycle {
             }
         }
         delivered
+    }
+
+    /// A shared client's records have layouts that come only with their buffers, so it gets none.
+    pub fn finished_but_undelivered(&self) -> Vec<CorrelationId> {
+        match (&self.state, &self.session) {
+            (CuptiState::Recording(attachment), Some(session)) if !attachment.is_shared() => {
+                held_records::finished_launches(session.cupti)
+            }
+            _ => Vec::new(),
+        }
     }
 
     /// Frees CUPTI for a tool of the program's own, unless both can record at once.

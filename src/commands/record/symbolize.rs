@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use crate::read::decode::{AddressScanner, Contents};
 use crate::read::symbols::{self, MAX_MODULES, ModuleFinder};
-use crate::trace::activity::{Module, Symbols};
+use crate::trace::activity::{CodeAddress, Module, Symbols};
 use crate::trace::encode::encode_symbols;
 use crate::trace::sink::file::TraceFile;
 
@@ -27,30 +27,51 @@ pub struct Symbolizer {
     count: u64,
     /// A module is opened when it first appears. By the end, its process and its container may be
     /// gone, and its file may have been replaced.
-    files: BTreeMap<Arc<Module>, Option<File>>,
+    files: BTreeMap<Arc<Module>, Option<Arc<File>>>,
 }
 
 impl Symbolizer {
     /// Takes packets that the process `pid` has added to the trace. Returns about how many bytes
     /// the names of all addresses so far will take.
     pub fn follow(&mut self, pid: u32, packets: &[u8]) -> u64 {
-        self.scanner.scan(packets, |address| {
-            if self.count == MAX_ADDRESSES || !self.addresses.add(&address) {
-                return;
-            }
-            self.count += 1;
-            if self.files.len() < MAX_MODULES {
-                self.files.entry(address.module).or_insert_with_key(|module| {
-                    ModuleFinder { pids: &[pid], unchanged_since: Some(SystemTime::now()) }
-                        .open(module)
-                });
-            }
-        });
+        for address in self.addresses_in(pid, packets) {
+            self.add(&address);
+        }
         self.count * BYTES_PER_ADDRESS
     }
 
-    pub fn finish(&mut self, trace: &mut TraceFile) {
-        let found = symbols::look_up(&self.addresses, |module| self.files.remove(module)?);
+    /// Returns the addresses that some packets of the process `pid` define, and opens their modules.
+    /// They are named only if they are given to [`Self::add`].
+    pub fn addresses_in(&mut self, pid: u32, packets: &[u8]) -> Vec<CodeAddress> {
+        let mut addresses = Vec::new();
+        self.scanner.scan(packets, |address| addresses.push(address));
+        let finder = ModuleFinder { pids: &[pid], unchanged_since: Some(SystemTime::now()) };
+        for CodeAddress { module, .. } in &addresses {
+            if self.files.len() < MAX_MODULES && !self.files.contains_key(module) {
+                self.files.insert(module.clone(), finder.open(module).map(Arc::new));
+            }
+        }
+        addresses
+    }
+
+    pub fn add(&mut self, address: &CodeAddress) {
+        if self.count < MAX_ADDRESSES && self.addresses.add(address) {
+            self.count += 1;
+        }
+    }
+
+    /// Returns a symbolizer for another trace of the same processes, which has no addresses yet.
+    pub fn for_another_trace(&self) -> Self {
+        Self {
+            scanner: self.scanner.without_sequences(),
+            files: self.files.clone(),
+            ..Self::default()
+        }
+    }
+
+    pub fn finish(&self, trace: &mut TraceFile) {
+        let open = |module: &Module| self.files.get(module)?.as_ref()?.try_clone().ok();
+        let found = symbols::look_up(&self.addresses, open);
         let mut packets = Vec::new();
         encode_symbols(&found, self.scanner.layout(), |packet| packets.extend(packet));
         trace.append_names(packets);
@@ -70,6 +91,11 @@ pub fn append_symbols(
     let found = symbols::look_up(&contents.symbols, |module| finder.open(module));
     let mut packets = Vec::new();
     contents.encode_symbols(&found, |packet| packets.extend(packet));
+    append_packets(trace, &packets, max_bytes)
+}
+
+/// Adds all of `packets` to a finished trace, or none if they would make it larger than `max_bytes`.
+pub fn append_packets(trace: &Path, packets: &[u8], max_bytes: Option<u64>) -> io::Result<()> {
     if packets.is_empty() {
         return Ok(());
     }
@@ -78,5 +104,5 @@ pub fn append_symbols(
     if max_bytes.is_some_and(|limit| size + packets.len() as u64 > limit) {
         return Ok(());
     }
-    file.write_all(&packets).or_else(|error| file.set_len(size).and(Err(error)))
+    file.write_all(packets).or_else(|error| file.set_len(size).and(Err(error)))
 }

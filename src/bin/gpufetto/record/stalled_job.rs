@@ -1,0 +1,52 @@
+//! Asks a job from which no GPU work comes where it is, so that its trace can say why.
+
+use std::io;
+use std::path::Path;
+
+use gpufetto::command_line::reading::{Diagnosis, SnapshotPackets, Verdict, diagnose};
+use gpufetto::command_line::recorder::{CollectedTrace, append_packets};
+
+use super::targets::Targets;
+use crate::render::verdict_text;
+use crate::say;
+
+const SPARES_OLDER: &str = "a recording without GPU work does not replace an older file";
+
+/// The snapshots of a job's processes, and what they show.
+pub struct StalledJob {
+    pub snapshots: Vec<SnapshotPackets>,
+    diagnosis: Diagnosis,
+}
+
+impl StalledJob {
+    /// Returns `None` if none of the targets is left to ask.
+    pub fn ask(targets: &Targets, settings: &str) -> Option<Self> {
+        let snapshots = targets.snapshots(settings);
+        let diagnosis = diagnose(&snapshots).ok()?;
+        Some(Self { snapshots, diagnosis })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.diagnosis.verdict == Verdict::Idle
+    }
+
+    /// Adds the snapshots to `trace`, which makes it worth keeping even if it has nothing else.
+    pub fn add_to(&self, trace: &mut CollectedTrace) {
+        trace.add_snapshots(&self.snapshots);
+        if !trace.is_published && trace.file.check().is_ok() {
+            trace.is_published = true;
+            // The file is published again at the end, and a failure is reported then.
+            let _ = trace.file.output.publish_beside_older(SPARES_OLDER);
+        }
+    }
+
+    /// Adds the snapshots to a trace that is already finished.
+    pub fn append_to(&self, trace: &Path) -> io::Result<()> {
+        let packets = Vec::from_iter(self.snapshots.iter().map(|it| &it.packets[..])).concat();
+        append_packets(trace, &packets, None)
+    }
+
+    pub fn print_verdict(&self) {
+        verdict_text(&self.diagnosis).lines().for_each(|line| say!("{line}"));
+    }
+}
