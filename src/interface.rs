@@ -126,6 +126,15 @@ pub mod test_support {
         };
     }
 
+    pub mod snapshots {
+        pub use crate::trace::activity::snapshot::{
+            CallSequence, CommunicatorSnapshot, EnteredCall, Motion, SequenceKind, Snapshot,
+            ThreadSnapshot,
+        };
+        pub use crate::trace::activity::{Frame, Operation};
+        pub use crate::trace::encode::encode_snapshot;
+    }
+
     pub mod stages {
         pub use crate::trace::correlate::{
             Anchor, Correlator, Horizon, Item, RangeTrack, RecordingId, Recordings, Timeline,

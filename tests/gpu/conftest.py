@@ -62,6 +62,11 @@ def too_large(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def waits(tmp_path_factory):
+    return compiled("waits", tmp_path_factory, "-O2")
+
+
+@pytest.fixture(scope="session")
 def device_launches(tmp_path_factory):
     return compiled("device_launches", tmp_path_factory, "-rdc=true", "-lcudadevrt")
 

@@ -57,7 +57,9 @@ fn check(facts: &WorkerFacts<'_, '_>) -> Option<Finding> {
     let cost = saturating_sum(slow.iter().map(cost_of));
     // In a trace that was saved for a slow step, that step is told of unless another finding does so.
     let excess = steps.duration(worst).saturating_sub(steps.median);
-    let is_asked_for = facts.is_about_slow_step && cost_of(&worst) > excess / 2;
+    let is_asked_for = facts.is_about_slow_step
+        && steps.all[worst].phase == Phase::SlowSteps
+        && cost_of(&worst) > excess / 2;
     if facts.share_of_run(cost) < MIN_SHARE && !is_asked_for {
         return None;
     }

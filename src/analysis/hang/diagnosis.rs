@@ -23,7 +23,7 @@ pub struct Diagnosis {
     pub advice: Option<&'static str>,
     /// The processes that the first statement points to, as indexes into `processes`.
     pub suspects: Vec<usize>,
-    /// The groups with suspects come first, and then the smaller ones.
+    /// The groups with suspects come first, then the smaller ones, and launchers last.
     pub groups: Vec<StackGroup>,
     pub processes: Vec<ProcessListing>,
     /// These two say where in a trace the first suspect is.
@@ -75,12 +75,13 @@ fn group_by_stacks(
     for (index, process) in processes.iter().enumerate() {
         let threads = process.threads.iter().filter(|it| it.is_main || !it.stack.is_empty());
         let stacks = BTreeSet::from_iter(threads.map(|thread| (thread.is_main, &thread.stack)));
-        let key = (!suspects.contains(&index), process.activity, &process.why_no_answer, stacks);
+        let order = (!suspects.contains(&index), process.is_launcher);
+        let key = (order, process.activity, &process.why_no_answer, stacks);
         groups.entry(key).or_default().insert(index);
     }
     let mut groups = Vec::from_iter(groups);
-    groups.sort_by_key(|&((is_innocent, ..), ref members)| {
-        (is_innocent, members.len(), members.first().copied())
+    groups.sort_by_key(|&((order, ..), ref members)| {
+        (order, members.len(), members.first().copied())
     });
     let group = |(_, members)| StackGroup {
         title: text::capitalized(&names.of(&members)),

@@ -17,6 +17,7 @@ pub struct ProcessListing {
     pub rank: Option<u32>,
     pub host: Option<String>,
     pub name: String,
+    pub is_launcher: bool,
     pub activity: ActivityKind,
     /// The user's line of the thread that shows the activity.
     pub source: Option<SourceLine>,
@@ -86,6 +87,7 @@ impl ProcessListing {
             rank: identity.rank,
             host: identity.host.clone(),
             name: identity.name.clone(),
+            is_launcher: snapshot.is_launcher,
             activity: activity.kind,
             source: activity.source(),
             watched_ns: snapshot.time.duration(),

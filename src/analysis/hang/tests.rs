@@ -231,6 +231,14 @@ fn a_main_thread_that_waits_for_another_is_judged_by_that_one() {
 }
 
 #[test]
+fn a_launcher_that_waits_for_its_ranks_is_not_judged() {
+    let mut launcher = process(9, [uploading()]);
+    launcher.snapshot.is_launcher = true;
+    let rank = process(0, [running(Motion::Moving, &["train.py:4:train"])]);
+    assert_eq!(said([launcher, rank]), "Running: Rank 0 is running.");
+}
+
+#[test]
 fn the_holder_of_the_gil_is_named() {
     let main = ThreadSnapshot { waits_for_gil: true, ..sleeping("futex", &["train.py:5:step"]) };
     let holder = ThreadSnapshot { holds_gil: true, ..running(Motion::Busy, &["log.py:8:match"]) };

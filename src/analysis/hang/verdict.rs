@@ -174,7 +174,12 @@ impl Judge<'_> {
     }
 
     fn tell_of_other_processes(&mut self) {
-        let others = &BTreeSet::from_iter(0..self.processes.len()) - &self.mentioned;
+        let mut others = &BTreeSet::from_iter(0..self.processes.len()) - &self.mentioned;
+        // A launcher waits for its ranks whatever they do, so it says nothing about the job.
+        let is_launcher = |process: &WatchedProcess| process.snapshot.is_launcher;
+        if !self.processes.iter().all(is_launcher) {
+            others.retain(|&process| !is_launcher(&self.processes[process]));
+        }
         let is_any_running = others.iter().any(|&it| self.kind_of(it) == ActivityKind::Running);
         let mut groups = self.alike(&others);
         let rest = BTreeSet::from_iter(

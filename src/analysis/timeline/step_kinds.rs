@@ -119,7 +119,7 @@ fn mark_slow_steps(steps: &mut [Step], durations: &[Nanos], phase: Phase) {
 /// the time that each slow step adds, with the longest first.
 ///
 /// Jitter can make slow steps common. A few long pauses among them are still rare, if each adds more
-/// time than all the shorter slow steps together.
+/// time than all the shorter slow steps together, or five times as much as any one of them.
 fn count_rare(excesses: &[Nanos], step_count: usize) -> usize {
     let recur = |count: usize| count >= 3 && count * 20 >= step_count;
     if !recur(excesses.len()) {
@@ -130,7 +130,8 @@ fn count_rare(excesses: &[Nanos], step_count: usize) -> usize {
         shorter = shorter.saturating_add(excesses[count]);
         // The steps are sorted, so nearly any of them adds more time than one shorter step.
         let has_several_shorter = excesses.len() - count > 1;
-        if has_several_shorter && excesses[count - 1] > shorter && !recur(count) {
+        let stands_out = excesses[count - 1] > shorter.min(excesses[count].saturating_mul(5));
+        if has_several_shorter && stands_out && !recur(count) {
             return count;
         }
     }

@@ -35,7 +35,7 @@ pub fn run(args: &StacksArgs) -> Result<()> {
             || args.all && process.is_ours() && !sockets.of(process).is_empty()
     };
     let request = SnapshotRequest { watch: args.wait, settings: "stacks=on".to_owned() };
-    let snapshots = take_snapshots(table.iter().filter(is_wanted), &request)?;
+    let snapshots = take_snapshots(&table, table.iter().filter(is_wanted), &request)?;
     ensure!(!snapshots.is_empty(), NO_PROCESS);
     let has_output = output.is_some();
     if let Some(output) = output {

@@ -24,6 +24,7 @@ impl RecordingDecoder {
         let snapshot = Snapshot {
             time: Interval::new(end.saturating_sub(written.duration()), end),
             pid: written.pid(),
+            is_launcher: written.is_launcher(),
             silence: written.silence.as_deref().map(name),
             lack_of_stacks: written.lack_of_stacks.as_deref().map(name),
             threads: written.threads.iter().map(|it| self.thread(it)).collect::<Decoded<_>>()?,

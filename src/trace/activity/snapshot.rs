@@ -9,6 +9,8 @@ pub struct Snapshot {
     pub time: Interval,
     /// The pid by which whoever asked knows the process.
     pub pid: u32,
+    /// Whether the process uses no GPU itself and has started others that do, as torchrun's has.
+    pub is_launcher: bool,
     /// Why the process did not answer. If this is set, the lists are empty.
     pub silence: Option<Name>,
     /// Why the threads of a Python program have no stacks.

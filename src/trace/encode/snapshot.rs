@@ -84,6 +84,7 @@ fn message_of(snapshot: &Snapshot, mut iid: impl FnMut(&Stack) -> u64) -> Gpufet
     GpufettoSnapshot {
         duration: Some(snapshot.time.duration()),
         pid: Some(snapshot.pid),
+        is_launcher: Some(snapshot.is_launcher),
         silence: text(&snapshot.silence),
         lack_of_stacks: text(&snapshot.lack_of_stacks),
         threads,

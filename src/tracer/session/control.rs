@@ -8,7 +8,7 @@ use super::settings::{Author, Settings};
 use super::worker::WorkerCommand;
 use crate::trace::activity::Process;
 use crate::trace::encode::Style;
-use crate::trace::proto::collector::{Greeting, Order};
+use crate::trace::proto::collector::{Greeting, Order, SnapshotOrder};
 use crate::trace::sink::control::{ControlHandler, PidRequest, SnapshotTaker};
 use crate::tracer::snapshot::{Watch, WatchOptions};
 use crate::tracer::{annotate, intake};
@@ -53,12 +53,11 @@ impl ControlHandler for ControlRequests {
             }
             launches
         };
+        let SnapshotOrder { pid, is_launcher } = order.snapshot.unwrap_or_default();
         Box::new(Watch::begin(WatchOptions {
             duration: order.duration_nanos(),
-            process: Process {
-                pid: order.snapshot.unwrap_or_default().pid,
-                ..self.process.clone()
-            },
+            process: Process { pid, ..self.process.clone() },
+            is_launcher,
             style: Style { layout: settings.layout.unwrap_or_default(), rows: settings.rows },
             wants_stacks: settings.annotations.stacks,
             ask_for_launches: Some(Box::new(ask_for_launches)),

@@ -38,6 +38,7 @@ pub struct WatchOptions {
     pub duration: Nanos,
     /// This has the pid by which the caller knows the process.
     pub process: Process,
+    pub is_launcher: bool,
     pub style: Style,
     pub wants_stacks: bool,
     /// This asks the worker for the unfinished launches. It is `None` once it has been called.
@@ -135,6 +136,7 @@ impl Watch {
         let mut snapshot = Snapshot {
             time: Interval::new(self.time.start, now),
             pid: self.options.process.pid,
+            is_launcher: self.options.is_launcher,
             silence: None,
             lack_of_stacks: self.lack_of_stacks.take(),
             threads,

@@ -5,6 +5,7 @@
 //! earlier calls, and proves nothing. But a return address that is written during the watch is of
 //! code that ran during the watch.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::ops::Range;
 
@@ -13,9 +14,12 @@ use crate::os::memory_copier::MemoryCopier;
 const WORD: usize = size_of::<usize>();
 /// Only this much of a stack is compared, from its outermost frame.
 const MAX_BYTES: usize = 512 << 10;
-/// The changes of a thread that stays in one wait lie within this many bytes. CUDA 13's waits span
-/// under 500 bytes, and a loop that only replays a graph and waits for it spans over 6,000.
-const NARROW_BYTES: usize = 2 << 10;
+/// While a thread stays in one wait, the words that keep changing lie within this many bytes. With
+/// CUDA 13 they span under 500. About once a second the wait makes a call that reaches further in.
+const SPIN_BYTES: usize = 2 << 10;
+/// No change lies more than this far outside those words. That call of CUDA 13's reaches 80 bytes
+/// out, and a loop that only replays a graph and waits for it reaches 1,400.
+const OUTER_BYTES: usize = 640;
 /// These are the starts of the names of the libraries in which a thread waits for a GPU.
 const GPU_DRIVERS: [&str; 6] =
     ["libcuda.so", "libcupti.so", "libamdhip64", "libhsa", "libze_intel_gpu", "libur_adapter"];
@@ -40,8 +44,11 @@ pub struct NativeStackWatch {
     previous: Vec<u8>,
     /// This is kept only so that its memory is used again.
     spare: Vec<u8>,
-    /// The lowest and the highest offset at which a word has changed.
-    changed: Option<(usize, usize)>,
+    looks: usize,
+    /// In how many looks the changes spanned more than [`SPIN_BYTES`].
+    wide_changes: usize,
+    /// In how many looks each offset was that of the outermost word that had changed.
+    outermost_changes: BTreeMap<usize, usize>,
     has_run_gpu_driver: bool,
     has_run_other_code: bool,
 }
@@ -105,21 +112,31 @@ impl NativeStackWatch {
 
     fn compare(&mut self, copy: &[u8], space: &AddressSpace) {
         let words = self.previous.as_chunks::<WORD>().0.iter().zip(copy.as_chunks::<WORD>().0);
+        let mut changed = None;
         for (index, (_, word)) in words.enumerate().filter(|(_, (old, new))| old != new) {
-            let offset = index * WORD;
-            let (lowest, highest) = self.changed.unwrap_or((offset, offset));
-            self.changed = Some((lowest.min(offset), highest.max(offset)));
+            changed.get_or_insert((index * WORD, 0)).1 = index * WORD;
             match space.mapping_at(usize::from_ne_bytes(*word)) {
                 Some((_, Content::GpuDriver)) => self.has_run_gpu_driver = true,
                 Some((_, Content::OtherCode)) => self.has_run_other_code = true,
                 _ => {}
             }
         }
+        self.looks += 1;
+        // A stack grows towards lower addresses.
+        if let Some((innermost, outermost)) = changed {
+            self.wide_changes += usize::from(outermost - innermost > SPIN_BYTES);
+            *self.outermost_changes.entry(outermost).or_default() += 1;
+        }
     }
 
-    /// Returns whether the changes lie too far apart for a thread that has stayed in one wait.
-    pub fn has_changed_widely(&self) -> bool {
-        self.changed.is_some_and(|(lowest, highest)| highest - lowest > NARROW_BYTES)
+    /// Returns whether the stack has changed more than it does while a thread stays in one wait:
+    /// widely in many looks, or further out than usual in any.
+    pub fn has_left_a_call(&self) -> bool {
+        let mut offsets = (self.outermost_changes.iter().rev())
+            .flat_map(|(&offset, &looks)| std::iter::repeat_n(offset, looks));
+        let outermost = offsets.clone().next().unwrap_or(0);
+        let usual = offsets.nth(self.outermost_changes.values().sum::<usize>() / 4).unwrap_or(0);
+        self.wide_changes > 2.max(self.looks / 10) || outermost - usual > OUTER_BYTES
     }
 
     pub fn has_run_gpu_driver(&self) -> bool {
@@ -157,12 +174,22 @@ mod tests {
 
     #[test]
     fn only_the_return_addresses_that_are_written_meanwhile_count() {
-        let spinning =
-            watch(&[&[(5, 0x1010), (9, 7)], &[(5, 0x3010), (9, 8)], &[(5, 0x1020), (9, 9)]]);
-        assert!(spinning.has_run_only_gpu_driver() && !spinning.has_changed_widely());
+        let spinning = watch(&[&[(5, 0x1010)], &[(5, 0x3010)], &[(5, 0x1020)]]);
+        assert!(spinning.has_run_only_gpu_driver());
         assert!(!watch(&[&[(5, 0x1010)], &[(5, 0x1010)]]).has_run_gpu_driver());
         assert!(!watch(&[&[(5, 0x2010)], &[(5, 0x2020)]]).has_run_gpu_driver());
         let launching = watch(&[&[(5, 0x1010), (900, 1)], &[(5, 0x1020), (900, 0x4020)]]);
-        assert!(!launching.has_run_only_gpu_driver() && launching.has_changed_widely());
+        assert!(!launching.has_run_only_gpu_driver());
+    }
+
+    #[test]
+    fn a_wait_may_reach_far_in_now_and_then_but_not_far_out_or_often() {
+        // Word 800 changes in every look, and the other word once in each `period` looks.
+        let has_left = |other: usize, period: usize| {
+            let looks = Vec::from_iter((0..100).map(|look| [(800, look), (other, look / period)]));
+            watch(&Vec::from_iter(looks.iter().map(|words| &words[..]))).has_left_a_call()
+        };
+        assert!(!has_left(200, 60) && !has_left(810, 60));
+        assert!(has_left(980, 60) && has_left(200, 2));
     }
 }

@@ -106,9 +106,7 @@ impl ThreadWatch {
     }
 
     fn motion(&self, has_run: bool) -> Motion {
-        // Only the main thread's stack has no thread-local variables in it, which change by
-        // themselves.
-        let has_left_its_call = self.is_main() && self.native.has_changed_widely();
+        let has_left_its_call = self.native.has_left_a_call();
         if self.start.is_none() || self.changes * LOOKS_FOR_EACH_CHANGE > self.looks {
             Motion::Moving
         } else if self.changes > 0 || has_left_its_call && self.native.has_run_gpu_driver() {

@@ -33,6 +33,8 @@ const TARGET_POLL: Duration = Duration::from_millis(500);
 struct PeriodicRecorder<'a> {
     args: &'a RecordingArgs,
     targets: Targets,
+    /// Whether there are targets beside our own command, which prints its warnings itself.
+    has_running_jobs: bool,
     order: Order,
     printed_messages: BTreeSet<String>,
     /// The files that we have written and not deleted, from the oldest. No other is ever deleted.
@@ -55,6 +57,7 @@ pub fn record(
         Collection::prepare(args, target_args, command)?;
     let mut recorder = PeriodicRecorder {
         args,
+        has_running_jobs: targets.is_some(),
         targets: Targets::with_own_command(targets),
         order: Order { settings, trace: os::random(), ..Order::default() },
         printed_messages: BTreeSet::new(),
@@ -127,6 +130,7 @@ impl PeriodicRecorder<'_> {
         let mut sessions =
             RemoteSessions::new(&mut self.targets, self.order.clone(), &mut collector);
         sessions.announces = false;
+        sessions.prints_warnings = self.has_running_jobs;
         sessions.printed_messages = std::mem::take(&mut self.printed_messages);
         let outcome = sessions.record(self.args, child, &|| store.is_full());
         self.printed_messages = sessions.printed_messages;
@@ -143,7 +147,7 @@ impl PeriodicRecorder<'_> {
     ) -> Result<()> {
         if summary::totals(recordings).works() == 0
             && let Some(job) = StalledJob::ask(&self.targets, &self.order.settings)
-            && !job.is_idle()
+            && job.is_stuck()
         {
             job.add_to(&mut trace);
             job.print_verdict();

@@ -31,6 +31,8 @@ pub struct RemoteSessions<'a> {
     count: usize,
     /// Whether to say that recording has begun.
     pub announces: bool,
+    /// Whether to print the processes' warnings.
+    pub prints_warnings: bool,
     /// Whether some process that the user asked for is not being recorded.
     pub has_unrecorded_target: bool,
     /// The messages that were printed already, so that they are not repeated for every rank.
@@ -46,6 +48,7 @@ impl<'a> RemoteSessions<'a> {
             order,
             count: 0,
             announces: true,
+            prints_warnings: true,
             printed_messages: BTreeSet::new(),
         }
     }
@@ -133,7 +136,7 @@ impl<'a> RemoteSessions<'a> {
     fn print_new_warnings(&mut self) {
         for (warning, pids) in self.collector.remote_warnings() {
             let pids = Vec::from_iter(pids.iter().map(u32::to_string));
-            if self.printed_messages.insert(warning.clone()) {
+            if self.prints_warnings && self.printed_messages.insert(warning.clone()) {
                 say!("pid {}: {}", text::list(&pids), text::printable(&warning));
             }
         }

@@ -30,6 +30,10 @@ impl StalledJob {
         self.diagnosis.verdict == Verdict::Idle
     }
 
+    pub fn is_stuck(&self) -> bool {
+        self.diagnosis.is_stuck
+    }
+
     /// Adds the snapshots to `trace`, which makes it worth keeping even if it has nothing else.
     pub fn add_to(&self, trace: &mut CollectedTrace) {
         trace.add_snapshots(&self.snapshots);

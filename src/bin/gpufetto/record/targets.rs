@@ -84,7 +84,7 @@ impl Targets {
         let taken = ProcessTable::read().and_then(|table| {
             let mut sockets = ControlSockets::default();
             let has_socket = |process: &&OsProcess| !sockets.of(process).is_empty();
-            take_snapshots(self.members(&table).filter(has_socket), &request)
+            take_snapshots(&table, self.members(&table).filter(has_socket), &request)
         });
         taken
             .inspect_err(|error| say!("cannot ask for the job's stacks: {error}"))

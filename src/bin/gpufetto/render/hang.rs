@@ -36,15 +36,15 @@ pub fn stacks_text(diagnosis: &Diagnosis, top: usize) -> String {
 /// The first process of a group stands for all of them.
 fn group_text(group: &StackGroup, diagnosis: &Diagnosis) -> String {
     let process = &diagnosis.processes[group.processes[0]];
+    let (name, title) = (text::name(&process.name), &group.title);
     let host = process.host.as_deref().map(|host| format!(" on {}", text::name(host)));
-    let mut lines = vec![format!(
-        "{}{} {}, pid {}{}",
-        group.title,
-        if group.processes.len() > 1 { ", all like" } else { ":" },
-        text::name(&process.name),
-        process.pid,
-        host.unwrap_or_default()
-    )];
+    let place = format!("pid {}{}", process.pid, host.unwrap_or_default());
+    let mut lines = vec![match group.processes.len() {
+        1 if process.is_launcher => format!("{title}, which only launches the others: {name}"),
+        1 if process.rank.is_none() => format!("{title}: {name}"),
+        1 => format!("{title}: {name}, {place}"),
+        _ => format!("{title}, all like {name}, {place}"),
+    }];
     if let Some(why) = &process.why_no_answer {
         lines.push(format!("  It gave no stacks: {}.", text::printable(why)));
     }
