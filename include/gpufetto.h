@@ -50,7 +50,7 @@ void gpufetto_mark(const char *name);
 /* Sets the process's counter track called `name`. */
 void gpufetto_counter(const char *name, double value);
 
-/* Fires a trigger in the `traced` sessions that wait for `name`. */
+/* Fires a trigger in the `traced` sessions that wait for `name`, and in each `record --last`. */
 void gpufetto_trigger(const char *name);
 
 #ifdef __cplusplus

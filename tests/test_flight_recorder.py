@@ -59,7 +59,7 @@ def test_the_end_saves_only_the_last_stretch_and_the_file_stands_alone(each):
     assert "1001 kernels" in result.stderr and "nothing lost" in result.stderr
     ours, trace = assert_perfetto_agrees(each, path)
     kept = marks(trace)
-    assert 0 < kept[0] and kept == list(range(kept[0], 500))
+    assert kept[0] > 0 and kept == list(range(kept[0], 500))
     assert (ours["saved_for"], ours["warnings"]) == (["end"], [])
     assert ours["steps"][0]["range"] == "step"
     assert not trace.slices("once")
@@ -167,7 +167,7 @@ def test_an_idle_server_is_no_hang_and_a_running_job_can_be_given_a_ring(lab):
     finish(recorder)
     (path,) = saves(lab)
     kept = marks(lab.load(path))
-    assert 0 < kept[0] and kept == list(range(kept[0], 300))
+    assert kept[0] > 0 and kept == list(range(kept[0], 300))
     assert report(lab, path)["saved_for"] == ["end"]
 
 
@@ -262,7 +262,7 @@ def test_windows_are_on_the_wall_clock_and_their_report_says_when_the_step_chang
     result = report(lab, *saves(lab))
     windows, levels = result["trend"]["windows"], result["trend"]["levels"]
     for window, path in zip(windows, saves(lab), strict=True):
-        time = datetime.datetime.fromtimestamp(window["time_ns"] // 10**9, datetime.timezone.utc)
+        time = datetime.datetime.fromtimestamp(window["time_ns"] // 10**9, datetime.UTC)
         assert window["time_ns"] % (2000 * MS) == 0 and f"{time:%Y%m%dT%H%M%SZ}" in path.name
         assert lab.load(path).count() > 0
     assert levels[0]["step_ns"] < 60 * MS <= levels[-1]["step_ns"]

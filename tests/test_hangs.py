@@ -254,7 +254,12 @@ def test_a_system_trace_of_a_job_without_gpu_work_has_its_stacks(lab):
     settled(lab, job)
     lab.gpufetto("record", "--system", "--pid", job.pid, "--duration", "200ms", "-o", lab.output)
     assert report(lab, lab.output)["hang"]["verdict"] == "blocked"
-    assert lab.load(tolerating=FTRACE_GAPS).value("SELECT count() FROM slice WHERE category = 'snapshot'") == 1
+    assert (
+        lab.load(tolerating=FTRACE_GAPS).value(
+            "SELECT count() FROM slice WHERE category = 'snapshot'"
+        )
+        == 1
+    )
 
 
 def test_names_from_the_job_stay_text(lab):

@@ -97,7 +97,10 @@ def counter(name: str, value: float) -> None:
 
 
 def trigger(name: str) -> None:
-    """Fires a trigger in the `traced` sessions that wait for `name`. Needs `register`."""
+    """Has `record --last` save, and fires a trigger in the `traced` sessions that wait for `name`.
+
+    The second needs `register`, or `gpufetto run`.
+    """
     _library.holding_gil().gpufetto_trigger(_library.encode(name))
 
 

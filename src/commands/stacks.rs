@@ -18,6 +18,10 @@ pub struct SnapshotPackets {
 }
 
 impl SnapshotPackets {
+    pub fn join(snapshots: &[Self]) -> Vec<u8> {
+        snapshots.iter().flat_map(|snapshot| &snapshot.packets).copied().collect()
+    }
+
     /// Returns a snapshot which says only that `process` gave none, and why.
     pub fn of_silent(process: Process, why: &str) -> Self {
         let (pid, now) = (process.pid, clock::now());
@@ -29,8 +33,7 @@ impl SnapshotPackets {
 
 /// Reads `snapshots` just as `report` would from a file, so that both say the same.
 pub fn diagnose(snapshots: &[SnapshotPackets]) -> Result<Diagnosis> {
-    let trace = Vec::from_iter(snapshots.iter().map(|snapshot| &snapshot.packets[..])).concat();
-    let plan = Plan::new(Catalog::in_memory(&[&trace]));
+    let plan = Plan::new(Catalog::in_memory(&[&SnapshotPackets::join(snapshots)]));
     let report = report_on(plan, "the processes' stacks", &ReportOptions::default())?;
     report.hang.context("no process gave its stacks")
 }

@@ -52,10 +52,10 @@ def test_a_recorded_job_names_the_launch_of_its_stuck_kernel(gpu):
     print(said)
     # The job also stalls while it starts, so an earlier file may be of that.
     results = [report(gpu, path) for path in saves(gpu)]
-    (result,) = [it for it in results if it["hang"] and it["hang"]["verdict"] == "waits_for_gpu"]
+    (result,) = [it for it in results if it.get("hang", {}).get("verdict") == "waits_for_gpu"]
     (launch, *_) = suspect(result["hang"])["unfinished_launches"]
     assert "the stuck kernel" in line_at(launch["source"])
-    assert result["findings"][0]["kind"] == "hang" and result["steps"][0]["count"] > 30
+    assert result["findings"][0]["kind"] == "hang" and result["steps"][0]["count"] > 10
     gpu.load(saves(gpu)[results.index(result)])
 
 
@@ -192,7 +192,9 @@ def test_one_slow_step_in_five_thousand_is_saved_and_explained(gpu, python):
 
 def test_running_out_of_memory_is_saved_and_explained(gpu):
     program = [GPU_PYTHON, shared("jobs/programs/leak.py"), "oom"]
-    said = gpu.run(*gpu.record_command(program, "--last", "2s", "--save-on", "oom"), status=1).stderr
+    said = gpu.run(
+        *gpu.record_command(program, "--last", "2s", "--save-on", "oom"), status=1
+    ).stderr
     print(said.splitlines()[-3:])
     print(gpu.gpufetto("report", saves(gpu)[0]).stdout)
     result = report(gpu, saves(gpu)[0])

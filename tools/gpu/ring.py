@@ -60,7 +60,9 @@ def measure_memory(storm: str, kernels: str = "10000000") -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = ["gpufetto", "record", "-o", f"{folder}/t.pftrace", *RING, "--", storm]
         pipe = subprocess.PIPE
-        with subprocess.Popen([*command, "/dev/stdin", "/dev/stdout"], stdin=pipe, stdout=pipe) as job:
+        with subprocess.Popen(
+            [*command, "/dev/stdin", "/dev/stdout"], stdin=pipe, stdout=pipe
+        ) as job:
             assert job.stdin and job.stdout
             print("| million kernels | resident, MiB | peak so far, MiB |\n|---|---|---|")
             for done in range(BATCH, int(kernels) + 1, BATCH):

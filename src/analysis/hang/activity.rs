@@ -70,7 +70,7 @@ impl<'a> Activity<'a> {
             (Motion::Returning, _) => ActivityKind::Running,
             (Motion::Busy, _) => ActivityKind::Busy,
             (Motion::Still, Wait::Gpu) => ActivityKind::WaitsForGpu,
-            (Motion::Still, Wait::Descriptors) => ActivityKind::Unclear,
+            (Motion::Still, Wait::Unknown) => ActivityKind::Unclear,
             (Motion::Still, _) => ActivityKind::Blocked,
         };
         Self::new(kind, thread)
@@ -115,7 +115,7 @@ impl<'a> Activity<'a> {
                     other => Self { kind: ActivityKind::Unclear, thread: Some(main), other },
                 }
             }
-            Wait::Gpu | Wait::Input | Wait::Descriptors | Wait::Other => blocked,
+            Wait::Gpu | Wait::Input | Wait::Unknown | Wait::Other => blocked,
         }
     }
 

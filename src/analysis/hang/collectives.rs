@@ -1,5 +1,6 @@
 //! Compares the calls that the ranks of each communicator have entered.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::watched_process::WatchedProcess;
@@ -8,12 +9,16 @@ use crate::trace::activity::snapshot::{
 };
 use crate::trace::activity::{Nanos, Operation};
 
+/// No communicator is larger than this, so a damaged file cannot make us list more ranks.
+const MAX_SIZE: u32 = 1 << 20;
+
 /// The calls that some ranks have to make in the same order: all the collectives of a communicator,
 /// or the messages from one of its ranks to another.
 pub struct SharedSequence<'a> {
     pub communicator: u64,
     /// The communicator's size. It is `None` for messages, and where it is not known.
     pub size: Option<u32>,
+    is_of_messages: bool,
     parties: Vec<Party<'a>>,
 }
 
@@ -57,7 +62,12 @@ pub fn shared_sequences(processes: &[WatchedProcess]) -> Vec<SharedSequence<'_>>
     for (communicator, members) in communicators {
         let size = members.iter().find_map(|(_, member)| member.size);
         let parties = members.iter().map(|&member| Party::new(member, SequenceKind::Collectives));
-        sequences.push(SharedSequence { communicator, size, parties: parties.collect() });
+        sequences.push(SharedSequence {
+            communicator,
+            size,
+            is_of_messages: false,
+            parties: parties.collect(),
+        });
         let by_rank = BTreeMap::from_iter(members.iter().filter_map(|&it| Some((it.1.rank?, it))));
         for (sender, receiver) in senders_and_receivers(&members) {
             if let (Some(&from), Some(&to)) = (by_rank.get(&sender), by_rank.get(&receiver)) {
@@ -66,7 +76,12 @@ pub fn shared_sequences(processes: &[WatchedProcess]) -> Vec<SharedSequence<'_>>
                     Party::new(from, messages(Operation::Send, Some(receiver))),
                     Party::new(to, messages(Operation::Receive, Some(sender))),
                 ];
-                sequences.push(SharedSequence { communicator, size: None, parties });
+                sequences.push(SharedSequence {
+                    communicator,
+                    size: None,
+                    is_of_messages: true,
+                    parties,
+                });
             }
         }
     }
@@ -102,8 +117,13 @@ impl<'a> Party<'a> {
 }
 
 impl SharedSequence<'_> {
-    /// Returns the earliest of the latest calls that differs between ranks.
-    pub fn mismatch(&self) -> Option<Mismatch> {
+    /// Returns the earliest of the latest calls that differs between ranks. `is_running` says
+    /// whether a process got on during its watch.
+    pub fn mismatch(&self, is_running: impl Fn(usize) -> bool) -> Option<Mismatch> {
+        // A receive that is larger than its send often works, so it matters only in a job that stops.
+        if self.is_of_messages && self.parties.iter().any(|party| is_running(party.process)) {
+            return None;
+        }
         let mut by_number = BTreeMap::<u64, BTreeMap<_, (EnteredCall, BTreeSet<usize>)>>::new();
         for party in &self.parties {
             for (number, &call) in party.latest() {
@@ -114,8 +134,7 @@ impl SharedSequence<'_> {
         }
         let (number, variants) = by_number.into_iter().find(|(_, variants)| variants.len() > 1)?;
         let mut variants = Vec::from_iter(variants.into_values());
-        variants
-            .sort_by_key(|(_, makers)| (std::cmp::Reverse(makers.len()), makers.first().copied()));
+        variants.sort_by_key(|(_, makers)| (Reverse(makers.len()), makers.first().copied()));
         Some(Mismatch { communicator: self.communicator, number, variants })
     }
 
@@ -173,9 +192,6 @@ impl SharedSequence<'_> {
         chosen.flat_map(Party::latest).map(|(_, call)| call.age).min()
     }
 }
-
-/// No communicator is larger than this, so a damaged file cannot make us list more ranks.
-const MAX_SIZE: u32 = 1 << 20;
 
 /// Returns what has to be the same in the calls of all ranks.
 fn form_of(call: &EnteredCall) -> (Operation, Option<u64>, Option<u32>) {

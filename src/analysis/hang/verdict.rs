@@ -84,7 +84,8 @@ pub fn judge(processes: &[WatchedProcess], activities: &[Activity<'_>]) -> Vec<S
     let mut judge =
         Judge { processes, activities, words, statements: Vec::new(), mentioned: BTreeSet::new() };
     let sequences = shared_sequences(processes);
-    for mismatch in sequences.iter().filter_map(SharedSequence::mismatch).take(MAX_STATEMENTS) {
+    let is_running = |process: usize| activities[process].kind == ActivityKind::Running;
+    for mismatch in sequences.iter().filter_map(|it| it.mismatch(is_running)).take(MAX_STATEMENTS) {
         judge.tell_of_mismatch(&mismatch);
     }
     judge.tell_of_pending_calls(&sequences);

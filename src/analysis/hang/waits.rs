@@ -14,8 +14,8 @@ pub enum Wait {
     OtherThread,
     /// It sleeps, or waits for an event. A server's main thread may do so while others serve.
     Event,
-    /// It waits on several descriptors, which may be a server's sockets or a GPU's.
-    Descriptors,
+    /// It waits for something that may be a server's socket, and may as well be a GPU.
+    Unknown,
     Other,
 }
 
@@ -73,14 +73,18 @@ impl Wait {
         match thread.system_call.as_deref().unwrap_or_default() {
             _ if thread.is_in_gpu_driver || is_in(FOR_GPU) => Self::Gpu,
             _ if !is_sleeping || !may_serve => Self::Other,
-            "futex" if is_in(FOR_OTHER_THREAD) => Self::OtherThread,
+            // A sandbox may not say which system call it is.
+            "" if thread.stack.is_none() => Self::Unknown,
+            "futex" | "" if is_in(FOR_OTHER_THREAD) => Self::OtherThread,
             "accept" | "accept4" | "epoll_wait" | "epoll_pwait" => Self::Input,
             "read" if thread.file.as_deref() == Some(STANDARD_INPUT) => Self::Input,
             _ if is_in(FOR_INPUT) => Self::Input,
             // Ray runs its tasks inside this function too, so it counts only as the innermost.
             _ if called.first().is_some_and(|frame| is_among(frame, RAY_LOOP)) => Self::Input,
-            "poll" | "ppoll" | "select" | "pselect6" if called.is_empty() => Self::Descriptors,
-            "futex" | "nanosleep" | "clock_nanosleep" | "pause" | "rt_sigtimedwait" => Self::Event,
+            "poll" | "ppoll" | "select" | "pselect6" if called.is_empty() => Self::Unknown,
+            "" | "futex" | "nanosleep" | "clock_nanosleep" | "pause" | "rt_sigtimedwait" => {
+                Self::Event
+            }
             _ => Self::Other,
         }
     }

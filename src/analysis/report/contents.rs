@@ -38,10 +38,13 @@ pub struct Report {
     pub tracer: Vec<Finding>,
     pub warnings: Vec<Warning>,
     /// This is there if the inputs have stacks, as those of `gpufetto stacks` do.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hang: Option<Diagnosis>,
     /// Why `record --last` saved the inputs, if it did.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub saved_for: Vec<&'static str>,
     /// This is there for the windows of `record --every`. The rest is then about the latest window.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub trend: Option<Trend>,
     pub steps: Vec<StepTimes>,
     pub latencies: Vec<RangeLatency>,

@@ -1,7 +1,7 @@
 //! Keeps the last stretch of all recordings in memory, as whole segments.
 //!
-//! The ring's clock runs only while GPUs get work. So however long a job hangs, the ring still has
-//! the steps that came before.
+//! The ring's clock runs only while GPUs get work. So when a job has hung for some minutes, the
+//! ring still has the steps that came before.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use super::symbolize::Symbolizer;
 use crate::os::{clock, lock};
-use crate::trace::activity::{CodeAddress, MILLISECOND, Nanos};
+use crate::trace::activity::{CodeAddress, MILLISECOND, Nanos, SECOND};
 use crate::trace::proto::collector::Bundle;
 use crate::trace::proto::collector::bundle::Boundary;
 use crate::trace::sink::collector::{BundleSource, BundleStore};
@@ -18,6 +18,9 @@ use crate::trace::sink::collector::{BundleSource, BundleStore};
 const SEGMENTS: Nanos = 10;
 /// Each segment repeats the names and stacks that it uses, so none is shorter than this.
 const SHORTEST_SEGMENT: Nanos = 500 * MILLISECOND;
+
+/// Counters and samples keep coming while a job is idle, so no pause is kept for longer than this.
+const LONGEST_PAUSE: Nanos = 3600 * SECOND;
 
 /// The store of `record --last`.
 pub struct Ring {
@@ -42,6 +45,7 @@ struct RingState {
     /// The ring's clock at the end of the latest segment that had to go for lack of room.
     shortened_at: Option<Nanos>,
     records_received: u64,
+    records_held: u64,
 }
 
 /// Where the next bundles of one connection go.
@@ -107,10 +111,12 @@ impl Ring {
 
     /// Drops the segments that are older than the ring's length. Only its size is kept to without
     /// this call, so that the caller can hold on to what it has yet to save.
-    pub fn drop_old_segments(&self) {
+    pub fn drop_old_segments(&self, now: Nanos) {
         let state = &mut *lock(&self.state);
         let oldest = state.clock.saturating_sub(self.length);
-        let dropped = state.segments.iter().filter(|(_, segment)| segment.last_used < oldest);
+        let earliest = now.saturating_sub(self.length.saturating_add(LONGEST_PAUSE));
+        let is_old = |segment: &Segment| segment.last_used < oldest || segment.began < earliest;
+        let dropped = state.segments.iter().filter(|(_, segment)| is_old(segment));
         for key in Vec::from_iter(dropped.map(|(&key, _)| key)) {
             state.drop_segment(key);
         }
@@ -122,7 +128,7 @@ impl Ring {
             clock: state.clock,
             last_work: state.last_work,
             records_received: state.records_received,
-            records_held: state.segments.values().map(Segment::records).sum(),
+            records_held: state.records_held,
         }
     }
 
@@ -193,6 +199,7 @@ impl RingState {
             Inflow::Segment(key) => {
                 if let Entry::Occupied(mut segment) = self.segments.entry(*key) {
                     self.bytes += chunk.bytes();
+                    self.records_held += chunk.records;
                     segment.get_mut().chunks.push(chunk);
                     segment.get_mut().last_used = self.clock;
                 }
@@ -210,7 +217,10 @@ impl RingState {
     }
 
     fn drop_segment(&mut self, key: u64) {
-        self.bytes -= self.segments.remove(&key).map_or(0, |segment| segment.bytes());
+        if let Some(segment) = self.segments.remove(&key) {
+            self.bytes -= segment.bytes();
+            self.records_held -= segment.records();
+        }
     }
 }
 
@@ -247,7 +257,6 @@ pub fn chunks_of(segments: &[Segment]) -> impl Iterator<Item = &Chunk> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::trace::activity::SECOND;
 
     /// Adds a bundle whose packets are `text`. `[` begins a preface, `|` a segment, and `*` is work.
     fn add(ring: &Ring, connection: usize, second: u64, text: &str) {
@@ -260,7 +269,7 @@ mod tests {
         let bundle =
             Bundle { packets, boundary: boundary.into(), follows_work, ..Bundle::default() };
         ring.add(connection, &bundle, Vec::new(), second * SECOND);
-        ring.drop_old_segments();
+        ring.drop_old_segments(second * SECOND);
     }
 
     fn held(ring: &Ring) -> Vec<String> {
@@ -285,12 +294,14 @@ mod tests {
     }
 
     #[test]
-    fn the_work_before_a_long_pause_is_kept() {
+    fn the_work_before_a_pause_is_kept_for_an_hour() {
         let ring = Ring::new(10 * SECOND, 1 << 20, false);
         add(&ring, 1, 0, "before*");
-        (1..4).for_each(|hour| add(&ring, 1, hour * 3600, "|idle"));
-        add(&ring, 1, 4 * 3600, "|after*");
+        (1..4).for_each(|turn| add(&ring, 1, turn * 600, "|idle"));
+        add(&ring, 1, 2400, "|after*");
         assert_eq!(held(&ring), ["before*|idle|idle|idle|after*"]);
+        add(&ring, 1, 2400 + 3600, "|idle");
+        assert_eq!(held(&ring), ["|after*|idle"]);
     }
 
     #[test]

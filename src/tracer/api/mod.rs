@@ -119,9 +119,9 @@ pub fn counter(name: &str, value: f64) {
     emit(&ProgramEvent::Counter { name: text(name), value });
 }
 
-/// Fires a trigger in the `traced` sessions that wait for `name`, such as a flight recorder.
+/// Has `record --last` save, and fires a trigger in the `traced` sessions that wait for `name`.
 ///
-/// This needs [`register`], or `gpufetto run`.
+/// The second needs [`register`], or `gpufetto run`.
 pub fn trigger(name: &str) {
     emit(&ProgramEvent::Trigger { name: text(name) });
 }

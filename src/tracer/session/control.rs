@@ -10,8 +10,8 @@ use crate::trace::activity::Process;
 use crate::trace::encode::Style;
 use crate::trace::proto::collector::{Greeting, Order, SnapshotOrder};
 use crate::trace::sink::control::{ControlHandler, PidRequest, SnapshotTaker};
+use crate::tracer::intake;
 use crate::tracer::snapshot::{Watch, WatchOptions};
-use crate::tracer::{annotate, intake};
 
 /// Passes requests for recordings on to the worker. It takes snapshots without the worker, which
 /// may be stuck in a vendor's library along with the job.
@@ -23,11 +23,6 @@ pub struct ControlRequests {
 }
 
 impl ControlHandler for ControlRequests {
-    /// Finding Python takes the loader's lock, which the job may hold by the time that it is stuck.
-    fn prepare(&self) {
-        annotate::find_interpreter();
-    }
-
     fn greeting(&self) -> Greeting {
         Greeting {
             refusal: None,

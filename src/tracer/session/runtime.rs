@@ -31,6 +31,7 @@ use crate::trace::sink::bundle::{BundleSink, WhenFull};
 use crate::trace::sink::control::spawn_listener;
 use crate::trace::sink::file::{FileOptions, TraceFile, TraceOrigin};
 use crate::trace::sink::traced::{Address, producer_name, spawn_producer};
+use crate::tracer::annotate;
 use crate::tracer::backend::Backend;
 use crate::tracer::intake::{self, Intake};
 
@@ -176,6 +177,8 @@ impl Runtime {
 
     /// Starts the thread that answers `gpufetto record --pid` and `gpufetto stacks`.
     fn listen(&'static self) {
+        // Finding Python takes the loader's lock, which the job may hold by the time that it is stuck.
+        annotate::find_interpreter();
         let (commands, settings) = (&self.commands, &self.settings);
         let handler = ControlRequests { commands, settings, process: os::process::identity() };
         if let Err(error) = spawn_listener(handler) {

@@ -20,6 +20,9 @@ const SPIN_BYTES: usize = 2 << 10;
 /// No change lies more than this far outside those words. That call of CUDA 13's reaches 80 bytes
 /// out, and a loop that only replays a graph and waits for it reaches 1,400.
 const OUTER_BYTES: usize = 640;
+/// An executable that is not position-independent lies below this, where a count or a clock's
+/// nanoseconds could be taken for an address in it.
+const LOWEST_CERTAIN_ADDRESS: usize = u32::MAX as usize;
 /// These are the starts of the names of the libraries in which a thread waits for a GPU.
 const GPU_DRIVERS: [&str; 6] =
     ["libcuda.so", "libcupti.so", "libamdhip64", "libhsa", "libze_intel_gpu", "libur_adapter"];
@@ -115,9 +118,12 @@ impl NativeStackWatch {
         let mut changed = None;
         for (index, (_, word)) in words.enumerate().filter(|(_, (old, new))| old != new) {
             changed.get_or_insert((index * WORD, 0)).1 = index * WORD;
-            match space.mapping_at(usize::from_ne_bytes(*word)) {
+            let word = usize::from_ne_bytes(*word);
+            match space.mapping_at(word) {
                 Some((_, Content::GpuDriver)) => self.has_run_gpu_driver = true,
-                Some((_, Content::OtherCode)) => self.has_run_other_code = true,
+                Some((_, Content::OtherCode)) if word >= LOWEST_CERTAIN_ADDRESS => {
+                    self.has_run_other_code = true
+                }
                 _ => {}
             }
         }
@@ -156,14 +162,16 @@ mod tests {
 1000-2000 r-xp 00000000 08:01 11         /usr/lib/libcuda.so.580.1
 2000-3000 rw-p 00001000 08:01 11         /usr/lib/libcuda.so.580.1
 3000-4000 r-xp 00000000 08:01 12         /usr/lib/libc.so.6
-4000-5000 r-xp 00000000 08:01 13         /my libs/libtorch.so";
+4000-5000 r-xp 00000000 08:01 13         /usr/bin/python3
+7f0000000000-7f0000001000 r-xp 00000000 08:01 14         /my libs/libtorch.so";
+    const IN_TORCH: usize = 0x7f00_0000_0010;
 
     /// Compares stacks that hold a stale address of PyTorch's, and the given words.
     fn watch(looks: &[&[(usize, usize)]]) -> NativeStackWatch {
         let space = AddressSpace(MAPS.lines().filter_map(parse_mapping).collect());
         let mut watch = NativeStackWatch::default();
         for words in looks {
-            let mut stack = [0x4010_usize; 1024];
+            let mut stack = [IN_TORCH; 1024];
             words.iter().for_each(|&(index, word)| stack[index] = word);
             let copy = stack.map(usize::to_ne_bytes).concat();
             watch.compare(&copy, &space);
@@ -174,11 +182,12 @@ mod tests {
 
     #[test]
     fn only_the_return_addresses_that_are_written_meanwhile_count() {
-        let spinning = watch(&[&[(5, 0x1010)], &[(5, 0x3010)], &[(5, 0x1020)]]);
+        let spinning =
+            watch(&[&[(5, 0x1010)], &[(5, 0x3010), (6, 0x4321)], &[(5, 0x1020), (6, 0x4567)]]);
         assert!(spinning.has_run_only_gpu_driver());
         assert!(!watch(&[&[(5, 0x1010)], &[(5, 0x1010)]]).has_run_gpu_driver());
         assert!(!watch(&[&[(5, 0x2010)], &[(5, 0x2020)]]).has_run_gpu_driver());
-        let launching = watch(&[&[(5, 0x1010), (900, 1)], &[(5, 0x1020), (900, 0x4020)]]);
+        let launching = watch(&[&[(5, 0x1010), (900, 1)], &[(5, 0x1020), (900, IN_TORCH)]]);
         assert!(!launching.has_run_only_gpu_driver());
     }
 

@@ -111,7 +111,7 @@ impl<'a> Saver<'a> {
             }
         }
         if !self.schedule.is_waiting() {
-            self.ring.drop_old_segments();
+            self.ring.drop_old_segments(os::now());
         }
     }
 

@@ -46,8 +46,7 @@ impl StalledJob {
 
     /// Adds the snapshots to a trace that is already finished.
     pub fn append_to(&self, trace: &Path) -> io::Result<()> {
-        let packets = Vec::from_iter(self.snapshots.iter().map(|it| &it.packets[..])).concat();
-        append_packets(trace, &packets, None)
+        append_packets(trace, &SnapshotPackets::join(&self.snapshots), None)
     }
 
     pub fn print_verdict(&self) {

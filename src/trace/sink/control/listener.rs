@@ -23,7 +23,7 @@ const ORDER_WAIT: Duration = Duration::from_secs(2);
 /// Nothing wakes the thread if the program closes our socket, so the thread checks this often.
 const CHECK_PERIOD: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 /// While a snapshot is being taken, the threads are looked at this often.
-const LOOK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const LOOK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 /// How long to pause after a failure, such as when the program has run out of descriptors.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -37,9 +37,6 @@ pub struct PidRequest {
 
 /// The process's side of what callers can ask for.
 pub trait ControlHandler: Send + 'static {
-    /// Does whatever has to be done on the listener's thread before the first caller comes.
-    fn prepare(&self);
-
     fn greeting(&self) -> Greeting;
 
     fn start_recording(&self, request: PidRequest);
@@ -52,7 +49,6 @@ pub trait ControlHandler: Send + 'static {
 pub fn spawn_listener(handler: impl ControlHandler) -> io::Result<()> {
     let mut listener = listen()?;
     os::thread::spawn("gpufetto-listen", move || {
-        os::catch_panic((), || handler.prepare());
         let mut snapshots = PendingSnapshots::default();
         loop {
             let timeout = if snapshots.is_empty() { &CHECK_PERIOD } else { &LOOK_PERIOD };
