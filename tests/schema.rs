@@ -49,7 +49,7 @@ fn declaration(field: &FieldDescriptor) -> String {
 /// tests/test_schema.py checks that upstream does not use its number.
 fn is_own_field(declaration: &str) -> bool {
     declaration.contains(".gpufetto_")
-        && [" = 2046 ", " = 2047 "].iter().any(|number| declaration.contains(number))
+        && (2044..=2047).any(|number| declaration.contains(&format!(" = {number} ")))
 }
 
 #[test]

@@ -66,7 +66,8 @@ def test_the_end_saves_only_the_last_stretch_and_the_file_stands_alone(each):
     # The range around all the steps began long before the file does.
     parents = """
         SELECT DISTINCT parent.name, parent.dur > 0 AS has_ended
-        FROM slice LEFT JOIN slice parent ON parent.id = slice.parent_id WHERE slice.name = 'step'"""
+        FROM slice LEFT JOIN slice parent ON parent.id = slice.parent_id
+        WHERE slice.name = 'step'"""
     assert trace.tuples(parents) == [("epoch", 1)]
     assert len(trace.arrows()) >= trace.count() - 2
 

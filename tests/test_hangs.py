@@ -46,7 +46,7 @@ def start_ranks(lab, *sources):
 
 
 def settled(lab, *jobs):
-    """A job is still on its way when it has printed its line, and is then rightly called running."""
+    """A job that has just printed its line is still on its way, and is rightly called running."""
     return wait_for(lambda: (it := stacks(lab, *jobs))["verdict"] != "running" and it, "a verdict")
 
 

@@ -43,4 +43,4 @@ def test_upstream_does_not_use_the_number_of_our_own_fields():
     extended = ("TrackDescriptor.", "InternedGpuRenderStage", "GpuCounterDescriptor.", "GpuInfo.")
     for message in (*extended, "TracePacket."):
         fields = [line for line in theirs if line.startswith(message)]
-        assert fields and not any(" = 2046 " in line or " = 2047 " in line for line in fields)
+        assert fields and not any(f" = {n} " in line for line in fields for n in range(2044, 2048))
