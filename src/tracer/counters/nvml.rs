@@ -17,7 +17,7 @@ use super::reader::{CounterReader, NOT_PERMITTED, NOT_SUPPORTED, RoundBuilder};
 use crate::os::library::Library;
 use crate::os::per_process::PerProcess;
 use crate::os::{clock, lock};
-use crate::trace::activity::{GpuCounter, MILLISECOND, Nanos, PciAddress};
+use crate::trace::activity::{GpuCounter, Interval, MILLISECOND, Nanos, PciAddress};
 
 const LIBRARY_NAME: &str = "libnvidia-ml.so.1";
 const MIB: f64 = (1 << 20) as f64;
@@ -36,8 +36,8 @@ const SHORTEST_GPM_PERIOD: Nanos = 100 * MILLISECOND;
 /// Reads one NVIDIA GPU.
 pub struct NvmlReader {
     device: Device<'static>,
-    /// The previous GPM sample, and the time at which it was taken.
-    last_sample: Option<(Nanos, GpmSample<'static>)>,
+    /// The previous GPM sample, and the time from the start of its round until it had been taken.
+    last_sample: Option<(Interval, GpmSample<'static>)>,
 }
 
 impl NvmlReader {
@@ -143,20 +143,21 @@ impl NvmlReader {
 
     fn read_gpm_counters(&mut self, round: &mut RoundBuilder) -> Result<(), NvmlError> {
         match self.last_sample {
-            Some((time, _)) if round.now <= time + SHORTEST_GPM_PERIOD => return Ok(()),
+            Some((time, _)) if clock::now() <= time.end + SHORTEST_GPM_PERIOD => return Ok(()),
             None if !self.device.gpm_support()? => return Err(NvmlError::NotSupported),
             _ => {}
         }
         let (last, sample) = (self.last_sample.take(), self.device.gpm_sample()?);
+        let taken = Interval::new(round.now, clock::now());
         if let Some((since, earlier)) = last {
             let ids = GPM_COUNTERS.map(|(_, id, _)| id);
             let metrics = gpm_metrics_get(self.device.nvml(), &earlier, &sample, &ids)?;
             for ((counter, _, factor), metric) in GPM_COUNTERS.into_iter().zip(metrics) {
                 let value = metric.map(|metric| metric.value * factor);
-                round.add_mean(since, counter, value.map_err(describe_error));
+                round.add_mean(since.start, counter, value.map_err(describe_error));
             }
         }
-        self.last_sample = Some((round.now, sample));
+        self.last_sample = Some((taken, sample));
         Ok(())
     }
 }
