@@ -176,6 +176,7 @@ def test_ranks_with_the_same_stack_are_merged_and_a_stopped_one_is_listed(lab):
     jobs = [lab.spawn(GPUFETTO, "run", *program, env={"RANK": str(rank)}) for rank in range(4)]
     assert [job.stdout.readline() for job in jobs] == ["here\n"] * 4
     os.kill(jobs[3].pid, signal.SIGSTOP)
+    os.waitpid(jobs[3].pid, os.WUNTRACED)
     result = wait_for(lambda: len((it := stacks(lab, *jobs))["groups"]) == 2 and it)
     assert [group["title"] for group in result["groups"]] == ["Ranks 0 to 2", "Rank 3"]
     assert result["statements"][1] == "Rank 3 gave no stacks: it is stopped."

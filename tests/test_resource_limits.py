@@ -24,6 +24,7 @@ def test_a_session_is_refused_where_our_allocations_would_abort_the_job(lab, lim
     program.do("storm(200_000)")
     said = record.wait(status=1)
     assert REFUSED in said and "nothing lost" not in said and not lab.output.exists()
+    assert "gave no stacks: it has only" in said
     assert program.do("state().subscribed") == "0"
     program.finish()
 

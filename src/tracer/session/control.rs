@@ -11,7 +11,7 @@ use crate::trace::encode::Style;
 use crate::trace::proto::collector::{Greeting, Order, SnapshotOrder};
 use crate::trace::sink::control::{ControlHandler, PidRequest, SnapshotTaker};
 use crate::tracer::intake;
-use crate::tracer::snapshot::{Watch, WatchOptions};
+use crate::tracer::snapshot::{self, WatchOptions};
 
 /// Passes requests for recordings on to the worker. It takes snapshots without the worker, which
 /// may be stuck in a vendor's library along with the job.
@@ -49,13 +49,13 @@ impl ControlHandler for ControlRequests {
             launches
         };
         let SnapshotOrder { pid, is_launcher } = order.snapshot.unwrap_or_default();
-        Box::new(Watch::begin(WatchOptions {
+        snapshot::begin(WatchOptions {
             duration: order.duration_nanos(),
             process: Process { pid, ..self.process.clone() },
             is_launcher,
             style: Style { layout: settings.layout.unwrap_or_default(), rows: settings.rows },
             wants_stacks: settings.annotations.stacks,
             ask_for_launches: Some(Box::new(ask_for_launches)),
-        }))
+        })
     }
 }

@@ -11,6 +11,7 @@ use std::fs;
 use std::sync::mpsc::Receiver;
 
 use crate::os::memory_copier::MemoryCopier;
+use crate::os::memory_limits::{MemoryLimits, Shortage};
 use crate::os::{self, clock};
 use crate::trace::activity::snapshot::{Snapshot, UnfinishedLaunch};
 use crate::trace::activity::{Interval, MILLISECOND, Name, Nanos, Process, ThreadId};
@@ -27,6 +28,8 @@ use thread_watch::ThreadWatch;
 const MAX_THREADS: usize = 1024;
 /// The native stacks of no more threads than this are copied in each look.
 const MAX_NATIVE_STACKS: usize = 8;
+/// A watch takes less memory than this. Most of it holds two copies of each native stack.
+const MIN_FREE_BYTES: u64 = 16 << 20;
 /// The worker is asked for the unfinished launches this long before the end. If it has not answered
 /// by then, the snapshot goes without them.
 const WORKER_WAIT: Nanos = 300 * MILLISECOND;
@@ -46,7 +49,7 @@ pub struct WatchOptions {
 }
 
 /// A snapshot in the making.
-pub struct Watch {
+struct Watch {
     options: WatchOptions,
     time: Interval,
     python: Option<PythonThreads>,
@@ -57,8 +60,33 @@ pub struct Watch {
     launches: Option<Receiver<Vec<WaitingLaunch>>>,
 }
 
+/// The packets of a snapshot that says only why the threads were not watched.
+struct Refusal(Vec<u8>);
+
+/// Begins to watch the threads, unless the memory for that could get the job killed.
+pub fn begin(options: WatchOptions) -> Box<dyn SnapshotTaker> {
+    let Some(Shortage { limit, free_bytes }) = MemoryLimits::find().shortage(MIN_FREE_BYTES) else {
+        return Box::new(Watch::begin(options));
+    };
+    let why = format!("it has only {} MiB of memory left under {limit}", free_bytes >> 20);
+    let snapshot = Snapshot {
+        time: Interval::new(clock::now(), clock::now()),
+        pid: options.process.pid,
+        is_launcher: options.is_launcher,
+        silence: Some(why.into()),
+        ..Snapshot::default()
+    };
+    Box::new(Refusal(encode_snapshot(options.process, &snapshot, options.style)))
+}
+
+impl SnapshotTaker for Refusal {
+    fn advance(&mut self) -> Option<Vec<u8>> {
+        Some(std::mem::take(&mut self.0))
+    }
+}
+
 impl Watch {
-    pub fn begin(options: WatchOptions) -> Self {
+    fn begin(options: WatchOptions) -> Self {
         let found = annotate::find_interpreter()
             .and_then(|found| found.map_or_else(|why| Some(Err(why)), PythonThreads::of));
         let (python, lack_of_stacks) = match found.transpose() {

@@ -34,10 +34,11 @@ impl StalledJob {
         self.diagnosis.is_stuck
     }
 
-    /// Adds the snapshots to `trace`, which makes it worth keeping even if it has nothing else.
+    /// Adds the snapshots to `trace`, which is then worth keeping if any process gave its stacks.
     pub fn add_to(&self, trace: &mut CollectedTrace) {
         trace.add_snapshots(&self.snapshots);
-        if !trace.is_published && trace.file.check().is_ok() {
+        let has_stacks = self.diagnosis.processes.iter().any(|it| it.why_no_answer.is_none());
+        if has_stacks && !trace.is_published && trace.file.check().is_ok() {
             trace.is_published = true;
             // The file is published again at the end, and a failure is reported then.
             let _ = trace.file.output.publish_beside_older(SPARES_OLDER);
