@@ -58,7 +58,9 @@ def measure_step(seconds: str = "150") -> None:
 
 def measure_memory(storm: str, kernels: str = "10000000") -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = ["gpufetto", "record", "-o", f"{folder}/t.pftrace", *RING, "--", storm]
+        # STORM makes a graph, after which CUPTI 13.0 leaks enough in the job to end the recording.
+        flags = [*RING, "--set", "max_leak=1G", "-o", f"{folder}/t.pftrace"]
+        command = ["gpufetto", "record", *flags, "--", storm]
         pipe = subprocess.PIPE
         with subprocess.Popen(
             [*command, "/dev/stdin", "/dev/stdout"], stdin=pipe, stdout=pipe
