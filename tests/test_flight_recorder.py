@@ -67,7 +67,7 @@ def test_the_end_saves_only_the_last_stretch_and_the_file_stands_alone(each):
     parents = """
         SELECT DISTINCT parent.name, parent.dur > 0 AS has_ended
         FROM slice LEFT JOIN slice parent ON parent.id = slice.parent_id
-        WHERE slice.name = 'step'"""
+        WHERE slice.name = 'step' AND slice.category IS NOT 'host_sample'"""
     assert trace.tuples(parents) == [("epoch", 1)]
     assert len(trace.arrows()) >= trace.count() - 2
 
