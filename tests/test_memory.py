@@ -11,6 +11,7 @@ import pytest
 from harness import GPUFETTO, ROOT, allocator, amd, exhaustive, nvidia
 from harness.build import SOURCES, compile_c
 from harness.lab import finish
+from harness.late import LateRecording
 from harness.memory import GIB, MIB, counter, finding, heaps, memory_kinds
 from harness.report import comment_at, kinds, report
 from harness.trace import LOSSES
@@ -322,10 +323,16 @@ def test_a_late_session_has_true_totals_and_leaves_pytorch_as_it_was(lab):
 
 def test_a_late_session_without_pytorch_takes_what_was_there_from_the_gpus_counter(lab):
     source = """
-        init(); wait_for(lambda: state().kinds >> 49 & 1); launch(); calls = nvml_state().calls
-        wait_for(lambda: nvml_state().calls > calls + 100)
-        malloc(1 << 30); launch()"""
-    lab.record(source, "--delay", "200ms")
+        def allocate():
+            wait_for(lambda: state().kinds >> 49 & 1); launch(); calls = nvml_state().calls
+            wait_for(lambda: nvml_state().calls > calls + 100)
+            malloc(1 << 30); launch()
+        init()"""
+    program = lab.dormant(source)
+    record = LateRecording(lab, program)
+    program.do("allocate()")
+    program.finish()
+    record.wait()
     (memory,) = report(lab, lab.output)["memory"]
     assert (memory["peak_bytes"], memory["is_since_start"]) == (6 * GIB, False)
     assert memory["origins"][0] == {
