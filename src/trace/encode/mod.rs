@@ -91,10 +91,19 @@ pub struct Encoder<S> {
     shared_args: ShapeCache<SharedArgs>,
     callstacks: Callstacks,
     heap_profiles: HeapProfiles,
+    work_starts: WorkStarts,
     /// The ends of ranges that the sink had no room for. They are written first once it has room,
     /// since later ranges would otherwise seem to lie inside the ranges that they end.
     owed_ends: VecDeque<(RangeTrack, Nanos)>,
     counts: Counts,
+}
+
+/// The times before which all work started that has been written in the `track-event` layout.
+#[derive(Default)]
+struct WorkStarts {
+    so_far: Nanos,
+    /// This is what `so_far` was when the current segment began.
+    before_segment: Nanos,
 }
 
 impl<S: Sink> Encoder<S> {
@@ -116,6 +125,7 @@ impl<S: Sink> Encoder<S> {
             shared_args: ShapeCache::default(),
             callstacks: Callstacks::default(),
             heap_profiles: HeapProfiles::default(),
+            work_starts: WorkStarts::default(),
             owed_ends: VecDeque::new(),
             counts: Counts::default(),
         }
@@ -145,6 +155,7 @@ impl<S: Sink> Encoder<S> {
         self.sink.begin_segment();
         self.start_afresh();
         self.heap_profiles.forget_peaks();
+        self.work_starts.before_segment = self.work_starts.so_far;
     }
 
     /// Flags in the trace that records were lost before they got here.

@@ -96,6 +96,7 @@ impl<S> Encoder<S> {
     /// Writes work in the `track-event` layout. Returns the track that the work went on.
     pub(super) fn work_on_stream(&mut self, work: &Work, links: &WorkLinks<'_>, id: u64) -> u64 {
         let track = self.place(&Track::Stream(work.device, work.stream), work.time, Nesting::Never);
+        self.work_starts.so_far = self.work_starts.so_far.max(work.time.start.saturating_add(1));
         // An arrow that ends here is ignored if its launch is not in the trace.
         let arrow = if links.with_launch { event::FLOW_IDS } else { event::TERMINATING_FLOW_IDS };
         self.sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
@@ -193,7 +194,9 @@ impl<S> Encoder<S> {
     /// Writes an arrow to the slice that has just begun at `time`. The source is already written
     /// and cannot be given another flow id, but a flow event binds to it by time.
     fn arrow(&mut self, source: Anchor, track: u64, time: Nanos) {
-        if source.time.duration() == 0 || source.time.start > time {
+        // A flow event without its slice is an error, and a ring may drop the earlier segments.
+        let may_be_dropped = source.time.start < self.work_starts.before_segment;
+        if source.time.duration() == 0 || source.time.start > time || may_be_dropped {
             return;
         }
         let id = self.ids.next_arrow();
