@@ -21,7 +21,8 @@ SELECT
   work.id,
   work.ts,
   work.dur,
-  work.name,
+  -- A kernel's slice has only a short form of its name.
+  cast(coalesce(extract_arg(work.arg_set_id, prefix || 'kernel_demangled_name'), work.name) AS TEXT) AS name,
   cast(extract_arg(work.arg_set_id, prefix || 'kind') AS TEXT) AS kind,
   -- Each machine numbers its GPUs from 0.
   cast(extract_arg(work.arg_set_id, prefix || 'gpu') AS INT) + 1000 * coalesce(track.machine_id, 0) AS gpu,
@@ -30,6 +31,7 @@ SELECT
   cast(extract_arg(work.arg_set_id, prefix || 'direction') AS TEXT) AS direction,
   cast(extract_arg(work.arg_set_id, prefix || 'bytes') AS INT) AS bytes,
   cast(extract_arg(work.arg_set_id, prefix || 'range') AS TEXT) AS range_name,
+  cast(extract_arg(work.arg_set_id, prefix || 'source_line') AS TEXT) AS source_line,
   launch.id AS launch_id,
   launch.ts AS launch_ts,
   launch.dur AS launch_dur,
@@ -93,7 +95,7 @@ SELECT
       THEN substr(substr(full_name, 1, min(instr(full_name || ',', ','), length(full_name)) - 1), instr(full_name, '=') + 1)
     ELSE substr(full_name, 1, min(instr(full_name || ', op_id = ', ', op_id = '), instr(full_name || ', seq = ', ', seq = ')) - 1)
   END AS range_name,
-  launch_id, launch_ts, launch_dur, launch_utid
+  launch_id, launch_ts, launch_dur, launch_utid, source_line
 FROM named
 ORDER BY id;
 

@@ -8,19 +8,21 @@ pub mod command_line {
     pub mod reading {
         pub use crate::analysis::{
             Bound, BoundChange, Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans,
-            Diagnosis, Diff, Figure, Finding, FlameBox, FlameKind, IdleLine, IdleTotal,
-            KernelClass, KernelMetrics, Level, LineTotal, Measure, MemoryPicture, MemoryUsage,
-            PeakChange, Phase, PhaseTime, ProcessListing, RangeTotal, Report, ReportOptions,
-            RowSubject, Scope, SequenceListing, ShortNames, SourceLine, StackGroup, StepChange,
-            StepPicture, StepTimes, ThreadListing, Totals, Trend, TrendWindow, Verdict, Warning,
-            WorkerId,
+            Destination, Diagnosis, Diff, Figure, Finding, FirstView, FlameBox, FlameKind,
+            IdleLine, IdleTotal, KernelClass, KernelMetrics, Level, LineTotal, Measure,
+            MemoryPicture, MemoryUsage, PeakChange, Phase, PhaseTime, ProcessListing, RangeTotal,
+            Report, ReportOptions, Row, RowSubject, Scope, SequenceListing, ShortNames, SourceLine,
+            StackGroup, StepChange, StepPicture, StepTimes, ThreadListing, Totals, Trend,
+            TrendWindow, Verdict, Warning, WorkerId,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;
+        pub use crate::commands::open::{Presentation, ServedTrace, present};
         pub use crate::commands::overview::TraceOverview;
         pub use crate::commands::report::{name_of_reason, report};
         pub use crate::commands::stacks::{SnapshotPackets, diagnose};
         pub use crate::read::ReadDiagnostics;
+        pub use crate::trace::encode::overlay::OVERLAY_GROUP;
     }
 
     /// The parts of the trace model that appear in flags and in results.
@@ -155,11 +157,13 @@ pub mod test_support {
     }
 
     pub mod readers {
+        pub use crate::analysis::overlay_tracks;
         pub use crate::commands::convert::write_trace;
         pub use crate::commands::diff::diff_of;
         pub use crate::commands::report::report_on;
         pub use crate::read::decode::{Placement, decode, for_each_packet};
         pub use crate::read::{Catalog, Plan, ReadOptions, Reader};
+        pub use crate::trace::activity::overlay::OverlayContent;
     }
 
     pub mod backends {

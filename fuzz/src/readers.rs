@@ -5,13 +5,17 @@
 mod render;
 
 use gpufetto::command_line::model::{Activity, Count, Counts, Layout, Nanos, Process};
-use gpufetto::command_line::reading::{ConvertOptions, Report, ReportOptions, Scope};
+use gpufetto::command_line::reading::{
+    ConvertOptions, Destination, FirstView, Report, ReportOptions, Scope,
+};
 use gpufetto::command_line::settings::{Author, Settings};
 use gpufetto::test_support::backends::{
     Agent, CollectionSettings, CudaDecoder, FunctionRegistry, HostCalls, RocmDecoder, Version,
     WHOLE_RECORDS, XpuDecoder,
 };
-use gpufetto::test_support::readers::{Catalog, Plan, diff_of, report_on, write_trace};
+use gpufetto::test_support::readers::{
+    Catalog, OverlayContent, Plan, diff_of, overlay_tracks, report_on, write_trace,
+};
 use gpufetto::test_support::records::{Api, Device, DeviceId};
 use gpufetto::test_support::sinks::{FrameReader, Full, IpcFrame, Medium, Packets, Sink};
 use gpufetto::test_support::stages::{Pipeline, Style};
@@ -80,12 +84,13 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
         top: 3,
         with_flame_graph: true,
         with_step_picture: true,
+        with_overlay: true,
         ..ReportOptions::default()
     };
-    let report = report_on(plan(files), "input", &options).ok()?;
+    let report = report_on(&mut plan(files), "input", &options).ok()?;
     let is_safe =
         |text: &str| !text.contains(|character: char| character.is_control() && character != '\n');
-    assert!(is_safe(&render::report_text(&report, 3, true)));
+    assert!(is_safe(&render::report_text(&report, 3, true, &Default::default())));
     if let Some(diagnosis) = &report.hang {
         assert!(render::diagnosis_text(diagnosis, 3).starts_with(&render::verdict_text(diagnosis)));
     }
@@ -95,7 +100,8 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
         let late = totals.gpus.iter().map(|gpu| u128::from(gpu.late_ns)).sum::<u128>();
         assert!(totals.idle_stacks.iter().map(|row| u128::from(row.ns)).sum::<u128>() <= late);
     }
-    assert!(!render::report_page(&report, "input", 3).contains("<script"));
+    assert!(!render::report_page(&report, "input", 3, &Default::default()).contains("<script"));
+    check_overlay(&report);
     for path in &report.critical_path {
         let parts = path.compute_ns + path.communication_ns + path.copies_ns + path.host_ns;
         assert_eq!(parts + path.waiting_ns, path.span.duration_ns);
@@ -106,6 +112,26 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
         );
     }
     Some(report)
+}
+
+/// Perfetto would swap the ends of slices that overlap on one track.
+fn check_overlay(report: &Report) {
+    for track in overlay_tracks(report) {
+        match track.content {
+            OverlayContent::Slices(slices) => {
+                assert!(slices.is_sorted_by(|one, next| one.time.end <= next.time.start));
+            }
+            OverlayContent::Percentages(values) => {
+                assert!(values.is_sorted_by(|one, next| one.0 < next.0));
+                assert!(values.iter().all(|(_, value)| (0.0..=100.0).contains(value)));
+            }
+        }
+    }
+    let findings = (1..=report.findings.len()).map(Destination::Finding);
+    for destination in findings.chain([Destination::Answer, Destination::Moment(0)]) {
+        let view = FirstView::of(report, destination).unwrap();
+        assert!(view.time.start <= view.time.end);
+    }
 }
 
 fn analyse(bytes: &[u8]) {

@@ -5,7 +5,7 @@
 //!
 //! ```text
 //!                                  ┌─► totals ─────────────┐
-//! tables ─► timeline ─► kernels, ──┼─► ranks ─► findings ──┴─► report
+//! tables ─► timeline ─► kernels, ──┼─► ranks ─► findings ──┴─► report, overlay
 //!                       memory,    └─► diff
 //!                       hang
 //! ```
@@ -16,6 +16,7 @@ mod hang;
 mod interval_map;
 mod kernels;
 mod memory;
+mod overlay;
 mod ranks;
 mod report;
 mod scope;
@@ -44,6 +45,9 @@ pub use hang::listing::{ProcessListing, SequenceListing, ThreadListing};
 pub use hang::verdict::Verdict;
 pub use kernels::metrics::verdict::{Bound, Figure, KernelMetrics};
 pub use memory::usage::{Measure, MemoryUsage};
+pub use overlay::first_view::{Destination, FirstView, Row};
+pub use overlay::source_lines::MissingSourceLines;
+pub use overlay::tracks::overlay_tracks;
 pub use ranks::clocks::{ClockCorrection, clock_corrections};
 pub use ranks::matching::{Matcher, Matches};
 pub use ranks::scan::CollectiveScan;

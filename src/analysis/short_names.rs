@@ -7,37 +7,7 @@ use smallvec::SmallVec;
 
 use crate::text;
 use crate::trace::activity::Name;
-
-/// These words in a template's arguments say how a kernel was built, and not what it does.
-const BOILERPLATE: [&str; 25] = [
-    "void",
-    "bool",
-    "char",
-    "short",
-    "int",
-    "long",
-    "signed",
-    "unsigned",
-    "float",
-    "double",
-    "true",
-    "false",
-    "const",
-    "lambda",
-    "operator",
-    "array",
-    "anonymous",
-    "namespace",
-    "BFloat16",
-    "Half",
-    "ReduceOp",
-    "func_wrapper_t",
-    "TensorListMetadata",
-    "TensorIteratorBase",
-    "TensorIterator",
-];
-const BOILERPLATE_PREFIXES: [&str; 5] =
-    ["gpu_kernel_impl", "BinaryFunctor", "AUnaryFunctor", "BUnaryFunctor", "__"];
+use crate::trace::activity::short_name::{short_name, split_words};
 
 /// Kernels with the same summary get a suffix of the words in which their names differ. They are
 /// numbered instead if that takes more words or bytes than this, or if there are too many of them.
@@ -52,7 +22,7 @@ impl ShortNames {
     pub fn new<'a>(names: impl IntoIterator<Item = &'a Name>) -> Self {
         let mut by_summary = FxHashMap::<String, SmallVec<[&Name; 1]>>::default();
         for name in names {
-            by_summary.entry(text::name(&summarize(name))).or_default().push(name);
+            by_summary.entry(text::name(&short_name(name))).or_default().push(name);
         }
         let mut short_names = FxHashMap::default();
         short_names.reserve(by_summary.len());
@@ -76,41 +46,6 @@ impl ShortNames {
     pub fn get(&self, name: &str) -> String {
         self.0.get(name).cloned().unwrap_or_else(|| text::name(name))
     }
-}
-
-/// Returns a C++ function's own name, with the first template argument that says what it does.
-/// Any other name is returned as it is.
-fn summarize(name: &str) -> String {
-    let name = name.replace("(anonymous namespace)::", "");
-    let Some(end) = name.find(['<', '(']).filter(|&end| end > 0 && !name[..end].ends_with(' '))
-    else {
-        return name;
-    };
-    let (qualified, arguments) = name.split_at(end);
-    let function = qualified.rsplit([' ', ':']).next().unwrap_or(qualified);
-    let mut depth = 0;
-    let template_end = arguments.find(|character| {
-        depth += i32::from(character == '<') - i32::from(character == '>');
-        depth == 0
-    });
-    let template = &arguments[..template_end.unwrap_or(arguments.len())];
-    let is_meaningful = |word: &&str| {
-        word.len() > 2
-            && word.starts_with(|character: char| !character.is_ascii_digit())
-            && !word.ends_with("::")
-            && !BOILERPLATE.contains(word)
-            && !BOILERPLATE_PREFIXES.iter().any(|prefix| word.starts_with(prefix))
-    };
-    match template.split_inclusive("::").flat_map(split_words).find(is_meaningful) {
-        Some(word) => format!("{function}<{word}>"),
-        None => function.to_owned(),
-    }
-}
-
-/// Splits C++ into identifiers and numbers. A namespace keeps the `::` after it.
-fn split_words(text: &str) -> impl Iterator<Item = &str> {
-    let is_separator = |character: char| !character.is_alphanumeric() && !"_:".contains(character);
-    text.split(is_separator).filter(|word| !word.is_empty())
 }
 
 /// Returns for each name its words at the first few positions where the names differ. Returns

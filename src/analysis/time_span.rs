@@ -20,6 +20,10 @@ impl TimeSpan {
         Self { at_ns: 0, ts: time.start, duration_ns: time.duration() }
     }
 
+    pub fn interval(self) -> Interval {
+        Interval::new(self.ts, self.ts + self.duration_ns)
+    }
+
     pub fn count_from(&mut self, first_event: Nanos) {
         self.at_ns = self.ts.saturating_sub(first_event);
     }

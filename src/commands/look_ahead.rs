@@ -14,8 +14,12 @@ use crate::trace::activity::{Interval, Nanos, Process};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
 /// Times are compared across files, so all are on the wall clock, as they are in a new trace.
-const OPTIONS: ReadOptions<'_> =
-    ReadOptions { has_several_files: true, is_for_new_trace: false, clock_corrections: &[] };
+const OPTIONS: ReadOptions<'_> = ReadOptions {
+    has_several_files: true,
+    is_for_new_trace: false,
+    keeps_clock: false,
+    clock_corrections: &[],
+};
 
 /// What the pass found.
 pub struct LookAhead {

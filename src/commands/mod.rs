@@ -5,6 +5,7 @@
 pub mod convert;
 pub mod diff;
 mod look_ahead;
+pub mod open;
 mod outputs;
 pub mod overview;
 pub mod record;

@@ -1,13 +1,11 @@
-//! Sums a Perfetto trace up in one quick pass, for `open` and for the summary of `record --system`.
+//! Sums a Perfetto trace up in one quick pass, for the summary of `record --system`.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::Path;
 
-use rustc_hash::FxHashMap;
-
 use crate::read::decode::{self, Contents, DecodeError, Placement};
-use crate::trace::activity::{Counts, DeviceId, Fact, Interval, Numbers, Process, notes};
+use crate::trace::activity::{Counts, Numbers, Process, notes};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 use crate::trace::pipeline::WorkTotals;
 use crate::trace::proto::collector::Summary;
@@ -16,16 +14,8 @@ use crate::trace::proto::collector::Summary;
 #[derive(Default)]
 pub struct TraceOverview {
     pub contents: Contents,
-    /// This runs from the first record to the last, including our own notes.
-    pub bounds: Option<Interval>,
-    /// This runs from the start of the first work to the end of the last.
-    pub work_span: Option<Interval>,
     pub works: u64,
-    pub gpus: BTreeSet<u32>,
-    /// The pid and the thread id behind the first launch.
-    pub first_launcher: Option<(u32, u32)>,
     recordings: Vec<RecordingOverview>,
-    gpu_numbers: FxHashMap<(RecordingId, DeviceId), u32>,
 }
 
 #[derive(Default)]
@@ -80,15 +70,8 @@ impl Recordings for TraceOverview {
         RecordingId(self.recordings.len() - 1)
     }
 
-    fn learn(&mut self, recording: RecordingId, fact: &Fact) {
-        if let Fact::Device(device) = fact {
-            self.gpu_numbers.insert((recording, device.id), device.machine_index);
-        }
-    }
-
     fn emit(&mut self, id: RecordingId, item: Item<'_>) -> Option<Anchor> {
         let recording = &mut self.recordings[id.0];
-        item.time().widen(&mut self.bounds);
         recording.has_activity |= item.is_program_activity();
         if let Item::Mark { name, .. } = item
             && item.is_note()
@@ -97,16 +80,7 @@ impl Recordings for TraceOverview {
         }
         if let Item::Work(work, _) = item {
             self.works += 1;
-            if let Some(&gpu) = self.gpu_numbers.get(&(id, work.device)) {
-                self.gpus.insert(gpu);
-            }
-            work.time.widen(&mut self.work_span);
             recording.tally.add(work);
-        }
-        if let Item::Call(call, links) = item
-            && links.launched.is_some()
-        {
-            self.first_launcher.get_or_insert((recording.process.pid, call.thread.0));
         }
         Some(Anchor { time: item.time(), ..Anchor::default() })
     }

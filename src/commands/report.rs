@@ -22,7 +22,8 @@ use crate::trace::proto::gpufetto_excerpt::Reason;
 pub fn report(given: &[PathBuf], outputs: &[&Path], options: &ReportOptions) -> Result<Report> {
     check_report_outputs(outputs, given)?;
     let catalog = Catalog::new(given, outputs)?;
-    let report_on_catalog = |catalog, title: &str| report_on(Plan::new(catalog), title, options);
+    let report_on_catalog =
+        |catalog, title: &str| report_on(&mut Plan::new(catalog), title, options);
     if trend::is_series(&catalog) {
         return trend::report_on_series(catalog, report_on_catalog);
     }
@@ -30,7 +31,7 @@ pub fn report(given: &[PathBuf], outputs: &[&Path], options: &ReportOptions) -> 
 }
 
 /// Errors about the inputs as a whole call them `title`.
-pub fn report_on(mut plan: Plan, title: &str, options: &ReportOptions) -> Result<Report> {
+pub fn report_on(plan: &mut Plan, title: &str, options: &ReportOptions) -> Result<Report> {
     let excerpts = plan.planned_entries().filter_map(|entry| entry.excerpt());
     let reasons = BTreeSet::from_iter(excerpts.flat_map(|excerpt| excerpt.reasons()));
     let is_about_slow_step = reasons.contains(&Reason::SlowStep);
@@ -43,7 +44,7 @@ pub fn report_on(mut plan: Plan, title: &str, options: &ReportOptions) -> Result
         if plan.has_pipes() {
             plan.join_groups();
         } else {
-            first_event = LookAhead::from_disk(&plan)?.first_event();
+            first_event = LookAhead::from_disk(plan)?.first_event();
         }
     }
 
@@ -66,7 +67,7 @@ pub fn report_on(mut plan: Plan, title: &str, options: &ReportOptions) -> Result
     };
     let mut diagnostics = plan.diagnostics.clone();
     diagnostics.extend(read::read_side_by_side(
-        &plan,
+        plan,
         read_options,
         &progress,
         read_tables,

@@ -33,7 +33,7 @@ impl SnapshotPackets {
 
 /// Reads `snapshots` just as `report` would from a file, so that both say the same.
 pub fn diagnose(snapshots: &[SnapshotPackets]) -> Result<Diagnosis> {
-    let plan = Plan::new(Catalog::in_memory(&[&SnapshotPackets::join(snapshots)]));
-    let report = report_on(plan, "the processes' stacks", &ReportOptions::default())?;
+    let mut plan = Plan::new(Catalog::in_memory(&[&SnapshotPackets::join(snapshots)]));
+    let report = report_on(&mut plan, "the processes' stacks", &ReportOptions::default())?;
     report.hang.context("no process gave its stacks")
 }

@@ -66,7 +66,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// Takes files that are in memory already, as tests have them.
+    /// Takes files that are in memory already.
     pub fn in_memory(files: &[&[u8]]) -> Self {
         let source = |(index, bytes): (usize, &&[u8])| {
             Source::in_memory(format!("input{index}").into(), bytes.to_vec())

@@ -41,6 +41,7 @@ pub enum FileKind {
         /// A system trace may have our first packet anywhere, so false does not rule one out.
         has_recordings: bool,
         is_from_convert: bool,
+        is_of_earlier_release: bool,
     },
     JsonTrace,
     XPlane,
@@ -83,6 +84,12 @@ impl Entry {
     /// Returns the size on disk, which is 0 for a pipe.
     pub fn size(&self) -> u64 {
         self.source.size
+    }
+
+    /// Returns whether the input is a file of packets as it lies on the disk, and not packed in gzip.
+    pub fn is_plain_perfetto_file(&self) -> bool {
+        matches!(self.kind, FileKind::Perfetto { .. })
+            && self.source.file_starting_with(b"\n").is_some()
     }
 
     /// Returns what the head says if the trace is one of several that one `record` has written.
@@ -155,6 +162,7 @@ impl Entry {
             header: head.header,
             has_recordings: head.has_recordings,
             is_from_convert: head.is_from_convert,
+            is_of_earlier_release: head.is_of_earlier_release,
         })
     }
 

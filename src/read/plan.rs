@@ -76,6 +76,15 @@ impl Plan {
         !entries.all(is_copy)
     }
 
+    /// Returns the entry that is to be read, if there is just one.
+    pub fn only_entry(&self) -> Option<&Entry> {
+        if let [entry] = &self.entries[..] { Some(entry) } else { None }
+    }
+
+    pub fn has_system_traces(&self) -> bool {
+        self.planned_entries().any(|entry| entry.system_trace_header().is_some())
+    }
+
     pub fn has_pipes(&self) -> bool {
         self.planned_entries().any(|entry| matches!(entry.kind, FileKind::Pipe))
     }
@@ -212,8 +221,12 @@ mod tests {
     /// Traces whose names begin with the same letter have the same head.
     fn perfetto(name: &str, host: Option<&str>, gpus: &[u8]) -> Entry {
         let is_from_convert = name.ends_with("converted");
-        let kind =
-            FileKind::Perfetto { header: Header::default(), has_recordings: true, is_from_convert };
+        let kind = FileKind::Perfetto {
+            header: Header::default(),
+            has_recordings: true,
+            is_from_convert,
+            is_of_earlier_release: false,
+        };
         let gpu_uuids = gpus.iter().map(|&gpu| [gpu; 16]).collect();
         entry(name, kind, FileIdentity { rank: None, host: host.map(str::to_owned), gpu_uuids })
     }

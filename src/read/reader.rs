@@ -37,6 +37,8 @@ pub struct ReadOptions<'a> {
     pub has_several_files: bool,
     /// A new trace is on the wall clock too, and cannot keep the packets of other programs.
     pub is_for_new_trace: bool,
+    /// This leaves a single file on its own clock, even for a new trace.
+    pub keeps_clock: bool,
     /// These nanoseconds are added to the times of each entry. The list may be empty.
     pub clock_corrections: &'a [i64],
 }
@@ -184,8 +186,8 @@ impl<'a> Reader<'a> {
             None => packets,
         });
 
-        let ReadOptions { has_several_files, is_for_new_trace, .. } = self.options;
-        let placement = if has_several_files || is_for_new_trace {
+        let ReadOptions { has_several_files, is_for_new_trace, keeps_clock, .. } = self.options;
+        let placement = if has_several_files || (is_for_new_trace && !keeps_clock) {
             Placement::AmongOthers { correction: self.clock_correction(file) }
         } else {
             Placement::AsRecorded

@@ -57,6 +57,9 @@ rules! {
 
 /// The kind of the finding that a trace leads with if it was saved for a slow step.
 pub const SLOW_STEPS: &str = slow_steps::RULE.kind;
+pub const STRAGGLER: &str = straggler::RULE.kind;
+pub const ABOUT_MEMORY: [&str; 3] =
+    [allocator_retries::RULE.kind, memory_growth::RULE.kind, out_of_memory::RULE.kind];
 
 #[cfg(test)]
 mod tests {

@@ -12,6 +12,7 @@ use crate::analysis::findings::{RULES, SLOW_STEPS};
 use crate::analysis::hang::diagnosis::Diagnosis;
 use crate::analysis::hang::watched_process::WatchedProcess;
 use crate::analysis::memory::usage::MemoryUsage;
+use crate::analysis::overlay::facts::OverlayFacts;
 use crate::analysis::ranks::absences::find_absences;
 use crate::analysis::ranks::lateness::Lateness;
 use crate::analysis::ranks::matching::Matcher;
@@ -43,6 +44,7 @@ pub struct ReportBuilder<'a> {
     problems: RecordProblems,
     scope_check: ScopeCheck,
     extent: Option<Interval>,
+    overlay: OverlayFacts,
 }
 
 impl<'a> ReportBuilder<'a> {
@@ -56,17 +58,29 @@ impl<'a> ReportBuilder<'a> {
             problems: RecordProblems::default(),
             scope_check: ScopeCheck::default(),
             extent: None,
+            overlay: OverlayFacts::default(),
         }
     }
 
     /// Adds `part`, which must have been made from `tables`.
     pub fn add(&mut self, tables: &Tables, part: PartialReport) {
-        let PartialReport { rows, sums, steady_sums, ranks, snapshots, problems, scope_check } =
-            part;
+        let PartialReport {
+            rows,
+            sums,
+            steady_sums,
+            ranks,
+            timelines,
+            snapshots,
+            problems,
+            scope_check,
+        } = part;
         self.rows.append(rows);
         self.sums.add(tables, sums, steady_sums);
         for rank in ranks {
             self.matcher.add(rank);
+        }
+        if self.options.with_overlay {
+            self.overlay.add(tables, timelines);
         }
         self.snapshots.extend(snapshots);
         self.problems.add(problems);
@@ -87,6 +101,7 @@ impl<'a> ReportBuilder<'a> {
             problems,
             mut scope_check,
             extent,
+            mut overlay,
         } = self;
         let first_snapshot = snapshots.iter().map(|process| process.snapshot.time).min();
         let diagnosis = Diagnosis::of(snapshots);
@@ -94,12 +109,16 @@ impl<'a> ReportBuilder<'a> {
             scope_check.excuse_lack_of_work();
         }
         scope_check.check(&options.scope)?;
-        let (first_event, top) = (extent.or(first_snapshot).unwrap_or_default().start, options.top);
+        let extent = extent.or(first_snapshot).unwrap_or_default();
+        let (first_event, top) = (extent.start, options.top);
         warnings.extend(problems.into_warnings(first_event));
         rows.sort(top);
 
         let matches = matcher.finish();
         warnings.extend(Warning::of_unaligned_ranks(&matches.unaligned));
+        if options.with_overlay {
+            overlay.finish(&matches, extent);
+        }
         let lateness = Lateness::of(&matches);
         let rotation = find_rotation(&matches, &lateness);
         let (ranks, stragglers) = find_stragglers(&matches, &lateness, rotation.as_ref());
@@ -161,6 +180,7 @@ impl<'a> ReportBuilder<'a> {
             flame_graph,
             idle_flame_graph,
             memory_picture,
+            overlay,
             step_picture: rows.pictures.into_iter().nth(picture.unwrap_or(0)),
         };
         report.count_times_from(first_event);

@@ -1,5 +1,7 @@
 //! All that `gpufetto report` says. The names of the fields are the keys of `--json`.
 
+use std::path::PathBuf;
+
 use serde::Serialize;
 
 use super::memory_picture::MemoryPicture;
@@ -7,6 +9,7 @@ use crate::analysis::findings::common::finding::Finding;
 use crate::analysis::hang::diagnosis::Diagnosis;
 use crate::analysis::kernels::throughput::Throughput;
 use crate::analysis::memory::usage::MemoryUsage;
+use crate::analysis::overlay::facts::OverlayFacts;
 use crate::analysis::ranks::absences::Absence;
 use crate::analysis::ranks::stragglers::{RankTotal, Straggler};
 use crate::analysis::ranks::totals::CollectiveTotal;
@@ -14,8 +17,10 @@ use crate::analysis::timeline::counters::CounterMeans;
 use crate::analysis::timeline::critical_path::CriticalPath;
 use crate::analysis::timeline::latencies::RangeLatency;
 use crate::analysis::timeline::phase_times::PhaseTime;
+use crate::analysis::timeline::phases::Phase;
 use crate::analysis::timeline::step_picture::StepPicture;
 use crate::analysis::timeline::step_times::StepTimes;
+use crate::analysis::timeline::worker::WorkerId;
 use crate::analysis::totals::classes::ClassTotal;
 use crate::analysis::totals::flames::FlameBox;
 use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
@@ -27,6 +32,7 @@ use crate::analysis::totals::syncs::SyncTotal;
 use crate::analysis::totals::work::{CopyTotal, KernelTotal};
 use crate::analysis::trend::Trend;
 use crate::analysis::warnings::Warning;
+use crate::text;
 use crate::trace::activity::Nanos;
 
 /// The result of analysing some inputs. The manual's page on `report` explains each list.
@@ -63,7 +69,7 @@ pub struct Report {
     pub whole: Totals,
     /// These are the same totals without start-up, and the ones that are printed.
     pub steady: Totals,
-    /// These four are there only if they were asked for.
+    /// These five are there only if they were asked for.
     #[serde(skip)]
     pub flame_graph: Vec<FlameBox>,
     #[serde(skip)]
@@ -72,6 +78,8 @@ pub struct Report {
     pub step_picture: Option<StepPicture>,
     #[serde(skip)]
     pub memory_picture: Option<MemoryPicture>,
+    #[serde(skip)]
+    pub overlay: OverlayFacts,
 }
 
 /// Work, idle time and synchronizations, added up in several ways.
@@ -100,6 +108,38 @@ pub struct ProcessName {
 }
 
 impl Report {
+    /// Returns the files that all but the trend is about, if the inputs are periodic windows.
+    pub fn files_of_latest_window(&self) -> Option<Vec<PathBuf>> {
+        let trend = self.trend.as_ref()?;
+        Some(trend.windows[trend.reported].files.iter().map(PathBuf::from).collect())
+    }
+
+    /// Returns the worker that the report is mostly about: that of the first finding, or the busiest.
+    pub fn main_worker(&self) -> Option<WorkerId> {
+        let busiest =
+            self.phases.iter().rev().max_by_key(|time| time.total_ns.saturating_sub(time.idle_ns));
+        let of_finding = self.findings.first().map(|finding| finding.worker);
+        let has_phases = |worker: &WorkerId| self.phases.iter().any(|time| time.worker == *worker);
+        of_finding.filter(has_phases).or(busiest.map(|time| time.worker))
+    }
+
+    /// Returns what to say in place of findings. It says how busy the GPU is, however little.
+    pub fn lack_of_findings(&self) -> String {
+        let is_work = |phase| matches!(phase, Phase::Steps(_) | Phase::Work);
+        let main = self.main_worker();
+        let times =
+            || self.phases.iter().filter(|time| Some(time.worker) == main && is_work(time.phase));
+        let (idle, total): (u64, u64) =
+            (times().map(|time| time.idle_ns).sum(), times().map(|time| time.total_ns).sum());
+        let has_steps = self.steps.iter().any(|steps| Some(steps.worker) == main);
+        let of =
+            if has_steps { "the steps' time" } else { "the time from the first work to the last" };
+        format!(
+            "No findings. Kernels run for {} of {of}.",
+            text::percent(total.saturating_sub(idle) as f64, total as f64)
+        )
+    }
+
     /// Makes every time span count from the first event of all inputs.
     pub(super) fn count_times_from(&mut self, first_event: Nanos) {
         // Every field is named, so that a new list with spans in it cannot be forgotten here.
@@ -130,6 +170,7 @@ impl Report {
             processes: _,
             flame_graph: _,
             idle_flame_graph: _,
+            overlay: _,
         } = self;
         let slow_steps = steps.iter_mut().flat_map(|steps| &mut steps.outliers);
         let spans = slow_steps

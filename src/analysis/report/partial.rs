@@ -1,6 +1,7 @@
 //! What one set of tables contributes to a report: all that can be said without the other inputs.
 
 use std::collections::BTreeMap;
+use std::mem;
 
 use anyhow::Result;
 
@@ -14,6 +15,7 @@ use crate::analysis::hang::watched_process::WatchedProcess;
 use crate::analysis::kernels::metrics::sums::FittedGpus;
 use crate::analysis::kernels::throughput::{Throughput, throughputs};
 use crate::analysis::memory::usage::{MemoryInScope, MemoryUsage};
+use crate::analysis::overlay::facts::WorkerTimeline;
 use crate::analysis::ranks::from_tables::ranks_in;
 use crate::analysis::ranks::rank::Rank;
 use crate::analysis::scope::Scope;
@@ -28,7 +30,7 @@ use crate::analysis::timeline::phase_times::PhaseTime;
 use crate::analysis::timeline::step_picture::StepPicture;
 use crate::analysis::timeline::step_times::StepTimes;
 use crate::analysis::timeline::steps::Steps;
-use crate::analysis::timeline::view::View;
+use crate::analysis::timeline::view::{ALL_TIME, View};
 use crate::analysis::timeline::waste::Waste;
 use crate::analysis::timeline::worker::{Worker, find_workers};
 use crate::analysis::totals::gpus::{CommunicationTotal, LaunchDelay};
@@ -45,6 +47,7 @@ pub struct ReportOptions {
     pub top: usize,
     pub with_flame_graph: bool,
     pub with_step_picture: bool,
+    pub with_overlay: bool,
     /// Whether a slow step is what the inputs were saved for, so that it counts however rare it is.
     pub is_about_slow_step: bool,
 }
@@ -56,6 +59,7 @@ pub struct PartialReport {
     /// These leave start-up out.
     pub(super) steady_sums: Sums,
     pub(super) ranks: Vec<Rank>,
+    pub(super) timelines: Vec<WorkerTimeline>,
     pub(super) snapshots: Vec<WatchedProcess>,
     pub(super) problems: RecordProblems,
     pub(super) scope_check: ScopeCheck,
@@ -94,6 +98,7 @@ impl PartialReport {
         let workers = &find_workers(view, Steps::find);
         let steady = without_start_up(view, workers);
         let (mut rows, mut totals) = (LocalRows::default(), LocalRows::default());
+        let mut timelines = Vec::new();
         // The totals and the findings each go through all the gaps, so they do that side by side.
         let (sums, steady_sums, wastes) = rayon::in_place_scope(|scope| {
             scope.spawn(|_| totals = LocalRows::totals(view, steady.as_ref(), options.top, names));
@@ -102,8 +107,19 @@ impl PartialReport {
             let steady_sums = steady
                 .as_ref()
                 .map_or_else(|| sums.clone(), |steady| Sums::of(steady, workers, fits));
-            let wastes =
-                Vec::from_iter(workers.iter().map(|worker| attribute_waste(view, worker, None)));
+            let mut wastes = Vec::new();
+            for worker in workers {
+                let watched = if options.with_overlay { Some(ALL_TIME) } else { None };
+                let mut waste = attribute_waste(view, worker, watched);
+                if options.with_overlay {
+                    timelines.push(WorkerTimeline::new(
+                        view,
+                        worker,
+                        mem::take(&mut waste.watched_parts),
+                    ));
+                }
+                wastes.push(waste);
+            }
             let glossary = &rule::glossary(RULES);
             for (worker, waste) in workers.iter().zip(&wastes) {
                 let (phase, phase_totals) = (worker.steps.main_phase, &worker.steps.phase_totals());
@@ -130,6 +146,7 @@ impl PartialReport {
             sums,
             steady_sums,
             ranks: ranks_in(view, workers, &wastes, names),
+            timelines,
             snapshots: WatchedProcess::all_in(tables).collect(),
             problems: RecordProblems::find(view, || names),
             scope_check: ScopeCheck::of(view, &options.scope),

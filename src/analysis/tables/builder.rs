@@ -132,6 +132,7 @@ impl Recordings for TableBuilder<'_> {
         let (recording, shared) = (&mut self.recordings[recording.0], &mut self.shared);
         let (time, is_program_activity) = (item.time(), item.is_program_activity());
         let mut anchor = Anchor { time, ..Anchor::default() };
+        shared.tables.density.add(time.start);
         match item {
             Item::Call(call, links) => recording.add_call(call, &links, shared),
             Item::Work(..) if shared.tables.work_types.len() > self.max_work_types => return None,
@@ -187,6 +188,9 @@ impl Recordings for TableBuilder<'_> {
     }
 
     fn schedule(&mut self, event: Scheduling<'_>) {
+        if let Scheduling::SwitchedIn { time, .. } = event {
+            self.shared.tables.density.add(time);
+        }
         self.scheduler.push(event);
     }
 

@@ -8,6 +8,7 @@ use super::kernel_classes::KernelClass;
 use super::meanings::{Meaning, Meanings};
 use crate::text;
 use crate::trace::activity::native_owner::plain_function_name;
+use crate::trace::activity::source_line::with_one_folder;
 use crate::trace::activity::{
     ByAddress, Callsite, CodeAddress, CodeOwner, Frame, Module, Name, Stack,
 };
@@ -393,8 +394,7 @@ impl SourceLine {
         let file_name = self.file.rsplit('/').next().unwrap_or_default();
         let is_unnamed =
             self.function.strip_prefix(file_name).is_some_and(|rest| rest.starts_with("+0x"));
-        let start = self.file.rmatch_indices('/').nth(1).map_or(0, |(slash, _)| slash + 1);
-        match &self.file[start..] {
+        match with_one_folder(&self.file) {
             "" => function,
             _ if is_unnamed => function,
             _ if self.line == 0 => format!("{function} in {}", text::name(file_name)),

@@ -7,6 +7,7 @@ pub mod builder;
 pub mod call_tree;
 pub mod collectives;
 pub mod counter_series;
+pub mod event_density;
 pub mod framework;
 pub mod gpu_model;
 pub mod host_samples;

@@ -336,6 +336,7 @@ impl RecordingState {
             let collective = collectives.intern_kernel(work);
             tables.processes[process].collectives.push(CollectiveRow { record, collective });
         }
+        tables.works_with_source_line += usize::from(links.source_line.is_some());
         tables.works.push(row);
         index
     }

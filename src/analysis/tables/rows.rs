@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::call_tree::{CallTree, StackId};
 use super::collectives::InternedCollective;
 use super::counter_series::CounterSeries;
+use super::event_density::EventDensity;
 use super::framework::Framework;
 use super::gpu_model::GpuModel;
 use super::host_samples::SampleRow;
@@ -51,6 +52,9 @@ pub struct Tables {
     pub gpus: BTreeMap<u32, GpuCounters>,
     /// This runs from the first event to the last.
     pub extent: Option<Interval>,
+    pub density: EventDensity,
+    /// This many of the works say their own source line in the trace.
+    pub works_with_source_line: usize,
 }
 
 /// One process, over all the windows in which it was recorded.

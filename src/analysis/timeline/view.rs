@@ -16,7 +16,7 @@ use crate::trace::activity::{Interval, Nanos};
 
 /// A process's calls are gone through once for each of its GPUs. No machine has nearly this many.
 const MAX_GPUS_OF_A_PROCESS: usize = 256;
-const ALL_TIME: Interval = Interval { start: 0, end: Nanos::MAX };
+pub const ALL_TIME: Interval = Interval { start: 0, end: Nanos::MAX };
 
 /// Tables and a scope together. A copy shares the lists, and so costs next to nothing.
 #[derive(Clone)]

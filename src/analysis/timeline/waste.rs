@@ -209,7 +209,7 @@ pub struct WasteTotals {
     /// This has the long parts of `time_by_activity` one by one.
     pub stalls: Vec<(Interval, Blame)>,
     watched: Interval,
-    /// This has each part of the waste in the watched time.
+    /// This has each part of the waste in the watched time. None spans two steps or interludes.
     pub watched_parts: Vec<(Interval, Waste)>,
 }
 
@@ -261,9 +261,9 @@ impl WasteTotals {
             }
             self.by_phase.entry(phase).or_default().breakdowns[blame.waste as usize]
                 .add(part, blame);
+            if part.intersection(self.watched).duration() > 0 {
+                self.watched_parts.push((part, blame.waste));
+            }
         });
-        if time.intersection(self.watched).duration() > 0 {
-            self.watched_parts.push((time, blame.waste));
-        }
     }
 }

@@ -22,6 +22,7 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
         to,
         ranks: args.ranks.clone(),
         align_clocks: args.align_clocks,
+        annotate: args.annotate,
     };
     let is_piped = args.output == Path::new("-");
     ensure!(!(is_piped && args.file.open), "--open needs a file, not `-o -`");
@@ -44,7 +45,7 @@ pub fn run(args: &ConvertArgs) -> Result<Ending> {
     let trace = if is_piped { "standard output".to_owned() } else { text::file(&converted.trace) };
     say!("wrote {trace} ({written}) from {read}");
     if args.file.open {
-        open::run(&converted.trace, &args.file.viewer)?;
+        open::new_trace(&converted.trace, &args.file.viewer)?;
     }
     Ok(Ending::Code(converted.is_misplaced.into()))
 }

@@ -67,7 +67,7 @@ fn run(command: Command) -> anyhow::Result<Ending> {
         Command::Run(args) => injection::exec(&args)?,
         Command::Env(args) => injection::print(&args)?,
         Command::Report(args) => report::run(&args)?,
-        Command::Open(args) => open::run(&args.file, &args.viewer)?,
+        Command::Open(args) => open::run(&args)?,
         Command::DemoWorkload { play } => demo::workload(play)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -10,11 +10,11 @@ use gpufetto::command_line::{reading, text};
 use crate::child::Ending;
 use crate::cli::{DiffArgs, ReportArgs};
 use crate::private_file::write_private;
-use crate::render::{diff_text, folded_stacks, report_page, report_text};
-use crate::{say, stdout};
+use crate::render::{OpenCommands, diff_text, folded_stacks, report_page, report_text};
+use crate::{open, say, stdout};
 
 /// The SQL that makes our tables in Perfetto's trace processor.
-pub const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
+const TABLES: &str = include_str!("../../../sql/gpufetto.sql");
 /// `diff --fail-over` exits with this status. 1 is for errors, and 2 is for wrong flags.
 const SLOWER: u8 = 3;
 const NO_STACKS: &str =
@@ -26,14 +26,20 @@ pub fn run(args: &ReportArgs) -> Result<()> {
     if args.sql {
         return Ok(stdout::print(TABLES)?);
     }
+    let commands = &match open::check_inputs(&args.inputs) {
+        Ok(()) => OpenCommands::new(&args.inputs, args.analysis.scope.to_words()),
+        Err(error) if args.open => return Err(error),
+        Err(_) => OpenCommands::default(),
+    };
     let outputs = [&args.html, &args.folded, &args.folded_idle];
     let outputs = Vec::from_iter(outputs.into_iter().filter_map(Option::as_deref));
     let top = args.analysis.top.get();
     let options = ReportOptions {
-        scope: args.analysis.scope()?,
+        scope: args.analysis.scope.scope()?,
         top,
         with_flame_graph: !outputs.is_empty(),
         with_step_picture: args.html.is_some(),
+        with_overlay: args.open,
         ..ReportOptions::default()
     };
     let report = reading::report(&args.inputs, &outputs, &options)?;
@@ -51,14 +57,18 @@ pub fn run(args: &ReportArgs) -> Result<()> {
         }
     }
     if let Some(path) = &args.html {
-        write(path, &report_page(&report, &title, top))?;
+        write(path, &report_page(&report, &title, top, commands))?;
     }
     let output = if args.analysis.json {
         stdout::json(&report)?
     } else {
-        report_text(&report, top, args.all)
+        report_text(&report, top, args.all, commands)
     };
-    Ok(stdout::print(&output)?)
+    stdout::print(&output)?;
+    if args.open {
+        open::with_report(&args.inputs, &report, args.place.destination(), &args.viewer)?;
+    }
+    Ok(())
 }
 
 fn write(path: &Path, content: &str) -> Result<()> {
@@ -74,7 +84,8 @@ fn write(path: &Path, content: &str) -> Result<()> {
 }
 
 pub fn diff(args: &DiffArgs) -> Result<Ending> {
-    let diff = reading::diff(&[args.before.clone(), args.after.clone()], &args.analysis.scope()?)?;
+    let diff =
+        reading::diff(&[args.before.clone(), args.after.clone()], &args.analysis.scope.scope()?)?;
     let top = args.analysis.top.get();
     stdout::print(&if args.analysis.json { stdout::json(&diff)? } else { diff_text(&diff, top) })?;
     if let Some(limit) = args.fail_over

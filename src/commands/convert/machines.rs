@@ -13,6 +13,7 @@ use crate::read::decode::{MERGE_SEQUENCE, WRITERS_SEQUENCE};
 use crate::read::{Entry, FileKind, LoadedFile, Reader};
 use crate::text;
 use crate::trace::activity::Nanos;
+use crate::trace::encode::overlay::OVERLAY_SEQUENCE;
 use crate::trace::proto::clock_snapshot::Clock;
 use crate::trace::proto::field::{trace, trace_packet};
 use crate::trace::proto::remote_clock_sync::SyncedClocks;
@@ -75,7 +76,8 @@ impl<S: Sink> Merger<'_, S> {
                 self.write_clocks(own, wall);
             }
             // Older readers drop every machine's scheduling from before the latest service's start.
-            if self.is_alone || packet.payload.0 != trace_packet::SERVICE_EVENT {
+            let is_harmful = !self.is_alone && packet.payload.0 == trace_packet::SERVICE_EVENT;
+            if !is_harmful && packet.sequence != OVERLAY_SEQUENCE {
                 self.write_packet(bytes);
             }
         })?;

@@ -16,10 +16,17 @@ pub struct ConvertOptions {
     /// Only these ranks are kept, unless the list is empty.
     pub ranks: Vec<u32>,
     pub align_clocks: bool,
+    pub annotate: bool,
 }
 
 impl ConvertOptions {
     pub fn limits_time(&self) -> bool {
         self.from.is_some() || self.to.is_some()
+    }
+
+    /// Returns whether a flag leaves records out, moves them or lays them out anew.
+    pub fn changes_records(&self) -> bool {
+        let has_style = self.layout.is_some() || self.rows.is_some();
+        has_style || self.limits_time() || !self.ranks.is_empty() || self.align_clocks
     }
 }

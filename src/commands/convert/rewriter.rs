@@ -5,10 +5,11 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::analysis::MissingSourceLines;
 use crate::trace::activity::{
     ByAddress, Callsite, CodeAddress, Counts, Fact, Nanos, Process, Stack, Symbols,
 };
-use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
+use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings, WorkLinks};
 use crate::trace::encode::{Layout, RowsBy, Style, encode_symbols};
 use crate::trace::pipeline::Pipeline;
 use crate::trace::sink::{Full, Medium, Sink};
@@ -32,6 +33,8 @@ pub struct Rewriter<'a, S> {
     seen_stacks: FxHashSet<ByAddress<Callsite>>,
     /// The names of the inputs' addresses, including those that were not written.
     names: Symbols,
+    /// Work that does not say its source line gets the one that it has here.
+    pub missing_lines: Option<&'a MissingSourceLines>,
     /// This counts what all the recordings that have closed wrote.
     pub counts: Counts,
 }
@@ -52,6 +55,7 @@ impl<'a, S: Sink> Rewriter<'a, S> {
             addresses: Symbols::default(),
             seen_stacks: FxHashSet::default(),
             names: Symbols::default(),
+            missing_lines: None,
             counts: Counts::default(),
         }
     }
@@ -113,6 +117,11 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
 
     #[inline]
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
+        if let (&Item::Work(work, links), Some(lines)) = (&item, self.missing_lines) {
+            let source_line = links.source_line.or_else(|| lines.of(work));
+            let item = Item::Work(work, WorkLinks { source_line, ..links });
+            return self.open[recording.0].as_mut()?.emit(item);
+        }
         if let Item::MemoryProfile(profile) = item {
             profile.stacks().for_each(|stack| self.note_addresses(stack));
         } else if let Item::Snapshot(snapshot) = item {

@@ -15,9 +15,13 @@ use crate::trace::sink::file::{TraceFile, TraceOrigin};
 /// Writes the header of a file that is one of several.
 pub fn begin_excerpt(file: &mut TraceFile, excerpt: GpufettoExcerpt) -> io::Result<()> {
     file.begin(TraceOrigin::here_and_now())?;
-    let packet = vec![TracePacket { gpufetto_excerpt: Some(excerpt), ..TracePacket::default() }];
-    file.append_as_is(&Bundle { packets: Trace { packet }.encode_to_vec(), ..Bundle::default() });
+    file.append_as_is(&Bundle { packets: excerpt_packet(excerpt), ..Bundle::default() });
     Ok(())
+}
+
+pub fn excerpt_packet(excerpt: GpufettoExcerpt) -> Vec<u8> {
+    let packet = vec![TracePacket { gpufetto_excerpt: Some(excerpt), ..TracePacket::default() }];
+    Trace { packet }.encode_to_vec()
 }
 
 /// What goes into one saved file.

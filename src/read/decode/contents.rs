@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashSet;
-
 use crate::trace::activity::{Arg, Count, Counts, Nanos, Process, Symbols, Value, notes};
 use crate::trace::encode::{Layout, encode_symbols};
 use crate::trace::proto::GpufettoExcerpt;
@@ -20,6 +18,8 @@ pub struct Header {
     pub has_other_data: bool,
     /// Whether the trace has packets from other machines than its own.
     pub has_machines: bool,
+    /// Whether the trace has the tracks that `convert --annotate` adds.
+    pub has_overlay: bool,
     /// This is set if the trace is one of several that one `record` has written.
     pub excerpt: Option<GpufettoExcerpt>,
 }
@@ -49,16 +49,14 @@ pub struct Contents {
     pub header: Header,
     pub packets: u64,
     pub is_cut_short: bool,
-    /// Whether the file has the kernel's context switches.
-    pub has_scheduling: bool,
     /// How often a CPU switched away from a thread that it had not been seen to switch to.
     pub scheduling_gaps: u64,
     /// How often `traced` dropped packets that later ones depend on.
     pub sequence_gaps: u64,
     /// The processes that we traced, by their pids inside and outside any container.
     pub pids: BTreeSet<u32>,
-    /// The rows of the `gpu` layout, each as its sequence and its iid.
-    pub gpu_rows: FxHashSet<(u32, u64)>,
+    /// Whether some of the work is in the `gpu` layout.
+    pub has_render_stages: bool,
     /// The final counts of each recording that ended.
     pub ended: Vec<Counts>,
     /// The processes whose recordings did not end, each with what it had lost by the end of the
@@ -86,7 +84,7 @@ impl Contents {
     /// Calls `write` with the packets that add the names in `found` to this file. There are none if
     /// it has several machines, since Perfetto wants each name on a machine that has its address.
     pub fn encode_symbols(&self, found: &Symbols, write: impl FnMut(&[u8])) {
-        let layout = if self.gpu_rows.is_empty() { Layout::TrackEvent } else { Layout::Gpu };
+        let layout = if self.has_render_stages { Layout::Gpu } else { Layout::TrackEvent };
         if !self.header.has_machines {
             encode_symbols(found, layout, write);
         }

@@ -12,6 +12,7 @@ use crate::trace::activity::{
 };
 use crate::trace::correlate::{Item, RecordingId, Recordings};
 use crate::trace::encode::limits::MAX_NAME_BYTES;
+use crate::trace::encode::overlay::OVERLAY_SEQUENCE;
 use crate::trace::proto::field::{system_info, trace_packet, track_event};
 use crate::trace::proto::{BuiltinClock, ClockSnapshot, RemoteClockSync, TrackEvent};
 
@@ -117,6 +118,10 @@ impl<'a> FileDecoder<'a> {
 
     /// Reads a packet that is on no sequence of ours.
     pub fn read(&mut self, packet: &Packet<'_>) -> Decoded {
+        if packet.sequence == OVERLAY_SEQUENCE {
+            self.contents.header.has_overlay = true;
+            return Ok(());
+        }
         let is_the_writers = packet.sequence <= WRITERS_SEQUENCE;
         self.contents.header.has_other_data |= !is_the_writers;
         match packet.payload {

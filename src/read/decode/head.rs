@@ -13,7 +13,7 @@ use super::sequence::SequenceState;
 use super::wire::{Damage, Decoded, FieldReader, each, pick};
 use crate::trace::activity::Numbers;
 use crate::trace::correlate::Discard;
-use crate::trace::proto::field::{gpu, gpu_info, trace, trace_packet};
+use crate::trace::proto::field::{gpu, gpu_info, trace, trace_packet, track_descriptor};
 use crate::trace::sink::Packets;
 
 /// No more than this is inflated from one head, which keeps a folder of many files quick to list.
@@ -34,6 +34,8 @@ pub struct Head {
     pub has_recordings: bool,
     /// Whether `convert` wrote the trace.
     pub is_from_convert: bool,
+    /// Whether a release wrote it whose tracks do not say their kinds.
+    pub is_of_earlier_release: bool,
     /// The UUIDs of the GPUs that those recordings list, in ascending order.
     pub gpu_uuids: Vec<[u8; 16]>,
 }
@@ -58,7 +60,7 @@ pub fn inspect_head(head: &[u8]) -> Result<Head, DecodeError> {
         result.map_err(|Damage(cause)| DecodeError::Unreadable { offset, cause })?;
     }
     let mut head = Head { header: reader.file.contents.header, ..reader.head };
-    head.is_from_convert |= head.header.is_converted();
+    head.is_from_convert |= head.header.is_converted() || head.header.has_overlay;
     head.gpu_uuids.sort_unstable();
     head.gpu_uuids.dedup();
     Ok(head)
@@ -131,6 +133,9 @@ impl HeadReader<'_> {
             self.recordings.insert(key);
         } else if !self.recordings.contains(&key) {
             self.file.read(&packet)?;
+        } else if let (trace_packet::TRACK_DESCRIPTOR, track) = packet.payload {
+            let [kind] = pick(track, [track_descriptor::GPUFETTO_TRACK])?;
+            self.head.is_of_earlier_release |= !kind.is_present();
         } else if let (trace_packet::GPU_INFO, info) = packet.payload {
             each(info, gpu_info::GPUS, |entry| {
                 let [uuid] = pick(entry.bytes, [gpu::UUID])?;

@@ -1,7 +1,8 @@
 //! The outer fields of one `TracePacket`.
 
-use super::wire::{Decoded, FieldReader};
+use super::wire::{Decoded, FieldReader, pick};
 use crate::trace::proto::field::trace_packet::*;
+use crate::trace::proto::field::tracing_service_event;
 use crate::trace::proto::trace_packet::SequenceFlags;
 
 /// A packet whose outer fields are parsed. The messages inside it are still encoded.
@@ -52,5 +53,13 @@ impl<'a> Packet<'a> {
             }
         }
         Ok(packet)
+    }
+
+    /// Returns whether `traced` says with this packet that it has written out its buffers. Perfetto
+    /// then takes the trace to be complete up to about there, and discards older events that follow.
+    pub fn ends_a_read_of_buffers(&self) -> bool {
+        let (SERVICE_EVENT, event) = self.payload else { return false };
+        let number = tracing_service_event::READ_TRACING_BUFFERS_COMPLETED;
+        pick(event, [number]).is_ok_and(|[field]| field.is_present())
     }
 }

@@ -120,6 +120,7 @@ impl RecordingDecoder {
             awaited: &self.awaited,
             range: decoded.range.as_ref(),
             captured_at: decoded.captured_at.as_ref(),
+            source_line: decoded.source_line.as_ref(),
             replay_stream: decoded.replay_stream,
         };
         if let Some(anchor) = file.out.emit(recording, Item::Work(&decoded.work, links)) {

@@ -19,7 +19,6 @@ impl RecordingDecoder {
         &mut self,
         event: &[u8],
         start: u64,
-        sequence_id: u32,
         file: &mut FileDecoder<'_>,
     ) -> Decoded {
         let (mut id, mut duration, mut row, mut stage, mut kernel) = (0, 0, 0, 0, 0);
@@ -39,9 +38,7 @@ impl RecordingDecoder {
                 _ => {}
             }
         }
-        if file.contents.gpu_rows.insert((sequence_id, row)) {
-            file.budget.charge(cost::TABLE_ENTRY)?;
-        }
+        file.contents.has_render_stages = true;
 
         let shape = match self.caches.shapes.entry(kernel) {
             Entry::Occupied(known) => known.into_mut(),

@@ -118,7 +118,6 @@ impl SchedulerDecoder {
 
     fn switch(&mut self, cpu: u64, switch: &Switch<'_>, file: &mut FileDecoder<'_>) -> Decoded {
         file.budget.charge(cost::SCHEDULER_EVENT)?;
-        file.contents.has_scheduling = true;
         let time = file.time(switch.stamp);
         let previous = self.running.insert(cpu, switch.next);
         if let Some(thread) = previous.and_then(|tid| thread_id(tid, file)) {

@@ -3,8 +3,9 @@
 use super::facts::DecodedFacts;
 use crate::trace::activity::{
     Arg, DeviceId, Direction, GraphNode, Interval, Name, Queue, StreamId, Timing, Value, Work,
-    WorkKind,
+    WorkKind, source_line,
 };
+use crate::trace::encode::full_name_in;
 
 /// Work with the links that are stored among its args.
 #[derive(Clone)]
@@ -12,19 +13,22 @@ pub struct DecodedWork {
     pub work: Work,
     pub range: Option<Name>,
     pub captured_at: Option<Name>,
+    pub source_line: Option<Name>,
     pub replay_stream: Option<u64>,
 }
 
 impl DecodedWork {
     /// Rebuilds what all work that was launched the same way has in common, from the args that the
     /// encoder's `of_shape` wrote.
-    pub fn of_shape(name: Name, mut args: Vec<Arg>, facts: &mut DecodedFacts) -> Self {
+    pub fn of_shape(mut name: Name, mut args: Vec<Arg>, facts: &mut DecodedFacts) -> Self {
         let mut take = |name: &str| {
             let index = args.iter().position(|arg| *arg.name == *name)?;
             Some(args.remove(index).value)
         };
-        let [kind, direction, stream_name] = ["kind", "direction", "stream_name"]
-            .map(|name| if let Some(Value::Text(text)) = take(name) { Some(text) } else { None });
+        let [kind, direction, stream_name, source_line] =
+            ["kind", "direction", "stream_name", source_line::ARG].map(|name| {
+                if let Some(Value::Text(text)) = take(name) { Some(text) } else { None }
+            });
         let [gpu, ordinal, stream, queue, graph] = ["gpu", "device", "stream", "queue", "graph_id"]
             .map(
                 |name| if let Some(Value::Uint(number)) = take(name) { Some(number) } else { None },
@@ -34,6 +38,9 @@ impl DecodedWork {
             // The encoder writes these from the process, whose pid may have to change.
             take("process_name");
             take("process_id");
+            if let Some(full_name) = full_name_in(&args) {
+                name = full_name.clone();
+            }
         }
 
         let device = facts.device(gpu.unwrap_or(0) as u32);
@@ -49,7 +56,8 @@ impl DecodedWork {
             (Some(number), WorkKind::Copy(_)) => Queue::Copy(number as u32),
             (Some(number), _) => Queue::Compute(number as u32),
         };
-        let mut decoded = Self { work, range: None, captured_at: None, replay_stream: None };
+        let mut decoded =
+            Self { work, range: None, captured_at: None, source_line, replay_stream: None };
         // In a file that the first release merged, a work's own args can lie among those of its
         // shape.
         decoded.take_own(&mut args);

@@ -104,7 +104,7 @@ fn read_recording_packet(
     match packet.payload {
         (trace_packet::TRACK_EVENT, event) => recording.track_event(event, time, packet, file),
         (trace_packet::GPU_RENDER_STAGE_EVENT, event) => {
-            recording.render_stage(event, file.time(time), packet.sequence, file)
+            recording.render_stage(event, file.time(time), file)
         }
         (trace_packet::GPU_COUNTER_EVENT, event) => {
             recording.gpu_counter(event, file.time(time), file)

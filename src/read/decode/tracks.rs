@@ -106,7 +106,8 @@ fn contents_of(
         Kind::Group | Kind::Process => TrackContent::Tracks,
         Kind::Thread => {
             let thread = ThreadId(numbers.numbered_task(kind.tid()));
-            if let Some(name) = track.thread.as_ref().and_then(|own| own.thread_name.as_deref()) {
+            let shown = track.thread.as_ref().and_then(|own| own.thread_name.as_deref());
+            if let Some(name) = kind.thread_name.as_deref().or(shown).filter(|it| !it.is_empty()) {
                 facts.learn(Fact::ThreadName(thread, name_of(name)));
             }
             if kind.is_launcher() {

@@ -10,6 +10,9 @@ use wildmatch::WildMatch;
 use super::name::significant_part;
 use super::{Arg, Name, NameCache, SharedArgs, name_from_bytes};
 
+/// This arg has a kernel's whole name. Its slice shows only a short form.
+pub const FULL_NAME: &str = "kernel_demangled_name";
+
 /// The dimensions and resources that a kernel was launched with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LaunchConfig {
@@ -71,8 +74,7 @@ impl Kernel {
         launch: Option<LaunchConfig>,
         more_args: impl FnOnce(&mut Vec<Arg>),
     ) -> Self {
-        let mut args =
-            vec![Arg::new("kernel_name", symbol), Arg::new("kernel_demangled_name", name.clone())];
+        let mut args = vec![Arg::new("kernel_name", symbol), Arg::new(FULL_NAME, name.clone())];
         if let Some(launch) = launch {
             launch.append_args(&mut args);
         }

@@ -19,10 +19,14 @@ pub mod native_owner;
 pub mod notes;
 mod numbers;
 pub mod operator;
+#[cfg(feature = "cli")]
+pub mod overlay;
 mod process;
 mod role;
 mod scheduling;
+pub mod short_name;
 pub mod snapshot;
+pub mod source_line;
 mod stack;
 mod symbols;
 pub mod transfer;
@@ -38,7 +42,9 @@ pub use graph::{GraphNames, GraphNode};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};
 pub use host_sample::{HostSample, Obstacle, SampleStatus, state_name, state_named};
 pub use ids::{Api, CorrelationId, DeviceId, EventId, StreamId, ThreadId};
-pub use kernel::{Kernel, KernelCache, KernelPatterns, LaunchConfig, demangle, demangle_function};
+pub use kernel::{
+    FULL_NAME, Kernel, KernelCache, KernelPatterns, LaunchConfig, demangle, demangle_function,
+};
 pub use name::{ByAddress, Name, NameCache, name_from_bytes};
 pub use numbers::{Numbers, Own as OwnNumbers};
 pub use process::Process;
@@ -55,7 +61,7 @@ pub const MILLISECOND: Nanos = 1_000_000;
 pub const SECOND: Nanos = 1_000_000_000;
 
 /// The time from `start` to `end`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Interval {
     pub start: Nanos,
     pub end: Nanos,
@@ -86,6 +92,16 @@ impl Interval {
     pub fn intersection(self, other: Self) -> Self {
         let start = self.start.max(other.start);
         Self::new(start, self.end.min(other.end).max(start))
+    }
+
+    /// Returns whether the two have a moment in common, counting their ends.
+    pub fn touches(self, other: Self) -> bool {
+        self.start <= other.end && other.start <= self.end
+    }
+
+    /// Returns this interval with `margin` added on each side.
+    pub fn padded(self, margin: Nanos) -> Self {
+        Self::new(self.start.saturating_sub(margin), self.end.saturating_add(margin))
     }
 
     /// Cuts off the part before `end`, and returns that part unless it is empty.

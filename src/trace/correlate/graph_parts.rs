@@ -61,9 +61,10 @@ impl GraphParts {
         self.nodes.add(node, original, || Some(self.known.part_for(stack?)));
     }
 
+    /// Returns the name and the stack of the part that `work` belongs to.
     #[inline]
-    pub fn name_of(&self, work: &Work) -> Option<&Name> {
-        Some(&self.nodes.of(work)?.name)
+    pub fn part_of(&self, work: &Work) -> Option<(&Name, &Stack)> {
+        self.nodes.of(work).map(|part| (&part.name, &part.stack))
     }
 
     /// Adds up a launch's work by part. Returns the time of the work that is in no part.

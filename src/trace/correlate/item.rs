@@ -251,6 +251,8 @@ pub struct WorkLinks<'a> {
     pub range: Option<&'a Name>,
     /// The name of its graph part.
     pub captured_at: Option<&'a Name>,
+    /// The line that launched or captured it, in words.
+    pub source_line: Option<&'a Name>,
     /// The stream that the driver picked, for a graph's work shown on the launch's.
     pub replay_stream: Option<u64>,
 }
@@ -264,6 +266,7 @@ impl WorkLinks<'_> {
             awaited: &[],
             range: None,
             captured_at: None,
+            source_line: None,
             replay_stream: None,
         }
     }

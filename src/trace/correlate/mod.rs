@@ -31,6 +31,7 @@ mod recent;
 mod recordings;
 mod remainder;
 mod replay;
+mod source_lines;
 #[cfg(test)]
 mod tests;
 mod waiting_launch;

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::backlog::WorkBacklog;
 use super::recent::Recent;
 use super::waiting_launch::WaitingLaunch;
-use crate::trace::activity::{Call, CorrelationId, Name, Nanos, Role};
+use crate::trace::activity::{Call, CorrelationId, Name, Nanos, Role, Stack};
 
 const MAX_COUNTED: usize = 64 << 10;
 
@@ -23,12 +23,14 @@ pub struct OverdueLaunch {
     pub returned_at: Nanos,
     /// The innermost range that the launch was made in.
     pub range: Option<Name>,
+    pub stack: Option<Stack>,
 }
 
 impl Overdue {
     pub fn add(&mut self, call: &Call, range: Option<&Name>) {
         if let Some(correlation) = call.correlation {
-            let launch = OverdueLaunch { returned_at: call.time.end, range: range.cloned() };
+            let (range, stack) = (range.cloned(), call.stack.clone());
+            let launch = OverdueLaunch { returned_at: call.time.end, range, stack };
             self.launches.insert(correlation, launch);
         }
     }

@@ -15,6 +15,7 @@ use super::preview::{Preview, PreviewOutcome};
 use super::python_calls::PythonCalls;
 use super::ranges::Ranges;
 use super::recent::Recent;
+use super::source_lines::SourceLines;
 use super::waiting_launch::WaitingLaunch;
 use super::waits::Waits;
 use crate::trace::activity::{
@@ -48,6 +49,7 @@ pub struct Replay {
     forward_stacks: ForwardStacks,
     python_calls: PythonCalls,
     graph_parts: GraphParts,
+    source_lines: SourceLines,
     collectives: Collectives,
     pub callers: Callers,
     overdue: Overdue,
@@ -322,8 +324,17 @@ impl Replay {
         let awaited = &self.waits.awaited_by(work);
         let range = (self.ranges.owner(Some(call.thread), work))
             .or_else(|| self.annotations.innermost(call.thread, call.time.start));
-        let captured_at = self.graph_parts.name_of(work);
-        let links = WorkLinks { id, with_launch: true, awaited, range, captured_at, replay_stream };
+        let (captured_at, captured_under) = self.graph_parts.part_of(work).unzip();
+        let source_line = self.source_lines.of(captured_under.or(call.stack.as_ref()));
+        let links = WorkLinks {
+            id,
+            with_launch: true,
+            awaited,
+            range,
+            captured_at,
+            source_line,
+            replay_stream,
+        };
         let anchor: Option<Anchor> = out.emit(Item::Work(work, links));
         let is_inverted = anchor.is_some() && work.time.start < call.time.start;
         self.counts[Count::Inversions] += u64::from(is_inverted);
@@ -357,12 +368,15 @@ impl Replay {
         }
         let correlation = work.correlation.unwrap_or_else(|| self.make_id());
         let launch_range = launch.as_ref().and_then(|launch| launch.range.as_ref());
+        let launch_stack = launch.as_ref().and_then(|launch| launch.stack.as_ref());
+        let (captured_at, captured_under) = self.graph_parts.part_of(&work).unzip();
         let links = WorkLinks {
             id: WorkId { correlation, index: 0 },
             with_launch: false,
             awaited: &[],
             range: self.ranges.owner(None, &work).or(launch_range),
-            captured_at: self.graph_parts.name_of(&work),
+            captured_at,
+            source_line: self.source_lines.of(captured_under.or(launch_stack)),
             replay_stream: None,
         };
         let anchor = out.emit(Item::Work(&work, links));

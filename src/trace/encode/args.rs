@@ -2,9 +2,13 @@
 
 use super::facts::ProcessFacts;
 use super::intern::{Interner, StringTable};
-use super::limits::{MAX_LISTED_ARGS, MAX_NESTED_NAME_BYTES};
+use super::limits::{MAX_LISTED_ARGS, MAX_NAME_BYTES, MAX_NESTED_NAME_BYTES};
+use super::shape::WorkFromLine;
 use super::wire::FieldWriter;
-use crate::trace::activity::{Arg, Call, Queue, Role, Timing, Value, Work, WorkKind};
+use crate::trace::activity::short_name::short_name;
+use crate::trace::activity::{
+    Arg, Call, FULL_NAME, Name, Queue, Role, Timing, Value, Work, WorkKind, source_line,
+};
 use crate::trace::correlate::{CallLinks, WorkLinks};
 use crate::trace::proto::field::{debug_annotation, extra_compute_arg, track_event};
 
@@ -37,8 +41,29 @@ pub fn listed(args: &[Arg], put: &mut impl PutArg) {
     }
 }
 
-/// Puts the args that all work of one shape has in common.
-pub fn of_shape(work: &Work, facts: &ProcessFacts, put: &mut impl PutArg) {
+/// Returns the name on the slice of `work`. A kernel's is short, if its args have the whole name.
+pub fn title(work: &Work) -> Name {
+    let full_name = full_name_in(work.args.shared.as_deref().unwrap_or_default());
+    if work.kind == WorkKind::Kernel && full_name == Some(&work.name) {
+        short_name(&work.name).into()
+    } else {
+        work.name.clone()
+    }
+}
+
+/// Returns a kernel's whole name, if it is among those of its shared args that get written.
+pub fn full_name_in(args: &[Arg]) -> Option<&Name> {
+    match &args.iter().take(MAX_LISTED_ARGS).rfind(|arg| *arg.name == *FULL_NAME)?.value {
+        Value::Text(name) if name.len() <= MAX_NAME_BYTES => Some(name),
+        _ => None,
+    }
+}
+
+/// Puts the args that all work of one shape has in common. The UI lists them in this order.
+pub fn of_shape((work, line): WorkFromLine<'_>, facts: &ProcessFacts, put: &mut impl PutArg) {
+    if let Some(line) = line {
+        put(source_line::ARG, ValueRef::Text(line));
+    }
     put("kind", ValueRef::Text(work.kind.name()));
     put("gpu", ValueRef::Uint(facts.gpu_index(work.device).into()));
     put("device", ValueRef::Uint(facts.process_index(work.device).into()));

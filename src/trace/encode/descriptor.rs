@@ -38,7 +38,9 @@ pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &Pro
             | Place::Stream(_, _, ref name)
             | Place::Overhead(ref name),
         ) => fields.text(NAME, name),
-        Track::Place(Place::Samples(_)) => fields.text(NAME, titles::SAMPLES),
+        Track::Place(Place::Samples(_)) => {
+            fields.text(NAME, titles::with_rank(titles::SAMPLES, facts.process.rank))
+        }
         Track::Place(Place::Notes | Place::SharedNotes) => fields.text(NAME, titles::NOTES),
         Track::Device(id) => ordered_group(fields, facts.device_title(id)),
         Track::MoreStreams(_) => ordered_group(fields, titles::MORE_STREAMS),
@@ -128,8 +130,10 @@ fn thread(fields: &mut FieldWriter<'_>, id: ThreadId, facts: &ProcessFacts) {
     fields.nested(THREAD, |thread| {
         thread.int32(thread_descriptor::PID, facts.process.pid.cast_signed());
         thread.varint(thread_descriptor::TID, id.0.into());
-        if let Some(name) = facts.thread_name(id) {
-            thread.text(thread_descriptor::THREAD_NAME, name);
+        let fallback = facts.process.rank.map(|_| "Thread");
+        if let Some(name) = facts.thread_name(id).or(fallback) {
+            thread
+                .text(thread_descriptor::THREAD_NAME, titles::with_rank(name, facts.process.rank));
         }
     });
 }

@@ -13,6 +13,8 @@ mod lanes;
 pub mod limits;
 mod memory;
 mod module_symbols;
+#[cfg(feature = "cli")]
+pub mod overlay;
 mod render_stage;
 mod rows;
 mod sequence;
@@ -26,6 +28,7 @@ mod wire;
 
 use std::collections::VecDeque;
 
+pub use args::full_name_in;
 pub use ids::correlation_in;
 pub use module_symbols::encode_symbols;
 pub use rows::RowsBy;
@@ -33,8 +36,8 @@ pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
 use crate::trace::activity::snapshot::Snapshot;
 use crate::trace::activity::{
-    Args, Count, CounterSample, Counts, Device, Fact, Nanos, Place, Process, SharedArgs, ThreadId,
-    Work, category,
+    Args, Count, CounterSample, Counts, Device, Fact, Nanos, Place, Process, ThreadId, Work,
+    category,
 };
 use crate::trace::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::trace::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
@@ -46,7 +49,7 @@ use heap_profiles::HeapProfiles;
 use ids::TraceIds;
 use render_stage::RenderStages;
 use sequence::{Sequence, Stamp};
-use shape::ShapeCache;
+use shape::{ArgsShape, ShapeCache, WorkShape};
 use track_event::Label;
 use tracks::{Track, Tracks};
 
@@ -87,8 +90,8 @@ pub struct Encoder<S> {
     default_track: u64,
     render_stages: RenderStages,
     gpu_counters: DescribedCounters,
-    shapes: ShapeCache<Work>,
-    shared_args: ShapeCache<SharedArgs>,
+    shapes: ShapeCache<WorkShape>,
+    shared_args: ShapeCache<ArgsShape>,
     callstacks: Callstacks,
     heap_profiles: HeapProfiles,
     work_starts: WorkStarts,

@@ -7,7 +7,7 @@ use super::facts::ProcessFacts;
 use super::intern::Interner;
 use super::rows::{Rows, RowsBy};
 use super::sequence::{Sequence, Stamp};
-use super::shape::ShapeCache;
+use super::shape::{ShapeCache, WorkFromLine, WorkShape};
 use super::wire::FieldWriter;
 use crate::trace::activity::{Api, Name, Work, WorkKind};
 use crate::trace::correlate::WorkLinks;
@@ -61,12 +61,13 @@ impl RenderStages {
         links: &WorkLinks<'_>,
         id: u64,
         facts: &ProcessFacts,
-        shapes: &mut ShapeCache<Work>,
+        shapes: &mut ShapeCache<WorkShape>,
         sequence: &mut Sequence,
     ) {
         sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
-            let shape = shapes.get_or_encode(work, interner, |fields, interner| {
-                self.interned.encode_shape(work, facts, fields, interner);
+            let from_line = (work, links.source_line);
+            let shape = shapes.get_or_encode(from_line, interner, |fields, interner| {
+                self.interned.encode_shape(from_line, facts, fields, interner);
             });
             // Rows and stages share a table: rows take the odd iids.
             let row = self.rows.place(work, facts);
@@ -99,7 +100,7 @@ impl RenderStages {
 impl Interned {
     fn encode_shape(
         &mut self,
-        work: &Work,
+        from_line @ (work, _): WorkFromLine<'_>,
         facts: &ProcessFacts,
         fields: &mut FieldWriter<'_>,
         interner: &mut Interner,
@@ -111,7 +112,7 @@ impl Interned {
         // Perfetto copies a kernel's args to each of its slices, so all that does
         // not change goes there, also for copies and fills.
         let field = interned_compute_kernel::ARGS;
-        args::of_shape(work, facts, &mut args::compute_args(&mut entry, field, interner));
+        args::of_shape(from_line, facts, &mut args::compute_args(&mut entry, field, interner));
         interner.define(interned_data::COMPUTE_KERNELS, |entry| entry.encoded(&self.kernel));
 
         fields.varint(event::CONTEXT, self.context(work.device.api, facts, interner));
@@ -142,10 +143,10 @@ impl Interned {
     fn stage(&mut self, work: &Work, interner: &mut Interner) -> u64 {
         let is_kernel = work.kind == WorkKind::Kernel;
         let next = (self.stages.len() as u64 + 1) << 1;
-        *self.stages.entry((work.name.clone(), is_kernel)).or_insert_with(|| {
+        *self.stages.entry((args::title(work), is_kernel)).or_insert_with_key(|(title, _)| {
             interner.define(interned_data::GPU_SPECIFICATIONS, |entry| {
                 entry.varint(specification::IID, next);
-                entry.text(specification::NAME, &work.name);
+                entry.text(specification::NAME, title);
                 if is_kernel {
                     entry.varint(specification::CATEGORY, RenderStageCategory::Compute as u64);
                 }

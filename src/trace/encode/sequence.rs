@@ -16,6 +16,8 @@ use crate::trace::sink::{Medium, Sink};
 /// clock of its own, and a timestamp takes two or three bytes.
 pub const HOST_CLOCK: u32 = 64;
 pub const GPU_CLOCK: u32 = 65;
+/// The UI puts the stack samples of one source in one flame graph.
+pub const SAMPLE_SOURCE: &str = "host";
 const BOOTTIME: u32 = BuiltinClock::Boottime as u32;
 
 /// The state starts over rather than grow beyond this.
@@ -209,7 +211,7 @@ fn write_defaults(packet: &mut FieldWriter<'_>, track: u64) {
             fields.varint(track_event_defaults::TRACK_UUID, track);
         });
         defaults.nested(trace_packet_defaults::STACK_SAMPLE_DEFAULTS, |fields| {
-            fields.text(stack_sample_defaults::SOURCE, "host");
+            fields.text(stack_sample_defaults::SOURCE, SAMPLE_SOURCE);
             fields.nested(stack_sample_defaults::PRIMARY_DESCRIPTOR, |weight| {
                 weight.text(stack_sample_counter_descriptor::NAME, "wall time");
                 weight.varint(stack_sample_counter_descriptor::UNIT, Unit::Nanoseconds as u64);

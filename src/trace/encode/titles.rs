@@ -20,6 +20,12 @@ pub const PYTORCH_RESERVED: &str = "Reserved by PyTorch";
 pub const COMPUTE_QUEUE: &str = "Compute queue";
 pub const COPY_QUEUE: &str = "Copy queue";
 
+/// Returns the title of a thread's row, as in "python (rank 3)". A pinned row is shown apart from
+/// its process, so it has to say the rank itself.
+pub fn with_rank(title: &str, rank: Option<u32>) -> String {
+    rank.map_or_else(|| title.to_owned(), |rank| format!("{title} (rank {rank})"))
+}
+
 /// Returns the label that shows which machine a process ran on.
 pub fn host_label(host: &str) -> String {
     format!("host {host}")

@@ -100,10 +100,11 @@ impl<S> Encoder<S> {
         // An arrow that ends here is ignored if its launch is not in the trace.
         let arrow = if links.with_launch { event::FLOW_IDS } else { event::TERMINATING_FLOW_IDS };
         self.sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
-            let shape = self.shapes.get_or_encode(work, interner, |fields, interner| {
+            let from_line = (work, links.source_line);
+            let shape = self.shapes.get_or_encode(from_line, interner, |fields, interner| {
                 fields.varint(event::TYPE, Type::SliceBegin as u64);
-                name(fields, interner, &work.name, Some(work.kind.name()));
-                args::of_shape(work, &self.facts, &mut args::annotations(fields, interner));
+                name(fields, interner, &args::title(work), Some(work.kind.name()));
+                args::of_shape(from_line, &self.facts, &mut args::annotations(fields, interner));
             });
             packet.nested(trace_packet::TRACK_EVENT, |fields| {
                 fields.encoded(shape);

@@ -7,7 +7,7 @@ use super::wire::FieldWriter;
 use crate::trace::activity::memory::MemoryCounter;
 use crate::trace::activity::{DeviceId, Place, StreamId, ThreadId};
 use crate::trace::proto::field::gpufetto_track::{
-    COUNTER, DOMAIN, GPU, HOST, IS_LAUNCHER, IS_SINCE_START, KIND, RANK, STREAM, TID,
+    COUNTER, DOMAIN, GPU, HOST, IS_LAUNCHER, IS_SINCE_START, KIND, RANK, STREAM, THREAD_NAME, TID,
 };
 use crate::trace::proto::gpufetto_track::Kind;
 
@@ -22,6 +22,9 @@ pub fn write(fields: &mut FieldWriter<'_>, track: &Track, lane: u32, facts: &Pro
         Track::Place(Place::Thread(thread)) if lane == 0 => {
             writer.of_thread(Kind::Thread, thread);
             writer.flag(IS_LAUNCHER, facts.launches(thread));
+            if facts.process.rank.is_some() {
+                writer.fields.text(THREAD_NAME, facts.thread_name(thread).unwrap_or_default());
+            }
         }
         Track::Place(Place::Thread(thread)) => writer.of_thread(Kind::ThreadLane, thread),
         Track::Place(Place::Samples(thread)) => writer.of_thread(Kind::ThreadSamples, thread),

@@ -22,10 +22,14 @@ impl Deflater {
     /// Replaces the bundle's packets with one compressed packet that holds them, if that is
     /// smaller.
     pub fn pack(&mut self, bundle: &mut Bundle) {
+        self.pack_at(level_for(bundle.waiting as usize), bundle);
+    }
+
+    /// Does the same at a given level.
+    pub fn pack_at(&mut self, level: Compression, bundle: &mut Bundle) {
         if bundle.packets.len() > MAX_COMPRESSIBLE {
             return;
         }
-        let level = level_for(bundle.waiting as usize);
         self.stream.take_if(|(current, _)| *current != level);
         let (_, stream) = self.stream.get_or_insert_with(|| (level, Compress::new(level, true)));
         stream.reset();

@@ -1,6 +1,8 @@
 //! Declares the subcommands and their flags. clap turns the doc comments on them into `--help`.
 
+mod open;
 mod record;
+mod scope;
 mod values;
 
 use std::ffi::OsString;
@@ -8,14 +10,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpufetto::command_line::model::{Layout, RowsBy};
-use gpufetto::command_line::reading::Scope;
 use gpufetto::command_line::recorder::FileOptions;
 
-use crate::record::nanos;
+pub use open::{OpenArgs, PlaceArgs, ViewerArgs};
 pub use record::{RecordArgs, RecordingArgs, SeriesArgs, TargetArgs};
+pub use scope::{ScopeArgs, TimeArgs};
 pub use values::SaveOn;
 use values::{output_parser, parse_mode, parse_percent, parse_setting, parse_watch};
 
@@ -83,6 +84,7 @@ Examples:
     #[command(before_help = "\
 Examples:
   gpufetto report train.pftrace
+  gpufetto report train.pftrace --open                and show the first finding on the timeline
   gpufetto report logs/ --rank 3 --html job.html      PyTorch profiler files, as a page
   gpufetto report train.pftrace --range backward --json")]
     Report(ReportArgs),
@@ -96,13 +98,18 @@ Examples:
     #[command(before_help = "\
 Examples:
   gpufetto convert trace.json.gz -o trace.pftrace
+  gpufetto convert train.pftrace --annotate -o shared.pftrace
   gpufetto convert nsys-export.sqlite -o trace.pftrace
   gpufetto convert logs/ -o job.pftrace --from 2s --to 2.5s
   gpufetto convert host-a.pftrace host-b.pftrace -o job.pftrace --align-clocks
   gpufetto convert traces/ --ranks 0,5 -o view.pftrace --open")]
     Convert(ConvertArgs),
-    /// Show a trace in ui.perfetto.dev, zoomed to the GPU's work. The file stays on your machine
-    #[command(before_help = "Example:\n  gpufetto open train.pftrace")]
+    /// Show a trace in ui.perfetto.dev, with its steps and findings. The file stays on your machine
+    #[command(before_help = "\
+Examples:
+  gpufetto open train.pftrace                         at the first finding, or at typical steps
+  gpufetto open train.pftrace --finding 2
+  gpufetto open logs/ --at 1.93s")]
     Open(OpenArgs),
     /// List the drivers, libraries and services found, and the fix for what is missing
     Doctor,
@@ -198,6 +205,7 @@ pub struct RunArgs {
 }
 
 #[derive(Args)]
+#[command(mut_group("PlaceArgs", |group| group.requires("open")))]
 pub struct ReportArgs {
     /// Traces, files that `convert` reads, folders of them, or - for standard input
     #[arg(required_unless_present = "sql", value_name = "INPUT")]
@@ -216,8 +224,15 @@ pub struct ReportArgs {
     /// Also write GPU idle time by host stack, in the same format
     #[arg(long, value_name = "FILE")]
     pub folded_idle: Option<PathBuf>,
+    /// Show the inputs in ui.perfetto.dev afterwards, as `open` does
+    #[arg(long)]
+    pub open: bool,
+    #[command(flatten)]
+    pub place: PlaceArgs,
+    #[command(flatten)]
+    pub viewer: ViewerArgs,
     /// Print PerfettoSQL that defines tables of GPU work and idle causes, to paste into the UI
-    #[arg(long, conflicts_with_all = ["inputs", "json", "html", "folded", "folded_idle"])]
+    #[arg(long, conflicts_with_all = ["inputs", "json", "html", "folded", "folded_idle", "open"])]
     pub sql: bool,
 }
 
@@ -237,23 +252,8 @@ pub struct DiffArgs {
 /// The flags that `report` and `diff` share: what to analyse, and how to print it.
 #[derive(Args)]
 pub struct AnalysisArgs {
-    /// The range that marks one step, where * stands for any text [default: detected from the trace]
-    #[arg(long, value_name = "NAME")]
-    pub step: Option<String>,
     #[command(flatten)]
-    pub times: TimeArgs,
-    /// Analyse only work that was launched while a range of this name was open
-    #[arg(long, value_name = "NAME")]
-    pub range: Option<String>,
-    /// Analyse only these ranks, such as 0,5
-    #[arg(long, alias = "ranks", value_name = "N", value_delimiter = ',')]
-    pub rank: Vec<u32>,
-    /// Analyse only the processes with these pids
-    #[arg(long, value_name = "N", value_delimiter = ',')]
-    pub pid: Vec<u32>,
-    /// Also count kernels as communication if their names contain one of these strings
-    #[arg(long, value_name = "NAMES")]
-    pub communication: Vec<String>,
+    pub scope: ScopeArgs,
     /// Show at most this many rows in each list
     #[arg(long, value_name = "N", default_value = "10")]
     pub top: NonZeroUsize,
@@ -280,36 +280,11 @@ pub struct ConvertArgs {
     /// Align the hosts' clocks, using collectives that end on all ranks at the same time
     #[arg(long)]
     pub align_clocks: bool,
+    /// Add the tracks that `open` shows: the steps, the findings, and why the GPU waited
+    #[arg(long)]
+    pub annotate: bool,
     #[command(flatten)]
     pub file: FileArgs,
-}
-
-#[derive(Args)]
-pub struct TimeArgs {
-    /// Leave out what ends before this time after the first event, such as 1.5s
-    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
-    from: Option<Duration>,
-    /// Leave out what starts after this time
-    #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]
-    to: Option<Duration>,
-}
-
-#[derive(Args)]
-pub struct OpenArgs {
-    /// The trace to show
-    pub file: PathBuf,
-    #[command(flatten)]
-    pub viewer: ViewerArgs,
-}
-
-#[derive(Args)]
-pub struct ViewerArgs {
-    /// The Perfetto UI to open the trace in
-    #[arg(long, value_name = "URL", default_value = "https://ui.perfetto.dev")]
-    pub ui: String,
-    /// The loopback port to serve the trace on. ui.perfetto.dev accepts only the default
-    #[arg(long, default_value_t = 9001)]
-    pub port: u16,
 }
 
 impl SettingArgs {
@@ -319,28 +294,6 @@ impl SettingArgs {
             settings.push("operators=on".to_owned());
         }
         settings
-    }
-}
-
-impl AnalysisArgs {
-    pub fn scope(&self) -> Result<Scope> {
-        let (from, to) = self.times.limits()?;
-        let [range, step] = [&self.range, &self.step].map(|name| name.as_deref().map(Into::into));
-        let (ranks, pids) = (self.rank.clone(), self.pid.clone());
-        let mut scope = Scope { from, to, range, step, ranks, pids, ..Scope::default() };
-        for names in &self.communication {
-            scope.communication.add(names).map_err(|why| anyhow!("--communication: {why}"))?;
-        }
-        Ok(scope)
-    }
-}
-
-impl TimeArgs {
-    /// Returns `--from` and `--to` in nanoseconds.
-    pub fn limits(&self) -> Result<(Option<u64>, Option<u64>)> {
-        let Self { from, to } = *self;
-        ensure!(from.zip(to).is_none_or(|(from, to)| from < to), "--from must be before --to");
-        Ok((from.map(nanos), to.map(nanos)))
     }
 }
 

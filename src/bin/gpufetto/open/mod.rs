@@ -1,110 +1,99 @@
-//! `gpufetto open`: shows a trace in Perfetto's UI.
-//!
-//! It starts a browser, serves the file on a loopback port to the UI alone, and exits once the UI
-//! has fetched it.
+//! `gpufetto open`: analyses some inputs, and shows them in Perfetto's UI at the answer.
 
 mod first_view;
 mod peer;
 mod requests;
 mod routes;
+mod server;
 
-use std::env;
-use std::fs::File;
-use std::net::{Ipv4Addr, TcpListener};
-use std::path::Path;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpufetto::command_line::reading::TraceOverview as Survey;
-use gpufetto::command_line::{os, text};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use gpufetto::command_line::reading::{
+    self, Destination, Presentation, Report, ReportOptions, Scope, ServedTrace,
+};
+use gpufetto::command_line::text;
 
-use crate::cli::ViewerArgs;
+use crate::cli::{OpenArgs, ViewerArgs};
 use crate::say;
-use requests::HttpListener;
-use routes::Routes;
 
-pub fn run(file: &Path, viewer: &ViewerArgs) -> Result<()> {
-    let metadata = File::open(file).and_then(|file| file.metadata());
-    ensure!(
-        metadata.with_context(|| format!("cannot read {}", file.display()))?.is_file(),
-        "{} is not a file",
-        file.display()
-    );
-    let (scheme, rest) = viewer
-        .ui
-        .split_once("://")
-        .context("--ui must be a URL, such as https://ui.perfetto.dev")?;
-    let ui_origin = format!("{scheme}://{}", rest.split('/').next().unwrap_or(rest));
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, viewer.port)).with_context(|| {
-        format!(
-            "cannot listen on port {}; another `gpufetto open` or a trace processor may be using it",
-            viewer.port
-        )
-    })?;
-    let port = listener.local_addr()?.port();
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && !".-".contains(c), "_");
-    let secret_link_path = random_path()?;
-    let file_path = format!("{secret_link_path}/{name}");
-    let ui = viewer.ui.trim_end_matches('/');
-    let server = format!("http://127.0.0.1:{port}");
-    let routes = Routes {
-        file: file.to_owned(),
-        ui_origin,
-        secret_link_path,
-        browser_link_path: random_path()?,
-        destination: format!("{ui}/#!/?url={server}{file_path}{}", first_view_query(file)),
-        file_path,
-    };
-    start_browser(&format!("{server}{}", routes.browser_link_path), port);
-    say!("waiting for a browser to open\n  {server}{}", routes.secret_link_path);
-    say!(
-        "if Chrome asks whether the page may reach the local network, allow it; \
-         or drop {} on {ui}",
-        text::printable(&file.to_string_lossy())
-    );
+pub fn run(args: &OpenArgs) -> Result<()> {
+    analyse_and_show(&args.inputs, args.scope.scope()?, args.place.destination(), &args.viewer)
+}
 
-    let mut requests = HttpListener::new(listener)?;
-    loop {
-        let request = requests.receive().context("cannot serve the trace")?;
-        // An error does not end the server, since a browser whose download failed may try again.
-        if let Ok(true) = routes.answer(&request) {
-            return Ok(());
+/// Shows the trace that another command has just written.
+pub fn new_trace(file: &Path, viewer: &ViewerArgs) -> Result<()> {
+    analyse_and_show(&[file.to_owned()], Scope::default(), Destination::Answer, viewer)
+}
+
+/// Fails unless each input can be read twice: once for the analysis, and once for the browser.
+pub fn check_inputs(inputs: &[PathBuf]) -> Result<()> {
+    for input in inputs {
+        let name = text::file(input);
+        ensure!(input != Path::new("-"), "standard input cannot be shown; save it to a file first");
+        let metadata = fs::metadata(input).with_context(|| format!("cannot read {name}"))?;
+        ensure!(metadata.is_file() || metadata.is_dir(), "{name} is not a file or a folder");
+    }
+    Ok(())
+}
+
+fn analyse_and_show(
+    inputs: &[PathBuf],
+    scope: Scope,
+    destination: Destination,
+    viewer: &ViewerArgs,
+) -> Result<()> {
+    check_inputs(inputs)?;
+    let options = ReportOptions { scope, with_overlay: true, ..ReportOptions::default() };
+    // The global pool would panic on a machine that lets us start no thread.
+    let pool = rayon::ThreadPoolBuilder::new().build().context("cannot start a thread");
+    match (pool.and_then(|pool| pool.install(|| reading::report(inputs, &[], &options))), inputs) {
+        (Ok(report), _) => {
+            for warning in &report.warnings {
+                say!("warning: {}", warning.message);
+            }
+            with_report(inputs, &report, destination, viewer)
         }
+        // The UI reads more than we do, and a trace needs no GPU work to be worth a look.
+        (Err(error), [file]) if file.is_file() && destination == Destination::Answer => {
+            File::open(file).with_context(|| format!("cannot read {}", text::file(file)))?;
+            let cause = format!("{error:#}");
+            say!(
+                "showing the file without steps or findings: {}",
+                text::printable(cause.lines().next().unwrap_or_default())
+            );
+            server::serve(
+                ServedTrace { head: Vec::new(), file: Some(file.clone()) },
+                file,
+                &[],
+                viewer,
+            )
+        }
+        (Err(error), _) => Err(error),
     }
 }
 
-/// Returns a path for a URL that nobody can guess.
-fn random_path() -> Result<String> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).context("cannot make a secret link")?;
-    Ok(format!("/{:032x}", u128::from_ne_bytes(bytes)))
-}
-
-/// Returns the parameters that set the UI's first view of `file`, each preceded by `&`.
-fn first_view_query(file: &Path) -> String {
-    // An error is ignored: the UI reads more formats than we do, and reports a bad file itself.
-    let survey = Survey::of_file(file).unwrap_or_default();
-    let parameters = first_view::parameters(&survey).into_iter();
-    parameters
-        .map(|(name, value)| format!("&{name}={}", utf8_percent_encode(&value, NON_ALPHANUMERIC)))
-        .collect()
-}
-
-/// Opens `link` in `$BROWSER` or the default browser. Over ssh, it prints how to forward the port
-/// instead. Every user of the machine can read `link` on the browser's command line.
-fn start_browser(link: &str, port: u16) {
-    let browser = env::var_os("BROWSER").filter(|browser| !browser.is_empty());
-    if browser.is_none() && env::var_os("SSH_CONNECTION").is_some() {
+/// `report` must be about `inputs`, and have been made with its overlay.
+pub fn with_report(
+    inputs: &[PathBuf],
+    report: &Report,
+    destination: Destination,
+    viewer: &ViewerArgs,
+) -> Result<()> {
+    let Presentation { trace, view, window, lacks_system_data } =
+        reading::present(inputs, report, destination, viewer.max_events)?;
+    if let Some(window) = window {
         say!(
-            "on your own machine, forward the port:\n  ssh -N -L {port}:127.0.0.1:{port} {}",
-            os::host_name()
+            "the trace has {} events, which is too many for a browser, so only {} to {} is shown; \
+             --at or --finding moves that window, and --max-events widens it",
+            text::thousands(report.overlay.density.count),
+            text::moment(window.start),
+            text::moment(window.end)
         );
-    } else {
-        // If no browser starts, the user can still copy the printed link.
-        let _ = match browser {
-            Some(browser) => ::open::with_detached(link, browser.to_string_lossy()),
-            None => ::open::that_detached(link),
-        };
     }
+    if lacks_system_data {
+        say!("only gpufetto's own records are shown, without those of the system");
+    }
+    server::serve(trace, &inputs[0], &first_view::parameters(&view), viewer)
 }

@@ -11,7 +11,8 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::path::PathBuf;
+
+use gpufetto::command_line::reading::ServedTrace;
 
 use super::peer;
 use super::requests::HttpRequest;
@@ -21,7 +22,7 @@ const NOT_OUR_USER: &str = "gpufetto cannot tell that this browser is yours. \
 
 /// The three paths that the server answers, and what it answers them with.
 pub struct Routes {
-    pub file: PathBuf,
+    pub trace: ServedTrace,
     pub ui_origin: String,
     pub secret_link_path: String,
     pub browser_link_path: String,
@@ -59,10 +60,14 @@ impl Routes {
             }
             "OPTIONS" => send_head(stream, "204 No Content", &allow, 0)?,
             "GET" => {
-                let file = File::open(&self.file)?;
-                let length = file.metadata()?.len();
-                send_head(stream, "200 OK", &allow, length)?;
-                io::copy(&mut file.take(length), &mut stream)?;
+                let ServedTrace { head, file } = &self.trace;
+                let file = file.as_ref().map(File::open).transpose()?;
+                let length = file.as_ref().map_or(Ok(0), |it| it.metadata().map(|it| it.len()))?;
+                send_head(stream, "200 OK", &allow, head.len() as u64 + length)?;
+                stream.write_all(head)?;
+                if let Some(file) = file {
+                    io::copy(&mut file.take(length), &mut stream)?;
+                }
                 return Ok(true);
             }
             _ => send_head(stream, "405 Method Not Allowed", "", 0)?,

@@ -66,7 +66,7 @@ pub fn run(
     };
     if args.file.open
         && let Some(trace) = &outcome.trace
-        && let Err(error) = open::run(trace, &args.file.viewer)
+        && let Err(error) = open::new_trace(trace, &args.file.viewer)
     {
         say!("error: {error:#}");
     }

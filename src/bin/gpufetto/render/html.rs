@@ -6,6 +6,7 @@ use gpufetto::command_line::reading::{Finding, Report, StepTimes};
 use gpufetto::command_line::text;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::open_commands::OpenCommands;
 use super::table::Table;
 use super::terminal::{STACKS_TITLE, TRACER_TITLE, where_to_look};
 use super::{flames, hang, memory, rank_chart, run, sections, step_timeline, trend};
@@ -16,7 +17,7 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 /// With more steps than this, a bar stands for the longest of several.
 const MAX_BARS: usize = 300;
 
-pub fn report_page(report: &Report, title: &str, top: usize) -> String {
+pub fn report_page(report: &Report, title: &str, top: usize, commands: &OpenCommands) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -35,7 +36,7 @@ pub fn report_page(report: &Report, title: &str, top: usize) -> String {
                 }
                 @if let Some(sentence) = run::why_saved(report) { p { (sentence) } }
                 @for figures in run::phases(report, top, false) { (table(&figures)) }
-                @if run::only_stacks(report).is_none() { (findings(report)) }
+                @if run::only_stacks(report).is_none() { (findings(report, commands)) }
                 @if let Some(diagnosis) = &report.hang {
                     section #stacks {
                         h2 { (STACKS_TITLE) }
@@ -62,24 +63,32 @@ pub fn report_page(report: &Report, title: &str, top: usize) -> String {
     page.into_string()
 }
 
-fn findings(report: &Report) -> Markup {
+fn findings(report: &Report, commands: &OpenCommands) -> Markup {
     html! {
         section #findings {
             h2 { "Findings" }
-            @if report.findings.is_empty() { p { (run::no_findings(report)) } }
-            ol { @for found in &report.findings { li { (finding(found)) } } }
-            @for cost in &report.tracer { h2 { (TRACER_TITLE) } (finding(cost)) }
+            @if report.findings.is_empty() { p { (report.lack_of_findings()) } }
+            ol {
+                @for (number, found) in (1..).zip(&report.findings) {
+                    li { (finding(found, commands.for_finding(number))) }
+                }
+            }
+            @for cost in &report.tracer {
+                h2 { (TRACER_TITLE) }
+                (finding(cost, commands.for_moment(cost.span.at_ns)))
+            }
         }
     }
 }
 
-fn finding(finding: &Finding) -> Markup {
+fn finding(finding: &Finding, command: Option<String>) -> Markup {
     html! {
         strong { (finding.summary) }
         p {
             (finding.evidence) " " (where_to_look(finding))
         }
         p { em { "Try: " } (finding.advice) }
+        @if let Some(command) = command { p { em { "See: " } code { (command) } } }
     }
 }
 

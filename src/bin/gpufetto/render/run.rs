@@ -2,20 +2,11 @@
 
 use std::cmp::Reverse;
 
-use gpufetto::command_line::reading::{Diagnosis, Phase, PhaseTime, Report, StepTimes, WorkerId};
+use gpufetto::command_line::reading::{Diagnosis, Phase, PhaseTime, Report, StepTimes};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::{moment, nanos};
 
 use super::table::{Table, largest_in_order, share};
-
-/// Returns the worker that the report is mostly about: that of the first finding, or the busiest.
-fn main_worker(report: &Report) -> Option<WorkerId> {
-    let busiest =
-        report.phases.iter().rev().max_by_key(|time| time.total_ns.saturating_sub(time.idle_ns));
-    let of_finding = report.findings.first().map(|finding| finding.worker);
-    let has_phases = |worker: &WorkerId| report.phases.iter().any(|time| time.worker == *worker);
-    of_finding.filter(has_phases).or(busiest.map(|time| time.worker))
-}
 
 /// Returns the diagnosis of a report whose inputs have stacks and nothing else to tell of.
 pub fn only_stacks(report: &Report) -> Option<&Diagnosis> {
@@ -32,7 +23,7 @@ pub fn why_saved(report: &Report) -> Option<String> {
 /// Returns a table for the main worker, and if `all` is set also for the first of the others.
 pub fn phases(report: &Report, top: usize, all: bool) -> Vec<Table> {
     let mut workers = Vec::from_iter(report.phases.chunk_by(|one, next| one.worker == next.worker));
-    let (count, main) = (workers.len(), main_worker(report));
+    let (count, main) = (workers.len(), report.main_worker());
     workers.sort_by_key(|times| Some(times[0].worker) != main);
     workers.truncate(if all { top } else { 1 });
     let table = |times: &&[PhaseTime]| {
@@ -53,19 +44,6 @@ pub fn phases(report: &Report, top: usize, all: bool) -> Vec<Table> {
         .with_bars(shown().map(|time| time.total_ns))
     };
     workers.iter().map(table).collect()
-}
-
-/// Returns what to say in place of findings. It says how busy the GPU is, however little.
-pub fn no_findings(report: &Report) -> String {
-    let is_work = |phase| matches!(phase, Phase::Steps(_) | Phase::Work);
-    let main = main_worker(report);
-    let times =
-        || report.phases.iter().filter(|time| Some(time.worker) == main && is_work(time.phase));
-    let (idle, total): (u64, u64) =
-        (times().map(|time| time.idle_ns).sum(), times().map(|time| time.total_ns).sum());
-    let has_steps = report.steps.iter().any(|steps| Some(steps.worker) == main);
-    let of = if has_steps { "the steps' time" } else { "the time from the first work to the last" };
-    format!("No findings. Kernels run for {} of {of}.", share(total.saturating_sub(idle), total))
 }
 
 /// Returns the steps of the `top` slowest workers, in the report's own order.
@@ -96,7 +74,7 @@ pub fn steps(report: &Report, top: usize) -> Table {
 /// Shows the main process's ranges. By default that is only for a server, whose users wait for them.
 pub fn latencies(report: &Report, top: usize, all: bool) -> Table {
     let is_shown = all || report.phases.iter().any(|time| time.phase.is_serving());
-    let pid = main_worker(report).map(|worker| worker.pid);
+    let pid = report.main_worker().map(|worker| worker.pid);
     let rows = report.latencies.iter().filter(|latency| is_shown && Some(latency.pid) == pid);
     let title = "Latency by range, from its start to the end of its GPU work";
     Table::new(title, ["median", "p99", "calls", "range"], rows.take(top), |latency| {

@@ -3,6 +3,7 @@
 use gpufetto::command_line::reading::{Finding, Report, Warning};
 use gpufetto::command_line::text;
 
+use super::open_commands::OpenCommands;
 use super::sections::report_tables;
 use super::table::Table;
 use super::{hang, run, trend};
@@ -11,7 +12,7 @@ pub const TRACER_TITLE: &str = "The tracer's own cost";
 pub const STACKS_TITLE: &str = "Where the job was at the end";
 
 /// Unless `all` is set, only the tables that bear on the findings are printed.
-pub fn report_text(report: &Report, top: usize, all: bool) -> String {
+pub fn report_text(report: &Report, top: usize, all: bool, commands: &OpenCommands) -> String {
     let mut paragraphs = Vec::new();
     if let Some(trend) = &report.trend {
         paragraphs.push(table_text(&trend::windows(trend, top, all)));
@@ -27,15 +28,19 @@ pub fn report_text(report: &Report, top: usize, all: bool) -> String {
     }
     paragraphs.extend(run::phases(report, top, all).iter().map(table_text));
     if report.findings.is_empty() {
-        paragraphs.push(run::no_findings(report) + "\n");
+        paragraphs.push(report.lack_of_findings() + "\n");
     } else {
         let numbered = (1..).zip(&report.findings);
-        let findings =
-            numbered.map(|(number, finding)| finding_text(&format!("{number}."), finding));
+        let findings = numbered.map(|(number, finding)| {
+            finding_text(&format!("{number}."), finding, commands.for_finding(number))
+        });
         paragraphs.push(format!("Findings\n{}", String::from_iter(findings)));
     }
     for cost in &report.tracer {
-        paragraphs.push(format!("{TRACER_TITLE}\n{}", finding_text("  ", cost)));
+        paragraphs.push(format!(
+            "{TRACER_TITLE}\n{}",
+            finding_text("  ", cost, commands.for_moment(cost.span.at_ns))
+        ));
     }
     if !report.warnings.is_empty() {
         paragraphs.push(warnings_text(&report.warnings));
@@ -61,14 +66,15 @@ pub fn where_to_look(finding: &Finding) -> String {
     }
 }
 
-fn finding_text(number: &str, finding: &Finding) -> String {
+fn finding_text(number: &str, finding: &Finding, command: Option<String>) -> String {
+    let command = command.map(|command| format!("     See: {command}\n")).unwrap_or_default();
     let evidence = if finding.evidence.is_empty() {
         String::new()
     } else {
         format!("     {}\n", finding.evidence)
     };
     format!(
-        "  {number} {}\n{evidence}     {}\n     Try: {}\n",
+        "  {number} {}\n{evidence}     {}\n     Try: {}\n{command}",
         finding.summary,
         where_to_look(finding),
         finding.advice

@@ -12,16 +12,25 @@ use crate::read::import::interface::RecordReceiver;
 use crate::read::import::time_shift::TimeShift;
 use crate::trace::activity::memory::MemoryEvent;
 use crate::trace::activity::{
-    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, Fact, HostEvent, Interval,
-    LaunchConfig, Name, Nanos, Numbers, Place, Role, SharedArgs, Slice, StreamId, ThreadId, Timing,
-    Work, WorkKind,
+    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, DeviceId, FULL_NAME, Fact,
+    HostEvent, Interval, LaunchConfig, Name, Nanos, Numbers, Place, Role, SharedArgs, Slice,
+    StreamId, ThreadId, Timing, Work, WorkKind, source_line,
 };
 
 /// The encoder writes these args of work from its typed fields, so the file's are left out.
 const TYPED_ARGS: [&str; 3] = ["device", "stream", "queue"];
 /// These names mean something else on our work, so the file's args get a prefix.
-const RESERVED_ARGS: [&str; 8] =
-    ["kind", "gpu", "direction", "range", "description", "upid", "context_id", "submission_id"];
+const RESERVED_ARGS: [&str; 9] = [
+    "kind",
+    "gpu",
+    "direction",
+    "range",
+    "description",
+    "upid",
+    "context_id",
+    "submission_id",
+    source_line::ARG,
+];
 /// A name that is repeated in the titles of many tracks is cut to this many characters there.
 const MAX_PREFIX_CHARS: usize = 256;
 
@@ -284,7 +293,7 @@ fn name_and_shared_args(store: &Store, key: WorkArgsKey) -> (Name, SharedArgs) {
             let symbol = key.symbol.map_or(&name, |symbol| store.text(symbol));
             args.push(Arg::new("kernel_name", symbol.clone()));
         }
-        args.push(Arg::new("kernel_demangled_name", name.clone()));
+        args.push(Arg::new(FULL_NAME, name.clone()));
         if let Some(launch) = key.launch {
             launch.append_args(&mut args);
         }

@@ -55,8 +55,31 @@ pub struct TraceOrigin {
 }
 
 impl TraceOrigin {
+    /// This is the origin of a trace whose own clock is the wall clock, as that of a converted one is.
+    pub const WALL_CLOCK: Self = Self { time: 0, wall_time: 0, host: None };
+
     pub fn here_and_now() -> Self {
         Self { time: clock::now(), wall_time: clock::wall(), host: Some(os::process::host_name()) }
+    }
+
+    /// Returns the packets with which a trace begins.
+    pub fn header(self) -> Vec<u8> {
+        let clocks =
+            [(BuiltinClock::Boottime, self.time), (BuiltinClock::Realtime, self.wall_time)].map(
+                |(id, time)| Clock {
+                    clock_id: Some(id as u32),
+                    timestamp: Some(time),
+                    ..Default::default()
+                },
+            );
+        let primary_trace_clock = Some(BuiltinClock::Boottime.into());
+        let clock_snapshot = Some(ClockSnapshot { clocks: clocks.into(), primary_trace_clock });
+        let mut packet = vec![TracePacket { clock_snapshot, ..Default::default() }];
+        if let Some(host) = self.host {
+            let system_info = Some(SystemInfo { machine_name: Some(host) });
+            packet.push(TracePacket { system_info, ..Default::default() });
+        }
+        Trace { packet }.encode_to_vec()
     }
 }
 
@@ -113,21 +136,7 @@ impl TraceFile {
 
     /// Writes the header, which ties the trace's clock to the wall clock.
     pub fn begin(&mut self, origin: TraceOrigin) -> io::Result<()> {
-        let clocks =
-            [(BuiltinClock::Boottime, origin.time), (BuiltinClock::Realtime, origin.wall_time)]
-                .map(|(id, time)| Clock {
-                    clock_id: Some(id as u32),
-                    timestamp: Some(time),
-                    ..Default::default()
-                });
-        let primary_trace_clock = Some(BuiltinClock::Boottime.into());
-        let clock_snapshot = Some(ClockSnapshot { clocks: clocks.into(), primary_trace_clock });
-        let mut packet = vec![TracePacket { clock_snapshot, ..Default::default() }];
-        if let Some(host) = origin.host {
-            let system_info = Some(SystemInfo { machine_name: Some(host) });
-            packet.push(TracePacket { system_info, ..Default::default() });
-        }
-        self.write(&Trace { packet }.encode_to_vec())?;
+        self.write(&origin.header())?;
         self.before_last_bundle = self.end;
         Ok(())
     }
