@@ -1,14 +1,18 @@
 #!/usr/bin/env python3
-"""Times `gpufetto report`: report.py GPUFETTO KINETO_FILE
+"""Times `gpufetto report` and `open`: report.py GPUFETTO KINETO_FILE
 
 First on the file itself, against Holistic Trace Analysis, which must be installed. Then on traces
 of one and ten million kernels, which repeat those of its events that a recording would have.
+`open` is timed until it prints its link, by when it holds all that it will serve.
 """
 
 import json
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from measure import cost, enlarge, read_text
@@ -26,6 +30,18 @@ analysis.get_idle_time_breakdown(visualize=False)
 
 def row(name: str, command: list[str]) -> None:
     print(f"| {name} | {cost(command)} |", flush=True)
+
+
+def seconds_until_open(gpufetto: str, trace: str) -> float:
+    command = [gpufetto, "open", trace, "--port", "0"]
+    over_ssh = os.environ | {"SSH_CONNECTION": "1", "BROWSER": ""}
+    began = time.perf_counter()
+    with subprocess.Popen(command, env=over_ssh, stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr
+        assert any("http://127.0.0.1" in line for line in server.stderr)
+        seconds = time.perf_counter() - began
+        server.kill()
+    return seconds
 
 
 def convert(gpufetto: str, text: str, copies: int, trace: str) -> None:
@@ -51,6 +67,9 @@ def main(gpufetto: str, source: str) -> None:
         for size in (copies, copies * 10):
             convert(gpufetto, json.dumps({"traceEvents": events}), size, trace)
             row(f"`report`, {size * kernels:,} kernels", [gpufetto, "report", trace])
+            seconds = sorted(seconds_until_open(gpufetto, trace) for _ in range(5))
+            spread = f"{statistics.median(seconds):.2f} ({seconds[0]:.2f} to {seconds[-1]:.2f})"
+            print(f"| `open`, {size * kernels:,} kernels | {spread} | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ const MIN_LONG: Nanos = 5_000;
 const ALWAYS_LONG: Nanos = MILLISECOND;
 /// Only about this many waits count as long, however many reach that length.
 const MAX_LONG_WAITS: usize = 100_000;
-/// Short waits are added up over an eighth of the median step, if that makes this many buckets.
+/// Short waits are added up in this many buckets for each median step, as long as the whole run then
+/// has between `MIN_BUCKETS` and `MAX_BUCKETS`.
+const BUCKETS_PER_STEP: u64 = 24;
 const MIN_BUCKETS: u64 = 1_000;
 const MAX_BUCKETS: u64 = 20_000;
 
@@ -140,7 +142,8 @@ fn join_parts(
 
 fn buckets(phases: &[(Interval, Phase)], median: Nanos) -> Vec<(Interval, Phase)> {
     let total: Nanos = phases.iter().map(|(time, _)| time.duration()).sum();
-    let length = (median / 8).clamp(total / MAX_BUCKETS, total / MIN_BUCKETS).max(MIN_LONG);
+    let length =
+        (median / BUCKETS_PER_STEP).clamp(total / MAX_BUCKETS, total / MIN_BUCKETS).max(MIN_LONG);
     let mut buckets = Vec::new();
     for &(mut rest, phase) in phases {
         // Equal lengths avoid a sliver at the end, which one wait could fill.

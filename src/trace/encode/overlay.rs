@@ -77,7 +77,11 @@ impl<W: FnMut(&[u8])> OverlayWriter<W> {
     pub fn keep_heap_profiles_closed(&mut self, time: Nanos) {
         self.packet(|packet| {
             packet.varint(trace_packet::TIMESTAMP, time);
-            packet.nested(trace_packet::HEAP_GRAPH, |dump| dump.int32(heap_graph::PID, i32::MAX));
+            packet.nested(trace_packet::HEAP_GRAPH, |dump| {
+                dump.int32(heap_graph::PID, i32::MAX);
+                // Perfetto would date a dump with no root to 0, and begin the trace there.
+                dump.nested(heap_graph::ROOTS, |_| {});
+            });
         });
     }
 

@@ -102,9 +102,11 @@ impl<S> Encoder<S> {
         self.sequence.packet(Stamp::Gpu(work.time.start), |packet, interner| {
             let from_line = (work, links.source_line);
             let shape = self.shapes.get_or_encode(from_line, interner, |fields, interner| {
+                // All that follows the source line depends on the kernel alone, and so compresses as
+                // one match.
+                args::of_shape(from_line, &self.facts, &mut args::annotations(fields, interner));
                 fields.varint(event::TYPE, Type::SliceBegin as u64);
                 name(fields, interner, &args::title(work), Some(work.kind.name()));
-                args::of_shape(from_line, &self.facts, &mut args::annotations(fields, interner));
             });
             packet.nested(trace_packet::TRACK_EVENT, |fields| {
                 fields.encoded(shape);

@@ -43,7 +43,7 @@ pub struct ViewerArgs {
     #[arg(long, default_value_t = 9001)]
     pub port: u16,
     /// Show only a window of a trace that has more events than this
-    #[arg(long, value_name = "N", default_value_t = 4_000_000)]
+    #[arg(long, value_name = "N", default_value_t = 2_500_000)]
     pub max_events: u64,
 }
 
