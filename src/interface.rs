@@ -22,7 +22,6 @@ pub mod command_line {
         pub use crate::commands::report::{name_of_reason, report};
         pub use crate::commands::stacks::{SnapshotPackets, diagnose};
         pub use crate::read::ReadDiagnostics;
-        pub use crate::trace::encode::overlay::OVERLAY_GROUP;
     }
 
     /// The parts of the trace model that appear in flags and in results.

@@ -55,7 +55,7 @@ def test_all_that_kineto_writes_is_kept(each):
     ) == [("power watts", 310.5)]
     assert trace.tuples(
         "SELECT p.name, t.name AS thread FROM thread t JOIN process p USING (upid) WHERE tid = 100"
-    ) == [("python (rank 0)", "main")]
+    ) == [("python (rank 0)", "main (rank 0)")]
 
 
 def own_arrows(trace):

@@ -202,6 +202,17 @@ def test_a_full_disk_loses_no_earlier_file_and_leaves_no_broken_one(lab):
     assert lab.load(saves(lab)[1]).count("name = 'k'") == 50_000
 
 
+def test_a_hang_that_could_not_be_saved_is_saved_once_there_is_room(lab):
+    source = "train(50); print('here'); input()\nthreading.Event().wait()  # the hang"
+    recorder = start(lab, source, "--last", "1s", "--save-on", "hang=2s")
+    lab.run("prlimit", "--pid", recorder.pid, "--fsize=100:unlimited")
+    print(file=recorder.stdin, flush=True)
+    wait_for(lambda: "cannot save" in recorder.stderr.readline())
+    lab.run("prlimit", "--pid", recorder.pid, "--fsize=unlimited")
+    wait_for(lambda: saves(lab), "the second try")
+    assert report(lab, saves(lab)[0])["findings"][0]["kind"] == "hang"
+
+
 def test_a_recorder_that_is_killed_during_a_save_loses_no_earlier_file(lab):
     # This preloaded library kills the recorder once its second file is written, and not yet named.
     (lab.folder / "die.c").write_text(

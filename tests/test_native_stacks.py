@@ -11,6 +11,7 @@ from harness import GPUFETTO, ROOT, nvidia
 from harness.build import SOURCES, compile_c
 from harness.lab import Puppet, need_ftrace
 from harness.report import report
+from harness.server import Server
 from harness.trace import FTRACE_GAPS
 
 PROGRAMS = ROOT / "tests/programs/native"
@@ -82,6 +83,16 @@ def synchronization_finding(lab):
 
 
 STRAY = ("check_errors", str(SOLVER), line_of("the stray synchronization"))
+
+
+def test_open_and_annotate_give_a_kernel_the_line_that_the_recording_could_not_know(lab, build):
+    recorded = lab.record([build(SOLVER, "-g"), STEPS])
+    assert recorded.count("source_line IS NOT NULL") == 0
+    annotated = lab.folder / "annotated.pftrace"
+    lab.gpufetto("convert", lab.output, "--annotate", "-o", annotated)
+    expected = f"native/solver.cpp:{line_of('the inlined launch')} (grid::smooth<float>)"
+    for trace in [Server(lab, lab.output).load(), lab.load(annotated)]:
+        assert trace.work("kind = 'kernel'")[-1].source_line == expected
 
 
 @pytest.mark.parametrize("flags", ["-g", "-g -O0 -no-pie", "-gdwarf-4 -gz"])

@@ -10,6 +10,7 @@ import pytest
 from harness import US, exhaustive, shared
 from harness.convert import assert_jaxs_files_agree, convert, events_in
 from harness.report import assert_perfetto_agrees, report
+from harness.trace import FULLY_NAMED_SLICES
 
 pytestmark = pytest.mark.no_standins
 # These files are large, so only `--all` loads them in the other layout too.
@@ -52,7 +53,7 @@ def test_a_real_kineto_file_keeps_every_event_to_the_nanosecond(each, name):
         == expected
     )
     ours = "'Trace metadata', 'Recording ended', 'resumed'"
-    everything = trace.tuples(f"SELECT name, ts, dur FROM slice WHERE name NOT IN ({ours})")
+    everything = trace.tuples(f"SELECT name, ts, dur FROM {FULLY_NAMED_SLICES} WHERE name NOT IN ({ours})")
     assert collections.Counter(everything) == collections.Counter(map(timed, events))
 
     calls = {

@@ -165,7 +165,7 @@ def test_a_converted_file_has_no_placeholder_and_says_no_id_twice(each):
     each.gpufetto("convert", "in.json", "-o", each.output, *each.layout_flags)
     trace = each.load()
     assert trace.value("SELECT name FROM process WHERE pid = 100") == "rank 0"
-    assert trace.value("SELECT name FROM thread WHERE tid = 100") == "python"
+    assert trace.value("SELECT name FROM thread WHERE tid = 100") == "python (rank 0)"
     assert listing(trace)[0] == "GPU 0"
     beside = [
         name for name in listing(trace, "GPU 0") if name != "Stream 7" and name != "Stream 20"

@@ -90,7 +90,8 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
     let report = report_on(&mut plan(files), "input", &options).ok()?;
     let is_safe =
         |text: &str| !text.contains(|character: char| character.is_control() && character != '\n');
-    assert!(is_safe(&render::report_text(&report, 3, true, &Default::default())));
+    let commands = render::OpenCommands::new(&["<script>\x1b[2J".into()], Vec::new());
+    assert!(is_safe(&render::report_text(&report, 3, true, &commands)));
     if let Some(diagnosis) = &report.hang {
         assert!(render::diagnosis_text(diagnosis, 3).starts_with(&render::verdict_text(diagnosis)));
     }
@@ -100,7 +101,7 @@ pub fn report(files: &[&[u8]], scope: &Scope) -> Option<Report> {
         let late = totals.gpus.iter().map(|gpu| u128::from(gpu.late_ns)).sum::<u128>();
         assert!(totals.idle_stacks.iter().map(|row| u128::from(row.ns)).sum::<u128>() <= late);
     }
-    assert!(!render::report_page(&report, "input", 3, &Default::default()).contains("<script"));
+    assert!(!render::report_page(&report, "input", 3, &commands).contains("<script"));
     check_overlay(&report);
     for path in &report.critical_path {
         let parts = path.compute_ns + path.communication_ns + path.copies_ns + path.host_ns;

@@ -135,9 +135,9 @@ def test_a_replay_has_the_lines_of_its_capture_backward_ones_too(gpu, python):
             graph.replay()
         torch.cuda.synchronize()""")
     trace = gpu.record(command, *WINDOW)
-    assert (
-        trace.args(trace.work("name GLOB '*sin_kernel*'")[0])["captured_at"] == f"{command[-1]}:6"
-    )
+    sine = trace.work("name GLOB '*sin_kernel*'")[0]
+    assert trace.args(sine)["captured_at"] == f"{command[-1]}:6"
+    assert sine.source_line.endswith("/program0.py:6 (step)")
     lines = report(gpu, gpu.output)["stacks"]
     # Forward: sin and tanh. Backward: one kernel for tanh, and a cosine and a product for sin.
     assert {it["line"]: it["launches"] for it in lines if it["backward_ns"]} == {6: 9, 7: 6}

@@ -22,6 +22,15 @@ LOSSES = {"traced_buf_trace_writer_packet_loss", "traced_buf_sequence_packet_los
 # A sample is named after a function of the program, so a search by name must leave samples out.
 IS_NOT_SAMPLE = "coalesce(slice.category, '') NOT IN ('host_sample', 'host_stall')"
 
+# These are all slices, where a kernel has its whole name in place of the short one.
+FULLY_NAMED_SLICES = """(
+    SELECT id, ts, dur, track_id, parent_id, category, coalesce(
+        extract_arg(arg_set_id, 'kernel_demangled_name'),
+        extract_arg(arg_set_id, 'debug.kernel_demangled_name'),
+        name
+    ) AS name FROM slice
+)"""
+
 # A condition on `gpufetto_work`.
 LAUNCHED_ON_CPU = """(
     SELECT state FROM thread_state t
@@ -89,9 +98,10 @@ class Trace:
     def arrows(self):
         """The names at the ends of each arrow. One that ends on `resumed` counts for its call."""
         return sorted(
-            self.tuples("""
+            self.tuples(f"""
                 SELECT a.name AS source, iif(b.name = 'resumed', parent.name, b.name) AS target
-                FROM flow JOIN slice a ON a.id = slice_out JOIN slice b ON b.id = slice_in
+                FROM flow JOIN {FULLY_NAMED_SLICES} a ON a.id = slice_out
+                JOIN {FULLY_NAMED_SLICES} b ON b.id = slice_in
                 LEFT JOIN slice parent ON parent.id = b.parent_id""")
         )
 

@@ -118,7 +118,10 @@ fn edited(mut trace: &[u8], edit: impl Fn(&mut TracePacket)) -> Vec<u8> {
 /// Makes a packet what it was before kinds were written.
 fn remove_kinds(packet: &mut TracePacket) {
     if let Some(track) = &mut packet.track_descriptor {
-        track.gpufetto_track = None;
+        let own_name = track.gpufetto_track.take().and_then(|kind| kind.thread_name);
+        if let (Some(thread), Some(name)) = (&mut track.thread, own_name) {
+            thread.thread_name = Some(name);
+        }
     }
     for gpu in packet.gpu_info.iter_mut().flat_map(|info| &mut info.gpus) {
         gpu.gpufetto_model = None;

@@ -9,9 +9,9 @@ use crate::analysis::tables::call_tree::{CallTree, StackId};
 use crate::analysis::tables::rows::Tables;
 use crate::trace::activity::{CodeOwner, Interval, Name, NameCache, Work, source_line};
 
-/// The line of each piece of work, by its time and its stream's number.
+/// The line of each piece of work, after its time and its stream's number, and in their order.
 #[derive(Debug, Default)]
-pub struct MissingSourceLines(FxHashMap<(Interval, u64), Name>);
+pub struct MissingSourceLines(Vec<((Interval, u64), Name)>);
 
 impl MissingSourceLines {
     /// Adds the lines of all the work in `tables`, unless the trace has them already.
@@ -25,9 +25,10 @@ impl MissingSourceLines {
         for work in with_line {
             let in_words = || Some(distinct.get(in_words(&tables.stacks, work.stack)?.as_bytes()));
             if let Some(line) = by_stack.entry(work.stack).or_insert_with(in_words) {
-                self.0.insert((work.time, tables.stream_of(work).number), line.clone());
+                self.0.push(((work.time, tables.stream_of(work).number), line.clone()));
             }
         }
+        self.0.sort_by_key(|&(key, _)| key);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -35,7 +36,8 @@ impl MissingSourceLines {
     }
 
     pub fn of(&self, work: &Work) -> Option<&Name> {
-        self.0.get(&(work.time, work.stream.number))
+        let index = self.0.binary_search_by_key(&(work.time, work.stream.number), |&(key, _)| key);
+        Some(&self.0[index.ok()?].1)
     }
 }
 

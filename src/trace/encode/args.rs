@@ -7,7 +7,7 @@ use super::shape::WorkFromLine;
 use super::wire::FieldWriter;
 use crate::trace::activity::short_name::short_name;
 use crate::trace::activity::{
-    Arg, Call, FULL_NAME, Name, Queue, Role, Timing, Value, Work, WorkKind, source_line,
+    Arg, Call, FULL_NAME, Name, NameCache, Queue, Role, Timing, Value, Work, WorkKind, source_line,
 };
 use crate::trace::correlate::{CallLinks, WorkLinks};
 use crate::trace::proto::field::{debug_annotation, extra_compute_arg, track_event};
@@ -42,10 +42,10 @@ pub fn listed(args: &[Arg], put: &mut impl PutArg) {
 }
 
 /// Returns the name on the slice of `work`. A kernel's is short, if its args have the whole name.
-pub fn title(work: &Work) -> Name {
+pub fn title(work: &Work, short_names: &mut NameCache) -> Name {
     let full_name = full_name_in(work.args.shared.as_deref().unwrap_or_default());
     if work.kind == WorkKind::Kernel && full_name == Some(&work.name) {
-        short_name(&work.name).into()
+        short_names.get_or_make(work.name.as_bytes(), |_| short_name(&work.name).into())
     } else {
         work.name.clone()
     }

@@ -36,8 +36,8 @@ pub use sequence::{GPU_CLOCK, HOST_CLOCK};
 
 use crate::trace::activity::snapshot::Snapshot;
 use crate::trace::activity::{
-    Args, Count, CounterSample, Counts, Device, Fact, Nanos, Place, Process, ThreadId, Work,
-    category,
+    Args, Count, CounterSample, Counts, Device, Fact, NameCache, Nanos, Place, Process, ThreadId,
+    Work, category,
 };
 use crate::trace::correlate::{Anchor, Item, RangeTrack, Timeline, WorkLinks};
 use crate::trace::proto::field::{generic_kernel_task_rename_event as rename, trace_packet};
@@ -92,6 +92,7 @@ pub struct Encoder<S> {
     gpu_counters: DescribedCounters,
     shapes: ShapeCache<WorkShape>,
     shared_args: ShapeCache<ArgsShape>,
+    short_names: NameCache,
     callstacks: Callstacks,
     heap_profiles: HeapProfiles,
     work_starts: WorkStarts,
@@ -126,6 +127,7 @@ impl<S: Sink> Encoder<S> {
             facts: ProcessFacts::new(process),
             shapes: ShapeCache::default(),
             shared_args: ShapeCache::default(),
+            short_names: NameCache::default(),
             callstacks: Callstacks::default(),
             heap_profiles: HeapProfiles::default(),
             work_starts: WorkStarts::default(),

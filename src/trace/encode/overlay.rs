@@ -21,7 +21,7 @@ use crate::trace::proto::track_event::Type;
 /// Every packet of an overlay is on this sequence. The number spells "gpuo".
 pub const OVERLAY_SEQUENCE: u32 = 0x6770_756f;
 /// The tracks of an overlay lie in a group with this title.
-pub const OVERLAY_GROUP: &str = "Steps and findings";
+const GROUP_TITLE: &str = "Steps and findings";
 
 /// Hands each packet to a function, framed as in a trace file.
 pub struct OverlayWriter<W> {
@@ -42,7 +42,7 @@ impl<W: FnMut(&[u8])> OverlayWriter<W> {
     /// `start` is when the trace begins, which keeps its tracks apart from another overlay's.
     pub fn tracks(&mut self, tracks: &[OverlayTrack], start: Nanos) {
         let group = BuildHasherDefault::<DefaultHasher>::new().hash_one(start) >> 16;
-        self.descriptor(group, OVERLAY_GROUP, |fields| {
+        self.descriptor(group, GROUP_TITLE, |fields| {
             fields.varint(track_descriptor::CHILD_ORDERING, ChildTracksOrdering::Explicit as u64);
         });
         for (position, track) in (1..).zip(tracks) {

@@ -9,7 +9,7 @@ use super::rows::{Rows, RowsBy};
 use super::sequence::{Sequence, Stamp};
 use super::shape::{ShapeCache, WorkFromLine, WorkShape};
 use super::wire::FieldWriter;
-use crate::trace::activity::{Api, Name, Work, WorkKind};
+use crate::trace::activity::{Api, Name, NameCache, Work, WorkKind};
 use crate::trace::correlate::WorkLinks;
 use crate::trace::proto::field::gpu_render_stage_event as event;
 use crate::trace::proto::field::{
@@ -34,6 +34,8 @@ struct Interned {
     contexts: FxHashSet<Api>,
     /// A kernel's entry, while the strings that it refers to are being interned.
     kernel: Vec<u8>,
+    /// These outlive a fresh start, so that one allocates nothing.
+    short_names: NameCache,
 }
 
 impl RenderStages {
@@ -143,7 +145,8 @@ impl Interned {
     fn stage(&mut self, work: &Work, interner: &mut Interner) -> u64 {
         let is_kernel = work.kind == WorkKind::Kernel;
         let next = (self.stages.len() as u64 + 1) << 1;
-        *self.stages.entry((args::title(work), is_kernel)).or_insert_with_key(|(title, _)| {
+        let title = args::title(work, &mut self.short_names);
+        *self.stages.entry((title, is_kernel)).or_insert_with_key(|(title, _)| {
             interner.define(interned_data::GPU_SPECIFICATIONS, |entry| {
                 entry.varint(specification::IID, next);
                 entry.text(specification::NAME, title);

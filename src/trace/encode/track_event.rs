@@ -106,7 +106,8 @@ impl<S> Encoder<S> {
                 // one match.
                 args::of_shape(from_line, &self.facts, &mut args::annotations(fields, interner));
                 fields.varint(event::TYPE, Type::SliceBegin as u64);
-                name(fields, interner, &args::title(work), Some(work.kind.name()));
+                let title = args::title(work, &mut self.short_names);
+                name(fields, interner, &title, Some(work.kind.name()));
             });
             packet.nested(trace_packet::TRACK_EVENT, |fields| {
                 fields.encoded(shape);

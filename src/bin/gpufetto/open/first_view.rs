@@ -1,9 +1,10 @@
 //! Tells Perfetto's UI what to show first: the time, the pinned rows and the unfolded groups.
 //!
 //! A trace has no way to say this, so it goes into the parameters of the UI's address. Rows are
-//! picked by JavaScript's regular expressions, on their paths as in "GPU > Hardware Queues > Stream 7".
+//! picked by JavaScript's regular expressions, on their names or on their paths, as in
+//! "GPU > Hardware Queues > Stream 7".
 
-use gpufetto::command_line::reading::{FirstView, Measure, OVERLAY_GROUP, Row, WorkerId};
+use gpufetto::command_line::reading::{FirstView, Measure, Row, WorkerId};
 use gpufetto::command_line::text;
 use serde_json::{Value, json};
 
@@ -11,15 +12,15 @@ use serde_json::{Value, json};
 pub fn parameters(view: &FirstView) -> Vec<(&'static str, String)> {
     // `GPU` itself stays folded. The streams that matter are pinned, and those of the start-up would
     // push the process off the screen.
-    let mut commands = vec![
-        command("CollapseTracksByRegex", "^CPU (Scheduling|Frequency)$"),
-        command("ExpandTracksByRegex", "^GPU > .*Hardware Queues[^>]*$"),
-    ];
+    let mut unfolded = r"Hardware Queues|^GPU \d|^Process counters$".to_owned();
     if let Some(worker) = view.worker {
-        let groups = format!("{}( > GPU [^>]*| > Process counters)?$", process(worker));
-        commands.push(command("ExpandTracksByRegex", &groups));
+        unfolded += &format!("|{}$", process(worker));
     }
-    commands.extend(view.rows.iter().map(|row| command("PinTracksByRegex", &path_of(row))));
+    let mut commands = vec![
+        command("CollapseTracksByRegex", "^CPU (Scheduling|Frequency)$", "name"),
+        command("ExpandTracksByRegex", &unfolded, "name"),
+    ];
+    commands.extend(view.rows.iter().map(pin));
     vec![
         ("startupCommands", Value::from(commands).to_string()),
         ("visStart", view.time.start.to_string()),
@@ -27,10 +28,11 @@ pub fn parameters(view: &FirstView) -> Vec<(&'static str, String)> {
     ]
 }
 
-fn path_of(row: &Row) -> String {
-    match *row {
+fn pin(row: &Row) -> Value {
+    let path = match *row {
         Row::Overlay(ref title) => {
-            format!("^{OVERLAY_GROUP} > {}$", title.replace('(', r"\(").replace(')', r"\)"))
+            let name = format!("^{}$", title.replace('(', r"\(").replace(')', r"\)"));
+            return command("PinTracksByRegex", &name, "name");
         }
         Row::Stream { worker, number, has_lanes } => stream(worker, number, has_lanes),
         // Any other row of the thread's has its number in brackets.
@@ -43,7 +45,8 @@ fn path_of(row: &Row) -> String {
         Row::Memory(worker, Measure::Gpu) => {
             format!(r"(^GPU|{}) > Counters > (GPU {}\b.*)?Memory in use$", gpu(worker), worker.gpu)
         }
-    }
+    };
+    command("PinTracksByRegex", &path, "path")
 }
 
 /// Matches at most two lanes of a stream in either layout, or the rows that stand for the
@@ -53,7 +56,8 @@ fn stream(worker: WorkerId, number: u64, has_lanes: bool) -> String {
     let owner = format!(r" \({}\)", text::process(worker.rank, worker.pid));
     let row = format!(r"Stream +{number}( .*)?{owner}|Compute queue \d+({owner})?");
     let in_gpu_layout = format!("^GPU > .*Hardware Queues[^>]* > ({row}){lanes}$");
-    let on_tracks = format!(r"{} > Stream {number}(?!.* ranges)( [^,]*)?{lanes}$", gpu(worker));
+    let group = format!("{}( > More streams)?", gpu(worker));
+    let on_tracks = format!("{group} > Stream {number}(?!.* ranges)( [^,]*)?{lanes}$");
     format!("{in_gpu_layout}|{on_tracks}")
 }
 
@@ -71,6 +75,7 @@ fn gpu(worker: WorkerId) -> String {
     format!(r"{} > GPU {}\b[^>]*", process(worker), worker.gpu)
 }
 
-fn command(name: &str, path: &str) -> Value {
-    json!({"id": format!("dev.perfetto.{name}"), "args": [path, "path"]})
+/// `subject` says whether `pattern` is for a row's "name" or its "path". Older UIs know only names.
+fn command(name: &str, pattern: &str, subject: &str) -> Value {
+    json!({"id": format!("dev.perfetto.{name}"), "args": [pattern, subject]})
 }

@@ -106,7 +106,15 @@ impl<'a> Saver<'a> {
         if !reasons.is_empty() {
             match self.save(&reasons, stalled.or_else(|| self.stacks_if_stalled())) {
                 Some(Ok(_)) => reasons.into_iter().for_each(|reason| self.note_saved(reason)),
-                Some(Err(error)) => say!("{error:#}; the ring is kept, and the job runs on"),
+                Some(Err(error)) => {
+                    say!("{error:#}; the ring is kept, and the job runs on");
+                    // A hang that goes on is tried again once it has lasted as long again.
+                    if let Some(watch) = &mut self.hang
+                        && reasons.contains(&SaveReason::Hang)
+                    {
+                        (watch.since, watch.saved) = (Some(os::now()), None);
+                    }
+                }
                 None => say!("there is nothing to save yet"),
             }
         }
