@@ -82,7 +82,9 @@ def test_a_trace_with_no_finding_opens_at_three_typical_steps(lab):
 def test_an_instance_is_shown_with_its_whole_step(lab):
     server, finding = Server(lab, STRAY_READ), report(lab, STRAY_READ)["findings"][0]
     (step,) = steps_in(server.view(), server.load())
-    assert step.ts <= finding["ts"] <= step.end and finding["duration_ns"] < (step.end - step.ts) / 2
+    assert (
+        step.ts <= finding["ts"] <= step.end and finding["duration_ns"] < (step.end - step.ts) / 2
+    )
 
 
 def test_a_straggler_is_shown_beside_the_rank_that_waits(lab):

@@ -53,7 +53,9 @@ def test_a_real_kineto_file_keeps_every_event_to_the_nanosecond(each, name):
         == expected
     )
     ours = "'Trace metadata', 'Recording ended', 'resumed'"
-    everything = trace.tuples(f"SELECT name, ts, dur FROM {FULLY_NAMED_SLICES} WHERE name NOT IN ({ours})")
+    everything = trace.tuples(
+        f"SELECT name, ts, dur FROM {FULLY_NAMED_SLICES} WHERE name NOT IN ({ours})"
+    )
     assert collections.Counter(everything) == collections.Counter(map(timed, events))
 
     calls = {

@@ -57,7 +57,8 @@ fn stream(worker: WorkerId, number: u64, has_lanes: bool) -> String {
     let row = format!(r"Stream +{number}( .*)?{owner}|Compute queue \d+({owner})?");
     let in_gpu_layout = format!("^GPU > .*Hardware Queues[^>]* > ({row}){lanes}$");
     let group = format!("{}( > More streams)?", gpu(worker));
-    let on_tracks = format!("{group} > Stream {number}(?!.* ranges)( [^,]*)?{lanes}$");
+    let not_beside = "(?!.* (ranges|annotations|waits))";
+    let on_tracks = format!("{group} > Stream {number}{not_beside}( [^,]*)?{lanes}$");
     format!("{in_gpu_layout}|{on_tracks}")
 }
 
