@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::source_lines::MissingSourceLines;
-pub use super::worker_timeline::WorkerTimeline;
+use super::worker_timeline::WorkerTimeline;
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::ranks::matching::Matches;
 use crate::analysis::tables::event_density::EventDensity;

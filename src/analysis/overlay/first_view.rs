@@ -19,8 +19,8 @@ use crate::trace::activity::{Interval, Nanos, ThreadId};
 
 /// With more steps on the screen than this, their names cannot be read.
 const MAX_STEPS: usize = 6;
-/// These are in pixels. The UI gives pinned rows two fifths of its height, which is this much in a
-/// window of 800. If they need more, it scrolls the first of them out of sight.
+/// The UI gives pinned rows two fifths of its height, which is this many pixels in a window of 800.
+/// If they need more, it scrolls the first of them out of sight. The heights below are pixels too.
 const ROOM_FOR_ROWS: usize = 250;
 const COUNTER_HEIGHT: usize = 42;
 const LANE_HEIGHT: usize = 18;
@@ -217,7 +217,8 @@ fn is_stall(waste: Waste) -> bool {
     matches!(waste, Waste::InputStall | Waste::HostStall) || waste.explains_slow_steps()
 }
 
-/// Returns the median step with those of its neighbours that are not much longer, or all the work if there are no steps.
+/// Returns the median step with those of its neighbours that are not much longer, or all the work
+/// if there are no steps.
 fn typical_steps(worker: &WorkerTimeline) -> Interval {
     let typical = worker.typical;
     let neighbours = worker.steps_in(typical.padded(1));

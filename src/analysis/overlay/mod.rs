@@ -12,4 +12,4 @@ pub mod source_lines;
 mod titles;
 pub mod tracks;
 mod waits;
-mod worker_timeline;
+pub mod worker_timeline;

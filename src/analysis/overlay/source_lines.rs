@@ -9,7 +9,8 @@ use crate::analysis::tables::call_tree::{CallTree, StackId};
 use crate::analysis::tables::rows::Tables;
 use crate::trace::activity::{CodeOwner, Interval, Name, NameCache, Work, source_line};
 
-/// The line of each piece of work, after its time and its stream's number, and in their order.
+/// Gives the source line of a piece of work. The entries are sorted by their key, which is the work's
+/// time and the number of its stream.
 #[derive(Debug, Default)]
 pub struct MissingSourceLines(Vec<((Interval, u64), Name)>);
 

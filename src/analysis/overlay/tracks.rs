@@ -112,8 +112,8 @@ fn wait_slice(&Wait { time, phase, waste, late_rank }: &Wait) -> OverlaySlice {
 /// Returns the time of the short waits in each bucket, for each cause that has a hundredth of the
 /// steady steps' time. The other causes are added up under `None`.
 pub(super) fn short_waits_by_track(waits: &Waits) -> BTreeMap<Option<ShortCause>, Vec<Nanos>> {
-    let is_steady = |phase| matches!(phase, Phase::Steps(_) | Phase::Work | Phase::Evaluation);
-    let steady = || waits.buckets.iter().enumerate().filter(|&(_, &(_, phase))| is_steady(phase));
+    let counts = |phase: Phase| phase.is_steady() || phase == Phase::Evaluation;
+    let steady = || waits.buckets.iter().enumerate().filter(|&(_, &(_, phase))| counts(phase));
     let least = steady().map(|(_, (time, _))| time.duration()).sum::<Nanos>() / 100;
     let mut tracks = BTreeMap::new();
     for (&cause, sums) in &waits.short {

@@ -17,7 +17,6 @@ use crate::analysis::timeline::counters::CounterMeans;
 use crate::analysis::timeline::critical_path::CriticalPath;
 use crate::analysis::timeline::latencies::RangeLatency;
 use crate::analysis::timeline::phase_times::PhaseTime;
-use crate::analysis::timeline::phases::Phase;
 use crate::analysis::timeline::step_picture::StepPicture;
 use crate::analysis::timeline::step_times::StepTimes;
 use crate::analysis::timeline::worker::WorkerId;
@@ -125,10 +124,10 @@ impl Report {
 
     /// Returns what to say in place of findings. It says how busy the GPU is, however little.
     pub fn lack_of_findings(&self) -> String {
-        let is_work = |phase| matches!(phase, Phase::Steps(_) | Phase::Work);
         let main = self.main_worker();
-        let times =
-            || self.phases.iter().filter(|time| Some(time.worker) == main && is_work(time.phase));
+        let times = || {
+            self.phases.iter().filter(|time| Some(time.worker) == main && time.phase.is_steady())
+        };
         let (idle, total): (u64, u64) =
             (times().map(|time| time.idle_ns).sum(), times().map(|time| time.total_ns).sum());
         let has_steps = self.steps.iter().any(|steps| Some(steps.worker) == main);

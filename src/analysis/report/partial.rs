@@ -15,7 +15,7 @@ use crate::analysis::hang::watched_process::WatchedProcess;
 use crate::analysis::kernels::metrics::sums::FittedGpus;
 use crate::analysis::kernels::throughput::{Throughput, throughputs};
 use crate::analysis::memory::usage::{MemoryInScope, MemoryUsage};
-use crate::analysis::overlay::facts::WorkerTimeline;
+use crate::analysis::overlay::worker_timeline::WorkerTimeline;
 use crate::analysis::ranks::from_tables::ranks_in;
 use crate::analysis::ranks::rank::Rank;
 use crate::analysis::scope::Scope;

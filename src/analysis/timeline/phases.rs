@@ -73,6 +73,11 @@ impl Phase {
         }
     }
 
+    /// Returns whether these are ordinary steps, or the work of a program that has no steps.
+    pub fn is_steady(self) -> bool {
+        matches!(self, Self::Steps(_) | Self::Work)
+    }
+
     /// Returns whether these are the steps of a language model that answers requests.
     pub fn is_serving(self) -> bool {
         matches!(

@@ -238,7 +238,7 @@ impl Steps {
     /// slow steps unless they recur.
     #[inline]
     pub fn is_counted(&self, step: usize) -> bool {
-        matches!(self.all[step].phase, Phase::Steps(_) | Phase::Work)
+        self.all[step].phase.is_steady()
     }
 
     /// Returns the steps that count. There is at least one, since the median step is not slow.

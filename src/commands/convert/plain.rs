@@ -1,4 +1,4 @@
-//! Writes the packets of a conversion that adds no overlay.
+//! Writes the packets of a conversion, apart from the overlay that `--annotate` adds.
 
 use anyhow::{Result, ensure};
 use indicatif::ProgressBar;

@@ -117,11 +117,13 @@ impl<S: Sink> Recordings for Rewriter<'_, S> {
 
     #[inline]
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        if let (&Item::Work(work, links), Some(lines)) = (&item, self.missing_lines) {
-            let source_line = links.source_line.or_else(|| lines.of(work));
-            let item = Item::Work(work, WorkLinks { source_line, ..links });
-            return self.open[recording.0].as_mut()?.emit(item);
-        }
+        let item = match (item, self.missing_lines) {
+            (Item::Work(work, links), Some(lines)) => {
+                let source_line = links.source_line.or_else(|| lines.of(work));
+                Item::Work(work, WorkLinks { source_line, ..links })
+            }
+            (item, _) => item,
+        };
         if let Item::MemoryProfile(profile) = item {
             profile.stacks().for_each(|stack| self.note_addresses(stack));
         } else if let Item::Snapshot(snapshot) = item {

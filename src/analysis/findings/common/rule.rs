@@ -6,7 +6,6 @@ use super::facts::{JobFacts, WasteCheck, WasteGlossary, WasteWords, WorkerFacts}
 use super::finding::{Finding, paragraph};
 use super::phase_kernels::PhaseKernels;
 use super::wasted_time::WastedTime;
-use crate::analysis::timeline::phases::Phase;
 
 /// One kind of finding.
 pub struct Rule {
@@ -67,7 +66,7 @@ pub fn check_worker(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding>
 
 /// Returns each finding about slow kernels once, for the kind of step that it costs most.
 fn check_kernels(rules: &[Rule], facts: &WorkerFacts<'_, '_>) -> Vec<Finding> {
-    let phases = facts.phase_totals.keys().filter(|it| matches!(it, Phase::Steps(_) | Phase::Work));
+    let phases = facts.phase_totals.keys().filter(|it| it.is_steady());
     let mut findings = Vec::new();
     for mut kernels in phases.filter_map(|&phase| PhaseKernels::of(facts.in_phase(phase))) {
         for rule in rules {

@@ -8,7 +8,7 @@ use gpufetto::command_line::reading::Scope;
 
 use crate::record::nanos;
 
-#[derive(Args, Default)]
+#[derive(Args)]
 pub struct ScopeArgs {
     /// The range that marks one step, where * stands for any text [default: detected from the trace]
     #[arg(long, value_name = "NAME")]
@@ -29,7 +29,7 @@ pub struct ScopeArgs {
     communication: Vec<String>,
 }
 
-#[derive(Args, Default)]
+#[derive(Args)]
 pub struct TimeArgs {
     /// Leave out what ends before this time after the first event, such as 1.5s
     #[arg(long, value_name = "T", value_parser = humantime::parse_duration)]

@@ -35,7 +35,7 @@ fn pin(row: &Row) -> Value {
             return command("PinTracksByRegex", &name, "name");
         }
         Row::Stream { worker, number, has_lanes } => stream(worker, number, has_lanes),
-        // Any other row of the thread's has its number in brackets.
+        // The thread's own row ends in its id. Its other rows have that id in brackets.
         Row::Thread(worker, thread) => format!("{} > [^>]* {}$", process(worker), thread.0),
         Row::Samples(worker, thread) => {
             format!(r"{} > Host samples[^>]* \({}\)$", process(worker), thread.0)
