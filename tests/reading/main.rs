@@ -13,6 +13,7 @@ mod diff;
 mod fail_over;
 mod findings;
 mod folders;
+mod held_back;
 mod host_samples;
 mod hostile_text;
 mod idle_diff;

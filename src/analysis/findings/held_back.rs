@@ -8,7 +8,7 @@ use crate::analysis::timeline::waste::Waste;
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
-    meaning: "Something kept a launched kernel from starting for 0.5 ms or more, and the \
+    meaning: "Something kept a launched kernel from starting for 0.1 ms or more, and the \
               trace does not show what.",
     check: Check::Waste(&WORDS, check),
 };

@@ -28,7 +28,7 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     }
     Some(
         wasted
-            .finding_on_waiting_kernels("Each gap is shorter than 0.5 ms, and the host is ahead."),
+            .finding_on_waiting_kernels("Each gap is shorter than 0.1 ms, and the host is ahead."),
     )
 }
 
@@ -47,7 +47,7 @@ mod tests {
         })];
         insta::assert_snapshot!(describe_finding(&RULE, jobs), @r"
         The GPU waits 597.0 µs of each 1.0 ms step in short gaps between kernels that were launched in time.
-        Each gap is shorter than 0.5 ms, and the host is ahead. 100.0% of it comes before add in step.
+        Each gap is shorter than 0.1 ms, and the host is ahead. 100.0% of it comes before add in step.
         The worst instance lasts 30.0 µs.
         Fuse small kernels and small copies into larger ones.
         ");

@@ -10,8 +10,10 @@ use crate::analysis::tables::rows::{Tables, WorkRow};
 use crate::analysis::tables::schedule::ThreadStatus;
 use crate::trace::activity::{Coverage, Interval, MILLISECOND, Nanos, ThreadState};
 
-/// Work that waits for longer than this after its launch is not merely on its way to the GPU.
-pub const MIN_HELD_BACK: Nanos = MILLISECOND / 2;
+/// Work that waits for this long after its launch is not merely on its way to the GPU. That takes
+/// under 10 µs on an H100 and up to about 50 µs on an MI300, while another process's turn on a
+/// shared H100 takes 100 µs or more.
+pub const MIN_HELD_BACK: Nanos = MILLISECOND / 10;
 
 /// A time in which no kernel ran.
 #[derive(Clone, Copy)]

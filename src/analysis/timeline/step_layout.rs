@@ -6,12 +6,14 @@
 
 use rustc_hash::FxHashMap;
 
-use super::idle::MIN_HELD_BACK;
 use super::phases::{Interlude, Phase};
 use super::view::{View, WorkList};
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::statistics::quantile;
-use crate::trace::activity::{Interval, Nanos};
+use crate::trace::activity::{Interval, MILLISECOND, Nanos};
+
+/// If the first work waits for this long after its launch, unrecorded work was ahead of it.
+const MIN_UNSEEN_BACKLOG: Nanos = MILLISECOND / 2;
 
 /// The steps of one worker, and what interrupted them.
 #[derive(Default)]
@@ -162,7 +164,7 @@ fn count_work(view: &View<'_>, list: &WorkList, pieces: &mut [Piece]) -> Nanos {
     }
     let unseen_backlog_end = works().next().and_then(|first| {
         let waited = first.time.start.checked_sub(tables.launch_of(first)?.time.end)?;
-        if waited >= MIN_HELD_BACK { Some(first.time.start) } else { None }
+        if waited >= MIN_UNSEEN_BACKLOG { Some(first.time.start) } else { None }
     });
     let busiest = streams.into_values().filter(|&(time, _)| time > 0).max();
     let backlog_end = busiest.map(|(_, backlog_end)| backlog_end).max(unseen_backlog_end);

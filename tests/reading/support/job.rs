@@ -108,6 +108,11 @@ impl Job {
         self.gpu_event("kernel", name, start, duration, args);
     }
 
+    /// Makes the stream's next work start this much later, as an unrecorded process would.
+    pub fn hold_gpu(&mut self, duration: i64) {
+        self.free_at.insert(self.stream, self.next_start() + duration);
+    }
+
     /// A copy from pageable memory blocks the host until it is done.
     pub fn copy(&mut self, name: &str, duration: i64, bytes: u64) {
         let start = self.next_start();
