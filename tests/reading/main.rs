@@ -23,6 +23,7 @@ mod judged_inputs;
 mod judged_jobs;
 mod judged_traces;
 mod kernel_metrics;
+mod kineto_messages;
 mod known_answers;
 mod large_inputs;
 mod lines;

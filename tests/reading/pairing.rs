@@ -72,12 +72,7 @@ fn real_older_files_are_paired_only_where_kernels_end_together() {
 
 #[test]
 fn a_pipeline_waits_for_its_other_stage() {
-    // Some versions of PyTorch give the peer as a message's `Rank`.
-    let with_peer_as_rank = |rank: u32, file: String| {
-        file.replace(&format!(r#""Rank":{rank}"#), &format!(r#""Rank":{}"#, 1 - rank))
-    };
-    let changed = [with_wrong_clock, with_peer_as_rank].map(|it| report_changed("pipeline", it));
-    for report in changed.into_iter().chain([report("pipeline")]) {
+    for report in [report("pipeline"), report_changed("pipeline", with_wrong_clock)] {
         let finding = report["findings"].only();
         assert_has(finding["summary"].text(), "12.0 ms of that is waiting for the other stage");
         assert_has(finding["evidence"].text(), "One message of 1.0 MiB takes 99.0 µs");

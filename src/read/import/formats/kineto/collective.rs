@@ -31,13 +31,14 @@ pub fn from_shared_args(store: &Store, args: ArgsId) -> Option<Collective> {
     let data_type = text(store, args, "dtype").and_then(|name| data_type(&name));
     let (sent, received) = (number("In msg nelems"), number("Out msg nelems"));
     let elements = if operation == Operation::AllToAllV { sent } else { sent.max(received) };
+    // The peer is a rank in the whole job, so the file's own rank is the message's other end. Kineto
+    // does not copy the operator's `Rank` to the kernel, and for a message that is the peer anyway.
     let peer = small_number("Dst Rank").or(small_number("Src Rank"));
     Some(Collective {
         operation,
         bytes: elements.zip(data_type).map(|(elements, (_, size))| elements.saturating_mul(size)),
         communicator: communicator(store, args),
         group_size: small_number("Group size"),
-        group_rank: small_number("Rank"),
         peer: if operation.is_point_to_point() { peer } else { None },
         data_type: data_type.map(|(name, _)| name.into()),
         ..Collective::default()
