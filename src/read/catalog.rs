@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use walkdir::WalkDir;
 
 use super::decode::{self, Placement};
-use super::diagnostics::{NOT_OURS, ReadDiagnostics};
+use super::diagnostics::{ReadDiagnostics, reason_to_skip_trace};
 use super::entry::{Entry, FileKind, NOT_A_TRACE};
 use super::format;
 use super::import::ReadWarning;
@@ -93,10 +93,7 @@ impl Catalog {
                 &mut Discard,
             );
             Ok(match contents {
-                Ok(contents) if contents.is_another_programs() => {
-                    Some(ReadWarning::Note(NOT_OURS.to_owned()))
-                }
-                Ok(_) => None,
+                Ok(contents) => reason_to_skip_trace(&contents),
                 Err(error) => Some(ReadWarning::MayBeIncomplete(error.to_string())),
             })
         })

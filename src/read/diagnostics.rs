@@ -120,9 +120,23 @@ impl ReadDiagnostics {
             );
             self.warn_of_missing_records(path, warning);
         }
+        if contents.unknown.possibly_ours > 0 {
+            self.warn_of_missing_records(path, contents.unknown.to_string());
+        }
         if contents.is_another_programs() {
             self.warn_of_missing_records(path, NOT_OURS.to_owned());
         }
+    }
+}
+
+/// Returns why a Perfetto trace is to be skipped, if it only lies in a folder.
+pub(super) fn reason_to_skip_trace(contents: &Contents) -> Option<ReadWarning> {
+    if contents.may_hide_recordings() {
+        Some(ReadWarning::MayBeIncomplete(contents.unknown.to_string()))
+    } else if contents.is_another_programs() {
+        Some(ReadWarning::Note(NOT_OURS.to_owned()))
+    } else {
+        None
     }
 }
 

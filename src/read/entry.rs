@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use rustc_hash::FxBuildHasher;
 
 use super::decode::{self, Header};
@@ -118,6 +118,8 @@ impl Entry {
             let mut head = format::read_up_to(&mut bytes, HEAD_BYTES)?;
             if format == Format::Json {
                 extend_to_events(&mut head, &mut bytes)?;
+            } else if format == Format::Perfetto {
+                head.extend(format::read_up_to(&mut bytes, decode::missing_head_bytes(&head))?);
             }
             Ok((format, head))
         })?;
@@ -150,9 +152,13 @@ impl Entry {
     }
 
     fn inspect_packets(&mut self, bytes: &[u8]) -> Result<FileKind> {
+        let is_surely_a_trace = decode::has_compressed_packet(bytes);
         let head = match decode::inspect_head(bytes) {
             Ok(head) if head.has_packets => head,
-            Err(error) if self.is_named_like_a_trace() => return Err(error.into()),
+            Ok(_) if is_surely_a_trace => bail!("it has no whole packet at its start"),
+            Err(error) if self.is_named_like_a_trace() || is_surely_a_trace => {
+                return Err(error.into());
+            }
             // Any text that starts with an empty line looks like a packet at first.
             _ => return Ok(FileKind::Unrecognised),
         };

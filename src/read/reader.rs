@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::copies::{Checksum, SeenTraces, are_windows_of_one_process};
 use super::correlated::CorrelatingReceiver;
 use super::decode::{self, Contents, Packet, Placement};
-use super::diagnostics::{NOT_OURS, ReadDiagnostics};
+use super::diagnostics::{NOT_OURS, ReadDiagnostics, reason_to_skip_trace};
 use super::entry::Entry;
 use super::format;
 use super::import::{FeedOptions, ImportedFile, ReadWarning, TraceSummary};
@@ -199,10 +199,13 @@ impl<'a> Reader<'a> {
             self.seen.add_perfetto(head_hash, Checksum::so_far(&packets));
         }
         // The head of a file in a folder may not have shown that it is none of ours.
-        if contents.is_another_programs() && !entry.is_named {
-            self.diagnostics.skip(entry.path(), ReadWarning::Note(NOT_OURS.to_owned()));
+        if !entry.is_named
+            && let Some(reason) = reason_to_skip_trace(&contents)
+        {
+            self.diagnostics.skip(entry.path(), reason);
             return Ok(None);
         }
+        ensure!(!contents.may_hide_recordings(), "{}", contents.unknown);
         if is_for_new_trace {
             ensure!(!contents.is_another_programs(), NOT_OURS);
             ensure!(!contents.header.has_other_data, OTHER_DATA);

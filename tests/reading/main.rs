@@ -7,6 +7,7 @@
 mod architecture;
 mod blame;
 mod collectives;
+mod compressed_packets;
 mod converting;
 mod damaged_files;
 mod diff;

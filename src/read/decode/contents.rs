@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::unknown::UnknownPackets;
 use crate::trace::activity::{Arg, Count, Counts, Nanos, Process, Symbols, Value, notes};
 use crate::trace::encode::{Layout, encode_symbols};
 use crate::trace::proto::GpufettoExcerpt;
@@ -48,6 +49,7 @@ impl Header {
 pub struct Contents {
     pub header: Header,
     pub packets: u64,
+    pub unknown: UnknownPackets,
     pub is_cut_short: bool,
     /// How often a CPU switched away from a thread that it had not been seen to switch to.
     pub scheduling_gaps: u64,
@@ -75,6 +77,12 @@ impl Contents {
     /// ours that has no recordings says what the wall clock was.
     pub fn is_another_programs(&self) -> bool {
         !self.has_recordings() && (self.header.has_other_data || self.header.clocks.is_none())
+    }
+
+    /// Returns whether the file shows no recording, but may have some in packets that we cannot read.
+    pub fn may_hide_recordings(&self) -> bool {
+        let is_all_unknown = self.packets > 0 && self.unknown.count == self.packets;
+        !self.has_recordings() && (self.unknown.possibly_ours > 0 || is_all_unknown)
     }
 
     pub fn has_recordings(&self) -> bool {

@@ -4,16 +4,17 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::sync::mpsc::{self, SyncSender};
 use std::{mem, thread};
 
-use flate2::bufread::ZlibDecoder;
-
+use super::compressed::CompressedPackets;
 use super::error::DecodeError;
-use super::wire::{Damage, Decoded, pick};
-use crate::trace::proto::field::trace_packet;
+use super::wire::{Damage, Decoded};
 use crate::trace::sink::Packets;
 
 /// This limits the size of a packet, and what a compressed one inflates to. Ours are usually under
 /// 1 MiB.
 const MAX_BYTES: usize = 64 << 20;
+/// Beyond `MAX_BYTES`, a file may inflate to this many times its size. Deflate cannot reach that,
+/// but a few kilobytes of zstd can stand for a hundred megabytes, and would keep us busy for long.
+const MAX_INFLATION: u64 = 1100;
 const BATCH_BYTES: usize = 256 << 10;
 const BATCHES_AHEAD: usize = 4;
 const PACKET_KEY: u8 = 0x0a;
@@ -74,6 +75,8 @@ struct PacketReader<'a> {
     offset: u64,
     /// Whole packets that are not compressed, which end at `offset`.
     plain: Vec<u8>,
+    /// What all the compressed packets so far have inflated to.
+    inflated_bytes: u64,
     /// Whether the decoder still takes batches. It stops at its first error.
     is_wanted: bool,
 }
@@ -81,7 +84,7 @@ struct PacketReader<'a> {
 impl<'a> PacketReader<'a> {
     fn new(input: &'a mut (dyn Read + Send), sender: SyncSender<PacketBatch>) -> Self {
         let input = BufReader::with_capacity(1 << 16, input);
-        Self { input, sender, offset: 0, plain: Vec::new(), is_wanted: true }
+        Self { input, sender, offset: 0, plain: Vec::new(), inflated_bytes: 0, is_wanted: true }
     }
 
     fn read_all(mut self) -> Result<bool, DecodeError> {
@@ -97,11 +100,10 @@ impl<'a> PacketReader<'a> {
         let mut frame = Vec::new();
         while self.is_wanted && !self.input.fill_buf()?.is_empty() {
             let header_len = self.read_frame(&mut frame)?;
-            let inflated = inflate(&frame[header_len..]).map_err(|why| self.explain(why))?;
-            match inflated {
+            let end = self.offset + frame.len() as u64;
+            match self.inflate(&frame[header_len..], end).map_err(|why| self.explain(why))? {
                 Some(packets) => {
                     self.send_plain();
-                    let end = self.offset + frame.len() as u64;
                     self.send(PacketBatch { offset: self.offset, end, is_inflated: true, packets });
                 }
                 // The zeros that a crash leaves may have begun inside this packet.
@@ -110,7 +112,7 @@ impl<'a> PacketReader<'a> {
                 }
                 None => self.plain.extend_from_slice(&frame),
             }
-            self.offset += frame.len() as u64;
+            self.offset = end;
             if self.plain.len() >= BATCH_BYTES {
                 self.send_plain();
             }
@@ -140,6 +142,24 @@ impl<'a> PacketReader<'a> {
         Ok(byte[0])
     }
 
+    /// Returns the packets inside `packet`, if it is a compressed one. It ends at `end` in the file.
+    fn inflate(&mut self, packet: &[u8], end: u64) -> Decoded<Option<Vec<u8>>> {
+        let Some(compressed) = CompressedPackets::in_packet(packet)? else { return Ok(None) };
+        let mut packets = Vec::with_capacity(BATCH_BYTES);
+        compressed.inflate(MAX_BYTES as u64 + 1, &mut packets)?;
+        if packets.len() > MAX_BYTES {
+            return Err(Damage("it inflates to over 64 MiB"));
+        }
+        self.inflated_bytes += packets.len() as u64;
+        if self.inflated_bytes > MAX_BYTES as u64 + end * MAX_INFLATION {
+            return Err(Damage(
+                "it is over the limit on what a trace inflates to, which is 64 MiB and 1,100 bytes \
+                 for each byte of the file",
+            ));
+        }
+        Ok(Some(packets))
+    }
+
     /// Returns the error for a bad packet. A crash can leave the end of a file filled with zeros,
     /// so if only zeros follow, the file counts as cut short and not as damaged.
     fn explain(&mut self, why: Damage) -> DecodeError {
@@ -160,20 +180,5 @@ impl<'a> PacketReader<'a> {
 
     fn send(&mut self, batch: PacketBatch) {
         self.is_wanted = self.sender.send(batch).is_ok();
-    }
-}
-
-/// Returns the packets inside `packet`, if it is a compressed one.
-fn inflate(packet: &[u8]) -> Decoded<Option<Vec<u8>>> {
-    let [compressed] = pick(packet, [trace_packet::COMPRESSED_PACKETS])?;
-    if !compressed.is_present() {
-        return Ok(None);
-    }
-    let mut packets = Vec::with_capacity(BATCH_BYTES);
-    let mut inflater = ZlibDecoder::new(compressed.bytes).take(MAX_BYTES as u64 + 1);
-    match inflater.read_to_end(&mut packets) {
-        Ok(len) if len > MAX_BYTES => Err(Damage("it inflates to over 64 MiB")),
-        Ok(_) => Ok(Some(packets)),
-        Err(_) => Err(Damage("its compressed data is corrupt")),
     }
 }

@@ -1,10 +1,8 @@
 //! Reads the first packets of a trace, so that a file can be catalogued without reading all of it.
 
-use std::io::Read;
-
-use flate2::bufread::ZlibDecoder;
 use rustc_hash::FxHashSet;
 
+use super::compressed::{Codec, CompressedPackets};
 use super::contents::Header;
 use super::error::DecodeError;
 use super::file::{FileDecoder, Placement};
@@ -18,6 +16,9 @@ use crate::trace::sink::Packets;
 
 /// No more than this is inflated from one head, which keeps a folder of many files quick to list.
 const MAX_INFLATED_BYTES: u64 = 256 << 10;
+/// zstd gives nothing of a block until it has all of it. A block takes up to 128 KiB, and the headers
+/// before the first one take less than the rest of this.
+const ZSTD_BLOCK_BYTES: u64 = (128 << 10) + 32;
 
 /// `convert` begins each merge of system traces with an empty packet on this sequence, since the
 /// merge would otherwise look just like a recording. The number spells "gpuf".
@@ -66,6 +67,37 @@ pub fn inspect_head(head: &[u8]) -> Result<Head, DecodeError> {
     Ok(head)
 }
 
+/// Returns how many more bytes `head` needs before its last packet can be looked into.
+pub fn missing_head_bytes(head: &[u8]) -> u64 {
+    match cut_compressed_packet(head) {
+        Some(compressed) if compressed.codec == Codec::Zstd => ZSTD_BLOCK_BYTES,
+        _ => 0,
+    }
+}
+
+/// Returns whether a compressed packet starts in `head`. No text has one, so the file is then a
+/// trace even if it is damaged.
+pub fn has_compressed_packet(head: &[u8]) -> bool {
+    Packets(head).any(|packet| matches!(CompressedPackets::in_packet(packet), Ok(Some(_))))
+        || cut_compressed_packet(head).is_some()
+}
+
+/// Returns the compressed packet inside which `head` ends, if there is one.
+fn cut_compressed_packet(head: &[u8]) -> Option<CompressedPackets<'_>> {
+    let mut packets = Packets(head);
+    packets.by_ref().for_each(drop);
+    CompressedPackets::in_cut_packet(content_of_cut_packet(packets.0).ok()?)
+}
+
+/// Returns what follows a packet's key and length, which is nothing if the cut is within the length.
+fn content_of_cut_packet(framed: &[u8]) -> Decoded<&[u8]> {
+    let mut unread = FieldReader(framed);
+    if unread.varint() != Ok(u64::from(trace::PACKET) << 3 | 2) {
+        return Err(Damage("it does not start as a packet does"));
+    }
+    Ok(if unread.varint().is_ok() { unread.0 } else { &[] })
+}
+
 /// A crash can leave the end of a file filled with zeros. They count as a cut, and not as damage.
 fn without_zero_fill(head: &[u8]) -> &[u8] {
     let zeros = head.iter().rev().take_while(|&&byte| byte == 0).count();
@@ -83,40 +115,23 @@ struct HeadReader<'a> {
 
 impl HeadReader<'_> {
     fn read_outer_packet(&mut self, packet: &[u8]) -> Decoded {
-        let [compressed] = pick(packet, [trace_packet::COMPRESSED_PACKETS])?;
-        if compressed.is_present() {
-            self.read_compressed(compressed.bytes)
-        } else {
-            self.read_packet(packet)
+        match CompressedPackets::in_packet(packet)? {
+            Some(compressed) => self.read_compressed(compressed),
+            None => self.read_packet(packet),
         }
     }
 
     /// Reads what there is of the last packet, which is of use only if it is compressed.
     fn read_cut_packet(&mut self, framed: &[u8]) -> Decoded {
-        let key_of = |number: u32| Ok(u64::from(number) << 3 | 2);
-        let mut unread = FieldReader(framed);
-        if unread.varint() != key_of(trace::PACKET) {
-            return Err(Damage("it does not start as a packet does"));
+        match CompressedPackets::in_cut_packet(content_of_cut_packet(framed)?) {
+            Some(compressed) => self.read_compressed(compressed),
+            None => Ok(()),
         }
-        let has_length = unread.varint().is_ok();
-        if has_length
-            && unread.varint() == key_of(trace_packet::COMPRESSED_PACKETS)
-            && unread.varint().is_ok()
-        {
-            self.read_compressed(unread.0)?;
-        }
-        Ok(())
     }
 
-    fn read_compressed(&mut self, compressed: &[u8]) -> Decoded {
-        let mut inflated = Vec::new();
-        let mut inflater = ZlibDecoder::new(compressed).take(self.inflation_left);
-        if let Err(error) = inflater.read_to_end(&mut inflated)
-            && error.kind() != std::io::ErrorKind::UnexpectedEof
-        {
-            return Err(Damage("its compressed data is corrupt"));
-        }
-        self.inflation_left = inflater.limit();
+    fn read_compressed(&mut self, compressed: CompressedPackets<'_>) -> Decoded {
+        let inflated = compressed.inflate_start(self.inflation_left)?;
+        self.inflation_left -= inflated.len() as u64;
         Packets(&inflated).try_for_each(|packet| self.read_packet(packet))
     }
 

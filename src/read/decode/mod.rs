@@ -8,6 +8,7 @@
 
 mod anchors;
 mod args;
+mod compressed;
 mod contents;
 mod error;
 mod facts;
@@ -35,13 +36,14 @@ mod snapshot;
 mod trace;
 mod track_event;
 mod tracks;
+mod unknown;
 mod wire;
 
 pub use contents::{Contents, Header};
 pub use error::DecodeError;
 pub use file::{Placement, WRITERS_SEQUENCE};
 pub use frames::for_each_packet;
-pub use head::{MERGE_SEQUENCE, inspect_head};
+pub use head::{MERGE_SEQUENCE, has_compressed_packet, inspect_head, missing_head_bytes};
 pub use modules::AddressScanner;
 pub use packet::Packet;
 pub use trace::{decode, decode_and_visit};

@@ -1,6 +1,6 @@
 //! The outer fields of one `TracePacket`.
 
-use super::wire::{Decoded, FieldReader, pick};
+use super::wire::{Damage, Decoded, FieldReader, pick};
 use crate::trace::proto::field::trace_packet::*;
 use crate::trace::proto::field::tracing_service_event;
 use crate::trace::proto::trace_packet::SequenceFlags;
@@ -29,6 +29,7 @@ pub struct Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
+    /// Takes a packet that is not a compressed one, or that has come out of one.
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Decoded<Self> {
         let mut packet = Self::default();
@@ -48,6 +49,9 @@ impl<'a> Packet<'a> {
                 TRUSTED_UID => packet.has_trusted_uid = true,
                 INTERNED_DATA => packet.interned = field.bytes,
                 TRACE_PACKET_DEFAULTS => packet.defaults = field.bytes,
+                COMPRESSED_PACKETS | ZSTD_COMPRESSED_PACKETS => {
+                    return Err(Damage("it has a compressed packet inside a compressed packet"));
+                }
                 number if !field.bytes.is_empty() => packet.payload = (number, field.bytes),
                 _ => {}
             }

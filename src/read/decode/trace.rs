@@ -64,7 +64,9 @@ pub fn decode_and_visit(
             recording.start_afresh(sequence, &mut file.budget);
             return Ok(());
         }
-        if let Some(recording) = recordings.get_mut(&key) {
+        let recording = recordings.get_mut(&key);
+        file.contents.unknown.check(&packet, recording.is_some());
+        if let Some(recording) = recording {
             return read_recording_packet(recording, &packet, &mut file);
         }
         file.read(&packet)?;

@@ -254,8 +254,13 @@ fn print_survey(mut survey: Survey, args: &RecordingArgs, context: RecordingCont
     let (totals, processes) = summary::add_up(recordings);
     let unended = Vec::from_iter(survey.contents.unended.iter().map(|(process, _)| process.pid));
     summary::print_unended(&unended);
+    let unknown = &survey.contents.unknown;
+    if unknown.possibly_ours > 0 {
+        say!("the summary may lack some of the trace: {unknown}");
+    }
     if has_recordings {
-        let is_whole = unended.is_empty() && survey.contents.sequence_gaps == 0;
+        let is_whole =
+            unended.is_empty() && survey.contents.sequence_gaps == 0 && unknown.possibly_ours == 0;
         summary::print_counts(&totals, processes, context.has_unrecorded_target || !is_whole);
     } else if !context.has_program && survey.works == 0 {
         say!("no GPU program answered; start programs with `gpufetto run -- CMD`");
