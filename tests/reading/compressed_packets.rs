@@ -8,7 +8,10 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
+use gpufetto::command_line::reading::{self, Destination, ReportOptions};
 use gpufetto::test_support::readers::for_each_packet;
+use gpufetto::test_support::sinks::Trace;
+use prost::Message;
 use prost::encoding::bytes;
 use serde_json::json;
 
@@ -182,4 +185,19 @@ fn unknown_packets_beside_a_recording_get_a_warning_unless_they_are_another_writ
     assert_has(&warnings_with(&unknown).to_string(), "field 170");
     let on_sequence_99 = [&unknown[..], b"\x50\x63"].concat();
     assert_eq!(warnings_with(&on_sequence_99), json!([]));
+}
+
+/// Perfetto refuses a trace that has both deflate and zstd.
+#[test]
+fn open_serves_a_trace_in_zstd_with_no_deflate_in_front_of_it() {
+    let lab = Lab::new();
+    lab.write("trace.pftrace", in_zstd(SYSTEM_TRACE));
+    let inputs = [lab.path("trace.pftrace")];
+    let options = ReportOptions { with_overlay: true, ..ReportOptions::default() };
+    let report = reading::report(&inputs, &[], &options).unwrap();
+    let served = reading::present(&inputs, &report, Destination::Answer, u64::MAX).unwrap().trace;
+    assert_eq!(served.file.as_ref(), Some(&inputs[0]));
+    let overlay = Trace::decode(&served.head[..]).unwrap().packet;
+    assert!(!overlay.is_empty());
+    assert!(overlay.iter().all(|packet| packet.compressed_packets.is_none()));
 }
