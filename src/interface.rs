@@ -95,8 +95,10 @@ pub mod command_line {
     /// The calls into the operating system that both the job and the recorder make.
     pub mod os {
         pub use crate::os::clock::{now, wall};
+        pub use crate::os::gpu_numbering::GpuNumbering;
         pub use crate::os::library::{Library, check_trusted};
-        pub use crate::os::process::{host_name, rank_in};
+        pub use crate::os::process::host_name;
+        pub use crate::os::rank::of_process as rank_of_process;
         pub use crate::os::thread::current as current_thread;
         pub use crate::os::{TimeLimit, lock, poll_until, random, warn};
 
@@ -104,8 +106,12 @@ pub mod command_line {
             pub use crate::os::log::{Level, VARIABLE, filter, log, set_level};
         }
 
+        pub mod nvidia {
+            pub use crate::os::nvidia::{address_of_minor, mig_parts_in_use};
+        }
+
         pub mod pci {
-            pub use crate::os::pci::{gpus, number_at};
+            pub use crate::os::pci::gpus;
         }
 
         pub mod stderr {

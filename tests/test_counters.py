@@ -1,10 +1,9 @@
 """Tests the GPU counters against stand-ins for NVML, amdgpu's files and Sysman."""
 
-import struct
 import textwrap
 
 import pytest
-from harness import GPUFETTO, amd, intel
+from harness import GPUFETTO, amd, intel, nvidia
 from harness.lab import need_ftrace
 from harness.late import LateRecording
 from harness.report import kinds, report
@@ -47,15 +46,15 @@ H100 = {
     ("DRAM activity", "%", 30),
     ("PCIe sent", "B/s", 2 << 20),
     ("PCIe received", "B/s", 8 << 20),
+    ("NVLink sent", "B/s", 1 << 30),
+    ("NVLink received", "B/s", 512 << 20),
 }
 
 
 @pytest.fixture(autouse=True)
 def has_nvml(monkeypatch, builds, tmp_path):
-    machine = tmp_path / "nvml"
-    machine.write_bytes(struct.pack("6Q48x", 300_000, 1980, 0, 0, 1, 0))
-    monkeypatch.setenv("SIM_NVML", str(machine))
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(builds.cuda / "nvml"))
+    for name, value in nvidia.with_nvml(builds, tmp_path).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
@@ -222,7 +221,7 @@ def test_what_is_not_supported_or_not_permitted_gets_one_notice(lab):
     (notice,) = left_out(trace.stderr)
     assert "Memory in use (not permitted); SM activity, " in notice and "(not supported)" in notice
     assert trace.notices().count("counters are left out") == 1
-    assert len(trace.gpu_counters()) == len(H100) - 6
+    assert len(trace.gpu_counters()) == len(H100) - 8
 
 
 def test_without_nvml_the_rest_is_recorded(lab):
@@ -267,6 +266,7 @@ def test_report_gives_means_and_the_energy_of_a_step(each):
     assert "throttled" not in kinds(result["findings"])
     text = each.gpufetto("report", "--all", each.output, "--step", "step").stdout
     assert "300 W" in text and "1980 MHz" in text and "55%" in text
+    assert means["nvlink_sent_bytes_per_s"] == pytest.approx(1 << 30) and "NVLink" in text
 
 
 @pytest.mark.parametrize("reasons, cause", [(0x4, "power limit"), (0x48, "temperature")])

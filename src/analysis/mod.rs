@@ -49,7 +49,7 @@ pub use overlay::first_view::{Destination, FirstView, Row};
 pub use overlay::source_lines::MissingSourceLines;
 pub use overlay::tracks::overlay_tracks;
 pub use ranks::clocks::{ClockCorrection, clock_corrections};
-pub use ranks::matching::{Matcher, Matches};
+pub use ranks::matching::{MatchedCollective, Matcher, Matches};
 pub use ranks::scan::CollectiveScan;
 pub use report::builder::ReportBuilder;
 pub use report::contents::{Report, Totals};

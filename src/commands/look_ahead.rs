@@ -42,10 +42,12 @@ struct FileFacts {
 /// Takes the records of one group of files.
 #[derive(Default)]
 struct GroupScan {
-    /// This has the index of each file's entry, with what the file has shown so far.
-    files: Vec<(usize, FileFacts)>,
+    /// This is the index of the entry that is being read.
+    entry: usize,
     /// This has the index of the entry from which each recording came.
     entry_of_recording: Vec<usize>,
+    /// This has the time that each recording covers so far.
+    extents: Vec<Option<Interval>>,
     collectives: CollectiveScan,
 }
 
@@ -84,8 +86,15 @@ impl LookAhead {
 
     fn new(plan: &Plan, mut scans: Vec<GroupScan>) -> Self {
         let mut files = vec![FileFacts::default(); plan.entries.len()];
-        for (index, facts) in scans.iter_mut().flat_map(|scan| scan.files.drain(..)) {
-            files[index] = facts;
+        for scan in &mut scans {
+            let processes = scan.collectives.correct_ranks(&scan.extents);
+            for (recording, process) in processes.iter().enumerate() {
+                let file = &mut files[scan.entry_of_recording[recording]];
+                file.processes.push(process.clone());
+                if let Some(extent) = scan.extents[recording] {
+                    extent.widen(&mut file.extent);
+                }
+            }
         }
         let mut clock_names = IndexSet::new();
         for (file, entry) in files.iter_mut().zip(&plan.entries) {
@@ -131,8 +140,13 @@ impl LookAhead {
         self.files.iter().map(|file| self.correction_of_clock(file.clock)).collect()
     }
 
+    /// Returns the process of each of an entry's recordings in order, with its rank corrected.
+    pub fn processes_of_entry(&self, index: usize) -> &[Process] {
+        &self.files[index].processes
+    }
+
     pub fn ranks_of_entry(&self, index: usize) -> impl Iterator<Item = u32> {
-        self.files[index].processes.iter().filter_map(|process| process.rank)
+        self.processes_of_entry(index).iter().filter_map(|process| process.rank)
     }
 
     /// Returns the corrected time of the first event of all files.
@@ -153,22 +167,18 @@ fn single_host(processes: &[Process]) -> Option<&str> {
 
 impl Recordings for GroupScan {
     fn begin_input(&mut self, index: usize) {
-        self.files.push((index, FileFacts::default()));
+        self.entry = index;
     }
 
     fn open(&mut self, process: Process) -> RecordingId {
-        if let Some((index, file)) = self.files.last_mut() {
-            self.entry_of_recording.push(*index);
-            file.processes.push(process.clone());
-        }
+        self.entry_of_recording.push(self.entry);
+        self.extents.push(None);
         self.collectives.open(process)
     }
 
     fn emit(&mut self, recording: RecordingId, item: Item<'_>) -> Option<Anchor> {
-        if item.is_program_activity()
-            && let Some((_, file)) = self.files.last_mut()
-        {
-            item.time().widen(&mut file.extent);
+        if item.is_program_activity() {
+            item.time().widen(&mut self.extents[recording.0]);
         }
         self.collectives.emit(recording, item)
     }

@@ -1,5 +1,4 @@
-//! Numbers a machine's GPUs by their PCI addresses, so that all processes give a GPU the same
-//! number without talking to each other.
+//! Lists the GPU cards on the machine's PCI bus.
 
 use std::fs;
 use std::path::Path;
@@ -40,16 +39,5 @@ fn gpu_at(path: &Path) -> Option<(PciAddress, &'static str)> {
 
 /// Sets the device's `machine_index` from its PCI address, if it has one.
 pub fn set_machine_index(device: &mut Device) {
-    if let Some(address) = device.pci {
-        device.machine_index = number_at(address);
-    }
-}
-
-/// Returns a GPU's index in [`gpus`]. If sysfs does not list the GPU, as in some sandboxes, this
-/// computes a higher number from its address, which is also the same in every process.
-pub fn number_at(address: PciAddress) -> u32 {
-    let gpus = gpus();
-    let unlisted = address.bus.wrapping_add(address.device).wrapping_add(address.domain as u8);
-    let place = gpus.iter().position(|&(listed, _)| listed == address);
-    place.unwrap_or(gpus.len() + usize::from(unlisted)) as u32
+    super::gpu_numbering::GpuNumbering::read().assign(device);
 }

@@ -1,4 +1,4 @@
-//! Facts about this process, such as its name, rank and mapped files, and about a socket's peer.
+//! Facts about this process, such as its name and mapped files, and about a socket's peer.
 
 use std::fmt::Display;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -9,32 +9,21 @@ use crate::trace::activity::Process;
 
 /// Returns what identifies this process in a trace.
 pub fn identity() -> Process {
-    Process { pid: std::process::id(), name: name(), rank: rank(), ..Process::default() }
+    let mut process = Process { pid: std::process::id(), name: name(), ..Process::default() };
+    process.set_rank(super::rank::of_this_process());
+    process
 }
 
-/// Returns the program's name, its Python script and its rank, as in `python train.py (rank 3)`.
+/// Returns the program's name and its Python script, as in `python train.py`.
 pub fn name() -> String {
     let command = fs::read("/proc/self/cmdline").unwrap_or_default();
     let command = String::from_utf8_lossy(&command);
     let mut words = command.split('\0').map(|word| word.rsplit('/').next().unwrap_or(word));
-    let mut name = words.next().unwrap_or_default().to_owned();
-    if let Some(script) = words.find(|word| word.ends_with(".py")) {
-        name = format!("{name} {script}");
+    let name = words.next().unwrap_or_default();
+    match words.find(|word| word.ends_with(".py")) {
+        Some(script) => format!("{name} {script}"),
+        None => name.to_owned(),
     }
-    match rank() {
-        Some(rank) => format!("{name} (rank {rank})"),
-        None => name,
-    }
-}
-
-/// Returns the rank that torchrun, Open MPI, MPICH or Slurm gave this process.
-pub fn rank() -> Option<u32> {
-    rank_in(|variable| std::env::var(variable).ok())
-}
-
-/// Returns the rank of a process whose variables `environment` looks up.
-pub fn rank_in(environment: impl Fn(&str) -> Option<String>) -> Option<u32> {
-    Process::RANK_VARIABLES.into_iter().find_map(|variable| environment(variable)?.parse().ok())
 }
 
 pub fn host_name() -> String {
@@ -46,7 +35,8 @@ pub fn mapped_files() -> Vec<PathBuf> {
     files_mapped_in("self")
 }
 
-fn files_mapped_in(process: impl Display) -> Vec<PathBuf> {
+/// Works like [`mapped_files`] for the process with this folder in `/proc`.
+pub fn files_mapped_in(process: impl Display) -> Vec<PathBuf> {
     let maps = fs::read(format!("/proc/{process}/maps")).unwrap_or_default();
     let mut files: Vec<PathBuf> = String::from_utf8_lossy(&maps)
         .lines()

@@ -84,8 +84,8 @@ class Builds:
         (self.folder / "callback_ids.json").write_text(json.dumps(ids))
 
         devices = self.folder / "dev"
-        devices.mkdir(exist_ok=True)
-        for name in ["nvidia0", "nvidia1", "nvidia-uvm"]:
+        (devices / "nvidia-caps").mkdir(parents=True, exist_ok=True)
+        for name in [*(f"nvidia{minor}" for minor in range(8)), "nvidia-uvm"]:
             (devices / name).touch()
         driver = self.folder / "driver/libcuda.so.1"
         compile_c(SOURCES / "cuda_driver.c", driver, f'-DSIM_DEVICES="{devices}"')

@@ -1,5 +1,7 @@
 """A machine with the stand-ins for CUDA, which every lab has."""
 
+import struct
+
 REMEDY = "pip install nvidia-cuda-cupti"
 TRACING_LIBRARY = "CUPTI"
 # All that a job without graphs says on CUPTI 13.0, when a late session ends before it does.
@@ -23,6 +25,13 @@ HOLD_WORKER = """
 
 def environment(builds):
     return {"LD_LIBRARY_PATH": f"{builds.cuda}/driver:{builds.cuda}/cuda-13"}
+
+
+def with_nvml(builds, folder):
+    """Returns the environment of a machine with NVML, whose first GPU draws 300 W."""
+    state = folder / "nvml"
+    state.write_bytes(struct.pack("6Q48x", 300_000, 1980, 0, 0, 1, 0))
+    return {"SIM_NVML": str(state), "LD_LIBRARY_PATH": str(builds.cuda / "nvml")}
 
 
 def without_tracing_library(env):

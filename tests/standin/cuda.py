@@ -30,7 +30,7 @@ class Work(c.Structure):
         *fields(u64, "node bytes"),
         ("name", c.c_char_p),
         *fields(u64, "start end duration"),
-        *fields(u32, "exact context is_untaken follows_previous"),
+        *fields(u32, "exact context is_untaken follows_previous destination"),
     ]
 
 
@@ -69,6 +69,7 @@ class NvmlState(c.Structure):
 IDS = json.loads((BUILD / "callback_ids.json").read_text())
 driver = c.CDLL(str(BUILD / "driver/libcuda.so.1"))
 free_at = collections.defaultdict(int)
+streams_of = collections.defaultdict(set)
 events = {}
 is_capturing = (c.c_uint8 * 256).in_dll(driver, "sim_gpu")
 captured_events = set()
@@ -155,6 +156,7 @@ def call(name, **details):
     driver.sim_call(c.byref(made))
     assert made.status == details.get("status", 0), f"{name} gave {made.status}"
     for work in made.works[: made.work_count]:
+        streams_of[work.device].add(work.stream)
         if not work.exact:
             free_at[work.stream] = max(free_at[work.stream], work.end)
     return made.correlation
@@ -172,7 +174,7 @@ def work(name="k", stream=7, duration=10 * US, kind=KERNEL, at=None, **more):
         end=end,
         duration=duration,
         exact=bool(at),
-        **more,
+        **{"device": driver.sim_current_device(), "destination": 1} | more,
     )
 
 
@@ -273,6 +275,17 @@ def sync_stream(stream):
 
 def sync():
     call("cudaDeviceSynchronize_v3020", sync_type=4, until=max(free_at.values(), default=0))
+
+
+# This makes a GPU the calling thread's, as cudaSetDevice does.
+set_device = driver.sim_set_device
+
+
+def sync_device(ordinal):
+    """Waits for one GPU alone, where `sync` waits for all."""
+    set_device(ordinal)
+    until = max((free_at[stream] for stream in streams_of[ordinal]), default=0)
+    call("cudaDeviceSynchronize_v3020", sync_type=4, until=until)
 
 
 # This waits for the GPU as the real driver does by default. `sync` sleeps, to spare the CPU.

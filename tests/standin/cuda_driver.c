@@ -1,5 +1,7 @@
-/* A stand-in for libcuda: two GPUs that run nothing. It has no function that
- * synchronizes, so a tracer that wants one fails to load it. One that makes a context aborts. */
+/* A stand-in for libcuda: GPUs that run nothing, two unless SIM_GPUS says otherwise. It has no function that
+ * synchronizes, so a tracer that wants one fails to load it. One that makes a context aborts.
+ *
+ * SIM_MIG lists ids of GPU instances, as in "7,9". The process's GPUs are then those instances of its first card. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -18,10 +20,17 @@ int sim_checkpoint_locks, sim_invalidated_captures, sim_held_handles, sim_event_
 volatile int sim_holds_event_creation, sim_held_event_creations;
 static uintptr_t graphs_made;
 
-static int physical(int ordinal) {
-  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-  return visible ? visible[2 * ordinal] - '0' : ordinal;
+static __thread int current_device;
+
+/* Returns an item of a list of digits, or `otherwise` if there is no list. */
+static int item_of(const char *variable, int index, int otherwise) {
+  const char *list = getenv(variable);
+  return list ? list[2 * index] - '0' : otherwise;
 }
+
+static int physical(int ordinal) { return item_of("CUDA_VISIBLE_DEVICES", ordinal, ordinal); }
+static int instance_count(void) { return getenv("SIM_MIG") ? (strlen(getenv("SIM_MIG")) + 1) / 2 : 0; }
+static int card_of(int device) { return instance_count() ? physical(0) : device; }
 
 static void *map_device(const char *name, int number, int protection) {
   char path[4096];
@@ -38,25 +47,40 @@ static void map_devices(void) {
   madvise(map_device("nvidia-uvm", -1, PROT_READ | PROT_WRITE), 4096, MADV_DONTFORK);
 }
 
+/* As in NVIDIA's open kernel modules: nv_cap_validate_and_dup_fd (kernel-open/nvidia/nv-caps.c) leaves the capabilities of
+ * the GPU instance and of the compute instance open in the process, and g_nv_cap_mig_gpu_table numbers them. */
+static void subscribe_to_instances(void) {
+  for (int i = 0; i < 2 * instance_count(); i++) {
+    char path[4096];
+    int minor = 3 + 135 * physical(0) + 9 * item_of("SIM_MIG", i / 2, 0) + i % 2;
+    snprintf(path, sizeof path, "%s/nvidia-caps/nvidia-cap%d", SIM_DEVICES, minor);
+    open(path, O_RDONLY | O_CREAT | O_CLOEXEC, 0444);
+  }
+}
+
 int cuInit(unsigned flags) {
   const char *path = getenv("CUDA_INJECTION64_PATH");
   void *tool = path && !ready ? dlopen(path, RTLD_NOW) : NULL;
   if (tool) ((int (*)(void))dlsym(tool, "InitializeInjection"))();
-  if (!ready) map_devices();
+  if (!ready) map_devices(), subscribe_to_instances();
   ready = 1;
   return flags;
 }
 
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
-int cuDeviceGetCount(int *count) { return *count = atoi(getenv("SIM_GPUS") ?: "2"), ready ? 0 : 3; }
-int cuDeviceGet(int *device, int ordinal) { return *device = physical(ordinal), 0; }
-int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Stand-in %c", 'A' + device), 0; }
-int cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, 0xa0 + device, 16), 0; }
+int cuDeviceGetCount(int *count) { return *count = instance_count() ?: atoi(getenv("SIM_GPUS") ?: "2"), ready ? 0 : 3; }
+int cuDeviceGet(int *device, int ordinal) { return *device = item_of("SIM_MIG", ordinal, physical(ordinal)), 0; }
+
+/* A MIG instance has its profile in its name, its card's address, and, as cuda.h says of this function, its own UUID. */
+int cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, (instance_count() ? 0xb0 : 0xa0) + device, 16), 0; }
+int cuDeviceGetName(char *name, int size, int device) {
+  return snprintf(name, size, "Stand-in %c%s", 'A' + card_of(device), instance_count() ? " MIG 1g.10gb" : ""), 0;
+}
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = (80ull + device) << 30, 0; }
 
 /* An H100's. */
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-  int values[128] = {[13] = 1980000, [16] = 132, [33] = 1 + device, [39] = 2048, [75] = 9, [81] = 233472, [82] = 65536, [106] = 32, [111] = 1024};
+  int values[128] = {[13] = 1980000, [16] = 132, [33] = 1 + card_of(device), [39] = 2048, [75] = 9, [81] = 233472, [82] = 65536, [106] = 32, [111] = 1024};
   return *value = values[attribute], 0;
 }
 
@@ -146,7 +170,9 @@ static struct { uint64_t address, bytes; } blocks[1 << 16];
 static pthread_mutex_t memory_lock = PTHREAD_MUTEX_INITIALIZER;
 enum { MALLOC = 20, FREE = 22, MEM_ALLOC = 243, MEM_FREE = 245, OUT_OF_MEMORY = 2 };
 
-int cuCtxGetDevice(int *device) { return *device = 0, 0; }
+void sim_set_device(int ordinal) { current_device = ordinal; }
+int sim_current_device(void) { return current_device; }
+int cuCtxGetDevice(int *device) { return *device = current_device, 0; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { return *total = 80ull << 30, *free = *total - sim_taken_elsewhere - taken, 0; }
 
 int sim_malloc(uint64_t *address, uint64_t bytes) {

@@ -192,7 +192,7 @@ static void record_work(struct work *work, uint32_t correlation) {
                                 .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_PINNED,
                                 .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE};
   CUpti_ActivityMemcpyPtoP4 peer = {WORK_FIELDS, .bytes = work->bytes, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP,
-                                    .srcKind = 3, .dstKind = 3, .srcDeviceId = 0, .dstDeviceId = 1};
+                                    .srcKind = 3, .dstKind = 3, .srcDeviceId = work->device, .dstDeviceId = work->destination};
   CUpti_ActivityMemset4 fill = {WORK_FIELDS, .bytes = work->bytes, .value = 7, .memoryKind = 3};
   void *records[] = {[KIND(CONCURRENT_KERNEL)] = &kernel, [KIND(MEMCPY)] = &copy, [KIND(MEMCPY2)] = &peer, [KIND(MEMSET)] = &fill};
   sim_record(records[work->kind], 0, busy_until);
@@ -236,7 +236,7 @@ void sim_load_module(const char *cubin, size_t size) {
 static void intercept(struct call *call, void (*body)(struct call *)) {
   uint64_t start = stamp(sim_clock(CLOCK_BOOTTIME)), scratch;
   uint32_t correlation = call->correlation = __atomic_add_fetch(&correlations, 1, __ATOMIC_RELAXED);
-  CUpti_CallbackData data = {.callbackSite = CUPTI_API_ENTER, .functionParams = call->parameters, .contextUid = 1,
+  CUpti_CallbackData data = {.callbackSite = CUPTI_API_ENTER, .functionParams = call->parameters, .contextUid = 1 + sim_current_device(),
                              .functionReturnValue = &call->status, .correlationData = &scratch, .correlationId = correlation};
   call_back(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_id, &data);
   call_back(CUPTI_CB_DOMAIN_DRIVER_API, call->driver_id, &data);
@@ -252,7 +252,7 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   else for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
   if (call->preempted_for) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + call->preempted_for);
   if (call->sync_type)
-    sim_record(&(CUpti_ActivitySynchronization2){.kind = KIND(SYNCHRONIZATION), .type = call->sync_type, .contextId = 1,
+    sim_record(&(CUpti_ActivitySynchronization2){.kind = KIND(SYNCHRONIZATION), .type = call->sync_type, .contextId = data.contextUid,
                .correlationId = correlation, .streamId = call->stream, .cudaEventId = call->event}, 0, 0);
   if (call->allocated)
     sim_record(&(CUpti_ActivityMemory4){.kind = KIND(MEMORY2), .memoryOperationType = call->allocated > 0 ? 1 : 2,

@@ -14,6 +14,8 @@ struct work {
   uint32_t is_untaken;
   /* If this is set, the work starts when the one before it in the same launch ends. */
   uint32_t follows_previous;
+  /* The GPU that a peer copy goes to. */
+  uint32_t destination;
 };
 
 struct call {
@@ -46,6 +48,9 @@ extern struct gpu {
   /* No call begins while this is held. */
   pthread_mutex_t gate;
 } sim_gpu;
+
+/* Returns the ordinal of the calling thread's GPU. */
+int sim_current_device(void);
 
 /* Set while CUPTI is attached. It runs `body` in the middle of the call. */
 extern void (*volatile sim_interceptor)(struct call *, void (*body)(struct call *));

@@ -58,7 +58,10 @@ static ze_result_t get_properties(void *, ze_device_properties_t *out) {
       .stype = out->stype, .pNext = out->pNext, .type = ZE_DEVICE_TYPE_GPU, .vendorId = 0x8086,
       .name = "Stand-in GPU", .maxMemAllocSize = 1 << 30, .timestampValidBits = 60, .kernelTimestampValidBits = 60,
       .timerResolution = out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2 ? 1000000000 : 1};
-  return memset(out->uuid.id, 0xc3, sizeof out->uuid.id), 0;
+  /* As in uuidReadFromTelem (compute-runtime, product_helper_uuid_xehp_and_later.inl), a UUID is the card's serial number,
+   * zeros, and the tile's index plus one. SIM_TILE makes the device a tile, as ZE_AFFINITY_MASK does. */
+  out->uuid.id[15] = getenv("SIM_TILE") ? atoi(getenv("SIM_TILE")) + 1 : 0;
+  return memset(out->uuid.id, 0xc3, 8), 0;
 }
 
 static ze_result_t get_limits(void *, ze_device_compute_properties_t *out) {

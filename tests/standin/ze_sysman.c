@@ -1,5 +1,6 @@
 /* The system management of ze_driver.c's GPU. Each kind of part has two handles, 1 and 2. The first
- * is not the one that stands for the GPU as a whole. */
+ * is not the one that stands for the GPU as a whole. The first power domain is that of tile 1, and there is a
+ * memory module on each tile. */
 #include <level_zero/zes_ddi.h>
 
 #define IS_FIRST(part) ((uintptr_t)(part) == 1)
@@ -16,7 +17,8 @@ static ze_result_t get_parts(void *, uint32_t *count, uintptr_t *out) {
 }
 
 static ze_result_t get_address(void *, zes_pci_properties_t *out) { return out->address = (zes_pci_address_t){0, 3, 0, 0}, 0; }
-static ze_result_t get_power(void *part, zes_power_properties_t *out) { return out->onSubdevice = IS_FIRST(part), 0; }
+static ze_result_t get_power(void *part, zes_power_properties_t *out) { return out->onSubdevice = out->subdeviceId = IS_FIRST(part), 0; }
+static ze_result_t get_module(void *part, zes_mem_properties_t *out) { return out->onSubdevice = 1, out->subdeviceId = !IS_FIRST(part), 0; }
 static ze_result_t get_engine(void *part, zes_engine_properties_t *out) { return out->type = IS_FIRST(part) ? ZES_ENGINE_GROUP_COPY_ALL : ZES_ENGINE_GROUP_ALL, 0; }
 static ze_result_t get_clock(void *part, zes_freq_properties_t *out) { return out->type = IS_FIRST(part) ? ZES_FREQ_DOMAIN_MEMORY : ZES_FREQ_DOMAIN_GPU, 0; }
 static ze_result_t get_sensor(void *part, zes_temp_properties_t *out) { return out->type = IS_FIRST(part) ? ZES_TEMP_SENSORS_MEMORY : ZES_TEMP_SENSORS_GPU, 0; }
@@ -48,4 +50,4 @@ SYSMAN_TABLE(Power, power, SET(GetProperties, get_power), SET(GetEnergyCounter, 
 SYSMAN_TABLE(Engine, engine, SET(GetProperties, get_engine), SET(GetActivity, get_activity))
 SYSMAN_TABLE(Frequency, frequency, SET(GetProperties, get_clock), SET(GetState, get_clock_state))
 SYSMAN_TABLE(Temperature, temperature, SET(GetProperties, get_sensor), SET(GetState, get_temperature))
-SYSMAN_TABLE(Memory, memory, SET(GetState, get_memory))
+SYSMAN_TABLE(Memory, memory, SET(GetProperties, get_module), SET(GetState, get_memory))

@@ -139,7 +139,7 @@ impl Profile {
 
     fn add_syncs(&mut self, tables: &Tables, worker: &Worker<'_>, steps: &ComparedSteps<'_>) {
         let mut by_function = steps.sums();
-        for sync in &worker.syncs {
+        for sync in worker.own_syncs() {
             let Some(step) = steps.step_of_call(sync.time.start) else { continue };
             let idle = self.idle_after(sync);
             by_function.add(sync.call.call_type, step, idle);
@@ -213,7 +213,7 @@ impl Profile {
     /// in, with the type of its call.
     fn idle_after_syncs(&self, view: &View<'_>, worker: &Worker<'_>) -> IntervalMap<u32> {
         let mut gaps = idle::gaps_between_kernels(view, worker.list).peekable();
-        let syncs = worker.syncs.iter().filter(|sync| self.idle_after(sync) > 0);
+        let syncs = worker.own_syncs().filter(|sync| self.idle_after(sync) > 0);
         IntervalMap::new(syncs.filter_map(|sync| {
             while gaps.next_if(|gap| gap.time.end < sync.time.end).is_some() {}
             let start = sync.time.start.max(gaps.peek()?.time.start);

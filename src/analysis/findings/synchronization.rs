@@ -3,7 +3,7 @@
 //! The cost is not the time for which the host is blocked, since the GPU is busy then. It is the
 //! idle time afterwards, which the host's lead would otherwise have hidden.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::common::facts::WasteWords;
 use super::common::finding::Finding;
@@ -31,6 +31,7 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let facts = wasted.facts;
     let (mut count, mut time) = (0.0, 0.0);
     let mut suspects_purposes = BTreeMap::<SyncPurpose, f64>::new();
+    let mut suspects_gpus = BTreeSet::new();
     for sync in &facts.worker.syncs {
         if !sync.holds_launches {
             continue;
@@ -42,6 +43,7 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
                 time += part.duration() as f64;
                 if wasted.blames(sync.call, sync.stack) {
                     *suspects_purposes.entry(sync.purpose).or_default() += part.duration() as f64;
+                    suspects_gpus.extend(sync.gpu);
                 }
             }
         });
@@ -75,7 +77,12 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
             "The host then launches nothing for up to {longest}, which queued work would hide."
         );
     }
-    let evidence = [blocked, wasted.suspect_sentence(), reason.to_owned(), line, stall];
+    let mut other_gpu = String::new();
+    if !suspects_gpus.is_empty() && !suspects_gpus.contains(&facts.worker.id.gpu) {
+        let gpus = Vec::from_iter(suspects_gpus.iter().map(|gpu| format!("GPU {gpu}")));
+        other_gpu = format!("That call waits for {}, and not for this GPU.", text::list(&gpus));
+    }
+    let evidence = [blocked, wasted.suspect_sentence(), other_gpu, reason.to_owned(), line, stall];
     Some(Finding { advice: advice(purpose, wasted), ..wasted.finding(evidence) })
 }
 

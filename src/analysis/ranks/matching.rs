@@ -66,7 +66,8 @@ struct Channel {
 /// Whose kernels make one series. All the windows of a numbered rank make one together.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Member {
-    RankNumber(u32),
+    /// The second number is the rank in the communicator, of which one process may have several.
+    RankNumber(u32, Option<u32>),
     Index(u32),
 }
 
@@ -87,7 +88,6 @@ impl Channel {
 impl Matcher {
     pub fn add(&mut self, mut rank: Rank) {
         let (index, id) = (self.matches.ranks.len() as u32, rank.id);
-        let member = id.rank.map_or(Member::Index(index), Member::RankNumber);
         let has_size = |kernel: &RankKernel| {
             kernel.description.bytes.or(kernel.description.bytes_per_rank).is_some()
         };
@@ -109,6 +109,10 @@ impl Matcher {
             if (has_size(kernel) || !has_sizes || kernel.is_on_host)
                 && let Some(channel) = Channel::of(description, id.rank.or(description.group_rank))
             {
+                let member = match id.rank {
+                    Some(rank) => Member::RankNumber(rank, description.group_rank),
+                    None => Member::Index(index),
+                };
                 let members = self.unnumbered.entry(channel).or_default();
                 members.entry(member).or_default().push((index, kernel_index));
             }

@@ -5,8 +5,9 @@ use rustc_hash::FxBuildHasher;
 
 use super::rank::Rank;
 use crate::analysis::tables::collectives::CollectiveInterner;
+use crate::analysis::tables::job_ranks::{RankEvidence, correct_ranks};
 use crate::analysis::timeline::worker::WorkerId;
-use crate::trace::activity::{Collective, Process};
+use crate::trace::activity::{Collective, Interval, Process};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
 /// Gathers a [`Rank`] for each GPU of each recording that has collectives.
@@ -18,6 +19,24 @@ pub struct CollectiveScan {
 }
 
 impl CollectiveScan {
+    /// Corrects the ranks that the recordings claim, as the report does, and returns the process of
+    /// each recording. `extents` has the time that each of them covers.
+    pub fn correct_ranks(&mut self, extents: &[Option<Interval>]) -> &[Process] {
+        let recordings = self.processes.iter().zip(extents);
+        let mut evidence =
+            Vec::from_iter(recordings.map(|(process, &extent)| RankEvidence::new(process, extent)));
+        for ((recording, _), rank) in &self.ranks {
+            for kernel in &rank.kernels {
+                evidence[recording.0].add_collective(&kernel.description);
+            }
+        }
+        correct_ranks(self.processes.iter_mut(), &evidence);
+        for ((recording, _), rank) in &mut self.ranks {
+            rank.id.rank = self.processes[recording.0].rank;
+        }
+        &self.processes
+    }
+
     /// Returns each rank with the recording that it is from. Those count from 0 as they are opened.
     pub fn into_ranks(self) -> impl Iterator<Item = (RecordingId, Rank)> {
         self.ranks.into_iter().map(|((recording, _), rank)| (recording, rank))

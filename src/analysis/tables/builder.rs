@@ -5,6 +5,7 @@ use super::gpu_model::GpuModel;
 use super::host_samples::join_backward_stacks;
 use super::host_spans::{Function, FunctionCallRow, OverheadRow, classify_overhead};
 use super::index::{Interner, OptionalIndex};
+use super::job_ranks::{RankEvidence, correct_ranks};
 use super::kinds::WorkType;
 use super::memory::{MemoryRows, ProfileRow, RetryRow};
 use super::native_frames::name_native_stacks;
@@ -75,6 +76,8 @@ impl<'a> TableBuilder<'a> {
             join_backward_stacks(&mut process.samples, is_autograd, &mut tables.stacks);
         }
         put_windows_in_order(&mut tables);
+        let evidence = Vec::from_iter(tables.processes.iter().map(RankEvidence::of_row));
+        correct_ranks(tables.processes.iter_mut().map(|process| &mut process.identity), &evidence);
         name_native_stacks(&mut tables, &self.symbols);
         tables.framework = Framework::of(&tables.work_types, &tables.ranges, &tables.stacks);
         tables.kernel_kinds = tables.work_types.iter().map(WorkType::kernel_kind).collect();
@@ -157,8 +160,11 @@ impl Recordings for TableBuilder<'_> {
             Item::Mark { name, .. } => {
                 recording.has_ended |= item.is_note() && name == notes::ENDED
             }
-            // These two only carry arrows. Work finds its launch by its id, and has its own waits.
-            Item::LateWork { .. } | Item::Resumed { .. } => {}
+            // This only carries arrows, and work finds its launch by its id.
+            Item::LateWork { .. } => {}
+            Item::Resumed { thread, time, awaited } => {
+                recording.note_awaited_work(thread, time, awaited, shared);
+            }
             Item::Memory { time, device, counter, bytes } => {
                 let series = recording.memory(device, shared).counters.entry(counter).or_default();
                 series.0.push((time, bytes.max(0).cast_unsigned()));

@@ -91,6 +91,11 @@ impl GpuModel {
             _ => flops_in_a_cycle.map(|_| TensorCores::HalfPrecision),
         };
         let model = MODELS.iter().find(|(words, ..)| device.name.contains(words));
+        // A MIG instance has only a part of its model's bandwidth.
+        let model_bandwidth = match model {
+            Some(&(.., giga)) if !device.is_mig_instance() => Some(f64::from(giga) * 1e9),
+            _ => None,
+        };
         // Memory moves data on both edges of its clock.
         let bandwidth = positive(&["memory_clock_khz"])
             .zip(positive(&["memory_bus_bits"]))
@@ -98,7 +103,7 @@ impl GpuModel {
         Self {
             multiprocessors: number(&["multiprocessors", "compute_units", "numSms"]),
             memory_bytes: large_number(&["memory_bytes", "totalGlobalMem"]).filter(|&it| it > 0),
-            peak_bytes_per_s: bandwidth.or(model.map(|&(.., giga)| f64::from(giga) * 1e9)),
+            peak_bytes_per_s: bandwidth.or(model_bandwidth),
             tensor_cores,
             hertz: (positive(&["clock_khz"]).map(|kilohertz| kilohertz * 1e3))
                 .or(model.map(|&(_, mega, _)| f64::from(mega) * 1e6)),

@@ -13,6 +13,7 @@ pub mod gpu_model;
 pub mod host_samples;
 pub mod host_spans;
 pub mod index;
+pub mod job_ranks;
 pub mod kernel_classes;
 pub mod kinds;
 mod launches;

@@ -246,12 +246,28 @@ impl RecordingState {
                 && !is_nested
                 && self.open_captures == 0,
         };
+        if let Some(awaited) = links.awaited {
+            self.note_awaited_work(call.thread, call.time.end, awaited, shared);
+        }
         let process = &mut shared.tables.processes[process];
         process.calls.push(row);
         if let Some(collective) = shared.collectives.intern_launch(call) {
             let record = CollectiveRecord::Launch(index as u32);
             process.collectives.push(CollectiveRow { record, collective });
         }
+    }
+
+    /// Notes that the call of `thread` that ended at `end` had waited for some work.
+    pub fn note_awaited_work(
+        &mut self,
+        thread: ThreadId,
+        end: Nanos,
+        awaited: Anchor,
+        shared: &mut SharedTables<'_>,
+    ) {
+        let thread = self.thread_row(thread, shared);
+        let stream = shared.tables.works[awaited.id as usize].stream;
+        shared.tables.processes[self.process].awaited_streams.insert((thread, end), stream);
     }
 
     #[inline]

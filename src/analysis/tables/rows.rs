@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rustc_hash::FxHashMap;
+
 use super::call_tree::{CallTree, StackId};
 use super::collectives::InternedCollective;
 use super::counter_series::CounterSeries;
@@ -21,7 +23,7 @@ use super::schedule::Schedule;
 use super::snapshots::SnapshotRow;
 use super::windows::Windows;
 use crate::trace::activity::{
-    GpuCounter, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind,
+    GpuCounter, GpuIdentity, Interval, Name, Nanos, Numbers, Process, ThreadId, WorkKind,
 };
 
 /// All that the analysis knows about a group of inputs.
@@ -68,6 +70,9 @@ pub struct ProcessRow {
     pub function_calls: Vec<FunctionCallRow>,
     pub overheads: Vec<OverheadRow>,
     pub samples: Vec<SampleRow>,
+    /// This has the stream of the work that a call waited for, where the trace has an arrow for
+    /// that. The key is the call's thread and its end.
+    pub awaited_streams: FxHashMap<(u32, Nanos), u32>,
     /// The collectives are in the order of their launches.
     pub collectives: Vec<CollectiveRow>,
     /// This is true if any range is a collective on the host, such as `gloo:all_reduce`.
@@ -292,7 +297,9 @@ impl Tables {
         }
         let with_memory = self.processes.iter().flat_map(|process| process.memory.keys().copied());
         let used = BTreeSet::from_iter(self.streams.iter().map(|it| it.gpu).chain(with_memory));
-        let new = BTreeMap::from_iter(used.into_iter().map(|gpu| (gpu, numbers.gpu(gpu, None))));
+        let new = BTreeMap::from_iter(
+            used.into_iter().map(|gpu| (gpu, numbers.gpu(gpu, GpuIdentity::default()))),
+        );
         for stream in &mut self.streams {
             stream.gpu = new[&stream.gpu];
         }

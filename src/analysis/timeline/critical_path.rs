@@ -125,7 +125,7 @@ impl<'a> BackwardWalk<'a> {
         let (syncs, now) = (&self.worker.syncs, self.unexplained.end);
         let begun = syncs[..syncs.partition_point(|sync| sync.time.start < now)].iter().rev();
         let in_step = begun
-            .filter(|sync| sync.holds_launches)
+            .filter(|sync| sync.holds_launches && sync.waited_for(self.worker.id.gpu))
             .take_while(|sync| sync.time.end > self.unexplained.start);
         let awaited = in_step.filter(|sync| sync.time.end <= now).find_map(|sync| {
             self.last_ended_by(sync.time.end)

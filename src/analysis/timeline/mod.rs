@@ -4,6 +4,7 @@
 
 pub mod attribution;
 mod autotuning;
+mod awaited_gpus;
 pub mod counters;
 pub mod critical_path;
 mod host_code;

@@ -27,7 +27,10 @@ pub struct Synchronization<'a> {
     pub stack: StackId,
     /// This is true if the thread is one that launches kernels, which it could not do meanwhile.
     pub holds_launches: bool,
-    /// How long the GPU then ran no kernel, up to the next kernel or the next synchronization.
+    /// This is the GPU that it waited for, if its process has several.
+    pub gpu: Option<u32>,
+    /// How long the worker's GPU then ran no kernel, up to the next kernel or the next
+    /// synchronization.
     pub idle_after: Nanos,
 }
 
@@ -43,8 +46,9 @@ pub enum SyncPurpose {
     Upload,
 }
 
-/// Returns the synchronizations of `process` that are in scope, in order of start.
-pub fn find<'a>(view: &View<'a>, list: &WorkList, process: usize) -> Vec<Synchronization<'a>> {
+/// Returns the synchronizations of `process` that are in scope, in order of start. They do not yet
+/// have their GPUs and their idle time.
+pub fn find<'a>(view: &View<'a>, process: usize) -> Vec<Synchronization<'a>> {
     let tables = view.tables;
     let mut syncs: Vec<Synchronization<'a>> = Vec::new();
     // If a thread's latest call made a copy, this has that call, with its index if it blocked.
@@ -86,7 +90,6 @@ pub fn find<'a>(view: &View<'a>, list: &WorkList, process: usize) -> Vec<Synchro
         }
     }
     syncs.sort_by_key(|sync| sync.time.start);
-    add_idle_time(view, list, &mut syncs);
     syncs
 }
 
@@ -99,6 +102,9 @@ impl<'a> Synchronization<'a> {
         if let Some(copy) = copy {
             let is_read = tables.type_of(copy).copies(Direction::DeviceToHost);
             purpose = if is_read { SyncPurpose::Read } else { SyncPurpose::Upload };
+            // A copy that stays on the GPUs does not hold the host, even if its call is synchronous.
+            let stays_on_gpus = [Direction::DeviceToDevice, Direction::PeerToPeer];
+            blocks &= !stays_on_gpus.into_iter().any(|way| tables.type_of(copy).copies(way));
             // A copy to pageable memory blocks, whichever function made it. A large one from there
             // does too, and so does any copy that begins while its call is still waiting.
             blocks |= tables.type_of(copy).is_pageable() && (is_read || copy.is_large());
@@ -106,7 +112,14 @@ impl<'a> Synchronization<'a> {
         }
         let (time, stack, holds_launches) =
             (call.time, call.stack, tables.thread_of(call).launches_kernels);
-        (Self { call, time, purpose, copy, stack, holds_launches, idle_after: 0 }, blocks)
+        (
+            Self { call, time, purpose, copy, stack, holds_launches, gpu: None, idle_after: 0 },
+            blocks,
+        )
+    }
+
+    pub fn waited_for(&self, gpu: u32) -> bool {
+        self.gpu.is_none_or(|awaited| awaited == gpu)
     }
 
     /// Returns the time in which the host's lead was lost. A large copy is charged with its own
@@ -118,7 +131,7 @@ impl<'a> Synchronization<'a> {
 }
 
 /// Gives each synchronization that ended within a gap its part of that gap.
-fn add_idle_time(view: &View<'_>, list: &WorkList, syncs: &mut [Synchronization<'_>]) {
+pub fn add_idle_time(view: &View<'_>, list: &WorkList, syncs: &mut [Synchronization<'_>]) {
     let mut syncs = syncs.iter_mut().filter(|sync| sync.holds_launches).peekable();
     for gap in idle::gaps_between_kernels(view, list) {
         if syncs.peek().is_none() {

@@ -1,10 +1,12 @@
 //! A worker is one process on one GPU. Steps and findings are worked out for each worker.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::iter;
 
-use rustc_hash::FxHashSet;
 use serde::Serialize;
 
+use super::awaited_gpus;
 use super::steps::Steps;
 use super::syncs::{self, Synchronization};
 use super::view::{View, WorkList};
@@ -18,9 +20,10 @@ pub struct Worker<'v> {
     /// The index of the worker's process in the tables.
     pub process: usize,
     pub steps: Steps,
+    /// These are all of the process's, since a thread that waits for one GPU cannot feed another.
     pub syncs: Vec<Synchronization<'v>>,
-    /// This is true on the GPU that has most of the process's work. Calls do not say which GPU they
-    /// wait for, so a process's synchronizations are reported for that one.
+    /// This is true on the GPU that has most of the process's work. Whatever belongs to none of the
+    /// process's GPUs is reported for that one.
     pub is_main: bool,
 }
 
@@ -30,6 +33,13 @@ pub struct WorkerId {
     pub rank: Option<u32>,
     pub pid: u32,
     pub gpu: u32,
+}
+
+impl<'v> Worker<'v> {
+    /// Returns the synchronizations that waited for this worker's GPU.
+    pub fn own_syncs(&self) -> impl Iterator<Item = &Synchronization<'v>> {
+        self.syncs.iter().filter(|sync| sync.waited_for(self.id.gpu))
+    }
 }
 
 impl WorkerId {
@@ -49,17 +59,25 @@ pub fn find_workers<'v>(
 ) -> Vec<Worker<'v>> {
     let mut busiest_first = Vec::from_iter(view.workers.iter());
     busiest_first.sort_by_key(|list| Reverse(list.works.len()));
-    let (mut workers, mut processes_seen) = (Vec::new(), FxHashSet::default());
+    let mut by_process = BTreeMap::<usize, Vec<(&WorkList, Steps)>>::new();
     for list in busiest_first {
-        let (Some(process), Some(steps)) = (list.process, find_steps(view, list)) else { continue };
-        workers.push(Worker {
-            id: WorkerId::new(&view.tables.processes[process].identity, list.gpu),
-            list,
-            process,
-            steps,
-            syncs: syncs::find(view, list, process),
-            is_main: processes_seen.insert(process),
-        });
+        if let (Some(process), Some(steps)) = (list.process, find_steps(view, list)) {
+            by_process.entry(process).or_default().push((list, steps));
+        }
+    }
+    let mut workers = Vec::new();
+    for (process, gpus) in by_process {
+        let lists = Vec::from_iter(gpus.iter().map(|&(list, _)| list));
+        let mut syncs = syncs::find(view, process);
+        if lists.len() > 1 {
+            awaited_gpus::assign(view, process, &lists, &mut syncs);
+        }
+        for ((list, steps), mut syncs) in gpus.into_iter().zip(iter::repeat_n(syncs, lists.len())) {
+            syncs::add_idle_time(view, list, &mut syncs);
+            let id = WorkerId::new(&view.tables.processes[process].identity, list.gpu);
+            let is_main = list.gpu == lists[0].gpu;
+            workers.push(Worker { id, list, process, steps, syncs, is_main });
+        }
     }
     workers.sort_by_key(|worker| worker.id);
     workers

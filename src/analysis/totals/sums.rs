@@ -65,6 +65,8 @@ pub struct SyncKey {
     pub thread: Option<Name>,
     pub range: RangeNode,
     pub stack: StackId,
+    /// This is the GPU that they waited for, if their process has several.
+    pub gpu: Option<u32>,
 }
 
 /// Idle time is summed by what the sample of the late host shows.
@@ -125,8 +127,8 @@ impl Sums {
         sums.metrics = fits.sums(tables, view.works());
         sums.add_operator_calls(view);
         sums.add_idle_time(view);
-        let syncs = workers.iter().filter(|worker| worker.is_main).flat_map(|worker| {
-            worker.syncs.iter().filter(|sync| view.is_call_in_scope(worker.process, sync.call))
+        let syncs = workers.iter().flat_map(|worker| {
+            worker.own_syncs().filter(|sync| view.is_call_in_scope(worker.process, sync.call))
         });
         for sync in syncs {
             let key = SyncKey {
@@ -134,6 +136,7 @@ impl Sums {
                 thread: tables.thread_of(sync.call).name.clone(),
                 range: sync.call.range,
                 stack: sync.stack,
+                gpu: sync.gpu,
             };
             let cost = SyncCost {
                 count: 1,

@@ -30,6 +30,9 @@ pub struct SyncSource {
     pub short_range: String,
     pub thread: Option<Name>,
     pub source: Option<SourceLine>,
+    /// This is the GPU that the calls waited for, if their process has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<u32>,
     #[serde(flatten)]
     pub cost: SyncCost,
 }
@@ -38,7 +41,7 @@ pub struct SyncSource {
 pub fn sync_totals(job: &JobSums, top: usize) -> Vec<SyncTotal> {
     let mut by_function = BTreeMap::<&Name, BTreeMap<_, SyncCost>>::new();
     for (key, &cost) in &job.sums.syncs {
-        let place = (key.range, &key.thread, job.stacks.telling_line(key.stack));
+        let place = (key.range, &key.thread, job.stacks.telling_line(key.stack), key.gpu);
         by_function.entry(&key.function).or_default().entry(place).or_default().add(cost);
     }
     let mut totals = Vec::new();
@@ -48,13 +51,14 @@ pub fn sync_totals(job: &JobSums, top: usize) -> Vec<SyncTotal> {
         let mut places = Vec::from_iter(places);
         places.iter().for_each(|&(_, cost)| total.cost.add(cost));
         places.sort_by_key(|&(_, cost)| costliest_first(cost));
-        for ((range, thread, line), cost) in places.into_iter().take(top) {
+        for ((range, thread, line, gpu), cost) in places.into_iter().take(top) {
             let path = job.ranges.path(range);
             total.sources.push(SyncSource {
                 range: path.join(text::RANGE_SEPARATOR),
                 short_range: text::range_path(&path),
                 thread: thread.clone(),
                 source: line.map(|line| job.stacks.source(line).clone()),
+                gpu,
                 cost,
             });
         }

@@ -5,6 +5,7 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::rank_filter::is_wanted;
+use crate::analysis::{MatchedCollective, Matches};
 use crate::commands::look_ahead::LookAhead;
 use crate::trace::activity::collective::{LAST_RANK, WAIT};
 use crate::trace::activity::{
@@ -24,11 +25,7 @@ impl LastRanks {
             let correction = look_ahead.correction_of_clock(rank.clock);
             last_ranks.0.extend(rank.kernels.iter().filter_map(|kernel| {
                 let (wait, last) = matches.wait_of(kernel)?;
-                // A process that has all the ranks has no rank of its own, but its kernels do.
-                let last_rank = matches.ranks[last].id.rank.or_else(|| {
-                    let mut kernels = matches.kernels_of(matches.collective_of(kernel)?);
-                    kernels.find(|&(index, _)| index == last)?.1.description.group_rank
-                })?;
+                let last_rank = number_of_rank(matches, matches.collective_of(kernel)?, last)?;
                 let [start, end] = [kernel.time.start, kernel.time.end]
                     .map(|time| time.wrapping_add_signed(correction));
                 Some(((kernel.description.communicator.clone()?, start, end), (last_rank, wait)))
@@ -54,6 +51,17 @@ impl LastRanks {
             others.cloned().chain([Arg::new(LAST_RANK, rank), Arg::new(WAIT, wait)]).collect();
         Some(annotated)
     }
+}
+
+/// Returns the rank of the member of `collective` that has this index among the matches. If the
+/// rank of its process does not tell it from the others, its rank in the communicator does.
+fn number_of_rank(matches: &Matches, collective: &MatchedCollective, index: usize) -> Option<u32> {
+    let rank = matches.ranks[index].id.rank;
+    let namesakes = collective.rank_indexes().filter(|&other| matches.ranks[other].id.rank == rank);
+    if rank.is_some() && namesakes.count() == 1 {
+        return rank;
+    }
+    matches.kernels_of(collective).find(|&(other, _)| other == index)?.1.description.group_rank
 }
 
 /// Hands all records on, and calls `find` for the last ranks when the first collective comes.

@@ -42,11 +42,12 @@ pub fn write_trace(plan: &Plan, options: &ConvertOptions, sink: &mut impl Sink) 
     } else {
         ConvertInputs::on_disk(plan)
     };
-    // With `--ranks`, looking ahead finds the files that need not be converted at all.
-    let skips_files = !options.ranks.is_empty() && plan.entries.len() > 1 && !plan.has_pipes();
+    // With `--ranks`, looking ahead finds the files that need not be converted at all, and the
+    // ranks that only collectives show.
+    let looks_for_ranks = !options.ranks.is_empty() && (is_merge || !plan.has_pipes());
     let mut look_ahead = None;
     let mut wanted = vec![true; plan.entries.len()];
-    if must_look_ahead || skips_files || (is_merge && !options.ranks.is_empty()) {
+    if must_look_ahead || looks_for_ranks {
         let found = look_ahead.insert(inputs.look_ahead()?);
         if options.align_clocks {
             found.align_clocks();
@@ -117,7 +118,7 @@ fn rewrite(
     };
     let mut rewriter = Rewriter::new(sink, options.layout, options.rows);
     let mut annotator = LastRankAnnotator::new(find_last_ranks, &mut rewriter);
-    let mut filter = RankFilter::new(&options.ranks, &mut annotator);
+    let mut filter = RankFilter::new(&options.ranks, look_ahead, &mut annotator);
     let mut read_into = |out: &mut dyn Recordings| inputs.read(|index| wanted[index], reader, out);
     if options.limits_time() {
         let first_event = look_ahead.and_then(LookAhead::first_event).unwrap_or(0);

@@ -1,9 +1,11 @@
 //! Leaves out the processes of the ranks that are not wanted.
 
 use std::collections::BTreeSet;
+use std::slice;
 
 use anyhow::{Result, bail};
 
+use crate::commands::look_ahead::LookAhead;
 use crate::text;
 use crate::trace::activity::{Counts, Fact, Nanos, Process, Symbols};
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
@@ -12,14 +14,30 @@ use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 pub struct RankFilter<'a> {
     out: &'a mut dyn Recordings,
     wanted: &'a [u32],
+    /// If this is set, its ranks replace those that the processes claim.
+    look_ahead: Option<&'a LookAhead>,
+    /// These are the look-ahead's processes that the current input has yet to open.
+    upcoming: slice::Iter<'a, Process>,
     pub ranks_seen: BTreeSet<u32>,
     /// This has the id that each recording has in `out`, unless it is left out.
     recordings: Vec<Option<RecordingId>>,
 }
 
 impl<'a> RankFilter<'a> {
-    pub fn new(wanted: &'a [u32], out: &'a mut dyn Recordings) -> Self {
-        Self { out, wanted, ranks_seen: BTreeSet::new(), recordings: Vec::new() }
+    pub fn new(
+        wanted: &'a [u32],
+        look_ahead: Option<&'a LookAhead>,
+        out: &'a mut dyn Recordings,
+    ) -> Self {
+        let upcoming = [].iter();
+        Self {
+            out,
+            wanted,
+            look_ahead,
+            upcoming,
+            ranks_seen: BTreeSet::new(),
+            recordings: Vec::new(),
+        }
     }
 }
 
@@ -41,7 +59,18 @@ pub fn check_ranks(wanted: &[u32], present: BTreeSet<u32>) -> Result<()> {
 }
 
 impl Recordings for RankFilter<'_> {
-    fn open(&mut self, process: Process) -> RecordingId {
+    fn begin_input(&mut self, index: usize) {
+        if let Some(look_ahead) = self.look_ahead {
+            self.upcoming = look_ahead.processes_of_entry(index).iter();
+        }
+    }
+
+    fn open(&mut self, mut process: Process) -> RecordingId {
+        if !process.is_placeholder()
+            && let Some(corrected) = self.upcoming.find(|other| !other.is_placeholder())
+        {
+            process.set_rank(corrected.rank);
+        }
         if let Some(rank) = process.rank {
             self.ranks_seen.insert(rank);
         }

@@ -93,6 +93,10 @@ impl RangesOnTrack {
 }
 
 impl Recordings for TimeCut<'_> {
+    fn begin_input(&mut self, index: usize) {
+        self.out.begin_input(index);
+    }
+
     fn open(&mut self, process: Process) -> RecordingId {
         let recording = self.out.open(process);
         self.before_interval.push(recording);

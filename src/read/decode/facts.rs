@@ -181,7 +181,7 @@ impl DecodedFacts {
         let mut facts = std::mem::take(&mut self.waiting);
         for index in std::mem::take(&mut self.changed_devices) {
             let device = self.devices[&index].clone();
-            let machine_index = numbers.gpu(index, device.uuid.as_ref().map(|uuid| &uuid[..]));
+            let machine_index = numbers.gpu(index, device.identity());
             facts.push(Fact::Device(Box::new(Device { machine_index, ..device })));
         }
         facts

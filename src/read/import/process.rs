@@ -18,15 +18,17 @@ impl ProcessDescription<'_> {
     /// the pid, the process gets a new one and keeps the file's as a label.
     pub fn into_process(self, input_label: Option<&str>, numbers: &mut Numbers) -> Process {
         let Self { pid: file_pid, name, rank, host, mut labels } = self;
-        let suffix = rank.map(|rank| format!("rank {rank}")).or(input_label.map(str::to_owned));
-        let name = match (name, suffix) {
-            (Some(name), Some(suffix)) => format!("{name} ({suffix})"),
-            (name, suffix) => name.map(str::to_owned).or(suffix).unwrap_or_default(),
+        let name = match (name, input_label, rank) {
+            (Some(name), Some(label), None) => format!("{name} ({label})"),
+            (None, Some(label), None) => label.to_owned(),
+            (name, ..) => name.unwrap_or_default().to_owned(),
         };
         let pid = numbers.task(&file_pid);
         if !file_pid.is_empty() && pid.to_string() != file_pid {
             labels.push(format!("pid {file_pid}"));
         }
-        Process { pid, name, host: host.map(str::to_owned), rank, labels }
+        let mut process = Process { pid, name, host: host.map(str::to_owned), rank: None, labels };
+        process.set_rank(rank);
+        process
     }
 }

@@ -78,6 +78,8 @@ gpu_counters! {
     ActiveSms = "Active SMs", "active_sms_percent", Percent;
     Occupancy = "Achieved occupancy", "occupancy_percent", Percent;
     Processes = "Processes", "processes", Count;
+    NvlinkSent = "NVLink sent", "nvlink_sent_bytes_per_s", BytesPerSecond;
+    NvlinkReceived = "NVLink received", "nvlink_received_bytes_per_s", BytesPerSecond;
 }
 
 impl GpuCounter {

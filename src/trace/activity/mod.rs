@@ -36,7 +36,7 @@ pub use args::{Arg, Args, SharedArgs, Value};
 pub use collective::{Collective, Operation};
 pub use count::{Count, Counts};
 pub use coverage::Coverage;
-pub use device::{Device, PciAddress};
+pub use device::{Device, GpuIdentity, PciAddress};
 pub use gpu_counter::{CounterSample, GpuCounter, Unit};
 pub use graph::{GraphNames, GraphNode};
 pub use host::{AutogradNode, Call, Dependency, HostEvent, Place, RangeId, Slice};

@@ -6,6 +6,8 @@ use std::mem;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::GpuIdentity;
+
 /// This is above any pid that Linux gives out.
 const FIRST_SPARE_TASK: u32 = 10_000_000;
 /// A GPU with a higher number than this gets a low one, since a trace lists all GPUs up to it.
@@ -16,7 +18,8 @@ const MAX_KEPT_GPU: u32 = 1023;
 pub struct Numbers {
     tasks: Pool,
     gpus: Pool,
-    gpus_by_uuid: FxHashMap<Vec<u8>, u32>,
+    /// This has the GPUs that another input may mention too.
+    unique_gpus: FxHashMap<GpuIdentity, u32>,
     /// This has the numbers of the current input's current machine.
     own: Own,
     machine: u32,
@@ -28,7 +31,10 @@ pub struct Numbers {
 pub struct Own {
     named_tasks: FxHashMap<String, u32>,
     numbered_tasks: FxHashMap<u32, u32>,
-    gpus: FxHashMap<u32, u32>,
+    /// This has the first GPU that the input gave each number to, with the best identity known.
+    gpus: FxHashMap<u32, (GpuIdentity, u32)>,
+    /// This has the other GPUs that the input gave one of those numbers to.
+    namesakes: FxHashMap<(u32, GpuIdentity), u32>,
 }
 
 /// The numbers of one kind that have been given out.
@@ -93,14 +99,27 @@ impl Numbers {
         *self.own.numbered_tasks.entry(own).or_insert_with(claim)
     }
 
-    /// Maps a GPU. It is the same GPU in two inputs only if both know its UUID.
-    pub fn gpu(&mut self, own: u32, uuid: Option<&[u8]>) -> u32 {
-        let known = self.own.gpus.get(&own).or_else(|| self.gpus_by_uuid.get(uuid?)).copied();
+    /// Maps a GPU. It is the same GPU in two inputs only if its identity proves that. Two GPUs that
+    /// have one number in an input are told apart by their identities, since processes choose
+    /// numbers without talking to each other.
+    pub fn gpu(&mut self, own: u32, identity: GpuIdentity) -> u32 {
+        let first = self.own.gpus.get(&own).copied();
+        let is_namesake = first.is_some_and(|(first, _)| first.contradicts(identity));
+        let in_this_input = if is_namesake {
+            self.own.namesakes.get(&(own, identity)).copied()
+        } else {
+            first.map(|(_, number)| number)
+        };
+        let known = in_this_input.or_else(|| self.unique_gpus.get(&identity).copied());
         let wanted = if own <= MAX_KEPT_GPU { Some(own) } else { None };
         let number = known.unwrap_or_else(|| self.gpus.claim(wanted, 0));
-        self.own.gpus.insert(own, number);
-        if let Some(uuid) = uuid {
-            self.gpus_by_uuid.insert(uuid.to_vec(), number);
+        if is_namesake {
+            self.own.namesakes.insert((own, identity), number);
+        } else if first.is_none_or(|(first, _)| first == GpuIdentity::default()) {
+            self.own.gpus.insert(own, (identity, number));
+        }
+        if identity.is_globally_unique() {
+            self.unique_gpus.insert(identity, number);
         }
         number
     }

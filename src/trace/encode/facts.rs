@@ -184,7 +184,7 @@ fn gpu_entry(device: &Device) -> Gpu {
         gpufetto_model: model,
         vendor: Some(short(&device.vendor)),
         architecture: device.architecture.as_deref().map(short),
-        uuid: device.uuid.map(Vec::from),
+        uuid: device.identity().uuid().map(Vec::from),
         pci_bdf: device.pci.map(|address| address.to_string()),
         extra_info,
     }

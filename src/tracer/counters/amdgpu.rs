@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::reader::{CounterReader, NOT_PERMITTED, NOT_SUPPORTED, RoundBuilder};
+use crate::os::gpu_numbering::GpuNumbering;
 use crate::trace::activity::{GpuCounter, PciAddress};
 
 /// The counters in the GPU's `hwmon` folder. Each has its possible files, best first, and the
@@ -23,14 +24,19 @@ const DEVICE_FILES: [(GpuCounter, &str); 3] = [
     (GpuCounter::DramActivity, "mem_busy_percent"),
 ];
 
-/// Reads one AMD GPU. It holds each counter's file, and the factor that converts to our unit.
-pub struct AmdgpuReader(Vec<(GpuCounter, PathBuf, f64)>);
+/// Reads one AMD GPU.
+pub struct AmdgpuReader {
+    /// This has each counter's file, and the factor that converts to our unit.
+    files: Vec<(GpuCounter, PathBuf, f64)>,
+    /// A partition shares its card's sensors. The card's memory and activity would be taken for
+    /// the partition's own, so they are left out.
+    is_partition: bool,
+}
 
 impl AmdgpuReader {
     pub fn open(address: PciAddress) -> Result<Self, String> {
-        // Each partition of a GPU appears as a PCI function, and only the first has the files.
-        let address = PciAddress { function: 0, ..address };
-        let device = PathBuf::from(format!("/sys/bus/pci/devices/{address}"));
+        let card = GpuNumbering::read().card_of(address);
+        let device = PathBuf::from(format!("/sys/bus/pci/devices/{card}"));
         let folder = device.join("hwmon");
         let monitors =
             fs::read_dir(&folder).map_err(|error| format!("{}: {error}", folder.display()))?;
@@ -40,18 +46,29 @@ impl AmdgpuReader {
             (counter, monitor.join(name.unwrap_or(&names[0])), factor)
         });
         let counts = DEVICE_FILES.map(|(counter, name)| (counter, device.join(name), 1.0));
-        Ok(Self(sensors.into_iter().chain(counts).collect()))
+        let mode = fs::read_to_string(device.join("current_compute_partition"));
+        let is_partition = mode.is_ok_and(|mode| mode.trim() != "SPX");
+        let mut files = Vec::from(sensors);
+        if !is_partition {
+            files.extend(counts);
+        }
+        Ok(Self { files, is_partition })
     }
 }
 
 impl CounterReader for AmdgpuReader {
     fn read(&mut self, round: &mut RoundBuilder) {
-        for (counter, file, factor) in &self.0 {
+        for (counter, file, factor) in &self.files {
             let value = read_number(file).map_err(|error| match error.kind() {
                 io::ErrorKind::PermissionDenied => NOT_PERMITTED,
                 _ => NOT_SUPPORTED,
             });
             round.add(*counter, value.map(|value| value * factor));
+        }
+        if self.is_partition {
+            for (counter, _) in DEVICE_FILES {
+                round.add(counter, Err("known only for the whole card"));
+            }
         }
     }
 }

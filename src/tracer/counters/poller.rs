@@ -15,7 +15,7 @@ use super::{MAX_FRAME_BYTES, PollerLocation, SHORTEST_INTERVAL, call_guard};
 use crate::os::fd::GuardedFd;
 use crate::os::log::log;
 use crate::os::{self, clock};
-use crate::trace::activity::PciAddress;
+use crate::trace::activity::{GpuIdentity, PciAddress};
 use crate::trace::proto::collector::counter_request::Vendor;
 use crate::trace::proto::collector::{CounterRequest, CounterRound};
 use crate::trace::sink::frame::{FrameReceiver, Outbox};
@@ -134,11 +134,10 @@ fn open(
     location: PollerLocation,
 ) -> Result<Box<dyn CounterReader>, String> {
     let address = PciAddress::parse(&request.pci_address).ok_or("the GPU's address is unknown")?;
+    let identity = GpuIdentity::new(request.uuid[..].try_into().ok(), Some(address));
     Ok(match request.vendor() {
-        Vendor::Nvidia => {
-            Box::new(NvmlReader::open(address, request.uuid[..].try_into().ok(), location)?)
-        }
+        Vendor::Nvidia => Box::new(NvmlReader::open(address, identity.uuid(), location)?),
         Vendor::Amd => Box::new(AmdgpuReader::open(address)?),
-        Vendor::Intel => Box::new(SysmanReader::open(address, location)?),
+        Vendor::Intel => Box::new(SysmanReader::open(address, identity.intel_tile(), location)?),
     })
 }

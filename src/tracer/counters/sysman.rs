@@ -1,5 +1,7 @@
-//! Reads Intel's counters through Sysman, Level Zero's API for system management. If a GPU has
-//! several tiles, the clock is that of the first tile.
+//! Reads Intel's counters through Sysman, Level Zero's API for system management.
+//!
+//! A tile has its own counters where Sysman gives them, and otherwise its card's. A whole card with
+//! several tiles has the clock of its first tile.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -16,10 +18,18 @@ const NO_PERMISSION: u32 = 0x7001_0000;
 const PCI_PROPERTIES: u32 = 0x2;
 const ENGINE_PROPERTIES: u32 = 0x5;
 const FREQUENCY_PROPERTIES: u32 = 0x9;
+const MEMORY_PROPERTIES: u32 = 0xb;
 const POWER_PROPERTIES: u32 = 0xd;
 const TEMPERATURE_PROPERTIES: u32 = 0x14;
 const FREQUENCY_STATE: u32 = 0x1b;
 const MEMORY_STATE: u32 = 0x1e;
+// These are the types of engine groups, frequency domains and temperature sensors that we read.
+const ALL_ENGINES: u32 = 0;
+const ALL_COMPUTE_ENGINES: u32 = 1;
+const GPU_CLOCK: u32 = 0;
+const MEMORY_CLOCK: u32 = 1;
+const HOTTEST_SENSOR: u32 = 0;
+const GPU_SENSOR: u32 = 1;
 /// The bits that mean throttling by power (the power caps and the current limit), by heat (the
 /// thermal limit), and by hardware (the power supply's alert).
 const THROTTLE_MASKS: [u64; 3] = [0b111, 1 << 3, 1 << 4];
@@ -81,6 +91,7 @@ function_table!(SysmanFunctions {
     engine_properties = "zesEngineGetProperties"(ZeHandle, *mut TypedStruct<Properties>) -> u32;
     activity = "zesEngineGetActivity"(ZeHandle, *mut RunningTotal) -> u32;
     memories = "zesDeviceEnumMemoryModules"(ZeHandle, *mut u32, *mut ZeHandle) -> u32;
+    memory_properties = "zesMemoryGetProperties"(ZeHandle, *mut TypedStruct<Properties>) -> u32;
     memory = "zesMemoryGetState"(ZeHandle, *mut TypedStruct<MemoryState>) -> u32;
 });
 
@@ -106,7 +117,11 @@ struct RateCounter {
 }
 
 impl SysmanReader {
-    pub fn open(address: PciAddress, location: PollerLocation) -> Result<Self, String> {
+    pub fn open(
+        address: PciAddress,
+        tile: Option<u32>,
+        location: PollerLocation,
+    ) -> Result<Self, String> {
         if location == PollerLocation::Recorder {
             sysman::start();
         }
@@ -124,28 +139,22 @@ impl SysmanReader {
                 .is_ok_and(|pci| pci[..4] == wanted_address)
         };
         let device = devices.find(has_address).ok_or("Sysman does not list the GPU")?;
-        // This finds a part of the GPU by its first property, and tries the `wanted` values in
-        // order.
-        // - For a power domain, 0 means that it covers the whole GPU and not one tile.
-        // - For an engine group, 0 is all engines, and 1 is all compute engines.
-        // - For a frequency domain, 0 is the GPU's clock, and 1 is the memory's.
-        // - For a temperature sensor, 1 is the GPU's, and 0 is the maximum of all sensors.
-        let find = |enumerator, getter, kind, wanted: &[u32]| {
-            let all = enumerate_parts(enumerator, device);
-            let first_property =
-                |part| get_struct::<Properties>(getter, Some(part), kind).map(|words| words[0]);
-            wanted.iter().find_map(|&value| {
-                all.iter().copied().find(|&part| first_property(part) == Ok(value))
-            })
-        };
+        let list = |enumerator, getter, kind| components(enumerator, getter, kind, device, tile);
+        let power_domains = list(api.power_domains, api.power_properties, POWER_PROPERTIES);
+        let engines = list(api.engines, api.engine_properties, ENGINE_PROPERTIES);
+        let clocks = list(api.clocks, api.clock_properties, FREQUENCY_PROPERTIES);
+        let sensors = list(api.sensors, api.sensor_properties, TEMPERATURE_PROPERTIES);
+        let memories = list(api.memories, api.memory_properties, MEMORY_PROPERTIES);
+        // One tile's power is not its card's.
+        let power = power_domains.iter().find(|domain| domain.tile.is_none() || tile.is_some());
         let rate = |handle| RateCounter { handle, last: None };
         Ok(Self {
-            energy: rate(find(api.power_domains, api.power_properties, POWER_PROPERTIES, &[0])),
-            activity: rate(find(api.engines, api.engine_properties, ENGINE_PROPERTIES, &[0, 1])),
-            clock: find(api.clocks, api.clock_properties, FREQUENCY_PROPERTIES, &[0]),
-            memory_clock: find(api.clocks, api.clock_properties, FREQUENCY_PROPERTIES, &[1]),
-            sensor: find(api.sensors, api.sensor_properties, TEMPERATURE_PROPERTIES, &[1, 0]),
-            memories: enumerate_parts(api.memories, device),
+            energy: rate(power.map(|domain| domain.handle)),
+            activity: rate(first_of_type(&engines, &[ALL_ENGINES, ALL_COMPUTE_ENGINES])),
+            clock: first_of_type(&clocks, &[GPU_CLOCK]),
+            memory_clock: first_of_type(&clocks, &[MEMORY_CLOCK]),
+            sensor: first_of_type(&sensors, &[GPU_SENSOR, HOTTEST_SENSOR]),
+            memories: memories.iter().map(|module| module.handle).collect(),
             api,
         })
     }
@@ -199,6 +208,47 @@ impl RateCounter {
             round.add_mean(since, counter, ReadResult::Ok(rate * factor));
         }
     }
+}
+
+/// A power domain, an engine group, a frequency domain, a sensor or a memory module.
+struct Component {
+    handle: ZeHandle,
+    /// Each kind of component has types of its own. A power domain has none, and gets 0.
+    type_id: u32,
+    /// This is `None` if the component covers the whole card.
+    tile: Option<u32>,
+}
+
+/// Lists the components of one kind, without those of other tiles. The ones that cover just what
+/// was asked for, be that a tile or the whole card, come first.
+fn components(
+    enumerator: Enumerator,
+    getter: Getter<TypedStruct<Properties>>,
+    kind: u32,
+    card: ZeHandle,
+    tile: Option<u32>,
+) -> Vec<Component> {
+    let describe = |handle| {
+        let words = get_struct(getter, Some(handle), kind).ok()?;
+        let [type_id, is_on_tile, its_tile] = match words {
+            [is_on_tile, its_tile, ..] if kind == POWER_PROPERTIES => [0, is_on_tile, its_tile],
+            [type_id, is_on_tile, its_tile, ..] => [type_id, is_on_tile, its_tile],
+        };
+        // The flag is one byte, and padding follows it.
+        let tile = if is_on_tile as u8 == 0 { None } else { Some(its_tile) };
+        Some(Component { handle, type_id, tile })
+    };
+    let mut all =
+        Vec::from_iter(enumerate_parts(enumerator, card).into_iter().filter_map(describe));
+    all.retain(|component| tile.is_none() || component.tile.is_none() || component.tile == tile);
+    all.sort_by_key(|component| component.tile != tile);
+    all
+}
+
+/// Tries the `wanted` types in order.
+fn first_of_type(components: &[Component], wanted: &[u32]) -> Option<ZeHandle> {
+    let of_type = |&type_id| components.iter().find(|component| component.type_id == type_id);
+    wanted.iter().find_map(of_type).map(|component| component.handle)
 }
 
 /// Calls a Sysman function twice, first for the number of handles and then for the handles.

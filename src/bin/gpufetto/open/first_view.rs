@@ -53,7 +53,8 @@ fn pin(row: &Row) -> Value {
 /// hardware queues if the trace has those instead.
 fn stream(worker: WorkerId, number: u64, has_lanes: bool) -> String {
     let lanes = if has_lanes { "(, lane +2)?" } else { "" };
-    let owner = format!(r" \({}\)", text::process(worker.rank, worker.pid));
+    // A row has only the pid if the rank is known from the process's collectives alone.
+    let owner = format!(r" \(({}|pid {})\)", text::process(worker.rank, worker.pid), worker.pid);
     let row = format!(r"Stream +{number}( .*)?{owner}|Compute queue \d+({owner})?");
     let in_gpu_layout = format!("^GPU > .*Hardware Queues[^>]* > ({row}){lanes}$");
     let group = format!("{}( > More streams)?", gpu(worker));
@@ -65,9 +66,10 @@ fn stream(worker: WorkerId, number: u64, has_lanes: bool) -> String {
 /// Matches the path of the worker's process. A rank is the surer sign, since a process gets a new
 /// pid if another input has the same.
 fn process(worker: WorkerId) -> String {
+    let by_pid = format!(r"[^>]* {}( \([^>]*\))?", worker.pid);
     match worker.rank {
-        Some(rank) => format!(r"^[^>]*\brank {rank}\b[^>]*"),
-        None => format!(r"^[^>]* {}( \([^>]*\))?", worker.pid),
+        Some(rank) => format!(r"^([^>]*\brank {rank}\b[^>]*|(?![^>]*\brank \d){by_pid})"),
+        None => format!("^{by_pid}"),
     }
 }
 

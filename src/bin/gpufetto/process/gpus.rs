@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use gpufetto::command_line::model::PciAddress;
-use gpufetto::command_line::os::pci;
+use gpufetto::command_line::os::{GpuNumbering, nvidia};
 
 use super::{Mapping, OsProcess};
 
@@ -22,10 +22,10 @@ impl OsProcess {
     /// `fork`, as a DataLoader's worker does.
     pub fn gpus(&self) -> Option<BTreeSet<u32>> {
         let mappings = self.mappings().ok()?;
-        let gpus = mapped_gpus(&mappings)?;
+        let gpus = mapped_gpus(self.pid, &mappings)?;
         // A forked child does not inherit the mappings of these two devices.
         let is_own = |mapping: &Mapping| matches!(device(mapping), Some("nvidia-uvm" | "kfd"));
-        let parents_gpus = || mapped_gpus(&Self::read(self.parent)?.mappings().ok()?);
+        let parents_gpus = || mapped_gpus(self.parent, &Self::read(self.parent)?.mappings().ok()?);
         let has_cuda_context = !gpus.is_empty() && mappings.iter().any(is_cuda_driver);
         let is_inherited = self.has_forked_without_exec()
             && !mappings.iter().any(is_own)
@@ -40,8 +40,9 @@ impl OsProcess {
     }
 }
 
-/// Returns the GPUs that `mappings` show a context on, or `None` if they show no GPU runtime.
-fn mapped_gpus(mappings: &[Mapping]) -> Option<BTreeSet<u32>> {
+/// Returns the GPUs on which a process has a context, or `None` if its `mappings` show no GPU
+/// runtime. They do not show Intel's tiles, so those appear as their cards.
+fn mapped_gpus(pid: u32, mappings: &[Mapping]) -> Option<BTreeSet<u32>> {
     let has_cuda = mappings.iter().any(is_cuda_driver);
     let has_other_driver = mappings.iter().any(|mapping| {
         COMPUTE_DRIVERS.iter().any(|driver| mapping.file_name().starts_with(driver))
@@ -66,10 +67,20 @@ fn mapped_gpus(mappings: &[Mapping]) -> Option<BTreeSet<u32>> {
     if !has_started {
         return None;
     }
-    let number_of_minor = |minor| nvidia_address(minor).map_or(minor, pci::number_at);
-    let nvidia = nvidia_minors.into_iter().map(number_of_minor);
-    let amd_and_intel = render_nodes.into_iter().filter_map(render_address).map(pci::number_at);
-    Some(nvidia.chain(amd_and_intel).collect())
+    let numbering = &GpuNumbering::read();
+    let nvidia = nvidia_minors.into_iter().flat_map(|minor| nvidia_gpus(pid, minor, numbering));
+    let amd_and_intel = render_nodes.into_iter().filter_map(render_address);
+    Some(nvidia.chain(amd_and_intel.map(|address| numbering.number(address, 0))).collect())
+}
+
+/// Returns the number of the card `/dev/nvidiaN`, or those of the process's MIG instances on it.
+fn nvidia_gpus(pid: u32, minor: u32, numbering: &GpuNumbering) -> Vec<u32> {
+    let Some(card) = nvidia::address_of_minor(minor) else { return vec![minor] };
+    let mut parts = nvidia::mig_parts_in_use(pid, card);
+    if parts.is_empty() {
+        parts.push(0);
+    }
+    parts.into_iter().map(|part| numbering.number(card, part)).collect()
 }
 
 fn is_cuda_driver(mapping: &Mapping) -> bool {
@@ -87,18 +98,25 @@ fn nvidia_minor(mapping: &Mapping) -> Option<u32> {
     device(mapping)?.strip_prefix("nvidia")?.parse().ok()
 }
 
-fn nvidia_address(minor: u32) -> Option<PciAddress> {
-    fs::read_dir("/proc/driver/nvidia/gpus").ok()?.flatten().find_map(|gpu| {
-        let information = fs::read_to_string(gpu.path().join("information")).ok()?;
-        let its_minor = information.lines().find_map(|line| line.strip_prefix("Device Minor:"))?;
-        if its_minor.trim().parse() != Ok(minor) {
-            return None;
-        }
-        PciAddress::parse(gpu.file_name().to_str()?)
-    })
-}
-
+/// Returns the address of the GPU behind `/dev/dri/NODE`.
 fn render_address(node: &str) -> Option<PciAddress> {
     let device = fs::canonicalize(format!("/sys/class/drm/{node}/device")).ok()?;
-    PciAddress::parse(device.file_name()?.to_str()?)
+    PciAddress::parse(device.file_name()?.to_str()?).or_else(|| amd_partition_address(node))
+}
+
+/// Each AMD partition but the first has a platform device of its own. Only the topology of AMD's
+/// compute driver says where that is.
+fn amd_partition_address(node: &str) -> Option<PciAddress> {
+    let minor: u32 = node.strip_prefix("renderD")?.parse().ok()?;
+    fs::read_dir("/sys/class/kfd/kfd/topology/nodes").ok()?.flatten().find_map(|gpu| {
+        let properties = fs::read_to_string(gpu.path().join("properties")).ok()?;
+        let number = |key: &str| {
+            let mut lines = properties.lines().filter_map(|line| line.split_once(' '));
+            lines.find(|&(name, _)| name == key)?.1.parse::<u32>().ok()
+        };
+        if number("drm_render_minor")? != minor {
+            return None;
+        }
+        Some(PciAddress::from_location(number("domain")?, number("location_id")?))
+    })
 }

@@ -149,7 +149,7 @@ impl OsProcess {
     }
 
     pub fn rank(&self) -> Option<u32> {
-        os::rank_in(|name| self.variable(name))
+        os::rank_of_process(self.pid, |name| self.variable(name))
     }
 }
 

@@ -6,7 +6,9 @@ use gpufetto::command_line::text;
 
 use super::table::{MISSING, Table};
 
-pub fn tables(report: &Report, top: usize) -> [Table; 2] {
+const NVLINK: [GpuCounter; 2] = [GpuCounter::NvlinkSent, GpuCounter::NvlinkReceived];
+
+pub fn tables(report: &Report, top: usize) -> [Table; 3] {
     let over = if report.steps.is_empty() { "" } else { " of a mean step" };
     let shown = || report.counters.iter().take(top);
     let header =
@@ -36,7 +38,15 @@ pub fn tables(report: &Report, top: usize) -> [Table; 2] {
                 .map(|counter| cell(counters, counter));
         [busy, sm, tensor, dram, sent, received, memory, counters.worker.name()]
     });
-    [power, activity]
+    let header = ["sent", "received", "process"];
+    let is_used = |counters: &&CounterMeans| {
+        NVLINK.iter().any(|rate| counters.means.get(rate).is_some_and(|&mean| mean > 0.0))
+    };
+    let nvlink = Table::new(format!("NVLink{over}"), header, shown().filter(is_used), |counters| {
+        let [sent, received] = NVLINK.map(|counter| cell(counters, counter));
+        [sent, received, counters.worker.name()]
+    });
+    [power, activity, nvlink]
 }
 
 fn reason_in_words(reason: GpuCounter) -> &'static str {

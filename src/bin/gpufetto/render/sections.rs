@@ -42,7 +42,7 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
     const MEMORY: &[&str] = &["out_of_memory", "memory_growth", "allocator_retries"];
     let totals = &report.steady;
     let [stragglers, collectives] = collectives::tables(report, top);
-    let [power, activity] = counters::tables(report, top);
+    let [power, activity, nvlink] = counters::tables(report, top);
     let [bounds_of_kernels, bounds_of_lines] = kernels::bounds(totals);
     let gpus = totals.gpus.iter().take(top).map(|gpu| idle_time(format!("GPU {}", gpu.gpu), gpu));
     let mut sections: Vec<Section> = vec![
@@ -56,6 +56,7 @@ pub fn report_tables(report: &Report, top: usize, all: bool) -> Vec<Table> {
     sections.extend([
         (power, &[THROTTLED][..]),
         (activity, &[]),
+        (nvlink, RANKS),
         (idle_lines::table(totals), &[SAMPLED]),
         (wakers(totals), STALLS),
         (gaps(totals), UNEXPLAINED),
@@ -157,6 +158,9 @@ fn syncs(totals: &Totals, top: usize) -> Table {
     let header = ["idle after", "blocked", "count", "call, and where it was made"];
     Table::new("Synchronizations", header, sources.into_iter().take(top), |(function, source)| {
         let mut call = text::name(function);
+        if let Some(gpu) = source.gpu {
+            call += &format!(" for GPU {gpu}");
+        }
         if let Some(line) = &source.source {
             call += &format!(" at {}", line.in_words());
         }

@@ -121,8 +121,7 @@ impl RecordWriter<'_> {
         if self.devices.insert(id) {
             let mut device = reader.device(self.process, id);
             self.gpus_of_file.insert(device.machine_index);
-            let uuid = device.uuid.as_ref().map(|uuid| &uuid[..]);
-            device.machine_index = self.numbers.gpu(device.machine_index, uuid);
+            device.machine_index = self.numbers.gpu(device.machine_index, device.identity());
             self.push_fact(Fact::Device(Box::new(device)));
         }
     }

@@ -18,8 +18,8 @@ use crate::read::import::limits::{self, Truncations};
 use crate::read::import::process::ProcessDescription;
 use crate::read::import::time_shift::TimeShift;
 use crate::trace::activity::{
-    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, HostEvent, Interval, Nanos, Numbers,
-    Place, category,
+    Activity, Api, Arg, Count, Counts, Device, DeviceId, Fact, GpuIdentity, HostEvent, Interval,
+    Nanos, Numbers, Place, category,
 };
 
 /// Collects the documents of one file as its traces, and holds them to the limits.
@@ -210,7 +210,7 @@ impl DocumentTrace {
             Api::Custom => "",
         };
         Device {
-            machine_index: numbers.gpu(ordinal, None),
+            machine_index: numbers.gpu(ordinal, GpuIdentity::default()),
             architecture: model.architecture,
             pci: listed.and_then(|gpu| gpu.pci),
             properties: model.properties,

@@ -1,16 +1,13 @@
 //! Translates PTI's view records into activities. From PTI 0.12 to 1.2, records have only gained
 //! fields at their ends, so the same offsets work for all those releases.
 
-use rustc_hash::FxHashMap;
-
+use super::gpus::GpusAndQueues;
 use super::handles;
 use super::in_flight::{LaunchInFlight, LaunchesInFlight};
 use super::pti::API_GROUPS;
-use crate::os::pci;
 use crate::trace::activity::{
-    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, Device, DeviceId, Direction,
-    EventId, Fact, HostEvent, Interval, KernelCache, Name, NameCache, PciAddress, Place, Role,
-    Slice, StreamId, ThreadId, Timing, Work, WorkKind,
+    Activity, Api, Arg, Args, Call, CorrelationId, Dependency, Direction, EventId, HostEvent,
+    Interval, KernelCache, Name, NameCache, Place, Role, Slice, ThreadId, Timing, Work, WorkKind,
 };
 use crate::tracer::backend::CollectionSettings;
 use crate::tracer::backend::record::{Malformed, RecordBytes};
@@ -91,8 +88,6 @@ const SYNCHRONIZATIONS: [&str; 8] = [
 ];
 const OVERHEADS: [&str; 6] =
     ["Unknown overhead", "Unknown overhead", "Resource", "Buffer flush", "Driver", "Collection"];
-const MAX_DEVICES: usize = 256;
-const MAX_QUEUES: usize = 16 << 10;
 const MAX_EXTERNAL_IDS: usize = 64;
 
 type Decoded<T = ()> = Result<T, Malformed>;
@@ -107,18 +102,14 @@ struct ApiFunction {
     is_watched: bool,
 }
 
-/// Decodes the records of one session, and numbers the devices and queues that they mention.
+/// Decodes the records of one session.
 pub struct Decoder {
     pub in_flight: LaunchesInFlight,
     /// Our worker thread, whose own calls to Level Zero are left out of the trace.
     pub own_thread: Option<ThreadId>,
     /// The functions of each of the [`API_GROUPS`], indexed by their ids.
     functions: Vec<Vec<Option<ApiFunction>>>,
-    /// The PCI address and UUID of each device seen so far, indexed by the ordinal that we gave it.
-    devices: Vec<([u8; 16], [u8; 16])>,
-    /// Maps each queue's handle to the stream number that we gave it, and its device's ordinal.
-    queues: FxHashMap<u64, (u64, u32)>,
-    queues_seen: u64,
+    gpus: GpusAndQueues,
     /// External ids that await their call, with its correlation id. They arrive just before it.
     external_ids: Vec<(u32, Arg)>,
     kernels: KernelCache,
@@ -144,9 +135,7 @@ impl Decoder {
             in_flight: LaunchesInFlight::default(),
             own_thread: None,
             functions: functions.collect(),
-            devices: Vec::new(),
-            queues: FxHashMap::default(),
-            queues_seen: 0,
+            gpus: GpusAndQueues::new(),
             external_ids: Vec::new(),
             kernels: KernelCache::default(),
             names: NameCache::default(),
@@ -180,70 +169,33 @@ impl Decoder {
             }
             _ => (self.names.get(name), Args::default()),
         };
-        let device = self.device(record.array(layout.pci)?, record.array(layout.uuid)?, out)?;
-        let (stream, _) = self.queue(record.u64(layout.queue)?, Some(device));
+        let device =
+            self.gpus.device(record.array(layout.pci)?, record.array(layout.uuid)?, out)?;
+        let (stream, device) = self.gpus.queue(record.u64(layout.queue)?, device);
         let number = record.u32(layout.correlation)?;
         self.in_flight.on_work(number);
-        out.push(Activity::Work(Work {
+        let work = Work {
             correlation: correlation(number),
             bytes: layout.bytes.map(|offset| record.u64(offset)).transpose()?,
             args,
             ..Work::new(kind, name, record.interval(layout.time)?, device, stream)
-        }));
+        };
+        self.gpus.submit(work, out);
         Ok(())
     }
 
     /// Appends a placeholder for each launch whose work PTI has not reported.
     pub fn give_up_on_work_in_flight(&mut self, out: &mut Vec<Activity>) {
+        self.gpus.release_held_work(out);
         for (number, launch) in self.in_flight.take_all() {
             let name = self.names.get(format!("(unfinished {})", launch.kind.name()).as_bytes());
-            let (stream, device) = self.queue(launch.list, None);
+            let (stream, device) = self.gpus.queue(launch.list, None);
             out.push(Activity::Work(Work {
                 correlation: correlation(number),
                 timing: Timing::Unfinished,
                 ..Work::new(launch.kind, name, Interval::new(0, 0), device, stream)
             }));
         }
-    }
-
-    /// Returns the id of a device, and appends the device's description the first time it is seen.
-    fn device(
-        &mut self,
-        address: [u8; 16],
-        uuid: [u8; 16],
-        out: &mut Vec<Activity>,
-    ) -> Decoded<DeviceId> {
-        let known = self.devices.iter().position(|&device| device == (address, uuid));
-        let id = device_id(known.unwrap_or(self.devices.len()) as u32);
-        if known.is_none() {
-            if self.devices.len() == MAX_DEVICES {
-                return Err(Malformed);
-            }
-            self.devices.push((address, uuid));
-            let text = String::from_utf8_lossy(
-                address.split(|&byte| byte == 0).next().unwrap_or_default(),
-            );
-            let mut device = Device::new(id, "Intel GPU".to_owned(), "Intel");
-            device.pci = PciAddress::parse(&text);
-            device.uuid = Some(uuid);
-            pci::set_machine_index(&mut device);
-            out.push(Activity::Fact(Fact::Device(Box::new(device))));
-        }
-        Ok(id)
-    }
-
-    /// Returns the stream and the device of a queue. Some records, such as those of barriers, name
-    /// no device, and they get the one that the queue was last seen with.
-    fn queue(&mut self, handle: u64, device: Option<DeviceId>) -> (StreamId, DeviceId) {
-        if self.queues.len() == MAX_QUEUES && !self.queues.contains_key(&handle) {
-            self.queues.clear();
-        }
-        let (number, ordinal) = self.queues.entry(handle).or_insert_with(|| {
-            self.queues_seen += 1;
-            (self.queues_seen, 0)
-        });
-        *ordinal = device.map_or(*ordinal, |device| device.ordinal);
-        (StreamId::new(Api::LevelZero, *number), device_id(*ordinal))
     }
 
     fn function(&self, group: u32, id: u32) -> Option<&ApiFunction> {
@@ -291,7 +243,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// HandleLog what a call on a command list launched, signalled or waited for.
+    /// Notes what a call on a command list launched, signalled or waited for.
     fn follow_handles(&mut self, call: &Call, number: u32, out: &mut Vec<Activity>) {
         let handles = handles::take(call.thread, call.time);
         if call.status != 0 {
@@ -303,9 +255,9 @@ impl Decoder {
         }
         let (Some(handles), Some(correlation)) = (handles, call.correlation) else { return };
         let dependency = if call.role == Role::SynchronizeStream {
-            Dependency::SynchronizeStream(self.queue(handles.list, None).0)
+            Dependency::SynchronizeStream(self.gpus.queue(handles.list, None).0)
         } else if handles.event != 0 {
-            let stream = self.queue(handles.list, None).0;
+            let stream = self.gpus.queue(handles.list, None).0;
             Dependency::RecordEvent { event: EventId(handles.event), stream }
         } else {
             return;
@@ -348,17 +300,17 @@ impl Decoder {
             .names
             .get(SYNCHRONIZATIONS.get(kind as usize).unwrap_or(&SYNCHRONIZATIONS[0]).as_bytes());
         if matches!(kind, wait::EXECUTION_BARRIER | wait::MEMORY_BARRIER) {
-            let (stream, device) = self.queue(queue, None);
+            let (stream, device) = self.gpus.queue(queue, None);
             let barrier = Work::new(WorkKind::Barrier, name, time, device, stream);
-            out.push(Activity::Work(Work { correlation, args: args.into(), ..barrier }));
+            self.gpus.submit(Work { correlation, args: args.into(), ..barrier }, out);
             return Ok(());
         }
         // The record of a wait for a command list names no queue, so `follow_handles` handles it.
         let dependency = match kind {
             wait::EVENT => Some(Dependency::SynchronizeEvent(EventId(event))),
-            wait::QUEUE => Some(Dependency::SynchronizeStream(self.queue(queue, None).0)),
+            wait::QUEUE => Some(Dependency::SynchronizeStream(self.gpus.queue(queue, None).0)),
             // The record does not name the device, so it is known only if there is just one.
-            wait::DEVICE if self.devices.len() == 1 => {
+            wait::DEVICE if self.gpus.count() == 1 => {
                 Some(Dependency::SynchronizeContext { api: Api::LevelZero, context: 0 })
             }
             _ => None,
@@ -416,8 +368,4 @@ fn direction(copy_type: u32) -> Direction {
 
 fn correlation(id: u32) -> Option<CorrelationId> {
     if id == 0 { None } else { Some(CorrelationId::new(Api::LevelZero, id.into())) }
-}
-
-fn device_id(ordinal: u32) -> DeviceId {
-    DeviceId { api: Api::LevelZero, ordinal }
 }

@@ -4,6 +4,7 @@
 mod buffers;
 pub mod decode;
 mod fork;
+mod gpus;
 mod handles;
 mod in_flight;
 pub mod intercept;

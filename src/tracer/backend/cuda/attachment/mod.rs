@@ -16,7 +16,8 @@ use super::leak::KernelCounts;
 use super::older_graphs::{self, OlderGraphs};
 use super::untaken_branches::{self, OVERDUE, UntakenBranches};
 use super::{callbacks, device_launches, graphs, transfers};
-use crate::os::{self, clock, lock, pci};
+use crate::os::gpu_numbering::GpuNumbering;
+use crate::os::{self, clock, lock};
 use crate::trace::activity::{Count, Fact, MILLISECOND, Nanos};
 use crate::tracer::backend::CollectionSettings;
 use crate::tracer::backend::lender::BufferLender;
@@ -302,8 +303,9 @@ impl Attachment {
         let Some(mut gpus) = Driver::loaded().and_then(|driver| driver.gpus()) else {
             return false;
         };
+        let mut numbering = GpuNumbering::read();
         for gpu in &mut gpus {
-            pci::set_machine_index(&mut gpu.device);
+            numbering.assign(&mut gpu.device);
             self.intake.submit_fact(Fact::Device(Box::new(gpu.device.clone())));
         }
         if let Some(decoder) = &mut *lock(&self.lender.decoder) {
