@@ -56,6 +56,21 @@ def test_rocpd(each):
     assert report(each, each.output) == report(each, each.folder / "input.sqlite")
 
 
+def test_rocpd_names_the_graph_nodes_from_schema_3_0_2(lab):
+    """A `graph_exec_id` of 0 means no graph, and nodes count from 0 (AMD's fwd.h)."""
+    columns = "".join(
+        f"ALTER TABLE rocpd_{table}_run ADD graph_{column}_id INTEGER NOT NULL DEFAULT 0;"
+        for table in ["kernel_dispatch", "memory_copy"]
+        for column in ["exec", "node"]
+    )
+    nodes = """
+        UPDATE rocpd_kernel_dispatch_run SET graph_exec_id = 7 WHERE id = 1;
+        UPDATE rocpd_memory_copy_run SET graph_exec_id = 7, graph_node_id = 1;"""
+    trace = convert(lab, database(lab, "rocpd.sql", columns + nodes))
+    found = [(it.get("graph_id"), it.get("graph_node_id")) for it in map(trace.args, trace.work())]
+    assert found == [(7, 7 << 32), (None, None), (7, 7 << 32 | 1)]
+
+
 def test_a_merged_rocpd_has_a_set_of_tables_for_each_run(lab):
     other = (DATA / "rocpd.sql").read_text().replace("_run", "_other").replace("node-a", "node-b")
     trace = convert(lab, database(lab, "rocpd.sql", other.split("CREATE VIEW")[0]))

@@ -11,8 +11,8 @@ use crate::read::import::database::merge::{
 use crate::read::import::database::tables::{Database, with_commas};
 use crate::read::import::process::ProcessDescription;
 use crate::trace::activity::{
-    Api, Args, Call, Device, DeviceId, Direction, HostEvent, Kernel, LaunchConfig, Name, Place,
-    Queue, RangeId, Role, Slice, StreamId, ThreadId, Work, WorkKind,
+    Api, Args, Call, Device, DeviceId, Direction, GraphNode, HostEvent, Kernel, LaunchConfig, Name,
+    Place, Queue, RangeId, Role, Slice, StreamId, ThreadId, Work, WorkKind,
 };
 
 /// The state of one pass over a run's events.
@@ -39,9 +39,10 @@ impl RowReader for RunRowReader<'_> {
             );
             TableQuery { sql, order, read }
         };
-        let kernel = "agent_id stream_id queue_id kernel_id grid_size_x grid_size_y grid_size_z \
+        let kernel = "agent_id stream_id graph_exec_id graph_node_id queue_id kernel_id \
+                      grid_size_x grid_size_y grid_size_z \
                       workgroup_size_x workgroup_size_y workgroup_size_z group_segment_size";
-        let copy = "src_agent_id dst_agent_id stream_id size name_id";
+        let copy = "src_agent_id dst_agent_id stream_id graph_exec_id graph_node_id size name_id";
         // A mark is a sample that has a message. CROSS JOIN makes SQLite begin with the samples,
         // which have no index.
         let marks = format!(
@@ -165,7 +166,7 @@ impl<'a> RunRowReader<'a> {
         row: &mut Columns<'_>,
         out: &mut RecordWriter<'_>,
     ) -> Option<()> {
-        let (device, stream) = (self.gpu(row)?, row.number());
+        let (device, stream, graph) = (self.gpu(row)?, row.number(), graph_node(row));
         let (queue, id) = (row.number().map_or(Queue::Unknown, Queue::Compute), row.number()?);
         let described = self.run.symbols.get(&id);
         let launch = row.sizes().zip(row.sizes()).map(|(threads, block)| LaunchConfig {
@@ -179,7 +180,7 @@ impl<'a> RunRowReader<'a> {
         });
         let Kernel { name, args } = kernel.clone();
         let work = work(WorkKind::Kernel, name, key, device, stream, out)?;
-        out.push_work(self, key, Work { queue, args: args.into(), ..work });
+        out.push_work(self, key, Work { queue, graph, args: args.into(), ..work });
         Some(())
     }
 
@@ -191,12 +192,24 @@ impl<'a> RunRowReader<'a> {
     ) -> Option<()> {
         let (source, destination) = (self.gpu(row), self.gpu(row));
         let device = source.or(destination).unwrap_or(DeviceId { api: Api::Hip, ordinal: 0 });
-        let (stream, bytes, name_id) = (row.number(), row.number(), row.number());
+        let (stream, graph) = (row.number(), graph_node(row));
+        let (bytes, name_id) = (row.number(), row.number());
         let name = self.texts.get(self.run.strings, name_id)?;
         let direction = *self.directions.get_or_make(name_id, || Direction::in_name(&name));
         let work = work(WorkKind::Copy(direction), name, key, device, stream, out)?;
-        out.push_work(self, key, Work { bytes, ..work });
+        out.push_work(self, key, Work { bytes, graph, ..work });
         Some(())
+    }
+}
+
+/// Reads the two columns that schema 3.0.2 added. A graph's id is 0 if no graph launched the work,
+/// and each graph numbers its nodes from 0.
+fn graph_node(row: &mut Columns<'_>) -> Option<GraphNode> {
+    match (row.number::<u32>(), row.number::<u32>()) {
+        (Some(graph @ 1..), Some(node)) => {
+            Some(GraphNode { graph, node: u64::from(graph) << 32 | u64::from(node) })
+        }
+        _ => None,
     }
 }
 
