@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import MS, amd, exhaustive, shared
+from harness import GPUFETTO, MS, amd, exhaustive, shared
 from harness.build import compile_c
 from harness.trace import LOSSES
 from harness.waits import counting, waited
@@ -17,7 +17,7 @@ START = "import hip; hip.call('hipGetDevice')\n"
 ONE_KERNEL = START + "hip.load('k'); hip.launch(0); hip.sync(); print('done')"
 
 
-@pytest.fixture(params=[6, 7])
+@pytest.fixture(params=[6, 7, 10])
 def rocm(request, builds):
     """Returns the environment of a machine, once for each major release of ROCm."""
     return amd.environment(builds, request.param)
@@ -143,6 +143,39 @@ def test_ranges_of_the_older_roctx_library_that_pytorch_uses_appear(lab, rocm):
     assert shadows == ["layer", "request"] and len(trace.slices("here")) == 1
 
 
+@pytest.mark.parametrize(
+    ("variables", "visible"),
+    [
+        ({"HIP_VISIBLE_DEVICES": "3,1"}, [3, 1]),
+        ({"CUDA_VISIBLE_DEVICES": "2,0,1"}, [2, 0, 1]),
+        ({"ROCR_VISIBLE_DEVICES": "3, 2"}, [3, 2]),
+        ({"ROCR_VISIBLE_DEVICES": "1,3,0", "HIP_VISIBLE_DEVICES": "2,1"}, [0, 3]),
+        ({"HIP_VISIBLE_DEVICES": "1,1,2", "CUDA_VISIBLE_DEVICES": "3"}, [1, 2]),
+        ({"ROCR_VISIBLE_DEVICES": "GPU-000000000000ABC2,0"}, [2, 0]),
+        ({"HIP_VISIBLE_DEVICES": "GPU-000000000000abc3,1"}, [3, 1]),
+    ],
+    ids=str,
+)
+def test_device_is_hips_number_for_the_gpu(lab, latest, variables, visible):
+    """`visible` is what ROCr's RvdFilter::BuildUsrDeviceList and clr's Device::init select.
+
+    The program sets the variables after the import, and after its profiler has started the SDK.
+    """
+    source = f"""
+        import amd, hip
+        amd.load_profiler(); amd.kineto.ensure_registered()
+        os.environ.update({variables})
+        for device, gpu in enumerate({visible}):
+            hip.call("hipSetDevice", device); hip.load(f"on{{gpu}}", first=gpu + 1)
+            hip.launch(0, kernel=gpu + 1, gpu=gpu); hip.copy(0, gpu=gpu)"""
+    trace = lab.record(source, env=latest | {"SIM_GPUS": "4", "SIM_UUIDS": "1"})
+    kernels, copies = trace.work("kind = 'kernel'"), trace.work("kind = 'copy'")
+    assert [item.name for item in kernels] == [f"on{gpu}" for gpu in visible]
+    for items in [kernels, copies]:
+        assert [trace.args(item)["device"] for item in items] == list(range(len(visible)))
+        assert [item.gpu - items[0].gpu for item in items] == [gpu - visible[0] for gpu in visible]
+
+
 # Losing nothing
 
 
@@ -212,6 +245,15 @@ def test_an_sdk_that_another_tool_starts_in_a_constructor_is_joined(lab, rocm, f
     assert names(trace) == ["k"] and waited(trace) <= 200
 
 
+def output_beside_a_profiler(lab, command, source, env):
+    """Runs a program that profiles a kernel called `both`. A recording must have that too."""
+    if command == "run":
+        return lab.gpufetto("run", "--", *lab.program(source), env=env).stdout
+    trace = lab.record(source, env=env)
+    assert names(trace) == ["both"]
+    return trace.stdout
+
+
 @pytest.mark.parametrize("kineto", ["libtorch_cpu.so", "libtorch_hidden.so"])
 @pytest.mark.parametrize("command", ["run", "record"])
 def test_torch_profiler_is_not_shut_out(lab, rocm, kineto, command):
@@ -221,23 +263,50 @@ def test_torch_profiler_is_not_shut_out(lab, rocm, kineto, command):
         amd.start(); amd.start_profiler(); amd.launch("both", MS); amd.wait()
         print(amd.stop_profiler(), *sorted(amd.hip.tools()))"""
     env = rocm | {"SIM_KINETO": kineto}
-    if command == "record":
-        result = lab.record(source, env=env)
-        assert names(result) == ["both"]
-    else:
-        result = lab.gpufetto("run", "--", *lab.program(source), env=env)
-    assert result.stdout == "1 gpufetto kineto\n"
+    assert output_beside_a_profiler(lab, command, source, env) == "1 gpufetto kineto\n"
 
 
-def test_the_library_also_works_when_it_is_named_in_rocp_tool_libraries(lab, rocm):
+@pytest.mark.parametrize("rocm", [6, 7, 10.2], indirect=True)
+@pytest.mark.parametrize("under", [[], [GPUFETTO, "run", "--"]], ids=["alone", "preloaded"])
+def test_the_library_also_works_when_it_is_named_in_rocp_tool_libraries(lab, rocm, under):
     lab.start_traced()
     library = lab.gpufetto("run", "--", "printenv", "GPUFETTO_LIBRARY").stdout.strip()
     env = rocm | {"GPUFETTO_LIBRARY": library, "ROCP_TOOL_LIBRARIES": library}
-    program = lab.dormant(START + "hip.load('k')", env=env, under=[])
+    program = lab.dormant(START + "hip.load('k')", env=env, under=under)
     lab.wait_for_producers()
     session = lab.session()
     program.do("hip.launch(0), hip.sync()")
     assert names(session.stop().load()) == ["k"]
+
+
+@pytest.mark.parametrize("kineto", ["libtorch_cpu.so", "libtorch_hidden.so"])
+@pytest.mark.parametrize("command", ["run", "record"])
+@pytest.mark.parametrize("rocm", [10, 10.2], indirect=True)
+def test_a_profiler_that_is_loaded_after_hips_start_is_not_shut_out(lab, rocm, kineto, command):
+    source = """
+        import amd
+        amd.start(); amd.load_profiler()
+        status = amd.kineto.force_configure()
+        amd.start_profiler(); amd.launch("both", MS); amd.wait()
+        print(status, amd.stop_profiler())"""
+    env = rocm | {"SIM_KINETO": kineto}
+    assert output_beside_a_profiler(lab, command, source, env) == "0 1\n"
+
+
+@pytest.mark.parametrize("rocm", [6, 7], indirect=True)
+def test_the_sdk_is_not_made_to_parse_every_library(lab, rocm):
+    source = START + "print(hip.counted('files_parsed'), *hip.tools())"
+    assert lab.gpufetto("run", "--", *lab.program(source), env=rocm).stdout == "0 gpufetto\n"
+
+
+@pytest.mark.parametrize("hash_style", ["gnu", "sysv"])
+def test_the_sdk_still_searches_for_a_tool_that_is_already_loaded(lab, latest, hash_style):
+    code = "int calls; void *rocprofiler_configure(void) { return calls++, (void *)0; }"
+    (lab.folder / "tool.c").write_text(code)
+    flag = f"-Wl,--hash-style={hash_style}"
+    tool = compile_c(lab.folder / "tool.c", lab.folder / "libtool.so", flag)
+    source = f"tool = c.CDLL('{tool}')\n{START}print(c.c_int.in_dll(tool, 'calls').value)"
+    assert lab.gpufetto("run", "--", *lab.program(source), env=latest).stdout == "1\n"
 
 
 def test_a_program_under_address_sanitizer_runs_with_the_preload(lab, latest):
@@ -248,6 +317,7 @@ def test_a_program_under_address_sanitizer_runs_with_the_preload(lab, latest):
     assert "libgpufetto" in lab.gpufetto("run", "--", "sh", "-c", script, env=env, status=7).stdout
 
 
+@pytest.mark.parametrize("rocm", [6, 7], indirect=True)
 def test_only_the_kernels_names_are_followed_between_sessions(lab, rocm):
     lab.start_traced()
     program = lab.dormant(START + "hip.load('early'); hip.launch(0)", env=rocm)
@@ -278,9 +348,10 @@ def bundled(lab, builds):
         ("{wheel}", f"{amd.SDK}.1"),
         ("{wheel}/../../_rocm_sdk_core/lib", f"{amd.SDK}.1"),
         ("{lab}/rocm/lib", f"{amd.SDK}.1"),
+        ("{lab}/rocm/core-10.0/lib", f"{amd.SDK}.1"),
         ("{lab}/searched", f"{amd.SDK}.1"),
     ],
-    ids=["pytorch", "versioned", "therock", "rocm_path", "library_path"],
+    ids=["pytorch", "versioned", "therock", "rocm_path", "core", "library_path"],
 )
 def test_the_sdk_is_found_where_users_have_it(lab, builds, bundled, place, name):
     folder = (lab.folder / place.format(wheel=bundled["SIM_ROCM"], lab=lab.folder)).resolve()

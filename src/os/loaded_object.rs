@@ -5,16 +5,16 @@ use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
-use std::{io, ptr, slice};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, mem, ptr, slice};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use object::NativeEndian;
 use object::elf::{
-    DT_JMPREL, DT_PLTGOT, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag,
-    ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, Rela64,
+    DT_GNU_HASH, DT_HASH, DT_JMPREL, DT_PLTGOT, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB,
+    DT_SYMTAB, Dyn64, DynamicTag, ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, Rela64, Sym64,
 };
-use object::read::elf::NoteIterator;
+use object::read::elf::{NoteIterator, Sym};
 
 use super::library::c_bytes;
 
@@ -57,6 +57,25 @@ pub fn unload_count() -> u64 {
     // SAFETY: `count` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
     count
+}
+
+/// Returns the indices of the symbols that are in the bucket of `name`, in a `DT_GNU_HASH` table.
+fn gnu_hash_chain(table: &[u8], name: &CStr) -> Option<Range<usize>> {
+    const HEADER_WORDS: usize = 4;
+    let (bucket_count, first_symbol) = (word_at(table, 0)?, word_at(table, 1)?);
+    // A Bloom filter of 64-bit entries lies between the header and the buckets.
+    let buckets = HEADER_WORDS + 2 * word_at(table, 2)?;
+    let bucket = (object::elf::gnu_hash(name.to_bytes()) as usize).checked_rem(bucket_count)?;
+    let start = word_at(table, buckets + bucket)?;
+    // Each symbol has a hash after the buckets, whose lowest bit marks the end of a chain.
+    let chain = buckets + bucket_count + start.checked_sub(first_symbol)?;
+    let last = (chain..).map_while(|index| word_at(table, index)).position(|hash| hash & 1 == 1)?;
+    Some(start..start + last + 1)
+}
+
+/// Reads one of the 32-bit words of a hash table.
+fn word_at(table: &[u8], index: usize) -> Option<usize> {
+    Some(u32::from_ne_bytes(*table.get(4 * index..)?.first_chunk()?) as usize)
 }
 
 impl LoadedObject<'_> {
@@ -105,6 +124,45 @@ impl LoadedObject<'_> {
             })?;
             Some(self.base.wrapping_add(relocation.r_offset.get(NativeEndian) as usize))
         }
+    }
+
+    /// Returns whether the object itself defines and exports `name`. Unlike `dlopen` and `dlsym`,
+    /// this never runs the constructors of an object that is still being loaded.
+    pub fn exports(&self, name: &CStr) -> bool {
+        self.exported_symbol(name).is_some()
+    }
+
+    /// Makes every later lookup of `name` pass over this object. Addresses that have already been
+    /// looked up stay valid.
+    pub fn hide_export(&self, name: &CStr) -> io::Result<()> {
+        let Some(symbol) = self.exported_symbol(name) else { return Ok(()) };
+        let value = symbol + mem::offset_of!(Elf64_Sym, st_value);
+        // SAFETY: this is an aligned word of the object's symbol table, and the loader takes a
+        // symbol whose value is 0 to be undefined.
+        unsafe { self.change_word(value, |word| word.store(0, Ordering::SeqCst)) }
+    }
+
+    /// Returns the address of the entry that defines `name` in the dynamic symbol table.
+    fn exported_symbol(&self, name: &CStr) -> Option<usize> {
+        let table = |tag| self.bytes_from(self.dynamic_value(tag)?);
+        let (symbols, names) = (table(DT_SYMTAB)?, table(DT_STRTAB)?);
+        let (symbols, _) = object::slice_from_bytes::<Sym64<NativeEndian>>(
+            symbols,
+            symbols.len() / size_of::<Elf64_Sym>(),
+        )
+        .ok()?;
+        let candidates = match table(DT_GNU_HASH) {
+            Some(hashes) => gnu_hash_chain(hashes, name)?,
+            // The second word of the older hash table is the number of symbols.
+            None => 0..word_at(table(DT_HASH)?, 1)?,
+        };
+        let symbol = symbols.get(candidates)?.iter().find(|symbol| {
+            let text = names.get(symbol.st_name(NativeEndian) as usize..).unwrap_or_default();
+            !symbol.is_undefined(NativeEndian)
+                && symbol.st_value(NativeEndian) != 0
+                && text.starts_with(name.to_bytes_with_nul())
+        })?;
+        Some(ptr::from_ref(symbol).addr())
     }
 
     pub fn contains(&self, address: usize) -> bool {

@@ -31,6 +31,14 @@ def tools():
     return c.string_at(c.addressof(u64.in_dll(sdk(), "sim_clients"))).decode().split()
 
 
+def has_sdk():
+    return "librocprofiler-sdk.so" in pathlib.Path("/proc/self/maps").read_text()
+
+
+def counted(name):
+    return u64.in_dll(sdk(), f"sim_{name}").value
+
+
 def roctx(library="librocprofiler-sdk-roctx.so"):
     return c.CDLL(str(FOLDER / library))
 

@@ -115,6 +115,8 @@ pub struct CollectionSettings {
     pub max_leak: Option<u64>,
     /// The longest time that attaching may hold the program up, while it waits for running kernels.
     pub attach_wait: Option<Duration>,
+    /// Whether to trace HIP even on a release of ROCm whose known faults can harm the job.
+    pub ignores_rocm_faults: bool,
     /// Whether copies and fills are left out. A backend sets this, and the user cannot.
     pub omits_transfers: bool,
 }

@@ -9,10 +9,13 @@ use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
 use crate::trace::activity::Api;
 use crate::tracer::backend::Unavailable;
+use crate::tracer::backend::rocm::faults::Faults;
 use crate::tracer::backend::rocm::relay::{self, ApiTables};
-use crate::tracer::backend::rocm::sdk::Sdk;
+use crate::tracer::backend::rocm::sdk::{Sdk, table_kind};
 use crate::tracer::backend::rocm::tool::{self, Tool};
+use crate::tracer::backend::rocm::version::SdkVersion;
 use crate::tracer::backend::rocm::{Rocm, VENDOR, not_traced, roctx};
+use crate::tracer::intake;
 use crate::tracer::session::environment;
 use crate::tracer::session::runtime::{self, Runtime, START_WAIT};
 
@@ -30,11 +33,25 @@ unsafe extern "C" fn rocprofiler_set_api_table(
         roctx::watch_legacy_library(on_legacy_roctx);
         let (settings, _) = environment::settings();
         let tables = ApiTables { name, version, instance, tables, len };
+        let check = |sdk| check_faults(Faults::of(sdk, settings.collection.ignores_rocm_faults));
         // SAFETY: `tables` holds the arguments of this call from the register library.
-        unsafe { relay::forward_to_sdk(tables, settings.library(&VENDOR)) }.unwrap_or_else(|why| {
-            start(Err(why));
-            relay::DECLINED
-        })
+        unsafe { relay::forward_to_sdk(tables, settings.library(&VENDOR), check) }.unwrap_or_else(
+            |why| {
+                start(Err(why));
+                relay::DECLINED
+            },
+        )
+    })
+}
+
+/// Keeps the SDK out of a job that it could harm. If no session may start late, the SDK is of use
+/// only to a session that is already running.
+fn check_faults(faults: Faults) -> Result<(), String> {
+    faults.check_registering()?;
+    faults.check_late_start().or_else(|why| {
+        // This joins the sessions of `gpufetto record` and of `traced`, if there are any.
+        Runtime::injected_or_plain();
+        if intake::recording().is_some() { Ok(()) } else { Err(why) }
     })
 }
 
@@ -62,6 +79,8 @@ unsafe extern "C" fn rocprofiler_configure(
 ) -> *const ToolConfiguration {
     static CONFIGURED: AtomicBool = AtomicBool::new(false);
     os::catch_panic(ptr::null(), || {
+        relay::on_sdk_start();
+        let version = SdkVersion::from_number(version);
         // The SDK also finds this symbol in a copy of gpufetto that the program links, which must
         // defer to an injected copy. It may also find the same copy twice.
         let is_asked_for = environment::is_the_injected_copy() || !environment::is_injected();
@@ -78,7 +97,7 @@ unsafe extern "C" fn rocprofiler_configure(
         if !client.is_null() {
             // SAFETY: the client id starts with its name, or since ROCm 7 with a size and then its
             // name.
-            unsafe { client.add(Sdk::is_rocm_7(version).into()).write(c"gpufetto".as_ptr()) };
+            unsafe { client.add(version.has_rocm_7_layouts().into()).write(c"gpufetto".as_ptr()) };
         }
         &CONFIGURATION
     })
@@ -102,11 +121,21 @@ extern "C" fn finalize(_data: *mut c_void) {
     runtime::finish_at_exit();
 }
 
-extern "C" fn on_first_use(_: u32, _: u64, _: u64, _: *mut *mut c_void, _: u64, _: *mut c_void) {
+extern "C" fn on_first_use(
+    table: u32,
+    _: u64,
+    _: u64,
+    _: *mut *mut c_void,
+    _: u64,
+    _: *mut c_void,
+) {
     os::catch_panic((), || {
         if let Some(tool) = tool::registered() {
             roctx::watch_legacy_library(on_legacy_roctx);
-            start(tool);
+            start(tool.clone());
+            if let (Ok(tool), table_kind::HSA) = (tool, table) {
+                tool.on_hsa_start();
+            }
         }
     });
 }

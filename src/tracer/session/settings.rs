@@ -62,7 +62,7 @@ pub struct SettingError {
 const KEYS: &str = "layout, rows, stacks, operators, pytorch, memory, host_samples, host_calls, \
                     calls, sync, graphs, event_timestamps, finalize, give_way, max_leak, \
                     attach_wait, capture_range, trigger_on_kernel_over, communication, counters, \
-                    counter_interval, min_free_memory, traced, listen";
+                    counter_interval, min_free_memory, traced, listen, rocm_checks";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
 
 impl Settings {
@@ -103,7 +103,8 @@ impl Settings {
     fn set_value(&mut self, key: &str, value: &str, author: Author) -> Result<(), String> {
         let library_keys = VENDORS.map(|vendor| vendor.library_setting);
         let names_library = library_keys.contains(&key);
-        if author == Author::Session && (names_library || ["traced", "listen"].contains(&key)) {
+        let is_for_owner = names_library || ["traced", "listen", "rocm_checks"].contains(&key);
+        if author == Author::Session && is_for_owner {
             return Err("a session may not set this; use GPUFETTO_SETTINGS".to_owned());
         }
         let collection = &mut self.collection;
@@ -162,6 +163,7 @@ impl Settings {
             "min_free_memory" => self.min_free_memory = Some(size(value)?),
             "traced" => self.ignore_traced = !one_of(value, SWITCH)?,
             "listen" => self.ignore_pid_requests = !one_of(value, SWITCH)?,
+            "rocm_checks" => collection.ignores_rocm_faults = !one_of(value, SWITCH)?,
             _ if names_library => _ = self.libraries.insert(key.to_owned(), absolute(value)?),
             _ => return Err(format!("the keys are {KEYS}, {}", library_keys.join(", "))),
         }

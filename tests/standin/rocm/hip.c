@@ -32,7 +32,7 @@ static void submit(const struct hip_work *work, void (*on_complete)(void *), voi
 }
 
 static void load_kernel(uint64_t, const char *) {}
-static struct hsa_table hsa = {submit, load_kernel};
+static struct hsa_table hsa = {submit, load_kernel, 0};
 
 /* runtime.cpp, Runtime::LoadTools. HIP starts HSA inside its first call (hip_internal.hpp, HIP_INIT_API). */
 static void start_hsa(void) {
@@ -50,15 +50,12 @@ static int allocate(uint64_t *pointer, uint64_t bytes) {
 
 int hipMemGetInfo(size_t *free, size_t *total) { return *free = *total = 256ull << 30, 0; }
 
-/* hip_device_runtime.cpp. HIP numbers only the visible GPUs, which the SDK's stand-in has on the buses from 5 on. */
-int hipDeviceGetPCIBusId(char *text, int length, int device) {
-  const char *visible = getenv("HIP_VISIBLE_DEVICES");
-  return snprintf(text, length, "0000:%02x:00.0", 5 + (visible ? visible[2 * device] - '0' : device)), 0;
-}
-
 static int call(const struct hip_call *call) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, start_hsa);
+  /* intercept_queue.cpp, InterceptQueue::StoreRelaxed in ROCm 7.2: a batch that wraps around the ring is copied to a
+   * buffer of 256 packets. Here every batch wraps. */
+  if (strstr(ROCR_BUILD_ID, "-7.2-") && hsa.makes_intercept_queues && call->work_count > 256) fatal("staging_buffer_ overflows");
   for (size_t i = 0; i < call->work_count; i++) {
     struct hip_work work = call->works[i];
     if (work.duration) {

@@ -34,6 +34,9 @@ void ensure_registered(void) {
   if (status == 0) rocprofiler_force_configure(rocprofiler_configure);
 }
 
+/* The `setup` of the SDK's samples, for a tool that counts on being accepted at any time. */
+int force_configure(void) { return rocprofiler_force_configure(rocprofiler_configure); }
+
 void start_logging(void) {
   ensure_registered();
   kernels = 0;

@@ -4,7 +4,7 @@
 typedef rocprofiler_callback_tracing_record_t Record;
 typedef void (*Callback)(Record, rocprofiler_user_data_t *, void *);
 typedef int (*OnTagRequest)(uint64_t, uint64_t, uint32_t, uint32_t, uint64_t, rocprofiler_user_data_t *, void *);
-enum { CPU = 500, GPU = 600, MAX_CONTEXTS = 8, KINDS = 16 };
+enum { CPU = 500, GPU = 600, MAX_GPUS = 8, MAX_CONTEXTS = 8, KINDS = 16 };
 
 /* hip/api_args.h: each function, and which of its eight-byte words of arguments is a stream. */
 static const struct { const char *name; int stream; } functions[] = {
@@ -36,16 +36,44 @@ static struct hsa_table hsa;
 static struct roctx_table roctx;
 static struct rccl_table rccl;
 
+static int number_in(const char *variable, int otherwise) { return getenv(variable) ? atoi(getenv(variable)) : otherwise; }
+
+/* registration.cpp, rocprofiler_set_api_table: from SDK 1.3.2, tracing alone needs no intercept queues. */
+static int interposes(void) { return SDK_VERSION >= 10302 && number_in("ROCPROFILER_QUEUE_INTERPOSITION", 1); }
+
+/* hsa/queue_controller.cpp, context_needs_queue_interposition_tracing. */
+static int is_consumer(const struct context *context) {
+  return context->buffered >> ROCPROFILER_BUFFER_TRACING_KERNEL_DISPATCH & 1 || context->callbacks[ROCPROFILER_CALLBACK_TRACING_SCRATCH_MEMORY];
+}
+
+static int has_active_consumers(void) {
+  for (int i = 0; i < context_count; i++)
+    if (contexts[i].is_on && is_consumer(&contexts[i])) return 1;
+  return 0;
+}
+
+/* hsa/queue_interposition.cpp, should_bypass_inline_intercept and resync_all_queue_shadow_states: the first consumer
+ * to start and the last to stop change which write index a queue uses, and take no lock against the threads that
+ * submit. This counts those changes on queues that are in use. Each of them can hang a real job. */
+uint64_t sim_racing_switches;
+static _Atomic int has_live_queues;
+
+static void switch_context(uint64_t id, int is_on) {
+  int had_consumers = has_active_consumers();
+  contexts[id].is_on = is_on;
+  sim_racing_switches += interposes() && has_live_queues && had_consumers != has_active_consumers();
+}
+
 int rocprofiler_create_context(uint64_t *id) { CONFIGURING; return *id = context_count++, 0; }
 int rocprofiler_start_context(uint64_t id) {
   MAY_FAIL;
   if (fini_status) return LOCKED;
-  contexts[id].is_on = 1;
+  switch_context(id, 1);
   return 0;
 }
 
 /* context/context.cpp, stop_context: one that is not on is not found. */
-int rocprofiler_stop_context(uint64_t id) { MAY_FAIL; return contexts[id].is_on ? contexts[id].is_on = 0 : CONTEXT_NOT_FOUND; }
+int rocprofiler_stop_context(uint64_t id) { MAY_FAIL; return contexts[id].is_on ? switch_context(id, 0), 0 : CONTEXT_NOT_FOUND; }
 
 void stop_all_contexts(void) {
   for (int i = 0; i < context_count; i++) contexts[i].is_on = 0;
@@ -82,16 +110,19 @@ int rocprofiler_query_callback_tracing_kind_operation_name(uint32_t kind, uint32
   return id < FUNCTIONS ? (*name = functions[id].name, 0) : ERROR;
 }
 
-/* agent.cpp: in the order of the kernel driver's nodes, so the CPUs come first. */
+/* agent.cpp: in the order of the kernel driver's nodes, so the CPUs come first. The variables that hide GPUs change
+ * nothing here. With SIM_UUIDS, the driver has a `unique_id` for each GPU: 0xabc0, 0xabc1 and so on. */
 int rocprofiler_query_available_agents(int version, int (*callback)(int, const void **, size_t, void *), size_t size, void *data) {
   MAY_FAIL;
-  rocprofiler_agent_v0_t agents[4];
-  const void *list[4];
-  for (int i = 0; i < 4; list[i] = &agents[i], i++)
+  rocprofiler_agent_v0_t agents[2 + MAX_GPUS];
+  const void *list[2 + MAX_GPUS];
+  int count = 2 + number_in("SIM_GPUS", 2);
+  for (int i = 0; i < count; list[i] = &agents[i], i++)
     agents[i] = (rocprofiler_agent_v0_t){.size = sizeof *agents, .id = {i < 2 ? CPU + i : GPU + i - 2}, .cu_count = 256,
         .type = i < 2 ? ROCPROFILER_AGENT_TYPE_CPU : ROCPROFILER_AGENT_TYPE_GPU, .location_id = (i + 3) << 8,
         .wave_front_size = 64, .name = "gfx950", .product_name = i < 2 ? "A CPU" : "Stand-in Instinct"};
-  return version != 1 || size > sizeof *agents ? ERROR : callback(version, list, 4, data);
+  for (int i = 2; i < count && getenv("SIM_UUIDS"); i++) memcpy(agents[i].uuid, (uint64_t[]){0xabc0 + i - 2, 0}, sizeof agents[i].uuid);
+  return version != 1 || size > sizeof *agents ? ERROR : callback(version, list, count, data);
 }
 
 /* hip/hip.cpp, iterate_args: the addresses are those of a copy. */
@@ -164,6 +195,18 @@ static void load_kernel(uint64_t id, const char *name) {
   enter(&traced, ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT, ROCPROFILER_CODE_OBJECT_DEVICE_KERNEL_SYMBOL_REGISTER, &data);
 }
 
+/* hsa/queue_interposition.cpp, get_async_signal_handler and async_signal_handler, before SDK 1.4.2: each traced kernel
+ * holds a thread of a pool until it ends. The kernels of a collective end only together, so here it is fatal if traced
+ * kernels run on more GPUs than there are threads. */
+static _Atomic int running_on[MAX_GPUS];
+
+static void hold_handler_thread(uint64_t gpu) {
+  int threads = number_in("ROCPROFILER_ASYNC_SIGNAL_HANDLER_THREADS", number_in("GPU_MAX_HW_QUEUES", 4));
+  running_on[gpu]++;
+  for (int i = 0; i < MAX_GPUS; i++) threads -= running_on[i] > 0;
+  if (threads < 0 && interposes() && SDK_VERSION < 10402) fatal("the signal handlers deadlock");
+}
+
 struct session { struct hip_work work; uint64_t call; int sees[MAX_CONTEXTS]; rocprofiler_user_data_t tags[MAX_CONTEXTS]; };
 
 /* hsa/queue.cpp, AsyncSignalHandler, and hsa/async_copy.cpp, async_copy_handler: a record is made at completion, for
@@ -182,6 +225,7 @@ static void complete(void *data) {
     if (work->kernel) emplace(contexts[i].buffer, dispatch.kind, &dispatch, sizeof dispatch);
     else emplace(contexts[i].buffer, copy.kind, &copy, sizeof copy);
   }
+  running_on[work->gpu] -= work->kernel != 0;
   free(session);
   in_flight--;
 }
@@ -195,7 +239,9 @@ static void submit(const struct hip_work *work, void (*)(void *), void *) {
     is_seen |= session.sees[i] = contexts[i].is_on && contexts[i].buffered >> kind & 1;
     if (session.sees[i] && contexts[i].tagged >> kind & 1) contexts[i].request_tag(gettid(), i, kind, 0, current_call, &session.tags[i], NULL);
   }
+  has_live_queues = 1;
   if (!is_seen) return;
+  if (work->kernel) hold_handler_thread(work->gpu);
   in_flight++;
   hsa.submit(work, complete, memcpy(malloc(sizeof session), &session, sizeof session));
 }
@@ -207,10 +253,20 @@ void wait_for_queues(void) {
   while (in_flight) usleep(1000);
 }
 
-/* registration.cpp, rocprofiler_set_api_table. */
+/* hsa/queue_controller.cpp, enable_queue_intercept: a context counts even if it is never started. */
+static int needs_intercept_queues(void) {
+  for (int i = 0; i < context_count; i++)
+    if (is_consumer(&contexts[i])) return !interposes();
+  return 0;
+}
+
+/* registration.cpp, rocprofiler_set_api_table. A table that comes again is restored first, so it is wrapped once. */
 void wrap_table(int kind, void *table) {
+  static int wrapped;
+  if (wrapped & kind) return;
+  wrapped |= kind;
   if (kind == HIP_TABLE) hip = *(struct hip_table *)table, *(struct hip_table *)table = (struct hip_table){call_hip};
-  if (kind == HSA_TABLE) hsa = *(struct hsa_table *)table, *(struct hsa_table *)table = (struct hsa_table){submit, load_kernel};
+  if (kind == HSA_TABLE) hsa = *(struct hsa_table *)table, *(struct hsa_table *)table = (struct hsa_table){submit, load_kernel, needs_intercept_queues()};
   if (kind == MARKER_TABLE) roctx = *(struct roctx_table *)table, *(struct roctx_table *)table = (struct roctx_table){call_roctx};
   if (kind == RCCL_TABLE && ROCM >= 7) rccl = *(struct rccl_table *)table, *(struct rccl_table *)table = (struct rccl_table){call_rccl};
 }

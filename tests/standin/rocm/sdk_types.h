@@ -12,7 +12,7 @@ typedef struct { uint32_t category, kind; void *payload; } rocprofiler_record_he
 enum {
   ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API = 5, ROCPROFILER_CALLBACK_TRACING_MARKER_CORE_API = 7,
   ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT = 10, ROCPROFILER_CODE_OBJECT_DEVICE_KERNEL_SYMBOL_REGISTER = 2,
-  ROCPROFILER_CALLBACK_TRACING_RCCL_API = 14,
+  ROCPROFILER_CALLBACK_TRACING_SCRATCH_MEMORY = 11, ROCPROFILER_CALLBACK_TRACING_RCCL_API = 14,
   ROCPROFILER_BUFFER_TRACING_MEMORY_COPY = 10, ROCPROFILER_BUFFER_TRACING_KERNEL_DISPATCH = 11,
   ROCPROFILER_CALLBACK_PHASE_ENTER = 1, ROCPROFILER_CALLBACK_PHASE_EXIT = 2, ROCPROFILER_BUFFER_CATEGORY_TRACING = 1,
   ROCPROFILER_AGENT_TYPE_CPU = 1, ROCPROFILER_AGENT_TYPE_GPU = 2, ROCPROFILER_MEMORY_COPY_DEVICE_TO_HOST = 3,
@@ -85,5 +85,5 @@ typedef struct {
   rocprofiler_agent_id_t id;
   uint32_t type, padding[11], wave_front_size, num_xcc, cu_count, more_padding[8], location_id, domain, most_padding[33];
   const char *name, *vendor_name, *product_name;
-  uint64_t last_padding[ROCM >= 7 ? 5 : 3];
+  uint64_t last_padding[3], uuid[ROCM >= 7 ? 2 : 0];
 } rocprofiler_agent_v0_t;

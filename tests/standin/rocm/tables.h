@@ -1,5 +1,6 @@
 /* What the stand-ins for ROCm share. Each comment that names a file and a symbol says what it follows, in
- * rocprofiler-sdk 0.4 and 1.0, rocprofiler-register, clr or ROCR-Runtime. ROCM is 6 or 7.
+ * rocprofiler-sdk, rocprofiler-register, clr or ROCR-Runtime. ROCM is HIP's major version, which is 7 in ROCm 10 too.
+ * SDK_VERSION is the SDK's, as 10000 * major + 100 * minor + patch.
  *
  * The real tables have an entry for each function. These have one for all. */
 #define _GNU_SOURCE
@@ -22,6 +23,8 @@ struct hsa_table {
   /* `on_complete` may be null. */
   void (*submit)(const struct hip_work *, void (*on_complete)(void *), void *data);
   void (*load_kernel)(uint64_t id, const char *name);
+  /* Whether queues are made by hsa_amd_queue_intercept_create. */
+  int makes_intercept_queues;
 };
 struct roctx_table { uint64_t (*call)(uint32_t operation, uint64_t argument); };
 struct rccl_table { int (*call)(const char *name, const void *arguments, size_t size, int (*body)(void)); };

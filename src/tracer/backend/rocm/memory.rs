@@ -3,17 +3,14 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char};
 use std::ptr;
-use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::CALLBACK_STATE;
 use super::sdk::ARGUMENTS;
 use crate::os::library::{Library, function_table};
 use crate::os::per_process::PerProcess;
 use crate::os::{clock, process};
 use crate::trace::activity::memory::{MemoryCall, MemoryChange};
-use crate::trace::activity::{Api, CorrelationId, DeviceId, PciAddress};
+use crate::trace::activity::{Api, CorrelationId, DeviceId};
 use crate::tracer::annotate::memory::MemoryRuntime;
 use crate::tracer::annotate::memory::driver_calls::{self, Request};
 use crate::tracer::backend::record::{Malformed, RecordBytes};
@@ -26,14 +23,11 @@ const OUT_OF_MEMORY: u32 = 2;
 
 function_table! {
     HipFunctions {
-        pci_address = "hipDeviceGetPCIBusId"(*mut c_char, i32, i32) -> u32;
         get_free_memory = "hipMemGetInfo"(*mut usize, *mut usize) -> u32;
     }
 }
 
 static HIP: PerProcess<HipFunctions> = PerProcess::empty();
-/// This has the ordinal among the SDK's GPUs of each of HIP's, plus one. It is 0 until it is known.
-static ORDINALS: [AtomicU32; 128] = [const { AtomicU32::new(0) }; 128];
 
 thread_local! {
     static REQUEST: Cell<Option<Request>> = const { Cell::new(None) };
@@ -106,19 +100,8 @@ fn record(change: MemoryChange, intake: &'static Intake) {
 pub struct HipMemory;
 
 impl MemoryRuntime for HipMemory {
-    /// The SDK lists all GPUs, and HIP only the visible ones, so they are matched by their addresses.
-    fn device(hip_ordinal: u32) -> Option<DeviceId> {
-        let known = ORDINALS.get(hip_ordinal as usize)?;
-        if known.load(Ordering::Relaxed) == 0 {
-            let (hip, mut text) = (HIP.get()?, [0_u8; 32]);
-            let (buffer, length) = (text.as_mut_ptr().cast(), text.len() as i32);
-            // SAFETY: the buffer is valid for the length given.
-            unsafe { (hip.pci_address)(buffer, length, hip_ordinal.cast_signed()) };
-            let address = PciAddress::parse(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?);
-            let mut gpus = CALLBACK_STATE.get()?.tool.gpus.iter().map(|gpu| &gpu.device);
-            known.store(gpus.find(|gpu| gpu.pci == address)?.id.ordinal + 1, Ordering::Relaxed);
-        }
-        Some(DeviceId { api: Api::Hip, ordinal: known.load(Ordering::Relaxed) - 1 })
+    fn device(ordinal: u32) -> Option<DeviceId> {
+        Some(DeviceId { api: Api::Hip, ordinal })
     }
 
     fn free_bytes() -> Option<u64> {

@@ -3,10 +3,14 @@
 
 pub mod agent;
 mod callbacks;
+mod configure_symbol;
 pub mod decode;
+pub mod faults;
+mod gpu_limit;
 mod in_flight;
 mod locate;
 pub mod memory;
+mod ordinals;
 mod rccl;
 mod records;
 pub mod relay;
@@ -17,6 +21,7 @@ mod stream_location;
 pub mod symbols;
 mod tag;
 pub mod tool;
+pub mod version;
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
@@ -28,7 +33,9 @@ use crate::os::lock;
 use crate::os::per_process::PerProcess;
 use crate::trace::activity::{Api, Count, Fact, Nanos};
 use crate::tracer::intake::Intake;
+use agent::Agent;
 use callbacks::HipFunctionState;
+use gpu_limit::TracedGpus;
 use in_flight::{DeliveryProgress, InFlightCounts};
 use records::BufferReceiver;
 use symbols::KernelSymbols;
@@ -42,6 +49,9 @@ struct CallbackState {
     intake: &'static Intake,
     /// The state of each HIP function, indexed by the SDK's id for it.
     calls: Box<[HipFunctionState]>,
+    /// These are in HIP's order, by the variables that the process had as it began to use ROCm.
+    gpus: Vec<Agent>,
+    traced_gpus: TracedGpus,
     in_flight: InFlightCounts,
     symbols: Mutex<KernelSymbols>,
     receiver: Mutex<BufferReceiver>,
@@ -55,13 +65,16 @@ pub struct Rocm {
 
 impl Rocm {
     pub fn new(intake: &'static Intake, tool: &'static Tool) -> Self {
+        let gpus = ordinals::in_hip_order(&tool.gpus);
         let shared = CALLBACK_STATE.get_or_init(|| CallbackState {
             tool,
             intake,
             calls: (0..tool.functions.id_limit()).map(|_| HipFunctionState::default()).collect(),
             in_flight: InFlightCounts::default(),
             symbols: Mutex::default(),
-            receiver: Mutex::new(BufferReceiver::new(tool.gpus.clone())),
+            receiver: Mutex::new(BufferReceiver::new(gpus.clone())),
+            gpus,
+            traced_gpus: TracedGpus::default(),
         });
         let mut backend = Self { shared, progress: DeliveryProgress::default() };
         // A forked child inherits its parent's context, which may have been started.
@@ -83,18 +96,18 @@ impl Backend for Rocm {
     }
 
     fn start(&mut self, collection: &CollectionSettings) -> Result<(), String> {
-        let CallbackState { tool, intake, calls, .. } = self.shared;
+        let CallbackState { tool, intake, calls, gpus, traced_gpus, .. } = self.shared;
         for (call, wanted) in calls.iter().zip(tool.functions.wanted(collection)) {
             call.wanted.store(wanted, Ordering::Relaxed);
         }
         memory::find_functions();
         // A launch that overlapped the last stop is no part of this session.
         self.give_up_on_work_in_flight();
-        tool.sdk.start_context(tool.context).map_err(not_traced)?;
-        let (major, minor) = (tool.sdk.version / 10_000, tool.sdk.version / 100 % 100);
-        let path = tool.sdk.library.path.display();
-        intake.inform(format!("rocprofiler-sdk {major}.{minor} from {path}"));
-        for gpu in &tool.gpus {
+        traced_gpus.clear();
+        tool.start_tracing().map_err(not_traced)?;
+        let (version, path) = (tool.sdk.version, tool.sdk.library.path.display());
+        intake.inform(format!("rocprofiler-sdk {version} from {path}"));
+        for gpu in gpus {
             intake.submit_fact(Fact::Device(Box::new(gpu.device.clone())));
         }
         Ok(())
@@ -111,12 +124,10 @@ impl Backend for Rocm {
         Some(self.progress.advance(in_flight, now))
     }
 
-    /// The SDK still records what was launched while the context was on.
+    /// The SDK chooses a record's contexts at the launch, so work in flight still gets its record
+    /// if it ends before the SDK does. Any record that has not come by [`Self::stop`] is counted.
     fn pause(&mut self) {
-        let CallbackState { tool, intake, .. } = self.shared;
-        if let Err(why) = tool.sdk.stop_context(tool.context) {
-            intake.warn(format!("HIP tracing stays on: {why}"));
-        }
+        self.shared.tool.stop_tracing(self.shared.intake);
     }
 
     fn stop(&mut self) {

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_void};
 use std::{ptr, slice};
 
 use super::agent::Agent;
+use super::version::SdkVersion;
 use crate::os::library::{self, Library, c_bytes, function_table, string_at};
 use crate::os::log::log;
 use crate::tracer::backend::record::RecordBytes;
@@ -15,7 +16,15 @@ pub mod callback_kind {
     pub const MARKER: u32 = 7;
     pub const MARKER_NAME: u32 = 9;
     pub const CODE_OBJECT: u32 = 10;
+    pub const SCRATCH_MEMORY: u32 = 11;
     pub const RCCL: u32 = 14;
+}
+
+/// The values of `rocprofiler_intercept_table_t`.
+pub mod table_kind {
+    pub const HSA: u32 = 1 << 0;
+    pub const HIP: u32 = 1 << 1;
+    pub const ROCTX: u32 = 1 << 3;
 }
 
 /// The values of `rocprofiler_buffer_tracing_kind_t`. The kinds of request for an external
@@ -76,6 +85,7 @@ type ArgumentCallback = unsafe extern "C" fn(
 
 function_table! {
     SdkFunctions {
+        get_version = "rocprofiler_get_version"(*mut u32, *mut u32, *mut u32) -> u32;
         create_context = "rocprofiler_create_context"(*mut u64) -> u32;
         start_context = "rocprofiler_start_context"(u64) -> u32;
         stop_context = "rocprofiler_stop_context"(u64) -> u32;
@@ -84,10 +94,20 @@ function_table! {
         trace_to_buffer = "rocprofiler_configure_buffer_tracing_service"(u64, u32, *const u32, usize, u64) -> u32;
         trace_by_callback = "rocprofiler_configure_callback_tracing_service"(u64, u32, *const u32, usize, *const c_void, *mut c_void) -> u32;
         request_tags = "rocprofiler_configure_external_correlation_id_request_service"(u64, *const u32, usize, TagCallback, *mut c_void) -> u32;
-        watch_tables = "rocprofiler_at_intercept_table_registration"(TableCallback, i32, *mut c_void) -> u32;
+        watch_tables = "rocprofiler_at_intercept_table_registration"(TableCallback, u32, *mut c_void) -> u32;
         query_agents = "rocprofiler_query_available_agents"(u32, AgentsCallback, usize, *mut c_void) -> u32;
         query_name = "rocprofiler_query_callback_tracing_kind_operation_name"(u32, u32, *mut *const c_char, *mut u64) -> u32;
         iterate_arguments = "rocprofiler_iterate_callback_tracing_kind_operation_args"();
+    }
+}
+
+impl SdkFunctions {
+    /// Asks the SDK for its version, which does not start it.
+    pub fn version(&self) -> SdkVersion {
+        let mut version = SdkVersion(0, 0, 0);
+        // SAFETY: the three pointers are valid for the call.
+        unsafe { (self.get_version)(&mut version.0, &mut version.1, &mut version.2) };
+        version
     }
 }
 
@@ -95,9 +115,7 @@ function_table! {
 pub struct Sdk {
     api: SdkFunctions,
     pub library: Library,
-    /// The SDK's version, as 10000 × major + 100 × minor + patch. ROCm 6.2 has SDK 0.4, and ROCm 7
-    /// has 1.0 or later.
-    pub version: u32,
+    pub version: SdkVersion,
 }
 
 /// Calls an SDK function whose arguments are plain values or live references.
@@ -114,19 +132,11 @@ macro_rules! call {
 impl Sdk {
     /// Returns the copy of the SDK that is calling `rocprofiler_configure`. A process can have two
     /// copies, and `version_text` points into the one that is calling.
-    pub fn find_caller(version: u32, version_text: *const c_char) -> Result<Self, String> {
+    pub fn find_caller(version: SdkVersion, version_text: *const c_char) -> Result<Self, String> {
         let library = library::file_of(version_text.cast()).and_then(Library::already_loaded);
         let library = library.ok_or("the calling rocprofiler-sdk was not found")?;
-        log!(DEBUG, "rocprofiler-sdk calls", version, path = library.path);
+        log!(DEBUG, "rocprofiler-sdk {version} calls", path = library.path);
         Ok(Self { api: SdkFunctions::from_library(&library)?, library, version })
-    }
-
-    pub fn is_rocm_7(version: u32) -> bool {
-        version >= 10_000
-    }
-
-    pub fn reports_rccl(&self) -> bool {
-        self.version >= 500
     }
 
     pub fn create_context(&self) -> Result<u64, String> {
@@ -146,9 +156,7 @@ impl Sdk {
     /// Makes the SDK call `callback` before the first call into each of HSA, HIP and ROCTx
     /// proceeds.
     pub fn at_first_use(&self, callback: TableCallback) -> Result<(), String> {
-        const HSA: i32 = 1 << 0;
-        const HIP: i32 = 1 << 1;
-        const ROCTX: i32 = 1 << 3;
+        use table_kind::{HIP, HSA, ROCTX};
         call!(self.watch_tables(callback, HSA | HIP | ROCTX, ptr::null_mut()))
     }
 
@@ -179,7 +187,7 @@ impl Sdk {
         kind: u32,
         operations: &[u32],
     ) -> Result<(), String> {
-        let callback = if Self::is_rocm_7(self.version) {
+        let callback = if self.version.has_rocm_7_layouts() {
             super::callbacks::on_callback::<1> as *const c_void
         } else {
             super::callbacks::on_callback::<0> as *const c_void
@@ -210,7 +218,7 @@ impl Sdk {
         if name.is_empty() { None } else { Some(String::from_utf8_lossy(name).into_owned()) }
     }
 
-    /// Returns the GPUs among the agents, numbered from 0.
+    /// Returns the GPUs among the agents, in the kernel driver's order.
     pub fn gpus(&self) -> Result<Vec<Agent>, String> {
         unsafe extern "C" fn collect(
             _: u32,
