@@ -32,6 +32,10 @@ SELECT
   cast(extract_arg(work.arg_set_id, prefix || 'bytes') AS INT) AS bytes,
   cast(extract_arg(work.arg_set_id, prefix || 'range') AS TEXT) AS range_name,
   cast(extract_arg(work.arg_set_id, prefix || 'source_line') AS TEXT) AS source_line,
+  cast(extract_arg(work.arg_set_id, prefix || 'collective') AS TEXT) AS operation,
+  extract_arg(work.arg_set_id, prefix || 'after_memory_operation') IS NOT NULL AS is_after_memory_operation,
+  work.arg_set_id,
+  prefix,
   launch.id AS launch_id,
   launch.ts AS launch_ts,
   launch.dur AS launch_dur,
@@ -99,6 +103,41 @@ SELECT
 FROM named
 ORDER BY id;
 
+-- The kernels and copies that have a collective's args. A collective may have several parts, and
+-- first_id is the first of them. It is NULL if that one is not in the trace.
+CREATE OR REPLACE PERFETTO TABLE _gpufetto_collective_part AS
+WITH
+  described AS MATERIALIZED (
+    SELECT
+      id, ts, dur, kind, gpu, stream, upid, operation,
+      cast(coalesce(extract_arg(arg_set_id, prefix || 'collective_bytes'), iif(kind = 'kernel', bytes, NULL)) AS INT) AS bytes,
+      cast(extract_arg(arg_set_id, prefix || 'communicator') AS TEXT) AS communicator,
+      cast(extract_arg(arg_set_id, prefix || 'group_size') AS INT) AS group_size,
+      cast(extract_arg(arg_set_id, prefix || 'group_rank') AS INT) AS group_rank,
+      cast(extract_arg(arg_set_id, prefix || 'sequence') AS INT) AS sequence,
+      cast(extract_arg(arg_set_id, prefix || 'replay') AS INT) AS replay,
+      cast(extract_arg(arg_set_id, prefix || 'part') AS INT) AS part,
+      cast(extract_arg(arg_set_id, prefix || 'parts') AS INT) AS parts,
+      extract_arg(arg_set_id, prefix || 'unfinished') IS NULL AS is_finished
+    FROM _gpufetto_recorded
+    WHERE operation IS NOT NULL
+  ),
+  counted AS (
+    SELECT *, sum(part IS 1) OVER (PARTITION BY upid, gpu, communicator, sequence, replay ORDER BY ts, part) AS number
+    FROM described
+  )
+SELECT *, iif(part IS NULL, id, max(iif(part = 1, id, NULL)) OVER (PARTITION BY upid, gpu, communicator, sequence, replay, number)) AS first_id
+FROM counted
+ORDER BY id;
+
+-- Each collective on the copy engines, from its first copy to its last. It waits for the other ranks
+-- between them.
+CREATE OR REPLACE PERFETTO TABLE _gpufetto_copy_collective AS
+SELECT gpu, upid, stream, min(ts) AS ts, max(ts + dur) - min(ts) AS dur
+FROM _gpufetto_collective_part
+WHERE kind != 'kernel'
+GROUP BY coalesce(first_id, id);
+
 -- Work that waited for work on another stream.
 CREATE OR REPLACE PERFETTO TABLE gpufetto_wait AS
 SELECT waiter.id AS waiter_id, source.id AS source_id, source.kind AS source_kind, source.ts + source.dur AS source_end
@@ -125,13 +164,13 @@ WITH
   launched AS (
     SELECT *, max(iif(id IS NULL, launch_ts, NULL)) OVER (PARTITION BY upid ORDER BY launch_ts, id IS NULL) AS waited_at
     FROM (
-      SELECT id, ts, kind, gpu, stream, upid, launch_ts FROM gpufetto_work
-      UNION ALL SELECT NULL, NULL, NULL, NULL, NULL, upid, ts FROM unknown_wait
+      SELECT id, ts, kind, gpu, stream, upid, launch_ts, is_after_memory_operation FROM _gpufetto_recorded
+      UNION ALL SELECT NULL, NULL, NULL, NULL, NULL, upid, ts, NULL FROM unknown_wait
     )
   ),
   queued AS MATERIALIZED (
     SELECT
-      id, ts, kind, gpu, stream, upid,
+      id, ts, kind, gpu, stream, upid, is_after_memory_operation,
       sum(kind = 'kernel') OVER queue - (kind = 'kernel') AS run,
       waited_at >= coalesce(lag(launch_ts) OVER queue, 0) AS has_unknown_source
     FROM launched
@@ -155,7 +194,8 @@ SELECT
   id AS work_id,
   coalesce(max(copy_end) OVER whole_run, 0) AS copy_end,
   coalesce(max(kernel_end) OVER whole_run, 0) AS kernel_end,
-  coalesce(max(has_unknown_source) OVER whole_run, 0) AS has_unknown_source
+  coalesce(max(has_unknown_source) OVER whole_run, 0) AS has_unknown_source,
+  max(is_after_memory_operation) OVER whole_run AS has_memory_operation
 FROM queued LEFT JOIN own ON waiter_id = id
 WINDOW whole_run AS (PARTITION BY gpu, upid, stream, run)
 ORDER BY id;
@@ -234,6 +274,7 @@ WITH
         WHEN copy_end > kernel_end THEN 'waiting for a copy'
         WHEN kernel_end > 0 THEN 'waiting for another stream'
         WHEN has_unknown_source THEN 'waiting for an event, source unknown'
+        WHEN has_memory_operation THEN 'waiting for a stream memory operation'
         ELSE 'launch latency'
       END AS cause,
       -- A copy that was itself held up by a kernel is to blame only from that kernel's end.
@@ -254,9 +295,9 @@ FROM (
 )
 WHERE ts < ts_end;
 
--- A running copy explains a gap better than anything else, and another process's work explains
--- it better than latency. Pieces of a lane never overlap, so adding a piece's id at its start
--- and taking it away at its end leaves, at each moment, the id of the piece that is current.
+-- A collective on the copy engines explains a gap best, and any other running copy comes next.
+-- Another process's work explains it better than latency. Pieces of a lane never overlap, so adding a
+-- piece's id at its start and taking it away at its end leaves the id of the piece that is current.
 CREATE OR REPLACE PERFETTO TABLE _gpufetto_explained AS
 WITH
   shared_gpu AS MATERIALIZED (SELECT gpu FROM gpufetto_work GROUP BY gpu HAVING min(upid) < max(upid)),
@@ -266,18 +307,27 @@ WITH
     CROSS JOIN gpufetto_work AS work ON work.gpu = lane.gpu AND work.upid != lane.upid
     WHERE lane.gpu IN shared_gpu
   ),
-  edge(lane, ts, piece, copies, others) AS (
-    SELECT lane, ts, id, 0, 0 FROM _gpufetto_piece
-    UNION ALL SELECT lane, ts_end, -id, 0, 0 FROM _gpufetto_piece
-    UNION ALL SELECT lane, ts, 0, 1, 0 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
-    UNION ALL SELECT lane, ts + dur, 0, -1, 0 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
-    UNION ALL SELECT lane, ts, 0, 0, 1 FROM other
-    UNION ALL SELECT lane, ts + dur, 0, 0, -1 FROM other
+  collective AS MATERIALIZED (
+    SELECT lane, copied.ts, copied.dur
+    FROM _gpufetto_copy_collective AS copied
+    CROSS JOIN gpufetto_lane AS lane
+      ON lane.gpu = copied.gpu AND (lane.stream IS NULL OR (lane.upid = copied.upid AND lane.stream = copied.stream))
+  ),
+  edge(lane, ts, piece, copies, others, collectives) AS (
+    SELECT lane, ts, id, 0, 0, 0 FROM _gpufetto_piece
+    UNION ALL SELECT lane, ts_end, -id, 0, 0, 0 FROM _gpufetto_piece
+    UNION ALL SELECT lane, ts, 0, 1, 0, 0 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
+    UNION ALL SELECT lane, ts + dur, 0, -1, 0, 0 FROM _gpufetto_lane_work WHERE kind IN ('copy', 'fill')
+    UNION ALL SELECT lane, ts, 0, 0, 1, 0 FROM other
+    UNION ALL SELECT lane, ts + dur, 0, 0, -1, 0 FROM other
+    UNION ALL SELECT lane, ts, 0, 0, 0, 1 FROM collective
+    UNION ALL SELECT lane, ts + dur, 0, 0, 0, -1 FROM collective
   ),
   moment AS MATERIALIZED (
     SELECT
       lane, ts, lead(ts) OVER timeline AS ts_end, sum(sum(piece)) OVER timeline AS piece,
-      sum(sum(copies)) OVER timeline AS copies, sum(sum(others)) OVER timeline AS others
+      sum(sum(copies)) OVER timeline AS copies, sum(sum(others)) OVER timeline AS others,
+      sum(sum(collectives)) OVER timeline AS collectives
     FROM edge
     GROUP BY lane, ts
     WINDOW timeline AS (PARTITION BY lane ORDER BY ts)
@@ -285,11 +335,12 @@ WITH
 SELECT
   moment.lane, moment.ts, moment.ts_end,
   CASE
+    WHEN collectives > 0 THEN 'waiting for a collective'
     WHEN copies > 0 THEN 'waiting for a copy'
     WHEN others > 0 AND piece.cause = 'launch latency' THEN 'another process had the GPU'
     ELSE piece.cause
   END AS cause,
-  iif(copies > 0 OR lane.stream IS NOT NULL, NULL, piece.utid) AS utid
+  iif(copies > 0 OR collectives > 0 OR lane.stream IS NOT NULL, NULL, piece.utid) AS utid
 FROM moment
 CROSS JOIN _gpufetto_piece AS piece ON piece.id = moment.piece
 CROSS JOIN gpufetto_lane AS lane ON lane.lane = moment.lane;
@@ -341,26 +392,25 @@ SELECT stretch.lane, gpu, upid, stream, stretch.ts, ts_end - stretch.ts AS dur, 
 FROM stretch
 JOIN gpufetto_lane USING (lane);
 
--- Every kernel that has a collective's args. The shortest of one collective's kernels came last, and
--- the others waited for it. Only kernels with a sequence number are paired, and no sends or receives.
+-- Each rank's share in each collective. One that ran as several kernels, or as copies, has one row,
+-- with the id of the first and the time of them all. The rank whose row is shortest came last, and the
+-- others waited for it. Only rows with a sequence number are paired, and no sends or receives.
 CREATE OR REPLACE PERFETTO TABLE gpufetto_collective AS
 WITH
-  prefixed AS (
-    SELECT work.*, arg_set_id, iif(extract_arg(arg_set_id, 'kind') IS NULL, 'debug.', '') AS prefix
-    FROM gpufetto_work AS work JOIN slice USING (id)
+  whole AS MATERIALIZED (
+    SELECT first_id AS id, max(ts + dur) AS ts_end, count() AS recorded, sum(is_finished) AS finished
+    FROM _gpufetto_collective_part
+    WHERE first_id IS NOT NULL
+    GROUP BY first_id
   ),
   described AS MATERIALIZED (
     SELECT
-      id, ts, dur, gpu, upid, bytes,
-      cast(extract_arg(arg_set_id, prefix || 'collective') AS TEXT) AS operation,
-      cast(extract_arg(arg_set_id, prefix || 'communicator') AS TEXT) AS communicator,
-      cast(extract_arg(arg_set_id, prefix || 'group_size') AS INT) AS group_size,
-      cast(extract_arg(arg_set_id, prefix || 'group_rank') AS INT) AS group_rank,
-      cast(extract_arg(arg_set_id, prefix || 'sequence') AS INT) AS sequence,
-      cast(extract_arg(arg_set_id, prefix || 'replay') AS INT) AS replay,
-      extract_arg(arg_set_id, prefix || 'unfinished') AS unfinished
-    FROM prefixed
-    WHERE extract_arg(arg_set_id, prefix || 'collective') IS NOT NULL
+      id, ts, ts_end - ts AS dur, gpu, upid, operation, communicator, group_size, group_rank, sequence, replay,
+      -- The size would give a false bandwidth for a collective that has lost some of its parts.
+      iif(recorded < parts, NULL, bytes) AS bytes,
+      coalesce(parts, 1) AS parts,
+      iif(finished < coalesce(parts, 1), 1, NULL) AS unfinished
+    FROM whole JOIN _gpufetto_collective_part USING (id)
   ),
   paired AS (
     SELECT id, dur - min(dur) OVER ranks AS wait_dur, first_value(upid) OVER ranks AS last_upid, count() OVER ranks AS kernels, count(unfinished) OVER ranks AS unfinished
@@ -368,7 +418,7 @@ WITH
     WHERE communicator IS NOT NULL AND sequence IS NOT NULL AND operation NOT IN ('send', 'recv', 'send_recv')
     WINDOW ranks AS (PARTITION BY communicator, operation, sequence, replay ORDER BY dur, id ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
   )
-SELECT id, ts, dur, gpu, upid, operation, bytes, communicator, group_size, group_rank, sequence, replay, wait_dur, last_upid
+SELECT id, ts, dur, gpu, upid, operation, bytes, communicator, group_size, group_rank, sequence, replay, wait_dur, last_upid, parts
 FROM described LEFT JOIN (SELECT id, wait_dur, last_upid FROM paired WHERE kernels > 1 AND unfinished = 0) USING (id)
 ORDER BY id;
 
@@ -392,7 +442,7 @@ WITH
   kernel AS MATERIALIZED (
     SELECT
       gpu, work.ts, work.dur,
-      work.name IN talker OR work.id IN (SELECT id FROM gpufetto_collective)
+      work.name IN talker OR work.id IN (SELECT id FROM _gpufetto_collective_part)
         OR coalesce(extract_arg(arg_set_id, 'Collective name'), extract_arg(arg_set_id, 'debug.Collective name')) IS NOT NULL AS talks
     FROM gpufetto_work AS work JOIN slice USING (id)
     WHERE kind = 'kernel'
@@ -400,6 +450,8 @@ WITH
   edge(gpu, ts, talking, computing) AS (
     SELECT gpu, ts, talks, NOT talks FROM kernel
     UNION ALL SELECT gpu, ts + dur, -talks, -(NOT talks) FROM kernel
+    UNION ALL SELECT gpu, ts, 1, 0 FROM _gpufetto_copy_collective
+    UNION ALL SELECT gpu, ts + dur, -1, 0 FROM _gpufetto_copy_collective
   ),
   moment AS (
     SELECT gpu, lead(ts) OVER timeline - ts AS dur, sum(sum(talking)) OVER timeline AS talking, sum(sum(computing)) OVER timeline AS computing

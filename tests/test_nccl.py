@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from harness import GPUFETTO, MS
 from harness.build import SOURCES, compile_c
-from harness.collectives import kernels
+from harness.collectives import seen
 from harness.downloads import fetched
 from harness.report import assert_perfetto_agrees, report
 
@@ -23,10 +23,6 @@ def driver(builds, monkeypatch):
 
 def record(lab, source, *flags, **options):
     return lab.record(START + textwrap.dedent(source), *flags, **options)
-
-
-def seen(trace, keys=KEYS):
-    return [tuple(it.get(key) for key in keys.split()) for it in kernels(trace)]
 
 
 def test_payloads_become_args(each):
@@ -80,8 +76,8 @@ def test_the_real_librarys_payloads(lab, release):
     )
 
 
-@pytest.mark.parametrize("plugin", ["4", "5"])
-def test_each_kernel_says_what_it_is(each, plugin):
+@pytest.mark.parametrize("release", ["2.27", "2.30"])
+def test_each_kernel_says_what_it_is(each, release):
     source = """
         world.call("AllReduce", 100, 4); launch("gemm")
         world.call("AllReduce", 0, 0); launch("gemm")
@@ -90,7 +86,7 @@ def test_each_kernel_says_what_it_is(each, plugin):
         for peer in [0, 2, 0]: world.call("Send", 5, peer)
         world.call("Recv", 6, 0)
         sync()"""
-    trace = record(each, source, env={"SIM_NCCL_PLUGIN": plugin})
+    trace = record(each, source, env={"SIM_NCCL": release})
     assert seen(trace, f"{KEYS} group_rank group_size peer root") == [
         ("all_reduce", 400, "0xabc", 0, 1, 4, None, None),
         ("all_gather", 400, "0xdef", 0, 0, 2, None, None),
@@ -160,7 +156,7 @@ def test_a_graphs_collectives_are_numbered_by_capture_and_replay(lab):
 
 def test_a_communicator_that_does_not_block_launches_on_another_thread(lab):
     trace = record(lab, "nccl.init_rank(7, 0, 2, blocking=False).call('AllReduce', 3, 0); sync()")
-    assert seen(trace) == [("all_reduce", 12, "0x7", 0)]
+    assert seen(trace, KEYS) == [("all_reduce", 12, "0x7", 0)]
     assert (
         trace.value("SELECT is_main_thread FROM gpufetto_work JOIN thread ON utid = launch_utid")
         == 0

@@ -1,7 +1,7 @@
 """RCCL's calls, on stand-ins for ROCm's libraries. Nothing here runs on AMD hardware."""
 
 from harness import amd
-from harness.collectives import by_rank
+from harness.collectives import by_rank, seen
 from harness.report import report
 
 PROGRAM = """
@@ -44,6 +44,21 @@ def test_both_ranks_agree_on_communicators_and_numbers(lab, builds):
     first, second = [[it["communicator"] for it in kernels[:3]] for kernels in ranks]
     assert first[:2] == second[:2] and len({*first, *second}) == 4
     assert sum(it["paired"] for it in report(lab, lab.output)["collectives"]) == 10
+
+
+def test_the_ranks_of_one_thread_are_launched_in_reverse(lab, builds):
+    """In RCCL's include/group.h, ncclGroupCommJoin puts each rank in front of its siblings."""
+    source = """
+        import hip, rccl
+        hip.load("ncclDevKernel_Generic"); sender, receiver = rccl.init_all(2)
+        rccl.call("GroupStart")
+        rccl.call("Send", None, 6, 0, 1, sender, None)
+        rccl.call("Recv", None, 6, 0, 0, receiver, None)
+        def launch_both():
+            for rank in [1, 0]: hip.launch(0x1000 << rank, gpu=rank, queue=1 + rank)
+        rccl.call("GroupEnd", body=launch_both); hip.sync()"""
+    trace = lab.record(source, env=amd.environment(builds, 7))
+    assert seen(trace, "device collective group_rank") == [(1, "recv", 1), (0, "send", 0)]
 
 
 def test_before_rocm_6_3_kernels_have_only_their_names(lab, builds):

@@ -18,6 +18,7 @@ SIGNATURES = {
     "GroupStart": "",
     "GroupEnd": "",
     "CommInitRankConfig": "piuip",
+    "CommInitAll": "pip",
     "CommSplit": "piipp",
 }
 kept = []
@@ -50,4 +51,11 @@ def init_rank(unique_id, rank, size):
 def split(parent, color, rank, size):
     made, place = communicator(rank, size)
     call("CommSplit", parent, color, 0, place, None)
+    return made
+
+
+def init_all(size):
+    made = [communicator(rank, size)[0] for rank in range(size)]
+    kept.append((c.c_void_p * size)(*made))
+    call("CommInitAll", c.addressof(kept[-1]), size, None)
     return made

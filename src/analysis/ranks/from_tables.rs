@@ -83,15 +83,16 @@ fn add_kernels(
                 if tables.stream_of(work).gpu != list.gpu {
                     continue;
                 }
-                let kernel = rank.add_kernel(collective.clone(), work.time);
+                let time = collective.time(work.time);
+                let kernel = rank.add_kernel(collective.clone(), time);
                 let step =
                     worker.and_then(|worker| worker.steps.step_of_call(tables.launch_time(work)));
                 kernel.step = step.map_or(OptionalIndex::NONE, OptionalIndex::new);
                 kernel.is_in_scope = view.is_in_scope(work);
                 kernel.is_counted = kernel.is_in_scope
                     && worker.zip(step).is_some_and(|(worker, step)| worker.steps.is_counted(step));
-                kernel.exposed = overlap.exposed_time(work.time);
-                if work.time.duration() >= MIN_HANG {
+                kernel.exposed = overlap.exposed_time(time);
+                if time.duration() >= MIN_HANG {
                     kernel.source = source(work.stack);
                 }
             }

@@ -104,7 +104,7 @@ impl Matcher {
                 }
                 continue;
             }
-            // A kernel that alone lacks a size is the rest of a group that was too large for one.
+            // A kernel that alone lacks a size is a part of a group that could not be divided.
             // PyTorch, which numbers no messages, names a peer by its rank in the whole job.
             if (has_size(kernel) || !has_sizes || kernel.is_on_host)
                 && let Some(channel) = Channel::of(description, id.rank.or(description.group_rank))

@@ -42,7 +42,7 @@ pub struct StepStats {
     pub mean_ns: Nanos,
 }
 
-/// One rank's kernel for one collective.
+/// One rank's kernel for one collective, or all the kernels or copies of one that has several.
 pub struct RankKernel {
     pub description: Arc<Collective>,
     pub time: Interval,
@@ -73,7 +73,7 @@ impl Rank {
         collective: InternedCollective,
         time: Interval,
     ) -> &mut RankKernel {
-        let InternedCollective { description, number, is_finished } = collective;
+        let InternedCollective { description, number, is_finished, .. } = collective;
         self.numbers.push(number);
         self.kernels.push(RankKernel {
             description,

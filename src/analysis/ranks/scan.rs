@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
 use super::rank::Rank;
+use crate::analysis::tables::collective_parts::{Joined, PartJoiner};
 use crate::analysis::tables::collectives::CollectiveInterner;
 use crate::analysis::tables::job_ranks::{RankEvidence, correct_ranks};
 use crate::analysis::timeline::worker::WorkerId;
@@ -14,7 +15,7 @@ use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 #[derive(Default)]
 pub struct CollectiveScan {
     processes: Vec<Process>,
-    ranks: IndexMap<(RecordingId, u32), Rank, FxBuildHasher>,
+    ranks: IndexMap<(RecordingId, u32), (Rank, PartJoiner), FxBuildHasher>,
     interner: CollectiveInterner,
 }
 
@@ -39,7 +40,7 @@ impl CollectiveScan {
 
     /// Returns each rank with the recording that it is from. Those count from 0 as they are opened.
     pub fn into_ranks(self) -> impl Iterator<Item = (RecordingId, Rank)> {
-        self.ranks.into_iter().map(|((recording, _), rank)| (recording, rank))
+        self.ranks.into_iter().map(|((recording, _), (rank, _))| (recording, rank))
     }
 }
 
@@ -54,9 +55,17 @@ impl Recordings for CollectiveScan {
             && Collective::is_among(&work.args)
         {
             let gpu = work.device.ordinal;
-            let new_rank = || Rank::new(WorkerId::new(&self.processes[recording.0], gpu));
-            let rank = self.ranks.entry((recording, gpu)).or_insert_with(new_rank);
-            rank.add_kernel(self.interner.intern_kernel(work), work.time);
+            let id = WorkerId::new(&self.processes[recording.0], gpu);
+            let new_rank = || (Rank::new(id), PartJoiner::default());
+            let (rank, parts) = self.ranks.entry((recording, gpu)).or_insert_with(new_rank);
+            match parts.add(work, rank.kernels.len(), &mut self.interner) {
+                Joined::New(collective) => _ = rank.add_kernel(collective, work.time),
+                Joined::Continues { row, is_finished } => {
+                    let kernel = &mut rank.kernels[row];
+                    (kernel.time, kernel.is_finished) = (kernel.time.union(work.time), is_finished);
+                }
+                Joined::Stray => {}
+            }
         }
         None
     }

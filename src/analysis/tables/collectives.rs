@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::trace::activity::{Call, Collective, Name, Operation, Timing, Work};
+use crate::trace::activity::{Call, Collective, Interval, Name, Nanos, Operation, Timing, Work};
 
 /// One rank's part in one collective.
 #[derive(Clone)]
@@ -12,7 +12,17 @@ pub struct InternedCollective {
     /// This has all but the numbers, and is shared with the collectives that are like it.
     pub description: Arc<Collective>,
     pub number: CollectiveNumber,
+    /// For a collective of several parts, this is false until the last of them has been added.
     pub is_finished: bool,
+    /// When the last of its parts ended. It is 0 for a collective that has no further parts.
+    pub parts_end: Nanos,
+}
+
+impl InternedCollective {
+    /// Returns the time of the whole collective, given that of its first part.
+    pub fn time(&self, first_part: Interval) -> Interval {
+        Interval::new(first_part.start, first_part.end.max(self.parts_end))
+    }
 }
 
 /// The fields of [`Collective`] that tell one call of it from the next.
@@ -31,19 +41,23 @@ pub struct CollectiveInterner {
 }
 
 impl CollectiveInterner {
-    /// Takes any kernel that communicates, whether or not it has the args of a collective.
-    pub fn intern_kernel(&mut self, kernel: &Work) -> InternedCollective {
-        let collective = Collective::of(kernel).unwrap_or_else(|| {
-            let cached = self.by_kernel_name.entry(kernel.name.clone());
-            cached.or_insert_with(|| Collective::named(&kernel.name)).clone()
+    /// Takes any work that communicates, whether or not it has the args of a collective. Returns which
+    /// part of the collective the work is too, if that has several.
+    pub fn intern_work(&mut self, work: &Work) -> (InternedCollective, Option<u32>) {
+        let collective = Collective::of(work).unwrap_or_else(|| {
+            let cached = self.by_kernel_name.entry(work.name.clone());
+            cached.or_insert_with(|| Collective::named(&work.name)).clone()
         });
-        self.intern(collective, kernel.timing == Timing::Measured)
+        let part = collective.part;
+        let is_finished = work.timing == Timing::Measured && part == collective.parts;
+        (self.intern(collective, is_finished), part)
     }
 
-    /// A launch has the args of a collective only if it was written before its kernel had ended.
+    /// A launch has the args of a collective only if it was written before its work had ended.
     #[inline]
     pub fn intern_launch(&mut self, call: &Call) -> Option<InternedCollective> {
-        Some(self.intern(Collective::among(&call.args)?, false))
+        let collective = Collective::among(&call.args)?;
+        if collective.part.unwrap_or(1) == 1 { Some(self.intern(collective, false)) } else { None }
     }
 
     /// Takes a range in which the host waits for other ranks. Its name stands for the communicator.
@@ -53,6 +67,7 @@ impl CollectiveInterner {
     }
 
     fn intern(&mut self, mut collective: Collective, is_finished: bool) -> InternedCollective {
+        collective.part = None;
         let number = CollectiveNumber {
             sequence: collective.sequence.take(),
             replay: collective.replay.take(),
@@ -62,6 +77,6 @@ impl CollectiveInterner {
             self.descriptions.insert(description.clone());
             description
         });
-        InternedCollective { description, number, is_finished }
+        InternedCollective { description, number, is_finished, parts_end: 0 }
     }
 }

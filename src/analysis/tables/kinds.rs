@@ -48,10 +48,13 @@ impl WorkType {
     /// `named` has the kernels that the user says communicate.
     pub fn of(work: &Work, named: &KernelPatterns) -> Self {
         // Earlier releases converted PyTorch's args without adding our own.
-        let has_args =
-            || Collective::is_among(&work.args) || work.args.get("Collective name").is_some();
-        let is_communication = work.kind == WorkKind::Kernel
-            && (has_args() || is_communication_name(&work.name) || named.has(&work.name));
+        let is_named = || {
+            work.args.get("Collective name").is_some()
+                || is_communication_name(&work.name)
+                || named.has(&work.name)
+        };
+        let is_communication =
+            Collective::is_among(&work.args) || work.kind == WorkKind::Kernel && is_named();
         Self { name: work.name.clone(), kind: work.kind, is_communication }
     }
 

@@ -5,6 +5,7 @@
 
 pub mod builder;
 pub mod call_tree;
+pub mod collective_parts;
 pub mod collectives;
 pub mod counter_series;
 pub mod event_density;

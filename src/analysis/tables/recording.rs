@@ -6,6 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::call_tree::StackId;
+use super::collective_parts::{Joined, PartJoiner};
 use super::collectives::CollectiveInterner;
 use super::host_samples::SampleRow;
 use super::index::{Interner, OptionalIndex};
@@ -22,8 +23,8 @@ use super::rows::{
 use super::work_types::WorkTypeCache;
 use crate::analysis::scope::Scope;
 use crate::trace::activity::{
-    Api, Call, DeviceId, HostSample, Interval, Name, Nanos, Role, ThreadId, Work, WorkKind,
-    operator,
+    AFTER_MEMORY_OPERATION, Api, Call, DeviceId, HostSample, Interval, Name, Nanos, Role, ThreadId,
+    Work, WorkKind, operator,
 };
 use crate::trace::correlate::{Anchor, CallLinks, RangeTrack, WorkId, WorkLinks};
 
@@ -57,6 +58,7 @@ pub struct RecordingState {
     streams: FxHashMap<(u32, u64), StreamProgress>,
     open_ranges: OpenRanges,
     launches: PendingLaunches,
+    collective_parts: PartJoiner,
     /// This work had no launch when it came. Each entry has the work's index in the tables.
     works_without_launch: Vec<(WorkId, usize)>,
     /// When a stream was last told to wait for an event that the trace has no record of.
@@ -340,6 +342,8 @@ impl RecordingState {
         let mut wait = wait_of(tables, &row, links.awaited);
         wait.has_unknown_source |=
             launch.last_unknown_wait.is_some_and(|time| since_last_launch.contains(&time));
+        wait.has_memory_operation |=
+            work.args.own.iter().any(|arg| *arg.name == *AFTER_MEMORY_OPERATION);
         if wait != WaitRow::default() {
             row.wait = OptionalIndex::new(tables.waits.len());
             tables.waits.push(wait);
@@ -347,14 +351,42 @@ impl RecordingState {
 
         self.link_operator_to_work(tables, launch, index, row.range);
         if tables.type_of(&row).is_communication {
-            tables.has_communication = true;
-            let record = CollectiveRecord::Kernel(index as u32);
-            let collective = collectives.intern_kernel(work);
-            tables.processes[process].collectives.push(CollectiveRow { record, collective });
+            self.add_communication(work, &row, tables, collectives);
         }
         tables.works_with_source_line += usize::from(links.source_line.is_some());
         tables.works.push(row);
         index
+    }
+
+    /// Adds work that communicates to its collective. `row` is about to be the last of the works.
+    fn add_communication(
+        &mut self,
+        work: &Work,
+        row: &WorkRow,
+        tables: &mut Tables,
+        interner: &mut CollectiveInterner,
+    ) {
+        tables.has_communication = true;
+        let rows = &mut tables.processes[self.process].collectives;
+        match self.collective_parts.add(work, rows.len(), interner) {
+            Joined::New(collective) => {
+                let record = CollectiveRecord::Kernel(tables.works.len() as u32);
+                rows.push(CollectiveRow { record, collective });
+            }
+            Joined::Continues { row: index, is_finished } => {
+                let CollectiveRow { record, collective } = &mut rows[index];
+                collective.is_finished = is_finished;
+                collective.parts_end = collective.parts_end.max(row.time.end);
+                if let CollectiveRecord::Kernel(first) = *record
+                    && work.kind != WorkKind::Kernel
+                {
+                    let first = &tables.works[first as usize];
+                    let key = (first.stream, first.time.start);
+                    tables.copy_collective_ends.insert(key, collective.parts_end);
+                }
+            }
+            Joined::Stray => {}
+        }
     }
 
     /// Counts some work for the operator that launched it, unless the work lies in another range.

@@ -47,8 +47,10 @@ pub struct Tables {
     pub framework: Framework,
     pub operator_inputs: Interner<OperatorInputs>,
     pub operator_works: Vec<OperatorWorkRow>,
-    /// This is true if any kernel communicates.
+    /// This is true if any work communicates.
     pub has_communication: bool,
+    /// When each collective on the copy engines ended, by the stream and the start of its first copy.
+    pub copy_collective_ends: FxHashMap<(u32, Nanos), Nanos>,
     pub schedule: Schedule,
     /// The key is the GPU's number.
     pub gpus: BTreeMap<u32, GpuCounters>,
@@ -167,6 +169,7 @@ pub struct CollectiveRow {
 /// The row that describes a collective, by its index.
 #[derive(Clone, Copy)]
 pub enum CollectiveRecord {
+    /// For a collective of several kernels or copies, this is the first.
     Kernel(u32),
     /// The kernel had not ended when its launch was written, and may never have.
     Launch(u32),
@@ -181,6 +184,8 @@ pub struct WaitRow {
     pub copy: OptionalIndex,
     /// This is true if it also waited for an event whose record is not in the trace.
     pub has_unknown_source: bool,
+    /// This is true if a memory operation, such as a wait for a value, came before it on its stream.
+    pub has_memory_operation: bool,
 }
 
 /// One call into a GPU's runtime or driver.
@@ -226,6 +231,13 @@ impl Tables {
     #[inline]
     pub fn is_kernel(&self, work: &WorkRow) -> bool {
         self.type_of(work).kind == WorkKind::Kernel
+    }
+
+    /// Returns for how long `work` communicates. The first copy of a collective stands for all of that,
+    /// including the waits for other ranks between its copies.
+    pub fn communication_time(&self, work: &WorkRow) -> Interval {
+        let end = self.copy_collective_ends.get(&(work.stream, work.time.start));
+        Interval::new(work.time.start, end.map_or(work.time.end, |&end| end.max(work.time.end)))
     }
 
     #[inline]

@@ -144,6 +144,8 @@ impl<'a, 'v> Attributor<'a, 'v> {
         explainer.explain(gap, |whole, cause| {
             let time = whole.intersection(self.judged);
             match cause {
+                // This time is counted afterwards, as exposed communication.
+                IdleCause::Collective => {}
                 // A copy within the GPU, or a fill, is useful work like any kernel.
                 IdleCause::Copy(Some(copy)) if !tables.type_of(copy).is_transfer() => {}
                 IdleCause::Copy(Some(copy)) if copy.is_large() => {
@@ -169,6 +171,7 @@ impl<'a, 'v> Attributor<'a, 'v> {
                 IdleCause::Copy(_)
                 | IdleCause::OtherStream
                 | IdleCause::UnknownEvent
+                | IdleCause::MemoryOperation
                 | IdleCause::Latency => {
                     if time.duration() >= MIN_HELD_BACK {
                         self.attribute(time, on_next_kernel(Waste::HeldBack));

@@ -1,7 +1,8 @@
 //! Finds the gaps between kernels, and says why each part of a gap passed with no kernel running.
 //!
 //! A gap is cut where the launch of the next kernel returned. Until then the host was late. After
-//! that, the kernel was waiting for something. A copy that was running explains either part better.
+//! that, the kernel was waiting for something. A copy that was running explains either part better,
+//! and a collective on the copy engines explains it best.
 
 use super::shared_gpu::SharedGpu;
 use super::view::{View, WorkList};
@@ -30,8 +31,11 @@ pub enum IdleCause<'a> {
     HostLate(ThreadStatus),
     /// This has the copy or fill if it was running then, and not just awaited.
     Copy(Option<&'a WorkRow>),
+    /// A collective was running on the copy engines, or waiting there for other ranks.
+    Collective,
     OtherStream,
     UnknownEvent,
+    MemoryOperation,
     OtherProcess,
     Latency,
     NoLaunch,
@@ -49,8 +53,10 @@ impl IdleCause<'_> {
                 Some(ThreadState::InIo) => "host late: in I/O",
             },
             Self::Copy(_) => "waiting for a copy",
+            Self::Collective => "waiting for a collective",
             Self::OtherStream => "waiting for another stream",
             Self::UnknownEvent => "waiting for an event, source unknown",
+            Self::MemoryOperation => "waiting for a stream memory operation",
             Self::OtherProcess => "another process had the GPU",
             Self::Latency => "launch latency",
             Self::NoLaunch => "launch not in the trace",
@@ -102,6 +108,7 @@ fn gaps<'a>(
 pub struct GapExplainer<'a, 'v> {
     tables: &'a Tables,
     copies: IntervalMap<&'a WorkRow>,
+    copy_collectives: IntervalMap<()>,
     /// If other processes use the GPU, this has their work and the index of the list's own process.
     sharing: Option<(&'v SharedGpu, usize)>,
     /// A stream is idle for most of its thread's life, so that thread's states would say little.
@@ -111,10 +118,16 @@ pub struct GapExplainer<'a, 'v> {
 impl<'a, 'v> GapExplainer<'a, 'v> {
     pub fn new(view: &'v View<'a>, list: &WorkList) -> Self {
         let tables = view.tables;
-        let copies = view.all_works(list).filter(|work| tables.type_of(work).is_copy_or_fill());
+        let copies = || view.all_works(list).filter(|work| tables.type_of(work).is_copy_or_fill());
+        let communicating = copies().filter(|copy| tables.type_of(copy).is_communication);
         Self {
             tables,
-            copies: IntervalMap::new(copies.map(|copy| (copy.time, copy))),
+            copies: IntervalMap::new(copies().map(|copy| (copy.time, copy))),
+            copy_collectives: if tables.has_communication {
+                IntervalMap::new(communicating.map(|copy| (tables.communication_time(copy), ())))
+            } else {
+                IntervalMap::new([])
+            },
             sharing: view.shared_gpu(list.gpu).zip(list.process),
             uses_scheduling: list.stream.is_none(),
         }
@@ -123,10 +136,15 @@ impl<'a, 'v> GapExplainer<'a, 'v> {
     /// Calls `visit` with each part of `gap` in order, and with its cause.
     #[inline]
     pub fn explain(&self, gap: Gap<'a>, mut visit: impl FnMut(Interval, IdleCause<'a>)) {
-        self.copies.split(gap.time, |time, copy| match (copy, gap.next) {
-            (Some(_), _) => visit(time, IdleCause::Copy(copy)),
-            (None, Some(next)) => self.explain_without_copies(time, next, &mut visit),
-            (None, None) => visit(time, IdleCause::HostLate(ThreadStatus::default())),
+        self.copy_collectives.split(gap.time, |time, collective| {
+            if collective.is_some() {
+                return visit(time, IdleCause::Collective);
+            }
+            self.copies.split(time, |time, copy| match (copy, gap.next) {
+                (Some(_), _) => visit(time, IdleCause::Copy(copy)),
+                (None, Some(next)) => self.explain_without_copies(time, next, &mut visit),
+                (None, None) => visit(time, IdleCause::HostLate(ThreadStatus::default())),
+            });
         });
     }
 
@@ -160,6 +178,8 @@ impl<'a, 'v> GapExplainer<'a, 'v> {
             IdleCause::OtherStream
         } else if wait.has_unknown_source {
             IdleCause::UnknownEvent
+        } else if wait.has_memory_operation {
+            IdleCause::MemoryOperation
         } else {
             IdleCause::Latency
         };

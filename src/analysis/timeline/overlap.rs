@@ -5,7 +5,7 @@ use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::tables::rows::WorkRow;
 use crate::trace::activity::{Interval, Nanos};
 
-/// The times of the kernels that communicate, and of all the other kernels.
+/// The times of the work that communicates, and of the kernels that do not.
 pub struct Overlap<'a> {
     pub communication: IntervalMap<&'a WorkRow>,
     compute: IntervalMap<()>,
@@ -20,13 +20,12 @@ impl<'a> Overlap<'a> {
             return Self { communication: IntervalMap::new([]), compute: IntervalMap::new([]) };
         }
         let mut communication = Vec::new();
-        let kernels = works.filter(|work| tables.is_kernel(work));
-        let compute = IntervalMap::new(kernels.filter_map(|kernel| {
-            if tables.type_of(kernel).is_communication {
-                communication.push((kernel.time, kernel));
+        let compute = IntervalMap::new(works.filter_map(|work| {
+            if tables.type_of(work).is_communication {
+                communication.push((tables.communication_time(work), work));
                 return None;
             }
-            Some((kernel.time, ()))
+            if tables.is_kernel(work) { Some((work.time, ())) } else { None }
         }));
         Self { communication: IntervalMap::new(communication), compute }
     }

@@ -13,9 +13,18 @@ use crate::trace::activity::{
 };
 use crate::trace::correlate::{Anchor, Item, RecordingId, Recordings};
 
-/// The last rank and the wait for it, by a kernel's communicator, start and end.
+/// The last rank and the wait for it, for each rank's kernel, or for the first of several parts.
 #[derive(Default)]
-pub struct LastRanks(FxHashMap<(Name, Nanos, Nanos), (u32, Nanos)>);
+pub struct LastRanks(FxHashMap<KernelKey, (u32, Nanos)>);
+
+/// The communicator, the rank in it, the start and the end. A first part does not end with its
+/// collective, so it has no end here.
+type KernelKey = (Name, Option<u32>, Nanos, Option<Nanos>);
+
+fn key_of(collective: &Collective, start: Nanos, end: Nanos) -> Option<KernelKey> {
+    let end = if collective.parts.is_none() { Some(end) } else { None };
+    Some((collective.communicator.clone()?, collective.group_rank, start, end))
+}
 
 impl LastRanks {
     /// Keeps the kernels of the wanted ranks. The last rank may be any of all the ranks.
@@ -28,7 +37,7 @@ impl LastRanks {
                 let last_rank = number_of_rank(matches, matches.collective_of(kernel)?, last)?;
                 let [start, end] = [kernel.time.start, kernel.time.end]
                     .map(|time| time.wrapping_add_signed(correction));
-                Some(((kernel.description.communicator.clone()?, start, end), (last_rank, wait)))
+                Some((key_of(&kernel.description, start, end)?, (last_rank, wait)))
             }));
         }
         last_ranks
@@ -39,7 +48,7 @@ impl LastRanks {
         if self.0.is_empty() {
             return None;
         }
-        let key = (Collective::of(kernel)?.communicator?, kernel.time.start, kernel.time.end);
+        let key = key_of(&Collective::of(kernel)?, kernel.time.start, kernel.time.end)?;
         let &(rank, wait) = self.0.get(&key)?;
         // If an earlier conversion found a longer wait, it had more of the ranks to go by.
         if matches!(kernel.args.get(WAIT), Some(&Value::Uint(earlier)) if earlier >= wait) {

@@ -1,6 +1,6 @@
 //! What a kernel does together with other ranks, and the args that say so.
 
-use super::{Arg, Args, Name, Value, Work};
+use super::{Arg, Args, Name, Value, Work, WorkKind};
 
 /// This arg names the operation. Every kernel that is known to be a [`Collective`] has it.
 const OPERATION: &str = "collective";
@@ -8,6 +8,9 @@ const OPERATION: &str = "collective";
 /// rank waited for it.
 pub const LAST_RANK: &str = "last_rank";
 pub const WAIT: &str = "wait_ns";
+/// Each part of a collective has the size and the bandwidth of the whole in these two args.
+const COLLECTIVE_BYTES: &str = "collective_bytes";
+pub const COLLECTIVE_RATE: &str = "collective_gb_per_s";
 
 /// The kind of communication that a kernel does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -100,7 +103,8 @@ impl Operation {
     }
 }
 
-/// One rank's part in an operation among ranks. A trace stores it as the args of a kernel.
+/// One rank's part in an operation among ranks. A trace stores it as the args of the kernels or
+/// the copies that carry it out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Collective {
     pub operation: Operation,
@@ -121,6 +125,10 @@ pub struct Collective {
     pub replay: Option<u64>,
     /// How many calls the kernel serves, if it serves more than one.
     pub grouped_calls: Option<u32>,
+    /// These two are set if the collective runs as several kernels, or as copies. They say which of
+    /// those this is, counting from 1, and how many there are. The other fields describe the whole.
+    pub part: Option<u32>,
+    pub parts: Option<u32>,
     pub data_type: Option<Name>,
     pub reduction: Option<Name>,
     pub algorithm: Option<Name>,
@@ -150,7 +158,8 @@ macro_rules! plain_args {
     };
 }
 plain_args! {
-    numbers: bytes, bytes_per_rank, group_size, group_rank, peer, root, sequence, replay, grouped_calls;
+    numbers: bytes, bytes_per_rank, group_size, group_rank, peer, root, sequence, replay,
+        grouped_calls, part, parts;
     texts: communicator, data_type, reduction, algorithm, protocol
 }
 
@@ -198,17 +207,33 @@ impl Collective {
         Some(collective)
     }
 
-    /// Adds the collective to `work`. The size goes in the work's `bytes`, and the rest in its
-    /// args.
+    /// Adds the collective to `work`. If the work is the whole of it, the size goes in the work's
+    /// `bytes`. All else goes in its args.
     pub fn describe(&self, work: &mut Work) {
-        work.bytes = self.bytes;
         Self { bytes: None, ..self.clone() }.add_to(&mut work.args);
+        if self.is_all_in(work) {
+            work.bytes = self.bytes;
+        } else if let Some(bytes) = self.bytes {
+            let others = std::mem::take(&mut work.args.own).into_iter();
+            work.args.own = others.chain([Arg::new(COLLECTIVE_BYTES, bytes)]).collect();
+        }
     }
 
     /// Returns the collective that [`Self::describe`] added to `work`, if it added one.
     #[inline]
     pub fn of(work: &Work) -> Option<Self> {
-        Some(Self { bytes: work.bytes, ..Self::among(&work.args)? })
+        let collective = Self::among(&work.args)?;
+        if collective.is_all_in(work) {
+            return Some(Self { bytes: work.bytes, ..collective });
+        }
+        match work.args.get(COLLECTIVE_BYTES) {
+            Some(&Value::Uint(bytes)) => Some(Self { bytes: Some(bytes), ..collective }),
+            _ => Some(collective),
+        }
+    }
+
+    fn is_all_in(&self, work: &Work) -> bool {
+        self.parts.is_none() && work.kind == WorkKind::Kernel
     }
 }
 

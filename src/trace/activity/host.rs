@@ -2,8 +2,8 @@
 
 use super::memory::MemoryEvent;
 use super::{
-    Api, Args, Collective, CorrelationId, CounterSample, DeviceId, EventId, HostSample, Interval,
-    Name, Nanos, Role, Stack, StreamId, ThreadId,
+    Api, Args, CollectiveBatch, CorrelationId, CounterSample, DeviceId, EventId, HostSample,
+    Interval, Name, Nanos, Role, Stack, StreamId, ThreadId,
 };
 
 /// One thing that happened on the host, as a backend or an importer reports it.
@@ -76,12 +76,12 @@ pub enum HostEvent {
         /// This is `None` for a node that no forward operation made, such as `AccumulateGrad`.
         node: Option<AutogradNode>,
     },
-    /// From `time` on, the kernels that `thread` launches are these collectives, in order. An empty
-    /// batch says that the thread has returned from the call that launched them.
+    /// From `time` on, what `thread` launches carries out this batch. A second event with the same
+    /// time corrects the first, and an empty batch says that the thread has left the library.
     Collectives {
         thread: ThreadId,
         time: Nanos,
-        batch: Box<[Collective]>,
+        batch: CollectiveBatch,
     },
 }
 
@@ -180,6 +180,7 @@ pub enum Dependency {
         api: Api,
         context: u32,
     },
+    StreamMemoryOperation(StreamId),
     /// A graph was launched into this stream.
     LaunchGraph(StreamId),
 }

@@ -4,6 +4,7 @@
 mod args;
 pub mod category;
 pub mod collective;
+mod collective_request;
 mod count;
 mod coverage;
 mod device;
@@ -34,6 +35,7 @@ mod work;
 
 pub use args::{Arg, Args, SharedArgs, Value};
 pub use collective::{Collective, Operation};
+pub use collective_request::{CollectiveBatch, CollectiveRequest, LocalRank, RequestDetails};
 pub use count::{Count, Counts};
 pub use coverage::Coverage;
 pub use device::{Device, GpuIdentity, PciAddress};
@@ -52,7 +54,7 @@ pub use role::{Role, function_stem, is_blocking};
 pub use scheduling::{Scheduling, ThreadState};
 pub use stack::{Callsite, Callsites, CodeOwner, Frame, MAX_FRAMES, Stack};
 pub use symbols::{CodeAddress, Module, Symbols};
-pub use work::{Direction, Queue, Timing, Work, WorkKind};
+pub use work::{AFTER_MEMORY_OPERATION, Direction, Queue, Timing, Work, WorkKind};
 
 /// A time in nanoseconds on `CLOCK_BOOTTIME`, which is the clock of ftrace, or a duration.
 pub type Nanos = u64;

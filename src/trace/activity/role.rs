@@ -11,6 +11,8 @@ pub enum Role {
     Transfer,
     RecordEvent,
     StreamWaitEvent,
+    /// The call makes a stream wait for a value in memory, or adds a batch that may hold such waits.
+    StreamMemoryOperation,
     /// This role and the next record and wait for an event on behalf of all the streams of a
     /// context.
     RecordContextEvent,
@@ -64,6 +66,14 @@ const ROLES: &[(&str, Role)] = &[
     ("*AppendMemoryFill*", Role::Transfer),
     ("EnqueueUSM*", Role::Transfer),
     ("EnqueueKernelLaunch*", Role::LaunchKernel),
+    ("EnqueueCooperativeKernelLaunch*", Role::LaunchKernel),
+    ("EnqueueGraph*", Role::LaunchGraph),
+    ("EnqueueCommandBuffer*", Role::LaunchGraph),
+    ("CommandBufferEnqueue*", Role::LaunchGraph),
+    ("EnqueueMemBufferMap", Role::Other),
+    ("EnqueueMemBuffer*", Role::Transfer),
+    ("EnqueueMemImage*", Role::Transfer),
+    ("EnqueueDeviceGlobalVariable*", Role::Transfer),
     ("EventHostSynchronize", Role::SynchronizeEvent),
     ("FenceHostSynchronize", Role::SynchronizeEvent),
     ("CommandListHostSynchronize", Role::SynchronizeStream),
@@ -72,6 +82,9 @@ const ROLES: &[(&str, Role)] = &[
     ("EventRecord", Role::RecordEvent),
     ("EventRecordWithFlags", Role::RecordEvent),
     ("StreamWaitEvent", Role::StreamWaitEvent),
+    ("StreamWaitValue32", Role::StreamMemoryOperation),
+    ("StreamWaitValue64", Role::StreamMemoryOperation),
+    ("StreamBatchMemOp", Role::StreamMemoryOperation),
     ("CtxRecordEvent", Role::RecordContextEvent),
     ("GreenCtxRecordEvent", Role::RecordContextEvent),
     ("ExecutionCtxRecordEvent", Role::RecordContextEvent),
@@ -118,5 +131,34 @@ fn matches(pattern: &str, stem: &str) -> bool {
         (true, false) => stem.ends_with(text),
         (false, true) => stem.starts_with(text),
         (false, false) => stem == text,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The names are those of Unified Runtime's `ur_api.h`, and of PTI's
+    /// `pti_runtime_sycl_api_ids.h`, which also has the ones that later releases dropped.
+    #[test]
+    fn unified_runtime_calls_that_reach_a_gpu_have_roles() {
+        for (name, role) in [
+            ("urEnqueueKernelLaunchWithArgsExp", Role::LaunchKernel),
+            ("urEnqueueCooperativeKernelLaunchExp", Role::LaunchKernel),
+            ("urEnqueueGraphExp", Role::LaunchGraph),
+            ("urEnqueueCommandBufferExp", Role::LaunchGraph),
+            ("urCommandBufferEnqueueExp", Role::LaunchGraph),
+            ("urEnqueueMemBufferRead", Role::Transfer),
+            ("urEnqueueMemBufferWriteRect", Role::Transfer),
+            ("urEnqueueMemBufferFill", Role::Transfer),
+            ("urEnqueueMemImageCopy", Role::Transfer),
+            ("urEnqueueDeviceGlobalVariableWrite", Role::Transfer),
+            ("urEnqueueMemBufferMap", Role::Other),
+            ("urEnqueueHostTaskExp", Role::Other),
+            ("urCommandBufferAppendKernelLaunchExp", Role::Other),
+            ("urCommandBufferAppendMemBufferCopyExp", Role::Other),
+        ] {
+            assert_eq!(Role::of(name), role, "{name}");
+        }
     }
 }

@@ -54,6 +54,9 @@ impl Work {
     }
 }
 
+/// Work has this arg if a memory operation, such as a wait for a value, came before it on its stream.
+pub const AFTER_MEMORY_OPERATION: &str = "after_memory_operation";
+
 /// What sort of operation a piece of work is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WorkKind {

@@ -37,11 +37,17 @@ impl WorkBacklog {
         self.index.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| order(a.1).cmp(&order(b.1))));
     }
 
+    /// Returns the work of a launch that has arrived, and has not been taken.
+    #[inline]
+    pub fn works_of(&self, correlation: CorrelationId) -> impl Iterator<Item = &Work> {
+        let entries = self.index[self.first_entry_of(correlation)..].iter();
+        let own = entries.take_while(move |entry| entry.0 == Some(correlation));
+        own.map_while(|&(_, place)| self.works[place].as_ref())
+    }
+
     /// Returns when the last work of a launch ended, if any has arrived.
     pub fn last_end(&self, correlation: CorrelationId) -> Option<Nanos> {
-        let entries = self.index[self.first_entry_of(correlation)..].iter();
-        let own = entries.take_while(|entry| entry.0 == Some(correlation));
-        own.map_while(|&(_, place)| Some(self.works[place].as_ref()?.time.end)).max()
+        self.works_of(correlation).map(|work| work.time.end).max()
     }
 
     /// Moves a launch's work to `into`, in order of start.

@@ -20,6 +20,7 @@ mod item;
 #[cfg(test)]
 mod link_tests;
 mod memory;
+mod memory_operations;
 mod open_ranges;
 mod overdue;
 mod preview;
@@ -56,7 +57,7 @@ pub use waits::LONG_FINISHED;
 use crate::trace::activity::memory::{MemoryChange, MemoryEvent};
 use crate::trace::activity::{
     Activity, Call, CorrelationId, Counts, Dependency, Fact, HostEvent, MILLISECOND, Nanos, Role,
-    SECOND, ThreadId, Work,
+    SECOND, Work,
 };
 use backlog::WorkBacklog;
 use preview::{ArrivedRecords, Preview, PreviewOutcome, Previewed};
@@ -99,9 +100,6 @@ pub struct Correlator {
     starts: Vec<(Nanos, usize)>,
     backlog: WorkBacklog,
     dependencies: Recent<CorrelationId, Dependency, { 16 << 10 }>,
-    /// For each thread, the time of its latest `Collectives` event, and whether that event left the
-    /// thread inside a call that launches collectives.
-    collective_calls: Recent<ThreadId, (Nanos, bool), 256>,
     replay: Replay,
     /// The work of the launch that is being emitted. It is a field so that its memory is used
     /// again.
@@ -127,11 +125,11 @@ impl Correlator {
     pub fn push(&mut self, record: Activity) -> Option<Fact> {
         match record {
             Activity::Work(work) => self.backlog.push(work),
+            Activity::Host(HostEvent::Collectives { thread, time, batch }) => {
+                self.replay.collectives.calls.on_batch(thread, time, batch);
+            }
             Activity::Host(event) => {
-                if let HostEvent::Collectives { thread, time, ref batch } = event {
-                    let latest = self.collective_calls.get_or_default(thread);
-                    *latest = (time, !batch.is_empty()).max(*latest);
-                } else if let HostEvent::Memory(MemoryEvent { time, ref change, .. }) = event
+                if let HostEvent::Memory(MemoryEvent { time, ref change, .. }) = event
                     && matches!(change, MemoryChange::Failed { totals: Some(_), .. })
                 {
                     self.failed_at = self.failed_at.max(time);
@@ -215,6 +213,10 @@ impl Correlator {
         let tie = |place: usize| (events[place].as_ref().map(nesting), place);
         starts.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| tie(a.1).cmp(&tie(b.1))));
 
+        let previewed = self.preview.iter().flat_map(|preview| preview.events());
+        let held = previewed.chain(starts.iter().filter_map(|&(_, place)| events[place].as_ref()));
+        self.replay.collectives.calls.survey(held, &self.backlog, horizon);
+
         let starting_before = |time| &starts[..starts.partition_point(|&(start, _)| start < time)];
 
         // A long call arrives after events that began later, and the replay must meet it first.
@@ -239,6 +241,10 @@ impl Correlator {
         (self.events, self.starts) = (events, starts);
 
         let complete_until = held_from.map_or(horizon.now, |start| start.min(horizon.now));
+        // Where launches come in the vendor's records, they are as late as their work.
+        let delivered = horizon.delivered.unwrap_or(Nanos::MAX);
+        let passed = delivered.clamp(complete_until.saturating_sub(MAX_HOLD), complete_until);
+        self.replay.collectives.calls.forget_before(passed);
         let limit = if may_wait { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
         self.backlog.take_ended_by(limit, &mut self.works);
         self.works.drain(..).for_each(|work| self.replay.work_without_launch(work, out));
@@ -337,9 +343,10 @@ impl Correlator {
         let HostEvent::Call(call) = event else {
             return (Arrival::Certain, start >= horizon.now || lacks_allocations(event, horizon));
         };
-        let (arrival, is_in_open_call) = (self.arrival(call, horizon), self.is_in_open_call(call));
+        let arrival = self.arrival(call, horizon);
+        let is_undecided = self.replay.collectives.calls.is_undecided(call);
         let waited = horizon.now.saturating_sub(start);
-        let in_flight = (arrival == Arrival::InFlight || is_in_open_call) && waited < MAX_HOLD;
+        let in_flight = (arrival == Arrival::InFlight || is_undecided) && waited < MAX_HOLD;
         (arrival, start >= horizon.now || in_flight)
     }
 
@@ -369,15 +376,6 @@ impl Correlator {
             has_work: call.correlation.is_some_and(|id| self.backlog.last_end(id).is_some()),
             is_complete: horizon.delivered.is_some_and(|delivered| call.time.end < delivered),
         }
-    }
-
-    /// Returns whether `call` is a launch inside a call to NCCL that has not returned yet. Such a
-    /// launch has to wait, since NCCL reports a kernel's algorithm between the launch and its own
-    /// return.
-    fn is_in_open_call(&self, call: &Call) -> bool {
-        let latest = || self.collective_calls.get(&call.thread);
-        call.role == Role::LaunchKernel
-            && latest().is_some_and(|&(since, is_open)| is_open && since <= call.time.start)
     }
 
     fn arrival(&self, call: &Call, horizon: Horizon) -> Arrival {

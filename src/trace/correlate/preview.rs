@@ -7,7 +7,6 @@
 use std::collections::VecDeque;
 
 use super::callers::Callers;
-use super::collectives::Collectives;
 use super::item::{CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, Timeline, WorkId};
 use super::ranges::Ranges;
 use super::recent::Recent;
@@ -19,7 +18,6 @@ use crate::trace::activity::{Call, CorrelationId, Dependency, EventId, HostEvent
 pub struct Preview {
     pub callers: Callers,
     pub ranges: Ranges,
-    collectives: Collectives,
     /// The latest record of each event that was recorded since the preview began, and its time.
     records: Recent<EventId, (EventRecord, Nanos), 8192>,
     /// The events that the replay has yet to follow.
@@ -61,11 +59,10 @@ pub struct ArrivedRecords {
 }
 
 impl Preview {
-    pub fn new(callers: Callers, ranges: Ranges, collectives: Collectives) -> Self {
+    pub fn new(callers: Callers, ranges: Ranges) -> Self {
         Self {
             callers,
             ranges,
-            collectives,
             records: Recent::default(),
             queue: VecDeque::new(),
             is_sorted: true,
@@ -94,6 +91,11 @@ impl Preview {
             }
             _ => None,
         })
+    }
+
+    /// Returns the events that the replay has yet to follow.
+    pub fn events(&self) -> impl Iterator<Item = &HostEvent> {
+        self.queue.iter().map(|previewed| &previewed.event)
     }
 
     /// Returns the event that the replay has to follow next.
@@ -139,9 +141,6 @@ impl Preview {
             HostEvent::GraphNode { thread, time, ref mut stack, .. } => {
                 *stack = replay.stack_of_node(thread, time, stack.as_ref());
             }
-            HostEvent::Collectives { thread, ref batch, .. } => {
-                self.collectives.on_batch(thread, batch);
-            }
             // Nothing that these say depends on the GPU's work.
             HostEvent::Slice(_)
             | HostEvent::Mark { .. }
@@ -149,6 +148,7 @@ impl Preview {
             | HostEvent::Memory(_)
             | HostEvent::CounterSample(_)
             | HostEvent::HostSample(_)
+            | HostEvent::Collectives { .. }
             | HostEvent::Forward { .. }
             | HostEvent::Backward { .. } => return replay.event(&event, out),
         }
@@ -161,7 +161,7 @@ impl Preview {
         &mut self,
         call: &mut Call,
         arrived: ArrivedRecords,
-        replay: &Replay,
+        replay: &mut Replay,
         out: &mut impl Timeline,
     ) -> PreviewOutcome {
         let mut links = CallLinks::default();
@@ -170,8 +170,8 @@ impl Preview {
             let expects_work = self.callers.expects_work(call);
             self.callers.follow(call);
             let is_captured = self.callers.captures.holds(call);
-            self.collectives.on_launch(call, &mut [], is_captured);
             if call.status == 0 && !is_captured {
+                replay.collectives.on_previewed_launch(call);
                 links.waits_on = self.follow_events(call, arrived.dependency, replay);
             }
             let may_get_work = arrived.has_work || expects_work && !arrived.is_complete;
@@ -215,6 +215,7 @@ impl Preview {
             }
             Dependency::SynchronizeStream(_)
             | Dependency::SynchronizeContext { .. }
+            | Dependency::StreamMemoryOperation(_)
             | Dependency::LaunchGraph(_) => return None,
         };
         let record = EventRecord { stream, correlation: call.correlation };

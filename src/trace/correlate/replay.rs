@@ -10,6 +10,7 @@ use super::item::{
     Anchor, CallLinks, EventRecord, FIRST_OF_SEVERAL, Item, Timeline, WorkId, WorkLinks,
 };
 use super::memory::MemoryLedger;
+use super::memory_operations::MemoryOperations;
 use super::overdue::Overdue;
 use super::preview::{Preview, PreviewOutcome};
 use super::python_calls::PythonCalls;
@@ -50,7 +51,8 @@ pub struct Replay {
     python_calls: PythonCalls,
     graph_parts: GraphParts,
     source_lines: SourceLines,
-    collectives: Collectives,
+    pub collectives: Collectives,
+    memory_operations: MemoryOperations,
     pub callers: Callers,
     overdue: Overdue,
     /// These kernels were emitted before their launch arrived, as happens when the launching thread
@@ -82,11 +84,7 @@ impl Replay {
     }
 
     pub fn start_preview(&self) -> Preview {
-        Preview::new(
-            self.callers.clone(),
-            self.ranges.for_preview(),
-            self.collectives.for_preview(),
-        )
+        Preview::new(self.callers.clone(), self.ranges.for_preview())
     }
 
     /// Takes over from a preview, after following all its events.
@@ -160,9 +158,8 @@ impl Replay {
             HostEvent::Backward { thread, time, ref name, node } => {
                 return self.forward_stacks.on_backward(thread, time, name, node);
             }
-            HostEvent::Collectives { thread, ref batch, .. } => {
-                return self.collectives.on_batch(thread, batch);
-            }
+            // The correlator hands these on as they arrive, ahead of the replay.
+            HostEvent::Collectives { .. } => return,
         };
         out.emit(item);
     }
@@ -299,6 +296,9 @@ impl Replay {
         match dependency {
             _ if call.status != 0 => true,
             Some(dependency) if !self.callers.captures.holds(call) => {
+                if let Dependency::StreamMemoryOperation(stream) = dependency {
+                    self.memory_operations.on_operation(stream);
+                }
                 self.waits.on_call(call, dependency, links).is_ok()
             }
             _ => !call.role.waits(),
@@ -313,6 +313,7 @@ impl Replay {
         graph_stream: Option<StreamId>,
         out: &mut impl Timeline,
     ) {
+        self.memory_operations.on_work(work);
         let mut replay_stream = None;
         if let Some(shown_on) = graph_stream
             && work.graph.is_some()

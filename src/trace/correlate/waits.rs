@@ -101,7 +101,7 @@ impl Waits {
             Dependency::SynchronizeContext { api, context } => {
                 links.awaited = source(self.last_in(api, context), at, self.unplaced_launch)?;
             }
-            Dependency::LaunchGraph(_) => {}
+            Dependency::StreamMemoryOperation(_) | Dependency::LaunchGraph(_) => {}
         }
         links.awaited = links.awaited.filter(|source| still_matters(source, at));
         Ok(())

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use crate::os::memory::CppClass;
 use crate::trace::activity::memory::{self, CacheTotals, MemoryChange, MemoryEvent};
 use crate::trace::activity::{
-    Activity, Api, Arg, Args, AutogradNode, Call, Collective, CorrelationId, Dependency, DeviceId,
-    Fact, HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs, Slice,
-    Stack, ThreadId, category, demangle, name_from_bytes,
+    Activity, Api, Arg, Args, AutogradNode, Call, CollectiveBatch, CorrelationId, Dependency,
+    DeviceId, Fact, HostEvent, Interval, Name, NameCache, Nanos, Place, RangeId, Role, SharedArgs,
+    Slice, Stack, ThreadId, category, demangle, name_from_bytes,
 };
 
 /// One function of a vendor's API.
@@ -109,7 +109,7 @@ pub enum JournalEntry {
     },
     Collectives {
         time: Nanos,
-        batch: Box<[Collective]>,
+        batch: CollectiveBatch,
     },
     /// PyTorch's allocator handed out a block, or took one back. This is the one frequent kind of
     /// `Memory`, so it needs no box, and carries the `Backward` that would come before it.

@@ -3,17 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicI32;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
 
-use super::CollectiveRequest;
 use crate::os::per_process::PerProcess;
 use crate::os::{clock, lock};
 use crate::trace::activity::snapshot::{
     CallSequence, CommunicatorSnapshot, EnteredCall, SequenceKind,
 };
-use crate::trace::activity::{Nanos, Operation};
+use crate::trace::activity::{CollectiveRequest, LocalRank, Nanos, Operation};
 
 /// This limit bounds our memory in a program that never destroys its communicators.
 pub const MAX_COMMUNICATORS: usize = 16 << 10;
@@ -26,16 +25,6 @@ const KEPT_MESSAGES: usize = 2;
 const MAX_CALLS_IN_SNAPSHOT: usize = 8 << 10;
 
 static TABLE: PerProcess<Mutex<CommunicatorTable>> = PerProcess::empty();
-
-/// The size of a request's communicator, the rank that made the request, and its sequence number.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RequestPosition {
-    pub size: Option<u32>,
-    pub rank: Option<u32>,
-    /// The number of earlier collectives. For a send or a receive, it is the number of earlier
-    /// messages in the same direction with the same peer.
-    pub sequence: Option<u64>,
-}
 
 /// All the communicators of this process, by their ids.
 #[derive(Default)]
@@ -50,7 +39,9 @@ pub struct CommunicatorTable {
 pub struct Communicator {
     size: Option<u32>,
     /// The ranks that are known to be in this process.
-    local_ranks: Vec<u32>,
+    local_ranks: Arc<[LocalRank]>,
+    /// How many collectives those ranks have made together, where their calls cannot be told apart.
+    shared_count: u64,
     /// The calls so far, for each local rank and each of its sequences.
     calls: FxHashMap<(Option<u32>, SequenceKind), CallHistory>,
     /// When the latest call of any sequence was made.
@@ -111,7 +102,7 @@ pub fn snapshot(now: Nanos) -> Option<Vec<CommunicatorSnapshot>> {
 }
 
 /// Notes that this process has `rank` of the communicator `id`, which has `size` ranks in all.
-pub fn join(id: u64, rank: u32, size: u32) {
+pub fn join(id: u64, rank: LocalRank, size: u32) {
     table().join(id, rank, size);
 }
 
@@ -120,7 +111,7 @@ pub fn join(id: u64, rank: u32, size: u32) {
 pub fn leave(id: u64, rank: u32) {
     let mut table = table();
     let Some(communicator) = table.by_id.get_mut(&id) else { return };
-    communicator.local_ranks.retain(|&other| other != rank);
+    communicator.local_ranks = communicator.local_ranks_but(rank).collect();
     if communicator.local_ranks.is_empty() {
         table.by_id.remove(&id);
     }
@@ -132,28 +123,32 @@ impl CommunicatorTable {
     }
 
     /// Adds a local rank to a communicator. Returns the communicator, unless the table is full.
-    pub fn join(&mut self, id: u64, rank: u32, size: u32) -> Option<&mut Communicator> {
+    pub fn join(&mut self, id: u64, mut new: LocalRank, size: u32) -> Option<&mut Communicator> {
         let communicator = self.get_or_add(id)?;
         communicator.size = Some(size);
-        if !communicator.local_ranks.contains(&rank) {
-            communicator.local_ranks.push(rank);
-        }
+        let known = communicator.local_ranks.iter().find(|known| known.rank == new.rank);
+        new.device = new.device.or(known.and_then(|known| known.device));
+        communicator.local_ranks = communicator.local_ranks_but(new.rank).chain([new]).collect();
         Some(communicator)
     }
 
-    /// Gives `request` the next number of its sequence. It gets none if its communicator is
-    /// unknown, or if any of several local ranks could have made it.
-    pub(super) fn count(&mut self, request: &CollectiveRequest) -> RequestPosition {
+    /// Gives `request` the next number of its sequence, and what is known of its communicator.
+    pub(super) fn count(&mut self, request: &mut CollectiveRequest) {
         let Some(communicator) = request.communicator.and_then(|id| self.get_or_add(id)) else {
-            return RequestPosition::default();
+            return;
         };
-        let size = communicator.size;
-        let rank = match (request.rank, &communicator.local_ranks[..]) {
-            (Some(rank), _) | (None, &[rank]) => Some(rank),
-            (None, []) => None,
-            (None, _) => return RequestPosition { size, ..RequestPosition::default() },
-        };
-        let &CollectiveRequest { operation, bytes, other_rank, .. } = request;
+        request.group_size = communicator.size;
+        match *communicator.local_ranks {
+            [] => {}
+            [only] => request.rank = request.rank.or(Some(only.rank)),
+            _ => request.local_ranks = Some(communicator.local_ranks.clone()),
+        }
+        request.is_sequence_shared = request.rank.is_none();
+        if request.rank.is_none() && communicator.has_several_local_ranks() {
+            request.sequence = communicator.count_for_all_ranks(request.operation);
+            return;
+        }
+        let CollectiveRequest { operation, rank, bytes, other_rank, .. } = *request;
         let (sequence, root, kept) = if operation.is_point_to_point() {
             (SequenceKind::Messages { direction: operation, peer: other_rank }, None, KEPT_MESSAGES)
         } else {
@@ -167,7 +162,7 @@ impl CommunicatorTable {
         }
         history.latest.push_back(PastCall { time, operation, bytes, root });
         history.count += 1;
-        RequestPosition { size, rank, sequence: Some(history.count - 1) }
+        request.sequence = Some(history.count - 1);
     }
 
     fn get_or_add(&mut self, id: u64) -> Option<&mut Communicator> {
@@ -183,6 +178,21 @@ impl Communicator {
         self.local_ranks.len() > 1
     }
 
+    fn local_ranks_but(&self, rank: u32) -> impl Iterator<Item = LocalRank> {
+        self.local_ranks.iter().copied().filter(move |other| other.rank != rank)
+    }
+
+    /// Numbers a call that any of the local ranks could have made. It gets no number here if the
+    /// plugin is about to name the rank, or if it is a message, since each rank numbers its own.
+    fn count_for_all_ranks(&mut self, operation: Operation) -> Option<u64> {
+        let names_ranks = self.plugin_events.is_some_and(|events| events.has_call_events);
+        if names_ranks || operation.is_point_to_point() {
+            return None;
+        }
+        self.shared_count += 1;
+        Some(self.shared_count - 1)
+    }
+
     /// Returns a snapshot for each local rank, or one without a rank if none is known. Several
     /// local ranks whose calls could not be told apart are left out, since they would seem to have
     /// made none.
@@ -190,7 +200,7 @@ impl Communicator {
         let ranks = match self.local_ranks[..] {
             [] => vec![None],
             [_, _, ..] if self.calls.is_empty() => Vec::new(),
-            _ => self.local_ranks.iter().copied().map(Some).collect(),
+            _ => self.local_ranks.iter().map(|local| Some(local.rank)).collect(),
         };
         let snapshot = |rank| {
             let own = self.calls.iter().filter(|&(&(caller, _), _)| caller == rank);

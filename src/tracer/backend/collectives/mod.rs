@@ -1,12 +1,12 @@
 //! Follows each thread's calls into NCCL or RCCL, and tells the worker which collectives the
-//! thread's next kernels carry out.
+//! thread's next launches carry out.
 //!
-//! A call launches its kernel before it returns. Inside a group, calls wait for the group's end,
-//! which launches one kernel for each communicator. Calls are counted while nothing is recorded
+//! A call launches its work before it returns. Inside a group, calls wait for the group's end,
+//! which launches them for each rank together. Calls are counted while nothing is recorded
 //! too, so that a session that starts late has the same numbers on every rank.
 
-mod batch;
 pub mod communicators;
+mod launch_order;
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -15,9 +15,10 @@ use std::sync::MutexGuard;
 use smallvec::SmallVec;
 
 use crate::os::clock;
-use crate::trace::activity::{Collective, Name, Nanos, Operation};
+use crate::trace::activity::{CollectiveBatch, CollectiveRequest, Nanos, RequestDetails};
 use crate::tracer::intake::{self, JournalEntry};
-use communicators::{CommunicatorTable, RequestPosition};
+use communicators::CommunicatorTable;
+pub use launch_order::CommunicatorOrder;
 
 /// This limit on the requests in one group bounds our memory if a group never ends.
 const MAX_GROUPED: usize = 64 << 10;
@@ -27,35 +28,7 @@ const MAX_GROUPED: usize = 64 << 10;
 pub enum Grouping {
     None,
     Start,
-    End {
-        /// Whether the communicators' kernels are launched in the order of our ids for them.
-        is_by_id: bool,
-    },
-}
-
-/// One call of a collective, or one send or receive.
-#[derive(Clone, Debug, Default)]
-pub struct CollectiveRequest {
-    pub operation: Operation,
-    pub communicator: Option<u64>,
-    /// The calling rank. It is needed only if this process has several ranks of the communicator.
-    pub rank: Option<u32>,
-    /// The size of the data. For an operation that splits it among ranks, this is one rank's share.
-    pub bytes: u64,
-    /// The peer of a send or a receive, or the root of a collective that has one.
-    pub other_rank: Option<u32>,
-    /// The reduction, as a value of `ncclRedOp_t`.
-    pub reduction: Option<u32>,
-    pub details: RequestDetails,
-}
-
-/// The facts about a request that NVTX's payloads lack. NCCL's plugin supplies them, and RCCL's
-/// arguments supply the data type.
-#[derive(Clone, Debug, Default)]
-pub struct RequestDetails {
-    pub data_type: Option<Name>,
-    pub algorithm: Option<Name>,
-    pub protocol: Option<Name>,
+    End(CommunicatorOrder),
 }
 
 /// One thread's open calls and groups in the library, with the requests that they have made.
@@ -66,8 +39,10 @@ struct ThreadCalls {
     nesting: u32,
     open_groups: u32,
     /// This is copied from the latest [`Grouping::End`].
-    is_by_id: bool,
-    requests: SmallVec<[(CollectiveRequest, RequestPosition); 2]>,
+    order: CommunicatorOrder,
+    requests: SmallVec<[CollectiveRequest; 2]>,
+    /// The communicators and ranks that have claimed requests by launching them, in that order.
+    launched: Vec<(u64, u32)>,
     /// This is set once the worker has been told of `requests`.
     announced: Option<Announcement>,
 }
@@ -75,7 +50,7 @@ struct ThreadCalls {
 /// Notes that the worker has been told which collectives a thread is about to launch.
 struct Announcement {
     time: Nanos,
-    /// Whether a request has gained details since.
+    /// Whether a request has gained details or a rank since.
     is_outdated: bool,
 }
 
@@ -96,9 +71,10 @@ pub fn enter(grouping: Grouping) {
         calls.nesting += 1;
         match grouping {
             Grouping::Start if calls.nesting == 1 => calls.open_groups += 1,
-            Grouping::End { is_by_id } if calls.nesting == 1 => {
+            Grouping::End(order) if calls.nesting == 1 => {
                 calls.open_groups = calls.open_groups.saturating_sub(1);
-                calls.is_by_id = is_by_id;
+                calls.order = order;
+                calls.requests.retain(|request| !request.is_solitary());
                 calls.announce();
             }
             _ => {}
@@ -115,17 +91,46 @@ pub fn request(request: CollectiveRequest) {
 /// Does the work of [`request`] for a caller that has already locked the table of communicators.
 /// The lock is released as soon as the request has its number.
 pub fn request_with_table(
-    request: CollectiveRequest,
+    mut request: CollectiveRequest,
     mut table: MutexGuard<'_, CommunicatorTable>,
 ) {
     with_thread_calls(|calls| {
         if calls.nesting == 1 {
-            let position = table.count(&request);
+            table.count(&mut request);
             drop(table);
-            if calls.requests.len() < MAX_GROUPED {
-                calls.requests.push((request, position));
-            }
+            calls.requests.truncate(MAX_GROUPED - 1);
+            calls.requests.push(request);
             calls.announce();
+        }
+    });
+}
+
+/// Notes that `rank` made the call that the thread is in, and numbers its request if that had no rank.
+pub fn claim_current(communicator: u64, rank: u32) {
+    with_thread_calls(|calls| {
+        if let Some(request) = calls.requests.last_mut()
+            && (request.communicator, request.rank) == (Some(communicator), None)
+        {
+            request.rank = Some(rank);
+            communicators::table().count(request);
+            calls.note_change();
+        }
+    });
+}
+
+/// Notes that `rank` has launched a request for which `matches` holds. The first such request that has
+/// no rank becomes its own, since those are all alike.
+pub fn claim_launched(communicator: u64, rank: u32, matches: impl Fn(&CollectiveRequest) -> bool) {
+    with_thread_calls(|calls| {
+        let is_meant = |request: &&mut CollectiveRequest| {
+            (request.communicator, request.rank) == (Some(communicator), None) && matches(request)
+        };
+        if let Some(request) = calls.requests.iter_mut().find(is_meant) {
+            request.rank = Some(rank);
+            if !calls.launched.contains(&(communicator, rank)) {
+                calls.launched.push((communicator, rank));
+            }
+            calls.note_change();
         }
     });
 }
@@ -133,14 +138,12 @@ pub fn request_with_table(
 /// Lets `update` add details to the thread's latest request from this rank of this communicator.
 pub fn describe(communicator: u64, rank: u32, update: impl FnOnce(&mut RequestDetails)) {
     with_thread_calls(|calls| {
-        let is_meant = |(request, position): &&mut (CollectiveRequest, RequestPosition)| {
-            request.communicator == Some(communicator) && position.rank == Some(rank)
+        let is_meant = |request: &&mut CollectiveRequest| {
+            (request.communicator, request.rank) == (Some(communicator), Some(rank))
         };
-        if let Some((request, _)) = calls.requests.iter_mut().rfind(is_meant) {
+        if let Some(request) = calls.requests.iter_mut().rfind(is_meant) {
             update(&mut request.details);
-            if let Some(announcement) = &mut calls.announced {
-                announcement.is_outdated = true;
-            }
+            calls.note_change();
         }
     });
 }
@@ -154,14 +157,14 @@ pub fn leave() {
             return;
         }
         if let Some(Announcement { time, is_outdated }) = calls.announced.take() {
-            // NCCL reports the algorithm after the launch. The corrected batch is backdated, so
-            // that it still comes before the launch.
+            // NCCL reports the algorithm after the launch. The corrected batch has the time of
+            // the one that it replaces.
             if is_outdated {
-                write(time + 1, || calls.batch());
+                write(time, || calls.batch());
             }
-            write(clock::now(), Box::default);
+            write(clock::now(), CollectiveBatch::default);
         }
-        calls.requests = SmallVec::new();
+        (calls.requests, calls.launched) = (SmallVec::new(), Vec::new());
     });
 }
 
@@ -175,12 +178,18 @@ impl ThreadCalls {
         }
     }
 
-    fn batch(&self) -> Box<[Collective]> {
-        batch::by_kernel(&self.requests, self.is_by_id)
+    fn note_change(&mut self) {
+        if let Some(announcement) = &mut self.announced {
+            announcement.is_outdated = true;
+        }
+    }
+
+    fn batch(&self) -> CollectiveBatch {
+        launch_order::batch_of(&self.requests, self.order, &self.launched)
     }
 }
 
-fn write(time: Nanos, batch: impl FnOnce() -> Box<[Collective]>) {
+fn write(time: Nanos, batch: impl FnOnce() -> CollectiveBatch) {
     if let Some(intake) = intake::recording() {
         intake.write(&[], JournalEntry::Collectives { time, batch: batch() });
     }

@@ -51,6 +51,7 @@ impl<'a> CallParameters<'a> {
             Role::SynchronizeDevice => {
                 Dependency::SynchronizeContext { api, context: self.context()? }
             }
+            Role::StreamMemoryOperation => Dependency::StreamMemoryOperation(self.stream_id()?),
             Role::LaunchGraph => Dependency::LaunchGraph(self.stream_id()?),
             _ => return None,
         })
@@ -67,7 +68,9 @@ impl<'a> CallParameters<'a> {
 
     fn stream(&self) -> Option<Handle> {
         match self.function.call.role {
-            Role::StreamWaitEvent | Role::SynchronizeStream => self.handle(0),
+            Role::StreamWaitEvent | Role::StreamMemoryOperation | Role::SynchronizeStream => {
+                self.handle(0)
+            }
             Role::RecordEvent | Role::LaunchGraph => self.handle(1),
             _ => None,
         }

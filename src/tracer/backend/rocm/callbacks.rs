@@ -200,6 +200,7 @@ fn dependency(
         Role::SynchronizeDevice => {
             Dependency::SynchronizeContext { api: Api::Hip, context: tag.device }
         }
+        Role::StreamMemoryOperation => Dependency::StreamMemoryOperation(stream),
         Role::LaunchGraph => Dependency::LaunchGraph(stream),
         _ => return Ok(None),
     }))

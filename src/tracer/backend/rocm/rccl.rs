@@ -14,9 +14,9 @@ use super::sdk::ARGUMENTS;
 use crate::os::library::Library;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, lock, process};
-use crate::trace::activity::Operation;
+use crate::trace::activity::{CollectiveRequest, LocalRank, Operation, RequestDetails};
 use crate::tracer::backend::collectives::communicators::{self, MAX_COMMUNICATORS};
-use crate::tracer::backend::collectives::{self, CollectiveRequest, Grouping, RequestDetails};
+use crate::tracer::backend::collectives::{self, CommunicatorOrder, Grouping};
 use crate::tracer::backend::record::{Malformed, RecordBytes};
 
 const SUCCESS: u32 = 0;
@@ -74,7 +74,7 @@ impl RcclFunction {
             "Send" | "Recv" => at(8, 16, None, Some(20), 24),
             "AllToAllv" | "AlltoAllv" => at(8, 48, None, None, 56),
             "GroupStart" => Self::Group(Grouping::Start),
-            "GroupEnd" => Self::Group(Grouping::End { is_by_id: false }),
+            "GroupEnd" => Self::Group(Grouping::End(CommunicatorOrder::Unknown)),
             "CommInitRank" | "CommInitRankConfig" => Self::InitRank,
             "CommInitAll" => Self::InitAll,
             "CommSplit" => Self::Split,
@@ -161,6 +161,7 @@ unsafe fn read_request(
         other_rank: number(at.other_rank)?,
         reduction: number(at.reduction)?,
         details,
+        ..CollectiveRequest::default()
     })
 }
 
@@ -212,7 +213,7 @@ fn remember(address: Option<u64>, id: u64, rank_and_size: Option<(u32, u32)>) {
     {
         known.insert(address, RcclCommunicator { id, rank_and_size, splits: 0 });
         if let Some((rank, size)) = rank_and_size {
-            communicators::join(id, rank, size);
+            communicators::join(id, LocalRank { rank, device: None }, size);
         }
     }
 }
@@ -239,7 +240,7 @@ unsafe fn look_up(address: u64) -> Option<RcclCommunicator> {
     // If RCCL gives no answer, the communicator is forgotten, so that we do not ask at every call.
     known_communicators().remove(&address);
     let (rank, size) = rank_and_size?;
-    communicators::join(communicator.id, rank, size);
+    communicators::join(communicator.id, LocalRank { rank, device: None }, size);
     Some(
         *known_communicators()
             .entry(address)

@@ -5,10 +5,11 @@
 
 pub mod offer;
 pub mod plugin;
+mod release;
 
 use super::nvtx::{Payloads, StructuredPayload};
-use crate::trace::activity::Operation;
-use crate::tracer::backend::collectives::{self, CollectiveRequest, Grouping, communicators};
+use crate::trace::activity::{CollectiveRequest, LocalRank, Operation};
+use crate::tracer::backend::collectives::{self, Grouping, communicators};
 use crate::tracer::intake::Domain;
 
 /// NCCL's schema ids start here, and are never reused. The constants below are offsets from this
@@ -26,9 +27,12 @@ pub fn owns(domain: Domain) -> bool {
 
 /// Handles the start of the range that NCCL opens around a call of `function`.
 pub fn on_push(function: &[u8], payloads: Payloads<'_>) {
+    if function.starts_with(b"ncclCommInit") {
+        release::look_up();
+    }
     collectives::enter(match function {
         b"ncclGroupStart" => Grouping::Start,
-        b"ncclGroupEnd" | b"ncclGroupSimulateEnd" => Grouping::End { is_by_id: true },
+        b"ncclGroupEnd" | b"ncclGroupSimulateEnd" => Grouping::End(release::communicator_order()),
         _ => Grouping::None,
     });
     for payload in payloads.iter() {
@@ -80,10 +84,13 @@ fn follow_membership(payload: &StructuredPayload<'_>) -> Option<()> {
     match payload.id.checked_sub(FIRST_SCHEMA)? {
         INIT_ALL => {
             let size = number(payload, "No. of devices")?;
-            (0..size).for_each(|rank| communicators::join(id, rank, size));
+            // The payload does not say which GPUs those are.
+            (0..size)
+                .for_each(|rank| communicators::join(id, LocalRank { rank, device: None }, size));
         }
         schema if INIT_RANK.contains(&schema) => {
-            communicators::join(id, rank?, number(payload, "No. of ranks")?);
+            let rank = LocalRank { rank: rank?, device: number(payload, "CUDA device") };
+            communicators::join(id, rank, number(payload, "No. of ranks")?);
         }
         schema if DESTROY.contains(&schema) => communicators::leave(id, rank?),
         _ => {}

@@ -5,21 +5,22 @@
 //! one process apart.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_void};
-use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::{AtomicI32, Ordering};
 
+use super::release;
 use crate::os;
 use crate::os::library::c_bytes;
-use crate::trace::activity::Name;
+use crate::trace::activity::{CollectiveRequest, LocalRank, Name, Operation};
+use crate::tracer::backend::collectives;
 use crate::tracer::backend::collectives::communicators::{self, PluginEvents};
-use crate::tracer::backend::collectives::{self, CollectiveRequest};
+use crate::tracer::backend::cuda::driver::Driver;
 use crate::tracer::intake;
 
-/// These kinds of events are also the bits of NCCL's mask. The first two kinds come after the
+/// These kinds of events are also the bits of NCCL's mask. The first three kinds come after the
 /// launch. The other two are new in version 5, and come at the call.
+const PLAN: u64 = 1 << 0;
 const COLLECTIVE: u64 = 1 << 1;
 const MESSAGE: u64 = 1 << 2;
 const COLLECTIVE_CALL: u64 = 1 << 9;
@@ -60,15 +61,8 @@ struct RankContext {
     rank: u32,
 }
 
-thread_local! {
-    /// This request is waiting for the event that says which of the process's ranks made it.
-    static REQUEST_WITHOUT_RANK: ManuallyDrop<Cell<Option<CollectiveRequest>>> =
-        const { ManuallyDrop::new(Cell::new(None)) };
-}
-
 /// Asks NCCL for the events of the call that the thread is entering, and notes the call's request.
-/// If several local ranks could have made the call, the request waits for the event that says
-/// which.
+/// If several local ranks could have made the call, one of those events says which.
 pub(super) fn on_request(request: CollectiveRequest) {
     let table = communicators::table();
     if let Some(communicator) = request.communicator.and_then(|id| table.get(id))
@@ -84,11 +78,6 @@ pub(super) fn on_request(request: CollectiveRequest) {
         // The mask is set here and never by the worker, since only now is NCCL known to be loaded.
         if mask.load(Ordering::Relaxed) != wanted as i32 {
             mask.store(wanted as i32, Ordering::Relaxed);
-        }
-        if has_call_events && communicator.has_several_local_ranks() {
-            drop(table);
-            REQUEST_WITHOUT_RANK.with(|slot| slot.set(Some(request)));
-            return;
         }
     }
     collectives::request_with_table(request, table);
@@ -126,8 +115,12 @@ extern "C" fn init_5(
 fn register_rank(rank_context: RankContext, size: u32, events: PluginEvents) -> *mut RankContext {
     // NCCL unloads its plugin when its last communicator is destroyed, and we must stay loaded.
     os::library::pin_ourselves();
+    release::note_plugin();
+    // NCCL has made the rank's GPU current on this thread.
+    let device = Driver::loaded().and_then(Driver::current_device);
+    let rank = LocalRank { rank: rank_context.rank, device };
     let mut table = communicators::table();
-    if let Some(communicator) = table.join(rank_context.id, rank_context.rank, size) {
+    if let Some(communicator) = table.join(rank_context.id, rank, size) {
         communicator.plugin_events.get_or_insert(events);
         table.has_had_several_local_ranks |= communicator.has_several_local_ranks();
     }
@@ -144,8 +137,8 @@ extern "C" fn finalize(context: Option<Box<RankContext>>) -> i32 {
     SUCCESS
 }
 
-/// Takes the rank, the data type and the algorithm from an event. It returns a null handle, so that
-/// NCCL tells us nothing more of that event.
+/// Takes the rank, the data type and the algorithm from an event. It returns a null handle where it
+/// can, so that NCCL tells us nothing more of that event.
 ///
 /// # Safety
 /// For the four kinds of events that we ask for, `rank_context` is null or a live context from
@@ -157,6 +150,10 @@ unsafe extern "C" fn start_event<const IS_5: bool>(
 ) -> i32 {
     *handle = ptr::null();
     let kind = if IS_5 { event.kind } else { event.kind & 0xff };
+    // NCCL 2.27 reports the tasks of a plan only if the plan has a handle. Nothing reads through it.
+    if !IS_5 && kind == PLAN {
+        *handle = ptr::dangling();
+    }
     // Other kinds are not read, since a proxy thread's events can come with another process's
     // context.
     if ![COLLECTIVE, MESSAGE, COLLECTIVE_CALL, MESSAGE_CALL].contains(&kind) {
@@ -165,17 +162,27 @@ unsafe extern "C" fn start_event<const IS_5: bool>(
     os::catch_panic((), || {
         // SAFETY: the context is null or one that `register_rank` made.
         let Some(&RankContext { id, rank }) = (unsafe { rank_context.as_ref() }) else { return };
-        if (kind == COLLECTIVE_CALL || kind == MESSAGE_CALL)
-            && let Some(request) = REQUEST_WITHOUT_RANK.with(|slot| slot.take())
-            && request.communicator == Some(id)
-        {
-            collectives::request(CollectiveRequest { rank: Some(rank), ..request });
+        if kind == COLLECTIVE_CALL || kind == MESSAGE_CALL {
+            collectives::claim_current(id, rank);
         }
         if intake::recording().is_none() {
             return;
         }
         // SAFETY: for this kind of event, each of these words is null or a constant string.
         let text = |word: usize| lowercase(unsafe { c_bytes(event.words[word]) });
+        if !IS_5 {
+            // The words of the function, the count and the data type differ between the two kinds.
+            let [function, count, data_type] =
+                if kind == COLLECTIVE { [1, 4, 6] } else { [0, 3, 2] };
+            let operation = text(function).map(|name| Operation::in_name(&name));
+            let size = text(data_type).and_then(|name| size_in_name(&name)).unwrap_or(1);
+            let bytes = (event.words[count].addr() as u64).saturating_mul(size);
+            let peer = if kind == MESSAGE { Some(event.words[4].addr() as u32) } else { None };
+            collectives::claim_launched(id, rank, |request| {
+                (Some(request.operation), request.bytes) == (operation, bytes)
+                    && (peer.is_none() || request.other_rank == peer)
+            });
+        }
         collectives::describe(id, rank, |details| match kind {
             COLLECTIVE => {
                 details.data_type = details.data_type.take().or_else(|| text(6));
@@ -194,6 +201,13 @@ fn lowercase(name: &[u8]) -> Option<Name> {
         return None;
     }
     Some(name.to_ascii_lowercase().into())
+}
+
+/// Returns the size in bytes of a data type such as `float32` or `float8e4m3`. The one type that NCCL
+/// has no name for, `uint8`, has one byte.
+fn size_in_name(data_type: &str) -> Option<u64> {
+    let bits = data_type.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty())?;
+    Some(bits.parse::<u64>().ok()? / 8)
 }
 
 extern "C" fn do_nothing() -> i32 {
