@@ -344,3 +344,8 @@ def test_copies_between_gpus_are_asked_for_only_where_there_can_be_any(lab, card
     command = ["unshare", "--mount", "sh", "-c", mount, "sh", *lab.program(source)]
     trace = lab.record(command, env={"SIM_GPUS": str(seen)})
     assert (trace.stdout, trace.count()) == (f"{is_asked}\n", 1)
+
+
+def test_kernels_are_recorded_even_if_cupti_refuses_copies_between_gpus(lab):
+    trace = lab.record("init(); launch(); sync()", env={"SIM_FAIL": "CUPTI_ACTIVITY_KIND_MEMCPY2"})
+    assert trace.count() == 1 and "copies between GPUs are not recorded" in trace.notices()

@@ -58,6 +58,12 @@ def test_chosen_fields_give_the_trace_that_whole_records_do(lab, builds, release
     assert chosen == whole and all(whole)
 
 
+def test_the_first_release_of_13_3_is_not_shared(lab, builds):
+    """NVIDIA's notes for Update 1 list a crash when several subscribers ask for records at once."""
+    trace = lab.record(EVERY_KIND, env=builds.cupti("13.3") | {"SIM_VERSION": "130300"})
+    assert (trace.stdout, trace.count(ON_TIME)) == ("0 0\n", 5)
+
+
 def test_alone_each_session_ends_in_a_finalize_that_spoils_no_graph(lab, program):
     replay = "(launch_graph([work(graph=1, node=1)]), sync())"
     for number in [1, 2, 3]:

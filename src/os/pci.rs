@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::trace::activity::{Device, PciAddress};
+use crate::trace::activity::PciAddress;
 
 const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;
@@ -35,9 +35,4 @@ fn gpu_at(path: &Path) -> Option<(PciAddress, &'static str)> {
         _ => return None,
     };
     Some((PciAddress::parse(path.file_name()?.to_str()?)?, vendor))
-}
-
-/// Sets the device's `machine_index` from its PCI address, if it has one.
-pub fn set_machine_index(device: &mut Device) {
-    super::gpu_numbering::GpuNumbering::read().assign(device);
 }

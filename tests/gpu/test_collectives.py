@@ -97,6 +97,36 @@ def test_every_kind_of_call(gpu):
     assert all(it["paired"] == it["count"] for it in report(gpu, gpu.output)["collectives"])
 
 
+def test_the_kernels_of_a_split_group_share_its_size(gpu):
+    trace = gpu.record([*JOB, "split"], env={"NCCL_WORK_FIFO_BYTES": "8192"})
+    parts = trace.count("name GLOB 'nccl*'") // 2
+    rows = trace.tuples("SELECT group_rank, bytes, parts FROM gpufetto_collective ORDER BY 1")
+    assert parts > 1 and rows == [(0, 4000, parts), (1, 4000, parts)]
+    (total,) = report(gpu, gpu.output)["collectives"]
+    assert (total["bytes"], total["paired"]) == (4000, 2)
+
+
+def test_spawned_workers_that_inherit_a_rank_get_their_own(gpu, python):
+    program = python("""
+        import os, time, torch
+        def worker(index):
+            os.environ |= {"NCCL_HOSTID": str(index), "NCCL_SOCKET_IFNAME": "lo"}
+            store = f"file://{os.getcwd()}/store"
+            torch.distributed.init_process_group("nccl", store, rank=index, world_size=2)
+            values = torch.ones(1000, device="cuda")
+            for _ in range(24):
+                with torch.profiler.record_function("step"):
+                    time.sleep(0.05 * index)
+                    torch.distributed.all_reduce(values.neg_()); values[0].item()
+            torch.distributed.destroy_process_group()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(worker, nprocs=2)""")
+    gpu.run(*gpu.record_command(program), env={"SLURM_PROCID": "0"})
+    result = report(gpu, gpu.output)
+    assert [it["rank"] for it in result["ranks"]] == [0, 1]
+    assert [it["rank"] for it in result["stragglers"]] == [1]
+
+
 def test_communicators_that_do_not_block(gpu):
     blocking, other = [
         by_rank(gpu.record([*JOB, "ddp"], env={"TORCH_NCCL_USE_COMM_NONBLOCKING": it}))

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from harness import GPUFETTO, MS
+from harness import GPU_PYTHON, GPUFETTO, MS, ROOT
 from harness.lab import Puppet, need_ftrace
 from harness.nvidia import AFTER_A_SESSION
 from harness.report import causes, report
@@ -127,6 +127,16 @@ def test_a_capture_leaves_other_threads_their_arrows_and_raises_no_alarm(gpu, sc
 def test_green_contexts_wait_for_each_other(gpu, scenes):
     arrows = gpu.record([scenes, "green"]).arrows()
     assert {("a", "b"), ("b", "cuCtxSynchronize_v2")} <= set(arrows)
+
+
+def test_execution_contexts_wait_for_each_other(gpu, cupti):
+    if not (runtime := os.environ.get("GPUFETTO_TEST_CUDART")):
+        pytest.skip("GPUFETTO_TEST_CUDART does not name a libcudart of CUDA 13.1 or later")
+    program = ROOT / "tests/gpu/programs/execution_contexts.py"
+    trace = gpu.record([GPU_PYTHON, program, runtime], env=cupti)
+    *_, spin, negate = [it.name for it in trace.work("kind = 'kernel'")]
+    assert {(spin, negate), (negate, "cudaExecutionCtxSynchronize")} <= set(trace.arrows())
+    assert trace.totals()["unresolved_waits"] == 0
 
 
 def test_the_rust_example_shows_its_spans_over_its_kernels(gpu):

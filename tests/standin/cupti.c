@@ -16,8 +16,8 @@
  * With 13.0 on an H100 and an H200, records that go off beside copies crash a later recording now and
  * then. Here each such copy spoils its thread, whose next recorded kernel crashes, until a finalize.
  *
- * SIM_VERSION changes the version, SIM_FAIL names a function that fails, SIM_STRAGGLER takes a
- * buffer late, and SIM_PAD lengthens every record as a future release might. */
+ * SIM_VERSION changes the version, SIM_FAIL names a function that fails or the kind of peer copies,
+ * SIM_STRAGGLER takes a buffer late, and SIM_PAD lengthens every record as a future release might. */
 #define _GNU_SOURCE
 #include <cupti_activity.h>
 #include <cupti_callbacks.h>
@@ -313,6 +313,7 @@ static void attach(void) {
 
 static CUptiResult switch_kind(CUpti_ActivityKind kind, int on) {
   if (on) attach();
+  if (kind == KIND(MEMCPY2) && failing && !strcmp(failing, "CUPTI_ACTIVITY_KIND_MEMCPY2")) return CUPTI_ERROR_NOT_COMPATIBLE;
   if (kind == KIND(GRAPH_TRACE) && (on || version < 130500)) has_whole_graphs = on;
   return sim_state.kinds = (sim_state.kinds & ~(1ull << kind)) | (uint64_t)on << kind, 0;
 }

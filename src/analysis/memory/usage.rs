@@ -171,7 +171,7 @@ impl<'v> MemoryInScope<'v> {
         let growth = steps.as_ref().and_then(|steps| self.growth(steps));
         let all_profiles = Vec::from_iter(self.profiles.iter().copied().chain(self.fatal_failure));
         Some(MemoryUsage {
-            worker: WorkerId::new(&process.identity, self.gpu),
+            worker: WorkerId::in_view(self.view, self.process, self.gpu),
             measure: self.measure,
             peak_bytes,
             span: TimeSpan::new(Interval::new(time, time)),

@@ -35,10 +35,9 @@ pub fn ranks_in(
     let main_gpus = BTreeMap::from_iter(busiest_last.iter().map(|list| (list.process, list.gpu)));
     let mut ranks = Vec::new();
     for list in view.workers.iter() {
-        let Some(process) = list.process.map(|process| &tables.processes[process]) else {
-            continue;
-        };
-        let mut rank = Rank::new(WorkerId::new(&process.identity, list.gpu));
+        let Some(index) = list.process else { continue };
+        let process = &tables.processes[index];
+        let mut rank = Rank::new(WorkerId::in_view(view, index, list.gpu));
         let worker = in_scope.get(&rank.id).copied();
         let mut calls = process.calls.iter();
         if let Some(call) =

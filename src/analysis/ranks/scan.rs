@@ -26,13 +26,13 @@ impl CollectiveScan {
         let recordings = self.processes.iter().zip(extents);
         let mut evidence =
             Vec::from_iter(recordings.map(|(process, &extent)| RankEvidence::new(process, extent)));
-        for ((recording, _), rank) in &self.ranks {
+        for ((recording, _), (rank, _)) in &self.ranks {
             for kernel in &rank.kernels {
                 evidence[recording.0].add_collective(&kernel.description);
             }
         }
         correct_ranks(self.processes.iter_mut(), &evidence);
-        for ((recording, _), rank) in &mut self.ranks {
+        for ((recording, _), (rank, _)) in &mut self.ranks {
             rank.id.rank = self.processes[recording.0].rank;
         }
         &self.processes

@@ -30,6 +30,8 @@ pub struct View<'a> {
     /// Each of these has the work of one process on one GPU.
     pub workers: Arc<[WorkList]>,
     pub streams: Arc<[WorkList]>,
+    /// For each process, the number of GPUs on which it has work.
+    gpu_counts: Arc<[usize]>,
     /// The key is the number of a GPU that has several workers.
     shared_gpus: Arc<BTreeMap<u32, SharedGpu>>,
 }
@@ -74,7 +76,7 @@ impl<'a> View<'a> {
         let mut gpus = list_work(tables, &by_start, |_| (None, None));
         let mut workers = list_work(tables, &by_start, |stream| (Some(stream.process), None));
         let mut streams = list_work(tables, &by_start, |row| (Some(row.process), Some(row.number)));
-        check_gpu_counts(tables, &workers)?;
+        let gpu_counts = count_gpus(tables, &workers)?.into();
         let of_process = Vec::from_iter(tables.processes.iter().map(|row| resumptions(&[row])));
         for list in workers.iter_mut().chain(&mut streams) {
             if let Some(process) = list.process {
@@ -91,6 +93,7 @@ impl<'a> View<'a> {
             gpus: gpus.into(),
             workers: workers.into(),
             streams: streams.into(),
+            gpu_counts,
             shared_gpus: Arc::new(shared_gpus),
         })
     }
@@ -106,6 +109,10 @@ impl<'a> View<'a> {
         let times = self.host_times_in_scope[process].entries().iter();
         let times = IntervalMap::new(times.map(|&(time, ())| (time.intersection(later), ())));
         Arc::make_mut(&mut self.host_times_in_scope)[process] = times;
+    }
+
+    pub fn has_several_gpus(&self, process: usize) -> bool {
+        self.gpu_counts[process] > 1
     }
 
     /// Returns `None` for a GPU that only one process uses.
@@ -216,17 +223,17 @@ impl<'a> View<'a> {
     }
 }
 
-fn check_gpu_counts(tables: &Tables, workers: &[WorkList]) -> Result<()> {
+fn count_gpus(tables: &Tables, workers: &[WorkList]) -> Result<Vec<usize>> {
     let mut counts = vec![0; tables.processes.len()];
     for process in workers.iter().filter_map(|list| list.process) {
         counts[process] += 1;
     }
-    let most = counts.into_iter().max().unwrap_or(0);
+    let most = counts.iter().copied().max().unwrap_or(0);
     ensure!(
         most <= MAX_GPUS_OF_A_PROCESS,
         "one of its processes uses {most} GPUs, and the limit is {MAX_GPUS_OF_A_PROCESS}"
     );
-    Ok(())
+    Ok(counts)
 }
 
 /// Gives each GPU the pauses of its workers, and returns the GPUs that have several workers.

@@ -33,6 +33,9 @@ pub struct WorkerId {
     pub rank: Option<u32>,
     pub pid: u32,
     pub gpu: u32,
+    /// Whether the process has other GPUs too, so that its rank alone does not name this worker.
+    #[serde(skip)]
+    pub shares_process: bool,
 }
 
 impl<'v> Worker<'v> {
@@ -44,7 +47,12 @@ impl<'v> Worker<'v> {
 
 impl WorkerId {
     pub fn new(process: &Process, gpu: u32) -> Self {
-        Self { rank: process.rank, pid: process.pid, gpu }
+        Self { rank: process.rank, pid: process.pid, gpu, shares_process: false }
+    }
+
+    pub fn in_view(view: &View<'_>, process: usize, gpu: u32) -> Self {
+        let id = Self::new(&view.tables.processes[process].identity, gpu);
+        Self { shares_process: view.has_several_gpus(process), ..id }
     }
 
     pub fn name(self) -> String {
@@ -74,7 +82,7 @@ pub fn find_workers<'v>(
         }
         for ((list, steps), mut syncs) in gpus.into_iter().zip(iter::repeat_n(syncs, lists.len())) {
             syncs::add_idle_time(view, list, &mut syncs);
-            let id = WorkerId::new(&view.tables.processes[process].identity, list.gpu);
+            let id = WorkerId::in_view(view, process, list.gpu);
             let is_main = list.gpu == lists[0].gpu;
             workers.push(Worker { id, list, process, steps, syncs, is_main });
         }

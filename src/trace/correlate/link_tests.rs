@@ -3,7 +3,8 @@
 use super::programs::{END, GPU};
 use super::*;
 use crate::trace::activity::{
-    Api, Args, Count, Dependency::*, EventId, Interval, Place, RangeId, Slice, StreamId, WorkKind,
+    Api, Args, Count, Dependency::*, EventId, Interval, Place, RangeId, Slice, StreamId, ThreadId,
+    WorkKind,
 };
 
 const THREAD: ThreadId = ThreadId(1);

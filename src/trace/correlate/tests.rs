@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::programs::{END, GPU, in_time, late_program, replay_live};
 use super::*;
-use crate::trace::activity::{Api, Args, Count, Interval, RangeId, StreamId, WorkKind};
+use crate::trace::activity::{Api, Args, Count, Interval, RangeId, StreamId, ThreadId, WorkKind};
 
 const STREAM: StreamId = StreamId { api: Api::Cuda, scope: 0, number: 7 };
 const TICK: Nanos = 100 * MILLISECOND;

@@ -2,7 +2,8 @@
 
 `ddp` and `fsdp` train. With `profile` PyTorch's profiler records them, with `for-ever` they go on
 until a file named `stop` appears, and with `sleep`, `spin` or `loader` rank 1 loses 50 ms a step.
-`calls` makes each kind of call once, and in `hang` rank 1 leaves one out.
+`calls` makes each kind of call once, `split` makes one large group, and in `hang` rank 1 leaves a
+call out.
 """
 
 import contextlib
@@ -105,6 +106,13 @@ def calls():
     distributed.all_reduce(ones(5))
 
 
+def split():
+    tensors = [torch.ones(10, device="cuda") for _ in range(100)]
+    with distributed._coalescing_manager():
+        for tensor in tensors:
+            distributed.all_reduce(tensor)
+
+
 def hang():
     for step in range(4):
         counts = torch.ones(64, device="cuda")
@@ -123,7 +131,7 @@ def hang():
 activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
 profiler = torch.profiler.profile(activities=activities) if "profile" in OPTIONS else None
 with profiler or contextlib.nullcontext():
-    {"calls": calls, "hang": hang}.get(SCENE, train)()
+    {"calls": calls, "split": split, "hang": hang}.get(SCENE, train)()
     torch.cuda.synchronize()
 if profiler:
     profiler.export_chrome_trace(f"rank{RANK}.json")

@@ -111,7 +111,9 @@ int rocprofiler_query_callback_tracing_kind_operation_name(uint32_t kind, uint32
 }
 
 /* agent.cpp: in the order of the kernel driver's nodes, so the CPUs come first. The variables that hide GPUs change
- * nothing here. With SIM_UUIDS, the driver has a `unique_id` for each GPU: 0xabc0, 0xabc1 and so on. */
+ * nothing here. With SIM_UUIDS, the driver has a `unique_id` for each GPU: 0xabc0, 0xabc1 and so on.
+ * With SIM_PARTITIONS, the GPUs are the partitions of one card. They share its `unique_id`, and Linux's
+ * kfd_topology_add_device (kfd_topology.c) puts their numbers in the function of their address. */
 int rocprofiler_query_available_agents(int version, int (*callback)(int, const void **, size_t, void *), size_t size, void *data) {
   MAY_FAIL;
   rocprofiler_agent_v0_t agents[2 + MAX_GPUS];
@@ -122,6 +124,8 @@ int rocprofiler_query_available_agents(int version, int (*callback)(int, const v
         .type = i < 2 ? ROCPROFILER_AGENT_TYPE_CPU : ROCPROFILER_AGENT_TYPE_GPU, .location_id = (i + 3) << 8,
         .wave_front_size = 64, .name = "gfx950", .product_name = i < 2 ? "A CPU" : "Stand-in Instinct"};
   for (int i = 2; i < count && getenv("SIM_UUIDS"); i++) memcpy(agents[i].uuid, (uint64_t[]){0xabc0 + i - 2, 0}, sizeof agents[i].uuid);
+  for (int i = 3; i < count && getenv("SIM_PARTITIONS"); i++)
+    agents[i].location_id = agents[2].location_id | (i - 2), memcpy(agents[i].uuid, agents[2].uuid, sizeof agents[i].uuid);
   return version != 1 || size > sizeof *agents ? ERROR : callback(version, list, count, data);
 }
 

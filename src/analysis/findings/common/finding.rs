@@ -66,9 +66,12 @@ pub fn paragraph<const N: usize>(sentences: [String; N]) -> String {
     Vec::from_iter(sentences.into_iter().filter(|sentence| !sentence.is_empty())).join(" ")
 }
 
-/// Returns "rank 3", or the pid and the GPU of a worker that has no rank.
+/// Returns "rank 3" where that names one worker. Otherwise it returns the process and the GPU.
 pub fn rank_name(worker: WorkerId) -> String {
-    worker.rank.map_or_else(|| worker.name(), |rank| format!("rank {rank}"))
+    match worker.rank {
+        Some(rank) if !worker.shares_process => format!("rank {rank}"),
+        _ => worker.name(),
+    }
 }
 
 /// Returns " at train.py:7 (step)", or nothing if the line is not known.

@@ -69,7 +69,8 @@ impl Version {
     /// From this version on, a buffer may be refused, and event records have to be asked for.
     pub const CUDA_12_9: Self = Self(27);
     /// From this version on, several tools can subscribe, and each can choose its records' fields.
-    const CUDA_13_3: Self = Self(130_300);
+    /// The first release of 13.3 allows that too, but can crash when two of them ask for records.
+    const CUDA_13_3_UPDATE_1: Self = Self(130_301);
     /// From this version on, each subscriber can have its own clock.
     pub const CUDA_13_4: Self = Self(130_400);
     /// From this version on, CUPTI cannot go back to nodes once it has traced graphs whole.
@@ -155,7 +156,7 @@ impl Cupti {
         if cupti.version < Version::CUDA_12_0 {
             return Err(format!("{} is older than CUDA 12", cupti.path().display()));
         }
-        if cupti.version >= Version::CUDA_13_3 {
+        if cupti.version >= Version::CUDA_13_3_UPDATE_1 {
             cupti.shared_api = sharing::Functions::from_library(&cupti.library).ok();
         }
         cupti.registries =

@@ -17,8 +17,8 @@ use super::rccl::RcclFunction;
 use super::records::on_records;
 use super::relay;
 use super::sdk::{Sdk, callback_kind, record_kind};
+use crate::os::gpu_numbering::GpuNumbering;
 use crate::os::log::log;
-use crate::os::pci;
 use crate::trace::activity::Role;
 use crate::tracer::backend::CollectionSettings;
 use crate::tracer::backend::registry::FunctionRegistry;
@@ -114,8 +114,9 @@ fn configure(sdk: Sdk, collection: &CollectionSettings) -> Result<Tool, String> 
 
     let functions = FunctionRegistry::new(|id| sdk.function_name(callback_kind::HIP, id));
     let mut gpus = sdk.gpus()?;
+    let mut numbering = GpuNumbering::read();
     for gpu in &mut gpus {
-        pci::set_machine_index(&mut gpu.device);
+        numbering.assign(&mut gpu.device);
     }
     let set_device = functions.iter().find(|(_, function)| &*function.call.name == "hipSetDevice");
     let set_device = set_device.map(|(id, _)| id);

@@ -134,8 +134,8 @@ impl Attachment {
         if self.check_displaced() {
             return now;
         }
-        if has_new_gpus && let Err(why) = self.enable_peer_copies() {
-            self.intake.report_gap(format!("copies between GPUs are not recorded: {why}"));
+        if has_new_gpus {
+            self.enable_peer_copies();
         }
         self.flush_vendor(Flush::Plain);
         let outstanding = self.lender.outstanding(now.saturating_sub(OVERDUE));

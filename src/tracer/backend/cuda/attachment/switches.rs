@@ -49,20 +49,24 @@ impl Attachment {
             self.kinds.push(kind);
         }
         self.switch_unwanted_records(false);
-        self.enable_peer_copies()
+        self.enable_peer_copies();
+        Ok(())
     }
 
     /// Switches on the records of copies between GPUs, but only if there can be such copies. Once
-    /// CUPTI is asked for them, every graph node costs more.
-    pub(super) fn enable_peer_copies(&mut self) -> Result<(), cupti::CuptiError> {
+    /// CUPTI is asked for them, every graph node costs more. If it refuses, all else is recorded.
+    pub(super) fn enable_peer_copies(&mut self) {
         if self.kinds.contains(&kind::COPY)
             && !self.kinds.contains(&kind::PEER_COPY)
             && gpu::may_have_peers()
         {
-            self.client.switch_kind(kind::PEER_COPY, true)?;
-            self.kinds.push(kind::PEER_COPY);
+            match self.client.switch_kind(kind::PEER_COPY, true) {
+                Ok(()) => self.kinds.push(kind::PEER_COPY),
+                Err(why) => {
+                    self.intake.report_gap(format!("copies between GPUs are not recorded: {why}"));
+                }
+            }
         }
-        Ok(())
     }
 
     /// Switches off the kinds for which `chosen` returns true.
