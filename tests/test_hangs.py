@@ -143,6 +143,17 @@ def test_the_rank_that_has_not_entered_a_collective_is_named(lab):
     assert [world["latest"][-1][key] for key in ["sequence", "bytes"]] == [1199, 1024]
 
 
+def test_workers_that_all_have_one_rank_go_by_their_communicator(lab):
+    def worker(rank, count, ending):
+        source = f"import nccl; world = nccl.init_rank(0xABC, {rank}, 2)\n"
+        source += f"{ALL_REDUCE.format(count, 256)}print('here'); {ending}()"
+        return start(lab, source, env={"SLURM_PROCID": "0"})
+
+    jobs = [worker(0, 4, "wait_for_gpu"), worker(1, 3, "upload_checkpoint")]
+    result = wait_for(lambda: (it := stacks(lab, *jobs))["is_stuck"] and it)
+    assert "Rank 0 waits in all-reduce 3. Rank 1 has not entered it" in result["statements"][0]
+
+
 def test_collectives_that_differ_are_named_and_files_of_two_hosts_say_the_same(each):
     each.shorten(stacks_answer="30s")
     before = ALL_REDUCE.format(5, 256)

@@ -1,4 +1,4 @@
-"""Tests which rank a process gets, when it is started as the usual launchers start their workers."""
+"""Tests which rank a process gets, when it is started as the usual launchers start workers."""
 
 import json
 
