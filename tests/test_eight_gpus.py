@@ -19,7 +19,7 @@ JOB = f"""
         on = lambda it: dict(device=it.device, stream=it.stream)
         for it in ranks: launch("start", **on(it))
         sync(); meet(); wait_for_counters(); meet()
-        for it in ranks: launch("head start", duration=500 * MS, **on(it))
+        for it in ranks: launch("head start", duration=1000 * MS, **on(it))
         for _ in range({STEPS}):
             nvtx().push(b"step")
             delay = lambda it: 10 * MS * (it.rank == {LATE_RANK})

@@ -12,6 +12,8 @@ pub struct CollectiveBatch {
     pub requests: Box<[CollectiveRequest]>,
     /// Whether the communicators are known to be in the order of their launches too.
     pub is_in_launch_order: bool,
+    /// Whether this replaces the batch that has the same time, with what the library said later.
+    pub is_correction: bool,
 }
 
 /// One call of a collective, or one send or receive.

@@ -76,8 +76,8 @@ pub enum HostEvent {
         /// This is `None` for a node that no forward operation made, such as `AccumulateGrad`.
         node: Option<AutogradNode>,
     },
-    /// From `time` on, what `thread` launches carries out this batch. A second event with the same
-    /// time corrects the first, and an empty batch says that the thread has left the library.
+    /// From `time` on, what `thread` launches carries out this batch. An empty batch says that the
+    /// thread has left the library.
     Collectives {
         thread: ThreadId,
         time: Nanos,

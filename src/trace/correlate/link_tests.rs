@@ -3,8 +3,8 @@
 use super::programs::{END, GPU};
 use super::*;
 use crate::trace::activity::{
-    Api, Args, Count, Dependency::*, EventId, Interval, Place, RangeId, Slice, StreamId, ThreadId,
-    WorkKind,
+    Api, Args, CollectiveBatch, CollectiveRequest, Count, Dependency::*, EventId, Interval,
+    Operation, Place, RangeId, Slice, StreamId, ThreadId, WorkKind,
 };
 
 const THREAD: ThreadId = ThreadId(1);
@@ -66,6 +66,16 @@ impl Program {
         self.now += 1;
     }
 
+    /// Announces an all-reduce of this size. With no size, it leaves the library.
+    fn batch(&mut self, time: Nanos, bytes: Option<u64>, is_correction: bool) {
+        let operation = Operation::AllReduce;
+        let requests = bytes.map(|bytes| CollectiveRequest { operation, bytes, ..<_>::default() });
+        let requests = requests.into_iter().collect();
+        let batch = CollectiveBatch { requests, is_in_launch_order: true, is_correction };
+        self.records.push(Activity::Host(HostEvent::Collectives { thread: THREAD, time, batch }));
+        self.now += 1;
+    }
+
     /// Correlates the records as they are and in reverse, which must make no difference.
     fn links(&self) -> Links {
         let forward = Links::of(self.records.iter());
@@ -81,6 +91,8 @@ struct Links {
     /// Each arrow from work to what waited for it is listed as in `gemm -> add`.
     waits: Vec<String>,
     unresolved_waits: u64,
+    /// The size of each work that has one.
+    bytes: Vec<u64>,
 }
 
 impl Links {
@@ -107,6 +119,7 @@ impl Timeline for Links {
                 assert!(links.with_launch);
                 self.add_waits(links.awaited, &work.name);
                 let range = links.range.map(|range| format!(" in {range}")).unwrap_or_default();
+                self.bytes.extend(work.bytes);
                 self.work.push(format!("{}{range}", work.name));
             }
             _ => {}
@@ -204,4 +217,35 @@ fn work_belongs_to_the_innermost_annotation_that_has_not_ended() {
         program.launch("k", 1, 1);
     }
     assert_eq!(program.links().work, ["k in d", "k in c", "k in c", "k in b", "k in b", "k"]);
+}
+
+#[test]
+fn each_collective_gets_its_corrected_batch_and_no_other_kernel_does() {
+    let mut program = Program::default();
+    for bytes in [10, 20, 30] {
+        let start = program.now;
+        program.batch(start, Some(1), false);
+        program.launch("ncclDevKernel", 1, 1);
+        program.batch(start, Some(bytes), true);
+        program.batch(program.now, None, false);
+        program.launch("gemm", 1, 1);
+    }
+    assert_eq!(program.links().bytes, [10, 20, 30]);
+}
+
+#[test]
+fn a_collective_whose_end_was_lost_takes_no_later_kernel() {
+    let (mut program, mut correlator) = (Program::default(), Correlator::default());
+    let mut links = Links::default();
+    program.batch(0, Some(10), false);
+    program.launch("ncclDevKernel", 1, 1);
+    correlator.note_lost_events(1);
+    for _ in 0..2 {
+        program.records.drain(..).for_each(|record| _ = correlator.push(record));
+        let now = program.now;
+        correlator.advance(Horizon { now, delivered: Some(now) }, &mut links);
+        program.launch("gemm", 1, 1);
+    }
+    correlator.finish(END, &mut links);
+    assert_eq!((links.work.len(), links.bytes), (2, vec![10]));
 }

@@ -158,6 +158,11 @@ impl Correlator {
         self.replay.memory.note_loss();
     }
 
+    /// Takes the number of events that the program's threads have lost so far.
+    pub fn note_lost_events(&mut self, total: u64) {
+        self.replay.collectives.calls.note_lost_events(total);
+    }
+
     pub fn counts(&self) -> &Counts {
         &self.replay.counts
     }
@@ -215,7 +220,8 @@ impl Correlator {
 
         let previewed = self.preview.iter().flat_map(|preview| preview.events());
         let held = previewed.chain(starts.iter().filter_map(|&(_, place)| events[place].as_ref()));
-        self.replay.collectives.calls.survey(held, &self.backlog, horizon);
+        let until = if may_wait { horizon.now } else { Nanos::MAX };
+        self.replay.collectives.calls.survey(held, until, &self.backlog, horizon);
 
         let starting_before = |time| &starts[..starts.partition_point(|&(start, _)| start < time)];
 

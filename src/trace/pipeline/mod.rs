@@ -176,6 +176,7 @@ impl<S: Sink> Pipeline<S> {
         if losses.into_iter().any(|loss| counts[loss] > 0) {
             self.correlator.note_loss();
         }
+        self.correlator.note_lost_events(counts[LostInThreadBuffers]);
     }
 
     /// Writes the heap profiles that have to wait until no more items can come.

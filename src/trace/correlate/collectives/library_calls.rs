@@ -4,6 +4,7 @@
 //! replay, from the events and the work that the correlator still holds.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use rustc_hash::FxHashMap;
 
@@ -25,6 +26,11 @@ const HELPER_GRACE: Nanos = 20 * MILLISECOND;
 /// The calls whose launches the replay has yet to pass.
 #[derive(Default)]
 pub struct LibraryCalls {
+    /// Batches arrive in any order, and wait here until all the earlier ones have arrived.
+    arrived: Vec<(Nanos, ThreadId, CollectiveBatch)>,
+    /// How many events have been lost in all, and whether any were since the latest survey.
+    lost_events: u64,
+    has_new_loss: bool,
     /// Each thread's calls are in order of time.
     by_thread: FxHashMap<ThreadId, VecDeque<LibraryCall>>,
     by_launch: FxHashMap<CorrelationId, CallKey>,
@@ -53,15 +59,39 @@ struct LibraryCall {
 }
 
 impl LibraryCalls {
-    /// Takes a thread's next `Collectives` event.
+    /// Takes a `Collectives` event.
     pub fn on_batch(&mut self, thread: ThreadId, time: Nanos, batch: CollectiveBatch) {
+        self.arrived.push((time, thread, batch));
+    }
+
+    pub fn note_lost_events(&mut self, total: u64) {
+        self.has_new_loss |= mem::replace(&mut self.lost_events, total) < total;
+    }
+
+    /// Begins and ends calls by the batches from before `until`, in order of time.
+    fn follow_batches(&mut self, until: Nanos) {
+        let mut due = Vec::from_iter(self.arrived.extract_if(.., |&mut (time, ..)| time < until));
+        due.sort_by_key(|(time, _, batch)| {
+            (*time, !batch.requests.is_empty(), batch.is_correction)
+        });
+        for (time, thread, batch) in due {
+            self.follow_batch(thread, time, batch);
+        }
+        // A call whose end was lost would take all of its thread's later kernels for its own.
+        if mem::take(&mut self.has_new_loss) {
+            let latest = self.by_thread.values_mut().filter_map(VecDeque::back_mut);
+            latest.for_each(|call| call.end = call.end.min(until));
+        }
+    }
+
+    fn follow_batch(&mut self, thread: ThreadId, time: Nanos, batch: CollectiveBatch) {
         let calls = self.by_thread.entry(thread).or_default();
-        if let Some(open) = calls.back_mut().filter(|call| call.end == Nanos::MAX) {
-            if open.start == time && !batch.requests.is_empty() {
-                (open.batch, open.labels) = (batch, None);
+        if let Some(latest) = calls.back_mut() {
+            if latest.start == time && batch.is_correction {
+                (latest.batch, latest.labels) = (batch, None);
                 return;
             }
-            open.end = time;
+            latest.end = latest.end.min(time);
         }
         if !batch.requests.is_empty() {
             calls.push_back(LibraryCall {
@@ -77,19 +107,22 @@ impl LibraryCalls {
         }
     }
 
-    /// Takes note of the launches among `held`, which is in order of time, and of their work.
+    /// Takes note of the launches among `held`, which is in order of time, and of their work. Those
+    /// from `until` on are left for later, since the batches before them may not all have arrived.
     pub fn survey<'a>(
         &mut self,
         held: impl Iterator<Item = &'a HostEvent>,
+        until: Nanos,
         backlog: &WorkBacklog,
         horizon: Horizon,
     ) {
+        self.follow_batches(until);
         if self.by_thread.values().all(VecDeque::is_empty) {
             return;
         }
         let mut of_other_threads = Vec::new();
         let launches = held.filter_map(|event| match event {
-            HostEvent::Call(call) if is_relevant(call) => Some(call),
+            HostEvent::Call(call) if is_relevant(call) && call.time.start < until => Some(call),
             _ => None,
         });
         for call in launches {

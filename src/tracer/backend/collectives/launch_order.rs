@@ -31,7 +31,8 @@ pub fn batch_of(
     reported: &[(u64, u32)],
 ) -> CollectiveBatch {
     if requests.len() == 1 {
-        return CollectiveBatch { requests: requests.into(), is_in_launch_order: true };
+        let requests = requests.into();
+        return CollectiveBatch { requests, is_in_launch_order: true, is_correction: false };
     }
     // These have the index of the first call of each communicator, and of each rank.
     let (mut communicators, mut ranks) = (FxHashMap::default(), FxHashMap::default());
@@ -50,5 +51,5 @@ pub fn batch_of(
         CommunicatorOrder::ByIdOrCall => sorted.is_sorted_by_key(|request| request.communicator),
         CommunicatorOrder::Unknown => communicators.len() == 1,
     };
-    CollectiveBatch { requests: sorted, is_in_launch_order }
+    CollectiveBatch { requests: sorted, is_in_launch_order, is_correction: false }
 }

@@ -160,7 +160,7 @@ pub fn leave() {
             // NCCL reports the algorithm after the launch. The corrected batch has the time of
             // the one that it replaces.
             if is_outdated {
-                write(time, || calls.batch());
+                write(time, || CollectiveBatch { is_correction: true, ..calls.batch() });
             }
             write(clock::now(), CollectiveBatch::default);
         }
