@@ -134,8 +134,9 @@ def test_execution_contexts_wait_for_each_other(gpu, cupti):
         pytest.skip("GPUFETTO_TEST_CUDART does not name a libcudart of CUDA 13.1 or later")
     program = ROOT / "tests/gpu/programs/execution_contexts.py"
     trace = gpu.record([GPU_PYTHON, program, runtime], env=cupti)
-    *_, spin, negate = [it.name for it in trace.work("kind = 'kernel'")]
-    assert {(spin, negate), (negate, "cudaExecutionCtxSynchronize")} <= set(trace.arrows())
+    *_, fill, copy = [it.name for it in trace.work()]
+    assert {(fill, copy), (copy, "cudaExecutionCtxSynchronize")} <= set(trace.arrows())
+    assert {"cudaExecutionCtxRecordEvent", "cudaExecutionCtxWaitEvent"} <= set(trace.calls())
     assert trace.totals()["unresolved_waits"] == 0
 
 

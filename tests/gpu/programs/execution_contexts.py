@@ -1,15 +1,15 @@
 """execution_contexts.py LIBCUDART: one execution context waits for another, and the host for it.
 
-Those calls came with CUDA 13.1, which is newer than the runtime that PyTorch brings.
+Those calls came with CUDA 13.1. This loads the runtime itself, so that nvcc may be older.
 """
 
 import ctypes as c
 import sys
 
-import torch
-
 runtime = c.CDLL(sys.argv[1])
-MULTIPROCESSORS = 1
+# These are cudaDevResourceTypeSm, cudaStreamNonBlocking and cudaMemcpyDeviceToDevice.
+MULTIPROCESSORS, NON_BLOCKING, ON_THE_GPU = 1, 1, 3
+SIZE = c.c_size_t(1 << 30)
 
 
 def call(name, *arguments):
@@ -29,19 +29,14 @@ def green_context():
     return made_by("cudaGreenCtxCreate", made_by("cudaDevResourceGenerateDesc", resource, 1), 0, 0)
 
 
-def on_a_stream_of(context):
-    stream = made_by("cudaExecutionCtxStreamCreate", context, 1, 0)
-    return torch.cuda.stream(torch.cuda.ExternalStream(stream.value))
-
-
-values = torch.ones(8, device="cuda").neg_()
-torch.cuda._sleep(1), torch.cuda.synchronize()
+source, target = made_by("cudaMalloc", SIZE), made_by("cudaMalloc", SIZE)
 first, second, event = green_context(), green_context(), made_by("cudaEventCreate")
-spinning, negating = on_a_stream_of(first), on_a_stream_of(second)
-with spinning:
-    torch.cuda._sleep(400_000_000)
+filling, copying = [
+    made_by("cudaExecutionCtxStreamCreate", it, NON_BLOCKING, 0) for it in [first, second]
+]
+for _ in range(200):
+    call("cudaMemsetAsync", source, 1, SIZE, filling)
 call("cudaExecutionCtxRecordEvent", first, event)
 call("cudaExecutionCtxWaitEvent", second, event)
-with negating:
-    values.neg_()
+call("cudaMemcpyAsync", target, source, SIZE, ON_THE_GPU, copying)
 call("cudaExecutionCtxSynchronize", second)

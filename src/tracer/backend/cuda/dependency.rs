@@ -88,6 +88,9 @@ impl<'a> CallParameters<'a> {
     }
 
     /// Returns the id of the context that the call names, or else of the thread's current context.
+    ///
+    /// The runtime's manual calls an execution context opaque. As measured with CUDA 13.5, it is the
+    /// driver's handle, and CUPTI gives its id.
     fn context(&self) -> Option<u32> {
         let name = &*self.function.call.name;
         let names_one = name.contains("Ctx") && name != "cuCtxSynchronize";
