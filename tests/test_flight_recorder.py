@@ -10,6 +10,7 @@ from harness import GPUFETTO, MS, wait_for
 from harness.lab import finish
 from harness.memory import finding
 from harness.report import assert_perfetto_agrees, kinds, line_at, report
+from harness.trace import IS_NOT_SAMPLE
 
 HELPERS = """
     import gpufetto
@@ -64,10 +65,10 @@ def test_the_end_saves_only_the_last_stretch_and_the_file_stands_alone(each):
     assert ours["steps"][0]["range"] == "step"
     assert not trace.slices("once")
     # The range around all the steps began long before the file does.
-    parents = """
+    parents = f"""
         SELECT DISTINCT parent.name, parent.dur > 0 AS has_ended
         FROM slice LEFT JOIN slice parent ON parent.id = slice.parent_id
-        WHERE slice.name = 'step' AND slice.category IS NOT 'host_sample'"""
+        WHERE slice.name = 'step' AND {IS_NOT_SAMPLE}"""
     assert trace.tuples(parents) == [("epoch", 1)]
     assert len(trace.arrows()) >= trace.count() - 2
 

@@ -34,6 +34,14 @@ def record_with_scheduling(lab, command):
     return trace, result, unknown
 
 
+def time_runnable(trace, start, end):
+    """Returns for how long the launching thread waited for a CPU between two times."""
+    return trace.value(f"""
+        SELECT coalesce(sum(min(ts + dur, {end}) - max(ts, {start})), 0) AS ns FROM thread_state
+        WHERE utid IN (SELECT launch_utid FROM gpufetto_work) AND state GLOB 'R*'
+            AND state != 'Running' AND ts < {end} AND ts + dur > {start}""")
+
+
 def test_each_cause_of_idleness_is_told_apart_and_the_parts_add_up(lab):
     trace = lab.record(
         STALLS
@@ -125,9 +133,15 @@ def test_with_ftrace_a_late_host_is_split_by_what_its_thread_was_doing(lab):
     # The thread can also starve after it has timed a stall, which only the next launch shows.
     returns = [item.launch_ts + item.launch_dur for item in trace.work()]
     states = ["sleeping", "running", "runnable but off CPU"]
-    for state, (start, end) in zip(states, itertools.pairwise(returns), strict=True):
-        measured = found.get(f"host late: {state}", 0)
-        assert 0.9 * (end - start) - unknown <= measured <= 1.1 * (end - start), state
+    asleep, running, starved = itertools.pairwise(returns)
+    # Linux takes the CPU from a real-time thread for 50 ms a second, if other threads wait for it.
+    taken = [time_runnable(trace, *stall) for stall in [asleep, running]]
+    corrections = [-taken[0], -taken[1], sum(taken)]
+    for state, (start, end), more in zip(
+        states, [asleep, running, starved], corrections, strict=True
+    ):
+        measured, expected = found.get(f"host late: {state}", 0), end - start + more
+        assert 0.9 * expected - unknown <= measured <= 1.1 * expected, state
 
 
 def test_the_thread_that_woke_the_launcher_is_named(lab):
