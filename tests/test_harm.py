@@ -23,7 +23,11 @@ STEADY = """
 WORKED = "init(); launch(); time.sleep(0.5)"
 LOST_IN_ALL = "Records lost in all"
 MEMORY = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) >> 10"
-HANDLES = "len(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task'))"
+# Our threads open some files for a moment, so this takes the fewest of several looks.
+HANDLES = (
+    "[min(time.sleep(0.02) or len(os.listdir(f'/proc/self/{it}')) for _ in range(10))"
+    " for it in ['fd', 'task']]"
+)
 
 
 def last_kernel(trace):
@@ -208,8 +212,9 @@ def test_short_lived_threads_streams_and_names_stay_bounded(lab):
                 time.sleep(0.0002)
             time.sleep(0.3)"""
     program = lab.dormant(source, under=lab.record_command([]))
-    # The first kernel brings a socket for the counters.
-    program.do("(first := sockets()), launch(), wait_for(lambda: sockets() > first)")
+    # The first kernel brings a socket for the counters, once the worker has come round to it.
+    program.do("launch(), sync(), (first := state().flushes)")
+    program.do("wait_for(lambda: state().flushes > first + 2)")
     # It also has the sampler open the main thread's files, of which this is the last.
     program.do("wait_for(lambda: any(path.endswith('/syscall') for path in open_files()))")
     before, handles = int(program.do(MEMORY)), program.do(HANDLES)
