@@ -6,6 +6,7 @@ import pytest
 from harness import GPUFETTO, amd, intel, nvidia
 from harness.lab import need_ftrace
 from harness.late import LateRecording
+from harness.machine import AMD, Machine
 from harness.report import kinds, report
 from harness.trace import FTRACE_GAPS
 
@@ -293,7 +294,6 @@ def program_for(vendor):
 
 
 def test_amd_counters_come_from_the_drivers_files(lab, builds):
-    lab.need_namespaces()
     # The files are named and scaled as in the kernel's Documentation/gpu/amdgpu/thermal.rst.
     files = {
         "hwmon/hwmon4/power1_average": 410_000_000,
@@ -304,15 +304,10 @@ def test_amd_counters_come_from_the_drivers_files(lab, builds):
         "gpu_busy_percent": 88,
         "mem_busy_percent": 12,
     }
-    for name, value in files.items():
-        path = lab.folder / "devices/0000:05:00.0" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{value}\n")
-    mount = 'mount --bind devices /sys/bus/pci/devices && exec "$@"'
-    command = ["unshare", "--mount", "sh", "-c", mount, "sh"]
-    stderr = lab.run(
-        *command, *lab.record_command(program_for("amd"), *OFTEN), env=amd.environment(builds)
-    ).stderr
+    machine = Machine(lab)
+    machine.add_card(AMD, 5, **files)
+    command = machine.command(*lab.record_command(program_for("amd"), *OFTEN))
+    stderr = lab.run(*command, env=amd.environment(builds)).stderr
     trace = lab.load()
     assert {name: values[0] for name, values in trace.gpu_counters().items()} == pytest.approx(
         {

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from harness import CAPTURE, MS, US
+from harness.machine import Machine
 from harness.trace import LOSSES
 
 LAUNCH = "cudaLaunchKernel"
@@ -330,20 +331,13 @@ def test_no_arrow_crosses_between_processes(each):
 
 @pytest.mark.parametrize(("cards", "seen", "is_asked"), [(1, 1, 0), (2, 1, 1), (1, 2, 1)])
 def test_copies_between_gpus_are_asked_for_only_where_there_can_be_any(lab, cards, seen, is_asked):
-    lab.need_namespaces()
-    for bus in range(cards):
-        card = lab.folder / f"devices/0000:0{bus}:00.0"
-        card.mkdir(parents=True)
-        (card / "class").write_text("0x030200\n")
-        (card / "vendor").write_text("0x10de\n")
+    machine = Machine(lab).with_nvidia_cards(cards)
     source = """
         init(); flushes = state().flushes
         wait_for(lambda: state().flushes > flushes + 1); launch(); sync()
         print(state().kinds >> PEER_COPY & 1)"""
-    mount = 'mount --bind devices /sys/bus/pci/devices && exec "$@"'
-    command = ["unshare", "--mount", "sh", "-c", mount, "sh", *lab.program(source)]
-    trace = lab.record(command, env={"SIM_GPUS": str(seen)})
-    assert (trace.stdout, trace.count()) == (f"{is_asked}\n", 1)
+    result = lab.run(*machine.command(*lab.record_command(source)), env={"SIM_GPUS": str(seen)})
+    assert (result.stdout, lab.load().count()) == (f"{is_asked}\n", 1)
 
 
 def test_kernels_are_recorded_even_if_cupti_refuses_copies_between_gpus(lab):

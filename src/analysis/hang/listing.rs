@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::activity::{Activity, ActivityKind};
 use super::watched_process::WatchedProcess;
 use crate::analysis::tables::call_tree::SourceLine;
+use crate::trace::activity::collective::communicator_name;
 use crate::trace::activity::snapshot::{
     CommunicatorSnapshot, Motion, SequenceKind, ThreadSnapshot,
 };
@@ -123,7 +124,7 @@ impl SequenceListing {
     /// A communicator that has had no call is listed too, since that may be what the others lack.
     fn all(member: &CommunicatorSnapshot) -> Vec<Self> {
         let listing = |peer, entered, latest| Self {
-            communicator: format!("{:#x}", member.id),
+            communicator: communicator_name(member.id).to_string(),
             group_size: member.size,
             group_rank: member.rank,
             peer,

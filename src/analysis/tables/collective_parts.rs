@@ -3,7 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::collectives::{CollectiveInterner, CollectiveNumber, InternedCollective};
-use crate::trace::activity::{DeviceId, Name, Timing, Work};
+use super::rows::{CollectiveRecord, CollectiveRow, Tables, WorkRow};
+use crate::trace::activity::{DeviceId, Name, Timing, Work, WorkKind};
 
 /// The collective of each rank whose further parts may still come. It is for one recording.
 #[derive(Default)]
@@ -50,5 +51,37 @@ impl PartJoiner {
         open.measured_parts += measured_parts;
         let is_finished = Some(open.measured_parts) >= collective.description.parts;
         Joined::Continues { row: open.row, is_finished }
+    }
+
+    /// Adds work that communicates to its collective. `row` is about to be the last of the works.
+    pub fn add_to_tables(
+        &mut self,
+        work: &Work,
+        row: &WorkRow,
+        process: usize,
+        tables: &mut Tables,
+        interner: &mut CollectiveInterner,
+    ) {
+        tables.has_communication = true;
+        let rows = &mut tables.processes[process].collectives;
+        match self.add(work, rows.len(), interner) {
+            Joined::New(collective) => {
+                let record = CollectiveRecord::Kernel(tables.works.len() as u32);
+                rows.push(CollectiveRow { record, collective });
+            }
+            Joined::Continues { row: index, is_finished } => {
+                let CollectiveRow { record, collective } = &mut rows[index];
+                collective.is_finished = is_finished;
+                collective.parts_end = collective.parts_end.max(row.time.end);
+                if let CollectiveRecord::Kernel(first) = *record
+                    && work.kind != WorkKind::Kernel
+                {
+                    let first = &tables.works[first as usize];
+                    let key = (first.stream, first.time.start);
+                    tables.copy_collective_ends.insert(key, collective.parts_end);
+                }
+            }
+            Joined::Stray => {}
+        }
     }
 }

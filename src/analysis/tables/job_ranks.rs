@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::rows::ProcessRow;
+use crate::trace::activity::collective::communicator_name;
 use crate::trace::activity::{Collective, Interval, Name, Process};
 
 /// What a trace shows of one process's place in its job.
@@ -38,7 +39,7 @@ impl RankEvidence {
             evidence.add_collective(&row.collective.description);
         }
         for communicator in process.snapshots.iter().flat_map(|row| &row.snapshot.communicators) {
-            let name = format!("{:#x}", communicator.id).into();
+            let name = communicator_name(communicator.id);
             evidence.add_membership(&name, communicator.size, communicator.rank);
         }
         evidence

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::call_tree::StackId;
-use super::collective_parts::{Joined, PartJoiner};
+use super::collective_parts::PartJoiner;
 use super::collectives::CollectiveInterner;
 use super::host_samples::SampleRow;
 use super::index::{Interner, OptionalIndex};
@@ -351,42 +351,11 @@ impl RecordingState {
 
         self.link_operator_to_work(tables, launch, index, row.range);
         if tables.type_of(&row).is_communication {
-            self.add_communication(work, &row, tables, collectives);
+            self.collective_parts.add_to_tables(work, &row, process, tables, collectives);
         }
         tables.works_with_source_line += usize::from(links.source_line.is_some());
         tables.works.push(row);
         index
-    }
-
-    /// Adds work that communicates to its collective. `row` is about to be the last of the works.
-    fn add_communication(
-        &mut self,
-        work: &Work,
-        row: &WorkRow,
-        tables: &mut Tables,
-        interner: &mut CollectiveInterner,
-    ) {
-        tables.has_communication = true;
-        let rows = &mut tables.processes[self.process].collectives;
-        match self.collective_parts.add(work, rows.len(), interner) {
-            Joined::New(collective) => {
-                let record = CollectiveRecord::Kernel(tables.works.len() as u32);
-                rows.push(CollectiveRow { record, collective });
-            }
-            Joined::Continues { row: index, is_finished } => {
-                let CollectiveRow { record, collective } = &mut rows[index];
-                collective.is_finished = is_finished;
-                collective.parts_end = collective.parts_end.max(row.time.end);
-                if let CollectiveRecord::Kernel(first) = *record
-                    && work.kind != WorkKind::Kernel
-                {
-                    let first = &tables.works[first as usize];
-                    let key = (first.stream, first.time.start);
-                    tables.copy_collective_ends.insert(key, collective.parts_end);
-                }
-            }
-            Joined::Stray => {}
-        }
     }
 
     /// Counts some work for the operator that launched it, unless the work lies in another range.

@@ -56,6 +56,11 @@ impl Args {
         self.shared.as_deref().unwrap_or_default().iter().chain(&self.own)
     }
 
+    /// Adds one of the record's own args.
+    pub fn push(&mut self, arg: Arg) {
+        self.own = std::mem::take(&mut self.own).into_iter().chain([arg]).collect();
+    }
+
     pub fn get(&self, name: &str) -> Option<&Value> {
         self.iter().find(|arg| *arg.name == *name).map(|arg| &arg.value)
     }

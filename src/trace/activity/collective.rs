@@ -12,6 +12,11 @@ pub const WAIT: &str = "wait_ns";
 const COLLECTIVE_BYTES: &str = "collective_bytes";
 pub const COLLECTIVE_RATE: &str = "collective_gb_per_s";
 
+/// Returns the name by which args and reports call the communicator with this id.
+pub fn communicator_name(id: u64) -> Name {
+    format!("{id:#x}").into()
+}
+
 /// The kind of communication that a kernel does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Operation {
@@ -214,8 +219,7 @@ impl Collective {
         if self.is_all_in(work) {
             work.bytes = self.bytes;
         } else if let Some(bytes) = self.bytes {
-            let others = std::mem::take(&mut work.args.own).into_iter();
-            work.args.own = others.chain([Arg::new(COLLECTIVE_BYTES, bytes)]).collect();
+            work.args.push(Arg::new(COLLECTIVE_BYTES, bytes));
         }
     }
 

@@ -19,8 +19,7 @@ impl MemoryOperations {
     #[inline]
     pub fn on_work(&mut self, work: &mut Work) {
         if !self.0.is_empty() && self.0.remove(&work.stream).is_some() {
-            let others = std::mem::take(&mut work.args.own).into_iter();
-            work.args.own = others.chain([Arg::new(AFTER_MEMORY_OPERATION, 1_u32)]).collect();
+            work.args.push(Arg::new(AFTER_MEMORY_OPERATION, 1_u32));
         }
         // A collective on the copy engines ends with such an operation. In a graph, no call shows it.
         if work.kind != WorkKind::Kernel

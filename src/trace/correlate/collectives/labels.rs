@@ -25,9 +25,7 @@ impl Label {
             let part = self.collective.part.map(|first| first + index);
             Collective { part, ..self.collective.clone() }.describe(work);
             if let Some(rate) = self.gb_per_s {
-                let others = std::mem::take(&mut work.args.own).into_iter();
-                work.args.own =
-                    others.chain([Arg::new(COLLECTIVE_RATE, f64::from(rate))]).collect();
+                work.args.push(Arg::new(COLLECTIVE_RATE, f64::from(rate)));
             }
         }
     }

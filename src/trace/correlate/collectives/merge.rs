@@ -1,6 +1,7 @@
 //! Merges one rank's requests in a group into one collective, as NCCL and RCCL do.
 
-use crate::trace::activity::{Collective, CollectiveRequest, Name, Operation};
+use crate::trace::activity::collective::communicator_name;
+use crate::trace::activity::{Collective, CollectiveRequest, Operation};
 
 /// The names of the values of `ncclRedOp_t`.
 const REDUCTIONS: [&str; 5] = ["sum", "prod", "max", "min", "avg"];
@@ -49,10 +50,6 @@ pub fn summarize(requests: &[&CollectiveRequest]) -> Collective {
         communicator: communicator.map(communicator_name),
         ..Collective::default()
     }
-}
-
-fn communicator_name(id: u64) -> Name {
-    format!("{id:#x}").into()
 }
 
 /// Returns the one operation that `requests` amount to.
