@@ -17,10 +17,11 @@ START = "import hip; hip.call('hipGetDevice')\n"
 ONE_KERNEL = START + "hip.load('k'); hip.launch(0); hip.sync(); print('done')"
 
 
-@pytest.fixture(params=[6, 7, 10])
+@pytest.fixture(params=[6, 7, 10.2])
 def rocm(request, builds):
     """Returns the environment of a machine, once for each major release of ROCm."""
-    return amd.environment(builds, request.param)
+    remedy = amd.WITHOUT_INTERPOSITION if request.param == 10 else {}
+    return amd.environment(builds, request.param) | remedy
 
 
 @pytest.fixture
@@ -266,7 +267,6 @@ def test_torch_profiler_is_not_shut_out(lab, rocm, kineto, command):
     assert output_beside_a_profiler(lab, command, source, env) == "1 gpufetto kineto\n"
 
 
-@pytest.mark.parametrize("rocm", [6, 7, 10.2], indirect=True)
 @pytest.mark.parametrize("under", [[], [GPUFETTO, "run", "--"]], ids=["alone", "preloaded"])
 def test_the_library_also_works_when_it_is_named_in_rocp_tool_libraries(lab, rocm, under):
     lab.start_traced()

@@ -10,13 +10,13 @@ LARGE_GRAPH = (
     START + "hip.call('hipGraphLaunch', 1, 0, works=[hip.work()] * 300); print(hip.has_sdk())"
 )
 ON_EACH_GPU = """
-for gpu in range({gpus}):
+for gpu in range(8):
     hip.call("hipSetDevice", gpu); hip.launch(0, gpu=gpu, duration=50 * MS)
 hip.sync(); print(hip.counted("racing_switches"))"""
 # These are parts of the reasons, with the releases that have the fixes.
 OVERFLOW = ["can corrupt the job's memory", "ROCm 7.13"]
-LATE_START = ["starts after the job has begun to use its GPUs", "ROCm 10.2"]
-MANY_GPUS = ["more than 4 GPUs", "ROCm 10.2"]
+HANG = ["can hang a job", "ROCPROFILER_QUEUE_INTERPOSITION=0", "ROCm 10.2"]
+SAFE = [(10.2, {}), (10, amd.WITHOUT_INTERPOSITION)]
 
 
 def says(text, parts):
@@ -56,16 +56,17 @@ def test_an_sdk_with_no_version_in_its_name_is_asked_for_it_and_not_started(lab,
     assert run(lab, source, amd.using(wheel)) == "True\n[]\n"
 
 
-def test_recording_is_refused_where_intercept_queues_overflow(lab, builds):
-    result = lab.run(*lab.record_command(LARGE_GRAPH), env=amd.environment(builds, 7.2))
-    assert result.stdout == "False\n" and says(result.stderr, OVERFLOW)
+@pytest.mark.parametrize(("release", "fault"), [(7.2, OVERFLOW), (10, HANG)])
+def test_recording_is_refused_on_a_faulty_release(lab, builds, release, fault):
+    result = lab.run(*lab.record_command(LARGE_GRAPH), env=amd.environment(builds, release))
+    assert result.stdout == "False\n" and says(result.stderr, fault)
     assert "nothing lost" not in result.stderr
 
 
 @pytest.mark.parametrize("interposes", [False, True])
 def test_a_newer_sdk_on_that_runtime_is_refused_only_with_intercept_queues(lab, builds, interposes):
     env = amd.environment(builds, 7.2) | {"ROCPROFILER_QUEUE_INTERPOSITION": str(int(interposes))}
-    sdk = f"rocprofiler_library={amd.installation(builds, 10) / amd.SDK}"
+    sdk = f"rocprofiler_library={amd.installation(builds, 10.2) / amd.SDK}"
     result = lab.run(*lab.record_command(LARGE_GRAPH, "--set", sdk), env=env)
     assert lab.load().count() == 300 if interposes else says(result.stderr, OVERFLOW)
 
@@ -91,50 +92,37 @@ def test_the_programs_own_profiler_works_where_we_refuse(lab, builds):
 def test_a_late_start_is_refused_where_it_can_hang(lab, builds, prelude):
     program = dormant(lab, prelude + START + "hip.launch(0)", amd.environment(builds, 10))
     trace = record_a_kernel(lab, program)
-    assert trace.count() == 0 and says(trace.notices(), LATE_START)
+    assert trace.count() == 0 and says(trace.notices(), HANG)
     assert program.do("hip.has_sdk() and hip.counted('racing_switches')") in ["False", "0"]
 
 
 def test_a_session_that_was_there_before_hip_is_recorded_and_so_is_the_next(lab, builds):
     lab.start_traced()
     session = lab.session()
-    program = lab.dormant(START + "hip.launch(0); hip.sync()", env=amd.environment(builds, 10))
+    program = lab.dormant(START + "hip.launch(0); hip.sync()", env=amd.environment(builds, 10.2))
     assert session.stop().load().count() == 1
     assert record_a_kernel(lab, program).count() == 1
     assert program.do("hip.counted('racing_switches')") == "0"
 
 
-@pytest.mark.parametrize(
-    ("release", "variables"), [(10.2, {}), (10, {"ROCPROFILER_QUEUE_INTERPOSITION": "0"})]
-)
+@pytest.mark.parametrize(("release", "variables"), SAFE)
 def test_late_sessions_switch_no_live_queue(lab, builds, release, variables):
     program = dormant(lab, START + "hip.launch(0)", amd.environment(builds, release) | variables)
     assert [record_a_kernel(lab, program).count() for _ in range(2)] == [1, 1]
     assert program.do("hip.counted('racing_switches')") == "0"
 
 
-@pytest.mark.parametrize(
-    ("release", "variables", "used", "recorded"),
-    [
-        (10, {}, 4, 4),
-        (10, {}, 8, 4),
-        (10, {"ROCPROFILER_ASYNC_SIGNAL_HANDLER_THREADS": "8", "GPU_MAX_HW_QUEUES": "2"}, 8, 8),
-        (10, {"GPU_MAX_HW_QUEUES": "2"}, 3, 2),
-        (10.2, {}, 8, 8),
-    ],
-)
-def test_tracing_ends_before_it_has_more_gpus_than_the_sdk_has_threads(
-    lab, builds, release, variables, used, recorded
+@pytest.mark.parametrize(("release", "variables"), SAFE)
+def test_eight_gpus_of_one_process_are_traced_where_no_pool_of_threads_can_run_out(
+    lab, builds, release, variables
 ):
     env = amd.environment(builds, release) | variables | {"SIM_GPUS": "8"}
-    trace = lab.record(START + ON_EACH_GPU.format(gpus=used), env=env)
-    assert (trace.stdout, trace.count()) == ("0\n", recorded)
-    is_explained = says(trace.notices(), [f"more than {recorded} GPUs", "ROCm 10.2"])
-    assert is_explained == ("nothing lost" not in trace.stderr) == (recorded < used)
+    trace = lab.record(START + ON_EACH_GPU, env=env)
+    assert (trace.stdout, trace.count()) == ("0\n", 8) and "nothing lost" in trace.stderr
 
 
 @pytest.mark.parametrize(
-    ("release", "faults"), [(7, []), (7.2, [OVERFLOW]), (10, [LATE_START, MANY_GPUS]), (10.2, [])]
+    ("release", "faults"), [(7, []), (7.2, [OVERFLOW]), (10, [HANG]), (10.2, [])]
 )
 def test_doctor_names_the_same_faults(lab, builds, release, faults):
     said = lab.gpufetto("doctor", env=amd.environment(builds, release)).stdout

@@ -11,6 +11,8 @@ from .downloads import fetched
 REMEDY = "install rocprofiler-sdk"
 TRACING_LIBRARY = "rocprofiler-sdk"
 SDK = "librocprofiler-sdk.so"
+# ROCm 10.0 is traced only with this.
+WITHOUT_INTERPOSITION = {"ROCPROFILER_QUEUE_INTERPOSITION": "0"}
 # For each release of ROCm, this has the SDK's version from its changelog, and ROCr's build id.
 RELEASES = {
     6: ((0, 4, 0), "1.14.0-rocm-rel-6.2-1-0"),

@@ -9,13 +9,12 @@ use crate::os::per_process::PerProcess;
 use crate::os::{self, lock};
 use crate::trace::activity::Api;
 use crate::tracer::backend::Unavailable;
-use crate::tracer::backend::rocm::faults::Faults;
+use crate::tracer::backend::rocm::faults;
 use crate::tracer::backend::rocm::relay::{self, ApiTables};
-use crate::tracer::backend::rocm::sdk::{Sdk, table_kind};
+use crate::tracer::backend::rocm::sdk::Sdk;
 use crate::tracer::backend::rocm::tool::{self, Tool};
 use crate::tracer::backend::rocm::version::SdkVersion;
 use crate::tracer::backend::rocm::{Rocm, VENDOR, not_traced, roctx};
-use crate::tracer::intake;
 use crate::tracer::session::environment;
 use crate::tracer::session::runtime::{self, Runtime, START_WAIT};
 
@@ -33,7 +32,7 @@ unsafe extern "C" fn rocprofiler_set_api_table(
         roctx::watch_legacy_library(on_legacy_roctx);
         let (settings, _) = environment::settings();
         let tables = ApiTables { name, version, instance, tables, len };
-        let check = |sdk| check_faults(Faults::of(sdk, settings.collection.ignores_rocm_faults));
+        let check = |sdk| faults::check(sdk, settings.collection.ignores_rocm_faults);
         // SAFETY: `tables` holds the arguments of this call from the register library.
         unsafe { relay::forward_to_sdk(tables, settings.library(&VENDOR), check) }.unwrap_or_else(
             |why| {
@@ -41,17 +40,6 @@ unsafe extern "C" fn rocprofiler_set_api_table(
                 relay::DECLINED
             },
         )
-    })
-}
-
-/// Keeps the SDK out of a job that it could harm. If no session may start late, the SDK is of use
-/// only to a session that is already running.
-fn check_faults(faults: Faults) -> Result<(), String> {
-    faults.check_registering()?;
-    faults.check_late_start().or_else(|why| {
-        // This joins the sessions of `gpufetto record` and of `traced`, if there are any.
-        Runtime::injected_or_plain();
-        if intake::recording().is_some() { Ok(()) } else { Err(why) }
     })
 }
 
@@ -121,21 +109,11 @@ extern "C" fn finalize(_data: *mut c_void) {
     runtime::finish_at_exit();
 }
 
-extern "C" fn on_first_use(
-    table: u32,
-    _: u64,
-    _: u64,
-    _: *mut *mut c_void,
-    _: u64,
-    _: *mut c_void,
-) {
+extern "C" fn on_first_use(_: u32, _: u64, _: u64, _: *mut *mut c_void, _: u64, _: *mut c_void) {
     os::catch_panic((), || {
         if let Some(tool) = tool::registered() {
             roctx::watch_legacy_library(on_legacy_roctx);
-            start(tool.clone());
-            if let (Ok(tool), table_kind::HSA) = (tool, table) {
-                tool.on_hsa_start();
-            }
+            start(tool);
         }
     });
 }

@@ -118,9 +118,6 @@ unsafe fn on_hip_call<const ADDED: usize>(
         if is_memory_call {
             memory::on_entry(function, correlation, payload)?;
         }
-        if function.call.role.launches() {
-            shared.traced_gpus.add(DEVICE.get(), tool, shared.intake);
-        }
         if function.call.role != Role::Other {
             let location =
                 state.stream.get_or_init(|| StreamLocation::of(function, &tool.sdk, record));

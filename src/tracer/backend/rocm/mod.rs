@@ -6,7 +6,6 @@ mod callbacks;
 mod configure_symbol;
 pub mod decode;
 pub mod faults;
-mod gpu_limit;
 mod in_flight;
 mod locate;
 pub mod memory;
@@ -35,7 +34,6 @@ use crate::trace::activity::{Api, Count, Fact, Nanos};
 use crate::tracer::intake::Intake;
 use agent::Agent;
 use callbacks::HipFunctionState;
-use gpu_limit::TracedGpus;
 use in_flight::{DeliveryProgress, InFlightCounts};
 use records::BufferReceiver;
 use symbols::KernelSymbols;
@@ -51,7 +49,6 @@ struct CallbackState {
     calls: Box<[HipFunctionState]>,
     /// These are in HIP's order, by the variables that the process had as it began to use ROCm.
     gpus: Vec<Agent>,
-    traced_gpus: TracedGpus,
     in_flight: InFlightCounts,
     symbols: Mutex<KernelSymbols>,
     receiver: Mutex<BufferReceiver>,
@@ -74,7 +71,6 @@ impl Rocm {
             symbols: Mutex::default(),
             receiver: Mutex::new(BufferReceiver::new(gpus.clone())),
             gpus,
-            traced_gpus: TracedGpus::default(),
         });
         let mut backend = Self { shared, progress: DeliveryProgress::default() };
         // A forked child inherits its parent's context, which may have been started.
@@ -96,15 +92,14 @@ impl Backend for Rocm {
     }
 
     fn start(&mut self, collection: &CollectionSettings) -> Result<(), String> {
-        let CallbackState { tool, intake, calls, gpus, traced_gpus, .. } = self.shared;
+        let CallbackState { tool, intake, calls, gpus, .. } = self.shared;
         for (call, wanted) in calls.iter().zip(tool.functions.wanted(collection)) {
             call.wanted.store(wanted, Ordering::Relaxed);
         }
         memory::find_functions();
         // A launch that overlapped the last stop is no part of this session.
         self.give_up_on_work_in_flight();
-        traced_gpus.clear();
-        tool.start_tracing().map_err(not_traced)?;
+        tool.sdk.start_context(tool.context).map_err(not_traced)?;
         let (version, path) = (tool.sdk.version, tool.sdk.library.path.display());
         intake.inform(format!("rocprofiler-sdk {version} from {path}"));
         for gpu in gpus {
@@ -127,7 +122,10 @@ impl Backend for Rocm {
     /// The SDK chooses a record's contexts at the launch, so work in flight still gets its record
     /// if it ends before the SDK does. Any record that has not come by [`Self::stop`] is counted.
     fn pause(&mut self) {
-        self.shared.tool.stop_tracing(self.shared.intake);
+        let CallbackState { tool, intake, .. } = self.shared;
+        if let Err(why) = tool.sdk.stop_context(tool.context) {
+            intake.warn(format!("HIP tracing stays on: {why}"));
+        }
     }
 
     fn stop(&mut self) {

@@ -20,13 +20,6 @@ pub mod callback_kind {
     pub const RCCL: u32 = 14;
 }
 
-/// The values of `rocprofiler_intercept_table_t`.
-pub mod table_kind {
-    pub const HSA: u32 = 1 << 0;
-    pub const HIP: u32 = 1 << 1;
-    pub const ROCTX: u32 = 1 << 3;
-}
-
 /// The values of `rocprofiler_buffer_tracing_kind_t`. The kinds of request for an external
 /// correlation id have the same numbers.
 pub mod record_kind {
@@ -156,7 +149,9 @@ impl Sdk {
     /// Makes the SDK call `callback` before the first call into each of HSA, HIP and ROCTx
     /// proceeds.
     pub fn at_first_use(&self, callback: TableCallback) -> Result<(), String> {
-        use table_kind::{HIP, HSA, ROCTX};
+        const HSA: u32 = 1 << 0;
+        const HIP: u32 = 1 << 1;
+        const ROCTX: u32 = 1 << 3;
         call!(self.watch_tables(callback, HSA | HIP | ROCTX, ptr::null_mut()))
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::fs::Access;
 
-use super::faults::Faults;
+use super::faults;
 use super::locate;
 use crate::os::library::Library;
 use crate::tracer::backend::vendor::{DoctorCheck, Injection, Vendor, with_version};
@@ -34,14 +34,13 @@ fn run_checks(setting: Option<&Path>) -> Vec<DoctorCheck> {
     // HIP is loaded first, because its release decides which SDK is suitable.
     let hip = load_hip();
     let sdk = locate::sdk(setting, |_| Ok(()));
-    let version = sdk.as_ref().ok().map(|&(_, version)| version);
-    let faults = version.into_iter().flat_map(|version| Faults::of(version, false).reasons());
+    let fault = sdk.as_ref().ok().and_then(|&(_, version)| faults::check(version, false).err());
     let mut checks = vec![
         ("driver", driver.map(|()| DRIVER.to_owned())),
         ("HIP", hip),
         ("rocprofiler-sdk", sdk.map(|(sdk, _)| with_version(&sdk.path))),
     ];
-    checks.extend(faults.map(|reason| ("fix for ROCm", Err(reason))));
+    checks.extend(fault.map(|reason| ("fix for ROCm", Err(reason))));
     checks
 }
 

@@ -3,16 +3,15 @@
 //!
 //! We create two of the SDK's contexts. Sessions start and stop one of them. The other always stays
 //! on, to count collectives and to catch what the SDK reports only once, such as a kernel's name.
-//! With queue interposition there is a third, which [`Interposition`] explains.
+//! With queue interposition there is a third, which [`keep_interposition_on`] explains.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustc_hash::FxHashMap;
 
 use super::agent::Agent;
 use super::callbacks::{KERNEL_SYMBOL, on_tag_request};
-use super::faults::Faults;
+use super::faults;
 use super::rccl::RcclFunction;
 use super::records::on_records;
 use super::relay;
@@ -22,7 +21,6 @@ use crate::os::log::log;
 use crate::trace::activity::Role;
 use crate::tracer::backend::CollectionSettings;
 use crate::tracer::backend::registry::FunctionRegistry;
-use crate::tracer::intake::Intake;
 
 /// Only the thread that initializes the SDK ever sets this, so no thread can block on it.
 static TOOL: OnceLock<Result<Tool, String>> = OnceLock::new();
@@ -36,62 +34,9 @@ pub struct Tool {
     pub(super) set_device: Option<u32>,
     /// These are in the kernel driver's order, which may not be HIP's.
     pub(super) gpus: Vec<Agent>,
-    pub(super) faults: Faults,
-    interposition: Option<Interposition>,
-    /// Whether HSA has started, after which the program may have queues in use.
-    has_hsa_started: AtomicBool,
     /// The context that sessions start and stop.
-    context: u64,
+    pub(super) context: u64,
     pub(super) buffer: u64,
-}
-
-/// A context that keeps the SDK's queue interposition switched on.
-///
-/// The SDK switches it on with the first context that traces kernels or scratch memory, and off
-/// with the last. Neither switch takes a lock against the threads that are writing to a queue, so
-/// either can hang the job. This context traces scratch memory, whose events are rare, and it is
-/// never stopped. So a session's start and stop switch nothing.
-struct Interposition {
-    context: u64,
-    is_on: AtomicBool,
-}
-
-impl Interposition {
-    fn new(sdk: &Sdk) -> Result<Self, String> {
-        let context = sdk.create_context()?;
-        sdk.trace_by_callback(context, callback_kind::SCRATCH_MEMORY, &[])?;
-        Ok(Self { context, is_on: AtomicBool::new(false) })
-    }
-
-    fn switch_on(&self, sdk: &Sdk) -> Result<(), String> {
-        sdk.start_context(self.context)?;
-        self.is_on.store(true, Ordering::Relaxed);
-        Ok(())
-    }
-}
-
-impl Tool {
-    pub fn on_hsa_start(&self) {
-        self.has_hsa_started.store(true, Ordering::Release);
-    }
-
-    pub(super) fn start_tracing(&self) -> Result<(), String> {
-        if let Some(interposition) = &self.interposition
-            && !interposition.is_on.load(Ordering::Relaxed)
-        {
-            if self.has_hsa_started.load(Ordering::Acquire) {
-                self.faults.check_late_start()?;
-            }
-            interposition.switch_on(&self.sdk)?;
-        }
-        self.sdk.start_context(self.context)
-    }
-
-    pub(super) fn stop_tracing(&self, intake: &Intake) {
-        if let Err(why) = self.sdk.stop_context(self.context) {
-            intake.warn(format!("HIP tracing stays on: {why}"));
-        }
-    }
 }
 
 /// Sets up our contexts, which the SDK allows only during the tool's `initialize`. Later sessions
@@ -109,8 +54,7 @@ fn configure(sdk: Sdk, collection: &CollectionSettings) -> Result<Tool, String> 
     if let Some(why) = relay::refusal() {
         return Err(why.clone());
     }
-    let faults = Faults::of(sdk.version, collection.ignores_rocm_faults);
-    faults.check_registering()?;
+    faults::check(sdk.version, collection.ignores_rocm_faults)?;
 
     let functions = FunctionRegistry::new(|id| sdk.function_name(callback_kind::HIP, id));
     let mut gpus = sdk.gpus()?;
@@ -144,26 +88,22 @@ fn configure(sdk: Sdk, collection: &CollectionSettings) -> Result<Tool, String> 
 
     sdk.start_context(permanent_context)?;
 
-    let interposition =
-        if faults.uses_interposition { Some(Interposition::new(&sdk)?) } else { None };
-    // If a session may start late, this is the last moment at which no queue is in use.
-    if let Some(interposition) = &interposition
-        && faults.check_late_start().is_ok()
-    {
-        interposition.switch_on(&sdk)?;
+    if faults::uses_interposition(sdk.version) {
+        keep_interposition_on(&sdk)?;
     }
-    Ok(Tool {
-        sdk,
-        functions,
-        rccl_functions,
-        set_device,
-        gpus,
-        faults,
-        interposition,
-        has_hsa_started: AtomicBool::new(false),
-        context,
-        buffer,
-    })
+    Ok(Tool { sdk, functions, rccl_functions, set_device, gpus, context, buffer })
+}
+
+/// Starts a context that keeps the SDK's queue interposition switched on.
+///
+/// The SDK switches it on with the first context that traces kernels or scratch memory, and off
+/// with the last. Neither switch takes a lock against the threads that are writing to a queue, so
+/// either can hang the job. This context traces scratch memory, whose events are rare. It starts
+/// before any queue is in use and is never stopped, so a session's start and stop switch nothing.
+fn keep_interposition_on(sdk: &Sdk) -> Result<(), String> {
+    let context = sdk.create_context()?;
+    sdk.trace_by_callback(context, callback_kind::SCRATCH_MEMORY, &[])?;
+    sdk.start_context(context)
 }
 
 /// Asks for RCCL's calls, and returns its functions by their ids. Everything else works without
