@@ -112,6 +112,18 @@ def test_amds_partitions_have_their_own_numbers_and_only_their_cards_sensors(lab
     assert [gpu["gpu"] for gpu in report(lab, lab.output)["gpus"]] == [1, 11, 71]
 
 
+def test_a_uuid_selects_an_amd_gpu_although_rocm_6_reports_none(lab, builds):
+    """The file follows Linux's `amdgpu_get_unique_id` in amdgpu_pm.c."""
+    machine = Machine(lab)
+    for bus in [5, 6]:
+        machine.add_card(AMD, bus, unique_id=f"{0xABC0 + bus:016x}")
+    source = "import hip; hip.load('k'); hip.launch(0, gpu=1); hip.sync()"
+    env = amd.environment(builds, 6) | {"ROCR_VISIBLE_DEVICES": "GPU-000000000000abc6"}
+    lab.run(*machine.command(*lab.record_command(source)), env=env)
+    trace = lab.load()
+    assert [(it.gpu, trace.args(it)["device"]) for it in trace.work()] == [(1, 0)]
+
+
 def test_ps_finds_an_amd_partition_in_the_drivers_topology(lab, builds):
     """The files follow Linux's `amdgpu_xcp_drm_dev_alloc`, and `node_show` in kfd_topology.c."""
     machine = Machine(lab)

@@ -4,7 +4,7 @@
 //! list and reorders it, and HIP does the same to ROCr's list. HIP cannot be asked for the result,
 //! because we need it while HIP is still starting. So we read the variables as those two do.
 
-use std::env;
+use std::{env, fs};
 
 use super::agent::Agent;
 
@@ -63,11 +63,19 @@ fn select_as_hip<'a>(gpus: &[&'a Agent], list: &str) -> Vec<&'a Agent> {
     selected
 }
 
-/// ROCr writes a UUID as the driver's `unique_id` in hexadecimal. The SDK has that number in the
-/// first eight bytes of its own UUID.
+/// ROCr writes a UUID as the driver's `unique_id` in hexadecimal.
 fn has_uuid_prefix(gpu: &Agent, digits: &str) -> bool {
-    let unique_id = gpu.device.uuid.map_or(0, |uuid| u128::from_le_bytes(uuid) as u64);
-    unique_id != 0 && format!("{unique_id:016x}").starts_with(digits)
+    unique_id(gpu).is_some_and(|id| id != 0 && format!("{id:016x}").starts_with(digits))
+}
+
+/// The SDK has this number in the first eight bytes of its own UUID. Before ROCm 7 it has no UUID,
+/// so the number comes from the driver's file.
+fn unique_id(gpu: &Agent) -> Option<u64> {
+    if let Some(uuid) = gpu.device.uuid {
+        return Some(u128::from_le_bytes(uuid) as u64);
+    }
+    let path = format!("/sys/bus/pci/devices/{}/unique_id", gpu.device.pci?);
+    u64::from_str_radix(fs::read_to_string(path).ok()?.trim(), 16).ok()
 }
 
 fn is_among(gpu: &Agent, others: &[&Agent]) -> bool {
