@@ -28,8 +28,8 @@ pub mod command_line {
     pub mod model {
         pub use crate::trace::activity::notes::ATTACHED;
         pub use crate::trace::activity::{
-            Activity, CodeOwner, Count, Counts, GpuCounter, HostEvent, Interval, Nanos, PciAddress,
-            Process, SECOND, Unit,
+            Activity, CodeOwner, Count, Counts, GpuCounter, GraphNames, HostEvent, Interval, Nanos,
+            PciAddress, Process, SECOND, Unit,
         };
         pub use crate::trace::encode::{Layout, RowsBy};
         pub use crate::trace::pipeline::PROFILER_API;

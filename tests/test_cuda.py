@@ -327,19 +327,3 @@ def test_no_arrow_crosses_between_processes(each):
     assert len(trace.arrows()) == 1600
     assert trace.value("SELECT count() AS n FROM process WHERE name GLOB '* (rank [0-7])'") == 8
     assert "8 processes: 1600 kernels" in trace.stderr
-
-
-@pytest.mark.parametrize(("cards", "seen", "is_asked"), [(1, 1, 0), (2, 1, 1), (1, 2, 1)])
-def test_copies_between_gpus_are_asked_for_only_where_there_can_be_any(lab, cards, seen, is_asked):
-    machine = Machine(lab).with_nvidia_cards(cards)
-    source = """
-        init(); flushes = state().flushes
-        wait_for(lambda: state().flushes > flushes + 1); launch(); sync()
-        print(state().kinds >> PEER_COPY & 1)"""
-    result = lab.run(*machine.command(*lab.record_command(source)), env={"SIM_GPUS": str(seen)})
-    assert (result.stdout, lab.load().count()) == (f"{is_asked}\n", 1)
-
-
-def test_kernels_are_recorded_even_if_cupti_refuses_copies_between_gpus(lab):
-    trace = lab.record("init(); launch(); sync()", env={"SIM_FAIL": "CUPTI_ACTIVITY_KIND_MEMCPY2"})
-    assert trace.count() == 1 and "copies between GPUs are not recorded" in trace.notices()

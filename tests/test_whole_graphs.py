@@ -115,10 +115,10 @@ def test_cupti_stays_after_whole_graphs_and_a_later_session_does_no_harm(
 @pytest.mark.parametrize(
     ("nodes", "launches", "is_suggested"), [(3000, 1000, True), (3000, 4000, False), (90, 0, False)]
 )
-def test_the_summary_suggests_it_when_nodes_dominate(lab, nodes, launches, is_suggested):
+def test_the_summary_suggests_sampling_when_nodes_dominate(lab, nodes, launches, is_suggested):
     source = f"""
     init(); storm({launches})
     launch_graph([work(graph=1, node=1 + it, duration=1) for it in range({nodes})]); sync()"""
     said = lab.run(*lab.record_command(source)).stderr
-    assert ("graphs=whole" in said) == is_suggested
+    assert ("graphs=sampled" in said) == is_suggested
     assert ("75.0% of the kernels were nodes" in said) == is_suggested

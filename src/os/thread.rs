@@ -72,6 +72,20 @@ impl Drop for Borrowed {
     }
 }
 
+/// Runs `work` with the calling thread counted as ours. This is cheaper than [`Borrowed`], since it
+/// leaves the signals alone.
+pub fn as_ours<T>(work: impl FnOnce() -> T) -> T {
+    /// Restores the thread's role, even after a panic.
+    struct Restore(ThreadRole);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            ROLE.set(self.0);
+        }
+    }
+    let _restore = Restore(ROLE.replace(ThreadRole::Borrowed));
+    work()
+}
+
 /// Returns whether the calling thread is doing our work, because we spawned or borrowed it.
 pub fn is_ours() -> bool {
     ROLE.get() != ThreadRole::Program

@@ -30,7 +30,7 @@ class Work(c.Structure):
         *fields(u64, "node bytes"),
         ("name", c.c_char_p),
         *fields(u64, "start end duration"),
-        *fields(u32, "exact context is_untaken follows_previous destination"),
+        *fields(u32, "exact context is_untaken follows_previous destination value"),
     ]
 
 
@@ -174,7 +174,7 @@ def work(name="k", stream=7, duration=10 * US, kind=KERNEL, at=None, **more):
         end=end,
         duration=duration,
         exact=bool(at),
-        **{"device": driver.sim_current_device(), "destination": 1} | more,
+        **{"device": driver.sim_current_device(), "destination": 1, "value": 7} | more,
     )
 
 
@@ -186,7 +186,16 @@ def launch(name="k", api="cudaLaunchKernel_v7000", **details):
 
 def copy(size, kind=COPY, lasts=0, **details):
     api = "cudaMemsetAsync_v3020" if kind == FILL else "cudaMemcpyAsync_v3020"
-    return call(api, works=[work(kind=kind, bytes=size, **details)], lasts=lasts)
+    made = work(kind=kind, bytes=size, **details)
+    to = made.device + (kind == PEER_COPY)
+    return call(
+        api, works=[made], lasts=lasts, parameters=(address_on(to), address_on(made.device))
+    )
+
+
+def address_on(device):
+    """Returns an address in that GPU's memory."""
+    return (1 << 46) + (device << 40)
 
 
 def malloc(size):
@@ -222,9 +231,13 @@ def hold_event_creation(is_held):
     c.c_int.in_dll(driver, "sim_holds_event_creation").value = is_held
 
 
-def launch_graph(works, stream=7, graph=1):
+def launch_graph(works, stream=7, graph=1, api="cudaGraphLaunch_v10000", **more):
     details = {"parameters": (graph, stream << 8), "works": works, "graph": graph}
-    return call("cudaGraphLaunch_v10000", under="cuGraphLaunch", **details)
+    return call(api, under="cuGraphLaunch", **details, **more)
+
+
+def destroy_graph(graph=1):
+    cupti().sim_destroy_graph(graph)
 
 
 def begin_capture(stream=7):

@@ -136,19 +136,26 @@ int cuEventQuery(uint64_t *event) {
   return (capture_mode == 2 ? 0 : invalidate_captures()) ?: *event > sim_clock(CLOCK_BOOTTIME) ? 600 : 0;
 }
 
+/* By stream: when its work ends, and when the latest fill that came through cuMemsetD32Async does. */
+static uint64_t stream_ends[SIM_HANDLES], fill_ends[SIM_HANDLES];
+
 static void body(struct call *call) {
   if (call->begins_capture || call->graph) __atomic_add_fetch(&graphs_made, 1, __ATOMIC_SEQ_CST);
   sim_gpu.has_faulted |= sim_gpu.is_spoiled[call->graph];
   if (sim_gpu.has_faulted) call->status = SIM_LAUNCH_FAILED;
+  /* As measured on an H200, a graph is submitted only as its launch returns. */
+  if (call->graph && call->lasts) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + call->lasts);
   for (struct work *work = call->works; work < call->works + call->work_count; work++) {
     if (work->exact || work->is_untaken) continue;
     uint64_t earliest = sim_clock(CLOCK_BOOTTIME) + 3000;
     if (work->start < earliest) work->start = earliest;
+    if (work->start < fill_ends[work->stream % SIM_HANDLES]) work->start = fill_ends[work->stream % SIM_HANDLES];
     if (work->follows_previous) work->start = work[-1].end;
     work->end = work->start + work->duration;
+    if (work->end > stream_ends[work->stream % SIM_HANDLES]) stream_ends[work->stream % SIM_HANDLES] = work->end;
     if (work->end > sim_gpu.busy_until) sim_gpu.busy_until = work->end;
   }
-  if (call->lasts) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + call->lasts);
+  if (!call->graph && call->lasts) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + call->lasts);
   if (call->until) sim_sleep_until(call->until);
 }
 
@@ -168,7 +175,7 @@ uint64_t sim_taken_elsewhere = 512 << 20;
 static uint64_t taken, next_address = 1ull << 46, block_count;
 static struct { uint64_t address, bytes; } blocks[1 << 16];
 static pthread_mutex_t memory_lock = PTHREAD_MUTEX_INITIALIZER;
-enum { MALLOC = 20, FREE = 22, MEM_ALLOC = 243, MEM_FREE = 245, OUT_OF_MEMORY = 2 };
+enum { MALLOC = 20, FREE = 22, MEM_ALLOC = 243, MEM_FREE = 245, MEMSET_D32_ASYNC = 220, OUT_OF_MEMORY = 2 };
 
 void sim_set_device(int ordinal) { current_device = ordinal; }
 int sim_current_device(void) { return current_device; }
@@ -196,6 +203,40 @@ int sim_free(uint64_t address) {
     if (blocks[i].address == address) call.allocated = -blocks[i].bytes, taken -= blocks[i].bytes, blocks[i] = blocks[--block_count];
   pthread_mutex_unlock(&memory_lock);
   return sim_call(&call), call.status;
+}
+
+/* Stream 200 belongs to another context than any thread's current one. */
+int cuCtxGetCurrent(uintptr_t *context) { return *context = (1 + current_device) << 8, 0; }
+int cuStreamGetCtx(uintptr_t stream, uintptr_t *context) { return stream >> 8 == 200 ? *context = 200 << 8, 0 : cuCtxGetCurrent(context); }
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) { return (capture_mode == 2 ? 0 : invalidate_captures()) ?: sim_malloc(address, bytes); }
+
+static int is_allocated(uint64_t address) {
+  int found = 0;
+  pthread_mutex_lock(&memory_lock);
+  for (uint64_t i = 0; i < block_count; i++) found |= blocks[i].address == address;
+  return pthread_mutex_unlock(&memory_lock), found;
+}
+
+/* Frees all memory, as cudaDeviceReset does. */
+void sim_reset(void) { block_count = taken = 0; }
+
+/* An address has its GPU's ordinal in the bits from 40 on. No address is used twice, so it serves as its buffer's id. */
+int cuPointerGetAttribute(void *value, int attribute, uint64_t address) {
+  enum { BUFFER_ID = 7, DEVICE_ORDINAL = 9, INVALID_VALUE = 1 };
+  if (attribute == DEVICE_ORDINAL && address >> 46 == 1) return *(int *)value = address >> 40 & 63, 0;
+  return attribute == BUFFER_ID && is_allocated(address) ? *(uint64_t *)value = address, 0 : INVALID_VALUE;
+}
+
+/* As measured on an H200, a fill of a word takes 0.8 us, and has callbacks and a record even if a callback makes it. */
+int cuMemsetD32Async(uint64_t address, unsigned value, size_t count, uintptr_t handle) {
+  uint32_t stream = handle >> 8 ?: 7;
+  sim_gpu.has_faulted |= !is_allocated(address);
+  sim_invalidated_captures += sim_gpu.is_capturing[stream];
+  struct work fill = {.kind = 2, .device = current_device, .stream = stream, .bytes = 4 * count, .value = value,
+                      .start = stream_ends[stream], .duration = 800};
+  struct call call = {.driver_id = MEMSET_D32_ASYNC, .works = &fill, .work_count = 1};
+  sim_call(&call);
+  return fill_ends[stream] = fill.end, call.status;
 }
 
 /* Makes `call` again and again, no faster than once in `period` nanoseconds. */

@@ -48,7 +48,7 @@ struct { uint64_t subscribed, kinds, finalized, finalized_in_callback, waits_for
                   chosen_kernel_bytes, refused_calls, other_subscribers, buffers_out, leaked_bytes,
                   tables_allocated_late; } sim_state;
 
-static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; Kernel *unfinished; } buffers[4096];
+static struct buffer { uint8_t *data; size_t size, used; uint64_t busy_until; Kernel *unfinished; uint32_t hidden_kind; } buffers[4096];
 static int buffer_count, last_is_open, system_thread_ids, event_timestamps;
 static size_t dropped, padding;
 static uint64_t wall_lead, tool_lead;
@@ -104,12 +104,19 @@ static size_t size_of(uint32_t kind) {
   return (kind < 64 && sizes[kind] ? sizes[kind] : 16) + padding;
 }
 
-/* As measured with CUPTI 13.0: the record of an unfinished kernel has no kind yet, and an iteration over the
+static int is_unfinished_fill(struct buffer *buffer, size_t at, uint64_t now) {
+  CUpti_ActivityMemset4 *fill = (CUpti_ActivityMemset4 *)(buffer->data + at);
+  return fill->kind == KIND(MEMSET) && at + sizeof *fill <= buffer->used && buffer->busy_until > now && fill->end > stamp(now);
+}
+
+/* As measured with CUPTI 13.0: the record of unfinished work has no kind yet, and an iteration over the
    buffer that holds it stops there. Only the first is hidden here, since nothing can get past that one. */
 static void hide_first_unfinished(struct buffer *buffer, uint64_t now) {
-  for (size_t at = 0; at + sizeof(Kernel) <= buffer->used; at += size_of(*(uint32_t *)(buffer->data + at))) {
+  for (size_t at = 0; at < buffer->used; at += size_of(*(uint32_t *)(buffer->data + at))) {
     Kernel *kernel = (Kernel *)(buffer->data + at);
-    if (kernel->kind == KIND(CONCURRENT_KERNEL) && kernel->completed > now) {
+    int is_kernel = kernel->kind == KIND(CONCURRENT_KERNEL) && at + sizeof(Kernel) <= buffer->used;
+    if (is_kernel ? kernel->completed > now : is_unfinished_fill(buffer, at, now)) {
+      buffer->hidden_kind = kernel->kind;
       (buffer->unfinished = kernel)->kind = KIND(INVALID);
       return;
     }
@@ -121,7 +128,7 @@ static void deliver(int forced) {
   int kept = 0;
   for (int i = 0; i < buffer_count; i++) {
     struct buffer buffer = buffers[i];
-    if (buffer.unfinished) buffer.unfinished->kind = KIND(CONCURRENT_KERNEL), buffer.unfinished = NULL;
+    if (buffer.unfinished) buffer.unfinished->kind = buffer.hidden_kind, buffer.unfinished = NULL;
     if (!forced && buffer.busy_until > now) {
       hide_first_unfinished(&buffer, now);
       buffers[kept++] = buffer;
@@ -129,9 +136,11 @@ static void deliver(int forced) {
     }
     char *kernel_names[buffer.used / sizeof(Kernel) + 1];
     int name_count = 0;
-    for (size_t at = 0; at + sizeof(Kernel) <= buffer.used; at += size_of(*(uint32_t *)(buffer.data + at))) {
+    for (size_t at = 0; at < buffer.used; at += size_of(*(uint32_t *)(buffer.data + at))) {
       Kernel *kernel = (Kernel *)(buffer.data + at);
-      if (kernel->kind != KIND(CONCURRENT_KERNEL)) continue;
+      CUpti_ActivityMemset4 *fill = (CUpti_ActivityMemset4 *)kernel;
+      if (is_unfinished_fill(&buffer, at, now)) fill->start = fill->end = 0;
+      if (kernel->kind != KIND(CONCURRENT_KERNEL) || at + sizeof(Kernel) > buffer.used) continue;
       if (kernel->completed > now) kernel->start = kernel->end = 0;
       if (kernel->name) kernel_names[name_count++] = (char *)kernel->name;
     }
@@ -193,7 +202,7 @@ static void record_work(struct work *work, uint32_t correlation) {
                                 .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE};
   CUpti_ActivityMemcpyPtoP4 peer = {WORK_FIELDS, .bytes = work->bytes, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP,
                                     .srcKind = 3, .dstKind = 3, .srcDeviceId = work->device, .dstDeviceId = work->destination};
-  CUpti_ActivityMemset4 fill = {WORK_FIELDS, .bytes = work->bytes, .value = 7, .memoryKind = 3};
+  CUpti_ActivityMemset4 fill = {WORK_FIELDS, .bytes = work->bytes, .value = work->value, .memoryKind = 3};
   void *records[] = {[KIND(CONCURRENT_KERNEL)] = &kernel, [KIND(MEMCPY)] = &copy, [KIND(MEMCPY2)] = &peer, [KIND(MEMSET)] = &fill};
   sim_record(records[work->kind], 0, busy_until);
 }
@@ -226,6 +235,11 @@ void sim_instantiate(uint32_t graph) {
   is_prepared_whole[graph] = IS_ON(KIND(GRAPH_TRACE)), is_prepared[graph] = IS_ON(KIND(CONCURRENT_KERNEL));
   has_instantiated |= !!sim_interceptor;
   sim_graph_node((uint64_t)graph << 32, 1);
+}
+
+void sim_destroy_graph(uint32_t graph) {
+  CUpti_GraphData data = {.graphExec = (CUgraphExec)(uintptr_t)graph};
+  call_back(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHEXEC_DESTROY_STARTING, &(CUpti_ResourceData){.resourceDescriptor = &data});
 }
 
 void sim_load_module(const char *cubin, size_t size) {
@@ -322,6 +336,7 @@ CUptiResult cuptiGetVersion(uint32_t *out) { MAY_FAIL; return *out = version, 0;
 CUptiResult cuptiGetResultString(CUptiResult result, const char **text) { MAY_FAIL; return *text = result ? "CUPTI_ERROR" : "", 0; }
 CUptiResult cuptiGetTimestamp(uint64_t *time) { MAY_FAIL; SOLE_ONLY; return *time = tool_clock ? tool_clock() : wall_clock(), 0; }
 CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id) { MAY_FAIL; return *id = (uint64_t)node, 0; }
+CUptiResult cuptiGetGraphExecId(CUgraphExec graph, uint32_t *id) { MAY_FAIL; return *id = (uintptr_t)graph, 0; }
 CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType *type) { MAY_FAIL; return *type = system_thread_ids, 0; }
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) { MAY_FAIL; return system_thread_ids = type, 0; }
 CUptiResult cuptiActivityEnableCudaEventDeviceTimestamps(uint8_t on) { MAY_FAIL; return event_timestamps = on, 0; }

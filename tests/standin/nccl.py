@@ -246,7 +246,9 @@ class Communicator:
         if cuda.is_capturing[self.stream]:
             cuda.call("cudaMemcpyAsync_v3020", node=next(cuda.nodes))
         else:
-            cuda.call("cudaMemcpyAsync_v3020", works=[self.copy_work(size, duration)])
+            addresses = (cuda.address_on(self.device + 1), cuda.address_on(self.device))
+            works = [self.copy_work(size, duration)]
+            cuda.call("cudaMemcpyAsync_v3020", works=works, parameters=addresses)
 
 
 def init_rank(number, rank, size, device=0, **options):

@@ -16,6 +16,8 @@ struct work {
   uint32_t follows_previous;
   /* The GPU that a peer copy goes to. */
   uint32_t destination;
+  /* What a fill writes. */
+  uint32_t value;
 };
 
 struct call {

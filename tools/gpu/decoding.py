@@ -1,9 +1,10 @@
-"""An LLM's decode loop as a server runs it: a graph replay for each token, which is then read.
+"""An LLM's decode loops as servers run them: a graph replay for each token, which is then read.
 
 The model has the shape of Llama 3.2 1B with a smaller vocabulary, and random weights.
 """
 
 import time
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -43,32 +44,61 @@ class Layer:
         return x + self.down(functional.silu(gate) * up)
 
 
+class Decoder:
+    """Holds the graph of one token, and every tensor that the graph reads or writes."""
+
+    def __init__(self) -> None:
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        torch.set_default_device("cuda")
+        torch.set_default_dtype(torch.bfloat16)
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.layers = [Layer() for _ in range(LAYERS)]
+        self.angles = torch.randn(2, CONTEXT, HEAD)
+        self.tokens, self.position = torch.arange(BATCH), torch.tensor([0])
+        self.decode()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.decode()
+
+    def decode(self) -> None:
+        x, here = self.embedding(self.tokens), self.angles[:, self.position]
+        for layer in self.layers:
+            x = layer(x, self.position, here)
+        self.tokens.copy_(functional.linear(x, self.embedding.weight).argmax(dim=-1))
+        self.position.copy_((self.position + 1) % CONTEXT)
+
+
 def make_step() -> Callable[[], float]:
-    """Returns a function that decodes a token for each sequence, and gives its nanoseconds."""
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    torch.set_default_device("cuda")
-    torch.set_default_dtype(torch.bfloat16)
-    embedding, layers = nn.Embedding(VOCABULARY, WIDTH), [Layer() for _ in range(LAYERS)]
-    angles = torch.randn(2, CONTEXT, HEAD)
-    tokens, position = torch.arange(BATCH), torch.tensor([0])
-
-    def decode() -> None:
-        x, here = embedding(tokens), angles[:, position]
-        for layer in layers:
-            x = layer(x, position, here)
-        tokens.copy_(functional.linear(x, embedding.weight).argmax(dim=-1))
-        position.copy_((position + 1) % CONTEXT)
-
-    decode()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        decode()
+    """Returns a function that decodes a token, waits for it, and gives its nanoseconds."""
+    decoder = Decoder()
 
     def step() -> float:
         start = time.perf_counter_ns()
-        graph.replay()
-        tokens.tolist()
+        decoder.graph.replay()
+        decoder.tokens.tolist()
+        return time.perf_counter_ns() - start
+
+    return step
+
+
+def make_step_ahead() -> Callable[[], float]:
+    """Returns a step that launches a token before it reads the previous one, as vLLM's does."""
+    decoder = Decoder()
+    copies = deque(
+        (torch.empty_like(decoder.tokens, device="cpu", pin_memory=True), torch.cuda.Event())
+        for _ in range(2)
+    )
+
+    def step() -> float:
+        start = time.perf_counter_ns()
+        (tokens, copied), (previous_tokens, previous_copied) = copies
+        decoder.graph.replay()
+        tokens.copy_(decoder.tokens, non_blocking=True)
+        copied.record()
+        previous_copied.synchronize()
+        previous_tokens.tolist()
+        copies.rotate()
         return time.perf_counter_ns() - start
 
     return step

@@ -54,9 +54,9 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<Ending> {
     match command {
-        Command::Record(args) => {
-            let RecordArgs { recording, targets, series, command } = &args;
-            return Ok(record::run(recording, targets, series, command)?.ending);
+        Command::Record(RecordArgs { mut recording, targets, series, command }) => {
+            recording.settings.set.extend(series.default_settings());
+            return Ok(record::run(&recording, &targets, &series, &command)?.ending);
         }
         Command::Stacks(args) => stacks::run(&args)?,
         Command::Ps { json } => ps::run(json)?,

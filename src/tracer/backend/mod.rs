@@ -151,6 +151,8 @@ pub enum Graphs {
     Nodes,
     /// The whole replay gets one record.
     Whole,
+    /// A few replays of each graph are recorded as nodes, and the others whole.
+    Sampled,
 }
 
 impl CollectionSettings {

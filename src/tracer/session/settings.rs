@@ -23,6 +23,9 @@ pub struct Settings {
     pub trigger_on_kernel_over: Option<Nanos>,
     pub communication: KernelPatterns,
     pub collection: CollectionSettings,
+    /// Whether `graphs` was set. If so, it wins over `default_graphs`, which is a key private to
+    /// `record --last` and `record --every`.
+    pub has_chosen_graphs: bool,
     pub annotations: AnnotationOptions,
     pub omit_host_samples: bool,
     /// Whether to sample GPU counters. If this is `None`, they are sampled wherever that changes
@@ -64,6 +67,8 @@ const KEYS: &str = "layout, rows, stacks, operators, pytorch, memory, host_sampl
                     attach_wait, capture_range, trigger_on_kernel_over, communication, counters, \
                     counter_interval, min_free_memory, traced, listen, rocm_checks";
 const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false), ("true", true), ("false", false)];
+const GRAPHS: &[(&str, Graphs)] =
+    &[("nodes", Graphs::Nodes), ("sampled", Graphs::Sampled), ("whole", Graphs::Whole)];
 
 impl Settings {
     /// Applies each setting in `text` that is good, and returns what was wrong with the others.
@@ -138,9 +143,11 @@ impl Settings {
                 collection.sync = one_of(value, &sources)?;
             }
             "graphs" => {
-                let choices = [("nodes", Graphs::Nodes), ("whole", Graphs::Whole)];
-                collection.graphs = one_of(value, &choices)?;
+                collection.graphs = one_of(value, GRAPHS)?;
+                self.has_chosen_graphs = true;
             }
+            "default_graphs" if self.has_chosen_graphs => {}
+            "default_graphs" => collection.graphs = one_of(value, GRAPHS)?,
             "event_timestamps" => collection.event_timestamps = one_of(value, SWITCH)?,
             "finalize" => collection.finalize = Some(one_of(value, SWITCH)?),
             "give_way" => collection.keeps_cupti = !one_of(value, SWITCH)?,

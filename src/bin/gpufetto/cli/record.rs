@@ -112,6 +112,14 @@ impl RecordingArgs {
     }
 }
 
+impl SeriesArgs {
+    /// Returns the settings that make a recording cheap enough to leave on. They yield to the user's.
+    pub fn default_settings(&self) -> Option<String> {
+        let is_always_on = self.last.is_some() || self.every.is_some();
+        is_always_on.then(|| "default_graphs=sampled".to_owned())
+    }
+}
+
 impl TargetArgs {
     /// Returns whether the user asked for any running process.
     pub fn names_any(&self) -> bool {

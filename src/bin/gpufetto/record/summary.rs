@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use gpufetto::command_line::model::{Count, Counts, PROFILER_API};
+use gpufetto::command_line::model::{Count, Counts, GraphNames, PROFILER_API};
 use gpufetto::command_line::reading::ShortNames;
 use gpufetto::command_line::recorder::{CollectedRecordings, CollectedTrace, StopCause, Summary};
 use gpufetto::command_line::text;
@@ -15,7 +15,7 @@ use crate::cli::RecordingArgs;
 use crate::say;
 
 const TOP_KERNELS: usize = 5;
-/// `graphs=whole` is not suggested for fewer graph nodes, since recording them costs only about a
+/// `graphs=sampled` is not suggested for fewer graph nodes, since recording them costs only about a
 /// millisecond.
 const GRAPH_NODES_TO_MATTER: u64 = 2000;
 
@@ -46,7 +46,7 @@ pub fn print(
     }
     print_counts(&totals, processes, may_lack_more);
     print_work(&recordings.summaries);
-    suggest_whole_graphs(&recordings.summaries, &totals, args);
+    print_sampling(&recordings.summaries, &totals, args);
     say!("{}", publish(trace)?);
     Ok(trace.is_published)
 }
@@ -195,16 +195,22 @@ pub fn print_work(summaries: &[Summary]) {
     }
 }
 
-/// Suggests `graphs=whole` if most kernels were nodes of CUDA graphs.
-pub fn suggest_whole_graphs(summaries: &[Summary], totals: &Counts, args: &RecordingArgs) {
-    const SETTING: &str = "graphs=whole";
+/// Says what the figures mean if graphs were sampled, or else suggests `graphs=sampled` if most
+/// kernels were nodes of CUDA graphs.
+pub fn print_sampling(summaries: &[Summary], totals: &Counts, args: &RecordingArgs) {
+    const SETTING: &str = "graphs=sampled";
     let nodes = summaries.iter().fold(0, |sum, summary| summary.graph_nodes.saturating_add(sum));
     let kernels = totals[Count::Kernels].max(nodes);
     let was_asked = args.settings.set.iter().any(|setting| setting == SETTING);
-    if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !was_asked {
+    let mut top_kernels = summaries.iter().flat_map(|summary| &summary.top_kernels);
+    if nodes > 0 && top_kernels.any(|kernel| GraphNames::is_one(&kernel.name)) {
         say!(
-            "{} of the kernels were nodes of CUDA graphs. Recording from the program's start with \
-             `--set {SETTING}` costs far less, and shows each replay as one slice",
+            "these figures have the kernels of only some replays of graphs; `gpufetto report` estimates them for all"
+        );
+    } else if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !was_asked {
+        say!(
+            "{} of the kernels were nodes of CUDA graphs. `--set {SETTING}` costs about a third as \
+             much, by recording the nodes of only a few replays",
             text::percent(nodes as f64, kernels as f64)
         );
     }

@@ -122,6 +122,11 @@ impl CommunicatorTable {
         self.by_id.get(&id)
     }
 
+    /// Returns whether some communicator has, or may have, more than one rank.
+    pub fn has_peers(&self) -> bool {
+        self.by_id.values().any(|communicator| communicator.size != Some(1))
+    }
+
     /// Adds a local rank to a communicator. Returns the communicator, unless the table is full.
     pub fn join(&mut self, id: u64, mut new: LocalRank, size: u32) -> Option<&mut Communicator> {
         let communicator = self.get_or_add(id)?;

@@ -11,6 +11,9 @@
 //! - A call that names a stream or a context asks CUPTI or the driver about it, under their locks.
 //! - A call that allocates memory allocates a little itself, and asks the driver about a failure.
 //! - A copy or a fill waits while CUPTI's records go off. See [`transfers`].
+//! - With `graphs=sampled`, the launch of a graph calls CUDA and CUPTI, and other threads' launches
+//!   wait for it. See [`graph_sampling`].
+//! - The first call that may lead to a copy between GPUs calls CUPTI. See [`peer_copies`].
 //! - A call that has waited for the GPU may flush CUPTI (see [`untaken_branches`]) or finalize it
 //!   (see [`lifecycle`]). It skips that if another thread has the lifecycle's lock.
 #![allow(unsafe_code)]
@@ -24,7 +27,8 @@ use super::cupti::{Cupti, Handle, domain};
 use super::decode::correlation;
 use super::dependency::CallParameters;
 use super::{
-    CUPTI, device_launches, leak, lifecycle, memory, older_graphs, transfers, untaken_branches,
+    CUPTI, device_launches, graph_sampling, leak, lifecycle, memory, older_graphs, peer_copies,
+    transfers, untaken_branches,
 };
 use crate::os::{self, clock};
 use crate::trace::activity::{Interval, Nanos, Role, Stack};
@@ -38,9 +42,16 @@ const CONTEXT_CREATED: u32 = 1;
 const CONTEXT_ENDING: u32 = 2;
 const MODULE_LOADED: u32 = 6;
 const GRAPH_NODE_CREATED: u32 = 13;
+const EXECUTABLE_GRAPH_ENDING: u32 = 19;
 const GRAPH_NODE_CLONED: u32 = 20;
-pub const RESOURCE_EVENTS: [u32; 5] =
-    [CONTEXT_CREATED, CONTEXT_ENDING, MODULE_LOADED, GRAPH_NODE_CREATED, GRAPH_NODE_CLONED];
+pub const RESOURCE_EVENTS: [u32; 6] = [
+    CONTEXT_CREATED,
+    CONTEXT_ENDING,
+    MODULE_LOADED,
+    GRAPH_NODE_CREATED,
+    EXECUTABLE_GRAPH_ENDING,
+    GRAPH_NODE_CLONED,
+];
 
 /// These flags say which of the driver's and the runtime's functions are recorded. The others may
 /// still have callbacks, which only feed [`call_state`] and [`transfers`].
@@ -84,13 +95,16 @@ struct ModuleData {
     cubin: *const u8,
 }
 
-/// The start of `CUpti_GraphData`.
+/// `CUpti_GraphData`.
 #[repr(C)]
 struct GraphData {
     graph: Handle,
     original_graph: Handle,
     node: Handle,
     original_node: Handle,
+    node_type: u32,
+    dependency: Handle,
+    executable: Handle,
 }
 
 /// A recorded call that a thread has entered, and has not returned from yet.
@@ -160,6 +174,7 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
                     on_graph_node(cupti, intake, id, &*data.cast());
                 }
             }
+            (domain::RESOURCE, EXECUTABLE_GRAPH_ENDING) => on_graph_ending(cupti, &*data.cast()),
             _ => {}
         }
     });
@@ -178,7 +193,8 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         if !function.is_noise {
             call_state::on_entry(call, role);
         }
-        if role == Role::Transfer {
+        let sampling = graph_sampling::get().filter(|_| role.launches());
+        if role == Role::Transfer || sampling.is_some() {
             transfers::on_entry(call);
         }
         if role.launches() {
@@ -188,10 +204,15 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
             // SAFETY: `data` describes the entry of this call of `function`.
             unsafe { memory::on_entry(kind, call, data) };
         }
-        return open(call, is_recorded(domain, id).load(Ordering::Relaxed));
-    }
-    if role == Role::Transfer {
-        transfers::on_exit(call);
+        open(call, is_recorded(domain, id).load(Ordering::Relaxed));
+        // SAFETY: `data` describes the entry of this call of `function`.
+        unsafe {
+            peer_copies::on_entry(function, data);
+            if let Some(sampling) = sampling {
+                sampling.on_entry(cupti, function, call, data);
+            }
+        }
+        return;
     }
     let status = match role {
         Role::Other if function.memory.is_none() => 0,
@@ -199,6 +220,13 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         // code.
         _ => unsafe { data.result.as_ref() }.map_or(0, |&code| code),
     };
+    let sampling = graph_sampling::get().filter(|_| role.launches());
+    if let Some(sampling) = sampling {
+        sampling.on_exit(call, status);
+    }
+    if role == Role::Transfer || sampling.is_some() {
+        transfers::on_exit(call);
+    }
     if function.memory.is_some() {
         memory::on_exit(call, status);
     }
@@ -333,6 +361,19 @@ unsafe fn on_graph_node(
     }
 }
 
+/// # Safety
+/// CUPTI passed `data` to the running callback, for an executable graph that is being destroyed.
+unsafe fn on_graph_ending(cupti: &Cupti, data: &ResourceData<GraphData>) {
+    let Some(sampling) = graph_sampling::get() else { return };
+    // SAFETY: this callback comes with graph data, whose executable graph is still live.
+    let id = unsafe {
+        data.descriptor.as_ref().and_then(|graph| cupti.executable_graph_id(graph.executable))
+    };
+    if let Some(id) = id {
+        sampling.forget_graph(id);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::mem::offset_of;
@@ -364,5 +405,6 @@ mod tests {
         );
         assert_eq!(offset_of!(ModuleData, cubin), offset_of!(CUpti_ModuleResourceData, pCubin));
         assert_eq!(offset_of!(GraphData, original_node), offset_of!(CUpti_GraphData, originalNode));
+        assert_eq!(offset_of!(GraphData, executable), offset_of!(CUpti_GraphData, graphExec));
     }
 }

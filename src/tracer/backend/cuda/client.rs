@@ -1,7 +1,7 @@
 //! The two ways of being CUPTI's client: alone, or as one of several subscribers.
 
 use super::cupti::{Cupti, CuptiError, Subscriber};
-use super::sharing::{self, SharedSubscription};
+use super::sharing::{self, SharedKindSwitch, SharedSubscription};
 use super::{buffers, call_state, callbacks, clock};
 use crate::os;
 use crate::trace::activity::Nanos;
@@ -27,6 +27,22 @@ enum ClientMode {
     Sole(Option<Subscriber>),
     /// We are one of several subscribers, each with its own records.
     Shared(SharedSubscription),
+}
+
+/// Switches a client's kinds of records. The program's threads can use it without the [`Client`].
+#[derive(Clone, Copy)]
+pub enum KindSwitch {
+    Sole(&'static Cupti),
+    Shared(SharedKindSwitch),
+}
+
+impl KindSwitch {
+    pub fn set(self, kind: u32, on: bool) -> Result<(), CuptiError> {
+        match self {
+            Self::Sole(cupti) => cupti.switch_kind(kind, on),
+            Self::Shared(switch) => switch.set(kind, on),
+        }
+    }
 }
 
 impl Client {
@@ -89,10 +105,10 @@ impl Client {
         }
     }
 
-    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), CuptiError> {
+    pub fn kind_switch(&self) -> KindSwitch {
         match &self.mode {
-            ClientMode::Sole(_) => self.cupti.switch_kind(kind, on),
-            ClientMode::Shared(subscription) => subscription.switch_kind(kind, on),
+            ClientMode::Sole(_) => KindSwitch::Sole(self.cupti),
+            ClientMode::Shared(subscription) => KindSwitch::Shared(subscription.kind_switch()),
         }
     }
 

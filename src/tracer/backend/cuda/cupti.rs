@@ -56,6 +56,13 @@ function_table! {
     }
 }
 
+function_table! {
+    /// Early releases of CUDA 12 lack this function.
+    ExecutableGraphs {
+        get_id = "cuptiGetGraphExecId"(Handle, *mut u32) -> u32;
+    }
+}
+
 /// `CUPTI_API_VERSION`: 18 to 28 for CUDA 12.0 to 12.9, then `xxyyzz`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u32);
@@ -68,6 +75,8 @@ impl Version {
     pub const CUDA_12_8: Self = Self(26);
     /// From this version on, a buffer may be refused, and event records have to be asked for.
     pub const CUDA_12_9: Self = Self(27);
+    /// From this version on, switching the kernel records off cannot deadlock.
+    pub const CUDA_13_0_UPDATE_1: Self = Self(130_001);
     /// From this version on, several tools can subscribe, and each can choose its records' fields.
     /// The first release of 13.3 allows that too, but can crash when two of them ask for records.
     const CUDA_13_3_UPDATE_1: Self = Self(130_301);
@@ -124,6 +133,7 @@ pub struct Cupti {
     api: Functions,
     /// The functions for sharing CUPTI. This is `None` unless the library has all of them.
     pub shared_api: Option<sharing::Functions>,
+    executable_graphs: Option<ExecutableGraphs>,
     library: Library,
     pub version: Version,
     /// The first registry has the driver's functions, and the second has the runtime's.
@@ -145,6 +155,7 @@ impl Cupti {
         let mut cupti = Self {
             api,
             shared_api: None,
+            executable_graphs: ExecutableGraphs::from_library(&library).ok(),
             library,
             version: Version(0),
             registries: Default::default(),
@@ -336,6 +347,16 @@ impl Cupti {
     pub unsafe fn graph_node_id(&self, node: Handle) -> Option<u64> {
         // SAFETY: the node is live while its callback runs, and `id` is valid for the call.
         out_parameter(|id| unsafe { (self.api.get_graph_node_id)(node, id) })
+    }
+
+    /// Returns the number that an executable graph has in CUPTI's records.
+    ///
+    /// # Safety
+    /// `graph` is null or live.
+    pub unsafe fn executable_graph_id(&self, graph: Handle) -> Option<u32> {
+        let get_id = self.executable_graphs.as_ref().filter(|_| !graph.is_null())?.get_id;
+        // SAFETY: the graph is live, and `id` is valid for the call.
+        out_parameter(|id| unsafe { get_id(graph, id) })
     }
 
     /// Turns the status `code` of the CUPTI function named `call` into a `Result`.

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::cupti::Version;
 use super::gpu::GpuProperties;
+use super::graph_sampling::{self, GraphSizes, MARKER_BYTES};
 use super::layout::{Layouts, RecordField, RecordView, kind};
 use super::leak::KernelCounts;
 use super::older_graphs::OlderGraphs;
@@ -15,7 +16,7 @@ use crate::trace::activity::{
 };
 use crate::tracer::backend::record::Malformed;
 use crate::tracer::backend::registry::FunctionRegistry;
-use crate::tracer::backend::{CollectionSettings, HostCalls};
+use crate::tracer::backend::{CollectionSettings, Graphs, HostCalls};
 
 /// The cache of transfers' names and args is emptied when it grows past this size.
 const MAX_TRANSFER_SHAPES: usize = 1024;
@@ -42,12 +43,15 @@ pub struct DecodeCounts {
     /// The number of graph nodes that were left out, because they may never have run.
     pub untimed_nodes: u64,
     pub lost_in_flight: u64,
+    /// The sizes are counted only if graphs are sampled.
+    pub graph_sizes: GraphSizes,
 }
 
 /// Decodes the records of one session. It caches names and args, so that a kernel that repeats
 /// allocates nothing.
 pub struct Decoder {
     version: Version,
+    samples_graphs: bool,
     gpus: Vec<GpuProperties>,
     /// The calls to keep, indexed by id. The first list is for the driver, and the second for the
     /// runtime.
@@ -83,6 +87,7 @@ impl Decoder {
         });
         Self {
             version,
+            samples_graphs: collection.graphs == Graphs::Sampled,
             gpus: Vec::new(),
             calls,
             own_thread: None,
@@ -113,7 +118,7 @@ impl Decoder {
         out: &mut Vec<Activity>,
     ) -> Decoded {
         let (kind, record) = layouts.open(record)?;
-        let activity = match kind {
+        let mut activity = match kind {
             kind::KERNEL => Some(self.kernel(record, string(record.u64(RecordField::Symbol)?))?),
             kind::COPY => Some(self.copy(record, None)?),
             kind::PEER_COPY => {
@@ -137,6 +142,11 @@ impl Decoder {
             kind::MEMORY => self.allocation(record)?,
             _ => return Err(Malformed),
         };
+        if self.samples_graphs
+            && let Some(Activity::Work(work)) = activity
+        {
+            activity = self.apply_sampling(work, record)?.map(Activity::Work);
+        }
         match activity {
             Some(Activity::Work(work)) if !self.count_and_keep(&work) => {}
             Some(activity) => out.push(activity),
@@ -145,13 +155,41 @@ impl Decoder {
         Ok(())
     }
 
+    /// Leaves out the markers and the nodes of an unsampled replay, and returns the replay in place
+    /// of its last marker. Any other work is returned as it is.
+    fn apply_sampling(&mut self, work: Work, record: RecordView) -> Decoded<Option<Work>> {
+        let Some(sampling) = graph_sampling::get() else { return Ok(Some(work)) };
+        if let Some(node) = work.graph {
+            if sampling.replays().hides_nodes_of(record.u32(RecordField::Correlation)?) {
+                return Ok(None);
+            }
+            self.counts.graph_sizes.add_node(node.graph, work.correlation);
+        } else if work.kind == WorkKind::Fill && work.bytes == Some(MARKER_BYTES) {
+            let mut replays = sampling.replays();
+            if let Some((marker, launch)) = replays.marker_with(record.u32(RecordField::FillValue)?)
+            {
+                let Some(replay) = replays.add(marker, launch, &work) else { return Ok(None) };
+                let name = self.graph_names.get(replay.graph);
+                return Ok(Some(Work {
+                    timing: replay.timing,
+                    correlation: Some(correlation(launch)),
+                    context: work.context,
+                    graph: Some(GraphNode::whole(replay.graph)),
+                    ..Work::new(WorkKind::Kernel, name, replay.time, work.device, work.stream)
+                }));
+            }
+        }
+        Ok(Some(work))
+    }
+
     /// Counts `work`, and returns whether it goes into the trace.
     #[inline]
     fn count_and_keep(&mut self, work: &Work) -> bool {
         let (is_node, is_kernel) = (work.graph.is_some(), work.kind == WorkKind::Kernel);
         self.counts.kernels.graph_nodes += u64::from(is_node);
         self.counts.kernels.launched += u64::from(is_kernel && !is_node);
-        let is_of_older_graph = work.graph.is_some_and(|node| self.older_graphs.note(node));
+        let is_of_older_graph =
+            work.graph.is_some_and(|node| node.node != 0 && self.older_graphs.note(node));
         if work.timing != Timing::Unfinished {
             true
         } else if is_of_older_graph && work.time.start == 0 {
@@ -373,6 +411,11 @@ impl Decoder {
         let (address, bytes) = (record.u64(RecordField::Address)?, record.u64(RecordField::Bytes)?);
         if i64::try_from(bytes).is_err() {
             return Err(Malformed);
+        }
+        if bytes == MARKER_BYTES
+            && graph_sampling::get().is_some_and(|sampling| sampling.is_marker_memory(address))
+        {
+            return Ok(None);
         }
         let device = device(record.u32(RecordField::Device)?);
         let call = Some(correlation(record.u32(RecordField::Correlation)?));

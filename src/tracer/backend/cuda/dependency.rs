@@ -2,12 +2,10 @@
 //! the call records or waits for.
 #![allow(unsafe_code)]
 
-use std::ptr;
-
 use super::callbacks::CallData;
 use super::cupti::{Cupti, Handle};
 use super::decode::stream_id;
-use super::driver::Driver;
+use super::driver::{Driver, PER_THREAD_STREAM};
 use crate::trace::activity::{Api, Dependency, EventId, Role, StreamId};
 use crate::tracer::backend::registry::ApiFunction;
 
@@ -59,11 +57,12 @@ impl<'a> CallParameters<'a> {
 
     /// Returns whether the call's stream is being captured.
     pub fn is_captured(&self) -> bool {
-        const PER_THREAD: Handle = ptr::without_provenance_mut(2);
         let (Some(driver), Some(stream)) = (Driver::known(), self.stream()) else { return false };
         let is_own = stream.is_null() && self.function.per_thread_stream;
         // SAFETY: the stream is live, since the call has just succeeded with it.
-        unsafe { driver.is_capturing(if is_own { PER_THREAD } else { stream }) }
+        unsafe {
+            driver.is_capturing(if is_own { PER_THREAD_STREAM } else { stream }) == Some(true)
+        }
     }
 
     fn stream(&self) -> Option<Handle> {

@@ -1,4 +1,4 @@
-//! The questions that we ask the CUDA driver. In a traced program, we never initialize the driver
+//! The calls that we make to the CUDA driver. In a traced program, we never initialize the driver
 //! or make a context.
 #![allow(unsafe_code)]
 
@@ -10,6 +10,8 @@ use crate::os::library::{Library, function_table};
 use crate::os::per_process::PerProcess;
 
 pub const LIBRARY_NAME: &str = "libcuda.so.1";
+/// `CU_STREAM_PER_THREAD`.
+pub const PER_THREAD_STREAM: Handle = std::ptr::without_provenance_mut(2);
 
 function_table! {
     Functions {
@@ -24,6 +26,13 @@ function_table! {
         get_current_device = "cuCtxGetDevice"(*mut i32) -> u32;
         get_free_memory = "cuMemGetInfo_v2"(*mut usize, *mut usize) -> u32;
         is_capturing = "cuStreamIsCapturing"(Handle, *mut u32) -> u32;
+        exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut u32) -> u32;
+        get_current_context = "cuCtxGetCurrent"(*mut Handle) -> u32;
+        get_stream_context = "cuStreamGetCtx"(Handle, *mut Handle) -> u32;
+        allocate = "cuMemAlloc_v2"(*mut u64, usize) -> u32;
+        fill = "cuMemsetD32Async"(u64, u32, usize, Handle) -> u32;
+        get_pointer_attribute = "cuPointerGetAttribute"(*mut u64, u32, u64) -> u32;
+        get_primary_context_state = "cuDevicePrimaryCtxGetState"(i32, *mut u32, *mut i32) -> u32;
     }
 }
 
@@ -65,12 +74,86 @@ impl Driver {
         })
     }
 
+    /// Returns whether `stream` is being captured, or `None` if the driver does not say.
+    ///
     /// # Safety
     /// `stream` is live.
-    pub unsafe fn is_capturing(&self, stream: Handle) -> bool {
+    pub unsafe fn is_capturing(&self, stream: Handle) -> Option<bool> {
         // SAFETY: the stream is live, and the pointer is valid for the call.
         out_parameter(|status| unsafe { (self.api.is_capturing)(stream, status) })
-            .is_some_and(|status| status != 0)
+            .map(|status| status != 0)
+    }
+
+    /// Runs `calls` in the relaxed capture mode. In any other mode, a call such as allocating or
+    /// querying an event invalidates the captures of other streams.
+    pub fn beside_captures<T>(&self, calls: impl FnOnce() -> T) -> T {
+        const RELAXED: u32 = 2;
+        let mut mode = RELAXED;
+        // SAFETY: the pointer is valid for the call.
+        let mut exchange = || unsafe { (self.api.exchange_capture_mode)(&mut mode) };
+        exchange();
+        let result = calls();
+        exchange();
+        result
+    }
+
+    /// Returns the context of `stream`, if that is the calling thread's current one.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    pub unsafe fn context_if_current(&self, stream: Handle) -> Option<Handle> {
+        // SAFETY: the stream is live, and the pointers are valid for the calls.
+        unsafe {
+            let current = out_parameter(|context| (self.api.get_current_context)(context))?;
+            out_parameter(|context| (self.api.get_stream_context)(stream, context))
+                .filter(|&own| own == current)
+        }
+    }
+
+    /// Allocates device memory in the calling thread's context, and returns its address.
+    pub fn allocate(&self, bytes: usize) -> Option<u64> {
+        // SAFETY: the pointer is valid for the call.
+        out_parameter(|address| unsafe { (self.api.allocate)(address, bytes) })
+    }
+
+    /// Has `stream` write `value` to `address`, and returns whether the driver accepted that.
+    ///
+    /// # Safety
+    /// `stream` is live, and `address` is that of four bytes that we allocated in its context.
+    pub unsafe fn fill_word(&self, address: u64, value: u32, stream: Handle) -> bool {
+        // SAFETY: the caller vouches for the stream and the address.
+        unsafe { (self.api.fill)(address, value, 1, stream) == 0 }
+    }
+
+    /// Returns the id of the allocation that holds `address`. No other allocation ever gets that id.
+    pub fn buffer_id(&self, address: u64) -> Option<u64> {
+        const BUFFER_ID: u32 = 7;
+        self.pointer_attribute(BUFFER_ID, address)
+    }
+
+    /// Returns the ordinal of the GPU that `address` was allocated for, if CUDA allocated it.
+    pub fn gpu_of(&self, address: u64) -> Option<u64> {
+        const DEVICE_ORDINAL: u32 = 9;
+        self.pointer_attribute(DEVICE_ORDINAL, address)
+    }
+
+    fn pointer_attribute(&self, attribute: u32, address: u64) -> Option<u64> {
+        // SAFETY: the driver only looks the address up, and our attributes have at most 8 bytes.
+        out_parameter(|value| unsafe {
+            (self.api.get_pointer_attribute)(value, attribute, address)
+        })
+    }
+
+    /// Returns the GPUs on which the program has a primary context.
+    pub fn devices_in_use(&self) -> impl Iterator<Item = i32> {
+        let is_active = |&device: &i32| {
+            // SAFETY: both pointers are valid for the call.
+            out_parameter(|active| unsafe {
+                (self.api.get_primary_context_state)(device, &mut 0, active)
+            })
+            .is_some_and(|active| active != 0)
+        };
+        self.devices().into_iter().filter(is_active)
     }
 
     /// Returns the ordinary context that stands for a green one.

@@ -8,6 +8,7 @@
 use super::buffers::LENDER;
 use super::cupti::Cupti;
 use super::decode::correlation;
+use super::graph_sampling::{self, Marker};
 use super::layout::{RecordField, WHOLE_RECORDS, kind};
 use crate::os::memory_copier::MemoryCopier;
 use crate::trace::activity::CorrelationId;
@@ -39,11 +40,17 @@ pub fn finished_launches(cupti: &Cupti) -> Vec<CorrelationId> {
     finished
 }
 
-/// Returns the launch of finished work, and whether that work is a node of a graph.
+/// Returns the launch of finished work, and whether more work of that launch may follow it.
 fn launch_of(record: &[u8]) -> Option<(CorrelationId, bool)> {
     let (kind, record) = WHOLE_RECORDS.open(record).ok()?;
     if !KINDS_OF_WORK.contains(&kind) || record.u64(RecordField::End).ok()? == 0 {
         return None;
+    }
+    if let (kind::FILL, Some(sampling)) = (kind, graph_sampling::get())
+        && let Some((marker, launch)) =
+            sampling.replays().marker_with(record.u32(RecordField::FillValue).ok()?)
+    {
+        return Some((correlation(launch), marker == Marker::Start));
     }
     let is_node = kind != kind::WHOLE_GRAPH && record.u32(RecordField::Graph).ok()? != 0;
     Some((correlation(record.u32(RecordField::Correlation).ok()?), is_node))

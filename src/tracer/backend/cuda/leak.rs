@@ -83,14 +83,10 @@ impl Leak {
     }
 
     /// Fails, with a message for the user, once the leak has reached `setting`, which is
-    /// `max_leak`. Records do not say which thread launched a kernel, so the estimate may be too
-    /// high. The process must therefore also have grown by that much.
+    /// `max_leak`.
     pub fn check(&self, version: Version, setting: Option<u64>) -> Result<(), String> {
         let limit = setting.unwrap_or(DEFAULT_LIMIT);
-        let Some(before) = self.resident_before else { return Ok(()) };
-        if self.launches * BYTES_PER_LAUNCH < limit
-            || resident_bytes().saturating_sub(before) < limit
-        {
+        if !self.has_reached(limit) {
             return Ok(());
         }
         Err(format!(
@@ -98,5 +94,19 @@ impl Leak {
              may have leaked {} MiB by now. {UPGRADE}, or raise the setting max_leak",
             limit >> 20
         ))
+    }
+
+    /// Returns whether the leak has reached half of `setting`.
+    pub fn is_halfway(&self, setting: Option<u64>) -> bool {
+        self.has_reached(setting.unwrap_or(DEFAULT_LIMIT) / 2)
+    }
+
+    /// Records do not say which thread launched a kernel, so the estimate may be too high. The
+    /// process must therefore also have grown by that much.
+    fn has_reached(&self, bytes: u64) -> bool {
+        self.resident_before.is_some_and(|before| {
+            self.launches * BYTES_PER_LAUNCH >= bytes
+                && resident_bytes().saturating_sub(before) >= bytes
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! Finds the one libcupti that this process should use.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, ptr};
 
 use crate::os::library::{self, Library};
 use crate::os::log::log;
@@ -16,11 +16,14 @@ const OLDEST_MAJOR: u32 = 12;
 pub fn cupti(setting: Option<&Path>, driver_major: Option<u32>) -> Result<Library, String> {
     if let Some(path) = process::mapped_library("libcupti.so") {
         log!(DEBUG, "the program has loaded its own CUPTI", path);
-        // If the file was replaced after it was mapped, the loader still knows it by its versioned
-        // name.
-        let by_name = (OLDEST_MAJOR..=NEWEST_MAJOR).map(|major| PathBuf::from(file_name(major)));
-        let loaded = [path.clone()].into_iter().chain(by_name).find_map(Library::already_loaded);
-        return loaded.ok_or_else(|| format!("the program's {} cannot be opened", path.display()));
+        // The versioned name gives the copy that the program's own calls are bound to, such as a
+        // preloaded one beside PyTorch's. It also finds a file that was replaced after it was mapped.
+        let majors = major_of(&path).into_iter().chain(OLDEST_MAJOR..=NEWEST_MAJOR);
+        let by_name = majors.map(|major| PathBuf::from(file_name(major)));
+        let loaded = by_name.chain([path.clone()]).find_map(Library::already_loaded);
+        return loaded
+            .map(with_real_path)
+            .ok_or_else(|| format!("the program's {} cannot be opened", path.display()));
     }
     if let Some(path) = setting {
         return Library::load(path);
@@ -37,6 +40,13 @@ pub fn cupti(setting: Option<&Path>, driver_major: Option<u32>) -> Result<Librar
          `nvidia-cuda-cupti-cu12`, or name it in the setting cupti_library"
             .to_owned()
     }))
+}
+
+/// Gives a library that was opened by its name the path of its file, which the trace states.
+fn with_real_path(mut cupti: Library) -> Library {
+    let address = cupti.address("cuptiGetVersion").map(ptr::without_provenance);
+    cupti.path = address.and_then(library::file_of).unwrap_or(cupti.path);
+    cupti
 }
 
 /// Lists the copies of libcupti on this machine that the driver can run, best first.

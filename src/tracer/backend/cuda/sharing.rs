@@ -172,17 +172,8 @@ impl SharedSubscription {
         is_on != 0
     }
 
-    pub fn switch_kind(&self, kind: u32, on: bool) -> Result<(), CuptiError> {
-        const KIND: i32 = 0;
-        if !on {
-            return call!(self.disable(kind, ptr::null_mut()), "cuptiActivityDisable_v2");
-        }
-        let fields = layout::fields_of(kind).iter().map(|&(_, id, _)| id);
-        let ids = Vec::from_iter([KIND].into_iter().chain(fields));
-        let (size, count) = (size_of::<ActivityConfig>(), ids.len());
-        let selection_size = size - size_of::<usize>();
-        let mut config = ActivityConfig { size, selection_size, count, ids: ids.as_ptr() };
-        call!(self.enable(kind, &mut config), "cuptiActivityEnable_v2")
+    pub fn kind_switch(&self) -> SharedKindSwitch {
+        SharedKindSwitch { cupti: self.cupti, api: self.api, subscriber: self.subscriber }
     }
 
     pub fn switch_event_timestamps(&self, on: bool) -> Result<(), CuptiError> {
@@ -223,6 +214,29 @@ impl SharedSubscription {
     fn set<T>(&self, attribute: u32, mut value: T) -> Result<(), CuptiError> {
         let value = (&raw mut value).cast();
         call!(self.set(attribute, &mut size_of::<T>(), value), "cuptiActivitySetAttribute_v2")
+    }
+}
+
+/// Switches the kinds of records of one subscription.
+#[derive(Clone, Copy)]
+pub struct SharedKindSwitch {
+    cupti: &'static Cupti,
+    api: &'static Functions,
+    subscriber: Subscriber,
+}
+
+impl SharedKindSwitch {
+    pub fn set(self, kind: u32, on: bool) -> Result<(), CuptiError> {
+        const KIND: i32 = 0;
+        if !on {
+            return call!(self.disable(kind, ptr::null_mut()), "cuptiActivityDisable_v2");
+        }
+        let fields = layout::fields_of(kind).iter().map(|&(_, id, _)| id);
+        let ids = Vec::from_iter([KIND].into_iter().chain(fields));
+        let (size, count) = (size_of::<ActivityConfig>(), ids.len());
+        let selection_size = size - size_of::<usize>();
+        let mut config = ActivityConfig { size, selection_size, count, ids: ids.as_ptr() };
+        call!(self.enable(kind, &mut config), "cuptiActivityEnable_v2")
     }
 }
 

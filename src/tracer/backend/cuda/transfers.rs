@@ -3,6 +3,8 @@
 //! If the records go off during a transfer, CUPTI can crash the program in the next recording. The
 //! likely cause is state that CUPTI keeps in the calling thread, which then makes it take later
 //! kernels for parts of that transfer.
+//!
+//! Once a session has [sampled graphs](super::graph_sampling), every launch counts as a transfer here.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
@@ -41,7 +43,7 @@ pub fn begin_subscription() {
 pub fn on_entry(call: CallId) {
     let epoch = call_state::subscription_epoch();
     // A driver call inside a runtime call is the same transfer.
-    if OPEN.get().is_some_and(|(entered_in, _)| entered_in == epoch) {
+    if is_open() {
         return;
     }
     UNDER_WAY.fetch_add(1, SeqCst);
@@ -67,6 +69,15 @@ pub fn on_exit(call: CallId) {
         OPEN.set(None);
         decrement_under_way();
     }
+}
+
+/// Returns whether the calling thread is in a transfer, and no other thread is.
+pub fn is_alone() -> bool {
+    is_open() && UNDER_WAY.load(SeqCst) == 1
+}
+
+fn is_open() -> bool {
+    OPEN.get().is_some_and(|(entered_in, _)| entered_in == call_state::subscription_epoch())
 }
 
 fn decrement_under_way() {

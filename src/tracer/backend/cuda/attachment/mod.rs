@@ -11,16 +11,17 @@ use super::client::Client;
 use super::cupti::{self, Cupti, domain};
 use super::decode::{Decoder, Flush};
 use super::driver::Driver;
+use super::graph_sampling::GraphSizes;
 use super::layout::kind;
 use super::leak::KernelCounts;
 use super::older_graphs::{self, OlderGraphs};
 use super::untaken_branches::{self, OVERDUE, UntakenBranches};
-use super::{callbacks, device_launches, graphs, transfers};
+use super::{callbacks, device_launches, graph_sampling, graphs, transfers};
 use crate::os::gpu_numbering::GpuNumbering;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Count, Fact, MILLISECOND, Nanos};
-use crate::tracer::backend::CollectionSettings;
 use crate::tracer::backend::lender::BufferLender;
+use crate::tracer::backend::{CollectionSettings, Graphs};
 use crate::tracer::intake::Intake;
 
 /// If this many flushes find launches but no request for a buffer, another tool has replaced our
@@ -57,6 +58,8 @@ pub struct Attachment {
     was_displaced: bool,
     branches: UntakenBranches,
     has_warned_of_device_launches: bool,
+    /// The reason last given why sampling records nodes.
+    explained_obstacle: Option<&'static str>,
     /// The kernels that were decoded since the last call of [`Self::take_kernels`].
     kernels: KernelCounts,
 }
@@ -78,6 +81,7 @@ impl Attachment {
             was_displaced: false,
             branches: UntakenBranches::RuledOut,
             has_warned_of_device_launches: false,
+            explained_obstacle: None,
             kernels: KernelCounts::default(),
         }
     }
@@ -100,6 +104,7 @@ impl Attachment {
         let is_late = graphs::has_cuda_started();
         self.branches = UntakenBranches::at_start(is_late);
         self.has_warned_of_device_launches = false;
+        self.explained_obstacle = None;
         let older_graphs = OlderGraphs::for_session(is_late);
         self.client.prepare(collection)?;
         self.enable_callbacks(watch_all_calls)?;
@@ -117,6 +122,11 @@ impl Attachment {
         // Calls are switched on last, so that no launch is recorded without its work.
         callbacks::start_recording_calls(cupti, collection);
         Ok(())
+    }
+
+    /// Starts sampling the replays of graphs, after [`Self::enable`].
+    pub fn sample_graphs(&self, had_whole: bool) {
+        graph_sampling::start(self.cupti, self.client.kind_switch(), &self.collection, had_whole);
     }
 
     pub fn has_whole_graphs(&self) -> bool {
@@ -178,6 +188,7 @@ impl Attachment {
 
     pub fn pause(&mut self) {
         callbacks::stop_recording_calls();
+        self.stop_switching_in_callbacks();
         self.paused_at = clock::now();
     }
 
@@ -234,6 +245,7 @@ impl Attachment {
     /// thread is in a copy or a fill, for the reason in [`transfers`]. A client with no callbacks
     /// cannot see transfers, and does not wait.
     pub fn switch_records_off(&mut self) -> bool {
+        self.stop_switching_in_callbacks();
         // If another tool has taken over, the kinds that are on are now its own, and must stay on.
         if self.is_displaced() {
             self.kinds.clear();
@@ -355,9 +367,23 @@ impl Attachment {
             self.branches = UntakenBranches::Found;
             self.intake.report_gap(UNTIMED_NODES.to_owned());
         }
+        if counts.kernels.graph_nodes > 0 && self.collection.graphs == Graphs::Sampled {
+            self.update_sampling(counts.graph_sizes);
+        }
         if device_launches::are_possible() && !self.has_warned_of_device_launches {
             self.has_warned_of_device_launches = true;
             self.intake.report_gap(device_launches::WARNING.to_owned());
+        }
+    }
+
+    /// Tells sampling how large the graphs are, and tells the user if it has to record nodes.
+    fn update_sampling(&mut self, sizes: GraphSizes) {
+        let Some(sampling) = graph_sampling::get() else { return };
+        sampling.note_sizes(sizes);
+        if let Some(why) = sampling.obstacle()
+            && self.explained_obstacle.replace(why) != Some(why)
+        {
+            self.intake.warn(format!("graphs are recorded node by node, and not sampled: {why}"));
         }
     }
 
@@ -382,6 +408,7 @@ impl Attachment {
     fn set_displaced(&mut self, is_displaced: bool) {
         if is_displaced && !self.was_displaced {
             self.intake.report_gap(DISPLACED.to_owned());
+            self.stop_switching_in_callbacks();
         }
         self.was_displaced = is_displaced;
     }

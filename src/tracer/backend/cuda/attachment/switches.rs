@@ -3,16 +3,16 @@
 use super::Attachment;
 use crate::os;
 use crate::trace::activity::Role;
-use crate::tracer::backend::HostCalls;
 use crate::tracer::backend::cuda::cupti::{self, Version, domain};
 use crate::tracer::backend::cuda::layout::kind;
-use crate::tracer::backend::cuda::{callbacks, gpu};
+use crate::tracer::backend::cuda::{callbacks, gpu, graph_sampling, peer_copies};
+use crate::tracer::backend::{Graphs, HostCalls};
 
 pub const WORK_KINDS: [u32; 3] = [kind::KERNEL, kind::COPY, kind::FILL];
 
 impl Attachment {
     pub(super) fn enable_kinds(&mut self, whole_graphs: bool) -> Result<(), cupti::CuptiError> {
-        let (cupti, client) = (self.cupti, &self.client);
+        let (cupti, client, switch) = (self.cupti, &self.client, self.client.kind_switch());
         let collection = &self.collection;
         if collection.event_timestamps
             && let Err(why) = client.switch_event_timestamps(true)
@@ -40,12 +40,12 @@ impl Attachment {
             required.extend([kind::DRIVER_CALL, kind::RUNTIME_CALL]);
         }
         for kind in optional {
-            if client.switch_kind(kind, true).is_ok() {
+            if switch.set(kind, true).is_ok() {
                 self.kinds.push(kind);
             }
         }
         for kind in required {
-            client.switch_kind(kind, true)?;
+            switch.set(kind, true)?;
             self.kinds.push(kind);
         }
         self.switch_unwanted_records(false);
@@ -53,19 +53,32 @@ impl Attachment {
         Ok(())
     }
 
-    /// Switches on the records of copies between GPUs, but only if there can be such copies. Once
-    /// CUPTI is asked for them, every graph node costs more. If it refuses, all else is recorded.
+    /// Switches on the records of copies between GPUs, or leaves that to [`peer_copies`] if the
+    /// process may never need them. If CUPTI refuses, all else is recorded.
     pub(super) fn enable_peer_copies(&mut self) {
-        if self.kinds.contains(&kind::COPY)
-            && !self.kinds.contains(&kind::PEER_COPY)
-            && gpu::may_have_peers()
+        if !self.kinds.contains(&kind::COPY)
+            || self.kinds.contains(&kind::PEER_COPY)
+            || !gpu::may_have_peers()
         {
-            match self.client.switch_kind(kind::PEER_COPY, true) {
-                Ok(()) => self.kinds.push(kind::PEER_COPY),
-                Err(why) => {
-                    self.intake.report_gap(format!("copies between GPUs are not recorded: {why}"));
-                }
-            }
+            return;
+        }
+        let switch = self.client.kind_switch();
+        if self.client.subscriber().is_some() && !peer_copies::is_known_to_have_peers() {
+            return peer_copies::watch(switch);
+        }
+        match switch.set(kind::PEER_COPY, true) {
+            Ok(()) => self.kinds.push(kind::PEER_COPY),
+            Err(why) => peer_copies::report_refusal(self.intake, &why),
+        }
+    }
+
+    /// Keeps the program's threads from switching any records, so that `kinds` says which are on.
+    pub(super) fn stop_switching_in_callbacks(&mut self) {
+        if let Some(sampling) = graph_sampling::get() {
+            sampling.stop();
+        }
+        if peer_copies::stop_watching() && !self.kinds.contains(&kind::PEER_COPY) {
+            self.kinds.push(kind::PEER_COPY);
         }
     }
 
@@ -77,7 +90,7 @@ impl Attachment {
         self.switch_unwanted_records(true);
         self.kinds.reverse();
         for kind in self.kinds.extract_if(.., |kind| chosen(*kind)) {
-            if let Err(error) = self.client.switch_kind(kind, false) {
+            if let Err(error) = self.client.kind_switch().set(kind, false) {
                 os::warn(&format!("CUPTI goes on recording: {error}"));
             }
         }
@@ -101,17 +114,21 @@ impl Attachment {
         }
     }
 
-    /// Enables the callbacks of the recorded calls, and always those of transfers. With
-    /// `watch_all_calls`, it also enables those of the other calls that finalizing has to know of.
+    /// Enables the callbacks of the recorded calls, and of those before which records are switched.
+    /// With `watch_all_calls`, it also enables those of the other calls that finalizing has to know of.
     pub(super) fn enable_callbacks(&self, watch_all_calls: bool) -> Result<(), cupti::CuptiError> {
         let cupti = self.cupti;
         let Some(subscriber) = self.client.subscriber() else { return Ok(()) };
+        let watch_launches =
+            self.collection.graphs == Graphs::Sampled || graph_sampling::get().is_some();
         let switch_calls = |chosen: fn(Role) -> bool| {
             for id in domain::API {
                 let functions = cupti.registry(id).iter();
                 for (call, function) in functions.filter(|(_, function)| chosen(function.call.role))
                 {
                     let is_watched = function.call.role == Role::Transfer
+                        || watch_launches && function.call.role.launches()
+                        || peer_copies::is_watched(function)
                         || watch_all_calls && !function.is_noise;
                     let on = function.is_wanted(&self.collection) || is_watched;
                     // Some ids that still have a name are retired, and CUPTI refuses them.

@@ -7,6 +7,7 @@
 //! - No work is in flight, and no capture is open.
 //! - No thread is in a CUDA call, and the process is not exiting.
 //! - No thread but the finalizing one has ever used graphs.
+//! - Each graph that was sampled has had the records on in its latest replay.
 //!
 //! A program that changes contexts has no safe moment, because the next attach could happen during
 //! such a change. Nor is there one if graphs were recorded whole, or if another tool shares CUPTI.
@@ -24,7 +25,7 @@ use crate::os::{self, clock};
 use crate::trace::activity::{MILLISECOND, Nanos};
 use crate::tracer::backend::cuda::call_state::{self, GraphUser};
 use crate::tracer::backend::cuda::cupti::{Cupti, Version};
-use crate::tracer::backend::cuda::{CUPTI, leak};
+use crate::tracer::backend::cuda::{CUPTI, graph_sampling, leak};
 use crate::tracer::backend::{CollectionSettings, DetachProgress, HostCalls};
 
 /// For this long, the worker leaves finalizing to the program's own threads. They are the better
@@ -208,6 +209,8 @@ fn check_graphs_and_contexts() -> Result<(), &'static str> {
         Err(CHANGES_CONTEXTS)
     } else if call_state::is_capturing() {
         Err("a stream was being captured")
+    } else if graph_sampling::get().is_some_and(|sampling| sampling.would_fault_after_detach()) {
+        Err("a graph was not replayed again after graphs=sampled, and would fault without it")
     } else if matches!(call_state::graph_user(), GraphUser::Another | GraphUser::Several) {
         Err("the thread that uses graphs did not wait for an idle GPU")
     } else {

@@ -30,12 +30,12 @@ use super::cupti::{self, Cupti};
 use super::decode::Flush;
 use super::graphs::{self, GraphHistory};
 use super::leak::Leak;
-use super::{call_state, held_records, kineto, other_tools, readiness};
+use super::{call_state, graph_sampling, held_records, kineto, other_tools, readiness};
 use crate::os::log::log;
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{CorrelationId, Count, Nanos};
-use crate::tracer::backend::{CollectionSettings, HostCalls};
+use crate::tracer::backend::{CollectionSettings, Graphs, HostCalls};
 use crate::tracer::intake::Intake;
 
 /// Another tool waits at most this long for the worker to be done with CUPTI.
@@ -51,6 +51,8 @@ const HELD_BY_KINETO: &str = "there are no copies, fills, Python stacks or opera
     TEARDOWN_CUPTI=1 to have it let them go";
 const GAVE_WAY: &str = "the program's own profiler has taken CUPTI, so GPU work is missing until \
     that is done. The setting give_way=off keeps CUPTI instead";
+const LEAK_IS_HALFWAY: &str = "CUPTI's leak has reached half of max_leak, and CUPTI can be detached \
+    only after each graph has had one more replay recorded in full";
 
 static LIFECYCLE: PerProcess<Mutex<Lifecycle>> = PerProcess::empty();
 /// This is set in the state `Leaving`. At all other times it saves the program's threads from
@@ -217,6 +219,9 @@ impl Lifecycle {
             intake.warn(warning.to_owned());
         }
         if enabled.is_ok() {
+            if collection.graphs == Graphs::Sampled && !attachment.has_whole_graphs() {
+                attachment.sample_graphs(self.graphs == GraphHistory::HadWhole);
+            }
             self.enter(CuptiState::Recording(attachment));
         } else {
             attachment.release();
@@ -272,6 +277,12 @@ impl Lifecycle {
         let delivered = attachment.flush(now);
         if let Some(CuptiSession { cupti, intake, collection, .. }) = &self.session {
             self.leak.add(cupti.version, attachment.take_kernels());
+            if let Some(sampling) = graph_sampling::get()
+                && self.no_finalize.is_none()
+                && self.leak.is_halfway(collection.max_leak)
+            {
+                sampling.give_up(LEAK_IS_HALFWAY);
+            }
             if let Err(why) = self.leak.check(cupti.version, collection.max_leak) {
                 intake.end_recordings(&why);
             }

@@ -24,8 +24,6 @@ function_table! {
         create_graph = "cuGraphCreate"(*mut Handle, u32) -> u32;
         print_graph = "cuGraphDebugDotPrint"(Handle, *const c_char, u32) -> u32;
         destroy_graph = "cuGraphDestroy"(Handle) -> u32;
-        exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut u32) -> u32;
-        context_state = "cuDevicePrimaryCtxGetState"(i32, *mut u32, *mut i32) -> u32;
         retain_context = "cuDevicePrimaryCtxRetain"(*mut Handle, i32) -> u32;
         release_context = "cuDevicePrimaryCtxRelease_v2"(i32) -> u32;
         push_context = "cuCtxPushCurrent_v2"(Handle) -> u32;
@@ -38,27 +36,21 @@ function_table! {
 }
 
 /// Waits up to `timeout` for the work that the primary contexts have now.
-pub fn await_idle(driver: &Library, timeout: Duration) -> GpuState {
-    const RELAXED: u32 = 2;
-    let Ok(api) = Functions::from_library(driver) else { return GpuState::Unknown };
+pub fn await_idle(library: &Library, timeout: Duration) -> GpuState {
+    let (Ok(api), Some(driver)) = (Functions::from_library(library), Driver::known()) else {
+        return GpuState::Unknown;
+    };
     if has_made_graphs(&api) != Some(false) {
         return GpuState::Unknown;
     }
-    // In any capture mode but the relaxed one, querying an event would invalidate a capture that
-    // has begun since the check above.
-    let mut mode = RELAXED;
-    // SAFETY: the pointer is valid for the call.
-    unsafe { (api.exchange_capture_mode)(&mut mode) };
-    let state = await_events(&api, timeout);
-    // SAFETY: the pointer is valid for the call.
-    unsafe { (api.exchange_capture_mode)(&mut mode) };
-    state
+    // A capture may have begun since the check above.
+    driver.beside_captures(|| await_events(&api, driver, timeout))
 }
 
-fn await_events(api: &Functions, timeout: Duration) -> GpuState {
-    let devices = Driver::known().map(Driver::devices).unwrap_or_default();
+fn await_events(api: &Functions, driver: &Driver, timeout: Duration) -> GpuState {
+    // Retaining a context that is not active would create it.
     let events =
-        Vec::from_iter(devices.into_iter().filter_map(|device| ContextEvent::new(api, device)));
+        Vec::from_iter(driver.devices_in_use().filter_map(|device| ContextEvent::new(api, device)));
     // Making the events took a while, in which the program may have begun its first capture.
     if has_made_graphs(api) != Some(false) {
         return GpuState::Unknown;
@@ -110,10 +102,6 @@ impl<'a> ContextEvent<'a> {
         const WITHOUT_TIMING: u32 = 2;
         // SAFETY: the pointers are valid for the calls, and the context has been retained.
         unsafe {
-            // Retaining a context that is not active would create it.
-            if out_parameter(|is_active| (api.context_state)(device, &mut 0, is_active))? == 0 {
-                return None;
-            }
             let context = out_parameter(|context| (api.retain_context)(context, device))?;
             let mut event = Self { api, device, context, handle: None };
             if (api.push_context)(context) == 0 {

@@ -1,0 +1,280 @@
+//! Implements `graphs=sampled`, which records a few replays of each graph node by node, and the
+//! others as one slice each.
+//!
+//! CUPTI's own records of whole graphs cannot serve: they have to be on before a graph is made, and
+//! CUPTI 13.5 cannot go back from them. So the launching thread does this for an unsampled replay:
+//!
+//! ```text
+//! start marker -> kernel records off -> the graph's launch -> kernel records on -> end marker
+//! ```
+//!
+//! [`schedule`] chooses the samples, [`markers`] are fills that CUPTI times for us, [`kernel_records`]
+//! keeps other threads' work from being lost, and [`replays`] makes a slice of two markers. If any
+//! step cannot be taken safely, the replay is recorded node by node.
+#![allow(unsafe_code)]
+
+mod kernel_records;
+mod markers;
+mod replays;
+mod schedule;
+
+use std::cell::Cell;
+use std::env;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard};
+
+use self::kernel_records::KernelRecords;
+pub use self::markers::{MARKER_BYTES, Marker};
+use self::markers::{MarkerMemory, MarkerTarget};
+pub use self::replays::UnsampledReplays;
+pub use self::schedule::GraphSizes;
+use self::schedule::Schedule;
+use super::call_state::CallId;
+use super::callbacks::CallData;
+use super::client::KindSwitch;
+use super::cupti::{Cupti, Handle, Version};
+use super::driver::{Driver, PER_THREAD_STREAM};
+use super::{other_tools, transfers};
+use crate::os::per_process::PerProcess;
+use crate::os::{self, clock, lock};
+use crate::trace::activity::{Count, Role};
+use crate::tracer::backend::registry::ApiFunction;
+use crate::tracer::backend::{CollectionSettings, HostCalls};
+use crate::tracer::intake;
+
+/// The user is told of other threads' launches once they have spoiled this many replays.
+const CROWDED_REPLAYS_TO_EXPLAIN: u32 = 100;
+
+const CROWDED: &str = "other threads often launch work or copy memory at the same time";
+const LONG_LAUNCH: &str = "another thread had to wait too long for the launch of a graph";
+const CANNOT_SWITCH: &str = "CUPTI did not switch its kernel records";
+
+/// This is empty unless some session has asked for sampling.
+static SAMPLING: PerProcess<Sampling> = PerProcess::empty();
+
+thread_local! {
+    /// The launch of a graph that the thread is in.
+    static OPEN: Cell<Option<OpenLaunch>> = const { Cell::new(None) };
+}
+
+/// The state of sampling in this process. No thread calls CUDA while it holds one of these locks,
+/// since such a call can wait for the GPU.
+#[derive(Default)]
+pub struct Sampling {
+    is_on: AtomicBool,
+    schedule: Mutex<Schedule>,
+    kernel_records: KernelRecords,
+    marker_memory: MarkerMemory,
+    replays: Mutex<UnsampledReplays>,
+    crowded_replays: AtomicU32,
+    /// The latest reason why a replay that was not due as a sample was recorded node by node.
+    obstacle: Mutex<Option<&'static str>>,
+}
+
+/// A launch of a graph that has not returned yet.
+#[derive(Clone, Copy)]
+struct OpenLaunch {
+    call: CallId,
+    graph: u32,
+    stream: Handle,
+    /// Where the end marker goes. It is `None` for a replay that is recorded node by node.
+    unsampled: Option<MarkerTarget>,
+}
+
+#[inline]
+pub fn get() -> Option<&'static Sampling> {
+    SAMPLING.get()
+}
+
+/// Starts sampling for a session, or notes why it has to record nodes.
+pub fn start(cupti: &Cupti, switch: KindSwitch, collection: &CollectionSettings, had_whole: bool) {
+    let sampling = SAMPLING.get_or_init(Sampling::default);
+    lock(&sampling.schedule).begin_session();
+    *lock(&sampling.replays) = UnsampledReplays::default();
+    sampling.crowded_replays.store(0, SeqCst);
+    let obstacle = if cupti.version < Version::CUDA_13_0_UPDATE_1 {
+        Some("before CUDA 13.0 Update 1, CUPTI can deadlock as its records go off")
+    } else if collection.host_calls == HostCalls::Records {
+        Some("sampling needs CUPTI's callbacks, which this recording does not have")
+    } else if collection.keeps_cupti {
+        Some("with give_way=off, another tool could detach CUPTI when that is not safe")
+    } else if had_whole {
+        Some("an earlier recording had graphs whole")
+    } else if env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != "0") {
+        Some("CUDA_LAUNCH_BLOCKING hides when a replay begins")
+    } else {
+        None
+    };
+    *lock(&sampling.obstacle) = obstacle;
+    if obstacle.is_none() {
+        sampling.kernel_records.allow_switching(switch);
+        sampling.is_on.store(true, SeqCst);
+    }
+}
+
+impl Sampling {
+    /// Ends sampling, and leaves the kernel records on. It has to precede any other switching of them.
+    pub fn stop(&self) {
+        self.is_on.store(false, SeqCst);
+        self.kernel_records.forbid_switching();
+    }
+
+    /// Has the rest of the session recorded node by node, for the reason `why`.
+    pub fn give_up(&self, why: &'static str) {
+        if self.is_on.swap(false, SeqCst) {
+            self.note_obstacle(why);
+        }
+    }
+
+    pub fn obstacle(&self) -> Option<&'static str> {
+        *lock(&self.obstacle)
+    }
+
+    pub fn replays(&self) -> MutexGuard<'_, UnsampledReplays> {
+        lock(&self.replays)
+    }
+
+    pub fn is_marker_memory(&self, address: u64) -> bool {
+        self.marker_memory.contains(address)
+    }
+
+    pub fn note_sizes(&self, sizes: GraphSizes) {
+        lock(&self.schedule).note_sizes(sizes);
+    }
+
+    pub fn forget_graph(&self, graph: u32) {
+        lock(&self.schedule).forget(graph);
+    }
+
+    /// Returns whether some graph's latest replay had the kernel records off. Such a graph faults
+    /// on the GPU once CUPTI is finalized. One more replay with the records on makes it safe again,
+    /// as measured with CUPTI 13.0 and 13.5.
+    pub fn would_fault_after_detach(&self) -> bool {
+        lock(&self.schedule).has_unsampled_latest_replay()
+    }
+
+    /// Handles the entry of a call that launches work. The thread has already told [`transfers`].
+    ///
+    /// # Safety
+    /// CUPTI passed `data` to the running callback, for the entry of `call` of `function`.
+    pub unsafe fn on_entry(
+        &self,
+        cupti: &Cupti,
+        function: &ApiFunction,
+        call: CallId,
+        data: &CallData,
+    ) {
+        // The driver's call inside the runtime's is the same launch.
+        if OPEN.get().is_some_and(|open| open.call.correlation == call.correlation) {
+            return;
+        }
+        if !self.kernel_records.await_on() {
+            self.give_up(LONG_LAUNCH);
+            self.switch_records_on();
+        }
+        if function.call.role != Role::LaunchGraph || data.parameters.is_null() {
+            return;
+        }
+        // SAFETY: the parameters of every function that launches a graph are the graph and the stream.
+        let [executable, stream] = unsafe { data.parameters.cast::<[Handle; 2]>().read() };
+        let is_own_stream = stream.is_null() && function.per_thread_stream;
+        let stream = if is_own_stream { PER_THREAD_STREAM } else { stream };
+        // SAFETY: the program is about to pass this handle to CUDA itself.
+        let Some(graph) = (unsafe { cupti.executable_graph_id(executable) }) else { return };
+        let mut unsampled = None;
+        if self.is_on.load(SeqCst) && !lock(&self.schedule).is_sample_due(graph, clock::now()) {
+            // SAFETY: the same holds for the stream.
+            unsampled =
+                os::thread::as_ours(|| unsafe { self.begin_unsampled(call, graph, stream) });
+        }
+        OPEN.set(Some(OpenLaunch { call, graph, stream, unsampled }));
+    }
+
+    /// Handles the exit of a call that launches work, and that is returning `status`.
+    pub fn on_exit(&self, call: CallId, status: u32) {
+        let Some(OpenLaunch { graph, stream, unsampled, .. }) =
+            OPEN.get().filter(|open| open.call == call)
+        else {
+            return;
+        };
+        OPEN.set(None);
+        os::thread::as_ours(|| {
+            let has_run = |driver: &Driver| {
+                // SAFETY: the stream is live if the call has just succeeded with it.
+                status == 0 && unsafe { driver.is_capturing(stream) } == Some(false)
+            };
+            if let Some(target) = unsampled {
+                self.end_unsampled(call, target, status);
+            } else if Driver::known().is_some_and(has_run) {
+                lock(&self.schedule).note_sample(graph, clock::now());
+            }
+        });
+    }
+
+    /// Puts the start marker in `stream`, and switches the kernel records off. Returns `None` if the
+    /// records are still on.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    unsafe fn begin_unsampled(
+        &self,
+        call: CallId,
+        graph: u32,
+        stream: Handle,
+    ) -> Option<MarkerTarget> {
+        // SAFETY: the stream is live.
+        let target = unsafe { self.marker_memory.target_in(stream) };
+        let target = target.inspect_err(|why| self.note_obstacle(why)).ok()??;
+        if !transfers::is_alone() {
+            self.note_crowding();
+            return None;
+        }
+        if !self.replays().begin(call.correlation, graph) {
+            return None;
+        }
+        if !target.enqueue(Marker::Start, call.correlation) {
+            self.replays().forget(call.correlation);
+            return None;
+        }
+        other_tools::keep_cupti_attached();
+        lock(&self.schedule).note_unsampled(graph);
+        match self.kernel_records.switch_off() {
+            Ok(true) => return Some(target),
+            Ok(false) => self.note_crowding(),
+            Err(_) => self.give_up(CANNOT_SWITCH),
+        }
+        self.replays().cancel(call.correlation);
+        None
+    }
+
+    fn end_unsampled(&self, call: CallId, target: MarkerTarget, status: u32) {
+        self.replays().note_launched(call.correlation, clock::now());
+        self.switch_records_on();
+        if status == 0 && target.enqueue(Marker::End, call.correlation) {
+            return;
+        }
+        self.replays().cancel(call.correlation);
+        if let (0, Some(intake)) = (status, intake::recording()) {
+            intake.count(Count::LostUntimed, 1);
+        }
+    }
+
+    fn switch_records_on(&self) {
+        if let Err(why) = self.kernel_records.switch_on() {
+            self.give_up(CANNOT_SWITCH);
+            if let Some(intake) = intake::recording() {
+                intake.report_gap(format!("kernels may be missing: {why}"));
+            }
+        }
+    }
+
+    fn note_crowding(&self) {
+        if self.crowded_replays.fetch_add(1, SeqCst) + 1 == CROWDED_REPLAYS_TO_EXPLAIN {
+            self.note_obstacle(CROWDED);
+        }
+    }
+
+    fn note_obstacle(&self, why: &'static str) {
+        *lock(&self.obstacle) = Some(why);
+    }
+}

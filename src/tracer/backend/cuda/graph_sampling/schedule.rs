@@ -1,0 +1,132 @@
+//! Chooses which replays of each graph are recorded node by node.
+
+use rustc_hash::FxHashMap;
+
+use crate::trace::activity::{CorrelationId, Nanos, SECOND};
+
+/// One replay in this many is a sample. It is a prime, so that the samples do not keep meeting work
+/// that a job does every 10 or 64 steps. Graphs that are replayed in the same steps get their
+/// samples in the same steps.
+const PERIOD: u32 = 97;
+/// A replay is also a sample if its graph has had none for this long. So a rare graph is recorded
+/// in full, and a flight recorder's last seconds have samples.
+const LONGEST_GAP: Nanos = SECOND;
+/// A graph with fewer nodes costs no more to record in full than to mark.
+const MIN_NODES: u32 = 64;
+/// Further graphs are recorded in full.
+const MAX_GRAPHS: usize = 4096;
+
+/// The graphs that have been replayed, by their ids.
+#[derive(Default)]
+pub struct Schedule(FxHashMap<u32, GraphState>);
+
+#[derive(Default)]
+struct GraphState {
+    /// The time of the latest sample. It is `None` until the current session has had one.
+    sampled_at: Option<Nanos>,
+    unsampled_in_a_row: u32,
+    /// This is `None` until the records of a sample have come.
+    nodes: Option<u32>,
+}
+
+impl Schedule {
+    /// Makes each graph's next replay a sample.
+    pub fn begin_session(&mut self) {
+        self.0.retain(|_, graph| graph.unsampled_in_a_row > 0);
+        self.0.values_mut().for_each(|graph| graph.sampled_at = None);
+    }
+
+    pub fn is_sample_due(&self, graph: u32, now: Nanos) -> bool {
+        let Some(graph) = self.0.get(&graph) else { return true };
+        graph.sampled_at.is_none_or(|sampled_at| now >= sampled_at + LONGEST_GAP)
+            || graph.unsampled_in_a_row + 1 >= PERIOD
+            || graph.nodes.is_some_and(|nodes| nodes < MIN_NODES)
+    }
+
+    pub fn note_sample(&mut self, graph: u32, now: Nanos) {
+        if self.0.len() < MAX_GRAPHS || self.0.contains_key(&graph) {
+            let graph = self.0.entry(graph).or_default();
+            (graph.sampled_at, graph.unsampled_in_a_row) = (Some(now), 0);
+        }
+    }
+
+    pub fn note_unsampled(&mut self, graph: u32) {
+        self.0.entry(graph).or_default().unsampled_in_a_row += 1;
+    }
+
+    pub fn note_sizes(&mut self, sizes: GraphSizes) {
+        for (id, nodes) in sizes.largest {
+            if let Some(graph) = self.0.get_mut(&id) {
+                graph.nodes = graph.nodes.max(Some(nodes));
+            }
+        }
+    }
+
+    /// Forgets a graph that the program has destroyed.
+    pub fn forget(&mut self, graph: u32) {
+        self.0.remove(&graph);
+    }
+
+    pub fn has_unsampled_latest_replay(&self) -> bool {
+        self.0.values().any(|graph| graph.unsampled_in_a_row > 0)
+    }
+}
+
+/// Counts the nodes of graphs from their records, since CUDA cannot say how many an executable
+/// graph has.
+#[derive(Default)]
+pub struct GraphSizes {
+    /// The most records in a row that one launch of each graph has had.
+    largest: FxHashMap<u32, u32>,
+    launch: Option<CorrelationId>,
+    nodes_of_launch: u32,
+}
+
+impl GraphSizes {
+    pub fn add_node(&mut self, graph: u32, launch: Option<CorrelationId>) {
+        if self.launch != launch {
+            (self.launch, self.nodes_of_launch) = (launch, 0);
+        }
+        self.nodes_of_launch += 1;
+        if self.nodes_of_launch <= MIN_NODES {
+            let largest = self.largest.entry(graph).or_default();
+            *largest = self.nodes_of_launch.max(*largest);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace::activity::MILLISECOND;
+
+    /// Replays graph 1 at regular times, and returns the numbers of the replays that were samples.
+    fn samples(schedule: &mut Schedule, replays: u64, interval: Nanos) -> Vec<u64> {
+        let is_sample = |&replay: &u64| {
+            let is_due = schedule.is_sample_due(1, replay * interval);
+            match is_due {
+                true => schedule.note_sample(1, replay * interval),
+                false => schedule.note_unsampled(1),
+            }
+            is_due
+        };
+        (0..replays).filter(is_sample).collect()
+    }
+
+    #[test]
+    fn a_graph_is_sampled_first_and_then_by_count_or_by_time() {
+        assert_eq!(samples(&mut Schedule::default(), 200, MILLISECOND), [0, 97, 194]);
+        assert_eq!(samples(&mut Schedule::default(), 9, 300 * MILLISECOND), [0, 4, 8]);
+        assert_eq!(samples(&mut Schedule::default(), 3, SECOND), [0, 1, 2]);
+    }
+
+    #[test]
+    fn a_new_session_samples_at_once_and_remembers_an_unsampled_latest_replay() {
+        let mut schedule = Schedule::default();
+        samples(&mut schedule, 5, MILLISECOND);
+        schedule.begin_session();
+        assert!(schedule.has_unsampled_latest_replay());
+        assert_eq!(samples(&mut schedule, 1, MILLISECOND), [0]);
+        assert!(!schedule.has_unsampled_latest_replay());
+    }
+}
