@@ -46,9 +46,9 @@ fn check(blocks: usize, writers: &'static [&'static [[u32; 2]]]) {
         // SAFETY: this is the only reader.
         let mut reader = unsafe { journal.reader() };
         let mut read = Vec::new();
-        reader.drain(|&first, &entry| read.push((first, entry)));
+        reader.drain(|_| true, |&first, &entry| read.push((first, entry)));
         let written = Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()));
-        reader.drain(|&first, &entry| read.push((first, entry)));
+        reader.drain(|_| true, |&first, &entry| read.push((first, entry)));
 
         read.sort_unstable();
         assert_eq!(read, Vec::from_iter(written.iter().flat_map(|&[a, b]| [(a, a), (a, b)])));

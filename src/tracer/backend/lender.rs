@@ -182,7 +182,7 @@ mod tests {
             unsafe { lender.take_back(buffer, 5, find_five, fail_at_third) };
         }
         let mut delivered = 0;
-        let counts = outlet.drain(|_| delivered += 1);
+        let counts = outlet.drain(Nanos::MAX, |_| delivered += 1);
         assert_eq!((delivered, counts[Count::LostMalformed], lender.close()), (7, 3, 0));
     }
 }

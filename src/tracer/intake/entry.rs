@@ -38,6 +38,8 @@ pub enum JournalEntry {
     Thread {
         id: ThreadId,
         name: [u8; 16],
+        /// When the thread began the block.
+        since: Nanos,
     },
     /// A piece of the name of the entry that follows.
     Text {
@@ -174,6 +176,11 @@ impl LostRangeEvents {
 impl JournalEntry {
     pub const TEXT_BYTES: usize = 64;
 
+    /// Returns when a block was begun, if this is its first entry.
+    pub fn block_start(&self) -> Option<Nanos> {
+        if let Self::Thread { since, .. } = *self { Some(since) } else { None }
+    }
+
     pub fn text(piece: &[u8]) -> Self {
         let mut bytes = [0; Self::TEXT_BYTES];
         bytes[..piece.len()].copy_from_slice(piece);
@@ -215,7 +222,7 @@ impl EntryDecoder {
     /// Returns `None` for a piece of a name.
     fn record(&mut self, thread: ThreadId, entry: &JournalEntry) -> Option<Activity> {
         let event = match *entry {
-            JournalEntry::Thread { id, name } => {
+            JournalEntry::Thread { id, name, .. } => {
                 let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
                 return Some(Activity::Fact(Fact::ThreadName(id, self.names.get(name))));
             }

@@ -155,8 +155,9 @@ pub struct JournalReader<'a, T> {
 
 impl<T> JournalReader<'_, T> {
     /// Calls `visit(first, entry)` for each new entry, where `first` is the first entry of its
-    /// block. Frees the blocks that are sealed.
-    pub fn drain(&mut self, mut visit: impl FnMut(&T, &T)) {
+    /// block. Frees the blocks that are sealed. A block whose first entry `is_wanted` refuses is left
+    /// for a later drain.
+    pub fn drain(&mut self, mut is_wanted: impl FnMut(&T) -> bool, mut visit: impl FnMut(&T, &T)) {
         let journal = self.journal;
         for (word_index, word) in journal.claimed.iter().enumerate() {
             let mut bits = word.load(Ordering::Relaxed);
@@ -171,6 +172,9 @@ impl<T> JournalReader<'_, T> {
                     // stay so until the block is freed below.
                     journal.entry(block, index).with(|slot| unsafe { (*slot).assume_init_ref() })
                 };
+                if len > 0 && !is_wanted(get(0)) {
+                    continue;
+                }
                 for index in self.read[block]..len {
                     visit(get(0), get(index));
                 }

@@ -30,13 +30,16 @@ use journal::{Journal, JournalReader};
 
 use crate::os::lock;
 use crate::os::per_process::PerProcess;
-use crate::trace::activity::{Activity, Count, Counts, Fact, HostEvent, Notice};
+use crate::trace::activity::{Activity, Count, Counts, Fact, HostEvent, Nanos, Notice};
 
 /// The journal has enough blocks for a burst of 100,000 ranges, which the worker cannot keep up
 /// with. Unused blocks take no memory.
 const BLOCKS: usize = 5120;
 /// The worker is woken ahead of its timer once this many blocks were begun since its last drain.
 const JOURNAL_WAKE_LEVEL: usize = BLOCKS / 10;
+/// A worker that has fallen behind takes this many blocks at a time, since an entry grows as it is
+/// decoded.
+const BLOCKS_AT_A_TIME: usize = BLOCKS / 5;
 const BLOCK_ENTRIES: usize = 64;
 const QUEUE_CAPACITY: usize = 48 << 10;
 /// Facts may exceed the capacity by this many. They are few, and the records that survive need
@@ -209,9 +212,28 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    /// Passes every waiting record to `receive`, and returns the counts since the last drain.
-    #[allow(unsafe_code)]
-    pub fn drain(&mut self, mut receive: impl FnMut(Activity)) -> Counts {
+    /// Returns the times, in order, that cut a large backlog into parts for [`Self::drain`].
+    /// Usually there are none.
+    pub fn cuts_in_backlog(&mut self) -> Vec<Nanos> {
+        let mut times = Vec::new();
+        let begun = self.intake.blocks_begun.load(Ordering::Relaxed);
+        self.connect_reader();
+        if let Some(reader) = self.reader.as_mut().filter(|_| begun > BLOCKS_AT_A_TIME) {
+            let note_time = |first: &JournalEntry| {
+                times.extend(first.block_start());
+                false
+            };
+            reader.drain(note_time, |_, _| {});
+        }
+        times.sort_unstable();
+        // The oldest blocks were open at the last drain already, and have few new entries.
+        let new = &times[times.len().saturating_sub(begun)..];
+        new.iter().copied().step_by(BLOCKS_AT_A_TIME).skip(1).collect()
+    }
+
+    /// Passes the waiting records to `receive`, and returns the counts since the last drain. It leaves
+    /// the journal's blocks that were begun from `until` on.
+    pub fn drain(&mut self, until: Nanos, mut receive: impl FnMut(Activity)) -> Counts {
         mem::swap(&mut self.spare_queue, &mut lock(&self.intake.queue));
         self.spare_queue.drain(..).for_each(&mut receive);
         if let time @ 1.. = self.intake.numbered_end_lost.swap(0, Ordering::Relaxed) {
@@ -219,16 +241,25 @@ impl Outlet {
         }
         self.intake.blocks_begun.store(0, Ordering::Relaxed);
         self.intake.drains.fetch_add(1, Ordering::Relaxed);
-        if let Some(journal) = self.intake.journal.get() {
-            // SAFETY: an intake has one outlet, which makes one reader.
-            let reader = self.reader.get_or_insert_with(|| unsafe { journal.reader() });
-            reader.drain(|first, entry| {
+        self.connect_reader();
+        if let Some(reader) = &mut self.reader {
+            let is_due = |first: &JournalEntry| first.block_start() < Some(until);
+            reader.drain(is_due, |first, entry| {
                 if let JournalEntry::Thread { id, .. } = *first {
                     self.decoder.decode(id, entry, &mut receive);
                 }
             });
         }
         Counts(self.intake.counts.each_ref().map(|count| count.swap(0, Ordering::Relaxed)))
+    }
+
+    /// Makes the journal's reader, once there is a journal.
+    #[allow(unsafe_code)]
+    fn connect_reader(&mut self) {
+        if let (None, Some(journal)) = (&self.reader, self.intake.journal.get()) {
+            // SAFETY: an intake has one outlet, which makes one reader.
+            self.reader = Some(unsafe { journal.reader() });
+        }
     }
 }
 
@@ -247,8 +278,42 @@ mod tests {
             for time in 0..50_000 {
                 intake.write(&[], JournalEntry::ScopeEnd { time, number: 0 });
             }
-            assert_eq!((WAKES.load(Ordering::Relaxed), outlet.drain(drop).lost()), (round, 0));
+            assert_eq!(
+                (WAKES.load(Ordering::Relaxed), outlet.drain(Nanos::MAX, drop).lost()),
+                (round, 0)
+            );
         }
+    }
+
+    #[test]
+    fn a_large_backlog_comes_in_parts_that_follow_each_other() {
+        let intake = Box::leak(Box::new(Intake::new(|| ())));
+        let mut outlet = intake.outlet().unwrap();
+        intake.set_recording(true);
+        let mut times = 0..;
+        let mut write = |count| {
+            for time in times.by_ref().take(count) {
+                intake.write(&[], JournalEntry::ScopeEnd { time, number: 0 });
+            }
+        };
+        write(200_000);
+        let cuts = outlet.cuts_in_backlog();
+        assert_eq!(cuts.len(), 3);
+        let mut next = 0;
+        for until in cuts.into_iter().chain([Nanos::MAX]) {
+            // These entries go into the blocks that the previous part has freed.
+            write(5000);
+            let mut part = Vec::new();
+            outlet.drain(until, |record| {
+                if let Activity::Host(event) = record {
+                    part.push(event.time().start);
+                }
+            });
+            part.sort_unstable();
+            assert!(part.len() < 70_000 && part.iter().copied().eq(next..next + part.len() as u64));
+            next += part.len() as u64;
+        }
+        assert_eq!(next, 220_000);
     }
 
     #[test]
@@ -259,7 +324,7 @@ mod tests {
             Activity::Host(crate::trace::activity::HostEvent::NumberedRangeGap { time: 1 });
         intake.submit_all(&mut vec![record; QUEUE_CAPACITY + 7]);
         let mut kept = 0;
-        let counts = outlet.drain(|_| kept += 1);
+        let counts = outlet.drain(Nanos::MAX, |_| kept += 1);
         assert_eq!((kept, counts[Count::LostInQueue]), (QUEUE_CAPACITY, 7));
     }
 }

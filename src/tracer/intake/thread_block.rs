@@ -130,7 +130,11 @@ impl Intake {
         let thread = known.filter(|known| known.drains == drains).unwrap_or_else(|| {
             ThreadIdentity { id: os::thread::current(), name: os::thread::current_name(), drains }
         });
-        writer.append([JournalEntry::Thread { id: thread.id, name: thread.name }]);
+        writer.append([JournalEntry::Thread {
+            id: thread.id,
+            name: thread.name,
+            since: os::clock::now(),
+        }]);
         Some(ThreadBlock { intake: self, writer, thread })
     }
 

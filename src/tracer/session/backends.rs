@@ -225,7 +225,7 @@ mod tests {
             assert_eq!(backends.flush(9), Delivered { until: 7, covers_all_backends: true });
         }
         let mut notices = Vec::new();
-        intake.outlet().unwrap().drain(|record| {
+        intake.outlet().unwrap().drain(Nanos::MAX, |record| {
             if let Activity::Fact(Fact::Notice(notice)) = record {
                 notices.push(notice);
             }

@@ -154,7 +154,7 @@ impl Sessions {
         if is_last {
             self.backends.stop();
             self.collection = None;
-            self.distribute();
+            self.distribute(Nanos::MAX);
         }
         let now = clock::now();
         for session in self.active.extract_if(.., |session| should_stop(session.owner)) {
@@ -179,18 +179,27 @@ impl Sessions {
     /// Moves every record that is ready into the sinks. Returns a time such that the work of all
     /// earlier launches has arrived, counting only the backends that can tell.
     pub fn tick(&mut self) -> Nanos {
-        let now = clock::now();
+        let mut now = clock::now();
         self.annotator.search_if_due(now);
         let delivered = self.backends.flush(now);
-        self.distribute();
-        self.distribute_stalls(now);
         let delivered_by_all =
             if delivered.covers_all_backends { Some(delivered.until) } else { None };
-        let horizon = Horizon { now, delivered: delivered_by_all };
+        for cut in self.outlet.cuts_in_backlog() {
+            self.distribute(cut);
+            self.advance(Horizon { now: cut, delivered: delivered_by_all });
+            // The worker may have fallen behind during this very tick.
+            now = now.max(cut);
+        }
+        self.distribute(Nanos::MAX);
+        self.distribute_stalls(now);
+        self.advance(Horizon { now, delivered: delivered_by_all });
+        delivered.until
+    }
+
+    fn advance(&mut self, horizon: Horizon) {
         for session in &mut self.active {
             session.advance(horizon);
         }
-        delivered.until
     }
 
     /// Returns each thread's oldest launch that is not known to have finished. The oldest session
@@ -209,11 +218,11 @@ impl Sessions {
         }
     }
 
-    /// Drains the intake, and offers each record and each count to every session.
-    fn distribute(&mut self) {
+    /// Drains the intake up to `until`, and offers each record and each count to every session.
+    fn distribute(&mut self, until: Nanos) {
         let Self { outlet, active, facts, labels, .. } = self;
         let now = clock::now();
-        let counted = outlet.drain(|record| {
+        let counted = outlet.drain(until, |record| {
             if let Activity::Fact(fact) = &record {
                 print_and_remember(fact, facts, labels);
             }
