@@ -9,11 +9,11 @@ pub mod command_line {
         pub use crate::analysis::{
             Bound, BoundChange, Change, ChangeKind, ChangeStatus, ClockCorrection, CounterMeans,
             Destination, Diagnosis, Diff, Figure, Finding, FirstView, FlameBox, FlameKind,
-            IdleLine, IdleTotal, KernelClass, KernelMetrics, Level, LineTotal, Measure,
-            MemoryPicture, MemoryUsage, PeakChange, Phase, PhaseTime, ProcessListing, RangeTotal,
-            Report, ReportOptions, Row, RowSubject, Scope, SequenceListing, ShortNames, SourceLine,
-            StackGroup, StepChange, StepPicture, StepTimes, ThreadListing, Totals, Trend,
-            TrendWindow, Verdict, Warning, WorkerId,
+            GraphSampling, IdleLine, IdleTotal, KernelClass, KernelMetrics, Level, LineTotal,
+            Measure, MemoryPicture, MemoryUsage, PeakChange, Phase, PhaseTime, ProcessListing,
+            RangeTotal, Report, ReportOptions, Row, RowSubject, SamplingCost, Scope,
+            SequenceListing, ShortNames, SourceLine, StackGroup, StepChange, StepPicture,
+            StepTimes, ThreadListing, Totals, Trend, TrendWindow, Verdict, Warning, WorkerId,
         };
         pub use crate::commands::convert::{ConvertOptions, convert};
         pub use crate::commands::diff::diff;

@@ -62,6 +62,7 @@ pub use tables::call_tree::SourceLine;
 pub use tables::kernel_classes::KernelClass;
 pub use tables::rows::Tables;
 pub use timeline::counters::CounterMeans;
+pub use timeline::graph_sampling::{GraphSampling, SamplingCost};
 pub use timeline::phase_times::PhaseTime;
 pub use timeline::phases::Phase;
 pub use timeline::step_picture::{RowSubject, StepPicture};

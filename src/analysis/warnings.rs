@@ -216,7 +216,7 @@ fn count_whole_replays(view: &View<'_>) -> usize {
     if !is_whole_replay.contains(&true) {
         return 0;
     }
-    view.works().filter(|work| is_whole_replay[work.work_type as usize]).count()
+    view.weighted_works().filter(|it| is_whole_replay[it.work.work_type as usize]).count()
 }
 
 /// Returns each kernel that ends long after the kernel of a later launch, and by how much it does.

@@ -9,7 +9,6 @@ use crate::analysis::kernels::metrics::sums::{FittedGpus, MetricSum, MetricSums}
 use crate::analysis::kernels::metrics::verdict::{Bound, KernelMetrics};
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::tables::call_tree::SourceLine;
-use crate::analysis::tables::rows::WorkRow;
 use crate::analysis::timeline::view::View;
 use crate::analysis::timeline::worker::Worker;
 use crate::trace::activity::{CodeOwner, Name};
@@ -65,9 +64,10 @@ fn sums_of(view: &View<'_>, workers: &[Worker<'_>]) -> Option<MetricSums> {
         return None;
     }
     let works = workers.iter().flat_map(|worker| {
-        let is_counted =
-            |work: &&WorkRow| worker.steps.counted_step_of_call(tables.launch_time(work)).is_some();
-        view.works_in_scope(worker.list).filter(is_counted)
+        tables.weigh(view.indexes_in_scope(worker.list).filter(|&index| {
+            let launched = tables.launch_time(&tables.works[index as usize]);
+            worker.steps.counted_step_of_call(launched).is_some()
+        }))
     });
     let mut sums = fits.sums(tables, works);
     // A framework's line only repeats what the line that called it shows.

@@ -58,6 +58,9 @@ pub struct ChangeFigures {
     pub after_count: f64,
     /// This is true if the figures leave out time that other rows have.
     pub is_rest: bool,
+    /// This is true if the figures of either trace are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
 }
 
 /// Returns the changes with the largest first. `trees` has the ranges of each profile's tables.
@@ -262,7 +265,8 @@ impl ChangeFigures {
     fn new(samples: [Samples; 2], comparison: &Comparison) -> Self {
         let times = comparison.row_change(samples);
         let [before_count, after_count] = comparison.per_step(samples.map(|side| side.count));
-        Self { status: times.status(), times, before_count, after_count, is_rest: false }
+        let (status, is_estimate) = (times.status(), samples.iter().any(|side| side.is_estimate));
+        Self { status, times, before_count, after_count, is_rest: false, is_estimate }
     }
 
     /// Returns `None` if a kernel, a copy or a synchronization has not changed beyond the noise.

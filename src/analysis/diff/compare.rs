@@ -17,6 +17,7 @@ use crate::analysis::scope_check::ScopeCheck;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::statistics::quantile;
 use crate::analysis::tables::rows::Tables;
+use crate::analysis::timeline::graph_sampling::GraphSampling;
 use crate::analysis::timeline::phases::Phase;
 use crate::analysis::timeline::steps::Steps;
 use crate::analysis::timeline::view::View;
@@ -47,6 +48,11 @@ pub struct Diff {
     /// This is `None` unless both traces have a peak of the same measure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<PeakChange>,
+    /// These two have each worker that replayed graphs of which only some replays were sampled.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub before_graph_sampling: Vec<GraphSampling>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after_graph_sampling: Vec<GraphSampling>,
     pub warnings: Vec<Warning>,
 }
 
@@ -78,6 +84,9 @@ impl Diff {
         let profiles = [0, 1].map(|side| {
             Profile::of(&views[side], &workers[side], steps.slow_steps, compares_hosts)
         });
+        let [before_graph_sampling, after_graph_sampling] = [0, 1].map(|side| {
+            workers[side].iter().filter_map(|it| GraphSampling::of(&views[side], it)).collect()
+        });
         let mut diff = Self {
             step: steps.change,
             other_step: steps.other_change,
@@ -92,6 +101,8 @@ impl Diff {
             stacks: line_changes(&profiles, comparison),
             bounds: bound_changes(&views, &workers),
             memory: PeakChange::of(&views, &workers),
+            before_graph_sampling,
+            after_graph_sampling,
             warnings,
         };
         if diff.is_unexplained() {

@@ -7,7 +7,7 @@ use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
-use super::noise::{GroupSums, Samples};
+use super::noise::{GroupSums, Samples, Total};
 use crate::analysis::timeline::phases::{Phase, StepKind};
 use crate::analysis::timeline::step_kinds::Step;
 use crate::analysis::timeline::steps::Steps;
@@ -36,7 +36,7 @@ pub struct ComparedSteps<'s> {
     sizes: FxHashMap<StepGroup, u64>,
 }
 
-/// Returns the group of each step, or `None` for warm-up.
+/// Returns the group of each step, or `None` for warm-up and for a step that sampling made longer.
 fn sort_into_groups(steps: &Steps) -> Vec<Option<StepGroup>> {
     let accumulating = [StepKind::Plain, StepKind::WithOptimizer].map(Phase::Steps);
     let group = |step: &Step| {
@@ -44,6 +44,7 @@ fn sort_into_groups(steps: &Steps) -> Vec<Option<StepGroup>> {
         let is_routine = step.kind == steps.main_phase || accumulating.contains(&step.kind);
         match step.phase {
             Phase::StartUp => None,
+            _ if !step.is_timed => None,
             _ if is_routine && !step.is_slow => Some(StepGroup::Usual(step.kind)),
             _ => Some(StepGroup::Slow(step.kind)),
         }
@@ -112,14 +113,19 @@ impl<K: Hash + Eq> StepSums<'_, K> {
     /// Does nothing if the step is not compared.
     #[inline]
     pub fn add(&mut self, key: K, step: usize, time: Nanos) {
+        self.add_total(key, step, Total::once(time));
+    }
+
+    #[inline]
+    pub fn add_total(&mut self, key: K, step: usize, total: Total) {
         let Some(group) = self.compared.groups[step] else { return };
         let sum = self.sums.entry((key, group)).or_default();
         if sum.step != step {
             sum.earlier_steps.add_step(sum.time, sum.count);
             (sum.step, sum.time, sum.count) = (step, 0.0, 0);
         }
-        sum.time += time as f64;
-        sum.count += 1;
+        sum.time += total.time;
+        sum.count += total.count;
     }
 
     /// A key comes once for each group of steps that has it.

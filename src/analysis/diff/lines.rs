@@ -27,6 +27,9 @@ pub struct LineChange {
     pub after_launches: f64,
     pub before_syncs: f64,
     pub after_syncs: f64,
+    /// This is true if the work of either trace is scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
 }
 
 pub type Line<'a, T = LineProfile> = (&'a SourceLine, &'a T);
@@ -137,6 +140,7 @@ impl LineChange {
             after_launches: launches[1],
             before_syncs: syncs[0],
             after_syncs: syncs[1],
+            is_estimate: work.iter().any(|side| side.is_estimate),
         })
     }
 }

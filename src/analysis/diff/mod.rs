@@ -16,3 +16,4 @@ pub mod noise;
 mod places;
 pub mod profile;
 pub mod step_change;
+mod work_sums;

@@ -29,6 +29,8 @@ pub struct Samples {
     variance_of_sum: f64,
     /// The thing happened this many times in all the steps together.
     pub count: u64,
+    /// This is true if some of the time is scaled up from sampled replays.
+    pub is_estimate: bool,
 }
 
 /// How long and how often something happened in all the compared steps together.
@@ -76,14 +78,21 @@ impl GroupSums {
     pub fn into_samples(self, steps: u64) -> Samples {
         let (Self { sum, sum_of_squares, count }, steps) = (self, steps as f64);
         let squared_deviations = (sum_of_squares - sum * sum / steps).max(0.0);
-        Samples { sum, variance_of_sum: steps * squared_deviations / (steps - 1.0).max(1.0), count }
+        let variance_of_sum = steps * squared_deviations / (steps - 1.0).max(1.0);
+        Samples { sum, variance_of_sum, count, is_estimate: false }
     }
 }
 
 impl Samples {
+    /// Returns samples that add no time to others, but only the doubt that an estimate has.
+    pub fn error_of_estimate(variance_of_sum: f64) -> Self {
+        Self { variance_of_sum, is_estimate: true, ..Self::default() }
+    }
+
     pub fn merge(&mut self, other: Self) {
         self.sum += other.sum;
         self.variance_of_sum += other.variance_of_sum;
+        self.is_estimate |= other.is_estimate;
         self.count += other.count;
     }
 

@@ -8,10 +8,12 @@ use serde::Serialize;
 use super::compared_steps::{ComparedSteps, SlowSteps};
 use super::host_profile::HostProfile;
 use super::noise::{Samples, Total};
+use super::work_sums::{WorkKey, work_samples};
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::tables::call_tree::{LineId, SourceLine};
 use crate::analysis::tables::range_tree::RangeNode;
 use crate::analysis::tables::rows::Tables;
+use crate::analysis::tables::weights::WeightedWork;
 use crate::analysis::timeline::idle::{self, GapExplainer, IdleCause};
 use crate::analysis::timeline::syncs::Synchronization;
 use crate::analysis::timeline::view::View;
@@ -102,34 +104,29 @@ impl Profile {
 
     fn add_work(&mut self, view: &View<'_>, worker: &Worker<'_>, steps: &ComparedSteps<'_>) {
         let tables = view.tables;
-        let (mut by_type, mut by_range, mut by_line) = (steps.sums(), steps.sums(), steps.sums());
+        let launched = view.indexes_by_launch(worker.list);
+        let compared = launched.iter().filter_map(|&index| {
+            Some((steps.step_of_call(tables.launch_time(&tables.works[index as usize]))?, index))
+        });
+        for (key, samples) in work_samples(tables, steps, compared.clone()) {
+            let all = match key {
+                WorkKey::Type(it) => self.by_name.entry(work_subject(tables, it)).or_default(),
+                WorkKey::Range(range) => self.by_range.entry(range).or_default(),
+                WorkKey::Line(line) => &mut self.line(tables, line).work,
+            };
+            all.merge(samples);
+        }
         let mut by_place = FxHashMap::<_, Total>::default();
         let mut types_of_lines = FxHashSet::default();
-        for index in view.indexes_by_launch(worker.list) {
-            let work = &tables.works[index as usize];
-            let Some(step) = steps.step_of_call(tables.launch_time(work)) else { continue };
-            let time = work.time.duration();
-            by_type.add(work.work_type, step, time);
-            *by_place.entry((work.work_type, work.range)).or_default() += Total::once(time);
-            for range in tables.ranges.ancestry(work.range) {
-                by_range.add(range, step, time);
-            }
+        for counted @ WeightedWork { work, .. } in tables.weigh(compared.map(|(_, index)| index)) {
+            let total = Total { time: counted.time() as f64, count: counted.weight };
+            *by_place.entry((work.work_type, work.range)).or_default() += total;
             if let Some(line) = tables.stacks.user_line(work.stack) {
-                by_line.add(line, step, time);
                 types_of_lines.insert((line, work.work_type));
             }
         }
-        for (work_type, samples) in by_type.into_samples() {
-            self.by_name.entry(work_subject(tables, work_type)).or_default().merge(samples);
-        }
         for ((work_type, range), total) in by_place {
             *self.by_place.entry((work_subject(tables, work_type), range)).or_default() += total;
-        }
-        for (range, samples) in by_range.into_samples() {
-            self.by_range.entry(range).or_default().merge(samples);
-        }
-        for (line, samples) in by_line.into_samples() {
-            self.line(tables, line).work.merge(samples);
         }
         for (line, work_type) in types_of_lines {
             let name = tables.work_types[work_type as usize].name.clone();

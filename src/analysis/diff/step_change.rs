@@ -108,10 +108,7 @@ impl StepComparison {
 
     fn note_doubts(&mut self, workers: &[Vec<Worker<'_>>; 2]) {
         for (workers, trace) in workers.iter().zip(["earlier", "later"]) {
-            let counts = workers.iter().map(|worker| {
-                let steady = ComparedSteps::new(&worker.steps, SlowSteps::Included).iter().count();
-                (worker.steps.all.len() - steady, worker.steps.all.len())
-            });
+            let counts = workers.iter().map(|it| (it.steps.warm_up, it.steps.all.len()));
             if let Some((warm_up, all)) = counts.filter(|(warm_up, all)| warm_up * 2 > *all).max() {
                 self.caveats.push(format!(
                     "{warm_up} of the {trace} trace's {all} steps are left out as warm-up"

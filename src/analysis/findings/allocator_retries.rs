@@ -63,6 +63,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         cost_ns,
         step_ns,
         share: share_of(retries).max(symptom.map_or(0.0, |symptom| symptom.share)),
+        is_estimate: false,
         span: TimeSpan::new(retries.longest),
         worker: usage.worker,
     };

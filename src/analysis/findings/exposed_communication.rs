@@ -29,6 +29,8 @@ const WORDS: WasteWords = WasteWords {
 
 const ADVICE_WITHOUT_PAIRS: &str = "Look at the ranks side by side, with `gpufetto convert`. A \
     kernel that is long on every rank moves data, and one that is short on some rank waits for it.";
+const ADVICE_ON_SAMPLES: &str = "Record a few steps of all ranks with `--set graphs=nodes`, which \
+    tells waiting from moving data. The collectives of sampled graphs are not paired.";
 const ADVICE_ON_MESSAGES: &str = "The link is not the limit. In a pipeline, balance the stages, or \
     keep them busy with more microbatches or an interleaved schedule.";
 const ADVICE_ON_WAITING: &str =
@@ -53,12 +55,12 @@ fn divide(facts: &JobFacts<'_>, finding: &mut Finding) {
         let verdict = "The trace cannot tell waiting for other ranks from moving data, since these \
                        kernels were not paired with another rank's.";
         finding.evidence = paragraph([verdict.to_owned(), evidence]);
-        finding.advice = advice_without_pairs(facts);
+        finding.advice = advice_without_pairs(facts, finding);
         return;
     }
 
     if exposure.unpaired > waiting.max(exposure.transfer) {
-        finding.advice = advice_without_pairs(facts);
+        finding.advice = advice_without_pairs(facts, finding);
     } else if waiting > exposure.transfer {
         let (whom, advice) = if exposure.waiting_in_messages > exposure.waiting_in_collectives {
             ("the other stage to send or receive", ADVICE_ON_MESSAGES)
@@ -84,9 +86,11 @@ fn add_to_summary(finding: &mut Finding, clause: &str) {
 }
 
 /// More files do not help if the trace has several ranks already, and nothing to pair them by.
-fn advice_without_pairs(facts: &JobFacts<'_>) -> &'static str {
+fn advice_without_pairs(facts: &JobFacts<'_>, finding: &Finding) -> &'static str {
     let ranks = facts.matches.ranks.iter().filter(|rank| !rank.kernels.is_empty());
-    if ranks.count() > 1 && facts.matches.unaligned.is_empty() {
+    if finding.is_estimate {
+        ADVICE_ON_SAMPLES
+    } else if ranks.count() > 1 && facts.matches.unaligned.is_empty() {
         ADVICE_WITHOUT_PAIRS
     } else {
         WORDS.advice

@@ -26,6 +26,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         share: 1.0,
         cost_ns: diagnosis.span.duration_ns,
         step_ns: diagnosis.span.duration_ns,
+        is_estimate: false,
         span: diagnosis.span,
         worker: diagnosis.worker,
     };

@@ -41,10 +41,10 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
             let type_of = |at: usize| kernels.all[at].work.work_type;
             let is_varied = chain.iter().any(|&at| type_of(at) != type_of(chain[0]));
             if chain.len() >= MIN_CHAIN_LENGTH && is_varied {
-                let longest = chain.iter().map(|&at| kernels.all[at].length()).max().unwrap_or(0);
+                let longest = chain.iter().map(|&at| kernels.all[at].total()).max().unwrap_or(0);
                 add_saturating(&mut saving, kernels.time_of(&chain) - longest);
+                chains += kernels.count_of([chain[0]]);
                 blamed.extend(chain);
-                chains += 1.0;
             }
         }
     }
@@ -67,7 +67,7 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
         "They form {}{}, of {} kernels on average. Fusing each would save an estimated {}.",
         text::count(kernels.facts.per_step(chains), "chain", "chains"),
         kernels.facts.a_step(),
-        text::number(blamed.len() as f64 / chains),
+        text::number(kernels.count_of(blamed.iter().copied()) / chains),
         slow.in_a_step(saving)
     );
     Some(slow.finding(RULE.kind, summary, [evidence], advice))

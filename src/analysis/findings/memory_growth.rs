@@ -73,6 +73,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         cost_ns: 0,
         step_ns: 0,
         share: 0.0,
+        is_estimate: false,
         span: TimeSpan::new(growth.time),
         worker: usage.worker,
     };

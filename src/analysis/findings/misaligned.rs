@@ -44,7 +44,7 @@ fn name_sizes(tables: &Tables, works: &FxHashSet<u32>) -> String {
     }
     let by_call = largest_first(rows.iter().map(|row| {
         let work = &tables.works[row.work as usize];
-        ((work.range, row.inputs), work.time)
+        ((work.range, row.inputs), work.time.duration())
     }));
     let mut named = Vec::new();
     for ((range, inputs), _) in by_call {

@@ -49,6 +49,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         share: 1.0,
         cost_ns: absence.span.duration_ns,
         step_ns: absence.span.duration_ns,
+        is_estimate: false,
         span: absence.span,
         worker: first.worker,
     };

@@ -72,6 +72,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         cost_ns: 0,
         step_ns: 0,
         share: 1.0,
+        is_estimate: false,
         span: TimeSpan::new(Interval::new(failure.time, failure.time)),
         worker: usage.worker,
     };

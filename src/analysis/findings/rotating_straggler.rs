@@ -51,6 +51,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         share: share_of_step(rotation.cost_ns, rotation.step_ns),
         cost_ns: rotation.cost_ns,
         step_ns: rotation.step_ns,
+        is_estimate: false,
         span: rotation.span,
         worker: rotation.worker,
     };

@@ -46,6 +46,7 @@ fn check(facts: &JobFacts<'_>, findings: &mut Vec<Finding>) {
         share: share_of_step(straggler.cost_ns, straggler.step_ns),
         cost_ns: straggler.cost_ns,
         step_ns: straggler.step_ns,
+        is_estimate: false,
         span: straggler.span,
         worker: straggler.worker,
     };

@@ -77,6 +77,7 @@ fn finding(counters: &CounterMeans, all: &[CounterMeans]) -> Option<Finding> {
         share: share_of_step(cost_ns, step_ns),
         cost_ns,
         step_ns,
+        is_estimate: false,
         span: TimeSpan::new(worst),
         worker: counters.worker,
     })

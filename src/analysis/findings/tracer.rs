@@ -22,8 +22,8 @@ const WORDS: WasteWords = WasteWords {
     reason: "for the tracer itself",
     advice: "Subtract that time when you compare this run with an untraced one.",
 };
-const GRAPH_ADVICE: &str = "`record --set graphs=whole` costs the least, but does not show the \
-                            kernels inside a graph.";
+const GRAPH_ADVICE: &str = "`record --set graphs=sampled` costs about a third as much, and still \
+                            shows the kernels inside a graph.";
 
 fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let mut finding = wasted.finding([wasted.suspect_sentence()]);
@@ -62,7 +62,7 @@ mod tests {
         The GPU waits an estimated 240.0 µs of each 1.2 ms step for the tracer itself.
         100.0% of it is due to cudaGraphLaunch in step. CUPTI works inside that call, which takes about 10 µs untraced.
         The worst instance lasts 240.0 µs.
-        `record --set graphs=whole` costs the least, but does not show the kernels inside a graph.
+        `record --set graphs=sampled` costs about a third as much, and still shows the kernels inside a graph.
         ");
     }
 

@@ -35,7 +35,7 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
             && kernel.hint != Some(Hint::Waits)
         {
             let unused = 1.0 - f64::from(blocks) / f64::from(multiprocessors);
-            add_saturating(&mut saving, (alone as f64 * unused) as Nanos);
+            add_saturating(&mut saving, (alone as f64 * unused * kernel.weight as f64) as Nanos);
             blamed.push(at);
         }
     }

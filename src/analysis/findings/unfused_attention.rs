@@ -40,7 +40,8 @@ fn check(kernels: &mut PhaseKernels<'_, '_>) -> Option<Finding> {
     }
     let softmaxes =
         blamed.iter().filter(|&&at: &&usize| kernels.all[at].hint == Some(Hint::Softmax));
-    let count = text::count(kernels.facts.per_step(softmaxes.count() as f64), "time", "times");
+    let count = kernels.facts.per_step(kernels.count_of(softmaxes.copied()));
+    let count = text::count(count, "time", "times");
     let slow = kernels.blame(&blamed)?;
     let advice = match kernels.tables().framework {
         Framework::PyTorch => {

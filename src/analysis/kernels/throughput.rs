@@ -50,10 +50,11 @@ pub fn throughputs(view: &View<'_>, workers: &[Worker<'_>]) -> Vec<Throughput> {
     let row = |(worker, sum, counted): (&Worker<'_>, OperatorSum, f64)| {
         let &(_, time) = worker.steps.phase_totals().get(&worker.steps.main_phase)?;
         let flops_per_s = sum.rates(time)[0]?;
-        let works = view.works_in_scope(worker.list).filter(|work| {
-            tables.class_of(work).multiplies_matrices() && is_in_main_phase(worker, work)
-        });
-        let all = saturating_sum(works.map(|work| work.time.duration())) as f64;
+        let indexes = view.indexes_in_scope(worker.list);
+        let indexes = indexes.filter(|&it| is_in_main_phase(worker, &tables.works[it as usize]));
+        let works = tables.weigh(indexes);
+        let products = works.filter(|it| tables.class_of(it.work).multiplies_matrices());
+        let all = saturating_sum(products.map(|product| product.time())) as f64;
         Some(Throughput {
             worker: worker.id,
             flops_per_s,

@@ -39,6 +39,9 @@ impl Exposure {
         let (mut exposure, mut with_all_ranks) = (Self::default(), 0);
         let mut awaited = BTreeMap::new();
         let mut transfers = BTreeMap::<_, (Nanos, Vec<Nanos>)>::new();
+        exposure.unpaired = saturating_sum(
+            kernels.clone().map(|it| it.exposed.saturating_mul(it.stands_in_for.into())),
+        );
         for kernel in kernels.filter(|kernel| kernel.is_counted && !kernel.is_on_host) {
             let Some((wait, last_rank)) = matches.wait_of(kernel) else {
                 add_saturating(&mut exposure.unpaired, kernel.exposed);

@@ -75,10 +75,17 @@ fn add_kernels(
     let tables = view.tables;
     let overlap = Overlap::of(view, view.all_works(list));
     let source = |stack: StackId| tables.stacks.user_source(stack).cloned().map(Box::new);
+    let mut stand_in_counts = BTreeMap::<u32, u32>::new();
+    for (stand_in, count) in tables.stand_in_counts(view.indexes_in_scope(list)) {
+        for (index, _) in stand_in.nodes.iter().filter(|it| tables.type_of(&it.1).is_communication)
+        {
+            *stand_in_counts.entry(*index).or_default() += count as u32;
+        }
+    }
     for CollectiveRow { record, collective } in &process.collectives {
         match *record {
-            CollectiveRecord::Kernel(work) => {
-                let work = &tables.works[work as usize];
+            CollectiveRecord::Kernel(index) => {
+                let work = &tables.works[index as usize];
                 if tables.stream_of(work).gpu != list.gpu {
                     continue;
                 }
@@ -90,6 +97,8 @@ fn add_kernels(
                 kernel.is_in_scope = view.is_in_scope(work);
                 kernel.is_counted = kernel.is_in_scope
                     && worker.zip(step).is_some_and(|(worker, step)| worker.steps.is_counted(step));
+                kernel.is_sampled = tables.replay_of(index).is_some();
+                kernel.stands_in_for = stand_in_counts.get(&index).copied().unwrap_or(0);
                 kernel.exposed = overlap.exposed_time(time);
                 if time.duration() >= MIN_HANG {
                     kernel.source = source(work.stack);

@@ -98,6 +98,9 @@ impl Matcher {
         for (kernel_index, number) in (0..).zip(numbers) {
             let kernel = self.matches.kernel((index, kernel_index));
             let description = &kernel.description;
+            if kernel.is_sampled {
+                continue;
+            }
             if number.sequence.is_some() {
                 if let Some(channel) = Channel::of(description, description.group_rank) {
                     self.enter((index, kernel_index), channel, number);

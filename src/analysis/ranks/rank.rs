@@ -53,6 +53,11 @@ pub struct RankKernel {
     pub step: OptionalIndex,
     /// The index of the matched collective to which this kernel belongs.
     pub collective: OptionalIndex,
+    /// The kernel also stands in for this many in scope, of replays that were not sampled.
+    pub stands_in_for: u32,
+    /// This is true for a node of a sampled graph. Each rank numbers only the replays that it
+    /// sampled, and sampling makes it late for just those, so such a kernel is not paired.
+    pub is_sampled: bool,
     pub is_finished: bool,
     pub is_in_scope: bool,
     /// This is true if it is in scope, and in a step that counts in the figures for each step.
@@ -82,6 +87,8 @@ impl Rank {
             source: None,
             step: OptionalIndex::NONE,
             collective: OptionalIndex::NONE,
+            stands_in_for: 0,
+            is_sampled: false,
             is_finished,
             is_in_scope: false,
             is_counted: false,

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::matching::Matches;
 use super::rank::RankKernel;
+use crate::analysis::statistics::add_saturating;
 use crate::trace::activity::{Collective, Name, Nanos, Operation};
 
 /// The counts and times cover the kernels of all ranks together. The names of the fields are keys
@@ -33,6 +34,9 @@ pub struct CollectiveTotal {
     pub transfer_ns: Nanos,
     /// No other kernel computed during this much of the total.
     pub exposed_ns: Nanos,
+    /// This is true if the figures are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
     pub algorithm_gb_per_s: Option<f64>,
     pub bus_gb_per_s: Option<f64>,
 }
@@ -42,7 +46,7 @@ pub fn collective_totals(matches: &Matches) -> Vec<CollectiveTotal> {
     // Each total is kept with the index of the last rank that added to it.
     let mut totals = BTreeMap::<_, (CollectiveTotal, Option<usize>)>::new();
     for (index, rank) in matches.ranks.iter().enumerate() {
-        for kernel in rank.kernels.iter().filter(|kernel| kernel.is_in_scope && kernel.is_finished)
+        for kernel in rank.kernels.iter().filter(|kernel| runs_of(kernel) > 0 && kernel.is_finished)
         {
             let description = &*kernel.description;
             let Collective { operation, communicator, bytes, bytes_per_rank, .. } = description;
@@ -61,6 +65,11 @@ pub fn collective_totals(matches: &Matches) -> Vec<CollectiveTotal> {
     let mut totals = Vec::from_iter(totals.into_iter().map(finish));
     totals.sort_by_key(|total| Reverse(total.total_ns));
     totals
+}
+
+/// Returns how many of the kernels in scope this one counts for.
+fn runs_of(kernel: &RankKernel) -> u64 {
+    u64::from(kernel.is_in_scope) + u64::from(kernel.stands_in_for)
 }
 
 impl CollectiveTotal {
@@ -84,11 +93,13 @@ impl CollectiveTotal {
             self.algorithm = None;
         }
         self.on_host = kernel.is_on_host;
-        self.count += 1;
+        let runs = runs_of(kernel);
+        self.is_estimate |= kernel.stands_in_for > 0;
+        self.count += runs;
         self.paired += u64::from(wait.is_some());
-        self.total_ns = self.total_ns.saturating_add(kernel.time.duration());
+        add_saturating(&mut self.total_ns, kernel.time.duration().saturating_mul(runs));
         self.wait_ns = self.wait_ns.saturating_add(wait.unwrap_or(0));
-        self.exposed_ns = self.exposed_ns.saturating_add(kernel.exposed);
+        add_saturating(&mut self.exposed_ns, kernel.exposed.saturating_mul(runs));
     }
 
     fn with_bandwidth(mut self, operation: Operation) -> Self {

@@ -158,6 +158,7 @@ impl<'a> ReportBuilder<'a> {
             phases: rows.phases,
             findings,
             tracer,
+            graph_sampling: rows.graph_sampling,
             warnings,
             hang: diagnosis,
             saved_for: Vec::new(),

@@ -15,6 +15,7 @@ use crate::analysis::ranks::stragglers::{RankTotal, Straggler};
 use crate::analysis::ranks::totals::CollectiveTotal;
 use crate::analysis::timeline::counters::CounterMeans;
 use crate::analysis::timeline::critical_path::CriticalPath;
+use crate::analysis::timeline::graph_sampling::GraphSampling;
 use crate::analysis::timeline::latencies::RangeLatency;
 use crate::analysis::timeline::phase_times::PhaseTime;
 use crate::analysis::timeline::step_picture::StepPicture;
@@ -41,6 +42,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// This has what the tracer itself cost, if that was much.
     pub tracer: Vec<Finding>,
+    /// This has each worker that replayed graphs of which only some replays were sampled.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub graph_sampling: Vec<GraphSampling>,
     pub warnings: Vec<Warning>,
     /// This is there if the inputs have stacks, as those of `gpufetto stacks` do.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -155,6 +159,7 @@ impl Report {
             memory,
             memory_picture,
             phases: _,
+            graph_sampling: _,
             warnings: _,
             hang: _,
             saved_for: _,

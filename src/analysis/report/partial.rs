@@ -25,6 +25,7 @@ use crate::analysis::tables::rows::Tables;
 use crate::analysis::timeline::attribution::attribute_waste;
 use crate::analysis::timeline::counters::CounterMeans;
 use crate::analysis::timeline::critical_path::CriticalPath;
+use crate::analysis::timeline::graph_sampling::GraphSampling;
 use crate::analysis::timeline::latencies::{RangeLatency, range_latencies};
 use crate::analysis::timeline::phase_times::PhaseTime;
 use crate::analysis::timeline::step_picture::StepPicture;
@@ -72,6 +73,7 @@ pub(super) struct LocalRows {
     pub findings: Vec<Finding>,
     pub phases: Vec<PhaseTime>,
     pub steps: Vec<StepTimes>,
+    pub graph_sampling: Vec<GraphSampling>,
     pub latencies: Vec<RangeLatency>,
     pub critical_paths: Vec<CriticalPath>,
     pub pictures: Vec<StepPicture>,
@@ -208,6 +210,7 @@ impl LocalRows {
         if let Some(steps) = StepTimes::of(worker) {
             self.steps.push(steps);
         }
+        self.graph_sampling.extend(GraphSampling::of(view, worker));
         if let Some(counters) = CounterMeans::of(view, worker) {
             self.counters.push(counters);
         }
@@ -234,6 +237,7 @@ impl LocalRows {
             findings,
             phases,
             steps,
+            graph_sampling,
             latencies,
             critical_paths,
             pictures,
@@ -250,6 +254,7 @@ impl LocalRows {
         self.findings.extend(findings);
         self.phases.extend(phases);
         self.steps.extend(steps);
+        self.graph_sampling.extend(graph_sampling);
         self.latencies.extend(latencies);
         self.critical_paths.extend(critical_paths);
         self.pictures.extend(pictures);
@@ -269,6 +274,7 @@ impl LocalRows {
         self.findings.sort_by_key(|finding| finding.worker);
         self.phases.sort_by_key(|time| time.worker);
         self.steps.sort_by_key(|steps| steps.worker);
+        self.graph_sampling.sort_by_key(|sampling| sampling.worker);
         self.latencies.sort_by_key(|latency| (latency.rank, latency.pid));
         self.critical_paths.sort_by_key(|path| path.worker);
         self.pictures.sort_by_key(|picture| picture.worker);

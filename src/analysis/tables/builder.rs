@@ -12,6 +12,7 @@ use super::native_frames::name_native_stacks;
 use super::open_ranges::{RangeStart, SHORTEST_KEPT};
 use super::python_samples::sample_python_calls;
 use super::recording::{RecordingState, SharedTables};
+use super::replay_log::find_sampled_graphs;
 use super::rows::{CollectiveRecord, ProcessRow, Tables};
 use super::schedule::SchedulerLog;
 use super::snapshots::SnapshotRow;
@@ -56,8 +57,10 @@ impl<'a> TableBuilder<'a> {
     pub fn finish(self) -> Tables {
         let mut tables = self.shared.tables;
         let mut recorded = vec![Vec::new(); tables.processes.len()];
+        let mut replays = Vec::new();
         for mut recording in self.recordings {
             recording.finish(&mut tables);
+            replays.extend(recording.replays.into_replays());
             if let Some(extent) = recording.extent {
                 recorded[recording.process].push(extent);
                 extent.widen(&mut tables.extent);
@@ -81,8 +84,11 @@ impl<'a> TableBuilder<'a> {
         name_native_stacks(&mut tables, &self.symbols);
         tables.framework = Framework::of(&tables.work_types, &tables.ranges, &tables.stacks);
         tables.kernel_kinds = tables.work_types.iter().map(WorkType::kernel_kind).collect();
+        find_sampled_graphs(&mut tables, replays);
         let mut launches = vec![0; tables.stacks.ids().len()];
-        tables.works.iter().for_each(|work| launches[work.stack.index()] += 1);
+        for counted in tables.weigh(0..tables.works.len() as u32) {
+            launches[counted.work.stack.index()] += counted.weight;
+        }
         tables.stacks.find_umbrella(&launches);
         for series in tables.gpus.values_mut().flat_map(|gpu| gpu.counters.values_mut()) {
             series.0.sort_by_key(|&(time, _)| time);
@@ -139,7 +145,13 @@ impl Recordings for TableBuilder<'_> {
         match item {
             Item::Call(call, links) => recording.add_call(call, &links, shared),
             Item::Work(..) if shared.tables.work_types.len() > self.max_work_types => return None,
-            Item::Work(work, links) => anchor.id = recording.add_work(work, &links, shared) as u64,
+            Item::Work(work, links) => {
+                let index = recording.add_work(work, &links, shared);
+                if let Some(node) = work.graph {
+                    recording.replays.add(work, node, links.id.correlation, index as u32);
+                }
+                anchor.id = index as u64;
+            }
             // The copy of a range that is drawn over its work says nothing new. Leaving its
             // beginning out means that its end does not come either.
             Item::RangeBegin { track, .. } if track.over.is_some() => return None,

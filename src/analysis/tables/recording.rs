@@ -16,6 +16,7 @@ use super::memory::MemoryRows;
 use super::open_ranges::{OpenRanges, OperatorCall, RangeStart};
 use super::range_names::plain_name;
 use super::range_tree::RangeNode;
+use super::replay_log::ReplayLog;
 use super::rows::{
     CallRow, CollectiveRecord, CollectiveRow, OperatorWorkRow, StreamRow, Tables, ThreadRow,
     UNKNOWN_BYTES, WaitRow, WorkRow,
@@ -53,6 +54,7 @@ pub struct RecordingState {
     pub gpu_numbers: FxHashMap<DeviceId, u32>,
     /// This has the stack under which each named part of a graph was captured.
     pub graph_parts: FxHashMap<Name, StackId>,
+    pub replays: ReplayLog,
     threads: FxHashMap<ThreadId, ThreadProgress>,
     /// The key is the GPU's number and the stream's.
     streams: FxHashMap<(u32, u64), StreamProgress>,
@@ -378,8 +380,9 @@ impl RecordingState {
     /// Closes the recording's open ranges, and frees what was kept to read it.
     pub fn finish(&mut self, tables: &mut Tables) {
         self.link_work_that_came_before_its_launch(tables);
-        let Self { process, extent, has_ended, open_ranges, launches, .. } = std::mem::take(self);
-        (self.process, self.extent) = (process, extent);
+        let Self { process, extent, has_ended, replays, open_ranges, launches, .. } =
+            std::mem::take(self);
+        (self.process, self.extent, self.replays) = (process, extent, replays);
         open_ranges.finish(extent.unwrap_or_default().end, tables);
         // A recording that ended has had all its work, so a graph with none had none to run.
         if !has_ended {

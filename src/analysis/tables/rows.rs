@@ -35,6 +35,12 @@ pub struct Tables {
     /// The work of each recording is in the order of its launches.
     pub works: Vec<WorkRow>,
     pub waits: Vec<WaitRow>,
+    /// These four are empty unless a graph has both sampled replays and whole ones.
+    pub sampled_graphs: Vec<SampledGraphRow>,
+    pub replays: Vec<ReplayRow>,
+    pub stand_ins: Vec<StandInRow>,
+    /// For each work, this has the index of its replay.
+    pub replay_of_work: Vec<OptionalIndex>,
     pub work_types: Interner<WorkType>,
     /// This has what the name of each type of work says.
     pub kernel_kinds: Vec<KernelKind>,
@@ -150,6 +156,44 @@ impl WorkRow {
             self.bytes >= 128 << 10
         }
     }
+}
+
+/// A graph of one process, of which only some replays were recorded node by node.
+pub struct SampledGraphRow {
+    /// The index of one of its stand-ins.
+    pub stand_in: u32,
+    /// The median lengths of the calls that launched its two kinds of replay.
+    pub whole_launch: Nanos,
+    pub sampled_launch: Nanos,
+}
+
+/// One replay of a sampled graph.
+pub struct ReplayRow {
+    /// This is an index among the sampled graphs.
+    pub graph: u32,
+    pub first_work: u32,
+    /// This is the replay as one kernel, even if it was sampled.
+    pub whole: WorkRow,
+    /// This has what the ranges and the stacks of its nodes mean, or those of its stand-in's.
+    pub meanings: Meanings,
+    /// Only a replay that was not sampled has this.
+    pub stand_in: OptionalIndex,
+}
+
+impl ReplayRow {
+    pub fn is_sampled(&self) -> bool {
+        self.stand_in == OptionalIndex::NONE
+    }
+}
+
+/// A sampled replay, as it stands in for the nearby replays that were launched from one place.
+pub struct StandInRow {
+    pub graph: u32,
+    /// The sample ran in this time, and its nodes keep their own times.
+    pub time: Interval,
+    /// These are in order of start. Each is the index of a node, and a copy of it that has the range
+    /// and the stack of that place.
+    pub nodes: Vec<(u32, WorkRow)>,
 }
 
 /// Work whose innermost range is an operator with known inputs.

@@ -16,6 +16,7 @@ use super::host_time::HostTime;
 use super::idle::{self, Gap, GapExplainer, IdleCause, MIN_HELD_BACK};
 use super::lost_lead::LostLead;
 use super::overlap::Overlap;
+use super::replayed_waste::add_replayed_waste;
 use super::stalls::StallPlaces;
 use super::suspect::Suspect;
 use super::tracing_cost::TracedLaunches;
@@ -72,6 +73,7 @@ pub fn attribute_waste<'v>(
         let blame = Blame::on_work(Waste::ExposedCommunication, kernel);
         overlap.for_each_exposed(time, |part| totals.add(steps, part, blame));
     }
+    add_replayed_waste(view, worker, &explainer, &mut totals);
     totals
 }
 
@@ -149,9 +151,7 @@ impl<'a, 'v> Attributor<'a, 'v> {
                 // A copy within the GPU, or a fill, is useful work like any kernel.
                 IdleCause::Copy(Some(copy)) if !tables.type_of(copy).is_transfer() => {}
                 IdleCause::Copy(Some(copy)) if copy.is_large() => {
-                    let is_pageable = tables.type_of(copy).is_pageable();
-                    let waste = if is_pageable { Waste::PageableCopy } else { Waste::ExposedCopy };
-                    self.attribute(whole, Blame::on_work(waste, copy));
+                    self.attribute(whole, Blame::on_large_copy(tables, copy));
                 }
                 _ if time.duration() == 0 => {}
                 IdleCause::HostLate(status) => {

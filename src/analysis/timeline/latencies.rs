@@ -41,9 +41,11 @@ pub fn range_latencies(view: &View<'_>, top: usize) -> Vec<RangeLatency> {
         }
         let mut by_name = Vec::from_iter(latencies_by_name(view, index, &lists_by_process[index]));
         by_name.sort_by_cached_key(|(name, times)| {
-            (Reverse(saturating_sum(times.iter().copied())), *name)
+            (Reverse(saturating_sum(times.iter().flatten().copied())), *name)
         });
-        for (name, times) in by_name.into_iter().take(top) {
+        for (name, [unsampled, sampled]) in by_name.into_iter().take(top) {
+            // Sampling a replay makes it longer, and comes just often enough to set the p99.
+            let times = if unsampled.is_empty() { &sampled } else { &unsampled };
             let [median_ns, p99_ns] =
                 [0.5, 0.99].map(|share| quantile(times.iter().copied(), share));
             let (rank, pid) = (process.identity.rank, process.identity.pid);
@@ -51,7 +53,7 @@ pub fn range_latencies(view: &View<'_>, top: usize) -> Vec<RangeLatency> {
                 rank,
                 pid,
                 name: name.clone(),
-                calls: times.len(),
+                calls: unsampled.len() + sampled.len(),
                 median_ns,
                 p99_ns,
             });
@@ -60,12 +62,13 @@ pub fn range_latencies(view: &View<'_>, top: usize) -> Vec<RangeLatency> {
     rows
 }
 
-/// `index` is that of a process, and `lists` has its work on each GPU.
+/// `index` is that of a process, and `lists` has its work on each GPU. For each name, the openings
+/// with no sampled replay come first, and then those with one.
 fn latencies_by_name<'v>(
     view: &View<'v>,
     index: usize,
     lists: &[&WorkList],
-) -> FxHashMap<&'v Name, Vec<Nanos>> {
+) -> FxHashMap<&'v Name, [Vec<Nanos>; 2]> {
     let (tables, process) = (view.tables, &view.tables.processes[index]);
     let mut work_ends = vec![0; process.calls.len()];
     for work in lists.iter().flat_map(|list| view.all_works(list)) {
@@ -74,13 +77,18 @@ fn latencies_by_name<'v>(
         }
     }
 
-    let mut by_name = FxHashMap::<_, Vec<Nanos>>::default();
+    let replays = lists.iter().flat_map(|list| view.replays_in_scope(list));
+    let samples = replays.filter(|(_, replay)| replay.is_sampled());
+    let mut samples = Vec::from_iter(samples.map(|(_, replay)| tables.launch_time(&replay.whole)));
+    samples.sort();
+
+    let mut by_name = FxHashMap::<_, [Vec<Nanos>; 2]>::default();
     let mut close = |(range, work_end): (&RangeRow, Nanos)| {
         if work_end > range.time.start && view.is_host_time_in_scope(index, range.time) {
-            by_name
-                .entry(tables.ranges.name(range.node))
-                .or_default()
-                .push(work_end - range.time.start);
+            let next = samples.get(samples.partition_point(|&time| time < range.time.start));
+            let has_sample = next.is_some_and(|&time| time < range.time.end);
+            let times = by_name.entry(tables.ranges.name(range.node)).or_default();
+            times[usize::from(has_sample)].push(work_end - range.time.start);
         }
     };
     let mut coming =

@@ -23,7 +23,7 @@ const MAX_ATTENTIONS_IN_A_LAYER: usize = 2;
 const ATTENTION_KERNELS: [&str; 6] = ["attention", "attn", "flash", "fmha", "mha_", "sdpa"];
 
 /// `launched` has the indexes of a worker's work in the order of launch, and each of `repeats` has
-/// the positions in it of one repeat.
+/// the positions in it of one repeat. A replay of a sampled graph has only one position.
 pub fn are_layers(
     tables: &Tables,
     list: &WorkList,
@@ -36,10 +36,15 @@ pub fn are_layers(
     if run.len() > MAX_LAYERS {
         return false;
     }
-    let works_at = |positions: Range<usize>| {
-        launched[positions].iter().map(|&index| &tables.works[index as usize])
-    };
-    let works = Vec::from_iter(works_at(run[run.len() / 2].clone()));
+    let works_at =
+        |positions: Range<usize>| launched[positions].iter().map(|&index| tables.whole_work(index));
+    let mut works = Vec::new();
+    for &index in &launched[run[run.len() / 2].clone()] {
+        match tables.replay_of(index) {
+            Some(replay) => works.extend(tables.sample_of(replay).nodes.iter().map(|(_, it)| it)),
+            None => works.push(&tables.works[index as usize]),
+        }
+    }
     let launches =
         works_at(run[0].start..run[run.len() - 1].end).map(|work| tables.launch_time(work));
     let [first, last] = [0.25, 0.75].map(|share| quantile(launches.clone(), share));

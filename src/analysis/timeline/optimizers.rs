@@ -36,7 +36,8 @@ pub fn steps_between_optimizers(
     };
     let mut turns = Vec::from_iter(ranges.iter().map(turn));
     let mut early_launches = Vec::new();
-    for work in view.all_works(list) {
+    for &index in list.works.iter().filter(|&&index| !tables.continues_replay(index)) {
+        let work = tables.whole_work(index);
         let launched = tables.launch_time(work);
         let next = ranges.partition_point(|range| range.time.end <= launched);
         if let Some(turn) = turns.get_mut(next) {

@@ -2,7 +2,7 @@
 
 use super::view::View;
 use crate::analysis::interval_map::IntervalMap;
-use crate::analysis::tables::rows::WorkRow;
+use crate::analysis::tables::rows::{StandInRow, WorkRow};
 use crate::trace::activity::{Interval, Nanos};
 
 /// The times of the work that communicates, and of the kernels that do not.
@@ -28,6 +28,17 @@ impl<'a> Overlap<'a> {
             if tables.is_kernel(work) { Some((work.time, ())) } else { None }
         }));
         Self { communication: IntervalMap::new(communication), compute }
+    }
+
+    /// Returns the communication of a sample's own nodes, in parts that do not overlap.
+    pub fn communication_in(
+        &self,
+        sample: &StandInRow,
+    ) -> impl Iterator<Item = (Interval, &'a WorkRow)> {
+        let (entries, launch) = (self.communication.entries(), sample.nodes[0].1.launch);
+        let first = entries.partition_point(|(time, _)| time.start < sample.time.start);
+        let during = entries[first..].iter().take_while(|(time, _)| time.start < sample.time.end);
+        during.copied().filter(move |(_, work)| work.launch == launch)
     }
 
     /// Calls `visit` with each part of `time` that is exposed, which means that no kernel computed.

@@ -4,9 +4,10 @@ use super::layers::are_layers;
 use super::optimizers::steps_between_optimizers;
 use super::repetition;
 use super::view::{View, WorkList};
-use crate::analysis::statistics::saturating_sum;
+use crate::analysis::statistics::{quantile, saturating_sum};
+use crate::analysis::tables::index::Interner;
 use crate::analysis::tables::range_names::StepMarker;
-use crate::analysis::tables::rows::{RangeRow, WorkRow};
+use crate::analysis::tables::rows::{RangeRow, Tables, WorkRow};
 use crate::trace::activity::{Direction, GraphNames, Interval, Name, Nanos};
 
 /// The steps that one kind of range marks.
@@ -93,8 +94,9 @@ fn holds_most_launches(view: &View<'_>, list: &WorkList, steps: &[Interval]) -> 
 pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>> {
     let tables = view.tables;
     // Streams interleave differently from step to step, but launches do not.
-    let launched = view.indexes_by_launch(list);
-    let work = |position: usize| &tables.works[launched[position] as usize];
+    let mut launched = view.indexes_by_launch(list);
+    launched.retain(|&index| !tables.continues_replay(index));
+    let work = |position: usize| tables.whole_work(launched[position]);
     let is_whole_replay =
         Vec::from_iter(tables.work_types.iter().map(|work| GraphNames::is_one(&work.name)));
     let is_replay = |work: &WorkRow| is_whole_replay[work.work_type as usize];
@@ -112,7 +114,8 @@ pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>
     }
 
     let types = Vec::from_iter(kernels.iter().map(|&position| work(position as usize).work_type));
-    let mut cuts = repetition::cuts(&types)?;
+    let indexes = kernels.iter().map(|&position| launched[position as usize]);
+    let mut cuts = cuts_across_graphs(tables, indexes, types)?;
     // One launch of a graph cannot be cut in two, so a cut inside it moves to its end.
     let launch_of = |kernel: usize| work(*kernels.get(kernel)? as usize).launch.get();
     let mut earliest = 0;
@@ -152,4 +155,34 @@ pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>
         Interval::new(start, latest)
     };
     Some(repeats.into_iter().map(step).collect())
+}
+
+/// Returns the cuts in `types`, which are those of the kernels at `indexes`.
+///
+/// A server has a graph for each batch size, so no graph comes in every step. If the steps are
+/// uneven, then sampled graphs count as one kind if they begin and end with the same kernels.
+fn cuts_across_graphs(
+    tables: &Tables,
+    indexes: impl Iterator<Item = u32>,
+    mut types: Vec<u32>,
+) -> Option<Vec<usize>> {
+    let cuts = repetition::cuts(&types);
+    let are_even = |cuts: &Vec<usize>| {
+        let lengths = || cuts.windows(2).map(|pair| pair[1] - pair[0]);
+        let median = quantile(lengths(), 0.5);
+        lengths().filter(|&length| length <= 2 * median).sum::<usize>() * 10 >= types.len() * 9
+    };
+    if tables.sampled_graphs.len() < 2 || cuts.as_ref().is_some_and(are_even) {
+        return cuts;
+    }
+    let mut kinds = Interner::default();
+    for (index, work_type) in indexes.zip(&mut types) {
+        if let Some(replay) = tables.replay_of(index) {
+            let nodes = tables.sample_of(replay).nodes.iter().map(|(_, node)| node);
+            let mut kernels = nodes.filter(|node| tables.is_kernel(node)).map(|it| it.work_type);
+            let (kind, _) = kinds.insert_full((kernels.next(), kernels.next_back()));
+            *work_type = (tables.work_types.len() + kind) as u32;
+        }
+    }
+    repetition::cuts(&types).or(cuts)
 }

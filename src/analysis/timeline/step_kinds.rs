@@ -1,9 +1,10 @@
 //! Sorts steps into kinds, and gives each its phase.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::phases::{Phase, StepKind};
+use super::sampled_steps::{discount, sampling_by_step};
 use super::unusual_steps::{find_warm_up, slow_among};
 use super::view::{View, WorkList};
 use crate::analysis::statistics::quantile;
@@ -27,6 +28,11 @@ pub struct Step {
     pub kind: Phase,
     /// A slow step keeps the phase of its kind only if slow steps are common.
     pub is_slow: bool,
+    /// This is true if the step has a sampled replay of a graph whose other replays are whole.
+    pub has_sample: bool,
+    /// A sample makes its step longer, so that step's length counts only if it is slow all the
+    /// same, or if its kind has no usual step without one.
+    pub is_timed: bool,
 }
 
 /// Steps that have been sorted into phases.
@@ -41,10 +47,14 @@ pub struct SortedSteps {
 
 /// Takes the time on the host and the own time of each step. There must be at least one.
 pub fn sort(view: &View<'_>, list: &WorkList, times: &[(Interval, Interval)]) -> SortedSteps {
-    let durations = Vec::from_iter(times.iter().map(|(_, time)| time.duration()));
-    let mut meanings = vec![Meanings::default(); times.len()];
-    for (step, work) in works_by_step(view, list, times) {
-        meanings[step] |= view.tables.meanings_of(work);
+    let tables = view.tables;
+    let (mut meanings, mut replays) = (vec![Meanings::default(); times.len()], Vec::new());
+    for (step, index, work) in works_by_step(view, list, times) {
+        meanings[step] |= tables.meanings_of(work);
+        if let Some(replay) = tables.replay_of(index) {
+            meanings[step] |= replay.meanings;
+            replays.push((step, replay));
+        }
     }
     // The word "decode" alone does not make a program a language model, and a trainer may have an
     // engine inside it.
@@ -56,7 +66,10 @@ pub fn sort(view: &View<'_>, list: &WorkList, times: &[(Interval, Interval)]) ->
     let most = counts.into_iter().max_by_key(|&(kind, count)| (count, Reverse(kind)));
     let main_kind = most.map_or(StepKind::Plain, |(kind, _)| kind);
 
-    let warm_up = find_warm_up(view, list, times, &kinds, main_kind);
+    let sampling = sampling_by_step(tables, replays.into_iter(), times.len());
+    let mut durations = Vec::from_iter(times.iter().map(|(_, time)| time.duration()));
+    discount(&mut durations, &kinds, &sampling);
+    let warm_up = find_warm_up(view, list, times, &durations, &kinds, main_kind);
     let main = Vec::from_iter((warm_up..kinds.len()).filter(|&step| kinds[step] == main_kind));
     let slow = slow_among(&main, &durations);
     let median = quantile(main.into_iter().map(|step| durations[step]), 0.5);
@@ -75,31 +88,40 @@ pub fn sort(view: &View<'_>, list: &WorkList, times: &[(Interval, Interval)]) ->
     let step = |(number, &(on_host, time)): (usize, _)| {
         let kind = Phase::Steps(kinds[number]);
         let phase = if number < warm_up { Phase::StartUp } else { kind };
-        Step { on_host, time, phase, kind, is_slow: false }
+        let has_sample = sampling[number].has_sample;
+        Step { on_host, time, phase, kind, is_slow: false, has_sample, is_timed: true }
     };
     let mut steps = Vec::from_iter(times.iter().enumerate().map(step));
     // A prefill is as long as its prompts are, so only the other kinds have slow steps.
     for kind in [StepKind::Plain, StepKind::Decode, StepKind::WithOptimizer] {
         mark_slow_steps(&mut steps, &durations, Phase::Steps(kind));
     }
+    let usual = steps[warm_up..].iter().filter(|step| !step.has_sample && !step.is_slow);
+    let usual_kinds = BTreeSet::from_iter(usual.map(|step| step.kind));
+    for step in &mut steps {
+        step.is_timed = !step.has_sample || step.is_slow || !usual_kinds.contains(&step.kind);
+    }
     SortedSteps { steps, warm_up, main_kind, is_serving }
 }
 
-/// Returns the work that is in scope and was launched in a step, after the number of that step.
+/// Returns the work that is in scope and was launched in a step, after the number of that step and
+/// its own index. A sampled replay is one work, as the other replays of its graph are.
 fn works_by_step<'a>(
     view: &View<'a>,
     list: &WorkList,
     times: &[(Interval, Interval)],
-) -> impl Iterator<Item = (usize, &'a WorkRow)> {
+) -> impl Iterator<Item = (usize, u32, &'a WorkRow)> {
     let mut step = 0;
-    view.works_in_scope(list).filter_map(move |work| {
+    let indexes = view.indexes_in_scope(list).filter(|&it| !view.tables.continues_replay(it));
+    indexes.filter_map(move |index| {
+        let work = view.tables.whole_work(index);
         let launched = view.tables.launch_time(work);
         let holds_launch =
             |(on_host, _): &(Interval, _)| (on_host.start..on_host.end).contains(&launched);
         if !times.get(step).is_some_and(holds_launch) {
             step = times.partition_point(|(on_host, _)| on_host.end <= launched);
         }
-        if times.get(step).is_some_and(holds_launch) { Some((step, work)) } else { None }
+        if times.get(step).is_some_and(holds_launch) { Some((step, index, work)) } else { None }
     })
 }
 
@@ -177,14 +199,14 @@ fn periodic_among(slow: &[usize], durations: &[Nanos], median: Nanos) -> Option<
 fn rare_work_times(view: &View<'_>, list: &WorkList, steps: &[(Interval, Interval)]) -> Vec<Nanos> {
     // For each type, this has the number of steps with it, and the first step not yet counted.
     let mut types = vec![(0, 0); view.tables.work_types.len()];
-    for (step, work) in works_by_step(view, list, steps) {
+    for (step, _, work) in works_by_step(view, list, steps) {
         let (count, uncounted) = &mut types[work.work_type as usize];
         if step >= *uncounted {
             (*count, *uncounted) = (*count + 1, step + 1);
         }
     }
     let mut times: Vec<Nanos> = vec![0; steps.len()];
-    for (step, work) in works_by_step(view, list, steps) {
+    for (step, _, work) in works_by_step(view, list, steps) {
         if types[work.work_type as usize].0 * 2 < steps.len() {
             times[step] = times[step].saturating_add(work.time.duration());
         }

@@ -33,6 +33,9 @@ pub struct StepTimes {
     pub outliers: Vec<SlowStep>,
     /// This has the length of every step, including the warm-up.
     pub durations_ns: Vec<Nanos>,
+    /// These are the numbers of the steps that have a sampled replay.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sampled_steps: Vec<usize>,
 }
 
 /// The steady steps of one kind, including the slow ones.
@@ -94,6 +97,7 @@ impl StepTimes {
             kinds,
             outliers,
             durations_ns: steps.all.iter().map(|step| step.time.duration()).collect(),
+            sampled_steps: (0..steps.all.len()).filter(|&it| steps.all[it].has_sample).collect(),
         })
     }
 }
@@ -101,12 +105,13 @@ impl StepTimes {
 impl KindOfStep {
     fn of(steps: &Steps, phase: Phase) -> Self {
         let alike = steps.steady().filter(|&step| steps.all[step].kind == phase);
-        let durations = Vec::from_iter(alike.map(|step| steps.duration(step)));
+        let timed = alike.clone().filter(|&step| steps.all[step].is_timed);
+        let durations = Vec::from_iter(timed.map(|step| steps.duration(step)));
         let [median_ns, p10_ns, p90_ns, max_ns] =
             [0.5, 0.1, 0.9, 1.0].map(|share| quantile(durations.iter().copied(), share));
         Self {
             phase,
-            count: durations.len(),
+            count: alike.count(),
             lengths: StepLengths { median_ns, p10_ns, p90_ns, max_ns },
         }
     }

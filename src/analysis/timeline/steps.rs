@@ -87,6 +87,8 @@ impl Steps {
                 phase: Phase::Work,
                 kind: Phase::Work,
                 is_slow: false,
+                has_sample: false,
+                is_timed: true,
             })
         }));
         if all.is_empty() {
@@ -127,7 +129,7 @@ impl Steps {
     }
 
     fn new(source: StepSource, all: Vec<Step>, warm_up: usize, main_phase: Phase) -> Self {
-        let main = all[warm_up..].iter().filter(|step| step.kind == main_phase);
+        let main = all[warm_up..].iter().filter(|step| step.kind == main_phase && step.is_timed);
         let median = quantile(main.map(|step| step.time.duration()), 0.5);
         let (interludes, last_found) = (Vec::new(), Cell::new(0));
         Self { source, all, interludes, warm_up, main_phase, median, is_serving: false, last_found }
@@ -226,8 +228,9 @@ impl Steps {
 
     /// Returns the last step of `phase` that has the median length.
     pub fn median_step(&self, phase: Phase) -> Option<usize> {
-        let median = quantile(self.in_phase(phase).map(|step| self.duration(step)), 0.5);
-        self.in_phase(phase).rfind(|&step| self.duration(step) == median)
+        let mut timed = self.in_phase(phase).filter(|&step| self.all[step].is_timed);
+        let median = quantile(timed.clone().map(|step| self.duration(step)), 0.5);
+        timed.rfind(|&step| self.duration(step) == median)
     }
 
     pub fn typical(&self) -> usize {

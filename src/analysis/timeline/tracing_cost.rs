@@ -19,11 +19,19 @@ pub fn of_graph_launch(tables: &Tables, call: &CallRow) -> Option<Interval> {
     if !is_cuda_call(tables, call, Role::LaunchGraph) {
         return None;
     }
-    let works = &tables.works[call.work.get()?..];
-    let nodes = works.iter().take_while(|work| work.launch == works[0].launch).count() as Nanos;
-    let most = MAX_TRACING_OF_A_GRAPH + nodes * MAX_TRACING_OF_A_NODE;
+    let first = call.work.get()?;
+    let works = &tables.works[first..];
+    let most = most_for_graph(match tables.replay_of(first as u32) {
+        Some(replay) => tables.sample_of(replay).nodes.len(),
+        None => works.iter().take_while(|work| work.launch == works[0].launch).count(),
+    });
     let start = call.time.start.saturating_add(UNTRACED_GRAPH_LAUNCH);
     Some(call.time.intersection(Interval::new(start, start.saturating_add(most))))
+}
+
+/// Returns the most that CUPTI can be blamed for in one replay of a graph.
+pub fn most_for_graph(nodes: usize) -> Nanos {
+    MAX_TRACING_OF_A_GRAPH + nodes as Nanos * MAX_TRACING_OF_A_NODE
 }
 
 /// Goes through one process's launches of single kernels in order of time.

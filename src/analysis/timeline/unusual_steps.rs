@@ -38,13 +38,13 @@ pub fn find_warm_up(
     view: &View<'_>,
     list: &WorkList,
     times: &[(Interval, Interval)],
+    durations: &[Nanos],
     kinds: &[StepKind],
     main_kind: StepKind,
 ) -> usize {
-    let durations = Vec::from_iter(times.iter().map(|(_, time)| time.duration()));
     let main = Vec::from_iter((0..kinds.len()).filter(|&step| kinds[step] == main_kind));
     let count = count_warm_up(&Vec::from_iter(main.iter().map(|&step| durations[step])));
-    let is_first_slow = slow_among(&main, &durations).first() == Some(&main[0]);
+    let is_first_slow = slow_among(&main, durations).first() == Some(&main[0]);
     let by_length = count.max(is_first_slow.into()).checked_sub(1).map_or(0, |last| main[last] + 1);
 
     let last_main = main[main.len() - 1];

@@ -10,7 +10,8 @@ use anyhow::{Result, ensure};
 use super::shared_gpu::SharedGpu;
 use crate::analysis::interval_map::IntervalMap;
 use crate::analysis::scope::Scope;
-use crate::analysis::tables::rows::{CallRow, ProcessRow, StreamRow, Tables, WorkRow};
+use crate::analysis::tables::rows::{CallRow, ProcessRow, ReplayRow, StreamRow, Tables, WorkRow};
+use crate::analysis::tables::weights::WeightedWork;
 use crate::analysis::tables::windows::Windows;
 use crate::trace::activity::{Interval, Nanos};
 
@@ -171,6 +172,26 @@ impl<'a> View<'a> {
     /// Returns all the work that is in scope, on any GPU.
     pub fn works(&self) -> impl Iterator<Item = &'a WorkRow> {
         self.tables.works.iter().filter(|work| self.is_in_scope(work))
+    }
+
+    /// Returns the same work, with the samples of graphs scaled up to their replays in scope.
+    pub fn weighted_works(&self) -> impl Iterator<Item = WeightedWork<'a>> {
+        let works = &self.tables.works;
+        let indexes = 0..works.len() as u32;
+        self.tables.weigh(indexes.filter(|&index| self.is_in_scope(&works[index as usize])))
+    }
+
+    /// Returns the indexes of a list's work that is in scope, in order of start.
+    pub fn indexes_in_scope(&self, list: &WorkList) -> impl Iterator<Item = u32> + Clone {
+        let indexes = list.works.iter().copied();
+        indexes.filter(|&index| self.is_in_scope(&self.tables.works[index as usize]))
+    }
+
+    /// Returns a list's replays of sampled graphs that are in scope, each after its first work.
+    pub fn replays_in_scope(&self, list: &WorkList) -> impl Iterator<Item = (u32, &'a ReplayRow)> {
+        let indexes = if self.tables.replays.is_empty() { &[] } else { &list.works[..] };
+        let replays = indexes.iter().filter_map(|&it| Some((it, self.tables.replay_of(it)?)));
+        replays.filter(|(index, it)| it.first_work == *index && self.is_in_scope(&it.whole))
     }
 
     /// Returns all of a list's work in order of start, whether it is in scope or not.

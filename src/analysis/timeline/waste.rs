@@ -11,9 +11,10 @@ use rustc_hash::FxHashMap;
 use super::phases::Phase;
 use super::steps::Steps;
 use super::suspect::Suspect;
+use crate::analysis::statistics::add_saturating;
 use crate::analysis::tables::call_tree::StackId;
 use crate::analysis::tables::meanings::{Meaning, Meanings};
-use crate::analysis::tables::rows::{CallRow, WorkRow};
+use crate::analysis::tables::rows::{CallRow, Tables, WorkRow};
 use crate::trace::activity::{Interval, MILLISECOND, Nanos, ThreadState};
 
 /// A host that is later than this has stalled, and was not merely preparing its next launch.
@@ -142,6 +143,11 @@ impl Blame {
     pub fn on_work(waste: Waste, work: &WorkRow) -> Self {
         Self { stack: work.stack, ..Self::on_host(waste, Suspect::of_work(work)) }
     }
+
+    pub fn on_large_copy(tables: &Tables, copy: &WorkRow) -> Self {
+        let is_pageable = tables.type_of(copy).is_pageable();
+        Self::on_work(if is_pageable { Waste::PageableCopy } else { Waste::ExposedCopy }, copy)
+    }
 }
 
 /// One kind of waste, added up over one phase.
@@ -150,6 +156,8 @@ pub struct WasteBreakdown {
     pub total: Nanos,
     pub by_blame: FxHashMap<Blame, Nanos>,
     pub longest: Interval,
+    /// This is true if some of the total is scaled up from sampled replays.
+    pub is_estimate: bool,
     /// This is the latest instance, which the next part may continue.
     latest: Interval,
 }
@@ -178,9 +186,10 @@ impl WasteBreakdown {
     }
 
     #[inline]
-    fn add(&mut self, part: Interval, blame: Blame) {
-        self.total += part.duration();
-        *self.by_blame.entry(blame).or_default() += part.duration();
+    fn add(&mut self, part: Interval, blame: Blame, count: u64) {
+        let time = part.duration().saturating_mul(count);
+        add_saturating(&mut self.total, time);
+        add_saturating(self.by_blame.entry(blame).or_default(), time);
         // Samples cut one instance into many parts.
         let goes_on = blame.sample.is_some() && part.start == self.latest.end;
         self.latest = if goes_on { self.latest.union(part) } else { part };
@@ -249,6 +258,14 @@ impl WasteTotals {
         });
     }
 
+    /// Adds `part` of a sample to `phase`, once for each of `count` replays that it stands in for.
+    pub fn add_estimate(&mut self, phase: Phase, part: Interval, blame: Blame, count: u64) {
+        let of_phase = self.by_phase.entry(phase).or_default();
+        let breakdown = &mut of_phase.breakdowns[blame.waste as usize];
+        breakdown.add(part, blame, count);
+        breakdown.is_estimate = true;
+    }
+
     /// Adds each part of `time` to the phase in which it lies.
     #[inline]
     pub fn add(&mut self, steps: &Steps, time: Interval, blame: Blame) {
@@ -260,7 +277,7 @@ impl WasteTotals {
                 self.by_slow_step.entry(step).or_default()[blame.waste as usize] += part.duration();
             }
             self.by_phase.entry(phase).or_default().breakdowns[blame.waste as usize]
-                .add(part, blame);
+                .add(part, blame, 1);
             if part.intersection(self.watched).duration() > 0 {
                 self.watched_parts.push((part, blame.waste));
             }

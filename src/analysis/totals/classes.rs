@@ -18,6 +18,9 @@ pub struct ClassTotal {
     pub total_ns: Nanos,
     /// This is the class's part of the time of all kernels.
     pub share: f64,
+    /// This is true if the figures are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
 }
 
 /// Returns the classes with the most time first.
@@ -29,11 +32,12 @@ pub fn class_totals(job: &JobSums) -> Vec<ClassTotal> {
         }
     }
     let all = saturating_sum(sums.values().map(|sum| sum.time)).max(1) as f64;
-    let total = |(class, WorkSum { time, count, .. })| ClassTotal {
+    let total = |(class, WorkSum { time, count, is_estimate, .. })| ClassTotal {
         class,
         count,
         total_ns: time,
         share: time as f64 / all,
+        is_estimate,
     };
     let mut totals = Vec::from_iter(sums.into_iter().map(total));
     totals.sort_by_key(|total| Reverse(total.total_ns));

@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use crate::analysis::statistics::quantile;
+use crate::analysis::statistics::{add_saturating, quantile};
 use crate::analysis::tables::rows::WorkRow;
 use crate::analysis::timeline::overlap::Overlap;
 use crate::analysis::timeline::view::{View, WorkList};
-use crate::trace::activity::Nanos;
+use crate::trace::activity::{Interval, Nanos};
 
 /// The time from the start of a launch to the start of its kernel. Skewed clocks can make it
 /// negative.
@@ -24,6 +24,9 @@ pub struct CommunicationTotal {
     pub gpu: u32,
     pub total_ns: Nanos,
     pub overlapped_ns: Nanos,
+    /// This is true if the figures are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
 }
 
 impl LaunchDelay {
@@ -44,11 +47,26 @@ impl CommunicationTotal {
     /// Returns `None` if the GPU did not communicate.
     pub fn of(view: &View<'_>, gpu: &WorkList) -> Option<Self> {
         let overlap = Overlap::of(view, view.works_in_scope(gpu));
-        let mut total = Self { gpu: gpu.gpu, total_ns: 0, overlapped_ns: 0 };
+        let mut total = Self { gpu: gpu.gpu, total_ns: 0, overlapped_ns: 0, is_estimate: false };
         for &(time, _) in overlap.communication.entries() {
-            total.total_ns += time.duration();
-            total.overlapped_ns += time.duration() - overlap.exposed_time(time);
+            total.add(&overlap, time, 1);
+        }
+        if !view.tables.replays.is_empty() {
+            // A sample that is out of scope may stand in for replays that are in scope.
+            let overlap = Overlap::of(view, view.all_works(gpu));
+            for (stand_in, count) in view.tables.stand_in_counts(view.indexes_in_scope(gpu)) {
+                for (time, _) in overlap.communication_in(stand_in) {
+                    total.add(&overlap, time, count);
+                    total.is_estimate = true;
+                }
+            }
         }
         if total.total_ns > 0 { Some(total) } else { None }
+    }
+
+    fn add(&mut self, overlap: &Overlap<'_>, time: Interval, count: u64) {
+        let overlapped = time.duration() - overlap.exposed_time(time);
+        add_saturating(&mut self.total_ns, time.duration().saturating_mul(count));
+        add_saturating(&mut self.overlapped_ns, overlapped.saturating_mul(count));
     }
 }

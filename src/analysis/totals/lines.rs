@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::sums::{JobSums, SyncCost};
+use super::sums::{JobSums, SyncCost, WorkSum};
 use crate::analysis::kernels::metrics::sums::MetricSum;
 use crate::analysis::kernels::metrics::verdict::KernelMetrics;
 use crate::analysis::tables::call_tree::{LineId, SourceLine};
@@ -37,6 +37,9 @@ pub struct LineCost {
     pub syncs: u64,
     pub blocked_ns: Nanos,
     pub idle_after_ns: Nanos,
+    /// This is true if the figures of its work are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
 }
 
 impl LineCost {
@@ -44,6 +47,7 @@ impl LineCost {
         self.gpu_ns = self.gpu_ns.saturating_add(other.gpu_ns);
         self.backward_ns = self.backward_ns.saturating_add(other.backward_ns);
         self.launches += other.launches;
+        self.is_estimate |= other.is_estimate;
         self.syncs += other.syncs;
         self.blocked_ns = self.blocked_ns.saturating_add(other.blocked_ns);
         self.idle_after_ns = self.idle_after_ns.saturating_add(other.idle_after_ns);
@@ -54,8 +58,8 @@ impl LineCost {
 pub fn line_totals(job: &JobSums, top: usize) -> Vec<LineTotal> {
     let tree = &job.stacks;
     let mut by_stack = vec![LineCost::default(); tree.ids().len()];
-    for (key, sum) in &job.sums.works {
-        let cost = LineCost { gpu_ns: sum.time, launches: sum.count, ..LineCost::default() };
+    for (key, &WorkSum { time, count, is_estimate, .. }) in &job.sums.works {
+        let cost = LineCost { gpu_ns: time, launches: count, is_estimate, ..LineCost::default() };
         by_stack[key.stack.index()].add(cost);
     }
     for (key, &SyncCost { count, blocked_ns, idle_after_ns }) in &job.sums.syncs {

@@ -21,6 +21,9 @@ pub struct RangeTotal {
     pub self_ns: Nanos,
     /// This counts its kernels, copies and fills, including those of the ranges inside it.
     pub count: u64,
+    /// This is true if the figures are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
 }
 
 /// The work whose innermost range has one name, wherever that is in the tree of ranges.
@@ -29,6 +32,9 @@ pub struct OperatorTotal {
     pub name: Name,
     pub gpu_ns: Nanos,
     pub count: u64,
+    /// This is true if the figures are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
     /// This is empty if the trace does not have the operator's inputs.
     pub shapes: Vec<ShapeTotal>,
 }
@@ -52,6 +58,7 @@ pub fn range_totals(job: &JobSums) -> Vec<RangeTotal> {
                 gpu_ns: inclusive[node.index()].time,
                 self_ns: own[node.index()].time,
                 count: inclusive[node.index()].count,
+                is_estimate: inclusive[node.index()].is_estimate,
             });
         }
         let has_work = |child: &RangeNode| inclusive[child.index()].count > 0;
@@ -71,6 +78,7 @@ pub fn operator_totals(job: &JobSums, top: usize) -> Vec<OperatorTotal> {
         name: name.clone(),
         gpu_ns: sum.time,
         count: sum.count,
+        is_estimate: sum.is_estimate,
         shapes: shapes.remove(name).unwrap_or_default(),
     };
     longest_by_name(by_name, top).into_iter().map(total).collect()

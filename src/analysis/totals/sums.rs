@@ -19,6 +19,7 @@ use crate::analysis::tables::kinds::WorkType;
 use crate::analysis::tables::operator_inputs::OperatorInputs;
 use crate::analysis::tables::range_tree::{RangeNode, RangeTree};
 use crate::analysis::tables::rows::{Tables, UNKNOWN_BYTES, WorkRow};
+use crate::analysis::tables::weights::WeightedWork;
 use crate::analysis::timeline::idle::{self, GapExplainer, IdleCause};
 use crate::analysis::timeline::sampled_host::SampledHost;
 use crate::analysis::timeline::view::View;
@@ -85,6 +86,8 @@ pub struct WorkSum {
     pub count: u64,
     /// This adds up the work whose size is known.
     pub bytes: Option<u64>,
+    /// This is true if some of the work is scaled up from sampled replays.
+    pub is_estimate: bool,
 }
 
 /// Some synchronizations added up. The names of the fields are keys of `--json`.
@@ -100,6 +103,7 @@ impl WorkSum {
     pub fn add(&mut self, other: Self) {
         self.time = self.time.saturating_add(other.time);
         self.count += other.count;
+        self.is_estimate |= other.is_estimate;
         if let Some(bytes) = other.bytes {
             self.bytes = Some(self.bytes.unwrap_or(0).saturating_add(bytes));
         }
@@ -117,14 +121,16 @@ impl SyncCost {
 impl Sums {
     pub fn of(view: &View<'_>, workers: &[Worker<'_>], fits: &FittedGpus) -> Self {
         let (tables, mut sums) = (view.tables, Self::default());
-        for work in view.works() {
+        for counted in view.weighted_works() {
+            let WeightedWork { work, weight: count, is_estimate, .. } = counted;
             let WorkRow { work_type, range, stack, .. } = *work;
             let key = WorkKey { work_type, range, stack, class: tables.class_of(work) };
-            let bytes = if work.bytes == UNKNOWN_BYTES { None } else { Some(work.bytes) };
-            let sum = WorkSum { time: work.time.duration(), count: 1, bytes };
+            let bytes =
+                if work.bytes == UNKNOWN_BYTES { None } else { Some(counted.scale(work.bytes)) };
+            let sum = WorkSum { time: counted.time(), count, bytes, is_estimate };
             sums.works.entry(key).or_default().add(sum);
         }
-        sums.metrics = fits.sums(tables, view.works());
+        sums.metrics = fits.sums(tables, view.weighted_works());
         sums.add_operator_calls(view);
         sums.add_idle_time(view);
         let syncs = workers.iter().flat_map(|worker| {

@@ -20,6 +20,9 @@ pub struct KernelTotal {
     pub count: u64,
     pub total_ns: Nanos,
     pub mean_ns: Nanos,
+    /// This is true if the figures are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics: Option<KernelMetrics>,
 }
@@ -31,6 +34,9 @@ pub struct CopyTotal {
     pub count: u64,
     pub bytes: Option<u64>,
     pub total_ns: Nanos,
+    /// This is true if the figures are scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
 }
 
 /// Returns the `top` kernels with the most time.
@@ -38,12 +44,13 @@ pub fn kernel_totals(job: &JobSums, top: usize) -> Vec<KernelTotal> {
     let kernels = job.works_by_type().filter(|(work_type, _)| work_type.kind == WorkKind::Kernel);
     let kernels = longest_by_name(kernels.map(|(work_type, sum)| (&work_type.name, sum)), top);
     let names = ShortNames::new(kernels.iter().map(|&(name, _)| name));
-    let total = |(name, WorkSum { time, count, .. }): (&Name, WorkSum)| KernelTotal {
+    let total = |(name, WorkSum { time, count, is_estimate, .. }): (&Name, WorkSum)| KernelTotal {
         name: name.clone(),
         short_name: names.get(name),
         count,
         total_ns: time,
         mean_ns: time / count,
+        is_estimate,
         metrics: job.sums.metrics.by_kernel.get(name).and_then(MetricSum::metrics),
     };
     kernels.into_iter().map(total).collect()
@@ -57,11 +64,12 @@ pub fn copy_totals(job: &JobSums) -> Vec<CopyTotal> {
             sums.entry(direction.name()).or_default().add(sum);
         }
     }
-    let total = |(direction, WorkSum { time, count, bytes })| CopyTotal {
+    let total = |(direction, WorkSum { time, count, bytes, is_estimate })| CopyTotal {
         direction,
         count,
         bytes,
         total_ns: time,
+        is_estimate,
     };
     let mut totals = Vec::from_iter(sums.into_iter().map(total));
     totals.sort_by_key(|total| Reverse(total.total_ns));

@@ -12,6 +12,7 @@ use crate::analysis::ranks::stragglers::Straggler;
 use crate::analysis::short_names::ShortNames;
 use crate::analysis::statistics::saturating_sum;
 use crate::analysis::tables::rows::WorkRow;
+use crate::analysis::tables::weights::WeightedWork;
 use crate::analysis::time_span::TimeSpan;
 use crate::analysis::timeline::counters::CounterMeans;
 use crate::analysis::timeline::phases::Phase;
@@ -182,6 +183,7 @@ impl<'v> WorkerFacts<'_, 'v> {
             cost_ns,
             step_ns,
             share: self.share_of_run(cost),
+            is_estimate: false,
             span: TimeSpan::new(worst),
             worker: self.worker.id,
         }
@@ -235,17 +237,21 @@ impl<'v> WorkerFacts<'_, 'v> {
         }
     }
 
-    /// Returns the work that is in scope, and was launched in the phase.
+    /// Returns the work that is in scope, and was launched in the phase, as it was recorded.
     pub fn works(&self) -> impl Iterator<Item = &'v WorkRow> {
-        self.indexed_works().map(|(_, work)| work)
+        self.indexes().map(|index| &self.view.tables.works[index as usize])
     }
 
-    /// Returns the same work, each with its index in the tables.
-    pub fn indexed_works(&self) -> impl Iterator<Item = (u32, &'v WorkRow)> {
-        let (view, list, steps) = (self.view, self.worker.list, &self.worker.steps);
-        list.works.iter().copied().zip(view.all_works(list)).filter(move |(_, work)| {
-            view.is_in_scope(work)
-                && steps.phase_of_call(view.tables.launch_time(work)) == Some(self.phase)
+    /// Returns the same work, with the samples of graphs scaled up to the phase's replays.
+    pub fn weighted_works(&self) -> impl Iterator<Item = WeightedWork<'v>> {
+        self.view.tables.weigh(self.indexes())
+    }
+
+    fn indexes(&self) -> impl Iterator<Item = u32> + Clone {
+        let (tables, steps) = (self.view.tables, &self.worker.steps);
+        self.view.indexes_in_scope(self.worker.list).filter(move |&index| {
+            let launched = tables.launch_time(&tables.works[index as usize]);
+            steps.phase_of_call(launched) == Some(self.phase)
         })
     }
 

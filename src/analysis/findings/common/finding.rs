@@ -30,6 +30,9 @@ pub struct Finding {
     pub step_ns: Nanos,
     /// This is the cost's share of the steady part of the run.
     pub share: f64,
+    /// This is true if the cost is scaled up from sampled replays.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimate: bool,
     /// The worst instance.
     #[serde(flatten)]
     pub span: TimeSpan,
@@ -38,6 +41,15 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// If `is_estimate` is set, this marks the cost as scaled up from sampled replays.
+    pub(super) fn estimated_if(self, is_estimate: bool) -> Self {
+        if !is_estimate {
+            return self;
+        }
+        let note = "The cost is an estimate, from the sampled replays of graphs.".to_owned();
+        Self { evidence: paragraph([self.evidence, note]), is_estimate, ..self }
+    }
+
     /// If there are several workers, this adds to the evidence which one the finding is about, and
     /// how many of them have it too.
     pub(in crate::analysis) fn name_worker(&mut self, affected: usize, worker_count: usize) {

@@ -13,9 +13,10 @@ use crate::analysis::tables::call_tree::LineId;
 use crate::analysis::tables::gpu_model::GpuModel;
 use crate::analysis::tables::kernel_classes::{Hint, KernelClass};
 use crate::analysis::tables::rows::{Tables, WorkRow};
+use crate::analysis::tables::weights::WeightedWork;
 use crate::analysis::timeline::waste::Waste;
 use crate::text;
-use crate::trace::activity::{Interval, Nanos};
+use crate::trace::activity::Nanos;
 
 /// A shorter kernel takes about as long to launch as to run, however well it is written.
 const MIN_LENGTH: Nanos = 10_000;
@@ -26,10 +27,14 @@ const LAUNCH_BOUND_SHARE: f64 = 1.0 / 3.0;
 pub const MIN_SHARE_OF_COMMON_FAULT: f64 = 2.0 * MIN_SHARE;
 
 /// One run of a kernel.
+#[derive(Clone, Copy)]
 pub struct PhaseKernel<'v> {
     /// This is the kernel's index among the tables' work.
     pub index: u32,
     pub work: &'v WorkRow,
+    /// The run counts this many times. That is more than once only for the node of a sample.
+    pub weight: u64,
+    is_estimate: bool,
     pub class: KernelClass,
     pub hint: Option<Hint>,
     is_blamed: bool,
@@ -44,7 +49,7 @@ pub struct PhaseKernels<'a, 'v> {
 /// The kernels that a finding is about, and the sentences that such findings share.
 pub struct SlowKernels<'a, 'v> {
     facts: WorkerFacts<'a, 'v>,
-    works: Vec<&'v WorkRow>,
+    kernels: Vec<PhaseKernel<'v>>,
     pub time: Nanos,
     saving: Nanos,
 }
@@ -52,6 +57,11 @@ pub struct SlowKernels<'a, 'v> {
 impl PhaseKernel<'_> {
     pub fn length(&self) -> Nanos {
         self.work.time.duration()
+    }
+
+    /// Returns the time of all the runs that this one counts for.
+    pub fn total(&self) -> Nanos {
+        self.length().saturating_mul(self.weight)
     }
 
     /// Returns whether the kernel is long enough to be made faster, and no finding has it yet.
@@ -74,13 +84,24 @@ impl<'a, 'v> PhaseKernels<'a, 'v> {
         let has_launch = |work: &WorkRow| work.launch.get().is_some();
         let has_launches = facts.view.all_works(facts.worker.list).any(has_launch);
         let kernels = facts
-            .indexed_works()
-            .filter(|(_, work)| tables.is_kernel(work) && has_launch(work) == has_launches);
-        let describe = |(index, work)| {
+            .weighted_works()
+            .filter(|it| tables.is_kernel(it.work) && has_launch(it.work) == has_launches);
+        let describe = |WeightedWork { index, work, weight, is_estimate }| {
             let (class, hint) = (tables.class_of(work), tables.kind_of(work).hint);
-            PhaseKernel { index, work, class, hint, is_blamed: false }
+            PhaseKernel { index, work, weight, is_estimate, class, hint, is_blamed: false }
         };
-        Some(Self { facts, all: kernels.map(describe).collect() })
+        let mut all = Vec::from_iter(kernels.map(describe));
+        if all.last().is_some_and(|kernel| kernel.is_estimate) {
+            // A sample's node goes among its neighbours in time, and only once.
+            all.sort_by_key(|kernel| (kernel.work.time.start, kernel.index));
+            all.dedup_by(|copy, kept| {
+                if copy.index == kept.index {
+                    (kept.weight, kept.is_estimate) = (kept.weight + copy.weight, true);
+                }
+                copy.index == kept.index
+            });
+        }
+        Some(Self { facts, all })
     }
 
     pub fn tables(&self) -> &'v Tables {
@@ -132,7 +153,12 @@ impl<'a, 'v> PhaseKernels<'a, 'v> {
     }
 
     pub fn time_of(&self, positions: &[usize]) -> Nanos {
-        saturating_sum(positions.iter().map(|&at| self.all[at].length()))
+        saturating_sum(positions.iter().map(|&at| self.all[at].total()))
+    }
+
+    /// Returns how many runs the kernels at `positions` count for.
+    pub fn count_of(&self, positions: impl IntoIterator<Item = usize>) -> f64 {
+        positions.into_iter().map(|at| self.all[at].weight as f64).sum()
     }
 
     /// Blames the kernels at `positions` if their whole time is enough for a finding.
@@ -158,10 +184,10 @@ impl<'a, 'v> PhaseKernels<'a, 'v> {
             return None;
         }
         self.set_aside(positions);
-        let works = positions.iter().map(|&at| self.all[at].work).collect();
+        let kernels = positions.iter().map(|&at| self.all[at]).collect();
         // Kernels on several streams can add up to more than the phase.
         let [time, saving] = [self.time_of(positions), saving].map(|it| it.min(facts.phase_time()));
-        Some(SlowKernels { facts, works, time, saving })
+        Some(SlowKernels { facts, kernels, time, saving })
     }
 
     /// Keeps the later findings from blaming the kernels at `positions`.
@@ -184,8 +210,8 @@ impl<'v> SlowKernels<'_, 'v> {
     /// Returns the longest run of the kernel that has the most time.
     pub fn main_kernel(&self) -> Option<&'v WorkRow> {
         let (work_type, _) = *self.largest_first(|work| Some(work.work_type)).first()?;
-        let alike = self.works.iter().filter(|work| work.work_type == work_type);
-        alike.max_by_key(|work| work.time.duration()).copied()
+        let alike = self.kernels.iter().filter(|kernel| kernel.work.work_type == work_type);
+        Some(alike.max_by_key(|kernel| kernel.length())?.work)
     }
 
     /// Returns the sentence that names the kernel with the most time.
@@ -214,18 +240,19 @@ impl<'v> SlowKernels<'_, 'v> {
         let sources = self.largest_first(|work| {
             stacks.telling_line(work.stack).filter(|_| stacks.model_line(work.stack) == main_line)
         });
-        let longest = self.works.iter().map(|work| work.time).max_by_key(|time| time.duration());
+        let longest = self.kernels.iter().map(|it| it.work.time).max_by_key(|it| it.duration());
         Finding {
             evidence: paragraph([self.name_lines(&lines), paragraph(evidence)]),
             source: sources.first().map(|&(line, _)| stacks.source(line).clone()),
             ..self.facts.finding(kind, summary, advice, self.saving, longest.unwrap_or_default())
         }
+        .estimated_if(self.kernels.iter().any(|kernel| kernel.is_estimate))
     }
 
     /// Names the first line, and up to two more that have a tenth of the time.
     fn name_lines(&self, lines: &[(LineId, Nanos)]) -> String {
         let stacks = &self.facts.view.tables.stacks;
-        let all = saturating_sum(self.works.iter().map(|work| work.time.duration()));
+        let all = saturating_sum(self.kernels.iter().map(PhaseKernel::total));
         let named =
             lines.iter().take(3).enumerate().filter(|&(at, it)| at == 0 || it.1 >= all / 10);
         let named = Vec::from_iter(named.map(|(_, &(line, time))| {
@@ -244,15 +271,15 @@ impl<'v> SlowKernels<'_, 'v> {
         &self,
         key_of: impl Fn(&WorkRow) -> Option<K>,
     ) -> Vec<(K, Nanos)> {
-        largest_first(self.works.iter().filter_map(|work| Some((key_of(work)?, work.time))))
+        largest_first(self.kernels.iter().filter_map(|it| Some((key_of(it.work)?, it.total()))))
     }
 }
 
 /// Adds up the lengths that have the same key, and returns the keys with the most time first.
-pub fn largest_first<K: Ord>(times: impl Iterator<Item = (K, Interval)>) -> Vec<(K, Nanos)> {
+pub fn largest_first<K: Ord>(times: impl Iterator<Item = (K, Nanos)>) -> Vec<(K, Nanos)> {
     let mut totals = BTreeMap::new();
     for (key, time) in times {
-        add_saturating(totals.entry(key).or_default(), time.duration());
+        add_saturating(totals.entry(key).or_default(), time);
     }
     let mut totals = Vec::from_iter(totals);
     totals.sort_by_key(|&(_, time)| Reverse(time));

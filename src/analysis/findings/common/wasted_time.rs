@@ -8,6 +8,7 @@ use crate::analysis::tables::call_tree::{LineId, SourceLine, StackId};
 use crate::analysis::tables::framework::Framework;
 use crate::analysis::tables::meanings::Meaning;
 use crate::analysis::tables::rows::{CallRow, Tables, UNKNOWN_BYTES};
+use crate::analysis::tables::weights::WeightedWork;
 use crate::analysis::timeline::suspect::Suspect;
 use crate::analysis::timeline::waste::{Waste, WasteBreakdown};
 use crate::text;
@@ -81,6 +82,7 @@ impl<'a, 'v> WastedTime<'a, 'v> {
                 self.breakdown.longest,
             )
         }
+        .estimated_if(self.breakdown.is_estimate)
     }
 
     /// Returns words such as "2.0 ms of each 9.0 ms step".
@@ -221,10 +223,10 @@ impl<'a, 'v> WastedTime<'a, 'v> {
     pub fn copy_sentence(&self) -> String {
         let Suspect::Work { work_type, .. } = self.suspect else { return String::new() };
         let (mut bytes, mut time) = (0.0, 0.0);
-        for copy in self.facts.works() {
+        for counted @ WeightedWork { work: copy, .. } in self.facts.weighted_works() {
             if copy.work_type == work_type && copy.bytes != UNKNOWN_BYTES {
-                bytes += copy.bytes as f64;
-                time += copy.time.duration() as f64;
+                bytes += counted.scale(copy.bytes) as f64;
+                time += counted.time() as f64;
             }
         }
         if bytes == 0.0 {

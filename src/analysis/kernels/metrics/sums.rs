@@ -10,7 +10,8 @@ use super::METRICS;
 use super::fit::GpuFit;
 use super::verdict::{Bound, Figure, Figures, KernelMetrics};
 use crate::analysis::tables::call_tree::SourceLine;
-use crate::analysis::tables::rows::{Tables, WorkRow};
+use crate::analysis::tables::rows::Tables;
+use crate::analysis::tables::weights::WeightedWork;
 use crate::analysis::timeline::view::View;
 use crate::trace::activity::Name;
 
@@ -57,16 +58,16 @@ impl FittedGpus {
     pub fn sums<'a>(
         &self,
         tables: &Tables,
-        works: impl Iterator<Item = &'a WorkRow>,
+        works: impl Iterator<Item = WeightedWork<'a>>,
     ) -> MetricSums {
         if self.is_empty() {
             return MetricSums::default();
         }
         let (mut by_type, mut by_line) = (FxHashMap::default(), FxHashMap::default());
-        for work in works {
+        for counted @ WeightedWork { work, .. } in works {
             let gpu = tables.stream_of(work).gpu;
             let Some(fit) = self.0.get(&gpu) else { continue };
-            let (profile, time) = (fit.profiles.index_of(work), work.time.duration() as f64);
+            let (profile, time) = (fit.profiles.index_of(work), counted.time() as f64);
             let add = |times: &mut ProfileTimes| *times.entry(profile).or_default() += time;
             if tables.is_kernel(work) {
                 add(by_type.entry((gpu, work.work_type)).or_default());

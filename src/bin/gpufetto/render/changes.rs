@@ -3,6 +3,7 @@
 use gpufetto::command_line::reading::{Change, ChangeKind, ChangeStatus, Diff, StepChange};
 use gpufetto::command_line::text;
 
+use super::sampling::{self, marked};
 use super::table::Table;
 use super::terminal::{table_text, warnings_text};
 use super::{kernels, memory};
@@ -13,6 +14,7 @@ const CHANGES_DO_NOT_SHOW: &str =
 
 pub fn diff_text(diff: &Diff, top: usize) -> String {
     let mut paragraphs = vec![headline(diff)];
+    paragraphs.extend(sampling::paragraph(&sampling::diff_lines(diff)));
     if !diff.warnings.is_empty() {
         paragraphs.push(warnings_text(&diff.warnings));
     }
@@ -117,7 +119,8 @@ fn by_name(title: &str, changes: &[Change], top: usize) -> Table {
         let prefix = if figures.is_rest { "other " } else { status_prefix(figures.status) };
         let place = change.short_range.as_ref().map(|range| format!(", in {range}"));
         let name = format!("{prefix}{kind}: {}{}", change.short_name, place.unwrap_or_default());
-        [text::signed_duration(times.change_ns), before, after, count, name]
+        let change = marked(figures.is_estimate, text::signed_duration(times.change_ns));
+        [change, before, after, count, name]
     })
 }
 
@@ -125,7 +128,7 @@ fn by_line(diff: &Diff, top: usize) -> Table {
     let header = ["GPU time", "launches", "syncs", "line"];
     Table::new("Changes by line", header, diff.stacks.iter().take(top), |change| {
         [
-            text::signed_duration(change.times.change_ns),
+            marked(change.is_estimate, text::signed_duration(change.times.change_ns)),
             count_change(change.before_launches, change.after_launches),
             count_change(change.before_syncs, change.after_syncs),
             status_prefix(change.status).to_owned() + &change.source.in_words(),

@@ -4,6 +4,7 @@ use gpufetto::command_line::reading::Report;
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::nanos;
 
+use super::sampling::marked;
 use super::table::Table;
 
 const UNKNOWN: &str = "?";
@@ -37,8 +38,8 @@ fn totals(report: &Report, top: usize) -> Table {
             total.communicator.as_deref().map(|name| format!("{place} {}", text::name(name))),
         ];
         [
-            nanos(total.total_ns),
-            total.count.to_string(),
+            marked(total.is_estimate, nanos(total.total_ns)),
+            marked(total.is_estimate, total.count),
             total.bytes.map_or(UNKNOWN.to_owned(), text::size),
             if total.paired > 0 { share(total.wait_ns) } else { UNKNOWN.to_owned() },
             share(total.exposed_ns),

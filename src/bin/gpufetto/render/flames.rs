@@ -27,9 +27,10 @@ pub fn folded_stacks(flames: &[FlameBox]) -> String {
     text
 }
 
-pub fn work_graph(flames: &[FlameBox]) -> Markup {
+pub fn work_graph(flames: &[FlameBox], is_estimate: bool) -> Markup {
     let legend = html! { span.node {} " the backward pass " span.work {} " GPU work" };
-    graph("GPU time by stack", flames, nanos, &legend)
+    let note = if is_estimate { ", estimated from the sampled replays" } else { "" };
+    graph(&format!("GPU time by stack{note}"), flames, nanos, &legend)
 }
 
 pub fn idle_graph(flames: &[FlameBox]) -> Markup {

@@ -9,7 +9,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::open_commands::OpenCommands;
 use super::table::Table;
 use super::terminal::{STACKS_TITLE, TRACER_TITLE, where_to_look};
-use super::{flames, hang, memory, rank_chart, run, sections, step_timeline, trend};
+use super::{flames, hang, memory, rank_chart, run, sampling, sections, step_timeline, trend};
 
 const STYLE: &str = include_str!("page.css");
 /// Should a name ever get through unescaped, it still can neither run nor fetch anything.
@@ -18,6 +18,8 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 const MAX_BARS: usize = 300;
 
 pub fn report_page(report: &Report, title: &str, top: usize, commands: &OpenCommands) -> String {
+    let sampling = sampling::report_lines(report);
+    let is_estimate = report.graph_sampling.iter().any(|it| it.sampled_replays < it.replays);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -43,6 +45,12 @@ pub fn report_page(report: &Report, title: &str, top: usize, commands: &OpenComm
                         pre { (hang::diagnosis_text(diagnosis, top)) }
                     }
                 }
+                @if !sampling.is_empty() {
+                    section #sampling {
+                        h2 { (sampling::TITLE) }
+                        @for line in &sampling { p { (line) } }
+                    }
+                }
                 @if !report.warnings.is_empty() {
                     section #warnings {
                         h2 { "Warnings" }
@@ -52,7 +60,7 @@ pub fn report_page(report: &Report, title: &str, top: usize, commands: &OpenComm
                 (step_timeline::chart(report))
                 (rank_chart::chart(report))
                 @for steps in run::shown_steps(report, top) { (step_chart(steps)) }
-                (flames::work_graph(&report.flame_graph))
+                (flames::work_graph(&report.flame_graph, is_estimate))
                 (flames::idle_graph(&report.idle_flame_graph))
                 (memory::charts(report))
                 @for figures in sections::report_tables(report, top, true) { (table(&figures)) }

@@ -9,6 +9,7 @@ use gpufetto::command_line::text;
 use gpufetto::command_line::text::nanos;
 
 use super::lines::shown_lines;
+use super::sampling::marked;
 use super::table::{MISSING, Table};
 
 /// A verdict that holds for less of the time than this says for how much it does.
@@ -18,11 +19,12 @@ const NEARLY_ALL: f64 = 0.9;
 pub fn classes(totals: &Totals) -> Table {
     let is_any_known = totals.classes.iter().any(|it| it.class != KernelClass::Unknown);
     let shown = if is_any_known { &totals.classes[..] } else { &[] };
+    let is_any_estimate = shown.iter().any(|class| class.is_estimate);
     Table::new("Kernel time by class", ["total", "share", "count", "class"], shown, |it| {
         [
-            nanos(it.total_ns),
-            text::percent(it.share, 1.0),
-            it.count.to_string(),
+            marked(it.is_estimate, nanos(it.total_ns)),
+            marked(is_any_estimate, text::percent(it.share, 1.0)),
+            marked(it.is_estimate, it.count),
             it.class.title().into(),
         ]
     })
@@ -32,9 +34,9 @@ pub fn classes(totals: &Totals) -> Table {
 pub fn top_kernels(totals: &Totals) -> Table {
     Table::new("Top kernels", ["total", "count", "mean", "name"], &totals.kernels, |kernel| {
         [
-            nanos(kernel.total_ns),
-            kernel.count.to_string(),
-            nanos(kernel.mean_ns),
+            marked(kernel.is_estimate, nanos(kernel.total_ns)),
+            marked(kernel.is_estimate, kernel.count),
+            marked(kernel.is_estimate, nanos(kernel.mean_ns)),
             kernel.short_name.clone(),
         ]
     })
@@ -85,9 +87,12 @@ pub fn shapes(totals: &Totals, top: usize) -> Table {
 /// Returns the tables of the kernel metrics, by kernel and by line.
 pub fn bounds(totals: &Totals) -> [Table; 2] {
     let kernels = totals.kernels.iter();
-    let kernels = kernels.filter_map(|it| Some((it.total_ns, it.metrics?, it.short_name.clone())));
+    let kernels = kernels.filter_map(|it| {
+        Some((marked(it.is_estimate, nanos(it.total_ns)), it.metrics?, it.short_name.clone()))
+    });
     let line_row = |(indent, line): (&str, &LineTotal)| {
-        Some((line.cost.gpu_ns, line.metrics?, indent.to_owned() + &line.source.in_words()))
+        let time = marked(line.cost.is_estimate, nanos(line.cost.gpu_ns));
+        Some((time, line.metrics?, indent.to_owned() + &line.source.in_words()))
     };
     let lines = shown_lines(totals).into_iter().filter_map(line_row);
     [bounds_table("kernel", kernels), bounds_table("line", lines)]
@@ -95,7 +100,7 @@ pub fn bounds(totals: &Totals) -> [Table; 2] {
 
 fn bounds_table(
     subject: &'static str,
-    rows: impl Iterator<Item = (u64, KernelMetrics, String)>,
+    rows: impl Iterator<Item = (String, KernelMetrics, String)>,
 ) -> Table {
     let title = format!("What bounds each {subject}, in percent of the GPU's peaks");
     let header = ["total", "tensor", "DRAM", "issue", "SMs", "occupancy", "bound by", subject];
@@ -106,7 +111,7 @@ fn bounds_table(
                 Some(figure) if !figure.is_informative() => "?".to_owned(),
                 Some(Figure { percent, error }) => format!("{percent:.0} ±{error:.0}"),
             });
-        [nanos(time), tensor, dram, issue, sms, occupancy, verdict(&metrics), name]
+        [time, tensor, dram, issue, sms, occupancy, verdict(&metrics), name]
     })
 }
 

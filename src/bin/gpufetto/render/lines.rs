@@ -3,6 +3,7 @@
 use gpufetto::command_line::reading::{LineTotal, Totals};
 use gpufetto::command_line::text::nanos;
 
+use super::sampling::marked;
 use super::table::Table;
 
 /// A library's line is shown under the user's only if it has this share of all the lines' time.
@@ -25,9 +26,10 @@ pub fn table(totals: &Totals) -> Table {
     let shown = shown_lines(totals);
     let header = ["total", "backward", "launches", "syncs", "idle after", "line"];
     Table::new("GPU time by line", header, &shown, |&(indent, LineTotal { source, cost, .. })| {
-        let [total, backward, idle] =
-            [cost.gpu_ns, cost.backward_ns, cost.idle_after_ns].map(nanos);
-        let [launches, syncs] = [cost.launches, cost.syncs].map(|count| count.to_string());
+        let [total, backward] =
+            [cost.gpu_ns, cost.backward_ns].map(|it| marked(cost.is_estimate && it > 0, nanos(it)));
+        let launches = marked(cost.is_estimate, cost.launches);
+        let (syncs, idle) = (cost.syncs.to_string(), nanos(cost.idle_after_ns));
         [total, backward, launches, syncs, idle, indent.to_owned() + &source.in_words()]
     })
     .with_bars(shown.iter().map(|(_, line)| line.cost.gpu_ns))

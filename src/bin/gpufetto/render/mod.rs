@@ -15,6 +15,7 @@ mod memory;
 mod open_commands;
 mod rank_chart;
 mod run;
+mod sampling;
 mod sections;
 mod step_timeline;
 mod table;

@@ -7,6 +7,7 @@ use gpufetto::command_line::reading::{IdleTotal, RangeTotal, Report, Totals};
 use gpufetto::command_line::text;
 use gpufetto::command_line::text::{moment, nanos};
 
+use super::sampling::marked;
 use super::table::{Table, largest_in_order, share};
 use super::{collectives, counters, idle_lines, kernels, lines, memory, run};
 
@@ -184,7 +185,9 @@ fn ranges(totals: &Totals, top: usize) -> Table {
         });
     let cells = |range: &&RangeTotal| {
         let name = "  ".repeat(range.depth.min(MAX_INDENT)) + &text::name(&range.name);
-        [nanos(range.gpu_ns), nanos(range.self_ns), range.count.to_string(), name]
+        let [total, own] =
+            [range.gpu_ns, range.self_ns].map(|it| marked(range.is_estimate && it > 0, nanos(it)));
+        [total, own, marked(range.is_estimate, range.count), name]
     };
     Table::new("GPU time by range", ["total", "self", "count", "range"], &shown, cells)
         .with_bars(shown.iter().map(|range| range.gpu_ns))
@@ -200,7 +203,8 @@ fn operators(totals: &Totals) -> Table {
     let adds_something = totals.operators.iter().any(|operator| has_two_places(&operator.name));
     let shown = if adds_something { &totals.operators[..] } else { &[] };
     Table::new("Top operators", ["total", "count", "innermost range"], shown, |operator| {
-        [nanos(operator.gpu_ns), operator.count.to_string(), text::name(&operator.name)]
+        let total = marked(operator.is_estimate, nanos(operator.gpu_ns));
+        [total, marked(operator.is_estimate, operator.count), text::name(&operator.name)]
     })
 }
 
@@ -215,7 +219,9 @@ fn copies(totals: &Totals) -> Table {
                 copies.bytes.map_or("?".into(), text::size),
                 copies.bytes.map_or("?".into(), rate_of),
             );
-            [nanos(copies.total_ns), copies.count.to_string(), size, rate, copies.direction.into()]
+            let [total, count, size] = [nanos(copies.total_ns), copies.count.to_string(), size]
+                .map(|figure| marked(copies.is_estimate, figure));
+            [total, count, size, rate, copies.direction.into()]
         },
     )
 }
@@ -229,7 +235,10 @@ fn communication(report: &Report, top: usize) -> Table {
         |total| {
             let share =
                 format!("{:.2}%", 100.0 * total.overlapped_ns as f64 / total.total_ns as f64);
-            [nanos(total.total_ns), nanos(total.overlapped_ns), share, total.gpu.to_string()]
+            let [time, overlapped, share] =
+                [nanos(total.total_ns), nanos(total.overlapped_ns), share]
+                    .map(|figure| marked(total.is_estimate, figure));
+            [time, overlapped, share, total.gpu.to_string()]
         },
     )
 }

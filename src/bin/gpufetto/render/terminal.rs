@@ -6,7 +6,7 @@ use gpufetto::command_line::text;
 use super::open_commands::OpenCommands;
 use super::sections::report_tables;
 use super::table::Table;
-use super::{hang, run, trend};
+use super::{hang, run, sampling, trend};
 
 pub const TRACER_TITLE: &str = "The tracer's own cost";
 pub const STACKS_TITLE: &str = "Where the job was at the end";
@@ -42,6 +42,7 @@ pub fn report_text(report: &Report, top: usize, all: bool, commands: &OpenComman
             finding_text("  ", cost, commands.for_moment(cost.span.at_ns))
         ));
     }
+    paragraphs.extend(sampling::paragraph(&sampling::report_lines(report)));
     if !report.warnings.is_empty() {
         paragraphs.push(warnings_text(&report.warnings));
     }
