@@ -39,6 +39,7 @@ mod phases;
 mod power_limit;
 mod proton;
 mod reads;
+mod sampled_graphs;
 mod scope;
 mod snapshots;
 mod steps;

@@ -147,7 +147,8 @@ fn typical_samples<'r>(
     tables: &Tables,
 ) -> Vec<&'r LoggedReplay> {
     let mut counts = Vec::from_iter(samples.iter().map(|sample| sample.works().count()));
-    let usual_count = *counts.select_nth_unstable(samples.len() / 2).1;
+    counts.sort_unstable();
+    let usual_count = counts[counts.len() / 2].max(counts[counts.len() - 1] / 2);
     let is_complete = |sample: &&LoggedReplay| sample.works().count() >= usual_count;
     let mut typical = Vec::from_iter(samples.iter().copied().filter(is_complete));
     let is_first_replay =

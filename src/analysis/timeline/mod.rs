@@ -7,6 +7,7 @@ mod autotuning;
 mod awaited_gpus;
 pub mod counters;
 pub mod critical_path;
+mod graph_cost;
 pub mod graph_sampling;
 mod host_code;
 mod host_time;

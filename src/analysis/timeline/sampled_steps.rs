@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use super::graph_cost::most_tracing_of_graph;
 use super::phases::StepKind;
-use super::tracing_cost;
 use crate::analysis::statistics::{add_saturating, quantile};
 use crate::analysis::tables::rows::{ReplayRow, Tables};
 use crate::trace::activity::Nanos;
@@ -34,11 +34,9 @@ pub fn sampling_by_step<'a>(
     }));
     let mut steps = vec![StepSampling::default(); step_count];
     for (step, replay) in replays {
-        let most = tracing_cost::most_for_graph(tables.sample_of(replay).nodes.len());
-        let allowance = match replay.is_sampled() {
-            true => most,
-            false => most.min(waits_for_others[replay.graph as usize]),
-        };
+        let most = most_tracing_of_graph(tables.sample_of(replay).nodes.len());
+        let for_others = waits_for_others[replay.graph as usize];
+        let allowance = if replay.is_sampled() { most } else { most.min(for_others) };
         steps[step].has_sample |= replay.is_sampled();
         add_saturating(&mut steps[step].allowance, allowance);
     }

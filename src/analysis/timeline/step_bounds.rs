@@ -4,11 +4,13 @@ use super::layers::are_layers;
 use super::optimizers::steps_between_optimizers;
 use super::repetition;
 use super::view::{View, WorkList};
-use crate::analysis::statistics::{quantile, saturating_sum};
-use crate::analysis::tables::index::Interner;
+use crate::analysis::statistics::saturating_sum;
 use crate::analysis::tables::range_names::StepMarker;
 use crate::analysis::tables::rows::{RangeRow, Tables, WorkRow};
 use crate::trace::activity::{Direction, GraphNames, Interval, Name, Nanos};
+
+/// The search for repeats puts about this many kernels in place of the replays of sampled graphs.
+const MAX_REPLAYED_KERNELS: usize = 2_000_000;
 
 /// The steps that one kind of range marks.
 pub struct MarkedSteps {
@@ -104,18 +106,24 @@ pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>
         saturating_sum(positions.iter().map(|&position| work(position as usize).time.duration()))
     };
     // Copies repeat while a program sets itself up, so only kernels count. A graph that was recorded
-    // whole is only one kernel, and must not be outnumbered by the kernels around it.
+    // whole is only one kernel, and must not be outnumbered by the kernels around it. It is opaque if
+    // it has no sample.
     let mut kernels = Vec::from_iter(0..launched.len() as u32);
     kernels.retain(|&position| tables.is_kernel(work(position as usize)));
     let mut replays = kernels.clone();
     replays.retain(|&position| is_replay(work(position as usize)));
-    if time_of(&replays) > time_of(&kernels) / 2 {
+    let mut opaque = replays.clone();
+    opaque.retain(|&position| tables.replay_of(launched[position as usize]).is_none());
+    let is_mostly_opaque = time_of(&opaque) > time_of(&kernels) / 2;
+    if is_mostly_opaque {
         kernels = replays;
     }
 
-    let types = Vec::from_iter(kernels.iter().map(|&position| work(position as usize).work_type));
-    let indexes = kernels.iter().map(|&position| launched[position as usize]);
-    let mut cuts = cuts_across_graphs(tables, indexes, types)?;
+    let mut cuts = if is_mostly_opaque || tables.replays.is_empty() {
+        repetition::cuts(&Vec::from_iter(kernels.iter().map(|&it| work(it as usize).work_type)))?
+    } else {
+        cuts_by_nodes(tables, &Vec::from_iter(kernels.iter().map(|&it| launched[it as usize])))?
+    };
     // One launch of a graph cannot be cut in two, so a cut inside it moves to its end.
     let launch_of = |kernel: usize| work(*kernels.get(kernel)? as usize).launch.get();
     let mut earliest = 0;
@@ -157,32 +165,30 @@ pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>
     Some(repeats.into_iter().map(step).collect())
 }
 
-/// Returns the cuts in `types`, which are those of the kernels at `indexes`.
+/// Returns the cuts among the kernels at `indexes`, as a recording of all nodes would have them.
 ///
-/// A server has a graph for each batch size, so no graph comes in every step. If the steps are
-/// uneven, then sampled graphs count as one kind if they begin and end with the same kernels.
-fn cuts_across_graphs(
-    tables: &Tables,
-    indexes: impl Iterator<Item = u32>,
-    mut types: Vec<u32>,
-) -> Option<Vec<usize>> {
-    let cuts = repetition::cuts(&types);
-    let are_even = |cuts: &Vec<usize>| {
-        let lengths = || cuts.windows(2).map(|pair| pair[1] - pair[0]);
-        let median = quantile(lengths(), 0.5);
-        lengths().filter(|&length| length <= 2 * median).sum::<usize>() * 10 >= types.len() * 9
-    };
-    if tables.sampled_graphs.len() < 2 || cuts.as_ref().is_some_and(are_even) {
-        return cuts;
-    }
-    let mut kinds = Interner::default();
-    for (index, work_type) in indexes.zip(&mut types) {
-        if let Some(replay) = tables.replay_of(index) {
-            let nodes = tables.sample_of(replay).nodes.iter().map(|(_, node)| node);
-            let mut kernels = nodes.filter(|node| tables.is_kernel(node)).map(|it| it.work_type);
-            let (kind, _) = kinds.insert_full((kernels.next(), kernels.next_back()));
-            *work_type = (tables.work_types.len() + kind) as u32;
+/// Each replay of a sampled graph counts as the kernels of a sample, and a cut inside it moves to its
+/// end. In a long trace it counts as only the first and the last of them.
+fn cuts_by_nodes(tables: &Tables, indexes: &[u32]) -> Option<Vec<usize>> {
+    let replays = indexes.iter().filter(|&&index| tables.replay_of(index).is_some()).count();
+    let at_each_end = (MAX_REPLAYED_KERNELS / replays.max(1) / 2).max(1);
+    let by_graph = Vec::from_iter(tables.sampled_graphs.iter().map(|graph| {
+        let nodes = tables.stand_ins[graph.stand_in as usize].nodes.iter().map(|(_, node)| node);
+        let kernels = nodes.filter(|node| tables.is_kernel(node));
+        let mut types = Vec::from_iter(kernels.map(|kernel| kernel.work_type));
+        if types.len() > 2 * at_each_end {
+            types.drain(at_each_end..types.len() - at_each_end);
+        }
+        types
+    }));
+    let (mut types, mut starts) = (Vec::new(), Vec::new());
+    for &index in indexes {
+        starts.push(types.len());
+        match tables.replay_of(index) {
+            Some(replay) => types.extend(&by_graph[replay.graph as usize]),
+            None => types.push(tables.works[index as usize].work_type),
         }
     }
-    repetition::cuts(&types).or(cuts)
+    let cuts = repetition::cuts(&types)?.into_iter();
+    Some(cuts.map(|cut| starts.partition_point(|&start| start < cut)).collect())
 }

@@ -1,15 +1,11 @@
 //! Estimates what CUPTI adds to the calls that launch work. No record gives that time.
 
+use super::graph_cost::{UNTRACED_GRAPH_LAUNCH, most_tracing_of_graph};
 use super::suspect::Suspect;
 use super::waste::{Blame, Waste};
 use crate::analysis::tables::rows::{CallRow, ProcessRow, Tables};
 use crate::trace::activity::{Interval, Nanos, Role};
 
-/// Untraced, an H100 launches a graph of 390 kernels in 6 µs. Under CUPTI that takes 100 µs with
-/// no records, and up to 480 µs with them. The last two bound what CUPTI can be blamed for.
-const UNTRACED_GRAPH_LAUNCH: Nanos = 10_000;
-const MAX_TRACING_OF_A_GRAPH: Nanos = 300_000;
-const MAX_TRACING_OF_A_NODE: Nanos = 3_000;
 /// CUPTI is blamed for no more of one launch than this. A longer call is slow for another reason,
 /// such as a full queue.
 const MAX_TRACING_OF_A_LAUNCH: Nanos = 3_000;
@@ -21,17 +17,12 @@ pub fn of_graph_launch(tables: &Tables, call: &CallRow) -> Option<Interval> {
     }
     let first = call.work.get()?;
     let works = &tables.works[first..];
-    let most = most_for_graph(match tables.replay_of(first as u32) {
+    let most = most_tracing_of_graph(match tables.replay_of(first as u32) {
         Some(replay) => tables.sample_of(replay).nodes.len(),
         None => works.iter().take_while(|work| work.launch == works[0].launch).count(),
     });
     let start = call.time.start.saturating_add(UNTRACED_GRAPH_LAUNCH);
     Some(call.time.intersection(Interval::new(start, start.saturating_add(most))))
-}
-
-/// Returns the most that CUPTI can be blamed for in one replay of a graph.
-pub fn most_for_graph(nodes: usize) -> Nanos {
-    MAX_TRACING_OF_A_GRAPH + nodes as Nanos * MAX_TRACING_OF_A_NODE
 }
 
 /// Goes through one process's launches of single kernels in order of time.

@@ -24,6 +24,8 @@ pub struct RangeTotal {
     /// This is true if the figures are scaled up from sampled replays.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_estimate: bool,
+    #[serde(skip)]
+    pub is_self_estimate: bool,
 }
 
 /// The work whose innermost range has one name, wherever that is in the tree of ranges.
@@ -59,6 +61,7 @@ pub fn range_totals(job: &JobSums) -> Vec<RangeTotal> {
                 self_ns: own[node.index()].time,
                 count: inclusive[node.index()].count,
                 is_estimate: inclusive[node.index()].is_estimate,
+                is_self_estimate: own[node.index()].is_estimate,
             });
         }
         let has_work = |child: &RangeNode| inclusive[child.index()].count > 0;

@@ -6,6 +6,7 @@ use gpufetto::command_line::model::Interval;
 use gpufetto::test_support::records::{HostSample, ThreadId};
 use serde_json::{Value, json};
 
+use super::graphs::{GRAPH, SAMPLED, sample_marked_replays};
 use super::kineto::{self, with};
 use super::lab::Lab;
 use super::samples::{Sample, trace_with_samples};
@@ -33,6 +34,8 @@ pub struct Job {
     calls: u64,
     /// The bytes that PyTorch's allocator has handed out.
     allocated: i64,
+    /// While a graph is replayed, work has these args and no call of its own.
+    node_args: Option<Value>,
 }
 
 /// Launches 10 ms of kernels, which takes the host almost no time.
@@ -57,6 +60,7 @@ impl Job {
             samples: Vec::new(),
             calls: 0,
             allocated: 0,
+            node_args: None,
         }
     }
 
@@ -92,6 +96,9 @@ impl Job {
 
     /// Makes a CUDA call that launches nothing.
     pub fn call(&mut self, name: &str, duration: i64) {
+        if self.node_args.is_some() {
+            return;
+        }
         self.calls += 1;
         let start = self.now;
         self.host(duration);
@@ -106,6 +113,23 @@ impl Job {
         let start = self.next_start();
         self.call("cudaLaunchKernel", CALL_TIME);
         self.gpu_event("kernel", name, start, duration, args);
+    }
+
+    /// Replays a graph that has the work of `nodes`.
+    pub fn replay(&mut self, graph: u32, is_sampled: bool, nodes: impl FnOnce(&mut Self)) {
+        self.begin_replay(graph, is_sampled);
+        nodes(self);
+        self.end_replay();
+    }
+
+    /// The launch takes 100 µs, or 400 µs if the replay is sampled.
+    pub fn begin_replay(&mut self, graph: u32, is_sampled: bool) {
+        self.call("cudaGraphLaunch", if is_sampled { 400 } else { 100 });
+        self.node_args = Some(json!({GRAPH: graph, SAMPLED: u8::from(is_sampled)}));
+    }
+
+    pub fn end_replay(&mut self) {
+        self.node_args = None;
     }
 
     /// Makes the stream's next work start this much later, as an unrecorded process would.
@@ -190,6 +214,11 @@ impl Job {
         trace_with_samples(&self.to_json(), &self.samples)
     }
 
+    /// Returns one of our own traces, in which each replay that is not sampled is one kernel.
+    pub fn to_sampled_trace(&self) -> Vec<u8> {
+        sample_marked_replays(&self.to_json())
+    }
+
     pub fn has_samples(&self) -> bool {
         !self.samples.is_empty()
     }
@@ -247,6 +276,7 @@ impl Job {
     fn gpu_event(&mut self, category: &str, name: &str, start: i64, duration: i64, args: Value) {
         self.free_at.insert(self.stream, start + duration);
         let place = json!({"device": self.rank, "stream": self.stream, "correlation": self.calls});
+        let args = with(args, self.node_args.clone().unwrap_or(json!({})));
         self.events.push(json!({
             "ph": "X", "cat": category, "name": name, "pid": self.rank, "tid": self.stream,
             "ts": start, "dur": duration, "args": with(args, place),

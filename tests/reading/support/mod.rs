@@ -1,6 +1,7 @@
 //! What the tests share: a folder to run in, builders for traces, and a few assertions.
 
 mod cluster;
+mod graphs;
 mod job;
 pub mod kineto;
 mod lab;
@@ -14,6 +15,7 @@ use flate2::write::GzEncoder;
 use serde_json::Value;
 
 pub use cluster::{Cluster, Collective};
+pub use graphs::sample_graphs;
 pub use job::{Job, PAGEABLE_UPLOAD, UPLOAD, compute};
 pub use lab::{Lab, Output, data};
 pub use records::Records;

@@ -40,9 +40,7 @@ pub struct Slice {
 impl Records {
     pub fn read(trace: &[u8]) -> Self {
         let mut records = Self::default();
-        let plan = Plan::new(Catalog::in_memory(&[trace]));
-        let progress = indicatif::ProgressBar::hidden();
-        Reader::new(ReadOptions::default(), &progress).read_plan(&plan, &mut records).unwrap();
+        read_into(trace, &mut records);
         records
     }
 
@@ -77,6 +75,13 @@ impl Records {
             self.waits.push((source, waiter.to_owned()));
         }
     }
+}
+
+/// Reads a file of any format.
+pub(super) fn read_into(file: &[u8], recordings: &mut impl Recordings) {
+    let plan = Plan::new(Catalog::in_memory(&[file]));
+    let progress = indicatif::ProgressBar::hidden();
+    Reader::new(ReadOptions::default(), &progress).read_plan(&plan, recordings).unwrap();
 }
 
 fn by_name(args: &Args) -> HashMap<String, Value> {

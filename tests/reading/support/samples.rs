@@ -4,13 +4,14 @@
 use std::iter::Peekable;
 
 use gpufetto::command_line::model::{Counts, Interval, Nanos, Process};
-use gpufetto::test_support::readers::{Catalog, Plan, ReadOptions, Reader};
 use gpufetto::test_support::records::{
     Callsite, Fact, HostSample, SampleStatus, Stack, ThreadId, ThreadState, category,
 };
 use gpufetto::test_support::stages::{
     Anchor, Item, Pipeline, RecordingId, Recordings, Style, parse_python_call,
 };
+
+use super::records::read_into;
 
 /// What one thread is found doing.
 #[derive(Clone)]
@@ -65,9 +66,7 @@ impl Sample {
 /// Returns the trace that gpufetto would have recorded of the one process in a Kineto file.
 pub(super) fn trace_with_samples(kineto: &str, samples: &[HostSample]) -> Vec<u8> {
     let mut writer = SampleWriter { pipeline: None, samples: samples.iter().peekable() };
-    let plan = Plan::new(Catalog::in_memory(&[kineto.as_bytes()]));
-    let progress = indicatif::ProgressBar::hidden();
-    Reader::new(ReadOptions::default(), &progress).read_plan(&plan, &mut writer).unwrap();
+    read_into(kineto.as_bytes(), &mut writer);
     std::mem::take(writer.pipeline().sink())
 }
 

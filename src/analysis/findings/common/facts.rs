@@ -237,9 +237,11 @@ impl<'v> WorkerFacts<'_, 'v> {
         }
     }
 
-    /// Returns the work that is in scope, and was launched in the phase, as it was recorded.
+    /// Returns the work that is in scope, and was launched in the phase. Each replay of a sampled
+    /// graph is one kernel.
     pub fn works(&self) -> impl Iterator<Item = &'v WorkRow> {
-        self.indexes().map(|index| &self.view.tables.works[index as usize])
+        let tables = self.view.tables;
+        self.indexes().filter(|&it| !tables.continues_replay(it)).map(|it| tables.whole_work(it))
     }
 
     /// Returns the same work, with the samples of graphs scaled up to the phase's replays.

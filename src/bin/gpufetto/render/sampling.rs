@@ -37,7 +37,7 @@ pub fn report_lines(report: &Report) -> Vec<String> {
     let costs = costs.into_iter().filter_map(|(cost, one, many)| Some(in_words(cost?, one, many)));
     let costs = Vec::from_iter(costs).join(", and ");
     if !costs.is_empty() {
-        lines.push(format!("As measured{place}, a sample costs {costs}."));
+        lines.push(format!("As measured{place}, a sample adds {costs}."));
     }
     lines
 }
@@ -70,8 +70,8 @@ pub fn paragraph(lines: &[String]) -> Option<String> {
 
 fn in_words(cost: SamplingCost, one: &str, many: &str) -> String {
     format!(
-        "{} in a {one} of {} (over {})",
-        text::signed_duration(cost.cost_ns),
+        "{} to a {one} of {} (over {})",
+        text::duration(cost.cost_ns as f64),
         text::nanos(cost.unsampled_ns),
         text::count(cost.count as f64, one, many)
     )

@@ -185,8 +185,8 @@ fn ranges(totals: &Totals, top: usize) -> Table {
         });
     let cells = |range: &&RangeTotal| {
         let name = "  ".repeat(range.depth.min(MAX_INDENT)) + &text::name(&range.name);
-        let [total, own] =
-            [range.gpu_ns, range.self_ns].map(|it| marked(range.is_estimate && it > 0, nanos(it)));
+        let total = marked(range.is_estimate, nanos(range.gpu_ns));
+        let own = marked(range.is_self_estimate, nanos(range.self_ns));
         [total, own, marked(range.is_estimate, range.count), name]
     };
     Table::new("GPU time by range", ["total", "self", "count", "range"], &shown, cells)
