@@ -146,13 +146,25 @@ fn an_estimate_lies_in_the_range_of_its_own_launch() {
 #[test]
 fn a_cold_first_replay_and_a_sample_that_was_cut_short_stand_only_for_themselves() {
     let job = decoding(33, |job, step| {
-        job.launch("gemm", if step == 0 { 5000 } else { 500 });
+        job.launch("gemm", if step == 0 { 900 } else { 500 });
         if step != 99 {
             job.launch("pick", 100);
         }
     });
     let totals = report(&job, "")["kernels"].columns("name total_ns");
-    assert_eq!(totals, json!([["gemm", (5000 + 99 * 500) * US], ["pick", 99 * 100 * US]]));
+    assert_eq!(totals, json!([["gemm", (900 + 99 * 500) * US], ["pick", 99 * 100 * US]]));
+}
+
+#[test]
+fn a_sample_that_was_held_up_stands_only_for_itself() {
+    let held_up_at = |late: u32| {
+        move |job: &mut Job, step| job.launch("wait", if step == late { 50_000 } else { 500 })
+    };
+    let kernels = &report(&decoding(33, held_up_at(33)), "")["kernels"];
+    assert_eq!(kernels.columns("count total_ns"), json!([[100, (50_000 + 99 * 500) * US]]));
+    let alone = report(&decoding(100, held_up_at(0)), "");
+    assert_eq!(alone["kernels"].columns("name count"), json!([["wait", 1], ["CUDA graph 1", 99]]));
+    assert_eq!(alone["warnings"].column("kind"), ["whole_graphs"]);
 }
 
 #[test]
@@ -278,11 +290,11 @@ fn findings_inside_graphs_cost_what_they_do_in_a_full_recording() {
             job.launch("add", 5);
         }
     };
-    let cases: [(_, &dyn Fn(&mut Job), _); 4] = [
-        ("unfused_attention", &attention, "1 time a step"),
-        ("exposed_communication", &communication, "due to ncclDevKernel_AllReduce"),
-        ("exposed_copy", &upload, "moves 10.0 MiB a step"),
-        ("short_gaps", &gaps, "comes before add"),
+    let cases = [
+        ("unfused_attention", attention as fn(&mut Job), "1 time a step"),
+        ("exposed_communication", communication, "due to ncclDevKernel_AllReduce"),
+        ("exposed_copy", upload, "moves 10.0 MiB a step"),
+        ("short_gaps", gaps, "comes before add"),
     ];
     for (kind, nodes, evidence) in cases {
         let [full, sampled] = [1, 50].map(|period| {

@@ -17,6 +17,10 @@ use super::rows::{ReplayRow, SampledGraphRow, StandInRow, Tables, WorkRow};
 use crate::analysis::statistics::quantile;
 use crate::trace::activity::{CorrelationId, GraphNames, GraphNode, Interval, Nanos, Work};
 
+/// A sample that takes this many times as long as whole replays do was held up, as by a late rank. The
+/// second limit applies if no sample keeps to the first.
+const MAX_SLOWDOWNS: [Nanos; 2] = [2, 10];
+
 /// The replays of one recording, with the work of each.
 #[derive(Default)]
 pub struct ReplayLog {
@@ -86,14 +90,20 @@ pub fn find_sampled_graphs(tables: &mut Tables, replays: Vec<LoggedReplay>) {
         }
         replays.sort_by_key(|replay| replay.first(tables).time.start);
         let (wholes, samples): (Vec<_>, Vec<_>) = replays.iter().partition(|it| it.is_whole);
-        if !wholes.is_empty() && !samples.is_empty() {
-            add_graph(tables, &wholes, &samples);
+        let typical = typical_samples(tables, &wholes, &samples);
+        if !typical.is_empty() {
+            add_graph(tables, &wholes, &samples, &typical);
         }
     }
 }
 
-/// Both lists are in order of time, and neither is empty.
-fn add_graph(tables: &mut Tables, wholes: &[&LoggedReplay], samples: &[&LoggedReplay]) {
+/// The lists are in order of time, and none is empty.
+fn add_graph(
+    tables: &mut Tables,
+    wholes: &[&LoggedReplay],
+    samples: &[&LoggedReplay],
+    typical: &[&LoggedReplay],
+) {
     let graph = tables.sampled_graphs.len() as u32;
     let [whole_launch, sampled_launch] = [wholes, samples].map(|replays| {
         let launches = replays.iter().filter_map(|replay| tables.launch_of(replay.first(tables)));
@@ -103,7 +113,6 @@ fn add_graph(tables: &mut Tables, wholes: &[&LoggedReplay], samples: &[&LoggedRe
     tables.sampled_graphs.push(SampledGraphRow { stand_in, whole_launch, sampled_launch });
     tables.replay_of_work.resize(tables.works.len(), OptionalIndex::NONE);
 
-    let typical = typical_samples(samples, wholes[0].first(tables).time.start, tables);
     let starts = Vec::from_iter(typical.iter().map(|sample| sample.first(tables).time.start));
     let mut stand_ins = FxHashMap::default();
     for replay in wholes {
@@ -137,23 +146,32 @@ fn add_replay(tables: &mut Tables, replay: &LoggedReplay, row: ReplayRow) {
     tables.replays.push(row);
 }
 
-/// Returns the samples that may stand in for other replays. There is at least one.
+/// Returns the samples that may stand in for the whole replays.
 ///
 /// A sample with too few nodes was cut short. A graph's first replay finds the caches cold, so it is
 /// taken only if there is no other.
 fn typical_samples<'r>(
-    samples: &[&'r LoggedReplay],
-    first_whole: Nanos,
     tables: &Tables,
+    wholes: &[&LoggedReplay],
+    samples: &[&'r LoggedReplay],
 ) -> Vec<&'r LoggedReplay> {
+    let (Some(first_whole), Some(&first_sample)) = (wholes.first(), samples.first()) else {
+        return Vec::new();
+    };
     let mut counts = Vec::from_iter(samples.iter().map(|sample| sample.works().count()));
     counts.sort_unstable();
     let usual_count = counts[counts.len() / 2].max(counts[counts.len() - 1] / 2);
-    let is_complete = |sample: &&LoggedReplay| sample.works().count() >= usual_count;
-    let mut typical = Vec::from_iter(samples.iter().copied().filter(is_complete));
-    let is_first_replay =
-        std::ptr::eq(typical[0], samples[0]) && samples[0].first(tables).time.start < first_whole;
-    if is_first_replay && typical.len() > 1 {
+    let mut typical = samples.to_vec();
+    typical.retain(|sample| sample.works().count() >= usual_count);
+
+    let length = |replay: &&LoggedReplay| replay.time(tables).duration();
+    let long_whole = quantile(wholes.iter().map(length), 0.9);
+    let mut limits = MAX_SLOWDOWNS.into_iter().map(|factor| long_whole.saturating_mul(factor));
+    let limit = limits.find(|&limit| typical.iter().any(|sample| length(sample) <= limit));
+    typical.retain(|sample| Some(length(sample)) <= limit);
+
+    let is_cold = first_sample.first(tables).time.start < first_whole.first(tables).time.start;
+    if is_cold && typical.len() > 1 && std::ptr::eq(typical[0], first_sample) {
         typical.remove(0);
     }
     typical

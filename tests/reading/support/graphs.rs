@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use gpufetto::command_line::model::{Counts, Interval, Nanos, Process};
 use gpufetto::test_support::records::{CorrelationId, Fact, GraphNode, Value, Work, WorkKind};
-use gpufetto::test_support::stages::{
-    Anchor, Item, Pipeline, RecordingId, Recordings, Style, WorkId, WorkLinks,
-};
+use gpufetto::test_support::stages::{Anchor, Item, RecordingId, Recordings, WorkId, WorkLinks};
 
 use super::records::read_into;
+use super::samples::SampleWriter;
 
 /// Kineto's files have no graphs, so a made-up node has these args instead.
 pub(super) const GRAPH: &str = "made-up graph";
@@ -28,9 +27,10 @@ pub(super) fn sample_marked_replays(kineto: &str) -> Vec<u8> {
 fn rewrite(input: &[u8], is_sampled: impl Fn(&Work, usize) -> bool) -> Vec<u8> {
     let mut finder = ReplayFinder { is_sampled, counts: HashMap::new(), replays: HashMap::new() };
     read_into(input, &mut finder);
-    let mut writer = Writer { pipeline: None, replays: finder.replays, is_in_whole_replay: false };
+    let mut writer =
+        Writer { out: SampleWriter::new(&[]), replays: finder.replays, is_in_whole_replay: false };
     read_into(input, &mut writer);
-    std::mem::take(writer.pipeline().sink())
+    writer.out.into_trace()
 }
 
 fn node_of(work: &Work) -> Option<GraphNode> {
@@ -73,22 +73,18 @@ impl<F: Fn(&Work, usize) -> bool> Recordings for ReplayFinder<F> {
 }
 
 struct Writer {
-    pipeline: Option<Pipeline<Vec<u8>>>,
+    out: SampleWriter<'static>,
     replays: HashMap<CorrelationId, Replay>,
     is_in_whole_replay: bool,
 }
 
 impl Writer {
-    fn pipeline(&mut self) -> &mut Pipeline<Vec<u8>> {
-        self.pipeline.as_mut().expect("the file has a process")
-    }
-
     fn write_node(&mut self, node: &Work, links: WorkLinks<'_>) -> Option<Anchor> {
         let graph = node_of(node)?;
-        let (replay, pipeline) =
-            (self.replays.get_mut(&links.id.correlation)?, self.pipeline.as_mut()?);
+        let replay = self.replays.get_mut(&links.id.correlation)?;
+        let mut write = |work: &Work, links| self.out.emit(RecordingId(0), Item::Work(work, links));
         if replay.is_sampled {
-            return pipeline.emit(Item::Work(&Work { graph: Some(graph), ..node.clone() }, links));
+            return write(&Work { graph: Some(graph), ..node.clone() }, links);
         }
         if replay.anchor.is_none() {
             let name = format!("CUDA graph {}", graph.graph).into();
@@ -98,7 +94,7 @@ impl Writer {
                 ..Work::new(WorkKind::Kernel, name, replay.time, node.device, node.stream)
             };
             let links = WorkLinks { with_launch: links.with_launch, ..WorkLinks::new(links.id) };
-            replay.anchor = pipeline.emit(Item::Work(&whole, links));
+            replay.anchor = write(&whole, links);
         }
         replay.anchor
     }
@@ -106,16 +102,14 @@ impl Writer {
 
 impl Recordings for Writer {
     fn open(&mut self, process: Process) -> RecordingId {
-        let earlier = self.pipeline.replace(Pipeline::new(Vec::new(), Style::default(), process));
-        assert!(earlier.is_none(), "the file has only one process");
-        RecordingId(0)
+        self.out.open(process)
     }
 
-    fn learn(&mut self, _: RecordingId, fact: &Fact) {
-        self.pipeline().learn(fact);
+    fn learn(&mut self, recording: RecordingId, fact: &Fact) {
+        self.out.learn(recording, fact);
     }
 
-    fn emit(&mut self, _: RecordingId, mut item: Item<'_>) -> Option<Anchor> {
+    fn emit(&mut self, recording: RecordingId, mut item: Item<'_>) -> Option<Anchor> {
         match &mut item {
             Item::Work(work, links) if node_of(work).is_some() => {
                 return self.write_node(work, *links);
@@ -129,12 +123,10 @@ impl Recordings for Writer {
             Item::GraphPart { .. } if self.is_in_whole_replay => return None,
             _ => {}
         }
-        self.pipeline().emit(item)
+        self.out.emit(recording, item)
     }
 
-    fn close(&mut self, _: RecordingId, ending: Option<(Nanos, &Counts)>) {
-        if let Some((time, _)) = ending {
-            self.pipeline().close(time);
-        }
+    fn close(&mut self, recording: RecordingId, ending: Option<(Nanos, &Counts)>) {
+        self.out.close(recording, ending);
     }
 }

@@ -65,18 +65,26 @@ impl Sample {
 
 /// Returns the trace that gpufetto would have recorded of the one process in a Kineto file.
 pub(super) fn trace_with_samples(kineto: &str, samples: &[HostSample]) -> Vec<u8> {
-    let mut writer = SampleWriter { pipeline: None, samples: samples.iter().peekable() };
+    let mut writer = SampleWriter::new(samples);
     read_into(kineto.as_bytes(), &mut writer);
-    std::mem::take(writer.pipeline().sink())
+    writer.into_trace()
 }
 
 /// Encodes one recording, and puts the samples among its items in order of time.
-struct SampleWriter<'a> {
+pub(super) struct SampleWriter<'a> {
     pipeline: Option<Pipeline<Vec<u8>>>,
     samples: Peekable<std::slice::Iter<'a, HostSample>>,
 }
 
-impl SampleWriter<'_> {
+impl<'a> SampleWriter<'a> {
+    pub(super) fn new(samples: &'a [HostSample]) -> Self {
+        Self { pipeline: None, samples: samples.iter().peekable() }
+    }
+
+    pub(super) fn into_trace(mut self) -> Vec<u8> {
+        std::mem::take(self.pipeline().sink())
+    }
+
     fn pipeline(&mut self) -> &mut Pipeline<Vec<u8>> {
         self.pipeline.as_mut().expect("the file has a process")
     }
@@ -113,6 +121,9 @@ impl Recordings for SampleWriter<'_> {
 
     fn close(&mut self, _: RecordingId, ending: Option<(Nanos, &Counts)>) {
         self.write_samples_until(Nanos::MAX);
-        self.pipeline().close(ending.expect("an imported file has an end").0);
+        // One of our own traces has its end among its items.
+        if let Some((time, _)) = ending {
+            self.pipeline().close(time);
+        }
     }
 }
