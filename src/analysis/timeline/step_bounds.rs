@@ -6,8 +6,11 @@ use super::repetition;
 use super::view::{View, WorkList};
 use crate::analysis::statistics::saturating_sum;
 use crate::analysis::tables::range_names::StepMarker;
-use crate::analysis::tables::rows::{RangeRow, WorkRow};
+use crate::analysis::tables::rows::{RangeRow, Tables, WorkRow};
 use crate::trace::activity::{Direction, GraphNames, Interval, Name, Nanos};
+
+/// The search for repeats puts about this many kernels in place of the replays of sampled graphs.
+const MAX_REPLAYED_KERNELS: usize = 2_000_000;
 
 /// The steps that one kind of range marks.
 pub struct MarkedSteps {
@@ -93,8 +96,9 @@ fn holds_most_launches(view: &View<'_>, list: &WorkList, steps: &[Interval]) -> 
 pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>> {
     let tables = view.tables;
     // Streams interleave differently from step to step, but launches do not.
-    let launched = view.indexes_by_launch(list);
-    let work = |position: usize| &tables.works[launched[position] as usize];
+    let mut launched = view.indexes_by_launch(list);
+    launched.retain(|&index| !tables.continues_replay(index));
+    let work = |position: usize| tables.whole_work(launched[position]);
     let is_whole_replay =
         Vec::from_iter(tables.work_types.iter().map(|work| GraphNames::is_one(&work.name)));
     let is_replay = |work: &WorkRow| is_whole_replay[work.work_type as usize];
@@ -102,17 +106,24 @@ pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>
         saturating_sum(positions.iter().map(|&position| work(position as usize).time.duration()))
     };
     // Copies repeat while a program sets itself up, so only kernels count. A graph that was recorded
-    // whole is only one kernel, and must not be outnumbered by the kernels around it.
+    // whole is only one kernel, and must not be outnumbered by the kernels around it. It is opaque if
+    // it has no sample.
     let mut kernels = Vec::from_iter(0..launched.len() as u32);
     kernels.retain(|&position| tables.is_kernel(work(position as usize)));
     let mut replays = kernels.clone();
     replays.retain(|&position| is_replay(work(position as usize)));
-    if time_of(&replays) > time_of(&kernels) / 2 {
+    let mut opaque = replays.clone();
+    opaque.retain(|&position| tables.replay_of(launched[position as usize]).is_none());
+    let is_mostly_opaque = time_of(&opaque) > time_of(&kernels) / 2;
+    if is_mostly_opaque {
         kernels = replays;
     }
 
-    let types = Vec::from_iter(kernels.iter().map(|&position| work(position as usize).work_type));
-    let mut cuts = repetition::cuts(&types)?;
+    let mut cuts = if is_mostly_opaque || tables.replays.is_empty() {
+        repetition::cuts(&Vec::from_iter(kernels.iter().map(|&it| work(it as usize).work_type)))?
+    } else {
+        cuts_by_nodes(tables, &Vec::from_iter(kernels.iter().map(|&it| launched[it as usize])))?
+    };
     // One launch of a graph cannot be cut in two, so a cut inside it moves to its end.
     let launch_of = |kernel: usize| work(*kernels.get(kernel)? as usize).launch.get();
     let mut earliest = 0;
@@ -152,4 +163,32 @@ pub fn from_repetition(view: &View<'_>, list: &WorkList) -> Option<Vec<Interval>
         Interval::new(start, latest)
     };
     Some(repeats.into_iter().map(step).collect())
+}
+
+/// Returns the cuts among the kernels at `indexes`, as a recording of all nodes would have them.
+///
+/// Each replay of a sampled graph counts as the kernels of a sample, and a cut inside it moves to its
+/// end. In a long trace it counts as only the first and the last of them.
+fn cuts_by_nodes(tables: &Tables, indexes: &[u32]) -> Option<Vec<usize>> {
+    let replays = indexes.iter().filter(|&&index| tables.replay_of(index).is_some()).count();
+    let at_each_end = (MAX_REPLAYED_KERNELS / replays.max(1) / 2).max(1);
+    let by_graph = Vec::from_iter(tables.sampled_graphs.iter().map(|graph| {
+        let nodes = tables.stand_ins[graph.stand_in as usize].nodes.iter().map(|(_, node)| node);
+        let kernels = nodes.filter(|node| tables.is_kernel(node));
+        let mut types = Vec::from_iter(kernels.map(|kernel| kernel.work_type));
+        if types.len() > 2 * at_each_end {
+            types.drain(at_each_end..types.len() - at_each_end);
+        }
+        types
+    }));
+    let (mut types, mut starts) = (Vec::new(), Vec::new());
+    for &index in indexes {
+        starts.push(types.len());
+        match tables.replay_of(index) {
+            Some(replay) => types.extend(&by_graph[replay.graph as usize]),
+            None => types.push(tables.works[index as usize].work_type),
+        }
+    }
+    let cuts = repetition::cuts(&types)?.into_iter();
+    Some(cuts.map(|cut| starts.partition_point(|&start| start < cut)).collect())
 }
