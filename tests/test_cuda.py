@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 from harness import CAPTURE, MS, US
-from harness.machine import Machine
 from harness.trace import LOSSES
 
 LAUNCH = "cudaLaunchKernel"

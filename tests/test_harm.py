@@ -194,7 +194,6 @@ def test_a_worker_that_falls_behind_fills_its_buffers_and_takes_no_more(lab):
             storm(launches)"""
     program = lab.dormant(HOLD_WORKER + source, under=lab.record_command([], "--no-compress"))
     before, *peaks = (int(program.do(f"run({n}) or {MEMORY}")) for n in (0, 400_000, 2_000_000))
-    print(before, peaks)
     assert peaks[1] - before < 64 and peaks[1] - peaks[0] < 16
     stderr = program.finish().stderr
     assert "thread_buffers" in stderr and "queue" in stderr and "got no kernel" not in stderr

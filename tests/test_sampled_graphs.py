@@ -13,16 +13,17 @@ NODES = 80
 STEPS = f"""
     def replay(graph=1, nodes={NODES}, stream=7, duration=US, **more):
         def node(number, **details):
-            return work(f"k{{graph}}", stream, duration, graph=graph, node=graph << 32 | number, **details)
-        works = [node(0, kind=COPY, bytes=8), *(node(it, follows_previous=1) for it in range(1, nodes))]
-        launch_graph(works, stream, graph, **more)
+            ids = dict(graph=graph, node=graph << 32 | number)
+            return work(f"k{{graph}}", stream, duration, **ids, **details)
+        kernels = [node(it, follows_previous=1) for it in range(1, nodes)]
+        launch_graph([node(0, kind=COPY, bytes=8), *kernels], stream, graph, **more)
     def replays(count, **details):
         for _ in range(count): replay(**details)
     init()
 """
 WHOLE = "name GLOB 'CUDA graph *'"
 # This gives each launch of a graph its slice's name, or its number of nodes.
-LAUNCHES = f"""
+LAUNCHES = """
     SELECT iif(count() = 1, name, count()) AS recorded FROM gpufetto_work
     WHERE launch_id IN (SELECT id FROM slice WHERE name GLOB 'cu*GraphLaunch')
     GROUP BY launch_id ORDER BY min(launch_ts)"""

@@ -14,6 +14,7 @@ from harness.trace import LOSSES
 SESSIONS = int(os.environ.get("GPUFETTO_TEST_SESSIONS", 200))
 STAYS = "CUPTI stays attached"
 FINALIZE = ("--set", "finalize=on")
+SAMPLED = ("--set", "graphs=sampled")
 
 # Like programs/rounds.cu, this answers a number after that many steps, and steps on meanwhile.
 STEP_FOR_EVER = """
@@ -158,6 +159,22 @@ def test_sessions_end_in_a_finalize_that_does_no_harm(gpu, cupti, rounds, scene)
 def test_a_finalize_does_no_harm_to_other_threads_that_launch(gpu, cupti, rounds, scene):
     finalized, said = run_sessions(gpu, cupti, [rounds, scene], between=8)
     assert finalized >= 0.95 * SESSIONS and said == []
+
+
+@pytest.mark.parametrize("scene", ["replay", "replay-beside-launches"])
+def test_a_finalize_after_sampled_graphs_does_no_harm(gpu, cupti, rounds, scene):
+    command, flags = [rounds, scene, "100"], (*FINALIZE, *SAMPLED)
+    finalized, said = run_sessions(gpu, cupti, command, "cudaGraphLaunch", between=8, flags=flags)
+    assert finalized >= 0.95 * SESSIONS and not any(STAYS in line for line in said)
+
+
+@pytest.mark.parametrize(
+    "scene", ["replay-on-several", "replay-beside-transfers", "replay-beside-captures"]
+)
+def test_sampled_sessions_do_no_harm_to_other_threads(gpu, cupti, rounds, scene):
+    flags = ("--set", "finalize=off", *SAMPLED)
+    finalized, _ = run_sessions(gpu, cupti, [rounds, scene, "100"], "cudaGraphLaunch", flags=flags)
+    assert finalized == 0
 
 
 def test_cupti_stays_where_several_threads_replay_graphs(gpu, cupti, rounds):

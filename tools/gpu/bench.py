@@ -5,16 +5,19 @@ A team is one process of the workload under each tracer. In a round they each ru
 burst, in a new order, and are compared with each other alone, so drift in the machine cancels.
 There are several teams, so that no one process's luck with memory or cores decides a figure.
 
-Needs gpufetto, traced, perfetto and trace_processor_shell on PATH; for `train`, `heavy` and
-`decode`, PyTorch; and for `pause`, the gpufetto module. Nsight Systems is measured if `nsys` is on
-PATH. The default parts take about nine minutes.
+Needs gpufetto, traced, perfetto and trace_processor_shell on PATH; for `train`, `heavy`, `decode`
+and `ahead`, PyTorch; and for `pause`, the gpufetto module. Nsight Systems is measured if `nsys` is
+on PATH. The default parts take about nine minutes.
 """
 
 import argparse
 import contextlib
+import ctypes
+import os
 import random
 import re
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,17 +25,19 @@ from statistics import median
 from typing import NamedTuple
 
 import figures
-from figures import BARE, BASELINE, CALLBACKS, NEWER
+from figures import BARE, BASELINE, LATE, NEWER
 from processes import Bench, Runner, finish_and_check, stop
 
-# Each outlasts gpufetto's 100 ms tick, so that it bears its own flushing and encoding.
-BURSTS = {"train": 10, "heavy": 4, "decode": 60, "one": 20_000, "eight": 80_000, "graph": 160_000}
+# Each outlasts gpufetto's 100 ms tick, so that it bears its own flushing and encoding. Decoding
+# spans whole periods of sampling.
+BURSTS = {"train": 10, "heavy": 4, "decode": 194, "ahead": 194}
+BURSTS |= {"one": 20_000, "eight": 80_000, "graph": 160_000}
 STORMS = ["one", "eight", "graph"]
 OURS = ["floor", "file", "traced"]
-NEWER_PAIR = [f"floor{NEWER}", f"file{NEWER}"]
-# What gpufetto also asks of CUPTI on a machine with several GPUs.
-PEERS = "floor + peers"
-IDLE = ["dormant", "finalized"]
+DECODERS = ["floor", "file", "sampled", LATE, "whole", "kineto", "nsys", f"sampled{NEWER}"]
+# These show what CUPTI charges for callbacks on launches, and for copies between GPUs.
+FLOORS = ["floor", "floor + callbacks", "floor + peers", f"floor{NEWER}", f"file{NEWER}"]
+IDLE = ["dormant", "finalized", "left attached"]
 
 
 class Comparison(NamedTuple):
@@ -45,18 +50,15 @@ class Comparison(NamedTuple):
 
 
 COMPARISONS = [
-    Comparison("recording", ["train"], [*OURS, "kineto", "kineto + stacks", "nsys"], 5, 75),
-    Comparison("recording", ["heavy"], ["floor", "file"], 3, 25),
-    Comparison(
-        "recording", ["decode"], ["floor", "file", "whole", "kineto", "nsys", "nsys, nodes"], 2, 20
-    ),
-    Comparison("recording", ["one", "eight"], [*OURS, CALLBACKS, PEERS, "nsys"], 6, 30),
-    Comparison("recording", ["graph"], [*OURS, PEERS, *NEWER_PAIR, "whole", "nsys"], 4, 30),
+    Comparison("recording", ["train"], ["floor", BARE, "file", "kineto", "nsys"], 6, 120),
+    Comparison("recording", ["heavy"], ["floor", "file"], 3, 90),
+    Comparison("recording", ["decode", "ahead"], DECODERS, 2, 40),
+    Comparison("recording", ["one", "eight"], [*OURS, "nsys"], 8, 30),
     Comparison("idle", ["train"], IDLE, 10, 45),
     Comparison("idle", STORMS, IDLE, 8, 8),
-    Comparison("attached", STORMS, ["left attached"], 6, 5),
+    Comparison("cupti", STORMS, FLOORS, 6, 30),
     Comparison("release", ["train"], ["floor", "file", BASELINE], 6, 60),
-    Comparison("annotating", ["train"], [BARE, "file", "operators", "kineto + CPU"], 8, 120),
+    Comparison("annotating", ["train"], ["operators", "kineto + CPU", "kineto + stacks"], 4, 60),
 ]
 
 
@@ -66,7 +68,7 @@ def compare(bench: Bench, comparison: Comparison, options: argparse.Namespace) -
         return
     idle, after, live = (bench.service() for _ in range(3))
     envs = {"finalized": after, "left attached": after, "traced": live}
-    program = "storm" if workloads[0] in STORMS else workloads[0]
+    program = "storm" if workloads[0] in STORMS else ",".join(workloads)
     tracers = [name for name in ["untraced", *comparison.tracers] if is_available(bench, name)]
     teams = [
         [Runner(bench, program, name, envs.get(name, idle)) for name in tracers]
@@ -75,8 +77,10 @@ def compare(bench: Bench, comparison: Comparison, options: argparse.Namespace) -
     runners = [runner for team in teams for runner in team]
     for runner in runners:
         runner.connect()
+        if runner.tracer == LATE:
+            runner.join_late()
     # An idle tracer has no ticks for a burst to span, and short bursts pair better.
-    shortening = 5 if comparison.state in ("idle", "attached") else 1
+    shortening = 5 if comparison.state == "idle" else 1
     sizes = {name: BURSTS[name] // shortening for name in workloads}
     trace = bench.path("pftrace")
     earlier, session = bench.session(after, bench.path("pftrace")), bench.session(live, trace)
@@ -86,7 +90,7 @@ def compare(bench: Bench, comparison: Comparison, options: argparse.Namespace) -
     time.sleep(0.5)
 
     for name, size in sizes.items():
-        times = measure(teams, name, size, comparison.seconds, options.rounds)
+        times = measure(teams, name, size, options.seconds or comparison.seconds, options.rounds)
         print(figures.table(f"{name}, {comparison.state}", times), flush=True)
     finish_and_check(runners, session, trace)
 
@@ -162,30 +166,54 @@ def pause(bench: Bench) -> None:
     runner.finish()
 
 
-def memory(bench: Bench) -> None:
-    """The peak, and that of the same program under the floor, which has CUPTI's share."""
+def peak_mib(runner: Runner) -> float:
+    status = Path(f"/proc/{runner.program_pid()}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+
+def floor_and_file(bench: Bench) -> list[Runner]:
+    """Starts a storm under each. The floor's memory has CUPTI's share, and the program's own."""
     idle = bench.service()
-    floor, ours = (Runner(bench, "storm", tracer, idle) for tracer in ("floor", "file"))
+    runners = [Runner(bench, "storm", tracer, idle) for tracer in ("floor", "file")]
+    for runner in runners:
+        runner.connect()
+    return runners
 
-    def peak(runner: Runner, count: int) -> float:
-        runner.burst("one", count)
-        pid = runner.process.pid
-        (pid_text,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() or [str(pid)]
-        return (
-            int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid_text}/status").read_text())[0])
-            / 1024
-        )
 
-    floor.connect()
-    ours.connect()
+def memory(bench: Bench) -> None:
+    runners = floor_and_file(bench)
     for total, count in [(1, 1_000_000), (10, 9_000_000)]:
         with ThreadPoolExecutor() as pool:
-            base, own = pool.map(peak, (floor, ours), (count, count))
+            list(pool.map(Runner.burst, runners, ["one"] * 2, [count] * 2))
+        base, own = map(peak_mib, runners)
         print(f"\npeak at {total} million kernels: {own:.0f} MiB; the floor's is {base:.0f} MiB")
-    print(ours.finish())
+    print(runners[1].finish())
 
 
-CHECKS = {"cpu": cpu, "sustained": sustained, "pause": pause, "memory": memory}
+def stalled(bench: Bench) -> None:
+    """Stops gpufetto's worker with ptrace until every buffer is full, and does so twice."""
+    seize, interrupt, detach = 0x4206, 0x4207, 17
+    floor, ours = floor_and_file(bench)
+    floor.burst("one", 500_000)
+    ours.burst("one", 1000)
+    tasks = Path(f"/proc/{ours.program_pid()}/task").iterdir()
+    (worker,) = (int(task.name) for task in tasks if (task / "comm").read_text() == "gpufetto\n")
+
+    def ptrace(request: int) -> None:
+        if ctypes.CDLL(None, use_errno=True).ptrace(request, worker, None, None):
+            sys.exit(f"ptrace failed: {os.strerror(ctypes.get_errno())}")
+
+    for _ in range(2):
+        time.sleep(1)
+        ptrace(seize)
+        ptrace(interrupt)
+        ours.burst("one", 500_000)
+        ptrace(detach)
+    time.sleep(1)
+    print(f"\nwith a stalled worker, gpufetto takes {peak_mib(ours) - peak_mib(floor):.0f} MiB")
+
+
+CHECKS = {"cpu": cpu, "sustained": sustained, "pause": pause, "memory": memory, "stalled": stalled}
 
 
 def main() -> None:
@@ -194,14 +222,15 @@ def main() -> None:
     )
     parts = [*BURSTS, *CHECKS]
     parser.add_argument(
-        "parts", nargs="*", default=[*BURSTS, "cpu"], help=f"of {parts}\ndefault: %(default)s"
+        "parts", nargs="*", default=[*BURSTS, "stalled"], help=f"of {parts}\ndefault: %(default)s"
     )
     parser.add_argument("--copies", type=int, help="how many teams")
     parser.add_argument("--rounds", type=int, help="how many for each team, in place of a time")
+    parser.add_argument("--seconds", type=float, help="how long to measure each workload")
     states = sorted({comparison.state for comparison in COMPARISONS})
-    parser.add_argument("--only", choices=states, help="default: recording and idle")
+    parser.add_argument("--only", choices=states, default="recording", help="default: %(default)s")
     parser.add_argument(
-        "--newer-cupti", type=Path, help="a libcupti of 13.5 or later, to replay graphs with too"
+        "--newer-cupti", type=Path, help="a libcupti of 13.5 or later, to measure graphs with too"
     )
     parser.add_argument(
         "--baseline", type=Path, help="another build of gpufetto, for `--only release` to compare"
@@ -212,7 +241,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         bench = Bench(stack, options.newer_cupti, options.baseline)
         for comparison in COMPARISONS:
-            if comparison.state in ([options.only] if options.only else ["recording", "idle"]):
+            if comparison.state == options.only:
                 compare(bench, comparison, options)
         for name, check in CHECKS.items():
             if name in options.parts:

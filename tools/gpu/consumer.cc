@@ -21,6 +21,8 @@
 
 namespace {
 
+constexpr CUpti_ActivityKind kFloorKinds[] = {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY,
+                                              CUPTI_ACTIVITY_KIND_MEMSET};
 size_t buffer_bytes = 1 << 20;
 std::mutex flushing;
 std::atomic<size_t> records;
@@ -128,12 +130,24 @@ void AtExit() {
 
 }  // namespace
 
+// paired.py calls these two around each burst.
+extern "C" void StartFloor() {
+  cuptiActivityRegisterCallbacks(OnRequest, OnComplete);
+  for (auto kind : kFloorKinds) cuptiActivityEnable(kind);
+}
+
+// Returns the number of records since the last call.
+extern "C" size_t StopFloor() {
+  for (auto kind : kFloorKinds) cuptiActivityDisable(kind);
+  cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+  return records.exchange(0);
+}
+
 extern "C" int InitializeInjection() {
   cuptiActivityRegisterCallbacks(OnRequest, OnComplete);
   std::istringstream additions(getenv("WITH") ?: "");
   for (std::string name; std::getline(additions, name, ',');) Add(name);
-  for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
-    cuptiActivityEnable(kind);
+  StartFloor();
   if (const char* path = getenv("CAPTURE")) {
     capture = fopen(path, "wb");
     for (auto kind : {CUPTI_ACTIVITY_KIND_DRIVER, CUPTI_ACTIVITY_KIND_RUNTIME, CUPTI_ACTIVITY_KIND_SYNCHRONIZATION,

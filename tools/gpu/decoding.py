@@ -3,6 +3,7 @@
 The model has the shape of Llama 3.2 1B with a smaller vocabulary, and random weights.
 """
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -69,9 +70,14 @@ class Decoder:
         self.position.copy_((self.position + 1) % CONTEXT)
 
 
+@functools.cache
+def shared_decoder() -> Decoder:
+    return Decoder()
+
+
 def make_step() -> Callable[[], float]:
     """Returns a function that decodes a token, waits for it, and gives its nanoseconds."""
-    decoder = Decoder()
+    decoder = shared_decoder()
 
     def step() -> float:
         start = time.perf_counter_ns()
@@ -84,7 +90,7 @@ def make_step() -> Callable[[], float]:
 
 def make_step_ahead() -> Callable[[], float]:
     """Returns a step that launches a token before it reads the previous one, as vLLM's does."""
-    decoder = Decoder()
+    decoder = shared_decoder()
     copies = deque(
         (torch.empty_like(decoder.tokens, device="cpu", pin_memory=True), torch.cuda.Event())
         for _ in range(2)

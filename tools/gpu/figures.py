@@ -9,12 +9,15 @@ Round = dict[str, float]
 Teams = list[list[Round]]
 Figure = Callable[[list[Round], str], float]
 RESAMPLES = 1000
-# A recording that asks nothing of Python or PyTorch.
+# A recording of GPU work and host calls alone, and its settings.
 BARE = "file, bare"
+BARE_SETTINGS = "stacks=off pytorch=off memory=off host_samples=off counters=off"
+# A sampled recording that begins after the program has made its graph.
+LATE = "sampled, late"
 # A recording by the gpufetto of `--baseline`.
 BASELINE = "file, baseline"
-# The floor with empty callbacks on launches.
-CALLBACKS = "floor + callbacks"
+# The other tools that show each kernel. Shares are given of the cheapest in a comparison.
+PEERS_WITH_KERNELS = ("kineto", "nsys")
 # Ends the name of a tracer that uses the CUPTI of `--newer-cupti`.
 NEWER = ", newer CUPTI"
 
@@ -30,9 +33,8 @@ def points_over(base: str) -> Figure:
     return points
 
 
-def share_over(base: str) -> Figure:
-    """As a share of the time that `base` adds."""
-    return lambda rounds, tracer: points_over(base)(rounds, tracer) / added(rounds, base)
+def share_of(peer: str) -> Figure:
+    return lambda rounds, tracer: added(rounds, tracer) / added(rounds, peer)
 
 
 def resample(teams: Teams) -> list[Round]:
@@ -45,12 +47,13 @@ def table(workload: str, teams: Teams) -> str:
     rounds = [times for team in teams for times in team]
     resamples = [resample(teams) for _ in range(RESAMPLES)]
     columns: dict[str, Figure] = {"added, %": added}
-    for base in ("floor", f"floor{NEWER}", BARE, BASELINE):
+    for base in ("floor", "traced", BASELINE):
         if base in rounds[0]:
             columns[f"over {base}, points"] = points_over(base)
-    base = CALLBACKS if CALLBACKS in rounds[0] else "floor"
-    if base in rounds[0]:
-        columns[f"over the added time of {base}, %"] = share_over(base)
+    peers = [name for name in rounds[0] if name in PEERS_WITH_KERNELS]
+    if peers:
+        peer = min(peers, key=lambda name: added(rounds, name))
+        columns[f"of the time that {peer} adds, %"] = share_of(peer)
 
     def cell(figure: Figure, tracer: str) -> str:
         low, *_, high = quantiles((100 * figure(drawn, tracer) for drawn in resamples), n=40)

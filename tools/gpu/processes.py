@@ -17,6 +17,13 @@ HERE = Path(__file__).resolve().parent
 # A small ring, since a megabyte takes a second to load. Each process's counts come last.
 SESSION = """buffers { size_kb: 2048 } incremental_state_config { clear_period_ms: 1000 }
              data_sources { config { name: "gpufetto" } }"""
+NVCC = ["nvcc", "-O2", "-std=c++17"]
+
+
+def compile_floor(folder: Path) -> Path:
+    library = ["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-lcupti", "-lcuda"]
+    subprocess.run([*NVCC, HERE / "consumer.cc", *library, "-o", folder / "floor.so"], check=True)
+    return folder / "floor.so"
 
 
 class Bench:
@@ -29,14 +36,10 @@ class Bench:
         self.stack, self.newer_cupti = stack, newer_cupti and newer_cupti.resolve()
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.files = 0
-        nvcc = ["nvcc", "-O2", "-std=c++17"]
         storm = subprocess.Popen(
-            [*nvcc, "-arch=native", HERE / "storm.cu", "-o", self.folder / "storm"]
+            [*NVCC, "-arch=native", HERE / "storm.cu", "-o", self.folder / "storm"]
         )
-        library = ["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-lcupti", "-lcuda"]
-        subprocess.run(
-            [*nvcc, HERE / "consumer.cc", *library, "-o", self.folder / "floor.so"], check=True
-        )
+        compile_floor(self.folder)
         if storm.wait():
             sys.exit("the storm did not compile")
 
@@ -92,7 +95,7 @@ class Runner:
         if tracer.endswith(figures.NEWER):
             env = env | {"LD_PRELOAD": str(bench.newer_cupti)}
         self.process = bench.spawn([*self.wrapper(bench), *command, *self.pipes], env, self.log)
-        self.stack = bench.stack
+        self.bench, self.recorder = bench, self.process
 
     def wrapper(self, bench: Bench) -> list[str]:
         record = ["gpufetto", "record", "-o", self.trace]
@@ -105,21 +108,21 @@ class Runner:
                 return [*record, "--"]
             case figures.BASELINE:
                 return [str(bench.baseline), *record[1:], "--"]
-            case "whole":
-                return [*record, "--set", "graphs=whole", "--"]
+            case "whole" | "sampled" as graphs:
+                return [*record, "--set", f"graphs={graphs}", "--"]
             case figures.BARE:
-                return [*record, "--set", "stacks=off", "--set", "pytorch=off", "--"]
+                return [*record, *(f"--set={it}" for it in figures.BARE_SETTINGS.split()), "--"]
             case "operators":
                 return [*record, "--operators", "--"]
             case "finalized":
                 return ["gpufetto", "run", "--set", "finalize=on", "--"]
             case "left attached":
                 return ["gpufetto", "run", "--set", "finalize=off", "--"]
-            case "dormant" | "traced":
+            case "dormant" | "traced" | figures.LATE:
                 return ["gpufetto", "run", "--"]
-            case "nsys":
+            case "nsys, whole":
                 return nsys
-            case "nsys, nodes":
+            case "nsys":
                 return [*nsys, "--cuda-graph-trace=node"]
         return []
 
@@ -132,8 +135,22 @@ class Runner:
             if self.process.poll() is not None:
                 self.fail("did not start")
             time.sleep(0.01)
-        self.commands = self.stack.enter_context(open(pipe, "w"))  # noqa: SIM115
-        self.answers = self.stack.enter_context(open(self.pipes[1]))  # noqa: SIM115
+        self.commands = self.bench.stack.enter_context(open(pipe, "w"))  # noqa: SIM115
+        self.answers = self.bench.stack.enter_context(open(self.pipes[1]))  # noqa: SIM115
+
+    def join_late(self) -> None:
+        """Starts to record the running program, and returns once its trace has begun."""
+        record = ["gpufetto", "record", "--set", "graphs=sampled", "-o", self.trace]
+        self.log = self.bench.path("log")
+        self.recorder = self.bench.spawn([*record, "--pid", str(self.process.pid)], {}, self.log)
+        while not Path(self.log).read_text():
+            time.sleep(0.01)
+
+    def program_pid(self) -> int:
+        """Returns the pid of the workload, which is a child if `record` started it."""
+        pid = self.process.pid
+        (child,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() or [str(pid)]
+        return int(child)
 
     def fail(self, what: str) -> NoReturn:
         sys.exit(f"{self.tracer} {what}:\n{Path(self.log).read_text()}")
@@ -144,12 +161,14 @@ class Runner:
 
     def finish(self) -> str:
         self.commands.close()
-        reports_losses = self.tracer.startswith(("file", "whole", "floor", "operators"))
+        reports_losses = self.tracer.startswith(("file", "whole", "sampled", "floor", "operators"))
         if reports_losses or self.tracer == "traced":
-            self.process.wait()
+            self.recorder.wait()
         log = Path(self.log).read_text()
         if reports_losses and "nothing lost" not in log:
             self.fail("lost records")
+        if self.tracer.startswith("sampled") and "estimates them" not in log:
+            self.fail("did not sample")
         kill(self.process)
         return log
 

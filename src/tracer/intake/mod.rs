@@ -39,7 +39,7 @@ const BLOCKS: usize = 5120;
 const JOURNAL_WAKE_LEVEL: usize = BLOCKS / 10;
 /// A worker that has fallen behind takes this many blocks at a time, since an entry grows as it is
 /// decoded.
-const BLOCKS_AT_A_TIME: usize = BLOCKS / 5;
+const BLOCKS_AT_A_TIME: usize = BLOCKS / 10;
 const BLOCK_ENTRIES: usize = 64;
 const QUEUE_CAPACITY: usize = 48 << 10;
 /// Facts may exceed the capacity by this many. They are few, and the records that survive need
@@ -236,6 +236,8 @@ impl Outlet {
     pub fn drain(&mut self, until: Nanos, mut receive: impl FnMut(Activity)) -> Counts {
         mem::swap(&mut self.spare_queue, &mut lock(&self.intake.queue));
         self.spare_queue.drain(..).for_each(&mut receive);
+        // Only a worker that has fallen behind needs more room than this.
+        self.spare_queue.shrink_to(QUEUE_CAPACITY / 3);
         if let time @ 1.. = self.intake.numbered_end_lost.swap(0, Ordering::Relaxed) {
             receive(Activity::Host(HostEvent::NumberedRangeGap { time }));
         }
@@ -298,11 +300,11 @@ mod tests {
         };
         write(200_000);
         let cuts = outlet.cuts_in_backlog();
-        assert_eq!(cuts.len(), 3);
+        assert_eq!(cuts.len(), 6);
         let mut next = 0;
         for until in cuts.into_iter().chain([Nanos::MAX]) {
             // These entries go into the blocks that the previous part has freed.
-            write(5000);
+            write(3000);
             let mut part = Vec::new();
             outlet.drain(until, |record| {
                 if let Activity::Host(event) = record {
@@ -310,10 +312,10 @@ mod tests {
                 }
             });
             part.sort_unstable();
-            assert!(part.len() < 70_000 && part.iter().copied().eq(next..next + part.len() as u64));
+            assert!(part.len() < 40_000 && part.iter().copied().eq(next..next + part.len() as u64));
             next += part.len() as u64;
         }
-        assert_eq!(next, 220_000);
+        assert_eq!(next, 221_000);
     }
 
     #[test]

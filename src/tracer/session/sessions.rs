@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::active_session::ActiveSession;
-use super::backends::Backends;
+use super::backends::{Backends, Delivered};
 use super::request::{SessionOwner, SessionRequest};
 use crate::os::log::log;
 use crate::os::{self, clock};
@@ -179,21 +179,28 @@ impl Sessions {
     /// Moves every record that is ready into the sinks. Returns a time such that the work of all
     /// earlier launches has arrived, counting only the backends that can tell.
     pub fn tick(&mut self) -> Nanos {
-        let mut now = clock::now();
-        self.annotator.search_if_due(now);
-        let delivered = self.backends.flush(now);
-        let delivered_by_all =
-            if delivered.covers_all_backends { Some(delivered.until) } else { None };
-        for cut in self.outlet.cuts_in_backlog() {
+        self.annotator.search_if_due(clock::now());
+        let (mut horizon, mut delivered) = self.flush();
+        let cuts = self.outlet.cuts_in_backlog();
+        if !cuts.is_empty() {
+            // The worker may have fallen behind in that very flush, which is then out of date.
+            (horizon, delivered) = self.flush();
+        }
+        for cut in cuts {
             self.distribute(cut);
-            self.advance(Horizon { now: cut, delivered: delivered_by_all });
-            // The worker may have fallen behind during this very tick.
-            now = now.max(cut);
+            self.advance(Horizon { now: cut, ..horizon });
         }
         self.distribute(Nanos::MAX);
-        self.distribute_stalls(now);
-        self.advance(Horizon { now, delivered: delivered_by_all });
-        delivered.until
+        self.distribute_stalls(horizon.now);
+        self.advance(horizon);
+        delivered
+    }
+
+    /// Flushes the backends. Returns how complete the records now are, and the time that `tick` does.
+    fn flush(&mut self) -> (Horizon, Nanos) {
+        let now = clock::now();
+        let Delivered { until, covers_all_backends } = self.backends.flush(now);
+        (Horizon { now, delivered: if covers_all_backends { Some(until) } else { None } }, until)
     }
 
     fn advance(&mut self, horizon: Horizon) {

@@ -1,4 +1,4 @@
-// CUDA programs that work in rounds until standard input ends: `rounds SCENE`.
+// CUDA programs that work in rounds until standard input ends: `rounds SCENE [NODES]`.
 // Every status and every result is checked, and the first wrong one ends the program.
 //
 // A number on standard input is answered once each thread has made that many more rounds, with
@@ -18,6 +18,7 @@
 #include <map>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 using namespace std::chrono_literals;
@@ -105,6 +106,8 @@ struct Lane {
 
 std::atomic<bool> is_over, is_paced;
 std::atomic<long> allowed;
+// The size of the graphs that are replayed. A small one is not sampled.
+int nodes = 20;
 
 struct Worker {
   std::atomic<long> rounds = 0;
@@ -122,13 +125,26 @@ void replay(Worker& worker) {
   Lane lane;
   std::deque<Graph> graphs;
   do {
-    if (worker.rounds % 50 == 0) graphs.push_back(lane.capture(20));
+    if (worker.rounds % 50 == 0) graphs.push_back(lane.capture(nodes));
     if (graphs.size() > 8) {
       CHECK(cudaGraphExecDestroy(graphs.front().replay));
       graphs.pop_front();
     }
     for (int time = 0; time < 3; time++) lane.replay(graphs[rand() % graphs.size()]);
     lane.verify(), std::this_thread::sleep_for(200us);
+  } while (worker.next());
+}
+
+// Launches a graph that has a fill through the driver, into the thread's own default stream.
+void replay_by_driver(Worker& worker) {
+  Lane lane(cudaStreamPerThread);
+  bool has_fill = false;
+  Graph graph = lane.capture(nodes, [&] {
+    if (!std::exchange(has_fill, true)) CHECK(cudaMemsetAsync(lane.zero, 0, sizeof(Value), lane.stream));
+  });
+  do {
+    CHECK(cuGraphLaunch(graph.replay, lane.stream));
+    lane.expect(graph.steps), lane.verify(), std::this_thread::sleep_for(200us);
   } while (worker.next());
 }
 
@@ -184,7 +200,8 @@ void reset(Worker& worker) {
 void reset_with_graphs(Worker& worker) {
   while (!is_over) {
     Lane lane;
-    lane.replay(lane.capture(20));
+    Graph graph = lane.capture(nodes);
+    for (int time = 0; time < 3; time++) lane.replay(graph);
     work_briefly(worker, lane);
     CHECK(cudaDeviceReset());
   }
@@ -216,11 +233,13 @@ void new_green_contexts(Worker& worker) {
 }
 
 // Works beside a kernel that runs until the end, or for eight seconds.
-void persistent(Worker& worker) {
+void persistent(Worker& worker, bool with_graph = false) {
   Lane lane, host;
   lane.launch(1), lane.verify();
+  std::function<void()> step = [&] { lane.launch(1); };
+  if (with_graph) (step = [&, graph = lane.capture(nodes)] { lane.replay(graph); })(), lane.verify();
   spin<<<1, 1, 0, host.stream>>>(host.zero, 8'000'000);
-  do lane.launch(1), lane.verify(), std::this_thread::sleep_for(5ms);
+  do step(), lane.verify(), std::this_thread::sleep_for(5ms);
   while (worker.next());
   if (cudaStreamQuery(host.stream) != cudaErrorNotReady) fail("waiting for the persistent kernel", 0);
   CHECK(cudaMemsetAsync(host.zero, 1, sizeof(Value), lane.stream));
@@ -264,11 +283,15 @@ void answer(std::deque<Worker>& workers, long rounds, bool with_gpu_memory) {
   std::cout << pages * 4 << ' ' << (total - free) / 1024 << std::endl;
 }
 
-int main(int, char** argv) {
+int main(int count, char** argv) {
+  if (count > 2) nodes = std::stoi(argv[2]);
   std::map<std::string, std::vector<std::function<void(Worker&)>>> scenes = {
       {"replay", {replay}},
       {"replay-beside-launches", {launch, launch, replay}},
       {"replay-on-several", {launch, launch, replay, replay}},
+      {"replay-by-driver", {replay_by_driver}},
+      {"replay-beside-transfers", {transfer, replay}},
+      {"replay-beside-captures", {capture, replay}},
       {"launch-on-several", {launch, launch, launch, launch}},
       {"transfer-on-several", {transfer, transfer}},
       {"capture", {capture}},
@@ -277,7 +300,8 @@ int main(int, char** argv) {
       {"reset-with-graphs", {reset_with_graphs}},
       {"contexts", {new_contexts}},
       {"contexts-on-several", {new_contexts, new_green_contexts, new_green_contexts}},
-      {"persistent", {persistent}},
+      {"persistent", {[](Worker& worker) { persistent(worker); }}},
+      {"persistent-with-graph", {[](Worker& worker) { persistent(worker, true); }}},
       {"persistent-later", {persistent_later}},
       {"launch-storm", {[](Worker& worker) { storm(worker, 0, 100); }}},
       {"graph-storm", {[](Worker& worker) { storm(worker, 20, 0); }}},

@@ -8,6 +8,8 @@ use crate::trace::activity::{CorrelationId, Nanos, SECOND};
 /// that a job does every 10 or 64 steps. Graphs that are replayed in the same steps get their
 /// samples in the same steps.
 const PERIOD: u32 = 97;
+/// A graph's first replay finds the caches cold, so its second sample follows after only this many.
+const FIRST_PERIOD: u32 = 10;
 /// A replay is also a sample if its graph has had none for this long. So a rare graph is recorded
 /// in full, and a flight recorder's last seconds have samples.
 const LONGEST_GAP: Nanos = SECOND;
@@ -25,6 +27,7 @@ struct GraphState {
     /// The time of the latest sample. It is `None` until the current session has had one.
     sampled_at: Option<Nanos>,
     unsampled_in_a_row: u32,
+    has_second_sample: bool,
     /// This is `None` until the records of a sample have come.
     nodes: Option<u32>,
 }
@@ -38,14 +41,16 @@ impl Schedule {
 
     pub fn is_sample_due(&self, graph: u32, now: Nanos) -> bool {
         let Some(graph) = self.0.get(&graph) else { return true };
+        let period = if graph.has_second_sample { PERIOD } else { FIRST_PERIOD };
         graph.sampled_at.is_none_or(|sampled_at| now >= sampled_at + LONGEST_GAP)
-            || graph.unsampled_in_a_row + 1 >= PERIOD
+            || graph.unsampled_in_a_row + 1 >= period
             || graph.nodes.is_some_and(|nodes| nodes < MIN_NODES)
     }
 
     pub fn note_sample(&mut self, graph: u32, now: Nanos) {
         if self.0.len() < MAX_GRAPHS || self.0.contains_key(&graph) {
             let graph = self.0.entry(graph).or_default();
+            graph.has_second_sample = graph.sampled_at.is_some();
             (graph.sampled_at, graph.unsampled_in_a_row) = (Some(now), 0);
         }
     }
@@ -115,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_graph_is_sampled_first_and_then_by_count_or_by_time() {
-        assert_eq!(samples(&mut Schedule::default(), 200, MILLISECOND), [0, 97, 194]);
+        assert_eq!(samples(&mut Schedule::default(), 210, MILLISECOND), [0, 10, 107, 204]);
         assert_eq!(samples(&mut Schedule::default(), 9, 300 * MILLISECOND), [0, 4, 8]);
         assert_eq!(samples(&mut Schedule::default(), 3, SECOND), [0, 1, 2]);
     }

@@ -1,0 +1,90 @@
+"""`graphs=sampled` on a real GPU. test_sessions.py has its sessions that come and go."""
+
+from statistics import median
+
+import pytest
+from harness.lab import Puppet
+from harness.report import report
+
+SAMPLED = ["--set", "graphs=sampled"]
+NODES = 100
+WHOLE = "name GLOB 'CUDA graph *'"
+# This counts the works of each launch, by the launch's name.
+WORKS_BY_LAUNCH = """
+    SELECT DISTINCT launch.name, count(work.id) AS works FROM slice launch
+    LEFT JOIN gpufetto_work work ON work.launch_id = launch.id
+    WHERE launch.name GLOB 'cu*GraphLaunch*' OR launch.name GLOB '*cudaLaunchKernel*'
+    GROUP BY launch.id ORDER BY 1, 2"""
+DECODE = """
+    import decoding
+    step = decoding.make_step()
+    for _ in range(1024):
+        step()"""
+
+
+def record_rounds(gpu, cupti, rounds, scene, count):
+    command = gpu.record_command([rounds, scene, NODES], *SAMPLED)
+    program = Puppet(gpu.spawn(*command, env=cupti))
+    program.do(count)
+    said = program.finish().stderr
+    assert "nothing lost" in said, said
+    return gpu.load()
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        "replay",
+        "replay-beside-launches",
+        "replay-on-several",
+        "replay-beside-transfers",
+        "reset-with-graphs",
+        "persistent-with-graph",
+    ],
+)
+def test_each_launch_has_all_its_work_or_one_slice(gpu, cupti, rounds, scene):
+    trace = record_rounds(gpu, cupti, rounds, scene, 20)
+    found = set(trace.tuples(WORKS_BY_LAUNCH))
+    print(trace.count(WHOLE), trace.count(), trace.notices())
+    assert found - {("cudaLaunchKernel", 1)} == {("cudaGraphLaunch", 1), ("cudaGraphLaunch", NODES)}
+    assert not trace.count("launch_id IS NULL")
+    assert not trace.count("kind = 'fill' AND bytes = 4")
+
+
+def test_the_drivers_launch_and_a_graphs_fill_are_sampled_too(gpu, cupti, rounds):
+    trace = record_rounds(gpu, cupti, rounds, "replay-by-driver", 300)
+    assert trace.tuples(WORKS_BY_LAUNCH)[:2] == [("cuGraphLaunch", 1), ("cuGraphLaunch", NODES + 1)]
+    assert not trace.count("launch_id IS NULL")
+    assert trace.count(WHOLE) > 250
+
+
+def test_the_top_kernels_and_a_replays_length_agree_with_a_full_recording(gpu, cupti, python):
+    def totals(*flags):
+        trace = gpu.record(python(DECODE), *flags, env=cupti)
+        assert f"from {cupti['LD_PRELOAD']}" in trace.notices()
+        return trace, report(gpu, gpu.output, "--top", "100")
+
+    _, full = totals()
+    trace, sampled = totals(*SAMPLED)
+    estimates = {kernel["name"]: kernel for kernel in sampled["kernels"]}
+    top = [(kernel, estimates[kernel["name"]]) for kernel in full["kernels"][:10]]
+    errors = [estimate["total_ns"] / exact["total_ns"] - 1 for exact, estimate in top]
+    print([f"{error:+.1%}" for error in errors], sampled["graph_sampling"])
+    assert all(exact["count"] == estimate["count"] for exact, estimate in top)
+    assert max(map(abs, errors)) < 0.03
+    spans = trace.column("""
+        SELECT max(ts + dur) - min(ts) AS span FROM gpufetto_work
+        GROUP BY launch_id HAVING count() > 300""")
+    whole = median(work.dur for work in trace.work(WHOLE))
+    print(whole, median(spans))
+    # Recording a node makes it about 0.1 µs longer.
+    assert 0.93 < whole / median(spans) < 1.01
+
+
+def test_memory_is_flat_over_many_unsampled_replays(gpu, cupti, rounds):
+    gpu.output = "/dev/null"
+    program = Puppet(gpu.spawn(*gpu.record_command([rounds, "graph-storm"], *SAMPLED), env=cupti))
+    first, last = (int(program.do(count).split()[0]) for count in (300, 1200))
+    said = program.finish().stderr
+    print(first, last, said)
+    assert last - first < 8 << 10 and "nothing lost" in said and "estimates them" in said
