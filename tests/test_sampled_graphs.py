@@ -40,17 +40,18 @@ def assert_sampled(trace, replays, graph=1):
     assert set(recorded) == {NODES, f"CUDA graph {graph}"}
     assert recorded.count(NODES) < replays / 4
     assert not trace.count("name GLOB 'Memset*'")
+    assert {work.dur for work in trace.work(f"name = 'k{graph}'")} == {US}
     return recorded
 
 
 @pytest.mark.parametrize("api", ["cudaGraphLaunch_v10000", "cuGraphLaunch"])
 @pytest.mark.parametrize("release", ["13.0", "13.5"])
 def test_a_few_replays_are_nodes_and_the_others_are_slices(each, builds, release, api):
-    source = f"for _ in range(200): replay(api='{api}'); launch('eager'); sync()"
+    source = f"for _ in range(400): replay(api='{api}'); launch('eager'); sync()"
     trace = each.record(program(source), *SAMPLED, env=builds.cupti(release))
-    recorded = assert_sampled(trace, 200)
-    assert all(NODES in recorded[first : first + 97] for first in range(100))
-    assert trace.count("name = 'eager' AND launch_id IS NOT NULL") == 200
+    recorded = assert_sampled(trace, 400)
+    assert all(NODES in recorded[first : first + 193] for first in range(200))
+    assert trace.count("name = 'eager' AND launch_id IS NOT NULL") == 400
     assert "`gpufetto report` estimates them" in trace.stderr
     assert "node by node" not in trace.stderr and "costs about a third" not in trace.stderr
 
@@ -67,6 +68,17 @@ def test_a_slice_runs_from_the_launchs_return_or_the_work_before_it(lab):
     assert on_idle.dur > 0 and ("CUDA graph 1", "cudaStreamSynchronize") in trace.arrows()
     assert 0 <= queued.ts - (before.ts + before.dur) < 2 * US and queued.dur == NODES * MS
     assert not trace.value("SELECT count() AS n FROM counter WHERE value = 4")
+
+
+def test_the_slow_launch_after_a_sample_counts_as_a_cost_of_sampling(lab):
+    source = """
+    for number in range(30):
+        nvtx().push(b"step")
+        replay(lasts=20 * MS if number in (0, 1, 10, 11) else 0); sync(); nvtx().pop()"""
+    lab.record(program(source), *SAMPLED)
+    said = report(lab, lab.output)
+    (sampling,), (steps,) = said["graph_sampling"], said["steps"]
+    assert len(steps["sampled_steps"]) > sampling["sampled_replays"]
 
 
 def test_report_scales_the_samples_up(lab):
@@ -101,13 +113,13 @@ def test_no_work_of_other_threads_is_lost(lab, flags):
 
 def test_a_launch_that_blocks_does_not_hold_other_threads(lab):
     source = """
-    replay()
+    replays(2)
     thread = on_a_thread(lambda: replay(lasts=3000 * MS))
     wait_for(lambda: not state().kinds >> KERNEL & 1)
     launch("other", stream=8); assert thread.is_alive()
     thread.join(); replay(); replay(); sync()"""
     trace = lab.record(program(source), *SAMPLED)
-    assert trace.column(LAUNCHES) == [NODES, "CUDA graph 1", NODES, NODES]
+    assert trace.column(LAUNCHES) == [NODES, "CUDA graph 1", "CUDA graph 1", NODES, NODES]
     assert trace.count("name = 'other'") == 1 and "had to wait too long" in trace.notices()
 
 
@@ -138,7 +150,7 @@ def test_where_sampling_is_unsafe_it_records_nodes_and_says_why(
     source = program(f"{before}replays(5, stream={stream}); sync()")
     trace = lab.record(source, *SAMPLED, *(["--set", setting] if setting else []), env=env)
     assert trace.column(LAUNCHES) == [NODES] * 5
-    assert trace.stderr.count("node by node, and not sampled") == 1 and reason in trace.notices()
+    assert trace.stderr.count("more replays node by node") == 1 and reason in trace.notices()
 
 
 def test_a_job_without_graphs_hears_nothing_of_sampling(lab):
@@ -178,6 +190,17 @@ def test_late_sessions_sample_and_detach_after_one_more_replay(lab, builds, rele
         await_finalize(job, number)
         job.do("replay(), sync()")
     assert job.finish().stderr == ""
+
+
+@pytest.mark.parametrize("graphs", ["nodes", "sampled"])
+def test_replays_after_a_sessions_end_do_not_change_the_times_of_its_last_ones(lab, graphs):
+    lab.start_traced()
+    job = lab.dormant(program(""))
+    session = lab.session(lab.config(f"graphs={graphs} finalize=off"))
+    job.do(
+        "launch('long', stream=8, duration=500 * MS), replay(), keep(replay, lambda: time.sleep(0.02))"
+    )
+    assert {work.dur for work in session.stop().load().work("name = 'k1'")} == {US}
 
 
 @pytest.mark.parametrize("is_destroyed", [False, True])

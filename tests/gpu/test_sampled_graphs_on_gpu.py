@@ -9,12 +9,17 @@ from harness.report import report
 SAMPLED = ["--set", "graphs=sampled"]
 NODES = 100
 WHOLE = "name GLOB 'CUDA graph *'"
-# This counts the works of each launch, by the launch's name.
+# This counts the works of each launch of a graph, by the launch's name.
 WORKS_BY_LAUNCH = """
     SELECT DISTINCT launch.name, count(work.id) AS works FROM slice launch
     LEFT JOIN gpufetto_work work ON work.launch_id = launch.id
-    WHERE launch.name GLOB 'cu*GraphLaunch*' OR launch.name GLOB '*cudaLaunchKernel*'
+    WHERE launch.name GLOB 'cu*GraphLaunch*'
     GROUP BY launch.id ORDER BY 1, 2"""
+# A kernel whose end a later replay has overwritten lasts past the start of the next but one.
+OVERLAPPING = """
+    SELECT count() AS n FROM (
+        SELECT ts + dur > lead(ts, 2) OVER (PARTITION BY stream ORDER BY ts) AS overlaps
+        FROM gpufetto_work WHERE kind = 'kernel') WHERE overlaps"""
 DECODE = """
     import decoding
     step = decoding.make_step()
@@ -28,7 +33,9 @@ def record_rounds(gpu, cupti, rounds, scene, count):
     program.do(count)
     said = program.finish().stderr
     assert "nothing lost" in said, said
-    return gpu.load()
+    trace = gpu.load()
+    assert trace.totals()["launches_without_work"] == 0
+    return trace
 
 
 @pytest.mark.parametrize(
@@ -46,9 +53,10 @@ def test_each_launch_has_all_its_work_or_one_slice(gpu, cupti, rounds, scene):
     trace = record_rounds(gpu, cupti, rounds, scene, 20)
     found = set(trace.tuples(WORKS_BY_LAUNCH))
     print(trace.count(WHOLE), trace.count(), trace.notices())
-    assert found - {("cudaLaunchKernel", 1)} == {("cudaGraphLaunch", 1), ("cudaGraphLaunch", NODES)}
+    assert found == {("cudaGraphLaunch", 1), ("cudaGraphLaunch", NODES)}
     assert not trace.count("launch_id IS NULL")
     assert not trace.count("kind = 'fill' AND bytes = 4")
+    assert not trace.value(OVERLAPPING)
 
 
 def test_the_drivers_launch_and_a_graphs_fill_are_sampled_too(gpu, cupti, rounds):

@@ -161,10 +161,13 @@ def test_a_finalize_does_no_harm_to_other_threads_that_launch(gpu, cupti, rounds
     assert finalized >= 0.95 * SESSIONS and said == []
 
 
-@pytest.mark.parametrize("scene", ["replay", "replay-beside-launches"])
-def test_a_finalize_after_sampled_graphs_does_no_harm(gpu, cupti, rounds, scene):
+@pytest.mark.parametrize(("scene", "between"), [("replay", 40), ("replay-beside-launches", 8)])
+def test_a_finalize_after_sampled_graphs_does_no_harm(gpu, cupti, rounds, scene, between):
+    """Each of the scene's eight graphs has to be replayed again between two sessions."""
     command, flags = [rounds, scene, "100"], (*FINALIZE, *SAMPLED)
-    finalized, said = run_sessions(gpu, cupti, command, "cudaGraphLaunch", between=8, flags=flags)
+    finalized, said = run_sessions(
+        gpu, cupti, command, "cudaGraphLaunch", between=between, flags=flags
+    )
     assert finalized >= 0.95 * SESSIONS and not any(STAYS in line for line in said)
 
 

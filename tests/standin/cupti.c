@@ -9,6 +9,9 @@
  * of contexts. It also spoils each graph that was instantiated while graphs were traced whole. Any
  * other graph crashes 13.0 while they are, and gets no record from later versions.
  *
+ * As measured with both, a graph that is launched with records off overwrites the end times of its last
+ * recorded launch, until those records are delivered.
+ *
  * As measured with 13.0, a node in an untaken branch gets a record that never ends, unless its graph
  * was instantiated while kernels were recorded. Up to 13.3, each launch of a thread that has
  * instantiated a graph leaks 32 bytes, also with no records on and no subscriber.
@@ -63,6 +66,7 @@ static __thread int in_callback;
 static const char *failing;
 static volatile int is_finalizing, has_seen_capture, holds_flushes;
 static uint8_t was_launched_unrecorded[SIM_HANDLES], is_prepared_whole[SIM_HANDLES], is_prepared[SIM_HANDLES];
+static uint32_t last_recorded_launch[SIM_HANDLES];
 static __thread int has_instantiated;
 /* This counts attachments from 1. */
 static __thread uint64_t spoiled_in;
@@ -207,6 +211,18 @@ static void record_work(struct work *work, uint32_t correlation) {
   sim_record(records[work->kind], 0, busy_until);
 }
 
+static void overwrite_times(struct call *call) {
+  uint64_t end = stamp(call->works[call->work_count - 1].end);
+  pthread_mutex_lock(&lock);
+  for (struct buffer *buffer = buffers; buffer < buffers + buffer_count; buffer++)
+    for (size_t at = 0; at + sizeof(Kernel) <= buffer->used && buffer->data + at != (uint8_t *)buffer->unfinished;) {
+      Kernel *kernel = (Kernel *)(buffer->data + at);
+      if (kernel->kind == KIND(CONCURRENT_KERNEL) && kernel->correlationId == last_recorded_launch[call->graph]) kernel->end = end;
+      at += size_of(kernel->kind);
+    }
+  pthread_mutex_unlock(&lock);
+}
+
 static void record_whole_graph(struct call *call) {
   if (!is_prepared_whole[call->graph] && version < 130300) raise(SIGSEGV);
   if (!is_prepared_whole[call->graph]) return;
@@ -262,6 +278,8 @@ static void intercept(struct call *call, void (*body)(struct call *)) {
   if (kind == KIND(CONCURRENT_KERNEL) && IS_ON(kind) && spoiled_in == sim_state.finalized + 1) raise(SIGSEGV);
   body(call);
   if (is_followed && !IS_ON(kind)) spoiled_in = sim_state.finalized + 1;
+  if (call->graph && call->work_count && IS_ON(KIND(CONCURRENT_KERNEL))) last_recorded_launch[call->graph] = correlation;
+  else if (call->graph && call->work_count) overwrite_times(call);
   if (call->graph && has_whole_graphs) record_whole_graph(call);
   else for (uint32_t i = 0; i < call->work_count; i++) record_work(&call->works[i], correlation);
   if (call->preempted_for) sim_sleep_until(sim_clock(CLOCK_BOOTTIME) + call->preempted_for);

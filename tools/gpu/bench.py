@@ -30,7 +30,7 @@ from processes import Bench, Runner, finish_and_check, stop
 
 # Each outlasts gpufetto's 100 ms tick, so that it bears its own flushing and encoding. Decoding
 # spans whole periods of sampling.
-BURSTS = {"train": 10, "heavy": 4, "decode": 194, "ahead": 194}
+BURSTS = {"train": 10, "heavy": 4, "decode": 193, "ahead": 193}
 BURSTS |= {"one": 20_000, "eight": 80_000, "graph": 160_000}
 STORMS = ["one", "eight", "graph"]
 OURS = ["floor", "file", "traced"]

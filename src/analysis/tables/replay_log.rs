@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::call_tree::StackId;
@@ -115,8 +115,19 @@ fn add_graph(
 
     let starts = Vec::from_iter(typical.iter().map(|sample| sample.first(tables).time.start));
     let mut stand_ins = FxHashMap::default();
-    for replay in wholes {
+    let start_of = |replay: &LoggedReplay| replay.first(tables).time.start;
+    let after_samples = samples
+        .iter()
+        .map(|sample| wholes.partition_point(|whole| start_of(whole) < start_of(sample)));
+    let after_samples = FxHashSet::from_iter(after_samples);
+    let shortest_slowed_launch =
+        whole_launch.midpoint(sampled_launch).max(whole_launch.saturating_mul(3) / 2);
+    for (number, replay) in wholes.iter().enumerate() {
         let whole = *replay.first(tables);
+        let is_decoy = after_samples.contains(&number)
+            && tables
+                .launch_of(&whole)
+                .is_some_and(|launch| launch.time.duration() > shortest_slowed_launch);
         let sample = nearest(&starts, whole.time.start);
         let (place, first_work) = ((whole.range, whole.stack), replay.runs[0].start);
         let (stand_in, meanings) = *stand_ins.entry((sample, place)).or_insert_with(|| {
@@ -125,7 +136,11 @@ fn add_graph(
             tables.stand_ins.push(row);
             (OptionalIndex::new(tables.stand_ins.len() - 1), meanings)
         });
-        add_replay(tables, replay, ReplayRow { graph, first_work, whole, meanings, stand_in });
+        add_replay(
+            tables,
+            replay,
+            ReplayRow { graph, first_work, whole, meanings, stand_in, is_decoy },
+        );
     }
     let work_type = wholes[0].first(tables).work_type;
     for sample in samples {
@@ -135,7 +150,11 @@ fn add_graph(
         }
         let meanings = meanings_of(tables, sample.works().map(|it| &tables.works[it as usize]));
         let (first_work, stand_in) = (sample.runs[0].start, OptionalIndex::NONE);
-        add_replay(tables, sample, ReplayRow { graph, first_work, whole, meanings, stand_in });
+        add_replay(
+            tables,
+            sample,
+            ReplayRow { graph, first_work, whole, meanings, stand_in, is_decoy: false },
+        );
     }
 }
 

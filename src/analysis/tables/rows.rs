@@ -178,9 +178,17 @@ pub struct ReplayRow {
     pub meanings: Meanings,
     /// Only a replay that was not sampled has this.
     pub stand_in: OptionalIndex,
+    /// CUPTI also records the replay after a sample, whose nodes are then left out of the trace.
+    /// This is true for such a replay if its launch shows that.
+    pub is_decoy: bool,
 }
 
 impl ReplayRow {
+    /// Returns whether the replay bore the cost of recording its nodes.
+    pub fn is_slowed(&self) -> bool {
+        self.is_sampled() || self.is_decoy
+    }
+
     pub fn is_sampled(&self) -> bool {
         self.stand_in == OptionalIndex::NONE
     }

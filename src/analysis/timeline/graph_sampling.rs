@@ -45,7 +45,7 @@ impl GraphSampling {
         let launches = replays.iter().filter_map(|replay| {
             let time = view.tables.launch_of(&replay.whole)?.time;
             let phase = worker.steps.phase_of_call(time.start)?;
-            let launch = (replay.graph, replay.is_sampled(), time.duration());
+            let launch = (replay.graph, replay.is_slowed(), time.duration());
             if phase.is_steady() { Some(launch) } else { None }
         });
         Some(Self {

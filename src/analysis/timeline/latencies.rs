@@ -78,7 +78,7 @@ fn latencies_by_name<'v>(
     }
 
     let replays = lists.iter().flat_map(|list| view.replays_in_scope(list));
-    let samples = replays.filter(|(_, replay)| replay.is_sampled());
+    let samples = replays.filter(|(_, replay)| replay.is_slowed());
     let mut samples = Vec::from_iter(samples.map(|(_, replay)| tables.launch_time(&replay.whole)));
     samples.sort();
 

@@ -14,6 +14,7 @@ use crate::trace::activity::Nanos;
 /// What sampling did to one step.
 #[derive(Clone, Copy, Default)]
 pub struct StepSampling {
+    /// A sample's decoy counts too, since it costs as much.
     pub has_sample: bool,
     /// Sampling may have made the step longer by up to this much.
     allowance: Nanos,
@@ -36,8 +37,8 @@ pub fn sampling_by_step<'a>(
     for (step, replay) in replays {
         let most = most_tracing_of_graph(tables.sample_of(replay).nodes.len());
         let for_others = waits_for_others[replay.graph as usize];
-        let allowance = if replay.is_sampled() { most } else { most.min(for_others) };
-        steps[step].has_sample |= replay.is_sampled();
+        let allowance = if replay.is_slowed() { most } else { most.min(for_others) };
+        steps[step].has_sample |= replay.is_slowed();
         add_saturating(&mut steps[step].allowance, allowance);
     }
     steps

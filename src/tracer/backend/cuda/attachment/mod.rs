@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use self::switches::WORK_KINDS;
 use super::buffers::LENDER;
+use super::call_state::{self, GraphUser};
 use super::client::Client;
 use super::cupti::{self, Cupti, domain};
 use super::decode::{Decoder, Flush};
@@ -57,6 +58,7 @@ pub struct Attachment {
     /// Whether the last flush found that another tool had taken CUPTI's records.
     was_displaced: bool,
     branches: UntakenBranches,
+    has_decoded_nodes: bool,
     has_warned_of_device_launches: bool,
     /// The reason last given why sampling records nodes.
     explained_obstacle: Option<&'static str>,
@@ -80,6 +82,7 @@ impl Attachment {
             flushes_without_requests: 0,
             was_displaced: false,
             branches: UntakenBranches::RuledOut,
+            has_decoded_nodes: false,
             has_warned_of_device_launches: false,
             explained_obstacle: None,
             kernels: KernelCounts::default(),
@@ -131,6 +134,11 @@ impl Attachment {
 
     pub fn has_whole_graphs(&self) -> bool {
         self.kinds.contains(&kind::WHOLE_GRAPH)
+    }
+
+    /// Returns whether the callbacks or the records have shown a graph.
+    pub fn has_seen_graphs(&self) -> bool {
+        call_state::graph_user() != GraphUser::Nobody || self.has_decoded_nodes
     }
 
     pub fn is_shared(&self) -> bool {
@@ -362,6 +370,7 @@ impl Attachment {
         let counts = lock(&self.lender.decoder).as_mut().map(take).unwrap_or_default();
         self.kernels.launched += counts.kernels.launched;
         self.kernels.graph_nodes += counts.kernels.graph_nodes;
+        self.has_decoded_nodes |= counts.kernels.graph_nodes > 0;
         self.intake.count(Count::LostInFlight, counts.lost_in_flight);
         if counts.untimed_nodes > 0 && self.branches != UntakenBranches::Found {
             self.branches = UntakenBranches::Found;
@@ -383,7 +392,8 @@ impl Attachment {
         if let Some(why) = sampling.obstacle()
             && self.explained_obstacle.replace(why) != Some(why)
         {
-            self.intake.warn(format!("graphs are recorded node by node, and not sampled: {why}"));
+            self.intake
+                .warn(format!("graphs=sampled has to record more replays node by node: {why}"));
         }
     }
 

@@ -8,7 +8,7 @@
 //! start marker -> kernel records off -> the graph's launch -> kernel records on -> end marker
 //! ```
 //!
-//! [`schedule`] chooses the samples, [`markers`] are fills that CUPTI times for us, [`kernel_records`]
+//! [`schedule`] chooses the samples and their decoys, [`markers`] are fills that CUPTI times for us, [`kernel_records`]
 //! keeps other threads' work from being lost, and [`replays`] makes a slice of two markers. If any
 //! step cannot be taken safely, the replay is recorded node by node.
 #![allow(unsafe_code)]
@@ -28,7 +28,7 @@ pub use self::markers::{MARKER_BYTES, Marker};
 use self::markers::{MarkerMemory, MarkerTarget};
 pub use self::replays::UnsampledReplays;
 pub use self::schedule::GraphSizes;
-use self::schedule::Schedule;
+use self::schedule::{Replay, Schedule};
 use super::call_state::CallId;
 use super::callbacks::CallData;
 use super::client::KindSwitch;
@@ -77,8 +77,9 @@ struct OpenLaunch {
     call: CallId,
     graph: u32,
     stream: Handle,
-    /// Where the end marker goes. It is `None` for a replay that is recorded node by node.
-    unsampled: Option<MarkerTarget>,
+    replay: Replay,
+    /// Where the end marker goes. It is `None` for a sample.
+    target: Option<MarkerTarget>,
 }
 
 #[inline]
@@ -150,7 +151,7 @@ impl Sampling {
     /// on the GPU once CUPTI is finalized. One more replay with the records on makes it safe again,
     /// as measured with CUPTI 13.0 and 13.5.
     pub fn would_fault_after_detach(&self) -> bool {
-        lock(&self.schedule).has_unsampled_latest_replay()
+        lock(&self.schedule).has_unrecorded_latest_replay()
     }
 
     /// Handles the entry of a call that launches work. The thread has already told [`transfers`].
@@ -181,47 +182,48 @@ impl Sampling {
         let stream = if is_own_stream { PER_THREAD_STREAM } else { stream };
         // SAFETY: the program is about to pass this handle to CUDA itself.
         let Some(graph) = (unsafe { cupti.executable_graph_id(executable) }) else { return };
-        let mut unsampled = None;
-        if self.is_on.load(SeqCst) && !lock(&self.schedule).is_sample_due(graph, clock::now()) {
-            // SAFETY: the same holds for the stream.
-            unsampled =
-                os::thread::as_ours(|| unsafe { self.begin_unsampled(call, graph, stream) });
-        }
-        OPEN.set(Some(OpenLaunch { call, graph, stream, unsampled }));
+        let is_on = self.is_on.load(SeqCst);
+        let planned =
+            if is_on { lock(&self.schedule).next(graph, clock::now()) } else { Replay::Sample };
+        // SAFETY: the same holds for the stream.
+        let target = os::thread::as_ours(|| unsafe { self.begin(planned, call, graph, stream) });
+        let replay = if target.is_some() { planned } else { Replay::Sample };
+        OPEN.set(Some(OpenLaunch { call, graph, stream, replay, target }));
     }
 
     /// Handles the exit of a call that launches work, and that is returning `status`.
     pub fn on_exit(&self, call: CallId, status: u32) {
-        let Some(OpenLaunch { graph, stream, unsampled, .. }) =
-            OPEN.get().filter(|open| open.call == call)
-        else {
-            return;
-        };
+        let Some(launch) = OPEN.get().filter(|open| open.call == call) else { return };
         OPEN.set(None);
         os::thread::as_ours(|| {
+            if let Some(target) = launch.target {
+                self.end(call, target, status);
+            }
             let has_run = |driver: &Driver| {
                 // SAFETY: the stream is live if the call has just succeeded with it.
-                status == 0 && unsafe { driver.is_capturing(stream) } == Some(false)
+                status == 0 && unsafe { driver.is_capturing(launch.stream) } == Some(false)
             };
-            if let Some(target) = unsampled {
-                self.end_unsampled(call, target, status);
-            } else if Driver::known().is_some_and(has_run) {
-                lock(&self.schedule).note_sample(graph, clock::now());
+            if launch.replay != Replay::Unrecorded && Driver::known().is_some_and(has_run) {
+                lock(&self.schedule).note(launch.graph, launch.replay, clock::now());
             }
         });
     }
 
-    /// Puts the start marker in `stream`, and switches the kernel records off. Returns `None` if the
-    /// records are still on.
+    /// Puts the start marker in `stream`, and switches the kernel records off, as far as `replay`
+    /// needs that. Returns `None` if the replay is a sample, or has to become one.
     ///
     /// # Safety
     /// `stream` is live.
-    unsafe fn begin_unsampled(
+    unsafe fn begin(
         &self,
+        replay: Replay,
         call: CallId,
         graph: u32,
         stream: Handle,
     ) -> Option<MarkerTarget> {
+        if replay == Replay::Sample {
+            return None;
+        }
         // SAFETY: the stream is live.
         let target = unsafe { self.marker_memory.target_in(stream) };
         let target = target.inspect_err(|why| self.note_obstacle(why)).ok()??;
@@ -236,18 +238,28 @@ impl Sampling {
             self.replays().forget(call.correlation);
             return None;
         }
+        if replay == Replay::Unrecorded && !self.switch_records_off(graph) {
+            self.replays().cancel(call.correlation);
+            return None;
+        }
+        Some(target)
+    }
+
+    /// Returns whether the records have gone off for a launch of `graph`.
+    fn switch_records_off(&self, graph: u32) -> bool {
+        // These come first, since the session may end before the launch returns.
         other_tools::keep_cupti_attached();
-        lock(&self.schedule).note_unsampled(graph);
-        match self.kernel_records.switch_off() {
-            Ok(true) => return Some(target),
+        lock(&self.schedule).note(graph, Replay::Unrecorded, clock::now());
+        let result = self.kernel_records.switch_off();
+        match result {
+            Ok(true) => {}
             Ok(false) => self.note_crowding(),
             Err(_) => self.give_up(CANNOT_SWITCH),
         }
-        self.replays().cancel(call.correlation);
-        None
+        matches!(result, Ok(true))
     }
 
-    fn end_unsampled(&self, call: CallId, target: MarkerTarget, status: u32) {
+    fn end(&self, call: CallId, target: MarkerTarget, status: u32) {
         self.replays().note_launched(call.correlation, clock::now());
         self.switch_records_on();
         if status == 0 && target.enqueue(Marker::End, call.correlation) {

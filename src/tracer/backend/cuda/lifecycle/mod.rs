@@ -341,7 +341,9 @@ impl Lifecycle {
         self.update_no_finalize();
         if let CuptiState::Recording(attachment) = &mut self.state {
             attachment.pause();
-            if self.no_finalize.is_some() {
+            // A replay with the records off overwrites the times of the graph's previous one, so
+            // they stay on until those times have been delivered.
+            if self.no_finalize.is_some() && !attachment.has_seen_graphs() {
                 attachment.switch_records_off();
             }
         }
@@ -349,7 +351,12 @@ impl Lifecycle {
 
     pub fn stop(&mut self) {
         let CuptiState::Recording(mut attachment) = self.enter(CuptiState::Parked) else { return };
-        if self.no_finalize.is_some() || !attachment.has_delivered_all() {
+        let has_delivered_all = attachment.has_delivered_all();
+        if has_delivered_all && attachment.has_seen_graphs() {
+            // The records have stayed on, and those that remain are of work after the session.
+            attachment.stop_decoding();
+        }
+        if self.no_finalize.is_some() || !has_delivered_all {
             // This also takes the records of running work, so we would never learn when that work
             // ends. No later moment can then be known to be safe.
             attachment.take_remaining_records(Flush::ForcedAtEnd);
