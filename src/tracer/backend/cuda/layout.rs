@@ -25,6 +25,9 @@ pub mod kind {
     pub const COUNT: usize = 52;
 }
 
+/// The kinds of records that every session needs of the GPU's work.
+pub const WORK_KINDS: [u32; 3] = [kind::KERNEL, kind::COPY, kind::FILL];
+
 /// A field that we read. One name serves all the kinds of records that have such a field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecordField {

@@ -5,7 +5,6 @@ mod switches;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use self::switches::WORK_KINDS;
 use super::buffers::LENDER;
 use super::call_state::{self, GraphUser};
 use super::client::Client;
@@ -13,7 +12,7 @@ use super::cupti::{self, Cupti, domain};
 use super::decode::{Decoder, Flush};
 use super::driver::Driver;
 use super::graph_sampling::GraphSizes;
-use super::layout::kind;
+use super::layout::{WORK_KINDS, kind};
 use super::leak::KernelCounts;
 use super::older_graphs::{self, OlderGraphs};
 use super::untaken_branches::{self, OVERDUE, UntakenBranches};

@@ -4,11 +4,9 @@ use super::Attachment;
 use crate::os;
 use crate::trace::activity::Role;
 use crate::tracer::backend::cuda::cupti::{self, Version, domain};
-use crate::tracer::backend::cuda::layout::kind;
+use crate::tracer::backend::cuda::layout::{WORK_KINDS, kind};
 use crate::tracer::backend::cuda::{callbacks, gpu, graph_sampling, peer_copies};
 use crate::tracer::backend::{Graphs, HostCalls};
-
-pub const WORK_KINDS: [u32; 3] = [kind::KERNEL, kind::COPY, kind::FILL];
 
 impl Attachment {
     pub(super) fn enable_kinds(&mut self, whole_graphs: bool) -> Result<(), cupti::CuptiError> {

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use crate::os::lock;
 use crate::tracer::backend::cuda::client::KindSwitch;
-use crate::tracer::backend::cuda::cupti::CuptiError;
-use crate::tracer::backend::cuda::layout::kind;
+use crate::tracer::backend::cuda::cupti::{CuptiError, Version};
+use crate::tracer::backend::cuda::layout::{WORK_KINDS, kind};
 use crate::tracer::backend::cuda::transfers;
 
 /// A thread waits at most this long for another's launch of a graph, which takes about 0.1 ms for
@@ -24,14 +24,31 @@ const LONGEST_WAIT: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub struct KernelRecords {
     /// This is `None` while the records must not be switched. Its lock is held during a switch.
-    switch: Mutex<Option<KindSwitch>>,
+    switch: Mutex<Option<Switch>>,
     /// This is set from before the records go off until after they are on again.
     may_be_off: AtomicBool,
 }
 
+/// The kinds of records that go off for a launch, and the means of switching them.
+#[derive(Clone, Copy)]
+struct Switch {
+    client: KindSwitch,
+    kinds: &'static [u32],
+}
+
+impl Switch {
+    /// Tries every kind, even after a failure.
+    fn set(self, on: bool) -> Result<(), CuptiError> {
+        self.kinds.iter().map(|&kind| self.client.set(kind, on)).fold(Ok(()), Result::and)
+    }
+}
+
 impl KernelRecords {
-    pub fn allow_switching(&self, switch: KindSwitch) {
-        *lock(&self.switch) = Some(switch);
+    pub fn allow_switching(&self, client: KindSwitch, version: Version) {
+        // CUPTI 13.5 keeps its timing code in a graph's kernels while any kind of work is recorded.
+        let kinds: &[u32] =
+            if version >= Version::CUDA_13_5 { &WORK_KINDS } else { &[kind::KERNEL] };
+        *lock(&self.switch) = Some(Switch { client, kinds });
     }
 
     /// Switches the records on if they are off, and keeps them on.
@@ -42,17 +59,16 @@ impl KernelRecords {
     }
 
     /// Switches the records off, unless another thread is launching or switching is forbidden.
-    /// Returns whether they are off.
+    /// Returns whether they are off. After an error, some may be.
     pub fn switch_off(&self) -> Result<bool, CuptiError> {
         let guard = lock(&self.switch);
         let Some(switch) = *guard else { return Ok(false) };
         self.may_be_off.store(true, SeqCst);
-        let is_off = match transfers::is_alone() {
-            true => switch.set(kind::KERNEL, false).map(|()| true),
-            false => Ok(false),
-        };
-        self.may_be_off.store(matches!(is_off, Ok(true)), SeqCst);
-        is_off
+        if !transfers::is_alone() {
+            self.may_be_off.store(false, SeqCst);
+            return Ok(false);
+        }
+        switch.set(false).map(|()| true)
     }
 
     pub fn switch_on(&self) -> Result<(), CuptiError> {
@@ -79,9 +95,9 @@ impl KernelRecords {
         true
     }
 
-    fn restore(&self, switch: Option<KindSwitch>) -> Result<(), CuptiError> {
+    fn restore(&self, switch: Option<Switch>) -> Result<(), CuptiError> {
         let Some(switch) = switch.filter(|_| self.may_be_off.load(SeqCst)) else { return Ok(()) };
-        let result = switch.set(kind::KERNEL, true);
+        let result = switch.set(true);
         self.may_be_off.store(false, SeqCst);
         result
     }

@@ -28,7 +28,7 @@ pub use self::markers::{MARKER_BYTES, Marker};
 use self::markers::{MarkerMemory, MarkerTarget};
 pub use self::replays::UnsampledReplays;
 pub use self::schedule::GraphSizes;
-use self::schedule::{Replay, Schedule};
+use self::schedule::{GraphLaunch, Replay, Schedule};
 use super::call_state::CallId;
 use super::callbacks::CallData;
 use super::client::KindSwitch;
@@ -75,7 +75,7 @@ pub struct Sampling {
 #[derive(Clone, Copy)]
 struct OpenLaunch {
     call: CallId,
-    graph: u32,
+    launch: GraphLaunch,
     stream: Handle,
     replay: Replay,
     /// Where the end marker goes. It is `None` for a sample.
@@ -108,7 +108,7 @@ pub fn start(cupti: &Cupti, switch: KindSwitch, collection: &CollectionSettings,
     };
     *lock(&sampling.obstacle) = obstacle;
     if obstacle.is_none() {
-        sampling.kernel_records.allow_switching(switch);
+        sampling.kernel_records.allow_switching(switch, cupti.version);
         sampling.is_on.store(true, SeqCst);
     }
 }
@@ -182,43 +182,42 @@ impl Sampling {
         let stream = if is_own_stream { PER_THREAD_STREAM } else { stream };
         // SAFETY: the program is about to pass this handle to CUDA itself.
         let Some(graph) = (unsafe { cupti.executable_graph_id(executable) }) else { return };
+        let launch = GraphLaunch { graph, correlation: call.correlation, time: clock::now() };
         let is_on = self.is_on.load(SeqCst);
-        let planned =
-            if is_on { lock(&self.schedule).next(graph, clock::now()) } else { Replay::Sample };
+        let planned = if is_on { lock(&self.schedule).plan(launch) } else { Replay::Sample };
         // SAFETY: the same holds for the stream.
-        let target = os::thread::as_ours(|| unsafe { self.begin(planned, call, graph, stream) });
+        let target = os::thread::as_ours(|| unsafe { self.begin(launch, planned, stream) });
         let replay = if target.is_some() { planned } else { Replay::Sample };
-        OPEN.set(Some(OpenLaunch { call, graph, stream, replay, target }));
+        OPEN.set(Some(OpenLaunch { call, launch, stream, replay, target }));
     }
 
     /// Handles the exit of a call that launches work, and that is returning `status`.
     pub fn on_exit(&self, call: CallId, status: u32) {
-        let Some(launch) = OPEN.get().filter(|open| open.call == call) else { return };
+        let Some(open) = OPEN.get().filter(|open| open.call == call) else { return };
         OPEN.set(None);
         os::thread::as_ours(|| {
-            if let Some(target) = launch.target {
+            if let Some(target) = open.target {
                 self.end(call, target, status);
             }
             let has_run = |driver: &Driver| {
                 // SAFETY: the stream is live if the call has just succeeded with it.
-                status == 0 && unsafe { driver.is_capturing(launch.stream) } == Some(false)
+                status == 0 && unsafe { driver.is_capturing(open.stream) } == Some(false)
             };
-            if launch.replay != Replay::Unrecorded && Driver::known().is_some_and(has_run) {
-                lock(&self.schedule).note(launch.graph, launch.replay, clock::now());
+            if open.replay != Replay::Unrecorded && Driver::known().is_some_and(has_run) {
+                lock(&self.schedule).note(open.launch, open.replay);
             }
         });
     }
 
-    /// Puts the start marker in `stream`, and switches the kernel records off, as far as `replay`
-    /// needs that. Returns `None` if the replay is a sample, or has to become one.
+    /// Puts the start marker in `stream`, and switches the records off, as far as `replay` needs
+    /// that. Returns `None` if the replay is a sample, or has to become one.
     ///
     /// # Safety
     /// `stream` is live.
     unsafe fn begin(
         &self,
+        launch: GraphLaunch,
         replay: Replay,
-        call: CallId,
-        graph: u32,
         stream: Handle,
     ) -> Option<MarkerTarget> {
         if replay == Replay::Sample {
@@ -231,30 +230,33 @@ impl Sampling {
             self.note_crowding();
             return None;
         }
-        if !self.replays().begin(call.correlation, graph) {
+        if !self.replays().begin(launch.correlation, launch.graph) {
             return None;
         }
-        if !target.enqueue(Marker::Start, call.correlation) {
-            self.replays().forget(call.correlation);
+        if !target.enqueue(Marker::Start, launch.correlation) {
+            self.replays().forget(launch.correlation);
             return None;
         }
-        if replay == Replay::Unrecorded && !self.switch_records_off(graph) {
-            self.replays().cancel(call.correlation);
+        if replay == Replay::Unrecorded && !self.switch_records_off(launch) {
+            self.replays().cancel(launch.correlation);
             return None;
         }
         Some(target)
     }
 
-    /// Returns whether the records have gone off for a launch of `graph`.
-    fn switch_records_off(&self, graph: u32) -> bool {
+    /// Returns whether the records have gone off for `launch`.
+    fn switch_records_off(&self, launch: GraphLaunch) -> bool {
         // These come first, since the session may end before the launch returns.
         other_tools::keep_cupti_attached();
-        lock(&self.schedule).note(graph, Replay::Unrecorded, clock::now());
+        lock(&self.schedule).note(launch, Replay::Unrecorded);
         let result = self.kernel_records.switch_off();
         match result {
             Ok(true) => {}
             Ok(false) => self.note_crowding(),
-            Err(_) => self.give_up(CANNOT_SWITCH),
+            Err(_) => {
+                self.give_up(CANNOT_SWITCH);
+                self.switch_records_on();
+            }
         }
         matches!(result, Ok(true))
     }
