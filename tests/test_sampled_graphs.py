@@ -53,7 +53,7 @@ def test_a_few_replays_are_nodes_and_the_others_are_slices(each, builds, release
     assert all(NODES in recorded[first : first + 193] for first in range(200))
     assert trace.count("name = 'eager' AND launch_id IS NOT NULL") == 400
     assert "`gpufetto report` estimates them" in trace.stderr
-    assert "node by node" not in trace.stderr and "costs about a third" not in trace.stderr
+    assert "node by node" not in trace.stderr and "costs far less" not in trace.stderr
 
 
 def test_a_slice_runs_from_the_launchs_return_or_the_work_before_it(lab):

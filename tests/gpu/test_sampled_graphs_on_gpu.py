@@ -15,10 +15,11 @@ WORKS_BY_LAUNCH = """
     LEFT JOIN gpufetto_work work ON work.launch_id = launch.id
     WHERE launch.name GLOB 'cu*GraphLaunch*'
     GROUP BY launch.id ORDER BY 1, 2"""
-# A kernel whose end a later replay has overwritten lasts past the start of the next but one.
+# A kernel whose end a later replay has overwritten seems to last for a whole replay, which is 100 µs
+# here. With every node recorded, CUPTI already stamps some ends up to 3 µs late.
 OVERLAPPING = """
     SELECT count() AS n FROM (
-        SELECT ts + dur > lead(ts, 2) OVER (PARTITION BY stream ORDER BY ts) AS overlaps
+        SELECT ts + dur - 20000 > lead(ts) OVER (PARTITION BY stream ORDER BY ts) AS overlaps
         FROM gpufetto_work WHERE kind = 'kernel') WHERE overlaps"""
 DECODE = """
     import decoding
@@ -68,12 +69,12 @@ def test_the_drivers_launch_and_a_graphs_fill_are_sampled_too(gpu, cupti, rounds
 
 def test_the_top_kernels_and_a_replays_length_agree_with_a_full_recording(gpu, cupti, python):
     def totals(*flags):
-        trace = gpu.record(python(DECODE), *flags, env=cupti)
-        assert f"from {cupti['LD_PRELOAD']}" in trace.notices()
-        return trace, report(gpu, gpu.output, "--top", "100")
+        gpu.run(*gpu.record_command(python(DECODE), *flags), env=cupti)
+        return report(gpu, gpu.output, "--top", "100")
 
-    _, full = totals()
-    trace, sampled = totals(*SAMPLED)
+    full, sampled = totals(), totals(*SAMPLED)
+    trace = gpu.load()
+    assert f"from {cupti['LD_PRELOAD']}" in trace.notices()
     estimates = {kernel["name"]: kernel for kernel in sampled["kernels"]}
     top = [(kernel, estimates[kernel["name"]]) for kernel in full["kernels"][:10]]
     errors = [estimate["total_ns"] / exact["total_ns"] - 1 for exact, estimate in top]

@@ -11,6 +11,7 @@ use crate::analysis::statistics::quantile;
 use crate::analysis::tables::framework::Framework;
 use crate::analysis::timeline::waste::Waste;
 use crate::text;
+use crate::trace::activity::GraphNames;
 
 pub const RULE: Rule = Rule {
     kind: WORDS.waste.name(),
@@ -32,9 +33,12 @@ fn check(wasted: &WastedTime<'_, '_>) -> Option<Finding> {
     let interval = text::duration(facts.phase_time() as f64 / durations.len().max(1) as f64);
     let median = text::nanos(quantile(durations.into_iter(), 0.5));
     let a_step = facts.a_step();
-    let pace = format!(
+    let mut pace = format!(
         "It gets {count}{a_step}, one every {interval}, and the median one runs for {median}."
     );
+    if facts.works().any(|work| GraphNames::is_one(&tables.type_of(work).name)) {
+        pace += " A graph's replay that was recorded whole counts as one kernel.";
+    }
     let line = wasted.sentence_on_line(|share, place| {
         format!("{share} of it comes before launches from {place}.")
     });

@@ -46,7 +46,7 @@ pub fn print(
     }
     print_counts(&totals, processes, may_lack_more);
     print_work(&recordings.summaries);
-    print_sampling(&recordings.summaries, &totals, args);
+    suggest_sampling(&recordings.summaries, &totals, args);
     say!("{}", publish(trace)?);
     Ok(trace.is_published)
 }
@@ -189,28 +189,39 @@ pub fn print_work(summaries: &[Summary]) {
             top_kernels(summaries)
         );
     }
+    if has_sampled_graphs(summaries) {
+        say!(
+            "these figures have the kernels of only some replays of graphs; `gpufetto report` \
+             estimates them for all"
+        );
+    }
     let notices = summaries.iter().filter_map(|summary| summary.counters_missing.as_ref());
     for notice in BTreeSet::from_iter(notices) {
         say!("{}", text::printable(notice));
     }
 }
 
-/// Says what the figures mean if graphs were sampled, or else suggests `graphs=sampled` if most
-/// kernels were nodes of CUDA graphs.
-pub fn print_sampling(summaries: &[Summary], totals: &Counts, args: &RecordingArgs) {
-    const SETTING: &str = "graphs=sampled";
-    let nodes = summaries.iter().fold(0, |sum, summary| summary.graph_nodes.saturating_add(sum));
-    let kernels = totals[Count::Kernels].max(nodes);
-    let was_asked = args.settings.set.iter().any(|setting| setting == SETTING);
+fn graph_nodes(summaries: &[Summary]) -> u64 {
+    summaries.iter().fold(0, |sum, summary| summary.graph_nodes.saturating_add(sum))
+}
+
+/// Returns whether the recordings have both the nodes of graphs and whole replays.
+fn has_sampled_graphs(summaries: &[Summary]) -> bool {
     let mut top_kernels = summaries.iter().flat_map(|summary| &summary.top_kernels);
-    if nodes > 0 && top_kernels.any(|kernel| GraphNames::is_one(&kernel.name)) {
+    graph_nodes(summaries) > 0 && top_kernels.any(|kernel| GraphNames::is_one(&kernel.name))
+}
+
+/// Suggests `graphs=sampled` if most kernels were nodes of CUDA graphs.
+pub fn suggest_sampling(summaries: &[Summary], totals: &Counts, args: &RecordingArgs) {
+    const SETTING: &str = "graphs=sampled";
+    let nodes = graph_nodes(summaries);
+    let kernels = totals[Count::Kernels].max(nodes);
+    let was_asked =
+        has_sampled_graphs(summaries) || args.settings.set.iter().any(|setting| setting == SETTING);
+    if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !was_asked {
         say!(
-            "these figures have the kernels of only some replays of graphs; `gpufetto report` estimates them for all"
-        );
-    } else if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !was_asked {
-        say!(
-            "{} of the kernels were nodes of CUDA graphs. `--set {SETTING}` costs about a third as \
-             much, by recording the nodes of only a few replays",
+            "{} of the kernels were nodes of CUDA graphs. `--set {SETTING}` costs far less, by \
+             recording the nodes of only a few replays",
             text::percent(nodes as f64, kernels as f64)
         );
     }

@@ -272,7 +272,7 @@ fn print_survey(mut survey: Survey, args: &RecordingArgs, context: RecordingCont
     }
     let summaries = survey.summaries();
     summary::print_work(&summaries);
-    summary::print_sampling(&summaries, &totals, args);
+    summary::suggest_sampling(&summaries, &totals, args);
     if survey.contents.scheduling_gaps > 0 {
         say!(
             "the kernel's record of scheduling has gaps ({}), for which the UI will warn of \

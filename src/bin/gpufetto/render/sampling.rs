@@ -37,7 +37,7 @@ pub fn report_lines(report: &Report) -> Vec<String> {
     let costs = costs.into_iter().filter_map(|(cost, one, many)| Some(in_words(cost?, one, many)));
     let costs = Vec::from_iter(costs).join(", and ");
     if !costs.is_empty() {
-        lines.push(format!("As measured{place}, a sample adds {costs}."));
+        lines.push(format!("As measured{place}, recording a replay's nodes adds {costs}."));
     }
     lines
 }

@@ -8,9 +8,9 @@
 //! start marker -> kernel records off -> the graph's launch -> kernel records on -> end marker
 //! ```
 //!
-//! [`schedule`] chooses the samples and their decoys, [`markers`] are fills that CUPTI times for us, [`kernel_records`]
-//! keeps other threads' work from being lost, and [`replays`] makes a slice of two markers. If any
-//! step cannot be taken safely, the replay is recorded node by node.
+//! [`schedule`] chooses the samples and their decoys. [`markers`] are fills that CUPTI times for us,
+//! and [`replays`] makes a slice of each pair. [`kernel_records`] keeps other threads' work from being
+//! lost. If any step cannot be taken safely, the replay is recorded node by node.
 #![allow(unsafe_code)]
 
 mod kernel_records;
