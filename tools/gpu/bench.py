@@ -197,7 +197,8 @@ def stalled(bench: Bench) -> None:
     floor.burst("one", 500_000)
     ours.burst("one", 1000)
     tasks = Path(f"/proc/{ours.program_pid()}/task").iterdir()
-    (worker,) = (int(task.name) for task in tasks if (task / "comm").read_text() == "gpufetto\n")
+    # A thread that the worker has started may have inherited its name.
+    worker = min(int(task.name) for task in tasks if (task / "comm").read_text() == "gpufetto\n")
 
     def ptrace(request: int) -> None:
         if ctypes.CDLL(None, use_errno=True).ptrace(request, worker, None, None):
