@@ -203,6 +203,33 @@ def test_replays_after_a_sessions_end_do_not_change_the_times_of_its_last_ones(l
     assert {work.dur for work in session.stop().load().work("name = 'k1'")} == {US}
 
 
+def test_a_buffer_that_was_begun_as_a_session_ended_hides_no_work_of_the_next(lab):
+    lab.start_traced()
+    source = """
+    def replay_before_the_first_flush():
+        made = prepare("cudaGraphLaunch_v10000", graph=1, parameters=(1, 7 << 8),
+                       works=[work("k1", duration=600 * MS, graph=1, node=1 << 32)])
+        while not state().kinds >> KERNEL & 1: pass
+        driver.sim_call(c.byref(made))"""
+    job = lab.dormant(program(source), env={"SIM_OPEN_STRAGGLER": "1"})
+    for _ in range(4):
+        job.do("(thread := on_a_thread(replay_before_the_first_flush))")
+        session = lab.session(lab.config("finalize=off"))
+        job.do("thread.join()")
+        assert [work.dur for work in session.stop().load().work()] == [600 * MS]
+        job.do("wait_for(lambda: not state().subscribed)")
+
+
+def test_work_that_is_launched_after_a_session_is_not_taken_for_a_loss(lab):
+    lab.start_traced()
+    job = lab.dormant(program(""))
+    session = lab.session(lab.config("finalize=off"))
+    job.do("launch(stream=8, duration=500 * MS), replay()")
+    job.do("keep(lambda: replay(duration=MS), lambda: sync_stream(7))")
+    totals = session.stop().load().totals()
+    assert totals["kernels"] >= NODES and (totals["unfinished"], totals["gaps"]) == (0, 0)
+
+
 @pytest.mark.parametrize("is_destroyed", [False, True])
 def test_cupti_stays_for_a_graph_that_is_not_replayed_again(lab, is_destroyed):
     lab.start_traced()

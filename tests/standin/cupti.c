@@ -20,7 +20,7 @@
  * then. Here each such copy spoils its thread, whose next recorded kernel crashes, until a finalize.
  *
  * SIM_VERSION changes the version, SIM_FAIL names a function that fails or the kind of peer copies,
- * SIM_STRAGGLER takes a buffer late, and SIM_PAD lengthens every record as a future release might. */
+ * SIM_STRAGGLER and SIM_OPEN_STRAGGLER take a buffer late, and SIM_PAD lengthens every record as a future release might. */
 #define _GNU_SOURCE
 #include <cupti_activity.h>
 #include <cupti_callbacks.h>
@@ -161,6 +161,14 @@ static void take_lock(void) { pthread_mutex_lock(&lock); }
 static void release_lock(void) { pthread_mutex_unlock(&lock); }
 __attribute__((constructor)) static void hold_lock_across_forks(void) { pthread_atfork(take_lock, release_lock, release_lock); }
 
+static void open_buffer(void) {
+  struct buffer fresh = {0};
+  size_t max_records;
+  request(&fresh.data, &fresh.size, &max_records);
+  if (!fresh.data && version < 27) abort();
+  if (fresh.data) memset(fresh.data, 0, fresh.size), buffers[buffer_count++] = fresh, last_is_open = 1;
+}
+
 /* Adds `size` bytes as they are, or with a size of 0 a whole record of a kind that is on. */
 void sim_record(const void *record, size_t size, uint64_t busy_until) {
   uint32_t kind = *(uint32_t *)record;
@@ -169,11 +177,7 @@ void sim_record(const void *record, size_t size, uint64_t busy_until) {
   pthread_mutex_lock(&lock);
   if (!last_is_open || buffers[buffer_count - 1].used + room > buffers[buffer_count - 1].size) {
     deliver(0);
-    struct buffer fresh = {0};
-    size_t max_records;
-    request(&fresh.data, &fresh.size, &max_records);
-    if (!fresh.data && version < 27) abort();
-    if (fresh.data) memset(fresh.data, 0, fresh.size), buffers[buffer_count++] = fresh, last_is_open = 1;
+    open_buffer();
   }
   if (last_is_open) {
     struct buffer *buffer = &buffers[buffer_count - 1];
@@ -437,6 +441,8 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   /* As for a thread that was in the middle of a launch when records went off. */
   if (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED && getenv("SIM_STRAGGLER")) request(&(uint8_t *){0}, &(size_t){0}, &(size_t){0});
+  /* Such a buffer can also stay the current one, and get the next session's records. */
+  if (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED && getenv("SIM_OPEN_STRAGGLER")) open_buffer();
   return pthread_mutex_unlock(&lock);
 }
 

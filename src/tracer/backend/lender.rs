@@ -81,6 +81,10 @@ impl<D> BufferLender<D> {
         lock(&self.pool).size_of_loan(address).is_some()
     }
 
+    pub fn has_given_up_loans(&self) -> bool {
+        lock(&self.pool).has_given_up_loans()
+    }
+
     pub fn oldest_loan(&self) -> Option<Nanos> {
         lock(&self.pool).oldest_loan()
     }

@@ -123,6 +123,11 @@ impl BufferPool {
         }
     }
 
+    /// Returns whether a buffer that [`Self::close`] gave up on has yet to come back.
+    pub fn has_given_up_loans(&self) -> bool {
+        self.lent.iter().any(|loan| loan.since.is_none())
+    }
+
     /// Returns the time of the oldest loan that is still expected back.
     pub fn oldest_loan(&self) -> Option<Nanos> {
         self.lent.iter().filter_map(|loan| loan.since).min()

@@ -34,6 +34,8 @@ pub enum Flush {
     ForcedMidway,
     /// The recording is ending, so unfinished work is kept, and lasts until that end.
     ForcedAtEnd,
+    /// The work of all the recording's launches has been delivered, so unfinished work is later work.
+    ForcedAfterEnd,
 }
 
 /// What the decoder has counted since the last flush took these counts.
@@ -169,6 +171,8 @@ impl Decoder {
             if let Some((marker, launch)) = replays.marker_with(record.u32(RecordField::FillValue)?)
             {
                 let Some(replay) = replays.add(marker, launch, &work) else { return Ok(None) };
+                // On CUPTI 13.0, such a replay leaks about as much as a kernel's launch does.
+                self.counts.kernels.launched += 1;
                 let name = self.graph_names.get(replay.graph);
                 return Ok(Some(Work {
                     timing: replay.timing,
@@ -192,6 +196,8 @@ impl Decoder {
             work.graph.is_some_and(|node| node.node != 0 && self.older_graphs.note(node));
         if work.timing != Timing::Unfinished {
             true
+        } else if self.flush == Flush::ForcedAfterEnd {
+            false
         } else if is_of_older_graph && work.time.start == 0 {
             // The node may be in a branch that was not taken.
             self.counts.untimed_nodes += 1;

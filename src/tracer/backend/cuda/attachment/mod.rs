@@ -116,6 +116,11 @@ impl Attachment {
         decoder.older_graphs = older_graphs;
         *lock(&self.lender.decoder) = Some(decoder);
         self.client.register_buffers()?;
+        if self.lender.has_given_up_loans() {
+            // A launch may have begun a buffer as the last session ended. We no longer wait for that
+            // one, so it must not get this session's records. If this fails, so will later flushes.
+            let _ = cupti.flush(false);
+        }
         self.describe_gpus();
         self.enable_kinds(self.client.negotiate_whole_graphs(whole_graphs))?;
         // Reading the count of dropped records resets it. Earlier drops are not this session's, and

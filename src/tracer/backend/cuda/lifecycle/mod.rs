@@ -352,14 +352,15 @@ impl Lifecycle {
     pub fn stop(&mut self) {
         let CuptiState::Recording(mut attachment) = self.enter(CuptiState::Parked) else { return };
         let has_delivered_all = attachment.has_delivered_all();
-        if has_delivered_all && attachment.has_seen_graphs() {
-            // The records have stayed on, and those that remain are of work after the session.
-            attachment.stop_decoding();
-        }
         if self.no_finalize.is_some() || !has_delivered_all {
             // This also takes the records of running work, so we would never learn when that work
             // ends. No later moment can then be known to be safe.
-            attachment.take_remaining_records(Flush::ForcedAtEnd);
+            let has_later_work = has_delivered_all && attachment.has_seen_graphs();
+            attachment.take_remaining_records(if has_later_work {
+                Flush::ForcedAfterEnd
+            } else {
+                Flush::ForcedAtEnd
+            });
             let running =
                 NoFinalize::Because("a kernel was still running when the recording ended");
             self.no_finalize.get_or_insert(if attachment.was_displaced() {
