@@ -197,9 +197,8 @@ def test_replays_after_a_sessions_end_do_not_change_the_times_of_its_last_ones(l
     lab.start_traced()
     job = lab.dormant(program(""))
     session = lab.session(lab.config(f"graphs={graphs} finalize=off"))
-    job.do(
-        "launch('long', stream=8, duration=500 * MS), replay(), keep(replay, lambda: time.sleep(0.02))"
-    )
+    job.do("launch('long', stream=8, duration=500 * MS), replay()")
+    job.do("keep(replay, lambda: time.sleep(0.02))")
     assert {work.dur for work in session.stop().load().work("name = 'k1'")} == {US}
 
 

@@ -15,8 +15,8 @@ WORKS_BY_LAUNCH = """
     LEFT JOIN gpufetto_work work ON work.launch_id = launch.id
     WHERE launch.name GLOB 'cu*GraphLaunch*'
     GROUP BY launch.id ORDER BY 1, 2"""
-# A kernel whose end a later replay has overwritten seems to last for a whole replay, which is 100 µs
-# here. With every node recorded, CUPTI already stamps some ends up to 3 µs late.
+# A kernel whose end a later replay has overwritten seems to last for a whole replay, which is
+# 100 µs here. With every node recorded, CUPTI already stamps some ends up to 3 µs late.
 OVERLAPPING = """
     SELECT count() AS n FROM (
         SELECT ts + dur - 20000 > lead(ts) OVER (PARTITION BY stream ORDER BY ts) AS overlaps

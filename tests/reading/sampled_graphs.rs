@@ -193,8 +193,8 @@ fn a_sampled_step_is_like_the_others_and_its_cost_is_measured() {
     let lab = lab_with([("job", decoding(5, |job, _| model(job)).to_sampled_trace())]);
     assert_has(
         &lab.succeed("report job").stdout,
-        "As measured, a sample adds 300.0 µs to a step of 1.1 ms (over 20 steps), and 300.0 µs to a \
-         launch of 100.0 µs (over 20 launches).",
+        "As measured, recording a replay's nodes adds 300.0 µs to a step of 1.1 ms (over 20 steps), \
+         and 300.0 µs to a launch of 100.0 µs (over 20 launches).",
     );
     let report = lab.report("job");
     let steps = report["steps"].only();
