@@ -243,10 +243,10 @@ class Communicator:
         return cuda.work(kind=cuda.PEER_COPY, bytes=size, **details)
 
     def copy(self, size, duration):
+        addresses = (cuda.address_on(self.device + 1), cuda.address_on(self.device))
         if cuda.is_capturing[self.stream]:
-            cuda.call("cudaMemcpyAsync_v3020", node=next(cuda.nodes))
+            cuda.call("cudaMemcpyAsync_v3020", node=next(cuda.nodes), parameters=addresses)
         else:
-            addresses = (cuda.address_on(self.device + 1), cuda.address_on(self.device))
             works = [self.copy_work(size, duration)]
             cuda.call("cudaMemcpyAsync_v3020", works=works, parameters=addresses)
 

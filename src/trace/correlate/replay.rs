@@ -353,11 +353,10 @@ impl Replay {
         }
         let launch = work.correlation.and_then(|id| self.overdue.get(id).cloned());
         let launched = launch.as_ref().map_or(self.stopped_at, |launch| launch.returned_at);
-        let start = if work.time.start == 0 { launched } else { work.time.start };
-        if launch.is_none() && self.ended_at.is_some_and(|end| start > end) {
+        self.bound_unfinished(&mut work, launched);
+        if launch.is_none() && self.ended_at.is_some_and(|end| work.time.start > end) {
             return;
         }
-        self.bound_unfinished(&mut work, launched);
         // The kernel may belong to a launch that was counted as having no work, or to one yet to
         // come.
         if work.kind == WorkKind::Kernel && !was_counted {
