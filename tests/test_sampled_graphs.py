@@ -141,6 +141,7 @@ def test_replays_beside_another_threads_copy_are_nodes(lab):
         ("", 7, "give_way=off", {}, "another tool could detach"),
         ("", 7, "", {"CUDA_LAUNCH_BLOCKING": "1"}, "CUDA_LAUNCH_BLOCKING"),
         ("", 200, "", {}, "another context"),
+        ("cupti().sim_conditional_node(); ", 7, "", {}, "conditional nodes"),
         ("take_elsewhere(80 << 30); ", 7, "", {}, "no memory"),
     ],
 )
@@ -254,6 +255,22 @@ def test_sampling_ends_halfway_to_the_leaks_limit_so_that_cupti_can_be_detached(
     assert "half of max_leak" in said and "stays attached" not in said
 
 
+def test_sampling_by_default_ends_long_before_a_graph_that_is_in_use_for_a_while(lab):
+    source = """
+    instantiate(); replays(5)
+    def launch_until(leaked):
+        while state().subscribed and state().leaked_bytes < leaked:
+            storm(5000, period=5 * US); replay(); sync()
+    launch_until(3 << 20)
+    time.sleep(0.3)
+    replays(20, graph=2)
+    launch_until(float('inf'))
+    wait_for(lambda: state().finalized); replay(2)"""
+    flags = ["--last", "1s", "--set", "max_leak=12M"]
+    said = lab.run(*lab.record_command(program(source), *flags)).stderr
+    assert "set graphs=sampled yourself" in said and "stays attached" not in said
+
+
 @pytest.mark.parametrize(
     ("flags", "env", "is_sampled"),
     [
@@ -263,7 +280,7 @@ def test_sampling_ends_halfway_to_the_leaks_limit_so_that_cupti_can_be_detached(
     ],
 )
 def test_the_flight_recorder_samples_unless_told_otherwise(lab, flags, env, is_sampled):
-    source = program("replays(40); sync()")
+    source = program("instantiate(); replays(40); sync()")
     lab.run(*lab.record_command(source, "--last", "30s", *flags), env=env)
     (save,) = lab.folder.glob("trace.*.pftrace")
     assert (lab.load(save).count(WHOLE) > 0) == is_sampled

@@ -3,7 +3,9 @@
 from statistics import median
 
 import pytest
+from harness import GPUFETTO
 from harness.lab import Puppet
+from harness.late import LateRecording
 from harness.report import report
 
 SAMPLED = ["--set", "graphs=sampled"]
@@ -65,6 +67,25 @@ def test_the_drivers_launch_and_a_graphs_fill_are_sampled_too(gpu, cupti, rounds
     assert trace.tuples(WORKS_BY_LAUNCH)[:2] == [("cuGraphLaunch", 1), ("cuGraphLaunch", NODES + 1)]
     assert not trace.count("launch_id IS NULL")
     assert trace.count(WHOLE) > 250
+
+
+def test_a_loop_that_was_made_while_recording_keeps_every_pass(gpu, cupti, hidden_work):
+    trace = gpu.record([hidden_work, "loop"], *SAMPLED, input="100\n", env=cupti)
+    assert trace.count("name = 'pass'") == 500 and not trace.count(WHOLE)
+    assert "conditional nodes" in trace.stderr and "nothing lost" in trace.stderr
+
+
+@pytest.mark.parametrize("scene", ["loop", "branch"])
+def test_conditional_nodes_of_an_older_graph_come_to_no_harm(gpu, cupti, hidden_work, scene):
+    program = Puppet(gpu.spawn(GPUFETTO, "run", "--", hidden_work, scene, env=cupti))
+    recording = LateRecording(gpu, program, *SAMPLED)
+    program.do(300)
+    print(recording.stop())
+    program.do(300)
+    program.finish()
+    trace = gpu.load()
+    assert trace.count(WHOLE) > 0
+    assert trace.value("SELECT count(DISTINCT launch_id) AS n FROM gpufetto_work") == 300
 
 
 def test_the_top_kernels_and_a_replays_length_agree_with_a_full_recording(gpu, cupti, python):

@@ -51,7 +51,7 @@ class Comparison(NamedTuple):
 
 COMPARISONS = [
     Comparison("recording", ["train"], ["floor", BARE, "file", "kineto", "nsys"], 6, 120),
-    Comparison("recording", ["heavy"], ["floor", "file"], 3, 90),
+    Comparison("recording", ["heavy"], ["floor", "file"], 6, 200),
     Comparison("recording", ["decode", "ahead"], DECODERS, 2, 40),
     Comparison("recording", ["one", "eight"], [*OURS, "nsys"], 8, 30),
     Comparison("idle", ["train"], IDLE, 10, 45),
@@ -194,7 +194,9 @@ def stalled(bench: Bench) -> None:
     """Stops gpufetto's worker with ptrace until every buffer is full, and does so twice."""
     seize, interrupt, detach = 0x4206, 0x4207, 17
     floor, ours = floor_and_file(bench)
-    floor.burst("one", 500_000)
+    # Some versions of CUPTI leak with each launch, so both make the same number.
+    for count in (1000, 500_000, 500_000):
+        floor.burst("one", count)
     ours.burst("one", 1000)
     tasks = Path(f"/proc/{ours.program_pid()}/task").iterdir()
     # A thread that the worker has started may have inherited its name.

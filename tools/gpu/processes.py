@@ -99,7 +99,6 @@ class Runner:
 
     def wrapper(self, bench: Bench) -> list[str]:
         record = ["gpufetto", "record", "-o", self.trace]
-        nsys = ["nsys", "profile", "-t", "cuda", "-s", "none", "--cpuctxsw=none", "-o", self.trace]
         match self.tracer.removesuffix(figures.NEWER):
             case name if name.startswith("floor"):
                 floor = f"CUDA_INJECTION64_PATH={bench.folder}/floor.so"
@@ -120,10 +119,9 @@ class Runner:
                 return ["gpufetto", "run", "--set", "finalize=off", "--"]
             case "dormant" | "traced" | figures.LATE:
                 return ["gpufetto", "run", "--"]
-            case "nsys, whole":
-                return nsys
             case "nsys":
-                return [*nsys, "--cuda-graph-trace=node"]
+                only_cuda = ["-t", "cuda", "-s", "none", "--cpuctxsw=none"]
+                return ["nsys", "profile", *only_cuda, "--cuda-graph-trace=node", "-o", self.trace]
         return []
 
     def connect(self) -> None:

@@ -104,6 +104,8 @@ pub struct CollectionSettings {
     pub calls: Vec<CallRule>,
     pub sync: WaitSource,
     pub graphs: Graphs,
+    /// Whether graphs are sampled although the user has not asked for that.
+    pub samples_by_default: bool,
     /// Whether to record the time at which the GPU reaches each CUDA event.
     pub event_timestamps: bool,
     /// Whether to detach CUPTI after the last session. If this is `None`, CUPTI is detached only

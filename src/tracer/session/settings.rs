@@ -93,6 +93,8 @@ impl Settings {
     /// calls that start and stop the profiler, so those are added if the settings leave calls out.
     pub fn effective_collection(&self) -> CollectionSettings {
         let mut collection = self.collection.clone();
+        collection.samples_by_default =
+            collection.graphs == Graphs::Sampled && !self.has_chosen_graphs;
         let leaves_calls_out =
             collection.host_calls == HostCalls::None || !collection.calls.is_empty();
         if self.capture_range.as_deref() == Some(PROFILER_API) && leaves_calls_out {

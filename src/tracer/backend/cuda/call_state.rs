@@ -5,7 +5,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
-use super::transfers;
+use super::guarded_calls;
 use crate::os;
 use crate::trace::activity::Role;
 
@@ -62,7 +62,7 @@ pub fn begin_subscription() {
         shard.0.store(0, SeqCst);
     }
     OPEN_CAPTURES.store(0, SeqCst);
-    transfers::begin_subscription();
+    guarded_calls::begin_subscription();
 }
 
 /// Notes that the calling thread is entering a CUDA function.

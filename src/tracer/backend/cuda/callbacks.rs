@@ -10,7 +10,7 @@
 //! - A journal that is filling up wakes the worker, which can allocate and lock.
 //! - A call that names a stream or a context asks CUPTI or the driver about it, under their locks.
 //! - A call that allocates memory allocates a little itself, and asks the driver about a failure.
-//! - A copy or a fill waits while CUPTI's records go off. See [`transfers`].
+//! - A copy or a fill waits while CUPTI's records go off. See [`guarded_calls`].
 //! - With `graphs=sampled`, the launch of a graph calls CUDA and CUPTI, and other threads' launches
 //!   wait for it. See [`graph_sampling`].
 //! - The first call that may lead to a copy between GPUs calls CUPTI. See [`peer_copies`].
@@ -27,14 +27,14 @@ use super::cupti::{Cupti, Handle, domain};
 use super::decode::correlation;
 use super::dependency::CallParameters;
 use super::{
-    CUPTI, device_launches, graph_sampling, leak, lifecycle, memory, older_graphs, peer_copies,
-    transfers, untaken_branches,
+    CUPTI, device_launches, graph_sampling, guarded_calls, leak, lifecycle, memory, older_graphs,
+    peer_copies, untaken_branches,
 };
 use crate::os::{self, clock};
 use crate::trace::activity::{Interval, Nanos, Role, Stack};
 use crate::tracer::backend::registry::{ApiFunction, MAX_CALL_ID};
 use crate::tracer::backend::{CollectionSettings, HostCalls};
-use crate::tracer::intake::{self, Intake, JournalEntry};
+use crate::tracer::intake::{self, JournalEntry};
 use crate::tracer::{annotate, sampler};
 
 /// These are values of `CUpti_CallbackIdResource`.
@@ -53,8 +53,11 @@ pub const RESOURCE_EVENTS: [u32; 6] = [
     GRAPH_NODE_CLONED,
 ];
 
+/// `CU_GRAPH_NODE_TYPE_CONDITIONAL`.
+const CONDITIONAL_NODE: u32 = 13;
+
 /// These flags say which of the driver's and the runtime's functions are recorded. The others may
-/// still have callbacks, which only feed [`call_state`] and [`transfers`].
+/// still have callbacks, which only feed [`call_state`] and [`guarded_calls`].
 static RECORDED: [[AtomicBool; MAX_CALL_ID as usize]; 2] =
     [const { [const { AtomicBool::new(false) }; MAX_CALL_ID as usize] }; 2];
 /// Whether a driver call that the runtime makes on the program's behalf is recorded too.
@@ -166,13 +169,7 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
             (domain::RESOURCE, CONTEXT_CREATED) => call_state::on_context_created(),
             (domain::RESOURCE, CONTEXT_ENDING) => call_state::on_context_change(),
             (domain::RESOURCE, GRAPH_NODE_CREATED | GRAPH_NODE_CLONED) => {
-                HAS_MADE_NODE.set(true);
-                if id == GRAPH_NODE_CLONED {
-                    leak::on_instantiation();
-                }
-                if let Some(intake) = intake::recording() {
-                    on_graph_node(cupti, intake, id, &*data.cast());
-                }
+                on_graph_node(cupti, id, &*data.cast());
             }
             (domain::RESOURCE, EXECUTABLE_GRAPH_ENDING) => on_graph_ending(cupti, &*data.cast()),
             _ => {}
@@ -195,7 +192,7 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         }
         let sampling = graph_sampling::get().filter(|_| role.launches());
         if role == Role::Transfer || sampling.is_some() {
-            transfers::on_entry(call);
+            guarded_calls::on_entry(call);
         }
         if role.launches() {
             HAS_MADE_NODE.set(false);
@@ -225,7 +222,7 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         sampling.on_exit(call, status);
     }
     if role == Role::Transfer || sampling.is_some() {
-        transfers::on_exit(call);
+        guarded_calls::on_exit(call);
     }
     if function.memory.is_some() {
         memory::on_exit(call, status);
@@ -340,15 +337,18 @@ unsafe fn on_module(data: *const ResourceData<ModuleData>) {
 ///
 /// # Safety
 /// CUPTI passed `data` to the running callback `id`, which is one of the two on graph nodes.
-unsafe fn on_graph_node(
-    cupti: &Cupti,
-    intake: &'static Intake,
-    id: u32,
-    data: &ResourceData<GraphData>,
-) {
+unsafe fn on_graph_node(cupti: &Cupti, id: u32, data: &ResourceData<GraphData>) {
+    HAS_MADE_NODE.set(true);
+    if id == GRAPH_NODE_CLONED {
+        leak::on_instantiation();
+    }
     // SAFETY: these two callbacks come with graph data, whose nodes are live.
     unsafe {
         let Some(graph) = data.descriptor.as_ref() else { return };
+        if graph.node_type == CONDITIONAL_NODE {
+            graph_sampling::on_conditional_node();
+        }
+        let Some(intake) = intake::recording() else { return };
         let Some(node) = cupti.graph_node_id(graph.node) else { return };
         let mut original = None;
         if id == GRAPH_NODE_CLONED {
@@ -405,6 +405,7 @@ mod tests {
         );
         assert_eq!(offset_of!(ModuleData, cubin), offset_of!(CUpti_ModuleResourceData, pCubin));
         assert_eq!(offset_of!(GraphData, original_node), offset_of!(CUpti_GraphData, originalNode));
+        assert_eq!(offset_of!(GraphData, node_type), offset_of!(CUpti_GraphData, nodeType));
         assert_eq!(offset_of!(GraphData, executable), offset_of!(CUpti_GraphData, graphExec));
     }
 }

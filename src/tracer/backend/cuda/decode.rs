@@ -171,8 +171,6 @@ impl Decoder {
             if let Some((marker, launch)) = replays.marker_with(record.u32(RecordField::FillValue)?)
             {
                 let Some(replay) = replays.add(marker, launch, &work) else { return Ok(None) };
-                // On CUPTI 13.0, a process grew by 40 bytes with each, so the leak counts them.
-                self.counts.kernels.launched += 1;
                 let name = self.graph_names.get(replay.graph);
                 return Ok(Some(Work {
                     timing: replay.timing,

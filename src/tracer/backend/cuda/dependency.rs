@@ -5,9 +5,18 @@
 use super::callbacks::CallData;
 use super::cupti::{Cupti, Handle};
 use super::decode::stream_id;
-use super::driver::{Driver, PER_THREAD_STREAM};
+use super::driver::Driver;
 use crate::trace::activity::{Api, Dependency, EventId, Role, StreamId};
 use crate::tracer::backend::registry::ApiFunction;
+
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD_STREAM: Handle = std::ptr::without_provenance_mut(2);
+
+/// Returns the handle by which any function knows the stream that `function` was given as `stream`.
+/// The two differ for a null stream, which some functions take to be the thread's own.
+pub fn stream_meant_by(function: &ApiFunction, stream: Handle) -> Handle {
+    if stream.is_null() && function.per_thread_stream { PER_THREAD_STREAM } else { stream }
+}
 
 /// The parameters of a call that has succeeded, but has not yet returned to the program. The
 /// handles among them are therefore valid.
@@ -58,11 +67,8 @@ impl<'a> CallParameters<'a> {
     /// Returns whether the call's stream is being captured.
     pub fn is_captured(&self) -> bool {
         let (Some(driver), Some(stream)) = (Driver::known(), self.stream()) else { return false };
-        let is_own = stream.is_null() && self.function.per_thread_stream;
         // SAFETY: the stream is live, since the call has just succeeded with it.
-        unsafe {
-            driver.is_capturing(if is_own { PER_THREAD_STREAM } else { stream }) == Some(true)
-        }
+        unsafe { driver.is_capturing(stream_meant_by(self.function, stream)) == Some(true) }
     }
 
     fn stream(&self) -> Option<Handle> {

@@ -10,8 +10,6 @@ use crate::os::library::{Library, function_table};
 use crate::os::per_process::PerProcess;
 
 pub const LIBRARY_NAME: &str = "libcuda.so.1";
-/// `CU_STREAM_PER_THREAD`.
-pub const PER_THREAD_STREAM: Handle = std::ptr::without_provenance_mut(2);
 
 function_table! {
     Functions {

@@ -9,10 +9,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::call_state::{self, GraphUser};
 use super::cupti::Version;
 use crate::os::memory_limits::resident_bytes;
+use crate::tracer::backend::CollectionSettings;
 
 const BYTES_PER_LAUNCH: u64 = 32;
 const DEFAULT_LIMIT: u64 = 256 << 20;
+/// A job that has leaked this much does not only replay graphs, so it is likely to reach the limit.
+const SURE_SIGN: u64 = 1 << 20;
+
 const UPGRADE: &str = "Install 13.4 or later (`pip install -U nvidia-cuda-cupti`)";
+const ENDS_DEFAULT_SAMPLING: &str = "CUPTI seems to leak in this job, and more sampling could keep \
+    it from being detached. Install 13.4 or later, or set graphs=sampled yourself to take that risk";
+const ENDS_CHOSEN_SAMPLING: &str = "CUPTI's leak has reached half of max_leak, and CUPTI can be \
+    detached only after each graph has had one more replay recorded in full";
 
 static HAS_SEEN_INSTANTIATION: AtomicBool = AtomicBool::new(false);
 
@@ -96,9 +104,17 @@ impl Leak {
         ))
     }
 
-    /// Returns whether the leak has reached half of `setting`.
-    pub fn is_halfway(&self, setting: Option<u64>) -> bool {
-        self.has_reached(setting.unwrap_or(DEFAULT_LIMIT) / 2)
+    /// Fails, with the reason, once graphs should no longer be sampled.
+    ///
+    /// Only finalizing ends the leak, and before that each sampled graph needs one more replay with
+    /// the records on. The earlier sampling ends, the surer it is that each gets one in time.
+    pub fn check_sampling(&self, collection: &CollectionSettings) -> Result<(), &'static str> {
+        let (limit, why) = if collection.samples_by_default {
+            (SURE_SIGN, ENDS_DEFAULT_SAMPLING)
+        } else {
+            (collection.max_leak.unwrap_or(DEFAULT_LIMIT) / 2, ENDS_CHOSEN_SAMPLING)
+        };
+        if self.has_reached(limit) { Err(why) } else { Ok(()) }
     }
 
     /// Records do not say which thread launched a kernel, so the estimate may be too high. The

@@ -21,6 +21,7 @@ pub mod driver;
 mod gpu;
 mod graph_sampling;
 mod graphs;
+mod guarded_calls;
 mod held_records;
 mod kineto;
 pub mod layout;
@@ -36,7 +37,6 @@ mod peer_copies;
 mod readiness;
 mod setup;
 mod sharing;
-mod transfers;
 mod untaken_branches;
 
 use std::path::{Path, PathBuf};

@@ -16,7 +16,7 @@ use super::layout::{WORK_KINDS, kind};
 use super::leak::KernelCounts;
 use super::older_graphs::{self, OlderGraphs};
 use super::untaken_branches::{self, OVERDUE, UntakenBranches};
-use super::{callbacks, device_launches, graph_sampling, graphs, transfers};
+use super::{callbacks, device_launches, graph_sampling, graphs, guarded_calls};
 use crate::os::gpu_numbering::GpuNumbering;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Count, Fact, MILLISECOND, Nanos};
@@ -254,7 +254,7 @@ impl Attachment {
     }
 
     /// Tries to switch the records off, and returns whether they are off. They stay on while a
-    /// thread is in a copy or a fill, for the reason in [`transfers`]. A client with no callbacks
+    /// thread is in a copy or a fill, for the reason in [`guarded_calls`]. A client with no callbacks
     /// cannot see transfers, and does not wait.
     pub fn switch_records_off(&mut self) -> bool {
         self.stop_switching_in_callbacks();
@@ -265,7 +265,7 @@ impl Attachment {
         if self.client.subscriber().is_none() {
             self.disable_kinds(|_| true);
         } else if !self.kinds.is_empty()
-            && let Some(_hold) = transfers::quiesce(QUIESCE_WAIT)
+            && let Some(_hold) = guarded_calls::quiesce(QUIESCE_WAIT)
         {
             self.disable_kinds(|_| true);
         }

@@ -82,6 +82,7 @@ impl Attachment {
 
     /// Switches off the kinds for which `chosen` returns true.
     pub(super) fn disable_kinds(&mut self, chosen: impl Fn(u32) -> bool) {
+        self.stop_switching_in_callbacks();
         if self.kinds.is_empty() {
             return;
         }

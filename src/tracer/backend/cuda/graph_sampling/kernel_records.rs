@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use crate::os::lock;
 use crate::tracer::backend::cuda::client::KindSwitch;
 use crate::tracer::backend::cuda::cupti::{CuptiError, Version};
+use crate::tracer::backend::cuda::guarded_calls;
 use crate::tracer::backend::cuda::layout::{WORK_KINDS, kind};
-use crate::tracer::backend::cuda::transfers;
 
 /// A thread waits at most this long for another's launch of a graph, which takes about 0.1 ms for
 /// 400 nodes unless the GPU's queue is full.
@@ -64,7 +64,7 @@ impl KernelRecords {
         let guard = lock(&self.switch);
         let Some(switch) = *guard else { return Ok(false) };
         self.may_be_off.store(true, SeqCst);
-        if !transfers::is_alone() {
+        if !guarded_calls::is_alone() {
             self.may_be_off.store(false, SeqCst);
             return Ok(false);
         }

@@ -33,8 +33,9 @@ use super::call_state::CallId;
 use super::callbacks::CallData;
 use super::client::KindSwitch;
 use super::cupti::{Cupti, Handle, Version};
-use super::driver::{Driver, PER_THREAD_STREAM};
-use super::{other_tools, transfers};
+use super::dependency::stream_meant_by;
+use super::driver::Driver;
+use super::{guarded_calls, other_tools};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Count, Role};
@@ -47,10 +48,14 @@ const CROWDED_REPLAYS_TO_EXPLAIN: u32 = 100;
 
 const CROWDED: &str = "other threads often launch work or copy memory at the same time";
 const LONG_LAUNCH: &str = "another thread had to wait too long for the launch of a graph";
+const HAS_CONDITIONS: &str =
+    "the program makes graphs with conditional nodes, whose replays differ";
 const CANNOT_SWITCH: &str = "CUPTI did not switch its kernel records";
 
 /// This is empty unless some session has asked for sampling.
 static SAMPLING: PerProcess<Sampling> = PerProcess::empty();
+/// Whether the program has made a conditional node, in any session.
+static HAS_CONDITIONAL_NODES: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The launch of a graph that the thread is in.
@@ -85,6 +90,12 @@ struct OpenLaunch {
 #[inline]
 pub fn get() -> Option<&'static Sampling> {
     SAMPLING.get()
+}
+
+/// Rules sampling out. CUPTI does not say which launch the kernels inside a conditional node belong
+/// to, so they could be neither left out of a decoy nor scaled up from a sample.
+pub fn on_conditional_node() {
+    HAS_CONDITIONAL_NODES.store(true, SeqCst);
 }
 
 /// Starts sampling for a session, or notes why it has to record nodes.
@@ -154,7 +165,7 @@ impl Sampling {
         lock(&self.schedule).has_unrecorded_latest_replay()
     }
 
-    /// Handles the entry of a call that launches work. The thread has already told [`transfers`].
+    /// Handles the entry of a call that launches work. The thread has already told [`guarded_calls`].
     ///
     /// # Safety
     /// CUPTI passed `data` to the running callback, for the entry of `call` of `function`.
@@ -178,11 +189,13 @@ impl Sampling {
         }
         // SAFETY: the parameters of every function that launches a graph are the graph and the stream.
         let [executable, stream] = unsafe { data.parameters.cast::<[Handle; 2]>().read() };
-        let is_own_stream = stream.is_null() && function.per_thread_stream;
-        let stream = if is_own_stream { PER_THREAD_STREAM } else { stream };
+        let stream = stream_meant_by(function, stream);
         // SAFETY: the program is about to pass this handle to CUDA itself.
         let Some(graph) = (unsafe { cupti.executable_graph_id(executable) }) else { return };
         let launch = GraphLaunch { graph, correlation: call.correlation, time: clock::now() };
+        if HAS_CONDITIONAL_NODES.load(SeqCst) {
+            self.give_up(HAS_CONDITIONS);
+        }
         let is_on = self.is_on.load(SeqCst);
         let planned = if is_on { lock(&self.schedule).plan(launch) } else { Replay::Sample };
         // SAFETY: the same holds for the stream.
@@ -226,7 +239,7 @@ impl Sampling {
         // SAFETY: the stream is live.
         let target = unsafe { self.marker_memory.target_in(stream) };
         let target = target.inspect_err(|why| self.note_obstacle(why)).ok()??;
-        if !transfers::is_alone() {
+        if !guarded_calls::is_alone() {
             self.note_crowding();
             return None;
         }
