@@ -141,7 +141,14 @@ def test_replays_beside_another_threads_copy_are_nodes(lab):
         ("", 7, "give_way=off", {}, "another tool could detach"),
         ("", 7, "", {"CUDA_LAUNCH_BLOCKING": "1"}, "CUDA_LAUNCH_BLOCKING"),
         ("", 200, "", {}, "another context"),
-        ("cupti().sim_conditional_node(); ", 7, "", {}, "conditional nodes"),
+        ("call('cuGraphConditionalHandleCreate'); ", 7, "", {}, "conditional nodes"),
+        (
+            "call('cudaGraphConditionalHandleCreate_v12030'); ",
+            7,
+            "calls=-*Create",
+            {},
+            "conditional",
+        ),
         ("take_elsewhere(80 << 30); ", 7, "", {}, "no memory"),
     ],
 )

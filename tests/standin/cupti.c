@@ -251,11 +251,6 @@ void sim_graph_node(uint64_t node, uint64_t original) {
             &(CUpti_ResourceData){.resourceDescriptor = &graph});
 }
 
-void sim_conditional_node(void) {
-  CUpti_GraphData graph = {.node = (CUgraphNode)1, .nodeType = CU_GRAPH_NODE_TYPE_CONDITIONAL};
-  call_back(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, &(CUpti_ResourceData){.resourceDescriptor = &graph});
-}
-
 void sim_instantiate(uint32_t graph) {
   is_prepared_whole[graph] = IS_ON(KIND(GRAPH_TRACE)), is_prepared[graph] = IS_ON(KIND(CONCURRENT_KERNEL));
   has_instantiated |= !!sim_interceptor;

@@ -80,6 +80,8 @@ pub struct ApiFunction {
     pub is_blocking: bool,
     /// Whether a null stream means the calling thread's own.
     pub per_thread_stream: bool,
+    /// Whether the function makes the condition that a graph's conditional node needs.
+    pub makes_condition: bool,
     pub memory: Option<MemoryCall>,
 }
 
@@ -99,6 +101,7 @@ impl ApiFunction {
             is_noise,
             is_blocking: is_blocking(name),
             per_thread_stream,
+            makes_condition: function_stem(name) == "GraphConditionalHandleCreate",
             memory: MemoryCall::of(name),
         }
     }

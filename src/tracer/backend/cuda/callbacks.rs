@@ -34,7 +34,7 @@ use crate::os::{self, clock};
 use crate::trace::activity::{Interval, Nanos, Role, Stack};
 use crate::tracer::backend::registry::{ApiFunction, MAX_CALL_ID};
 use crate::tracer::backend::{CollectionSettings, HostCalls};
-use crate::tracer::intake::{self, JournalEntry};
+use crate::tracer::intake::{self, Intake, JournalEntry};
 use crate::tracer::{annotate, sampler};
 
 /// These are values of `CUpti_CallbackIdResource`.
@@ -52,9 +52,6 @@ pub const RESOURCE_EVENTS: [u32; 6] = [
     EXECUTABLE_GRAPH_ENDING,
     GRAPH_NODE_CLONED,
 ];
-
-/// `CU_GRAPH_NODE_TYPE_CONDITIONAL`.
-const CONDITIONAL_NODE: u32 = 13;
 
 /// These flags say which of the driver's and the runtime's functions are recorded. The others may
 /// still have callbacks, which only feed [`call_state`] and [`guarded_calls`].
@@ -169,7 +166,13 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
             (domain::RESOURCE, CONTEXT_CREATED) => call_state::on_context_created(),
             (domain::RESOURCE, CONTEXT_ENDING) => call_state::on_context_change(),
             (domain::RESOURCE, GRAPH_NODE_CREATED | GRAPH_NODE_CLONED) => {
-                on_graph_node(cupti, id, &*data.cast());
+                HAS_MADE_NODE.set(true);
+                if id == GRAPH_NODE_CLONED {
+                    leak::on_instantiation();
+                }
+                if let Some(intake) = intake::recording() {
+                    on_graph_node(cupti, intake, id, &*data.cast());
+                }
             }
             (domain::RESOURCE, EXECUTABLE_GRAPH_ENDING) => on_graph_ending(cupti, &*data.cast()),
             _ => {}
@@ -196,6 +199,9 @@ unsafe fn on_call(cupti: &'static Cupti, domain: u32, id: u32, data: &CallData) 
         }
         if role.launches() {
             HAS_MADE_NODE.set(false);
+        }
+        if function.makes_condition {
+            graph_sampling::on_conditional_node();
         }
         if let Some(kind) = function.memory {
             // SAFETY: `data` describes the entry of this call of `function`.
@@ -337,18 +343,15 @@ unsafe fn on_module(data: *const ResourceData<ModuleData>) {
 ///
 /// # Safety
 /// CUPTI passed `data` to the running callback `id`, which is one of the two on graph nodes.
-unsafe fn on_graph_node(cupti: &Cupti, id: u32, data: &ResourceData<GraphData>) {
-    HAS_MADE_NODE.set(true);
-    if id == GRAPH_NODE_CLONED {
-        leak::on_instantiation();
-    }
+unsafe fn on_graph_node(
+    cupti: &Cupti,
+    intake: &'static Intake,
+    id: u32,
+    data: &ResourceData<GraphData>,
+) {
     // SAFETY: these two callbacks come with graph data, whose nodes are live.
     unsafe {
         let Some(graph) = data.descriptor.as_ref() else { return };
-        if graph.node_type == CONDITIONAL_NODE {
-            graph_sampling::on_conditional_node();
-        }
-        let Some(intake) = intake::recording() else { return };
         let Some(node) = cupti.graph_node_id(graph.node) else { return };
         let mut original = None;
         if id == GRAPH_NODE_CLONED {
@@ -405,7 +408,6 @@ mod tests {
         );
         assert_eq!(offset_of!(ModuleData, cubin), offset_of!(CUpti_ModuleResourceData, pCubin));
         assert_eq!(offset_of!(GraphData, original_node), offset_of!(CUpti_GraphData, originalNode));
-        assert_eq!(offset_of!(GraphData, node_type), offset_of!(CUpti_GraphData, nodeType));
         assert_eq!(offset_of!(GraphData, executable), offset_of!(CUpti_GraphData, graphExec));
     }
 }

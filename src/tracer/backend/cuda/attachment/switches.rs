@@ -113,7 +113,7 @@ impl Attachment {
         }
     }
 
-    /// Enables the callbacks of the recorded calls, and of those before which records are switched.
+    /// Enables the callbacks of the recorded calls, and of those that bear on switching records.
     /// With `watch_all_calls`, it also enables those of the other calls that finalizing has to know of.
     pub(super) fn enable_callbacks(&self, watch_all_calls: bool) -> Result<(), cupti::CuptiError> {
         let cupti = self.cupti;
@@ -127,6 +127,7 @@ impl Attachment {
                 {
                     let is_watched = function.call.role == Role::Transfer
                         || watch_launches && function.call.role.launches()
+                        || function.makes_condition
                         || peer_copies::is_watched(function)
                         || watch_all_calls && !function.is_noise;
                     let on = function.is_wanted(&self.collection) || is_watched;

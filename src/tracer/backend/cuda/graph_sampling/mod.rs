@@ -92,8 +92,11 @@ pub fn get() -> Option<&'static Sampling> {
     SAMPLING.get()
 }
 
-/// Rules sampling out. CUPTI does not say which launch the kernels inside a conditional node belong
-/// to, so they could be neither left out of a decoy nor scaled up from a sample.
+/// Rules sampling out, since the program is making a conditional node. CUPTI does not say which
+/// launch the kernels inside one belong to, so they could not be scaled up from a sample.
+///
+/// The sign is the call that makes the node's condition, because CUPTI 13.0's callbacks on nodes do
+/// not show that one is conditional.
 pub fn on_conditional_node() {
     HAS_CONDITIONAL_NODES.store(true, SeqCst);
 }
