@@ -126,7 +126,7 @@ fn pytorchs_blocks_allocate_only_for_their_profiles() {
                 let event = MemoryEvent { time, thread: None, stack: None, change };
                 pipeline.push(Activity::Host(HostEvent::Memory(event)));
             }
-            pipeline.advance(Horizon { now: time, delivered: Some(time) });
+            pipeline.advance(Horizon::new(time, Some(time)));
         }
     });
     assert!(pipeline.sink().bytes > 0 && made < BLOCKS / 1000, "{made}");

@@ -199,6 +199,20 @@ def test_a_worker_that_falls_behind_fills_its_buffers_and_takes_no_more(lab):
     assert "thread_buffers" in stderr and "queue" in stderr and "got no kernel" not in stderr
 
 
+@pytest.mark.parametrize("long_kernels", [0, 1])
+def test_a_worker_that_catches_up_links_all_the_work_that_was_waiting(lab, long_kernels):
+    # As in PyTorch, the launches are only a part of what the threads write.
+    source = f"""
+    with worker_held():
+        for _ in range({long_kernels}): launch("long", stream=8, duration=600_000 * MS)
+        for _ in range(60):
+            storm(1000)
+            for _ in range(2000): call("cudaStreamSynchronize_v3020", parameters=(7 << 8, 0))"""
+    trace = lab.record(HOLD_WORKER + source)
+    assert "nothing lost" in trace.stderr
+    assert trace.count("name = 'k' AND launch_id IS NOT NULL") == 60_000
+
+
 def test_short_lived_threads_streams_and_names_stay_bounded(lab):
     source = """
         init()

@@ -77,7 +77,7 @@ impl RecordReceiver for CorrelatingReceiver<'_> {
     }
 
     fn advance(&mut self, now: Nanos) {
-        self.correlator.advance(Horizon { now, delivered: Some(Nanos::MAX) }, &mut self.timeline);
+        self.correlator.advance(Horizon::new(now, Some(Nanos::MAX)), &mut self.timeline);
     }
 
     fn close(&mut self, end: Nanos, lost: &Counts) {

@@ -6,7 +6,7 @@ use gpufetto::test_support::stages::Horizon;
 
 pub const CAPTURE: &[u8] = include_bytes!("../../src/bin/gpufetto/demo/h200.capture");
 /// Lets the correlator hold nothing back.
-pub const ALL_ARRIVED: Horizon = Horizon { now: Nanos::MAX / 2, delivered: Some(Nanos::MAX) };
+pub const ALL_ARRIVED: Horizon = Horizon::new(Nanos::MAX / 2, Some(Nanos::MAX));
 
 pub fn process() -> Process {
     Process { pid: 1, name: "bench".to_owned(), ..Process::default() }

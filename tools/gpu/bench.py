@@ -7,7 +7,7 @@ There are several teams, so that no one process's luck with memory or cores deci
 
 Needs gpufetto, traced, perfetto and trace_processor_shell on PATH; for `train`, `heavy`, `decode`
 and `ahead`, PyTorch; and for `pause`, the gpufetto module. Nsight Systems is measured if `nsys` is
-on PATH. The default parts take about nine minutes.
+on PATH. The default parts take about 12 minutes.
 """
 
 import argparse

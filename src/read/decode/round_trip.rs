@@ -79,7 +79,7 @@ impl Recordings for Descriptions {
 }
 
 pub fn encoded(records: &[Activity], style: Style) -> Vec<u8> {
-    encoded_live(&[(records.to_vec(), Horizon { now: 0, delivered: None })], style)
+    encoded_live(&[(records.to_vec(), Horizon::new(0, None))], style)
 }
 
 fn encoded_live(ticks: &[Tick], style: Style) -> Vec<u8> {

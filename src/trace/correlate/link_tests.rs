@@ -243,7 +243,7 @@ fn a_collective_whose_end_was_lost_takes_no_later_kernel() {
     for _ in 0..2 {
         program.records.drain(..).for_each(|record| _ = correlator.push(record));
         let now = program.now;
-        correlator.advance(Horizon { now, delivered: Some(now) }, &mut links);
+        correlator.advance(Horizon::new(now, Some(now)), &mut links);
         program.launch("gemm", 1, 1);
     }
     correlator.finish(END, &mut links);

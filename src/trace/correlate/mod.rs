@@ -88,6 +88,15 @@ pub struct Horizon {
     /// The work of all launches that ended before this has arrived. It is `None` if the source
     /// cannot tell.
     pub delivered: Option<Nanos>,
+    /// Whether later host events come next, because a worker that fell behind takes them in parts.
+    /// Their work has arrived already, and has to wait for them however much of it there is.
+    pub is_catching_up: bool,
+}
+
+impl Horizon {
+    pub const fn new(now: Nanos, delivered: Option<Nanos>) -> Self {
+        Self { now, delivered, is_catching_up: false }
+    }
 }
 
 /// Takes records in any order, and emits them to a [`Timeline`] with the links between them.
@@ -191,7 +200,8 @@ impl Correlator {
         let of_memory =
             self.events.iter().filter(|event| matches!(event, Some(HostEvent::Memory(_)))).count();
         let events = self.events.len() - of_memory + of_memory / MEMORY_EVENTS_AS_ONE;
-        if (events + previewed).max(self.backlog.len()) > MAX_HELD {
+        let works = if horizon.is_catching_up { 0 } else { self.backlog.len() };
+        if (events + previewed).max(works) > MAX_HELD {
             self.release(horizon, false, out);
         }
     }
@@ -205,7 +215,7 @@ impl Correlator {
     /// Emits everything. Unfinished work is shown as lasting until `end`.
     pub fn finish(&mut self, end: Nanos, out: &mut impl Timeline) {
         self.replay.stop_at(end);
-        self.release(Horizon { now: Nanos::MAX, delivered: Some(Nanos::MAX) }, false, out);
+        self.release(Horizon::new(Nanos::MAX, Some(Nanos::MAX)), false, out);
         self.replay.finish(out);
     }
 
@@ -251,7 +261,9 @@ impl Correlator {
         let delivered = horizon.delivered.unwrap_or(Nanos::MAX);
         let passed = delivered.clamp(complete_until.saturating_sub(MAX_HOLD), complete_until);
         self.replay.collectives.calls.forget_before(passed);
-        let limit = if may_wait { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
+        let expects_launches = may_wait || horizon.is_catching_up;
+        let limit =
+            if expects_launches { complete_until.saturating_sub(CALL_GRACE) } else { Nanos::MAX };
         self.backlog.take_ended_by(limit, &mut self.works);
         self.works.drain(..).for_each(|work| self.replay.work_without_launch(work, out));
         if let Some(delivered) = horizon.delivered

@@ -153,9 +153,9 @@ pub fn late_program() -> impl Strategy<Value = Vec<Tick>> {
                 }
                 _ => true,
             });
-            ticks.push((arrived.collect(), Horizon { now, delivered: Some(delivered) }));
+            ticks.push((arrived.collect(), Horizon::new(now, Some(delivered))));
         }
-        ticks.push((records, Horizon { now, delivered: Some(Nanos::MAX) }));
+        ticks.push((records, Horizon::new(now, Some(Nanos::MAX))));
         ticks
     })
 }
@@ -172,5 +172,5 @@ pub fn replay_live(ticks: &[Tick], out: &mut impl Timeline) {
 /// Returns the same records in a single tick.
 pub fn in_time(ticks: &[Tick]) -> Vec<Tick> {
     let records = ticks.iter().flat_map(|(records, _)| records.clone()).collect();
-    vec![(records, Horizon { now: END, delivered: Some(END) })]
+    vec![(records, Horizon::new(END, Some(END)))]
 }

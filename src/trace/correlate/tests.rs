@@ -115,7 +115,7 @@ impl LiveRecording {
     fn wait(&mut self, duration: Nanos) {
         for _ in 0..duration / TICK {
             self.now += TICK;
-            let horizon = Horizon { now: self.now, delivered: Some(self.delivered) };
+            let horizon = Horizon::new(self.now, Some(self.delivered));
             self.correlator.advance(horizon, &mut self.emitted);
         }
     }

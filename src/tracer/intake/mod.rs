@@ -41,12 +41,14 @@ const JOURNAL_WAKE_LEVEL: usize = BLOCKS / 10;
 /// decoded.
 const BLOCKS_AT_A_TIME: usize = BLOCKS / 10;
 const BLOCK_ENTRIES: usize = 64;
-const QUEUE_CAPACITY: usize = 48 << 10;
+/// This lasts for 0.1 s of the fastest launching that was measured. With the reserve below, it fills
+/// a list of 64 Ki records.
+const QUEUE_CAPACITY: usize = 63 << 10;
 /// Facts may exceed the capacity by this many. They are few, and the records that survive need
 /// them.
 const QUEUE_RESERVE_FOR_FACTS: usize = 1024;
 /// The worker is woken ahead of its timer when this many records are waiting.
-const QUEUE_WAKE_LEVEL: usize = QUEUE_CAPACITY / 6;
+const QUEUE_WAKE_LEVEL: usize = 8 << 10;
 
 static INTAKE: PerProcess<Intake> = PerProcess::empty();
 
@@ -237,7 +239,7 @@ impl Outlet {
         mem::swap(&mut self.spare_queue, &mut lock(&self.intake.queue));
         self.spare_queue.drain(..).for_each(&mut receive);
         // Only a worker that has fallen behind needs more room than this.
-        self.spare_queue.shrink_to(QUEUE_CAPACITY / 3);
+        self.spare_queue.shrink_to(2 * QUEUE_WAKE_LEVEL);
         if let time @ 1.. = self.intake.numbered_end_lost.swap(0, Ordering::Relaxed) {
             receive(Activity::Host(HostEvent::NumberedRangeGap { time }));
         }

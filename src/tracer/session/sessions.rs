@@ -188,7 +188,7 @@ impl Sessions {
         }
         for cut in cuts {
             self.distribute(cut);
-            self.advance(Horizon { now: cut, ..horizon });
+            self.advance(Horizon { now: cut, is_catching_up: true, ..horizon });
         }
         self.distribute(Nanos::MAX);
         self.distribute_stalls(horizon.now);
@@ -200,7 +200,7 @@ impl Sessions {
     fn flush(&mut self) -> (Horizon, Nanos) {
         let now = clock::now();
         let Delivered { until, covers_all_backends } = self.backends.flush(now);
-        (Horizon { now, delivered: if covers_all_backends { Some(until) } else { None } }, until)
+        (Horizon::new(now, if covers_all_backends { Some(until) } else { None }), until)
     }
 
     fn advance(&mut self, horizon: Horizon) {
