@@ -85,7 +85,7 @@ fn decrement_under_way() {
     let _ = UNDER_WAY.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
 }
 
-/// A guard that holds new guarded calls back. None is under way while it lives, up to [`LONGEST_HOLD`].
+/// This holds new guarded calls back. None is under way while it lives, up to [`LONGEST_HOLD`].
 pub struct CallHold(());
 
 /// Waits until no thread is in a guarded call, and holds new ones back. Returns `None` if that takes
@@ -99,7 +99,7 @@ pub fn quiesce(timeout: Duration) -> Option<CallHold> {
     hold
 }
 
-/// Makes one short try of [`quiesce`]. If it fails, dropping the guard lets new guarded calls go ahead.
+/// Makes one short try of [`quiesce`]. If it fails, dropping the hold lets new calls go ahead.
 fn drain() -> Option<CallHold> {
     IS_HOLDING.store(true, SeqCst);
     let hold = CallHold(());

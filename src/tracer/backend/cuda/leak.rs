@@ -14,7 +14,7 @@ use crate::tracer::backend::CollectionSettings;
 const BYTES_PER_LAUNCH: u64 = 32;
 const DEFAULT_LIMIT: u64 = 256 << 20;
 /// A job that has leaked this much does not only replay graphs, so it is likely to reach the limit.
-const SURE_SIGN: u64 = 1 << 20;
+const SUSTAINED_LEAK: u64 = 1 << 20;
 
 const UPGRADE: &str = "Install 13.4 or later (`pip install -U nvidia-cuda-cupti`)";
 const ENDS_DEFAULT_SAMPLING: &str = "CUPTI seems to leak in this job, and more sampling could keep \
@@ -109,10 +109,11 @@ impl Leak {
     /// Only finalizing ends the leak, and before that each sampled graph needs one more replay with
     /// the records on. The earlier sampling ends, the surer it is that each gets one in time.
     pub fn check_sampling(&self, collection: &CollectionSettings) -> Result<(), &'static str> {
-        let (limit, why) = if collection.samples_by_default {
-            (SURE_SIGN, ENDS_DEFAULT_SAMPLING)
+        let halfway = collection.max_leak.unwrap_or(DEFAULT_LIMIT) / 2;
+        let (limit, why) = if collection.samples_by_default && SUSTAINED_LEAK < halfway {
+            (SUSTAINED_LEAK, ENDS_DEFAULT_SAMPLING)
         } else {
-            (collection.max_leak.unwrap_or(DEFAULT_LIMIT) / 2, ENDS_CHOSEN_SAMPLING)
+            (halfway, ENDS_CHOSEN_SAMPLING)
         };
         if self.has_reached(limit) { Err(why) } else { Ok(()) }
     }
