@@ -191,6 +191,17 @@ fn the_critical_path_leaves_out_what_ran_beside_it() {
 }
 
 #[test]
+fn the_critical_path_goes_through_a_wait_that_outlasts_the_last_step() {
+    let job = Job::with_steps(12, |job, step| {
+        job.launch("gemm", 10_000);
+        job.call("cudaDeviceSynchronize", if step == 11 { 13_000 } else { 10_100 });
+        job.host(1000);
+    });
+    let report = job.report("");
+    assert_eq!(fields(report["critical_path"].only(), "step compute_ns"), json!([11, 10 * MS]));
+}
+
+#[test]
 fn synchronizations_say_where_they_came_from() {
     let report = report_on_steps(stray_read);
     let sync = report["syncs"].row("name", "cudaDeviceSynchronize");

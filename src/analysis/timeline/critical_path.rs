@@ -127,7 +127,10 @@ impl<'a> BackwardWalk<'a> {
         let in_step = begun
             .filter(|sync| sync.holds_launches && sync.waited_for(self.worker.id.gpu))
             .take_while(|sync| sync.time.end > self.unexplained.start);
-        let awaited = in_step.filter(|sync| sync.time.end <= now).find_map(|sync| {
+        // The last step is cut short if the host lingered in it, and a wait may then outlast it.
+        let step = self.worker.steps.all[self.path.step];
+        let returned_by = if now == step.time.end { now.max(step.on_host.end) } else { now };
+        let awaited = in_step.filter(|sync| sync.time.end <= returned_by).find_map(|sync| {
             self.last_ended_by(sync.time.end)
                 .filter(|work| work.time.end > sync.time.start && work.time.start < now)
         });
