@@ -262,16 +262,10 @@ def test_sampling_ends_halfway_to_the_leaks_limit_so_that_cupti_can_be_detached(
     assert "half of max_leak" in said and "stays attached" not in said
 
 
-def test_sampling_by_default_ends_long_before_a_graph_that_is_in_use_for_a_while(lab):
+def test_by_default_a_graph_that_is_not_replayed_again_cannot_keep_cupti_leaking(lab):
     source = """
-    instantiate(); replays(5)
-    def launch_until(leaked):
-        while state().subscribed and state().leaked_bytes < leaked:
-            storm(5000, period=5 * US); replay(); sync()
-    launch_until(3 << 20)
-    time.sleep(0.3)
-    replays(20, graph=2)
-    launch_until(float('inf'))
+    instantiate(); replays(20, graph=2)
+    while state().subscribed: storm(5000, period=5 * US); replay(); sync()
     wait_for(lambda: state().finalized); replay(2)"""
     flags = ["--last", "1s", "--set", "max_leak=12M"]
     said = lab.run(*lab.record_command(program(source), *flags)).stderr
@@ -286,9 +280,9 @@ def test_sampling_by_default_ends_long_before_a_graph_that_is_in_use_for_a_while
         ([], {"GPUFETTO_SETTINGS": "graphs=nodes"}, False),
     ],
 )
-def test_the_flight_recorder_samples_unless_told_otherwise(lab, flags, env, is_sampled):
+def test_the_flight_recorder_samples_unless_told_otherwise(lab, builds, flags, env, is_sampled):
     source = program("instantiate(); replays(40); sync()")
-    lab.run(*lab.record_command(source, "--last", "30s", *flags), env=env)
+    lab.run(*lab.record_command(source, "--last", "30s", *flags), env=env | builds.cupti("13.5"))
     (save,) = lab.folder.glob("trace.*.pftrace")
     assert (lab.load(save).count(WHOLE) > 0) == is_sampled
 

@@ -9,18 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::call_state::{self, GraphUser};
 use super::cupti::Version;
 use crate::os::memory_limits::resident_bytes;
-use crate::tracer::backend::CollectionSettings;
 
 const BYTES_PER_LAUNCH: u64 = 32;
 const DEFAULT_LIMIT: u64 = 256 << 20;
-/// A job that has leaked this much does not only replay graphs, so it is likely to reach the limit.
-const SUSTAINED_LEAK: u64 = 1 << 20;
-
 const UPGRADE: &str = "Install 13.4 or later (`pip install -U nvidia-cuda-cupti`)";
-const ENDS_DEFAULT_SAMPLING: &str = "CUPTI seems to leak in this job, and more sampling could keep \
-    it from being detached. Install 13.4 or later, or set graphs=sampled yourself to take that risk";
-const ENDS_CHOSEN_SAMPLING: &str = "CUPTI's leak has reached half of max_leak, and CUPTI can be \
-    detached only after each graph has had one more replay recorded in full";
 
 static HAS_SEEN_INSTANTIATION: AtomicBool = AtomicBool::new(false);
 
@@ -28,10 +20,13 @@ pub fn on_instantiation() {
     HAS_SEEN_INSTANTIATION.store(true, Ordering::Relaxed);
 }
 
+pub fn has_seen_instantiation() -> bool {
+    HAS_SEEN_INSTANTIATION.load(Ordering::Relaxed)
+}
+
 /// Returns whether CUPTI is leaking, or would begin to when the program next makes a graph.
 pub fn is_expected(version: Version) -> bool {
-    let uses_graphs = HAS_SEEN_INSTANTIATION.load(Ordering::Relaxed)
-        || call_state::graph_user() != GraphUser::Nobody;
+    let uses_graphs = has_seen_instantiation() || call_state::graph_user() != GraphUser::Nobody;
     version.leaks_after_graphs() && uses_graphs
 }
 
@@ -80,7 +75,7 @@ impl Leak {
     }
 
     pub fn add(&mut self, version: Version, kernels: KernelCounts) {
-        let may_have_instantiated = HAS_SEEN_INSTANTIATION.load(Ordering::Relaxed)
+        let may_have_instantiated = has_seen_instantiation()
             || self.may_have_missed_instantiation && kernels.graph_nodes > 0;
         if version.leaks_after_graphs() && may_have_instantiated {
             self.resident_before.get_or_insert_with(resident_bytes);
@@ -104,18 +99,9 @@ impl Leak {
         ))
     }
 
-    /// Fails, with the reason, once graphs should no longer be sampled.
-    ///
-    /// Only finalizing ends the leak, and before that each sampled graph needs one more replay with
-    /// the records on. The earlier sampling ends, the surer it is that each gets one in time.
-    pub fn check_sampling(&self, collection: &CollectionSettings) -> Result<(), &'static str> {
-        let halfway = collection.max_leak.unwrap_or(DEFAULT_LIMIT) / 2;
-        let (limit, why) = if collection.samples_by_default && SUSTAINED_LEAK < halfway {
-            (SUSTAINED_LEAK, ENDS_DEFAULT_SAMPLING)
-        } else {
-            (halfway, ENDS_CHOSEN_SAMPLING)
-        };
-        if self.has_reached(limit) { Err(why) } else { Ok(()) }
+    /// Returns whether the leak has reached half of `setting`.
+    pub fn is_halfway(&self, setting: Option<u64>) -> bool {
+        self.has_reached(setting.unwrap_or(DEFAULT_LIMIT) / 2)
     }
 
     /// Records do not say which thread launched a kernel, so the estimate may be too high. The

@@ -35,7 +35,7 @@ use super::client::KindSwitch;
 use super::cupti::{Cupti, Handle, Version};
 use super::dependency::stream_meant_by;
 use super::driver::Driver;
-use super::{guarded_calls, other_tools};
+use super::{guarded_calls, leak, other_tools};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Count, Role};
@@ -50,6 +50,8 @@ const CROWDED: &str = "other threads often launch work or copy memory at the sam
 const LONG_LAUNCH: &str = "another thread had to wait too long for the launch of a graph";
 const HAS_CONDITIONS: &str =
     "the program makes graphs with conditional nodes, whose replays differ";
+const WOULD_LEAK: &str = "this CUPTI leaks once a graph has been made, and sampling could keep it \
+    from being detached. Install 13.4 or later, or set graphs=sampled yourself to take that risk";
 const CANNOT_SWITCH: &str = "CUPTI did not switch its kernel records";
 
 /// This is empty unless some session has asked for sampling.
@@ -67,6 +69,9 @@ thread_local! {
 #[derive(Default)]
 pub struct Sampling {
     is_on: AtomicBool,
+    /// Whether sampling ends as soon as CUPTI can leak. Only finalizing ends the leak, and a sampled
+    /// graph that is never replayed again rules that out. So the user has to ask for that risk.
+    avoids_leak: AtomicBool,
     schedule: Mutex<Schedule>,
     kernel_records: KernelRecords,
     marker_memory: MarkerMemory,
@@ -107,6 +112,8 @@ pub fn start(cupti: &Cupti, switch: KindSwitch, collection: &CollectionSettings,
     lock(&sampling.schedule).begin_session();
     *lock(&sampling.replays) = UnsampledReplays::default();
     sampling.crowded_replays.store(0, SeqCst);
+    let avoids_leak = collection.samples_by_default && cupti.version.leaks_after_graphs();
+    sampling.avoids_leak.store(avoids_leak, SeqCst);
     let obstacle = if cupti.version < Version::CUDA_13_0_UPDATE_1 {
         Some("before CUDA 13.0 Update 1, CUPTI can deadlock as its records go off")
     } else if collection.host_calls == HostCalls::Records {
@@ -198,6 +205,8 @@ impl Sampling {
         let launch = GraphLaunch { graph, correlation: call.correlation, time: clock::now() };
         if HAS_CONDITIONAL_NODES.load(SeqCst) {
             self.give_up(HAS_CONDITIONS);
+        } else if self.avoids_leak.load(SeqCst) && leak::has_seen_instantiation() {
+            self.give_up(WOULD_LEAK);
         }
         let is_on = self.is_on.load(SeqCst);
         let planned = if is_on { lock(&self.schedule).plan(launch) } else { Replay::Sample };

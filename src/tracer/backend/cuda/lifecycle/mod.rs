@@ -51,6 +51,8 @@ const HELD_BY_KINETO: &str = "there are no copies, fills, Python stacks or opera
     TEARDOWN_CUPTI=1 to have it let them go";
 const GAVE_WAY: &str = "the program's own profiler has taken CUPTI, so GPU work is missing until \
     that is done. The setting give_way=off keeps CUPTI instead";
+const LEAK_IS_HALFWAY: &str = "CUPTI's leak has reached half of max_leak, and CUPTI can be detached \
+    only after each graph has had one more replay recorded in full";
 
 static LIFECYCLE: PerProcess<Mutex<Lifecycle>> = PerProcess::empty();
 /// This is set in the state `Leaving`. At all other times it saves the program's threads from
@@ -277,9 +279,9 @@ impl Lifecycle {
             self.leak.add(cupti.version, attachment.take_kernels());
             if let Some(sampling) = graph_sampling::get()
                 && self.no_finalize.is_none()
-                && let Err(why) = self.leak.check_sampling(collection)
+                && self.leak.is_halfway(collection.max_leak)
             {
-                sampling.give_up(why);
+                sampling.give_up(LEAK_IS_HALFWAY);
             }
             if let Err(why) = self.leak.check(cupti.version, collection.max_leak) {
                 intake.end_recordings(&why);
