@@ -216,9 +216,9 @@ pub fn suggest_sampling(summaries: &[Summary], totals: &Counts, args: &Recording
     const SETTING: &str = "graphs=sampled";
     let nodes = graph_nodes(summaries);
     let kernels = totals[Count::Kernels].max(nodes);
-    let was_asked =
+    let knows_setting =
         has_sampled_graphs(summaries) || args.settings.set.iter().any(|setting| setting == SETTING);
-    if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !was_asked {
+    if nodes >= GRAPH_NODES_TO_MATTER && nodes > kernels / 2 && !knows_setting {
         say!(
             "{} of the kernels were nodes of CUDA graphs. `--set {SETTING}` costs far less, by \
              recording the nodes of only a few replays",

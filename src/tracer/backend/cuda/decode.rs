@@ -34,7 +34,8 @@ pub enum Flush {
     ForcedMidway,
     /// The recording is ending, so unfinished work is kept, and lasts until that end.
     ForcedAtEnd,
-    /// The work of all the recording's launches has been delivered, so unfinished work is later work.
+    /// The work of all the recording's launches has been delivered. So any unfinished work was
+    /// launched after the recording, and is left out.
     ForcedAfterEnd,
 }
 

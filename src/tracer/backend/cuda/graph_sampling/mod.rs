@@ -48,8 +48,8 @@ const CROWDED_REPLAYS_TO_EXPLAIN: u32 = 100;
 
 const CROWDED: &str = "other threads often launch work or copy memory at the same time";
 const LONG_LAUNCH: &str = "another thread had to wait too long for the launch of a graph";
-const HAS_CONDITIONS: &str =
-    "the program makes graphs with conditional nodes, whose replays differ";
+const HAS_CONDITIONS: &str = "the program makes graphs with conditional nodes, and the kernels in \
+    those cannot be scaled up from a sample";
 const WOULD_LEAK: &str = "this CUPTI leaks once a graph has been made, and sampling could keep it \
     from being detached. Install 13.4 or later, or set graphs=sampled yourself to take that risk";
 const CANNOT_SWITCH: &str = "CUPTI did not switch its kernel records";

@@ -13,8 +13,9 @@ const FIRST_PERIOD: u32 = 10;
 /// A replay is also a sample if its graph has had none for this long. So a rare graph is recorded
 /// in full, and a flight recorder's last seconds have samples.
 const LONGEST_GAP: Nanos = SECOND;
-/// CUPTI gives the places of a decoy's times to other work 200,000 records later, as measured with
-/// 13.0 and 13.5. A graph is sampled again long before that, or it would overwrite that work's times.
+/// An unrecorded replay writes its timestamps into the slots of the graph's last decoy. CUPTI reuses
+/// those slots for other work 200,000 records later, as measured with 13.0 and 13.5. So a graph is
+/// sampled again long before that.
 const MAX_RECORDS_SINCE_SAMPLE: u32 = 50_000;
 /// A graph is taken to have this many nodes until its records have come.
 const ASSUMED_NODES: u32 = 1000;
