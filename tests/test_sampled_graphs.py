@@ -263,8 +263,9 @@ def test_sampling_ends_halfway_to_the_leaks_limit_so_that_cupti_can_be_detached(
 
 
 def test_by_default_a_graph_that_is_not_replayed_again_cannot_keep_cupti_leaking(lab):
+    # The leak begins only when it is too late to stop sampling graph 2.
     source = """
-    instantiate(); replays(20, graph=2)
+    replays(20, graph=2); instantiate()
     while state().subscribed: storm(5000, period=5 * US); replay(); sync()
     wait_for(lambda: state().finalized); replay(2)"""
     flags = ["--last", "1s", "--set", "max_leak=12M"]
@@ -273,22 +274,28 @@ def test_by_default_a_graph_that_is_not_replayed_again_cannot_keep_cupti_leaking
 
 
 @pytest.mark.parametrize(
-    ("flags", "env", "is_sampled"),
+    ("release", "flags", "env", "is_sampled"),
     [
-        ([], {}, True),
-        (["--set", "graphs=nodes"], {}, False),
-        ([], {"GPUFETTO_SETTINGS": "graphs=nodes"}, False),
+        ("13.5", [], {}, True),
+        ("13.5", ["--set", "graphs=nodes"], {}, False),
+        ("13.5", [], {"GPUFETTO_SETTINGS": "graphs=nodes"}, False),
+        ("13.0", [], {}, False),
+        ("13.0", SAMPLED, {}, True),
+        ("13.0", ["--set", "finalize=off"], {}, True),
     ],
 )
-def test_the_flight_recorder_samples_unless_told_otherwise(lab, builds, flags, env, is_sampled):
+def test_the_flight_recorder_samples_where_that_is_safe_unless_told_otherwise(
+    lab, builds, release, flags, env, is_sampled
+):
     source = program("instantiate(); replays(40); sync()")
-    lab.run(*lab.record_command(source, "--last", "30s", *flags), env=env | builds.cupti("13.5"))
+    lab.run(*lab.record_command(source, "--last", "30s", *flags), env=env | builds.cupti(release))
     (save,) = lab.folder.glob("trace.*.pftrace")
     assert (lab.load(save).count(WHOLE) > 0) == is_sampled
 
 
-def test_periodic_windows_of_a_running_job_are_sampled(lab):
-    job = lab.dormant(program("keep(replay, sync, lambda: time.sleep(0.005))"))
+def test_periodic_windows_of_a_running_job_are_sampled(lab, builds):
+    source = program("keep(replay, sync, lambda: time.sleep(0.005))")
+    job = lab.dormant(source, env=builds.cupti("13.5"))
     recorder = lab.spawn(
         GPUFETTO, "record", "--pid", job.pid, "--every", "2s", "--duration", "1s", "-o", lab.output
     )

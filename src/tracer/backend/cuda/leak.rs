@@ -20,7 +20,7 @@ pub fn on_instantiation() {
     HAS_SEEN_INSTANTIATION.store(true, Ordering::Relaxed);
 }
 
-pub fn has_seen_instantiation() -> bool {
+fn has_seen_instantiation() -> bool {
     HAS_SEEN_INSTANTIATION.load(Ordering::Relaxed)
 }
 

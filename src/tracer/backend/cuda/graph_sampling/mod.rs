@@ -35,7 +35,7 @@ use super::client::KindSwitch;
 use super::cupti::{Cupti, Handle, Version};
 use super::dependency::stream_meant_by;
 use super::driver::Driver;
-use super::{guarded_calls, leak, other_tools};
+use super::{guarded_calls, other_tools};
 use crate::os::per_process::PerProcess;
 use crate::os::{self, clock, lock};
 use crate::trace::activity::{Count, Role};
@@ -50,8 +50,8 @@ const CROWDED: &str = "other threads often launch work or copy memory at the sam
 const LONG_LAUNCH: &str = "another thread had to wait too long for the launch of a graph";
 const HAS_CONDITIONS: &str = "the program makes graphs with conditional nodes, and the kernels in \
     those cannot be scaled up from a sample";
-const WOULD_LEAK: &str = "this CUPTI leaks once a graph has been made, and sampling could keep it \
-    from being detached. Install 13.4 or later, or set graphs=sampled yourself to take that risk";
+const WOULD_LEAK: &str = "this CUPTI leaks once a graph is made, and sampling could keep it from \
+    being detached. Install 13.4 or later, or set graphs=sampled yourself to take that risk";
 const CANNOT_SWITCH: &str = "CUPTI did not switch its kernel records";
 
 /// This is empty unless some session has asked for sampling.
@@ -69,9 +69,6 @@ thread_local! {
 #[derive(Default)]
 pub struct Sampling {
     is_on: AtomicBool,
-    /// Whether sampling ends as soon as CUPTI can leak. Only finalizing ends the leak, and a sampled
-    /// graph that is never replayed again rules that out. So the user has to ask for that risk.
-    avoids_leak: AtomicBool,
     schedule: Mutex<Schedule>,
     kernel_records: KernelRecords,
     marker_memory: MarkerMemory,
@@ -112,8 +109,9 @@ pub fn start(cupti: &Cupti, switch: KindSwitch, collection: &CollectionSettings,
     lock(&sampling.schedule).begin_session();
     *lock(&sampling.replays) = UnsampledReplays::default();
     sampling.crowded_replays.store(0, SeqCst);
-    let avoids_leak = collection.samples_by_default && cupti.version.leaks_after_graphs();
-    sampling.avoids_leak.store(avoids_leak, SeqCst);
+    // Only finalizing ends a leak, and a sampled graph that is never replayed again rules that out.
+    // The job can start the leak at any later time, so the user has to ask for this risk.
+    let risks_leak = cupti.version.leaks_after_graphs() && collection.finalize != Some(false);
     let obstacle = if cupti.version < Version::CUDA_13_0_UPDATE_1 {
         Some("before CUDA 13.0 Update 1, CUPTI can deadlock as its records go off")
     } else if collection.host_calls == HostCalls::Records {
@@ -124,6 +122,8 @@ pub fn start(cupti: &Cupti, switch: KindSwitch, collection: &CollectionSettings,
         Some("an earlier recording had graphs whole")
     } else if env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != "0") {
         Some("CUDA_LAUNCH_BLOCKING hides when a replay begins")
+    } else if risks_leak && collection.samples_by_default {
+        Some(WOULD_LEAK)
     } else {
         None
     };
@@ -170,7 +170,8 @@ impl Sampling {
 
     /// Returns whether some graph's latest replay had the kernel records off. Such a graph faults
     /// on the GPU once CUPTI is finalized. One more replay with the records on makes it safe again,
-    /// as measured with CUPTI 13.0 and 13.5.
+    /// as measured with CUPTI 13.0 and 13.5. On 13.0, `cuGraphUpload` does not, whether it is called
+    /// before or after finalizing.
     pub fn would_fault_after_detach(&self) -> bool {
         lock(&self.schedule).has_unrecorded_latest_replay()
     }
@@ -205,8 +206,6 @@ impl Sampling {
         let launch = GraphLaunch { graph, correlation: call.correlation, time: clock::now() };
         if HAS_CONDITIONAL_NODES.load(SeqCst) {
             self.give_up(HAS_CONDITIONS);
-        } else if self.avoids_leak.load(SeqCst) && leak::has_seen_instantiation() {
-            self.give_up(WOULD_LEAK);
         }
         let is_on = self.is_on.load(SeqCst);
         let planned = if is_on { lock(&self.schedule).plan(launch) } else { Replay::Sample };
