@@ -52,7 +52,7 @@ class Comparison(NamedTuple):
 COMPARISONS = [
     Comparison("recording", ["train"], ["floor", BARE, "file", "kineto", "nsys"], 6, 120),
     Comparison("recording", ["heavy"], ["floor", "file"], 6, 200),
-    Comparison("recording", ["decode", "ahead"], DECODERS, 2, 40),
+    Comparison("recording", ["decode", "ahead"], DECODERS, 2, 56),
     Comparison("recording", ["one", "eight"], [*OURS, "nsys"], 8, 30),
     Comparison("idle", ["train"], IDLE, 10, 45),
     Comparison("idle", STORMS, IDLE, 8, 8),

@@ -2,9 +2,9 @@
 """What one feature adds to a recorded training loop: paired.py FEATURE [SECONDS [LOOP [WIDTH]]].
 
 Separate processes differ by more than these costs, so bench.py gives them a wide interval. Here one
-process records short bursts with and without one, in turn. The feature `floor` compares a bare
-recording and a default one with the floor. The run ends early once every interval is narrower than
-WIDTH points. Needs PyTorch and the gpufetto module, and for `floor`, nvcc.
+process records short bursts with and without one, in turn. The features `bare` and `defaults` are
+whole recordings, which are compared with the floor. The run ends early once the interval is
+narrower than WIDTH points. Needs PyTorch and the gpufetto module, and for the floor, nvcc.
 """
 
 import contextlib
@@ -16,22 +16,32 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import mean, median, quantiles
+from statistics import fmean, median, quantiles
+from typing import NamedTuple
 
 import gpufetto
 import training
-from figures import BARE_SETTINGS, RESAMPLES, Round
+from figures import BARE_SETTINGS, RESAMPLES
 from processes import compile_floor
 
 FLOOR = "the floor"
-# The settings to compare, with the base first; the steps before a burst and in it; and their
-# average. Counters start late and slow only some steps, so they need long bursts and their mean.
+
+
+class Feature(NamedTuple):
+    settings_without: str
+    settings_with: str
+    warm_up_steps: int = 1
+    timed_steps: int = 3
+
+
 FEATURES = {
-    "floor": ([FLOOR, BARE_SETTINGS, ""], 3, 3, median),
-    "stacks": (["stacks=off pytorch=off", "memory=off"], 1, 3, median),
-    "counters": (["counters=off", ""], 30, 60, mean),
-    "host_samples": (["host_samples=off", ""], 1, 3, median),
-    "memory": (["memory=off", ""], 1, 3, median),
+    "bare": Feature(FLOOR, BARE_SETTINGS, 3, 6),
+    "defaults": Feature(FLOOR, "", 3, 6),
+    "stacks": Feature("stacks=off pytorch=off", "memory=off"),
+    # Counters start late and slow only some steps, so they need long bursts.
+    "counters": Feature("counters=off", "", 30, 60),
+    "host_samples": Feature("host_samples=off", ""),
+    "memory": Feature("memory=off", ""),
 }
 LOOPS = {"launch-bound": training.make_step, "gpu-bound": training.make_heavy_step}
 ROUNDS_BETWEEN_CHECKS = 100
@@ -51,19 +61,23 @@ def recording_with_floor() -> Iterator[None]:
     assert floor.StopFloor(), "the floor got no records"
 
 
+def interquartile_mean(values: list[float]) -> float:
+    """Leaves out the rounds that a shared host has disturbed, and varies less than a median."""
+    quarter = len(values) // 4
+    return fmean(sorted(values)[quarter : len(values) - quarter])
+
+
 def interval(added: list[float]) -> tuple[float, float]:
-    """Returns a 95% interval for the median of `added`."""
-    medians = (median(random.choices(added, k=len(added))) for _ in range(RESAMPLES))
-    low, *_, high = quantiles(medians, n=40)
+    """Returns a 95% interval for the interquartile mean of `added`."""
+    resamples = (random.choices(added, k=len(added)) for _ in range(RESAMPLES))
+    low, *_, high = quantiles(map(interquartile_mean, resamples), n=40)
     return low, high
 
 
-def main(feature: str, seconds: str = "150", loop: str = "launch-bound", width: str = "0") -> None:
-    choices, warm_up, steps, average = FEATURES[feature]
-    base, *others = choices
+def main(name: str, seconds: str = "150", loop: str = "launch-bound", width: str = "0") -> None:
+    feature = FEATURES[name]
     step = LOOPS[loop]()
     untraced = median(step() for _ in range(100))
-    rounds: list[Round] = []
 
     def burst(settings: str, path: str) -> float:
         # gpufetto's worker takes a moment to let CUPTI's callbacks go after the previous burst.
@@ -71,29 +85,28 @@ def main(feature: str, seconds: str = "150", loop: str = "launch-bound", width: 
         # CUPTI stays attached, so that a burst starts warm.
         all_settings = f"finalize=off {settings}"
         with recording_with_floor() if settings == FLOOR else gpufetto.record(path, all_settings):
-            return average([step() for _ in range(warm_up + steps)][warm_up:])
+            for _ in range(feature.warm_up_steps):
+                step()
+            return fmean(step() for _ in range(feature.timed_steps))
 
-    def points_over_base(settings: str) -> list[float]:
-        return [100 * (times[settings] - times[base]) / untraced for times in rounds]
+    def points_in_one_round(path: str) -> float:
+        shuffled = random.sample([feature.settings_without, feature.settings_with], 2)
+        times = {settings: burst(settings, path) for settings in shuffled}
+        return 100 * (times[feature.settings_with] - times[feature.settings_without]) / untraced
 
-    def is_exact_enough() -> bool:
-        intervals = (interval(points_over_base(settings)) for settings in others)
-        return all(high - low < float(width) for low, high in intervals)
-
+    added: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         end = time.monotonic() + float(seconds)
         while time.monotonic() < end:
-            shuffled = random.sample(choices, len(choices))
-            rounds.append({settings: burst(settings, f"{folder}/trace") for settings in shuffled})
-            if len(rounds) % ROUNDS_BETWEEN_CHECKS == 0 and is_exact_enough():
-                break
-    with_base = median(times[base] for times in rounds)
-    print(f"a step takes {untraced / 1e6:.2f} ms untraced, and {with_base / 1e6:.2f} with {base}")
-    for settings in others:
-        added = points_over_base(settings)
-        low, high = interval(added)
-        points = f"{median(added):.1f} points ({low:.1f} to {high:.1f})"
-        print(f"{settings or 'the defaults'}: {points} more, over {len(rounds)} rounds")
+            added.append(points_in_one_round(f"{folder}/trace"))
+            if len(added) % ROUNDS_BETWEEN_CHECKS == 0:
+                low, high = interval(added)
+                if high - low < float(width):
+                    break
+    low, high = interval(added)
+    points = f"{interquartile_mean(added):.1f} points ({low:.1f} to {high:.1f})"
+    print(f"A step takes {untraced / 1e6:.2f} ms untraced.")
+    print(f"The feature `{name}` adds {points}, over {len(added)} rounds.")
 
 
 if __name__ == "__main__":
