@@ -51,7 +51,8 @@ class Comparison(NamedTuple):
 
 COMPARISONS = [
     Comparison("recording", ["train"], ["floor", BARE, "file", "kineto", "nsys"], 6, 120),
-    Comparison("recording", ["heavy"], ["floor", "file"], 6, 200),
+    # The 80 GB of an H100 do not hold six teams of this job.
+    Comparison("recording", ["heavy"], ["floor", "file"], 4, 200),
     Comparison("recording", ["decode", "ahead"], DECODERS, 2, 56),
     Comparison("recording", ["one", "eight"], [*OURS, "nsys"], 8, 30),
     Comparison("idle", ["train"], IDLE, 10, 45),

@@ -151,6 +151,9 @@ class Runner:
         return int(child)
 
     def fail(self, what: str) -> NoReturn:
+        # A program closes its pipes before it has printed why it failed.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
         sys.exit(f"{self.tracer} {what}:\n{Path(self.log).read_text()}")
 
     def burst(self, workload: str, count: int) -> float:
