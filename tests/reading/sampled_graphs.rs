@@ -217,6 +217,18 @@ fn a_sampled_step_is_like_the_others_and_its_cost_is_measured() {
 }
 
 #[test]
+fn a_cost_that_noise_has_made_negative_is_not_measurable() {
+    let job = Job::with_steps(100, |job, step| {
+        job.host(if step % 5 == 0 { 0 } else { 320 });
+        job.replay(1, step % 5 == 0, model);
+        job.synchronize();
+    });
+    let lab = lab_with([("job", job.to_sampled_trace())]);
+    assert!(lab.report("job")["graph_sampling"].only()["step"]["cost_ns"].int() < 0);
+    assert_has(&lab.succeed("report job").stdout, "adds no measurable time to a step of");
+}
+
+#[test]
 fn a_step_that_stalls_is_slow_although_it_has_a_sample() {
     let job = Job::with_steps(100, |job, step| {
         job.host(if step == 50 { 1_500_000 } else { 0 });

@@ -1,5 +1,6 @@
 //! The sentences and the mark for a trace in which only some replays of graphs were sampled.
 
+use gpufetto::command_line::model::Nanos;
 use gpufetto::command_line::reading::{Diff, GraphSampling, Report, SamplingCost};
 use gpufetto::command_line::text;
 
@@ -69,9 +70,9 @@ pub fn paragraph(lines: &[String]) -> Option<String> {
 }
 
 fn in_words(cost: SamplingCost, one: &str, many: &str) -> String {
+    let added = Nanos::try_from(cost.cost_ns).map_or("no measurable time".to_owned(), text::nanos);
     format!(
-        "{} to a {one} of {} (over {})",
-        text::duration(cost.cost_ns as f64),
+        "{added} to a {one} of {} (over {})",
         text::nanos(cost.unsampled_ns),
         text::count(cost.count as f64, one, many)
     )
