@@ -51,7 +51,7 @@ class Comparison(NamedTuple):
 
 COMPARISONS = [
     Comparison("recording", ["train"], ["floor", BARE, "file", "kineto", "nsys"], 6, 120),
-    # The 80 GB of an H100 do not hold six teams of this job.
+    # This job has few teams, since their models all have to fit in the GPU's memory.
     Comparison("recording", ["heavy"], ["floor", "file"], 4, 200),
     Comparison("recording", ["decode", "ahead"], DECODERS, 2, 56),
     Comparison("recording", ["one", "eight"], [*OURS, "nsys"], 8, 30),
